@@ -1,0 +1,27 @@
+//! Where the cache lies in a tracee: a page of slots, the table for indirect branches, then code.
+
+use linux::PAGE;
+use linux::tracee::TOOL_AREA;
+
+pub const BASE: u64 = TOOL_AREA.start + (1 << 20);
+
+/// See [`crate::counter`].
+pub const COUNTER: u64 = BASE;
+/// The program's value of the register that the running stub has borrowed.
+pub const SPILL: u64 = BASE + 8;
+/// The program's `rax`, during the lookup of an indirect branch.
+pub const SPILLED_RAX: u64 = BASE + 16;
+/// Where the latest indirect branch leads.
+pub const TARGET: u64 = BASE + 24;
+/// Which exit was taken.
+pub const EXIT: u64 = BASE + 32;
+pub const STOP_AT_CALLS: u64 = BASE + 40;
+/// The program's `rax`, `rcx` and `r11`, which the call that stops for the tracer destroys.
+pub const LEAVING: [u64; 3] = [BASE + 48, BASE + 56, BASE + 64];
+
+/// By the low 16 bits of a native address, the first of a chain of entry stubs.
+pub const TABLE: u64 = BASE + PAGE;
+pub const TABLE_ENTRIES: u64 = 1 << 16;
+
+pub const CODE: u64 = TABLE + 8 * TABLE_ENTRIES;
+pub const END: u64 = CODE + (128 << 20);

@@ -1,0 +1,24 @@
+//! Typed wrappers around the kernel. All of faultload's unsafe code is in this crate.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("faultload runs on x86-64 Linux only");
+
+pub mod elf;
+pub mod maps;
+pub mod memory;
+pub mod privileges;
+pub mod process;
+pub mod seccomp;
+pub mod tracee;
+
+use std::io;
+
+pub const PAGE: u64 = 4096;
+
+/// Turns the C convention of -1 and `errno` into a `Result`.
+fn checked(status: impl Into<i64>) -> io::Result<i64> {
+    match status.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}

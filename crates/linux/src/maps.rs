@@ -1,0 +1,121 @@
+//! The layout of a process's address space.
+
+use crate::PAGE;
+use crate::process::Pid;
+use crate::tracee::TOOL_AREA;
+use anyhow::{Context, Result};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    pub offset: u64,
+    /// A path, a label such as `[stack]`, or empty.
+    pub name: PathBuf,
+}
+
+impl Mapping {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let hex = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+        let mut bounds = fields.next()?.split(|&byte| byte == b'-');
+        let range = hex(bounds.next()?)?..hex(bounds.next()?)?;
+        let &[read, write, execute, share] = fields.next()? else { return None };
+        Some(Self {
+            range,
+            readable: read == b'r',
+            writable: write == b'w',
+            executable: execute == b'x',
+            shared: share == b's',
+            offset: hex(fields.next()?)?,
+            name: OsStr::from_bytes(fields.nth(2).unwrap_or_default().trim_ascii_start()).into(),
+        })
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.name.is_absolute()
+    }
+
+    pub fn is_named(&self, label: &str) -> bool {
+        self.name.as_os_str() == label
+    }
+
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// Where `address` lies in the mapped file.
+    pub fn file_offset(&self, address: u64) -> u64 {
+        address - self.range.start + self.offset
+    }
+}
+
+/// The program's own mappings in order of address: neither the tool's nor the kernel's.
+pub fn of(pid: Pid) -> Result<Vec<Mapping>> {
+    let text = fs::read(format!("/proc/{pid}/maps"))?;
+    let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    let mut mappings: Vec<_> =
+        lines.map(Mapping::parse).collect::<Option<_>>().context("cannot parse /proc/PID/maps")?;
+    mappings.retain(|mapping| !TOOL_AREA.contains(&mapping.range.start) && !mapping.is_named("[vsyscall]"));
+    Ok(mappings)
+}
+
+/// What the kernel says of one page.
+#[derive(Clone, Copy)]
+pub struct PageState(u64);
+
+impl PageState {
+    fn has(self, bit: u32) -> bool {
+        self.0 >> bit & 1 == 1
+    }
+
+    /// The page is in memory and not the file's own.
+    pub fn is_anonymous(self) -> bool {
+        self.has(63) && !self.has(61)
+    }
+
+    /// False only if the page is the file's, absent, or still shared with the process it was forked from.
+    pub fn may_be_own_copy(self) -> bool {
+        self.has(62) || (self.is_anonymous() && self.has(56))
+    }
+}
+
+pub struct PageMap(File);
+
+impl PageMap {
+    pub fn of(pid: Pid) -> Result<Self> {
+        Ok(Self(File::open(format!("/proc/{pid}/pagemap"))?))
+    }
+
+    pub fn states(&self, range: &Range<u64>) -> Result<Vec<PageState>> {
+        let mut bytes = vec![0; ((range.end - range.start) / PAGE * 8) as usize];
+        self.0.read_exact_at(&mut bytes, range.start / PAGE * 8)?;
+        Ok(bytes.as_chunks().0.iter().map(|&word| PageState(u64::from_ne_bytes(word))).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_spaces() {
+        let mapping = Mapping::parse(b"1000-3000 r-xp 00002000 fe:00 77      /my dir/a b").unwrap();
+        assert_eq!((mapping.size(), mapping.file_offset(0x1004)), (0x2000, 0x2004));
+        assert!(mapping.executable && !mapping.writable && mapping.is_named("/my dir/a b"));
+    }
+
+    #[test]
+    fn an_anonymous_mapping_has_no_name() {
+        assert!(Mapping::parse(b"1000-3000 rw-p 00000000 00:00 0 ").unwrap().is_named(""));
+    }
+}

@@ -1,0 +1,72 @@
+//! Files in memory, and files mapped into it.
+
+use anyhow::Result;
+use memmap2::{Mmap, MmapRaw};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::fs::File;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+use std::{io, ptr};
+
+/// A new empty file that has no place in any directory.
+pub fn anonymous_file(name: &str) -> io::Result<File> {
+    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// A path that opens the same file as `fd` afresh, with an offset of its own.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// The content of a file that nothing writes to any more.
+pub struct Content(Option<Mmap>);
+
+impl Content {
+    pub fn of(file: &File) -> io::Result<Self> {
+        if file.metadata()?.len() == 0 {
+            return Ok(Self(None));
+        }
+        // SAFETY: callers map the output of ended runs, and programs and inputs, which a campaign requires to stay
+        // as they are and checks before it stores a row.
+        Ok(Self(Some(unsafe { Mmap::map(file) }?)))
+    }
+}
+
+impl Deref for Content {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
+/// Memory that tracees map too. It is only ever copied in and out, while they are stopped.
+pub struct SharedMemory {
+    file: File,
+    map: MmapRaw,
+}
+
+impl SharedMemory {
+    pub fn new(name: &str, size: u64) -> Result<Self> {
+        let file = anonymous_file(name)?;
+        file.set_len(size)?;
+        Ok(Self { map: MmapRaw::map_raw(&file)?, file })
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) {
+        assert!(offset as usize + bytes.len() <= self.map.len());
+        // SAFETY: the range is inside the mapping, and no reference into the mapping exists to overlap `bytes`.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.map.as_mut_ptr().add(offset as usize), bytes.len()) }
+    }
+
+    pub fn word(&self, offset: u64) -> u64 {
+        assert!(offset as usize + 8 <= self.map.len() && offset.is_multiple_of(8));
+        // SAFETY: the word is aligned and inside the mapping, and any bits are a valid `u64`.
+        unsafe { self.map.as_ptr().add(offset as usize).cast::<u64>().read_volatile() }
+    }
+}

@@ -1,0 +1,83 @@
+//! Capabilities, limits and the switches that make a process easier to contain and to repeat.
+
+use crate::checked;
+use crate::process::Pid;
+use std::ffi::CString;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::{io, mem, ptr};
+
+#[derive(Clone, Copy)]
+pub enum Capability {
+    Chown = 0,
+    DacOverride = 1,
+    Fowner = 3,
+    Fsetid = 4,
+    SetGid = 6,
+    SetUid = 7,
+    Chroot = 18,
+}
+
+fn prctl(option: i32, first: u64, second: u64) -> io::Result<i64> {
+    // SAFETY: every option used in this file takes numbers only.
+    checked(unsafe { libc::prctl(option, first, second, 0u64, 0u64) })
+}
+
+/// Gives up all other capabilities for good, and keeps these across exec.
+pub fn keep_only(kept: &[Capability]) -> io::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32);
+    let known = (0..64).take_while(|&number| prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
+    for number in known.filter(|&number| u64::from(mask) >> number & 1 == 0) {
+        prctl(libc::PR_CAPBSET_DROP, number, 0)?;
+    }
+    let (header, sets) = ([VERSION_3, 0], [mask, mask, mask, 0, 0, 0]);
+    // SAFETY: the arrays have the layouts of the version 3 header and of its two data words.
+    checked(unsafe { libc::syscall(libc::SYS_capset, &header, &sets) })?;
+    for &capability in kept {
+        prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE as u64, capability as u64)?;
+    }
+    prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0).map(drop)
+}
+
+/// Makes `rdtsc` raise `SIGSEGV`, here and after exec.
+pub fn trap_timestamp_counter() -> io::Result<()> {
+    prctl(libc::PR_SET_TSC, libc::PR_TSC_SIGSEGV as u64, 0).map(drop)
+}
+
+/// The `arch_prctl` code that turns `cpuid` on (1) or makes it raise `SIGSEGV` (0).
+pub const ARCH_SET_CPUID: u64 = 0x1012;
+
+pub fn can_trap_cpuid() -> bool {
+    // SAFETY: the call takes no pointers, and leaves `cpuid` on, as it already is.
+    unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1u64) == 0 }
+}
+
+/// Sets the soft and hard limit of another process.
+pub fn set_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
+    let limit = [value, value];
+    // SAFETY: `limit` has the layout of `rlimit64`, and the old value is not asked for.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &limit, ptr::null::<u8>()) }).map(drop)
+}
+
+/// Adds `MOUNT_ATTR_*` flags to the mount at `path` and to all mounts below it.
+pub fn restrict_mounts(path: &Path, attributes: u64) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let change = [attributes, 0, 0, 0];
+    let (flags, size) = (libc::AT_RECURSIVE, mem::size_of_val(&change));
+    // SAFETY: `path` is terminated, and `change` has the layout and the given size of `mount_attr`.
+    checked(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) })
+        .map(drop)
+}
+
+/// Brings up the loopback interface of this network namespace.
+pub fn raise_loopback() -> io::Result<()> {
+    use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut request = [0u8; mem::size_of::<libc::ifreq>()];
+    request[..2].copy_from_slice(b"lo");
+    request[libc::IFNAMSIZ] = (libc::IFF_UP | libc::IFF_RUNNING) as u8;
+    // SAFETY: `request` is as large as the `ifreq` that the call reads.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) }).map(drop)
+}

@@ -1,0 +1,201 @@
+//! Processes seen from outside: forking, waiting, signals and descriptors.
+
+use crate::checked;
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+pub use nix::unistd::Pid;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fs, io, ptr};
+
+/// Runs `child` in a copy of this process, which exits with the status that it returns.
+pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
+    fork_into(0, child)
+}
+
+/// Like [`fork`], with the child in new namespaces (`CLONE_NEW*` flags).
+pub fn fork_into(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
+    ensure!(Status::of("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
+    // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
+    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
+    if pid == 0 {
+        let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(101);
+        // SAFETY: `_exit` has no preconditions. It keeps the parent's destructors from running twice.
+        unsafe { libc::_exit(status) }
+    }
+    Ok(Pid::from_raw(pid as i32))
+}
+
+/// The raw status of the next change of `pid`, or `None` under `WNOHANG`. nix's wrapper loses real-time signals.
+pub(crate) fn wait_raw(pid: Pid, flags: i32) -> io::Result<Option<i32>> {
+    let mut status = 0;
+    loop {
+        // SAFETY: `status` outlives the call.
+        match checked(unsafe { libc::waitpid(pid.as_raw(), &mut status, flags | libc::__WALL) }) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            found => return Ok((found? != 0).then_some(status)),
+        }
+    }
+}
+
+/// Waits for a child that is not traced to end.
+pub fn wait(pid: Pid) -> io::Result<ExitStatus> {
+    Ok(ExitStatus::from_raw(wait_raw(pid, 0)?.unwrap_or_default()))
+}
+
+/// The raw status of the next change of `pid`, or `None` if there is none for `patience`.
+/// Needs [`hold_child_signals`].
+pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<i32>> {
+    let signals = SigSet::from(Signal::SIGCHLD);
+    let timeout = libc::timespec { tv_sec: patience.as_secs() as i64, tv_nsec: patience.subsec_nanos().into() };
+    loop {
+        if let Some(status) = wait_raw(pid, libc::WNOHANG)? {
+            return Ok(Some(status));
+        }
+        // SAFETY: both pointers refer to live values, and the details of the signal are not asked for.
+        if unsafe { libc::sigtimedwait(signals.as_ref(), ptr::null_mut(), &timeout) } == -1 {
+            return Ok(None);
+        }
+    }
+}
+
+/// Waits for a child that is not traced, and kills it if it outlasts `limit`.
+pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>> {
+    let start = std::time::Instant::now();
+    while let Some(left) = limit.checked_sub(start.elapsed()) {
+        if let Some(status) = wait_raw_for(pid, left)? {
+            return Ok(Some(ExitStatus::from_raw(status)));
+        }
+    }
+    send_signal(pid, libc::SIGKILL)?;
+    wait(pid).map(|_| None)
+}
+
+/// Keeps `SIGCHLD` pending, so that a wait can have a time limit.
+pub fn hold_child_signals() -> Result<()> {
+    Ok(SigSet::from(Signal::SIGCHLD).thread_block()?)
+}
+
+pub fn send_signal(pid: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: kill takes no pointers.
+    checked(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
+}
+
+/// Gives every signal its default action and unblocks it, as a program expects at its start.
+pub fn reset_signals() -> Result<()> {
+    let default_action = [0u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: the zeroed kernel `sigaction` is SIG_DFL. The call fails harmlessly for SIGKILL and SIGSTOP.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0, 8) };
+    }
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Marks every descriptor past stderr to be closed by the next exec.
+pub fn close_others_on_exec() -> io::Result<()> {
+    // SAFETY: with this flag the call closes nothing that Rust code still owns.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+}
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// From now on the first Ctrl-C or `SIGTERM` only sets the returned flag.
+pub fn catch_interrupts() -> Result<&'static AtomicBool> {
+    extern "C" fn note(_: i32) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    let action = SigAction::new(SigHandler::Handler(note), SaFlags::SA_RESTART, SigSet::empty());
+    for signal in [Signal::SIGINT, Signal::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic, which is safe in a signal handler.
+        unsafe { sigaction(signal, &action) }?;
+    }
+    Ok(&INTERRUPTED)
+}
+
+/// The cores that this process may use, starting with the one it is on, which the scheduler found free.
+pub fn cores() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    let mut cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+    let here = sched_getcpu()?;
+    let first = cores.iter().position(|&core| core == here).unwrap_or(0);
+    cores.rotate_left(first);
+    Ok(cores)
+}
+
+/// Keeps this process and its children on one core, where a ptrace stop is several times cheaper.
+pub fn pin_to(core: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(core)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
+}
+
+pub fn cpu_time(pid: Pid) -> Result<Duration> {
+    Ok(nix::time::clock_getcpuclockid(pid)?.now()?.into())
+}
+
+/// A descriptor of ours for the same open file as descriptor `fd` of `pid`.
+pub fn borrow_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
+    let own = |call, first: i32, second: i32| {
+        // SAFETY: neither call takes a pointer, and each returns a new descriptor that nothing else owns.
+        unsafe { checked(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
+    };
+    let process = own(libc::SYS_pidfd_open, pid.as_raw(), 0)?;
+    own(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
+}
+
+/// Whether two descriptors of `pid` are duplicates, with one offset between them.
+pub fn same_open_file(pid: Pid, first: RawFd, second: RawFd) -> io::Result<bool> {
+    const KCMP_FILE: i64 = 0;
+    let pid = i64::from(pid.as_raw());
+    // SAFETY: kcmp takes no pointers for this comparison.
+    let order = unsafe { libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, i64::from(first), i64::from(second)) };
+    Ok(checked(order)? == 0)
+}
+
+/// A `/proc` file of `Name: value` lines.
+pub struct Status(String);
+
+impl Status {
+    pub fn of(pid: impl std::fmt::Display) -> Result<Self> {
+        Self::read(&format!("/proc/{pid}/status"))
+    }
+
+    pub fn read(path: &str) -> Result<Self> {
+        let bytes = fs::read(path).with_context(|| format!("cannot read {path}"))?;
+        Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    /// The first word of the field's value.
+    pub fn word(&self, field: &str) -> Result<&str> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
+    }
+
+    pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
+        Ok(u64::from_str_radix(self.word(field)?, radix)?)
+    }
+
+    /// A field given in kB, in bytes.
+    pub fn size(&self, field: &str) -> Result<u64> {
+        Ok(self.number(field, 10)? * 1024)
+    }
+
+    /// Whether a signal mask such as `SigCgt` has `signal`.
+    pub fn has_signal(&self, field: &str, signal: i32) -> Result<bool> {
+        Ok(self.number(field, 16)? >> (signal - 1) & 1 == 1)
+    }
+}
+
+pub fn total_memory() -> Result<u64> {
+    Ok(nix::sys::sysinfo::sysinfo()?.ram_total())
+}
+
+/// `SIGSEGV` for 11, and `signal 40` where there is no name.
+pub fn signal_name(signal: i32) -> String {
+    Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |known| known.as_str().to_owned())
+}

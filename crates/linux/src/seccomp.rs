@@ -1,0 +1,107 @@
+//! Seccomp filters. Written by hand because rules must see where a call comes from, which libraries don't offer.
+
+use crate::checked;
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use std::io;
+
+/// The data of a traced call that uses the 32-bit convention, whose numbers mean other calls.
+pub(crate) const FOREIGN_CALL: u32 = 1;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Allow,
+    /// Stop for the tracer.
+    Trace,
+    Fail(i32),
+}
+
+#[derive(Clone, Copy)]
+pub enum Condition {
+    Call(i64),
+    /// The low half of this argument has this value.
+    Argument(u32, u32),
+    /// The low half of this argument has one of these bits.
+    ArgumentHas(u32, u32),
+    /// The instruction after the call is at this address.
+    ReturnsTo(u64),
+    /// The call comes from the same 4 GiB as this address.
+    Near(u64),
+}
+
+/// Rules in order: the first whose conditions all hold decides.
+#[derive(Clone)]
+pub struct Filter(Vec<sock_filter>);
+
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+const ADDRESS: u32 = 8;
+const ARGUMENTS: u32 = 16;
+const X86_64: u32 = 0xc000_003e;
+
+fn statement(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self(vec![
+            statement(BPF_LD | BPF_W | BPF_ABS, ARCHITECTURE, 0, 0),
+            statement(BPF_JMP | BPF_JEQ | BPF_K, X86_64, 1, 0),
+            statement(BPF_RET | BPF_K, libc::SECCOMP_RET_TRACE | FOREIGN_CALL, 0, 0),
+        ])
+    }
+}
+
+impl Filter {
+    pub fn rule(mut self, conditions: &[Condition], action: Action) -> Self {
+        let high = |address: u64| (ADDRESS + 4, BPF_JEQ, (address >> 32) as u32);
+        let tests: Vec<_> = conditions
+            .iter()
+            .flat_map(|&condition| match condition {
+                Condition::Call(number) => vec![(NUMBER, BPF_JEQ, number as u32)],
+                Condition::Argument(index, value) => vec![(ARGUMENTS + 8 * index, BPF_JEQ, value)],
+                Condition::ArgumentHas(index, bits) => vec![(ARGUMENTS + 8 * index, BPF_JSET, bits)],
+                Condition::ReturnsTo(address) => vec![high(address), (ADDRESS, BPF_JEQ, address as u32)],
+                Condition::Near(address) => vec![high(address)],
+            })
+            .collect();
+        for (index, &(field, comparison, value)) in tests.iter().enumerate() {
+            let past_rule = 2 * (tests.len() - index) - 1;
+            self.0.push(statement(BPF_LD | BPF_W | BPF_ABS, field, 0, 0));
+            self.0.push(statement(BPF_JMP | comparison | BPF_K, value, 0, past_rule as u8));
+        }
+        let verdict = match action {
+            Action::Allow => libc::SECCOMP_RET_ALLOW,
+            Action::Trace => libc::SECCOMP_RET_TRACE,
+            Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
+        };
+        self.0.push(statement(BPF_RET | BPF_K, verdict, 0, 0));
+        self
+    }
+
+    pub fn otherwise(self, action: Action) -> Self {
+        self.rule(&[], action)
+    }
+
+    /// Applies the filter to this process and to all that it starts.
+    pub fn install(&self) -> io::Result<()> {
+        let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
+        // SAFETY: `program` points to `len` instructions, which the kernel only reads.
+        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS, &program) })
+            .map(drop)
+    }
+
+    /// The filter as a `sock_fprog` followed by its instructions, to be placed at `address` in another process.
+    pub(crate) fn image_at(&self, address: u64) -> Vec<u8> {
+        let word =
+            |i: &sock_filter| u64::from(i.code) | u64::from(i.jt) << 16 | u64::from(i.jf) << 24 | u64::from(i.k) << 32;
+        [self.0.len() as u64, address + 16]
+            .into_iter()
+            .chain(self.0.iter().map(word))
+            .flat_map(u64::to_ne_bytes)
+            .collect()
+    }
+}
+
+/// Older kernels slow a filtered process with a speculation barrier unless told not to.
+pub(crate) const INSTALL_FLAGS: u64 = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;

@@ -1,0 +1,71 @@
+//! A tracee's memory, either under its own page permissions or regardless of them.
+
+use super::Tracee;
+use crate::PAGE;
+use nix::errno::Errno;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::unix::fs::FileExt;
+
+impl Tracee {
+    /// Reads as a system call would, failing with `EFAULT` where the program could not read.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        whole(process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &[remote]), remote.len)
+    }
+
+    /// Writes as a system call would, failing with `EFAULT` where the program could not write.
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        whole(process_vm_writev(self.pid, &[IoSlice::new(bytes)], &[remote]), remote.len)
+    }
+
+    pub fn read_words<const N: usize>(&self, address: u64) -> Result<[u64; N], Errno> {
+        let mut words = [[0; 8]; N];
+        self.read(address, words.as_flattened_mut())?;
+        Ok(words.map(u64::from_ne_bytes))
+    }
+
+    pub fn write_words(&mut self, address: u64, words: &[u64]) -> Result<(), Errno> {
+        self.write(address, &words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())
+    }
+
+    /// A C string no longer than a path may be.
+    pub fn read_string(&self, address: u64) -> Result<Vec<u8>, Errno> {
+        let mut text = Vec::new();
+        while text.len() < libc::PATH_MAX as usize {
+            let start = text.len();
+            let next = address.wrapping_add(start as u64);
+            text.resize(start + (PAGE - next % PAGE).min(512) as usize, 0);
+            self.read(next, &mut text[start..])?;
+            if let Some(length) = text[start..].iter().position(|&byte| byte == 0) {
+                text.truncate(start + length);
+                return Ok(text);
+            }
+        }
+        Err(Errno::ENAMETOOLONG)
+    }
+
+    /// Reads as a debugger would, up to the first byte that is not mapped. Returns how many bytes that was.
+    pub fn peek(&self, address: u64, bytes: &mut [u8]) -> io::Result<usize> {
+        Ok(self.memory_file()?.read_at(bytes, address).unwrap_or(0))
+    }
+
+    /// Writes as a debugger would: read-only pages too, without changing the file behind them.
+    pub fn poke(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.memory_file()?.write_all_at(bytes, address)
+    }
+
+    fn memory_file(&self) -> io::Result<&File> {
+        if let Some(file) = self.memory.get() {
+            return Ok(file);
+        }
+        let file = File::options().read(true).write(true).open(format!("/proc/{}/mem", self.pid))?;
+        Ok(self.memory.get_or_init(|| file))
+    }
+}
+
+fn whole(moved: nix::Result<usize>, wanted: usize) -> Result<(), Errno> {
+    if moved == Ok(wanted) { Ok(()) } else { Err(Errno::EFAULT) }
+}

@@ -1,0 +1,144 @@
+//! A tracee's registers.
+
+use super::{Tracee, ptrace};
+use anyhow::Result;
+use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
+
+/// The kernel's `user_regs_struct`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    pub r15: u64,
+    pub r14: u64,
+    pub r13: u64,
+    pub r12: u64,
+    pub rbp: u64,
+    pub rbx: u64,
+    pub r11: u64,
+    pub r10: u64,
+    pub r9: u64,
+    pub r8: u64,
+    pub rax: u64,
+    pub rcx: u64,
+    pub rdx: u64,
+    pub rsi: u64,
+    pub rdi: u64,
+    /// The number of the system call in progress, or all ones.
+    pub orig_rax: u64,
+    pub rip: u64,
+    pub cs: u64,
+    pub flags: u64,
+    pub rsp: u64,
+    pub ss: u64,
+    pub fs_base: u64,
+    pub gs_base: u64,
+    pub ds: u64,
+    pub es: u64,
+    pub fs: u64,
+    pub gs: u64,
+}
+
+const _: () = assert!(size_of::<Registers>() == size_of::<libc::user_regs_struct>());
+
+impl Registers {
+    pub const TRAP_FLAG: u64 = 1 << 8;
+    const RESUME_FLAG: u64 = 1 << 16;
+
+    /// A general register by its number in the instruction encoding: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8….
+    pub fn general(&mut self, number: usize) -> &mut u64 {
+        let Self { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = self;
+        let all = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+        all.into_iter().nth(number).expect("there are 16 general registers")
+    }
+
+    pub fn call_arguments(&self) -> [u64; 6] {
+        [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
+    }
+
+    pub fn set_call_arguments(&mut self, arguments: [u64; 6]) {
+        [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
+    }
+
+    /// Without what depends on how the tracee was stopped.
+    pub fn visible(mut self) -> Self {
+        self.orig_rax = 0;
+        self.flags &= !Self::RESUME_FLAG;
+        self
+    }
+}
+
+/// The x87, vector and mask registers, in the standard XSAVE format.
+pub struct VectorState(Vec<u8>);
+
+const NT_X86_XSTATE: usize = 0x202;
+const XMM_AREA: usize = 160;
+const HEADER: usize = 512;
+/// Parts of the state by their bit in the header.
+const SSE: u32 = 1;
+const YMM_HIGH: u32 = 2;
+const MASKS: u32 = 5;
+const ZMM_HIGH: u32 = 6;
+const ZMM_16_TO_31: u32 = 7;
+
+/// Where each part starts, which differs between makers. `cpuid` is slow in a virtual machine.
+static OFFSETS: LazyLock<[usize; 8]> = LazyLock::new(|| {
+    std::array::from_fn(|part| if part as u32 == SSE { XMM_AREA } else { __cpuid_count(0xd, part as u32).ebx as usize })
+});
+
+impl VectorState {
+    /// The part and the offset that hold a byte of a vector register.
+    fn locate(register: usize, byte: usize) -> (u32, usize) {
+        match (register, byte) {
+            (16.., _) => (ZMM_16_TO_31, (register - 16) * 64 + byte),
+            (_, ..16) => (SSE, register * 16 + byte),
+            (_, ..32) => (YMM_HIGH, register * 16 + byte - 16),
+            _ => (ZMM_HIGH, register * 32 + byte - 32),
+        }
+    }
+
+    fn byte_in(&mut self, (part, offset): (u32, usize)) -> Option<&mut u8> {
+        let start = Some(OFFSETS[part as usize]).filter(|&start| start != 0 && start + offset < self.0.len())?;
+        // The kernel ignores a part that the header does not list.
+        self.0[HEADER] |= 1 << part;
+        Some(&mut self.0[start + offset])
+    }
+
+    /// A byte of an xmm, ymm or zmm register, if this processor has it.
+    pub fn vector_byte(&mut self, register: usize, byte: usize) -> Option<&mut u8> {
+        self.byte_in(Self::locate(register, byte))
+    }
+
+    /// A byte of an AVX-512 mask register, if this processor has it.
+    pub fn mask_byte(&mut self, register: usize, byte: usize) -> Option<&mut u8> {
+        self.byte_in((MASKS, register * 8 + byte))
+    }
+
+    /// The x87 and SSE part, in the format of `fxsave`.
+    pub fn legacy_area(&self) -> &[u8] {
+        &self.0[..HEADER]
+    }
+}
+
+impl PartialEq for VectorState {
+    /// The header only tells which parts were ever used, and the kernel fills in the others.
+    fn eq(&self, other: &Self) -> bool {
+        self.0[..HEADER] == other.0[..HEADER] && self.0[HEADER + 64..] == other.0[HEADER + 64..]
+    }
+}
+
+impl Tracee {
+    pub fn vector_state(&self) -> Result<VectorState> {
+        let mut bytes = vec![0u8; 16 << 10];
+        let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        ptrace(libc::PTRACE_GETREGSET, self.pid, NT_X86_XSTATE, &raw mut buffer as usize)?;
+        bytes.truncate(buffer.iov_len);
+        Ok(VectorState(bytes))
+    }
+
+    pub fn set_vector_state(&mut self, state: &VectorState) -> Result<()> {
+        let buffer = libc::iovec { iov_base: state.0.as_ptr().cast_mut().cast(), iov_len: state.0.len() };
+        ptrace(libc::PTRACE_SETREGSET, self.pid, NT_X86_XSTATE, &raw const buffer as usize)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! System calls that the tracer makes inside a tracee, unseen by the program.
+
+use super::{Stop, Tracee, Watch, ptrace};
+use crate::process::{self, Pid};
+use crate::{PAGE, seccomp};
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use std::io::IoSlice;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::{fmt, mem};
+
+/// Addresses that the tool keeps for itself in every tracee: seven or more bit flips away from where the kernel puts
+/// programs, heaps, libraries and stacks.
+pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
+/// A system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
+pub const TRAP_CALL: u64 = 0x0fa1_710a;
+/// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`
+const GADGET: [u8; 12] = {
+    let [a, b, c, d] = (TRAP_CALL as u32).to_le_bytes();
+    [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05]
+};
+/// Calls that return here are the tracer's own, and a filter must allow them.
+pub const GADGET_RETURN: u64 = TOOL_AREA.start + 2;
+/// Room in the tracee for the arguments and results of the tracer's calls.
+pub const SCRATCH: u64 = TOOL_AREA.start + PAGE;
+pub const SCRATCH_SIZE: u64 = 4 * PAGE;
+
+/// The error of a remote call that waits for ever.
+#[derive(Debug)]
+pub struct Stuck;
+
+impl fmt::Display for Stuck {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a system call waits for ever")
+    }
+}
+
+impl std::error::Error for Stuck {}
+
+impl Tracee {
+    /// Makes remote calls possible in a program that has just been loaded. Its filter must allow anonymous `mmap`.
+    pub fn install_gadget(&mut self) -> Result<()> {
+        let entry = self.registers.rip;
+        let mut original = [0; GADGET.len()];
+        ensure!(self.peek(entry, &mut original)? == GADGET.len(), "the program's entry point holds no code");
+        self.poke(entry, &GADGET)?;
+        let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE) as u64;
+        for (address, size, protection) in
+            [(TOOL_AREA.start, PAGE, libc::PROT_EXEC), (SCRATCH, SCRATCH_SIZE, libc::PROT_WRITE)]
+        {
+            let arguments = [address, size, (libc::PROT_READ | protection) as u64, flags, u64::MAX, 0];
+            ensure!(self.call_at(entry, libc::SYS_mmap, &arguments)? == address as i64, "cannot map the tool's pages");
+        }
+        self.poke(entry, &original)?;
+        Ok(self.poke(TOOL_AREA.start, &GADGET)?)
+    }
+
+    /// Makes a system call and returns its raw result. A traced call that the tracee was stopped in is skipped.
+    pub fn call(&mut self, number: i64, arguments: &[u64]) -> Result<i64> {
+        self.call_at(TOOL_AREA.start, number, arguments)
+    }
+
+    /// Like [`call`](Self::call), for a call that has to succeed.
+    pub fn must_call(&mut self, number: i64, arguments: &[u64]) -> Result<u64> {
+        match self.call(number, arguments)? {
+            errno @ -4095..0 => Err(Errno::from_raw(-errno as i32)).context(format!("remote system call {number}")),
+            value => Ok(value as u64),
+        }
+    }
+
+    fn call_at(&mut self, gadget: u64, number: i64, arguments: &[u64]) -> Result<i64> {
+        self.skip_call();
+        let saved = self.registers;
+        // Signals stay pending until the program itself goes on.
+        let mask = self.swap_signal_mask(u64::MAX)?;
+        let watch = mem::take(&mut self.watch);
+        self.registers.set_call_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
+        (self.registers.rip, self.registers.rax) = (gadget, number as u64);
+        self.registers.flags &= !super::Registers::TRAP_FLAG;
+        let mut stop = self.resume()?;
+        // A second filter may trace what the first allows.
+        while matches!(stop, Stop::Call { .. }) && self.registers.orig_rax != TRAP_CALL {
+            stop = self.resume()?;
+        }
+        match stop {
+            Stop::Call { .. } => {}
+            Stop::Blocked => bail!(Stuck),
+            other => bail!("remote system call {number} ended with {other:?}"),
+        }
+        let result = self.registers.rdi as i64;
+        (self.registers, self.watch) = (saved, watch);
+        self.swap_signal_mask(mask)?;
+        Ok(result)
+    }
+
+    pub fn signal_mask(&self) -> Result<u64> {
+        let mut mask = 0u64;
+        ptrace(libc::PTRACE_GETSIGMASK, self.pid, 8, &raw mut mask as usize)?;
+        Ok(mask)
+    }
+
+    fn swap_signal_mask(&mut self, mask: u64) -> Result<u64> {
+        let old = self.signal_mask()?;
+        ptrace(libc::PTRACE_SETSIGMASK, self.pid, 8, &raw const mask as usize)?;
+        Ok(old)
+    }
+
+    /// A copy of the tracee, stopped at the same instruction. It is the tracer's child, so the original hears nothing.
+    pub fn fork(&mut self) -> Result<Self> {
+        let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
+        let pid = Pid::from_raw(self.must_call(libc::SYS_clone, &[flags as u64])? as i32);
+        let mut copy = Self::stopped(pid);
+        let stop = copy.interpret(process::wait_raw(pid, 0)?.unwrap_or_default())?;
+        ensure!(stop == Stop::Signal(libc::SIGSTOP), "a forked run began with {stop:?}");
+        copy.swap_signal_mask(self.signal_mask()?)?;
+        (copy.registers, copy.watch) = (self.registers, Watch::default());
+        Ok(copy)
+    }
+
+    /// Opens the same files in the tracee, and returns the numbers that they have there.
+    pub fn give(&mut self, files: &[BorrowedFd]) -> Result<Vec<RawFd>> {
+        const MOST_PER_MESSAGE: usize = 253;
+        const HEADER: u64 = size_of::<libc::cmsghdr>() as u64;
+        self.must_call(libc::SYS_socketpair, &[libc::AF_UNIX as u64, libc::SOCK_DGRAM as u64, 0, SCRATCH])?;
+        let [pair] = self.read_words(SCRATCH)?;
+        let (near, far) = (pair as u32, (pair >> 32) as u32);
+        let sender = process::borrow_descriptor(self.pid, far as RawFd)?;
+        let mut received = Vec::new();
+        for files in files.chunks(MOST_PER_MESSAGE) {
+            let ours: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
+            let rights = [ControlMessage::ScmRights(&ours)];
+            sendmsg::<()>(sender.as_raw_fd(), &[IoSlice::new(&[])], &rights, MsgFlags::empty(), None)?;
+            let control = SCRATCH + size_of::<libc::msghdr>() as u64;
+            self.write_words(SCRATCH, &[0, 0, 0, 0, control, PAGE, 0, 0])?;
+            self.must_call(libc::SYS_recvmsg, &[near.into(), SCRATCH, 0])?;
+            let mut numbers = vec![[0; 4]; files.len()];
+            ensure!(self.read_words(control)? == [HEADER + 4 * files.len() as u64], "the run has too many open files");
+            self.read(control + HEADER, numbers.as_flattened_mut())?;
+            received.extend(numbers.into_iter().map(RawFd::from_ne_bytes));
+        }
+        self.close_all(&[near as RawFd, far as RawFd])?;
+        Ok(received)
+    }
+
+    /// Closes descriptors, which are in ascending order.
+    pub fn close_all(&mut self, descriptors: &[RawFd]) -> Result<()> {
+        for run in descriptors.chunk_by(|low, high| low + 1 == *high) {
+            self.must_call(libc::SYS_close_range, &[run[0] as u64, run[run.len() - 1] as u64, 0])?;
+        }
+        Ok(())
+    }
+
+    pub fn add_filter(&mut self, filter: &seccomp::Filter) -> Result<()> {
+        self.write(SCRATCH, &filter.image_at(SCRATCH))?;
+        self.must_call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), seccomp::INSTALL_FLAGS, SCRATCH])
+            .map(drop)
+    }
+}

@@ -1,0 +1,65 @@
+//! Looks after a running tracee: is it past its limits, or waiting for what cannot come?
+
+use super::Stop;
+use crate::process::{self, Pid, Status};
+use anyhow::Result;
+use libc::*;
+use std::fs;
+use std::time::{Duration, Instant};
+
+pub(super) const TICK: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Default)]
+pub struct Watch {
+    pub deadline: Option<Instant>,
+    /// CPU time since the process was made.
+    pub cpu_limit: Option<Duration>,
+    pub resident_limit: Option<u64>,
+    /// Sent, and cleared, when the tracee is found waiting.
+    pub wake_with: Option<i32>,
+    last_cpu_time: Duration,
+}
+
+impl Watch {
+    /// Whether a time limit has passed. A tracee that stops often is never inspected, so its tracer has to ask.
+    pub fn is_overdue(&self, pid: Pid) -> Result<bool> {
+        Ok(self.deadline.is_some_and(|deadline| Instant::now() > deadline)
+            || matches!(self.cpu_limit, Some(limit) if process::cpu_time(pid)? > limit))
+    }
+
+    pub(super) fn inspect(&mut self, pid: Pid) -> Result<Option<Stop>> {
+        let resident = || Status::of(pid).and_then(|status| status.size("RssAnon")).unwrap_or(0);
+        if self.is_overdue(pid)? || self.resident_limit.is_some_and(|limit| resident() > limit) {
+            return Ok(Some(Stop::Overdue));
+        }
+        let cpu_time = process::cpu_time(pid)?;
+        if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time || !waits_for_another_process(pid)? {
+            return Ok(None);
+        }
+        match self.wake_with.take() {
+            Some(signal) => Ok(process::send_signal(pid, signal).map(|()| None)?),
+            None => Ok(Some(Stop::Blocked)),
+        }
+    }
+}
+
+/// A slow disk or a busy machine also keeps a process from running, and must not be taken for a hang.
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
+fn waits_for_another_process(pid: Pid) -> Result<bool> {
+    let call = fs::read_to_string(format!("/proc/{pid}/syscall"))?;
+    if Status::of(pid)?.word("State")? != "S" {
+        return Ok(false);
+    }
+    let mut fields = call.split_whitespace();
+    let number = fields.next().and_then(|number| number.parse().ok()).unwrap_or(-1);
+    let mut arguments = fields.map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).unwrap_or(0) as i32);
+    Ok(match number {
+        SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait | SYS_futex | SYS_splice | SYS_tee => true,
+        SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 => true,
+        SYS_accept | SYS_accept4 | SYS_connect | SYS_recvfrom | SYS_recvmsg | SYS_sendto | SYS_sendmsg => true,
+        SYS_read | SYS_readv | SYS_preadv2 | SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendfile => {
+            fs::metadata(format!("/proc/{pid}/fd/{}", arguments.next().unwrap_or(-1))).is_ok_and(|file| !file.is_file())
+        }
+        _ => false,
+    })
+}
