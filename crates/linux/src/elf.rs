@@ -38,6 +38,7 @@ pub struct Segment {
     pub range: Range<u64>,
     pub file_range: Range<u64>,
     pub writable: bool,
+    pub executable: bool,
 }
 
 pub struct Elf {
@@ -56,7 +57,8 @@ impl Elf {
         let segments = file.segments().map(|segment| {
             let (offset, length) = segment.file_range();
             let range = segment.address()..segment.address() + segment.size();
-            Segment { range, file_range: offset..offset + length, writable: segment.permissions().writable() }
+            let (writable, executable) = (segment.permissions().writable(), segment.permissions().executable());
+            Segment { range, file_range: offset..offset + length, writable, executable }
         });
         let segments = segments.collect();
         let mut symbols = symbols_of(&file);

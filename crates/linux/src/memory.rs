@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use memmap2::{Mmap, MmapRaw};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
 use std::ops::Deref;
@@ -11,7 +12,19 @@ use std::{io, ptr};
 
 /// A new empty file that has no place in any directory.
 pub fn anonymous_file(name: &str) -> io::Result<File> {
-    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC)?.into())
+    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
+}
+
+/// A file in memory that nobody can change, open for reading.
+pub fn constant_file(name: &str, mut content: impl io::Read) -> io::Result<File> {
+    let mut file = anonymous_file(name)?;
+    io::copy(&mut content, &mut file)?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK))?;
+    File::open(path_of(&file))
+}
+
+pub fn is_constant(file: &File) -> bool {
+    fcntl(file, FcntlArg::F_GET_SEALS).is_ok_and(|seals| seals & libc::F_SEAL_WRITE != 0)
 }
 
 /// A path that opens the same file as `fd` afresh, with an offset of its own.
@@ -27,8 +40,8 @@ impl Content {
         if file.metadata()?.len() == 0 {
             return Ok(Self(None));
         }
-        // SAFETY: callers map the output of ended runs, and programs and inputs, which a campaign requires to stay
-        // as they are and checks before it stores a row.
+        // SAFETY: callers map programs and libraries, which a campaign requires to stay as they are and checks
+        // before it stores a row.
         Ok(Self(Some(unsafe { Mmap::map(file) }?)))
     }
 }

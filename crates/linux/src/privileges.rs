@@ -14,8 +14,6 @@ pub enum Capability {
     DacOverride = 1,
     Fowner = 3,
     Fsetid = 4,
-    SetGid = 6,
-    SetUid = 7,
     Chroot = 18,
 }
 
@@ -54,17 +52,20 @@ pub fn can_trap_cpuid() -> bool {
     unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1u64) == 0 }
 }
 
-/// Sets the soft and hard limit of another process.
+/// Sets the soft limit of a process, as far as its hard limit allows.
 pub fn set_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
-    let limit = [value, value];
+    let mut limit = [0u64; 2];
+    // SAFETY: `limit` has the layout of `rlimit64`, and no new value is given.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut limit) })?;
+    limit[0] = value.min(limit[1]);
     // SAFETY: `limit` has the layout of `rlimit64`, and the old value is not asked for.
     checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &limit, ptr::null::<u8>()) }).map(drop)
 }
 
-/// Adds `MOUNT_ATTR_*` flags to the mount at `path` and to all mounts below it.
-pub fn restrict_mounts(path: &Path, attributes: u64) -> io::Result<()> {
+/// Sets and clears `MOUNT_ATTR_*` flags of the mount at `path` and of all mounts below it.
+pub fn change_mounts(path: &Path, set: u64, clear: u64) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
-    let change = [attributes, 0, 0, 0];
+    let change = [set, clear, 0, 0];
     let (flags, size) = (libc::AT_RECURSIVE, mem::size_of_val(&change));
     // SAFETY: `path` is terminated, and `change` has the layout and the given size of `mount_attr`.
     checked(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) })

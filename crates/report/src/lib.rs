@@ -1,1 +1,13 @@
+//! Shows results to people and to other programs. It only reads them.
 
+#![forbid(unsafe_code)]
+
+mod injection;
+mod summary;
+mod tables;
+mod words;
+
+pub use injection::describe_injection;
+pub use summary::{summary_json, summary_text};
+pub use tables::{to_csv, to_json, to_text};
+pub use words::printable;

@@ -1,1 +1,18 @@
+//! A contained place for processes.
+//!
+//! [`enter`] moves into namespaces where every real file is read-only, the only network is a loopback and no outside
+//! process has a number. There a [`Sandbox`] makes [`Tree`]s: views of the real files that can be written to, in memory.
 
+#![forbid(unsafe_code)]
+
+mod changes;
+pub mod content;
+mod layers;
+mod mounts;
+mod namespaces;
+mod tree;
+
+pub use changes::{Change, Changes, Entry};
+pub use layers::Sandbox;
+pub use namespaces::{Host, enter};
+pub use tree::{Tree, inner_path};

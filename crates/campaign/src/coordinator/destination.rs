@@ -1,0 +1,135 @@
+//! Where a campaign's results go, and what may already be there.
+
+use super::Job;
+use super::recipe::Recipe;
+use crate::{Spec, Text};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::unistd::{AccessFlags, access};
+use results::{Campaign, ResultsFile};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const DIRECTORY: &str = "faultload-results";
+
+pub struct Destination {
+    /// As the user gave it, and whole.
+    chosen: Option<(PathBuf, PathBuf)>,
+    overwrite: bool,
+    directory: PathBuf,
+    /// What default names start with.
+    stem: String,
+}
+
+/// The path without links or dots, whether or not the file exists.
+fn whole(path: &Path) -> Result<PathBuf> {
+    let (shown, absolute) = (path.display(), std::path::absolute(path)?);
+    if let Ok(existing) = absolute.canonicalize() {
+        ensure!(existing.is_file(), "--out: {shown} is not a file; give the name of one, such as results.db");
+        return Ok(existing);
+    }
+    let parent = absolute
+        .parent()
+        .and_then(|parent| parent.canonicalize().ok())
+        .filter(|_| !path.to_string_lossy().ends_with('/'));
+    Ok(parent
+        .with_context(|| format!("--out: the directory of {shown} does not exist; make it first"))?
+        .join(absolute.file_name().unwrap_or_default()))
+}
+
+impl Destination {
+    pub fn new(job: &Job, program: &Path) -> Result<Self> {
+        let directory = job.spec.directory.path().join(DIRECTORY);
+        let chosen = job.out.as_ref().map(|path| Ok::<_, anyhow::Error>((path.clone(), whole(path)?))).transpose()?;
+        let stem = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let destination = Self { chosen, overwrite: job.overwrite, directory, stem };
+        let target =
+            destination.chosen.as_ref().map_or(destination.directory.join("results"), |(_, whole)| whole.clone());
+        let parent = target.ancestors().skip(1).find(|above| above.exists()).unwrap_or(&target);
+        ensure!(
+            parent.is_dir() && access(parent, AccessFlags::W_OK).is_ok(),
+            "cannot write results in {}; choose another place with --out",
+            parent.display()
+        );
+        if let Some((path, whole)) = destination.chosen.as_ref().filter(|(_, whole)| whole.exists()) {
+            let mut used = job.spec.command.iter().chain(&job.spec.stdin).map(Text::path).chain([program]);
+            ensure!(
+                !used.any(|word| word.canonicalize().is_ok_and(|used| used == *whole)),
+                "--out: the program uses {}; choose another name",
+                path.display()
+            );
+            destination.earlier(&job.spec)?;
+        }
+        Ok(destination)
+    }
+
+    pub fn is_chosen(&self) -> bool {
+        self.chosen.is_some()
+    }
+
+    pub fn hidden(&self) -> Vec<Text> {
+        let chosen = self.chosen.iter().flat_map(|(_, whole)| [whole.clone(), ResultsFile::journal_of(whole)]);
+        chosen
+            .filter(|path| !path.starts_with(&self.directory))
+            .chain([self.directory.clone()])
+            .map(Text::new)
+            .collect()
+    }
+
+    /// The error for a chosen file that holds another campaign.
+    pub fn taken(&self, why: &str) -> anyhow::Error {
+        let path = self.chosen.as_ref().map_or(&self.directory, |(path, _)| path);
+        anyhow!(
+            "{} holds another campaign: {why}; choose another --out, or replace it with --overwrite",
+            path.display()
+        )
+    }
+
+    fn numbered(&self, number: u64) -> PathBuf {
+        Path::new(DIRECTORY).join(format!("{}-{number}.db", self.stem))
+    }
+
+    /// The numbers of this program's files in the default directory, the latest first.
+    fn numbers(&self) -> Vec<u64> {
+        let number = |name: &str| name.strip_prefix(&self.stem)?.strip_prefix('-')?.strip_suffix(".db")?.parse().ok();
+        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        let mut numbers: Vec<u64> = entries.filter_map(|entry| number(entry.file_name().to_str()?)).collect();
+        numbers.sort_by(|one, other| other.cmp(one));
+        numbers
+    }
+
+    /// The files in which a campaign with these options might go on.
+    pub fn earlier(&self, spec: &Spec) -> Result<Vec<(ResultsFile, Recipe)>> {
+        let load = |path: &Path| ResultsFile::open(path).and_then(|file| Ok((Recipe::stored_in(&file)?, file)));
+        match &self.chosen {
+            _ if self.overwrite => Ok(Vec::new()),
+            Some((path, _)) if path.exists() => match load(path) {
+                Ok((recipe, file)) if recipe.spec == *spec => Ok(vec![(file, recipe)]),
+                Ok(_) => Err(self.taken("its command, directory or options differ")),
+                Err(error) => bail!("{error}; choose another --out, or replace it with --overwrite"),
+            },
+            Some(_) => Ok(Vec::new()),
+            None => {
+                let all = self.numbers().into_iter().filter_map(|number| load(&self.numbered(number)).ok());
+                let unfinished = all.filter(|(recipe, file)| {
+                    recipe.spec == *spec && file.missing(spec.faults).is_ok_and(|ids| !ids.is_empty())
+                });
+                Ok(unfinished.map(|(recipe, file)| (file, recipe)).collect())
+            }
+        }
+    }
+
+    pub fn create(&self, campaign: &Campaign) -> Result<ResultsFile> {
+        if let Some((path, _)) = &self.chosen {
+            return ResultsFile::create(path, campaign, self.overwrite);
+        }
+        fs::create_dir_all(&self.directory).with_context(|| format!("cannot make {}", self.directory.display()))?;
+        loop {
+            let path = self.numbered(self.numbers().first().map_or(1, |latest| latest + 1));
+            match ResultsFile::create(&path, campaign, false) {
+                // Another campaign took the name just now.
+                Err(_) if path.exists() => {}
+                created => return created,
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Hands out the faults, and commits the rows as they come.
+
+use super::Prepared;
+use super::workers::{Link, Worker};
+use crate::models;
+use crate::objects::Objects;
+use crate::worker::protocol::Request;
+use anyhow::Result;
+use results::{Injection, ResultsFile};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{iter, mem, thread};
+
+/// Faults go out in passes of this many a worker, each sorted by moment. A pilot goes through the program once a
+/// pass, and a campaign that is cut short has sampled the whole of the run in all its passes but the last.
+const PASS: usize = 500;
+const COMMIT_EVERY: Duration = Duration::from_millis(250);
+/// What a fault costs besides the rest of the run, as a share of the run.
+const OVERHEAD: f64 = 0.1;
+
+impl Prepared {
+    /// Injects until all is done or the user interrupts. `progress` gets how many faults have been done now, and an
+    /// estimate of what share of the work that was.
+    pub fn run(self, mut progress: impl FnMut(u64, f64)) -> Result<ResultsFile> {
+        let remaining = self.remaining();
+        let Self { mut file, missing, setup, golden, inputs, surveyor, cores, started } = self;
+        let interrupted = linux::process::catch_interrupts()?;
+        let others = cores.iter().take(remaining as usize).skip(1).map(|&core| Ok((Worker::start(None)?, Some(core))));
+        let workers = iter::once(Ok((surveyor, None))).chain(others).collect::<Result<Vec<_>>>()?;
+        let moment = |id| models::draw(setup.spec.seed, id, &golden.sites).0;
+        let mut ids = missing.into_iter().flatten();
+        let passes = iter::from_fn(|| {
+            let mut pass: Vec<_> = ids.by_ref().take(PASS * cores.len()).collect();
+            pass.sort_by_cached_key(|&id| moment(id));
+            (!pass.is_empty()).then_some(pass)
+        });
+        let queue = Mutex::new(passes.flatten());
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let (sender, rows) = mpsc::sync_channel(PASS);
+        thread::scope(|scope| {
+            // Both are dropped on every way out, which is what ends the threads.
+            let (mut processes, rows) = (Vec::new(), rows);
+            for (Worker { process, link }, core) in workers {
+                processes.push(process);
+                let (sender, setup, golden) = (sender.clone(), &setup, &golden);
+                scope.spawn(move || {
+                    let work = |mut link: Link| {
+                        core.map(|core| link.prepare(setup, Some(golden), core)).transpose()?;
+                        while let Some(id) = next() {
+                            sender.send(Ok(link.report(&Request::Inject(id))?.row))?;
+                        }
+                        Ok(())
+                    };
+                    work(link).or_else(|error| sender.send(Err(error)))
+                });
+            }
+            drop(sender);
+            let (objects, mut batch, mut committed, mut done, mut work) =
+                (Objects::default(), Vec::new(), started, 0, 0.0);
+            loop {
+                let end = match rows.recv_timeout(COMMIT_EVERY / 4) {
+                    Ok(Ok(row)) => {
+                        let moment = moment(row.id);
+                        work += OVERHEAD + 1.0 - moment.site as f64 / golden.sites[moment.model] as f64;
+                        done += 1;
+                        progress(done, work / (remaining as f64 * (OVERHEAD + 0.5)));
+                        batch.push(located(row, &objects));
+                        (done == remaining).then_some(Ok(()))
+                    }
+                    Ok(Err(error)) => Some(Err(error)),
+                    Err(error) => (error == RecvTimeoutError::Disconnected).then_some(Ok(())),
+                };
+                let end = if interrupted.load(Ordering::Relaxed) { Some(Ok(())) } else { end };
+                if end.is_some() || committed.elapsed() >= COMMIT_EVERY {
+                    inputs.ensure_unchanged()?;
+                    if !batch.is_empty() {
+                        file.add(&mem::take(&mut batch), mem::replace(&mut committed, Instant::now()).elapsed())?;
+                    }
+                }
+                if let Some(end) = end {
+                    return end.map(|()| file);
+                }
+            }
+        })
+    }
+}
+
+/// Adds the function and the source line.
+pub(super) fn located(mut row: Injection, objects: &Objects) -> Injection {
+    if let (Some(elf), Some(address)) = (row.object.as_ref().and_then(|path| objects.open(path.as_ref())), row.address)
+    {
+        row.function = elf.symbol_at(address).map(|symbol| symbol.name());
+        (row.file, row.line) = elf.source_line(address).unzip();
+    }
+    row
+}

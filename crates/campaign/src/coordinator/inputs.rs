@@ -1,0 +1,41 @@
+//! The program and the files that it reads, which have to stay as they are for the rows to mean anything.
+
+use crate::Text;
+use anyhow::{Result, bail};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+pub struct Inputs {
+    /// With the hash of each one's content.
+    pub hashes: Vec<(Text, String)>,
+    stamps: BTreeMap<Text, Stamp>,
+}
+
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+fn stamp(path: &Path) -> Stamp {
+    fs::metadata(path).ok().map(|found| (found.ino(), found.size(), found.mtime(), found.mtime_nsec()))
+}
+
+impl Inputs {
+    pub fn read<'a>(paths: impl Iterator<Item = &'a Text>) -> Result<Self> {
+        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), stamp(path.path()))).collect();
+        // The program can have opened a file just to write to it.
+        let readable = stamps.keys().filter_map(|path| Some((path, File::open(path.path()).ok()?)));
+        let hashes = readable
+            .map(|(path, file)| Ok((path.clone(), blake3::Hasher::new().update_reader(file)?.finalize().to_string())));
+        Ok(Self { hashes: hashes.collect::<Result<_>>()?, stamps })
+    }
+
+    pub fn ensure_unchanged(&self) -> Result<()> {
+        match self.stamps.iter().find(|(path, known)| stamp(path.path()) != **known) {
+            Some((path, _)) => bail!(
+                "{} changed during the campaign, so it stops with the rows from before; use a copy that stays as it is",
+                path.display()
+            ),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The side of a campaign that stays outside the sandbox: it starts the workers and keeps the results file.
+
+mod destination;
+mod dispatch;
+mod doctor;
+mod environment;
+mod inputs;
+mod program;
+mod recipe;
+mod replay;
+mod workers;
+
+pub use doctor::{Finding, diagnose};
+pub use program::find_input;
+pub use replay::Replay;
+
+use crate::worker::protocol::{Golden, Setup};
+use crate::{Spec, Text};
+use anyhow::Result;
+use destination::Destination;
+use inputs::Inputs;
+use recipe::Recipe;
+use results::{Campaign, ResultsFile};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use workers::Worker;
+
+/// A campaign, and how to carry it out. Only the spec bears on the rows.
+pub struct Job {
+    pub spec: Spec,
+    pub out: Option<PathBuf>,
+    pub overwrite: bool,
+    /// By default one for each core.
+    pub workers: Option<usize>,
+    pub golden_timeout: Duration,
+}
+
+/// A campaign whose golden run is known and whose results file is ready. Nothing is written before that.
+pub struct Prepared {
+    file: ResultsFile,
+    /// The ids that have no row yet.
+    missing: Vec<Range<u64>>,
+    setup: Setup,
+    golden: Golden,
+    inputs: Inputs,
+    surveyor: Worker,
+    /// One for each worker.
+    cores: Vec<usize>,
+    started: Instant,
+}
+
+impl Prepared {
+    pub fn new(job: Job) -> Result<Self> {
+        let started = Instant::now();
+        job.spec.validate()?;
+        let program = program::find(&job.spec)?;
+        let destination = Destination::new(&job, &program)?;
+        let cores = workers::cores(job.workers)?;
+        let mut setup = Setup {
+            environment: environment::current(job.spec.directory.path()),
+            spec: job.spec,
+            program: Text::new(program),
+            hidden: destination.hidden(),
+            golden_timeout: job.golden_timeout,
+            conditions: None,
+        };
+        let mut survey = Survey::of(&setup, cores[0])?;
+        let mut resumed = None;
+        for (mut file, recipe) in destination.earlier(&setup.spec)? {
+            // Another shell has other variables, which move the stack and change the count but not the results.
+            if recipe.has_same_results(&survey) && recipe.mismatch(&survey).is_some() {
+                let earlier = recipe.setup(setup.hidden.clone(), setup.golden_timeout);
+                let again = Survey::of(&earlier, cores[0]).ok().filter(|again| recipe.mismatch(again).is_none());
+                (setup, survey) = again.map_or((setup, survey), |again| (earlier, again));
+            }
+            match recipe.mismatch(&survey).map_or_else(|| file.claim(), |why| Err(destination.taken(&why))) {
+                Ok(()) => resumed = Some(file),
+                Err(error) if destination.is_chosen() => return Err(error),
+                Err(_) => continue,
+            }
+            break;
+        }
+        let file = resumed.map_or_else(|| destination.create(&campaign(&setup, &survey)?), Ok)?;
+        let Survey { worker: surveyor, golden, inputs } = survey;
+        Ok(Self { missing: file.missing(setup.spec.faults)?, file, setup, golden, inputs, surveyor, cores, started })
+    }
+
+    pub fn planned(&self) -> u64 {
+        self.setup.spec.faults
+    }
+
+    /// How many faults are still to be injected.
+    pub fn remaining(&self) -> u64 {
+        self.missing.iter().map(|ids| ids.end - ids.start).sum()
+    }
+
+    pub fn file(&self) -> &ResultsFile {
+        &self.file
+    }
+}
+
+/// A golden run, with the worker that made it.
+struct Survey {
+    worker: Worker,
+    golden: Golden,
+    inputs: Inputs,
+}
+
+impl Survey {
+    fn of(setup: &Setup, core: usize) -> Result<Self> {
+        Self::by(Worker::start(None)?, setup, core)
+    }
+
+    fn by(mut worker: Worker, setup: &Setup, core: usize) -> Result<Self> {
+        let golden = worker.link.prepare(setup, None, core)?;
+        let inputs = Inputs::read(golden.inputs.iter().chain([&setup.program]))?;
+        Ok(Self { worker, golden, inputs })
+    }
+}
+
+fn campaign(setup: &Setup, survey: &Survey) -> Result<Campaign> {
+    let (spec, golden) = (&setup.spec, &survey.golden);
+    let timed =
+        spec.timeout.map(|_| "With --timeout the machine's load can decide which runs count as hangs.".to_owned());
+    Ok(Campaign {
+        command: spec.command_line(),
+        seed: spec.seed,
+        planned: spec.faults,
+        instructions: golden.instructions,
+        repeatable: golden.repeats && timed.is_none(),
+        notes: golden.notes.iter().chain(&timed).cloned().collect::<Vec<_>>().join("\n"),
+        recipe: serde_json::to_string(&Recipe::of(setup, survey))?,
+    })
+}

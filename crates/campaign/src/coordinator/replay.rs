@@ -1,0 +1,75 @@
+//! Runs one fault of a stored campaign again, on the plain path.
+
+use super::recipe::Recipe;
+use super::workers::{self, Worker};
+use super::{Survey, dispatch};
+use crate::Text;
+use crate::objects::Objects;
+use crate::worker::protocol::Request;
+use anyhow::{Context, Result, bail, ensure};
+use results::{Injection, ResultsFile};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+pub struct Replay {
+    pub row: Injection,
+    /// From the fault to the end of the run.
+    pub instructions: Option<u64>,
+    pub differences: Vec<String>,
+}
+
+/// A worker whose golden run is the campaign's.
+fn prepare(file: &ResultsFile, id: u64, debugger_socket: Option<OwnedFd>) -> Result<(Worker, Recipe)> {
+    let (recipe, shown) = (Recipe::stored_in(file)?, file.path().display());
+    ensure!((1..=recipe.spec.faults).contains(&id), "{shown} has faults 1 to {}, and no {id}", recipe.spec.faults);
+    let mut hidden = recipe.hidden.clone();
+    hidden.push(Text::new(file.path().canonicalize()?));
+    let setup = recipe.setup(hidden, recipe.golden_timeout);
+    let survey = Survey::by(Worker::start(debugger_socket)?, &setup, workers::cores(None)?[0])?;
+    if let Some(why) = recipe.mismatch(&survey) {
+        bail!("cannot replay from {shown}: {why}; put things back as they were, or run the campaign again");
+    }
+    Ok((survey.worker, recipe))
+}
+
+impl Replay {
+    pub fn of(file: &ResultsFile, id: u64) -> Result<Self> {
+        let report = prepare(file, id, None)?.0.link.report(&Request::Replay(id))?;
+        let row = dispatch::located(report.row, &Objects::default());
+        Ok(Self { row, instructions: report.instructions, differences: report.differences })
+    }
+
+    /// Gives the terminal to gdb, with the run stopped at the faulted instruction. `announce` is called just before.
+    pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()> {
+        let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
+        let directory = tempfile::tempdir()?;
+        let socket = directory.path().join("gdb");
+        let (Worker { process, mut link }, recipe) = prepare(file, id, Some(UnixListener::bind(&socket)?.into()))?;
+        linux::process::catch_interrupts()?;
+        announce();
+        let server = thread::spawn(move || link.ask(&Request::Debug(id)).map(drop));
+        let mut command = Command::new(gdb);
+        // A large program takes a while to come to its fault, and the libraries are this machine's own.
+        command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
+        command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
+        let ended = command.arg(executable(recipe.program.path())).current_dir(recipe.spec.directory.path()).status();
+        let failed = server.is_finished().then(|| server.join().ok()?.err()).flatten();
+        drop(process);
+        ended.context("cannot run gdb")?;
+        failed.map_or(Ok(()), Err)
+    }
+}
+
+/// What gdb must load: for a script, its interpreter.
+fn executable(program: &Path) -> std::path::PathBuf {
+    let interpreter = || {
+        let content = linux::memory::Content::of(&std::fs::File::open(program).ok()?).ok()?;
+        let line =
+            String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).into_owned();
+        which::which(line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?).ok()
+    };
+    interpreter().unwrap_or_else(|| program.into())
+}

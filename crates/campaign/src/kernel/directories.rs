@@ -1,0 +1,73 @@
+//! Directory listings in an order that depends on the names alone.
+//!
+//! An entry's position is a hash of its name, and the descriptor's real offset holds the next one. A listing can
+//! therefore go on after entries were removed, and in a fork with another tree.
+
+use super::status::hash;
+use super::{Call, paths, refuse};
+use anyhow::Result;
+use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN};
+use linux::process::borrow_descriptor;
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+use std::ffi::OsString;
+use std::fs::{self, DirEntry};
+use std::os::unix::ffi::OsStrExt;
+
+/// Fits the offset of any file system's directories.
+const POSITIONS: u64 = 1 << 30;
+
+fn describe(entry: DirEntry) -> (i64, OsString, u8) {
+    let kind = match entry.file_type() {
+        Ok(kind) if kind.is_dir() => DT_DIR,
+        Ok(kind) if kind.is_file() => DT_REG,
+        Ok(kind) if kind.is_symlink() => DT_LNK,
+        _ => DT_UNKNOWN,
+    };
+    let name = entry.file_name();
+    ((2 + hash(name.as_bytes()) % POSITIONS) as i64, name, kind)
+}
+
+impl Call<'_> {
+    pub(super) fn list_directory(&mut self) -> Result<i64> {
+        let [fd, buffer, room, ..] = self.arguments;
+        let directory = self.open_file(fd)?;
+        let Ok(listing) = fs::read_dir(paths::link_to(self.tracee.pid(), fd as i32)) else {
+            return refuse(Errno::ENOTDIR);
+        };
+        let Ok(descriptor) = borrow_descriptor(self.tracee.pid(), fd as i32) else { return refuse(Errno::EBADF) };
+        let mut next = lseek(&descriptor, 0, Whence::SeekCur).or_else(refuse)?;
+        let dots = [(0, ".".into(), DT_DIR), (1, "..".into(), DT_DIR)];
+        let mut entries: Vec<_> = listing.flatten().map(describe).chain(dots).filter(|entry| entry.0 >= next).collect();
+        entries.sort_unstable();
+        let mut records = Vec::new();
+        for same_position in entries.chunk_by(|one, other| one.0 == other.0) {
+            let whole = records.len();
+            for (position, name, kind) in same_position {
+                let path = if name == ".." {
+                    directory.name.parent().unwrap_or(&directory.name).into()
+                } else {
+                    directory.name.join(name)
+                };
+                let inode = self.kernel.inodes.of(&path.components().collect::<std::path::PathBuf>());
+                let (start, length) = (records.len(), (20 + name.len()).next_multiple_of(8));
+                records.extend([inode.to_ne_bytes(), (position + 1).to_ne_bytes()].as_flattened());
+                records.extend((length as u16).to_ne_bytes());
+                records.push(*kind);
+                records.extend(name.as_bytes());
+                records.resize(start + length, 0);
+            }
+            if records.len() > room as u32 as usize {
+                records.truncate(whole);
+                break;
+            }
+            next = same_position[0].0 + 1;
+        }
+        if records.is_empty() && !entries.is_empty() {
+            return refuse(Errno::EINVAL);
+        }
+        self.put(buffer, &records)?;
+        lseek(&descriptor, next, Whence::SeekSet)?;
+        Ok(records.len() as i64)
+    }
+}

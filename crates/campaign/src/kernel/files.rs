@@ -1,0 +1,135 @@
+//! Opening and changing files. The real kernel does it, in the run's own tree.
+
+use super::paths::{self, path_arguments};
+use super::{Call, PID, random, refuse};
+use anyhow::Result;
+use libc::*;
+use linux::PAGE;
+use linux::tracee::SCRATCH;
+use nix::errno::Errno;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
+fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
+    match number {
+        SYS_open => Some(arguments[1] as i32),
+        SYS_openat => Some(arguments[2] as i32),
+        SYS_creat => Some(O_CREAT | O_WRONLY | O_TRUNC),
+        _ => None,
+    }
+}
+
+/// Whether a call needs a tree that no other run shares.
+pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
+    #[rustfmt::skip]
+    const ONLY_LOOK: [i64; 12] = [
+        SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_access, SYS_faccessat,
+        SYS_faccessat2, SYS_readlink, SYS_readlinkat,
+    ];
+    match open_flags(number, arguments) {
+        Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) != 0,
+        None => !path_arguments(number).is_empty() && !ONLY_LOOK.contains(&number),
+    }
+}
+
+/// The errors of a read-only mount, and of an overlay that will not copy up another user's file.
+fn may_be_the_sandbox(result: i64) -> bool {
+    matches!(-result as i32, EROFS | EOVERFLOW | EACCES | EPERM)
+}
+
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
+impl Call<'_> {
+    pub(super) fn open(&mut self) -> Result<i64> {
+        let flags = open_flags(self.number, &self.arguments).unwrap_or_default();
+        let found = match self.find(flags & O_NOFOLLOW == 0, false) {
+            Err(error) if flags & O_CREAT == 0 => return Err(error),
+            found => found.ok(),
+        };
+        // A real pipe with a name leads to a process outside, even on a read-only mount.
+        let leads_outside = |found: &paths::Found| {
+            (found.metadata.file_type().is_fifo() && found.name.is_absolute() && !self.tree.has_own(&found.name))
+                || (found.name.starts_with("/proc") && found.name.ends_with("mem"))
+        };
+        if flags & O_PATH == 0 && found.as_ref().is_some_and(leads_outside) {
+            return refuse(Errno::EACCES);
+        }
+        let fd = if changes_files(self.number, &self.arguments) { self.change_file()? } else { self.for_real()? };
+        let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else { return Ok(fd) };
+        if random::is_device(&found.name) {
+            self.trace_reads()?;
+        } else if found.name.starts_with("/proc") && found.metadata.is_file() {
+            self.freeze(fd as i32, &found.name, flags & O_CLOEXEC)?;
+        } else if let Some(journal) = self.journal.as_mut().filter(|_| flags & O_TRUNC == 0) {
+            journal.opened.insert(found.name);
+        }
+        Ok(fd)
+    }
+
+    pub(super) fn change_file(&mut self) -> Result<i64> {
+        let names: Vec<_> =
+            path_arguments(self.number).iter().map(|&path| self.absolute(path)).collect::<Result<_>>()?;
+        let mut result = self.for_real()?;
+        let renames = matches!(self.number, SYS_rename | SYS_renameat | SYS_renameat2);
+        let flags = if self.number == SYS_renameat2 { self.arguments[4] as u32 } else { 0 };
+        if let [from, to] = &names[..] {
+            if renames
+                && result == -i64::from(EXDEV)
+                && flags & RENAME_EXCHANGE == 0
+                && self.tree.is_on_one_mount(from, to)
+            {
+                result = self
+                    .tree
+                    .rename(from, to)
+                    .map_or_else(|error| -i64::from(error.raw_os_error().unwrap_or(EXDEV)), |()| 0);
+            }
+            if result == 0 {
+                self.kernel.inodes.pass_on(from, to, renames);
+            }
+        }
+        match &mut self.journal {
+            Some(journal) if may_be_the_sandbox(result) => {
+                journal.refused.extend(names.iter().filter_map(|name| self.tree.resolve(name).ok()));
+                journal.refused.extend(names);
+            }
+            // The new name of a rename comes first: it is in place by the time that the old one is gone.
+            Some(journal) if result >= 0 => journal.touched.extend(names.into_iter().rev()),
+            _ => {}
+        }
+        Ok(result)
+    }
+
+    pub(super) fn check_access(&mut self) -> Result<i64> {
+        self.first_path()?;
+        let result = self.for_real()?;
+        if result == -i64::from(EROFS) {
+            let name = self.absolute(path_arguments(self.number)[0])?;
+            self.journal.iter_mut().for_each(|journal| journal.probed.extend(self.tree.resolve(&name)));
+        }
+        Ok(result)
+    }
+
+    /// The links in `/proc` hold the real process id and the place of the tree.
+    pub(super) fn read_link(&mut self) -> Result<i64> {
+        let path = self.first_path()?;
+        let buffer = if self.number == SYS_readlink { 1 } else { 2 };
+        let (address, room) = (self.arguments[buffer], self.arguments[buffer + 1] as i32);
+        if room <= 0 {
+            return refuse(Errno::EINVAL);
+        }
+        (self.arguments[buffer], self.arguments[buffer + 1]) = (SCRATCH, PAGE);
+        let mut target = vec![0; self.remote(self.number, &{ self.arguments })? as usize];
+        self.tracee.read(SCRATCH, &mut target)?;
+        let target = match Path::new(OsStr::from_bytes(&target)) {
+            _ if path == Path::new("/proc/self") => PathBuf::from(PID.to_string()),
+            target if path.starts_with("/proc") || path.starts_with("/dev/fd") => {
+                paths::tidy(target, self.tracee.pid())
+            }
+            target => target.into(),
+        };
+        let shown = &target.as_os_str().as_bytes()[..target.as_os_str().len().min(room as usize)];
+        self.put(address, shown).map(|()| shown.len() as i64)
+    }
+}

@@ -1,0 +1,54 @@
+//! The only source of a fault's randomness: a portable generator with a stream of its own for each fault.
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+#[derive(Clone)]
+pub struct Dice(ChaCha8Rng);
+
+impl Dice {
+    pub fn new(seed: u64, id: u64) -> Self {
+        let mut generator = ChaCha8Rng::seed_from_u64(seed);
+        generator.set_stream(id);
+        Self(generator)
+    }
+
+    /// Uniform, to within one part in 2⁶⁴ of `bound`.
+    pub fn below(&mut self, bound: u64) -> u64 {
+        ((u128::from(self.0.next_u64()) * u128::from(bound)) >> 64) as u64
+    }
+
+    /// One unit of all those that the items have between them: the item, and the unit's index in it.
+    pub fn among<'a, T>(&mut self, items: &'a [T], units: impl Fn(&T) -> u64) -> Option<(&'a T, u64)> {
+        let mut index = self.below(items.iter().map(&units).sum());
+        items.iter().find_map(|item| match index.checked_sub(units(item)) {
+            Some(rest) => {
+                index = rest;
+                None
+            }
+            None => Some((item, index)),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stored campaigns are replayed from their seeds, so these must never change.
+    #[test]
+    fn a_seed_and_an_id_always_give_the_same_numbers() {
+        assert_eq!([(1, 1), (1, 2), (2, 1)].map(|(seed, id)| Dice::new(seed, id).below(1_000_000)), [0, 0, 0]);
+    }
+
+    #[test]
+    fn every_unit_is_as_likely_as_any_other() {
+        let (mut dice, mut hits) = (Dice::new(7, 7), std::collections::BTreeMap::new());
+        for _ in 0..40_000 {
+            *hits.entry(dice.among(&[1, 0, 3], |&units| units).unwrap()).or_insert(0) += 1;
+        }
+        assert_eq!(hits.keys().copied().collect::<Vec<_>>(), [(&1, 0), (&3, 0), (&3, 1), (&3, 2)]);
+        assert!(hits.values().all(|count| (9_700..10_300).contains(count)), "{hits:?}");
+        assert_eq!(dice.among(&[0], |&units| units), None);
+    }
+}

@@ -1,0 +1,89 @@
+//! The program and its libraries as ELF files, each read once, and their symbols by the names that users give.
+
+use linux::elf::{Elf, Symbol};
+use linux::maps::Mapping;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+#[derive(Clone, Default)]
+pub struct Objects(Rc<RefCell<FxHashMap<PathBuf, Option<Rc<Elf>>>>>);
+
+impl Objects {
+    /// `None` for a file that is not ELF, or that only a run's tree has.
+    pub fn open(&self, path: &Path) -> Option<Rc<Elf>> {
+        self.0.borrow_mut().entry(path.into()).or_insert_with(|| Elf::open(path).ok().map(Rc::new)).clone()
+    }
+
+    /// The object that a mapping of code belongs to, and how far it was moved from the addresses in its file.
+    pub fn loaded_at(&self, mapping: &Mapping) -> Option<(Rc<Elf>, u64)> {
+        let elf = self.open(&file_of(mapping).filter(|_| mapping.executable)?)?;
+        let end = mapping.offset + mapping.size();
+        // A mapping is rounded to pages, and so can take in the edges of the segments beside its own.
+        let segment = elf.segments.iter().max_by_key(|segment| {
+            segment.file_range.end.min(end).saturating_sub(segment.file_range.start.max(mapping.offset))
+                * if segment.executable { 1 << 16 } else { 1 }
+        })?;
+        let in_file = segment.range.start.wrapping_sub(segment.file_range.start).wrapping_add(mapping.offset);
+        let shift = mapping.range.start.wrapping_sub(in_file);
+        Some((elf, shift))
+    }
+}
+
+pub fn file_of(mapping: &Mapping) -> Option<PathBuf> {
+    mapping.is_file().then(|| sandbox::inner_path(&mapping.name))
+}
+
+/// A symbol's name without parameters, and without the suffix of a part or a copy that the compiler made.
+pub fn short_name(symbol: &Symbol) -> String {
+    shorten(&symbol.name()).to_owned()
+}
+
+fn shorten(name: &str) -> &str {
+    let start = name.rfind("(anonymous namespace)").map_or(0, |start| start + 1);
+    name[start..].find(['(', '.']).filter(|&end| end > 0).map_or(name, |end| &name[..start + end])
+}
+
+/// A name may leave out the namespaces before it.
+pub fn is_called(symbol: &Symbol, wanted: &str) -> bool {
+    let name = symbol.name();
+    let ends_so = |name: &str| name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
+    symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
+}
+
+/// The end of a message about a name that was not found.
+pub fn suggest(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
+    let likeness = |name: &str| {
+        strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
+    };
+    let mut near: Vec<_> = known.map(|name| (likeness(&name), name)).filter(|(score, _)| *score > 0.8).collect();
+    near.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
+    near.dedup();
+    let names: Vec<_> = near.into_iter().take(3).map(|(_, name)| name).collect();
+    (!names.is_empty()).then(|| format!("did you mean {}?", names.join(" or ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parameters_and_clone_suffixes_are_left_out() {
+        for (name, short) in [
+            ("deflate.constprop.0", "deflate"),
+            ("shapes::area(int, int) [clone .cold]", "shapes::area"),
+            ("(anonymous namespace)::step(long)", "(anonymous namespace)::step"),
+            ("main", "main"),
+        ] {
+            assert_eq!(shorten(name), short);
+        }
+    }
+
+    #[test]
+    fn only_near_names_are_suggested() {
+        let known = || ["multiply", "main", "printf"].map(String::from).into_iter();
+        assert_eq!(suggest("multipy", known()).unwrap(), "did you mean multiply?");
+        assert_eq!(suggest("zzz", known()), None);
+    }
+}

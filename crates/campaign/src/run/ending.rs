@@ -1,0 +1,73 @@
+//! The ways in which a run can end.
+
+use libc::*;
+use linux::process::signal_name;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exit(u8),
+    /// `code` is the kernel's reason for the signal.
+    Signal {
+        number: i32,
+        code: i32,
+    },
+    Hang(Hang),
+    /// A golden run used something that the clock cannot follow.
+    Unsupported(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hang {
+    Instructions,
+    Calls,
+    Time,
+    Blocked,
+    Output,
+}
+
+impl Ending {
+    /// The end that a signal brings which is neither caught nor ignored.
+    pub fn by_default_action(number: i32, code: i32) -> Self {
+        if matches!(number, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU) {
+            Self::Hang(Hang::Blocked)
+        } else {
+            Self::Signal { number, code }
+        }
+    }
+}
+
+/// Which of the processor's checks raised a signal.
+fn hardware_check(number: i32, code: i32) -> Option<&'static str> {
+    Some(match (number, code) {
+        (SIGSEGV, 1) => "unmapped address",
+        (SIGSEGV, 2) => "page protection",
+        (SIGSEGV, SI_KERNEL) => "general protection",
+        (SIGBUS, BUS_ADRALN) => "alignment check",
+        (SIGBUS, BUS_ADRERR) => "past the end of a file",
+        (SIGBUS, SI_KERNEL) => "stack segment",
+        (SIGILL, 1..) => "invalid opcode",
+        (SIGFPE, 1) => "divide error",
+        (SIGFPE, 2..) => "floating point",
+        (SIGTRAP, 1..) => "breakpoint",
+        _ => return None,
+    })
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Exit(status) => write!(output, "exit {status}"),
+            Self::Signal { number, code } => {
+                output.write_str(&signal_name(number))?;
+                hardware_check(number, code).map_or(Ok(()), |check| write!(output, " ({check})"))
+            }
+            Self::Hang(Hang::Instructions) => output.write_str("passed its budget of instructions"),
+            Self::Hang(Hang::Calls) => output.write_str("passed its budget of system calls and signals"),
+            Self::Hang(Hang::Time) => output.write_str("passed its budget of time"),
+            Self::Hang(Hang::Blocked) => output.write_str("waits for what cannot come"),
+            Self::Hang(Hang::Output) => output.write_str("passed its budget of output"),
+            Self::Unsupported(what) => write!(output, "used {what}"),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! One process of the program, from its start or its fork to its end.
+
+mod convergence;
+mod ending;
+mod files;
+mod fork;
+mod launch;
+mod signals;
+
+pub use ending::{Ending, Hang};
+pub use files::Files;
+pub use fork::Unforkable;
+pub use launch::Launcher;
+
+use crate::kernel::{self, Answer, Call, Journal, Kernel};
+use anyhow::{Result, bail};
+use clock::{Clock, Event, Instruction, Query, Reading, Until};
+use fork::Sharing;
+use linux::tracee::{Stop, Stuck, Tracee};
+
+/// The clock stops at least this often, in instructions, so that limits on time are looked at.
+const SLICE: u64 = 1 << 27;
+/// A faulted run that has stepped through this much generated code would take hours to reach its budget.
+const MOST_GENERATED: u64 = 100_000;
+
+pub struct Run {
+    pub tracee: Tracee,
+    pub reading: Reading,
+    pub files: Files,
+    /// Only a golden run keeps one.
+    pub journal: Option<Journal>,
+    /// The traced calls, trapped instructions and signals so far: few instructions, but slow.
+    pub stops: u64,
+    pub most_stops: u64,
+    /// Where the stack pointer was at the start. The arguments and the environment lie above.
+    pub stack_base: u64,
+    kernel: Kernel,
+    sharing: Sharing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Reached,
+    BeforeCall,
+    Ended(Ending),
+}
+
+impl Run {
+    pub fn instructions(&self) -> u64 {
+        self.reading.count.instructions
+    }
+
+    /// Runs under the clock.
+    pub fn advance(&mut self, clock: &mut Clock, until: Until) -> Result<Progress> {
+        loop {
+            let slice = Until {
+                instructions: until.instructions.min(self.instructions() + SLICE),
+                next_call: until.next_call || self.sharing == Sharing::Everything,
+                ..until
+            };
+            let ending = match clock.run(&mut self.tracee, &mut self.reading, slice)? {
+                Event::Reached
+                    if self.instructions() == slice.instructions && slice.instructions < until.instructions =>
+                {
+                    None
+                }
+                Event::Reached => return Ok(Progress::Reached),
+                Event::BeforeCall if until.next_call => return Ok(Progress::BeforeCall),
+                Event::BeforeCall => self.detach().map(|()| None)?,
+                Event::Query(query) => self.answer(query).map(|()| None)?,
+                Event::Crawling if self.journal.is_some() => Some(Ending::Unsupported("generated code")),
+                Event::Crawling => {
+                    (self.reading.generated >= MOST_GENERATED).then_some(Ending::Hang(Hang::Instructions))
+                }
+                Event::Stopped(stop) => self.serve(stop, clock)?,
+            };
+            if let Some(ending) = self.or_past_limits(ending)? {
+                return Ok(Progress::Ended(ending));
+            }
+        }
+    }
+
+    /// Runs at full speed to the end. Instructions are no longer counted.
+    pub fn finish_natively(&mut self, clock: &mut Clock) -> Result<Ending> {
+        self.detach()?;
+        loop {
+            let stop = self.tracee.resume()?;
+            let ending = self.serve(stop, clock)?;
+            if let Some(ending) = self.or_past_limits(ending)? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn or_past_limits(&self, ending: Option<Ending>) -> Result<Option<Ending>> {
+        Ok(match ending {
+            None if self.stops > self.most_stops => Some(Ending::Hang(Hang::Calls)),
+            None if self.tracee.watch.is_overdue(self.tracee.pid())? => Some(Ending::Hang(Hang::Time)),
+            ending => ending,
+        })
+    }
+
+    fn answer(&mut self, query: Query) -> Result<()> {
+        // Where the processor can't trap `cpuid`, only the clock sees it.
+        self.stops += u64::from(query != Query::Cpuid);
+        self.tracee.registers.rip = Instruction::next_of(&self.tracee)?.end();
+        self.kernel.answer(query, &mut self.tracee);
+        Ok(())
+    }
+
+    /// Does what a stop asks for, and leaves the process ready to go on unless it has ended.
+    fn serve(&mut self, stop: Stop, clock: &mut Clock) -> Result<Option<Ending>> {
+        self.kernel.keep_alarm(&mut self.tracee);
+        match stop {
+            Stop::Call { foreign: true } => {
+                self.give_result(-i64::from(libc::ENOSYS));
+                self.stops += 1;
+                Ok(None)
+            }
+            Stop::Call { foreign: false } => match self.serve_call(clock) {
+                Err(error) if error.is::<Stuck>() => Ok(Some(Ending::Hang(Hang::Blocked))),
+                served => served,
+            },
+            Stop::Returned => self.take_ready_signal(clock),
+            Stop::Exec => match self.tracee.finish_call()? {
+                Stop::Returned => self.prepare_image(clock).map(|()| None),
+                other => bail!("exec ended with {other:?}"),
+            },
+            Stop::Signal(signal) => self.serve_signal(signal, clock),
+            Stop::Killed(number) => Ok(Some(Ending::Signal { number, code: libc::SI_KERNEL })),
+            Stop::Blocked => Ok(Some(Ending::Hang(Hang::Blocked))),
+            Stop::Overdue => Ok(Some(Ending::Hang(Hang::Time))),
+        }
+    }
+
+    fn serve_call(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
+        let (number, arguments) = (self.tracee.registers.orig_rax as i64, self.tracee.registers.call_arguments());
+        // Some of these stop only under the clock, and a run must be judged the same without it.
+        self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
+        if kernel::changes_files(number, &arguments) {
+            self.own_tree()?;
+        }
+        let (kernel, tracee, journal) = (&mut self.kernel, &mut self.tracee, self.journal.as_mut());
+        match (Call { kernel, tracee, tree: &self.files.tree, journal, number, arguments }).answer()? {
+            Answer::Returns(value) => self.give_result(value),
+            Answer::Signalled(value) => {
+                self.give_result(value);
+                return self.take_ready_signal(clock);
+            }
+            Answer::Remapped { value, range, executable } => {
+                self.give_result(value);
+                clock.remap(&self.tracee, &mut self.reading, range, executable)?;
+            }
+            Answer::InPlace => {
+                let stop = self.tracee.finish_call()?;
+                return self.serve(stop, clock);
+            }
+            Answer::Ends(ending) => return Ok(Some(ending)),
+        }
+        Ok(None)
+    }
+
+    fn give_result(&mut self, value: i64) {
+        self.tracee.skip_call();
+        self.tracee.registers.rax = value as u64;
+    }
+}

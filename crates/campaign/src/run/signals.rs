@@ -1,0 +1,59 @@
+//! Signals. One that would end the process is never delivered, so that its state can still be looked at.
+
+use super::{Ending, Hang, Run};
+use crate::kernel::PID;
+use anyhow::Result;
+use clock::{Clock, Instruction};
+use libc::*;
+use linux::process::Status;
+use std::ops::RangeInclusive;
+
+/// What an interrupted call holds as its result until the kernel has decided whether to start it again.
+const RESTART_CODES: RangeInclusive<i64> = -516..=-512;
+
+impl Run {
+    /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
+    pub(super) fn take_ready_signal(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
+        let status = Status::of(self.tracee.pid())?;
+        if pending(&status)? & !status.number("SigBlk", 16)? == 0 {
+            return Ok(None);
+        }
+        let stop = self.tracee.resume()?;
+        self.serve(stop, clock)
+    }
+
+    pub(super) fn serve_signal(&mut self, signal: i32, clock: &mut Clock) -> Result<Option<Ending>> {
+        let mut details = self.tracee.signal_details()?;
+        if (signal, details.code()) == (SIGSEGV, SI_KERNEL)
+            && let Some(query) = Instruction::next_of(&self.tracee)?.query()
+        {
+            return self.answer(query).map(|()| None);
+        }
+        if signal == SIGXFSZ && !self.kernel.limits_own_files() {
+            return Ok(Some(Ending::Hang(Hang::Output)));
+        }
+        self.stops += 1;
+        let status = Status::of(self.tracee.pid())?;
+        if status.has_signal("SigCgt", signal)? {
+            if details.was_sent() {
+                details.set_sender(PID);
+                self.tracee.set_signal_details(&details)?;
+            }
+            return self.tracee.enter_handler(signal)?.map_or(Ok(None), |stop| self.serve(stop, clock));
+        }
+        if !status.has_signal("SigIgn", signal)? && !matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) {
+            return Ok(Some(Ending::by_default_action(signal, details.code())));
+        }
+        // The kernel would step back from wherever the clock sends the process next.
+        let registers = &mut self.tracee.registers;
+        if registers.orig_rax as i64 >= 0 && RESTART_CODES.contains(&(registers.rax as i64)) {
+            (registers.rax, registers.rip) = (registers.orig_rax, registers.rip - 2);
+        }
+        self.tracee.skip_call();
+        Ok(None)
+    }
+}
+
+pub(super) fn pending(status: &Status) -> Result<u64> {
+    Ok(status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?)
+}

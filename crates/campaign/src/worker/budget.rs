@@ -1,0 +1,62 @@
+//! How long a faulted run may go on. The machine's load never changes which side of the budget it ends on.
+
+use super::golden::Native;
+use super::protocol::Golden;
+use std::time::{Duration, Instant};
+
+/// Instructions after a fault that stay under the clock on every path. Nearly all crashes come within them.
+pub const WINDOW: u64 = 100_000;
+/// No core executes more instructions in a nanosecond.
+const PEAK_RATE: u64 = 32;
+
+pub struct Budget {
+    pub instructions: u64,
+    pub stops: u64,
+    /// A few instructions can take any time at all, if each copies or reads a great deal.
+    pub cpu_time: Duration,
+    timeout: Option<Duration>,
+    golden_instructions: u64,
+    /// For each step through the golden run, the native time from its start to the end.
+    time_left: Vec<Duration>,
+}
+
+/// How much processor time a native tail can have used and still be known to have kept the budget.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub any_ending: Duration,
+    /// A run that ends as the golden one does has also had the rest of the golden run's work to do.
+    pub golden_ending: Duration,
+}
+
+impl Budget {
+    pub fn new(golden: &Golden, native: &Native, timeout: Option<Duration>) -> Self {
+        let clocked = golden.pace.last().copied().unwrap_or_default();
+        let left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(clocked).min(1.0));
+        let unless_timed = |budget| if timeout.is_some() { u64::MAX } else { budget };
+        Self {
+            instructions: unless_timed(4 * golden.instructions + 100_000_000),
+            stops: unless_timed(4 * native.stops + 10_000),
+            cpu_time: timeout.map_or(100 * clocked + Duration::from_secs(20), |_| Duration::MAX),
+            timeout,
+            golden_instructions: golden.instructions,
+            time_left: [Duration::ZERO].iter().chain(&golden.pace).map(left).collect(),
+        }
+    }
+
+    /// For a fault that comes now.
+    pub fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.timeout?)
+    }
+
+    /// For a tail that starts after `executed` instructions. `None` if the budget is one of time anyway.
+    pub fn allowance(&self, executed: u64) -> Option<Allowance> {
+        if self.timeout.is_some() {
+            return None;
+        }
+        let at_least = |from: u64| Duration::from_nanos(self.instructions.saturating_sub(from) / PEAK_RATE);
+        let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);
+        let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
+        let any_ending = at_least(executed);
+        Some(Allowance { any_ending, golden_ending: any_ending.max(golden_work + at_least(self.golden_instructions)) })
+    }
+}

@@ -1,0 +1,278 @@
+//! Lets gdb drive a faulted run over its remote protocol. The run stays in the sandbox, and gdb outside.
+
+use super::injector::{Aimed, Injector};
+use crate::run::{Ending, Progress, Run};
+use anyhow::{Error, Result, anyhow, bail};
+use clock::Until;
+use gdbstub::common::Signal;
+use gdbstub::conn::ConnectionExt;
+use gdbstub::stub::run_blocking::{BlockingEventLoop, Event, WaitForStopReasonError};
+use gdbstub::stub::{GdbStub, SingleThreadStopReason};
+use gdbstub::target::ext::auxv::{Auxv, AuxvOps};
+use gdbstub::target::ext::base::BaseOps;
+use gdbstub::target::ext::base::singlethread::*;
+use gdbstub::target::ext::breakpoints::{Breakpoints, BreakpointsOps, SwBreakpoint, SwBreakpointOps};
+use gdbstub::target::{Target, TargetError, TargetResult};
+use gdbstub_arch::x86::X86_64_SSE;
+use gdbstub_arch::x86::reg::X86_64CoreRegs;
+use rustc_hash::FxHashMap;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+
+type StopReason = SingleThreadStopReason<u64>;
+
+/// gdb's order of the general registers, as numbers in the instruction encoding.
+const GENERAL: [usize; 16] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15];
+const INT3: u8 = 0xcc;
+/// Instructions between two looks for Ctrl-C.
+const SLICE: u64 = 50_000_000;
+
+struct Session<'a> {
+    injector: &'a mut Injector,
+    run: Run,
+    aimed: Aimed,
+    /// A fault that hits what the instruction writes waits until that has been executed.
+    struck: bool,
+    stepping: bool,
+    /// Shown to gdb first, and carried out when it goes on.
+    fatal: Option<Signal>,
+    /// With the bytes that they replace.
+    breakpoints: FxHashMap<u64, u8>,
+}
+
+pub fn serve(injector: &mut Injector, id: u64) -> Result<()> {
+    let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (mut run, aimed, _) =
+        injector.approach(id)?.or_else(|missed| bail!("fault {id} was not injected: {}", missed.row.fault))?;
+    let struck = !aimed.flip.afterwards;
+    if struck {
+        aimed.flip.apply(&mut run.tracee)?;
+    }
+    let mut session =
+        Session { injector, run, aimed, struck, stepping: false, fatal: None, breakpoints: FxHashMap::default() };
+    match GdbStub::new(Link { socket: listener.accept()?.0, unsent: Vec::new(), early: None })
+        .run_blocking::<Session>(&mut session)
+    {
+        Err(error) if error.is_target_error() => {
+            Err(error.into_target_error().unwrap_or(anyhow!("the debugger failed")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The gdb signal for one of the kernel's, whose numbers differ past the oldest.
+fn gdb_signal(number: i32) -> Signal {
+    match number {
+        libc::SIGBUS => Signal::SIGBUS,
+        libc::SIGUSR1 => Signal::SIGUSR1,
+        libc::SIGUSR2 => Signal::SIGUSR2,
+        1..=15 => Signal(number as u8),
+        _ => Signal::UNKNOWN,
+    }
+}
+
+impl Session<'_> {
+    /// Runs for a while. `None` if there is nothing to tell yet.
+    fn go_on(&mut self) -> Result<Option<StopReason>> {
+        if let Some(signal) = self.fatal {
+            return Ok(Some(StopReason::Terminated(signal)));
+        }
+        let until =
+            Until::instructions(self.run.instructions() + if self.stepping || !self.struck { 1 } else { SLICE });
+        let ending = match self.run.advance(self.injector.clock(&self.aimed), until)? {
+            Progress::Ended(ending) => ending,
+            _ => {
+                if !std::mem::replace(&mut self.struck, true) {
+                    self.aimed.flip.apply(&mut self.run.tracee)?;
+                }
+                return Ok(self.stepping.then_some(StopReason::DoneStep));
+            }
+        };
+        let rip = &mut self.run.tracee.registers.rip;
+        Ok(Some(match ending {
+            Ending::Signal { number: libc::SIGTRAP, .. } if self.breakpoints.contains_key(&rip.wrapping_sub(1)) => {
+                *rip -= 1;
+                StopReason::SwBreak(())
+            }
+            Ending::Exit(status) => StopReason::Exited(status),
+            Ending::Signal { number, .. } => StopReason::Signal(*self.fatal.insert(gdb_signal(number))),
+            Ending::Hang(_) | Ending::Unsupported(_) => StopReason::Terminated(Signal::SIGKILL),
+        }))
+    }
+
+    /// What is written may be code.
+    fn poke(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
+        let Run { tracee, reading, .. } = &mut self.run;
+        tracee.poke(address, bytes)?;
+        let changed = address..address + bytes.len() as u64;
+        self.injector.clock(&self.aimed).remap(tracee, reading, changed, false).map_err(TargetError::Fatal)
+    }
+}
+
+/// The library's own connection for this kind of socket can't look ahead, which Ctrl-C needs.
+struct Link {
+    socket: UnixStream,
+    unsent: Vec<u8>,
+    early: Option<u8>,
+}
+
+impl gdbstub::conn::Connection for Link {
+    type Error = io::Error;
+
+    fn write(&mut self, byte: u8) -> io::Result<()> {
+        self.unsent.push(byte);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Write::write_all(&mut self.socket, &std::mem::take(&mut self.unsent))
+    }
+}
+
+impl ConnectionExt for Link {
+    fn read(&mut self) -> io::Result<u8> {
+        let mut byte = [0];
+        self.early.take().map_or_else(|| self.socket.read_exact(&mut byte).map(|()| byte[0]), Ok)
+    }
+
+    fn peek(&mut self) -> io::Result<Option<u8>> {
+        self.socket.set_nonblocking(true)?;
+        let next = ConnectionExt::read(self);
+        self.socket.set_nonblocking(false)?;
+        self.early = match next {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+            next => Some(next?),
+        };
+        Ok(self.early)
+    }
+}
+
+impl BlockingEventLoop for Session<'_> {
+    type Target = Self;
+    type Connection = Link;
+    type StopReason = StopReason;
+
+    fn wait_for_stop_reason(
+        session: &mut Self,
+        link: &mut Link,
+    ) -> Result<Event<StopReason>, WaitForStopReasonError<Error, io::Error>> {
+        loop {
+            if let Some(reason) = session.go_on().map_err(WaitForStopReasonError::Target)? {
+                return Ok(Event::TargetStopped(reason));
+            }
+            if link.peek().map_err(WaitForStopReasonError::Connection)?.is_some() {
+                return link.read().map(Event::IncomingData).map_err(WaitForStopReasonError::Connection);
+            }
+        }
+    }
+
+    fn on_interrupt(_: &mut Self) -> Result<Option<StopReason>> {
+        Ok(Some(StopReason::Signal(Signal::SIGINT)))
+    }
+}
+
+impl Target for Session<'_> {
+    type Arch = X86_64_SSE;
+    type Error = Error;
+
+    fn base_ops(&mut self) -> BaseOps<'_, X86_64_SSE, Error> {
+        BaseOps::SingleThread(self)
+    }
+
+    fn support_breakpoints(&mut self) -> Option<BreakpointsOps<'_, Self>> {
+        Some(self)
+    }
+
+    fn support_auxv(&mut self) -> Option<AuxvOps<'_, Self>> {
+        Some(self)
+    }
+}
+
+impl SingleThreadBase for Session<'_> {
+    fn read_registers(&mut self, shown: &mut X86_64CoreRegs) -> TargetResult<(), Self> {
+        let (mut real, vectors) =
+            (self.run.tracee.registers.visible(), self.run.tracee.vector_state().map_err(TargetError::Fatal)?);
+        shown.regs = GENERAL.map(|number| *real.general(number));
+        (shown.rip, shown.eflags, shown.segments.cs, shown.segments.ss) =
+            (real.rip, real.flags as u32, real.cs as u32, real.ss as u32);
+        // The `fxsave` area has a row of control words, one with mxcsr, then eight x87 and sixteen SSE registers.
+        let rows = vectors.legacy_area().as_chunks::<16>().0;
+        shown.mxcsr = (u128::from_le_bytes(rows[1]) >> 64) as u32;
+        shown.st = std::array::from_fn(|index| std::array::from_fn(|byte| rows[2 + index][byte]));
+        shown.xmm = std::array::from_fn(|index| u128::from_le_bytes(rows[10 + index]));
+        Ok(())
+    }
+
+    fn write_registers(&mut self, wanted: &X86_64CoreRegs) -> TargetResult<(), Self> {
+        let tracee = &mut self.run.tracee;
+        GENERAL.into_iter().zip(wanted.regs).for_each(|(number, value)| *tracee.registers.general(number) = value);
+        (tracee.registers.rip, tracee.registers.flags) = (wanted.rip, wanted.eflags.into());
+        let mut vectors = tracee.vector_state().map_err(TargetError::Fatal)?;
+        for (index, value) in wanted.xmm.iter().flat_map(|register| register.to_le_bytes()).enumerate() {
+            *vectors.vector_byte(index / 16, index % 16).ok_or(TargetError::NonFatal)? = value;
+        }
+        tracee.set_vector_state(&vectors).map_err(TargetError::Fatal)
+    }
+
+    fn read_addrs(&mut self, address: u64, bytes: &mut [u8]) -> TargetResult<usize, Self> {
+        Some(self.run.tracee.peek(address, bytes)?).filter(|&length| length > 0).ok_or(TargetError::NonFatal)
+    }
+
+    fn write_addrs(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
+        self.poke(address, bytes)
+    }
+
+    fn support_resume(&mut self) -> Option<SingleThreadResumeOps<'_, Self>> {
+        Some(self)
+    }
+}
+
+impl SingleThreadResume for Session<'_> {
+    fn resume(&mut self, _: Option<Signal>) -> Result<()> {
+        self.stepping = false;
+        Ok(())
+    }
+
+    fn support_single_step(&mut self) -> Option<SingleThreadSingleStepOps<'_, Self>> {
+        Some(self)
+    }
+}
+
+impl SingleThreadSingleStep for Session<'_> {
+    fn step(&mut self, _: Option<Signal>) -> Result<()> {
+        self.stepping = true;
+        Ok(())
+    }
+}
+
+impl Breakpoints for Session<'_> {
+    fn support_sw_breakpoint(&mut self) -> Option<SwBreakpointOps<'_, Self>> {
+        Some(self)
+    }
+}
+
+impl SwBreakpoint for Session<'_> {
+    fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
+        let mut original = [0];
+        self.read_addrs(address, &mut original)?;
+        self.breakpoints.entry(address).or_insert(original[0]);
+        self.poke(address, &[INT3]).map(|()| true)
+    }
+
+    fn remove_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
+        self.breakpoints.remove(&address).map_or(Ok(false), |original| self.poke(address, &[original]).map(|()| true))
+    }
+}
+
+impl Auxv for Session<'_> {
+    /// From this gdb learns where the program and its libraries were loaded.
+    fn get_auxv(&self, offset: u64, length: usize, room: &mut [u8]) -> TargetResult<usize, Self> {
+        let vector = std::fs::read(format!("/proc/{}/auxv", self.run.tracee.pid()))?;
+        // The vDSO is gone, though the kernel's own copy of the vector still names it.
+        let entries =
+            vector.as_chunks::<16>().0.iter().filter(|entry| !entry.starts_with(&libc::AT_SYSINFO_EHDR.to_ne_bytes()));
+        let wanted: Vec<u8> = entries.flatten().skip(offset as usize).take(length).copied().collect();
+        Ok(Read::read(&mut &wanted[..], room)?)
+    }
+}

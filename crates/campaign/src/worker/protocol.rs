@@ -1,0 +1,105 @@
+//! What the coordinator and a worker say to each other: one JSON value a line, over the worker's stdin.
+
+use crate::kernel::{Cpuid, Limits};
+use crate::{Spec, Text};
+use anyhow::Result;
+use results::Injection;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+/// All that a worker needs to run the program.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub spec: Spec,
+    pub program: Text,
+    /// As `NAME=value`.
+    pub environment: Vec<Text>,
+    /// Results files, which the program must not see.
+    pub hidden: Vec<Text>,
+    pub golden_timeout: Duration,
+    /// To repeat an earlier survey, the conditions that it settled on.
+    pub conditions: Option<Conditions>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Conditions {
+    pub cpuid: Cpuid,
+    pub limits: Limits,
+    /// The places outside the usual ones that the program writes to.
+    pub writable: Vec<Text>,
+}
+
+/// What the survey of the golden run found.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Golden {
+    pub conditions: Conditions,
+    pub instructions: u64,
+    /// For each of the campaign's models.
+    pub sites: Vec<u64>,
+    /// Of the exit status and the results, if they are the same to the byte every time.
+    pub digest: Option<String>,
+    /// Whether the number of instructions is the same every time.
+    pub repeats: bool,
+    /// The program, its libraries and the files that it read.
+    pub inputs: Vec<Text>,
+    /// Processor time under the clock at even steps through the instructions, the last being the end.
+    pub pace: Vec<Duration>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// The first request. Without a golden run to go by, the worker surveys one.
+    Prepare {
+        setup: Box<Setup>,
+        golden: Option<Box<Golden>>,
+        core: usize,
+    },
+    Inject(u64),
+    /// Injects on the plain path, and explains.
+    Replay(u64),
+    /// Serves one debugger on the socket that is the worker's stdout.
+    Debug(u64),
+    /// Tries whether a sandbox and a traced process can be had, in place of `Prepare`.
+    Probe,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Prepared(Box<Golden>),
+    Injected(Box<Report>),
+    Done,
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    /// Without its function, file and line, which the coordinator looks up once for all workers.
+    pub row: Injection,
+    /// From the fault to the end, if all were counted.
+    pub instructions: Option<u64>,
+    pub differences: Vec<String>,
+}
+
+pub struct Channel(BufReader<UnixStream>);
+
+impl Channel {
+    pub fn new(socket: UnixStream) -> Self {
+        Self(BufReader::new(socket))
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        Ok(self.0.get_mut().write_all(&line)?)
+    }
+
+    /// `None` once the other side has gone.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let mut line = String::new();
+        Ok(if self.0.read_line(&mut line)? == 0 { None } else { Some(serde_json::from_str(&line)?) })
+    }
+}

@@ -1,0 +1,203 @@
+//! The summary of a campaign.
+
+use crate::tables::{align, to_json};
+use crate::words::{count, file_name, percent, printable};
+use anyhow::Result;
+use results::{ResultsFile, Table};
+use serde_json::{Value as Json, json};
+
+const ROWS: [(&str, &str); 7] = [
+    ("correct", "same exit status and results"),
+    ("silent", "same exit status, wrong results"),
+    ("detected", "stopped itself"),
+    ("crash", "killed by a signal"),
+    ("hang", "passed its budget"),
+    ("leaked", "put out wrong bytes before it stopped"),
+    ("damaged", "lost a file that was there before"),
+];
+
+/// The `summary` view's row, with the campaign's particulars and the file's name.
+pub fn summary_json(file: &ResultsFile) -> Result<Json> {
+    let mut summary =
+        to_json(&file.query("SELECT * FROM summary JOIN about USING (variant)")?).pop().unwrap_or_default();
+    summary.insert("file".into(), json!(file.path().to_string_lossy()));
+    Ok(summary.into())
+}
+
+pub fn summary_text(file: &ResultsFile) -> Result<String> {
+    let summary = file.query("SELECT * FROM summary JOIN about USING (variant)")?;
+    let sections = [
+        heading(&summary),
+        rates(&summary),
+        by_model(file)?,
+        latency(file)?,
+        silent_places(file)?,
+        closing(file, &summary)?,
+    ];
+    Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
+}
+
+fn number(table: &Table, column: &str) -> f64 {
+    table.number(0, column).unwrap_or(0.0)
+}
+
+fn heading(summary: &Table) -> String {
+    let [faults, planned, seconds] = ["faults", "planned", "seconds"].map(|column| number(summary, column));
+    let text = |column| printable(summary.text(0, column).unwrap_or_default());
+    let mut heading = format!("{}\n{} faults, seed {}", text("command"), count(faults), text("seed"));
+    if let Some(instructions) = summary.number(0, "instructions") {
+        heading += &format!(", in a run of {} instructions", count(instructions));
+    }
+    if seconds > 0.0 {
+        heading += &format!("; {seconds:.1} s, {:.1} faults a second", faults / seconds);
+    }
+    if faults < planned {
+        heading += &format!(
+            "\nUnfinished: {} faults are still to come, and these lean to the start of the run.",
+            count(planned - faults)
+        );
+    }
+    heading + "\n"
+}
+
+fn rates(summary: &Table) -> String {
+    if summary.number(0, "fail_silent").is_none() {
+        return String::new();
+    }
+    let share = |name: &str, rate: &str| {
+        let [rate, low, high] =
+            [rate, &format!("{name}_low"), &format!("{name}_high")].map(|column| percent(number(summary, column)));
+        [rate, format!("{low} to {high}")]
+    };
+    let row = |name: &str, faults, [rate, interval]: [String; 2], meaning: &str| {
+        vec![format!("  {name}"), faults, rate, interval, meaning.into()]
+    };
+    let mut rows = vec![row("", "faults".into(), ["share".into(), "95% interval".into()], "")];
+    rows.extend(
+        ROWS.map(|(name, meaning)| {
+            row(name, count(number(summary, name)), share(name, &format!("{name}_rate")), meaning)
+        }),
+    );
+    rows.insert(6, Vec::new());
+    rows.push(row("fail-silent", String::new(), share("fail_silent", "fail_silent"), "neither silent nor leaked"));
+    if let missed @ 1.0.. = number(summary, "not_injected") {
+        rows.push(row("not injected", count(missed), Default::default(), "left out of every share"));
+    }
+    align(&rows, |column| (1..=3).contains(&column))
+}
+
+/// A titled table of a query's rows: a count, then names.
+fn ranking(title: &str, table: &Table, names: impl Fn(usize) -> String) -> String {
+    let row =
+        |index| vec![format!("  {}", count(table.number(index, "faults").unwrap_or(0.0))), printable(&names(index))];
+    let rows: Vec<_> = (0..table.rows.len()).map(row).collect();
+    if rows.is_empty() { String::new() } else { format!("{title}\n{}", align(&rows, |column| column == 0)) }
+}
+
+fn by_model(file: &ResultsFile) -> Result<String> {
+    let shares: Vec<_> = ROWS[..5].iter().map(|(name, _)| format!("avg(outcome = '{name}') AS {name}")).collect();
+    let table = file.query(&format!(
+        "SELECT model, count(*) AS faults, {} FROM injections WHERE outcome != 'not_injected' GROUP BY model",
+        shares.join(", ")
+    ))?;
+    let line = |row| {
+        let shares =
+            ROWS[..5].iter().map(|(name, _)| format!("{} {name}", percent(table.number(row, name).unwrap_or(0.0))));
+        format!("{}: {}", table.text(row, "model").unwrap_or_default(), shares.collect::<Vec<_>>().join(", "))
+    };
+    Ok(if table.rows.len() > 1 { ranking("By model", &table, line) } else { String::new() })
+}
+
+fn latency(file: &ResultsFile) -> Result<String> {
+    let stopped = "FROM injections WHERE outcome IN ('crash', 'detected')";
+    let shares = file.query(&format!(
+        "SELECT count(*) AS stopped, avg(ifnull(latency <= 10, 0)) AS ten, avg(ifnull(latency <= 1000, 0)) AS thousand,
+            avg(latency NOTNULL) AS window {stopped}"
+    ))?;
+    let total = number(&shares, "stopped") as u64;
+    if total == 0 {
+        return Ok(String::new());
+    }
+    let median = file
+        .query(&format!("SELECT latency {stopped} ORDER BY latency NULLS LAST LIMIT 1 OFFSET {}", (total - 1) / 2))?;
+    let [ten, thousand, window] = ["ten", "thousand", "window"].map(|column| percent(number(&shares, column)));
+    Ok(format!(
+        "Detection latency, in instructions from the fault to the crash or the stop\n  \
+         median {}; {ten} within 10, {thousand} within 1,000, {window} within 100,000\n",
+        median.number(0, "latency").map_or("over 100,000".into(), count)
+    ))
+}
+
+fn silent_places(file: &ResultsFile) -> Result<String> {
+    let worst = |columns: &str, known: &str| {
+        file.query(&format!(
+            "SELECT {columns}, sum(outcome = 'silent') AS faults, count(*) AS landed FROM injections
+            WHERE outcome != 'not_injected' AND {known} GROUP BY {columns} HAVING faults > 0
+            ORDER BY faults DESC, {columns} LIMIT 5"
+        ))
+    };
+    let (functions, lines) = (worst("object, function", "1")?, worst("file, line", "file NOTNULL")?);
+    // Without a name or a line, an address is all that leads the user to the code.
+    let addresses = worst("object, address", "function ISNULL AND file ISNULL AND address NOTNULL")?;
+    let object = |table: &Table, row| file_name(table.text(row, "object").unwrap_or("generated code")).to_owned();
+    let of = |table: &Table, row, place: String| {
+        format!("of {} in {place}", count(table.number(row, "landed").unwrap_or(0.0)))
+    };
+    let function = |row| match functions.text(row, "function") {
+        Some(name) => format!("{name} ({})", object(&functions, row)),
+        None => format!("code without symbols ({})", object(&functions, row)),
+    };
+    let line =
+        |row| format!("{}:{}", lines.text(row, "file").unwrap_or_default(), lines.number(row, "line").unwrap_or(0.0));
+    let address =
+        |row| format!("{} at {}", object(&addresses, row), addresses.text(row, "address").unwrap_or_default());
+    let is_mostly_stripped = functions.text(0, "function").is_none();
+    Ok([
+        ranking("Functions with most silent faults", &functions, |row| of(&functions, row, function(row))),
+        ranking("Source lines with most silent faults", &lines, |row| of(&lines, row, line(row))),
+        if is_mostly_stripped {
+            ranking("Instructions with most silent faults (build with -g to see lines)", &addresses, |row| {
+                of(&addresses, row, address(row))
+            })
+        } else {
+            String::new()
+        },
+    ]
+    .into_iter()
+    .filter(|section| !section.is_empty())
+    .collect::<Vec<_>>()
+    .join("\n"))
+}
+
+fn closing(file: &ResultsFile, summary: &Table) -> Result<String> {
+    let path = file.path().to_string_lossy();
+    let path = printable(&shlex::try_quote(&path)?);
+    let mut text: String = summary
+        .text(0, "notes")
+        .unwrap_or_default()
+        .lines()
+        .map(|note| format!("Note: {}\n", printable(note)))
+        .collect();
+    let routes = file.query("SELECT 1.0 * sum(iif(route = 'plain', faults, 0)) / sum(faults) AS plain FROM routes")?;
+    if let share @ 0.05.. = number(&routes, "plain") {
+        text += &format!(
+            "Note: {} of the faults had a run of their own from the start, which is slower.\n",
+            percent(share)
+        );
+    }
+    let worst = file.query(
+        "SELECT id, outcome FROM injections WHERE outcome NOT IN ('correct', 'not_injected')
+        ORDER BY outcome = 'silent' DESC, damaged DESC, leaked DESC, id LIMIT 1",
+    )?;
+    let mut rows = vec![vec!["Results".to_owned(), path.clone()]];
+    if let Some((id, outcome)) = worst.number(0, "id").zip(worst.text(0, "outcome")) {
+        rows.push(vec![format!("Replay a {outcome} fault"), format!("faultload replay {path} {id}")]);
+        rows.push(vec![
+            "List them".into(),
+            format!(
+                "faultload query {path} \"SELECT id, fault, function FROM injections WHERE outcome = '{outcome}'\""
+            ),
+        ]);
+    }
+    Ok(text + &align(&rows, |_| false))
+}

@@ -1,0 +1,106 @@
+//! A query's result as text, CSV or JSON.
+
+use crate::words::printable;
+use anyhow::Result;
+use results::{Table, Value};
+use serde_json::{Map, Value as Json, json};
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::Integer(number) => number.to_string(),
+        Value::Real(number) => format!("{number:?}"),
+        Value::Text(text) => text.clone(),
+        Value::Blob(bytes) => bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
+    }
+}
+
+/// Lines of cells in columns. `right` says which columns line up on that side.
+pub(crate) fn align(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let pad = |(column, cell): (usize, &String)| {
+            let gap = " ".repeat(widths[column] - cell.chars().count());
+            if right(column) { gap + cell } else { cell.clone() + &gap }
+        };
+        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn to_text(table: &Table) -> String {
+    let cell = |value: &Value| match *value {
+        Value::Null => "NULL".into(),
+        Value::Real(number) if (1e-3..1e6).contains(&number.abs()) => format!("{:?}", (number * 1e6).round() / 1e6),
+        _ => printable(&plain(value)),
+    };
+    let header = table.columns.iter().map(|name| printable(name)).collect();
+    let rows: Vec<_> =
+        [header].into_iter().chain(table.rows.iter().map(|row| row.iter().map(cell).collect())).collect();
+    let is_text = |column: usize| table.rows.iter().any(|row| matches!(row[column], Value::Text(_) | Value::Blob(_)));
+    let numeric: Vec<_> = (0..table.columns.len()).map(|column| !is_text(column)).collect();
+    align(&rows, |column| numeric[column])
+}
+
+pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
+    // A spreadsheet would run text that starts so as a formula.
+    let inert =
+        |text: &str| if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.into() };
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(table.columns.iter().map(|name| inert(name)))?;
+    for row in &table.rows {
+        writer.write_record(
+            row.iter().map(|value| if let Value::Text(text) = value { inert(text) } else { plain(value) }),
+        )?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+/// An object for each row. A name that several columns have gets `:2`, `:3` and so on, so that none is lost.
+pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
+    let name = |(index, name): (usize, &String)| match table.columns[..index]
+        .iter()
+        .filter(|earlier| *earlier == name)
+        .count()
+    {
+        0 => name.clone(),
+        earlier => format!("{name}:{}", earlier + 1),
+    };
+    let names: Vec<_> = table.columns.iter().enumerate().map(name).collect();
+    let cell = |value: &Value| match value {
+        Value::Null => Json::Null,
+        Value::Integer(number) => json!(number),
+        Value::Real(number) => json!(number),
+        _ => json!(plain(value)),
+    };
+    table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(cell)).collect()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table() -> Table {
+        let rows =
+            vec![vec![Value::Text("=1+1".into()), Value::Integer(-12)], vec![Value::Text("a,\nb".into()), Value::Null]];
+        Table { columns: vec!["x".into(), "x".into()], rows }
+    }
+
+    #[test]
+    fn csv_keeps_text_from_becoming_a_formula_and_numbers_as_they_are() {
+        assert_eq!(to_csv(&table()).unwrap(), b"x,x\n'=1+1,-12\n\"a,\nb\",\n");
+    }
+
+    #[test]
+    fn json_loses_no_column() {
+        assert_eq!(json!(to_json(&table())[0]), json!({"x": "=1+1", "x:2": -12}));
+    }
+
+    #[test]
+    fn text_has_a_line_for_each_row() {
+        assert_eq!(to_text(&table()), "x         x\n=1+1    -12\na,\\nb  NULL\n");
+    }
+}

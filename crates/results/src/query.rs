@@ -1,0 +1,84 @@
+//! SQL over a results file.
+
+use crate::{ResultsFile, schema};
+use anyhow::{Context, Result, anyhow, ensure};
+pub use rusqlite::types::Value;
+use rusqlite::{Connection, Error};
+
+pub struct Table {
+    pub columns: Vec<String>,
+    pub rows: Vec<Vec<Value>>,
+}
+
+impl Table {
+    /// A cell by its column's name; NULL if there is no such cell.
+    pub fn cell(&self, row: usize, column: &str) -> &Value {
+        let index = self.columns.iter().position(|name| name == column);
+        index.and_then(|index| self.rows.get(row)?.get(index)).unwrap_or(&Value::Null)
+    }
+
+    pub fn number(&self, row: usize, column: &str) -> Option<f64> {
+        match *self.cell(row, column) {
+            Value::Integer(number) => Some(number as f64),
+            Value::Real(number) => Some(number),
+            _ => None,
+        }
+    }
+
+    pub fn text(&self, row: usize, column: &str) -> Option<&str> {
+        if let Value::Text(text) = self.cell(row, column) { Some(text) } else { None }
+    }
+}
+
+impl ResultsFile {
+    /// Runs one statement, which may only read.
+    pub fn query(&self, sql: &str) -> Result<Table> {
+        select(&self.connection, sql).map_err(|error| {
+            if error.to_string().starts_with("no such") {
+                anyhow!("{error}; the views are {}", views(&self.connection).unwrap_or_default())
+            } else {
+                error
+            }
+        })
+    }
+
+    /// Whether a condition holds for every row of `summary`. NULL does not.
+    pub fn holds(&self, condition: &str) -> Result<bool> {
+        let table = self.query(&expectation(condition))?;
+        Ok(table.rows.iter().all(|row| row[0] == Value::Integer(1)))
+    }
+}
+
+/// Finds the mistakes in a condition on `summary` before there are results.
+pub fn check_expectation(condition: &str) -> Result<()> {
+    let tried = select(&schema::in_memory()?, &expectation(condition));
+    tried
+        .map(drop)
+        .with_context(|| format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\""))
+}
+
+/// The line break ends a comment in the condition.
+fn expectation(condition: &str) -> String {
+    format!("SELECT ({}\n) IS TRUE FROM summary", condition.trim_end_matches([';', ' ']))
+}
+
+fn select(connection: &Connection, sql: &str) -> Result<Table> {
+    let plain = |error| match error {
+        Error::SqlInputError { msg, .. } | Error::SqliteFailure(_, Some(msg)) => anyhow!(msg),
+        Error::MultipleStatement => anyhow!("give one SQL statement at a time"),
+        other => anyhow!(other),
+    };
+    let mut statement = connection.prepare(sql).map_err(plain)?;
+    let columns: Vec<_> = statement.column_names().into_iter().map(String::from).collect();
+    ensure!(statement.readonly() && !columns.is_empty(), "a query must be a SELECT; results are never changed");
+    let rows = statement.query_map([], |row| (0..columns.len()).map(|index| row.get(index)).collect());
+    Ok(Table { rows: rows.and_then(Iterator::collect).map_err(plain)?, columns })
+}
+
+fn views(connection: &Connection) -> rusqlite::Result<String> {
+    let sql = "SELECT group_concat(view, ', ') FROM (
+        SELECT v.name || '(' || (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)
+            WHERE name NOT LIKE '%_low' AND name NOT LIKE '%_high') || ')' AS view
+        FROM sqlite_schema AS v WHERE type = 'view' ORDER BY name DESC)";
+    connection.query_row(sql, [], |row| row.get(0))
+}

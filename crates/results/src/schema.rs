@@ -1,0 +1,78 @@
+//! The tables and views of format 1.
+
+use crate::Outcome;
+use crate::statistics::interval;
+use rusqlite::functions::FunctionFlags;
+use rusqlite::{Connection, Result};
+
+/// "FLTL", which marks the file as ours.
+pub const APPLICATION: i32 = 0x464c_544c;
+pub const VERSION: i32 = 1;
+
+const TABLES: &str = "
+CREATE TABLE campaign (
+    variant TEXT PRIMARY KEY DEFAULT 'default',
+    command TEXT NOT NULL, seed TEXT NOT NULL, planned INTEGER NOT NULL, instructions INTEGER,
+    repeatable INTEGER NOT NULL, notes TEXT NOT NULL, recipe TEXT NOT NULL, tool_version TEXT NOT NULL,
+    seconds REAL NOT NULL DEFAULT 0
+);
+CREATE TABLE injection (
+    id INTEGER PRIMARY KEY, variant TEXT NOT NULL DEFAULT 'default',
+    model TEXT NOT NULL, fault TEXT NOT NULL, instruction INTEGER,
+    object TEXT, address TEXT, function TEXT, file TEXT, line INTEGER,
+    outcome TEXT NOT NULL, leaked INTEGER NOT NULL, damaged INTEGER NOT NULL, latency INTEGER,
+    ending TEXT, stderr TEXT, route TEXT NOT NULL
+);
+CREATE VIEW injections AS
+SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
+    object, address, ending, stderr, variant
+FROM injection;
+CREATE VIEW about AS
+SELECT command, seed, planned, notes, tool_version, seconds, variant FROM campaign;
+CREATE VIEW routes AS
+SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route;
+";
+
+/// Columns for the share that `hits` are of `total`, with its interval.
+fn share(name: &str, suffix: &str, hits: &str, total: &str) -> String {
+    let [low, high] = interval(hits, total);
+    format!("1.0 * ({hits}) / nullif({total}, 0) AS {name}{suffix}, {low} AS {name}_low, {high} AS {name}_high")
+}
+
+fn summary_view() -> String {
+    const INJECTED: &str = "faults - not_injected";
+    let outcomes = Outcome::ALL.map(|outcome| (outcome.name(), format!("outcome = '{}'", outcome.name())));
+    let counted = [&outcomes[..], &["leaked", "damaged"].map(|mark| (mark, mark.to_owned()))].concat();
+    let list = |column: &dyn Fn(&str, &str) -> String| {
+        counted.iter().map(|(name, condition)| column(name, condition)).collect::<Vec<_>>().join(",\n")
+    };
+    let counts = list(&|name, condition| format!("count(id) FILTER (WHERE {condition}) AS {name}"));
+    let names = list(&|name, _| name.to_owned());
+    let shares = list(&|name, _| share(name, "_rate", name, if name == "not_injected" { "faults" } else { INJECTED }));
+    let fail_silent = share("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
+    format!(
+        "CREATE VIEW summary AS
+        SELECT faults, {names}, {fail_silent}, instructions, repeatable, {shares}, variant
+        FROM (SELECT variant, instructions, repeatable, count(id) AS faults, {counts}
+            FROM campaign LEFT JOIN injection USING (variant) GROUP BY variant);"
+    )
+}
+
+/// The bundled SQLite is built without the mathematical functions that other clients have.
+pub fn add_functions(connection: &Connection) -> Result<()> {
+    let flags = FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
+    connection.create_scalar_function("sqrt", 1, flags, |call| Ok(call.get::<Option<f64>>(0)?.map(f64::sqrt)))
+}
+
+pub fn create(connection: &Connection) -> Result<()> {
+    let marks = format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION};");
+    connection.execute_batch(&[&marks, TABLES, &summary_view()].concat())
+}
+
+/// An empty results file, to try SQL on.
+pub fn in_memory() -> Result<Connection> {
+    let connection = Connection::open_in_memory()?;
+    add_functions(&connection)?;
+    create(&connection)?;
+    Ok(connection)
+}

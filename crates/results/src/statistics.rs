@@ -1,0 +1,58 @@
+//! Confidence in a share. Intervals are computed in SQL, so that any SQLite client sees them.
+
+/// The normal quantile for 95% confidence.
+const Z: f64 = 1.959_963_984_540_054;
+
+/// How many faults keep every 95% interval within `margin` either way, whatever the share turns out to be.
+pub fn faults_for_margin(margin: f64) -> u64 {
+    (Z * Z / (4.0 * margin * margin)).ceil() as u64
+}
+
+/// SQL for the ends of Wilson's score interval, which holds up for rare outcomes where the usual one collapses.
+pub(crate) fn interval(hits: &str, total: &str) -> [String; 2] {
+    let (hits, total) = (format!("(1.0 * ({hits}))"), format!("nullif({total}, 0)"));
+    let square = Z * Z;
+    let end = |sign| {
+        format!(
+            "({hits} + {square} / 2 {sign} {Z} * sqrt({hits} * ({total} - {hits}) / {total} + {square} / 4)) \
+             / ({total} + {square})"
+        )
+    };
+    // Rounding must not put a share of exactly 0 or 1 outside its own interval.
+    [format!("iif({hits} / {total} = 0, 0.0, {})", end('-')), format!("iif({hits} / {total} = 1, 1.0, {})", end('+'))]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ends(hits: u32, total: u32) -> [Option<f64>; 2] {
+        let connection = crate::schema::in_memory().unwrap();
+        interval(&hits.to_string(), &total.to_string())
+            .map(|end| connection.query_row(&format!("SELECT {end}"), [], |row| row.get(0)).unwrap())
+    }
+
+    #[test]
+    fn one_percent_needs_9604_faults() {
+        assert_eq!(faults_for_margin(0.01), 9604);
+    }
+
+    /// Wilson's interval is defined as the shares from which the observed one is `Z` standard errors away.
+    #[test]
+    fn each_end_is_as_far_from_the_share_as_the_confidence_allows() {
+        for (hits, total) in [(1, 29), (15, 148), (81, 263), (999, 1000)] {
+            let share = f64::from(hits) / f64::from(total);
+            for (end, sign) in ends(hits, total).into_iter().flatten().zip([1.0, -1.0]) {
+                let error = (end * (1.0 - end) / f64::from(total)).sqrt();
+                assert!(((share - end) / error - sign * Z).abs() < 1e-9, "{hits} of {total}");
+            }
+        }
+    }
+
+    #[test]
+    fn none_and_all_stay_inside_and_nothing_has_no_interval() {
+        assert!(matches!(ends(0, 20), [Some(0.0), Some(0.16..0.17)]));
+        assert!(matches!(ends(20, 20), [Some(0.83..0.84), Some(1.0)]));
+        assert_eq!(ends(0, 0), [None, None]);
+    }
+}

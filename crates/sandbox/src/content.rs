@@ -1,0 +1,65 @@
+//! Copies and compares files of any size in little memory.
+
+use nix::unistd::{Whence, lseek};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// Copies the content and the time of last change. Holes stay holes.
+pub fn copy(from: &Path, mut to: &File) -> io::Result<()> {
+    let mut from = File::open(from)?;
+    let found = from.metadata()?;
+    let mut end = 0;
+    while let Ok(start) = lseek(&from, end, Whence::SeekData) {
+        end = lseek(&from, start, Whence::SeekHole)?;
+        from.seek(SeekFrom::Start(start as u64))?;
+        to.seek(SeekFrom::Start(start as u64))?;
+        io::copy(&mut (&from).take((end - start) as u64), &mut to)?;
+    }
+    to.set_len(found.len())?;
+    to.set_modified(found.modified()?)
+}
+
+pub(crate) fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+    copy(from, &File::create_new(to)?)
+}
+
+/// How two files stand to each other.
+#[derive(Clone, Copy, Debug)]
+pub struct Likeness {
+    /// How many bytes they share from the start.
+    pub common: u64,
+    pub lengths: [u64; 2],
+}
+
+impl Likeness {
+    pub fn of(first: &Path, second: &Path) -> io::Result<Self> {
+        const CHUNK: u64 = 64 << 10;
+        let files = [File::open(first)?, File::open(second)?];
+        let lengths = [files[0].metadata()?.len(), files[1].metadata()?.len()];
+        let shorter = lengths[0].min(lengths[1]);
+        let (mut left, mut right, mut common) = (Vec::new(), Vec::new(), 0);
+        while common < shorter {
+            for (file, chunk) in files.iter().zip([&mut left, &mut right]) {
+                chunk.resize((shorter - common).min(CHUNK) as usize, 0);
+                file.read_exact_at(chunk, common)?;
+            }
+            if left != right {
+                common += left.iter().zip(&right).take_while(|(left, right)| left == right).count() as u64;
+                break;
+            }
+            common += left.len() as u64;
+        }
+        Ok(Self { common, lengths })
+    }
+
+    pub fn is_same(&self) -> bool {
+        self.lengths == [self.common; 2]
+    }
+
+    /// The first file is the second, or the start of it.
+    pub fn is_prefix(&self) -> bool {
+        self.lengths[0] == self.common
+    }
+}

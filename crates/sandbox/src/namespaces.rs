@@ -1,0 +1,102 @@
+//! The outer wall: namespaces in which nothing real can be changed.
+
+use crate::mounts::{self, Mount};
+use anyhow::{Context, Result};
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use linux::{privileges, process};
+use nix::mount::MsFlags;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{getegid, geteuid};
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+/// Where trees are mounted. Every Linux has this directory, and no program's files are in it.
+pub(crate) const SCRATCH: &str = "/proc/fs";
+/// Where [`Tree::show`](crate::Tree::show) puts what it is given.
+pub(crate) const EXHIBITS: &str = "/dev/.faultload";
+
+/// The machine as it was seen on the way in.
+pub struct Host {
+    /// Without a user namespace, so that files keep all their owners.
+    pub(crate) privileged: bool,
+    pub(crate) real_mounts: Vec<Mount>,
+}
+
+/// Runs `inside` as the first process of new namespaces, and returns its status. When it ends, or this process's
+/// parent does, or this process gets `SIGTERM`, the kernel removes everything in them. The caller must have one
+/// thread, and can start no more children.
+pub fn enter(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
+    let mut inside = Some(inside);
+    let mut run = |host| inside.take().map_or(2, |inside| inside(host));
+    let entered = separate().and_then(|host| {
+        let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+        awaited.thread_block()?;
+        let child = process::fork(|| run(seal().map(|()| host)))?;
+        if awaited.wait()? == Signal::SIGTERM {
+            process::send_signal(child, libc::SIGKILL)?;
+        }
+        Ok(process::wait(child)?.code().unwrap_or(2))
+    });
+    entered.unwrap_or_else(|error| run(Err(error)))
+}
+
+fn separate() -> Result<Host> {
+    let namespaces = CloneFlags::CLONE_NEWNS
+        | CloneFlags::CLONE_NEWPID
+        | CloneFlags::CLONE_NEWNET
+        | CloneFlags::CLONE_NEWIPC
+        | CloneFlags::CLONE_NEWUTS;
+    let (user, group) = (geteuid(), getegid());
+    let privileged = unshare(namespaces).is_ok();
+    if !privileged {
+        let map = || -> Result<()> {
+            unshare(namespaces | CloneFlags::CLONE_NEWUSER)?;
+            fs::write("/proc/self/setgroups", "deny")?;
+            fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
+            Ok(fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?)
+        };
+        map().context("cannot make a user namespace")?;
+    }
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    Ok(Host { privileged, real_mounts: mounts::table()? })
+}
+
+fn seal() -> Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let (root, scratch) = (Path::new("/"), Path::new(SCRATCH));
+    mounts::set_propagation(root, MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
+    privileges::change_mounts(root, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, 0)
+        .context("cannot make the real files read-only (this needs Linux 5.12)")?;
+    mounts::new("proc", Path::new("/proc"), "")?;
+    mounts::new("tmpfs", scratch, "mode=755")?;
+    replace_devices(&scratch.join("dev"))?;
+    mounts::set_propagation(scratch, MsFlags::MS_UNBINDABLE)?;
+    privileges::raise_loopback().context("cannot bring up the sandbox's loopback interface")?;
+    // A port that one run has used must be free at once for the next.
+    fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").context("cannot set up the sandbox's network")
+}
+
+/// Leaves only the devices that reach no hardware and no other process.
+fn replace_devices(devices: &Path) -> Result<()> {
+    let real = Path::new("/dev");
+    fs::create_dir(devices)?;
+    mounts::new("tmpfs", devices, "mode=755")?;
+    for name in ["null", "zero", "full", "random", "urandom"] {
+        fs::write(devices.join(name), "")?;
+        mounts::bind(&real.join(name), &devices.join(name))?;
+        privileges::change_mounts(&devices.join(name), 0, MOUNT_ATTR_NODEV)?;
+    }
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), devices.join(name))?;
+    }
+    fs::create_dir(devices.join(Path::new(EXHIBITS).strip_prefix(real)?))?;
+    if real.join("shm").is_dir() {
+        fs::create_dir(devices.join("shm"))?;
+        mounts::bind(&real.join("shm"), &devices.join("shm"))?;
+    }
+    mounts::make_read_only(devices)?;
+    mounts::bind(devices, real)
+}

@@ -1,0 +1,247 @@
+//! One private, writable view of the real files.
+
+use crate::layers::{Layout, whiteout};
+use crate::namespaces::{EXHIBITS, SCRATCH};
+use crate::{content, mounts};
+use anyhow::{Result, bail};
+use linux::memory::path_of;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::mount::{MntFlags, umount2};
+use nix::sys::stat::Mode;
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub struct Tree {
+    pub(crate) layout: Rc<Layout>,
+    /// A tmpfs with the view in `root`, and the changes to each layer beside it.
+    base: PathBuf,
+    capacity: u64,
+}
+
+/// What a process in a tree calls the file that has this path outside. Other paths stay as they are.
+pub fn inner_path(outer: &Path) -> PathBuf {
+    match outer.strip_prefix(SCRATCH) {
+        Ok(below) if below.iter().nth(1).is_some() => Path::new("/").iter().chain(below.iter().skip(2)).collect(),
+        _ => outer.into(),
+    }
+}
+
+impl Tree {
+    pub(crate) fn new(layout: Rc<Layout>, capacity: u64, fill: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let base = Path::new(SCRATCH).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
+        fs::create_dir(&base)?;
+        let tree = Self { layout, base, capacity };
+        mounts::new("tmpfs", &tree.base, &format!("size={capacity},nr_inodes={},mode=755", capacity / 1024))?;
+        fs::create_dir(tree.root())?;
+        for index in 0..tree.layout.layers.len() {
+            fs::create_dir(tree.upper(index))?;
+        }
+        fill(&tree)?;
+        tree.mount()?;
+        Ok(tree)
+    }
+
+    fn mount(&self) -> Result<()> {
+        let Layout { layers, mount_points, privileged, .. } = &*self.layout;
+        if !layers.contains(Path::new("/")) {
+            mounts::bind(Path::new("/"), &self.root())?;
+        }
+        for (index, layer) in layers.iter().enumerate() {
+            // By descriptor, as the real path may hold the commas and colons that separate these options.
+            let lower = File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(layer)?;
+            let (upper, work) = (self.upper(index), self.base.join(format!("work{index}")));
+            fs::create_dir(&work)?;
+            let marks = if *privileged { "redirect_dir=off" } else { "userxattr" };
+            let (lower_path, upper, work) = (path_of(&lower), upper.display(), work.display());
+            let options = format!("lowerdir={},upperdir={upper},workdir={work}", lower_path.display());
+            mounts::new("overlay", &self.outer_path(layer), &format!("{options},index=off,metacopy=off,{marks}"))?;
+            for point in nearest_below(layer, mount_points) {
+                mounts::bind(point, &self.outer_path(point))?;
+            }
+        }
+        mounts::make_read_only(&self.outer_path(Path::new("/proc")))
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.base.join("root")
+    }
+
+    /// How to reach, from outside, what a process in the tree calls `inner`, which holds no symbolic link.
+    pub fn outer_path(&self, inner: &Path) -> PathBuf {
+        self.root().join(inner.strip_prefix("/").unwrap_or(inner))
+    }
+
+    /// `inner` without symbolic links or `..`, as a process in the tree would find it.
+    pub fn resolve(&self, inner: &Path) -> io::Result<PathBuf> {
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let root = File::open(self.root())?;
+        let found = loop {
+            // A mount or a rename anywhere on the machine can make the kernel give up on `..`.
+            match openat2(&root, inner, how) {
+                Err(Errno::EAGAIN) => {}
+                found => break found?,
+            }
+        };
+        Ok(inner_path(&fs::read_link(path_of(&found))?))
+    }
+
+    /// Whether a rename between these two would be possible outside the sandbox.
+    pub fn is_on_one_mount(&self, first: &Path, second: &Path) -> bool {
+        let mount = |path: &Path| self.layout.mount_points.iter().rfind(|point| path.starts_with(point));
+        mount(first) == mount(second)
+    }
+
+    pub(crate) fn upper(&self, layer: usize) -> PathBuf {
+        self.base.join(layer.to_string())
+    }
+
+    /// Where the tree keeps its own version of `inner`, if it has or gets one.
+    pub(crate) fn upper_of(&self, inner: &Path) -> Option<PathBuf> {
+        let mut layers = self.layout.layers.iter().enumerate().rev();
+        layers.find_map(|(index, layer)| Some(self.upper(index).join(inner.strip_prefix(layer).ok()?)))
+    }
+
+    /// Whether `inner` is no longer simply the real file.
+    pub fn has_own(&self, inner: &Path) -> bool {
+        self.upper_of(inner).is_some_and(|upper| upper.symlink_metadata().is_ok())
+    }
+
+    /// The bytes that its changes take.
+    pub fn used(&self) -> Result<u64> {
+        let usage = nix::sys::statvfs::statvfs(&self.base)?;
+        Ok((usage.blocks() - usage.blocks_free()) * usage.block_size())
+    }
+
+    /// Another tree, with the same files as this one has now.
+    pub fn duplicate(&self) -> Result<Self> {
+        Self::new(self.layout.clone(), self.capacity, |copy| {
+            let mut linked = HashMap::new();
+            (0..self.layout.layers.len())
+                .try_for_each(|layer| copy_all(&self.upper(layer), &copy.upper(layer), &mut linked))
+        })
+    }
+
+    /// Moves this process into the tree for good.
+    pub fn move_in(&self, directory: &Path) -> Result<()> {
+        std::os::unix::fs::chroot(self.root())?;
+        Ok(std::env::set_current_dir(directory)?)
+    }
+
+    /// Renames what the kernel will not: a real directory, or a file from one layer to another.
+    pub fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let (source, target) = (self.outer_path(from), self.outer_path(to));
+        match fs::rename(&source, &target) {
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+            done => return done,
+        }
+        let kind = source.symlink_metadata()?.file_type();
+        if target.symlink_metadata().is_ok() {
+            if kind.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) }?;
+        }
+        if !kind.is_dir() {
+            copy_all(&source, &target, &mut HashMap::new()).map_err(|_| Errno::EXDEV)?;
+            return fs::remove_file(source);
+        }
+        fs::create_dir(&target)?;
+        for entry in fs::read_dir(&source)?.collect::<io::Result<Vec<_>>>()? {
+            self.rename(&from.join(entry.file_name()), &to.join(entry.file_name()))?;
+        }
+        fs::set_permissions(&target, source.metadata()?.permissions())?;
+        fs::remove_dir(source)
+    }
+
+    /// For a process with new mount and process namespaces: gives the tree their `/proc`, and shows each file or
+    /// directory in it, read-only. Returns the inner paths.
+    pub fn show(&self, exhibits: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
+        let (processes, shelf) = (self.outer_path(Path::new("/proc")), self.outer_path(Path::new(EXHIBITS)));
+        mounts::new("proc", &processes, "")?;
+        mounts::make_read_only(&processes)?;
+        mounts::new("tmpfs", &shelf, "mode=755")?;
+        for (name, outer) in exhibits {
+            if outer.is_dir() {
+                fs::create_dir(shelf.join(name))?;
+                mounts::bind(outer, &shelf.join(name))?;
+            } else {
+                content::copy_file(outer, &shelf.join(name))?;
+            }
+        }
+        mounts::make_read_only(&shelf)?;
+        Ok(exhibits.iter().map(|(name, _)| Path::new(EXHIBITS).join(name)).collect())
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        // Whatever stays goes with the namespace.
+        let _ = umount2(&self.base, MntFlags::MNT_DETACH);
+        let _ = fs::remove_dir(&self.base);
+    }
+}
+
+/// The mount points below `directory` that are not below another of them.
+fn nearest_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
+    let mut below: Vec<_> = points.iter().filter(|point| point.starts_with(directory) && *point != directory).collect();
+    below.dedup_by(|later, kept| later.starts_with(kept));
+    below
+}
+
+/// Copies a layer's changes with all that the overlay or a program can tell them by.
+fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Result<()> {
+    let found = fs::symlink_metadata(from)?;
+    let kind = found.file_type();
+    if kind.is_char_device() {
+        return whiteout(to);
+    } else if kind.is_dir() {
+        fs::create_dir_all(to)?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy_all(&from.join(&name), &to.join(&name), linked)?;
+        }
+    } else if let Some(first) = linked.insert(found.ino(), to.into()) {
+        return Ok(fs::hard_link(first, to)?);
+    } else if kind.is_file() {
+        content::copy_file(from, to)?;
+    } else if kind.is_symlink() {
+        symlink(fs::read_link(from)?, to)?;
+    } else if kind.is_fifo() {
+        nix::unistd::mkfifo(to, Mode::empty())?;
+    } else {
+        bail!("cannot copy the socket {}", from.display());
+    }
+    lchown(to, Some(found.uid()), Some(found.gid()))?;
+    if !kind.is_symlink() {
+        fs::set_permissions(to, found.permissions())?;
+        // The overlay's other marks tie a file to the one mount.
+        let carries_over = |name: &str| !name.contains(".overlay.") || name.ends_with(".opaque");
+        for name in xattr::list(from)?.filter(|name| carries_over(&name.to_string_lossy())) {
+            xattr::set(to, &name, &xattr::get(from, &name)?.unwrap_or_default())?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_paths_into_a_tree_are_shortened() {
+        for (outer, inner) in [("/proc/fs/7/root/a/b", "/a/b"), ("/proc/fs/7/root", "/"), ("pipe:[1]", "pipe:[1]")] {
+            assert_eq!(inner_path(Path::new(outer)), Path::new(inner));
+        }
+    }
+
+    #[test]
+    fn a_mount_brings_those_below_it_along() {
+        let points = ["/", "/a", "/a/b", "/a/b/c", "/a-b", "/a/d"].map(PathBuf::from).into();
+        assert_eq!(nearest_below(Path::new("/a"), &points), [Path::new("/a/b"), Path::new("/a/d")]);
+        assert_eq!(nearest_below(Path::new("/"), &points), [Path::new("/a"), Path::new("/a-b")]);
+    }
+}
