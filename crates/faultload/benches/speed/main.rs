@@ -1,0 +1,124 @@
+//! Faults a second, against peers in the same run. See docs/speed.md.
+
+mod subjects;
+mod tools;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use subjects::Subject;
+
+/// What ZOFI does on programs of about 100 ms, in faults per native run time.
+const ZOFI_BASELINE: f64 = 0.9;
+const RUN_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Parser)]
+struct Options {
+    /// The parts to run [default: all]
+    #[arg(value_enum)]
+    parts: Vec<Part>,
+    /// A ZOFI binary to measure; without one, its known rate stands in
+    #[arg(long)]
+    zofi: Option<PathBuf>,
+    /// Only these programs
+    #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
+    only: Vec<String>,
+    #[arg(long, default_value_t = 1000)]
+    faults: u32,
+    #[arg(long, default_value_t = 300)]
+    zofi_faults: u32,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Reg,
+    Mem,
+    Workers,
+    Memory,
+}
+
+fn main() -> Result<()> {
+    let (options, directory) = (Options::parse(), tempfile::tempdir()?);
+    let names = subjects::NAMES.into_iter().filter(|name| options.only.is_empty() || options.only.iter().any(|only| only == name));
+    let subjects = names.map(|name| Subject::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
+    let bench = Bench { options, subjects, directory: directory.path() };
+    for part in Part::value_variants().iter().filter(|part| bench.options.parts.is_empty() || bench.options.parts.contains(part)) {
+        match part {
+            Part::Reg => bench.registers()?,
+            Part::Mem => bench.memory_faults()?,
+            Part::Workers => bench.workers()?,
+            Part::Memory => bench.own_memory()?,
+        }
+    }
+    Ok(())
+}
+
+struct Bench<'a> {
+    options: Options,
+    subjects: Vec<Subject>,
+    directory: &'a Path,
+}
+
+impl Bench<'_> {
+    fn inject(&self, subject: &Subject, model: &str, workers: &str) -> Result<tools::Measured> {
+        tools::faultload(subject, &["--model", model, "-j", workers, "-n", &self.options.faults.to_string()], self.directory)
+    }
+
+    /// Prints a row for each program, from `row`'s figure and its other cells, then the figures' geometric mean.
+    fn table(&self, title: &str, columns: &[&str], row: impl Fn(&Subject, f64) -> Result<(f64, String)>) -> Result<()> {
+        println!("\n{title}\n\n| program | native, ms | {} |\n|---|---|{}", columns.join(" | "), "---|".repeat(columns.len()));
+        let mut logarithms = 0.0;
+        for subject in &self.subjects {
+            let native = subject.native_time(self.directory)?.as_secs_f64();
+            let (figure, cells) = row(subject, native)?;
+            println!("| {} | {:.0} | {figure:.2} | {cells} |", subject.name, 1e3 * native);
+            logarithms += figure.ln();
+        }
+        println!("| geometric mean | | {:.2} |", (logarithms / self.subjects.len() as f64).exp());
+        Ok(())
+    }
+
+    fn registers(&self) -> Result<()> {
+        let title = match self.options.zofi {
+            Some(_) => "reg, one worker. Shares are correct / silent / stopped / hang, in percent.".into(),
+            None => format!("reg, one worker. Without --zofi, a baseline of {ZOFI_BASELINE} faults per native run time stands in."),
+        };
+        self.table(&title, &["times ZOFI", "faults/s", "shares", "reruns", "ZOFI, faults/s", "ZOFI's shares"], |subject, native| {
+            let ours = self.inject(subject, "reg", "1")?;
+            let (peer, shares) = match &self.options.zofi {
+                Some(binary) => tools::zofi(&binary.canonicalize()?, subject, self.options.zofi_faults, self.directory)?,
+                None => (ZOFI_BASELINE / native, "baseline".into()),
+            };
+            Ok((ours.per_second / peer, format!("{:.1} | {} | {:.1}% | {peer:.1} | {shares}", ours.per_second, ours.shares, 100.0 * ours.reruns)))
+        })
+    }
+
+    fn memory_faults(&self) -> Result<()> {
+        self.table("mem, one worker.", &["faults per native run time", "shares", "reruns"], |subject, native| {
+            let ours = self.inject(subject, "mem", "1")?;
+            Ok((ours.per_second * native, format!("{} | {:.1}%", ours.shares, 100.0 * ours.reruns)))
+        })
+    }
+
+    fn workers(&self) -> Result<()> {
+        self.table("reg, two workers against one.", &["times one worker", "faults/s"], |subject, _| {
+            let (one, two) = (self.inject(subject, "reg", "1")?, self.inject(subject, "reg", "2")?);
+            Ok((two.per_second / one.per_second, format!("{:.1}", two.per_second)))
+        })
+    }
+
+    /// On a short run, so that 100,000 faults take minutes.
+    fn own_memory(&self) -> Result<()> {
+        println!("\nThe tool's own peak memory: the coordinator and two workers, on gzip.\n\n| faults | MB |\n|---|---|");
+        let subject = Subject::new("gzip", RUN_TIME / 20, &tempfile::tempdir_in(self.directory)?.keep())?;
+        for faults in ["1000", "100000"] {
+            let measured = tools::faultload(&subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
+            println!("| {faults} | {:.0} |", measured.peak_memory);
+        }
+        Ok(())
+    }
+}

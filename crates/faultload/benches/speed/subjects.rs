@@ -1,0 +1,80 @@
+//! The programs that are measured, each sized on this machine to a given run time.
+
+use anyhow::{Context, Result, ensure};
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub const NAMES: [&str; 8] = ["matmul", "quicksort", "sieve", "crc", "gzip", "bzip2", "xz", "sqlite3"];
+
+pub struct Subject {
+    pub name: &'static str,
+    pub command: Vec<String>,
+}
+
+/// Words and numbers that compress about as well as a log does.
+fn text(lines: u64) -> String {
+    const WORDS: [&str; 8] = ["open", "close", "read", "write", "failed", "retry", "request", "done"];
+    let line = |number: u64| {
+        let noise = (number * number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        format!("{number} {} {} id={}\n", WORDS[noise as usize % 8], WORDS[noise as usize / 8 % 8], noise % 100_000)
+    };
+    (0..lines).map(line).collect()
+}
+
+fn in_path(name: &str) -> Result<String> {
+    Ok(which::which(name).with_context(|| format!("{name} is not installed"))?.display().to_string())
+}
+
+impl Subject {
+    /// `work` is about proportional to the run time.
+    fn sized(name: &'static str, work: f64, directory: &Path) -> Result<Self> {
+        let own = |size: f64| vec![directory.join(name).display().to_string(), format!("{:.0}", size.max(1.0))];
+        let command = match name {
+            "matmul" => own((work * 1e7).cbrt()),
+            "quicksort" => own(work * 1e5),
+            "sieve" | "crc" => own(work * 5.0),
+            "sqlite3" => {
+                let sql = format!(
+                    "CREATE TABLE t AS SELECT value AS a, hex(value * value % 9973) AS b FROM generate_series(1, {:.0});
+                    CREATE INDEX i ON t (b); SELECT b, count(*), sum(a) FROM t GROUP BY b;",
+                    work * 1e4
+                );
+                vec![in_path(name)?, ":memory:".into(), sql]
+            }
+            _ => {
+                let input = directory.join(format!("{name}.txt"));
+                fs::write(&input, text((work * 5e3) as u64))?;
+                vec![in_path(name)?, "-c".into(), input.display().to_string()]
+            }
+        };
+        Ok(Self { name, command })
+    }
+
+    pub fn new(name: &'static str, run_time: Duration, directory: &Path) -> Result<Self> {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("benches/speed/programs/{name}.c"));
+        if source.exists() {
+            let built = Command::new("cc").args(["-O2", "-g", "-o"]).arg(directory.join(name)).arg(source).status()?;
+            ensure!(built.success(), "cannot compile {name}");
+        }
+        let mut work = 1.0;
+        for _ in 0..5 {
+            work *= run_time.div_duration_f64(Self::sized(name, work, directory)?.native_time(directory)?).min(10.0);
+        }
+        Self::sized(name, work, directory)
+    }
+
+    /// The median of several runs, in seconds.
+    pub fn native_time(&self, directory: &Path) -> Result<Duration> {
+        let run = |_| {
+            let (output, start) = (File::create(directory.join("output"))?, Instant::now());
+            let status = Command::new(&self.command[0]).args(&self.command[1..]).stdout(output).status()?;
+            ensure!(status.success(), "{} fails", self.name);
+            Ok(start.elapsed())
+        };
+        let mut times = (0..7).map(run).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        Ok(times[times.len() / 2])
+    }
+}

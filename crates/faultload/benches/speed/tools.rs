@@ -1,0 +1,73 @@
+//! Times faultload and its peer from start to exit, as a user would.
+
+use crate::subjects::Subject;
+use anyhow::{Result, ensure};
+use results::ResultsFile;
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub struct Measured {
+    pub per_second: f64,
+    /// Percentages of correct, silent, detected or crashed, and hung.
+    pub shares: String,
+    pub reruns: f64,
+    /// Of the coordinator and all workers together, in MB.
+    pub peak_memory: f64,
+}
+
+/// The sum of the peak resident sizes of `pid` and of its descendants that are the tool too.
+fn tool_memory(pid: &str) -> f64 {
+    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    if !fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload")) {
+        return 0.0;
+    }
+    let peak = read("status").lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+    peak.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
+}
+
+pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
+    let (out, start) = (directory.join("results.db"), Instant::now());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
+    command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
+    let (mut child, mut peak_memory) = (command.current_dir(directory).stdout(Stdio::null()).spawn()?, 0f64);
+    let status = loop {
+        peak_memory = peak_memory.max(tool_memory(&child.id().to_string()));
+        std::thread::sleep(Duration::from_millis(50));
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+    };
+    let seconds = start.elapsed().as_secs_f64();
+    ensure!(status.success(), "faultload failed on {}", subject.name);
+    let table = ResultsFile::open(&out)?.query(
+        "SELECT faults - not_injected AS injected,
+            printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,
+            (SELECT total(faults) FROM routes WHERE route IN ('rerun', 'plain')) / faults AS reruns
+        FROM summary",
+    )?;
+    let [injected, reruns] = ["injected", "reruns"].map(|column| table.number(0, column).unwrap_or(0.0));
+    Ok(Measured { per_second: injected / seconds, shares: table.text(0, "shares").unwrap_or_default().into(), reruns, peak_memory })
+}
+
+/// Faults a second, and the shares in the same order. ZOFI counts an error exit as corruption.
+pub fn zofi(binary: &Path, subject: &Subject, faults: u32, directory: &Path) -> Result<(f64, String)> {
+    let start = Instant::now();
+    // ZOFI contains nothing, so it gets namespaces in which only a private /var/tmp can be written to.
+    let confine = r#"for point in $(findmnt -rno TARGET); do mount -o remount,bind,ro "$point" 2>/dev/null; done
+        cd "$0" && mount -t tmpfs tmpfs /var/tmp && mount -t proc proc /proc && "$@" >/dev/null 2>&1 && cat /var/tmp/zofi.csv"#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "--pid", "--net", "--fork", "sh", "-c", confine]).arg(directory).arg(binary);
+    command.args(["-stdout-path", "/var/tmp/stdout", "-stderr-path", "/var/tmp/stderr", "-out-csv", "/var/tmp/zofi.csv"]);
+    command.args(["-j", "1", "-no-progress-bar", "-test-runs", &faults.to_string(), "-bin", &subject.command[0], "-args"]);
+    let output = command.args(&subject.command[1..]).output()?;
+    let seconds = start.elapsed().as_secs_f64();
+    ensure!(output.status.success(), "ZOFI failed on {}: {}", subject.name, String::from_utf8_lossy(&output.stderr));
+    let table = String::from_utf8_lossy(&output.stdout);
+    let [names, values] = [0, 1].map(|line| table.lines().nth(line).unwrap_or_default().split(',').map(str::trim));
+    let counts: HashMap<_, f64> = names.zip(values).filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect();
+    let share = |name| format!("{:.0}", 100.0 * counts.get(name).unwrap_or(&f64::NAN) / f64::from(faults));
+    Ok((f64::from(faults) / seconds, ["Masked", "Corrupted", "Exception", "InfExec"].map(share).join(" / ")))
+}
