@@ -57,7 +57,8 @@ pub fn zofi(binary: &Path, subject: &Subject, faults: u32, directory: &Path) -> 
     let start = Instant::now();
     // ZOFI contains nothing, so it gets namespaces in which only a private /var/tmp can be written to.
     let confine = r#"for point in $(findmnt -rno TARGET); do mount -o remount,bind,ro "$point" 2>/dev/null; done
-        cd "$0" && mount -t tmpfs tmpfs /var/tmp && mount -t proc proc /proc && "$@" >/dev/null 2>&1 && cat /var/tmp/zofi.csv"#;
+        cd "$0" && mount -t tmpfs -o size=1g tmpfs /var/tmp && mount -t proc proc /proc && ulimit -c 0 && ulimit -v 4000000 &&
+        setsid -w "$@" >/dev/null 2>&1 && cat /var/tmp/zofi.csv"#;
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--mount", "--pid", "--net", "--fork", "sh", "-c", confine]).arg(directory).arg(binary);
     command.args(["-stdout-path", "/var/tmp/stdout", "-stderr-path", "/var/tmp/stderr", "-out-csv", "/var/tmp/zofi.csv"]);
