@@ -26,6 +26,8 @@ pub struct Spec {
     /// From the fault on, in place of the budget in instructions.
     pub timeout: Option<Duration>,
     pub shortcuts: bool,
+    /// Counts by single steps, as a check on the instruction clock.
+    pub single_step: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

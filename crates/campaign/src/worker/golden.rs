@@ -94,7 +94,7 @@ impl Bench {
         let (mut launcher, objects) = (launcher(sandbox, &setup)?, Objects::default());
         let build = |name: &crate::ModelName| {
             let (model, sites) = name.build(&setup.spec, &objects);
-            Ok((model, Clock::new(sites)?))
+            Ok((model, if setup.spec.single_step { Clock::single_stepping(sites) } else { Clock::new(sites) }?))
         };
         let mut models = setup.spec.models.iter().map(build).collect::<Result<Vec<_>>>()?;
         let (mut run, ending, writable) = run_natively(&mut launcher, &mut models[0].1, &setup)?;

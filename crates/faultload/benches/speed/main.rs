@@ -43,10 +43,15 @@ enum Part {
 
 fn main() -> Result<()> {
     let (options, directory) = (Options::parse(), tempfile::tempdir()?);
-    let names = subjects::NAMES.into_iter().filter(|name| options.only.is_empty() || options.only.iter().any(|only| only == name));
+    let names = subjects::NAMES
+        .into_iter()
+        .filter(|name| options.only.is_empty() || options.only.iter().any(|only| only == name));
     let subjects = names.map(|name| Subject::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
     let bench = Bench { options, subjects, directory: directory.path() };
-    for part in Part::value_variants().iter().filter(|part| bench.options.parts.is_empty() || bench.options.parts.contains(part)) {
+    for part in Part::value_variants()
+        .iter()
+        .filter(|part| bench.options.parts.is_empty() || bench.options.parts.contains(part))
+    {
         match part {
             Part::Reg => bench.registers()?,
             Part::Mem => bench.memory_faults()?,
@@ -65,12 +70,20 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn inject(&self, subject: &Subject, model: &str, workers: &str) -> Result<tools::Measured> {
-        tools::faultload(subject, &["--model", model, "-j", workers, "-n", &self.options.faults.to_string()], self.directory)
+        tools::faultload(
+            subject,
+            &["--model", model, "-j", workers, "-n", &self.options.faults.to_string()],
+            self.directory,
+        )
     }
 
     /// Prints a row for each program, from `row`'s figure and its other cells, then the figures' geometric mean.
     fn table(&self, title: &str, columns: &[&str], row: impl Fn(&Subject, f64) -> Result<(f64, String)>) -> Result<()> {
-        println!("\n{title}\n\n| program | native, ms | {} |\n|---|---|{}", columns.join(" | "), "---|".repeat(columns.len()));
+        println!(
+            "\n{title}\n\n| program | native, ms | {} |\n|---|---|{}",
+            columns.join(" | "),
+            "---|".repeat(columns.len())
+        );
         let mut logarithms = 0.0;
         for subject in &self.subjects {
             let native = subject.native_time(self.directory)?.as_secs_f64();
@@ -85,16 +98,32 @@ impl Bench<'_> {
     fn registers(&self) -> Result<()> {
         let title = match self.options.zofi {
             Some(_) => "reg, one worker. Shares are correct / silent / stopped / hang, in percent.".into(),
-            None => format!("reg, one worker. Without --zofi, a baseline of {ZOFI_BASELINE} faults per native run time stands in."),
+            None => format!(
+                "reg, one worker. Without --zofi, a baseline of {ZOFI_BASELINE} faults per native run time stands in."
+            ),
         };
-        self.table(&title, &["times ZOFI", "faults/s", "shares", "reruns", "ZOFI, faults/s", "ZOFI's shares"], |subject, native| {
-            let ours = self.inject(subject, "reg", "1")?;
-            let (peer, shares) = match &self.options.zofi {
-                Some(binary) => tools::zofi(&binary.canonicalize()?, subject, self.options.zofi_faults, self.directory)?,
-                None => (ZOFI_BASELINE / native, "baseline".into()),
-            };
-            Ok((ours.per_second / peer, format!("{:.1} | {} | {:.1}% | {peer:.1} | {shares}", ours.per_second, ours.shares, 100.0 * ours.reruns)))
-        })
+        self.table(
+            &title,
+            &["times ZOFI", "faults/s", "shares", "reruns", "ZOFI, faults/s", "ZOFI's shares"],
+            |subject, native| {
+                let ours = self.inject(subject, "reg", "1")?;
+                let (peer, shares) = match &self.options.zofi {
+                    Some(binary) => {
+                        tools::zofi(&binary.canonicalize()?, subject, self.options.zofi_faults, self.directory)?
+                    }
+                    None => (ZOFI_BASELINE / native, "baseline".into()),
+                };
+                Ok((
+                    ours.per_second / peer,
+                    format!(
+                        "{:.1} | {} | {:.1}% | {peer:.1} | {shares}",
+                        ours.per_second,
+                        ours.shares,
+                        100.0 * ours.reruns
+                    ),
+                ))
+            },
+        )
     }
 
     fn memory_faults(&self) -> Result<()> {
@@ -113,10 +142,13 @@ impl Bench<'_> {
 
     /// On a short run, so that 100,000 faults take minutes.
     fn own_memory(&self) -> Result<()> {
-        println!("\nThe tool's own peak memory: the coordinator and two workers, on gzip.\n\n| faults | MB |\n|---|---|");
+        println!(
+            "\nThe tool's own peak memory: the coordinator and two workers, on gzip.\n\n| faults | MB |\n|---|---|"
+        );
         let subject = Subject::new("gzip", RUN_TIME / 20, &tempfile::tempdir_in(self.directory)?.keep())?;
         for faults in ["1000", "100000"] {
-            let measured = tools::faultload(&subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
+            let measured =
+                tools::faultload(&subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
             println!("| {faults} | {:.0} |", measured.peak_memory);
         }
         Ok(())

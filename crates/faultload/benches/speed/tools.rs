@@ -24,7 +24,8 @@ fn tool_memory(pid: &str) -> f64 {
     if !fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload")) {
         return 0.0;
     }
-    let peak = read("status").lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+    let peak =
+        read("status").lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
     peak.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
 }
 
@@ -49,7 +50,12 @@ pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Resul
         FROM summary",
     )?;
     let [injected, reruns] = ["injected", "reruns"].map(|column| table.number(0, column).unwrap_or(0.0));
-    Ok(Measured { per_second: injected / seconds, shares: table.text(0, "shares").unwrap_or_default().into(), reruns, peak_memory })
+    Ok(Measured {
+        per_second: injected / seconds,
+        shares: table.text(0, "shares").unwrap_or_default().into(),
+        reruns,
+        peak_memory,
+    })
 }
 
 /// Faults a second, and the shares in the same order. ZOFI counts an error exit as corruption.
@@ -60,15 +66,35 @@ pub fn zofi(binary: &Path, subject: &Subject, faults: u32, directory: &Path) -> 
         cd "$0" && mount -t tmpfs -o size=1g tmpfs /var/tmp && mount -t proc proc /proc && ulimit -c 0 && ulimit -v 4000000 &&
         setsid -w "$@" >/dev/null 2>&1 && cat /var/tmp/zofi.csv"#;
     let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--mount", "--pid", "--net", "--fork", "sh", "-c", confine]).arg(directory).arg(binary);
-    command.args(["-stdout-path", "/var/tmp/stdout", "-stderr-path", "/var/tmp/stderr", "-out-csv", "/var/tmp/zofi.csv"]);
-    command.args(["-j", "1", "-no-progress-bar", "-test-runs", &faults.to_string(), "-bin", &subject.command[0], "-args"]);
+    command
+        .args(["--map-root-user", "--mount", "--pid", "--net", "--fork", "sh", "-c", confine])
+        .arg(directory)
+        .arg(binary);
+    command.args([
+        "-stdout-path",
+        "/var/tmp/stdout",
+        "-stderr-path",
+        "/var/tmp/stderr",
+        "-out-csv",
+        "/var/tmp/zofi.csv",
+    ]);
+    command.args([
+        "-j",
+        "1",
+        "-no-progress-bar",
+        "-test-runs",
+        &faults.to_string(),
+        "-bin",
+        &subject.command[0],
+        "-args",
+    ]);
     let output = command.args(&subject.command[1..]).output()?;
     let seconds = start.elapsed().as_secs_f64();
     ensure!(output.status.success(), "ZOFI failed on {}: {}", subject.name, String::from_utf8_lossy(&output.stderr));
     let table = String::from_utf8_lossy(&output.stdout);
     let [names, values] = [0, 1].map(|line| table.lines().nth(line).unwrap_or_default().split(',').map(str::trim));
-    let counts: HashMap<_, f64> = names.zip(values).filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect();
+    let counts: HashMap<_, f64> =
+        names.zip(values).filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect();
     let share = |name| format!("{:.0}", 100.0 * counts.get(name).unwrap_or(&f64::NAN) / f64::from(faults));
     Ok((f64::from(faults) / seconds, ["Masked", "Corrupted", "Exception", "InfExec"].map(share).join(" / ")))
 }

@@ -62,6 +62,9 @@ pub struct Inject {
     /// Give every fault a run of its own from start to end; the rows are the same
     #[arg(long, help_heading = "Judging")]
     no_shortcuts: bool,
+    /// Count by single steps, thousands of times slower, to check the instruction clock
+    #[arg(long, hide = true)]
+    single_step: bool,
 
     /// A condition on the summary, such as "silent = 0"; exit 1 unless it holds; repeatable
     #[arg(long, value_name = "SQL", help_heading = "Results")]
@@ -120,6 +123,7 @@ impl Inject {
             },
             timeout: self.timeout,
             shortcuts: !self.no_shortcuts,
+            single_step: self.single_step,
         };
         let golden_timeout = self.golden_timeout.or(self.timeout).unwrap_or(Duration::from_secs(30));
         Ok(Job { spec, out: self.out.clone(), overwrite: self.overwrite, workers: self.workers, golden_timeout })
