@@ -1,0 +1,129 @@
+//! Bad input gets one clear line and exit 2, and nothing is written.
+
+use crate::support::{Lab, skip};
+use std::fs;
+
+fn lab(source: &str) -> Lab {
+    let lab = Lab::new();
+    lab.compile(source, "");
+    lab
+}
+
+#[test]
+fn a_missing_program_is_named() {
+    let lab = lab("tally.c");
+    lab.assert_refuses("faultload inject -- no-such-program", &["no program no-such-program"]);
+    lab.assert_refuses("faultload inject -- ./absent", &["no program ./absent"]);
+    lab.assert_refuses("faultload inject -- tally", &["write ./tally"]);
+    lab.assert_refuses("faultload inject -- 'gzip -c file'", &["separate words"]);
+    lab.assert_refuses("faultload inject", &["PROGRAM"]);
+}
+
+#[test]
+fn what_is_not_an_x86_64_program_is_refused_for_what_it_is() {
+    const MACHINE: usize = 18;
+    const AARCH64: u8 = 183;
+    let lab = lab("tally.c");
+    let mut program = fs::read(lab.path("tally")).unwrap();
+    lab.write("unmarked", &program);
+    lab.write("cut", &program[..100]);
+    program[MACHINE] = AARCH64;
+    lab.write("foreign", program);
+    lab.write("prose", "not a program");
+    lab.write("orphan", "#!/no/such/interpreter\n");
+    lab.run("mkdir folder && chmod +x foreign prose orphan cut").succeeded();
+    for (name, reason) in [
+        ("foreign", "x86-64 ones only"),
+        ("prose", "neither an x86-64"),
+        ("cut", "cut"),
+        ("unmarked", "chmod +x"),
+        ("orphan", "interpreter"),
+        ("folder", "not a file"),
+    ] {
+        lab.assert_refuses(&format!("faultload inject -- ./{name}"), &[name, reason]);
+    }
+}
+
+#[test]
+fn an_unknown_function_or_variable_gets_near_names() {
+    let lab = lab("tally.c");
+    lab.assert_refuses("faultload inject --in wiegh -- ./tally", &["wiegh", "weigh"]);
+    lab.assert_refuses("faultload inject --model mem --region histogam -- ./tally", &["histogam", "histogram"]);
+    lab.assert_refuses("faultload inject --model mem --region stak -- ./tally", &["stak", "stack"]);
+    lab.assert_refuses("faultload inject --in never_called -- ./tally", &["executes no instruction of never_called"]);
+}
+
+#[test]
+fn a_golden_run_that_crashes_is_refused_with_its_last_words() {
+    lab("unfit.c").assert_refuses("faultload inject -- ./unfit crash", &["golden run", "SIGSEGV", "about to fall"]);
+}
+
+#[test]
+fn a_golden_run_that_never_ends_is_refused() {
+    let lab = lab("unfit.c");
+    lab.assert_refuses("faultload inject --golden-timeout 300ms -- ./unfit spin", &["did not end within 300ms"]);
+    lab.assert_refuses("faultload inject -- ./unfit wait", &["never ends"]);
+}
+
+#[test]
+fn a_golden_run_that_differs_from_itself_is_refused_unless_that_is_left_out() {
+    if !is_x86_feature_detected!("rdrand") {
+        return skip("the processor has no rdrand");
+    }
+    let lab = lab("unfit.c");
+    lab.assert_refuses("faultload inject -- ./unfit vary", &["differs from itself", "stdout", "drew", "--mask"]);
+    lab.assert_refuses("faultload inject -- ./unfit vary-file", &["differs from itself", "lottery", "--ignore"]);
+    for rest in [
+        "--mask 'drew .*' -- ./unfit vary",
+        "--check 'grep done' -- ./unfit vary",
+        "--ignore lottery -- ./unfit vary-file",
+    ] {
+        lab.inject(&format!("-n 20 -j 2 {rest}")).assert_some("outcome = 'correct'");
+    }
+}
+
+#[test]
+fn a_check_must_pass_on_the_golden_run() {
+    let lab = Lab::new();
+    lab.assert_refuses("faultload inject --check 'echo no good; false' -- echo", &["golden run", "no good"]);
+    lab.assert_refuses("faultload inject --check no-such-command -- echo", &["--check", "not found"]);
+}
+
+#[test]
+fn a_bad_option_is_named() {
+    let lab = Lab::new();
+    for (options, piece) in [
+        ("--modle reg", "--model"),
+        ("--model rge", "reg"),
+        ("-n 0", "faults"),
+        ("-n many", "whole number"),
+        ("-n 5 --margin 1%", "--margin"),
+        ("--margin 0", "--margin"),
+        ("--margin 150%", "--margin"),
+        ("-j 0", "-j"),
+        ("--seed x", "--seed"),
+        ("--region stack", "--model mem"),
+        ("--model mem --pc", "--model reg"),
+        ("--timeout soon", "--timeout"),
+        ("--timeout 0s", "--timeout"),
+        ("--mask '('", "--mask"),
+        ("--ignore '['", "--ignore"),
+        ("--tolerance nan", "--tolerance"),
+        ("--expect 'slient = 0'", "slient"),
+        ("--stdin absent", "--stdin"),
+        ("--stdin .", "--stdin"),
+        ("--out absent/results.db", "--out"),
+        ("--out .", "--out"),
+    ] {
+        lab.assert_refuses(&format!("faultload inject {options} -- echo"), &[piece]);
+    }
+}
+
+#[test]
+fn a_directory_that_cannot_take_results_is_refused_beforehand() {
+    let mut lab = Lab::new();
+    lab.drop_root();
+    lab.run("chmod a-w .").succeeded();
+    lab.assert_refuses("faultload inject -- echo", &["cannot write results", "--out"]);
+    lab.inject("-n 5 -- echo");
+}

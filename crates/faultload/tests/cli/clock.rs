@@ -1,0 +1,126 @@
+//! The instruction clock counts what single-stepping counts, and the program cannot tell that it is there.
+
+use crate::support::{Lab, announce, lacks};
+
+/// A step takes some 25 µs, and each fault steps through much of the run again, so there are few.
+fn assert_equals_stepping(source: &str, flags: &str, faults: u32) {
+    let (lab, name) = (Lab::new(), source.split('.').next().unwrap());
+    lab.compile(source, flags);
+    lab.run(&format!("./{name} > expected")).succeeded();
+    let arguments = format!("-n {faults} -j 1 --check 'cmp - expected' -- ./{name}");
+    let (clocked, stepped) = (lab.inject(&arguments), lab.inject(&format!("--single-step {arguments}")));
+    assert!(clocked.summary()["instructions"].as_u64() > Some(1000));
+    assert_eq!(clocked.summary()["repeatable"], 1);
+    assert_eq!(clocked.summary(), stepped.summary());
+    clocked.assert_same_rows_as(&stepped, "single-stepping");
+}
+
+#[test]
+fn equals_stepping_on_a_static_program() {
+    assert_equals_stepping("words.c", "-static", 5);
+}
+
+#[test]
+fn equals_stepping_on_a_static_pie() {
+    assert_equals_stepping("words.c", "-fPIE -static-pie", 5);
+}
+
+#[test]
+fn equals_stepping_on_a_stripped_dynamic_pie() {
+    assert_equals_stepping("words.c", "-fPIE -pie -s", 1);
+}
+
+#[test]
+fn equals_stepping_on_a_dynamic_program_at_a_fixed_address() {
+    assert_equals_stepping("words.c", "-fno-PIE -no-pie", 1);
+}
+
+#[test]
+fn equals_stepping_on_cpp_with_exceptions() {
+    assert_equals_stepping("exceptions.cc", "-fPIE -static-pie", 1);
+}
+
+#[test]
+fn equals_stepping_on_rust_that_unwinds() {
+    assert_equals_stepping("unwinding.rs", "-C target-feature=+crt-static", 1);
+}
+
+#[test]
+fn equals_stepping_on_wide_vectors() {
+    let has_avx512 = is_x86_feature_detected!("avx512f");
+    if !has_avx512 {
+        announce("AVX-512 IS NOT TESTED, as this processor lacks it; using AVX2");
+    }
+    assert_equals_stepping("vectors.c", if has_avx512 { "-static -mavx512f" } else { "-static -mavx2" }, 5);
+}
+
+#[test]
+fn equals_stepping_through_signal_handlers() {
+    assert_equals_stepping("signals.c", "-static", 5);
+}
+
+#[test]
+fn equals_stepping_through_longjmp_and_other_stacks() {
+    assert_equals_stepping("jumps.c", "-static", 5);
+}
+
+#[test]
+fn equals_stepping_on_rep_and_other_odd_instructions() {
+    assert_equals_stepping("oddities.c", "-static -mno-red-zone", 5);
+}
+
+/// The campaign compares its clocked runs with its native one, and the check compares that with one outside the sandbox.
+fn assert_gives_native_output(command: &str) {
+    if lacks(command.split(' ').next().unwrap()) {
+        return;
+    }
+    let lab = Lab::new();
+    lab.write("input", (0..3000).map(|n| format!("{{\"n\": {}}}\n", n * 7919 % 10007)).collect::<String>());
+    lab.run(&format!("{command} > expected && test -s expected")).succeeded();
+    let summary = lab.inject(&format!("-n 10 -j 1 --check 'cmp - expected' -- {command}")).summary();
+    assert_eq!((&summary["faults"], &summary["repeatable"]), (&10.into(), &1.into()), "{summary}");
+    assert!(summary["instructions"].as_u64() > Some(500_000), "{summary}");
+}
+
+#[test]
+fn gzip_gives_its_native_output() {
+    assert_gives_native_output("gzip -c input");
+}
+
+#[test]
+fn xz_gives_its_native_output() {
+    assert_gives_native_output("xz -T1 -1 -c input");
+}
+
+#[test]
+fn bzip2_gives_its_native_output() {
+    assert_gives_native_output("bzip2 -c input");
+}
+
+#[test]
+fn sort_gives_its_native_output() {
+    assert_gives_native_output("sort --parallel=1 input");
+}
+
+#[test]
+fn sha256sum_gives_its_native_output() {
+    assert_gives_native_output("sha256sum input");
+}
+
+#[test]
+fn sqlite3_gives_its_native_output() {
+    let sql =
+        "SELECT line % 7, count(*), avg(json_extract(text, '\\$.n')) FROM (SELECT rowid AS line, * FROM t) GROUP BY 1";
+    assert_gives_native_output(&format!("sqlite3 :memory: 'CREATE TABLE t (text)' '.import input t' \"{sql}\""));
+}
+
+#[test]
+fn jq_gives_its_native_output() {
+    assert_gives_native_output("jq -s 'map(.n) | sort | [add, .[100:110]]' input");
+}
+
+#[test]
+fn python_gives_its_native_output() {
+    let script = "import json; print(sorted({json.loads(line)['n'] % 97 for line in open('input')}))";
+    assert_gives_native_output(&format!("/usr/bin/python3 -c \"{script}\""));
+}

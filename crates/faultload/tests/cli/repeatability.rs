@@ -1,0 +1,96 @@
+//! One seed gives the same rows, however the campaign is carried out.
+
+use crate::support::{Campaign, Lab};
+use std::sync::Arc;
+use std::{hint, thread};
+
+/// Two spinning threads for each core, until the value is dropped.
+fn busy_machine() -> Arc<()> {
+    let wanted = Arc::new(());
+    for _ in 0..2 * thread::available_parallelism().unwrap().get() {
+        let watched = Arc::downgrade(&wanted);
+        thread::spawn(move || {
+            while watched.strong_count() > 0 {
+                hint::spin_loop();
+            }
+        });
+    }
+    wanted
+}
+
+fn assert_repeats<'a>(lab: &'a Lab, arguments: &str) -> Campaign<'a> {
+    let first = lab.inject(&format!("-j 1 {arguments}"));
+    assert_eq!(first.summary()["repeatable"], 1);
+    for other in ["-j 1", "-j 2", "-j 2 --no-shortcuts"] {
+        first.assert_same_rows_as(&lab.inject(&format!("{other} {arguments}")), other);
+    }
+    let load = busy_machine();
+    first.assert_same_rows_as(&lab.inject(&format!("-j 2 {arguments}")), "on a busy machine");
+    drop(load);
+    for row in first.query("SELECT min(id) AS id, * FROM injections GROUP BY outcome, leaked, latency ISNULL") {
+        let replayed = first.replay(&row["id"]);
+        for column in ["fault", "instruction", "outcome", "leaked", "damaged", "latency", "ending"] {
+            let same = replayed[column] == row[column] || replayed[column].as_bool() == Some(row[column] == 1);
+            assert!(same, "the replay has another {column}:\n{replayed}\n{row}");
+        }
+    }
+    first
+}
+
+fn lab() -> Lab {
+    let lab = Lab::new();
+    lab.compile("behaviours.c", "-Wno-unused-result");
+    lab
+}
+
+#[test]
+fn rows_repeat_for_gzip() {
+    let lab = Lab::new();
+    lab.write("input", (0..3000).map(|number| format!("{}\n", number * number)).collect::<String>());
+    let campaign = assert_repeats(&lab, "-n 100 --model reg,mem -- gzip input");
+    campaign.assert_some("outcome = 'silent'");
+    campaign.assert_some("outcome = 'crash' AND latency NOTNULL");
+}
+
+#[test]
+fn rows_repeat_for_a_program_that_reads_back_what_it_wrote() {
+    assert_repeats(&lab(), "-n 100 --in read_back --in mix -- ./behaviours read-back")
+        .assert_some("outcome = 'silent'");
+}
+
+#[test]
+fn rows_repeat_for_a_program_with_shared_mappings() {
+    assert_repeats(&lab(), "-n 60 --in share --in mix -- ./behaviours share").assert_some("outcome = 'silent'");
+}
+
+#[test]
+fn rows_repeat_for_a_program_that_prints_times_and_random_bytes() {
+    let lab = lab();
+    let campaign = assert_repeats(&lab, "-n 100 --in tell_time -- ./behaviours tell-time");
+    campaign.assert_some("outcome = 'correct'");
+    campaign.assert_some("outcome = 'silent'");
+}
+
+#[test]
+fn rows_repeat_for_a_program_with_signal_handlers() {
+    let lab = Lab::new();
+    lab.compile("signals.c", "-static");
+    assert_repeats(&lab, "-n 30 -- ./signals").assert_some("outcome != 'correct'");
+}
+
+#[test]
+fn rows_repeat_for_late_crashes_whose_latency_only_a_replay_gives() {
+    let lab = lab();
+    let campaign = assert_repeats(&lab, "-n 40 --in choose -- ./behaviours crash-late");
+    let late = campaign.rows_where("outcome = 'crash' AND latency ISNULL");
+    assert!(campaign.replay(&late[0]["id"])["instructions_after"].as_u64() > Some(100_000));
+}
+
+#[test]
+fn rows_repeat_for_hangs_of_every_kind() {
+    let lab = lab();
+    let campaign = assert_repeats(&lab, "-n 60 --in same -- ./behaviours hang");
+    for ending in ["%budget of instructions", "%budget of system calls%", "waits for%"] {
+        campaign.assert_some(&format!("outcome = 'hang' AND ending LIKE '{ending}'"));
+    }
+}

@@ -1,0 +1,311 @@
+//! A scratch directory to run command lines in, and ways to look at what they did.
+
+use serde_json::Value;
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+use tempfile::TempDir;
+
+const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
+const NOBODY: u32 = 65534;
+
+/// Commands run in `work`. Beside it are `results`, out of the programs' way, and `bin`, which has `faultload`.
+pub struct Lab {
+    root: TempDir,
+    user: Option<u32>,
+    campaigns: Cell<u32>,
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        let root = tempfile::Builder::new().prefix("faultload-test").tempdir().unwrap();
+        for name in ["work", "results", "bin"] {
+            fs::create_dir(root.path().join(name)).unwrap();
+        }
+        std::os::unix::fs::symlink(FAULTLOAD, root.path().join("bin/faultload")).unwrap();
+        Self { root, user: None, campaigns: Cell::new(0) }
+    }
+
+    /// Under root, gives all that is in the lab to `nobody`, who runs the later commands.
+    pub fn drop_root(&mut self) {
+        if is_root() {
+            // The build directory may be closed to others.
+            self.run(&format!("cp --remove-destination '{FAULTLOAD}' ../bin/faultload")).succeeded();
+            self.run(&format!("chown -R {NOBODY}:{NOBODY} ..")).succeeded();
+            fs::set_permissions(self.root(), Permissions::from_mode(0o755)).unwrap();
+            self.user = Some(NOBODY);
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    /// Of a name in the working directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root().join("work").join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Builds `programs/NAME.EXTENSION` as `./NAME`.
+    pub fn compile(&self, source: &str, flags: &str) {
+        let (name, extension) = source.split_once('.').unwrap();
+        let compiler = match extension {
+            "rs" => "rustc --edition 2024 -O",
+            "cc" => "c++ -g -O1 -Wall -Werror",
+            _ => "cc -g -O1 -Wall -Werror",
+        };
+        let mut words = compiler.split_whitespace();
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(source));
+        command.args(flags.split_whitespace()).arg("-o").arg(self.path(name));
+        Finished::of(source, command.output().expect("no compiler; scripts/test installs them")).succeeded();
+    }
+
+    /// With few variables, and always the same ones.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let (root, mut command) = (self.root().display(), Command::new(program.as_ref()));
+        command.env_clear().env("PATH", format!("{root}/bin:{}", env::var("PATH").unwrap()));
+        command.env("HOME", self.root()).env("LC_ALL", "C").env("PWD", self.root().join("work"));
+        command.current_dir(self.root().join("work")).process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    /// Runs a line of shell.
+    pub fn run(&self, line: &str) -> Finished {
+        Finished::of(line, self.command("/bin/sh").args(["-c", line]).output().unwrap())
+    }
+
+    /// Starts one command in the background.
+    pub fn start(&self, line: &str) -> Running {
+        let child = self.command("/bin/sh").args(["-c", &format!("exec {line}")]).spawn().unwrap();
+        Running { line: line.into(), child: Some(child) }
+    }
+
+    /// A campaign that has to succeed, with a new results file. `arguments` are as typed after `faultload inject`.
+    pub fn inject(&self, arguments: &str) -> Campaign<'_> {
+        let file = format!("../results/{}.db", self.campaigns.replace(self.campaigns.get() + 1));
+        self.run(&format!("faultload inject --out {file} {arguments}")).succeeded();
+        self.results(&file)
+    }
+
+    pub fn results(&self, file: &str) -> Campaign<'_> {
+        Campaign { lab: self, file: file.into() }
+    }
+
+    /// Expects exit 2, one line that has all these pieces, and no change to any file.
+    #[track_caller]
+    pub fn assert_refuses(&self, line: &str, pieces: &[&str]) {
+        let before = self.snapshot();
+        let refusal = self.run(line).exited(2);
+        assert!(refusal.stdout.is_empty() && refusal.stderr.lines().count() == 1, "not one line: {refusal:#?}");
+        assert_mentions(&refusal.stderr, &["faultload: "]);
+        assert_mentions(&refusal.stderr, pieces);
+        assert_eq!(self.snapshot(), before, "{line} wrote something");
+    }
+
+    /// The owner, mode, size and time of last change of everything but `results`, which no write can leave as they were.
+    pub fn snapshot(&self) -> BTreeMap<PathBuf, String> {
+        let (mut found, mut waiting) = (BTreeMap::new(), vec![self.root().to_owned()]);
+        while let Some(path) = waiting.pop() {
+            let it = path.symlink_metadata().unwrap();
+            if it.is_dir() {
+                let entries = fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path());
+                waiting.extend(entries.filter(|path| *path != self.root().join("results")));
+            }
+            found
+                .insert(path, format!("{} {:o} {} {}.{}", it.uid(), it.mode(), it.size(), it.ctime(), it.ctime_nsec()));
+        }
+        found
+    }
+
+    /// The names of the live processes that work in the lab, or in a sandbox's view of it.
+    pub fn processes(&self) -> Vec<String> {
+        let name = self.root().file_name().unwrap();
+        let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+        all.filter(|process| fs::read_link(process.join("cwd")).is_ok_and(|cwd| cwd.iter().any(|part| part == name)))
+            .filter_map(|process| Some(fs::read_to_string(process.join("comm")).ok()?.trim().to_owned()))
+            .collect()
+    }
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub line: String,
+    /// `None` after a signal.
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    pub fn of(line: &str, output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+        Self { line: line.into(), status: output.status.code(), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn exited(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}\n{}{}", self.line, self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        self.exited(0)
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+}
+
+/// Killed if the test fails first.
+pub struct Running {
+    line: String,
+    child: Option<Child>,
+}
+
+impl Running {
+    pub fn id(&self) -> u32 {
+        self.child.as_ref().unwrap().id()
+    }
+
+    pub fn is_alive(&mut self) -> bool {
+        self.child.as_mut().unwrap().try_wait().unwrap().is_none()
+    }
+
+    /// Sends a signal, named as `INT`, and waits for the end.
+    pub fn end_with(mut self, signal: &str) -> Finished {
+        assert!(self.is_alive(), "{} has ended by itself", self.line);
+        assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.id())]).status().unwrap().success());
+        self.wait()
+    }
+
+    pub fn wait(mut self) -> Finished {
+        Finished::of(&self.line, self.child.take().unwrap().wait_with_output().unwrap())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+/// A results file, read with `faultload query`.
+pub struct Campaign<'a> {
+    lab: &'a Lab,
+    pub file: String,
+}
+
+impl Campaign<'_> {
+    pub fn query(&self, sql: &str) -> Vec<Value> {
+        let output = self.lab.command("faultload").args(["query", &self.file, sql, "--format", "json"]).output();
+        Finished::of(sql, output.unwrap()).succeeded().json().as_array().unwrap().clone()
+    }
+
+    pub fn summary(&self) -> Value {
+        self.query("SELECT * FROM summary").remove(0)
+    }
+
+    pub fn rows(&self) -> Vec<Value> {
+        self.rows_where("1")
+    }
+
+    pub fn rows_where(&self, condition: &str) -> Vec<Value> {
+        self.query(&format!("SELECT * FROM injections WHERE {condition} ORDER BY id"))
+    }
+
+    pub fn count(&self, condition: &str) -> usize {
+        self.rows_where(condition).len()
+    }
+
+    #[track_caller]
+    pub fn assert_some(&self, condition: &str) {
+        assert!(self.count(condition) > 0, "no row has {condition}: {}", self.summary());
+    }
+
+    /// NULL does not satisfy a condition, and nor does a campaign without rows.
+    #[track_caller]
+    pub fn assert_all(&self, condition: &str) {
+        self.assert_some(condition);
+        let others = self.rows_where(&format!("({condition}) IS NOT TRUE"));
+        assert!(others.is_empty(), "{} rows lack {condition}, such as {}", others.len(), others[0]);
+    }
+
+    #[track_caller]
+    pub fn assert_same_rows_as(&self, other: &Self, how: &str) {
+        let (these, those) = (self.rows(), other.rows());
+        assert!(!these.is_empty() && these.len() == those.len(), "{how}: {} rows and {}", these.len(), those.len());
+        let unequal: Vec<_> = these.iter().zip(&those).filter(|(this, that)| this != that).collect();
+        assert!(
+            unequal.is_empty(),
+            "{how}: {} rows differ, such as\n{}\n{}",
+            unequal.len(),
+            unequal[0].0,
+            unequal[0].1
+        );
+    }
+
+    pub fn replay(&self, id: &Value) -> Value {
+        self.lab.run(&format!("faultload replay {} {id} --json", self.file)).succeeded().json()
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, pieces: &[&str]) {
+    for piece in pieces {
+        assert!(text.contains(piece), "{piece:?} is not in:\n{text}");
+    }
+}
+
+/// The limit only keeps a broken test from waiting for ever.
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn is_root() -> bool {
+    fs::metadata("/proc/self").unwrap().uid() == 0
+}
+
+/// Gets past the test harness, which would hide what `eprintln!` says.
+pub fn announce(text: &str) {
+    writeln!(std::io::stderr(), "\n*** {}: {text}", thread::current().name().unwrap_or("test")).unwrap();
+}
+
+/// For a test that cannot run here. In CI every test must.
+#[track_caller]
+pub fn skip(reason: &str) {
+    assert!(env::var_os("CI").is_none(), "cannot run in CI: {reason}");
+    announce(&format!("NOT RUN: {reason}"));
+}
+
+/// Whether a program is missing, in which case the test is skipped and should return.
+#[track_caller]
+pub fn lacks(program: &str) -> bool {
+    which::which(program).inspect_err(|_| skip(&format!("{program} is missing; scripts/test installs it"))).is_err()
+}

@@ -1,0 +1,10 @@
+//! Uses the seeded hash map, and unwinds.
+
+use std::collections::HashMap;
+use std::panic;
+
+fn main() {
+    let squares: HashMap<u32, u32> = (0..8).map(|number| (number, number * number)).collect();
+    let caught = panic::catch_unwind(|| panic::resume_unwind(Box::new(squares[&7]))).unwrap_err();
+    println!("{:?} {}", caught.downcast_ref::<u32>(), squares.values().sum::<u32>());
+}

@@ -1,0 +1,79 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside it. Installs only what is missing, and leaves stdin and stdout to the caller.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if ! command -v cargo >/dev/null; then
+    PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+fi
+
+fail() {
+    echo "$0: $*" >&2
+    exit 2
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        fail "there is no sudo; run this as root once"
+    fi
+}
+
+update_package_lists() {
+    [[ -v lists_are_fresh ]] || as_root apt-get update -qq </dev/null >&2
+    lists_are_fresh=1
+}
+
+install_packages() {
+    command -v apt-get >/dev/null || fail "there is no apt-get; install what Debian calls $*"
+    echo "Installing $*" >&2
+    update_package_lists
+    (
+        # Keeps packages from starting daemons, unless the machine has a policy of its own.
+        policy=/usr/sbin/policy-rc.d
+        if [[ ! -e $policy ]]; then
+            trap 'as_root rm -f "$policy"' EXIT
+            printf '#!/bin/sh\nexit 101\n' | as_root tee "$policy" >/dev/null
+            as_root chmod +x "$policy"
+        fi
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" </dev/null >&2
+    )
+}
+
+# Takes COMMAND:PACKAGE, or one name for both. A whole path may stand for the command.
+need() {
+    local wanted missing=()
+    for wanted; do
+        command -v "${wanted%:*}" >/dev/null || [[ $wanted == /* && -e ${wanted%:*} ]] || missing+=("${wanted#*:}")
+    done
+    ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
+}
+
+is_new_enough_rust() {
+    sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml" | cat - <(echo "$1") | sort --version-sort --check=quiet
+}
+
+# Debian's own Rust is too old, but the one that it keeps for web browsers may not be.
+install_rust() {
+    local offered
+    if command -v apt-get >/dev/null; then
+        update_package_lists
+        offered=$(LC_ALL=C apt-cache policy rustc-web | sed -n 's/^ *Candidate: \([0-9.]*\).*/\1/p')
+    fi
+    if is_new_enough_rust "${offered:-0}"; then
+        install_packages ca-certificates rustc-web cargo-web rustfmt-web rust-web-clippy
+    else
+        need curl /etc/ssl/certs/ca-certificates.crt:ca-certificates
+        echo "Installing Rust with rustup" >&2
+        curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
+    fi
+}
+
+need_build_tools() {
+    need cc:gcc /usr/include/stdio.h:libc6-dev
+    command -v cargo >/dev/null || install_rust
+    is_new_enough_rust "$(rustc --version | cut -d ' ' -f 2)" ||
+        fail "$(rustc --version) is too old for Cargo.toml's rust-version; run: rustup update"
+}
