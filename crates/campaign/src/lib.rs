@@ -1,23 +1,27 @@
 //! Fault injection campaigns on one unmodified program.
 //!
 //! The [`coordinator`] stays outside, hands out faults and stores rows. Each [`worker`] lives in a sandbox, where it
-//! makes [`run`]s of the program on a repeatable [`kernel`], strikes them by a fault of the [`models`], and gives a
-//! [`verdict`].
+//! makes [`run`]s of the program on a repeatable [`kernel`] (or, in timed mode, a [`crowd`] of processes), strikes
+//! them by a fault of the [`models`] as the [`plan`] orders, and gives a [`verdict`].
 
 #![forbid(unsafe_code)]
 
 mod coordinator;
+mod crowd;
+mod globs;
 mod kernel;
 mod models;
 mod objects;
+mod plan;
 mod run;
 mod spec;
+mod stacks;
 mod text;
 mod verdict;
 mod worker;
 
-pub use coordinator::{Finding, Job, Prepared, Replay, diagnose, find_input};
-pub use models::ModelName;
-pub use spec::{Judging, Spec};
+pub use coordinator::{Finding, Job, Prepared, debug, diagnose, find_input, replay};
+pub use models::{ModelName, Pin, read_fault_list};
+pub use spec::{BitOptions, CallOptions, Judging, Persistence, Spec};
 pub use text::Text;
 pub use worker::{WORKER_COMMAND, serve};

@@ -1,6 +1,7 @@
 //! The program and its libraries as ELF files, each read once, and their symbols by the names that users give.
 
-use linux::elf::{Elf, Symbol};
+use crate::stacks::Frame;
+use linux::elf::{Elf, Kind, Line, Symbol};
 use linux::maps::Mapping;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
@@ -14,6 +15,23 @@ impl Objects {
     /// `None` for a file that is not ELF, or that only a run's tree has.
     pub fn open(&self, path: &Path) -> Option<Rc<Elf>> {
         self.0.borrow_mut().entry(path.into()).or_insert_with(|| Elf::open(path).ok().map(Rc::new)).clone()
+    }
+
+    pub fn of(&self, frame: &Frame) -> Option<Rc<Elf>> {
+        self.open(Path::new(frame.object.as_deref()?))
+    }
+
+    pub fn starts_function(&self, frame: &Frame, name: &str) -> bool {
+        self.of(frame).is_some_and(|elf| {
+            let first = elf.symbols.partition_point(|symbol| symbol.range.start < frame.address);
+            let mut here = elf.symbols[first..].iter().take_while(|symbol| symbol.range.start == frame.address);
+            here.any(|symbol| is_whole(symbol, name))
+        })
+    }
+
+    /// The objects with code among a process's mappings, each with how far it was moved.
+    pub fn all_loaded(&self, mappings: &[Mapping]) -> Vec<(Rc<Elf>, u64)> {
+        mappings.iter().filter_map(|mapping| self.loaded_at(mapping)).collect()
     }
 
     /// The object that a mapping of code belongs to, and how far it was moved from the addresses in its file.
@@ -50,6 +68,22 @@ pub fn is_called(symbol: &Symbol, wanted: &str) -> bool {
     let name = symbol.name();
     let ends_so = |name: &str| name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
     symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
+}
+
+/// Like [`is_called`], but not for the parts that a compiler has split off a function, which are no way into it.
+pub fn is_whole(symbol: &Symbol, wanted: &str) -> bool {
+    is_called(symbol, wanted)
+        && (symbol.raw_name == wanted || !symbol.raw_name.contains(".cold") && !symbol.raw_name.contains(".part"))
+}
+
+pub fn functions_called<'a>(elf: &'a Elf, name: &'a str) -> impl Iterator<Item = &'a Symbol> {
+    elf.symbols.iter().filter(move |symbol| symbol.kind == Kind::Function && is_called(symbol, name))
+}
+
+/// Whether a line is the programmer's, and not one of a language's own library.
+pub fn is_own_line(line: &Line) -> bool {
+    let system = ["/usr/include/", "/usr/lib/", "/usr/share/go", "/usr/local/go/", "/rustc/", "/rust/deps/"];
+    !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
 }
 
 /// The end of a message about a name that was not found.

@@ -1,33 +1,77 @@
 //! What the user asks of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
+use crate::models::{Entry, Pin, check_call_options};
 use crate::{ModelName, Text};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// At a thousand a second these take more than a day.
-const MOST_FAULTS: u64 = 100_000_000;
+pub const MOST_FAULTS: u64 = 100_000_000;
+const MOST_PER_RUN: u32 = 1000;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub command: Vec<Text>,
     pub directory: Text,
     pub stdin: Option<Text>,
-    pub models: Vec<ModelName>,
-    pub faults: u64,
+    /// Each with its weight.
+    pub models: Vec<(ModelName, u32)>,
+    /// By default that depends on the models.
+    pub faults: Option<u64>,
     pub seed: u64,
     /// Functions and objects to which faults are kept; everywhere if empty.
     pub scope: Vec<String>,
+    /// By default bit faults are transient, and a call fails both once and from then on.
+    pub persistence: Option<Persistence>,
+    pub bits: BitOptions,
+    pub calls: CallOptions,
+    pub judging: Judging,
+    /// From the fault on, in place of the budget in instructions.
+    pub timeout: Option<Duration>,
+    /// Timed mode even for a program that the clock could follow.
+    pub timed: bool,
+    pub shortcuts: bool,
+    /// Counts by single steps, as a check on the instruction clock.
+    pub single_step: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Persistence {
+    Transient,
+    Intermittent,
+    Permanent,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct BitOptions {
     /// Where `mem` faults land; stack, heap and static data if empty.
     pub regions: Vec<String>,
     /// Whether `reg` faults may hit the program counter.
     pub program_counter: bool,
-    pub judging: Judging,
-    /// From the fault on, in place of the budget in instructions.
-    pub timeout: Option<Duration>,
-    pub shortcuts: bool,
-    /// Counts by single steps, as a check on the instruction clock.
-    pub single_step: bool,
+    /// Which of `bus`'s; all if empty.
+    pub pins: Vec<Pin>,
+    /// How many bits of one word a fault hits.
+    pub count: u32,
+    /// What the bits become, in place of their inverse.
+    pub stuck_at: Option<bool>,
+    pub per_run: u32,
+    /// The instructions between two comings of an intermittent fault.
+    pub every: Option<u64>,
+    /// The faults of [`ModelName::List`].
+    pub list: Vec<Entry>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallOptions {
+    /// System calls, their families, and functions.
+    pub names: Vec<String>,
+    pub paths: Vec<String>,
+    pub errors: Vec<String>,
+    pub returns: Vec<String>,
+    /// Whether the dynamic loader's own calls are hit too.
+    pub loader: bool,
+    pub delay: Option<Duration>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,18 +83,73 @@ pub struct Judging {
 }
 
 impl Spec {
+    pub(crate) fn has(&self, wanted: ModelName) -> bool {
+        self.models.iter().any(|&(model, _)| model == wanted)
+    }
+
     /// Finds what is wrong without running anything.
     pub(crate) fn validate(&self) -> Result<()> {
-        ensure!(
-            (1..=MOST_FAULTS).contains(&self.faults),
-            "a campaign has 1 to {MOST_FAULTS} faults, not {}",
-            self.faults
-        );
-        let has = |model| self.models.contains(&model);
-        ensure!(self.regions.is_empty() || has(ModelName::Mem), "--region says where mem faults land; add --model mem");
-        ensure!(!self.program_counter || has(ModelName::Reg), "--pc is for reg faults; add --model reg");
+        let (bits, faults) = (&self.bits, self.faults.unwrap_or(1));
+        ensure!((1..=MOST_FAULTS).contains(&faults), "a campaign has 1 to {MOST_FAULTS} faults, not {faults}");
+        ensure!((1..=64).contains(&bits.count), "--bits takes 1 to 64, as they lie in one word");
+        ensure!((1..=MOST_PER_RUN).contains(&bits.per_run), "--per-run takes 1 to {MOST_PER_RUN} faults");
+        ensure!(bits.every != Some(0), "--every must be at least 1 instruction");
         ensure!(self.timeout != Some(Duration::ZERO), "--timeout must be longer than 0s");
+        ensure!(self.calls.delay != Some(Duration::ZERO), "--delay must be longer than 0s");
+        self.check_that_options_apply()?;
+        check_call_options(self)?;
         crate::verdict::Comparison::new(&self.judging, self.directory.path()).map(drop)
+    }
+
+    /// An option that does nothing would have the user believe in faults that were never injected.
+    fn check_that_options_apply(&self) -> Result<()> {
+        use ModelName::*;
+        let (bits, calls) = (&self.bits, &self.calls);
+        let lasting = self.persistence.filter(|&how| how != Persistence::Transient);
+        let listed = |models: &[ModelName]| {
+            models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
+        };
+        let for_some: [(&str, bool, &[ModelName]); 11] = [
+            ("--region", !bits.regions.is_empty(), &[Mem]),
+            ("--pc", bits.program_counter, &[Reg]),
+            ("--pins", !bits.pins.is_empty(), &[Bus]),
+            ("--bits", bits.count != 1, &[Reg, Mem, Code, Bus]),
+            ("--stuck-at", bits.stuck_at.is_some(), &[Reg, Mem, Code, Bus, List]),
+            ("--calls", !calls.names.is_empty(), &[Syscall, Param, Call]),
+            ("--path", !calls.paths.is_empty(), &[Syscall, Param, Call]),
+            ("--loader", calls.loader, &[Syscall, Param, Call]),
+            ("--errors", !calls.errors.is_empty(), &[Syscall, Call]),
+            ("--returns", !calls.returns.is_empty(), &[Call]),
+            ("--delay", calls.delay.is_some(), &[Syscall]),
+        ];
+        for (option, given, models) in for_some {
+            ensure!(!given || models.iter().any(|&model| self.has(model)), "{option} needs --model {}", listed(models));
+        }
+        let for_all: [(&str, bool, &[ModelName]); 4] = [
+            ("--per-run", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
+            ("--persistence intermittent", lasting == Some(Persistence::Intermittent), &[Reg, Mem, Code, Bus, List]),
+            (
+                "--persistence permanent",
+                lasting == Some(Persistence::Permanent),
+                &[Reg, Mem, Code, Syscall, Call, Mutate, List],
+            ),
+            ("--in", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Syscall, Param, Call, Mutate]),
+        ];
+        for (option, given, models) in for_all {
+            let other = self.models.iter().find(|(model, _)| given && !models.contains(model));
+            let other = other.map(|(model, _)| model.name());
+            ensure!(other.is_none(), "{option} is for {}, and not for {} faults", listed(models), other.unwrap_or(""));
+        }
+        ensure!(bits.per_run == 1 || lasting.is_none(), "--per-run is for transient faults; leave out --persistence");
+        ensure!(
+            bits.every.is_none() || lasting == Some(Persistence::Intermittent),
+            "--every needs --persistence intermittent"
+        );
+        ensure!(
+            !bits.program_counter || lasting != Some(Persistence::Permanent),
+            "a bit of the program counter cannot be stuck for good; leave out --pc"
+        );
+        Ok(())
     }
 
     /// The command as a shell would take it.

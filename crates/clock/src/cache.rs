@@ -56,6 +56,8 @@ pub struct Cache {
     by_start: FxHashMap<(RegionId, u64), Option<TraceId>>,
     entries: FxHashMap<RegionId, Vec<Entry>>,
     active: Rc<[RegionId]>,
+    /// For the traces that are translated from now on.
+    pub signs_paths: bool,
 }
 
 impl Cache {
@@ -68,9 +70,21 @@ impl Cache {
         let mut memory = SharedMemory::new("clock", layout::END - BASE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
         memory.write(layout::TABLE - BASE, &layout::CODE.to_ne_bytes().repeat(layout::TABLE_ENTRIES as usize));
-        let (traces, exits, by_start, entries, active) = Default::default();
+        let (traces, exits, by_start, entries, active, signs_paths) = Default::default();
         let bottom = stubs.here();
-        Ok(Self { memory, miss: layout::CODE, leave, bottom, top: bottom, traces, exits, by_start, entries, active })
+        Ok(Self {
+            memory,
+            miss: layout::CODE,
+            leave,
+            bottom,
+            top: bottom,
+            traces,
+            exits,
+            by_start,
+            entries,
+            active,
+            signs_paths,
+        })
     }
 
     pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
@@ -111,12 +125,13 @@ impl Cache {
         Some((TraceId(index as u32), *position))
     }
 
-    /// The trace that starts at `start`, unless that instruction has to be stepped.
-    pub fn trace(&mut self, tracee: &Tracee, region: &Region, start: u64) -> Result<Option<TraceId>> {
+    /// The trace that starts where the tracee stands, unless that instruction has to be stepped.
+    pub fn trace(&mut self, tracee: &Tracee, region: &Region, longest: u8) -> Result<Option<TraceId>> {
+        let start = tracee.registers.rip;
         if let Some(&known) = self.by_start.get(&(region.id, start)) {
             return Ok(known);
         }
-        let trace = self.push(tracee, region, start, Weights::LONGEST)?;
+        let trace = self.push(tracee, region, start, longest)?;
         self.by_start.insert((region.id, start), trace);
         Ok(trace)
     }
@@ -136,7 +151,7 @@ impl Cache {
 
     fn push(&mut self, tracee: &Tracee, region: &Region, start: u64, longest: u8) -> Result<Option<TraceId>> {
         let (body, first_exit) = (self.next_address(), self.exits.len() as u32);
-        let place = Placement { address: body, first_exit, leave: self.leave };
+        let place = Placement { address: body, first_exit, leave: self.leave, signs_paths: self.signs_paths };
         let Some(translation) = translate(tracee, region, start, longest, place)? else { return Ok(None) };
         self.commit(&translation.code);
         let id = TraceId(self.traces.len() as u32);
@@ -212,15 +227,15 @@ impl Cache {
         }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.top + HEADROOM > layout::END
+    }
+
     /// No stopped process is ever inside the cache, so it can start afresh at any time.
-    pub fn empty_if_full(&mut self) -> bool {
-        let full = self.top + HEADROOM > layout::END;
-        if full {
-            self.activate(&Rc::default());
-            (self.traces, self.exits, self.by_start, self.entries) = Default::default();
-            self.top = self.bottom;
-        }
-        full
+    pub fn empty(&mut self) {
+        self.activate(&Rc::default());
+        (self.traces, self.exits, self.by_start, self.entries) = Default::default();
+        self.top = self.bottom;
     }
 }
 

@@ -100,7 +100,7 @@ mod tests {
             instructions in 0u64..100,
             site in 0u64..60,
         ) {
-            let (trace, until) = (weights(&sites), Until { instructions, site, next_call: false });
+            let (trace, until) = (weights(&sites), Until { instructions, site, ..Until::END });
             let counter = Armed::new(Count::default(), until).charged(trace.whole()).to_le_bytes();
             let expired = GUARD_BYTES.iter().any(|&byte| counter[byte as usize] == 0);
             prop_assert_eq!(expired, trace.allowed(Count::default(), until) < trace.length);

@@ -49,7 +49,8 @@ impl Code {
         self.bytes[(hole.0 - self.start) as usize..][..4].copy_from_slice(&hole.filling(target));
     }
 
-    fn relative(&mut self, opcode: &[u8], target: u64) {
+    /// An instruction whose last operand is at `target`.
+    pub fn relative(&mut self, opcode: &[u8], target: u64) {
         let hole = self.with_hole(opcode);
         self.fill(hole, target);
     }
@@ -119,6 +120,16 @@ impl Code {
         guards.into_iter().for_each(|guard| self.land(guard));
         self.load(RCX, layout::SPILL);
         self.jump(expired);
+    }
+
+    /// Folds the address of a branch into the signature of the path.
+    pub fn sign_path(&mut self, branch: u64) {
+        self.store(layout::SPILL, RCX);
+        self.load(RCX, layout::PATH);
+        self.raw(&[0x48, 0x8d, 0x8c, 0x49]); // lea rcx, [rcx * 3 + branch]
+        self.raw(&(branch as u32).to_le_bytes());
+        self.store(layout::PATH, RCX);
+        self.load(RCX, layout::SPILL);
     }
 
     /// With `rcx` spilled and holding a native address: goes to the chain of entries that may have it.

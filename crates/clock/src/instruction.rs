@@ -31,6 +31,15 @@ impl Instruction {
         Ok(Self::decode(&bytes[..length], tracee.registers.rip))
     }
 
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_return(&self) -> bool {
+        self.0.mnemonic() == Mnemonic::Ret
+    }
+
     pub fn end(&self) -> u64 {
         self.0.next_ip()
     }

@@ -9,7 +9,7 @@ pub const BASE: u64 = TOOL_AREA.start + (1 << 20);
 pub const COUNTER: u64 = BASE;
 /// The program's value of the register that the running stub has borrowed.
 pub const SPILL: u64 = BASE + 8;
-/// The program's `rax`, during the lookup of an indirect branch.
+/// The program's `rax`, during the lookup of an indirect branch or the forcing of a stuck word.
 pub const SPILLED_RAX: u64 = BASE + 16;
 /// Where the latest indirect branch leads.
 pub const TARGET: u64 = BASE + 24;
@@ -19,9 +19,20 @@ pub const STOP_AT_CALLS: u64 = BASE + 40;
 /// The program's `rax`, `rcx` and `r11`, which the call that stops for the tracer destroys.
 pub const LEAVING: [u64; 3] = [BASE + 48, BASE + 56, BASE + 64];
 
+/// What is done to a [stuck word](crate::Defect): bits kept, bits set, and for memory its address.
+pub const STUCK_KEEP: u64 = BASE + 72;
+pub const STUCK_SET: u64 = BASE + 80;
+pub const STUCK_ADDRESS: u64 = BASE + 88;
+/// The program's flags while that is done, as `lahf; seto al` gives them.
+pub const SPILLED_FLAGS: u64 = BASE + 96;
+/// See [`crate::Reading::path`].
+pub const PATH: u64 = BASE + 104;
+/// Room for one vector or mask register.
+pub const SPILLED_VECTOR: u64 = BASE + 128;
+
 /// By the low 16 bits of a native address, the first of a chain of entry stubs.
 pub const TABLE: u64 = BASE + PAGE;
 pub const TABLE_ENTRIES: u64 = 1 << 16;
 
 pub const CODE: u64 = TABLE + 8 * TABLE_ENTRIES;
-pub const END: u64 = CODE + (128 << 20);
+pub const END: u64 = CODE + (64 << 20);

@@ -8,22 +8,32 @@
 
 mod cache;
 mod counter;
+mod coverage;
+mod defect;
 mod emit;
 mod instruction;
 mod layout;
+mod mutations;
 mod operands;
 mod regions;
 mod step;
+mod transfers;
 mod translate;
+mod word;
 
 pub use counter::Count;
+pub use coverage::{Coverage, Visit};
+pub use defect::Defect;
 pub use instruction::{Instruction, Query};
+pub use mutations::Mutation;
 pub use operands::{Access, Operand, Storage};
 pub use regions::{Scope, Sites};
+pub use transfers::Transfer;
+pub use word::Word;
 
 use anyhow::{Context, Result};
 use cache::{Cache, ExitId, TraceId};
-use counter::Armed;
+use counter::{Armed, Weights};
 use linux::tracee::{Registers, Stop, TRAP_CALL, Tracee};
 use regions::{RegionId, Regions};
 use std::ops::Range;
@@ -36,7 +46,17 @@ pub struct Reading {
     pub count: Count,
     /// Instructions executed from memory that can change at any time, one costly step each.
     pub generated: u64,
+    /// After [`Clock::sign_paths`], a hash of the branches that were passed.
+    pub path: u64,
     regions: Rc<[RegionId]>,
+    defect: Option<Defect>,
+}
+
+impl Reading {
+    /// Whether the process has stuck bits, which only the clock keeps so.
+    pub fn has_defect(&self) -> bool {
+        self.defect.is_some()
+    }
 }
 
 /// Where to stop, whichever comes first.
@@ -48,10 +68,12 @@ pub struct Until {
     pub site: u64,
     /// Just before any system call.
     pub next_call: bool,
+    /// Instructions are fetched from the program's memory as it is now, a costly step each.
+    pub in_place: bool,
 }
 
 impl Until {
-    pub const END: Self = Self { instructions: u64::MAX, site: u64::MAX, next_call: false };
+    pub const END: Self = Self { instructions: u64::MAX, site: u64::MAX, next_call: false, in_place: false };
 
     pub fn instructions(instructions: u64) -> Self {
         Self { instructions, ..Self::END }
@@ -80,6 +102,7 @@ pub struct Clock {
     cache: Cache,
     regions: Regions,
     translating: bool,
+    coverage: Option<Coverage>,
 }
 
 /// What to do after a stay in the cache.
@@ -93,7 +116,7 @@ enum Next {
 
 impl Clock {
     pub fn new(sites: Sites) -> Result<Self> {
-        Ok(Self { cache: Cache::new()?, regions: Regions::new(sites), translating: true })
+        Ok(Self { cache: Cache::new()?, regions: Regions::new(sites), translating: true, coverage: None })
     }
 
     /// The reference for the real clock: it single-steps every instruction where it is, thousands of times slower.
@@ -104,6 +127,8 @@ impl Clock {
     /// Prepares a program that has just been loaded and has its gadget. Its filter must trace every call from the
     /// tool's area that changes mappings, and `rt_sigreturn`.
     pub fn attach(&mut self, tracee: &mut Tracee, reading: &mut Reading) -> Result<()> {
+        // What an earlier program of the same process executed is gone with it.
+        self.coverage = self.coverage.take().map(|_| Coverage::default());
         self.cache.map_into(tracee)?;
         self.remap(tracee, reading, 0..u64::MAX, true)
     }
@@ -118,8 +143,32 @@ impl Clock {
     ) -> Result<()> {
         if executable || self.regions.overlap(&reading.regions, &changed) {
             reading.regions = self.regions.survey(tracee, &reading.regions, &changed)?;
+            self.set_defect(reading, reading.defect);
         }
         Ok(())
+    }
+
+    /// From now on the process finds these bits stuck whenever it looks at them.
+    pub fn set_defect(&mut self, reading: &mut Reading, defect: Option<Defect>) {
+        reading.defect = defect;
+        reading.regions = self.regions.with_defect(&reading.regions, defect.map(Defect::shape));
+    }
+
+    /// From now on two processes that take different paths can be told apart, at some cost in speed.
+    pub fn sign_paths(&mut self) {
+        self.cache.empty();
+        self.cache.signs_paths = true;
+    }
+
+    /// Notes from now on which instructions are executed, at some cost in speed.
+    pub fn record_coverage(&mut self) {
+        self.cache.empty();
+        self.coverage = Some(Coverage::default());
+    }
+
+    pub fn take_coverage(&mut self) -> Coverage {
+        self.cache.empty();
+        self.coverage.take().unwrap_or_default()
     }
 
     pub fn run(&mut self, tracee: &mut Tracee, reading: &mut Reading, until: Until) -> Result<Event> {
@@ -128,12 +177,14 @@ impl Clock {
             if reading.count.instructions >= until.instructions {
                 return Ok(Event::Reached);
             }
-            if self.cache.empty_if_full() && matches!(next, Next::Link(_)) {
-                next = Next::Continue;
+            if self.cache.is_full() {
+                self.cache.empty();
+                next = if matches!(next, Next::Link(_)) { Next::Continue } else { next };
             }
             self.cache.activate(&reading.regions);
             let trace = match next {
                 Next::Step => None,
+                _ if until.in_place => None,
                 _ => self.trace_at(tracee, reading)?,
             };
             next = match trace {
@@ -155,11 +206,13 @@ impl Clock {
     fn trace_at(&mut self, tracee: &Tracee, reading: &Reading) -> Result<Option<TraceId>> {
         const LONG_MODE: u64 = 0x33;
         let Registers { rip, flags, cs, .. } = tracee.registers;
+        let block = self.coverage.as_mut().map(|coverage| coverage.enter_block(tracee, reading.count.instructions));
+        let longest = block.unwrap_or(Ok(Weights::LONGEST))?;
         if !self.translating || flags & Registers::TRAP_FLAG != 0 || cs != LONG_MODE {
             return Ok(None);
         }
         match self.regions.find(&reading.regions, rip) {
-            Some(region) => self.cache.trace(tracee, &self.regions[region], rip),
+            Some(region) => self.cache.trace(tracee, &self.regions[region], longest),
             None => Ok(None),
         }
     }
@@ -178,6 +231,10 @@ impl Clock {
         let armed = Armed::new(reading.count, until);
         self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.whole()));
         self.cache.set_slot(layout::STOP_AT_CALLS, until.next_call.into());
+        self.cache.set_slot(layout::PATH, reading.path);
+        for (slot, value) in reading.defect.into_iter().flat_map(Defect::slots) {
+            self.cache.set_slot(slot, value);
+        }
         tracee.registers.rip = self.cache[trace].body;
         let next = match tracee.resume()? {
             stop @ (Stop::Blocked | Stop::Overdue | Stop::Killed(_)) => {
@@ -189,6 +246,7 @@ impl Clock {
             }
             stop => self.after_interruption(tracee, reading, armed, stop)?,
         };
+        reading.path = self.cache.slot(layout::PATH);
         if partial {
             self.cache.pop_partial();
         }
@@ -225,7 +283,13 @@ impl Clock {
     }
 
     /// A signal or a traced call came in the middle of a trace.
-    fn after_interruption(&self, tracee: &mut Tracee, reading: &mut Reading, armed: Armed, stop: Stop) -> Result<Next> {
+    fn after_interruption(
+        &mut self,
+        tracee: &mut Tracee,
+        reading: &mut Reading,
+        armed: Armed,
+        stop: Stop,
+    ) -> Result<Next> {
         let inside = tracee.registers.rip;
         let (trace, position) = self
             .cache
@@ -233,10 +297,18 @@ impl Clock {
             .with_context(|| format!("the clock lost its place at {inside:#x}: {stop:?}"))?;
         let native = self.regions[self.cache[trace].region].range.start + u64::from(position.native_offset);
         tracee.registers.rip = native;
+        reading.count = self.count_at(armed, trace, position.done);
         match position.repair {
             Repair::Nothing => {}
             Repair::Restore(register) => *tracee.registers.general(register.into()) = self.cache.slot(layout::SPILL),
             Repair::ReturnAddress => tracee.registers.rcx = native,
+            // The memory is gone, or can no longer change.
+            Repair::Forcing => {
+                let registers = &mut tracee.registers;
+                [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
+                self.set_defect(reading, None);
+                return Ok(Next::Continue);
+            }
         }
         if let Stop::Signal(_) = stop {
             let mut details = tracee.signal_details()?;
@@ -245,7 +317,6 @@ impl Clock {
                 tracee.set_signal_details(&details)?;
             }
         }
-        reading.count = self.count_at(armed, trace, position.done);
         Ok(Next::Report(Event::Stopped(stop)))
     }
 }

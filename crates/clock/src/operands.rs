@@ -2,8 +2,9 @@
 
 use crate::Instruction;
 use iced_x86::{InstructionInfoFactory, OpAccess, OpKind, Register, RflagsBits};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Storage {
     /// By its number in the encoding.
     General(usize),
@@ -44,16 +45,43 @@ impl Operand {
     pub fn program_counter() -> Self {
         Self { name: "rip".into(), storage: Storage::ProgramCounter, access: Access::Read, bits: (0..64).collect() }
     }
+
+    /// A register by the name that rows give it.
+    pub fn named(wanted: &str) -> Option<Self> {
+        match wanted {
+            "rip" => Some(Self::program_counter()),
+            "flags" => Some(Self::flags(u32::MAX, Access::Read)),
+            _ => Self::register(Register::values().find(|&register| name(register) == wanted)?, Access::Read),
+        }
+    }
+
+    fn register(register: Register, access: Access) -> Option<Self> {
+        let first = if matches!(register, Register::AH | Register::BH | Register::CH | Register::DH) { 8 } else { 0 };
+        let bits = (first..first + 8 * register.size() as u16).collect();
+        Some(Self { name: name(register), storage: Storage::of(register)?, access, bits })
+    }
+
+    fn flags(used: u32, access: Access) -> Self {
+        let bits = FLAGS.iter().filter(|(flag, _)| used & flag != 0).map(|&(_, bit)| bit).collect();
+        Self { name: "flags".into(), storage: Storage::Flags, access, bits }
+    }
+
+    /// What users call a bit: flags go by their place in `rflags`, and `ah` has bits 0 to 7 like any other byte.
+    pub fn number_of(&self, bit: u16) -> u16 {
+        if self.storage == Storage::Flags { bit } else { bit - self.bits[0] }
+    }
 }
 
-fn storage(register: Register) -> Option<Storage> {
-    let number = register.full_register().number();
-    if register.is_gpr() {
-        Some(Storage::General(number))
-    } else if register.is_vector_register() {
-        Some(Storage::Vector(number))
-    } else {
-        register.is_k().then_some(Storage::Mask(number))
+impl Storage {
+    pub(crate) fn of(register: Register) -> Option<Self> {
+        let number = register.full_register().number();
+        if register.is_gpr() {
+            Some(Self::General(number))
+        } else if register.is_vector_register() {
+            Some(Self::Vector(number))
+        } else {
+            register.is_k().then_some(Self::Mask(number))
+        }
     }
 }
 
@@ -69,18 +97,12 @@ fn accesses(access: OpAccess) -> &'static [Access] {
 impl Instruction {
     /// General, vector and mask registers, and the flags.
     pub fn operands(&self) -> Vec<Operand> {
-        let registers =
-            self.registers(&mut InstructionInfoFactory::new()).into_iter().filter_map(|(register, access)| {
-                let first =
-                    if matches!(register, Register::AH | Register::BH | Register::CH | Register::DH) { 8 } else { 0 };
-                let bits = (first..first + 8 * register.size() as u16).collect();
-                Some(Operand { name: name(register), storage: storage(register)?, access, bits })
-            });
-        let flags =
-            [(self.0.rflags_read(), Access::Read), (self.0.rflags_modified(), Access::Write)].map(|(used, access)| {
-                let bits = FLAGS.iter().filter(|(flag, _)| used & flag != 0).map(|&(_, bit)| bit).collect();
-                Operand { name: "flags".into(), storage: Storage::Flags, access, bits }
-            });
+        let used = self.registers(&mut InstructionInfoFactory::new());
+        let registers = used.into_iter().filter_map(|(register, access)| Operand::register(register, access));
+        let flags = [
+            Operand::flags(self.0.rflags_read(), Access::Read),
+            Operand::flags(self.0.rflags_modified(), Access::Write),
+        ];
         registers.chain(flags).filter(|operand| !operand.bits.is_empty()).collect()
     }
 
@@ -95,9 +117,10 @@ impl Instruction {
         let mut found = Vec::new();
         let mut add = |register: Register, access: OpAccess, named: bool| {
             for &access in accesses(access) {
-                let same =
-                    |other: Register| if named { other == register } else { storage(other) == storage(register) };
-                if storage(register).is_some() && !found.iter().any(|&(other, how)| how == access && same(other)) {
+                let same = |other: Register| {
+                    if named { other == register } else { Storage::of(other) == Storage::of(register) }
+                };
+                if Storage::of(register).is_some() && !found.iter().any(|&(other, how)| how == access && same(other)) {
                     found.push((register, access));
                 }
             }

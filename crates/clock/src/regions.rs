@@ -4,6 +4,7 @@
 //! same code, and changed code is a new region.
 
 use crate::Instruction;
+use crate::defect::Shape;
 use anyhow::Result;
 use iced_x86::InstructionInfoFactory;
 use linux::maps::{self, Mapping};
@@ -26,9 +27,13 @@ pub struct Sites {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RegionId(usize);
 
+#[derive(Clone)]
 pub struct Region {
     pub id: RegionId,
     pub range: Range<u64>,
+    /// Code that forces a stuck word is another region's.
+    pub stuck: Option<Shape>,
+    content: blake3::Hash,
     with_operands: bool,
     scope: Option<Vec<Range<u64>>>,
 }
@@ -43,7 +48,7 @@ impl Region {
 pub struct Regions {
     sites: Sites,
     all: Vec<Region>,
-    by_identity: FxHashMap<(Range<u64>, blake3::Hash), RegionId>,
+    by_identity: FxHashMap<(Range<u64>, blake3::Hash, Option<Shape>), RegionId>,
 }
 
 impl Regions {
@@ -88,12 +93,25 @@ impl Regions {
             let length = tracee.peek(start, &mut chunk[..wanted])?;
             hasher.update(&chunk[..length]);
         }
-        Ok(*self.by_identity.entry((mapping.range.clone(), hasher.finalize())).or_insert_with(|| {
-            let id = RegionId(self.all.len());
-            let scope = self.sites.scope.as_mut().map(|scope| scope(mapping));
-            self.all.push(Region { id, range: mapping.range.clone(), with_operands: self.sites.with_operands, scope });
+        let (range, content, with_operands) = (mapping.range.clone(), hasher.finalize(), self.sites.with_operands);
+        Ok(*self.by_identity.entry((range.clone(), content, None)).or_insert_with(|| {
+            let (id, scope) = (RegionId(self.all.len()), self.sites.scope.as_mut().map(|scope| scope(mapping)));
+            self.all.push(Region { id, range, stuck: None, content, with_operands, scope });
             id
         }))
+    }
+
+    /// The same code, for a process with this kind of defect.
+    pub fn with_defect(&mut self, mapped: &[RegionId], stuck: Option<Shape>) -> Rc<[RegionId]> {
+        let variant = |&base: &RegionId| {
+            let identity = (self.all[base.0].range.clone(), self.all[base.0].content, stuck);
+            *self.by_identity.entry(identity).or_insert_with(|| {
+                let id = RegionId(self.all.len());
+                self.all.push(Region { id, stuck, ..self.all[base.0].clone() });
+                id
+            })
+        };
+        mapped.iter().map(variant).collect()
     }
 }
 

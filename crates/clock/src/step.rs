@@ -2,7 +2,7 @@
 
 use crate::{Clock, Event, Instruction, Reading, Until};
 use anyhow::Result;
-use iced_x86::Mnemonic;
+use iced_x86::{InstructionInfoFactory, Mnemonic};
 use linux::tracee::{Registers, Stop, Tracee};
 
 /// How many steps through generated code pass between two [`Event::Crawling`].
@@ -19,6 +19,12 @@ impl Clock {
         if until.next_call && instruction.is_system_call() {
             return Ok(Some(Event::BeforeCall));
         }
+        if let Some(defect) = reading.defect
+            && defect.shape().is_seen_by(&instruction, &mut InstructionInfoFactory::new())
+            && !defect.force(tracee)?
+        {
+            self.set_defect(reading, None);
+        }
         let event = execute(tracee, &instruction)?;
         let faulted = matches!(event, Some(Event::Stopped(Stop::Signal(_)))) && tracee.registers.rip == address;
         if !faulted {
@@ -28,11 +34,9 @@ impl Clock {
         if event.is_some() {
             return Ok(event);
         }
-        if instruction.is_system_call()
-            && !self.regions.find(&reading.regions, address).is_some_and(|_| self.translating)
-        {
+        if instruction.is_system_call() {
             // The filter only traces changes of mappings that are made from the cache.
-            reading.regions = self.regions.survey(tracee, &reading.regions, &(0..0))?;
+            self.remap(tracee, reading, 0..0, true)?;
         }
         if self.regions.find(&reading.regions, address).is_none() {
             reading.generated += 1;

@@ -60,6 +60,8 @@ pub enum Repair {
     Restore(u8),
     /// `syscall` has put an address of the cache in `rcx`.
     ReturnAddress,
+    /// Stuck memory is being forced, with `rax` and `rcx` spilled.
+    Forcing,
 }
 
 pub struct Translation {
@@ -76,6 +78,7 @@ pub struct Placement {
     pub address: u64,
     pub first_exit: u32,
     pub leave: u64,
+    pub signs_paths: bool,
 }
 
 /// Translates at most `longest` instructions from `start`. `None` if the first has to be stepped.
@@ -113,6 +116,7 @@ pub fn translate(
         }
         let is_site = region.is_site(&instruction, &mut translator.factory);
         translator.out.weights.push(is_site);
+        translator.force_stuck_word(&instruction);
         next = translator.copy(&instruction.0, &bytes[..instruction.0.len()])?;
         if let Some(target) = next.filter(|&target| target != instruction.end() && translator.done() >= LONG_ENOUGH) {
             translator.exit_to(target);
@@ -167,9 +171,21 @@ impl Translator<'_> {
         self.out.weights.length
     }
 
+    fn force_stuck_word(&mut self, before: &Instruction) {
+        let Some(shape) = self.region.stuck.filter(|shape| shape.is_seen_by(before, &mut self.factory)) else { return };
+        let (native_offset, done) = ((before.0.ip() - self.region.range.start) as u32, self.done() - 1);
+        shape.emit(&mut self.out.code, |code| {
+            let code_offset = code.bytes.len() as u16;
+            self.out.positions.push(Position { code_offset, native_offset, done, repair: Repair::Forcing });
+        });
+    }
+
     /// Emits one instruction, and returns where the trace goes on.
     fn copy(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> Result<Option<u64>> {
         let (pc, next) = (instruction.ip(), instruction.next_ip());
+        if self.place.signs_paths && instruction.flow_control() != FlowControl::Next {
+            self.out.code.sign_path(pc);
+        }
         match instruction.flow_control() {
             FlowControl::Next if instruction.is_ip_rel_memory_operand() => self.relocate(instruction)?,
             FlowControl::Next => {

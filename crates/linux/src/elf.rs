@@ -1,4 +1,4 @@
-//! Symbols, source lines and segments of an ELF file. Places are file offsets, which need no load address.
+//! Symbols, source lines and segments of an ELF file. Addresses are those in the file, before relocation.
 
 use crate::memory::Content;
 use anyhow::{Context, Result};
@@ -41,12 +41,23 @@ pub struct Segment {
     pub executable: bool,
 }
 
+/// A place in the source.
+pub struct Line {
+    pub function: Option<String>,
+    pub file: String,
+    pub number: u32,
+}
+
+pub(crate) type UnwindTables = framehop::ExplicitModuleSectionInfo<Rc<[u8]>>;
+
 pub struct Elf {
     pub segments: Vec<Segment>,
     /// In order of address.
     pub symbols: Vec<Symbol>,
-    /// The file itself, or the separate one that has its debugging information.
-    debug: Content,
+    content: Content,
+    /// The file that has its debugging information, if that was split off.
+    separate: Option<Content>,
+    unwind_tables: OnceCell<UnwindTables>,
     lines: OnceCell<Option<addr2line::Context<EndianRcSlice<LittleEndian>>>>,
 }
 
@@ -70,18 +81,21 @@ impl Elf {
         let underscores = |symbol: &Symbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
         symbols.sort_by_cached_key(|symbol| (symbol.range.start, !underscores(symbol), symbol.raw_name.clone()));
         symbols.dedup_by(|a, b| a.range == b.range && a.raw_name == b.raw_name);
-        Ok(Self { segments, symbols, debug: separate.unwrap_or(content), lines: OnceCell::new() })
+        Ok(Self { segments, symbols, content, separate, unwind_tables: OnceCell::new(), lines: OnceCell::new() })
     }
 
-    /// The address, before relocation, of what is at `offset` in the file.
-    pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let segment = self.segments.iter().find(|segment| segment.file_range.contains(&offset))?;
-        Some(offset - segment.file_range.start + segment.range.start)
-    }
-
-    pub fn offset_of(&self, address: u64) -> Option<u64> {
-        let segment = self.segments.iter().find(|segment| segment.range.contains(&address))?;
-        Some(address - segment.range.start + segment.file_range.start)
+    pub(crate) fn unwind_tables(&self) -> UnwindTables {
+        let load = || {
+            let file = object::File::parse(&*self.content).ok();
+            let section = |name| {
+                let section = file.as_ref()?.section_by_name(name)?;
+                Some((section.address()..section.address() + section.size(), Rc::from(section.data().ok()?)))
+            };
+            let (eh_frame_svma, eh_frame) = section(".eh_frame").unzip();
+            let (eh_frame_hdr_svma, eh_frame_hdr) = section(".eh_frame_hdr").unzip();
+            UnwindTables { eh_frame_svma, eh_frame, eh_frame_hdr_svma, eh_frame_hdr, ..Default::default() }
+        };
+        self.unwind_tables.get_or_init(load).clone()
     }
 
     pub fn symbol_at(&self, address: u64) -> Option<&Symbol> {
@@ -89,14 +103,23 @@ impl Elf {
         self.symbols[..after].iter().rev().take(8).find(|symbol| symbol.range.contains(&address))
     }
 
-    pub fn source_line(&self, address: u64) -> Option<(String, u32)> {
-        let location = self.lines.get_or_init(|| self.load_lines()).as_ref()?.find_location(address).ok()??;
-        Some((location.file?.to_owned(), location.line?))
+    /// The line of an instruction, then those of the calls through which it was inlined.
+    pub fn source_lines(&self, address: u64) -> Vec<Line> {
+        let lines = self.lines.get_or_init(|| self.load_lines()).as_ref();
+        let Some(Ok(mut frames)) = lines.map(|lines| lines.find_frames(address).skip_all_loads()) else {
+            return Vec::new();
+        };
+        let line = |frame: addr2line::Frame<_>| {
+            let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
+            let location = frame.location?;
+            Some(Line { function, file: location.file?.to_owned(), number: location.line? })
+        };
+        std::iter::from_fn(|| frames.next().ok()?).filter_map(line).collect()
     }
 
     fn load_lines(&self) -> Option<addr2line::Context<EndianRcSlice<LittleEndian>>> {
         use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
-        let file = object::File::parse(&*self.debug).ok()?;
+        let file = object::File::parse(&**self.separate.as_ref().unwrap_or(&self.content)).ok()?;
         let dwarf = gimli::Dwarf::load(|id| {
             let needed = !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro);
             let data = file.section_by_name(id.name()).filter(|_| needed).map(|section| section.uncompressed_data());

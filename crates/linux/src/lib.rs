@@ -10,6 +10,7 @@ pub mod privileges;
 pub mod process;
 pub mod seccomp;
 pub mod tracee;
+pub mod unwind;
 
 use std::io;
 

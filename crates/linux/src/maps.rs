@@ -52,11 +52,6 @@ impl Mapping {
     pub fn size(&self) -> u64 {
         self.range.end - self.range.start
     }
-
-    /// Where `address` lies in the mapped file.
-    pub fn file_offset(&self, address: u64) -> u64 {
-        address - self.range.start + self.offset
-    }
 }
 
 /// The program's own mappings in order of address: neither the tool's nor the kernel's.
@@ -78,14 +73,14 @@ impl PageState {
         self.0 >> bit & 1 == 1
     }
 
-    /// The page is in memory and not the file's own.
-    pub fn is_anonymous(self) -> bool {
-        self.has(63) && !self.has(61)
+    /// In memory, or swapped out.
+    pub fn is_present(self) -> bool {
+        self.has(63) || self.has(62)
     }
 
     /// False only if the page is the file's, absent, or still shared with the process it was forked from.
     pub fn may_be_own_copy(self) -> bool {
-        self.has(62) || (self.is_anonymous() && self.has(56))
+        self.has(62) || (self.has(63) && !self.has(61) && self.has(56))
     }
 }
 
@@ -110,7 +105,7 @@ mod tests {
     #[test]
     fn a_path_keeps_its_spaces() {
         let mapping = Mapping::parse(b"1000-3000 r-xp 00002000 fe:00 77      /my dir/a b").unwrap();
-        assert_eq!((mapping.size(), mapping.file_offset(0x1004)), (0x2000, 0x2004));
+        assert_eq!((mapping.size(), mapping.offset), (0x2000, 0x2000));
         assert!(mapping.executable && !mapping.writable && mapping.is_named("/my dir/a b"));
     }
 

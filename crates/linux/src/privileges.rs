@@ -54,12 +54,21 @@ pub fn can_trap_cpuid() -> bool {
 
 /// Sets the soft limit of a process, as far as its hard limit allows.
 pub fn set_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
-    let mut limit = [0u64; 2];
-    // SAFETY: `limit` has the layout of `rlimit64`, and no new value is given.
-    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut limit) })?;
-    limit[0] = value.min(limit[1]);
-    // SAFETY: `limit` has the layout of `rlimit64`, and the old value is not asked for.
-    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &limit, ptr::null::<u8>()) }).map(drop)
+    change_limit(pid, resource, |hard| [value.min(hard), hard])
+}
+
+/// Lowers a limit of this process for good.
+pub fn cap_limit(resource: u32, value: u64) -> io::Result<()> {
+    change_limit(Pid::from_raw(0), resource, |hard| [value.min(hard); 2])
+}
+
+fn change_limit(pid: Pid, resource: u32, from_hard: impl FnOnce(u64) -> [u64; 2]) -> io::Result<()> {
+    let mut old = [0u64; 2];
+    // SAFETY: `old` has the layout of `rlimit64`, and no new value is given.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut old) })?;
+    let new = from_hard(old[1]);
+    // SAFETY: `new` has the layout of `rlimit64`, and the old value is not asked for.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &new, ptr::null::<u8>()) }).map(drop)
 }
 
 /// Sets and clears `MOUNT_ATTR_*` flags of the mount at `path` and of all mounts below it.

@@ -31,31 +31,38 @@ pub fn fork_into(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
     Ok(Pid::from_raw(pid as i32))
 }
 
-/// The raw status of the next change of `pid`, or `None` under `WNOHANG`. nix's wrapper loses real-time signals.
-pub(crate) fn wait_raw(pid: Pid, flags: i32) -> io::Result<Option<i32>> {
+/// Stands for any child or tracee in a wait.
+pub(crate) const ANYBODY: Pid = Pid::from_raw(-1);
+
+/// Who changed next, and the raw status; `None` under `WNOHANG`. nix's wrapper loses real-time signals.
+pub(crate) fn wait_for_change(pid: Pid, flags: i32) -> io::Result<Option<(Pid, i32)>> {
     let mut status = 0;
     loop {
         // SAFETY: `status` outlives the call.
         match checked(unsafe { libc::waitpid(pid.as_raw(), &mut status, flags | libc::__WALL) }) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            found => return Ok((found? != 0).then_some(status)),
+            Ok(0) => return Ok(None),
+            found => return Ok(Some((Pid::from_raw(found? as i32), status))),
         }
     }
 }
 
-/// Waits for a child that is not traced to end.
-pub fn wait(pid: Pid) -> io::Result<ExitStatus> {
-    Ok(ExitStatus::from_raw(wait_raw(pid, 0)?.unwrap_or_default()))
+pub(crate) fn wait_raw(pid: Pid) -> io::Result<i32> {
+    Ok(wait_for_change(pid, 0)?.map_or(0, |(_, status)| status))
 }
 
-/// The raw status of the next change of `pid`, or `None` if there is none for `patience`.
-/// Needs [`hold_child_signals`].
-pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<i32>> {
+/// Waits for a child that is not traced to end.
+pub fn wait(pid: Pid) -> io::Result<ExitStatus> {
+    Ok(ExitStatus::from_raw(wait_raw(pid)?))
+}
+
+/// Like [`wait_for_change`], but `None` if there is none for `patience`. Needs [`hold_child_signals`].
+pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<(Pid, i32)>> {
     let signals = SigSet::from(Signal::SIGCHLD);
     let timeout = libc::timespec { tv_sec: patience.as_secs() as i64, tv_nsec: patience.subsec_nanos().into() };
     loop {
-        if let Some(status) = wait_raw(pid, libc::WNOHANG)? {
-            return Ok(Some(status));
+        if let Some(change) = wait_for_change(pid, libc::WNOHANG)? {
+            return Ok(Some(change));
         }
         // SAFETY: both pointers refer to live values, and the details of the signal are not asked for.
         if unsafe { libc::sigtimedwait(signals.as_ref(), ptr::null_mut(), &timeout) } == -1 {
@@ -68,7 +75,7 @@ pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<i3
 pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>> {
     let start = std::time::Instant::now();
     while let Some(left) = limit.checked_sub(start.elapsed()) {
-        if let Some(status) = wait_raw_for(pid, left)? {
+        if let Some((_, status)) = wait_raw_for(pid, left)? {
             return Ok(Some(ExitStatus::from_raw(status)));
         }
     }
@@ -100,6 +107,15 @@ pub fn reset_signals() -> Result<()> {
 pub fn close_others_on_exec() -> io::Result<()> {
     // SAFETY: with this flag the call closes nothing that Rust code still owns.
     checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+}
+
+/// The rest of the life of a namespace's first process: it holds no descriptor, and ends when all the others have.
+pub(crate) fn serve_as_init() -> ! {
+    // SAFETY: this process runs no more code that uses a descriptor, and no destructor.
+    unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) };
+    while wait_raw(ANYBODY).is_ok() {}
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(0) }
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -144,7 +160,11 @@ pub fn borrow_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
         // SAFETY: neither call takes a pointer, and each returns a new descriptor that nothing else owns.
         unsafe { checked(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
     };
-    let process = own(libc::SYS_pidfd_open, pid.as_raw(), 0)?;
+    // Only the first thread of a process has a pidfd.
+    let process = own(libc::SYS_pidfd_open, pid.as_raw(), 0).or_else(|error| {
+        let leader = Status::of(pid).and_then(|status| status.number("Tgid", 10)).map_err(|_| error)?;
+        own(libc::SYS_pidfd_open, leader as i32, 0)
+    })?;
     own(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
 }
 
@@ -178,6 +198,11 @@ impl Status {
 
     pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
         Ok(u64::from_str_radix(self.word(field)?, radix)?)
+    }
+
+    /// Running, or only waiting for a core.
+    pub fn is_runnable(&self) -> bool {
+        self.word("State").is_ok_and(|state| state == "R")
     }
 
     /// A field given in kB, in bytes.

@@ -2,11 +2,15 @@
 
 use crate::tables::align;
 use crate::words::{count, printable};
-use results::{Injection, Outcome};
+use results::{Outcome, Replayed};
 use std::fs;
 
-/// `instructions` is the whole count from the fault to the end, where the row has it only if it is short.
-pub fn describe_injection(row: &Injection, instructions: Option<u64>, differences: &[String]) -> String {
+/// Only the first line has the label.
+fn labelled(label: &str, lines: impl IntoIterator<Item = String>) -> impl Iterator<Item = (&str, String)> {
+    [label].into_iter().chain(std::iter::repeat("")).zip(lines)
+}
+
+pub fn describe_injection(Replayed { row, instructions_after, spread, differences }: &Replayed) -> String {
     let mut lines = vec![("fault", format!("{} ({}): {}", row.id, row.model, row.fault))];
     lines.extend(row.instruction.map(|number| ("instruction", count(number as f64))));
     let place =
@@ -25,19 +29,28 @@ pub fn describe_injection(row: &Injection, instructions: Option<u64>, difference
         lines
             .extend(text.lines().nth((line as usize).wrapping_sub(1)).map(|code| ("", code.trim().replace('\t', " "))));
     }
-    let marks = [(row.leaked, ", leaked"), (row.damaged, ", damaged")].map(|(set, mark)| if set { mark } else { "" });
-    lines.push(("outcome", [row.outcome.name(), marks[0], marks[1]].concat()));
+    let frames = row.backtrace.iter().flat_map(|text| text.lines().map(String::from));
+    lines.extend(labelled("backtrace", frames));
+    let marks = [
+        (true, row.outcome.name()),
+        (row.leaked, ", leaked"),
+        (row.damaged, ", damaged"),
+        (row.no_effect, ", as it changed nothing"),
+    ];
+    lines.push(("outcome", marks.into_iter().filter_map(|(set, mark)| set.then_some(mark)).collect()));
     lines.extend(row.ending.clone().map(|ending| ("ending", ending)));
-    if let Some(latency) = instructions.filter(|_| matches!(row.outcome, Outcome::Crash | Outcome::Detected)) {
+    if let Some(latency) = instructions_after.filter(|_| matches!(row.outcome, Outcome::Crash | Outcome::Detected)) {
         lines.push(("latency", format!("{} instructions", count(latency as f64))));
+    }
+    for first in spread {
+        let label = if first.kind == "store" { "first store" } else { "first branch" };
+        let when =
+            format!("{} instructions after the fault, in {}", count(first.instructions_after as f64), first.place);
+        lines.extend(labelled(label, [first.what.clone(), when]));
     }
     const MOST: usize = 20;
     let more = differences.len().checked_sub(MOST).filter(|&more| more > 0).map(|more| format!("and {more} more"));
-    let stderr: Vec<_> = row.stderr.iter().flat_map(|text| text.lines().map(String::from)).collect();
-    for (label, block) in
-        [("results", differences.iter().take(MOST).cloned().chain(more).collect()), ("stderr", stderr)]
-    {
-        lines.extend(block.into_iter().enumerate().map(|(index, line)| (if index == 0 { label } else { "" }, line)));
-    }
+    lines.extend(labelled("output", differences.iter().take(MOST).cloned().chain(more)));
+    lines.extend(labelled("stderr", row.stderr.iter().flat_map(|text| text.lines().map(String::from))));
     align(&lines.into_iter().map(|(label, text)| vec![label.into(), printable(&text)]).collect::<Vec<_>>(), |_| false)
 }

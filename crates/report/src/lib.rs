@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod findings;
 mod injection;
 mod summary;
 mod tables;

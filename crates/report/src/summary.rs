@@ -1,5 +1,6 @@
 //! The summary of a campaign.
 
+use crate::findings::{WORST_FIRST, findings};
 use crate::tables::{align, to_json};
 use crate::words::{count, file_name, percent, printable};
 use anyhow::Result;
@@ -29,9 +30,13 @@ pub fn summary_text(file: &ResultsFile) -> Result<String> {
     let sections = [
         heading(&summary),
         rates(&summary),
-        by_model(file)?,
-        latency(file)?,
+        shares_by(file, "By model", "model")?,
+        shares_by(file, "By kind of fault", "kind")?,
+        shares_by(file, "By type of defect (ODC)", "odc")?,
+        crashes(file)?,
+        latency(file, &summary)?,
         silent_places(file)?,
+        findings(file)?,
         closing(file, &summary)?,
     ];
     Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
@@ -80,8 +85,12 @@ fn rates(summary: &Table) -> String {
     );
     rows.insert(6, Vec::new());
     rows.push(row("fail-silent", String::new(), share("fail_silent", "fail_silent"), "neither silent nor leaked"));
-    if let missed @ 1.0.. = number(summary, "not_injected") {
-        rows.push(row("not injected", count(missed), Default::default(), "left out of every share"));
+    let [not_injected, no_effect] = ["not_injected", "no_effect"].map(|column| number(summary, column));
+    for (name, faults, meaning) in [
+        ("no effect", no_effect, "changed nothing; left out of every share"),
+        ("not injected", not_injected - no_effect, "never met; left out of every share"),
+    ] {
+        rows.extend((faults > 0.0).then(|| row(name, count(faults), Default::default(), meaning)));
     }
     align(&rows, |column| (1..=3).contains(&column))
 }
@@ -94,28 +103,44 @@ fn ranking(title: &str, table: &Table, names: impl Fn(usize) -> String) -> Strin
     if rows.is_empty() { String::new() } else { format!("{title}\n{}", align(&rows, |column| column == 0)) }
 }
 
-fn by_model(file: &ResultsFile) -> Result<String> {
-    let shares: Vec<_> = ROWS[..5].iter().map(|(name, _)| format!("avg(outcome = '{name}') AS {name}")).collect();
+/// The outcomes for each value of a column, if it has several.
+fn shares_by(file: &ResultsFile, title: &str, column: &str) -> Result<String> {
+    let outcomes = ROWS[..5].iter().map(|(name, _)| *name);
+    let shares: Vec<_> = outcomes.clone().map(|name| format!("avg(outcome = '{name}') AS {name}")).collect();
     let table = file.query(&format!(
-        "SELECT model, count(*) AS faults, {} FROM injections WHERE outcome != 'not_injected' GROUP BY model",
+        "SELECT {column} AS name, count(*) AS faults, {} FROM injections
+        WHERE outcome != 'not_injected' AND {column} NOTNULL GROUP BY {column}",
         shares.join(", ")
     ))?;
     let line = |row| {
-        let shares =
-            ROWS[..5].iter().map(|(name, _)| format!("{} {name}", percent(table.number(row, name).unwrap_or(0.0))));
-        format!("{}: {}", table.text(row, "model").unwrap_or_default(), shares.collect::<Vec<_>>().join(", "))
+        let cell = |name| table.number(row, name).unwrap_or(0.0);
+        let start = [format!("  {}", printable(table.text(row, "name").unwrap_or_default())), count(cell("faults"))];
+        start.into_iter().chain(outcomes.clone().map(|name| percent(cell(name)))).collect()
     };
-    Ok(if table.rows.len() > 1 { ranking("By model", &table, line) } else { String::new() })
+    let header = [title, "faults"].into_iter().chain(outcomes.clone()).map(String::from).collect();
+    let rows: Vec<_> = [header].into_iter().chain((0..table.rows.len()).map(line)).collect();
+    Ok(if table.rows.len() > 1 { align(&rows, |column| column > 0) } else { String::new() })
 }
 
-fn latency(file: &ResultsFile) -> Result<String> {
+fn crashes(file: &ResultsFile) -> Result<String> {
+    // What follows a comma is about another process.
+    let table = file.query(
+        "SELECT substr(ending, 1, instr(ending || ',', ',') - 1) AS signal, count(*) AS faults FROM injections
+        WHERE outcome = 'crash' GROUP BY signal ORDER BY faults DESC, signal",
+    )?;
+    Ok(ranking("Crashes, by the check that caught them", &table, |row| {
+        table.text(row, "signal").unwrap_or_default().into()
+    }))
+}
+
+fn latency(file: &ResultsFile, summary: &Table) -> Result<String> {
     let stopped = "FROM injections WHERE outcome IN ('crash', 'detected')";
     let shares = file.query(&format!(
         "SELECT count(*) AS stopped, avg(ifnull(latency <= 10, 0)) AS ten, avg(ifnull(latency <= 1000, 0)) AS thousand,
             avg(latency NOTNULL) AS window {stopped}"
     ))?;
     let total = number(&shares, "stopped") as u64;
-    if total == 0 {
+    if total == 0 || summary.number(0, "instructions").is_none() {
         return Ok(String::new());
     }
     let median = file
@@ -132,7 +157,7 @@ fn silent_places(file: &ResultsFile) -> Result<String> {
     let worst = |columns: &str, known: &str| {
         file.query(&format!(
             "SELECT {columns}, sum(outcome = 'silent') AS faults, count(*) AS landed FROM injections
-            WHERE outcome != 'not_injected' AND {known} GROUP BY {columns} HAVING faults > 0
+            WHERE outcome != 'not_injected' AND call ISNULL AND {known} GROUP BY {columns} HAVING faults > 0
             ORDER BY faults DESC, {columns} LIMIT 5"
         ))
     };
@@ -179,19 +204,19 @@ fn closing(file: &ResultsFile, summary: &Table) -> Result<String> {
         .map(|note| format!("Note: {}\n", printable(note)))
         .collect();
     let routes = file.query("SELECT 1.0 * sum(iif(route = 'plain', faults, 0)) / sum(faults) AS plain FROM routes")?;
-    if let share @ 0.05.. = number(&routes, "plain") {
+    if let share @ 0.05.. = number(&routes, "plain") * number(summary, "shortcuts") {
         text += &format!(
             "Note: {} of the faults had a run of their own from the start, which is slower.\n",
             percent(share)
         );
     }
-    let worst = file.query(
+    let worst = file.query(&format!(
         "SELECT id, outcome FROM injections WHERE outcome NOT IN ('correct', 'not_injected')
-        ORDER BY outcome = 'silent' DESC, damaged DESC, leaked DESC, id LIMIT 1",
-    )?;
+        ORDER BY {WORST_FIRST} LIMIT 1"
+    ))?;
     let mut rows = vec![vec!["Results".to_owned(), path.clone()]];
     if let Some((id, outcome)) = worst.number(0, "id").zip(worst.text(0, "outcome")) {
-        rows.push(vec![format!("Replay a {outcome} fault"), format!("faultload replay {path} {id}")]);
+        rows.push(vec![format!("Replay one ({outcome})"), format!("faultload replay {path} {id}")]);
         rows.push(vec![
             "List them".into(),
             format!(

@@ -79,7 +79,7 @@ impl ResultsFile {
     }
 
     pub fn recipe(&self) -> Result<String> {
-        Ok(self.connection.query_row("SELECT recipe FROM campaign", [], |row| row.get(0))?)
+        Ok(self.connection.query_row("SELECT recipe FROM recipe", [], |row| row.get(0))?)
     }
 
     /// The ids from 1 to `planned` that have no row yet, in order.
@@ -113,23 +113,24 @@ fn locked(path: &Path) -> Result<File> {
 }
 
 fn fill(mut connection: Connection, campaign: &Campaign) -> rusqlite::Result<()> {
-    let Campaign { command, seed, planned, instructions, repeatable, notes, recipe } = campaign;
+    let Campaign { command, seed, planned, instructions, shortcuts, repeatable, notes, recipe } = campaign;
     let transaction = connection.transaction()?;
     schema::create(&transaction)?;
     transaction.execute(
-        "INSERT INTO campaign (command, seed, planned, instructions, repeatable, notes, recipe, tool_version)
+        "INSERT INTO campaign (command, seed, planned, instructions, shortcuts, repeatable, notes, tool_version)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         params![
             command,
             seed.to_string(),
             *planned as i64,
-            *instructions as i64,
+            instructions.map(|count| count as i64),
+            shortcuts,
             repeatable,
             notes,
-            recipe,
             env!("CARGO_PKG_VERSION")
         ],
     )?;
+    transaction.execute("INSERT INTO recipe (recipe) VALUES (?)", [recipe])?;
     transaction.commit()
 }
 
@@ -137,8 +138,8 @@ fn insert(connection: &Connection, row: &Injection) -> rusqlite::Result<()> {
     let signed = |number: Option<u64>| number.map(|number| number as i64);
     let mut statement = connection.prepare_cached(
         "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
-            outcome, leaked, damaged, latency, ending, stderr, route)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
         row.id as i64,
@@ -157,6 +158,13 @@ fn insert(connection: &Connection, row: &Injection) -> rusqlite::Result<()> {
         row.ending,
         row.stderr,
         row.route.name(),
+        row.kind,
+        row.odc,
+        row.call,
+        row.path,
+        row.backtrace,
+        row.difference,
+        row.no_effect,
     ])?;
     Ok(())
 }

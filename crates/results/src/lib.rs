@@ -10,5 +10,5 @@ mod statistics;
 
 pub use file::ResultsFile;
 pub use query::{Table, Value, check_expectation};
-pub use record::{Campaign, Injection, Outcome, Route};
+pub use record::{Campaign, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

@@ -68,8 +68,9 @@ fn select(connection: &Connection, sql: &str) -> Result<Table> {
         Error::MultipleStatement => anyhow!("give one SQL statement at a time"),
         other => anyhow!(other),
     };
+    ensure!(!sql.trim().is_empty(), "the query is empty; try: SELECT * FROM summary");
     let mut statement = connection.prepare(sql).map_err(plain)?;
-    let columns: Vec<_> = statement.column_names().into_iter().map(String::from).collect();
+    let columns: Vec<_> = statement.column_names().map(String::from).collect();
     ensure!(statement.readonly() && !columns.is_empty(), "a query must be a SELECT; results are never changed");
     let rows = statement.query_map([], |row| (0..columns.len()).map(|index| row.get(index)).collect());
     Ok(Table { rows: rows.and_then(Iterator::collect).map_err(plain)?, columns })

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Correct,
@@ -10,6 +10,7 @@ pub enum Outcome {
     Detected,
     Crash,
     Hang,
+    #[default]
     NotInjected,
 }
 
@@ -30,10 +31,11 @@ impl Outcome {
 }
 
 /// How an outcome was reached. It depends on the machine's load, and never changes the outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
     /// A fork of the pilot ended soon after the fault.
+    #[default]
     Early,
     /// A fork came back to the golden state.
     Converged,
@@ -43,6 +45,8 @@ pub enum Route {
     Rerun,
     /// A run of its own from the start.
     Plain,
+    /// The same, in timed mode.
+    Timed,
 }
 
 impl Route {
@@ -53,6 +57,7 @@ impl Route {
             Self::Native => "native",
             Self::Rerun => "rerun",
             Self::Plain => "plain",
+            Self::Timed => "timed",
         }
     }
 }
@@ -62,8 +67,9 @@ pub struct Campaign {
     pub command: String,
     pub seed: u64,
     pub planned: u64,
-    /// Of the golden run.
-    pub instructions: u64,
+    /// Of the golden run, unless that was timed.
+    pub instructions: Option<u64>,
+    pub shortcuts: bool,
     pub repeatable: bool,
     /// What a reader of the figures should know, a line each.
     pub notes: String,
@@ -71,7 +77,7 @@ pub struct Campaign {
     pub recipe: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Injection {
     pub id: u64,
     pub model: String,
@@ -93,4 +99,37 @@ pub struct Injection {
     pub ending: Option<String>,
     pub stderr: Option<String>,
     pub route: Route,
+    /// The sort of fault within its model: an error, a pin, a mistake.
+    pub kind: Option<String>,
+    /// A mistake's type in the Orthogonal Defect Classification.
+    pub odc: Option<String>,
+    /// The system call or the function that was faulted, the file that it was about, and a line for each caller.
+    pub call: Option<String>,
+    pub path: Option<String>,
+    pub backtrace: Option<String>,
+    /// How the results differ, where the run was silent or did damage.
+    pub difference: Option<String>,
+    /// It counts as not injected because it changed nothing, such as a bit stuck at the value that it had.
+    pub no_effect: bool,
+}
+
+/// An injection that was run again, with what only that tells.
+#[derive(Serialize)]
+pub struct Replayed {
+    #[serde(flatten)]
+    pub row: Injection,
+    /// From the fault to the end of the run.
+    pub instructions_after: Option<u64>,
+    pub spread: Vec<Divergence>,
+    pub differences: Vec<String>,
+}
+
+/// The first store, or the first branch, in which a run differs from the golden one.
+#[derive(Serialize)]
+pub struct Divergence {
+    pub kind: String,
+    /// Since the fault.
+    pub instructions_after: u64,
+    pub place: String,
+    pub what: String,
 }

@@ -13,22 +13,31 @@ const TABLES: &str = "
 CREATE TABLE campaign (
     variant TEXT PRIMARY KEY DEFAULT 'default',
     command TEXT NOT NULL, seed TEXT NOT NULL, planned INTEGER NOT NULL, instructions INTEGER,
-    repeatable INTEGER NOT NULL, notes TEXT NOT NULL, recipe TEXT NOT NULL, tool_version TEXT NOT NULL,
+    shortcuts INTEGER NOT NULL, repeatable INTEGER NOT NULL, notes TEXT NOT NULL, tool_version TEXT NOT NULL,
     seconds REAL NOT NULL DEFAULT 0
 );
+-- Apart, since it can be large and the campaign's row is written again at every commit.
+CREATE TABLE recipe (variant TEXT PRIMARY KEY DEFAULT 'default', recipe TEXT NOT NULL);
 CREATE TABLE injection (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL DEFAULT 'default',
     model TEXT NOT NULL, fault TEXT NOT NULL, instruction INTEGER,
     object TEXT, address TEXT, function TEXT, file TEXT, line INTEGER,
     outcome TEXT NOT NULL, leaked INTEGER NOT NULL, damaged INTEGER NOT NULL, latency INTEGER,
-    ending TEXT, stderr TEXT, route TEXT NOT NULL
+    ending TEXT, stderr TEXT, route TEXT NOT NULL,
+    kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, no_effect INTEGER NOT NULL
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
-    object, address, ending, stderr, variant
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, variant
 FROM injection;
+CREATE VIEW findings AS
+SELECT min(id) AS id, count(*) AS faults, outcome, damaged, model, call, path, group_concat(DISTINCT kind) AS kinds,
+    function, file, line, backtrace, fault, ending, difference, variant
+FROM injection
+WHERE call NOTNULL AND (outcome IN ('silent', 'crash', 'hang') OR damaged)
+GROUP BY variant, model, call, backtrace, outcome, damaged;
 CREATE VIEW about AS
-SELECT command, seed, planned, notes, tool_version, seconds, variant FROM campaign;
+SELECT command, seed, planned, shortcuts, notes, tool_version, seconds, variant FROM campaign;
 CREATE VIEW routes AS
 SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route;
 ";
@@ -52,8 +61,9 @@ fn summary_view() -> String {
     let fail_silent = share("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
     format!(
         "CREATE VIEW summary AS
-        SELECT faults, {names}, {fail_silent}, instructions, repeatable, {shares}, variant
-        FROM (SELECT variant, instructions, repeatable, count(id) AS faults, {counts}
+        SELECT faults, {names}, no_effect, {fail_silent}, instructions, repeatable, {shares}, variant
+        FROM (SELECT variant, instructions, repeatable, count(id) AS faults, {counts},
+                count(id) FILTER (WHERE no_effect) AS no_effect
             FROM campaign LEFT JOIN injection USING (variant) GROUP BY variant);"
     )
 }

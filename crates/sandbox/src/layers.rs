@@ -30,8 +30,9 @@ pub(crate) struct Layout {
     pub hidden: BTreeSet<PathBuf>,
 }
 
+#[derive(Clone)]
 pub struct Sandbox {
-    host: Host,
+    host: Rc<Host>,
     layout: Rc<Layout>,
 }
 
@@ -40,7 +41,7 @@ impl Sandbox {
         let mount_points = mounts::table()?.into_iter().map(|mount| mount.point);
         let mount_points = mount_points.filter(|point| point.exists()).collect();
         let layout = Rc::new(Layout { privileged: host.privileged, mount_points, ..Layout::default() });
-        Ok(Self { host, layout })
+        Ok(Self { host: host.into(), layout })
     }
 
     /// A fresh view of the real files that can take `capacity` bytes of changes.

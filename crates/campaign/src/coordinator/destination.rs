@@ -111,7 +111,7 @@ impl Destination {
             None => {
                 let all = self.numbers().into_iter().filter_map(|number| load(&self.numbered(number)).ok());
                 let unfinished = all.filter(|(recipe, file)| {
-                    recipe.spec == *spec && file.missing(spec.faults).is_ok_and(|ids| !ids.is_empty())
+                    recipe.spec == *spec && file.missing(recipe.plan.total).is_ok_and(|ids| !ids.is_empty())
                 });
                 Ok(unfinished.map(|(recipe, file)| (file, recipe)).collect())
             }

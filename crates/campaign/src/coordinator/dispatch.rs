@@ -1,12 +1,11 @@
 //! Hands out the faults, and commits the rows as they come.
 
-use super::Prepared;
 use super::workers::{Link, Worker};
-use crate::models;
+use super::{Prepared, places};
 use crate::objects::Objects;
 use crate::worker::protocol::Request;
 use anyhow::Result;
-use results::{Injection, ResultsFile};
+use results::ResultsFile;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
@@ -25,15 +24,14 @@ impl Prepared {
     /// estimate of what share of the work that was.
     pub fn run(self, mut progress: impl FnMut(u64, f64)) -> Result<ResultsFile> {
         let remaining = self.remaining();
-        let Self { mut file, missing, setup, golden, inputs, surveyor, cores, started } = self;
+        let Self { mut file, missing, setup, golden, plan, inputs, surveyor, cores, started } = self;
         let interrupted = linux::process::catch_interrupts()?;
         let others = cores.iter().take(remaining as usize).skip(1).map(|&core| Ok((Worker::start(None)?, Some(core))));
         let workers = iter::once(Ok((surveyor, None))).chain(others).collect::<Result<Vec<_>>>()?;
-        let moment = |id| models::draw(setup.spec.seed, id, &golden.sites).0;
         let mut ids = missing.into_iter().flatten();
         let passes = iter::from_fn(|| {
-            let mut pass: Vec<_> = ids.by_ref().take(PASS * cores.len()).collect();
-            pass.sort_by_cached_key(|&id| moment(id));
+            let mut pass: Vec<_> = ids.by_ref().take(PASS * cores.len()).map(|id| plan.order(id)).collect();
+            pass.sort_by_key(|order| (order.model, order.moment));
             (!pass.is_empty()).then_some(pass)
         });
         let queue = Mutex::new(passes.flatten());
@@ -48,8 +46,8 @@ impl Prepared {
                 scope.spawn(move || {
                     let work = |mut link: Link| {
                         core.map(|core| link.prepare(setup, Some(golden), core)).transpose()?;
-                        while let Some(id) = next() {
-                            sender.send(Ok(link.report(&Request::Inject(id))?.row))?;
+                        while let Some(order) = next() {
+                            sender.send(Ok(Box::new(link.report(&Request::Inject(order))?)))?;
                         }
                         Ok(())
                     };
@@ -61,12 +59,11 @@ impl Prepared {
                 (Objects::default(), Vec::new(), started, 0, 0.0);
             loop {
                 let end = match rows.recv_timeout(COMMIT_EVERY / 4) {
-                    Ok(Ok(row)) => {
-                        let moment = moment(row.id);
-                        work += OVERHEAD + 1.0 - moment.site as f64 / golden.sites[moment.model] as f64;
+                    Ok(Ok(report)) => {
+                        work += OVERHEAD + plan.share_after(&plan.order(report.row.id), golden.instructions);
                         done += 1;
                         progress(done, work / (remaining as f64 * (OVERHEAD + 0.5)));
-                        batch.push(located(row, &objects));
+                        batch.push(places::located(&report, &objects));
                         (done == remaining).then_some(Ok(()))
                     }
                     Ok(Err(error)) => Some(Err(error)),
@@ -85,14 +82,4 @@ impl Prepared {
             }
         })
     }
-}
-
-/// Adds the function and the source line.
-pub(super) fn located(mut row: Injection, objects: &Objects) -> Injection {
-    if let (Some(elf), Some(address)) = (row.object.as_ref().and_then(|path| objects.open(path.as_ref())), row.address)
-    {
-        row.function = elf.symbol_at(address).map(|symbol| symbol.name());
-        (row.file, row.line) = elf.source_line(address).unzip();
-    }
-    row
 }

@@ -5,6 +5,7 @@ mod dispatch;
 mod doctor;
 mod environment;
 mod inputs;
+mod places;
 mod program;
 mod recipe;
 mod replay;
@@ -12,8 +13,9 @@ mod workers;
 
 pub use doctor::{Finding, diagnose};
 pub use program::find_input;
-pub use replay::Replay;
+pub use replay::{debug, replay};
 
+use crate::plan::Plan;
 use crate::worker::protocol::{Golden, Setup};
 use crate::{Spec, Text};
 use anyhow::Result;
@@ -43,6 +45,7 @@ pub struct Prepared {
     missing: Vec<Range<u64>>,
     setup: Setup,
     golden: Golden,
+    plan: Plan,
     inputs: Inputs,
     surveyor: Worker,
     /// One for each worker.
@@ -75,19 +78,20 @@ impl Prepared {
                 (setup, survey) = again.map_or((setup, survey), |again| (earlier, again));
             }
             match recipe.mismatch(&survey).map_or_else(|| file.claim(), |why| Err(destination.taken(&why))) {
-                Ok(()) => resumed = Some(file),
+                // In timed mode no two surveys list quite the same calls.
+                Ok(()) => (resumed, survey.plan) = (Some(file), recipe.plan),
                 Err(error) if destination.is_chosen() => return Err(error),
                 Err(_) => continue,
             }
             break;
         }
         let file = resumed.map_or_else(|| destination.create(&campaign(&setup, &survey)?), Ok)?;
-        let Survey { worker: surveyor, golden, inputs } = survey;
-        Ok(Self { missing: file.missing(setup.spec.faults)?, file, setup, golden, inputs, surveyor, cores, started })
+        let Survey { worker: surveyor, golden, plan, inputs } = survey;
+        Ok(Self { missing: file.missing(plan.total)?, file, setup, golden, plan, inputs, surveyor, cores, started })
     }
 
     pub fn planned(&self) -> u64 {
-        self.setup.spec.faults
+        self.plan.total
     }
 
     /// How many faults are still to be injected.
@@ -104,6 +108,7 @@ impl Prepared {
 struct Survey {
     worker: Worker,
     golden: Golden,
+    plan: Plan,
     inputs: Inputs,
 }
 
@@ -113,9 +118,9 @@ impl Survey {
     }
 
     fn by(mut worker: Worker, setup: &Setup, core: usize) -> Result<Self> {
-        let golden = worker.link.prepare(setup, None, core)?;
+        let (golden, plan) = worker.link.prepare(setup, None, core)?;
         let inputs = Inputs::read(golden.inputs.iter().chain([&setup.program]))?;
-        Ok(Self { worker, golden, inputs })
+        Ok(Self { worker, golden, plan, inputs })
     }
 }
 
@@ -126,8 +131,9 @@ fn campaign(setup: &Setup, survey: &Survey) -> Result<Campaign> {
     Ok(Campaign {
         command: spec.command_line(),
         seed: spec.seed,
-        planned: spec.faults,
+        planned: survey.plan.total,
         instructions: golden.instructions,
+        shortcuts: spec.shortcuts,
         repeatable: golden.repeats && timed.is_none(),
         notes: golden.notes.iter().chain(&timed).cloned().collect::<Vec<_>>().join("\n"),
         recipe: serde_json::to_string(&Recipe::of(setup, survey))?,

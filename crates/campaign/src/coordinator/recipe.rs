@@ -1,6 +1,7 @@
 //! What a results file keeps so that its campaign can be resumed and its faults replayed.
 
 use super::{Survey, environment};
+use crate::plan::Plan;
 use crate::worker::protocol::{Golden, Setup};
 use crate::{Spec, Text};
 use anyhow::{Context, Result};
@@ -14,6 +15,7 @@ pub struct Recipe {
     pub program: Text,
     pub hidden: Vec<Text>,
     pub golden_timeout: Duration,
+    pub plan: Plan,
     environment: Vec<environment::Stored>,
     golden: Golden,
     hashes: Vec<(Text, String)>,
@@ -27,6 +29,7 @@ impl Recipe {
             hidden: setup.hidden.clone(),
             golden_timeout: setup.golden_timeout,
             environment: setup.environment.iter().map(environment::Stored::of).collect(),
+            plan: survey.plan.clone(),
             golden: survey.golden.clone(),
             hashes: survey.inputs.hashes.clone(),
         }
@@ -49,20 +52,35 @@ impl Recipe {
         }
     }
 
+    /// Why the campaign is in timed mode, if it is.
+    pub fn timed(&self) -> Option<&str> {
+        self.golden.conditions.timed.as_ref().map(|timed| &*timed.reason)
+    }
+
     pub(super) fn has_same_results(&self, survey: &Survey) -> bool {
-        self.hashes == survey.inputs.hashes && self.golden.digest == survey.golden.digest
+        let has_same_inputs = match self.timed() {
+            Some(_) => !self.hashes.iter().any(|input| self.has_changed(input, survey)),
+            None => self.hashes == survey.inputs.hashes,
+        };
+        has_same_inputs && self.golden.digest == survey.golden.digest
+    }
+
+    /// In timed mode a run may or may not come to read a file.
+    fn has_changed(&self, (path, hash): &(Text, String), survey: &Survey) -> bool {
+        let now = &survey.inputs.hashes;
+        now.binary_search_by_key(&path, |(path, _)| path).map_or(self.timed().is_none(), |index| now[index].1 != *hash)
     }
 
     /// Why the same ids would now be other faults, or be judged otherwise.
     pub(super) fn mismatch(&self, survey: &Survey) -> Option<String> {
         let (then, now) = (&self.golden, &survey.golden);
-        if let Some((path, _)) = self.hashes.iter().find(|input| survey.inputs.hashes.binary_search(input).is_err()) {
+        if let Some((path, _)) = self.hashes.iter().find(|input| self.has_changed(input, survey)) {
             return Some(format!("{} has changed, or is no longer read", path.display()));
         }
         let how = if !self.has_same_results(survey) {
             "has other inputs or results".to_owned()
-        } else if then.repeats && (then.instructions, &then.sites) != (now.instructions, &now.sites) {
-            format!("takes {} instructions and not {}", now.instructions, then.instructions)
+        } else if then.repeats && (then.instructions != now.instructions || !self.plan.draws_as(&survey.plan)) {
+            format!("takes {} instructions and not {}", now.instructions.unwrap_or(0), then.instructions.unwrap_or(0))
         } else {
             return None;
         };

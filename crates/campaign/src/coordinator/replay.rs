@@ -2,29 +2,25 @@
 
 use super::recipe::Recipe;
 use super::workers::{self, Worker};
-use super::{Survey, dispatch};
+use super::{Survey, places};
 use crate::Text;
 use crate::objects::Objects;
 use crate::worker::protocol::Request;
 use anyhow::{Context, Result, bail, ensure};
-use results::{Injection, ResultsFile};
+use results::{Divergence, Replayed, ResultsFile};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-pub struct Replay {
-    pub row: Injection,
-    /// From the fault to the end of the run.
-    pub instructions: Option<u64>,
-    pub differences: Vec<String>,
-}
-
 /// A worker whose golden run is the campaign's.
 fn prepare(file: &ResultsFile, id: u64, debugger_socket: Option<OwnedFd>) -> Result<(Worker, Recipe)> {
     let (recipe, shown) = (Recipe::stored_in(file)?, file.path().display());
-    ensure!((1..=recipe.spec.faults).contains(&id), "{shown} has faults 1 to {}, and no {id}", recipe.spec.faults);
+    ensure!((1..=recipe.plan.total).contains(&id), "{shown} has faults 1 to {}, and no {id}", recipe.plan.total);
+    if let Some(reason) = recipe.timed().filter(|_| debugger_socket.is_some()) {
+        bail!("--gdb needs the instruction clock, but {reason}; replay without it");
+    }
     let mut hidden = recipe.hidden.clone();
     hidden.push(Text::new(file.path().canonicalize()?));
     let setup = recipe.setup(hidden, recipe.golden_timeout);
@@ -35,32 +31,43 @@ fn prepare(file: &ResultsFile, id: u64, debugger_socket: Option<OwnedFd>) -> Res
     Ok((survey.worker, recipe))
 }
 
-impl Replay {
-    pub fn of(file: &ResultsFile, id: u64) -> Result<Self> {
-        let report = prepare(file, id, None)?.0.link.report(&Request::Replay(id))?;
-        let row = dispatch::located(report.row, &Objects::default());
-        Ok(Self { row, instructions: report.instructions, differences: report.differences })
-    }
+pub fn replay(file: &ResultsFile, id: u64) -> Result<Replayed> {
+    let ((mut worker, recipe), objects) = (prepare(file, id, None)?, Objects::default());
+    let report = worker.link.report(&Request::Replay(recipe.plan.order(id)))?;
+    let row = places::located(&report, &objects);
+    let spread = report.spread.into_iter().map(|it| Divergence {
+        kind: it.kind,
+        instructions_after: it.after,
+        place: places::describe(&it.frame, &objects),
+        what: it.what,
+    });
+    Ok(Replayed {
+        row,
+        instructions_after: report.instructions,
+        spread: spread.collect(),
+        differences: report.differences,
+    })
+}
 
-    /// Gives the terminal to gdb, with the run stopped at the faulted instruction. `announce` is called just before.
-    pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()> {
-        let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
-        let directory = tempfile::tempdir()?;
-        let socket = directory.path().join("gdb");
-        let (Worker { process, mut link }, recipe) = prepare(file, id, Some(UnixListener::bind(&socket)?.into()))?;
-        linux::process::catch_interrupts()?;
-        announce();
-        let server = thread::spawn(move || link.ask(&Request::Debug(id)).map(drop));
-        let mut command = Command::new(gdb);
-        // A large program takes a while to come to its fault, and the libraries are this machine's own.
-        command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
-        command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
-        let ended = command.arg(executable(recipe.program.path())).current_dir(recipe.spec.directory.path()).status();
-        let failed = server.is_finished().then(|| server.join().ok()?.err()).flatten();
-        drop(process);
-        ended.context("cannot run gdb")?;
-        failed.map_or(Ok(()), Err)
-    }
+/// Gives the terminal to gdb, with the run stopped at the faulted instruction. `announce` is called just before.
+pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()> {
+    let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
+    let directory = tempfile::tempdir()?;
+    let socket = directory.path().join("gdb");
+    let (Worker { process, mut link }, recipe) = prepare(file, id, Some(UnixListener::bind(&socket)?.into()))?;
+    linux::process::catch_interrupts()?;
+    announce();
+    let order = recipe.plan.order(id);
+    let server = thread::spawn(move || link.ask(&Request::Debug(order)).map(drop));
+    let mut command = Command::new(gdb);
+    // A large program takes a while to come to its fault, and the libraries are this machine's own.
+    command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
+    command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
+    let ended = command.arg(executable(recipe.program.path())).current_dir(recipe.spec.directory.path()).status();
+    let failed = server.is_finished().then(|| server.join().ok()?.err()).flatten();
+    drop(process);
+    ended.context("cannot run gdb")?;
+    failed.map_or(Ok(()), Err)
 }
 
 /// What gdb must load: for a script, its interpreter.

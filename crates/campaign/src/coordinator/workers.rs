@@ -1,6 +1,7 @@
 //! Worker processes, as the coordinator holds them.
 
 use crate::WORKER_COMMAND;
+use crate::plan::Plan;
 use crate::worker::protocol::{Channel, Golden, Reply, Report, Request, Setup};
 use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid};
@@ -64,13 +65,13 @@ impl Link {
         }
     }
 
-    pub fn prepare(&mut self, setup: &Setup, golden: Option<&Golden>, core: usize) -> Result<Golden> {
+    pub fn prepare(&mut self, setup: &Setup, golden: Option<&Golden>, core: usize) -> Result<(Golden, Plan)> {
         match self.ask(&Request::Prepare {
             setup: setup.clone().into(),
             golden: golden.cloned().map(Box::new),
             core,
         })? {
-            Reply::Prepared(golden) => Ok(*golden),
+            Reply::Prepared(survey) => Ok(*survey),
             _ => bail!("a worker answered out of turn"),
         }
     }

@@ -1,7 +1,7 @@
 //! Opening and changing files. The real kernel does it, in the run's own tree.
 
 use super::paths::{self, path_arguments};
-use super::{Call, PID, random, refuse};
+use super::{Answer, Call, PID, random, refuse};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE;
@@ -13,7 +13,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
+pub fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
     match number {
         SYS_open => Some(arguments[1] as i32),
         SYS_openat => Some(arguments[2] as i32),
@@ -42,7 +42,7 @@ fn may_be_the_sandbox(result: i64) -> bool {
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 impl Call<'_> {
-    pub(super) fn open(&mut self) -> Result<i64> {
+    pub(super) fn open(&mut self) -> Result<Answer> {
         let flags = open_flags(self.number, &self.arguments).unwrap_or_default();
         let found = match self.find(flags & O_NOFOLLOW == 0, false) {
             Err(error) if flags & O_CREAT == 0 => return Err(error),
@@ -56,16 +56,22 @@ impl Call<'_> {
         if flags & O_PATH == 0 && found.as_ref().is_some_and(leads_outside) {
             return refuse(Errno::EACCES);
         }
+        // Opening a pipe waits for its other end, which the tracer must not.
+        if found.as_ref().is_some_and(|found| found.metadata.file_type().is_fifo()) {
+            return Ok(Answer::InPlace);
+        }
         let fd = if changes_files(self.number, &self.arguments) { self.change_file()? } else { self.for_real()? };
-        let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else { return Ok(fd) };
+        let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else { return Ok(Answer::Returns(fd)) };
         if random::is_device(&found.name) {
             self.trace_reads()?;
-        } else if found.name.starts_with("/proc") && found.metadata.is_file() {
-            self.freeze(fd as i32, &found.name, flags & O_CLOEXEC)?;
+        } else if found.name.starts_with("/proc") {
+            if found.metadata.is_file() && !self.is_timed() {
+                self.freeze(fd as i32, &found.name, flags & O_CLOEXEC)?;
+            }
         } else if let Some(journal) = self.journal.as_mut().filter(|_| flags & O_TRUNC == 0) {
             journal.opened.insert(found.name);
         }
-        Ok(fd)
+        Ok(Answer::Returns(fd))
     }
 
     pub(super) fn change_file(&mut self) -> Result<i64> {

@@ -1,15 +1,17 @@
-//! Which system calls go straight to the real kernel. Whatever is not listed stops for the tracer.
+//! Which system calls go straight to the real kernel. Whatever is not listed is answered by the tracer, or fails.
 
+use super::date;
+use super::paths::path_arguments;
 use libc::*;
 use linux::seccomp::Action::{Allow, Fail, Trace};
 use linux::seccomp::Condition::{Argument, ArgumentHas, Call, Near, ReturnsTo};
-use linux::seccomp::Filter;
-use linux::tracee::{GADGET_RETURN, TOOL_AREA};
+use linux::seccomp::{Action, Filter};
+use linux::tracee::{GADGET_RETURN, TOOL_AREA, TRAP_CALL};
 use std::sync::LazyLock;
 
 /// They touch only the process, its open files or the sandbox's own network, and give the same result every time.
 #[rustfmt::skip]
-const HARMLESS: &[i64] = &[
+pub(super) const HARMLESS: &[i64] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
     SYS_pwritev2, SYS_lseek, SYS_close, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2,
     SYS_fsync, SYS_fdatasync, SYS_sync_file_range, SYS_msync, SYS_ftruncate, SYS_fallocate, SYS_sendfile, SYS_splice,
@@ -31,48 +33,67 @@ const IDLE: &[i64] = &[
     SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_setpgid,
 ];
 
-pub static FILTER: LazyLock<Filter> = LazyLock::new(|| {
-    const ARCH_SET_GS: i32 = 0x1001;
-    const ARCH_SET_FS: i32 = 0x1002;
-    const ARCH_GET_FS: i32 = 0x1003;
-    const ARCH_GET_GS: i32 = 0x1004;
-    // These come first, as the kernel skips the filter for a call that it allows by number alone.
-    let filter = HARMLESS.iter().fold(Filter::default(), |filter, &call| filter.rule(&[Call(call)], Allow));
-    let filter = filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow);
-    let filter = IDLE.iter().fold(filter, |filter, &call| filter.rule(&[Call(call)], Fail(0)));
-    let by_argument: [(i64, u32, &[i32]); 6] = [
-        (
-            SYS_fcntl,
-            1,
-            &[
-                F_DUPFD,
-                F_DUPFD_CLOEXEC,
-                F_GETFD,
-                F_SETFD,
-                F_GETFL,
-                F_SETFL,
-                F_GETPIPE_SZ,
-                F_SETPIPE_SZ,
-                F_ADD_SEALS,
-                F_GET_SEALS,
-            ],
-        ),
-        (SYS_ioctl, 1, &[FIONREAD, FIONBIO, FIOCLEX, FIONCLEX].map(|request| request as i32)),
-        (SYS_futex, 1, &[FUTEX_WAKE, FUTEX_WAKE | FUTEX_PRIVATE_FLAG]),
-        (SYS_arch_prctl, 0, &[ARCH_SET_FS, ARCH_GET_FS, ARCH_SET_GS, ARCH_GET_GS]),
-        (SYS_prctl, 0, &[PR_SET_NAME, PR_GET_NAME, PR_CAPBSET_READ, PR_GET_DUMPABLE, PR_GET_NO_NEW_PRIVS]),
-        (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
-    ];
-    let allowed =
-        by_argument.iter().flat_map(|&(call, index, values)| values.iter().map(move |&value| (call, index, value)));
-    allowed
-        .fold(filter, |filter, (call, index, value)| filter.rule(&[Call(call), Argument(index, value as u32)], Allow))
-        // The clock must hear of new code, and of returns that it has not translated.
-        .rule(&[Call(SYS_mmap), Near(TOOL_AREA.start), ArgumentHas(2, PROT_EXEC as u32)], Trace)
-        .rule(&[Call(SYS_rt_sigreturn), Near(TOOL_AREA.start)], Trace)
-        .rule(&[Call(SYS_rt_sigreturn)], Allow)
-        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_FIXED as u32)], Trace)
-        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_ANONYMOUS as u32)], Allow)
+/// What else the real kernel does for a program in timed mode, whose processes have namespaces of their own.
+#[rustfmt::skip]
+const AMONG_PROCESSES: &[i64] = &[
+    SYS_fork, SYS_vfork, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_set_tid_address, SYS_getpid,
+    SYS_gettid, SYS_getpgrp, SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_pidfd_open, SYS_sched_yield,
+    SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_pidfd_send_signal, SYS_pause,
+    SYS_rt_sigreturn, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_restart_syscall,
+    SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise, SYS_mincore, SYS_membarrier,
+    SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6, SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_nanosleep,
+    SYS_alarm, SYS_getitimer, SYS_setitimer, SYS_timer_create, SYS_timer_gettime, SYS_timer_getoverrun,
+    SYS_timer_delete, SYS_timerfd_create, SYS_timerfd_gettime, SYS_clock_getres, SYS_times, SYS_getrusage,
+    SYS_getrlimit, SYS_setrlimit, SYS_prlimit64, SYS_sysinfo, SYS_getcpu, SYS_getpriority, SYS_sched_getaffinity,
+    SYS_sched_getscheduler, SYS_sched_getparam, SYS_sched_get_priority_min, SYS_sched_get_priority_max, SYS_capget,
+    SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock, SYS_recvmmsg,
+];
+
+const ARCH_SET_GS: i32 = 0x1001;
+const ARCH_SET_FS: i32 = 0x1002;
+const ARCH_GET_FS: i32 = 0x1003;
+const ARCH_GET_GS: i32 = 0x1004;
+
+/// A call, one of its arguments, and the values of that with which it is harmless.
+#[rustfmt::skip]
+const HARMLESS_WITH: &[(i64, u32, &[i32])] = &[
+    (SYS_fcntl, 1, &[F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL]),
+    (SYS_fcntl, 1, &[F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS]),
+    (SYS_ioctl, 1, &[FIONREAD as i32, FIONBIO as i32, FIOCLEX as i32, FIONCLEX as i32]),
+    (SYS_futex, 1, &[FUTEX_WAKE, FUTEX_WAKE | FUTEX_PRIVATE_FLAG]),
+    (SYS_arch_prctl, 0, &[ARCH_SET_FS, ARCH_GET_FS, ARCH_SET_GS, ARCH_GET_GS]),
+    (SYS_prctl, 0, &[PR_SET_NAME, PR_GET_NAME, PR_CAPBSET_READ, PR_GET_DUMPABLE, PR_GET_NO_NEW_PRIVS]),
+    (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
+];
+
+#[rustfmt::skip]
+const AMONG_PROCESSES_WITH: &[(i64, u32, &[i32])] = &[
+    (SYS_fcntl, 1, &[F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW]),
+    (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS]),
+    (SYS_futex, 3, &[0]),
+];
+
+/// The calls that the tracer answers in timed mode, besides those that name a file.
+#[rustfmt::skip]
+const ANSWERED_WHEN_TIMED: &[i64] = &[
+    SYS_gettimeofday, SYS_time, SYS_clock_nanosleep, SYS_timer_settime, SYS_timerfd_settime, SYS_getrandom,
+    SYS_getdents64, SYS_bind, SYS_connect, SYS_sendto, SYS_sendmsg,
+];
+
+fn by_number(filter: Filter, calls: &[i64], action: Action) -> Filter {
+    calls.iter().fold(filter, |filter, &call| filter.rule(&[Call(call)], action))
+}
+
+fn by_argument(filter: Filter, rules: &[(i64, u32, &[i32])], action: Action) -> Filter {
+    let all = rules.iter().flat_map(|&(call, index, values)| values.iter().map(move |&value| (call, index, value)));
+    all.fold(filter, |filter, (call, index, value)| filter.rule(&[Call(call), Argument(index, value as u32)], action))
+}
+
+/// The rules of both modes. `allowed` come first, as the kernel skips the filter for a call allowed by number alone.
+fn common(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> Filter {
+    let filter = by_number(Filter::default(), &[HARMLESS, allowed].concat(), Allow);
+    let filter = by_number(filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow), IDLE, Fail(0));
+    by_argument(filter, &[HARMLESS_WITH, allowed_with].concat(), Allow)
         .rule(&[Call(SYS_ioctl)], Fail(ENOTTY))
         .rule(&[Call(SYS_arch_prctl)], Fail(EINVAL))
         .rule(&[Call(SYS_prctl)], Fail(EINVAL))
@@ -81,10 +102,36 @@ pub static FILTER: LazyLock<Filter> = LazyLock::new(|| {
         .rule(&[Call(SYS_copy_file_range)], Fail(EXDEV))
         // With it the kernel would write the number of the core into the program's memory.
         .rule(&[Call(SYS_rseq)], Fail(ENOSYS))
+}
+
+pub static EXACT: LazyLock<Filter> = LazyLock::new(|| {
+    common(&[], &[])
+        // The clock must hear of new code, and of returns that it has not translated.
+        .rule(&[Call(SYS_mmap), Near(TOOL_AREA.start), ArgumentHas(2, PROT_EXEC as u32)], Trace)
+        .rule(&[Call(SYS_rt_sigreturn), Near(TOOL_AREA.start)], Trace)
+        .rule(&[Call(SYS_rt_sigreturn)], Allow)
+        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_FIXED as u32)], Trace)
+        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_ANONYMOUS as u32)], Allow)
         .otherwise(Trace)
+});
+
+pub static TIMED: LazyLock<Filter> = LazyLock::new(|| {
+    const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
+    let with_paths: Vec<_> = (0..=SYS_fchmodat2).filter(|&call| !path_arguments(call).is_empty()).collect();
+    let filter = common(AMONG_PROCESSES, AMONG_PROCESSES_WITH);
+    let filter = by_number(filter, &[ANSWERED_WHEN_TIMED, &with_paths, &[TRAP_CALL as i64]].concat(), Trace);
+    by_argument(filter, &[(SYS_clock_gettime, 0, &date::CLOCKS)], Trace)
+        .rule(&[Call(SYS_clock_gettime)], Allow)
+        .rule(&[Call(SYS_futex), ArgumentHas(1, FUTEX_CLOCK_REALTIME as u32)], Trace)
+        .rule(&[Call(SYS_futex)], Allow)
+        .rule(&[Call(SYS_clone), ArgumentHas(0, ESCAPES as u32)], Fail(EPERM))
+        .rule(&[Call(SYS_clone)], Allow)
+        .rule(&[Call(SYS_fcntl)], Fail(EINVAL))
+        // Such as `clone3`, whose flags are out of a filter's sight, and whose callers all fall back on `clone`.
+        .otherwise(Fail(ENOSYS))
 });
 
 /// A second filter, by which these calls stop for the tracer after all.
 pub fn tracing(calls: &[i64]) -> Filter {
-    calls.iter().fold(Filter::default(), |filter, &call| filter.rule(&[Call(call)], Trace)).otherwise(Allow)
+    by_number(Filter::default(), calls, Trace).otherwise(Allow)
 }

@@ -5,7 +5,7 @@ use super::{Answer, Call, Kernel, refuse};
 use crate::run::Ending;
 use anyhow::Result;
 use libc::*;
-use linux::privileges::set_limit;
+use linux::privileges::{cap_limit, set_limit};
 use linux::process::{self, Pid};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
@@ -54,6 +54,14 @@ impl Kernel {
         }
         // Unlike 0, this also keeps a dump from being piped to the machine's crash reporter.
         Ok(set_limit(pid, RLIMIT_CORE, 1)?)
+    }
+
+    /// For timed mode, where the real kernel keeps the limits and the program could raise them.
+    pub fn cap_own_limits(&self) -> Result<()> {
+        self.apply_limits(Pid::this())?;
+        let Limits { file_size, memory } = self.limits.caps;
+        let caps = [(RLIMIT_FSIZE, file_size), (RLIMIT_DATA, memory), (RLIMIT_CORE, 1)];
+        Ok(caps.into_iter().try_for_each(|(resource, cap)| cap_limit(resource, cap))?)
     }
 
     /// Whether the program itself has asked for the limit on the size of files that it is under.
@@ -139,6 +147,6 @@ impl Call<'_> {
             SYS_clone3 => self.words::<1>(self.arguments[0])?[0],
             _ => 0,
         };
-        self.unsupported(if flags as i32 & CLONE_THREAD != 0 { "a thread" } else { "a child process" }, Errno::EAGAIN)
+        self.unsupported(if flags as i32 & CLONE_THREAD != 0 { "threads" } else { "child processes" }, Errno::EAGAIN)
     }
 }

@@ -3,8 +3,12 @@
 //! Calls that can neither do harm nor vary go straight to the real kernel (see [`filter`]). The rest stop for the
 //! tracer and are answered here, from [`Kernel`]'s state or by making the real call and tidying its result. Nothing is
 //! recorded and replayed, so a run that a fault sends down a new path is served like any other.
+//!
+//! In timed mode the real kernel keeps processes, signals and timers, and only files, the date and random bytes are
+//! answered here.
 
 mod cpuid;
+mod date;
 mod directories;
 mod files;
 pub mod filter;
@@ -16,13 +20,17 @@ mod procfs;
 mod random;
 mod sockets;
 mod status;
+mod tampering;
 mod time;
 mod waiting;
 
 pub use cpuid::Cpuid;
-pub use files::changes_files;
+pub use date::Date;
+pub use files::{changes_files, open_flags};
 pub use identity::{Limits, PID};
 pub use paths::{link_to, name_of};
+pub use random::Random;
+pub use tampering::{Delay, Tampering};
 
 use crate::run::Ending;
 use anyhow::Result;
@@ -40,7 +48,9 @@ use std::time::SystemTime;
 #[derive(Clone)]
 pub struct Kernel {
     time: time::Time,
-    random: random::Random,
+    pub random: Random,
+    /// Only in timed mode.
+    date: Option<Date>,
     inodes: status::Inodes,
     limits: identity::ResourceLimits,
     cpuid: Cpuid,
@@ -76,6 +86,8 @@ pub enum Answer {
     },
     /// The real kernel is to run it where it was made, as it may wait, or never return.
     InPlace,
+    /// The same, with these arguments for as long as it lasts.
+    InPlaceWith([u64; 6]),
     Ends(Ending),
 }
 
@@ -107,9 +119,9 @@ fn refuse<T>(errno: Errno) -> Result<T> {
 }
 
 impl Kernel {
-    pub fn new(cpuid: Cpuid, limits: Limits, started: SystemTime) -> Self {
+    pub fn new(cpuid: Cpuid, limits: Limits, started: SystemTime, date: Option<Date>) -> Self {
         let (time, random, inodes) = Default::default();
-        Self { time, random, inodes, limits: identity::ResourceLimits::new(limits), cpuid, started }
+        Self { time, random, date, inodes, limits: identity::ResourceLimits::new(limits), cpuid, started }
     }
 
     /// Puts the answer in the registers.
@@ -141,36 +153,54 @@ impl Call<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     fn dispatch(&mut self) -> Result<Answer> {
         let value = match self.number {
+            SYS_bind | SYS_connect | SYS_sendto | SYS_sendmsg => return self.use_address(),
+            SYS_read | SYS_pread64 | SYS_readv => return self.read_perhaps_random(),
+            SYS_open | SYS_openat | SYS_creat => return self.open(),
+            SYS_getrandom => self.get_random()?,
+            SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.file_status()?,
+            SYS_statfs | SYS_fstatfs => self.file_system_status()?,
+            SYS_access | SYS_faccessat | SYS_faccessat2 => self.check_access()?,
+            SYS_getdents64 => self.list_directory()?,
+            number if changes_files(number, &self.arguments) => self.change_file()?,
+            _ => match self.kernel.date {
+                Some(date) => return self.use_date(date),
+                None => return self.dispatch_alone(),
+            },
+        };
+        Ok(Answer::Returns(value))
+    }
+
+    /// For a process that has the machine to itself.
+    #[expect(non_upper_case_globals, reason = "the names of system calls")]
+    fn dispatch_alone(&mut self) -> Result<Answer> {
+        let value = match self.number {
             SYS_exit | SYS_exit_group => return Ok(Answer::Ends(Ending::Exit(self.arguments[0] as u8))),
             SYS_rt_sigreturn | SYS_execve | SYS_execveat | SYS_pause | SYS_rt_sigsuspend => return Ok(Answer::InPlace),
+            // Only a fault that lasts has these traced.
+            number if number == SYS_socket || filter::HARMLESS.contains(&number) => return Ok(Answer::InPlace),
             SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork => return self.spawn(),
             SYS_timer_create | SYS_timerfd_create => return self.unsupported("a POSIX timer", Errno::EAGAIN),
             SYS_kill | SYS_tkill | SYS_tgkill | SYS_rt_sigqueueinfo | SYS_rt_tgsigqueueinfo => return self.kill(),
             SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise => return self.change_mappings(),
             SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2
             | SYS_rt_sigtimedwait | SYS_futex => return self.wait(),
-            SYS_bind | SYS_connect | SYS_sendto | SYS_sendmsg => return self.use_address(),
-            SYS_read | SYS_pread64 | SYS_readv => return self.read_perhaps_random(),
             SYS_setitimer => return self.set_timer(),
-            SYS_getrandom => self.get_random()?,
             SYS_clock_gettime | SYS_clock_getres | SYS_gettimeofday | SYS_time | SYS_times | SYS_getrusage => {
                 self.tell_time()?
             }
             SYS_nanosleep | SYS_clock_nanosleep => self.sleep()?,
             SYS_alarm => self.set_alarm(),
             SYS_getitimer => self.tell_timer(self.arguments[1])?,
-            SYS_open | SYS_openat | SYS_creat => self.open()?,
-            SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.file_status()?,
-            SYS_statfs | SYS_fstatfs => self.file_system_status()?,
             SYS_readlink | SYS_readlinkat => self.read_link()?,
-            SYS_access | SYS_faccessat | SYS_faccessat2 => self.check_access()?,
-            SYS_getdents64 => self.list_directory()?,
             SYS_fcntl | SYS_flock => self.lock()?,
             SYS_getrlimit | SYS_setrlimit | SYS_prlimit64 => self.resource_limit()?,
-            number if changes_files(number, &self.arguments) => self.change_file()?,
             _ => self.describe_process()?,
         };
         Ok(Answer::Returns(value))
+    }
+
+    fn is_timed(&self) -> bool {
+        self.kernel.date.is_some()
     }
 
     /// Makes the call as it stands in [`arguments`](Self::arguments), and returns its raw result.

@@ -11,7 +11,7 @@ use std::path::Path;
 const MOST: u64 = 1 << 20;
 
 #[derive(Clone)]
-pub(super) struct Random {
+pub struct Random {
     generator: ChaCha8Rng,
     /// Reads stop for the tracer, since one of the random devices has been opened.
     tracing_reads: bool,
@@ -20,6 +20,13 @@ pub(super) struct Random {
 impl Default for Random {
     fn default() -> Self {
         Self { generator: ChaCha8Rng::seed_from_u64(0), tracing_reads: false }
+    }
+}
+
+impl Random {
+    /// A stream for a new process, so that neither gets other bytes for running sooner or later.
+    pub fn for_child(&mut self) -> Self {
+        Self { generator: ChaCha8Rng::seed_from_u64(self.generator.next_u64()), ..*self }
     }
 }
 

@@ -52,7 +52,9 @@ impl Call<'_> {
         let Found { name, metadata: real } = self.find(flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EMPTY_PATH != 0)?;
         let (links, size) = if real.is_dir() { (1, BLOCK) } else { (real.nlink(), real.size()) };
         let is_real_hard_link = links > 1 && !self.tree.has_own(&name);
-        let inode = if is_real_hard_link { hash(&real.ino().to_le_bytes()) } else { self.kernel.inodes.of(&name) };
+        // Programs such as `diff` take two pipes with one number for the same.
+        let keeps_number = is_real_hard_link || (self.is_timed() && !name.is_absolute());
+        let inode = if keeps_number { hash(&real.ino().to_le_bytes()) } else { self.kernel.inodes.of(&name) };
         let is_old = !real.is_dir() && real.modified()? < self.kernel.started && !name.starts_with("/proc");
         let [seconds, nanos] = if is_old { [real.mtime() as u64, real.mtime_nsec() as u64] } else { [EPOCH, 0] };
         let blocks = size.next_multiple_of(BLOCK) / 512;

@@ -1,6 +1,6 @@
 //! Virtual time. It moves when the program asks for it or sleeps, never with the real clock or the instructions.
 
-use super::{Answer, Call, Kernel, refuse};
+use super::{Answer, Call, Delay, Kernel, date, refuse};
 use anyhow::Result;
 use libc::*;
 use linux::process::{self, Status};
@@ -8,7 +8,7 @@ use linux::tracee::Tracee;
 use nix::errno::Errno;
 
 pub(super) const SECOND: u64 = 1_000_000_000;
-const MICROSECOND: u64 = 1000;
+pub(super) const MICROSECOND: u64 = 1000;
 /// Every run starts at the beginning of 2030, later than any file that it reads was made.
 pub(super) const EPOCH: u64 = 1_893_456_000;
 pub(super) const UPTIME: u64 = 1000;
@@ -21,6 +21,8 @@ pub(super) struct Time {
     /// Nanoseconds since the start.
     now: u64,
     slept: u64,
+    /// How much of that time the date has stood still.
+    date_lag: u64,
     alarm: Option<Alarm>,
 }
 
@@ -44,21 +46,20 @@ impl Time {
 
     /// How long it is until `clock` shows `reading`.
     pub fn until(&self, clock: i32, reading: u64) -> u64 {
-        reading.saturating_sub(self.now + origin(clock).unwrap_or(0))
+        reading.saturating_sub(self.shown_by(clock))
     }
-}
 
-/// What a clock shows at the start. `None` for those that count processor time.
-fn origin(clock: i32) -> Option<u64> {
-    match clock {
-        CLOCK_REALTIME | CLOCK_REALTIME_COARSE | CLOCK_REALTIME_ALARM | CLOCK_TAI => Some(EPOCH * SECOND),
-        CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID | ..0 => None,
-        _ => Some(UPTIME * SECOND),
+    fn shown_by(&self, clock: i32) -> u64 {
+        match clock {
+            _ if date::CLOCKS.contains(&clock) => EPOCH * SECOND + self.now - self.date_lag,
+            CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID | ..0 => self.now - self.slept,
+            _ => UPTIME * SECOND + self.now,
+        }
     }
 }
 
 /// Seconds, and the rest in `unit`s.
-fn split(nanoseconds: u64, unit: u64) -> [u64; 2] {
+pub(super) fn split(nanoseconds: u64, unit: u64) -> [u64; 2] {
     [nanoseconds / SECOND, nanoseconds % SECOND / unit]
 }
 
@@ -85,6 +86,14 @@ impl Kernel {
         Ok(due)
     }
 
+    /// Lets the time pass that a slow call has taken. True if the alarm went off meanwhile.
+    pub fn delay(&mut self, delay: Delay, tracee: &mut Tracee) -> Result<bool> {
+        let before = self.time.now;
+        self.time.skip_to(before.saturating_add(delay.length.as_nanos().try_into().unwrap_or(END_OF_TIME)));
+        self.time.date_lag += if delay.moves_date { 0 } else { self.time.now - before };
+        self.ring_if_due(tracee)
+    }
+
     fn rearm(&mut self, tracee: &mut Tracee) {
         let repeating = self.time.alarm.filter(|alarm| alarm.interval != 0);
         self.time.alarm = repeating.map(|Alarm { interval, .. }| Alarm { due: self.time.now + interval, interval });
@@ -102,18 +111,12 @@ impl Call<'_> {
         const TICK: u64 = SECOND / 100;
         let [first, second, ..] = self.arguments;
         let now = self.kernel.time.read();
-        let (date, busy) = (EPOCH * SECOND + now, now - self.kernel.time.slept);
+        let [date, busy] = [CLOCK_REALTIME, CLOCK_PROCESS_CPUTIME_ID].map(|clock| self.kernel.time.shown_by(clock));
         match self.number {
             SYS_clock_gettime | SYS_clock_getres if first as i32 > CLOCK_TAI => return refuse(Errno::EINVAL),
             SYS_clock_getres => self.offer_words(second, &[0, 1])?,
-            SYS_clock_gettime => {
-                self.put_words(second, &split(origin(first as i32).map_or(busy, |origin| origin + now), 1))?
-            }
-            SYS_gettimeofday => {
-                self.offer_words(first, &split(date, MICROSECOND))?;
-                self.offer_words(second, &[0])?;
-            }
-            SYS_time => return self.offer_words(first, &[date / SECOND]).map(|()| (date / SECOND) as i64),
+            SYS_clock_gettime => self.put_words(second, &split(self.kernel.time.shown_by(first as i32), 1))?,
+            SYS_gettimeofday | SYS_time => return self.tell_date(date),
             SYS_times => return self.offer_words(first, &[busy / TICK, 0, 0, 0]).map(|()| (now / TICK) as i64),
             _ => {
                 let mut usage = [0; size_of::<rusage>() / 8];

@@ -13,6 +13,23 @@ impl Dice {
         Self(generator)
     }
 
+    /// For where a fault lands. These numbers are apart from those of [`new`](Self::new), which are for when.
+    pub fn for_place(seed: u64, id: u64) -> Self {
+        let mut dice = Self::new(seed, id);
+        dice.0.set_word_pos(1 << 32);
+        dice
+    }
+
+    /// So many different items, or all if there are no more, in the order in which they were drawn.
+    pub fn pick<T>(&mut self, mut items: Vec<T>, count: usize) -> Vec<T> {
+        for index in 0..count.min(items.len()) {
+            let other = index + self.below((items.len() - index) as u64) as usize;
+            items.swap(index, other);
+        }
+        items.truncate(count);
+        items
+    }
+
     /// Uniform, to within one part in 2⁶⁴ of `bound`.
     pub fn below(&mut self, bound: u64) -> u64 {
         ((u128::from(self.0.next_u64()) * u128::from(bound)) >> 64) as u64
@@ -38,7 +55,10 @@ mod tests {
     /// Stored campaigns are replayed from their seeds, so these must never change.
     #[test]
     fn a_seed_and_an_id_always_give_the_same_numbers() {
-        assert_eq!([(1, 1), (1, 2), (2, 1)].map(|(seed, id)| Dice::new(seed, id).below(1_000_000)), [0, 0, 0]);
+        assert_eq!(
+            [(1, 1), (1, 2), (2, 1)].map(|(seed, id)| Dice::new(seed, id).below(1_000_000)),
+            [851912, 876394, 96299]
+        );
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! `--in`: keeps faults to the instructions of some functions and objects.
 
+use super::{Files, Tools};
 use crate::objects::{self, Objects};
-use anyhow::{Result, bail};
-use clock::Scope;
-use linux::elf::Kind;
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use anyhow::{Context, Result, bail, ensure};
+use clock::{Scope, Sites};
+use linux::elf::{Elf, Kind, Symbol};
+use linux::maps::Mapping;
+use std::ops::Range;
+use std::path::Path;
 
 /// `libz`, `libz.so.1` and a path to it all name `/usr/lib/libz.so.1.2.13`.
 fn is_object(wanted: &str, file: &Path) -> bool {
@@ -15,53 +17,66 @@ fn is_object(wanted: &str, file: &Path) -> bool {
         || (wanted.contains('/') && Path::new(wanted).canonicalize().is_ok_and(|path| path == file))
 }
 
-pub fn of(wanted: &[String], objects: Objects) -> Option<Scope> {
-    if wanted.is_empty() {
-        return None;
-    }
-    let wanted = wanted.to_vec();
-    Some(Box::new(move |mapping| {
-        let (Some(file), Some((elf, shift))) = (objects::file_of(mapping), objects.loaded_at(mapping)) else {
-            return Vec::new();
-        };
-        let mut ranges = Vec::new();
-        for name in &wanted {
-            let functions =
-                elf.symbols.iter().filter(|symbol| symbol.kind == Kind::Function && objects::is_called(symbol, name));
-            let found = ranges.len();
-            ranges.extend(
-                functions.map(|symbol| symbol.range.start.wrapping_add(shift)..symbol.range.end.wrapping_add(shift)),
-            );
-            // A program is often named after its main function, and then the function is meant.
-            if ranges.len() == found && is_object(name, &file) {
-                ranges.push(mapping.range.clone());
-            }
+pub fn of(tools: &Tools) -> Option<Scope> {
+    let tools = tools.clone();
+    (!tools.spec.scope.is_empty()).then(|| Box::new(move |mapping: &Mapping| ranges_of(&tools, mapping)) as Scope)
+}
+
+/// The addresses of a mapping of code that `--in` names.
+pub fn ranges_of(tools: &Tools, mapping: &Mapping) -> Vec<Range<u64>> {
+    let (Some(file), Some((elf, shift))) = (objects::file_of(mapping), tools.objects.loaded_at(mapping)) else {
+        return Vec::new();
+    };
+    let moved = |range: Range<u64>| range.start.wrapping_add(shift)..range.end.wrapping_add(shift);
+    named_in(&tools.spec.scope, &file, &elf).into_iter().map(moved).collect()
+}
+
+/// The same for an object, before relocation.
+pub fn named_in(wanted: &[String], file: &Path, elf: &Elf) -> Vec<Range<u64>> {
+    let mut ranges = Vec::new();
+    for name in wanted {
+        let found = ranges.len();
+        ranges.extend(objects::functions_called(elf, name).map(|symbol| symbol.range.clone()));
+        // A program is often named after its main function, and then the function is meant.
+        if ranges.len() == found && is_object(name, file) {
+            ranges.extend(elf.segments.iter().map(|segment| segment.range.clone()));
         }
-        ranges
-    }))
+    }
+    ranges
 }
 
 /// Fails unless each name is that of a function or an object among `files`.
-pub fn check_scope(wanted: &[String], files: &BTreeSet<PathBuf>, objects: &Objects) -> Result<()> {
-    for name in wanted.iter().filter(|name| !files.iter().any(|file| is_object(name, file))) {
-        let loaded: Vec<_> = files.iter().filter_map(|file| objects.open(file)).collect();
-        let of_kind = |kind| loaded.iter().flat_map(|elf| &elf.symbols).filter(move |symbol| symbol.kind == kind);
-        let exists = |kind| of_kind(kind).any(|symbol| objects::is_called(symbol, name));
-        if exists(Kind::Resolver) {
-            bail!(
-                "--in: {name} only picks one of several versions at load time; name that version, or the library that has it"
-            );
-        }
-        if !exists(Kind::Function) {
-            let file_names: Vec<_> =
-                files.iter().filter_map(|file| Some(file.file_name()?.to_string_lossy().into_owned())).collect();
-            let advice =
-                objects::suggest(name, of_kind(Kind::Function).map(objects::short_name).chain(file_names.clone()));
-            let otherwise = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
-            bail!("--in: the program has no function or object {name}; {}", advice.unwrap_or_else(otherwise));
-        }
+pub fn check_scope(tools: &Tools, files: &Files) -> Result<()> {
+    let functions = tools.spec.scope.iter().filter(|name| !files.iter().any(|file| is_object(name, file)));
+    functions.into_iter().try_for_each(|name| check_function(name, files, &tools.objects, true)).context("--in")
+}
+
+pub fn check_function(name: &str, files: &Files, objects: &Objects, or_object: bool) -> Result<()> {
+    let loaded: Vec<_> = files.iter().filter_map(|file| objects.open(file)).collect();
+    let of_kind = |kind| loaded.iter().flat_map(|elf| &elf.symbols).filter(move |symbol| symbol.kind == kind);
+    let exists = |kind| of_kind(kind).any(|symbol| objects::is_called(symbol, name));
+    ensure!(!exists(Kind::Resolver), "{name} only picks one of several versions at load time; name that version");
+    if exists(Kind::Function) {
+        return Ok(());
     }
-    Ok(())
+    let file_names = files.iter().filter_map(|file| Some(file.file_name()?.to_string_lossy().into_owned()));
+    let file_names: Vec<_> = file_names.collect();
+    let known =
+        of_kind(Kind::Function).map(objects::short_name).chain(file_names.clone().into_iter().filter(|_| or_object));
+    let otherwise = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
+    let what = if or_object { "function or object" } else { "function" };
+    bail!("the program has no {what} {name}; {}", objects::suggest(name, known).unwrap_or_else(otherwise))
+}
+
+/// For a clock whose sites are the first instructions of the functions that `wanted` accepts.
+pub fn entries(objects: &Objects, wanted: impl Fn(&Symbol) -> bool + 'static) -> Sites {
+    let objects = objects.clone();
+    let scope = move |mapping: &Mapping| {
+        let Some((elf, shift)) = objects.loaded_at(mapping) else { return Vec::new() };
+        let functions = elf.symbols.iter().filter(|symbol| symbol.kind == Kind::Function && wanted(symbol));
+        functions.map(|symbol| symbol.range.start.wrapping_add(shift)).map(|start| start..start + 1).collect()
+    };
+    Sites { with_operands: false, scope: Some(Box::new(scope)) }
 }
 
 #[cfg(test)]

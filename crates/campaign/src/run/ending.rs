@@ -24,6 +24,8 @@ pub enum Hang {
     Time,
     Blocked,
     Output,
+    Memory,
+    Processes,
 }
 
 impl Ending {
@@ -67,6 +69,8 @@ impl fmt::Display for Ending {
             Self::Hang(Hang::Time) => output.write_str("passed its budget of time"),
             Self::Hang(Hang::Blocked) => output.write_str("waits for what cannot come"),
             Self::Hang(Hang::Output) => output.write_str("passed its budget of output"),
+            Self::Hang(Hang::Memory) => output.write_str("passed its budget of memory"),
+            Self::Hang(Hang::Processes) => output.write_str("passed its budget of processes and threads"),
             Self::Unsupported(what) => write!(output, "used {what}"),
         }
     }

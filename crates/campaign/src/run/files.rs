@@ -26,7 +26,7 @@ pub(super) fn copy_in_memory(name: &str, file: &File) -> Result<File> {
 }
 
 impl Files {
-    pub(super) fn new(tree: Tree) -> Result<Self> {
+    pub fn new(tree: Tree) -> Result<Self> {
         Ok(Self { tree: tree.into(), stdout: anonymous_file(STDOUT)?.into(), stderr: anonymous_file(STDERR)?.into() })
     }
 

@@ -131,12 +131,15 @@ impl Run {
             files: self.files.clone(),
             journal: None,
             kernel: self.kernel.clone(),
+            evidence: Default::default(),
+            fault: None,
             sharing: Sharing::Everything,
             ..*self
         })
     }
 
-    pub(super) fn detach(&mut self) -> Result<()> {
+    /// Gives a fork descriptors of its own.
+    pub fn detach(&mut self) -> Result<()> {
         if self.sharing == Sharing::Everything { self.part(false).context(Unforkable) } else { Ok(()) }
     }
 

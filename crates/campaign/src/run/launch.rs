@@ -1,14 +1,13 @@
 //! Starts the program so that it is contained, and so that it starts the same way every time.
 
 use super::{Files, Run, Sharing};
-use crate::kernel::{Cpuid, Journal, Kernel, Limits, filter};
-use crate::{Text, objects};
+use crate::Text;
+use crate::kernel::{Cpuid, Date, Journal, Kernel, Limits, filter};
 use anyhow::{Context, Result, anyhow};
 use clock::Clock;
 use linux::memory::path_of;
-use linux::privileges::{self, ARCH_SET_CPUID};
 use linux::tracee::Tracee;
-use linux::{maps, process};
+use linux::{privileges, process};
 use nix::sys::personality::{self, Persona};
 use nix::sys::stat::{Mode, umask};
 use nix::time::{ClockId, clock_gettime};
@@ -56,26 +55,49 @@ impl Launcher {
     /// A new run in a fresh tree, stopped at its first instruction.
     pub fn start(&self, clock: &mut Clock, journal: Option<Journal>) -> Result<Run> {
         let files = Files::new(self.fresh_tree()?)?;
-        let kernel = Kernel::new(self.cpuid.clone(), self.limits, self.started);
+        let kernel = self.kernel(None);
         let prepare = || {
-            let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
-            dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
-            dup2_stdout(File::options().write(true).open(path_of(&*files.stdout))?)?;
-            dup2_stderr(File::options().write(true).open(path_of(&*files.stderr))?)?;
-            self.confine(&files.tree)?;
+            self.settle_in(&files)?;
             kernel.apply_limits(Pid::this())?;
-            personality::set(Persona::ADDR_NO_RANDOMIZE).context("cannot turn off address randomisation")?;
-            // A fork copies a huge page whole at the first write to it.
-            nix::sys::prctl::set_thp_disable(true)?;
             Ok(privileges::trap_timestamp_counter()?)
         };
-        let exec = || self.exec(&self.program, &self.arguments, &self.environment);
-        let tracee = Tracee::launch(prepare, &filter::FILTER, exec)?;
-        let (reading, sharing) = (Default::default(), Sharing::Nothing);
-        let mut run =
-            Run { tracee, reading, files, journal, stops: 0, most_stops: u64::MAX, stack_base: 0, kernel, sharing };
+        let mut run = Run {
+            tracee: Tracee::launch(prepare, &filter::EXACT, || self.exec_program())?,
+            reading: Default::default(),
+            files,
+            journal,
+            stops: 0,
+            most_stops: u64::MAX,
+            stack_base: 0,
+            images: 0,
+            evidence: Default::default(),
+            kernel,
+            fault: None,
+            wake: None,
+            sharing: Sharing::Nothing,
+        };
         run.prepare_image(clock)?;
         Ok(run)
+    }
+
+    pub fn kernel(&self, date: Option<Date>) -> Kernel {
+        Kernel::new(self.cpuid.clone(), self.limits, self.started, date)
+    }
+
+    /// Gives this process the streams, the tree and the address space that the program is to start with.
+    pub fn settle_in(&self, files: &Files) -> Result<()> {
+        let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
+        dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
+        dup2_stdout(File::options().write(true).open(path_of(&*files.stdout))?)?;
+        dup2_stderr(File::options().write(true).open(path_of(&*files.stderr))?)?;
+        self.confine(&files.tree)?;
+        personality::set(Persona::ADDR_NO_RANDOMIZE).context("cannot turn off address randomisation")?;
+        // A fork copies a huge page whole at the first write to it.
+        Ok(nix::sys::prctl::set_thp_disable(true)?)
+    }
+
+    pub fn exec_program(&self) -> anyhow::Error {
+        self.exec(&self.program, &self.arguments, &self.environment)
     }
 
     /// Shuts this process, which is about to exec, into a tree.
@@ -98,36 +120,5 @@ impl Launcher {
         };
         let Err(error) = exec();
         error.context(format!("cannot run {}", program.display()))
-    }
-}
-
-impl Run {
-    /// Takes from a program that has just been loaded all that would differ from run to run.
-    pub(super) fn prepare_image(&mut self, clock: &mut Clock) -> Result<()> {
-        self.stack_base = self.tracee.registers.rsp;
-        self.tracee.install_gadget()?;
-        self.tracee.call(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0])?;
-        let mappings = maps::of(self.tracee.pid())?;
-        for mapping in &mappings {
-            if ["[vdso]", "[vvar]", "[vvar_vclock]"].iter().any(|label| mapping.is_named(label)) {
-                self.tracee.call(libc::SYS_munmap, &[mapping.range.start, mapping.size()])?;
-            } else if let Some(journal) = self.journal.as_mut().filter(|_| mapping.executable) {
-                journal.objects.extend(objects::file_of(mapping));
-            }
-        }
-        let [count] = self.tracee.read_words(self.stack_base)?;
-        let mut address = self.stack_base + 8 * (count + 2);
-        while self.tracee.read_words(address)? != [0] {
-            address += 8;
-        }
-        for entry in (address + 8..).step_by(16) {
-            match self.tracee.read_words(entry)? {
-                [libc::AT_NULL, _] => break,
-                [libc::AT_SYSINFO_EHDR, _] => self.tracee.write_words(entry, &[libc::AT_IGNORE, 0])?,
-                [libc::AT_RANDOM, bytes] => self.tracee.write(bytes, &self.kernel.random_bytes(16))?,
-                _ => {}
-            }
-        }
-        clock.attach(&mut self.tracee, &mut self.reading)
     }
 }

@@ -2,14 +2,18 @@
 
 mod convergence;
 mod ending;
+mod fault;
 mod files;
 mod fork;
+mod image;
 mod launch;
 mod signals;
 
 pub use ending::{Ending, Hang};
+pub use fault::{Evidence, Fault, Then};
 pub use files::Files;
 pub use fork::Unforkable;
+pub use image::steady_image;
 pub use launch::Launcher;
 
 use crate::kernel::{self, Answer, Call, Journal, Kernel};
@@ -34,7 +38,13 @@ pub struct Run {
     pub most_stops: u64,
     /// Where the stack pointer was at the start. The arguments and the environment lie above.
     pub stack_base: u64,
-    kernel: Kernel,
+    /// How many programs the process has loaded.
+    pub images: u64,
+    pub evidence: Evidence,
+    pub kernel: Kernel,
+    fault: Option<Box<dyn Fault>>,
+    /// When the fault acts next.
+    wake: Option<Until>,
     sharing: Sharing,
 }
 
@@ -52,19 +62,34 @@ impl Run {
 
     /// Runs under the clock.
     pub fn advance(&mut self, clock: &mut Clock, until: Until) -> Result<Progress> {
-        loop {
+        self.advance_unless(clock, until, |_| false)
+    }
+
+    fn advance_unless(
+        &mut self,
+        clock: &mut Clock,
+        until: Until,
+        is_far_enough: fn(&Self) -> bool,
+    ) -> Result<Progress> {
+        while !is_far_enough(self) {
+            let wake = self.wake.unwrap_or(Until::END);
             let slice = Until {
-                instructions: until.instructions.min(self.instructions() + SLICE),
+                instructions: until.instructions.min(wake.instructions).min(self.instructions() + SLICE),
+                site: until.site.min(wake.site),
                 next_call: until.next_call || self.sharing == Sharing::Everything,
-                ..until
+                in_place: wake.in_place,
             };
             let ending = match clock.run(&mut self.tracee, &mut self.reading, slice)? {
-                Event::Reached
-                    if self.instructions() == slice.instructions && slice.instructions < until.instructions =>
-                {
-                    None
+                Event::Reached => {
+                    let at_site = self.instructions() < slice.instructions;
+                    if self.instructions() >= wake.instructions || (at_site && slice.site == wake.site) {
+                        self.wake_fault(clock)?
+                    } else if at_site || self.instructions() >= until.instructions {
+                        break;
+                    } else {
+                        None
+                    }
                 }
-                Event::Reached => return Ok(Progress::Reached),
                 Event::BeforeCall if until.next_call => return Ok(Progress::BeforeCall),
                 Event::BeforeCall => self.detach().map(|()| None)?,
                 Event::Query(query) => self.answer(query).map(|()| None)?,
@@ -78,6 +103,15 @@ impl Run {
                 return Ok(Progress::Ended(ending));
             }
         }
+        Ok(Progress::Reached)
+    }
+
+    /// Runs under the clock to the end. It is a hang to reach `budget` instructions.
+    pub fn finish_counting(&mut self, clock: &mut Clock, budget: u64) -> Result<Ending> {
+        Ok(match self.advance(clock, Until::instructions(budget))? {
+            Progress::Ended(ending) => ending,
+            _ => Ending::Hang(Hang::Instructions),
+        })
     }
 
     /// Runs at full speed to the end. Instructions are no longer counted.
@@ -121,7 +155,7 @@ impl Run {
                 Err(error) if error.is::<Stuck>() => Ok(Some(Ending::Hang(Hang::Blocked))),
                 served => served,
             },
-            Stop::Returned => self.take_ready_signal(clock),
+            Stop::Returned | Stop::Paused => self.take_ready_signal(clock),
             Stop::Exec => match self.tracee.finish_call()? {
                 Stop::Returned => self.prepare_image(clock).map(|()| None),
                 other => bail!("exec ended with {other:?}"),
@@ -134,7 +168,12 @@ impl Run {
     }
 
     fn serve_call(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
-        let (number, arguments) = (self.tracee.registers.orig_rax as i64, self.tracee.registers.call_arguments());
+        let (number, arguments) = (self.tracee.registers.call_number(), self.tracee.registers.call_arguments());
+        if let Some(result) = self.fault.as_mut().map_or(Ok(None), |fault| fault.refuse_call(&mut self.tracee))? {
+            self.stops += 1;
+            self.give_result(result);
+            return Ok(None);
+        }
         // Some of these stop only under the clock, and a run must be judged the same without it.
         self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
         if kernel::changes_files(number, &arguments) {
@@ -151,7 +190,7 @@ impl Run {
                 self.give_result(value);
                 clock.remap(&self.tracee, &mut self.reading, range, executable)?;
             }
-            Answer::InPlace => {
+            Answer::InPlace | Answer::InPlaceWith(_) => {
                 let stop = self.tracee.finish_call()?;
                 return self.serve(stop, clock);
             }

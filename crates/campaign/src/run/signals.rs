@@ -6,10 +6,6 @@ use anyhow::Result;
 use clock::{Clock, Instruction};
 use libc::*;
 use linux::process::Status;
-use std::ops::RangeInclusive;
-
-/// What an interrupted call holds as its result until the kernel has decided whether to start it again.
-const RESTART_CODES: RangeInclusive<i64> = -516..=-512;
 
 impl Run {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
@@ -33,6 +29,11 @@ impl Run {
             return Ok(Some(Ending::Hang(Hang::Output)));
         }
         self.stops += 1;
+        if let Some(fault) = self.fault.as_mut().filter(|_| signal == SIGTRAP)
+            && fault.take_breakpoint(&mut self.tracee)?
+        {
+            return Ok(None);
+        }
         let status = Status::of(self.tracee.pid())?;
         if status.has_signal("SigCgt", signal)? {
             if details.was_sent() {
@@ -46,7 +47,7 @@ impl Run {
         }
         // The kernel would step back from wherever the clock sends the process next.
         let registers = &mut self.tracee.registers;
-        if registers.orig_rax as i64 >= 0 && RESTART_CODES.contains(&(registers.rax as i64)) {
+        if registers.is_in_interrupted_call() {
             (registers.rax, registers.rip) = (registers.orig_rax, registers.rip - 2);
         }
         self.tracee.skip_call();

@@ -1,12 +1,12 @@
 //! When two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
 use crate::Judging;
+use crate::globs::Globs;
 use anyhow::{Context, Result, anyhow, ensure};
-use globset::{GlobBuilder, GlobSet};
 use regex::bytes::{Regex, RegexBuilder};
 use sandbox::content::Likeness;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 
 /// Digits inside a word, as in a hash, are not a number.
@@ -15,21 +15,13 @@ static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 pub struct Comparison {
-    directory: PathBuf,
-    ignored: GlobSet,
+    pub ignored: Globs,
     masks: Vec<Regex>,
     tolerance: Option<f64>,
 }
 
 impl Comparison {
     pub fn new(judging: &Judging, directory: &Path) -> Result<Self> {
-        let glob = |text: &String| {
-            let pattern = text.trim_start_matches("./").trim_end_matches('/');
-            GlobBuilder::new(pattern)
-                .literal_separator(true)
-                .build()
-                .map_err(|error| anyhow!("--ignore {text}: {}", error.kind()))
-        };
         let mask = |text: &String| {
             // The last line of the message is the reason, and the others draw the pattern.
             let reason =
@@ -43,24 +35,9 @@ impl Comparison {
             "--tolerance is a relative error, such as 1e-9"
         );
         Ok(Self {
-            directory: directory.into(),
-            ignored: GlobSet::new(judging.ignore.iter().map(glob).collect::<Result<Vec<_>>>()?)?,
+            ignored: Globs::new("--ignore", &judging.ignore, directory)?,
             masks: judging.masks.iter().map(mask).collect::<Result<_>>()?,
             tolerance,
-        })
-    }
-
-    /// A path as the user would write it.
-    pub fn relative<'a>(&self, path: &'a Path) -> &'a Path {
-        path.strip_prefix(&self.directory).ok().filter(|rest| !rest.as_os_str().is_empty()).unwrap_or(path)
-    }
-
-    /// A glob may match the name, the relative path or the whole path, of the file or of a directory that it is in.
-    pub fn ignores(&self, path: &Path) -> bool {
-        path.ancestors().take_while(|above| !self.directory.starts_with(above)).any(|above| {
-            [above, self.relative(above), Path::new(above.file_name().unwrap_or_default())]
-                .iter()
-                .any(|form| self.ignored.is_match(form))
         })
     }
 
@@ -129,19 +106,6 @@ mod tests {
 
     fn within(tolerance: f64) -> Comparison {
         comparison(Judging { tolerance: Some(tolerance), ..Judging::default() })
-    }
-
-    #[test]
-    fn a_glob_covers_what_is_below_it_but_never_the_working_directory() {
-        let ignoring = comparison(Judging {
-            ignore: ["*.log", "./cache/", "tmp", "/tmp/*"].map(String::from).into(),
-            ..Judging::default()
-        });
-        for (path, ignored) in
-            [("/tmp/job/a/b.log", true), ("/tmp/job/cache/x/y", true), ("/tmp/other", true), ("/tmp/job/out", false)]
-        {
-            assert_eq!(ignoring.ignores(Path::new(path)), ignored, "{path}");
-        }
     }
 
     #[test]

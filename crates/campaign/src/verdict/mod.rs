@@ -33,12 +33,6 @@ pub struct Verdict {
     pub differences: Vec<String>,
 }
 
-impl Verdict {
-    pub fn plain(outcome: Outcome) -> Self {
-        Self { outcome, leaked: false, damaged: false, differences: Vec::new() }
-    }
-}
-
 impl Judge {
     pub fn new(
         judging: &Judging,

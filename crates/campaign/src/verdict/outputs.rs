@@ -21,7 +21,7 @@ pub struct Outputs {
 impl Outputs {
     pub fn of(files: &Files, comparison: &Comparison) -> Self {
         let mut changes = files.tree.changes();
-        changes.retain(|path, _| !comparison.ignores(path));
+        changes.retain(|path, _| !comparison.ignored.matches(path));
         Self { files: files.clone(), changes }
     }
 
@@ -45,7 +45,7 @@ impl Outputs {
         for path in self.changes.keys().chain(golden.changes.keys()).collect::<BTreeSet<_>>() {
             let before = &self.changes.get(path).unwrap_or_else(|| &golden.changes[path]).before;
             let how = entry_difference(self.state(path, before), golden.state(path, before), comparison)?;
-            lines.extend(how.map(|how| format!("{} {how}", comparison.relative(path).display())));
+            lines.extend(how.map(|how| format!("{} {how}", comparison.ignored.relative(path).display())));
         }
         Ok(lines)
     }

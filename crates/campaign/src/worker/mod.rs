@@ -1,22 +1,31 @@
 //! A worker: one process in a sandbox of its own, on one core, that injects the faults which it is sent.
 
-mod budget;
-mod debugger;
-mod golden;
-mod injector;
+mod bench;
+mod exact;
 pub mod protocol;
+mod timed;
+mod trial;
 
+use crate::plan::{Order, Plan};
 use anyhow::{Context, Result, bail};
-use golden::Bench;
-use injector::Injector;
 use linux::process;
-use protocol::{Channel, Reply, Request};
+use protocol::{Channel, Golden, Reply, Report, Request, Setup};
 use sandbox::{Host, Sandbox};
 use std::io;
 use std::os::fd::AsFd;
+use trial::NeedsTimedMode;
 
 /// The argument with which the program starts itself as a worker.
 pub const WORKER_COMMAND: &str = "worker";
+
+/// One of the two modes.
+trait Engine {
+    fn inject(&mut self, order: &Order) -> Result<Report>;
+    fn replay(&mut self, order: &Order) -> Result<Report>;
+    fn debug(&mut self, order: &Order) -> Result<()>;
+}
+
+type Ready = (Box<dyn Engine>, Golden, Plan);
 
 /// The whole life of a worker. Returns its exit status.
 pub fn serve() -> Result<i32> {
@@ -30,23 +39,38 @@ pub fn serve() -> Result<i32> {
     }))
 }
 
+fn prepare(sandbox: Sandbox, mut setup: Setup, known: Option<Golden>) -> Result<Ready> {
+    setup.conditions = known.as_ref().map(|golden| golden.conditions.clone()).or(setup.conditions);
+    let reason = match setup.conditions.as_ref().and_then(|conditions| conditions.timed.as_ref()) {
+        Some(timed) => timed.reason.clone(),
+        None if setup.spec.timed => "--timed asks for it".into(),
+        None => match exact::prepare(sandbox.clone(), &setup, known.clone()) {
+            Err(error) if setup.conditions.is_none() => error.downcast::<NeedsTimedMode>()?.to_string(),
+            ready => return ready,
+        },
+    };
+    timed::prepare(sandbox, &setup, known, reason)
+}
+
 fn answer_all(host: Host, channel: &mut Channel) -> Result<()> {
     let sandbox = Sandbox::new(host)?;
-    let mut injector = match channel.receive()? {
+    let mut engine = match channel.receive()? {
         Some(Request::Prepare { setup, golden, core }) => {
             process::pin_to(core)?;
-            let (bench, golden) = Bench::prepare(sandbox, *setup, golden.map(|golden| *golden))?;
-            channel.send(&Reply::Prepared(golden.clone().into()))?;
-            Injector::new(bench, golden)
+            let (engine, golden, plan) = prepare(sandbox, *setup, golden.map(|golden| *golden))?;
+            channel.send(&Reply::Prepared((golden, plan).into()))?;
+            engine
         }
-        Some(Request::Probe) => return golden::probe(sandbox).and_then(|()| channel.send(&Reply::Done)),
+        Some(Request::Probe) => return exact::probe(sandbox).and_then(|()| channel.send(&Reply::Done)),
         _ => return Ok(()),
     };
     while let Some(request) = channel.receive()? {
         let reply = match request {
-            Request::Inject(id) => Reply::Injected(injector.inject(id).with_context(|| format!("fault {id}"))?.into()),
-            Request::Replay(id) => Reply::Injected(injector.inject_plainly(id)?.into()),
-            Request::Debug(id) => debugger::serve(&mut injector, id).map(|()| Reply::Done)?,
+            Request::Inject(order) => {
+                Reply::Injected(engine.inject(&order).with_context(|| format!("fault {}", order.id))?.into())
+            }
+            Request::Replay(order) => Reply::Injected(engine.replay(&order)?.into()),
+            Request::Debug(order) => engine.debug(&order).map(|()| Reply::Done)?,
             Request::Prepare { .. } | Request::Probe => bail!("the worker is prepared already"),
         };
         channel.send(&reply)?;

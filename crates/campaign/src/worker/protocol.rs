@@ -1,6 +1,8 @@
 //! What the coordinator and a worker say to each other: one JSON value a line, over the worker's stdin.
 
 use crate::kernel::{Cpuid, Limits};
+use crate::plan::{Order, Plan};
+use crate::stacks::Frame;
 use crate::{Spec, Text};
 use anyhow::Result;
 use results::Injection;
@@ -30,15 +32,25 @@ pub struct Conditions {
     pub limits: Limits,
     /// The places outside the usual ones that the program writes to.
     pub writable: Vec<Text>,
+    pub timed: Option<Timed>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Timed {
+    /// Why the clock is not used.
+    pub reason: String,
+    /// The program does not end as it should while the date stands still.
+    pub date_moves: bool,
 }
 
 /// What the survey of the golden run found.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Golden {
     pub conditions: Conditions,
-    pub instructions: u64,
-    /// For each of the campaign's models.
-    pub sites: Vec<u64>,
+    /// Not counted in timed mode.
+    pub instructions: Option<u64>,
+    /// How many calls a lasting fault may have to stop for.
+    pub calls: u64,
     /// Of the exit status and the results, if they are the same to the byte every time.
     pub digest: Option<String>,
     /// Whether the number of instructions is the same every time.
@@ -58,30 +70,45 @@ pub enum Request {
         golden: Option<Box<Golden>>,
         core: usize,
     },
-    Inject(u64),
+    Inject(Order),
     /// Injects on the plain path, and explains.
-    Replay(u64),
+    Replay(Order),
     /// Serves one debugger on the socket that is the worker's stdout.
-    Debug(u64),
+    Debug(Order),
     /// Tries whether a sandbox and a traced process can be had, in place of `Prepare`.
     Probe,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
-    Prepared(Box<Golden>),
+    /// The plan is empty unless the worker made the survey.
+    Prepared(Box<(Golden, Plan)>),
     Injected(Box<Report>),
     Done,
     Failed(String),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// Without its function, file and line, which the coordinator looks up once for all workers.
+    /// Without its place in the code, which the coordinator looks up once for all workers.
     pub row: Injection,
+    /// Where the fault struck. For a call, then where that was called from, and so on.
+    pub frames: Vec<Frame>,
     /// From the fault to the end, if all were counted.
     pub instructions: Option<u64>,
     pub differences: Vec<String>,
+    /// Only a replay looks for these.
+    pub spread: Vec<Divergence>,
+}
+
+/// The first thing of its kind that a faulted run did otherwise than the golden one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Divergence {
+    pub kind: String,
+    /// The instructions since the fault.
+    pub after: u64,
+    pub frame: Frame,
+    pub what: String,
 }
 
 pub struct Channel(BufReader<UnixStream>);

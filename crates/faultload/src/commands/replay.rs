@@ -5,7 +5,7 @@ use results::ResultsFile;
 use serde_json::json;
 use std::path::PathBuf;
 
-/// Runs one injection again: the fault, its source line, and how the results differ
+/// Runs one injection again: the fault, its source line, how it spread, and how the results differ
 #[derive(Args)]
 pub struct Replay {
     /// A results file; its command is run, so trust it as you would a script
@@ -26,21 +26,21 @@ impl Replay {
         let recorded = file.query(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
         if self.gdb {
             let fault = report::printable(recorded.text(0, "fault").unwrap_or("not yet injected"));
-            return campaign::Replay::debug(&file, self.id, || eprintln!("fault {}: {fault}", self.id))
-                .map(|()| Status::Held);
+            return campaign::debug(&file, self.id, || eprintln!("fault {}: {fault}", self.id)).map(|()| Status::Held);
         }
-        let campaign::Replay { row, instructions, differences } = campaign::Replay::of(&file, self.id)?;
+        let replayed = campaign::replay(&file, self.id)?;
         if self.json {
-            let mut shown = json!(row);
-            shown["instructions_after"] = json!(instructions);
-            shown["differences"] = json!(differences);
-            print_json(&shown)?;
+            print_json(&json!(replayed))?;
         } else {
-            print(report::describe_injection(&row, instructions, &differences))?;
+            print(report::describe_injection(&replayed))?;
         }
-        let Some(other) = recorded.text(0, "outcome").filter(|outcome| *outcome != row.outcome.name()) else {
+        let Some(other) = recorded.text(0, "outcome").filter(|outcome| *outcome != replayed.row.outcome.name()) else {
             return Ok(Status::Held);
         };
+        if !file.holds("repeatable")? {
+            eprintln!("faultload: the campaign recorded {other} for this fault, but it is not a repeatable one");
+            return Ok(Status::Held);
+        }
         eprintln!("faultload: the campaign recorded {other} for this fault, so it does not repeat");
         Ok(Status::ExpectationFailed)
     }

@@ -7,8 +7,13 @@ fn assert_equals_stepping(source: &str, flags: &str, faults: u32) {
     let (lab, name) = (Lab::new(), source.split('.').next().unwrap());
     lab.compile(source, flags);
     lab.run(&format!("./{name} > expected")).succeeded();
-    let arguments = format!("-n {faults} -j 1 --check 'cmp - expected' -- ./{name}");
-    let (clocked, stepped) = (lab.inject(&arguments), lab.inject(&format!("--single-step {arguments}")));
+    let arguments = |seed| format!("-n {faults} --seed {seed} -j 1 --check 'cmp - expected' -- ./{name}");
+    // Stepping through a hang or a stack overflow would take hours.
+    let (seed, clocked) = (1..)
+        .map(|seed| (seed, lab.inject(&arguments(seed))))
+        .find(|(_, campaign)| campaign.count("outcome IN ('hang', 'crash') AND latency ISNULL") == 0)
+        .unwrap();
+    let stepped = lab.inject(&format!("--single-step {}", arguments(seed)));
     assert!(clocked.summary()["instructions"].as_u64() > Some(1000));
     assert_eq!(clocked.summary()["repeatable"], 1);
     assert_eq!(clocked.summary(), stepped.summary());

@@ -14,12 +14,12 @@ fn lab(source: &str, flags: &str) -> Lab {
 fn shows_the_fault_its_source_line_and_how_the_results_differ() {
     let lab = lab("sentinel.c", "-Wno-unused-result");
     let campaign = lab.inject(&CRASHES.replace("crash", "misreport"));
-    let row = &campaign.rows_where("line = 12")[0];
+    let row = &campaign.rows_where("line = 13")[0];
     let shown = lab.run(&format!("cd / && faultload replay {} {}", lab.path(&campaign.file).display(), row["id"]));
     let fault = row["fault"].as_str().unwrap();
     assert_mentions(
         &shown.succeeded().stdout,
-        &[fault, "linger", "sentinel.c:12", "i < 10", "silent", "report differs"],
+        &[fault, "linger", "sentinel.c:13", "i < 10", "silent", "report differs"],
     );
 }
 
@@ -53,7 +53,7 @@ fn gdb_starts_at_the_faulted_instruction_and_can_follow_the_run_to_its_crash() {
     let commands = ["print/x $pc", "print guard != 0", "backtrace", "continue", "backtrace"];
     let said = debug(&lab, &campaign.file, &row["id"], &commands);
     let address = format!("$1 = {}", row["address"].as_str().unwrap());
-    assert_mentions(&said, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "sentinel.c:26"]);
+    assert_mentions(&said, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "sentinel.c:27"]);
 }
 
 #[test]

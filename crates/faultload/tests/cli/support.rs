@@ -294,7 +294,8 @@ pub fn is_root() -> bool {
 
 /// Gets past the test harness, which would hide what `eprintln!` says.
 pub fn announce(text: &str) {
-    writeln!(std::io::stderr(), "\n*** {}: {text}", thread::current().name().unwrap_or("test")).unwrap();
+    let line = format!("\n*** {}: {text}\n", thread::current().name().unwrap_or("test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// For a test that cannot run here. In CI every test must.

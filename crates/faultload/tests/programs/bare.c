@@ -35,7 +35,8 @@ APART static void copy(void *to, const void *from, long length) {
 }
 
 APART void run(void) {
-    int local[6];
+    /* Not on the stack, where a runaway sort would reach the random bytes that the kernel leaves there. */
+    static int local[6];
     copy(local, numbers, sizeof local);
     sort(local, local + 6);
     float sum = 0;

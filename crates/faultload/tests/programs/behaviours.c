@@ -25,7 +25,9 @@ static void dawdle(void) {
 
 FAULTED void read_back(void) {
     int file = open("scratch", O_RDWR | O_CREAT | O_TRUNC, 0644);
-    for (unsigned i = 0, value = 1; i < 8; i++) {
+    unsigned value = 1;
+    /* No flip can make so small a counter run for long. */
+    for (volatile unsigned char i = 0; i < 8; i++) {
         value = mix(value);
         write(file, &value, sizeof value);
         pread(file, &value, sizeof value, i / 2 * sizeof value);

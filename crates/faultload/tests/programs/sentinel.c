@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 volatile long guard;
+static char block[1 << 20];
 
 __attribute__((noipa)) void linger(void) {
     for (volatile int i = 0; i < 10; i++) {}
@@ -25,7 +26,7 @@ int main(int count, char **arguments) {
     if (IS("abort")) fputs("the guard has changed\n", stderr), abort();
     if (IS("crash")) *(volatile int *)8 = 0;
     if (IS("spin")) for (;;) {}
-    if (IS("flood")) for (static char block[1 << 20];;) write(1, block, sizeof block);
+    while (IS("flood")) write(1, block, sizeof block);
     if (IS("complain")) fputs("something is odd\n", stderr);
     if (IS("stop-short")) return printf("sum 1.0"), 3;
     if (IS("leak")) return printf("sum 9"), 3;

@@ -1,17 +1,19 @@
-//! A process under ptrace. Between calls of these methods it is always stopped.
+//! A thread under ptrace. Between calls of these methods it is always stopped, unless it is one of a [`Family`].
 
+mod family;
 mod memory;
 mod registers;
 mod remote;
 mod watch;
 
+pub use family::{Family, News};
 pub use registers::{Registers, VectorState};
 pub use remote::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, Stuck, TOOL_AREA, TRAP_CALL};
 pub use watch::Watch;
 
 use crate::process::{self, Pid};
 use crate::{checked, seccomp};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -28,6 +30,8 @@ pub enum Stop {
     Exec,
     /// A signal is about to be delivered.
     Signal(i32),
+    /// Its [`Family`] asked it to stop wherever it was.
+    Paused,
     /// The kernel killed it for something that it did, such as an unusable signal frame.
     Killed(i32),
     /// It waits for something that no other process can provide. It can only be dropped.
@@ -71,7 +75,8 @@ pub struct Tracee {
     written: Registers,
     /// Stopped on the way into a system call.
     in_call: bool,
-    reaped: bool,
+    /// Its raw status, once it is gone.
+    ended: Option<i32>,
     memory: OnceCell<File>,
     pub watch: Watch,
 }
@@ -79,6 +84,15 @@ pub struct Tracee {
 fn ptrace(request: u32, pid: Pid, address: usize, data: usize) -> io::Result<i64> {
     // SAFETY: this module's callers pass numbers, or the address of a live buffer of the size that `request` uses.
     checked(unsafe { libc::syscall(libc::SYS_ptrace, request, pid.as_raw(), address, data) })
+}
+
+const OPTIONS: i32 =
+    libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACESECCOMP | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACESYSGOOD;
+
+/// What a child wrote to a pipe before it gave up.
+fn failure_to_start(complaint: &mut impl Read) -> anyhow::Error {
+    let reason = io::read_to_string(complaint).unwrap_or_default();
+    anyhow!(if reason.is_empty() { "the kernel could not load the program".into() } else { reason })
 }
 
 impl Tracee {
@@ -103,19 +117,13 @@ impl Tracee {
         })?;
         let mut tracee = Self::stopped(pid);
         loop {
-            let status = process::wait_raw(pid, 0)?.unwrap_or_default();
+            let status = process::wait_raw(pid)?;
             if !libc::WIFSTOPPED(status) {
-                tracee.reaped = true;
-                let mut reason = String::new();
-                complaint.read_to_string(&mut reason)?;
-                bail!(if reason.is_empty() { "the kernel could not load the program".into() } else { reason });
+                tracee.ended = Some(status);
+                return Err(failure_to_start(&mut complaint));
             }
             if libc::WSTOPSIG(status) == libc::SIGSTOP {
-                let options = libc::PTRACE_O_EXITKILL
-                    | libc::PTRACE_O_TRACESECCOMP
-                    | libc::PTRACE_O_TRACEEXEC
-                    | libc::PTRACE_O_TRACESYSGOOD;
-                ptrace(libc::PTRACE_SETOPTIONS, pid, 0, options as usize)?;
+                ptrace(libc::PTRACE_SETOPTIONS, pid, 0, OPTIONS as usize)?;
             }
             if status >> 16 == libc::PTRACE_EVENT_EXEC {
                 tracee.interpret(status)?;
@@ -130,7 +138,7 @@ impl Tracee {
     fn stopped(pid: Pid) -> Self {
         let registers = Registers::default();
         let (memory, watch) = Default::default();
-        Self { pid, registers, written: registers, in_call: false, reaped: false, memory, watch }
+        Self { pid, registers, written: registers, in_call: false, ended: None, memory, watch }
     }
 
     pub fn pid(&self) -> Pid {
@@ -140,11 +148,6 @@ impl Tracee {
     /// Runs to the next stop. A traced call that it is stopped in runs too, unless it was [skipped](Self::skip_call).
     pub fn resume(&mut self) -> Result<Stop> {
         self.go(libc::PTRACE_CONT, 0)
-    }
-
-    /// Delivers `signal` and runs to the next stop.
-    pub fn resume_with(&mut self, signal: i32) -> Result<Stop> {
-        self.go(libc::PTRACE_CONT, signal)
     }
 
     /// Lets the call that it is stopped in run, and stops when that returns.
@@ -190,13 +193,17 @@ impl Tracee {
         Ok(())
     }
 
-    fn go(&mut self, request: u32, signal: i32) -> Result<Stop> {
+    fn restart(&mut self, request: u32, signal: i32) -> io::Result<()> {
         if self.registers != self.written {
-            ptrace(libc::PTRACE_SETREGS, self.pid, 0, &raw const self.registers as usize).context("ptrace")?;
+            ptrace(libc::PTRACE_SETREGS, self.pid, 0, &raw const self.registers as usize)?;
         }
-        ptrace(request, self.pid, 0, signal as usize).context("ptrace")?;
+        ptrace(request, self.pid, 0, signal as usize).map(drop)
+    }
+
+    fn go(&mut self, request: u32, signal: i32) -> Result<Stop> {
+        self.restart(request, signal).context("ptrace")?;
         loop {
-            if let Some(status) = process::wait_raw_for(self.pid, watch::TICK)? {
+            if let Some((_, status)) = process::wait_raw_for(self.pid, watch::TICK)? {
                 return self.interpret(status);
             }
             if let Some(stop) = self.watch.inspect(self.pid)? {
@@ -207,7 +214,7 @@ impl Tracee {
 
     fn interpret(&mut self, status: i32) -> Result<Stop> {
         if !libc::WIFSTOPPED(status) {
-            self.reaped = true;
+            self.ended = Some(status);
             // Exits and signals sent by the program are traced, so these two came from outside.
             if libc::WIFEXITED(status) || libc::WTERMSIG(status) == libc::SIGKILL {
                 bail!("a run was killed from outside; is the machine out of memory?");
@@ -216,7 +223,7 @@ impl Tracee {
         }
         ptrace(libc::PTRACE_GETREGS, self.pid, 0, &raw mut self.registers as usize).context("ptrace")?;
         self.written = self.registers;
-        self.in_call = status >> 16 != 0;
+        self.in_call = !matches!(status >> 16, 0 | libc::PTRACE_EVENT_STOP);
         Ok(match status >> 16 {
             libc::PTRACE_EVENT_SECCOMP => {
                 let mut data = 0u64;
@@ -229,21 +236,18 @@ impl Tracee {
                 self.memory.take();
                 Stop::Exec
             }
+            libc::PTRACE_EVENT_STOP => Stop::Paused,
             _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::Returned,
             _ => Stop::Signal(libc::WSTOPSIG(status)),
         })
     }
-
-    /// Ends the process and waits until it is gone.
-    pub fn kill(&mut self) {
-        if !std::mem::replace(&mut self.reaped, true) && process::send_signal(self.pid, libc::SIGKILL).is_ok() {
-            while matches!(process::wait_raw(self.pid, 0), Ok(Some(status)) if libc::WIFSTOPPED(status)) {}
-        }
-    }
 }
 
 impl Drop for Tracee {
+    /// Ends the process and waits until it is gone.
     fn drop(&mut self) {
-        self.kill();
+        if self.ended.is_none() && process::send_signal(self.pid, libc::SIGKILL).is_ok() {
+            while process::wait_raw(self.pid).is_ok_and(|status| libc::WIFSTOPPED(status)) {}
+        }
     }
 }

@@ -52,6 +52,16 @@ impl Registers {
         all.into_iter().nth(number).expect("there are 16 general registers")
     }
 
+    /// Of the system call that the tracee is stopped in. The kernel ignores the high half.
+    pub fn call_number(&self) -> i64 {
+        (self.orig_rax as i32).into()
+    }
+
+    /// Whether a system call was interrupted, and the kernel has yet to decide whether to start it again.
+    pub fn is_in_interrupted_call(&self) -> bool {
+        self.orig_rax as i64 >= 0 && (-516..=-512).contains(&(self.rax as i64))
+    }
+
     pub fn call_arguments(&self) -> [u64; 6] {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
     }

@@ -16,16 +16,18 @@ use std::{fmt, mem};
 pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
 /// A system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
 pub const TRAP_CALL: u64 = 0x0fa1_710a;
-/// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`
-const GADGET: [u8; 12] = {
+/// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`, then `cmp byte [rax], 0` and `or byte [rax], 0`
+const GADGET: [u8; 18] = {
     let [a, b, c, d] = (TRAP_CALL as u32).to_le_bytes();
-    [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05]
+    [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0]
 };
+const TOUCH_READING: u64 = TOOL_AREA.start + 12;
+const TOUCH_WRITING: u64 = TOOL_AREA.start + 15;
 /// Calls that return here are the tracer's own, and a filter must allow them.
 pub const GADGET_RETURN: u64 = TOOL_AREA.start + 2;
 /// Room in the tracee for the arguments and results of the tracer's calls.
 pub const SCRATCH: u64 = TOOL_AREA.start + PAGE;
-pub const SCRATCH_SIZE: u64 = 4 * PAGE;
+pub const SCRATCH_SIZE: u64 = 8 * PAGE;
 
 /// The error of a remote call that waits for ever.
 #[derive(Debug)]
@@ -81,7 +83,7 @@ impl Tracee {
         self.registers.flags &= !super::Registers::TRAP_FLAG;
         let mut stop = self.resume()?;
         // A second filter may trace what the first allows.
-        while matches!(stop, Stop::Call { .. }) && self.registers.orig_rax != TRAP_CALL {
+        while stop == Stop::Paused || (matches!(stop, Stop::Call { .. }) && self.registers.orig_rax != TRAP_CALL) {
             stop = self.resume()?;
         }
         match stop {
@@ -93,6 +95,16 @@ impl Tracee {
         (self.registers, self.watch) = (saved, watch);
         self.swap_signal_mask(mask)?;
         Ok(result)
+    }
+
+    /// Has the processor access a byte without changing it. Gives the signal, if the program would get one for that.
+    pub fn touch(&mut self, address: u64, writing: bool) -> Result<Option<Stop>> {
+        self.skip_call();
+        let saved = self.registers;
+        (self.registers.rip, self.registers.rax) = (if writing { TOUCH_WRITING } else { TOUCH_READING }, address);
+        let stop = self.step();
+        self.registers = saved;
+        stop
     }
 
     pub fn signal_mask(&self) -> Result<u64> {
@@ -112,7 +124,7 @@ impl Tracee {
         let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
         let pid = Pid::from_raw(self.must_call(libc::SYS_clone, &[flags as u64])? as i32);
         let mut copy = Self::stopped(pid);
-        let stop = copy.interpret(process::wait_raw(pid, 0)?.unwrap_or_default())?;
+        let stop = copy.interpret(process::wait_raw(pid)?)?;
         ensure!(stop == Stop::Signal(libc::SIGSTOP), "a forked run began with {stop:?}");
         copy.swap_signal_mask(self.signal_mask()?)?;
         (copy.registers, copy.watch) = (self.registers, Watch::default());
@@ -152,9 +164,10 @@ impl Tracee {
         Ok(())
     }
 
+    /// To every thread of the process.
     pub fn add_filter(&mut self, filter: &seccomp::Filter) -> Result<()> {
         self.write(SCRATCH, &filter.image_at(SCRATCH))?;
-        self.must_call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), seccomp::INSTALL_FLAGS, SCRATCH])
-            .map(drop)
+        let flags = seccomp::INSTALL_FLAGS | libc::SECCOMP_FILTER_FLAG_TSYNC;
+        self.must_call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), flags, SCRATCH]).map(drop)
     }
 }

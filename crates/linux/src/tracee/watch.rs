@@ -32,9 +32,16 @@ impl Watch {
         if self.is_overdue(pid)? || self.resident_limit.is_some_and(|limit| resident() > limit) {
             return Ok(Some(Stop::Overdue));
         }
-        let cpu_time = process::cpu_time(pid)?;
-        if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time || !waits_for_another_process(pid)? {
+        // Only the first thread of a process has a clock.
+        let cpu_time = process::cpu_time(pid).unwrap_or_default();
+        if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time {
             return Ok(None);
+        }
+        match Status::of(pid)?.word("State")? {
+            // The end of a first thread is not reported before that of the others.
+            "Z" => return Ok(Some(Stop::Killed(SIGKILL))),
+            "S" if waits_for_another_process(pid)? => {}
+            _ => return Ok(None),
         }
         match self.wake_with.take() {
             Some(signal) => Ok(process::send_signal(pid, signal).map(|()| None)?),
@@ -47,9 +54,6 @@ impl Watch {
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 fn waits_for_another_process(pid: Pid) -> Result<bool> {
     let call = fs::read_to_string(format!("/proc/{pid}/syscall"))?;
-    if Status::of(pid)?.word("State")? != "S" {
-        return Ok(false);
-    }
     let mut fields = call.split_whitespace();
     let number = fields.next().and_then(|number| number.parse().ok()).unwrap_or(-1);
     let mut arguments = fields.map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).unwrap_or(0) as i32);
@@ -60,6 +64,8 @@ fn waits_for_another_process(pid: Pid) -> Result<bool> {
         SYS_read | SYS_readv | SYS_preadv2 | SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendfile => {
             fs::metadata(format!("/proc/{pid}/fd/{}", arguments.next().unwrap_or(-1))).is_ok_and(|file| !file.is_file())
         }
+        SYS_open | SYS_openat | SYS_creat => fs::read_to_string(format!("/proc/{pid}/wchan"))
+            .is_ok_and(|place| matches!(&*place, "wait_for_partner" | "fifo_open")),
         _ => false,
     })
 }

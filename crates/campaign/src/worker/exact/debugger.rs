@@ -1,9 +1,10 @@
 //! Lets gdb drive a faulted run over its remote protocol. The run stays in the sandbox, and gdb outside.
 
-use super::injector::{Aimed, Injector};
+use super::injector::Injector;
+use crate::plan::Order;
 use crate::run::{Ending, Progress, Run};
 use anyhow::{Error, Result, anyhow, bail};
-use clock::Until;
+use clock::{Clock, Until};
 use gdbstub::common::Signal;
 use gdbstub::conn::ConnectionExt;
 use gdbstub::stub::run_blocking::{BlockingEventLoop, Event, WaitForStopReasonError};
@@ -29,28 +30,32 @@ const INT3: u8 = 0xcc;
 const SLICE: u64 = 50_000_000;
 
 struct Session<'a> {
-    injector: &'a mut Injector,
+    clock: &'a mut Clock,
     run: Run,
-    aimed: Aimed,
-    /// A fault that hits what the instruction writes waits until that has been executed.
-    struck: bool,
     stepping: bool,
+    first_stop: Option<StopReason>,
     /// Shown to gdb first, and carried out when it goes on.
     fatal: Option<Signal>,
     /// With the bytes that they replace.
     breakpoints: FxHashMap<u64, u8>,
 }
 
-pub fn serve(injector: &mut Injector, id: u64) -> Result<()> {
+pub fn serve(injector: &mut Injector, order: &Order) -> Result<()> {
     let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let (mut run, aimed, _) =
-        injector.approach(id)?.or_else(|missed| bail!("fault {id} was not injected: {}", missed.row.fault))?;
-    let struck = !aimed.flip.afterwards;
-    if struck {
-        aimed.flip.apply(&mut run.tracee)?;
-    }
-    let mut session =
-        Session { injector, run, aimed, struck, stepping: false, fatal: None, breakpoints: FxHashMap::default() };
+    let (mut run, aimed) = injector
+        .approach(order)?
+        .or_else(|missed| bail!("fault {} was not injected: {}", order.id, missed.row.fault))?;
+    injector.arm(&mut run, &aimed)?;
+    let mut session = Session {
+        clock: &mut injector.clocks[order.model],
+        run,
+        stepping: false,
+        first_stop: None,
+        fatal: None,
+        breakpoints: FxHashMap::default(),
+    };
+    // The fault does what comes before the instruction. If that ends the run, gdb is shown the signal when it goes on.
+    session.first_stop = session.go_on(0)?;
     match GdbStub::new(Link { socket: listener.accept()?.0, unsent: Vec::new(), early: None })
         .run_blocking::<Session>(&mut session)
     {
@@ -74,20 +79,13 @@ fn gdb_signal(number: i32) -> Signal {
 
 impl Session<'_> {
     /// Runs for a while. `None` if there is nothing to tell yet.
-    fn go_on(&mut self) -> Result<Option<StopReason>> {
-        if let Some(signal) = self.fatal {
-            return Ok(Some(StopReason::Terminated(signal)));
+    fn go_on(&mut self, instructions: u64) -> Result<Option<StopReason>> {
+        if let Some(reason) = self.first_stop.take().or(self.fatal.map(StopReason::Terminated)) {
+            return Ok(Some(reason));
         }
-        let until =
-            Until::instructions(self.run.instructions() + if self.stepping || !self.struck { 1 } else { SLICE });
-        let ending = match self.run.advance(self.injector.clock(&self.aimed), until)? {
-            Progress::Ended(ending) => ending,
-            _ => {
-                if !std::mem::replace(&mut self.struck, true) {
-                    self.aimed.flip.apply(&mut self.run.tracee)?;
-                }
-                return Ok(self.stepping.then_some(StopReason::DoneStep));
-            }
+        let until = Until::instructions(self.run.instructions() + instructions);
+        let Progress::Ended(ending) = self.run.advance(self.clock, until)? else {
+            return Ok(self.stepping.then_some(StopReason::DoneStep));
         };
         let rip = &mut self.run.tracee.registers.rip;
         Ok(Some(match ending {
@@ -103,10 +101,8 @@ impl Session<'_> {
 
     /// What is written may be code.
     fn poke(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
-        let Run { tracee, reading, .. } = &mut self.run;
-        tracee.poke(address, bytes)?;
-        let changed = address..address + bytes.len() as u64;
-        self.injector.clock(&self.aimed).remap(tracee, reading, changed, false).map_err(TargetError::Fatal)
+        self.run.tracee.poke(address, bytes)?;
+        self.run.note_poke(self.clock, address..address + bytes.len() as u64).map_err(TargetError::Fatal)
     }
 }
 
@@ -158,7 +154,8 @@ impl BlockingEventLoop for Session<'_> {
         link: &mut Link,
     ) -> Result<Event<StopReason>, WaitForStopReasonError<Error, io::Error>> {
         loop {
-            if let Some(reason) = session.go_on().map_err(WaitForStopReasonError::Target)? {
+            let instructions = if session.stepping { 1 } else { SLICE };
+            if let Some(reason) = session.go_on(instructions).map_err(WaitForStopReasonError::Target)? {
                 return Ok(Event::TargetStopped(reason));
             }
             if link.peek().map_err(WaitForStopReasonError::Connection)?.is_some() {

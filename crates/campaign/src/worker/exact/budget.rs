@@ -1,7 +1,7 @@
 //! How long a faulted run may go on. The machine's load never changes which side of the budget it ends on.
 
-use super::golden::Native;
-use super::protocol::Golden;
+use crate::run::Run;
+use crate::worker::protocol::Golden;
 use std::time::{Duration, Instant};
 
 /// Instructions after a fault that stay under the clock on every path. Nearly all crashes come within them.
@@ -9,13 +9,19 @@ pub const WINDOW: u64 = 100_000;
 /// No core executes more instructions in a nanosecond.
 const PEAK_RATE: u64 = 32;
 
+/// What the native golden run took.
+pub struct Native {
+    pub cpu_time: Duration,
+    pub stops: u64,
+}
+
 pub struct Budget {
     pub instructions: u64,
-    pub stops: u64,
+    stops: u64,
     /// A few instructions can take any time at all, if each copies or reads a great deal.
-    pub cpu_time: Duration,
+    cpu_time: Duration,
     timeout: Option<Duration>,
-    golden_instructions: u64,
+    pub golden_instructions: u64,
     /// For each step through the golden run, the native time from its start to the end.
     time_left: Vec<Duration>,
 }
@@ -32,20 +38,23 @@ impl Budget {
     pub fn new(golden: &Golden, native: &Native, timeout: Option<Duration>) -> Self {
         let clocked = golden.pace.last().copied().unwrap_or_default();
         let left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(clocked).min(1.0));
+        let golden_instructions = golden.instructions.unwrap_or(0);
         let unless_timed = |budget| if timeout.is_some() { u64::MAX } else { budget };
         Self {
-            instructions: unless_timed(4 * golden.instructions + 100_000_000),
-            stops: unless_timed(4 * native.stops + 10_000),
+            instructions: unless_timed(4 * golden_instructions + 100_000_000),
+            stops: unless_timed(4 * (native.stops + golden.calls) + 10_000),
             cpu_time: timeout.map_or(100 * clocked + Duration::from_secs(20), |_| Duration::MAX),
             timeout,
-            golden_instructions: golden.instructions,
+            golden_instructions,
             time_left: [Duration::ZERO].iter().chain(&golden.pace).map(left).collect(),
         }
     }
 
     /// For a fault that comes now.
-    pub fn deadline(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.timeout?)
+    pub fn impose_on(&self, run: &mut Run) {
+        run.most_stops = self.stops;
+        run.tracee.watch.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        run.tracee.watch.cpu_limit = Some(self.cpu_time);
     }
 
     /// For a tail that starts after `executed` instructions. `None` if the budget is one of time anyway.

@@ -1,20 +1,21 @@
 //! `mem`: one bit of the stack, the heap, static data or a variable, each byte as likely as any other.
 
-use super::flip::Place;
-use super::{Dice, Flip, Model};
-use crate::objects::{self, Objects};
-use crate::run::Run;
-use anyhow::{Result, bail};
+use super::{Flip, java, name_bits, shot};
+use crate::models::{Aim, Blow, Dice, Files, Shot, Target, Tools};
+use crate::objects;
+use anyhow::{Result, bail, ensure};
+use linux::PAGE;
 use linux::elf::{Elf, Kind};
-use linux::maps::Mapping;
+use linux::maps::{Mapping, PageMap};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::rc::Rc;
 
-const AREAS: [&str; 3] = ["stack", "heap", "static"];
+const AREAS: [&str; 4] = ["stack", "heap", "static", JAVA_HEAP];
+const JAVA_HEAP: &str = "java-heap";
+/// A larger mapping that a thread's stack pointer is in is a heap, out of which a runtime cuts stacks.
+const LARGEST_STACK: u64 = 8 << 20;
 /// A function may keep data this far below the stack pointer.
 const RED_ZONE: u64 = 128;
 
@@ -22,15 +23,17 @@ type Ranges = Vec<Range<u64>>;
 
 pub struct Mem {
     regions: Vec<String>,
-    objects: Objects,
+    tools: Tools,
     /// Where each object has the variables that were asked for, before relocation.
     variables: RefCell<FxHashMap<*const Elf, Ranges>>,
 }
 
 impl Mem {
-    pub fn new(regions: &[String], objects: Objects) -> Self {
-        let regions = if regions.is_empty() { AREAS.map(String::from).into() } else { regions.into() };
-        Self { regions, objects, variables: RefCell::default() }
+    pub fn new(tools: Tools) -> Self {
+        let given = &tools.spec.bits.regions;
+        let regions =
+            if given.is_empty() { AREAS[..3].iter().map(|&area| area.into()).collect() } else { given.clone() };
+        Self { regions, tools, variables: RefCell::default() }
     }
 
     fn wants(&self, area: &str) -> bool {
@@ -51,14 +54,14 @@ impl Mem {
     }
 }
 
-impl Model for Mem {
-    fn needs_operands(&self) -> bool {
-        false
-    }
-
-    fn check(&self, files: &BTreeSet<PathBuf>) -> Result<()> {
-        let loaded: Vec<_> = files.iter().filter_map(|file| self.objects.open(file)).collect();
+impl Aim for Mem {
+    fn check(&self, files: &Files) -> Result<()> {
+        let loaded: Vec<_> = files.iter().filter_map(|file| self.tools.objects.open(file)).collect();
         let data = || loaded.iter().flat_map(|elf| &elf.symbols).filter(|symbol| symbol.kind == Kind::Data);
+        ensure!(
+            !self.wants(JAVA_HEAP) || data().any(|symbol| symbol.raw_name == java::TABLE),
+            "--region {JAVA_HEAP}: the program runs no HotSpot Java virtual machine; for other programs use heap"
+        );
         if let Some(name) = self.variable_names().find(|name| !data().any(|symbol| objects::is_called(symbol, name))) {
             let advice = objects::suggest(name, data().map(objects::short_name).chain(AREAS.map(String::from)));
             let advice = advice
@@ -68,17 +71,18 @@ impl Model for Mem {
         Ok(())
     }
 
-    fn aim(&self, run: &Run, mappings: &[Mapping], dice: &mut Dice) -> Result<Option<Flip>> {
+    fn aim(&self, target: &Target, dice: &mut Dice) -> Result<Option<Shot>> {
+        let (spec, mappings) = (&*self.tools.spec, target.mappings);
         let where_ =
             |keep: fn(&Mapping) -> bool| union(mappings.iter().filter(|map| keep(map)).map(|map| map.range.clone()));
-        let loaded: Vec<_> = mappings.iter().filter_map(|mapping| self.objects.loaded_at(mapping)).collect();
+        let loaded = self.tools.objects.all_loaded(mappings);
         let in_objects = |ranges: &dyn Fn(&Rc<Elf>) -> Ranges| {
             union(loaded.iter().flat_map(|(elf, shift)| ranges(elf).into_iter().map(|range| moved(&range, *shift))))
         };
         let segments = in_objects(&|elf| {
             elf.segments.iter().filter(|part| part.writable).map(|part| part.range.clone()).collect()
         });
-        let stack = stack_in_use(run, mappings);
+        let stack = stack_in_use(target, self.tools.timed);
         let mut bytes = overlap(&in_objects(&|elf| self.variables_in(elf)), &where_(|map| map.readable));
         if self.wants("stack") {
             bytes.push(stack.clone());
@@ -91,34 +95,58 @@ impl Model for Mem {
             let anonymous = where_(|map| {
                 map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
             });
-            let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(linux::PAGE));
-            bytes.extend(overlap(&anonymous, &gaps(&union(pages))));
+            let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(PAGE));
+            let heap = overlap(&anonymous, &gaps(&union(pages.chain([stack.clone()]))));
+            bytes.extend(if self.tools.timed { in_use(target, &heap)? } else { heap });
         }
+        let java_heap = self.wants(JAVA_HEAP).then(|| java::heap(target.tracee, &loaded)).flatten().unwrap_or_default();
+        bytes.extend(in_use(target, &overlap(&vec![java_heap.clone()], &where_(|map| map.writable)))?);
         let bytes = union(bytes);
         let Some((range, index)) = dice.among(&bytes, |range| range.end - range.start) else { return Ok(None) };
-        let (address, bit) = (range.start + index, dice.below(8) as u16);
+        let Some((flip, bits)) = Flip::in_memory(range, range.start + index, spec.bits.count, dice) else {
+            return Ok(None);
+        };
+        let first_byte = bits.iter().min().map_or(0, |bit| bit / 8);
+        let (address, bits) = (range.start + first_byte, name_bits(bits.iter().map(|bit| bit - 8 * first_byte)));
         let symbol = loaded.iter().find_map(|(elf, shift)| {
             let symbol = elf.symbol_at(address.wrapping_sub(*shift))?;
             Some(format!("{}+{}", symbol.name(), address.wrapping_sub(*shift) - symbol.range.start))
         });
         let area = if stack.contains(&address) {
             "stack"
+        } else if java_heap.contains(&address) {
+            JAVA_HEAP
         } else if symbol.is_some() || segments.iter().any(|range| range.contains(&address)) {
             "static"
         } else {
             "heap"
         };
-        let description =
-            format!("{area} {address:#x} bit {bit}{}", symbol.map(|name| format!(" ({name})")).unwrap_or_default());
-        Ok(Some(Flip { place: Place::Memory(address), bit, afterwards: false, description }))
+        let symbol = symbol.map(|name| format!(" ({name})")).unwrap_or_default();
+        Ok(Some(shot(Blow::Flip(flip), format!("{area} {address:#x} {bits}{symbol}"), spec)))
     }
 }
 
-/// While the program runs on another stack, nothing tells how much of this one it needs.
-fn stack_in_use(run: &Run, mappings: &[Mapping]) -> Range<u64> {
+/// While the program runs on another stack, nothing tells how much of its first one it needs.
+fn stack_in_use(Target { tracee, mappings, stack_base }: &Target, has_threads: bool) -> Range<u64> {
+    let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
+    let is_threads = |mapping: &&Mapping| has_threads && mapping.is_named("") && mapping.size() <= LARGEST_STACK;
+    if let Some(own) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_threads) {
+        return lowest..own.range.end;
+    }
     let Some(Mapping { range, .. }) = mappings.iter().find(|mapping| mapping.is_named("[stack]")) else { return 0..0 };
-    let lowest = run.tracee.registers.rsp.wrapping_sub(RED_ZONE);
-    (if range.contains(&lowest) { lowest.min(run.stack_base) } else { range.start })..run.stack_base
+    (if range.contains(&lowest) { lowest.min(*stack_base) } else { range.start })..*stack_base
+}
+
+/// Leaves out the pages that were never touched, of which runtimes and threads' stacks have a great many.
+fn in_use(target: &Target, ranges: &Ranges) -> Result<Ranges> {
+    let mut touched = Vec::new();
+    for range in ranges {
+        let pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
+        let states = PageMap::of(target.tracee.pid())?.states(&pages)?;
+        let present = pages.step_by(PAGE as usize).zip(states).filter(|(_, state)| state.is_present());
+        touched.extend(present.map(|(page, _)| page.max(range.start)..(page + PAGE).min(range.end)));
+    }
+    Ok(union(touched))
 }
 
 fn moved(range: &Range<u64>, shift: u64) -> Range<u64> {

@@ -1,0 +1,60 @@
+//! Patterns for files, as `--ignore` and `--path` take them.
+
+use anyhow::{Result, anyhow};
+use globset::{GlobBuilder, GlobSet};
+use std::path::{Path, PathBuf};
+
+#[derive(Clone)]
+pub struct Globs {
+    directory: PathBuf,
+    set: GlobSet,
+}
+
+impl Globs {
+    /// `option` is for messages, and `directory` is where relative patterns start.
+    pub fn new(option: &str, patterns: &[String], directory: &Path) -> Result<Self> {
+        let glob = |text: &String| {
+            let pattern = text.trim_start_matches("./").trim_end_matches('/');
+            let built = GlobBuilder::new(pattern).literal_separator(true).build();
+            built.map_err(|error| anyhow!("{option} {text}: {}", error.kind()))
+        };
+        Ok(Self {
+            directory: directory.into(),
+            set: GlobSet::new(patterns.iter().map(glob).collect::<Result<Vec<_>>>()?)?,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.set.is_empty()
+    }
+
+    /// A path as the user would write it.
+    pub fn relative<'a>(&self, path: &'a Path) -> &'a Path {
+        path.strip_prefix(&self.directory).ok().filter(|rest| !rest.as_os_str().is_empty()).unwrap_or(path)
+    }
+
+    /// A glob may match the name, the relative path or the whole path, of the file or of a directory that it is in.
+    pub fn matches(&self, path: &Path) -> bool {
+        path.ancestors().take_while(|above| !self.directory.starts_with(above)).any(|above| {
+            [above, self.relative(above), Path::new(above.file_name().unwrap_or_default())]
+                .iter()
+                .any(|form| self.set.is_match(form))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_glob_covers_what_is_below_it_but_never_the_working_directory() {
+        let patterns = ["*.log", "./cache/", "tmp", "/tmp/*"].map(String::from);
+        let globs = Globs::new("--ignore", &patterns, Path::new("/tmp/job")).unwrap();
+        for (path, matches) in
+            [("/tmp/job/a/b.log", true), ("/tmp/job/cache/x/y", true), ("/tmp/other", true), ("/tmp/job/out", false)]
+        {
+            assert_eq!(globs.matches(Path::new(path)), matches, "{path}");
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Finds the heap of a HotSpot virtual machine, by the table of its own structures that it exports for debuggers.
+
+use linux::elf::Elf;
+use linux::tracee::Tracee;
+use std::ops::Range;
+use std::rc::Rc;
+
+pub const TABLE: &str = "gHotSpotVMStructs";
+
+/// `None` until the machine has made it.
+pub fn heap(tracee: &Tracee, loaded: &[(Rc<Elf>, u64)]) -> Option<Range<u64>> {
+    let word = |address: u64| tracee.read_words(address).ok().map(|[word]| word);
+    let exported = |name: &str| {
+        word(loaded.iter().find_map(|(elf, shift)| {
+            elf.symbols
+                .iter()
+                .find(|symbol| symbol.raw_name == name)
+                .map(|symbol| symbol.range.start.wrapping_add(*shift))
+        })?)
+    };
+    let [class, field, offset, address, stride] = ["TypeName", "FieldName", "Offset", "Address", ""].map(|column| {
+        exported(&format!("gHotSpotVMStructEntry{column}{}", if column.is_empty() { "ArrayStride" } else { "Offset" }))
+    });
+    let (class, field, offset, address) = (class?, field?, offset?, address?);
+    let text = |pointer: u64| tracee.read_string(word(pointer)?).ok();
+    let entries = (exported(TABLE)?..).step_by(stride.filter(|&stride| stride > 0)? as usize);
+    let entries: Vec<_> = entries.map_while(|entry| Some((entry, text(entry + class)?))).collect();
+    let look_up = |wanted_class: &str, wanted_field: &str, column: u64| {
+        let mut of_class = entries.iter().filter(|(_, class)| class == wanted_class.as_bytes());
+        word(
+            of_class.find(|(entry, _)| text(entry + field).is_some_and(|name| name == wanted_field.as_bytes()))?.0
+                + column,
+        )
+    };
+    let heap = word(look_up("Universe", "_collectedHeap", address)?)?;
+    let reserved = heap + look_up("CollectedHeap", "_reserved", offset)?;
+    let start = word(reserved + look_up("MemRegion", "_start", offset)?)?;
+    Some(start..start + 8 * word(reserved + look_up("MemRegion", "_word_size", offset)?)?)
+}

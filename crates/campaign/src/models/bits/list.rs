@@ -1,0 +1,264 @@
+//! `--faults`: the user's own list of bit faults, each at an instruction or at a call of a function.
+
+use super::{Flip, shot};
+use crate::models::{Blow, Files, Listed, Listing, ModelName, Tools, Walk, scope};
+use crate::run::{Ending, Progress, Run};
+use crate::stacks::Stacks;
+use crate::{Persistence, objects};
+use anyhow::{Context, Result, bail, ensure};
+use clock::{Clock, Instruction, Operand, Sites, Storage, Until, Word};
+use linux::elf::Kind;
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
+
+const LARGEST_FILE: u64 = 64 << 20;
+const EXAMPLES: &str = "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
+
+/// Takes what rows say of a bit fault too, so that they can be fed back.
+static FAULT: LazyLock<Regex> = LazyLock::new(|| {
+    let place = r"(?:(?:stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
+    let bits = r"(?i: +bits? +(?<bits>[0-9]+(?: *, *[0-9]+)*)(?: +(?<when>before|after))?)";
+    Regex::new(&format!(r"^{place}{bits}(?: +(?:of +)?`.*`| +\(.*\))?$")).expect("the pattern is valid")
+});
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    line: u64,
+    /// Without one, `count` is the number of instructions before the fault.
+    function: Option<String>,
+    /// Which call of the function, from 1.
+    count: u64,
+    text: String,
+    place: String,
+    offset: u64,
+    bits: Vec<u16>,
+    afterwards: bool,
+}
+
+fn number(text: &str) -> Option<u64> {
+    match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => text.replace([',', '_'], "").parse().ok(),
+    }
+}
+
+/// A CSV file with the columns `fault`, and `instruction` or `function` and `hit`.
+pub fn read_fault_list(path: &Path) -> Result<Vec<Entry>> {
+    let read = || {
+        ensure!(std::fs::metadata(path)?.len() <= LARGEST_FILE, "it is larger than {} MiB", LARGEST_FILE >> 20);
+        parse(&std::io::read_to_string(std::fs::File::open(path)?).context("it is not text; save it as UTF-8")?)
+    };
+    read().with_context(|| format!("--faults {}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Vec<Entry>> {
+    let text = text.trim_start_matches('\u{feff}');
+    let header = text.lines().find(|line| line.to_lowercase().contains("fault") && !line.starts_with('#'));
+    let delimiter = header.unwrap_or_default().bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All).comment(Some(b'#'));
+    let records = builder.from_reader(text.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
+    let mut records = records.iter().filter(|record| record.iter().any(|cell| !cell.is_empty()));
+    let names: Vec<_> = records.next().into_iter().flatten().map(str::to_lowercase).collect();
+    let column = |name: &str| names.iter().position(|other| other == name);
+    ensure!(
+        column("fault").is_some() && column("instruction").or(column("function")).is_some(),
+        "its first line must name the columns: instruction,fault or function,hit,fault"
+    );
+    let entry = |record: &csv::StringRecord| {
+        let line = record.position().map_or(0, csv::Position::line);
+        let cell = |name| record.get(column(name)?).filter(|cell| !cell.is_empty());
+        let entry = || {
+            ensure!(
+                record.iter().skip(names.len()).all(str::is_empty),
+                "too many cells; put quotes around a list of bits"
+            );
+            Entry::new(line, [cell("instruction"), cell("function"), cell("hit")], cell("fault").unwrap_or_default())
+        };
+        entry().with_context(|| format!("line {line}"))
+    };
+    let entries = records.map(entry).collect::<Result<Vec<_>>>()?;
+    ensure!(!entries.is_empty(), "it lists no fault");
+    Ok(entries)
+}
+
+impl Entry {
+    fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
+        let whole = |text: &str| number(text).with_context(|| format!("{text} is not a whole number"));
+        let (function, count) = match (instruction, function) {
+            (Some(instruction), _) => (None, whole(instruction)?),
+            (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), whole)?),
+            (None, None) => bail!("give an instruction or a function"),
+        };
+        ensure!(function.is_none() || count > 0, "hits count from 1");
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let parts = FAULT.captures(&text).with_context(|| format!("`{text}` is not a fault, such as {EXAMPLES}"))?;
+        let bits = parts["bits"].split(',').map(|bit| bit.trim().parse().context("no word has so many bits"));
+        Ok(Self {
+            line,
+            function,
+            count,
+            place: parts["place"].into(),
+            offset: parts.name("offset").map_or(Ok(0), |offset| whole(offset.as_str()))?,
+            bits: bits.collect::<Result<_>>()?,
+            afterwards: parts.name("when").is_some_and(|when| when.as_str().eq_ignore_ascii_case("after")),
+            text,
+        })
+    }
+}
+
+pub struct List(pub Tools);
+
+impl List {
+    /// For a run that stands at the entry's moment.
+    fn aim(&self, entry: &Entry, run: &Run) -> Result<Listed> {
+        let (spec, place) = (&*self.0.spec, entry.place.to_lowercase());
+        let (model, places): (_, Vec<_>) = match Operand::named(&place).filter(|_| entry.offset == 0) {
+            Some(operand) => {
+                ensure!(
+                    operand.storage != Storage::ProgramCounter || spec.persistence != Some(Persistence::Permanent),
+                    "a bit of the program counter cannot be stuck for good"
+                );
+                let find = |&wanted: &u16| {
+                    let bit = operand.bits.iter().find(|&&bit| operand.number_of(bit) == wanted);
+                    Ok(Word::of_register(
+                        operand.storage,
+                        *bit.with_context(|| format!("{place} has no bit {wanted}"))?,
+                    ))
+                };
+                (ModelName::Reg, entry.bits.iter().map(find).collect::<Result<_>>()?)
+            }
+            None => {
+                let (model, address, size) = self.memory(entry, run)?;
+                let is_inside = |&bit: &u16| entry.offset.saturating_add(u64::from(bit) / 8) < size;
+                ensure!(entry.bits.iter().all(is_inside), "{} has only {size} bytes", entry.place);
+                let address = address.wrapping_add(entry.offset);
+                let last = address.wrapping_add(entry.bits.iter().max().map_or(0, |bit| u64::from(bit / 8)));
+                ensure!(run.tracee.peek(last, &mut [0])? == 1, "there is no memory at {last:#x} at that moment");
+                (model, entry.bits.iter().map(|&bit| Word::of_memory(address, bit.into())).collect())
+            }
+        };
+        let flip =
+            Flip::of(places.into_iter(), entry.afterwards).context("its bits must lie in one aligned 64-bit word")?;
+        let mut shot = shot(Blow::Flip(flip), entry.text.clone(), spec);
+        shot.label.model = Some(model);
+        Ok(Listed { moment: run.instructions(), shot })
+    }
+
+    /// The model, address and size of a place that is no register.
+    fn memory(&self, entry: &Entry, run: &Run) -> Result<(ModelName, u64, u64)> {
+        if entry.place.eq_ignore_ascii_case("code") {
+            return Ok((ModelName::Code, run.tracee.registers.rip, Instruction::next_of(&run.tracee)?.size() as u64));
+        }
+        if let Some(address) = number(&entry.place) {
+            return Ok((ModelName::Mem, address, u64::MAX));
+        }
+        let loaded = self.0.objects.all_loaded(&linux::maps::of(run.tracee.pid())?);
+        let data = || {
+            let all = loaded.iter().flat_map(|(elf, shift)| elf.symbols.iter().map(move |symbol| (symbol, *shift)));
+            all.filter(|(symbol, _)| symbol.kind == Kind::Data)
+        };
+        let Some((symbol, shift)) = data().find(|(symbol, _)| objects::is_called(symbol, &entry.place)) else {
+            let near = objects::suggest(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
+            bail!("{} is no register or variable; {}", entry.place, near.unwrap_or(format!("write {EXAMPLES}")));
+        };
+        Ok((ModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
+    }
+}
+
+impl Walk for List {
+    fn sites(&self) -> Sites {
+        let functions: std::collections::BTreeSet<_> =
+            self.0.spec.bits.list.iter().filter_map(|entry| entry.function.clone()).collect();
+        scope::entries(&self.0.objects, move |symbol| functions.iter().any(|name| objects::is_whole(symbol, name)))
+    }
+
+    fn list(&self, run: &mut Run, clock: &mut Clock, files: &Files) -> Result<(Listing, Ending)> {
+        let entries = &self.0.spec.bits.list;
+        let at_line = |entry: &Entry| format!("--faults: line {}", entry.line);
+        // By function, and then by when they come.
+        let mut waiting = BTreeMap::<Option<&str>, BTreeMap<u64, Vec<usize>>>::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let function = entry.function.as_deref();
+            if let Some(name) = function.filter(|_| !waiting.contains_key(&function)) {
+                scope::check_function(name, files, &self.0.objects, false).with_context(|| at_line(entry))?;
+            }
+            waiting.entry(function).or_default().entry(entry.count).or_default().push(index);
+        }
+        let (mut found, mut hits, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
+        let mut stacks = (run.images, Stacks::new(&self.0.objects));
+        let ending = loop {
+            let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
+            if let Progress::Ended(ending) = run.advance(clock, Until { site, ..Until::instructions(instructions) })? {
+                break ending;
+            }
+            let mut due = Vec::new();
+            if run.instructions() == instructions {
+                due.push((None, instructions));
+            } else {
+                site += 1;
+                if stacks.0 != run.images {
+                    stacks = (run.images, Stacks::new(&self.0.objects));
+                }
+                let frame = stacks.1.locate(&run.tracee, run.tracee.registers.rip)?;
+                for &name in waiting.keys().flatten().filter(|name| self.0.objects.starts_function(&frame, name)) {
+                    due.push((Some(name), *hits.entry(name).and_modify(|hits| *hits += 1).or_insert(1)));
+                }
+            }
+            for index in due.into_iter().filter_map(|(name, count)| waiting.get_mut(&name)?.remove(&count)).flatten() {
+                found.insert(index, self.aim(&entries[index], run).with_context(|| at_line(&entries[index]))?);
+            }
+        };
+        if let (Some((_, entry)), Ending::Exit(_)) =
+            (entries.iter().enumerate().find(|(index, _)| !found.contains_key(index)), ending)
+        {
+            let reach = match entry.function.as_deref() {
+                Some(name) => format!("calls {name} only {} times", hits.get(name).unwrap_or(&0)),
+                None => format!("has only {} instructions", run.instructions()),
+            };
+            bail!("{}: the golden run {reach}", at_line(entry));
+        }
+        Ok((Listing { faults: found.into_values().collect(), ..Listing::default() }, ending))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn summary(text: &str) -> Vec<String> {
+        let line = |it: &Entry| {
+            format!("{:?} {} {}+{} {:?} {}", it.function, it.count, it.place, it.offset, it.bits, it.afterwards)
+        };
+        parse(text).unwrap().iter().map(line).collect()
+    }
+
+    #[test]
+    fn a_list_reads_the_same_as_a_spreadsheet_saves_it() {
+        let clean = summary("function,hit,fault\nmain,2,\"eax bits 1,2 after\"\nstep,,total+0x10 bit 9\n");
+        assert_eq!(clean, ["Some(\"main\") 2 eax+0 [1, 2] true", "Some(\"step\") 1 total+16 [9] false"]);
+        assert_eq!(
+            summary("\u{feff}Function;Hit;Fault\r\n main ;2;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
+            clean
+        );
+    }
+
+    #[test]
+    fn what_rows_say_is_a_fault_too() {
+        let rows = "instruction,fault\n7,\"rax bit 3 after `mov rax, [rbx+8]`\"\n8,static 0x4010 bit 1 (table+16)\n9,code bit 2 of `ret`";
+        assert_eq!(summary(rows), ["None 7 rax+0 [3] true", "None 8 0x4010+0 [1] false", "None 9 code+0 [2] false"]);
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (rows, piece) in
+            [("1,rax bit 1\nx,rax bit 1", "line 3: x is not"), ("1,rax bits 1,2", "quotes"), ("1,rax", "not a fault")]
+        {
+            let message = format!("{:#}", parse(&format!("instruction,fault\n{rows}")).err().unwrap());
+            assert!(message.contains(piece), "{message}");
+        }
+    }
+}

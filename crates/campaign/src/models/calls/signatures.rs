@@ -1,0 +1,239 @@
+//! The system calls that can be faulted, with their families and their parameters.
+
+use libc::*;
+use serde::{Deserialize, Serialize};
+
+/// Calls that do one job. Naming any of them means them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Family {
+    Read,
+    Write,
+    Open,
+    Close,
+    Sync,
+    Seek,
+    Stat,
+    Access,
+    List,
+    ReadLink,
+    Resize,
+    Rename,
+    Link,
+    Make,
+    Remove,
+    Chmod,
+    Chown,
+    Times,
+    Attribute,
+    Chdir,
+    Control,
+    Lock,
+    Dup,
+    Pipe,
+    Socket,
+    Connect,
+    Bind,
+    Accept,
+    Poll,
+    // Those from here on are not `io`.
+    Descriptor,
+    Map,
+    Unmap,
+    Protect,
+    Sleep,
+    Clock,
+    Random,
+    Spawn,
+    Exec,
+    Wait,
+    Kill,
+    Signal,
+    Limit,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Type {
+    Descriptor,
+    Path,
+    Pointer,
+    Size,
+    Int,
+}
+
+pub struct Signature {
+    pub number: i64,
+    pub family: Family,
+    /// Their names, which also tell their types.
+    parameters: &'static str,
+}
+
+use Family::*;
+
+#[rustfmt::skip]
+const TABLE: &[(Family, &[(i64, &str)])] = &[
+    (Read, &[
+        (SYS_read, "fd buffer count"), (SYS_pread64, "fd buffer count offset"), (SYS_readv, "fd iov iovcnt"),
+        (SYS_preadv, "fd iov iovcnt offset"), (SYS_preadv2, "fd iov iovcnt offset _ flags"),
+        (SYS_recvfrom, "fd buffer count flags address size_at"), (SYS_recvmsg, "fd message flags"),
+    ]),
+    (Write, &[
+        (SYS_write, "fd buffer count"), (SYS_pwrite64, "fd buffer count offset"), (SYS_writev, "fd iov iovcnt"),
+        (SYS_pwritev, "fd iov iovcnt offset"), (SYS_pwritev2, "fd iov iovcnt offset _ flags"),
+        (SYS_sendto, "fd buffer count flags address size"), (SYS_sendmsg, "fd message flags"),
+        (SYS_sendfile, "fd in_fd offset_at count"), (SYS_splice, "in_fd in_offset_at fd offset_at count flags"),
+        (SYS_copy_file_range, "in_fd in_offset_at fd offset_at count flags"),
+    ]),
+    (Open, &[(SYS_open, "path flags mode"), (SYS_openat, "dirfd path flags mode"), (SYS_creat, "path mode")]),
+    (Close, &[(SYS_close, "fd")]),
+    (Sync, &[(SYS_fsync, "fd"), (SYS_fdatasync, "fd")]),
+    (Seek, &[(SYS_lseek, "fd offset whence")]),
+    (Stat, &[
+        (SYS_stat, "path buffer"), (SYS_lstat, "path buffer"), (SYS_fstat, "fd buffer"),
+        (SYS_newfstatat, "dirfd path buffer flags"), (SYS_statx, "dirfd path flags mask buffer"),
+        (SYS_statfs, "path buffer"), (SYS_fstatfs, "fd buffer"),
+    ]),
+    (Access, &[(SYS_access, "path mode"), (SYS_faccessat, "dirfd path mode"), (SYS_faccessat2, "dirfd path mode flags")]),
+    (List, &[(SYS_getdents64, "fd buffer size")]),
+    (ReadLink, &[(SYS_readlink, "path buffer size"), (SYS_readlinkat, "dirfd path buffer size")]),
+    (Resize, &[(SYS_truncate, "path length"), (SYS_ftruncate, "fd length"), (SYS_fallocate, "fd mode offset length")]),
+    (Rename, &[
+        (SYS_rename, "path new_path"), (SYS_renameat, "dirfd path new_dirfd new_path"),
+        (SYS_renameat2, "dirfd path new_dirfd new_path flags"),
+    ]),
+    (Link, &[
+        (SYS_link, "path new_path"), (SYS_linkat, "dirfd path new_dirfd new_path flags"),
+        (SYS_symlink, "target path"), (SYS_symlinkat, "target dirfd path"),
+    ]),
+    (Make, &[
+        (SYS_mkdir, "path mode"), (SYS_mkdirat, "dirfd path mode"),
+        (SYS_mknod, "path mode device"), (SYS_mknodat, "dirfd path mode device"),
+    ]),
+    (Remove, &[(SYS_unlink, "path"), (SYS_unlinkat, "dirfd path flags"), (SYS_rmdir, "path")]),
+    (Chmod, &[(SYS_chmod, "path mode"), (SYS_fchmod, "fd mode"), (SYS_fchmodat, "dirfd path mode")]),
+    (Chown, &[
+        (SYS_chown, "path user group"), (SYS_lchown, "path user group"), (SYS_fchown, "fd user group"),
+        (SYS_fchownat, "dirfd path user group flags"),
+    ]),
+    (Times, &[(SYS_utime, "path time"), (SYS_utimes, "path time"), (SYS_utimensat, "dirfd path time flags")]),
+    (Attribute, &[
+        (SYS_setxattr, "path name buffer count flags"), (SYS_lsetxattr, "path name buffer count flags"),
+        (SYS_fsetxattr, "fd name buffer count flags"),
+    ]),
+    (Chdir, &[(SYS_chdir, "path"), (SYS_fchdir, "fd")]),
+    (Control, &[(SYS_fcntl, "fd command argument"), (SYS_ioctl, "fd command argument")]),
+    (Lock, &[(SYS_flock, "fd operation")]),
+    (Dup, &[(SYS_dup, "fd"), (SYS_dup2, "fd new_fd"), (SYS_dup3, "fd new_fd flags")]),
+    (Pipe, &[(SYS_pipe, "buffer"), (SYS_pipe2, "buffer flags")]),
+    (Socket, &[(SYS_socket, "domain type protocol"), (SYS_socketpair, "domain type protocol buffer")]),
+    (Connect, &[(SYS_connect, "fd address size")]),
+    (Bind, &[(SYS_bind, "fd address size"), (SYS_listen, "fd backlog")]),
+    (Accept, &[(SYS_accept, "fd address size_at"), (SYS_accept4, "fd address size_at flags")]),
+    (Poll, &[
+        (SYS_poll, "buffer size milliseconds"), (SYS_ppoll, "buffer size time set"),
+        (SYS_select, "size set write_set error_set time"), (SYS_pselect6, "size set write_set error_set time"),
+        (SYS_epoll_wait, "fd buffer size milliseconds"), (SYS_epoll_pwait, "fd buffer size milliseconds set"),
+    ]),
+    (Descriptor, &[
+        (SYS_eventfd2, "value flags"), (SYS_epoll_create1, "flags"), (SYS_memfd_create, "name flags"),
+        (SYS_timerfd_create, "clock flags"),
+    ]),
+    (Map, &[
+        (SYS_mmap, "address length protection flags in_fd offset"), (SYS_brk, "address"),
+        (SYS_mremap, "address length new_length flags"),
+    ]),
+    (Unmap, &[(SYS_munmap, "address length")]),
+    (Protect, &[(SYS_mprotect, "address length protection")]),
+    (Sleep, &[(SYS_nanosleep, "time time_left"), (SYS_clock_nanosleep, "clock flags time time_left")]),
+    (Clock, &[(SYS_clock_gettime, "clock time"), (SYS_gettimeofday, "time"), (SYS_time, "time")]),
+    (Random, &[(SYS_getrandom, "buffer count flags")]),
+    // A child would start with the corrupted registers.
+    (Spawn, &[(SYS_clone, ""), (SYS_fork, ""), (SYS_vfork, "")]),
+    (Exec, &[(SYS_execve, "path arguments environment")]),
+    (Wait, &[(SYS_wait4, "pid buffer flags"), (SYS_waitid, "type pid buffer flags")]),
+    (Kill, &[(SYS_kill, "pid signal"), (SYS_tgkill, "pid thread signal")]),
+    (Signal, &[(SYS_rt_sigaction, "signal action old_action count"), (SYS_rt_sigprocmask, "how set old_set count")]),
+    (Limit, &[(SYS_prlimit64, "pid resource buffer old_buffer")]),
+];
+
+/// What the C library or a manual calls some of them.
+#[rustfmt::skip]
+const ALIASES: &[(&str, Family)] = &[
+    ("pread", Read), ("recv", Read), ("pwrite", Write), ("send", Write), ("fstatat", Stat), ("getdents", List),
+    ("exec", Exec), ("wait", Wait), ("waitpid", Wait), ("sleep", Sleep), ("clone3", Spawn), ("sync", Sync),
+];
+
+pub fn all() -> impl Iterator<Item = Signature> {
+    TABLE.iter().flat_map(|&(family, calls)| {
+        calls.iter().map(move |&(number, parameters)| Signature { number, family, parameters })
+    })
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    all().map(|call| call.name()).chain(ALIASES.iter().map(|(name, _)| *name)).chain(["io"])
+}
+
+/// None if the name is unknown.
+pub fn families_named(name: &str) -> Vec<Family> {
+    let name = name.to_lowercase();
+    let is_named = |call: &Signature| call.name() == name || (name == "io" && (call.family as u8) < Descriptor as u8);
+    let aliased = ALIASES.iter().filter(|(alias, _)| *alias == name).map(|&(_, family)| family);
+    all().filter(is_named).map(|call| call.family).chain(aliased).collect()
+}
+
+impl Family {
+    pub fn numbers(self) -> Vec<i64> {
+        all().filter(|call| call.family == self).map(|call| call.number).collect()
+    }
+}
+
+impl Signature {
+    pub fn of(number: i64) -> Option<Self> {
+        all().find(|call| call.number == number)
+    }
+
+    pub fn name(&self) -> &'static str {
+        syscalls::Sysno::new(self.number as usize).map_or("", |call| call.name())
+    }
+
+    pub fn position(&self, parameter: &str) -> Option<usize> {
+        self.parameters.split(' ').position(|name| name == parameter)
+    }
+
+    /// Each with its position.
+    pub fn parameters(&self) -> impl Iterator<Item = (usize, &'static str, Type)> {
+        let named = self.parameters.split_whitespace().enumerate().filter(|(_, name)| *name != "_");
+        named.map(|(index, name)| (index, name, type_of(name)))
+    }
+}
+
+fn type_of(name: &str) -> Type {
+    match name.rsplit('_').next().unwrap_or(name) {
+        "fd" | "dirfd" => Type::Descriptor,
+        "path" | "target" | "name" => Type::Path,
+        "count" | "length" | "offset" | "argument" => Type::Size,
+        "buffer" | "iov" | "address" | "message" | "at" | "time" | "left" | "set" | "action" => Type::Pointer,
+        "arguments" | "environment" => Type::Pointer,
+        _ => Type::Int,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_means_its_family_and_io_means_files_and_sockets() {
+        assert_eq!([families_named("writev"), families_named("PWRITE")], [[Write], [Write]]);
+        assert!(Write.numbers().contains(&SYS_sendfile));
+        let io = families_named("io");
+        assert!([Read, Rename, Connect, Poll].iter().all(|family| io.contains(family)) && !io.contains(&Map));
+        assert_eq!(families_named("malloc"), []);
+    }
+
+    #[test]
+    fn each_call_is_listed_once_and_has_a_name() {
+        assert!(
+            all().all(|call| !call.name().is_empty() && all().filter(|other| other.number == call.number).count() == 1)
+        );
+    }
+}

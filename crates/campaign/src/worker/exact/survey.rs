@@ -1,0 +1,121 @@
+//! The golden run: made natively for its results, and under the clock to count it and to see that it repeats.
+
+use super::budget::{Budget, Native};
+use super::injector::Injector;
+use crate::Text;
+use crate::kernel::Journal;
+use crate::models::{Census, Model, Tools};
+use crate::plan::{Plan, Population};
+use crate::run::{Ending, Launcher, Progress, Run};
+use crate::worker::Ready;
+use crate::worker::bench::Bench;
+use crate::worker::protocol::{Conditions, Golden, Setup};
+use crate::worker::trial::{self, Trial};
+use anyhow::{Result, ensure};
+use clock::{Clock, Sites, Until};
+use linux::process::{self, Status};
+use sandbox::Sandbox;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+const PACE_STEPS: u64 = 16;
+
+/// Fails if this machine cannot run a traced process that writes to a private layer.
+pub fn probe(mut sandbox: Sandbox) -> Result<()> {
+    sandbox.open_up(Path::new("/tmp"))?;
+    let launcher = Launcher {
+        sandbox,
+        program: "/bin/sh".into(),
+        arguments: ["sh", "-c", "echo > faultload-probe"].map(Text::new).into(),
+        environment: Vec::new(),
+        directory: "/tmp".into(),
+        stdin: None,
+        cpuid: Default::default(),
+        limits: trial::generous_limits()?,
+        started: Launcher::wait_for_fresh_times()?,
+    };
+    let clock = &mut Clock::new(Sites::default())?;
+    let mut pilot = launcher.start(clock, None)?;
+    let ending = pilot.fork()?.advance(clock, Until::END)?;
+    ensure!(ending == Progress::Ended(Ending::Exit(0)), "a trial run in the sandbox went wrong: {ending:?}");
+    Ok(())
+}
+
+pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result<Ready> {
+    let tools = Tools { spec: setup.spec.clone().into(), objects: Default::default(), timed: false };
+    let (mut launcher, mut writable, idle) =
+        (trial::launcher(sandbox, setup)?, Vec::new(), &mut Clock::new(Sites::default())?);
+    let (trial, run) = trial::until_it_can_write(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
+        let mut run = launcher.start(idle, Some(Journal::default()))?;
+        run.tracee.watch.deadline = Instant::now().checked_add(setup.golden_timeout);
+        run.tracee.watch.resident_limit = Some(process::total_memory()? / 2);
+        let ending = run.finish_natively(idle)?;
+        Ok((Trial { ending, files: run.files.clone(), journal: run.journal.take().unwrap_or_default() }, run))
+    })?;
+    let pid = run.tracee.pid();
+    let (native, status) = (Native { cpu_time: process::cpu_time(pid)?, stops: run.stops }, Status::of(pid)?);
+    let written = Status::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
+    drop(run);
+    let limits = trial.limits(written + status.size("VmHWM")?, status.size("VmPeak")?)?;
+    let conditions = Conditions { cpuid: launcher.cpuid.clone(), limits, writable, timed: None };
+    let bench = Bench::new(tools, launcher, setup, &trial, conditions)?;
+    let new_clock = if setup.spec.single_step { Clock::single_stepping } else { Clock::new };
+    let mut clocks =
+        bench.models.iter().map(|model| new_clock(model.sites(&bench.tools))).collect::<Result<Vec<_>>>()?;
+    let (golden, plan) = match known {
+        Some(golden) => (bench.adopt(golden)?, Plan::default()),
+        None => survey(&bench, &mut clocks, &trial.journal, native.cpu_time)?,
+    };
+    let budget = Budget::new(&golden, &native, setup.spec.timeout);
+    Ok((Box::new(Injector::new(bench, clocks, budget)), golden, plan))
+}
+
+/// A run for each model, and one more that knows its length and times its parts.
+fn survey(bench: &Bench, clocks: &mut [Clock], journal: &Journal, native_time: Duration) -> Result<(Golden, Plan)> {
+    let (mut golden, mut populations) = (bench.begin_survey(journal)?, Vec::new());
+    let start = |clock: &mut Clock| {
+        let mut run = bench.launcher.start(clock, Some(Journal::default()))?;
+        run.tracee.watch.cpu_limit = Some(bench.golden_timeout + 100 * native_time);
+        Ok::<_, anyhow::Error>(run)
+    };
+    let confirm = |golden: &mut Golden, run: &Run, ending| {
+        golden.repeats &=
+            golden.instructions.replace(run.instructions()).is_none_or(|other| other == run.instructions());
+        bench.confirm(golden, ending, &run.files)
+    };
+    for (model, clock) in bench.models.iter().zip(&mut *clocks) {
+        let mut run = start(clock)?;
+        let (population, ending) = match model {
+            Model::Random(_) => {
+                let ending = run.finish_counting(clock, u64::MAX)?;
+                (Population::Sites(run.reading.count.sites), ending)
+            }
+            Model::SystemCalls(model) => {
+                let mut census = Census::new(&bench.tools)?;
+                let ending = census.follow(&mut run, clock)?;
+                (golden.take_in(census.list(model)), ending)
+            }
+            Model::Walk(model) => {
+                let (listing, ending) = model.list(&mut run, clock, &journal.objects)?;
+                (golden.take_in(listing), ending)
+            }
+        };
+        confirm(&mut golden, &run, ending)?;
+        populations.push(population);
+    }
+    let (plan, mut run) = (bench.plan(populations)?, start(&mut clocks[0])?);
+    let step = golden.instructions.unwrap_or(0) / PACE_STEPS;
+    let mut stops = (1..PACE_STEPS).map(|index| Until::instructions(step * index));
+    let ending = loop {
+        let progress = run.advance(&mut clocks[0], stops.next().unwrap_or(Until::END))?;
+        golden.pace.push(process::cpu_time(run.tracee.pid()).unwrap_or_default());
+        if let Progress::Ended(ending) = progress {
+            break ending;
+        }
+    };
+    confirm(&mut golden, &run, ending)?;
+    if !golden.repeats {
+        golden.notes.push("The golden run's instructions differ from one time to the next, so rows may too.".into());
+    }
+    Ok((golden, plan))
+}

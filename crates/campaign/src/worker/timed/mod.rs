@@ -1,0 +1,73 @@
+//! Timed mode: a fresh native run for each fault, struck at a seeded moment or in a call that is known by its number.
+
+mod strikes;
+mod survey;
+
+use super::Engine;
+use super::bench::Bench;
+use super::protocol::Report;
+use crate::crowd::{Allowance, Crowd, Usage};
+use crate::kernel::Date;
+use crate::models::Label;
+use crate::plan::Order;
+use anyhow::{Result, bail};
+use results::{Outcome, Route};
+use std::time::{Duration, Instant};
+use strikes::Strike;
+pub(super) use survey::prepare;
+
+/// A moment is so many parts of the golden run's time.
+const MOMENTS: u64 = 1 << 32;
+/// How often a fault is tried when the run keeps ending before it.
+const ATTEMPTS: u32 = 4;
+
+struct Injector {
+    bench: Bench,
+    golden: Usage,
+    date_moves: bool,
+}
+
+fn date(moves: bool) -> Date {
+    if moves { Date::Moving { since: Instant::now() } } else { Date::Still }
+}
+
+impl Engine for Injector {
+    fn inject(&mut self, order: &Order) -> Result<Report> {
+        let (bench, mut length) = (&self.bench, self.golden.wall_time);
+        for attempt in 1..=ATTEMPTS {
+            let due = length.mul_f64(order.moment as f64 / MOMENTS as f64);
+            let mut strike = Strike::new(bench, order, due)?;
+            let mut crowd = Crowd::start(&bench.launcher, date(self.date_moves), None, &strike)?;
+            strike.files = Some(crowd.files.clone());
+            let mut allowance = Allowance::beyond(&self.golden, strike.delay());
+            if let Some(timeout) = bench.tools.spec.timeout {
+                (allowance.own_time, allowance.wall_time) = (Duration::MAX, timeout + self.golden.wall_time);
+            }
+            let ending = crowd.finish(&allowance, &mut strike)?;
+            let (files, casualty) = (crowd.files.clone(), crowd.casualty.take());
+            length = crowd.usage.wall_time.min(length) * (ATTEMPTS + 4 - attempt) / (ATTEMPTS + 4);
+            drop(crowd);
+            let Some((mut report, at_fault)) = strike.struck else { continue };
+            if !report.row.no_effect {
+                bench.judge(&mut report, ending, &files, at_fault.as_ref().unwrap_or(&bench.judge.golden.files))?;
+            }
+            if let Some(casualty) = casualty.filter(|_| report.row.outcome != Outcome::NotInjected) {
+                report.row.ending = Some(format!("{ending}, after {casualty}"));
+            }
+            report.row.route = Route::Timed;
+            return Ok(report);
+        }
+        let unmet = || Label { fault: "no thread was caught where a fault could hit it".into(), ..Label::default() };
+        let mut report = bench.blank_report(order, order.shot.clone().map_or_else(unmet, |shot| shot.label));
+        report.row.route = Route::Timed;
+        Ok(report)
+    }
+
+    fn replay(&mut self, order: &Order) -> Result<Report> {
+        self.inject(order)
+    }
+
+    fn debug(&mut self, _: &Order) -> Result<()> {
+        bail!("--gdb needs the instruction clock")
+    }
+}

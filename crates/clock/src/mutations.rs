@@ -1,0 +1,206 @@
+//! The machine code that common programming mistakes would have compiled to, after G-SWFIT.
+
+use crate::{Coverage, Instruction, Storage, Visit};
+use iced_x86::{ConditionCode, Decoder, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+
+/// How many instructions to either side show what one is for.
+const CONTEXT: usize = 12;
+
+pub struct Mutation {
+    /// The mistake.
+    pub kind: &'static str,
+    /// Its type in the Orthogonal Defect Classification.
+    pub odc: &'static str,
+    /// What becomes of the instruction.
+    pub change: String,
+    /// As long as the instruction.
+    pub bytes: Vec<u8>,
+}
+
+struct Site<'a> {
+    visit: &'a Visit,
+    /// The executed instructions that adjoin it, the nearest first.
+    before: Vec<iced_x86::Instruction>,
+    after: Vec<iced_x86::Instruction>,
+}
+
+impl Coverage {
+    pub fn mutations(&self, visit: &Visit) -> Vec<Mutation> {
+        let (mut start, mut end) = (visit.instruction.0.ip(), visit.instruction.end());
+        let earlier = self.visits.range(..start).rev().map(|(_, other)| other.instruction.0);
+        let before = earlier.take_while(|other| std::mem::replace(&mut start, other.ip()) == other.next_ip());
+        let later = self.visits.range(end..).map(|(_, other)| other.instruction.0);
+        let after = later.take_while(|other| std::mem::replace(&mut end, other.next_ip()) == other.ip());
+        let site = Site { visit, before: before.take(CONTEXT).collect(), after: after.take(CONTEXT).collect() };
+        // The compiler's check of the stack is not the programmer's code.
+        let reads_canary = |other: &iced_x86::Instruction| {
+            other.segment_prefix() == Register::FS && other.memory_displacement64() == 0x28
+        };
+        if site.before.first().is_some_and(reads_canary) {
+            return Vec::new();
+        }
+        let single = [site.missing_call(), site.missing_assignment(), site.wrong_constant()];
+        single.into_iter().flatten().chain(site.wrong_branches()).collect()
+    }
+}
+
+fn accesses(instruction: &iced_x86::Instruction, storage: Storage) -> Vec<OpAccess> {
+    let mut factory = InstructionInfoFactory::new();
+    let used = factory.info(instruction).used_registers().iter();
+    used.filter(|used| Storage::of(used.register()) == Some(storage)).map(|used| used.access()).collect()
+}
+
+fn is_call(instruction: &iced_x86::Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Call
+}
+
+impl Site<'_> {
+    fn instruction(&self) -> &iced_x86::Instruction {
+        &self.visit.instruction.0
+    }
+
+    fn removed(&self, kind: &'static str, odc: &'static str) -> Mutation {
+        // One `nop`, padded with prefixes, so that the run's instructions keep their numbers.
+        let bytes = [vec![0x66; self.visit.bytes.len() - 1], vec![0x90]].concat();
+        Mutation { kind, odc, change: "is left out".into(), bytes }
+    }
+
+    fn edited(&self, kind: &'static str, odc: &'static str, edit: impl FnOnce(&mut [u8])) -> Mutation {
+        let mut bytes = self.visit.bytes.clone();
+        edit(&mut bytes);
+        let new = Instruction::decode(&bytes, self.instruction().ip());
+        Mutation { kind, odc, change: format!("becomes `{new}`"), bytes }
+    }
+
+    /// A call that returns, and whose result nothing uses: source code without it would still compile.
+    fn missing_call(&self) -> Option<Mutation> {
+        let is_used = |result| {
+            let uses = self.after.iter().take_while(|next| !is_call(next)).map(|next| accesses(next, result));
+            uses.into_iter()
+                .find(|uses| !uses.is_empty())
+                .is_some_and(|uses| uses.iter().any(|&how| how != OpAccess::Write))
+        };
+        let results = [Storage::General(0), Storage::Vector(0)];
+        (is_call(self.instruction()) && !self.after.is_empty() && !results.into_iter().any(is_used))
+            .then(|| self.removed("missing call", "algorithm"))
+    }
+
+    fn missing_assignment(&self) -> Option<Mutation> {
+        use Mnemonic::{Mov, Movsd, Movss, Vmovsd, Vmovss};
+        let it = self.instruction();
+        let stores = matches!(it.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss) && it.op0_kind() == OpKind::Memory;
+        (stores && !self.saves_parameter()).then(|| self.removed("missing assignment", "assignment"))
+    }
+
+    /// Code that is not optimised starts each function by storing its parameters in the new frame.
+    fn saves_parameter(&self) -> bool {
+        let makes_frame = |it: &iced_x86::Instruction| {
+            it.mnemonic() == Mnemonic::Mov && (it.op0_register(), it.op1_register()) == (Register::RBP, Register::RSP)
+        };
+        Storage::of(self.instruction().op1_register()).is_some_and(|source| {
+            let leaves_it = |it: &&iced_x86::Instruction| {
+                it.flow_control() == FlowControl::Next && accesses(it, source).iter().all(|&how| how == OpAccess::Read)
+            };
+            self.before.iter().take_while(leaves_it).any(makes_frame)
+        })
+    }
+
+    fn wrong_constant(&self) -> Option<Mutation> {
+        use Mnemonic::{Add, And, Cmp, Imul, Mov, Or, Sub, Test, Xor};
+        let odc = match self.instruction().mnemonic() {
+            Cmp | Test => "checking",
+            Mov | Add | Sub | Imul | And | Or | Xor => "assignment",
+            _ => return None,
+        };
+        let mut decoder = Decoder::new(64, &self.visit.bytes, 0);
+        let decoded = decoder.decode();
+        let constants = decoder.get_constant_offsets(&decoded);
+        (constants.has_immediate() && decoded.op0_register() != Register::RSP).then(|| {
+            self.edited("wrong constant", odc, |bytes| {
+                // One more, with the carry.
+                for byte in &mut bytes[constants.immediate_offset()..][..constants.immediate_size()] {
+                    *byte = byte.wrapping_add(1);
+                    if *byte != 0 {
+                        break;
+                    }
+                }
+            })
+        })
+    }
+
+    fn wrong_branches(&self) -> Vec<Mutation> {
+        use ConditionCode::{a, ae, b, be, g, ge, l, le};
+        let it = self.instruction();
+        if !it.is_jcc_short_or_near() {
+            return Vec::new();
+        }
+        let opcode = self.visit.bytes.len() - if it.is_jcc_short() { 2 } else { 5 };
+        let condition = |bits: u8| self.edited("wrong branch condition", "checking", |bytes| bytes[opcode] ^= bits);
+        let mut all = vec![condition(1)];
+        // `<` for `<=`, and so on.
+        all.extend(match it.condition_code() {
+            b | ae | be | a => Some(condition(4)),
+            l | ge | le | g => Some(condition(2)),
+            _ => None,
+        });
+        // A branch back is a loop's, and one ahead jumps over the statements of an `if`.
+        if it.near_branch64() > it.ip() {
+            all.push(self.removed("missing if", "checking"));
+            all.push(self.edited("missing if and its statements", "algorithm", |bytes| {
+                bytes[..opcode].fill(0x40); // A prefix that means nothing.
+                bytes[opcode] = if it.is_jcc_short() { 0xeb } else { 0xe9 };
+            }));
+        }
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Those of each instruction of some code that is all executed.
+    fn mutations(code: &[&[u8]]) -> Vec<String> {
+        let (mut coverage, mut address) = (Coverage::default(), 0x100);
+        for bytes in code {
+            let instruction = Instruction::decode(bytes, address);
+            coverage.visits.insert(address, Visit { instruction, bytes: bytes.to_vec(), first: 0 });
+            address = instruction.end();
+        }
+        let all = coverage.visits.values().flat_map(|visit| coverage.mutations(visit));
+        all.map(|mutation| format!("{}: {}", mutation.kind, mutation.change)).collect()
+    }
+
+    const CALL: &[u8] = &[0xe8, 0, 1, 0, 0];
+
+    #[test]
+    fn a_call_goes_missing_only_if_it_returns_and_its_result_is_unused() {
+        assert_eq!(mutations(&[CALL, &[0x89, 0xd8]]), ["missing call: is left out"]); // mov eax, ebx
+        assert_eq!(mutations(&[CALL, &[0x85, 0xc0]]), [""; 0]); // test eax, eax
+        assert_eq!(mutations(&[CALL]), [""; 0]);
+    }
+
+    #[test]
+    fn a_branch_ahead_is_an_if_and_a_branch_back_is_not() {
+        let wrong = |to| format!("wrong branch condition: becomes `{to}`");
+        assert_eq!(mutations(&[&[0x72, 0xf0]]), [wrong("jae short 0xf2"), wrong("jbe short 0xf2")]);
+        assert_eq!(
+            mutations(&[&[0x0f, 0x8c, 0x0a, 0, 0, 0]]),
+            [
+                &wrong("jge 0x110"),
+                &wrong("jle 0x110"),
+                "missing if: is left out",
+                "missing if and its statements: becomes `jmp 0x110`"
+            ]
+        );
+    }
+
+    #[test]
+    fn the_frame_and_its_parameters_are_left_alone() {
+        // mov rbp, rsp; sub rsp, 16; mov [rbp-4], edi; mov dword [rbp-8], 255
+        let code: [&[u8]; 4] =
+            [&[0x48, 0x89, 0xe5], &[0x48, 0x83, 0xec, 0x10], &[0x89, 0x7d, 0xfc], &[0xc7, 0x45, 0xf8, 0xff, 0, 0, 0]];
+        let wrong = "wrong constant: becomes `mov dword ptr [rbp-8], 0x100`";
+        assert_eq!(mutations(&code), ["missing assignment: is left out", wrong]);
+    }
+}

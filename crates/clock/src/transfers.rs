@@ -1,0 +1,64 @@
+//! The data that an instruction moves between the processor and memory.
+
+use crate::{Instruction, Storage};
+use iced_x86::{InstructionInfoFactory, OpAccess, Register, UsedMemory};
+use linux::tracee::Registers;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    pub address: u64,
+    /// In bytes.
+    pub size: usize,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+impl Instruction {
+    /// Reads first. A repeated string instruction has those of its first round; masked and scattered ones have none.
+    pub fn transfers(&self, mut registers: Registers) -> Vec<Transfer> {
+        if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.repeats() && registers.rcx == 0) {
+            return Vec::new();
+        }
+        let mut value = |register, _, _| match (register, Storage::of(register)) {
+            (Register::FS, _) => Some(registers.fs_base),
+            (Register::GS, _) => Some(registers.gs_base),
+            (_, Some(Storage::General(number))) => {
+                Some(*registers.general(number) & u64::MAX >> (64 - 8 * register.size()))
+            }
+            _ => Some(0),
+        };
+        let transfer = |used: &UsedMemory| {
+            let size = if self.repeats() { self.0.memory_size() } else { used.memory_size() }.size();
+            Some(Transfer {
+                address: used.virtual_address(0, &mut value).filter(|_| size > 0)?,
+                size,
+                reads: !matches!(used.access(), OpAccess::Write | OpAccess::CondWrite),
+                writes: !matches!(used.access(), OpAccess::Read | OpAccess::CondRead),
+            })
+        };
+        let mut all: Vec<_> =
+            InstructionInfoFactory::new().info(&self.0).used_memory().iter().filter_map(transfer).collect();
+        all.sort_by_key(|transfer| !transfer.reads);
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn transfers(bytes: &[u8]) -> Vec<(u64, usize, bool, bool)> {
+        let registers = Registers { rbx: 0x100, rsi: 0x200, rdi: 0x300, rsp: 0x400, rcx: 2, ..Default::default() };
+        let all = Instruction::decode(bytes, 0x1000).transfers(registers);
+        all.iter().map(|it| (it.address, it.size, it.reads, it.writes)).collect()
+    }
+
+    #[test]
+    fn explicit_and_implied_accesses_have_their_addresses() {
+        assert_eq!(transfers(&[0x01, 0x44, 0x8b, 0x04]), [(0x10c, 4, true, true)]); // add [rbx+rcx*4+4], eax
+        assert_eq!(transfers(&[0xff, 0x33]), [(0x100, 8, true, false), (0x3f8, 8, false, true)]); // push [rbx]
+        assert_eq!(transfers(&[0xf3, 0xa4]), [(0x200, 1, true, false), (0x300, 1, false, true)]); // rep movsb
+        assert_eq!(transfers(&[0x8a, 0x05, 1, 0, 0, 0]), [(0x1007, 1, true, false)]); // mov al, [rip+1]
+        assert_eq!(transfers(&[0x48, 0x8d, 0x03]), []); // lea rax, [rbx]
+    }
+}
