@@ -39,11 +39,6 @@ pub fn keep_only(kept: &[Capability]) -> io::Result<()> {
     prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0).map(drop)
 }
 
-/// Makes `rdtsc` raise `SIGSEGV`, here and after exec.
-pub fn trap_timestamp_counter() -> io::Result<()> {
-    prctl(libc::PR_SET_TSC, libc::PR_TSC_SIGSEGV as u64, 0).map(drop)
-}
-
 /// The `arch_prctl` code that turns `cpuid` on (1) or makes it raise `SIGSEGV` (0).
 pub const ARCH_SET_CPUID: u64 = 0x1012;
 

@@ -17,10 +17,14 @@ struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    fn of(frame: &'a Frame, objects: &Objects) -> Self {
+    fn of(frame: &'a Frame, objects: &Objects, with_lines: bool) -> Self {
         let elf = objects.of(frame);
         let function = elf.as_ref().and_then(|elf| Some(elf.symbol_at(frame.address)?.name()));
-        Self { frame, function, lines: elf.map(|elf| elf.source_lines(frame.address)).unwrap_or_default() }
+        Self {
+            frame,
+            function,
+            lines: elf.filter(|_| with_lines).map(|elf| elf.source_lines(frame.address)).unwrap_or_default(),
+        }
     }
 
     fn describe(&self) -> Vec<String> {
@@ -42,13 +46,14 @@ impl<'a> Place<'a> {
 }
 
 pub fn describe(frame: &Frame, objects: &Objects) -> String {
-    Place::of(frame, objects).describe().swap_remove(0)
+    Place::of(frame, objects, true).describe().swap_remove(0)
 }
 
 /// The row with its place in the code. That of a call is where the programmer made it, if anything tells.
 pub fn located(report: &Report, objects: &Objects) -> Injection {
     let (mut row, is_call) = (report.row.clone(), report.row.call.is_some());
-    let places: Vec<_> = report.frames.iter().map(|frame| Place::of(frame, objects)).collect();
+    let place = |frame| Place::of(frame, objects, !(is_call && frame.is_in_runtime()));
+    let places: Vec<_> = report.frames.iter().map(place).collect();
     // The first frame of a `call` fault is the function that fails.
     let callers =
         places.iter().skip(usize::from(row.model == "call")).filter(|place| is_call && !place.frame.is_in_runtime());

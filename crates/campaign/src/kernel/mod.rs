@@ -154,7 +154,7 @@ impl Call<'_> {
     fn dispatch(&mut self) -> Result<Answer> {
         let value = match self.number {
             SYS_bind | SYS_connect | SYS_sendto | SYS_sendmsg => return self.use_address(),
-            SYS_read | SYS_pread64 | SYS_readv => return self.read_perhaps_random(),
+            SYS_read | SYS_readv => return self.read_perhaps_random(),
             SYS_open | SYS_openat | SYS_creat => return self.open(),
             SYS_getrandom => self.get_random()?,
             SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.file_status()?,

@@ -2,7 +2,7 @@
 
 use super::{Answer, Call, Kernel, filter, paths};
 use anyhow::Result;
-use libc::{SYS_pread64, SYS_read, SYS_readv};
+use libc::{SYS_read, SYS_readv};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use std::path::Path;
@@ -54,7 +54,8 @@ impl Call<'_> {
 
     pub(super) fn trace_reads(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.kernel.random.tracing_reads, true) {
-            self.tracee.add_filter(&filter::tracing(&[SYS_read, SYS_pread64, SYS_readv]))?;
+            // Not `pread`, which is of no use on a device and is how databases read.
+            self.tracee.add_filter(&filter::tracing(&[SYS_read, SYS_readv]))?;
         }
         Ok(())
     }

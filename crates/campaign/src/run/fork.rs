@@ -5,7 +5,7 @@
 //! before it can change a file.
 
 use super::files::copy_in_memory;
-use super::{Files, Run, signals};
+use super::{Files, Run};
 use crate::kernel::{link_to, name_of};
 use crate::objects;
 use anyhow::{Context, Result, ensure};
@@ -118,7 +118,7 @@ impl Run {
             }
             None => mapping.shared,
         };
-        Ok(!mappings.iter().any(is_tied) && signals::pending(&Status::of(self.tracee.pid())?)? == 0)
+        Ok(!mappings.iter().any(is_tied) && !self.tracee.has_pending_signal()?)
     }
 
     /// This run must not go on while the fork lives.

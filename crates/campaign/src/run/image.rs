@@ -13,8 +13,19 @@ impl Run {
     pub(super) fn prepare_image(&mut self, clock: &mut Clock) -> Result<()> {
         (self.stack_base, self.images) = (self.tracee.registers.rsp, self.images + 1);
         steady_image(&mut self.tracee, &mut self.kernel, self.journal.as_mut())?;
-        self.tracee.call(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0])?;
+        if self.is_native {
+            self.go_native()?;
+        }
         clock.attach(&mut self.tracee, &mut self.reading)
+    }
+
+    /// Has `cpuid` and `rdtsc` raise a signal, now that the clock no longer catches them. That makes each stop several
+    /// times dearer in a virtual machine, so it is not done any sooner.
+    pub(super) fn go_native(&mut self) -> Result<()> {
+        self.is_native = true;
+        self.tracee.must_call(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64])?;
+        // Some processors cannot.
+        self.tracee.call(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0]).map(drop)
     }
 }
 

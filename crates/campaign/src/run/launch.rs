@@ -58,8 +58,7 @@ impl Launcher {
         let kernel = self.kernel(None);
         let prepare = || {
             self.settle_in(&files)?;
-            kernel.apply_limits(Pid::this())?;
-            Ok(privileges::trap_timestamp_counter()?)
+            kernel.apply_limits(Pid::this())
         };
         let mut run = Run {
             tracee: Tracee::launch(prepare, &filter::EXACT, || self.exec_program())?,
@@ -75,6 +74,7 @@ impl Launcher {
             fault: None,
             wake: None,
             sharing: Sharing::Nothing,
+            is_native: false,
         };
         run.prepare_image(clock)?;
         Ok(run)

@@ -46,6 +46,7 @@ pub struct Run {
     /// When the fault acts next.
     wake: Option<Until>,
     sharing: Sharing,
+    is_native: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +118,7 @@ impl Run {
     /// Runs at full speed to the end. Instructions are no longer counted.
     pub fn finish_natively(&mut self, clock: &mut Clock) -> Result<Ending> {
         self.detach()?;
+        self.go_native()?;
         loop {
             let stop = self.tracee.resume()?;
             let ending = self.serve(stop, clock)?;

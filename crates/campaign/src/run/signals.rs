@@ -10,8 +10,11 @@ use linux::process::Status;
 impl Run {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
     pub(super) fn take_ready_signal(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
-        let status = Status::of(self.tracee.pid())?;
-        if pending(&status)? & !status.number("SigBlk", 16)? == 0 {
+        let is_ready = |status: Status| {
+            let pending = status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?;
+            Ok::<_, anyhow::Error>(pending & !status.number("SigBlk", 16)? != 0)
+        };
+        if !self.tracee.has_pending_signal()? || !is_ready(Status::of(self.tracee.pid())?)? {
             return Ok(None);
         }
         let stop = self.tracee.resume()?;
@@ -53,8 +56,4 @@ impl Run {
         self.tracee.skip_call();
         Ok(None)
     }
-}
-
-pub(super) fn pending(status: &Status) -> Result<u64> {
-    Ok(status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?)
 }

@@ -1,5 +1,6 @@
 //! Faults a second, against peers in the same run. See docs/speed.md.
 
+mod strace;
 mod subjects;
 mod tools;
 
@@ -37,6 +38,9 @@ struct Options {
 enum Part {
     Reg,
     Mem,
+    Syscall,
+    Sweep,
+    Models,
     Workers,
     Memory,
 }
@@ -55,6 +59,9 @@ fn main() -> Result<()> {
         match part {
             Part::Reg => bench.registers()?,
             Part::Mem => bench.memory_faults()?,
+            Part::Syscall => bench.system_calls()?,
+            Part::Sweep => bench.sweep()?,
+            Part::Models => bench.models()?,
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
         }
@@ -79,19 +86,29 @@ impl Bench<'_> {
 
     /// Prints a row for each program, from `row`'s figure and its other cells, then the figures' geometric mean.
     fn table(&self, title: &str, columns: &[&str], row: impl Fn(&Subject, f64) -> Result<(f64, String)>) -> Result<()> {
+        self.table_of(&self.subjects, title, columns, row)
+    }
+
+    fn table_of(
+        &self,
+        subjects: &[Subject],
+        title: &str,
+        columns: &[&str],
+        row: impl Fn(&Subject, f64) -> Result<(f64, String)>,
+    ) -> Result<()> {
         println!(
             "\n{title}\n\n| program | native, ms | {} |\n|---|---|{}",
             columns.join(" | "),
             "---|".repeat(columns.len())
         );
         let mut logarithms = 0.0;
-        for subject in &self.subjects {
+        for subject in subjects {
             let native = subject.native_time(self.directory)?.as_secs_f64();
             let (figure, cells) = row(subject, native)?;
             println!("| {} | {:.0} | {figure:.2} | {cells} |", subject.name, 1e3 * native);
             logarithms += figure.ln();
         }
-        println!("| geometric mean | | {:.2} |", (logarithms / self.subjects.len() as f64).exp());
+        println!("| geometric mean | | {:.2} |", (logarithms / subjects.len() as f64).exp());
         Ok(())
     }
 
@@ -133,6 +150,55 @@ impl Bench<'_> {
         })
     }
 
+    /// Sized apart from the other subjects, in a directory of their own.
+    fn sized(&self, names: &[&'static str], run_time: Duration) -> Result<Vec<Subject>> {
+        let directory = tempfile::tempdir_in(self.directory)?.keep();
+        names.iter().map(|name| Subject::new(name, run_time, &directory)).collect()
+    }
+
+    fn system_calls(&self) -> Result<()> {
+        for run_time in [Duration::from_millis(6), RUN_TIME] {
+            let subjects = self.sized(&["gzip", "bzip2", "xz", "sed"], run_time)?;
+            let title = format!("syscall, one worker, on programs of {run_time:?}.");
+            self.table_of(
+                &subjects,
+                &title,
+                &["times strace", "faults", "faults/s", "strace, faults/s"],
+                |subject, _| {
+                    let ours =
+                        tools::faultload(subject, &[&strace::OPTIONS[..], &["-j", "1"]].concat(), self.directory)?;
+                    let peer = strace::repeat(&self.directory.join(tools::RESULTS), subject, self.directory)?;
+                    Ok((ours.per_second / peer, format!("{} | {:.0} | {peer:.0}", ours.faults, ours.per_second)))
+                },
+            )?;
+        }
+        Ok(())
+    }
+
+    fn sweep(&self) -> Result<()> {
+        let command = ["dd", "if=/usr/bin/dd", "of=copy", "bs=1", "count=50000"].map(String::from).into();
+        let subjects = [Subject { name: "dd", command }];
+        let title = "syscall with its defaults and one worker, on a program that makes 100,000 calls.";
+        self.table_of(&subjects, title, &["seconds", "faults"], |subject, _| {
+            let ours = tools::faultload(subject, &["--model", "syscall", "-j", "1"], self.directory)?;
+            Ok((ours.faults / ours.per_second, ours.faults.to_string()))
+        })
+    }
+
+    fn models(&self) -> Result<()> {
+        println!(
+            "\nThe other models, one worker, on bzip2 at {RUN_TIME:?}.\n\n| options | faults/s | shares |\n|---|---|---|"
+        );
+        let subject = &self.sized(&["bzip2"], RUN_TIME)?[0];
+        let models = ["code", "bus", "param", "call", "mutate --in libbz2", "reg --timed"];
+        for model in models.into_iter().chain(["reg --persistence intermittent", "reg --persistence permanent"]) {
+            let options = format!("--model {model} -j 1 -n 200");
+            let ours = tools::faultload(subject, &options.split(' ').collect::<Vec<_>>(), self.directory)?;
+            println!("| `{model}` | {:.1} | {} |", ours.per_second, ours.shares);
+        }
+        Ok(())
+    }
+
     fn workers(&self) -> Result<()> {
         self.table("reg, two workers against one.", &["times one worker", "faults/s"], |subject, _| {
             let (one, two) = (self.inject(subject, "reg", "1")?, self.inject(subject, "reg", "2")?);
@@ -145,10 +211,9 @@ impl Bench<'_> {
         println!(
             "\nThe tool's own peak memory: the coordinator and two workers, on gzip.\n\n| faults | MB |\n|---|---|"
         );
-        let subject = Subject::new("gzip", RUN_TIME / 20, &tempfile::tempdir_in(self.directory)?.keep())?;
+        let subject = &self.sized(&["gzip"], RUN_TIME / 20)?[0];
         for faults in ["1000", "100000"] {
-            let measured =
-                tools::faultload(&subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
+            let measured = tools::faultload(subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
             println!("| {faults} | {:.0} |", measured.peak_memory);
         }
         Ok(())

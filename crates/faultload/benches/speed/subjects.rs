@@ -46,7 +46,8 @@ impl Subject {
             _ => {
                 let input = directory.join(format!("{name}.txt"));
                 fs::write(&input, text((work * 5e3) as u64))?;
-                vec![in_path(name)?, "-c".into(), input.display().to_string()]
+                let option = if name == "sed" { r"s/^.*\(r[a-z]*\) \([a-z]*\).*/\2/" } else { "-c" };
+                vec![in_path(name)?, option.into(), input.display().to_string()]
             }
         };
         Ok(Self { name, command })

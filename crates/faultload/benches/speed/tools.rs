@@ -9,7 +9,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub const RESULTS: &str = "results.db";
+
 pub struct Measured {
+    pub faults: f64,
     pub per_second: f64,
     /// Percentages of correct, silent, detected or crashed, and hung.
     pub shares: String,
@@ -30,18 +33,17 @@ fn tool_memory(pid: &str) -> f64 {
 }
 
 pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
-    let (out, start) = (directory.join("results.db"), Instant::now());
+    let (out, start) = (directory.join(RESULTS), Instant::now());
     let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
     command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
     let (mut child, mut peak_memory) = (command.current_dir(directory).stdout(Stdio::null()).spawn()?, 0f64);
-    let status = loop {
-        peak_memory = peak_memory.max(tool_memory(&child.id().to_string()));
+    let pid = child.id().to_string();
+    let waiter = std::thread::spawn(move || child.wait().map(|status| (status, start.elapsed().as_secs_f64())));
+    while !waiter.is_finished() {
+        peak_memory = peak_memory.max(tool_memory(&pid));
         std::thread::sleep(Duration::from_millis(50));
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-    };
-    let seconds = start.elapsed().as_secs_f64();
+    }
+    let (status, seconds) = waiter.join().expect("waiting does not panic")?;
     ensure!(status.success(), "faultload failed on {}", subject.name);
     let table = ResultsFile::open(&out)?.query(
         "SELECT faults - not_injected AS injected,
@@ -51,6 +53,7 @@ pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Resul
     )?;
     let [injected, reruns] = ["injected", "reruns"].map(|column| table.number(0, column).unwrap_or(0.0));
     Ok(Measured {
+        faults: injected,
         per_second: injected / seconds,
         shares: table.text(0, "shares").unwrap_or_default().into(),
         reruns,

@@ -188,6 +188,19 @@ impl Tracee {
         Ok(details)
     }
 
+    /// Blocked or not.
+    pub fn has_pending_signal(&self) -> Result<bool> {
+        let mut details = SignalDetails([0; 16]);
+        for flags in [0, libc::PTRACE_PEEKSIGINFO_SHARED] {
+            let wanted = libc::ptrace_peeksiginfo_args { off: 0, flags, nr: 1 };
+            if ptrace(libc::PTRACE_PEEKSIGINFO, self.pid, &raw const wanted as usize, &raw mut details.0 as usize)? > 0
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub fn set_signal_details(&mut self, details: &SignalDetails) -> Result<()> {
         ptrace(libc::PTRACE_SETSIGINFO, self.pid, 0, &raw const details.0 as usize)?;
         Ok(())
