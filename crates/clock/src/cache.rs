@@ -133,6 +133,14 @@ impl Cache {
         }
         let trace = self.push(tracee, region, start, longest)?;
         self.by_start.insert((region.id, start), trace);
+        // A link costs less than the stop that would ask for it.
+        for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(ExitId) {
+            if let (Exit { kind: ExitKind::Direct { .. }, pc, .. }, region) = (self.exit(id).1, region.id)
+                && let Some(&Some(target)) = self.by_start.get(&(region, pc))
+            {
+                self.link(id, target);
+            }
+        }
         Ok(trace)
     }
 

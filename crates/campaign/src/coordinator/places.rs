@@ -73,7 +73,9 @@ pub fn located(report: &Report, objects: &Objects) -> Injection {
         let outside = places[inside..]
             .iter()
             .take_while(|place| place.function.as_deref().is_none_or(|name| !name.starts_with("__libc_start")));
-        let lines: Vec<_> = entry.into_iter().chain(outside.flat_map(Place::describe)).take(DEEPEST).collect();
+        let mut lines: Vec<_> = entry.into_iter().chain(outside.flat_map(Place::describe)).collect();
+        lines.dedup();
+        lines.truncate(DEEPEST);
         row.backtrace = Some(lines.join("\n"));
     }
     row

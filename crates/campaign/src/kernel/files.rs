@@ -58,6 +58,7 @@ impl Call<'_> {
         }
         // Opening a pipe waits for its other end, which the tracer must not.
         if found.as_ref().is_some_and(|found| found.metadata.file_type().is_fifo()) {
+            self.tracee.restore_call(self.number);
             return Ok(Answer::InPlace);
         }
         let fd = if changes_files(self.number, &self.arguments) { self.change_file()? } else { self.for_real()? };

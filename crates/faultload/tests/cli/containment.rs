@@ -20,11 +20,14 @@ fn assert_contains_a_vandal(lab: &Lab) {
         lab.inject(&format!("-n 100 -j 2 --in wreck --in main --check '{did_it_all}' {options} -- {command}"))
     });
     lab.inject(&format!("-n 200 -j 2 --model reg,mem -- {command}")).assert_some("outcome = 'crash'");
+    let timed =
+        lab.inject(&format!("-n 150 -j 2 --model reg,syscall,param -- sh -c 'trap : TERM; {command}; kill -9 -1'"));
+    timed.assert_some("model = 'param' AND outcome != 'not_injected'");
     quick.assert_same_rows_as(&plain, "--no-shortcuts");
     quick.assert_some("outcome = 'detected'");
 
     assert_eq!(lab.snapshot(), before);
-    assert_eq!(lab.run("ls -A ../results").stdout, "0.db\n1.db\n2.db\n");
+    assert_eq!(lab.run("ls -A ../results").stdout, "0.db\n1.db\n2.db\n3.db\n");
     assert!(bystander.is_alive());
     assert_eq!(lab.processes(), ["sleep"]);
 }

@@ -4,12 +4,16 @@ mod support;
 
 mod aiming;
 mod bad_input;
+mod bit_faults;
 mod clock;
 mod containment;
+mod failing_calls;
 mod judging;
+mod mutation;
 mod oracle;
 mod rates;
 mod repeatability;
 mod replay;
 mod reporting;
 mod results_file;
+mod timed;

@@ -89,7 +89,8 @@ fn rows_repeat_for_late_crashes_whose_latency_only_a_replay_gives() {
 #[test]
 fn rows_repeat_for_hangs_of_every_kind() {
     let lab = lab();
-    let campaign = assert_repeats(&lab, "-n 60 --in same -- ./behaviours hang");
+    lab.write("list", (0..8).fold("function,fault\n".to_owned(), |list, bit| list + &format!("same,edi bit {bit}\n")));
+    let campaign = assert_repeats(&lab, "--faults list -- ./behaviours hang");
     for ending in ["%budget of instructions", "%budget of system calls%", "waits for%"] {
         campaign.assert_some(&format!("outcome = 'hang' AND ending LIKE '{ending}'"));
     }

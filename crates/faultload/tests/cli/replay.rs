@@ -24,6 +24,24 @@ fn shows_the_fault_its_source_line_and_how_the_results_differ() {
 }
 
 #[test]
+fn shows_the_first_store_branch_and_byte_that_differ_however_late_they_come() {
+    let lab = lab("dormant.c", "");
+    lab.write("list.csv", "function,fault\ndoze,source bit 4\ndoze,spare bit 4\n");
+    let campaign = lab.inject("--faults list.csv -- ./dormant");
+    let shown = lab.run(&format!("faultload replay {} 1", campaign.file)).succeeded().stdout;
+    assert_mentions(
+        &shown,
+        &["first store", "writes 0x11 to", "not 0x1\n", "first branch", "stdout differs at byte 3"],
+    );
+    let spread = campaign.replay(&1.into())["spread"].clone();
+    for (index, line) in ["dormant.c:12)", "dormant.c:14)"].into_iter().enumerate() {
+        assert!(spread[index]["place"].as_str().unwrap().ends_with(line), "{spread}");
+        assert!(spread[index]["instructions_after"].as_u64() > Some(1_000_000 * (index as u64 + 1)), "{spread}");
+    }
+    assert_eq!(campaign.replay(&2.into())["spread"], serde_json::json!([]));
+}
+
+#[test]
 fn refuses_an_unknown_id_a_foreign_file_and_a_changed_program() {
     let lab = lab("tally.c", "");
     let file = lab.inject("-n 3 -- ./tally").file;

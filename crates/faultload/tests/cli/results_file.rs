@@ -4,7 +4,7 @@ use crate::support::{Lab, Running, assert_mentions, wait_until};
 use std::fs;
 
 /// Each fault spins to its budget, so the campaign lasts long enough to be interrupted.
-const SLOW: &str = "-n 20 -j 1 --model mem --region guard --in linger -- ./sentinel spin";
+const SLOW: &str = "-n 150 -j 1 --model mem --region guard --in linger -- ./sentinel spin";
 
 fn lab() -> Lab {
     let lab = Lab::new();
@@ -25,10 +25,10 @@ fn assert_resumes_after(signal: &str, status: Option<i32>, out: &str, file: &str
     assert_eq!(running.end_with(signal).status, status);
     wait_until("the workers have gone", || lab.processes().is_empty());
     let done = lab.results(file).count("1");
-    assert!((1..20).contains(&done), "{done} rows");
+    assert!((1..150).contains(&done), "{done} rows");
 
     let resumed = lab.run(&line).succeeded();
-    assert_mentions(&resumed.stderr, &[&format!("resuming {file}, which has {done} of 20")]);
+    assert_mentions(&resumed.stderr, &[&format!("resuming {file}, which has {done} of 150")]);
     lab.results(file).assert_same_rows_as(&lab.inject(SLOW), "without a break");
 }
 
@@ -44,7 +44,7 @@ fn the_same_command_resumes_after_sigkill() {
 
 #[test]
 fn a_file_that_a_campaign_is_writing_is_refused_to_another() {
-    let (lab, line) = (lab(), format!("faultload inject --out ../results/busy.db {}", SLOW.replace("20", "2000")));
+    let (lab, line) = (lab(), format!("faultload inject --out ../results/busy.db {}", SLOW.replace("150", "9000")));
     let _running = start_until_first_rows(&lab, &line, "../results/busy.db");
     lab.assert_refuses(&line, &["another campaign is writing"]);
     lab.assert_refuses(&line.replace("--out", "--overwrite --out"), &["another campaign is writing"]);

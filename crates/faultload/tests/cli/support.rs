@@ -57,6 +57,10 @@ impl Lab {
         fs::write(self.path(name), content).unwrap();
     }
 
+    pub fn source(name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
+    }
+
     /// Builds `programs/NAME.EXTENSION` as `./NAME`.
     pub fn compile(&self, source: &str, flags: &str) {
         let (name, extension) = source.split_once('.').unwrap();
@@ -67,7 +71,7 @@ impl Lab {
         };
         let mut words = compiler.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(source));
+        command.args(words).arg(Self::source(source));
         command.args(flags.split_whitespace()).arg("-o").arg(self.path(name));
         Finished::of(source, command.output().expect("no compiler; scripts/test installs them")).succeeded();
     }
@@ -101,6 +105,14 @@ impl Lab {
         let file = format!("../results/{}.db", self.campaigns.replace(self.campaigns.get() + 1));
         self.run(&format!("faultload inject --out {file} {arguments}")).succeeded();
         self.results(&file)
+    }
+
+    /// The same, after seeing that the plain path gives the same rows.
+    #[track_caller]
+    pub fn inject_both_ways(&self, arguments: &str) -> Campaign<'_> {
+        let quick = self.inject(arguments);
+        quick.assert_same_rows_as(&self.inject(&format!("--no-shortcuts {arguments}")), arguments);
+        quick
     }
 
     pub fn results(&self, file: &str) -> Campaign<'_> {
@@ -250,6 +262,13 @@ impl Campaign<'_> {
         self.assert_some(condition);
         let others = self.rows_where(&format!("({condition}) IS NOT TRUE"));
         assert!(others.is_empty(), "{} rows lack {condition}, such as {}", others.len(), others[0]);
+    }
+
+    /// That there are rows with the first condition, and that they all have the second.
+    #[track_caller]
+    pub fn assert_implies(&self, first: &str, second: &str) {
+        self.assert_some(first);
+        self.assert_all(&format!("({first}) IS NOT TRUE OR ({second})"));
     }
 
     #[track_caller]

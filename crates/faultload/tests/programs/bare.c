@@ -47,6 +47,8 @@ APART void run(void) {
     if (local[0] != 2 || local[5] != 41)
         leave(3);
     while (ready[3] != 1) {}
+    if (add(0, 0))
+        for (;;) {}
     copy(results.sorted, local, sizeof local);
     call(1, 1, &results, sizeof results);
     leave(0);

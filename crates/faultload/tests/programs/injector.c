@@ -8,6 +8,7 @@
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <cpuid.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
@@ -121,7 +122,13 @@ static void finish(void) {
         MUST(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
 }
 
-/* Returns 1 if an instruction was completed. One with `rep` stops after each round, and counts once. */
+/* Where the processor forbids `sldt` and `str`, the kernel emulates them, and a step takes in the next one too. */
+static int is_emulated(unsigned long address) {
+    unsigned eax, ebx, features, edx;
+    return (peek(address) & 0x30ffff) == 0x000f && __get_cpuid_count(7, 0, &eax, &ebx, &features, &edx) && features & 4;
+}
+
+/* Returns how many instructions were completed. One with `rep` stops after each round, and counts once. */
 static int step(void) {
     unsigned long before = registers().rip;
     for (;;) {
@@ -133,7 +140,7 @@ static int step(void) {
         if (registers().rip != before) {
             if ((peek(before) & 0xff) == 0xcc)
                 note_ending(status);
-            return 1;
+            return 1 + is_emulated(before);
         }
         if ((peek(before) & 0xfe) != 0xf2)
             return 1;

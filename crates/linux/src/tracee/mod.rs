@@ -160,6 +160,11 @@ impl Tracee {
         self.registers.orig_rax = u64::MAX;
     }
 
+    /// Has a call made after all that was skipped, or that gave way to the tracer's own.
+    pub fn restore_call(&mut self, number: i64) {
+        self.registers.orig_rax = number as u64;
+    }
+
     /// Executes one instruction. `None` means that it completed.
     pub fn step(&mut self) -> Result<Option<Stop>> {
         if self.in_call {

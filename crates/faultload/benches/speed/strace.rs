@@ -1,0 +1,49 @@
+//! The usual way to fail system calls: a run of `strace` for each.
+
+use crate::subjects::Subject;
+use anyhow::{Context, Result, ensure};
+use results::ResultsFile;
+use std::fs::File;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+/// The faults that `strace` can inject too. It cannot leave out the loader's calls.
+pub const OPTIONS: [&str; 7] =
+    ["--model", "syscall", "--calls", "read,write", "--errors", "EIO,ENOSPC,EDQUOT,EINTR", "--loader"];
+
+/// Faults a second on one core, for the faults of a campaign that has every call.
+pub fn repeat(campaign: &Path, subject: &Subject, directory: &Path) -> Result<f64> {
+    let file = ResultsFile::open(campaign)?;
+    ensure!(
+        file.query("SELECT 1 FROM about WHERE notes != ''")?.rows.is_empty(),
+        "{} makes too many calls",
+        subject.name
+    );
+    let faults = file.query(
+        "SELECT call, printf('inject=%s:error=%s:when=%d%s', call, kind,
+            dense_rank() OVER (PARTITION BY call ORDER BY instruction), iif(fault LIKE '%then on', '+', '')) AS rule
+        FROM injections",
+    )?;
+    let start = Instant::now();
+    for row in 0..faults.rows.len() {
+        let [call, rule] = ["call", "rule"].map(|column| faults.text(row, column).unwrap_or_default());
+        let mut command = Command::new("taskset");
+        command.args([
+            "-c",
+            "0",
+            "strace",
+            "-f",
+            "--seccomp-bpf",
+            "-o",
+            "/dev/null",
+            "-e",
+            &format!("trace={call}"),
+            "-e",
+            rule,
+        ]);
+        command.args(&subject.command).current_dir(directory).stdout(File::create(directory.join("output"))?);
+        command.stderr(Stdio::null()).status().context("cannot run strace")?;
+    }
+    Ok(faults.rows.len() as f64 / start.elapsed().as_secs_f64())
+}

@@ -1,0 +1,138 @@
+//! Timed mode: threads, child processes, scripts and generated code.
+
+use crate::support::{Campaign, Lab, assert_mentions, lacks};
+
+fn crew() -> Lab {
+    let lab = Lab::new();
+    lab.compile("crew.c", "-pthread -Wno-unused-result");
+    lab
+}
+
+#[track_caller]
+fn assert_is_timed_because(campaign: &Campaign, reason: &str) {
+    assert_eq!(campaign.summary()["repeatable"], 0);
+    assert_mentions(campaign.query("SELECT notes FROM about")[0]["notes"].as_str().unwrap(), &["Timed mode", reason]);
+}
+
+/// `reg` and `mem` strike, and at least one of the faults does harm and one does none.
+fn assert_bits_strike(lab: &Lab, options: &str, command: &str) {
+    let campaign = lab.inject(&format!("-n 80 --model reg,mem {options} -- {command}"));
+    assert_is_timed_because(&campaign, "the program uses");
+    assert!(campaign.count("outcome = 'not_injected'") < 20, "{}", campaign.summary());
+    campaign.assert_some("model = 'reg' AND outcome IN ('silent', 'crash', 'detected')");
+    campaign.assert_some("model = 'mem' AND outcome = 'correct'");
+}
+
+#[test]
+fn the_date_random_bytes_and_a_handled_signal_are_no_findings() {
+    let lab = crew();
+    let campaign = lab.inject("-n 30 --model mem --region spare --in toil -- ./crew");
+    assert_is_timed_because(&campaign, "threads");
+    campaign.assert_implies("outcome != 'not_injected'", "outcome = 'correct' AND function = 'toil'");
+    let campaign = lab.inject("-n 30 --model mem --region printed --in toil -- ./crew");
+    campaign.assert_implies("outcome != 'not_injected'", "outcome = 'silent'");
+    let struck = &campaign.rows_where("outcome = 'silent'")[0];
+    assert_mentions(&campaign.replay(&struck["id"]).to_string(), &["printed+"]);
+    lab.assert_refuses(&format!("faultload replay {} 1 --gdb", campaign.file), &["--gdb", "threads"]);
+}
+
+#[test]
+fn generated_code_is_struck_too() {
+    let lab = crew();
+    let campaign = lab.inject("-n 6 --timeout 2s -- ./crew generate");
+    assert_is_timed_because(&campaign, "generated code");
+    campaign.assert_some("object ISNULL AND outcome != 'not_injected'");
+}
+
+#[test]
+fn a_program_can_wait_for_a_date() {
+    let lab = crew();
+    let campaign = lab.inject("--timed --model syscall --calls write --errors EIO -- ./crew wait");
+    assert_is_timed_because(&campaign, "The date moves on");
+    campaign.assert_all("outcome = 'silent'");
+}
+
+#[test]
+fn runaway_processes_are_a_hang_and_none_is_left() {
+    let lab = crew();
+    let campaign = lab.inject("-n 4 --timed --model mem --region spare --in toil -- ./crew breed");
+    campaign.assert_implies("outcome != 'not_injected'", "ending = 'passed its budget of processes and threads'");
+    assert_eq!(lab.processes(), [""; 0]);
+}
+
+#[test]
+fn what_needs_the_clock_is_refused_with_the_cause() {
+    let lab = crew();
+    for options in ["--model bus", "--model mutate", "--model call", "--per-run 2", "--persistence permanent"] {
+        lab.assert_refuses(
+            &format!("faultload inject {options} -- ./crew"),
+            &["needs the instruction clock", "threads"],
+        );
+    }
+}
+
+#[test]
+fn xz_with_two_threads_takes_every_model() {
+    let (lab, command) = (Lab::new(), "xz -T2 -1 --block-size=200k input");
+    lab.run("seq 100000 > input").succeeded();
+    assert_bits_strike(&lab, "", command);
+    let campaign = lab.inject(&format!("-n 60 --model syscall --calls read,write -- {command}"));
+    campaign.assert_implies("kind IN ('EIO', 'ENOSPC') AND path LIKE 'input%'", "outcome = 'detected' AND NOT damaged");
+    campaign.assert_implies("kind IN ('short', 'delay')", "outcome = 'correct'");
+}
+
+#[test]
+fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
+    let lab = Lab::new();
+    lab.run("seq 100000 > input").succeeded();
+    assert_bits_strike(&lab, "", "sh -c 'gzip -c input | gzip -d | sort > out; date; mktemp -u'");
+    for (option, outcome) in [("", "silent"), ("-o pipefail", "detected")] {
+        let options = "-n 4 --model syscall --calls read --path input --errors EIO";
+        let campaign = lab.inject(&format!("{options} -- bash {option} -c 'cat input | gzip > out'"));
+        let is_before_the_end = "id < 4";
+        campaign.assert_implies(is_before_the_end, &format!("outcome = '{outcome}' AND fault LIKE '%, in cat'"));
+    }
+}
+
+#[test]
+fn scripts_can_use_named_pipes_and_compare_two_streams() {
+    let lab = Lab::new();
+    let script = "mkfifo pipe; echo through > pipe & cat pipe; rm pipe; diff <(echo a) <(echo b); head -c 9 /dev/urandom; exit 0";
+    lab.write("script", script);
+    let check = "--check 'tr -d \"\\0\" | grep -ac -e through -e \"^> b\" | grep -q 2'";
+    lab.inject(&format!("-n 3 --model syscall --calls write --errors delay {check} -- bash script"))
+        .assert_all("outcome = 'correct'");
+    lab.inject("-n 3 --model syscall --calls write --errors delay -- bash script").assert_all("outcome = 'correct'");
+}
+
+#[test]
+fn a_go_program_takes_every_model() {
+    if lacks("go") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run(&format!("GOCACHE=$PWD/../results/cache go build -o digest {}", Lab::source("digest.go").display()))
+        .succeeded();
+    assert_bits_strike(&lab, "", "./digest");
+    let campaign = lab.inject("--model syscall --calls write --errors ENOSPC,short -- ./digest");
+    campaign
+        .assert_all("outcome = iif(kind = 'short', 'correct', 'silent') AND path = 'out' AND function = 'main.main'");
+}
+
+#[test]
+fn a_java_program_takes_every_model_and_faults_can_be_kept_to_its_heap() {
+    if lacks("javac") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run(&format!("javac -d . {}", Lab::source("Ledger.java").display())).succeeded();
+    let campaign = lab.inject("-n 24 --model reg -- java Ledger");
+    assert_is_timed_because(&campaign, "threads");
+    campaign.assert_some("outcome IN ('silent', 'detected', 'crash')");
+    // With this size the heap ends where the first 4 GiB do.
+    let campaign = lab.inject("-n 24 --model mem --region java-heap -- java -Xmx256m Ledger");
+    campaign.assert_implies("outcome != 'not_injected'", "fault GLOB 'java-heap 0xf??????? *'");
+    campaign.assert_some("outcome = 'silent'");
+    let campaign = lab.inject("--model syscall --calls write --errors EIO --persistence permanent --path out --path /dev/stdout -- java Ledger");
+    campaign.assert_all("outcome = iif(path = 'out', 'detected', 'silent')");
+}

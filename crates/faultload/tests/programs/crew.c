@@ -1,0 +1,79 @@
+/* Threads, a child and generated code, with all that could differ from one run to the next in the output. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+unsigned long printed[64], spare[64];
+static sigjmp_buf safety;
+
+static void recover(int signal) { siglongjmp(safety, signal); }
+
+__attribute__((noipa)) void *toil(void *sum) {
+    for (long i = 0; i < 20000000; i++) *(volatile long *)sum += i;
+    return NULL;
+}
+
+static void work(void) {
+    /* As a virtual machine does for a null pointer. */
+    signal(SIGSEGV, recover);
+    if (!sigsetjmp(safety, 1)) *(volatile int *)8 = 0;
+    signal(SIGSEGV, SIG_DFL);
+    static long sums[2];
+    pthread_t other;
+    pthread_create(&other, NULL, toil, &sums[0]);
+    toil(&sums[1]);
+    pthread_join(other, NULL);
+    unsigned long random[2], all = 0;
+    getrandom(random, 8, 0), read(open("/dev/urandom", O_RDONLY), random + 1, 8);
+    struct timespec now;
+    struct stat file;
+    clock_gettime(CLOCK_REALTIME, &now), fstat(creat("made", 0644), &file);
+    for (int i = 0; i < 64; i++) all ^= printed[i];
+    printf("%ld %ld %lx %lx %lx %ld.%ld %ld %d\n", sums[0], sums[1], all, random[0], random[1], now.tv_sec, now.tv_nsec,
+           file.st_mtim.tv_nsec, getpid());
+    fflush(stdout);
+    _exit(0);
+}
+
+int main(int count, char **arguments) {
+    const char *job = count > 1 ? arguments[1] : "";
+    if (!strcmp(job, "generate")) {
+        /* mov ecx, 50000000; dec ecx; jnz back; ret */
+        void *code = mmap(NULL, 4096, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        ((void (*)(void))memcpy(code, "\xb9\x80\xf0\xfa\x02\xff\xc9\x75\xfc\xc3", 10))();
+        return puts("done") < 0;
+    }
+    if (!strcmp(job, "wait")) {
+        /* Until a date, which must come although it is not the real one. */
+        struct timespec start, now;
+        clock_gettime(CLOCK_REALTIME, &start);
+        struct timespec then = {start.tv_sec + (start.tv_nsec + 50000000) / 1000000000, (start.tv_nsec + 50000000) % 1000000000};
+        pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+        pthread_mutex_lock(&lock);
+        do {
+            pthread_mutex_timedlock(&lock, &then), clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &then, NULL);
+            clock_gettime(CLOCK_REALTIME, &now);
+        } while (now.tv_sec == start.tv_sec && now.tv_nsec < start.tv_nsec + 50000000);
+        return puts("woken") < 0;
+    }
+    if (!strcmp(job, "breed")) {
+        long sum = 0;
+        toil(&sum);
+        for (int i = 0; i < 64; i++)
+            while (spare[i])
+                if (!fork()) pause();
+        return puts("barren") < 0;
+    }
+    work();
+}

@@ -1,0 +1,17 @@
+/* A fault in `source` lies still for a long time, is copied, and only much later decides a branch. */
+#include <stdio.h>
+
+volatile long source = 1, copy, spare;
+
+__attribute__((noipa)) void doze(void) {
+    for (volatile int i = 0; i < 300000; i++) {}
+}
+
+int main(void) {
+    doze();
+    copy = source;
+    doze();
+    if (copy != 1)
+        return puts("it went wrong") < 0;
+    puts("it is fine");
+}

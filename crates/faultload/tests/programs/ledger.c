@@ -1,0 +1,18 @@
+/* Built without optimisation, each of the marked lines has one kind of mistake to be made in it. */
+#include <stdio.h>
+
+static int balance, unused;
+
+static void deposit(void) { balance += 5; }
+static void idle(void) {}
+
+static int never_run(void) { return balance > 3 ? 8 : 9; }
+
+int main(int count, char **arguments) {
+    deposit(); /* line 12 */
+    idle(); /* line 13 */
+    unused = 4; /* line 14 */
+    if (balance >= 5) /* line 15 */
+        balance = 40; /* line 16 */
+    printf("%d\n", count > 9 ? never_run() : balance);
+}
