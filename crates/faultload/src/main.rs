@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use commands::{Status, doctor, inject, query, replay};
+use commands::{Status, doctor, inject, judge, query, replay};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -23,6 +23,7 @@ enum Command {
     Inject(Box<inject::Inject>),
     Replay(replay::Replay),
     Query(query::Query),
+    Judge(judge::Judge),
     Doctor(doctor::Doctor),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
@@ -48,6 +49,7 @@ fn run() -> Result<Status> {
         Command::Inject(command) => command.run(),
         Command::Replay(command) => command.run(),
         Command::Query(command) => command.run(),
+        Command::Judge(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Worker => std::process::exit(campaign::serve()?),
     }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod file;
+pub mod history;
 mod query;
 mod record;
 mod schema;

@@ -1,5 +1,6 @@
 //! Faults a second, against peers in the same run. See docs/speed.md.
 
+mod history;
 mod strace;
 mod subjects;
 mod tools;
@@ -43,6 +44,7 @@ enum Part {
     Models,
     Workers,
     Memory,
+    History,
 }
 
 fn main() -> Result<()> {
@@ -64,6 +66,7 @@ fn main() -> Result<()> {
             Part::Models => bench.models()?,
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
+            Part::History => history::run(bench.directory)?,
         }
     }
     Ok(())

@@ -22,7 +22,7 @@ pub struct Measured {
 }
 
 /// The sum of the peak resident sizes of `pid` and of its descendants that are the tool too.
-fn tool_memory(pid: &str) -> f64 {
+pub fn tool_memory(pid: &str) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     if !fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload")) {
         return 0.0;

@@ -2,6 +2,7 @@
 
 pub mod doctor;
 pub mod inject;
+pub mod judge;
 pub mod query;
 pub mod replay;
 
@@ -12,6 +13,7 @@ pub enum Status {
     Held = 0,
     ExpectationFailed = 1,
     CouldNotRun = 2,
+    NoVerdict = 3,
     /// As a shell reports a command that Ctrl-C ended.
     Interrupted = 130,
 }

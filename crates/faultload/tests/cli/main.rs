@@ -8,6 +8,7 @@ mod bit_faults;
 mod clock;
 mod containment;
 mod failing_calls;
+mod judge;
 mod judging;
 mod mutation;
 mod oracle;

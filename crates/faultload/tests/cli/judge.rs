@@ -1,0 +1,200 @@
+//! `faultload judge` on handwritten histories, and on a collection whose verdicts are known.
+
+use crate::support::{Finished, Lab, announce, assert_mentions};
+use serde_json::{Value, json};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// One map a line, from entries such as `0 invoke write 1` with `|` between them.
+fn edn(entries: &str) -> String {
+    let line = |entry: &str| {
+        let [process, kind, function, value] = Vec::from_iter(entry.trim().splitn(4, ' ')).try_into().unwrap();
+        format!("{{:process {process}, :type :{kind}, :f :{function}, :value {value}}}\n")
+    };
+    entries.split('|').map(line).collect()
+}
+
+fn judge(history: &str, options: &str) -> Finished {
+    let lab = Lab::new();
+    lab.write("history", history);
+    lab.run(&format!("faultload judge history {options}"))
+}
+
+fn counterexample(history: &str) -> Value {
+    judge(history, "--json").exited(1).json()["counterexample"].take()
+}
+
+fn lines(counterexample: &Value) -> Value {
+    counterexample["operations"].as_array().unwrap().iter().map(|it| it["invoked"]["line"].clone()).collect()
+}
+
+const WRITES: &str = "0 invoke write 1 | 0 ok write 1 | 0 invoke write 2";
+
+#[test]
+fn a_read_during_a_write_may_see_either_value() {
+    for value in [1, 2] {
+        let history = edn(&format!("{WRITES} | 1 invoke read nil | 1 ok read {value} | 0 ok write 2"));
+        assert_eq!(judge(&history, "").succeeded().stdout, "Linearizable. Operations: 3, unknown: 0, left out: 0.\n");
+    }
+}
+
+#[test]
+fn a_stale_read_is_shown_with_processes_lines_and_times() {
+    let history = edn(&format!(
+        "{WRITES} | 0 ok write 2 | 2 invoke read nil | 2 ok read 2 | 1 invoke read nil :time 1500000000 | 1 ok read 1"
+    ));
+    let table = "   process  operation  invoked             completed
+   0        write 1    line 1              line 2
+*  0        write 2    line 3              line 4
+*  1        read 1     line 7, 1.500000 s  line 8
+";
+    assert_mentions(&judge(&history, "").exited(1).stdout, &["Not linearizable.", table]);
+    let found = counterexample(&history);
+    let read = json!({"process": 1, "f": "read", "value": 1, "invoked": {"line": 7, "time": 1_500_000_000},
+        "completed": {"line": 8, "time": null}, "core": true});
+    assert_eq!((&found["minimal"], &found["operations"][2]), (&json!(true), &read));
+}
+
+#[test]
+fn an_unknown_write_may_take_effect_late_or_never_and_a_failed_one_never() {
+    let reads = "1 invoke read nil | 1 ok read 1 | 1 invoke read nil | 1 ok read";
+    for (ending, last, status) in
+        [("0 info write 2 |", 2, 0), ("0 info write 2 |", 1, 0), ("", 2, 0), ("0 fail write 2 |", 2, 1)]
+    {
+        judge(&edn(&format!("{WRITES} | {ending} {reads} {last}")), "").exited(status);
+    }
+}
+
+#[test]
+fn two_cas_cannot_both_replace_one_value() {
+    let history = edn(
+        "0 invoke write 1 | 0 ok write 1 | 0 invoke cas [1 2] | 1 invoke cas [1 3] | 0 ok cas [1 2] | 1 ok cas [1 3]",
+    );
+    assert_eq!(lines(&counterexample(&history)), json!([1, 3, 4]));
+}
+
+#[test]
+fn the_register_starts_empty_unless_told_otherwise() {
+    for (value, initial) in
+        [("0", "0"), ("-1", "-1"), ("2.0", "2"), ("\"a b\"", "'a b'"), (":on", ":on"), ("true", "true")]
+    {
+        let history = edn(&format!("0 invoke read nil | 0 ok read {value}"));
+        judge(&history, "").exited(1);
+        judge(&history, &format!("--initial {initial}")).succeeded();
+    }
+    judge(&edn("0 invoke read nil | 0 ok read \"0\""), "--initial 0").exited(1);
+}
+
+#[test]
+fn a_read_of_nil_passes_only_before_the_first_write() {
+    let (read, write) = ("0 invoke read nil | 0 ok read nil", "0 invoke write 1 | 0 ok write 1");
+    for options in ["", "--initial 0"] {
+        let passed = judge(&edn(&format!("{read} | {write}")), options).succeeded();
+        assert_eq!(passed.stderr.contains("initial value, 0"), !options.is_empty());
+        assert_mentions(&judge(&edn(&format!("{write} | {read}")), options).exited(1).stdout, &["read nil"]);
+    }
+}
+
+#[test]
+fn keys_are_judged_apart() {
+    let start = "0 invoke write [:x 1] | 0 ok write [:x 1] | 0 invoke cas [:y [nil 2]] | 0 ok cas [:y [nil 2]]";
+    let history = |key| edn(&format!("{start} | 1 invoke read [{key} nil] | 1 ok read [{key} 1]"));
+    assert_mentions(&judge(&history(":x"), "").succeeded().stdout, &["keys: 2"]);
+    assert_eq!(counterexample(&history(":y"))["key"], ":y");
+}
+
+#[test]
+fn every_form_of_a_history_gets_the_same_counterexample() {
+    let plain = edn(
+        "0 invoke write \"a\" | 0 ok write \"a\" | :nemesis info start {\"n1\" #{:n2}} | 1 invoke read nil | 1 ok read nil",
+    );
+    let json = r#"{"process": 0, "type": "invoke", "f": "write", "value": "a"}
+        {":process":0,":type":":ok",":f":":write",":value":"a"}
+        {"process": "nemesis", "type": "info", "f": "start", "value": {"n1": ["n2"]}}
+        {"process": 1, "type": "invoke", "f": "read"}
+        {"process": 1, "type": "ok", "f": "read", "value": null}"#;
+    let records = plain.replace("{:process", "#jepsen.history.Op{:error [#object[E 0x1 \"}\"]] :process");
+    let commented = format!("({})", plain.replace('\n', " ; a comment ]\n"));
+    let windows = format!("\u{feff}[{}]\r\n", json.replace('\n', ",\r\n"));
+    for history in [&plain, &format!("[{plain}]"), &records, &commented, json, &windows] {
+        assert_eq!(lines(&counterexample(history)), json!([1, 4]), "{history}");
+    }
+}
+
+#[test]
+fn text_from_the_file_cannot_control_the_terminal() {
+    let history = edn("\"\x1b[2J\" invoke read nil | \"\x1b[2J\" ok read [\"\u{9b}\" \"\x07\"]");
+    assert!(!judge(&history, "").exited(1).stdout.contains(['\x1b', '\u{9b}', '\x07']));
+}
+
+#[test]
+fn a_spent_budget_gives_no_verdict() {
+    let history = edn(WRITES);
+    assert_mentions(&judge(&history, "--budget 0s").exited(3).stdout, &["No verdict", "--budget"]);
+    let verdict = judge(&history, "--budget 0s --json").exited(3).json();
+    assert_eq!((&verdict["linearizable"], &verdict["exhausted"]), (&Value::Null, &json!("time")));
+}
+
+#[test]
+fn a_history_in_which_nothing_succeeded_passes_with_a_note() {
+    for entries in ["0 invoke write 1 | 0 fail write 1", ":nemesis info kill nil"] {
+        assert_mentions(&judge(&edn(entries), "").succeeded().stderr, &["no operation succeeded"]);
+    }
+}
+
+#[test]
+fn bad_input_gets_its_line_and_its_cause() {
+    let (lab, start) = (Lab::new(), edn("0 invoke write 1 | 0 ok write 1"));
+    let then = |entries| start.clone() + &edn(entries);
+    for (history, pieces) in [
+        (String::new(), ["history:", "nothing to judge"]),
+        ("[]".into(), ["history:", "nothing to judge"]),
+        (edn("0 invoke write 1 | 0 info write 1"), ["history:", "nothing to judge"]),
+        ("process,type\n".into(), ["line 1:", "not an entry"]),
+        (format!("[{start}"), ["line 3:", "no closing ]"]),
+        (format!("[{start}] []"), ["line 3:", "one history"]),
+        (format!("{start}{{:process 1,\n:type\n"), ["line 3:", "cut short"]),
+        (format!("{start}{{:process 1,\n:value [1}}\n"), ["line 4:", "a ] is missing"]),
+        (format!("{start}{{\"process\": 1,\n\"f\" 1}}"), ["line 4:", "bad JSON"]),
+        (format!("{start}{{:process 1 :f :read}}"), ["line 3:", "no :type"]),
+        (format!("{start}{{:error [{}", "1 ".repeat(3 << 20)), ["line 3:", "4 MiB"]),
+        (then("0 invoke add 1"), ["line 3:", "read, write and cas"]),
+        (then("0 done read 1"), ["line 3:", "invoke, ok, fail or info"]),
+        (then("0 ok read 1"), ["line 3:", "completes nothing"]),
+        (then("0 invoke read nil | 0 ok write 1"), ["line 4:", "completes nothing"]),
+        (then("0 invoke read nil | 0 invoke read nil"), ["line 4:", "of line 3"]),
+        (then("0 invoke write 2 | 0 ok write 3"), ["line 4:", "invocation on line 3"]),
+        (then("0 invoke cas 2"), ["line 3:", "[old new]"]),
+        (then("0 invoke write [:x 2]"), ["line 3:", "every operation a key"]),
+        (then("0 invoke write {:x 2}"), ["line 3:", "collection"]),
+        (r#"{"process":0,"type":"invoke","f":"write","value":99999999999999999999}"#.into(), ["line 1:", "digits"]),
+    ] {
+        lab.write("history", history);
+        lab.assert_refuses("faultload judge history", &pieces);
+    }
+    lab.write("binary", b"\n\xff\xfe");
+    lab.assert_refuses("faultload judge binary", &["line 2:", "UTF-8"]);
+    fs::File::create(lab.path("huge")).unwrap().set_len(1 << 30).unwrap();
+    lab.assert_refuses("faultload judge huge", &["512 MiB"]);
+    lab.assert_refuses("faultload judge absent", &["cannot read absent"]);
+    lab.assert_refuses("faultload judge history --initial '[1 2]'", &["--initial", "collection"]);
+}
+
+#[test]
+fn the_histories_of_knossos_get_their_known_verdicts() {
+    let named = env::var_os("FAULTLOAD_HISTORIES").map(PathBuf::from);
+    let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/histories");
+    let Some(folder) = named.or(beside.is_dir().then_some(beside)) else {
+        return announce("NOT RUN: set FAULTLOAD_HISTORIES to the data/cas-register folder of jepsen-io/knossos");
+    };
+    let lab = Lab::new();
+    for (name, status) in [("good", 0), ("bad", 1)] {
+        let files = Vec::from_iter(fs::read_dir(folder.join(name)).unwrap().map(|entry| entry.unwrap().path()));
+        assert!(!files.is_empty(), "{name} has no histories");
+        for file in files.iter().map(|file| file.canonicalize().unwrap()) {
+            let output = lab.command("faultload").args(["judge", "--initial", "0", "--json"]).arg(&file).output();
+            let verdict = Finished::of(&file.to_string_lossy(), output.unwrap()).exited(status).json();
+            assert!(status == 0 || verdict["counterexample"]["minimal"] == true, "{verdict:#}");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Splits a file into its entries, with their line numbers. Only one entry is held as a tree at a time.
+
+use super::edn::Edn;
+use anyhow::{Result, anyhow, bail, ensure};
+use serde_json::{Map, Value as Json};
+
+const LONGEST_ENTRY: usize = 4 << 20;
+
+pub struct Entries<'a> {
+    text: &'a str,
+    rest: &'a str,
+    /// The bracket that will close the list of entries, if they are in one.
+    close: Option<&'static str>,
+    /// A place in the text, and its line.
+    counted: (usize, usize),
+}
+
+impl<'a> Entries<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, rest: text, close: None, counted: (0, 1) }
+    }
+
+    /// Of the entry that was read last, or of the cause of an error.
+    pub fn line(&self) -> usize {
+        self.counted.1
+    }
+
+    fn count_lines(&mut self) {
+        let (from, to) = (self.counted.0, self.text.len() - self.rest.len());
+        self.counted = (to, self.line() + self.text[from..to].bytes().filter(|&byte| byte == b'\n').count());
+    }
+
+    /// Reads from at most `LONGEST_ENTRY` of the text.
+    fn read<T>(&mut self, reader: impl FnOnce(&mut Edn<'a>) -> Result<T>) -> Result<T> {
+        let length = self.rest.floor_char_boundary(LONGEST_ENTRY);
+        let mut edn = Edn { rest: &self.rest[..length] };
+        let result = reader(&mut edn);
+        if edn.rest.is_empty() && length < self.rest.len() {
+            bail!("an entry is not closed within {} MiB; close it, or remove the bulk from it", LONGEST_ENTRY >> 20);
+        }
+        // What is never closed is best looked for where it starts.
+        if result.is_ok() || !edn.rest.trim().is_empty() {
+            self.rest = &self.rest[length - edn.rest.len()..];
+        }
+        result.map_err(|error| {
+            self.count_lines();
+            anyhow!("{error}; mend the entry, or remove it if the file was cut short")
+        })
+    }
+
+    fn take(&mut self, prefix: &str) -> bool {
+        self.rest.strip_prefix(prefix).inspect(|rest| self.rest = rest).is_some()
+    }
+
+    pub fn next(&mut self) -> Result<Option<Map<String, Json>>> {
+        let is_first = self.rest.len() == self.text.len();
+        self.read(|edn| edn.skip_blanks(0))?;
+        if is_first {
+            self.close = [("[", "]"), ("(", ")")].into_iter().find(|(open, _)| self.take(open)).map(|(_, close)| close);
+            self.read(|edn| edn.skip_blanks(0))?;
+        }
+        if self.close.is_some_and(|close| self.take(close)) {
+            self.close = None;
+            self.read(|edn| edn.skip_blanks(0))?;
+            self.count_lines();
+            ensure!(self.rest.is_empty(), "there is more after the list of entries; give one history in a file");
+        }
+        self.count_lines();
+        if self.rest.is_empty() {
+            let Some(close) = self.close else { return Ok(None) };
+            bail!("the list of entries has no closing {close}; add one if the file was cut short");
+        }
+        let is_json = self.rest.strip_prefix('{').is_some_and(|inside| inside.trim_start().starts_with('"'));
+        match self.read(|edn| if is_json { json(&mut edn.rest) } else { edn.form(0) })? {
+            Json::Object(entry) => Ok(Some(entry)),
+            _ => bail!("this is not an entry of a Jepsen history; give EDN or JSON maps such as {}", super::EXAMPLE),
+        }
+    }
+}
+
+/// After an error, `rest` starts on the line of its cause.
+fn json(rest: &mut &str) -> Result<Json> {
+    let mut stream = serde_json::Deserializer::from_str(rest).into_iter();
+    match stream.next().unwrap_or(Ok(Json::Null)) {
+        Ok(value) => {
+            *rest = &rest[stream.byte_offset()..];
+            Ok(value)
+        }
+        Err(error) => {
+            let before = rest.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+            *rest = &rest[if error.is_eof() { rest.len() } else { before }..];
+            bail!("bad JSON: {}", error.to_string().split(" at line").next().unwrap_or_default())
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The operations in flight, and which of them are worth trying next.
+
+use super::bits::Bits;
+use super::state::State;
+use super::window::{Member, Rank};
+use crate::history::steps::ValueId;
+use rustc_hash::FxHashMap;
+use std::collections::{BTreeMap, VecDeque};
+
+/// A number that names a pending operation in a state's sets.
+pub type Slot = usize;
+
+/// An optional operation gets its slot when it is first tried, so that thousands of them can wait at no cost.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub rank: Rank,
+    pub slot: Option<Slot>,
+}
+
+impl Entry {
+    fn is_in(&self, set: &Bits) -> bool {
+        self.slot.is_some_and(|slot| set.contains(slot))
+    }
+}
+
+/// Operations with the same action, by rank. They differ only in their deadlines, so the earliest is the one to use.
+#[derive(Clone, Default)]
+struct Twins {
+    required: VecDeque<Entry>,
+    optional: VecDeque<Entry>,
+}
+
+impl Twins {
+    fn is_empty(&self) -> bool {
+        self.required.is_empty() && self.optional.is_empty()
+    }
+
+    fn first_unused(&self, state: &State) -> Option<Entry> {
+        let first = |queue: &VecDeque<Entry>| queue.iter().find(|entry| !entry.is_in(&state.used)).copied();
+        first(&self.required).into_iter().chain(first(&self.optional)).min_by_key(|entry| entry.rank)
+    }
+
+    fn first_owed(&self, state: &State) -> Option<Entry> {
+        self.required.iter().find(|entry| entry.is_in(&state.owed)).copied()
+    }
+}
+
+/// The operations that expect one value.
+#[derive(Clone, Default)]
+struct Observers {
+    reads: Bits,
+    /// By the value that they write.
+    cas: BTreeMap<ValueId, Twins>,
+}
+
+#[derive(Clone)]
+pub struct Pending<'a> {
+    members: &'a [Member],
+    observers: BTreeMap<ValueId, Observers>,
+    writes: FxHashMap<ValueId, Twins>,
+    slots: FxHashMap<Rank, Slot>,
+    /// By slot.
+    holders: Vec<Option<Rank>>,
+    count: usize,
+    pub write_slots: Bits,
+    pub unknown_slots: Bits,
+}
+
+impl<'a> Pending<'a> {
+    pub fn new(members: &'a [Member]) -> Self {
+        let (observers, writes, slots, holders, write_slots, unknown_slots) = Default::default();
+        Self { members, observers, writes, slots, holders, count: 0, write_slots, unknown_slots }
+    }
+
+    /// An upper estimate.
+    pub fn bytes(&self) -> usize {
+        64 * self.count + 1024 * (self.observers.len() + self.writes.len())
+    }
+
+    pub fn state_bytes(&self) -> usize {
+        2 * (size_of::<State>() + self.holders.len() / 4)
+    }
+
+    pub fn slot(&self, rank: Rank) -> Option<Slot> {
+        self.slots.get(&rank).copied()
+    }
+
+    pub fn holder(&self, slot: Slot) -> Option<Rank> {
+        self.holders[slot]
+    }
+
+    /// `None` for a read.
+    fn queue(&mut self, rank: Rank) -> Option<&mut VecDeque<Entry>> {
+        let Member { step, required, .. } = self.members[rank];
+        let written = step.writes?;
+        let twins = match step.expects {
+            Some(value) => self.observers.entry(value).or_default().cas.entry(written).or_default(),
+            None => self.writes.entry(written).or_default(),
+        };
+        Some(if required { &mut twins.required } else { &mut twins.optional })
+    }
+
+    pub fn add(&mut self, rank: Rank) {
+        self.count += 1;
+        if let Some(queue) = self.queue(rank) {
+            queue.insert(queue.partition_point(|entry| entry.rank < rank), Entry { rank, slot: None });
+        }
+    }
+
+    pub fn assign_slot(&mut self, rank: Rank) -> Slot {
+        if let Some(slot) = self.slot(rank) {
+            return slot;
+        }
+        let slot = self.holders.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.holders.push(None);
+            self.holders.len() - 1
+        });
+        self.holders[slot] = Some(rank);
+        self.slots.insert(rank, slot);
+        if let Some(queue) = self.queue(rank) {
+            let place = queue.partition_point(|entry| entry.rank < rank);
+            queue[place].slot = Some(slot);
+        }
+        let step = self.members[rank].step;
+        match (step.expects, step.writes) {
+            (Some(value), None) => self.observers.entry(value).or_default().reads.insert(slot),
+            (None, _) => self.write_slots.insert(slot),
+            _ => {}
+        }
+        if !step.completed {
+            self.unknown_slots.insert(slot);
+        }
+        slot
+    }
+
+    /// Whether an operation that has been added, and whose deadline is next, has not been removed.
+    pub fn is_next(&self, rank: Rank) -> bool {
+        let step = self.members[rank].step;
+        let twins = step.writes.and_then(|written| match step.expects {
+            Some(value) => self.observers.get(&value)?.cas.get(&written),
+            None => self.writes.get(&written),
+        });
+        self.slot(rank).is_some() || twins.and_then(|twins| twins.optional.front()).is_some_and(|it| it.rank == rank)
+    }
+
+    pub fn remove(&mut self, rank: Rank, slot: Slot) {
+        self.count -= 1;
+        self.holders[slot] = None;
+        self.slots.remove(&rank);
+        self.write_slots.remove(slot);
+        self.unknown_slots.remove(slot);
+        if let Some(queue) = self.queue(rank) {
+            queue.remove(queue.partition_point(|entry| entry.rank < rank));
+        }
+        let step = self.members[rank].step;
+        if let Some(value) = step.expects {
+            let observers = self.observers.entry(value).or_default();
+            observers.reads.remove(slot);
+            if let Some(written) = step.writes.filter(|written| observers.cas[written].is_empty()) {
+                observers.cas.remove(&written);
+            }
+            if observers.cas.is_empty() && observers.reads.count() == 0 {
+                self.observers.remove(&value);
+            }
+        } else if let Some(written) = step.writes.filter(|written| self.writes[written].is_empty()) {
+            self.writes.remove(&written);
+        }
+    }
+
+    /// What could take effect next, on the way to `due`. A write is tried only if it is due or could be observed.
+    pub fn moves(&self, state: &State, due: Entry, moves: &mut Vec<Entry>) {
+        for twins in self.observers.get(&state.value).into_iter().flat_map(|observers| observers.cas.values()) {
+            let unused = twins.first_unused(state);
+            moves.extend(unused);
+            moves.extend(twins.first_owed(state).filter(|owed| unused.is_some_and(|unused| unused.rank != owed.rank)));
+        }
+        if state.unobserved {
+            return;
+        }
+        let step = self.members[due.rank].step;
+        let due_write = step.writes.filter(|_| step.expects.is_none());
+        moves.extend(due_write.map(|_| due));
+        for (&value, observers) in &self.observers {
+            if due_write != Some(value) && (!observers.cas.is_empty() || observers.reads.meets(&state.owed)) {
+                moves.extend(self.writes.get(&value).and_then(|twins| twins.first_unused(state)));
+            }
+        }
+    }
+
+    /// The state after a write or a cas, and after the reads that it lets in: putting a read off gains nothing.
+    pub fn apply(&mut self, state: &State, entry: Entry) -> State {
+        let slot = entry.slot.unwrap_or_else(|| self.assign_slot(entry.rank));
+        let (step, mut next) = (self.members[entry.rank].step, state.clone());
+        next.value = step.writes.unwrap_or(state.value);
+        next.used.insert(slot);
+        next.unobserved = step.expects.is_none() || !state.owed.contains(slot);
+        match step.expects {
+            Some(_) => next.owed.remove(slot),
+            None => next.owed.remove_all(&self.write_slots),
+        }
+        if let Some(observers) = self.observers.get(&next.value).filter(|it| it.reads.meets(&state.owed)) {
+            next.owed.remove_all(&observers.reads);
+            next.unobserved = false;
+        }
+        next
+    }
+}
