@@ -210,6 +210,13 @@ fn closing(file: &ResultsFile, summary: &Table) -> Result<String> {
             percent(share)
         );
     }
+    let denied = file.query("SELECT count(*) AS runs FROM injections WHERE ending LIKE '%it was denied%'")?;
+    if let runs @ 1.0.. = number(&denied, "runs") {
+        text += &format!(
+            "Note: {} of the faults led to a process, a thread or a timer, which was denied; --timed allows them.\n",
+            count(runs)
+        );
+    }
     let worst = file.query(&format!(
         "SELECT id, outcome FROM injections WHERE outcome NOT IN ('correct', 'not_injected')
         ORDER BY {WORST_FIRST} LIMIT 1"

@@ -3,12 +3,12 @@
 use crate::layers::{Layout, whiteout};
 use crate::namespaces::{EXHIBITS, SCRATCH};
 use crate::{content, mounts};
-use anyhow::{Result, bail};
+use anyhow::Result;
 use linux::memory::path_of;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::mount::{MntFlags, umount2};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, SFlag, mknod};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
@@ -210,10 +210,8 @@ fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Resul
         content::copy_file(from, to)?;
     } else if kind.is_symlink() {
         symlink(fs::read_link(from)?, to)?;
-    } else if kind.is_fifo() {
-        nix::unistd::mkfifo(to, Mode::empty())?;
     } else {
-        bail!("cannot copy the socket {}", from.display());
+        mknod(to, if kind.is_fifo() { SFlag::S_IFIFO } else { SFlag::S_IFSOCK }, Mode::empty(), 0)?;
     }
     lchown(to, Some(found.uid()), Some(found.gid()))?;
     if !kind.is_symlink() {

@@ -1,12 +1,11 @@
 //! Which system calls go straight to the real kernel. Whatever is not listed is answered by the tracer, or fails.
 
 use super::date;
-use super::paths::path_arguments;
 use libc::*;
 use linux::seccomp::Action::{Allow, Fail, Trace};
 use linux::seccomp::Condition::{Argument, ArgumentHas, Call, Near, ReturnsTo};
 use linux::seccomp::{Action, Filter};
-use linux::tracee::{GADGET_RETURN, TOOL_AREA, TRAP_CALL};
+use linux::tracee::{GADGET_RETURN, TOOL_AREA};
 use std::sync::LazyLock;
 
 /// They touch only the process, its open files or the sandbox's own network, and give the same result every time.
@@ -117,19 +116,26 @@ pub static EXACT: LazyLock<Filter> = LazyLock::new(|| {
 
 pub static TIMED: LazyLock<Filter> = LazyLock::new(|| {
     const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
-    let with_paths: Vec<_> = (0..=SYS_fchmodat2).filter(|&call| !path_arguments(call).is_empty()).collect();
-    let filter = common(AMONG_PROCESSES, AMONG_PROCESSES_WITH);
-    let filter = by_number(filter, &[ANSWERED_WHEN_TIMED, &with_paths, &[TRAP_CALL as i64]].concat(), Trace);
-    by_argument(filter, &[(SYS_clock_gettime, 0, &date::CLOCKS)], Trace)
+    by_argument(common(AMONG_PROCESSES, AMONG_PROCESSES_WITH), &[(SYS_clock_gettime, 0, &date::CLOCKS)], Trace)
         .rule(&[Call(SYS_clock_gettime)], Allow)
         .rule(&[Call(SYS_futex), ArgumentHas(1, FUTEX_CLOCK_REALTIME as u32)], Trace)
         .rule(&[Call(SYS_futex)], Allow)
         .rule(&[Call(SYS_clone), ArgumentHas(0, ESCAPES as u32)], Fail(EPERM))
         .rule(&[Call(SYS_clone)], Allow)
         .rule(&[Call(SYS_fcntl)], Fail(EINVAL))
-        // Such as `clone3`, whose flags are out of a filter's sight, and whose callers all fall back on `clone`.
-        .otherwise(Fail(ENOSYS))
+        // Its flags are out of a filter's sight, and its callers all fall back on `clone`.
+        .rule(&[Call(SYS_clone3)], Fail(ENOSYS))
+        .otherwise(Trace)
 });
+
+/// Whether the real kernel may make a call that [`TIMED`] has not failed, and that names no file.
+pub(super) fn is_offered_when_timed(number: i64) -> bool {
+    let mut by_argument = HARMLESS_WITH.iter().chain(AMONG_PROCESSES_WITH);
+    [HARMLESS, AMONG_PROCESSES, ANSWERED_WHEN_TIMED, &[SYS_clock_gettime, SYS_clone]]
+        .iter()
+        .any(|all| all.contains(&number))
+        || by_argument.any(|&(call, ..)| call == number)
+}
 
 /// A second filter, by which these calls stop for the tracer after all.
 pub fn tracing(calls: &[i64]) -> Filter {

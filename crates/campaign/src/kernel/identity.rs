@@ -97,12 +97,7 @@ impl Call<'_> {
                 let total = process::total_memory()?;
                 self.put_words(first, &[UPTIME, 0, 0, 0, total, total / 2, 0, 0, 0, 0, 1, 0, 0, 1]).map(|()| 0)?
             }
-            unknown => {
-                if let Some(journal) = &mut self.journal {
-                    journal.unknown_calls.insert(unknown);
-                }
-                return refuse(Errno::ENOSYS);
-            }
+            _ => return self.unknown(),
         })
     }
 

@@ -56,6 +56,8 @@ pub struct Kernel {
     cpuid: Cpuid,
     /// Files with a later time were changed by the run itself.
     started: SystemTime,
+    /// What the run has asked for that only timed mode has.
+    pub denied: Option<&'static str>,
 }
 
 /// What a golden run shows of the program's needs.
@@ -120,8 +122,8 @@ fn refuse<T>(errno: Errno) -> Result<T> {
 
 impl Kernel {
     pub fn new(cpuid: Cpuid, limits: Limits, started: SystemTime, date: Option<Date>) -> Self {
-        let (time, random, inodes) = Default::default();
-        Self { time, random, date, inodes, limits: identity::ResourceLimits::new(limits), cpuid, started }
+        let (time, random, inodes, denied) = Default::default();
+        Self { time, random, date, inodes, limits: identity::ResourceLimits::new(limits), cpuid, started, denied }
     }
 
     /// Puts the answer in the registers.
@@ -163,7 +165,8 @@ impl Call<'_> {
             SYS_getdents64 => self.list_directory()?,
             number if changes_files(number, &self.arguments) => self.change_file()?,
             _ => match self.kernel.date {
-                Some(date) => return self.use_date(date),
+                Some(date) if filter::is_offered_when_timed(self.number) => return self.use_date(date),
+                Some(_) => self.unknown()?,
                 None => return self.dispatch_alone(),
             },
         };
@@ -234,7 +237,15 @@ impl Call<'_> {
     }
 
     /// Ends a golden run. A run that only a fault has brought here is told that the call failed.
-    fn unsupported(&self, what: &'static str, errno: Errno) -> Result<Answer> {
+    fn unsupported(&mut self, what: &'static str, errno: Errno) -> Result<Answer> {
+        self.kernel.denied.get_or_insert(what);
         if self.journal.is_some() { Ok(Answer::Ends(Ending::Unsupported(what))) } else { refuse(errno) }
+    }
+
+    fn unknown(&mut self) -> Result<i64> {
+        if let Some(journal) = &mut self.journal {
+            journal.unknown_calls.insert(self.number);
+        }
+        refuse(Errno::ENOSYS)
     }
 }

@@ -1,25 +1,37 @@
 //! Socket addresses. The network is the sandbox's own, but a path can lead to a service outside.
 
-use super::{Answer, Call, refuse};
+use super::{Answer, Call, name_of, refuse};
 use anyhow::Result;
-use libc::{AF_UNIX, SYS_bind, SYS_sendmsg, SYS_sendto};
+use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 impl Call<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn use_address(&mut self) -> Result<Answer> {
-        let address = match self.number {
-            SYS_sendto => self.arguments[4],
-            SYS_sendmsg => self.words::<1>(self.arguments[1])?[0],
-            _ => self.arguments[1],
+        let [address, length] = match self.number {
+            SYS_sendto => [self.arguments[4], self.arguments[5]],
+            SYS_sendmsg => self.words(self.arguments[1])?,
+            _ => [self.arguments[1], self.arguments[2]],
         };
-        let mut start = [0; 3];
-        // An abstract name begins with a zero byte, and belongs to the network namespace.
-        if self.tracee.read(address, &mut start).is_ok()
-            && matches!(start, [family, 0, 1..=255] if i32::from(family) == AF_UNIX)
-        {
-            return refuse(if self.number == SYS_bind { Errno::EACCES } else { Errno::ENOENT });
+        // Only the processes of a timed run have each other to talk to.
+        match (self.socket_path(address, length as u32 as usize), self.number == SYS_bind) {
+            (Some(_), true) if !self.is_timed() => refuse(Errno::EACCES),
+            (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.has_own(&name)) => {
+                refuse(Errno::ENOENT)
+            }
+            _ => Ok(Answer::InPlace),
         }
-        Ok(Answer::InPlace)
+    }
+
+    /// An abstract name, which begins with a zero byte and belongs to the network namespace, is no path.
+    fn socket_path(&self, address: u64, length: usize) -> Option<PathBuf> {
+        let mut bytes = vec![0; length.min(size_of::<sockaddr_un>())];
+        self.tracee.read(address, &mut bytes).ok()?;
+        let rest = bytes.strip_prefix(&(AF_UNIX as u16).to_ne_bytes())?;
+        let path = rest.split(|&byte| byte == 0).next().filter(|path| !path.is_empty())?;
+        Some(name_of(self.tracee.pid(), AT_FDCWD).unwrap_or_default().join(OsStr::from_bytes(path)))
     }
 }

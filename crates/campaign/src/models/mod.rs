@@ -21,6 +21,7 @@ use linux::maps::Mapping;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -75,6 +76,8 @@ pub struct Tools {
     pub spec: Rc<Spec>,
     pub objects: Objects,
     pub timed: bool,
+    /// In timed mode, the last parts of the names that the first golden run made or changed.
+    pub made_names: Rc<BTreeSet<OsString>>,
 }
 
 #[derive(Clone)]

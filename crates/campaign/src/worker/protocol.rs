@@ -57,7 +57,8 @@ pub struct Golden {
     pub repeats: bool,
     /// The program, its libraries and the files that it read.
     pub inputs: Vec<Text>,
-    /// Processor time under the clock at even steps through the instructions, the last being the end.
+    /// Processor time under the clock at even steps through the instructions, the last being the end. In timed
+    /// mode, the time of a run that is left alone and of one that stops at its system calls.
     pub pace: Vec<Duration>,
     pub notes: Vec<String>,
 }

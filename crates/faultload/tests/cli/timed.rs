@@ -1,6 +1,7 @@
 //! Timed mode: threads, child processes, scripts and generated code.
 
 use crate::support::{Campaign, Lab, assert_mentions, lacks};
+use std::os::unix::net::UnixListener;
 
 fn crew() -> Lab {
     let lab = Lab::new();
@@ -58,6 +59,52 @@ fn runaway_processes_are_a_hang_and_none_is_left() {
     let campaign = lab.inject("-n 4 --timed --model mem --region spare --in toil -- ./crew breed");
     campaign.assert_implies("outcome != 'not_injected'", "ending = 'passed its budget of processes and threads'");
     assert_eq!(lab.processes(), [""; 0]);
+}
+
+#[test]
+fn a_temporary_file_is_found_under_its_new_name() {
+    crew()
+        .inject("--timed --model syscall --calls write --errors EIO -- ./crew replace")
+        .assert_all("outcome = iif(fault LIKE '%from then on%', 'detected', 'correct')");
+}
+
+#[test]
+fn the_time_that_tracing_takes_is_no_hang() {
+    crew()
+        .inject("-n 1 --timed --model syscall --calls read --path crew --errors EIO -- ./crew chatter")
+        .assert_all("outcome = 'detected'");
+}
+
+#[test]
+fn a_call_that_the_sandbox_lacks_is_noted() {
+    let lab = crew();
+    assert_is_timed_because(&lab.inject("-n 1 --timed --model syscall -- ./crew watch"), "ENOSYS: inotify_init.");
+}
+
+#[test]
+fn only_a_wait_that_blocks_is_interrupted() {
+    assert_eq!(crew().inject("--model syscall --calls wait -- ./crew reap").count("kind = 'EINTR'"), 1);
+}
+
+#[test]
+fn a_run_reaches_the_sockets_that_it_makes_and_no_other() {
+    let mut lab = crew();
+    let _listener = UnixListener::bind(lab.path("old")).unwrap();
+    assert_eq!(lab.run("./crew call && rm own").stdout, "own\nold\n");
+    let options = "-n 1 --timed --model syscall --calls write --check 'test \"$(cat)\" = own && test -S own'";
+    lab.inject(&format!("{options} -- ./crew call"));
+    lab.drop_root();
+    lab.inject(&format!("{options} -- ./crew call"));
+}
+
+#[test]
+fn a_child_that_only_a_fault_asks_for_is_denied_and_the_summary_says_so() {
+    let lab = Lab::new();
+    let rest = "--model syscall --calls write --errors EIO --persistence transient -- sh -c 'echo a || /bin/echo a'";
+    let summary = lab.run(&format!("faultload inject --out ../results/r.db {rest}")).succeeded().stdout;
+    assert_mentions(&summary, &["1 of the faults led to a process", "--timed"]);
+    lab.results("../results/r.db").assert_all("ending LIKE '%denied child processes'");
+    lab.inject(&format!("--timed {rest}")).assert_all("outcome = 'correct'");
 }
 
 #[test]

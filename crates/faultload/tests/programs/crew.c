@@ -7,9 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -74,6 +77,36 @@ int main(int count, char **arguments) {
             while (spare[i])
                 if (!fork()) pause();
         return puts("barren") < 0;
+    }
+    if (!strcmp(job, "replace")) {
+        /* Through a file whose name differs in every run, with a second try. */
+        struct timespec now;
+        char name[32];
+        clock_gettime(CLOCK_MONOTONIC, &now), sprintf(name, "new%09ld", now.tv_nsec);
+        int out = creat(name, 0644);
+        return (write(out, "text", 4) != 4 && write(out, "text", 4) != 4) || rename(name, "out");
+    }
+    if (!strcmp(job, "chatter")) {
+        char byte;
+        for (int i = 0, zeros = open("/dev/zero", O_RDONLY); i < 300000; i++) read(zeros, &byte, 1);
+        return read(open(arguments[0], O_RDONLY), &byte, 1) != 1;
+    }
+    if (!strcmp(job, "watch")) return inotify_init() >= 0 || write(1, "blind", 5) != 5;
+    if (!strcmp(job, "reap")) {
+        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = recover}, NULL);
+        int sleeper = fork();
+        if (!sleeper) pause();
+        int polled = waitpid(sleeper, NULL, WNOHANG);
+        return kill(sleeper, SIGPIPE) || polled || wait(NULL) < 0;
+    }
+    if (!strcmp(job, "call")) {
+        /* Says which of its own socket and the one that was there before it reaches. */
+        struct sockaddr_un own = {AF_UNIX, "own"}, old = {AF_UNIX, "old"};
+        int server = socket(AF_UNIX, SOCK_STREAM, 0);
+        bind(server, (void *)&own, sizeof own), listen(server, 1);
+        for (struct sockaddr_un *to = &own; to; to = to == &own ? &old : NULL)
+            if (!connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)to, sizeof *to)) puts(to->sun_path);
+        return 0;
     }
     work();
 }

@@ -15,7 +15,7 @@ use linux::process::Pid;
 use linux::tracee::Tracee;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::BuildHasher;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 /// A call of the golden run that succeeded.
@@ -98,6 +98,16 @@ impl Census {
         self.images.entry(caller.image).or_insert_with(|| Image { stacks: Stacks::new(&self.tools.objects), handled })
     }
 
+    /// A name with only the lengths of its temporary parts, which the C library draws from the real clock.
+    fn steady(&self, name: &Path) -> PathBuf {
+        if !self.tools.timed || !name.is_absolute() || name.starts_with("/proc") || name.exists() {
+            return name.into();
+        }
+        let part = name.file_name().unwrap_or_default();
+        let above = name.parent().map(|above| self.steady(above)).unwrap_or_default();
+        if self.tools.made_names.contains(part) { above.join(part) } else { above.join("X".repeat(part.len())) }
+    }
+
     /// The call that a thread is about to make, unless it is the loader's, with what it has in common with the calls
     /// like it and how many of those came before. That is all by which a call is known again in timed mode.
     pub fn identify(&mut self, tracee: &Tracee, caller: Caller, number: i64) -> Result<Option<(Request, u64, u64)>> {
@@ -107,7 +117,8 @@ impl Census {
             return Ok(None);
         }
         let request = Request::of(tracee, signature);
-        let likeness = FxBuildHasher.hash_one((caller.program, number, &request.names));
+        let names = request.names.iter().map(PathBuf::as_path).chain([caller.program]);
+        let likeness = FxBuildHasher.hash_one((number, names.map(|name| self.steady(name)).collect::<Vec<_>>()));
         let earlier = *self.counts.entry(likeness).and_modify(|count| *count += 1).or_insert(0);
         Ok(Some((request, likeness, earlier)))
     }

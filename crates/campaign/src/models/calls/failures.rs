@@ -94,7 +94,9 @@ impl Failures {
             Family::Accept => all.errors(true, &[EMFILE, ENFILE]),
             // Any handler ends these waits, and so does being stopped and continued.
             Family::Poll | Family::Sleep => all.errors(handlers.any, &[EINTR]),
-            Family::Wait => all.errors(handlers.interrupting, &[EINTR]),
+            Family::Wait if request.argument("flags").is_some_and(|flags| flags as i32 & WNOHANG == 0) => {
+                all.errors(handlers.interrupting, &[EINTR])
+            }
             Family::Map if request.arguments[0] != 0 || request.signature.number != SYS_brk => {
                 all.errors(true, &[ENOMEM])
             }

@@ -109,7 +109,12 @@ impl CallFault {
 
     /// Whether a call that gave this result did meet the fault.
     pub fn shows_in(&self, result: i64) -> bool {
-        !matches!(self.effect, Effect::Short(length) if result != length as i64)
+        match self.effect {
+            Effect::Short(length) => result == length as i64,
+            Effect::Delay(_) => true,
+            // The kernel's codes for a call that a signal cut off, and that is made again as the program meant it.
+            _ => !(-516..=-512).contains(&result),
+        }
     }
 
     pub fn under_the_clock(self, spec: &Spec) -> Result<impl Fault + use<>> {
@@ -135,6 +140,11 @@ fn shorten_vector(tracee: &mut Tracee, tampering: &mut Tampering, mut length: u6
 impl Aftermath {
     pub fn traced_calls(&self) -> Vec<i64> {
         self.family.numbers()
+    }
+
+    /// For a run in which the files of the fault may have other names than in the golden one.
+    pub fn follow(&mut self, request: &Request) {
+        self.files = request.names.iter().map(Text::new).collect();
     }
 
     /// The result of the traced call that the tracee is in, if it is one of those that fail now.

@@ -217,6 +217,7 @@ impl Injector {
     fn report(&self, aimed: &Aimed, fate: Fate, mut run: Run, at_fault: &Files, route: Route) -> Result<Report> {
         let (files, evidence, mut report) =
             (run.files.clone(), std::mem::take(&mut run.evidence), aimed.report.clone());
+        let denied = run.kernel.denied;
         drop(run);
         report.row.fault += &evidence.sequel;
         report.row.route = route;
@@ -228,6 +229,9 @@ impl Injector {
             }
             Fate::Ended(ending, counted) => {
                 self.bench.judge(&mut report, ending, &files, at_fault)?;
+                if let Some(what) = denied {
+                    report.row.ending = Some(format!("{ending}, after it was denied {what}"));
+                }
                 let has_stopped = matches!(report.row.outcome, Outcome::Crash | Outcome::Detected);
                 (report.instructions, report.row.latency) =
                     (counted, counted.filter(|&count| count <= WINDOW && has_stopped));

@@ -42,7 +42,8 @@ pub fn probe(mut sandbox: Sandbox) -> Result<()> {
 }
 
 pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result<Ready> {
-    let tools = Tools { spec: setup.spec.clone().into(), objects: Default::default(), timed: false };
+    let (objects, made_names) = Default::default();
+    let tools = Tools { spec: setup.spec.clone().into(), objects, timed: false, made_names };
     let (mut launcher, mut writable, idle) =
         (trial::launcher(sandbox, setup)?, Vec::new(), &mut Clock::new(Sites::default())?);
     let (trial, run) = trial::until_it_can_write(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {

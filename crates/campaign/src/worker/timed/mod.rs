@@ -24,6 +24,8 @@ const ATTEMPTS: u32 = 4;
 struct Injector {
     bench: Bench,
     golden: Usage,
+    /// The same when it stops at its system calls, as a run does whose fault is in one.
+    traced: Usage,
     date_moves: bool,
 }
 
@@ -34,14 +36,15 @@ fn date(moves: bool) -> Date {
 impl Engine for Injector {
     fn inject(&mut self, order: &Order) -> Result<Report> {
         let (bench, mut length) = (&self.bench, self.golden.wall_time);
+        let usual = if order.shot.is_some() { &self.traced } else { &self.golden };
         for attempt in 1..=ATTEMPTS {
             let due = length.mul_f64(order.moment as f64 / MOMENTS as f64);
             let mut strike = Strike::new(bench, order, due)?;
             let mut crowd = Crowd::start(&bench.launcher, date(self.date_moves), None, &strike)?;
             strike.files = Some(crowd.files.clone());
-            let mut allowance = Allowance::beyond(&self.golden, strike.delay());
+            let mut allowance = Allowance::beyond(usual, strike.delay());
             if let Some(timeout) = bench.tools.spec.timeout {
-                (allowance.own_time, allowance.wall_time) = (Duration::MAX, timeout + self.golden.wall_time);
+                (allowance.own_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
             }
             let ending = crowd.finish(&allowance, &mut strike)?;
             let (files, casualty) = (crowd.files.clone(), crowd.casualty.take());

@@ -76,15 +76,15 @@ impl Meddler for Strike<'_> {
             let result = call.aftermath.as_ref().map_or(Ok(None), |aftermath| aftermath.refuse(tracee))?;
             return Ok(result.map(|result| Tampering::of(tracee).refused(result)));
         }
-        let wanted = (call.fault.likeness, self.order.moment);
-        if number != call.fault.number
-            || call
-                .census
-                .identify(tracee, process.caller(), number)?
-                .is_none_or(|(_, likeness, earlier)| (likeness, earlier) != wanted)
-        {
+        if number != call.fault.number {
             return Ok(None);
         }
+        let (wanted, found) =
+            ((call.fault.likeness, self.order.moment), call.census.identify(tracee, process.caller(), number)?);
+        let Some((request, ..)) = found.filter(|&(_, likeness, earlier)| (likeness, earlier) == wanted) else {
+            return Ok(None);
+        };
+        call.aftermath.iter_mut().for_each(|aftermath| aftermath.follow(&request));
         call.victim = Some(tracee.pid());
         let (fault, label) = (call.fault, call.label.clone());
         self.note(label, Stacks::new(&self.bench.tools.objects).backtrace(tracee)?, process);

@@ -15,6 +15,7 @@ use anyhow::{Result, bail};
 use linux::process::{self, Pid};
 use linux::tracee::Tracee;
 use sandbox::Sandbox;
+use std::rc::Rc;
 use std::time::Duration;
 
 /// Besides the first, and those that list calls.
@@ -76,21 +77,23 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>, reason: S
     let limits = trial.limits(usage.stored + usage.resident, usage.address_space)?;
     let timed = Some(Timed { reason: reason.clone(), date_moves });
     let conditions = Conditions { cpuid: Default::default(), limits, writable, timed };
-    let tools = Tools { spec: setup.spec.clone().into(), objects: Default::default(), timed: true };
-    let mut injector =
-        Injector { bench: Bench::new(tools, launcher, setup, &trial, conditions)?, golden: usage, date_moves };
+    let made_names = Rc::new(trial.journal.touched.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
+    let tools = Tools { spec: setup.spec.clone().into(), objects: Default::default(), timed: true, made_names };
+    let bench = Bench::new(tools, launcher, setup, &trial, conditions)?;
+    let mut injector = Injector { bench, golden: usage, traced: usage, date_moves };
     let (golden, plan) = match known {
         Some(golden) => (injector.bench.adopt(golden)?, Plan::default()),
         None => injector.survey(&trial.journal, &reason)?,
     };
     injector.golden.wall_time = golden.pace.first().copied().unwrap_or(usage.wall_time);
+    injector.traced.wall_time = golden.pace.last().copied().unwrap_or(usage.wall_time);
     Ok((Box::new(injector), golden, plan))
 }
 
 impl Injector {
     fn survey(&self, journal: &Journal, reason: &str) -> Result<(Golden, Plan)> {
         let bench = &self.bench;
-        let (mut golden, mut populations) = (bench.begin_survey(journal)?, Vec::new());
+        let (mut golden, mut populations, mut traced) = (bench.begin_survey(journal)?, Vec::new(), Duration::ZERO);
         let repeat = |golden: &mut Golden, meddler: &mut dyn Meddler| {
             let (again, usage) = run(&bench.launcher, self.date_moves, 2 * bench.golden_timeout, meddler)?;
             bench.confirm(golden, again.ending, &again.files).map(|()| usage.wall_time)
@@ -99,7 +102,7 @@ impl Injector {
             populations.push(match model {
                 Model::SystemCalls(model) => {
                     let mut census = Census::new(&bench.tools)?;
-                    repeat(&mut golden, &mut census)?;
+                    traced = traced.max(repeat(&mut golden, &mut census)?);
                     golden.take_in(census.list(model))
                 }
                 _ => Population::Sites(MOMENTS),
@@ -108,7 +111,7 @@ impl Injector {
         let plan = bench.plan(populations)?;
         let mut times = (0..REPEATS).map(|_| repeat(&mut golden, &mut ())).collect::<Result<Vec<_>>>()?;
         times.sort();
-        (golden.pace, golden.repeats) = (vec![times[REPEATS / 2]], false);
+        (golden.pace, golden.repeats) = (vec![times[REPEATS / 2], traced.max(times[REPEATS / 2])], false);
         // What the user has left out of the results may differ the next time, even if it has not so far.
         golden.digest = golden.digest.filter(|_| bench.tools.spec.judging == Judging::default());
         let moving =
