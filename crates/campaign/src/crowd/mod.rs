@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 /// How long the processes that outlive the program get to finish.
 const GRACE: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(20);
-/// The time between two tries to catch a thread where a fault can hit it.
+/// The least time between two tries to catch a thread where a fault can hit it.
 const RETRY: Duration = Duration::from_micros(150);
 
 /// Watches a run, or puts a fault into it.
@@ -47,6 +47,14 @@ pub trait Meddler {
     /// Gives the stop that the thread is in, if it let the thread run into one.
     fn show(&mut self, _: &mut Tracee, _: &Process, _elapsed: Duration) -> Result<Option<Stop>> {
         Ok(None)
+    }
+
+    /// A thread has been shown, or none was running.
+    fn end_try(&mut self, _elapsed: Duration) {}
+
+    /// Whether the run is of no more use to it, and can be cut short.
+    fn has_given_up(&self) -> bool {
+        false
     }
 }
 
@@ -79,6 +87,8 @@ struct Thread {
     /// Of the call that it is in.
     tampering: Option<Tampering>,
     held_until: Option<Instant>,
+    /// Where it was last paused, and how often in a row.
+    paused_at: (u64, u32),
 }
 
 pub struct Crowd {
@@ -94,6 +104,7 @@ pub struct Crowd {
     main: Option<Pid>,
     images: u64,
     started: Instant,
+    next_try: Instant,
     ending: Option<Ending>,
 }
 
@@ -117,18 +128,35 @@ impl Crowd {
         };
         let family = Family::launch(prepare, exec)?;
         let (usage, casualty, processes, threads, main, images, ending) = Default::default();
-        let started = Instant::now();
-        Ok(Self { family, files, journal, usage, casualty, kernel, processes, threads, main, images, started, ending })
+        let (started, next_try) = (Instant::now(), Instant::now());
+        Ok(Self {
+            family,
+            files,
+            journal,
+            usage,
+            casualty,
+            kernel,
+            processes,
+            threads,
+            main,
+            images,
+            started,
+            next_try,
+            ending,
+        })
     }
 
     pub fn finish(&mut self, allowance: &Allowance, meddler: &mut dyn Meddler) -> Result<Ending> {
-        let (mut next_tick, mut next_try, mut tries) = (Instant::now() + TICK, Instant::now(), 0);
+        let (mut next_tick, mut tries) = (Instant::now() + TICK, 0);
         loop {
             let now = Instant::now();
             if let Some(ending) = self.ending
                 && (self.threads.is_empty() || now > self.started + self.usage.wall_time + GRACE)
             {
                 return Ok(ending);
+            }
+            if meddler.has_given_up() {
+                return Ok(Ending::Hang(Hang::Time));
             }
             if self.threads.len() > allowance.threads {
                 return Ok(Ending::Hang(Hang::Processes));
@@ -139,14 +167,18 @@ impl Crowd {
                 }
                 next_tick = now + TICK;
             }
-            let due = meddler.due().map(|due| next_try.max(self.started + due));
+            // Time counts from when the program has been loaded.
+            let due = meddler.due().filter(|_| self.images > 1).map(|due| self.next_try.max(self.started + due));
             if due.is_some_and(|due| due <= now) {
                 let running = self.running_threads();
-                running.get(tries % running.len().max(1)).inspect(|&&thread| self.family.pause(thread));
-                (next_try, tries) = (Instant::now() + RETRY, tries + 1);
+                match running.get(tries % running.len().max(1)) {
+                    Some(&thread) => self.family.pause(thread),
+                    None => meddler.end_try(now - self.started),
+                }
+                (self.next_try, tries) = (Instant::now() + RETRY, tries + 1);
             }
             let held = self.threads.iter().filter_map(|(&id, thread)| Some((thread.held_until?, id))).min();
-            let wake = [due.map(|due| due.max(next_try)), held.map(|(until, _)| until)].into_iter().flatten();
+            let wake = [due.map(|due| due.max(self.next_try)), held.map(|(until, _)| until)].into_iter().flatten();
             let patience = wake.fold(next_tick, Instant::min).saturating_duration_since(Instant::now());
             let (thread, served) = match held.filter(|&(until, _)| until <= now) {
                 Some((_, thread)) => (thread, self.perform_call(thread, meddler)),
@@ -188,7 +220,7 @@ impl Crowd {
             self.processes.insert(child, new);
         }
         self.main.get_or_insert(child);
-        self.threads.insert(child, Thread { process, tampering: None, held_until: None });
+        self.threads.insert(child, Thread { process, tampering: None, held_until: None, paused_at: (0, 0) });
         self.usage.threads = self.usage.threads.max(self.threads.len());
     }
 
@@ -224,7 +256,7 @@ impl Crowd {
 
     fn serve(&mut self, thread: Pid, stop: Stop, meddler: &mut dyn Meddler) -> Result<()> {
         let elapsed = self.started.elapsed();
-        let (tracee, _, process) = self.parts(thread)?;
+        let (tracee, Thread { paused_at, .. }, process) = self.parts(thread)?;
         match stop {
             Stop::Call { foreign } => return self.serve_call(thread, foreign, meddler),
             Stop::Returned => self.finish_call(thread, meddler)?,
@@ -235,7 +267,14 @@ impl Crowd {
                 return self.release(thread, signal);
             }
             Stop::Paused if process.program.is_absolute() && meddler.due().is_some_and(|due| due <= elapsed) => {
-                if let Some(stop) = meddler.show(tracee, process, elapsed)? {
+                let (place, times) = (tracee.registers.rip, paused_at.1 + 1);
+                *paused_at = (place, if place == paused_at.0 { times } else { 0 });
+                // One that is paused again before it has had the core never gets anywhere.
+                let rest = RETRY * (1 << paused_at.1.min(6));
+                let stop = meddler.show(tracee, process, elapsed)?;
+                meddler.end_try(elapsed);
+                self.next_try = Instant::now() + rest;
+                if let Some(stop) = stop {
                     return self.serve(thread, stop, meddler);
                 }
             }

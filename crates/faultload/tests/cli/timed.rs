@@ -142,6 +142,17 @@ fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
 }
 
 #[test]
+fn the_time_that_the_kernel_takes_heaps_no_faults_on_the_instruction_after_it() {
+    let lab = Lab::new();
+    let campaign = lab.inject("-n 60 -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'");
+    let busiest = campaign.query(
+        "SELECT count(*) AS faults, fault FROM injections WHERE object GLOB '*/ld-*' OR object GLOB '*/bash'
+        GROUP BY object, address HAVING faults > 8",
+    );
+    assert!(busiest.is_empty() && campaign.count("outcome != 'not_injected'") > 30, "{busiest:?}");
+}
+
+#[test]
 fn scripts_can_use_named_pipes_and_compare_two_streams() {
     let lab = Lab::new();
     let script = "mkfifo pipe; echo through > pipe & cat pipe; rm pipe; diff <(echo a) <(echo b); head -c 9 /dev/urandom; exit 0";

@@ -62,6 +62,21 @@ impl Registers {
         self.orig_rax as i64 >= 0 && (-516..=-512).contains(&(self.rax as i64))
     }
 
+    /// Whether they are still as a system call has left them.
+    pub fn is_back_from_call(&self) -> bool {
+        self.rcx == self.rip || self.is_in_interrupted_call()
+    }
+
+    /// Whether they are as the kernel sets them for a signal handler, with its context after the return address.
+    pub fn is_at_handler_entry(&self) -> bool {
+        self.rax == 0 && self.rdx == self.rsp.wrapping_add(8)
+    }
+
+    /// Whether the next instruction has been begun before: it had a page fault, or it repeats.
+    pub fn resumes_instruction(&self) -> bool {
+        self.flags & Self::RESUME_FLAG != 0
+    }
+
     pub fn call_arguments(&self) -> [u64; 6] {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
     }

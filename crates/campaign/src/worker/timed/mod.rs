@@ -1,5 +1,6 @@
 //! Timed mode: a fresh native run for each fault, struck at a seeded moment or in a call that is known by its number.
 
+mod moments;
 mod strikes;
 mod survey;
 
@@ -11,13 +12,12 @@ use crate::kernel::Date;
 use crate::models::Label;
 use crate::plan::Order;
 use anyhow::{Result, bail};
+use moments::Moments;
 use results::{Outcome, Route};
 use std::time::{Duration, Instant};
 use strikes::Strike;
 pub(super) use survey::prepare;
 
-/// A moment is so many parts of the golden run's time.
-const MOMENTS: u64 = 1 << 32;
 /// How often a fault is tried when the run keeps ending before it.
 const ATTEMPTS: u32 = 4;
 
@@ -35,11 +35,10 @@ fn date(moves: bool) -> Date {
 
 impl Engine for Injector {
     fn inject(&mut self, order: &Order) -> Result<Report> {
-        let (bench, mut length) = (&self.bench, self.golden.wall_time);
+        let (bench, mut moments, mut attempts) = (&self.bench, Moments::new(order.moment, self.golden.wall_time), 0);
         let usual = if order.shot.is_some() { &self.traced } else { &self.golden };
-        for attempt in 1..=ATTEMPTS {
-            let due = length.mul_f64(order.moment as f64 / MOMENTS as f64);
-            let mut strike = Strike::new(bench, order, due)?;
+        while attempts < ATTEMPTS {
+            let mut strike = Strike::new(bench, order, &mut moments)?;
             let mut crowd = Crowd::start(&bench.launcher, date(self.date_moves), None, &strike)?;
             strike.files = Some(crowd.files.clone());
             let mut allowance = Allowance::beyond(usual, strike.delay());
@@ -47,10 +46,15 @@ impl Engine for Injector {
                 (allowance.own_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
             }
             let ending = crowd.finish(&allowance, &mut strike)?;
-            let (files, casualty) = (crowd.files.clone(), crowd.casualty.take());
-            length = crowd.usage.wall_time.min(length) * (ATTEMPTS + 4 - attempt) / (ATTEMPTS + 4);
+            let (files, casualty, length) = (crowd.files.clone(), crowd.casualty.take(), crowd.usage.wall_time);
             drop(crowd);
-            let Some((mut report, at_fault)) = strike.struck else { continue };
+            let Some((mut report, at_fault)) = strike.struck else {
+                if !std::mem::take(&mut moments.is_past) {
+                    attempts += 1;
+                    moments.length = length.min(moments.length) * (ATTEMPTS + 4 - attempts) / (ATTEMPTS + 4);
+                }
+                continue;
+            };
             if !report.row.no_effect {
                 bench.judge(&mut report, ending, &files, at_fault.as_ref().unwrap_or(&bench.judge.golden.files))?;
             }

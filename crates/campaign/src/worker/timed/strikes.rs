@@ -1,5 +1,6 @@
 //! Puts one fault into a run in timed mode.
 
+use super::moments::Moments;
 use crate::crowd::{Meddler, Process};
 use crate::kernel::Tampering;
 use crate::models::{self, Aftermath, Blow, CallFault, Census, Dice, Label, Model, Target};
@@ -26,7 +27,7 @@ pub struct Strike<'a> {
 }
 
 enum Aim<'a> {
-    Moment(Duration),
+    Moment(&'a mut Moments),
     Call(Box<InCall<'a>>),
 }
 
@@ -40,13 +41,13 @@ struct InCall<'a> {
 }
 
 impl<'a> Strike<'a> {
-    pub fn new(bench: &'a Bench, order: &'a Order, due: Duration) -> Result<Self> {
+    pub fn new(bench: &'a Bench, order: &'a Order, moments: &'a mut Moments) -> Result<Self> {
         let aim = match order.shot.as_ref().map(|shot| (&shot.label, &shot.blow)) {
             Some((label, Blow::SystemCall(fault))) => {
                 let (census, aftermath) = (Census::new(&bench.tools)?, fault.aftermath(&bench.tools.spec)?);
                 Aim::Call(InCall { fault, label, census, aftermath, victim: None }.into())
             }
-            _ => Aim::Moment(due),
+            _ => Aim::Moment(moments),
         };
         Ok(Self { bench, order, aim, files: None, struck: None })
     }
@@ -100,15 +101,28 @@ impl Meddler for Strike<'_> {
     }
 
     fn due(&self) -> Option<Duration> {
-        if let (Aim::Moment(due), None) = (&self.aim, &self.struck) { Some(*due) } else { None }
+        if let (Aim::Moment(moments), None) = (&self.aim, &self.struck) { Some(moments.due()) } else { None }
+    }
+
+    fn end_try(&mut self, elapsed: Duration) {
+        if let (Aim::Moment(moments), None) = (&mut self.aim, &self.struck) {
+            moments.miss(elapsed);
+        }
+    }
+
+    fn has_given_up(&self) -> bool {
+        matches!(&self.aim, Aim::Moment(moments) if moments.is_past)
     }
 
     fn show(&mut self, tracee: &mut Tracee, process: &Process, elapsed: Duration) -> Result<Option<Stop>> {
         let (tools, registers) = (&self.bench.tools, tracee.registers);
-        // A thread that is caught in the kernel stops just after its call, which would get far more than its share.
-        if registers.rcx == registers.rip
-            || registers.is_in_interrupted_call()
-            || Instruction::next_of(tracee)?.is_system_call()
+        let instruction = Instruction::next_of(tracee)?;
+        // A thread that is caught in the kernel stops where it comes out, which would get far more than its share.
+        if registers.is_back_from_call()
+            || registers.is_at_handler_entry()
+            || registers.rsp == process.stack_base
+            || (registers.resumes_instruction() && !instruction.repeats())
+            || instruction.is_system_call()
         {
             return Ok(None);
         }

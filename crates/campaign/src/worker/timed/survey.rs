@@ -1,6 +1,7 @@
 //! The golden run in timed mode, made several times to see that its results repeat.
 
-use super::{Injector, MOMENTS, date};
+use super::moments::MOMENTS;
+use super::{Injector, date};
 use crate::crowd::{Allowance, Crowd, Meddler, Process, Usage};
 use crate::kernel::{Journal, Tampering};
 use crate::models::{Census, Model, ModelName, Tools};
