@@ -255,13 +255,15 @@ impl Crowd {
     }
 
     fn serve(&mut self, thread: Pid, stop: Stop, meddler: &mut dyn Meddler) -> Result<()> {
+        if stop == Stop::Signal(libc::SIGXFSZ) && !self.kernel.limits_own_files(thread) {
+            return Err(calls::TooMuchOutput.into());
+        }
         let elapsed = self.started.elapsed();
         let (tracee, Thread { paused_at, .. }, process) = self.parts(thread)?;
         match stop {
             Stop::Call { foreign } => return self.serve_call(thread, foreign, meddler),
             Stop::Returned => self.finish_call(thread, meddler)?,
             Stop::Exec => self.serve_exec(thread, meddler)?,
-            Stop::Signal(libc::SIGXFSZ) => return Err(calls::TooMuchOutput.into()),
             Stop::Signal(signal) => {
                 process.last_signal = (signal, tracee.signal_details()?.code());
                 return self.release(thread, signal);

@@ -9,6 +9,7 @@ use linux::privileges::{cap_limit, set_limit};
 use linux::process::{self, Pid};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
+use std::fs;
 
 /// The process id that every run is told.
 pub const PID: u32 = 4242;
@@ -65,8 +66,13 @@ impl Kernel {
     }
 
     /// Whether the program itself has asked for the limit on the size of files that it is under.
-    pub fn limits_own_files(&self) -> bool {
-        self.limits.told[RLIMIT_FSIZE as usize][0] <= self.limits.caps.file_size
+    pub fn limits_own_files(&self, pid: Pid) -> bool {
+        let (limits, cap) = (fs::read_to_string(format!("/proc/{pid}/limits")), self.limits.caps.file_size);
+        let real = || limits.ok()?.split("Max file size").nth(1)?.split_whitespace().next()?.parse::<u64>().ok();
+        match self.date {
+            Some(_) => real().is_some_and(|limit| limit < cap),
+            None => self.limits.told[RLIMIT_FSIZE as usize][0] <= cap,
+        }
     }
 }
 

@@ -28,7 +28,7 @@ impl Run {
         {
             return self.answer(query).map(|()| None);
         }
-        if signal == SIGXFSZ && !self.kernel.limits_own_files() {
+        if signal == SIGXFSZ && !self.kernel.limits_own_files(self.tracee.pid()) {
             return Ok(Some(Ending::Hang(Hang::Output)));
         }
         self.stops += 1;

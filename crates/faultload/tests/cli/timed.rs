@@ -164,6 +164,16 @@ fn scripts_can_use_named_pipes_and_compare_two_streams() {
 }
 
 #[test]
+fn a_script_can_stop_a_busy_child_and_limit_the_size_of_its_files() {
+    let lab = Lab::new();
+    let stops =
+        "while :; do test -e x; done & for i in $(seq 40); do kill -STOP $!; sleep 0; kill -CONT $!; done; kill $!";
+    lab.write("script", format!("{stops}; ulimit -f 1; seq 9999 > out; echo $?"));
+    let options = "-n 2 --model syscall --calls write --path /dev/stdout --errors delay --check 'grep -q 153'";
+    lab.inject(&format!("{options} -- sh script")).assert_all("outcome = 'correct'");
+}
+
+#[test]
 fn a_go_program_takes_every_model() {
     if lacks("go") {
         return;

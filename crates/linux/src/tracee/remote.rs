@@ -1,7 +1,7 @@
 //! System calls that the tracer makes inside a tracee, unseen by the program.
 
 use super::{Stop, Tracee, Watch, ptrace};
-use crate::process::{self, Pid};
+use crate::process::{self, Pid, Status};
 use crate::{PAGE, seccomp};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -81,15 +81,20 @@ impl Tracee {
         self.registers.set_call_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
         (self.registers.rip, self.registers.rax) = (gadget, number as u64);
         self.registers.flags &= !super::Registers::TRAP_FLAG;
-        let mut stop = self.resume()?;
-        // A second filter may trace what the first allows.
-        while stop == Stop::Paused || (matches!(stop, Stop::Call { .. }) && self.registers.orig_rax != TRAP_CALL) {
-            stop = self.resume()?;
+        let mut was_stopped = false;
+        loop {
+            match self.resume()? {
+                Stop::Call { .. } if self.registers.orig_rax == TRAP_CALL => break,
+                // A second filter may trace what the first allows.
+                Stop::Call { .. } | Stop::Paused => {}
+                Stop::Signal(libc::SIGSTOP) => was_stopped = true,
+                Stop::Blocked => bail!(Stuck),
+                other => bail!("remote system call {number} ended with {other:?}"),
+            }
         }
-        match stop {
-            Stop::Call { .. } => {}
-            Stop::Blocked => bail!(Stuck),
-            other => bail!("remote system call {number} ended with {other:?}"),
+        // No mask holds that one back, so it is sent again, unless what ends the stop has come since.
+        if was_stopped && !Status::of(self.pid)?.has_signal("ShdPnd", libc::SIGCONT)? {
+            process::send_signal(self.pid, libc::SIGSTOP)?;
         }
         let result = self.registers.rdi as i64;
         (self.registers, self.watch) = (saved, watch);

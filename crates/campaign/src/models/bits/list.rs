@@ -41,7 +41,8 @@ pub struct Entry {
 fn number(text: &str) -> Option<u64> {
     match text.to_lowercase().strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        None => text.replace([',', '_'], "").parse().ok(),
+        // That ending is what a data frame gives the whole numbers of a column with gaps.
+        None => text.strip_suffix(".0").unwrap_or(text).replace([',', '_'], "").parse().ok(),
     }
 }
 
@@ -55,11 +56,14 @@ pub fn read_fault_list(path: &Path) -> Result<Vec<Entry>> {
 }
 
 fn parse(text: &str) -> Result<Vec<Entry>> {
-    let text = text.trim_start_matches('\u{feff}');
-    let header = text.lines().find(|line| line.to_lowercase().contains("fault") && !line.starts_with('#'));
+    // Without the space it is a spreadsheet's error, such as `#N/A`, and must not pass for a comment.
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    let text =
+        lines.map(|line| if line == "#" || line.starts_with("# ") { " " } else { line }).collect::<Vec<_>>().join("\n");
+    let header = text.lines().find(|line| line.to_lowercase().contains("fault"));
     let delimiter = header.unwrap_or_default().bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
     let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All).comment(Some(b'#'));
+    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
     let records = builder.from_reader(text.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
     let mut records = records.iter().filter(|record| record.iter().any(|cell| !cell.is_empty()));
     let names: Vec<_> = records.next().into_iter().flatten().map(str::to_lowercase).collect();
@@ -241,7 +245,7 @@ mod tests {
         let clean = summary("function,hit,fault\nmain,2,\"eax bits 1,2 after\"\nstep,,total+0x10 bit 9\n");
         assert_eq!(clean, ["Some(\"main\") 2 eax+0 [1, 2] true", "Some(\"step\") 1 total+16 [9] false"]);
         assert_eq!(
-            summary("\u{feff}Function;Hit;Fault\r\n main ;2;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
+            summary("\u{feff}Function;Hit;Fault\r\n main ;2.0;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
             clean
         );
     }
@@ -254,9 +258,12 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_line() {
-        for (rows, piece) in
-            [("1,rax bit 1\nx,rax bit 1", "line 3: x is not"), ("1,rax bits 1,2", "quotes"), ("1,rax", "not a fault")]
-        {
+        for (rows, piece) in [
+            ("1,rax bit 1\nx,rax bit 1", "line 3: x is not"),
+            ("1,rax bits 1,2", "quotes"),
+            ("1,rax", "not a fault"),
+            ("# Why\n#N/A,rax bit 1", "line 3: #N/A is not"),
+        ] {
             let message = format!("{:#}", parse(&format!("instruction,fault\n{rows}")).err().unwrap());
             assert!(message.contains(piece), "{message}");
         }
