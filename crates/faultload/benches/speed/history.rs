@@ -151,7 +151,7 @@ pub fn run(directory: &Path) -> Result<()> {
     println!("\njudge, on {OPERATIONS} operations. Each figure is the worst of {SEEDS} seeds.\n");
     println!("| values | cas | unknown | load | valid, s | invalid, s | MB |\n|---|---|---|---|---|---|---|");
     let file = directory.join("history.edn");
-    for (values, cas) in [(None, false), (None, true), (Some(5), true), (Some(100), true)] {
+    for (values, cas) in [(None, false), (None, true), (Some(5), true), (Some(20), true)] {
         for (unknown, pauses) in [(0, false), (3, false), (0, true), (3, true)] {
             let (workload, mut seconds, mut memory) = (Workload { values, cas, unknown, pauses }, [0f64; 2], 0f64);
             for mut calls in (0..SEEDS).map(|seed| workload.simulate(seed)) {

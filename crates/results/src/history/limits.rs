@@ -24,6 +24,10 @@ impl Limits {
         Self { start: Instant::now(), budget }
     }
 
+    pub fn time_left(&self) -> Duration {
+        self.budget.saturating_sub(self.start.elapsed())
+    }
+
     pub fn check_time(&self) -> Result<(), Exhausted> {
         if self.start.elapsed() < self.budget { Ok(()) } else { Err(Exhausted::Time) }
     }

@@ -73,9 +73,9 @@ fn assert_right(operations: &[Operation], initial: Value, found: Option<Countere
 }
 
 /// Runs operations on a register that starts empty, and then spoils a few. Times often tie.
-fn histories(unique: bool) -> impl Strategy<Value = Vec<Operation>> {
-    let operation = (0..3u8, 0..4i64, 0..6u64, 0..6u64, 0..10u8, prop::option::weighted(0.15, 0..12i64));
-    (prop::collection::vec(operation, 0..13), 1..4u64).prop_map(move |(draws, pace)| {
+fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = Vec<Operation>> {
+    let operation = (0..3u8, 0..4i64, 0..6u64, 0..6u64, 0..10u8, prop::option::weighted(lies, 0..longest as i64));
+    (prop::collection::vec(operation, 0..=longest), 1..4u64).prop_map(move |(draws, pace)| {
         let (mut register, mut operations) = (None, Vec::new());
         for (index, (kind, value, before, after, luck, lie)) in draws.into_iter().enumerate() {
             let named = |value: i64| Some(if unique { value } else { value % 4 }).filter(|&value| value != 0);
@@ -106,17 +106,33 @@ proptest! {
     })]
 
     #[test]
-    fn the_search_agrees_with_trying_every_order(operations in histories(false), initial in prop::option::weighted(0.2, 1..3i64)) {
+    fn the_search_agrees_with_trying_every_order(operations in histories(false, 12, 0.15), initial in prop::option::weighted(0.2, 1..3i64)) {
         assert_right(&operations, initial, searched(&operations, initial));
         assert_right(&operations, initial, find_violation(&operations, initial, AMPLE).unwrap());
     }
 
     #[test]
-    fn both_algorithms_agree_with_trying_every_order_on_unique_values(operations in histories(true)) {
+    fn both_algorithms_agree_with_trying_every_order_on_unique_values(operations in histories(true, 12, 0.15)) {
         let steps = Steps::new(&operations, None);
         let zones = Zones::new(&steps, Limits::new(AMPLE)).expect("the values are unique");
         assert_right(&operations, None, explain(&steps, zones).unwrap());
         assert_right(&operations, None, searched(&operations, None));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// Long enough for the search to get stuck and go back.
+    #[test]
+    fn the_algorithms_agree_on_long_histories(operations in histories(true, 300, 0.005)) {
+        let by_zones = find_violation(&operations, None, AMPLE).unwrap();
+        prop_assert_eq!(searched(&operations, None).is_some(), by_zones.is_some());
+    }
+
+    #[test]
+    fn a_long_history_of_a_real_register_is_linearizable(operations in histories(false, 300, f64::MIN_POSITIVE)) {
+        prop_assert_eq!(check_register(&operations, None, AMPLE), Verdict::Linearizable);
     }
 }
 

@@ -12,11 +12,14 @@ mod window;
 use super::limits::{CHECKPOINT_BYTES, Exhausted, Limits};
 use super::steps::Steps;
 use super::{Checker, Finding};
+use std::time::{Duration, Instant};
 use sweep::{Overflow, Sweep};
 use window::{Rank, Window};
 
 /// Enough for most stretches of a history from ten clients.
 const NARROW: usize = 8;
+/// The least time for one attempt at a proof. Most need far less, and the rest must not starve the search for an order.
+const PATIENCE: Duration = Duration::from_millis(250);
 /// Deadlines between checkpoints, and the shortest way back.
 const STRIDE: usize = 32;
 /// Enough to be exact for the few operations of a counterexample.
@@ -34,30 +37,26 @@ impl<'a> Search<'a> {
         Self { steps, limits, proof_width: 1 }
     }
 
-    /// The required operations up to one whose deadline cannot be met, if a sweep of this width shows that.
-    fn refute(&mut self, required: &[usize], width: usize) -> Result<Option<Vec<usize>>, Exhausted> {
+    /// The required operations up to one whose deadline cannot be met, if a sweep of this width shows that in time.
+    fn refute(&mut self, required: &[usize], width: usize, time: Duration) -> Option<Vec<usize>> {
         let window = Window::new(self.steps, required);
-        let mut sweep = Sweep::new(&window, Overflow::Blend, width, self.limits);
-        if sweep.advance_to(window.end)? {
-            return Ok(None);
+        let mut sweep = Sweep::new(&window, Overflow::Blend, width, Limits::new(time.min(self.limits.time_left())));
+        if sweep.advance_to(window.end) != Ok(false) {
+            return None;
         }
         self.proof_width = width;
         let members = window.members[..=sweep.position].iter();
-        Ok(Some(members.filter(|member| member.required).map(|member| member.index).collect()))
+        Some(members.filter(|member| member.required).map(|member| member.index).collect())
     }
 }
 
 impl Checker for Search<'_> {
     fn suspects(&mut self) -> Result<Option<Vec<usize>>, Exhausted> {
-        // This finds a plain violation, such as a stale read, however hard the history before it is.
-        if let Some(suspects) = self.refute(&self.steps.completed, 1)? {
-            return Ok(Some(suspects));
-        }
         let window = Window::new(self.steps, &self.steps.completed);
         let mut sweep = Sweep::new(&window, Overflow::Drop, NARROW, self.limits);
-        let mut checkpoints = Checkpoints(vec![sweep.clone()]);
+        let (mut checkpoints, mut has_skimmed) = (Checkpoints(vec![sweep.clone()]), false);
         while !checkpoints.advance(&mut sweep, window.end)? {
-            let stuck = sweep.position;
+            let (stuck, since) = (sweep.position, Instant::now());
             for (width, reach) in efforts(stuck) {
                 let start = (stuck + 1).saturating_sub(reach);
                 sweep = checkpoints.rewind(start);
@@ -66,8 +65,15 @@ impl Checker for Search<'_> {
                     break;
                 }
                 let recent = window.members[start..=stuck].iter().filter(|member| member.required);
-                if let Some(suspects) = self.refute(&Vec::from_iter(recent.map(|member| member.index)), width)? {
-                    return Ok(Some(suspects));
+                let recent = Vec::from_iter(recent.map(|member| member.index));
+                let mut suspects = self.refute(&recent, width, PATIENCE + since.elapsed() / 4);
+                // A hard stretch should not hide a plain violation, such as a stale read, that comes after it.
+                if suspects.is_none() && !has_skimmed && since.elapsed() > 4 * PATIENCE {
+                    suspects = self.refute(&self.steps.completed, 1, self.limits.time_left() / 4);
+                    has_skimmed = true;
+                }
+                if suspects.is_some() {
+                    return Ok(suspects);
                 }
             }
             sweep.width = NARROW;

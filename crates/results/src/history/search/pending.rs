@@ -18,7 +18,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn is_in(&self, set: &Bits) -> bool {
+    pub fn is_in(&self, set: &Bits) -> bool {
         self.slot.is_some_and(|slot| set.contains(slot))
     }
 }
@@ -168,23 +168,58 @@ impl<'a> Pending<'a> {
     }
 
     /// What could take effect next, on the way to `due`. A write is tried only if it is due or could be observed.
-    pub fn moves(&self, state: &State, due: Entry, moves: &mut Vec<Entry>) {
-        for twins in self.observers.get(&state.value).into_iter().flat_map(|observers| observers.cas.values()) {
-            let unused = twins.first_unused(state);
-            moves.extend(unused);
-            moves.extend(twins.first_owed(state).filter(|owed| unused.is_some_and(|unused| unused.rank != owed.rank)));
-        }
-        if state.unobserved {
-            return;
-        }
-        let step = self.members[due.rank].step;
-        let due_write = step.writes.filter(|_| step.expects.is_none());
-        moves.extend(due_write.map(|_| due));
-        for (&value, observers) in &self.observers {
-            if due_write != Some(value) && (!observers.cas.is_empty() || observers.reads.meets(&state.owed)) {
-                moves.extend(self.writes.get(&value).and_then(|twins| twins.first_unused(state)));
+    pub fn all_moves(&self, state: &State, due: Entry) -> Vec<Entry> {
+        let observed = self.observers.iter().filter(|(_, it)| !it.cas.is_empty() || it.reads.meets(&state.owed));
+        self.moves(state, due, observed.map(|(&value, _)| value), |_| true)
+    }
+
+    /// Only those that are owed, or that write a value which something owed expects.
+    pub fn direct_moves(&self, state: &State, due: Entry) -> Vec<Entry> {
+        let owed = state.owed.iter().filter_map(|slot| self.holder(slot));
+        let mut wanted = Vec::from_iter(owed.filter_map(|rank| self.members[rank].step.expects));
+        wanted.sort_unstable();
+        wanted.dedup();
+        self.moves(state, due, wanted.iter().copied(), |value| wanted.binary_search(&value).is_ok())
+    }
+
+    fn moves(
+        &self,
+        state: &State,
+        due: Entry,
+        values_to_write: impl Iterator<Item = ValueId>,
+        is_worth_a_cas: impl Fn(ValueId) -> bool,
+    ) -> Vec<Entry> {
+        let mut moves = Vec::new();
+        for (&written, twins) in self.observers.get(&state.value).into_iter().flat_map(|observers| &observers.cas) {
+            let owed = twins.first_owed(state);
+            moves.extend(owed);
+            if is_worth_a_cas(written) {
+                moves.extend(twins.first_unused(state).filter(|spare| owed.is_none_or(|owed| spare.rank < owed.rank)));
             }
         }
+        if !state.unobserved {
+            let step = self.members[due.rank].step;
+            let due_write = step.writes.filter(|_| step.expects.is_none());
+            moves.extend(due_write.map(|_| due));
+            let others = values_to_write.filter(|&value| due_write != Some(value));
+            moves.extend(others.filter_map(|value| self.writes.get(&value)?.first_unused(state)));
+        }
+        moves
+    }
+
+    /// The fewest pending cas that lead from each value to the one that an operation expects.
+    pub fn distances_to(&self, rank: Rank) -> FxHashMap<ValueId, u32> {
+        let mut sources = FxHashMap::<_, Vec<_>>::default();
+        for (&from, observers) in &self.observers {
+            observers.cas.keys().for_each(|&to| sources.entry(to).or_default().push(from));
+        }
+        let mut waiting = VecDeque::from_iter(self.members[rank].step.expects.map(|value| (value, 0)));
+        let mut distances = FxHashMap::default();
+        while let Some((value, distance)) = waiting.pop_front() {
+            distances.entry(value).or_insert(distance);
+            waiting.extend(sources.remove(&value).into_iter().flatten().map(|from| (from, distance + 1)));
+        }
+        distances
     }
 
     /// The state after a write or a cas, and after the reads that it lets in: putting a read off gains nothing.

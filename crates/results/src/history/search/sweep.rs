@@ -4,6 +4,11 @@ use super::pending::{Entry, Pending, Slot};
 use super::state::{Antichain, State};
 use super::window::{Rank, Window};
 use crate::history::limits::{Exhausted, Limits};
+use crate::history::steps::ValueId;
+use rustc_hash::FxHashMap;
+
+/// A narrower sweep tries detours through values that nothing is waiting for only when it has no other way.
+const THOROUGH_WIDTH: usize = 512;
 
 /// What to do when there are more states than the width allows.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +27,8 @@ pub struct Sweep<'a> {
     pending: Pending<'a>,
     states: Vec<State>,
     invoked: usize,
+    /// From values to the one that is needed, while nothing simple leads there.
+    distances: FxHashMap<ValueId, u32>,
     /// The next deadline.
     pub position: Rank,
     pub width: usize,
@@ -32,7 +39,8 @@ impl<'a> Sweep<'a> {
     pub fn new(window: &'a Window, overflow: Overflow, width: usize, limits: Limits) -> Self {
         let states = window.values.iter().map(|&value| State::holding(value)).collect();
         let pending = Pending::new(&window.members);
-        Self { window, limits, overflow, pending, states, invoked: 0, position: 0, width, blended: false }
+        let distances = FxHashMap::default();
+        Self { window, limits, overflow, pending, states, distances, invoked: 0, position: 0, width, blended: false }
     }
 
     pub fn bytes(&self) -> usize {
@@ -75,26 +83,17 @@ impl<'a> Sweep<'a> {
     /// Replaces the states with those in which the operation has taken effect or need not.
     fn settle(&mut self, rank: Rank) -> Result<(), Exhausted> {
         let slot = self.pending.assign_slot(rank);
-        let changes_value = self.window.members[rank].step.writes.is_some();
-        let is_over =
-            |state: &State| if changes_value { state.used.contains(slot) } else { !state.owed.contains(slot) };
-        let (mut settled, mut layer): (Vec<_>, Vec<_>) =
-            std::mem::take(&mut self.states).into_iter().partition(is_over);
-        settled.extend(layer.iter().filter(|state| !state.owed.contains(slot)).cloned());
-
-        let (mut seen, mut moves) = (Antichain::default(), Vec::new());
-        for _ in 0..self.depth() {
-            if layer.is_empty() {
-                break;
-            }
-            for state in self.admit(std::mem::take(&mut layer), &mut seen)? {
-                self.pending.moves(&state, Entry { rank, slot: Some(slot) }, &mut moves);
-                for entry in moves.drain(..) {
-                    let next = self.pending.apply(&state, entry);
-                    if is_over(&next) { settled.push(next) } else { layer.push(next) }
-                }
-                self.limits.check((settled.len() + layer.len() + 2 * seen.0.len()) * self.pending.state_bytes())?;
-            }
+        let due = Entry { rank, slot: Some(slot) };
+        let (mut settled, unsettled): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.states).into_iter().partition(|state| self.is_over(due, state));
+        settled.extend(unsettled.iter().filter(|state| !state.owed.contains(slot)).cloned());
+        let is_hasty = self.overflow == Overflow::Drop && self.width < THOROUGH_WIDTH;
+        let moves = if is_hasty { Pending::direct_moves } else { Pending::all_moves };
+        self.explore(unsettled.clone(), due, moves, &mut settled)?;
+        if settled.is_empty() && self.overflow == Overflow::Drop {
+            self.distances = self.pending.distances_to(rank);
+            self.explore(unsettled, due, Pending::all_moves, &mut settled)?;
+            self.distances.clear();
         }
 
         for state in &mut settled {
@@ -105,6 +104,35 @@ impl<'a> Sweep<'a> {
         let mut kept = Antichain::default();
         self.admit(settled, &mut kept)?;
         self.states = kept.0;
+        Ok(())
+    }
+
+    fn is_over(&self, due: Entry, state: &State) -> bool {
+        let changes_value = self.window.members[due.rank].step.writes.is_some();
+        if changes_value { due.is_in(&state.used) } else { !due.is_in(&state.owed) }
+    }
+
+    /// Adds to `settled` the states that follow from those of `layer` and end with `due`.
+    fn explore(
+        &mut self,
+        mut layer: Vec<State>,
+        due: Entry,
+        moves: fn(&Pending<'a>, &State, Entry) -> Vec<Entry>,
+        settled: &mut Vec<State>,
+    ) -> Result<(), Exhausted> {
+        let mut seen = Antichain::default();
+        for _ in 0..self.depth() {
+            if layer.is_empty() {
+                break;
+            }
+            for state in self.admit(std::mem::take(&mut layer), &mut seen)? {
+                for entry in moves(&self.pending, &state, due) {
+                    let next = self.pending.apply(&state, entry);
+                    if self.is_over(due, &next) { settled.push(next) } else { layer.push(next) }
+                }
+                self.limits.check((settled.len() + layer.len() + 2 * seen.0.len()) * self.pending.state_bytes())?;
+            }
+        }
         Ok(())
     }
 
@@ -139,11 +167,16 @@ impl<'a> Sweep<'a> {
     }
 
     /// Lower is more promising. An operation with an unknown outcome never expires, so it is the last thing to spend.
-    fn cost(&self, state: &State) -> (u32, u32) {
+    fn cost(&self, state: &State) -> (u32, u32, u32) {
         let Pending { write_slots, unknown_slots, .. } = &self.pending;
         let owed_writes = state.owed.count_in(write_slots);
         let owed_observers = state.owed.count() - owed_writes;
-        (state.used.count_in(unknown_slots), 4 * owed_observers + 3 * state.used.count_in(write_slots) + owed_writes)
+        let distance = self.distances.get(&state.value).copied().unwrap_or(u32::MAX);
+        (
+            distance,
+            state.used.count_in(unknown_slots),
+            4 * owed_observers + 3 * state.used.count_in(write_slots) + owed_writes,
+        )
     }
 
     fn forget_what_all_have_used(&mut self) {
