@@ -10,6 +10,7 @@ mod coordinator;
 mod crowd;
 mod globs;
 mod kernel;
+pub mod live;
 mod models;
 mod objects;
 mod plan;
@@ -22,6 +23,7 @@ mod worker;
 
 pub use coordinator::{Finding, Job, Prepared, debug, diagnose, find_input, replay};
 pub use models::{ModelName, Pin, read_fault_list};
+pub use objects::suggest;
 pub use spec::{BitOptions, CallOptions, Judging, Persistence, Spec};
 pub use text::Text;
 pub use worker::{WORKER_COMMAND, serve};

@@ -4,17 +4,20 @@ use crate::models::{Entry, Pin, check_call_options};
 use crate::{ModelName, Text};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// At a thousand a second these take more than a day.
 pub const MOST_FAULTS: u64 = 100_000_000;
 const MOST_PER_RUN: u32 = 1000;
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub command: Vec<Text>,
     pub directory: Text,
     pub stdin: Option<Text>,
+    /// Added to the user's environment.
+    pub variables: BTreeMap<String, String>,
     /// Each with its weight.
     pub models: Vec<(ModelName, u32)>,
     /// By default that depends on the models.
@@ -43,7 +46,7 @@ pub enum Persistence {
     Permanent,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct BitOptions {
     /// Where `mem` faults land; stack, heap and static data if empty.
     pub regions: Vec<String>,
@@ -88,7 +91,7 @@ impl Spec {
     }
 
     /// Finds what is wrong without running anything.
-    pub(crate) fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         let (bits, faults) = (&self.bits, self.faults.unwrap_or(1));
         ensure!((1..=MOST_FAULTS).contains(&faults), "a campaign has 1 to {MOST_FAULTS} faults, not {faults}");
         ensure!((1..=64).contains(&bits.count), "--bits takes 1 to 64, as they lie in one word");

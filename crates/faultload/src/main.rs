@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use commands::{Status, doctor, inject, judge, query, replay};
+use commands::{Status, doctor, init, inject, judge, query, replay, run, validate};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -21,6 +21,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Inject(Box<inject::Inject>),
+    Run(run::Run),
+    Validate(validate::Validate),
+    Init(init::Init),
     Replay(replay::Replay),
     Query(query::Query),
     Judge(judge::Judge),
@@ -34,19 +37,13 @@ fn run() -> Result<Status> {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
         }
-        _ => {
-            let text = error.to_string();
-            let reason = text
-                .lines()
-                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
-            anyhow::anyhow!(
-                "{} (see --help)",
-                reason.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" ")
-            )
-        }
+        _ => anyhow::anyhow!("{} (see --help)", commands::one_line(&error)),
     })?;
     match arguments.command {
         Command::Inject(command) => command.run(),
+        Command::Run(command) => command.run(),
+        Command::Validate(command) => command.run(),
+        Command::Init(command) => command.run(),
         Command::Replay(command) => command.run(),
         Command::Query(command) => command.run(),
         Command::Judge(command) => command.run(),
@@ -57,7 +54,7 @@ fn run() -> Result<Status> {
 
 fn main() -> ExitCode {
     let status = run().unwrap_or_else(|error| {
-        eprintln!("faultload: {}", report::printable(&format!("{error:#}")));
+        commands::complain(&format!("{error:#}"));
         Status::CouldNotRun
     });
     ExitCode::from(status as u8)

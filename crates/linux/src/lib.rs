@@ -6,6 +6,8 @@ compile_error!("faultload runs on x86-64 Linux only");
 pub mod elf;
 pub mod maps;
 pub mod memory;
+pub mod netlink;
+pub mod packets;
 pub mod privileges;
 pub mod process;
 pub mod seccomp;

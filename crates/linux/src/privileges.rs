@@ -3,7 +3,6 @@
 use crate::checked;
 use crate::process::Pid;
 use std::ffi::CString;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{io, mem, ptr};
@@ -14,6 +13,12 @@ pub enum Capability {
     DacOverride = 1,
     Fowner = 3,
     Fsetid = 4,
+    Kill = 5,
+    Setgid = 6,
+    Setuid = 7,
+    NetBindService = 10,
+    NetAdmin = 12,
+    NetRaw = 13,
     Chroot = 18,
 }
 
@@ -74,15 +79,4 @@ pub fn change_mounts(path: &Path, set: u64, clear: u64) -> io::Result<()> {
     // SAFETY: `path` is terminated, and `change` has the layout and the given size of `mount_attr`.
     checked(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) })
         .map(drop)
-}
-
-/// Brings up the loopback interface of this network namespace.
-pub fn raise_loopback() -> io::Result<()> {
-    use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let mut request = [0u8; mem::size_of::<libc::ifreq>()];
-    request[..2].copy_from_slice(b"lo");
-    request[libc::IFNAMSIZ] = (libc::IFF_UP | libc::IFF_RUNNING) as u8;
-    // SAFETY: `request` is as large as the `ifreq` that the call reads.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) }).map(drop)
 }

@@ -71,12 +71,17 @@ pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<(P
     }
 }
 
+/// Waits for a child that is not traced, for so long at most. Needs [`hold_child_signals`].
+pub fn wait_for(pid: Pid, patience: Duration) -> io::Result<Option<ExitStatus>> {
+    Ok(wait_raw_for(pid, patience)?.map(|(_, status)| ExitStatus::from_raw(status)))
+}
+
 /// Waits for a child that is not traced, and kills it if it outlasts `limit`.
 pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>> {
     let start = std::time::Instant::now();
     while let Some(left) = limit.checked_sub(start.elapsed()) {
-        if let Some((_, status)) = wait_raw_for(pid, left)? {
-            return Ok(Some(ExitStatus::from_raw(status)));
+        if let Some(status) = wait_for(pid, left)? {
+            return Ok(Some(status));
         }
     }
     send_signal(pid, libc::SIGKILL)?;
@@ -152,6 +157,20 @@ pub fn pin_to(core: usize) -> Result<()> {
 
 pub fn cpu_time(pid: Pid) -> Result<Duration> {
     Ok(nix::time::clock_getcpuclockid(pid)?.now()?.into())
+}
+
+/// Moves the calling thread into the network namespace of a process.
+pub fn join_network_of(pid: Pid) -> Result<()> {
+    // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
+    let process =
+        unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) };
+    Ok(nix::sched::setns(process, nix::sched::CloneFlags::CLONE_NEWNET)?)
+}
+
+/// The next child to end, with how it did. `None` if there is no child, or unless `wait`, none that has ended.
+pub fn reap(wait: bool) -> Option<(Pid, ExitStatus)> {
+    let (pid, status) = wait_for_change(ANYBODY, if wait { 0 } else { libc::WNOHANG }).ok()??;
+    Some((pid, ExitStatus::from_raw(status)))
 }
 
 /// A descriptor of ours for the same open file as descriptor `fd` of `pid`.

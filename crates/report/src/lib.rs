@@ -4,11 +4,13 @@
 
 mod findings;
 mod injection;
+mod service;
 mod summary;
 mod tables;
 mod words;
 
 pub use injection::describe_injection;
+pub use service::service_text;
 pub use summary::{summary_json, summary_text};
 pub use tables::{to_csv, to_json, to_text};
 pub use words::printable;

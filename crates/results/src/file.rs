@@ -1,24 +1,31 @@
-//! Makes, opens and adds to a results file.
+//! Makes and opens a results file.
 
-use crate::{Campaign, Injection, schema};
+use crate::schema;
 use anyhow::{Context, Result, bail, ensure};
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 use std::fs::{self, File, Permissions};
-use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+/// That of a run which has no others.
+pub const DEFAULT_VARIANT: &str = "default";
+
 pub struct ResultsFile {
     pub(crate) connection: Connection,
     path: PathBuf,
+    variant: String,
     /// Held while a campaign adds to the file.
     lock: Option<File>,
 }
 
 impl ResultsFile {
     /// The file appears whole or not at all. One that is there already is an error unless `replace` is set.
-    pub fn create(path: &Path, campaign: &Campaign, replace: bool) -> Result<Self> {
+    pub(crate) fn create_with(
+        path: &Path,
+        replace: bool,
+        fill: impl FnOnce(&Connection) -> rusqlite::Result<()>,
+    ) -> Result<Self> {
         let create = || -> Result<File> {
             // Through a link, it is the file that is replaced.
             let path = &path.canonicalize().or_else(|_| std::path::absolute(path))?;
@@ -26,7 +33,11 @@ impl ResultsFile {
                 .prefix(".faultload")
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(path.parent().unwrap_or(path))?;
-            fill(Connection::open(draft.path())?, campaign)?;
+            let mut connection = Connection::open(draft.path())?;
+            let transaction = connection.transaction()?;
+            fill(&transaction)?;
+            transaction.commit()?;
+            drop(connection);
             let lock = locked(draft.path())?;
             let _old = if replace && path.exists() { Some(locked(path)?) } else { None };
             if replace || !path.exists() {
@@ -65,7 +76,7 @@ impl ResultsFile {
         let version = mark("user_version")?;
         ensure!(version == schema::VERSION, "{name} has format {version}, which needs a newer faultload");
         schema::add_functions(&connection)?;
-        Ok(Self { connection, path: path.into(), lock: None })
+        Ok(Self { connection, path: path.into(), variant: DEFAULT_VARIANT.into(), lock: None })
     }
 
     /// Keeps any other campaign from writing to the file for as long as this value lives.
@@ -74,35 +85,44 @@ impl ResultsFile {
         Ok(())
     }
 
+    /// Closes the database, which must not be open across a fork, but keeps other runs from writing to it.
+    pub fn into_lock(self) -> Option<File> {
+        self.lock
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn recipe(&self) -> Result<String> {
-        Ok(self.connection.query_row("SELECT recipe FROM recipe", [], |row| row.get(0))?)
+    pub fn is_service(&self) -> bool {
+        self.connection.table_exists(None, "service").unwrap_or(false)
     }
 
-    /// The ids from 1 to `planned` that have no row yet, in order.
-    pub fn missing(&self, planned: u64) -> Result<Vec<Range<u64>>> {
-        let (mut statement, mut gaps, mut next) =
-            (self.connection.prepare("SELECT id FROM injection ORDER BY id")?, Vec::new(), 1);
-        for id in statement.query_map([], |row| row.get::<_, i64>(0))?.chain([Ok(planned as i64 + 1)]) {
-            let id = id? as u64;
-            gaps.extend((next < id).then_some(next..id));
-            next = id + 1;
+    /// In the order in which they ran.
+    pub fn variants(&self) -> Result<Vec<String>> {
+        let table = if self.is_service() { "service" } else { "campaign" };
+        let mut statement = self.connection.prepare(&format!("SELECT variant FROM {table} ORDER BY rowid"))?;
+        Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// The one that is in focus.
+    pub fn variant(&self) -> &str {
+        &self.variant
+    }
+
+    /// From now on rows are added to this variant, and queries see no other.
+    pub fn focus(&mut self, variant: &str) -> Result<()> {
+        let mut statement = self.connection.prepare("SELECT name FROM main.sqlite_schema WHERE type = 'view'")?;
+        let views = statement.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
+        for view in views {
+            let (view, text) = (view.replace('"', "\"\""), variant.replace('\'', "''"));
+            self.connection.execute_batch(&format!(
+                r#"DROP VIEW IF EXISTS temp."{view}";
+                CREATE TEMP VIEW "{view}" AS SELECT * FROM main."{view}" WHERE variant = '{text}'"#
+            ))?;
         }
-        Ok(gaps)
-    }
-
-    /// Commits `rows`, which took `spent` since the last commit.
-    pub fn add(&mut self, rows: &[Injection], spent: Duration) -> Result<()> {
-        let mut add = || {
-            let transaction = self.connection.transaction()?;
-            rows.iter().try_for_each(|row| insert(&transaction, row))?;
-            transaction.execute("UPDATE campaign SET seconds = seconds + ?", [spent.as_secs_f64()])?;
-            transaction.commit()
-        };
-        add().with_context(|| format!("cannot write to {}", self.path.display()))
+        self.variant = variant.into();
+        Ok(())
     }
 }
 
@@ -110,61 +130,4 @@ fn locked(path: &Path) -> Result<File> {
     let file = File::open(path)?;
     ensure!(file.try_lock().is_ok(), "another campaign is writing to it; wait for that one, or choose another --out");
     Ok(file)
-}
-
-fn fill(mut connection: Connection, campaign: &Campaign) -> rusqlite::Result<()> {
-    let Campaign { command, seed, planned, instructions, shortcuts, repeatable, notes, recipe } = campaign;
-    let transaction = connection.transaction()?;
-    schema::create(&transaction)?;
-    transaction.execute(
-        "INSERT INTO campaign (command, seed, planned, instructions, shortcuts, repeatable, notes, tool_version)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        params![
-            command,
-            seed.to_string(),
-            *planned as i64,
-            instructions.map(|count| count as i64),
-            shortcuts,
-            repeatable,
-            notes,
-            env!("CARGO_PKG_VERSION")
-        ],
-    )?;
-    transaction.execute("INSERT INTO recipe (recipe) VALUES (?)", [recipe])?;
-    transaction.commit()
-}
-
-fn insert(connection: &Connection, row: &Injection) -> rusqlite::Result<()> {
-    let signed = |number: Option<u64>| number.map(|number| number as i64);
-    let mut statement = connection.prepare_cached(
-        "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
-            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-    )?;
-    statement.insert(params![
-        row.id as i64,
-        row.model,
-        row.fault,
-        signed(row.instruction),
-        row.object,
-        row.address.map(|address| format!("{address:#x}")),
-        row.function,
-        row.file,
-        row.line,
-        row.outcome.name(),
-        row.leaked,
-        row.damaged,
-        signed(row.latency),
-        row.ending,
-        row.stderr,
-        row.route.name(),
-        row.kind,
-        row.odc,
-        row.call,
-        row.path,
-        row.backtrace,
-        row.difference,
-        row.no_effect,
-    ])?;
-    Ok(())
 }

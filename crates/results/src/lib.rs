@@ -2,14 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod campaign;
 mod file;
 pub mod history;
+mod naming;
 mod query;
 mod record;
 mod schema;
+pub mod service;
 mod statistics;
 
-pub use file::ResultsFile;
-pub use query::{Table, Value, check_expectation};
+pub use file::{DEFAULT_VARIANT, ResultsFile};
+pub use naming::{DEFAULT_DIRECTORY, Series};
+pub use query::{Rehearsal, Table, Value};
 pub use record::{Campaign, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

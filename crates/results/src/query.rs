@@ -1,7 +1,7 @@
 //! SQL over a results file.
 
 use crate::{ResultsFile, schema};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
 use rusqlite::{Connection, Error};
 
@@ -49,12 +49,37 @@ impl ResultsFile {
     }
 }
 
-/// Finds the mistakes in a condition on `summary` before there are results.
-pub fn check_expectation(condition: &str) -> Result<()> {
-    let tried = select(&schema::in_memory()?, &expectation(condition));
-    tried
-        .map(drop)
-        .with_context(|| format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\""))
+/// Empty results, on which the mistakes in SQL show before anything runs.
+pub struct Rehearsal(Connection);
+
+impl Rehearsal {
+    pub fn of_campaign() -> Result<Self> {
+        let connection = schema::in_memory()?;
+        schema::create(&connection)?;
+        Ok(Self(connection))
+    }
+
+    pub fn of_service(sensors: &[&str]) -> Result<Self> {
+        let connection = schema::in_memory()?;
+        crate::service::create_tables(&connection, sensors)?;
+        Ok(Self(connection))
+    }
+
+    pub fn query(&self, sql: &str) -> Result<()> {
+        select(&self.0, sql).map(drop)
+    }
+
+    pub fn expect(&self, condition: &str) -> Result<()> {
+        self.query(&expectation(condition))
+    }
+
+    /// Those of the views and of their columns.
+    pub fn names(&self) -> Vec<String> {
+        let sql = "SELECT DISTINCT iif(key, v.name, c.name) FROM sqlite_schema AS v, pragma_table_info(v.name) AS c,
+            (SELECT 0 AS key UNION SELECT 1) WHERE v.type = 'view'";
+        let name = |mut row: Vec<Value>| if let Some(Value::Text(name)) = row.pop() { Some(name) } else { None };
+        select(&self.0, sql).map_or(Vec::new(), |table| table.rows.into_iter().filter_map(name).collect())
+    }
 }
 
 /// The line break ends a comment in the condition.
@@ -80,6 +105,6 @@ fn views(connection: &Connection) -> rusqlite::Result<String> {
     let sql = "SELECT group_concat(view, ', ') FROM (
         SELECT v.name || '(' || (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)
             WHERE name NOT LIKE '%_low' AND name NOT LIKE '%_high') || ')' AS view
-        FROM sqlite_schema AS v WHERE type = 'view' ORDER BY name DESC)";
+        FROM main.sqlite_schema AS v WHERE type = 'view' ORDER BY name DESC)";
     connection.query_row(sql, [], |row| row.get(0))
 }

@@ -63,6 +63,7 @@ impl Route {
 }
 
 pub struct Campaign {
+    pub variant: String,
     /// As it would be typed.
     pub command: String,
     pub seed: u64,

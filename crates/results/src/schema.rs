@@ -1,4 +1,4 @@
-//! The tables and views of format 1.
+//! The tables and views of a campaign in format 1, and what those of a service experiment share with them.
 
 use crate::Outcome;
 use crate::statistics::interval;
@@ -14,7 +14,7 @@ CREATE TABLE campaign (
     variant TEXT PRIMARY KEY DEFAULT 'default',
     command TEXT NOT NULL, seed TEXT NOT NULL, planned INTEGER NOT NULL, instructions INTEGER,
     shortcuts INTEGER NOT NULL, repeatable INTEGER NOT NULL, notes TEXT NOT NULL, tool_version TEXT NOT NULL,
-    seconds REAL NOT NULL DEFAULT 0
+    ids_before INTEGER NOT NULL, seconds REAL NOT NULL DEFAULT 0
 );
 -- Apart, since it can be large and the campaign's row is written again at every commit.
 CREATE TABLE recipe (variant TEXT PRIMARY KEY DEFAULT 'default', recipe TEXT NOT NULL);
@@ -43,7 +43,7 @@ SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route
 ";
 
 /// Columns for the share that `hits` are of `total`, with its interval.
-fn share(name: &str, suffix: &str, hits: &str, total: &str) -> String {
+pub fn share(name: &str, suffix: &str, hits: &str, total: &str) -> String {
     let [low, high] = interval(hits, total);
     format!("1.0 * ({hits}) / nullif({total}, 0) AS {name}{suffix}, {low} AS {name}_low, {high} AS {name}_high")
 }
@@ -74,15 +74,16 @@ pub fn add_functions(connection: &Connection) -> Result<()> {
     connection.create_scalar_function("sqrt", 1, flags, |call| Ok(call.get::<Option<f64>>(0)?.map(f64::sqrt)))
 }
 
-pub fn create(connection: &Connection) -> Result<()> {
-    let marks = format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION};");
-    connection.execute_batch(&[&marks, TABLES, &summary_view()].concat())
+pub fn mark(connection: &Connection) -> Result<()> {
+    connection.execute_batch(&format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION};"))
 }
 
-/// An empty results file, to try SQL on.
+pub fn create(connection: &Connection) -> Result<()> {
+    mark(connection)?;
+    connection.execute_batch(&[TABLES, &summary_view()].concat())
+}
+
 pub fn in_memory() -> Result<Connection> {
     let connection = Connection::open_in_memory()?;
-    add_functions(&connection)?;
-    create(&connection)?;
-    Ok(connection)
+    add_functions(&connection).map(|()| connection)
 }

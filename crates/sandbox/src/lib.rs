@@ -8,11 +8,12 @@
 mod changes;
 pub mod content;
 mod layers;
+mod machine;
 mod mounts;
 mod namespaces;
 mod tree;
 
 pub use changes::{Change, Changes, Entry};
 pub use layers::Sandbox;
-pub use namespaces::{Host, enter};
+pub use namespaces::{Host, enter, enter_unsealed};
 pub use tree::{Tree, inner_path};

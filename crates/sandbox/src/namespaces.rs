@@ -3,6 +3,7 @@
 use crate::mounts::{self, Mount};
 use anyhow::{Context, Result};
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use linux::netlink::Netlink;
 use linux::{privileges, process};
 use nix::mount::MsFlags;
 use nix::sched::{CloneFlags, unshare};
@@ -29,12 +30,17 @@ pub struct Host {
 /// parent does, or this process gets `SIGTERM`, the kernel removes everything in them. The caller must have one
 /// thread, and can start no more children.
 pub fn enter(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
+    enter_unsealed(|host| inside(host.and_then(|host| host.seal().map(|()| host))))
+}
+
+/// Like [`enter`], but the real files stay writable until a process calls [`Host::seal`] in a mount namespace.
+pub fn enter_unsealed(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
     let mut inside = Some(inside);
     let mut run = |host| inside.take().map_or(2, |inside| inside(host));
     let entered = separate().and_then(|host| {
         let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
         awaited.thread_block()?;
-        let child = process::fork(|| run(seal().map(|()| host)))?;
+        let child = process::fork(|| run(prctl::set_pdeathsig(Signal::SIGKILL).map(|()| host).map_err(Into::into)))?;
         if awaited.wait()? == Signal::SIGTERM {
             process::send_signal(child, libc::SIGKILL)?;
         }
@@ -64,17 +70,30 @@ fn separate() -> Result<Host> {
     Ok(Host { privileged, real_mounts: mounts::table()? })
 }
 
-fn seal() -> Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let (root, scratch) = (Path::new("/"), Path::new(SCRATCH));
-    mounts::set_propagation(root, MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
-    privileges::change_mounts(root, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, 0)
-        .context("cannot make the real files read-only (this needs Linux 5.12)")?;
-    mounts::new("proc", Path::new("/proc"), "")?;
-    mounts::new("tmpfs", scratch, "mode=755")?;
-    replace_devices(&scratch.join("dev"))?;
-    mounts::set_propagation(scratch, MsFlags::MS_UNBINDABLE)?;
-    privileges::raise_loopback().context("cannot bring up the sandbox's loopback interface")?;
+impl Host {
+    /// Whether files keep all their owners, and a process can become another user.
+    pub fn is_privileged(&self) -> bool {
+        self.privileged
+    }
+
+    /// Makes every real file read-only, and leaves few devices.
+    pub fn seal(&self) -> Result<()> {
+        let (root, scratch) = (Path::new("/"), Path::new(SCRATCH));
+        mounts::set_propagation(root, MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
+        privileges::change_mounts(root, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, 0)
+            .context("cannot make the real files read-only (this needs Linux 5.12)")?;
+        mounts::new("proc", Path::new("/proc"), "")?;
+        mounts::new("tmpfs", scratch, "mode=755")?;
+        replace_devices(&scratch.join("dev"))?;
+        mounts::set_propagation(scratch, MsFlags::MS_UNBINDABLE)?;
+        set_up_network()
+    }
+}
+
+/// For a new network namespace.
+pub(crate) fn set_up_network() -> Result<()> {
+    const LOOPBACK: u32 = 1;
+    Netlink::open()?.raise(LOOPBACK)?;
     // A port that one run has used must be free at once for the next.
     fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").context("cannot set up the sandbox's network")
 }

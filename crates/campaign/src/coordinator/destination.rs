@@ -5,19 +5,17 @@ use super::recipe::Recipe;
 use crate::{Spec, Text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{AccessFlags, access};
-use results::{Campaign, ResultsFile};
-use std::fs;
+use results::{Campaign, DEFAULT_DIRECTORY, ResultsFile, Series};
 use std::path::{Path, PathBuf};
-
-const DIRECTORY: &str = "faultload-results";
 
 pub struct Destination {
     /// As the user gave it, and whole.
     chosen: Option<(PathBuf, PathBuf)>,
     overwrite: bool,
+    joins: bool,
+    variant: String,
     directory: PathBuf,
-    /// What default names start with.
-    stem: String,
+    series: Series,
 }
 
 /// The path without links or dots, whether or not the file exists.
@@ -38,10 +36,17 @@ fn whole(path: &Path) -> Result<PathBuf> {
 
 impl Destination {
     pub fn new(job: &Job, program: &Path) -> Result<Self> {
-        let directory = job.spec.directory.path().join(DIRECTORY);
+        let directory = std::path::absolute(DEFAULT_DIRECTORY)?;
         let chosen = job.out.as_ref().map(|path| Ok::<_, anyhow::Error>((path.clone(), whole(path)?))).transpose()?;
-        let stem = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let destination = Self { chosen, overwrite: job.overwrite, directory, stem };
+        let series = Series::named(&program.file_name().unwrap_or_default().to_string_lossy());
+        let destination = Self {
+            chosen,
+            overwrite: job.overwrite,
+            joins: job.joins,
+            variant: job.variant.clone(),
+            directory,
+            series,
+        };
         let target =
             destination.chosen.as_ref().map_or(destination.directory.join("results"), |(_, whole)| whole.clone());
         let parent = target.ancestors().skip(1).find(|above| above.exists()).unwrap_or(&target);
@@ -84,24 +89,18 @@ impl Destination {
         )
     }
 
-    fn numbered(&self, number: u64) -> PathBuf {
-        Path::new(DIRECTORY).join(format!("{}-{number}.db", self.stem))
-    }
-
-    /// The numbers of this program's files in the default directory, the latest first.
-    fn numbers(&self) -> Vec<u64> {
-        let number = |name: &str| name.strip_prefix(&self.stem)?.strip_prefix('-')?.strip_suffix(".db")?.parse().ok();
-        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
-        let mut numbers: Vec<u64> = entries.filter_map(|entry| number(entry.file_name().to_str()?)).collect();
-        numbers.sort_by(|one, other| other.cmp(one));
-        numbers
-    }
-
     /// The files in which a campaign with these options might go on.
     pub fn earlier(&self, spec: &Spec) -> Result<Vec<(ResultsFile, Recipe)>> {
-        let load = |path: &Path| ResultsFile::open(path).and_then(|file| Ok((Recipe::stored_in(&file)?, file)));
+        let load = |path: &Path| {
+            let mut file = ResultsFile::open(path)?;
+            file.focus(&self.variant)?;
+            Ok::<_, anyhow::Error>((Recipe::stored_in(&file)?, file))
+        };
         match &self.chosen {
             _ if self.overwrite => Ok(Vec::new()),
+            Some((path, _)) if self.joins && !ResultsFile::open(path)?.variants()?.contains(&self.variant) => {
+                Ok(Vec::new())
+            }
             Some((path, _)) if path.exists() => match load(path) {
                 Ok((recipe, file)) if recipe.spec == *spec => Ok(vec![(file, recipe)]),
                 Ok(_) => Err(self.taken("its command, directory or options differ")),
@@ -109,7 +108,7 @@ impl Destination {
             },
             Some(_) => Ok(Vec::new()),
             None => {
-                let all = self.numbers().into_iter().filter_map(|number| load(&self.numbered(number)).ok());
+                let all = self.series.files().filter_map(|path| load(&path).ok());
                 let unfinished = all.filter(|(recipe, file)| {
                     recipe.spec == *spec && file.missing(recipe.plan.total).is_ok_and(|ids| !ids.is_empty())
                 });
@@ -119,17 +118,13 @@ impl Destination {
     }
 
     pub fn create(&self, campaign: &Campaign) -> Result<ResultsFile> {
+        if let Some((path, _)) = self.chosen.as_ref().filter(|_| self.joins) {
+            let mut file = ResultsFile::open(path)?;
+            return file.claim().and_then(|()| file.add_campaign(campaign)).map(|()| file);
+        }
         if let Some((path, _)) = &self.chosen {
             return ResultsFile::create(path, campaign, self.overwrite);
         }
-        fs::create_dir_all(&self.directory).with_context(|| format!("cannot make {}", self.directory.display()))?;
-        loop {
-            let path = self.numbered(self.numbers().first().map_or(1, |latest| latest + 1));
-            match ResultsFile::create(&path, campaign, false) {
-                // Another campaign took the name just now.
-                Err(_) if path.exists() => {}
-                created => return created,
-            }
-        }
+        self.series.add(|path| ResultsFile::create(path, campaign, false))
     }
 }

@@ -1,12 +1,11 @@
 //! The program's environment. It is the user's, but a results file keeps no value that could be a secret.
 
-use crate::Text;
+use crate::{Spec, Text};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 /// These change from one command or terminal to the next, and would move the stack. `*` stands for any ending.
 #[rustfmt::skip]
@@ -33,9 +32,10 @@ fn assignment(name: &OsStr, value: &OsStr) -> Text {
 }
 
 /// As `NAME=value`, in order of name.
-pub fn current(directory: &Path) -> Vec<Text> {
+pub fn current(spec: &Spec) -> Vec<Text> {
     let mut variables: BTreeMap<_, _> = env::vars_os().filter(|(name, _)| !is_among(name, NOISE)).collect();
-    variables.insert("PWD".into(), directory.into());
+    variables.insert("PWD".into(), spec.directory.to_os_string());
+    variables.extend(spec.variables.iter().map(|(name, value)| (name.into(), value.into())));
     variables.iter().map(|(name, value)| assignment(name, value)).collect()
 }
 
@@ -47,10 +47,12 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn of(assignment: &Text) -> Self {
+    /// The variables of `spec` are in the file anyway.
+    pub fn of(assignment: &Text, spec: &Spec) -> Self {
         let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
         let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-        Self { name: Text::new(name), length: value.len(), value: is_among(name, NO_SECRET).then(|| Text::new(value)) }
+        let is_kept = is_among(name, NO_SECRET) || spec.variables.contains_key(&*name.to_string_lossy());
+        Self { name: Text::new(name), length: value.len(), value: is_kept.then(|| Text::new(value)) }
     }
 
     fn known_value(&self) -> Option<OsString> {

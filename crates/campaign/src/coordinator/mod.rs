@@ -33,9 +33,13 @@ pub struct Job {
     pub spec: Spec,
     pub out: Option<PathBuf>,
     pub overwrite: bool,
+    /// The file has the run's earlier variants, so it is no mistake that it lacks this one.
+    pub joins: bool,
     /// By default one for each core.
     pub workers: Option<usize>,
     pub golden_timeout: Duration,
+    /// Its name in the results file, which may hold others.
+    pub variant: String,
 }
 
 /// A campaign whose golden run is known and whose results file is ready. Nothing is written before that.
@@ -61,7 +65,7 @@ impl Prepared {
         let destination = Destination::new(&job, &program)?;
         let cores = workers::cores(job.workers)?;
         let mut setup = Setup {
-            environment: environment::current(job.spec.directory.path()),
+            environment: environment::current(&job.spec),
             spec: job.spec,
             program: Text::new(program),
             hidden: destination.hidden(),
@@ -85,7 +89,7 @@ impl Prepared {
             }
             break;
         }
-        let file = resumed.map_or_else(|| destination.create(&campaign(&setup, &survey)?), Ok)?;
+        let file = resumed.map_or_else(|| destination.create(&campaign(job.variant, &setup, &survey)?), Ok)?;
         let Survey { worker: surveyor, golden, plan, inputs } = survey;
         Ok(Self { missing: file.missing(plan.total)?, file, setup, golden, plan, inputs, surveyor, cores, started })
     }
@@ -124,11 +128,12 @@ impl Survey {
     }
 }
 
-fn campaign(setup: &Setup, survey: &Survey) -> Result<Campaign> {
+fn campaign(variant: String, setup: &Setup, survey: &Survey) -> Result<Campaign> {
     let (spec, golden) = (&setup.spec, &survey.golden);
     let timed =
         spec.timeout.map(|_| "With --timeout the machine's load can decide which runs count as hangs.".to_owned());
     Ok(Campaign {
+        variant,
         command: spec.command_line(),
         seed: spec.seed,
         planned: survey.plan.total,

@@ -28,7 +28,11 @@ impl Recipe {
             program: setup.program.clone(),
             hidden: setup.hidden.clone(),
             golden_timeout: setup.golden_timeout,
-            environment: setup.environment.iter().map(environment::Stored::of).collect(),
+            environment: setup
+                .environment
+                .iter()
+                .map(|variable| environment::Stored::of(variable, &setup.spec))
+                .collect(),
             plan: survey.plan.clone(),
             golden: survey.golden.clone(),
             hashes: survey.inputs.hashes.clone(),

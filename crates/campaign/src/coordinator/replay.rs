@@ -6,7 +6,7 @@ use super::{Survey, places};
 use crate::Text;
 use crate::objects::Objects;
 use crate::worker::protocol::Request;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use results::{Divergence, Replayed, ResultsFile};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -15,9 +15,8 @@ use std::process::Command;
 use std::thread;
 
 /// A worker whose golden run is the campaign's.
-fn prepare(file: &ResultsFile, id: u64, debugger_socket: Option<OwnedFd>) -> Result<(Worker, Recipe)> {
+fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Worker, Recipe)> {
     let (recipe, shown) = (Recipe::stored_in(file)?, file.path().display());
-    ensure!((1..=recipe.plan.total).contains(&id), "{shown} has faults 1 to {}, and no {id}", recipe.plan.total);
     if let Some(reason) = recipe.timed().filter(|_| debugger_socket.is_some()) {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }
@@ -32,7 +31,7 @@ fn prepare(file: &ResultsFile, id: u64, debugger_socket: Option<OwnedFd>) -> Res
 }
 
 pub fn replay(file: &ResultsFile, id: u64) -> Result<Replayed> {
-    let ((mut worker, recipe), objects) = (prepare(file, id, None)?, Objects::default());
+    let ((mut worker, recipe), objects) = (prepare(file, None)?, Objects::default());
     let report = worker.link.report(&Request::Replay(recipe.plan.order(id)))?;
     let row = places::located(&report, &objects);
     let spread = report.spread.into_iter().map(|it| Divergence {
@@ -54,7 +53,7 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let (Worker { process, mut link }, recipe) = prepare(file, id, Some(UnixListener::bind(&socket)?.into()))?;
+    let (Worker { process, mut link }, recipe) = prepare(file, Some(UnixListener::bind(&socket)?.into()))?;
     linux::process::catch_interrupts()?;
     announce();
     let order = recipe.plan.order(id);

@@ -2,7 +2,7 @@
 //! The others list their faults from what the golden run does.
 
 mod bits;
-mod calls;
+pub(crate) mod calls;
 mod dice;
 mod mutate;
 mod scope;

@@ -1,14 +1,18 @@
 //! A file for each command.
 
 pub mod doctor;
+pub mod init;
 pub mod inject;
 pub mod judge;
 pub mod query;
 pub mod replay;
+pub mod run;
+pub mod validate;
 
 use anyhow::{Context, Result};
 use std::io::{self, Write};
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Held = 0,
     ExpectationFailed = 1,
@@ -16,6 +20,33 @@ pub enum Status {
     NoVerdict = 3,
     /// As a shell reports a command that Ctrl-C ended.
     Interrupted = 130,
+}
+
+/// The reason for a mistake in the arguments, without the usage.
+pub fn one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let reason =
+        text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
+    reason.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" ")
+}
+
+/// Whether all the conditions hold. Says which do not, and adds them all to the `summary`.
+fn expect(file: &results::ResultsFile, conditions: &[String], summary: &mut serde_json::Value) -> Result<bool> {
+    let held = conditions.iter().map(|condition| file.holds(condition)).collect::<Result<Vec<_>>>()?;
+    let whose =
+        if file.variant() == results::DEFAULT_VARIANT { String::new() } else { format!(" in {}", file.variant()) };
+    for (condition, _) in conditions.iter().zip(&held).filter(|(_, held)| !**held) {
+        complain(&format!("expected {condition}, which does not hold{whose}"));
+    }
+    let described =
+        conditions.iter().zip(&held).map(|(condition, held)| serde_json::json!({"condition": condition, "held": held}));
+    summary["expectations"] = described.collect();
+    Ok(!held.contains(&false))
+}
+
+/// Writes to stderr. Only an indented line, such as one of a node's log, stays a line of its own.
+pub fn complain(text: &str) {
+    eprintln!("faultload: {}", text.split("\n    ").map(report::printable).collect::<Vec<_>>().join("\n    "));
 }
 
 /// Writes to stdout. A reader that has seen enough, such as `head`, is no error.

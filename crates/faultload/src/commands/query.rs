@@ -4,7 +4,7 @@ use clap::{Args, ValueEnum};
 use results::ResultsFile;
 use std::path::PathBuf;
 
-/// Runs SQL over results; the views are summary, injections, findings, about and routes
+/// Runs SQL over results, such as "SELECT * FROM summary"
 #[derive(Args)]
 pub struct Query {
     /// A results file

@@ -22,13 +22,15 @@ pub struct Replay {
 
 impl Replay {
     pub fn run(self) -> Result<Status> {
-        let file = ResultsFile::open(&self.file)?;
+        let mut file = ResultsFile::open(&self.file)?;
+        let number = file.focus_on_fault(self.id)?;
         let recorded = file.query(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
         if self.gdb {
             let fault = report::printable(recorded.text(0, "fault").unwrap_or("not yet injected"));
-            return campaign::debug(&file, self.id, || eprintln!("fault {}: {fault}", self.id)).map(|()| Status::Held);
+            return campaign::debug(&file, number, || eprintln!("fault {}: {fault}", self.id)).map(|()| Status::Held);
         }
-        let replayed = campaign::replay(&file, self.id)?;
+        let mut replayed = campaign::replay(&file, number)?;
+        replayed.row.id = self.id;
         if self.json {
             print_json(&json!(replayed))?;
         } else {

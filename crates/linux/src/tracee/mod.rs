@@ -1,11 +1,13 @@
 //! A thread under ptrace. Between calls of these methods it is always stopped, unless it is one of a [`Family`].
 
+mod attached;
 mod family;
 mod memory;
 mod registers;
 mod remote;
 mod watch;
 
+pub use attached::Attached;
 pub use family::{Family, News};
 pub use registers::{Registers, VectorState};
 pub use remote::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, Stuck, TOOL_AREA, TRAP_CALL};

@@ -4,6 +4,7 @@ mod census;
 mod failures;
 mod functions;
 mod interference;
+mod outage;
 mod param;
 mod signatures;
 mod subject;
@@ -13,6 +14,7 @@ mod tally;
 pub use census::{Caller, Census, Seen};
 pub use functions::{Functions, Return};
 pub use interference::{Aftermath, CallFault};
+pub use outage::Outage;
 pub use param::Param;
 pub use syscall::Syscall;
 

@@ -1,13 +1,12 @@
 mod options;
 
-use super::{Status, print, print_json};
-use anyhow::{Result, bail};
+use super::{Status, complain, expect, print, print_json};
+use anyhow::{Context, Result};
 use campaign::{Job, Prepared};
 use clap::Args;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use options::Options;
-use results::ResultsFile;
-use serde_json::json;
+pub use options::Options;
+use results::{DEFAULT_VARIANT, Rehearsal, ResultsFile};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -35,41 +34,46 @@ pub struct Inject {
 }
 
 impl Inject {
-    fn job(&self) -> Result<Job> {
-        let (spec, golden_timeout) = (self.options.spec()?, self.options.golden_timeout());
-        Ok(Job { spec, out: self.out.clone(), overwrite: self.overwrite, workers: self.workers, golden_timeout })
-    }
-
     pub fn run(self) -> Result<Status> {
-        self.expect.iter().try_for_each(|condition| results::check_expectation(condition))?;
-        let file = with_progress(self.job()?)?;
-        let mut summary = report::summary_json(&file)?;
-        let finished = summary["faults"] == summary["planned"];
-        let any_injected = summary["faults"] != summary["not_injected"];
-        let judged = self.expect.iter().filter(|_| finished && any_injected);
-        let expectations =
-            judged.map(|condition| Ok((condition, file.holds(condition)?))).collect::<Result<Vec<_>>>()?;
-        if self.json {
-            summary["expectations"] =
-                expectations.iter().map(|(condition, held)| json!({"condition": condition, "held": held})).collect();
-            print_json(&summary)?;
-        } else {
-            print(report::summary_text(&file)?)?;
+        for condition in &self.expect {
+            let mistake = || format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\"");
+            Rehearsal::of_campaign()?.expect(condition).with_context(mistake)?;
         }
-        for (condition, _) in expectations.iter().filter(|(_, held)| !held) {
-            eprintln!("faultload: expected {}, which does not hold", report::printable(condition));
-        }
-        if !finished {
-            eprintln!("faultload: interrupted; the same command resumes the campaign");
-            return Ok(Status::Interrupted);
-        }
-        if !any_injected {
-            bail!(
-                "no fault was injected, as none met anything that it could change; try another --region, --in or --stuck-at"
-            );
-        }
-        Ok(if expectations.iter().all(|(_, held)| *held) { Status::Held } else { Status::ExpectationFailed })
+        let job = Job {
+            spec: self.options.spec()?,
+            out: self.out,
+            overwrite: self.overwrite,
+            joins: false,
+            workers: self.workers,
+            golden_timeout: self.options.golden_timeout(),
+            variant: DEFAULT_VARIANT.into(),
+        };
+        let (status, summary) = carry_out(job, &self.expect, !self.json)?;
+        if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }
+}
+
+/// Runs a campaign, and gives its summary as JSON. With `prints` it also shows that to a person.
+pub fn carry_out(job: Job, conditions: &[String], prints: bool) -> Result<(Status, serde_json::Value)> {
+    let file = with_progress(job)?;
+    let mut summary = report::summary_json(&file)?;
+    if prints {
+        print(report::summary_text(&file)?)?;
+    }
+    let status = if summary["faults"] != summary["planned"] {
+        complain("interrupted; the same command resumes the campaign");
+        Status::Interrupted
+    } else if summary["faults"] == summary["not_injected"] {
+        complain(
+            "no fault was injected, as none met anything that it could change; try another --region, --in or --stuck-at",
+        );
+        Status::CouldNotRun
+    } else if expect(&file, conditions, &mut summary)? {
+        Status::Held
+    } else {
+        Status::ExpectationFailed
+    };
+    Ok((status, summary))
 }
 
 fn with_progress(job: Job) -> Result<ResultsFile> {

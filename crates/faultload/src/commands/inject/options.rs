@@ -168,6 +168,7 @@ impl Options {
             command: self.command.iter().map(Text::new).collect(),
             directory: Text::new(std::env::current_dir().context("the working directory is gone")?),
             stdin: self.stdin.as_deref().map(campaign::find_input).transpose()?.map(Text::new),
+            variables: Default::default(),
             models,
             faults: self.count.or(self.margin.map(results::faults_for_margin)),
             seed: self.seed,

@@ -1,0 +1,40 @@
+use super::{Status, print};
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+/// Writes a standard benchmark to NAME/experiment.toml, or lists them
+#[derive(Args)]
+pub struct Init {
+    #[arg(value_parser = PossibleValuesParser::new(benchmarks::ALL.map(|benchmark| benchmark.name)))]
+    name: Option<String>,
+}
+
+impl Init {
+    pub fn run(self) -> Result<Status> {
+        let Some(benchmark) = benchmarks::ALL.iter().find(|benchmark| Some(benchmark.name) == self.name.as_deref())
+        else {
+            let line = |benchmark: benchmarks::Benchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary);
+            return print(benchmarks::ALL.map(line).concat()).map(|()| Status::Held);
+        };
+        let path = Path::new(benchmark.name).join("experiment.toml");
+        anyhow::ensure!(!path.exists(), "{} is there already; move it away to get a new one", path.display());
+        let write = || {
+            fs::create_dir_all(benchmark.name)
+                .and_then(|()| File::create_new(&path)?.write_all(benchmark.experiment.as_bytes()))
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+        let missing: Vec<_> = benchmark
+            .needs
+            .iter()
+            .filter(|(program, _)| which::which(program).is_err())
+            .map(|(_, package)| *package)
+            .collect();
+        let install =
+            if missing.is_empty() { String::new() } else { format!("sudo apt install {}\n  ", missing.join(" ")) };
+        print(format!("Wrote {0}. To run it:\n  {install}faultload run {0}\n", path.display())).map(|()| Status::Held)
+    }
+}

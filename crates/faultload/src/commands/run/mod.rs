@@ -1,0 +1,91 @@
+pub mod program;
+mod service;
+
+use super::Status;
+use anyhow::{Context, Result};
+use clap::Args;
+use std::path::PathBuf;
+use testbed::{ExperimentFile, Variant};
+
+const DEFAULT_SEED: u64 = 1;
+
+#[derive(Args)]
+pub struct Source {
+    /// An experiment file, or a directory with experiment.toml
+    #[arg(value_name = "EXPERIMENT.toml")]
+    experiment: PathBuf,
+    /// Give a variable this value in every variant; repeatable
+    #[arg(long, value_name = "VAR=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+}
+
+/// Runs a service experiment, or a campaign that is kept in a file
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    source: Source,
+    /// The same seed gives the same faults [default: the file's, or 1]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Run each variant so often, with the seed one higher each time
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    repeat: u64,
+    /// The results file [default: a new one in faultload-results/]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Replace the results file if it exists
+    #[arg(long)]
+    overwrite: bool,
+    /// Print the summaries as JSON: an object, or with several runs an array of them
+    #[arg(long)]
+    json: bool,
+}
+
+fn setting(text: &str) -> Result<(String, String)> {
+    text.split_once('=').map(|(name, value)| (name.trim().into(), value.into())).context("write it as VAR=VALUE")
+}
+
+impl Source {
+    pub fn load(&self) -> Result<ExperimentFile> {
+        ExperimentFile::load(&self.experiment, &self.set)
+    }
+}
+
+/// One run of one variant.
+struct Round<'a> {
+    /// Its variant's place in the file.
+    index: usize,
+    variant: &'a Variant,
+    /// In the results.
+    name: String,
+    /// How much higher its seed is than the first round's.
+    offset: u64,
+}
+
+impl Run {
+    pub fn run(self) -> Result<Status> {
+        let file = self.source.load()?;
+        if file.variants[0].program().is_some() { program::run(&self, &file) } else { service::run(&self, &file) }
+    }
+
+    fn rounds<'a>(&self, file: &'a ExperimentFile) -> Vec<Round<'a>> {
+        let of_offset = |offset: u64| {
+            let suffix = if self.repeat > 1 { format!("#{}", offset + 1) } else { String::new() };
+            file.variants.iter().enumerate().map(move |(index, variant)| Round {
+                index,
+                variant,
+                name: format!("{}{suffix}", variant.name),
+                offset,
+            })
+        };
+        (0..self.repeat).flat_map(of_offset).collect()
+    }
+
+    fn print_json(&self, mut summaries: Vec<serde_json::Value>, rounds: usize) -> Result<()> {
+        match summaries.pop_if(|_| rounds == 1) {
+            _ if !self.json => Ok(()),
+            Some(only) => super::print_json(&only),
+            None => super::print_json(&summaries.into()),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+use super::run::{Source, program};
+use super::{Status, print, print_json};
+use anyhow::Result;
+use clap::Args;
+
+/// Checks an experiment file, and starts nothing
+#[derive(Args)]
+#[command(override_usage = "faultload validate EXPERIMENT.toml [--set VAR=VALUE]…\n       faultload validate --schema")]
+pub struct Validate {
+    #[command(flatten)]
+    source: Option<Source>,
+    /// Print the JSON Schema of experiment files, for an editor
+    #[arg(long, exclusive = true, required_unless_present = "experiment")]
+    schema: bool,
+}
+
+impl Validate {
+    pub fn run(self) -> Result<Status> {
+        let Some(source) = self.source else {
+            let mut schema = testbed::schema();
+            schema["properties"]["program"] = program::schema();
+            return print_json(&schema).map(|()| Status::Held);
+        };
+        let file = source.load()?;
+        let what = match file.variants[0].program() {
+            Some(_) => program::campaigns(&file, None).map(|_| "a campaign".into())?,
+            None => format!("a service of {} nodes", file.variants[0].node_count()),
+        };
+        let variants =
+            if file.variants.len() > 1 { format!(", in {} variants", file.variants.len()) } else { String::new() };
+        print(format!("{} is valid: {what}{variants}\n", report::printable(&file.name))).map(|()| Status::Held)
+    }
+}

@@ -1,0 +1,116 @@
+//! Makes and sets up network interfaces. A [`Netlink`] belongs to the namespace in which it was opened.
+
+use crate::process::Pid;
+use anyhow::{Context, Result};
+use libc::*;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+const VETH_INFO_PEER: u16 = 1;
+const CREATE: c_int = NLM_F_CREATE | NLM_F_EXCL;
+
+pub struct Netlink(OwnedFd);
+
+/// Two interfaces that are joined as if by a cable: one here, and one in another namespace.
+pub struct Cable<'a> {
+    pub index: u32,
+    pub bridge: Option<u32>,
+    /// The far end's name, index and hardware address, and a process in its namespace.
+    pub far: (&'a str, u32, [u8; 6], Pid),
+    /// Otherwise the far end hands over up to 64 KiB of a TCP stream as one frame.
+    pub sends_single_packets: bool,
+}
+
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+/// An `ifinfomsg`.
+fn link(index: u32, up: bool) -> Vec<u8> {
+    let flags = if up { IFF_UP as u32 } else { 0 };
+    [0, index, flags, flags].map(u32::to_ne_bytes).concat()
+}
+
+fn kind(name: &str, data: &[u8]) -> Vec<u8> {
+    attribute(IFLA_LINKINFO, &[attribute(IFLA_INFO_KIND, name.as_bytes()), attribute(IFLA_INFO_DATA, data)].concat())
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        Ok(Self(socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?))
+    }
+
+    fn request(&self, kind: u16, flags: c_int, parts: &[Vec<u8>]) -> io::Result<()> {
+        let (body, flags) = (parts.concat(), (NLM_F_REQUEST | NLM_F_ACK | flags) as u32);
+        let header = [16 + body.len() as u32, u32::from(kind) | flags << 16, 0, 0].map(u32::to_ne_bytes).concat();
+        send(self.0.as_raw_fd(), &[header, body].concat(), MsgFlags::empty())?;
+        // What was asked for comes first, and the acknowledgement last.
+        let mut reply = [0; 20];
+        while reply[4..6] != (NLMSG_ERROR as u16).to_ne_bytes() {
+            recv(self.0.as_raw_fd(), &mut reply, MsgFlags::empty())?;
+        }
+        match i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
+            0 => Ok(()),
+            error => Err(io::Error::from_raw_os_error(-error)),
+        }
+    }
+
+    pub fn add_bridge(&self, index: u32) -> Result<()> {
+        const IFLA_BR_MCAST_SNOOPING: u16 = 23;
+        let floods_multicast = attribute(IFLA_BR_MCAST_SNOOPING, &[0]);
+        self.request(RTM_NEWLINK, CREATE, &[link(index, true), kind("bridge", &floods_multicast)])
+            .context("cannot make a bridge; try: sudo modprobe bridge")
+    }
+
+    pub fn add_cable(
+        &self,
+        Cable { index, bridge, far: (name, far_index, address, process), sends_single_packets }: Cable,
+    ) -> Result<()> {
+        let far = [
+            link(far_index, false),
+            attribute(IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat()),
+            attribute(IFLA_ADDRESS, &address),
+            attribute(IFLA_NET_NS_PID, &process.as_raw().to_ne_bytes()),
+            if sends_single_packets { attribute(IFLA_GSO_MAX_SEGS, &1u32.to_ne_bytes()) } else { Vec::new() },
+        ];
+        let name = attribute(IFLA_IFNAME, format!("cable{index}\0").as_bytes());
+        let master = bridge.map(|bridge| attribute(IFLA_MASTER, &bridge.to_ne_bytes())).unwrap_or_default();
+        let parts = [link(index, true), name, master, kind("veth", &attribute(VETH_INFO_PEER, &far.concat()))];
+        self.request(RTM_NEWLINK, CREATE, &parts).context("cannot make a veth pair; try: sudo modprobe veth")
+    }
+
+    pub fn raise(&self, index: u32) -> Result<()> {
+        self.request(RTM_NEWLINK, 0, &[link(index, true)]).context("cannot bring up an interface")
+    }
+
+    /// Asking about an interface has the kernel act at once on a change of its carrier.
+    pub fn settle(&self, index: u32) -> Result<()> {
+        self.request(RTM_GETLINK, 0, &[link(index, false)]).context("cannot look at an interface")
+    }
+
+    pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> Result<()> {
+        let message = [[AF_INET as u8, prefix, 0, 0], index.to_ne_bytes()].concat();
+        let broadcast = address | Ipv4Addr::from_bits(u32::MAX >> prefix);
+        let parts = [message, attribute(IFA_LOCAL, &address.octets()), attribute(IFA_BROADCAST, &broadcast.octets())];
+        self.request(RTM_NEWADDR, CREATE, &parts).context("cannot give an interface its address")
+    }
+
+    /// Such an entry needs no ARP, and does not count towards the machine's limit on neighbours.
+    pub fn add_neighbour(&self, index: u32, address: Ipv4Addr, hardware: [u8; 6]) -> Result<()> {
+        let message = [AF_INET as u32, index, NUD_PERMANENT.into()].map(u32::to_ne_bytes).concat();
+        let parts = [message, attribute(NDA_DST, &address.octets()), attribute(NDA_LLADDR, &hardware)];
+        self.request(RTM_NEWNEIGH, CREATE, &parts).context("cannot add a neighbour")
+    }
+
+    /// Has broadcasts and multicasts leave by this interface. Nothing else can, as there is no gateway.
+    pub fn add_multicast_route(&self, index: u32) -> Result<()> {
+        let message =
+            vec![AF_INET as u8, 3, 0, 0, RT_TABLE_MAIN, RTPROT_STATIC, RT_SCOPE_LINK, RTN_UNICAST, 0, 0, 0, 0];
+        let parts = [message, attribute(RTA_DST, &[224, 0, 0, 0]), attribute(RTA_OIF, &index.to_ne_bytes())];
+        self.request(RTM_NEWROUTE, CREATE, &parts).context("cannot add a route")
+    }
+}

@@ -1,0 +1,62 @@
+//! Processes that were running already, with the threads and children that they go on to make.
+//!
+//! They stop before and after each system call, both as [`Stop::Returned`]. They go free when the tracer exits.
+
+use super::{Stop, Tracee, ptrace};
+use crate::process::{self, ANYBODY, Pid};
+use anyhow::{Context, Result, ensure};
+use libc::*;
+use rustc_hash::FxHashMap;
+use std::fs;
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+/// Dropping a tracee would kill it.
+pub struct Attached(FxHashMap<Pid, ManuallyDrop<Tracee>>);
+
+impl Attached {
+    /// Each thread is soon heard of as [`Stop::Paused`]. The caller can have no children.
+    pub fn to(processes: &[Pid]) -> Result<Self> {
+        process::hold_child_signals()?;
+        let options =
+            PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
+        let tasks = processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
+        let threads = tasks.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
+        // One may just have ended, or have been made by one that is traced already.
+        let seized = threads.filter(|&thread| {
+            ptrace(PTRACE_SEIZE, thread, 0, options as usize)
+                .and_then(|_| ptrace(PTRACE_INTERRUPT, thread, 0, 0))
+                .is_ok()
+        });
+        ensure!(seized.count() > 0, "none of its processes can be traced; is another fault tracing them?");
+        Ok(Self(FxHashMap::default()))
+    }
+
+    /// The next thread to stop, if one does within `patience`. It stays so until it is released.
+    pub fn listen(&mut self, patience: Duration) -> Result<Option<(&mut Tracee, Stop)>> {
+        let Some((pid, status)) = process::wait_raw_for(ANYBODY, patience).context("its processes have ended")? else {
+            return Ok(None);
+        };
+        if !WIFSTOPPED(status) {
+            self.0.remove(&pid);
+            return Ok(None);
+        }
+        // A stop signal took effect, and lasts until SIGCONT.
+        if status >> 16 == PTRACE_EVENT_STOP && WSTOPSIG(status) != SIGTRAP {
+            let _ = ptrace(PTRACE_LISTEN, pid, 0, 0);
+            return Ok(None);
+        }
+        let thread = self.0.entry(pid).or_insert_with(|| ManuallyDrop::new(Tracee::stopped(pid)));
+        // If this fails it has been killed, which is heard of next.
+        Ok(thread
+            .interpret(status)
+            .ok()
+            .map(|stop| (&mut **thread, if status >> 16 == 0 { stop } else { Stop::Paused })))
+    }
+
+    /// Lets a thread go on from `stop`, with the signal that it was about to get.
+    pub fn release(thread: &mut Tracee, stop: Stop) {
+        // The same goes for a failure here.
+        let _ = thread.restart(PTRACE_SYSCALL, if let Stop::Signal(signal) = stop { signal } else { 0 });
+    }
+}

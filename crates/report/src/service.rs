@@ -1,0 +1,160 @@
+//! The summary of a service experiment, for the variant in focus.
+
+use crate::tables::align;
+use crate::words::{count, percent, printable};
+use anyhow::Result;
+use results::{ResultsFile, Table};
+
+/// More firings than this are left to `query`.
+const MOST_FAULTS: usize = 12;
+
+pub fn service_text(file: &ResultsFile) -> Result<String> {
+    let summary = file.query("SELECT * FROM summary JOIN about USING (variant)")?;
+    let sections = [overall(file, &summary)?, faults(file)?, counterexample(file)?, notes(file)?];
+    Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
+}
+
+fn milliseconds(time: Option<f64>) -> String {
+    time.map_or("-".into(), |time| format!("{time:.*} ms", if time < 10.0 { 2 } else { usize::from(time < 100.0) }))
+}
+
+fn overall(file: &ResultsFile, summary: &Table) -> Result<String> {
+    let (number, text) = (
+        |column| summary.number(0, column).unwrap_or(0.0),
+        |column| printable(summary.text(0, column).unwrap_or_default()),
+    );
+    let variant = if file.variant() == results::DEFAULT_VARIANT {
+        String::new()
+    } else {
+        format!(", variant {}", text("variant"))
+    };
+    let nodes = file.query("SELECT count(*) AS nodes FROM nodes")?.number(0, "nodes").unwrap_or(0.0);
+    let cut = if number("finished") == 0.0 {
+        format!(" of {:.1} s; unfinished", number("duration_s"))
+    } else {
+        String::new()
+    };
+    let plural = if nodes == 1.0 { "" } else { "s" };
+    let heading = format!(
+        "{}{variant}: {nodes} node{plural}, seed {}, {:.1} s{cut}\n",
+        text("name"),
+        text("seed"),
+        number("seconds")
+    );
+    if number("operations") == 0.0 {
+        return Ok(heading);
+    }
+    let counts = |columns: &[&str]| {
+        columns
+            .iter()
+            .map(|name| format!("{} {}", count(summary.number(0, name).unwrap_or(0.0)), name.replace('_', " ")))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    let latencies = ["p50", "p90", "p99", "max"]
+        .map(|name| format!("{name} {}", milliseconds(summary.number(0, &format!("{name}_ms")))));
+    let [share, low, high] =
+        ["availability", "availability_low", "availability_high"].map(|column| percent(number(column)));
+    let mut rows = vec![
+        ("operations", format!("{}: {}", count(number("operations")), counts(&["ok", "failed", "wrong", "unknown"]))),
+        ("availability", format!("{share} ({low} to {high})")),
+        ("throughput", format!("{} a second", count(number("throughput")))),
+        ("latency", latencies.join(", ")),
+    ];
+    rows.extend(
+        (number("ok") < number("operations"))
+            .then(|| ("failure modes", counts(&["error", "no_answer", "late", "wrong"]))),
+    );
+    let commonest = file
+        .query("SELECT detail FROM operations WHERE detail NOTNULL GROUP BY detail ORDER BY count(*) DESC LIMIT 1")?;
+    rows.extend(commonest.text(0, "detail").map(|detail| ("commonest", printable(detail))));
+    rows.extend(
+        summary.number(0, "lost_writes").map(|lost| ("lost writes", format!("{} that were acknowledged", count(lost)))),
+    );
+    rows.extend(
+        summary.number(0, "linearizable").map(|it| ("linearizable", if it == 1.0 { "yes" } else { "NO" }.into())),
+    );
+    Ok(heading
+        + "\n"
+        + &align(&rows.into_iter().map(|(label, text)| vec![format!("  {label}"), text]).collect::<Vec<_>>(), |_| {
+            false
+        }))
+}
+
+fn faults(file: &ResultsFile) -> Result<String> {
+    let firings = file.query(
+        "SELECT id, kind, count(*) AS hit, group_concat(node, ', ') AS nodes, min(start_s) AS start_s, max(end_s) AS end_s,
+            max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s, min(applied) AS applied, min(evidence) AS evidence
+        FROM faults GROUP BY id ORDER BY id",
+    )?;
+    let mut text = String::new();
+    for row in 0..firings.rows.len().min(MOST_FAULTS) {
+        let (number, cell) =
+            (|column| firings.number(row, column), |column| printable(firings.text(row, column).unwrap_or_default()));
+        let (id, start) = (number("id").unwrap_or(0.0), number("start_s").unwrap_or(0.0));
+        let nodes = number("hit").filter(|&hit| hit > 5.0).map_or(cell("nodes"), |hit| format!("{hit} nodes"));
+        let time = match number("end_s") {
+            Some(end) if end - start < 0.05 => format!("at {start:.1} s"),
+            Some(end) => format!("from {start:.1} s to {end:.1} s"),
+            None => format!("from {start:.1} s on"),
+        };
+        let applied = if number("applied") == Some(0.0) { ", NOT APPLIED" } else { "" };
+        text += &format!("Fault {id}: {} of {nodes} {time}{applied} ({})\n", cell("kind"), cell("evidence"));
+        if let Some(downtime) = number("downtime_s") {
+            let recovery = number("recovery_s").map_or("no recovery".into(), |time| format!("recovery {time:.2} s"));
+            text += &format!("  downtime {downtime:.2} s, {recovery}\n{}", phases(file, id)?);
+        }
+    }
+    let more = firings.rows.len().saturating_sub(MOST_FAULTS);
+    Ok(if more > 0 { format!("{text}{more} more are in the views faults and phases.\n") } else { text })
+}
+
+fn phases(file: &ResultsFile, fault: f64) -> Result<String> {
+    let table =
+        file.query(&format!("SELECT * FROM phases WHERE fault = {fault} AND operations > 0 ORDER BY start_s"))?;
+    let line = |row| {
+        let number = |column| table.number(row, column);
+        let [throughput, availability] = ["throughput", "availability"].map(|column| number(column).unwrap_or(0.0));
+        let name = format!("  {}", table.text(row, "phase").unwrap_or_default());
+        vec![
+            name,
+            percent(availability),
+            count(throughput),
+            milliseconds(number("p50_ms")),
+            milliseconds(number("p99_ms")),
+        ]
+    };
+    let header = ["", "availability", "ok a second", "p50", "p99"].map(String::from).into();
+    Ok(align(&[header].into_iter().chain((0..table.rows.len()).map(line)).collect::<Vec<_>>(), |column| column > 0))
+}
+
+fn counterexample(file: &ResultsFile) -> Result<String> {
+    let table = file.query("SELECT * FROM counterexample ORDER BY sent_s")?;
+    let line = |row| {
+        let time = |column| table.number(row, column).map_or("no answer".into(), |time| format!("{time:.4} s"));
+        let value = table.number(row, "value").map_or("nothing".into(), |value| value.to_string());
+        let what = if table.text(row, "action") == Some("read") {
+            format!("read gave {value}")
+        } else {
+            format!("write {value}")
+        };
+        vec![
+            format!("  {}", time("sent_s")),
+            "to".into(),
+            time("answered_s"),
+            printable(table.text(row, "node").unwrap_or_default()),
+            what,
+        ]
+    };
+    let rows: Vec<_> = (0..table.rows.len()).map(line).collect();
+    let title = |key| {
+        format!("No order of these operations on register {key} explains them:\n{}", align(&rows, |column| column < 3))
+    };
+    Ok(table.number(0, "key").map(title).unwrap_or_default())
+}
+
+fn notes(file: &ResultsFile) -> Result<String> {
+    let table = file.query("SELECT note FROM notes WHERE NOT fails")?;
+    let line = |row| format!("Note: {}\n", printable(table.text(row, "note").unwrap_or_default()));
+    Ok((0..table.rows.len().min(20)).map(line).collect())
+}

@@ -1,0 +1,131 @@
+//! Adds to the results of a campaign. Each variant has a run of ids of its own, so that an id is unique in its file.
+
+use crate::{Campaign, Injection, ResultsFile, schema};
+use anyhow::{Context, Result, ensure};
+use rusqlite::{Connection, params};
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+impl ResultsFile {
+    /// See [`create_with`](Self::create_with).
+    pub fn create(path: &Path, campaign: &Campaign, replace: bool) -> Result<Self> {
+        let mut file = Self::create_with(path, replace, |connection| {
+            schema::create(connection)?;
+            describe(connection, campaign)
+        })?;
+        file.focus(&campaign.variant).map(|()| file)
+    }
+
+    /// Begins another variant, and focuses on it.
+    pub fn add_campaign(&mut self, campaign: &Campaign) -> Result<()> {
+        let transaction = self.connection.transaction()?;
+        describe(&transaction, campaign)?;
+        transaction.commit()?;
+        self.focus(&campaign.variant)
+    }
+
+    /// Focuses on the variant that has this id, and returns the fault's number within it, from 1.
+    pub fn focus_on_fault(&mut self, id: u64) -> Result<u64> {
+        let name = self.path().display().to_string();
+        ensure!(
+            !self.is_service(),
+            "{name} has a service experiment, whose faults cannot be replayed singly; run it again"
+        );
+        let sql = "SELECT variant, ids_before, (SELECT sum(planned) FROM campaign) FROM campaign
+            WHERE ids_before < max(?, 1) ORDER BY ids_before DESC";
+        let (variant, before, total): (String, i64, i64) =
+            self.connection.query_row(sql, [id as i64], |row| row.try_into())?;
+        ensure!((1..=total as u64).contains(&id), "{name} has faults 1 to {total}, and no {id}");
+        self.focus(&variant).map(|()| id - before as u64)
+    }
+
+    fn ids_before(&self) -> Result<i64> {
+        Ok(self
+            .connection
+            .query_row("SELECT ids_before FROM campaign WHERE variant = ?", [self.variant()], |row| row.get(0))?)
+    }
+
+    pub fn recipe(&self) -> Result<String> {
+        let found = self
+            .connection
+            .query_row("SELECT recipe FROM recipe WHERE variant = ?", [self.variant()], |row| row.get(0));
+        found.with_context(|| format!("{} has no such campaign", self.path().display()))
+    }
+
+    /// The numbers from 1 to `planned` that have no row yet, in order.
+    pub fn missing(&self, planned: u64) -> Result<Vec<Range<u64>>> {
+        let mut statement = self.connection.prepare("SELECT id - ? FROM injection WHERE variant = ? ORDER BY id")?;
+        let (mut gaps, mut next) = (Vec::new(), 1);
+        let done = statement.query_map(params![self.ids_before()?, self.variant()], |row| row.get::<_, i64>(0))?;
+        for id in done.chain([Ok(planned as i64 + 1)]) {
+            let id = id? as u64;
+            gaps.extend((next < id).then_some(next..id));
+            next = id + 1;
+        }
+        Ok(gaps)
+    }
+
+    /// Commits `rows`, which took `spent` since the last commit.
+    pub fn add(&mut self, rows: &[Injection], spent: Duration) -> Result<()> {
+        let (ids_before, variant) = (self.ids_before()?, self.variant().to_owned());
+        let mut add = || {
+            let transaction = self.connection.transaction()?;
+            rows.iter().try_for_each(|row| insert(&transaction, row, ids_before, &variant))?;
+            transaction.execute(
+                "UPDATE campaign SET seconds = seconds + ? WHERE variant = ?",
+                params![spent.as_secs_f64(), variant],
+            )?;
+            transaction.commit()
+        };
+        add().with_context(|| format!("cannot write to {}", self.path().display()))
+    }
+}
+
+fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()> {
+    let Campaign { variant, command, seed, planned, instructions, shortcuts, repeatable, notes, recipe } = campaign;
+    let (planned, instructions, version) =
+        (*planned as i64, instructions.map(|count| count as i64), env!("CARGO_PKG_VERSION"));
+    connection.execute(
+        "INSERT INTO campaign (variant, command, seed, planned, instructions, shortcuts, repeatable, notes, tool_version, ids_before)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, (SELECT ifnull(sum(planned), 0) FROM campaign))",
+        params![variant, command, seed.to_string(), planned, instructions, shortcuts, repeatable, notes, version],
+    )?;
+    connection.execute("INSERT INTO recipe (variant, recipe) VALUES (?, ?)", [variant, recipe]).map(drop)
+}
+
+fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &str) -> rusqlite::Result<()> {
+    let signed = |number: Option<u64>| number.map(|number| number as i64);
+    let mut statement = connection.prepare_cached(
+        "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
+            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect, variant)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+    )?;
+    statement.insert(params![
+        ids_before + row.id as i64,
+        row.model,
+        row.fault,
+        signed(row.instruction),
+        row.object,
+        row.address.map(|address| format!("{address:#x}")),
+        row.function,
+        row.file,
+        row.line,
+        row.outcome.name(),
+        row.leaked,
+        row.damaged,
+        signed(row.latency),
+        row.ending,
+        row.stderr,
+        row.route.name(),
+        row.kind,
+        row.odc,
+        row.call,
+        row.path,
+        row.backtrace,
+        row.difference,
+        row.no_effect,
+        variant,
+    ])?;
+    Ok(())
+}

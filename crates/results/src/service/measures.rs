@@ -1,0 +1,97 @@
+//! Computes the measures of a run from its record.
+
+use super::Mode;
+use super::timeline::{Point, Timeline};
+use crate::ResultsFile;
+use anyhow::Result;
+use rusqlite::{Connection, params};
+
+/// One firing of a fault, over all the nodes that it hit.
+struct Firing {
+    id: i64,
+    start_s: f64,
+    end_s: f64,
+}
+
+impl ResultsFile {
+    /// For the variant in focus, as far as it has run.
+    pub fn measure(&mut self) -> Result<()> {
+        let variant = self.variant().to_owned();
+        let transaction = self.connection.transaction()?;
+        super::checks::check(&transaction, &variant)?;
+        let points = points(&transaction, &variant)?;
+        let [p50, p90, p99, max] = Timeline(&points).percentiles([0.5, 0.9, 0.99, 1.0]);
+        let sql =
+            "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ? RETURNING seconds";
+        let end_s = transaction.query_row(sql, params![p50, p90, p99, max, variant], |row| row.get(0))?;
+        measure_faults(&transaction, &variant, Timeline(&points), end_s)?;
+        Ok(transaction.commit()?)
+    }
+}
+
+fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>> {
+    let mut statement =
+        connection.prepare("SELECT start_s, latency_ms, outcome = 'ok', mode FROM operation WHERE variant = ?")?;
+    let point = |row: &rusqlite::Row| {
+        let name = row.get_ref(3)?.as_str_or_null()?;
+        let mode = Mode::ALL.into_iter().find(|mode| Some(mode.name()) == name);
+        Ok(Point { start_s: row.get(0)?, latency_ms: row.get(1)?, is_ok: row.get(2)?, mode })
+    };
+    let mut points = statement.query_map([variant], point)?.collect::<rusqlite::Result<Vec<_>>>()?;
+    points.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
+    Ok(points)
+}
+
+/// A fault answers for the time from its start until another begins after its end.
+fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: f64) -> rusqlite::Result<()> {
+    let mut statement = connection.prepare(
+        "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
+        WHERE variant = ?1 AND applied GROUP BY id ORDER BY first",
+    )?;
+    let firing = |row: &rusqlite::Row| Ok(Firing { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
+    let firings = statement.query_map(params![variant, end_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;
+    let undisturbed = all.within(&(0.0..firings.first().map_or(0.0, |first| first.start_s)));
+    for (index, firing) in firings.iter().enumerate() {
+        let earlier_ends =
+            firings[..index].iter().map(|earlier| earlier.end_s).filter(|&end_s| end_s <= firing.start_s);
+        let next =
+            firings[index + 1..].iter().find(|later| later.start_s >= firing.end_s && later.start_s > firing.start_s);
+        let (from_s, until_s) = (earlier_ends.fold(0.0, f64::max), next.map_or(end_s, |next| next.start_s));
+        let own = all.within(&(firing.start_s..until_s));
+        connection.execute(
+            "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
+            params![own.downtime(until_s), own.recovery(firing.start_s, undisturbed), variant, firing.id],
+        )?;
+        let phases = [
+            ("before", from_s..firing.start_s),
+            ("during", firing.start_s..firing.end_s),
+            ("after", firing.end_s..until_s),
+        ];
+        for (name, seconds) in phases.into_iter().filter(|(_, seconds)| !seconds.is_empty()) {
+            let phase = all.within(&seconds);
+            let ([p50, p99], [wrong, late, lost, error, no_answer]) =
+                (phase.percentiles([0.5, 0.99]), Mode::ALL.map(|mode| phase.count(mode) as i64));
+            let (operations, ok) = (phase.0.len() as i64, phase.ok() as i64);
+            connection.execute(
+                "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    variant,
+                    firing.id,
+                    name,
+                    seconds.start,
+                    seconds.end,
+                    operations,
+                    ok,
+                    p50,
+                    p99,
+                    wrong,
+                    late,
+                    lost,
+                    error,
+                    no_answer
+                ],
+            )?;
+        }
+    }
+    Ok(())
+}

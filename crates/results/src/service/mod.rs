@@ -1,0 +1,11 @@
+//! The results of a service experiment: what is recorded while it runs, and the measures computed afterwards.
+
+mod checks;
+mod measures;
+mod record;
+mod schema;
+mod timeline;
+
+pub use record::{Action, Check, Description, Fault, Mode, Operation, Outcome, Record};
+pub use schema::BUILT_IN_SENSORS;
+pub(crate) use schema::create_tables;

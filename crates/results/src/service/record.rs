@@ -1,0 +1,264 @@
+//! What is recorded while a service experiment runs.
+
+use super::create_tables;
+use crate::ResultsFile;
+use anyhow::{Context, Result};
+use rusqlite::{Connection, Params, params};
+use std::path::Path;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ok,
+    /// It is known not to have happened.
+    Failed,
+    Wrong,
+    Unknown,
+}
+
+/// How an operation went wrong, as its client sees it. These are DBench's failure modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Wrong,
+    /// The right answer came, after the timeout.
+    Late,
+    /// It was acknowledged, and is not there at the end.
+    Lost,
+    Error,
+    NoAnswer,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Ok, Self::Failed, Self::Wrong, Self::Unknown];
+
+    pub fn name(self) -> &'static str {
+        ["ok", "failed", "wrong", "unknown"][self as usize]
+    }
+}
+
+impl Mode {
+    pub const ALL: [Self; 5] = [Self::Wrong, Self::Late, Self::Lost, Self::Error, Self::NoAnswer];
+
+    pub fn name(self) -> &'static str {
+        ["wrong", "late", "lost", "error", "no_answer"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// A request that no checker follows. The number tells the workload's requests apart.
+    Request(u64),
+    /// Adds a new member to a set.
+    Add(i64),
+    /// Gives a register a value that none has had before.
+    Write {
+        key: i64,
+        value: i64,
+    },
+    Read {
+        key: i64,
+        value: Option<i64>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Check {
+    Set,
+    Register,
+}
+
+pub struct Operation {
+    /// When it was due, and when it went out if it did.
+    pub start_s: f64,
+    pub sent_s: Option<f64>,
+    pub latency_ms: f64,
+    pub node: Option<Arc<str>>,
+    pub outcome: Outcome,
+    pub mode: Option<Mode>,
+    pub action: Action,
+    pub detail: Option<String>,
+}
+
+/// What one firing of a fault does to one node.
+#[derive(Clone)]
+pub struct Fault {
+    pub id: u64,
+    /// Which of that firing's.
+    pub hit: usize,
+    pub name: Option<String>,
+    pub kind: &'static str,
+    pub node: String,
+    pub start_s: f64,
+    pub end_s: Option<f64>,
+    pub applied: bool,
+    pub evidence: Option<String>,
+    /// What takes it back, as JSON.
+    pub undo: Option<String>,
+}
+
+pub struct Description<'a> {
+    pub variant: &'a str,
+    pub name: &'a str,
+    pub seed: u64,
+    /// The text of the file, and its variables as JSON.
+    pub experiment: &'a str,
+    pub vars: String,
+    pub duration_s: f64,
+    pub check: Option<Check>,
+    /// The name, group, site and address of each.
+    pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
+}
+
+pub enum Record {
+    Operation(Operation),
+    /// These two count time from the run's first step.
+    Sample {
+        time_s: f64,
+        node: Arc<str>,
+        sensor: Arc<str>,
+        value: Option<f64>,
+    },
+    Log {
+        time_s: f64,
+        node: Arc<str>,
+        line: String,
+    },
+    /// Takes the place of an earlier record of the same hit.
+    Fault(Fault),
+    Note {
+        text: String,
+        fails: bool,
+    },
+    /// The measured time begins, so long after the run's first step.
+    Origin(f64),
+    /// So much of it has passed.
+    Measured(f64),
+    /// How many operations the workload was too far behind to send, and whether it kept its pace.
+    Pace {
+        unsent: u64,
+        kept_up: bool,
+    },
+    /// The members of the set at the end.
+    Survivors(Vec<i64>),
+    Finished,
+}
+
+impl ResultsFile {
+    /// See [`create_with`](Self::create_with).
+    pub fn create_for_service(path: &Path, sensors: &[&str], replace: bool) -> Result<Self> {
+        Self::create_with(path, replace, |connection| create_tables(connection, sensors))
+    }
+
+    /// Begins a variant, and focuses on it.
+    pub fn add_service(&mut self, description: &Description) -> Result<()> {
+        let Description { variant, name, seed, experiment, vars, duration_s, check, nodes } = description;
+        let check = check.map(|check| if check == Check::Set { "set" } else { "register" });
+        let transaction = self.connection.transaction()?;
+        transaction.execute(
+            "INSERT INTO service (variant, name, seed, experiment, vars, duration_s, checks, tool_version) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            params![variant, name, seed.to_string(), experiment, vars, duration_s, check, env!("CARGO_PKG_VERSION")],
+        )?;
+        for (node, group, site, address) in nodes {
+            execute(
+                &transaction,
+                "INSERT INTO node VALUES (?, ?, ?, ?, ?)",
+                params![variant, node, group, site, address],
+            )?;
+        }
+        transaction.commit()?;
+        self.focus(variant)
+    }
+
+    /// Queries see the record at once, and other programs after [`commit`](Self::commit).
+    pub fn record(&mut self, record: Record) -> Result<()> {
+        let begun = if self.connection.is_autocommit() { self.connection.execute_batch("BEGIN") } else { Ok(()) };
+        begun.and_then(|()| store(&self.connection, self.variant(), record)).with_context(|| self.cannot_write())
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        if self.connection.is_autocommit() {
+            Ok(())
+        } else {
+            self.connection.execute_batch("COMMIT").with_context(|| self.cannot_write())
+        }
+    }
+
+    fn cannot_write(&self) -> String {
+        format!("cannot write to {}", self.path().display())
+    }
+
+    /// Ends the query that is running, from any thread.
+    pub fn interrupter(&self) -> impl Fn() + Send + use<> {
+        let handle = self.connection.get_interrupt_handle();
+        move || handle.interrupt()
+    }
+}
+
+fn execute(connection: &Connection, sql: &str, parameters: impl Params) -> rusqlite::Result<()> {
+    connection.prepare_cached(sql)?.execute(parameters).map(drop)
+}
+
+fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Result<()> {
+    let update = |columns: &str, values: &[&dyn rusqlite::ToSql]| {
+        execute(
+            connection,
+            &format!("UPDATE service SET {columns} WHERE variant = ?"),
+            &*[values, &[&variant]].concat(),
+        )
+    };
+    match record {
+        Record::Operation(Operation { start_s, sent_s, latency_ms, node, outcome, mode, action, detail }) => {
+            let (action, key, value) = match action {
+                Action::Request(_) => ("request", None, None),
+                Action::Add(value) => ("add", None, Some(value)),
+                Action::Write { key, value } => ("write", Some(key), Some(value)),
+                Action::Read { key, value } => ("read", Some(key), value),
+            };
+            let (outcome, mode) = (outcome.name(), mode.map(Mode::name));
+            execute(
+                connection,
+                "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    variant,
+                    start_s,
+                    sent_s,
+                    latency_ms,
+                    node.as_deref(),
+                    outcome,
+                    mode,
+                    action,
+                    key,
+                    value,
+                    detail
+                ],
+            )
+        }
+        Record::Sample { time_s, node, sensor, value } => {
+            execute(
+                connection,
+                "INSERT INTO sample VALUES (?, ?, ?, ?, ?)",
+                params![variant, time_s, &*node, &*sensor, value],
+            )?;
+            execute(connection, "REPLACE INTO latest VALUES (?, ?, ?, ?)", params![variant, &*node, &*sensor, value])
+        }
+        Record::Log { time_s, node, line } => {
+            execute(connection, "INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
+        }
+        Record::Fault(Fault { id, hit, name, kind, node, start_s, end_s, applied, evidence, undo }) => execute(
+            connection,
+            "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
+            params![variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo],
+        ),
+        Record::Note { text, fails } => {
+            execute(connection, "INSERT INTO note VALUES (?, ?, ?)", params![variant, fails, text])
+        }
+        Record::Origin(seconds) => update("origin_s = ?", &[&seconds]),
+        Record::Measured(seconds) => update("seconds = ?", &[&seconds]),
+        Record::Pace { unsent, kept_up } => update("unsent = ?, kept_up = ?", &[&(unsent as i64), &kept_up]),
+        Record::Survivors(values) => {
+            let add = |value| execute(connection, "REPLACE INTO survivor VALUES (?, ?)", params![variant, value]);
+            values.into_iter().try_for_each(add).and_then(|()| update("was_read = 1", &[]))
+        }
+        Record::Finished => update("finished = 1", &[]),
+    }
+}

@@ -1,0 +1,90 @@
+//! The tables and views of a service experiment in format 1.
+
+use super::Outcome;
+use crate::schema::{mark, share};
+use rusqlite::{Connection, Result};
+
+pub const BUILT_IN_SENSORS: [&str; 5] = ["up", "cpu", "memory", "bytes_in", "bytes_out"];
+
+/// Times in the tables of samples and logs count from the run's first step, which is `origin_s` before its time 0.
+const TABLES: &str = "
+CREATE TABLE service (
+    variant TEXT PRIMARY KEY, name TEXT NOT NULL, seed TEXT NOT NULL, experiment TEXT NOT NULL, vars TEXT NOT NULL,
+    duration_s REAL NOT NULL, checks TEXT, tool_version TEXT NOT NULL,
+    origin_s REAL, seconds REAL NOT NULL DEFAULT 0, finished INTEGER NOT NULL DEFAULT 0, unsent INTEGER NOT NULL DEFAULT 0,
+    kept_up INTEGER, was_read INTEGER NOT NULL DEFAULT 0,
+    p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER
+);
+CREATE TABLE node (variant TEXT, node TEXT, node_group TEXT, site TEXT, address TEXT, PRIMARY KEY (variant, node));
+CREATE TABLE operation (
+    id INTEGER PRIMARY KEY, variant TEXT NOT NULL, start_s REAL NOT NULL, sent_s REAL, latency_ms REAL NOT NULL, node TEXT,
+    outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT
+);
+CREATE TABLE survivor (variant TEXT, value INTEGER, PRIMARY KEY (variant, value)) WITHOUT ROWID;
+CREATE TABLE violation (operation INTEGER PRIMARY KEY);
+CREATE TABLE sample (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NULL, sensor TEXT NOT NULL, value NUMERIC);
+CREATE TABLE latest (variant TEXT, node TEXT, sensor TEXT, value NUMERIC, PRIMARY KEY (variant, node, sensor)) WITHOUT ROWID;
+CREATE TABLE log (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NULL, line TEXT NOT NULL);
+CREATE TABLE fault (
+    variant TEXT NOT NULL, id INTEGER NOT NULL, hit INTEGER NOT NULL, name TEXT, kind TEXT NOT NULL, node TEXT NOT NULL,
+    start_s REAL NOT NULL, end_s REAL, applied INTEGER NOT NULL, evidence TEXT, undo TEXT, downtime_s REAL, recovery_s REAL,
+    PRIMARY KEY (variant, id, hit)
+);
+CREATE TABLE phase (
+    variant TEXT NOT NULL, fault INTEGER NOT NULL, phase TEXT NOT NULL, start_s REAL NOT NULL, end_s REAL NOT NULL,
+    operations INTEGER NOT NULL, ok INTEGER NOT NULL, p50_ms REAL, p99_ms REAL,
+    wrong INTEGER NOT NULL, late INTEGER NOT NULL, lost INTEGER NOT NULL, error INTEGER NOT NULL, no_answer INTEGER NOT NULL
+);
+CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL);
+
+CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
+CREATE VIEW notes AS SELECT note, fails, variant FROM note;
+CREATE VIEW operations AS
+SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
+CREATE VIEW counterexample AS
+SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant
+FROM violation JOIN operation ON id = violation.operation;
+CREATE VIEW samples AS
+SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM sample JOIN service USING (variant);
+CREATE VIEW logs AS
+SELECT log.rowid AS id, time_s - ifnull(origin_s, 0) AS time_s, node, line, variant FROM log JOIN service USING (variant);
+CREATE VIEW faults AS
+SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, variant FROM fault;
+CREATE VIEW phases AS
+SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operations, 0) AS availability,
+    ok / nullif(end_s - start_s, 0) AS throughput, p50_ms, p99_ms, wrong, late, lost, error, no_answer, variant
+FROM phase;
+";
+
+fn summary_view() -> String {
+    let list = |column: &dyn Fn(&str) -> String| Outcome::ALL.map(|outcome| column(outcome.name())).join(", ");
+    let counts = list(&|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}"));
+    let modes =
+        ["late", "error", "no_answer"].map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}"));
+    let (names, shares) = (list(&|name| name.into()), list(&|name| share(name, "_rate", name, "operations")));
+    let (modes, availability) = (modes.join(", "), share("availability", "", "ok", "operations"));
+    let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied";
+    format!(
+        "CREATE VIEW summary AS
+        SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,
+            lost_writes, linearizable, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
+            (SELECT iif(count(*) = count(recovery_s), max(recovery_s), NULL) {of_faults}) AS recovery_s,
+            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {shares}, variant
+        FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
+            FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
+    )
+}
+
+/// The names of the user's `sensors` have to be identifiers.
+pub fn create_tables(connection: &Connection, sensors: &[&str]) -> Result<()> {
+    let latest = |sensor| {
+        format!(
+            "(SELECT value FROM latest AS l WHERE (l.variant, l.node, l.sensor) = (n.variant, n.node, '{sensor}')) AS \"{sensor}\""
+        )
+    };
+    let columns = BUILT_IN_SENSORS.iter().chain(sensors).map(latest).collect::<Vec<_>>().join(", ");
+    let nodes =
+        format!("CREATE VIEW nodes AS SELECT node, node_group, {columns}, site, address, variant FROM node AS n;");
+    mark(connection)?;
+    connection.execute_batch(&[TABLES, &summary_view(), &nodes].concat())
+}

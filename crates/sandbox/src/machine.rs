@@ -1,0 +1,44 @@
+//! A tree as the whole of a machine, for a process that is the first of new namespaces of every kind.
+
+use crate::{Tree, mounts, namespaces};
+use anyhow::{Context, Result};
+use nix::mount::{MntFlags, umount2};
+use nix::unistd::{pivot_root, sethostname};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+impl Tree {
+    /// Moves in for good, with a `/proc`, a `/run` and a `/dev/shm` of its own and these `hosts` as `/etc/hosts`.
+    pub fn become_machine(self, name: &str, hosts: &str) -> Result<()> {
+        sethostname(name)?;
+        namespaces::set_up_network()?;
+        let inner = |path: &str| self.outer_path(Path::new(path));
+        // The real ones hold the sockets and the locks of the real services.
+        let subdirectories: Vec<_> = fs::read_dir("/run")?.flatten().filter(|entry| entry.path().is_dir()).collect();
+        for fresh in ["/run", "/dev/shm"].map(inner).into_iter().filter(|path| path.is_dir()) {
+            mounts::new("tmpfs", &fresh, "mode=1777")?;
+        }
+        for directory in subdirectories.iter().map(|entry| self.outer_path(&entry.path())) {
+            fs::create_dir(&directory)?;
+            fs::set_permissions(directory, Permissions::from_mode(0o1777))?;
+        }
+        let own_hosts = inner("/run/hosts");
+        fs::write(&own_hosts, hosts)?;
+        fs::set_permissions(&own_hosts, Permissions::from_mode(0o644))?;
+        mounts::bind(
+            &own_hosts,
+            &self.outer_path(&self.resolve(Path::new("/etc/hosts")).context("there is no /etc/hosts")?),
+        )?;
+        mounts::new("proc", &inner("/proc"), "")?;
+        // Only the real root could change the real machine through it.
+        if self.layout.privileged {
+            mounts::make_read_only(&inner("/proc"))?;
+        }
+        std::env::set_current_dir(self.root())?;
+        pivot_root(".", ".").context("cannot move into the node's files")?;
+        umount2(".", MntFlags::MNT_DETACH)?;
+        std::mem::forget(self);
+        Ok(std::env::set_current_dir("/")?)
+    }
+}

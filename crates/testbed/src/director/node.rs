@@ -1,0 +1,300 @@
+//! The life of a node: set-up, start, readiness, end and restart.
+
+use super::stage::{Act, Shared, Stage};
+use crate::file::types::{Group, Restart};
+use crate::file::values::or_millis;
+use crate::host::protocol::{Event, Job, Request};
+use crate::host::{Host, describe_status};
+use crate::sensors;
+use anyhow::{Context, Result, bail};
+use regex::Regex;
+use results::service::Record;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+/// How many lines of a node's log are kept with the results, and how many are shown with an error.
+const LONGEST_LOG: u64 = 200_000;
+const TAIL: usize = 15;
+const RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Default)]
+pub struct State {
+    pub is_running: bool,
+    pub is_ready: bool,
+    /// It has started or joined, and has not left.
+    pub is_member: bool,
+    /// How often it has been started.
+    pub life: u64,
+    /// How many faults hold it paused.
+    pub pauses: u32,
+    /// When it last left, in seconds.
+    pub left_s: f64,
+    /// How it last ended, as a shell would say.
+    pub status: i32,
+    pub was_ended_by_fault: bool,
+    is_set_up: bool,
+    /// A fault is ending it, and says whether the restart policy may then bring it back.
+    doomed: Option<bool>,
+    has_logged_ready: bool,
+}
+
+impl State {
+    pub fn is_doomed(&self) -> bool {
+        self.doomed.is_some()
+    }
+}
+
+#[derive(Default)]
+struct Diary {
+    lines: u64,
+    tail: VecDeque<String>,
+    /// When and how it has ended by itself.
+    exits: Vec<(f64, i32)>,
+}
+
+pub struct Node {
+    pub name: Arc<str>,
+    pub host: Host,
+    pub state: watch::Sender<State>,
+    diary: RefCell<Diary>,
+}
+
+impl Node {
+    pub fn new(name: &str, host: Host) -> Self {
+        Self { name: name.into(), host, state: watch::Sender::default(), diary: RefCell::default() }
+    }
+
+    pub fn now(&self) -> State {
+        *self.state.borrow()
+    }
+
+    pub async fn until(&self, holds: impl FnMut(&State) -> bool) {
+        // The sender is this one's own, and so cannot be gone.
+        let _ = self.state.subscribe().wait_for(holds).await;
+    }
+
+    /// A message about the node, followed by the end of its log.
+    pub fn with_log(&self, message: &str) -> String {
+        let tail: String = self.diary.borrow().tail.iter().map(|line| format!("\n    {line}")).collect();
+        format!("{} {message}; {}{tail}", self.name, if tail.is_empty() { "its log is empty" } else { "its log ends:" })
+    }
+
+    /// What a reader of the results should know of it.
+    pub fn notes(&self) -> impl Iterator<Item = String> + use<> {
+        let Diary { lines, exits, .. } = &*self.diary.borrow();
+        let ended = exits.last().map(|(time, status)| {
+            let times = if exits.len() > 1 { format!(" {} times, last", exits.len()) } else { String::new() };
+            format!("{} ended by itself{times} at {time:.1} s, with {}.", self.name, describe_status(*status))
+        });
+        let cut = format!("{} logged {lines} lines, of which the first {LONGEST_LOG} are kept.", self.name);
+        ended.into_iter().chain((*lines > LONGEST_LOG).then_some(cut))
+    }
+}
+
+impl Stage {
+    fn group_of(&self, node: usize) -> &Group {
+        &self.variant.experiment.nodes[&self.variant.layout.hosts[node].group]
+    }
+
+    pub(super) fn hear(&'static self, index: usize, event: Event) {
+        match event {
+            Event::Log(text) => self.log(index, &text),
+            Event::Exited(status) => self.bury(index, status),
+            Event::Reply(..) => {}
+        }
+    }
+
+    fn log(&self, index: usize, text: &str) {
+        let (node, time_s, mut records) = (&self.nodes[index], self.age(), Vec::new());
+        for line in text.lines() {
+            self.log_watchers.borrow_mut().retain_mut(|watcher| watcher(index, line));
+            let mut diary = node.diary.borrow_mut();
+            diary.lines += 1;
+            records.extend((diary.lines <= LONGEST_LOG).then(|| Record::Log {
+                time_s,
+                node: node.name.clone(),
+                line: line.into(),
+            }));
+            diary.tail.push_back(line.chars().take(300).collect());
+            if diary.tail.len() > TAIL {
+                diary.tail.pop_front();
+            }
+        }
+        self.recorder.record_all(records);
+    }
+
+    fn bury(&'static self, index: usize, status: i32) {
+        let (node, group) = (&self.nodes[index], self.group_of(index));
+        let (before, was_ended_by_fault) = (node.now(), node.now().doomed.is_some());
+        node.state.send_replace(State {
+            is_running: false,
+            is_ready: false,
+            pauses: 0,
+            status,
+            was_ended_by_fault,
+            doomed: None,
+            ..before
+        });
+        sensors::note_state(self, index);
+        let restarts = before.doomed.unwrap_or(true)
+            && (group.restart == Restart::Always || (group.restart == Restart::OnFailure && status != 0));
+        if before.doomed.is_none() && *self.act.borrow() > Act::Starting {
+            node.diary.borrow_mut().exits.push((self.now(), status));
+            self.announce(format!("{} ended by itself with {}", node.name, describe_status(status)));
+        }
+        if restarts {
+            self.spawn(async move {
+                sleep(or_millis(group.restart_delay, 500)).await;
+                // A fault may have started it, or have made it leave.
+                if node.now().life == before.life && node.now().is_member { self.start(index).await } else { Ok(()) }
+            });
+        } else if before.doomed.is_none() && status != 0 && self.firings.get() == 0 {
+            // Whatever was measured from here on would be of another experiment than the one that was asked for.
+            let when = if before.is_ready { "before any fault" } else { "before it was ready" };
+            self.spawn(async move { bail!(node.with_log(&format!("ended with {} {when}", describe_status(status)))) });
+        }
+    }
+
+    /// Does not wait until it is ready.
+    pub async fn start(&'static self, index: usize) -> Result<()> {
+        let (node, group) = (&self.nodes[index], self.group_of(index));
+        node.state.send_modify(|state| {
+            (state.is_member, state.life, state.was_ended_by_fault) = (true, state.life + 1, false)
+        });
+        for command in group.setup.iter().filter(|_| !node.now().is_set_up) {
+            let done = node.host.begin(Job::LoggedShell(command.clone())).finish().await;
+            done.or_else(|error| bail!(node.with_log(&format!("could not be set up: {error}"))))?;
+        }
+        node.state
+            .send_modify(|state| (state.is_set_up, state.is_running, state.has_logged_ready) = (true, true, false));
+        if let Some(pattern) =
+            group.ready.as_ref().and_then(|ready| ready.log.as_ref()).map(|pattern| Regex::new(pattern)).transpose()?
+        {
+            self.watch_logs(move |other, line| {
+                let matches = other == index && pattern.is_match(line);
+                !node.state.send_if_modified(|state| {
+                    state.has_logged_ready |= matches;
+                    matches
+                })
+            });
+        }
+        node.host
+            .ask(Request::Start(group.command.clone()))
+            .await
+            .with_context(|| format!("cannot start {}", node.name))?;
+        sensors::note_state(self, index);
+        let life = node.now().life;
+        self.spawn(async move {
+            tokio::select! {
+                () = node.until(|state| !state.is_running || state.life != life) => {}
+                () = self.probe(index) => {
+                    node.state.send_modify(|state| state.is_ready = true);
+                    self.control.set_member(index, true);
+                }
+            }
+            Ok(())
+        });
+        Ok(())
+    }
+
+    /// Ends when the node is ready.
+    async fn probe(&self, index: usize) {
+        let (node, Some(ready)) = (&self.nodes[index], &self.group_of(index).ready) else { return };
+        node.until(|state| ready.log.is_none() || state.has_logged_ready).await;
+        let by_port = ready.port.map(|port| Job::AwaitPort((self.variant.layout.hosts[index].address, port).into()));
+        for job in by_port.into_iter().chain(ready.command.clone().map(Job::Shell)) {
+            // A command may hang on a server that is half started.
+            while !matches!(timeout(Duration::from_secs(10), node.host.begin(job.clone()).finish()).await, Ok(Ok(_))) {
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    /// Fails if the node, which has been started, ends for good or takes too long. A fault may end it.
+    pub async fn await_ready(&self, index: usize) -> Result<()> {
+        let (node, group) = (&self.nodes[index], self.group_of(index));
+        let Some(ready) = &group.ready else { return Ok(()) };
+        let (limit, comes_back) = (or_millis(ready.timeout, 30_000), group.restart != Restart::Never);
+        if timeout(limit, node.until(|state| state.is_ready || !(state.is_running || comes_back))).await.is_ok() {
+            let State { is_ready, status, .. } = node.now();
+            return if is_ready {
+                Ok(())
+            } else {
+                bail!(node.with_log(&format!("ended with {} before it was ready", describe_status(status))))
+            };
+        }
+        let mut why = String::new();
+        if let Some(port) = ready.port {
+            let local = node.host.begin(Job::AwaitPort((std::net::Ipv4Addr::LOCALHOST, port).into())).finish();
+            let own = node.host.begin(Job::AwaitPort((self.variant.layout.hosts[index].address, port).into())).finish();
+            why = match tokio::join!(timeout(4 * RETRY, local), timeout(4 * RETRY, own)) {
+                (_, Ok(_)) => why,
+                (Ok(_), _) => {
+                    format!(": it listens on port {port} of its loopback only, and has to on $NODE_IP or 0.0.0.0")
+                }
+                _ => format!(": nothing listens on port {port}"),
+            };
+        }
+        if let Some(command) = ready.command.clone().filter(|_| why.is_empty())
+            && let Ok(Err(error)) = timeout(Duration::from_secs(2), node.host.begin(Job::Shell(command)).finish()).await
+        {
+            why = format!(": its ready command gives {error}");
+        }
+        bail!(node.with_log(&format!("was not ready within {limit:?}{why}")))
+    }
+
+    pub async fn signal(&self, index: usize, signal: i32) -> Result<String> {
+        let count = self.nodes[index].host.ask(Request::Signal(signal)).await?.text();
+        Ok(format!("{count} process{}", if count == "1" { "" } else { "es" }))
+    }
+
+    /// Kills a node, if it has not ended within `grace` after `SIGTERM`. Says what became of it.
+    pub async fn end(&self, index: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
+        let (node, life) = (&self.nodes[index], self.nodes[index].now().life);
+        node.state.send_modify(|state| state.doomed = Some(may_restart));
+        let has_ended = || node.until(|state| !state.is_running || state.life != life);
+        if let Some(grace) = grace {
+            let processes = self.signal(index, libc::SIGTERM).await?;
+            // One that is paused would not get it. It may be gone already.
+            let _ = self.signal(index, libc::SIGCONT).await;
+            if timeout(grace, has_ended()).await.is_ok() {
+                return Ok(format!(
+                    "{processes} got SIGTERM, and it ended with {}",
+                    describe_status(node.now().status)
+                ));
+            }
+        }
+        let processes = self.signal(index, libc::SIGKILL).await?;
+        has_ended().await;
+        Ok(format!("{processes} killed{}", grace.map(|grace| format!(", {grace:?} after SIGTERM")).unwrap_or_default()))
+    }
+
+    /// Takes a node that has ended out of the service, with all that it has stored.
+    pub async fn forget(&self, index: usize) -> Result<()> {
+        let node = &self.nodes[index];
+        node.state.send_modify(|state| (state.is_member, state.is_set_up, state.left_s) = (false, false, self.now()));
+        node.host.ask(Request::Wipe).await.map(drop)
+    }
+
+    pub(super) async fn start_all(self: Shared) -> Result<()> {
+        let layout = &self.variant.layout;
+        let bring_up = |index: usize| async move {
+            for other in
+                layout.named(&self.group_of(index).after).into_iter().filter(|&other| !layout.hosts[other].is_spare)
+            {
+                // One that has done its work and ended is as good as ready.
+                self.nodes[other]
+                    .until(|state| state.is_ready || (state.is_set_up && !state.is_running && state.status == 0))
+                    .await;
+            }
+            self.start(index).await?;
+            self.await_ready(index).await
+        };
+        let first = (0..layout.nodes().len()).filter(|&index| !layout.hosts[index].is_spare);
+        futures_util::future::try_join_all(first.map(bring_up)).await.map(drop)
+    }
+}

@@ -1,0 +1,115 @@
+//! One firing of a fault, from its targets to its undo, with a row in the results for each host that it hits.
+
+use super::step::Doing;
+use super::{Hit, links, plan, targets};
+use crate::director::{Act, Shared};
+use crate::file::fault::{Fault, Kind};
+use anyhow::Result;
+use campaign::live::Dice;
+use futures_util::future::join_all;
+use results::service::{self, Record};
+use std::time::Duration;
+use tokio::time::sleep;
+
+/// As messages name it.
+pub fn title(fault: &Fault, index: usize) -> String {
+    let kind = fault.kind.name();
+    fault
+        .name
+        .as_ref()
+        .map_or(format!("Fault {} of the file ({kind})", index + 1), |name| format!("The fault {name} ({kind})"))
+}
+
+/// Ends when the fault is over, or if it is to last, when the run is. `settled` is called as soon as whatever comes
+/// after the fault can go ahead.
+pub async fn fire(stage: Shared, index: usize, cause: Option<usize>, mut dice: Dice, settled: impl FnOnce()) {
+    let fault = &stage.variant.experiment.faults[index];
+    let planned = async {
+        plan(fault, &targets::choose(stage, fault, cause, &mut dice).await?, &stage.variant.layout, &mut dice)
+    };
+    let hits = match planned.await {
+        Ok(hits) => hits,
+        Err(error) => {
+            let text = format!("{} found nothing to hit at {:.1} s: {error}.", title(fault, index), stage.now());
+            stage.recorder.record(Record::Note { text, fails: !fault.optional });
+            return settled();
+        }
+    };
+    let id = stage.firings.replace(stage.firings.get() + 1) + 1;
+    let hosts = links::listed(&hits.iter().map(|hit| hit.host).collect::<Vec<_>>(), &stage.variant.layout);
+    stage.announce(format!("{} {hosts}", fault.kind.name()));
+    let mut active =
+        join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
+            .await;
+    // A node that churns is replaced at once, unless it is to stay away for a time.
+    let length = fault.length.map(|time| time.0).or((fault.kind == Kind::Churn).then_some(Duration::ZERO));
+    let Some(length) = length else {
+        settled();
+        stage.until(Act::Healing).await;
+        join_all(active.iter_mut().map(|hit| hit.undo(false))).await;
+        return;
+    };
+    tokio::select! {
+        () = sleep(length) => stage.announce(format!("{} of {hosts} ends", fault.kind.name())),
+        () = stage.until(Act::Healing) => {}
+    }
+    join_all(active.iter_mut().map(|hit| hit.undo(true))).await;
+    settled();
+}
+
+struct Active {
+    stage: Shared,
+    /// Of the fault in the file.
+    index: usize,
+    row: service::Fault,
+    doing: Doing,
+    undo: Option<super::Step>,
+}
+
+impl Active {
+    async fn apply(stage: Shared, index: usize, (id, hit): (u64, usize), Hit { host, apply, undo }: Hit) -> Self {
+        let fault = &stage.variant.experiment.faults[index];
+        let row = service::Fault {
+            id,
+            hit,
+            name: fault.name.clone(),
+            kind: fault.kind.name(),
+            node: stage.nodes[host].name.to_string(),
+            start_s: stage.now(),
+            end_s: None,
+            applied: false,
+            evidence: None,
+            undo: undo.as_ref().and_then(|undo| serde_json::to_string(undo).ok()),
+        };
+        stage.recorder.record(Record::Fault(row.clone()));
+        let mut active = Self { stage, index, row, doing: Doing::new(stage, host, (id, hit)), undo };
+        let done = active.doing.perform(apply).await;
+        active.row.applied = done.is_ok();
+        // What cannot be taken back is over at once.
+        active.row.end_s = active.undo.is_none().then(|| stage.now());
+        active.note(done, "could not be applied");
+        active
+    }
+
+    async fn undo(&mut self, was_temporary: bool) {
+        let wanted = self.undo.take().filter(|undo| self.row.applied && (was_temporary || undo.is_needed_at_the_end()));
+        let Some(undo) = wanted else { return };
+        let is_evidence = matches!(undo, super::Step::Finish);
+        let done = self.doing.perform(undo).await;
+        self.row.end_s = was_temporary.then(|| self.stage.now());
+        self.row.applied = done.is_ok() || !is_evidence;
+        self.note(done, if is_evidence { "showed no evidence" } else { "could not be taken back" });
+    }
+
+    fn note(&mut self, done: Result<String>, failure: &str) {
+        let (fault, row) = (&self.stage.variant.experiment.faults[self.index], &mut self.row);
+        if let Err(error) = &done {
+            let text = format!("{} {failure} on {}: {error:#}.", title(fault, self.index), row.node);
+            self.stage.recorder.record(Record::Note { text, fails: !fault.optional });
+        }
+        let said = done.unwrap_or_else(|error| format!("{failure}: {error:#}"));
+        let parts: Vec<_> = row.evidence.take().into_iter().chain([said]).filter(|part| !part.is_empty()).collect();
+        row.evidence = Some(parts.join("; "));
+        self.stage.recorder.record(Record::Fault(row.clone()));
+    }
+}

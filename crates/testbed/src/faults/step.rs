@@ -1,0 +1,149 @@
+//! The things that can be done to a host. Each gives evidence that it was done, or fails.
+
+use crate::director::{Act, Shared};
+use crate::host::Task;
+use crate::host::protocol::Job;
+use crate::network::Rule;
+use crate::workload::Change;
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use std::time::Duration;
+
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    End {
+        grace: Option<Duration>,
+        may_restart: bool,
+    },
+    Start,
+    /// Ends the node, empties its directory and takes it off the workload's list.
+    Leave {
+        grace: Option<Duration>,
+    },
+    /// Starts the node of the same group that has been away for longest.
+    Replace,
+    Pause,
+    Resume,
+    /// With what it does, in words.
+    Impose(Rule, String),
+    Lift,
+    ChangeRate(Change),
+    RestoreRate,
+    Run(Job),
+    /// A job that runs until `Finish`.
+    Begin(Job),
+    Finish,
+}
+
+/// One hit of one firing, and what its undo needs to know of its apply.
+pub struct Doing {
+    stage: Shared,
+    host: usize,
+    /// The firing and the hit.
+    name: (u64, usize),
+    life: u64,
+    frames: u64,
+    task: Option<Task>,
+}
+
+impl Step {
+    /// Whether it is an undo that has to be made at the end of the run, even for a fault that was to last.
+    pub fn is_needed_at_the_end(&self) -> bool {
+        !matches!(self, Self::Start | Self::Leave { .. } | Self::Replace)
+    }
+}
+
+impl Doing {
+    pub fn new(stage: Shared, host: usize, name: (u64, usize)) -> Self {
+        Self { stage, host, name, life: stage.nodes[host].now().life, frames: 0, task: None }
+    }
+
+    /// The evidence may be empty.
+    pub async fn perform(&mut self, step: Step) -> Result<String> {
+        let (stage, host) = (self.stage, self.host);
+        let (node, state) = (&stage.nodes[host], stage.nodes[host].now());
+        let switch =
+            || stage.emulator.as_ref().map(|emulator| emulator.switch()).context("the network is not emulated");
+        Ok(match step {
+            Step::End { grace, may_restart } => stage.end(host, grace, may_restart).await?,
+            Step::Start => self.start(host).await?,
+            Step::Leave { grace } => {
+                stage.control.set_member(host, false);
+                let ended =
+                    if state.is_running { stage.end(host, grace, false).await? } else { "it was down already".into() };
+                stage.forget(host).await.map(|()| ended)?
+            }
+            Step::Replace => {
+                let places = &stage.variant.layout.hosts;
+                let away = (0..places.len())
+                    .filter(|&other| places[other].group == places[host].group && !stage.nodes[other].now().is_member);
+                let longest = away
+                    .min_by(|&one, &other| stage.nodes[one].now().left_s.total_cmp(&stage.nodes[other].now().left_s));
+                let other = longest.context("no node of its group is away")?;
+                self.start(other).await.map(|_| format!("{} joined", stage.nodes[other].name))?
+            }
+            Step::Pause => {
+                node.state.send_modify(|state| state.pauses += 1);
+                format!("{} stopped", stage.signal(host, libc::SIGSTOP).await?)
+            }
+            // It may have been killed meanwhile.
+            Step::Resume if !state.is_running || state.life != self.life => String::new(),
+            Step::Resume => {
+                node.state.send_modify(|state| state.pauses -= 1);
+                if state.pauses == 1 {
+                    stage.signal(host, libc::SIGCONT).await.map(|_| String::new())?
+                } else {
+                    String::new()
+                }
+            }
+            Step::Impose(rule, how) => {
+                let mut switch = switch()?;
+                let has_bandwidth = |&path: &_| switch.conditions(path).and(rule.conditions).bandwidth.is_some();
+                ensure!(
+                    rule.conditions.cross_traffic == 0.0 || rule.paths.iter().all(has_bandwidth),
+                    "some of its links have no bandwidth to fill"
+                );
+                self.frames = switch.set_rule(self.name, Some(rule));
+                how
+            }
+            Step::Lift => format!("{} frames met it", switch()?.set_rule(self.name, None) - self.frames),
+            Step::ChangeRate(change) => {
+                format!("the rate went to {:.0} a second", stage.control.change_rate(self.name.0, Some(change)))
+            }
+            Step::RestoreRate => {
+                stage.control.change_rate(self.name.0, None);
+                String::new()
+            }
+            Step::Run(job) => {
+                let said = node.host.begin(job).finish().await?;
+                said.lines().next_back().unwrap_or("exit 0").chars().take(300).collect()
+            }
+            Step::Begin(job) => {
+                self.task = Some(node.host.begin(job));
+                String::new()
+            }
+            Step::Finish => self.task.take().context("nothing was begun")?.stop().await?,
+        })
+    }
+
+    async fn start(&self, host: usize) -> Result<String> {
+        let (stage, node) = (self.stage, &self.stage.nodes[host]);
+        // Another fault may have been quicker.
+        if node.now().is_running {
+            return Ok(String::new());
+        }
+        stage.start(host).await?;
+        let life = node.now().life;
+        stage.spawn(async move {
+            let failure = stage.await_ready(host).await.err();
+            if let Some(error) = failure.filter(|_| {
+                node.now().life == life && !node.now().was_ended_by_fault && *stage.act.borrow() < Act::Healing
+            }) {
+                stage.recorder.object(format!("A node could not start again: {error}"));
+            }
+            Ok(())
+        });
+        Ok("started".into())
+    }
+}

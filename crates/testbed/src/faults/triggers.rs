@@ -1,0 +1,162 @@
+//! When faults fire.
+
+use super::firing::{fire, title};
+use crate::director::{Act, Shared};
+use crate::file::fault::Fault;
+use crate::file::values::or_millis;
+use anyhow::{Context, Result};
+use campaign::live::Dice;
+use futures_util::future::try_join_all;
+use regex::Regex;
+use results::Value;
+use std::cell::Cell;
+use std::time::Duration;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// How often SQL is asked.
+const POLL: Duration = Duration::from_millis(50);
+
+/// How far a fault's trigger has come.
+#[derive(Default)]
+struct Tally {
+    fired: Cell<u64>,
+    has_met_until: Cell<bool>,
+}
+
+/// Until every fault is over and taken back.
+pub async fn run_all(stage: Shared) -> Result<()> {
+    let faults = &stage.variant.experiment.faults;
+    let are_over: Vec<_> = faults.iter().map(|_| watch::Sender::new(false)).collect();
+    try_join_all((0..faults.len()).map(|index| run(stage, index, &are_over))).await.map(drop)
+}
+
+async fn run(stage: Shared, index: usize, are_over: &[watch::Sender<bool>]) -> Result<()> {
+    let (fault, tally, mut firings) = (&stage.variant.experiment.faults[index], Tally::default(), JoinSet::new());
+    tokio::select! {
+        biased;
+        () = stage.until(Act::Draining) => {}
+        ended = repeat(stage, index, are_over, &tally, &mut firings) => {
+            ended.with_context(|| title(fault, index))?;
+            are_over[index].send_replace(tally.fired.get() > 0);
+        }
+    }
+    let Tally { fired, has_met_until } = tally;
+    let has_met_until = has_met_until.get();
+    let never = match (&fault.when, &fault.on_log, &fault.after) {
+        _ if fired.get() > 0 && (has_met_until || fault.until.is_none()) => None,
+        _ if fired.get() > 0 => Some("never met its until".into()),
+        _ if has_met_until => Some("never fired: its until was true from the start".into()),
+        (_, _, Some(other)) if !has_followed(stage, other, are_over) => {
+            Some(format!("never fired: {other} was not over in time"))
+        }
+        (Some(_), ..) => Some("never fired: its when was never true".into()),
+        (_, Some(_), _) => Some("never fired: no log line matched".into()),
+        _ => Some("never fired: its time did not come".into()),
+    };
+    if let Some(never) = never {
+        let text = format!("{} {never}.", title(fault, index));
+        if fault.optional { stage.recorder.note(text) } else { stage.recorder.object(text) }
+    }
+    firings.join_all().await;
+    Ok(())
+}
+
+fn position_of(stage: Shared, name: &str) -> Option<usize> {
+    stage.variant.experiment.faults.iter().position(|fault| fault.name.as_deref() == Some(name))
+}
+
+fn has_followed(stage: Shared, name: &str, are_over: &[watch::Sender<bool>]) -> bool {
+    position_of(stage, name).is_some_and(|other| *are_over[other].borrow())
+}
+
+/// Whether the first cell is true, as SQL sees it. No row is false.
+async fn holds(stage: Shared, sql: &str) -> Result<bool> {
+    Ok(match stage.recorder.query(sql).await?.rows.first().and_then(|row| row.first()) {
+        None | Some(Value::Null | Value::Integer(0) | Value::Real(0.0)) => false,
+        Some(_) => true,
+    })
+}
+
+async fn until_it_is(stage: Shared, sql: &str, wanted: bool) -> Result<()> {
+    while holds(stage, sql).await? != wanted {
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Fires the fault as often as it is to, and returns when all that can be over is.
+async fn repeat(
+    stage: Shared,
+    index: usize,
+    are_over: &[watch::Sender<bool>],
+    tally: &Tally,
+    firings: &mut JoinSet<()>,
+) -> Result<()> {
+    let (fault, fired) = (&stage.variant.experiment.faults[index], &tally.fired);
+    let mut next = stage.instant_of(or_millis(fault.at, 0));
+    sleep_until(next).await;
+    if let Some(other) = fault.after.as_ref().and_then(|name| position_of(stage, name)) {
+        are_over[other].subscribe().wait_for(|is_over| *is_over).await?;
+        next = Instant::now();
+    }
+    let (unsettled, mut all_settled) = mpsc::unbounded_channel::<()>();
+    let stream = |firing: u64| Dice::new(stage.seed, (index as u64) << 32 | firing);
+    let fire_all = async {
+        let (mut dice, mut lines) = (stream(0), watch_log(stage, fault)?);
+        let repeats = fault.every.or(fault.random).is_some() || fault.until.is_some();
+        // A fault with an interval and nothing to start from has its first after one.
+        let mut is_due =
+            fault.random.is_none() && (fault.every.is_none() || fault.at.is_some() || fault.after.is_some());
+        while fired.get() < fault.times.unwrap_or(if repeats { u64::MAX } else { 1 }) {
+            if !std::mem::take(&mut is_due) {
+                next += fault.every.or(fault.random).map_or(Duration::ZERO, |time| {
+                    time.0.mul_f64(if fault.random.is_some() { dice.exponential() } else { 1.0 })
+                });
+                sleep_until(next).await;
+            }
+            let cause = if fault.on_log.is_some() { lines.recv().await } else { None };
+            if let Some(sql) = &fault.when {
+                if fired.get() > 0 {
+                    until_it_is(stage, sql, false).await?;
+                }
+                until_it_is(stage, sql, true).await?;
+            }
+            if let Some(wait) = fault.wait {
+                sleep(wait.0).await;
+            }
+            fired.set(fired.get() + 1);
+            let unsettled = unsettled.clone();
+            firings.spawn_local(fire(stage, index, cause, stream(fired.get()), move || drop(unsettled)));
+        }
+        Ok::<_, anyhow::Error>(false)
+    };
+    let has_met_until = match &fault.until {
+        None => fire_all.await?,
+        Some(sql) => tokio::select! {
+            biased;
+            met = until_it_is(stage, sql, true) => met.map(|()| true)?,
+            ended = async { if holds(stage, sql).await? { Ok(true) } else { fire_all.await } } => ended?,
+        },
+    };
+    tally.has_met_until.set(has_met_until);
+    drop(unsettled);
+    all_settled.recv().await;
+    Ok(())
+}
+
+/// The nodes whose logs match from now on. Matches that come while one is waiting count as that one.
+fn watch_log(stage: Shared, fault: &Fault) -> Result<mpsc::Receiver<usize>> {
+    let (sender, lines) = mpsc::channel(1);
+    if let Some(pattern) = fault.on_log.as_deref().map(Regex::new).transpose()? {
+        let nodes = stage.variant.layout.named_or_nodes(&fault.log_nodes);
+        stage.watch_logs(move |node, line| {
+            if nodes.contains(&node) && pattern.is_match(line) {
+                let _ = sender.try_send(node);
+            }
+            !sender.is_closed()
+        });
+    }
+    Ok(lines)
+}

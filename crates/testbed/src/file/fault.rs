@@ -1,0 +1,209 @@
+//! The keys of a fault in an experiment file.
+
+use super::types::with_link_keys;
+use super::values::{Pick, Share, Texts, Time};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Kill,
+    Stop,
+    Pause,
+    Join,
+    Leave,
+    Churn,
+    Partition,
+    Delay,
+    Jitter,
+    Loss,
+    Duplication,
+    Reordering,
+    Corruption,
+    Bandwidth,
+    Congestion,
+    Rate,
+    Flip,
+    Syscall,
+    Command,
+}
+
+impl Kind {
+    #[rustfmt::skip]
+    pub fn name(self) -> &'static str {
+        [
+            "kill", "stop", "pause", "join", "leave", "churn", "partition", "delay", "jitter", "loss", "duplication",
+            "reordering", "corruption", "bandwidth", "congestion", "rate", "flip", "syscall", "command",
+        ][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Shape {
+    /// The targets are cut off from the other nodes.
+    #[default]
+    Isolate,
+    /// The targets are split in two at random.
+    Halves,
+    /// The same, but one of them still reaches both halves.
+    Bridge,
+    /// The targets hear the other nodes, and are not heard.
+    OneWay,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    #[default]
+    Both,
+    Out,
+    In,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum BitModel {
+    Reg,
+    #[default]
+    Mem,
+    Code,
+}
+
+with_link_keys! {
+    #[derive(Clone, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Fault {
+        pub kind: Kind,
+        /// For `after`, and for the results.
+        pub name: Option<String>,
+        pub target: Option<Target>,
+        /// How long it lasts; by default to the end.
+        #[serde(rename = "for")]
+        pub length: Option<Time>,
+        /// When it fires. With another trigger, the earliest time.
+        pub at: Option<Time>,
+        /// It fires again and again at this interval.
+        pub every: Option<Time>,
+        /// It fires at random, with this mean interval.
+        pub random: Option<Time>,
+        /// It waits until the fault with this name is over.
+        pub after: Option<String>,
+        /// It fires on a log line that matches this regular expression. Without a target it hits that line's node.
+        pub on_log: Option<String>,
+        /// Whose logs; all by default.
+        #[serde(default)]
+        pub log_nodes: Texts,
+        /// It fires when this SQL turns true.
+        pub when: Option<String>,
+        /// So long after its trigger.
+        pub wait: Option<Time>,
+        /// It stops repeating when this SQL is true.
+        pub until: Option<String>,
+        /// How often it fires at most: by default once, or without limit with `every`, `random` or `until`.
+        pub times: Option<u64>,
+        /// The run does not fail if it never fires, or finds no node.
+        #[serde(default)]
+        pub optional: bool,
+        /// stop and leave: how long a node gets to end by itself; 10s by default.
+        pub grace: Option<Time>,
+        #[serde(default)]
+        pub shape: Shape,
+        /// The other ends of the links that it hits. By default all nodes, and except in a partition the workload.
+        #[serde(default)]
+        pub peers: Texts,
+        #[serde(default)]
+        pub direction: Direction,
+        /// congestion: how much of the bandwidth cross traffic takes.
+        pub traffic: Option<Share>,
+        /// rate: the new rate of the workload, or by how much to multiply it.
+        pub rate: Option<f64>,
+        pub factor: Option<f64>,
+        /// flip: as in a campaign.
+        #[serde(default)]
+        pub model: BitModel,
+        #[serde(default)]
+        pub region: Texts,
+        #[serde(default, rename = "in")]
+        pub scope: Texts,
+        pub bits: Option<u32>,
+        /// syscall: as in a campaign; by default `io` fails with EIO.
+        #[serde(default)]
+        pub calls: Texts,
+        #[serde(default)]
+        pub path: Texts,
+        #[serde(default)]
+        pub errors: Texts,
+        /// syscall: how many of those calls fail; all by default.
+        pub share: Option<Share>,
+        /// command: run on each target when the fault begins, and when it ends.
+        pub command: Option<String>,
+        pub undo: Option<String>,
+    }
+}
+
+/// Chooses nodes when the fault fires.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    /// Groups or nodes; all by default.
+    #[serde(default, alias = "nodes", alias = "node")]
+    pub group: Texts,
+    #[serde(default)]
+    pub site: Texts,
+    /// An SQL condition on the `nodes` view.
+    #[serde(rename = "where")]
+    pub condition: Option<String>,
+    pub pick: Option<Pick>,
+}
+
+/// Names alone are short for a table with just those.
+#[derive(Clone)]
+pub struct Target(pub Selection);
+
+impl JsonSchema for Target {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Target".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [generator.subschema_for::<Texts>(), generator.subschema_for::<Selection>()] })
+    }
+}
+
+// An untagged enum would hide the mistakes inside the table.
+impl<'de> Deserialize<'de> for Target {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(TargetVisitor).map(Self)
+    }
+}
+
+struct TargetVisitor;
+
+impl<'de> Visitor<'de> for TargetVisitor {
+    type Value = Selection;
+
+    fn expecting(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str("a name, a list of names, or a table such as { group = \"web\", pick = 1 }")
+    }
+
+    fn visit_str<E>(self, name: &str) -> Result<Selection, E> {
+        Ok(Selection { group: Texts(vec![name.into()]), ..Default::default() })
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Selection, A::Error> {
+        let names = Vec::deserialize(SeqAccessDeserializer::new(names))?;
+        if names.is_empty() {
+            return Err(serde::de::Error::invalid_length(0, &self));
+        }
+        Ok(Selection { group: Texts(names), ..Default::default() })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Selection, A::Error> {
+        Selection::deserialize(MapAccessDeserializer::new(table))
+    }
+}

@@ -1,0 +1,149 @@
+//! Experiment files: read, checked, and resolved into their variants before anything starts.
+
+mod checks;
+pub mod fault;
+mod source;
+pub mod types;
+pub mod values;
+
+pub use checks::{Checker, Verdict};
+
+use crate::layout::Layout;
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use results::{DEFAULT_VARIANT, Rehearsal};
+use serde::Deserialize;
+use source::{Mistake, Source};
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use types::{Experiment, VariantTable};
+use values::Scalar;
+
+const LARGEST: u64 = 1 << 20;
+
+pub struct ExperimentFile {
+    source: Source,
+    /// The whole path of the one that it is in.
+    pub directory: PathBuf,
+    /// Its `name`, or else that of the file or of its directory.
+    pub name: String,
+    /// At least one.
+    pub variants: Vec<Variant>,
+}
+
+/// The experiment as it is with one set of variables.
+#[derive(Clone)]
+pub struct Variant {
+    pub name: String,
+    pub vars: BTreeMap<String, String>,
+    pub expect: Vec<String>,
+    pub(crate) experiment: Experiment,
+    pub(crate) layout: Layout,
+}
+
+/// What has to be known before the rest can be read.
+#[derive(Deserialize)]
+struct Variables {
+    #[serde(default)]
+    vars: IndexMap<String, Scalar>,
+    #[serde(default)]
+    variants: IndexMap<String, VariantTable>,
+}
+
+/// A JSON Schema, for editors.
+pub fn schema() -> serde_json::Value {
+    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Experiment>().to_value()
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let found = fs::metadata(path)?;
+    ensure!(found.is_file(), "it is not a file");
+    ensure!(found.len() <= LARGEST, "it is larger than 1 MiB, and so no experiment");
+    Ok(fs::read_to_string(path).context("save it as UTF-8 text")?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+impl ExperimentFile {
+    /// `settings` go before the variables of the file and of its variants.
+    pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
+        let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
+        let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
+        let source = Source { path, text };
+        let Variables { vars, mut variants } = source.read(&BTreeMap::new())?;
+        if variants.is_empty() {
+            variants.insert(DEFAULT_VARIANT.into(), VariantTable { vars: IndexMap::new(), expect: None });
+        }
+        let declared =
+            || variants.values().flat_map(|variant| &variant.vars).chain(&vars).map(|(name, _)| name.clone());
+        // A variable that the file does not mention may still be one that a script reads.
+        for (name, _) in settings
+            .iter()
+            .filter(|(name, _)| !declared().any(|known| known == *name) && !source.text.contains(&format!("${name}")))
+        {
+            if let Some(advice) = campaign::suggest(name, declared()) {
+                bail!("--set: {} has no variable {name}; {advice}", source.path.display());
+            }
+        }
+        let resolve = |(name, table): (&String, &VariantTable)| {
+            let own = vars.iter().chain(&table.vars).map(|(name, value)| (name.clone(), value.to_string()));
+            Variant::resolve(&source, name, own.chain(settings.iter().cloned()).collect())
+        };
+        let variants = variants.iter().map(resolve).collect::<Result<Vec<_>>>()?;
+        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
+        let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
+        Ok(Self { source, directory, name, variants })
+    }
+
+    pub(crate) fn is_at(&self, path: &Path) -> bool {
+        path.canonicalize().is_ok_and(|path| self.source.path.canonicalize().is_ok_and(|own| own == path))
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.source.text
+    }
+
+    /// The names of the user's own.
+    pub fn sensors(&self) -> Vec<&str> {
+        self.variants[0].experiment.sensors.keys().map(String::as_str).collect()
+    }
+
+    /// An error that names the line of a key, such as `program/model`.
+    pub fn mistake(&self, key: &str, message: String) -> anyhow::Error {
+        self.source.explain(Mistake { key: key.into(), message })
+    }
+}
+
+impl Variant {
+    fn resolve(source: &Source, name: &str, vars: BTreeMap<String, String>) -> Result<Self> {
+        let experiment: Experiment = source.read(&vars)?;
+        let own = experiment.variants.get(name).and_then(|variant| variant.expect.clone());
+        let key = if own.is_some() { format!("variants/{name}/expect") } else { "expect".into() };
+        let expect = own.unwrap_or(experiment.expect.clone()).0;
+        checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
+        let sensors: Vec<_> = experiment.sensors.keys().map(String::as_str).collect();
+        let rehearsal =
+            if experiment.program.is_some() { Rehearsal::of_campaign() } else { Rehearsal::of_service(&sensors) }?;
+        let layout = Layout::of(&experiment);
+        let checker = Checker { source, experiment: &experiment, layout: &layout, rehearsal };
+        checker.all(&key, &expect).map_err(|mistake| source.explain(mistake))?;
+        Ok(Self { name: name.into(), vars, expect, experiment, layout })
+    }
+
+    /// The keys of `[program]`, if the file holds a campaign.
+    pub fn program(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.experiment.program.as_ref()
+    }
+
+    pub fn seed(&self) -> Option<u64> {
+        self.experiment.seed
+    }
+
+    pub fn duration(&self) -> std::time::Duration {
+        values::or_millis(self.experiment.duration, 0)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.layout.nodes().len()
+    }
+}

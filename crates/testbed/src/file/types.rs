@@ -1,0 +1,281 @@
+//! The tables and keys of an experiment file. These comments are also what editors show, through the JSON Schema.
+
+use super::fault::Fault;
+use super::values::{Scalar, Texts, Time};
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// Declares a table that has the keys of a link beside its own. `flatten` would lose the lines of mistakes.
+macro_rules! with_link_keys {
+    ($(#[$meta:meta])* pub struct $name:ident { $($fields:tt)* }) => {
+        $(#[$meta])*
+        pub struct $name {
+            $($fields)*
+            /// One way.
+            pub delay: Option<$crate::file::values::Time>,
+            /// Each packet's delay is up to so much more or less. Packets stay in order.
+            pub jitter: Option<$crate::file::values::Time>,
+            pub loss: Option<$crate::file::values::Share>,
+            pub duplication: Option<$crate::file::values::Share>,
+            /// So many packets are held back, and later ones overtake them.
+            pub reordering: Option<$crate::file::values::Share>,
+            /// So many packets get a bit flipped, which their checksum catches.
+            pub corruption: Option<$crate::file::values::Share>,
+            /// For each pair of hosts, each way.
+            pub bandwidth: Option<$crate::file::values::Bandwidth>,
+        }
+
+        impl $name {
+            /// `base`, with what this table sets in place of its own.
+            pub fn over(&self, base: $crate::network::Conditions) -> $crate::network::Conditions {
+                $crate::network::Conditions {
+                    delay: self.delay.map_or(base.delay, |it| it.0),
+                    jitter: self.jitter.map_or(base.jitter, |it| it.0),
+                    loss: self.loss.map_or(base.loss, |it| it.0),
+                    duplication: self.duplication.map_or(base.duplication, |it| it.0),
+                    reordering: self.reordering.map_or(base.reordering, |it| it.0),
+                    corruption: self.corruption.map_or(base.corruption, |it| it.0),
+                    bandwidth: self.bandwidth.map(|it| it.0).or(base.bandwidth),
+                    ..base
+                }
+            }
+        }
+    };
+}
+pub(super) use with_link_keys;
+
+/// A faultload experiment: a service of nodes, or a campaign on one program.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Experiment {
+    pub name: Option<String>,
+    /// The measured time, which starts when every node is ready.
+    pub duration: Option<Time>,
+    pub seed: Option<u64>,
+    /// SQL conditions on `summary`.
+    #[serde(default)]
+    pub expect: Texts,
+    /// Environment variables of every command. Other values can name them too, as in "$RATE".
+    #[serde(default)]
+    #[expect(dead_code, reason = "they are read before the rest, in which they are then expanded")]
+    pub vars: IndexMap<String, Scalar>,
+    #[serde(default)]
+    pub variants: IndexMap<String, VariantTable>,
+    /// How often the built-in sensors are read; 500ms by default.
+    pub sample_every: Option<Time>,
+    #[serde(default)]
+    pub nodes: IndexMap<String, Group>,
+    pub network: Option<Network>,
+    pub workload: Option<Workload>,
+    #[serde(default)]
+    pub sensors: IndexMap<String, Sensor>,
+    #[serde(default)]
+    pub faults: Vec<Fault>,
+    /// A campaign, in place of nodes: `command`, a list of words, and the options of `inject`.
+    pub program: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VariantTable {
+    #[serde(default)]
+    pub vars: IndexMap<String, Scalar>,
+    /// In place of the file's.
+    pub expect: Option<Texts>,
+}
+
+/// Nodes that run the same command, named NAME-1, NAME-2 and so on.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    /// 1 by default.
+    pub count: Option<usize>,
+    /// So many more, which only a `join` or `churn` fault starts.
+    #[serde(default)]
+    pub spare: usize,
+    /// Run by `sh` in $NODE_DIR.
+    pub command: String,
+    /// Commands that are run before a node first starts.
+    #[serde(default)]
+    pub setup: Texts,
+    /// Groups or nodes that have to be ready first.
+    #[serde(default)]
+    pub after: Texts,
+    pub ready: Option<Ready>,
+    #[serde(default)]
+    pub restart: Restart,
+    /// 500ms by default.
+    pub restart_delay: Option<Time>,
+    pub user: Option<String>,
+    /// With several, the nodes are dealt out among them.
+    #[serde(default)]
+    pub site: Texts,
+}
+
+/// A node is ready when all of these that are given hold.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Ready {
+    /// It takes TCP connections there.
+    pub port: Option<u16>,
+    /// This exits 0 on the node.
+    pub command: Option<String>,
+    /// A line of its log has matched this regular expression.
+    pub log: Option<String>,
+    /// 30s by default.
+    pub timeout: Option<Time>,
+}
+
+/// What happens when a node ends by itself, or by a `kill` without `for`.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Restart {
+    #[default]
+    Never,
+    OnFailure,
+    Always,
+}
+
+with_link_keys! {
+    /// The links between any two hosts, the workload's included.
+    #[derive(Clone, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Network {
+        /// The delay from one site to another, and back unless that is given too: eu = { us = "40ms" }.
+        #[serde(default)]
+        pub latency: IndexMap<String, IndexMap<String, Time>>,
+        pub transit_stub: Option<TransitStub>,
+        /// Exceptions. A later one goes before an earlier one.
+        #[serde(default)]
+        pub links: Vec<Link>,
+    }
+}
+
+with_link_keys! {
+    #[derive(Clone, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Link {
+        /// Nodes, groups, sites or "workload".
+        pub from: Texts,
+        pub to: Texts,
+        /// Otherwise the way back is the same.
+        #[serde(default)]
+        pub one_way: bool,
+    }
+}
+
+/// A generated topology. Its sites are stub-1, stub-2 and so on, and hosts without a site are dealt out among them.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TransitStub {
+    /// Routers of the backbone.
+    pub transits: usize,
+    /// Sites on each of them.
+    pub stubs: usize,
+    /// The mean delay between neighbouring transit routers; 20ms by default.
+    pub transit_delay: Option<Time>,
+    /// The mean delay from a site to its transit router; 5ms by default.
+    pub stub_delay: Option<Time>,
+    /// Within a site; 1ms by default.
+    pub local_delay: Option<Time>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkloadKind {
+    Http,
+    Redis,
+    Etcd,
+    Postgres,
+    Command,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Check {
+    /// Each acknowledged write must be there at the end.
+    Set,
+    /// Reads and writes must be linearizable.
+    Register,
+    /// For a `command` that only makes requests.
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Reads {
+    Linearizable,
+    Serializable,
+}
+
+/// The clients, on a host of their own.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Workload {
+    pub kind: WorkloadKind,
+    /// Operations go round these nodes or groups, with no retries.
+    pub target: Texts,
+    /// By default the protocol's own.
+    pub port: Option<u16>,
+    /// Operations a second, whatever the answers; 100 by default.
+    pub rate: Option<f64>,
+    /// From when an operation is due; 1s by default.
+    pub timeout: Option<Time>,
+    /// The most at once to each node; 512 by default, 32 for postgres and 8 for command.
+    pub connections: Option<usize>,
+    pub site: Option<String>,
+    pub check: Option<Check>,
+    /// How many registers there are; 4 by default.
+    pub keys: Option<u32>,
+    /// http: what is asked for, in turn; "/" by default.
+    #[serde(default)]
+    pub path: Texts,
+    pub method: Option<String>,
+    #[serde(default)]
+    pub headers: IndexMap<String, String>,
+    pub body: Option<String>,
+    /// http: regular expressions for what is left out when bodies are compared.
+    #[serde(default)]
+    pub mask: Texts,
+    /// redis: nodes that are asked which target is the master.
+    #[serde(default)]
+    pub sentinels: Texts,
+    pub sentinel_port: Option<u16>,
+    /// redis: the sentinels' name for the master; "mymaster" by default.
+    pub master: Option<String>,
+    /// etcd: serializable reads are answered by any member on its own.
+    pub reads: Option<Reads>,
+    /// postgres: both "postgres" by default.
+    pub user: Option<String>,
+    pub database: Option<String>,
+    /// postgres and redis.
+    pub password: Option<String>,
+    /// command: your own client, which speaks JSON lines.
+    pub command: Option<String>,
+}
+
+/// A column of the `nodes` view. It has one of `command`, `port` and `log`.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sensor {
+    /// All by default.
+    #[serde(default)]
+    pub nodes: Texts,
+    /// Runs on each node, and prints a number.
+    pub command: Option<String>,
+    /// Each node answers an HTTP request there with a number.
+    pub port: Option<u16>,
+    /// "/metrics" with `metric`, and otherwise "/", by default.
+    pub path: Option<String>,
+    /// The answer is in Prometheus's format, and the series with this name and these labels are summed.
+    pub metric: Option<String>,
+    /// A regular expression whose first group is the number in the output or the answer.
+    pub pattern: Option<String>,
+    /// A regular expression for log lines. The value is its first group, or else the count of matches.
+    pub log: Option<String>,
+    /// 1s by default.
+    pub every: Option<Time>,
+    /// After so long without an answer the value is NULL; 2s by default.
+    pub timeout: Option<Time>,
+}

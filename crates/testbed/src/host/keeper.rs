@@ -1,0 +1,179 @@
+//! The first process of a host. It has one thread, and does in a child whatever could take a while.
+
+use super::jobs::{self, Account};
+use super::processes;
+use super::protocol::{Answer, Event, Identity, Request};
+use crate::layout;
+use anyhow::{Context, Result, bail, ensure};
+use linux::netlink::Netlink;
+use linux::process::{self, Pid};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
+use rustc_hash::FxHashMap;
+use sandbox::Sandbox;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+/// The index of `eth0`.
+pub const INTERFACE: u32 = 2;
+/// A longer line of the log is cut in two.
+const LONGEST_LINE: usize = 8 << 10;
+
+struct Keeper {
+    socket: BufReader<UnixStream>,
+    account: Account,
+    log: PipeReader,
+    /// The start of a line.
+    unfinished: Vec<u8>,
+    /// The parent of all the node's processes, while there are any.
+    holder: Option<Pid>,
+    /// Each with its request, and the files that have its output.
+    jobs: FxHashMap<Pid, (u64, [File; 2])>,
+}
+
+fn receive(socket: &mut BufReader<UnixStream>) -> Result<(u64, Request)> {
+    let mut line = String::new();
+    socket.read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+fn send(mut socket: &UnixStream, event: &Event) -> Result<()> {
+    Ok(socket.write_all(format!("{}\n", serde_json::to_string(event)?).as_bytes())?)
+}
+
+fn reply(socket: &UnixStream, request: u64, answer: Result<Answer>) -> Result<()> {
+    send(socket, &Event::Reply(request, answer.map_err(|error| format!("{error:#}"))))
+}
+
+/// The whole life of a keeper. It ends only with the experiment, or if it has failed.
+pub fn serve(socket: UnixStream, sandbox: &Sandbox, is_privileged: bool) -> i32 {
+    let live = || {
+        let mut socket = BufReader::new(socket);
+        let (number, Request::SetUp(identity)) = receive(&mut socket)? else { bail!("the host is not set up") };
+        let (log, writer) = io::pipe()?;
+        let account = match set_up(&identity, sandbox).and_then(|()| Account::new(*identity, writer, is_privileged)) {
+            Ok(account) => account,
+            Err(error) => {
+                return reply(socket.get_ref(), number, Err(error))
+                    .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
+            }
+        };
+        reply(socket.get_ref(), number, Ok(Answer::Text(String::new())))?;
+        Keeper { socket, account, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }.answer_all()
+    };
+    i32::from(live().is_err())
+}
+
+fn set_up(Identity { name, index, addresses, hosts_file, .. }: &Identity, sandbox: &Sandbox) -> Result<()> {
+    // Away from the terminal and its Ctrl-C.
+    nix::unistd::setsid()?;
+    let setting = |name: &str, value: &str| fs::write(format!("/proc/sys/net/{name}"), value);
+    // A kernel without IPv6 has no such file, and needs none.
+    let _ = setting("ipv6/conf/eth0/disable_ipv6", "1");
+    setting("ipv4/ip_unprivileged_port_start", "0")?;
+    setting("ipv4/ping_group_range", &format!("{0} {0}", nix::unistd::getgid()))?;
+    let netlink = Netlink::open()?;
+    netlink.add_address(INTERFACE, addresses[*index], layout::PREFIX_LENGTH)?;
+    netlink.raise(INTERFACE)?;
+    netlink.add_multicast_route(INTERFACE)?;
+    for (other, &address) in addresses.iter().enumerate().filter(|(other, _)| other != index) {
+        netlink.add_neighbour(INTERFACE, address, layout::hardware_address(other))?;
+    }
+    netlink.settle(INTERFACE)?;
+    sandbox.tree(process::total_memory()? / 4)?.become_machine(name, hosts_file)
+}
+
+impl Keeper {
+    fn answer_all(&mut self) -> Result<()> {
+        process::hold_child_signals()?;
+        let signals = SignalFd::new(&SigSet::from(Signal::SIGCHLD))?;
+        loop {
+            let [has_request, has_log, has_signal] = self.ready(&signals, PollTimeout::NONE)?;
+            if has_log {
+                self.pass_on_log()?;
+            }
+            if has_signal {
+                signals.read_signal()?;
+                self.reap(&signals)?;
+            }
+            let mut more = has_request;
+            while more {
+                let (number, request) = receive(&mut self.socket)?;
+                self.carry_out(number, request)
+                    .transpose()
+                    .map_or(Ok(()), |answer| reply(self.socket.get_ref(), number, answer))?;
+                more = !self.socket.buffer().is_empty();
+            }
+        }
+    }
+
+    fn ready(&self, signals: &SignalFd, patience: PollTimeout) -> Result<[bool; 3]> {
+        let mut all = [self.socket.get_ref().as_fd(), self.log.as_fd(), signals.as_fd()]
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut all, patience) {
+            Ok(_) | Err(nix::Error::EINTR) => Ok(all.map(|fd| fd.any() == Some(true))),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn pass_on_log(&mut self) -> Result<()> {
+        let mut bytes = [0; 64 << 10];
+        let length = self.log.read(&mut bytes)?;
+        self.unfinished.extend(&bytes[..length]);
+        let whole = self.unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        self.send_log(if self.unfinished.len() - whole > LONGEST_LINE { self.unfinished.len() } else { whole })
+    }
+
+    fn send_log(&mut self, length: usize) -> Result<()> {
+        let text = String::from_utf8_lossy(self.unfinished.drain(..length).as_slice()).into_owned();
+        if text.is_empty() { Ok(()) } else { send(self.socket.get_ref(), &Event::Log(text)) }
+    }
+
+    fn reap(&mut self, signals: &SignalFd) -> Result<()> {
+        while let Some((pid, status)) = process::reap(false) {
+            // Its last words come before the news of its end.
+            if self.ready(signals, PollTimeout::ZERO)?[1] {
+                self.pass_on_log()?;
+            }
+            if self.holder.take_if(|holder| *holder == pid).is_some() {
+                self.send_log(self.unfinished.len())?;
+                send(self.socket.get_ref(), &Event::Exited(jobs::shell_status(status)))?;
+            } else if let Some((request, outputs)) = self.jobs.remove(&pid) {
+                reply(self.socket.get_ref(), request, jobs::result(status, outputs).map(Answer::Text))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the answer comes later.
+    fn carry_out(&mut self, number: u64, request: Request) -> Result<Option<Answer>> {
+        let mut text = String::new();
+        match request {
+            Request::SetUp(_) => bail!("the host is set up already"),
+            Request::Start(command) => {
+                ensure!(self.holder.is_none(), "it is running already");
+                self.holder = Some(self.account.start_node(&command)?);
+            }
+            Request::Signal(signal) => {
+                text = processes::signal_all(self.holder.context("it is not running")?, signal)?.to_string()
+            }
+            Request::Wipe => self.account.wipe()?,
+            Request::Measure => return Ok(Some(Answer::Usage(processes::usage(self.holder)?))),
+            Request::Run(job) => {
+                let (pid, outputs) = self.account.start_job(&job, self.holder)?;
+                self.jobs.insert(pid, (number, outputs));
+                return Ok(None);
+            }
+            Request::End { request, signal } => {
+                for (pid, _) in self.jobs.iter().filter(|(_, (own, _))| *own == request) {
+                    // It may not have made its group yet, or have just ended.
+                    let _ = [-pid.as_raw(), pid.as_raw()].map(|whom| process::send_signal(Pid::from_raw(whom), signal));
+                }
+            }
+        }
+        Ok(Some(Answer::Text(text)))
+    }
+}

@@ -1,0 +1,64 @@
+//! Makes the hosts. A process that can change no real file forks their keepers and cables them to the switch.
+
+use super::keeper;
+use crate::file::Variant;
+use crate::{layout, network};
+use anyhow::{Context, Result, anyhow};
+use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
+use linux::netlink::{Cable, Netlink};
+use linux::process::{self, Pid};
+use sandbox::Sandbox;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+pub struct Born {
+    pub keeper: Pid,
+    pub socket: UnixStream,
+}
+
+/// The caller must have one thread, and be in the switch's network namespace.
+pub fn make_hosts(machine: sandbox::Host, variant: &Variant, directory: &Path) -> Result<Vec<Born>> {
+    let pairs = variant.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>();
+    let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.context("cannot make a socket for each host")?.into_iter().unzip();
+    let (report, mut tell) = io::pipe()?;
+    let inherited = &mut ours;
+    process::fork_into(CLONE_NEWNS, move || {
+        inherited.clear();
+        let made = bear(machine, variant, directory, theirs).map_err(|error| format!("{error:#}"));
+        let _ = writeln!(tell, "{}", serde_json::json!(made));
+        while process::reap(true).is_some() {}
+        0
+    })?;
+    let line = BufReader::new(report).lines().next().context("the hosts could not be made")??;
+    let keepers = serde_json::from_str::<Result<Vec<i32>, String>>(&line)?.map_err(|reason| anyhow!(reason))?;
+    Ok(keepers.into_iter().zip(ours).map(|(pid, socket)| Born { keeper: Pid::from_raw(pid), socket }).collect())
+}
+
+fn bear(machine: sandbox::Host, variant: &Variant, directory: &Path, mut sockets: Vec<UnixStream>) -> Result<Vec<i32>> {
+    machine.seal()?;
+    // The cables' ends must not chatter.
+    let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    let (is_privileged, mut sandbox, netlink) = (machine.is_privileged(), Sandbox::new(machine)?, Netlink::open()?);
+    let usual = ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(std::env::home_dir());
+    for path in usual.chain([directory.into()]).flat_map(|path| path.canonicalize()) {
+        // A node that cannot write there says so in its log.
+        let _ = sandbox.open_up(&path);
+    }
+    let bridge = Some(network::BRIDGE).filter(|_| !network::is_emulated(&variant.experiment));
+    bridge.map_or(Ok(()), |bridge| netlink.add_bridge(bridge))?;
+    let (sends_single_packets, mut keepers) = (network::needs_single_packets(&variant.experiment), Vec::new());
+    sockets.reverse();
+    while let Some(socket) = sockets.pop() {
+        let keeper =
+            process::fork_into(CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC, || {
+                sockets.clear();
+                keeper::serve(socket, &sandbox, is_privileged)
+            });
+        let (keeper, host) = (keeper.context("cannot make the namespaces of another host")?, keepers.len());
+        let far = ("eth0", keeper::INTERFACE, layout::hardware_address(host), keeper);
+        netlink.add_cable(Cable { index: network::port_of(host), bridge, far, sends_single_packets })?;
+        keepers.push(keeper.as_raw());
+    }
+    Ok(keepers)
+}

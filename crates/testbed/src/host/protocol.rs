@@ -1,0 +1,84 @@
+//! What the director and a host's keeper say to each other: one JSON value a line.
+
+use campaign::live::{BitFlip, FailingCalls};
+use serde::{Deserialize, Serialize};
+use std::net::{Ipv4Addr, SocketAddr};
+
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    /// Its place among the `addresses` of all the hosts.
+    pub index: usize,
+    pub addresses: Vec<Ipv4Addr>,
+    pub hosts_file: String,
+    pub variables: Vec<(String, String)>,
+    pub user: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// The first request.
+    SetUp(Box<Identity>),
+    /// Runs the node's command. It is up until all the processes that come of that have ended.
+    Start(String),
+    /// To all of those processes. The answer is how many there were.
+    Signal(i32),
+    /// Empties the node's directory.
+    Wipe,
+    Measure,
+    /// Answered when the job has ended.
+    Run(Job),
+    /// Sends a signal to the job of an earlier request.
+    End {
+        request: u64,
+        signal: i32,
+    },
+}
+
+/// What is done on a host in a process of its own, beside the node.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Job {
+    /// Its stdout is the answer.
+    Shell(String),
+    /// Its output goes to the log.
+    LoggedShell(String),
+    /// Its stdin and stdout are a connection to a port of the host's loopback.
+    Client {
+        command: String,
+        port: u16,
+        variables: Vec<(String, String)>,
+    },
+    /// Ends once the address takes a connection.
+    AwaitPort(SocketAddr),
+    /// The body of an HTTP answer.
+    Fetch {
+        address: SocketAddr,
+        path: String,
+    },
+    /// With a seed.
+    Flip(BitFlip, u64),
+    FailCalls(FailingCalls, u64),
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_seconds: f64,
+    pub memory: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Text(String),
+    Usage(Usage),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Reply(u64, Result<Answer, String>),
+    /// One or more whole lines.
+    Log(String),
+    /// The node is down. With the status of its command, as a shell would give it.
+    Exited(i32),
+}

@@ -1,0 +1,21 @@
+//! Experiments on distributed services.
+//!
+//! An experiment [`file`] gives a [`layout`] of [`host`]s on an emulated [`network`]. The [`director`] starts the nodes,
+//! runs the [`workload`], reads the [`sensors`] and fires the [`faults`]. All of it lives in namespaces under one
+//! [`supervisor`], so the kernel removes it when the tool ends.
+
+#![forbid(unsafe_code)]
+
+mod director;
+mod faults;
+mod file;
+mod host;
+mod layout;
+mod network;
+mod sensors;
+mod supervisor;
+mod workload;
+
+pub use director::Progress;
+pub use file::{ExperimentFile, Variant, schema};
+pub use supervisor::{create_results, run};

@@ -1,0 +1,58 @@
+//! The thread that moves frames between the cables and the [`Switch`].
+
+use super::switch::Switch;
+use super::{port_of, topology};
+use crate::file::Variant;
+use anyhow::Result;
+use linux::packets::Tap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// So many frames come in or go out before the others have their turn.
+const BATCH: usize = 32;
+/// A timer wakes a sleeping core late, so the last of a wait is spent awake.
+const SPIN: Duration = Duration::from_micros(60);
+const IDLE: Duration = Duration::from_millis(200);
+
+/// Runs until the process ends.
+pub struct Emulator(Arc<Mutex<Switch>>);
+
+impl Emulator {
+    pub fn start(variant: &Variant, seed: u64) -> Result<Self> {
+        let switch = Arc::new(Mutex::new(Switch::new(topology::conditions(variant, seed), seed)));
+        let (tap, own, hosts) = (Tap::open()?, Self(switch.clone()), variant.layout.hosts.len());
+        thread::Builder::new().name("network".into()).spawn(move || own.pump(tap, hosts))?;
+        Ok(Self(switch))
+    }
+
+    pub fn switch(&self) -> MutexGuard<'_, Switch> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn pump(&self, mut tap: Tap, hosts: usize) {
+        // By default a timer may be 50 µs late on purpose. It is no error if that cannot be changed.
+        let _ = nix::sys::prctl::set_timerslack(1);
+        let (start, mut next_count) = (Instant::now(), Duration::ZERO);
+        loop {
+            let (mut switch, now) = (self.switch(), start.elapsed());
+            let mut accept = |port: u32, frame: &[u8]| {
+                let from = port.checked_sub(port_of(0)).map(|from| from as usize).filter(|&from| from < hosts);
+                from.into_iter().for_each(|from| switch.accept(now, from, frame));
+            };
+            let received = (0..BATCH).take_while(|_| tap.receive(&mut accept).is_some()).count();
+            // A frame for a host whose interface is down is lost, as it would be on a cable.
+            let sent =
+                (0..BATCH).take_while(|_| switch.deliver(now, |to, frame| drop(tap.send(port_of(to), frame)))).count();
+            if now >= next_count {
+                (switch.overflow, next_count) =
+                    (switch.overflow + u64::from(tap.take_overflow().unwrap_or(0)), now + IDLE);
+            }
+            let patience = switch.next_due().map_or(IDLE, |due| due.saturating_sub(start.elapsed() + SPIN).min(IDLE));
+            drop(switch);
+            if received + sent == 0 && !patience.is_zero() {
+                tap.wait(patience);
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The process under which one run of an experiment lives. When it ends, however that happens, so does all the rest.
+
+use crate::director::{self, Progress, Script};
+use crate::file::{ExperimentFile, Variant};
+use crate::host;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use linux::process::{self, Pid};
+use results::{ResultsFile, Series};
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+/// An empty results file for all the runs of an experiment.
+pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool) -> Result<ResultsFile> {
+    let create = |path: &Path, replace| ResultsFile::create_for_service(path, &file.sensors(), replace);
+    let Some(out) = out else { return Series::named(&file.name).add(|path| create(path, false)) };
+    let shown = out.display();
+    ensure!(!out.exists() || out.is_file(), "--out: {shown} is not a file; give the name of one, such as results.db");
+    ensure!(!file.is_at(out), "--out: {shown} is the experiment itself; choose another name");
+    ensure!(
+        overwrite || !out.exists(),
+        "{shown} is there already; choose another --out, or replace it with --overwrite"
+    );
+    create(out, overwrite)
+}
+
+/// Adds the run to the results at `out` under `name`, and measures it. Returns false if the user interrupted it.
+///
+/// The caller must have one thread, and must not have the results open. `show` is called in another process.
+pub fn run(
+    file: &ExperimentFile,
+    variant: &Variant,
+    name: &str,
+    seed: u64,
+    out: &Path,
+    show: &mut dyn FnMut(Progress),
+) -> Result<bool> {
+    let (interrupted, (complaint, complain)) = (process::catch_interrupts()?, io::pipe()?);
+    process::hold_child_signals()?;
+    let parent = Pid::this();
+    let child = process::fork(move || {
+        // Should the tool have been killed just now, nothing would end the run.
+        if nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL).is_err() || Pid::parent() != parent {
+            return 2;
+        }
+        sandbox::enter_unsealed(|machine| {
+            let machine = machine.context("there is no sandbox to be had; `faultload doctor` gives the fix");
+            let script = Script { file, variant, name, seed, out };
+            let Err(error) = machine.and_then(|machine| supervise(machine, script, show)) else { return 0 };
+            // What a pipe can hold without a reader.
+            let _ = (&complain).write_all(format!("{error:#}").chars().take(8000).collect::<String>().as_bytes());
+            2
+        })
+    })?;
+    let status = loop {
+        if interrupted.load(Ordering::Relaxed) {
+            process::send_signal(child, libc::SIGTERM)?;
+        }
+        if let Some(status) = process::wait_for(child, Duration::from_millis(100))? {
+            break status;
+        }
+    };
+    let mut results = ResultsFile::open(out)?;
+    if results.variants()?.iter().any(|known| known == name) {
+        results.focus(name).and_then(|()| results.measure())?;
+    }
+    match io::read_to_string(complaint)? {
+        _ if status.success() => Ok(true),
+        reason if !reason.is_empty() => Err(anyhow!(reason)),
+        _ if interrupted.load(Ordering::Relaxed) => Ok(false),
+        _ => bail!("the experiment was killed; is the machine out of memory?"),
+    }
+}
+
+fn supervise(machine: sandbox::Host, script: Script, show: &mut dyn FnMut(Progress)) -> Result<()> {
+    // A socket for each host, and one for each operation under way.
+    linux::privileges::set_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, 1 << 16)?;
+    let hosts = host::make_hosts(machine, script.variant, &script.file.directory)?;
+    director::direct(script, hosts, show)
+}
