@@ -35,8 +35,14 @@ pub fn inner_path(outer: &Path) -> PathBuf {
 impl Tree {
     pub(crate) fn new(layout: Rc<Layout>, capacity: u64, fill: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let base = Path::new(SCRATCH).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
-        fs::create_dir(&base)?;
+        let base = loop {
+            let base = Path::new(SCRATCH).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
+            // The hosts of an experiment are forks of one process, and all count from the same number.
+            match fs::create_dir(&base) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => break made.map(|()| base)?,
+            }
+        };
         let tree = Self { layout, base, capacity };
         mounts::new("tmpfs", &tree.base, &format!("size={capacity},nr_inodes={},mode=755", capacity / 1024))?;
         fs::create_dir(tree.root())?;
