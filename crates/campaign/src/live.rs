@@ -42,7 +42,8 @@ impl BitFlip {
     pub fn strike(&self, processes: &[Pid], mut dice: Dice) -> Result<String> {
         let bits = BitOptions { regions: self.regions.clone(), count: self.bits, ..Default::default() };
         let spec = Spec { scope: self.scope.clone(), bits, ..Default::default() };
-        let tools = Tools { spec: spec.into(), objects: Default::default(), timed: true, made_names: Default::default() };
+        let tools =
+            Tools { spec: spec.into(), objects: Default::default(), timed: true, made_names: Default::default() };
         let Model::Random(model) = self.model.build(&tools)? else {
             bail!("{} is no model of bit faults", self.model.name())
         };
