@@ -1,5 +1,6 @@
 //! Drives the built program as a user would. There is a module for each behaviour, and `../programs` has the subjects.
 
+#[path = "../support/mod.rs"]
 mod support;
 
 mod aiming;

@@ -1,5 +1,7 @@
 //! A scratch directory to run command lines in, and ways to look at what they did.
 
+#![allow(dead_code, reason = "each test program uses a part of it")]
+
 use serde_json::Value;
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -233,6 +235,30 @@ impl Campaign<'_> {
     pub fn query(&self, sql: &str) -> Vec<Value> {
         let output = self.lab.command("faultload").args(["query", &self.file, sql, "--format", "json"]).output();
         Finished::of(sql, output.unwrap()).succeeded().json().as_array().unwrap().clone()
+    }
+
+    /// The one number that a query gives.
+    #[track_caller]
+    pub fn number(&self, sql: &str) -> f64 {
+        let rows = self.query(sql);
+        let cell = rows.first().and_then(|row| row.as_object()?.values().next()?.as_f64());
+        cell.unwrap_or_else(|| panic!("{sql} gives {rows:?}"))
+    }
+
+    /// The first cell of each row, joined by spaces.
+    pub fn column(&self, sql: &str) -> String {
+        let first = |row: &Value| row.as_object().unwrap().values().next().unwrap().clone();
+        let text = |cell: Value| cell.as_str().map_or(cell.to_string(), String::from);
+        self.query(sql).iter().map(first).map(text).collect::<Vec<_>>().join(" ")
+    }
+
+    /// That a view has rows, and that they all satisfy a condition. `view` may have a `WHERE`.
+    #[track_caller]
+    pub fn assert_each(&self, view: &str, condition: &str) {
+        let rows = self.query(&format!("SELECT *, ({condition}) IS TRUE AS holds FROM (SELECT * FROM {view})"));
+        assert!(!rows.is_empty(), "{view} has no rows");
+        let other = rows.iter().find(|row| row["holds"] != 1);
+        assert!(other.is_none(), "a row of {view} lacks {condition}: {}", other.unwrap());
     }
 
     pub fn summary(&self) -> Value {

@@ -1,0 +1,82 @@
+//! Pieces of experiment files, and a way to run them.
+
+use crate::support::{Campaign, Finished, Lab, lacks};
+
+pub const NGINX: &str = "/usr/sbin/nginx";
+
+/// `web-1` and so on, which serve the files in their directories on port 80.
+pub fn web(count: usize) -> String {
+    format!(
+        r#"
+        [nodes.web]
+        count = {count}
+        setup = ["echo hello > index.html", """
+        echo "daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}} http {{ access_log off;" > nginx.conf
+        for kind in client_body proxy fastcgi uwsgi scgi; do echo "${{kind}}_temp_path $kind;"; done >> nginx.conf
+        echo "server {{ listen 80; root $NODE_DIR; }} }}" >> nginx.conf
+        """]
+        command = "exec {NGINX} -e stderr -p . -c nginx.conf"
+        ready = {{ port = 80 }}
+        "#
+    )
+}
+
+/// Nodes that do nothing.
+pub fn idle(group: &str, count: usize) -> String {
+    format!("\n[nodes.{group}]\ncount = {count}\ncommand = 'exec sleep 999'\n")
+}
+
+/// `redis-1`, with these options.
+pub fn redis(options: &str) -> String {
+    format!(
+        "\n[nodes.redis]\ncommand = \"exec redis-server --protected-mode no --save '' {options}\"
+        ready = {{ command = 'redis-cli ping | grep PONG' }}\n"
+    )
+}
+
+/// `db-1`, with these options. The test has to return if there is none.
+pub fn postgres(options: &str) -> Option<String> {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let newest = versions.map(|version| version.path().join("bin")).max().unwrap_or_default();
+    let programs = newest.to_str()?;
+    (!lacks(&format!("{programs}/initdb"))).then(|| {
+        format!(
+            r#"
+            [nodes.db]
+            user = "postgres"
+            setup = ["{programs}/initdb -A trust -U postgres data", "echo host all all all trust >> data/pg_hba.conf"]
+            command = "exec {programs}/postgres -D data -h '*' {options}"
+            ready = {{ command = "{programs}/pg_isready" }}
+            "#
+        )
+    })
+}
+
+pub const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 200\n";
+
+impl Lab {
+    /// Runs an experiment that lasts so many seconds, whatever comes of it.
+    pub fn attempt(&self, seconds: f64, text: &str) -> (Finished, Campaign<'_>) {
+        self.write("experiment.toml", format!("duration = '{seconds}s'\n{text}"));
+        let run = self.run("faultload run experiment.toml --out ../results/run.db --overwrite");
+        (run, self.results("../results/run.db"))
+    }
+
+    /// The same, for one that has to pass.
+    #[track_caller]
+    pub fn experiment(&self, seconds: f64, text: &str) -> Campaign<'_> {
+        let (run, results) = self.attempt(seconds, text);
+        run.succeeded();
+        results
+    }
+}
+
+impl Campaign<'_> {
+    pub fn log_of(&self, node: &str) -> String {
+        self.column(&format!("SELECT line FROM logs WHERE node = '{node}' ORDER BY id"))
+    }
+
+    pub fn notes(&self) -> String {
+        self.column("SELECT note FROM notes")
+    }
+}

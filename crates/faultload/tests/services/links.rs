@@ -1,0 +1,172 @@
+//! Links and their faults, as ping and iperf3 see them.
+
+use crate::experiments::{idle, redis};
+use crate::support::{Campaign, Lab, assert_mentions, lacks};
+use serde_json::Value;
+
+/// A node that runs `command` once and then says `done`, before any fault.
+fn prober(command: &str) -> String {
+    format!(
+        "\n[nodes.probe]\nafter = 'b'\ncommand = '''{command}; echo done; sleep 99'''\nready = {{ log = '^done' }}\n"
+    )
+}
+
+/// What ping says of 400 packets to `b-1`, with these keys in `[network]`.
+fn ping(network: &str) -> String {
+    let nodes = idle("b", 1) + &prober("ping -c 400 -i 0.002 -l 3 -W 0.3 b-1");
+    Lab::new().experiment(0.1, &format!("{nodes}[network]\n{network}")).log_of("probe-1")
+}
+
+fn number_before(text: &str, word: &str) -> f64 {
+    text.split(word).next().unwrap().rsplit([' ', '+']).next().unwrap().parse().unwrap_or_else(|_| panic!("{text}"))
+}
+
+/// Of each answer that a ping has printed, in milliseconds and sorted.
+fn round_trips(log: &str) -> Vec<f64> {
+    let mut times: Vec<f64> = log.split("time=").skip(1).map(|rest| number_before(rest, " ms")).collect();
+    times.sort_by(f64::total_cmp);
+    times
+}
+
+#[test]
+fn each_impairment_has_its_effect_on_both_ways() {
+    if lacks("ping") {
+        return;
+    }
+    let delayed = round_trips(&ping("delay = '2ms'"));
+    assert!(delayed.len() >= 395 && delayed[0] >= 4.0 && delayed[0] < 5.0, "{delayed:?}");
+    let jittered = round_trips(&ping("delay = '2ms'\njitter = '1.5ms'"));
+    assert!(jittered[0] >= 1.0 && jittered[5] < 3.5 && jittered[380] > 5.0, "{jittered:?}");
+    // Each way spares nine in ten.
+    assert!((295.0..353.0).contains(&number_before(&ping("loss = '10%'"), " received")));
+    assert!((50.0..120.0).contains(&number_before(&ping("duplication = '10%'"), " duplicates")));
+    let corrupted = ping("corruption = '10%'");
+    assert!((295.0..353.0).contains(&number_before(&corrupted, " received")), "{corrupted}");
+    let log = ping("reordering = '20%'");
+    let order = log.split("icmp_seq=").skip(1).map(|rest| number_before(rest, " ttl"));
+    assert!(order.clone().count() >= 395 && !order.is_sorted());
+}
+
+/// The end of iperf3's report, as the receiver `b-1` saw it.
+fn iperf(options: &str, network: &str) -> Value {
+    let lab = Lab::new();
+    let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready = { log = 'listening' }";
+    let client = prober(&format!("iperf3 -c b-1 -J {options} | jq -c .end.sum_received"));
+    let log = lab.experiment(0.1, &format!("{server}{client}[network]\n{network}")).log_of("probe-1");
+    serde_json::from_str(log.trim_end_matches("done")).unwrap()
+}
+
+#[test]
+fn tcp_and_udp_are_held_to_the_bandwidth_and_tcp_survives_every_impairment() {
+    if lacks("iperf3") {
+        return;
+    }
+    for options in ["-t 2", "-t 2 -u -b 40M"] {
+        let rate = iperf(options, "bandwidth = '20Mbit'\ndelay = '1ms'")["bits_per_second"].as_f64().unwrap();
+        assert!((15e6..20e6).contains(&rate), "{options}: {rate}");
+    }
+    let all = "loss = '1%'\nduplication = '1%'\nreordering = '1%'\ncorruption = '1%'\ndelay = '1ms'\njitter = '1ms'";
+    assert!(iperf("-t 1", all)["bytes"].as_f64().unwrap() > 1e5);
+}
+
+#[test]
+fn corruption_never_gets_past_tcp() {
+    if lacks("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    let server = "[nodes.b]\ncommand = 'redis-server --protected-mode no'\nready = { port = 6379 }";
+    let copy = "seq 99999 > sent; redis-cli -h b -x set k < sent; redis-cli -h b get k | cmp - sent 2>&1";
+    let results = lab.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", prober(copy)));
+    assert_eq!(results.log_of("probe-1"), "OK done");
+}
+
+const SHORTEST_TRIPS: &str = "for i in 1 2 3; do ping -q -c 8 -i 0.01 b-$i | grep -o '= [0-9.]*' | cut -c 3-; done";
+
+#[test]
+fn sites_and_exceptions_give_each_pair_its_delay() {
+    if lacks("ping") {
+        return;
+    }
+    let (lab, probe) = (Lab::new(), prober(SHORTEST_TRIPS));
+    let network = "[network]\ndelay = '1ms'\nlatency = { eu = { us = '20ms' } }
+        [[network.links]]\nfrom = 'b-3'\nto = 'eu'\none_way = true\ndelay = '9ms'";
+    let results = lab.experiment(0.1, &format!("{}site = ['eu', 'us']{probe}site = 'eu'\n{network}", idle("b", 3)));
+    assert_eq!(results.column("SELECT CAST(line AS INT) / 2 FROM logs WHERE line != 'done' ORDER BY id"), "1 20 5");
+}
+
+#[test]
+fn a_generated_topology_is_near_within_a_stub_and_far_across_the_backbone() {
+    if lacks("ping") {
+        return;
+    }
+    let (lab, probe) = (Lab::new(), prober(SHORTEST_TRIPS));
+    let network = "[network]\ntransit_stub = { transits = 2, stubs = 2, transit_delay = '60ms' }";
+    let results = lab.experiment(0.1, &format!("{}{probe}{network}", idle("b", 4)));
+    let bands = "SELECT (line + 0 > 9) + (line + 0 > 60) FROM logs WHERE line != 'done' ORDER BY id";
+    assert_eq!(results.column(bands), "0 1 2");
+}
+
+/// Five nodes with a sensor `reach`, which has a digit for each node: 1 if it answers a ping.
+fn mesh<'a>(lab: &'a Lab, fault: &str) -> Campaign<'a> {
+    let sensor = r#"[sensors.reach]
+        every = "200ms"
+        command = """for i in 1 2 3 4 5; do ping -c 1 -W 0.3 n-$i >/dev/null && echo $i & done |
+            awk '{ all += 10 ^ (5 - $1) } END { print all }'"""
+        "#;
+    lab.experiment(2.8, &format!("{}{sensor}[[faults]]\nat = '0.1s'\nfor = '1.6s'\n{fault}", idle("n", 5)))
+}
+
+fn reach_during(results: &Campaign) -> Vec<String> {
+    results.assert_each("nodes", "reach = 11111");
+    let sql =
+        "SELECT printf('%05d', value), max(time_s) FROM samples WHERE sensor = 'reach' AND time_s < 1.7 GROUP BY node";
+    results.column(sql).split(' ').map(String::from).collect()
+}
+
+#[test]
+fn partitions_have_their_shapes_and_heal() {
+    if lacks("ping") {
+        return;
+    }
+    let lab = Lab::new();
+    let isolated = mesh(&lab, "kind = 'partition'\ntarget = ['n-1', 'n-2']");
+    assert_eq!(reach_during(&isolated), ["11000", "11000", "00111", "00111", "00111"]);
+    assert_mentions(&isolated.column("SELECT evidence FROM faults"), &["cut off from n-3, n-4, n-5", "frames"]);
+    for (shape, sizes) in [("halves", [2, 2, 3, 3, 3]), ("bridge", [3, 3, 3, 3, 5])] {
+        let reach = reach_during(&mesh(&lab, &format!("kind = 'partition'\nshape = '{shape}'")));
+        let mut reached: Vec<_> = reach.iter().map(|digits| digits.matches('1').count()).collect();
+        reached.sort();
+        assert_eq!(reached, sizes, "{reach:?}");
+    }
+}
+
+#[test]
+fn the_target_of_a_one_way_partition_hears_and_is_not_heard() {
+    if lacks("ping") {
+        return;
+    }
+    let lab = Lab::new();
+    let nodes = "[nodes.n]\ncount = 2\ncommand = 'sleep 0.5; exec ping -q -i 0.05 n-$((3 - NODE_INDEX))'
+        [sensors.heard]\nevery = '100ms'\ncommand = \"awk '/^Icmp: [0-9]/ { print $2 }' /proc/net/snmp\"";
+    let results =
+        lab.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'partition'\nshape = 'one-way'\ntarget = 'n-1'"));
+    results.assert_each("nodes", "iif(node = 'n-1', heard > 0, heard = 0)");
+}
+
+#[test]
+fn link_faults_hit_the_workload_while_they_last() {
+    if lacks("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    let faults = "[workload]\nkind = 'redis'\ntarget = 'redis'\ntimeout = '2s'
+        [[faults]]\nkind = 'delay'\ntarget = 'redis'\ndelay = '40ms'\ndirection = 'out'\nat = '0.5s'\nfor = '1s'
+        [[faults]]\nkind = 'congestion'\nbandwidth = '1Mbit'\ntraffic = '90%'\nat = '2s'\nfor = '1s'
+        [[faults]]\nkind = 'loss'\ntarget = 'redis'\nloss = '20%'\nat = '3.5s'\nfor = '1s'";
+    let results = lab.experiment(5.0, &(redis("") + faults));
+    results.assert_each("phases WHERE fault = 1", "iif(phase = 'during', p50_ms BETWEEN 40 AND 60, p50_ms < 20)");
+    results.assert_each("phases WHERE fault = 2 AND phase = 'during'", "p50_ms > 15");
+    results.assert_each("phases WHERE fault = 3 AND phase = 'during'", "p99_ms > 200");
+    results.assert_each("summary", "lost_writes = 0");
+}

@@ -1,0 +1,19 @@
+//! Runs service experiments as a user would, on real servers. They go by the clock, so they are a program of their own,
+//! which never shares the processors with a campaign's tests.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod experiments;
+
+mod cleanup;
+mod files;
+mod links;
+mod live_faults;
+mod measures;
+mod node_faults;
+mod nodes;
+mod sensors;
+mod standard;
+mod triggers;
+mod workloads;

@@ -1,0 +1,121 @@
+//! Each workload, and its checks, on a server that keeps its promises and on one that does not.
+
+use crate::experiments::{HTTP, NGINX, postgres, redis, web};
+use crate::support::{Lab, assert_mentions, lacks};
+
+fn crash(target: &str) -> String {
+    format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nat = '0.7s'\nfor = '100ms'")
+}
+
+#[test]
+fn http_tells_a_wrong_body_from_an_error_and_leaves_out_what_is_masked() {
+    if lacks(NGINX) {
+        return;
+    }
+    let lab = Lab::new();
+    let change =
+        |at, command| format!("\n[[faults]]\nkind = 'command'\ntarget = 'web'\nat = '{at}s'\ncommand = '{command}'");
+    let faults = [(0.5, "sed -i s/h/j/ index.html"), (1.0, "sed -i s/o/O/ index.html"), (1.5, "rm index.html")];
+    let faults = faults.map(|(at, command)| change(at, command)).concat();
+    let results = lab.experiment(2.0, &format!("{}{HTTP}mask = '^[hj]'{faults}", web(1)));
+    let outcomes =
+        "SELECT DISTINCT outcome || ':' || ifnull(detail, '') FROM operations WHERE detail IS NOT 'status 404'";
+    assert_eq!(results.column(outcomes), "ok: wrong:the body differs at byte 3 failed:status 403");
+    results.assert_each("operations WHERE start_s < 0.9", "outcome = 'ok'");
+}
+
+#[test]
+fn a_workload_that_cannot_keep_up_says_so() {
+    if lacks(NGINX) {
+        return;
+    }
+    let lab = Lab::new();
+    let (run, results) = lab.attempt(1.0, &(web(1) + &HTTP.replace("200", "9000000")));
+    assert_mentions(&run.stdout, &["could not keep up"]);
+    results.assert_each("summary", "NOT kept_up AND abs(operations + unsent - 9000000) < 10");
+}
+
+#[test]
+fn redis_loses_writes_in_a_crash_unless_it_has_an_append_only_file() {
+    if lacks("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
+    let text =
+        format!("{variants}{}[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 400\n", redis("--appendonly $AOF"));
+    let sets = lab.experiment(1.5, &format!("{text}{}", crash("redis")));
+    let before =
+        sets.number("SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok' AND start_s < 0.79");
+    sets.assert_each("summary", &format!("iif(variant = 'no', abs(lost_writes - {before}) < 20, lost_writes = 0)"));
+    let registers = lab.experiment(1.5, &format!("{text}check = 'register'\nkeys = 20{}", crash("redis")));
+    registers.assert_each("summary", "linearizable = (variant = 'yes') AND lost_writes ISNULL");
+}
+
+#[test]
+fn writes_that_cannot_be_read_at_the_end_are_not_counted_as_kept() {
+    if lacks("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    let rest = "[workload]\nkind = 'redis'\ntarget = 'redis'\n[[faults]]\nkind = 'kill'\ntarget = 'redis'\nat = '0.3s'";
+    let (run, results) = lab.attempt(0.5, &format!("expect = 'lost_writes = 0'{}{rest}", redis("")));
+    assert_mentions(&run.exited(1).stdout, &["Lost writes could not be counted"]);
+    results.assert_each("summary", "lost_writes ISNULL");
+}
+
+#[test]
+fn postgres_keeps_its_commits_through_a_crash() {
+    let Some(server) = postgres("") else { return };
+    for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
+        let mut lab = Lab::new();
+        if check == "set" {
+            lab.drop_root();
+        }
+        let workload = format!("[workload]\nkind = 'postgres'\ntarget = 'db'\ncheck = '{check}'");
+        let results = lab.experiment(2.5, &format!("{server}{workload}{}", crash("db")));
+        results.assert_each("summary", &format!("{verdict} AND failed > 0 AND recovery_s NOTNULL"));
+    }
+}
+
+#[test]
+fn etcd_keeps_its_writes_through_a_crash() {
+    if lacks("etcd") {
+        return;
+    }
+    let lab = Lab::new();
+    let server = "[nodes.etcd]\nready = { port = 2379 }
+        command = '''etcd --election-timeout 100 --heartbeat-interval 10 \\
+            --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://etcd:2379'''";
+    let results =
+        lab.experiment(2.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd")));
+    results.assert_each("summary", "lost_writes = 0 AND failed > 0 AND ok > 60");
+}
+
+const CLIENT: &str = r#"
+while read -r request; do
+    eval "$(echo "$request" | sed 's/[{}"]//g; s/,/ /g; s/:/=/g')"
+    case $f in
+    add) answer=$(redis-cli -h "$TARGET" sadd set "$value") ;;
+    members) answer=$(redis-cli -h "$TARGET" smembers set) && answer="[$(echo $answer | tr ' ' ,)]" ;;
+    write) answer=$(redis-cli -h "$TARGET" set "$key" "$value") && answer=null ;;
+    read) answer=$(redis-cli -h "$TARGET" get "$key") ;;
+    esac && echo "{\"type\": \"ok\", \"value\": ${answer:-null}}" || echo '{"type": "info", "error": "no server"}'
+done"#;
+
+#[test]
+fn a_client_of_the_users_own_gets_the_same_checks() {
+    if lacks("redis-server") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.write("client.sh", CLIENT);
+    let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
+    let workload =
+        "[workload]\nkind = 'command'\ntarget = 'redis'\nrate = 40\ncommand = 'sh $EXPERIMENT_DIR/client.sh'";
+    for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
+        let text = format!("{variants}{}{workload}\ncheck = '{check}'{}", redis("--appendonly $AOF"), crash("redis"));
+        lab.experiment(1.5, &text)
+            .assert_each("summary", &format!("({verdict}) = (variant = 'yes') AND ok < operations"));
+    }
+}
