@@ -134,6 +134,7 @@ pub fn catch_interrupts() -> Result<&'static AtomicBool> {
     for signal in [Signal::SIGINT, Signal::SIGTERM] {
         // SAFETY: the handler only stores to an atomic, which is safe in a signal handler.
         unsafe { sigaction(signal, &action) }?;
+        SigSet::from(signal).thread_unblock()?;
     }
     Ok(&INTERRUPTED)
 }

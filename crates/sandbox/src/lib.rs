@@ -15,5 +15,6 @@ mod tree;
 
 pub use changes::{Change, Changes, Entry};
 pub use layers::Sandbox;
+pub use machine::make_proc_writable;
 pub use namespaces::{Host, enter, enter_unsealed};
 pub use tree::{Tree, inner_path};

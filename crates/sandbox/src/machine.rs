@@ -3,10 +3,17 @@
 use crate::{Tree, mounts, namespaces};
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, umount2};
+use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{pivot_root, sethostname};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+
+/// For the tool's own process on such a machine, which may then write to the memory of others. They see no change.
+pub fn make_proc_writable() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mounts::new("proc", Path::new("/proc"), "")
+}
 
 impl Tree {
     /// Moves in for good, with a `/proc`, a `/run` and a `/dev/shm` of its own and these `hosts` as `/etc/hosts`.

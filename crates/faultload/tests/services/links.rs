@@ -76,7 +76,7 @@ fn corruption_never_gets_past_tcp() {
     }
     let lab = Lab::new();
     let server = "[nodes.b]\ncommand = 'redis-server --protected-mode no'\nready = { port = 6379 }";
-    let copy = "seq 99999 > sent; redis-cli -h b -x set k < sent; redis-cli -h b get k | cmp - sent 2>&1";
+    let copy = "seq 99999 > sent; redis-cli -h b -x set k < sent; redis-cli -h b get k | head -n -1 | cmp - sent 2>&1";
     let results = lab.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", prober(copy)));
     assert_eq!(results.log_of("probe-1"), "OK done");
 }

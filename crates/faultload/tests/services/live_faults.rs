@@ -17,7 +17,7 @@ fn a_bit_flips_in_the_named_variable_of_a_running_program() {
             &format!("{node}\n[[faults]]\nkind = 'flip'\ntarget = 'a'\nregion = 'signal_word'\nbits = 2"),
         );
         assert_eq!(results.column("SELECT DISTINCT line FROM logs ORDER BY id"), "0 bits 2 bits");
-        results.assert_each("faults", "applied AND evidence LIKE 'signal_word%'");
+        results.assert_each("faults", "applied AND evidence LIKE '%(signal_word%'");
     }
 }
 

@@ -107,7 +107,13 @@ impl Doing {
                 self.frames = switch.set_rule(self.name, Some(rule));
                 how
             }
-            Step::Lift => format!("{} frames met it", switch()?.set_rule(self.name, None) - self.frames),
+            Step::Lift => {
+                let frames = switch()?.set_rule(self.name, None) - self.frames;
+                if frames == 0 {
+                    stage.recorder.note(format!("Nothing was sent where fault {} hit {}.", self.name.0, node.name));
+                }
+                format!("{frames} frames met it")
+            }
             Step::ChangeRate(change) => {
                 format!("the rate went to {:.0} a second", stage.control.change_rate(self.name.0, Some(change)))
             }

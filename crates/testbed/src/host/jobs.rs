@@ -202,7 +202,10 @@ impl Account {
                 Ok(String::new())
             }
             Job::Fetch { address, path } => crate::workload::fetch(*address, path),
-            Job::Flip(flip, seed) => flip.strike(&node()?, Dice::new(*seed, 0)),
+            Job::Flip(flip, seed) => {
+                self.is_privileged.then(sandbox::make_proc_writable).transpose()?;
+                flip.strike(&node()?, Dice::new(*seed, 0))
+            }
             Job::FailCalls(calls, seed) => calls.strike(&node()?, &self.directory, Dice::new(*seed, 0)),
         }
     }
