@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use commands::{Status, doctor, init, inject, judge, query, replay, run, validate};
+use commands::{Status, doctor, init, inject, judge, proxy, query, replay, run, validate};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -27,6 +27,7 @@ enum Command {
     Replay(replay::Replay),
     Query(query::Query),
     Judge(judge::Judge),
+    Proxy(proxy::Proxy),
     Doctor(doctor::Doctor),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
@@ -47,6 +48,7 @@ fn run() -> Result<Status> {
         Command::Replay(command) => command.run(),
         Command::Query(command) => command.run(),
         Command::Judge(command) => command.run(),
+        Command::Proxy(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Worker => std::process::exit(campaign::serve()?),
     }

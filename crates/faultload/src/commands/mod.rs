@@ -4,6 +4,7 @@ pub mod doctor;
 pub mod init;
 pub mod inject;
 pub mod judge;
+pub mod proxy;
 pub mod query;
 pub mod replay;
 pub mod run;

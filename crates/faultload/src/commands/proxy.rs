@@ -1,0 +1,34 @@
+use super::{Status, print};
+use anyhow::Result;
+use clap::Args;
+use proxy::Server;
+use std::path::PathBuf;
+
+/// Runs the fault proxy, with Toxiproxy's HTTP API
+#[derive(Args)]
+pub struct Proxy {
+    /// Where the API listens. It asks for no password
+    #[arg(long, default_value = "localhost")]
+    host: String,
+    /// The API's port; 0 takes a free one
+    #[arg(long, default_value_t = 8474)]
+    port: u16,
+    /// A JSON array of the proxies to start with
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The seed of toxicity, jitter, slices, shares and corruption
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+impl Proxy {
+    pub fn run(self) -> Result<Status> {
+        let server = Server::start(&self.host, self.port, self.config.as_deref(), self.seed)?;
+        let address = server.address()?;
+        if !address.ip().is_loopback() {
+            eprintln!("faultload: whoever can reach {address} can have the proxy connect to any other address");
+        }
+        print(format!("The API is at http://{address}\n"))?;
+        server.serve().map(|()| Status::Held)
+    }
+}

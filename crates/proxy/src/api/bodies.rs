@@ -1,0 +1,156 @@
+//! What requests and the config file say. As in Go, the case of a key does not matter, and null means left out.
+
+use crate::codecs::Protocol;
+use crate::engine::{ProxySpec, Refusal};
+use crate::rules::RuleSpec;
+use crate::toxics::{Kind, Toxic};
+use crate::way::Way;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use std::net::{SocketAddr, ToSocketAddrs};
+
+fn bad(reason: impl std::fmt::Display) -> Refusal {
+    Refusal::new(400, format!("bad request body: {reason}"))
+}
+
+fn tidy(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(tidy).collect(),
+        Value::Object(fields) => {
+            let given = fields.into_iter().filter(|(_, value)| !value.is_null());
+            given.map(|(key, value)| (key.to_lowercase(), tidy(value))).collect()
+        }
+        other => other,
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+    let value = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(bad)?;
+    serde_json::from_value(tidy(value)).map_err(bad)
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a proxy, such as {\"name\": \"db\", \"upstream\": \"localhost:5432\"}")]
+pub struct ProxyBody {
+    #[serde(default)]
+    pub name: String,
+    pub listen: Option<String>,
+    pub upstream: Option<String>,
+    pub enabled: Option<bool>,
+    pub protocol: Option<ProtocolName>,
+    /// Only the config file's count. Clients send back what they were given.
+    #[serde(default)]
+    pub toxics: Vec<Value>,
+    #[serde(default)]
+    pub rules: Vec<Value>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ProtocolName(pub Option<Protocol>);
+
+impl TryFrom<String> for ProtocolName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match &*name.to_lowercase() {
+            "" | "tcp" => Ok(Self(None)),
+            known => serde_json::from_value(known.into()).map(Self).map_err(|_| {
+                format!("there is no protocol {name}; there are tcp, udp, http, grpc, redis, postgres and giop")
+            }),
+        }
+    }
+}
+
+/// Nothing at all means a free port of loopback. A port alone means every interface, as it does in Go.
+fn resolve(listen: &str) -> Result<SocketAddr, Refusal> {
+    let whole = match listen.trim() {
+        "" => "127.0.0.1:0".into(),
+        port if port.starts_with(':') => format!("0.0.0.0{port}"),
+        other => other.to_owned(),
+    };
+    let first = whole.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    first.ok_or(Refusal::new(500, format!("listen {listen}: no such address; write one such as 127.0.0.1:26379")))
+}
+
+impl ProxyBody {
+    /// Of a new proxy. `place` says which, if there are several.
+    pub fn check(&self, place: &str) -> Result<(), Refusal> {
+        let missing = |field| Err(Refusal::new(400, format!("missing required field: {field}{place}")));
+        match (&*self.name, self.upstream.as_deref()) {
+            ("", _) => missing("name"),
+            (_, None | Some("")) => missing("upstream"),
+            _ => Ok(()),
+        }
+    }
+
+    /// This may look up a name, and so is not for the engine's thread.
+    pub fn address(&self) -> Result<Option<SocketAddr>, Refusal> {
+        self.listen.as_deref().map(resolve).transpose()
+    }
+
+    pub fn spec(&self) -> Result<ProxySpec, Refusal> {
+        Ok(ProxySpec {
+            name: self.name.clone(),
+            listen: resolve(self.listen.as_deref().unwrap_or_default())?,
+            upstream: self.upstream.clone().unwrap_or_default(),
+            protocol: self.protocol.and_then(|name| name.0),
+            is_transparent: false,
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a toxic, such as {\"type\": \"latency\", \"attributes\": {\"latency\": 100}}")]
+pub struct ToxicBody {
+    name: Option<String>,
+    #[serde(default, rename = "type")]
+    kind: String,
+    stream: Option<String>,
+    toxicity: Option<f64>,
+    #[serde(default)]
+    attributes: Map<String, Value>,
+}
+
+impl ToxicBody {
+    /// Without its attributes, which Toxiproxy looks at last.
+    pub fn toxic(&self) -> Result<Toxic, Refusal> {
+        let stream = self.stream.clone().unwrap_or(Way::Out.stream().into());
+        let way = Way::BOTH.into_iter().find(|way| way.stream().eq_ignore_ascii_case(&stream));
+        let way = way.ok_or(Refusal::new(400, "stream was invalid, can be either upstream or downstream"))?;
+        let kind = Kind::named(&self.kind).ok_or(Refusal::new(400, "invalid toxic type"))?;
+        let name = self.name.clone().filter(|name| !name.is_empty()).unwrap_or(format!("{}_{stream}", self.kind));
+        Ok(Toxic { name, kind, way, stream, toxicity: 1.0, values: [0; 3] })
+    }
+
+    pub fn applied_to(&self, mut toxic: Toxic) -> Result<Toxic, Refusal> {
+        let known = toxic.kind.attributes();
+        for (name, value) in &self.attributes {
+            match known.iter().position(|known| known == name) {
+                Some(index) => {
+                    toxic.values[index] = value.as_i64().ok_or(bad(format!("{name} must be a whole number")))?
+                }
+                // Toxiproxy takes these, so its users' tests may send them.
+                None => warn(&format!("the toxic {:?} ignores {name:?}; it has {}", toxic.name, known.join(", "))),
+            }
+        }
+        Ok(Toxic { toxicity: self.toxicity.unwrap_or(toxic.toxicity), ..toxic })
+    }
+}
+
+/// Nobody may be reading, which is no reason to stop.
+pub fn warn(text: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "faultload: {text}");
+}
+
+pub fn rule(body: &[u8]) -> Result<RuleSpec, Refusal> {
+    let mut spec: RuleSpec = parse(body)?;
+    if spec.name.is_empty() {
+        spec.name = format!("{}_{}", spec.action.name(), if spec.direction == Way::In { "in" } else { "out" });
+    }
+    Ok(spec)
+}

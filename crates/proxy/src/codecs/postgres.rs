@@ -1,0 +1,282 @@
+//! PostgreSQL's protocol 3. A request is one execution: a `Query`, or the messages that lead up to an `Execute` with
+//! the `Sync` that follows it. Preparing a statement is housekeeping.
+
+use super::{Codec, ERROR_TEXT, Exchange, Failure, Frame, LARGEST, MOST_PENDING, Output, Stop, understood};
+use crate::way::Way;
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+/// A kind and a length.
+const HEADER: usize = 5;
+const LONGEST_STARTUP: usize = 10_000;
+const CANCEL_REQUEST: u32 = 80_877_102;
+const SSL_REQUEST: u32 = 80_877_103;
+const GSS_REQUEST: u32 = 80_877_104;
+const SERIALIZATION_FAILURE: &str = "40001";
+/// Neither a statement nor a portal. The server fails on it, and so aborts the transaction as the real error would.
+const STAND_IN: &[u8] = b"faultload stand-in\0";
+/// Portals end with their transactions, unannounced.
+const MOST_PORTALS: usize = 4096;
+
+/// What the server owes.
+struct Pending {
+    exchange: Option<Rc<Exchange>>,
+    /// The reply runs to a `ReadyForQuery`.
+    syncs: bool,
+    is_extended: bool,
+    has_begun: bool,
+}
+
+#[derive(Default)]
+pub struct Postgres {
+    has_started: bool,
+    has_asked_for_encryption: bool,
+    is_encrypted: bool,
+    statements: FxHashMap<Vec<u8>, Bytes>,
+    statement_bytes: usize,
+    portals: FxHashMap<Vec<u8>, Bytes>,
+    pending: VecDeque<Pending>,
+    /// The client has been given an error, and must hear nothing until `ReadyForQuery`.
+    is_muted: bool,
+    requests_read: u32,
+    latest_written: u32,
+}
+
+fn number(bytes: &[u8], at: usize) -> Result<u32, Stop> {
+    Ok(u32::from_be_bytes(*bytes.get(at..).and_then(<[u8]>::first_chunk).ok_or(Stop::Short)?))
+}
+
+/// The whole message at the start of `input`, if it is of one of these kinds.
+fn message<'a>(input: &'a [u8], kinds: &[u8]) -> Result<&'a [u8], Stop> {
+    understood(kinds.contains(input.first().ok_or(Stop::Short)?))?;
+    let length = number(input, 1)? as usize;
+    understood((4..LARGEST).contains(&length))?;
+    input.get(..1 + length).ok_or(Stop::Short)
+}
+
+const FROM_CLIENTS: &[u8] = b"PBDCESHQFXpdcf";
+const FROM_SERVERS: &[u8] = b"RKSZTDCIEN123tnsAGHWdcVv";
+
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let first = message(bytes, FROM_CLIENTS).ok()?;
+        bytes = &bytes[first.len()..];
+        Some(first)
+    })
+}
+
+fn encode(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
+    [&[kind][..], &(4 + body.len() as u32).to_be_bytes(), &body].concat()
+}
+
+/// The two strings that a message begins with.
+fn strings(message: &[u8]) -> [&[u8]; 2] {
+    let mut all = message[HEADER..].split(|&byte| byte == 0);
+    [(); 2].map(|()| all.next().unwrap_or_default())
+}
+
+fn statement(text: &[u8]) -> Bytes {
+    let text = text.trim_ascii();
+    Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
+}
+
+/// The last value that is not empty, in a row or in parameters whose count is at `at`.
+fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
+    let (count, mut at, mut last) = (u16::from_be_bytes(*message.get(at..)?.first_chunk()?), at + 2, None);
+    for _ in 0..count {
+        let length = (number(message, at).ok()? as i32).max(0) as usize;
+        at += 4 + length;
+        last = Some(at - length..at).filter(|_| length > 0).or(last);
+    }
+    last.filter(|value| value.end <= message.len())
+}
+
+fn last_parameter(bind: &[u8]) -> Option<Range<usize>> {
+    let at = HEADER + strings(bind).iter().map(|name| name.len() + 1).sum::<usize>();
+    let formats = u16::from_be_bytes(*bind.get(at..)?.first_chunk()?);
+    last_value(bind, at + 2 + 2 * usize::from(formats))
+}
+
+/// The server says nothing before a `Sync` or a `Flush`, so waiting for the rest of a request delays no reply.
+fn request_length(input: &[u8]) -> Result<usize, Stop> {
+    let mut at = 0;
+    loop {
+        let next = message(&input[at..], FROM_CLIENTS)?;
+        match next[0] {
+            b'P' | b'B' | b'D' | b'C' => at += next.len(),
+            b'E' if input.get(at + next.len()).ok_or(Stop::Short)? == &b'S' => at += next.len(),
+            b'E' | b'S' | b'H' => return Ok(at + next.len()),
+            _ => return Ok(if at == 0 { next.len() } else { at }),
+        }
+    }
+}
+
+impl Postgres {
+    fn read_startup(&mut self, input: &[u8]) -> Result<Frame, Stop> {
+        understood(input.iter().take(2).all(|&byte| byte == 0))?;
+        let (length, code) = (number(input, 0)? as usize, number(input, 4)?);
+        understood((8..LONGEST_STARTUP).contains(&length))?;
+        understood(code >> 16 == 3 || (CANCEL_REQUEST..=GSS_REQUEST).contains(&code))?;
+        input.get(..length).ok_or(Stop::Short)?;
+        self.has_asked_for_encryption = matches!(code, SSL_REQUEST | GSS_REQUEST);
+        self.has_started = code >> 16 == 3;
+        if self.has_started {
+            self.expect_reply(None, true, false);
+        }
+        Ok(Frame::housekeeping(length))
+    }
+
+    fn read_request(&mut self, input: &[u8]) -> Result<Frame, Stop> {
+        understood(self.pending.len() < MOST_PENDING && self.statement_bytes < LARGEST)?;
+        let (mut frame, mut at) = (Frame::housekeeping(request_length(input)?), 0);
+        for message in messages(&input[..frame.length]) {
+            let payload = match message[0] {
+                b'B' => last_parameter(message),
+                b'Q' => Some(HEADER..HEADER + strings(message)[0].len()),
+                _ => None,
+            };
+            frame.payload = payload.map_or(frame.payload, |payload| at + payload.start..at + payload.end);
+            if let Some(text) = self.follow(message) {
+                self.requests_read = self.requests_read.wrapping_add(1);
+                let exchange = Exchange::new([text, Bytes::new()], self.requests_read);
+                frame = Frame { payload: frame.payload, ..Frame::whole(frame.length, exchange) };
+            }
+            at += message.len();
+        }
+        Ok(frame)
+    }
+
+    /// Keeps track of statements and portals. Gives the statement if the message runs one.
+    fn follow(&mut self, message: &[u8]) -> Option<Bytes> {
+        let [first, second] = strings(message);
+        match (message[0], first) {
+            (b'Q', _) => return Some(statement(first)),
+            (b'E', _) => return Some(self.portals.get(first).cloned().unwrap_or_default()),
+            (b'P', _) => self.set_statement(first, Some(statement(second))),
+            (b'C', [b'S', name @ ..]) => self.set_statement(name, None),
+            (b'C', [b'P', name @ ..]) => drop(self.portals.remove(name)),
+            (b'B', _) => {
+                if self.portals.len() >= MOST_PORTALS {
+                    self.portals.clear();
+                }
+                self.portals.insert(first.into(), self.statements.get(second).cloned().unwrap_or_default());
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn set_statement(&mut self, name: &[u8], text: Option<Bytes>) {
+        let size = |text: &Bytes| name.len() + text.len() + size_of::<(Vec<u8>, Bytes)>();
+        self.statement_bytes -= self.statements.remove(name).as_ref().map_or(0, size);
+        self.statement_bytes += text.as_ref().map_or(0, size);
+        self.statements.extend(text.map(|text| (name.into(), text)));
+    }
+
+    fn read_reply(&mut self, input: &[u8]) -> Result<Frame, Stop> {
+        let message = message(input, FROM_SERVERS)?;
+        let (kind, mut frame) = (message[0], Frame::housekeeping(message.len()));
+        let Some(owed) = self.pending.front_mut() else { return Ok(frame) };
+        match kind {
+            b'A' | b'S' | b'W' => return Ok(frame),
+            b'G' => {
+                // While it copies in, the server ignores the Sync that came with the Execute.
+                owed.syncs &= !owed.is_extended;
+                return Ok(frame);
+            }
+            b'D' => frame.payload = last_value(message, HEADER).unwrap_or_default(),
+            _ => {}
+        }
+        frame.exchange = owed.exchange.clone();
+        frame.is_first = !std::mem::replace(&mut owed.has_begun, true);
+        frame.is_last = if owed.syncs { kind == b'Z' } else { b"CIsE".contains(&kind) };
+        if frame.is_last && self.pending.pop_front().is_some_and(|owed| !owed.syncs) && kind == b'E' {
+            // After an error the server skips all up to the next Sync, and the client has to learn why.
+            frame.exchange = frame.exchange.filter(|exchange| !exchange.is_ghost);
+            while self.pending.pop_front_if(|owed| !owed.syncs).is_some() {}
+            self.pending.iter_mut().take(1).for_each(|owed| owed.exchange = None);
+        }
+        Ok(frame)
+    }
+
+    fn expect_reply(&mut self, exchange: Option<Rc<Exchange>>, syncs: bool, is_extended: bool) {
+        if syncs || exchange.is_some() {
+            self.pending.push_back(Pending { exchange, syncs, is_extended, has_begun: false });
+        }
+    }
+
+    fn write_request(&mut self, frame: &Frame, bytes: &[u8], output: &mut Output) {
+        output[Way::In].extend(bytes);
+        let last = messages(bytes).last().map(|message| message[0]);
+        self.expect_reply(frame.exchange.clone(), matches!(last, Some(b'S' | b'Q' | b'F')), last != Some(b'Q'));
+        if let Some(exchange) = &frame.exchange {
+            // It has been overtaken by its Sync.
+            if last == Some(b'E') && exchange.marks < self.latest_written {
+                output[Way::In].extend(encode(b'H', &[]));
+            }
+            self.latest_written = exchange.marks;
+        }
+    }
+}
+
+impl Codec for Postgres {
+    fn read(&mut self, way: Way, input: &[u8]) -> Result<Frame, Stop> {
+        understood(!self.is_encrypted)?;
+        match way {
+            Way::In if self.has_started => self.read_request(input),
+            Way::In => self.read_startup(input),
+            Way::Out if std::mem::take(&mut self.has_asked_for_encryption) => {
+                self.is_encrypted = input[0] != b'N';
+                Ok(Frame::housekeeping(1))
+            }
+            Way::Out => self.read_reply(input),
+        }
+    }
+
+    fn write(&mut self, way: Way, frame: &Frame, bytes: &[u8], output: &mut Output) {
+        if way == Way::Out {
+            self.is_muted &= bytes[0] != b'Z';
+            if !self.is_muted || b"AS".contains(&bytes[0]) {
+                output[way].extend(bytes);
+            }
+        } else if frame.is_ghost() {
+            // A statement cannot be prepared twice under one name.
+            let again: Vec<_> = messages(bytes).filter(|message| b"BESQ".contains(&message[0])).collect();
+            self.write_request(frame, &again.concat(), output);
+        } else {
+            self.write_request(frame, bytes, output);
+        }
+    }
+
+    fn fail(&mut self, way: Way, frame: &Frame, bytes: &[u8], failure: Failure, output: &mut Output) {
+        if way == Way::In {
+            let replace = |message: &[u8]| match message[0] {
+                b'Q' => encode(b'Q', &[STAND_IN]),
+                b'E' => encode(b'E', &[STAND_IN, &[0; 4]]),
+                _ => message.into(),
+            };
+            return self.write_request(frame, &messages(bytes).flat_map(replace).collect::<Vec<_>>(), output);
+        }
+        // The client still has to learn what was prepared and described.
+        if !self.is_muted && !b"123tTnZ".contains(&bytes[0]) {
+            let code = failure.code.unwrap_or(SERIALIZATION_FAILURE).to_ascii_uppercase();
+            let fields = format!("SERROR\0VERROR\0C{code}\0M{}\0\0", failure.text());
+            output[way].extend(encode(b'E', &[fields.as_bytes()]));
+            self.is_muted = true;
+        }
+        self.write(way, frame, bytes, output);
+    }
+
+    fn invent(&mut self, way: Way, _: &Frame, _: &[u8], text: Option<&str>, output: &mut Output) {
+        if way == Way::Out {
+            let payload = text.unwrap_or(ERROR_TEXT).as_bytes();
+            return output[way].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
+        }
+        output[way].extend(encode(b'Q', &[text.unwrap_or("SELECT 'faultload'").as_bytes(), b"\0"]));
+        self.expect_reply(Some(Exchange::invented()), true, false);
+    }
+}

@@ -1,0 +1,79 @@
+//! When toxics let bytes go, on a clock that is handed to them.
+
+use super::Kind::*;
+use super::{Chain, Item, Kind, Toxic};
+use crate::way::Way;
+use std::time::{Duration, Instant};
+
+fn toxic(kind: Kind, values: [i64; 3]) -> Toxic {
+    Toxic { name: kind.name().into(), kind, way: Way::Out, stream: String::new(), toxicity: 1.0, values }
+}
+
+/// Takes the millisecond and size of each input, where size 0 is the end. Gives the same of each output, as text.
+fn timeline(toxics: &[Toxic], inputs: &[(u64, usize)]) -> Vec<String> {
+    let (start, mut chain, mut seen) = (Instant::now(), Chain::default(), Vec::new());
+    chain.set_toxics(toxics.iter(), 1, 1, start);
+    for millis in 0..1000 {
+        let now = start + Duration::from_millis(millis);
+        for &(_, size) in inputs.iter().filter(|(time, _)| *time == millis) {
+            chain.push(if size == 0 { Item::End } else { Item::Data(vec![0; size].into()) }, now);
+        }
+        assert!(chain.advance(now, true).is_none_or(|due| due > now));
+        while let Some((item, _)) = chain.output.take(usize::MAX) {
+            seen.push(match item {
+                Item::Data(bytes) => format!("{millis}: {}", bytes.len()),
+                other => format!("{millis}: {other:?}"),
+            });
+        }
+    }
+    seen
+}
+
+#[test]
+fn each_toxic_keeps_its_times() {
+    let through = |kind, first, inputs: &[_]| timeline(&[toxic(kind, [first, 0, 0])], inputs);
+    assert_eq!(through(Latency, 100, &[(0, 1), (10, 2), (20, 0)]), ["100: 1", "110: 2", "110: End"]);
+    assert_eq!(through(Bandwidth, 1, &[(0, 250), (500, 10)]), ["100: 100", "200: 100", "250: 50", "510: 10"]);
+    assert_eq!(through(Bandwidth, 0, &[(0, 1)]), [""; 0]);
+    assert_eq!(through(SlowClose, 100, &[(0, 1), (10, 0)]), ["0: 1", "110: End"]);
+    assert_eq!(through(Timeout, 100, &[(50, 1)]), ["150: Close"]);
+    assert_eq!(through(Timeout, 0, &[(50, 1)]), [""; 0]);
+    assert_eq!(through(ResetPeer, 100, &[(50, 1), (60, 1)]), ["150: Reset"]);
+    assert_eq!(through(LimitData, 5, &[(0, 3), (1, 3), (2, 3)]), ["0: 3", "1: 2", "1: Close"]);
+    assert_eq!(through(LimitData, 0, &[(7, 3)]), ["7: Close"]);
+    assert_eq!(through(Slicer, 0, &[(0, 9)]), ["0: 9"]);
+    assert_eq!(timeline(&[toxic(Slicer, [4, 0, 2000])], &[(10, 9)]), ["10: 4", "12: 4", "14: 1"]);
+    assert_eq!(timeline(&[toxic(Latency, [100, 0, 0]), toxic(Bandwidth, [1, 0, 0])], &[(0, 50)]), ["150: 50"]);
+}
+
+#[test]
+fn jitter_stays_in_its_range_and_fills_it() {
+    let inputs: Vec<_> = (0..100).map(|index| (9 * index, 1)).collect();
+    let left = timeline(&[toxic(Latency, [10, 3, 0])], &inputs);
+    let delay = |(line, (came, _)): (&String, (u64, _))| line.split(':').next().unwrap().parse::<u64>().unwrap() - came;
+    let delays: std::collections::BTreeSet<_> = left.iter().zip(inputs).map(delay).collect();
+    assert_eq!(delays, (7..13).collect());
+}
+
+#[test]
+fn extreme_attributes_neither_panic_nor_add_bytes() {
+    for kind in [Latency, Bandwidth, SlowClose, Timeout, ResetPeer, Slicer, LimitData] {
+        for values in [[i64::MAX; 3], [i64::MIN; 3], [1, i64::MAX, -1], [-1, 1, i64::MAX]] {
+            let left = timeline(&[toxic(kind, values)], &[(0, 10), (1, 10), (2, 0)]);
+            assert!(left.iter().flat_map(|line| line.split_once(": ")?.1.parse::<usize>().ok()).sum::<usize>() <= 20);
+        }
+    }
+}
+
+#[test]
+fn removed_toxics_give_up_their_bytes_in_order() {
+    let (now, mut chain) = (Instant::now(), Chain::default());
+    chain.set_toxics([toxic(Latency, [10, 0, 0]), toxic(Bandwidth, [0; 3])].iter(), 1, 1, now);
+    for (millis, byte) in [(0, b"a"), (20, b"b")] {
+        chain.push(Item::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
+        chain.advance(now + Duration::from_millis(millis), true);
+    }
+    chain.set_toxics([].iter(), 1, 1, now);
+    let left: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
+    assert_eq!(left, [Item::Data("a".into()), Item::Data("b".into())]);
+}
