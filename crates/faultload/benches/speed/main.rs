@@ -1,6 +1,7 @@
 //! Faults a second, against peers in the same run. See docs/speed.md.
 
 mod history;
+mod proxy;
 mod strace;
 mod subjects;
 mod tools;
@@ -23,6 +24,9 @@ struct Options {
     /// A ZOFI binary to measure; without one, its known rate stands in
     #[arg(long)]
     zofi: Option<PathBuf>,
+    /// A toxiproxy-server binary to measure
+    #[arg(long)]
+    toxiproxy: Option<PathBuf>,
     /// Only these programs
     #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
     only: Vec<String>,
@@ -45,6 +49,7 @@ enum Part {
     Workers,
     Memory,
     History,
+    Proxy,
 }
 
 fn main() -> Result<()> {
@@ -67,6 +72,7 @@ fn main() -> Result<()> {
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
             Part::History => history::run(bench.directory)?,
+            Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
         }
     }
     Ok(())

@@ -1,0 +1,116 @@
+//! The proxies that are compared, and the servers behind them.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+/// It is killed when dropped.
+pub struct Process(Child);
+
+impl Process {
+    /// Waits until it listens there.
+    pub fn start(program: impl AsRef<Path>, arguments: &str, address: SocketAddr) -> Result<Self> {
+        let (program, start) = (program.as_ref(), Instant::now());
+        let mut command = Command::new(program);
+        command.args(arguments.split(' ')).env("LOG_LEVEL", "fatal").stdout(Stdio::null()).stderr(Stdio::null());
+        let process = Self(command.spawn().with_context(|| format!("cannot start {program:?}; is it installed?"))?);
+        // iperf3 would take a connection for the start of a test.
+        let entry = format!("0100007F:{:04X} 00000000:0000 0A", address.port());
+        while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
+            ensure!(start.elapsed() < Duration::from_secs(20), "{program:?} does not listen");
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(process)
+    }
+
+    /// User and system time, of all its threads.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
+        let fields = stat.rsplit_once(") ").context("no stat")?.1.split(' ');
+        Ok(fields.skip(11).take(2).flat_map(str::parse::<f64>).sum::<f64>() / 100.0)
+    }
+
+    /// In MB.
+    pub fn peak_memory(&self) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap_or_default();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+        peak.unwrap_or(f64::NAN) / 1e3
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+pub fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+}
+
+#[derive(Clone, Copy)]
+pub enum Peer<'a> {
+    Direct,
+    /// With a protocol.
+    Faultload(&'a str),
+    Haproxy,
+    Toxiproxy(&'a Path),
+}
+
+pub struct Front {
+    pub address: SocketAddr,
+    pub process: Option<Process>,
+    api: SocketAddr,
+}
+
+impl Peer<'_> {
+    pub fn name(self) -> String {
+        match self {
+            Self::Direct => "no proxy".into(),
+            Self::Faultload(protocol) => format!("faultload, {protocol}"),
+            Self::Haproxy => "haproxy with splice".into(),
+            Self::Toxiproxy(_) => "Toxiproxy".into(),
+        }
+    }
+
+    pub fn start(self, upstream: SocketAddr, directory: &Path) -> Result<Front> {
+        let (address, api) = (free_address()?, free_address()?);
+        let (port, mut proxy) = (api.port(), json!({ "name": "p", "listen": address, "upstream": upstream }));
+        let process = match self {
+            Self::Direct => return Ok(Front { address: upstream, process: None, api }),
+            Self::Haproxy => {
+                let options = "mode tcp\n option splice-request\n option splice-response";
+                let config = directory.join("haproxy.cfg");
+                fs::write(&config, format!("listen p\n bind {address}\n {options}\n server s {upstream}\n"))?;
+                let process = Process::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
+                return Ok(Front { address, process: Some(process), api });
+            }
+            Self::Faultload(protocol) => {
+                proxy["protocol"] = protocol.into();
+                Process::start(env!("CARGO_BIN_EXE_faultload"), &format!("proxy --port {port}"), api)?
+            }
+            Self::Toxiproxy(program) => Process::start(program, &format!("-host 127.0.0.1 -port {port}"), api)?,
+        };
+        let front = Front { address, process: Some(process), api };
+        front.post("/proxies", proxy).map(|()| front)
+    }
+}
+
+impl Front {
+    pub fn post(&self, path: &str, body: Value) -> Result<()> {
+        let (mut stream, body) = (TcpStream::connect(self.api)?, body.to_string());
+        write!(stream, "POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
+        let answer = io::read_to_string(stream)?;
+        ensure!(answer.get(9..10) == Some("2"), "{path}: {answer}");
+        Ok(())
+    }
+
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        self.process.as_ref().map_or(Ok(0.0), Process::cpu_seconds)
+    }
+}
