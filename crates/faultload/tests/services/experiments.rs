@@ -1,6 +1,6 @@
 //! Pieces of experiment files, and a way to run them.
 
-use crate::support::{Campaign, Finished, Lab, lacks};
+use crate::support::{Campaign, Finished, Lab, lacks, postgres_programs};
 
 pub const NGINX: &str = "/usr/sbin/nginx";
 
@@ -36,9 +36,7 @@ pub fn redis(options: &str) -> String {
 
 /// `db-1`, with these options. The test has to return if there is none.
 pub fn postgres(options: &str) -> Option<String> {
-    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-    let newest = versions.map(|version| version.path().join("bin")).max().unwrap_or_default();
-    let programs = newest.to_str()?;
+    let programs = postgres_programs();
     (!lacks(&format!("{programs}/initdb"))).then(|| {
         format!(
             r#"

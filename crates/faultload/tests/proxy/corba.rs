@@ -1,0 +1,44 @@
+//! omniORB's client and server.
+
+use crate::harness::{Proxy, free_address, start_server};
+use crate::support::{Lab, lacks};
+use serde_json::json;
+
+#[test]
+fn an_omniorb_client_sees_each_action_in_each_version_of_giop() {
+    let lab = Lab::new();
+    if lacks("omniidl") {
+        return;
+    }
+    let [interface, program] = ["counter.idl", "counter.cc"].map(Lab::source);
+    lab.run(&format!("PATH=/usr/bin:$PATH omniidl -bcxx {interface:?}")).succeeded();
+    lab.run(&format!("c++ -Wall -Werror -I. {program:?} counterSK.cc -lomniORB4 -lomnithread -o counter")).succeeded();
+    for version in ["1.0", "1.1", "1.2"] {
+        let address = free_address();
+        // One call at a time, so that a duplicate is over before the next.
+        let server = format!("./counter -ORBendPoint giop:tcp:{address} -ORBmaxServerThreadPerConnection 1");
+        let (_server, proxy) = (start_server(&lab, &server, address), Proxy::start(&lab, "giop", address));
+        let client =
+            format!("./counter -ORBclientCallTimeOutPeriod 60000 corbaloc::{version}@{}/counter", proxy.address);
+        for (mut rule, calls, expected) in [
+            (json!({ "action": "error" }), "add add", "TRANSIENT no,1"),
+            (json!({ "action": "error", "code": "NO_MEMORY" }), "add-much add-much", "NO_MEMORY no,2"),
+            (json!({ "action": "error", "direction": "out", "code": "INTERNAL" }), "add total", "INTERNAL maybe,3"),
+            (json!({ "action": "duplicate" }), "add total", "4,5"),
+            (json!({ "action": "duplicate" }), "add-much total", "6,7"),
+            (json!({ "action": "corrupt", "direction": "out" }), "add total", "9,8"),
+            (json!({ "action": "bogus", "text": "bump" }), "add", "109"),
+            (json!({ "action": "delay", "delay": "50ms" }), "add-much", "110"),
+            (json!({ "action": "lose-reply", "close": true }), "add", "COMM_FAILURE maybe"),
+        ] {
+            (rule["match"], rule["nth"]) = (json!({ "operation": "add" }), 1.into());
+            let seen = proxy.strike(rule.clone(), 1, || lab.run(&format!("{client} {calls}")).succeeded().stdout);
+            assert_eq!(seen.trim().replace('\n', ","), expected, "{version} {rule}");
+        }
+        for (action, hits, expected) in [("drop", 1, "sent\n111\n"), ("error", 0, "sent\n211\n")] {
+            let rule = json!({ "action": action, "match": { "operation": "bump" } });
+            assert_eq!(proxy.strike(rule, hits, || lab.run(&format!("{client} bump total")).stdout), expected);
+            assert_eq!(proxy.count("missed"), 1 - hits);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! gRPC's C core, from Python, and etcdctl's Go client against etcd.
+
+use crate::harness::{Proxy, free_address, start_server};
+use crate::support::{Lab, assert_mentions, lacks, skip, wait_until};
+use serde_json::json;
+
+#[test]
+fn grpc_clients_see_each_action_on_one_channel() {
+    let (lab, address, peer) = (Lab::new(), free_address(), free_address());
+    if lacks("etcd") || lacks("etcdctl") {
+        return;
+    } else if lab.run("/usr/bin/python3 -c 'import grpc'").status != Some(0) {
+        return skip("python3-grpcio is missing; scripts/test installs it");
+    }
+    let etcd = format!(
+        "etcd --listen-client-urls http://{address} --advertise-client-urls http://{address} \
+        --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer} \
+        --initial-cluster default=http://{peer}"
+    );
+    let _server = start_server(&lab, &etcd, address);
+    wait_until("etcd has a leader", || lab.run(&format!("etcdctl --endpoints {address} get x")).status == Some(0));
+    let proxy = Proxy::start(&lab, "grpc", address);
+    let client = format!("/usr/bin/python3 {:?} {}", Lab::source("etcd_calls.py"), proxy.address);
+    let (unavailable, late) = ("UNAVAILABLE: injected by faultload", "DEADLINE_EXCEEDED: Deadline Exceeded");
+    // A key's version is the number of times that it was put.
+    for (mut rule, calls, expected) in [
+        (
+            json!({ "action": "error" }),
+            "put:a:1 get:a put:a:1 get:a",
+            &[unavailable, "version 0", "ok", "version 1"][..],
+        ),
+        (json!({ "action": "error" }), "put:b:900000 put:b:900000 get:b", &[unavailable, "ok", "version 1"]),
+        (
+            json!({ "action": "error", "direction": "out", "code": "DATA_LOSS", "text": "100% über" }),
+            "put:c:1 get:c",
+            &["DATA_LOSS: 100% über", "version 1"],
+        ),
+        (json!({ "action": "drop" }), "vain-put:d:1 get:d", &[late, "version 0"]),
+        (json!({ "action": "lose-reply" }), "vain-put:e:1 get:e", &[late, "version 1"]),
+        (json!({ "action": "duplicate" }), "put:f:1 put:x:1 put:x:1 get:f", &["ok", "ok", "ok", "version 2"]),
+        (json!({ "action": "delay", "delay": "2s" }), "put:g:1+get:g get:g", &["ok", "version 0", "version 1"]),
+        (json!({ "action": "reorder", "delay": "1m" }), "put:h:1+put:i:1 get:h", &["ok", "ok", "version 1"]),
+        (json!({ "action": "bogus" }), "put:j:1 get:j", &["ok", "version 1"]),
+    ] {
+        (rule["match"], rule["nth"]) = (json!({ "path": "/etcdserverpb.KV/Put" }), 1.into());
+        let seen = proxy.strike(rule.clone(), 1, || lab.run(&format!("{client} {calls}")).succeeded().stdout);
+        assert_eq!(seen.lines().collect::<Vec<_>>(), expected, "{rule}");
+    }
+
+    let rule = json!({ "action": "error", "direction": "out", "match": { "path": "*/Watch" }, "nth": 1 });
+    let seen = proxy.strike(rule, 1, || lab.run(&format!("{client} watch:a watch:a")).succeeded().stdout);
+    assert_eq!(seen, format!("{unavailable}\nwatching\n"));
+
+    // It tries a read again after UNAVAILABLE.
+    let etcdctl = |words| lab.run(&format!("etcdctl --endpoints {} {words}", proxy.address));
+    assert_eq!(proxy.strike(json!({ "action": "error", "first": 2 }), 2, || etcdctl("get a").stdout), "a\nv\n");
+    let refused = proxy.strike(json!({ "action": "error", "code": 7 }), 1, || etcdctl("put a 2").exited(1));
+    assert_mentions(&refused.stderr, &["code = PermissionDenied desc = injected by faultload"]);
+}

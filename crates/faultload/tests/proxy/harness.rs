@@ -1,0 +1,153 @@
+//! A running proxy with its API, and servers to put behind it.
+
+use crate::support::{Lab, Running, wait_until};
+use serde_json::{Value, json};
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+use std::{fs, thread};
+
+/// It only keeps a broken test from waiting for ever.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Api {
+    pub address: SocketAddr,
+    pub process: Running,
+}
+
+/// One proxy of an API of its own.
+pub struct Proxy {
+    pub api: Api,
+    pub address: SocketAddr,
+}
+
+impl Api {
+    pub fn start(lab: &Lab, options: &str) -> Self {
+        let _ = fs::remove_file(lab.path("api.txt"));
+        let mut process = lab.start(&format!("faultload proxy --port 0 {options} > api.txt"));
+        let said = || fs::read_to_string(lab.path("api.txt")).unwrap_or_default();
+        wait_until("the proxy listens", || said().ends_with('\n') || !process.is_alive());
+        assert!(process.is_alive(), "{:#?}", process.wait());
+        Self { address: said().trim().rsplit('/').next().unwrap().parse().unwrap(), process }
+    }
+
+    /// Takes a method and a path. Gives the status and the body.
+    pub fn send(&self, request: &str, headers: &str, body: &str) -> (u16, String) {
+        let (mut stream, length) = (connect(self.address), body.len());
+        write!(stream, "{request} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n{body}").unwrap();
+        let answer = io::read_to_string(stream).unwrap();
+        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// A request that has to succeed.
+    #[track_caller]
+    pub fn call(&self, request: &str, body: Value) -> Value {
+        let (status, answer) = self.send(request, "", &body.to_string());
+        assert!(status < 300, "{request} {body}: {status} {answer}");
+        serde_json::from_str(&answer).unwrap_or_default()
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.call(&format!("GET {path}"), Value::Null)
+    }
+
+    pub fn proxy(self, protocol: &str, upstream: SocketAddr) -> Proxy {
+        let made = self.call("POST /proxies", json!({ "name": "p", "upstream": upstream, "protocol": protocol }));
+        Proxy { address: made["listen"].as_str().unwrap().parse().unwrap(), api: self }
+    }
+}
+
+impl Proxy {
+    pub fn start(lab: &Lab, protocol: &str, upstream: SocketAddr) -> Self {
+        Api::start(lab, "").proxy(protocol, upstream)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.address.port()
+    }
+
+    pub fn add_toxic(&self, kind: &str, attributes: Value) {
+        self.api.call("POST /proxies/p/toxics", json!({ "name": kind, "type": kind, "attributes": attributes }));
+    }
+
+    pub fn remove_toxic(&self, kind: &str) {
+        self.api.call(&format!("DELETE /proxies/p/toxics/{kind}"), Value::Null);
+    }
+
+    /// In place of all others.
+    #[track_caller]
+    pub fn set_rule(&self, rule: Value) {
+        self.api.call("POST /reset", Value::Null);
+        self.api.call("POST /proxies/p/rules", rule);
+    }
+
+    /// A count of the only rule.
+    pub fn count(&self, name: &str) -> u64 {
+        self.api.get("/proxies/p/rules")[0][name].as_u64().unwrap()
+    }
+
+    pub fn traffic(&self, name: &str) -> u64 {
+        self.api.get("/proxies/p")["traffic"][name].as_u64().unwrap()
+    }
+
+    /// Runs a client under a rule. It has to make one connection, all of it understood, and be hit so many times.
+    #[track_caller]
+    pub fn strike<T>(&self, rule: Value, hits: u64, client: impl FnOnce() -> T) -> T {
+        self.set_rule(rule.clone());
+        let (before, result) = (self.traffic("connections"), client());
+        let seen = [self.count("hits"), self.traffic("connections") - before, self.traffic("unparsed_bytes")];
+        assert_eq!(seen, [hits, 1, 0], "hits, connections and unparsed bytes under {rule}");
+        result
+    }
+
+    /// In kB.
+    pub fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.api.process.id())).unwrap();
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok()).unwrap()
+    }
+}
+
+pub fn connect(address: SocketAddr) -> TcpStream {
+    let stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
+}
+
+/// Sends all, closes its half, and reads to the end.
+pub fn exchange(mut stream: TcpStream, bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let (mut writer, mut answer) = (stream.try_clone()?, Vec::new());
+    thread::scope(|scope| {
+        scope.spawn(move || writer.write_all(bytes).and_then(|()| writer.shutdown(Shutdown::Write)));
+        stream.read_to_end(&mut answer)
+    })?;
+    Ok(answer)
+}
+
+/// For a server that has to be told its port. No other test uses the address, so none can take the port meanwhile.
+pub fn free_address() -> SocketAddr {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    let [low, high, ..] = std::process::id().to_le_bytes();
+    let own = Ipv4Addr::new(127, high | 128, low, NEXT.fetch_add(1, Ordering::Relaxed));
+    TcpListener::bind((own, 0)).unwrap().local_addr().unwrap()
+}
+
+/// Starts a server, and waits until it listens.
+pub fn start_server(lab: &Lab, line: &str, address: SocketAddr) -> Running {
+    let mut server = lab.start(&format!("{line} > server.log 2>&1"));
+    wait_until("the server listens", || TcpStream::connect(address).is_ok() || !server.is_alive());
+    assert!(server.is_alive(), "{line}: {:?}", fs::read_to_string(lab.path("server.log")));
+    server
+}
+
+/// A server with a thread for each client.
+pub fn serve(answer: fn(TcpStream) -> io::Result<()>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || listener.incoming().flatten().for_each(|it| drop(thread::spawn(move || answer(it)))));
+    address
+}
+
+pub fn echo_server() -> SocketAddr {
+    serve(|stream| io::copy(&mut io::BufReader::new(&stream), &mut &stream).map(drop))
+}

@@ -1,0 +1,16 @@
+//! Drives `faultload proxy` as a user would, between real clients and servers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;
+
+mod api;
+mod clients;
+mod corba;
+mod grpc;
+mod http;
+mod postgres;
+mod redis;
+mod streams;
+mod udp;

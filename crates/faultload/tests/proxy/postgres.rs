@@ -1,0 +1,104 @@
+//! psql and pgbench against PostgreSQL.
+
+use crate::harness::{Proxy, free_address, start_server};
+use crate::support::{Finished, Lab, Running, assert_mentions, lacks, postgres_programs, wait_until};
+use serde_json::json;
+
+/// With a table `t` of numbers.
+struct Database {
+    server: Option<Running>,
+    proxy: Proxy,
+    lab: Lab,
+}
+
+impl Database {
+    fn start() -> Option<Self> {
+        let (mut lab, address, programs) = (Lab::new(), free_address(), postgres_programs());
+        if lacks(&format!("{programs}/initdb")) {
+            return None;
+        }
+        lab.drop_root();
+        lab.run(&format!("{programs}/initdb -N -A trust -U postgres data")).succeeded();
+        let line = format!("{programs}/postgres -F -D data -k '' -h {} -p {}", address.ip(), address.port());
+        let server = Some(start_server(&lab, &line, address));
+        let database = Self { server, proxy: Proxy::start(&lab, "postgres", address), lab };
+        wait_until("it takes statements", || database.psql(&["CREATE TABLE t (n int)"]).status == Some(0));
+        Some(database)
+    }
+
+    fn client(&self, program: &str, words: &str) -> Finished {
+        let (programs, port) = (postgres_programs(), self.proxy.port());
+        self.lab.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
+    }
+
+    /// On one connection, with the errors among the output.
+    fn psql(&self, statements: &[&str]) -> Finished {
+        let options: Vec<_> = statements.iter().map(|statement| format!("-c \"{statement}\"")).collect();
+        self.client("psql", &format!("-XAtq -v VERBOSITY=sqlstate {} 2>&1", options.join(" ")))
+    }
+
+    /// The rows since the last time.
+    fn take_count(&self) -> u64 {
+        self.proxy.api.call("POST /reset", json!({}));
+        self.psql(&["SELECT count(*) FROM t", "TRUNCATE t"]).stdout.trim().parse().unwrap()
+    }
+}
+
+/// A killed server would leave its shared memory behind.
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.server.take().map(|server| server.end_with("QUIT"));
+    }
+}
+
+#[test]
+fn psql_sees_each_action_on_one_connection() {
+    let Some(database) = Database::start() else { return };
+    let (insert, count) = ("INSERT INTO t VALUES (4);", "SELECT count(*) FROM t");
+    for (mut rule, statements, expected) in [
+        (json!({ "action": "error" }), &[insert, count][..], "ERROR:  40001\n0\n"),
+        (json!({ "action": "error", "direction": "out", "code": "57014" }), &[insert, count], "ERROR:  57014\n1\n"),
+        // The transaction is aborted on the server too.
+        (json!({ "action": "error" }), &["BEGIN", insert, count, "END", count], "ERROR:  40001\nERROR:  25P02\n0\n"),
+        (json!({ "action": "duplicate" }), &[insert, count], "2\n"),
+        (json!({ "action": "bogus", "text": insert }), &[insert, count], "2\n"),
+        (json!({ "action": "delay", "delay": "50ms" }), &["\\copy t FROM PROGRAM 'seq 9000'", insert, count], "9001\n"),
+        (json!({ "action": "corrupt", "direction": "out" }), &["INSERT INTO t VALUES (4) RETURNING n"], "5\n"),
+    ] {
+        rule["match"] = json!({ "statement": "insert into t *" });
+        assert_eq!(database.proxy.strike(rule.clone(), 1, || database.psql(statements).stdout), expected, "{rule}");
+        database.take_count();
+    }
+    let seen = |rule| database.proxy.strike(rule, 1, || database.psql(&[insert]).stdout);
+    assert_mentions(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
+    assert_mentions(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
+    assert_eq!(database.take_count(), 2);
+}
+
+#[test]
+fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
+    let Some(database) = Database::start() else { return };
+    let (proxy, work) = (&database.proxy, "BEGIN;\nINSERT INTO t VALUES (:n);\nSELECT 1;\nEND;\n");
+    database.lab.write("plain.sql", format!("\\set n 1\n{work}"));
+    database.lab.write("piped.sql", format!("\\set n 1\n\\startpipeline\n{work}\\endpipeline\n"));
+    for options in ["extended -f plain.sql", "prepared -f plain.sql", "extended -f piped.sql", "prepared -f piped.sql"]
+    {
+        let run = |action, direction, statement| {
+            let matching = json!({ "statement": statement });
+            proxy.set_rule(json!({ "action": action, "direction": direction, "match": matching, "share": 0.2 }));
+            let report = database.client("pgbench", &format!("-n -c 2 -t 100 -M {options}")).succeeded().stdout;
+            let failed = report.lines().find_map(|line| line.strip_prefix("number of failed transactions: "));
+            let (failed, hits) =
+                (failed.unwrap().split(' ').next().unwrap().parse::<u64>().unwrap(), proxy.count("hits"));
+            assert!(proxy.count("matched") == 200 && hits > 20, "{options} {action}");
+            (hits, failed, database.take_count())
+        };
+        let (hits, failed, rows) = run("error", "in", "SELECT 1");
+        assert_eq!((failed, rows), (hits, 200 - hits), "{options}");
+        let (hits, failed, rows) = run("error", "out", "END");
+        assert_eq!((failed, rows), (hits, 200), "{options}");
+        let (hits, failed, rows) = run("duplicate", "in", "INSERT *");
+        assert_eq!((failed, rows), (0, 200 + hits), "{options}");
+    }
+    assert_eq!(proxy.traffic("unparsed_bytes"), 0);
+}

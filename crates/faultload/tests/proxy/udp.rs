@@ -1,0 +1,61 @@
+//! Datagrams.
+
+use crate::harness::{PATIENCE, Proxy};
+use crate::support::{Lab, assert_mentions};
+use serde_json::json;
+use std::net::UdpSocket;
+use std::thread;
+
+fn start(lab: &Lab) -> Proxy {
+    let (server, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
+    let address = server.local_addr().unwrap();
+    thread::spawn(move || {
+        while let Ok((length, client)) = server.recv_from(&mut buffer) {
+            server.send_to(&buffer[..length], client).unwrap();
+        }
+    });
+    Proxy::start(lab, "udp", address)
+}
+
+/// From a new client, until the echo of the last has come.
+fn echoes(proxy: &Proxy, datagrams: &[&str]) -> Vec<String> {
+    let (client, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    for datagram in datagrams.iter().chain(&["end"]) {
+        client.send_to(datagram.as_bytes(), proxy.address).unwrap();
+    }
+    let next = || {
+        let length = client.recv(&mut buffer).unwrap();
+        String::from_utf8_lossy(&buffer[..length]).into_owned()
+    };
+    std::iter::repeat_with(next).take_while(|echo| echo != "end").collect()
+}
+
+#[test]
+fn datagrams_keep_their_bounds_and_order_through_toxics() {
+    let (lab, large) = (Lab::new(), "x".repeat(65_000));
+    let (proxy, datagrams) = (start(&lab), ["a", "", &large, "b"]);
+    assert_eq!(echoes(&proxy, &datagrams), datagrams);
+    proxy.add_toxic("latency", json!({ "latency": 10, "jitter": 9 }));
+    proxy.add_toxic("bandwidth", json!({ "rate": 400 }));
+    assert_eq!(echoes(&proxy, &datagrams), datagrams);
+    assert_mentions(&proxy.api.send("POST /proxies/p/toxics", "", r#"{"type":"slicer"}"#).1, &["is for TCP"]);
+}
+
+#[test]
+fn rules_strike_single_datagrams() {
+    let lab = Lab::new();
+    let proxy = start(&lab);
+    for (action, expected) in [
+        ("drop", &["a", "d"][..]),
+        ("duplicate", &["a", "b", "b", "d"]),
+        ("reorder", &["a", "d", "b"]),
+        ("corrupt", &["a", "c", "d"]),
+        ("bogus", &["a", "injected by faultload", "b", "d"]),
+    ] {
+        for direction in ["in", "out"] {
+            let rule = json!({ "action": action, "direction": direction, "match": { "payload": "b" } });
+            assert_eq!(proxy.strike(rule, 1, || echoes(&proxy, &["a", "b", "d"])), expected, "{action} {direction}");
+        }
+    }
+}
