@@ -2,6 +2,7 @@
 
 mod history;
 mod proxy;
+mod services;
 mod strace;
 mod subjects;
 mod tools;
@@ -50,13 +51,18 @@ enum Part {
     Memory,
     History,
     Proxy,
+    Links,
+    StartUp,
+    Workload,
 }
 
 fn main() -> Result<()> {
     let (options, directory) = (Options::parse(), tempfile::tempdir()?);
+    let needs_subjects = |part: &Part| matches!(part, Part::Reg | Part::Mem | Part::Workers);
+    let is_needed = options.parts.is_empty() || options.parts.iter().any(needs_subjects);
     let names = subjects::NAMES
         .into_iter()
-        .filter(|name| options.only.is_empty() || options.only.iter().any(|only| only == name));
+        .filter(|name| is_needed && (options.only.is_empty() || options.only.iter().any(|only| only == name)));
     let subjects = names.map(|name| Subject::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
     let bench = Bench { options, subjects, directory: directory.path() };
     for part in Part::value_variants()
@@ -73,6 +79,9 @@ fn main() -> Result<()> {
             Part::Memory => bench.own_memory()?,
             Part::History => history::run(bench.directory)?,
             Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
+            Part::Links => services::links(bench.directory)?,
+            Part::StartUp => services::start_up(bench.directory)?,
+            Part::Workload => services::workload(bench.directory)?,
         }
     }
     Ok(())
@@ -185,7 +194,8 @@ impl Bench<'_> {
     }
 
     fn sweep(&self) -> Result<()> {
-        let command = ["dd", "if=/usr/bin/dd", "of=copy", "bs=1", "count=50000"].map(String::from).into();
+        let command =
+            ["dd", "if=/usr/bin/dd", "of=copy", "bs=1", "count=50000", "status=none"].map(String::from).into();
         let subjects = [Subject { name: "dd", command }];
         let title = "syscall with its defaults and one worker, on a program that makes 100,000 calls.";
         self.table_of(&subjects, title, &["seconds", "faults"], |subject, _| {

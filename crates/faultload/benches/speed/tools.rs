@@ -21,15 +21,16 @@ pub struct Measured {
     pub peak_memory: f64,
 }
 
-/// The sum of the peak resident sizes of `pid` and of its descendants that are the tool too.
+/// The memory of `pid` and of its descendants that are the tool too, with each shared page counted once.
 pub fn tool_memory(pid: &str) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     if !fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload")) {
         return 0.0;
     }
-    let peak =
-        read("status").lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
-    peak.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
+    let size = read("smaps_rollup")
+        .lines()
+        .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok());
+    size.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
 }
 
 pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {

@@ -1,0 +1,105 @@
+//! Links, start-up and the workload of service experiments, against peers in the same run.
+
+use anyhow::{Context, Result, ensure};
+use results::ResultsFile;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+/// Seconds that Mininet 2.3 takes to bring 150 hosts up and down on two cores.
+const MININET: f64 = 10.9;
+const NODES: usize = 150;
+/// Prints the bits a second that reach `b`, and then the median round trip in milliseconds.
+const PROBE: &str = "iperf3 -c $b -t 4 -J | jq .end.sum_received.bits_per_second
+    ping -c 501 -i 0.005 $b | sed -n 's/.*time=\\(.*\\) ms/\\1/p' | sort -n | sed -n 251p";
+const WEB: &str = r#"
+[nodes.web]
+setup = """echo 'daemon off; master_process off; pid nginx.pid; error_log stderr; events {} http { access_log off;
+  keepalive_requests 1000000; server { listen 80; return 200 hello; } }' > nginx.conf"""
+command = "exec /usr/sbin/nginx -e stderr -p . -c nginx.conf"
+ready = { port = 80 }
+"#;
+
+/// Also gives the seconds from start to exit.
+pub fn experiment(text: &str, directory: &Path) -> Result<(ResultsFile, f64)> {
+    let (file, out) = (directory.join("experiment.toml"), directory.join("experiment.db"));
+    std::fs::write(&file, text)?;
+    let (mut command, start) = (Command::new(env!("CARGO_BIN_EXE_faultload")), Instant::now());
+    command.arg("run").arg(file).args(["--overwrite", "--out"]).arg(&out).stdout(Stdio::null());
+    ensure!(command.status()?.success(), "the experiment failed");
+    let seconds = start.elapsed().as_secs_f64();
+    Ok((ResultsFile::open(&out)?, seconds))
+}
+
+/// The numbers that `command` prints, a line each, on a node beside `others`.
+pub fn probe(command: &str, keys: &str, others: &str, directory: &Path) -> Result<Vec<f64>> {
+    let node = format!("[nodes.probe]\ncommand = '''{command}\necho done; sleep 99'''\nready.log = '^done'\n{keys}");
+    let (results, _) = experiment(&format!("duration = '100ms'\n{node}\n{others}"), directory)?;
+    let lines = results.query("SELECT line FROM logs WHERE node = 'probe-1' ORDER BY id")?;
+    Ok((0..lines.rows.len()).filter_map(|row| lines.text(row, "line")?.trim().parse().ok()).collect())
+}
+
+/// The same of a script in namespaces of its own, where it may use `ip netns`.
+fn confined(script: &str) -> Result<Vec<f64>> {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--net", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec"]);
+    let output = command.arg(format!("mount -t tmpfs tmpfs /run\n{script}")).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the peer failed; is it installed, and are you root?");
+    Ok(String::from_utf8_lossy(&output.stdout).lines().flat_map(str::parse).collect())
+}
+
+pub fn links(directory: &Path) -> Result<()> {
+    let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready.log = 'listening'\n[network]\ndelay = '1ms'";
+    let ours = probe(&format!("b=b; {PROBE}"), "after = 'b'", server, directory)?;
+    let peer = confined(&format!(
+        "dpipe vde_plug tap://near = wirefilter -d 1 = vde_plug tap://far >&2 & sleep 1
+        ip netns add b; ip link set far netns b; b=10.0.0.2
+        ip addr add 10.0.0.1/24 dev near; ip link set near up; ip -n b addr add $b/24 dev far; ip -n b link set far up
+        ip netns exec b iperf3 -s -D; sleep 0.5; {PROBE}"
+    ))?;
+    println!(
+        "\nA link of 1 ms each way.\n\n| link | Gbit/s | times wirefilter | round-trip error, p50 |\n|---|---|---|---|"
+    );
+    for (name, figures) in [("faultload", &ours), ("vde wirefilter", &peer)] {
+        let &[rate, trip] = &figures[..] else { anyhow::bail!("{name} gave {figures:?}") };
+        println!("| {name} | {:.2} | {:.1} | {:.2} ms |", rate / 1e9, rate / peer[0], trip - 2.0);
+    }
+    Ok(())
+}
+
+pub fn start_up(directory: &Path) -> Result<()> {
+    let start = Instant::now();
+    confined(&format!(
+        "each() {{ seq {NODES} | sed \"s|.*|$1|\"; }}
+        ip link add hub up type bridge
+        each 'netns add h&\\nlink add v& up master hub type veth peer eth0 netns h&' | ip -batch -
+        for i in $(seq {NODES}); do printf 'addr add 10.0.0.%s/24 dev eth0\\nlink set eth0 up\\n' $i | ip -n h$i -batch -; done
+        each 'netns del h&' | ip -batch -"
+    ))?;
+    let baseline = start.elapsed().as_secs_f64();
+    println!("\n{NODES} idle nodes up and down; `ip -batch` takes {baseline:.2} s for their interfaces alone.\n");
+    println!("| network | seconds | times `ip -batch` | share of Mininet's {MININET} s |\n|---|---|---|---|");
+    for (name, network) in [("bridge", ""), ("emulated", "[network]\ndelay = '1ms'")] {
+        let text = format!("duration = '1ms'\n[nodes.n]\ncount = {NODES}\ncommand = 'exec sleep 99'\n{network}");
+        let (_, seconds) = experiment(&text, directory)?;
+        println!("| {name} | {seconds:.2} | {:.2} | {:.2} |", seconds / baseline, seconds / MININET);
+    }
+    Ok(())
+}
+
+pub fn workload(directory: &Path) -> Result<()> {
+    let wrk = "wrk -t 1 -c 50 -d 4 http://web/ | sed -n 's|Requests/sec:||p'";
+    let peer = *probe(wrk, "after = 'web'", WEB, directory)?.first().context("wrk gave no rate")?;
+    println!("\nThe http workload on nginx with 50 connections, where wrk does {peer:.0} a second.\n");
+    println!(
+        "| rate asked, times wrk | recorded ok, times wrk | kept up | seconds for a run of 4 |\n|---|---|---|---|"
+    );
+    for share in [0.25, 0.55, 0.75, 1.0] {
+        let workload = format!("[workload]\nkind = 'http'\ntarget = 'web'\nconnections = 50\nrate = {}", share * peer);
+        let (results, seconds) = experiment(&format!("duration = '4s'{WEB}{workload}"), directory)?;
+        let summary = results.query("SELECT throughput, iif(kept_up, 'yes', 'no') AS kept_up FROM summary")?;
+        let (rate, kept_up) = (summary.number(0, "throughput"), summary.text(0, "kept_up"));
+        println!("| {share} | {:.2} | {} | {seconds:.1} |", rate.unwrap_or(0.0) / peer, kept_up.unwrap_or_default());
+    }
+    Ok(())
+}
