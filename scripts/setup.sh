@@ -77,3 +77,32 @@ need_build_tools() {
     is_new_enough_rust "$(rustc --version | cut -d ' ' -f 2)" ||
         fail "$(rustc --version) is too old for Cargo.toml's rust-version; run: rustup update"
 }
+
+# Where QEMU's tools come from backports, the release's own emulator would remove them.
+need_qemu() {
+    command -v qemu-system-x86_64 >/dev/null && return
+    if [[ $(dpkg-query -W qemu-utils 2>/dev/null) != *bpo* ]]; then
+        install_packages qemu-system-x86
+        return
+    fi
+    local release mirror list
+    update_package_lists
+    release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+    mirror=$(apt-get indextargets --format "\$(REPO_URI)" "Codename: $release" | sed -n 1p)
+    list=$(mktemp --suffix .list)
+    echo "deb $mirror $release-backports main" >"$list"
+    as_root apt-get update -qq -o "Dir::Etc::SourceList=$list" </dev/null >&2
+    install_packages -o "Dir::Etc::SourceList=$list" -t "$release-backports" qemu-system-x86
+    rm "$list"
+}
+
+# Unpacks a kernel for QEMU into target/guest, without installing it.
+need_guest_kernel() {
+    local guest=$root/target/guest package
+    [[ -d $guest/boot ]] && return
+    update_package_lists
+    package=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: //p')
+    [[ $package ]] || return 0
+    mkdir -p "$guest"
+    (cd "$guest" && apt-get download -qq "$package" >&2 && dpkg-deb -x ./*.deb . && rm ./*.deb)
+}

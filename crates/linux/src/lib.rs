@@ -4,6 +4,7 @@
 compile_error!("faultload runs on x86-64 Linux only");
 
 pub mod elf;
+pub mod false_clock;
 pub mod maps;
 pub mod memory;
 pub mod netlink;

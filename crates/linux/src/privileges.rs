@@ -59,14 +59,23 @@ pub fn set_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
 
 /// Lowers a limit of this process for good.
 pub fn cap_limit(resource: u32, value: u64) -> io::Result<()> {
-    change_limit(Pid::from_raw(0), resource, |hard| [value.min(hard); 2])
+    cap_limit_of(Pid::from_raw(0), resource, value)
+}
+
+pub fn cap_limit_of(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
+    change_limit(pid, resource, |hard| [value.min(hard); 2])
+}
+
+/// The soft limit and the hard one.
+pub fn limits_of(pid: Pid, resource: u32) -> io::Result<[u64; 2]> {
+    let mut limits = [0u64; 2];
+    // SAFETY: `limits` has the layout of `rlimit64`, and no new value is given.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut limits) })?;
+    Ok(limits)
 }
 
 fn change_limit(pid: Pid, resource: u32, from_hard: impl FnOnce(u64) -> [u64; 2]) -> io::Result<()> {
-    let mut old = [0u64; 2];
-    // SAFETY: `old` has the layout of `rlimit64`, and no new value is given.
-    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut old) })?;
-    let new = from_hard(old[1]);
+    let new = from_hard(limits_of(pid, resource)?[1]);
     // SAFETY: `new` has the layout of `rlimit64`, and the old value is not asked for.
     checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &new, ptr::null::<u8>()) }).map(drop)
 }

@@ -3,6 +3,7 @@
 use crate::checked;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 /// The data of a traced call that uses the 32-bit convention, whose numbers mean other calls.
 pub(crate) const FOREIGN_CALL: u32 = 1;
@@ -12,6 +13,8 @@ pub enum Action {
     Allow,
     /// Stop for the tracer.
     Trace,
+    /// Wait for the [`Listener`].
+    Notify,
     Fail(i32),
 }
 
@@ -73,6 +76,7 @@ impl Filter {
         let verdict = match action {
             Action::Allow => libc::SECCOMP_RET_ALLOW,
             Action::Trace => libc::SECCOMP_RET_TRACE,
+            Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
             Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
         };
         self.0.push(statement(BPF_RET | BPF_K, verdict, 0, 0));
@@ -85,10 +89,27 @@ impl Filter {
 
     /// Applies the filter to this process and to all that it starts.
     pub fn install(&self) -> io::Result<()> {
+        self.install_with(0).map(drop)
+    }
+
+    /// The same, for a filter that notifies.
+    pub fn install_with_listener(&self) -> io::Result<Listener> {
+        let descriptor = self.install_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+        Ok(Listener(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }))
+    }
+
+    fn install_with(&self, flags: u64) -> io::Result<i64> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
         // SAFETY: `program` points to `len` instructions, which the kernel only reads.
-        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS, &program) })
-            .map(drop)
+        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS | flags, &program) })
+    }
+
+    /// A filter that lets calls of the 32-bit convention through, for processes that no tracer contains.
+    pub fn lenient() -> Self {
+        let mut filter = Self::default();
+        filter.0[2].k = libc::SECCOMP_RET_ALLOW;
+        filter
     }
 
     /// The filter as a `sock_fprog` followed by its instructions, to be placed at `address` in another process.
@@ -100,6 +121,20 @@ impl Filter {
             .chain(self.0.iter().map(word))
             .flat_map(u64::to_ne_bytes)
             .collect()
+    }
+}
+
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    /// Waits for a call, and has it return what `answer` gives: 0 or an error's number.
+    pub fn serve(&self, answer: impl FnOnce() -> i32) -> io::Result<()> {
+        let mut call = [0u64; size_of::<libc::seccomp_notif>() / 8];
+        // SAFETY: `call` is zeroed, as the kernel demands, and has the size of `seccomp_notif`.
+        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) })?;
+        let response = libc::seccomp_notif_resp { id: call[0], val: 0, error: -answer(), flags: 0 };
+        // SAFETY: the request only reads `response`.
+        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }).map(drop)
     }
 }
 

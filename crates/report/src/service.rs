@@ -84,7 +84,8 @@ fn overall(file: &ResultsFile, summary: &Table) -> Result<String> {
 fn faults(file: &ResultsFile) -> Result<String> {
     let firings = file.query(
         "SELECT id, kind, count(*) AS hit, group_concat(node, ', ') AS nodes, min(start_s) AS start_s, max(end_s) AS end_s,
-            max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s, min(applied) AS applied, min(evidence) AS evidence
+            max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s, min(applied) AS applied, min(evidence) AS evidence,
+            iif(corrective, 'Repair', 'Fault') AS role
         FROM faults GROUP BY id ORDER BY id",
     )?;
     let mut text = String::new();
@@ -99,7 +100,7 @@ fn faults(file: &ResultsFile) -> Result<String> {
             None => format!("from {start:.1} s on"),
         };
         let applied = if number("applied") == Some(0.0) { ", NOT APPLIED" } else { "" };
-        text += &format!("Fault {id}: {} of {nodes} {time}{applied} ({})\n", cell("kind"), cell("evidence"));
+        text += &format!("{} {id}: {} of {nodes} {time}{applied} ({})\n", cell("role"), cell("kind"), cell("evidence"));
         if let Some(downtime) = number("downtime_s") {
             let recovery = number("recovery_s").map_or("no recovery".into(), |time| format!("recovery {time:.2} s"));
             text += &format!("  downtime {downtime:.2} s, {recovery}\n{}", phases(file, id)?);

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cgroup;
 mod changes;
 pub mod content;
 mod layers;
@@ -15,6 +16,6 @@ mod tree;
 
 pub use changes::{Change, Changes, Entry};
 pub use layers::Sandbox;
-pub use machine::make_proc_writable;
-pub use namespaces::{Host, enter, enter_unsealed};
-pub use tree::{Tree, inner_path};
+pub use machine::{make_proc_writable, unplug};
+pub use namespaces::{HARMLESS_DEVICES, Host, enter, enter_unsealed};
+pub use tree::{Tree, copy_whole, inner_path};

@@ -15,6 +15,17 @@ pub fn make_proc_writable() -> Result<()> {
     mounts::new("proc", Path::new("/proc"), "")
 }
 
+/// On such a machine, has a device answer each `open` with "no such device", until that mount is taken away.
+pub fn unplug(device: &Path) -> Result<()> {
+    // That is what a socket answers.
+    let stand_in = Path::new("/run/no-device");
+    if !stand_in.exists() {
+        std::os::unix::net::UnixListener::bind(stand_in)?;
+        fs::set_permissions(stand_in, Permissions::from_mode(0o666))?;
+    }
+    mounts::bind(stand_in, device)
+}
+
 impl Tree {
     /// Moves in for good, with a `/proc`, a `/run` and a `/dev/shm` of its own and these `hosts` as `/etc/hosts`.
     pub fn become_machine(self, name: &str, hosts: &str) -> Result<()> {

@@ -40,6 +40,11 @@ pub fn new(kind: &str, at: &Path, options: &str) -> Result<()> {
         .with_context(|| format!("cannot mount {kind} at {}", at.display()))
 }
 
+pub fn resize(tmpfs: &Path, bytes: u64) -> Result<()> {
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount(NONE, tmpfs, NONE, flags, Some(&*format!("size={bytes}"))).context("cannot resize the sandbox's files")
+}
+
 /// Shows `from`, with the mounts below it, at `to` as well.
 pub fn bind(from: &Path, to: &Path) -> Result<()> {
     mount(Some(from), to, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)

@@ -30,7 +30,7 @@ pub struct Host {
 /// parent does, or this process gets `SIGTERM`, the kernel removes everything in them. The caller must have one
 /// thread, and can start no more children.
 pub fn enter(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
-    enter_unsealed(|host| inside(host.and_then(|host| host.seal().map(|()| host))))
+    enter_unsealed(|host| inside(host.and_then(|host| host.seal(&[]).map(|()| host))))
 }
 
 /// Like [`enter`], but the real files stay writable until a process calls [`Host::seal`] in a mount namespace.
@@ -76,15 +76,15 @@ impl Host {
         self.privileged
     }
 
-    /// Makes every real file read-only, and leaves few devices.
-    pub fn seal(&self) -> Result<()> {
+    /// Makes every real file read-only, and leaves only harmless devices and these `others`.
+    pub fn seal(&self, others: &[String]) -> Result<()> {
         let (root, scratch) = (Path::new("/"), Path::new(SCRATCH));
         mounts::set_propagation(root, MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
         privileges::change_mounts(root, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, 0)
             .context("cannot make the real files read-only (this needs Linux 5.12)")?;
         mounts::new("proc", Path::new("/proc"), "")?;
         mounts::new("tmpfs", scratch, "mode=755")?;
-        replace_devices(&scratch.join("dev"))?;
+        replace_devices(&scratch.join("dev"), others)?;
         mounts::set_propagation(scratch, MsFlags::MS_UNBINDABLE)?;
         set_up_network()
     }
@@ -98,15 +98,22 @@ pub(crate) fn set_up_network() -> Result<()> {
     fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").context("cannot set up the sandbox's network")
 }
 
-/// Leaves only the devices that reach no hardware and no other process.
-fn replace_devices(devices: &Path) -> Result<()> {
+/// They reach no hardware and no other process.
+pub const HARMLESS_DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+fn replace_devices(devices: &Path, others: &[String]) -> Result<()> {
     let real = Path::new("/dev");
     fs::create_dir(devices)?;
     mounts::new("tmpfs", devices, "mode=755")?;
-    for name in ["null", "zero", "full", "random", "urandom"] {
-        fs::write(devices.join(name), "")?;
-        mounts::bind(&real.join(name), &devices.join(name))?;
-        privileges::change_mounts(&devices.join(name), 0, MOUNT_ATTR_NODEV)?;
+    for device in HARMLESS_DEVICES.into_iter().chain(others.iter().map(String::as_str)).map(Path::new) {
+        let place = devices.join(device.strip_prefix(real)?);
+        if place.exists() {
+            continue;
+        }
+        fs::create_dir_all(place.parent().unwrap_or(devices))?;
+        fs::write(&place, "")?;
+        mounts::bind(device, &place)?;
+        privileges::change_mounts(&place, 0, MOUNT_ATTR_NODEV)?;
     }
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), devices.join(name))?;

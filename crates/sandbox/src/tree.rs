@@ -125,6 +125,13 @@ impl Tree {
         Ok((usage.blocks() - usage.blocks_free()) * usage.block_size())
     }
 
+    /// Leaves room for so many more bytes, in whole pages.
+    pub fn leave_room_for(&self, bytes: u64) -> Result<()> {
+        // A size of 0 would mean no limit.
+        fs::write(self.base.join("ballast"), [0])?;
+        mounts::resize(&self.base, self.used()? + bytes)
+    }
+
     /// Another tree, with the same files as this one has now.
     pub fn duplicate(&self) -> Result<Self> {
         Self::new(self.layout.clone(), self.capacity, |copy| {
@@ -198,6 +205,11 @@ fn nearest_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a
     below
 }
 
+/// Copies a file or a directory, with owners, modes and links.
+pub fn copy_whole(from: &Path, to: &Path) -> Result<()> {
+    copy_all(from, to, &mut HashMap::new())
+}
+
 /// Copies a layer's changes with all that the overlay or a program can tell them by.
 fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Result<()> {
     let found = fs::symlink_metadata(from)?;
@@ -224,7 +236,8 @@ fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Resul
         fs::set_permissions(to, found.permissions())?;
         // The overlay's other marks tie a file to the one mount.
         let carries_over = |name: &str| !name.contains(".overlay.") || name.ends_with(".opaque");
-        for name in xattr::list(from)?.filter(|name| carries_over(&name.to_string_lossy())) {
+        // Some file systems have none.
+        for name in xattr::list(from).into_iter().flatten().filter(|name| carries_over(&name.to_string_lossy())) {
             xattr::set(to, &name, &xattr::get(from, &name)?.unwrap_or_default())?;
         }
     }

@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod director;
+mod disk;
+mod doctor;
 mod faults;
 mod file;
 mod host;
@@ -17,5 +19,6 @@ mod supervisor;
 mod workload;
 
 pub use director::Progress;
+pub use doctor::diagnose;
 pub use file::{ExperimentFile, Variant, schema};
-pub use supervisor::{create_results, run};
+pub use supervisor::{check_means, create_results, run};

@@ -2,14 +2,41 @@
 
 use crate::director::{self, Progress, Script};
 use crate::file::{ExperimentFile, Variant};
-use crate::host;
+use crate::host::{self, Means};
+use crate::{disk, faults};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use linux::process::{self, Pid};
 use results::{ResultsFile, Series};
+use sandbox::cgroup::{self, Cgroup, Lease};
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
+
+/// What the variant's faults need of this machine. The error names the first fault that cannot be had.
+fn acquire(file: &ExperimentFile, variant: &Variant) -> Result<(Means, Option<Lease>)> {
+    let all = &variant.experiment.faults;
+    let blame = |index: usize, error: anyhow::Error| {
+        file.mistake(&format!("faults/{index}"), format!("this {} fault cannot be had here: {error:#}", all[index].kind.name()))
+    };
+    let fuse = all.iter().position(|fault| faults::disk_for(fault).is_some());
+    let fuse = fuse.map(|index| disk::open_fuse().map_err(|error| blame(index, error))).transpose()?;
+    let lease = all.iter().position(|fault| faults::controller_for(fault).is_some());
+    let lease = lease.map(|index| Lease::take(&controllers([variant])).map_err(|error| blame(index, error))).transpose()?;
+    let cgroup = lease.as_ref().map(|lease| Cgroup::open(&lease.homes)).transpose()?;
+    Ok((Means { cgroup, fuse }, lease))
+}
+
+fn controllers<'a>(variants: impl IntoIterator<Item = &'a Variant>) -> Vec<cgroup::Controller> {
+    let faults = variants.into_iter().flat_map(|variant| &variant.experiment.faults);
+    Vec::from_iter(faults.filter_map(faults::controller_for).collect::<std::collections::BTreeSet<_>>())
+}
+
+/// Fails if a fault needs more than this machine gives. It may start the tool again, in a scope that gives more.
+pub fn check_means(file: &ExperimentFile) -> Result<()> {
+    cgroup::ask_for_scope(&controllers(&file.variants));
+    file.variants.iter().try_for_each(|variant| acquire(file, variant).map(drop))
+}
 
 /// An empty results file for all the runs of an experiment.
 pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool) -> Result<ResultsFile> {
@@ -36,6 +63,7 @@ pub fn run(
     out: &Path,
     show: &mut dyn FnMut(Progress),
 ) -> Result<bool> {
+    let (means, _lease) = acquire(file, variant)?;
     let (interrupted, (complaint, complain)) = (process::catch_interrupts()?, io::pipe()?);
     process::hold_child_signals()?;
     let parent = Pid::this();
@@ -47,7 +75,7 @@ pub fn run(
         sandbox::enter_unsealed(|machine| {
             let machine = machine.context("there is no sandbox to be had; `faultload doctor` gives the fix");
             let script = Script { file, variant, name, seed, out };
-            let Err(error) = machine.and_then(|machine| supervise(machine, script, show)) else { return 0 };
+            let Err(error) = machine.and_then(|machine| supervise(machine, means, script, show)) else { return 0 };
             // What a pipe can hold without a reader.
             let _ = (&complain).write_all(format!("{error:#}").chars().take(8000).collect::<String>().as_bytes());
             2
@@ -73,9 +101,9 @@ pub fn run(
     }
 }
 
-fn supervise(machine: sandbox::Host, script: Script, show: &mut dyn FnMut(Progress)) -> Result<()> {
+fn supervise(machine: sandbox::Host, means: Means, script: Script, show: &mut dyn FnMut(Progress)) -> Result<()> {
     // A socket for each host, and one for each operation under way.
     linux::privileges::set_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, 1 << 16)?;
-    let hosts = host::make_hosts(machine, script.variant, &script.file.directory)?;
+    let hosts = host::make_hosts(machine, &means, script.variant, &script.file.directory)?;
     director::direct(script, hosts, show)
 }

@@ -23,7 +23,7 @@ fn describe(Finding { subject, works, required, detail, fix }: &Finding) -> Stri
 
 impl Doctor {
     pub fn run(self) -> Result<Status> {
-        let findings = campaign::diagnose();
+        let findings: Vec<_> = campaign::diagnose().into_iter().chain(testbed::diagnose()).collect();
         if self.json {
             print_json(&serde_json::json!(findings))?;
         } else {

@@ -58,6 +58,16 @@ impl Family {
         Ok(family)
     }
 
+    /// Takes on a process with one thread that is not this one's child, and all that it goes on to start. They are in
+    /// no namespace of their own, and end with this process.
+    pub fn adopt(pid: Pid) -> Result<Self> {
+        process::hold_child_signals()?;
+        let options = OPTIONS | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK;
+        ptrace(PTRACE_SEIZE, pid, 0, options as usize).context("ptrace is not allowed")?;
+        let (members, (unclaimed, unreported)) = ([(pid, Tracee::stopped(pid))].into_iter().collect(), Default::default());
+        Ok(Self { init: Pid::this(), members, unclaimed, unreported, complaint: io::pipe()?.0 })
+    }
+
     /// Why the program ended before its exec.
     pub fn failure_to_start(&mut self) -> anyhow::Error {
         failure_to_start(&mut self.complaint)

@@ -77,6 +77,11 @@ impl Registers {
         self.flags & Self::RESUME_FLAG != 0
     }
 
+    pub fn is_64_bit(&self) -> bool {
+        const USER_CODE_64: u64 = 0x33;
+        self.cs == USER_CODE_64
+    }
+
     pub fn call_arguments(&self) -> [u64; 6] {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
     }

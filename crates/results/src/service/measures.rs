@@ -46,7 +46,7 @@ fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>
 fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: f64) -> rusqlite::Result<()> {
     let mut statement = connection.prepare(
         "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
-        WHERE variant = ?1 AND applied GROUP BY id ORDER BY first",
+        WHERE variant = ?1 AND applied AND NOT corrective GROUP BY id ORDER BY first",
     )?;
     let firing = |row: &rusqlite::Row| Ok(Firing { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
     let firings = statement.query_map(params![variant, end_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;

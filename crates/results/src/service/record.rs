@@ -87,6 +87,8 @@ pub struct Fault {
     pub hit: usize,
     pub name: Option<String>,
     pub kind: &'static str,
+    /// It is a repair, and has no measures of its own.
+    pub corrective: bool,
     pub node: String,
     pub start_s: f64,
     pub end_s: Option<f64>,
@@ -244,10 +246,10 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         Record::Log { time_s, node, line } => {
             execute(connection, "INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
         }
-        Record::Fault(Fault { id, hit, name, kind, node, start_s, end_s, applied, evidence, undo }) => execute(
+        Record::Fault(Fault { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo }) => execute(
             connection,
-            "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
-            params![variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo],
+            "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
+            params![variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo, corrective],
         ),
         Record::Note { text, fails } => {
             execute(connection, "INSERT INTO note VALUES (?, ?, ?)", params![variant, fails, text])

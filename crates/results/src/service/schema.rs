@@ -28,7 +28,7 @@ CREATE TABLE log (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NUL
 CREATE TABLE fault (
     variant TEXT NOT NULL, id INTEGER NOT NULL, hit INTEGER NOT NULL, name TEXT, kind TEXT NOT NULL, node TEXT NOT NULL,
     start_s REAL NOT NULL, end_s REAL, applied INTEGER NOT NULL, evidence TEXT, undo TEXT, downtime_s REAL, recovery_s REAL,
-    PRIMARY KEY (variant, id, hit)
+    corrective INTEGER NOT NULL, PRIMARY KEY (variant, id, hit)
 );
 CREATE TABLE phase (
     variant TEXT NOT NULL, fault INTEGER NOT NULL, phase TEXT NOT NULL, start_s REAL NOT NULL, end_s REAL NOT NULL,
@@ -49,7 +49,7 @@ SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM
 CREATE VIEW logs AS
 SELECT log.rowid AS id, time_s - ifnull(origin_s, 0) AS time_s, node, line, variant FROM log JOIN service USING (variant);
 CREATE VIEW faults AS
-SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, variant FROM fault;
+SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, corrective, variant FROM fault;
 CREATE VIEW phases AS
 SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operations, 0) AS availability,
     ok / nullif(end_s - start_s, 0) AS throughput, p50_ms, p99_ms, wrong, late, lost, error, no_answer, variant
@@ -63,7 +63,7 @@ fn summary_view() -> String {
         ["late", "error", "no_answer"].map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}"));
     let (names, shares) = (list(&|name| name.into()), list(&|name| share(name, "_rate", name, "operations")));
     let (modes, availability) = (modes.join(", "), share("availability", "", "ok", "operations"));
-    let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied";
+    let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied AND NOT corrective";
     format!(
         "CREATE VIEW summary AS
         SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,

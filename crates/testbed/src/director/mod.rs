@@ -76,6 +76,7 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
         control: Arc::new(Control::new(script.variant)),
         act: watch::Sender::new(Act::Starting),
         firings: Default::default(),
+        begun: tokio::sync::broadcast::Sender::new(4096),
         news: Default::default(),
         born: Instant::now(),
         origin: Instant::now().into(),
@@ -157,6 +158,7 @@ fn identity(stage: &Stage, index: usize, directory: &Path) -> Identity {
         addresses: layout.hosts.iter().map(|host| host.address).collect(),
         hosts_file: layout.hosts_file(),
         variables: vars.clone().into_iter().chain(own.map(|(name, value)| (name.into(), value))).collect(),
+        equipment: faults::equipment(&experiment.faults, layout, index),
         user: experiment.nodes.get(&place.group).and_then(|group| group.user.clone()),
     }
 }

@@ -1,6 +1,7 @@
 //! The life of a node: set-up, start, readiness, end and restart.
 
 use super::stage::{Act, Shared, Stage};
+use crate::file::Variant;
 use crate::file::types::{Group, Restart};
 use crate::file::values::or_millis;
 use crate::host::protocol::{Event, Job, Request};
@@ -169,8 +170,12 @@ impl Stage {
             let done = node.host.begin(Job::LoggedShell(command.clone())).finish().await;
             done.or_else(|error| bail!(node.with_log(&format!("could not be set up: {error}"))))?;
         }
-        node.state
-            .send_modify(|state| (state.is_set_up, state.is_running, state.has_logged_ready) = (true, true, false));
+        let Variant { experiment, layout, .. } = &self.variant;
+        if !node.now().is_set_up && crate::faults::equipment(&experiment.faults, layout, index).disk.is_some_and(|disk| disk.loses_power) {
+            // A machine was set up long before it loses power.
+            node.host.begin(Job::Sync).finish().await.with_context(|| format!("cannot sync the disk of {}", node.name))?;
+        }
+        node.state.send_modify(|state| (state.is_set_up, state.is_running, state.has_logged_ready) = (true, true, false));
         if let Some(pattern) =
             group.ready.as_ref().and_then(|ready| ready.log.as_ref()).map(|pattern| Regex::new(pattern)).transpose()?
         {

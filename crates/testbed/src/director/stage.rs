@@ -9,7 +9,7 @@ use anyhow::{Error, Result};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 
 /// The parts of a run, in order.
@@ -40,6 +40,8 @@ pub struct Stage {
     pub act: watch::Sender<Act>,
     /// How many faults have fired.
     pub firings: Cell<u64>,
+    /// The index of each fault that has been applied, and the hosts that it hit.
+    pub begun: broadcast::Sender<(usize, Vec<usize>)>,
     /// Lines for the terminal that have not been shown yet.
     pub news: RefCell<Vec<String>>,
     pub(super) born: Instant,

@@ -1,13 +1,14 @@
 //! Finds the mistakes in a fault before anything starts.
 
-use super::{Needs, is_on_links, live, plan, targets, traits};
+use super::{Needs, equipment, is_on_links, live, plan, steps, targets, traits};
 use crate::file::fault::{BitModel, Fault, Kind, Shape};
 use crate::file::values::{Pick, or_millis};
 use crate::file::{Checker, Verdict};
 use campaign::live::Dice;
 
 #[rustfmt::skip]
-const COMMON_KEYS: [&str; 14] = [
+const COMMON_KEYS: [&str; 17] = [
+    "on_fault", "weight", "corrective",
     "kind", "name", "for", "at", "every", "random", "after", "on_log", "log_nodes", "when", "wait", "until", "times", "optional",
 ];
 
@@ -24,9 +25,9 @@ pub fn check(checker: &Checker, index: usize) -> Verdict {
 fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
     let (faults, key) = (&checker.experiment.faults, |rest: &str| format!("{table}/{rest}"));
     let (fault, duration) = (&faults[index], or_millis(checker.experiment.duration, 0));
-    let triggers = [fault.every.is_some(), fault.random.is_some(), fault.on_log.is_some(), fault.when.is_some()];
+    let triggers = [fault.every.is_some(), fault.random.is_some(), fault.on_log.is_some(), fault.when.is_some(), fault.on_fault.is_some()];
     let count = triggers.iter().filter(|&&given| given).count();
-    checker.require(count <= 1, table, "a fault has just one of every, random, on_log and when")?;
+    checker.require(count <= 1, table, "a fault has just one of every, random, on_log, on_fault and when")?;
     checker.require(
         count == 1 || fault.until.is_none(),
         &key("until"),
@@ -38,7 +39,7 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
         "times is from 1, and above 1 it needs every, random, on_log or when",
     )?;
     checker.require(
-        fault.log_nodes.is_empty() || fault.on_log.is_some(),
+        fault.log_nodes.is_empty() || fault.on_log.is_some() || fault.on_fault.is_some(),
         &key("log_nodes"),
         "log_nodes needs on_log",
     )?;
@@ -66,11 +67,13 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
         .after
         .iter()
         .try_for_each(|name| checker.one_of(&key("after"), "fault with the name", name, names.clone()))?;
+    let others = names.filter(|&name| Some(name) != fault.name.as_deref());
+    fault.on_fault.iter().try_for_each(|name| checker.one_of(&key("on_fault"), "other fault with the name", name, others.clone()))?;
     let earlier = |fault: &&Fault| faults.iter().find(|other| other.name.is_some() && other.name == fault.after);
     let mut chain = std::iter::successors(earlier(&fault), earlier).take(faults.len());
     checker.require(!chain.any(|other| other.name == fault.name), &key("after"), "this fault would wait for itself")?;
     let never_ends =
-        |other: &Fault| other.every.or(other.random).is_some() && other.times.is_none() && other.until.is_none();
+        |other: &Fault| (other.every.or(other.random).is_some() || other.on_fault.is_some()) && other.times.is_none() && other.until.is_none();
     checker.require(
         !earlier(&fault).is_some_and(never_ends),
         &key("after"),
@@ -84,6 +87,9 @@ fn check_parameters(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         checker.require(checker.has_key(table, name), table, format!("a {kind} fault needs the key {name}"))
     };
     checker.names(&key("peers"), &fault.peers, true)?;
+    if let Some(Err((wrong, why))) = (!is_on_links(fault)).then(|| steps(fault, &mut Dice::new(0, 0))) {
+        checker.require(false, &key(wrong), why)?;
+    }
     match fault.kind {
         Kind::Partition => {
             let splits = matches!(fault.shape, Shape::Halves | Shape::Bridge);
@@ -138,10 +144,11 @@ fn check_parameters(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
             let (option, reason) = message.trim_start_matches("--").split_once([':', ' ']).unwrap_or_default();
             checker.require(false, &key(option), reason.trim())
         }),
-        Kind::Command => {
-            needs("command")?;
-            checker.require(fault.length.is_none() || fault.undo.is_some(), &key("for"), "for needs an undo command")
+        Kind::Device => {
+            let known = sandbox::HARMLESS_DEVICES.into_iter().chain(checker.experiment.devices.iter().map(String::as_str));
+            fault.device.iter().try_for_each(|it| checker.one_of(&key("device"), "device on the nodes named", it, known.clone()))
         }
+        Kind::Misconfigure => checker.pattern(&key("replace"), fault.replace.as_ref()),
         _ if is_on_links(fault) => {
             needs(kind)?;
             checker.require(
@@ -174,6 +181,12 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         .try_for_each(|condition| checker.sql(&format!("{key}/where"), &targets::query(condition)))?;
     let hosts = targets::candidates(&selection, layout);
     checker.require(!hosts.is_empty(), &key, "no node of that group is at that site")?;
+    let is_traced = |&host: &usize| equipment(&checker.experiment.faults, layout, host).clock;
+    checker.require(
+        !matches!(fault.kind, Kind::Flip | Kind::Syscall) || !hosts.iter().any(is_traced),
+        &key,
+        "this and a clock fault would both have to trace the same node; aim them at different ones",
+    )?;
     if let Some(Pick::Count(count)) = selection.pick {
         checker.require(count <= hosts.len(), &key, format!("it picks {count} nodes out of {}", hosts.len()))?;
     }
@@ -185,7 +198,7 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         "no node there is away and could join; give its group spare = 1",
     )?;
     let is_settled =
-        selection.condition.is_none() && selection.pick.is_none() && (fault.target.is_some() || fault.on_log.is_none());
+        selection.condition.is_none() && selection.pick.is_none() && (fault.target.is_some() || fault.on_log.as_ref().or(fault.on_fault.as_ref()).is_none());
     let planned = plan(fault, &hosts, layout, &mut Dice::new(0, 0)).err().filter(|_| is_settled);
     planned.map_or(Ok(()), |error| checker.require(false, &key, error.to_string()))
 }

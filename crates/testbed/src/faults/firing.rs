@@ -22,7 +22,7 @@ pub fn title(fault: &Fault, index: usize) -> String {
 
 /// Ends when the fault is over, or if it is to last, when the run is. `settled` is called as soon as whatever comes
 /// after the fault can go ahead.
-pub async fn fire(stage: Shared, index: usize, cause: Option<usize>, mut dice: Dice, settled: impl FnOnce()) {
+pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut dice: Dice, settled: impl FnOnce()) {
     let fault = &stage.variant.experiment.faults[index];
     let planned = async {
         plan(fault, &targets::choose(stage, fault, cause, &mut dice).await?, &stage.variant.layout, &mut dice)
@@ -36,11 +36,16 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<usize>, mut dice: D
         }
     };
     let id = stage.firings.replace(stage.firings.get() + 1) + 1;
-    let hosts = links::listed(&hits.iter().map(|hit| hit.host).collect::<Vec<_>>(), &stage.variant.layout);
+    let victims: Vec<_> = hits.iter().map(|hit| hit.host).collect();
+    let hosts = links::listed(&victims, &stage.variant.layout);
     stage.announce(format!("{} {hosts}", fault.kind.name()));
     let mut active =
         join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
             .await;
+    if active.iter().any(|hit| hit.row.applied) {
+        // Mostly no other fault is listening.
+        let _ = stage.begun.send((index, victims));
+    }
     // A node that churns is replaced at once, unless it is to stay away for a time.
     let length = fault.length.map(|time| time.0).or((fault.kind == Kind::Churn).then_some(Duration::ZERO));
     let Some(length) = length else {
@@ -74,6 +79,7 @@ impl Active {
             hit,
             name: fault.name.clone(),
             kind: fault.kind.name(),
+            corrective: fault.corrective,
             node: stage.nodes[host].name.to_string(),
             start_s: stage.now(),
             end_s: None,
@@ -94,7 +100,7 @@ impl Active {
     async fn undo(&mut self, was_temporary: bool) {
         let wanted = self.undo.take().filter(|undo| self.row.applied && (was_temporary || undo.is_needed_at_the_end()));
         let Some(undo) = wanted else { return };
-        let is_evidence = matches!(undo, super::Step::Finish);
+        let is_evidence = matches!(undo, super::Step::Finish | super::Step::Cure);
         let done = self.doing.perform(undo).await;
         self.row.end_s = was_temporary.then(|| self.stage.now());
         self.row.applied = done.is_ok() || !is_evidence;

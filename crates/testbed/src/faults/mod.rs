@@ -2,7 +2,12 @@
 //! [steps](step): data that says what to do to each host and how to take it back.
 
 mod checks;
+mod clocks;
+mod disks;
+mod faultload;
 mod firing;
+mod operator;
+mod resources;
 mod links;
 mod live;
 mod partition;
@@ -11,11 +16,15 @@ mod targets;
 mod triggers;
 
 pub use checks::check;
+pub use disks::disk_for;
+pub use faultload::check as check_faultload;
+pub use resources::controller_for;
 pub use triggers::run_all;
 
+use crate::disk::Build;
 use crate::file::fault::{Fault, Kind};
 use crate::file::values::or_millis;
-use crate::host::protocol::Job;
+use crate::host::protocol::Equipment;
 use crate::layout::Layout;
 use crate::workload::Change;
 use anyhow::Result;
@@ -29,6 +38,19 @@ pub struct Hit {
     pub undo: Option<Step>,
 }
 
+/// The key of a fault that is wrong, and how.
+type Objection = (&'static str, String);
+/// What applies a fault to one host, and what takes it back.
+type Steps = Result<(Step, Option<Step>), Objection>;
+
+fn needed<'a, T>(fault: &Fault, key: &str, value: &'a Option<T>) -> Result<&'a T, Objection> {
+    value.as_ref().ok_or_else(|| ("", format!("this {} fault needs the key {key}", fault.kind.name())))
+}
+
+fn paths(fault: &Fault) -> Result<Vec<String>, Objection> {
+    campaign::Globs::new("path", &fault.path, "/".as_ref()).map(|_| fault.path.to_vec()).map_err(|error| ("path", error.to_string()))
+}
+
 /// Which nodes a kind of fault can be applied to.
 #[derive(Clone, Copy, PartialEq)]
 enum Needs {
@@ -36,6 +58,8 @@ enum Needs {
     AbsentNode,
     /// With no target, all nodes.
     AnyHost,
+    /// Whether it is running or not.
+    AnyNode,
     /// It has no target.
     Workload,
 }
@@ -57,6 +81,23 @@ fn traits(kind: Kind) -> (Needs, &'static [&'static str]) {
         Flip => (Needs::RunningNode, &["model", "region", "in", "bits"]),
         Syscall => (Needs::RunningNode, &["calls", "path", "errors", "share"]),
         Command => (Needs::AnyHost, &["command", "undo"]),
+        Cpu | Memory | Io | Processes | OpenFiles => (Needs::AnyNode, &["limit", "from", "over", "steps"]),
+        CpuLoad => (Needs::AnyNode, &["limit", "workers"]),
+        Oom => (Needs::RunningNode, &[]),
+        Leak => (Needs::RunningNode, &["limit", "speed"]),
+        Device => (Needs::AnyNode, &["device"]),
+        DiskFull => (Needs::AnyNode, &["limit"]),
+        ReadOnly | LostDisk => (Needs::AnyNode, &[]),
+        SlowDisk => (Needs::AnyNode, &["delay", "path", "on", "share"]),
+        DiskError => (Needs::AnyNode, &["errors", "path", "on", "share"]),
+        BadBlocks => (Needs::AnyNode, &["blocks", "path"]),
+        CorruptReads => (Needs::AnyNode, &["path", "share"]),
+        PowerLoss => (Needs::RunningNode, &["tear", "entries"]),
+        Clock => (Needs::AnyNode, &["clock", "offset", "jump", "drift"]),
+        Delete => (Needs::AnyNode, &["path"]),
+        CorruptFile => (Needs::AnyNode, &["path", "bits", "truncate"]),
+        Misconfigure => (Needs::AnyNode, &["path", "replace", "with", "grace"]),
+        Restart => (Needs::AnyNode, &["grace"]),
     }
 }
 
@@ -64,34 +105,54 @@ pub fn is_on_links(fault: &Fault) -> bool {
     traits(fault.kind).1.contains(&"peers")
 }
 
-fn plan(fault: &Fault, targets: &[usize], layout: &Layout, dice: &mut Dice) -> Result<Vec<Hit>> {
-    let (grace, is_temporary) = (Some(or_millis(fault.grace, 10_000)), fault.length.is_some());
-    let mut steps = || match fault.kind {
-        Kind::Kill => (Step::End { grace: None, may_restart: !is_temporary }, Some(Step::Start)),
-        Kind::Stop => (Step::End { grace, may_restart: false }, Some(Step::Start)),
-        Kind::Pause => (Step::Pause, Some(Step::Resume)),
-        Kind::Join => (Step::Start, Some(Step::Leave { grace })),
-        Kind::Leave => (Step::Leave { grace }, Some(Step::Start)),
-        Kind::Churn => (Step::Leave { grace: None }, Some(Step::Replace)),
-        Kind::Rate => (
-            Step::ChangeRate(fault.rate.map_or(Change::Times(fault.factor.unwrap_or(1.0)), Change::To)),
-            Some(Step::RestoreRate),
-        ),
-        Kind::Flip => (Step::Run(live::flip(fault, dice)), None),
-        Kind::Syscall => (Step::Begin(live::failing_calls(fault, dice)), Some(Step::Finish)),
-        _ => {
-            let [apply, undo] =
-                [&fault.command, &fault.undo].map(|command| command.clone().map(Job::Shell).map(Step::Run));
-            (apply.unwrap_or(Step::Finish), undo)
-        }
+/// What the host needs for those of the faults that could come to hit it.
+pub fn equipment(faults: &[Fault], layout: &Layout, host: usize) -> Equipment {
+    let may_hit = |fault: &&Fault| fault.target.as_ref().map_or(host < layout.nodes().len(), |it| targets::candidates(&it.0, layout).contains(&host));
+    let needs_any = |fault: &&Fault| controller_for(fault).is_some() || disk_for(fault).is_some() || fault.kind == Kind::Clock;
+    let own: Vec<_> = faults.iter().filter(needs_any).filter(may_hit).collect();
+    let both = |one: Build, other: Build| Build {
+        ails: one.ails || other.ails,
+        loses_power: one.loses_power || other.loses_power,
+        loses_entries: one.loses_entries || other.loses_entries,
     };
+    Equipment {
+        cgroup: own.iter().any(|fault| controller_for(fault).is_some()),
+        disk: own.iter().filter_map(|fault| disk_for(fault)).reduce(both),
+        clock: own.iter().any(|fault| fault.kind == Kind::Clock),
+    }
+}
+
+/// For a fault that is not on links.
+fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
+    use Kind::*;
+    let (grace, is_temporary) = (Some(or_millis(fault.grace, 10_000)), fault.length.is_some());
+    Ok(match fault.kind {
+        Kill => (Step::End { grace: None, may_restart: !is_temporary }, Some(Step::Start)),
+        Stop => (Step::End { grace, may_restart: false }, Some(Step::Start)),
+        Pause => (Step::Pause, Some(Step::Resume)),
+        Join => (Step::Start, Some(Step::Leave { grace })),
+        Leave => (Step::Leave { grace }, Some(Step::Start)),
+        Churn => (Step::Leave { grace: None }, Some(Step::Replace)),
+        Rate => {
+            let change = fault.rate.map_or(Change::Times(fault.factor.unwrap_or(1.0)), Change::To);
+            (Step::ChangeRate(change), Some(Step::RestoreRate))
+        }
+        Flip => (Step::Run(live::flip(fault, dice)), None),
+        Syscall => (Step::Begin(live::failing_calls(fault, dice)), Some(Step::Finish)),
+        Cpu | CpuLoad | Memory | Oom | Leak | Device | Io | Processes | OpenFiles => resources::steps(fault)?,
+        Clock => clocks::steps(fault)?,
+        _ if disk_for(fault).is_some() => disks::steps(fault, dice)?,
+        _ => operator::steps(fault, dice)?,
+    })
+}
+
+fn plan(fault: &Fault, targets: &[usize], layout: &Layout, dice: &mut Dice) -> Result<Vec<Hit>> {
     match fault.kind {
         Kind::Partition => partition::plan(fault, targets, layout, dice),
         _ if is_on_links(fault) => links::plan(fault, targets, layout),
-        _ => Ok(targets
-            .iter()
-            .map(|&host| (host, steps()))
-            .map(|(host, (apply, undo))| Hit { host, apply, undo })
-            .collect()),
+        _ => {
+            let hit = |&host: &usize| steps(fault, dice).map(|(apply, undo)| Hit { host, apply, undo });
+            targets.iter().map(hit).collect::<Result<_, _>>().map_err(|(_, why)| anyhow::anyhow!(why))
+        }
     }
 }

@@ -1,11 +1,15 @@
 //! The things that can be done to a host. Each gives evidence that it was done, or fails.
 
 use crate::director::{Act, Shared};
-use crate::host::Task;
-use crate::host::protocol::Job;
+use super::resources::Ramp;
+use crate::disk::{self, DiskFault};
+use crate::host::protocol::{Answer, Job, Request};
+use crate::host::{ClockChange, Resource, Task};
+use sandbox::cgroup::Controller;
 use crate::network::Rule;
 use crate::workload::Change;
 use anyhow::{Context, Result, ensure};
+use results::service::Record;
 use serde::Serialize;
 use std::time::Duration;
 
@@ -34,6 +38,23 @@ pub enum Step {
     /// A job that runs until `Finish`.
     Begin(Job),
     Finish,
+    /// Stops the node if it is running, and starts it.
+    Restart {
+        grace: Duration,
+        may_fail: bool,
+    },
+    Limit(Resource, Ramp),
+    Unlimit(Resource),
+    ExhaustMemory,
+    /// Whether the device is to be there.
+    Plug(String, bool),
+    /// A disk fault that lasts until `Cure`.
+    Ail(DiskFault),
+    Cure,
+    Disk(disk::Order),
+    SetClock(Option<ClockChange>),
+    /// One after the other.
+    All(Vec<Step>),
 }
 
 /// One hit of one firing, and what its undo needs to know of its apply.
@@ -45,6 +66,7 @@ pub struct Doing {
     life: u64,
     frames: u64,
     task: Option<Task>,
+    ramp: Option<tokio::task::JoinHandle<()>>,
 }
 
 impl Step {
@@ -56,7 +78,7 @@ impl Step {
 
 impl Doing {
     pub fn new(stage: Shared, host: usize, name: (u64, usize)) -> Self {
-        Self { stage, host, name, life: stage.nodes[host].now().life, frames: 0, task: None }
+        Self { stage, host, name, life: stage.nodes[host].now().life, frames: 0, task: None, ramp: None }
     }
 
     /// The evidence may be empty.
@@ -65,9 +87,42 @@ impl Doing {
         let (node, state) = (&stage.nodes[host], stage.nodes[host].now());
         let switch =
             || stage.emulator.as_ref().map(|emulator| emulator.switch()).context("the network is not emulated");
+        let firing = self.name.0;
+        let ask = async |request| node.host.ask(request).await.map(Answer::text);
         Ok(match step {
+            Step::All(steps) => {
+                let mut said = Vec::new();
+                for step in steps {
+                    said.push(Box::pin(self.perform(step)).await?);
+                }
+                said.retain(|part| !part.is_empty());
+                said.join("; ")
+            }
+            Step::Restart { grace, may_fail } => {
+                if state.is_running {
+                    stage.end(host, Some(grace), false).await?;
+                }
+                self.start(host, may_fail).await?
+            }
+            Step::Limit(resource, ramp) => self.limit(resource, ramp).await?,
+            Step::Unlimit(resource) => {
+                self.ramp.take().inspect(|ramp| ramp.abort());
+                ask(Request::Limit(firing, resource, None)).await?
+            }
+            Step::ExhaustMemory => {
+                // A limit that binds nobody starts the count, and lifting it also lifts the job's.
+                let limit = |value| ask(Request::Limit(firing, Resource::Of(Controller::Memory), value));
+                limit(Some(1e15)).await?;
+                let done = node.host.begin(Job::ExhaustMemory).finish().await;
+                done.and(limit(None).await)?
+            }
+            Step::Plug(device, is_there) => ask(Request::Device(device, is_there)).await?,
+            Step::Ail(fault) => ask(Request::Disk(disk::Order::Begin(firing, fault))).await?,
+            Step::Cure => ask(Request::Disk(disk::Order::End(firing))).await?,
+            Step::Disk(order) => ask(Request::Disk(order)).await?,
+            Step::SetClock(change) => ask(Request::Clock(firing, change)).await?,
             Step::End { grace, may_restart } => stage.end(host, grace, may_restart).await?,
-            Step::Start => self.start(host).await?,
+            Step::Start => self.start(host, false).await?,
             Step::Leave { grace } => {
                 stage.control.set_member(host, false);
                 let ended =
@@ -81,7 +136,7 @@ impl Doing {
                 let longest = away
                     .min_by(|&one, &other| stage.nodes[one].now().left_s.total_cmp(&stage.nodes[other].now().left_s));
                 let other = longest.context("no node of its group is away")?;
-                self.start(other).await.map(|_| format!("{} joined", stage.nodes[other].name))?
+                self.start(other, false).await.map(|_| format!("{} joined", stage.nodes[other].name))?
             }
             Step::Pause => {
                 node.state.send_modify(|state| state.pauses += 1);
@@ -133,7 +188,23 @@ impl Doing {
         })
     }
 
-    async fn start(&self, host: usize) -> Result<String> {
+    async fn limit(&mut self, resource: Resource, ramp: Ramp) -> Result<String> {
+        let (stage, node, firing, start) = (self.stage, &self.stage.nodes[self.host], self.name.0, tokio::time::Instant::now());
+        let set = async move |value| node.host.ask(Request::Limit(firing, resource, Some(value))).await;
+        set(ramp.from).await?;
+        self.ramp = Some(tokio::task::spawn_local(async move {
+            for (time, value) in ramp.later() {
+                tokio::time::sleep_until(start + time).await;
+                if let Err(error) = set(value).await {
+                    return stage.recorder.object(format!("The limit of fault {firing} on {} could not move on: {error}.", node.name));
+                }
+            }
+        }));
+        let from = if ramp.steps > 0 { format!("from {} ", resource.describe(ramp.from)) } else { String::new() };
+        Ok(format!("limited {from}to {}", resource.describe(ramp.to)))
+    }
+
+    async fn start(&self, host: usize, may_fail: bool) -> Result<String> {
         let (stage, node) = (self.stage, &self.stage.nodes[host]);
         // Another fault may have been quicker.
         if node.now().is_running {
@@ -146,7 +217,7 @@ impl Doing {
             if let Some(error) = failure.filter(|_| {
                 node.now().life == life && !node.now().was_ended_by_fault && *stage.act.borrow() < Act::Healing
             }) {
-                stage.recorder.object(format!("A node could not start again: {error}"));
+                stage.recorder.record(Record::Note { text: format!("A node could not start again: {error}"), fails: !may_fail });
             }
             Ok(())
         });

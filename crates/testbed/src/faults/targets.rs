@@ -23,13 +23,13 @@ pub fn candidates(selection: &Selection, layout: &Layout) -> Vec<usize> {
         .collect()
 }
 
-/// `cause` is the node whose log line has fired the fault. It is an error if none is left.
-pub async fn choose(stage: &Stage, fault: &Fault, cause: Option<usize>, dice: &mut Dice) -> Result<Vec<usize>> {
+/// `cause` is the nodes whose log line or fault has fired this one. It is an error if none is left.
+pub async fn choose(stage: &Stage, fault: &Fault, cause: Option<Vec<usize>>, dice: &mut Dice) -> Result<Vec<usize>> {
     let (layout, needs) = (&stage.variant.layout, traits(fault.kind).0);
     let selection = fault.target.as_ref().map(|target| target.0.clone()).unwrap_or_default();
     let mut hosts = match cause.filter(|_| fault.target.is_none()) {
         _ if needs == Needs::Workload => return Ok(layout.workload().into_iter().collect()),
-        Some(node) => vec![node],
+        Some(nodes) => nodes.into_iter().filter(|&host| needs == Needs::AnyHost || Some(host) != layout.workload()).collect(),
         None => candidates(&selection, layout),
     };
     if let Some(condition) = &selection.condition {

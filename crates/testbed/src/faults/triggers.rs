@@ -11,7 +11,7 @@ use regex::Regex;
 use results::Value;
 use std::cell::Cell;
 use std::time::Duration;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -51,6 +51,7 @@ async fn run(stage: Shared, index: usize, are_over: &[watch::Sender<bool>]) -> R
         (_, _, Some(other)) if !has_followed(stage, other, are_over) => {
             Some(format!("never fired: {other} was not over in time"))
         }
+        _ if fault.on_fault.is_some() => Some("never fired: nor did the fault that it follows, or not in time".into()),
         (Some(_), ..) => Some("never fired: its when was never true".into()),
         (_, Some(_), _) => Some("never fired: no log line matched".into()),
         _ => Some("never fired: its time did not come".into()),
@@ -95,7 +96,8 @@ async fn repeat(
     firings: &mut JoinSet<()>,
 ) -> Result<()> {
     let (fault, fired) = (&stage.variant.experiment.faults[index], &tally.fired);
-    let mut next = stage.instant_of(or_millis(fault.at, 0));
+    let (mut next, mut begun) = (stage.instant_of(or_millis(fault.at, 0)), stage.begun.subscribe());
+    let slots = fault.weight.map(|_| super::faultload::times_of(index, &stage.variant.experiment, stage.seed));
     sleep_until(next).await;
     if let Some(other) = fault.after.as_ref().and_then(|name| position_of(stage, name)) {
         are_over[other].subscribe().wait_for(|is_over| *is_over).await?;
@@ -105,18 +107,26 @@ async fn repeat(
     let stream = |firing: u64| Dice::new(stage.seed, (index as u64) << 32 | firing);
     let fire_all = async {
         let (mut dice, mut lines) = (stream(0), watch_log(stage, fault)?);
-        let repeats = fault.every.or(fault.random).is_some() || fault.until.is_some();
+        let repeats = fault.every.or(fault.random).is_some() || fault.until.is_some() || fault.on_fault.is_some();
+        let times = slots.as_ref().map(|slots| slots.len() as u64).or(fault.times);
         // A fault with an interval and nothing to start from has its first after one.
         let mut is_due =
             fault.random.is_none() && (fault.every.is_none() || fault.at.is_some() || fault.after.is_some());
-        while fired.get() < fault.times.unwrap_or(if repeats { u64::MAX } else { 1 }) {
+        while fired.get() < times.unwrap_or(if repeats { u64::MAX } else { 1 }) {
             if !std::mem::take(&mut is_due) {
                 next += fault.every.or(fault.random).map_or(Duration::ZERO, |time| {
                     time.0.mul_f64(if fault.random.is_some() { dice.exponential() } else { 1.0 })
                 });
                 sleep_until(next).await;
             }
-            let cause = if fault.on_log.is_some() { lines.recv().await } else { None };
+            if let Some(slots) = &slots {
+                sleep_until(stage.instant_of(slots[fired.get() as usize])).await;
+            }
+            let cause = match fault.on_fault.as_ref().and_then(|name| position_of(stage, name)) {
+                Some(other) => Some(victims_of(other, &mut begun).await?),
+                None if fault.on_log.is_some() => lines.recv().await.map(|node| vec![node]),
+                None => None,
+            };
             if let Some(sql) = &fault.when {
                 if fired.get() > 0 {
                     until_it_is(stage, sql, false).await?;
@@ -144,6 +154,16 @@ async fn repeat(
     drop(unsettled);
     all_settled.recv().await;
     Ok(())
+}
+
+/// Of the next firing of the fault with this index.
+async fn victims_of(wanted: usize, begun: &mut broadcast::Receiver<(usize, Vec<usize>)>) -> Result<Vec<usize>> {
+    loop {
+        let (index, victims) = begun.recv().await.context("the faults that it follows come faster than its wait")?;
+        if index == wanted {
+            return Ok(victims);
+        }
+    }
 }
 
 /// The nodes whose logs match from now on. Matches that come while one is waiting count as that one.

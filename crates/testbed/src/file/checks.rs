@@ -8,6 +8,7 @@ use regex::Regex;
 use results::Rehearsal;
 use results::service::BUILT_IN_SENSORS;
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 const MOST_NODES: usize = 500;
@@ -109,6 +110,11 @@ impl Checker<'_> {
             .iter()
             .try_for_each(|(name, sensor)| self.sensor(&format!("sensors/{name}"), sensor))?;
         self.network()?;
+        for device in self.experiment.devices.iter() {
+            let is_device = std::fs::metadata(device).is_ok_and(|it| it.file_type().is_char_device() || it.file_type().is_block_device());
+            require(is_device && device.starts_with("/dev/") && !device.contains(".."), "devices", format!("{device} is no device in /dev"))?;
+        }
+        crate::faults::check_faultload(self)?;
         self.experiment.workload.iter().try_for_each(|workload| crate::workload::check(self, workload))?;
         (0..self.experiment.faults.len()).try_for_each(|index| crate::faults::check(self, index))
     }

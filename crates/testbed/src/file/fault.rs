@@ -1,16 +1,40 @@
 //! The keys of a fault in an experiment file.
 
 use super::types::with_link_keys;
-use super::values::{Pick, Share, Texts, Time};
+use super::values::{Pick, Scalar, Share, Shift, Texts, Time};
+
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Kind {
+    Cpu,
+    CpuLoad,
+    Memory,
+    Oom,
+    Leak,
+    Device,
+    Io,
+    Processes,
+    OpenFiles,
+    DiskFull,
+    ReadOnly,
+    SlowDisk,
+    DiskError,
+    BadBlocks,
+    CorruptReads,
+    LostDisk,
+    PowerLoss,
+    Clock,
+    Delete,
+    CorruptFile,
+    Misconfigure,
+    Restart,
     Kill,
     Stop,
     Pause,
@@ -33,12 +57,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    #[rustfmt::skip]
     pub fn name(self) -> &'static str {
-        [
-            "kill", "stop", "pause", "join", "leave", "churn", "partition", "delay", "jitter", "loss", "duplication",
-            "reordering", "corruption", "bandwidth", "congestion", "rate", "flip", "syscall", "command",
-        ][self as usize]
+        self.into()
     }
 }
 
@@ -74,6 +94,15 @@ pub enum BitModel {
     Code,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Clocks {
+    #[default]
+    Wall,
+    Monotonic,
+    Both,
+}
+
 with_link_keys! {
     #[derive(Clone, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
@@ -100,6 +129,13 @@ with_link_keys! {
         pub log_nodes: Texts,
         /// It fires when this SQL turns true.
         pub when: Option<String>,
+        /// It fires whenever the fault with this name begins. Without a target it hits the same nodes.
+        pub on_fault: Option<String>,
+        /// It fires in the slots of [faultload], as often as this says against the other weights.
+        pub weight: Option<u32>,
+        /// It is a repair, and the measures of the fault before it run on through it.
+        #[serde(default)]
+        pub corrective: bool,
         /// So long after its trigger.
         pub wait: Option<Time>,
         /// It stops repeating when this SQL is true.
@@ -143,6 +179,42 @@ with_link_keys! {
         /// command: run on each target when the fault begins, and when it ends.
         pub command: Option<String>,
         pub undo: Option<String>,
+        /// A share of a core, a size, a size a second or a count. For disk-full, the room that is left.
+        pub limit: Option<Scalar>,
+        /// The limit starts here, and comes to `limit` in the time `over`, in so many `steps` or smoothly.
+        pub from: Option<Scalar>,
+        pub over: Option<Time>,
+        pub steps: Option<u32>,
+        /// cpu-load: how many threads compete with the node; 8 by default.
+        pub workers: Option<usize>,
+        /// leak: bytes a second; by default the limit in 5s.
+        pub speed: Option<Scalar>,
+        /// device: its path.
+        pub device: Option<String>,
+        /// disk-error and slow-disk: which accesses; all by default.
+        #[serde(default)]
+        pub on: Texts,
+        /// bad-blocks: how many, of 4 KiB; 1 by default.
+        pub blocks: Option<usize>,
+        /// power-loss: each unsynced sector may or may not reach the disk.
+        #[serde(default)]
+        pub tear: bool,
+        /// power-loss: changes to directories that were not synced are dropped too.
+        #[serde(default)]
+        pub entries: bool,
+        #[serde(default)]
+        pub clock: Clocks,
+        /// clock: it is off by so much while the fault lasts.
+        pub offset: Option<Shift>,
+        /// clock: it is set forward or back for good.
+        pub jump: Option<Shift>,
+        /// clock: it runs so much fast, or with a minus slow.
+        pub drift: Option<Scalar>,
+        /// corrupt-file: the share of each file that is kept, in place of flipping `bits`.
+        pub truncate: Option<Share>,
+        /// misconfigure: a regular expression, and what takes the place of each match.
+        pub replace: Option<String>,
+        pub with: Option<String>,
     }
 }
 

@@ -7,6 +7,7 @@ pub mod types;
 pub mod values;
 
 pub use checks::{Checker, Verdict};
+pub use source::advice;
 
 use crate::layout::Layout;
 use anyhow::{Context, Result, bail, ensure};

@@ -12,7 +12,8 @@ use toml::de::{DeTable, DeValue};
 /// A shell sees these, and expands variables itself with the quoting that the user has written.
 const SHELL_COMMANDS: [&str; 4] = ["command", "setup", "undo", "vars"];
 #[rustfmt::skip]
-const NOT_TEXT: [&str; 16] = [
+const NOT_TEXT: &[&str] = &[
+    "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
     "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
     "optional", "one_way", "seed", "bits", "no_shortcuts",
 ];
@@ -35,6 +36,7 @@ fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
         ["nodes" | "sensors" | "variants", _] => false,
+        
         _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
     };
     match value {

@@ -72,6 +72,11 @@ pub struct Experiment {
     pub sensors: IndexMap<String, Sensor>,
     #[serde(default)]
     pub faults: Vec<Fault>,
+    /// When the faults that have a `weight` fire.
+    pub faultload: Option<Faultload>,
+    /// Devices of this machine that the nodes get besides the harmless ones, such as "/dev/ttyUSB0".
+    #[serde(default)]
+    pub devices: Texts,
     /// A campaign, in place of nodes: `command`, a list of words, and the options of `inject`.
     pub program: Option<serde_json::Map<String, serde_json::Value>>,
 }
@@ -83,6 +88,17 @@ pub struct VariantTable {
     pub vars: IndexMap<String, Scalar>,
     /// In place of the file's.
     pub expect: Option<Texts>,
+}
+
+/// Slots at even intervals. Each weighted fault gets one, the rest go by weight, and the seed gives the order.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Faultload {
+    pub every: Time,
+    /// The first; after one interval by default.
+    pub at: Option<Time>,
+    /// As many as fit by default.
+    pub slots: Option<usize>,
 }
 
 /// Nodes that run the same command, named NAME-1, NAME-2 and so on.

@@ -95,6 +95,38 @@ impl TryFrom<Scalar> for Bandwidth {
     }
 }
 
+/// Bytes, as in "64MiB", "1.5GB" or 4096.
+pub fn size(given: &Scalar) -> Result<f64, String> {
+    let text = given.to_string();
+    let size = text.trim().trim_end_matches("/s").parse::<bytesize::ByteSize>();
+    size.map(|size| size.0 as f64).map_err(|_| format!("{given} is not a size, such as \"64MiB\""))
+}
+
+/// A share that may be negative or above the whole.
+pub fn ratio(given: &Scalar) -> Result<f64, String> {
+    share(&given.to_string()).filter(|it| it.is_finite()).ok_or(format!("{given} is not a share, such as \"20%\" or 0.2"))
+}
+
+/// Such as "+10s" or "-1h".
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "Scalar")]
+pub struct Shift {
+    pub nanoseconds: i64,
+}
+
+impl TryFrom<Scalar> for Shift {
+    type Error = String;
+
+    fn try_from(given: Scalar) -> Result<Self, String> {
+        const CENTURY: u64 = 100 * 366 * 86_400;
+        let text = given.to_string();
+        let (sign, length) = text.trim().strip_prefix('-').map_or((1, text.trim().trim_start_matches('+')), |rest| (-1, rest));
+        let length = humantime::parse_duration(length.trim()).ok().filter(|length| length.as_secs() <= CENTURY);
+        let shift = length.map(|length| Self { nanoseconds: sign * length.as_nanos() as i64 });
+        shift.ok_or(format!("{given} is not a shift of up to 100 years, such as \"+10s\" or \"-1h\""))
+    }
+}
+
 /// How many to choose: a count, or a share such as "20%".
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Scalar")]

@@ -1,7 +1,11 @@
 //! The first process of a host. It has one thread, and does in a child whatever could take a while.
 
-use super::jobs::{self, Account};
-use super::processes;
+use super::account::Account;
+use super::clock::Clock;
+use super::jobs::{self, Starter};
+use super::limits::{Limits, Resource};
+use super::{Means, processes};
+use crate::disk::{self, Disk, DiskFault, Trouble};
 use super::protocol::{Answer, Event, Identity, Request};
 use crate::layout;
 use anyhow::{Context, Result, bail, ensure};
@@ -13,8 +17,9 @@ use nix::sys::signalfd::SignalFd;
 use rustc_hash::FxHashMap;
 use sandbox::Sandbox;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 /// The index of `eth0`.
@@ -24,7 +29,8 @@ const LONGEST_LINE: usize = 8 << 10;
 
 struct Keeper {
     socket: BufReader<UnixStream>,
-    account: Account,
+    starter: Starter,
+    disk: Option<Disk>,
     log: PipeReader,
     /// The start of a line.
     unfinished: Vec<u8>,
@@ -49,20 +55,20 @@ fn reply(socket: &UnixStream, request: u64, answer: Result<Answer>) -> Result<()
 }
 
 /// The whole life of a keeper. It ends only with the experiment, or if it has failed.
-pub fn serve(socket: UnixStream, sandbox: &Sandbox, is_privileged: bool) -> i32 {
+pub fn serve(socket: UnixStream, sandbox: &Sandbox, means: &Means, is_privileged: bool) -> i32 {
     let live = || {
         let mut socket = BufReader::new(socket);
         let (number, Request::SetUp(identity)) = receive(&mut socket)? else { bail!("the host is not set up") };
         let (log, writer) = io::pipe()?;
-        let account = match set_up(&identity, sandbox).and_then(|()| Account::new(*identity, writer, is_privileged)) {
-            Ok(account) => account,
+        let (starter, disk) = match set_up(&identity, sandbox).and_then(|()| equip(*identity, writer, means, is_privileged)) {
+            Ok(equipped) => equipped,
             Err(error) => {
                 return reply(socket.get_ref(), number, Err(error))
                     .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
             }
         };
         reply(socket.get_ref(), number, Ok(Answer::Text(String::new())))?;
-        Keeper { socket, account, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }.answer_all()
+        Keeper { socket, starter, disk, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }.answer_all()
     };
     i32::from(live().is_err())
 }
@@ -86,7 +92,22 @@ fn set_up(Identity { name, index, addresses, hosts_file, .. }: &Identity, sandbo
     sandbox.tree(process::total_memory()? / 4)?.become_machine(name, hosts_file)
 }
 
+fn equip(identity: Identity, log: PipeWriter, means: &Means, is_privileged: bool) -> Result<(Starter, Option<Disk>)> {
+    let equipment = identity.equipment;
+    let cgroup = means.cgroup.as_ref().filter(|_| equipment.cgroup).map(|all| all.child(&identity.name)).transpose()?;
+    // Servers open /dev/stderr again, as whichever user they have become.
+    fs::set_permissions(linux::memory::path_of(&log), fs::Permissions::from_mode(0o666))?;
+    let account = Account::new(identity, is_privileged)?;
+    let disk = equipment.disk.zip(means.fuse.as_ref());
+    let disk = disk.map(|(build, fuse)| Disk::new(build, &account.directory, account.owner(), fuse)).transpose()?;
+    let clock = equipment.clock.then(Clock::new).transpose()?;
+    Ok((Starter { account, log, limits: Limits::new(cgroup), clock }, disk))
+}
+
 impl Keeper {
+    fn disk(&mut self) -> Result<&mut Disk> {
+        self.disk.as_mut().context("it has no disk of its own, as the file has no such fault for it")
+    }
     fn answer_all(&mut self) -> Result<()> {
         process::hold_child_signals()?;
         let signals = SignalFd::new(&SigSet::from(Signal::SIGCHLD))?;
@@ -155,15 +176,31 @@ impl Keeper {
             Request::SetUp(_) => bail!("the host is set up already"),
             Request::Start(command) => {
                 ensure!(self.holder.is_none(), "it is running already");
-                self.holder = Some(self.account.start_node(&command)?);
+                self.holder = Some(self.starter.start_node(&command)?);
             }
             Request::Signal(signal) => {
                 text = processes::signal_all(self.holder.context("it is not running")?, signal)?.to_string()
             }
-            Request::Wipe => self.account.wipe()?,
+            Request::Wipe if self.disk.is_some() => text = self.disk()?.carry_out(disk::Order::Format)?,
+            Request::Wipe => self.starter.account.wipe()?,
+            Request::Limit(firing, Resource::Transfer, rate) => {
+                let begin = |rate| disk::Order::Begin(firing, DiskFault::everywhere(Trouble::Throttled(rate)));
+                text = self.disk()?.carry_out(rate.map_or(disk::Order::End(firing), begin))?
+            }
+            Request::Limit(firing, resource, value) => text = self.starter.limits.change(firing, resource, value, self.holder)?,
+            Request::Clock(firing, change) => {
+                let clock = self.starter.clock.as_mut();
+                text = clock.context("it has no clock of its own, as the file has no such fault for it")?.change(firing, change)?
+            }
+            Request::Disk(order) => text = self.disk()?.carry_out(order)?,
+            Request::Device(device, true) => nix::mount::umount2(&*device, nix::mount::MntFlags::MNT_DETACH)?,
+            Request::Device(device, false) => {
+                sandbox::unplug(device.as_ref())?;
+                text = format!("opening {device} gives: {}", File::open(&device).err().context("it can still be opened")?)
+            }
             Request::Measure => return Ok(Some(Answer::Usage(processes::usage(self.holder)?))),
             Request::Run(job) => {
-                let (pid, outputs) = self.account.start_job(&job, self.holder)?;
+                let (pid, outputs) = self.starter.start_job(&job, self.holder)?;
                 self.jobs.insert(pid, (number, outputs));
                 return Ok(None);
             }

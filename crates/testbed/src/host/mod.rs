@@ -1,13 +1,22 @@
 //! Hosts. Each has namespaces of every kind, whose first process is its keeper. All that is done to a node is a
 //! request to that keeper.
 
+mod account;
+mod clock;
+mod hogs;
 mod jobs;
 mod keeper;
+mod limits;
+mod mishaps;
 mod nursery;
 mod processes;
 pub mod protocol;
 
-pub use jobs::{describe_status, directory_of};
+pub use account::directory_of;
+pub use clock::ClockChange;
+pub use jobs::describe_status;
+pub use limits::Resource;
+pub use mishaps::{Mishap, Slip};
 pub use nursery::{Born, make_hosts};
 
 use anyhow::{Result, anyhow, bail};
@@ -20,6 +29,12 @@ use tokio::sync::{mpsc, oneshot};
 
 type Reply = Result<Answer, String>;
 type Letter = (u64, Request, oneshot::Sender<Reply>);
+
+/// What only a process outside the sandbox can open, and some faults need.
+pub struct Means {
+    pub cgroup: Option<sandbox::cgroup::Cgroup>,
+    pub fuse: Option<std::fs::File>,
+}
 
 /// The way to a keeper, from any thread.
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! Makes the hosts. A process that can change no real file forks their keepers and cables them to the switch.
 
-use super::keeper;
+use super::{Means, keeper};
 use crate::file::Variant;
 use crate::{layout, network};
 use anyhow::{Context, Result, anyhow};
@@ -18,14 +18,14 @@ pub struct Born {
 }
 
 /// The caller must have one thread, and be in the switch's network namespace.
-pub fn make_hosts(machine: sandbox::Host, variant: &Variant, directory: &Path) -> Result<Vec<Born>> {
+pub fn make_hosts(machine: sandbox::Host, means: &Means, variant: &Variant, directory: &Path) -> Result<Vec<Born>> {
     let pairs = variant.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>();
     let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.context("cannot make a socket for each host")?.into_iter().unzip();
     let (report, mut tell) = io::pipe()?;
     let inherited = &mut ours;
     process::fork_into(CLONE_NEWNS, move || {
         inherited.clear();
-        let made = bear(machine, variant, directory, theirs).map_err(|error| format!("{error:#}"));
+        let made = bear(machine, means, variant, directory, theirs).map_err(|error| format!("{error:#}"));
         let _ = writeln!(tell, "{}", serde_json::json!(made));
         while process::reap(true).is_some() {}
         0
@@ -35,8 +35,8 @@ pub fn make_hosts(machine: sandbox::Host, variant: &Variant, directory: &Path) -
     Ok(keepers.into_iter().zip(ours).map(|(pid, socket)| Born { keeper: Pid::from_raw(pid), socket }).collect())
 }
 
-fn bear(machine: sandbox::Host, variant: &Variant, directory: &Path, mut sockets: Vec<UnixStream>) -> Result<Vec<i32>> {
-    machine.seal()?;
+fn bear(machine: sandbox::Host, means: &Means, variant: &Variant, directory: &Path, mut sockets: Vec<UnixStream>) -> Result<Vec<i32>> {
+    machine.seal(&variant.experiment.devices)?;
     // The cables' ends must not chatter.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     let (is_privileged, mut sandbox, netlink) = (machine.is_privileged(), Sandbox::new(machine)?, Netlink::open()?);
@@ -53,7 +53,7 @@ fn bear(machine: sandbox::Host, variant: &Variant, directory: &Path, mut sockets
         let keeper =
             process::fork_into(CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC, || {
                 sockets.clear();
-                keeper::serve(socket, &sandbox, is_privileged)
+                keeper::serve(socket, &sandbox, means, is_privileged)
             });
         let (keeper, host) = (keeper.context("cannot make the namespaces of another host")?, keepers.len());
         let far = ("eth0", keeper::INTERFACE, layout::hardware_address(host), keeper);

@@ -1,5 +1,7 @@
 //! What the director and a host's keeper say to each other: one JSON value a line.
 
+use super::{ClockChange, Mishap, Resource};
+use crate::disk;
 use campaign::live::{BitFlip, FailingCalls};
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,6 +15,15 @@ pub struct Identity {
     pub hosts_file: String,
     pub variables: Vec<(String, String)>,
     pub user: Option<String>,
+    pub equipment: Equipment,
+}
+
+/// What a host needs for the faults that may hit it. One that needs nothing pays nothing.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Equipment {
+    pub cgroup: bool,
+    pub disk: Option<disk::Build>,
+    pub clock: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +37,12 @@ pub enum Request {
     /// Empties the node's directory.
     Wipe,
     Measure,
+    /// These make a firing's change or, with `None`, take it back. The answer is the evidence.
+    Limit(u64, Resource, Option<f64>),
+    Clock(u64, Option<ClockChange>),
+    Disk(disk::Order),
+    /// Whether the device is to be there.
+    Device(String, bool),
     /// Answered when the job has ended.
     Run(Job),
     /// Sends a signal to the job of an earlier request.
@@ -58,6 +75,17 @@ pub enum Job {
     /// With a seed.
     Flip(BitFlip, u64),
     FailCalls(FailingCalls, u64),
+    Mishap(Mishap, u64),
+    /// Undoes the mishap that had this seed.
+    Mend(u64),
+    /// Keeps so many threads busy in the node's cgroup.
+    Spin(usize),
+    /// Takes so many bytes a second there, until the kernel kills something.
+    Leak(f64),
+    /// The same at once, whatever the limit.
+    ExhaustMemory,
+    /// Makes the node's directory outlast a power loss.
+    Sync,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

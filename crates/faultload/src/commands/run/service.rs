@@ -9,6 +9,7 @@ use serde_json::json;
 use testbed::{ExperimentFile, Progress};
 
 pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
+    testbed::check_means(file)?;
     let results = testbed::create_results(file, command.out.as_deref(), command.overwrite)?;
     let (path, _lock, rounds) = (results.path().to_owned(), results.into_lock(), command.rounds(file));
     let shown = report::printable(&shlex::try_quote(&path.to_string_lossy())?);

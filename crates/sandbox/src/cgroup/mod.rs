@@ -1,0 +1,156 @@
+//! Limits on processor time, memory and processes, by control groups of version 1 or 2.
+//!
+//! All groups are children of the one that the tool was started in. A [`Lease`] makes them possible and removes them.
+
+mod lease;
+mod mounted;
+
+pub use lease::{Lease, ask_for_scope};
+
+use anyhow::{Context, Result};
+use linux::memory::path_of;
+use linux::process::{self, Pid};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+/// Short enough for a limit to feel like a slow processor, and not like pauses.
+const PERIOD_US: f64 = 20_000.0;
+const LEAST_QUOTA_US: f64 = 1000.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Controller {
+    Cpu,
+    Memory,
+    Pids,
+}
+
+impl Controller {
+    pub fn name(self) -> &'static str {
+        ["cpu", "memory", "pids"][self as usize]
+    }
+}
+
+/// A group's directory for one controller. In version 2 it is the same for all.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Home {
+    controller: Controller,
+    is_unified: bool,
+    path: PathBuf,
+}
+
+/// It holds its directories open, and so stays writable from inside a sandbox.
+pub struct Cgroup {
+    directories: Vec<(Home, File)>,
+    proc: Rc<File>,
+}
+
+impl Cgroup {
+    /// To be called outside the sandbox, with a lease's homes.
+    pub fn open(homes: &[Home]) -> Result<Self> {
+        let directories = homes.iter().map(|home| Ok((home.clone(), File::open(&home.path)?))).collect::<Result<_>>()?;
+        Ok(Self { directories, proc: File::open("/proc")?.into() })
+    }
+
+    /// Makes it, unless it is there.
+    pub fn child(&self, name: &str) -> Result<Self> {
+        let make = |(home, parent): &(Home, File)| {
+            let path = path_of(parent).join(name);
+            fs::create_dir_all(&path).with_context(|| format!("cannot make a cgroup in {}", home.path.display()))?;
+            Ok((home.clone(), File::open(path)?))
+        };
+        Ok(Self { directories: self.directories.iter().map(make).collect::<Result<_>>()?, proc: self.proc.clone() })
+    }
+
+    /// Its later children are in the group too. 0 is this process.
+    pub fn add(&self, pid: Pid) -> Result<()> {
+        let add = |(_, directory): &(Home, File)| fs::write(path_of(directory).join("cgroup.procs"), pid.to_string());
+        self.directories.iter().try_for_each(add).context("cannot move a process into its cgroup")
+    }
+
+    /// Adds this process as one that the kernel kills before any other in the group, when memory runs out.
+    pub fn join_as_victim(&self) -> Result<()> {
+        fs::write(path_of(&*self.proc).join("self/oom_score_adj"), "1000")?;
+        self.add(Pid::from_raw(0))
+    }
+
+    /// A controller's file has one name in version 1 and another in version 2.
+    fn file(&self, controller: Controller, names: [&str; 2]) -> io::Result<(PathBuf, usize)> {
+        let (home, directory) =
+            self.directories.iter().find(|(home, _)| home.controller == controller).ok_or(io::ErrorKind::Unsupported)?;
+        let version = usize::from(home.is_unified);
+        Ok((path_of(directory).join(names[version]), version))
+    }
+
+    fn write(&self, controller: Controller, names: [&str; 2], values: [String; 2]) -> io::Result<()> {
+        let (path, version) = self.file(controller, names)?;
+        File::options().write(true).open(path)?.write_all(values[version].as_bytes())
+    }
+
+    /// The number after `key`.
+    fn read(&self, controller: Controller, names: [&str; 2], key: &str) -> Result<u64> {
+        let text = fs::read_to_string(self.file(controller, names)?.0)?;
+        let number = text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok());
+        number.with_context(|| format!("the kernel does not count {} {key}", controller.name()))
+    }
+
+    /// In cores, bytes or processes. Memory that is in use and no longer fits gets a process killed.
+    pub fn limit(&self, controller: Controller, value: Option<f64>) -> Result<()> {
+        let or_none = |value: Option<f64>| ["-1", "max"].map(|none| value.map_or(none.into(), |it| format!("{it:.0}")));
+        let set = || match controller {
+            Controller::Pids => Ok(self.write(controller, ["pids.max"; 2], [0; 2].map(|_| or_none(value)[1].clone()))?),
+            Controller::Cpu => {
+                let period = value.map_or(PERIOD_US, |cores| (LEAST_QUOTA_US / cores).ceil().max(PERIOD_US));
+                let [quota, unified] = or_none(value.map(|cores| cores * period));
+                let both = format!("{unified} {period}");
+                self.write(controller, ["cpu.cfs_period_us", "cpu.max"], [period.to_string(), both.clone()])?;
+                Ok(self.write(controller, ["cpu.cfs_quota_us", "cpu.max"], [quota, both])?)
+            }
+            Controller::Memory => {
+                // A kernel that cannot swap lacks the file.
+                let _ = self.write(controller, ["memory.swappiness", "memory.swap.max"], ["0".into(), "0".into()]);
+                self.limit_memory(or_none(value))
+            }
+        };
+        set().with_context(|| format!("cannot set the cgroup's {} limit", controller.name()))
+    }
+
+    /// Version 1 refuses a limit below what is in use, where version 2 kills. So the limit is drawn tight, and a
+    /// process in the group asks for more.
+    fn limit_memory(&self, wanted: [String; 2]) -> Result<()> {
+        const SLACK: u64 = 1 << 20;
+        const MOST_SQUEEZES: usize = 500;
+        let set = |values| self.write(Controller::Memory, ["memory.limit_in_bytes", "memory.max"], values);
+        for _ in 0..MOST_SQUEEZES {
+            match set(wanted.clone()) {
+                Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+                done => return Ok(done?),
+            }
+            let is_tight = set([(self.memory_in_use()? + SLACK).to_string(), String::new()]).is_ok();
+            // With no process left to kill, the rest is held by files.
+            if self.read(Controller::Memory, ["cgroup.procs"; 2], "").is_err() {
+                return Ok(());
+            }
+            let squeeze = || i32::from(self.add(Pid::from_raw(0)).map(|()| std::hint::black_box(vec![1u8; 2 * SLACK as usize])).is_err());
+            is_tight.then(|| process::fork(squeeze).and_then(|child| Ok(process::wait(child)?))).transpose()?;
+            // The victim's memory is freed as it exits.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        anyhow::bail!("its processes keep more memory than that, though the kernel was made to kill")
+    }
+
+    pub fn memory_in_use(&self) -> Result<u64> {
+        self.read(Controller::Memory, ["memory.usage_in_bytes", "memory.current"], "")
+    }
+
+    /// The kernel's own count of how often it has throttled the group, killed in it, or refused it a process.
+    pub fn enforcements(&self, controller: Controller) -> Result<u64> {
+        match controller {
+            Controller::Cpu => self.read(controller, ["cpu.stat"; 2], "nr_throttled "),
+            Controller::Memory => self.read(controller, ["memory.oom_control", "memory.events"], "oom_kill "),
+            Controller::Pids => self.read(controller, ["pids.events"; 2], "max "),
+        }
+    }
+}

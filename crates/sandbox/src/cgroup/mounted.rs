@@ -1,0 +1,44 @@
+//! Finds the control groups that this process is in.
+
+use super::{Controller, Home};
+use anyhow::{Context, Result};
+use std::fs;
+use std::path::Path;
+
+pub fn own(controller: Controller) -> Result<Home> {
+    let [groups, mounts] = ["cgroup", "mountinfo"].map(|file| fs::read(format!("/proc/self/{file}")));
+    let found = find(controller, &String::from_utf8_lossy(&groups?), &String::from_utf8_lossy(&mounts?));
+    found.with_context(|| format!("no cgroup file system with the {} controller is mounted", controller.name()))
+}
+
+/// A controller that version 1 has is missing from version 2.
+fn find(controller: Controller, groups: &str, mounts: &str) -> Option<Home> {
+    let has_it = |list: &str| list.split(',').any(|name| name == controller.name());
+    let mut groups = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let (list, group) = groups.clone().find(|(list, _)| has_it(list)).or(groups.find(|(list, _)| list.is_empty()))?;
+    let is_unified = list.is_empty();
+    mounts.lines().rev().find_map(|line| {
+        let (place, system) = line.split_once(" - ")?;
+        let (mut place, system) = (place.split(' ').skip(3), system.split(' ').collect::<Vec<_>>());
+        let fits = if is_unified { system[0] == "cgroup2" } else { system[0] == "cgroup" && has_it(system.get(2)?) };
+        // In a container the mount shows only a part of the tree.
+        let below = Path::new(group).strip_prefix(place.next()?).ok().filter(|_| fits)?;
+        Some(Home { controller, is_unified, path: Path::new(place.next()?).join(below) })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_controller_is_found_in_the_version_that_has_it() {
+        let groups = "3:cpuset:/\n2:cpu,cpuacct:/docker/1/job\n0::/user.slice/a:b\n";
+        let mounts = "30 1 0:1 / /c/set rw - cgroup cgroup rw,cpuset
+31 1 0:2 /docker/1 /c/cpu rw shared:2 - cgroup cgroup rw,cpu,cpuacct
+32 1 0:3 / /c/unified rw - cgroup2 cgroup2 rw";
+        let path = |controller| find(controller, groups, mounts).map(|home| (home.path, home.is_unified));
+        assert_eq!(path(Controller::Cpu), Some(("/c/cpu/job".into(), false)));
+        assert_eq!(path(Controller::Memory), Some(("/c/unified/user.slice/a:b".into(), true)));
+    }
+}

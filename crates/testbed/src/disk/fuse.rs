@@ -1,0 +1,306 @@
+//! Answers the kernel's requests for one mount of a [`Device`].
+
+use super::ailments::{Access, Touch};
+use super::content::BLOCK;
+use super::device::{Device, State};
+use super::volume::Done;
+use fuser::*;
+use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
+use rustc_hash::FxHashMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+/// The names in a directory when it was first read, so that removing some skips none.
+type Listing = Vec<(u64, FileType, OsString)>;
+
+pub struct Mount {
+    device: Device,
+    number: u64,
+    /// Whether the kernel may keep data and write it later. Otherwise each write and each error comes at once.
+    is_cached: bool,
+    listings: Mutex<FxHashMap<u64, Listing>>,
+    handles: AtomicU64,
+}
+
+/// Replies with the error, or else as `$send` says.
+macro_rules! answer {
+    ($reply:ident, $done:expr, $value:pat => $send:expr) => {
+        match $done {
+            Ok($value) => $send,
+            Err(errno) => $reply.error(Errno::from_i32(errno)),
+        }
+    };
+    ($reply:ident, $done:expr) => {
+        answer!($reply, $done, () => $reply.ok())
+    };
+}
+
+fn kind_of(mode: u32) -> FileType {
+    match mode & S_IFMT {
+        S_IFDIR => FileType::Directory,
+        S_IFLNK => FileType::Symlink,
+        libc::S_IFSOCK => FileType::Socket,
+        libc::S_IFIFO => FileType::NamedPipe,
+        _ => FileType::RegularFile,
+    }
+}
+
+fn attributes(state: &mut State, number: u64) -> Done<FileAttr> {
+    if state.ailments.is_lost() {
+        let State { volume, ailments, .. } = state;
+        ailments.admit(volume, Touch::of(Access::Open, number))?;
+    }
+    // The kernel drops what it has cached of a file whose time has changed, and so meets each new fault.
+    let (nudge, inode) = (Duration::from_nanos(state.changes), state.volume.inode(number)?);
+    let ([uid, gid], time) = (inode.owner, inode.modified + nudge);
+    Ok(FileAttr {
+        ino: INodeNo(number),
+        size: inode.content.size(),
+        blocks: inode.content.blocks().len() as u64 * (BLOCK / 512),
+        atime: time,
+        mtime: time,
+        ctime: time,
+        crtime: time,
+        kind: kind_of(inode.mode),
+        perm: (inode.mode & !S_IFMT) as u16,
+        nlink: inode.links,
+        uid,
+        gid,
+        rdev: 0,
+        blksize: BLOCK as u32,
+        flags: 0,
+    })
+}
+
+/// For a reply after which the kernel refers to the inode.
+fn hand_out(state: &mut State, number: u64) -> Done<FileAttr> {
+    attributes(state, number).inspect(|_| state.volume.refer(number, 1))
+}
+
+impl Mount {
+    pub fn new(device: Device, is_cached: bool) -> Self {
+        let number = device.lock().mount;
+        Self { device, number, is_cached, listings: Mutex::default(), handles: AtomicU64::new(0) }
+    }
+
+    fn lifetime(&self) -> &Duration {
+        if self.is_cached { const { &Duration::from_secs(3600) } } else { &Duration::ZERO }
+    }
+
+    fn open_flags(&self) -> FopenFlags {
+        if self.is_cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
+    }
+
+    fn state(&self) -> Done<MutexGuard<'_, State>> {
+        self.device.of_mount(self.number)
+    }
+
+    fn access(&self, access: Access, inode: INodeNo) -> Done<MutexGuard<'_, State>> {
+        self.device.access(self.number, Touch::of(access, inode.0))
+    }
+
+    fn listings(&self) -> MutexGuard<'_, FxHashMap<u64, Listing>> {
+        self.listings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn make(&self, parent: INodeNo, name: &OsStr, mode: u32, owner: Owner, content: &[u8]) -> Done<FileAttr> {
+        let mut state = self.access(Access::Write, parent)?;
+        state.need_room(parent.0, 1)?;
+        let number = state.volume.create(parent.0, name, mode, [owner.uid, owner.gid])?;
+        state.volume.change_content(number, |it| it.write(0, content))?;
+        state.volume.sync(number)?;
+        hand_out(&mut state, number)
+    }
+
+    fn send_entry(&self, reply: ReplyEntry, found: Done<FileAttr>) {
+        answer!(reply, found, it => reply.entry(self.lifetime(), &it, Generation(0)))
+    }
+
+    /// A disk that fills up takes the part that fits.
+    fn store(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> Done<usize> {
+        let mut state = self.device.access(self.number, Touch { access: Access::Write, inode, offset, length: bytes.len() })?;
+        let (free, content, mut length) = (state.free_blocks(), &state.volume.inode(inode)?.content, bytes.len());
+        while length > 0 && content.missing_blocks(offset, length) > free {
+            length = ((offset + length as u64 - 1) / BLOCK * BLOCK).saturating_sub(offset) as usize;
+        }
+        state.need_room(inode, if length == 0 { u64::MAX } else { 0 })?;
+        state.volume.change_content(inode, |content| content.write(offset, &bytes[..length]))?;
+        is_synced.then(|| state.volume.sync(inode)).transpose()?;
+        Ok(length)
+    }
+}
+
+impl Filesystem for Mount {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let wanted = if self.is_cached { InitFlags::FUSE_WRITEBACK_CACHE } else { InitFlags::FUSE_AUTO_INVAL_DATA };
+        config.add_capabilities(wanted).map_err(|_| std::io::ErrorKind::Unsupported.into())
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let look = |mut state: MutexGuard<State>| state.volume.find(parent.0, name).and_then(|it| hand_out(&mut state, it));
+        self.send_entry(reply, self.state().and_then(look))
+    }
+
+    fn forget(&self, _: &Request, inode: INodeNo, count: u64) {
+        self.state().into_iter().for_each(|mut state| state.volume.refer(inode.0, -(count as i64)))
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        answer!(reply, self.state().and_then(|mut state| attributes(&mut state, inode.0)), it => reply.attr(self.lifetime(), &it))
+    }
+
+    #[rustfmt::skip]
+    fn setattr(
+        &self, _: &Request, number: INodeNo, mode: Option<u32>, user: Option<u32>, group: Option<u32>, size: Option<u64>,
+        _: Option<TimeOrNow>, modified: Option<TimeOrNow>, _: Option<SystemTime>, _: Option<FileHandle>,
+        _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
+    ) {
+        let change = |mut state: MutexGuard<State>| {
+            size.map(|size| state.volume.change_content(number.0, |content| content.resize(size))).transpose()?;
+            let inode = state.volume.inode(number.0)?;
+            inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
+            inode.owner = [user.unwrap_or(inode.owner[0]), group.unwrap_or(inode.owner[1])];
+            inode.modified = match modified {
+                Some(TimeOrNow::SpecificTime(time)) => time,
+                Some(TimeOrNow::Now) => SystemTime::now(),
+                None => inode.modified,
+            };
+            attributes(&mut state, number.0)
+        };
+        answer!(reply, self.access(Access::Write, number).and_then(change), it => reply.attr(self.lifetime(), &it))
+    }
+
+    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
+        let target = self.state().and_then(|mut state| Ok(state.volume.inode(inode.0)?.content.read(0, usize::MAX)));
+        answer!(reply, target, target => reply.data(&target))
+    }
+
+    fn mknod(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+        self.send_entry(reply, self.make(parent, name, mode, owner, &[]))
+    }
+
+    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+        self.send_entry(reply, self.make(parent, name, mode | S_IFDIR, owner, &[]))
+    }
+
+    fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        self.send_entry(reply, self.make(parent, name, S_IFLNK | 0o777, owner, target.as_os_str().as_bytes()))
+    }
+
+    fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let link = |mut state: MutexGuard<State>| {
+            state.volume.set_entry(parent.0, name, Some(inode.0)).and_then(|()| hand_out(&mut state, inode.0))
+        };
+        self.send_entry(reply, self.access(Access::Write, inode).and_then(link))
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        answer!(reply, self.access(Access::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name)))
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.unlink(request, parent, name, reply)
+    }
+
+    #[rustfmt::skip]
+    fn rename(
+        &self, _: &Request, from: INodeNo, old: &OsStr, to: INodeNo, new: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+    ) {
+        answer!(reply, self.access(Access::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
+    }
+
+    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let is_read_only = flags.0 & O_ACCMODE == O_RDONLY;
+        let opened = self.access(Access::Open, inode).and_then(|mut state| {
+            if is_read_only || !state.ailments.is_read_only() { return Ok(()) }
+            let State { volume, ailments, .. } = &mut *state;
+            ailments.admit(volume, Touch::of(Access::Write, inode.0)).map(drop)
+        });
+        answer!(reply, opened, () => reply.opened(FileHandle(0), self.open_flags()))
+    }
+
+    #[rustfmt::skip]
+    fn read(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags, _: Option<LockOwner>, reply: ReplyData,
+    ) {
+        let touch = Touch { access: Access::Read, inode: inode.0, offset, length: size as usize };
+        let read = |mut state: MutexGuard<State>| {
+            let State { volume, ailments, .. } = &mut *state;
+            let mut bytes = volume.inode(inode.0)?.content.read(offset, touch.length);
+            ailments.corrupt(volume, touch, &mut bytes);
+            Ok(bytes)
+        };
+        answer!(reply, self.device.access(self.number, touch).and_then(read), bytes => reply.data(&bytes))
+    }
+
+    #[rustfmt::skip]
+    fn write(
+        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, flags: OpenFlags,
+        _: Option<LockOwner>, reply: ReplyWrite,
+    ) {
+        answer!(reply, self.store(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
+    }
+
+    fn fallocate(&self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32, reply: ReplyEmpty) {
+        let allocate = |mut state: MutexGuard<State>| {
+            (mode & !libc::FALLOC_FL_KEEP_SIZE == 0).then_some(()).ok_or(libc::EOPNOTSUPP)?;
+            let is_huge = length > state.capacity;
+            let missing = if is_huge { u64::MAX } else { state.volume.inode(inode.0)?.content.missing_blocks(offset, length as usize) };
+            state.need_room(inode.0, missing)?;
+            state.volume.change_content(inode.0, |content| {
+                if mode == 0 && offset + length > content.size() {
+                    content.resize(offset + length);
+                }
+                content.allocate(offset, length as usize)
+            })
+        };
+        answer!(reply, self.access(Access::Write, inode).and_then(allocate))
+    }
+
+    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(reply, self.access(Access::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
+    }
+
+    fn fsyncdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.fsync(request, inode, handle, data_only, reply)
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.opened(FileHandle(self.handles.fetch_add(1, Ordering::Relaxed)), FopenFlags::empty())
+    }
+
+    fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let list = |state: MutexGuard<State>| {
+            let (all, directory) = (&state.volume.inodes, state.volume.inodes.get(&inode.0).ok_or(libc::ESTALE)?);
+            let dots = [(inode.0, "."), (directory.place.0.max(1), "..")].map(|(it, name)| (it, FileType::Directory, name.into()));
+            let entries = directory.entries.iter().map(|(name, number)| (*number, kind_of(all[number].mode), name.clone()));
+            Ok(dots.into_iter().chain(entries).collect())
+        };
+        let mut listings = self.listings();
+        if offset == 0 || !listings.contains_key(&handle.0) {
+            match self.state().and_then(list) {
+                Ok(listing) => listings.insert(handle.0, listing),
+                Err(errno) => return reply.error(Errno::from_i32(errno)),
+            };
+        }
+        let mut rest = listings[&handle.0].iter().zip(1..).skip(offset as usize);
+        rest.any(|((number, kind, name), next)| reply.add(INodeNo(*number), next, *kind, name));
+        reply.ok()
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.listings().remove(&handle.0);
+        reply.ok()
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        const FILES: u64 = 1 << 32;
+        answer!(reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
+            reply.statfs(used + free, free, free, FILES, FILES, BLOCK as u32, 255, BLOCK as u32)
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! What this machine allows experiments, found by trying it.
+
+use anyhow::{Result, ensure};
+use campaign::Finding;
+use linux::netlink::{Cable, Netlink};
+use linux::process::{self, Pid};
+use sandbox::cgroup::{Controller, Lease};
+
+fn try_network() -> Result<()> {
+    let make = || {
+        let netlink = Netlink::open()?;
+        netlink.add_bridge(10)?;
+        let far = ("far", 12, crate::layout::hardware_address(0), Pid::this());
+        netlink.add_cable(Cable { index: 11, bridge: Some(10), far, sends_single_packets: false })?;
+        linux::packets::Tap::open().map(drop)
+    };
+    let child = process::fork(|| sandbox::enter(|host| i32::from(host.and_then(|_| make()).is_err())))?;
+    ensure!(process::wait(child)?.success(), "it cannot be made; sudo modprobe -a veth bridge af_packet");
+    Ok(())
+}
+
+/// The caller must have one thread.
+pub fn diagnose() -> Vec<Finding> {
+    let finding = |subject, purpose: &str, tried: Result<()>| {
+        let error = tried.err().map(|error| format!("{error:#}"));
+        let (cause, fix) = error.as_deref().map(|error| error.split_once("; ").unwrap_or((error, ""))).unzip();
+        let detail = cause.map_or(purpose.into(), |cause| format!("{purpose}: {cause}"));
+        Finding { subject, works: error.is_none(), required: false, detail, fix: fix.map(String::from) }
+    };
+    let cgroups = Lease::take(&[Controller::Cpu, Controller::Memory, Controller::Pids]).map(drop);
+    vec![
+        finding("network", "for experiments", try_network()),
+        finding("cgroups", "for limits on the processor, memory and processes", cgroups),
+        finding("fuse", "for disk faults", crate::disk::open_fuse().map(drop)),
+    ]
+}

@@ -1,0 +1,95 @@
+//! Who runs commands on a host, and where.
+
+use super::protocol::Identity;
+use anyhow::{Context, Result};
+use linux::privileges::{self, Capability};
+use linux::process;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{self, User};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Another machine's proxy is out of reach.
+const PROXIES: [&str; 6] = ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
+
+/// `$NODE_DIR`. It is in memory, and goes with its host.
+pub fn directory_of(name: &str) -> PathBuf {
+    Path::new("/run/faultload").join(name)
+}
+
+pub struct Account {
+    pub directory: PathBuf,
+    variables: Vec<(String, String)>,
+    user: Option<User>,
+    pub is_privileged: bool,
+}
+
+impl Account {
+    pub fn new(identity: Identity, is_privileged: bool) -> Result<Self> {
+        let find = |name: String| User::from_name(&name)?.with_context(|| format!("there is no user {name}"));
+        let user = identity.user.map(find).transpose()?.filter(|user| user.uid != unistd::getuid());
+        let account = Self { directory: directory_of(&identity.name), variables: identity.variables, user, is_privileged };
+        account.make_directory().map(|()| account)
+    }
+
+    /// The user and the group that its files belong to.
+    pub fn owner(&self) -> [u32; 2] {
+        let user = self.user.as_ref().filter(|_| self.is_privileged);
+        let (user, group) = user.map_or((unistd::getuid(), unistd::getgid()), |user| (user.uid, user.gid));
+        [user.as_raw(), group.as_raw()]
+    }
+
+    fn make_directory(&self) -> Result<()> {
+        fs::create_dir_all(&self.directory)?;
+        self.directory.ancestors().take(2).try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
+        let [user, group] = self.owner().map(Some);
+        Ok(chown(&self.directory, user, group)?)
+    }
+
+    pub fn wipe(&self) -> Result<()> {
+        fs::remove_dir_all(&self.directory)?;
+        self.make_directory()
+    }
+
+    /// Leaves this process with no power over anything but its own host.
+    pub fn drop_privileges(&self) -> Result<()> {
+        use Capability::*;
+        if !self.is_privileged {
+            // Only one real user is at hand, who can at least go by the other's number.
+            if let Some(user) = &self.user {
+                let [real_user, real_group] = self.owner();
+                unshare(CloneFlags::CLONE_NEWUSER)?;
+                fs::write("/proc/self/uid_map", format!("{} {real_user} 1", user.uid))?;
+                fs::write("/proc/self/gid_map", format!("{} {real_group} 1", user.gid))?;
+            }
+            return Ok(privileges::keep_only(if self.user.is_some() { &[] } else { &[NetAdmin, NetRaw] })?);
+        }
+        let over_files = [Chown, DacOverride, Fowner, Fsetid];
+        privileges::keep_only(&[&over_files[..], &[Kill, Setgid, Setuid, NetBindService, NetAdmin, NetRaw]].concat())?;
+        if let Some(user) = &self.user {
+            unistd::initgroups(&std::ffi::CString::new(&*user.name)?, user.gid)?;
+            unistd::setgid(user.gid)?;
+            unistd::setuid(user.uid)?;
+        }
+        Ok(())
+    }
+
+    /// Returns only if it fails.
+    pub fn exec_shell(&self, line: &str, variables: &[(String, String)]) -> Result<String> {
+        // A disk that is lost lets nobody in. Then relative names must not lead anywhere else.
+        std::env::set_current_dir(&self.directory).or_else(|_| std::env::set_current_dir("/dev/fd/"))?;
+        self.drop_privileges().context("cannot become the node's user")?;
+        process::reset_signals()?;
+        privileges::cap_limit(libc::RLIMIT_CORE, 1)?;
+        let mut command = Command::new("/bin/sh");
+        command.arg0("sh").args(["-c", line]).env("PWD", &self.directory);
+        PROXIES.iter().fold(&mut command, Command::env_remove);
+        if let Some(user) = &self.user {
+            command.env("HOME", &self.directory).envs(["USER", "LOGNAME"].map(|name| (name, &user.name)));
+        }
+        Err(command.envs(self.variables.iter().chain(variables).cloned()).exec()).context("cannot run sh")
+    }
+}

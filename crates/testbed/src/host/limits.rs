@@ -1,0 +1,93 @@
+//! The limits that faults have put on a node. Of several on one resource, the tightest holds.
+
+use super::processes;
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use libc::RLIMIT_NOFILE;
+use linux::privileges::{limits_of, set_limit};
+use linux::process::Pid;
+use rustc_hash::FxHashMap;
+use sandbox::cgroup::{Cgroup, Controller};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Resource {
+    /// In cores, bytes or processes.
+    Of(Controller),
+    OpenFiles,
+    /// Bytes a second. This one is the disk's to keep.
+    Transfer,
+}
+
+impl Resource {
+    pub fn describe(self, value: f64) -> String {
+        match self {
+            Self::Of(Controller::Cpu) => format!("{}% of a core", (1e3 * value).round() / 10.0),
+            Self::Of(Controller::Memory) => ByteSize(value as u64).to_string(),
+            Self::Of(Controller::Pids) => format!("{value:.0} processes and threads"),
+            Self::OpenFiles => format!("{value:.0} open files"),
+            Self::Transfer => format!("{} a second", ByteSize(value as u64)),
+        }
+    }
+}
+
+pub struct Limits {
+    cgroup: Option<Cgroup>,
+    /// By their firing, each with the kernel's counter when it began.
+    active: FxHashMap<u64, (Resource, f64, u64)>,
+    /// The limit on open files that each process had before.
+    own_open_files: FxHashMap<Pid, u64>,
+}
+
+impl Limits {
+    pub fn new(cgroup: Option<Cgroup>) -> Self {
+        Self { cgroup, active: FxHashMap::default(), own_open_files: FxHashMap::default() }
+    }
+
+    pub fn cgroup(&self) -> Result<&Cgroup> {
+        self.cgroup.as_ref().context("it has no cgroup, as the file has no such fault for it")
+    }
+
+    fn tightest(&self, resource: Resource) -> Option<f64> {
+        self.active.values().filter(|it| it.0 == resource).map(|it| it.1).reduce(f64::min)
+    }
+
+    /// Puts this process under them, as the first of the node.
+    pub fn submit(&self) -> Result<()> {
+        self.cgroup.as_ref().map(Cgroup::join_as_victim).transpose()?;
+        let open_files = self.tightest(Resource::OpenFiles);
+        Ok(open_files.map_or(Ok(()), |count| set_limit(Pid::from_raw(0), RLIMIT_NOFILE, count as u64))?)
+    }
+
+    /// Sets a firing's limit or, with `None`, lifts it and gives the kernel's count of how often it was met.
+    pub fn change(&mut self, firing: u64, resource: Resource, value: Option<f64>, holder: Option<Pid>) -> Result<String> {
+        let Resource::Of(controller) = resource else {
+            let before = self.tightest(resource);
+            self.active.remove(&firing);
+            self.active.extend(value.map(|value| (firing, (resource, value, 0))));
+            return self.limit_open_files(before, holder).map(|()| String::new());
+        };
+        let count = self.cgroup()?.enforcements(controller)?;
+        let first_count = self.active.remove(&firing).map_or(count, |(.., count)| count);
+        self.active.extend(value.map(|value| (firing, (resource, value, first_count))));
+        self.cgroup()?.limit(controller, self.tightest(resource))?;
+        let counter = ["nr_throttled", "oom_kill", "pids.events"][controller as usize];
+        Ok(if value.is_some() { String::new() } else { format!("the kernel's {counter} rose by {}", count - first_count) })
+    }
+
+    fn limit_open_files(&mut self, before: Option<f64>, holder: Option<Pid>) -> Result<()> {
+        let (wanted, own) = (self.tightest(Resource::OpenFiles), limits_of(Pid::from_raw(0), RLIMIT_NOFILE)?[0]);
+        for pid in holder.into_iter().flat_map(processes::below) {
+            // It may just have ended.
+            let Ok([now, _]) = limits_of(pid, RLIMIT_NOFILE) else { continue };
+            // One that was born under the limit has none of its own.
+            let usual = *self.own_open_files.entry(pid).or_insert(if before.map(|it| it as u64) == Some(now) { own } else { now });
+            match set_limit(pid, RLIMIT_NOFILE, wanted.map_or(usual, |count| usual.min(count as u64))) {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                set => set.context("cannot limit its open files")?,
+            }
+        }
+        self.own_open_files.retain(|_, _| wanted.is_some());
+        Ok(())
+    }
+}
