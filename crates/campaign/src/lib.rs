@@ -23,7 +23,7 @@ mod worker;
 
 pub use coordinator::{Finding, Job, Prepared, debug, diagnose, find_input, replay};
 pub use globs::Globs;
-pub use models::{ModelName, Pin, read_fault_list};
+pub use models::{ModelName, Pin, Resource, read_fault_list};
 pub use objects::suggest;
 pub use spec::{BitOptions, CallOptions, Judging, Persistence, Spec};
 pub use text::Text;

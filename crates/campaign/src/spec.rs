@@ -1,6 +1,6 @@
 //! What the user asks of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
-use crate::models::{Entry, Pin, check_call_options};
+use crate::models::{Entry, Pin, Resource, check_call_options};
 use crate::{ModelName, Text};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,8 @@ pub struct Spec {
     pub persistence: Option<Persistence>,
     pub bits: BitOptions,
     pub calls: CallOptions,
+    /// Which the `resource` model cuts; all if empty.
+    pub resources: Vec<Resource>,
     pub judging: Judging,
     /// From the fault on, in place of the budget in instructions.
     pub timeout: Option<Duration>,
@@ -99,6 +101,11 @@ impl Spec {
         ensure!(bits.every != Some(0), "--every must be at least 1 instruction");
         ensure!(self.timeout != Some(Duration::ZERO), "--timeout must be longer than 0s");
         ensure!(self.calls.delay != Some(Duration::ZERO), "--delay must be longer than 0s");
+        let is_alone = self.models.len() == 1 && self.faults.is_none() && self.persistence.is_none();
+        ensure!(
+            is_alone || !self.has(ModelName::Resource),
+            "--model resource chooses its own runs; leave out other models, -n, --margin and --persistence"
+        );
         self.check_that_options_apply()?;
         check_call_options(self)?;
         crate::verdict::Comparison::new(&self.judging, self.directory.path()).map(drop)
@@ -112,7 +119,8 @@ impl Spec {
         let listed = |models: &[ModelName]| {
             models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
         };
-        let for_some: [(&str, bool, &[ModelName]); 11] = [
+        let for_some: [(&str, bool, &[ModelName]); 12] = [
+            ("--resources", !self.resources.is_empty(), &[ModelName::Resource]),
             ("--region", !bits.regions.is_empty(), &[Mem]),
             ("--pc", bits.program_counter, &[Reg]),
             ("--pins", !bits.pins.is_empty(), &[Bus]),

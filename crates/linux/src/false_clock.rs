@@ -18,8 +18,11 @@ const VERSION: u64 = PAGE;
 const READINGS: u64 = PAGE + 64;
 const SKEWS: u64 = PAGE + 128;
 const WALL_CLOCKS: u32 = 1 << CLOCK_REALTIME | 1 << CLOCK_REALTIME_COARSE | 1 << CLOCK_REALTIME_ALARM | 1 << CLOCK_TAI;
-const MONOTONIC_CLOCKS: u32 =
-    1 << CLOCK_MONOTONIC | 1 << CLOCK_MONOTONIC_RAW | 1 << CLOCK_MONOTONIC_COARSE | 1 << CLOCK_BOOTTIME | 1 << CLOCK_BOOTTIME_ALARM;
+const MONOTONIC_CLOCKS: u32 = 1 << CLOCK_MONOTONIC
+    | 1 << CLOCK_MONOTONIC_RAW
+    | 1 << CLOCK_MONOTONIC_COARSE
+    | 1 << CLOCK_BOOTTIME
+    | 1 << CLOCK_BOOTTIME_ALARM;
 /// In the order of their code, each at a multiple of 256 bytes.
 const FUNCTIONS: [&str; 3] = ["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
 
@@ -185,7 +188,10 @@ impl FalseClock {
         for vdso in maps::of(tracee.pid())?.iter().filter(|mapping| mapping.is_named("[vdso]")) {
             for (target, entry) in (CODE..).step_by(256).zip(&self.entries) {
                 // `mov rax, target; jmp rax`, which fits as functions are 16 bytes apart at least.
-                tracee.poke(vdso.range.start + entry, &[&[0x48, 0xb8], &target.to_le_bytes()[..], &[0xff, 0xe0]].concat())?;
+                tracee.poke(
+                    vdso.range.start + entry,
+                    &[&[0x48, 0xb8], &target.to_le_bytes()[..], &[0xff, 0xe0]].concat(),
+                )?;
             }
         }
         Ok(())
@@ -207,7 +213,10 @@ impl FalseClock {
         self.memory.write(VERSION, &(version + 1).to_ne_bytes());
         fence(Ordering::SeqCst);
         let Skew { since, offset, drift } = change(old);
-        self.memory.write(SKEWS + 32 * hand as u64, [since, offset, (drift * DRIFT_UNIT) as i64].map(i64::to_ne_bytes).as_flattened());
+        self.memory.write(
+            SKEWS + 32 * hand as u64,
+            [since, offset, (drift * DRIFT_UNIT) as i64].map(i64::to_ne_bytes).as_flattened(),
+        );
         fence(Ordering::SeqCst);
         self.memory.write(VERSION, &(version + 2).to_ne_bytes());
     }

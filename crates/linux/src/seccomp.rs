@@ -102,7 +102,9 @@ impl Filter {
     fn install_with(&self, flags: u64) -> io::Result<i64> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
         // SAFETY: `program` points to `len` instructions, which the kernel only reads.
-        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS | flags, &program) })
+        checked(unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS | flags, &program)
+        })
     }
 
     /// A filter that lets calls of the 32-bit convention through, for processes that no tracer contains.

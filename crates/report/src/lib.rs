@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod borderlines;
 mod findings;
 mod injection;
 mod service;

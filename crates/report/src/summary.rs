@@ -21,12 +21,21 @@ const ROWS: [(&str, &str); 7] = [
 pub fn summary_json(file: &ResultsFile) -> Result<Json> {
     let mut summary =
         to_json(&file.query("SELECT * FROM summary JOIN about USING (variant)")?).pop().unwrap_or_default();
+    if !file.is_service() {
+        let borderlines = to_json(&file.query("SELECT * FROM borderlines")?);
+        summary.extend((!borderlines.is_empty()).then(|| ("borderlines".into(), json!(borderlines))));
+    }
     summary.insert("file".into(), json!(file.path().to_string_lossy()));
     Ok(summary.into())
 }
 
 pub fn summary_text(file: &ResultsFile) -> Result<String> {
     let summary = file.query("SELECT * FROM summary JOIN about USING (variant)")?;
+    let borderlines = crate::borderlines::borderlines(file)?;
+    // The levels were chosen and not drawn, so their shares would mean nothing.
+    if !borderlines.is_empty() {
+        return Ok([heading(&summary), borderlines, closing(file, &summary)?].join("\n"));
+    }
     let sections = [
         heading(&summary),
         rates(&summary),

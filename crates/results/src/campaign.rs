@@ -98,8 +98,8 @@ fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &s
     let signed = |number: Option<u64>| number.map(|number| number as i64);
     let mut statement = connection.prepare_cached(
         "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
-            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect, variant)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect, level, variant)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
         ids_before + row.id as i64,
@@ -125,6 +125,7 @@ fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &s
         row.backtrace,
         row.difference,
         row.no_effect,
+        row.level,
         variant,
     ])?;
     Ok(())

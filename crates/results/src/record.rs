@@ -108,6 +108,8 @@ pub struct Injection {
     pub call: Option<String>,
     pub path: Option<String>,
     pub backtrace: Option<String>,
+    /// To how much a resource was limited: bytes, cores or a count.
+    pub level: Option<f64>,
     /// How the results differ, where the run was silent or did damage.
     pub difference: Option<String>,
     /// It counts as not injected because it changed nothing, such as a bit stuck at the value that it had.

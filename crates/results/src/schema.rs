@@ -24,12 +24,17 @@ CREATE TABLE injection (
     object TEXT, address TEXT, function TEXT, file TEXT, line INTEGER,
     outcome TEXT NOT NULL, leaked INTEGER NOT NULL, damaged INTEGER NOT NULL, latency INTEGER,
     ending TEXT, stderr TEXT, route TEXT NOT NULL,
-    kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, no_effect INTEGER NOT NULL
+    kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, level NUMERIC, no_effect INTEGER NOT NULL
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
-    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, variant
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, variant
 FROM injection;
+CREATE VIEW borderlines AS
+SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')
+    AND level > ifnull(fails_at, -1)) AS works_at, fails_at, outcome, ending, id, v AS variant
+FROM (SELECT variant AS v, kind AS resource, max(iif(outcome = 'correct', NULL, level)) AS fails_at, outcome, ending, id
+    FROM injection WHERE level NOTNULL GROUP BY variant, kind);
 CREATE VIEW findings AS
 SELECT min(id) AS id, count(*) AS faults, outcome, damaged, model, call, path, group_concat(DISTINCT kind) AS kinds,
     function, file, line, backtrace, fault, ending, difference, variant

@@ -17,12 +17,16 @@ use std::time::Duration;
 fn acquire(file: &ExperimentFile, variant: &Variant) -> Result<(Means, Option<Lease>)> {
     let all = &variant.experiment.faults;
     let blame = |index: usize, error: anyhow::Error| {
-        file.mistake(&format!("faults/{index}"), format!("this {} fault cannot be had here: {error:#}", all[index].kind.name()))
+        file.mistake(
+            &format!("faults/{index}"),
+            format!("this {} fault cannot be had here: {error:#}", all[index].kind.name()),
+        )
     };
     let fuse = all.iter().position(|fault| faults::disk_for(fault).is_some());
     let fuse = fuse.map(|index| disk::open_fuse().map_err(|error| blame(index, error))).transpose()?;
     let lease = all.iter().position(|fault| faults::controller_for(fault).is_some());
-    let lease = lease.map(|index| Lease::take(&controllers([variant])).map_err(|error| blame(index, error))).transpose()?;
+    let lease =
+        lease.map(|index| Lease::take(&controllers([variant])).map_err(|error| blame(index, error))).transpose()?;
     let cgroup = lease.as_ref().map(|lease| Cgroup::open(&lease.homes)).transpose()?;
     Ok((Means { cgroup, fuse }, lease))
 }

@@ -24,7 +24,7 @@ impl Prepared {
     /// estimate of what share of the work that was.
     pub fn run(self, mut progress: impl FnMut(u64, f64)) -> Result<ResultsFile> {
         let remaining = self.remaining();
-        let Self { mut file, missing, setup, golden, plan, inputs, surveyor, cores, started } = self;
+        let Self { lease: _lease, mut file, missing, setup, golden, plan, inputs, surveyor, cores, started } = self;
         let interrupted = linux::process::catch_interrupts()?;
         let others = cores.iter().take(remaining as usize).skip(1).map(|&core| Ok((Worker::start(None)?, Some(core))));
         let workers = iter::once(Ok((surveyor, None))).chain(others).collect::<Result<Vec<_>>>()?;

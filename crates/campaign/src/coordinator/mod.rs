@@ -23,6 +23,7 @@ use destination::Destination;
 use inputs::Inputs;
 use recipe::Recipe;
 use results::{Campaign, ResultsFile};
+use sandbox::cgroup::Lease;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -55,13 +56,33 @@ pub struct Prepared {
     /// One for each worker.
     cores: Vec<usize>,
     started: Instant,
+    /// The last to be dropped, as it waits for the workers' groups to empty.
+    lease: Option<Lease>,
+}
+
+/// If the campaign needs cgroups. This may start the tool again, in a scope that has them.
+fn lease_for(spec: &Spec) -> Result<Option<Lease>> {
+    let controllers: Vec<_> = spec.short_resources().into_iter().filter_map(crate::Resource::controller).collect();
+    if controllers.is_empty() {
+        return Ok(None);
+    }
+    sandbox::cgroup::ask_for_scope(&controllers);
+    let other_way = |error| {
+        anyhow::anyhow!(
+            "limits on memory and cpu cannot be had here: {error}, or give --resources heap,disk,descriptors"
+        )
+    };
+    Lease::take(&controllers).map(Some).map_err(other_way)
 }
 
 impl Prepared {
-    pub fn new(job: Job) -> Result<Self> {
+    /// The caller must have one thread until `on_start` is called, which is before the golden run.
+    pub fn new(job: Job, on_start: impl FnOnce()) -> Result<Self> {
         let started = Instant::now();
         job.spec.validate()?;
         let program = program::find(&job.spec)?;
+        let lease = lease_for(&job.spec)?;
+        on_start();
         let destination = Destination::new(&job, &program)?;
         let cores = workers::cores(job.workers)?;
         let mut setup = Setup {
@@ -71,13 +92,14 @@ impl Prepared {
             hidden: destination.hidden(),
             golden_timeout: job.golden_timeout,
             conditions: None,
+            cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
         };
         let mut survey = Survey::of(&setup, cores[0])?;
         let mut resumed = None;
         for (mut file, recipe) in destination.earlier(&setup.spec)? {
             // Another shell has other variables, which move the stack and change the count but not the results.
             if recipe.has_same_results(&survey) && recipe.mismatch(&survey).is_some() {
-                let earlier = recipe.setup(setup.hidden.clone(), setup.golden_timeout);
+                let earlier = recipe.setup(setup.hidden.clone(), setup.golden_timeout, &lease);
                 let again = Survey::of(&earlier, cores[0]).ok().filter(|again| recipe.mismatch(again).is_none());
                 (setup, survey) = again.map_or((setup, survey), |again| (earlier, again));
             }
@@ -91,7 +113,18 @@ impl Prepared {
         }
         let file = resumed.map_or_else(|| destination.create(&campaign(job.variant, &setup, &survey)?), Ok)?;
         let Survey { worker: surveyor, golden, plan, inputs } = survey;
-        Ok(Self { missing: file.missing(plan.total)?, file, setup, golden, plan, inputs, surveyor, cores, started })
+        Ok(Self {
+            missing: file.missing(plan.total)?,
+            file,
+            setup,
+            golden,
+            plan,
+            inputs,
+            surveyor,
+            cores,
+            started,
+            lease,
+        })
     }
 
     pub fn planned(&self) -> u64 {

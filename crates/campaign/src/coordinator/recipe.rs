@@ -45,7 +45,7 @@ impl Recipe {
     }
 
     /// For a survey that is to come out as this campaign's did.
-    pub fn setup(&self, hidden: Vec<Text>, golden_timeout: Duration) -> Setup {
+    pub fn setup(&self, hidden: Vec<Text>, golden_timeout: Duration, lease: &Option<sandbox::cgroup::Lease>) -> Setup {
         Setup {
             spec: self.spec.clone(),
             program: self.program.clone(),
@@ -53,6 +53,7 @@ impl Recipe {
             hidden,
             golden_timeout,
             conditions: Some(self.golden.conditions.clone()),
+            cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
         }
     }
 

@@ -8,6 +8,7 @@ use crate::objects::Objects;
 use crate::worker::protocol::Request;
 use anyhow::{Context, Result, bail};
 use results::{Divergence, Replayed, ResultsFile};
+use sandbox::cgroup::Lease;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
@@ -15,23 +16,24 @@ use std::process::Command;
 use std::thread;
 
 /// A worker whose golden run is the campaign's.
-fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Worker, Recipe)> {
+fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Option<Lease>, Worker, Recipe)> {
     let (recipe, shown) = (Recipe::stored_in(file)?, file.path().display());
     if let Some(reason) = recipe.timed().filter(|_| debugger_socket.is_some()) {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }
     let mut hidden = recipe.hidden.clone();
     hidden.push(Text::new(file.path().canonicalize()?));
-    let setup = recipe.setup(hidden, recipe.golden_timeout);
+    let lease = super::lease_for(&recipe.spec)?;
+    let setup = recipe.setup(hidden, recipe.golden_timeout, &lease);
     let survey = Survey::by(Worker::start(debugger_socket)?, &setup, workers::cores(None)?[0])?;
     if let Some(why) = recipe.mismatch(&survey) {
         bail!("cannot replay from {shown}: {why}; put things back as they were, or run the campaign again");
     }
-    Ok((survey.worker, recipe))
+    Ok((lease, survey.worker, recipe))
 }
 
 pub fn replay(file: &ResultsFile, id: u64) -> Result<Replayed> {
-    let ((mut worker, recipe), objects) = (prepare(file, None)?, Objects::default());
+    let ((_lease, mut worker, recipe), objects) = (prepare(file, None)?, Objects::default());
     let report = worker.link.report(&Request::Replay(recipe.plan.order(id)))?;
     let row = places::located(&report, &objects);
     let spread = report.spread.into_iter().map(|it| Divergence {
@@ -53,7 +55,7 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let (Worker { process, mut link }, recipe) = prepare(file, Some(UnixListener::bind(&socket)?.into()))?;
+    let (_, Worker { process, mut link }, recipe) = prepare(file, Some(UnixListener::bind(&socket)?.into()))?;
     linux::process::catch_interrupts()?;
     announce();
     let order = recipe.plan.order(id);

@@ -32,6 +32,11 @@ pub trait Meddler {
         Vec::new()
     }
 
+    /// The program has been loaded, and is about to run.
+    fn begin(&mut self, _program: Pid) -> Result<()> {
+        Ok(())
+    }
+
     /// With `Some`, [`after_call`](Self::after_call) follows.
     fn before_call(&mut self, _: &mut Tracee, _: &Process) -> Result<Option<Tampering>> {
         Ok(None)
@@ -300,6 +305,7 @@ impl Crowd {
         process.program = sandbox::inner_path(&std::fs::read_link(format!("/proc/{id}/exe"))?);
         process.stack_base = tracee.registers.rsp;
         if is_first {
+            meddler.begin(id)?;
             self.started = Instant::now();
         }
         Ok(())

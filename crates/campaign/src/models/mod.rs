@@ -5,11 +5,13 @@ mod bits;
 pub(crate) mod calls;
 mod dice;
 mod mutate;
+mod resource;
 mod scope;
 
 pub use bits::{Entry, Flip, Pin, Series, read_fault_list};
 pub use calls::{Aftermath, CallFault, CallModel, Caller, Census, check_call_options};
 pub use dice::Dice;
+pub use resource::{Resource, Shortage, search};
 pub use scope::{check_scope, ranges_of};
 
 use crate::Spec;
@@ -36,22 +38,32 @@ pub enum ModelName {
     Param,
     Call,
     Mutate,
+    Resource,
     /// The user's own list of bit faults.
     List,
 }
 
 impl ModelName {
     /// Those that `--model` takes.
-    pub const NAMED: [Self; 8] =
-        [Self::Reg, Self::Mem, Self::Code, Self::Bus, Self::Syscall, Self::Param, Self::Call, Self::Mutate];
+    pub const NAMED: [Self; 9] = [
+        Self::Reg,
+        Self::Mem,
+        Self::Code,
+        Self::Bus,
+        Self::Syscall,
+        Self::Param,
+        Self::Call,
+        Self::Mutate,
+        Self::Resource,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate", "listed"][self as usize]
+        ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate", "resource", "listed"][self as usize]
     }
 
     /// Whether a campaign has all its faults by default.
     pub(crate) fn sweeps(self) -> bool {
-        matches!(self, Self::Syscall | Self::Call | Self::Mutate | Self::List)
+        matches!(self, Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List)
     }
 
     pub(crate) fn build(self, tools: &Tools) -> Result<Model> {
@@ -65,6 +77,7 @@ impl ModelName {
             Self::Param => Model::SystemCalls(Rc::new(calls::Param)),
             Self::Call => Model::Walk(Rc::new(calls::Functions::new(tools)?)),
             Self::Mutate => Model::Walk(Rc::new(mutate::Mutate(tools))),
+            Self::Resource => Model::Shortages,
             Self::List => Model::Walk(Rc::new(bits::List(tools))),
         })
     }
@@ -86,6 +99,8 @@ pub enum Model {
     /// Lists its faults from a [`Census`] of the system calls.
     SystemCalls(Rc<dyn CallModel>),
     Walk(Rc<dyn Walk>),
+    /// Lists its faults from a search, in timed mode.
+    Shortages,
 }
 
 /// The files that the golden run had code from.
@@ -154,6 +169,7 @@ pub struct Label {
     pub odc: Option<String>,
     pub call: Option<String>,
     pub path: Option<String>,
+    pub level: Option<f64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -163,13 +179,14 @@ pub enum Blow {
     SystemCall(CallFault),
     Return(calls::Return),
     Mutant(mutate::Mutant),
+    Shortage(Shortage),
 }
 
 impl Model {
     pub fn sites(&self, tools: &Tools) -> Sites {
         match self {
             Self::Random(model) => Sites { with_operands: model.needs_operands(), scope: scope::of(tools) },
-            Self::SystemCalls(_) => Sites::default(),
+            Self::SystemCalls(_) | Self::Shortages => Sites::default(),
             Self::Walk(model) => model.sites(),
         }
     }
@@ -184,6 +201,7 @@ impl Blow {
             Self::SystemCall(fault) => Box::new(fault.under_the_clock(spec)?),
             Self::Return(fault) => Box::new(fault),
             Self::Mutant(mutant) => Box::new(mutant),
+            Self::Shortage(_) => anyhow::bail!("a shortage needs timed mode"),
         })
     }
 }

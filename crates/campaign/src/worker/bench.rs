@@ -138,10 +138,10 @@ impl Bench {
 
     /// The report of a fault that has not been injected, so far.
     pub fn blank_report(&self, order: &Order, label: Label) -> Report {
-        let Label { fault, model, kind, odc, call, path } = label;
+        let Label { fault, model, kind, odc, call, path, level } = label;
         let model = model.unwrap_or(self.tools.spec.models[order.model].0).name().into();
         Report {
-            row: Injection { id: order.id, model, fault, kind, odc, call, path, ..Default::default() },
+            row: Injection { id: order.id, model, fault, kind, odc, call, path, level, ..Default::default() },
             ..Default::default()
         }
     }

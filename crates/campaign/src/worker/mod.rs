@@ -10,6 +10,7 @@ use crate::plan::{Order, Plan};
 use anyhow::{Context, Result, bail};
 use linux::process;
 use protocol::{Channel, Golden, Reply, Report, Request, Setup};
+use sandbox::cgroup::Cgroup;
 use sandbox::{Host, Sandbox};
 use std::io;
 use std::os::fd::AsFd;
@@ -30,34 +31,41 @@ type Ready = (Box<dyn Engine>, Golden, Plan);
 /// The whole life of a worker. Returns its exit status.
 pub fn serve() -> Result<i32> {
     let mut channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+    let first = channel.receive()?;
+    // Inside, the real files are read-only.
+    let cgroup = match &first {
+        Some(Request::Prepare { setup, .. }) if !setup.cgroups.is_empty() => Some(Cgroup::open(&setup.cgroups)?),
+        _ => None,
+    };
     Ok(sandbox::enter(|host| {
         let host = host.context("there is no sandbox to be had; `faultload doctor` gives the fix");
-        let Err(error) = host.and_then(|host| answer_all(host, &mut channel)) else { return 0 };
+        let Err(error) = host.and_then(|host| answer_all(host, cgroup, first, &mut channel)) else { return 0 };
         // If this fails too, the coordinator has gone.
         let _ = channel.send(&Reply::Failed(format!("{error:#}")));
         2
     }))
 }
 
-fn prepare(sandbox: Sandbox, mut setup: Setup, known: Option<Golden>) -> Result<Ready> {
+fn prepare(sandbox: Sandbox, cgroup: Option<Cgroup>, mut setup: Setup, known: Option<Golden>) -> Result<Ready> {
     setup.conditions = known.as_ref().map(|golden| golden.conditions.clone()).or(setup.conditions);
     let reason = match setup.conditions.as_ref().and_then(|conditions| conditions.timed.as_ref()) {
         Some(timed) => timed.reason.clone(),
+        None if setup.spec.has(crate::ModelName::Resource) => "limits need native runs".into(),
         None if setup.spec.timed => "--timed asks for it".into(),
         None => match exact::prepare(sandbox.clone(), &setup, known.clone()) {
             Err(error) if setup.conditions.is_none() => error.downcast::<NeedsTimedMode>()?.to_string(),
             ready => return ready,
         },
     };
-    timed::prepare(sandbox, &setup, known, reason)
+    timed::prepare(sandbox, cgroup, &setup, known, reason)
 }
 
-fn answer_all(host: Host, channel: &mut Channel) -> Result<()> {
+fn answer_all(host: Host, cgroup: Option<Cgroup>, first: Option<Request>, channel: &mut Channel) -> Result<()> {
     let sandbox = Sandbox::new(host)?;
-    let mut engine = match channel.receive()? {
+    let mut engine = match first {
         Some(Request::Prepare { setup, golden, core }) => {
             process::pin_to(core)?;
-            let (engine, golden, plan) = prepare(sandbox, *setup, golden.map(|golden| *golden))?;
+            let (engine, golden, plan) = prepare(sandbox, cgroup, *setup, golden.map(|golden| *golden))?;
             channel.send(&Reply::Prepared((golden, plan).into()))?;
             engine
         }

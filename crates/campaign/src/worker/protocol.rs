@@ -24,6 +24,8 @@ pub struct Setup {
     pub golden_timeout: Duration,
     /// To repeat an earlier survey, the conditions that it settled on.
     pub conditions: Option<Conditions>,
+    /// Where runs can be given limits.
+    pub cgroups: Vec<sandbox::cgroup::Home>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -17,5 +17,6 @@ mod rates;
 mod repeatability;
 mod replay;
 mod reporting;
+mod resources;
 mod results_file;
 mod timed;

@@ -31,6 +31,13 @@ fn a_mistake_gets_its_line_its_cause_and_the_nearest_name_before_anything_starts
         ("[[faults]]\nkind = 'kill'\ntarget = 'web'\nname = 'first'\nafter = 'frist'", &["frist", "first"]),
         ("[[faults]]\nkind = 'partition'\ntarget = 'web'", &["no other host"]),
         ("[[faults]]\nkind = 'syscall'\ntarget = 'web'\nerrors = 'ENOSPAC'", &["ENOSPAC", "ENOSPC"]),
+        ("[[faults]]\nkind = 'powerloss'", &["power-loss"]),
+        ("[[faults]]\nkind = 'memory'\ntarget = 'web'\nlimit = '64 megs'", &["not a size", "64MiB"]),
+        ("[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '0%'", &["share of a core"]),
+        ("[[faults]]\nkind = 'device'\ntarget = 'web'\ndevice = '/dev/urandm'", &["/dev/urandom"]),
+        ("[[faults]]\nkind = 'disk-error'\ntarget = 'web'\non = 'wirte'", &["wirte", "write"]),
+        ("[[faults]]\nkind = 'clock'\ntarget = 'web'\njump = '-1s'\nclock = 'both'", &["never goes back"]),
+        ("[[faults]]\nkind = 'kill'\ntarget = 'web'\nweight = 2", &["[faultload]"]),
         ("[variants.a]\nexpect = 'availabilty > 0'", &["availabilty", "availability"]),
         ("site = 'eu", &[]),
     ] {

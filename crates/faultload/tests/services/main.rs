@@ -7,12 +7,17 @@ mod support;
 mod experiments;
 
 mod cleanup;
+mod clocks;
+mod disks;
 mod files;
+mod guest;
+mod limits;
 mod links;
 mod live_faults;
 mod measures;
 mod node_faults;
 mod nodes;
+mod operators;
 mod sensors;
 mod standard;
 mod triggers;

@@ -361,3 +361,16 @@ pub fn skip(reason: &str) {
 pub fn lacks(program: &str) -> bool {
     which::which(program).inspect_err(|_| skip(&format!("{program} is missing; scripts/test installs it"))).is_err()
 }
+
+/// Likewise, for a test that needs cgroups or FUSE.
+#[track_caller]
+pub fn lacks_root() -> bool {
+    (!is_root()).then(|| skip("it needs root")).is_some()
+}
+
+/// How many cgroups the tool with this process id has.
+pub fn own_cgroups(tool: u32) -> usize {
+    let found =
+        Command::new("find").args(["/sys/fs/cgroup", "-name", &format!("faultload-{tool}-*")]).output().unwrap();
+    found.stdout.iter().filter(|&&byte| byte == b'\n').count()
+}

@@ -64,7 +64,8 @@ impl Family {
         process::hold_child_signals()?;
         let options = OPTIONS | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK;
         ptrace(PTRACE_SEIZE, pid, 0, options as usize).context("ptrace is not allowed")?;
-        let (members, (unclaimed, unreported)) = ([(pid, Tracee::stopped(pid))].into_iter().collect(), Default::default());
+        let (members, (unclaimed, unreported)) =
+            ([(pid, Tracee::stopped(pid))].into_iter().collect(), Default::default());
         Ok(Self { init: Pid::this(), members, unclaimed, unreported, complaint: io::pipe()?.0 })
     }
 

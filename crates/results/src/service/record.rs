@@ -246,11 +246,16 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         Record::Log { time_s, node, line } => {
             execute(connection, "INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
         }
-        Record::Fault(Fault { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo }) => execute(
-            connection,
-            "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
-            params![variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo, corrective],
-        ),
+        Record::Fault(Fault { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo }) => {
+            execute(
+                connection,
+                "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
+                params![
+                    variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo,
+                    corrective
+                ],
+            )
+        }
         Record::Note { text, fails } => {
             execute(connection, "INSERT INTO note VALUES (?, ?, ?)", params![variant, fails, text])
         }

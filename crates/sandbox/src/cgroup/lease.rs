@@ -70,7 +70,9 @@ fn give_back(homes: &[Home], borrowed: &[Controller]) {
     for Home { path, is_unified, .. } in homes {
         while path.exists() && remove(path).is_err() && start.elapsed() < Duration::from_secs(60) {
             if let Some(parent) = path.parent().filter(|_| *is_unified && path.join(TOOL).exists()) {
-                for (group, controller) in [&**path, parent].into_iter().flat_map(|it| borrowed.iter().map(move |c| (it, c))) {
+                for (group, controller) in
+                    [&**path, parent].into_iter().flat_map(|it| borrowed.iter().map(move |c| (it, c)))
+                {
                     let _ = fs::write(group.join("cgroup.subtree_control"), format!("-{}", controller.name()));
                 }
                 let _ = move_all(&path.join(TOOL), parent);
@@ -129,7 +131,9 @@ impl Lease {
         let mut lease = Self { homes: homes.clone(), janitor, alive: writer, locks: Vec::new() };
         for (parent, home) in parents.iter().zip(&homes) {
             let (controller, place) = (home.controller.name(), parent.path.display());
-            lease.set_up(&parent.path, home).with_context(|| format!("cannot make a {controller} cgroup in {place}"))?;
+            lease
+                .set_up(&parent.path, home)
+                .with_context(|| format!("cannot make a {controller} cgroup in {place}"))?;
         }
         Ok(lease)
     }

@@ -19,6 +19,7 @@ use std::rc::Rc;
 /// Short enough for a limit to feel like a slow processor, and not like pauses.
 const PERIOD_US: f64 = 20_000.0;
 const LEAST_QUOTA_US: f64 = 1000.0;
+const MEMORY_LIMIT: [&str; 2] = ["memory.limit_in_bytes", "memory.max"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Controller {
@@ -50,7 +51,8 @@ pub struct Cgroup {
 impl Cgroup {
     /// To be called outside the sandbox, with a lease's homes.
     pub fn open(homes: &[Home]) -> Result<Self> {
-        let directories = homes.iter().map(|home| Ok((home.clone(), File::open(&home.path)?))).collect::<Result<_>>()?;
+        let directories =
+            homes.iter().map(|home| Ok((home.clone(), File::open(&home.path)?))).collect::<Result<_>>()?;
         Ok(Self { directories, proc: File::open("/proc")?.into() })
     }
 
@@ -78,8 +80,11 @@ impl Cgroup {
 
     /// A controller's file has one name in version 1 and another in version 2.
     fn file(&self, controller: Controller, names: [&str; 2]) -> io::Result<(PathBuf, usize)> {
-        let (home, directory) =
-            self.directories.iter().find(|(home, _)| home.controller == controller).ok_or(io::ErrorKind::Unsupported)?;
+        let (home, directory) = self
+            .directories
+            .iter()
+            .find(|(home, _)| home.controller == controller)
+            .ok_or(io::ErrorKind::Unsupported)?;
         let version = usize::from(home.is_unified);
         Ok((path_of(directory).join(names[version]), version))
     }
@@ -100,7 +105,9 @@ impl Cgroup {
     pub fn limit(&self, controller: Controller, value: Option<f64>) -> Result<()> {
         let or_none = |value: Option<f64>| ["-1", "max"].map(|none| value.map_or(none.into(), |it| format!("{it:.0}")));
         let set = || match controller {
-            Controller::Pids => Ok(self.write(controller, ["pids.max"; 2], [0; 2].map(|_| or_none(value)[1].clone()))?),
+            Controller::Pids => {
+                Ok(self.write(controller, ["pids.max"; 2], [0; 2].map(|_| or_none(value)[1].clone()))?)
+            }
             Controller::Cpu => {
                 let period = value.map_or(PERIOD_US, |cores| (LEAST_QUOTA_US / cores).ceil().max(PERIOD_US));
                 let [quota, unified] = or_none(value.map(|cores| cores * period));
@@ -109,8 +116,7 @@ impl Cgroup {
                 Ok(self.write(controller, ["cpu.cfs_quota_us", "cpu.max"], [quota, both])?)
             }
             Controller::Memory => {
-                // A kernel that cannot swap lacks the file.
-                let _ = self.write(controller, ["memory.swappiness", "memory.swap.max"], ["0".into(), "0".into()]);
+                self.forbid_swap();
                 self.limit_memory(or_none(value))
             }
         };
@@ -122,7 +128,7 @@ impl Cgroup {
     fn limit_memory(&self, wanted: [String; 2]) -> Result<()> {
         const SLACK: u64 = 1 << 20;
         const MOST_SQUEEZES: usize = 500;
-        let set = |values| self.write(Controller::Memory, ["memory.limit_in_bytes", "memory.max"], values);
+        let set = |values| self.write(Controller::Memory, MEMORY_LIMIT, values);
         for _ in 0..MOST_SQUEEZES {
             match set(wanted.clone()) {
                 Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
@@ -133,12 +139,30 @@ impl Cgroup {
             if self.read(Controller::Memory, ["cgroup.procs"; 2], "").is_err() {
                 return Ok(());
             }
-            let squeeze = || i32::from(self.add(Pid::from_raw(0)).map(|()| std::hint::black_box(vec![1u8; 2 * SLACK as usize])).is_err());
+            let squeeze = || {
+                i32::from(
+                    self.add(Pid::from_raw(0)).map(|()| std::hint::black_box(vec![1u8; 2 * SLACK as usize])).is_err(),
+                )
+            };
             is_tight.then(|| process::fork(squeeze).and_then(|child| Ok(process::wait(child)?))).transpose()?;
             // The victim's memory is freed as it exits.
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
         anyhow::bail!("its processes keep more memory than that, though the kernel was made to kill")
+    }
+
+    /// In version 1 the limit stays as it is if more is in use. This never waits for a child.
+    pub fn limit_memory_gently(&self, bytes: u64) -> Result<()> {
+        self.forbid_swap();
+        match self.write(Controller::Memory, MEMORY_LIMIT, [0; 2].map(|_| bytes.to_string())) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
+            done => done.context("cannot set the cgroup's memory limit"),
+        }
+    }
+
+    fn forbid_swap(&self) {
+        // A kernel that cannot swap lacks the file.
+        let _ = self.write(Controller::Memory, ["memory.swappiness", "memory.swap.max"], ["0".into(), "0".into()]);
     }
 
     pub fn memory_in_use(&self) -> Result<u64> {

@@ -171,11 +171,18 @@ impl Stage {
             done.or_else(|error| bail!(node.with_log(&format!("could not be set up: {error}"))))?;
         }
         let Variant { experiment, layout, .. } = &self.variant;
-        if !node.now().is_set_up && crate::faults::equipment(&experiment.faults, layout, index).disk.is_some_and(|disk| disk.loses_power) {
+        if !node.now().is_set_up
+            && crate::faults::equipment(&experiment.faults, layout, index).disk.is_some_and(|disk| disk.loses_power)
+        {
             // A machine was set up long before it loses power.
-            node.host.begin(Job::Sync).finish().await.with_context(|| format!("cannot sync the disk of {}", node.name))?;
+            node.host
+                .begin(Job::Sync)
+                .finish()
+                .await
+                .with_context(|| format!("cannot sync the disk of {}", node.name))?;
         }
-        node.state.send_modify(|state| (state.is_set_up, state.is_running, state.has_logged_ready) = (true, true, false));
+        node.state
+            .send_modify(|state| (state.is_set_up, state.is_running, state.has_logged_ready) = (true, true, false));
         if let Some(pattern) =
             group.ready.as_ref().and_then(|ready| ready.log.as_ref()).map(|pattern| Regex::new(pattern)).transpose()?
         {

@@ -106,7 +106,8 @@ impl Ailments {
         } else if let Trouble::BadBlocks(count) = fault.trouble {
             let is_named = |number| paths.is_empty() || paths.matches(&self.directory.join(volume.path(number)));
             let files = volume.inodes.iter().filter(|&(&number, inode)| inode.links > 0 && is_named(number));
-            let mut all: Vec<_> = files.flat_map(|(&number, it)| it.content.blocks().map(move |block| (number, block))).collect();
+            let mut all: Vec<_> =
+                files.flat_map(|(&number, it)| it.content.blocks().map(move |block| (number, block))).collect();
             ensure!(!all.is_empty(), "no such file has any data");
             all.sort();
             let count = count.min(all.len());
@@ -122,7 +123,10 @@ impl Ailments {
     /// Gives the evidence. A fault that exists only in the accesses that it hits has none without any.
     pub fn end(&mut self, firing: u64) -> Result<String> {
         let Some(Ailment { fault, hits, first, .. }) = self.active.remove(&firing) else { return Ok(String::new()) };
-        ensure!(hits > 0 || !matches!(fault.trouble, Trouble::Errors(_) | Trouble::CorruptReads), "the node made no such access");
+        ensure!(
+            hits > 0 || !matches!(fault.trouble, Trouble::Errors(_) | Trouble::CorruptReads),
+            "the node made no such access"
+        );
         let what = match fault.trouble {
             Trouble::Slow(_) | Trouble::Throttled(_) => "were held up",
             Trouble::CorruptReads => "were corrupted",

@@ -122,7 +122,8 @@ impl Mount {
 
     /// A disk that fills up takes the part that fits.
     fn store(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> Done<usize> {
-        let mut state = self.device.access(self.number, Touch { access: Access::Write, inode, offset, length: bytes.len() })?;
+        let mut state =
+            self.device.access(self.number, Touch { access: Access::Write, inode, offset, length: bytes.len() })?;
         let (free, content, mut length) = (state.free_blocks(), &state.volume.inode(inode)?.content, bytes.len());
         while length > 0 && content.missing_blocks(offset, length) > free {
             length = ((offset + length as u64 - 1) / BLOCK * BLOCK).saturating_sub(offset) as usize;
@@ -141,7 +142,8 @@ impl Filesystem for Mount {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let look = |mut state: MutexGuard<State>| state.volume.find(parent.0, name).and_then(|it| hand_out(&mut state, it));
+        let look =
+            |mut state: MutexGuard<State>| state.volume.find(parent.0, name).and_then(|it| hand_out(&mut state, it));
         self.send_entry(reply, self.state().and_then(look))
     }
 
@@ -179,7 +181,17 @@ impl Filesystem for Mount {
         answer!(reply, target, target => reply.data(&target))
     }
 
-    fn mknod(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
         self.send_entry(reply, self.make(parent, name, mode, owner, &[]))
     }
 
@@ -216,7 +228,9 @@ impl Filesystem for Mount {
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let is_read_only = flags.0 & O_ACCMODE == O_RDONLY;
         let opened = self.access(Access::Open, inode).and_then(|mut state| {
-            if is_read_only || !state.ailments.is_read_only() { return Ok(()) }
+            if is_read_only || !state.ailments.is_read_only() {
+                return Ok(());
+            }
             let State { volume, ailments, .. } = &mut *state;
             ailments.admit(volume, Touch::of(Access::Write, inode.0)).map(drop)
         });
@@ -245,11 +259,24 @@ impl Filesystem for Mount {
         answer!(reply, self.store(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
     }
 
-    fn fallocate(&self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32, reply: ReplyEmpty) {
+    fn fallocate(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
         let allocate = |mut state: MutexGuard<State>| {
             (mode & !libc::FALLOC_FL_KEEP_SIZE == 0).then_some(()).ok_or(libc::EOPNOTSUPP)?;
             let is_huge = length > state.capacity;
-            let missing = if is_huge { u64::MAX } else { state.volume.inode(inode.0)?.content.missing_blocks(offset, length as usize) };
+            let missing = if is_huge {
+                u64::MAX
+            } else {
+                state.volume.inode(inode.0)?.content.missing_blocks(offset, length as usize)
+            };
             state.need_room(inode.0, missing)?;
             state.volume.change_content(inode.0, |content| {
                 if mode == 0 && offset + length > content.size() {
@@ -276,8 +303,10 @@ impl Filesystem for Mount {
     fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let list = |state: MutexGuard<State>| {
             let (all, directory) = (&state.volume.inodes, state.volume.inodes.get(&inode.0).ok_or(libc::ESTALE)?);
-            let dots = [(inode.0, "."), (directory.place.0.max(1), "..")].map(|(it, name)| (it, FileType::Directory, name.into()));
-            let entries = directory.entries.iter().map(|(name, number)| (*number, kind_of(all[number].mode), name.clone()));
+            let dots = [(inode.0, "."), (directory.place.0.max(1), "..")]
+                .map(|(it, name)| (it, FileType::Directory, name.into()));
+            let entries =
+                directory.entries.iter().map(|(name, number)| (*number, kind_of(all[number].mode), name.clone()));
             Ok(dots.into_iter().chain(entries).collect())
         };
         let mut listings = self.listings();

@@ -41,7 +41,10 @@ pub enum Order {
     Begin(u64, DiskFault),
     End(u64),
     /// The node's processes have to be gone. It tears writes if it has a seed.
-    LosePower { tears: Option<u64>, drops_entries: bool },
+    LosePower {
+        tears: Option<u64>,
+        drops_entries: bool,
+    },
     Format,
     /// The answer is the number of the server's descriptor for a new mount.
     Open,
@@ -59,7 +62,8 @@ pub struct Disk {
 /// To be called outside the sandbox. The error says what to do.
 pub fn open_fuse() -> Result<File> {
     File::options().read(true).write(true).open("/dev/fuse").map_err(|error| {
-        let fix = if error.kind() == io::ErrorKind::NotFound { "sudo modprobe fuse" } else { "sudo chmod 666 /dev/fuse" };
+        let fix =
+            if error.kind() == io::ErrorKind::NotFound { "sudo modprobe fuse" } else { "sudo chmod 666 /dev/fuse" };
         anyhow!("cannot open /dev/fuse: {error}; run it as root, or first: {fix}")
     })
 }
@@ -79,7 +83,8 @@ pub fn sync_all(path: &Path) -> io::Result<()> {
 /// The kernel does not tell FUSE of `sync` and `syncfs`, so those of this process's descendants go to a helper.
 fn catch_syncs(directory: &Path) -> Result<()> {
     let notify = |filter: Filter, call| filter.rule(&[Condition::Call(call)], Action::Notify);
-    let filter = [libc::SYS_sync, libc::SYS_syncfs].into_iter().fold(Filter::lenient(), notify).otherwise(Action::Allow);
+    let filter =
+        [libc::SYS_sync, libc::SYS_syncfs].into_iter().fold(Filter::lenient(), notify).otherwise(Action::Allow);
     let listener = filter.install_with_listener().context("cannot watch the node's sync calls")?;
     let serve = || loop {
         // A caller may be killed while it waits.
@@ -114,9 +119,16 @@ impl Disk {
     fn mount(&mut self) -> Result<()> {
         let channel = process::borrow_descriptor(self.server, self.ask(&Order::Open)?.parse()?)?;
         let (number, user, group) = (channel.as_raw_fd(), nix::unistd::getuid(), nix::unistd::getgid());
-        let options = format!("fd={number},rootmode=40000,user_id={user},group_id={group},allow_other,default_permissions");
-        mount(Some("faultload"), &self.directory, Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(&*options))
-            .context("cannot mount its disk")?;
+        let options =
+            format!("fd={number},rootmode=40000,user_id={user},group_id={group},allow_other,default_permissions");
+        mount(
+            Some("faultload"),
+            &self.directory,
+            Some("fuse"),
+            MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+            Some(&*options),
+        )
+        .context("cannot mount its disk")?;
         self.ask(&Order::Serve).map(drop)
     }
 

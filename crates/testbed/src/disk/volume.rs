@@ -192,7 +192,8 @@ impl Volume {
         }
         let most = files.iter().max().map(|&(_, number)| format!(", most in {}", after.path(number).display()));
         let names = if drops_entries { format!(", and {names} directory entries") } else { String::new() };
-        let said = format!("dropped {bytes} unsynced bytes in {} files{}{names}", files.len(), most.unwrap_or_default());
+        let said =
+            format!("dropped {bytes} unsynced bytes in {} files{}{names}", files.len(), most.unwrap_or_default());
         (after, said)
     }
 

@@ -25,7 +25,13 @@ pub fn check(checker: &Checker, index: usize) -> Verdict {
 fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
     let (faults, key) = (&checker.experiment.faults, |rest: &str| format!("{table}/{rest}"));
     let (fault, duration) = (&faults[index], or_millis(checker.experiment.duration, 0));
-    let triggers = [fault.every.is_some(), fault.random.is_some(), fault.on_log.is_some(), fault.when.is_some(), fault.on_fault.is_some()];
+    let triggers = [
+        fault.every.is_some(),
+        fault.random.is_some(),
+        fault.on_log.is_some(),
+        fault.when.is_some(),
+        fault.on_fault.is_some(),
+    ];
     let count = triggers.iter().filter(|&&given| given).count();
     checker.require(count <= 1, table, "a fault has just one of every, random, on_log, on_fault and when")?;
     checker.require(
@@ -68,12 +74,18 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
         .iter()
         .try_for_each(|name| checker.one_of(&key("after"), "fault with the name", name, names.clone()))?;
     let others = names.filter(|&name| Some(name) != fault.name.as_deref());
-    fault.on_fault.iter().try_for_each(|name| checker.one_of(&key("on_fault"), "other fault with the name", name, others.clone()))?;
+    fault
+        .on_fault
+        .iter()
+        .try_for_each(|name| checker.one_of(&key("on_fault"), "other fault with the name", name, others.clone()))?;
     let earlier = |fault: &&Fault| faults.iter().find(|other| other.name.is_some() && other.name == fault.after);
     let mut chain = std::iter::successors(earlier(&fault), earlier).take(faults.len());
     checker.require(!chain.any(|other| other.name == fault.name), &key("after"), "this fault would wait for itself")?;
-    let never_ends =
-        |other: &Fault| (other.every.or(other.random).is_some() || other.on_fault.is_some()) && other.times.is_none() && other.until.is_none();
+    let never_ends = |other: &Fault| {
+        (other.every.or(other.random).is_some() || other.on_fault.is_some())
+            && other.times.is_none()
+            && other.until.is_none()
+    };
     checker.require(
         !earlier(&fault).is_some_and(never_ends),
         &key("after"),
@@ -145,8 +157,12 @@ fn check_parameters(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
             checker.require(false, &key(option), reason.trim())
         }),
         Kind::Device => {
-            let known = sandbox::HARMLESS_DEVICES.into_iter().chain(checker.experiment.devices.iter().map(String::as_str));
-            fault.device.iter().try_for_each(|it| checker.one_of(&key("device"), "device on the nodes named", it, known.clone()))
+            let known =
+                sandbox::HARMLESS_DEVICES.into_iter().chain(checker.experiment.devices.iter().map(String::as_str));
+            fault
+                .device
+                .iter()
+                .try_for_each(|it| checker.one_of(&key("device"), "device on the nodes named", it, known.clone()))
         }
         Kind::Misconfigure => checker.pattern(&key("replace"), fault.replace.as_ref()),
         _ if is_on_links(fault) => {
@@ -197,8 +213,9 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         &key,
         "no node there is away and could join; give its group spare = 1",
     )?;
-    let is_settled =
-        selection.condition.is_none() && selection.pick.is_none() && (fault.target.is_some() || fault.on_log.as_ref().or(fault.on_fault.as_ref()).is_none());
+    let is_settled = selection.condition.is_none()
+        && selection.pick.is_none()
+        && (fault.target.is_some() || fault.on_log.as_ref().or(fault.on_fault.as_ref()).is_none());
     let planned = plan(fault, &hosts, layout, &mut Dice::new(0, 0)).err().filter(|_| is_settled);
     planned.map_or(Ok(()), |error| checker.require(false, &key, error.to_string()))
 }

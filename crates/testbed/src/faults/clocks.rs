@@ -12,7 +12,9 @@ pub fn steps(fault: &Fault) -> Steps {
     let objection = match () {
         () if !(-0.99..=1000.0).contains(&drift) => ("drift", "drift is from \"-99%\" to \"100000%\""),
         () if offset == 0 && jump == 0 && drift == 0.0 => ("", "a clock fault needs offset, jump or drift"),
-        () if hands[1] && offset.min(jump) < 0 => ("clock", "a monotonic clock never goes back; slow it with a drift below 0"),
+        () if hands[1] && offset.min(jump) < 0 => {
+            ("clock", "a monotonic clock never goes back; slow it with a drift below 0")
+        }
         () => {
             let undo = (offset != 0 || drift != 0.0).then_some(Step::SetClock(None));
             if undo.is_some() || fault.length.is_none() {

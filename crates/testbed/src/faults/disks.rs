@@ -6,7 +6,8 @@ use crate::file::fault::{Fault, Kind};
 use crate::file::{advice, values};
 use campaign::live::Dice;
 
-const ACCESSES: [(&str, Access); 4] = [("open", Access::Open), ("read", Access::Read), ("write", Access::Write), ("sync", Access::Sync)];
+const ACCESSES: [(&str, Access); 4] =
+    [("open", Access::Open), ("read", Access::Read), ("write", Access::Write), ("sync", Access::Sync)];
 #[rustfmt::skip]
 const ERRORS: [(&str, i32); 9] = [
     ("EIO", libc::EIO), ("ENOSPC", libc::ENOSPC), ("EDQUOT", libc::EDQUOT), ("EROFS", libc::EROFS), ("EACCES", libc::EACCES),
@@ -18,7 +19,9 @@ pub fn disk_for(fault: &Fault) -> Option<Build> {
     use Kind::*;
     match fault.kind {
         PowerLoss => Some(Build { loses_power: true, loses_entries: fault.entries, ails: false }),
-        Io | DiskFull | ReadOnly | SlowDisk | DiskError | BadBlocks | CorruptReads | LostDisk => Some(Build { ails: true, ..Build::default() }),
+        Io | DiskFull | ReadOnly | SlowDisk | DiskError | BadBlocks | CorruptReads | LostDisk => {
+            Some(Build { ails: true, ..Build::default() })
+        }
         _ => None,
     }
 }
@@ -36,17 +39,28 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
             let loss = Order::LosePower { tears: fault.tear.then_some(seed), drops_entries: fault.entries };
             return Ok((Step::All(vec![kill, Step::Disk(loss)]), Some(Step::Start)));
         }
-        Kind::DiskFull => Trouble::Full(fault.limit.as_ref().map_or(Ok(0.0), values::size).map_err(|why| ("limit", why))? as u64),
+        Kind::DiskFull => {
+            Trouble::Full(fault.limit.as_ref().map_or(Ok(0.0), values::size).map_err(|why| ("limit", why))? as u64)
+        }
         Kind::ReadOnly => Trouble::ReadOnly,
         Kind::SlowDisk => Trouble::Slow(needed(fault, "delay", &fault.delay)?.0),
-        Kind::DiskError if fault.errors.len() > 1 => return Err(("errors", "give one error, and another fault for the next".into())),
-        Kind::DiskError => Trouble::Errors(named("errors", fault.errors.first().map_or("EIO", String::as_str), &ERRORS)?),
+        Kind::DiskError if fault.errors.len() > 1 => {
+            return Err(("errors", "give one error, and another fault for the next".into()));
+        }
+        Kind::DiskError => {
+            Trouble::Errors(named("errors", fault.errors.first().map_or("EIO", String::as_str), &ERRORS)?)
+        }
         Kind::BadBlocks if fault.blocks == Some(0) => return Err(("blocks", "blocks is from 1".into())),
         Kind::BadBlocks => Trouble::BadBlocks(fault.blocks.unwrap_or(1)),
         Kind::CorruptReads => Trouble::CorruptReads,
         _ => Trouble::Lost,
     };
-    let accesses = fault.on.iter().flat_map(|list| list.split(',')).map(|name| named("on", name, &ACCESSES)).collect::<Result<_, _>>()?;
+    let accesses = fault
+        .on
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(|name| named("on", name, &ACCESSES))
+        .collect::<Result<_, _>>()?;
     let share = fault.share.map_or(1.0, |share| share.0);
     Ok((Step::Ail(DiskFault { trouble, paths: super::paths(fault)?, accesses, share, seed }), Some(Step::Cure)))
 }

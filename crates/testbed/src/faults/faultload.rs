@@ -42,16 +42,29 @@ pub fn check(checker: &Checker) -> Verdict {
     let weighted: Vec<_> = (0..faults.len()).filter(|&index| faults[index].weight.is_some()).collect();
     for index in &weighted {
         let (table, key) = (format!("faults/{index}"), format!("faults/{index}/weight"));
-        checker.require(checker.experiment.faultload.is_some(), &key, "weight needs a [faultload] with every, the time between slots")?;
+        checker.require(
+            checker.experiment.faultload.is_some(),
+            &key,
+            "weight needs a [faultload] with every, the time between slots",
+        )?;
         let triggers = ["at", "every", "random", "after", "on_log", "on_fault", "when", "until", "times"];
         let is_alone = !triggers.iter().any(|trigger| checker.has_key(&table, trigger));
-        checker.require(is_alone && faults[*index].weight != Some(0), &key, "weight is from 1, and takes the place of any other trigger")?;
+        checker.require(
+            is_alone && faults[*index].weight != Some(0),
+            &key,
+            "weight is from 1, and takes the place of any other trigger",
+        )?;
     }
     let Some(faultload) = &checker.experiment.faultload else { return Ok(()) };
     checker.interval("faultload/every", Some(faultload.every))?;
     checker.require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
-    let (wanted, slots) = (faultload.slots.unwrap_or(0).max(weighted.len()), slot_times(faultload, checker.experiment).len());
-    checker.require(slots >= wanted, "faultload/slots", format!("it needs {wanted} slots, one at least for each fault, and has time for {slots}"))
+    let (wanted, slots) =
+        (faultload.slots.unwrap_or(0).max(weighted.len()), slot_times(faultload, checker.experiment).len());
+    checker.require(
+        slots >= wanted,
+        "faultload/slots",
+        format!("it needs {wanted} slots, one at least for each fault, and has time for {slots}"),
+    )
 }
 
 #[cfg(test)]

@@ -6,11 +6,11 @@ mod clocks;
 mod disks;
 mod faultload;
 mod firing;
-mod operator;
-mod resources;
 mod links;
 mod live;
+mod operator;
 mod partition;
+mod resources;
 mod step;
 mod targets;
 mod triggers;
@@ -48,7 +48,9 @@ fn needed<'a, T>(fault: &Fault, key: &str, value: &'a Option<T>) -> Result<&'a T
 }
 
 fn paths(fault: &Fault) -> Result<Vec<String>, Objection> {
-    campaign::Globs::new("path", &fault.path, "/".as_ref()).map(|_| fault.path.to_vec()).map_err(|error| ("path", error.to_string()))
+    campaign::Globs::new("path", &fault.path, "/".as_ref())
+        .map(|_| fault.path.to_vec())
+        .map_err(|error| ("path", error.to_string()))
 }
 
 /// Which nodes a kind of fault can be applied to.
@@ -107,8 +109,14 @@ pub fn is_on_links(fault: &Fault) -> bool {
 
 /// What the host needs for those of the faults that could come to hit it.
 pub fn equipment(faults: &[Fault], layout: &Layout, host: usize) -> Equipment {
-    let may_hit = |fault: &&Fault| fault.target.as_ref().map_or(host < layout.nodes().len(), |it| targets::candidates(&it.0, layout).contains(&host));
-    let needs_any = |fault: &&Fault| controller_for(fault).is_some() || disk_for(fault).is_some() || fault.kind == Kind::Clock;
+    let may_hit = |fault: &&Fault| {
+        fault
+            .target
+            .as_ref()
+            .map_or(host < layout.nodes().len(), |it| targets::candidates(&it.0, layout).contains(&host))
+    };
+    let needs_any =
+        |fault: &&Fault| controller_for(fault).is_some() || disk_for(fault).is_some() || fault.kind == Kind::Clock;
     let own: Vec<_> = faults.iter().filter(needs_any).filter(may_hit).collect();
     let both = |one: Build, other: Build| Build {
         ails: one.ails || other.ails,

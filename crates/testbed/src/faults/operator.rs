@@ -11,7 +11,9 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
     let (is_temporary, grace) = (fault.length.is_some(), or_millis(fault.grace, 10_000));
     let shell = |command: &String| Step::Run(Job::Shell(command.clone()));
     let slip = match fault.kind {
-        Kind::Command if is_temporary && fault.undo.is_none() => return Err(("for", "for needs an undo command".into())),
+        Kind::Command if is_temporary && fault.undo.is_none() => {
+            return Err(("for", "for needs an undo command".into()));
+        }
         Kind::Command => return Ok((shell(needed(fault, "command", &fault.command)?), fault.undo.as_ref().map(shell))),
         Kind::Restart if is_temporary => return Err(("for", "a restart is over at once; use stop".into())),
         Kind::Restart => return Ok((Step::Restart { grace, may_fail: false }, None)),
@@ -21,7 +23,10 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
             (None, None | Some(1..=1_000_000)) => Slip::FlipBits(fault.bits.unwrap_or(1)),
             _ => return Err(("bits", "give either bits, from 1 to a million, or truncate".into())),
         },
-        _ => Slip::Replace(needed(fault, "replace", &fault.replace)?.clone(), needed(fault, "with", &fault.with)?.clone()),
+        _ => Slip::Replace(
+            needed(fault, "replace", &fault.replace)?.clone(),
+            needed(fault, "with", &fault.with)?.clone(),
+        ),
     };
     needed(fault, "path", &fault.path.first())?;
     let (mishap, seed) = (Mishap { paths: paths(fault)?, slip, keeps_copies: is_temporary }, dice.below(u64::MAX));

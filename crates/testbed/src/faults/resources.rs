@@ -40,10 +40,16 @@ pub fn controller_for(fault: &Fault) -> Option<Controller> {
 
 fn value(resource: Resource, key: &'static str, given: &Scalar) -> Result<f64, Objection> {
     let (read, sane, advice) = match resource {
-        Resource::Of(Controller::Cpu) => (values::ratio(given), 0.001..=1024.0, "a share of a core from 0.1% up, such as \"20%\""),
-        Resource::Of(Controller::Memory) => (values::size(given), 65_536.0..=1e15, "a size from 64KiB up, such as \"64MiB\""),
+        Resource::Of(Controller::Cpu) => {
+            (values::ratio(given), 0.001..=1024.0, "a share of a core from 0.1% up, such as \"20%\"")
+        }
+        Resource::Of(Controller::Memory) => {
+            (values::size(given), 65_536.0..=1e15, "a size from 64KiB up, such as \"64MiB\"")
+        }
         Resource::Transfer => (values::size(given), 1024.0..=1e15, "a size a second from 1KiB up, such as \"5MB/s\""),
-        _ => (given.to_string().parse::<u32>().map(f64::from).map_err(|_| String::new()), 1.0..=4e6, "a count from 1 up"),
+        _ => {
+            (given.to_string().parse::<u32>().map(f64::from).map_err(|_| String::new()), 1.0..=4e6, "a count from 1 up")
+        }
     };
     read.ok().filter(|value| sane.contains(value)).ok_or((key, format!("{given} is not {advice}")))
 }
@@ -53,7 +59,8 @@ fn ramp(fault: &Fault, resource: Resource, limit: &Scalar) -> Result<Ramp, Objec
     if fault.from.is_none() && fault.over.is_none() && fault.steps.is_none() {
         return Ok(Ramp { from: to, to, over: Duration::ZERO, steps: 0 });
     }
-    let (from, over) = (value(resource, "from", needed(fault, "from", &fault.from)?)?, needed(fault, "over", &fault.over)?.0);
+    let (from, over) =
+        (value(resource, "from", needed(fault, "from", &fault.from)?)?, needed(fault, "over", &fault.over)?.0);
     if fault.length.is_some_and(|length| length.0 < over) {
         return Err(("over", "the fault would end before it came to its limit; make for longer".into()));
     }
@@ -63,9 +70,15 @@ fn ramp(fault: &Fault, resource: Resource, limit: &Scalar) -> Result<Ramp, Objec
 }
 
 pub fn steps(fault: &Fault) -> Steps {
-    let resource = controller_for(fault).map_or(if fault.kind == Kind::Io { Resource::Transfer } else { Resource::OpenFiles }, Resource::Of);
+    let resource = controller_for(fault)
+        .map_or(if fault.kind == Kind::Io { Resource::Transfer } else { Resource::OpenFiles }, Resource::Of);
     let (limit, lift) = (|limit: &Scalar| ramp(fault, resource, limit), Step::Unlimit(resource));
-    let beside = |ramp, job| (Step::All(vec![Step::Limit(resource, ramp), Step::Begin(job)]), Some(Step::All(vec![Step::Finish, lift.clone()])));
+    let beside = |ramp, job| {
+        (
+            Step::All(vec![Step::Limit(resource, ramp), Step::Begin(job)]),
+            Some(Step::All(vec![Step::Finish, lift.clone()])),
+        )
+    };
     Ok(match fault.kind {
         Kind::Device => {
             let device = needed(fault, "device", &fault.device)?;
@@ -75,7 +88,10 @@ pub fn steps(fault: &Fault) -> Steps {
         Kind::CpuLoad => {
             let workers = Some(fault.workers.unwrap_or(8)).filter(|count| (1..=1000).contains(count));
             let one_core = Scalar::Whole(1);
-            beside(limit(fault.limit.as_ref().unwrap_or(&one_core))?, Job::Spin(workers.ok_or(("workers", "workers is from 1 to 1000".into()))?))
+            beside(
+                limit(fault.limit.as_ref().unwrap_or(&one_core))?,
+                Job::Spin(workers.ok_or(("workers", "workers is from 1 to 1000".into()))?),
+            )
         }
         Kind::Leak => {
             let ramp = limit(needed(fault, "limit", &fault.limit)?)?;

@@ -1,15 +1,15 @@
 //! The things that can be done to a host. Each gives evidence that it was done, or fails.
 
-use crate::director::{Act, Shared};
 use super::resources::Ramp;
+use crate::director::{Act, Shared};
 use crate::disk::{self, DiskFault};
 use crate::host::protocol::{Answer, Job, Request};
 use crate::host::{ClockChange, Resource, Task};
-use sandbox::cgroup::Controller;
 use crate::network::Rule;
 use crate::workload::Change;
 use anyhow::{Context, Result, ensure};
 use results::service::Record;
+use sandbox::cgroup::Controller;
 use serde::Serialize;
 use std::time::Duration;
 
@@ -189,14 +189,17 @@ impl Doing {
     }
 
     async fn limit(&mut self, resource: Resource, ramp: Ramp) -> Result<String> {
-        let (stage, node, firing, start) = (self.stage, &self.stage.nodes[self.host], self.name.0, tokio::time::Instant::now());
+        let (stage, node, firing, start) =
+            (self.stage, &self.stage.nodes[self.host], self.name.0, tokio::time::Instant::now());
         let set = async move |value| node.host.ask(Request::Limit(firing, resource, Some(value))).await;
         set(ramp.from).await?;
         self.ramp = Some(tokio::task::spawn_local(async move {
             for (time, value) in ramp.later() {
                 tokio::time::sleep_until(start + time).await;
                 if let Err(error) = set(value).await {
-                    return stage.recorder.object(format!("The limit of fault {firing} on {} could not move on: {error}.", node.name));
+                    return stage
+                        .recorder
+                        .object(format!("The limit of fault {firing} on {} could not move on: {error}.", node.name));
                 }
             }
         }));
@@ -217,7 +220,9 @@ impl Doing {
             if let Some(error) = failure.filter(|_| {
                 node.now().life == life && !node.now().was_ended_by_fault && *stage.act.borrow() < Act::Healing
             }) {
-                stage.recorder.record(Record::Note { text: format!("A node could not start again: {error}"), fails: !may_fail });
+                stage
+                    .recorder
+                    .record(Record::Note { text: format!("A node could not start again: {error}"), fails: !may_fail });
             }
             Ok(())
         });

@@ -29,7 +29,9 @@ pub async fn choose(stage: &Stage, fault: &Fault, cause: Option<Vec<usize>>, dic
     let selection = fault.target.as_ref().map(|target| target.0.clone()).unwrap_or_default();
     let mut hosts = match cause.filter(|_| fault.target.is_none()) {
         _ if needs == Needs::Workload => return Ok(layout.workload().into_iter().collect()),
-        Some(nodes) => nodes.into_iter().filter(|&host| needs == Needs::AnyHost || Some(host) != layout.workload()).collect(),
+        Some(nodes) => {
+            nodes.into_iter().filter(|&host| needs == Needs::AnyHost || Some(host) != layout.workload()).collect()
+        }
         None => candidates(&selection, layout),
     };
     if let Some(condition) = &selection.condition {

@@ -111,8 +111,13 @@ impl Checker<'_> {
             .try_for_each(|(name, sensor)| self.sensor(&format!("sensors/{name}"), sensor))?;
         self.network()?;
         for device in self.experiment.devices.iter() {
-            let is_device = std::fs::metadata(device).is_ok_and(|it| it.file_type().is_char_device() || it.file_type().is_block_device());
-            require(is_device && device.starts_with("/dev/") && !device.contains(".."), "devices", format!("{device} is no device in /dev"))?;
+            let is_device = std::fs::metadata(device)
+                .is_ok_and(|it| it.file_type().is_char_device() || it.file_type().is_block_device());
+            require(
+                is_device && device.starts_with("/dev/") && !device.contains(".."),
+                "devices",
+                format!("{device} is no device in /dev"),
+            )?;
         }
         crate::faults::check_faultload(self)?;
         self.experiment.workload.iter().try_for_each(|workload| crate::workload::check(self, workload))?;

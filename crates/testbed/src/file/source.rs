@@ -36,7 +36,7 @@ fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
         ["nodes" | "sensors" | "variants", _] => false,
-        
+
         _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
     };
     match value {

@@ -104,7 +104,9 @@ pub fn size(given: &Scalar) -> Result<f64, String> {
 
 /// A share that may be negative or above the whole.
 pub fn ratio(given: &Scalar) -> Result<f64, String> {
-    share(&given.to_string()).filter(|it| it.is_finite()).ok_or(format!("{given} is not a share, such as \"20%\" or 0.2"))
+    share(&given.to_string())
+        .filter(|it| it.is_finite())
+        .ok_or(format!("{given} is not a share, such as \"20%\" or 0.2"))
 }
 
 /// Such as "+10s" or "-1h".
@@ -120,7 +122,8 @@ impl TryFrom<Scalar> for Shift {
     fn try_from(given: Scalar) -> Result<Self, String> {
         const CENTURY: u64 = 100 * 366 * 86_400;
         let text = given.to_string();
-        let (sign, length) = text.trim().strip_prefix('-').map_or((1, text.trim().trim_start_matches('+')), |rest| (-1, rest));
+        let (sign, length) =
+            text.trim().strip_prefix('-').map_or((1, text.trim().trim_start_matches('+')), |rest| (-1, rest));
         let length = humantime::parse_duration(length.trim()).ok().filter(|length| length.as_secs() <= CENTURY);
         let shift = length.map(|length| Self { nanoseconds: sign * length.as_nanos() as i64 });
         shift.ok_or(format!("{given} is not a shift of up to 100 years, such as \"+10s\" or \"-1h\""))

@@ -31,7 +31,8 @@ impl Account {
     pub fn new(identity: Identity, is_privileged: bool) -> Result<Self> {
         let find = |name: String| User::from_name(&name)?.with_context(|| format!("there is no user {name}"));
         let user = identity.user.map(find).transpose()?.filter(|user| user.uid != unistd::getuid());
-        let account = Self { directory: directory_of(&identity.name), variables: identity.variables, user, is_privileged };
+        let account =
+            Self { directory: directory_of(&identity.name), variables: identity.variables, user, is_privileged };
         account.make_directory().map(|()| account)
     }
 
@@ -44,7 +45,10 @@ impl Account {
 
     fn make_directory(&self) -> Result<()> {
         fs::create_dir_all(&self.directory)?;
-        self.directory.ancestors().take(2).try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
+        self.directory
+            .ancestors()
+            .take(2)
+            .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
         let [user, group] = self.owner().map(Some);
         Ok(chown(&self.directory, user, group)?)
     }

@@ -54,7 +54,9 @@ impl Clock {
         let (readings, ended) = (self.shared.readings(), self.active.remove(&firing));
         self.active.extend(change.map(|change| (firing, (change, now(Hand::Monotonic), readings))));
         let mut evidence = Vec::new();
-        for hand in HANDS.into_iter().filter(|&hand| change.or(ended.map(|it| it.0)).is_some_and(|it| it.hands[hand as usize])) {
+        for hand in
+            HANDS.into_iter().filter(|&hand| change.or(ended.map(|it| it.0)).is_some_and(|it| it.hands[hand as usize]))
+        {
             let step = match (change, ended) {
                 (Some(change), _) => change.offset + change.jump,
                 // A monotonic clock never goes back.
@@ -84,7 +86,11 @@ impl Clock {
         let mut announce = Some(announce);
         let child = process::fork(|| {
             drop(announce.take());
-            if traced.read_exact(&mut [0]).is_ok() && filter().install().is_ok() { work() } else { super::jobs::OWN_FAILURE }
+            if traced.read_exact(&mut [0]).is_ok() && filter().install().is_ok() {
+                work()
+            } else {
+                super::jobs::OWN_FAILURE
+            }
         })?;
         process::fork(|| {
             let Ok(mut family) = Family::adopt(child) else { return 1 };
@@ -114,10 +120,16 @@ impl Clock {
                         self.shared.install(tracee)?
                     }
                     Stop::Call { .. } => lent.extend(self.serve_call(tracee).map(|own| (thread, own))),
-                    Stop::Returned => lent.remove(&thread).into_iter().for_each(|own| tracee.registers.set_call_arguments(own)),
+                    Stop::Returned => {
+                        lent.remove(&thread).into_iter().for_each(|own| tracee.registers.set_call_arguments(own))
+                    }
                     _ => {}
                 }
-                family.release(thread, if let Stop::Signal(signal) = stop { signal } else { 0 }, lent.contains_key(&thread))
+                family.release(
+                    thread,
+                    if let Stop::Signal(signal) = stop { signal } else { 0 },
+                    lent.contains_key(&thread),
+                )
             };
             if serve().is_err() && !family.has_died(thread) {
                 // It must not go on with the true time.

@@ -14,7 +14,11 @@ pub fn spin(cgroup: &Cgroup, threads: usize) -> Result<String> {
     let is_over = process::catch_interrupts()?;
     cgroup.add(Pid::from_raw(0))?;
     std::thread::scope(|scope| {
-        let spin = || while !is_over.load(Ordering::Relaxed) { std::hint::spin_loop() };
+        let spin = || {
+            while !is_over.load(Ordering::Relaxed) {
+                std::hint::spin_loop()
+            }
+        };
         (0..threads).try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, spin).map(drop))
     })?;
     Ok(format!("{threads} busy threads took {:.2?} of its processor time", process::cpu_time(Pid::this())?))

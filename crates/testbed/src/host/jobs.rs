@@ -77,9 +77,12 @@ impl Starter {
 
     /// Gives the holder: the process that adopts all which the command leaves, and ends with the last of them.
     pub fn start_node(&self, command: &str) -> Result<Pid> {
-        let run = || live([self.log.as_fd(); 2], || self.limits.submit().and_then(|()| self.account.exec_shell(command, &[])));
+        let run = || {
+            live([self.log.as_fd(); 2], || self.limits.submit().and_then(|()| self.account.exec_shell(command, &[])))
+        };
         self.fork_for_user(|| {
-            let start = || nix::sys::prctl::set_child_subreaper(true).map_err(Into::into).and_then(|()| process::fork(run));
+            let start =
+                || nix::sys::prctl::set_child_subreaper(true).map_err(Into::into).and_then(|()| process::fork(run));
             let Ok(shell) = start() else { return OWN_FAILURE };
             // A daemon's own status says more than that of the command which left it running.
             let mut status = 0;
@@ -96,7 +99,8 @@ impl Starter {
         let is_logged = matches!(job, Job::LoggedShell(_) | Job::Client { .. });
         let streams = if is_logged { [self.log.as_fd(); 2] } else { outputs.each_ref().map(File::as_fd) };
         let child = || live(streams, || self.do_job(job, holder));
-        let pid = if is_logged || matches!(job, Job::Shell(_)) { self.fork_for_user(child) } else { process::fork(child) };
+        let pid =
+            if is_logged || matches!(job, Job::Shell(_)) { self.fork_for_user(child) } else { process::fork(child) };
         Ok((pid?, outputs))
     }
 

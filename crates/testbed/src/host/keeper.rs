@@ -4,9 +4,9 @@ use super::account::Account;
 use super::clock::Clock;
 use super::jobs::{self, Starter};
 use super::limits::{Limits, Resource};
+use super::protocol::{Answer, Event, Identity, Request};
 use super::{Means, processes};
 use crate::disk::{self, Disk, DiskFault, Trouble};
-use super::protocol::{Answer, Event, Identity, Request};
 use crate::layout;
 use anyhow::{Context, Result, bail, ensure};
 use linux::netlink::Netlink;
@@ -60,15 +60,17 @@ pub fn serve(socket: UnixStream, sandbox: &Sandbox, means: &Means, is_privileged
         let mut socket = BufReader::new(socket);
         let (number, Request::SetUp(identity)) = receive(&mut socket)? else { bail!("the host is not set up") };
         let (log, writer) = io::pipe()?;
-        let (starter, disk) = match set_up(&identity, sandbox).and_then(|()| equip(*identity, writer, means, is_privileged)) {
-            Ok(equipped) => equipped,
-            Err(error) => {
-                return reply(socket.get_ref(), number, Err(error))
-                    .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
-            }
-        };
+        let (starter, disk) =
+            match set_up(&identity, sandbox).and_then(|()| equip(*identity, writer, means, is_privileged)) {
+                Ok(equipped) => equipped,
+                Err(error) => {
+                    return reply(socket.get_ref(), number, Err(error))
+                        .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
+                }
+            };
         reply(socket.get_ref(), number, Ok(Answer::Text(String::new())))?;
-        Keeper { socket, starter, disk, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }.answer_all()
+        Keeper { socket, starter, disk, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }
+            .answer_all()
     };
     i32::from(live().is_err())
 }
@@ -187,16 +189,21 @@ impl Keeper {
                 let begin = |rate| disk::Order::Begin(firing, DiskFault::everywhere(Trouble::Throttled(rate)));
                 text = self.disk()?.carry_out(rate.map_or(disk::Order::End(firing), begin))?
             }
-            Request::Limit(firing, resource, value) => text = self.starter.limits.change(firing, resource, value, self.holder)?,
+            Request::Limit(firing, resource, value) => {
+                text = self.starter.limits.change(firing, resource, value, self.holder)?
+            }
             Request::Clock(firing, change) => {
                 let clock = self.starter.clock.as_mut();
-                text = clock.context("it has no clock of its own, as the file has no such fault for it")?.change(firing, change)?
+                text = clock
+                    .context("it has no clock of its own, as the file has no such fault for it")?
+                    .change(firing, change)?
             }
             Request::Disk(order) => text = self.disk()?.carry_out(order)?,
             Request::Device(device, true) => nix::mount::umount2(&*device, nix::mount::MntFlags::MNT_DETACH)?,
             Request::Device(device, false) => {
                 sandbox::unplug(device.as_ref())?;
-                text = format!("opening {device} gives: {}", File::open(&device).err().context("it can still be opened")?)
+                text =
+                    format!("opening {device} gives: {}", File::open(&device).err().context("it can still be opened")?)
             }
             Request::Measure => return Ok(Some(Answer::Usage(processes::usage(self.holder)?))),
             Request::Run(job) => {

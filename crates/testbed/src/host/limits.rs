@@ -60,7 +60,13 @@ impl Limits {
     }
 
     /// Sets a firing's limit or, with `None`, lifts it and gives the kernel's count of how often it was met.
-    pub fn change(&mut self, firing: u64, resource: Resource, value: Option<f64>, holder: Option<Pid>) -> Result<String> {
+    pub fn change(
+        &mut self,
+        firing: u64,
+        resource: Resource,
+        value: Option<f64>,
+        holder: Option<Pid>,
+    ) -> Result<String> {
         let Resource::Of(controller) = resource else {
             let before = self.tightest(resource);
             self.active.remove(&firing);
@@ -72,7 +78,11 @@ impl Limits {
         self.active.extend(value.map(|value| (firing, (resource, value, first_count))));
         self.cgroup()?.limit(controller, self.tightest(resource))?;
         let counter = ["nr_throttled", "oom_kill", "pids.events"][controller as usize];
-        Ok(if value.is_some() { String::new() } else { format!("the kernel's {counter} rose by {}", count - first_count) })
+        Ok(if value.is_some() {
+            String::new()
+        } else {
+            format!("the kernel's {counter} rose by {}", count - first_count)
+        })
     }
 
     fn limit_open_files(&mut self, before: Option<f64>, holder: Option<Pid>) -> Result<()> {
@@ -81,7 +91,11 @@ impl Limits {
             // It may just have ended.
             let Ok([now, _]) = limits_of(pid, RLIMIT_NOFILE) else { continue };
             // One that was born under the limit has none of its own.
-            let usual = *self.own_open_files.entry(pid).or_insert(if before.map(|it| it as u64) == Some(now) { own } else { now });
+            let usual = *self.own_open_files.entry(pid).or_insert(if before.map(|it| it as u64) == Some(now) {
+                own
+            } else {
+                now
+            });
             match set_limit(pid, RLIMIT_NOFILE, wanted.map_or(usual, |count| usual.min(count as u64))) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 set => set.context("cannot limit its open files")?,

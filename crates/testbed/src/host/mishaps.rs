@@ -37,7 +37,11 @@ fn collect(path: &Path, globs: &Globs, takes_directories: bool, found: &mut Vec<
     if globs.matches(path) && (takes_directories || (it.is_file() && it.len() > 0)) {
         found.push(path.into());
     } else if it.is_dir() {
-        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| collect(&entry.path(), globs, takes_directories, found));
+        fs::read_dir(path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|entry| collect(&entry.path(), globs, takes_directories, found));
     }
 }
 
@@ -60,12 +64,17 @@ impl Mishap {
         if self.keeps_copies {
             fs::create_dir_all(stash(seed))?;
             fs::write(stash(seed).join("list"), serde_json::to_string(&victims)?)?;
-            victims.iter().enumerate().try_for_each(|(index, it)| sandbox::copy_whole(it, &stash(seed).join(index.to_string())))?;
+            victims
+                .iter()
+                .enumerate()
+                .try_for_each(|(index, it)| sandbox::copy_whole(it, &stash(seed).join(index.to_string())))?;
         }
         let (mut dice, mut said) = (Dice::new(seed, 0), Vec::new());
         for victim in &victims {
             let shown = globs.relative(victim).display();
-            said.extend(self.hit(victim, &mut dice).with_context(|| shown.to_string())?.map(|what| format!("{what} {shown}")));
+            said.extend(
+                self.hit(victim, &mut dice).with_context(|| shown.to_string())?.map(|what| format!("{what} {shown}")),
+            );
         }
         ensure!(!said.is_empty(), "it would change nothing in {}", globs.relative(&victims[0]).display());
         let more = if said.len() > 3 { format!(", and {} more", said.len() - 3) } else { String::new() };
@@ -99,7 +108,8 @@ impl Mishap {
             }
             Slip::Replace(pattern, replacement) => {
                 let old = fs::read(path)?;
-                let new = RegexBuilder::new(pattern).multi_line(true).build()?.replace_all(&old, replacement.as_bytes());
+                let new =
+                    RegexBuilder::new(pattern).multi_line(true).build()?.replace_all(&old, replacement.as_bytes());
                 file.write_all_at(&new, 0).and_then(|()| file.set_len(new.len() as u64))?;
                 (*new != *old).then(|| "changed".into())
             }

@@ -35,7 +35,13 @@ pub fn make_hosts(machine: sandbox::Host, means: &Means, variant: &Variant, dire
     Ok(keepers.into_iter().zip(ours).map(|(pid, socket)| Born { keeper: Pid::from_raw(pid), socket }).collect())
 }
 
-fn bear(machine: sandbox::Host, means: &Means, variant: &Variant, directory: &Path, mut sockets: Vec<UnixStream>) -> Result<Vec<i32>> {
+fn bear(
+    machine: sandbox::Host,
+    means: &Means,
+    variant: &Variant,
+    directory: &Path,
+    mut sockets: Vec<UnixStream>,
+) -> Result<Vec<i32>> {
     machine.seal(&variant.experiment.devices)?;
     // The cables' ends must not chatter.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");

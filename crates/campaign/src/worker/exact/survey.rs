@@ -96,6 +96,7 @@ fn survey(bench: &Bench, clocks: &mut [Clock], journal: &Journal, native_time: D
                 let ending = census.follow(&mut run, clock)?;
                 (golden.take_in(census.list(model)), ending)
             }
+            Model::Shortages => anyhow::bail!("a shortage needs timed mode"),
             Model::Walk(model) => {
                 let (listing, ending) = model.list(&mut run, clock, &journal.objects)?;
                 (golden.take_in(listing), ending)

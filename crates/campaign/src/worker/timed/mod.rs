@@ -1,6 +1,7 @@
 //! Timed mode: a fresh native run for each fault, struck at a seeded moment or in a call that is known by its number.
 
 mod moments;
+mod shortage;
 mod strikes;
 mod survey;
 
@@ -9,7 +10,7 @@ use super::bench::Bench;
 use super::protocol::Report;
 use crate::crowd::{Allowance, Crowd, Usage};
 use crate::kernel::Date;
-use crate::models::Label;
+use crate::models::{Blow, Label};
 use crate::plan::Order;
 use anyhow::{Result, bail};
 use moments::Moments;
@@ -27,6 +28,7 @@ struct Injector {
     /// The same when it stops at its system calls, as a run does whose fault is in one.
     traced: Usage,
     date_moves: bool,
+    cgroup: Option<sandbox::cgroup::Cgroup>,
 }
 
 fn date(moves: bool) -> Date {
@@ -35,6 +37,9 @@ fn date(moves: bool) -> Date {
 
 impl Engine for Injector {
     fn inject(&mut self, order: &Order) -> Result<Report> {
+        if let Some(Blow::Shortage(shortage)) = order.shot.as_ref().map(|shot| &shot.blow) {
+            return self.run_short(order, *shortage);
+        }
         let (bench, mut moments, mut attempts) = (&self.bench, Moments::new(order.moment, self.golden.wall_time), 0);
         let usual = if order.shot.is_some() { &self.traced } else { &self.golden };
         while attempts < ATTEMPTS {

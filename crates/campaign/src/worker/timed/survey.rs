@@ -61,7 +61,13 @@ fn run(launcher: &Launcher, date_moves: bool, time: Duration, meddler: &mut dyn 
     Ok((Trial { ending, files: crowd.files.clone(), journal: crowd.journal.take().unwrap_or_default() }, crowd.usage))
 }
 
-pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>, reason: String) -> Result<Ready> {
+pub fn prepare(
+    sandbox: Sandbox,
+    cgroup: Option<sandbox::cgroup::Cgroup>,
+    setup: &Setup,
+    known: Option<Golden>,
+    reason: String,
+) -> Result<Ready> {
     check_options(&setup.spec, &reason)?;
     let (mut launcher, mut writable, time_limit) = (trial::launcher(sandbox, setup)?, Vec::new(), setup.golden_timeout);
     let settled = setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
@@ -81,7 +87,7 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>, reason: S
     let made_names = Rc::new(trial.journal.touched.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
     let tools = Tools { spec: setup.spec.clone().into(), objects: Default::default(), timed: true, made_names };
     let bench = Bench::new(tools, launcher, setup, &trial, conditions)?;
-    let mut injector = Injector { bench, golden: usage, traced: usage, date_moves };
+    let mut injector = Injector { bench, golden: usage, traced: usage, date_moves, cgroup };
     let (golden, plan) = match known {
         Some(golden) => (injector.bench.adopt(golden)?, Plan::default()),
         None => injector.survey(&trial.journal, &reason)?,
@@ -105,6 +111,11 @@ impl Injector {
                     let mut census = Census::new(&bench.tools)?;
                     traced = traced.max(repeat(&mut golden, &mut census)?);
                     golden.take_in(census.list(model))
+                }
+                Model::Shortages => {
+                    // The golden run must be known to repeat, or any level would seem to fail.
+                    repeat(&mut golden, &mut ())?;
+                    Population::List(self.list_shortages()?)
                 }
                 _ => Population::Sites(MOMENTS),
             });

@@ -80,8 +80,7 @@ fn with_progress(job: Job) -> Result<ResultsFile> {
     let bar = ProgressBar::new_spinner()
         .with_message("making the golden run")
         .with_finish(indicatif::ProgressFinish::AndClear);
-    bar.enable_steady_tick(Duration::from_millis(200));
-    let prepared = Prepared::new(job)?;
+    let prepared = Prepared::new(job, || bar.enable_steady_tick(Duration::from_millis(200)))?;
     let (planned, remaining) = (prepared.planned(), prepared.remaining());
     if remaining < planned {
         let path = report::printable(&prepared.file().path().to_string_lossy());

@@ -1,7 +1,7 @@
 //! The options of `inject` that bear on its rows.
 
 use anyhow::{Context, Result, ensure};
-use campaign::{BitOptions, CallOptions, Judging, ModelName, Persistence, Pin, Spec, Text};
+use campaign::{BitOptions, CallOptions, Judging, ModelName, Persistence, Pin, Resource, Spec, Text};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::ffi::OsString;
@@ -44,6 +44,9 @@ pub struct Options {
     /// Which pins bus faults hit [default: all]
     #[arg(long, value_delimiter = ',', help_heading = BITS, value_parser = named(Pin::ALL.map(|pin| (pin.name(), pin))))]
     pins: Vec<Pin>,
+    /// Which resources to find the borderlines of [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = named(Resource::ALL.map(|it| (it.name(), it))))]
+    resources: Vec<Resource>,
     /// How many bits of one word each fault hits
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BITS)]
     bits: u32,
@@ -174,6 +177,7 @@ impl Options {
             seed: self.seed,
             scope: self.scope.clone(),
             persistence: self.persistence,
+            resources: self.resources.clone(),
             bits: BitOptions {
                 regions: self.region.clone(),
                 program_counter: self.pc,

@@ -1,0 +1,53 @@
+//! `--model resource` finds borderlines that are known by construction.
+
+use crate::support::{Lab, assert_mentions, lacks_root, own_cgroups};
+
+#[test]
+fn each_borderline_is_where_the_program_was_written_to_have_it() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    lab.compile("glutton.c", "");
+    let run = lab.start("faultload inject --model resource --out ../results/r.db -- ./glutton 40 20 20000");
+    let tool = run.id();
+    assert_mentions(&run.wait().succeeded().stdout, &["Borderlines", "the least that it needs", "out of memory"]);
+    assert_eq!(own_cgroups(tool), 0);
+    let results = lab.results("../results/r.db");
+    let of = |resource: &str| format!("borderlines WHERE resource = '{resource}'");
+    results.assert_each(
+        &of("memory"),
+        "works_at / (40.0 * 1024 * 1024) BETWEEN 1 AND 1.1 AND ending LIKE '%out-of-memory kill'",
+    );
+    results.assert_each(&of("heap"), "works_at / (40.0 * 1024 * 1024) BETWEEN 1 AND 1.1 AND outcome = 'detected'");
+    results.assert_each(&of("disk"), "works_at / (20000.0 * 1024) BETWEEN 1 AND 1.03 AND outcome = 'silent'");
+    results.assert_each(&of("descriptors"), "works_at = 24 AND fails_at = 23");
+    results.assert_each(&of("cpu"), "fails_at ISNULL");
+    let row = results.rows_where("kind = 'memory' AND outcome = 'crash'").pop().unwrap();
+    assert_eq!(results.replay(&row["id"])["outcome"], "crash");
+}
+
+#[test]
+fn a_program_with_a_deadline_has_a_borderline_for_the_processor() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run("seq 200000 > f").succeeded();
+    let results = lab.inject("--model resource --resources cpu --timeout 500ms -- gzip -c f");
+    results.assert_each("borderlines", "outcome = 'hang' AND fails_at BETWEEN 0.01 AND 0.9");
+}
+
+#[test]
+fn an_ordinary_user_without_cgroups_is_told_what_can_be_had() {
+    if lacks_root() {
+        return;
+    }
+    let mut lab = Lab::new();
+    lab.compile("glutton.c", "");
+    lab.drop_root();
+    lab.assert_refuses("faultload inject --model resource -- ./glutton 1 1 1", &["cgroup", "root", "--resources heap"]);
+    let results = lab.inject("--model resource --resources heap,disk,descriptors -- ./glutton 1 1 64");
+    assert_eq!(results.column("SELECT works_at FROM borderlines WHERE resource != 'heap' ORDER BY 1"), "5 65536");
+    lab.assert_refuses("faultload inject --model resource,reg -- ./glutton 1 1 1", &["its own runs"]);
+}

@@ -1,0 +1,14 @@
+// Ten times a second, prints the wall clock and the monotonic one.
+package main
+
+import (
+	"fmt"
+	"time"
+)
+
+func main() {
+	for start := time.Now(); ; time.Sleep(100 * time.Millisecond) {
+		now := time.Now()
+		fmt.Printf("[%f, %f, 1]\n", float64(now.UnixMicro())/1e6, now.Sub(start).Seconds())
+	}
+}

@@ -1,0 +1,156 @@
+//! Limits on a node's processor, memory, processes, open files and devices, on this machine's own cgroups.
+
+use crate::cleanup::{interfaces_and_mounts, survivors};
+use crate::experiments::idle;
+use crate::support::{Lab, assert_mentions, lacks_root, own_cgroups, wait_until};
+
+pub const BUSY: &str = "command = 'while :; do :; done'\n";
+/// Two nodes that hold 20 MB each, and come back if they are killed.
+pub const LARGE: &str = r#"
+    [nodes.a]
+    count = 2
+    command = '''exec awk 'BEGIN { for (x = "x"; length(x) < 1e6; x = x x); for (i = 0; i < 20; i++) all[i] = x i
+        print "full"; fflush(); system("exec sleep 999") }' '''
+    ready = { log = "full", timeout = "2m" }
+    "#;
+
+#[test]
+fn a_fifth_of_a_core_is_a_fifth_and_the_neighbour_is_not_held_back() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
+    let results = lab.experiment(4.5, &format!("[nodes.a]\n{BUSY}[nodes.b]\n{BUSY}{fault}"));
+    let mean = |node, times| {
+        results.number(&format!("SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND node = '{node}' AND {times}"))
+    };
+    let [limited, neighbour] = ["a-1", "b-1"].map(|node| mean(node, "time_s BETWEEN 0.7 AND 3.1"));
+    assert!((limited - 0.2).abs() < 0.02 && neighbour > 0.3, "{limited} {neighbour}");
+    assert!(mean("a-1", "time_s > 3.8") > 0.3);
+    results.assert_each("faults", "evidence LIKE 'limited to 20% of a core; %nr_throttled rose by ___'");
+}
+
+#[test]
+fn a_limit_moves_in_steps_and_an_overload_takes_the_nodes_own_share() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '2s'\nsteps = 2
+        [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
+    let results = lab.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY}{faults}"));
+    let samples = |node| format!("samples WHERE sensor = 'cpu' AND node = '{node}' AND time_s BETWEEN 0.3 AND 3.2");
+    results.assert_each(&samples("a-1"), "abs(value - (0.3 - 0.1 * CAST(time_s - 0.25 AS INT))) < 0.06");
+    assert!(results.number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
+}
+
+/// Each ends in the kill of `a-1`.
+pub const SHORTAGES: [&str; 3] = [
+    "kind = 'memory'\nfrom = '60MiB'\nlimit = '8MiB'\nover = '1s'",
+    "kind = 'leak'\nlimit = '60MiB'\nspeed = '60MiB'",
+    "kind = 'oom'",
+];
+
+#[test]
+fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    for fault in SHORTAGES {
+        let results = lab.experiment(2.0, &format!("{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
+        results.assert_each("faults", "applied AND evidence LIKE '%oom_kill rose by 1'");
+        results.assert_each("nodes", "iif(node = 'a-1', ifnull(memory, 0) < 5e6, up AND memory > 20e6)");
+    }
+    let results = lab.experiment(0.5, &format!("{LARGE}[[faults]]\ntarget = 'a'\nkind = 'memory'\nlimit = '60MiB'"));
+    results.assert_each("faults", "evidence LIKE '%oom_kill rose by 0'");
+}
+
+#[test]
+fn processes_and_open_files_are_refused_while_their_limits_last() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let node = r#"[nodes.a]
+        command = '''exec perl -e '$| = 1; while (1) { select undef, undef, undef, 0.05; my $child = fork; exit if $child eq 0;
+            wait; my @all = grep { $_ } map { open my $file, "/dev/null"; fileno $file && $file } 1..20;
+            print defined $child ? "forks" : "barren", " ", 0 + @all, "\n" }' '''
+        ready = { log = "forks" }
+        [[faults]]
+        kind = "processes"
+        target = "a"
+        limit = 1
+        for = "0.4s"
+        [[faults]]
+        kind = "open-files"
+        target = "a"
+        limit = 10
+        at = "0.7s"
+        for = "0.4s""#;
+    let results = lab.experiment(1.5, node);
+    let changes =
+        "SELECT line FROM (SELECT line, lag(line) OVER (ORDER BY id) AS last FROM logs) WHERE line IS NOT last";
+    assert_eq!(results.column(changes), "forks 20 barren 20 forks 20 forks 7 forks 20");
+}
+
+#[test]
+fn a_device_comes_and_goes_for_an_ordinary_user_too() {
+    let mut lab = Lab::new();
+    lab.drop_root();
+    let rest = "[sensors.there]\nevery = '50ms'\ncommand = 'head -c 1 /dev/urandom | wc -c'
+        [[faults]]\nkind = 'device'\ntarget = 'a-1'\ndevice = '/dev/urandom'\nevery = '0.5s'\nfor = '0.25s'";
+    let results = lab.experiment(1.4, &(idle("a", 2) + rest));
+    let changes = "SELECT value FROM (SELECT value, lag(value) OVER (ORDER BY time_s) AS last FROM samples
+        WHERE sensor = 'there' AND node = 'a-1') WHERE value IS NOT last";
+    assert_eq!(results.column(changes), "1 0 1 0 1");
+    results.assert_each("samples WHERE sensor = 'there' AND node = 'a-2'", "value = 1");
+    assert_mentions(&results.column("SELECT evidence FROM faults"), &["No such device"]);
+}
+
+#[test]
+fn a_fault_that_needs_more_than_the_user_has_stops_the_run_before_it_starts() {
+    if lacks_root() {
+        return;
+    }
+    let mut lab = Lab::new();
+    for (name, fault) in [("cpu", "kind = 'cpu'\nlimit = 0.5"), ("disk", "kind = 'power-loss'")] {
+        lab.write(name, format!("duration = '1s'{}[[faults]]\ntarget = 'a'\n{fault}", idle("a", 1)));
+    }
+    lab.drop_root();
+    lab.assert_refuses("faultload run cpu", &["line 5", "cgroup", "as root"]);
+    if lab.run("test -w /dev/fuse").status != Some(0) {
+        lab.assert_refuses("faultload run disk", &["line 5", "/dev/fuse", "as root"]);
+    }
+}
+
+#[test]
+fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() {
+    if lacks_root() {
+        return;
+    }
+    let (lab, before) = (Lab::new(), interfaces_and_mounts());
+    let faults = [
+        "'cpu'\nlimit = 0.1",
+        "'leak'\nlimit = '1GiB'\nspeed = '1MiB'",
+        "'slow-disk'\ndelay = '1h'",
+        "'clock'\njump = '1s'",
+    ];
+    let faults = faults.map(|kind| format!("[[faults]]\ntarget = 'a'\nkind = {kind}\n")).concat();
+    let node = "[nodes.a]\ncount = 2\ncommand = 'while :; do date > now; done'";
+    lab.write("experiment.toml", format!("vars.TIME = '1m'\nduration = '$TIME'\n{node}\n{faults}"));
+    for delay in [5, 15, 30, 60, 120, 600] {
+        let run = lab.start("faultload run experiment.toml");
+        std::thread::sleep(std::time::Duration::from_millis(delay));
+        let tool = run.id();
+        wait_until("it has cgroups", || delay < 600 || own_cgroups(tool) > 0);
+        lab.run(&format!("kill -KILL -{tool}")).succeeded();
+        wait_until("all is gone", || survivors(&lab) == 0);
+        assert_eq!((own_cgroups(tool), interfaces_and_mounts()), (0, before.clone()));
+    }
+    let run = lab.start("faultload run experiment.toml --set TIME=300ms");
+    let tool = run.id();
+    run.wait().succeeded();
+    assert_eq!(own_cgroups(tool), 0);
+}

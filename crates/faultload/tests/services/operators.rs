@@ -1,0 +1,76 @@
+//! An operator's mistakes, weighted lists of them, and repairs.
+
+use crate::experiments::{HTTP, NGINX, idle, web};
+use crate::support::{Lab, assert_mentions, lacks};
+
+#[test]
+fn mistakes_with_files_reach_the_clients_and_are_put_right() {
+    if lacks(NGINX) {
+        return;
+    }
+    let mut lab = Lab::new();
+    lab.drop_root();
+    for (fault, mode) in [
+        ("'delete'\npath = '*.html'", "error"),
+        ("'corrupt-file'\npath = 'index.html'", "wrong"),
+        ("'corrupt-file'\npath = 'index.html'\ntruncate = '50%'", "wrong"),
+        ("'misconfigure'\npath = 'nginx.conf'\nreplace = 'listen (\\d+)'\nwith = 'listen ${1}0'", "error"),
+    ] {
+        let results = lab.experiment(
+            1.5,
+            &format!("{}{HTTP}[[faults]]\ntarget = 'web'\nat = '0.2s'\nfor = '0.6s'\nkind = {fault}", web(1)),
+        );
+        results.assert_each("operations WHERE start_s BETWEEN 0.5 AND 0.75", &format!("mode = '{mode}'"));
+        results.assert_each("operations WHERE start_s > 1.3", "outcome = 'ok'");
+    }
+    let run = lab.attempt(0.2, &(idle("a", 1) + "[[faults]]\ntarget = 'a'\nkind = 'delete'\npath = 'absent'")).0;
+    assert_mentions(&run.exited(1).stderr, &["could not be applied", "absent"]);
+}
+
+#[test]
+fn deleting_a_file_of_the_machine_hits_only_the_nodes_view_of_it() {
+    let lab = Lab::new();
+    lab.write("precious", "data");
+    let rest = format!(
+        "[sensors.there]\nevery = '50ms'\ncommand = 'ls $EXPERIMENT_DIR | grep -c precious; true'
+        [[faults]]\ntarget = 'a-1'\nkind = 'delete'\npath = '{}'",
+        lab.path("prec*").display()
+    );
+    assert_eq!(lab.experiment(0.5, &(idle("a", 2) + &rest)).column("SELECT there FROM nodes ORDER BY node"), "0 1");
+    assert!(lab.path("precious").exists());
+}
+
+#[test]
+fn a_weighted_faultload_has_every_type_and_an_order_from_the_seed() {
+    let lab = Lab::new();
+    let fault = |(name, weight)| {
+        format!("[[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'a'\nname = '{name}'\nweight = {weight}\n")
+    };
+    let text = format!(
+        "faultload = {{ every = '50ms', slots = 13 }}{}{}",
+        idle("a", 1),
+        [("x", 200), ("y", 100), ("z", 1)].map(fault).concat()
+    );
+    let order = |seed| {
+        let results = lab.experiment(1.0, &format!("seed = {seed}\n{text}"));
+        assert_eq!(results.column("SELECT count(*) FROM faults GROUP BY name"), "8 4 1");
+        results.column("SELECT name FROM faults ORDER BY id")
+    };
+    assert!(order(1) == order(1) && order(1) != order(2));
+    assert_mentions(&lab.attempt(0.12, &text).0.exited(2).stderr, &["line 2", "13 slots"]);
+}
+
+#[test]
+fn a_repair_follows_each_fault_after_its_detection_time_and_counts_towards_its_recovery() {
+    if lacks(NGINX) {
+        return;
+    }
+    let lab = Lab::new();
+    let faults =
+        "[[faults]]\nkind = 'kill'\nname = 'crash'\ntarget = { group = 'web', pick = 1 }\nat = '0.4s'\nevery = '1.5s'
+        [[faults]]\nkind = 'restart'\ncorrective = true\non_fault = 'crash'\nwait = '500ms'";
+    let results = lab.experiment(3.3, &format!("{}{HTTP}{faults}", web(2)));
+    assert_eq!(results.column("SELECT kind FROM faults ORDER BY id"), "kill restart kill restart");
+    results.assert_each("faults", "iif(corrective, recovery_s ISNULL, recovery_s BETWEEN 0.48 AND 0.9)");
+    results.assert_each("summary", "faults = 2 AND recovery_s NOTNULL");
+}
