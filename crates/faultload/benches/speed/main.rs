@@ -54,6 +54,7 @@ enum Part {
     Links,
     StartUp,
     Workload,
+    Disks,
 }
 
 fn main() -> Result<()> {
@@ -81,6 +82,7 @@ fn main() -> Result<()> {
             Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
             Part::Links => services::links(bench.directory)?,
             Part::StartUp => services::start_up(bench.directory)?,
+            Part::Disks => services::disks(bench.directory)?,
             Part::Workload => services::workload(bench.directory)?,
         }
     }

@@ -87,6 +87,40 @@ pub fn start_up(directory: &Path) -> Result<()> {
     Ok(())
 }
 
+pub fn disks(directory: &Path) -> Result<()> {
+    let redis = |sync| {
+        format!(
+            "redis-server --save '' --appendonly yes --appendfsync {sync} --daemonize yes >/dev/null; sleep 0.5
+            redis-benchmark -t set -n 150000 -d 100 --csv | sed -n 2p | cut -d '\"' -f 4"
+        )
+    };
+    let postgres = "PATH=$(echo /usr/lib/postgresql/*/bin | tr ' ' :):$PATH; { initdb data; pg_ctl -D data -o '-k /tmp' -l log start
+        pgbench -h /tmp -i -s 4; } >/dev/null 2>&1; pgbench -h /tmp -N -c 8 -T 4 | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'";
+    let dd = |options| {
+        format!(
+            "s=$(date +%s%N); dd if=/dev/zero of=f {options} status=none; echo $((1000000000000 / ($(date +%s%N) - s)))"
+        )
+    };
+    println!("\nWrite throughput with `power-loss` armed, as a share of that without. Each is the best of three.\n");
+    println!("| writer | share |\n|---|---|");
+    for (name, command) in [
+        ("Redis, 50 clients, `appendfsync no`", redis("no")),
+        ("Redis, 50 clients, `appendfsync always`", redis("always")),
+        ("pgbench, 8 clients", postgres.into()),
+        ("dd, 256 MiB in 4 KiB writes, then fsync", dd("bs=4k count=65536 conv=fsync")),
+        ("dd, 4 KiB writes, each synced", dd("bs=4k count=20000 oflag=dsync")),
+    ] {
+        let mut best = [0f64; 2];
+        for (kind, index) in [("kill", 0), ("power-loss", 1)].repeat(3) {
+            let fault = format!("[[faults]]\nkind = '{kind}'\ntarget = 'probe'");
+            best[index] =
+                best[index].max(*probe(&command, "user = 'postgres'", &fault, directory)?.first().context("no rate")?);
+        }
+        println!("| {name} | {:.2} |", best[1] / best[0]);
+    }
+    Ok(())
+}
+
 pub fn workload(directory: &Path) -> Result<()> {
     let wrk = "wrk -t 1 -c 50 -d 4 http://web/ | sed -n 's|Requests/sec:||p'";
     let peer = *probe(wrk, "after = 'web'", WEB, directory)?.first().context("wrk gave no rate")?;

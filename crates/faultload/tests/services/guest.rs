@@ -20,10 +20,10 @@ if [ ! -e /moved ]; then
     for name in /*; do [ $name = /new ] || busybox cp -a $name /new; done
     exec busybox switch_root /new /init
 fi
-busybox --install -s /bin
+/bin/busybox --install -s /bin; export PATH=/bin
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup2 /sys/fs/cgroup
 for name in llc stp bridge veth overlay fuse; do insmod /modules/$name.ko*; done
-chmod 1777 /tmp; cd /tmp; sh /test 2>&1; poweroff -f
+chmod 1777 /tmp; cd /tmp; sh /test 2>&1 | cat; poweroff -f
 END
 chmod +x root/init
 (cd root && find . | busybox cpio -o -H newc) > initramfs 2>/dev/null

@@ -45,7 +45,7 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
         "times is from 1, and above 1 it needs every, random, on_log or when",
     )?;
     checker.require(
-        fault.log_nodes.is_empty() || fault.on_log.is_some() || fault.on_fault.is_some(),
+        fault.log_nodes.is_empty() || fault.on_log.is_some(),
         &key("log_nodes"),
         "log_nodes needs on_log",
     )?;
@@ -182,6 +182,7 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
     let splits = matches!(fault.shape, Shape::Halves | Shape::Bridge);
     let has_default = needs == Needs::Workload
         || fault.on_log.is_some()
+        || fault.on_fault.is_some()
         || (is_on_links(fault) && (fault.kind != Kind::Partition || splits));
     checker.require(
         fault.target.is_some() || has_default,

@@ -50,8 +50,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     let length = fault.length.map(|time| time.0).or((fault.kind == Kind::Churn).then_some(Duration::ZERO));
     let Some(length) = length else {
         settled();
-        stage.until(Act::Healing).await;
-        join_all(active.iter_mut().map(|hit| hit.undo(false))).await;
+        join_all(active.iter_mut().map(Active::last)).await;
         return;
     };
     tokio::select! {
@@ -95,6 +94,18 @@ impl Active {
         active.row.end_s = active.undo.is_none().then(|| stage.now());
         active.note(done, "could not be applied");
         active
+    }
+
+    /// To the end of the run, unless it has ended a node and something else starts that again.
+    async fn last(&mut self) {
+        let has_ended_node = self.row.applied && matches!(self.undo, Some(super::Step::Start));
+        tokio::select! {
+            () = self.stage.until(Act::Healing) => self.undo(false).await,
+            () = self.doing.until_node_is_back(), if has_ended_node => {
+                self.row.end_s = Some(self.stage.now());
+                self.stage.recorder.record(Record::Fault(self.row.clone()));
+            }
+        }
     }
 
     async fn undo(&mut self, was_temporary: bool) {

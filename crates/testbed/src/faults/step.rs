@@ -81,6 +81,10 @@ impl Doing {
         Self { stage, host, name, life: stage.nodes[host].now().life, frames: 0, task: None, ramp: None }
     }
 
+    pub async fn until_node_is_back(&self) {
+        self.stage.nodes[self.host].until(|state| state.life != self.life && state.is_running).await
+    }
+
     /// The evidence may be empty.
     pub async fn perform(&mut self, step: Step) -> Result<String> {
         let (stage, host) = (self.stage, self.host);

@@ -80,8 +80,8 @@ impl Clock {
         Ok(ended.map_or(evidence.join(", "), |(.., before)| format!("the time was read {} times", readings - before)))
     }
 
-    /// Runs `work` in a child, and a tracer for it and its descendants in another.
-    pub fn fork(&self, work: impl FnOnce() -> i32) -> Result<Pid> {
+    /// Runs `work` in a child, and in another a tracer for it and its descendants, which first calls `prepare`.
+    pub fn fork(&self, work: impl FnOnce() -> i32, prepare: impl FnOnce() -> Result<()>) -> Result<Pid> {
         let (mut traced, announce) = io::pipe()?;
         let mut announce = Some(announce);
         let child = process::fork(|| {
@@ -93,7 +93,8 @@ impl Clock {
             }
         })?;
         process::fork(|| {
-            let Ok(mut family) = Family::adopt(child) else { return 1 };
+            let adopted = prepare().and_then(|()| Family::adopt(child));
+            let Ok(mut family) = adopted.inspect_err(|error| eprintln!("faultload: {error:#}")) else { return 1 };
             let _ = announce.take().map(|mut announce| announce.write_all(&[0]));
             let Err(error) = self.trace(&mut family);
             let has_ended = error.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(ECHILD));
@@ -131,8 +132,9 @@ impl Clock {
                     lent.contains_key(&thread),
                 )
             };
-            if serve().is_err() && !family.has_died(thread) {
-                // It must not go on with the true time.
+            if let Some(error) = serve().err().filter(|_| !family.has_died(thread)) {
+                eprintln!("faultload: a process is killed, as it cannot be given the node's clock: {error:#}");
+
                 let _ = process::send_signal(thread, SIGKILL);
             }
         }

@@ -72,7 +72,11 @@ fn live(outputs: [BorrowedFd; 2], work: impl FnOnce() -> Result<String>) -> i32 
 impl Starter {
     /// For the user's commands, which go by the host's clock.
     fn fork_for_user(&self, child: impl FnOnce() -> i32) -> Result<Pid> {
-        if let Some(clock) = &self.clock { clock.fork(child) } else { process::fork(child) }
+        let prepare = || {
+            dup2_stderr(&self.log)?;
+            self.account.is_privileged.then(sandbox::make_proc_writable).transpose().map(drop)
+        };
+        if let Some(clock) = &self.clock { clock.fork(child, prepare) } else { process::fork(child) }
     }
 
     /// Gives the holder: the process that adopts all which the command leaves, and ends with the last of them.
