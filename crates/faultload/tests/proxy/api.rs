@@ -21,6 +21,7 @@ fn proxies_and_toxics_are_made_changed_and_refused_as_in_toxiproxy() {
         ("POST /proxies", &proxy, 201, &proxy),
         ("POST /proxies", &proxy, 409, "proxy already exists"),
         ("POST /proxies", &taken, 500, "bind: address already in use"),
+        ("POST /proxies", r#"{"name":"b","upstream":"b:1","rules":[{}]}"#, 400, "one by one"),
         ("GET /proxies/b", "", 404, "proxy not found"),
         ("PATCH /proxies/b", "", 404, "proxy not found"),
         ("GET /proxies/", "", 404, "404 page not found"),

@@ -87,6 +87,19 @@ impl ProxyBody {
         }
     }
 
+    /// Of a request for a new proxy, which cannot bring its faults along.
+    pub fn check_request(&self, place: &str) -> Result<(), Refusal> {
+        self.check(place)?;
+        if !self.toxics.is_empty() {
+            warn(&format!("the proxy {:?} is made without its toxics, as in Toxiproxy", self.name));
+        }
+        self.check_no_rules()
+    }
+
+    pub fn check_no_rules(&self) -> Result<(), Refusal> {
+        if self.rules.is_empty() { Ok(()) } else { Err(bad("add rules one by one, with POST /proxies/NAME/rules")) }
+    }
+
     /// This may look up a name, and so is not for the engine's thread.
     pub fn address(&self) -> Result<Option<SocketAddr>, Refusal> {
         self.listen.as_deref().map(resolve).transpose()

@@ -26,7 +26,7 @@ async fn route(engine: &Engine, request: Request) -> Answer {
     match (&*request.method, &*path) {
         ("POST", ["proxies"]) => {
             let body: ProxyBody = bodies::parse(&request.body)?;
-            let spec = body.check("").and_then(|()| body.spec())?;
+            let spec = body.check_request("").and_then(|()| body.spec())?;
             engine.call(move |proxies| create(proxies, spec, &body)).await
         }
         ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
@@ -40,7 +40,7 @@ async fn route(engine: &Engine, request: Request) -> Answer {
         }
         ("POST", ["populate"]) => {
             let entry = |(index, body): (usize, ProxyBody)| {
-                body.check(&format!(" at proxy {}", index + 1))?;
+                body.check_request(&format!(" at proxy {}", index + 1))?;
                 Ok((body.spec()?, body.enabled.unwrap_or(true)))
             };
             let bodies = bodies::parse::<Vec<ProxyBody>>(&request.body);

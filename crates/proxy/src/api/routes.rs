@@ -46,6 +46,7 @@ pub fn create(proxies: &mut Proxies, spec: ProxySpec, body: &ProxyBody) -> Answe
 pub fn update(proxies: &mut Proxies, name: &str, listen: Option<SocketAddr>, body: ProxyBody) -> Answer {
     let proxy = proxies.get(name)?;
     let (mut spec, is_enabled) = (proxy.spec.clone(), body.enabled.unwrap_or(proxy.listener.is_some()));
+    body.check_no_rules()?;
     if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
         return Err(Refusal::new(400, "a proxy's protocol cannot be changed; delete the proxy and make it again"));
     }

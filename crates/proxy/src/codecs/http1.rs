@@ -1,6 +1,6 @@
 //! HTTP/1.0 and 1.1. A head is one frame, and a body passes in pieces as it comes.
 
-use super::{Codec, ERROR_TEXT, Exchange, Failure, Frame, MOST_PENDING, Output, Stop, subject, understood};
+use super::{Codec, ERROR_TEXT, Exchange, Failure, Frame, LARGEST, MOST_PENDING, Output, Stop, subject, understood};
 use crate::way::{Way, Ways};
 use httparse::{EMPTY_HEADER, Header, Request, Response, Status};
 use std::collections::VecDeque;
@@ -213,5 +213,10 @@ impl Codec for Http1 {
         let path = text.unwrap_or(BOGUS_PATH).as_bytes();
         output[way].extend([b"GET ", path, b" HTTP/1.1\r\nHost: ", host, b"\r\n\r\n"].concat());
         self.expect_reply(Exchange::invented());
+    }
+
+    /// Nobody reads on after the last message of a connection.
+    fn largest_copy(&self, exchange: &Exchange) -> usize {
+        if exchange.marks & CLOSES == 0 { LARGEST } else { 0 }
     }
 }

@@ -195,8 +195,8 @@ pub trait Codec {
     /// From now on, frames may be left out or written in another order.
     fn disturb(&mut self) {}
 
-    /// The size of the largest message that can be written a second time.
-    fn largest_copy(&self) -> usize {
+    /// Up to what size this message can be written a second time.
+    fn largest_copy(&self, _: &Exchange) -> usize {
         LARGEST
     }
 }

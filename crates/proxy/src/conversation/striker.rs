@@ -143,7 +143,7 @@ impl<'a> Striker<'a> {
             recording
                 .parcels
                 .push(Parcel { frame: Frame { exchange: Some(ghost), ..frame.clone() }, bytes, is_raw }.kept());
-            if recording.weight > codec.largest_copy() {
+            if recording.weight > codec.largest_copy(exchange) {
                 *plan = None;
             } else if frame.is_last {
                 recording.parcels.drain(..).for_each(|parcel| codec.write(way, &parcel.frame, &parcel.bytes, output));

@@ -125,8 +125,7 @@ impl Proxies {
         Ok(self.get(name)?.traffic)
     }
 
-    /// Gives the address that it listens on.
-    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<SocketAddr, Refusal> {
+    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), Refusal> {
         if self.find(&spec.name).is_ok() {
             return Err(Refusal::new(409, "proxy already exists"));
         }
@@ -135,7 +134,7 @@ impl Proxies {
         if is_enabled {
             self.start(key).inspect_err(|_| drop(self.all.remove(key)))?;
         }
-        Ok(self.all[key].spec.listen)
+        Ok(())
     }
 
     pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), Refusal> {

@@ -246,7 +246,7 @@ impl Codec for Http2 {
     }
 
     /// A copy is sent without waiting for credit, so it must fit well into a new stream's window.
-    fn largest_copy(&self) -> usize {
+    fn largest_copy(&self, _: &Exchange) -> usize {
         2 * SMALLEST_LIMIT
     }
 }

@@ -67,6 +67,13 @@ fn a_message_with_nothing_to_corrupt_is_a_miss() {
 }
 
 #[test]
+fn a_duplicate_that_the_server_would_never_read_is_a_miss() {
+    let (mut bench, request) = (Bench::new(Http, &[json!({ "action": "duplicate" })]), "GET / HTTP/1.0\r\n\r\n");
+    bench.feed(In, request);
+    assert_eq!((bench.text(In), bench.counts()), (request.into(), [1, 0, 1]));
+}
+
+#[test]
 fn published_messages_can_be_matched_and_do_not_upset_the_pairing() {
     let rule = json!({ "action": "drop", "direction": "out", "match": { "command": "message", "key": "b" } });
     let mut bench = Bench::new(Redis, &[rule, json!({ "action": "lose-reply", "match": { "command": "PING" } })]);
