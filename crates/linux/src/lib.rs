@@ -3,6 +3,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("faultload runs on x86-64 Linux only");
 
+pub mod diversion;
 pub mod elf;
 pub mod false_clock;
 pub mod maps;

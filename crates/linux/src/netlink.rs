@@ -23,7 +23,7 @@ pub struct Cable<'a> {
     pub sends_single_packets: bool,
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
@@ -44,7 +44,7 @@ impl Netlink {
         Ok(Self(socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?))
     }
 
-    fn request(&self, kind: u16, flags: c_int, parts: &[Vec<u8>]) -> io::Result<()> {
+    pub(crate) fn request(&self, kind: u16, flags: c_int, parts: &[Vec<u8>]) -> io::Result<()> {
         let (body, flags) = (parts.concat(), (NLM_F_REQUEST | NLM_F_ACK | flags) as u32);
         let header = [16 + body.len() as u32, u32::from(kind) | flags << 16, 0, 0].map(u32::to_ne_bytes).concat();
         send(self.0.as_raw_fd(), &[header, body].concat(), MsgFlags::empty())?;

@@ -11,7 +11,8 @@ mod tables;
 mod words;
 
 pub use injection::describe_injection;
+pub use results::to_json;
 pub use service::service_text;
 pub use summary::{summary_json, summary_text};
-pub use tables::{to_csv, to_json, to_text};
+pub use tables::{to_csv, to_text};
 pub use words::printable;

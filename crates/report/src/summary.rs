@@ -1,7 +1,8 @@
 //! The summary of a campaign.
 
 use crate::findings::{WORST_FIRST, findings};
-use crate::tables::{align, to_json};
+use crate::tables::align;
+use crate::to_json;
 use crate::words::{count, file_name, percent, printable};
 use anyhow::Result;
 use results::{ResultsFile, Table};

@@ -3,7 +3,6 @@
 use crate::words::printable;
 use anyhow::Result;
 use results::{Table, Value};
-use serde_json::{Map, Value as Json, json};
 
 fn plain(value: &Value) -> String {
     match value {
@@ -59,29 +58,11 @@ pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
     Ok(writer.into_inner()?)
 }
 
-/// An object for each row. A name that several columns have gets `:2`, `:3` and so on, so that none is lost.
-pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
-    let name = |(index, name): (usize, &String)| match table.columns[..index]
-        .iter()
-        .filter(|earlier| *earlier == name)
-        .count()
-    {
-        0 => name.clone(),
-        earlier => format!("{name}:{}", earlier + 1),
-    };
-    let names: Vec<_> = table.columns.iter().enumerate().map(name).collect();
-    let cell = |value: &Value| match value {
-        Value::Null => Json::Null,
-        Value::Integer(number) => json!(number),
-        Value::Real(number) => json!(number),
-        _ => json!(plain(value)),
-    };
-    table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(cell)).collect()).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use results::to_json;
+    use serde_json::json;
 
     fn table() -> Table {
         let rows =

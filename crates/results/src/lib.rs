@@ -14,6 +14,6 @@ mod statistics;
 
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use naming::{DEFAULT_DIRECTORY, Series};
-pub use query::{Rehearsal, Table, Value};
+pub use query::{Rehearsal, Table, Value, to_json};
 pub use record::{Campaign, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

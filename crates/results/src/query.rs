@@ -4,6 +4,7 @@ use crate::{ResultsFile, schema};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
 use rusqlite::{Connection, Error};
+use serde_json::{Map, Value as Json, json};
 
 pub struct Table {
     pub columns: Vec<String>,
@@ -28,6 +29,27 @@ impl Table {
     pub fn text(&self, row: usize, column: &str) -> Option<&str> {
         if let Value::Text(text) = self.cell(row, column) { Some(text) } else { None }
     }
+}
+
+/// An object for each row. A name that several columns have gets `:2`, `:3` and so on, so that none is lost.
+pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
+    let name = |(index, name): (usize, &String)| match table.columns[..index]
+        .iter()
+        .filter(|earlier| *earlier == name)
+        .count()
+    {
+        0 => name.clone(),
+        earlier => format!("{name}:{}", earlier + 1),
+    };
+    let names: Vec<_> = table.columns.iter().enumerate().map(name).collect();
+    let cell = |value: &Value| match value {
+        Value::Null => Json::Null,
+        Value::Integer(number) => json!(number),
+        Value::Real(number) => json!(number),
+        Value::Text(text) => json!(text),
+        Value::Blob(bytes) => json!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
+    };
+    table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(cell)).collect()).collect()
 }
 
 impl ResultsFile {

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod control;
 mod director;
 mod disk;
 mod doctor;
@@ -18,6 +19,7 @@ mod sensors;
 mod supervisor;
 mod workload;
 
+pub use control::Door;
 pub use director::Progress;
 pub use doctor::diagnose;
 pub use file::{ExperimentFile, Variant, schema};

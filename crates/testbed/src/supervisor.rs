@@ -1,5 +1,6 @@
 //! The process under which one run of an experiment lives. When it ends, however that happens, so does all the rest.
 
+use crate::control::Door;
 use crate::director::{self, Progress, Script};
 use crate::file::{ExperimentFile, Variant};
 use crate::host::{self, Means};
@@ -65,8 +66,12 @@ pub fn run(
     name: &str,
     seed: u64,
     out: &Path,
+    door: Option<&Door>,
     show: &mut dyn FnMut(Progress),
 ) -> Result<bool> {
+    let mut variant = variant.clone();
+    variant.experiment.is_controlled = door.is_some();
+    let variant = &variant;
     let (means, _lease) = acquire(file, variant)?;
     let (interrupted, (complaint, complain)) = (process::catch_interrupts()?, io::pipe()?);
     process::hold_child_signals()?;
@@ -78,7 +83,7 @@ pub fn run(
         }
         sandbox::enter_unsealed(|machine| {
             let machine = machine.context("there is no sandbox to be had; `faultload doctor` gives the fix");
-            let script = Script { file, variant, name, seed, out };
+            let script = Script { file, variant, name, seed, out, door };
             let Err(error) = machine.and_then(|machine| supervise(machine, means, script, show)) else { return 0 };
             // What a pipe can hold without a reader.
             let _ = (&complain).write_all(format!("{error:#}").chars().take(8000).collect::<String>().as_bytes());

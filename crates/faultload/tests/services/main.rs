@@ -8,6 +8,7 @@ mod experiments;
 
 mod cleanup;
 mod clocks;
+mod control;
 mod disks;
 mod files;
 mod guest;
@@ -15,6 +16,7 @@ mod limits;
 mod links;
 mod live_faults;
 mod measures;
+mod messages;
 mod node_faults;
 mod nodes;
 mod operators;

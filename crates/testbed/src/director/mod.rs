@@ -8,10 +8,11 @@ pub use node::State;
 pub use recorder::Recorder;
 pub use stage::{Act, Shared, Stage};
 
+use crate::control::{self, Door};
 use crate::file::{ExperimentFile, Variant};
 use crate::host::protocol::{Identity, Request};
 use crate::host::{self, Born, Host, Line};
-use crate::network::{self, Emulator};
+use crate::network::{self, Emulator, Fronts};
 use crate::workload::{self, Control, Order};
 use crate::{faults, sensors};
 use anyhow::{Context, Result, anyhow};
@@ -38,6 +39,7 @@ pub struct Script<'a> {
     pub name: &'a str,
     pub seed: u64,
     pub out: &'a Path,
+    pub door: Option<&'a Door>,
 }
 
 /// How a run is getting on.
@@ -65,6 +67,7 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
     let (recorder, writer) = Recorder::start(open_results(script)?)?;
     let (layout, (failures, mut failed)) = (&script.variant.layout, mpsc::unbounded_channel());
     let workload_keeper = layout.workload().map(|index| hosts[index].keeper);
+    let fronts = Fronts::start(script.variant, &hosts, script.seed)?;
     let (hosts, lines): (Vec<_>, Vec<_>) = hosts.into_iter().map(|born| Host::over(born.socket)).unzip();
     let is_emulated = network::is_emulated(&script.variant.experiment);
     let stage: Shared = Box::leak(Box::new(Stage {
@@ -73,6 +76,8 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
         nodes: layout.hosts.iter().zip(hosts).map(|(place, host)| Node::new(&place.name, host)).collect(),
         recorder,
         emulator: is_emulated.then(|| Emulator::start(script.variant, script.seed)).transpose()?,
+        fronts,
+        roster: faults::Roster::of(&script.variant.experiment.faults),
         control: Arc::new(Control::new(script.variant)),
         act: watch::Sender::new(Act::Starting),
         firings: Default::default(),
@@ -87,6 +92,7 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
     let tasks = Box::leak(Box::new(tokio::task::LocalSet::new()));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = tasks.block_on(&runtime, async {
+        script.door.map(|door| control::start(stage, door, script.name)).transpose()?;
         let mut ticks = interval(TICK);
         let watch = async {
             while !writer.is_finished() {
@@ -107,7 +113,7 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
     writer.join().map_err(|_| anyhow!("the recorder has failed"))?.and(ended)
 }
 
-fn open_results(Script { file, variant, name, seed, out }: Script) -> Result<ResultsFile> {
+fn open_results(Script { file, variant, name, seed, out, .. }: Script) -> Result<ResultsFile> {
     let (experiment, mut results) = (&variant.experiment, ResultsFile::open(out)?);
     let nodes = variant.layout.nodes().iter();
     results.add_service(&Description {

@@ -67,11 +67,15 @@ impl Recorder {
 
     /// Sees all that has been recorded so far.
     pub async fn query(&self, sql: &str) -> Result<Table> {
+        self.query_within(sql, LONGEST_QUERY).await
+    }
+
+    pub async fn query_within(&self, sql: &str, longest: Duration) -> Result<Table> {
         let (reply, answer) = oneshot::channel();
         let _ = self.messages.send(Message::Query(sql.into(), reply));
-        let Ok(answer) = tokio::time::timeout(LONGEST_QUERY, answer).await else {
+        let Ok(answer) = tokio::time::timeout(longest, answer).await else {
             self.interrupt.lock().unwrap_or_else(PoisonError::into_inner)();
-            bail!("this query takes over {LONGEST_QUERY:?}: {sql}");
+            bail!("this query takes over {longest:?}: {sql}");
         };
         answer.map_err(|_| anyhow!("the results can no longer be written"))?
     }

@@ -2,8 +2,9 @@
 
 use super::node::Node;
 use super::recorder::Recorder;
+use crate::faults::Roster;
 use crate::file::Variant;
-use crate::network::Emulator;
+use crate::network::{Emulator, Fronts};
 use crate::workload::Control;
 use anyhow::{Error, Result};
 use std::cell::{Cell, RefCell};
@@ -36,6 +37,8 @@ pub struct Stage {
     pub nodes: Vec<Node>,
     pub recorder: Recorder,
     pub emulator: Option<Emulator>,
+    pub fronts: Fronts,
+    pub roster: Roster,
     pub control: Arc<Control>,
     pub act: watch::Sender<Act>,
     /// How many faults have fired.

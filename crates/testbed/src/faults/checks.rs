@@ -99,7 +99,9 @@ fn check_parameters(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         checker.require(checker.has_key(table, name), table, format!("a {kind} fault needs the key {name}"))
     };
     checker.names(&key("peers"), &fault.peers, true)?;
-    if let Some(Err((wrong, why))) = (!is_on_links(fault)).then(|| steps(fault, &mut Dice::new(0, 0))) {
+    if let Some(Err((wrong, why))) =
+        (!is_on_links(fault) && fault.kind != Kind::Message).then(|| steps(fault, &mut Dice::new(0, 0)))
+    {
         checker.require(false, &key(wrong), why)?;
     }
     match fault.kind {
@@ -164,6 +166,7 @@ fn check_parameters(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
                 .iter()
                 .try_for_each(|it| checker.one_of(&key("device"), "device on the nodes named", it, known.clone()))
         }
+        Kind::Message => super::message::check(checker, table, fault),
         Kind::Misconfigure => checker.pattern(&key("replace"), fault.replace.as_ref()),
         _ if is_on_links(fault) => {
             needs(kind)?;

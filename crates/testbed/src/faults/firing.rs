@@ -14,16 +14,18 @@ use tokio::time::sleep;
 /// As messages name it.
 pub fn title(fault: &Fault, index: usize) -> String {
     let kind = fault.kind.name();
+    let origin = if fault.is_from_outside { "from outside" } else { "of the file" };
     fault
         .name
         .as_ref()
-        .map_or(format!("Fault {} of the file ({kind})", index + 1), |name| format!("The fault {name} ({kind})"))
+        .map_or(format!("Fault {} {origin} ({kind})", index + 1), |name| format!("The fault {name} ({kind})"))
 }
 
 /// Ends when the fault is over, or if it is to last, when the run is. `settled` is called as soon as whatever comes
 /// after the fault can go ahead.
 pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut dice: Dice, settled: impl FnOnce()) {
-    let fault = &stage.variant.experiment.faults[index];
+    let entry = stage.roster.get(index);
+    let fault = &entry.fault;
     let planned = async {
         plan(fault, &targets::choose(stage, fault, cause, &mut dice).await?, &stage.variant.layout, &mut dice)
     };
@@ -31,7 +33,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
         Ok(hits) => hits,
         Err(error) => {
             let text = format!("{} found nothing to hit at {:.1} s: {error}.", title(fault, index), stage.now());
-            stage.recorder.record(Record::Note { text, fails: !fault.optional });
+            entry.complain(&stage.recorder, text);
             return settled();
         }
     };
@@ -42,6 +44,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     let mut active =
         join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
             .await;
+    entry.standing.send_modify(|standing| standing.firings.push(id));
     if active.iter().any(|hit| hit.row.applied) {
         // Mostly no other fault is listening.
         let _ = stage.begun.send((index, victims));
@@ -55,6 +58,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     };
     tokio::select! {
         () = sleep(length) => stage.announce(format!("{} of {hosts} ends", fault.kind.name())),
+        () = entry.until(|standing| standing.is_lifted) => {}
         () = stage.until(Act::Healing) => {}
     }
     join_all(active.iter_mut().map(|hit| hit.undo(true))).await;
@@ -63,7 +67,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
 
 struct Active {
     stage: Shared,
-    /// Of the fault in the file.
+    /// Of the fault in the roster.
     index: usize,
     row: service::Fault,
     doing: Doing,
@@ -72,7 +76,7 @@ struct Active {
 
 impl Active {
     async fn apply(stage: Shared, index: usize, (id, hit): (u64, usize), Hit { host, apply, undo }: Hit) -> Self {
-        let fault = &stage.variant.experiment.faults[index];
+        let fault = &stage.roster.get(index).fault;
         let row = service::Fault {
             id,
             hit,
@@ -101,6 +105,7 @@ impl Active {
         let has_ended_node = self.row.applied && matches!(self.undo, Some(super::Step::Start));
         tokio::select! {
             () = self.stage.until(Act::Healing) => self.undo(false).await,
+            () = self.stage.roster.get(self.index).until(|standing| standing.is_lifted) => self.undo(true).await,
             () = self.doing.until_node_is_back(), if has_ended_node => {
                 self.row.end_s = Some(self.stage.now());
                 self.stage.recorder.record(Record::Fault(self.row.clone()));
@@ -111,7 +116,7 @@ impl Active {
     async fn undo(&mut self, was_temporary: bool) {
         let wanted = self.undo.take().filter(|undo| self.row.applied && (was_temporary || undo.is_needed_at_the_end()));
         let Some(undo) = wanted else { return };
-        let is_evidence = matches!(undo, super::Step::Finish | super::Step::Cure);
+        let is_evidence = matches!(undo, super::Step::Finish | super::Step::StopIntercepting(_) | super::Step::Cure);
         let done = self.doing.perform(undo).await;
         self.row.end_s = was_temporary.then(|| self.stage.now());
         self.row.applied = done.is_ok() || !is_evidence;
@@ -119,10 +124,10 @@ impl Active {
     }
 
     fn note(&mut self, done: Result<String>, failure: &str) {
-        let (fault, row) = (&self.stage.variant.experiment.faults[self.index], &mut self.row);
+        let (entry, row) = (self.stage.roster.get(self.index), &mut self.row);
         if let Err(error) = &done {
-            let text = format!("{} {failure} on {}: {error:#}.", title(fault, self.index), row.node);
-            self.stage.recorder.record(Record::Note { text, fails: !fault.optional });
+            let text = format!("{} {failure} on {}: {error:#}.", title(&entry.fault, self.index), row.node);
+            entry.complain(&self.stage.recorder, text);
         }
         let said = done.unwrap_or_else(|error| format!("{failure}: {error:#}"));
         let parts: Vec<_> = row.evidence.take().into_iter().chain([said]).filter(|part| !part.is_empty()).collect();

@@ -8,9 +8,11 @@ mod faultload;
 mod firing;
 mod links;
 mod live;
+pub mod message;
 mod operator;
 mod partition;
 mod resources;
+mod roster;
 mod step;
 mod targets;
 mod triggers;
@@ -19,7 +21,8 @@ pub use checks::check;
 pub use disks::disk_for;
 pub use faultload::check as check_faultload;
 pub use resources::controller_for;
-pub use triggers::run_all;
+pub use roster::Roster;
+pub use triggers::{run, run_all};
 
 use crate::disk::Build;
 use crate::file::fault::{Fault, Kind};
@@ -82,6 +85,7 @@ fn traits(kind: Kind) -> (Needs, &'static [&'static str]) {
         Rate => (Needs::Workload, &["rate", "factor"]),
         Flip => (Needs::RunningNode, &["model", "region", "in", "bits"]),
         Syscall => (Needs::RunningNode, &["calls", "path", "errors", "share"]),
+        Message => (Needs::AnyNode, &message::KEYS),
         Command => (Needs::AnyHost, &["command", "undo"]),
         Cpu | Memory | Io | Processes | OpenFiles => (Needs::AnyNode, &["limit", "from", "over", "steps"]),
         CpuLoad => (Needs::AnyNode, &["limit", "workers"]),
@@ -104,20 +108,22 @@ fn traits(kind: Kind) -> (Needs, &'static [&'static str]) {
 }
 
 pub fn is_on_links(fault: &Fault) -> bool {
-    traits(fault.kind).1.contains(&"peers")
+    fault.kind != Kind::Message && traits(fault.kind).1.contains(&"peers")
+}
+
+pub fn needs_equipment(fault: &Fault) -> bool {
+    controller_for(fault).is_some() || disk_for(fault).is_some() || fault.kind == Kind::Clock
+}
+
+/// The hosts that the fault could come to hit.
+pub fn reach(fault: &Fault, layout: &Layout) -> Vec<usize> {
+    targets::candidates(&fault.target.as_ref().map(|target| target.0.clone()).unwrap_or_default(), layout)
 }
 
 /// What the host needs for those of the faults that could come to hit it.
 pub fn equipment(faults: &[Fault], layout: &Layout, host: usize) -> Equipment {
-    let may_hit = |fault: &&Fault| {
-        fault
-            .target
-            .as_ref()
-            .map_or(host < layout.nodes().len(), |it| targets::candidates(&it.0, layout).contains(&host))
-    };
-    let needs_any =
-        |fault: &&Fault| controller_for(fault).is_some() || disk_for(fault).is_some() || fault.kind == Kind::Clock;
-    let own: Vec<_> = faults.iter().filter(needs_any).filter(may_hit).collect();
+    let may_hit = |fault: &&Fault| reach(fault, layout).contains(&host);
+    let own: Vec<_> = faults.iter().filter(|fault| needs_equipment(fault)).filter(may_hit).collect();
     let both = |one: Build, other: Build| Build {
         ails: one.ails || other.ails,
         loses_power: one.loses_power || other.loses_power,
@@ -130,7 +136,7 @@ pub fn equipment(faults: &[Fault], layout: &Layout, host: usize) -> Equipment {
     }
 }
 
-/// For a fault that is not on links.
+/// For a fault that is neither on links nor on messages.
 fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
     use Kind::*;
     let (grace, is_temporary) = (Some(or_millis(fault.grace, 10_000)), fault.length.is_some());
@@ -157,6 +163,7 @@ fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
 fn plan(fault: &Fault, targets: &[usize], layout: &Layout, dice: &mut Dice) -> Result<Vec<Hit>> {
     match fault.kind {
         Kind::Partition => partition::plan(fault, targets, layout, dice),
+        Kind::Message => Ok(message::plan(fault, targets, layout, dice)),
         _ if is_on_links(fault) => links::plan(fault, targets, layout),
         _ => {
             let hit = |&host: &usize| steps(fault, dice).map(|(apply, undo)| Hit { host, apply, undo });

@@ -1,5 +1,6 @@
 //! The things that can be done to a host. Each gives evidence that it was done, or fails.
 
+use super::message::Interception;
 use super::resources::Ramp;
 use crate::director::{Act, Shared};
 use crate::disk::{self, DiskFault};
@@ -53,6 +54,8 @@ pub enum Step {
     Cure,
     Disk(disk::Order),
     SetClock(Option<ClockChange>),
+    Intercept(Box<Interception>),
+    StopIntercepting(Box<Interception>),
     /// One after the other.
     All(Vec<Step>),
 }
@@ -65,6 +68,7 @@ pub struct Doing {
     name: (u64, usize),
     life: u64,
     frames: u64,
+    traffic: proxy::Traffic,
     task: Option<Task>,
     ramp: Option<tokio::task::JoinHandle<()>>,
 }
@@ -78,7 +82,16 @@ impl Step {
 
 impl Doing {
     pub fn new(stage: Shared, host: usize, name: (u64, usize)) -> Self {
-        Self { stage, host, name, life: stage.nodes[host].now().life, frames: 0, task: None, ramp: None }
+        Self {
+            stage,
+            host,
+            name,
+            life: stage.nodes[host].now().life,
+            frames: 0,
+            traffic: Default::default(),
+            task: None,
+            ramp: None,
+        }
     }
 
     pub async fn until_node_is_back(&self) {
@@ -173,6 +186,11 @@ impl Doing {
                 }
                 format!("{frames} frames met it")
             }
+            Step::Intercept(interception) => {
+                self.traffic = interception.begin(stage, host).await?;
+                String::new()
+            }
+            Step::StopIntercepting(interception) => interception.end(stage, host, self.traffic).await?,
             Step::ChangeRate(change) => {
                 format!("the rate went to {:.0} a second", stage.control.change_rate(self.name.0, Some(change)))
             }

@@ -11,7 +11,7 @@ use regex::Regex;
 use results::Value;
 use std::cell::Cell;
 use std::time::Duration;
-use tokio::sync::{broadcast, mpsc, watch};
+use tokio::sync::{broadcast, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -27,28 +27,35 @@ struct Tally {
 
 /// Until every fault is over and taken back.
 pub async fn run_all(stage: Shared) -> Result<()> {
-    let faults = &stage.variant.experiment.faults;
-    let are_over: Vec<_> = faults.iter().map(|_| watch::Sender::new(false)).collect();
-    try_join_all((0..faults.len()).map(|index| run(stage, index, &are_over))).await.map(drop)
+    try_join_all((0..stage.variant.experiment.faults.len()).map(|index| run(stage, index))).await?;
+    // Until then, more can come from outside.
+    stage.until(Act::Draining).await;
+    for entry in stage.roster.all() {
+        entry.until(|standing| standing.is_done).await;
+    }
+    Ok(())
 }
 
-async fn run(stage: Shared, index: usize, are_over: &[watch::Sender<bool>]) -> Result<()> {
-    let (fault, tally, mut firings) = (&stage.variant.experiment.faults[index], Tally::default(), JoinSet::new());
+pub async fn run(stage: Shared, index: usize) -> Result<()> {
+    let entry = stage.roster.get(index);
+    let (fault, tally, mut firings) = (&entry.fault, Tally::default(), JoinSet::new());
     tokio::select! {
         biased;
         () = stage.until(Act::Draining) => {}
-        ended = repeat(stage, index, are_over, &tally, &mut firings) => {
+        () = entry.until(|standing| standing.is_lifted) => {}
+        ended = repeat(stage, index, &tally, &mut firings) => {
             ended.with_context(|| title(fault, index))?;
-            are_over[index].send_replace(tally.fired.get() > 0);
+            entry.standing.send_modify(|standing| standing.is_over = tally.fired.get() > 0);
         }
     }
     let Tally { fired, has_met_until } = tally;
     let has_met_until = has_met_until.get();
     let never = match (&fault.when, &fault.on_log, &fault.after) {
+        _ if entry.standing.borrow().is_lifted => None,
         _ if fired.get() > 0 && (has_met_until || fault.until.is_none()) => None,
         _ if fired.get() > 0 => Some("never met its until".into()),
         _ if has_met_until => Some("never fired: its until was true from the start".into()),
-        (_, _, Some(other)) if !has_followed(stage, other, are_over) => {
+        (_, _, Some(other)) if !has_followed(stage, other) => {
             Some(format!("never fired: {other} was not over in time"))
         }
         _ if fault.on_fault.is_some() => Some("never fired: nor did the fault that it follows, or not in time".into()),
@@ -57,19 +64,18 @@ async fn run(stage: Shared, index: usize, are_over: &[watch::Sender<bool>]) -> R
         _ => Some("never fired: its time did not come".into()),
     };
     if let Some(never) = never {
-        let text = format!("{} {never}.", title(fault, index));
-        if fault.optional { stage.recorder.note(text) } else { stage.recorder.object(text) }
+        entry.complain(&stage.recorder, format!("{} {never}.", title(fault, index)));
     }
     firings.join_all().await;
+    entry.standing.send_modify(|standing| {
+        standing.is_done = true;
+        standing.is_over |= standing.is_lifted && fired.get() > 0;
+    });
     Ok(())
 }
 
-fn position_of(stage: Shared, name: &str) -> Option<usize> {
-    stage.variant.experiment.faults.iter().position(|fault| fault.name.as_deref() == Some(name))
-}
-
-fn has_followed(stage: Shared, name: &str, are_over: &[watch::Sender<bool>]) -> bool {
-    position_of(stage, name).is_some_and(|other| *are_over[other].borrow())
+fn has_followed(stage: Shared, name: &str) -> bool {
+    stage.roster.position_of(name).is_some_and(|other| stage.roster.get(other).standing.borrow().is_over)
 }
 
 /// Whether the first cell is true, as SQL sees it. No row is false.
@@ -88,19 +94,16 @@ async fn until_it_is(stage: Shared, sql: &str, wanted: bool) -> Result<()> {
 }
 
 /// Fires the fault as often as it is to, and returns when all that can be over is.
-async fn repeat(
-    stage: Shared,
-    index: usize,
-    are_over: &[watch::Sender<bool>],
-    tally: &Tally,
-    firings: &mut JoinSet<()>,
-) -> Result<()> {
-    let (fault, fired) = (&stage.variant.experiment.faults[index], &tally.fired);
+async fn repeat(stage: Shared, index: usize, tally: &Tally, firings: &mut JoinSet<()>) -> Result<()> {
+    let (fault, fired) = (&stage.roster.get(index).fault, &tally.fired);
     let (mut next, mut begun) = (stage.instant_of(or_millis(fault.at, 0)), stage.begun.subscribe());
     let slots = fault.weight.map(|_| super::faultload::times_of(index, &stage.variant.experiment, stage.seed));
+    if fault.is_from_outside {
+        next = next.max(Instant::now());
+    }
     sleep_until(next).await;
-    if let Some(other) = fault.after.as_ref().and_then(|name| position_of(stage, name)) {
-        are_over[other].subscribe().wait_for(|is_over| *is_over).await?;
+    if let Some(other) = fault.after.as_ref().and_then(|name| stage.roster.position_of(name)) {
+        stage.roster.get(other).until(|standing| standing.is_over).await;
         next = Instant::now();
     }
     let (unsettled, mut all_settled) = mpsc::unbounded_channel::<()>();
@@ -122,7 +125,7 @@ async fn repeat(
             if let Some(slots) = &slots {
                 sleep_until(stage.instant_of(slots[fired.get() as usize])).await;
             }
-            let cause = match fault.on_fault.as_ref().and_then(|name| position_of(stage, name)) {
+            let cause = match fault.on_fault.as_ref().and_then(|name| stage.roster.position_of(name)) {
                 Some(other) => Some(victims_of(other, &mut begun).await?),
                 None if fault.on_log.is_some() => lines.recv().await.map(|node| vec![node]),
                 None => None,

@@ -53,6 +53,7 @@ pub enum Kind {
     Rate,
     Flip,
     Syscall,
+    Message,
     Command,
 }
 
@@ -176,6 +177,28 @@ with_link_keys! {
         pub errors: Texts,
         /// syscall: how many of those calls fail; all by default.
         pub share: Option<Share>,
+        /// message: the port on which the target listens; by default the workload's.
+        pub port: Option<u16>,
+        /// message: http, grpc, redis, postgres or giop; on the workload's port, its own by default.
+        #[schemars(with = "Option<String>")]
+        pub protocol: Option<proxy::Protocol>,
+        /// message: delay, drop, lose-reply, duplicate, reorder, corrupt, error or bogus.
+        #[schemars(with = "Option<String>")]
+        pub action: Option<proxy::Action>,
+        /// message: patterns for the protocol's fields, such as { command = "SET", key = "user:*" }.
+        #[serde(default, rename = "match")]
+        pub matching: proxy::Matching,
+        /// message: only the Nth that matches, or the first N.
+        pub nth: Option<u64>,
+        pub first: Option<u64>,
+        /// message: the code and the text of an error, or the text of a bogus message.
+        pub code: Option<Scalar>,
+        pub text: Option<String>,
+        /// message: the connection is closed after a message that is dropped or lost.
+        #[serde(default)]
+        pub close: bool,
+        #[serde(skip)]
+        pub is_from_outside: bool,
         /// command: run on each target when the fault begins, and when it ends.
         pub command: Option<String>,
         pub undo: Option<String>,

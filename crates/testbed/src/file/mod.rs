@@ -2,11 +2,13 @@
 
 mod checks;
 pub mod fault;
+mod outside;
 mod source;
 pub mod types;
 pub mod values;
 
 pub use checks::{Checker, Verdict};
+pub use outside::HOW_TO_PREPARE;
 pub use source::advice;
 
 use crate::layout::Layout;

@@ -15,7 +15,7 @@ const SHELL_COMMANDS: [&str; 4] = ["command", "setup", "undo", "vars"];
 const NOT_TEXT: &[&str] = &[
     "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
     "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
-    "optional", "one_way", "seed", "bits", "no_shortcuts",
+    "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
 ];
 
 static VARIABLE: LazyLock<Regex> =
@@ -35,7 +35,7 @@ pub struct Mistake {
 fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
-        ["nodes" | "sensors" | "variants", _] => false,
+        ["nodes" | "sensors" | "variants", _] | ["faults", "match", _] => false,
 
         _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
     };

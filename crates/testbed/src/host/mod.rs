@@ -15,6 +15,7 @@ pub mod protocol;
 pub use account::directory_of;
 pub use clock::ClockChange;
 pub use jobs::describe_status;
+pub use keeper::INTERFACE;
 pub use limits::Resource;
 pub use mishaps::{Mishap, Slip};
 pub use nursery::{Born, make_hosts};

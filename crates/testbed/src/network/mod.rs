@@ -1,10 +1,12 @@
 //! The emulated network. Each host has a cable to one switch, which is the kernel's bridge if nothing is ever emulated.
 
+mod fronts;
 mod path;
 mod pump;
 mod switch;
 mod topology;
 
+pub use fronts::Fronts;
 pub use path::Conditions;
 pub use pump::Emulator;
 pub use switch::Rule;
@@ -21,7 +23,7 @@ pub fn port_of(host: usize) -> u32 {
 }
 
 pub fn is_emulated(experiment: &Experiment) -> bool {
-    experiment.network.is_some() || experiment.faults.iter().any(crate::faults::is_on_links)
+    experiment.is_controlled || experiment.network.is_some() || experiment.faults.iter().any(crate::faults::is_on_links)
 }
 
 /// Whether hosts have to send real packets, where they would rather hand over 64 KiB at once.
@@ -29,5 +31,8 @@ pub fn needs_single_packets(experiment: &Experiment) -> bool {
     let none = Conditions::default();
     let of_network =
         experiment.network.iter().flat_map(|it| it.links.iter().map(|link| link.over(none)).chain([it.over(none)]));
-    of_network.chain(experiment.faults.iter().map(|fault| fault.over(none))).any(Conditions::treats_packets_singly)
+    experiment.is_controlled
+        || of_network
+            .chain(experiment.faults.iter().map(|fault| fault.over(none)))
+            .any(Conditions::treats_packets_singly)
 }

@@ -99,10 +99,15 @@ pub struct Setting {
     pub recorder: Recorder,
 }
 
+impl Workload {
+    pub fn port(&self) -> u16 {
+        self.port.unwrap_or([80, 6379, 2379, 5432, 0][self.kind as usize])
+    }
+}
+
 impl Setting {
     fn address(&self, node: usize) -> SocketAddr {
-        let usual = [80, 6379, 2379, 5432, 0][self.workload.kind as usize];
-        (self.layout.hosts[node].address, self.workload.port.unwrap_or(usual)).into()
+        (self.layout.hosts[node].address, self.workload.port()).into()
     }
 
     fn name(&self, node: usize) -> &str {

@@ -2,7 +2,7 @@ pub mod program;
 mod service;
 
 use super::Status;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
 use testbed::{ExperimentFile, Variant};
@@ -36,6 +36,9 @@ pub struct Run {
     /// Replace the results file if it exists
     #[arg(long)]
     overwrite: bool,
+    /// Take faults from outside while it runs; the address and token of the API are written to this file
+    #[arg(long, value_name = "FILE")]
+    control: Option<PathBuf>,
     /// Print the summaries as JSON: an object, or with several runs an array of them
     #[arg(long)]
     json: bool,
@@ -65,7 +68,9 @@ struct Round<'a> {
 impl Run {
     pub fn run(self) -> Result<Status> {
         let file = self.source.load()?;
-        if file.variants[0].program().is_some() { program::run(&self, &file) } else { service::run(&self, &file) }
+        let is_campaign = file.variants[0].program().is_some();
+        ensure!(!is_campaign || self.control.is_none(), "--control is for a service, and this file has a [program]");
+        if is_campaign { program::run(&self, &file) } else { service::run(&self, &file) }
     }
 
     fn rounds<'a>(&self, file: &'a ExperimentFile) -> Vec<Round<'a>> {

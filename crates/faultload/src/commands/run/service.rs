@@ -6,24 +6,29 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
 use serde_json::json;
-use testbed::{ExperimentFile, Progress};
+use testbed::{Door, ExperimentFile, Progress};
 
 pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
     testbed::check_means(file)?;
+    let door = command.control.as_deref().map(Door::open).transpose()?;
     let results = testbed::create_results(file, command.out.as_deref(), command.overwrite)?;
     let (path, _lock, rounds) = (results.path().to_owned(), results.into_lock(), command.rounds(file));
     let shown = report::printable(&shlex::try_quote(&path.to_string_lossy())?);
     let (mut status, mut summaries) = (Status::Held, Vec::new());
     for round in &rounds {
         let seed = command.seed.or(round.variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(round.offset);
-        let is_finished =
-            testbed::run(file, round.variant, &round.name, seed, &path, &mut display(&round.name, rounds.len()))
-                .with_context(|| {
-                    format!(
-                        "{} stopped (its logs are in {shown})",
-                        if rounds.len() > 1 { &round.name } else { &file.name }
-                    )
-                })?;
+        let is_finished = testbed::run(
+            file,
+            round.variant,
+            &round.name,
+            seed,
+            &path,
+            door.as_ref(),
+            &mut display(&round.name, rounds.len()),
+        )
+        .with_context(|| {
+            format!("{} stopped (its logs are in {shown})", if rounds.len() > 1 { &round.name } else { &file.name })
+        })?;
         let mut results = ResultsFile::open(&path)?;
         results.focus(&round.name)?;
         let mut summary = report::summary_json(&results)?;

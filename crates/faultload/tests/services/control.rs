@@ -1,0 +1,141 @@
+//! Faults and questions from outside a running experiment.
+
+use crate::experiments::{HTTP, NGINX, idle, web};
+use crate::support::{Finished, Lab, Running, assert_mentions, lacks, wait_until};
+use serde_json::{Value, json};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+struct Remote<'a> {
+    lab: &'a Lab,
+    run: Running,
+    url: String,
+    authorization: String,
+}
+
+impl<'a> Remote<'a> {
+    /// Waits for the measured time.
+    fn start(lab: &'a Lab, text: &str) -> Self {
+        lab.write("experiment.toml", text);
+        let mut run = lab.start("faultload run experiment.toml --control control.json --out ../results/run.db");
+        wait_until("the file is there", || lab.path("control.json").exists() || !run.is_alive());
+        assert!(run.is_alive(), "{:#?}", run.wait());
+        let door: Value = serde_json::from_slice(&fs::read(lab.path("control.json")).unwrap()).unwrap();
+        let [url, token] = ["url", "token"].map(|key| door[key].as_str().unwrap().to_owned());
+        let remote = Self { lab, run, url, authorization: format!("Authorization: Bearer {token}") };
+        wait_until("it measures", || remote.call("GET /status", Value::Null)["state"] == "measuring");
+        remote
+    }
+
+    /// Takes a method and a path. Gives the status and the body.
+    fn send(&self, request: &str, headers: &[&str], body: Value) -> (u16, String) {
+        let ((method, path), mut curl) = (request.split_once(' ').unwrap(), self.lab.command("curl"));
+        curl.args(["-sS", "-w", "%{http_code}", "-X", method, "-d", &body.to_string(), &format!("{}{path}", self.url)]);
+        let output = curl.args(headers.iter().flat_map(|header| ["-H", header])).output().unwrap();
+        let mut answer = Finished::of(request, output).succeeded().stdout;
+        (answer.split_off(answer.len() - 3).parse().unwrap(), answer)
+    }
+
+    #[track_caller]
+    fn call(&self, request: &str, body: Value) -> Value {
+        let (status, answer) = self.send(request, &[&self.authorization], body);
+        assert_eq!(status, 200, "{request}: {answer}");
+        serde_json::from_str(&answer).unwrap()
+    }
+
+    /// Until an operation that begins from now on has this condition.
+    fn await_operation(&self, condition: &str) {
+        let now = self.call("GET /status", Value::Null)["time_s"].take();
+        let sql = format!("SELECT count(*) AS n FROM operations WHERE start_s > {now} AND {condition}");
+        wait_until(condition, || self.call("POST /query", json!({ "sql": sql }))[0]["n"] != 0);
+    }
+}
+
+#[test]
+fn an_ordinary_user_starts_and_lifts_faults_from_outside() {
+    if lacks(NGINX) || lacks("curl") {
+        return;
+    }
+    let mut lab = Lab::new();
+    lab.drop_root();
+    let remote = Remote::start(&lab, &format!("duration = '10m'\n{}{HTTP}timeout = '200ms'", web(1)));
+    assert_eq!(lab.path("control.json").metadata().unwrap().mode() & 0o777, 0o600);
+    for fault in [
+        json!({ "kind": "message", "target": "web", "action": "error", "code": 500, "match": { "path": "/" } }),
+        json!({ "kind": "partition", "target": "web", "peers": ["workload"], "for": "1h" }),
+        json!({ "kind": "kill", "target": { "group": "web", "pick": 1 } }),
+    ] {
+        let begun = remote.call("POST /faults", fault);
+        assert_eq!((&begun["state"], &begun["hits"][0]["node"]), (&json!("fired"), &json!("web-1")));
+        remote.await_operation("outcome != 'ok'");
+        let lifted = remote.call(&format!("DELETE /faults/{}", begun["number"]), Value::Null);
+        assert!(lifted["state"] == "over" && lifted["hits"][0]["end_s"].is_f64(), "{lifted}");
+        remote.await_operation("outcome = 'ok'");
+    }
+    let when = json!({ "kind": "pause", "target": "web", "when": "SELECT count(*) > 3 FROM faults" });
+    assert_eq!(remote.call("POST /faults", when)["state"], "waiting");
+    remote.call("POST /faults", json!({ "kind": "rate", "factor": 0.5 }));
+    wait_until("it is paused", || remote.call("GET /status", Value::Null)["nodes"][0]["paused"] == true);
+    assert_eq!(remote.call("GET /faults", Value::Null).as_array().unwrap().len(), 5);
+
+    let kinds = || lab.results("../results/run.db").column("SELECT kind FROM faults WHERE applied ORDER BY id");
+    wait_until("all are in the results", || kinds().ends_with("pause"));
+    remote.run.end_with("INT").exited(130);
+    assert_eq!(kinds(), "message partition kill rate pause");
+    assert!(!lab.path("control.json").exists());
+}
+
+#[test]
+fn the_api_refuses_strangers_web_pages_and_faults_that_could_not_work() {
+    if lacks("curl") {
+        return;
+    }
+    let lab = Lab::new();
+    let fault = "[[faults]]\nkind = 'pause'\nname = 'nap'\ntarget = 'a'\nat = '5m'";
+    let remote = Remote::start(&lab, &format!("duration = '10m'\n{}{fault}", idle("a", 1)));
+    let (own, kill) = (&*remote.authorization, json!({ "kind": "kill", "target": "a" }));
+    for (headers, status) in [
+        (&[][..], 401),
+        (&["Authorization: Bearer wrong"], 401),
+        (&[own, "Origin: http://page.example"], 403),
+        (&[own, "Host: page.example"], 403),
+    ] {
+        assert_eq!(remote.send("POST /faults", headers, kill.clone()).0, status, "{headers:?}");
+    }
+    let endless = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT count(*) FROM r";
+    let message = json!({ "kind": "message", "target": "a", "port": 80, "protocol": "http", "action": "drop" });
+    for (request, body, status, reason) in [
+        ("POST /faults", json!({ "kind": "kil" }), 400, "kill"),
+        ("POST /faults", json!({ "kind": "kill", "target": "b" }), 400, "no node, group or site b"),
+        ("POST /faults", json!({ "kind": "kill", "target": "a", "loss": "1%" }), 400, "has no use for loss"),
+        ("POST /faults", json!({ "kind": "kill", "target": "a", "name": "nap" }), 400, "has this name too"),
+        ("POST /faults", json!({ "kind": "read-only", "target": "a" }), 400, "a-1 was not set up"),
+        ("POST /faults", message, 400, "port 80 of a-1 has no proxy"),
+        ("DELETE /faults/1", Value::Null, 409, "as the file says"),
+        ("DELETE /faults/2", Value::Null, 404, "no such fault"),
+        ("POST /query", json!({ "sql": "DELETE FROM fault" }), 400, "must be a SELECT"),
+        ("POST /query", json!({ "sql": endless }), 400, "takes over"),
+    ] {
+        let answer = remote.send(request, &[own], body);
+        assert!(answer.0 == status && answer.1.contains(reason), "{reason}: {answer:?}");
+    }
+    assert_eq!(remote.call("POST /query", json!({ "sql": "SELECT count(*) AS n FROM faults" })), json!([{ "n": 0 }]));
+    for taken in ["control.json", "experiment.toml"] {
+        let refusal = lab.run(&format!("faultload run experiment.toml --control {taken}")).exited(2);
+        assert_mentions(&refusal.stderr, &["is there already"]);
+    }
+}
+
+#[test]
+fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_nothing() {
+    if lacks(NGINX) || lacks("curl") {
+        return;
+    }
+    let lab = Lab::new();
+    let remote = Remote::start(&lab, &format!("duration = '4s'\n{}{HTTP}", web(1)));
+    remote.call("POST /faults", json!({ "kind": "message", "target": "web", "action": "drop", "nth": 1_000_000 }));
+    let nowhere = json!({ "kind": "kill", "target": { "where": "cpu > 1000" } });
+    let (status, answer) = remote.send("POST /faults", &[&remote.authorization], nowhere);
+    assert!(status == 422 && answer.contains("matched no node"), "{answer}");
+    assert_mentions(&remote.run.wait().exited(1).stderr, &["Fault 1 from outside (message) showed no evidence"]);
+}

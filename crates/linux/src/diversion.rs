@@ -1,0 +1,144 @@
+//! Puts a proxy in front of a TCP port of this network namespace, unseen by both the server and its clients.
+//!
+//! Connections that come in for the port are redirected to the proxy's. The proxy connects to the server from each
+//! client's own address, so all that the server sends from its port is routed to loopback.
+
+use crate::netlink::{Netlink, attribute};
+use anyhow::{Context, Result};
+use libc::*;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use std::io;
+use std::os::fd::AsRawFd;
+
+const LOOPBACK: u32 = 1;
+const ROUTING_TABLE: u8 = 77;
+const TABLE: &[u8] = b"faultload\0";
+
+// Offsets in a TCP header.
+const SOURCE_PORT: u32 = 0;
+const DESTINATION_PORT: u32 = 2;
+
+pub struct Diversion {
+    /// The index of the interface by which clients come.
+    pub interface: u32,
+    pub port: u16,
+    pub proxy_port: u16,
+    /// Nothing listens there. Clients are sent to it while the server is down, so that they are refused.
+    pub closed_port: u16,
+}
+
+fn number(kind: u16, value: impl TryInto<i32>) -> Vec<u8> {
+    attribute(kind, &value.try_into().unwrap_or_default().to_be_bytes())
+}
+
+fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NLA_F_NESTED as u16, &parts.concat())
+}
+
+/// The attributes' numbers, here and below, are those of `linux/netfilter/nf_tables.h`.
+fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+    nested(1, &[attribute(1, format!("{name}\0").as_bytes()), nested(2, attributes)])
+}
+
+fn equals(load: Vec<u8>, value: &[u8]) -> Vec<u8> {
+    let operands = [number(1, NFT_REG_1), number(2, NFT_CMP_EQ), nested(3, &[attribute(1, value)])];
+    [load, expression("cmp", &operands)].concat()
+}
+
+fn meta(key: c_int) -> Vec<u8> {
+    expression("meta", &[number(1, NFT_REG_1), number(2, key)])
+}
+
+fn port_at(offset: u32) -> Vec<u8> {
+    let place = [number(1, NFT_REG_1), number(2, NFT_PAYLOAD_TRANSPORT_HEADER), number(3, offset), number(4, 2)];
+    expression("payload", &place)
+}
+
+fn redirect(port: u16) -> Vec<u8> {
+    const PORT_IS_GIVEN: u32 = 2;
+    let value = [number(1, NFT_REG_1), nested(2, &[attribute(1, &port.to_be_bytes())])];
+    [expression("immediate", &value), expression("redir", &[number(1, NFT_REG_1), number(3, PORT_IS_GIVEN)])].concat()
+}
+
+fn message(kind: c_int, flags: c_int, header: [u8; 4], attributes: &[Vec<u8>]) -> Vec<u8> {
+    let (body, flags) = ([&header[..], &attributes.concat()].concat(), (NLM_F_REQUEST | flags) as u32);
+    [[16 + body.len() as u32, kind as u32 | flags << 16, 0, 0].map(u32::to_ne_bytes).concat(), body].concat()
+}
+
+/// Makes all the changes, or none.
+fn commit(changes: &[(c_int, Vec<Vec<u8>>)]) -> io::Result<()> {
+    let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkNetFilter)?;
+    let bracket = |kind| message(kind, 0, [0, 0, 0, NFNL_SUBSYS_NFTABLES as u8], &[]);
+    let (flags, family) = (NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK, [NFPROTO_IPV4 as u8, 0, 0, 0]);
+    let change =
+        |(kind, attributes): &(_, Vec<_>)| message(NFNL_SUBSYS_NFTABLES << 8 | kind, flags, family, attributes);
+    let batch = [bracket(NFNL_MSG_BATCH_BEGIN), changes.iter().flat_map(change).collect(), bracket(NFNL_MSG_BATCH_END)];
+    send(socket.as_raw_fd(), &batch.concat(), MsgFlags::empty())?;
+    for _ in changes {
+        let mut reply = [0; 20];
+        recv(socket.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
+        if let error @ ..0 = i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
+            return Err(io::Error::from_raw_os_error(-error));
+        }
+    }
+    Ok(())
+}
+
+impl Diversion {
+    /// It lasts as long as the namespace.
+    pub fn install(&self) -> Result<()> {
+        self.redirect_clients()
+            .context("cannot add nftables rules; try: sudo modprobe -a nft_chain_nat nft_ct nft_redir nft_socket")?;
+        self.route_replies().context("cannot add a routing rule; the kernel needs IP_MULTIPLE_TABLES")
+    }
+
+    fn redirect_clients(&self) -> io::Result<()> {
+        let chain = |name: &[u8], kind: &[u8], hook: c_int, priority: i32| {
+            let hook = nested(4, &[number(1, hook), number(2, priority)]);
+            (NFT_MSG_NEWCHAIN, vec![attribute(1, TABLE), attribute(3, name), hook, attribute(7, kind)])
+        };
+        let rule = |chain: &[u8], (side, interface): (c_int, u32), offset, rest: &[Vec<u8>]| {
+            let expressions = [
+                equals(meta(side), &interface.to_ne_bytes()),
+                equals(meta(NFT_META_L4PROTO), &[IPPROTO_TCP as u8]),
+                equals(port_at(offset), &self.port.to_be_bytes()),
+                rest.concat(),
+            ];
+            (NFT_MSG_NEWRULE, vec![attribute(1, TABLE), attribute(2, chain), nested(4, &expressions)])
+        };
+        let coming = |rest: &[_]| rule(b"in\0", (NFT_META_IIF, self.interface), DESTINATION_PORT, rest);
+        // The proxy's connection to the server may have the very addresses and ports of a client's.
+        let untracked = |offset| rule(b"own\0", (NFT_META_OIF, LOOPBACK), offset, &[expression("notrack", &[])]);
+        // Whatever is asked about the packet's socket, the rule ends there if it has none.
+        let has_listener = expression("socket", &[number(1, 0), number(2, NFT_REG_1)]);
+        commit(&[
+            (NFT_MSG_NEWTABLE, vec![attribute(1, TABLE)]),
+            chain(b"in\0", b"nat\0", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST),
+            coming(&[has_listener, redirect(self.proxy_port)]),
+            coming(&[redirect(self.closed_port)]),
+            chain(b"own\0", b"filter\0", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW),
+            untracked(SOURCE_PORT),
+            untracked(DESTINATION_PORT),
+        ])
+    }
+
+    fn route_replies(&self) -> Result<()> {
+        const FRA_IIFNAME: u16 = 3;
+        const FRA_IP_PROTO: u16 = 22;
+        const FRA_SPORT_RANGE: u16 = 23;
+        const FR_ACT_TO_TBL: u8 = 1;
+        let header =
+            |protocol, scope, kind| vec![AF_INET as u8, 0, 0, 0, ROUTING_TABLE, protocol, scope, kind, 0, 0, 0, 0];
+        let route = [header(RTPROT_STATIC, RT_SCOPE_HOST, RTN_LOCAL), attribute(RTA_OIF, &LOOPBACK.to_ne_bytes())];
+        let rule = [
+            header(0, 0, FR_ACT_TO_TBL),
+            attribute(FRA_IIFNAME, b"lo\0"),
+            attribute(FRA_IP_PROTO, &[IPPROTO_TCP as u8]),
+            attribute(FRA_SPORT_RANGE, &self.port.to_ne_bytes().repeat(2)),
+        ];
+        let netlink = Netlink::open()?;
+        netlink.raise(LOOPBACK)?;
+        netlink.request(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, &route)?;
+        Ok(netlink.request(RTM_NEWRULE, NLM_F_CREATE, &rule)?)
+    }
+}

@@ -1,0 +1,50 @@
+//! Proxies in front of nodes' ports. Each is there before its node starts, and so sees every connection from its start.
+
+use crate::faults::message::fronted_ports;
+use crate::file::Variant;
+use crate::host::{self, Born};
+use anyhow::{Context, Result, anyhow};
+use linux::diversion::Diversion;
+use linux::process::{self, Pid};
+use proxy::{Engine, Protocol, ProxySpec};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::thread;
+
+/// Above those that the kernel hands out, and none that a well-known server takes. Each proxy needs two.
+const FIRST_OWN_PORT: u16 = 64_900;
+
+/// An engine for each host that has any proxy. A proxy is named after the port that it stands before.
+pub struct Fronts(FxHashMap<usize, Engine>);
+
+impl Fronts {
+    pub fn start(variant: &Variant, hosts: &[Born], seed: u64) -> Result<Self> {
+        let start = |(host, ports): (usize, BTreeMap<u16, Protocol>)| {
+            let (place, keeper) = (&variant.layout.hosts[host], hosts[host].keeper);
+            let started = thread::scope(|scope| scope.spawn(|| start_in(keeper, place.address, ports, seed)).join());
+            let engine = started.unwrap_or_else(|_| Err(anyhow!("its thread has failed")));
+            Ok((host, engine.with_context(|| format!("cannot put a proxy in front of {}", place.name))?))
+        };
+        let ports = fronted_ports(&variant.experiment, &variant.layout);
+        ports.into_iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn engine(&self, host: usize) -> Result<&Engine> {
+        self.0.get(&host).context("it has no proxy")
+    }
+}
+
+/// It leaves the calling thread in the host's network.
+fn start_in(keeper: Pid, address: Ipv4Addr, ports: BTreeMap<u16, Protocol>, seed: u64) -> Result<Engine> {
+    process::join_network_of(keeper)?;
+    let (engine, runtime) = (Engine::start(seed)?, tokio::runtime::Builder::new_current_thread().build()?);
+    for ((port, protocol), proxy_port) in ports.into_iter().zip((FIRST_OWN_PORT..).step_by(2)) {
+        let (name, upstream) = (port.to_string(), format!("{address}:{port}"));
+        let listen = (Ipv4Addr::UNSPECIFIED, proxy_port).into();
+        let spec = ProxySpec { name, listen, upstream, protocol: Some(protocol), is_transparent: true };
+        runtime.block_on(engine.call(|proxies| proxies.create(spec, true)))?;
+        Diversion { interface: host::INTERFACE, port, proxy_port, closed_port: proxy_port + 1 }.install()?;
+    }
+    Ok(engine)
+}
