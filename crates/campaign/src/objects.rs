@@ -63,11 +63,21 @@ fn shorten(name: &str) -> &str {
     name[start..].find(['(', '.']).filter(|&end| end > 0).map_or(name, |end| &name[..start + end])
 }
 
-/// A name may leave out the namespaces before it.
+/// A name may leave out the namespaces before it. One that ends in `::*` is that of all in a namespace.
 pub fn is_called(symbol: &Symbol, wanted: &str) -> bool {
     let name = symbol.name();
+    if let Some(namespace) = wanted.strip_suffix('*').filter(|start| start.ends_with("::")) {
+        return is_within(&name, namespace);
+    }
     let ends_so = |name: &str| name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
     symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
+}
+
+/// A method of Rust's has its type and its trait in angle brackets, and belongs to the namespaces of both.
+fn is_within(name: &str, namespace: &str) -> bool {
+    let name = name.split('(').next().unwrap_or(name);
+    name.match_indices(namespace)
+        .any(|(start, _)| !name[..start].ends_with(|last: char| last.is_alphanumeric() || last == '_'))
 }
 
 /// Like [`is_called`], but not for the parts that a compiler has split off a function, which are no way into it.
@@ -112,6 +122,17 @@ mod tests {
         ] {
             assert_eq!(shorten(name), short);
         }
+    }
+
+    #[test]
+    fn a_namespace_has_its_functions_and_methods_and_not_those_of_a_longer_name() {
+        let inside = |name| is_within(name, "shapes::");
+        assert!(
+            ["shapes::area(int)", "app::shapes::a::b", "<shapes::Disc as core::ops::Drop>::drop"]
+                .into_iter()
+                .all(inside)
+        );
+        assert!(!["my_shapes::area", "shapes", "draw(shapes::Disc)"].into_iter().any(inside));
     }
 
     #[test]

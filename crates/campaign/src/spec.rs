@@ -37,6 +37,8 @@ pub struct Spec {
     /// Timed mode even for a program that the clock could follow.
     pub timed: bool,
     pub shortcuts: bool,
+    /// Keeps each faulted run under the clock to its end, so that every latency is known.
+    pub full_latency: bool,
     /// Counts by single steps, as a check on the instruction clock.
     pub single_step: bool,
 }

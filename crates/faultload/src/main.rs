@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use commands::{Status, doctor, init, inject, judge, proxy, query, replay, run, validate};
+use commands::{Status, compare, doctor, init, inject, judge, proxy, query, replay, run, validate};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -26,6 +26,7 @@ enum Command {
     Init(init::Init),
     Replay(replay::Replay),
     Query(query::Query),
+    Compare(compare::Compare),
     Judge(judge::Judge),
     Proxy(proxy::Proxy),
     Doctor(doctor::Doctor),
@@ -47,6 +48,7 @@ fn run() -> Result<Status> {
         Command::Init(command) => command.run(),
         Command::Replay(command) => command.run(),
         Command::Query(command) => command.run(),
+        Command::Compare(command) => command.run(),
         Command::Judge(command) => command.run(),
         Command::Proxy(command) => command.run(),
         Command::Doctor(command) => command.run(),

@@ -38,6 +38,7 @@ pub fn describe_injection(Replayed { row, instructions_after, spread, difference
         (row.no_effect, ", as it changed nothing"),
     ];
     lines.push(("outcome", marks.into_iter().filter_map(|(set, mark)| set.then_some(mark)).collect()));
+    lines.extend(row.mechanism.clone().map(|mechanism| ("reported by", mechanism)));
     lines.extend(row.ending.clone().map(|ending| ("ending", ending)));
     if let Some(latency) = instructions_after.filter(|_| matches!(row.outcome, Outcome::Crash | Outcome::Detected)) {
         lines.push(("latency", format!("{} instructions", count(latency as f64))));

@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod borderlines;
+mod compare;
+mod coverage;
 mod findings;
 mod injection;
 mod service;
@@ -10,6 +12,7 @@ mod summary;
 mod tables;
 mod words;
 
+pub use compare::Comparison;
 pub use injection::describe_injection;
 pub use results::to_json;
 pub use service::service_text;

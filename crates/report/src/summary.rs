@@ -1,5 +1,6 @@
 //! The summary of a campaign.
 
+use crate::coverage::coverage;
 use crate::findings::{WORST_FIRST, findings};
 use crate::tables::align;
 use crate::to_json;
@@ -45,6 +46,7 @@ pub fn summary_text(file: &ResultsFile) -> Result<String> {
         shares_by(file, "By type of defect (ODC)", "odc")?,
         crashes(file)?,
         latency(file, &summary)?,
+        coverage(file, &summary)?,
         silent_places(file)?,
         findings(file)?,
         closing(file, &summary)?,
@@ -147,7 +149,7 @@ fn latency(file: &ResultsFile, summary: &Table) -> Result<String> {
     let stopped = "FROM injections WHERE outcome IN ('crash', 'detected')";
     let shares = file.query(&format!(
         "SELECT count(*) AS stopped, avg(ifnull(latency <= 10, 0)) AS ten, avg(ifnull(latency <= 1000, 0)) AS thousand,
-            avg(latency NOTNULL) AS window {stopped}"
+            avg(ifnull(latency <= 100000, 0)) AS window {stopped}"
     ))?;
     let total = number(&shares, "stopped") as u64;
     if total == 0 || summary.number(0, "instructions").is_none() {
@@ -155,11 +157,12 @@ fn latency(file: &ResultsFile, summary: &Table) -> Result<String> {
     }
     let median = file
         .query(&format!("SELECT latency {stopped} ORDER BY latency NULLS LAST LIMIT 1 OFFSET {}", (total - 1) / 2))?;
+    let beyond = if number(summary, "full_latency") == 1.0 { "unknown" } else { "over 100,000" };
     let [ten, thousand, window] = ["ten", "thousand", "window"].map(|column| percent(number(&shares, column)));
     Ok(format!(
         "Detection latency, in instructions from the fault to the crash or the stop\n  \
          median {}; {ten} within 10, {thousand} within 1,000, {window} within 100,000\n",
-        median.number(0, "latency").map_or("over 100,000".into(), count)
+        median.number(0, "latency").map_or(beyond.into(), count)
     ))
 }
 

@@ -83,13 +83,35 @@ impl ResultsFile {
 }
 
 fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()> {
-    let Campaign { variant, command, seed, planned, instructions, shortcuts, repeatable, notes, recipe } = campaign;
+    let Campaign {
+        variant,
+        command,
+        seed,
+        planned,
+        instructions,
+        cost,
+        shortcuts,
+        full_latency,
+        repeatable,
+        notes,
+        recipe,
+    } = campaign;
     let (planned, instructions, version) =
         (*planned as i64, instructions.map(|count| count as i64), env!("CARGO_PKG_VERSION"));
     connection.execute(
         "INSERT INTO campaign (variant, command, seed, planned, instructions, shortcuts, repeatable, notes, tool_version, ids_before)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, (SELECT ifnull(sum(planned), 0) FROM campaign))",
         params![variant, command, seed.to_string(), planned, instructions, shortcuts, repeatable, notes, version],
+    )?;
+    connection.execute(
+        "UPDATE campaign SET run_length = ?, golden_s = ?, golden_memory = ?, full_latency = ? WHERE variant = ?",
+        params![
+            cost.run_length.map(|count| count as i64),
+            cost.time.as_secs_f64(),
+            cost.memory as i64,
+            full_latency,
+            variant
+        ],
     )?;
     connection.execute("INSERT INTO recipe (variant, recipe) VALUES (?, ?)", [variant, recipe]).map(drop)
 }
@@ -98,8 +120,9 @@ fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &s
     let signed = |number: Option<u64>| number.map(|number| number as i64);
     let mut statement = connection.prepare_cached(
         "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
-            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect, level, variant)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call, path, backtrace, difference, no_effect,
+            level, mechanism, variant)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
         ids_before + row.id as i64,
@@ -126,6 +149,7 @@ fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &s
         row.difference,
         row.no_effect,
         row.level,
+        row.mechanism,
         variant,
     ])?;
     Ok(())

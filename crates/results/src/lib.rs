@@ -10,10 +10,11 @@ mod query;
 mod record;
 mod schema;
 pub mod service;
+pub mod significance;
 mod statistics;
 
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use naming::{DEFAULT_DIRECTORY, Series};
 pub use query::{Rehearsal, Table, Value, to_json};
-pub use record::{Campaign, Divergence, Injection, Outcome, Replayed, Route};
+pub use record::{Campaign, Cost, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

@@ -1,6 +1,7 @@
 //! What is stored.
 
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,6 +63,16 @@ impl Route {
     }
 }
 
+/// What a run without a fault takes.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Cost {
+    /// The instructions that faults were spread over, unless the run was timed.
+    pub run_length: Option<u64>,
+    pub time: Duration,
+    /// The most resident bytes, without those of files.
+    pub memory: u64,
+}
+
 pub struct Campaign {
     pub variant: String,
     /// As it would be typed.
@@ -70,7 +81,10 @@ pub struct Campaign {
     pub planned: u64,
     /// Of the golden run, unless that was timed.
     pub instructions: Option<u64>,
+    pub cost: Cost,
     pub shortcuts: bool,
+    /// Whether latencies are counted however long they are.
+    pub full_latency: bool,
     pub repeatable: bool,
     /// What a reader of the figures should know, a line each.
     pub notes: String,
@@ -96,6 +110,8 @@ pub struct Injection {
     pub leaked: bool,
     pub damaged: bool,
     pub latency: Option<u64>,
+    /// The first of a guard's checks that reported an error.
+    pub mechanism: Option<String>,
     /// The exit status, the signal or the budget that ended the run.
     pub ending: Option<String>,
     pub stderr: Option<String>,

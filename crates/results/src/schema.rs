@@ -14,7 +14,8 @@ CREATE TABLE campaign (
     variant TEXT PRIMARY KEY DEFAULT 'default',
     command TEXT NOT NULL, seed TEXT NOT NULL, planned INTEGER NOT NULL, instructions INTEGER,
     shortcuts INTEGER NOT NULL, repeatable INTEGER NOT NULL, notes TEXT NOT NULL, tool_version TEXT NOT NULL,
-    ids_before INTEGER NOT NULL, seconds REAL NOT NULL DEFAULT 0
+    ids_before INTEGER NOT NULL, seconds REAL NOT NULL DEFAULT 0,
+    run_length INTEGER, golden_s REAL, golden_memory INTEGER, full_latency INTEGER
 );
 -- Apart, since it can be large and the campaign's row is written again at every commit.
 CREATE TABLE recipe (variant TEXT PRIMARY KEY DEFAULT 'default', recipe TEXT NOT NULL);
@@ -24,11 +25,12 @@ CREATE TABLE injection (
     object TEXT, address TEXT, function TEXT, file TEXT, line INTEGER,
     outcome TEXT NOT NULL, leaked INTEGER NOT NULL, damaged INTEGER NOT NULL, latency INTEGER,
     ending TEXT, stderr TEXT, route TEXT NOT NULL,
-    kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, level NUMERIC, no_effect INTEGER NOT NULL
+    kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, no_effect INTEGER NOT NULL,
+    level NUMERIC, mechanism TEXT
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
-    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, variant
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant
 FROM injection;
 CREATE VIEW borderlines AS
 SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')
@@ -42,7 +44,9 @@ FROM injection
 WHERE call NOTNULL AND (outcome IN ('silent', 'crash', 'hang') OR damaged)
 GROUP BY variant, model, call, backtrace, outcome, damaged;
 CREATE VIEW about AS
-SELECT command, seed, planned, shortcuts, notes, tool_version, seconds, variant FROM campaign;
+SELECT command, seed, planned, shortcuts, notes, tool_version, seconds, run_length, golden_s, golden_memory, full_latency,
+    variant
+FROM campaign;
 CREATE VIEW routes AS
 SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route;
 ";

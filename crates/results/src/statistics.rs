@@ -1,7 +1,7 @@
 //! Confidence in a share. Intervals are computed in SQL, so that any SQLite client sees them.
 
 /// The normal quantile for 95% confidence.
-const Z: f64 = 1.959_963_984_540_054;
+pub(crate) const Z: f64 = 1.959_963_984_540_054;
 
 /// How many faults keep every 95% interval within `margin` either way, whatever the share turns out to be.
 pub fn faults_for_margin(margin: f64) -> u64 {

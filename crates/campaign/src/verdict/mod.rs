@@ -4,6 +4,7 @@ mod check;
 mod comparison;
 mod marks;
 mod outputs;
+mod reports;
 
 pub use check::Check;
 pub use comparison::Comparison;
@@ -22,6 +23,8 @@ pub struct Judge {
     pub golden_ending: Ending,
     pub comparison: Comparison,
     pub check: Option<Check>,
+    /// What a guard reports without any fault, which is no credit to it.
+    usual_reports: Vec<String>,
     /// When the golden run first and last made, changed or removed each name, as places in the order of such calls.
     touches: FxHashMap<PathBuf, RangeInclusive<usize>>,
 }
@@ -31,6 +34,7 @@ pub struct Verdict {
     pub leaked: bool,
     pub damaged: bool,
     pub differences: Vec<String>,
+    pub mechanism: Option<String>,
 }
 
 impl Judge {
@@ -49,7 +53,8 @@ impl Judge {
         for (index, name) in touched.iter().enumerate() {
             touches.entry(name.clone()).and_modify(|span| *span = *span.start()..=index).or_insert(index..=index);
         }
-        Ok(Self { golden: Outputs::of(golden, &comparison), golden_ending, comparison, check, touches })
+        let usual_reports = reports::mechanisms(&golden.stderr)?;
+        Ok(Self { golden: Outputs::of(golden, &comparison), golden_ending, comparison, check, usual_reports, touches })
     }
 
     /// What is wrong with a run's results, a line each.
@@ -66,15 +71,15 @@ impl Judge {
 
     pub fn judge(&self, launcher: &Launcher, ending: Ending, files: &Files, at_fault: &Files) -> Result<Verdict> {
         let actual = Outputs::of(files, &self.comparison);
+        let mechanism = reports::first_unusual(reports::mechanisms(&files.stderr)?, &self.usual_reports);
         let outcome = match ending {
             _ if ending == self.golden_ending => {
                 let differences = self.objections(launcher, &actual)?;
-                return Ok(Verdict {
-                    outcome: if differences.is_empty() { Outcome::Correct } else { Outcome::Silent },
-                    leaked: false,
-                    damaged: false,
-                    differences,
-                });
+                if differences.is_empty() || mechanism.is_none() {
+                    let outcome = if differences.is_empty() { Outcome::Correct } else { Outcome::Silent };
+                    return Ok(Verdict { outcome, leaked: false, damaged: false, differences, mechanism });
+                }
+                Outcome::Detected
             }
             Ending::Exit(_) | Ending::Signal { number: libc::SIGABRT, .. } => Outcome::Detected,
             Ending::Signal { .. } | Ending::Unsupported(_) => Outcome::Crash,
@@ -85,6 +90,6 @@ impl Judge {
         if marks.contains(&true) && self.check.is_some() && self.objections(launcher, &actual)?.is_empty() {
             marks = [false; 2];
         }
-        Ok(Verdict { outcome, leaked: marks[0], damaged: marks[1], differences })
+        Ok(Verdict { outcome, leaked: marks[0], damaged: marks[1], differences, mechanism })
     }
 }

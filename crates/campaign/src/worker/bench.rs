@@ -87,6 +87,7 @@ impl Bench {
             repeats: true,
             inputs: inputs.filter(|path| path.is_file() && !path.starts_with("/sys")).map(Text::new).collect(),
             pace: Vec::new(),
+            cost: Default::default(),
             notes: self.notes(journal)?,
         })
     }
@@ -148,10 +149,11 @@ impl Bench {
 
     /// Fills in the outcome of a run that met its fault. `at_fault` has what had been written before that.
     pub fn judge(&self, report: &mut Report, ending: Ending, files: &Files, at_fault: &Files) -> Result<()> {
-        let Verdict { outcome, leaked, damaged, differences } =
+        let Verdict { outcome, leaked, damaged, differences, mechanism } =
             self.judge.judge(&self.launcher, ending, files, at_fault)?;
         let row = &mut report.row;
         (row.outcome, row.leaked, row.damaged, row.ending) = (outcome, leaked, damaged, Some(ending.to_string()));
+        row.mechanism = mechanism;
         row.stderr = if outcome == Outcome::Correct { None } else { files.last_words()? };
         // How far a run that hangs has come depends on when it is stopped.
         let is_finding = outcome == Outcome::Silent || (damaged && outcome != Outcome::Hang);

@@ -5,7 +5,7 @@ use crate::plan::{Order, Plan};
 use crate::stacks::Frame;
 use crate::{Spec, Text};
 use anyhow::Result;
-use results::Injection;
+use results::{Cost, Injection};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Write};
@@ -62,6 +62,7 @@ pub struct Golden {
     /// Processor time under the clock at even steps through the instructions, the last being the end. In timed
     /// mode, the time of a run that is left alone and of one that stops at its system calls.
     pub pace: Vec<Duration>,
+    pub cost: Cost,
     pub notes: Vec<String>,
 }
 

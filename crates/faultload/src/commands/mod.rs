@@ -1,5 +1,6 @@
 //! A file for each command.
 
+pub mod compare;
 pub mod doctor;
 pub mod init;
 pub mod inject;

@@ -201,6 +201,10 @@ impl Injector {
         if let Progress::Ended(ending) = progress {
             return Ok(Fate::Ended(ending, Some(run.instructions() - start)));
         }
+        if self.bench.tools.spec.full_latency {
+            let ending = run.finish_counting(clock, self.budget.instructions)?;
+            return Ok(Fate::Ended(ending, Some(run.instructions() - start)));
+        }
         let Some(allowance) = self.budget.allowance(run.instructions()) else {
             return Ok(Fate::Ended(run.finish_natively(clock)?, None));
         };
@@ -232,9 +236,12 @@ impl Injector {
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{ending}, after it was denied {what}"));
                 }
-                let has_stopped = matches!(report.row.outcome, Outcome::Crash | Outcome::Detected);
+                // Of an error that was reported on the way to the usual end, the moment is not known.
+                let has_stopped = matches!(report.row.outcome, Outcome::Crash | Outcome::Detected)
+                    && ending != self.bench.judge.golden_ending;
+                let longest = if self.bench.tools.spec.full_latency { u64::MAX } else { WINDOW };
                 (report.instructions, report.row.latency) =
-                    (counted, counted.filter(|&count| count <= WINDOW && has_stopped));
+                    (counted, counted.filter(|&count| count <= longest && has_stopped));
             }
         }
         Ok(report)

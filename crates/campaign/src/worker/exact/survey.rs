@@ -46,13 +46,17 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result
     let tools = Tools { spec: setup.spec.clone().into(), objects, timed: false, made_names };
     let (mut launcher, mut writable, idle) =
         (trial::launcher(sandbox, setup)?, Vec::new(), &mut Clock::new(Sites::default())?);
-    let (trial, run) = trial::until_it_can_write(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
-        let mut run = launcher.start(idle, Some(Journal::default()))?;
-        run.tracee.watch.deadline = Instant::now().checked_add(setup.golden_timeout);
-        run.tracee.watch.resident_limit = Some(process::total_memory()? / 2);
-        let ending = run.finish_natively(idle)?;
-        Ok((Trial { ending, files: run.files.clone(), journal: run.journal.take().unwrap_or_default() }, run))
-    })?;
+    let (trial, (run, time)) =
+        trial::until_it_can_write(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
+            let mut run = launcher.start(idle, Some(Journal::default()))?;
+            run.tracee.watch.deadline = Instant::now().checked_add(setup.golden_timeout);
+            run.tracee.watch.resident_limit = Some(process::total_memory()? / 2);
+            let (ending, time) = finish_timing(&mut run, idle)?;
+            Ok((
+                Trial { ending, files: run.files.clone(), journal: run.journal.take().unwrap_or_default() },
+                (run, time),
+            ))
+        })?;
     let pid = run.tracee.pid();
     let (native, status) = (Native { cpu_time: process::cpu_time(pid)?, stops: run.stops }, Status::of(pid)?);
     let written = Status::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
@@ -65,10 +69,31 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result
         bench.models.iter().map(|model| new_clock(model.sites(&bench.tools))).collect::<Result<Vec<_>>>()?;
     let (golden, plan) = match known {
         Some(golden) => (bench.adopt(golden)?, Plan::default()),
-        None => survey(&bench, &mut clocks, &trial.journal, native.cpu_time)?,
+        None => {
+            let (mut golden, plan) = survey(&bench, &mut clocks, &trial.journal, native.cpu_time)?;
+            golden.cost.time = best_time(&bench.launcher, idle, time, setup.golden_timeout)?;
+            golden.cost.memory = status.size("VmHWM")?.saturating_sub(status.size("RssFile")?);
+            (golden, plan)
+        }
     };
     let budget = Budget::new(&golden, &native, setup.spec.timeout);
     Ok((Box::new(Injector::new(bench, clocks, budget)), golden, plan))
+}
+
+/// With the processor time that it took, less that of setting up the sandbox.
+fn finish_timing(run: &mut Run, clock: &mut Clock) -> Result<(Ending, Duration)> {
+    let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
+    Ok((run.finish_natively(clock)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
+}
+
+/// A short run is timed a few times more, since one disturbance would outweigh it.
+fn best_time(launcher: &Launcher, clock: &mut Clock, first: Duration, limit: Duration) -> Result<Duration> {
+    let repeats = (Duration::from_millis(30).div_duration_f64(first) as u32).min(5);
+    (0..repeats).try_fold(first, |best, _| {
+        let mut run = launcher.start(clock, None)?;
+        run.tracee.watch.deadline = Instant::now().checked_add(limit);
+        finish_timing(&mut run, clock).map(|(_, time)| best.min(time))
+    })
 }
 
 /// A run for each model, and one more that knows its length and times its parts.
@@ -89,6 +114,9 @@ fn survey(bench: &Bench, clocks: &mut [Clock], journal: &Journal, native_time: D
         let (population, ending) = match model {
             Model::Random(_) => {
                 let ending = run.finish_counting(clock, u64::MAX)?;
+                if !bench.tools.spec.scope.is_empty() {
+                    golden.cost.run_length = golden.cost.run_length.max(Some(run.reading.count.sites));
+                }
                 (Population::Sites(run.reading.count.sites), ending)
             }
             Model::SystemCalls(model) => {
@@ -116,6 +144,7 @@ fn survey(bench: &Bench, clocks: &mut [Clock], journal: &Journal, native_time: D
         }
     };
     confirm(&mut golden, &run, ending)?;
+    golden.cost.run_length = golden.cost.run_length.or(golden.instructions);
     if !golden.repeats {
         golden.notes.push("The golden run's instructions differ from one time to the next, so rows may too.".into());
     }

@@ -43,6 +43,7 @@ fn check_options(spec: &Spec, reason: &str) -> Result<()> {
     let what = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has(model)) {
         Some(List) => "--faults".into(),
         Some(model) => format!("--model {}", model.name()),
+        None if spec.full_latency => "--full-latency".into(),
         None if spec.bits.per_run > 1 => "--per-run".into(),
         None if has_bits && spec.persistence.is_some_and(|how| how != Persistence::Transient) => "--persistence".into(),
         None => return Ok(()),
@@ -123,6 +124,7 @@ impl Injector {
         let plan = bench.plan(populations)?;
         let mut times = (0..REPEATS).map(|_| repeat(&mut golden, &mut ())).collect::<Result<Vec<_>>>()?;
         times.sort();
+        (golden.cost.time, golden.cost.memory) = (times[0], self.golden.resident);
         (golden.pace, golden.repeats) = (vec![times[REPEATS / 2], traced.max(times[REPEATS / 2])], false);
         // What the user has left out of the results may differ the next time, even if it has not so far.
         golden.digest = golden.digest.filter(|_| bench.tools.spec.judging == Judging::default());

@@ -22,7 +22,7 @@ pub struct Options {
     /// The same seed gives the same faults
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// Only in this function or shared object; repeatable
+    /// Only in this function, namespace (as NAME::*) or shared object; repeatable
     #[arg(long = "in", value_name = "FUNCTION|OBJECT")]
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
@@ -103,6 +103,9 @@ pub struct Options {
     /// Give every fault a run of its own from start to end; the rows are the same
     #[arg(long, help_heading = "Judging")]
     no_shortcuts: bool,
+    /// Count each latency in full, and not just up to 100,000 instructions; slower
+    #[arg(long, help_heading = "Judging")]
+    full_latency: bool,
     /// Count by single steps, thousands of times slower, to check the instruction clock
     #[arg(long, hide = true)]
     single_step: bool,
@@ -205,6 +208,7 @@ impl Options {
             timeout: self.timeout,
             timed: self.timed,
             shortcuts: !self.no_shortcuts,
+            full_latency: self.full_latency,
             single_step: self.single_step,
         })
     }

@@ -4,7 +4,8 @@ mod service;
 use super::Status;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use std::path::PathBuf;
+use results::ResultsFile;
+use std::path::{Path, PathBuf};
 use testbed::{ExperimentFile, Variant};
 
 const DEFAULT_SEED: u64 = 1;
@@ -84,6 +85,15 @@ impl Run {
             })
         };
         (0..self.repeat).flat_map(of_offset).collect()
+    }
+
+    /// Sets the rounds side by side, if there are several.
+    fn print_comparison(&self, path: &Path) -> Result<()> {
+        let mut file = [ResultsFile::open(path)?];
+        if self.json || file[0].variants()?.len() < 2 {
+            return Ok(());
+        }
+        super::print(report::Comparison::of(&mut file, &[], None)?.text())
     }
 
     fn print_json(&self, mut summaries: Vec<serde_json::Value>, rounds: usize) -> Result<()> {

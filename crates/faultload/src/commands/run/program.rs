@@ -141,5 +141,8 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
             break;
         }
     }
+    if let Some(path) = out.filter(|_| rounds.len() > 1 && worst != Status::Interrupted && !command.json) {
+        super::super::print("\n").and_then(|()| command.print_comparison(&path))?;
+    }
     command.print_json(summaries, rounds.len()).map(|()| worst)
 }

@@ -50,6 +50,9 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
             break;
         }
     }
+    if rounds.len() > 1 && status != Status::Interrupted && !command.json {
+        command.print_comparison(&path).and_then(|()| print("\n"))?;
+    }
     command.print_json(summaries, rounds.len())?;
     print(if command.json { String::new() } else { format!("Results  {shown}\n") }).map(|()| status)
 }

@@ -1,0 +1,31 @@
+use super::{Status, print, print_json};
+use anyhow::Result;
+use clap::Args;
+use report::Comparison;
+use results::ResultsFile;
+use std::path::PathBuf;
+
+/// Sets runs, or one file's variants, side by side, and names the differences that are significant
+#[derive(Args)]
+pub struct Compare {
+    /// Results files, all of campaigns or all of service experiments
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// What the others are compared with [default: the first]
+    #[arg(long, value_name = "NAME")]
+    baseline: Option<String>,
+    /// Just these, in this order
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Print the comparison as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Compare {
+    pub fn run(self) -> Result<Status> {
+        let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
+        let comparison = Comparison::of(&mut files, &self.only, self.baseline.as_deref())?;
+        if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }.map(|()| Status::Held)
+    }
+}

@@ -1,0 +1,262 @@
+//! Runs or variants side by side, with the differences from a baseline that are more than chance.
+
+mod campaigns;
+mod services;
+
+use crate::tables::align;
+use crate::words::{count, percent, printable};
+use anyhow::{Context, Result, ensure};
+use results::significance::{self, Share};
+use results::{DEFAULT_VARIANT, ResultsFile, to_json};
+use serde_json::{Map, Value as Json, json};
+
+const LEVEL: f64 = 0.05;
+
+/// A variant of one file, with the figures of each of its runs.
+struct Subject {
+    name: String,
+    runs: Vec<Map<String, Json>>,
+}
+
+impl Subject {
+    fn values(&self, column: &str) -> Vec<f64> {
+        self.runs.iter().filter_map(|run| run.get(column)?.as_f64()).collect()
+    }
+
+    fn total(&self, column: &str) -> f64 {
+        self.values(column).iter().fold(0.0, |sum, value| sum + value)
+    }
+
+    /// Unknown if any run lacks it: a recovery that never came is not to be left out.
+    fn mean(&self, column: &str) -> Option<f64> {
+        significance::mean(&self.values(column)).filter(|_| self.values(column).len() == self.runs.len())
+    }
+}
+
+/// One figure of one subject.
+#[derive(Default)]
+struct Cell {
+    value: Option<f64>,
+    interval: Option<[f64; 2]>,
+    text: String,
+    /// That it is the baseline's but for chance, if that can be tested.
+    p: Option<f64>,
+}
+
+impl Cell {
+    fn plain(value: Option<f64>, show: impl Fn(f64) -> String) -> Self {
+        Self { value, text: value.map_or("-".into(), show), ..Self::default() }
+    }
+
+    fn estimated(estimate: Option<[f64; 3]>, show: impl Fn(f64) -> String, p: Option<f64>) -> Self {
+        let Some([value, low, high]) = estimate else { return Self::plain(None, show) };
+        let text =
+            format!("{} ({} to {})", show(value), show(low).trim_end_matches('%'), show(high).trim_end_matches('%'));
+        Self { value: Some(value), interval: Some([low, high]), text, p }
+    }
+
+    fn share(own: Share, baseline: Share) -> Self {
+        let p = (baseline.total > 0.0).then(|| significance::of_shares(own, baseline));
+        Self::estimated(own.estimate(), percent, p)
+    }
+}
+
+/// A measure, with a cell for each subject.
+struct Column {
+    key: String,
+    cells: Vec<Cell>,
+}
+
+impl Column {
+    fn of(key: &str, subjects: &[Subject], cell: impl Fn(&Subject) -> Cell) -> Self {
+        Self { key: key.into(), cells: subjects.iter().map(cell).collect() }
+    }
+}
+
+struct Section {
+    title: String,
+    columns: Vec<Column>,
+}
+
+pub struct Comparison {
+    /// The first is the baseline.
+    names: Vec<String>,
+    sections: Vec<Section>,
+    notes: Vec<String>,
+}
+
+/// Without the `#2` of a repeat.
+fn stem(variant: &str) -> &str {
+    variant.rsplit_once('#').filter(|(_, round)| round.parse::<u32>().is_ok()).map_or(variant, |(stem, _)| stem)
+}
+
+/// Those of one file, whose name they bear if there are others.
+fn subjects_in(file: &mut ResultsFile, is_alone: bool) -> Result<Vec<Subject>> {
+    let (variants, mut subjects) = (file.variants()?, Vec::<Subject>::new());
+    let has_several = variants.iter().any(|variant| stem(variant) != stem(&variants[0]));
+    for variant in &variants {
+        file.focus(variant)?;
+        let mut run =
+            to_json(&file.query("SELECT * FROM summary JOIN about USING (variant)")?).pop().unwrap_or_default();
+        if file.is_service() {
+            run.extend(services::sensors(file)?);
+        }
+        let path = file.path().display();
+        let name = match stem(variant) {
+            // Repeats of one variant can only be compared with each other.
+            _ if is_alone && !has_several => variant.clone(),
+            stem if is_alone => stem.into(),
+            DEFAULT_VARIANT => path.to_string(),
+            stem => format!("{path}:{stem}"),
+        };
+        match subjects.iter_mut().find(|subject| subject.name == name) {
+            Some(subject) => subject.runs.push(run),
+            None => subjects.push(Subject { name, runs: vec![run] }),
+        }
+    }
+    Ok(subjects)
+}
+
+impl Comparison {
+    /// `only` keeps those subjects, in that order. The baseline is the first unless one is named.
+    pub fn of(files: &mut [ResultsFile], only: &[String], baseline: Option<&str>) -> Result<Self> {
+        let (is_alone, is_service) = (files.len() == 1, files.first().is_some_and(ResultsFile::is_service));
+        ensure!(
+            files.iter().all(|file| file.is_service() == is_service),
+            "a campaign and a service experiment have no measure in common; give files of one kind"
+        );
+        let mut subjects = Vec::new();
+        for file in files {
+            subjects.extend(subjects_in(file, is_alone)?);
+        }
+        let known = subjects.iter().map(|subject| &*subject.name).collect::<Vec<_>>().join(", ");
+        let find = |subjects: &[Subject], name: &str, option: &str| {
+            let found = subjects.iter().position(|subject| subject.name == name);
+            found.with_context(|| {
+                format!("{option}: there is no {name} to compare, or it is named twice; choose from {known}")
+            })
+        };
+        if !only.is_empty() {
+            let chosen = only.iter().map(|name| Ok(subjects.remove(find(&subjects, name, "--only")?)));
+            subjects = chosen.collect::<Result<_>>()?;
+        }
+        if let Some(name) = baseline {
+            let place = find(&subjects, name, "--baseline")?;
+            subjects[..=place].rotate_right(1);
+        }
+        ensure!(subjects.len() > 1, "there is just one run to compare; give another file, or one that has variants");
+        let (sections, notes) = if is_service { services::compare(&subjects) } else { campaigns::compare(&subjects) };
+        let mut comparison =
+            Self { names: subjects.into_iter().map(|subject| subject.name).collect(), sections, notes };
+        comparison.correct_for_many_tests();
+        Ok(comparison)
+    }
+
+    fn correct_for_many_tests(&mut self) {
+        let mut tested = Vec::new();
+        for column in self.sections.iter_mut().flat_map(|section| &mut section.columns) {
+            column.cells[0].p = None;
+            tested.extend(column.cells.iter_mut().filter_map(|cell| cell.p.as_mut()));
+        }
+        let corrected = significance::corrected(&tested.iter().map(|p| **p).collect::<Vec<_>>());
+        tested.into_iter().zip(corrected).for_each(|(p, corrected)| *p = corrected);
+    }
+
+    fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.sections.iter().flat_map(|section| &section.columns)
+    }
+
+    /// The measures in which a subject differs significantly, each with whether it is higher than the baseline's.
+    fn differences(&self, subject: usize) -> impl Iterator<Item = (&Column, bool)> {
+        let is_significant = move |column: &&Column| column.cells[subject].p.is_some_and(|p| p < LEVEL);
+        self.columns()
+            .filter(is_significant)
+            .map(move |column| (column, column.cells[subject].value > column.cells[0].value))
+    }
+
+    pub fn text(&self) -> String {
+        let name = |subject: usize| format!("  {}", printable(&self.names[subject]));
+        let heading = |column: &Column| printable(&column.key.replace('_', " "));
+        let table = |Section { title, columns }: &Section| {
+            let header = [String::new()].into_iter().chain(columns.iter().map(heading)).collect();
+            let row = |subject| {
+                [name(subject)]
+                    .into_iter()
+                    .chain(columns.iter().map(|column| column.cells[subject].text.clone()))
+                    .collect()
+            };
+            let rows: Vec<_> = [header].into_iter().chain((0..self.names.len()).map(row)).collect();
+            format!("{title}\n{}\n", align(&rows, |column| column > 0))
+        };
+        let verdict = |subject| {
+            let list = |word: &str, wanted: bool| {
+                let found = self.differences(subject).filter(|&(_, is_higher)| is_higher == wanted);
+                let keys: Vec<_> = found.map(|(column, _)| heading(column)).collect();
+                (!keys.is_empty()).then(|| format!("{word}: {}", keys.join(", ")))
+            };
+            let found: Vec<_> = [list("lower", false), list("higher", true)].into_iter().flatten().collect();
+            let is_tested = self.columns().any(|column| column.cells[subject].p.is_some());
+            let otherwise = if is_tested { "none" } else { "nothing could be tested" };
+            vec![name(subject), if found.is_empty() { otherwise.into() } else { found.join("; ") }]
+        };
+        let tables: String = self.sections.iter().filter(|section| !section.columns.is_empty()).map(table).collect();
+        let verdicts = align(&(1..self.names.len()).map(verdict).collect::<Vec<_>>(), |_| false);
+        let notes: String = self.notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
+        format!(
+            "{tables}Significant differences from {}, at 95% for all together\n{verdicts}{notes}",
+            printable(&self.names[0])
+        )
+    }
+
+    pub fn json(&self) -> Json {
+        let run = |(subject, name): (usize, &String)| {
+            let mut figures = Map::from_iter([("name".into(), json!(name))]);
+            for Column { key, cells } in self.columns() {
+                figures.insert(key.clone(), json!(cells[subject].value));
+                for (end, value) in ["low", "high"].into_iter().zip(cells[subject].interval.into_iter().flatten()) {
+                    figures.insert(format!("{key}_{end}"), json!(value));
+                }
+            }
+            figures
+        };
+        let differences = (1..self.names.len()).flat_map(|subject| {
+            self.differences(subject).map(move |(Column { key, cells }, _)| {
+                let (own, name) = (&cells[subject], &self.names[subject]);
+                json!({"name": name, "measure": key, "value": own.value, "baseline": cells[0].value, "p": own.p})
+            })
+        });
+        json!({
+            "baseline": self.names[0],
+            "runs": self.names.iter().enumerate().map(run).collect::<Vec<_>>(),
+            "significant": differences.collect::<Vec<_>>(),
+            "notes": self.notes,
+        })
+    }
+}
+
+/// About three digits, for a figure of any size.
+fn figure(value: f64) -> String {
+    let sign = if value < 0.0 { "-" } else { "" };
+    match value.abs() {
+        size if size >= 99.95 || size.fract() == 0.0 => format!("{sign}{}", count(size)),
+        size => format!("{value:.*}", (2.0 - size.log10().floor()).min(9.0) as usize),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_figure_keeps_three_digits() {
+        assert_eq!(
+            [0.0, 0.001234, -1.234, 12.34, 7.0, -1234.5678].map(figure),
+            ["0", "0.00123", "-1.23", "12.3", "7", "-1,235"]
+        );
+    }
+
+    #[test]
+    fn only_a_number_after_the_sign_is_a_repeat() {
+        assert_eq!(["a#2", "c#", "a#b"].map(stem), ["a", "c#", "a#b"]);
+    }
+}

@@ -1,0 +1,76 @@
+//! What is compared of service experiments. With repeats, each run is one observation.
+
+use super::{Cell, Column, Section, Subject, figure};
+use crate::words::{count, percent};
+use anyhow::Result;
+use results::ResultsFile;
+use results::significance::{self, Share};
+use serde_json::{Value as Json, json};
+
+const SENSOR: &str = "sensor ";
+const BUILT_IN: [&str; 2] = ["cpu_cores", "memory_bytes"];
+
+/// For the variant in focus: what all nodes use together, and the mean and the most of each of the user's sensors.
+pub fn sensors(file: &ResultsFile) -> Result<Vec<(String, Json)>> {
+    let table = file.query(
+        "SELECT sensor, sum(mean) AS total, avg(mean) AS mean, max(most) AS most
+        FROM (SELECT sensor, avg(value) AS mean, max(value) AS most FROM samples WHERE time_s >= 0 GROUP BY sensor, node)
+        GROUP BY sensor",
+    )?;
+    let mut found = Vec::new();
+    for row in 0..table.rows.len() {
+        let value = |column| json!(table.number(row, column));
+        match table.text(row, "sensor").unwrap_or_default() {
+            "cpu" => found.push((BUILT_IN[0].into(), value("total"))),
+            "memory" => found.push((BUILT_IN[1].into(), value("total"))),
+            name if results::service::BUILT_IN_SENSORS.contains(&name) => {}
+            name => found.extend(["mean", "most"].map(|column| (format!("{SENSOR}{name}_{column}"), value(column)))),
+        }
+    }
+    Ok(found)
+}
+
+pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
+    let (baseline, has_repeats) = (&subjects[0], subjects.iter().all(|subject| subject.runs.len() > 1));
+    let mean = |key: &str, column: &str, show: fn(f64) -> String| {
+        Column::of(key, subjects, |subject| {
+            let is_known = subject.mean(column).and(baseline.mean(column)).is_some();
+            let p = significance::of_means(&subject.values(column), &baseline.values(column)).filter(|_| is_known);
+            Cell { p, ..Cell::plain(subject.mean(column), show) }
+        })
+    };
+    let rate = |key: &str, outcome: &str| {
+        let share = |subject: &Subject| Share { hits: subject.total(outcome), total: subject.total("operations") };
+        match has_repeats {
+            true => mean(key, &format!("{outcome}_rate"), percent),
+            false => Column::of(key, subjects, |subject| Cell::share(share(subject), share(baseline))),
+        }
+    };
+    let means = |columns: &[&str]| columns.iter().map(|column| mean(column, column, figure)).collect::<Vec<_>>();
+    let operations = |subject: &Subject| Cell::plain(Some(subject.total("operations")).filter(|&all| all > 0.0), count);
+    let mut served =
+        vec![Column::of("operations", subjects, operations), rate("availability", "ok"), rate("wrong", "wrong")];
+    served.extend(means(&["p50_ms", "p99_ms"]));
+    let harm = means(&["faults", "downtime_s", "recovery_s", "lost_writes", "linearizable", BUILT_IN[0], BUILT_IN[1]]);
+    let mut own: Vec<_> = subjects.iter().flat_map(|subject| &subject.runs).flat_map(|run| run.keys()).collect();
+    own.sort();
+    own.dedup();
+    let own = own.into_iter().filter_map(|column| Some(mean(column.strip_prefix(SENSOR)?, column, figure))).collect();
+
+    let of_runs = if has_repeats { ", as means of the runs" } else { "" };
+    let section = |(title, mut columns): (&str, Vec<Column>)| {
+        columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
+        Section { title: format!("{title}{of_runs}"), columns }
+    };
+    let mut notes = Vec::new();
+    if !has_repeats {
+        notes.push(
+            "Of single runs only the shares are tested, as if operations were independent; --repeat 3 tests every \
+             measure between runs."
+                .into(),
+        );
+    }
+    let unfinished = subjects.iter().filter(|subject| subject.values("finished").contains(&0.0));
+    notes.extend(unfinished.map(|subject| format!("{} has a run that is unfinished.", subject.name)));
+    ([("Operations", served), ("Faults and cost", harm), ("Sensors", own)].map(section).into(), notes)
+}

@@ -1,0 +1,42 @@
+//! Which mechanism caught each error, and how soon.
+
+use crate::tables::align;
+use crate::words::{count, percent, printable};
+use anyhow::Result;
+use results::{ResultsFile, Table};
+
+const MOST_MECHANISMS: usize = 20;
+
+/// Only for a program with a guard, or whose latencies were asked for: the other sections say all about the rest.
+pub fn coverage(file: &ResultsFile, summary: &Table) -> Result<String> {
+    let known = file.query("SELECT count(mechanism) AS reports, max(latency) AS longest FROM injections")?;
+    let is_full = summary.number(0, "full_latency") == Some(1.0);
+    if known.number(0, "reports") == Some(0.0) && !is_full {
+        return Ok(String::new());
+    }
+    let longest = known.number(0, "longest").unwrap_or(0.0);
+    let limits = [1e1, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9];
+    let limits = &limits[..limits.iter().position(|&limit| limit >= longest).map_or(limits.len(), |last| last + 1)];
+    let limits = if summary.number(0, "instructions").is_some() { limits } else { &[] };
+    let within: String = limits.iter().map(|limit| format!(r#", total(latency <= {limit}) AS "{limit}""#)).collect();
+    let table = file.query(&format!(
+        "SELECT ifnull(mechanism, iif(outcome = 'crash', 'hardware', 'other exit')) AS name, count(*) AS faults,
+            total(outcome = 'correct') AS masked, total(leaked) AS leaked {within}
+        FROM injections WHERE mechanism NOTNULL OR outcome IN ('crash', 'detected')
+        GROUP BY name ORDER BY faults DESC, name LIMIT {MOST_MECHANISMS}"
+    ))?;
+    let injected = summary.number(0, "faults").unwrap_or(0.0) - summary.number(0, "not_injected").unwrap_or(0.0);
+    let line = |row| {
+        let number = |column: &str| table.number(row, column).unwrap_or(0.0);
+        let name = format!("  {}", printable(table.text(row, "name").unwrap_or_default()));
+        let start = [name, count(number("faults")), count(number("masked")), count(number("leaked"))];
+        let shares = limits.iter().map(f64::to_string).chain(["faults".into()]);
+        start.into_iter().chain(shares.map(|column| percent(number(&column) / injected))).collect()
+    };
+    let header = ["", "faults", "masked", "leaked"].map(String::from).into_iter();
+    let header = header.chain(limits.iter().map(|&limit| count(limit))).chain(["in all".into()]).collect();
+    let rows: Vec<_> = [header].into_iter().chain((0..table.rows.len()).map(line)).collect();
+    let title = if limits.is_empty() { "" } else { " within so many instructions" };
+    let title = format!("Detections by mechanism, and the share of all faults that each caught{title}\n");
+    Ok(if table.rows.is_empty() { String::new() } else { title + &align(&rows, |column| column > 0) })
+}
