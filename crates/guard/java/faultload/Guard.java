@@ -1,0 +1,256 @@
+package faultload;
+
+import java.io.FileDescriptor;
+import java.io.FileOutputStream;
+import java.io.IOException;
+import java.lang.reflect.Array;
+import java.lang.reflect.Field;
+import java.nio.charset.StandardCharsets;
+import java.util.SplittableRandom;
+
+/** A Java program's way to talk to faultload. It needs no native library. See docs/guard.md. */
+public final class Guard {
+    /** What happens when an error has been detected. */
+    public enum Handling {
+        /** Flush the log and exit with {@link #STOPPED}. No shutdown hook runs, so no buffered output leaks. */
+        STOP,
+        FLUSH_AND_GO_ON,
+        /** Go on at once. The report is written at the next flush, and so is lost in a crash. */
+        GO_ON,
+    }
+
+    /** The exit status of a program that its guard has stopped. */
+    public static final int STOPPED = 70;
+
+    private static final int MOST_HELD = 16 << 10;
+    private static final FileOutputStream STDERR = new FileOutputStream(FileDescriptor.err);
+    /** Null outside an experiment. Being final, it lets the compiler drop a mark altogether. */
+    private static final SplittableRandom DICE = dice(System.getenv("FAULTLOAD_SEED"));
+    private static final StringBuilder held = new StringBuilder();
+    private static volatile Handling handling = Handling.STOP;
+    private static boolean flushesAtExit;
+    /** For {@link #init} to practise on. */
+    private static long staticScratch;
+    private long scratch;
+
+    private Guard() {}
+
+    /** Whether the program is a node of an experiment. If not, marks and requests for faults do nothing. */
+    public static boolean isInExperiment() {
+        return DICE != null;
+    }
+
+    /** Fires the faults that have this name as their on_mark. It does not wait for them. */
+    public static void mark(String name) {
+        if (DICE != null) {
+            send(line("mark", name, ""));
+        }
+    }
+
+    /** Makes the first fault nearly as quick as the later ones, by loading the classes that it needs. */
+    public static void init() {
+        if (DICE == null) {
+            return;
+        }
+        try {
+            Guard scratch = new Guard();
+            for (Field field : new Field[] {field(Guard.class, "staticScratch"), field(Guard.class, "scratch")}) {
+                field.setAccessible(true);
+                field.set(scratch, flipped(field.get(scratch), width(field.getType()) - 1));
+            }
+            long[] cells = {0};
+            Array.set(cells, Array.getLength(cells) - 1, Array.get(cells, 0));
+            send(line("ready", "java", "").substring(0, 0));
+        } catch (ReflectiveOperationException error) {
+            throw new IllegalStateException(error);
+        }
+    }
+
+    /** Flips a random bit of an array of primitives, and says whether it has. */
+    public static boolean flip(Object array) {
+        if (DICE == null) {
+            return false;
+        }
+        try {
+            int index = below(Array.getLength(array));
+            Object old = Array.get(array, index);
+            int bit = below(width(array.getClass().getComponentType()));
+            Array.set(array, index, flipped(old, bit));
+            return report("heap", new StringBuilder("element ").append(index), bit);
+        } catch (RuntimeException error) {
+            return missed("heap", "it is no array of primitives, or an empty one", error);
+        }
+    }
+
+    /** The same for a primitive field of an object, or for a static one if the owner is a class. */
+    public static boolean flip(Object owner, String name) {
+        if (DICE == null) {
+            return false;
+        }
+        String region = owner instanceof Class<?> ? "static" : "heap";
+        try {
+            Field field = field(owner instanceof Class<?> ? (Class<?>) owner : owner.getClass(), name);
+            field.setAccessible(true);
+            int bit = below(width(field.getType()));
+            field.set(owner, flipped(field.get(owner), bit));
+            return report(region, new StringBuilder(name), bit);
+        } catch (ReflectiveOperationException | RuntimeException error) {
+            return missed(region, "it has no such primitive field that can be changed", error);
+        }
+    }
+
+    /** For every report from now on. */
+    public static void setHandling(Handling chosen) {
+        handling = chosen;
+    }
+
+    /** Reports an error that the program's own mechanism has found. Returns only if the handling is to go on. */
+    public static void detected(String mechanism, String detail) {
+        handle(handling, mechanism, detail);
+    }
+
+    /** An executable assertion, which is on whatever the virtual machine's options. Gives the condition back. */
+    public static boolean check(boolean condition, String what) {
+        if (!condition) {
+            detected("assertion", what);
+        }
+        return condition;
+    }
+
+    /**
+     * Reports what no thread catches, which is how the virtual machine delivers a fatal signal of Java code. To go on
+     * is to lose only that thread.
+     */
+    public static void catchFatalErrors(Handling chosen) {
+        Thread.setDefaultUncaughtExceptionHandler((thread, error) -> handle(chosen, "exception", error.toString()));
+    }
+
+    /** Runs the body, reports whatever it throws, and says whether it came to its end. */
+    public static boolean attempt(Runnable body) {
+        try {
+            body.run();
+            return true;
+        } catch (RuntimeException | Error error) {
+            detected("exception", error.toString());
+            return false;
+        }
+    }
+
+    /** Writes out the reports that GO_ON has kept back. A normal exit does so too. */
+    public static synchronized void flush() {
+        send(held.toString());
+        held.setLength(0);
+    }
+
+    private static synchronized void handle(Handling how, String mechanism, String detail) {
+        held.append(line("detected", mechanism, detail));
+        if (how != Handling.GO_ON || held.length() > MOST_HELD || !willFlushAtExit()) {
+            flush();
+        }
+        if (how != Handling.GO_ON && how != Handling.FLUSH_AND_GO_ON) {
+            Runtime.getRuntime().halt(STOPPED);
+        }
+    }
+
+    private static boolean willFlushAtExit() {
+        try {
+            if (!flushesAtExit) {
+                Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+                    setNoLaterFlush();
+                    flush();
+                }));
+                flushesAtExit = true;
+            }
+            return true;
+        } catch (IllegalStateException exiting) {
+            return false;
+        }
+    }
+
+    private static synchronized void setNoLaterFlush() {
+        flushesAtExit = false;
+    }
+
+    private static SplittableRandom dice(String seed) {
+        try {
+            return seed == null ? null : new SplittableRandom(Long.parseUnsignedLong(seed));
+        } catch (NumberFormatException other) {
+            return null;
+        }
+    }
+
+    private static synchronized int below(int limit) {
+        return DICE.nextInt(limit);
+    }
+
+    private static Field field(Class<?> type, String name) throws NoSuchFieldException {
+        try {
+            return type.getDeclaredField(name);
+        } catch (NoSuchFieldException absent) {
+            if (type.getSuperclass() == null) {
+                throw absent;
+            }
+            return field(type.getSuperclass(), name);
+        }
+    }
+
+    private static int width(Class<?> type) {
+        if (!type.isPrimitive()) {
+            throw new IllegalArgumentException(type.getName());
+        }
+        return type == boolean.class ? 1
+            : type == byte.class ? 8
+            : type == short.class || type == char.class ? 16
+            : type == int.class || type == float.class ? 32 : 64;
+    }
+
+    private static Object flipped(Object value, int bit) {
+        if (value instanceof Boolean) return !(Boolean) value;
+        if (value instanceof Byte) return (byte) ((Byte) value ^ 1 << bit);
+        if (value instanceof Short) return (short) ((Short) value ^ 1 << bit);
+        if (value instanceof Character) return (char) ((Character) value ^ 1 << bit);
+        if (value instanceof Integer) return (Integer) value ^ 1 << bit;
+        if (value instanceof Long) return (Long) value ^ 1L << bit;
+        if (value instanceof Float) return Float.intBitsToFloat(Float.floatToRawIntBits((Float) value) ^ 1 << bit);
+        return Double.longBitsToDouble(Double.doubleToRawLongBits((Double) value) ^ 1L << bit);
+    }
+
+    // Strings are not joined with +, whose first use takes milliseconds.
+    private static boolean report(String region, StringBuilder place, int bit) {
+        send(line("flipped", region, place.append(" bit ").append(bit).toString()));
+        return true;
+    }
+
+    /** A fault that was asked for and not injected fails the experiment. */
+    private static boolean missed(String region, String why, Exception error) {
+        send(line("missed", region, why + " (" + error + ")"));
+        return false;
+    }
+
+    private static String line(String event, String name, String detail) {
+        StringBuilder line = new StringBuilder("faultload-guard: ").append(event).append(' ');
+        appendCut(line, name == null || name.isEmpty() ? "unnamed" : name.replace(':', '.'), 64);
+        appendCut(line.append(": "), detail == null ? "" : detail, 160);
+        return line.append('\n').toString();
+    }
+
+    private static void appendCut(StringBuilder line, String text, int bytes) {
+        for (int index = 0; index < text.length(); ) {
+            int letter = text.codePointAt(index);
+            bytes -= letter < 0x80 ? 1 : letter < 0x800 ? 2 : letter < 0x10000 ? 3 : 4;
+            if (bytes < 0) {
+                return;
+            }
+            line.appendCodePoint(Character.isISOControl(letter) ? ' ' : letter);
+            index += Character.charCount(letter);
+        }
+    }
+
+    private static void send(String text) {
+        try {
+            STDERR.write(text.getBytes(StandardCharsets.UTF_8));
+        } catch (IOException closed) {
+            // There is nowhere else to say so.
+        }
+    }
+}

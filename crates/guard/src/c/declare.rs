@@ -1,0 +1,61 @@
+//! Defines each C function and its prototype at once, so that the header cannot disagree with the library.
+
+use crate::system::signals::Body;
+use std::ffi::{c_char, c_void};
+
+pub type Work = unsafe extern "C" fn(*const c_void, *mut c_void);
+
+/// A type as it stands before a name in C.
+pub trait Spelled {
+    const IN_C: &str;
+}
+
+macro_rules! spelled {
+    ($($type:ty => $text:literal,)*) => { $(impl Spelled for $type { const IN_C: &str = $text; })* };
+}
+
+spelled! {
+    () => "void ",
+    bool => "bool ",
+    i32 => "int ",
+    u32 => "uint32_t ",
+    u64 => "uint64_t ",
+    usize => "size_t ",
+    *const c_char => "const char *",
+    *const c_void => "const void *",
+    *mut c_void => "void *",
+    *const f64 => "const double *",
+    *mut f64 => "double *",
+    *const u32 => "const uint32_t *",
+    *mut u64 => "uint64_t *",
+    Body => "faultload_body *",
+    Work => "faultload_work *",
+}
+
+pub fn prototype(comment: &[&str], result: &str, name: &str, parameters: &[String]) -> String {
+    let comment: String = comment.iter().map(|line| format!("//{line}\n")).collect();
+    let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
+    format!("\n{comment}{result}{name}({parameters});\n")
+}
+
+/// The comments go into the header, and so say what a caller has to promise.
+macro_rules! functions {
+    ($($(#[doc = $comment:literal])* fn $name:ident($($parameter:ident: $type:ty),* $(,)?) -> $result:ty $body:block)*) => {
+        $(
+            $(#[doc = $comment])*
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($($parameter: $type),*) -> $result $body
+        )*
+
+        fn prototypes() -> String {
+            use declare::Spelled;
+            [$(declare::prototype(
+                &[$($comment),*],
+                <$result>::IN_C,
+                stringify!($name),
+                &[$(format!("{}{}", <$type>::IN_C, stringify!($parameter))),*],
+            )),*].concat()
+        }
+    };
+}
+pub(super) use functions;

@@ -1,0 +1,140 @@
+//! Faults that the program asks for itself. They land before the call returns, and only in an experiment.
+
+use crate::log::Line;
+use crate::marks::SEED;
+use crate::regions::{Layout, Region};
+use crate::system::pages;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flipped {
+    pub address: usize,
+    pub bit: u8,
+}
+
+struct Injector {
+    /// The file of a fork's child is still that of its parent.
+    process: u32,
+    sizes: File,
+    layout: Layout,
+    /// The pages of the process, and those of its data, when the layout was read.
+    pages: [u64; 2],
+}
+
+struct State {
+    draws: u64,
+    injector: Option<Injector>,
+}
+
+static STATE: Mutex<State> = Mutex::new(State { draws: 0, injector: None });
+
+/// A byte's number among however many, and a bit's, by SplitMix64.
+fn draw() -> (u64, u8) {
+    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    state.draws += 1;
+    let mut mixed = SEED.unwrap_or(0).wrapping_add(state.draws.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)] {
+        mixed = (mixed ^ mixed >> shift).wrapping_mul(factor);
+    }
+    (mixed >> 3, (mixed & 7) as u8)
+}
+
+impl Injector {
+    fn new() -> io::Result<Self> {
+        let sizes = File::open("/proc/self/statm")?;
+        Ok(Self { process: std::process::id(), sizes, layout: Layout::default(), pages: [0; 2] })
+    }
+
+    /// Reading the layout takes far longer than a flip, so it is kept while the process keeps its size.
+    fn layout(&mut self) -> io::Result<&Layout> {
+        let mut text = [0; 128];
+        let length = self.sizes.read_at(&mut text, 0)?;
+        let field = |index| std::str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?.parse().ok();
+        let sizes = [0, 5].map(|index| field(index).unwrap_or(u64::MAX));
+        if sizes != self.pages {
+            (self.layout, self.pages) = (Layout::now()?, sizes);
+        }
+        Ok(&self.layout)
+    }
+
+    fn flip(&mut self, place: &str, Flipped { address, bit }: Flipped) -> io::Result<Flipped> {
+        // As little as possible is left to do afterwards, when the program may be broken.
+        let line = Line::new("flipped", place, format_args!("{address:#x} bit {bit}"));
+        pages::flip(address, bit, None)
+            .or_else(|_| pages::flip(address, bit, self.layout()?.sealed_rights(address)))?;
+        line.send();
+        Ok(Flipped { address, bit })
+    }
+}
+
+fn with_injector<T>(act: impl FnOnce(&mut Injector) -> io::Result<T>) -> Option<io::Result<T>> {
+    SEED.as_ref()?;
+    let own = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner).injector;
+    let kept = own.take().filter(|injector| injector.process == std::process::id());
+    Some(kept.map_or_else(Injector::new, Ok).and_then(|injector| act(own.insert(injector))))
+}
+
+/// A fault that was asked for and not injected is logged too, and fails the experiment.
+fn request(place: &str, act: impl FnOnce(&mut Injector) -> io::Result<Flipped>) -> Option<Flipped> {
+    with_injector(act)?.inspect_err(|error| Line::new("missed", place, format_args!("{error}")).send()).ok()
+}
+
+/// Makes the first fault as quick as the later ones. Nothing else needs it.
+pub fn init() {
+    // An error comes again with the fault, and is logged then.
+    let _ = with_injector(|injector| injector.layout().map(drop));
+}
+
+/// Flips a random bit of a region. `None` outside an experiment, or if that could not be done.
+///
+/// The program can do anything afterwards, as after a real fault.
+#[inline(always)]
+pub fn flip_in(region: Region) -> Option<Flipped> {
+    let in_callers_frame = 0u8;
+    SEED.and_then(|_| flip_above(region, std::ptr::from_ref(std::hint::black_box(&in_callers_frame)).addr()))
+}
+
+#[inline(never)]
+fn flip_above(region: Region, stack_pointer: usize) -> Option<Flipped> {
+    let (index, bit) = draw();
+    let attempt = |injector: &mut Injector| {
+        let address = injector.layout()?.address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
+        injector.flip(region.name(), Flipped { address, bit })
+    };
+    request(region.name(), |injector| {
+        attempt(injector).or_else(|_| {
+            // Mappings can move and still add up to the same size.
+            injector.pages = [0; 2];
+            attempt(injector)
+        })
+    })
+}
+
+/// Flips one bit of the byte at an address, which may be code. Otherwise like [`flip_in`].
+pub fn flip_at(address: usize, bit: u8) -> Option<Flipped> {
+    request("address", |injector| match bit {
+        0..8 => injector.flip("address", Flipped { address, bit }),
+        _ => Err(io::Error::other(format!("a byte has bits 0 to 7, and no {bit}"))),
+    })
+}
+
+/// Flips a random bit of a value, such as a message that is about to be sent. Otherwise like [`flip_in`].
+pub fn flip<T: ?Sized>(value: &mut T) -> Option<Flipped> {
+    let size = size_of_val(value);
+    flip_among(std::ptr::from_mut(value).expose_provenance(), size)
+}
+
+pub(crate) fn flip_among(start: usize, size: usize) -> Option<Flipped> {
+    let (index, bit) = SEED.map(|_| draw())?;
+    request("value", |injector| {
+        let offset = (index as usize).checked_rem(size).ok_or_else(|| io::Error::other("it has no bytes"))?;
+        injector.flip("value", Flipped { address: start.wrapping_add(offset), bit })
+    })
+}
+
+pub(crate) fn refuse(why: String) -> Option<Flipped> {
+    request("region", |_| Err(io::Error::other(why)))
+}

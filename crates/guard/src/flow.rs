@@ -1,0 +1,64 @@
+//! Control-flow signatures: proof, just before output, that each check has run and held.
+
+use crate::handling::{Detected, detected};
+use std::hint::black_box;
+
+/// The signature of the steps so far.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Flow(u64);
+
+/// For each step a different permutation, so that one wrong step always ends in a wrong signature.
+fn sign(signature: u64, step: u32, held: bool) -> u64 {
+    (signature.rotate_left(29) ^ (u64::from(step) << 2 | u64::from(held) << 1 | 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+impl Flow {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Signs a check's outcome as this step, and passes it on.
+    #[inline]
+    pub fn step<T, E>(&mut self, step: u32, outcome: Result<T, E>) -> Result<T, E> {
+        *black_box(&mut self.0) = sign(*black_box(&self.0), step, outcome.is_ok());
+        outcome
+    }
+
+    /// Whether just these steps were taken, in this order, and each check held. The flow then starts afresh.
+    #[inline]
+    pub fn verify(&mut self, steps: &[u32]) -> Result<(), Detected> {
+        let expected = steps.iter().fold(0, |signature, &step| sign(signature, step, true));
+        match std::mem::take(black_box(&mut self.0)) == expected {
+            true => Ok(()),
+            false => Err(detected("control-flow", "a check was skipped, repeated or ignored")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Handling, set_handling};
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn only_the_planned_path_with_every_check_held_passes(
+            planned in vec(0..2u32, 0..4), taken in vec((0..2u32, prop::bool::weighted(0.9)), 0..4),
+        ) {
+            set_handling(Handling::GoOn);
+            let mut flow = Flow::new();
+            for &(step, held) in &taken {
+                prop_assert_eq!(flow.step(step, held.then_some(()).ok_or(())).is_ok(), held);
+            }
+            let is_right = taken.into_iter().eq(planned.iter().map(|&step| (step, true)));
+            prop_assert_eq!(flow.verify(&planned).is_ok(), is_right);
+            prop_assert!(flow.verify(&[]).is_ok());
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The log, which goes to stderr. Signal handlers write to it too, so nothing here allocates or waits.
+
+use crate::system;
+use std::fmt::{self, Write};
+use std::sync::Mutex;
+
+const LONGEST_LINE: usize = 256;
+
+/// Text that is cut off where it no longer fits.
+struct Text<const SIZE: usize> {
+    bytes: [u8; SIZE],
+    length: usize,
+}
+
+impl<const SIZE: usize> Text<SIZE> {
+    const EMPTY: Self = Self { bytes: [0; SIZE], length: 0 };
+
+    fn push(&mut self, bytes: &[u8]) {
+        self.bytes[self.length..][..bytes.len()].copy_from_slice(bytes);
+        self.length += bytes.len();
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+pub struct Line(Text<LONGEST_LINE>);
+
+impl Write for Line {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for letter in text.chars().map(|letter| if letter.is_control() { ' ' } else { letter }) {
+            if self.0.length + letter.len_utf8() >= LONGEST_LINE {
+                return Err(fmt::Error);
+            }
+            self.0.push(letter.encode_utf8(&mut [0; 4]).as_bytes());
+        }
+        Ok(())
+    }
+}
+
+/// A name as it stands in a line, where a colon would end it.
+pub struct Name<'a>(pub &'a str);
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let name = if self.0.is_empty() { "unnamed" } else { &self.0[..self.0.floor_char_boundary(64)] };
+        name.chars().try_for_each(|letter| output.write_char(if letter == ':' { '.' } else { letter }))
+    }
+}
+
+struct Held {
+    text: Text<{ 64 * LONGEST_LINE }>,
+    /// A fork's child leaves the lines that it was born with to its parent.
+    process: u32,
+}
+
+static HELD: Mutex<Held> = Mutex::new(Held { text: Text::EMPTY, process: 0 });
+
+impl Held {
+    fn flush(&mut self) {
+        if self.text.length > 0 && self.process == std::process::id() {
+            system::write_stderr(self.text.bytes());
+        }
+        self.text.length = 0;
+    }
+}
+
+impl Line {
+    pub fn new(event: &str, name: &str, detail: fmt::Arguments) -> Self {
+        let mut line = Self(Text::EMPTY);
+        // The only error is that the rest was cut off.
+        let _ = write!(line, "faultload-guard: {event} {}: {detail}", Name(name));
+        line.0.push(b"\n");
+        line
+    }
+
+    /// In one write, so that the lines of several threads do not mix.
+    pub fn send(&self) {
+        system::write_stderr(self.0.bytes());
+    }
+
+    /// Keeps it for the next flush.
+    pub fn hold(&self) {
+        let Ok(mut held) = HELD.try_lock() else { return self.send() };
+        if held.process != std::process::id() || held.text.length + self.0.length > held.text.bytes.len() {
+            held.flush();
+            held.process = std::process::id();
+        }
+        held.text.push(self.0.bytes());
+    }
+}
+
+/// Writes out the reports that [`Handling::GoOn`](crate::Handling::GoOn) has kept back. A normal exit does so too.
+pub fn flush() {
+    if let Ok(mut held) = HELD.try_lock() {
+        held.flush();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_name_and_detail_make_one_line_whose_name_can_be_read(name in "[a:\né€ ]{0,90}", detail in "[a:\n€]{0,300}") {
+            let line = Line::new("mark", &name, format_args!("{detail}"));
+            let text = std::str::from_utf8(line.0.bytes()).unwrap();
+            prop_assert_eq!(text.find('\n'), Some(text.len() - 1));
+            let (read, _) = text.strip_prefix("faultload-guard: mark ").unwrap().split_once(':').unwrap();
+            prop_assert!((1..=64).contains(&read.len()));
+            prop_assert!(name.is_empty() || name.replace(':', ".").replace('\n', " ").starts_with(read));
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Which addresses each region of the process has.
+
+use crate::system::{self, Segment};
+use std::io;
+use std::ops::Range;
+
+const PAGE: usize = 4096;
+/// Memory that lies just above an inaccessible gap of up to this size is a thread's stack.
+const LARGEST_GUARD: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// The instructions of the program, without those of its shared libraries.
+    Code,
+    /// The program's writable variables.
+    Static,
+    /// Writable memory that is no file, no stack and no static data.
+    Heap,
+    /// The frames of the calling thread.
+    Stack,
+}
+
+impl Region {
+    pub const ALL: [Self; 4] = [Self::Code, Self::Static, Self::Heap, Self::Stack];
+
+    pub fn name(self) -> &'static str {
+        ["code", "static", "heap", "stack"][self as usize]
+    }
+}
+
+#[derive(Default)]
+pub struct Layout {
+    code: Vec<Range<usize>>,
+    statics: Vec<Range<usize>>,
+    heap: Vec<Range<usize>>,
+    /// Any of them can hold a stack.
+    writable: Vec<Range<usize>>,
+    /// Private mappings that can be read and not written, each with whether it is executable.
+    sealed: Vec<(Range<usize>, bool)>,
+}
+
+impl Layout {
+    pub fn now() -> io::Result<Self> {
+        let maps = std::fs::read("/proc/self/maps")?;
+        Ok(Self::of(&String::from_utf8_lossy(&maps), &system::segments(), system::first_stack_pointer()))
+    }
+
+    fn of(maps: &str, segments: &[Segment], first_stack_pointer: usize) -> Self {
+        let (mut layout, mut guard_end) = (Self::default(), 0);
+        for (mut range, rights, name) in maps.lines().filter_map(mapping) {
+            if rights.starts_with("rw") {
+                let is_heap = name == "[heap]" || name.is_empty() || name.starts_with("[anon");
+                layout.heap.extend((is_heap && range.start != guard_end).then(|| range.clone()));
+                // Above it lie the arguments and the environment.
+                range.end = if range.contains(&first_stack_pointer) { first_stack_pointer } else { range.end };
+                layout.writable.push(range);
+            } else if matches!(rights, "r--p" | "r-xp") {
+                layout.sealed.push((range, rights == "r-xp"));
+            } else if rights.starts_with("---") && range.len() <= LARGEST_GUARD {
+                guard_end = range.end;
+            }
+        }
+        for Segment { range, is_program, is_code } in segments {
+            if *is_program && *is_code {
+                layout.code.push(range.clone());
+            } else if *is_program {
+                layout.statics.extend(layout.writable.iter().filter_map(|mapped| overlap(mapped, range)));
+            }
+            let outside = [0..range.start, range.end.next_multiple_of(PAGE)..usize::MAX];
+            let rest = layout.heap.iter().flat_map(|heap| outside.iter().filter_map(|part| overlap(heap, part)));
+            layout.heap = rest.collect();
+        }
+        layout
+    }
+
+    /// Those of an address that has to be made writable first.
+    pub fn sealed_rights(&self, address: usize) -> Option<libc::c_int> {
+        let &(_, is_code) = self.sealed.iter().find(|(range, _)| range.contains(&address))?;
+        Some(libc::PROT_READ | if is_code { libc::PROT_EXEC } else { 0 })
+    }
+
+    /// One of a region's bytes, each as likely as any other if `draw` is random.
+    pub fn address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
+        let stack =
+            self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|own| stack_pointer..own.end);
+        let ranges = [&self.code[..], &self.statics, &self.heap, stack.as_slice()][region as usize];
+        let mut index = (draw as usize).checked_rem(ranges.iter().map(Range::len).sum())?;
+        for range in ranges {
+            if index < range.len() {
+                return Some(range.start + index);
+            }
+            index -= range.len();
+        }
+        None
+    }
+}
+
+fn overlap(one: &Range<usize>, other: &Range<usize>) -> Option<Range<usize>> {
+    Some(one.start.max(other.start)..one.end.min(other.end)).filter(|both| !both.is_empty())
+}
+
+/// The addresses, the rights and the first word of the name.
+fn mapping(line: &str) -> Option<(Range<usize>, &str, &str)> {
+    let mut words = line.split_ascii_whitespace();
+    let (start, end) = words.next()?.split_once('-')?;
+    let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+    Some((range, words.next()?, words.nth(3).unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn each_region_has_its_own_bytes_and_no_others() {
+        let maps = "1000-2000 r-xp 0 8:1 5 /bin/a b\n2000-3000 r--p 0 8:1 5 /bin/a b\n3000-4000 rw-p 0 8:1 5 /bin/a b\n\
+            4000-6000 rw-p 0 0:0 0\n7000-8000 rw-p 0 0:0 0 [heap]\n8000-9000 ---p 0 0:0 0\n9000-a000 rw-p 0 0:0 0\n\
+            b000-c000 rw-p 0 0:0 0\nd000-e000 rw-p 0 0:0 0 [stack]\n";
+        let segment = |range, is_program, is_code| Segment { range, is_program, is_code };
+        let segments = [
+            segment(0x1000..0x1800, true, true),
+            segment(0x2800..0x4100, true, false),
+            segment(0xb000..0xb010, false, false),
+        ];
+        let layout = Layout::of(maps, &segments, 0xd800);
+        let all = |region, pointer| {
+            (0..0x4000).filter_map(|draw| layout.address(region, pointer, draw)).collect::<BTreeSet<_>>()
+        };
+        assert_eq!(all(Region::Code, 0), (0x1000..0x1800).collect());
+        assert_eq!(all(Region::Static, 0), (0x3000..0x4100).collect());
+        assert_eq!(all(Region::Heap, 0), (0x5000..0x6000).chain(0x7000..0x8000).collect());
+        assert_eq!(all(Region::Stack, 0xd400), (0xd400..0xd800).collect());
+        assert_eq!(all(Region::Stack, 0x9f00), (0x9f00..0xa000).collect());
+        assert_eq!(all(Region::Stack, 0x10), BTreeSet::new());
+    }
+}
