@@ -40,3 +40,22 @@ pub fn coverage(file: &ResultsFile, summary: &Table) -> Result<String> {
     let title = format!("Detections by mechanism, and the share of all faults that each caught{title}\n");
     Ok(if table.rows.is_empty() { String::new() } else { title + &align(&rows, |column| column > 0) })
 }
+
+/// Those that the nodes of a service experiment have reported.
+pub fn detections(file: &ResultsFile) -> Result<String> {
+    let table = file.query(&format!(
+        "SELECT name, count(*) AS reports, group_concat(DISTINCT node) AS nodes FROM events WHERE event = 'detected'
+        GROUP BY name ORDER BY reports DESC, name LIMIT {MOST_MECHANISMS}"
+    ))?;
+    let line = |row| {
+        let text = |column| printable(table.text(row, column).unwrap_or_default());
+        let reports = count(table.number(row, "reports").unwrap_or(0.0));
+        vec![format!("  {reports}"), format!("{} on {}", text("name"), text("nodes").replace(',', ", "))]
+    };
+    let rows: Vec<_> = (0..table.rows.len()).map(line).collect();
+    Ok(if rows.is_empty() {
+        String::new()
+    } else {
+        format!("Detections by mechanism\n{}", align(&rows, |column| column == 0))
+    })
+}

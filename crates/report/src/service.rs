@@ -10,7 +10,13 @@ const MOST_FAULTS: usize = 12;
 
 pub fn service_text(file: &ResultsFile) -> Result<String> {
     let summary = file.query("SELECT * FROM summary JOIN about USING (variant)")?;
-    let sections = [overall(file, &summary)?, faults(file)?, counterexample(file)?, notes(file)?];
+    let sections = [
+        overall(file, &summary)?,
+        faults(file)?,
+        crate::coverage::detections(file)?,
+        counterexample(file)?,
+        notes(file)?,
+    ];
     Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
 }
 

@@ -12,6 +12,7 @@ mod disk;
 mod doctor;
 mod faults;
 mod file;
+mod guard;
 mod host;
 mod layout;
 mod network;

@@ -48,6 +48,12 @@ CREATE VIEW samples AS
 SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM sample JOIN service USING (variant);
 CREATE VIEW logs AS
 SELECT log.rowid AS id, time_s - ifnull(origin_s, 0) AS time_s, node, line, variant FROM log JOIN service USING (variant);
+CREATE VIEW events AS
+SELECT time_s, node, substr(text, 1, gap - 1) AS event, substr(text, gap + 1, colon - gap - 1) AS name,
+    substr(text, colon + 2) AS detail, variant
+FROM (SELECT *, instr(text, ' ') AS gap, instr(text, ':') AS colon
+    FROM (SELECT *, substr(line, instr(line, 'faultload-guard: ') + 17) AS text FROM logs WHERE instr(line, 'faultload-guard: ')))
+WHERE gap BETWEEN 1 AND colon;
 CREATE VIEW faults AS
 SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, corrective, variant FROM fault;
 CREATE VIEW phases AS

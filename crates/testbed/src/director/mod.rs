@@ -157,6 +157,7 @@ fn identity(stage: &Stage, index: usize, directory: &Path) -> Identity {
         ("NODE_IP", place.address.to_string()),
         ("NODE_DIR", host::directory_of(&place.name).display().to_string()),
         ("EXPERIMENT_DIR", directory.display().to_string()),
+        ("FAULTLOAD_SEED", crate::guard::seed_of(stage, index).to_string()),
     ];
     Identity {
         name: place.name.clone(),
@@ -187,6 +188,7 @@ async fn set_up_hosts(stage: Shared, lines: Vec<Line>, directory: &Path) -> Resu
 async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_keeper: Option<Pid>) -> Result<()> {
     set_up_hosts(stage, lines, directory).await?;
     sensors::watch_logs(stage)?;
+    crate::guard::record_requested_faults(stage);
     stage.start_all().await?;
     let clients = workload_keeper.map(|keeper| workload::Clients::start(stage, keeper)).transpose()?;
     let tell = async |order| match &clients {

@@ -7,8 +7,8 @@ use crate::file::{Checker, Verdict};
 use campaign::live::Dice;
 
 #[rustfmt::skip]
-const COMMON_KEYS: [&str; 17] = [
-    "on_fault", "weight", "corrective",
+const COMMON_KEYS: [&str; 18] = [
+    "on_fault", "weight", "corrective", "on_mark",
     "kind", "name", "for", "at", "every", "random", "after", "on_log", "log_nodes", "when", "wait", "until", "times", "optional",
 ];
 
@@ -29,11 +29,12 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
         fault.every.is_some(),
         fault.random.is_some(),
         fault.on_log.is_some(),
+        fault.on_mark.is_some(),
         fault.when.is_some(),
         fault.on_fault.is_some(),
     ];
     let count = triggers.iter().filter(|&&given| given).count();
-    checker.require(count <= 1, table, "a fault has just one of every, random, on_log, on_fault and when")?;
+    checker.require(count <= 1, table, "a fault has just one of every, random, on_log, on_mark, on_fault and when")?;
     checker.require(
         count == 1 || fault.until.is_none(),
         &key("until"),
@@ -42,12 +43,12 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
     checker.require(
         fault.times.is_none_or(|times| times == 1 || (times > 1 && count == 1)),
         &key("times"),
-        "times is from 1, and above 1 it needs every, random, on_log or when",
+        "times is from 1, and above 1 it needs every, random, on_log, on_mark or when",
     )?;
     checker.require(
-        fault.log_nodes.is_empty() || fault.on_log.is_some(),
+        fault.log_nodes.is_empty() || fault.log_pattern().is_some(),
         &key("log_nodes"),
-        "log_nodes needs on_log",
+        "log_nodes needs on_log or on_mark",
     )?;
     let earliest = or_millis(fault.at.or(fault.every.filter(|_| fault.after.is_none())), 0) + or_millis(fault.wait, 0);
     let message = format!("this fault would not fire before {earliest:?}, and the duration is {duration:?}");
@@ -55,6 +56,11 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
     checker.interval(&key("every"), fault.every)?;
     checker.interval(&key("random"), fault.random)?;
     checker.pattern(&key("on_log"), fault.on_log.as_ref())?;
+    checker.require(
+        fault.on_mark.as_ref().is_none_or(|name| (1..=64).contains(&name.len()) && !name.contains(':')),
+        &key("on_mark"),
+        "a mark's name has 1 to 64 bytes, and a dot for each colon that the program gives it",
+    )?;
     checker.names(&key("log_nodes"), &fault.log_nodes, false)?;
     for (name, sql) in [("when", &fault.when), ("until", &fault.until)] {
         let is_query = |sql: &String| {
@@ -184,7 +190,7 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
     let (needs, layout, key) = (traits(fault.kind).0, checker.layout, format!("{table}/target"));
     let splits = matches!(fault.shape, Shape::Halves | Shape::Bridge);
     let has_default = needs == Needs::Workload
-        || fault.on_log.is_some()
+        || fault.log_pattern().is_some()
         || fault.on_fault.is_some()
         || (is_on_links(fault) && (fault.kind != Kind::Partition || splits));
     checker.require(
@@ -219,7 +225,7 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
     )?;
     let is_settled = selection.condition.is_none()
         && selection.pick.is_none()
-        && (fault.target.is_some() || fault.on_log.as_ref().or(fault.on_fault.as_ref()).is_none());
+        && (fault.target.is_some() || fault.log_pattern().or(fault.on_fault.clone()).is_none());
     let planned = plan(fault, &hosts, layout, &mut Dice::new(0, 0)).err().filter(|_| is_settled);
     planned.map_or(Ok(()), |error| checker.require(false, &key, error.to_string()))
 }

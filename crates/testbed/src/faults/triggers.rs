@@ -61,6 +61,7 @@ pub async fn run(stage: Shared, index: usize) -> Result<()> {
         _ if fault.on_fault.is_some() => Some("never fired: nor did the fault that it follows, or not in time".into()),
         (Some(_), ..) => Some("never fired: its when was never true".into()),
         (_, Some(_), _) => Some("never fired: no log line matched".into()),
+        _ if fault.on_mark.is_some() => Some("never fired: no node made that mark".into()),
         _ => Some("never fired: its time did not come".into()),
     };
     if let Some(never) = never {
@@ -127,7 +128,7 @@ async fn repeat(stage: Shared, index: usize, tally: &Tally, firings: &mut JoinSe
             }
             let cause = match fault.on_fault.as_ref().and_then(|name| stage.roster.position_of(name)) {
                 Some(other) => Some(victims_of(other, &mut begun).await?),
-                None if fault.on_log.is_some() => lines.recv().await.map(|node| vec![node]),
+                None if fault.log_pattern().is_some() => lines.recv().await.map(|node| vec![node]),
                 None => None,
             };
             if let Some(sql) = &fault.when {
@@ -172,7 +173,7 @@ async fn victims_of(wanted: usize, begun: &mut broadcast::Receiver<(usize, Vec<u
 /// The nodes whose logs match from now on. Matches that come while one is waiting count as that one.
 fn watch_log(stage: Shared, fault: &Fault) -> Result<mpsc::Receiver<usize>> {
     let (sender, lines) = mpsc::channel(1);
-    if let Some(pattern) = fault.on_log.as_deref().map(Regex::new).transpose()? {
+    if let Some(pattern) = fault.log_pattern().as_deref().map(Regex::new).transpose()? {
         let nodes = stage.variant.layout.named_or_nodes(&fault.log_nodes);
         stage.watch_logs(move |node, line| {
             if nodes.contains(&node) && pattern.is_match(line) {

@@ -125,7 +125,9 @@ with_link_keys! {
         pub after: Option<String>,
         /// It fires on a log line that matches this regular expression. Without a target it hits that line's node.
         pub on_log: Option<String>,
-        /// Whose logs; all by default.
+        /// The same, on a mark of this name from a program's guard.
+        pub on_mark: Option<String>,
+        /// Whose logs and marks; all by default.
         #[serde(default)]
         pub log_nodes: Texts,
         /// It fires when this SQL turns true.
@@ -238,6 +240,13 @@ with_link_keys! {
         /// misconfigure: a regular expression, and what takes the place of each match.
         pub replace: Option<String>,
         pub with: Option<String>,
+    }
+}
+
+impl Fault {
+    /// Of the lines that fire it. A mark is such a line.
+    pub fn log_pattern(&self) -> Option<String> {
+        self.on_log.clone().or(self.on_mark.as_deref().map(crate::guard::mark_pattern))
     }
 }
 

@@ -24,6 +24,7 @@ use types::{Experiment, VariantTable};
 use values::Scalar;
 
 const LARGEST: u64 = 1 << 20;
+const TOOL: &str = "FAULTLOAD";
 
 pub struct ExperimentFile {
     source: Source,
@@ -88,9 +89,16 @@ impl ExperimentFile {
                 bail!("--set: {} has no variable {name}; {advice}", source.path.display());
             }
         }
+        // The standard benchmarks' programs are inside this one, wherever it is.
+        let tool = source.text.contains(TOOL).then(std::env::current_exe).transpose()?;
+        let tool = tool.map(|path| (TOOL.to_owned(), path.display().to_string()));
         let resolve = |(name, table): (&String, &VariantTable)| {
             let own = vars.iter().chain(&table.vars).map(|(name, value)| (name.clone(), value.to_string()));
-            Variant::resolve(&source, name, own.chain(settings.iter().cloned()).collect())
+            Variant::resolve(
+                &source,
+                name,
+                tool.clone().into_iter().chain(own).chain(settings.iter().cloned()).collect(),
+            )
         };
         let variants = variants.iter().map(resolve).collect::<Result<Vec<_>>>()?;
         let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
