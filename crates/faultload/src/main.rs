@@ -57,6 +57,10 @@ fn run() -> Result<Status> {
 }
 
 fn main() -> ExitCode {
+    // Before any parsing, which would outweigh a benchmark's own work.
+    if std::env::args_os().nth(1).is_some_and(|word| word == benchmarks::COMMAND) {
+        return benchmarks::run(std::env::args_os().skip(2));
+    }
     let status = run().unwrap_or_else(|error| {
         commands::complain(&format!("{error:#}"));
         Status::CouldNotRun

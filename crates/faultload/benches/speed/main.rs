@@ -1,5 +1,6 @@
 //! Faults a second, against peers in the same run. See docs/speed.md.
 
+mod guard;
 mod history;
 mod proxy;
 mod services;
@@ -55,6 +56,7 @@ enum Part {
     StartUp,
     Workload,
     Disks,
+    Guard,
 }
 
 fn main() -> Result<()> {
@@ -78,6 +80,7 @@ fn main() -> Result<()> {
             Part::Models => bench.models()?,
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
+            Part::Guard => guard::run(bench.directory)?,
             Part::History => history::run(bench.directory)?,
             Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
             Part::Links => services::links(bench.directory)?,

@@ -47,7 +47,7 @@ pub fn check(checker: &Checker) -> Verdict {
             &key,
             "weight needs a [faultload] with every, the time between slots",
         )?;
-        let triggers = ["at", "every", "random", "after", "on_log", "on_fault", "when", "until", "times"];
+        let triggers = ["at", "every", "random", "after", "on_log", "on_mark", "on_fault", "when", "until", "times"];
         let is_alone = !triggers.iter().any(|trigger| checker.has_key(&table, trigger));
         checker.require(
             is_alone && faults[*index].weight != Some(0),

@@ -1,0 +1,62 @@
+//! The engine on a test bed, whose brake nearly holds its speed. No fault lands in it.
+
+use super::memory::{ENGINE_STATUS as STATUS, SENSOR_LINES as LINES};
+use super::tasks::{TEETH, WASTE_GATE};
+
+pub struct Engine {
+    held_speed: f64,
+    speed: f64,
+    rail_pressure: f64,
+    air_pressure: f64,
+    /// In microseconds.
+    time: i32,
+    teeth: i32,
+    pub next_tooth: i32,
+}
+
+impl Engine {
+    pub fn new(speed: i32) -> Self {
+        let speed = f64::from(speed);
+        let mut engine = Self {
+            held_speed: speed,
+            speed,
+            rail_pressure: 700.0,
+            air_pressure: 1100.0,
+            time: 0,
+            teeth: 0,
+            next_tooth: 0,
+        };
+        engine.pass_tooth();
+        engine
+    }
+
+    pub fn advance_to(&mut self, time: i32) {
+        let seconds = f64::from(time - std::mem::replace(&mut self.time, time)) * 1e-6;
+        let duty = f64::from(STATUS.valve_duty.get().clamp(0, 1000)) / 1000.0;
+        self.rail_pressure += seconds * (6000.0 - self.rail_pressure * (3.0 + 15.0 * duty));
+        let boost = if STATUS.air_valves.get() & WASTE_GATE == 0 { self.speed / 4.0 } else { 0.0 };
+        self.air_pressure += seconds * 15.0 * (1000.0 + boost - self.air_pressure);
+        self.speed += seconds * 40.0 * (self.held_speed - self.speed);
+    }
+
+    /// The driver presses the pedal and lets it go again.
+    pub fn sample(&self) {
+        LINES.throttle.set(900 - (self.time / 125 - 800).abs().min(800));
+        LINES.rail_pressure.set(self.rail_pressure as i32);
+        LINES.air_pressure.set(self.air_pressure as i32);
+    }
+
+    pub fn pass_tooth(&mut self) {
+        LINES.tooth.set(self.teeth % TEETH);
+        LINES.tooth_time.set(self.time);
+        self.teeth += 1;
+        self.next_tooth = self.time + (60e6 / f64::from(TEETH) / self.speed) as i32;
+    }
+
+    /// For so many microseconds.
+    pub fn inject(&mut self, length: i32) {
+        let fuel = f64::from(length.clamp(0, 3000)) * self.rail_pressure.sqrt() / 80.0;
+        self.rail_pressure = (self.rail_pressure - fuel / 40.0).max(0.0);
+        self.speed += fuel / 20.0;
+    }
+}

@@ -1,0 +1,110 @@
+//! What the replicas compute, and the textbook formulas that the client holds them to.
+
+use std::f64::consts::TAU;
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const POINTS: usize = 64;
+const SIDE: usize = 8;
+/// Each operation takes two vectors of `POINTS` numbers: real and imaginary parts, or matrices row by row.
+pub const OPERANDS: usize = 2 * POINTS;
+
+/// A replica's lasting state, for memory faults to hit.
+static TWIDDLES: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
+static WEIGHTS: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operation {
+    Fft,
+    Add,
+    Dot,
+    /// The stored matrix times each `SIDE` numbers of the operands.
+    Transform,
+    Multiply,
+}
+
+fn weight(cell: usize) -> f64 {
+    1.0 / (1 + cell / SIDE + 2 * (cell % SIDE)) as f64
+}
+
+pub fn fill_tables() {
+    for (index, (twiddle, stored)) in black_box(&TWIDDLES).iter().zip(black_box(&WEIGHTS)).enumerate() {
+        let angle = -TAU * (index / 2) as f64 / POINTS as f64;
+        twiddle.store(if index % 2 == 0 { angle.cos() } else { angle.sin() }.to_bits(), Relaxed);
+        stored.store(weight(index).to_bits(), Relaxed);
+    }
+}
+
+fn read(table: &[AtomicU64], index: usize) -> f64 {
+    f64::from_bits(table[index].load(Relaxed))
+}
+
+/// Radix 2, by decimation in time.
+fn fft(real: &[f64], imaginary: &[f64]) -> Vec<f64> {
+    let reversed = (0..POINTS).map(|index| index.reverse_bits() >> (usize::BITS - POINTS.ilog2()));
+    let mut points: Vec<_> = reversed.map(|index| (real[index], imaginary[index])).collect();
+    for half in (0..POINTS.ilog2()).map(|stage| 1 << stage) {
+        for low in (0..POINTS).filter(|index| index & half == 0) {
+            let turn = low % half * POINTS / half;
+            let (cosine, sine, (a, b), (c, d)) =
+                (read(&TWIDDLES, turn), read(&TWIDDLES, turn + 1), points[low], points[low + half]);
+            let (c, d) = (c * cosine - d * sine, c * sine + d * cosine);
+            (points[low], points[low + half]) = ((a + c, b + d), (a - c, b - d));
+        }
+    }
+    points.iter().map(|point| point.0).chain(points.iter().map(|point| point.1)).collect()
+}
+
+fn dot(one: impl IntoIterator<Item = f64>, other: &[f64]) -> f64 {
+    one.into_iter().zip(other).map(|(one, other)| one * other).sum()
+}
+
+impl Operation {
+    pub const ALL: [Self; 5] = [Self::Fft, Self::Add, Self::Dot, Self::Transform, Self::Multiply];
+
+    pub fn name(self) -> &'static str {
+        ["fft", "add", "dot", "transform", "multiply"][self as usize]
+    }
+
+    pub fn compute(self, operands: &[f64; OPERANDS]) -> Vec<f64> {
+        let (left, right) = operands.split_at(POINTS);
+        let stored_row = |row| (0..SIDE).map(move |column| read(&WEIGHTS, row * SIDE + column));
+        let column = |column| right.iter().skip(column).step_by(SIDE).copied();
+        match self {
+            Self::Fft => fft(left, right),
+            Self::Add => left.iter().zip(right).map(|(one, other)| one + other).collect(),
+            Self::Dot => vec![dot(left.iter().copied(), right)],
+            Self::Transform => {
+                operands.chunks(SIDE).flat_map(|part| (0..SIDE).map(move |row| dot(stored_row(row), part))).collect()
+            }
+            Self::Multiply => {
+                left.chunks(SIDE).flat_map(|row| (0..SIDE).map(move |index| dot(column(index), row))).collect()
+            }
+        }
+    }
+
+    /// By each result's definition, and without the tables.
+    pub fn expected(self, x: &[f64; OPERANDS]) -> Vec<f64> {
+        let each = |results: usize, terms: usize, term: &dyn Fn(usize, usize) -> f64| {
+            (0..results).map(|result| (0..terms).map(|k| term(result, k)).sum()).collect()
+        };
+        match self {
+            Self::Fft => each(OPERANDS, POINTS, &|result, k| {
+                let (sine, cosine) = (-TAU * (result * k % POINTS) as f64 / POINTS as f64).sin_cos();
+                if result < POINTS {
+                    x[k] * cosine - x[POINTS + k] * sine
+                } else {
+                    x[k] * sine + x[POINTS + k] * cosine
+                }
+            }),
+            Self::Add => each(POINTS, 2, &|result, k| x[k * POINTS + result]),
+            Self::Dot => each(1, POINTS, &|_, k| x[k] * x[POINTS + k]),
+            Self::Transform => {
+                each(OPERANDS, SIDE, &|result, k| weight(result % SIDE * SIDE + k) * x[result / SIDE * SIDE + k])
+            }
+            Self::Multiply => {
+                each(POINTS, SIDE, &|result, k| x[result / SIDE * SIDE + k] * x[POINTS + k * SIDE + result % SIDE])
+            }
+        }
+    }
+}

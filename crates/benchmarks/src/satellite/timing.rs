@@ -1,0 +1,88 @@
+//! Periodic tasks, and how well they keep their time.
+
+use super::lock;
+use std::sync::{LazyLock, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+static LAUNCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// Seconds since the first call.
+pub fn now() -> f64 {
+    LAUNCH.elapsed().as_secs_f64()
+}
+
+/// Each period's deadline is the start of the next.
+pub struct Task {
+    hertz: f64,
+    record: Mutex<Record>,
+}
+
+struct Record {
+    on_time: u64,
+    /// The last period that was on time.
+    latest: Option<u64>,
+    last_end: Option<f64>,
+    jitter: f64,
+}
+
+impl Task {
+    pub const fn new(hertz: f64) -> Self {
+        Self { hertz, record: Mutex::new(Record { on_time: 0, latest: None, last_end: None, jitter: 0.0 }) }
+    }
+
+    fn period_at(&self, time: f64) -> u64 {
+        (time * self.hertz) as u64
+    }
+
+    /// Periods that have passed meanwhile are left out.
+    pub fn repeat(&self, mut work: impl FnMut()) -> ! {
+        loop {
+            let period = self.period_at(now());
+            work();
+            self.note_end(period, now());
+            while self.period_at(now()) == period {
+                thread::sleep(Duration::from_secs_f64(((period + 1) as f64 / self.hertz - now()).max(0.0)));
+            }
+        }
+    }
+
+    fn note_end(&self, period: u64, time: f64) {
+        let mut record = lock(&self.record);
+        if self.period_at(time) == period {
+            (record.on_time, record.latest) = (record.on_time + 1, Some(period));
+        }
+        if let Some(before) = record.last_end.replace(time) {
+            record.jitter = record.jitter.max((time - before - 1.0 / self.hertz).abs());
+        }
+    }
+
+    /// Counted from outside, so that a task which is stuck goes on missing them.
+    pub fn misses(&self, time: f64) -> u64 {
+        let (record, over) = (lock(&self.record), self.period_at(time));
+        (over + u64::from(record.latest >= Some(over))).saturating_sub(record.on_time)
+    }
+
+    /// Since the last call, how far the time between two ends was from the period at worst, an open one included.
+    pub fn take_jitter(&self, time: f64) -> f64 {
+        let mut record = lock(&self.record);
+        std::mem::take(&mut record.jitter).max(time - record.last_end.unwrap_or(0.0) - 1.0 / self.hertz)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_is_missed_if_it_ends_late_or_never_begins() {
+        let task = Task::new(2.0);
+        task.note_end(0, 0.125);
+        assert_eq!([task.misses(0.25), task.misses(0.75), task.misses(1.25)], [0, 0, 1]);
+        assert_eq!(task.take_jitter(1.25), 0.625);
+        task.note_end(1, 2.125);
+        task.note_end(4, 2.25);
+        assert_eq!([task.misses(2.375), task.misses(2.75)], [3, 3]);
+        assert_eq!([task.take_jitter(2.375), task.take_jitter(2.375)], [1.5, 0.0]);
+    }
+}

@@ -1,0 +1,92 @@
+//! What the guard costs: a mark, a fault that a program asks for, and the checks of `fail-silent`.
+
+use anyhow::{Context, Result, ensure};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const CYCLES: u32 = 1000;
+
+/// Each fault is in a new process. A node's setup may take as long as it needs.
+const EXPERIMENT: &str = r#"
+duration = "100ms"
+[nodes.app]
+command = "exec sleep 9"
+setup = """
+for round in $(seq 200); do
+    for region in code static heap stack "heap grows"; do "$EXPERIMENT_DIR/requests" $region || true; done
+done
+for round in $(seq 20); do java -cp "$EXPERIMENT_DIR" Requests; done
+"""
+ready = { command = "true", timeout = "5m" }
+"#;
+
+fn output(directory: &Path, program: &str, arguments: &[&str]) -> Result<String> {
+    let ran = Command::new(program).args(arguments).current_dir(directory).output().context(program.to_owned())?;
+    ensure!(ran.status.success(), "{program} failed: {}", String::from_utf8_lossy(&ran.stderr));
+    Ok(String::from_utf8(ran.stdout)?)
+}
+
+pub fn run(directory: &Path) -> Result<()> {
+    requests(directory).and_then(|()| checks(directory))
+}
+
+fn requests(directory: &Path) -> Result<()> {
+    let run = |program, arguments: &[&str]| output(directory, program, arguments);
+    // Cargo leaves the library beside this program.
+    let library = std::env::current_exe()?.with_file_name("libfaultload_guard.so").display().to_string();
+    let [c, java, include, guard] = [
+        "benches/speed/programs/requests.c",
+        "benches/speed/programs/Requests.java",
+        "../guard/include",
+        "../guard/java/faultload/Guard.java",
+    ]
+    .map(|path| format!("{ROOT}/{path}"));
+    run("cc", &["-O2", "-Wall", "-Wextra", "-Werror", "-I", &include, &c, &library, "-o", "requests"])?;
+    run("javac", &["-Xlint:all", "-Werror", "-d", ".", &guard, &java])?;
+    std::fs::write(directory.join("requests.toml"), EXPERIMENT)?;
+    run(FAULTLOAD, &["run", "requests.toml", "--out", "requests.db"])?;
+
+    let logs = run(FAULTLOAD, &["query", "requests.db", "SELECT line FROM logs"])?;
+    let mut times = BTreeMap::<_, Vec<f64>>::new();
+    for (what, time) in logs.lines().filter_map(figure) {
+        times.entry(what).or_default().push(time);
+    }
+    println!("\nFrom asking for a fault to the call's return, in µs.\n");
+    println!("| region | faults | median | 99th percentile | longest |\n|---|---|---|---|---|");
+    for (what, mut times) in times {
+        times.sort_by(f64::total_cmp);
+        let [median, most, longest] = [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
+        println!("| {what} | {} | {median:.0} | {most:.0} | {longest:.0} |", times.len());
+    }
+    let marks = run("./requests", &["C mark"])? + &run("java", &["-cp", ".", "Requests"])?;
+    marks
+        .lines()
+        .filter_map(figure)
+        .for_each(|(what, time)| println!("\nA {what} outside an experiment: {:.2} ns", 1e3 * time));
+    Ok(())
+}
+
+fn figure(line: &str) -> Option<(&str, f64)> {
+    let (what, time) = line.strip_prefix("took ")?.split_once(": ")?;
+    Some((what, time.trim().parse().ok()?))
+}
+
+/// So many cycles that the start of the process does not count. The variants take turns.
+fn checks(directory: &Path) -> Result<()> {
+    let variants = [("base", 0), ("asserted", 0), ("assert-locked", 0), ("hardened", 0), ("matmult", 4), ("abft", 4)];
+    let mut best = [f64::MAX; 6];
+    for turn in 0..15 * variants.len() {
+        let (index, start) = (turn % variants.len(), Instant::now());
+        output(directory, FAULTLOAD, &["benchmark", "fail-silent", variants[index].0, &CYCLES.to_string()])?;
+        best[index] = best[index].min(start.elapsed().as_secs_f64());
+    }
+    println!("\nfail-silent without faults.\n\n| variant | µs a cycle | overhead |\n|---|---|---|");
+    for ((name, baseline), time) in variants.into_iter().zip(best) {
+        println!("| {name} | {:.1} | {:+.1}% |", 1e6 * time / f64::from(CYCLES), 100.0 * (time / best[baseline] - 1.0));
+    }
+    Ok(())
+}

@@ -1,0 +1,11 @@
+use crate::support::Lab;
+
+#[test]
+fn the_optimiser_keeps_every_check_that_it_could_have_proved() {
+    let (lab, own) = (Lab::new(), std::env::current_exe().unwrap());
+    let libraries = own.parent().unwrap().display();
+    lab.compile("provable.rs", &format!("-L {libraries} --extern faultload_guard={libraries}/libfaultload_guard.rlib"));
+    let campaign = lab.inject("--model bus --pins data --in 'provable::*' -n 400 -- ./provable");
+    let credited = campaign.column("SELECT DISTINCT mechanism FROM injections WHERE mechanism NOTNULL ORDER BY 1");
+    assert_eq!(credited, "assertion control-flow re-execution vote");
+}

@@ -1,0 +1,22 @@
+// Prints a balance, and checks it against a copy only after a long wait. Its argument is the handling, or "vote".
+#include "faultload_guard.h"
+#include <stdio.h>
+#include <string.h>
+
+volatile long balance = 1000;
+
+__attribute__((noipa)) void begin(void) {}
+
+int main(int count, char **words) {
+    long copy = 1000, seen;
+    faultload_set_handling(count > 1 ? FAULTLOAD_GO_ON : FAULTLOAD_STOP);
+    begin();
+    for (volatile int round = 0; round < 100000; round++) {}
+    seen = balance;
+    if (count > 1 && !strcmp(words[1], "vote")) {
+        seen = *(const long *)faultload_vote(&seen, &copy, &copy, sizeof copy);
+    } else if (seen != copy) {
+        faultload_detected("audit", "the balance differs from its copy");
+    }
+    printf("%ld\n", seen);
+}
