@@ -140,8 +140,9 @@ impl Interception {
             evidence += &format!("; it could not be done to {missed} more");
         }
         if let unparsed @ 1.. = after.unparsed_bytes - before.unparsed_bytes {
-            let unseen =
-                format!("{unparsed} bytes were not understood and passed untouched (TLS, or another protocol?)");
+            let unseen = format!(
+                "{unparsed} bytes were not understood and passed untouched (TLS, replication or another protocol?)"
+            );
             evidence += &format!("; {unseen}");
             if hits > 0 {
                 stage.recorder.note(format!("During a message fault on {}, {unseen}.", stage.nodes[host].name));
