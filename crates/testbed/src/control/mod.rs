@@ -121,7 +121,7 @@ async fn begin(stage: Shared, keys: Value) -> Answer {
     let others = stage.roster.all().into_iter().map(|entry| entry.fault.clone()).collect();
     let fault = stage.variant.read_fault(&keys, others).map_err(|error| Refusal::new(400, error))?;
     let has_trigger = fault.at.or(fault.every).or(fault.random).or(fault.wait).is_some()
-        || [&fault.after, &fault.on_log, &fault.on_fault, &fault.when].iter().any(|key| key.is_some());
+        || [&fault.after, &fault.log_pattern(), &fault.on_fault, &fault.when].iter().any(|key| key.is_some());
     let index = stage.roster.add(fault);
     stage.spawn(faults::run(stage, index));
     if !has_trigger {
