@@ -79,6 +79,8 @@ fn summary_view() -> String {
 
 /// The bundled SQLite is built without the mathematical functions that other clients have.
 pub fn add_functions(connection: &Connection) -> Result<()> {
+    // Otherwise a mistyped "column" is taken for a text.
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
     let flags = FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
     connection.create_scalar_function("sqrt", 1, flags, |call| Ok(call.get::<Option<f64>>(0)?.map(f64::sqrt)))
 }

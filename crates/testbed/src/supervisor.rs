@@ -19,7 +19,7 @@ fn acquire(file: &ExperimentFile, variant: &Variant) -> Result<(Means, Option<Le
     let all = &variant.experiment.faults;
     let blame = |index: usize, error: anyhow::Error| {
         file.mistake(
-            &format!("faults/{index}"),
+            &format!("faults/{}", all[index].position.unwrap_or(index)),
             format!("this {} fault cannot be had here: {error:#}", all[index].kind.name()),
         )
     };
@@ -39,13 +39,18 @@ fn controllers<'a>(variants: impl IntoIterator<Item = &'a Variant>) -> Vec<cgrou
 
 /// Fails if a fault needs more than this machine gives. It may start the tool again, in a scope that gives more.
 pub fn check_means(file: &ExperimentFile) -> Result<()> {
+    let missing = file.missing_packages().join(" ");
+    ensure!(missing.is_empty(), "{} needs programs that are not there; install them with: sudo apt install {missing}", file.name);
     cgroup::ask_for_scope(&controllers(&file.variants));
     file.variants.iter().try_for_each(|variant| acquire(file, variant).map(drop))
 }
 
 /// An empty results file for all the runs of an experiment.
 pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool) -> Result<ResultsFile> {
-    let create = |path: &Path, replace| ResultsFile::create_for_service(path, &file.sensors(), replace);
+    let create = |path: &Path, replace| {
+        let experiment = &file.variants[0].experiment;
+        ResultsFile::create_for_service(path, &experiment.sensor_names(), &experiment.measure_names(), replace)
+    };
     let Some(out) = out else { return Series::named(&file.name).add(|path| create(path, false)) };
     let shown = out.display();
     ensure!(!out.exists() || out.is_file(), "--out: {shown} is not a file; give the name of one, such as results.db");
@@ -101,6 +106,7 @@ pub fn run(
     let mut results = ResultsFile::open(out)?;
     if results.variants()?.iter().any(|known| known == name) {
         results.focus(name).and_then(|()| results.measure())?;
+        variant.experiment.measures.iter().try_for_each(|(name, sql)| results.add_measure(name, sql))?;
     }
     match io::read_to_string(complaint)? {
         _ if status.success() => Ok(true),

@@ -9,7 +9,7 @@ const BUDGET_PER_KEY: Duration = Duration::from_secs(60);
 
 pub fn check(connection: &Connection, variant: &str) -> Result<()> {
     let sql = "SELECT ifnull(checks, ''), was_read, finished,
-        EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND outcome = 'ok' AND action IN ('add', 'read'))
+        EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND outcome = 'ok' AND iif(checks = 'set', value NOTNULL, action = 'read'))
         FROM service WHERE variant = ?1";
     let (check, was_read, finished, has_evidence): (String, bool, bool, bool) =
         connection.query_row(sql, [variant], |row| row.try_into())?;
@@ -30,7 +30,7 @@ fn note(connection: &Connection, variant: &str, text: &str) -> Result<()> {
 fn find_lost_writes(connection: &Connection, variant: &str) -> Result<()> {
     // An acknowledgement that came late is one all the same.
     let lost = connection.execute(
-        "UPDATE operation SET mode = 'lost' WHERE variant = ?1 AND action = 'add' AND (outcome = 'ok' OR mode = 'late')
+        "UPDATE operation SET mode = 'lost' WHERE variant = ?1 AND value NOTNULL AND (outcome = 'ok' OR mode = 'late')
         AND value NOT IN (SELECT value FROM survivor WHERE variant = ?1)",
         [variant],
     )?;

@@ -3,8 +3,26 @@
 use super::Mode;
 use super::timeline::{Point, Timeline};
 use crate::ResultsFile;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rusqlite::{Connection, params};
+
+/// The first sign of trouble on each host that no fault had hit: it went down, its `errors` rose, or it is the
+/// workload's and an operation went wrong. It is laid at the door of the latest fault before it.
+const SPREAD: &str = "
+WITH change AS (
+    SELECT node, sensor, time_s, value - lag(value) OVER (PARTITION BY node, sensor ORDER BY time_s) AS step
+    FROM main.samples WHERE variant = ?1 AND sensor IN ('up', 'errors')
+), sign AS (
+    SELECT node, iif(sensor = 'up', 'down', 'errors') AS sign, time_s FROM change WHERE iif(sensor = 'up', step < 0, step > 0)
+    UNION ALL SELECT 'workload', min(mode), min(start_s + latency_ms / 1000) FROM operation
+    WHERE variant = ?1 AND mode NOTNULL GROUP BY CAST(20 * (start_s + latency_ms / 1000) AS INT)
+), hit AS MATERIALIZED (SELECT * FROM fault WHERE variant = ?1 AND applied AND NOT corrective), blamed AS (
+    SELECT *, (SELECT id FROM hit WHERE start_s <= time_s ORDER BY start_s DESC) AS cause FROM sign
+)
+INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHERE cause NOTNULL AND NOT EXISTS (
+    SELECT 1 FROM fault WHERE variant = ?1 AND fault.node = blamed.node
+    AND (id = cause OR time_s BETWEEN start_s AND ifnull(end_s, time_s) + 0.1)
+) GROUP BY cause, node";
 
 /// One firing of a fault, over all the nodes that it hit.
 struct Firing {
@@ -25,7 +43,14 @@ impl ResultsFile {
             "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ? RETURNING seconds";
         let end_s = transaction.query_row(sql, params![p50, p90, p99, max, variant], |row| row.get(0))?;
         measure_faults(&transaction, &variant, Timeline(&points), end_s)?;
+        transaction.execute(SPREAD, [&variant])?;
         Ok(transaction.commit()?)
+    }
+
+    /// One of the user's own, from the first cell of a query.
+    pub fn add_measure(&mut self, name: &str, sql: &str) -> Result<()> {
+        let value = self.query(sql).with_context(|| format!("the measure {name}"))?.rows.into_iter().flatten().next();
+        Ok(self.connection.execute("REPLACE INTO measure VALUES (?, ?, ?)", params![self.variant(), name, value]).map(drop)?)
     }
 }
 
@@ -42,7 +67,7 @@ fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>
     Ok(points)
 }
 
-/// A fault answers for the time from its start until another begins after its end.
+/// A fault answers for the time from its start until another begins after its end and the service has recovered.
 fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: f64) -> rusqlite::Result<()> {
     let mut statement = connection.prepare(
         "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
@@ -57,10 +82,14 @@ fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: 
         let next =
             firings[index + 1..].iter().find(|later| later.start_s >= firing.end_s && later.start_s > firing.start_s);
         let (from_s, until_s) = (earlier_ends.fold(0.0, f64::max), next.map_or(end_s, |next| next.start_s));
-        let own = all.within(&(firing.start_s..until_s));
+        // Trouble that is still going on when the next fault comes is not over for this one either.
+        let later_starts = firings[index + 1..].iter().map(|later| later.start_s).filter(|&start_s| start_s > until_s);
+        let recovery = |until_s| all.within(&(firing.start_s..until_s)).recovery(firing.start_s, undisturbed);
+        let over_s = [until_s].into_iter().chain(later_starts).find(|&time| recovery(time).is_some()).unwrap_or(end_s);
+        let downtime = all.within(&(firing.start_s..over_s)).downtime(over_s);
         connection.execute(
             "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
-            params![own.downtime(until_s), own.recovery(firing.start_s, undisturbed), variant, firing.id],
+            params![downtime, recovery(over_s), variant, firing.id],
         )?;
         let phases = [
             ("before", from_s..firing.start_s),

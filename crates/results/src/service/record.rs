@@ -48,6 +48,8 @@ impl Mode {
 pub enum Action {
     /// A request that no checker follows. The number tells the workload's requests apart.
     Request(u64),
+    /// One of a workload's own. With a `mark` it changes something, and that number has to be there at the end.
+    Named { name: &'static str, number: u64, mark: Option<i64> },
     /// Adds a new member to a set.
     Add(i64),
     /// Gives a register a value that none has had before.
@@ -142,13 +144,15 @@ pub enum Record {
     },
     /// The members of the set at the end.
     Survivors(Vec<i64>),
+    /// Each rule that the data has to obey, with how many rows break it.
+    Violations(Vec<(String, u64)>),
     Finished,
 }
 
 impl ResultsFile {
     /// See [`create_with`](Self::create_with).
-    pub fn create_for_service(path: &Path, sensors: &[&str], replace: bool) -> Result<Self> {
-        Self::create_with(path, replace, |connection| create_tables(connection, sensors))
+    pub fn create_for_service(path: &Path, sensors: &[&str], measures: &[&str], replace: bool) -> Result<Self> {
+        Self::create_with(path, replace, |connection| create_tables(connection, sensors, measures))
     }
 
     /// Begins a variant, and focuses on it.
@@ -212,6 +216,7 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         Record::Operation(Operation { start_s, sent_s, latency_ms, node, outcome, mode, action, detail }) => {
             let (action, key, value) = match action {
                 Action::Request(_) => ("request", None, None),
+                Action::Named { name, number, mark } => (name, Some(number as i64), mark),
                 Action::Add(value) => ("add", None, Some(value)),
                 Action::Write { key, value } => ("write", Some(key), Some(value)),
                 Action::Read { key, value } => ("read", Some(key), value),
@@ -265,6 +270,12 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         Record::Survivors(values) => {
             let add = |value| execute(connection, "REPLACE INTO survivor VALUES (?, ?)", params![variant, value]);
             values.into_iter().try_for_each(add).and_then(|()| update("was_read = 1", &[]))
+        }
+        Record::Violations(rules) => {
+            for (rule, rows) in rules.iter().filter(|(_, rows)| *rows > 0) {
+                store(connection, variant, Record::Note { text: format!("Rows that break {rule}: {rows}."), fails: false })?;
+            }
+            update("violations = ?", &[&(rules.iter().map(|(_, rows)| rows).sum::<u64>() as i64)])
         }
         Record::Finished => update("finished = 1", &[]),
     }

@@ -13,8 +13,10 @@ CREATE TABLE service (
     duration_s REAL NOT NULL, checks TEXT, tool_version TEXT NOT NULL,
     origin_s REAL, seconds REAL NOT NULL DEFAULT 0, finished INTEGER NOT NULL DEFAULT 0, unsent INTEGER NOT NULL DEFAULT 0,
     kept_up INTEGER, was_read INTEGER NOT NULL DEFAULT 0,
-    p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER
+    p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER
 );
+CREATE TABLE measure (variant TEXT, name TEXT, value NUMERIC, PRIMARY KEY (variant, name));
+CREATE TABLE contagion (variant TEXT NOT NULL, fault INTEGER NOT NULL, node TEXT NOT NULL, sign TEXT NOT NULL, time_s REAL NOT NULL);
 CREATE TABLE node (variant TEXT, node TEXT, node_group TEXT, site TEXT, address TEXT, PRIMARY KEY (variant, node));
 CREATE TABLE operation (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL, start_s REAL NOT NULL, sent_s REAL, latency_ms REAL NOT NULL, node TEXT,
@@ -38,6 +40,8 @@ CREATE TABLE phase (
 CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL);
 
 CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
+CREATE VIEW measures AS SELECT name, value, variant FROM measure;
+CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW notes AS SELECT note, fails, variant FROM note;
 CREATE VIEW operations AS
 SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
@@ -62,7 +66,9 @@ SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operation
 FROM phase;
 ";
 
-fn summary_view() -> String {
+fn summary_view(measures: &[&str]) -> String {
+    let own = |name| format!("(SELECT value FROM measure AS m WHERE m.variant = counted.variant AND m.name = '{name}') AS \"{name}\", ");
+    let own: String = measures.iter().map(own).collect();
     let list = |column: &dyn Fn(&str) -> String| Outcome::ALL.map(|outcome| column(outcome.name())).join(", ");
     let counts = list(&|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}"));
     let modes =
@@ -73,16 +79,16 @@ fn summary_view() -> String {
     format!(
         "CREATE VIEW summary AS
         SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,
-            lost_writes, linearizable, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
+            lost_writes, linearizable, violations, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
             (SELECT iif(count(*) = count(recovery_s), max(recovery_s), NULL) {of_faults}) AS recovery_s,
-            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {shares}, variant
+            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {own}{shares}, variant
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
             FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
     )
 }
 
-/// The names of the user's `sensors` have to be identifiers.
-pub fn create_tables(connection: &Connection, sensors: &[&str]) -> Result<()> {
+/// The names of the user's `sensors` and `measures` have to be identifiers.
+pub fn create_tables(connection: &Connection, sensors: &[&str], measures: &[&str]) -> Result<()> {
     let latest = |sensor| {
         format!(
             "(SELECT value FROM latest AS l WHERE (l.variant, l.node, l.sensor) = (n.variant, n.node, '{sensor}')) AS \"{sensor}\""
@@ -92,5 +98,5 @@ pub fn create_tables(connection: &Connection, sensors: &[&str]) -> Result<()> {
     let nodes =
         format!("CREATE VIEW nodes AS SELECT node, node_group, {columns}, site, address, variant FROM node AS n;");
     mark(connection)?;
-    connection.execute_batch(&[TABLES, &summary_view(), &nodes].concat())
+    connection.execute_batch(&[TABLES, &summary_view(measures), &nodes].concat())
 }

@@ -123,32 +123,43 @@ impl Cgroup {
         set().with_context(|| format!("cannot set the cgroup's {} limit", controller.name()))
     }
 
-    /// Version 1 refuses a limit below what is in use, where version 2 kills. So the limit is drawn tight, and a
-    /// process in the group asks for more.
+    /// Version 1 refuses a limit below what is in use, where version 2 kills. So it is made to kill.
     fn limit_memory(&self, wanted: [String; 2]) -> Result<()> {
-        const SLACK: u64 = 1 << 20;
-        const MOST_SQUEEZES: usize = 500;
-        let set = |values| self.write(Controller::Memory, MEMORY_LIMIT, values);
-        for _ in 0..MOST_SQUEEZES {
-            match set(wanted.clone()) {
+        const MOST_KILLS: usize = 1000;
+        for _ in 0..MOST_KILLS {
+            match self.write(Controller::Memory, MEMORY_LIMIT, wanted.clone()) {
                 Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
                 done => return Ok(done?),
             }
-            let is_tight = set([(self.memory_in_use()? + SLACK).to_string(), String::new()]).is_ok();
             // With no process left to kill, the rest is held by files.
             if self.read(Controller::Memory, ["cgroup.procs"; 2], "").is_err() {
-                return Ok(());
+                return self.limit_memory_gently(self.memory_in_use()? + (256 << 10));
             }
-            let squeeze = || {
-                i32::from(
-                    self.add(Pid::from_raw(0)).map(|()| std::hint::black_box(vec![1u8; 2 * SLACK as usize])).is_err(),
-                )
-            };
-            is_tight.then(|| process::fork(squeeze).and_then(|child| Ok(process::wait(child)?))).transpose()?;
+            process::wait(process::fork(|| i32::from(self.exhaust_memory().is_err()))?)?;
             // The victim's memory is freed as it exits.
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
-        anyhow::bail!("its processes keep more memory than that, though the kernel was made to kill")
+        anyhow::bail!("its processes keep coming back")
+    }
+
+    /// Joins the group and takes memory while `goes_on` says so, or until the kernel kills. Returns how much.
+    pub fn fill(&self, mut goes_on: impl FnMut(u64) -> bool) -> Result<u64> {
+        // In a file it does not make this process the largest, and so the victim.
+        let (mut hoard, chunk, mut taken) = (linux::memory::anonymous_file("hoard")?, vec![1; 128 << 10], 0);
+        let kills = self.enforcements(Controller::Memory)?;
+        self.add(Pid::from_raw(0))?;
+        while goes_on(taken) && self.enforcements(Controller::Memory)? == kills {
+            taken += hoard.write(&chunk).unwrap_or(0) as u64;
+        }
+        Ok(taken)
+    }
+
+    /// Has the kernel kill one process in the group. This one joins it, and leaves a limit behind.
+    pub fn exhaust_memory(&self) -> Result<()> {
+        // A victim's head start is as large as the limit, and has to outweigh this process.
+        const HEADROOM: u64 = 32 << 20;
+        self.limit_memory_gently(self.memory_in_use()? + HEADROOM)?;
+        self.fill(|_| true).map(drop)
     }
 
     /// In version 1 the limit stays as it is if more is in use. This never waits for a child.

@@ -1,5 +1,6 @@
 //! Conducts one run: starts the nodes, the workload, the sensors and the faults, and ends them in order.
 
+mod comeback;
 mod node;
 mod recorder;
 mod stage;
@@ -196,6 +197,7 @@ async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_keeper
         None => Ok(()),
     };
     tell(Order::Prepare).await?;
+    stage.run_preludes().await?;
     sensors::start(stage).await?;
 
     stage.origin.set(Instant::now());
@@ -215,6 +217,7 @@ async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_keeper
     };
     tokio::try_join!(conduct, faults::run_all(stage))?;
 
+    stage.await_comebacks().await;
     tell(Order::Inspect { running: stage.nodes.iter().map(|node| node.now().is_running).collect() }).await?;
     stage.nodes.iter().flat_map(Node::notes).for_each(|note| stage.recorder.note(note));
     if let Some(frames @ 1..) = stage.emulator.as_ref().map(|emulator| emulator.switch().overflow) {

@@ -37,6 +37,14 @@ pub struct State {
     /// How it last ended, as a shell would say.
     pub status: i32,
     pub was_ended_by_fault: bool,
+    /// When it was last started, if that was not at the beginning.
+    pub restarted: Option<tokio::time::Instant>,
+    /// In a row.
+    pub failed_starts: u32,
+    /// Its policy is about to start it.
+    pub will_restart: bool,
+    /// A fault has started it with what is meant to be wrong.
+    pub may_fail: bool,
     is_set_up: bool,
     /// A fault is ending it, and says whether the restart policy may then bring it back.
     doomed: Option<bool>,
@@ -97,7 +105,7 @@ impl Node {
 }
 
 impl Stage {
-    fn group_of(&self, node: usize) -> &Group {
+    pub(super) fn group_of(&self, node: usize) -> &Group {
         &self.variant.experiment.nodes[&self.variant.layout.hosts[node].group]
     }
 
@@ -143,7 +151,10 @@ impl Stage {
         sensors::note_state(self, index);
         let restarts = before.doomed.unwrap_or(true)
             && (group.restart == Restart::Always || (group.restart == Restart::OnFailure && status != 0));
+        node.state.send_modify(|state| state.will_restart = restarts);
+        self.control.set_up(index, false);
         if before.doomed.is_none() && *self.act.borrow() > Act::Starting {
+            self.count_failed_start(index, before, status);
             node.diary.borrow_mut().exits.push((self.now(), status));
             self.announce(format!("{} ended by itself with {}", node.name, describe_status(status)));
         }
@@ -153,9 +164,13 @@ impl Stage {
                 // A fault may have started it, or have made it leave.
                 if node.now().life == before.life && node.now().is_member { self.start(index).await } else { Ok(()) }
             });
-        } else if before.doomed.is_none() && status != 0 && self.firings.get() == 0 {
+        } else if before.doomed.is_none() && status != 0 && (self.firings.get() == 0 || (before.life == 1 && matches!(status, 126 | 127))) {
             // Whatever was measured from here on would be of another experiment than the one that was asked for.
-            let when = if before.is_ready { "before any fault" } else { "before it was ready" };
+            let when = match (before.is_ready, self.firings.get()) {
+                (false, _) => "before it was ready",
+                (true, 0) => "before any fault",
+                (true, _) => "as its command could not be run",
+            };
             self.spawn(async move { bail!(node.with_log(&format!("ended with {} {when}", describe_status(status)))) });
         }
     }
@@ -164,7 +179,9 @@ impl Stage {
     pub async fn start(&'static self, index: usize) -> Result<()> {
         let (node, group) = (&self.nodes[index], self.group_of(index));
         node.state.send_modify(|state| {
-            (state.is_member, state.life, state.was_ended_by_fault) = (true, state.life + 1, false)
+            (state.is_member, state.life, state.was_ended_by_fault) = (true, state.life + 1, false);
+            state.restarted = (*self.act.borrow() > Act::Starting).then(tokio::time::Instant::now);
+            state.will_restart = true;
         });
         for command in group.setup.iter().filter(|_| !node.now().is_set_up) {
             let done = node.host.begin(Job::LoggedShell(command.clone())).finish().await;
@@ -206,6 +223,7 @@ impl Stage {
                 () = self.probe(index) => {
                     node.state.send_modify(|state| state.is_ready = true);
                     self.control.set_member(index, true);
+                    self.control.set_up(index, true);
                 }
             }
             Ok(())
@@ -226,8 +244,8 @@ impl Stage {
         }
     }
 
-    /// Fails if the node, which has been started, ends for good or takes too long. A fault may end it.
-    pub async fn await_ready(&self, index: usize) -> Result<()> {
+    /// Fails if the node, which has been started, ends for good or takes too long.
+    async fn await_ready(&self, index: usize) -> Result<()> {
         let (node, group) = (&self.nodes[index], self.group_of(index));
         let Some(ready) = &group.ready else { return Ok(()) };
         let (limit, comes_back) = (or_millis(ready.timeout, 30_000), group.restart != Restart::Never);
@@ -268,6 +286,7 @@ impl Stage {
     pub async fn end(&self, index: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
         let (node, life) = (&self.nodes[index], self.nodes[index].now().life);
         node.state.send_modify(|state| state.doomed = Some(may_restart));
+        self.control.set_up(index, false);
         let has_ended = || node.until(|state| !state.is_running || state.life != life);
         if let Some(grace) = grace {
             let processes = self.signal(index, libc::SIGTERM).await?;
@@ -290,6 +309,19 @@ impl Stage {
         let node = &self.nodes[index];
         node.state.send_modify(|state| (state.is_member, state.is_set_up, state.left_s) = (false, false, self.now()));
         node.host.ask(Request::Wipe).await.map(drop)
+    }
+
+    /// When the workload has stored its data.
+    pub(super) async fn run_preludes(&self) -> Result<()> {
+        let run = async |index: usize| {
+            let node = &self.nodes[index];
+            for command in self.group_of(index).before_run.iter().filter(|_| node.now().is_running) {
+                let done = node.host.begin(Job::LoggedShell(command.clone())).finish().await;
+                done.or_else(|error| bail!(node.with_log(&format!("failed in before_run with {error}"))))?;
+            }
+            Ok(())
+        };
+        futures_util::future::try_join_all((0..self.variant.layout.nodes().len()).map(&run)).await.map(drop)
     }
 
     pub(super) async fn start_all(self: Shared) -> Result<()> {

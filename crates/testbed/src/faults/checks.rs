@@ -7,7 +7,8 @@ use crate::file::{Checker, Verdict};
 use campaign::live::Dice;
 
 #[rustfmt::skip]
-const COMMON_KEYS: [&str; 18] = [
+const COMMON_KEYS: &[&str] = &[
+    "variants",
     "on_fault", "weight", "corrective", "on_mark",
     "kind", "name", "for", "at", "every", "random", "after", "on_log", "log_nodes", "when", "wait", "until", "times", "optional",
 ];
@@ -16,7 +17,11 @@ pub fn check(checker: &Checker, index: usize) -> Verdict {
     let (fault, table) = (&checker.experiment.faults[index], format!("faults/{index}"));
     let ((needs, own), kind) = (traits(fault.kind), fault.kind.name());
     let target: &[&str] = if needs == Needs::Workload { &[] } else { &["target"] };
-    checker.only_keys(&table, &format!("a {kind} fault"), &[&COMMON_KEYS, own, target].concat())?;
+    checker.only_keys(&table, &format!("a {kind} fault"), &[COMMON_KEYS, own, target].concat())?;
+    let variants = checker.experiment.variants.keys().map(String::as_str);
+    for pattern in fault.variants.iter().filter(|pattern| !variants.clone().any(|name| crate::file::fits(pattern, name))) {
+        checker.one_of(&format!("{table}/variants"), "variant", pattern, variants.clone())?;
+    }
     check_trigger(checker, &table, index)?;
     check_parameters(checker, &table, fault)?;
     check_target(checker, &table, fault)
@@ -207,6 +212,12 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         .try_for_each(|condition| checker.sql(&format!("{key}/where"), &targets::query(condition)))?;
     let hosts = targets::candidates(&selection, layout);
     checker.require(!hosts.is_empty(), &key, "no node of that group is at that site")?;
+    let judged = checker.experiment.benchmark.iter().filter(|it| !it.internal).flat_map(|it| layout.named(&it.target));
+    let is_inside = |host: &usize| matches!(fault.kind, Kind::Flip | Kind::Syscall) && hosts.contains(host);
+    if let Some(host) = judged.into_iter().find(is_inside) {
+        let why = format!("{} is the benchmark's target, and this fault goes inside it; aim it elsewhere, or say internal = true in [benchmark]", layout.hosts[host].name);
+        checker.require(false, &key, why)?;
+    }
     let is_traced = |&host: &usize| equipment(&checker.experiment.faults, layout, host).clock;
     checker.require(
         !matches!(fault.kind, Kind::Flip | Kind::Syscall) || !hosts.iter().any(is_traced),

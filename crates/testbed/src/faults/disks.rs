@@ -37,7 +37,7 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
         Kind::PowerLoss => {
             let kill = Step::End { grace: None, may_restart: fault.length.is_none() };
             let loss = Order::LosePower { tears: fault.tear.then_some(seed), drops_entries: fault.entries };
-            return Ok((Step::All(vec![kill, Step::Disk(loss)]), Some(Step::Start)));
+            return Ok((Step::All(vec![Step::CheckDisk, kill, Step::Disk(loss)]), Some(Step::Start)));
         }
         Kind::DiskFull => {
             Trouble::Full(fault.limit.as_ref().map_or(Ok(0.0), values::size).map_err(|why| ("limit", why))? as u64)
@@ -62,5 +62,9 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
         .map(|name| named("on", name, &ACCESSES))
         .collect::<Result<_, _>>()?;
     let share = fault.share.map_or(1.0, |share| share.0);
-    Ok((Step::Ail(DiskFault { trouble, paths: super::paths(fault)?, accesses, share, seed }), Some(Step::Cure)))
+    let paths = super::paths(fault)?;
+    if paths.iter().any(|path| path.starts_with('/')) {
+        return Err(("path", "a disk fault hits only the node's directory; give a path from there".into()));
+    }
+    Ok((Step::All(vec![Step::CheckDisk, Step::Ail(DiskFault { trouble, paths, accesses, share, seed })]), Some(Step::Cure)))
 }

@@ -18,7 +18,7 @@ pub fn title(fault: &Fault, index: usize) -> String {
     fault
         .name
         .as_ref()
-        .map_or(format!("Fault {} {origin} ({kind})", index + 1), |name| format!("The fault {name} ({kind})"))
+        .map_or(format!("Fault {} {origin} ({kind})", fault.position.unwrap_or(index) + 1), |name| format!("The fault {name} ({kind})"))
 }
 
 /// Ends when the fault is over, or if it is to last, when the run is. `settled` is called as soon as whatever comes
@@ -41,8 +41,8 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     let victims: Vec<_> = hits.iter().map(|hit| hit.host).collect();
     let hosts = links::listed(&victims, &stage.variant.layout);
     stage.announce(format!("{} {hosts}", fault.kind.name()));
-    let mut active =
-        join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
+    let begun = tokio::time::Instant::now();
+    let mut active = join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
             .await;
     entry.standing.send_modify(|standing| standing.firings.push(id));
     if active.iter().any(|hit| hit.row.applied) {
@@ -54,15 +54,28 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     let Some(length) = length else {
         settled();
         join_all(active.iter_mut().map(Active::last)).await;
-        return;
+        return require_a_running_node(&mut active);
     };
+    // A command may take up some of that time itself.
+    let length = if fault.kind == Kind::Command { length.saturating_sub(begun.elapsed()) } else { length };
     tokio::select! {
         () = sleep(length) => stage.announce(format!("{} of {hosts} ends", fault.kind.name())),
         () = entry.until(|standing| standing.is_lifted) => {}
         () = stage.until(Act::Healing) => {}
     }
     join_all(active.iter_mut().map(|hit| hit.undo(true))).await;
+    require_a_running_node(&mut active);
     settled();
+}
+
+/// A limit, a disk or a clock can be put on a node that is down, but then hits nothing unless that starts.
+fn require_a_running_node(hits: &mut [Active]) {
+    if !hits.iter().any(|hit| hit.doing.has_node_run()) {
+        for hit in hits.iter_mut().filter(|hit| hit.row.applied && super::needs_equipment(&hit.stage.roster.get(hit.index).fault)) {
+            hit.row.applied = false;
+            hit.note(Err(anyhow::anyhow!("the node was down all the time")), "showed no evidence");
+        }
+    }
 }
 
 struct Active {

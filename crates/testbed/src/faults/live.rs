@@ -22,7 +22,7 @@ pub fn calls_of(fault: &Fault) -> FailingCalls {
         if words.is_empty() { vec![default.into()] } else { words }
     };
     let (names, errors) = (list(&fault.calls, "io"), list(&fault.errors, "EIO"));
-    let calls = CallOptions { names, errors, paths: fault.path.to_vec(), ..Default::default() };
+    let calls = CallOptions { names, errors, paths: super::relative_paths(fault), ..Default::default() };
     FailingCalls { calls, share: fault.share.map_or(1.0, |share| share.0) }
 }
 

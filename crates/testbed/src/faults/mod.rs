@@ -50,9 +50,14 @@ fn needed<'a, T>(fault: &Fault, key: &str, value: &'a Option<T>) -> Result<&'a T
     value.as_ref().ok_or_else(|| ("", format!("this {} fault needs the key {key}", fault.kind.name())))
 }
 
+/// No shell sees these, but `$NODE_DIR` is what people write.
+fn relative_paths(fault: &Fault) -> Vec<String> {
+    fault.path.iter().map(|path| path.trim_start_matches("$NODE_DIR/").trim_start_matches("${NODE_DIR}/").into()).collect()
+}
+
 fn paths(fault: &Fault) -> Result<Vec<String>, Objection> {
     campaign::Globs::new("path", &fault.path, "/".as_ref())
-        .map(|_| fault.path.to_vec())
+        .map(|_| relative_paths(fault))
         .map_err(|error| ("path", error.to_string()))
 }
 
@@ -103,7 +108,7 @@ fn traits(kind: Kind) -> (Needs, &'static [&'static str]) {
         Delete => (Needs::AnyNode, &["path"]),
         CorruptFile => (Needs::AnyNode, &["path", "bits", "truncate"]),
         Misconfigure => (Needs::AnyNode, &["path", "replace", "with", "grace"]),
-        Restart => (Needs::AnyNode, &["grace"]),
+        Restart => (Needs::AnyNode, &["grace", "command"]),
     }
 }
 

@@ -14,9 +14,9 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
         Kind::Command if is_temporary && fault.undo.is_none() => {
             return Err(("for", "for needs an undo command".into()));
         }
-        Kind::Command => return Ok((shell(needed(fault, "command", &fault.command)?), fault.undo.as_ref().map(shell))),
+        Kind::Command => return Ok((Step::Command(needed(fault, "command", &fault.command)?.clone(), fault.length.map(|time| time.0)), fault.undo.as_ref().map(shell))),
         Kind::Restart if is_temporary => return Err(("for", "a restart is over at once; use stop".into())),
-        Kind::Restart => return Ok((Step::Restart { grace, may_fail: false }, None)),
+        Kind::Restart => return Ok((Step::Restart { grace, repair: fault.command.clone(), may_fail: false }, None)),
         Kind::Delete => Slip::Delete,
         Kind::CorruptFile => match (fault.truncate, fault.bits) {
             (Some(share), None) => Slip::Truncate(share.0),
@@ -32,7 +32,7 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
     let (mishap, seed) = (Mishap { paths: paths(fault)?, slip, keeps_copies: is_temporary }, dice.below(u64::MAX));
     // A server reads its configuration when it starts.
     let then_restart = |job, may_fail| match fault.kind {
-        Kind::Misconfigure => Step::All(vec![Step::Run(job), Step::Restart { grace, may_fail }]),
+        Kind::Misconfigure => Step::All(vec![Step::Run(job), Step::Restart { grace, repair: None, may_fail }]),
         _ => Step::Run(job),
     };
     Ok((then_restart(Job::Mishap(mishap, seed), true), is_temporary.then(|| then_restart(Job::Mend(seed), false))))

@@ -51,6 +51,11 @@ fn value(resource: Resource, key: &'static str, given: &Scalar) -> Result<f64, O
             (given.to_string().parse::<u32>().map(f64::from).map_err(|_| String::new()), 1.0..=4e6, "a count from 1 up")
         }
     };
+    let is_bare = resource == Resource::Of(Controller::Cpu) && !given.to_string().contains('%');
+    let cores = linux::process::cores().map_or(1, |cores| cores.len()) as f64;
+    if is_bare && read.as_ref().is_ok_and(|&share| share > cores) {
+        return Err((key, format!("{given} is more cores than there are; for a share of one, write \"{given}%\"")));
+    }
     read.ok().filter(|value| sane.contains(value)).ok_or((key, format!("{given} is not {advice}")))
 }
 

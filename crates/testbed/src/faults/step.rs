@@ -8,8 +8,9 @@ use crate::host::protocol::{Answer, Job, Request};
 use crate::host::{ClockChange, Resource, Task};
 use crate::network::Rule;
 use crate::workload::Change;
-use anyhow::{Context, Result, ensure};
-use results::service::Record;
+use anyhow::{Context, Result, bail, ensure};
+use tokio::time::sleep;
+
 use sandbox::cgroup::Controller;
 use serde::Serialize;
 use std::time::Duration;
@@ -42,8 +43,12 @@ pub enum Step {
     /// Stops the node if it is running, and starts it.
     Restart {
         grace: Duration,
+        /// A command for while it is down.
+        repair: Option<String>,
         may_fail: bool,
     },
+    /// One that is still running after so long, or at the end of the run, is ended. Such is a stressor.
+    Command(String, Option<Duration>),
     Limit(Resource, Ramp),
     Unlimit(Resource),
     ExhaustMemory,
@@ -53,6 +58,8 @@ pub enum Step {
     Ail(DiskFault),
     Cure,
     Disk(disk::Order),
+    /// Fails if the node keeps its data where a disk fault would miss it.
+    CheckDisk,
     SetClock(Option<ClockChange>),
     Intercept(Box<Interception>),
     StopIntercepting(Box<Interception>),
@@ -67,10 +74,18 @@ pub struct Doing {
     /// The firing and the hit.
     name: (u64, usize),
     life: u64,
+    was_running: bool,
     frames: u64,
     traffic: proxy::Traffic,
     task: Option<Task>,
     ramp: Option<tokio::task::JoinHandle<()>>,
+}
+
+/// How long an undo or a repair may go on after the run.
+const OVERTIME: Duration = Duration::from_secs(60);
+
+fn last_line(output: &str) -> String {
+    output.lines().next_back().unwrap_or("exit 0").chars().take(300).collect()
 }
 
 impl Step {
@@ -86,12 +101,16 @@ impl Doing {
             stage,
             host,
             name,
-            life: stage.nodes[host].now().life,
+            life: stage.nodes[host].now().life, was_running: stage.nodes[host].now().is_running,
             frames: 0,
             traffic: Default::default(),
             task: None,
             ramp: None,
         }
+    }
+
+    pub fn has_node_run(&self) -> bool {
+        self.was_running || self.stage.nodes[self.host].now().life != self.life
     }
 
     pub async fn until_node_is_back(&self) {
@@ -115,9 +134,12 @@ impl Doing {
                 said.retain(|part| !part.is_empty());
                 said.join("; ")
             }
-            Step::Restart { grace, may_fail } => {
+            Step::Restart { grace, repair, may_fail } => {
                 if state.is_running {
                     stage.end(host, Some(grace), false).await?;
+                }
+                if let Some(command) = repair {
+                    Box::pin(self.perform(Step::Run(Job::LoggedShell(command)))).await?;
                 }
                 self.start(host, may_fail).await?
             }
@@ -136,6 +158,7 @@ impl Doing {
             Step::Plug(device, is_there) => ask(Request::Device(device, is_there)).await?,
             Step::Ail(fault) => ask(Request::Disk(disk::Order::Begin(firing, fault))).await?,
             Step::Cure => ask(Request::Disk(disk::Order::End(firing))).await?,
+            Step::CheckDisk => node.host.begin(Job::CheckDisk).finish().await?,
             Step::Disk(order) => ask(Request::Disk(order)).await?,
             Step::SetClock(change) => ask(Request::Clock(firing, change)).await?,
             Step::End { grace, may_restart } => stage.end(host, grace, may_restart).await?,
@@ -198,10 +221,17 @@ impl Doing {
                 stage.control.change_rate(self.name.0, None);
                 String::new()
             }
-            Step::Run(job) => {
-                let said = node.host.begin(job).finish().await?;
-                said.lines().next_back().unwrap_or("exit 0").chars().take(300).collect()
-            }
+            Step::Run(job) => tokio::select! {
+                said = node.host.begin(job).finish() => last_line(&said?),
+                () = async { stage.until(Act::Healing).await; sleep(OVERTIME).await } => {
+                    bail!("it was still running {OVERTIME:?} after the end of the run")
+                }
+            },
+            Step::Command(command, length) => tokio::select! {
+                said = node.host.begin(Job::Shell(command)).finish() => last_line(&said?),
+                () = sleep(length.unwrap_or_default()), if length.is_some() => "it ran for as long as the fault lasted".into(),
+                () = stage.until(Act::Healing) => "it ran to the end".into(),
+            },
             Step::Begin(job) => {
                 self.task = Some(node.host.begin(job));
                 String::new()
@@ -235,19 +265,7 @@ impl Doing {
         if node.now().is_running {
             return Ok(String::new());
         }
-        stage.start(host).await?;
-        let life = node.now().life;
-        stage.spawn(async move {
-            let failure = stage.await_ready(host).await.err();
-            if let Some(error) = failure.filter(|_| {
-                node.now().life == life && !node.now().was_ended_by_fault && *stage.act.borrow() < Act::Healing
-            }) {
-                stage
-                    .recorder
-                    .record(Record::Note { text: format!("A node could not start again: {error}"), fails: !may_fail });
-            }
-            Ok(())
-        });
-        Ok("started".into())
+        node.state.send_modify(|state| state.may_fail = may_fail);
+        stage.start(host).await.map(|()| "started".into())
     }
 }

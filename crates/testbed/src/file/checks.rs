@@ -79,6 +79,12 @@ pub(super) fn outline(experiment: &Experiment, vars: &BTreeMap<String, String>, 
         )?;
         columns.push(name.to_lowercase());
     }
+    let mut taken = Rehearsal::of_service(&[], &[]).map(|usual| usual.summary_columns()).unwrap_or_default();
+    for name in experiment.measures.keys() {
+        let message = format!("{name} cannot name a new column of summary; use other letters, digits and _");
+        require(is_identifier(name) && !taken.contains(&name.to_lowercase()), &format!("measures/{name}"), message)?;
+        taken.push(name.to_lowercase());
+    }
     let sizes = experiment
         .network
         .as_ref()
@@ -110,6 +116,8 @@ impl Checker<'_> {
             .iter()
             .try_for_each(|(name, sensor)| self.sensor(&format!("sensors/{name}"), sensor))?;
         self.network()?;
+        self.experiment.benchmark.iter().try_for_each(|it| self.names("benchmark/target", &it.target, false))?;
+        self.experiment.measures.iter().try_for_each(|(name, sql)| self.sql(&format!("measures/{name}"), sql))?;
         for device in self.experiment.devices.iter() {
             let is_device = std::fs::metadata(device)
                 .is_ok_and(|it| it.file_type().is_char_device() || it.file_type().is_block_device());

@@ -201,6 +201,12 @@ with_link_keys! {
         pub close: bool,
         #[serde(skip)]
         pub is_from_outside: bool,
+        /// Among those of the file.
+        #[serde(skip)]
+        pub position: Option<usize>,
+        /// The variants that have it, by name or with * for any letters; all by default.
+        #[serde(default)]
+        pub variants: Texts,
         /// command: run on each target when the fault begins, and when it ends.
         pub command: Option<String>,
         pub undo: Option<String>,

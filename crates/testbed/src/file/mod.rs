@@ -60,6 +60,21 @@ pub fn schema() -> serde_json::Value {
     schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Experiment>().to_value()
 }
 
+/// `*` in the pattern stands for any letters.
+pub(crate) fn fits(pattern: &str, name: &str) -> bool {
+    regex::Regex::new(&format!("^{}$", regex::escape(pattern).replace(r"\*", ".*"))).is_ok_and(|it| it.is_match(name))
+}
+
+impl Experiment {
+    pub(crate) fn sensor_names(&self) -> Vec<&str> {
+        self.sensors.keys().map(String::as_str).collect()
+    }
+
+    pub(crate) fn measure_names(&self) -> Vec<&str> {
+        self.measures.keys().map(String::as_str).collect()
+    }
+}
+
 fn read_text(path: &Path) -> Result<String> {
     let found = fs::metadata(path)?;
     ensure!(found.is_file(), "it is not a file");
@@ -114,9 +129,22 @@ impl ExperimentFile {
         &self.source.text
     }
 
-    /// The names of the user's own.
-    pub fn sensors(&self) -> Vec<&str> {
-        self.variants[0].experiment.sensors.keys().map(String::as_str).collect()
+    /// Keeps the variants that any of the patterns fits.
+    pub fn keep_variants(&mut self, patterns: &[String]) -> Result<()> {
+        let names = self.variants.iter().map(|variant| &*variant.name);
+        if let Some(other) = patterns.iter().find(|pattern| !names.clone().any(|name| fits(pattern, name))) {
+            bail!("--variant: there is no {other}; {}", advice(other, names));
+        }
+        self.variants.retain(|variant| patterns.is_empty() || patterns.iter().any(|it| fits(it, &variant.name)));
+        Ok(())
+    }
+
+    /// Those that its `needs` name and this machine lacks.
+    pub fn missing_packages(&self) -> Vec<&str> {
+        let is_there = |it: &str| which::which(it).is_ok() || Path::new("/usr/sbin").join(it).exists();
+        let needs = self.variants.iter().flat_map(|variant| &variant.experiment.needs);
+        let missing = needs.filter(|(_, sign)| !sign.is_empty() && !is_there(sign)).map(|(package, _)| package.as_str());
+        Vec::from_iter(missing.collect::<std::collections::BTreeSet<_>>())
     }
 
     /// An error that names the line of a key, such as `program/model`.
@@ -127,17 +155,26 @@ impl ExperimentFile {
 
 impl Variant {
     fn resolve(source: &Source, name: &str, vars: BTreeMap<String, String>) -> Result<Self> {
-        let experiment: Experiment = source.read(&vars)?;
+        let mut experiment: Experiment = source.read(&vars)?;
         let own = experiment.variants.get(name).and_then(|variant| variant.expect.clone());
         let key = if own.is_some() { format!("variants/{name}/expect") } else { "expect".into() };
         let expect = own.unwrap_or(experiment.expect.clone()).0;
         checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
-        let sensors: Vec<_> = experiment.sensors.keys().map(String::as_str).collect();
+        let (sensors, measures) = (experiment.sensor_names(), experiment.measure_names());
         let rehearsal =
-            if experiment.program.is_some() { Rehearsal::of_campaign() } else { Rehearsal::of_service(&sensors) }?;
+            if experiment.program.is_some() { Rehearsal::of_campaign() } else { Rehearsal::of_service(&sensors, &measures) }?;
         let layout = Layout::of(&experiment);
         let checker = Checker { source, experiment: &experiment, layout: &layout, rehearsal };
         checker.all(&key, &expect).map_err(|mistake| source.explain(mistake))?;
+        experiment.faults.iter_mut().enumerate().for_each(|(index, fault)| fault.position = Some(index));
+        experiment.faults.retain(|fault| fault.variants.is_empty() || fault.variants.iter().any(|it| fits(it, name)));
+        for fault in &experiment.faults {
+            let is_absent = |other: &&String| !experiment.faults.iter().any(|it| it.name.as_ref() == Some(other));
+            if let Some(other) = fault.after.iter().chain(&fault.on_fault).find(is_absent) {
+                let (key, message) = (format!("faults/{}", fault.position.unwrap_or(0)), format!("the variant {name} has this fault, and not {other} which it waits for"));
+                return Err(source.explain(Mistake { key, message }));
+            }
+        }
         Ok(Self { name: name.into(), vars, expect, experiment, layout })
     }
 

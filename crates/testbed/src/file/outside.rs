@@ -42,7 +42,7 @@ impl Variant {
             read.map_err(|error| anyhow!("{}", error.to_string().trim_start_matches(": line 1: ")))?;
         let (fault, mut experiment) = (Fault { is_from_outside: true, ..fault }, self.experiment.clone());
         experiment.faults = [others, vec![fault.clone()]].concat();
-        let rehearsal = Rehearsal::of_service(&experiment.sensors.keys().map(String::as_str).collect::<Vec<_>>())?;
+        let rehearsal = Rehearsal::of_service(&experiment.sensor_names(), &experiment.measure_names())?;
         let source = &source(format!("faults = [{}{table}]", "{}, ".repeat(index)));
         let checker = Checker { source, experiment: &experiment, layout: &self.layout, rehearsal };
         ensure!(fault.weight.is_none(), "weight is for the faults of the file");

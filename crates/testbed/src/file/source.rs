@@ -10,10 +10,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 /// A shell sees these, and expands variables itself with the quoting that the user has written.
-const SHELL_COMMANDS: [&str; 4] = ["command", "setup", "undo", "vars"];
+const SHELL_COMMANDS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
 #[rustfmt::skip]
 const NOT_TEXT: &[&str] = &[
-    "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
+    "status", "warehouses", "askers", "internal", "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
     "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
     "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
 ];
@@ -67,7 +67,16 @@ fn reword(message: &str) -> String {
         Some("unknown field ") => "key",
         Some("unknown variant ") => "value",
         Some("missing field ") => return format!("this table needs the key {}", quoted.next().unwrap_or_default()),
-        _ => return message.trim().replace('\n', "; "),
+        _ => {
+            let jargon = Regex::new(r"expected (?:([ui](?:\d+|size))|(f64)|struct \w+|a map)").expect("the pattern is valid");
+            let plain = |found: &Captures| match (found.get(1), found.get(2)) {
+                (Some(kind), _) if kind.as_str() == "u16" => "expected a port, from 1 to 65535",
+                (Some(_), _) => "expected a whole number from 0 up",
+                (_, Some(_)) => "expected a number",
+                _ => "expected a table, as in { key = value }",
+            };
+            return jargon.replace(message.trim(), plain).replace('\n', "; ");
+        }
     };
     let given = quoted.next().unwrap_or_default();
     format!("unknown {what} {given}; {}", advice(given, quoted))

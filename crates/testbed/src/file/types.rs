@@ -72,6 +72,13 @@ pub struct Experiment {
     pub sensors: IndexMap<String, Sensor>,
     #[serde(default)]
     pub faults: Vec<Fault>,
+    /// For each Debian package, a program or a file that shows that it is installed.
+    #[serde(default)]
+    pub needs: IndexMap<String, String>,
+    pub benchmark: Option<Benchmark>,
+    /// More columns of `summary`, each an SQL query that gives one number when the run is over.
+    #[serde(default)]
+    pub measures: IndexMap<String, String>,
     /// When the faults that have a `weight` fire.
     pub faultload: Option<Faultload>,
     /// Devices of this machine that the nodes get besides the harmless ones, such as "/dev/ttyUSB0".
@@ -91,6 +98,16 @@ pub struct VariantTable {
     pub vars: IndexMap<String, Scalar>,
     /// In place of the file's.
     pub expect: Option<Texts>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Benchmark {
+    /// The nodes or groups that are being judged. No fault may be injected into their processes.
+    pub target: Texts,
+    /// This is no benchmark of the target as it was delivered, and faults may go inside it.
+    #[serde(default)]
+    pub internal: bool,
 }
 
 /// Slots at even intervals. Each weighted fault gets one, the rest go by weight, and the seed gives the order.
@@ -118,6 +135,9 @@ pub struct Group {
     /// Commands that are run before a node first starts.
     #[serde(default)]
     pub setup: Texts,
+    /// Commands that are run when the workload has stored its data, just before time is measured. Such is a backup.
+    #[serde(default)]
+    pub before_run: Texts,
     /// Groups or nodes that have to be ready first.
     #[serde(default)]
     pub after: Texts,
@@ -208,6 +228,15 @@ pub enum WorkloadKind {
     Etcd,
     Postgres,
     Command,
+    Tpcc,
+    Dht,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum System {
+    Postgres,
+    Mariadb,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -270,6 +299,18 @@ pub struct Workload {
     pub database: Option<String>,
     /// postgres and redis.
     pub password: Option<String>,
+    /// A floating address in 10.77.0.0/16, in place of the targets' own.
+    pub address: Option<std::net::Ipv4Addr>,
+    /// http: the status of a right answer; by default any below 400 that it has before any fault.
+    pub status: Option<u16>,
+    /// tpcc: postgres by default.
+    pub system: Option<System>,
+    /// tpcc: 1 by default.
+    pub warehouses: Option<u32>,
+    /// tpcc: the share of the customers, orders and items that there are; all by default.
+    pub scale: Option<super::values::Share>,
+    /// dht: how many nodes look up each key at once; 3 by default.
+    pub askers: Option<usize>,
     /// command: your own client, which speaks JSON lines.
     pub command: Option<String>,
 }

@@ -134,7 +134,8 @@ impl Starter {
             Job::Mend(seed) => mishaps::mend(*seed),
             Job::Spin(threads) => hogs::spin(self.limits.cgroup()?, *threads),
             Job::Leak(speed) => hogs::leak(self.limits.cgroup()?, *speed),
-            Job::ExhaustMemory => hogs::exhaust_memory(self.limits.cgroup()?),
+            Job::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
+            Job::CheckDisk => holder.map_or(Ok(()), |holder| processes::require_data_in(&account.directory, holder)).map(|()| String::new()),
             Job::Sync => Ok(crate::disk::sync_all(&account.directory).map(|()| String::new())?),
         }
     }

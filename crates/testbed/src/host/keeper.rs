@@ -178,6 +178,9 @@ impl Keeper {
             Request::SetUp(_) => bail!("the host is set up already"),
             Request::Start(command) => {
                 ensure!(self.holder.is_none(), "it is running already");
+                if self.disk.is_some() {
+                    File::create(processes::STARTED)?.set_modified(std::time::SystemTime::now())?;
+                }
                 self.holder = Some(self.starter.start_node(&command)?);
             }
             Request::Signal(signal) => {

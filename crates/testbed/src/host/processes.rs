@@ -5,8 +5,11 @@ use anyhow::{Result, ensure};
 use linux::process::{self, Pid, Status};
 use std::collections::BTreeSet;
 use std::fs;
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
 
+/// A file that is written whenever the node starts.
+pub const STARTED: &str = "/run/faultload/.started";
 const TICKS_PER_SECOND: f64 = 100.0;
 
 /// All that descend from `holder`.
@@ -49,6 +52,30 @@ pub fn signal_all(holder: Pid, signal: i32) -> Result<usize> {
     let count = all.into_iter().filter(|&pid| process::send_signal(pid, signal).is_ok()).count();
     ensure!(count > 0, "it is not running");
     Ok(count)
+}
+
+fn has_change_since(path: &Path, time: SystemTime) -> bool {
+    let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.any(|entry| match entry.metadata() {
+        Ok(it) if it.is_dir() => has_change_since(&entry.path(), time),
+        found => found.and_then(|it| it.modified()).is_ok_and(|modified| modified >= time),
+    })
+}
+
+/// Fails if the node is writing to files, and all of them lie outside `directory`.
+pub fn require_data_in(directory: &Path, holder: Pid) -> Result<()> {
+    let descriptors = below(holder).into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
+    // The mode of such a link tells how its file is open.
+    let writing = descriptors.filter(|it| it.metadata().is_ok_and(|link| !link.permissions().readonly()));
+    let files: Vec<_> = writing.flat_map(|it| fs::read_link(it.path())).filter(|it| it.is_absolute()).collect();
+    let Some(stray) = files.iter().find(|it| !it.starts_with(directory) && !it.starts_with("/dev") && it.is_file()) else { return Ok(()) };
+    let started = fs::metadata(STARTED)?.modified()?;
+    ensure!(
+        files.iter().any(|file| file.starts_with(directory)) || has_change_since(directory, started),
+        "it writes to {}, and a disk fault hits only $NODE_DIR; keep its data there",
+        stray.display()
+    );
+    Ok(())
 }
 
 pub fn usage(holder: Option<Pid>) -> Result<Usage> {

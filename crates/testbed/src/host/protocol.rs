@@ -84,6 +84,8 @@ pub enum Job {
     Leak(f64),
     /// The same at once, whatever the limit.
     ExhaustMemory,
+    /// Fails if the node writes only to files outside its directory.
+    CheckDisk,
     /// Makes the node's directory outlast a power loss.
     Sync,
 }

@@ -92,7 +92,7 @@ impl Driver for Command {
 
     async fn perform(&self, client: &mut Client, _: usize, action: Action) -> io::Result<Reply> {
         let request = match action {
-            Action::Request(number) => json!({"f": "request", "value": number}),
+            Action::Request(number) | Action::Named { number, .. } => json!({"f": "request", "value": number}),
             Action::Add(value) => json!({"f": "add", "value": value}),
             Action::Write { key, value } => json!({"f": "write", "key": key, "value": value}),
             Action::Read { key, .. } => json!({"f": "read", "key": key}),

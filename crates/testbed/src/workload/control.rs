@@ -22,6 +22,8 @@ pub struct Control {
     changes: Mutex<BTreeMap<u64, Change>>,
     /// For each host, whether it gets operations. A node that is merely down still does.
     members: Vec<AtomicBool>,
+    /// Whether each is ready.
+    are_up: Vec<AtomicBool>,
     operations: AtomicU64,
     ok: AtomicU64,
 }
@@ -30,7 +32,8 @@ impl Control {
     pub fn new(variant: &Variant) -> Self {
         let base_rate = variant.experiment.workload.as_ref().and_then(|workload| workload.rate).unwrap_or(DEFAULT_RATE);
         let members = variant.layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
-        Self { base_rate, changes: Mutex::default(), members, operations: 0.into(), ok: 0.into() }
+        let are_up = variant.layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
+        Self { base_rate, changes: Mutex::default(), members, are_up, operations: 0.into(), ok: 0.into() }
     }
 
     pub fn rate(&self) -> f64 {
@@ -61,6 +64,14 @@ impl Control {
 
     pub fn set_member(&self, host: usize, is_member: bool) {
         self.members[host].store(is_member, Relaxed);
+    }
+
+    pub fn is_up(&self, host: usize) -> bool {
+        self.are_up[host].load(Relaxed)
+    }
+
+    pub fn set_up(&self, host: usize, is_up: bool) {
+        self.are_up[host].store(is_up, Relaxed);
     }
 
     pub fn count(&self, is_ok: bool) {

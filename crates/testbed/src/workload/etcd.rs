@@ -62,7 +62,7 @@ impl Driver for Etcd {
             Action::Add(value) => ("put", json!({"key": encode(format!("{}{value}", SET[0]))})),
             Action::Write { key, value } => ("put", json!({"key": register(key), "value": encode(value)})),
             Action::Read { key, .. } => ("range", json!({"key": register(key), "serializable": serializable})),
-            Action::Request(_) => return Err(io::ErrorKind::Unsupported.into()),
+            Action::Request(_) | Action::Named { .. } => return Err(io::ErrorKind::Unsupported.into()),
         };
         Ok(match call(wire, method, arguments).await? {
             // A proposal that has timed out, or whose leader has changed, can still be committed.

@@ -26,7 +26,7 @@ const TARDY: f64 = 0.02;
 /// How long a service that is ready may take to answer at the start, and to settle at the end.
 const START_UP: Duration = Duration::from_secs(20);
 const SETTLING: Duration = Duration::from_secs(60);
-const ATTEMPT: Duration = Duration::from_secs(10);
+
 const RETRY: Duration = Duration::from_millis(100);
 
 /// The connections to one node.
@@ -58,7 +58,7 @@ impl<D: Driver> Generator<D> {
             driver,
             targets: setting.layout.named(&setting.workload.target),
             timeout: or_millis(setting.workload.timeout, 1000),
-            pools: setting.layout.hosts.iter().map(|host| pool(&host.name)).collect(),
+            pools: setting.layout.hosts.iter().map(|host| pool(&setting.workload.address.map_or(host.name.clone(), |it| it.to_string()))).collect(),
             setting,
             under_way: Cell::new(0),
             records: RefCell::default(),
@@ -89,7 +89,7 @@ impl<D: Driver> Generator<D> {
             self.pools[node].idle.borrow_mut().push(connection);
             Ok(done)
         };
-        let done = timeout(ATTEMPT, attempt).await.unwrap_or_else(|_| Err(anyhow!("no answer within {ATTEMPT:?}")));
+        let done = timeout(D::PATIENCE, attempt).await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", D::PATIENCE)));
         done.with_context(|| self.setting.name(node).to_owned())
     }
 
@@ -109,27 +109,28 @@ impl<D: Driver> Generator<D> {
 
     async fn run(&'static self, origin: Instant, duration: f64) -> Result<()> {
         let (Setting { control, workload, recorder, .. }, mut alarm) = (&self.setting, Alarm::new()?);
+        let burst = self.driver.burst();
         let (mut pace, mut dice, check) =
-            (Pace::new(control.rate()), Dice::new(self.setting.seed, STREAM), checker_for(workload));
+            (Pace::new(control.rate() / burst as f64), Dice::new(self.setting.seed, STREAM), checker_for(workload));
         let (mut turn, mut sent, mut tardy, mut unsent, mut passed_on) = (0, 0u64, 0, 0, origin);
         while origin.elapsed().as_secs_f64() < duration || pace.next() + 1e-9 < duration {
             let now = origin.elapsed().as_secs_f64();
-            pace.set_rate(now, control.rate());
+            pace.set_rate(now, control.rate() / burst as f64);
             // These would time out by the generator's fault, and the service must not be blamed for that.
-            unsent += pace.skip_before((now - self.timeout.as_secs_f64() / 2.0).min(duration));
-            for due in std::iter::from_fn(|| pace.take_before(now.min(duration))).take(BATCH) {
+            unsent += burst as u64 * pace.skip_before((now - self.timeout.as_secs_f64() / 2.0).min(duration));
+            for due in std::iter::from_fn(|| pace.take_before(now.min(duration))).take(BATCH).flat_map(|due| std::iter::repeat_n(due, burst)) {
                 let (key, value) = (dice.below(workload.keys.unwrap_or(4).into()) as i64, sent as i64 + 1);
-                let action = match check {
+                let action = self.driver.action(sent).unwrap_or_else(|| match check {
                     None => Action::Request(sent / self.targets.len() as u64),
                     Some(Check::Set) => Action::Add(value),
                     Some(Check::Register) if dice.chance(0.5) => Action::Write { key, value },
                     Some(Check::Register) => Action::Read { key, value: None },
-                };
+                });
                 let mut next_turn = || {
                     turn += 1;
                     self.targets[(turn - 1) % self.targets.len()]
                 };
-                let node = (0..self.targets.len()).map(|_| next_turn()).find(|&node| control.is_member(node));
+                let node = (0..self.targets.len()).map(|_| next_turn()).find(|&node| control.is_member(node) && (!D::SKIPS_DOWN_NODES || control.is_up(node)));
                 (sent, tardy) = (sent + 1, tardy + u64::from(now - due > TARDY));
                 self.under_way.set(self.under_way.get() + 1);
                 spawn_local(self.operate(origin, due, node, action));
@@ -178,7 +179,7 @@ impl<D: Driver> Generator<D> {
             node.get().into_iter().for_each(|node| self.driver.note_failure(node));
         }
         // A read that ends in an error has changed nothing, whatever the error.
-        let (mut action, is_harmless) = (asked, matches!(asked, Action::Read { .. }));
+        let (mut action, is_harmless) = (asked, matches!(asked, Action::Read { .. } | Action::Named { mark: None, .. }));
         let (outcome, mode, detail) = match answer {
             Some(Ok(Reply::Done)) => (Outcome::Ok, None, None),
             Some(Ok(Reply::Value(found))) => {
@@ -231,7 +232,14 @@ impl<D: Driver> Generator<D> {
         let members = async {
             if targets.is_empty() { bail!("no target is running") } else { persevere(SETTLING, read_all).await }
         };
-        match members.await {
+        let members = members.await;
+        if let (Ok(_), Some(&node)) = (&members, targets.first()) {
+            match self.attempt(node, async |connection| self.driver.violations(connection).await).await {
+                Ok(found) => found.into_iter().for_each(|found| self.setting.recorder.record(Record::Violations(found))),
+                Err(error) => self.setting.recorder.note(format!("The data could not be checked: {error:#}.")),
+            }
+        }
+        match members {
             Ok(members) => self.setting.recorder.record(Record::Survivors(members)),
             Err(error) => self.setting.recorder.note(format!("Lost writes could not be counted: {error:#}.")),
         }
@@ -244,7 +252,7 @@ async fn persevere<T>(limit: Duration, attempt: impl AsyncFn() -> Result<T>) -> 
     let start = Instant::now();
     loop {
         match attempt().await {
-            Err(_) if start.elapsed() < limit => sleep(RETRY).await,
+            Err(error) if start.elapsed() < limit && !error.is::<super::Hopeless>() => sleep(RETRY).await,
             done => return done,
         }
     }

@@ -1,7 +1,7 @@
 //! `http`: each answer must have the status and the body that the node gave before any fault.
 
 use super::wire::{Wire, garbled};
-use super::{Driver, Reply, Setting};
+use super::{Driver, Hopeless, Reply, Setting};
 use crate::file::types::Workload;
 use crate::file::{Checker, Verdict};
 use anyhow::{Result, bail, ensure};
@@ -223,12 +223,12 @@ impl Driver for Http {
                 third.status
             );
             let is_steady = first == second && second == third;
-            if third.status >= 400 {
-                note = Some(format!(
-                    "Without any fault {name} gives status {}, which therefore counts as right.",
-                    third.status
-                ));
-            } else if !is_steady {
+            let wanted = self.setting.workload.status;
+            ensure!(
+                wanted.map_or(third.status < 400, |wanted| wanted == third.status),
+                Hopeless(format!("{name} gives status {0}; if that is right, say status = {0}", third.status))
+            );
+            if !is_steady {
                 note = Some(format!(
                     "The body of {name} differs from one request to the next, so only its status is checked; mask what varies."
                 ));

@@ -4,7 +4,10 @@
 
 mod command;
 mod control;
+mod dht;
 mod etcd;
+mod mysql;
+mod tpcc;
 mod generator;
 mod http;
 mod pace;
@@ -16,7 +19,7 @@ pub use control::{Change, Control};
 pub use http::fetch;
 
 use crate::director::{Recorder, Stage};
-use crate::file::types::{Check, Workload, WorkloadKind};
+use crate::file::types::{Check, System, Workload, WorkloadKind};
 use crate::file::{Checker, Verdict};
 use crate::host::Host;
 use crate::layout::Layout;
@@ -51,12 +54,36 @@ impl Reply {
     }
 }
 
+/// An error before the measured time that trying again will not mend.
+#[derive(Debug)]
+struct Hopeless(String);
+
+impl std::fmt::Display for Hopeless {
+    fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.fmt(output)
+    }
+}
+
 /// Speaks one protocol. Nodes are known by their index among the hosts. After an I/O error, or when a future is
 /// dropped, the connection is not used again.
 pub trait Driver: 'static {
     type Connection;
     /// The most at once to each node, unless the file says.
     const CONNECTIONS: usize = 512;
+    /// For each try at a step outside the measured time.
+    const PATIENCE: Duration = Duration::from_secs(10);
+    /// Whether its users are on the nodes, so that one which is down asks nothing.
+    const SKIPS_DOWN_NODES: bool = false;
+
+    /// How many operations are due together.
+    fn burst(&self) -> usize {
+        1
+    }
+
+    /// The operation with this number, if the driver has its own in place of those of a set or a register.
+    fn action(&self, _number: u64) -> Option<Action> {
+        None
+    }
 
     async fn connect(&self, node: usize) -> io::Result<Self::Connection>;
 
@@ -67,6 +94,11 @@ pub trait Driver: 'static {
 
     /// All the members of the set, as the node has it.
     async fn members(&self, connection: &mut Self::Connection) -> Result<Vec<i64>>;
+
+    /// Each rule that the data has to obey, with how many rows break it. `None` if there are no such rules.
+    async fn violations(&self, _connection: &mut Self::Connection) -> Result<Option<Vec<(String, u64)>>> {
+        Ok(None)
+    }
 
     /// Is tried on each target before time is measured, until it succeeds on all. May give a note.
     async fn prepare(&self, _connection: &mut Self::Connection, _node: usize) -> Result<Option<String>> {
@@ -101,13 +133,14 @@ pub struct Setting {
 
 impl Workload {
     pub fn port(&self) -> u16 {
-        self.port.unwrap_or([80, 6379, 2379, 5432, 0][self.kind as usize])
+        let of_database = if self.system == Some(System::Mariadb) { 3306 } else { 5432 };
+        self.port.unwrap_or([80, 6379, 2379, 5432, 0, of_database, 8080][self.kind as usize])
     }
 }
 
 impl Setting {
     fn address(&self, node: usize) -> SocketAddr {
-        (self.layout.hosts[node].address, self.workload.port()).into()
+        (self.workload.address.unwrap_or(self.layout.hosts[node].address), self.workload.port()).into()
     }
 
     fn name(&self, node: usize) -> &str {
@@ -164,13 +197,15 @@ fn live(setting: Setting, keeper: Pid, orders: &mut Orders) -> Result<()> {
             WorkloadKind::Redis => Generator::serve(redis::Redis::new(own), setting, orders).await,
             WorkloadKind::Etcd => Generator::serve(etcd::Etcd(own), setting, orders).await,
             WorkloadKind::Postgres => Generator::serve(postgres::Postgres(own), setting, orders).await,
+            WorkloadKind::Dht => Generator::serve(dht::Dht::new(own), setting, orders).await,
+            WorkloadKind::Tpcc => Generator::serve(tpcc::Tpcc::new(own), setting, orders).await,
             WorkloadKind::Command => Generator::serve(command::Command(own), setting, orders).await,
         }
     })
 }
 
 pub fn checker_for(workload: &Workload) -> Option<service::Check> {
-    match workload.check.unwrap_or(if workload.kind == WorkloadKind::Http { Check::None } else { Check::Set }) {
+    match workload.check.unwrap_or(if matches!(workload.kind, WorkloadKind::Http | WorkloadKind::Dht) { Check::None } else { Check::Set }) {
         Check::Set => Some(service::Check::Set),
         Check::Register => Some(service::Check::Register),
         Check::None => None,
@@ -179,13 +214,15 @@ pub fn checker_for(workload: &Workload) -> Option<service::Check> {
 
 pub fn check(checker: &Checker, workload: &Workload) -> Verdict {
     let (name, own): (_, &[&str]) = match workload.kind {
-        WorkloadKind::Http => ("http", &["path", "method", "headers", "body", "mask"]),
+        WorkloadKind::Http => ("http", &["path", "method", "headers", "body", "mask", "status"]),
+        WorkloadKind::Tpcc => ("tpcc", &["system", "warehouses", "scale", "user", "database", "password"]),
+        WorkloadKind::Dht => ("dht", &["keys", "askers"]),
         WorkloadKind::Redis => ("redis", &["check", "keys", "password", "sentinels", "sentinel_port", "master"]),
         WorkloadKind::Etcd => ("etcd", &["check", "keys", "reads"]),
         WorkloadKind::Postgres => ("postgres", &["check", "keys", "user", "database", "password"]),
         WorkloadKind::Command => ("command", &["check", "keys", "command"]),
     };
-    let common = ["kind", "target", "port", "rate", "timeout", "connections", "site"];
+    let common = ["kind", "target", "port", "rate", "timeout", "connections", "site", "address"];
     checker.only_keys("workload", &format!("the {name} workload"), &[&common, own].concat())?;
     checker.names("workload/target", &workload.target, false)?;
     let has_first = checker.layout.named(&workload.target).iter().any(|&node| !checker.layout.hosts[node].is_spare);
@@ -208,6 +245,11 @@ pub fn check(checker: &Checker, workload: &Workload) -> Verdict {
         "connections is from 1 to 20000",
     )?;
     checker.require(workload.keys != Some(0), "workload/keys", "keys is from 1")?;
+    checker.require(workload.askers.is_none_or(|count| (1..=100).contains(&count)), "workload/askers", "askers is from 1 to 100")?;
+    checker.require(workload.warehouses.is_none_or(|count| (1..=1000).contains(&count)), "workload/warehouses", "warehouses is from 1 to 1000")?;
+    checker.require(workload.scale.is_none_or(|share| share.0 >= 0.01), "workload/scale", "scale is from 1% up")?;
+    checker.require(workload.password.is_none() || workload.system != Some(System::Mariadb), "workload/password", "on mariadb the user can have no password")?;
+    checker.require(workload.address.is_none_or(|it| it.octets()[..2] == [10, 77]), "workload/address", "the hosts' network is 10.77.0.0/16; take an address such as 10.77.200.1")?;
     let is_command = workload.kind == WorkloadKind::Command;
     checker.require(
         !is_command || workload.command.is_some(),

@@ -33,6 +33,25 @@ async fn query(session: &Session, sql: &str) -> Result<Vec<String>, tokio_postgr
     Ok(session.0.simple_query(sql).await?.into_iter().filter_map(first).collect())
 }
 
+/// After a plain error the transaction is rolled back. After a worse one it may have been committed.
+fn refusal(error: &tokio_postgres::Error) -> io::Result<String> {
+    let is_plain = error.as_db_error().and_then(|error| error.parsed_severity()) == Some(Severity::Error);
+    if is_plain { Ok(describe(error)) } else { Err(io::Error::other(describe(error))) }
+}
+
+impl Session {
+    pub async fn query(&self, sql: &str) -> io::Result<super::mysql::Answer> {
+        let cells = |message| match message {
+            SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|index| row.get(index).unwrap_or_default().into()).collect()),
+            _ => None,
+        };
+        match self.0.simple_query(sql).await {
+            Ok(messages) => Ok(Ok(messages.into_iter().filter_map(cells).collect())),
+            Err(error) => refusal(&error).map(Err),
+        }
+    }
+}
+
 impl Driver for Postgres {
     type Connection = Session;
     /// A server allows 100 by default.
@@ -77,17 +96,15 @@ impl Driver for Postgres {
                 )
             }
             Action::Read { key, .. } => format!("SELECT value FROM faultload_register WHERE key = {key}"),
-            Action::Request(_) => "SELECT 1".into(),
+            Action::Request(_) | Action::Named { .. } => "SELECT 1".into(),
         };
         match query(session, &sql).await {
             Ok(rows) if matches!(action, Action::Read { .. }) => {
                 Ok(Reply::of_register(rows.first().map(String::as_str)))
             }
             Ok(_) => Ok(Reply::Done),
-            // After a plain error the transaction is rolled back. After a worse one it may have been committed.
-            Err(error) if error.as_db_error().and_then(|error| error.parsed_severity()) == Some(Severity::Error) => {
-                Ok(Reply::Refused(describe(&error)))
-            }
+            Err(error) => refusal(&error).map(Reply::Refused),
+        }
             Err(error) => Err(io::Error::other(describe(&error))),
         }
     }

@@ -123,7 +123,7 @@ impl Driver for Redis {
             Action::Add(value) => call(wire, &["SADD", SET, &value.to_string()]).await?,
             Action::Write { key, value } => call(wire, &["SET", &register(key), &value.to_string()]).await?,
             Action::Read { key, .. } => call(wire, &["GET", &register(key)]).await?,
-            Action::Request(_) => call(wire, &["PING"]).await?,
+            Action::Request(_) | Action::Named { .. } => call(wire, &["PING"]).await?,
         };
         Ok(match (answer, action) {
             (Err(error), _) => Reply::Refused(error),

@@ -18,6 +18,9 @@ pub struct Source {
     /// Give a variable this value in every variant; repeatable
     #[arg(long, value_name = "VAR=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
+    /// Just these variants; * stands for any letters
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    variant: Vec<String>,
 }
 
 /// Runs a service experiment, or a campaign that is kept in a file
@@ -51,7 +54,8 @@ fn setting(text: &str) -> Result<(String, String)> {
 
 impl Source {
     pub fn load(&self) -> Result<ExperimentFile> {
-        ExperimentFile::load(&self.experiment, &self.set)
+        let mut file = ExperimentFile::load(&self.experiment, &self.set)?;
+        file.keep_variants(&self.variant).map(|()| file)
     }
 }
 

@@ -1,0 +1,124 @@
+//! The tables, and the rows that they start with. Money is in cents and rates are in ten-thousandths.
+
+use super::{Failure, Sql};
+use campaign::live::Dice;
+
+pub const DISTRICTS: i64 = 10;
+const FIRST_PAYMENT: i64 = 1000;
+const ROWS_AT_ONCE: usize = 500;
+
+#[rustfmt::skip]
+const TABLES: [(&str, &str); 9] = [
+    ("warehouse", "w int PRIMARY KEY, tax int, ytd bigint, address varchar(80)"),
+    ("district", "w int, d int, tax int, ytd bigint, next_order int, address varchar(80), PRIMARY KEY (w, d)"),
+    ("customer", "w int, d int, c int, last_name varchar(16), first_name varchar(16), credit char(2), discount int, \
+        balance bigint, paid bigint, payments int, deliveries int, data varchar(500), PRIMARY KEY (w, d, c)"),
+    ("history", "customer_w int, customer_d int, c int, w int, d int, amount bigint"),
+    ("orders", "w int, d int, o int, c int, carrier int, line_count int, PRIMARY KEY (w, d, o)"),
+    ("new_order", "w int, d int, o int, PRIMARY KEY (w, d, o)"),
+    ("order_line", "w int, d int, o int, line int, i int, supplier int, delivered int, quantity int, amount bigint, \
+        note char(24), PRIMARY KEY (w, d, o, line)"),
+    ("item", "i int PRIMARY KEY, price int, data varchar(74)"),
+    ("stock", "w int, i int, quantity int, ytd int, order_count int, remote_count int, data varchar(290), PRIMARY KEY (w, i)"),
+];
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub warehouses: i64,
+    /// In each district, which starts with an order from each.
+    pub customers: i64,
+    pub items: i64,
+}
+
+impl Size {
+    pub fn new(warehouses: u32, scale: f64) -> Self {
+        Self { warehouses: warehouses.into(), customers: (3000.0 * scale).round() as i64, items: (100_000.0 * scale).round() as i64 }
+    }
+
+    /// Of a district's first orders.
+    pub fn delivered(self) -> i64 {
+        self.customers * 7 / 10
+    }
+
+    /// How many different ones the customers of a district have.
+    pub fn last_names(self) -> i64 {
+        self.customers / 3
+    }
+}
+
+pub fn between(dice: &mut Dice, low: i64, high: i64) -> i64 {
+    low + dice.below((high - low + 1) as u64) as i64
+}
+
+/// TPC-C's NURand, by which some rows are wanted far more often than others.
+pub fn skewed(dice: &mut Dice, spread: i64, low: i64, high: i64) -> i64 {
+    (between(dice, 0, spread) | between(dice, low, high)) % (high - low + 1) + low
+}
+
+pub fn last_name(number: i64) -> String {
+    const SYLLABLES: [&str; 10] = ["BAR", "OUGHT", "ABLE", "PRI", "PRES", "ESE", "ANTI", "CALLY", "ATION", "EING"];
+    [100, 10, 1].map(|place| SYLLABLES[(number / place % 10) as usize]).concat()
+}
+
+/// In quotes.
+pub fn text(dice: &mut Dice, shortest: i64, longest: i64) -> String {
+    let letters: String = (0..between(dice, shortest, longest)).map(|_| char::from(b'a' + dice.below(26) as u8)).collect();
+    format!("'{letters}'")
+}
+
+async fn insert(sql: &mut Sql, table: &str, rows: Vec<String>) -> Result<(), Failure> {
+    for some in rows.chunks(ROWS_AT_ONCE) {
+        sql.run(&format!("INSERT INTO {table} VALUES ({})", some.join("), ("))).await?;
+    }
+    Ok(())
+}
+
+async fn load_district(sql: &mut Sql, size: Size, [w, d]: [i64; 2], dice: &mut Dice) -> Result<(), Failure> {
+    let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, between(dice, 0, 2000));
+    insert(sql, "district", vec![format!("{w}, {d}, {tax}, {ytd}, {}, {}", size.customers + 1, text(dice, 45, 80))]).await?;
+    let customer = |c| {
+        let name = last_name(if c <= size.last_names() { c - 1 } else { skewed(dice, 255, 0, size.last_names() - 1) });
+        let (first, credit, discount) = (text(dice, 8, 16), if dice.chance(0.1) { "BC" } else { "GC" }, between(dice, 0, 5000));
+        format!("{w}, {d}, {c}, '{name}', {first}, '{credit}', {discount}, -{FIRST_PAYMENT}, {FIRST_PAYMENT}, 1, 0, {}", text(dice, 300, 500))
+    };
+    insert(sql, "customer", all.clone().map(customer).collect()).await?;
+    insert(sql, "history", all.clone().map(|c| format!("{w}, {d}, {c}, {w}, {d}, {FIRST_PAYMENT}")).collect()).await?;
+    let (mut orders, mut lines) = (Vec::new(), Vec::new());
+    for (o, c) in all.clone().zip(dice.pick(all.clone().collect(), size.customers as usize)) {
+        let (count, is_delivered) = (between(dice, 5, 15), o <= size.delivered());
+        let carrier = if is_delivered { between(dice, 1, 10).to_string() } else { "NULL".into() };
+        orders.push(format!("{w}, {d}, {o}, {c}, {carrier}, {count}"));
+        for line in 1..=count {
+            let (delivered, amount) = if is_delivered { ("0", 0) } else { ("NULL", between(dice, 1, 999_999)) };
+            lines.push(format!("{w}, {d}, {o}, {line}, {}, {w}, {delivered}, 5, {amount}, {}", between(dice, 1, size.items), text(dice, 24, 24)));
+        }
+    }
+    insert(sql, "orders", orders).await?;
+    insert(sql, "order_line", lines).await?;
+    insert(sql, "new_order", all.skip(size.delivered() as usize).map(|o| format!("{w}, {d}, {o}")).collect()).await
+}
+
+pub async fn load(sql: &mut Sql, size: Size, mut dice: Dice) -> Result<(), Failure> {
+    let dice = &mut dice;
+    for (table, columns) in TABLES {
+        sql.run(&format!("DROP TABLE IF EXISTS {table}")).await?;
+        sql.run(&format!("CREATE TABLE {table} ({columns})")).await?;
+    }
+    sql.run("CREATE INDEX by_name ON customer (w, d, last_name, first_name)").await?;
+    sql.run("CREATE INDEX by_customer ON orders (w, d, c, o)").await?;
+    insert(sql, "item", (1..=size.items).map(|i| format!("{i}, {}, {}", between(dice, 100, 10_000), text(dice, 40, 74))).collect()).await?;
+    for w in 1..=size.warehouses {
+        let ytd = DISTRICTS * size.customers * FIRST_PAYMENT;
+        insert(sql, "warehouse", vec![format!("{w}, {}, {ytd}, {}", between(dice, 0, 2000), text(dice, 45, 80))]).await?;
+        let stock = |i| format!("{w}, {i}, {}, 0, 0, 0, {}", between(dice, 10, 100), text(dice, 266, 290));
+        insert(sql, "stock", (1..=size.items).map(stock).collect()).await?;
+        for d in 1..=DISTRICTS {
+            load_district(sql, size, [w, d], dice).await?;
+        }
+    }
+    for (table, _) in TABLES {
+        sql.run(&format!("ANALYZE {}{table}", if matches!(sql, Sql::Mariadb(_)) { "TABLE " } else { "" })).await?;
+    }
+    // Each transaction that commits a change leaves its number here. Made last, it also shows that the load is whole.
+    sql.run("CREATE TABLE acknowledged (number bigint PRIMARY KEY)").await
+}
