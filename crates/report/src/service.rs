@@ -80,11 +80,15 @@ fn overall(file: &ResultsFile, summary: &Table) -> Result<String> {
     rows.extend(
         summary.number(0, "linearizable").map(|it| ("linearizable", if it == 1.0 { "yes" } else { "NO" }.into())),
     );
-    rows.extend(summary.number(0, "violations").map(|rows| ("violations", format!("{} of the data's rules", count(rows)))));
+    rows.extend(
+        summary.number(0, "violations").map(|rows| ("violations", format!("{} of the data's rules", count(rows)))),
+    );
     let own = file.query("SELECT replace(name, '_', ' ') AS name, value FROM measures")?;
     let value = |row| own.number(row, "value").map_or("-".into(), crate::words::figure);
     rows.extend((0..own.rows.len()).map(|row| (own.text(row, "name").unwrap_or_default(), value(row))));
-    Ok(heading + "\n" + &align(&rows.into_iter().map(|(label, text)| vec![format!("  {label}"), text]).collect::<Vec<_>>(), |_| {
+    Ok(heading
+        + "\n"
+        + &align(&rows.into_iter().map(|(label, text)| vec![format!("  {label}"), text]).collect::<Vec<_>>(), |_| {
             false
         }))
 }
@@ -111,8 +115,11 @@ fn faults(file: &ResultsFile) -> Result<String> {
         text += &format!("{} {id}: {} of {nodes} {time}{applied} ({})\n", cell("role"), cell("kind"), cell("evidence"));
         if let Some(downtime) = number("downtime_s") {
             let recovery = number("recovery_s").map_or("no recovery".into(), |time| format!("recovery {time:.2} s"));
-            let spread = file.query(&format!("SELECT group_concat(node || ' (' || sign || ')', ', ') AS nodes FROM spread WHERE fault = {id}"))?;
-            let spread = spread.text(0, "nodes").map(|nodes| format!("; it spread to {}", printable(nodes))).unwrap_or_default();
+            let spread = file.query(&format!(
+                "SELECT group_concat(node || ' (' || sign || ')', ', ') AS nodes FROM spread WHERE fault = {id}"
+            ))?;
+            let spread =
+                spread.text(0, "nodes").map(|nodes| format!("; it spread to {}", printable(nodes))).unwrap_or_default();
             text += &format!("  downtime {downtime:.2} s, {recovery}{spread}\n{}", phases(file, id)?);
         }
     }

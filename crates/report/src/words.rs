@@ -15,6 +15,15 @@ pub fn percent(share: f64) -> String {
     format!("{:.decimals$}%", 100.0 * share)
 }
 
+/// About three digits, for a figure of any size.
+pub fn figure(value: f64) -> String {
+    let sign = if value < 0.0 { "-" } else { "" };
+    match value.abs() {
+        size if size >= 99.95 || size.fract() == 0.0 => format!("{sign}{}", count(size)),
+        size => format!("{value:.*}", (2.0 - size.log10().floor()).min(9.0) as usize),
+    }
+}
+
 /// Text from a program or a file, made safe for a terminal: it can neither break the line nor send a control code.
 pub fn printable(text: &str) -> String {
     text.chars()
@@ -29,6 +38,14 @@ pub fn file_name(path: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_figure_keeps_three_digits() {
+        assert_eq!(
+            [0.0, 0.001234, -1.234, 12.34, 7.0, -1234.5678].map(figure),
+            ["0", "0.00123", "-1.23", "12.3", "7", "-1,235"]
+        );
+    }
 
     #[test]
     fn counts_are_grouped_in_threes() {

@@ -81,9 +81,9 @@ impl Rehearsal {
         Ok(Self(connection))
     }
 
-    pub fn of_service(sensors: &[&str]) -> Result<Self> {
+    pub fn of_service(sensors: &[&str], measures: &[&str]) -> Result<Self> {
         let connection = schema::in_memory()?;
-        crate::service::create_tables(&connection, sensors)?;
+        crate::service::create_tables(&connection, sensors, measures)?;
         Ok(Self(connection))
     }
 
@@ -93,6 +93,10 @@ impl Rehearsal {
 
     pub fn expect(&self, condition: &str) -> Result<()> {
         self.query(&expectation(condition))
+    }
+
+    pub fn summary_columns(&self) -> Vec<String> {
+        select(&self.0, "SELECT * FROM summary").map(|table| table.columns).unwrap_or_default()
     }
 
     /// Those of the views and of their columns.

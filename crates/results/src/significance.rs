@@ -81,6 +81,18 @@ pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
+/// The mean of repeated runs and the ends of its 95% interval, by Student's distribution.
+pub fn estimate_mean(values: &[f64]) -> Option<[f64; 3]> {
+    let (mean, freedom) = (mean(values).filter(|_| values.len() > 1)?, values.len() as f64 - 1.0);
+    let error = (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / freedom / (freedom + 1.0)).sqrt();
+    let (mut low, mut high) = (1.0, 13f64);
+    while high - low > 1e-9 {
+        let t = (low + high) / 2.0;
+        *if beta_below(freedom / (freedom + t * t), freedom / 2.0, 0.5) > 0.05 { &mut low } else { &mut high } = t;
+    }
+    Some([mean, mean - high * error, mean + high * error])
+}
+
 /// Welch's test. It needs two values on each side, and three where none of them varies.
 pub fn of_means(one: &[f64], other: &[f64]) -> Option<f64> {
     let describe = |values: &[f64]| {
@@ -151,6 +163,12 @@ mod tests {
         assert!((of_means(&[0.0, 2.0], &[3.0, 5.0]).unwrap() - (1.0 - t / (2.0 + t * t).sqrt())).abs() < 1e-9);
         assert_eq!([of_means(&[1.0], &[2.0, 3.0]), of_means(&[1.0; 2], &[2.0; 2])], [None, None]);
         assert_eq!([of_means(&[1.0; 3], &[1.0; 3]), of_means(&[1.0; 3], &[2.0; 3])], [Some(1.0), Some(0.0)]);
+    }
+
+    #[test]
+    fn the_interval_of_three_runs_is_that_of_the_tables() {
+        let [mean, low, high] = estimate_mean(&[1.0, 2.0, 3.0]).unwrap();
+        assert!(mean == 2.0 && (high - low - 2.0 * 4.3027 / 3f64.sqrt()).abs() < 1e-3);
     }
 
     #[test]

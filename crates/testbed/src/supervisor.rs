@@ -40,7 +40,11 @@ fn controllers<'a>(variants: impl IntoIterator<Item = &'a Variant>) -> Vec<cgrou
 /// Fails if a fault needs more than this machine gives. It may start the tool again, in a scope that gives more.
 pub fn check_means(file: &ExperimentFile) -> Result<()> {
     let missing = file.missing_packages().join(" ");
-    ensure!(missing.is_empty(), "{} needs programs that are not there; install them with: sudo apt install {missing}", file.name);
+    ensure!(
+        missing.is_empty(),
+        "{} needs programs that are not there; install them with: sudo apt install {missing}",
+        file.name
+    );
     cgroup::ask_for_scope(&controllers(&file.variants));
     file.variants.iter().try_for_each(|variant| acquire(file, variant).map(drop))
 }

@@ -17,6 +17,9 @@ pub struct Compare {
     /// Just these, in this order
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     only: Vec<String>,
+    /// Exit 1 if any is worse than the baseline
+    #[arg(long)]
+    gate: bool,
     /// Print the comparison as JSON
     #[arg(long)]
     json: bool,
@@ -26,6 +29,9 @@ impl Compare {
     pub fn run(self) -> Result<Status> {
         let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
         let comparison = Comparison::of(&mut files, &self.only, self.baseline.as_deref())?;
-        if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }.map(|()| Status::Held)
+        if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }?;
+        let regressions = if self.gate { comparison.regressions() } else { Vec::new() };
+        regressions.iter().for_each(|regression| super::complain(regression));
+        Ok(if regressions.is_empty() { Status::Held } else { Status::ExpectationFailed })
     }
 }

@@ -27,12 +27,8 @@ impl Init {
                 .and_then(|()| File::create_new(&path)?.write_all(benchmark.experiment.as_bytes()))
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
-        let missing: Vec<_> = benchmark
-            .needs
-            .iter()
-            .filter(|(program, _)| which::which(program).is_err())
-            .map(|(_, package)| *package)
-            .collect();
+        let file = testbed::ExperimentFile::load(&path, &[])?;
+        let missing = file.missing_packages();
         let install =
             if missing.is_empty() { String::new() } else { format!("sudo apt install {}\n  ", missing.join(" ")) };
         print(format!("Wrote {0}. To run it:\n  {install}faultload run {0}\n", path.display())).map(|()| Status::Held)

@@ -4,7 +4,7 @@ mod campaigns;
 mod services;
 
 use crate::tables::align;
-use crate::words::{count, percent, printable};
+use crate::words::{figure, percent, printable};
 use anyhow::{Context, Result, ensure};
 use results::significance::{self, Share};
 use results::{DEFAULT_VARIANT, ResultsFile, to_json};
@@ -103,8 +103,8 @@ fn subjects_in(file: &mut ResultsFile, is_alone: bool) -> Result<Vec<Subject>> {
         }
         let path = file.path().display();
         let name = match stem(variant) {
-            // Repeats of one variant can only be compared with each other.
-            _ if is_alone && !has_several => variant.clone(),
+            // Repeats of one campaign can only be compared with each other.
+            _ if is_alone && !has_several && !file.is_service() => variant.clone(),
             stem if is_alone => stem.into(),
             DEFAULT_VARIANT => path.to_string(),
             stem => format!("{path}:{stem}"),
@@ -144,7 +144,10 @@ impl Comparison {
             let place = find(&subjects, name, "--baseline")?;
             subjects[..=place].rotate_right(1);
         }
-        ensure!(subjects.len() > 1, "there is just one run to compare; give another file, or one that has variants");
+        ensure!(
+            subjects.iter().map(|subject| subject.runs.len()).sum::<usize>() > 1,
+            "there is just one run to compare; give another file, or one that has variants"
+        );
         let (sections, notes) = if is_service { services::compare(&subjects) } else { campaigns::compare(&subjects) };
         let mut comparison =
             Self { names: subjects.into_iter().map(|subject| subject.name).collect(), sections, notes };
@@ -172,6 +175,48 @@ impl Comparison {
         self.columns()
             .filter(is_significant)
             .map(move |column| (column, column.cells[subject].value > column.cells[0].value))
+    }
+
+    /// Each way in which a subject is significantly worse than the baseline, or breaks a promise that the baseline keeps.
+    pub fn regressions(&self) -> Vec<String> {
+        const GOOD: [&str; 4] = ["availability", "throughput", "correct", "fail_silent"];
+        const BAD: [&str; 11] = [
+            "wrong",
+            "p50_ms",
+            "p99_ms",
+            "downtime_s",
+            "recovery_s",
+            "lost_writes",
+            "violations",
+            "silent",
+            "leaked",
+            "damaged",
+            "hang",
+        ];
+        let mut found = Vec::new();
+        for subject in 1..self.names.len() {
+            let is_worse = |(column, is_higher): &(&Column, bool)| {
+                if *is_higher { &BAD[..] } else { &GOOD }.contains(&&*column.key)
+            };
+            // Once is enough for these.
+            let is_broken = |Column { key, cells }: &&Column| match (&**key, cells[0].value, cells[subject].value) {
+                ("lost_writes" | "violations", Some(0.0), own) => own != Some(0.0),
+                ("linearizable", Some(1.0), own) => own != Some(1.0),
+                ("recovery_s", Some(_), own) => own.is_none(),
+                _ => false,
+            };
+            let worse =
+                self.differences(subject).filter(is_worse).map(|(column, _)| column).filter(|it| !is_broken(it));
+            for Column { key, cells } in worse.chain(self.columns().filter(is_broken)) {
+                found.push(format!(
+                    "{} is worse in {key}: {} against {}",
+                    printable(&self.names[subject]),
+                    cells[subject].text,
+                    cells[0].text
+                ));
+            }
+        }
+        found
     }
 
     pub fn text(&self) -> String {
@@ -202,6 +247,9 @@ impl Comparison {
         let tables: String = self.sections.iter().filter(|section| !section.columns.is_empty()).map(table).collect();
         let verdicts = align(&(1..self.names.len()).map(verdict).collect::<Vec<_>>(), |_| false);
         let notes: String = self.notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
+        if self.names.len() == 1 {
+            return tables + &notes;
+        }
         format!(
             "{tables}Significant differences from {}, at 95% for all together\n{verdicts}{notes}",
             printable(&self.names[0])
@@ -234,26 +282,9 @@ impl Comparison {
     }
 }
 
-/// About three digits, for a figure of any size.
-fn figure(value: f64) -> String {
-    let sign = if value < 0.0 { "-" } else { "" };
-    match value.abs() {
-        size if size >= 99.95 || size.fract() == 0.0 => format!("{sign}{}", count(size)),
-        size => format!("{value:.*}", (2.0 - size.log10().floor()).min(9.0) as usize),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_figure_keeps_three_digits() {
-        assert_eq!(
-            [0.0, 0.001234, -1.234, 12.34, 7.0, -1234.5678].map(figure),
-            ["0", "0.00123", "-1.23", "12.3", "7", "-1,235"]
-        );
-    }
 
     #[test]
     fn only_a_number_after_the_sign_is_a_repeat() {

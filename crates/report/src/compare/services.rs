@@ -8,16 +8,20 @@ use results::significance::{self, Share};
 use serde_json::{Value as Json, json};
 
 const SENSOR: &str = "sensor ";
+const MEASURE: &str = "measure ";
 const BUILT_IN: [&str; 2] = ["cpu_cores", "memory_bytes"];
 
-/// For the variant in focus: what all nodes use together, and the mean and the most of each of the user's sensors.
+/// For the variant in focus: the user's measures, what all nodes use together, and the mean and the most of each of the user's sensors.
 pub fn sensors(file: &ResultsFile) -> Result<Vec<(String, Json)>> {
     let table = file.query(
         "SELECT sensor, sum(mean) AS total, avg(mean) AS mean, max(most) AS most
         FROM (SELECT sensor, avg(value) AS mean, max(value) AS most FROM samples WHERE time_s >= 0 GROUP BY sensor, node)
         GROUP BY sensor",
     )?;
-    let mut found = Vec::new();
+    let own = file.query("SELECT name, value FROM measures")?;
+    let measure =
+        |row| (format!("{MEASURE}{}", own.text(row, "name").unwrap_or_default()), json!(own.number(row, "value")));
+    let mut found = Vec::from_iter((0..own.rows.len()).map(measure));
     for row in 0..table.rows.len() {
         let value = |column| json!(table.number(row, column));
         match table.text(row, "sensor").unwrap_or_default() {
@@ -36,7 +40,16 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
         Column::of(key, subjects, |subject| {
             let is_known = subject.mean(column).and(baseline.mean(column)).is_some();
             let p = significance::of_means(&subject.values(column), &baseline.values(column)).filter(|_| is_known);
-            Cell { p, ..Cell::plain(subject.mean(column), show) }
+            match significance::estimate_mean(&subject.values(column))
+                .filter(|[_, low, high]| subject.mean(column).is_some() && low < high)
+            {
+                Some([mean, low, high]) => {
+                    let most = if column.ends_with("_rate") { 1.0 } else { f64::MAX };
+                    let least = if subject.values(column).iter().all(|&value| value >= 0.0) { 0.0 } else { f64::MIN };
+                    Cell::estimated(Some([mean, low.max(least), high.min(most)]), show, p)
+                }
+                None => Cell { p, ..Cell::plain(subject.mean(column), show) },
+            }
         })
     };
     let rate = |key: &str, outcome: &str| {
@@ -50,14 +63,24 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
     let operations = |subject: &Subject| Cell::plain(Some(subject.total("operations")).filter(|&all| all > 0.0), count);
     let mut served =
         vec![Column::of("operations", subjects, operations), rate("availability", "ok"), rate("wrong", "wrong")];
-    served.extend(means(&["p50_ms", "p99_ms"]));
-    let harm = means(&["faults", "downtime_s", "recovery_s", "lost_writes", "linearizable", BUILT_IN[0], BUILT_IN[1]]);
+    served.extend(means(&["throughput", "p50_ms", "p99_ms"]));
+    let harm = means(&[
+        "faults",
+        "downtime_s",
+        "recovery_s",
+        "lost_writes",
+        "violations",
+        "linearizable",
+        BUILT_IN[0],
+        BUILT_IN[1],
+    ]);
     let mut own: Vec<_> = subjects.iter().flat_map(|subject| &subject.runs).flat_map(|run| run.keys()).collect();
     own.sort();
     own.dedup();
-    let own = own.into_iter().filter_map(|column| Some(mean(column.strip_prefix(SENSOR)?, column, figure))).collect();
+    let with =
+        |prefix| own.iter().filter_map(|column| Some(mean(column.strip_prefix(prefix)?, column, figure))).collect();
 
-    let of_runs = if has_repeats { ", as means of the runs" } else { "" };
+    let of_runs = if has_repeats { ", as means of the runs with their 95% intervals" } else { "" };
     let section = |(title, mut columns): (&str, Vec<Column>)| {
         columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
         Section { title: format!("{title}{of_runs}"), columns }
@@ -72,5 +95,10 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
     }
     let unfinished = subjects.iter().filter(|subject| subject.values("finished").contains(&0.0));
     notes.extend(unfinished.map(|subject| format!("{} has a run that is unfinished.", subject.name)));
-    ([("Operations", served), ("Faults and cost", harm), ("Sensors", own)].map(section).into(), notes)
+    (
+        [("Operations", served), ("Faults and cost", harm), ("Measures", with(MEASURE)), ("Sensors", with(SENSOR))]
+            .map(section)
+            .into(),
+        notes,
+    )
 }

@@ -50,7 +50,10 @@ impl ResultsFile {
     /// One of the user's own, from the first cell of a query.
     pub fn add_measure(&mut self, name: &str, sql: &str) -> Result<()> {
         let value = self.query(sql).with_context(|| format!("the measure {name}"))?.rows.into_iter().flatten().next();
-        Ok(self.connection.execute("REPLACE INTO measure VALUES (?, ?, ?)", params![self.variant(), name, value]).map(drop)?)
+        Ok(self
+            .connection
+            .execute("REPLACE INTO measure VALUES (?, ?, ?)", params![self.variant(), name, value])
+            .map(drop)?)
     }
 }
 

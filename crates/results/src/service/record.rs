@@ -49,7 +49,11 @@ pub enum Action {
     /// A request that no checker follows. The number tells the workload's requests apart.
     Request(u64),
     /// One of a workload's own. With a `mark` it changes something, and that number has to be there at the end.
-    Named { name: &'static str, number: u64, mark: Option<i64> },
+    Named {
+        name: &'static str,
+        number: u64,
+        mark: Option<i64>,
+    },
     /// Adds a new member to a set.
     Add(i64),
     /// Gives a register a value that none has had before.
@@ -215,7 +219,7 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
     match record {
         Record::Operation(Operation { start_s, sent_s, latency_ms, node, outcome, mode, action, detail }) => {
             let (action, key, value) = match action {
-                Action::Request(_) => ("request", None, None),
+                Action::Request(number) => ("request", Some(number as i64), None),
                 Action::Named { name, number, mark } => (name, Some(number as i64), mark),
                 Action::Add(value) => ("add", None, Some(value)),
                 Action::Write { key, value } => ("write", Some(key), Some(value)),
@@ -273,7 +277,11 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         }
         Record::Violations(rules) => {
             for (rule, rows) in rules.iter().filter(|(_, rows)| *rows > 0) {
-                store(connection, variant, Record::Note { text: format!("Rows that break {rule}: {rows}."), fails: false })?;
+                store(
+                    connection,
+                    variant,
+                    Record::Note { text: format!("Rows that break {rule}: {rows}."), fails: false },
+                )?;
             }
             update("violations = ?", &[&(rules.iter().map(|(_, rows)| rows).sum::<u64>() as i64)])
         }

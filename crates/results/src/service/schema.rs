@@ -67,7 +67,11 @@ FROM phase;
 ";
 
 fn summary_view(measures: &[&str]) -> String {
-    let own = |name| format!("(SELECT value FROM measure AS m WHERE m.variant = counted.variant AND m.name = '{name}') AS \"{name}\", ");
+    let own = |name| {
+        format!(
+            "(SELECT value FROM measure AS m WHERE m.variant = counted.variant AND m.name = '{name}') AS \"{name}\", "
+        )
+    };
     let own: String = measures.iter().map(own).collect();
     let list = |column: &dyn Fn(&str) -> String| Outcome::ALL.map(|outcome| column(outcome.name())).join(", ");
     let counts = list(&|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}"));

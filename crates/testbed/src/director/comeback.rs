@@ -37,8 +37,10 @@ impl Stage {
         // What kept it from starting may have been lifted only now, so its policy gets another try.
         let last_try = first.failed_starts + 1 + u32::from(first.is_running);
         loop {
-            let is_settled = |it: &State| it.is_ready || (!it.is_running && (!it.will_restart || it.failed_starts >= last_try));
-            let has_settled = timeout_at(node.now().restarted.unwrap_or(since) + limit, node.until(is_settled)).await.is_ok();
+            let is_settled =
+                |it: &State| it.is_ready || (!it.is_running && (!it.will_restart || it.failed_starts >= last_try));
+            let has_settled =
+                timeout_at(node.now().restarted.unwrap_or(since) + limit, node.until(is_settled)).await.is_ok();
             let state = node.now();
             if state.is_ready && group.ready.is_none() {
                 tokio::select! {

@@ -164,7 +164,10 @@ impl Stage {
                 // A fault may have started it, or have made it leave.
                 if node.now().life == before.life && node.now().is_member { self.start(index).await } else { Ok(()) }
             });
-        } else if before.doomed.is_none() && status != 0 && (self.firings.get() == 0 || (before.life == 1 && matches!(status, 126 | 127))) {
+        } else if before.doomed.is_none()
+            && status != 0
+            && (self.firings.get() == 0 || (before.life == 1 && matches!(status, 126 | 127)))
+        {
             // Whatever was measured from here on would be of another experiment than the one that was asked for.
             let when = match (before.is_ready, self.firings.get()) {
                 (false, _) => "before it was ready",

@@ -124,7 +124,9 @@ impl Ailments {
     pub fn end(&mut self, firing: u64) -> Result<String> {
         let Some(Ailment { fault, hits, first, .. }) = self.active.remove(&firing) else { return Ok(String::new()) };
         ensure!(
-            hits > 0 || matches!(fault.trouble, Trouble::BadBlocks(_)) || (fault.paths.is_empty() && !matches!(fault.trouble, Trouble::Errors(_) | Trouble::CorruptReads)),
+            hits > 0
+                || matches!(fault.trouble, Trouble::BadBlocks(_))
+                || (fault.paths.is_empty() && !matches!(fault.trouble, Trouble::Errors(_) | Trouble::CorruptReads)),
             "the node made no such access"
         );
         let what = match fault.trouble {

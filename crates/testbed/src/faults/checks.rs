@@ -19,7 +19,9 @@ pub fn check(checker: &Checker, index: usize) -> Verdict {
     let target: &[&str] = if needs == Needs::Workload { &[] } else { &["target"] };
     checker.only_keys(&table, &format!("a {kind} fault"), &[COMMON_KEYS, own, target].concat())?;
     let variants = checker.experiment.variants.keys().map(String::as_str);
-    for pattern in fault.variants.iter().filter(|pattern| !variants.clone().any(|name| crate::file::fits(pattern, name))) {
+    for pattern in
+        fault.variants.iter().filter(|pattern| !variants.clone().any(|name| crate::file::fits(pattern, name)))
+    {
         checker.one_of(&format!("{table}/variants"), "variant", pattern, variants.clone())?;
     }
     check_trigger(checker, &table, index)?;
@@ -57,7 +59,7 @@ fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {
     )?;
     let earliest = or_millis(fault.at.or(fault.every.filter(|_| fault.after.is_none())), 0) + or_millis(fault.wait, 0);
     let message = format!("this fault would not fire before {earliest:?}, and the duration is {duration:?}");
-    checker.require(earliest < duration || fault.optional, &key("at"), message)?;
+    checker.require(earliest < duration || fault.optional || !fault.is_in(checker.variant), &key("at"), message)?;
     checker.interval(&key("every"), fault.every)?;
     checker.interval(&key("random"), fault.random)?;
     checker.pattern(&key("on_log"), fault.on_log.as_ref())?;
@@ -215,7 +217,10 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
     let judged = checker.experiment.benchmark.iter().filter(|it| !it.internal).flat_map(|it| layout.named(&it.target));
     let is_inside = |host: &usize| matches!(fault.kind, Kind::Flip | Kind::Syscall) && hosts.contains(host);
     if let Some(host) = judged.into_iter().find(is_inside) {
-        let why = format!("{} is the benchmark's target, and this fault goes inside it; aim it elsewhere, or say internal = true in [benchmark]", layout.hosts[host].name);
+        let why = format!(
+            "{} is the benchmark's target, and this fault goes inside it; aim it elsewhere, or say internal = true in [benchmark]",
+            layout.hosts[host].name
+        );
         checker.require(false, &key, why)?;
     }
     let is_traced = |&host: &usize| equipment(&checker.experiment.faults, layout, host).clock;

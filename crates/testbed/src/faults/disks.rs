@@ -66,5 +66,8 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
     if paths.iter().any(|path| path.starts_with('/')) {
         return Err(("path", "a disk fault hits only the node's directory; give a path from there".into()));
     }
-    Ok((Step::All(vec![Step::CheckDisk, Step::Ail(DiskFault { trouble, paths, accesses, share, seed })]), Some(Step::Cure)))
+    Ok((
+        Step::All(vec![Step::CheckDisk, Step::Ail(DiskFault { trouble, paths, accesses, share, seed })]),
+        Some(Step::Cure),
+    ))
 }

@@ -58,6 +58,7 @@ pub fn check(checker: &Checker) -> Verdict {
     let Some(faultload) = &checker.experiment.faultload else { return Ok(()) };
     checker.interval("faultload/every", Some(faultload.every))?;
     checker.require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
+    let weighted: Vec<_> = weighted.into_iter().filter(|&index| faults[index].is_in(checker.variant)).collect();
     let (wanted, slots) =
         (faultload.slots.unwrap_or(0).max(weighted.len()), slot_times(faultload, checker.experiment).len());
     checker.require(

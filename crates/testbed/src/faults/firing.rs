@@ -15,10 +15,9 @@ use tokio::time::sleep;
 pub fn title(fault: &Fault, index: usize) -> String {
     let kind = fault.kind.name();
     let origin = if fault.is_from_outside { "from outside" } else { "of the file" };
-    fault
-        .name
-        .as_ref()
-        .map_or(format!("Fault {} {origin} ({kind})", fault.position.unwrap_or(index) + 1), |name| format!("The fault {name} ({kind})"))
+    fault.name.as_ref().map_or(format!("Fault {} {origin} ({kind})", fault.position.unwrap_or(index) + 1), |name| {
+        format!("The fault {name} ({kind})")
+    })
 }
 
 /// Ends when the fault is over, or if it is to last, when the run is. `settled` is called as soon as whatever comes
@@ -42,7 +41,8 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
     let hosts = links::listed(&victims, &stage.variant.layout);
     stage.announce(format!("{} {hosts}", fault.kind.name()));
     let begun = tokio::time::Instant::now();
-    let mut active = join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
+    let mut active =
+        join_all(hits.into_iter().enumerate().map(|(hit, planned)| Active::apply(stage, index, (id, hit), planned)))
             .await;
     entry.standing.send_modify(|standing| standing.firings.push(id));
     if active.iter().any(|hit| hit.row.applied) {
@@ -71,7 +71,10 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
 /// A limit, a disk or a clock can be put on a node that is down, but then hits nothing unless that starts.
 fn require_a_running_node(hits: &mut [Active]) {
     if !hits.iter().any(|hit| hit.doing.has_node_run()) {
-        for hit in hits.iter_mut().filter(|hit| hit.row.applied && super::needs_equipment(&hit.stage.roster.get(hit.index).fault)) {
+        for hit in hits
+            .iter_mut()
+            .filter(|hit| hit.row.applied && super::needs_equipment(&hit.stage.roster.get(hit.index).fault))
+        {
             hit.row.applied = false;
             hit.note(Err(anyhow::anyhow!("the node was down all the time")), "showed no evidence");
         }

@@ -15,7 +15,10 @@ pub fn hits(
     let hit =
         |(host, paths, how)| Hit { host, apply: Step::Impose(Rule { paths, conditions }, how), undo: Some(Step::Lift) };
     let hits: Vec<_> = paths.filter(|(_, paths, _)| !paths.is_empty()).map(hit).collect();
-    ensure!(!hits.is_empty(), "there is no other host at the far end of its links; name one in peers, as in peers = \"workload\"");
+    ensure!(
+        !hits.is_empty(),
+        "there is no other host at the far end of its links; name one in peers, as in peers = \"workload\""
+    );
     Ok(hits)
 }
 

@@ -52,7 +52,11 @@ fn needed<'a, T>(fault: &Fault, key: &str, value: &'a Option<T>) -> Result<&'a T
 
 /// No shell sees these, but `$NODE_DIR` is what people write.
 fn relative_paths(fault: &Fault) -> Vec<String> {
-    fault.path.iter().map(|path| path.trim_start_matches("$NODE_DIR/").trim_start_matches("${NODE_DIR}/").into()).collect()
+    fault
+        .path
+        .iter()
+        .map(|path| path.trim_start_matches("$NODE_DIR/").trim_start_matches("${NODE_DIR}/").into())
+        .collect()
 }
 
 fn paths(fault: &Fault) -> Result<Vec<String>, Objection> {

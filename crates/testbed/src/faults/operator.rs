@@ -14,7 +14,12 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
         Kind::Command if is_temporary && fault.undo.is_none() => {
             return Err(("for", "for needs an undo command".into()));
         }
-        Kind::Command => return Ok((Step::Command(needed(fault, "command", &fault.command)?.clone(), fault.length.map(|time| time.0)), fault.undo.as_ref().map(shell))),
+        Kind::Command => {
+            return Ok((
+                Step::Command(needed(fault, "command", &fault.command)?.clone(), fault.length.map(|time| time.0)),
+                fault.undo.as_ref().map(shell),
+            ));
+        }
         Kind::Restart if is_temporary => return Err(("for", "a restart is over at once; use stop".into())),
         Kind::Restart => return Ok((Step::Restart { grace, repair: fault.command.clone(), may_fail: false }, None)),
         Kind::Delete => Slip::Delete,

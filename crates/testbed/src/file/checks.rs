@@ -101,6 +101,7 @@ pub struct Checker<'a> {
     pub(super) source: &'a Source,
     pub experiment: &'a Experiment,
     pub layout: &'a Layout,
+    pub variant: &'a str,
     pub(super) rehearsal: Rehearsal,
 }
 

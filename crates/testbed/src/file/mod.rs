@@ -65,6 +65,12 @@ pub(crate) fn fits(pattern: &str, name: &str) -> bool {
     regex::Regex::new(&format!("^{}$", regex::escape(pattern).replace(r"\*", ".*"))).is_ok_and(|it| it.is_match(name))
 }
 
+impl fault::Fault {
+    pub(crate) fn is_in(&self, variant: &str) -> bool {
+        self.variants.is_empty() || self.variants.iter().any(|pattern| fits(pattern, variant))
+    }
+}
+
 impl Experiment {
     pub(crate) fn sensor_names(&self) -> Vec<&str> {
         self.sensors.keys().map(String::as_str).collect()
@@ -143,7 +149,8 @@ impl ExperimentFile {
     pub fn missing_packages(&self) -> Vec<&str> {
         let is_there = |it: &str| which::which(it).is_ok() || Path::new("/usr/sbin").join(it).exists();
         let needs = self.variants.iter().flat_map(|variant| &variant.experiment.needs);
-        let missing = needs.filter(|(_, sign)| !sign.is_empty() && !is_there(sign)).map(|(package, _)| package.as_str());
+        let missing =
+            needs.filter(|(_, sign)| !sign.is_empty() && !is_there(sign)).map(|(package, _)| package.as_str());
         Vec::from_iter(missing.collect::<std::collections::BTreeSet<_>>())
     }
 
@@ -161,17 +168,23 @@ impl Variant {
         let expect = own.unwrap_or(experiment.expect.clone()).0;
         checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
         let (sensors, measures) = (experiment.sensor_names(), experiment.measure_names());
-        let rehearsal =
-            if experiment.program.is_some() { Rehearsal::of_campaign() } else { Rehearsal::of_service(&sensors, &measures) }?;
+        let rehearsal = if experiment.program.is_some() {
+            Rehearsal::of_campaign()
+        } else {
+            Rehearsal::of_service(&sensors, &measures)
+        }?;
         let layout = Layout::of(&experiment);
-        let checker = Checker { source, experiment: &experiment, layout: &layout, rehearsal };
+        let checker = Checker { source, experiment: &experiment, layout: &layout, variant: name, rehearsal };
         checker.all(&key, &expect).map_err(|mistake| source.explain(mistake))?;
         experiment.faults.iter_mut().enumerate().for_each(|(index, fault)| fault.position = Some(index));
-        experiment.faults.retain(|fault| fault.variants.is_empty() || fault.variants.iter().any(|it| fits(it, name)));
+        experiment.faults.retain(|fault| fault.is_in(name));
         for fault in &experiment.faults {
             let is_absent = |other: &&String| !experiment.faults.iter().any(|it| it.name.as_ref() == Some(other));
             if let Some(other) = fault.after.iter().chain(&fault.on_fault).find(is_absent) {
-                let (key, message) = (format!("faults/{}", fault.position.unwrap_or(0)), format!("the variant {name} has this fault, and not {other} which it waits for"));
+                let (key, message) = (
+                    format!("faults/{}", fault.position.unwrap_or(0)),
+                    format!("the variant {name} has this fault, and not {other} which it waits for"),
+                );
                 return Err(source.explain(Mistake { key, message }));
             }
         }

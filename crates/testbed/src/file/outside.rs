@@ -44,7 +44,7 @@ impl Variant {
         experiment.faults = [others, vec![fault.clone()]].concat();
         let rehearsal = Rehearsal::of_service(&experiment.sensor_names(), &experiment.measure_names())?;
         let source = &source(format!("faults = [{}{table}]", "{}, ".repeat(index)));
-        let checker = Checker { source, experiment: &experiment, layout: &self.layout, rehearsal };
+        let checker = Checker { source, experiment: &experiment, layout: &self.layout, variant: &self.name, rehearsal };
         ensure!(fault.weight.is_none(), "weight is for the faults of the file");
         check(&checker, index).map_err(|mistake| anyhow!(mistake.message))?;
         self.check_equipment(&fault).map(|()| fault)

@@ -35,7 +35,7 @@ pub struct Mistake {
 fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
-        ["nodes" | "sensors" | "variants", _] | ["faults", "match", _] => false,
+        ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
 
         _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
     };
@@ -68,7 +68,8 @@ fn reword(message: &str) -> String {
         Some("unknown variant ") => "value",
         Some("missing field ") => return format!("this table needs the key {}", quoted.next().unwrap_or_default()),
         _ => {
-            let jargon = Regex::new(r"expected (?:([ui](?:\d+|size))|(f64)|struct \w+|a map)").expect("the pattern is valid");
+            let jargon =
+                Regex::new(r"expected (?:([ui](?:\d+|size))|(f64)|struct \w+|a map)").expect("the pattern is valid");
             let plain = |found: &Captures| match (found.get(1), found.get(2)) {
                 (Some(kind), _) if kind.as_str() == "u16" => "expected a port, from 1 to 65535",
                 (Some(_), _) => "expected a whole number from 0 up",

@@ -7,8 +7,6 @@ use sandbox::cgroup::Cgroup;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-
-
 /// Until `SIGTERM` comes.
 pub fn spin(cgroup: &Cgroup, threads: usize) -> Result<String> {
     let is_over = process::catch_interrupts()?;

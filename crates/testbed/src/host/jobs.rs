@@ -135,7 +135,9 @@ impl Starter {
             Job::Spin(threads) => hogs::spin(self.limits.cgroup()?, *threads),
             Job::Leak(speed) => hogs::leak(self.limits.cgroup()?, *speed),
             Job::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
-            Job::CheckDisk => holder.map_or(Ok(()), |holder| processes::require_data_in(&account.directory, holder)).map(|()| String::new()),
+            Job::CheckDisk => holder
+                .map_or(Ok(()), |holder| processes::require_data_in(&account.directory, holder))
+                .map(|()| String::new()),
             Job::Sync => Ok(crate::disk::sync_all(&account.directory).map(|()| String::new())?),
         }
     }

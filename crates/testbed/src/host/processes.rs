@@ -64,11 +64,15 @@ fn has_change_since(path: &Path, time: SystemTime) -> bool {
 
 /// Fails if the node is writing to files, and all of them lie outside `directory`.
 pub fn require_data_in(directory: &Path, holder: Pid) -> Result<()> {
-    let descriptors = below(holder).into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
+    let descriptors =
+        below(holder).into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
     // The mode of such a link tells how its file is open.
     let writing = descriptors.filter(|it| it.metadata().is_ok_and(|link| !link.permissions().readonly()));
     let files: Vec<_> = writing.flat_map(|it| fs::read_link(it.path())).filter(|it| it.is_absolute()).collect();
-    let Some(stray) = files.iter().find(|it| !it.starts_with(directory) && !it.starts_with("/dev") && it.is_file()) else { return Ok(()) };
+    let Some(stray) = files.iter().find(|it| !it.starts_with(directory) && !it.starts_with("/dev") && it.is_file())
+    else {
+        return Ok(());
+    };
     let started = fs::metadata(STARTED)?.modified()?;
     ensure!(
         files.iter().any(|file| file.starts_with(directory)) || has_change_since(directory, started),

@@ -30,7 +30,8 @@ impl Dht {
     /// The path of its key, and its value in Base64. The key is the one that BitTorrent's table would give the value.
     fn entry(&self, index: usize) -> (String, String) {
         let value = format!("faultload {} {index}.", self.setting.seed);
-        let key: String = Sha1::digest(format!("{}:{value}", value.len())).iter().map(|byte| format!("{byte:02x}")).collect();
+        let key: String =
+            Sha1::digest(format!("{}:{value}", value.len())).iter().map(|byte| format!("{byte:02x}")).collect();
         (format!("/{key}"), BASE64_STANDARD.encode(value))
     }
 }
@@ -55,7 +56,8 @@ impl Driver for Dht {
             if !wire.is_usable() {
                 *wire = self.connect(node).await?;
             }
-            let stored = exchange(wire, &request("POST", "dht", &path, &[], Some(&format!(r#"{{"data":"{value}"}}"#)))).await?;
+            let stored =
+                exchange(wire, &request("POST", "dht", &path, &[], Some(&format!(r#"{{"data":"{value}"}}"#)))).await?;
             ensure!(stored.status == 200, "storing a value gives status {}", stored.status);
         }
         Ok(None)
@@ -78,11 +80,16 @@ impl Driver for Dht {
         loop {
             let has_more = wire.try_fill().await?;
             let answer = String::from_utf8_lossy(wire.unread());
-            match answer.split_once(r#""data":"#).and_then(|(_, rest)| rest.trim_start().strip_prefix('"')?.split_once('"')) {
+            match answer
+                .split_once(r#""data":"#)
+                .and_then(|(_, rest)| rest.trim_start().strip_prefix('"')?.split_once('"'))
+            {
                 Some((found, _)) if found == value => return Ok(Reply::Done),
                 Some(_) => return Ok(Reply::Wrong("another value was found".into())),
                 None if !has_more && answer.is_empty() => return Err(io::ErrorKind::ConnectionReset.into()),
-                None if !has_more || answer.ends_with("\r\n0\r\n\r\n") => return Ok(Reply::Refused("not found".into())),
+                None if !has_more || answer.ends_with("\r\n0\r\n\r\n") => {
+                    return Ok(Reply::Refused("not found".into()));
+                }
                 None => {}
             }
         }

@@ -58,7 +58,12 @@ impl<D: Driver> Generator<D> {
             driver,
             targets: setting.layout.named(&setting.workload.target),
             timeout: or_millis(setting.workload.timeout, 1000),
-            pools: setting.layout.hosts.iter().map(|host| pool(&setting.workload.address.map_or(host.name.clone(), |it| it.to_string()))).collect(),
+            pools: setting
+                .layout
+                .hosts
+                .iter()
+                .map(|host| pool(&setting.workload.address.map_or(host.name.clone(), |it| it.to_string())))
+                .collect(),
             setting,
             under_way: Cell::new(0),
             records: RefCell::default(),
@@ -89,7 +94,8 @@ impl<D: Driver> Generator<D> {
             self.pools[node].idle.borrow_mut().push(connection);
             Ok(done)
         };
-        let done = timeout(D::PATIENCE, attempt).await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", D::PATIENCE)));
+        let done =
+            timeout(D::PATIENCE, attempt).await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", D::PATIENCE)));
         done.with_context(|| self.setting.name(node).to_owned())
     }
 
@@ -118,7 +124,10 @@ impl<D: Driver> Generator<D> {
             pace.set_rate(now, control.rate() / burst as f64);
             // These would time out by the generator's fault, and the service must not be blamed for that.
             unsent += burst as u64 * pace.skip_before((now - self.timeout.as_secs_f64() / 2.0).min(duration));
-            for due in std::iter::from_fn(|| pace.take_before(now.min(duration))).take(BATCH).flat_map(|due| std::iter::repeat_n(due, burst)) {
+            for due in std::iter::from_fn(|| pace.take_before(now.min(duration)))
+                .take(BATCH)
+                .flat_map(|due| std::iter::repeat_n(due, burst))
+            {
                 let (key, value) = (dice.below(workload.keys.unwrap_or(4).into()) as i64, sent as i64 + 1);
                 let action = self.driver.action(sent).unwrap_or_else(|| match check {
                     None => Action::Request(sent / self.targets.len() as u64),
@@ -130,7 +139,9 @@ impl<D: Driver> Generator<D> {
                     turn += 1;
                     self.targets[(turn - 1) % self.targets.len()]
                 };
-                let node = (0..self.targets.len()).map(|_| next_turn()).find(|&node| control.is_member(node) && (!D::SKIPS_DOWN_NODES || control.is_up(node)));
+                let node = (0..self.targets.len())
+                    .map(|_| next_turn())
+                    .find(|&node| control.is_member(node) && (!D::SKIPS_DOWN_NODES || control.is_up(node)));
                 (sent, tardy) = (sent + 1, tardy + u64::from(now - due > TARDY));
                 self.under_way.set(self.under_way.get() + 1);
                 spawn_local(self.operate(origin, due, node, action));
@@ -179,7 +190,8 @@ impl<D: Driver> Generator<D> {
             node.get().into_iter().for_each(|node| self.driver.note_failure(node));
         }
         // A read that ends in an error has changed nothing, whatever the error.
-        let (mut action, is_harmless) = (asked, matches!(asked, Action::Read { .. } | Action::Named { mark: None, .. }));
+        let (mut action, is_harmless) =
+            (asked, matches!(asked, Action::Read { .. } | Action::Named { mark: None, .. }));
         let (outcome, mode, detail) = match answer {
             Some(Ok(Reply::Done)) => (Outcome::Ok, None, None),
             Some(Ok(Reply::Value(found))) => {
@@ -235,7 +247,9 @@ impl<D: Driver> Generator<D> {
         let members = members.await;
         if let (Ok(_), Some(&node)) = (&members, targets.first()) {
             match self.attempt(node, async |connection| self.driver.violations(connection).await).await {
-                Ok(found) => found.into_iter().for_each(|found| self.setting.recorder.record(Record::Violations(found))),
+                Ok(found) => {
+                    found.into_iter().for_each(|found| self.setting.recorder.record(Record::Violations(found)))
+                }
                 Err(error) => self.setting.recorder.note(format!("The data could not be checked: {error:#}.")),
             }
         }

@@ -6,13 +6,13 @@ mod command;
 mod control;
 mod dht;
 mod etcd;
-mod mysql;
-mod tpcc;
 mod generator;
 mod http;
+mod mysql;
 mod pace;
 mod postgres;
 mod redis;
+mod tpcc;
 mod wire;
 
 pub use control::{Change, Control};
@@ -205,7 +205,11 @@ fn live(setting: Setting, keeper: Pid, orders: &mut Orders) -> Result<()> {
 }
 
 pub fn checker_for(workload: &Workload) -> Option<service::Check> {
-    match workload.check.unwrap_or(if matches!(workload.kind, WorkloadKind::Http | WorkloadKind::Dht) { Check::None } else { Check::Set }) {
+    match workload.check.unwrap_or(if matches!(workload.kind, WorkloadKind::Http | WorkloadKind::Dht) {
+        Check::None
+    } else {
+        Check::Set
+    }) {
         Check::Set => Some(service::Check::Set),
         Check::Register => Some(service::Check::Register),
         Check::None => None,
@@ -245,11 +249,27 @@ pub fn check(checker: &Checker, workload: &Workload) -> Verdict {
         "connections is from 1 to 20000",
     )?;
     checker.require(workload.keys != Some(0), "workload/keys", "keys is from 1")?;
-    checker.require(workload.askers.is_none_or(|count| (1..=100).contains(&count)), "workload/askers", "askers is from 1 to 100")?;
-    checker.require(workload.warehouses.is_none_or(|count| (1..=1000).contains(&count)), "workload/warehouses", "warehouses is from 1 to 1000")?;
+    checker.require(
+        workload.askers.is_none_or(|count| (1..=100).contains(&count)),
+        "workload/askers",
+        "askers is from 1 to 100",
+    )?;
+    checker.require(
+        workload.warehouses.is_none_or(|count| (1..=1000).contains(&count)),
+        "workload/warehouses",
+        "warehouses is from 1 to 1000",
+    )?;
     checker.require(workload.scale.is_none_or(|share| share.0 >= 0.01), "workload/scale", "scale is from 1% up")?;
-    checker.require(workload.password.is_none() || workload.system != Some(System::Mariadb), "workload/password", "on mariadb the user can have no password")?;
-    checker.require(workload.address.is_none_or(|it| it.octets()[..2] == [10, 77]), "workload/address", "the hosts' network is 10.77.0.0/16; take an address such as 10.77.200.1")?;
+    checker.require(
+        workload.password.is_none() || workload.system != Some(System::Mariadb),
+        "workload/password",
+        "on mariadb the user can have no password",
+    )?;
+    checker.require(
+        workload.address.is_none_or(|it| it.octets()[..2] == [10, 77]),
+        "workload/address",
+        "the hosts' network is 10.77.0.0/16; take an address such as 10.77.200.1",
+    )?;
     let is_command = workload.kind == WorkloadKind::Command;
     checker.require(
         !is_command || workload.command.is_some(),

@@ -25,7 +25,11 @@ async fn receive(wire: &mut Wire) -> io::Result<Result<Vec<u8>, String>> {
     match wire.take(u32::from_le_bytes([low, middle, high, 0]) as usize).await? {
         [0xff, low, high, rest @ ..] => {
             let text = String::from_utf8_lossy(rest.strip_prefix(b"#").and_then(|rest| rest.get(5..)).unwrap_or(rest));
-            if DOUBTFUL_ERRORS.contains(&u16::from_le_bytes([*low, *high])) { Err(io::Error::other(text)) } else { Ok(Err(text.into())) }
+            if DOUBTFUL_ERRORS.contains(&u16::from_le_bytes([*low, *high])) {
+                Err(io::Error::other(text))
+            } else {
+                Ok(Err(text.into()))
+            }
         }
         packet => Ok(Ok(packet.into())),
     }

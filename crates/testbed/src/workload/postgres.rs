@@ -42,7 +42,9 @@ fn refusal(error: &tokio_postgres::Error) -> io::Result<String> {
 impl Session {
     pub async fn query(&self, sql: &str) -> io::Result<super::mysql::Answer> {
         let cells = |message| match message {
-            SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|index| row.get(index).unwrap_or_default().into()).collect()),
+            SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|index| row.get(index).unwrap_or_default().into()).collect())
+            }
             _ => None,
         };
         match self.0.simple_query(sql).await {
@@ -104,8 +106,6 @@ impl Driver for Postgres {
             }
             Ok(_) => Ok(Reply::Done),
             Err(error) => refusal(&error).map(Reply::Refused),
-        }
-            Err(error) => Err(io::Error::other(describe(&error))),
         }
     }
 

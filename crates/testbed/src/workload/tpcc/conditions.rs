@@ -6,7 +6,9 @@ use super::population::Size;
 fn unbalanced(keys: &str, parts: &[(&str, &str)]) -> String {
     let part = |(amount, source): &(&str, &str)| format!("SELECT {keys}, {amount} AS amount FROM {source}");
     let all = parts.iter().map(part).collect::<Vec<_>>().join(" UNION ALL ");
-    format!("SELECT count(*) FROM (SELECT 1 AS one FROM ({all}) parts GROUP BY {keys} HAVING sum(amount) <> 0 OR count(amount) < count(*)) broken")
+    format!(
+        "SELECT count(*) FROM (SELECT 1 AS one FROM ({all}) parts GROUP BY {keys} HAVING sum(amount) <> 0 OR count(amount) < count(*)) broken"
+    )
 }
 
 pub fn all(size: Size) -> impl Iterator<Item = (String, String)> {

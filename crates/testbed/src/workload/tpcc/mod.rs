@@ -74,7 +74,8 @@ impl Sql {
 
 impl Tpcc {
     pub fn new(setting: Setting) -> Self {
-        let size = Size::new(setting.workload.warehouses.unwrap_or(1), setting.workload.scale.map_or(1.0, |share| share.0));
+        let size =
+            Size::new(setting.workload.warehouses.unwrap_or(1), setting.workload.scale.map_or(1.0, |share| share.0));
         Self { server: Postgres(setting), size, loading: Default::default() }
     }
 
@@ -94,10 +95,13 @@ impl Driver for Tpcc {
         if workload.system != Some(System::Mariadb) {
             return self.server.connect(node).await.map(Sql::Postgres);
         }
-        let (user, database) = (workload.user.as_deref().unwrap_or("root"), workload.database.as_deref().unwrap_or("test"));
+        let (user, database) =
+            (workload.user.as_deref().unwrap_or("root"), workload.database.as_deref().unwrap_or("test"));
         let mut wire = mysql::connect(setting.address(node), user, database).await?;
         // As on PostgreSQL.
-        mysql::query(&mut wire, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED").await?.map_err(io::Error::other)?;
+        mysql::query(&mut wire, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            .await?
+            .map_err(io::Error::other)?;
         Ok(Sql::Mariadb(wire))
     }
 

@@ -32,7 +32,11 @@ pub struct Size {
 
 impl Size {
     pub fn new(warehouses: u32, scale: f64) -> Self {
-        Self { warehouses: warehouses.into(), customers: (3000.0 * scale).round() as i64, items: (100_000.0 * scale).round() as i64 }
+        Self {
+            warehouses: warehouses.into(),
+            customers: (3000.0 * scale).round() as i64,
+            items: (100_000.0 * scale).round() as i64,
+        }
     }
 
     /// Of a district's first orders.
@@ -62,7 +66,8 @@ pub fn last_name(number: i64) -> String {
 
 /// In quotes.
 pub fn text(dice: &mut Dice, shortest: i64, longest: i64) -> String {
-    let letters: String = (0..between(dice, shortest, longest)).map(|_| char::from(b'a' + dice.below(26) as u8)).collect();
+    let letters: String =
+        (0..between(dice, shortest, longest)).map(|_| char::from(b'a' + dice.below(26) as u8)).collect();
     format!("'{letters}'")
 }
 
@@ -75,11 +80,16 @@ async fn insert(sql: &mut Sql, table: &str, rows: Vec<String>) -> Result<(), Fai
 
 async fn load_district(sql: &mut Sql, size: Size, [w, d]: [i64; 2], dice: &mut Dice) -> Result<(), Failure> {
     let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, between(dice, 0, 2000));
-    insert(sql, "district", vec![format!("{w}, {d}, {tax}, {ytd}, {}, {}", size.customers + 1, text(dice, 45, 80))]).await?;
+    insert(sql, "district", vec![format!("{w}, {d}, {tax}, {ytd}, {}, {}", size.customers + 1, text(dice, 45, 80))])
+        .await?;
     let customer = |c| {
         let name = last_name(if c <= size.last_names() { c - 1 } else { skewed(dice, 255, 0, size.last_names() - 1) });
-        let (first, credit, discount) = (text(dice, 8, 16), if dice.chance(0.1) { "BC" } else { "GC" }, between(dice, 0, 5000));
-        format!("{w}, {d}, {c}, '{name}', {first}, '{credit}', {discount}, -{FIRST_PAYMENT}, {FIRST_PAYMENT}, 1, 0, {}", text(dice, 300, 500))
+        let (first, credit, discount) =
+            (text(dice, 8, 16), if dice.chance(0.1) { "BC" } else { "GC" }, between(dice, 0, 5000));
+        format!(
+            "{w}, {d}, {c}, '{name}', {first}, '{credit}', {discount}, -{FIRST_PAYMENT}, {FIRST_PAYMENT}, 1, 0, {}",
+            text(dice, 300, 500)
+        )
     };
     insert(sql, "customer", all.clone().map(customer).collect()).await?;
     insert(sql, "history", all.clone().map(|c| format!("{w}, {d}, {c}, {w}, {d}, {FIRST_PAYMENT}")).collect()).await?;
@@ -90,7 +100,11 @@ async fn load_district(sql: &mut Sql, size: Size, [w, d]: [i64; 2], dice: &mut D
         orders.push(format!("{w}, {d}, {o}, {c}, {carrier}, {count}"));
         for line in 1..=count {
             let (delivered, amount) = if is_delivered { ("0", 0) } else { ("NULL", between(dice, 1, 999_999)) };
-            lines.push(format!("{w}, {d}, {o}, {line}, {}, {w}, {delivered}, 5, {amount}, {}", between(dice, 1, size.items), text(dice, 24, 24)));
+            lines.push(format!(
+                "{w}, {d}, {o}, {line}, {}, {w}, {delivered}, 5, {amount}, {}",
+                between(dice, 1, size.items),
+                text(dice, 24, 24)
+            ));
         }
     }
     insert(sql, "orders", orders).await?;
@@ -106,10 +120,16 @@ pub async fn load(sql: &mut Sql, size: Size, mut dice: Dice) -> Result<(), Failu
     }
     sql.run("CREATE INDEX by_name ON customer (w, d, last_name, first_name)").await?;
     sql.run("CREATE INDEX by_customer ON orders (w, d, c, o)").await?;
-    insert(sql, "item", (1..=size.items).map(|i| format!("{i}, {}, {}", between(dice, 100, 10_000), text(dice, 40, 74))).collect()).await?;
+    insert(
+        sql,
+        "item",
+        (1..=size.items).map(|i| format!("{i}, {}, {}", between(dice, 100, 10_000), text(dice, 40, 74))).collect(),
+    )
+    .await?;
     for w in 1..=size.warehouses {
         let ytd = DISTRICTS * size.customers * FIRST_PAYMENT;
-        insert(sql, "warehouse", vec![format!("{w}, {}, {ytd}, {}", between(dice, 0, 2000), text(dice, 45, 80))]).await?;
+        insert(sql, "warehouse", vec![format!("{w}, {}, {ytd}, {}", between(dice, 0, 2000), text(dice, 45, 80))])
+            .await?;
         let stock = |i| format!("{w}, {i}, {}, 0, 0, 0, {}", between(dice, 10, 100), text(dice, 266, 290));
         insert(sql, "stock", (1..=size.items).map(stock).collect()).await?;
         for d in 1..=DISTRICTS {

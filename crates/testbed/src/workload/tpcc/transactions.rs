@@ -65,7 +65,11 @@ impl Input {
     /// With this chance another warehouse, if there is one.
     fn maybe_remote(&mut self, chance: f64) -> i64 {
         let others = self.size.warehouses - 1;
-        if others > 0 && self.dice.chance(chance) { (self.w + between(&mut self.dice, 0, others - 1)) % (others + 1) + 1 } else { self.w }
+        if others > 0 && self.dice.chance(chance) {
+            (self.w + between(&mut self.dice, 0, others - 1)) % (others + 1) + 1
+        } else {
+            self.w
+        }
     }
 
     /// Mostly by last name, and then the middle one of those who have it.
@@ -74,7 +78,11 @@ impl Input {
             return Ok(skewed(&mut self.dice, 1023, 1, self.size.customers));
         }
         let name = last_name(skewed(&mut self.dice, 255, 0, self.size.last_names() - 1));
-        let all = sql.numbers(&format!("SELECT c FROM customer WHERE w = {w} AND d = {d} AND last_name = '{name}' ORDER BY first_name")).await?;
+        let all = sql
+            .numbers(&format!(
+                "SELECT c FROM customer WHERE w = {w} AND d = {d} AND last_name = '{name}' ORDER BY first_name"
+            ))
+            .await?;
         all.get(all.len().saturating_sub(1) / 2).copied().ok_or(Failure::Wrong("a row of customer is missing".into()))
     }
 
@@ -105,7 +113,11 @@ impl Input {
                 u8::from(supplier != w)
             ))
             .await?;
-            rows.push(format!("({w}, {d}, {o}, {line}, {i}, {supplier}, NULL, {quantity}, {}, {})", quantity * price, text(&mut self.dice, 24, 24)));
+            rows.push(format!(
+                "({w}, {d}, {o}, {line}, {i}, {supplier}, NULL, {quantity}, {}, {})",
+                quantity * price,
+                text(&mut self.dice, 24, 24)
+            ));
         }
         sql.run(&format!("INSERT INTO order_line VALUES {}", rows.join(", "))).await
     }
@@ -129,21 +141,29 @@ impl Input {
     async fn order_status(&mut self, sql: &mut Sql) -> Done {
         let (here, c) = (format!("w = {} AND d = {}", self.w, self.d), self.customer(sql, self.w, self.d).await?);
         sql.number(&format!("SELECT balance, first_name, last_name FROM customer WHERE {here} AND c = {c}")).await?;
-        let o = sql.number(&format!("SELECT o, carrier FROM orders WHERE {here} AND c = {c} ORDER BY o DESC LIMIT 1")).await?;
-        sql.number(&format!("SELECT i, quantity, amount, delivered FROM order_line WHERE {here} AND o = {o}")).await.map(drop)
+        let o = sql
+            .number(&format!("SELECT o, carrier FROM orders WHERE {here} AND c = {c} ORDER BY o DESC LIMIT 1"))
+            .await?;
+        sql.number(&format!("SELECT i, quantity, amount, delivered FROM order_line WHERE {here} AND o = {o}"))
+            .await
+            .map(drop)
     }
 
     async fn delivery(&mut self, sql: &mut Sql) -> Done {
         let carrier = between(&mut self.dice, 1, 10);
         for here in (1..=DISTRICTS).map(|d| format!("w = {} AND d = {d}", self.w)) {
-            let oldest = sql.numbers(&format!("SELECT o FROM new_order WHERE {here} ORDER BY o LIMIT 1 FOR UPDATE")).await?;
+            let oldest =
+                sql.numbers(&format!("SELECT o FROM new_order WHERE {here} ORDER BY o LIMIT 1 FOR UPDATE")).await?;
             let Some(order) = oldest.first().map(|o| format!("{here} AND o = {o}")) else { continue };
             sql.run(&format!("DELETE FROM new_order WHERE {order}")).await?;
             let c = sql.number(&format!("SELECT c FROM orders WHERE {order}")).await?;
             sql.run(&format!("UPDATE orders SET carrier = {carrier} WHERE {order}")).await?;
             sql.run(&format!("UPDATE order_line SET delivered = {} WHERE {order}", self.number)).await?;
             let total = sql.number(&format!("SELECT sum(amount) FROM order_line WHERE {order}")).await?;
-            sql.run(&format!("UPDATE customer SET balance = balance + {total}, deliveries = deliveries + 1 WHERE {here} AND c = {c}")).await?;
+            sql.run(&format!(
+                "UPDATE customer SET balance = balance + {total}, deliveries = deliveries + 1 WHERE {here} AND c = {c}"
+            ))
+            .await?;
         }
         Ok(())
     }
