@@ -173,6 +173,11 @@ fn counterexample(file: &ResultsFile) -> Result<String> {
 
 fn notes(file: &ResultsFile) -> Result<String> {
     let table = file.query("SELECT note FROM notes WHERE NOT fails")?;
-    let line = |row| format!("Note: {}\n", printable(table.text(row, "note").unwrap_or_default()));
+    let line = |row| {
+        format!(
+            "Note: {}\n",
+            table.text(row, "note").unwrap_or_default().lines().map(printable).collect::<Vec<_>>().join("\n")
+        )
+    };
     Ok((0..table.rows.len().min(20)).map(line).collect())
 }

@@ -56,6 +56,7 @@ enum Part {
     StartUp,
     Workload,
     Disks,
+    Overlay,
     Guard,
 }
 
@@ -86,6 +87,7 @@ fn main() -> Result<()> {
             Part::Links => services::links(bench.directory)?,
             Part::StartUp => services::start_up(bench.directory)?,
             Part::Disks => services::disks(bench.directory)?,
+            Part::Overlay => services::overlay(bench.directory)?,
             Part::Workload => services::workload(bench.directory)?,
         }
     }

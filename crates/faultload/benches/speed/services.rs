@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Seconds that Mininet 2.3 takes to bring 150 hosts up and down on two cores.
 const MININET: f64 = 10.9;
@@ -117,6 +117,53 @@ pub fn disks(directory: &Path) -> Result<()> {
                 best[index].max(*probe(&command, "user = 'postgres'", &fault, directory)?.first().context("no rate")?);
         }
         println!("| {name} | {:.2} |", best[1] / best[0]);
+    }
+    Ok(())
+}
+
+/// The processor seconds of the tool's own processes from `pid` down.
+fn tool_seconds(pid: &str) -> f64 {
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let ticks = read("stat").split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>();
+    let below = || read(&format!("task/{pid}/children")).split_whitespace().map(tool_seconds).sum::<f64>();
+    if read("comm") == "faultload\n" { ticks / 100.0 + below() } else { 0.0 }
+}
+
+pub fn overlay(directory: &Path) -> Result<()> {
+    const WINDOW: Duration = Duration::from_secs(8);
+    let tool = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
+        command.current_dir(directory).stdout(Stdio::null());
+        command
+    };
+    tool().args(["init", "dht"]).status()?;
+    println!("\nThe tool's own use while `dht` runs on OpenDHT.\n\n| nodes | cores | MB |\n|---|---|---|");
+    for nodes in [150, 250] {
+        let out = directory.join(format!("dht-{nodes}.db"));
+        let settings = [format!("NODES={nodes}"), "TIME=10s".into(), "KILL=9.5s".into(), "CHURN=0s".into()];
+        let mut run = tool()
+            .args(["run", "dht", "--variant=opendht", "--out"])
+            .arg(&out)
+            .args(settings.map(|it| format!("--set={it}")))
+            .spawn()?;
+        let has_begun = || {
+            ResultsFile::open(&out)
+                .and_then(|it| it.query("SELECT 1 FROM about WHERE seconds > 0"))
+                .is_ok_and(|it| !it.rows.is_empty())
+        };
+        while !has_begun() {
+            ensure!(run.try_wait()?.is_none(), "the experiment failed");
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        let pid = run.id().to_string();
+        let before = tool_seconds(&pid);
+        std::thread::sleep(WINDOW);
+        println!(
+            "| {nodes} | {:.2} | {:.0} |",
+            (tool_seconds(&pid) - before) / WINDOW.as_secs_f64(),
+            crate::tools::tool_memory(&pid)
+        );
+        run.wait()?;
     }
     Ok(())
 }

@@ -73,7 +73,7 @@ fn a_torn_write_keeps_some_sectors_and_loses_others() {
     let write = "yes a | head -c 65536 > f; sync f; yes b | head -c 65536 | dd of=f conv=notrunc status=none";
     let log = outlasts("tear = true", write, "grep -c b f");
     let kept: usize = log.split(' ').nth(1).unwrap().parse().unwrap();
-    assert!(kept % 256 == 0 && (8192..24_576).contains(&kept), "{log}");
+    assert!(kept.is_multiple_of(256) && (8192..24_576).contains(&kept), "{log}");
 }
 
 /// A node that tries `command` again and again, with `data` open as descriptor 3, under a fault.
@@ -128,6 +128,16 @@ fn an_error_that_no_access_meets_fails_the_run() {
     }
     let text = "[nodes.a]\ncommand = 'sleep 99'\n[[faults]]\nkind = 'disk-error'\ntarget = 'a'";
     assert_mentions(&Lab::new().attempt(0.2, text).0.exited(1).stderr, &["no evidence", "no such access"]);
+}
+
+#[test]
+fn a_disk_fault_that_would_miss_the_data_fails_the_run() {
+    if lacks_root() || lacks("redis-server") {
+        return;
+    }
+    let (lab, server) = (Lab::new(), redis("--appendonly yes --dir /tmp"));
+    let run = lab.attempt(0.3, &format!("{server}[[faults]]\nkind = 'power-loss'\ntarget = 'redis'")).0;
+    assert_mentions(&run.exited(1).stderr, &["it writes to /tmp/", "keep its data there"]);
 }
 
 #[test]

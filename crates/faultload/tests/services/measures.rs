@@ -54,3 +54,45 @@ fn a_service_that_stays_down_has_no_recovery_time_and_that_fails_an_expectation(
     run.exited(1);
     results.assert_each("faults", "abs(downtime_s - 1) < 0.2 AND recovery_s ISNULL AND end_s ISNULL");
 }
+
+#[test]
+fn a_second_fault_does_not_cut_an_outage_in_two_nor_lend_its_own_to_the_first() {
+    if lacks(NGINX) {
+        return;
+    }
+    let lab = Lab::new();
+    let harmless = |at| format!("[[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'web'\nat = '{at}s'\n");
+    let repaired = "[[faults]]\nkind = 'kill'\ntarget = 'web'\nat = '1s'\nfor = '0.1s'\n";
+    let slow_start = web(1).replace("exec /usr", "test -e old && sleep 1.2; touch old; exec /usr");
+    let results = lab.experiment(3.3, &format!("{slow_start}{HTTP}{}{repaired}{}", harmless(0.2), harmless(1.7)));
+    results.assert_each("faults WHERE id < 3", "iif(id = 1, downtime_s = 0, downtime_s > 1.25 AND recovery_s > 1.25)");
+}
+
+#[test]
+fn a_mistyped_path_is_no_healthy_service() {
+    if lacks(NGINX) {
+        return;
+    }
+    let (lab, text) = (Lab::new(), format!("{}{HTTP}path = '/helth'", web(1)));
+    assert_mentions(&lab.attempt(0.2, &text).0.exited(2).stderr, &["/helth gives status 404"]);
+    lab.experiment(0.2, &format!("{text}\nstatus = 404")).assert_each("summary", "availability = 1");
+}
+
+#[test]
+fn repeats_give_intervals_and_the_gate_catches_a_version_that_is_worse() {
+    if lacks(NGINX) {
+        return;
+    }
+    let lab = Lab::new();
+    let rest =
+        "[network]\ndelay = '$DELAY'\n[measures]\nslow = 'SELECT count(*) FROM operations WHERE latency_ms > 50'";
+    lab.write("experiment.toml", format!("duration = '0.3s'\nvars.DELAY = '1ms'{}{HTTP}{rest}", web(1)));
+    assert_mentions(&lab.run("faultload run . --repeat 3 --out old.db").succeeded().stdout, &["95% intervals", "slow"]);
+    lab.run("faultload run . --repeat 3 --out new.db --set DELAY=60ms").succeeded();
+    lab.results("new.db").assert_each("summary", "slow = 60");
+    assert_mentions(
+        &lab.run("faultload compare old.db new.db --gate").exited(1).stderr,
+        &["new.db is worse in p50_ms"],
+    );
+    lab.run("faultload compare new.db old.db --gate").succeeded();
+}

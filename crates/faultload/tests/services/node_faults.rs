@@ -84,9 +84,30 @@ fn a_command_is_undone_and_one_that_fails_fails_the_run() {
 
 #[test]
 fn a_node_that_cannot_start_again_is_reported_with_its_log() {
-    let node = "[nodes.a]\nready = { log = 'serving' }
-        command = 'test -e lock && echo stale lock && exit 1; touch lock; echo serving; sleep 99'";
-    let (lab, kill) = (Lab::new(), "\n[[faults]]\nkind = 'kill'\ntarget = 'a'\nfor = '100ms'");
-    let run = lab.attempt(1.0, &format!("{node}{kill}")).0.exited(1);
-    assert_mentions(&run.stderr, &["could not start again", "stale lock"]);
+    let lab = Lab::new();
+    for (keys, second_life) in [
+        ("ready.log = 'serving'", "exit 1"),
+        ("ready.log = 'serving'\nrestart = 'always'\nrestart_delay = '50ms'", "exit 1"),
+        ("ready = { log = 'serving', timeout = '1s' }", "sleep 99"),
+        ("", "exit 1"),
+    ] {
+        let node = format!(
+            "[nodes.a]\n{keys}\ncommand = 'test -e lock && echo stale lock && {second_life}; touch lock; echo serving; sleep 99'"
+        );
+        // The second time it is started only as the run ends.
+        for length in ["50ms", "1h"] {
+            let kill = format!("[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '0.2s'\nfor = '{length}'");
+            assert_mentions(
+                &lab.attempt(0.4, &format!("{node}\n{kill}")).0.exited(1).stderr,
+                &["could not start again", "stale lock"],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_command_that_never_ends_lasts_as_long_as_its_fault() {
+    let lab = Lab::new();
+    let fault = "[[faults]]\nkind = 'command'\ntarget = 'a'\ncommand = 'sleep 999'\nundo = 'true'\nfor = '0.3s'";
+    lab.experiment(1.0, &(idle("a", 1) + fault)).assert_each("faults", "applied AND end_s BETWEEN 0.3 AND 0.55");
 }

@@ -1,6 +1,6 @@
 //! The experiments that `init` writes find what their systems are known to do.
 
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{Lab, assert_mentions, lacks, lacks_root};
 
 #[test]
 fn init_lists_its_experiments_and_never_replaces_one() {
@@ -42,4 +42,82 @@ fn redis_sentinel_loses_the_writes_that_a_master_took_while_it_was_cut_off() {
     let results = lab.results("redis.db");
     results.assert_each("summary", "lost_writes >= 900");
     results.assert_each("operations WHERE mode = 'lost'", "node = 'redis-1' AND start_s > 1.8");
+}
+
+#[test]
+fn a_missing_server_gets_its_install_command_and_a_target_is_not_tampered_with() {
+    let lab = Lab::new();
+    lab.run("faultload init etcd && faultload init virtual-server && sed -i /^internal/d virtual-server/*").succeeded();
+    lab.assert_refuses("faultload run etcd --set ETCD=/absent", &["sudo apt install etcd-server"]);
+    lab.assert_refuses("faultload validate virtual-server", &["web-1 is the benchmark's target", "internal = true"]);
+    lab.assert_refuses("faultload run etcd --variant serialisable", &["serializable"]);
+}
+
+const SMALL_OLTP: &str =
+    "faultload run oltp --out oltp.db --set SCALE=1% --set TIME=3s --set AT=0.5s --set DETECTION=0.5s";
+
+#[test]
+fn oltp_loses_just_the_commits_after_a_dropped_table_and_stays_consistent() {
+    if lacks("pg_ctlcluster") || lacks("/usr/sbin/mariadbd") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run(&format!("faultload init oltp && {SMALL_OLTP} --variant '*-baseline,*-table'")).succeeded();
+    let results = lab.results("oltp.db");
+    results.assert_each("summary", "violations = 0 AND (lost_writes > 0) = (variant GLOB '*-table')");
+    results.assert_each("operations WHERE mode = 'lost'", "action = 'payment' AND start_s BETWEEN 0.4 AND 1.5");
+    assert_eq!(results.number("SELECT count(DISTINCT action) FROM operations"), 5.0);
+}
+
+#[test]
+fn the_tpcc_checks_catch_a_row_that_was_damaged_on_purpose() {
+    if lacks("pg_ctlcluster") {
+        return;
+    }
+    let lab = Lab::new();
+    let damage = "UPDATE customer SET balance = balance + 1 WHERE (w, d, c) = (1, 2, 3)";
+    lab.write(
+        "fault",
+        format!("[[faults]]\nkind = 'command'\ntarget = 'db'\ncommand = \". /tmp/admin; sql '{damage}'\""),
+    );
+    let run = lab.run(&format!(
+        "faultload init oltp && cat fault >> oltp/experiment.toml && {SMALL_OLTP} --variant postgres-baseline"
+    ));
+    assert_mentions(&run.exited(1).stdout, &["condition 10", "condition 12"]);
+    lab.results("oltp.db").assert_each("summary", "violations = 2 AND lost_writes = 0");
+}
+
+#[test]
+fn the_virtual_server_outlives_a_director_and_shows_which_faults_spread() {
+    if lacks_root() || lacks("/usr/sbin/keepalived") || lacks("/usr/sbin/apache2") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run("faultload init virtual-server").succeeded();
+    lab.run(
+        "faultload run virtual-server --out web.db --variant ordering --set SLOT=4s --set LENGTH=3.9s --set TIME=28s",
+    )
+    .succeeded();
+    let results = lab.results("web.db");
+    results.assert_each("phases WHERE fault = 1 AND phase = 'before'", "availability > 0.9");
+    results.assert_each("summary", "faults = 6 AND lost_orders = 0");
+    let reached = |name| {
+        results.column(&format!("SELECT spread.node FROM spread JOIN faults ON id = fault WHERE name = '{name}'"))
+    };
+    assert_mentions(&reached("a director is lost"), &["director-2", "workload"]);
+    assert_mentions(&reached("bad blocks under the database"), &["web-"]);
+}
+
+#[test]
+fn both_overlays_find_every_value_until_nodes_fail_and_most_afterwards() {
+    if lacks("dhtnode") {
+        return;
+    }
+    let lab = Lab::new();
+    let small = "--set NODES=12 --set KEYS=12 --set SETTLE=1 --set TIME=4s --set KILL=2s --set CHURN=2.1s";
+    lab.run(&format!("faultload init dht && faultload run dht --out dht.db {small}")).succeeded();
+    let results = lab.results("dht.db");
+    results.assert_each("operations WHERE start_s < 1", "outcome = 'ok'");
+    results.assert_each("summary", "availability > 0.8 AND consistency > 0.7 AND routes_at_the_end > 2 ");
+    results.assert_each("(SELECT count(DISTINCT node) AS askers, count(DISTINCT start_s) AS times FROM operations GROUP BY variant, key)", "askers = 3 AND times = 1");
 }

@@ -87,9 +87,11 @@ fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: 
         let (from_s, until_s) = (earlier_ends.fold(0.0, f64::max), next.map_or(end_s, |next| next.start_s));
         // Trouble that is still going on when the next fault comes is not over for this one either.
         let later_starts = firings[index + 1..].iter().map(|later| later.start_s).filter(|&start_s| start_s > until_s);
-        let recovery = |until_s| all.within(&(firing.start_s..until_s)).recovery(firing.start_s, undisturbed);
+        let own =
+            |until_s| all.within(&(firing.start_s..until_s)).ended_by(if until_s < end_s { until_s } else { f64::MAX });
+        let recovery = |until_s| own(until_s).recovery(firing.start_s, undisturbed);
         let over_s = [until_s].into_iter().chain(later_starts).find(|&time| recovery(time).is_some()).unwrap_or(end_s);
-        let downtime = all.within(&(firing.start_s..over_s)).downtime(over_s);
+        let downtime = own(over_s).downtime(over_s);
         connection.execute(
             "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
             params![downtime, recovery(over_s), variant, firing.id],

@@ -40,7 +40,7 @@ CREATE TABLE phase (
 CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL);
 
 CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
-CREATE VIEW measures AS SELECT name, value, variant FROM measure;
+CREATE VIEW measures AS SELECT name, value, variant FROM measure ORDER BY rowid;
 CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW notes AS SELECT note, fails, variant FROM note;
 CREATE VIEW operations AS

@@ -26,6 +26,12 @@ impl Timeline<'_> {
         Self(&self.0[start..end.max(start)])
     }
 
+    /// Up to the first that was still under way at that time, when another fault may have hit it.
+    pub fn ended_by(self, time_s: f64) -> Self {
+        let is_under_way = |point: &Point| point.start_s + point.latency_ms / 1000.0 > time_s;
+        Self(&self.0[..self.0.iter().position(is_under_way).unwrap_or(self.0.len())])
+    }
+
     pub fn ok(self) -> usize {
         self.0.iter().filter(|point| point.is_ok).count()
     }

@@ -113,7 +113,7 @@ impl Ailments {
             let count = count.min(all.len());
             bad_blocks.extend(dice.pick(all, count));
             let place = |&(inode, block): &(u64, u64)| format!("{}+{}", volume.path(inode).display(), block * BLOCK);
-            said = format!("{count} bad: {}", bad_blocks.iter().take(8).map(place).collect::<Vec<_>>().join(", "));
+            said = format!("{count} bad: {}", bad_blocks.iter().take(3).map(place).collect::<Vec<_>>().join(", "));
         }
         let (hits, first) = self.active.remove(&firing).map(|old| (old.hits, old.first)).unwrap_or_default();
         self.active.insert(firing, Ailment { fault, paths, dice, capacity, bad_blocks, hits, first });

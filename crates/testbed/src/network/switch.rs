@@ -24,6 +24,9 @@ pub struct Rule {
     pub conditions: Conditions,
 }
 
+/// The time, a number that keeps equal times in order, the host and the frame.
+type Delivery = (Duration, u64, usize, Vec<u8>);
+
 pub struct Switch {
     /// By the host that sends, then by the one that receives.
     base: Vec<Vec<Conditions>>,
@@ -32,8 +35,7 @@ pub struct Switch {
     rules: FxHashMap<(u64, usize), Rule>,
     /// Those that have been used, each with how many frames it was given.
     paths: FxHashMap<(usize, usize), (Path, u64)>,
-    /// The time, a number that keeps equal times in order, the host and the frame.
-    under_way: BinaryHeap<Reverse<(Duration, u64, usize, Vec<u8>)>>,
+    under_way: BinaryHeap<Reverse<Delivery>>,
     bytes_under_way: usize,
     frames: u64,
     spare_buffers: Vec<Vec<u8>>,
