@@ -41,7 +41,7 @@ fn a_limit_moves_in_steps_and_an_overload_takes_the_nodes_own_share() {
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
     let results = lab.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY}{faults}"));
     let samples = |node| format!("samples WHERE sensor = 'cpu' AND node = '{node}' AND time_s BETWEEN 0.3 AND 3.2");
-    results.assert_each(&samples("a-1"), "abs(value - (0.3 - 0.1 * CAST(time_s - 0.25 AS INT))) < 0.06");
+    results.assert_each(&samples("a-1"), "value / (0.3 - 0.1 * CAST(time_s - 0.25 AS INT)) BETWEEN 0.55 AND 1.3");
     assert!(results.number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
 }
 

@@ -222,6 +222,7 @@ impl Stage {
         let life = node.now().life;
         self.spawn(async move {
             tokio::select! {
+                biased;
                 () = node.until(|state| !state.is_running || state.life != life) => {}
                 () = self.probe(index) => {
                     node.state.send_modify(|state| state.is_ready = true);
