@@ -60,14 +60,23 @@ impl Injector {
         Ok(&self.layout)
     }
 
-    fn flip(&mut self, place: &str, Flipped { address, bit }: Flipped) -> io::Result<Flipped> {
-        // As little as possible is left to do afterwards, when the program may be broken.
-        let line = Line::new("flipped", place, format_args!("{address:#x} bit {bit}"));
-        pages::flip(address, bit, None)
-            .or_else(|_| pages::flip(address, bit, self.layout()?.sealed_rights(address)))?;
-        line.send();
-        Ok(Flipped { address, bit })
+    /// Flips without a look at the layout unless that fails.
+    fn flip(&mut self, place: &str, flipped: Flipped) -> io::Result<Flipped> {
+        land(place, flipped, None).or_else(|_| land(place, flipped, self.layout()?.sealed_rights(flipped.address)))
     }
+}
+
+fn land(place: &str, flipped @ Flipped { address, bit }: Flipped, rights: Option<i32>) -> io::Result<Flipped> {
+    // As little as possible is left to do afterwards, when the program may be broken.
+    let line = describe(place, flipped);
+    pages::flip(address, bit, rights)?;
+    line.send();
+    Ok(flipped)
+}
+
+#[inline(never)]
+fn describe(place: &str, Flipped { address, bit }: Flipped) -> Line {
+    Line::new("flipped", place, format_args!("{address:#x} bit {bit}"))
 }
 
 fn with_injector<T>(act: impl FnOnce(&mut Injector) -> io::Result<T>) -> Option<io::Result<T>> {
@@ -85,7 +94,16 @@ fn request(place: &str, act: impl FnOnce(&mut Injector) -> io::Result<Flipped>) 
 /// Makes the first fault as quick as the later ones. Nothing else needs it.
 pub fn init() {
     // An error comes again with the fault, and is logged then.
-    let _ = with_injector(|injector| injector.layout().map(drop));
+    let _ = with_injector(|injector| {
+        // A rehearsal on a byte of its own loads the code.
+        let mut scratch = 0u8;
+        let address = std::ptr::from_mut(&mut scratch).expose_provenance();
+        std::hint::black_box(describe("rehearsal", Flipped { address, bit: 0 }));
+        pages::flip(address, 0, None)?;
+        // The first reading can itself make the heap grow.
+        injector.layout()?;
+        injector.layout().map(drop)
+    });
 }
 
 /// Flips a random bit of a region. `None` outside an experiment, or if that could not be done.
@@ -101,8 +119,9 @@ pub fn flip_in(region: Region) -> Option<Flipped> {
 fn flip_above(region: Region, stack_pointer: usize) -> Option<Flipped> {
     let (index, bit) = draw();
     let attempt = |injector: &mut Injector| {
-        let address = injector.layout()?.address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
-        injector.flip(region.name(), Flipped { address, bit })
+        let layout = injector.layout()?;
+        let address = layout.address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
+        land(region.name(), Flipped { address, bit }, layout.sealed_rights(address))
     };
     request(region.name(), |injector| {
         attempt(injector).or_else(|_| {

@@ -10,16 +10,18 @@ const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const CYCLES: u32 = 1000;
 
-/// Each fault is in a new process. A node's setup may take as long as it needs.
+/// Each fault of C's is the first of its process. The line in the log comes after the fault has landed, and wakes its
+/// reader, so it is thrown away except in one row.
 const EXPERIMENT: &str = r#"
 duration = "100ms"
 [nodes.app]
 command = "exec sleep 9"
 setup = """
 for round in $(seq 200); do
-    for region in code static heap stack "heap grows"; do "$EXPERIMENT_DIR/requests" $region || true; done
+    for region in code static heap stack "heap grows"; do "$EXPERIMENT_DIR/requests" $region 2>/dev/null || true; done
+    "$EXPERIMENT_DIR/requests" static | sed "s/static/static, until its line is in the log/"
 done
-for round in $(seq 20); do java -cp "$EXPERIMENT_DIR" Requests; done
+for round in $(seq 20); do java -cp "$EXPERIMENT_DIR" Requests 2>/dev/null; done
 """
 ready = { command = "true", timeout = "5m" }
 "#;
@@ -55,7 +57,7 @@ fn requests(directory: &Path) -> Result<()> {
     for (what, time) in logs.lines().filter_map(figure) {
         times.entry(what).or_default().push(time);
     }
-    println!("\nFrom asking for a fault to the call's return, in µs.\n");
+    println!("\nFrom asking for a fault until it has landed, in µs.\n");
     println!("| region | faults | median | 99th percentile | longest |\n|---|---|---|---|---|");
     for (what, mut times) in times {
         times.sort_by(f64::total_cmp);

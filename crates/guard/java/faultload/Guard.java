@@ -60,7 +60,7 @@ public final class Guard {
             }
             long[] cells = {0};
             Array.set(cells, Array.getLength(cells) - 1, Array.get(cells, 0));
-            send(line("ready", "java", "").substring(0, 0));
+            send(describe("heap", new StringBuilder(), 0).substring(0, 0));
         } catch (ReflectiveOperationException error) {
             throw new IllegalStateException(error);
         }
@@ -217,8 +217,13 @@ public final class Guard {
 
     // Strings are not joined with +, whose first use takes milliseconds.
     private static boolean report(String region, StringBuilder place, int bit) {
-        send(line("flipped", region, place.append(" bit ").append(bit).toString()));
+        send(describe(region, place, bit));
         return true;
+    }
+
+    private static String describe(String region, StringBuilder place, int bit) {
+        StringBuilder line = new StringBuilder("faultload-guard: flipped ").append(region).append(": ");
+        return line.append(place).append(" bit ").append(bit).append('\n').toString();
     }
 
     /** A fault that was asked for and not injected fails the experiment. */
