@@ -4,6 +4,9 @@ use super::{Cell, Column, Section, Subject, figure};
 use crate::words::count;
 use results::significance::{self, Share};
 
+/// In seconds. Below it, no overhead in time can be told.
+const SHORTEST_TIME: f64 = 0.02;
+
 fn share(subject: &Subject, outcomes: &[&str]) -> Share {
     let hits = outcomes.iter().map(|outcome| subject.total(outcome)).sum();
     Share { hits, total: subject.total("faults") - subject.total("not_injected") }
@@ -24,10 +27,12 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
     // Timed mode has no count of instructions, and its time is the wall clock's.
     let is_counted = |subject: &Subject| subject.mean("run_length").is_some();
     let is_alike = |subject: &Subject| is_counted(subject) == is_counted(baseline);
+    let is_brief = baseline.mean("golden_s").is_some_and(|seconds| seconds < SHORTEST_TIME);
     let cost = |key: &str, column: &str, show: fn(f64) -> String| {
         Column::of(key, subjects, |subject| {
             let (own, usual) = (subject.mean(column), baseline.mean(column).filter(|&usual| usual > 0.0));
             let more = own.zip(usual).filter(|_| is_alike(subject) && !std::ptr::eq(subject, baseline));
+            let more = more.filter(|_| !(is_brief && column == "golden_s"));
             let more = more.map(|(own, usual)| format!(" ({:+.1}%)", 100.0 * (own / usual - 1.0))).unwrap_or_default();
             Cell::plain(own, |value| show(value) + &more)
         })
@@ -67,8 +72,8 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
     } else if !is_counted(baseline) {
         notes.push("Timed mode has no count of instructions, so the weights are times, and are not tested.".into());
     }
-    if baseline.mean("golden_s").is_some_and(|seconds| seconds < 0.02) {
-        notes.push("Much of so short a time is the start of the process, which hides overheads.".into());
+    if is_brief {
+        notes.push("So short a time is mostly the start of the process and noise; go by the instructions.".into());
     }
     let unfinished = subjects.iter().filter(|subject| subject.total("faults") < subject.total("planned"));
     notes.extend(
