@@ -225,6 +225,11 @@ impl Status {
         self.word("State").is_ok_and(|state| state == "R")
     }
 
+    /// Stopped until its tracer has dealt with it.
+    pub fn awaits_tracer(&self) -> bool {
+        self.word("State").is_ok_and(|state| state == "t")
+    }
+
     /// A field given in kB, in bytes.
     pub fn size(&self, field: &str) -> Result<u64> {
         Ok(self.number(field, 10)? * 1024)

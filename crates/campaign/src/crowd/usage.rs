@@ -1,6 +1,6 @@
 //! What a run in timed mode uses, and may use.
 
-use super::Crowd;
+use super::{Crowd, Thread};
 use crate::run::Hang;
 use linux::process::{self, Status};
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub struct Usage {
     pub address_space: u64,
     /// The most bytes that it was seen to have in files.
     pub stored: u64,
-    /// Time spent computing, or with no thread able to. Time spent waiting for a core is the machine's.
+    /// Time spent computing, or with no thread able to. Time spent waiting for a core or for the tracer is not its own.
     own_time: Duration,
 }
 
@@ -45,7 +45,10 @@ impl Crowd {
             let now = process::cpu_time(pid).unwrap_or(process.cpu_time);
             computed += now.saturating_sub(std::mem::replace(&mut process.cpu_time, now));
         }
-        let is_idle = computed < passed / 2 && self.running_threads().is_empty();
+        let is_busy = |(id, thread): (_, &Thread)| {
+            Status::of(id).is_ok_and(|it| it.is_runnable() || it.awaits_tracer() && thread.held_until.is_none())
+        };
+        let is_idle = computed < passed / 2 && !self.threads.iter().any(is_busy);
         self.usage.own_time += if is_idle { passed } else { computed };
         self.measure_memory();
         if self.usage.own_time > allowance.own_time || self.started.elapsed() > allowance.wall_time {
