@@ -1,6 +1,7 @@
 //! What is wrong with a disk while faults last.
 
-use super::content::{BLOCK, pieces};
+use super::block::BLOCK;
+use super::content::pieces;
 use super::volume::{Done, Volume};
 use anyhow::{Result, ensure};
 use campaign::Globs;

@@ -1,13 +1,11 @@
 //! The bytes of one file, with what they were when it was last synced.
 
+use super::block::{BLOCK, Block};
 use campaign::live::Dice;
 use std::collections::BTreeMap;
 
-pub const BLOCK: u64 = 4096;
 /// A disk writes so much whole or not at all.
 const SECTOR: usize = 512;
-
-type Block = Box<[u8]>;
 
 #[derive(Default)]
 pub struct Content {
@@ -17,10 +15,6 @@ pub struct Content {
     synced_size: u64,
     /// What each block that has changed since was then.
     synced_blocks: BTreeMap<u64, Option<Block>>,
-}
-
-fn zeros() -> Block {
-    vec![0; BLOCK as usize].into()
 }
 
 /// Cuts a stretch at the ends of blocks: each block's number, where the piece starts in it, and its place in the whole.
@@ -59,7 +53,7 @@ impl Content {
 
     fn change(&mut self, number: u64) -> &mut Block {
         self.synced_blocks.entry(number).or_insert_with(|| self.blocks.get(&number).cloned());
-        self.blocks.entry(number).or_insert_with(zeros)
+        self.blocks.entry(number).or_insert_with(Block::zeros)
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8]) {
@@ -98,7 +92,8 @@ impl Content {
         let mut survives = || tears.as_mut().is_some_and(|dice| dice.chance(0.5));
         let (size, mut lost) = (if survives() { self.size } else { self.synced_size }, 0);
         for (number, old) in std::mem::take(&mut self.synced_blocks) {
-            let (old, block) = (old.unwrap_or_else(zeros), self.blocks.entry(number).or_insert_with(zeros));
+            let (old, block) =
+                (old.unwrap_or_else(Block::zeros), self.blocks.entry(number).or_insert_with(Block::zeros));
             for (index, (new, old)) in block.chunks_mut(SECTOR).zip(old.chunks(SECTOR)).enumerate() {
                 let start = number * BLOCK + (index * SECTOR) as u64;
                 if start < size && !survives() {

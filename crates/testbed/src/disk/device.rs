@@ -1,7 +1,7 @@
 //! A volume with its ailments, as the thread that serves the kernel and the one that takes orders share it.
 
 use super::ailments::{Access, Ailments, Touch};
-use super::content::BLOCK;
+use super::block::BLOCK;
 use super::volume::{Done, Volume};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Answers the kernel's requests for one mount of a [`Device`].
 
 use super::ailments::{Access, Touch};
-use super::content::BLOCK;
+use super::block::BLOCK;
 use super::device::{Device, State};
 use super::volume::Done;
 use fuser::*;

@@ -3,6 +3,7 @@
 //! That server never touches its own mount. Killed while waiting for itself, it could never be reaped.
 
 mod ailments;
+mod block;
 mod content;
 mod device;
 mod fuse;

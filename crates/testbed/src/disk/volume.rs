@@ -1,6 +1,7 @@
 //! The files and directories of a disk, in memory. The kernel has checked permissions and types before it asks.
 
-use super::content::{BLOCK, Content};
+use super::block::BLOCK;
+use super::content::Content;
 use campaign::live::Dice;
 use libc::*;
 use rustc_hash::FxHashMap;
