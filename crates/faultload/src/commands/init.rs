@@ -20,13 +20,17 @@ impl Init {
             let line = |benchmark: benchmarks::Benchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary);
             return print(benchmarks::ALL.map(line).concat()).map(|()| Status::Held);
         };
-        let path = Path::new(benchmark.name).join("experiment.toml");
-        anyhow::ensure!(!path.exists(), "{} is there already; move it away to get a new one", path.display());
-        let write = || {
-            fs::create_dir_all(benchmark.name)
-                .and_then(|()| File::create_new(&path)?.write_all(benchmark.experiment.as_bytes()))
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
+        let directory = Path::new(benchmark.name);
+        if let Some(path) = benchmark.files.iter().map(|(name, _)| directory.join(name)).find(|path| path.exists()) {
+            anyhow::bail!("{} is there already; move it away to get a new one", path.display());
+        }
+        for (name, text) in benchmark.files {
+            let path = directory.join(name);
+            let write =
+                fs::create_dir_all(directory).and_then(|()| File::create_new(&path)?.write_all(text.as_bytes()));
+            write.with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let path = directory.join(benchmarks::EXPERIMENT);
         let file = testbed::ExperimentFile::load(&path, &[])?;
         let missing = file.missing_packages();
         let install =

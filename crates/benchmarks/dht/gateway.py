@@ -1,0 +1,67 @@
+"""One node of libtorrent's DHT, behind the part of OpenDHT's HTTP gateway that the dht workload uses."""
+
+import base64
+import json
+import os
+import select
+import socket
+import time
+
+import libtorrent
+
+address, seed = os.environ["NODE_IP"], socket.gethostbyname("seed-1")
+session = libtorrent.session({
+    "listen_interfaces": address + ":4222", "dht_bootstrap_nodes": "", "alert_mask": libtorrent.alert_category.dht,
+    "enable_lsd": False, "enable_upnp": False, "enable_natpmp": False,
+    # All the nodes are on one private network.
+    "dht_restrict_routing_ips": False, "dht_restrict_search_ips": False, "dht_block_ratelimit": 1000,
+})
+bell, rope = os.pipe2(os.O_NONBLOCK)
+session.set_alert_fd(rope)
+server, next_report, routes = socket.create_server(("", 8080)), 0.0, 0
+waiting: dict[str, list[socket.socket]] = {}
+
+
+def ask(client: socket.socket) -> None:
+    head, _, body = client.recv(4096).decode().partition("\r\n\r\n")
+    if head.startswith("POST"):
+        key = str(session.dht_put_immutable_item(base64.b64decode(json.loads(body)["data"])))
+    elif head.startswith("GET"):
+        key = head.split()[1][1:]
+        session.dht_get_immutable_item(libtorrent.sha1_hash(bytes.fromhex(key)))
+    else:
+        return
+    waiting.setdefault(key, []).append(client)
+
+
+def answer(key: str, status: int, body: str) -> None:
+    for client in waiting.pop(key, []):
+        client.send(f"HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+
+while True:
+    if time.monotonic() > next_report:
+        next_report = time.monotonic() + 5
+        session.post_session_stats()
+        if routes < 3:
+            session.add_dht_node((seed, 4222))
+    ready = select.select([server, bell], [], [], 1)[0]
+    try:
+        if server in ready:
+            ask(server.accept()[0])
+        if bell in ready:
+            os.read(bell, 4096)
+        for alert in session.pop_alerts():
+            if isinstance(alert, libtorrent.dht_put_alert):
+                answer(str(alert.target), 200 if alert.num_success else 503, "")
+            elif isinstance(alert, libtorrent.dht_immutable_item_alert):
+                try:
+                    found = json.dumps({"data": base64.b64encode(alert.item["value"]).decode()})
+                except RuntimeError:
+                    found = ""
+                answer(str(alert.target), 200, found)
+            elif isinstance(alert, libtorrent.session_stats_alert):
+                routes = alert.values["dht.dht_nodes"]
+                print(f"routes {routes}\nstored {alert.values['dht.dht_immutable_data']}", flush=True)
+    except OSError as error:
+        print(error, flush=True)
