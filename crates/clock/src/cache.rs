@@ -7,7 +7,7 @@ use crate::counter::Weights;
 use crate::emit::{Code, Hole, RAX, RCX};
 use crate::layout::{self, BASE};
 use crate::regions::{Region, RegionId};
-use crate::translate::{Exit, ExitKind, Placement, Position, translate};
+use crate::translate::{Exit, ExitKind, Extras, Placement, Position, translate};
 use anyhow::{Context, Result};
 use linux::memory::SharedMemory;
 use linux::tracee::Tracee;
@@ -28,6 +28,7 @@ pub struct Trace {
     pub region: RegionId,
     pub body: u64,
     pub weights: Weights,
+    pub is_watched: bool,
     start: u64,
     expired: u64,
     first_exit: u32,
@@ -57,7 +58,7 @@ pub struct Cache {
     entries: FxHashMap<RegionId, Vec<Entry>>,
     active: Rc<[RegionId]>,
     /// For the traces that are translated from now on.
-    pub signs_paths: bool,
+    pub extras: Extras,
 }
 
 impl Cache {
@@ -70,7 +71,7 @@ impl Cache {
         let mut memory = SharedMemory::new("clock", layout::END - BASE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
         memory.write(layout::TABLE - BASE, &layout::CODE.to_ne_bytes().repeat(layout::TABLE_ENTRIES as usize));
-        let (traces, exits, by_start, entries, active, signs_paths) = Default::default();
+        let (traces, exits, by_start, entries, active, extras) = Default::default();
         let bottom = stubs.here();
         Ok(Self {
             memory,
@@ -83,7 +84,7 @@ impl Cache {
             by_start,
             entries,
             active,
-            signs_paths,
+            extras,
         })
     }
 
@@ -159,13 +160,14 @@ impl Cache {
 
     fn push(&mut self, tracee: &Tracee, region: &Region, start: u64, longest: u8) -> Result<Option<TraceId>> {
         let (body, first_exit) = (self.next_address(), self.exits.len() as u32);
-        let place = Placement { address: body, first_exit, leave: self.leave, signs_paths: self.signs_paths };
+        let place = Placement { address: body, first_exit, leave: self.leave, extras: &mut self.extras };
         let Some(translation) = translate(tracee, region, start, longest, place)? else { return Ok(None) };
         self.commit(&translation.code);
         let id = TraceId(self.traces.len() as u32);
         self.exits.extend(translation.exits.into_iter().map(|exit| (id, exit)));
         let (weights, expired, positions) = (translation.weights, translation.expired, translation.positions.into());
-        self.traces.push(Trace { region: region.id, body, weights, start, expired, first_exit, positions });
+        let is_watched = translation.is_watched;
+        self.traces.push(Trace { region: region.id, body, weights, is_watched, start, expired, first_exit, positions });
         Ok(Some(id))
     }
 
@@ -185,7 +187,7 @@ impl Cache {
     /// Lets `exit` go to `target` without the tracer from now on.
     pub fn link(&mut self, exit: ExitId, target: TraceId) {
         let (source, exit) = self.exit(exit);
-        let Trace { region, body, weights, start, expired, .. } = self[target];
+        let Trace { region, body, weights, start, expired, is_watched: false, .. } = self[target] else { return };
         let address = self.next_address();
         let mut code = Code::at(address);
         match exit.kind {

@@ -7,6 +7,7 @@ use linux::tracee::TRAP_CALL;
 /// General registers by their number in the encoding.
 pub const RAX: u8 = 0;
 pub const RCX: u8 = 1;
+pub const RDX: u8 = 2;
 const R11: u8 = 11;
 
 /// Code for a known address.
@@ -120,6 +121,14 @@ impl Code {
         guards.into_iter().for_each(|guard| self.land(guard));
         self.load(RCX, layout::SPILL);
         self.jump(expired);
+    }
+
+    pub fn count_in(&mut self, slot: u64) {
+        self.store(layout::SPILL, RCX);
+        self.load(RCX, slot);
+        self.raw(&[0x48, 0x8d, 0x49, 1]); // lea rcx, [rcx + 1]
+        self.store(slot, RCX);
+        self.load(RCX, layout::SPILL);
     }
 
     /// Folds the address of a branch into the signature of the path.

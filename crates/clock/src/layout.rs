@@ -29,6 +29,11 @@ pub const SPILLED_FLAGS: u64 = BASE + 96;
 pub const PATH: u64 = BASE + 104;
 /// Room for one vector or mask register.
 pub const SPILLED_VECTOR: u64 = BASE + 128;
+/// For the marking of [touches](crate::Touched): the program's `rdx`, its `fs` base, and a mask.
+pub const SPILLED_RDX: u64 = BASE + 192;
+pub const FS_BASE: u64 = BASE + 200;
+pub const SHADOW_BITS: u64 = BASE + 208;
+pub const STOP_AT_LANDMARKS: u64 = BASE + 216;
 
 /// By the low 16 bits of a native address, the first of a chain of entry stubs.
 pub const TABLE: u64 = BASE + PAGE;
@@ -36,3 +41,10 @@ pub const TABLE_ENTRIES: u64 = 1 << 16;
 
 pub const CODE: u64 = TABLE + 8 * TABLE_ENTRIES;
 pub const END: u64 = CODE + (64 << 20);
+
+/// Mapped only while touches are noted: a byte for each word, and then a count for each branch.
+pub const SHADOW: u64 = END.next_multiple_of(1 << 20);
+pub const SHADOW_WORDS: u64 = 256 << 20;
+pub const BRANCH_COUNTS: u64 = SHADOW + SHADOW_WORDS;
+pub const MOST_BRANCHES: u64 = 1 << 20;
+pub const SHADOW_SIZE: u64 = SHADOW_WORDS + 8 * MOST_BRANCHES;

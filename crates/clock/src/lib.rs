@@ -17,6 +17,7 @@ mod mutations;
 mod operands;
 mod regions;
 mod step;
+mod touches;
 mod transfers;
 mod translate;
 mod word;
@@ -28,6 +29,7 @@ pub use instruction::{Instruction, Query};
 pub use mutations::Mutation;
 pub use operands::{Access, Operand, Storage};
 pub use regions::{Scope, Sites};
+pub use touches::Touched;
 pub use transfers::Transfer;
 pub use word::Word;
 
@@ -68,12 +70,15 @@ pub struct Until {
     pub site: u64,
     /// Just before any system call.
     pub next_call: bool,
+    /// Just before any landmark too, which is then reported as a system call would be.
+    pub next_landmark: bool,
     /// Instructions are fetched from the program's memory as it is now, a costly step each.
     pub in_place: bool,
 }
 
 impl Until {
-    pub const END: Self = Self { instructions: u64::MAX, site: u64::MAX, next_call: false, in_place: false };
+    pub const END: Self =
+        Self { instructions: u64::MAX, site: u64::MAX, next_call: false, next_landmark: false, in_place: false };
 
     pub fn instructions(instructions: u64) -> Self {
         Self { instructions, ..Self::END }
@@ -103,6 +108,7 @@ pub struct Clock {
     regions: Regions,
     translating: bool,
     coverage: Option<Coverage>,
+    shadow: Option<touches::Shadow>,
 }
 
 /// What to do after a stay in the cache.
@@ -116,7 +122,7 @@ enum Next {
 
 impl Clock {
     pub fn new(sites: Sites) -> Result<Self> {
-        Ok(Self { cache: Cache::new()?, regions: Regions::new(sites), translating: true, coverage: None })
+        Ok(Self { cache: Cache::new()?, regions: Regions::new(sites), translating: true, coverage: None, shadow: None })
     }
 
     /// The reference for the real clock: it single-steps every instruction where it is, thousands of times slower.
@@ -130,6 +136,7 @@ impl Clock {
         // What an earlier program of the same process executed is gone with it.
         self.coverage = self.coverage.take().map(|_| Coverage::default());
         self.cache.map_into(tracee)?;
+        self.shadow.iter().try_for_each(|shadow| shadow.map_into(tracee))?;
         self.remap(tracee, reading, 0..u64::MAX, true)
     }
 
@@ -157,7 +164,13 @@ impl Clock {
     /// From now on two processes that take different paths can be told apart, at some cost in speed.
     pub fn sign_paths(&mut self) {
         self.cache.empty();
-        self.cache.signs_paths = true;
+        self.cache.extras.signs_paths = true;
+    }
+
+    /// Makes these branches [landmarks](Until::next_landmark).
+    pub fn set_landmarks(&mut self, addresses: Vec<u64>) {
+        self.cache.empty();
+        self.cache.extras.landmarks = addresses;
     }
 
     /// Notes from now on which instructions are executed, at some cost in speed.
@@ -228,9 +241,16 @@ impl Clock {
             let region = &self.regions[self.cache[trace].region];
             trace = self.cache.push_partial(tracee, region, allowed)?;
         }
+        if let Some(shadow) = &mut self.shadow {
+            self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
+            if self.cache[trace].is_watched {
+                shadow.note(&Instruction::next_of(tracee)?, tracee.registers);
+            }
+        }
         let armed = Armed::new(reading.count, until);
         self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.whole()));
         self.cache.set_slot(layout::STOP_AT_CALLS, until.next_call.into());
+        self.cache.set_slot(layout::STOP_AT_LANDMARKS, until.next_landmark.into());
         self.cache.set_slot(layout::PATH, reading.path);
         for (slot, value) in reading.defect.into_iter().flat_map(Defect::slots) {
             self.cache.set_slot(slot, value);

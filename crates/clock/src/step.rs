@@ -25,6 +25,12 @@ impl Clock {
         {
             self.set_defect(reading, None);
         }
+        match &mut self.shadow {
+            // Code that can change is data too.
+            Some(shadow) if self.regions.find(&reading.regions, address).is_none() => shadow.note_unknown(),
+            Some(shadow) => shadow.note(&instruction, tracee.registers),
+            None => {}
+        }
         let event = execute(tracee, &instruction)?;
         let faulted = matches!(event, Some(Event::Stopped(Stop::Signal(_)))) && tracee.registers.rip == address;
         if !faulted {

@@ -15,10 +15,25 @@ pub struct Transfer {
 
 impl Instruction {
     /// Reads first. A repeated string instruction has those of its first round; masked and scattered ones have none.
-    pub fn transfers(&self, mut registers: Registers) -> Vec<Transfer> {
+    pub fn transfers(&self, registers: Registers) -> Vec<Transfer> {
         if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.repeats() && registers.rcx == 0) {
             return Vec::new();
         }
+        let transfer = |(used, address, size): (UsedMemory, Option<u64>, usize)| {
+            Some(Transfer {
+                address: address.filter(|_| size > 0)?,
+                size,
+                reads: !matches!(used.access(), OpAccess::Write | OpAccess::CondWrite),
+                writes: !matches!(used.access(), OpAccess::Read | OpAccess::CondRead),
+            })
+        };
+        let mut all: Vec<_> = self.accesses(registers).into_iter().filter_map(transfer).collect();
+        all.sort_by_key(|transfer| !transfer.reads);
+        all
+    }
+
+    /// Each with its address and its size, which is that of one round, or 0 if it is not fixed.
+    pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<(UsedMemory, Option<u64>, usize)> {
         let mut value = |register, _, _| match (register, Storage::of(register)) {
             (Register::FS, _) => Some(registers.fs_base),
             (Register::GS, _) => Some(registers.gs_base),
@@ -27,19 +42,11 @@ impl Instruction {
             }
             _ => Some(0),
         };
-        let transfer = |used: &UsedMemory| {
+        let access = |used: &UsedMemory| {
             let size = if self.repeats() { self.0.memory_size() } else { used.memory_size() }.size();
-            Some(Transfer {
-                address: used.virtual_address(0, &mut value).filter(|_| size > 0)?,
-                size,
-                reads: !matches!(used.access(), OpAccess::Write | OpAccess::CondWrite),
-                writes: !matches!(used.access(), OpAccess::Read | OpAccess::CondRead),
-            })
+            (*used, used.virtual_address(0, &mut value), size)
         };
-        let mut all: Vec<_> =
-            InstructionInfoFactory::new().info(&self.0).used_memory().iter().filter_map(transfer).collect();
-        all.sort_by_key(|transfer| !transfer.reads);
-        all
+        InstructionInfoFactory::new().info(&self.0).used_memory().iter().map(access).collect()
     }
 }
 

@@ -6,13 +6,14 @@
 use crate::counter::Weights;
 use crate::emit::{Code, Hole, RCX};
 use crate::instruction::{self, Instruction};
-use crate::layout;
 use crate::regions::Region;
+use crate::{layout, touches};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
     Register,
 };
+use indexmap::IndexSet;
 use linux::tracee::Tracee;
 
 /// Past this length a trace ends at its next taken branch, where other traces are likely to start too.
@@ -71,14 +72,25 @@ pub struct Translation {
     pub positions: Vec<Position>,
     /// The address of the [`ExitKind::Expired`] stub.
     pub expired: u64,
+    /// The tracer has to note what its first instruction touches.
+    pub is_watched: bool,
 }
 
 /// Where a translation goes, and what it may refer to.
-pub struct Placement {
+pub struct Placement<'a> {
     pub address: u64,
     pub first_exit: u32,
     pub leave: u64,
+    pub extras: &'a mut Extras,
+}
+
+/// What translations do besides counting instructions.
+#[derive(Default)]
+pub struct Extras {
     pub signs_paths: bool,
+    /// While touches are noted, the branches in the order of their counts.
+    pub counted_branches: Option<IndexSet<u64>>,
+    pub landmarks: Vec<u64>,
 }
 
 /// Translates at most `longest` instructions from `start`. `None` if the first has to be stepped.
@@ -95,6 +107,7 @@ pub fn translate(
         exits: Vec::new(),
         positions: Vec::new(),
         expired: 0,
+        is_watched: false,
     };
     let mut translator = Translator {
         region,
@@ -110,7 +123,10 @@ pub fn translate(
     while let Some(pc) = next {
         let bytes = fetch(tracee, region, &mut fetched, pc)?;
         let instruction = Instruction::decode(bytes, pc);
-        if translator.out.weights.length == longest || !translatable(&instruction) {
+        if translator.out.weights.length == longest
+            || !translatable(&instruction)
+            || !translator.mark_touches(&instruction)?
+        {
             translator.exit_to(pc);
             break;
         }
@@ -157,7 +173,7 @@ fn translatable(instruction: &Instruction) -> bool {
 
 struct Translator<'a> {
     region: &'a Region,
-    place: Placement,
+    place: Placement<'a>,
     out: Translation,
     /// Jumps to the stubs of exits, by the exit's number.
     stubs: Vec<(Hole, u32)>,
@@ -169,6 +185,19 @@ impl Translator<'_> {
     /// Instructions so far, the one being copied included.
     fn done(&self) -> u8 {
         self.out.weights.length
+    }
+
+    /// False if the instruction has to start a trace of its own for that.
+    fn mark_touches(&mut self, instruction: &Instruction) -> Result<bool> {
+        if self.place.extras.counted_branches.is_none() {
+            return Ok(true);
+        }
+        match touches::markable(instruction, &mut self.factory) {
+            Some(all) => all.iter().try_for_each(|used| touches::emit_marks(&mut self.out.code, used))?,
+            None if self.done() == 0 => self.out.is_watched = true,
+            None => return Ok(false),
+        }
+        Ok(true)
     }
 
     fn force_stuck_word(&mut self, before: &Instruction) {
@@ -183,8 +212,8 @@ impl Translator<'_> {
     /// Emits one instruction, and returns where the trace goes on.
     fn copy(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> Result<Option<u64>> {
         let (pc, next) = (instruction.ip(), instruction.next_ip());
-        if self.place.signs_paths && instruction.flow_control() != FlowControl::Next {
-            self.out.code.sign_path(pc);
+        if instruction.flow_control() != FlowControl::Next {
+            self.note_branch(pc);
         }
         match instruction.flow_control() {
             FlowControl::Next if instruction.is_ip_rel_memory_operand() => self.relocate(instruction)?,
@@ -208,6 +237,20 @@ impl Translator<'_> {
             }
         }
         Ok(Some(next))
+    }
+
+    fn note_branch(&mut self, pc: u64) {
+        if self.place.extras.landmarks.contains(&pc) {
+            self.stop_if(layout::STOP_AT_LANDMARKS, pc);
+            self.out.code.load(RCX, layout::SPILL);
+        }
+        if self.place.extras.signs_paths {
+            self.out.code.sign_path(pc);
+        }
+        if let Some(branches) = &mut self.place.extras.counted_branches {
+            let index = branches.insert_full(pc).0 as u64 % layout::MOST_BRANCHES;
+            self.out.code.count_in(layout::BRANCH_COUNTS + 8 * index);
+        }
     }
 
     /// The cache is out of reach of the program's data, so an operand relative to `rip` goes through a register.
@@ -253,16 +296,21 @@ impl Translator<'_> {
         likely
     }
 
-    fn system_call(&mut self, pc: u64, next: u64) {
+    /// Leaves before the instruction at `pc` if the slot is set, and otherwise goes on with `rcx` spilled.
+    fn stop_if(&mut self, slot: u64, pc: u64) {
         let code = &mut self.out.code;
         code.store(layout::SPILL, RCX);
-        code.load(RCX, layout::STOP_AT_CALLS);
+        code.load(RCX, slot);
         let go_on = code.if_rcx_is_zero();
         code.load(RCX, layout::SPILL);
         let jump = code.open_jump();
         code.land(go_on);
-        code.raw(&[0x0f, 0x05]);
         self.exit_by(jump, ExitKind::BeforeCall, pc, self.done() - 1);
+    }
+
+    fn system_call(&mut self, pc: u64, next: u64) {
+        self.stop_if(layout::STOP_AT_CALLS, pc);
+        self.out.code.raw(&[0x0f, 0x05]);
         self.mark(next, self.done(), Repair::ReturnAddress);
         self.out.code.constant(RCX, next);
         self.exit_to(next);

@@ -78,9 +78,14 @@ impl PageState {
         self.has(63) || self.has(62)
     }
 
+    /// Neither absent nor the file's.
+    pub fn is_private(self) -> bool {
+        self.has(62) || (self.has(63) && !self.has(61))
+    }
+
     /// False only if the page is the file's, absent, or still shared with the process it was forked from.
     pub fn may_be_own_copy(self) -> bool {
-        self.has(62) || (self.has(63) && !self.has(61) && self.has(56))
+        self.has(62) || (self.is_private() && self.has(56))
     }
 }
 

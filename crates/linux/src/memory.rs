@@ -4,8 +4,9 @@ use anyhow::Result;
 use memmap2::{Mmap, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{Whence, lseek};
 use std::fs::File;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::{io, ptr};
@@ -30,6 +31,19 @@ pub fn is_constant(file: &File) -> bool {
 /// A path that opens the same file as `fd` afresh, with an offset of its own.
 pub fn path_of(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// The parts of a file that are no holes. It moves the file's position.
+pub fn data_in(file: &File) -> io::Result<Vec<Range<u64>>> {
+    let (mut parts, mut end) = (Vec::new(), 0);
+    loop {
+        let start = match lseek(file, end, Whence::SeekData) {
+            Err(nix::Error::ENXIO) => return Ok(parts),
+            found => found?,
+        };
+        end = lseek(file, start, Whence::SeekHole)?;
+        parts.push(start as u64..end as u64);
+    }
 }
 
 /// The content of a file that nothing writes to any more.

@@ -40,6 +40,8 @@ pub enum Route {
     Early,
     /// A fork came back to the golden state.
     Converged,
+    /// A fork left out the stretches that do not touch what the fault had changed.
+    Leapt,
     /// A fork ran natively to its end.
     Native,
     /// The native run took too long, and was repeated under the clock.
@@ -55,6 +57,7 @@ impl Route {
         match self {
             Self::Early => "early",
             Self::Converged => "converged",
+            Self::Leapt => "leapt",
             Self::Native => "native",
             Self::Rerun => "rerun",
             Self::Plain => "plain",

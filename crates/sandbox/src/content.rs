@@ -1,6 +1,6 @@
 //! Copies and compares files of any size in little memory.
 
-use nix::unistd::{Whence, lseek};
+use linux::memory::data_in;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -10,12 +10,10 @@ use std::path::Path;
 pub fn copy(from: &Path, mut to: &File) -> io::Result<()> {
     let mut from = File::open(from)?;
     let found = from.metadata()?;
-    let mut end = 0;
-    while let Ok(start) = lseek(&from, end, Whence::SeekData) {
-        end = lseek(&from, start, Whence::SeekHole)?;
-        from.seek(SeekFrom::Start(start as u64))?;
-        to.seek(SeekFrom::Start(start as u64))?;
-        io::copy(&mut (&from).take((end - start) as u64), &mut to)?;
+    for part in data_in(&from)? {
+        from.seek(SeekFrom::Start(part.start))?;
+        to.seek(SeekFrom::Start(part.start))?;
+        io::copy(&mut (&from).take(part.end - part.start), &mut to)?;
     }
     to.set_len(found.len())?;
     to.set_modified(found.modified()?)

@@ -1,4 +1,4 @@
-//! Whether a fault has left no trace.
+//! What trace a fault has left.
 
 use super::{Run, Sharing};
 use anyhow::Result;
@@ -6,46 +6,108 @@ use linux::PAGE;
 use linux::maps::{self, Mapping, PageMap};
 use std::ops::Range;
 
+/// The address of each, and what it holds.
+pub type Words = Vec<(u64, u64)>;
+
+/// A run that differs in more is unlikely to get far without touching one.
+const MOST_WORDS: usize = 2048;
+const PAGES_AT_ONCE: usize = 32;
+
 impl Run {
     pub fn has_made_no_call(&self) -> bool {
         self.sharing == Sharing::Everything
     }
 
-    /// Whether two forks of one pilot, neither of which has made a system call, will do the same from here on.
-    pub fn has_same_state_as(&self, twin: &Self) -> Result<bool> {
-        let (one, other) = (&self.tracee, &twin.tracee);
-        if one.registers.visible() != other.registers.visible()
-            || (self.instructions(), self.stops) != (twin.instructions(), twin.stops)
-            || !self.kernel.shows_same_time_as(&twin.kernel)
-            || one.signal_mask()? != other.signal_mask()?
-            || one.vector_state()? != other.vector_state()?
-        {
-            return Ok(false);
+    /// The words that hold something else in `golden`, if the two differ in nothing but a few of those. Both stem from
+    /// one run that has stood still since, and have made the same calls. `golden` may have written to a page that
+    /// `has_touched`, or of which it has a copy of its own.
+    pub fn difference_from(&self, golden: &Self, has_touched: impl Fn(u64) -> bool) -> Result<Option<Words>> {
+        if !self.has_same_registers_as(golden)? {
+            return Ok(None);
         }
-        let mappings = maps::of(one.pid())?;
-        Ok(mappings == maps::of(other.pid())? && self.has_same_memory_as(twin, &mappings, &[])?)
+        let (mappings, others) = (maps::of(self.tracee.pid())?, maps::of(golden.tracee.pid())?);
+        // The same file has another name in another tree.
+        let shape = |map: &Mapping| (map.range.clone(), map.readable, map.writable, map.executable, map.offset);
+        if !mappings.iter().map(shape).eq(others.iter().map(shape)) {
+            return Ok(None);
+        }
+        let words = self.differing_words(golden, &mappings, has_touched)?;
+        Ok(words.filter(|words| words.iter().all(|&(at, _)| is_data(at, &mappings))))
     }
 
-    /// Whether the two hold the same bytes in these mappings, apart from those that are `excused`.
+    /// The same for a fork of `pilot` that has executed nothing yet, which needs no search.
+    pub fn poked_words(&self, pilot: &Self, mappings: &[Mapping]) -> Result<Option<Words>> {
+        if self.instructions() != pilot.instructions() || !self.has_same_registers_as(pilot)? {
+            return Ok(None);
+        }
+        let word = |at| {
+            let mut bytes = [0; 8];
+            (is_data(at, mappings) && self.tracee.peek(at, &mut bytes).ok()? == 8)
+                .then(|| (at, u64::from_ne_bytes(bytes)))
+        };
+        Ok(self.evidence.poked.iter().flat_map(|range| (range.start & !7..range.end).step_by(8)).map(word).collect())
+    }
+
+    /// With all else that is not memory, and that can change without a system call.
+    fn has_same_registers_as(&self, golden: &Self) -> Result<bool> {
+        let (one, other) = (&self.tracee, &golden.tracee);
+        Ok(one.registers.visible() == other.registers.visible()
+            && (self.stops, self.signals) == (golden.stops, golden.signals)
+            && self.kernel.shows_same_time_as(&golden.kernel)
+            && one.signal_mask()? == other.signal_mask()?
+            && one.vector_state()? == other.vector_state()?)
+    }
+
+    /// Whether two forks of one pilot hold the same bytes in these mappings, apart from those that are `excused`.
     pub fn has_same_memory_as(&self, twin: &Self, mappings: &[Mapping], excused: &[Range<u64>]) -> Result<bool> {
-        let (one, other) = (&self.tracee, &twin.tracee);
-        let (page_maps, mut pages) = ([PageMap::of(one.pid())?, PageMap::of(other.pid())?], [[0; PAGE as usize]; 2]);
-        let was_poked = |map: &Mapping| self.evidence.poked.iter().any(|poked| map.range.contains(&poked.start));
-        // A page that neither has written to is still the pilot's.
-        for mapping in mappings.iter().filter(|map| map.writable || was_poked(map)) {
+        let is_excused = |&(at, _): &(u64, u64)| excused.iter().any(|range| range.start < at + 8 && at < range.end);
+        Ok(self.differing_words(twin, mappings, |_| false)?.is_some_and(|words| words.iter().all(is_excused)))
+    }
+
+    /// `None` if there are too many, or one of the two cannot be read.
+    fn differing_words(
+        &self,
+        golden: &Self,
+        mappings: &[Mapping],
+        has_touched: impl Fn(u64) -> bool,
+    ) -> Result<Option<Words>> {
+        let tracees = [&self.tracee, &golden.tracee];
+        let page_maps = [PageMap::of(tracees[0].pid())?, PageMap::of(tracees[1].pid())?];
+        let (mut words, mut bytes) = (Vec::new(), [Vec::new(), Vec::new()]);
+        // What is read-only now may have been written to before, and code may have been poked.
+        for mapping in mappings.iter().filter(|map| map.readable) {
             let states = page_maps[0].states(&mapping.range)?.into_iter().zip(page_maps[1].states(&mapping.range)?);
-            for (address, (first, second)) in mapping.range.clone().step_by(PAGE as usize).zip(states) {
-                if !first.may_be_own_copy() && !second.may_be_own_copy() {
-                    continue;
+            let suspects =
+                mapping.range.clone().step_by(PAGE as usize).zip(states).filter(|&(page, (ours, theirs))| {
+                    let is_private = ours.is_private() || theirs.is_private();
+                    is_private && (ours.may_be_own_copy() || theirs.may_be_own_copy() || has_touched(page))
+                });
+            let suspects: Vec<_> = suspects.map(|(page, _)| page).collect();
+            for pages in suspects.chunk_by(|low, high| low + PAGE == *high).flat_map(|row| row.chunks(PAGES_AT_ONCE)) {
+                for (tracee, bytes) in tracees.iter().zip(&mut bytes) {
+                    bytes.resize(pages.len() * PAGE as usize, 0);
+                    if tracee.read(pages[0], bytes).is_err() {
+                        return Ok(None);
+                    }
                 }
-                let is_readable = one.read(address, &mut pages[0]).and(other.read(address, &mut pages[1])).is_ok();
-                let is_excused = |byte: usize| excused.iter().any(|range| range.contains(&(address + byte as u64)));
-                let differs = |byte: usize| pages[0][byte] != pages[1][byte] && !is_excused(byte);
-                if !is_readable || (pages[0] != pages[1] && (0..PAGE as usize).any(differs)) {
-                    return Ok(false);
+                let [ours, theirs] = bytes.each_ref().map(|bytes| bytes.chunks(PAGE as usize));
+                for (page, (ours, theirs)) in
+                    pages.iter().zip(ours.zip(theirs)).filter(|(_, (ours, theirs))| ours != theirs)
+                {
+                    let pairs = (*page..).step_by(8).zip(ours.as_chunks().0.iter().zip(theirs.as_chunks().0));
+                    let differing = pairs.filter(|(_, (ours, theirs))| ours != theirs);
+                    words.extend(differing.map(|(at, (ours, _))| (at, u64::from_ne_bytes(*ours))));
+                }
+                if words.len() > MOST_WORDS {
+                    return Ok(None);
                 }
             }
         }
-        Ok(true)
+        Ok(Some(words))
     }
+}
+
+/// The fetching of code is no touch.
+fn is_data(address: u64, mappings: &[Mapping]) -> bool {
+    mappings.iter().any(|mapping| mapping.range.contains(&address) && !mapping.executable && !mapping.shared)
 }

@@ -5,7 +5,7 @@
 //! before it can change a file.
 
 use super::files::copy_in_memory;
-use super::{Files, Run};
+use super::{Files, Run, Words};
 use crate::kernel::{link_to, name_of};
 use crate::objects;
 use anyhow::{Context, Result, ensure};
@@ -136,6 +136,31 @@ impl Run {
             sharing: Sharing::Everything,
             ..*self
         })
+    }
+
+    /// Goes on as a fork, and gives the process that it has been so far, which stands still. `None` if it cannot.
+    pub fn leave_copy(&mut self) -> Result<Option<Self>> {
+        if !self.can_fork(&linux::maps::of(self.tracee.pid())?)? {
+            return Ok(None);
+        }
+        match self.fork().and_then(|mut fork| fork.detach().map(|()| fork)) {
+            Err(error) if error.is::<Unforkable>() => Ok(None),
+            fork => Ok(Some(std::mem::replace(self, fork?))),
+        }
+    }
+
+    /// Becomes a fork of `golden` with these words in its memory, and `lag` more instructions behind it.
+    pub fn go_on_from(&mut self, golden: &mut Self, words: &Words, lag: i64) -> Result<()> {
+        let mut fork = golden.fork()?;
+        for &(address, word) in words {
+            fork.tracee.poke(address, &word.to_ne_bytes())?;
+        }
+        fork.reading.count.instructions = golden.instructions().saturating_add_signed(lag);
+        (fork.most_stops, fork.evidence) = (self.most_stops, std::mem::take(&mut self.evidence));
+        (fork.tracee.watch.deadline, fork.tracee.watch.cpu_limit) =
+            (self.tracee.watch.deadline, self.tracee.watch.cpu_limit);
+        *self = Self { has_leapt: true, ..fork };
+        Ok(())
     }
 
     /// Gives a fork descriptors of its own.

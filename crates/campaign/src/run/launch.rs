@@ -67,6 +67,8 @@ impl Launcher {
             journal,
             stops: 0,
             most_stops: u64::MAX,
+            signals: 0,
+            has_leapt: false,
             stack_base: 0,
             images: 0,
             evidence: Default::default(),

@@ -9,6 +9,7 @@ mod image;
 mod launch;
 mod signals;
 
+pub use convergence::Words;
 pub use ending::{Ending, Hang};
 pub use fault::{Evidence, Fault, Then};
 pub use files::Files;
@@ -36,10 +37,14 @@ pub struct Run {
     /// The traced calls, trapped instructions and signals so far: few instructions, but slow.
     pub stops: u64,
     pub most_stops: u64,
+    /// How many handlers it has entered.
+    pub signals: u64,
     /// Where the stack pointer was at the start. The arguments and the environment lie above.
     pub stack_base: u64,
     /// How many programs the process has loaded.
     pub images: u64,
+    /// Some of its instructions were taken over from the golden run.
+    pub has_leapt: bool,
     pub evidence: Evidence,
     pub kernel: Kernel,
     fault: Option<Box<dyn Fault>>,
@@ -78,6 +83,7 @@ impl Run {
                 instructions: until.instructions.min(wake.instructions).min(self.instructions() + SLICE),
                 site: until.site.min(wake.site),
                 next_call: until.next_call || self.sharing == Sharing::Everything,
+                next_landmark: until.next_landmark,
                 in_place: wake.in_place,
             };
             let ending = match clock.run(&mut self.tracee, &mut self.reading, slice)? {
@@ -105,6 +111,11 @@ impl Run {
             }
         }
         Ok(Progress::Reached)
+    }
+
+    /// Executes the system call or the landmark that it stands before.
+    pub fn pass(&mut self, clock: &mut Clock) -> Result<Progress> {
+        self.advance(clock, Until::instructions(self.instructions() + 1))
     }
 
     /// Runs under the clock to the end. It is a hang to reach `budget` instructions.

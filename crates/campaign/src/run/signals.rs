@@ -43,6 +43,7 @@ impl Run {
                 details.set_sender(PID);
                 self.tracee.set_signal_details(&details)?;
             }
+            self.signals += 1;
             return self.tracee.enter_handler(signal)?.map_or(Ok(None), |stop| self.serve(stop, clock));
         }
         if !status.has_signal("SigIgn", signal)? && !matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) {

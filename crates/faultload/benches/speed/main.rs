@@ -41,10 +41,20 @@ struct Options {
     bench: bool,
 }
 
+impl Options {
+    fn programs(&self) -> Vec<&'static str> {
+        subjects::NAMES
+            .into_iter()
+            .filter(|name| self.only.is_empty() || self.only.iter().any(|only| only == name))
+            .collect()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Reg,
     Mem,
+    Rows,
     Syscall,
     Sweep,
     Models,
@@ -64,9 +74,7 @@ fn main() -> Result<()> {
     let (options, directory) = (Options::parse(), tempfile::tempdir()?);
     let needs_subjects = |part: &Part| matches!(part, Part::Reg | Part::Mem | Part::Workers);
     let is_needed = options.parts.is_empty() || options.parts.iter().any(needs_subjects);
-    let names = subjects::NAMES
-        .into_iter()
-        .filter(|name| is_needed && (options.only.is_empty() || options.only.iter().any(|only| only == name)));
+    let names = options.programs().into_iter().filter(|_| is_needed);
     let subjects = names.map(|name| Subject::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
     let bench = Bench { options, subjects, directory: directory.path() };
     for part in Part::value_variants()
@@ -76,6 +84,7 @@ fn main() -> Result<()> {
         match part {
             Part::Reg => bench.registers()?,
             Part::Mem => bench.memory_faults()?,
+            Part::Rows => bench.rows()?,
             Part::Syscall => bench.system_calls()?,
             Part::Sweep => bench.sweep()?,
             Part::Models => bench.models()?,
@@ -173,6 +182,30 @@ impl Bench<'_> {
             let ours = self.inject(subject, "mem", "1")?;
             Ok((ours.per_second * native, format!("{} | {:.1}%", ours.shares, 100.0 * ours.reruns)))
         })
+    }
+
+    /// Fails if a shortcut changes a row.
+    fn rows(&self) -> Result<()> {
+        println!(
+            "\nreg and mem, with and without shortcuts.\n\n| program | faults | leapt | rows that differ |\n|---|---|---|---|"
+        );
+        let mut differing = 0;
+        for subject in self.sized(&self.options.programs(), RUN_TIME / 10)? {
+            let campaign = |more: &[&str]| {
+                tools::faultload(&subject, &[&["--model", "reg,mem", "-n", "1600"], more].concat(), self.directory)?;
+                let file = results::ResultsFile::open(&self.directory.join(tools::RESULTS))?;
+                let leapt =
+                    file.query("SELECT total(faults) AS leapt FROM routes WHERE route = 'leapt'")?.number(0, "leapt");
+                anyhow::Ok((file.query("SELECT * FROM injections ORDER BY id")?.rows, leapt.unwrap_or(0.0)))
+            };
+            let ((rows, leapt), (plain, _)) = (campaign(&[])?, campaign(&["--no-shortcuts"])?);
+            let unequal = rows.iter().zip(&plain).filter(|(one, other)| one != other);
+            let unequal = unequal.inspect(|(one, other)| eprintln!("{one:?}\n{other:?}")).count();
+            println!("| {} | {} | {leapt} | {unequal} |", subject.name, rows.len());
+            differing += unequal + rows.len().abs_diff(plain.len());
+        }
+        anyhow::ensure!(differing == 0, "shortcuts changed {differing} rows");
+        Ok(())
     }
 
     /// Sized apart from the other subjects, in a directory of their own.

@@ -6,7 +6,22 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub const NAMES: [&str; 8] = ["matmul", "quicksort", "sieve", "crc", "gzip", "bzip2", "xz", "sqlite3"];
+/// The engine was not tuned on the last five.
+pub const NAMES: [&str; 13] = [
+    "matmul",
+    "quicksort",
+    "sieve",
+    "crc",
+    "gzip",
+    "bzip2",
+    "xz",
+    "sqlite3",
+    "mawk",
+    "bc",
+    "lua5.4",
+    "cjpeg",
+    "brotli",
+];
 
 pub struct Subject {
     pub name: &'static str,
@@ -43,10 +58,36 @@ impl Subject {
                 );
                 vec![in_path(name)?, ":memory:".into(), sql]
             }
+            "bc" => {
+                let input = directory.join("pi.bc");
+                fs::write(
+                    &input,
+                    format!("for (i = 0; i < {:.0}; i++) {{ scale = 100 + i % 50; 4 * a(1) }}\nquit\n", work * 20.0),
+                )?;
+                vec![in_path(name)?, "-lq".into(), input.display().to_string()]
+            }
+            "lua5.4" => {
+                let script = format!(
+                    "local t = {{}} for i = 1, {:.0} do t[i] = tostring(i * i % 99991) end
+                    table.sort(t) for i = 1, #t, 100 do print(t[i]) end",
+                    work * 1e4
+                );
+                vec![in_path(name)?, "-e".into(), script]
+            }
+            "cjpeg" => {
+                let (input, rows) = (directory.join("picture.ppm"), (work * 100.0) as u64 + 1);
+                let pixels = (0..rows * 3 * 2048).map(|at| (at % 6144 / 9 + at / 6144 + at * at % 13) as u8);
+                fs::write(&input, Vec::from_iter(format!("P6 2048 {rows} 255\n").bytes().chain(pixels)))?;
+                vec![in_path(name)?, "-progressive".into(), input.display().to_string()]
+            }
             _ => {
                 let input = directory.join(format!("{name}.txt"));
                 fs::write(&input, text((work * 5e3) as u64))?;
-                let option = if name == "sed" { r"s/^.*\(r[a-z]*\) \([a-z]*\).*/\2/" } else { "-c" };
+                let option = match name {
+                    "sed" => r"s/^.*\(r[a-z]*\) \([a-z]*\).*/\2/",
+                    "mawk" => "{ n[$2 $3]++; sum[$2 $3] += substr($4, 4) } END { for (k in n) print k, sum[k] / n[k] }",
+                    _ => "-c",
+                };
                 vec![in_path(name)?, option.into(), input.display().to_string()]
             }
         };

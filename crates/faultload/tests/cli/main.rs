@@ -11,6 +11,7 @@ mod containment;
 mod failing_calls;
 mod judge;
 mod judging;
+mod leaps;
 mod mutation;
 mod oracle;
 mod rates;

@@ -22,6 +22,8 @@ pub struct Budget {
     cpu_time: Duration,
     timeout: Option<Duration>,
     pub golden_instructions: u64,
+    /// How many times longer the golden run takes under the clock.
+    pub slowdown: f64,
     /// For each step through the golden run, the native time from its start to the end.
     time_left: Vec<Duration>,
 }
@@ -46,6 +48,7 @@ impl Budget {
             cpu_time: timeout.map_or(100 * clocked + Duration::from_secs(20), |_| Duration::MAX),
             timeout,
             golden_instructions,
+            slowdown: clocked.div_duration_f64(native.cpu_time),
             time_left: [Duration::ZERO].iter().chain(&golden.pace).map(left).collect(),
         }
     }

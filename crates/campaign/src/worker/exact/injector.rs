@@ -1,9 +1,12 @@
 //! Takes a fault to its outcome, by the shortest way that gives the same row as the plain one.
 //!
 //! One pilot goes through the golden run and is forked at each fault. The fork stays under the clock for a window, is
-//! compared with an unharmed twin, and otherwise runs on natively. The plain way is a run of its own, all under the clock.
+//! compared with an unharmed twin, leaps over what cannot feel the fault, and otherwise runs on natively. The plain way
+//! is a run of its own, all under the clock.
 
+use super::atlas::Atlas;
 use super::budget::{Budget, WINDOW};
+use super::leaps::{Arrival, Experience, Leaper};
 use crate::models::{Blow, Dice, Label, Model, Series, Target};
 use crate::plan::Order;
 use crate::run::{Ending, Files, Hang, Progress, Run, Unforkable};
@@ -16,6 +19,12 @@ use linux::maps::{self, Mapping};
 use linux::process;
 use results::{Outcome, Route};
 
+/// What an atlas costs, in golden runs and in instructions besides.
+const ATLAS_COST: (u64, u64) = (6, 200_000_000);
+
+/// So many are sure to pay for those runs.
+const MANY_FAULTS: u64 = 500;
+
 pub struct Injector {
     pub bench: Bench,
     /// Each model has a clock of its own, which counts its sites.
@@ -23,6 +32,15 @@ pub struct Injector {
     pub budget: Budget,
     /// With the model and the moment that it stands at.
     pilot: Option<(Run, usize, u64)>,
+    /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
+    atlases: Vec<Guide>,
+}
+
+enum Guide {
+    /// With the instructions that it could have saved.
+    NotYet(u64),
+    Drawn(Atlas, Box<Experience>),
+    Never,
 }
 
 /// A fault whose place has been chosen.
@@ -48,11 +66,29 @@ enum Fate {
 }
 
 impl Injector {
-    pub fn new(bench: Bench, clocks: Vec<Clock>, budget: Budget) -> Self {
-        Self { bench, clocks, budget, pilot: None }
+    pub fn new(bench: Bench, clocks: Vec<Clock>, budget: Budget, repeats: bool) -> Self {
+        let can_have_atlas = repeats && Atlas::suits(budget.golden_instructions);
+        let atlases = clocks.iter().map(|_| if can_have_atlas { Guide::NotYet(0) } else { Guide::Never }).collect();
+        Self { bench, clocks, budget, pilot: None, atlases }
+    }
+
+    fn draw_atlas_if_due(&mut self, model: usize) -> Result<()> {
+        let golden = (self.bench.judge.golden_ending, self.budget.golden_instructions);
+        let runs =
+            if self.bench.tools.spec.faults.is_none_or(|faults| faults >= MANY_FAULTS) { 0 } else { ATLAS_COST.0 };
+        if matches!(self.atlases[model], Guide::NotYet(wasted) if wasted > runs * golden.1 + ATLAS_COST.1) {
+            // It may hold a port.
+            self.pilot = None;
+            let sharers = self.clocks.len() as u64;
+            let atlas = Atlas::draw(&self.bench.launcher, &mut self.clocks[model], golden, sharers)?;
+            self.atlases[model] =
+                atlas.map_or(Guide::Never, |atlas| Guide::Drawn(atlas, Experience::new(self.budget.slowdown).into()));
+        }
+        Ok(())
     }
 
     pub fn inject_by_fork(&mut self, order: &Order) -> Result<Report> {
+        self.draw_atlas_if_due(order.model)?;
         let (mut pilot, aimed) = match self.approach(order)? {
             Ok(found) => found,
             Err(missed) => return Ok(*missed),
@@ -125,6 +161,7 @@ impl Injector {
         let mut run = pilot.fork()?;
         let mut fate = self.follow_natively(&mut run, aimed, Some(pilot))?;
         let route = match fate {
+            Fate::Converged | Fate::Ended(..) if run.has_leapt => Route::Leapt,
             Fate::Converged => Route::Converged,
             Fate::Ended(_, None) => Route::Native,
             Fate::Ended(..) | Fate::Missed => Route::Early,
@@ -178,26 +215,55 @@ impl Injector {
         Ok(Fate::Ended(ending, Some(run.instructions() - start)))
     }
 
+    /// Takes a fork of `pilot`, whose fault is over and which has made no call, as far as the golden run can guide it.
+    fn shorten(&mut self, run: &mut Run, aimed: &Aimed, pilot: &mut Run, window: Until) -> Result<Arrival> {
+        let (clock, guide) = (&mut self.clocks[aimed.order.model], &mut self.atlases[aimed.order.model]);
+        let mut known = None;
+        if let Guide::Drawn(atlas, _) = guide {
+            let now = atlas.stretch_at(run.instructions());
+            known =
+                run.poked_words(pilot, &aimed.mappings)?.filter(|words| atlas.first_to_touch(now, words) != Some(now));
+        }
+        if known.is_none() {
+            if let Progress::Ended(ending) = run.advance(clock, Until { next_call: true, ..window })? {
+                return Ok(Arrival::Ended(ending));
+            }
+            let (mut twin, until) =
+                (pilot.fork()?, Until { next_call: true, ..Until::instructions(run.instructions()) });
+            if twin.advance(clock, until)? == Progress::Reached {
+                known = run.difference_from(&twin, |_| false)?;
+            }
+        }
+        match guide {
+            _ if known.as_ref().is_some_and(Vec::is_empty) => return Ok(Arrival::Golden),
+            Guide::Drawn(atlas, experience) => {
+                return Leaper::new(atlas, experience, pilot.instructions()).follow(run, clock, known);
+            }
+            Guide::NotYet(wasted) => *wasted += self.budget.golden_instructions.saturating_sub(run.instructions()),
+            Guide::Never => {}
+        }
+        Ok(Arrival::Parted)
+    }
+
     fn follow_natively(&mut self, run: &mut Run, aimed: &Aimed, pilot: Option<&mut Run>) -> Result<Fate> {
         let start = run.instructions();
         if let Some(fate) = self.strike(run, aimed)? {
             return Ok(fate);
         }
         // An instruction that faults is not counted, so a latency of the whole window needs one more.
-        let (window, clock) = (Until::instructions(start + WINDOW + 1), &mut self.clocks[aimed.order.model]);
-        let mut progress = run.advance(clock, Until { next_call: true, ..window })?;
-        let may_converge =
-            !matches!(progress, Progress::Ended(_)) && run.has_made_no_call() && !run.has_lurking_fault();
-        if let Some(pilot) = pilot.filter(|_| may_converge) {
-            let mut twin = pilot.fork()?;
-            let until = Until { next_call: true, ..Until::instructions(run.instructions()) };
-            if twin.advance(clock, until)? == Progress::Reached && run.has_same_state_as(&twin)? {
-                return Ok(Fate::Converged);
+        let window = Until::instructions(start + WINDOW + 1);
+        let arrival = match pilot {
+            Some(pilot) if run.has_made_no_call() && !run.has_lurking_fault() => {
+                self.shorten(run, aimed, pilot, window)?
             }
-        }
-        if progress == Progress::BeforeCall {
-            progress = run.advance(clock, window)?;
-        }
+            _ => Arrival::Parted,
+        };
+        let clock = &mut self.clocks[aimed.order.model];
+        let progress = match arrival {
+            Arrival::Golden => return Ok(Fate::Converged),
+            Arrival::Ended(ending) => Progress::Ended(ending),
+            Arrival::Parted => run.advance(clock, window)?,
+        };
         if let Progress::Ended(ending) = progress {
             return Ok(Fate::Ended(ending, Some(run.instructions() - start)));
         }

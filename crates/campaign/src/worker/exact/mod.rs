@@ -1,8 +1,11 @@
 //! Exact mode: one process under the instruction clock, in which every fault can be repeated.
 
+mod atlas;
 mod budget;
 mod debugger;
 mod injector;
+mod landmarks;
+mod leaps;
 mod spread;
 mod survey;
 

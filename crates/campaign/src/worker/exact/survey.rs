@@ -77,7 +77,7 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result
         }
     };
     let budget = Budget::new(&golden, &native, setup.spec.timeout);
-    Ok((Box::new(Injector::new(bench, clocks, budget)), golden, plan))
+    Ok((Box::new(Injector::new(bench, clocks, budget, golden.repeats)), golden, plan))
 }
 
 /// With the processor time that it took, less that of setting up the sandbox.

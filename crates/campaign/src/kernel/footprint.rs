@@ -1,0 +1,157 @@
+//! What a system call has to do with the program's memory.
+
+use libc::*;
+use linux::tracee::Tracee;
+use std::ops::Range;
+
+/// Two processes with the same kernel state have the same again after calls with the same `digest`.
+#[derive(Default)]
+pub struct Footprint {
+    /// All that it may read, write or unmap.
+    pub memory: Vec<Range<u64>>,
+    /// Of its number, its arguments and the bytes that it reads.
+    pub digest: [u8; 16],
+}
+
+/// How a call uses an argument. Sizes are in bytes, and may be more than it uses.
+#[derive(Clone, Copy)]
+enum Use {
+    Value,
+    Path,
+    Reads(u64),
+    Writes(u64),
+    /// So many `iovec`s, whose buffers it reads.
+    Gathers(u64),
+    Scatters(u64),
+}
+
+const MOST_READ: u64 = 64 << 20;
+const STATUS: u64 = 256;
+const TIME: u64 = 16;
+
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
+fn uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<Use>> {
+    use Use::*;
+    Some(match number {
+        SYS_getpid | SYS_gettid | SYS_getppid | SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => vec![],
+        SYS_close | SYS_fsync | SYS_fdatasync | SYS_dup | SYS_umask | SYS_exit_group | SYS_exit => vec![Value],
+        SYS_brk | SYS_set_tid_address => vec![Value],
+        SYS_dup2 | SYS_ftruncate | SYS_fchmod | SYS_flock | SYS_set_robust_list => vec![Value; 2],
+        SYS_lseek | SYS_dup3 | SYS_fchown => vec![Value; 3],
+        SYS_fadvise64 | SYS_fallocate | SYS_rseq => vec![Value; 4],
+        SYS_arch_prctl => vec![Value, Writes(8)],
+        SYS_futex if second as i32 & !FUTEX_PRIVATE_FLAG == FUTEX_WAKE => vec![Value; 3],
+        SYS_read | SYS_getdents64 => vec![Value, Writes(third), Value],
+        SYS_pread64 => vec![Value, Writes(third), Value, Value],
+        SYS_write => vec![Value, Reads(third), Value],
+        SYS_pwrite64 => vec![Value, Reads(third), Value, Value],
+        SYS_readv => vec![Value, Scatters(third), Value],
+        SYS_writev => vec![Value, Gathers(third), Value],
+        SYS_mmap => vec![
+            Writes(if fourth as i32 & MAP_FIXED == 0 { 0 } else { whole_pages(second) }),
+            Value,
+            Value,
+            Value,
+            Value,
+            Value,
+        ],
+        SYS_munmap => vec![Writes(whole_pages(second)), Value],
+        // What cannot be read cannot be compared.
+        SYS_mprotect if third as i32 & PROT_READ == 0 => return None,
+        SYS_mprotect | SYS_madvise => vec![Writes(whole_pages(second)), Value, Value],
+        SYS_mremap if fourth as i32 & MREMAP_FIXED == 0 => vec![Writes(whole_pages(second)), Value, Value, Value],
+        SYS_unlink | SYS_rmdir | SYS_chdir => vec![Path],
+        SYS_access | SYS_mkdir | SYS_chmod => vec![Path, Value],
+        SYS_rename => vec![Path, Path],
+        SYS_open => vec![Path, Value, Value],
+        SYS_unlinkat | SYS_faccessat => vec![Value, Path, Value],
+        SYS_openat | SYS_faccessat2 => vec![Value, Path, Value, Value],
+        SYS_stat | SYS_lstat | SYS_statfs => vec![Path, Writes(STATUS)],
+        SYS_fstat | SYS_fstatfs => vec![Value, Writes(STATUS)],
+        SYS_newfstatat => vec![Value, Path, Writes(STATUS), Value],
+        SYS_statx => vec![Value, Path, Value, Value, Writes(STATUS)],
+        SYS_readlink => vec![Path, Writes(third), Value],
+        SYS_utimensat => vec![Value, Path, Reads(2 * TIME), Value],
+        SYS_getcwd => vec![Writes(second), Value],
+        SYS_getrandom => vec![Writes(second), Value, Value],
+        SYS_pipe2 => vec![Writes(8), Value],
+        SYS_uname | SYS_sysinfo => vec![Writes(size_of::<utsname>() as u64)],
+        SYS_sched_getaffinity => vec![Value, Value, Writes(second)],
+        SYS_time => vec![Writes(8)],
+        SYS_times => vec![Writes(32)],
+        SYS_clock_gettime => vec![Value, Writes(TIME)],
+        SYS_gettimeofday => vec![Writes(TIME), Writes(8)],
+        SYS_getrusage => vec![Value, Writes(STATUS)],
+        SYS_prlimit64 => vec![Value, Value, Reads(16), Writes(16)],
+        SYS_rt_sigaction => vec![Value, Reads(32), Writes(32), Value],
+        SYS_rt_sigprocmask => vec![Value, Reads(8), Writes(8), Value],
+        SYS_sigaltstack => vec![Reads(24), Writes(24)],
+        SYS_ioctl if matches!(second, TCGETS | TIOCGWINSZ) => vec![Value; 2],
+        SYS_fcntl => match second as i32 {
+            F_GETFD | F_GETFL => vec![Value; 2],
+            F_SETFD | F_SETFL | F_DUPFD | F_DUPFD_CLOEXEC => vec![Value; 3],
+            F_GETLK | F_SETLK | F_SETLKW => vec![Value, Value, Reads(size_of::<flock>() as u64)],
+            _ => return None,
+        },
+        _ => return None,
+    })
+}
+
+fn whole_pages(length: u64) -> u64 {
+    length.checked_next_multiple_of(linux::PAGE).unwrap_or(u64::MAX)
+}
+
+struct Reader<'a> {
+    tracee: &'a Tracee,
+    memory: Vec<Range<u64>>,
+    hasher: blake3::Hasher,
+}
+
+impl Reader<'_> {
+    fn take_in(&mut self, address: u64, how: Use) -> Option<()> {
+        self.hasher.update(&address.to_ne_bytes());
+        let length = match how {
+            Use::Value => 0,
+            _ if address == 0 => 0,
+            Use::Writes(length) => length,
+            Use::Reads(length) => self.read(address, length)?.len() as u64,
+            Use::Path => {
+                let path = self.tracee.read_string(address).ok()?;
+                self.hasher.update(&path).update(&[0]);
+                path.len() as u64 + 1
+            }
+            Use::Gathers(count) | Use::Scatters(count) => {
+                let vectors = self.read(address, count.checked_mul(16)?)?;
+                for &[start, length] in vectors.as_chunks().0.as_chunks().0 {
+                    let each = if matches!(how, Use::Gathers(_)) { Use::Reads } else { Use::Writes };
+                    self.take_in(u64::from_ne_bytes(start), each(u64::from_ne_bytes(length)))?;
+                }
+                vectors.len() as u64
+            }
+        };
+        self.memory.push(address..address.checked_add(length)?);
+        Some(())
+    }
+
+    fn read(&mut self, address: u64, length: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; Some(length).filter(|&length| length <= MOST_READ)? as usize];
+        self.tracee.read(address, &mut bytes).ok()?;
+        self.hasher.update(&bytes);
+        Some(bytes)
+    }
+}
+
+impl Footprint {
+    /// Of the call that is the tracee's next instruction. `None` if it is not known.
+    pub fn of_next_call(tracee: &Tracee) -> Option<Self> {
+        let (number, arguments) = (tracee.registers.rax as i64, tracee.registers.call_arguments());
+        let mut reader = Reader { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
+        reader.hasher.update(&number.to_ne_bytes());
+        uses(number, arguments)?.into_iter().zip(arguments).try_for_each(|(how, value)| reader.take_in(value, how))?;
+        if number == SYS_brk && arguments[0] != 0 {
+            let heap = linux::maps::of(tracee.pid()).ok()?.into_iter().rfind(|mapping| mapping.is_named("[heap]"));
+            reader.memory.extend(heap.map(|heap| arguments[0]..heap.range.end));
+        }
+        Some(Self { memory: reader.memory, digest: *reader.hasher.finalize().as_bytes().first_chunk()? })
+    }
+}

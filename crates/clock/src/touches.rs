@@ -1,0 +1,292 @@
+//! Which words of memory a process reads or writes. Too many may be named, but never too few.
+//!
+//! Translated code sets a byte in a shadow for each word. An instruction whose reach depends on more than an address
+//! starts a trace that nothing is linked to, so that the tracer sees it coming.
+
+use crate::emit::{Code, RAX, RCX, RDX};
+use crate::{Clock, Instruction, layout};
+use anyhow::Result;
+use iced_x86::{
+    Code as Opcode, CodeSize, Encoder, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register,
+    UsedMemory,
+};
+use linux::PAGE;
+use linux::memory::{anonymous_file, data_in};
+use linux::tracee::{Registers, Tracee};
+use rustc_hash::FxHashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+
+const WORD: u64 = 8;
+const WORDS_A_PAGE: u64 = PAGE / WORD;
+/// The bits of an address that choose its byte of the shadow. Words that share a byte count as touched together.
+pub(crate) const SHADOW_BITS: u64 = (layout::SHADOW_WORDS - 1) * WORD;
+/// Of one access that translated code marks.
+const LARGEST: usize = 64;
+/// No processor saves more with `xsave`.
+const LARGEST_STATE: u64 = 16 << 10;
+/// Past this, a set is not worth its memory.
+const MOST_PAGES: u64 = 1 << 15;
+const DIRECTION_FLAG: u64 = 1 << 10;
+
+type Words = [u64; WORDS_A_PAGE as usize / 64];
+
+/// A set of words. `None` stands for all.
+pub struct Touched(Option<FxHashMap<u32, Words>>);
+
+impl Default for Touched {
+    fn default() -> Self {
+        Self(Some(FxHashMap::default()))
+    }
+}
+
+impl Touched {
+    fn locate(address: u64) -> (u32, usize, u64) {
+        (((address & SHADOW_BITS) / PAGE) as u32, (address % PAGE / WORD / 64) as usize, 1 << (address / WORD % 64))
+    }
+
+    pub fn has_word_at(&self, address: u64) -> bool {
+        let (page, index, bit) = Self::locate(address);
+        self.0.as_ref().is_none_or(|pages| pages.get(&page).is_some_and(|words| words[index] & bit != 0))
+    }
+
+    pub fn has_page_at(&self, address: u64) -> bool {
+        self.0.as_ref().is_none_or(|pages| pages.contains_key(&Self::locate(address).0))
+    }
+
+    /// `None` if it holds all.
+    pub fn pages(&self) -> Option<u64> {
+        self.0.as_ref().map(|pages| pages.len() as u64)
+    }
+
+    pub fn add_all(&mut self) {
+        self.0 = None;
+    }
+
+    pub fn add(&mut self, range: Range<u64>) {
+        if range.end.saturating_sub(range.start) > MOST_PAGES * PAGE {
+            return self.add_all();
+        }
+        let mut address = range.start / WORD * WORD;
+        while address < range.end && !range.is_empty() {
+            let count = (range.end - address).div_ceil(WORD).min(64 - address / WORD % 64);
+            self.add_words(address, u64::MAX >> (64 - count));
+            address = address.saturating_add(count * WORD);
+        }
+    }
+
+    /// `words` has a bit for the one at `address` and for each after it, as far as the same 64 go.
+    fn add_words(&mut self, address: u64, words: u64) {
+        let (page, index, first) = Self::locate(address);
+        if let Some(pages) = &mut self.0 {
+            pages.entry(page).or_default()[index] |= words * first;
+            if pages.len() as u64 > MOST_PAGES {
+                self.add_all();
+            }
+        }
+    }
+}
+
+pub(crate) struct Shadow {
+    file: File,
+    /// What the tracer has seen itself.
+    seen: Touched,
+}
+
+impl Shadow {
+    pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
+        let given = tracee.give(&[self.file.as_fd()])?;
+        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);
+        let arguments = [layout::SHADOW, layout::SHADOW_SIZE, protection as u64, flags as u64, given[0] as u64, 0];
+        tracee.must_call(libc::SYS_mmap, &arguments)?;
+        tracee.close_all(&given)
+    }
+
+    /// For an instruction that is about to be executed, and that no translated code marks.
+    pub fn note(&mut self, instruction: &Instruction, registers: Registers) {
+        let inner = &instruction.0;
+        if !has_plain_reach(inner) {
+            return self.seen.add_all();
+        }
+        let rounds = if instruction.repeats() { registers.rcx } else { 1 };
+        let runs_down = instruction.repeats() && registers.flags & DIRECTION_FLAG != 0;
+        for (used, address, size) in instruction.accesses(registers) {
+            let size = if saves_state(inner) { LARGEST_STATE } else { size as u64 };
+            let (Some(address), Some(length @ 1..)) = (address, size.checked_mul(rounds.max(1))) else {
+                return self.seen.add_all();
+            };
+            if used.access() != OpAccess::NoMemAccess {
+                let start = if runs_down { address.saturating_add(size).saturating_sub(length) } else { address };
+                self.seen.add(start..start.saturating_add(length));
+            }
+        }
+    }
+
+    pub fn note_unknown(&mut self) {
+        self.seen.add_all();
+    }
+}
+
+impl Clock {
+    /// From now on, programs that are started have what they touch noted, at several times the cost. False if this
+    /// processor cannot do that.
+    pub fn note_touches(&mut self) -> Result<bool> {
+        if !is_x86_feature_detected!("bmi2") || !self.translating {
+            return Ok(false);
+        }
+        let file = anonymous_file("touches")?;
+        file.set_len(layout::SHADOW_SIZE)?;
+        self.cache.empty();
+        self.cache.set_slot(layout::SHADOW_BITS, SHADOW_BITS);
+        self.cache.extras.counted_branches = Some(Default::default());
+        self.shadow = Some(Shadow { file, seen: Touched::default() });
+        Ok(true)
+    }
+
+    /// What instructions have touched since the last time, and how often each branch was passed. System calls and
+    /// signals are the caller's to add.
+    pub fn take_touches(&mut self) -> Result<(Touched, Vec<(u64, u64)>)> {
+        let (Some(Shadow { file, seen }), Some(branches)) = (&mut self.shadow, &self.cache.extras.counted_branches)
+        else {
+            anyhow::bail!("touches are not being noted")
+        };
+        let mut counts = vec![[0; 8]; branches.len().min(layout::MOST_BRANCHES as usize)];
+        file.read_exact_at(counts.as_flattened_mut(), layout::SHADOW_WORDS)?;
+        let passed =
+            branches.iter().copied().zip(counts.into_iter().map(u64::from_ne_bytes)).filter(|&(_, count)| count > 0);
+        file.set_len(layout::SHADOW_WORDS)?;
+        let (mut touched, mut marks) = (std::mem::take(seen), [0u8; PAGE as usize]);
+        for offset in data_in(file)?.into_iter().flat_map(|range| range.step_by(PAGE as usize)) {
+            file.read_exact_at(&mut marks, offset)?;
+            for (group, offset) in marks.as_chunks::<64>().0.iter().zip((offset..).step_by(64)) {
+                if *group != [0; 64] {
+                    let words = group.iter().rev().fold(0, |words, &mark| words << 1 | u64::from(mark != 0));
+                    touched.add_words(offset * WORD, words);
+                }
+            }
+        }
+        file.set_len(0)?;
+        file.set_len(layout::SHADOW_SIZE)?;
+        Ok((touched, passed.collect()))
+    }
+
+    /// Makes a process that has had its touches noted like any other.
+    pub fn remove_shadow(tracee: &mut Tracee) -> Result<()> {
+        tracee.must_call(libc::SYS_munmap, &[layout::SHADOW, layout::SHADOW_SIZE]).map(drop)
+    }
+
+    pub fn stop_noting_touches(&mut self) {
+        self.cache.empty();
+        (self.shadow, self.cache.extras.counted_branches) = (None, None);
+    }
+}
+
+fn saves_state(instruction: &iced_x86::Instruction) -> bool {
+    use Mnemonic::*;
+    matches!(instruction.mnemonic(), Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64 | Xrstor | Xrstor64)
+}
+
+/// Whether its operands say all about where it reaches, now and later.
+fn has_plain_reach(instruction: &iced_x86::Instruction) -> bool {
+    use Mnemonic::*;
+    let has_bit_offset = instruction.op0_kind() == OpKind::Memory && instruction.op1_kind() == OpKind::Register;
+    !instruction.is_vsib()
+        && !instruction.is_invalid()
+        && match instruction.mnemonic() {
+            Bt | Btc | Btr | Bts => !has_bit_offset,
+            Wrfsbase | Clzero | Enter => false,
+            _ => instruction.op0_register() != Register::FS,
+        }
+}
+
+/// The accesses that translated code can mark. `None` if the tracer has to.
+pub(crate) fn markable(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Option<Vec<UsedMemory>> {
+    let is_markable = |used: &UsedMemory| {
+        let is_absolute = (used.base(), used.index()) == (Register::None, Register::None);
+        (1..=LARGEST).contains(&used.memory_size().size())
+            && used.segment() != Register::GS
+            && used.address_size() == CodeSize::Code64
+            && [used.base(), used.index()].iter().all(|&register| register == Register::None || register.is_gpr64())
+            && (is_absolute || i32::try_from(used.displacement() as i64).is_ok())
+    };
+    let all = factory.info(&instruction.0).used_memory().iter().filter(|used| used.access() != OpAccess::NoMemAccess);
+    let all: Vec<_> = all.copied().collect();
+    (has_plain_reach(&instruction.0) && !instruction.repeats() && all.iter().all(is_markable)).then_some(all)
+}
+
+pub(crate) fn emit_marks(code: &mut Code, used: &UsedMemory) -> Result<()> {
+    let spills = [(layout::SPILLED_RAX, RAX), (layout::SPILL, RCX), (layout::SPILLED_RDX, RDX)];
+    spills.iter().for_each(|&(slot, register)| code.store(slot, register));
+    if (used.base(), used.index()) == (Register::None, Register::None) {
+        code.constant(RAX, used.displacement());
+    } else {
+        let (base, index, displacement) = (used.base(), used.index(), used.displacement() as i64);
+        let operand = MemoryOperand::new(base, index, used.scale(), displacement, 8, false, Register::None);
+        let mut encoder = Encoder::new(64);
+        encoder.encode(&iced_x86::Instruction::with2(Opcode::Lea_r64_m, Register::RAX, operand)?, code.here())?;
+        code.raw(&encoder.take_buffer());
+    }
+    if used.segment() == Register::FS {
+        code.load(RCX, layout::FS_BASE);
+        code.raw(&[0x48, 0x8d, 0x04, 0x08]); // lea rax, [rax + rcx]
+    }
+    code.relative(&[0x48, 0x8d, 0x15], layout::SHADOW); // lea rdx, [shadow]
+    let last = used.memory_size().size() as u8 - 1;
+    for offset in (0..last).step_by(WORD as usize).chain([last]) {
+        code.raw(&[0x48, 0x8d, 0x48, offset]); // lea rcx, [rax + offset]
+        code.relative(&[0xc4, 0xe2, 0xf2, 0xf5, 0x0d], layout::SHADOW_BITS); // pext rcx, rcx, [bits]
+        code.raw(&[0xc6, 0x04, 0x0a, 1]); // mov byte [rdx + rcx], 1
+    }
+    spills.iter().for_each(|&(slot, register)| code.load(register, slot));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn noted(bytes: &[u8], registers: Registers) -> Touched {
+        let mut shadow = Shadow { file: anonymous_file("test").unwrap(), seen: Touched::default() };
+        let instruction = Instruction::decode(bytes, 0);
+        assert!(markable(&instruction, &mut InstructionInfoFactory::new()).is_none(), "{instruction}");
+        shadow.note(&instruction, registers);
+        shadow.seen
+    }
+
+    #[test]
+    fn a_string_instruction_touches_all_its_rounds_in_its_direction() {
+        let registers = Registers { rsi: 0x1000, rdi: 0x2000, rcx: 3, ..Default::default() };
+        let words = |touched: Touched| Vec::from_iter((0..0x3000).step_by(8).filter(|&at| touched.has_word_at(at)));
+        let copy = [0xf3, 0x48, 0xa5]; // rep movsq
+        assert_eq!(words(noted(&copy, registers)), [0x1000, 0x1008, 0x1010, 0x2000, 0x2008, 0x2010]);
+        let down = Registers { flags: DIRECTION_FLAG, ..registers };
+        assert_eq!(words(noted(&copy, down)), [0xff0, 0xff8, 0x1000, 0x1ff0, 0x1ff8, 0x2000]);
+    }
+
+    #[test]
+    fn an_instruction_that_can_reach_anywhere_touches_all() {
+        // bt [rax], rcx; vpgatherdd ymm0, [rax+ymm1*4], ymm2; wrfsbase rax
+        for bytes in
+            [&[0x48, 0x0f, 0xa3, 0x08][..], &[0xc4, 0xe2, 0x6d, 0x90, 0x04, 0x88], &[0xf3, 0x48, 0x0f, 0xae, 0xd0]]
+        {
+            assert_eq!(noted(bytes, Registers::default()).pages(), None);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_range_adds_the_words_that_it_has_a_byte_of(start in 0u64..9000, length in 0u64..9000) {
+            let mut touched = Touched::default();
+            touched.add(start..start + length);
+            for word in (0..20_000).step_by(8) {
+                prop_assert_eq!(touched.has_word_at(word + 3), length > 0 && word < start + length && start < word + 8);
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! A run that leaves out stretches of the golden run ends as one that executes them all.
+
+use crate::support::{Campaign, Lab, lacks};
+
+fn assert_leaps_change_no_row<'a>(lab: &'a Lab, arguments: &str, least: f64) -> Campaign<'a> {
+    let campaign = lab.inject(&format!("-n 500 {arguments}"));
+    campaign.assert_same_rows_as(&lab.inject(&format!("-n 500 --no-shortcuts {arguments}")), arguments);
+    let leapt = campaign.number("SELECT total(faults) FROM routes WHERE route = 'leapt'");
+    assert!(leapt >= least, "only {leapt} runs leapt");
+    campaign
+}
+
+#[test]
+fn memory_counts_as_touched_by_every_kind_of_instruction_and_call() {
+    let lab = Lab::new();
+    lab.compile("errands.c", "-Wno-unused-result");
+    for ending in ["", "unforeseen"] {
+        let campaign = assert_leaps_change_no_row(&lab, &format!("--model mem -- ./errands {ending}"), 200.0);
+        campaign.assert_implies("fault LIKE '%(unused+%'", "outcome = 'correct'");
+        for store in ["gathered", "copied", "reversed", "wide", "refilled", "filed"] {
+            campaign.assert_some(&format!("fault LIKE '%({store}+%' AND outcome = 'silent'"));
+        }
+    }
+}
+
+#[test]
+fn a_run_that_has_strayed_is_put_in_step_again() {
+    if lacks("bzip2") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.write("input", (0..3000u64).map(|number| format!("{}\n", number.pow(3))).collect::<String>());
+    assert_leaps_change_no_row(&lab, "--model reg,mem -- bzip2 -1 input", 50.0);
+}
