@@ -45,9 +45,9 @@ while True:
         session.post_session_stats()
         if routes < 3:
             session.add_dht_node((seed, 4222))
-    ready = select.select([server, bell], [], [], 1)[0]
+    ready = select.select([server.fileno(), bell], [], [], 1)[0]
     try:
-        if server in ready:
+        if server.fileno() in ready:
             ask(server.accept()[0])
         if bell in ready:
             os.read(bell, 4096)
