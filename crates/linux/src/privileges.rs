@@ -1,7 +1,8 @@
 //! Capabilities, limits and the switches that make a process easier to contain and to repeat.
 
 use crate::checked;
-use crate::process::Pid;
+use crate::process::{self, Pid};
+use nix::sys::personality::{self, Persona};
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -27,18 +28,24 @@ fn prctl(option: i32, first: u64, second: u64) -> io::Result<i64> {
     checked(unsafe { libc::prctl(option, first, second, 0u64, 0u64) })
 }
 
-/// Gives up all other capabilities for good, and keeps these across exec.
+/// Gives up all other capabilities for good, and keeps these across exec, as far as this process has them.
 pub fn keep_only(kept: &[Capability]) -> io::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
-    let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32);
-    let known = (0..64).take_while(|&number| prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
+    const MAY_DROP: u32 = 1 << 8;
+    let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: the arrays have the layouts of the version 3 header and of its two data words.
+    checked(unsafe { libc::syscall(libc::SYS_capget, &mut header, &mut sets) })?;
+    let held = sets[0];
+    let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32) & held;
+    // Where the bounds have to stay, the last call here still keeps an exec from gaining anything.
+    let known = (0..64).take_while(|&number| held & MAY_DROP != 0 && prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
     for number in known.filter(|&number| u64::from(mask) >> number & 1 == 0) {
         prctl(libc::PR_CAPBSET_DROP, number, 0)?;
     }
-    let (header, sets) = ([VERSION_3, 0], [mask, mask, mask, 0, 0, 0]);
-    // SAFETY: the arrays have the layouts of the version 3 header and of its two data words.
+    sets = [mask, mask, mask, 0, 0, 0];
+    // SAFETY: as above.
     checked(unsafe { libc::syscall(libc::SYS_capset, &header, &sets) })?;
-    for &capability in kept {
+    for &capability in kept.iter().filter(|&&capability| mask >> capability as u32 & 1 == 1) {
         prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE as u64, capability as u64)?;
     }
     prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0).map(drop)
@@ -50,6 +57,22 @@ pub const ARCH_SET_CPUID: u64 = 0x1012;
 pub fn can_trap_cpuid() -> bool {
     // SAFETY: the call takes no pointers, and leaves `cpuid` on, as it already is.
     unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1u64) == 0 }
+}
+
+/// Makes the programs that this process starts get the same addresses every time.
+pub fn fix_addresses() -> nix::Result<Persona> {
+    personality::set(Persona::ADDR_NO_RANDOMIZE)
+}
+
+/// A call that is needed to repeat and to copy a tracee, and that a container's filter forbids.
+pub fn denied_to_tracers() -> Option<&'static str> {
+    let (this, any) = (Pid::this(), libc::STDERR_FILENO);
+    let tried = [
+        ("personality", fix_addresses().and_then(personality::set).is_ok()),
+        ("pidfd_getfd", process::borrow_descriptor(this, any).is_ok()),
+        ("kcmp", process::same_open_file(this, any, any).is_ok()),
+    ];
+    tried.into_iter().find_map(|(call, works)| (!works).then_some(call))
 }
 
 /// Sets the soft limit of a process, as far as its hard limit allows.

@@ -174,6 +174,33 @@ pub fn reap(wait: bool) -> Option<(Pid, ExitStatus)> {
     Some((pid, ExitStatus::from_raw(status)))
 }
 
+/// Every process that `/proc` shows.
+pub fn all() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+/// The parent first.
+pub fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
+    let parent = |pid: &Pid| Some(Pid::from_raw(Status::of(pid).ok()?.number("PPid", 10).ok()? as i32));
+    std::iter::successors(Some(pid), parent).skip(1)
+}
+
+/// For a subreaper: kills its children, and theirs as they become its own.
+pub fn end_descendants() {
+    while wait_for_change(ANYBODY, libc::WNOHANG).is_ok() {
+        for child in all().filter(|&pid| ancestors(pid).next() == Some(Pid::this())).collect::<Vec<_>>() {
+            let _ = send_signal(child, libc::SIGKILL).and_then(|()| wait(child));
+        }
+    }
+}
+
+/// For a subreaper: kills what is left of the process group of one of its children.
+pub fn end_group(leader: Pid) {
+    let group = Pid::from_raw(-leader.as_raw());
+    while send_signal(group, libc::SIGKILL).is_ok() && wait_raw(group).is_ok() {}
+}
+
 /// A descriptor of ours for the same open file as descriptor `fd` of `pid`.
 pub fn borrow_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
     let own = |call, first: i32, second: i32| {

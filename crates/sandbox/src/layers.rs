@@ -4,10 +4,11 @@
 //! will not copy up anything that belongs to somebody else. So layers go as high as they can, and the way down to
 //! each writable place is made in advance.
 
+use crate::fence::Fence;
 use crate::namespaces::Host;
 use crate::tree::Tree;
 use crate::{content, mounts};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use linux::privileges::Capability;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, mknod};
@@ -28,6 +29,8 @@ pub(crate) struct Layout {
     /// What is put in the layers beforehand, with its mode there.
     pub seeds: BTreeMap<PathBuf, u32>,
     pub hidden: BTreeSet<PathBuf>,
+    /// With one there are no layers, and a tree is the real files.
+    pub fence: Option<Rc<Fence>>,
 }
 
 #[derive(Clone)]
@@ -40,8 +43,14 @@ impl Sandbox {
     pub fn new(host: Host) -> Result<Self> {
         let mount_points = mounts::table()?.into_iter().map(|mount| mount.point);
         let mount_points = mount_points.filter(|point| point.exists()).collect();
-        let layout = Rc::new(Layout { privileged: host.privileged, mount_points, ..Layout::default() });
-        Ok(Self { host: host.into(), layout })
+        let layout =
+            Layout { privileged: host.privileged, mount_points, fence: host.fence.clone(), ..Layout::default() };
+        Ok(Self { host: host.into(), layout: layout.into() })
+    }
+
+    /// If there is a fence in place of namespaces, the reason and its fix.
+    pub fn fenced(&self) -> Option<&str> {
+        self.layout.fence.as_ref().map(|fence| &*fence.reason)
     }
 
     /// A fresh view of the real files that can take `capacity` bytes of changes.
@@ -52,7 +61,11 @@ impl Sandbox {
     /// What a process in a tree keeps: the right to move to another tree, and root's powers over files.
     pub fn capabilities(&self) -> &'static [Capability] {
         use Capability::*;
-        if self.host.privileged { &[Chroot, Chown, DacOverride, Fowner, Fsetid] } else { &[Chroot] }
+        match self.fenced() {
+            Some(_) => &[DacOverride],
+            None if self.host.privileged => &[Chroot, Chown, DacOverride, Fowner, Fsetid],
+            None => &[Chroot],
+        }
     }
 
     /// Whether the user could write to this file or directory outside the sandbox.
@@ -66,6 +79,9 @@ impl Sandbox {
 
     /// Lets later trees change this real file or directory as the user could. False if they already can.
     pub fn open_up(&mut self, path: &Path) -> Result<bool> {
+        if let Some(reason) = self.fenced() {
+            bail!("that needs a private layer, but {reason}");
+        }
         let on_the_way: Vec<_> = path.ancestors().collect();
         let mount = on_the_way.iter().position(|above| self.layout.mount_points.contains(*above));
         let on_the_way = &on_the_way[..mount.map_or(on_the_way.len(), |index| index + 1)];
@@ -94,7 +110,7 @@ impl Sandbox {
     /// Makes it seem that there is nothing at `path`, whose directory exists.
     pub fn hide(&mut self, path: &Path) {
         // Where no layer can go the file stays in view. That costs repeatability at worst, which runs check for.
-        if path.parent().is_some_and(|parent| self.open_up(parent).is_ok()) {
+        if self.fenced().is_some() || path.parent().is_some_and(|parent| self.open_up(parent).is_ok()) {
             Rc::make_mut(&mut self.layout).hidden.insert(path.into());
         }
     }

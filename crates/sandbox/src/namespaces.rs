@@ -1,18 +1,21 @@
 //! The outer wall: namespaces in which nothing real can be changed.
 
+use crate::fence::{self, Fence};
 use crate::mounts::{self, Mount};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
+use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use linux::netlink::Netlink;
 use linux::{privileges, process};
 use nix::mount::MsFlags;
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{getegid, geteuid};
+use nix::unistd::{Pid, getegid, geteuid};
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::rc::Rc;
 
 /// Where trees are mounted. Every Linux has this directory, and no program's files are in it.
 pub(crate) const SCRATCH: &str = "/proc/fs";
@@ -24,50 +27,80 @@ pub struct Host {
     /// Without a user namespace, so that files keep all their owners.
     pub(crate) privileged: bool,
     pub(crate) real_mounts: Vec<Mount>,
+    /// In place of namespaces.
+    pub(crate) fence: Option<Rc<Fence>>,
 }
 
 /// Runs `inside` as the first process of new namespaces, and returns its status. When it ends, or this process's
-/// parent does, or this process gets `SIGTERM`, the kernel removes everything in them. The caller must have one
-/// thread, and can start no more children.
-pub fn enter(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
-    enter_unsealed(|host| inside(host.and_then(|host| host.seal(&[]).map(|()| host))))
+/// parent does, or this process gets `SIGTERM`, the kernel removes everything in them. The caller must have one thread.
+pub fn enter(mut inside: impl FnMut(Result<Host>) -> i32) -> i32 {
+    separate(true, |host| inside(Ok(host))).unwrap_or_else(|obstacle| inside(Err(no_sandbox(obstacle))))
 }
 
 /// Like [`enter`], but the real files stay writable until a process calls [`Host::seal`] in a mount namespace.
 pub fn enter_unsealed(inside: impl FnOnce(Result<Host>) -> i32) -> i32 {
+    // A child takes it from its own copy.
     let mut inside = Some(inside);
     let mut run = |host| inside.take().map_or(2, |inside| inside(host));
-    let entered = separate().and_then(|host| {
-        let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
-        awaited.thread_block()?;
-        let child = process::fork(|| run(prctl::set_pdeathsig(Signal::SIGKILL).map(|()| host).map_err(Into::into)))?;
+    separate(false, |host| run(Ok(host))).unwrap_or_else(|obstacle| run(Err(no_sandbox(obstacle))))
+}
+
+/// Like [`enter`], but falls back on a fence.
+pub fn enter_or_fence(mut inside: impl FnMut(Result<Host>) -> i32) -> i32 {
+    separate(true, |host| inside(Ok(host)))
+        .or_else(|obstacle| fence::enter(&obstacle, |host| inside(Ok(host))))
+        .unwrap_or_else(|error| inside(Err(error)))
+}
+
+fn no_sandbox(obstacle: anyhow::Error) -> anyhow::Error {
+    anyhow!("there is no sandbox to be had: {obstacle:#}; {}", crate::remedy())
+}
+
+/// Only a child enters the namespaces. Ubuntu lets them be made and then denies their use, and there is no way back.
+fn separate(seals: bool, mut inside: impl FnMut(Host) -> i32) -> Result<i32> {
+    const NAMESPACES: i32 = CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS;
+    let (user, group, (complaint, complain)) = (geteuid(), getegid(), io::pipe()?);
+    let settle = |privileged: bool| {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if !privileged {
+            fs::write("/proc/self/setgroups", "deny")
+                .and_then(|()| fs::write("/proc/self/uid_map", format!("{user} {user} 1")))
+                .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
+                .context("cannot use a user namespace")?;
+        }
+        let host = Host { privileged, real_mounts: mounts::table()?, fence: None };
+        if seals { host.seal(&[]) } else { Ok(()) }.map(|()| host)
+    };
+    let mut first_process = |privileged| match settle(privileged) {
+        Ok(host) => inside(host),
+        Err(error) => i32::from(write!(&complain, "{error:#}").is_err()) + 1,
+    };
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let status = supervise(|| {
+        process::fork_into(NAMESPACES, || first_process(true))
+            .or_else(|_| process::fork_into(NAMESPACES | CLONE_NEWUSER, || first_process(false)))
+            .context("cannot make a user namespace")
+    })?;
+    drop(complain);
+    let obstacle = io::read_to_string(complaint)?;
+    ensure!(obstacle.is_empty(), obstacle);
+    Ok(status)
+}
+
+/// Starts a child and waits for its status. `SIGTERM` kills it.
+pub(crate) fn supervise(start: impl FnOnce() -> Result<Pid>) -> Result<i32> {
+    let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+    awaited.thread_block()?;
+    let child = start()?;
+    loop {
         if awaited.wait()? == Signal::SIGTERM {
             process::send_signal(child, libc::SIGKILL)?;
         }
-        Ok(process::wait(child)?.code().unwrap_or(2))
-    });
-    entered.unwrap_or_else(|error| run(Err(error)))
-}
-
-fn separate() -> Result<Host> {
-    let namespaces = CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWPID
-        | CloneFlags::CLONE_NEWNET
-        | CloneFlags::CLONE_NEWIPC
-        | CloneFlags::CLONE_NEWUTS;
-    let (user, group) = (geteuid(), getegid());
-    let privileged = unshare(namespaces).is_ok();
-    if !privileged {
-        let map = || -> Result<()> {
-            unshare(namespaces | CloneFlags::CLONE_NEWUSER)?;
-            fs::write("/proc/self/setgroups", "deny")?;
-            fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
-            Ok(fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?)
-        };
-        map().context("cannot make a user namespace")?;
+        // The signal may be for an earlier child, or for an orphan.
+        if let Some(status) = process::wait_for(child, std::time::Duration::ZERO)? {
+            return Ok(status.code().unwrap_or(2));
+        }
     }
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    Ok(Host { privileged, real_mounts: mounts::table()? })
 }
 
 impl Host {

@@ -6,12 +6,13 @@ use crate::{content, mounts};
 use anyhow::Result;
 use linux::memory::path_of;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 use nix::mount::{MntFlags, umount2};
 use nix::sys::stat::{Mode, SFlag, mknod};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -34,6 +35,9 @@ pub fn inner_path(outer: &Path) -> PathBuf {
 
 impl Tree {
     pub(crate) fn new(layout: Rc<Layout>, capacity: u64, fill: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
+        if layout.fence.is_some() {
+            return Ok(Self { layout, base: PathBuf::new(), capacity });
+        }
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let base = loop {
             let base = Path::new(SCRATCH).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
@@ -75,8 +79,23 @@ impl Tree {
         mounts::make_read_only(&self.outer_path(Path::new("/proc")))
     }
 
+    /// It is only the real files, which cannot be changed, and its processes have no namespaces.
+    pub fn is_fenced(&self) -> bool {
+        self.layout.fence.is_some()
+    }
+
+    /// Whether `inner` is there, though a process is to be told that it is not.
+    pub fn fails_to_hide(&self, inner: &Path) -> bool {
+        self.is_fenced() && self.layout.hidden.iter().any(|hidden| inner.starts_with(hidden))
+    }
+
+    /// The `CLONE_NEW*` flags for the first of several processes in it.
+    pub fn namespaces(&self) -> i32 {
+        if self.is_fenced() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID }
+    }
+
     pub fn root(&self) -> PathBuf {
-        self.base.join("root")
+        if self.is_fenced() { "/".into() } else { self.base.join("root") }
     }
 
     /// How to reach, from outside, what a process in the tree calls `inner`, which holds no symbolic link.
@@ -121,12 +140,18 @@ impl Tree {
 
     /// The bytes that its changes take.
     pub fn used(&self) -> Result<u64> {
+        if self.is_fenced() {
+            return Ok(0);
+        }
         let usage = nix::sys::statvfs::statvfs(&self.base)?;
         Ok((usage.blocks() - usage.blocks_free()) * usage.block_size())
     }
 
     /// Leaves room for so many more bytes, in whole pages.
     pub fn leave_room_for(&self, bytes: u64) -> Result<()> {
+        if self.is_fenced() {
+            return Ok(());
+        }
         // A size of 0 would mean no limit.
         fs::write(self.base.join("ballast"), [0])?;
         mounts::resize(&self.base, self.used()? + bytes)
@@ -142,8 +167,11 @@ impl Tree {
     }
 
     /// Moves this process into the tree for good.
-    pub fn move_in(&self, directory: &Path) -> Result<()> {
-        std::os::unix::fs::chroot(self.root())?;
+    pub fn move_in(&self, directory: &Path, is_traced: bool) -> Result<()> {
+        match &self.layout.fence {
+            Some(fence) => fence.close(is_traced)?,
+            None => std::os::unix::fs::chroot(self.root())?,
+        }
         Ok(std::env::set_current_dir(directory)?)
     }
 
@@ -170,9 +198,17 @@ impl Tree {
         fs::remove_dir(source)
     }
 
-    /// For a process with new mount and process namespaces: gives the tree their `/proc`, and shows each file or
+    /// For a process with new [`namespaces`](Self::namespaces): gives the tree their `/proc`, and shows each file or
     /// directory in it, read-only. Returns the inner paths.
     pub fn show(&self, exhibits: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
+        if self.is_fenced() {
+            let inherit = |outer: &PathBuf| {
+                let file = linux::memory::constant_file("exhibit", File::open(outer)?)?;
+                fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
+                Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
+            };
+            return exhibits.iter().map(|(_, it)| if it.is_dir() { Ok(it.clone()) } else { inherit(it) }).collect();
+        }
         let (processes, shelf) = (self.outer_path(Path::new("/proc")), self.outer_path(Path::new(EXHIBITS)));
         mounts::new("proc", &processes, "")?;
         mounts::make_read_only(&processes)?;
@@ -192,9 +228,11 @@ impl Tree {
 
 impl Drop for Tree {
     fn drop(&mut self) {
-        // Whatever stays goes with the namespace.
-        let _ = umount2(&self.base, MntFlags::MNT_DETACH);
-        let _ = fs::remove_dir(&self.base);
+        if !self.is_fenced() {
+            // Whatever stays goes with the namespace.
+            let _ = umount2(&self.base, MntFlags::MNT_DETACH);
+            let _ = fs::remove_dir(&self.base);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What this machine allows experiments, found by trying it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use campaign::Finding;
 use linux::netlink::{Cable, Netlink};
 use linux::process::{self, Pid};
@@ -14,9 +14,12 @@ fn try_network() -> Result<()> {
         netlink.add_cable(Cable { index: 11, bridge: Some(10), far, sends_single_packets: false })?;
         linux::packets::Tap::open().map(drop)
     };
-    let child = process::fork(|| sandbox::enter(|host| i32::from(host.and_then(|_| make()).is_err())))?;
-    ensure!(process::wait(child)?.success(), "it cannot be made; sudo modprobe -a veth bridge af_packet");
-    Ok(())
+    let child = process::fork(|| sandbox::enter(|host| host.map_or(2, |_| i32::from(make().is_err()))))?;
+    match process::wait(child)?.code() {
+        Some(0) => Ok(()),
+        Some(1) => bail!("it cannot be made; sudo modprobe -a veth bridge af_packet"),
+        _ => bail!("there are no namespaces; {}", sandbox::remedy()),
+    }
 }
 
 /// The caller must have one thread.

@@ -5,7 +5,7 @@ use crate::director::{self, Progress, Script};
 use crate::file::{ExperimentFile, Variant};
 use crate::host::{self, Means};
 use crate::{disk, faults};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use linux::process::{self, Pid};
 use results::{ResultsFile, Series};
 use sandbox::cgroup::{self, Cgroup, Lease};
@@ -91,7 +91,6 @@ pub fn run(
             return 2;
         }
         sandbox::enter_unsealed(|machine| {
-            let machine = machine.context("there is no sandbox to be had; `faultload doctor` gives the fix");
             let script = Script { file, variant, name, seed, out, door };
             let Err(error) = machine.and_then(|machine| supervise(machine, means, script, show)) else { return 0 };
             // What a pipe can hold without a reader.

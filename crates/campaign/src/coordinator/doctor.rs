@@ -1,10 +1,8 @@
 //! What this machine allows, found by trying it.
 
 use super::workers::Worker;
-use crate::worker::protocol::Request;
+use crate::worker::protocol::{Reply, Request};
 use serde::Serialize;
-use std::fs;
-use std::path::Path;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -21,11 +19,14 @@ pub fn diagnose() -> Vec<Finding> {
         Ok(detail) => Finding { subject, works: true, required, detail, fix: None },
         Err((detail, fix)) => Finding { subject, works: false, required, detail, fix: Some(fix) },
     };
+    let fix = sandbox::remedy();
+    let without_fix = |text: String| text.replace(&format!("; {fix}"), "");
     let sandbox = match Worker::start(None).and_then(|mut worker| worker.link.ask(&Request::Probe)) {
-        Ok(_) => Ok("a traced program ran, forked and wrote to a private layer".into()),
-        Err(error) => {
-            Err((error.to_string().rsplit("gives the fix: ").next().unwrap_or_default().into(), sandbox_fix()))
+        Ok(Reply::Probed(lacks)) if !lacks.is_empty() => {
+            finding("sandbox", false, Err((without_fix(lacks.join("; ")), fix.clone())))
         }
+        Ok(_) => finding("sandbox", true, Ok("a traced program ran, forked and wrote to a private layer".into())),
+        Err(error) => finding("sandbox", true, Err((without_fix(error.to_string()), fix.clone()))),
     };
     let cpuid = if linux::privileges::can_trap_cpuid() {
         Ok("it can be trapped at any time".into())
@@ -37,30 +38,5 @@ pub fn diagnose() -> Vec<Finding> {
     };
     let gdb = which::which("gdb").map(|path| path.display().to_string());
     let gdb = gdb.map_err(|_| ("it is not installed, and replay --gdb needs it".into(), "sudo apt install gdb".into()));
-    vec![finding("sandbox", true, sandbox), finding("cpuid", false, cpuid), finding("gdb", false, gdb)]
-}
-
-fn sandbox_fix() -> String {
-    let setting = |name: &str| {
-        fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).unwrap_or_default().trim().to_owned()
-    };
-    let release = setting("kernel.osrelease");
-    let version: Vec<u32> = release.split(['.', '-']).take(2).flat_map(str::parse).collect();
-    let obstacles = [
-        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
-        ("kernel.unprivileged_userns_clone", "0", "1"),
-        ("user.max_user_namespaces", "0", "15000"),
-        ("kernel.yama.ptrace_scope", "3", "1 (in /etc/sysctl.d, then reboot)"),
-    ];
-    if version < vec![5, 12] {
-        format!("use Linux 5.12 or later; this is {release}")
-    } else if let Some((name, _, value)) = obstacles.iter().find(|(name, bad, _)| setting(name) == *bad) {
-        format!("sudo sysctl {name}={value}")
-    } else if ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists()) {
-        "start the container with --privileged".into()
-    } else if !fs::read_to_string("/proc/filesystems").is_ok_and(|kinds| kinds.contains("overlay")) {
-        "sudo modprobe overlay".into()
-    } else {
-        "run faultload as root, outside any chroot, debugger or other sandbox".into()
-    }
+    vec![sandbox, finding("cpuid", false, cpuid), finding("gdb", false, gdb)]
 }

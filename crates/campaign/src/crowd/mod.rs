@@ -5,7 +5,7 @@ mod usage;
 
 pub use usage::{Allowance, Usage};
 
-use crate::kernel::{Date, Journal, Kernel, Random, Tampering, filter};
+use crate::kernel::{AIMED_CALLS, Date, Journal, Kernel, Random, Tampering, filter};
 use crate::models::Caller;
 use crate::objects;
 use crate::run::{Ending, Files, Hang, Launcher, steady_image};
@@ -119,6 +119,8 @@ impl Crowd {
         let prepare = || {
             files.tree.show(&[])?;
             launcher.settle_in(&files)?;
+            // Timed mode can do without.
+            let _ = linux::privileges::fix_addresses();
             kernel.cap_own_limits()
         };
         let exec = || {
@@ -126,12 +128,13 @@ impl Crowd {
                 nix::unistd::setsid()?;
                 // A golden run is looked at once more before each process ends.
                 let last = journal.as_ref().map(|_| libc::SYS_exit_group);
-                filter::tracing(&[meddler.traced_calls(), Vec::from_iter(last)].concat()).install()?;
+                let aimed = if files.tree.is_fenced() { AIMED_CALLS.into() } else { Vec::new() };
+                filter::tracing(&[meddler.traced_calls(), Vec::from_iter(last), aimed].concat()).install()?;
                 filter::TIMED.install()
             };
             confine().context("seccomp filters are not allowed").err().unwrap_or_else(|| launcher.exec_program())
         };
-        let family = Family::launch(prepare, exec)?;
+        let family = Family::launch(files.tree.namespaces(), prepare, exec)?;
         let (usage, casualty, processes, threads, main, images, ending) = Default::default();
         let (started, next_try) = (Instant::now(), Instant::now());
         Ok(Self {

@@ -6,10 +6,8 @@
 use super::status::hash;
 use super::{Call, paths, refuse};
 use anyhow::Result;
-use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN};
-use linux::process::borrow_descriptor;
+use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN, SEEK_CUR, SEEK_SET, SYS_lseek};
 use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
 use std::ffi::OsString;
 use std::fs::{self, DirEntry};
 use std::os::unix::ffi::OsStrExt;
@@ -35,10 +33,10 @@ impl Call<'_> {
         let Ok(listing) = fs::read_dir(paths::link_to(self.tracee.pid(), fd as i32)) else {
             return refuse(Errno::ENOTDIR);
         };
-        let Ok(descriptor) = borrow_descriptor(self.tracee.pid(), fd as i32) else { return refuse(Errno::EBADF) };
-        let mut next = lseek(&descriptor, 0, Whence::SeekCur).or_else(refuse)?;
+        let mut next = self.remote(SYS_lseek, &[fd, 0, SEEK_CUR as u64])?;
         let dots = [(0, ".".into(), DT_DIR), (1, "..".into(), DT_DIR)];
         let mut entries: Vec<_> = listing.flatten().map(describe).chain(dots).filter(|entry| entry.0 >= next).collect();
+        entries.retain(|(_, name, _)| !self.tree.fails_to_hide(&directory.name.join(name)));
         entries.sort_unstable();
         let mut records = Vec::new();
         for same_position in entries.chunk_by(|one, other| one.0 == other.0) {
@@ -67,7 +65,7 @@ impl Call<'_> {
             return refuse(Errno::EINVAL);
         }
         self.put(buffer, &records)?;
-        lseek(&descriptor, next, Whence::SeekSet)?;
+        self.remote(SYS_lseek, &[fd, next as u64, SEEK_SET as u64])?;
         Ok(records.len() as i64)
     }
 }

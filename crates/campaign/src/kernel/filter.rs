@@ -128,6 +128,26 @@ pub static TIMED: LazyLock<Filter> = LazyLock::new(|| {
         .otherwise(Trace)
 });
 
+/// For a command behind a fence, which has no tracer to keep it from other processes and from the network.
+pub fn untraced() -> Filter {
+    #[rustfmt::skip]
+    const ALSO_SAFE: &[i64] = &[
+        SYS_clock_gettime, SYS_clock_nanosleep, SYS_gettimeofday, SYS_time, SYS_timer_settime, SYS_timerfd_settime,
+        SYS_getrandom, SYS_getdents64, SYS_futex,
+    ];
+    // All that it starts has to stay in one process group, by which it is ended.
+    let filter = by_number(Filter::default(), &[SYS_setsid, SYS_setpgid], Fail(0))
+        .rule(&[Call(SYS_prlimit64), Argument(0, 0)], Allow)
+        .rule(&[Call(SYS_clone), ArgumentHas(0, (CLONE_NEWUSER | CLONE_PARENT) as u32)], Fail(EPERM));
+    let filter = by_number(filter, &[&super::AIMED_CALLS[..], &[SYS_socket]].concat(), Fail(EPERM));
+    let names_files: Vec<_> =
+        (0..=SYS_fchmodat2).filter(|&call| !super::paths::path_arguments(call).is_empty()).collect();
+    let filter = by_number(filter, &[HARMLESS, AMONG_PROCESSES, ALSO_SAFE, &names_files, &[SYS_clone]].concat(), Allow);
+    by_argument(by_number(filter, IDLE, Fail(0)), &[HARMLESS_WITH, AMONG_PROCESSES_WITH].concat(), Allow)
+        .rule(&[Call(SYS_ioctl)], Fail(ENOTTY))
+        .otherwise(Fail(ENOSYS))
+}
+
 /// Whether the real kernel may make a call that [`TIMED`] has not failed, and that names no file.
 pub(super) fn is_offered_when_timed(number: i64) -> bool {
     let mut by_argument = HARMLESS_WITH.iter().chain(AMONG_PROCESSES_WITH);

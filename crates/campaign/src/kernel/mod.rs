@@ -21,6 +21,7 @@ mod procfs;
 mod random;
 mod sockets;
 mod status;
+mod strangers;
 mod tampering;
 mod time;
 mod waiting;
@@ -32,6 +33,7 @@ pub use footprint::Footprint;
 pub use identity::{Limits, PID};
 pub use paths::{link_to, name_of};
 pub use random::Random;
+pub use strangers::AIMED_CALLS;
 pub use tampering::{Delay, Tampering};
 
 use crate::run::Ending;
@@ -75,6 +77,8 @@ pub struct Journal {
     /// The names that it made, changed or removed, in order.
     pub touched: Vec<PathBuf>,
     pub unknown_calls: BTreeSet<i64>,
+    /// A fence has denied it an address of its own.
+    pub needs_network: bool,
 }
 
 pub enum Answer {
@@ -167,6 +171,9 @@ impl Call<'_> {
             SYS_getdents64 => self.list_directory()?,
             number if changes_files(number, &self.arguments) => self.change_file()?,
             _ => match self.kernel.date {
+                Some(_) if self.tree.is_fenced() && AIMED_CALLS.contains(&self.number) => {
+                    return self.aim_within_the_run();
+                }
                 Some(date) if filter::is_offered_when_timed(self.number) => return self.use_date(date),
                 Some(_) => self.unknown()?,
                 None => return self.dispatch_alone(),

@@ -125,6 +125,6 @@ impl Call<'_> {
         let fd = self.remote(SYS_openat, &[directory, self.arguments[index], flags as u64])? as u64;
         let found = self.open_file(fd);
         self.tracee.must_call(SYS_close, &[fd])?;
-        found
+        found.and_then(|found| if self.tree.fails_to_hide(&found.name) { refuse(Errno::ENOENT) } else { Ok(found) })
     }
 }

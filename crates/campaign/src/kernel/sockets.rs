@@ -16,6 +16,9 @@ impl Call<'_> {
             SYS_sendmsg => self.words(self.arguments[1])?,
             _ => [self.arguments[1], self.arguments[2]],
         };
+        if self.tree.is_fenced() && address != 0 && length as u32 != 0 {
+            return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());
+        }
         // Only the processes of a timed run have each other to talk to.
         match (self.socket_path(address, length as u32 as usize), self.number == SYS_bind) {
             (Some(_), true) if !self.is_timed() => refuse(Errno::EACCES),
@@ -24,6 +27,18 @@ impl Call<'_> {
             }
             _ => Ok(Answer::InPlace),
         }
+    }
+
+    /// Behind a fence the network is the machine's, so it is made to seem that nobody listens there.
+    fn refuse_address(&mut self, is_path: bool) -> Result<Answer> {
+        if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_bind) {
+            journal.needs_network = true;
+        }
+        refuse(match (self.number == SYS_bind, is_path) {
+            (true, _) => Errno::EACCES,
+            (false, true) => Errno::ENOENT,
+            (false, false) => Errno::ECONNREFUSED,
+        })
     }
 
     /// An abstract name, which begins with a zero byte and belongs to the network namespace, is no path.

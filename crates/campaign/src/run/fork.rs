@@ -169,6 +169,9 @@ impl Run {
     }
 
     pub(super) fn own_tree(&mut self) -> Result<()> {
+        if self.files.tree.is_fenced() {
+            return self.detach();
+        }
         if self.sharing == Sharing::Nothing { Ok(()) } else { self.part(true).context(Unforkable) }
     }
 

@@ -8,7 +8,6 @@ use clock::Clock;
 use linux::memory::path_of;
 use linux::tracee::Tracee;
 use linux::{privileges, process};
-use nix::sys::personality::{self, Persona};
 use nix::sys::stat::{Mode, umask};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, execve};
@@ -58,6 +57,7 @@ impl Launcher {
         let kernel = self.kernel(None);
         let prepare = || {
             self.settle_in(&files)?;
+            privileges::fix_addresses().context("cannot turn off address randomisation")?;
             kernel.apply_limits(Pid::this())
         };
         let mut run = Run {
@@ -92,8 +92,8 @@ impl Launcher {
         dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
         dup2_stdout(File::options().write(true).open(path_of(&*files.stdout))?)?;
         dup2_stderr(File::options().write(true).open(path_of(&*files.stderr))?)?;
-        self.confine(&files.tree)?;
-        personality::set(Persona::ADDR_NO_RANDOMIZE).context("cannot turn off address randomisation")?;
+        process::close_others_on_exec()?;
+        self.confine(&files.tree, true)?;
         // A fork copies a huge page whole at the first write to it.
         Ok(nix::sys::prctl::set_thp_disable(true)?)
     }
@@ -103,9 +103,8 @@ impl Launcher {
     }
 
     /// Shuts this process, which is about to exec, into a tree.
-    pub fn confine(&self, tree: &sandbox::Tree) -> Result<()> {
-        process::close_others_on_exec()?;
-        tree.move_in(&self.directory)
+    pub fn confine(&self, tree: &sandbox::Tree, is_traced: bool) -> Result<()> {
+        tree.move_in(&self.directory, is_traced)
             .with_context(|| format!("cannot enter {} in the sandbox", self.directory.display()))?;
         umask(Mode::from_bits_truncate(0o022));
         Ok(privileges::keep_only(self.sandbox.capabilities())?)

@@ -1,6 +1,7 @@
 //! `--check`: the user's own command judges a run's results.
 
 use crate::Text;
+use crate::kernel::filter;
 use crate::run::{Files, Launcher};
 use anyhow::{Result, bail};
 use linux::memory::path_of;
@@ -37,25 +38,30 @@ impl Check {
             dup2_stdin(File::open(path_of(&*own.stdout))?)?;
             dup2_stdout(&said)?;
             dup2_stderr(&said)?;
+            process::close_others_on_exec()?;
             let mut environment = launcher.environment.clone();
             for ((name, _), place) in exhibits.iter().zip(own.tree.show(&exhibits)?) {
                 environment.push(Text::new(OsString::from_iter([name.as_ref(), "=".as_ref(), place.as_os_str()])));
             }
             setsid()?;
             process::reset_signals()?;
-            launcher.confine(&own.tree)?;
+            launcher.confine(&own.tree, false)?;
             privileges::set_limit(Pid::this(), libc::RLIMIT_CORE, 1)?;
             // Sockets with a path lead to services outside, read-only though they seem.
             let to_path = [Condition::Call(libc::SYS_socket), Condition::Argument(0, libc::AF_UNIX as u32)];
-            Filter::default().rule(&to_path, Action::Fail(libc::EACCES)).otherwise(Action::Allow).install()?;
+            let enclosed = Filter::default().rule(&to_path, Action::Fail(libc::EACCES)).otherwise(Action::Allow);
+            if own.tree.is_fenced() { filter::untraced() } else { enclosed }.install()?;
             Ok(launcher.exec(Path::new("/bin/sh"), &["sh", "-c", &self.command].map(Text::new), &environment))
         };
-        let shell = process::fork_into(libc::CLONE_NEWNS | libc::CLONE_NEWPID, || {
+        let shell = process::fork_into(own.tree.namespaces(), || {
             let (Ok(error) | Err(error)) = start();
             let _ = write!(&*own.stderr, "{error:#}");
             127
         })?;
         let status = process::wait_or_kill(shell, self.time_limit)?;
+        if own.tree.is_fenced() {
+            process::end_group(shell);
+        }
         let said = own
             .last_words()?
             .and_then(|words| Some(format!(": {}", words.trim_end().lines().next_back()?)))

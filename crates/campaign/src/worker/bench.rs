@@ -125,6 +125,9 @@ impl Bench {
             notes
                 .push("The golden run has no output and changes no file, so there is little that can be wrong.".into());
         }
+        if let Some(reason) = self.launcher.sandbox.fenced() {
+            notes.push(format!("No fault could change a file, so none counts as damage: {reason}."));
+        }
         let name =
             |&number: &i64| syscalls::Sysno::new(number as usize).map_or(number.to_string(), |call| call.name().into());
         let unknown: Vec<_> = journal.unknown_calls.iter().map(name).collect();

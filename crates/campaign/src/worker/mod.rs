@@ -2,6 +2,7 @@
 
 mod bench;
 mod exact;
+mod probe;
 pub mod protocol;
 mod timed;
 mod trial;
@@ -31,15 +32,16 @@ type Ready = (Box<dyn Engine>, Golden, Plan);
 /// The whole life of a worker. Returns its exit status.
 pub fn serve() -> Result<i32> {
     let mut channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
-    let first = channel.receive()?;
+    let mut first = channel.receive()?;
     // Inside, the real files are read-only.
-    let cgroup = match &first {
+    let mut cgroup = match &first {
         Some(Request::Prepare { setup, .. }) if !setup.cgroups.is_empty() => Some(Cgroup::open(&setup.cgroups)?),
         _ => None,
     };
-    Ok(sandbox::enter(|host| {
-        let host = host.context("there is no sandbox to be had; `faultload doctor` gives the fix");
-        let Err(error) = host.and_then(|host| answer_all(host, cgroup, first, &mut channel)) else { return 0 };
+    Ok(sandbox::enter_or_fence(|host| {
+        let Err(error) = host.and_then(|host| answer_all(host, cgroup.take(), first.take(), &mut channel)) else {
+            return 0;
+        };
         // If this fails too, the coordinator has gone.
         let _ = channel.send(&Reply::Failed(format!("{error:#}")));
         2
@@ -52,6 +54,7 @@ fn prepare(sandbox: Sandbox, cgroup: Option<Cgroup>, mut setup: Setup, known: Op
         Some(timed) => timed.reason.clone(),
         None if setup.spec.has(crate::ModelName::Resource) => "limits need native runs".into(),
         None if setup.spec.timed => "--timed asks for it".into(),
+        None if let Some(obstacle) = probe::obstacle_to_the_clock() => obstacle,
         None => match exact::prepare(sandbox.clone(), &setup, known.clone()) {
             Err(error) if setup.conditions.is_none() => error.downcast::<NeedsTimedMode>()?.to_string(),
             ready => return ready,
@@ -69,7 +72,7 @@ fn answer_all(host: Host, cgroup: Option<Cgroup>, first: Option<Request>, channe
             channel.send(&Reply::Prepared((golden, plan).into()))?;
             engine
         }
-        Some(Request::Probe) => return exact::probe(sandbox).and_then(|()| channel.send(&Reply::Done)),
+        Some(Request::Probe) => return channel.send(&Reply::Probed(probe::probe(sandbox)?)),
         _ => return Ok(()),
     };
     while let Some(request) = channel.receive()? {

@@ -88,6 +88,8 @@ pub enum Reply {
     /// The plan is empty unless the worker made the survey.
     Prepared(Box<(Golden, Plan)>),
     Injected(Box<Report>),
+    /// What campaigns have to do without.
+    Probed(Vec<String>),
     Done,
     Failed(String),
 }

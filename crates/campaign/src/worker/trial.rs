@@ -83,6 +83,9 @@ pub fn until_it_can_write<T>(
 }
 
 fn open_up(sandbox: &mut Sandbox, journal: &Journal) -> Result<Vec<PathBuf>> {
+    if let Some(reason) = sandbox.fenced().filter(|_| journal.needs_network) {
+        bail!("the program binds a socket, which needs a network of its own, but {reason}");
+    }
     let mut added = Vec::new();
     for wanted in journal.refused.iter().chain(&journal.probed) {
         let Some(real) = wanted.ancestors().find(|above| above.canonicalize().is_ok_and(|path| path == *above)) else {
@@ -91,7 +94,9 @@ fn open_up(sandbox: &mut Sandbox, journal: &Journal) -> Result<Vec<PathBuf>> {
         if real.ancestors().take(2).any(|path| sandbox.is_really_writable(path)) {
             match sandbox.open_up(real) {
                 Ok(is_new) => added.extend(is_new.then(|| real.into())),
-                Err(error) if journal.refused.contains(wanted) => return Err(error),
+                Err(error) if journal.refused.contains(wanted) => {
+                    return Err(error.context(format!("the program writes to {}", wanted.display())));
+                }
                 Err(_) => {}
             }
         }

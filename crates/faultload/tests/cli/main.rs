@@ -9,6 +9,7 @@ mod bit_faults;
 mod clock;
 mod containment;
 mod failing_calls;
+mod fence;
 mod judge;
 mod judging;
 mod leaps;

@@ -1,4 +1,4 @@
-//! A program with all its threads and descendants, in process and mount namespaces of their own.
+//! A program with all its threads and descendants, below a first process of their own.
 //!
 //! They run side by side. Each one that [`Family::listen`] reports as stopped stays so until it is released.
 
@@ -25,7 +25,7 @@ pub enum News {
 
 /// Dropping it ends them all. The caller can have no other children meanwhile.
 pub struct Family {
-    /// The first process of the namespace, which runs none of the program.
+    /// The first process, which takes in orphans and runs none of the program.
     init: Pid,
     members: FxHashMap<Pid, Tracee>,
     /// Children whose first stop came before their parent told of them.
@@ -36,15 +36,20 @@ pub struct Family {
 }
 
 impl Family {
-    /// The first process runs `prepare`, and its child `exec`.
-    pub fn launch(prepare: impl FnOnce() -> Result<()>, exec: impl FnOnce() -> anyhow::Error) -> Result<Self> {
+    /// The first process runs `prepare`, and its child `exec`. `namespaces` are `CLONE_NEW*` flags.
+    pub fn launch(
+        namespaces: i32,
+        prepare: impl FnOnce() -> Result<()>,
+        exec: impl FnOnce() -> anyhow::Error,
+    ) -> Result<Self> {
         process::hold_child_signals()?;
         let ((complaint, complain), (mut traced, mut announce)) = (io::pipe()?, io::pipe()?);
-        let init = process::fork_into(CLONE_NEWNS | CLONE_NEWPID, move || {
+        let init = process::fork_into(namespaces, move || {
             let give_up = |error: anyhow::Error| i32::from(write!(&complain, "{error:#}").is_err()) + 1;
             let start = || {
                 process::reset_signals()?;
                 traced.read_exact(&mut [0])?;
+                nix::sys::prctl::set_child_subreaper(true)?;
                 prepare()?;
                 process::fork(|| give_up(exec()))
             };
@@ -167,13 +172,21 @@ impl Family {
 
 impl Drop for Family {
     fn drop(&mut self) {
-        self.members.values_mut().for_each(|member| member.ended = Some(0));
-        // With its first process the kernel ends all that are in a namespace.
+        // With no namespace, the end of the first process is not that of the others.
+        let was_launched = self.init != Pid::this();
+        let kill = |pid| drop(was_launched.then(|| process::send_signal(pid, SIGKILL)));
+        self.members.values_mut().filter_map(|it| it.ended.replace(0).is_none().then_some(it.pid)).for_each(kill);
+        self.unclaimed.drain().for_each(kill);
         let is_alive = process::wait_for_change(self.init, WNOHANG)
             .is_ok_and(|change| change.is_none_or(|(_, status)| WIFSTOPPED(status)));
         if is_alive {
             let _ = process::send_signal(self.init, SIGKILL);
         }
-        while process::wait_raw(ANYBODY).is_ok() {}
+        while let Ok(Some((pid, status))) = process::wait_for_change(ANYBODY, 0) {
+            // It was born meanwhile.
+            if WIFSTOPPED(status) {
+                kill(pid);
+            }
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! A tracee's memory, either under its own page permissions or regardless of them.
 
-use super::Tracee;
+use super::{SCRATCH, SCRATCH_SIZE, Tracee};
 use crate::PAGE;
+use crate::maps::{self, Mapping};
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use std::fs::File;
@@ -12,13 +13,30 @@ impl Tracee {
     /// Reads as a system call would, failing with `EFAULT` where the program could not read.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
-        whole(process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &[remote]), remote.len)
+        match process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &[remote]) {
+            Err(Errno::EPERM) if self.allows(remote, |it| it.readable) => whole(self.peek(address, bytes).ok(), remote),
+            moved => whole(moved.ok(), remote),
+        }
     }
 
     /// Writes as a system call would, failing with `EFAULT` where the program could not write.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
-        whole(process_vm_writev(self.pid, &[IoSlice::new(bytes)], &[remote]), remote.len)
+        match process_vm_writev(self.pid, &[IoSlice::new(bytes)], &[remote]) {
+            Err(Errno::EPERM) if self.allows(remote, |it| it.writable) => {
+                self.poke(address, bytes).or(Err(Errno::EFAULT))
+            }
+            moved => whole(moved.ok(), remote),
+        }
+    }
+
+    /// Some containers forbid the calls that heed page permissions, and leave only a debugger's way.
+    fn allows(&self, bytes: RemoteIoVec, may: fn(&Mapping) -> bool) -> bool {
+        let (start, end) = (bytes.base as u64, bytes.base.saturating_add(bytes.len) as u64);
+        let extend =
+            |reached, it: &Mapping| if it.range.contains(&reached) && may(it) { it.range.end } else { reached };
+        (SCRATCH..SCRATCH + SCRATCH_SIZE).contains(&start)
+            || maps::of(self.pid).is_ok_and(|all| all.iter().fold(start, extend) >= end)
     }
 
     pub fn read_words<const N: usize>(&self, address: u64) -> Result<[u64; N], Errno> {
@@ -66,6 +84,6 @@ impl Tracee {
     }
 }
 
-fn whole(moved: nix::Result<usize>, wanted: usize) -> Result<(), Errno> {
-    if moved == Ok(wanted) { Ok(()) } else { Err(Errno::EFAULT) }
+fn whole(moved: Option<usize>, wanted: RemoteIoVec) -> Result<(), Errno> {
+    if moved == Some(wanted.len) { Ok(()) } else { Err(Errno::EFAULT) }
 }

@@ -15,7 +15,9 @@ use std::{fmt, mem};
 /// programs, heaps, libraries and stacks.
 pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
 /// A system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
-pub const TRAP_CALL: u64 = 0x0fa1_710a;
+///
+/// The kernel has never had this call. A container's filter allows it, and would fail a made-up number unseen.
+pub const TRAP_CALL: u64 = libc::SYS_epoll_wait_old as u64;
 /// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`, then `cmp byte [rax], 0` and `or byte [rax], 0`
 const GADGET: [u8; 18] = {
     let [a, b, c, d] = (TRAP_CALL as u32).to_le_bytes();

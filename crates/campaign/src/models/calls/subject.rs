@@ -4,15 +4,11 @@ use super::signatures::{Family, Signature};
 use crate::globs::Globs;
 use crate::kernel::{link_to, name_of, open_flags};
 use libc::{AT_FDCWD, O_APPEND};
-use linux::process::borrow_descriptor;
+use linux::process::Status;
 use linux::tracee::Tracee;
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::sys::socket::{AddressFamily, SockType, SockaddrLike, SockaddrStorage, getsockname, getsockopt, sockopt};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Seek;
-use std::os::fd::AsRawFd;
+use std::fs::{self, File, Metadata};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -55,16 +51,14 @@ fn medium_at(name: &Path) -> Medium {
     if name.is_absolute() && !is_made_up { Medium::Disk } else { Medium::Other }
 }
 
-fn medium_of(file: &File, name: &Path) -> Option<Medium> {
-    let kind = file.metadata().ok()?.file_type();
-    Some(if kind.is_fifo() {
-        Medium::Pipe
-    } else if kind.is_socket() && getsockopt(file, sockopt::SockType) == Ok(SockType::Stream) {
-        let family = getsockname::<SockaddrStorage>(file.as_raw_fd()).ok()?.family();
-        if family == Some(AddressFamily::Unix) { Medium::Pipe } else { Medium::Tcp }
-    } else {
-        medium_at(name)
-    })
+fn medium_of(file: &Metadata, link: &Path, name: &Path) -> Medium {
+    let protocol = file.file_type().is_socket().then(|| xattr::get_deref(link, "system.sockprotoname").ok()?);
+    match protocol.flatten().as_deref() {
+        _ if file.file_type().is_fifo() => Medium::Pipe,
+        Some(b"UNIX-STREAM\0") => Medium::Pipe,
+        Some(b"TCP\0" | b"TCPv6\0") => Medium::Tcp,
+        _ => medium_at(name),
+    }
 }
 
 impl Request {
@@ -85,8 +79,9 @@ impl Request {
             (request.medium, request.by_path) = (medium_at(name), true);
         } else if let Some((fd, file)) = request.descriptor().zip(request.file(tracee)) {
             request.names.extend(name_of(pid, fd));
-            request.medium = request.names.first().and_then(|name| medium_of(&file, name)).unwrap_or(Medium::Other);
-            request.flags = fcntl(&file, FcntlArg::F_GETFL).unwrap_or(0);
+            request.medium =
+                request.names.first().map_or(Medium::Other, |name| medium_of(&file, &link_to(pid, fd), name));
+            request.flags = request.state(tracee, "flags", 8).unwrap_or(0) as i32;
         }
         request
     }
@@ -103,9 +98,13 @@ impl Request {
         self.argument("fd").or(self.argument("dirfd")).map(|fd| fd as i32)
     }
 
-    /// The same open file as the program has, with its position.
-    fn file(&self, tracee: &Tracee) -> Option<File> {
-        borrow_descriptor(tracee.pid(), self.descriptor()?).ok().map(File::from)
+    fn file(&self, tracee: &Tracee) -> Option<Metadata> {
+        fs::metadata(link_to(tracee.pid(), self.descriptor().filter(|&fd| fd >= 0)?)).ok()
+    }
+
+    /// Of the open file. `/proc` tells it even in a container that forbids borrowing the descriptor.
+    fn state(&self, tracee: &Tracee, field: &str, radix: u32) -> Option<u64> {
+        Status::read(&format!("/proc/{}/fdinfo/{}", tracee.pid(), self.descriptor()?)).ok()?.number(field, radix).ok()
     }
 
     pub fn is_among(&self, paths: &Globs) -> bool {
@@ -114,19 +113,18 @@ impl Request {
 
     /// What tells its file from all others, whatever it is renamed to.
     pub fn identity(&self, tracee: &Tracee) -> Option<(u64, u64)> {
-        let found = self.file(tracee).filter(|_| self.medium == Medium::Disk)?.metadata().ok()?;
+        let found = self.file(tracee).filter(|_| self.medium == Medium::Disk)?;
         Some((found.dev(), found.ino()))
     }
 
     /// For a write to a disk.
     pub fn loss(&self, tracee: &Tracee) -> Option<Loss> {
         const KEPT: u64 = 4096;
-        let mut file = self.file(tracee)?;
-        let length = file.metadata().ok()?.len();
+        let length = self.file(tracee)?.len();
         let offset = match self.argument("offset").filter(|&offset| offset != u64::MAX) {
             _ if self.flags & O_APPEND != 0 => length,
             Some(offset) => offset,
-            None => file.stream_position().ok()?,
+            None => self.state(tracee, "pos", 10)?,
         };
         let mut old = vec![0; length.saturating_sub(offset).min(KEPT) as usize];
         if !old.is_empty() {

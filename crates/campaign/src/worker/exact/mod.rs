@@ -14,7 +14,7 @@ use super::protocol::Report;
 use crate::plan::Order;
 use anyhow::Result;
 use injector::Injector;
-pub(super) use survey::{prepare, probe};
+pub(super) use survey::prepare;
 
 impl Engine for Injector {
     fn inject(&mut self, order: &Order) -> Result<Report> {

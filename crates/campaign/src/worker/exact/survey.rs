@@ -2,7 +2,6 @@
 
 use super::budget::{Budget, Native};
 use super::injector::Injector;
-use crate::Text;
 use crate::kernel::Journal;
 use crate::models::{Census, Model, Tools};
 use crate::plan::{Plan, Population};
@@ -11,35 +10,13 @@ use crate::worker::Ready;
 use crate::worker::bench::Bench;
 use crate::worker::protocol::{Conditions, Golden, Setup};
 use crate::worker::trial::{self, Trial};
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clock::{Clock, Sites, Until};
 use linux::process::{self, Status};
 use sandbox::Sandbox;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 const PACE_STEPS: u64 = 16;
-
-/// Fails if this machine cannot run a traced process that writes to a private layer.
-pub fn probe(mut sandbox: Sandbox) -> Result<()> {
-    sandbox.open_up(Path::new("/tmp"))?;
-    let launcher = Launcher {
-        sandbox,
-        program: "/bin/sh".into(),
-        arguments: ["sh", "-c", "echo > faultload-probe"].map(Text::new).into(),
-        environment: Vec::new(),
-        directory: "/tmp".into(),
-        stdin: None,
-        cpuid: Default::default(),
-        limits: trial::generous_limits()?,
-        started: Launcher::wait_for_fresh_times()?,
-    };
-    let clock = &mut Clock::new(Sites::default())?;
-    let mut pilot = launcher.start(clock, None)?;
-    let ending = pilot.fork()?.advance(clock, Until::END)?;
-    ensure!(ending == Progress::Ended(Ending::Exit(0)), "a trial run in the sandbox went wrong: {ending:?}");
-    Ok(())
-}
 
 pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result<Ready> {
     let (objects, made_names) = Default::default();

@@ -48,6 +48,9 @@ fn check_options(spec: &Spec, reason: &str) -> Result<()> {
         None if has_bits && spec.persistence.is_some_and(|how| how != Persistence::Transient) => "--persistence".into(),
         None => return Ok(()),
     };
+    if let Some(obstacle) = crate::worker::probe::obstacle_to_the_clock() {
+        bail!("{what} needs the instruction clock, but {obstacle}; {}", sandbox::remedy());
+    }
     bail!(
         "{what} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
          or use single reg, mem, code, syscall or param faults"
