@@ -3,6 +3,7 @@
 mod guard;
 mod history;
 mod proxy;
+mod scale;
 mod services;
 mod strace;
 mod subjects;
@@ -32,6 +33,9 @@ struct Options {
     /// Only these programs
     #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
     only: Vec<String>,
+    /// Only the jobs of `scale` with this in their names
+    #[arg(long)]
+    job: Option<String>,
     #[arg(long, default_value_t = 1000)]
     faults: u32,
     #[arg(long, default_value_t = 300)]
@@ -57,7 +61,7 @@ enum Part {
     Rows,
     Syscall,
     Sweep,
-    Models,
+    Scale,
     Workers,
     Memory,
     History,
@@ -87,7 +91,7 @@ fn main() -> Result<()> {
             Part::Rows => bench.rows()?,
             Part::Syscall => bench.system_calls()?,
             Part::Sweep => bench.sweep()?,
-            Part::Models => bench.models()?,
+            Part::Scale => scale::run(bench.options.job.as_deref(), bench.directory)?,
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
             Part::Guard => guard::run(bench.directory)?,
@@ -242,20 +246,6 @@ impl Bench<'_> {
             let ours = tools::faultload(subject, &["--model", "syscall", "-j", "1"], self.directory)?;
             Ok((ours.faults / ours.per_second, ours.faults.to_string()))
         })
-    }
-
-    fn models(&self) -> Result<()> {
-        println!(
-            "\nThe other models, one worker, on bzip2 at {RUN_TIME:?}.\n\n| options | faults/s | shares |\n|---|---|---|"
-        );
-        let subject = &self.sized(&["bzip2"], RUN_TIME)?[0];
-        let models = ["code", "bus", "param", "call", "mutate --in libbz2", "reg --timed"];
-        for model in models.into_iter().chain(["reg --persistence intermittent", "reg --persistence permanent"]) {
-            let options = format!("--model {model} -j 1 -n 200");
-            let ours = tools::faultload(subject, &options.split(' ').collect::<Vec<_>>(), self.directory)?;
-            println!("| `{model}` | {:.1} | {} |", ours.per_second, ours.shares);
-        }
-        Ok(())
     }
 
     fn workers(&self) -> Result<()> {

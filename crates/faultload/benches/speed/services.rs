@@ -1,5 +1,6 @@
 //! Links, start-up and the workload of service experiments, against peers in the same run.
 
+use crate::tools::{tool, tool_memory, tool_seconds};
 use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
 use std::path::Path;
@@ -12,7 +13,7 @@ const NODES: usize = 150;
 /// Prints the bits a second that reach `b`, and then the median round trip in milliseconds.
 const PROBE: &str = "iperf3 -c $b -t 4 -J | jq .end.sum_received.bits_per_second
     ping -c 501 -i 0.005 $b | sed -n 's/.*time=\\(.*\\) ms/\\1/p' | sort -n | sed -n 251p";
-const WEB: &str = r#"
+pub const WEB: &str = r#"
 [nodes.web]
 setup = """echo 'daemon off; master_process off; pid nginx.pid; error_log stderr; events {} http { access_log off;
   keepalive_requests 1000000; server { listen 80; return 200 hello; } }' > nginx.conf"""
@@ -24,8 +25,8 @@ ready = { port = 80 }
 pub fn experiment(text: &str, directory: &Path) -> Result<(ResultsFile, f64)> {
     let (file, out) = (directory.join("experiment.toml"), directory.join("experiment.db"));
     std::fs::write(&file, text)?;
-    let (mut command, start) = (Command::new(env!("CARGO_BIN_EXE_faultload")), Instant::now());
-    command.arg("run").arg(file).args(["--overwrite", "--out"]).arg(&out).stdout(Stdio::null());
+    let (mut command, start) = (tool(directory), Instant::now());
+    command.arg("run").arg(file).args(["--overwrite", "--out"]).arg(&out);
     ensure!(command.status()?.success(), "the experiment failed");
     let seconds = start.elapsed().as_secs_f64();
     Ok((ResultsFile::open(&out)?, seconds))
@@ -121,21 +122,9 @@ pub fn disks(directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The processor seconds of the tool's own processes from `pid` down.
-fn tool_seconds(pid: &str) -> f64 {
-    let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let ticks = read("stat").split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>();
-    let below = || read(&format!("task/{pid}/children")).split_whitespace().map(tool_seconds).sum::<f64>();
-    if read("comm") == "faultload\n" { ticks / 100.0 + below() } else { 0.0 }
-}
-
 pub fn overlay(directory: &Path) -> Result<()> {
     const WINDOW: Duration = Duration::from_secs(8);
-    let tool = || {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
-        command.current_dir(directory).stdout(Stdio::null());
-        command
-    };
+    let tool = || tool(directory);
     tool().args(["init", "dht"]).status()?;
     println!("\nThe tool's own use while `dht` runs on OpenDHT.\n\n| nodes | cores | MB |\n|---|---|---|");
     for nodes in [150, 250] {
@@ -161,7 +150,7 @@ pub fn overlay(directory: &Path) -> Result<()> {
         println!(
             "| {nodes} | {:.2} | {:.0} |",
             (tool_seconds(&pid) - before) / WINDOW.as_secs_f64(),
-            crate::tools::tool_memory(&pid)
+            tool_memory(&pid)
         );
         run.wait()?;
     }

@@ -42,6 +42,16 @@ fn in_path(name: &str) -> Result<String> {
     Ok(which::which(name).with_context(|| format!("{name} is not installed"))?.display().to_string())
 }
 
+/// If it is one of ours.
+pub fn compile(name: &str, directory: &Path) -> Result<()> {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("benches/speed/programs/{name}.c"));
+    if source.exists() {
+        let built = Command::new("cc").args(["-O2", "-g", "-o"]).arg(directory.join(name)).arg(source).status()?;
+        ensure!(built.success(), "cannot compile {name}");
+    }
+    Ok(())
+}
+
 impl Subject {
     /// `work` is about proportional to the run time.
     fn sized(name: &'static str, work: f64, directory: &Path) -> Result<Self> {
@@ -95,16 +105,14 @@ impl Subject {
     }
 
     pub fn new(name: &'static str, run_time: Duration, directory: &Path) -> Result<Self> {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("benches/speed/programs/{name}.c"));
-        if source.exists() {
-            let built = Command::new("cc").args(["-O2", "-g", "-o"]).arg(directory.join(name)).arg(source).status()?;
-            ensure!(built.success(), "cannot compile {name}");
-        }
+        compile(name, directory)?;
         let mut work = 1.0;
+        // Past that, it is taken to grow evenly.
+        let probed = run_time.min(Duration::from_millis(100));
         for _ in 0..5 {
-            work *= run_time.div_duration_f64(Self::sized(name, work, directory)?.native_time(directory)?).min(10.0);
+            work *= probed.div_duration_f64(Self::sized(name, work, directory)?.native_time(directory)?).min(10.0);
         }
-        Self::sized(name, work, directory)
+        Self::sized(name, work * run_time.div_duration_f64(probed), directory)
     }
 
     /// The median of several runs, in seconds.

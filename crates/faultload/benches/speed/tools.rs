@@ -24,7 +24,7 @@ pub struct Measured {
 /// The memory of `pid` and of its descendants that are the tool too, with each shared page counted once.
 pub fn tool_memory(pid: &str) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    if !fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload")) {
+    if !is_tool(pid) {
         return 0.0;
     }
     let size = read("smaps_rollup")
@@ -33,19 +33,51 @@ pub fn tool_memory(pid: &str) -> f64 {
     size.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
 }
 
-pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
-    let (out, start) = (directory.join(RESULTS), Instant::now());
+/// The processor seconds of the same.
+pub fn tool_seconds(pid: &str) -> f64 {
+    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let ticks = read("stat").split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>();
+    let below = || read(&format!("task/{pid}/children")).split_whitespace().map(tool_seconds).sum::<f64>();
+    if is_tool(pid) { ticks / 100.0 + below() } else { 0.0 }
+}
+
+fn is_tool(pid: &str) -> bool {
+    fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload"))
+}
+
+pub fn tool(directory: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
-    command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
-    let (mut child, mut peak_memory) = (command.current_dir(directory).stdout(Stdio::null()).spawn()?, 0f64);
-    let pid = child.id().to_string();
-    let waiter = std::thread::spawn(move || child.wait().map(|status| (status, start.elapsed().as_secs_f64())));
-    while !waiter.is_finished() {
-        peak_memory = peak_memory.max(tool_memory(&pid));
-        std::thread::sleep(Duration::from_millis(50));
+    command.current_dir(directory).stdout(Stdio::null());
+    command
+}
+
+/// Of one run of the tool. The last two leave out the programs that it runs, and are sampled.
+pub struct Usage {
+    pub seconds: f64,
+    pub own_seconds: f64,
+    pub peak_memory: f64,
+}
+
+impl Usage {
+    pub fn of(command: &mut Command) -> Result<Self> {
+        let (start, mut own_seconds, mut peak_memory) = (Instant::now(), 0f64, 0f64);
+        let mut child = command.spawn()?;
+        let pid = child.id().to_string();
+        let waiter = std::thread::spawn(move || child.wait().map(|status| (status, start.elapsed().as_secs_f64())));
+        while !waiter.is_finished() {
+            (own_seconds, peak_memory) = (own_seconds.max(tool_seconds(&pid)), peak_memory.max(tool_memory(&pid)));
+            std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+        }
+        let (status, seconds) = waiter.join().expect("waiting does not panic")?;
+        ensure!(status.success(), "{command:?} failed");
+        Ok(Self { seconds, own_seconds, peak_memory })
     }
-    let (status, seconds) = waiter.join().expect("waiting does not panic")?;
-    ensure!(status.success(), "faultload failed on {}", subject.name);
+}
+
+pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
+    let (out, mut command) = (directory.join(RESULTS), tool(directory));
+    command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
+    let Usage { seconds, peak_memory, .. } = Usage::of(&mut command)?;
     let table = ResultsFile::open(&out)?.query(
         "SELECT faults - not_injected AS injected,
             printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,

@@ -1,0 +1,164 @@
+//! Each job at its usual size and at ten times that. Neither time nor memory should grow faster.
+
+use crate::services::WEB;
+use crate::subjects::{self, Subject};
+use crate::tools::{Usage, tool};
+use anyhow::Result;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+const REDIS: &str = "[nodes.s]\ncommand = \"exec redis-server --protected-mode no --save ''\"\nready.port = 6379\n";
+const POSTGRES: &str = r#"[nodes.s]
+user = "postgres"
+setup = "/usr/lib/postgresql/*/bin/initdb --no-sync -A trust data; echo host all all all trust >> data/pg_hba.conf"
+command = "exec /usr/lib/postgresql/*/bin/postgres -D data -h '*' -k /tmp -F"
+ready.command = "pg_isready -h /tmp"
+"#;
+const ETCD: &str = "[nodes.s]\nready.port = 2379
+command = 'exec etcd --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://s:2379'\n";
+const CLIENT: &str = r#"check = 'none'
+command = '''while read -r line; do echo '{"type": "ok"}'; done'''
+"#;
+const PARSED: &str = "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
+
+struct Scale<'a> {
+    directory: &'a Path,
+    /// Only the jobs whose names have this.
+    only: Option<&'a str>,
+}
+
+pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
+    println!("\n| job | usual | seconds | the tool's own | MB | at ten times the size | the tool's own | MB |");
+    println!("|---|---|---|---|---|---|---|---|");
+    let scale = Scale { directory, only };
+    scale.campaigns()?;
+    scale.workloads()?;
+    scale.results()
+}
+
+impl Scale<'_> {
+    /// `arguments` prepares a job of so many times the usual size.
+    fn job(&self, name: &str, usual: &str, arguments: impl Fn(u32) -> Result<Vec<String>>) -> Result<()> {
+        if self.only.is_none_or(|only| name.contains(only)) {
+            let cells = |size| {
+                let Usage { seconds, own_seconds, peak_memory } =
+                    Usage::of(tool(self.directory).args(arguments(size)?))?;
+                anyhow::Ok(format!("{seconds:.2} | {own_seconds:.2} | {peak_memory:.0}"))
+            };
+            println!("| {name} | {usual} | {} | {} |", cells(1)?, cells(10)?);
+        }
+        Ok(())
+    }
+
+    fn inject(&self, options: &str, usual: &str, command: impl Fn(u32) -> Result<Vec<String>>) -> Result<()> {
+        let start = words(&format!("inject --overwrite --out campaign.db -j 1 --model {options} --"));
+        self.job(&format!("`inject --model {options}`"), usual, |size| Ok([start.clone(), command(size)?].concat()))
+    }
+
+    fn campaigns(&self) -> Result<()> {
+        let bzip2 = |usual: Duration| move |size| Ok(Subject::new("bzip2", usual * size, self.directory)?.command);
+        let models = ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate --in libbz2", "reg --timed"];
+        for model in models.into_iter().chain(["reg --persistence intermittent", "reg --persistence permanent"]) {
+            self.inject(&format!("{model} -n 100"), "bzip2, 10 ms", bzip2(Duration::from_millis(10)))?;
+        }
+        self.inject("resource", "bzip2, 10 ms", bzip2(Duration::from_millis(10)))?;
+        self.inject("reg -n 20", "bzip2, 1 s", bzip2(Duration::from_secs(1)))?;
+        for model in ["reg", "mem"] {
+            self.inject(&format!("{model} -n 200"), "100 MB resident", |size| {
+                subjects::compile("table", self.directory)?;
+                Ok(words(&format!("./table {}", 100 * size)))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn experiment(&self, text: &str, out: &str) -> Result<Vec<String>> {
+        fs::write(self.directory.join("scale.toml"), text)?;
+        Ok(words(&format!("run scale.toml --overwrite --out {out}")))
+    }
+
+    fn workloads(&self) -> Result<()> {
+        let web = WEB.replace("nodes.web", "nodes.s");
+        let loaded = |server: &str, kind: &str, rate: u32, more: &str| {
+            let workload = format!("[workload]\nkind = '{kind}'\ntarget = 's'\nrate = {rate}\n");
+            self.experiment(&format!("duration = '4s'\n{server}{workload}{more}"), "workload.db")
+        };
+        for (name, server, kind, rate, more) in [
+            ("", &*web, "http", 1000, ""),
+            (" through its codec", &web, "http", 1000, PARSED),
+            ("", REDIS, "redis", 1000, ""),
+            (", `register`", REDIS, "redis", 1000, "check = 'register'"),
+            (" through its codec", REDIS, "redis", 1000, PARSED),
+            ("", POSTGRES, "postgres", 200, ""),
+            (" through its codec", POSTGRES, "postgres", 200, PARSED),
+            ("", POSTGRES, "tpcc", 20, "scale = '2%'"),
+            ("", ETCD, "etcd", 100, ""),
+            ("", REDIS, "command", 1000, CLIENT),
+        ] {
+            let usual = format!("{rate} a second for 4 s");
+            self.job(&format!("`run`, `{kind}`{name}"), &usual, |size| loaded(server, kind, rate * size, more))?;
+        }
+        self.job("`run`, h2load through the HTTP/2 codec", "2,000 a second for 4 s", |size| {
+            let client = format!(
+                "[nodes.c]\nafter = 's'\ncommand = 'exec h2load -c 10 -m 9 --rps {} -D 99 http://s/'",
+                200 * size
+            );
+            let server = web.replace("listen 80", "listen 80 http2");
+            self.experiment(
+                &format!("duration = '4s'{server}{client}{PARSED}port = 80\nprotocol = 'http2'"),
+                "workload.db",
+            )
+        })
+    }
+
+    /// An experiment stands for one that is a hundred times as long, with a hundredth of its rates.
+    fn results(&self) -> Result<()> {
+        let experiment = |size: u32, out: &str| {
+            let faults =
+                "[[faults]]\nkind = 'pause'\ntarget = { group = 'web', pick = 1 }\nevery = '600ms'\nfor = '50ms'";
+            let workload = "count = 3\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 20000\nconnections = 50";
+            self.experiment(
+                &format!("duration = '{}ms'\nsample_every = '10ms'{WEB}{workload}\n{faults}", 3600 * size),
+                out,
+            )
+        };
+        let campaign =
+            |size: u32, out: &str| Ok(words(&format!("inject -n {} --out {out} -- expr 6 + 7", 10_000 * size)));
+        type Make<'a> = &'a dyn Fn(u32, &str) -> Result<Vec<String>>;
+        let kinds: [(&str, &str, &str, Make); 2] = [
+            ("campaign", "10,000 faults", "injections", &campaign),
+            ("experiment", "6 minutes at 200 a second", "operations", &experiment),
+        ];
+        for (kind, usual, view, make) in kinds {
+            let file = |size: u32| {
+                let name = format!("{kind}-{size}.db");
+                if !self.directory.join(&name).exists() {
+                    Usage::of(tool(self.directory).args(make(size, &name)?))?;
+                }
+                anyhow::Ok(name)
+            };
+            for format in ["table", "csv", "json"] {
+                self.job(&format!("`query --format {format}`, all `{view}`"), usual, |size| {
+                    Ok(["query", &file(size)?, &format!("SELECT * FROM {view}"), "--format", format]
+                        .map(String::from)
+                        .into())
+                })?;
+            }
+            for format in ["html", "md", "json", "junit"] {
+                self.job(&format!("`report --format {format}`, {kind}"), usual, |size| {
+                    Ok(words(&format!("report {} --format {format} --out report-{kind}-{size}.{format}", file(size)?)))
+                })?;
+            }
+            self.job(&format!("`compare`, {kind}"), usual, |size| {
+                fs::copy(self.directory.join(file(size)?), self.directory.join("other.db"))?;
+                Ok(words(&format!("compare {} other.db", file(size)?)))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn words(line: &str) -> Vec<String> {
+    line.split(' ').map(String::from).collect()
+}
