@@ -27,8 +27,6 @@ pub(crate) const SHADOW_BITS: u64 = (layout::SHADOW_WORDS - 1) * WORD;
 const LARGEST: usize = 64;
 /// No processor saves more with `xsave`.
 const LARGEST_STATE: u64 = 16 << 10;
-/// Past this, a set is not worth its memory.
-const MOST_PAGES: u64 = 1 << 15;
 const DIRECTION_FLAG: u64 = 1 << 10;
 
 type Words = [u64; WORDS_A_PAGE as usize / 64];
@@ -66,7 +64,7 @@ impl Touched {
     }
 
     pub fn add(&mut self, range: Range<u64>) {
-        if range.end.saturating_sub(range.start) > MOST_PAGES * PAGE {
+        if range.end.saturating_sub(range.start) > SHADOW_BITS {
             return self.add_all();
         }
         let mut address = range.start / WORD * WORD;
@@ -82,9 +80,6 @@ impl Touched {
         let (page, index, first) = Self::locate(address);
         if let Some(pages) = &mut self.0 {
             pages.entry(page).or_default()[index] |= words * first;
-            if pages.len() as u64 > MOST_PAGES {
-                self.add_all();
-            }
         }
     }
 }

@@ -258,12 +258,13 @@ impl Bench<'_> {
     /// On a short run, so that 100,000 faults take minutes.
     fn own_memory(&self) -> Result<()> {
         println!(
-            "\nThe tool's own peak memory: the coordinator and two workers, on gzip.\n\n| faults | MB |\n|---|---|"
+            "\nPeak memory with two workers, on gzip, with all its forks and stored states.\n\n| faults | MB |\n|---|---|"
         );
         let subject = &self.sized(&["gzip"], RUN_TIME / 20)?[0];
         for faults in ["1000", "100000"] {
-            let measured = tools::faultload(subject, &["--model", "reg,mem", "-j", "2", "-n", faults], self.directory)?;
-            println!("| {faults} | {:.0} |", measured.peak_memory);
+            let mut command = tools::tool(self.directory);
+            command.args(["inject", "--model", "reg,mem", "-j", "2", "-n", faults, "--"]).args(&subject.command);
+            println!("| {faults} | {:.0} |", tools::Usage::counting(&mut command, |_| true)?.peak_memory);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Links, start-up and the workload of service experiments, against peers in the same run.
 
-use crate::tools::{tool, tool_memory, tool_seconds};
+use crate::tools::{is_tool, memory, tool, tool_seconds};
 use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
 use std::path::Path;
@@ -150,7 +150,7 @@ pub fn overlay(directory: &Path) -> Result<()> {
         println!(
             "| {nodes} | {:.2} | {:.0} |",
             (tool_seconds(&pid) - before) / WINDOW.as_secs_f64(),
-            tool_memory(&pid)
+            memory(&pid, is_tool)
         );
         run.wait()?;
     }

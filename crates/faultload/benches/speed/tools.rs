@@ -17,23 +17,22 @@ pub struct Measured {
     /// Percentages of correct, silent, detected or crashed, and hung.
     pub shares: String,
     pub reruns: f64,
-    /// Of the coordinator and all workers together, in MB.
-    pub peak_memory: f64,
 }
 
-/// The memory of `pid` and of its descendants that are the tool too, with each shared page counted once.
-pub fn tool_memory(pid: &str) -> f64 {
+/// The memory of `pid` and of those of its descendants that `count`, with each shared page counted once.
+pub fn memory(pid: &str, count: fn(&str) -> bool) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    if !is_tool(pid) {
+    if !count(pid) {
         return 0.0;
     }
     let size = read("smaps_rollup")
         .lines()
         .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok());
-    size.unwrap_or(0.0) / 1e3 + read(&format!("task/{pid}/children")).split_whitespace().map(tool_memory).sum::<f64>()
+    size.unwrap_or(0.0) / 1e3
+        + read(&format!("task/{pid}/children")).split_whitespace().map(|child| memory(child, count)).sum::<f64>()
 }
 
-/// The processor seconds of the same.
+/// The processor seconds of the tool's own processes from `pid` down.
 pub fn tool_seconds(pid: &str) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     let ticks = read("stat").split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>();
@@ -41,7 +40,7 @@ pub fn tool_seconds(pid: &str) -> f64 {
     if is_tool(pid) { ticks / 100.0 + below() } else { 0.0 }
 }
 
-fn is_tool(pid: &str) -> bool {
+pub fn is_tool(pid: &str) -> bool {
     fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload"))
 }
 
@@ -51,7 +50,7 @@ pub fn tool(directory: &Path) -> Command {
     command
 }
 
-/// Of one run of the tool. The last two leave out the programs that it runs, and are sampled.
+/// Of one run of the tool. The last two are sampled.
 pub struct Usage {
     pub seconds: f64,
     pub own_seconds: f64,
@@ -59,14 +58,19 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// Without the programs that it runs.
     pub fn of(command: &mut Command) -> Result<Self> {
+        Self::counting(command, is_tool)
+    }
+
+    pub fn counting(command: &mut Command, count: fn(&str) -> bool) -> Result<Self> {
         let (start, mut own_seconds, mut peak_memory) = (Instant::now(), 0f64, 0f64);
         let mut child = command.spawn()?;
         let pid = child.id().to_string();
         let waiter = std::thread::spawn(move || child.wait().map(|status| (status, start.elapsed().as_secs_f64())));
         while !waiter.is_finished() {
-            (own_seconds, peak_memory) = (own_seconds.max(tool_seconds(&pid)), peak_memory.max(tool_memory(&pid)));
-            std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+            (own_seconds, peak_memory) = (own_seconds.max(tool_seconds(&pid)), peak_memory.max(memory(&pid, count)));
+            std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(100)));
         }
         let (status, seconds) = waiter.join().expect("waiting does not panic")?;
         ensure!(status.success(), "{command:?} failed");
@@ -77,7 +81,7 @@ impl Usage {
 pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
     let (out, mut command) = (directory.join(RESULTS), tool(directory));
     command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
-    let Usage { seconds, peak_memory, .. } = Usage::of(&mut command)?;
+    let seconds = Usage::of(&mut command)?.seconds;
     let table = ResultsFile::open(&out)?.query(
         "SELECT faults - not_injected AS injected,
             printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,
@@ -90,7 +94,6 @@ pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Resul
         per_second: injected / seconds,
         shares: table.text(0, "shares").unwrap_or_default().into(),
         reruns,
-        peak_memory,
     })
 }
 

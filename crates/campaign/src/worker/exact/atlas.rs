@@ -1,20 +1,16 @@
 //! The golden run in stretches: what each touches, which system calls it makes, and the process as it was at its start.
 
 use super::landmarks::{self, Branches, Landmarks};
+use super::room::Room;
 use crate::kernel::Footprint;
-use crate::run::{Ending, Files, Launcher, Progress, Run, Unforkable};
+use crate::run::{Ending, Launcher, Progress, Run, Unforkable};
 use anyhow::Result;
 use clock::{Clock, Touched, Until};
-use linux::{PAGE, process};
-use nix::unistd::{SysconfVar, sysconf};
 use std::fs;
 
 const MOST_STRETCHES: u64 = 64;
 /// In instructions. To leap over fewer would cost more than to execute them.
 const SHORTEST: u64 = 1 << 20;
-
-/// For the states that one worker keeps.
-const MOST_MEMORY: u64 = 512 << 20;
 
 #[derive(Default)]
 pub struct Atlas {
@@ -41,10 +37,6 @@ pub struct GoldenCall {
     pub digest: Option<[u8; 16]>,
 }
 
-fn stored(files: &Files) -> Result<u64> {
-    Ok(files.tree.used()? + files.stdout.metadata()?.len() + files.stderr.metadata()?.len())
-}
-
 /// Through such a file, any call can touch any memory.
 fn has_own_memory_open(run: &Run) -> Result<bool> {
     let mut open = fs::read_dir(format!("/proc/{}/fd", run.tracee.pid()))?.flatten();
@@ -64,9 +56,7 @@ impl Atlas {
         let stretch_length = golden.1.div_ceil(MOST_STRETCHES).max(SHORTEST);
         let (mut atlas, mut branches) =
             (Self { instructions: golden.1, stretch_length, ..Self::default() }, Vec::new());
-        let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as u64;
-        let room = (process::total_memory()? / 8 / cores).min(MOST_MEMORY) / sharers;
-        let ended = atlas.follow(launcher, clock, &mut branches, room);
+        let ended = atlas.follow(launcher, clock, &mut branches, Room::new(sharers)?);
         clock.stop_noting_touches();
         if ended.as_ref().is_err_and(|error| error.is::<Unforkable>()) || ended? != Some(golden) {
             return Ok(None);
@@ -75,16 +65,16 @@ impl Atlas {
         Ok(Some(atlas))
     }
 
-    /// Gives the ending, and the instructions up to it. The states may take `room` bytes.
+    /// Gives the ending, and the instructions up to it.
     fn follow(
         &mut self,
         launcher: &Launcher,
         clock: &mut Clock,
         branches: &mut Vec<Branches>,
-        room: u64,
+        mut room: Room,
     ) -> Result<Option<(Ending, u64)>> {
         let (mut run, length) = (launcher.start(clock, None)?, self.stretch_length);
-        let (mut used, mut changed, mut state) = (0, 0, None);
+        let mut state = None;
         while run.instructions() <= self.instructions {
             let (start, first_call, surprises) = (run.instructions(), self.calls.len(), (run.signals, run.images));
             let (mut memory, mut is_known) = (Vec::new(), true);
@@ -112,25 +102,16 @@ impl Atlas {
             branches.push(passed);
             memory.dedup();
             memory.into_iter().for_each(|range| touched.add(range));
-            if !is_known || surprises != (run.signals, run.images) {
+            if !is_known || surprises != (run.signals, run.images) || !room.admits_touches(&touched) {
                 touched.add_all();
             }
-            let resident = || process::Status::of(run.tracee.pid())?.size("RssAnon");
+            self.stretches.push(Stretch { start, first_call, state: state.take(), touched });
             if let Progress::Ended(ending) = progress {
-                self.stretches.push(Stretch { start, first_call, state, touched });
                 return Ok(Some((ending, run.instructions())));
             }
-            // A state costs the pages that have changed since the one before, its page tables and its files.
-            let resident = resident()?;
-            changed = resident.min(changed + touched.pages().map_or(resident, |pages| pages * PAGE));
-            self.stretches.push(Stretch { start, first_call, state: state.take(), touched });
-            let cost = changed + resident / 512 + stored(&run.files)?;
-            if used + cost <= room / MOST_STRETCHES * self.stretches.len() as u64 {
+            if room.admits_state(&run, 64 * run.instructions() / self.instructions + 1)? {
                 state = run.leave_copy()?;
-                if let Some(state) = &mut state {
-                    Clock::remove_shadow(&mut state.tracee)?;
-                    (used, changed) = (used + cost, 0);
-                }
+                state.iter_mut().try_for_each(|state| Clock::remove_shadow(&mut state.tracee))?;
             }
         }
         Ok(None)

@@ -6,6 +6,7 @@ mod debugger;
 mod injector;
 mod landmarks;
 mod leaps;
+mod room;
 mod spread;
 mod survey;
 
