@@ -139,7 +139,7 @@ fn judge(file: &Path, expected: i32) -> Result<(f64, f64)> {
     let mut child = command.args(["judge", "--initial", "0"]).arg(file).stdout(Stdio::null()).spawn()?;
     let mut peak = 0f64;
     while child.try_wait()?.is_none() {
-        peak = peak.max(crate::tools::tool_memory(&child.id().to_string()));
+        peak = peak.max(crate::tools::memory(&child.id().to_string(), crate::tools::is_tool));
         std::thread::sleep(Duration::from_millis(2));
     }
     let status = child.wait()?.code();
