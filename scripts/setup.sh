@@ -106,3 +106,14 @@ need_guest_kernel() {
     mkdir -p "$guest"
     (cd "$guest" && apt-get download -qq "$package" >&2 && dpkg-deb -x ./*.deb . && rm ./*.deb)
 }
+
+# Puts Kubernetes's servers and client in target/kubernetes. Debian has none of the servers.
+need_kubernetes() {
+    [[ -x $root/target/kubernetes/bin/kube-apiserver ]] && return
+    if command -v micromamba >/dev/null; then
+        micromamba create --yes --quiet --prefix "$root/target/kubernetes" --channel conda-forge \
+            kubernetes-server=1.34 kubernetes-client=1.34 </dev/null >&2
+    else
+        echo "Without micromamba there is no Kubernetes to test with" >&2
+    fi
+}

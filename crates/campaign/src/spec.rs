@@ -1,7 +1,7 @@
 //! What the user asks of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
 use crate::models::{Entry, Pin, Resource, check_call_options};
-use crate::{ModelName, Text};
+use crate::{Level, ModelName, Text};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -41,6 +41,9 @@ pub struct Spec {
     pub full_latency: bool,
     /// Counts by single steps, as a check on the instruction clock.
     pub single_step: bool,
+    /// The processor that the program is shown, in place of the real one.
+    #[serde(default)]
+    pub cpu: Option<Level>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,6 +114,11 @@ impl Spec {
         self.check_that_options_apply()?;
         check_call_options(self)?;
         crate::verdict::Comparison::new(&self.judging, self.directory.path()).map(drop)
+    }
+
+    pub(crate) fn ensure_divisible(&self) -> Result<()> {
+        ensure!(!self.has(ModelName::Resource), "--model resource searches on one machine; leave out --shard and --on");
+        Ok(())
     }
 
     /// An option that does nothing would have the user believe in faults that were never injected.

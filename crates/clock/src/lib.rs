@@ -96,6 +96,8 @@ pub enum Event {
     BeforeCall,
     /// The instruction has been counted. The caller gives the answer and moves past it.
     Query(Query),
+    /// `xgetbv` has been executed, and `rax` tells which sets of registers the real processor has.
+    RegisterSets,
     /// A call that stopped the process has been counted; an instruction that faulted has not.
     Stopped(Stop),
     /// Generated code has run for long enough that the caller should decide whether to go on.

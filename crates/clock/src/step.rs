@@ -74,5 +74,5 @@ fn execute(tracee: &mut Tracee, instruction: &Instruction) -> Result<Option<Even
         tracee.read(address, &mut high)?;
         tracee.write(address, &[high[0] & !1])?;
     }
-    Ok(stop.map(Event::Stopped))
+    Ok(stop.map(Event::Stopped).or((instruction.0.mnemonic() == Mnemonic::Xgetbv).then_some(Event::RegisterSets)))
 }

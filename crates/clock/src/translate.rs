@@ -163,7 +163,8 @@ fn translatable(instruction: &Instruction) -> bool {
         && match inner.flow_control() {
             // `popf` can set the trap flag.
             FlowControl::Next => {
-                instruction.query().is_none() && !matches!(inner.mnemonic(), Mnemonic::Popfq | Mnemonic::Popf)
+                instruction.query().is_none()
+                    && !matches!(inner.mnemonic(), Mnemonic::Popfq | Mnemonic::Popf | Mnemonic::Xgetbv)
             }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => near,
             FlowControl::Call => near || instruction.is_system_call(),

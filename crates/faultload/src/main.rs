@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use commands::{Status, compare, doctor, init, inject, judge, proxy, query, replay, run, validate};
+use commands::{Status, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -27,11 +27,14 @@ enum Command {
     Replay(replay::Replay),
     Query(query::Query),
     Compare(compare::Compare),
+    Merge(merge::Merge),
     Judge(judge::Judge),
     Proxy(proxy::Proxy),
     Doctor(doctor::Doctor),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
+    #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
+    Task(task::Task),
 }
 
 fn run() -> Result<Status> {
@@ -49,6 +52,8 @@ fn run() -> Result<Status> {
         Command::Replay(command) => command.run(),
         Command::Query(command) => command.run(),
         Command::Compare(command) => command.run(),
+        Command::Merge(command) => command.run(),
+        Command::Task(command) => command.run(),
         Command::Judge(command) => command.run(),
         Command::Proxy(command) => command.run(),
         Command::Doctor(command) => command.run(),

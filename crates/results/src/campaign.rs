@@ -1,8 +1,8 @@
 //! Adds to the results of a campaign. Each variant has a run of ids of its own, so that an id is unique in its file.
 
-use crate::{Campaign, Injection, ResultsFile, schema};
+use crate::{Campaign, Injection, ResultsFile, Value, schema};
 use anyhow::{Context, Result, ensure};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, params, params_from_iter};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -12,9 +12,30 @@ impl ResultsFile {
     pub fn create(path: &Path, campaign: &Campaign, replace: bool) -> Result<Self> {
         let mut file = Self::create_with(path, replace, |connection| {
             schema::create(connection)?;
-            describe(connection, campaign)
+            Ok(describe(connection, campaign)?)
         })?;
         file.focus(&campaign.variant).map(|()| file)
+    }
+
+    /// With the rows of other files, which must be just those that are planned. It took as long as the slowest of them.
+    pub fn create_from_parts<'a>(
+        path: &Path,
+        campaign: &Campaign,
+        parts: impl Iterator<Item = &'a Path>,
+        replace: bool,
+    ) -> Result<Self> {
+        Self::create_with(path, replace, |connection| {
+            schema::create(connection)?;
+            describe(connection, campaign)?;
+            for part in parts {
+                copy_rows(&Self::open(part)?.connection, connection)
+                    .with_context(|| format!("copying {}", part.display()))?;
+            }
+            let sql = "SELECT count(*) = ?1 AND min(id) = 1 AND max(id) = ?1 FROM injection";
+            let is_whole: bool = connection.query_row(sql, [campaign.planned as i64], |row| row.get(0))?;
+            ensure!(is_whole, "the shards do not hold just the faults 1 to {}", campaign.planned);
+            Ok(())
+        })
     }
 
     /// Begins another variant, and focuses on it.
@@ -32,7 +53,8 @@ impl ResultsFile {
             !self.is_service(),
             "{name} has a service experiment, whose faults cannot be replayed singly; run it again"
         );
-        let sql = "SELECT variant, ids_before, (SELECT sum(planned) FROM campaign) FROM campaign
+        let sql = "SELECT variant, ids_before,
+            (SELECT max(sum(planned), (SELECT ifnull(max(id), 0) FROM injection)) FROM campaign) FROM campaign
             WHERE ids_before < max(?, 1) ORDER BY ids_before DESC";
         let (variant, before, total): (String, i64, i64) =
             self.connection.query_row(sql, [id as i64], |row| row.try_into())?;
@@ -80,6 +102,20 @@ impl ResultsFile {
         };
         add().with_context(|| format!("cannot write to {}", self.path().display()))
     }
+}
+
+fn copy_rows(from: &Connection, to: &Connection) -> Result<()> {
+    let mut select = from.prepare("SELECT * FROM injection")?;
+    let columns: Vec<_> = select.column_names().map(|name| format!("\"{}\"", name.replace('"', "\"\""))).collect();
+    let marks = vec!["?"; columns.len()].join(", ");
+    let mut insert = to.prepare(&format!("INSERT INTO injection ({}) VALUES ({marks})", columns.join(", ")))?;
+    let mut rows = select.query([])?;
+    while let Some(row) = rows.next()? {
+        let values = (0..columns.len()).map(|index| row.get(index)).collect::<Result<Vec<Value>, _>>()?;
+        insert.execute(params_from_iter(values))?;
+    }
+    let seconds: f64 = from.query_row("SELECT seconds FROM campaign", [], |row| row.get(0))?;
+    Ok(to.execute("UPDATE campaign SET seconds = max(seconds, ?)", [seconds]).map(drop)?)
 }
 
 fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()> {

@@ -4,6 +4,7 @@ use crate::schema;
 use anyhow::{Context, Result, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -24,27 +25,36 @@ impl ResultsFile {
     pub(crate) fn create_with(
         path: &Path,
         replace: bool,
-        fill: impl FnOnce(&Connection) -> rusqlite::Result<()>,
+        fill: impl FnOnce(&Connection) -> Result<()>,
     ) -> Result<Self> {
         let create = || -> Result<File> {
             // Through a link, it is the file that is replaced.
-            let path = &path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            let (path, exists) = match path.canonicalize() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => (std::path::absolute(path)?, false),
+                found => (found?, true),
+            };
+            let directory = path.parent().unwrap_or(&path);
             let draft = tempfile::Builder::new()
                 .prefix(".faultload")
                 .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(path.parent().unwrap_or(path))?;
+                .tempfile_in(directory)?;
             let mut connection = Connection::open(draft.path())?;
+            // A draft that goes wrong is thrown away whole.
+            connection.pragma_update(None, "journal_mode", "MEMORY")?;
             let transaction = connection.transaction()?;
             fill(&transaction)?;
             transaction.commit()?;
-            drop(connection);
+            connection.close().map_err(|(_, error)| error)?;
+            // SQLite passes over an error in closing, which is where some file systems report a failed write.
+            draft.as_file().sync_all()?;
             let lock = locked(draft.path())?;
-            let _old = if replace && path.exists() { Some(locked(path)?) } else { None };
-            if replace || !path.exists() {
-                // A journal that a killed campaign left would be played into the new file.
-                let _ = fs::remove_file(Self::journal_of(path));
+            let _old = if replace && exists { Some(locked(&path)?) } else { None };
+            if replace || !exists {
+                settle_journal(&path, exists)?;
             }
-            if replace { draft.persist(path) } else { draft.persist_noclobber(path) }.map_err(|failed| failed.error)?;
+            if replace { draft.persist(&path) } else { draft.persist_noclobber(&path) }
+                .map_err(|failed| failed.error)?;
+            sync_directory(directory)?;
             Ok(lock)
         };
         let lock = create().with_context(|| format!("cannot create {}", path.display()))?;
@@ -123,6 +133,32 @@ impl ResultsFile {
         }
         self.variant = variant.into();
         Ok(())
+    }
+}
+
+/// A journal that a killed run left would be played into a new file, but the old one needs it until it is replaced.
+fn settle_journal(path: &Path, has_old_file: bool) -> Result<()> {
+    let journal = ResultsFile::journal_of(path);
+    if !journal.try_exists()? {
+        return Ok(());
+    }
+    if has_old_file {
+        match Connection::open(path)?.pragma_query_value(None, "user_version", |_| Ok(())) {
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure) => bail!(error),
+            // It has been rolled back, or it is no database.
+            _ => {}
+        }
+    }
+    fs::remove_file(journal)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error.into()) })
+}
+
+/// Makes a new name outlast a power loss, where the directory can be read and its file system can do that.
+fn sync_directory(directory: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(directory).and_then(|directory| directory.sync_all()) {
+        Err(error) if matches!(error.kind(), PermissionDenied | InvalidInput | Unsupported) => Ok(()),
+        synced => synced,
     }
 }
 

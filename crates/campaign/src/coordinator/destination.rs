@@ -2,7 +2,7 @@
 
 use super::Job;
 use super::recipe::Recipe;
-use crate::{Spec, Text};
+use crate::{Shard, Spec, Text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{AccessFlags, access};
 use results::{Campaign, DEFAULT_DIRECTORY, ResultsFile, Series};
@@ -14,6 +14,7 @@ pub struct Destination {
     overwrite: bool,
     joins: bool,
     variant: String,
+    shard: Option<Shard>,
     directory: PathBuf,
     series: Series,
 }
@@ -38,12 +39,14 @@ impl Destination {
     pub fn new(job: &Job, program: &Path) -> Result<Self> {
         let directory = std::path::absolute(DEFAULT_DIRECTORY)?;
         let chosen = job.out.as_ref().map(|path| Ok::<_, anyhow::Error>((path.clone(), whole(path)?))).transpose()?;
-        let series = Series::named(&program.file_name().unwrap_or_default().to_string_lossy());
+        let part = job.shard.map(|Shard { number, of }| format!("shard-{number}-of-{of}-")).unwrap_or_default();
+        let series = Series::named(&(part + &program.file_name().unwrap_or_default().to_string_lossy()));
         let destination = Self {
             chosen,
             overwrite: job.overwrite,
             joins: job.joins,
             variant: job.variant.clone(),
+            shard: job.shard,
             directory,
             series,
         };
@@ -62,7 +65,6 @@ impl Destination {
                 "--out: the program uses {}; choose another name",
                 path.display()
             );
-            destination.earlier(&job.spec)?;
         }
         Ok(destination)
     }
@@ -91,6 +93,11 @@ impl Destination {
 
     /// The files in which a campaign with these options might go on.
     pub fn earlier(&self, spec: &Spec) -> Result<Vec<(ResultsFile, Recipe)>> {
+        self.earlier_that(|stored| stored == spec)
+    }
+
+    pub fn earlier_that(&self, is_same: impl Fn(&Spec) -> bool) -> Result<Vec<(ResultsFile, Recipe)>> {
+        let is_same = |recipe: &Recipe| recipe.shard == self.shard && is_same(&recipe.spec);
         let load = |path: &Path| {
             let mut file = ResultsFile::open(path)?;
             file.focus(&self.variant)?;
@@ -102,7 +109,7 @@ impl Destination {
                 Ok(Vec::new())
             }
             Some((path, _)) if path.exists() => match load(path) {
-                Ok((recipe, file)) if recipe.spec == *spec => Ok(vec![(file, recipe)]),
+                Ok((recipe, file)) if is_same(&recipe) => Ok(vec![(file, recipe)]),
                 Ok(_) => Err(self.taken("its command, directory or options differ")),
                 Err(error) => bail!("{error}; choose another --out, or replace it with --overwrite"),
             },
@@ -110,7 +117,10 @@ impl Destination {
             None => {
                 let all = self.series.files().filter_map(|path| load(&path).ok());
                 let unfinished = all.filter(|(recipe, file)| {
-                    recipe.spec == *spec && file.missing(recipe.plan.total).is_ok_and(|ids| !ids.is_empty())
+                    is_same(recipe)
+                        && file
+                            .missing(recipe.plan.total)
+                            .is_ok_and(|ids| self.shard.unwrap_or(Shard::WHOLE).count_in(&ids) > 0)
                 });
                 Ok(unfinished.map(|(recipe, file)| (file, recipe)).collect())
             }

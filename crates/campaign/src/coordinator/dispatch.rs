@@ -1,11 +1,13 @@
 //! Hands out the faults, and commits the rows as they come.
 
 use super::workers::{Link, Worker};
-use super::{Prepared, places};
+use super::{Crew, Survey, places};
+use crate::Shard;
 use crate::objects::Objects;
 use crate::worker::protocol::Request;
 use anyhow::Result;
-use results::ResultsFile;
+use results::Injection;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
@@ -19,16 +21,22 @@ const COMMIT_EVERY: Duration = Duration::from_millis(250);
 /// What a fault costs besides the rest of the run, as a share of the run.
 const OVERHEAD: f64 = 0.1;
 
-impl Prepared {
-    /// Injects until all is done or the user interrupts. `progress` gets how many faults have been done now, and an
-    /// estimate of what share of the work that was.
-    pub fn run(self, mut progress: impl FnMut(u64, f64)) -> Result<ResultsFile> {
-        let remaining = self.remaining();
-        let Self { lease: _lease, mut file, missing, setup, golden, plan, inputs, surveyor, cores, started } = self;
+impl Crew {
+    /// Injects the shard's own among these ids, until all is done or the user interrupts. `commit` gets the rows a few
+    /// at a time, with how long they took. For `progress` see [`Prepared::run`](super::Prepared::run).
+    pub(super) fn inject(
+        self,
+        shard: Shard,
+        ids: &[Range<u64>],
+        mut progress: impl FnMut(u64, f64),
+        mut commit: impl FnMut(Vec<Injection>, Duration) -> Result<()>,
+    ) -> Result<()> {
+        let Self { lease: _lease, setup, survey, cores, started } = self;
+        let (Survey { worker: surveyor, golden, plan, inputs }, remaining) = (survey, shard.count_in(ids));
         let interrupted = linux::process::catch_interrupts()?;
         let others = cores.iter().take(remaining as usize).skip(1).map(|&core| Ok((Worker::start(None)?, Some(core))));
         let workers = iter::once(Ok((surveyor, None))).chain(others).collect::<Result<Vec<_>>>()?;
-        let mut ids = missing.into_iter().flatten();
+        let mut ids = shard.ids_in(ids);
         let passes = iter::from_fn(|| {
             let mut pass: Vec<_> = ids.by_ref().take(PASS * cores.len()).map(|id| plan.order(id)).collect();
             pass.sort_by_key(|order| (order.model, order.moment));
@@ -73,11 +81,11 @@ impl Prepared {
                 if end.is_some() || committed.elapsed() >= COMMIT_EVERY {
                     inputs.ensure_unchanged()?;
                     if !batch.is_empty() {
-                        file.add(&mem::take(&mut batch), mem::replace(&mut committed, Instant::now()).elapsed())?;
+                        commit(mem::take(&mut batch), mem::replace(&mut committed, Instant::now()).elapsed())?;
                     }
                 }
                 if let Some(end) = end {
-                    return end.map(|()| file);
+                    return end;
                 }
             }
         })

@@ -12,6 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 const NOISE: &[&str] = &[
     "_", "OLDPWD", "SHLVL", "SSH_*", "TMUX*", "STY", "WINDOW*", "TERM_SESSION_ID", "XDG_SESSION_*", "DBUS_*", "GPG_TTY",
     "INVOCATION_ID", "JOURNAL_STREAM", "SUDO_COMMAND", "GNOME_TERMINAL_*", "KONSOLE_*", "PYTEST_CURRENT_TEST",
+    // And these from one host or task of a cluster to the next.
+    "HOSTNAME", "SLURM*", "SBATCH_*", "PBS_*", "SGE_*", "LSB_*", "JOB_COMPLETION_INDEX", "KUBERNETES_*",
 ];
 
 #[rustfmt::skip]
@@ -39,7 +41,7 @@ pub fn current(spec: &Spec) -> Vec<Text> {
     variables.iter().map(|(name, value)| assignment(name, value)).collect()
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Stored {
     name: Text,
     length: usize,
@@ -55,6 +57,10 @@ impl Stored {
         Self { name: Text::new(name), length: value.len(), value: is_kept.then(|| Text::new(value)) }
     }
 
+    pub fn name(&self) -> String {
+        self.name.to_string_lossy().into_owned()
+    }
+
     fn known_value(&self) -> Option<OsString> {
         self.value
             .as_deref()
@@ -68,6 +74,6 @@ impl Stored {
     }
 
     pub fn name_if_lost(&self) -> Option<String> {
-        self.known_value().is_none().then(|| self.name.to_string_lossy().into_owned())
+        self.known_value().is_none().then(|| self.name())
     }
 }

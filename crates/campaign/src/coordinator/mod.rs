@@ -1,28 +1,34 @@
 //! The side of a campaign that stays outside the sandbox: it starts the workers and keeps the results file.
 
+mod collector;
 mod destination;
 mod dispatch;
 mod doctor;
 mod environment;
 mod inputs;
+mod merge;
 mod places;
 mod program;
 mod recipe;
 mod replay;
+mod task;
 mod workers;
 
+pub use collector::Collector;
 pub use doctor::{Finding, diagnose};
+pub use merge::merge;
 pub use program::find_input;
 pub use replay::{debug, replay};
+pub use task::serve_task;
 
 use crate::plan::Plan;
 use crate::worker::protocol::{Golden, Setup};
-use crate::{Spec, Text};
+use crate::{Shard, Spec, Text};
 use anyhow::Result;
 use destination::Destination;
 use inputs::Inputs;
 use recipe::Recipe;
-use results::{Campaign, ResultsFile};
+use results::ResultsFile;
 use sandbox::cgroup::Lease;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -30,8 +36,11 @@ use std::time::{Duration, Instant};
 use workers::Worker;
 
 /// A campaign, and how to carry it out. Only the spec bears on the rows.
+#[derive(Clone)]
 pub struct Job {
     pub spec: Spec,
+    /// The part that is to be done here, if not all.
+    pub shard: Option<Shard>,
     pub out: Option<PathBuf>,
     pub overwrite: bool,
     /// The file has the run's earlier variants, so it is no mistake that it lacks this one.
@@ -46,13 +55,16 @@ pub struct Job {
 /// A campaign whose golden run is known and whose results file is ready. Nothing is written before that.
 pub struct Prepared {
     file: ResultsFile,
-    /// The ids that have no row yet.
+    shard: Shard,
+    /// The ids that have no row yet, those of other shards among them.
     missing: Vec<Range<u64>>,
+    crew: Crew,
+}
+
+/// All that injecting needs.
+struct Crew {
     setup: Setup,
-    golden: Golden,
-    plan: Plan,
-    inputs: Inputs,
-    surveyor: Worker,
+    survey: Survey,
     /// One for each worker.
     cores: Vec<usize>,
     started: Instant,
@@ -75,25 +87,39 @@ fn lease_for(spec: &Spec) -> Result<Option<Lease>> {
     Lease::take(&controllers).map(Some).map_err(other_way)
 }
 
+/// For a survey that has no earlier one to go by.
+fn first_setup(
+    spec: Spec,
+    program: PathBuf,
+    hidden: Vec<Text>,
+    golden_timeout: Duration,
+    lease: &Option<Lease>,
+) -> Setup {
+    Setup {
+        environment: environment::current(&spec),
+        spec,
+        program: Text::new(program),
+        hidden,
+        golden_timeout,
+        conditions: None,
+        cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
+    }
+}
+
 impl Prepared {
     /// The caller must have one thread until `on_start` is called, which is before the golden run.
     pub fn new(job: Job, on_start: impl FnOnce()) -> Result<Self> {
         let started = Instant::now();
         job.spec.validate()?;
+        job.shard.map_or(Ok(()), |_| job.spec.ensure_divisible())?;
         let program = program::find(&job.spec)?;
         let lease = lease_for(&job.spec)?;
         on_start();
         let destination = Destination::new(&job, &program)?;
+        // A file that holds something else is refused before the golden run.
+        destination.is_chosen().then(|| destination.earlier(&job.spec)).transpose()?;
         let cores = workers::cores(job.workers)?;
-        let mut setup = Setup {
-            environment: environment::current(&job.spec),
-            spec: job.spec,
-            program: Text::new(program),
-            hidden: destination.hidden(),
-            golden_timeout: job.golden_timeout,
-            conditions: None,
-            cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
-        };
+        let mut setup = first_setup(job.spec, program, destination.hidden(), job.golden_timeout, &lease);
         let mut survey = Survey::of(&setup, cores[0])?;
         let mut resumed = None;
         for (mut file, recipe) in destination.earlier(&setup.spec)? {
@@ -111,29 +137,26 @@ impl Prepared {
             }
             break;
         }
-        let file = resumed.map_or_else(|| destination.create(&campaign(job.variant, &setup, &survey)?), Ok)?;
-        let Survey { worker: surveyor, golden, plan, inputs } = survey;
-        Ok(Self {
-            missing: file.missing(plan.total)?,
-            file,
-            setup,
-            golden,
-            plan,
-            inputs,
-            surveyor,
-            cores,
-            started,
-            lease,
-        })
+        let create = || destination.create(&Recipe::of(&setup, &survey, job.shard).campaign(&job.variant)?);
+        let (file, shard) = (resumed.map_or_else(create, Ok)?, job.shard.unwrap_or(Shard::WHOLE));
+        let missing = file.missing(survey.plan.total)?;
+        Ok(Self { file, shard, missing, crew: Crew { setup, survey, cores, started, lease } })
+    }
+
+    /// Injects until all is done or the user interrupts. `progress` gets how many faults have been done now, and an
+    /// estimate of what share of the work that was.
+    pub fn run(self, progress: impl FnMut(u64, f64)) -> Result<ResultsFile> {
+        let Self { mut file, shard, missing, crew } = self;
+        crew.inject(shard, &missing, progress, |rows, spent| file.add(&rows, spent)).map(|()| file)
     }
 
     pub fn planned(&self) -> u64 {
-        self.plan.total
+        self.shard.share_of(self.crew.survey.plan.total)
     }
 
     /// How many faults are still to be injected.
     pub fn remaining(&self) -> u64 {
-        self.missing.iter().map(|ids| ids.end - ids.start).sum()
+        self.shard.count_in(&self.missing)
     }
 
     pub fn file(&self) -> &ResultsFile {
@@ -159,23 +182,4 @@ impl Survey {
         let inputs = Inputs::read(golden.inputs.iter().chain([&setup.program]))?;
         Ok(Self { worker, golden, plan, inputs })
     }
-}
-
-fn campaign(variant: String, setup: &Setup, survey: &Survey) -> Result<Campaign> {
-    let (spec, golden) = (&setup.spec, &survey.golden);
-    let timed =
-        spec.timeout.map(|_| "With --timeout the machine's load can decide which runs count as hangs.".to_owned());
-    Ok(Campaign {
-        variant,
-        command: spec.command_line(),
-        seed: spec.seed,
-        planned: survey.plan.total,
-        instructions: golden.instructions,
-        cost: golden.cost,
-        shortcuts: spec.shortcuts,
-        full_latency: spec.full_latency,
-        repeatable: golden.repeats && timed.is_none(),
-        notes: golden.notes.iter().chain(&timed).cloned().collect::<Vec<_>>().join("\n"),
-        recipe: serde_json::to_string(&Recipe::of(setup, survey))?,
-    })
 }

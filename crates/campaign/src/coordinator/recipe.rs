@@ -3,14 +3,22 @@
 use super::{Survey, environment};
 use crate::plan::Plan;
 use crate::worker::protocol::{Golden, Setup};
-use crate::{Spec, Text};
+use crate::{Shard, Spec, Text};
 use anyhow::{Context, Result};
-use results::ResultsFile;
+use results::{Campaign, ResultsFile};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-#[derive(Serialize, Deserialize)]
+pub const OTHER_PROCESSOR: &str =
+    "the hosts' processors differ; show the program the same one on all, with --cpu x86-64-v3";
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Recipe {
+    /// The part of the campaign that the file has, if not all.
+    #[serde(default)]
+    pub shard: Option<Shard>,
     pub spec: Spec,
     pub program: Text,
     pub hidden: Vec<Text>,
@@ -22,8 +30,9 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub(super) fn of(setup: &Setup, survey: &Survey) -> Self {
+    pub(super) fn of(setup: &Setup, survey: &Survey, shard: Option<Shard>) -> Self {
         Self {
+            shard,
             spec: setup.spec.clone(),
             program: setup.program.clone(),
             hidden: setup.hidden.clone(),
@@ -37,6 +46,33 @@ impl Recipe {
             golden: survey.golden.clone(),
             hashes: survey.inputs.hashes.clone(),
         }
+    }
+
+    /// What the results file is to say of it.
+    pub fn campaign(&self, variant: &str) -> Result<Campaign> {
+        let Self { spec, golden, shard, plan, .. } = self;
+        let own_notes = [
+            spec.timeout.map(|_| "With --timeout the machine's load can decide which runs count as hangs.".to_owned()),
+            self.timed()
+                .and(spec.cpu)
+                .map(|_| "In timed mode the program sees the real processor, despite --cpu.".into()),
+            shard.map(|shard| {
+                format!("This is shard {shard} of {} faults; `faultload merge` joins the shards.", plan.total)
+            }),
+        ];
+        Ok(Campaign {
+            variant: variant.into(),
+            command: spec.command_line(),
+            seed: spec.seed,
+            planned: shard.unwrap_or(Shard::WHOLE).share_of(plan.total),
+            instructions: golden.instructions,
+            cost: golden.cost,
+            shortcuts: spec.shortcuts,
+            full_latency: spec.full_latency,
+            repeatable: golden.repeats && spec.timeout.is_none(),
+            notes: golden.notes.iter().cloned().chain(own_notes.into_iter().flatten()).collect::<Vec<_>>().join("\n"),
+            recipe: serde_json::to_string(self)?,
+        })
     }
 
     pub fn stored_in(file: &ResultsFile) -> Result<Self> {
@@ -60,6 +96,56 @@ impl Recipe {
     /// Why the campaign is in timed mode, if it is.
     pub fn timed(&self) -> Option<&str> {
         self.golden.conditions.timed.as_ref().map(|timed| &*timed.reason)
+    }
+
+    pub fn suits_this_processor(&self) -> bool {
+        self.golden.conditions.cpuid.has_these_features()
+    }
+
+    /// All that two surveys must share for their rows to be those of one campaign, causes before their effects. Each
+    /// is a table by name, with the words for a difference in it.
+    fn traits(&self) -> Vec<(&'static str, BTreeMap<String, Value>)> {
+        let Self { spec, golden, plan, .. } = self;
+        let whole = |value: Value| BTreeMap::from([(String::new(), value)]);
+        let mut traits = vec![
+            ("their seeds differ", whole(json!(spec.seed))),
+            ("their working directories differ", whole(json!(spec.directory))),
+            ("their commands or options differ", whole(json!(spec))),
+            ("only one is in timed mode", whole(json!(self.timed().is_some()))),
+        ];
+        let is_exact = self.timed().is_none();
+        // In timed mode a run may or may not come to read a file.
+        let inputs = self
+            .hashes
+            .iter()
+            .filter(|(path, _)| is_exact || *path == self.program || Some(path) == spec.stdin.as_ref());
+        let inputs = inputs.map(|(path, hash)| (path.to_string_lossy().into_owned(), json!(hash)));
+        traits.push(("their golden runs read files that differ", inputs.collect()));
+        if is_exact {
+            let variables = self.environment.iter().map(|variable| (variable.name(), json!(variable)));
+            traits.push(("their golden runs had variables that differ, which `env -i` avoids", variables.collect()));
+            traits.push((OTHER_PROCESSOR, whole(json!(golden.conditions.cpuid))));
+        }
+        traits.push(("their golden runs have different results", whole(json!(golden.digest))));
+        let instructions = golden.instructions.filter(|_| golden.repeats);
+        traits.push(("their golden runs take different numbers of instructions", whole(json!(instructions))));
+        traits.push(("their golden runs offer different faults; --on gives all shards one list", whole(json!(plan))));
+        traits
+    }
+
+    /// Why the rows of the two cannot be joined.
+    pub fn disagreement(&self, other: &Self) -> Option<String> {
+        let ((words, own), (_, others)) =
+            self.traits().into_iter().zip(other.traits()).find(|(own, other)| own != other)?;
+        let names =
+            own.keys().chain(others.keys()).filter(|name| !name.is_empty() && own.get(*name) != others.get(*name));
+        let names: Vec<_> = names.map(String::as_str).collect::<BTreeSet<_>>().into_iter().take(8).collect();
+        Some(if names.is_empty() { words.into() } else { format!("{words}: {}", names.join(", ")) })
+    }
+
+    /// The same for two that have no [`disagreement`](Self::disagreement).
+    pub fn fingerprint(&self) -> String {
+        blake3::hash(json!(self.traits()).to_string().as_bytes()).to_hex()[..32].to_owned()
     }
 
     pub(super) fn has_same_results(&self, survey: &Survey) -> bool {

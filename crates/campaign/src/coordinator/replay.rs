@@ -21,8 +21,11 @@ fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Opti
     if let Some(reason) = recipe.timed().filter(|_| debugger_socket.is_some()) {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }
-    let mut hidden = recipe.hidden.clone();
-    hidden.push(Text::new(file.path().canonicalize()?));
+    let (mut hidden, whole) = (recipe.hidden.clone(), file.path().canonicalize()?);
+    // To hide a file in a hidden directory would bring that back into view.
+    if !hidden.iter().any(|path| whole.starts_with(path.path())) {
+        hidden.push(Text::new(whole));
+    }
     let lease = super::lease_for(&recipe.spec)?;
     let setup = recipe.setup(hidden, recipe.golden_timeout, &lease);
     let survey = Survey::by(Worker::start(debugger_socket)?, &setup, workers::cores(None)?[0])?;

@@ -14,6 +14,7 @@ mod files;
 pub mod filter;
 mod footprint;
 mod identity;
+mod level;
 mod locks;
 mod memory;
 mod paths;
@@ -31,6 +32,7 @@ pub use date::Date;
 pub use files::{changes_files, open_flags};
 pub use footprint::Footprint;
 pub use identity::{Limits, PID};
+pub use level::Level;
 pub use paths::{link_to, name_of};
 pub use random::Random;
 pub use strangers::AIMED_CALLS;
@@ -130,6 +132,11 @@ impl Kernel {
     pub fn new(cpuid: Cpuid, limits: Limits, started: SystemTime, date: Option<Date>) -> Self {
         let (time, random, inodes, denied) = Default::default();
         Self { time, random, date, inodes, limits: identity::ResourceLimits::new(limits), cpuid, started, denied }
+    }
+
+    /// That of the made-up processor, if the program is shown one.
+    pub fn level(&self) -> Option<Level> {
+        self.cpuid.level
     }
 
     /// Puts the answer in the registers.

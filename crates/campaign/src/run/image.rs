@@ -1,7 +1,7 @@
 //! Takes from a program that has just been loaded all that would differ from run to run.
 
 use super::Run;
-use crate::kernel::{Journal, Kernel};
+use crate::kernel::{Journal, Kernel, Level};
 use crate::objects;
 use anyhow::Result;
 use clock::Clock;
@@ -49,7 +49,13 @@ pub fn steady_image(tracee: &mut Tracee, kernel: &mut Kernel, mut journal: Optio
             [libc::AT_NULL, _] => break,
             [libc::AT_SYSINFO_EHDR, _] => tracee.write_words(entry, &[libc::AT_IGNORE, 0])?,
             [libc::AT_RANDOM, bytes] => tracee.write(bytes, &kernel.random_bytes(16))?,
-            _ => {}
+            [kind, _] => {
+                kernel
+                    .level()
+                    .and(Level::auxiliary(kind))
+                    .map(|value| tracee.write_words(entry + 8, &[value]))
+                    .transpose()?;
+            }
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ pub use fork::Unforkable;
 pub use image::steady_image;
 pub use launch::Launcher;
 
-use crate::kernel::{self, Answer, Call, Journal, Kernel};
+use crate::kernel::{self, Answer, Call, Journal, Kernel, Level};
 use anyhow::{Result, bail};
 use clock::{Clock, Event, Instruction, Query, Reading, Until};
 use fork::Sharing;
@@ -100,6 +100,10 @@ impl Run {
                 Event::BeforeCall if until.next_call => return Ok(Progress::BeforeCall),
                 Event::BeforeCall => self.detach().map(|()| None)?,
                 Event::Query(query) => self.answer(query).map(|()| None)?,
+                Event::RegisterSets => {
+                    self.tracee.registers.rax &= self.kernel.level().map_or(u32::MAX, Level::register_sets) as u64;
+                    None
+                }
                 Event::Crawling if self.journal.is_some() => Some(Ending::Unsupported("generated code")),
                 Event::Crawling => {
                     (self.reading.generated >= MOST_GENERATED).then_some(Ending::Hang(Hang::Instructions))

@@ -38,6 +38,7 @@ pub fn generous_limits() -> Result<Limits> {
 
 pub fn launcher(sandbox: Sandbox, setup: &Setup) -> Result<Launcher> {
     let Spec { command, directory, stdin, .. } = &setup.spec;
+    setup.spec.cpu.map_or(Ok(()), crate::Level::ensure_possible)?;
     let mut launcher = Launcher {
         sandbox,
         program: setup.program.path().into(),
@@ -45,7 +46,7 @@ pub fn launcher(sandbox: Sandbox, setup: &Setup) -> Result<Launcher> {
         environment: setup.environment.clone(),
         directory: directory.path().into(),
         stdin: stdin.as_ref().map(|path| path.path().into()),
-        cpuid: setup.conditions.as_ref().map(|known| known.cpuid.clone()).unwrap_or_default(),
+        cpuid: setup.conditions.as_ref().map(|known| known.cpuid.clone()).unwrap_or_default().at(setup.spec.cpu),
         limits: generous_limits()?,
         started: Launcher::wait_for_fresh_times()?,
     };

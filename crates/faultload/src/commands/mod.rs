@@ -5,10 +5,12 @@ pub mod doctor;
 pub mod init;
 pub mod inject;
 pub mod judge;
+pub mod merge;
 pub mod proxy;
 pub mod query;
 pub mod replay;
 pub mod run;
+pub mod task;
 pub mod validate;
 
 use anyhow::{Context, Result};

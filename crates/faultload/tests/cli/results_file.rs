@@ -68,6 +68,7 @@ fn each_finished_campaign_gets_a_new_default_file() {
         assert_eq!(summary["file"], format!("faultload-results/sentinel-{number}.db"));
     }
     assert_eq!(lab.run("ls -A faultload-results").stdout, "sentinel-1.db\nsentinel-2.db\n");
+    lab.run("faultload replay faultload-results/sentinel-2.db 1").succeeded();
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test program uses a part of it")]
 
+pub mod guest;
+
 use serde_json::Value;
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -373,4 +375,9 @@ pub fn own_cgroups(tool: u32) -> usize {
     let found =
         Command::new("find").args(["/sys/fs/cgroup", "-name", &format!("faultload-{tool}-*")]).output().unwrap();
     found.stdout.iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// Of a name in the build directory, where `scripts/test` puts what it fetches.
+pub fn built(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(name)
 }

@@ -156,7 +156,7 @@ pub enum Record {
 impl ResultsFile {
     /// See [`create_with`](Self::create_with).
     pub fn create_for_service(path: &Path, sensors: &[&str], measures: &[&str], replace: bool) -> Result<Self> {
-        Self::create_with(path, replace, |connection| create_tables(connection, sensors, measures))
+        Self::create_with(path, replace, |connection| Ok(create_tables(connection, sensors, measures)?))
     }
 
     /// Begins a variant, and focuses on it.

@@ -1,11 +1,13 @@
 mod options;
+mod remote;
 
 use super::{Status, complain, expect, print, print_json};
 use anyhow::{Context, Result};
-use campaign::{Job, Prepared};
+use campaign::{Job, Prepared, Shard};
 use clap::Args;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 pub use options::Options;
+use remote::{Engine, Remote};
 use results::{DEFAULT_VARIANT, Rehearsal, ResultsFile};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,16 +33,21 @@ pub struct Inject {
     /// Print the summary as JSON
     #[arg(long, help_heading = "Results")]
     json: bool,
+
+    /// Just part I of N of the faults, for `merge`
+    #[arg(long, value_name = "I/N", help_heading = "Clusters")]
+    shard: Option<Shard>,
+    #[command(flatten)]
+    remote: Remote,
 }
 
 impl Inject {
-    pub fn run(self) -> Result<Status> {
-        for condition in &self.expect {
-            let mistake = || format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\"");
-            Rehearsal::of_campaign()?.expect(condition).with_context(mistake)?;
-        }
+    pub fn run(mut self) -> Result<Status> {
+        check_conditions(&self.expect)?;
+        let is_in_image = self.remote.on == Some(Engine::Kubernetes);
         let job = Job {
-            spec: self.options.spec()?,
+            spec: if is_in_image { self.options.spec_for_image() } else { self.options.spec() }?,
+            shard: self.shard,
             out: self.out,
             overwrite: self.overwrite,
             joins: false,
@@ -48,27 +55,46 @@ impl Inject {
             golden_timeout: self.options.golden_timeout(),
             variant: DEFAULT_VARIANT.into(),
         };
-        let (status, summary) = carry_out(job, &self.expect, !self.json)?;
+        let file = if self.remote.on.is_some() { self.remote.run(job)? } else { Some(with_progress(job)?) };
+        let Some(file) = file else { return Ok(Status::Interrupted) };
+        let (status, summary) = conclude(&file, &self.expect, !self.json, self.shard.is_none())?;
         if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }
 }
 
-/// Runs a campaign, and gives its summary as JSON. With `prints` it also shows that to a person.
+pub fn check_conditions(conditions: &[String]) -> Result<()> {
+    conditions.iter().try_for_each(|condition| {
+        let mistake = || format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\"");
+        Rehearsal::of_campaign()?.expect(condition).map(drop).with_context(mistake)
+    })
+}
+
+/// Runs a campaign, and [concludes](conclude) it.
 pub fn carry_out(job: Job, conditions: &[String], prints: bool) -> Result<(Status, serde_json::Value)> {
-    let file = with_progress(job)?;
-    let mut summary = report::summary_json(&file)?;
+    conclude(&with_progress(job)?, conditions, prints, true)
+}
+
+/// Gives a campaign's summary as JSON. With `prints` it also shows that to a person. A shard may have injected
+/// nothing, but not a campaign that `is_whole`.
+pub fn conclude(
+    file: &ResultsFile,
+    conditions: &[String],
+    prints: bool,
+    is_whole: bool,
+) -> Result<(Status, serde_json::Value)> {
+    let mut summary = report::summary_json(file)?;
     if prints {
-        print(report::summary_text(&file)?)?;
+        print(report::summary_text(file)?)?;
     }
     let status = if summary["faults"] != summary["planned"] {
         complain("interrupted; the same command resumes the campaign");
         Status::Interrupted
-    } else if summary["faults"] == summary["not_injected"] {
+    } else if is_whole && summary["faults"] == summary["not_injected"] {
         complain(
             "no fault was injected, as none met anything that it could change; try another --region, --in or --stuck-at",
         );
         Status::CouldNotRun
-    } else if expect(&file, conditions, &mut summary)? {
+    } else if expect(file, conditions, &mut summary)? {
         Status::Held
     } else {
         Status::ExpectationFailed

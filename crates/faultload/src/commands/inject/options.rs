@@ -1,7 +1,7 @@
 //! The options of `inject` that bear on its rows.
 
 use anyhow::{Context, Result, ensure};
-use campaign::{BitOptions, CallOptions, Judging, ModelName, Persistence, Pin, Resource, Spec, Text};
+use campaign::{BitOptions, CallOptions, Judging, Level, ModelName, Persistence, Pin, Resource, Spec, Text};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::ffi::OsString;
@@ -34,6 +34,9 @@ pub struct Options {
     /// Use timed mode, as a program with threads, child processes or generated code does anyway
     #[arg(long)]
     timed: bool,
+    /// Show the program this processor in place of the real one, so that different machines give the same rows
+    #[arg(long, value_name = "LEVEL", value_parser = named(Level::ALL.map(|level| (level.name(), level))))]
+    cpu: Option<Level>,
 
     /// Where mem faults land [default: stack,heap,static]
     #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BITS)]
@@ -162,6 +165,12 @@ impl Options {
         self.golden_timeout.or(self.timeout).unwrap_or(Duration::from_secs(30))
     }
 
+    /// For a program whose files are not on this machine.
+    pub fn spec_for_image(&mut self) -> Result<Spec> {
+        let stdin = self.stdin.take().map(Text::new);
+        Ok(Spec { stdin, ..self.spec()? })
+    }
+
     pub fn spec(&self) -> Result<Spec> {
         let mut models = self.model.clone();
         models.sort();
@@ -210,6 +219,7 @@ impl Options {
             shortcuts: !self.no_shortcuts,
             full_latency: self.full_latency,
             single_step: self.single_step,
+            cpu: self.cpu,
         })
     }
 }

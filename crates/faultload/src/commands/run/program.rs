@@ -120,6 +120,7 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
         let Campaign { spec, workers, golden_timeout } = &campaigns[round.index];
         let job = Job {
             spec: Spec { seed: spec.seed.wrapping_add(round.offset), ..spec.clone() },
+            shard: None,
             out: out.clone(),
             overwrite: command.overwrite && number == 0,
             joins: number > 0,

@@ -1,0 +1,53 @@
+//! Namespaces for a test's servers: a network that leads nowhere, and processes that all end with the test.
+
+use crate::support::{Finished, Lab, Running, wait_until};
+use std::fs;
+
+/// Servers want an address besides the loopback's.
+const START: &str = "set -e; PATH=$PATH:/usr/sbin; hostname enclave; ip link set lo up
+ip link add out type veth peer in; ip address add 10.99.0.1/24 dev out; ip link set out up; ip link set in up
+mkdir -p ../servers; cd ../servers
+await() { until \"$@\" >/dev/null 2>&1; do sleep 0.1; done; }";
+
+pub struct Enclave<'a> {
+    lab: &'a Lab,
+    keeper: Running,
+}
+
+impl<'a> Enclave<'a> {
+    /// `script` runs in `../servers`, starts them in the background, and ends when they are ready.
+    pub fn start(lab: &'a Lab, script: &str) -> Self {
+        lab.write(
+            "../enclave.sh",
+            format!("exec >../enclave.log 2>&1; {START}\n{script}\ntouch ready; exec sleep 3600"),
+        );
+        let keeper = lab.start("unshare --net --uts --pid --mount-proc --kill-child sh ../enclave.sh");
+        let mut enclave = Self { lab, keeper };
+        wait_until("the servers are ready", || {
+            assert!(enclave.keeper.is_alive(), "the servers did not start");
+            lab.path("../servers/ready").exists()
+        });
+        enclave
+    }
+
+    /// A line of shell that runs one command in there.
+    pub fn inside(&self, command: &str) -> String {
+        let namespace = |name| format!("/proc/{}/ns/{name}", self.keeper.id());
+        let [net, uts, mount, pid] = ["net", "uts", "mnt", "pid_for_children"].map(namespace);
+        format!("nsenter --net={net} --uts={uts} --mount={mount} --pid={pid} --wdns=\"$PWD\" {command}")
+    }
+
+    pub fn run(&self, command: &str) -> Finished {
+        self.lab.run(&self.inside(command))
+    }
+}
+
+impl Drop for Enclave<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.lab.path("../enclave.log")).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("the servers' log ends:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! `inject --on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
+
+use crate::enclave::Enclave;
+use crate::support::{Lab, assert_mentions, built, lacks, lacks_root};
+
+const SERVERS: &str = r#"
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
+    -addext subjectAltName=IP:127.0.0.1
+echo test,test,1,system:masters > tokens
+cat > config <<END
+{"apiVersion": "v1", "kind": "Config", "current-context": "test",
+"clusters": [{"name": "test", "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority": "cert.pem"}}],
+"users": [{"name": "test", "user": {"token": "test"}}],
+"contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}]}
+END
+mkdir data; mount -t tmpfs tmpfs data; etcd --data-dir data/etcd 2> etcd.log &
+kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=10.99.0.1 \
+    --tls-cert-file=cert.pem --tls-private-key-file=key.pem --token-auth-file=tokens --service-account-issuer=test \
+    --service-account-key-file=cert.pem --service-account-signing-key-file=key.pem --watch-cache=false \
+    --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=10.98.0.0/24 &
+await curl --fail --cacert cert.pem -H 'Authorization: Bearer test' https://127.0.0.1:6443/api/v1/namespaces/default
+kube-controller-manager --kubeconfig=config --controllers=job-controller --leader-elect=false --secure-port=0 &
+/usr/bin/python3 "$KUBELET" &
+"#;
+
+/// There may be no registry, so the base is made of this machine's files. It has the program and its input too.
+const IMAGE: &str = r#"set -e; mkdir -p base/tmp base/work base/usr/bin context
+strip -o context/faultload ../bin/faultload; cp "$(command -v gzip)" base/usr/bin; seq 3000 > base/work/input
+cp --parents -L $(ldd context/faultload base/usr/bin/gzip | grep -o '/lib[^ ]*' | sort -u) base
+tar -C base -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/bin' - "$0-base"
+docker build --network=none --force-rm --file "$1" --build-arg "BASE=$0-base" --tag "$0" context"#;
+
+struct Image<'a>(&'a Lab, String);
+
+impl Drop for Image<'_> {
+    fn drop(&mut self) {
+        self.0.run(&format!("docker rmi --force {0} {0}-base", self.1));
+    }
+}
+
+#[test]
+fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
+    let programs = built("kubernetes/bin");
+    if lacks_root() || lacks("docker") || lacks(programs.join("kube-apiserver").to_str().unwrap()) {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run(&format!("ln -s '{}'/kube* ../bin", programs.display())).succeeded();
+    let image = Image(&lab, format!("faultload-test-{}", std::process::id()));
+    lab.write("image.sh", IMAGE);
+    let containerfile = built("../Containerfile");
+    let building = lab.start(&format!("sh -c \"$(cat image.sh)\" {} '{}'", image.1, containerfile.display()));
+    let enclave = Enclave::start(&lab, &format!("KUBELET='{}'{SERVERS}", Lab::source("kubelet.py").display()));
+    building.wait().succeeded();
+    let inject = |options: &str| {
+        let to_cluster = "--on kubernetes --submit-option=--kubeconfig=../servers/config";
+        enclave.run(&format!("timeout 200 faultload inject {to_cluster} --image {} {options}", image.1))
+    };
+
+    let campaign = "-n 60 --stdin input --mask '$(JOB_COMPLETION_INDEX)$$' -- gzip";
+    lab.write("patch.yaml", "metadata:\n  labels:\n    team: ours\n");
+    let said = inject(&format!("--shards 3 --job-patch patch.yaml --out cluster.db {campaign}")).succeeded().stderr;
+    assert_mentions(&said, &["submitted shards 1-3 as job.batch/", "shard 2 was lost", "Evicted", "submitted shard 2"]);
+    let docker = "docker run --rm --network=none --cap-add=SYS_ADMIN --cap-add=NET_ADMIN --cap-add=SYS_PTRACE \
+        --security-opt=seccomp=unconfined --security-opt=apparmor=unconfined --volume=\"$HOME/results:/results\"";
+    lab.run(&format!("{docker} {} inject --out /results/whole.db {campaign}", image.1)).succeeded();
+    lab.results("cluster.db").assert_same_rows_as(&lab.results("../results/whole.db"), "on Kubernetes");
+    let kubectl = |words: &str| enclave.run(&format!("kubectl --kubeconfig=../servers/config {words}")).succeeded();
+    assert_eq!(kubectl("get jobs --output=name").stdout, "");
+
+    kubectl("label namespace default pod-security.kubernetes.io/enforce=baseline");
+    assert_mentions(&inject("--shards 1 -n 5 -- gzip").exited(2).stderr, &["allows privileged pods"]);
+}

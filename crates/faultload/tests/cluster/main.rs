@@ -1,0 +1,10 @@
+//! Work beyond one machine, on real servers that each test starts in namespaces of its own.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod enclave;
+mod kubernetes;
+mod processors;
+mod shards;
+mod slurm;

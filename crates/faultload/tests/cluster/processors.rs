@@ -1,0 +1,39 @@
+//! Shards from machines whose processors differ, which are QEMU's.
+
+use crate::support::{Lab, guest};
+use std::thread;
+
+/// Files come out by the console.
+const TEST: &str = r#"touch -d 2020-01-01 /bin/* /lib*/* /lib*/*/*
+inject() { env -i /bin/faultload inject -j 1 -n 6 --golden-timeout 200s "$@" -- /bin/cat /test >/dev/null; }
+inject --shard $(cat /shard) --out real.db; inject --shard $(cat /shard) --cpu x86-64-v3 --out common.db
+inject --cpu x86-64-v4; tar -cz real.db common.db | base64 | sed 's/^/file:/'"#;
+
+#[test]
+fn different_processors_agree_only_on_a_common_level() {
+    if guest::is_missing() {
+        return;
+    }
+    let lab = Lab::new();
+    let consoles = thread::scope(|scope| {
+        let boot = |shard: &str, processor: &str| {
+            let own = Lab::new();
+            own.run(&format!("mkdir root && echo {shard} > root/shard")).succeeded();
+            own.write("root/test", TEST);
+            guest::boot(&own, &format!("-cpu {processor}"))
+        };
+        [("1/2", "Haswell"), ("2/2", "EPYC")]
+            .map(|(shard, processor)| scope.spawn(move || boot(shard, processor)))
+            .map(|guest| guest.join().unwrap())
+    });
+    for (name, console) in ["intel", "amd"].into_iter().zip(consoles) {
+        assert!(console.contains("lacks some of x86-64-v4; give --cpu x86-64-v3"), "{console}");
+        lab.write("console", console);
+        lab.run(&format!("mkdir {name} && tr -d '\\r' < console | sed -n 's/^file://p' | base64 -d | tar -xzC {name}"))
+            .succeeded();
+    }
+    let instructions = |file| lab.results(file).number("SELECT instructions FROM summary");
+    assert_ne!(instructions("intel/real.db"), instructions("amd/real.db"));
+    lab.assert_refuses("faultload merge */real.db --out all.db", &["processors differ", "--cpu"]);
+    assert_eq!(lab.run("faultload merge */common.db --out all.db --json").succeeded().json()["faults"], 6);
+}

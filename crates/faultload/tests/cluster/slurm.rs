@@ -1,0 +1,71 @@
+//! `inject --on slurm`, on a Slurm of one node.
+
+use crate::enclave::Enclave;
+use crate::support::{Lab, assert_mentions, lacks, lacks_root, wait_until};
+
+const SERVERS: &str = r#"
+mkdir state spool; head -c 64 /dev/urandom > munge.key; chmod 600 munge.key
+munged --foreground --force --key-file="$PWD/munge.key" --socket="$PWD/munge" --pid-file="$PWD/munge.pid" \
+    --seed-file="$PWD/munge.seed" &
+cat > slurm.conf <<END
+ClusterName=test
+SlurmctldHost=enclave(127.0.0.1)
+AuthInfo=socket=$PWD/munge
+StateSaveLocation=$PWD/state
+SlurmdSpoolDir=$PWD/spool
+SlurmctldPidFile=$PWD/slurmctld.pid
+SlurmdPidFile=$PWD/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+MessageTimeout=60
+MailProg=/bin/true
+NodeName=enclave NodeAddr=127.0.0.1 CPUs=4
+PartitionName=all Nodes=enclave Default=YES
+END
+export SLURM_CONF=$PWD/slurm.conf
+await test -S munge; slurmctld -D & await scontrol show partition; slurmd -D &
+await sh -c 'sinfo | grep idle'
+"#;
+
+/// Most faults change the output, and the check then waits, so that a task lasts some seconds without any work.
+const SLOW: &str = "-n 120 --region stack,heap,static --model reg:9,mem --in gzip \
+    --check 'sleep 0.3; cmp -s - \"$GOLDEN_STDOUT\"' -- gzip -c input";
+
+#[test]
+fn a_job_array_with_a_killed_task_gives_the_rows_of_one_run() {
+    if lacks_root() || lacks("/usr/sbin/slurmctld") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run("seq 3000 > input").succeeded();
+    let enclave = Enclave::start(&lab, SERVERS);
+    let slurm = |command: &str| enclave.inside(&format!("env SLURM_CONF=\"$HOME/servers/slurm.conf\" {command}"));
+    let campaign =
+        lab.start(&slurm(&format!("faultload inject --on slurm --shards 4 --out ../results/slurm.db {SLOW}")));
+    let kill = "until grep -qs rows faultload-results/*/2-*.log; do sleep 0.05; done; scancel --signal=KILL 1_2";
+    let killer = lab.start(&slurm(&format!("timeout 120 sh -c '{kill}'")));
+    let whole = lab.inject(&format!("-j 4 {SLOW}"));
+    killer.wait().succeeded();
+    let said = campaign.wait().succeeded().stderr;
+    assert_mentions(&said, &["submitted shards 1-4 as Slurm job 1", "shard 2 was lost", "submitted shard 2 as"]);
+    assert!(!said.contains("with 30 faults to go"), "the rows from before the kill were dropped: {said}");
+    lab.results("../results/slurm.db").assert_same_rows_as(&whole, "on Slurm");
+    assert!(!lab.path("faultload-results").exists());
+
+    let refused = lab.run(&slurm("faultload inject --on slurm --submit-option=--partition=none -n 5 -- echo"));
+    assert_mentions(&refused.exited(2).stderr, &["sbatch failed", "partition"]);
+
+    // A command that was killed is taken up again with the tasks that it left, and Ctrl-C withdraws them.
+    let held = "faultload inject --on slurm --shards 3 --submit-option=--hold --out ../results/held.db -n 6 -- echo";
+    let queued = || lab.run(&slurm("squeue --array --noheader --states=PENDING")).succeeded().stdout.lines().count();
+    for (signal, news, left) in [("KILL", "submitted shards 1-3", 3), ("INT", "shards 1-3 of an earlier job", 0)] {
+        let running = lab.start(&slurm(&format!("sh -c 'echo $$ > ../pid; exec {held} 2> ../said-{signal}'")));
+        wait_until(news, || lab.run(&format!("grep '{news}' ../said-{signal}")).status == Some(0));
+        enclave.run(&format!("sh -c 'kill -{signal} $(cat ../pid)'")).succeeded();
+        running.wait();
+        assert_eq!(queued(), left);
+    }
+}

@@ -1,0 +1,43 @@
+//! A machine under QEMU, with Debian's kernel, busybox and faultload.
+
+use super::{Lab, built, lacks, skip};
+
+/// Builds the machine's files in `root`, and runs `root/test` in it.
+const BOOT: &str = r#"set -e
+mkdir -p root/bin root/etc root/proc root/sys root/dev root/run root/tmp root/modules
+cp "$(command -v busybox)" root/bin/ && strip -o root/bin/faultload ../bin/faultload
+for library in $(ldd root/bin/faultload root/bin/busybox 2>&1 | grep -o '/lib[^ ]*'); do cp --parents -L "$library" root; done
+find "$GUEST" -name overlay.ko* -o -name fuse.ko* -o -name veth.ko* -o -name llc.ko* -o -name stp.ko* -o -name bridge.ko* |
+    xargs cp -t root/modules
+touch root/etc/hosts
+cat > root/init <<'END'
+#!/bin/busybox sh
+if [ ! -e /moved ]; then
+    # The first file system is not one that a process can move out of.
+    busybox mkdir /new && busybox mount -t tmpfs tmpfs /new && busybox touch /new/moved
+    for name in /*; do [ $name = /new ] || busybox cp -a $name /new; done
+    exec busybox switch_root /new /init
+fi
+/bin/busybox --install -s /bin; export PATH=/bin
+mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup2 /sys/fs/cgroup
+for name in llc stp bridge veth overlay fuse; do insmod /modules/$name.ko*; done
+chmod 1777 /tmp; cd /tmp; sh /test 2>&1 | cat; poweroff -f
+END
+chmod +x root/init
+(cd root && find . | busybox cpio -o -H newc) > initramfs 2>/dev/null
+timeout 300 qemu-system-x86_64 -m 1024 -nographic -no-reboot -nic none "$@" -kernel "$(ls "$GUEST"/boot/vmlinuz*)" \
+    -initrd initramfs -append 'console=ttyS0 loglevel=0 panic=-1 no_timer_check'"#;
+
+/// In which case the test is skipped and should return.
+pub fn is_missing() -> bool {
+    let lacks_kernel = || {
+        (!built("guest/boot").exists()).then(|| skip("there is no kernel in target/guest; scripts/test puts one there"))
+    };
+    lacks("qemu-system-x86_64") || lacks("busybox") || lacks_kernel().is_some()
+}
+
+/// Runs the lab's `root/test` in it, and gives what the console showed. `options` are QEMU's.
+pub fn boot(lab: &Lab, options: &str) -> String {
+    lab.write("boot", BOOT);
+    lab.run(&format!("GUEST='{}' sh boot {options}", built("guest").display())).succeeded().stdout
+}
