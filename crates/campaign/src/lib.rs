@@ -26,7 +26,6 @@ pub use coordinator::{Collector, Finding, Job, Prepared, debug, diagnose, find_i
 pub use globs::Globs;
 pub use kernel::Level;
 pub use models::{ModelName, Pin, Resource, read_fault_list};
-pub use objects::suggest;
 pub use shard::{MOST_SHARDS, Shard, spans};
 pub use spec::{BitOptions, CallOptions, Judging, Persistence, Spec};
 pub use text::Text;

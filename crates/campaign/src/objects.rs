@@ -96,18 +96,6 @@ pub fn is_own_line(line: &Line) -> bool {
     !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
 }
 
-/// The end of a message about a name that was not found.
-pub fn suggest(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
-    let likeness = |name: &str| {
-        strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
-    };
-    let mut near: Vec<_> = known.map(|name| (likeness(&name), name)).filter(|(score, _)| *score > 0.8).collect();
-    near.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
-    near.dedup();
-    let names: Vec<_> = near.into_iter().take(3).map(|(_, name)| name).collect();
-    (!names.is_empty()).then(|| format!("did you mean {}?", names.join(" or ")))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,12 +121,5 @@ mod tests {
                 .all(inside)
         );
         assert!(!["my_shapes::area", "shapes", "draw(shapes::Disc)"].into_iter().any(inside));
-    }
-
-    #[test]
-    fn only_near_names_are_suggested() {
-        let known = || ["multiply", "main", "printf"].map(String::from).into_iter();
-        assert_eq!(suggest("multipy", known()).unwrap(), "did you mean multiply?");
-        assert_eq!(suggest("zzz", known()), None);
     }
 }

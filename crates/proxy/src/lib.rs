@@ -9,7 +9,6 @@
 mod api;
 mod codecs;
 mod conversation;
-mod dice;
 mod engine;
 mod rules;
 mod server;

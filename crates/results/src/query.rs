@@ -3,7 +3,7 @@
 use crate::{ResultsFile, schema};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
-use rusqlite::{Connection, Error};
+use rusqlite::{Connection, Error, Statement};
 use serde_json::{Map, Value as Json, json};
 
 pub struct Table {
@@ -87,8 +87,9 @@ impl Rehearsal {
         Ok(Self(connection))
     }
 
+    /// Does not run it, as it may never end.
     pub fn query(&self, sql: &str) -> Result<()> {
-        select(&self.0, sql).map(drop)
+        prepare(&self.0, sql).map(drop)
     }
 
     pub fn expect(&self, condition: &str) -> Result<()> {
@@ -113,16 +114,28 @@ fn expectation(condition: &str) -> String {
     format!("SELECT ({}\n) IS TRUE FROM summary", condition.trim_end_matches([';', ' ']))
 }
 
-fn select(connection: &Connection, sql: &str) -> Result<Table> {
-    let plain = |error| match error {
+fn plain(error: Error) -> anyhow::Error {
+    match error {
         Error::SqlInputError { msg, .. } | Error::SqliteFailure(_, Some(msg)) => anyhow!(msg),
         Error::MultipleStatement => anyhow!("give one SQL statement at a time"),
         other => anyhow!(other),
-    };
+    }
+}
+
+fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
     ensure!(!sql.trim().is_empty(), "the query is empty; try: SELECT * FROM summary");
-    let mut statement = connection.prepare(sql).map_err(plain)?;
+    let statement = connection.prepare(sql).map_err(plain)?;
+    ensure!(
+        statement.readonly() && statement.column_count() > 0,
+        "a query must be a SELECT; results are never changed"
+    );
+    ensure!(statement.parameter_count() == 0, "a query takes no parameters; write their values in it");
+    Ok(statement)
+}
+
+fn select(connection: &Connection, sql: &str) -> Result<Table> {
+    let mut statement = prepare(connection, sql)?;
     let columns: Vec<_> = statement.column_names().map(String::from).collect();
-    ensure!(statement.readonly() && !columns.is_empty(), "a query must be a SELECT; results are never changed");
     let rows = statement.query_map([], |row| (0..columns.len()).map(|index| row.get(index)).collect());
     Ok(Table { rows: rows.and_then(Iterator::collect).map_err(plain)?, columns })
 }

@@ -203,4 +203,11 @@ mod tests {
             ["calls", "calls{code=\"500\"}", "up", "calls{code=\"50\"}", "call"].map(|wanted| metric(page, wanted));
         assert_eq!(values, [Some(25.0), Some(20.0), Some(1.0), None, None]);
     }
+
+    proptest::proptest! {
+        #[test]
+        fn any_page_gives_a_number_or_none(page in r#"(a|é|\{|\}|b="1"|,| |\n|1|e9|nan){0,20}"#, wanted in r#"(a|é|\{|\}|b="1"|,){0,5}"#) {
+            assert!(metric(&page, &wanted).is_none_or(|sum| !sum.is_nan()));
+        }
+    }
 }

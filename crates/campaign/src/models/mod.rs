@@ -3,7 +3,6 @@
 
 mod bits;
 pub(crate) mod calls;
-mod dice;
 mod mutate;
 mod resource;
 mod scope;

@@ -65,7 +65,7 @@ pub fn check_function(name: &str, files: &Files, objects: &Objects, or_object: b
         of_kind(Kind::Function).map(objects::short_name).chain(file_names.clone().into_iter().filter(|_| or_object));
     let otherwise = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
     let what = if or_object { "function or object" } else { "function" };
-    bail!("the program has no {what} {name}; {}", objects::suggest(name, known).unwrap_or_else(otherwise))
+    bail!("the program has no {what} {name}; {}", input::suggest(name, known).unwrap_or_else(otherwise))
 }
 
 /// For a clock whose sites are the first instructions of the functions that `wanted` accepts.

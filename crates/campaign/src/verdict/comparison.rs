@@ -23,9 +23,7 @@ pub struct Comparison {
 impl Comparison {
     pub fn new(judging: &Judging, directory: &Path) -> Result<Self> {
         let mask = |text: &String| {
-            // The last line of the message is the reason, and the others draw the pattern.
-            let reason =
-                |error: regex::Error| anyhow!("{}", error.to_string().rsplit("error: ").next().unwrap_or_default());
+            let reason = |error| anyhow!(input::pattern_mistake(&error));
             let built = RegexBuilder::new(text).multi_line(true).crlf(true).build().map_err(reason);
             built.with_context(|| format!("--mask {text} is not a regular expression"))
         };

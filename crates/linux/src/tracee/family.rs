@@ -12,6 +12,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+const WITH_CHILDREN: usize = (OPTIONS | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK) as usize;
+
 pub enum News {
     Stopped(Pid, Stop),
     /// The parent is stopped, and the child runs. The program itself has no parent.
@@ -57,8 +59,7 @@ impl Family {
         })?;
         let (members, unclaimed, unreported) = Default::default();
         let family = Self { init, members, unclaimed, unreported, complaint };
-        let options = OPTIONS | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK;
-        ptrace(PTRACE_SEIZE, init, 0, options as usize).context("ptrace is not allowed")?;
+        ptrace(PTRACE_SEIZE, init, 0, WITH_CHILDREN).context("ptrace is not allowed")?;
         announce.write_all(&[0])?;
         Ok(family)
     }
@@ -67,8 +68,7 @@ impl Family {
     /// no namespace of their own, and end with this process.
     pub fn adopt(pid: Pid) -> Result<Self> {
         process::hold_child_signals()?;
-        let options = OPTIONS | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK;
-        ptrace(PTRACE_SEIZE, pid, 0, options as usize).context("ptrace is not allowed")?;
+        ptrace(PTRACE_SEIZE, pid, 0, WITH_CHILDREN).context("ptrace is not allowed")?;
         let (members, (unclaimed, unreported)) =
             ([(pid, Tracee::stopped(pid))].into_iter().collect(), Default::default());
         Ok(Self { init: Pid::this(), members, unclaimed, unreported, complaint: io::pipe()?.0 })

@@ -4,15 +4,14 @@ use super::bodies::{self, ProxyBody};
 use super::routes::add_toxic;
 use crate::engine::Engine;
 use anyhow::{Context, Result, anyhow, ensure};
-use std::fs;
 use std::path::Path;
 
+const MOST_MIB: u64 = 16;
 /// What `GET /proxies` shows besides a proxy's settings, here and in Toxiproxy.
 const OUTPUTS: [&str; 2] = ["traffic", "logger"];
 
 pub async fn load(path: &Path, engine: &Engine) -> Result<()> {
-    let bytes = fs::read(path)?;
-    let text = str::from_utf8(&bytes).ok().context("save it as UTF-8 text")?;
+    let text = input::read_text(path, MOST_MIB)?;
     let entries: Vec<ProxyBody> =
         bodies::parse(text.as_bytes()).map_err(plain).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.into_iter().enumerate() {

@@ -2,10 +2,10 @@
 
 use super::{Tools, listener_token, tcp};
 use crate::codecs::Protocol;
-use crate::dice::seed_for;
 use crate::rules::{Counts, Rule, RuleSpec};
 use crate::toxics::Toxic;
 use crate::way::Ways;
+use dice::seed_for;
 use mio::Interest;
 use mio::net::{TcpListener, UdpSocket};
 use rustc_hash::FxHashMap;

@@ -6,9 +6,9 @@ mod spec;
 pub use spec::{Action, Matching, RuleSpec};
 
 use crate::codecs::{Protocol, Subject};
-use crate::dice::{Dice, seed_for};
 use crate::way::Way;
 use anyhow::Result;
+use dice::{Dice, seed_for};
 use ipnet::IpNet;
 use regex::bytes::Regex;
 use serde::Serialize;

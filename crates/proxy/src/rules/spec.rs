@@ -73,9 +73,8 @@ fn read_text<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::E
 
 fn read_share<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     let parse = |text: String| {
-        let (number, whole) = text.strip_suffix('%').map_or((&*text, 1.0), |number| (number, 100.0));
-        let share = number.trim().parse::<f64>().map(|number| number / whole);
-        share.map_err(|_| D::Error::custom(format!("{text} is not a share; write one such as \"10%\" or 0.1")))
+        let mistake = || D::Error::custom(format!("{text} is not a share; write one such as \"10%\" or 0.1"));
+        input::share(&text).ok_or_else(mistake)
     };
     read_text(input)?.map(parse).transpose()
 }

@@ -2,8 +2,8 @@
 
 use super::Toxic;
 use super::stage::Stage;
-use crate::dice::{Dice, seed_for};
 use bytes::Bytes;
+use dice::{Dice, seed_for};
 use std::collections::VecDeque;
 use std::time::Instant;
 

@@ -2,7 +2,7 @@
 
 use super::chain::{Item, Queue};
 use super::{Kind, Toxic};
-use crate::dice::Dice;
+use dice::Dice;
 use std::time::{Duration, Instant};
 
 /// What latency can have in flight, and so its throughput over one delay.

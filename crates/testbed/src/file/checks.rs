@@ -12,6 +12,9 @@ use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 const MOST_NODES: usize = 500;
+const MOST_FAULTS: usize = 5000;
+/// Of sensors, and of measures. SQLite allows a view 2,000.
+const MOST_COLUMNS: usize = 500;
 /// Nothing is repeated more often.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -19,6 +22,10 @@ pub type Verdict = Result<(), Mistake>;
 
 fn require(holds: bool, key: &str, message: impl Into<String>) -> Verdict {
     if holds { Ok(()) } else { Err(Mistake { key: key.into(), message: message.into() }) }
+}
+
+pub(super) fn at_most(most: usize, table: &str, count: usize) -> Verdict {
+    require(count <= most, table, format!("an experiment has at most {most} {table}, and this has {count}; split it"))
 }
 
 fn is_identifier(name: &str) -> bool {
@@ -50,6 +57,9 @@ pub(super) fn outline(experiment: &Experiment, vars: &BTreeMap<String, String>, 
         "duration",
         "give the measured time at the top, as in duration = \"20s\"",
     )?;
+    at_most(MOST_FAULTS, "faults", experiment.faults.len())?;
+    at_most(MOST_COLUMNS, "sensors", experiment.sensors.len())?;
+    at_most(MOST_COLUMNS, "measures", experiment.measures.len())?;
     let mut total = 0usize;
     for (name, group) in &experiment.nodes {
         let is_host_name = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
@@ -183,15 +193,7 @@ impl Checker<'_> {
 
     pub fn pattern(&self, key: &str, pattern: Option<&String>) -> Verdict {
         let Some(Err(error)) = pattern.map(|pattern| Regex::new(pattern)) else { return Ok(()) };
-        // The last line of the message is the reason, and the others draw the pattern.
-        require(
-            false,
-            key,
-            format!(
-                "this is no regular expression: {}",
-                error.to_string().rsplit("error: ").next().unwrap_or_default()
-            ),
-        )
+        require(false, key, format!("this is no regular expression: {}", input::pattern_mistake(&error)))
     }
 
     /// The path of an HTTP request.
@@ -207,7 +209,7 @@ impl Checker<'_> {
     fn explain_sql(&self, key: &str, tried: anyhow::Result<()>) -> Verdict {
         let Err(error) = tried.map_err(|error| error.to_string()) else { return Ok(()) };
         let unknown = error.strip_prefix("no such ").and_then(|rest| rest.split_once(": ")).map(|(_, name)| name);
-        let near = unknown.and_then(|name| campaign::suggest(name, self.rehearsal.names().into_iter()));
+        let near = unknown.and_then(|name| input::suggest(name, self.rehearsal.names().into_iter()));
         require(false, key, format!("in this SQL, {error}{}", near.map(|near| format!("; {near}")).unwrap_or_default()))
     }
 

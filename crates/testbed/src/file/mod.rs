@@ -12,18 +12,18 @@ pub use outside::HOW_TO_PREPARE;
 pub use source::advice;
 
 use crate::layout::Layout;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
 use results::{DEFAULT_VARIANT, Rehearsal};
 use serde::Deserialize;
 use source::{Mistake, Source};
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use types::{Experiment, VariantTable};
 use values::Scalar;
 
-const LARGEST: u64 = 1 << 20;
+const MOST_MIB: u64 = 1;
+const MOST_VARIANTS: usize = 1000;
 const TOOL: &str = "FAULTLOAD";
 
 pub struct ExperimentFile {
@@ -81,21 +81,15 @@ impl Experiment {
     }
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let found = fs::metadata(path)?;
-    ensure!(found.is_file(), "it is not a file");
-    ensure!(found.len() <= LARGEST, "it is larger than 1 MiB, and so no experiment");
-    Ok(fs::read_to_string(path).context("save it as UTF-8 text")?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
 impl ExperimentFile {
     /// `settings` go before the variables of the file and of its variants.
     pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
         let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
-        let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = input::read_text(&path, MOST_MIB).with_context(|| format!("cannot read {}", path.display()))?;
         let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
-        let source = Source { path, text };
+        let source = Source::new(path, text.replace("\r\n", "\n"));
         let Variables { vars, mut variants } = source.read(&BTreeMap::new())?;
+        checks::at_most(MOST_VARIANTS, "variants", variants.len()).map_err(|mistake| source.explain(mistake))?;
         if variants.is_empty() {
             variants.insert(DEFAULT_VARIANT.into(), VariantTable { vars: IndexMap::new(), expect: None });
         }
@@ -106,7 +100,7 @@ impl ExperimentFile {
             .iter()
             .filter(|(name, _)| !declared().any(|known| known == *name) && !source.text.contains(&format!("${name}")))
         {
-            if let Some(advice) = campaign::suggest(name, declared()) {
+            if let Some(advice) = input::suggest(name, declared()) {
                 bail!("--set: {} has no variable {name}; {advice}", source.path.display());
             }
         }

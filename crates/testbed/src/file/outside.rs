@@ -36,7 +36,7 @@ impl Variant {
     pub(crate) fn read_fault(&self, keys: &Value, others: Vec<Fault>) -> Result<Fault> {
         ensure!(keys.is_object(), "a fault is an object, such as {{\"kind\": \"pause\", \"target\": \"web-1\"}}");
         let (index, table) = (others.len(), to_toml(keys));
-        let source = |text| Source { path: Default::default(), text };
+        let source = |text| Source::new(Default::default(), text);
         let read = source(format!("faults = [{table}]")).read(&self.vars);
         let Document { faults: [fault] } =
             read.map_err(|error| anyhow!("{}", error.to_string().trim_start_matches(": line 1: ")))?;

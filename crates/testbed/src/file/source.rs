@@ -1,11 +1,11 @@
 //! The text of an experiment file: its variables put in, and its mistakes traced to their lines.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use regex::{Captures, Regex};
 use serde::de::DeserializeOwned;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -18,12 +18,17 @@ const NOT_TEXT: &[&str] = &[
     "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
 ];
 
+/// A small file could otherwise grow without bound, by naming a long variable many times.
+const MOST_EXPANDED: usize = 16 << 20;
+
 static VARIABLE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("the pattern is valid"));
 
 pub struct Source {
     pub path: PathBuf,
     pub text: String,
+    /// Those of each table, by its own. The checks ask for every fault.
+    keys: OnceLock<HashMap<String, Vec<String>>>,
 }
 
 /// What is wrong at a key, such as `faults/2/target`.
@@ -32,11 +37,11 @@ pub struct Mistake {
     pub message: String,
 }
 
-fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
+/// Counts the bytes of the values in `added`, and leaves out those past the limit.
+fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>, added: &mut usize) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
         ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
-
         _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
     };
     match value {
@@ -44,17 +49,38 @@ fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>) {
         DeValue::Table(table) => {
             table
                 .iter_mut()
-                .for_each(|(key, value)| expand(value.get_mut(), &[path, &[&**key.get_ref()]].concat(), vars));
+                .for_each(|(key, value)| expand(value.get_mut(), &[path, &[&**key.get_ref()]].concat(), vars, added));
         }
-        DeValue::Array(items) => items.iter_mut().for_each(|item| expand(item.get_mut(), path, vars)),
+        DeValue::Array(items) => items.iter_mut().for_each(|item| expand(item.get_mut(), path, vars, added)),
         DeValue::String(text) => {
-            let known = |found: &Captures| vars.get(found.get(1).or(found.get(2))?.as_str()).cloned();
+            let mut known = |found: &Captures| {
+                let value = vars.get(found.get(1).or(found.get(2))?.as_str())?;
+                *added += value.len();
+                (*added <= MOST_EXPANDED).then(|| value.clone())
+            };
             let expanded =
                 VARIABLE.replace_all(text, |found: &Captures| known(found).unwrap_or(found[0].into())).into_owned();
             let may_be_number = expanded != *text && path.last().is_some_and(|key| NOT_TEXT.contains(key));
             // The parser cannot cut a value loose from its text, which therefore has to stay.
             let number = may_be_number.then(|| DeValue::parse(expanded.clone().leak()).ok()).flatten();
             *value = number.map_or(DeValue::String(expanded.into()), Spanned::into_inner);
+        }
+        _ => {}
+    }
+}
+
+fn list_keys(value: &DeValue, key: String, all: &mut HashMap<String, Vec<String>>) {
+    let below = |part: &str| if key.is_empty() { part.into() } else { format!("{key}/{part}") };
+    match value {
+        DeValue::Table(table) => {
+            table.iter().for_each(|(name, value)| list_keys(value.get_ref(), below(name.get_ref()), all));
+            all.insert(key, table.keys().map(|name| name.get_ref().to_string()).collect());
+        }
+        DeValue::Array(items) => {
+            items
+                .iter()
+                .enumerate()
+                .for_each(|(index, item)| list_keys(item.get_ref(), below(&index.to_string()), all));
         }
         _ => {}
     }
@@ -86,13 +112,17 @@ fn reword(message: &str) -> String {
 /// The nearest of the `known` names, or else all of them.
 pub fn advice<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let all = || known.clone().take(40).collect::<Vec<_>>().join(", ");
-    campaign::suggest(given, known.clone().map(String::from)).unwrap_or_else(|| match all() {
+    input::suggest(given, known.clone().map(String::from)).unwrap_or_else(|| match all() {
         none if none.is_empty() => "there is none to choose from".into(),
         all => format!("choose from {all}"),
     })
 }
 
 impl Source {
+    pub fn new(path: PathBuf, text: String) -> Self {
+        Self { path, text, keys: OnceLock::new() }
+    }
+
     fn error_at(&self, offset: usize, message: &str) -> anyhow::Error {
         let line =
             1 + self.text.as_bytes()[..offset.min(self.text.len())].iter().filter(|&&byte| byte == b'\n').count();
@@ -109,8 +139,12 @@ impl Source {
     }
 
     pub fn read<T: DeserializeOwned>(&self, vars: &BTreeMap<String, String>) -> Result<T> {
-        let mut tree = self.tree()?;
-        expand(tree.get_mut(), &[], vars);
+        let (mut tree, mut added) = (self.tree()?, 0);
+        expand(tree.get_mut(), &[], vars, &mut added);
+        ensure!(
+            added <= MOST_EXPANDED,
+            self.error_at(0, "its variables expand to more than 16 MiB; keep such data in a file")
+        );
         T::deserialize(toml::de::ValueDeserializer::from(tree)).map_err(|error| self.explain_toml(error))
     }
 
@@ -127,10 +161,12 @@ impl Source {
 
     /// Those that the table at `key` has.
     pub fn keys(&self, key: &str) -> Vec<String> {
-        let keys = |tree: Spanned<DeValue>| {
-            Some(Self::find(&tree, key).get_ref().as_table()?.keys().map(|key| key.get_ref().to_string()).collect())
+        let list = || {
+            let mut all = HashMap::new();
+            self.tree().into_iter().for_each(|tree| list_keys(tree.get_ref(), String::new(), &mut all));
+            all
         };
-        self.tree().ok().and_then(keys).unwrap_or_default()
+        self.keys.get_or_init(list).get(key).cloned().unwrap_or_default()
     }
 
     pub fn explain(&self, Mistake { key, message }: Mistake) -> anyhow::Error {

@@ -1,5 +1,6 @@
 //! Values as people write them.
 
+use input::share;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -55,11 +56,6 @@ pub fn or_millis(time: Option<Time>, default: u64) -> Duration {
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Scalar")]
 pub struct Share(pub f64);
-
-fn share(text: &str) -> Option<f64> {
-    let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-    Some(number.trim().parse::<f64>().ok()? / whole)
-}
 
 impl TryFrom<Scalar> for Share {
     type Error = String;

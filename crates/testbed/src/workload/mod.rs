@@ -6,6 +6,8 @@ mod command;
 mod control;
 mod dht;
 mod etcd;
+#[cfg(test)]
+mod fuzzing;
 mod generator;
 mod http;
 mod mysql;

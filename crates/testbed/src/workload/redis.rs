@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// An error's text, or the strings and numbers of an answer with its nesting taken out.
 type Answer = Result<Vec<Option<String>>, String>;
 
-async fn call(wire: &mut Wire, words: &[&str]) -> io::Result<Answer> {
+pub(super) async fn call(wire: &mut Wire, words: &[&str]) -> io::Result<Answer> {
     let encoded: String = words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())).collect();
     wire.send(format!("*{}\r\n{encoded}", words.len()).as_bytes()).await?;
     let (mut items, mut left) = (Vec::new(), 1usize);

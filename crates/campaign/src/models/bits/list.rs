@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
-const LARGEST_FILE: u64 = 64 << 20;
+const MOST_MIB: u64 = 64;
 const EXAMPLES: &str = "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
 
 /// Takes what rows say of a bit fault too, so that they can be fed back.
@@ -48,16 +48,14 @@ fn number(text: &str) -> Option<u64> {
 
 /// A CSV file with the columns `fault`, and `instruction` or `function` and `hit`.
 pub fn read_fault_list(path: &Path) -> Result<Vec<Entry>> {
-    let read = || {
-        ensure!(std::fs::metadata(path)?.len() <= LARGEST_FILE, "it is larger than {} MiB", LARGEST_FILE >> 20);
-        parse(&std::io::read_to_string(std::fs::File::open(path)?).context("it is not text; save it as UTF-8")?)
-    };
-    read().with_context(|| format!("--faults {}", path.display()))
+    input::read_text(path, MOST_MIB)
+        .and_then(|text| parse(&text))
+        .with_context(|| format!("--faults {}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<Entry>> {
     // Without the space it is a spreadsheet's error, such as `#N/A`, and must not pass for a comment.
-    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = text.lines();
     let text =
         lines.map(|line| if line == "#" || line.starts_with("# ") { " " } else { line }).collect::<Vec<_>>().join("\n");
     let header = text.lines().find(|line| line.to_lowercase().contains("fault"));
@@ -166,7 +164,7 @@ impl List {
             all.filter(|(symbol, _)| symbol.kind == Kind::Data)
         };
         let Some((symbol, shift)) = data().find(|(symbol, _)| objects::is_called(symbol, &entry.place)) else {
-            let near = objects::suggest(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
+            let near = input::suggest(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
             bail!("{} is no register or variable; {}", entry.place, near.unwrap_or(format!("write {EXAMPLES}")));
         };
         Ok((ModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
@@ -245,7 +243,7 @@ mod tests {
         let clean = summary("function,hit,fault\nmain,2,\"eax bits 1,2 after\"\nstep,,total+0x10 bit 9\n");
         assert_eq!(clean, ["Some(\"main\") 2 eax+0 [1, 2] true", "Some(\"step\") 1 total+16 [9] false"]);
         assert_eq!(
-            summary("\u{feff}Function;Hit;Fault\r\n main ;2.0;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
+            summary("Function;Hit;Fault\r\n main ;2.0;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
             clean
         );
     }

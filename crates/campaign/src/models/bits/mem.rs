@@ -63,7 +63,7 @@ impl Aim for Mem {
             "--region {JAVA_HEAP}: the program runs no HotSpot Java virtual machine; for other programs use heap"
         );
         if let Some(name) = self.variable_names().find(|name| !data().any(|symbol| objects::is_called(symbol, name))) {
-            let advice = objects::suggest(name, data().map(objects::short_name).chain(AREAS.map(String::from)));
+            let advice = input::suggest(name, data().map(objects::short_name).chain(AREAS.map(String::from)));
             let advice = advice
                 .unwrap_or("give stack, heap, static, or a global variable of a program that is not stripped".into());
             bail!("--region: the program and its libraries have no variable {name}; {advice}");

@@ -2,7 +2,7 @@
 
 use super::signatures::Family;
 use super::subject::{Medium, Request};
-use crate::{Spec, objects};
+use crate::Spec;
 use anyhow::{Context, Result};
 use libc::*;
 use nix::errno::Errno;
@@ -38,7 +38,7 @@ impl Failure {
         let known = || (1..=EHWPOISON).map(Self::Error).chain([Self::Short, Self::Delay]);
         let find = |name: &String| {
             known().find(|failure| failure.to_string().eq_ignore_ascii_case(name)).with_context(|| {
-                let advice = objects::suggest(&name.to_uppercase(), known().map(|failure| failure.to_string()));
+                let advice = input::suggest(&name.to_uppercase(), known().map(|failure| failure.to_string()));
                 let advice = advice.unwrap_or("give an error such as ENOSPC, or short or delay".into());
                 format!("--errors: there is no failure {name}; {advice}")
             })

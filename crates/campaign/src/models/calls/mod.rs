@@ -20,7 +20,7 @@ pub use syscall::Syscall;
 
 use super::{ModelName, Shot};
 use crate::globs::Globs;
-use crate::{Persistence, Spec, objects};
+use crate::{Persistence, Spec};
 use anyhow::{Result, bail};
 use failures::Failure;
 
@@ -46,7 +46,7 @@ fn lastings(spec: &Spec) -> &'static [bool] {
 pub fn check_call_options(spec: &Spec) -> Result<()> {
     let unknown = spec.calls.names.iter().find(|name| signatures::families_named(name).is_empty());
     if let Some(name) = unknown.filter(|_| !spec.has(ModelName::Call)) {
-        let advice = objects::suggest(name, signatures::names().map(String::from));
+        let advice = input::suggest(name, signatures::names().map(String::from));
         let advice = advice.unwrap_or("give a system call, or io; a function needs --model call".into());
         bail!("--calls: {name} is no system call that can be faulted; {advice}");
     }

@@ -2,7 +2,7 @@
 
 use super::{Injector, date};
 use crate::crowd::{Allowance, Crowd, Meddler, Process};
-use crate::kernel::Tampering;
+use crate::kernel::{Tampering, link_to};
 use crate::models::{self, Listed, Resource, Shortage};
 use crate::plan::Order;
 use crate::run::Files;
@@ -76,7 +76,7 @@ impl Meddler for Squeeze {
         // A write to a pipe may wait for long, and takes no room.
         let descriptor = tracee.registers.call_arguments()
             [if [SYS_splice, SYS_copy_file_range].contains(&tracee.registers.call_number()) { 2 } else { 0 }];
-        if !std::fs::metadata(format!("/proc/{}/fd/{}", tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file()) {
+        if !std::fs::metadata(link_to(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file()) {
             return Ok(None);
         }
         self.writers.push(tracee.pid());

@@ -150,9 +150,7 @@ fn whole_number(text: &str) -> Result<u64, String> {
 }
 
 fn share(text: &str) -> Result<f64, String> {
-    let (number, unit) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 0.01));
-    let share =
-        number.trim().parse::<f64>().ok().map(|number| number * unit).filter(|share| (0.0..1.0).contains(share));
+    let share = input::share(text).filter(|share| (0.0..1.0).contains(share));
     share.ok_or("give a share below 1, such as 1% or 0.01".into())
 }
 

@@ -61,7 +61,7 @@ fn campaign(file: &ExperimentFile, variant: &Variant, seed: Option<u64>) -> Resu
     let (known, mut words): (Vec<_>, _) = (Keys::command().get_arguments().filter_map(spelling).collect(), Vec::new());
     for (key, value) in table.iter().filter(|(key, _)| *key != "command") {
         let Some((_, option)) = known.iter().find(|(name, _)| *name == key.replace('-', "_")) else {
-            let near = campaign::suggest(key, known.iter().map(|(name, _)| name.clone()).chain(["command".into()]));
+            let near = input::suggest(key, known.iter().map(|(name, _)| name.clone()).chain(["command".into()]));
             return Err(mistake(
                 key,
                 format!(

@@ -3,8 +3,8 @@
 use super::Bench;
 use super::samples::{EXCHANGES, SAMPLERS, Turns};
 use crate::codecs::{Output, Protocol};
-use crate::dice::Dice;
 use crate::way::{Way, Ways};
+use dice::Dice;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};

@@ -1,8 +1,8 @@
 //! Correct traffic of each protocol, drawn from a seed.
 
 use crate::codecs::Protocol;
-use crate::dice::Dice;
 use crate::way::Way::{self, In, Out};
+use dice::Dice;
 use loona_hpack::Encoder;
 
 pub const EXCHANGES: u64 = 6;

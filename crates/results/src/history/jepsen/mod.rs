@@ -7,16 +7,14 @@ mod values;
 pub use values::{Values, parse_value};
 
 use super::{Action, Operation, Value};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use entries::Entries;
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value as Json};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-const LARGEST_FILE: u64 = 512 << 20;
+const MOST_MIB: u64 = 512;
 /// From here on, a float cannot tell neighbouring integers apart.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
 const EXAMPLE: &str = "{:process 0, :type :invoke, :f :write, :value 1}";
@@ -58,12 +56,8 @@ pub struct Place {
 
 impl History {
     pub fn read(path: &Path, initial: &Json) -> Result<Self> {
-        let bytes = read_bounded(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let text = str::from_utf8(&bytes).map_err(|error| {
-            let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            anyhow!("line {line}: this is not UTF-8 text; give the history's EDN or JSON file, saved as UTF-8")
-        });
-        text.and_then(|text| Self::parse(text, initial)).with_context(|| path.display().to_string())
+        let text = input::read_text(path, MOST_MIB).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::parse(&text, initial).with_context(|| path.display().to_string())
     }
 
     fn parse(text: &str, initial: &Json) -> Result<Self> {
@@ -78,17 +72,6 @@ impl History {
         pair_all().with_context(|| format!("line {}", entries.line()))?;
         pairing.finish()
     }
-}
-
-fn read_bounded(path: &Path) -> Result<Vec<u8>> {
-    let too_large = || format!("it is over {} MiB; split it by key, or remove unused fields", LARGEST_FILE >> 20);
-    let file = File::open(path)?;
-    let size = file.metadata()?.len();
-    ensure!(size <= LARGEST_FILE, too_large());
-    // A pipe has no size.
-    let mut bytes = Vec::with_capacity(size as usize);
-    ensure!(file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 <= LARGEST_FILE, too_large());
-    Ok(bytes)
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,16 +1,25 @@
-//! The only source of a fault's randomness: a portable generator with a stream of its own for each fault.
+//! The only source of a fault's randomness: a portable generator with a stream of its own for each thing that draws.
+
+#![forbid(unsafe_code)]
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
+/// Boxed, as the proxy has room for several in each connection.
 #[derive(Clone)]
-pub struct Dice(ChaCha8Rng);
+pub struct Dice(Box<ChaCha8Rng>);
+
+/// A seed for the part that has this name. It is FNV-1a, since the standard hashers may change.
+pub fn seed_for(seed: u64, name: &str) -> u64 {
+    let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
 
 impl Dice {
     pub fn new(seed: u64, id: u64) -> Self {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         generator.set_stream(id);
-        Self(generator)
+        Self(generator.into())
     }
 
     /// For where a fault lands. These numbers are apart from those of [`new`](Self::new), which are for when.

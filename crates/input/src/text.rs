@@ -1,0 +1,27 @@
+//! Reads the text files that users give, however an editor or a shell has saved them.
+
+use anyhow::{Result, bail, ensure};
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+/// The text of a file or a pipe of at most so many MiB. It is UTF-8, unless a byte order mark says UTF-16.
+pub fn read_text(path: &Path, most_mib: u64) -> Result<String> {
+    let (file, most) = (File::open(path)?, most_mib << 20);
+    let too_large = || format!("it is larger than {most_mib} MiB; check that it is the right file, or split it");
+    let size = file.metadata()?.len();
+    ensure!(size <= most, too_large());
+    // A pipe has no size.
+    let mut bytes = Vec::with_capacity(size as usize);
+    ensure!(file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most, too_large());
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+        bail!("line {line}: this is not UTF-8 text; save it as UTF-8");
+    }
+    Ok(match text {
+        Cow::Borrowed(whole) if whole.len() == bytes.len() => String::from_utf8(bytes)?,
+        other => other.into_owned(),
+    })
+}

@@ -1,0 +1,45 @@
+//! A faulted server can answer anything. The readers of its replies must end, and without a panic.
+
+use super::wire::Wire;
+use super::{http, mysql, redis};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use std::io::Write;
+use std::net::{Shutdown, TcpListener};
+
+#[rustfmt::skip]
+const PIECES: &[&[u8]] = &[
+    b"HTTP/1.1 200 OK\r\n", b"HTTP/1.0 100 Continue\r\n", b"Content-Length: ", b"Transfer-Encoding: chunked\r\n\r\n",
+    b"\r\n", b"\r\n\r\n", b"0", b"1", b"2\r\n", b"-1", b"4294967295", b"18446744073709551615", b"ffffffffffffffff",
+    b"*", b"$", b"+", b"-", b":", "é".as_bytes(),
+    b"\x01\0\0\x01", b"\x03\0\0\x01", b"\x09\0\0\x01", b"\x01\0\0\x01\xfe", b"\xfe", b"\xff", b"\xfc", b"\0", b"#",
+];
+
+fn replies() -> impl Strategy<Value = Vec<u8>> {
+    let known = prop::sample::select(PIECES).prop_map(Vec::from);
+    let piece = prop_oneof![9 => known, 1 => any::<u8>().prop_map(|byte| vec![byte])];
+    let start = prop::sample::select(vec![&b""[..], PIECES[0], b"*2\r\n", b"\x01\0\0\x01\x01\x01\0\0\x01\xfe"]);
+    (start, prop::collection::vec(piece, 0..12)).prop_map(|(start, rest)| [start, &rest.concat()].concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_reader_makes_more_of_a_reply_than_there_is(reply in replies()) {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let answered = async || {
+            let wire = Wire::connect(listener.local_addr()?).await?;
+            let (mut server, _) = listener.accept()?;
+            server.write_all(&reply).and_then(|()| server.shutdown(Shutdown::Write)).map(|()| (wire, server))
+        };
+        let sizes = tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+            std::io::Result::Ok([
+                http::exchange(&mut answered().await?.0, b"GET ").await.map_or(0, |it| it.body.len()),
+                redis::call(&mut answered().await?.0, &["PING"]).await.map_or(0, |it| it.map_or(0, |it| it.len())),
+                mysql::query(&mut answered().await?.0, "").await.map_or(0, |it| it.map_or(0, |it| it.len())),
+            ])
+        })?;
+        prop_assert!(sizes.iter().all(|&size| size <= reply.len()));
+    }
+}
