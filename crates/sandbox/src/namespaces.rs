@@ -68,6 +68,8 @@ fn separate(seals: bool, mut inside: impl FnMut(Host) -> i32) -> Result<i32> {
                 .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
                 .context("cannot use a user namespace")?;
         }
+        // The first mount shows whether any is allowed.
+        mounts::set_propagation(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
         let host = Host { privileged, real_mounts: mounts::table()?, fence: None };
         if seals { host.seal(&[]) } else { Ok(()) }.map(|()| host)
     };
@@ -112,7 +114,6 @@ impl Host {
     /// Makes every real file read-only, and leaves only harmless devices and these `others`.
     pub fn seal(&self, others: &[String]) -> Result<()> {
         let (root, scratch) = (Path::new("/"), Path::new(SCRATCH));
-        mounts::set_propagation(root, MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
         privileges::change_mounts(root, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, 0)
             .context("cannot make the real files read-only (this needs Linux 5.12)")?;
         mounts::new("proc", Path::new("/proc"), "")?;

@@ -1,6 +1,6 @@
 //! Campaigns where namespaces are forbidden: contained by Landlock and seccomp, or refused with the fix.
 
-use crate::support::{Campaign, Lab, assert_mentions, lacks, wait_until};
+use crate::support::{Campaign, Lab, assert_mentions, skip, wait_until};
 use std::net::TcpListener;
 
 fn lab() -> Lab {
@@ -109,16 +109,18 @@ fn what_a_fence_cannot_hold_is_refused_with_the_fix() {
     lab.assert_refuses(&format!("{inject} sh -c 'cat numbers; chmod 600 numbers'"), &["writes to", "numbers", fix]);
     let server = "import socket; socket.socket().bind((\"127.0.0.1\", 0))";
     lab.assert_refuses(&format!("{inject} /usr/bin/python3 -Bc '{server}'"), &["binds a socket", fix]);
+    lab.write("service.toml", "duration = '1s'\nnodes.a.command = 'true'");
+    assert_mentions(&lab.run("./forbid mounts faultload run service.toml").exited(2).stderr, &["no sandbox", fix]);
     lab.assert_refuses("./forbid everything faultload inject -- cat numbers", &["nothing here can contain", fix]);
     assert!(lab.run("./forbid everything faultload doctor").exited(2).stdout.starts_with("FAILED   sandbox"));
 }
 
 #[test]
 fn a_plain_docker_container_runs_a_campaign_or_gives_the_fix() {
-    if lacks("docker") {
-        return;
-    }
     let lab = lab();
+    if lab.run("docker info").status != Some(0) {
+        return skip("no Docker engine answers");
+    }
     let skeleton = "mkdir -p ../image/tmp && cp -P /bin /lib /lib64 numbers ../image && tar -C ../image -c .";
     let image = lab.run(&format!("{skeleton} | docker import -")).succeeded().stdout;
     let mounts = "-v /usr:/usr:ro -v $(readlink -f ../bin/faultload):/faultload:ro";
