@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the scripts beside it. Installs only what is missing, and leaves stdin and stdout to the caller.
 
+shopt -s inherit_errexit
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 if ! command -v cargo >/dev/null; then
     PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
@@ -76,6 +77,16 @@ need_build_tools() {
     command -v cargo >/dev/null || install_rust
     is_new_enough_rust "$(rustc --version | cut -d ' ' -f 2)" ||
         fail "$(rustc --version) is too old for Cargo.toml's rust-version; run: rustup update"
+}
+
+# Prints the path of the program.
+build_release() {
+    local target quiet=()
+    need_build_tools
+    target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+    [[ ! -e $target/release/faultload ]] || quiet=(--quiet)
+    (cd "$root" && cargo build --release --locked --package faultload --target-dir "$target" "${quiet[@]}") </dev/null >&2
+    echo "$target/release/faultload"
 }
 
 # Where QEMU's tools come from backports, the release's own emulator would remove them.

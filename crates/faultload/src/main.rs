@@ -6,7 +6,7 @@ mod commands;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use commands::{Status, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate};
 use std::process::ExitCode;
 
@@ -31,6 +31,8 @@ enum Command {
     Judge(judge::Judge),
     Proxy(proxy::Proxy),
     Doctor(doctor::Doctor),
+    Completions(commands::generate::Completions),
+    Manual(commands::generate::Manual),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
     #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
@@ -57,6 +59,8 @@ fn run() -> Result<Status> {
         Command::Judge(command) => command.run(),
         Command::Proxy(command) => command.run(),
         Command::Doctor(command) => command.run(),
+        Command::Completions(command) => command.run(Arguments::command()),
+        Command::Manual(command) => command.run(Arguments::command()),
         Command::Worker => std::process::exit(campaign::serve()?),
     }
 }

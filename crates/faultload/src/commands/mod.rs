@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod doctor;
+pub mod generate;
 pub mod init;
 pub mod inject;
 pub mod judge;

@@ -1,0 +1,39 @@
+use super::{Status, print};
+use anyhow::{Context, Result};
+use clap::{Args, Command};
+use clap_complete::Shell;
+use std::fs;
+use std::path::PathBuf;
+
+/// Prints the script with which a shell completes faultload's commands and options
+#[derive(Args)]
+#[command(after_help = "Try: source <(faultload completions bash)")]
+pub struct Completions {
+    shell: Shell,
+}
+
+/// Writes the man pages: faultload.1, and one for each command
+#[derive(Args)]
+#[command(after_help = "Try: faultload manual ~/.local/share/man/man1")]
+pub struct Manual {
+    directory: PathBuf,
+}
+
+impl Completions {
+    pub fn run(self, tool: Command) -> Result<Status> {
+        // The generators would offer the commands that faultload only gives itself.
+        let shown = tool.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+        let mut tool = Command::new("faultload").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut tool, "faultload", &mut script);
+        print(script).map(|()| Status::Held)
+    }
+}
+
+impl Manual {
+    pub fn run(self, tool: Command) -> Result<Status> {
+        let write =
+            || fs::create_dir_all(&self.directory).and_then(|()| clap_mangen::generate_to(tool, &self.directory));
+        write().with_context(|| format!("cannot write to {}", self.directory.display())).map(|()| Status::Held)
+    }
+}
