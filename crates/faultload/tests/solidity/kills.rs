@@ -1,0 +1,64 @@
+//! A campaign is killed at random moments, and started again. `EFFORT=5` makes that 200 kills.
+
+use crate::chance::{Chance, tries};
+use crate::support::{Lab, announce, wait_until};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+const CAMPAIGN: &str = "-n 600 -j 2 --model reg,syscall -- gzip -k numbers";
+const FILE: &str = "../results/killed.db";
+
+fn descendants(process: u32) -> Vec<u32> {
+    let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children")).unwrap_or_default();
+    let children = children.split_whitespace().map(|child| child.parse().unwrap());
+    children.flat_map(|child| [vec![child], descendants(child)].concat()).collect()
+}
+
+#[test]
+fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
+    let (lab, mut chance, start) = (Lab::new(), Chance::new(), Instant::now());
+    lab.run("seq 200 > numbers").succeeded();
+    let (right, length) = (lab.inject(CAMPAIGN).rows(), start.elapsed().min(Duration::from_secs(4)));
+    let (line, results) = (format!("faultload inject --out {FILE} {CAMPAIGN}"), lab.results(FILE));
+    let count = || if lab.path(FILE).exists() { results.number("SELECT count(*) FROM injections") as usize } else { 0 };
+    let (journal, mut committed, mut kills, mut in_commits, mut finished) =
+        (lab.path(&format!("{FILE}-journal")), 0, 0, 0, 0);
+    while kills < tries(40) {
+        let mut running = lab.start(&line);
+        thread::sleep(length.mul_f64(chance.below(500) as f64 / 1000.0));
+        committed = count().max(committed);
+        let aim = chance.below(3);
+        // Chance alone would seldom hit a commit.
+        while aim == 0 && !journal.exists() && running.is_alive() {
+            thread::sleep(Duration::from_micros(200));
+        }
+        let helpers = if aim == 1 { descendants(running.id()) } else { Vec::new() };
+        let victim = if helpers.is_empty() { running.id() } else { *chance.pick(&helpers) };
+        kills += usize::from(running.is_alive() && kill(Pid::from_raw(victim as i32), Signal::SIGKILL).is_ok());
+        let ended = running.wait();
+        assert!(matches!(ended.status, None | Some(0 | 2)), "{ended:#?}");
+        assert!(ended.status != Some(2) || !helpers.is_empty(), "{ended:#?}");
+        wait_until("all its processes have gone", || lab.processes().is_empty());
+        in_commits += usize::from(journal.exists());
+
+        let rows = if lab.path(FILE).exists() { results.rows() } else { Vec::new() };
+        assert!(rows.len() >= committed, "{} rows are left of {committed}", rows.len());
+        assert!(rows.is_empty() || results.column("SELECT * FROM pragma_integrity_check") == "ok");
+        for row in &rows {
+            assert_eq!(*row, right[row["id"].as_u64().unwrap() as usize - 1], "{ended:#?}");
+        }
+        assert!(ended.status != Some(0) || rows == right, "exit 0 with {} rows", rows.len());
+        committed = rows.len();
+        if rows == right {
+            fs::remove_file(lab.path(FILE)).unwrap();
+            (committed, finished) = (0, finished + 1);
+        }
+    }
+    lab.run(&line).succeeded();
+    assert!(results.rows() == right);
+    if kills > 40 {
+        announce(&format!("{kills} kills, {in_commits} of them in a commit; {finished} campaigns were finished"));
+    }
+}

@@ -1,0 +1,106 @@
+//! Files as people save them give the same result, and files past a limit are refused.
+
+use crate::samples::*;
+use crate::support::{Lab, assert_mentions, wait_until};
+use std::fs;
+
+/// Each form of the text, in turn, at a path that is given with quotes for a shell.
+fn assert_same_however_saved(lab: &Lab, text: &str, result: impl Fn(&str) -> String) {
+    lab.write("plain", text);
+    let (expected, windows) = (result("plain"), format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::create_dir(lab.path("mes données")).unwrap();
+    for bytes in [windows.as_bytes(), &utf16, text.trim_end().as_bytes()] {
+        lab.write("mes données/l'été 1", bytes);
+        assert_eq!(result("\"mes données/l'été 1\""), expected, "{}", bytes.escape_ascii());
+    }
+}
+
+#[test]
+fn a_history_gets_the_same_counterexample() {
+    for history in [EDN, JSON_LINES] {
+        let lab = Lab::new();
+        assert_same_however_saved(&lab, history, |path| {
+            lab.run(&format!("faultload judge {path} --json")).exited(1).stdout
+        });
+    }
+}
+
+#[test]
+fn a_campaign_and_a_list_of_faults_give_the_same_faults() {
+    for (text, command) in [(CAMPAIGN, "run {}"), (FAULT_LIST, "inject --faults {} -- true")] {
+        let lab = Lab::new();
+        assert_same_however_saved(&lab, text, |path| {
+            let command = command.replacen(' ', " --out ../results/r.db --overwrite ", 1).replace("{}", path);
+            lab.run(&format!("faultload {command}")).succeeded();
+            // The directory is in the environment, and so moves the moments of random faults.
+            let listed = if text == CAMPAIGN { "id" } else { "instruction || fault" };
+            lab.results("../results/r.db").column(&format!("SELECT {listed} FROM injections"))
+        });
+    }
+}
+
+#[test]
+fn a_config_gives_the_same_proxies() {
+    let lab = Lab::new();
+    assert_same_however_saved(&lab, &proxies(), |path| {
+        lab.write("said", "");
+        let mut proxy = lab.start(&format!("faultload proxy --port 0 --config {path} > said"));
+        wait_until("it listens", || lab.path("said").metadata().unwrap().len() > 0 || !proxy.is_alive());
+        let ask = "api=$(cut -d ' ' -f 5 said)/proxies/p; curl -sf --noproxy '*' $api/toxics $api/rules";
+        let said = lab.run(ask).succeeded().stdout;
+        assert_mentions(&said, &["é", "S*T"]);
+        said
+    });
+}
+
+#[test]
+fn a_file_that_is_too_large_or_no_text_is_refused() {
+    let lab = Lab::new();
+    lab.write("latin-1", b"#\n# caf\xe9\n");
+    fs::File::create(lab.path("huge")).unwrap().set_len(1 << 40).unwrap();
+    for (command, limit) in [
+        ("validate {}", "1 MiB"),
+        ("proxy --port 0 --config {}", "16 MiB"),
+        ("inject --faults {} -- true", "64 MiB"),
+        ("judge {}", "512 MiB"),
+    ] {
+        let given = |path| format!("faultload {}", command.replace("{}", path));
+        lab.assert_refuses(&given("huge"), &["huge", limit]);
+        lab.assert_refuses(&given("latin-1"), &["latin-1", "line 2", "save it as UTF-8"]);
+    }
+    lab.assert_refuses("faultload proxy --port 0 --config /dev/zero", &["16 MiB"]);
+}
+
+#[test]
+fn an_experiment_past_a_limit_is_refused() {
+    let lab = Lab::new();
+    let many = |count, table: &str| (0..count).map(|n: usize| table.replace('#', &n.to_string())).collect::<String>();
+    let validate = |rest: String| {
+        lab.write("e.toml", format!("duration = '5s'\nnodes.a.command = 'true'\n{rest}"));
+        "faultload validate e.toml"
+    };
+    let fault = "[[faults]]\nkind = 'pause'\ntarget = 'a'\n";
+    for (rest, piece) in [
+        (many(1001, "[variants.v#]\n"), "at most 1000 variants"),
+        (many(5001, fault), "at most 5000 faults"),
+        (many(501, "sensors.s#.command = 'true'\n"), "at most 500 sensors"),
+        (many(501, "measures.m# = 'SELECT 1'\n"), "at most 500 measures"),
+        (format!("name = {}", "[".repeat(100_000)), "recurs"),
+        (format!("vars.V = '{}'\nname = '{}'", "x".repeat(500_000), "$V".repeat(200_000)), "16 MiB"),
+    ] {
+        lab.assert_refuses(validate(rest), &[piece]);
+    }
+    lab.run(validate(many(5000, fault))).succeeded();
+    let endless = "measures.m = 'WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n'";
+    lab.run(&format!("timeout 60 {}", validate(endless.into()))).succeeded();
+}
+
+#[test]
+fn deep_nesting_is_refused() {
+    let lab = Lab::new();
+    for (text, command) in [("[", "proxy --port 0 --config"), ("{:a ", "judge"), ("{\"a\": ", "judge")] {
+        lab.write("deep", text.repeat(100_000));
+        lab.assert_refuses(&format!("faultload {command} deep"), &["line 1"]);
+    }
+}
