@@ -91,9 +91,9 @@ build_release() {
 
 # Where QEMU's tools come from backports, the release's own emulator would remove them.
 need_qemu() {
-    command -v qemu-system-x86_64 >/dev/null && return
+    command -v qemu-system-x86_64 >/dev/null && command -v qemu-system-arm >/dev/null && return
     if [[ $(dpkg-query -W qemu-utils 2>/dev/null) != *bpo* ]]; then
-        install_packages qemu-system-x86
+        install_packages qemu-system-x86 qemu-system-arm
         return
     fi
     local release mirror list
@@ -103,7 +103,7 @@ need_qemu() {
     list=$(mktemp --suffix .list)
     echo "deb $mirror $release-backports main" >"$list"
     as_root apt-get update -qq -o "Dir::Etc::SourceList=$list" </dev/null >&2
-    install_packages -o "Dir::Etc::SourceList=$list" -t "$release-backports" qemu-system-x86
+    install_packages -o "Dir::Etc::SourceList=$list" -t "$release-backports" qemu-system-x86 qemu-system-arm
     rm "$list"
 }
 

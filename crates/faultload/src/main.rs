@@ -7,7 +7,7 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{Status, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate};
+use commands::{Status, clean, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
@@ -33,6 +33,7 @@ enum Command {
     Doctor(doctor::Doctor),
     Completions(commands::generate::Completions),
     Manual(commands::generate::Manual),
+    Clean(clean::Clean),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
     #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
@@ -61,6 +62,7 @@ fn run() -> Result<Status> {
         Command::Doctor(command) => command.run(),
         Command::Completions(command) => command.run(Arguments::command()),
         Command::Manual(command) => command.run(Arguments::command()),
+        Command::Clean(command) => command.run(),
         Command::Worker => std::process::exit(campaign::serve()?),
     }
 }

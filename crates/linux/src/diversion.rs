@@ -8,11 +8,14 @@ use anyhow::{Context, Result};
 use libc::*;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
 const LOOPBACK: u32 = 1;
 const ROUTING_TABLE: u8 = 77;
 const TABLE: &[u8] = b"faultload\0";
+const ADVICE: &str =
+    "cannot add nftables rules; try: sudo modprobe -a nft_chain_nat nft_ct nft_nat nft_redir nft_socket";
 
 // Offsets in a TCP header.
 const SOURCE_PORT: u32 = 0;
@@ -49,15 +52,33 @@ fn meta(key: c_int) -> Vec<u8> {
     expression("meta", &[number(1, NFT_REG_1), number(2, key)])
 }
 
-fn port_at(offset: u32) -> Vec<u8> {
-    let place = [number(1, NFT_REG_1), number(2, NFT_PAYLOAD_TRANSPORT_HEADER), number(3, offset), number(4, 2)];
-    expression("payload", &place)
+fn has_bytes(header: c_int, offset: u32, value: &[u8]) -> Vec<u8> {
+    let place = [number(1, NFT_REG_1), number(2, header), number(3, offset), number(4, value.len())];
+    equals(expression("payload", &place), value)
+}
+
+fn immediate(value: &[u8]) -> Vec<u8> {
+    expression("immediate", &[number(1, NFT_REG_1), nested(2, &[attribute(1, value)])])
+}
+
+type Change = (c_int, Vec<Vec<u8>>);
+
+fn chain(name: &[u8], kind: &[u8], hook: c_int, priority: i32) -> Change {
+    let hook = nested(4, &[number(1, hook), number(2, priority)]);
+    (NFT_MSG_NEWCHAIN, vec![attribute(1, TABLE), attribute(3, name), hook, attribute(7, kind)])
+}
+
+fn rule(chain: &[u8], expressions: &[Vec<u8>]) -> Change {
+    (NFT_MSG_NEWRULE, vec![attribute(1, TABLE), attribute(2, chain), nested(4, expressions)])
+}
+
+fn table() -> Change {
+    (NFT_MSG_NEWTABLE, vec![attribute(1, TABLE)])
 }
 
 fn redirect(port: u16) -> Vec<u8> {
     const PORT_IS_GIVEN: u32 = 2;
-    let value = [number(1, NFT_REG_1), nested(2, &[attribute(1, &port.to_be_bytes())])];
-    [expression("immediate", &value), expression("redir", &[number(1, NFT_REG_1), number(3, PORT_IS_GIVEN)])].concat()
+    [immediate(&port.to_be_bytes()), expression("redir", &[number(1, NFT_REG_1), number(3, PORT_IS_GIVEN)])].concat()
 }
 
 fn message(kind: c_int, flags: c_int, header: [u8; 4], attributes: &[Vec<u8>]) -> Vec<u8> {
@@ -66,7 +87,7 @@ fn message(kind: c_int, flags: c_int, header: [u8; 4], attributes: &[Vec<u8>]) -
 }
 
 /// Makes all the changes, or none.
-fn commit(changes: &[(c_int, Vec<Vec<u8>>)]) -> io::Result<()> {
+fn commit(changes: &[Change]) -> io::Result<()> {
     let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkNetFilter)?;
     let bracket = |kind| message(kind, 0, [0, 0, 0, NFNL_SUBSYS_NFTABLES as u8], &[]);
     let (flags, family) = (NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK, [NFPROTO_IPV4 as u8, 0, 0, 0]);
@@ -87,35 +108,44 @@ fn commit(changes: &[(c_int, Vec<Vec<u8>>)]) -> io::Result<()> {
 impl Diversion {
     /// It lasts as long as the namespace.
     pub fn install(&self) -> Result<()> {
-        self.redirect_clients()
-            .context("cannot add nftables rules; try: sudo modprobe -a nft_chain_nat nft_ct nft_redir nft_socket")?;
+        self.redirect_clients().context(ADVICE)?;
         self.route_replies().context("cannot add a routing rule; the kernel needs IP_MULTIPLE_TABLES")
     }
 
+    /// For a namespace that only passes packets on to the server. That sees the proxy's address, and not the client's.
+    pub fn install_on_gateway(&self) -> Result<()> {
+        let changes = [table(), Self::entrance(), self.coming(&[redirect(self.proxy_port)])];
+        commit(&changes).context(ADVICE)
+    }
+
+    fn rule(&self, chain: &[u8], (side, interface): (c_int, u32), offset: u32, rest: &[Vec<u8>]) -> Change {
+        let expressions = [
+            equals(meta(side), &interface.to_ne_bytes()),
+            equals(meta(NFT_META_L4PROTO), &[IPPROTO_TCP as u8]),
+            has_bytes(NFT_PAYLOAD_TRANSPORT_HEADER, offset, &self.port.to_be_bytes()),
+            rest.concat(),
+        ];
+        rule(chain, &expressions)
+    }
+
+    fn entrance() -> Change {
+        chain(b"in\0", b"nat\0", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST)
+    }
+
+    fn coming(&self, rest: &[Vec<u8>]) -> Change {
+        self.rule(b"in\0", (NFT_META_IIF, self.interface), DESTINATION_PORT, rest)
+    }
+
     fn redirect_clients(&self) -> io::Result<()> {
-        let chain = |name: &[u8], kind: &[u8], hook: c_int, priority: i32| {
-            let hook = nested(4, &[number(1, hook), number(2, priority)]);
-            (NFT_MSG_NEWCHAIN, vec![attribute(1, TABLE), attribute(3, name), hook, attribute(7, kind)])
-        };
-        let rule = |chain: &[u8], (side, interface): (c_int, u32), offset, rest: &[Vec<u8>]| {
-            let expressions = [
-                equals(meta(side), &interface.to_ne_bytes()),
-                equals(meta(NFT_META_L4PROTO), &[IPPROTO_TCP as u8]),
-                equals(port_at(offset), &self.port.to_be_bytes()),
-                rest.concat(),
-            ];
-            (NFT_MSG_NEWRULE, vec![attribute(1, TABLE), attribute(2, chain), nested(4, &expressions)])
-        };
-        let coming = |rest: &[_]| rule(b"in\0", (NFT_META_IIF, self.interface), DESTINATION_PORT, rest);
         // The proxy's connection to the server may have the very addresses and ports of a client's.
-        let untracked = |offset| rule(b"own\0", (NFT_META_OIF, LOOPBACK), offset, &[expression("notrack", &[])]);
+        let untracked = |offset| self.rule(b"own\0", (NFT_META_OIF, LOOPBACK), offset, &[expression("notrack", &[])]);
         // Whatever is asked about the packet's socket, the rule ends there if it has none.
         let has_listener = expression("socket", &[number(1, 0), number(2, NFT_REG_1)]);
         commit(&[
-            (NFT_MSG_NEWTABLE, vec![attribute(1, TABLE)]),
-            chain(b"in\0", b"nat\0", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST),
-            coming(&[has_listener, redirect(self.proxy_port)]),
-            coming(&[redirect(self.closed_port)]),
+            table(),
+            Self::entrance(),
+            self.coming(&[has_listener, redirect(self.proxy_port)]),
+            self.coming(&[redirect(self.closed_port)]),
             chain(b"own\0", b"filter\0", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW),
             untracked(SOURCE_PORT),
             untracked(DESTINATION_PORT),
@@ -141,4 +171,32 @@ impl Diversion {
         netlink.request(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, &route)?;
         Ok(netlink.request(RTM_NEWRULE, NLM_F_CREATE, &rule)?)
     }
+}
+
+/// Has the machine behind this namespace go by the `outer` address in that address's /16, which is reached by
+/// `interface`. With no `inner` one, this namespace answers for itself again. A [`Diversion`] goes first.
+pub fn translate(interface: u32, outer: Ipv4Addr, inner: Option<Ipv4Addr>) -> Result<()> {
+    const DESTINATION: u32 = 16;
+    let is_for = |start: &[u8]| has_bytes(NFT_PAYLOAD_NETWORK_HEADER, DESTINATION, start);
+    let nat = |kind, address: Ipv4Addr| {
+        let how = [number(1, kind), number(2, NFPROTO_IPV4), number(3, NFT_REG_1)];
+        [immediate(&address.octets()), expression("nat", &how)].concat()
+    };
+    let hooks: [(&[u8], _, _); 3] = [
+        (b"arriving\0", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST + 1),
+        (b"local\0", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST),
+        (b"leaving\0", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC),
+    ];
+    let mut changes = vec![table()];
+    for (name, hook, priority) in hooks {
+        changes.push(chain(name, b"nat\0", hook, priority));
+        changes.push((NFT_MSG_DELRULE, vec![attribute(1, TABLE), attribute(2, name)]));
+        if hook == NF_INET_POST_ROUTING {
+            let leaves = equals(meta(NFT_META_OIF), &interface.to_ne_bytes());
+            changes.push(rule(name, &[leaves, is_for(&outer.octets()[..2]), nat(NFT_NAT_SNAT, outer)]));
+        } else {
+            changes.extend(inner.map(|inner| rule(name, &[is_for(&outer.octets()), nat(NFT_NAT_DNAT, inner)])));
+        }
+    }
+    commit(&changes).context(ADVICE)
 }

@@ -1,12 +1,11 @@
 //! Makes and sets up network interfaces. A [`Netlink`] belongs to the namespace in which it was opened.
 
-use crate::process::Pid;
 use anyhow::{Context, Result};
 use libc::*;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use std::io;
-use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 const VETH_INFO_PEER: u16 = 1;
 const CREATE: c_int = NLM_F_CREATE | NLM_F_EXCL;
@@ -17,8 +16,8 @@ pub struct Netlink(OwnedFd);
 pub struct Cable<'a> {
     pub index: u32,
     pub bridge: Option<u32>,
-    /// The far end's name, index and hardware address, and a process in its namespace.
-    pub far: (&'a str, u32, [u8; 6], Pid),
+    /// The far end's name, index and hardware address, and its namespace.
+    pub far: (&'a str, u32, [u8; 6], BorrowedFd<'a>),
     /// Otherwise the far end hands over up to 64 KiB of a TCP stream as one frame.
     pub sends_single_packets: bool,
 }
@@ -33,6 +32,39 @@ pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 fn link(index: u32, up: bool) -> Vec<u8> {
     let flags = if up { IFF_UP as u32 } else { 0 };
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()
+}
+
+fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
+    match address {
+        IpAddr::V4(address) => (AF_INET as u8, address.octets().into()),
+        IpAddr::V6(address) => (AF_INET6 as u8, address.octets().into()),
+    }
+}
+
+fn named(name: &str) -> Vec<u8> {
+    attribute(IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
+}
+
+/// The way to one address, which is right at the other end of an interface.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Route {
+    pub to: IpAddr,
+    pub interface: u32,
+    /// The address that new connections come from.
+    pub source: Option<IpAddr>,
+}
+
+impl Route {
+    fn message(self) -> [Vec<u8>; 4] {
+        let (family, to) = family_and_bytes(self.to);
+        let length = 8 * to.len() as u8;
+        [
+            vec![family, length, 0, 0, RT_TABLE_MAIN, RTPROT_STATIC, RT_SCOPE_LINK, RTN_UNICAST, 0, 0, 0, 0],
+            attribute(RTA_DST, &to),
+            attribute(RTA_OIF, &self.interface.to_ne_bytes()),
+            self.source.map(|source| attribute(RTA_PREFSRC, &family_and_bytes(source).1)).unwrap_or_default(),
+        ]
+    }
 }
 
 fn kind(name: &str, data: &[u8]) -> Vec<u8> {
@@ -68,19 +100,47 @@ impl Netlink {
 
     pub fn add_cable(
         &self,
-        Cable { index, bridge, far: (name, far_index, address, process), sends_single_packets }: Cable,
+        Cable { index, bridge, far: (name, far_index, address, namespace), sends_single_packets }: Cable,
     ) -> Result<()> {
         let far = [
             link(far_index, false),
-            attribute(IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat()),
+            named(name),
             attribute(IFLA_ADDRESS, &address),
-            attribute(IFLA_NET_NS_PID, &process.as_raw().to_ne_bytes()),
+            attribute(IFLA_NET_NS_FD, &namespace.as_raw_fd().to_ne_bytes()),
             if sends_single_packets { attribute(IFLA_GSO_MAX_SEGS, &1u32.to_ne_bytes()) } else { Vec::new() },
         ];
-        let name = attribute(IFLA_IFNAME, format!("cable{index}\0").as_bytes());
+        let name = named(&format!("cable{index}"));
         let master = bridge.map(|bridge| attribute(IFLA_MASTER, &bridge.to_ne_bytes())).unwrap_or_default();
         let parts = [link(index, true), name, master, kind("veth", &attribute(VETH_INFO_PEER, &far.concat()))];
         self.request(RTM_NEWLINK, CREATE, &parts).context("cannot make a veth pair; try: sudo modprobe veth")
+    }
+
+    /// A veth pair that has this name and index both here and in `far`. Its ends have one hardware address and no
+    /// ARP, so whatever is routed to one comes out of the other. They are down.
+    pub fn add_tube(&self, name: &str, index: u32, far: BorrowedFd) -> Result<()> {
+        let header = [0, index, IFF_NOARP as u32, IFF_NOARP as u32].map(u32::to_ne_bytes).concat();
+        let end = [header, named(name), attribute(IFLA_ADDRESS, &[2, 0, 10, 78, 0, 1])].concat();
+        let far = [end.clone(), attribute(IFLA_NET_NS_FD, &far.as_raw_fd().to_ne_bytes())].concat();
+        self.request(RTM_NEWLINK, CREATE, &[end, kind("veth", &attribute(VETH_INFO_PEER, &far))])
+            .context("cannot make a veth pair")
+    }
+
+    /// With its routes, and the other end if it has one. It is no error if there is none.
+    pub fn remove_interface(&self, name: &str) -> Result<()> {
+        match self.request(RTM_DELLINK, 0, &[link(0, false), named(name)]) {
+            Err(error) if error.raw_os_error() == Some(ENODEV) => Ok(()),
+            done => done.with_context(|| format!("cannot remove {name}")),
+        }
+    }
+
+    /// It goes before a route to the same address that was there, and does not replace it.
+    pub fn add_route(&self, route: Route) -> Result<()> {
+        self.request(RTM_NEWROUTE, NLM_F_CREATE, &route.message())
+            .with_context(|| format!("cannot add a route to {}", route.to))
+    }
+
+    pub fn remove_route(&self, route: Route) -> Result<()> {
+        self.request(RTM_DELROUTE, 0, &route.message()).context("cannot remove a route")
     }
 
     pub fn raise(&self, index: u32) -> Result<()> {
@@ -100,10 +160,11 @@ impl Netlink {
     }
 
     /// Such an entry needs no ARP, and does not count towards the machine's limit on neighbours.
-    pub fn add_neighbour(&self, index: u32, address: Ipv4Addr, hardware: [u8; 6]) -> Result<()> {
-        let message = [AF_INET as u32, index, NUD_PERMANENT.into()].map(u32::to_ne_bytes).concat();
-        let parts = [message, attribute(NDA_DST, &address.octets()), attribute(NDA_LLADDR, &hardware)];
-        self.request(RTM_NEWNEIGH, CREATE, &parts).context("cannot add a neighbour")
+    pub fn add_neighbour(&self, index: u32, address: impl Into<IpAddr>, hardware: [u8; 6]) -> Result<()> {
+        let (family, address) = family_and_bytes(address.into());
+        let message = [family.into(), index, NUD_PERMANENT.into()].map(u32::to_ne_bytes).concat();
+        let parts = [message, attribute(NDA_DST, &address), attribute(NDA_LLADDR, &hardware)];
+        self.request(RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_REPLACE, &parts).context("cannot add a neighbour")
     }
 
     /// Has broadcasts and multicasts leave by this interface. Nothing else can, as there is no gateway.

@@ -160,12 +160,24 @@ pub fn cpu_time(pid: Pid) -> Result<Duration> {
     Ok(nix::time::clock_getcpuclockid(pid)?.now()?.into())
 }
 
-/// Moves the calling thread into the network namespace of a process.
-pub fn join_network_of(pid: Pid) -> Result<()> {
+/// It stands for the process whatever becomes of its number, and can be read from once that has ended.
+pub fn descriptor_of(pid: Pid) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
-    let process =
-        unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) };
-    Ok(nix::sched::setns(process, nix::sched::CloneFlags::CLONE_NEWNET)?)
+    Ok(unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) })
+}
+
+/// Moves the calling thread into a network namespace, or into that of the process which the descriptor stands for.
+pub fn join_network(namespace: impl std::os::fd::AsFd) -> Result<()> {
+    Ok(nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET)?)
+}
+
+pub fn join_network_of(pid: Pid) -> Result<()> {
+    join_network(descriptor_of(pid)?)
+}
+
+/// By the number that the mounted `/proc` gives the process, or as `self`.
+pub fn network_of(pid: impl std::fmt::Display) -> io::Result<fs::File> {
+    fs::File::open(format!("/proc/{pid}/ns/net"))
 }
 
 /// The next child to end, with how it did. `None` if there is no child, or unless `wait`, none that has ended.

@@ -2,7 +2,7 @@
 
 use crate::{Tree, mounts, namespaces};
 use anyhow::{Context, Result};
-use nix::mount::{MntFlags, umount2};
+use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{pivot_root, sethostname};
 use std::fs::{self, Permissions};
@@ -12,6 +12,7 @@ use std::path::Path;
 /// For the tool's own process on such a machine, which may then write to the memory of others. They see no change.
 pub fn make_proc_writable() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
+    mounts::set_propagation(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
     mounts::new("proc", Path::new("/proc"), "")
 }
 

@@ -3,14 +3,16 @@
 use anyhow::{Result, bail};
 use campaign::Finding;
 use linux::netlink::{Cable, Netlink};
-use linux::process::{self, Pid};
+use linux::process;
 use sandbox::cgroup::{Controller, Lease};
+use std::os::fd::AsFd;
 
 fn try_network() -> Result<()> {
     let make = || {
         let netlink = Netlink::open()?;
         netlink.add_bridge(10)?;
-        let far = ("far", 12, crate::layout::hardware_address(0), Pid::this());
+        let here = process::network_of("self")?;
+        let far = ("far", 12, crate::layout::hardware_address(0), here.as_fd());
         netlink.add_cable(Cable { index: 11, bridge: Some(10), far, sends_single_packets: false })?;
         linux::packets::Tap::open().map(drop)
     };

@@ -16,6 +16,19 @@ pub struct Place {
     pub site: Option<String>,
     pub is_spare: bool,
     pub address: Ipv4Addr,
+    /// If the node is there already, and is not the experiment's own.
+    pub existing: Option<Nature>,
+}
+
+/// What rules out some faults on a node that is there already. Most of it is known only once that has been found.
+#[derive(Clone, Copy, Default)]
+pub struct Nature {
+    /// Its network is the machine's, or another node's.
+    pub shares_network: bool,
+    /// Nothing is known that would start it again.
+    pub stays_down: bool,
+    /// A container that is removed as it ends.
+    pub vanishes: bool,
 }
 
 #[derive(Clone)]
@@ -48,6 +61,7 @@ impl Layout {
                 site: site.or_else(|| stubs.next()).cloned(),
                 is_spare,
                 address,
+                existing: experiment.nodes.get(group).and_then(|group| group.nature()),
             });
         };
         for (name, group) in &experiment.nodes {

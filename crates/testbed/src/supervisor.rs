@@ -3,12 +3,14 @@
 use crate::control::Door;
 use crate::director::{self, Progress, Script};
 use crate::file::{ExperimentFile, Variant};
-use crate::host::{self, Means};
+use crate::host::existing::{self, Custody};
+use crate::host::{self, Born, Means};
 use crate::{disk, faults};
 use anyhow::{Result, anyhow, bail, ensure};
 use linux::process::{self, Pid};
 use results::{ResultsFile, Series};
 use sandbox::cgroup::{self, Cgroup, Lease};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -25,7 +27,9 @@ fn acquire(file: &ExperimentFile, variant: &Variant) -> Result<(Means, Option<Le
     };
     let fuse = all.iter().position(|fault| faults::disk_for(fault).is_some());
     let fuse = fuse.map(|index| disk::open_fuse().map_err(|error| blame(index, error))).transpose()?;
-    let lease = all.iter().position(|fault| faults::controller_for(fault).is_some());
+    // A container or a unit has a group of its own.
+    let hits_others = |fault| faults::reach(fault, &variant.layout).into_iter().any(|host| !variant.is_managed(host));
+    let lease = all.iter().position(|fault| faults::controller_for(fault).is_some() && hits_others(fault));
     let lease =
         lease.map(|index| Lease::take(&controllers([variant])).map_err(|error| blame(index, error))).transpose()?;
     let cgroup = lease.as_ref().map(|lease| Cgroup::open(&lease.homes)).transpose()?;
@@ -45,6 +49,7 @@ pub fn check_means(file: &ExperimentFile) -> Result<()> {
         "{} needs programs that are not there; install them with: sudo apt install {missing}",
         file.name
     );
+    file.variants.iter().try_for_each(|variant| existing::check(file, variant))?;
     cgroup::ask_for_scope(&controllers(&file.variants));
     file.variants.iter().try_for_each(|variant| acquire(file, variant).map(drop))
 }
@@ -80,9 +85,10 @@ pub fn run(
 ) -> Result<bool> {
     let mut variant = variant.clone();
     variant.experiment.is_controlled = door.is_some();
-    let variant = &variant;
-    let (means, _lease) = acquire(file, variant)?;
-    let (interrupted, (complaint, complain)) = (process::catch_interrupts()?, io::pipe()?);
+    let (means, _lease) = acquire(file, &variant)?;
+    let interrupted = process::catch_interrupts()?;
+    let (custody, outside) = Custody::take(file, &mut variant, &means)?;
+    let (variant, (complaint, complain)) = (&variant, io::pipe()?);
     process::hold_child_signals()?;
     let parent = Pid::this();
     let child = process::fork(move || {
@@ -92,7 +98,9 @@ pub fn run(
         }
         sandbox::enter_unsealed(|machine| {
             let script = Script { file, variant, name, seed, out, door };
-            let Err(error) = machine.and_then(|machine| supervise(machine, means, script, show)) else { return 0 };
+            let Err(error) = machine.and_then(|machine| supervise(machine, means, outside, script, show)) else {
+                return 0;
+            };
             // What a pipe can hold without a reader.
             let _ = (&complain).write_all(format!("{error:#}").chars().take(8000).collect::<String>().as_bytes());
             2
@@ -106,11 +114,13 @@ pub fn run(
             break status;
         }
     };
+    let given_back = custody.end();
     let mut results = ResultsFile::open(out)?;
     if results.variants()?.iter().any(|known| known == name) {
         results.focus(name).and_then(|()| results.measure())?;
         variant.experiment.measures.iter().try_for_each(|(name, sql)| results.add_measure(name, sql))?;
     }
+    given_back?;
     match io::read_to_string(complaint)? {
         _ if status.success() => Ok(true),
         reason if !reason.is_empty() => Err(anyhow!(reason)),
@@ -119,9 +129,15 @@ pub fn run(
     }
 }
 
-fn supervise(machine: sandbox::Host, means: Means, script: Script, show: &mut dyn FnMut(Progress)) -> Result<()> {
+fn supervise(
+    machine: sandbox::Host,
+    means: Means,
+    outside: BTreeMap<usize, Born>,
+    script: Script,
+    show: &mut dyn FnMut(Progress),
+) -> Result<()> {
     // A socket for each host, and one for each operation under way.
     linux::privileges::set_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, 1 << 16)?;
-    let hosts = host::make_hosts(machine, &means, script.variant, &script.file.directory)?;
+    let hosts = host::make_hosts(machine, &means, script.variant, &script.file.directory, outside)?;
     director::direct(script, hosts, show)
 }

@@ -4,32 +4,50 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Writes a standard benchmark to NAME/experiment.toml, or lists them
 #[derive(Args)]
 pub struct Init {
     #[arg(value_parser = PossibleValuesParser::new(benchmarks::ALL.map(|benchmark| benchmark.name)))]
     name: Option<String>,
+    /// Write a first experiment for this Compose file, to experiment.toml beside it
+    #[arg(long, value_name = "FILE", conflicts_with = "name")]
+    compose: Option<PathBuf>,
+}
+
+fn require_absent(path: &Path) -> Result<()> {
+    anyhow::ensure!(!path.exists(), "{} is there already; move it away to get a new one", path.display());
+    Ok(())
+}
+
+fn create(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| File::create_new(path)?.write_all(text.as_bytes()))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Init {
     pub fn run(self) -> Result<Status> {
+        if let Some(compose) = &self.compose {
+            let path = compose.with_file_name("experiment.toml");
+            require_absent(&path)?;
+            create(&path, &testbed::first_experiment(compose)?)?;
+            let shown = report::printable(&shlex::try_quote(&path.to_string_lossy())?);
+            return print(format!("Wrote {shown}. Read it, and then:\n  sudo faultload run {shown}\n"))
+                .map(|()| Status::Held);
+        }
         let Some(benchmark) = benchmarks::ALL.iter().find(|benchmark| Some(benchmark.name) == self.name.as_deref())
         else {
             let line = |benchmark: benchmarks::Benchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary);
             return print(benchmarks::ALL.map(line).concat()).map(|()| Status::Held);
         };
         let directory = Path::new(benchmark.name);
-        if let Some(path) = benchmark.files.iter().map(|(name, _)| directory.join(name)).find(|path| path.exists()) {
-            anyhow::bail!("{} is there already; move it away to get a new one", path.display());
-        }
-        for (name, text) in benchmark.files {
-            let path = directory.join(name);
-            let write =
-                fs::create_dir_all(directory).and_then(|()| File::create_new(&path)?.write_all(text.as_bytes()));
-            write.with_context(|| format!("cannot write {}", path.display()))?;
-        }
+        benchmark.files.iter().try_for_each(|(name, _)| require_absent(&directory.join(name)))?;
+        benchmark.files.iter().try_for_each(|(name, text)| create(&directory.join(name), text))?;
         let path = directory.join(benchmarks::EXPERIMENT);
         let file = testbed::ExperimentFile::load(&path, &[])?;
         let missing = file.missing_packages();

@@ -1,5 +1,6 @@
 //! A file for each command.
 
+pub mod clean;
 pub mod compare;
 pub mod doctor;
 pub mod generate;

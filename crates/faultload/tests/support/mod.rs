@@ -85,6 +85,7 @@ impl Lab {
         let (root, mut command) = (self.root().display(), Command::new(program.as_ref()));
         command.env_clear().env("PATH", format!("{root}/bin:{}", env::var("PATH").unwrap()));
         command.env("HOME", self.root()).env("LC_ALL", "C").env("PWD", self.root().join("work"));
+        command.env("FAULTLOAD_STATE_DIR", self.root().join("results/state"));
         command.current_dir(self.root().join("work")).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if let Some(user) = self.user {

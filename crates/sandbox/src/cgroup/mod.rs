@@ -1,10 +1,13 @@
 //! Limits on processor time, memory and processes, by control groups of version 1 or 2.
 //!
-//! All groups are children of the one that the tool was started in. A [`Lease`] makes them possible and removes them.
+//! The tool's groups are children of the one that it was started in. A [`Lease`] makes them possible and removes them.
+//! The group of a container or a unit is only [borrowed].
 
+mod borrowed;
 mod lease;
 mod mounted;
 
+pub use borrowed::Setting;
 pub use lease::{Lease, ask_for_scope};
 
 use anyhow::{Context, Result};
@@ -19,6 +22,10 @@ use std::rc::Rc;
 /// Short enough for a limit to feel like a slow processor, and not like pauses.
 const PERIOD_US: f64 = 20_000.0;
 const LEAST_QUOTA_US: f64 = 1000.0;
+const CPU_PERIOD: [&str; 2] = ["cpu.cfs_period_us", "cpu.max"];
+const CPU_QUOTA: [&str; 2] = ["cpu.cfs_quota_us", "cpu.max"];
+const SWAP: [&str; 2] = ["memory.swappiness", "memory.swap.max"];
+const MOST_PROCESSES: [&str; 2] = ["pids.max"; 2];
 const MEMORY_LIMIT: [&str; 2] = ["memory.limit_in_bytes", "memory.max"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,6 +36,8 @@ pub enum Controller {
 }
 
 impl Controller {
+    pub const ALL: [Self; 3] = [Self::Cpu, Self::Memory, Self::Pids];
+
     pub fn name(self) -> &'static str {
         ["cpu", "memory", "pids"][self as usize]
     }
@@ -46,6 +55,8 @@ pub struct Home {
 pub struct Cgroup {
     directories: Vec<(Home, File)>,
     proc: Rc<File>,
+    /// By controller, the limit that it has from its owner. No other is looser.
+    ceilings: [Option<f64>; 3],
 }
 
 impl Cgroup {
@@ -53,7 +64,7 @@ impl Cgroup {
     pub fn open(homes: &[Home]) -> Result<Self> {
         let directories =
             homes.iter().map(|home| Ok((home.clone(), File::open(&home.path)?))).collect::<Result<_>>()?;
-        Ok(Self { directories, proc: File::open("/proc")?.into() })
+        Ok(Self { directories, proc: File::open("/proc")?.into(), ceilings: [None; 3] })
     }
 
     /// Makes it, unless it is there.
@@ -61,9 +72,10 @@ impl Cgroup {
         let make = |(home, parent): &(Home, File)| {
             let path = path_of(parent).join(name);
             fs::create_dir_all(&path).with_context(|| format!("cannot make a cgroup in {}", home.path.display()))?;
-            Ok((home.clone(), File::open(path)?))
+            Ok((Home { path: home.path.join(name), ..home.clone() }, File::open(path)?))
         };
-        Ok(Self { directories: self.directories.iter().map(make).collect::<Result<_>>()?, proc: self.proc.clone() })
+        let directories = self.directories.iter().map(make).collect::<Result<_>>()?;
+        Ok(Self { directories, proc: self.proc.clone(), ceilings: [None; 3] })
     }
 
     /// Its later children are in the group too. 0 is this process.
@@ -103,17 +115,18 @@ impl Cgroup {
 
     /// In cores, bytes or processes. Memory that is in use and no longer fits gets a process killed.
     pub fn limit(&self, controller: Controller, value: Option<f64>) -> Result<()> {
+        let value = value.into_iter().chain(self.ceilings[controller as usize]).reduce(f64::min);
         let or_none = |value: Option<f64>| ["-1", "max"].map(|none| value.map_or(none.into(), |it| format!("{it:.0}")));
         let set = || match controller {
             Controller::Pids => {
-                Ok(self.write(controller, ["pids.max"; 2], [0; 2].map(|_| or_none(value)[1].clone()))?)
+                Ok(self.write(controller, MOST_PROCESSES, [0; 2].map(|_| or_none(value)[1].clone()))?)
             }
             Controller::Cpu => {
                 let period = value.map_or(PERIOD_US, |cores| (LEAST_QUOTA_US / cores).ceil().max(PERIOD_US));
                 let [quota, unified] = or_none(value.map(|cores| cores * period));
                 let both = format!("{unified} {period}");
-                self.write(controller, ["cpu.cfs_period_us", "cpu.max"], [period.to_string(), both.clone()])?;
-                Ok(self.write(controller, ["cpu.cfs_quota_us", "cpu.max"], [quota, both])?)
+                self.write(controller, CPU_PERIOD, [period.to_string(), both.clone()])?;
+                Ok(self.write(controller, CPU_QUOTA, [quota, both])?)
             }
             Controller::Memory => {
                 self.forbid_swap();
@@ -165,6 +178,7 @@ impl Cgroup {
     /// In version 1 the limit stays as it is if more is in use. This never waits for a child.
     pub fn limit_memory_gently(&self, bytes: u64) -> Result<()> {
         self.forbid_swap();
+        let bytes = self.ceilings[Controller::Memory as usize].map_or(bytes, |ceiling| bytes.min(ceiling as u64));
         match self.write(Controller::Memory, MEMORY_LIMIT, [0; 2].map(|_| bytes.to_string())) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
             done => done.context("cannot set the cgroup's memory limit"),
@@ -173,7 +187,7 @@ impl Cgroup {
 
     fn forbid_swap(&self) {
         // A kernel that cannot swap lacks the file.
-        let _ = self.write(Controller::Memory, ["memory.swappiness", "memory.swap.max"], ["0".into(), "0".into()]);
+        let _ = self.write(Controller::Memory, SWAP, ["0".into(), "0".into()]);
     }
 
     pub fn memory_in_use(&self) -> Result<u64> {

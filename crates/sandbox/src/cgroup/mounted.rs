@@ -1,4 +1,4 @@
-//! Finds the control groups that this process is in.
+//! Finds the control groups that a process is in.
 
 use super::{Controller, Home};
 use anyhow::{Context, Result};
@@ -6,7 +6,11 @@ use std::fs;
 use std::path::Path;
 
 pub fn own(controller: Controller) -> Result<Home> {
-    let [groups, mounts] = ["cgroup", "mountinfo"].map(|file| fs::read(format!("/proc/self/{file}")));
+    of("self", controller)
+}
+
+pub fn of(process: &str, controller: Controller) -> Result<Home> {
+    let [groups, mounts] = [format!("/proc/{process}/cgroup"), "/proc/self/mountinfo".into()].map(fs::read);
     let found = find(controller, &String::from_utf8_lossy(&groups?), &String::from_utf8_lossy(&mounts?));
     found.with_context(|| format!("no cgroup file system with the {} controller is mounted", controller.name()))
 }

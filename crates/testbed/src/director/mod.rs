@@ -1,6 +1,7 @@
 //! Conducts one run: starts the nodes, the workload, the sensors and the faults, and ends them in order.
 
 mod comeback;
+mod existing;
 mod node;
 mod recorder;
 mod stage;
@@ -19,10 +20,10 @@ use crate::{faults, sensors};
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::try_join_all;
 use linux::netlink::Netlink;
-use linux::process::Pid;
 use node::Node;
 use results::ResultsFile;
 use results::service::{Description, Record};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -67,7 +68,7 @@ pub enum Progress {
 pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) -> Result<()> {
     let (recorder, writer) = Recorder::start(open_results(script)?)?;
     let (layout, (failures, mut failed)) = (&script.variant.layout, mpsc::unbounded_channel());
-    let workload_keeper = layout.workload().map(|index| hosts[index].keeper);
+    let workload_network = layout.workload().map(|index| hosts[index].network.try_clone()).transpose()?;
     let fronts = Fronts::start(script.variant, &hosts, script.seed)?;
     let (hosts, lines): (Vec<_>, Vec<_>) = hosts.into_iter().map(|born| Host::over(born.socket)).unzip();
     let is_emulated = network::is_emulated(&script.variant.experiment);
@@ -104,7 +105,7 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
         tokio::select! {
             biased;
             Some(error) = failed.recv() => Err(error),
-            played = play(stage, lines, &script.file.directory, workload_keeper) => played,
+            played = play(stage, lines, &script.file.directory, workload_network) => played,
             () = watch => Ok(()),
         }
     });
@@ -186,12 +187,13 @@ async fn set_up_hosts(stage: Shared, lines: Vec<Line>, directory: &Path) -> Resu
     (0..stage.nodes.len()).map(network::port_of).chain(bridge).try_for_each(|port| netlink.settle(port))
 }
 
-async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_keeper: Option<Pid>) -> Result<()> {
+async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_network: Option<OwnedFd>) -> Result<()> {
     set_up_hosts(stage, lines, directory).await?;
     sensors::watch_logs(stage)?;
     crate::guard::record_requested_faults(stage);
     stage.start_all().await?;
-    let clients = workload_keeper.map(|keeper| workload::Clients::start(stage, keeper)).transpose()?;
+    stage.note_shared_networks();
+    let clients = workload_network.map(|network| workload::Clients::start(stage, network)).transpose()?;
     let tell = async |order| match &clients {
         Some(clients) => clients.carry_out(order).await,
         None => Ok(()),

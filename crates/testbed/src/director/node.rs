@@ -4,7 +4,7 @@ use super::stage::{Act, Shared, Stage};
 use crate::file::Variant;
 use crate::file::types::{Group, Restart};
 use crate::file::values::or_millis;
-use crate::host::protocol::{Event, Job, Request};
+use crate::host::protocol::{Answer, Event, Job, Request};
 use crate::host::{Host, describe_status};
 use crate::sensors;
 use anyhow::{Context, Result, bail};
@@ -69,12 +69,15 @@ pub struct Node {
     pub name: Arc<str>,
     pub host: Host,
     pub state: watch::Sender<State>,
+    /// Those that a node has in its own networks, if it was there already.
+    pub addresses: RefCell<Vec<ipnet::IpNet>>,
     diary: RefCell<Diary>,
 }
 
 impl Node {
     pub fn new(name: &str, host: Host) -> Self {
-        Self { name: name.into(), host, state: watch::Sender::default(), diary: RefCell::default() }
+        let (state, addresses, diary) = Default::default();
+        Self { name: name.into(), host, state, addresses, diary }
     }
 
     pub fn now(&self) -> State {
@@ -113,6 +116,7 @@ impl Stage {
         match event {
             Event::Log(text) => self.log(index, &text),
             Event::Exited(status) => self.bury(index, status),
+            Event::Returned => self.spawn(self.welcome_back(index)),
             Event::Reply(..) => {}
         }
     }
@@ -214,10 +218,11 @@ impl Stage {
                 })
             });
         }
-        node.host
-            .ask(Request::Start(group.command.clone()))
-            .await
-            .with_context(|| format!("cannot start {}", node.name))?;
+        let started = node.host.ask(Request::Start(group.command.clone())).await;
+        node.state.send_modify(|state| state.is_running &= started.is_ok());
+        if let Answer::Addresses(addresses) = started.with_context(|| format!("cannot start {}", node.name))? {
+            self.route(index, addresses).await?;
+        }
         sensors::note_state(self, index);
         let life = node.now().life;
         self.spawn(async move {
@@ -291,6 +296,9 @@ impl Stage {
         let (node, life) = (&self.nodes[index], self.nodes[index].now().life);
         node.state.send_modify(|state| state.doomed = Some(may_restart));
         self.control.set_up(index, false);
+        if !may_restart && self.variant.layout.hosts[index].existing.is_some() {
+            node.host.ask(Request::KeepDown).await?;
+        }
         let has_ended = || node.until(|state| !state.is_running || state.life != life);
         if let Some(grace) = grace {
             let processes = self.signal(index, libc::SIGTERM).await?;

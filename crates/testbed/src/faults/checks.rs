@@ -26,7 +26,8 @@ pub fn check(checker: &Checker, index: usize) -> Verdict {
     }
     check_trigger(checker, &table, index)?;
     check_parameters(checker, &table, fault)?;
-    check_target(checker, &table, fault)
+    check_target(checker, &table, fault)?;
+    super::objection_on_existing(fault, checker.layout).map_or(Ok(()), |why| checker.require(false, &table, why))
 }
 
 fn check_trigger(checker: &Checker, table: &str, index: usize) -> Verdict {

@@ -108,7 +108,11 @@ impl Active {
         };
         stage.recorder.record(Record::Fault(row.clone()));
         let mut active = Self { stage, index, row, doing: Doing::new(stage, host, (id, hit)), undo };
-        let done = active.doing.perform(apply).await;
+        let done = async {
+            active.doing.pledge(active.undo.as_ref()).await?;
+            active.doing.perform(apply).await
+        };
+        let done = done.await;
         active.row.applied = done.is_ok();
         // What cannot be taken back is over at once.
         active.row.end_s = active.undo.is_none().then(|| stage.now());
@@ -131,9 +135,12 @@ impl Active {
 
     async fn undo(&mut self, was_temporary: bool) {
         let wanted = self.undo.take().filter(|undo| self.row.applied && (was_temporary || undo.is_needed_at_the_end()));
-        let Some(undo) = wanted else { return };
+        let Some(undo) = wanted else { return self.doing.redeem().await };
         let is_evidence = matches!(undo, super::Step::Finish | super::Step::StopIntercepting(_) | super::Step::Cure);
         let done = self.doing.perform(undo).await;
+        if done.is_ok() {
+            self.doing.redeem().await;
+        }
         self.row.end_s = was_temporary.then(|| self.stage.now());
         self.row.applied = done.is_ok() || !is_evidence;
         self.note(done, if is_evidence { "showed no evidence" } else { "could not be taken back" });

@@ -121,7 +121,13 @@ impl Interception {
     }
 
     /// Gives the proxy's traffic so far.
-    pub async fn begin(self, stage: &Stage, host: usize) -> Result<Traffic> {
+    pub async fn begin(mut self, stage: &Stage, host: usize) -> Result<Traffic> {
+        // Among themselves, containers go by their own addresses.
+        let is_peer = |&other: &usize| self.rule.peers.contains(&stage.variant.layout.hosts[other].address.to_string());
+        let own =
+            (0..stage.nodes.len()).filter(is_peer).flat_map(|other| stage.nodes[other].addresses.borrow().clone());
+        let own: Vec<_> = own.map(|address| address.addr().to_string()).collect();
+        self.rule.peers.extend(own);
         let (engine, port) = (stage.fronts.engine(host)?, self.port(stage)?);
         Ok(engine.call(move |proxies| proxies.add_rule(&port, self.rule).and_then(|()| proxies.traffic(&port))).await?)
     }

@@ -4,6 +4,7 @@
 mod checks;
 mod clocks;
 mod disks;
+mod existing;
 mod faultload;
 mod firing;
 mod links;
@@ -19,6 +20,7 @@ mod triggers;
 
 pub use checks::check;
 pub use disks::disk_for;
+pub use existing::objection_on_existing;
 pub use faultload::check as check_faultload;
 pub use resources::controller_for;
 pub use roster::Roster;

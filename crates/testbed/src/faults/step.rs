@@ -75,6 +75,7 @@ pub struct Doing {
     name: (u64, usize),
     life: u64,
     was_running: bool,
+    has_pledged: bool,
     frames: u64,
     traffic: proxy::Traffic,
     task: Option<Task>,
@@ -103,6 +104,7 @@ impl Doing {
             name,
             life: stage.nodes[host].now().life,
             was_running: stage.nodes[host].now().is_running,
+            has_pledged: false,
             frames: 0,
             traffic: Default::default(),
             task: None,
@@ -116,6 +118,21 @@ impl Doing {
 
     pub async fn until_node_is_back(&self) {
         self.stage.nodes[self.host].until(|state| state.life != self.life && state.is_running).await
+    }
+
+    /// Has a node that outlives the run keep the user's own undo command, in case the run never gets to it.
+    pub async fn pledge(&mut self, undo: Option<&Step>) -> Result<()> {
+        let is_existing = self.stage.variant.layout.hosts[self.host].existing.is_some();
+        let (true, Some(Step::Run(Job::Shell(command)))) = (is_existing, undo) else { return Ok(()) };
+        self.has_pledged = true;
+        self.stage.nodes[self.host].host.ask(Request::Pledge(self.name.0, Some(command.clone()))).await.map(drop)
+    }
+
+    pub async fn redeem(&mut self) {
+        if std::mem::take(&mut self.has_pledged) {
+            // If the host is gone, the run is about to end for that.
+            let _ = self.stage.nodes[self.host].host.ask(Request::Pledge(self.name.0, None)).await;
+        }
     }
 
     /// The evidence may be empty.

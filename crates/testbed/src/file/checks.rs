@@ -20,7 +20,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
 pub type Verdict = Result<(), Mistake>;
 
-fn require(holds: bool, key: &str, message: impl Into<String>) -> Verdict {
+pub(super) fn require(holds: bool, key: &str, message: impl Into<String>) -> Verdict {
     if holds { Ok(()) } else { Err(Mistake { key: key.into(), message: message.into() }) }
 }
 
@@ -50,7 +50,7 @@ pub(super) fn outline(experiment: &Experiment, vars: &BTreeMap<String, String>, 
     require(
         !experiment.nodes.is_empty(),
         "",
-        "there is nothing to run; add [nodes.NAME] with a command, or [program]",
+        "there is nothing to run; add [nodes.NAME] with a command, compose = \"FILE\", or [program]",
     )?;
     require(
         experiment.duration.is_some_and(|time| !time.0.is_zero()),
@@ -218,7 +218,9 @@ impl Checker<'_> {
         let is_taken =
             self.layout.nodes().iter().any(|node| node.name == name) || self.layout.sites().any(|site| site == name);
         require(!is_taken, &key(""), format!("{name} is also the name of a node or a site; choose another"))?;
-        require(!group.command.trim().is_empty(), &key("command"), "the command is empty")?;
+        let message = "this table needs the key command, or one of container, unit, pid and pid_file";
+        require(group.is_existing() || self.has_key(&format!("nodes/{name}"), "command"), &key(""), message)?;
+        require(group.is_existing() || !group.command.trim().is_empty(), &key("command"), "the command is empty")?;
         self.names(&key("after"), &group.after, false)?;
         require(
             !self.waits_for(name, name, self.experiment.nodes.len()),

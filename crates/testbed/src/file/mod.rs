@@ -1,6 +1,7 @@
 //! Experiment files: read, checked, and resolved into their variants before anything starts.
 
 mod checks;
+mod existing;
 pub mod fault;
 mod outside;
 mod source;
@@ -111,6 +112,7 @@ impl ExperimentFile {
             let own = vars.iter().chain(&table.vars).map(|(name, value)| (name.clone(), value.to_string()));
             Variant::resolve(
                 &source,
+                &directory,
                 name,
                 tool.clone().into_iter().chain(own).chain(settings.iter().cloned()).collect(),
             )
@@ -155,11 +157,12 @@ impl ExperimentFile {
 }
 
 impl Variant {
-    fn resolve(source: &Source, name: &str, vars: BTreeMap<String, String>) -> Result<Self> {
+    fn resolve(source: &Source, directory: &Path, name: &str, vars: BTreeMap<String, String>) -> Result<Self> {
         let mut experiment: Experiment = source.read(&vars)?;
         let own = experiment.variants.get(name).and_then(|variant| variant.expect.clone());
         let key = if own.is_some() { format!("variants/{name}/expect") } else { "expect".into() };
         let expect = own.unwrap_or(experiment.expect.clone()).0;
+        existing::add_groups(&mut experiment, directory, &vars, source).map_err(|mistake| source.explain(mistake))?;
         checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
         let (sensors, measures) = (experiment.sensor_names(), experiment.measure_names());
         let rehearsal = if experiment.program.is_some() {

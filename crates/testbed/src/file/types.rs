@@ -64,6 +64,9 @@ pub struct Experiment {
     pub variants: IndexMap<String, VariantTable>,
     /// How often the built-in sensors are read; 500ms by default.
     pub sample_every: Option<Time>,
+    /// One or more Compose files. Each service is a group of nodes.
+    #[serde(default)]
+    pub compose: Texts,
     #[serde(default)]
     pub nodes: IndexMap<String, Group>,
     pub network: Option<Network>,
@@ -121,8 +124,8 @@ pub struct Faultload {
     pub slots: Option<usize>,
 }
 
-/// Nodes that run the same command, named NAME-1, NAME-2 and so on.
-#[derive(Clone, Deserialize, JsonSchema)]
+/// Nodes that run the same command, or that are there already, named NAME-1, NAME-2 and so on.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
     /// 1 by default.
@@ -130,8 +133,23 @@ pub struct Group {
     /// So many more, which only a `join` or `churn` fault starts.
     #[serde(default)]
     pub spare: usize,
-    /// Run by `sh` in $NODE_DIR.
+    /// Run by `sh` in $NODE_DIR. With `pid_file`, it is what starts the process again.
+    #[serde(default)]
     pub command: String,
+    /// In place of a command: running containers, by name or id.
+    #[serde(default)]
+    pub container: Texts,
+    /// Running systemd units.
+    #[serde(default)]
+    pub unit: Texts,
+    /// A running process, with all that descend from it.
+    pub pid: Option<u32>,
+    /// Files that each have the number of such a process.
+    #[serde(default)]
+    pub pid_file: Texts,
+    /// The Compose service that it is.
+    #[serde(skip)]
+    pub service: Option<String>,
     /// Commands that are run before a node first starts.
     #[serde(default)]
     pub setup: Texts,

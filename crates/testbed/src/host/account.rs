@@ -22,18 +22,22 @@ pub fn directory_of(name: &str) -> PathBuf {
 
 pub struct Account {
     pub directory: PathBuf,
-    variables: Vec<(String, String)>,
+    pub variables: Vec<(String, String)>,
     user: Option<User>,
     pub is_privileged: bool,
 }
 
 impl Account {
     pub fn new(identity: Identity, is_privileged: bool) -> Result<Self> {
+        let account = Self::in_directory(directory_of(&identity.name), identity, is_privileged)?;
+        account.make_directory().map(|()| account)
+    }
+
+    /// One that is there already, and is left as it is.
+    pub fn in_directory(directory: PathBuf, identity: Identity, is_privileged: bool) -> Result<Self> {
         let find = |name: String| User::from_name(&name)?.with_context(|| format!("there is no user {name}"));
         let user = identity.user.map(find).transpose()?.filter(|user| user.uid != unistd::getuid());
-        let account =
-            Self { directory: directory_of(&identity.name), variables: identity.variables, user, is_privileged };
-        account.make_directory().map(|()| account)
+        Ok(Self { directory, variables: identity.variables, user, is_privileged })
     }
 
     /// The user and the group that its files belong to.

@@ -2,7 +2,9 @@
 
 use super::account::Account;
 use super::clock::Clock;
+use super::existing::Ward;
 use super::limits::Limits;
+use super::processes::Members;
 use super::protocol::Job;
 use super::{hogs, mishaps, processes};
 use anyhow::{Context, Result, bail};
@@ -22,6 +24,8 @@ use std::time::Duration;
 const LARGEST_OUTPUT: u64 = 4 << 20;
 /// The status of a child that has failed in the tool's own code, and has said why.
 pub const OWN_FAILURE: i32 = 125;
+/// That of a process which was not the tool's child, and whose manager does not tell.
+pub const UNKNOWN_STATUS: i32 = -1;
 
 pub struct Starter {
     pub account: Account,
@@ -35,7 +39,11 @@ pub fn shell_status(status: ExitStatus) -> i32 {
 }
 
 pub fn describe_status(status: i32) -> String {
-    if (129..=192).contains(&status) { process::signal_name(status - 128) } else { format!("exit {status}") }
+    match status {
+        UNKNOWN_STATUS => "an unknown status".into(),
+        129..=192 => process::signal_name(status - 128),
+        _ => format!("exit {status}"),
+    }
 }
 
 /// Of a job that has ended, from its stdout and its stderr.
@@ -55,7 +63,7 @@ pub fn result(status: ExitStatus, outputs: [File; 2]) -> Result<String> {
 }
 
 /// The life of a child: does `work` with these as its stdout and stderr, and prints what that gives.
-fn live(outputs: [BorrowedFd; 2], work: impl FnOnce() -> Result<String>) -> i32 {
+pub fn live(outputs: [BorrowedFd; 2], work: impl FnOnce() -> Result<String>) -> i32 {
     let redirect = || {
         unistd::setsid()?;
         dup2_stdin(File::open("/dev/null")?)?;
@@ -98,18 +106,19 @@ impl Starter {
     }
 
     /// Also gives the files that get its stdout and its stderr.
-    pub fn start_job(&self, job: &Job, holder: Option<Pid>) -> Result<(Pid, [File; 2])> {
+    pub fn start_job(&self, job: &Job, members: Option<&Members>, ward: Option<&Ward>) -> Result<(Pid, [File; 2])> {
         let outputs = [anonymous_file("stdout")?, anonymous_file("stderr")?];
         let is_logged = matches!(job, Job::LoggedShell(_) | Job::Client { .. });
         let streams = if is_logged { [self.log.as_fd(); 2] } else { outputs.each_ref().map(File::as_fd) };
-        let child = || live(streams, || self.do_job(job, holder));
+        let (keeper, work) = (Pid::this(), |job: &Job| self.do_job(job, members));
+        let child = || live(streams, || ward.map_or_else(|| work(job), |ward| ward.carry_out(job, keeper, work)));
         let pid =
             if is_logged || matches!(job, Job::Shell(_)) { self.fork_for_user(child) } else { process::fork(child) };
         Ok((pid?, outputs))
     }
 
-    fn do_job(&self, job: &Job, holder: Option<Pid>) -> Result<String> {
-        let (account, node) = (&self.account, || holder.map(processes::below).context("it is not running"));
+    fn do_job(&self, job: &Job, members: Option<&Members>) -> Result<String> {
+        let (account, node) = (&self.account, || members.map(Members::all).context("it is not running"));
         match job {
             Job::Shell(command) | Job::LoggedShell(command) => account.exec_shell(command, &[]),
             Job::Client { command, port, variables } => {
@@ -135,8 +144,8 @@ impl Starter {
             Job::Spin(threads) => hogs::spin(self.limits.cgroup()?, *threads),
             Job::Leak(speed) => hogs::leak(self.limits.cgroup()?, *speed),
             Job::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
-            Job::CheckDisk => holder
-                .map_or(Ok(()), |holder| processes::require_data_in(&account.directory, holder))
+            Job::CheckDisk => members
+                .map_or(Ok(()), |members| processes::require_data_in(&account.directory, members))
                 .map(|()| String::new()),
             Job::Sync => Ok(crate::disk::sync_all(&account.directory).map(|()| String::new())?),
         }

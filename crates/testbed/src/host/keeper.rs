@@ -2,8 +2,10 @@
 
 use super::account::Account;
 use super::clock::Clock;
+use super::existing::Ward;
 use super::jobs::{self, Starter};
 use super::limits::{Limits, Resource};
+use super::processes::Members;
 use super::protocol::{Answer, Event, Identity, Request};
 use super::{Means, processes};
 use crate::disk::{self, Disk, DiskFault, Trouble};
@@ -34,8 +36,10 @@ struct Keeper {
     log: PipeReader,
     /// The start of a line.
     unfinished: Vec<u8>,
-    /// The parent of all the node's processes, while there are any.
-    holder: Option<Pid>,
+    /// The node's processes, while there are any.
+    members: Option<Members>,
+    /// If the node was there already.
+    ward: Option<Ward>,
     /// Each with its request, and the files that have its output.
     jobs: FxHashMap<Pid, (u64, [File; 2])>,
 }
@@ -56,26 +60,45 @@ fn reply(socket: &UnixStream, request: u64, answer: Result<Answer>) -> Result<()
 
 /// The whole life of a keeper. It ends only with the experiment, or if it has failed.
 pub fn serve(socket: UnixStream, sandbox: &Sandbox, means: &Means, is_privileged: bool) -> i32 {
+    keep(socket, None, |identity, log| {
+        sandbox.tree(process::total_memory()? / 4)?.become_machine(&identity.name, &identity.hosts_file)?;
+        equip(identity, log, means, is_privileged)
+    })
+}
+
+/// The same for a node that is there already. This keeper has only a network of its own.
+pub fn serve_existing(socket: UnixStream, ward: Ward) -> i32 {
+    let directory = ward.directory.clone();
+    keep(socket, Some(ward), |identity, log| {
+        let account = Account::in_directory(directory, identity, true)?;
+        Ok((Starter { account, log, limits: Limits::new(None), clock: None }, None))
+    })
+}
+
+fn keep(
+    socket: UnixStream,
+    ward: Option<Ward>,
+    equip: impl FnOnce(Identity, PipeWriter) -> Result<(Starter, Option<Disk>)>,
+) -> i32 {
     let live = || {
         let mut socket = BufReader::new(socket);
         let (number, Request::SetUp(identity)) = receive(&mut socket)? else { bail!("the host is not set up") };
         let (log, writer) = io::pipe()?;
-        let (starter, disk) =
-            match set_up(&identity, sandbox).and_then(|()| equip(*identity, writer, means, is_privileged)) {
-                Ok(equipped) => equipped,
-                Err(error) => {
-                    return reply(socket.get_ref(), number, Err(error))
-                        .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
-                }
-            };
+        let (starter, disk) = match set_up(&identity).and_then(|()| equip(*identity, writer)) {
+            Ok(equipped) => equipped,
+            Err(error) => {
+                return reply(socket.get_ref(), number, Err(error))
+                    .and_then(|()| Ok(socket.read_to_end(&mut Vec::new()).map(drop)?));
+            }
+        };
         reply(socket.get_ref(), number, Ok(Answer::Text(String::new())))?;
-        Keeper { socket, starter, disk, log, unfinished: Vec::new(), holder: None, jobs: FxHashMap::default() }
+        Keeper { socket, starter, disk, log, unfinished: Vec::new(), members: None, ward, jobs: FxHashMap::default() }
             .answer_all()
     };
     i32::from(live().is_err())
 }
 
-fn set_up(Identity { name, index, addresses, hosts_file, .. }: &Identity, sandbox: &Sandbox) -> Result<()> {
+fn set_up(Identity { index, addresses, .. }: &Identity) -> Result<()> {
     // Away from the terminal and its Ctrl-C.
     nix::unistd::setsid()?;
     let setting = |name: &str, value: &str| fs::write(format!("/proc/sys/net/{name}"), value);
@@ -90,8 +113,7 @@ fn set_up(Identity { name, index, addresses, hosts_file, .. }: &Identity, sandbo
     for (other, &address) in addresses.iter().enumerate().filter(|(other, _)| other != index) {
         netlink.add_neighbour(INTERFACE, address, layout::hardware_address(other))?;
     }
-    netlink.settle(INTERFACE)?;
-    sandbox.tree(process::total_memory()? / 4)?.become_machine(name, hosts_file)
+    netlink.settle(INTERFACE)
 }
 
 fn equip(identity: Identity, log: PipeWriter, means: &Means, is_privileged: bool) -> Result<(Starter, Option<Disk>)> {
@@ -110,11 +132,17 @@ impl Keeper {
     fn disk(&mut self) -> Result<&mut Disk> {
         self.disk.as_mut().context("it has no disk of its own, as the file has no such fault for it")
     }
+
+    fn ward(&mut self) -> Result<&mut Ward> {
+        self.ward.as_mut().context("that is for a node which was there already")
+    }
+
     fn answer_all(&mut self) -> Result<()> {
         process::hold_child_signals()?;
         let signals = SignalFd::new(&SigSet::from(Signal::SIGCHLD))?;
         loop {
-            let [has_request, has_log, has_signal] = self.ready(&signals, PollTimeout::NONE)?;
+            let [has_request, has_log, has_signal] =
+                self.ready(&signals, self.ward.as_ref().and_then(Ward::patience).into())?;
             if has_log {
                 self.pass_on_log()?;
             }
@@ -122,6 +150,7 @@ impl Keeper {
                 signals.read_signal()?;
                 self.reap(&signals)?;
             }
+            self.look_after_ward()?;
             let mut more = has_request;
             while more {
                 let (number, request) = receive(&mut self.socket)?;
@@ -133,11 +162,19 @@ impl Keeper {
         }
     }
 
+    fn look_after_ward(&mut self) -> Result<()> {
+        let Some(ward) = &mut self.ward else { return Ok(()) };
+        let Some(event) = ward.news(&mut self.starter.limits)? else { return Ok(()) };
+        self.members = None;
+        send(self.socket.get_ref(), &event)
+    }
+
     fn ready(&self, signals: &SignalFd, patience: PollTimeout) -> Result<[bool; 3]> {
-        let mut all = [self.socket.get_ref().as_fd(), self.log.as_fd(), signals.as_fd()]
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let own = [self.socket.get_ref().as_fd(), self.log.as_fd(), signals.as_fd()];
+        let all = own.into_iter().chain(self.ward.as_ref().and_then(Ward::alarm));
+        let mut all: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut all, patience) {
-            Ok(_) | Err(nix::Error::EINTR) => Ok(all.map(|fd| fd.any() == Some(true))),
+            Ok(_) | Err(nix::Error::EINTR) => Ok(std::array::from_fn(|index| all[index].any() == Some(true))),
             Err(error) => Err(error.into()),
         }
     }
@@ -161,7 +198,7 @@ impl Keeper {
             if self.ready(signals, PollTimeout::ZERO)?[1] {
                 self.pass_on_log()?;
             }
-            if self.holder.take_if(|holder| *holder == pid).is_some() {
+            if self.members.take_if(|members| matches!(members, Members::Below(holder) if *holder == pid)).is_some() {
                 self.send_log(self.unfinished.len())?;
                 send(self.socket.get_ref(), &Event::Exited(jobs::shell_status(status)))?;
             } else if let Some((request, outputs)) = self.jobs.remove(&pid) {
@@ -174,17 +211,35 @@ impl Keeper {
     /// `None` if the answer comes later.
     fn carry_out(&mut self, number: u64, request: Request) -> Result<Option<Answer>> {
         let mut text = String::new();
+        if let Some(ward) = &mut self.ward {
+            ward.prepare_for(&request)?;
+        }
         match request {
             Request::SetUp(_) => bail!("the host is set up already"),
             Request::Start(command) => {
-                ensure!(self.holder.is_none(), "it is running already");
+                ensure!(self.members.is_none(), "it is running already");
+                if let Some(ward) = &mut self.ward {
+                    self.members = ward.take_over(&mut self.starter)?;
+                    return Ok(Some(Answer::Addresses(ward.addresses())));
+                }
                 if self.disk.is_some() {
                     File::create(processes::STARTED)?.set_modified(std::time::SystemTime::now())?;
                 }
-                self.holder = Some(self.starter.start_node(&command)?);
+                self.members = Some(Members::Below(self.starter.start_node(&command)?));
             }
             Request::Signal(signal) => {
-                text = processes::signal_all(self.holder.context("it is not running")?, signal)?.to_string()
+                let members = self.members.as_ref().context("it is not running")?;
+                let count = match &mut self.ward {
+                    Some(ward) => ward.signal(signal),
+                    None => processes::signal_all(members, signal),
+                };
+                text = count?.to_string()
+            }
+            Request::KeepDown => self.ward()?.keep_down(),
+            Request::Route(addresses) => self.ward()?.route(&addresses)?,
+            Request::Pledge(firing, command) => {
+                let variables = self.starter.account.variables.clone();
+                self.ward()?.pledge(firing, command, variables)?
             }
             Request::Wipe if self.disk.is_some() => text = self.disk()?.carry_out(disk::Order::Format)?,
             Request::Wipe => self.starter.account.wipe()?,
@@ -193,7 +248,8 @@ impl Keeper {
                 text = self.disk()?.carry_out(rate.map_or(disk::Order::End(firing), begin))?
             }
             Request::Limit(firing, resource, value) => {
-                text = self.starter.limits.change(firing, resource, value, self.holder)?
+                text = self.starter.limits.change(firing, resource, value, self.members.as_ref())?;
+                self.ward.iter().try_for_each(|ward| ward.give_back(&self.starter.limits))?
             }
             Request::Clock(firing, change) => {
                 let clock = self.starter.clock.as_mut();
@@ -208,9 +264,13 @@ impl Keeper {
                 text =
                     format!("opening {device} gives: {}", File::open(&device).err().context("it can still be opened")?)
             }
-            Request::Measure => return Ok(Some(Answer::Usage(processes::usage(self.holder)?))),
+            Request::Measure => {
+                let networked = self.ward.as_ref().and_then(Ward::owner_of_network);
+                return Ok(Some(Answer::Usage(processes::usage(self.members.as_ref(), networked)?)));
+            }
             Request::Run(job) => {
-                let (pid, outputs) = self.starter.start_job(&job, self.holder)?;
+                let (pid, outputs) = self.starter.start_job(&job, self.members.as_ref(), self.ward.as_ref())?;
+                self.ward.iter_mut().for_each(|ward| ward.note_job(&job, pid));
                 self.jobs.insert(pid, (number, outputs));
                 return Ok(None);
             }

@@ -1,6 +1,6 @@
 //! The limits that faults have put on a node. Of several on one resource, the tightest holds.
 
-use super::processes;
+use super::processes::Members;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use libc::RLIMIT_NOFILE;
@@ -37,15 +37,59 @@ pub struct Limits {
     active: FxHashMap<u64, (Resource, f64, u64)>,
     /// The limit on open files that each process had before.
     own_open_files: FxHashMap<Pid, u64>,
+    /// By controller, how often it was enforced in all of the node's groups so far, and the present one's last reading.
+    counts: [(u64, Option<u64>); 3],
 }
 
 impl Limits {
     pub fn new(cgroup: Option<Cgroup>) -> Self {
-        Self { cgroup, active: FxHashMap::default(), own_open_files: FxHashMap::default() }
+        Self { cgroup, active: FxHashMap::default(), own_open_files: FxHashMap::default(), counts: Default::default() }
     }
 
     pub fn cgroup(&self) -> Result<&Cgroup> {
-        self.cgroup.as_ref().context("it has no cgroup, as the file has no such fault for it")
+        self.cgroup.as_ref().context("it is down, or has no cgroup as the file has no such fault for it")
+    }
+
+    pub fn has_any(&self, is_meant: impl Fn(Resource) -> bool) -> bool {
+        self.active.values().any(|it| is_meant(it.0))
+    }
+
+    /// A group that has gone with its container keeps its last reading.
+    fn count(&mut self, controller: Controller) -> u64 {
+        let (total, last) = &mut self.counts[controller as usize];
+        if let Some(now) = self.cgroup.as_ref().and_then(|cgroup| cgroup.enforcements(controller).ok()) {
+            *total += now.saturating_sub(last.replace(now).unwrap_or(now));
+        }
+        *total
+    }
+
+    /// For a node whose group lasts only as long as it runs. `was_oom_killed` asks its manager, once the group is read.
+    pub fn vacate(&mut self, was_oom_killed: impl FnOnce() -> bool) {
+        let before = self.counts[Controller::Memory as usize].0;
+        let [_, kills, _] = Controller::ALL.map(|controller| self.count(controller));
+        self.cgroup = None;
+        self.counts[Controller::Memory as usize].0 += u64::from(was_oom_killed() && kills == before);
+        self.counts.iter_mut().for_each(|(_, last)| *last = None);
+        self.own_open_files.clear();
+    }
+
+    /// Such a node has started, and gets the limits that are in force.
+    pub fn occupy(&mut self, cgroup: Option<Cgroup>, members: &Members) -> Result<()> {
+        self.cgroup = cgroup;
+        for controller in Controller::ALL {
+            if self.tightest(Resource::Of(controller)).is_some() {
+                self.count(controller);
+                self.enforce(controller)?;
+            }
+        }
+        self.tightest(Resource::OpenFiles).map_or(Ok(()), |_| self.limit_open_files(None, Some(members)))
+    }
+
+    fn enforce(&self, controller: Controller) -> Result<()> {
+        let Some(cgroup) = &self.cgroup else { return Ok(()) };
+        // A limit may end a container, whose group then goes too.
+        let done = cgroup.limit(controller, self.tightest(Resource::Of(controller)));
+        if cgroup.is_gone() { Ok(()) } else { done }
     }
 
     fn tightest(&self, resource: Resource) -> Option<f64> {
@@ -65,18 +109,18 @@ impl Limits {
         firing: u64,
         resource: Resource,
         value: Option<f64>,
-        holder: Option<Pid>,
+        members: Option<&Members>,
     ) -> Result<String> {
         let Resource::Of(controller) = resource else {
             let before = self.tightest(resource);
             self.active.remove(&firing);
             self.active.extend(value.map(|value| (firing, (resource, value, 0))));
-            return self.limit_open_files(before, holder).map(|()| String::new());
+            return self.limit_open_files(before, members).map(|()| String::new());
         };
-        let count = self.cgroup()?.enforcements(controller)?;
+        let count = self.count(controller);
         let first_count = self.active.remove(&firing).map_or(count, |(.., count)| count);
         self.active.extend(value.map(|value| (firing, (resource, value, first_count))));
-        self.cgroup()?.limit(controller, self.tightest(resource))?;
+        self.enforce(controller)?;
         let counter = ["nr_throttled", "oom_kill", "pids.events"][controller as usize];
         Ok(if value.is_some() {
             String::new()
@@ -85,9 +129,9 @@ impl Limits {
         })
     }
 
-    fn limit_open_files(&mut self, before: Option<f64>, holder: Option<Pid>) -> Result<()> {
+    fn limit_open_files(&mut self, before: Option<f64>, members: Option<&Members>) -> Result<()> {
         let (wanted, own) = (self.tightest(Resource::OpenFiles), limits_of(Pid::from_raw(0), RLIMIT_NOFILE)?[0]);
-        for pid in holder.into_iter().flat_map(processes::below) {
+        for pid in members.into_iter().flat_map(Members::all) {
             // It may just have ended.
             let Ok([now, _]) = limits_of(pid, RLIMIT_NOFILE) else { continue };
             // One that was born under the limit has none of its own.

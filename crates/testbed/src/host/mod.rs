@@ -3,6 +3,7 @@
 
 mod account;
 mod clock;
+pub mod existing;
 mod hogs;
 mod jobs;
 mod keeper;

@@ -8,31 +8,46 @@ use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
 use linux::netlink::{Cable, Netlink};
 use linux::process::{self, Pid};
 use sandbox::Sandbox;
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 pub struct Born {
-    pub keeper: Pid,
+    /// Its namespace, or a process in that.
+    pub network: OwnedFd,
     pub socket: UnixStream,
 }
 
-/// The caller must have one thread, and be in the switch's network namespace.
-pub fn make_hosts(machine: sandbox::Host, means: &Means, variant: &Variant, directory: &Path) -> Result<Vec<Born>> {
+/// The caller must have one thread, and be in the switch's network namespace. The hosts that have a keeper already,
+/// in `outside` by their index, only get a cable.
+pub fn make_hosts(
+    machine: sandbox::Host,
+    means: &Means,
+    variant: &Variant,
+    directory: &Path,
+    mut outside: BTreeMap<usize, Born>,
+) -> Result<Vec<Born>> {
     let pairs = variant.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>();
     let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.context("cannot make a socket for each host")?.into_iter().unzip();
     let (report, mut tell) = io::pipe()?;
-    let inherited = &mut ours;
+    let (inherited, adopted) = (&mut ours, &mut outside);
     process::fork_into(CLONE_NEWNS, move || {
         inherited.clear();
-        let made = bear(machine, means, variant, directory, theirs).map_err(|error| format!("{error:#}"));
+        let networks = std::mem::take(adopted).into_iter().map(|(host, born)| (host, born.network)).collect();
+        let made = bear(machine, means, variant, directory, theirs, networks).map_err(|error| format!("{error:#}"));
         let _ = writeln!(tell, "{}", serde_json::json!(made));
         while process::reap(true).is_some() {}
         0
     })?;
     let line = BufReader::new(report).lines().next().context("the hosts could not be made")??;
     let keepers = serde_json::from_str::<Result<Vec<i32>, String>>(&line)?.map_err(|reason| anyhow!(reason))?;
-    Ok(keepers.into_iter().zip(ours).map(|(pid, socket)| Born { keeper: Pid::from_raw(pid), socket }).collect())
+    let born = |(host, (pid, socket))| match outside.remove(&host) {
+        Some(born) => Ok(born),
+        None => Ok(Born { network: process::descriptor_of(Pid::from_raw(pid))?, socket }),
+    };
+    keepers.into_iter().zip(ours).enumerate().map(born).collect()
 }
 
 fn bear(
@@ -41,6 +56,7 @@ fn bear(
     variant: &Variant,
     directory: &Path,
     mut sockets: Vec<UnixStream>,
+    mut networks: BTreeMap<usize, OwnedFd>,
 ) -> Result<Vec<i32>> {
     machine.seal(&variant.experiment.devices)?;
     // The cables' ends must not chatter.
@@ -56,13 +72,20 @@ fn bear(
     let (sends_single_packets, mut keepers) = (network::needs_single_packets(&variant.experiment), Vec::new());
     sockets.reverse();
     while let Some(socket) = sockets.pop() {
-        let keeper =
-            process::fork_into(CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC, || {
+        let host = keepers.len();
+        let (keeper, network) = if let Some(network) = networks.remove(&host) {
+            (Pid::from_raw(0), network)
+        } else {
+            let namespaces = CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC;
+            let keeper = process::fork_into(namespaces, || {
                 sockets.clear();
+                networks.clear();
                 keeper::serve(socket, &sandbox, means, is_privileged)
             });
-        let (keeper, host) = (keeper.context("cannot make the namespaces of another host")?, keepers.len());
-        let far = ("eth0", keeper::INTERFACE, layout::hardware_address(host), keeper);
+            let keeper = keeper.context("cannot make the namespaces of another host")?;
+            (keeper, process::network_of(keeper)?.into())
+        };
+        let far = ("eth0", keeper::INTERFACE, layout::hardware_address(host), network.as_fd());
         netlink.add_cable(Cable { index: network::port_of(host), bridge, far, sends_single_packets })?;
         keepers.push(keeper.as_raw());
     }

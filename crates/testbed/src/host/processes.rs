@@ -5,12 +5,54 @@ use anyhow::{Result, ensure};
 use linux::process::{self, Pid, Status};
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 /// A file that is written whenever the node starts.
 pub const STARTED: &str = "/run/faultload/.started";
-const TICKS_PER_SECOND: f64 = 100.0;
+pub const TICKS_PER_SECOND: f64 = 100.0;
+
+/// Which processes are a node's.
+#[derive(Clone)]
+pub enum Members {
+    /// All that descend from this one, which only holds them.
+    Below(Pid),
+    /// This one too.
+    From(Pid),
+    /// Those of a cgroup and of the groups in it.
+    In(PathBuf),
+}
+
+impl Members {
+    pub fn all(&self) -> Vec<Pid> {
+        match self {
+            Self::Below(holder) => below(*holder),
+            Self::From(first) => [*first].into_iter().chain(below(*first)).collect(),
+            Self::In(group) => {
+                // The keeper's own loads join the group.
+                let own = below(Pid::this());
+                in_group(group).into_iter().filter(|pid| !own.contains(pid)).collect()
+            }
+        }
+    }
+}
+
+pub fn in_group(group: &Path) -> Vec<Pid> {
+    let listed = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+    let inner = fs::read_dir(group).into_iter().flatten().flatten().map(|it| it.path()).filter(|it| it.is_dir());
+    // One that has no number in this namespace is listed as 0.
+    let own = listed.lines().flat_map(str::parse).filter(|&number| number > 0).map(Pid::from_raw);
+    own.chain(inner.flat_map(|group| in_group(&group))).collect()
+}
+
+/// The fields of `/proc/PID/stat` by their numbers in the manual, from the third on.
+pub fn statistics(pid: Pid) -> impl Fn(usize) -> u64 {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    let fields: Vec<u64> =
+        stat.rsplit(") ").next().unwrap_or_default().split(' ').map(|field| field.parse().unwrap_or(0)).collect();
+    move |number| fields.get(number - 3).copied().unwrap_or(0)
+}
 
 /// All that descend from `holder`.
 pub fn below(holder: Pid) -> Vec<Pid> {
@@ -25,14 +67,14 @@ pub fn below(holder: Pid) -> Vec<Pid> {
 }
 
 /// Stops them all, those too that are made meanwhile.
-fn freeze(holder: Pid) -> Result<BTreeSet<Pid>> {
+pub fn freeze(members: &Members) -> Result<BTreeSet<Pid>> {
     let (mut frozen, start) = (BTreeSet::new(), Instant::now());
     let is_still = |pid: &Pid| {
         Status::of(pid).map_or(true, |status| matches!(status.word("State"), Ok("T" | "t" | "Z" | "X" | "D")))
     };
     loop {
         let were_still = frozen.iter().all(is_still);
-        let new: Vec<_> = below(holder).into_iter().filter(|&pid| frozen.insert(pid)).collect();
+        let new: Vec<_> = members.all().into_iter().filter(|&pid| frozen.insert(pid)).collect();
         if were_still && new.is_empty() {
             return Ok(frozen);
         }
@@ -43,11 +85,11 @@ fn freeze(holder: Pid) -> Result<BTreeSet<Pid>> {
 }
 
 /// Returns how many got the signal. Before a kill they are stopped, so that none can act on another's death.
-pub fn signal_all(holder: Pid, signal: i32) -> Result<usize> {
+pub fn signal_all(members: &Members, signal: i32) -> Result<usize> {
     let all = if matches!(signal, libc::SIGKILL | libc::SIGSTOP) {
-        freeze(holder)?
+        freeze(members)?
     } else {
-        below(holder).into_iter().collect()
+        members.all().into_iter().collect()
     };
     let count = all.into_iter().filter(|&pid| process::send_signal(pid, signal).is_ok()).count();
     ensure!(count > 0, "it is not running");
@@ -63,9 +105,9 @@ fn has_change_since(path: &Path, time: SystemTime) -> bool {
 }
 
 /// Fails if the node is writing to files, and all of them lie outside `directory`.
-pub fn require_data_in(directory: &Path, holder: Pid) -> Result<()> {
+pub fn require_data_in(directory: &Path, members: &Members) -> Result<()> {
     let descriptors =
-        below(holder).into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
+        members.all().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
     // The mode of such a link tells how its file is open.
     let writing = descriptors.filter(|it| it.metadata().is_ok_and(|link| !link.permissions().readonly()));
     let files: Vec<_> = writing.flat_map(|it| fs::read_link(it.path())).filter(|it| it.is_absolute()).collect();
@@ -82,23 +124,21 @@ pub fn require_data_in(directory: &Path, holder: Pid) -> Result<()> {
     Ok(())
 }
 
-pub fn usage(holder: Option<Pid>) -> Result<Usage> {
-    let mut usage = Usage::default();
-    for pid in holder.into_iter().flat_map(|holder| below(holder).into_iter().chain([holder])) {
-        // After the name come the fields from the third on.
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-        let fields: Vec<u64> =
-            stat.rsplit(") ").next().unwrap_or_default().split(' ').map(|field| field.parse().unwrap_or(0)).collect();
-        let field = |number: usize| fields.get(number - 3).copied().unwrap_or(0);
+/// The bytes are those of the network that `networked` is in, or else of this one.
+pub fn usage(members: Option<&Members>, networked: Option<Pid>) -> Result<Usage> {
+    let (mut usage, holder) =
+        (Usage::default(), if let Some(Members::Below(pid)) = members { Some(*pid) } else { None });
+    for pid in members.into_iter().flat_map(Members::all).chain(holder) {
+        let field = statistics(pid);
         usage.cpu_seconds += (field(16) + field(17)) as f64 / TICKS_PER_SECOND;
         if Some(pid) != holder {
             usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
             usage.memory += field(24) * linux::PAGE;
         }
     }
-    let table = fs::read_to_string("/proc/net/dev")?;
-    let counters = table.lines().find_map(|line| line.trim_start().strip_prefix("eth0:")).unwrap_or_default();
+    let table = fs::read_to_string(networked.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;
+    let rows = table.lines().filter_map(|line| line.trim_start().split_once(':')).filter(|(name, _)| *name != "lo");
     let counter =
-        |index| counters.split_whitespace().nth(index).and_then(|count: &str| count.parse().ok()).unwrap_or(0);
+        |index| rows.clone().filter_map(|(_, row)| row.split_whitespace().nth(index)?.parse::<u64>().ok()).sum();
     Ok(Usage { bytes_in: counter(0), bytes_out: counter(8), ..usage })
 }

@@ -3,6 +3,7 @@
 use super::{ClockChange, Mishap, Resource};
 use crate::disk;
 use campaign::live::{BitFlip, FailingCalls};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -30,10 +31,17 @@ pub struct Equipment {
 pub enum Request {
     /// The first request.
     SetUp(Box<Identity>),
-    /// Runs the node's command. It is up until all the processes that come of that have ended.
+    /// Runs the node's command. It is up until all the processes that come of that have ended. A node that was
+    /// there already is taken over, after its manager has started it if need be.
     Start(String),
     /// To all of those processes. The answer is how many there were.
     Signal(i32),
+    /// For a node that was there already: its manager is not to start it again after the next signal.
+    KeepDown,
+    /// For such a node: the addresses that each host has of its own, whose traffic is to go through the switch.
+    Route(Vec<Vec<IpNet>>),
+    /// For such a node: a firing's command that has to be run if the run ends now, or with `None` no longer has to.
+    Pledge(u64, Option<String>),
     /// Empties the node's directory.
     Wipe,
     Measure,
@@ -102,6 +110,8 @@ pub struct Usage {
 pub enum Answer {
     Text(String),
     Usage(Usage),
+    /// To `Start`, from a node that was there already.
+    Addresses(Vec<IpNet>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -111,4 +121,6 @@ pub enum Event {
     Log(String),
     /// The node is down. With the status of its command, as a shell would give it.
     Exited(i32),
+    /// Somebody else has started it again. `Start` takes it over.
+    Returned,
 }

@@ -3,13 +3,15 @@
 use crate::faults::message::fronted_ports;
 use crate::file::Variant;
 use crate::host::{self, Born};
+use crate::layout::Place;
 use anyhow::{Context, Result, anyhow};
 use linux::diversion::Diversion;
-use linux::process::{self, Pid};
+use linux::process;
 use proxy::{Engine, Protocol, ProxySpec};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::thread;
 
 /// Above those that the kernel hands out, and none that a well-known server takes. Each proxy needs two.
@@ -21,8 +23,8 @@ pub struct Fronts(FxHashMap<usize, Engine>);
 impl Fronts {
     pub fn start(variant: &Variant, hosts: &[Born], seed: u64) -> Result<Self> {
         let start = |(host, ports): (usize, BTreeMap<u16, Protocol>)| {
-            let (place, keeper) = (&variant.layout.hosts[host], hosts[host].keeper);
-            let started = thread::scope(|scope| scope.spawn(|| start_in(keeper, place.address, ports, seed)).join());
+            let (place, network) = (&variant.layout.hosts[host], &hosts[host].network);
+            let started = thread::scope(|scope| scope.spawn(|| start_in(network, place, ports, seed)).join());
             let engine = started.unwrap_or_else(|_| Err(anyhow!("its thread has failed")));
             Ok((host, engine.with_context(|| format!("cannot put a proxy in front of {}", place.name))?))
         };
@@ -36,15 +38,17 @@ impl Fronts {
 }
 
 /// It leaves the calling thread in the host's network.
-fn start_in(keeper: Pid, address: Ipv4Addr, ports: BTreeMap<u16, Protocol>, seed: u64) -> Result<Engine> {
-    process::join_network_of(keeper)?;
+fn start_in(network: &OwnedFd, place: &Place, ports: BTreeMap<u16, Protocol>, seed: u64) -> Result<Engine> {
+    process::join_network(network)?;
     let (engine, runtime) = (Engine::start(seed)?, tokio::runtime::Builder::new_current_thread().build()?);
     for ((port, protocol), proxy_port) in ports.into_iter().zip((FIRST_OWN_PORT..).step_by(2)) {
-        let (name, upstream) = (port.to_string(), format!("{address}:{port}"));
+        let (name, upstream) = (port.to_string(), format!("{}:{port}", place.address));
         let listen = (Ipv4Addr::UNSPECIFIED, proxy_port).into();
-        let spec = ProxySpec { name, listen, upstream, protocol: Some(protocol), is_transparent: true };
+        let spec =
+            ProxySpec { name, listen, upstream, protocol: Some(protocol), is_transparent: place.existing.is_none() };
         runtime.block_on(engine.call(|proxies| proxies.create(spec, true)))?;
-        Diversion { interface: host::INTERFACE, port, proxy_port, closed_port: proxy_port + 1 }.install()?;
+        let diversion = Diversion { interface: host::INTERFACE, port, proxy_port, closed_port: proxy_port + 1 };
+        if place.existing.is_some() { diversion.install_on_gateway() } else { diversion.install() }?;
     }
     Ok(engine)
 }

@@ -27,10 +27,11 @@ use crate::host::Host;
 use crate::layout::Layout;
 use anyhow::{Context, Result};
 use generator::Generator;
-use linux::process::{self, Pid};
+use linux::process;
 use results::service::{self, Action};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
@@ -138,6 +139,13 @@ impl Workload {
         let of_database = if self.system == Some(System::Mariadb) { 3306 } else { 5432 };
         self.port.unwrap_or([80, 6379, 2379, 5432, 0, of_database, 8080][self.kind as usize])
     }
+
+    /// Those of a host that the clients connect to.
+    pub fn ports_on(&self, host: usize, layout: &Layout) -> impl Iterator<Item = u16> {
+        let sentinel_port = self.sentinel_port.unwrap_or(redis::SENTINEL_PORT);
+        let all = [(&self.target, self.port()), (&self.sentinels, sentinel_port)];
+        all.into_iter().filter(move |(names, port)| *port != 0 && layout.named(names).contains(&host)).map(|it| it.1)
+    }
 }
 
 impl Setting {
@@ -169,14 +177,14 @@ type Orders = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<()>>)>;
 pub struct Clients(mpsc::UnboundedSender<(Order, oneshot::Sender<Result<()>>)>);
 
 impl Clients {
-    pub fn start(stage: &Stage, keeper: Pid) -> Result<Self> {
+    pub fn start(stage: &Stage, network: OwnedFd) -> Result<Self> {
         let (layout, (sender, mut orders)) = (stage.variant.layout.clone(), mpsc::unbounded_channel());
         let (workload, own) =
             stage.variant.experiment.workload.clone().zip(layout.workload()).context("there is no workload")?;
         let (host, control, recorder) = (stage.nodes[own].host.clone(), stage.control.clone(), stage.recorder.clone());
         let setting = Setting { workload, layout, host, seed: stage.seed, control, recorder };
         std::thread::Builder::new().name("workload".into()).spawn(move || {
-            if let (Err(error), Some((_, reply))) = (live(setting, keeper, &mut orders), orders.blocking_recv()) {
+            if let (Err(error), Some((_, reply))) = (live(setting, network, &mut orders), orders.blocking_recv()) {
                 let _ = reply.send(Err(error));
             }
         })?;
@@ -190,8 +198,8 @@ impl Clients {
     }
 }
 
-fn live(setting: Setting, keeper: Pid, orders: &mut Orders) -> Result<()> {
-    process::join_network_of(keeper).context("cannot enter the workload's host")?;
+fn live(setting: Setting, network: OwnedFd, orders: &mut Orders) -> Result<()> {
+    process::join_network(network).context("cannot enter the workload's host")?;
     let (runtime, own) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, setting.clone());
     tokio::task::LocalSet::new().block_on(&runtime, async {
         match setting.workload.kind {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 const SET: &str = "faultload:set";
-const SENTINEL_PORT: u16 = 26379;
+pub const SENTINEL_PORT: u16 = 26379;
 /// How long one sentinel, or one node at the end, gets to answer a question about roles.
 const PATIENCE: Duration = Duration::from_secs(1);
 

@@ -1,0 +1,34 @@
+use super::{Status, complain, print};
+use anyhow::Result;
+use clap::Args;
+use testbed::Leftover;
+
+/// Undoes what killed runs have left on containers, units and processes
+#[derive(Args)]
+pub struct Clean {
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+    /// Drop whatever cannot be undone from the journal, once you have seen to it yourself
+    #[arg(long, conflicts_with = "dry_run")]
+    forget: bool,
+}
+
+impl Clean {
+    pub fn run(self) -> Result<Status> {
+        let all = testbed::clean(!self.dry_run, self.forget)?;
+        if all.is_empty() {
+            print("There is nothing to undo.\n")?;
+        }
+        for Leftover { what, error } in &all {
+            match error {
+                None => {
+                    print(format!("{}  {}\n", if self.dry_run { "to do" } else { "done" }, report::printable(what)))?
+                }
+                Some(error) if self.forget => complain(&format!("forgot {what}: {error}")),
+                Some(error) => complain(&format!("{what}: {error}; try again, or see to it yourself and add --forget")),
+            }
+        }
+        Ok(if self.forget || all.iter().all(|it| it.error.is_none()) { Status::Held } else { Status::CouldNotRun })
+    }
+}

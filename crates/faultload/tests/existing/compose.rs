@@ -1,0 +1,105 @@
+//! Compose projects.
+
+use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal};
+use crate::support::{assert_mentions, wait_until};
+
+/// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails.
+fn project() -> String {
+    format!(
+        r#"
+services:
+  front:
+    image: $IMAGE
+    command: [sh, -c, "trap exit TERM; httpd -f -h /front & wait"]
+    expose: [80]
+    depends_on: [api]
+  api:
+    image: $IMAGE
+    command: [sh, -c, "{SERVER}"]
+  store:
+    image: $IMAGE
+    command: [sh, -c, "trap exit TERM; (head -c 30000000 /dev/zero; echo full >&2; sleep 999) | sort & wait $$!"]
+    restart: on-failure
+networks:
+  default:
+    internal: true
+"#
+    )
+}
+
+#[test]
+fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_is_not_named() {
+    let Some(dock) = Dock::new() else { return };
+    dock.write("compose.yml", project());
+    dock.compose("up -d");
+    let asks = "until wget -qO- api; do sleep 0.1; done; while :; do wget -qO- api || echo missed; sleep 0.1; done";
+    let stranger = dock.container("stranger", &format!("--network {}_default", dock.name), asks);
+    let state = |container: &String| condition(&dock, &dock.inspect(container, ".State.Pid"));
+    let before: Vec<_> = dock.containers().iter().map(state).collect();
+    let stranger_pid = dock.inspect(&stranger, ".State.Pid");
+
+    let workload = "compose = 'compose.yml'\n[nodes.store]\nready.log = 'full'
+        [workload]\nkind = 'http'\ntarget = 'front'\nrate = 20\ntimeout = '2s'";
+    let of_links = [
+        fault("delay", "api", "delay = '100ms'; at = '0.5s'; for = '1.5s'"),
+        fault("partition", "api", "at = '3s'; for = '3.5s'"),
+    ];
+    let results = dock.experiment(8.0, &format!("{workload}{}", of_links.concat()));
+    results.assert_each("faults", "applied AND evidence GLOB '*; [1-9]* frames met it'");
+    let during = |kind: &str, margin: f64| {
+        format!(
+            "operations WHERE start_s > (SELECT start_s + 0.1 FROM faults WHERE kind = '{kind}')
+            AND start_s < (SELECT end_s - {margin} FROM faults WHERE kind = '{kind}')"
+        )
+    };
+    // A connection and a request each make a round trip.
+    results.assert_each(&during("delay", 0.6), "latency_ms >= 400");
+    results.assert_each(&during("partition", 2.1), "outcome != 'ok'");
+    results.assert_each("operations WHERE start_s > (SELECT max(end_s) FROM faults)", "outcome = 'ok'");
+    let heard = dock.run(&format!("docker logs {stranger}")).stdout;
+    assert!(heard.contains("hello") && !heard.contains("missed"), "{heard}");
+    assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
+
+    let of_nodes = [
+        fault("kill", "api", "name = 'kill'; at = '0.3s'; for = '1s'"),
+        fault("memory", "store", "limit = '8MiB'; at = '0.3s'; for = '0.5s'"),
+    ];
+    let run = crate::engine::start_run(&dock, &format!("duration = '1h'\n{workload}{}", of_nodes.concat()), 2);
+    let is_over = "SELECT (SELECT count(end_s) = 2 FROM faults) AND (SELECT min(up) FROM nodes)
+        AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
+    wait_until("all is back", || results.number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
+    run.end_with("INT");
+    assert_mentions(
+        &results.column("SELECT evidence FROM faults"),
+        &["2 processes killed; started", "oom_kill rose by"],
+    );
+    results.assert_each("faults", "applied AND evidence NOT LIKE '%rose by 0%'");
+    results.assert_each("faults WHERE kind = 'kill'", "downtime_s >= 1");
+    assert!(
+        results.number("SELECT count(*) FROM samples WHERE node = 'store-1' AND sensor = 'up' AND value = 0") > 0.0
+    );
+    assert_eq!(results.log_of("api-1"), "up");
+    assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
+    assert_eq!(dock.inspect(&stranger, ".State.Pid"), stranger_pid);
+    assert!(has_empty_journal(&dock));
+}
+
+#[test]
+fn init_writes_an_experiment_that_brings_the_project_up_and_takes_it_down() {
+    let Some(dock) = Dock::new() else { return };
+    dock.write("my prøject.yml", project());
+    dock.run("faultload init --compose 'my prøject.yml'").succeeded();
+    dock.assert_refuses("faultload init --compose 'my prøject.yml'", &["there already"]);
+    assert_mentions(&dock.run("faultload validate experiment.toml").succeeded().stdout, &["3 nodes"]);
+    assert!(dock.containers().is_empty());
+    let written = std::fs::read_to_string(dock.path("experiment.toml")).unwrap();
+    assert_mentions(&written, &["target = \"front\"\nport = 80", "\"partition\"\ntarget = \"api-1\"", "\"store-1\""]);
+
+    // Only its first fault, and sooner.
+    let start = written.split("[[faults]]").take(2).collect::<Vec<_>>().join("[[faults]]");
+    dock.write("experiment.toml", start.replace("65s", "3s").replace("\"5s", "\"0.5s").replace("r = \"3s", "r = \"1s"));
+    dock.run("faultload run experiment.toml --out run.db").succeeded();
+    dock.results("run.db").assert_each("summary", "operations = 150 AND p99_ms > 400");
+    assert!(dock.containers().is_empty() && has_empty_journal(&dock));
+    assert_eq!(dock.run(&format!("docker network ls -q --filter name={}", dock.name)).stdout, "");
+}

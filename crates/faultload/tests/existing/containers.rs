@@ -1,0 +1,116 @@
+//! Containers that are named one by one, and what becomes of them when the tool or they themselves die.
+
+use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal, start_run};
+use crate::support::{Lab, announce, assert_mentions, wait_until};
+use std::time::Instant;
+
+const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web-1'\nrate = 20\n";
+
+/// Two that have limits of their own, and the start of a file in which they are `web-1` and `web-2`.
+fn pair(dock: &Dock, network: &str) -> ([String; 2], String) {
+    let options = format!("--network {} --memory 200m --cpus 1.5 --pids-limit 500", dock.network(network));
+    let names = ["a", "b"].map(|role| dock.container(role, &options, SERVER));
+    let nodes = format!("[nodes.web]\ncontainer = {names:?}\nready.port = 80\n");
+    (names, nodes)
+}
+
+fn conditions(dock: &Dock, names: &[String]) -> Vec<String> {
+    names.iter().map(|name| condition(dock, &dock.inspect(name, ".State.Pid"))).collect()
+}
+
+/// Nine hits, which last.
+fn everything() -> String {
+    [
+        fault("partition", "web-1", ""),
+        fault("memory", "web", "limit = '100MiB'"),
+        fault("cpu", "web-1", "limit = '10%'"),
+        fault("processes", "web-1", "limit = 50"),
+        fault("open-files", "web-1", "limit = 50"),
+        fault("pause", "web-1", ""),
+        fault("command", "web-1", "command = 'touch made'; undo = 'rm made'"),
+        fault("delay", "web-2", "delay = '5ms'"),
+    ]
+    .concat()
+}
+
+fn watchdog_of(lab: &Lab, tool: u32) -> String {
+    let found = lab.run(&format!(
+        "cd /proc; for pid in $(cat {tool}/task/{tool}/children); do grep -lx undo-watchdog $pid/comm; done"
+    ));
+    found.stdout.trim().trim_end_matches("/comm").into()
+}
+
+#[test]
+fn after_sigkill_the_watchdog_puts_all_back_and_after_a_double_kill_clean_does() {
+    let Some(dock) = Dock::new() else { return };
+    let (names, nodes) = pair(&dock, "");
+    let (before, text) = (conditions(&dock, &names), format!("duration = '1h'\n{nodes}{HTTP}{}", everything()));
+
+    let run = start_run(&dock, &text, 9);
+    assert_mentions(&conditions(&dock, &names)[0], &["faultload0", "104857600", "\n50\n"]);
+    assert!(dock.path("made").exists());
+    assert_mentions(&dock.run("faultload clean").succeeded().stdout, &["nothing to undo"]);
+    assert_mentions(&dock.run("faultload run experiment.toml").exited(2).stderr, &["web-1 is a node of another run"]);
+    let start = Instant::now();
+    // This waits for the watchdog too, which has the tool's stdout.
+    run.end_with("KILL");
+    announce(&format!("all was undone {:.2?} after SIGKILL", start.elapsed()));
+    assert_eq!(conditions(&dock, &names), before);
+    assert!(!dock.path("made").exists() && has_empty_journal(&dock));
+
+    let run = start_run(&dock, &(text + &fault("kill", "web-2", "at = '0.3s'")), 10);
+    dock.run(&format!("kill -9 {}", watchdog_of(&dock, run.id()))).succeeded();
+    run.end_with("KILL");
+    assert_ne!(conditions(&dock, &names[..1]), before[..1]);
+    wait_until("the run's last process is gone", || dock.run("faultload clean --dry-run").stdout.contains("to do"));
+    assert_mentions(&dock.run("faultload run experiment.toml").exited(2).stderr, &["faultload clean"]);
+    assert_mentions(
+        &dock.run("faultload clean").succeeded().stdout,
+        &["web-1: set its cgroup's limits back", "web-2: start it"],
+    );
+    assert_eq!(conditions(&dock, &names), before);
+    assert!(!dock.path("made").exists() && has_empty_journal(&dock));
+}
+
+#[test]
+fn a_container_that_is_removed_during_its_faults_ends_neither_the_run_nor_the_undo() {
+    let Some(dock) = Dock::new() else { return };
+    let (names, nodes) = pair(&dock, "");
+    let before = conditions(&dock, &names[1..]);
+    let removal = "[[faults]]\nkind = 'command'\ntarget = 'web-1'\nat = '1s'\ncommand = 'docker rm -f $NODE_CONTAINER'";
+    let run = start_run(&dock, &format!("duration = '1h'\n{nodes}{HTTP}{}{removal}", everything()), 10);
+    let results = dock.results("../results/run.db");
+    let down = "FROM samples WHERE node = 'web-1' AND sensor = 'up' AND value = 0";
+    wait_until("it has gone on for a second", || {
+        results.number(&format!("SELECT ifnull(max(time_s) - min(time_s), 0) {down}")) > 1.0
+    });
+    assert!(!run.end_with("INT").stderr.contains("could not be"));
+    assert_eq!(conditions(&dock, &names[1..]), before);
+    assert!(dock.containers().len() == 1 && has_empty_journal(&dock));
+}
+
+#[test]
+fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
+    let Some(dock) = Dock::new() else { return };
+    let subnet = format!("fd77:{:x}::/64", std::process::id() % 0x10000);
+    let (names, nodes) = pair(&dock, &format!("--ipv6 --subnet {subnet}"));
+    let before = conditions(&dock, &names);
+    let address = dock.inspect(&names[0], "range .NetworkSettings.Networks}}{{.GlobalIPv6Address}}{{end");
+    let sensor = format!(
+        "[sensors.reaches]\nnodes = 'web-2'\nevery = '100ms'\ntimeout = '1s'\ncommand = 'busybox wget -qO- [{address}]:80 | wc -l'"
+    );
+    let faults = [
+        fault("message", "web-1", "action = 'error'; code = 503; at = '0.5s'; for = '1s'"),
+        fault("syscall", "web-1", "calls = 'open'; path = '*.html'; errors = 'EACCES'; at = '2s'; for = '1s'"),
+        fault("partition", "web-1", "at = '4s'"),
+    ];
+    let results = dock.experiment(6.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
+    let details = results.column("SELECT DISTINCT detail FROM operations WHERE outcome != 'ok' ORDER BY 1");
+    assert_mentions(&details, &["status 404", "status 503"]);
+    let reached = |when: &str| {
+        results.number(&format!("SELECT count(*) FROM samples WHERE sensor = 'reaches' AND value = 1 AND {when}"))
+    };
+    assert!(reached("time_s < 4") > 0.0 && reached("time_s BETWEEN 4.9 AND 6") == 0.0);
+    results.assert_each("faults WHERE kind = 'partition'", "evidence GLOB '*; [1-9]* frames met it'");
+    assert_eq!(conditions(&dock, &names), before);
+}

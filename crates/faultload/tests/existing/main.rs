@@ -1,0 +1,15 @@
+//! Runs experiments on containers, units and processes that the tests have started themselves. Docker adds interfaces
+//! and mounts to the machine, so these are a program of their own.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[allow(dead_code, reason = "only the ways to run an experiment are used")]
+#[path = "../services/experiments.rs"]
+mod experiments;
+
+mod compose;
+mod containers;
+mod engine;
+mod processes;
+mod refusals;

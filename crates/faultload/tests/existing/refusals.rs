@@ -1,0 +1,68 @@
+//! What is never a target, and faults that could not be taken back.
+
+use crate::engine::{Dock, SERVER, fault};
+use crate::support::{Lab, lacks_root};
+
+#[track_caller]
+fn refuses(lab: &Lab, command: &str, text: &str, pieces: &[&str]) {
+    lab.write("experiment.toml", format!("duration = '1s'\n{text}"));
+    lab.assert_refuses(&format!("faultload {command}"), &[pieces, &["experiment.toml: line "]].concat());
+}
+
+#[test]
+fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
+    let lab = Lab::new();
+    for (text, piece) in [
+        ("[nodes.a]\npid = 1".into(), "process 1"),
+        ("[nodes.a]\ncontainer = 'x'\nunit = 'y'".into(), "no use for unit"),
+        ("[nodes.a]\ncontainer = []".into(), "names nothing"),
+        ("[nodes.a]\ncontainer = 'x'\nrestart = 'always'".into(), "no use for restart"),
+        ("[nodes.a]\ncount = 2".into(), "needs the key command"),
+        (format!("[nodes.a]\nunit = 'x'{}", fault("power-loss", "a", "")), "it was there already"),
+        (format!("[nodes.a]\npid_file = 'x'{}", fault("kill", "a", "for = '0.5s'")), "nothing could start it again"),
+    ] {
+        refuses(&lab, "validate experiment.toml", &text, &[piece]);
+    }
+}
+
+/// No file here has a fault that would do anything to a process if it were let through.
+#[test]
+fn the_tool_itself_and_a_stale_pid_file_are_refused() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    // `$$` is the tool's parent, or else the tool.
+    refuses(&lab, "run experiment.toml --set PID=$$", "[nodes.a]\npid = '$PID'", &["faultload itself"]);
+    refuses(&lab, "run experiment.toml", "[nodes.a]\npid = 4194305", &["no process 4194305"]);
+    let sleeper = lab.start("sleep 999");
+    lab.run(&format!("echo {} > old.pid; touch -d yesterday old.pid", sleeper.id())).succeeded();
+    refuses(&lab, "run experiment.toml", "[nodes.a]\npid_file = 'old.pid'", &["does not name a running process"]);
+}
+
+#[test]
+fn the_network_that_the_tool_is_in_is_refused() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let nodes = "duration = '1s'\n[nodes.a]\npid = '$PID'\n[nodes.b]\ncommand = 'sleep 9'";
+    lab.write("experiment.toml", format!("{nodes}{}", fault("partition", "a", "")));
+    // Both are in a network of the test's own, which is the host's as far as the tool can tell.
+    lab.write("both", "sleep 999 & faultload run experiment.toml --set PID=$!; status=$?; kill $!; exit $status");
+    lab.assert_refuses("unshare --net sh both", &["cannot hit a-1", "the host's own"]);
+}
+
+#[test]
+fn containers_that_are_missing_or_would_be_lost_are_refused() {
+    let Some(dock) = Dock::new() else { return };
+    let fleeting = dock.container("fleeting", "--rm --network none", SERVER);
+    let node = format!("[nodes.a]\ncontainer = '{fleeting}'");
+    refuses(&dock, "run experiment.toml", &(node.clone() + &fault("kill", "a", "")), &["--rm"]);
+    refuses(&dock, "run experiment.toml", &node.replace("fleeting", "absent"), &["No such container"]);
+    refuses(&dock, "run experiment.toml", &format!("{node}\n{}", node.replace(".a]", ".b]")), &["same processes"]);
+    refuses(&dock, "validate experiment.toml", "compose = 'absent.yml'", &["there is no file"]);
+    // One with no network at all can still be given work.
+    let results = dock.experiment(0.5, &format!("{node}\n[workload]\nkind = 'http'\ntarget = 'a'\nrate = 10"));
+    results.assert_each("summary", "ok > 0");
+}

@@ -1,0 +1,108 @@
+//! Runs other programs outside the sandbox: Docker's, systemd's and the user's.
+
+use crate::host::jobs;
+use anyhow::{Context, Result, bail, ensure};
+use linux::memory::anonymous_file;
+use linux::process::{self, Pid};
+use nix::sys::signal::{SIGCHLD, SIGHUP, SIGKILL, SIGTERM, SigSet, Signal};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+pub fn command<'a>(program: &str, words: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(program);
+    command.args(words);
+    command
+}
+
+fn name(command: &Command) -> String {
+    command.get_program().to_string_lossy().into()
+}
+
+/// For a program that answers at once. The caller may have threads.
+pub fn ask(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {}", name(command)))?;
+    let [said, complaint] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    let lines: Vec<_> = complaint.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    ensure!(output.status.success(), "{} says: {}", name(command), lines[lines.len().saturating_sub(3)..].join(" "));
+    Ok(said.into())
+}
+
+pub fn die_with(parent: Pid, signal: Signal) -> Result<()> {
+    nix::sys::prctl::set_pdeathsig(signal)?;
+    ensure!(Pid::parent() == parent, "the run has ended");
+    Ok(())
+}
+
+fn exec(command: &mut Command) -> Result<String> {
+    process::reset_signals()?;
+    Err(command.exec()).with_context(|| format!("cannot run {}", name(command)))
+}
+
+/// It is killed when this process ends.
+pub fn begin(command: &mut Command, outputs: [BorrowedFd; 2]) -> Result<Pid> {
+    let parent = Pid::this();
+    process::fork(|| jobs::live(outputs, || die_with(parent, SIGKILL).and_then(|()| exec(command))))
+}
+
+/// For a program that may take long, and must not go on without this process. An interrupt ends it.
+pub fn run(command: &mut Command, is_interrupted: impl Fn() -> bool) -> Result<String> {
+    process::hold_child_signals()?;
+    let outputs = [anonymous_file("stdout")?, anonymous_file("stderr")?];
+    let child = begin(command, outputs.each_ref().map(File::as_fd))?;
+    loop {
+        if let Some(status) = process::wait_for(child, Duration::from_millis(100))? {
+            return jobs::result(status, outputs).with_context(|| format!("{} failed", name(command)));
+        } else if is_interrupted() {
+            process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child))?;
+            bail!("{} was interrupted", name(command));
+        }
+    }
+}
+
+/// Does `work` in a child, and exits as that does. The caller leads a process group, all of which is killed if `parent`
+/// ends first: out here no namespace would do that.
+pub fn tethered(parent: Pid, work: impl FnOnce() -> Result<String>) -> Result<String> {
+    let awaited = SigSet::from_iter([SIGHUP, SIGCHLD, SIGTERM]);
+    awaited.thread_block()?;
+    die_with(parent, SIGHUP)?;
+    let child = process::fork(|| work().inspect_err(|error| eprintln!("{error:#}")).map_or(jobs::OWN_FAILURE, |_| 0))?;
+    loop {
+        if awaited.wait()? == SIGHUP {
+            process::send_signal(Pid::from_raw(0), libc::SIGKILL)?;
+        }
+        if let Some(status) = process::wait_for(child, Duration::ZERO)? {
+            std::process::exit(jobs::shell_status(status));
+        }
+    }
+}
+
+/// A line of the user's, with what it needs to be run by another process, or after a reboot.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Shell {
+    pub line: String,
+    pub directory: PathBuf,
+    pub variables: Vec<(String, String)>,
+}
+
+impl Shell {
+    pub fn command(&self) -> Command {
+        let mut command = command("/bin/sh", ["-c", &self.line]);
+        command.current_dir(&self.directory).envs(self.variables.iter().cloned());
+        command
+    }
+
+    /// Leaves it running for good, in this network.
+    pub fn launch(&self, network: &File) -> Result<()> {
+        let nothing = File::options().write(true).open("/dev/null")?;
+        let run = || {
+            jobs::live([nothing.as_fd(); 2], || process::join_network(network).and_then(|()| exec(&mut self.command())))
+        };
+        // With no parent left, it is nobody's descendant here.
+        Ok(process::wait(process::fork(|| i32::from(process::fork(run).is_err()))?).map(drop)?)
+    }
+}
