@@ -25,6 +25,18 @@ pub struct Coverage {
 }
 
 impl Coverage {
+    /// As if all of this code had been executed, from its first byte on.
+    pub fn of_code(mut code: &[u8], mut address: u64) -> Self {
+        let mut coverage = Self::default();
+        while !code.is_empty() {
+            let instruction = Instruction::decode(code, address);
+            let (bytes, rest) = code.split_at(instruction.size().clamp(1, code.len()));
+            coverage.visits.insert(address, Visit { instruction, bytes: bytes.into(), first: 0 });
+            (code, address) = (rest, address + bytes.len() as u64);
+        }
+        coverage
+    }
+
     /// Notes the block where the tracee stands after `executed` instructions, and returns its length.
     pub(crate) fn enter_block(&mut self, tracee: &Tracee, executed: u64) -> Result<u8> {
         let start = tracee.registers.rip;

@@ -161,12 +161,7 @@ mod tests {
 
     /// Those of each instruction of some code that is all executed.
     fn mutations(code: &[&[u8]]) -> Vec<String> {
-        let (mut coverage, mut address) = (Coverage::default(), 0x100);
-        for bytes in code {
-            let instruction = Instruction::decode(bytes, address);
-            coverage.visits.insert(address, Visit { instruction, bytes: bytes.to_vec(), first: 0 });
-            address = instruction.end();
-        }
+        let coverage = Coverage::of_code(&code.concat(), 0x100);
         let all = coverage.visits.values().flat_map(|visit| coverage.mutations(visit));
         all.map(|mutation| format!("{}: {}", mutation.kind, mutation.change)).collect()
     }

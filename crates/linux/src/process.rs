@@ -98,6 +98,17 @@ pub fn send_signal(pid: Pid, signal: i32) -> io::Result<()> {
     checked(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
+/// Has the kernel kill the command's process when the thread that spawns it ends.
+pub fn tie_to_this_thread(command: &mut std::process::Command) {
+    let parent = Pid::this();
+    let tie = move || {
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if Pid::parent() == parent { Ok(()) } else { Err(nix::Error::ESRCH.into()) }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, tie) };
+}
+
 /// Gives every signal its default action and unblocks it, as a program expects at its start.
 pub fn reset_signals() -> Result<()> {
     let default_action = [0u64; 4];

@@ -23,6 +23,7 @@ mod workload;
 pub use control::Door;
 pub use director::Progress;
 pub use doctor::diagnose;
+pub use file::values::{Texts, Time};
 pub use file::{ExperimentFile, Variant, schema};
 pub use host::existing::{Leftover, clean, first_experiment};
 pub use supervisor::{check_means, create_results, run};

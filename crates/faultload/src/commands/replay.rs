@@ -25,11 +25,13 @@ impl Replay {
         let mut file = ResultsFile::open(&self.file)?;
         let number = file.focus_on_fault(self.id)?;
         let recorded = file.query(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
+        let is_machine = machine::is_in(&file);
+        anyhow::ensure!(!(is_machine && self.gdb), "--gdb is for programs, and this is a campaign on a machine");
         if self.gdb {
             let fault = report::printable(recorded.text(0, "fault").unwrap_or("not yet injected"));
             return campaign::debug(&file, number, || eprintln!("fault {}: {fault}", self.id)).map(|()| Status::Held);
         }
-        let mut replayed = campaign::replay(&file, number)?;
+        let mut replayed = if is_machine { machine::replay(&file, number) } else { campaign::replay(&file, number) }?;
         replayed.row.id = self.id;
         if self.json {
             print_json(&json!(replayed))?;

@@ -1,4 +1,4 @@
-use super::run::{Source, program};
+use super::run::{self, Source, program};
 use super::{Status, print, print_json};
 use anyhow::Result;
 use clap::Args;
@@ -19,11 +19,15 @@ impl Validate {
         let Some(source) = self.source else {
             let mut schema = testbed::schema();
             schema["properties"]["program"] = program::schema();
+            schema["properties"]["machine"] = machine::schema();
             return print_json(&schema).map(|()| Status::Held);
         };
         let file = source.load()?;
         let what = match file.variants[0].program() {
             Some(_) => program::campaigns(&file, None).map(|_| "a campaign".into())?,
+            None if file.variants[0].machine().is_some() => {
+                run::machine::specs(&file, None).map(|_| "a campaign on a machine".into())?
+            }
             None => format!("a service of {} nodes", file.variants[0].node_count()),
         };
         let variants =

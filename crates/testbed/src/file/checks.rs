@@ -39,12 +39,12 @@ pub(super) fn outline(experiment: &Experiment, vars: &BTreeMap<String, String>, 
         let message = format!("{name} cannot be a variable; use letters, digits and _");
         require(is_identifier(name) && !value.contains('\0'), &format!("vars/{name}"), message)?;
     }
-    if experiment.program.is_some() {
+    if let Some(table) = experiment.campaign_table() {
         let is_for_service =
-            |key: &String| !["name", "seed", "expect", "vars", "variants", "program"].contains(&key.as_str());
+            |key: &String| !["name", "seed", "expect", "vars", "variants", table].contains(&key.as_str());
         let other = source.keys("").into_iter().find(is_for_service);
         return other.map_or(Ok(()), |key| {
-            require(false, &key, format!("{key} is for a service, and this file has a [program]"))
+            require(false, &key, format!("{key} is for a service, and this file has a [{table}]"))
         });
     }
     require(

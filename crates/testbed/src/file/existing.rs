@@ -42,7 +42,7 @@ pub fn add_groups(
     vars: &BTreeMap<String, String>,
     source: &Source,
 ) -> Verdict {
-    let project = Project::of(&experiment.compose, directory, vars).filter(|_| experiment.program.is_none());
+    let project = Project::of(&experiment.compose, directory, vars).filter(|_| experiment.campaign_table().is_none());
     let services = project.map(|project| project.services()).transpose();
     let services = services.map_err(|error| Mistake { key: "compose".into(), message: format!("{error:#}") })?;
     for service in services.iter().flatten() {

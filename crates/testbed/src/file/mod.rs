@@ -73,6 +73,11 @@ impl fault::Fault {
 }
 
 impl Experiment {
+    /// The name of the table that has its campaign, if it is one.
+    fn campaign_table(&self) -> Option<&'static str> {
+        self.program.as_ref().map(|_| "program").or(self.machine.as_ref().map(|_| "machine"))
+    }
+
     pub(crate) fn sensor_names(&self) -> Vec<&str> {
         self.sensors.keys().map(String::as_str).collect()
     }
@@ -123,7 +128,7 @@ impl ExperimentFile {
         Ok(Self { source, directory, name, variants })
     }
 
-    pub(crate) fn is_at(&self, path: &Path) -> bool {
+    pub fn is_at(&self, path: &Path) -> bool {
         path.canonicalize().is_ok_and(|path| self.source.path.canonicalize().is_ok_and(|own| own == path))
     }
 
@@ -150,6 +155,11 @@ impl ExperimentFile {
         Vec::from_iter(missing.collect::<std::collections::BTreeSet<_>>())
     }
 
+    /// For tables whose keys are another crate's. A mistake names its line.
+    pub fn read_as<T: serde::de::DeserializeOwned>(&self, variant: &Variant) -> Result<T> {
+        self.source.read(&variant.vars)
+    }
+
     /// An error that names the line of a key, such as `program/model`.
     pub fn mistake(&self, key: &str, message: String) -> anyhow::Error {
         self.source.explain(Mistake { key: key.into(), message })
@@ -165,7 +175,7 @@ impl Variant {
         existing::add_groups(&mut experiment, directory, &vars, source).map_err(|mistake| source.explain(mistake))?;
         checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
         let (sensors, measures) = (experiment.sensor_names(), experiment.measure_names());
-        let rehearsal = if experiment.program.is_some() {
+        let rehearsal = if experiment.campaign_table().is_some() {
             Rehearsal::of_campaign()
         } else {
             Rehearsal::of_service(&sensors, &measures)
@@ -191,6 +201,11 @@ impl Variant {
     /// The keys of `[program]`, if the file holds a campaign.
     pub fn program(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
         self.experiment.program.as_ref()
+    }
+
+    /// Likewise those of `[machine]`.
+    pub fn machine(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.experiment.machine.as_ref()
     }
 
     pub fn seed(&self) -> Option<u64> {

@@ -89,6 +89,8 @@ pub struct Experiment {
     pub devices: Texts,
     /// A campaign, in place of nodes: `command`, a list of words, and the options of `inject`.
     pub program: Option<serde_json::Map<String, serde_json::Value>>,
+    /// A campaign on a whole machine, in place of nodes.
+    pub machine: Option<serde_json::Map<String, serde_json::Value>>,
     /// Faults may come from outside while it runs.
     #[serde(skip)]
     pub is_controlled: bool,

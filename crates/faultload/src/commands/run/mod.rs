@@ -1,3 +1,4 @@
+pub mod machine;
 pub mod program;
 mod service;
 
@@ -73,9 +74,13 @@ struct Round<'a> {
 impl Run {
     pub fn run(self) -> Result<Status> {
         let file = self.source.load()?;
-        let is_campaign = file.variants[0].program().is_some();
-        ensure!(!is_campaign || self.control.is_none(), "--control is for a service, and this file has a [program]");
-        if is_campaign { program::run(&self, &file) } else { service::run(&self, &file) }
+        let (is_machine, is_program) = (file.variants[0].machine().is_some(), file.variants[0].program().is_some());
+        let is_campaign = is_machine || is_program;
+        ensure!(!is_campaign || self.control.is_none(), "--control is for a service, and this file has a campaign");
+        if is_machine {
+            return machine::run(&self, &file);
+        }
+        if is_program { program::run(&self, &file) } else { service::run(&self, &file) }
     }
 
     fn rounds<'a>(&self, file: &'a ExperimentFile) -> Vec<Round<'a>> {

@@ -2,12 +2,13 @@
 
 use super::super::inject::{self, Options};
 use super::super::{Status, one_line};
-use super::{DEFAULT_SEED, Run};
+use super::{DEFAULT_SEED, Round, Run};
 use anyhow::Result;
 use campaign::{Job, Spec, Text};
 use clap::error::ContextKind;
 use clap::{Arg, CommandFactory, Parser};
 use serde_json::{Value, json};
+use std::path::PathBuf;
 use std::time::Duration;
 use testbed::{ExperimentFile, Variant};
 
@@ -114,20 +115,33 @@ pub fn campaigns(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<Campaig
 }
 
 pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
-    let (campaigns, rounds) = (campaigns(file, command.seed)?, command.rounds(file));
-    let (mut out, mut worst, mut summaries) = (command.out.clone(), Status::Held, Vec::new());
-    for (number, round) in rounds.iter().enumerate() {
+    let campaigns = campaigns(file, command.seed)?;
+    run_rounds(command, file, |round, out, is_first| {
         let Campaign { spec, workers, golden_timeout } = &campaigns[round.index];
         let job = Job {
             spec: Spec { seed: spec.seed.wrapping_add(round.offset), ..spec.clone() },
             shard: None,
-            out: out.clone(),
-            overwrite: command.overwrite && number == 0,
-            joins: number > 0,
+            out,
+            overwrite: command.overwrite && is_first,
+            joins: !is_first,
             workers: *workers,
             golden_timeout: *golden_timeout,
             variant: round.name.clone(),
         };
+        inject::carry_out(job, &round.variant.expect, !command.json)
+    })
+}
+
+/// `carry_out` makes one round's campaign. It is given the results file, if that has a name yet, and whether it is the
+/// first to go there.
+pub(super) fn run_rounds(
+    command: &Run,
+    file: &ExperimentFile,
+    carry_out: impl Fn(&Round, Option<PathBuf>, bool) -> Result<(Status, Value)>,
+) -> Result<Status> {
+    let rounds = command.rounds(file);
+    let (mut out, mut worst, mut summaries) = (command.out.clone(), Status::Held, Vec::new());
+    for (number, round) in rounds.iter().enumerate() {
         if rounds.len() > 1 && !command.json {
             super::super::print(format!(
                 "{}Variant {}\n",
@@ -135,7 +149,7 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
                 report::printable(&round.name)
             ))?;
         }
-        let (status, summary) = inject::carry_out(job, &round.variant.expect, !command.json)?;
+        let (status, summary) = carry_out(round, out.clone(), number == 0)?;
         (out, worst) = (out.or(summary["file"].as_str().map(Into::into)), worst.max(status));
         summaries.push(summary);
         if status == Status::Interrupted {

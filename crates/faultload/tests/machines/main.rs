@@ -1,0 +1,19 @@
+//! Runs campaigns on whole machines under QEMU.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bare_metal;
+mod linux;
+
+use support::{Campaign, Lab};
+
+impl Lab {
+    /// A campaign that has to succeed. `keys` are those of `[machine]`.
+    #[track_caller]
+    fn machine(&self, name: &str, keys: &str) -> Campaign<'_> {
+        self.write("machine.toml", format!("[machine]\n{keys}"));
+        self.run(&format!("faultload run machine.toml --out ../results/{name}.db")).succeeded();
+        self.results(&format!("../results/{name}.db"))
+    }
+}

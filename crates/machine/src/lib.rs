@@ -1,0 +1,22 @@
+//! Campaigns on whole machines: a QEMU guest, or a board behind a debug server.
+//!
+//! Both are a [`target`] that is driven by GDB's [`remote`] protocol and heard on its [`console`]. A [`survey`] makes
+//! the golden run, the [`plan`] draws the [`fault`]s, and each gets a [`trial`] of its own and a [`verdict`].
+
+#![forbid(unsafe_code)]
+
+mod campaign;
+mod console;
+mod fault;
+mod plan;
+mod remote;
+mod spec;
+mod survey;
+mod symbols;
+mod target;
+mod thumb;
+mod trial;
+mod verdict;
+
+pub use campaign::{Job, Prepared, is_in, replay};
+pub use spec::{Spec, schema};

@@ -1,0 +1,144 @@
+//! From what a machine printed, and how its run ended, to the outcome.
+
+use crate::spec::{Table, pattern};
+use anyhow::Result;
+use regex::Regex;
+use results::{Injection, Outcome};
+use testbed::Texts;
+
+const CRASHES: [&str; 4] = [
+    "Kernel panic",
+    r"\bOops\b|general protection fault|kernel BUG|BUG: (?:unable|kernel NULL)|invalid opcode:",
+    "segfault|traps:",
+    "Segmentation fault|Illegal instruction|Bus error",
+];
+const ERRORS: [&str; 1] = ["I/O error|Input/output error"];
+/// They are kept but not compared, as a program's stderr is. One may cut into another line.
+const KERNEL_MESSAGE: &str = r"\[ *\d+\.\d{6}\].*\n?";
+
+/// How a run ended.
+#[derive(Clone, PartialEq)]
+pub enum Ending {
+    /// It printed its `end`.
+    Finished,
+    /// It printed of a crash or an error, and then nothing.
+    FellSilent,
+    /// With how.
+    Crashed(String),
+    TimedOut(std::time::Duration),
+}
+
+pub struct Judge {
+    end: Regex,
+    crashes: Vec<Regex>,
+    errors: Vec<Regex>,
+    masks: Vec<Regex>,
+    kernel_message: Regex,
+}
+
+/// The first of the patterns that matches: what it matches, and that whole line.
+fn sign<'a>(patterns: &[Regex], text: &'a str) -> Option<(&'a str, &'a str)> {
+    let found = patterns.iter().find_map(|pattern| pattern.find(text))?;
+    let start = text[..found.start()].rfind('\n').map_or(0, |at| at + 1);
+    Some((found.as_str(), text[start..].lines().next().unwrap_or_default()))
+}
+
+impl Judge {
+    pub fn new(table: &Table) -> Result<Self> {
+        let all = |given: Option<&Texts>, default: &[&str]| -> Result<Vec<_>> {
+            given
+                .map_or(default.to_vec(), |it| it.iter().map(String::as_str).collect())
+                .into_iter()
+                .map(pattern)
+                .collect()
+        };
+        Ok(Self {
+            end: pattern(&table.end)?,
+            crashes: all(table.crash.as_ref(), &CRASHES)?,
+            errors: all(table.detected.as_ref(), &ERRORS)?,
+            masks: all(Some(&table.mask), &[])?,
+            kernel_message: pattern(KERNEL_MESSAGE)?,
+        })
+    }
+
+    /// It may be one of the kernel's own lines, or have been cut in two by one.
+    pub fn has_end(&self, console: &str) -> bool {
+        self.end.is_match(console) || self.end.is_match(&self.kernel_message.replace_all(console, ""))
+    }
+
+    /// A line that tells of a crash or an error.
+    pub fn trouble<'a>(&self, console: &'a str) -> Option<&'a str> {
+        sign(&self.crashes, console).or(sign(&self.errors, console)).map(|(_, line)| line)
+    }
+
+    /// What is compared. Nothing after the end is, since it is chance how much of that has been heard.
+    pub fn results(&self, console: &str) -> String {
+        let to_end = |text: &str| self.end.find(text).map(|end| text[..end.end()].to_owned());
+        let plain = |text: &str| self.kernel_message.replace_all(text, "").into_owned();
+        let text = to_end(&plain(console)).or_else(|| Some(plain(&to_end(console)?))).unwrap_or_else(|| plain(console));
+        self.masks.iter().fold(text, |text, mask| mask.replace_all(&text, "").into())
+    }
+
+    /// Fills in the row's outcome, and what bears on it.
+    pub fn judge(&self, console: &str, ending: &Ending, golden: &str, row: &mut Injection) {
+        let (results, crash, error) =
+            (self.results(console), sign(&self.crashes, console), sign(&self.errors, console));
+        let told =
+            |(what, line): (&str, &str)| format!("{what}, in: {:.200}", line.rsplit("] ").next().unwrap_or(line));
+        let (outcome, how) = match (crash, ending, error) {
+            (Some(crash), ..) => (Outcome::Crash, told(crash)),
+            (_, Ending::Crashed(how), _) => (Outcome::Crash, how.clone()),
+            (_, Ending::Finished, _) if results == golden => (Outcome::Correct, "finished".into()),
+            (_, Ending::TimedOut(budget), _) => (Outcome::Hang, format!("no end within {budget:.1?}")),
+            (.., Some(error)) => (Outcome::Detected, told(error)),
+            _ => (Outcome::Silent, "finished".into()),
+        };
+        // A report of the trouble is no result, nor is what follows it. A line that is cut short cannot be masked.
+        let is_report = |line: &&str| self.trouble(line).is_some();
+        let before: Vec<_> = results.split_inclusive('\n').take_while(|line| !is_report(line)).collect();
+        let whole = before.concat();
+        let whole = if self.masks.is_empty() { &whole } else { &whole[..whole.rfind('\n').map_or(0, |at| at + 1)] };
+        row.leaked = !matches!(outcome, Outcome::Correct | Outcome::Silent) && !golden.starts_with(whole);
+        row.difference =
+            (outcome == Outcome::Silent || row.leaked).then(|| differences(golden, &results).next()).flatten();
+        let messages: String = self.kernel_message.find_iter(console).take(40).map(|it| it.as_str()).collect();
+        (row.outcome, row.ending, row.stderr) = (outcome, Some(how), Some(messages).filter(|it| !it.is_empty()));
+    }
+}
+
+/// A sentence for each line that is not the golden run's.
+pub fn differences<'a>(golden: &'a str, results: &'a str) -> impl Iterator<Item = String> + 'a {
+    let lines = |text: &'a str| text.split('\n').map(Some).chain(std::iter::repeat(None));
+    let pairs = lines(golden).zip(lines(results)).take_while(|pair| *pair != (None, None)).zip(1..);
+    let shown =
+        |line: Option<&str>| line.map_or("nothing".into(), |line| format!("{:?}", &line[..line.len().min(120)]));
+    pairs.filter(|((right, own), _)| right != own).map(move |((right, own), number)| {
+        format!("line {number} of the console has {} and not {}", shown(own), shown(right))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_console_gets_its_outcome_and_only_wrong_results_are_a_leak() {
+        let judge = Judge::new(&serde_json::from_str(r#"{"end": "^done", "mask": "took \\d+"}"#).unwrap()).unwrap();
+        let golden = judge.results("a\ntook 5\nb\ndone\nmore");
+        let (finished, silent, late) = (Ending::Finished, Ending::FellSilent, Ending::TimedOut(Default::default()));
+        for (console, ending, outcome, leaked) in [
+            ("a\ntook 7\nb[    1.000000] eth0: up\n\ndo[    1.000001] x\nne", &finished, Outcome::Correct, false),
+            ("a\ntook 7\n[    1.000000] I/O error\nb\ndone", &finished, Outcome::Correct, false),
+            ("a\ntook 7\nc\ndone", &finished, Outcome::Silent, false),
+            ("a\ncat: Input/output error\nc\ndone", &finished, Outcome::Detected, false),
+            ("a\n[    1.000000] Oops: 2\n[    1.000000] Kernel panic - no\n", &silent, Outcome::Crash, false),
+            ("x\nSegmentation fault\ndone", &finished, Outcome::Crash, true),
+            ("a\ntook", &late, Outcome::Hang, false),
+            ("x\n", &late, Outcome::Hang, true),
+        ] {
+            let mut row = Injection::default();
+            judge.judge(console, ending, &golden, &mut row);
+            assert_eq!((row.outcome, row.leaked), (outcome, leaked), "{console}");
+        }
+    }
+}
