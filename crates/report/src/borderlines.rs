@@ -5,7 +5,17 @@ use crate::words::printable;
 use anyhow::Result;
 use results::ResultsFile;
 
+/// A search for borderlines takes far fewer, so a larger campaign need not be searched for them.
+pub const MOST_RUNS: f64 = 10_000.0;
+
 pub fn borderlines(file: &ResultsFile) -> Result<String> {
+    let mut rows = rows(file)?;
+    rows.iter_mut().for_each(|row| row[0].insert_str(0, "  "));
+    Ok(if rows.is_empty() { String::new() } else { format!("Borderlines\n{}", align(&rows, |column| column == 1)) })
+}
+
+/// The resource, its limit, the outcome and a remark.
+pub fn rows(file: &ResultsFile) -> Result<Vec<Vec<String>>> {
     let table = file.query(
         "SELECT i.id, resource, fault, i.outcome, i.ending, leaked, damaged, stderr, works_at, fails_at, level
         FROM injections AS i JOIN borderlines ON resource = kind ORDER BY i.id",
@@ -28,11 +38,11 @@ pub fn borderlines(file: &ResultsFile) -> Result<String> {
             }
         };
         rows.push(vec![
-            format!("  {}", if is_first { text("resource") } else { "" }),
+            if is_first { text("resource") } else { "" }.into(),
             text("fault").rsplit(" to ").next().unwrap_or_default().into(),
             format!("{}{marks}", text("outcome")),
             printable(&remark),
         ]);
     }
-    Ok(if rows.is_empty() { String::new() } else { format!("Borderlines\n{}", align(&rows, |column| column == 1)) })
+    Ok(rows)
 }

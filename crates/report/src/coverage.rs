@@ -6,6 +6,9 @@ use anyhow::Result;
 use results::{ResultsFile, Table};
 
 const MOST_MECHANISMS: usize = 20;
+/// What caught a fault, or NULL if nothing did.
+pub const MECHANISM: &str =
+    "ifnull(mechanism, CASE outcome WHEN 'crash' THEN 'hardware' WHEN 'detected' THEN 'other exit' END)";
 
 /// Only for a program with a guard, or whose latencies were asked for: the other sections say all about the rest.
 pub fn coverage(file: &ResultsFile, summary: &Table) -> Result<String> {
@@ -20,9 +23,9 @@ pub fn coverage(file: &ResultsFile, summary: &Table) -> Result<String> {
     let limits = if summary.number(0, "instructions").is_some() { limits } else { &[] };
     let within: String = limits.iter().map(|limit| format!(r#", total(latency <= {limit}) AS "{limit}""#)).collect();
     let table = file.query(&format!(
-        "SELECT ifnull(mechanism, iif(outcome = 'crash', 'hardware', 'other exit')) AS name, count(*) AS faults,
+        "SELECT {MECHANISM} AS name, count(*) AS faults,
             total(outcome = 'correct') AS masked, total(leaked) AS leaked {within}
-        FROM injections WHERE mechanism NOTNULL OR outcome IN ('crash', 'detected')
+        FROM injections WHERE name NOTNULL
         GROUP BY name ORDER BY faults DESC, name LIMIT {MOST_MECHANISMS}"
     ))?;
     let injected = summary.number(0, "faults").unwrap_or(0.0) - summary.number(0, "not_injected").unwrap_or(0.0);
@@ -41,12 +44,16 @@ pub fn coverage(file: &ResultsFile, summary: &Table) -> Result<String> {
     Ok(if table.rows.is_empty() { String::new() } else { title + &align(&rows, |column| column > 0) })
 }
 
-/// Those that the nodes of a service experiment have reported.
-pub fn detections(file: &ResultsFile) -> Result<String> {
-    let table = file.query(&format!(
+pub fn detections_query() -> String {
+    format!(
         "SELECT name, count(*) AS reports, group_concat(DISTINCT node) AS nodes FROM events WHERE event = 'detected'
         GROUP BY name ORDER BY reports DESC, name LIMIT {MOST_MECHANISMS}"
-    ))?;
+    )
+}
+
+/// Those that the nodes of a service experiment have reported.
+pub fn detections(file: &ResultsFile) -> Result<String> {
+    let table = file.query(&detections_query())?;
     let line = |row| {
         let text = |column| printable(table.text(row, column).unwrap_or_default());
         let reports = count(table.number(row, "reports").unwrap_or(0.0));

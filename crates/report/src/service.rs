@@ -1,5 +1,6 @@
 //! The summary of a service experiment, for the variant in focus.
 
+use crate::digest::Fields;
 use crate::tables::align;
 use crate::words::{count, percent, printable};
 use anyhow::Result;
@@ -20,7 +21,7 @@ pub fn service_text(file: &ResultsFile) -> Result<String> {
     Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
 }
 
-fn milliseconds(time: Option<f64>) -> String {
+pub(crate) fn milliseconds(time: Option<f64>) -> String {
     time.map_or("-".into(), |time| format!("{time:.*} ms", if time < 10.0 { 2 } else { usize::from(time < 100.0) }))
 }
 
@@ -93,24 +94,31 @@ fn overall(file: &ResultsFile, summary: &Table) -> Result<String> {
         }))
 }
 
+/// A row for each firing of a fault, over all the nodes that it hit.
+pub(crate) const FIRINGS: &str =
+    "SELECT id, kind, count(*) AS hit, group_concat(node, ', ') AS nodes, min(start_s) AS start_s, max(end_s) AS end_s,
+        max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s, min(applied) AS applied, min(evidence) AS evidence,
+        iif(corrective, 'Repair', 'Fault') AS role
+    FROM faults GROUP BY id ORDER BY id";
+
+pub(crate) fn victims(firing: &Fields) -> String {
+    firing.number("hit").filter(|&hit| hit > 5.0).map_or(printable(firing.text("nodes")), |hit| format!("{hit} nodes"))
+}
+
+pub(crate) fn period(firing: &Fields) -> String {
+    let start = firing.total("start_s");
+    match firing.number("end_s") {
+        Some(end) if end - start < 0.05 => format!("at {start:.1} s"),
+        Some(end) => format!("from {start:.1} s to {end:.1} s"),
+        None => format!("from {start:.1} s on"),
+    }
+}
+
 fn faults(file: &ResultsFile) -> Result<String> {
-    let firings = file.query(
-        "SELECT id, kind, count(*) AS hit, group_concat(node, ', ') AS nodes, min(start_s) AS start_s, max(end_s) AS end_s,
-            max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s, min(applied) AS applied, min(evidence) AS evidence,
-            iif(corrective, 'Repair', 'Fault') AS role
-        FROM faults GROUP BY id ORDER BY id",
-    )?;
-    let mut text = String::new();
-    for row in 0..firings.rows.len().min(MOST_FAULTS) {
-        let (number, cell) =
-            (|column| firings.number(row, column), |column| printable(firings.text(row, column).unwrap_or_default()));
-        let (id, start) = (number("id").unwrap_or(0.0), number("start_s").unwrap_or(0.0));
-        let nodes = number("hit").filter(|&hit| hit > 5.0).map_or(cell("nodes"), |hit| format!("{hit} nodes"));
-        let time = match number("end_s") {
-            Some(end) if end - start < 0.05 => format!("at {start:.1} s"),
-            Some(end) => format!("from {start:.1} s to {end:.1} s"),
-            None => format!("from {start:.1} s on"),
-        };
+    let (firings, mut text) = (Fields::all(file, FIRINGS)?, String::new());
+    for firing in firings.iter().take(MOST_FAULTS) {
+        let (number, cell) = (|column| firing.number(column), |column| printable(firing.text(column)));
+        let (id, nodes, time) = (firing.total("id"), victims(firing), period(firing));
         let applied = if number("applied") == Some(0.0) { ", NOT APPLIED" } else { "" };
         text += &format!("{} {id}: {} of {nodes} {time}{applied} ({})\n", cell("role"), cell("kind"), cell("evidence"));
         if let Some(downtime) = number("downtime_s") {
@@ -123,7 +131,7 @@ fn faults(file: &ResultsFile) -> Result<String> {
             text += &format!("  downtime {downtime:.2} s, {recovery}{spread}\n{}", phases(file, id)?);
         }
     }
-    let more = firings.rows.len().saturating_sub(MOST_FAULTS);
+    let more = firings.len().saturating_sub(MOST_FAULTS);
     Ok(if more > 0 { format!("{text}{more} more are in the views faults and phases.\n") } else { text })
 }
 
@@ -146,29 +154,22 @@ fn phases(file: &ResultsFile, fault: f64) -> Result<String> {
     Ok(align(&[header].into_iter().chain((0..table.rows.len()).map(line)).collect::<Vec<_>>(), |column| column > 0))
 }
 
+/// A row of `counterexample` as its node, what it did, and when it was sent and answered.
+pub(crate) fn told(operation: &Fields) -> [String; 4] {
+    let time = |column| operation.number(column).map_or("no answer".into(), |time| format!("{time:.4} s"));
+    let value = operation.number("value").map_or("nothing".into(), |value| value.to_string());
+    let what = if operation.text("action") == "read" { format!("read gave {value}") } else { format!("write {value}") };
+    [printable(operation.text("node")), what, time("sent_s"), time("answered_s")]
+}
+
 fn counterexample(file: &ResultsFile) -> Result<String> {
-    let table = file.query("SELECT * FROM counterexample ORDER BY sent_s")?;
-    let line = |row| {
-        let time = |column| table.number(row, column).map_or("no answer".into(), |time| format!("{time:.4} s"));
-        let value = table.number(row, "value").map_or("nothing".into(), |value| value.to_string());
-        let what = if table.text(row, "action") == Some("read") {
-            format!("read gave {value}")
-        } else {
-            format!("write {value}")
-        };
-        vec![
-            format!("  {}", time("sent_s")),
-            "to".into(),
-            time("answered_s"),
-            printable(table.text(row, "node").unwrap_or_default()),
-            what,
-        ]
-    };
-    let rows: Vec<_> = (0..table.rows.len()).map(line).collect();
+    let operations = Fields::all(file, "SELECT * FROM counterexample ORDER BY sent_s")?;
+    let line = |[node, what, sent, answered]: [String; 4]| vec![format!("  {sent}"), "to".into(), answered, node, what];
+    let rows: Vec<_> = operations.iter().map(told).map(line).collect();
     let title = |key| {
         format!("No order of these operations on register {key} explains them:\n{}", align(&rows, |column| column < 3))
     };
-    Ok(table.number(0, "key").map(title).unwrap_or_default())
+    Ok(operations.first().map(|first| title(first.total("key"))).unwrap_or_default())
 }
 
 fn notes(file: &ResultsFile) -> Result<String> {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use results::{ResultsFile, Table};
 use serde_json::{Value as Json, json};
 
-const ROWS: [(&str, &str); 7] = [
+pub(crate) const ROWS: [(&str, &str); 7] = [
     ("correct", "same exit status and results"),
     ("silent", "same exit status, wrong results"),
     ("detected", "stopped itself"),

@@ -46,8 +46,12 @@ pub fn to_text(table: &Table) -> String {
 
 pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
     // A spreadsheet would run text that starts so as a formula.
-    let inert =
-        |text: &str| if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.into() };
+    // Some trim it first, and some take the wide forms of the signs too.
+    let is_formula = |text: &str| {
+        text.starts_with(['\t', '\r', '\n'])
+            || text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    };
+    let inert = |text: &str| if is_formula(text) { format!("'{text}") } else { text.into() };
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(table.columns.iter().map(|name| inert(name)))?;
     for row in &table.rows {
@@ -73,6 +77,14 @@ mod tests {
     #[test]
     fn csv_keeps_text_from_becoming_a_formula_and_numbers_as_they_are() {
         assert_eq!(to_csv(&table()).unwrap(), b"x,x\n'=1+1,-12\n\"a,\nb\",\n");
+    }
+
+    #[test]
+    fn csv_guards_every_way_to_start_a_formula_in_names_too() {
+        for text in ["+1", "-A1", "@SUM(A1)", "\t=1", " =1", "＝1"] {
+            let table = Table { columns: vec![text.into()], rows: vec![vec![Value::Text(text.into())]] };
+            assert_eq!(to_csv(&table).unwrap(), format!("'{text}\n'{text}\n").as_bytes());
+        }
     }
 
     #[test]

@@ -31,6 +31,61 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Printable, and cut off after so many letters.
+pub fn line(text: &str, most: usize) -> String {
+    paragraph(text, most).replace('\n', r"\n").replace('\t', " ")
+}
+
+/// The same, but its lines stay lines. All that is left is allowed in XML.
+pub fn paragraph(text: &str, most: usize) -> String {
+    let (mut letters, mut kept) = (text.chars(), String::new());
+    for letter in letters.by_ref().take(most) {
+        match letter {
+            '\n' | '\t' => kept.push(letter),
+            // Those in the middle would turn the text around them back to front.
+            '\0'..' '
+            | '\x7f'..'\u{a0}'
+            | '\u{202a}'..='\u{202e}'
+            | '\u{2066}'..='\u{2069}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                kept.extend(letter.escape_default());
+            }
+            _ => kept.push(letter),
+        }
+    }
+    kept.extend(letters.next().map(|_| '…'));
+    kept
+}
+
+/// At most three digits and a letter, for an axis.
+pub fn abridged(value: f64) -> String {
+    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let (unit, letter) = units.into_iter().find(|(unit, _)| value.abs() >= *unit).unwrap_or((1.0, ""));
+    let digits = figure(value / unit);
+    format!(
+        "{}{letter}",
+        if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { &digits }
+    )
+}
+
+pub fn seconds(time: f64) -> String {
+    format!("{time:.*} s", if time < 10.0 { 2 } else { 1 })
+}
+
+/// `1 fault`, or `2 faults`.
+pub fn some(number: f64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1.0 { "" } else { "s" })
+}
+
+/// `a, b and c`.
+pub fn listed(parts: &[String]) -> String {
+    match parts {
+        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+        _ => parts.concat(),
+    }
+}
+
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
@@ -45,6 +100,16 @@ mod tests {
             [0.0, 0.001234, -1.234, 12.34, 7.0, -1234.5678].map(figure),
             ["0", "0.00123", "-1.23", "12.3", "7", "-1,235"]
         );
+    }
+
+    #[test]
+    fn an_axis_has_short_figures() {
+        assert_eq!([0.0, 0.30000000000000004, 100.0, 1500.0, -2e6].map(abridged), ["0", "0.3", "100", "1.5k", "-2M"]);
+    }
+
+    #[test]
+    fn a_long_line_is_cut_and_has_no_control_codes() {
+        assert_eq!(line("a\n\0\u{202e}éé", 5), r"a\n\u{0}\u{202e}é…");
     }
 
     #[test]

@@ -27,9 +27,12 @@ impl ResultsFile {
         Self::create_with(path, replace, |connection| {
             schema::create(connection)?;
             describe(connection, campaign)?;
-            for part in parts {
-                copy_rows(&Self::open(part)?.connection, connection)
-                    .with_context(|| format!("copying {}", part.display()))?;
+            for (index, path) in parts.enumerate() {
+                let part = Self::open(path)?;
+                copy_rows(&part.connection, connection).with_context(|| format!("copying {}", path.display()))?;
+                if index == 0 {
+                    crate::origin::store(connection, "fact", &campaign.variant, &part.facts(&campaign.variant)?)?;
+                }
             }
             let sql = "SELECT count(*) = ?1 AND min(id) = 1 AND max(id) = ?1 FROM injection";
             let is_whole: bool = connection.query_row(sql, [campaign.planned as i64], |row| row.get(0))?;

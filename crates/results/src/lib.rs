@@ -6,6 +6,7 @@ mod campaign;
 mod file;
 pub mod history;
 mod naming;
+mod origin;
 mod query;
 mod record;
 mod schema;
@@ -15,6 +16,6 @@ mod statistics;
 
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use naming::{DEFAULT_DIRECTORY, Series};
-pub use query::{Rehearsal, Table, Value, to_json};
+pub use query::{Rehearsal, Row, Table, Value, to_json};
 pub use record::{Campaign, Cost, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

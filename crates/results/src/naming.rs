@@ -35,12 +35,17 @@ impl Series {
         self.numbers().into_iter().map(|number| self.path(number))
     }
 
+    /// The first after those that are there.
+    pub fn next_path(&self) -> PathBuf {
+        self.path(self.numbers().first().map_or(1, |latest| latest + 1))
+    }
+
     /// `create` must fail if its file is there already.
     pub fn add(&self, create: impl Fn(&Path) -> Result<ResultsFile>) -> Result<ResultsFile> {
         fs::create_dir_all(DEFAULT_DIRECTORY)
             .with_context(|| format!("cannot make {DEFAULT_DIRECTORY}; choose another place with --out"))?;
         loop {
-            let path = self.path(self.numbers().first().map_or(1, |latest| latest + 1));
+            let path = self.next_path();
             match create(&path) {
                 // Another run took the name just now.
                 Err(_) if path.exists() => {}

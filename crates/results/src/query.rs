@@ -3,6 +3,7 @@
 use crate::{ResultsFile, schema};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
+use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
 use serde_json::{Map, Value as Json, json};
 
@@ -52,10 +53,42 @@ pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
     table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(cell)).collect()).collect()
 }
 
+/// One row of a [`scan`](ResultsFile::scan). A cell of another type is `None`.
+pub struct Row<'a>(&'a rusqlite::Row<'a>);
+
+impl<'a> Row<'a> {
+    pub fn text(&self, column: usize) -> Option<&'a str> {
+        self.0.get_ref(column).ok()?.as_str().ok()
+    }
+
+    pub fn number(&self, column: usize) -> Option<f64> {
+        match self.0.get_ref(column).ok()? {
+            ValueRef::Integer(number) => Some(number as f64),
+            ValueRef::Real(number) => Some(number),
+            _ => None,
+        }
+    }
+}
+
 impl ResultsFile {
+    /// Hands over the rows of a query one by one, for those that are too many to keep.
+    pub fn scan(&self, sql: &str, mut take: impl FnMut(Row)) -> Result<()> {
+        let mut statement = self.connection.prepare(sql)?;
+        let mut rows = statement.query([])?;
+        while let Some(row) = rows.next()? {
+            take(Row(row));
+        }
+        Ok(())
+    }
+
     /// Runs one statement, which may only read.
     pub fn query(&self, sql: &str) -> Result<Table> {
-        select(&self.connection, sql).map_err(|error| {
+        self.query_first(sql, usize::MAX)
+    }
+
+    /// The same, for so many rows at most.
+    pub fn query_first(&self, sql: &str, most: usize) -> Result<Table> {
+        select_first(&self.connection, sql, most).map_err(|error| {
             if error.to_string().starts_with("no such") {
                 anyhow!("{error}; the views are {}", views(&self.connection).unwrap_or_default())
             } else {
@@ -134,10 +167,14 @@ fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
 }
 
 fn select(connection: &Connection, sql: &str) -> Result<Table> {
+    select_first(connection, sql, usize::MAX)
+}
+
+fn select_first(connection: &Connection, sql: &str, most: usize) -> Result<Table> {
     let mut statement = prepare(connection, sql)?;
     let columns: Vec<_> = statement.column_names().map(String::from).collect();
     let rows = statement.query_map([], |row| (0..columns.len()).map(|index| row.get(index)).collect());
-    Ok(Table { rows: rows.and_then(Iterator::collect).map_err(plain)?, columns })
+    Ok(Table { rows: rows.and_then(|rows| rows.take(most).collect()).map_err(plain)?, columns })
 }
 
 fn views(connection: &Connection) -> rusqlite::Result<String> {

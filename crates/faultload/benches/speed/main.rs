@@ -3,6 +3,7 @@
 mod guard;
 mod history;
 mod proxy;
+mod report;
 mod scale;
 mod services;
 mod strace;
@@ -65,6 +66,7 @@ enum Part {
     Workers,
     Memory,
     History,
+    Report,
     Proxy,
     Links,
     StartUp,
@@ -96,6 +98,7 @@ fn main() -> Result<()> {
             Part::Memory => bench.own_memory()?,
             Part::Guard => guard::run(bench.directory)?,
             Part::History => history::run(bench.directory)?,
+            Part::Report => report::run(bench.directory)?,
             Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
             Part::Links => services::links(bench.directory)?,
             Part::StartUp => services::start_up(bench.directory)?,

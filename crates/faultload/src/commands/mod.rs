@@ -8,9 +8,11 @@ pub mod init;
 pub mod inject;
 pub mod judge;
 pub mod merge;
+mod origin;
 pub mod proxy;
 pub mod query;
 pub mod replay;
+pub mod report;
 pub mod run;
 pub mod task;
 pub mod validate;
@@ -36,9 +38,10 @@ pub fn one_line(error: &clap::Error) -> String {
     reason.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" ")
 }
 
-/// Whether all the conditions hold. Says which do not, and adds them all to the `summary`.
+/// Whether all the conditions hold. Says which do not, and adds them all to the file and the `summary`.
 fn expect(file: &results::ResultsFile, conditions: &[String], summary: &mut serde_json::Value) -> Result<bool> {
     let held = conditions.iter().map(|condition| file.holds(condition)).collect::<Result<Vec<_>>>()?;
+    file.note_expectations(&conditions.iter().cloned().zip(held.iter().copied()).collect::<Vec<_>>())?;
     let whose =
         if file.variant() == results::DEFAULT_VARIANT { String::new() } else { format!(" in {}", file.variant()) };
     for (condition, _) in conditions.iter().zip(&held).filter(|(_, held)| !**held) {
@@ -52,7 +55,7 @@ fn expect(file: &results::ResultsFile, conditions: &[String], summary: &mut serd
 
 /// Writes to stderr. Only an indented line, such as one of a node's log, stays a line of its own.
 pub fn complain(text: &str) {
-    eprintln!("faultload: {}", text.split("\n    ").map(report::printable).collect::<Vec<_>>().join("\n    "));
+    eprintln!("faultload: {}", text.split("\n    ").map(::report::printable).collect::<Vec<_>>().join("\n    "));
 }
 
 /// Writes to stdout. A reader that has seen enough, such as `head`, is no error.

@@ -3,11 +3,13 @@
 mod campaigns;
 mod services;
 
+use crate::digest::Fields;
+use crate::sheets::Sheet;
 use crate::tables::align;
 use crate::words::{figure, percent, printable};
 use anyhow::{Context, Result, ensure};
 use results::significance::{self, Share};
-use results::{DEFAULT_VARIANT, ResultsFile, to_json};
+use results::{DEFAULT_VARIANT, ResultsFile};
 use serde_json::{Map, Value as Json, json};
 
 const LEVEL: f64 = 0.05;
@@ -44,6 +46,10 @@ struct Cell {
 }
 
 impl Cell {
+    fn is_significant(&self) -> bool {
+        self.p.is_some_and(|p| p < LEVEL)
+    }
+
     fn plain(value: Option<f64>, show: impl Fn(f64) -> String) -> Self {
         Self { value, text: value.map_or("-".into(), show), ..Self::default() }
     }
@@ -68,6 +74,10 @@ struct Column {
 }
 
 impl Column {
+    fn heading(&self) -> String {
+        printable(&self.key.replace('_', " "))
+    }
+
     fn of(key: &str, subjects: &[Subject], cell: impl Fn(&Subject) -> Cell) -> Self {
         Self { key: key.into(), cells: subjects.iter().map(cell).collect() }
     }
@@ -91,13 +101,12 @@ fn stem(variant: &str) -> &str {
 }
 
 /// Those of one file, whose name they bear if there are others.
-fn subjects_in(file: &mut ResultsFile, is_alone: bool) -> Result<Vec<Subject>> {
-    let (variants, mut subjects) = (file.variants()?, Vec::<Subject>::new());
+fn subjects_in(file: &mut ResultsFile, summaries: Vec<Fields>, is_alone: bool) -> Result<Vec<Subject>> {
+    let variants: Vec<_> = summaries.iter().map(|summary| summary.text("variant").to_owned()).collect();
+    let mut subjects = Vec::<Subject>::new();
     let has_several = variants.iter().any(|variant| stem(variant) != stem(&variants[0]));
-    for variant in &variants {
+    for (variant, Fields(mut run)) in variants.iter().zip(summaries) {
         file.focus(variant)?;
-        let mut run =
-            to_json(&file.query("SELECT * FROM summary JOIN about USING (variant)")?).pop().unwrap_or_default();
         if file.is_service() {
             run.extend(services::sensors(file)?);
         }
@@ -120,14 +129,25 @@ fn subjects_in(file: &mut ResultsFile, is_alone: bool) -> Result<Vec<Subject>> {
 impl Comparison {
     /// `only` keeps those subjects, in that order. The baseline is the first unless one is named.
     pub fn of(files: &mut [ResultsFile], only: &[String], baseline: Option<&str>) -> Result<Self> {
+        let summaries = files.iter().map(Fields::summaries).collect::<Result<_>>()?;
+        Self::of_summaries(files, summaries, only, baseline)
+    }
+
+    /// For a caller that has read each file's `summaries` already.
+    pub(crate) fn of_summaries(
+        files: &mut [ResultsFile],
+        summaries: Vec<Vec<Fields>>,
+        only: &[String],
+        baseline: Option<&str>,
+    ) -> Result<Self> {
         let (is_alone, is_service) = (files.len() == 1, files.first().is_some_and(ResultsFile::is_service));
         ensure!(
             files.iter().all(|file| file.is_service() == is_service),
             "a campaign and a service experiment have no measure in common; give files of one kind"
         );
         let mut subjects = Vec::new();
-        for file in files {
-            subjects.extend(subjects_in(file, is_alone)?);
+        for (file, summaries) in files.iter_mut().zip(summaries) {
+            subjects.extend(subjects_in(file, summaries, is_alone)?);
         }
         let known = subjects.iter().map(|subject| &*subject.name).collect::<Vec<_>>().join(", ");
         let find = |subjects: &[Subject], name: &str, option: &str| {
@@ -171,7 +191,7 @@ impl Comparison {
 
     /// The measures in which a subject differs significantly, each with whether it is higher than the baseline's.
     fn differences(&self, subject: usize) -> impl Iterator<Item = (&Column, bool)> {
-        let is_significant = move |column: &&Column| column.cells[subject].p.is_some_and(|p| p < LEVEL);
+        let is_significant = move |column: &&Column| column.cells[subject].is_significant();
         self.columns()
             .filter(is_significant)
             .map(move |column| (column, column.cells[subject].value > column.cells[0].value))
@@ -219,41 +239,64 @@ impl Comparison {
         found
     }
 
-    pub fn text(&self) -> String {
-        let name = |subject: usize| format!("  {}", printable(&self.names[subject]));
-        let heading = |column: &Column| printable(&column.key.replace('_', " "));
-        let table = |Section { title, columns }: &Section| {
-            let header = [String::new()].into_iter().chain(columns.iter().map(heading)).collect();
-            let row = |subject| {
-                [name(subject)]
-                    .into_iter()
-                    .chain(columns.iter().map(|column| column.cells[subject].text.clone()))
-                    .collect()
+    /// Each section's title and rows, the first of which is the header. `show` gets a cell and the baseline's.
+    fn tables(&self, show: impl Fn(&Cell, &Cell) -> String) -> Vec<(&str, Vec<Vec<String>>)> {
+        let rows = |columns: &[Column]| {
+            let header = [String::new()].into_iter().chain(columns.iter().map(Column::heading)).collect();
+            let row = |(subject, name): (usize, &String)| {
+                let cells = columns.iter().map(|Column { cells, .. }| show(&cells[subject], &cells[0]));
+                [printable(name)].into_iter().chain(cells).collect()
             };
-            let rows: Vec<_> = [header].into_iter().chain((0..self.names.len()).map(row)).collect();
-            format!("{title}\n{}\n", align(&rows, |column| column > 0))
+            [header].into_iter().chain(self.names.iter().enumerate().map(row)).collect()
         };
-        let verdict = |subject| {
+        let filled = self.sections.iter().filter(|section| !section.columns.is_empty());
+        filled.map(|Section { title, columns }| (&**title, rows(columns))).collect()
+    }
+
+    /// A title, and for each subject but the baseline how it differs.
+    fn verdicts(&self) -> Option<(String, Vec<Vec<String>>)> {
+        let verdict = |subject: usize| {
             let list = |word: &str, wanted: bool| {
                 let found = self.differences(subject).filter(|&(_, is_higher)| is_higher == wanted);
-                let keys: Vec<_> = found.map(|(column, _)| heading(column)).collect();
+                let keys: Vec<_> = found.map(|(column, _)| column.heading()).collect();
                 (!keys.is_empty()).then(|| format!("{word}: {}", keys.join(", ")))
             };
             let found: Vec<_> = [list("lower", false), list("higher", true)].into_iter().flatten().collect();
             let is_tested = self.columns().any(|column| column.cells[subject].p.is_some());
             let otherwise = if is_tested { "none" } else { "nothing could be tested" };
-            vec![name(subject), if found.is_empty() { otherwise.into() } else { found.join("; ") }]
+            vec![printable(&self.names[subject]), if found.is_empty() { otherwise.into() } else { found.join("; ") }]
         };
-        let tables: String = self.sections.iter().filter(|section| !section.columns.is_empty()).map(table).collect();
-        let verdicts = align(&(1..self.names.len()).map(verdict).collect::<Vec<_>>(), |_| false);
-        let notes: String = self.notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
-        if self.names.len() == 1 {
-            return tables + &notes;
-        }
-        format!(
-            "{tables}Significant differences from {}, at 95% for all together\n{verdicts}{notes}",
-            printable(&self.names[0])
-        )
+        let title = format!("Significant differences from {}, at 95% for all together", printable(&self.names[0]));
+        (self.names.len() > 1).then(|| (title, (1..self.names.len()).map(verdict).collect()))
+    }
+
+    /// With an arrow on each figure that is significantly above or below the baseline's.
+    pub(crate) fn sheets(&self) -> Vec<(String, Sheet)> {
+        let show = |cell: &Cell, baseline: &Cell| match cell.is_significant() {
+            true => format!("{} {}", cell.text, if cell.value > baseline.value { '▲' } else { '▼' }),
+            false => cell.text.clone(),
+        };
+        let sheet = |(title, mut rows): (&str, Vec<Vec<String>>)| {
+            rows[0][0] = "run".into();
+            (title.replace('\n', " "), Sheet { header: rows.remove(0), rows })
+        };
+        let verdicts = self.verdicts().map(|(title, rows)| (title, Sheet::new(&["run", "▲ higher or ▼ lower"], rows)));
+        self.tables(show).into_iter().map(sheet).chain(verdicts).collect()
+    }
+
+    pub(crate) fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    pub fn text(&self) -> String {
+        let table = |title: &str, mut rows: Vec<Vec<String>>, has_figures: bool| {
+            rows.iter_mut().for_each(|row| row[0].insert_str(0, "  "));
+            format!("{title}\n{}", align(&rows, |column| has_figures && column > 0))
+        };
+        let tables =
+            self.tables(|cell, _| cell.text.clone()).into_iter().map(|(title, rows)| table(title, rows, true) + "\n");
+        let verdicts = self.verdicts().map(|(title, rows)| table(&title, rows, false));
+        tables.chain(verdicts).chain(self.notes.iter().map(|note| format!("Note: {}\n", printable(note)))).collect()
     }
 
     pub fn json(&self) -> Json {

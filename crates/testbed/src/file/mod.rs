@@ -92,6 +92,11 @@ impl ExperimentFile {
     pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
         let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
         let text = input::read_text(&path, MOST_MIB).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::of_text(path, &text, settings)
+    }
+
+    /// As if the file at `path` held this text.
+    pub fn of_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
         let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
         let source = Source::new(path, text.replace("\r\n", "\n"));
         let Variables { vars, mut variants } = source.read(&BTreeMap::new())?;
@@ -132,7 +137,7 @@ impl ExperimentFile {
         path.canonicalize().is_ok_and(|path| self.source.path.canonicalize().is_ok_and(|own| own == path))
     }
 
-    pub(crate) fn text(&self) -> &str {
+    pub fn text(&self) -> &str {
         &self.source.text
     }
 
@@ -144,6 +149,12 @@ impl ExperimentFile {
         }
         self.variants.retain(|variant| patterns.is_empty() || patterns.iter().any(|it| fits(it, &variant.name)));
         Ok(())
+    }
+
+    /// Those that its `needs` name.
+    pub fn packages(&self) -> Vec<&str> {
+        let needs = self.variants.iter().flat_map(|variant| variant.experiment.needs.keys());
+        Vec::from_iter(needs.map(String::as_str).collect::<std::collections::BTreeSet<_>>())
     }
 
     /// Those that its `needs` name and this machine lacks.

@@ -1,7 +1,7 @@
 mod options;
 mod remote;
 
-use super::{Status, complain, expect, print, print_json};
+use super::{Status, complain, expect, origin, print, print_json};
 use anyhow::{Context, Result};
 use campaign::{Job, Prepared, Shard};
 use clap::Args;
@@ -55,8 +55,13 @@ impl Inject {
             golden_timeout: self.options.golden_timeout(),
             variant: DEFAULT_VARIANT.into(),
         };
-        let file = if self.remote.on.is_some() { self.remote.run(job)? } else { Some(with_progress(job)?) };
-        let Some(file) = file else { return Ok(Status::Interrupted) };
+        let file = if self.remote.on.is_some() {
+            let facts = origin::of_command();
+            let Some(file) = self.remote.run(job)? else { return Ok(Status::Interrupted) };
+            file.note_facts(file.variant(), &facts).map(|()| file)
+        } else {
+            with_progress(job, &origin::facts(None))
+        }?;
         let (status, summary) = conclude(&file, &self.expect, !self.json, self.shard.is_none())?;
         if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }
@@ -70,8 +75,13 @@ pub fn check_conditions(conditions: &[String]) -> Result<()> {
 }
 
 /// Runs a campaign, and [concludes](conclude) it.
-pub fn carry_out(job: Job, conditions: &[String], prints: bool) -> Result<(Status, serde_json::Value)> {
-    conclude(&with_progress(job)?, conditions, prints, true)
+pub fn carry_out(
+    job: Job,
+    source: &testbed::ExperimentFile,
+    conditions: &[String],
+    prints: bool,
+) -> Result<(Status, serde_json::Value)> {
+    conclude(&with_progress(job, &origin::facts(Some(source)))?, conditions, prints, true)
 }
 
 /// Gives a campaign's summary as JSON. With `prints` it also shows that to a person. A shard may have injected
@@ -102,11 +112,12 @@ pub fn conclude(
     Ok((status, summary))
 }
 
-fn with_progress(job: Job) -> Result<ResultsFile> {
+fn with_progress(job: Job, facts: &[(String, String)]) -> Result<ResultsFile> {
     let bar = ProgressBar::new_spinner()
         .with_message("making the golden run")
         .with_finish(indicatif::ProgressFinish::AndClear);
     let prepared = Prepared::new(job, || bar.enable_steady_tick(Duration::from_millis(200)))?;
+    prepared.file().note_facts(prepared.file().variant(), facts)?;
     let (planned, remaining) = (prepared.planned(), prepared.remaining());
     if remaining < planned {
         let path = report::printable(&prepared.file().path().to_string_lossy());

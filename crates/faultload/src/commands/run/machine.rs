@@ -1,6 +1,6 @@
 //! A campaign on a whole machine.
 
-use super::super::{Status, inject};
+use super::super::{Status, inject, origin};
 use super::{DEFAULT_SEED, Run, program};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -23,15 +23,16 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
         let job = Job { spec, name, variant, out, overwrite: command.overwrite && is_first, joins: !is_first };
         let is_experiment = job.out.as_deref().is_some_and(|out| file.is_at(out));
         anyhow::ensure!(!is_experiment, "--out: that is the experiment itself; choose another name");
-        inject::conclude(&with_progress(&job)?, &round.variant.expect, !command.json, true)
+        inject::conclude(&with_progress(&job, file)?, &round.variant.expect, !command.json, true)
     })
 }
 
-fn with_progress(job: &Job) -> Result<ResultsFile> {
+fn with_progress(job: &Job, source: &ExperimentFile) -> Result<ResultsFile> {
     let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
     bar.set_message("starting the machine, and making the golden run");
     bar.enable_steady_tick(Duration::from_millis(200));
     let prepared = Prepared::new(job)?;
+    prepared.file().note_facts(&job.variant, &origin::facts(Some(source)))?;
     bar.set_style(ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults, about {eta} left")?);
     bar.set_length(prepared.planned());
     bar.set_position(prepared.planned() - prepared.remaining());

@@ -128,7 +128,7 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
             golden_timeout: *golden_timeout,
             variant: round.name.clone(),
         };
-        inject::carry_out(job, &round.variant.expect, !command.json)
+        inject::carry_out(job, file, &round.variant.expect, !command.json)
     })
 }
 

@@ -1,6 +1,6 @@
 //! Runs the variants of a service experiment, and shows how they get on.
 
-use super::super::{Status, complain, expect, print};
+use super::super::{Status, complain, expect, origin, print};
 use super::{DEFAULT_SEED, Run};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -17,6 +17,7 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
     let (mut status, mut summaries) = (Status::Held, Vec::new());
     for round in &rounds {
         let seed = command.seed.or(round.variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(round.offset);
+        ResultsFile::open(&path)?.note_facts(&round.name, &origin::facts(Some(file)))?;
         let is_finished = testbed::run(
             file,
             round.variant,

@@ -1,0 +1,176 @@
+//! `faultload report` on a million rows. See docs/reports.md.
+//!
+//! To run so many would take hours, so the rows are drawn from a seed, and stored as a run stores them.
+
+#[path = "../../tests/pages/browser.rs"]
+mod browser;
+
+use anyhow::{Result, ensure};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+use results::service::{self, Action, Description, Fault, Mode, Operation, Record};
+use results::{Campaign, Cost, Injection, Outcome, ResultsFile};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+const ROWS: u64 = 1_000_000;
+const INSTRUCTIONS: u64 = 500_000_000;
+const SECONDS: u64 = 200;
+const NODES: [&str; 5] = ["db-1", "db-2", "db-3", "db-4", "db-5"];
+const TRIES: usize = 3;
+
+/// In 2,000 functions of ten lines each, with two thirds of the faults in memory.
+fn injection(id: u64, dice: &mut ChaCha8Rng) -> Injection {
+    use Outcome::*;
+    let mut below = |bound: u64| dice.next_u64() % bound;
+    let outcome =
+        [Correct, Correct, Correct, Correct, Correct, Silent, Crash, Crash, Detected, Hang][below(10) as usize];
+    let (model, fault) = match below(3) {
+        0 => ("reg", format!("r{} bit {} before `add r8,qword ptr [rsp+8]`", 8 + below(8), below(64))),
+        1 => ("mem", format!("heap {:#x} bit {}", 0x5555_5556_0000 + below(1 << 24), below(8))),
+        _ => ("mem", format!("static {:#x} bit {} (table+{})", 0x40_4000 + below(1 << 16), below(8), below(1 << 16))),
+    };
+    let (line, is_stopped, longest) = (below(20_000), matches!(outcome, Crash | Detected), 1 << below(17));
+    Injection {
+        id,
+        model: model.into(),
+        fault,
+        instruction: Some(below(INSTRUCTIONS)),
+        object: Some("/usr/local/bin/subject".into()),
+        address: Some(0x1000 + 16 * line),
+        function: Some(format!("function_number_{}", line / 10)),
+        file: Some(format!("/usr/local/src/subject/part_{}.c", line / 1000)),
+        line: Some(1 + line as u32 % 1000),
+        outcome,
+        latency: is_stopped.then(|| below(longest)),
+        mechanism: (outcome == Detected).then(|| format!("check {}", below(4))),
+        ending: Some(if outcome == Crash { "SIGSEGV (page fault)" } else { "exit 0" }.into()),
+        difference: (outcome == Silent).then(|| format!("stdout differs from byte {}", below(100_000))),
+        ..Injection::default()
+    }
+}
+
+fn campaign(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
+    let about = Campaign {
+        variant: results::DEFAULT_VARIANT.into(),
+        command: "subject".into(),
+        seed: 1,
+        planned: ROWS,
+        instructions: Some(INSTRUCTIONS),
+        cost: Cost::default(),
+        shortcuts: true,
+        full_latency: false,
+        repeatable: true,
+        notes: String::new(),
+        recipe: String::new(),
+    };
+    let mut file = ResultsFile::create(path, &about, false)?;
+    for first in (1..=ROWS).step_by(100_000) {
+        file.add(&Vec::from_iter((first..first + 100_000).map(|id| injection(id, dice))), Duration::ZERO)?;
+    }
+    Ok(())
+}
+
+/// Every 20 s one node is down for 5 s. There are 100,000 log lines, and samples at their usual pace.
+fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
+    let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
+    let (nodes, duration_s) = (NODES.map(|node| (node, "db", None, String::new())).into(), SECONDS as f64);
+    let (variant, vars) = (results::DEFAULT_VARIANT, "{}".into());
+    file.add_service(&Description {
+        variant,
+        name: "subject",
+        seed: 1,
+        experiment: "",
+        vars,
+        duration_s,
+        check: None,
+        nodes,
+    })?;
+    let victim =
+        |time_s: f64| (10.0..15.0).contains(&(time_s % 20.0)).then_some(NODES[time_s as usize / 20 % NODES.len()]);
+    for number in 0..ROWS {
+        let (time_s, node) = (number as f64 * duration_s / ROWS as f64, NODES[number as usize % NODES.len()]);
+        let mode = (victim(time_s) == Some(node)).then_some(Mode::Error);
+        file.record(Record::Operation(Operation {
+            start_s: time_s,
+            sent_s: Some(time_s),
+            latency_ms: 1.0 + f64::from(dice.next_u32() % 5000) / 1000.0,
+            node: Some(node.into()),
+            outcome: if mode.is_some() { service::Outcome::Failed } else { service::Outcome::Ok },
+            mode,
+            action: Action::Request(number),
+            detail: mode.map(|_| "connection refused".into()),
+        }))?;
+        if number % 50 < 5 {
+            let line = format!("INFO request {number} was served from the cache, and its log record is on the disk");
+            file.record(Record::Log { time_s, node: node.into(), line })?;
+        }
+        for sensor in service::BUILT_IN_SENSORS.into_iter().filter(|_| number % 2500 < 5) {
+            let value = if sensor == "up" { f64::from(mode.is_none()) } else { f64::from(dice.next_u32() % 1000) };
+            file.record(Record::Sample { time_s, node: node.into(), sensor: sensor.into(), value: Some(value) })?;
+        }
+    }
+    for (id, start_s) in (1..).zip((10..SECONDS).step_by(20).map(|time| time as f64)) {
+        let (node, end_s) = (victim(start_s).unwrap_or_default().into(), Some(start_s + 5.0));
+        let (name, evidence, undo) = Default::default();
+        let kind = "kill";
+        file.record(Record::Fault(Fault {
+            id,
+            hit: 0,
+            name,
+            kind,
+            corrective: false,
+            node,
+            start_s,
+            end_s,
+            applied: true,
+            evidence,
+            undo,
+        }))?;
+    }
+    [Record::Measured(duration_s), Record::Finished].into_iter().try_for_each(|record| file.record(record))?;
+    file.commit().and_then(|()| file.measure())
+}
+
+fn median(mut measure: impl FnMut() -> Result<()>) -> Result<f64> {
+    let time = |_| {
+        let start = Instant::now();
+        measure().map(|()| start.elapsed().as_secs_f64())
+    };
+    let mut times = (0..TRIES).map(time).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[TRIES / 2])
+}
+
+pub fn run(directory: &Path) -> Result<()> {
+    ensure!(which::which("chromedriver").is_ok(), "this part needs: sudo apt install chromium chromium-driver");
+    println!(
+        "\nAn HTML report, by the median of {TRIES}.\n\n| rows | made in, s | MB | opens in, s |\n|---|---|---|---|"
+    );
+    let (browser, dice) = (browser::Browser::start(), &mut ChaCha8Rng::seed_from_u64(1));
+    for (name, fill) in [("injections", campaign as fn(&Path, &mut ChaCha8Rng) -> _), ("operations", experiment)] {
+        let [file, page] = ["db", "html"].map(|extension| directory.join(name).with_extension(extension));
+        fill(&file, dice)?;
+        let made = median(|| {
+            let status = Command::new(env!("CARGO_BIN_EXE_faultload"))
+                .arg("report")
+                .arg(&file)
+                .arg("--out")
+                .arg(&page)
+                .status()?;
+            ensure!(status.success(), "faultload report failed");
+            Ok(())
+        })?;
+        let opened = median(|| {
+            browser.visit("about:blank");
+            browser.open(&page);
+            // The second frame begins when the first has been drawn.
+            browser.value("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))");
+            ensure!(browser.text("h1").contains("of 1,000,000"), "the report is not of all the rows");
+            Ok(())
+        })?;
+        println!("| 1,000,000 {name} | {made:.2} | {:.2} | {opened:.2} |", page.metadata()?.len() as f64 / 1e6);
+    }
+    Ok(())
+}

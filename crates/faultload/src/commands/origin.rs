@@ -1,0 +1,54 @@
+//! What someone else needs to know to repeat a run.
+
+use std::process::{Command, Stdio};
+use std::time::SystemTime;
+use std::{env, fs};
+use testbed::ExperimentFile;
+
+/// What follows `key` on the first line of a file that starts with it.
+fn field(path: &str, key: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_matches([' ', '\t', ':', '"']).into())
+}
+
+fn installed(packages: &[&str]) -> Option<String> {
+    let mut command = Command::new("dpkg-query");
+    command.args(["--show", "--showformat", "${Package} ${Version}\n", "--"]).args(packages).stdin(Stdio::null());
+    let listed = String::from_utf8(command.output().ok()?.stdout).ok()?;
+    Some(listed.lines().filter(|line| !line.ends_with(' ')).collect::<Vec<_>>().join(", "))
+}
+
+/// Those that this machine does not tell are left out.
+fn known<const N: usize>(facts: [(&str, Option<String>); N]) -> Vec<(String, String)> {
+    facts
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.into(), value.filter(|value| !value.is_empty())?)))
+        .collect()
+}
+
+/// For a run on other machines.
+pub fn of_command() -> Vec<(String, String)> {
+    let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    known([
+        ("invocation", shlex::try_join(["faultload"].into_iter().chain(arguments.iter().map(String::as_str))).ok()),
+        ("directory", env::current_dir().ok().map(|path| path.display().to_string())),
+        ("started", Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string())),
+    ])
+}
+
+pub fn facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
+    let kibibytes = field("/proc/meminfo", "MemTotal").and_then(|size| size.strip_suffix(" kB")?.parse::<f64>().ok());
+    let packages = experiment.map(ExperimentFile::packages).filter(|packages| !packages.is_empty());
+    let campaign = experiment.filter(|file| file.variants[0].program().is_some());
+    let facts = [
+        ("system", field("/etc/os-release", "PRETTY_NAME=")),
+        ("kernel", field("/proc/sys/kernel/osrelease", "")),
+        ("processor", field("/proc/cpuinfo", "model name")),
+        ("cores", std::thread::available_parallelism().ok().map(|cores| cores.to_string())),
+        ("memory", kibibytes.map(|size| format!("{:.1} GiB", size / f64::from(1 << 20)))),
+        ("packages", packages.and_then(|packages| installed(&packages))),
+        // A service's text is in `about`.
+        ("experiment", campaign.map(|file| file.text().into())),
+    ];
+    [of_command(), known(facts)].concat()
+}

@@ -1,0 +1,97 @@
+use super::{Status, print};
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+use report::{Format, Options};
+use results::ResultsFile;
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+/// Writes a report: one HTML file, Markdown for a pull request, JUnit for CI, or JSON
+#[derive(Args)]
+pub struct Report {
+    /// A results file; several are set side by side
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// [default: what --out ends in, or else html]
+    #[arg(long, value_parser = PossibleValuesParser::new(Format::ALL.map(Format::name)))]
+    format: Option<String>,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Where it goes [default: stdout, or at a terminal an HTML file beside the results]
+    #[arg(long, value_name = "PATH")]
+    out: Option<PathBuf>,
+    /// What the other runs are compared with [default: the first]
+    #[arg(long, value_name = "NAME")]
+    baseline: Option<String>,
+    /// Leave out the text of the program's source files
+    #[arg(long)]
+    no_source: bool,
+}
+
+/// The first bytes of a file, if there is one.
+fn start_of(path: &Path) -> Result<Option<String>> {
+    let read = || -> io::Result<_> {
+        let mut start = Vec::new();
+        if fs::metadata(path)?.is_file() {
+            File::open(path)?.take(1000).read_to_end(&mut start)?;
+        }
+        Ok(String::from_utf8_lossy(&start).into_owned())
+    };
+    match read() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        start => start.map(Some).with_context(|| format!("cannot look at {}", path.display())),
+    }
+}
+
+impl Report {
+    fn format(&self) -> Format {
+        let extension = self.out.as_ref().and_then(|path| path.extension()).unwrap_or_default();
+        let by_extension = Format::ALL.into_iter().find(|format| extension.eq_ignore_ascii_case(format.extension()));
+        let named = self.format.as_deref().and_then(Format::named).or(self.json.then_some(Format::Json));
+        named.or(by_extension).unwrap_or(Format::Html)
+    }
+
+    /// `None` for stdout.
+    fn destination(&self) -> Result<Option<PathBuf>> {
+        match &self.out {
+            Some(path) if path == Path::new("-") => Ok(None),
+            Some(path) => {
+                let is_database = start_of(path)?.is_some_and(|start| start.starts_with("SQLite format 3"));
+                ensure!(
+                    !is_database,
+                    "--out: {} is a database, which the report would replace; choose another name",
+                    path.display()
+                );
+                Ok(Some(path.clone()))
+            }
+            None if self.format() == Format::Html && io::stdout().is_terminal() => {
+                let path = self.files[0].with_extension(if self.files.len() > 1 { "compared.html" } else { "html" });
+                let is_ours = start_of(&path)?.is_none_or(|start| start.contains(report::html::SIGNATURE));
+                ensure!(is_ours, "{} is there already, and is no report; choose a name with --out", path.display());
+                Ok(Some(path))
+            }
+            None => Ok(None),
+        }
+    }
+
+    pub fn run(self) -> Result<Status> {
+        let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
+        let destination = self.destination()?;
+        let options = Options { baseline: self.baseline.clone(), hides_source: self.no_source };
+        let report = report::Report::of(&mut files, &options)?;
+        let text = self.format().render(&report);
+        match destination {
+            None => report::write_to_stdout(text.as_bytes())?,
+            Some(path) => {
+                report::write_whole(&path, text.as_bytes())?;
+                if io::stdout().is_terminal() {
+                    print(format!("{}\nReport  {}\n", report.finding(), report::printable(&path.to_string_lossy())))?;
+                }
+            }
+        }
+        Ok(Status::Held)
+    }
+}

@@ -1,0 +1,103 @@
+//! Reports on campaigns, whose figures are checked against SQL on the same file.
+
+use crate::browser::{END, ENTER, HOME};
+use crate::looks::{MARKUP, browser};
+use crate::support::{Lab, assert_mentions};
+use serde_json::{Value, json};
+
+fn tally(lab: &Lab) {
+    std::fs::copy(Lab::source("tally.c"), lab.path("tally.c")).unwrap();
+    lab.run("cc -g -O1 -o tally tally.c && seq 300 > numbers").succeeded();
+}
+
+fn total(rows: &Value, column: &str) -> f64 {
+    rows.as_array().unwrap().iter().map(|row| row[column].as_f64().unwrap()).sum()
+}
+
+#[test]
+fn a_campaign_has_its_outcomes_maps_source_lines_and_findings() {
+    let Some(browser) = browser() else { return };
+    let lab = Lab::new();
+    tally(&lab);
+    let results = lab.inject("--model reg,mem --in weigh -n 300 --stdin numbers --seed 77 -- ./tally");
+    let count = |condition: &str| results.count(&format!("outcome != 'not_injected' AND {condition}")) as f64;
+    let run = lab.run(&format!("faultload report {} --format json", results.file)).succeeded().json()["runs"][0].take();
+    for outcome in ["silent", "crash", "correct"] {
+        let is = format!("outcome = '{outcome}'");
+        assert_eq!(total(&run["over_time"], outcome), count(&is));
+        assert_eq!(total(&run["memory"], outcome), count(&format!("{is} AND model = 'mem'")));
+        assert_eq!(run["by_model"][1][outcome], count(&format!("{is} AND model = 'reg'")));
+    }
+    let hardware = &run["mechanisms"][0];
+    assert_eq!(hardware["within"][0]["faults"], count("outcome = 'crash' AND latency <= 10"));
+    assert_eq!(total(&run["findings"], "faults"), count("(outcome = 'silent' OR leaked OR damaged)"));
+
+    browser.open_report(&lab, &results.file);
+    let silent = count("outcome = 'silent'");
+    assert_mentions(
+        &browser.text("h1"),
+        &[&format!("{silent} of {} faults", count("1")), "most often in the function weigh"],
+    );
+    assert_mentions(
+        &browser.text("h2"),
+        &["Outcomes", "Over the run", "Over memory", "Coverage and latency", "Findings"],
+    );
+    let dots = "$$('.field .silent').map((it) => it.getAttribute('d').split('M').length - 1).reduce((a, b) => a + b)";
+    assert_eq!(browser.value(dots), silent);
+    let row = "$$('.source tr').find((it) => it.textContent.includes('sum = sum * 31'))";
+    let shade = browser.value(&format!("Number({row}.style.getPropertyValue('--rate'))")).as_f64().unwrap();
+    assert!((shade - count("line = 10 AND outcome = 'silent'") / count("line = 10")).abs() < 1e-3, "{shade}");
+    assert_mentions(&browser.text("section:last-child"), &["--seed 77", "Linux ", " cores", env!("CARGO_PKG_VERSION")]);
+
+    let replayed = lab.run(browser.text(".card .copyable code").lines().next().unwrap()).succeeded();
+    let difference = browser.text(".card .difference");
+    assert_mentions(&replayed.stdout, &["silent", difference.lines().next().unwrap()]);
+
+    browser.tab_to(".chart[data-steps]");
+    browser.press(HOME);
+    let first = browser.text("output");
+    browser.press(END);
+    assert!(first.starts_with("from 0:") && browser.text("output") != first, "{first}");
+    browser.tab_to("[data-copy]");
+    browser.press(ENTER);
+    browser.assert_looks_right("campaign");
+
+    let report = |options| lab.run(&format!("faultload report {} {options}", results.file)).succeeded().stdout;
+    assert!(report("").contains("sum * 31") && !report("--no-source").contains("sum * 31"));
+    lab.run("touch -d tomorrow tally.c").succeeded();
+    assert!(report("").contains("has changed since") && !report("").contains("sum * 31"));
+}
+
+#[test]
+fn variants_are_side_by_side_and_markup_in_symbols_source_and_output_stays_text() {
+    let Some(browser) = browser() else { return };
+    let lab = Lab::new();
+    let source = format!(
+        "#include <stdio.h>\n#include <unistd.h>\nint main(int count, char **words) {{\n\
+         if (write(1, \"done\", 4) < 0) return fputs(words[1], stderr), *words[2] == 'y'; // {MARKUP}\n}}\n"
+    );
+    lab.write("say.c", source);
+    lab.run("cc -g -o say say.c").succeeded();
+    // A name that no compiler would give.
+    let mut rename = lab.command("objcopy");
+    assert!(rename.arg("--redefine-sym").arg(format!("main={MARKUP}")).arg("say").status().unwrap().success());
+    let (quoted, variants) = (json!(MARKUP), "careful.vars.CHECKS = 'y'");
+    lab.write(
+        "say.toml",
+        format!(
+            "expect = 'silent = 0'\n[variants]\n{variants}\n{quoted}.vars.CHECKS = 'n'\n\
+             [program]\ncommand = ['./say', {quoted}, '$CHECKS']\nmodel = 'syscall'\ncalls = 'write'\nerrors = 'ENOSPC'"
+        ),
+    );
+    lab.run("faultload run say.toml --out say.db").exited(1);
+    browser.open_report(&lab, "say.db");
+    browser.assert_stays_text(&["h1", ".band .name", ".run h2", ".source", ".card dd", ".stderr", "tbody th"]);
+    assert_mentions(&browser.text("h1"), &["In 2 runs of say", "from 0.0% in “careful”"]);
+    assert_eq!(browser.text(".run .badge"), "as expected\nfailed");
+    assert_mentions(&browser.text("details details"), &[variants]);
+    browser.assert_looks_right("variants");
+
+    let markdown = lab.run("faultload report say.db --format md").succeeded().stdout;
+    let mut prose = markdown.split("```").step_by(2);
+    assert!(markdown.contains("&lt;img id=planted") && !prose.any(|text| text.contains("<img")), "{markdown}");
+}

@@ -1,0 +1,12 @@
+//! Reports and the web page, read as a user would: in a real browser, or by the programs that they are for.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod browser;
+mod looks;
+
+mod campaigns;
+mod formats;
+mod services;
+mod writing;
