@@ -1,4 +1,4 @@
-//! A small HTTP server for APIs that programs use and web pages must not.
+//! A small HTTP server, by default for APIs that programs use and web pages must not.
 
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
@@ -10,7 +10,9 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use std::convert::Infallible;
-use std::io;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::net::{IpAddr, TcpListener};
 use std::rc::Rc;
 use std::time::Duration;
@@ -22,8 +24,40 @@ pub struct Request {
     pub method: String,
     /// The parts between the slashes, decoded.
     pub path: Vec<String>,
+    /// The names and values after the question mark, decoded.
+    pub query: Vec<(String, String)>,
     pub bearer: Option<String>,
     pub body: Vec<u8>,
+}
+
+impl Request {
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.query.iter().find(|(known, _)| known == name).map(|(_, value)| &**value)
+    }
+}
+
+/// A secret that a client has to show.
+#[derive(Clone)]
+pub struct Token(String);
+
+impl Token {
+    pub fn new() -> io::Result<Self> {
+        let mut secret = [0; 16];
+        File::open("/dev/urandom")?.read_exact(&mut secret)?;
+        Ok(Self(format!("{:032x}", u128::from_ne_bytes(secret))))
+    }
+
+    /// In a time that does not tell where they differ.
+    pub fn is(&self, given: &str) -> bool {
+        let differences = given.bytes().zip(self.0.bytes()).fold(0, |seen, (one, other)| seen | one ^ other);
+        given.len() == self.0.len() && differences == 0
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str(&self.0)
+    }
 }
 
 pub struct Response {
@@ -61,20 +95,30 @@ fn objection(headers: &HeaderMap, own_name: Option<&str>) -> Option<&'static str
     }
 }
 
-async fn receive(request: hyper::Request<Incoming>, own_name: Option<&str>) -> Result<Request, Response> {
+async fn receive(
+    request: hyper::Request<Incoming>,
+    gate: impl Fn(&HeaderMap) -> Option<&'static str>,
+) -> Result<Request, Response> {
     let (head, body) = request.into_parts();
-    if let Some(objection) = objection(&head.headers, own_name) {
+    if let Some(objection) = gate(&head.headers) {
         return Err(Response::text(403, objection));
     }
     let body = Limited::new(body, LARGEST_BODY).collect().await;
     let body = body.map_err(|_| Response::text(413, "The body is cut short, or over 4 MiB\n"))?.to_bytes().into();
     let path = head.uri.path().split('/').skip(1).map(|part| percent_decode_str(part).decode_utf8_lossy().into());
     let bearer = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    Ok(Request { method: head.method.to_string(), path: path.collect(), bearer: bearer.map(Into::into), body })
+    let decoded = |text: &str| percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy().into_owned();
+    let pairs = head.uri.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
+    let query = pairs.map(|(name, value)| (decoded(name), decoded(value))).collect();
+    Ok(Request { method: head.method.to_string(), path: path.collect(), query, bearer: bearer.map(Into::into), body })
 }
 
-fn reply(Response { status, content_type, body }: Response) -> hyper::http::Result<hyper::Response<Full<Bytes>>> {
-    hyper::Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body.into())
+fn reply(
+    Response { status, content_type, body }: Response,
+    headers: &[(&str, &str)],
+) -> hyper::http::Result<hyper::Response<Full<Bytes>>> {
+    let head = hyper::Response::builder().status(status).header(CONTENT_TYPE, content_type);
+    headers.iter().fold(head, |head, &(name, value)| head.header(name, value)).body(body.into())
 }
 
 /// Answers for ever, in tasks of the current `LocalSet`. On loopback, the only host name that is taken besides
@@ -85,8 +129,18 @@ pub async fn serve(
     answer: impl AsyncFn(Request) -> Response + 'static,
 ) -> io::Result<Infallible> {
     let name = listener.local_addr()?.ip().is_loopback().then(|| name.to_owned());
+    serve_behind(listener, move |headers| objection(headers, name.as_deref()), &[], answer).await
+}
+
+/// The same, but it is `gate` that gives the reason to refuse a request. Every answer gets the `headers`.
+pub async fn serve_behind(
+    listener: TcpListener,
+    gate: impl Fn(&HeaderMap) -> Option<&'static str> + 'static,
+    headers: &'static [(&str, &str)],
+    answer: impl AsyncFn(Request) -> Response + 'static,
+) -> io::Result<Infallible> {
     listener.set_nonblocking(true)?;
-    let (listener, shared) = (tokio::net::TcpListener::from_std(listener)?, Rc::new((name, answer)));
+    let (listener, shared) = (tokio::net::TcpListener::from_std(listener)?, Rc::new((gate, answer)));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Most likely there is no descriptor to spare just now.
@@ -95,10 +149,10 @@ pub async fn serve(
         };
         let shared = shared.clone();
         tokio::task::spawn_local(async move {
-            let (name, answer) = &*shared;
-            let service = service_fn(async |request| match receive(request, name.as_deref()).await {
-                Ok(request) => reply(answer(request).await),
-                Err(refusal) => reply(refusal),
+            let (gate, answer) = &*shared;
+            let service = service_fn(async |request| match receive(request, gate).await {
+                Ok(request) => reply(answer(request).await, headers),
+                Err(refusal) => reply(refusal, headers),
             });
             let mut server = http1::Builder::new();
             // Clients keep idle connections in pools, and not all of them try again if one has been closed.

@@ -28,5 +28,5 @@ pub use results::to_json;
 pub use save::{write_to_stdout, write_whole};
 pub use service::service_text;
 pub use summary::{summary_json, summary_text};
-pub use tables::{to_csv, to_text};
+pub use tables::{to_cell, to_csv, to_text};
 pub use words::printable;

@@ -30,15 +30,19 @@ pub(crate) fn align(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> Stri
     rows.iter().map(line).collect()
 }
 
-pub fn to_text(table: &Table) -> String {
-    let cell = |value: &Value| match *value {
+/// As a person reads it, on one line.
+pub fn to_cell(value: &Value) -> String {
+    match *value {
         Value::Null => "NULL".into(),
         Value::Real(number) if (1e-3..1e6).contains(&number.abs()) => format!("{:?}", (number * 1e6).round() / 1e6),
         _ => printable(&plain(value)),
-    };
+    }
+}
+
+pub fn to_text(table: &Table) -> String {
     let header = table.columns.iter().map(|name| printable(name)).collect();
     let rows: Vec<_> =
-        [header].into_iter().chain(table.rows.iter().map(|row| row.iter().map(cell).collect())).collect();
+        [header].into_iter().chain(table.rows.iter().map(|row| row.iter().map(to_cell).collect())).collect();
     let is_text = |column: usize| table.rows.iter().any(|row| matches!(row[column], Value::Text(_) | Value::Blob(_)));
     let numeric: Vec<_> = (0..table.columns.len()).map(|column| !is_text(column)).collect();
     align(&rows, |column| numeric[column])

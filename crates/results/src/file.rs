@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -66,6 +66,14 @@ impl ResultsFile {
         let mut name = path.as_os_str().to_owned();
         name.push("-journal");
         name.into()
+    }
+
+    /// Whether a file is ours, by its header alone: another program's database is not to be locked or rolled back.
+    pub fn is_marked(path: &Path) -> bool {
+        const APPLICATION_AT: u64 = 68;
+        let mut mark = [0; 4];
+        File::open(path).and_then(|file| file.read_exact_at(&mut mark, APPLICATION_AT)).is_ok()
+            && i32::from_be_bytes(mark) == schema::APPLICATION
     }
 
     pub fn open(path: &Path) -> Result<Self> {

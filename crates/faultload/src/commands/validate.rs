@@ -9,6 +9,9 @@ use clap::Args;
 pub struct Validate {
     #[command(flatten)]
     source: Option<Source>,
+    /// Check the text on stdin as if it were in the file, for an editor
+    #[arg(long, requires = "experiment")]
+    stdin: bool,
     /// Print the JSON Schema of experiment files, for an editor
     #[arg(long, exclusive = true, required_unless_present = "experiment")]
     schema: bool,
@@ -22,7 +25,8 @@ impl Validate {
             schema["properties"]["machine"] = machine::schema();
             return print_json(&schema).map(|()| Status::Held);
         };
-        let file = source.load()?;
+        let file =
+            if self.stdin { source.load_text(&std::io::read_to_string(std::io::stdin())?) } else { source.load() }?;
         let what = match file.variants[0].program() {
             Some(_) => program::campaigns(&file, None).map(|_| "a campaign".into())?,
             None if file.variants[0].machine().is_some() => {

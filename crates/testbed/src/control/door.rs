@@ -1,17 +1,17 @@
 //! Where the control API listens, and the token that it asks for.
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use proxy::web::Token;
 use serde_json::{Value, json};
-use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::fs;
+use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 
 /// It has to be opened before the run, whose network has no way out. Its file goes with it.
 pub struct Door {
     pub(super) listener: TcpListener,
-    pub(super) token: String,
+    pub(super) token: Token,
     file: PathBuf,
 }
 
@@ -30,13 +30,12 @@ impl Door {
     pub fn open(file: &Path) -> Result<Self> {
         let shown = file.display();
         ensure!(!file.exists() || is_stale(file), "--control: {shown} is there already; choose another name");
-        let (listener, mut secret) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 24]);
-        File::open("/dev/urandom")?.read_exact(&mut secret)?;
-        let (url, token) = (format!("http://{}", listener.local_addr()?), BASE64_URL_SAFE_NO_PAD.encode(secret));
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let (url, token) = (format!("http://{}", listener.local_addr()?), Token::new()?);
         let write = || -> Result<PathBuf> {
             let file = std::path::absolute(file)?;
             let mut draft = tempfile::NamedTempFile::new_in(file.parent().context("it is no file")?)?;
-            writeln!(draft, "{}", json!({ "url": url, "token": token }))?;
+            writeln!(draft, "{}", json!({ "url": url, "token": token.to_string() }))?;
             Ok(draft.persist(&file).map(|_| file)?)
         };
         let file = write().with_context(|| format!("--control: cannot write {shown}"))?;

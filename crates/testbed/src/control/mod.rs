@@ -20,7 +20,7 @@ type Answer = Result<Value, Refusal>;
 pub fn start(stage: Shared, door: &Door, variant: &str) -> Result<()> {
     let (listener, token, variant) = (door.listener.try_clone()?, door.token.clone(), variant.to_owned());
     let answer = async move |request: Request| {
-        let is_allowed = request.bearer.as_ref().is_some_and(|given| is_same(given, &token));
+        let is_allowed = request.bearer.as_ref().is_some_and(|given| token.is(given));
         let refusal = Refusal::new(401, "send the control file's token, as in Authorization: Bearer TOKEN");
         match if is_allowed { route(stage, &variant, request).await } else { Err(refusal) } {
             Ok(value) => Response::json(200, value),
@@ -29,11 +29,6 @@ pub fn start(stage: Shared, door: &Door, variant: &str) -> Result<()> {
     };
     stage.spawn(async move { match web::serve(listener, "localhost", answer).await? {} });
     Ok(())
-}
-
-/// In a time that does not tell where they differ.
-fn is_same(given: &str, token: &str) -> bool {
-    given.len() == token.len() && given.bytes().zip(token.bytes()).fold(0, |seen, (one, other)| seen | one ^ other) == 0
 }
 
 async fn route(stage: Shared, variant: &str, Request { method, path, body, .. }: Request) -> Answer {

@@ -58,6 +58,12 @@ impl Source {
         let mut file = ExperimentFile::load(&self.experiment, &self.set)?;
         file.keep_variants(&self.variant).map(|()| file)
     }
+
+    /// As if the file held this.
+    pub fn load_text(&self, text: &str) -> Result<ExperimentFile> {
+        let mut file = ExperimentFile::of_text(self.experiment.clone(), text, &self.set)?;
+        file.keep_variants(&self.variant).map(|()| file)
+    }
 }
 
 /// One run of one variant.
