@@ -46,6 +46,7 @@ fn campaign(run: &Run, campaign: &Campaign) -> Vec<(String, Json)> {
         (format!("by_{column}"), tallies.iter().map(|(name, tally)| named(name, *tally)).collect())
     });
     let others = [
+        ("instructions", json!([campaign.maps.instructions.start, campaign.maps.instructions.end])),
         ("over_time", campaign.maps.over_time.iter().map(|&tally| with_tally(json!({}), tally)).collect()),
         ("memory", bands(&campaign.maps.memory)),
         ("registers", bands(&campaign.maps.registers)),

@@ -57,7 +57,7 @@ fn a_campaign_has_its_outcomes_maps_source_lines_and_findings() {
     browser.press(HOME);
     let first = browser.text("output");
     browser.press(END);
-    assert!(first.starts_with("from 0:") && browser.text("output") != first, "{first}");
+    assert!(first.contains(" faults, silent ") && browser.text("output") != first, "{first}");
     browser.tab_to("[data-copy]");
     browser.press(ENTER);
     browser.assert_looks_right("campaign");

@@ -1,16 +1,17 @@
 //! Outcomes by when and where their faults struck.
 
 use super::tally::{ByName, Tally, slot};
+use std::ops::Range;
 
-/// So that it can be cut into equal columns in many ways.
-const FINEST: usize = 240;
-const FAULTS_PER_COLUMN: f64 = 40.0;
+const FAULTS_PER_COLUMN: usize = 50;
 const MEMORY_BANDS: usize = 14;
 const FAULTS_PER_BAND: usize = 25;
 const MOST_REGISTERS: usize = 12;
 
 pub struct Maps {
-    /// Equal stretches of the golden run's instructions. Timed mode has none.
+    /// The whole golden run, unless the faults keep to a small part of it.
+    pub instructions: Range<f64>,
+    /// Equal stretches of those. Timed mode has none.
     pub over_time: Vec<Tally>,
     pub memory: Vec<Band>,
     pub registers: Vec<Band>,
@@ -27,8 +28,8 @@ pub struct Band {
 }
 
 pub struct Dot {
-    /// From 0 to 1: how far the run was, and where in the band the fault is.
-    pub time: f32,
+    pub instruction: f64,
+    /// Where in the band it is, from 0 to 1.
     pub height: f32,
     pub outcome: usize,
 }
@@ -36,14 +37,14 @@ pub struct Dot {
 struct Hit {
     /// An address, or a register's bit.
     place: u64,
-    time: Option<f32>,
+    instruction: Option<f64>,
     variable: Option<u32>,
     outcome: u8,
 }
 
 pub struct Survey {
     instructions: Option<f64>,
-    over_time: Vec<Tally>,
+    moments: Vec<(f64, u8)>,
     areas: ByName<Vec<Hit>>,
     registers: ByName<Vec<Hit>>,
     variables: ByName<()>,
@@ -66,15 +67,13 @@ fn in_register(fault: &str) -> Option<(&str, u64)> {
 impl Survey {
     pub fn new(instructions: Option<f64>) -> Self {
         let [areas, registers] = Default::default();
-        Self { instructions, over_time: vec![Tally::default(); FINEST], areas, registers, variables: ByName::default() }
+        Self { instructions, moments: Vec::new(), areas, registers, variables: ByName::default() }
     }
 
     pub fn add(&mut self, model: &str, fault: &str, instruction: Option<f64>, outcome: usize) {
-        let time = instruction.zip(self.instructions).map(|(before, all)| (before / all.max(1.0)).clamp(0.0, 1.0));
-        if let Some(time) = time {
-            self.over_time[((time * FINEST as f64) as usize).min(FINEST - 1)].add(outcome);
-        }
-        let hit = |place, variable| Hit { place, time: time.map(|time| time as f32), variable, outcome: outcome as u8 };
+        let (instruction, outcome) = (self.instructions.and(instruction), outcome as u8);
+        self.moments.extend(instruction.map(|instruction| (instruction, outcome)));
+        let hit = |place, variable| Hit { place, instruction, variable, outcome };
         if let Some((area, address, variable)) = (model == "mem").then(|| in_memory(fault)).flatten() {
             let variable = variable.map(|name| slot(&mut self.variables, name).0 as u32);
             slot(&mut self.areas, area).1.push(hit(address, variable));
@@ -106,7 +105,23 @@ impl Survey {
             Band::of(name.clone(), format!("bits 0 to {last}"), hits, stride, height)
         };
         let registers = self.registers.iter().take(MOST_REGISTERS).map(register).collect();
-        Maps { over_time: coarsened(&self.over_time), memory, registers, is_sampled: stride > 1 }
+        let instructions = self.stretch();
+        Maps { over_time: self.columns(&instructions), instructions, memory, registers, is_sampled: stride > 1 }
+    }
+
+    fn stretch(&self) -> Range<f64> {
+        let (all, moments) = (self.instructions.unwrap_or(1.0), self.moments.iter().map(|(moment, _)| *moment));
+        let hit = moments.clone().fold(all, f64::min)..moments.fold(0.0, f64::max) + 1.0;
+        if (1.0..all / 2.0).contains(&(hit.end - hit.start)) { hit } else { 0.0..all.max(hit.end) }
+    }
+
+    fn columns(&self, instructions: &Range<f64>) -> Vec<Tally> {
+        let count = (self.moments.len() / FAULTS_PER_COLUMN).clamp(10, 120);
+        let mut columns = vec![Tally::default(); if self.moments.is_empty() { 0 } else { count }];
+        for &(moment, outcome) in &self.moments {
+            columns[((share_of(instructions, moment) * count as f64) as usize).min(count - 1)].add(outcome.into());
+        }
+        columns
     }
 
     /// The one that at least half of the faults are in.
@@ -117,16 +132,8 @@ impl Survey {
     }
 }
 
-/// Into as many columns as leave enough faults in each.
-fn coarsened(finest: &[Tally]) -> Vec<Tally> {
-    let faults: f64 = finest.iter().map(|tally| tally.total()).sum();
-    let columns = [120, 80, 60, 40, 30, 20].into_iter().find(|&columns| faults / columns as f64 >= FAULTS_PER_COLUMN);
-    let joined = |part: &[Tally]| {
-        let mut sum = Tally::default();
-        part.iter().for_each(|&tally| sum += tally);
-        sum
-    };
-    finest.chunks(FINEST / columns.unwrap_or(10)).map(joined).filter(|_| faults > 0.0).collect()
+pub fn share_of(whole: &Range<f64>, place: f64) -> f64 {
+    (place - whole.start) / (whole.end - whole.start)
 }
 
 impl Band {
@@ -134,7 +141,7 @@ impl Band {
         let mut tally = Tally::default();
         hits.iter().for_each(|hit| tally.add(hit.outcome.into()));
         let dot = |(rank, hit): (usize, &Hit)| {
-            Some(Dot { time: hit.time?, height: height(rank, hit), outcome: hit.outcome.into() })
+            Some(Dot { instruction: hit.instruction?, height: height(rank, hit), outcome: hit.outcome.into() })
         };
         Self { name, place, tally, dots: hits.iter().enumerate().step_by(stride).filter_map(dot).collect() }
     }

@@ -6,7 +6,7 @@ use super::page::{illustrated, section, table};
 use super::sensors::SERIES;
 use crate::digest::Run;
 use crate::digest::campaign::{Campaign, STEPS_PER_DECADE};
-use crate::digest::maps::{Band, Maps};
+use crate::digest::maps::{Band, Maps, share_of};
 use crate::digest::tally::{OUTCOMES, SILENT};
 use crate::sheets;
 use crate::words::{abridged, count, line, percent};
@@ -32,13 +32,21 @@ fn groups(campaign: &Campaign) -> Markup {
     }
 }
 
-fn run_axis(run: &Run) -> Markup {
-    axis(
-        [0.0, 0.25, 0.5, 0.75, 1.0].map(|share| (share, abridged((share * run.summary.total("instructions")).round()))),
-    )
+/// So far along the maps. Ends that are close together need all their digits.
+fn instruction(maps: &Maps, share: f64) -> String {
+    let (start, end) = (maps.instructions.start, maps.instructions.end);
+    let show = if end - start < end / 20.0 { count } else { abridged };
+    show((start + share * (end - start)).round())
 }
 
-fn over_time(run: &Run, maps: &Maps) -> Markup {
+fn run_axis(maps: &Maps) -> Markup {
+    html! {
+        (axis([0.0, 0.25, 0.5, 0.75, 1.0].map(|share| (share, instruction(maps, share)))))
+        p.unit { "instructions before the fault" }
+    }
+}
+
+fn over_time(maps: &Maps) -> Markup {
     let width = 1.0 / maps.over_time.len() as f64;
     let (mut columns, mut readings) = (Vec::new(), Vec::new());
     for (index, tally) in maps.over_time.iter().enumerate() {
@@ -46,7 +54,7 @@ fn over_time(run: &Run, maps: &Maps) -> Markup {
         columns.push((start + 0.05 * width..start + 0.95 * width, shares));
         let named = OUTCOMES.iter().zip(shares).filter(|(_, share)| *share > 0.0);
         let named: String = named.map(|(name, share)| format!(", {name} {}", percent(share))).collect();
-        let from = abridged((start * run.summary.total("instructions")).round());
+        let from = instruction(maps, start);
         readings.push(format!("from {from}: {} faults{named}", count(tally.total())));
     }
     html! {
@@ -57,20 +65,22 @@ fn over_time(run: &Run, maps: &Maps) -> Markup {
                     (Scale::Linear(0.0..1.0).grid(hundredths))
                     (plot(stacks(OUTCOMES, &columns)))
                 }
-                (run_axis(run))
-                p.unit { "instructions before the fault" }
+                (run_axis(maps))
             }
         }
     }
 }
 
 /// A row for each band: its faults over time, and the shares of all of them.
-fn map(run: &Run, bands: &[Band]) -> Markup {
+fn map(maps: &Maps, bands: &[Band]) -> Markup {
     let has_time = bands.iter().any(|band| !band.dots.is_empty());
     let layer = |band: &Band, outcome: usize| {
         let own = band.dots.iter().filter(|dot| dot.outcome == outcome);
         // The first byte or bit is at the top, as the first band is.
-        dots(OUTCOMES[outcome], own.map(|dot| (dot.time.into(), 0.9 - 0.8 * f64::from(dot.height))))
+        dots(
+            OUTCOMES[outcome],
+            own.map(|dot| (share_of(&maps.instructions, dot.instruction), 0.9 - 0.8 * f64::from(dot.height))),
+        )
     };
     html! {
         @if !bands.is_empty() {
@@ -83,7 +93,7 @@ fn map(run: &Run, bands: &[Band]) -> Markup {
                         .share { (bar(band.tally)) small { (percent(band.tally.rate(SILENT))) " silent of " (count(band.tally.total())) } }
                     }
                 }
-                @if has_time { .band.foot { span {} div { (run_axis(run)) p.unit { "instructions before the fault" } } } }
+                @if has_time { .band.foot { span {} div { (run_axis(maps)) } } }
             }
         }
     }
@@ -134,9 +144,9 @@ pub fn sections(run: &Run, campaign: &Campaign) -> Markup {
         } @else if run.injected() > 0.0 {
             @let models = campaign.groups[0].1.keys().map(|model| line(model, 20)).collect::<Vec<_>>().join(", ");
             (section("Outcomes", &format!("Shares of the injected faults ({models}), with their 95% intervals."), html! { (outcomes(run)) (groups(campaign)) }))
-            (section("Over the run", "Outcomes by when the fault struck.", over_time(run, maps)))
-            (section("Over memory", &format!("The bytes that faults could hit, with the gaps between them left out. {dots}"), map(run, &maps.memory)))
-            (section("Over registers", &format!("Those that were hit most, each with its lowest bit at the top. {dots}"), map(run, &maps.registers)))
+            (section("Over the run", "Outcomes by when the fault struck.", over_time(maps)))
+            (section("Over memory", &format!("The bytes that faults could hit, with the gaps between them left out. {dots}"), map(maps, &maps.memory)))
+            (section("Over registers", &format!("Those that were hit most, each with its lowest bit at the top. {dots}"), map(maps, &maps.registers)))
             (section("Where faults are silent", "The code that was running when a fault went on to give wrong results unnoticed.", lines))
             (section("Coverage and latency", "The share of all faults that each mechanism has caught within so many instructions.", coverage(run, campaign)))
         }

@@ -18,11 +18,18 @@ fn proof(operations: &[Fields]) -> Markup {
         operations.iter().flat_map(|it| [it.number("sent_s"), it.number("answered_s")]).flatten().collect();
     ends.sort_by(f64::total_cmp);
     let is_open = |operation: &Fields| operation.number("answered_s").is_none();
-    let last = (ends.len() + usize::from(operations.iter().any(is_open))).max(2) - 1;
-    let place =
-        |time: Option<f64>| time.map_or(1.0, |time| ends.partition_point(|&end| end < time) as f64 / last as f64);
+    ends.extend(operations.iter().any(is_open).then_some(f64::MAX));
+    let is_busy = |time: f64| {
+        operations.iter().any(|it| (it.total("sent_s")..it.number("answered_s").unwrap_or(f64::MAX)).contains(&time))
+    };
+    // A bar needs room for its words, and a gap does not.
+    let units_before = |time: f64| {
+        ends.iter().take_while(|&&end| end < time).map(|&end| if is_busy(end) { 3.0 } else { 1.0 }).sum::<f64>()
+    };
+    let units = units_before(ends.last().copied().unwrap_or(0.0)).max(1.0);
+    let place = |time: Option<f64>| time.map_or(1.0, |time| units_before(time) / units);
     let rows = html! {
-        .proof style={"--ends:" (last)} {
+        .proof style={"--units:" (units)} {
             @for operation in operations {
                 @let [node, what, sent, answered] = told(operation);
                 .lane {
