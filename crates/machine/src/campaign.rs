@@ -161,6 +161,10 @@ impl Prepared {
         Ok(Self { bench, faults: recipe.faults, file, missing })
     }
 
+    pub fn file(&self) -> &ResultsFile {
+        &self.file
+    }
+
     pub fn planned(&self) -> u64 {
         self.faults.len() as u64
     }

@@ -15,6 +15,7 @@ pub mod replay;
 pub mod report;
 pub mod run;
 pub mod task;
+pub mod ui;
 pub mod validate;
 
 use anyhow::{Context, Result};

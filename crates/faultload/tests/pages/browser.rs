@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
+const CONTROL: char = '\u{e009}';
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
 pub const END: &str = "\u{e010}";
@@ -59,6 +60,7 @@ impl Browser {
         let wishes = json!({"goog:chromeOptions": {"args": arguments}, "goog:loggingPrefs": {"browser": "ALL"}});
         let session = browser.ask("POST", "", json!({"capabilities": {"alwaysMatch": wishes}}));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
+        browser.devtools("Emulation.setFocusEmulationEnabled", json!({"enabled": true}));
         browser.look(1280, "light");
         browser
     }
@@ -138,7 +140,17 @@ impl Browser {
 
     /// Real key presses, which go to whatever has the focus.
     pub fn press(&self, keys: &str) {
-        let strokes = keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        self.strike(keys.chars().flat_map(|key| [("keyDown", key), ("keyUp", key)]));
+    }
+
+    pub fn with_control(&self, keys: &str) {
+        self.strike([("keyDown", CONTROL)].into_iter());
+        self.press(keys);
+        self.strike([("keyUp", CONTROL)].into_iter());
+    }
+
+    fn strike(&self, strokes: impl Iterator<Item = (&'static str, char)>) {
+        let strokes = strokes.map(|(kind, key)| json!({"type": kind, "value": key}));
         self.ask(
             "POST",
             "/actions",

@@ -3,6 +3,8 @@
 use crate::looks::MARKUP;
 use crate::services::store;
 use crate::support::{Lab, assert_mentions, lacks};
+use results::ResultsFile;
+use results::service::Description;
 use serde_json::{Value, json};
 
 /// Each case's name and what is in it, and then the totals, as a real XML parser reads them.
@@ -41,14 +43,32 @@ fn junit_fails_just_where_the_run_did() {
 }
 
 #[test]
-fn markdown_has_the_finding_and_the_tables_and_fits_a_comment() {
+fn markdown_has_the_finding_and_the_tables_and_json_has_the_comparison() {
     let lab = Lab::new();
-    let names: Vec<_> = (1..=30).map(|number| format!("v{number}|{}", "x".repeat(150))).collect();
+    let names: Vec<_> = (1..=3).map(|number| format!("v{number}|x")).collect();
     store(&lab, "many.db", &names.iter().map(|name| (&**name, name == &names[0])).collect::<Vec<_>>());
     let text = lab.run("faultload report many.db --format md").succeeded().stdout;
-    assert_mentions(&text, &["**In 30 runs of store, “v1\\|x", "| read gave 798 |", "| during | 50.0% | 100 |"]);
-    assert!(text.chars().count() < 65_536 && !text.contains("v1|xxx |"));
+    assert_mentions(&text, &["**In 3 runs of store, “v1\\|x", "| read gave 798 |", "| during | 50.0% | 100 |"]);
+    assert!(!text.contains("v1|x |"));
     let report = lab.run("faultload report many.db --format json").succeeded().json();
     assert_eq!(report["comparison"], lab.run("faultload compare many.db --json").succeeded().json());
-    assert_eq!(report["runs"][29]["summary"]["ok"], 1800);
+    assert_eq!(report["runs"][2]["summary"]["ok"], 1800);
+}
+
+#[test]
+fn many_runs_are_all_named_and_still_fit_a_comment() {
+    let lab = Lab::new();
+    let mut file = ResultsFile::create_for_service(&lab.path("many.db"), &[], &[], false).unwrap();
+    let experiment = &"# a long file\n".repeat(1000);
+    for variant in (1..=30).map(|number| format!("v{number}")) {
+        let (variant, vars, nodes) = (&*variant, "{}".into(), Vec::new());
+        let about =
+            Description { variant, name: "many", seed: 1, experiment, vars, duration_s: 1.0, check: None, nodes };
+        file.add_service(&about).unwrap();
+    }
+    let text = lab.run("faultload report many.db --format md").succeeded().stdout;
+    assert!((40_000..65_536).contains(&text.chars().count()), "{}", text.len());
+    assert_mentions(&text, &["| v30 |", "too long for a comment"]);
+    let page = lab.run("faultload report many.db").succeeded().stdout;
+    assert_eq!([page.matches("<details class=\"run\"").count(), page.matches("has no pictures").count()], [30, 6]);
 }

@@ -9,4 +9,5 @@ mod looks;
 mod campaigns;
 mod formats;
 mod services;
+mod ui;
 mod writing;

@@ -1,0 +1,23 @@
+use super::{Status, print};
+use anyhow::Result;
+use clap::Args;
+use std::path::PathBuf;
+
+/// Serves a web page on loopback, to write, run, watch and query experiments
+#[derive(Args)]
+pub struct Ui {
+    /// Where the experiments and results are
+    #[arg(value_name = "DIR", default_value = ".")]
+    directory: PathBuf,
+    /// 0 takes a free one [default: 8470, or a free one if that is in use]
+    #[arg(long, value_name = "P")]
+    port: Option<u16>,
+}
+
+impl Ui {
+    pub fn run(self) -> Result<Status> {
+        let server = ui::Server::start(&self.directory, self.port)?;
+        print(format!("The page is at {}\n", server.url()?))?;
+        server.serve().map(|()| Status::Held)
+    }
+}

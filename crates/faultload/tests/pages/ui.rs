@@ -1,0 +1,234 @@
+//! `faultload ui`, worked by the keyboard alone.
+
+use crate::browser::{Browser, END, ENTER, exchange};
+use crate::looks::{MARKUP, browser};
+use crate::services::store;
+use crate::support::{Lab, Running, assert_mentions, lacks, wait_until};
+use serde_json::{Value, json};
+use std::fs;
+
+struct Ui {
+    server: Running,
+    port: u16,
+    token: String,
+}
+
+impl Ui {
+    fn start(lab: &Lab) -> Self {
+        let (server, printed) = (lab.start("faultload ui --port 0 > ../results/ui"), lab.root().join("results/ui"));
+        wait_until("it prints its address", || fs::read_to_string(&printed).is_ok_and(|text| text.ends_with('\n')));
+        let printed = fs::read_to_string(printed).unwrap();
+        let (port, token) = printed.split_once("http://127.0.0.1:").unwrap().1.trim().split_once("/?token=").unwrap();
+        Self { server, port: port.parse().unwrap(), token: token.into() }
+    }
+
+    fn url(&self) -> String {
+        format!("http://127.0.0.1:{}/?token={}", self.port, self.token)
+    }
+
+    /// `request` is a method and a path, in which `TOKEN` stands for the token, as it does in the `headers`.
+    fn send(&self, request: &str, headers: &[&str], body: &str) -> (u16, String) {
+        let head = format!("{request} HTTP/1.1\r\n{}", headers.join("\r\n")).replace("TOKEN", &self.token);
+        exchange(self.port, &head, body).unwrap()
+    }
+
+    fn get(&self, path: &str) -> (u16, String) {
+        self.send(&format!("GET {path}"), &["Host: localhost", "Authorization: Bearer TOKEN"], "")
+    }
+
+    fn post(&self, action: &str, body: Value) -> (u16, String) {
+        let headers = ["Host: localhost", "Authorization: Bearer TOKEN"];
+        self.send(&format!("POST /api/{action}"), &headers, &body.to_string())
+    }
+}
+
+impl Browser {
+    fn fill(&self, selector: &str, text: &str) {
+        self.tab_to(selector);
+        self.with_control("a");
+        self.press(text);
+    }
+
+    fn activate(&self, selector: &str) {
+        self.tab_to(selector);
+        self.press(ENTER);
+    }
+
+    #[track_caller]
+    fn wait_for_text(&self, selector: &str, text: &str) {
+        self.wait_for(&format!("$({}).textContent.includes({})", json!(selector), json!(text)));
+    }
+}
+
+#[test]
+fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
+    let Some(browser) = browser().filter(|_| !lacks("redis-server")) else { return };
+    let mut lab = Lab::new();
+    lab.drop_root();
+    let ui = Ui::start(&lab);
+    browser.visit(&ui.url());
+    browser.assert_looks_right("ui-empty");
+    browser.activate("a.primary");
+    browser.wait_for_text("#verdict", "web-failover is valid");
+
+    let experiment = format!(
+        "name = 'cache'\nduration = '4m'\n[nodes.cache]\nready.port = 6379\n\
+         command = '''cat <<'END'\n{MARKUP}\nEND\nexec redis-server --protected-mode no --save \"\" '''\n\
+         [workload]\nkind = 'redis'\ntarget = 'cache'\nrate = 50\ntimeout = '5s'\n"
+    );
+    browser.fill("[name=path]", "cache.toml");
+    browser.fill("textarea", "#");
+    browser.devtools("Input.insertText", json!({"text": format!("\n{experiment}")}));
+    browser.press("conections = 8");
+    browser.wait_for_text("#verdict", "line 15: unknown key conections; did you mean connections");
+    assert_eq!(browser.text(".mistaken"), "15");
+    browser.assert_looks_right("ui-editor");
+    browser.activate("#to-line");
+    browser.press("connections = 8");
+    browser.wait_for_text("#verdict", "cache is valid");
+    assert!(!lab.path("cache.toml").exists());
+
+    browser.activate("button[value=run]");
+    // Of the steps so far: `#` has operations that succeeded, and `_` has none.
+    let shape = "JSON.parse($('.throughput output').dataset.readings).map((it) => parseFloat(it) ? '#' : '_').join('')";
+    browser.wait_for(&format!("/#$/.test({shape}) && $('#targets option')"));
+    browser.fill("#fault [name=length]", "soon");
+    browser.press(ENTER);
+    browser.wait_for_text("#trouble", "soon");
+    assert_mentions(&browser.errors().concat(), &["400"]);
+    browser.fill("#fault [name=length]", &format!(" {ENTER}"));
+    browser.wait_for(&format!("/#_+$/.test({shape}) && $('.hit').textContent == 'kill'"));
+    browser.activate("[data-lift]");
+    browser.wait_for(&format!("/#_+#+$/.test({shape})"));
+    browser.wait_for_text("#faults", "over");
+    browser.assert_stays_text(&["#logs"]);
+    browser.assert_looks_right("ui-live");
+
+    // The cursor stays where it is while the picture is drawn anew.
+    browser.tab_to(".timeline");
+    browser.press(END);
+    let steps = browser.value("$('.timeline').dataset.steps");
+    browser.wait_for(&format!("$('.timeline').dataset.steps != {steps} && $('.timeline:focus output').textContent"));
+
+    browser.activate("#stop");
+    browser.wait_for_text("#state", "stopped");
+    browser.activate("#report");
+    browser.wait_for_text("h1", "With one kill fault on cache-1, cache served");
+    assert_mentions(&browser.text("[aria-label=Phases] tbody"), &["before", "during", "after"]);
+    let results = lab.results("faultload-results/cache-1.db");
+    results.assert_each("faults", "kind = 'kill' AND applied AND end_s > start_s AND downtime_s > 0.5");
+    browser.assert_looks_right("ui-report");
+    ui.server.end_with("TERM").succeeded();
+}
+
+#[test]
+fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
+    let Some(browser) = browser() else { return };
+    let lab = Lab::new();
+    store(&lab, "sound.db", &[("default", false)]);
+    store(&lab, "<img id=planted> & é.db", &[("default", true)]);
+    lab.write("sum.toml", format!("# {MARKUP}\r\n[program]\r\ncommand = ['cksum', 'sum.toml']\r\nn = 20\r\n"));
+    lab.write("Cargo.toml", "[package]");
+    let ui = Ui::start(&lab);
+    browser.visit(&ui.url());
+    assert_eq!(browser.text(".files a"), "sum.toml");
+    browser.activate(".files a");
+    browser.wait_for_text("#verdict", "sum is valid: a campaign");
+    browser.assert_stays_text(&["textarea"]);
+    browser.activate("button[value=run]");
+    browser.wait_for_text("#state", "finished");
+    assert_mentions(&browser.text("#picture"), &["of 20 planned", "silent"]);
+    browser.assert_looks_right("ui-campaign");
+
+    browser.visit(&ui.url());
+    assert_mentions(&browser.text(".entries"), &["made cksum give", "was not linearizable", "<img id=planted> & é.db"]);
+    browser.assert_looks_right("ui-runs");
+    for file in ["[value^='<img']", "[value='sound.db']"] {
+        browser.tab_to(file);
+        browser.press(" ");
+    }
+    browser.activate("#compare");
+    browser.wait_for_text("h1", "In 2 runs of store");
+    browser.assert_stays_text(&[".log"]);
+    let markdown = browser.value("fetch($('[download$=md]').href).then((it) => it.text())");
+    assert_mentions(markdown.as_str().unwrap(), &["## faultload: store", "read gave 798"]);
+
+    browser.activate(".downloads .button");
+    browser.fill("[name=sql]", "SELECT node, count(*), '=1+1' FROM operations WHERE outcome = 'failed'");
+    browser.with_control(ENTER);
+    browser.wait_for_text("#rows", "200=1+1");
+    browser.assert_stays_text(&["#rows"]);
+    let csv = browser.value("fetch($('[download$=csv]').href).then((it) => it.text())");
+    assert!(csv.as_str().unwrap().ends_with(",200,'=1+1\n"), "{csv}");
+    browser.assert_looks_right("ui-sql");
+    browser.fill("[name=sql]", "DELETE FROM operation");
+    browser.activate("#query button");
+    browser.wait_for_text("[role=alert]", "results are never changed");
+}
+
+#[test]
+fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
+    let lab = Lab::new();
+    let ui = Ui::start(&lab);
+    let (host, bearer) = (&*format!("Host: 127.0.0.1:{}", ui.port), "Authorization: Bearer TOKEN");
+    let own = &*format!("Origin: http://127.0.0.1:{}", ui.port);
+    let draft = json!({"path": "new.toml", "text": ""}).to_string();
+    let refused: [(&str, &[&str], u16); 10] = [
+        ("GET /", &[host], 401),
+        ("GET /?token=", &[host], 401),
+        ("GET /api/live?token=TOKEN0", &[host], 401),
+        ("POST /api/save", &[host, own, "Authorization: Bearer 00000000000000000000000000000000"], 401),
+        ("POST /api/save?token=TOKEN", &[host, own], 401),
+        ("GET /?token=TOKEN", &["Host: rebound.example"], 403),
+        ("GET /?token=TOKEN", &["Host: 127.0.0.1.rebound.example"], 403),
+        ("POST /api/save", &[host, bearer, "Origin: http://other.example"], 403),
+        ("POST /api/save", &[host, bearer, "Origin: http://127.0.0.1:1"], 403),
+        ("POST /api/save", &[host, bearer, "Origin: null"], 403),
+    ];
+    for (request, headers, status) in refused {
+        assert_eq!(ui.send(request, headers, &draft).0, status, "{request} {headers:?}");
+    }
+    assert!(!lab.path("new.toml").exists());
+    assert_eq!(ui.send("POST /api/save", &[host, bearer, own], &draft).0, 200);
+    assert!(lab.path("new.toml").exists());
+    let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+    assert!(sockets.contains(&format!("0100007F:{:04X} 00000000:0000 0A", ui.port)), "it listens beyond loopback");
+    lab.assert_refuses(&format!("faultload ui --port {}", ui.port), &["choose another --port"]);
+    lab.assert_refuses("faultload ui nowhere", &["cannot enter nowhere"]);
+}
+
+#[test]
+fn it_keeps_to_its_directory_overwrites_nothing_unseen_and_stops_its_run() {
+    let lab = Lab::new();
+    let ui = Ui::start(&lab);
+    store(&lab, "../results/outside.db", &[("default", false)]);
+    lab.run("ln -s ../results link").succeeded();
+    for directory in ["../results", "link", &lab.root().join("results").display().to_string()] {
+        assert_mentions(&ui.get(&format!("/report?file={directory}/outside.db")).1, &["is not inside"]);
+        assert_mentions(
+            &ui.post("save", json!({"path": format!("{directory}/a.toml"), "text": ""})).1,
+            &["is not inside"],
+        );
+    }
+    assert_mentions(&ui.post("save", json!({"path": ".bashrc", "text": ""})).1, &["ends in .toml"]);
+
+    let text = "duration = '10m'\n[nodes.idle]\ncommand = 'exec sleep 999'\n";
+    lab.write("idle.toml", "# mine\r\n");
+    let save = |base: Value| ui.post("save", json!({"path": "idle.toml", "text": text, "base": base}));
+    assert_mentions(&save(Value::Null).1, &["is there already"]);
+    assert_mentions(&save(json!("# older\n")).1, &["has been changed"]);
+    assert_eq!(ui.post("start", json!({"path": "idle.toml"})).0, 400);
+    assert_eq!(save(json!("# mine\n")).0, 200);
+    assert_eq!(fs::read_to_string(lab.path("idle.toml")).unwrap(), text.replace('\n', "\r\n"));
+
+    assert_eq!(ui.post("start", json!({"path": "idle.toml", "seed": "9"})).0, 200);
+    assert_mentions(&ui.post("start", json!({"path": "idle.toml"})).1, &["another run is going on"]);
+    wait_until("it measures", || {
+        serde_json::from_str::<Value>(&ui.get("/api/live").1).unwrap()["progress"].as_f64() > Some(0.0)
+    });
+    let endless = "WITH+RECURSIVE+n+AS+(SELECT+1+UNION+ALL+SELECT+1+FROM+n)+SELECT+count(*)+FROM+n";
+    assert_mentions(&ui.get(&format!("/sql?sql={endless}")).1, &["takes over 2s"]);
+    ui.server.end_with("TERM").succeeded();
+    wait_until("all have ended", || lab.processes().is_empty());
+    lab.results("faultload-results/idle-1.db").assert_each("about", "seed = '9' AND NOT finished");
+}
