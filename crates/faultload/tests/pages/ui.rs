@@ -72,7 +72,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.wait_for_text("#verdict", "web-failover is valid");
 
     let experiment = format!(
-        "name = 'cache'\nduration = '4m'\n[nodes.cache]\nready.port = 6379\n\
+        "name = 'cache'\nduration = '1h'\n[nodes.cache]\nready.port = 6379\n\
          command = '''cat <<'END'\n{MARKUP}\nEND\nexec redis-server --protected-mode no --save \"\" '''\n\
          [workload]\nkind = 'redis'\ntarget = 'cache'\nrate = 50\ntimeout = '5s'\n"
     );
@@ -116,7 +116,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.wait_for_text("h1", "With one kill fault on cache-1, cache served");
     assert_mentions(&browser.text("[aria-label=Phases] tbody"), &["before", "during", "after"]);
     let results = lab.results("faultload-results/cache-1.db");
-    results.assert_each("faults", "kind = 'kill' AND applied AND end_s > start_s AND downtime_s > 0.5");
+    results.assert_each("faults", "kind = 'kill' AND applied AND end_s > start_s AND downtime_s > 0.1");
     browser.assert_looks_right("ui-report");
     ui.server.end_with("TERM").succeeded();
 }

@@ -17,9 +17,10 @@ const UNSETTLED_S: f64 = 0.4;
 
 #[derive(Default)]
 pub struct Timeline {
-    /// As planned, and as far as it is known.
-    pub duration_s: f64,
+    pub planned_s: f64,
+    /// How far the record goes, and the axis, which grows with it in round steps.
     pub known_s: f64,
+    pub duration_s: f64,
     /// Each with its group.
     pub nodes: ByName<String>,
     /// Rows of the view `faults`.
@@ -80,9 +81,10 @@ impl Timeline {
     /// Reads the variant in focus. Of its operations, only those that are new since the last time.
     pub fn update(&mut self, file: &ResultsFile, most_logs: usize) -> Result<()> {
         let about = Fields::all(file, "SELECT duration_s, seconds, finished FROM about")?.pop().unwrap_or_default();
-        self.duration_s = about.total("duration_s").max(1e-3);
+        self.planned_s = about.total("duration_s").max(1e-3);
         let unsettled_s = if about.is("finished") { 0.0 } else { UNSETTLED_S };
-        self.known_s = (about.total("seconds") - unsettled_s).clamp(0.0, self.duration_s);
+        self.known_s = (about.total("seconds") - unsettled_s).clamp(0.0, self.planned_s);
+        self.duration_s = round_up(self.known_s.max(10.0)).clamp(self.known_s, self.planned_s);
         let node = |row: &Fields| (row.text("node").into(), row.text("node_group").into());
         self.nodes = Fields::all(file, "SELECT node, node_group FROM nodes")?.iter().map(node).collect();
         // So that web-10 comes after web-9.
@@ -136,7 +138,7 @@ impl Timeline {
         let mut edges: Vec<_> =
             self.hits.iter().flat_map(|hit| [hit.number("start_s"), hit.number("end_s")]).flatten().collect();
         // Without faults, and in a run that is going on, the latest lines tell most.
-        edges.extend((edges.is_empty() || self.known_s < self.duration_s).then_some(self.known_s));
+        edges.extend((edges.is_empty() || self.known_s < self.planned_s).then_some(self.known_s));
         edges.sort_by(f64::total_cmp);
         let mut ranked = Vec::new();
         self.log_times.clear();

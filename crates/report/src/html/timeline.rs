@@ -1,6 +1,6 @@
 //! One picture of a service experiment: all that happened, against one axis of time.
 
-use super::charts::{self, Scale, legend, plot, span, stacks, stairs, stripes};
+use super::charts::{self, Scale, legend, offset, plot, span, stacks, stairs, stripes};
 use super::page::scroller;
 use super::sensors;
 use crate::digest::Fields;
@@ -137,7 +137,9 @@ fn lanes(frame: &Frame) -> Markup {
     let keys = [("up", "up"), ("down", "down"), ("fault", "fault"), ("failed", "an operation went wrong")];
     html! {
         .caption { b { "Nodes" } (legend("swatch", keys)) }
-        .lanes.crowded[is_crowded] { @for entry in names.iter().enumerate() { (lane(entry)) } }
+        .lanes.crowded[is_crowded] style={"--known:" (offset(timeline.known_s / frame.duration_s))} {
+            @for entry in names.iter().enumerate() { (lane(entry)) }
+        }
     }
 }
 

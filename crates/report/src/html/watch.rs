@@ -29,7 +29,7 @@ impl Watch {
         file.focus(&self.variant)?;
         if file.is_service() {
             self.timeline.update(&file, LOG_LINES)?;
-            self.progress = self.timeline.known_s / self.timeline.duration_s;
+            self.progress = self.timeline.known_s / self.timeline.planned_s;
             (self.picture, self.logs) = (timeline::picture(&self.timeline), timeline::logs(&self.timeline));
         } else if let Some(run) = Report::outline(&mut [file])?.runs.pop() {
             self.progress = run.summary.total("faults") / run.summary.total("planned").max(1.0);
