@@ -40,6 +40,8 @@ enum Command {
     Worker,
     #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
     Task(task::Task),
+    #[command(name = cluster::hosts::agent::COMMAND, hide = true)]
+    Agent,
 }
 
 fn run() -> Result<Status> {
@@ -67,6 +69,7 @@ fn run() -> Result<Status> {
         Command::Completions(command) => command.run(Arguments::command()),
         Command::Manual(command) => command.run(Arguments::command()),
         Command::Clean(command) => command.run(),
+        Command::Agent => cluster::hosts::agent::serve().map(|()| Status::Held),
         Command::Worker => std::process::exit(campaign::serve()?),
     }
 }

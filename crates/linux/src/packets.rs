@@ -85,14 +85,8 @@ impl Tap {
         let _ = ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(patience.into()), None);
     }
 
-    pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
-        // SAFETY: all zeros are a valid `sockaddr_ll`.
-        let mut address: sockaddr_ll = unsafe { mem::zeroed() };
-        (address.sll_family, address.sll_ifindex) = (AF_PACKET as u16, interface as c_int);
-        let (to, size) = ((&raw const address).cast(), size_of::<sockaddr_ll>() as socklen_t);
-        // SAFETY: the kernel only reads the frame and the address, with the sizes that they have.
-        checked(unsafe { sendto(self.socket.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, to, size) } as i64)
-            .map(drop)
+    pub fn outlet(&self) -> io::Result<Outlet> {
+        self.socket.try_clone().map(Outlet)
     }
 
     /// How many frames have found the ring full since this was last asked.
@@ -103,5 +97,19 @@ impl Tap {
             getsockopt(self.socket.as_raw_fd(), SOL_PACKET, PACKET_STATISTICS, (&raw mut counts).cast(), &mut size)
         })?;
         Ok(counts[1])
+    }
+}
+
+/// Sends frames out, from any thread.
+pub struct Outlet(OwnedFd);
+
+impl Outlet {
+    pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
+        // SAFETY: all zeros are a valid `sockaddr_ll`.
+        let mut address: sockaddr_ll = unsafe { mem::zeroed() };
+        (address.sll_family, address.sll_ifindex) = (AF_PACKET as u16, interface as c_int);
+        let (to, size) = ((&raw const address).cast(), size_of::<sockaddr_ll>() as socklen_t);
+        // SAFETY: the kernel only reads the frame and the address, with the sizes that they have.
+        checked(unsafe { sendto(self.0.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, to, size) } as i64).map(drop)
     }
 }

@@ -31,6 +31,23 @@ pub fn fork_into(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
     Ok(Pid::from_raw(pid as i32))
 }
 
+/// A thread that has been joined may still be counted for a moment, which would keep [`fork`] from working.
+pub fn await_other_threads() -> Result<()> {
+    let start = std::time::Instant::now();
+    while Status::of("self")?.number("Threads", 10)? > 1 && start.elapsed() < Duration::from_secs(60) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+/// Starts a program that Ctrl-C does not reach, and that is killed when the calling thread ends, however it does.
+pub fn spawn_dependent(command: &mut std::process::Command) -> io::Result<std::process::Child> {
+    use std::os::unix::process::CommandExt;
+    let prepare = || Ok(SigSet::empty().thread_set_mask().and(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL))?);
+    // SAFETY: both are single system calls, which allocate nothing and take no lock.
+    unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
+}
+
 /// Stands for any child or tracee in a wait.
 pub(crate) const ANYBODY: Pid = Pid::from_raw(-1);
 

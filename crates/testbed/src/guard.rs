@@ -20,10 +20,11 @@ pub fn record_requested_faults(stage: Shared) {
     let mut has_missed = vec![false; stage.nodes.len()];
     stage.watch_logs(move |host, line| {
         let node = &stage.nodes[host].name;
-        match line.split_once(START).and_then(|(_, rest)| rest.split_once(' ')) {
+        let own = line.split_once(START).filter(|_| stage.variant.layout.is_here(host));
+        match own.and_then(|(_, rest)| rest.split_once(' ')) {
             Some(("flipped", place)) if *stage.act.borrow() == Act::Measuring => {
                 stage.recorder.record(Record::Fault(Fault {
-                    id: stage.firings.replace(stage.firings.get() + 1) + 1,
+                    id: stage.next_firing(),
                     hit: 0,
                     name: Some("requested".into()),
                     kind: "flip",

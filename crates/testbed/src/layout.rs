@@ -2,6 +2,7 @@
 
 use crate::file::types::Experiment;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 /// The name of the workload's host, and of its group.
 pub const WORKLOAD: &str = "workload";
@@ -18,6 +19,9 @@ pub struct Place {
     pub address: Ipv4Addr,
     /// If the node is there already, and is not the experiment's own.
     pub existing: Option<Nature>,
+    /// The machine that it is on, and the real delay from this one to that if it is another.
+    pub machine: usize,
+    pub distance: Option<Duration>,
 }
 
 /// What rules out some faults on a node that is there already. Most of it is known only once that has been found.
@@ -62,6 +66,8 @@ impl Layout {
                 is_spare,
                 address,
                 existing: experiment.nodes.get(group).and_then(|group| group.nature()),
+                machine: crate::remote::CONTROLLER,
+                distance: None,
             });
         };
         for (name, group) in &experiment.nodes {
@@ -73,6 +79,22 @@ impl Layout {
             add(WORKLOAD.into(), WORKLOAD, 1, workload.site.as_ref(), false);
         }
         Self { hosts }
+    }
+
+    /// Puts the hosts on their machines, as seen from the machine `own`, whose `delays` to each are given.
+    pub fn spread(&mut self, machine_of: &[usize], own: usize, delays: &[Duration]) {
+        for (place, &machine) in self.hosts.iter_mut().zip(machine_of) {
+            (place.machine, place.distance) = (machine, (machine != own).then(|| delays[machine]));
+        }
+    }
+
+    /// Whether the host is on this machine.
+    pub fn is_here(&self, host: usize) -> bool {
+        self.hosts[host].distance.is_none()
+    }
+
+    pub fn nodes_here(&self) -> impl Iterator<Item = usize> {
+        (0..self.nodes().len()).filter(|&node| self.is_here(node))
     }
 
     pub fn workload(&self) -> Option<usize> {

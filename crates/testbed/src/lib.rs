@@ -16,12 +16,13 @@ mod guard;
 mod host;
 mod layout;
 mod network;
+pub mod remote;
 mod sensors;
 mod supervisor;
 mod workload;
 
 pub use control::Door;
-pub use director::Progress;
+pub use director::{Progress, Script};
 pub use doctor::diagnose;
 pub use file::values::{Texts, Time};
 pub use file::{ExperimentFile, Variant, schema};

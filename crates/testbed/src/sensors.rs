@@ -19,10 +19,13 @@ fn record<'a>(stage: &Stage, node: usize, values: impl IntoIterator<Item = (&'a 
     stage.recorder.record_all(values.into_iter().map(sample).collect());
 }
 
-/// The user's, each with the nodes that have it.
+/// The user's, each with the nodes on this machine that have it.
 fn all(stage: &Stage) -> impl Iterator<Item = (&str, &Sensor, Vec<usize>)> {
     let sensors = stage.variant.experiment.sensors.iter();
-    sensors.map(|(name, sensor)| (name.as_str(), sensor, stage.variant.layout.named_or_nodes(&sensor.nodes)))
+    let layout = &stage.variant.layout;
+    let nodes =
+        |sensor: &Sensor| layout.named_or_nodes(&sensor.nodes).into_iter().filter(|&it| layout.is_here(it)).collect();
+    sensors.map(move |(name, sensor)| (name.as_str(), sensor, nodes(sensor)))
 }
 
 /// To be called when a node has started or ended, which cannot wait for the next sample.
@@ -165,7 +168,7 @@ fn note_state_if_down(stage: &Stage, node: usize) {
 /// Returns when each has been read once, so that the first triggers have values to go by.
 pub async fn start(stage: Shared) -> Result<()> {
     let mut first: Vec<LocalBoxFuture<()>> = Vec::new();
-    first.extend((0..stage.variant.layout.nodes().len()).map(|node| Box::pin(follow_usage(stage, node)) as _));
+    first.extend(stage.variant.layout.nodes_here().map(|node| Box::pin(follow_usage(stage, node)) as _));
     for (name, sensor, nodes) in all(stage).filter(|(_, sensor, _)| sensor.log.is_none()) {
         let has_complained: &Cell<bool> = Box::leak(Box::default());
         for node in nodes {

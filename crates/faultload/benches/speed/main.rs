@@ -2,6 +2,7 @@
 
 mod guard;
 mod history;
+mod hosts;
 mod proxy;
 mod report;
 mod scale;
@@ -74,6 +75,7 @@ enum Part {
     Disks,
     Overlay,
     Guard,
+    Hosts,
 }
 
 fn main() -> Result<()> {
@@ -97,6 +99,7 @@ fn main() -> Result<()> {
             Part::Workers => bench.workers()?,
             Part::Memory => bench.own_memory()?,
             Part::Guard => guard::run(bench.directory)?,
+            Part::Hosts => hosts::run(bench.directory)?,
             Part::History => history::run(bench.directory)?,
             Part::Report => report::run(bench.directory)?,
             Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,

@@ -4,6 +4,7 @@
 mod support;
 
 mod enclave;
+mod hosts;
 mod kubernetes;
 mod processors;
 mod shards;

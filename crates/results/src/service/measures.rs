@@ -24,6 +24,12 @@ INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHER
     AND (id = cause OR time_s BETWEEN start_s AND ifnull(end_s, time_s) + 0.1)
 ) GROUP BY cause, node";
 
+/// What the workload saw after a host was lost says nothing of the service.
+const AFTER_A_LOSS: [&str; 2] = [
+    "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > (SELECT min(lost_s) FROM machine WHERE variant = ?1)",
+    "UPDATE service SET seconds = min(seconds, (SELECT ifnull(min(lost_s), 1e99) FROM machine WHERE variant = ?1)) WHERE variant = ?1",
+];
+
 /// One firing of a fault, over all the nodes that it hit.
 struct Firing {
     id: i64,
@@ -36,6 +42,7 @@ impl ResultsFile {
     pub fn measure(&mut self) -> Result<()> {
         let variant = self.variant().to_owned();
         let transaction = self.connection.transaction()?;
+        AFTER_A_LOSS.iter().try_for_each(|sql| transaction.execute(sql, [&variant]).map(drop))?;
         super::checks::check(&transaction, &variant)?;
         let points = points(&transaction, &variant)?;
         let [p50, p90, p99, max] = Timeline(&points).percentiles([0.5, 0.9, 0.99, 1.0]);

@@ -6,6 +6,6 @@ mod record;
 mod schema;
 mod timeline;
 
-pub use record::{Action, Check, Description, Fault, Mode, Operation, Outcome, Record};
+pub use record::{Action, Check, Description, Fault, Machine, Mode, Operation, Outcome, Record};
 pub use schema::BUILT_IN_SENSORS;
 pub(crate) use schema::create_tables;

@@ -104,6 +104,27 @@ pub struct Fault {
     pub undo: Option<String>,
 }
 
+/// Another machine that has had some of the nodes.
+pub struct Machine {
+    pub name: String,
+    pub nodes: String,
+    pub cores: f64,
+    pub memory: u64,
+    /// One way, from the controller.
+    pub delay_ms: f64,
+    /// How far its date is ahead, how well that is known, and how much its clock has gained during the run.
+    pub clock_offset_ms: Option<f64>,
+    pub clock_error_ms: Option<f64>,
+    pub clock_drift_ms: Option<f64>,
+    /// Both ways, in the measured time.
+    pub control_messages: Option<u64>,
+    pub control_bytes: Option<u64>,
+    /// With the start, and with what was fetched at the end.
+    pub total_bytes: u64,
+    /// When it was last heard of, if it was lost.
+    pub lost_s: Option<f64>,
+}
+
 pub struct Description<'a> {
     pub variant: &'a str,
     pub name: &'a str,
@@ -150,6 +171,7 @@ pub enum Record {
     Survivors(Vec<i64>),
     /// Each rule that the data has to obey, with how many rows break it.
     Violations(Vec<(String, u64)>),
+    Machine(Machine),
     Finished,
 }
 
@@ -284,6 +306,31 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
                 )?;
             }
             update("violations = ?", &[&(rules.iter().map(|(_, rows)| rows).sum::<u64>() as i64)])
+        }
+        Record::Machine(it) => {
+            let [messages, bytes] =
+                [it.control_messages, it.control_bytes].map(|count| count.map(|count| count as i64));
+            let clock = (it.clock_offset_ms, it.clock_error_ms, it.clock_drift_ms);
+            let (memory, total) = (it.memory as i64, it.total_bytes as i64);
+            execute(
+                connection,
+                "INSERT INTO machine VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    it.name,
+                    it.nodes,
+                    it.cores,
+                    memory,
+                    it.delay_ms,
+                    clock.0,
+                    clock.1,
+                    clock.2,
+                    messages,
+                    bytes,
+                    total,
+                    it.lost_s,
+                    variant
+                ],
+            )
         }
         Record::Finished => update("finished = 1", &[]),
     }

@@ -37,11 +37,17 @@ CREATE TABLE phase (
     operations INTEGER NOT NULL, ok INTEGER NOT NULL, p50_ms REAL, p99_ms REAL,
     wrong INTEGER NOT NULL, late INTEGER NOT NULL, lost INTEGER NOT NULL, error INTEGER NOT NULL, no_answer INTEGER NOT NULL
 );
+CREATE TABLE machine (
+    host TEXT NOT NULL, nodes TEXT NOT NULL, cores NUMERIC, memory INTEGER, delay_ms REAL,
+    clock_offset_ms REAL, clock_error_ms REAL, clock_drift_ms REAL,
+    control_messages INTEGER, control_bytes INTEGER, total_bytes INTEGER, lost_s REAL, variant TEXT NOT NULL
+);
 CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL);
 
 CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
 CREATE VIEW measures AS SELECT name, value, variant FROM measure ORDER BY rowid;
 CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
+CREATE VIEW hosts AS SELECT * FROM machine;
 CREATE VIEW notes AS SELECT note, fails, variant FROM note;
 CREATE VIEW operations AS
 SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;

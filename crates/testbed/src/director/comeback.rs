@@ -26,7 +26,7 @@ impl Stage {
     }
 
     /// At the end of the run, waits for the nodes that are still starting. One that cannot fails the run.
-    pub(super) async fn await_comebacks(&self) {
+    pub async fn await_comebacks(&self) {
         join_all((0..self.variant.layout.nodes().len()).map(|index| self.await_comeback(index))).await;
     }
 

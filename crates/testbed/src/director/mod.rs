@@ -15,6 +15,7 @@ use crate::file::{ExperimentFile, Variant};
 use crate::host::protocol::{Identity, Request};
 use crate::host::{self, Born, Host, Line};
 use crate::network::{self, Emulator, Fronts};
+use crate::remote::{Call, Role};
 use crate::workload::{self, Control, Order};
 use crate::{faults, sensors};
 use anyhow::{Context, Result, anyhow};
@@ -65,8 +66,11 @@ pub enum Progress {
     Done,
 }
 
-pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) -> Result<()> {
-    let (recorder, writer) = Recorder::start(open_results(script)?)?;
+pub fn direct(script: Script, hosts: Vec<Born>, role: Role, show: &mut dyn FnMut(Progress)) -> Result<()> {
+    let (mut recorder, writer) = Recorder::start(open_results(script)?)?;
+    if let Role::Agent(understudy) = &role {
+        recorder.tap = Some(Arc::new(understudy.tap()));
+    }
     let (layout, (failures, mut failed)) = (&script.variant.layout, mpsc::unbounded_channel());
     let workload_network = layout.workload().map(|index| hosts[index].network.try_clone()).transpose()?;
     let fronts = Fronts::start(script.variant, &hosts, script.seed)?;
@@ -77,7 +81,8 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
         seed: script.seed,
         nodes: layout.hosts.iter().zip(hosts).map(|(place, host)| Node::new(&place.name, host)).collect(),
         recorder,
-        emulator: is_emulated.then(|| Emulator::start(script.variant, script.seed)).transpose()?,
+        emulator: is_emulated.then(|| Emulator::start(script.variant, script.seed, role.tunnel())).transpose()?,
+        role,
         fronts,
         roster: faults::Roster::of(&script.variant.experiment.faults),
         control: Arc::new(Control::new(script.variant)),
@@ -102,11 +107,21 @@ pub fn direct(script: Script, hosts: Vec<Born>, show: &mut dyn FnMut(Progress)) 
                 report(stage, show);
             }
         };
-        tokio::select! {
-            biased;
-            Some(error) = failed.recv() => Err(error),
-            played = play(stage, lines, &script.file.directory, workload_network) => played,
-            () = watch => Ok(()),
+        let conduct = async {
+            tokio::select! {
+                biased;
+                Some(error) = failed.recv() => Err(error),
+                played = play(stage, lines, &script.file.directory, workload_network) => played,
+                () = watch => Ok(()),
+            }
+        };
+        match &stage.role {
+            Role::Alone => conduct.await,
+            Role::Controller(troupe) => troupe.attend(stage, conduct).await,
+            Role::Agent(understudy) => {
+                understudy.attend(stage, conduct).await;
+                Ok(())
+            }
         }
     });
     report(stage, show);
@@ -132,6 +147,10 @@ fn open_results(Script { file, variant, name, seed, out, .. }: Script) -> Result
 }
 
 fn report(stage: &Stage, show: &mut dyn FnMut(Progress)) {
+    // An agent's news goes to the controller.
+    if matches!(stage.role, Role::Agent(_)) {
+        return;
+    }
     stage.news.take().into_iter().for_each(|line| show(Progress::News(line)));
     let count = |is: fn(State) -> bool| stage.nodes.iter().filter(|node| is(node.now())).count();
     show(match *stage.act.borrow() {
@@ -173,7 +192,8 @@ fn identity(stage: &Stage, index: usize, directory: &Path) -> Identity {
 }
 
 async fn set_up_hosts(stage: Shared, lines: Vec<Line>, directory: &Path) -> Result<()> {
-    for (index, line) in lines.into_iter().enumerate() {
+    let is_here = |index: &usize| stage.variant.layout.is_here(*index);
+    for (index, line) in lines.into_iter().enumerate().filter(|(index, _)| is_here(index)) {
         let name = &*stage.nodes[index].name;
         stage.spawn(async move { line.serve(|event| stage.hear(index, event)).await.context(name) });
     }
@@ -181,16 +201,27 @@ async fn set_up_hosts(stage: Shared, lines: Vec<Line>, directory: &Path) -> Resu
         let request = Request::SetUp(identity(stage, index, directory).into());
         node.host.ask(request).await.with_context(|| format!("cannot set up the host of {}", node.name))
     };
-    try_join_all(stage.nodes.iter().enumerate().map(set_up)).await?;
+    try_join_all(stage.nodes.iter().enumerate().filter(|(index, _)| is_here(index)).map(set_up)).await?;
     let netlink = Netlink::open()?;
     let bridge = stage.emulator.is_none().then_some(network::BRIDGE);
-    (0..stage.nodes.len()).map(network::port_of).chain(bridge).try_for_each(|port| netlink.settle(port))
+    (0..stage.nodes.len()).filter(is_here).map(network::port_of).chain(bridge).try_for_each(|port| netlink.settle(port))
 }
 
 async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_network: Option<OwnedFd>) -> Result<()> {
     set_up_hosts(stage, lines, directory).await?;
     sensors::watch_logs(stage)?;
     crate::guard::record_requested_faults(stage);
+    let troupe = match &stage.role {
+        Role::Agent(understudy) => return understudy.play(stage).await,
+        role => role.troupe(),
+    };
+    let tell_agents = async |call: fn() -> Call| match troupe {
+        Some(troupe) => troupe.ask_all(call).await,
+        None => Ok(()),
+    };
+    if let Some(troupe) = troupe {
+        troupe.meet(stage).await?;
+    }
     stage.start_all().await?;
     stage.note_shared_networks();
     let clients = workload_network.map(|network| workload::Clients::start(stage, network)).transpose()?;
@@ -200,33 +231,30 @@ async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_networ
     };
     tell(Order::Prepare).await?;
     stage.run_preludes().await?;
+    tell_agents(|| Call::RunPreludes).await?;
     sensors::start(stage).await?;
+    tell_agents(|| Call::StartSensors).await?;
 
-    stage.origin.set(Instant::now());
-    stage.recorder.record(Record::Origin(stage.age()));
-    stage.act.send_replace(Act::Measuring);
+    stage.set_origin(if let Some(troupe) = troupe { troupe.begin(stage).await? } else { Instant::now() });
+    stage.enter(Act::Measuring);
     let duration = stage.variant.duration();
     let conduct = async {
         let time_up = async {
             sleep_until(stage.instant_of(duration)).await;
             stage.recorder.record(Record::Measured(duration.as_secs_f64()));
-            stage.act.send_replace(Act::Draining);
+            stage.enter(Act::Draining);
             Ok(())
         };
         tokio::try_join!(time_up, tell(Order::Run { origin: stage.instant_of(Duration::ZERO), duration }))?;
-        stage.act.send_replace(Act::Healing);
+        stage.enter(Act::Healing);
         Ok(())
     };
     tokio::try_join!(conduct, faults::run_all(stage))?;
 
     stage.await_comebacks().await;
+    tell_agents(|| Call::Finish).await?;
     tell(Order::Inspect { running: stage.nodes.iter().map(|node| node.now().is_running).collect() }).await?;
-    stage.nodes.iter().flat_map(Node::notes).for_each(|note| stage.recorder.note(note));
-    if let Some(frames @ 1..) = stage.emulator.as_ref().map(|emulator| emulator.switch().overflow) {
-        stage
-            .recorder
-            .note(format!("The network emulator could not keep up, and lost {frames} frames that no fault asked for."));
-    }
+    stage.note_the_end();
     stage.recorder.record(Record::Finished);
     Ok(())
 }

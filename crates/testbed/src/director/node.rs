@@ -6,10 +6,12 @@ use crate::file::types::{Group, Restart};
 use crate::file::values::or_millis;
 use crate::host::protocol::{Answer, Event, Job, Request};
 use crate::host::{Host, describe_status};
+use crate::remote::Call;
 use crate::sensors;
 use anyhow::{Context, Result, bail};
 use regex::Regex;
 use results::service::Record;
+use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +24,7 @@ const LONGEST_LOG: u64 = 200_000;
 const TAIL: usize = 15;
 const RETRY: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     pub is_running: bool,
     pub is_ready: bool,
@@ -38,6 +40,7 @@ pub struct State {
     pub status: i32,
     pub was_ended_by_fault: bool,
     /// When it was last started, if that was not at the beginning.
+    #[serde(skip)]
     pub restarted: Option<tokio::time::Instant>,
     /// In a row.
     pub failed_starts: u32,
@@ -124,7 +127,7 @@ impl Stage {
     fn log(&self, index: usize, text: &str) {
         let (node, time_s, mut records) = (&self.nodes[index], self.age(), Vec::new());
         for line in text.lines() {
-            self.log_watchers.borrow_mut().retain_mut(|watcher| watcher(index, line));
+            self.show_log_line(index, line);
             let mut diary = node.diary.borrow_mut();
             diary.lines += 1;
             records.extend((diary.lines <= LONGEST_LOG).then(|| Record::Log {
@@ -324,7 +327,7 @@ impl Stage {
     }
 
     /// When the workload has stored its data.
-    pub(super) async fn run_preludes(&self) -> Result<()> {
+    pub async fn run_preludes(&self) -> Result<()> {
         let run = async |index: usize| {
             let node = &self.nodes[index];
             for command in self.group_of(index).before_run.iter().filter(|_| node.now().is_running) {
@@ -333,7 +336,12 @@ impl Stage {
             }
             Ok(())
         };
-        futures_util::future::try_join_all((0..self.variant.layout.nodes().len()).map(&run)).await.map(drop)
+        futures_util::future::try_join_all(self.variant.layout.nodes_here().map(&run)).await.map(drop)
+    }
+
+    pub async fn bring_up(self: Shared, index: usize) -> Result<()> {
+        self.start(index).await?;
+        self.await_ready(index).await
     }
 
     pub(super) async fn start_all(self: Shared) -> Result<()> {
@@ -347,8 +355,10 @@ impl Stage {
                     .until(|state| state.is_ready || (state.is_set_up && !state.is_running && state.status == 0))
                     .await;
             }
-            self.start(index).await?;
-            self.await_ready(index).await
+            match self.agent_of(index) {
+                Some((troupe, machine)) => troupe.ask(machine, Call::BringUp(index)).await,
+                None => self.bring_up(index).await,
+            }
         };
         let first = (0..layout.nodes().len()).filter(|&index| !layout.hosts[index].is_spare);
         futures_util::future::try_join_all(first.map(bring_up)).await.map(drop)

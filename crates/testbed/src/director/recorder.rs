@@ -22,7 +22,11 @@ enum Message {
 pub struct Recorder {
     messages: mpsc::Sender<Message>,
     interrupt: Arc<Mutex<dyn Fn() + Send>>,
+    /// Is shown each record first.
+    pub tap: Option<Tap>,
 }
+
+type Tap = Arc<dyn Fn(&Record) + Send + Sync>;
 
 impl Recorder {
     /// The thread ends before [`close`](Self::close) only if it has failed.
@@ -43,10 +47,11 @@ impl Recorder {
                 }
             }
         };
-        Ok((Self { messages, interrupt }, thread::Builder::new().name("recorder".into()).spawn(work)?))
+        Ok((Self { messages, interrupt, tap: None }, thread::Builder::new().name("recorder".into()).spawn(work)?))
     }
 
     pub fn record_all(&self, records: Vec<Record>) {
+        self.tap.iter().for_each(|tap| records.iter().for_each(&**tap));
         // If the thread has gone, the director is about to learn why.
         let _ = self.messages.send(Message::Records(records));
     }

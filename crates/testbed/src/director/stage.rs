@@ -4,17 +4,20 @@ use super::node::Node;
 use super::recorder::Recorder;
 use crate::faults::Roster;
 use crate::file::Variant;
-use crate::network::{Emulator, Fronts};
+use crate::file::fault::Fault;
+use crate::network::{Emulator, Fronts, Switch};
+use crate::remote::{CONTROLLER, Role, Troupe, machine_of_rule};
 use crate::workload::Control;
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 
 /// The parts of a run, in order.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Act {
     Starting,
     Measuring,
@@ -33,6 +36,7 @@ pub type Shared = &'static Stage;
 pub struct Stage {
     pub variant: Variant,
     pub seed: u64,
+    pub role: Role,
     /// One for each host.
     pub nodes: Vec<Node>,
     pub recorder: Recorder,
@@ -68,6 +72,58 @@ impl Stage {
         self.origin.get() + time
     }
 
+    pub fn instant_at_age(&self, age: f64) -> Instant {
+        self.born + Duration::from_secs_f64(age.max(0.0))
+    }
+
+    /// Of the measured time.
+    pub fn set_origin(&self, origin: Instant) {
+        self.origin.set(origin);
+        self.recorder.record(results::service::Record::Origin((origin - self.born).as_secs_f64()));
+    }
+
+    /// Goes on to an act, on every machine, and never back.
+    pub fn enter(&self, act: Act) {
+        if act > *self.act.borrow() {
+            self.role.troupe().inspect(|troupe| troupe.enter(act));
+            self.act.send_replace(act);
+        }
+    }
+
+    /// Counts a firing, and gives its id. An agent's own are kept apart from those that it is told of.
+    pub fn next_firing(&self) -> u64 {
+        let count = self.firings.replace(self.firings.get() + 1) + 1;
+        self.role.troupe().filter(|_| count == 1).inspect(|troupe| troupe.tell_of_first_firing());
+        if matches!(self.role, Role::Agent(_)) { count + (1 << 32) } else { count }
+    }
+
+    /// For a host that is on an agent's machine, if this is the controller.
+    pub fn agent_of(&self, host: usize) -> Option<(&Troupe, usize)> {
+        self.role.troupe().zip(Some(self.variant.layout.hosts[host].machine).filter(|&machine| machine != CONTROLLER))
+    }
+
+    /// Whether it is this machine that fires the fault.
+    pub fn watches(&self, fault: &Fault) -> bool {
+        let own = self.variant.layout.nodes_here().next().map(|node| self.variant.layout.hosts[node].machine);
+        matches!(self.role, Role::Alone) || machine_of_rule(fault, &self.variant) == own.unwrap_or(CONTROLLER)
+    }
+
+    pub fn switch(&self) -> Result<MutexGuard<'_, Switch>> {
+        self.emulator.as_ref().map(Emulator::switch).context("the network is not emulated")
+    }
+
+    /// What a reader should know of this machine's part in the run.
+    pub fn note_the_end(&self) {
+        self.nodes.iter().flat_map(Node::notes).for_each(|note| self.recorder.note(note));
+        let losses = [
+            ("The network emulator could not keep up, and", self.switch().map_or(0, |switch| switch.overflow)),
+            ("The real network between the hosts", self.role.tunnel().map_or(0, |tunnel| tunnel.lost())),
+        ];
+        for (who, frames) in losses.into_iter().filter(|(_, frames)| *frames > 0) {
+            self.recorder.note(format!("{who} lost {frames} frames that no fault asked for."));
+        }
+    }
+
     pub async fn until(&self, act: Act) {
         // The sender is this one's own, and so cannot be gone.
         let _ = self.act.subscribe().wait_for(|now| *now >= act).await;
@@ -75,7 +131,17 @@ impl Stage {
 
     /// Runs beside everything else. An error ends the run.
     pub fn spawn(&'static self, task: impl Future<Output = Result<()>> + 'static) {
-        tokio::task::spawn_local(async { task.await.map_err(|error| self.failures.send(error)) });
+        tokio::task::spawn_local(async { task.await.map_err(|error| self.fail(error)) });
+    }
+
+    /// Ends the run.
+    pub fn fail(&self, error: Error) {
+        // It may have ended already.
+        let _ = self.failures.send(error);
+    }
+
+    pub fn show_log_line(&self, host: usize, line: &str) {
+        self.log_watchers.borrow_mut().retain_mut(|watcher| watcher(host, line));
     }
 
     pub fn watch_logs(&self, watcher: impl FnMut(usize, &str) -> bool + 'static) {

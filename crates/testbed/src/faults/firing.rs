@@ -36,7 +36,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
             return settled();
         }
     };
-    let id = stage.firings.replace(stage.firings.get() + 1) + 1;
+    let id = stage.next_firing();
     let victims: Vec<_> = hits.iter().map(|hit| hit.host).collect();
     let hosts = links::listed(&victims, &stage.variant.layout);
     stage.announce(format!("{} {hosts}", fault.kind.name()));

@@ -9,7 +9,7 @@ use crate::layout::Layout;
 use anyhow::{Context, Result, ensure};
 use campaign::live::Dice;
 use proxy::{Counts, Protocol, RuleSpec, Traffic, Way};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 #[rustfmt::skip]
@@ -20,7 +20,7 @@ pub const KEYS: [&str; 13] = [
 /// The protocol of each port that has a proxy, by host.
 pub type Ports = BTreeMap<usize, BTreeMap<u16, Protocol>>;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Interception {
     /// The workload's by default.
     port: Option<u16>,

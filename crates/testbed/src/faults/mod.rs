@@ -24,6 +24,7 @@ pub use existing::objection_on_existing;
 pub use faultload::check as check_faultload;
 pub use resources::controller_for;
 pub use roster::Roster;
+pub use step::{Doing, Step};
 pub use triggers::{run, run_all};
 
 use crate::disk::Build;
@@ -34,7 +35,6 @@ use crate::layout::Layout;
 use crate::workload::Change;
 use anyhow::Result;
 use campaign::live::Dice;
-use step::Step;
 
 /// What one firing does to one host.
 pub struct Hit {
@@ -120,6 +120,11 @@ fn traits(kind: Kind) -> (Needs, &'static [&'static str]) {
 
 pub fn is_on_links(fault: &Fault) -> bool {
     fault.kind != Kind::Message && traits(fault.kind).1.contains(&"peers")
+}
+
+/// Whether it changes nothing but the nodes that it hits: no link, and not who is a member.
+pub fn stays_on_its_node(fault: &Fault) -> bool {
+    !is_on_links(fault) && !matches!(fault.kind, Kind::Rate | Kind::Join | Kind::Leave | Kind::Churn)
 }
 
 pub fn needs_equipment(fault: &Fault) -> bool {

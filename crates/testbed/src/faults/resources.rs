@@ -6,14 +6,14 @@ use crate::file::values::{self, Scalar};
 use crate::host::Resource;
 use crate::host::protocol::Job;
 use sandbox::cgroup::Controller;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A smooth ramp is steps of this length.
 const SMOOTH: Duration = Duration::from_millis(100);
 
 /// A limit that goes from one value to another in even steps.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Ramp {
     pub from: f64,
     pub to: f64,

@@ -7,15 +7,16 @@ use crate::disk::{self, DiskFault};
 use crate::host::protocol::{Answer, Job, Request};
 use crate::host::{ClockChange, Resource, Task};
 use crate::network::Rule;
+use crate::remote::Call;
 use crate::workload::Change;
 use anyhow::{Context, Result, bail, ensure};
 use tokio::time::sleep;
 
 use sandbox::cgroup::Controller;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     End {
@@ -76,6 +77,7 @@ pub struct Doing {
     life: u64,
     was_running: bool,
     has_pledged: bool,
+    rule: Option<Rule>,
     frames: u64,
     traffic: proxy::Traffic,
     task: Option<Task>,
@@ -105,6 +107,7 @@ impl Doing {
             life: stage.nodes[host].now().life,
             was_running: stage.nodes[host].now().is_running,
             has_pledged: false,
+            rule: None,
             frames: 0,
             traffic: Default::default(),
             task: None,
@@ -139,8 +142,13 @@ impl Doing {
     pub async fn perform(&mut self, step: Step) -> Result<String> {
         let (stage, host) = (self.stage, self.host);
         let (node, state) = (&stage.nodes[host], stage.nodes[host].now());
-        let switch =
-            || stage.emulator.as_ref().map(|emulator| emulator.switch()).context("the network is not emulated");
+        let is_on_node = !matches!(step, Step::Impose(..) | Step::Lift | Step::Replace);
+        if let Some((troupe, machine)) = stage.agent_of(host).filter(|_| is_on_node) {
+            if matches!(step, Step::Leave { .. }) {
+                stage.control.set_member(host, false);
+            }
+            return troupe.ask(machine, Call::Perform { host, name: self.name, step: step.into() }).await;
+        }
         let firing = self.name.0;
         let ask = async |request| node.host.ask(request).await.map(Answer::text);
         Ok(match step {
@@ -159,7 +167,7 @@ impl Doing {
                 if let Some(command) = repair {
                     Box::pin(self.perform(Step::Run(Job::LoggedShell(command)))).await?;
                 }
-                self.start(host, may_fail).await?
+                self.start(may_fail).await?
             }
             Step::Limit(resource, ramp) => self.limit(resource, ramp).await?,
             Step::Unlimit(resource) => {
@@ -180,7 +188,7 @@ impl Doing {
             Step::Disk(order) => ask(Request::Disk(order)).await?,
             Step::SetClock(change) => ask(Request::Clock(firing, change)).await?,
             Step::End { grace, may_restart } => stage.end(host, grace, may_restart).await?,
-            Step::Start => self.start(host, false).await?,
+            Step::Start => self.start(false).await?,
             Step::Leave { grace } => {
                 stage.control.set_member(host, false);
                 let ended =
@@ -194,7 +202,11 @@ impl Doing {
                 let longest = away
                     .min_by(|&one, &other| stage.nodes[one].now().left_s.total_cmp(&stage.nodes[other].now().left_s));
                 let other = longest.context("no node of its group is away")?;
-                self.start(other, false).await.map(|_| format!("{} joined", stage.nodes[other].name))?
+                // Its agent's word of that comes too late for another replacement that is chosen just now.
+                stage.nodes[other].state.send_modify(|state| state.is_member = true);
+                Box::pin(Self::new(stage, other, self.name).perform(Step::Start))
+                    .await
+                    .map(|_| format!("{} joined", stage.nodes[other].name))?
             }
             Step::Pause => {
                 node.state.send_modify(|state| state.pauses += 1);
@@ -211,17 +223,19 @@ impl Doing {
                 }
             }
             Step::Impose(rule, how) => {
-                let mut switch = switch()?;
-                let has_bandwidth = |&path: &_| switch.conditions(path).and(rule.conditions).bandwidth.is_some();
+                let has_bandwidth = |&path: &_| {
+                    stage.switch().is_ok_and(|it| it.conditions(path).and(rule.conditions).bandwidth.is_some())
+                };
                 ensure!(
                     rule.conditions.cross_traffic == 0.0 || rule.paths.iter().all(has_bandwidth),
                     "some of its links have no bandwidth to fill"
                 );
-                self.frames = switch.set_rule(self.name, Some(rule));
+                self.rule = Some(rule);
+                self.frames = self.set_rule(true).await?;
                 how
             }
             Step::Lift => {
-                let frames = switch()?.set_rule(self.name, None) - self.frames;
+                let frames = self.set_rule(false).await? - self.frames;
                 if frames == 0 {
                     stage.recorder.note(format!("Nothing was sent where fault {} hit {}.", self.name.0, node.name));
                 }
@@ -258,6 +272,14 @@ impl Doing {
         })
     }
 
+    /// Returns how many frames its paths have been given so far.
+    async fn set_rule(&self, is_imposed: bool) -> Result<u64> {
+        let (stage, rule) = (self.stage, self.rule.as_ref().context("no rule was imposed")?);
+        let here = stage.switch()?.set_rule(self.name, is_imposed.then(|| rule.clone()));
+        let Some(troupe) = stage.role.troupe() else { return Ok(here) };
+        Ok(here + troupe.set_rule(stage, self.name, rule, is_imposed).await?)
+    }
+
     async fn limit(&mut self, resource: Resource, ramp: Ramp) -> Result<String> {
         let (stage, node, firing, start) =
             (self.stage, &self.stage.nodes[self.host], self.name.0, tokio::time::Instant::now());
@@ -277,8 +299,8 @@ impl Doing {
         Ok(format!("limited {from}to {}", resource.describe(ramp.to)))
     }
 
-    async fn start(&self, host: usize, may_fail: bool) -> Result<String> {
-        let (stage, node) = (self.stage, &self.stage.nodes[host]);
+    async fn start(&self, may_fail: bool) -> Result<String> {
+        let (stage, host, node) = (self.stage, self.host, &self.stage.nodes[self.host]);
         // Another fault may have been quicker.
         if node.now().is_running {
             return Ok(String::new());

@@ -38,6 +38,10 @@ pub async fn run_all(stage: Shared) -> Result<()> {
 
 pub async fn run(stage: Shared, index: usize) -> Result<()> {
     let entry = stage.roster.get(index);
+    if !stage.watches(&entry.fault) {
+        entry.standing.send_modify(|standing| standing.is_done = true);
+        return Ok(());
+    }
     let (fault, tally, mut firings) = (&entry.fault, Tally::default(), JoinSet::new());
     tokio::select! {
         biased;

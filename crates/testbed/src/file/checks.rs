@@ -127,6 +127,7 @@ impl Checker<'_> {
             .iter()
             .try_for_each(|(name, sensor)| self.sensor(&format!("sensors/{name}"), sensor))?;
         self.network()?;
+        super::hosts::check(self)?;
         self.experiment.benchmark.iter().try_for_each(|it| self.names("benchmark/target", &it.target, false))?;
         self.experiment.measures.iter().try_for_each(|(name, sql)| self.sql(&format!("measures/{name}"), sql))?;
         for device in self.experiment.devices.iter() {

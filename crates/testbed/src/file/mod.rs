@@ -3,6 +3,7 @@
 mod checks;
 mod existing;
 pub mod fault;
+pub mod hosts;
 mod outside;
 mod source;
 pub mod types;
@@ -87,6 +88,12 @@ impl Experiment {
     }
 }
 
+/// The standard benchmarks' programs are inside this one, wherever it is.
+fn tool_for(source: &Source) -> Result<Option<(String, String)>> {
+    let tool = source.text.contains(TOOL).then(std::env::current_exe).transpose()?;
+    Ok(tool.map(|path| (TOOL.to_owned(), path.display().to_string())))
+}
+
 impl ExperimentFile {
     /// `settings` go before the variables of the file and of its variants.
     pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
@@ -115,9 +122,7 @@ impl ExperimentFile {
                 bail!("--set: {} has no variable {name}; {advice}", source.path.display());
             }
         }
-        // The standard benchmarks' programs are inside this one, wherever it is.
-        let tool = source.text.contains(TOOL).then(std::env::current_exe).transpose()?;
-        let tool = tool.map(|path| (TOOL.to_owned(), path.display().to_string()));
+        let tool = tool_for(&source)?;
         let resolve = |(name, table): (&String, &VariantTable)| {
             let own = vars.iter().chain(&table.vars).map(|(name, value)| (name.clone(), value.to_string()));
             Variant::resolve(
@@ -131,6 +136,24 @@ impl ExperimentFile {
         let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
         let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
         Ok(Self { source, directory, name, variants })
+    }
+
+    /// As an agent has it, with just the variant that is being run.
+    pub(crate) fn of_part(part: &crate::remote::Part) -> Result<Self> {
+        let (source, directory) = (Source::new(part.path.clone(), part.text.clone()), part.directory.clone());
+        let fix = "share it, or copy it to the same path";
+        ensure!(
+            directory.is_dir() || !part.text.contains("EXPERIMENT_DIR"),
+            "there is no {}; {fix}",
+            directory.display()
+        );
+        let vars = tool_for(&source)?.into_iter().chain(part.vars.clone()).collect();
+        let variants = vec![Variant::resolve(&source, &directory, &part.variant, vars)?];
+        Ok(Self { source, directory, name: "the experiment".into(), variants })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.source.path
     }
 
     pub fn is_at(&self, path: &Path) -> bool {

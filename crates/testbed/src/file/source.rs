@@ -14,7 +14,7 @@ const SHELL_COMMANDS: [&str; 5] = ["command", "setup", "before_run", "undo", "va
 #[rustfmt::skip]
 const NOT_TEXT: &[&str] = &[
     "status", "warehouses", "askers", "internal", "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
-    "n", "j", "hit", "baud", "pid", "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
+    "use", "cpu", "n", "j", "hit", "baud", "pid", "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
     "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
 ];
 

@@ -69,6 +69,7 @@ pub struct Experiment {
     pub compose: Texts,
     #[serde(default)]
     pub nodes: IndexMap<String, Group>,
+    pub hosts: Option<super::hosts::Hosts>,
     pub network: Option<Network>,
     pub workload: Option<Workload>,
     #[serde(default)]
@@ -170,6 +171,13 @@ pub struct Group {
     /// With several, the nodes are dealt out among them.
     #[serde(default)]
     pub site: Texts,
+    /// Those of `[hosts]` that the nodes have to be on. With several, they are dealt out among them.
+    #[serde(default)]
+    pub host: Texts,
+    /// The cores that each node needs of its host.
+    pub cpu: Option<f64>,
+    /// The memory that each node needs of its host, such as "2GiB".
+    pub memory: Option<Scalar>,
 }
 
 /// A node is ready when all of these that are given hold.

@@ -73,6 +73,11 @@ fn bear(
     sockets.reverse();
     while let Some(socket) = sockets.pop() {
         let host = keepers.len();
+        if !variant.layout.is_here(host) {
+            // Nothing is ever asked of its keeper on this machine, so any process can stand for that.
+            keepers.push(Pid::this().as_raw());
+            continue;
+        }
         let (keeper, network) = if let Some(network) = networks.remove(&host) {
             (Pid::from_raw(0), network)
         } else {

@@ -29,7 +29,7 @@ impl Fronts {
             Ok((host, engine.with_context(|| format!("cannot put a proxy in front of {}", place.name))?))
         };
         let ports = fronted_ports(&variant.experiment, &variant.layout);
-        ports.into_iter().map(start).collect::<Result<_>>().map(Self)
+        ports.into_iter().filter(|(host, _)| variant.layout.is_here(*host)).map(start).collect::<Result<_>>().map(Self)
     }
 
     pub fn engine(&self, host: usize) -> Result<&Engine> {

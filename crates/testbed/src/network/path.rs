@@ -1,7 +1,7 @@
 //! What happens to the frames that one host sends to another.
 
 use campaign::live::Dice;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A link's queue holds what it can send in this time, and at least so many bytes.
@@ -13,7 +13,7 @@ const MEMORY: Duration = Duration::from_secs(1);
 /// A frame that is reordered is held back by its delay once more, and at least by this.
 const LEAST_HOLD: Duration = Duration::from_millis(5);
 
-#[derive(Clone, Copy, Default, PartialEq, Debug, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Debug, Serialize, Deserialize)]
 pub struct Conditions {
     pub delay: Duration,
     pub jitter: Duration,

@@ -3,6 +3,7 @@
 use super::switch::Switch;
 use super::{port_of, topology};
 use crate::file::Variant;
+use crate::remote::Tunnel;
 use anyhow::Result;
 use linux::packets::Tap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,10 +20,23 @@ const IDLE: Duration = Duration::from_millis(200);
 pub struct Emulator(Arc<Mutex<Switch>>);
 
 impl Emulator {
-    pub fn start(variant: &Variant, seed: u64) -> Result<Self> {
-        let switch = Arc::new(Mutex::new(Switch::new(topology::conditions(variant, seed), seed)));
-        let (tap, own, hosts) = (Tap::open()?, Self(switch.clone()), variant.layout.hosts.len());
-        thread::Builder::new().name("network".into()).spawn(move || own.pump(tap, hosts))?;
+    /// Frames meet their conditions on the machine that sends them, and then go by the tunnel if they have to.
+    pub fn start(variant: &Variant, seed: u64, tunnel: Option<Arc<dyn Tunnel>>) -> Result<Self> {
+        let switch = Arc::new(Mutex::new(Switch::new(topology::remaining(variant, seed), seed)));
+        let (tap, own, layout) = (Tap::open()?, Self(switch.clone()), variant.layout.clone());
+        let hosts = layout.hosts.len();
+        if let Some(tunnel) = tunnel.clone() {
+            let outlet = tap.outlet()?;
+            let receive = move || tunnel.receive(&mut |to, frame| drop(outlet.send(port_of(to), frame)));
+            thread::Builder::new().name("tunnel".into()).spawn(receive)?;
+        }
+        let outlet = tap.outlet()?;
+        let send = move |to: usize, frame: &[u8]| match tunnel.as_ref().filter(|_| !layout.is_here(to)) {
+            Some(tunnel) => tunnel.send(layout.hosts[to].machine, to, frame),
+            // A frame for a host whose interface is down is lost, as it would be on a cable.
+            None => drop(outlet.send(port_of(to), frame)),
+        };
+        thread::Builder::new().name("network".into()).spawn(move || own.pump(tap, hosts, send))?;
         Ok(Self(switch))
     }
 
@@ -30,7 +44,7 @@ impl Emulator {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn pump(&self, mut tap: Tap, hosts: usize) {
+    fn pump(&self, mut tap: Tap, hosts: usize, send: impl Fn(usize, &[u8])) {
         // By default a timer may be 50 µs late on purpose. It is no error if that cannot be changed.
         let _ = nix::sys::prctl::set_timerslack(1);
         let (start, mut next_count) = (Instant::now(), Duration::ZERO);
@@ -41,9 +55,7 @@ impl Emulator {
                 from.into_iter().for_each(|from| switch.accept(now, from, frame));
             };
             let received = (0..BATCH).take_while(|_| tap.receive(&mut accept).is_some()).count();
-            // A frame for a host whose interface is down is lost, as it would be on a cable.
-            let sent =
-                (0..BATCH).take_while(|_| switch.deliver(now, |to, frame| drop(tap.send(port_of(to), frame)))).count();
+            let sent = (0..BATCH).take_while(|_| switch.deliver(now, &send)).count();
             if now >= next_count {
                 (switch.overflow, next_count) =
                     (switch.overflow + u64::from(tap.take_overflow().unwrap_or(0)), now + IDLE);

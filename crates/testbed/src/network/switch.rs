@@ -5,7 +5,7 @@ use crate::layout;
 use campaign::live::Dice;
 use linux::packets::PREFIX;
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
@@ -18,7 +18,7 @@ const HEADERS: usize = 34;
 const STREAMS: u64 = 1 << 62;
 
 /// Conditions that a fault adds to some paths, each from one host to another.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Rule {
     pub paths: FxHashSet<(usize, usize)>,
     pub conditions: Conditions,

@@ -66,6 +66,30 @@ pub fn conditions(Variant { experiment, layout, .. }: &Variant, seed: u64) -> Ve
     all
 }
 
+/// What this machine's switch has to add to the real delay of its hosts' frames.
+pub fn remaining(variant: &Variant, seed: u64) -> Vec<Vec<Conditions>> {
+    let mut all = conditions(variant, seed);
+    for (path, to) in all.iter_mut().flat_map(|row| row.iter_mut().zip(&variant.layout.hosts)) {
+        path.delay = path.delay.saturating_sub(to.distance.unwrap_or_default());
+    }
+    all
+}
+
+/// A note, if the `real` delay between two machines is well over what is wanted between their hosts.
+pub fn excess_delay(variant: &Variant, seed: u64, real: &[Vec<Duration>]) -> Option<String> {
+    let (wanted, hosts) = (conditions(variant, seed), &variant.layout.hosts);
+    let paths = (0..hosts.len()).flat_map(|from| (0..hosts.len()).map(move |to| (from, to)));
+    let delays =
+        paths.map(|(from, to)| (from, to, real[hosts[from].machine][hosts[to].machine], wanted[from][to].delay));
+    let (from, to, real, wanted) = delays
+        .filter(|&(.., real, wanted)| real > wanted.mul_f64(1.1) + Duration::from_micros(500))
+        .max_by_key(|&(.., real, wanted)| real - wanted)?;
+    let (from, to) = (&hosts[from].name, &hosts[to].name);
+    Some(format!(
+        "Some hosts are further apart than the file asks: from {from} to {to} it takes {real:.1?}, not {wanted:?}."
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,7 @@
 //! What the director changes and reads while the workload runs on its own thread.
 
 use crate::file::Variant;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 pub const DEFAULT_RATE: f64 = 100.0;
 pub const HIGHEST_RATE: f64 = 1e7;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Change {
     To(f64),
     Times(f64),

@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
 use serde_json::json;
-use testbed::{Door, ExperimentFile, Progress};
+use testbed::{Door, ExperimentFile, Progress, Script};
 
 pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
     testbed::check_means(file)?;
+    file.variants.iter().try_for_each(cluster::hosts::check)?;
     let door = command.control.as_deref().map(Door::open).transpose()?;
     let results = testbed::create_results(file, command.out.as_deref(), command.overwrite)?;
     let (path, _lock, rounds) = (results.path().to_owned(), results.into_lock(), command.rounds(file));
@@ -18,16 +19,9 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
     for round in &rounds {
         let seed = command.seed.or(round.variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(round.offset);
         ResultsFile::open(&path)?.note_facts(&round.name, &origin::facts(Some(file)))?;
-        let is_finished = testbed::run(
-            file,
-            round.variant,
-            &round.name,
-            seed,
-            &path,
-            door.as_ref(),
-            &mut display(&round.name, rounds.len()),
-        )
-        .with_context(|| {
+        let (_deployment, fleet) = cluster::hosts::deploy(round.variant, seed)?.unzip();
+        let script = Script { file, variant: round.variant, name: &round.name, seed, out: &path, door: door.as_ref() };
+        let is_finished = testbed::run(script, fleet, &mut display(&round.name, rounds.len())).with_context(|| {
             format!("{} stopped (its logs are in {shown})", if rounds.len() > 1 { &round.name } else { &file.name })
         })?;
         let mut results = ResultsFile::open(&path)?;

@@ -1,0 +1,162 @@
+//! Carries lines, which are plain sockets, over NATS. It has a process of its own, as the testbed's must have one thread.
+//!
+//! Lines carry commands, and others may use the same server. So each message is signed, with its subject and its number.
+
+use super::nats::Nats;
+use anyhow::Result;
+use linux::process::{self, Pid};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
+
+/// The length of a signature.
+pub const SEAL: usize = 16;
+const LARGEST: usize = 64 << 10;
+
+/// A run's secret. It travels only by ssh.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Key([u8; 32]);
+
+impl Key {
+    pub fn new() -> Result<Self> {
+        let mut bytes = [0; 32];
+        File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+        Ok(Self(bytes))
+    }
+
+    pub fn sign(&self, parts: &[&[u8]]) -> [u8; SEAL] {
+        let (mut hasher, mut seal) = (blake3::Hasher::new_keyed(&self.0), [0; SEAL]);
+        parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part)).finalize_xof().fill(&mut seal);
+        seal
+    }
+
+    /// What follows the signature, if that is of `context` and the rest. It takes the same time wherever one differs.
+    pub fn open<'a>(&self, context: &[u8], message: &'a [u8]) -> Option<&'a [u8]> {
+        let (seal, rest) = message.split_first_chunk()?;
+        (u128::from_ne_bytes(*seal) == u128::from_ne_bytes(self.sign(&[context, rest]))).then_some(rest)
+    }
+
+    /// Text that is the run's own, and tells nothing of the key.
+    pub fn word(&self, purpose: &str) -> String {
+        format!("{:032x}", u128::from_le_bytes(self.sign(&[purpose.as_bytes()])))
+    }
+}
+
+pub struct Route {
+    socket: UnixStream,
+    inbound: String,
+    outbound: String,
+}
+
+impl Route {
+    pub fn to_agent(key: Key, machine: usize, socket: UnixStream) -> Self {
+        let subject = |way| format!("faultload.{}.{machine}.{way}", &key.word("subjects")[..8]);
+        Self { socket, inbound: subject("up"), outbound: subject("down") }
+    }
+
+    pub fn to_controller(key: Key, machine: usize, socket: UnixStream) -> Self {
+        let Self { socket, inbound, outbound } = Self::to_agent(key, machine, socket);
+        Self { socket, inbound: outbound, outbound: inbound }
+    }
+
+    pub fn inbound(&self) -> &str {
+        &self.inbound
+    }
+}
+
+/// Dropping it ends the process.
+pub struct Post(Pid);
+
+impl Post {
+    /// `beside` is called in the new process, and may start threads there. When that ends, all the lines are closed.
+    pub fn start(nats: Nats, key: Key, routes: Vec<Route>, beside: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let parent = Pid::this();
+        process::await_other_threads()?;
+        process::fork(move || {
+            let serve = || {
+                nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
+                anyhow::ensure!(Pid::parent() == parent);
+                // Ctrl-C is for the controller, which first fetches what the hosts have.
+                nix::unistd::setsid()?;
+                beside().and_then(|()| carry(nats, key, routes))
+            };
+            i32::from(serve().is_err())
+        })
+        .map(Self)
+    }
+
+    /// Closes an agent's line, and gives its last words a moment to get out.
+    pub fn finish(self, line: &UnixStream) {
+        let _ = line.shutdown(Shutdown::Write).and(line.set_nonblocking(false));
+        let _ =
+            line.set_read_timeout(Some(Duration::from_secs(2))).and_then(|()| io::copy(&mut { line }, &mut io::sink()));
+    }
+}
+
+impl Drop for Post {
+    fn drop(&mut self) {
+        let _ = process::send_signal(self.0, libc::SIGKILL).and_then(|()| process::wait(self.0));
+    }
+}
+
+fn context(subject: &str, number: u64) -> Vec<u8> {
+    [subject.as_bytes(), b"\0", &number.to_le_bytes()].concat()
+}
+
+/// An empty message is the end of its line.
+fn carry(mut nats: Nats, key: Key, routes: Vec<Route>) -> Result<()> {
+    for Route { socket, outbound, .. } in &routes {
+        let (mut socket, subject, publisher) = (socket.try_clone()?, outbound.clone(), nats.publisher.clone());
+        let mut bytes = vec![0; nats.largest.clamp(2 * SEAL, LARGEST) - SEAL];
+        thread::Builder::new().spawn(move || {
+            for number in 0.. {
+                let length = socket.read(&mut bytes).unwrap_or(0);
+                let seal = key.sign(&[&context(&subject, number), &bytes[..length]]);
+                if publisher.publish(&subject, &[&seal, &bytes[..length]].concat()).is_err() || length == 0 {
+                    return socket.shutdown(Shutdown::Both);
+                }
+            }
+            Ok(())
+        })?;
+    }
+    let mut counts = vec![0; routes.len()];
+    loop {
+        let (index, message) = nats.receive()?;
+        let Some(Route { socket, inbound, .. }) = routes.get(index) else { continue };
+        // After a message that was lost no other fits, and the line's silence is noticed.
+        let Some(bytes) = key.open(&context(inbound, counts[index]), &message) else { continue };
+        counts[index] += 1;
+        // Nobody may be listening any more.
+        let _ = if bytes.is_empty() { socket.shutdown(Shutdown::Write) } else { { socket }.write_all(bytes) };
+    }
+}
+
+/// Joins an agent's ssh to a connection to the server.
+pub fn relay(ssh: UnixStream, (mut from_server, mut to_server): (File, File)) -> Result<()> {
+    let (mut from_ssh, mut to_ssh) = (ssh.try_clone()?, ssh);
+    thread::Builder::new().spawn(move || io::copy(&mut from_ssh, &mut to_server))?;
+    thread::Builder::new()
+        .spawn(move || io::copy(&mut from_server, &mut to_ssh).and(to_ssh.shutdown(Shutdown::Write)))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_opens_only_with_its_own_key_subject_and_number() {
+        let (key, other) = (Key([1; 32]), Key([2; 32]));
+        let message = [&key.sign(&[&context("up", 7), b"text"])[..], b"text"].concat();
+        assert_eq!(key.open(&context("up", 7), &message), Some(&b"text"[..]));
+        for (key, subject, number, length) in
+            [(other, "up", 7, 20), (key, "down", 7, 20), (key, "up", 8, 20), (key, "up", 7, 19), (key, "up", 7, 3)]
+        {
+            assert_eq!(key.open(&context(subject, number), &message[..length]), None);
+        }
+    }
+}

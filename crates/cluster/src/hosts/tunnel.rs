@@ -1,0 +1,171 @@
+//! Frames between machines, one in each signed datagram. The same socket measures round trips before the run.
+
+use super::post::{Key, SEAL};
+use super::protocol::is_readable;
+use anyhow::{Context, Result};
+use nix::sys::socket::{setsockopt, sockopt};
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+const PING: u8 = 0;
+const PONG: u8 = 1;
+const FRAME: u8 = 2;
+/// A ping is as large as the largest frame, so that a network that drops fragments shows at once.
+const PADDING: [u8; 1530] = [0; 1530];
+/// The fastest of so many round trips counts.
+const TRIPS: u32 = 5;
+/// A machine is out of reach after so many pings, each with so long to be answered.
+const TRIES: (u32, Duration) = (10, Duration::from_millis(700));
+
+pub struct Tunnel {
+    own: usize,
+    key: Key,
+    socket: UdpSocket,
+    start: Instant,
+    peers: Mutex<BTreeMap<usize, Peer>>,
+    answered: Condvar,
+}
+
+#[derive(Default)]
+struct Peer {
+    address: Option<SocketAddr>,
+    trips: Vec<Duration>,
+    sent: u64,
+    received: u64,
+    /// The highest number that a frame from it has had. They count from 1.
+    highest: u64,
+}
+
+struct Header {
+    kind: u8,
+    from: usize,
+    /// The host that a frame is for.
+    host: usize,
+    /// A frame's number, or when a ping was sent.
+    number: u64,
+}
+
+impl Tunnel {
+    /// Port 0 is any that is free.
+    pub fn open(own: usize, key: Key, port: u16) -> Result<Self> {
+        let socket =
+            UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)));
+        let (socket, room) = (socket.with_context(|| format!("cannot use UDP port {port}"))?, 16 << 20);
+        socket.set_nonblocking(true)?;
+        setsockopt(&socket, sockopt::RcvBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &room))?;
+        setsockopt(&socket, sockopt::SndBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::SndBuf, &room))?;
+        Ok(Self { own, key, socket, start: Instant::now(), peers: Mutex::default(), answered: Condvar::new() })
+    }
+
+    pub fn port(&self) -> Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+
+    fn peers(&self) -> MutexGuard<'_, BTreeMap<usize, Peer>> {
+        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&self, (to, address): (usize, SocketAddr), kind: u8, host: usize, number: u64, body: &[u8]) {
+        let (from, host) = ((self.own as u16).to_le_bytes(), (host as u16).to_le_bytes());
+        let mut datagram = [&[0; SEAL][..], &[kind], &from, &host, &number.to_le_bytes(), body].concat();
+        let seal = self.key.sign(&[&to.to_le_bytes(), &datagram[SEAL..]]);
+        datagram[..SEAL].copy_from_slice(&seal);
+        // One that cannot be sent is lost, which its receiver counts.
+        let _ = self.socket.send_to(&datagram, address);
+    }
+
+    /// The next datagram, if one has come within a moment and is of this run.
+    fn fetch<'a>(&self, buffer: &'a mut [u8], patience: Duration) -> Option<(Header, &'a [u8], SocketAddr)> {
+        let Ok((length, address)) = self.socket.recv_from(buffer) else {
+            is_readable(&self.socket, patience);
+            return None;
+        };
+        let rest = self.key.open(&self.own.to_le_bytes(), &buffer[..length])?;
+        let (&[kind, from @ .., low, high], rest) = rest.split_first_chunk::<5>()?;
+        let (number, body) = rest.split_first_chunk()?;
+        let [from, host] = [from, [low, high]].map(|bytes| u16::from_le_bytes(bytes).into());
+        Some((Header { kind, from, host, number: u64::from_le_bytes(*number) }, body, address))
+    }
+
+    /// Answers pings, and takes answers to this machine's own, while `work` lasts.
+    pub fn answering<T>(&self, work: impl FnOnce() -> T) -> T {
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut buffer = [0; 2048];
+                while !is_done.load(Ordering::Relaxed) {
+                    let Some((Header { kind, from, number, .. }, _, address)) =
+                        self.fetch(&mut buffer, Duration::from_millis(50))
+                    else {
+                        continue;
+                    };
+                    if kind == PING {
+                        // A controller behind a translator of addresses can be reached only by the way that it came.
+                        self.peers().entry(from).or_default().address = Some(address);
+                        self.post((from, address), PONG, 0, number, &PADDING);
+                    } else if kind == PONG {
+                        let trip = self.start.elapsed().saturating_sub(Duration::from_nanos(number));
+                        self.peers().entry(from).or_default().trips.push(trip);
+                        self.answered.notify_all();
+                    }
+                }
+            });
+            let outcome = work();
+            is_done.store(true, Ordering::Relaxed);
+            outcome
+        })
+    }
+
+    /// The round trip to each of these machines that answers. It has to be called while [answering](Self::answering).
+    pub fn measure(&self, addresses: &BTreeMap<usize, SocketAddr>) -> BTreeMap<usize, Duration> {
+        addresses
+            .iter()
+            .for_each(|(&machine, &address)| self.peers().entry(machine).or_default().address = Some(address));
+        let lagging = |peers: &BTreeMap<usize, Peer>, trips: u32| {
+            Vec::from_iter(
+                addresses.iter().filter(|(machine, _)| peers[machine].trips.len() < trips.min(TRIPS) as usize),
+            )
+        };
+        for round in 1..=TRIES.0 {
+            let due = lagging(&self.peers(), round);
+            for (&machine, &address) in due {
+                self.post((machine, address), PING, 0, self.start.elapsed().as_nanos() as u64, &PADDING);
+            }
+            drop(self.answered.wait_timeout_while(self.peers(), TRIES.1, |peers| !lagging(peers, round).is_empty()));
+        }
+        let peers = self.peers();
+        addresses.keys().filter_map(|machine| Some((*machine, *peers[machine].trips.iter().min()?))).collect()
+    }
+}
+
+impl testbed::remote::Tunnel for Tunnel {
+    fn send(&self, machine: usize, host: usize, frame: &[u8]) {
+        let next = self.peers().get_mut(&machine).and_then(|peer| {
+            peer.sent += 1;
+            Some((peer.address?, peer.sent))
+        });
+        next.into_iter().for_each(|(address, number)| self.post((machine, address), FRAME, host, number, frame));
+    }
+
+    fn receive(&self, deliver: &mut dyn FnMut(usize, &[u8])) {
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            if let Some((Header { kind: FRAME, from, host, number }, frame, _)) =
+                self.fetch(&mut buffer, Duration::from_secs(60))
+            {
+                deliver(host, frame);
+                let mut peers = self.peers();
+                let peer = peers.entry(from).or_default();
+                (peer.received, peer.highest) = (peer.received + 1, peer.highest.max(number));
+            }
+        }
+    }
+
+    fn lost(&self) -> u64 {
+        self.peers().values().map(|peer| peer.highest.saturating_sub(peer.received)).sum()
+    }
+}
