@@ -4,7 +4,7 @@ use crate::fault::{Blow, Fault, Place};
 use crate::spec::{Model, Table};
 use crate::survey::{Golden, Targets};
 use anyhow::{Context, Result, ensure};
-use campaign::live::Dice;
+use dice::Dice;
 use std::time::Duration;
 
 const USUAL_COUNT: u64 = 100;

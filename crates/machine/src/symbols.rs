@@ -88,7 +88,7 @@ impl Symbols {
     pub fn named(&self, name: &str) -> Result<&Symbol> {
         let mut found = self.all.iter().filter(|it| it.name == name || it.name.split('(').next() == Some(name));
         let first = found.next().with_context(|| {
-            let near = campaign::suggest(name, self.all.iter().map(|it| it.name.clone()));
+            let near = input::suggest(name, self.all.iter().map(|it| it.name.clone()));
             format!(
                 "there is no symbol {name}; {}",
                 near.unwrap_or(

@@ -42,7 +42,7 @@ fn table(sheet: &Sheet) -> String {
     let rows: String = sheet.rows.iter().take(MOST_ROWS).map(row).collect();
     match sheet.rows.len() {
         0 => String::new(),
-        ..=MOST_ROWS => format!("{}|{rule}\n{rows}\n", row(&sheet.header)),
+        1..=MOST_ROWS => format!("{}|{rule}\n{rows}\n", row(&sheet.header)),
         all => format!("{}|{rule}\n{rows}\nThese are the first {MOST_ROWS} of {all} rows.\n\n", row(&sheet.header)),
     }
 }

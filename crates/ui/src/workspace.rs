@@ -17,10 +17,11 @@ const NOT_SEARCHED: [&str; 2] = ["target", "node_modules"];
 pub struct Workspace {
     pub root: PathBuf,
     /// With the time and size that each file had then.
-    outlines: Mutex<HashMap<String, (Stamp, Result<Outline, String>)>>,
+    outlines: Mutex<Outlines>,
 }
 
 pub type Stamp = (SystemTime, u64);
+type Outlines = HashMap<String, (Stamp, Result<Outline, String>)>;
 
 #[derive(Clone)]
 pub struct Outline {
@@ -80,7 +81,7 @@ impl Workspace {
         ResultsFile::open(self.path(name)?)
     }
 
-    fn outlines(&self) -> std::sync::MutexGuard<'_, HashMap<String, (Stamp, Result<Outline, String>)>> {
+    fn outlines(&self) -> std::sync::MutexGuard<'_, Outlines> {
         self.outlines.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -105,7 +106,7 @@ impl Workspace {
                 }
             }
         }
-        listing.results.sort_by(|one, other| other.1.cmp(&one.1));
+        listing.results.sort_by_key(|result| std::cmp::Reverse(result.1));
         listing.experiments.sort();
         listing
     }

@@ -57,7 +57,7 @@ impl Processor {
 
     pub fn named(&self, name: &str) -> Result<&Register> {
         self.registers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).with_context(|| {
-            let near = campaign::suggest(name, self.registers.iter().map(|it| it.name.clone()));
+            let near = input::suggest(name, self.registers.iter().map(|it| it.name.clone()));
             format!("the processor has no register {name}{}", near.map(|near| format!("; {near}")).unwrap_or_default())
         })
     }

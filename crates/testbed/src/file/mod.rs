@@ -14,7 +14,7 @@ pub use outside::HOW_TO_PREPARE;
 pub use source::advice;
 
 use crate::layout::Layout;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use results::{DEFAULT_VARIANT, Rehearsal};
 use serde::Deserialize;
