@@ -6,6 +6,8 @@ fn the_optimiser_keeps_every_check_that_it_could_have_proved() {
     let libraries = own.parent().unwrap().display();
     lab.compile("provable.rs", &format!("-L {libraries} --extern faultload_guard={libraries}/libfaultload_guard.rlib"));
     let campaign = lab.inject("--model bus --pins data --in 'provable::*' -n 400 -- ./provable");
-    let credited = campaign.column("SELECT DISTINCT mechanism FROM injections WHERE mechanism NOTNULL ORDER BY 1");
-    assert_eq!(credited, "assertion control-flow re-execution vote");
+    // A fault can also hit a mechanism's name, so there may be others.
+    for mechanism in ["assertion", "control-flow", "re-execution", "vote"] {
+        campaign.assert_some(&format!("mechanism = '{mechanism}'"));
+    }
 }
