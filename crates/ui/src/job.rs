@@ -46,7 +46,7 @@ impl Job {
     /// The file has to be valid.
     pub fn start(tool: &Tool, Order { path, seed, repeat, by_hand }: Order) -> Result<Self> {
         let (file, scratch) = (ExperimentFile::load(Path::new(&path), &[])?, tempfile::tempdir()?);
-        let is_service = file.variants[0].program().is_none();
+        let is_service = !file.variants[0].is_campaign();
         fs::create_dir_all(DEFAULT_DIRECTORY).with_context(|| format!("cannot make {DEFAULT_DIRECTORY}"))?;
         let results = Series::named(file.name.trim_start_matches('.')).next_path().display().to_string();
         let (mut command, output) = (tool.command("run"), File::create(scratch.path().join(OUTPUT))?);

@@ -41,8 +41,8 @@ fn is_experiment(name: &str, found: &Metadata) -> bool {
     let has_target = |text: String| {
         text.parse::<toml::Table>().map_or_else(
             // One with a mistake in it is just the one to be edited.
-            |_| ["[nodes", "[program"].iter().any(|table| text.contains(table)),
-            |keys| keys.contains_key("nodes") || keys.contains_key("program"),
+            |_| ["[nodes", "[program", "[machine", "compose ="].iter().any(|table| text.contains(table)),
+            |keys| ["nodes", "program", "machine", "compose"].iter().any(|key| keys.contains_key(*key)),
         )
     };
     name.ends_with(".toml") && found.len() <= LARGEST_EXPERIMENT && fs::read_to_string(name).is_ok_and(has_target)

@@ -129,9 +129,11 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     store(&lab, "<img id=planted> & é.db", &[("default", true)]);
     lab.write("sum.toml", format!("# {MARKUP}\r\n[program]\r\ncommand = ['cksum', 'sum.toml']\r\nn = 20\r\n"));
     lab.write("Cargo.toml", "[package]");
+    lab.write("the-board.toml", "[machine]");
+    lab.write("the-shop.toml", "compose = 'shop.yml'");
     let ui = Ui::start(&lab);
     browser.visit(&ui.url());
-    assert_eq!(browser.text(".files a"), "sum.toml");
+    assert_eq!(browser.text(".files a"), "sum.toml\nthe-board.toml\nthe-shop.toml");
     browser.activate(".files a");
     browser.wait_for_text("#verdict", "sum is valid: a campaign");
     browser.assert_stays_text(&["textarea"]);

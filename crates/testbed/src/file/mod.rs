@@ -242,6 +242,10 @@ impl Variant {
         self.experiment.machine.as_ref()
     }
 
+    pub fn is_campaign(&self) -> bool {
+        self.experiment.campaign_table().is_some()
+    }
+
     pub fn seed(&self) -> Option<u64> {
         self.experiment.seed
     }

@@ -81,7 +81,7 @@ impl Run {
     pub fn run(self) -> Result<Status> {
         let file = self.source.load()?;
         let (is_machine, is_program) = (file.variants[0].machine().is_some(), file.variants[0].program().is_some());
-        let is_campaign = is_machine || is_program;
+        let is_campaign = file.variants[0].is_campaign();
         ensure!(!is_campaign || self.control.is_none(), "--control is for a service, and this file has a campaign");
         if is_machine {
             return machine::run(&self, &file);
