@@ -52,6 +52,14 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
+/** A log begins with its nodes starting up, which is seldom what the reader came for. @param {ParentNode} parent */
+function showFirstFault(parent) {
+  for (const log of all(parent, ".log .scroller")) {
+    const [first] = all(log, ".during");
+    if (first && !log.scrollTop) log.scrollTop = first.offsetTop - first.offsetHeight;
+  }
+}
+
 function openLinkedRun() {
   const run = document.getElementById(location.hash.slice(1));
   if (run instanceof HTMLDetailsElement) run.open = true;
@@ -102,6 +110,9 @@ document.addEventListener("input", (event) => {
 document.addEventListener("redrawn", () => {
   all(document, ".chart[data-step]").forEach((chart) => point(chart, Number(chart.dataset.step)));
 });
+
+document.addEventListener("toggle", ({ target }) => target instanceof Element && showFirstFault(target), true);
+showFirstFault(document);
 
 addEventListener("hashchange", openLinkedRun);
 openLinkedRun();

@@ -46,7 +46,10 @@ fn campaign(run: &Run, campaign: &Campaign) -> Vec<(String, Json)> {
         (format!("by_{column}"), tallies.iter().map(|(name, tally)| named(name, *tally)).collect())
     });
     let others = [
-        ("instructions", json!([campaign.maps.instructions.start, campaign.maps.instructions.end])),
+        (
+            if campaign.maps.is_timed { "microseconds" } else { "instructions" },
+            json!([campaign.maps.moments.start, campaign.maps.moments.end]),
+        ),
         ("over_time", campaign.maps.over_time.iter().map(|&tally| with_tally(json!({}), tally)).collect()),
         ("memory", bands(&campaign.maps.memory)),
         ("registers", bands(&campaign.maps.registers)),
@@ -87,6 +90,7 @@ fn run(run: &Run) -> Json {
         "summary": Json::from(&run.summary),
         "expectations": Json::from_iter(run.expectations.iter().map(|(condition, held)| json!({"condition": condition, "held": held}))),
         "notes": Json::from_iter(run.notes.iter().map(|(note, fails)| json!({"note": note, "fails": fails}))),
+        "hosts": rows(&run.hosts),
         "facts": Json::from_iter(run.facts.iter().cloned()),
     });
     let detail = match &run.detail {

@@ -23,21 +23,20 @@ fn values(run: &Run, condition: &str) -> String {
 
 fn cases(run: &Run) -> Vec<(String, Ending)> {
     let objections = run.objections().join("\n");
-    let mut cases = vec![
-        (
-            "it runs to its end".into(),
-            if run.is_finished() { Ending::Passed } else { Ending::Error("The run is unfinished.".into()) },
-        ),
-        (
-            "its faults are applied".into(),
-            if objections.is_empty() { Ending::Passed } else { Ending::Failed(objections) },
-        ),
-    ];
+    let (end, faults) = match (run.is_finished(), objections.is_empty()) {
+        (true, true) => (Ending::Passed, Ending::Passed),
+        (true, false) => (Ending::Passed, Ending::Failed(objections)),
+        (false, _) => {
+            let why = line(format!("The run is unfinished. {objections}").trim_end(), 2000);
+            (Ending::Error(why), Ending::Skipped("An unfinished run is not judged.".into()))
+        }
+    };
+    let mut cases = vec![("it runs to its end".into(), end), ("its faults are applied".into(), faults)];
     for (condition, held) in &run.expectations {
         let failure = || Ending::Failed(format!("{condition} does not hold{}", values(run, condition)));
         cases.push((condition.clone(), if *held { Ending::Passed } else { failure() }));
     }
-    if run.facts.is_empty() && run.expectations.is_empty() {
+    if run.fact("invocation").is_none() && run.expectations.is_empty() {
         cases.push(("its expectations hold".into(), Ending::Skipped("This file does not record them.".into())));
     }
     cases

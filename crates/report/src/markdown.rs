@@ -56,8 +56,11 @@ fn checks(run: &Run) -> String {
     let expected = run.expectations.iter().map(|(condition, held)| {
         format!("- {}: {}\n", if *held { "Held" } else { "**Did not hold**" }, escaped(condition))
     });
-    let objections =
-        run.objections().into_iter().take(10).map(|note| format!("- **Fails the run**: {}\n", escaped(note)));
+    let objections = run
+        .objections()
+        .into_iter()
+        .take(10)
+        .map(|note| format!("- **{}**: {}\n", sheets::objection_label(run), escaped(note)));
     let notes =
         run.notes.iter().filter(|(_, fails)| !fails).take(10).map(|(note, _)| format!("- Note: {}\n", escaped(note)));
     let list: String = expected.chain(objections).chain(notes).collect();
@@ -72,7 +75,7 @@ fn body(run: &Run) -> String {
     match &run.detail {
         Some(Detail::Campaign(campaign)) => {
             if run.borderlines.is_empty() && run.injected() > 0.0 {
-                text += &table(&sheets::outcomes(&run.summary));
+                text += &table(&sheets::outcomes(run));
                 let groups = campaign.groups.iter().filter(|(_, tallies)| tallies.len() > 1);
                 text.extend(groups.map(|(column, tallies)| table(&sheets::group(column, tallies))));
                 text += &table(&sheets::functions(campaign));
@@ -112,7 +115,8 @@ fn body(run: &Run) -> String {
     let mut setting: String =
         sheets::setting(run).iter().map(|(name, value)| format!("- {name}: {}\n", escaped(value))).collect();
     setting += "\n";
-    setting.extend(run.fact("invocation").map(|command| fenced("sh", command)));
+    setting.extend(run.invocation().map(|command| fenced("sh", &command)));
+    setting += &table(&sheets::hosts(run));
     setting.extend(sheets::experiment(run).map(|text| fenced("toml", text)));
     text + &folded("To repeat it", false, &setting)
 }

@@ -9,6 +9,14 @@ use crate::summary::ROWS;
 use crate::words::{count, figure, line, percent, seconds};
 
 const MOST_FIRINGS: usize = 50;
+const ON_A_MACHINE: [(&str, &str); 6] = [
+    ("correct", "came to its end with the same console"),
+    ("silent", "came to its end with wrong results"),
+    ("detected", "reported an error"),
+    ("crash", "panicked, reset itself or locked up"),
+    ("hang", "did not come to its end in time"),
+    ("leaked", "printed wrong results before it stopped"),
+];
 
 pub struct Sheet {
     pub header: Vec<String>,
@@ -26,8 +34,11 @@ impl Sheet {
 
     /// Whether a column holds figures, which line up on the right. The first one names the rows.
     pub(crate) fn is_numeric(&self, column: usize) -> bool {
-        let is_figure =
-            |cell: &String| cell.is_empty() || cell.starts_with(|first: char| first.is_ascii_digit() || first == '-');
+        let is_figure = |cell: &String| {
+            // Such as "1 process killed".
+            let is_prose = cell.split(|letter: char| !letter.is_alphabetic()).any(|word| word.len() > "never".len());
+            cell.is_empty() || !is_prose && cell.starts_with(|first: char| first.is_ascii_digit() || first == '-')
+        };
         column > 0 && self.rows.iter().filter_map(|row| row.get(column)).all(is_figure)
     }
 }
@@ -78,20 +89,24 @@ pub(crate) fn headlines(run: &Run) -> Vec<[String; 3]> {
         add("silent", share("silent"), interval(estimate(summary, "silent")));
         add("fail-silent", share("fail_silent"), interval(estimate(summary, "fail_silent")));
         add("leaked", counted("leaked"), "wrong bytes, then a stop".into());
-        add("damaged", counted("damaged"), "an existing file lost".into());
+        add("damaged", counted("damaged").filter(|_| !run.is_machine()), "an existing file lost".into());
     }
     all
 }
 
-pub(crate) fn outcomes(summary: &Fields) -> Sheet {
+pub(crate) fn objection_label(run: &Run) -> &'static str {
+    if run.is_finished() { "Fails the run" } else { "Went wrong" }
+}
+
+pub(crate) fn outcomes(run: &Run) -> Sheet {
+    let (summary, meanings) = (&run.summary, if run.is_machine() { &ON_A_MACHINE[..] } else { &ROWS });
     let row = |&name: &&str| {
-        let (estimate, meaning) = (estimate(summary, name), ROWS.iter().find(|(known, _)| *known == name));
-        let meaning = meaning.map_or("", |(_, meaning)| meaning).into();
-        vec![name.into(), count(summary.total(name)), percent(estimate[0]), interval(estimate), meaning]
+        let (estimate, (_, meaning)) = (estimate(summary, name), meanings.iter().find(|(known, _)| *known == name)?);
+        Some(vec![name.into(), count(summary.total(name)), percent(estimate[0]), interval(estimate), (*meaning).into()])
     };
     Sheet::new(
         &["outcome", "faults", "share", "95% interval", "meaning"],
-        OUTCOMES.iter().chain(&["leaked", "damaged"]).map(row),
+        OUTCOMES.iter().chain(&["leaked", "damaged"]).filter_map(row),
     )
 }
 
@@ -220,20 +235,38 @@ pub(crate) fn detections(service: &Service) -> Sheet {
     Sheet::new(&["mechanism", "detections", "nodes"], service.detections.iter().map(row))
 }
 
+pub(crate) fn hosts(run: &Run) -> Sheet {
+    let row = |host: &Fields| {
+        vec![
+            host.text("host").to_owned() + if host.number("lost_s").is_some() { " (lost)" } else { "" },
+            host.text("nodes").into(),
+            figure(host.total("cores")),
+            format!("{:.1} GiB", host.total("memory") / f64::from(1 << 30)),
+            milliseconds(host.number("delay_ms")),
+            milliseconds(host.number("clock_error_ms")),
+        ]
+    };
+    Sheet::new(&["host", "nodes", "cores", "free memory", "real delay", "clock error"], run.hosts.iter().map(row))
+}
+
 /// What it takes to repeat a run, but for its command line and its [`experiment`].
 pub(crate) fn setting(run: &Run) -> Vec<(&'static str, String)> {
     let (summary, fact) = (&run.summary, |name| run.fact(name).map(String::from));
     let joined = |parts: &[Option<String>]| parts.iter().flatten().cloned().collect::<Vec<_>>().join(", ");
     let vars: serde_json::Map<_, _> = serde_json::from_str(summary.text("vars")).unwrap_or_default();
-    let vars = vars.iter().map(|(name, value)| format!("{name} = {value}")).collect::<Vec<_>>().join(", ");
+    let vars = vars
+        .iter()
+        .map(|(name, value)| format!("{name} = {}", line(&value.to_string(), 80)))
+        .collect::<Vec<_>>()
+        .join(", ");
     let machine = joined(&[fact("processor"), fact("cores").map(|cores| format!("{cores} cores")), fact("memory")]);
     let repeats = match summary.number("repeatable") {
         Some(1.0) => "yes: the same command gives the same rows",
-        Some(_) => "no: the same command gives like figures, and other rows",
+        Some(_) => "no: the same command gives similar figures, but not the same rows",
         None => "",
     };
     let rows = [
-        ("program", summary.text("command").into()),
+        (if run.is_machine() { "target" } else { "program" }, summary.text("command").into()),
         ("seed", summary.text("seed").into()),
         ("variables", vars),
         ("repeatable", repeats.into()),
@@ -245,7 +278,14 @@ pub(crate) fn setting(run: &Run) -> Vec<(&'static str, String)> {
         ("faultload", summary.text("tool_version").into()),
         ("packages", fact("packages").unwrap_or_default()),
         ("system", joined(&[fact("system"), fact("kernel").map(|release| format!("Linux {release}"))])),
-        ("machine", if machine.is_empty() { "not recorded in this file".into() } else { machine }),
+        (
+            "shards",
+            fact("shards").map(|shards| format!("{shards}, merged; the machine is the first's")).unwrap_or_default(),
+        ),
+        (
+            if run.hosts.is_empty() { "machine" } else { "controller" },
+            if machine.is_empty() { "not recorded in this file".into() } else { machine },
+        ),
     ];
     rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name, line(&value, 4000))).collect()
 }

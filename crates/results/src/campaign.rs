@@ -27,13 +27,14 @@ impl ResultsFile {
         Self::create_with(path, replace, |connection| {
             schema::create(connection)?;
             describe(connection, campaign)?;
-            for (index, path) in parts.enumerate() {
+            let (mut facts, mut count) = (None, 0);
+            for path in parts {
                 let part = Self::open(path)?;
                 copy_rows(&part.connection, connection).with_context(|| format!("copying {}", path.display()))?;
-                if index == 0 {
-                    crate::origin::store(connection, "fact", &campaign.variant, &part.facts(&campaign.variant)?)?;
-                }
+                (facts, count) = (facts.or(Some(part.facts(&campaign.variant)?)), count + 1);
             }
+            let facts = [facts.unwrap_or_default(), vec![("shards".into(), count.to_string())]].concat();
+            crate::origin::store(connection, "fact", &campaign.variant, &facts)?;
             let sql = "SELECT count(*) = ?1 AND min(id) = 1 AND max(id) = ?1 FROM injection";
             let is_whole: bool = connection.query_row(sql, [campaign.planned as i64], |row| row.get(0))?;
             ensure!(is_whole, "the shards do not hold just the faults 1 to {}", campaign.planned);

@@ -6,6 +6,7 @@ mod campaign;
 mod file;
 pub mod history;
 mod naming;
+mod older;
 mod origin;
 mod query;
 mod record;

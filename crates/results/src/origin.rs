@@ -14,7 +14,11 @@ CREATE VIEW IF NOT EXISTS expectations AS SELECT condition, held, variant FROM e
 impl ResultsFile {
     /// Such as the machine and the command line. A campaign that resumes keeps those of its start.
     pub fn note_facts(&self, variant: &str, facts: &[(String, String)]) -> Result<()> {
-        if self.facts(variant)?.is_empty() { self.replace_pairs("fact", variant, facts) } else { Ok(()) }
+        if self.facts(variant)?.is_empty() { self.replace_facts(variant, facts) } else { Ok(()) }
+    }
+
+    pub fn replace_facts(&self, variant: &str, facts: &[(String, String)]) -> Result<()> {
+        self.replace_pairs("fact", variant, facts)
     }
 
     pub fn facts(&self, variant: &str) -> Result<Vec<(String, String)>> {

@@ -133,6 +133,13 @@ impl Rehearsal {
         select(&self.0, "SELECT * FROM summary").map(|table| table.columns).unwrap_or_default()
     }
 
+    /// Each with its columns.
+    pub(crate) fn views(&self) -> Result<Vec<(String, Vec<String>)>> {
+        let names = select(&self.0, "SELECT name FROM sqlite_schema WHERE type = 'view'")?;
+        let view = |name: &str| Ok((name.into(), select(&self.0, &format!("SELECT * FROM {name}"))?.columns));
+        (0..names.rows.len()).filter_map(|row| names.text(row, "name")).map(view).collect()
+    }
+
     /// Those of the views and of their columns.
     pub fn names(&self) -> Vec<String> {
         let sql = "SELECT DISTINCT iif(key, v.name, c.name) FROM sqlite_schema AS v, pragma_table_info(v.name) AS c,

@@ -1,5 +1,7 @@
 //! What someone else needs to know to repeat a run.
 
+use results::ResultsFile;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
 use std::{env, fs};
@@ -36,10 +38,17 @@ pub fn of_command() -> Vec<(String, String)> {
     ])
 }
 
+/// Why a run stopped. The caller shows it too, so a file that cannot take it is no further error.
+pub fn note_error(path: &Path, variant: &str, error: &anyhow::Error) {
+    let _ = ResultsFile::open(path).and_then(|file| {
+        file.replace_facts(variant, &[file.facts(variant)?, known([("error", Some(format!("{error:#}")))])].concat())
+    });
+}
+
 pub fn facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
     let kibibytes = field("/proc/meminfo", "MemTotal").and_then(|size| size.strip_suffix(" kB")?.parse::<f64>().ok());
     let packages = experiment.map(ExperimentFile::packages).filter(|packages| !packages.is_empty());
-    let campaign = experiment.filter(|file| file.variants[0].program().is_some());
+    let campaign = experiment.filter(|file| file.variants[0].is_campaign());
     let facts = [
         ("system", field("/etc/os-release", "PRETTY_NAME=")),
         ("kernel", field("/proc/sys/kernel/osrelease", "")),
@@ -47,7 +56,9 @@ pub fn facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
         ("cores", std::thread::available_parallelism().ok().map(|cores| cores.to_string())),
         ("memory", kibibytes.map(|size| format!("{:.1} GiB", size / f64::from(1 << 20)))),
         ("packages", packages.and_then(|packages| installed(&packages))),
-        // A service's text is in `about`.
+        ("target", campaign.and_then(|file| file.variants[0].machine()).map(|_| "machine".into())),
+        // A service's name and text are in `about`.
+        ("name", campaign.map(|file| file.name.clone())),
         ("experiment", campaign.map(|file| file.text().into())),
     ];
     [of_command(), known(facts)].concat()

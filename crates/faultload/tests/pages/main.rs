@@ -8,6 +8,7 @@ mod looks;
 
 mod campaigns;
 mod formats;
+mod origins;
 mod services;
 mod ui;
 mod writing;

@@ -102,7 +102,7 @@ impl Campaign {
     pub(crate) fn read(file: &ResultsFile, run: &Run, options: &Options, is_brief: bool) -> Result<Self> {
         let mut groups = ["model", "kind", "odc"].map(|column| (column, ByName::<Tally>::default()));
         let (mut sites, mut key, mut mechanisms) = (ByName::default(), String::new(), ByName::<Mechanism>::default());
-        let (mut survey, mut has_calls) = (Survey::new(run.summary.number("instructions")), false);
+        let (mut survey, mut has_calls) = (Survey::of(&run.summary), false);
         file.scan(&format!("SELECT {COLUMNS}, {MECHANISM} FROM injections"), |row| {
             let name = row.text(OUTCOME);
             let Some(outcome) = OUTCOMES.iter().position(|&known| Some(known) == name) else { return };

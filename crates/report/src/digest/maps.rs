@@ -1,5 +1,7 @@
 //! Outcomes by when and where their faults struck.
 
+use super::Fields;
+use super::strike::{in_memory, in_register, microseconds};
 use super::tally::{ByName, Tally, slot};
 use std::ops::Range;
 
@@ -9,9 +11,11 @@ const FAULTS_PER_BAND: usize = 25;
 const MOST_REGISTERS: usize = 12;
 
 pub struct Maps {
+    /// Whether moments are in microseconds, as no instructions were counted.
+    pub is_timed: bool,
     /// The whole golden run, unless the faults keep to a small part of it.
-    pub instructions: Range<f64>,
-    /// Equal stretches of those. Timed mode has none.
+    pub moments: Range<f64>,
+    /// Equal stretches of those, if the faults' moments are known.
     pub over_time: Vec<Tally>,
     pub memory: Vec<Band>,
     pub registers: Vec<Band>,
@@ -28,7 +32,7 @@ pub struct Band {
 }
 
 pub struct Dot {
-    pub instruction: f64,
+    pub moment: f64,
     /// Where in the band it is, from 0 to 1.
     pub height: f32,
     pub outcome: usize,
@@ -37,52 +41,46 @@ pub struct Dot {
 struct Hit {
     /// An address, or a register's bit.
     place: u64,
-    instruction: Option<f64>,
+    moment: Option<f64>,
     variable: Option<u32>,
     outcome: u8,
 }
 
 pub struct Survey {
-    instructions: Option<f64>,
+    is_timed: bool,
+    /// Of the golden run.
+    length: f64,
     moments: Vec<(f64, u8)>,
     areas: ByName<Vec<Hit>>,
     registers: ByName<Vec<Hit>>,
     variables: ByName<()>,
 }
 
-/// Reads the likes of `static 0x4040 bit 3 (table+12)`.
-fn in_memory(fault: &str) -> Option<(&str, u64, Option<&str>)> {
-    let (area, rest) = fault.split_once(" 0x")?;
-    let (address, rest) = rest.split_once(' ')?;
-    let variable = rest.split_once('(').and_then(|(_, name)| Some(name.split_once('+')?.0));
-    Some((area, u64::from_str_radix(address, 16).ok()?, variable))
-}
-
-/// Reads the likes of ``rax bits 3,17 before `add rax,rcx` ``.
-fn in_register(fault: &str) -> Option<(&str, u64)> {
-    let (name, rest) = fault.split_once(" bit")?;
-    Some((name, rest.split([' ', ',']).nth(1)?.parse().ok()?))
-}
-
 impl Survey {
-    pub fn new(instructions: Option<f64>) -> Self {
-        let [areas, registers] = Default::default();
-        Self { instructions, moments: Vec::new(), areas, registers, variables: ByName::default() }
+    pub fn of(summary: &Fields) -> Self {
+        let (instructions, [areas, registers]) = (summary.number("instructions"), Default::default());
+        let (is_timed, length) = (instructions.is_none(), instructions.unwrap_or(1e6 * summary.total("golden_s")));
+        Self { is_timed, length, moments: Vec::new(), areas, registers, variables: ByName::default() }
     }
 
     pub fn add(&mut self, model: &str, fault: &str, instruction: Option<f64>, outcome: usize) {
-        let (instruction, outcome) = (self.instructions.and(instruction), outcome as u8);
-        self.moments.extend(instruction.map(|instruction| (instruction, outcome)));
-        let hit = |place, variable| Hit { place, instruction, variable, outcome };
-        if let Some((area, address, variable)) = (model == "mem").then(|| in_memory(fault)).flatten() {
-            let variable = variable.map(|name| slot(&mut self.variables, name).0 as u32);
-            slot(&mut self.areas, area).1.push(hit(address, variable));
+        let (moment, outcome) = (if self.is_timed { microseconds(fault) } else { instruction }, outcome as u8);
+        self.moments.extend(moment.map(|moment| (moment, outcome)));
+        let hit = |place, variable| Hit { place, moment, variable, outcome };
+        if let Some(byte) = (model == "mem").then(|| in_memory(fault)).flatten() {
+            let variable = byte.variable.map(|name| slot(&mut self.variables, name).0 as u32);
+            slot(&mut self.areas, byte.area).1.push(hit(byte.address, variable));
         } else if let Some((name, bit)) = (model == "reg").then(|| in_register(fault)).flatten() {
             slot(&mut self.registers, name).1.push(hit(bit, None));
         }
     }
 
     pub fn finish(mut self, most_dots: usize) -> Maps {
+        // A single moment, as a machine's `at` gives, makes no picture.
+        if self.is_timed && self.moments.windows(2).all(|pair| pair[0].0 == pair[1].0) {
+            self.moments.clear();
+            self.areas.values_mut().chain(self.registers.values_mut()).flatten().for_each(|hit| hit.moment = None);
+        }
         let count = |all: &ByName<Vec<Hit>>| all.values().map(Vec::len).sum::<usize>();
         let in_memory = count(&self.areas);
         let stride = in_memory.max(count(&self.registers)).div_ceil(most_dots).max(1);
@@ -93,9 +91,13 @@ impl Survey {
             // Faults are uniform over the bytes in use, so equal counts are equal sizes, whatever gaps lie between.
             let bands = (MEMORY_BANDS * hits.len() / in_memory).min(hits.len() / FAULTS_PER_BAND).max(1);
             for part in hits.chunks(hits.len().div_ceil(bands)) {
-                let name = self.main_variable(part).map_or(area.clone(), |variable| format!("{area}: {variable}"));
+                let (name, from) = match (self.main_variable(part), part[0].place) {
+                    (Some(variable), offset) if variable == area => (area.clone(), format!("from its byte {offset}")),
+                    (Some(variable), address) => (format!("{area}: {variable}"), format!("from {address:#x}")),
+                    (None, address) => (area.clone(), format!("from {address:#x}")),
+                };
                 let height = |rank: usize, _: &Hit| (rank as f32 + 0.5) / part.len() as f32;
-                memory.push(Band::of(name, format!("from {:#x}", part[0].place), part, stride, height));
+                memory.push(Band::of(name, from, part, stride, height));
             }
         }
         self.registers.sort_by(|_, one, _, other| other.len().cmp(&one.len()));
@@ -105,21 +107,21 @@ impl Survey {
             Band::of(name.clone(), format!("bits 0 to {last}"), hits, stride, height)
         };
         let registers = self.registers.iter().take(MOST_REGISTERS).map(register).collect();
-        let instructions = self.stretch();
-        Maps { over_time: self.columns(&instructions), instructions, memory, registers, is_sampled: stride > 1 }
+        let (moments, is_timed) = (self.stretch(), self.is_timed);
+        Maps { over_time: self.columns(&moments), is_timed, moments, memory, registers, is_sampled: stride > 1 }
     }
 
     fn stretch(&self) -> Range<f64> {
-        let (all, moments) = (self.instructions.unwrap_or(1.0), self.moments.iter().map(|(moment, _)| *moment));
+        let (all, moments) = (self.length, self.moments.iter().map(|(moment, _)| *moment));
         let hit = moments.clone().fold(all, f64::min)..moments.fold(0.0, f64::max) + 1.0;
         if (1.0..all / 2.0).contains(&(hit.end - hit.start)) { hit } else { 0.0..all.max(hit.end) }
     }
 
-    fn columns(&self, instructions: &Range<f64>) -> Vec<Tally> {
+    fn columns(&self, stretch: &Range<f64>) -> Vec<Tally> {
         let count = (self.moments.len() / FAULTS_PER_COLUMN).clamp(10, 120);
         let mut columns = vec![Tally::default(); if self.moments.is_empty() { 0 } else { count }];
         for &(moment, outcome) in &self.moments {
-            columns[((share_of(instructions, moment) * count as f64) as usize).min(count - 1)].add(outcome.into());
+            columns[((share_of(stretch, moment) * count as f64) as usize).min(count - 1)].add(outcome.into());
         }
         columns
     }
@@ -141,7 +143,7 @@ impl Band {
         let mut tally = Tally::default();
         hits.iter().for_each(|hit| tally.add(hit.outcome.into()));
         let dot = |(rank, hit): (usize, &Hit)| {
-            Some(Dot { instruction: hit.instruction?, height: height(rank, hit), outcome: hit.outcome.into() })
+            Some(Dot { moment: hit.moment?, height: height(rank, hit), outcome: hit.outcome.into() })
         };
         Self { name, place, tally, dots: hits.iter().enumerate().step_by(stride).filter_map(dot).collect() }
     }
@@ -153,14 +155,6 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    #[test]
-    fn a_fault_tells_its_place() {
-        assert_eq!(in_memory("static 0x4040 bits 3,9 (table+12), stuck at 1"), Some(("static", 0x4040, Some("table"))));
-        assert_eq!(in_memory("heap 0xff bit 0"), Some(("heap", 255, None)));
-        assert_eq!(in_register("rax bits 3,17 before `add rax,rcx`"), Some(("rax", 3)));
-        assert_eq!(in_register("flags bit 6 after `cmp al,1`"), Some(("flags", 6)));
-    }
-
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -168,7 +162,7 @@ mod tests {
         fn every_fault_is_in_one_column_and_one_band(
             faults in prop::collection::vec((0usize..3, 0u64..5000, 0u32..=1000, 0usize..5), 1..900),
         ) {
-            let mut survey = Survey::new(Some(1000.0));
+            let mut survey = Survey::of(&Fields([("instructions".into(), 1000.into())].into_iter().collect()));
             for &(area, address, instruction, outcome) in &faults {
                 let fault = format!("{} {address:#x} bit 1", ["stack", "heap", "static"][area]);
                 survey.add("mem", &fault, Some(instruction.into()), outcome);

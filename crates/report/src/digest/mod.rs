@@ -2,10 +2,12 @@
 
 pub mod campaign;
 mod fields;
+mod invocation;
 pub mod maps;
 mod sentence;
 pub mod service;
 pub mod sources;
+mod strike;
 pub mod tally;
 pub mod timeline;
 
@@ -19,6 +21,10 @@ use service::Service;
 
 /// The other runs are in the tables that set all side by side.
 const MOST_DETAILED: usize = 24;
+/// A fault that fires again and again may leave the same note said time.
+const NOTES: &str = "SELECT note || iif(count(*) > 1, ' (' || count(*) || ' times)', '') AS note, fails
+    FROM (SELECT *, row_number() OVER () AS place FROM notes) AS said
+    GROUP BY said.note, fails ORDER BY fails DESC, min(place) LIMIT 100";
 
 #[derive(Default)]
 pub struct Options {
@@ -48,6 +54,8 @@ pub(crate) struct Run {
     pub notes: Vec<(String, bool)>,
     /// A service's faults, a row for each firing.
     pub firings: Vec<Fields>,
+    /// The other machines that had its nodes.
+    pub hosts: Vec<Fields>,
     /// A campaign's, if it cut resources short. Its levels were chosen and not drawn, so shares would mean nothing.
     pub borderlines: Vec<Vec<String>>,
     pub detail: Option<Detail>,
@@ -85,7 +93,7 @@ impl Run {
         };
         let (notes, firings, borderlines) = if is_service {
             let note = |row: &Fields| (row.text("note").to_owned(), row.is("fails"));
-            let notes = Fields::all(file, "SELECT * FROM notes ORDER BY fails DESC LIMIT 100")?;
+            let notes = Fields::all(file, NOTES)?;
             (notes.iter().map(note).collect(), Fields::all(file, crate::service::FIRINGS)?, Vec::new())
         } else {
             let notes = summary.text("notes").lines().map(|note| (note.to_owned(), false)).collect();
@@ -93,15 +101,25 @@ impl Run {
             (notes, Vec::new(), if is_cut { crate::borderlines::rows(file)? } else { Vec::new() })
         };
         let (facts, expectations) = (file.facts(&variant)?, file.expectations(&variant)?);
-        Ok(Self { label, path, is_service, summary, facts, expectations, notes, firings, borderlines, detail: None })
+        let hosts = if is_service { Fields::all(file, "SELECT * FROM hosts")? } else { Vec::new() };
+        let detail = None;
+        Ok(Self { label, path, is_service, summary, facts, expectations, notes, firings, hosts, borderlines, detail })
     }
 
     /// The experiment's name, or the program's.
     pub fn subject(&self) -> String {
-        let program = || shlex::Shlex::new(self.summary.text("command")).next().unwrap_or_default();
-        let name =
-            if self.is_service { self.summary.text("name") } else { &crate::words::file_name(&program()).to_owned() };
+        let path = shlex::Shlex::new(self.summary.text("command")).next().unwrap_or_default();
+        let name = match (crate::words::file_name(&path), self.fact("name")) {
+            _ if self.is_service => self.summary.text("name"),
+            // QEMU only holds the subject, as this program holds those of the standard benchmarks.
+            (program, Some(name)) if self.is_machine() || program == "faultload" => name,
+            (program, _) => program,
+        };
         crate::words::line(name, 80)
+    }
+
+    pub fn is_machine(&self) -> bool {
+        self.fact("target") == Some("machine")
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
@@ -114,20 +132,26 @@ impl Run {
 
     pub fn is_finished(&self) -> bool {
         let summary = &self.summary;
-        if self.is_service { summary.is("finished") } else { summary.total("faults") >= summary.total("planned") }
+        if self.is_service {
+            summary.is("finished") && self.fact("error").is_none()
+        } else {
+            summary.total("faults") >= summary.total("planned")
+        }
     }
 
     /// Why the run fails whatever was expected of it.
     pub fn objections(&self) -> Vec<&str> {
         let is_idle = !self.is_service && self.is_finished() && self.injected() == 0.0;
         let noted = self.notes.iter().filter(|(_, fails)| *fails).map(|(note, _)| &**note);
-        noted.chain(is_idle.then_some("No fault was injected.")).collect()
+        // A note may have told of it already.
+        let error = self.fact("error").filter(|error| !noted.clone().any(|note| note.starts_with(error)));
+        error.into_iter().chain(noted).chain(is_idle.then_some("No fault was injected.")).collect()
     }
 
     pub fn verdict(&self) -> Verdict {
         match () {
-            () if self.expectations.iter().any(|(_, held)| !held) || !self.objections().is_empty() => Verdict::Failed,
             () if !self.is_finished() => Verdict::Unfinished,
+            () if self.expectations.iter().any(|(_, held)| !held) || !self.objections().is_empty() => Verdict::Failed,
             () if self.expectations.is_empty() => Verdict::Measured,
             () => Verdict::Passed,
         }
@@ -150,7 +174,7 @@ fn runs_in(files: &mut [ResultsFile]) -> Result<Vec<(usize, Run)>> {
         let before = runs.len();
         let mut read = || -> Result<()> {
             for summary in Fields::summaries(file)? {
-                file.focus(summary.text("variant"))?;
+                file.focus_as_current(summary.text("variant"))?;
                 runs.push((index, Run::read(file, summary, is_alone)?));
             }
             Ok(())
@@ -181,7 +205,7 @@ impl Report {
         failures_first.sort_by_key(|(_, run)| run.verdict() != Verdict::Failed);
         for (index, run) in failures_first.into_iter().take(MOST_DETAILED) {
             let file = &mut files[*index];
-            let detail = file.focus(run.summary.text("variant")).and_then(|()| match run.is_service {
+            let detail = file.focus_as_current(run.summary.text("variant")).and_then(|()| match run.is_service {
                 true => Service::read(file, is_brief).map(Detail::Service),
                 false => Campaign::read(file, run, options, is_brief).map(Detail::Campaign),
             });

@@ -5,16 +5,20 @@ use crate::words::{count, line, listed, percent, seconds, some};
 
 impl Run {
     pub fn finding(&self) -> String {
+        self.finding_about(&self.subject())
+    }
+
+    fn finding_about(&self, name: &str) -> String {
         let sentence = match () {
-            () if self.is_service => self.of_service(),
-            () if self.injected() == 0.0 => format!("No fault was injected into {}", self.subject()),
-            () => self.of_campaign(),
+            () if self.is_service => self.of_service(name),
+            () if self.injected() == 0.0 => format!("No fault was injected into {name}"),
+            () => self.of_campaign(name),
         };
         sentence + if self.is_finished() { "." } else { "; the run is unfinished." }
     }
 
-    fn of_campaign(&self) -> String {
-        let (number, program) = (|column| self.summary.total(column), self.subject());
+    fn of_campaign(&self, program: &str) -> String {
+        let number = |column| self.summary.total(column);
         let faults = some(self.injected(), if self.borderlines.is_empty() { "fault" } else { "shortage" });
         let share = match (self.borderlines.is_empty(), number("silent") > 0.0) {
             (true, true) => format!(" ({})", percent(number("silent_rate"))),
@@ -50,14 +54,17 @@ impl Run {
         breaches.into_iter().flatten().collect()
     }
 
-    fn of_service(&self) -> String {
-        let (summary, name) = (&self.summary, self.subject());
+    fn of_service(&self, name: &str) -> String {
+        let summary = &self.summary;
         let faults: Vec<_> = self.firings.iter().filter(|it| it.is("applied") && it.text("role") == "Fault").collect();
         let cause = match faults[..] {
             [] => "With no fault".into(),
             [only] => format!("With one {} fault on {}", only.text("kind"), line(&crate::service::victims(only), 60)),
             _ => format!("With {}", some(faults.len() as f64, "fault")),
         };
+        if !self.is_finished() && !summary.is("seconds") {
+            return format!("The measured time of {name} never began");
+        }
         if !summary.is("operations") {
             return format!("{cause}, {name} ran for {} and got no operations", seconds(summary.total("seconds")));
         }
@@ -78,7 +85,11 @@ impl Run {
 impl Report {
     pub fn finding(&self) -> String {
         if let [only] = &self.runs[..] {
-            return only.finding();
+            // Nothing else names its variant, and the finding may hold for that one alone.
+            return match only.summary.text("variant") {
+                results::DEFAULT_VARIANT => only.finding(),
+                variant => only.finding_about(&format!("{} ({})", only.subject(), line(variant, 60))),
+            };
         }
         let (column, what) = match self.is_of_service() {
             true => ("availability", "availability"),

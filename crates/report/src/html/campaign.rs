@@ -9,7 +9,7 @@ use crate::digest::campaign::{Campaign, STEPS_PER_DECADE};
 use crate::digest::maps::{Band, Maps, share_of};
 use crate::digest::tally::{OUTCOMES, SILENT};
 use crate::sheets;
-use crate::words::{abridged, count, line, percent};
+use crate::words::{abridged, count, figure, line, percent};
 use maud::{Markup, html};
 
 fn hundredths(share: f64) -> String {
@@ -17,7 +17,7 @@ fn hundredths(share: f64) -> String {
 }
 
 pub fn outcomes(run: &Run) -> Markup {
-    let sheet = sheets::outcomes(&run.summary);
+    let sheet = sheets::outcomes(run);
     let picture = |row: usize| whisker(&sheet.rows[row][0], sheets::estimate(&run.summary, &sheet.rows[row][0]), 1.0);
     illustrated("Outcomes", &sheet, Some(&picture))
 }
@@ -33,16 +33,19 @@ fn groups(campaign: &Campaign) -> Markup {
 }
 
 /// So far along the maps. Ends that are close together need all their digits.
-fn instruction(maps: &Maps, share: f64) -> String {
-    let (start, end) = (maps.instructions.start, maps.instructions.end);
-    let show = if end - start < end / 20.0 { count } else { abridged };
-    show((start + share * (end - start)).round())
+fn moment(maps: &Maps, share: f64) -> String {
+    let (start, end) = (maps.moments.start, maps.moments.end);
+    match start + share * (end - start) {
+        microseconds if maps.is_timed => figure(microseconds / 1e3) + " ms",
+        instructions if end - start < end / 20.0 => count(instructions),
+        instructions => abridged(instructions.round()),
+    }
 }
 
 fn run_axis(maps: &Maps) -> Markup {
     html! {
-        (axis([0.0, 0.25, 0.5, 0.75, 1.0].map(|share| (share, instruction(maps, share)))))
-        p.unit { "instructions before the fault" }
+        (axis([0.0, 0.25, 0.5, 0.75, 1.0].map(|share| (share, moment(maps, share)))))
+        p.unit { (if maps.is_timed { "time" } else { "instructions" }) " before the fault" }
     }
 }
 
@@ -54,7 +57,7 @@ fn over_time(maps: &Maps) -> Markup {
         columns.push((start + 0.05 * width..start + 0.95 * width, shares));
         let named = OUTCOMES.iter().zip(shares).filter(|(_, share)| *share > 0.0);
         let named: String = named.map(|(name, share)| format!(", {name} {}", percent(share))).collect();
-        let from = instruction(maps, start);
+        let from = moment(maps, start);
         readings.push(format!("from {from}: {} faults{named}", count(tally.total())));
     }
     html! {
@@ -77,10 +80,7 @@ fn map(maps: &Maps, bands: &[Band]) -> Markup {
     let layer = |band: &Band, outcome: usize| {
         let own = band.dots.iter().filter(|dot| dot.outcome == outcome);
         // The first byte or bit is at the top, as the first band is.
-        dots(
-            OUTCOMES[outcome],
-            own.map(|dot| (share_of(&maps.instructions, dot.instruction), 0.9 - 0.8 * f64::from(dot.height))),
-        )
+        dots(OUTCOMES[outcome], own.map(|dot| (share_of(&maps.moments, dot.moment), 0.9 - 0.8 * f64::from(dot.height))))
     };
     html! {
         @if !bands.is_empty() {
@@ -132,8 +132,8 @@ fn coverage(run: &Run, campaign: &Campaign) -> Markup {
 
 pub fn sections(run: &Run, campaign: &Campaign) -> Markup {
     let maps = &campaign.maps;
-    let dots = match (run.summary.number("instructions"), maps.is_sampled) {
-        (None, _) => "Timed mode counts no instructions, so there is no map over time.",
+    let dots = match (maps.over_time.is_empty(), maps.is_sampled) {
+        (true, _) => "",
         (_, true) => "The dots are an even sample of the faults, and the bars count them all.",
         (_, false) => "Each dot is a fault.",
     };
@@ -148,7 +148,11 @@ pub fn sections(run: &Run, campaign: &Campaign) -> Markup {
             (section("Over memory", &format!("The bytes that faults could hit, with the gaps between them left out. {dots}"), map(maps, &maps.memory)))
             (section("Over registers", &format!("Those that were hit most, each with its lowest bit at the top. {dots}"), map(maps, &maps.registers)))
             (section("Where faults are silent", "The code that was running when a fault went on to give wrong results unnoticed.", lines))
-            (section("Coverage and latency", "The share of all faults that each mechanism has caught within so many instructions.", coverage(run, campaign)))
+            @if campaign.decades() > 0 {
+                (section("Coverage and latency", "The share of all faults that each mechanism has caught within so many instructions.", coverage(run, campaign)))
+            } @else {
+                (section("Coverage", "The share of all faults that each mechanism has caught.", coverage(run, campaign)))
+            }
         }
         (findings(run, campaign))
     }

@@ -32,17 +32,23 @@ pub fn source(Source { path, lines, obstacle }: &Source) -> Markup {
     html! { h3.path { (line(path, 300)) } (scroller("Source lines", rows)) }
 }
 
+/// A program that shows its progress writes each line over the last, with blanks to wipe it.
+fn without_returns(text: &str) -> String {
+    text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>().join("\n")
+}
+
 fn finding(run: &Run, finding: &Fields) -> Markup {
     let [outcome, place, alike] = about_finding(finding);
+    let stderr = if run.is_machine() { "kernel" } else { "stderr" };
     let columns =
-        [("difference", "against golden"), ("ending", "ending"), ("stderr", "stderr"), ("backtrace", "backtrace")];
+        [("difference", "against golden"), ("ending", "ending"), ("stderr", stderr), ("backtrace", "backtrace")];
     html! {
         article.card {
             h3 { span.tag { i class={"swatch " (finding.text("outcome"))} {} (outcome) } code { (line(finding.text("fault"), 300)) } }
             dl.facts {
                 @if !place.is_empty() { dt { "in" } dd { (place) } }
                 @for (column, name) in columns.into_iter().filter(|(column, _)| !finding.text(column).trim().is_empty()) {
-                    dt { (name) } dd class=(column) { (paragraph(finding.text(column).trim_end(), 1000)) }
+                    dt { (name) } dd class=(column) { (paragraph(&without_returns(finding.text(column)), 1000)) }
                 }
                 @if !alike.is_empty() { dt { "also" } dd { (alike) } }
             }

@@ -17,7 +17,7 @@ use crate::digest::{Detail, Report, Run, Verdict};
 use crate::sheets;
 use crate::words::{line, paragraph};
 use maud::{Markup, html};
-use page::{copyable, section};
+use page::{copyable, section, table};
 
 /// In bytes. The runs that come after so much has been written get no pictures.
 const ROOM: usize = 3_000_000;
@@ -42,7 +42,7 @@ fn checks(run: &Run) -> Markup {
                 b { (if *held { "Held" } else { "Did not hold" }) } code { (line(condition, 1000)) }
             }
         }
-        @for objection in run.objections().iter().take(20) { li.is-failed { b { "Fails the run" } span { (paragraph(objection, 2000)) } } }
+        @for objection in run.objections().iter().take(20) { li.is-failed { b { (sheets::objection_label(run)) } span { (paragraph(objection, 2000)) } } }
         @for (note, _) in notes.take(20) { li.is-measured { b { "Note" } span { (paragraph(note, 2000)) } } }
     };
     html! { @if !items.0.is_empty() { ul.checks { (items) } } }
@@ -50,8 +50,9 @@ fn checks(run: &Run) -> Markup {
 
 fn setting(run: &Run, has_room: bool) -> Markup {
     let content = html! {
-        @if let Some(command) = run.fact("invocation") { (copyable("the command", command)) }
+        @if let Some(command) = run.invocation() { (copyable("the command", &command)) }
         dl.facts { @for (name, value) in sheets::setting(run) { dt { (name) } dd { (value) } } }
+        (table("Hosts", &sheets::hosts(run)))
         @if let Some(text) = sheets::experiment(run).filter(|_| has_room) {
             details { summary { "The experiment's file" } (copyable("the experiment", text)) }
         }

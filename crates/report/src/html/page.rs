@@ -9,6 +9,9 @@ use sha2::{Digest, Sha256};
 
 /// Near the start of every page.
 pub const SIGNATURE: &str = r#"<meta name="generator" content="faultload">"#;
+/// A longer table scrolls, and a cell of no more letters stays on one line.
+const MOST_ROWS: usize = 20;
+const BRIEF: usize = 24;
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E%3Cpath \
     d='M1 4h4l2 9 3-9h5' fill='none' stroke='%23d9480f' stroke-width='2.4' stroke-linejoin='round'/%3E%3C/svg%3E";
 
@@ -85,15 +88,15 @@ pub(crate) fn illustrated(name: &str, sheet: &Sheet, picture: Option<&dyn Fn(usi
         }
     };
     let table = html! {
-        table.slim[picture.is_none() && sheet.header.len() <= 4 && is_numeric[is_numeric.len() - 1]] {
+        table.long[sheet.rows.len() > MOST_ROWS].slim[picture.is_none() && sheet.header.len() <= 4 && is_numeric[is_numeric.len() - 1]] {
             thead { tr { @for (column, name) in sheet.header.iter().enumerate() {
                 th.figure[is_numeric[column]] scope="col" colspan=[picture.filter(|_| column == 0).map(|_| 2)] { (name) }
             } } }
             tbody { @for (index, row) in sheet.rows.iter().enumerate() {
                 tr.sequel[row[0].is_empty()] {
-                    th scope="row" { (row[0]) }
+                    th scope="row" { span { (row[0]) } }
                     @if let Some(picture) = picture { td.picture { (picture(index)) } }
-                    @for (column, text) in row.iter().enumerate().skip(1) { td.figure[is_numeric[column]] { (cell(column, text)) } }
+                    @for (column, text) in row.iter().enumerate().skip(1) { td.figure[is_numeric[column]].brief[text.len() <= BRIEF] { (cell(column, text)) } }
                 }
             } }
         }

@@ -193,5 +193,5 @@ pub fn logs(timeline: &Timeline) -> Markup {
 }
 
 pub fn with_logs(timeline: &Timeline) -> Markup {
-    html! { (picture(timeline)) (logs(timeline)) }
+    html! { @if timeline.known_s > 0.0 { (picture(timeline)) } (logs(timeline)) }
 }

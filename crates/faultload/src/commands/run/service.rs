@@ -21,9 +21,11 @@ pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
         ResultsFile::open(&path)?.note_facts(&round.name, &origin::facts(Some(file)))?;
         let (_deployment, fleet) = cluster::hosts::deploy(round.variant, seed)?.unzip();
         let script = Script { file, variant: round.variant, name: &round.name, seed, out: &path, door: door.as_ref() };
-        let is_finished = testbed::run(script, fleet, &mut display(&round.name, rounds.len())).with_context(|| {
-            format!("{} stopped (its logs are in {shown})", if rounds.len() > 1 { &round.name } else { &file.name })
-        })?;
+        let ended = testbed::run(script, fleet, &mut display(&round.name, rounds.len()));
+        let is_finished =
+            ended.inspect_err(|error| origin::note_error(&path, &round.name, error)).with_context(|| {
+                format!("{} stopped (its logs are in {shown})", if rounds.len() > 1 { &round.name } else { &file.name })
+            })?;
         let mut results = ResultsFile::open(&path)?;
         results.focus(&round.name)?;
         let mut summary = report::summary_json(&results)?;
