@@ -86,6 +86,12 @@ impl Code {
         self.bytes.len()
     }
 
+    /// A short `jmp` to the same.
+    pub fn skip(&mut self) -> usize {
+        self.raw(&[0xeb, 0]);
+        self.bytes.len()
+    }
+
     pub fn land(&mut self, jump: usize) {
         self.bytes[jump - 1] = (self.bytes.len() - jump) as u8;
     }
@@ -129,6 +135,16 @@ impl Code {
         self.raw(&[0x48, 0x8d, 0x49, 1]); // lea rcx, [rcx + 1]
         self.store(slot, RCX);
         self.load(RCX, layout::SPILL);
+    }
+
+    /// With `rcx` spilled: makes it zero for one in 2^`bits` of the values that the general registers can have.
+    pub fn sample_registers(&mut self, bits: u8) {
+        self.load(RCX, layout::SPILL);
+        for register in (0..16).filter(|&register| register != RCX) {
+            self.raw(&[0xf2, 0x48 | register >> 3, 0x0f, 0x38, 0xf1, 0xc8 | register & 7]); // crc32 rcx, register
+        }
+        self.raw(&[0xc4, 0xe3, 0xfb, 0xf0, 0xc9, 32 - bits]); // rorx rcx, rcx, 32 - bits
+        self.raw(&[0x89, 0xc9]); // mov ecx, ecx
     }
 
     /// Folds the address of a branch into the signature of the path.

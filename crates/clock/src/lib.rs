@@ -31,6 +31,7 @@ pub use operands::{Access, Operand, Storage};
 pub use regions::{Scope, Sites};
 pub use touches::Touched;
 pub use transfers::Transfer;
+pub use translate::Landmark;
 pub use word::Word;
 
 use anyhow::{Context, Result};
@@ -170,9 +171,9 @@ impl Clock {
     }
 
     /// Makes these branches [landmarks](Until::next_landmark).
-    pub fn set_landmarks(&mut self, addresses: Vec<u64>) {
+    pub fn set_landmarks(&mut self, landmarks: Vec<Landmark>) {
         self.cache.empty();
-        self.cache.extras.landmarks = addresses;
+        self.cache.extras.landmarks = landmarks;
     }
 
     /// Notes from now on which instructions are executed, at some cost in speed.

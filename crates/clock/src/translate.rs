@@ -90,7 +90,14 @@ pub struct Extras {
     pub signs_paths: bool,
     /// While touches are noted, the branches in the order of their counts.
     pub counted_branches: Option<IndexSet<u64>>,
-    pub landmarks: Vec<u64>,
+    pub landmarks: Vec<Landmark>,
+}
+
+/// A branch at which a run can be stopped, on about one pass in 2^`rarity`. Its registers alone decide on which.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Landmark {
+    pub branch: u64,
+    pub rarity: u8,
 }
 
 /// Translates at most `longest` instructions from `start`. `None` if the first has to be stepped.
@@ -241,8 +248,8 @@ impl Translator<'_> {
     }
 
     fn note_branch(&mut self, pc: u64) {
-        if self.place.extras.landmarks.contains(&pc) {
-            self.stop_if(layout::STOP_AT_LANDMARKS, pc);
+        if let Some(landmark) = self.place.extras.landmarks.iter().find(|landmark| landmark.branch == pc) {
+            self.stop_if(layout::STOP_AT_LANDMARKS, pc, landmark.rarity);
             self.out.code.load(RCX, layout::SPILL);
         }
         if self.place.extras.signs_paths {
@@ -298,19 +305,25 @@ impl Translator<'_> {
     }
 
     /// Leaves before the instruction at `pc` if the slot is set, and otherwise goes on with `rcx` spilled.
-    fn stop_if(&mut self, slot: u64, pc: u64) {
+    fn stop_if(&mut self, slot: u64, pc: u64, rarity: u8) {
         let code = &mut self.out.code;
         code.store(layout::SPILL, RCX);
         code.load(RCX, slot);
-        let go_on = code.if_rcx_is_zero();
+        let mut go_on = vec![code.if_rcx_is_zero()];
+        if rarity > 0 {
+            code.sample_registers(rarity);
+            let sampled = code.if_rcx_is_zero();
+            go_on.push(code.skip());
+            code.land(sampled);
+        }
         code.load(RCX, layout::SPILL);
         let jump = code.open_jump();
-        code.land(go_on);
+        go_on.into_iter().for_each(|jump| code.land(jump));
         self.exit_by(jump, ExitKind::BeforeCall, pc, self.done() - 1);
     }
 
     fn system_call(&mut self, pc: u64, next: u64) {
-        self.stop_if(layout::STOP_AT_CALLS, pc);
+        self.stop_if(layout::STOP_AT_CALLS, pc, 0);
         self.out.code.raw(&[0x0f, 0x05]);
         self.mark(next, self.done(), Repair::ReturnAddress);
         self.out.code.constant(RCX, next);

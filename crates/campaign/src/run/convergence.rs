@@ -1,6 +1,7 @@
 //! What trace a fault has left.
 
 use super::{Run, Sharing};
+use crate::objects;
 use anyhow::Result;
 use linux::PAGE;
 use linux::maps::{self, Mapping, PageMap};
@@ -26,9 +27,7 @@ impl Run {
             return Ok(None);
         }
         let (mappings, others) = (maps::of(self.tracee.pid())?, maps::of(golden.tracee.pid())?);
-        // The same file has another name in another tree.
-        let shape = |map: &Mapping| (map.range.clone(), map.readable, map.writable, map.executable, map.offset);
-        if !mappings.iter().map(shape).eq(others.iter().map(shape)) {
+        if shapes(&mappings) != shapes(&others) {
             return Ok(None);
         }
         let words = self.differing_words(golden, &mappings, has_touched)?;
@@ -105,6 +104,17 @@ impl Run {
         }
         Ok(Some(words))
     }
+}
+
+/// Without names, as a file has another in another tree. Anonymous neighbours are joined: what a fork adds to its heap
+/// stays a mapping of its own.
+fn shapes(mappings: &[Mapping]) -> Vec<(Range<u64>, [bool; 3], u64)> {
+    let rights = |map: &Mapping| [map.readable, map.writable, map.executable];
+    let is_anonymous = |map: &Mapping| !map.shared && objects::file_of(map).is_none();
+    let joined = mappings.chunk_by(|low, high| {
+        low.range.end == high.range.start && rights(low) == rights(high) && is_anonymous(low) && is_anonymous(high)
+    });
+    joined.map(|row| (row[0].range.start..row[row.len() - 1].range.end, rights(&row[0]), row[0].offset)).collect()
 }
 
 /// The fetching of code is no touch.

@@ -32,3 +32,10 @@ fn a_run_that_has_strayed_is_put_in_step_again() {
     lab.write("input", (0..3000u64).map(|number| format!("{}\n", number.pow(3))).collect::<String>());
     assert_leaps_change_no_row(&lab, "--model reg,mem -- bzip2 -1 input", 50.0);
 }
+
+#[test]
+fn neither_a_growing_heap_nor_a_lack_of_rare_branches_keeps_a_run_from_leaping() {
+    let lab = Lab::new();
+    lab.compile("sorter.c", "");
+    assert_leaps_change_no_row(&lab, "--model reg -- ./sorter", 15.0);
+}

@@ -28,7 +28,7 @@ impl Attached {
                 .and_then(|_| ptrace(PTRACE_INTERRUPT, thread, 0, 0))
                 .is_ok()
         });
-        ensure!(seized.count() > 0, "none of its processes can be traced; is another fault tracing them?");
+        ensure!(seized.count() > 0, "its processes are ending, or another fault is tracing them");
         Ok(Self(FxHashMap::default()))
     }
 
