@@ -54,6 +54,8 @@ pub fn deploy(variant: &Variant, seed: u64) -> Result<Option<(Deployment, Fleet)
     let Some(hosts) = variant.hosts() else { return Ok(None) };
     let (names, demands, key) = (hosts.names(), variant.demands(seed), Key::new()?);
     let count = hosts.count.unwrap_or(names.len()).min(demands.nodes.len());
+    // Each host takes about ten.
+    linux::privileges::set_limit(linux::process::Pid::this(), libc::RLIMIT_NOFILE, 1 << 16)?;
     let (sessions, absent) = ssh::start_all(hosts)?;
     let is_pinned = |machine| demands.nodes.iter().any(|node| node.machine == Some(machine));
     if let Some((_, why)) = absent.iter().find(|(machine, _)| sessions.len() < count || is_pinned(**machine)) {

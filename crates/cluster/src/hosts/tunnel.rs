@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
+use testbed::remote::{Missed, Sent};
 
 const PING: u8 = 0;
 const PONG: u8 = 1;
@@ -20,6 +21,9 @@ const PADDING: [u8; 1530] = [0; 1530];
 const TRIPS: u32 = 5;
 /// A machine is out of reach after so many pings, each with so long to be answered.
 const TRIES: (u32, Duration) = (10, Duration::from_millis(700));
+/// It is an outage if all frames are lost in so many spans in a row, of those in which any are sent.
+const OUTAGE: u32 = 5;
+const SPAN: Duration = Duration::from_millis(100);
 
 pub struct Tunnel {
     own: usize,
@@ -34,10 +38,36 @@ pub struct Tunnel {
 struct Peer {
     address: Option<SocketAddr>,
     trips: Vec<Duration>,
-    sent: u64,
+    /// Each frame carries this count, with itself in it.
+    sent: Sent,
+    span_ends: Duration,
     received: u64,
-    /// The highest number that a frame from it has had. They count from 1.
-    highest: u64,
+    /// The highest count that a frame from it has had, and when that came. Times are since the tunnel's start.
+    highest: (Sent, Duration),
+    /// When the first began.
+    outage: Option<Duration>,
+}
+
+impl Peer {
+    fn count_out(&mut self, now: Duration) -> Sent {
+        self.sent.frames += 1;
+        if now >= self.span_ends {
+            (self.sent.spans, self.span_ends) = (self.sent.spans + 1, now + SPAN);
+        }
+        self.sent
+    }
+
+    fn count_in(&mut self, count: Sent, now: Duration) {
+        self.received += 1;
+        if count.frames > self.highest.0.frames {
+            (self.outage, self.highest) = (self.outage_by(count.spans - 1), (count, now));
+        }
+    }
+
+    /// If it has sent in so many spans.
+    fn outage_by(&self, spans: u32) -> Option<Duration> {
+        self.outage.or((spans >= self.highest.0.spans + OUTAGE).then_some(self.highest.1))
+    }
 }
 
 struct Header {
@@ -47,6 +77,7 @@ struct Header {
     host: usize,
     /// A frame's number, or when a ping was sent.
     number: u64,
+    spans: u32,
 }
 
 impl Tunnel {
@@ -69,9 +100,17 @@ impl Tunnel {
         self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn post(&self, (to, address): (usize, SocketAddr), kind: u8, host: usize, number: u64, body: &[u8]) {
+    fn post(
+        &self,
+        (to, address): (usize, SocketAddr),
+        kind: u8,
+        host: usize,
+        (number, spans): (u64, u32),
+        body: &[u8],
+    ) {
         let (from, host) = ((self.own as u16).to_le_bytes(), (host as u16).to_le_bytes());
-        let mut datagram = [&[0; SEAL][..], &[kind], &from, &host, &number.to_le_bytes(), body].concat();
+        let mut datagram =
+            [&[0; SEAL][..], &[kind], &from, &host, &number.to_le_bytes(), &spans.to_le_bytes(), body].concat();
         let seal = self.key.sign(&[&to.to_le_bytes(), &datagram[SEAL..]]);
         datagram[..SEAL].copy_from_slice(&seal);
         // One that cannot be sent is lost, which its receiver counts.
@@ -86,9 +125,14 @@ impl Tunnel {
         };
         let rest = self.key.open(&self.own.to_le_bytes(), &buffer[..length])?;
         let (&[kind, from @ .., low, high], rest) = rest.split_first_chunk::<5>()?;
-        let (number, body) = rest.split_first_chunk()?;
+        let (number, rest) = rest.split_first_chunk()?;
+        let (spans, body) = rest.split_first_chunk()?;
         let [from, host] = [from, [low, high]].map(|bytes| u16::from_le_bytes(bytes).into());
-        Some((Header { kind, from, host, number: u64::from_le_bytes(*number) }, body, address))
+        Some((
+            Header { kind, from, host, number: u64::from_le_bytes(*number), spans: u32::from_le_bytes(*spans) },
+            body,
+            address,
+        ))
     }
 
     /// Answers pings, and takes answers to this machine's own, while `work` lasts.
@@ -106,7 +150,7 @@ impl Tunnel {
                     if kind == PING {
                         // A controller behind a translator of addresses can be reached only by the way that it came.
                         self.peers().entry(from).or_default().address = Some(address);
-                        self.post((from, address), PONG, 0, number, &PADDING);
+                        self.post((from, address), PONG, 0, (number, 0), &PADDING);
                     } else if kind == PONG {
                         let trip = self.start.elapsed().saturating_sub(Duration::from_nanos(number));
                         self.peers().entry(from).or_default().trips.push(trip);
@@ -133,7 +177,7 @@ impl Tunnel {
         for round in 1..=TRIES.0 {
             let due = lagging(&self.peers(), round);
             for (&machine, &address) in due {
-                self.post((machine, address), PING, 0, self.start.elapsed().as_nanos() as u64, &PADDING);
+                self.post((machine, address), PING, 0, (self.start.elapsed().as_nanos() as u64, 0), &PADDING);
             }
             drop(self.answered.wait_timeout_while(self.peers(), TRIES.1, |peers| !lagging(peers, round).is_empty()));
         }
@@ -144,28 +188,62 @@ impl Tunnel {
 
 impl testbed::remote::Tunnel for Tunnel {
     fn send(&self, machine: usize, host: usize, frame: &[u8]) {
-        let next = self.peers().get_mut(&machine).and_then(|peer| {
-            peer.sent += 1;
-            Some((peer.address?, peer.sent))
-        });
-        next.into_iter().for_each(|(address, number)| self.post((machine, address), FRAME, host, number, frame));
+        let next =
+            self.peers().get_mut(&machine).and_then(|it| Some((it.address?, it.count_out(self.start.elapsed()))));
+        if let Some((address, Sent { frames, spans })) = next {
+            self.post((machine, address), FRAME, host, (frames, spans), frame);
+        }
     }
 
     fn receive(&self, deliver: &mut dyn FnMut(usize, &[u8])) {
         let mut buffer = vec![0; 64 << 10];
         loop {
-            if let Some((Header { kind: FRAME, from, host, number }, frame, _)) =
+            if let Some((Header { kind: FRAME, from, host, number, spans }, frame, _)) =
                 self.fetch(&mut buffer, Duration::from_secs(60))
             {
+                self.peers().entry(from).or_default().count_in(Sent { frames: number, spans }, self.start.elapsed());
                 deliver(host, frame);
-                let mut peers = self.peers();
-                let peer = peers.entry(from).or_default();
-                (peer.received, peer.highest) = (peer.received + 1, peer.highest.max(number));
             }
         }
     }
 
-    fn lost(&self) -> u64 {
-        self.peers().values().map(|peer| peer.highest.saturating_sub(peer.received)).sum()
+    fn sent(&self) -> BTreeMap<usize, Sent> {
+        self.peers().iter().map(|(&machine, peer)| (machine, peer.sent)).filter(|(_, sent)| sent.frames > 0).collect()
+    }
+
+    fn missed(&self, sent: &BTreeMap<usize, Sent>) -> Missed {
+        let mut missed = Missed { frames: 0, outages: Vec::new() };
+        for (&machine, peer) in &*self.peers() {
+            let Sent { frames, spans } = sent.get(&machine).copied().unwrap_or_default();
+            missed.frames += frames.max(peer.highest.0.frames).saturating_sub(peer.received);
+            missed.outages.extend(peer.outage_by(spans).map(|began| (machine, self.start.elapsed() - began)));
+        }
+        missed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of frames that are sent at these times, in ms.
+    fn outage(times: impl Iterator<Item = u64>, is_lost: impl Fn(u64) -> bool) -> Option<u128> {
+        let (mut sender, mut receiver) = (Peer::default(), Peer::default());
+        for time in times {
+            let (now, is_lost) = (Duration::from_millis(time), is_lost(time));
+            Some(sender.count_out(now))
+                .into_iter()
+                .filter(|_| !is_lost)
+                .for_each(|count| receiver.count_in(count, now));
+        }
+        receiver.outage_by(sender.sent.spans).map(|began| began.as_millis())
+    }
+
+    #[test]
+    fn an_outage_is_told_from_a_lost_burst_and_from_losses_between_pauses() {
+        assert_eq!(outage(0..3000, |time| (1000..1600).contains(&time)), Some(999));
+        assert_eq!(outage(0..3000, |time| time >= 2400), Some(2399));
+        assert_eq!(outage(0..3000, |time| (1000..1400).contains(&time) || time % 2 == 0), None);
+        assert_eq!(outage((0..60_000).step_by(5000), |time| time % 20_000 != 0), None);
     }
 }

@@ -17,12 +17,14 @@ const COUNTING: &str = "command = 'while sleep 0.617; do echo tick; done'\n[sens
 /// With no workload, all that the controller's interface carries is control traffic.
 const SCRIPT: &str = r#"ip link set lo up; sh "$0" "$1" 2> sshd.log
 "$2" run experiment.toml --out results.db > /dev/null & run=$!
-until "$2" query results.db 'SELECT 777 FROM about WHERE seconds > 1' 2> /dev/null | grep -q 777; do kill -0 $run; sleep 0.5; done
+until "$2" query results.db 'SELECT 776 + 1 FROM about WHERE seconds > 1' 2> /dev/null | grep -q 777; do kill -0 $run; sleep 0.5; done
 count() { awk -v now="$(date +%s.%N)" '/switch:/ { print now, $2 + $10, $3 + $11 }' /proc/net/dev; }
-count; sleep 15; count; wait $run"#;
+count; sleep 15; count
+for pid in $(pgrep -x 'ssh|nats-server'); do cat /proc/$pid/status; done | awk '/^RssAnon/ { sum += $2 } END { print sum }'
+wait $run"#;
 
-/// With the bytes and the packets a second on the wire.
-fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Result<(ResultsFile, [f64; 2])> {
+/// With the bytes and the packets a second on the wire, and the KiB of memory that ssh and nats-server have of their own.
+fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Result<(ResultsFile, [f64; 3])> {
     let (place, tool) = (tempfile::tempdir_in(directory)?.keep(), env!("CARGO_BIN_EXE_faultload"));
     let names: String = (1..=hosts).map(|number| format!("h{number} ")).collect();
     let table = format!("[hosts]\nssh = '{names}'\nssh_options = ['-F', 'config']\nprogram = '{tool}'");
@@ -36,13 +38,11 @@ fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Resul
     let output = command.current_dir(&place).stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the experiment failed; are sshd and nats-server installed, and are you root?");
     let counts: Vec<f64> = String::from_utf8_lossy(&output.stdout).split_whitespace().flat_map(str::parse).collect();
-    let &[start, bytes, packets, end, more_bytes, more_packets] = &counts[..] else {
+    let &[start, bytes, packets, end, more_bytes, more_packets, memory] = &counts[..] else {
         anyhow::bail!("it counted {counts:?}")
     };
-    Ok((
-        ResultsFile::open(&place.join("results.db"))?,
-        [more_bytes - bytes, more_packets - packets].map(|count| count / (end - start)),
-    ))
+    let [bytes, packets] = [more_bytes - bytes, more_packets - packets].map(|count| count / (end - start));
+    Ok((ResultsFile::open(&place.join("results.db"))?, [bytes, packets, memory]))
 }
 
 fn numbers(results: &ResultsFile, sql: &str) -> Result<Vec<f64>> {
@@ -53,21 +53,22 @@ fn numbers(results: &ResultsFile, sql: &str) -> Result<Vec<f64>> {
 pub fn run(directory: &Path) -> Result<()> {
     println!("\nControl traffic a second, both ways together.\n");
     println!(
-        "| rule | hosts | nodes | messages a host | their bytes | bytes on the wire a host | packets | kB on the wire in all |"
+        "| rule | hosts | nodes | messages a host | their bytes | bytes on the wire a host | packets | kB on the wire in all | MiB of ssh and NATS |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|");
     let cases =
         [("none", 1, ""), ("reads `cpu`", 1, READS_CPU)].into_iter().flat_map(|case| SIZES.map(|hosts| (case, hosts)));
     for ((name, each, rule), hosts) in cases.chain([(("reads `cpu`", 10, READS_CPU), 3)]) {
-        let (results, [bytes, packets]) = experiment(hosts, each * hosts, &format!("{IDLE}{rule}"), directory)?;
+        let (results, [bytes, packets, memory]) = experiment(hosts, each * hosts, &format!("{IDLE}{rule}"), directory)?;
         let own = numbers(&results, "SELECT avg(control_messages), avg(control_bytes) FROM hosts")?;
         let (messages, content, count) = (own[0] / SECONDS, own[1] / SECONDS, hosts as f64);
         println!(
-            "| {name} | {hosts} | {} | {messages:.1} | {content:.0} | {:.0} | {:.1} | {:.1} |",
+            "| {name} | {hosts} | {} | {messages:.1} | {content:.0} | {:.0} | {:.1} | {:.1} | {:.0} |",
             each * hosts,
             bytes / count,
             packets / count,
-            bytes / 1e3
+            bytes / 1e3,
+            memory / 1024.0
         );
     }
     println!("\nFrom a condition over all nodes until its fault fires, and until its host has answered.\n");

@@ -40,7 +40,7 @@ impl<'a> Site<'a> {
         let running =
             self.lab.start(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
         wait_until("a fault is applied", || {
-            self.lab.run("faultload query e.db 'SELECT 777 FROM faults WHERE applied' | grep 777").status == Some(0)
+            self.lab.run("faultload query e.db 'SELECT 776 + 1 FROM faults WHERE applied' | grep 777").status == Some(0)
         });
         running
     }
@@ -149,7 +149,8 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     let site = Site::new(&lab, 3, "", "");
     let experiment = format!(
         "duration = '10m'\nexpect = 'availability = 1'\n{WEB}[workload]\nkind = 'http'\ntarget = ['web-1', 'web-2']\nrate = 20
-        timeout = '5s'\n[[faults]]\nkind = 'pause'\ntarget = 'web-3'\nat = '1s'\n[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '90%'\nat = '1s'"
+        timeout = '5s'\n[[faults]]\nkind = 'pause'\ntarget = 'web-3'\nat = '1s'\n[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '90%'\nat = '1s'
+        [[faults]]\nkind = 'kill'\ntarget = 'web-1'\nat = '9m'"
     );
     let cgroups = || site.enclave.run("sh -c 'cat $(pgrep -x busybox | sed \"s|.*|/proc/&/cgroup|\")'").stdout;
     let is_clean = |groups: &str| {
@@ -168,6 +169,7 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
         wait_until("the agents have cleaned up", || is_clean(&groups));
         let logs = site.results().number("SELECT count(*) FROM logs WHERE line = 'started'");
         assert_eq!(logs, if signal == "INT" { 3.0 } else { 0.0 });
+        assert_eq!(site.results().number("SELECT count(*) FROM notes WHERE fails"), 0.0);
     }
 
     // The cable of h2 is pulled, so neither end is told.
@@ -184,7 +186,50 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     assert_eq!(results.column("SELECT node FROM logs WHERE line = 'started' ORDER BY 1"), "web-1 web-3");
     assert_eq!(results.column("SELECT DISTINCT node FROM samples WHERE time_s > 4 ORDER BY 1"), "web-1 web-3");
     assert_eq!(results.number("SELECT count(*) FROM operations WHERE outcome != 'ok'"), 0.0);
+    assert_eq!(results.number("SELECT finished + (SELECT count(*) FROM notes WHERE fails) FROM about"), 0.0);
     wait_until("the agent that was cut off has cleaned up", || is_clean(&groups));
+}
+
+#[test]
+fn faults_are_known_on_other_hosts_in_time() {
+    if is_impossible() {
+        return;
+    }
+    let lab = Lab::new();
+    let site = Site::new(&lab, 3, "", "");
+    // b ends with its connection to a, which is sooner than its agent hears of the fault that a's agent has fired.
+    let pair = "duration = '1s'\n[nodes.a]\nhost = 'h1'\ncommand = 'exec busybox nc -l -p 80 -e sleep 99'
+        [nodes.b]\nhost = 'h2'\nready.command = 'busybox netstat -tn | grep ESTABLISHED'
+        command = 'until busybox nc a 80 -e cat; do sleep 0.1; done; exit 3'\n[[faults]]\nkind = 'kill'\ntarget = 'a'";
+    let picks = "[[faults]]\nkind = 'kill'\ntarget = { group = 'web', pick = 1 }\nat = '500ms'\n".repeat(3);
+    site.write(&format!("{pair}\n{WEB}{picks}"), HOSTS);
+    site.run("").succeeded();
+    assert_eq!(site.results().column("SELECT node FROM faults WHERE applied ORDER BY 1"), "a-1 web-1 web-2 web-3");
+
+    let early = "duration = '1m'\n[nodes.a]\ncommand = 'until [ -e go ]; do sleep 0.1; done; sleep 1; exit 3'
+        before_run = 'touch go'\n[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '50s'";
+    site.write(early, HOSTS);
+    assert_mentions(&site.run("").exited(2).stderr, &["a-1 ended with", "before any fault"]);
+    assert_eq!(site.results().number("SELECT count(*) FROM notes WHERE fails"), 0.0);
+}
+
+#[test]
+fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
+    if is_impossible() {
+        return;
+    }
+    let lab = Lab::new();
+    let site = Site::new(&lab, 3, "", "");
+    let pingers = "duration = '10m'\n[nodes.a]\ncount = 3\ncommand = 'exec busybox ping -q -i 0.05 a-2'
+        [[faults]]\nkind = 'command'\ntarget = 'a-1'\ncommand = 'true'";
+    site.write(pingers, HOSTS);
+    let running = site.start();
+    // Only datagrams are stopped, so h2 is still heard.
+    site.enclave.run("ip -n h2 rule add ipproto udp blackhole").succeeded();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    site.signal("INT");
+    assert_mentions(&running.wait().exited(2).stderr, &["host h2 was lost", "no UDP", "a fault of the testbed"]);
+    assert_eq!(site.results().column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
 }
 
 #[test]

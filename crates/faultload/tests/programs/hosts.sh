@@ -19,7 +19,7 @@ PidFile none
 PermitUserRC no
 SetEnv HOME=$PWD TMPDIR=$PWD/tmp
 END
-mkdir tmp
+mkdir -m 1777 tmp
 for number in $(seq "$1"); do
     host=h$number
     ip netns add "$host"

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use rusqlite::{Connection, params};
 
 /// The first sign of trouble on each host that no fault had hit: it went down, its `errors` rose, or it is the
-/// workload's and an operation went wrong. It is laid at the door of the latest fault before it.
+/// workload's and an operation went wrong. It is laid at the door of the latest fault before it, unless a
+/// machine had been lost, at `?2`.
 const SPREAD: &str = "
 WITH change AS (
     SELECT node, sensor, time_s, value - lag(value) OVER (PARTITION BY node, sensor ORDER BY time_s) AS step
@@ -19,15 +20,16 @@ WITH change AS (
 ), hit AS MATERIALIZED (SELECT * FROM fault WHERE variant = ?1 AND applied AND NOT corrective), blamed AS (
     SELECT *, (SELECT id FROM hit WHERE start_s <= time_s ORDER BY start_s DESC) AS cause FROM sign
 )
-INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHERE cause NOTNULL AND NOT EXISTS (
+INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHERE cause NOTNULL AND time_s < ?2 AND NOT EXISTS (
     SELECT 1 FROM fault WHERE variant = ?1 AND fault.node = blamed.node
     AND (id = cause OR time_s BETWEEN start_s AND ifnull(end_s, time_s) + 0.1)
 ) GROUP BY cause, node";
 
-/// What the workload saw after a host was lost says nothing of the service.
-const AFTER_A_LOSS: [&str; 2] = [
-    "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > (SELECT min(lost_s) FROM machine WHERE variant = ?1)",
-    "UPDATE service SET seconds = min(seconds, (SELECT ifnull(min(lost_s), 1e99) FROM machine WHERE variant = ?1)) WHERE variant = ?1",
+/// What was seen after a host was lost, at `?2`, says nothing of the service. The run counts as cut short there.
+const AFTER_A_LOSS: [&str; 3] = [
+    "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
+    "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
+    "UPDATE note SET fails = 0 WHERE variant = ?1 AND ?2 NOTNULL",
 ];
 
 /// One firing of a fault, over all the nodes that it hit.
@@ -42,15 +44,20 @@ impl ResultsFile {
     pub fn measure(&mut self) -> Result<()> {
         let variant = self.variant().to_owned();
         let transaction = self.connection.transaction()?;
-        AFTER_A_LOSS.iter().try_for_each(|sql| transaction.execute(sql, [&variant]).map(drop))?;
+        let sql = "SELECT min(lost_s) FROM machine WHERE variant = ?";
+        let lost_s: Option<f64> = transaction.query_row(sql, [&variant], |row| row.get(0))?;
+        for sql in AFTER_A_LOSS.iter().filter(|_| lost_s.is_some()) {
+            transaction.execute(sql, params![variant, lost_s])?;
+        }
+        let lost_s = lost_s.unwrap_or(f64::MAX);
         super::checks::check(&transaction, &variant)?;
         let points = points(&transaction, &variant)?;
         let [p50, p90, p99, max] = Timeline(&points).percentiles([0.5, 0.9, 0.99, 1.0]);
         let sql =
             "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ? RETURNING seconds";
         let end_s = transaction.query_row(sql, params![p50, p90, p99, max, variant], |row| row.get(0))?;
-        measure_faults(&transaction, &variant, Timeline(&points), end_s)?;
-        transaction.execute(SPREAD, [&variant])?;
+        measure_faults(&transaction, &variant, Timeline(&points), end_s, lost_s)?;
+        transaction.execute(SPREAD, params![variant, lost_s])?;
         Ok(transaction.commit()?)
     }
 
@@ -78,13 +85,20 @@ fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>
 }
 
 /// A fault answers for the time from its start until another begins after its end and the service has recovered.
-fn measure_faults(connection: &Connection, variant: &str, all: Timeline, end_s: f64) -> rusqlite::Result<()> {
+fn measure_faults(
+    connection: &Connection,
+    variant: &str,
+    all: Timeline,
+    end_s: f64,
+    lost_s: f64,
+) -> rusqlite::Result<()> {
     let mut statement = connection.prepare(
         "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
-        WHERE variant = ?1 AND applied AND NOT corrective GROUP BY id ORDER BY first",
+        WHERE variant = ?1 AND applied AND NOT corrective AND start_s < ?3 GROUP BY id ORDER BY first",
     )?;
     let firing = |row: &rusqlite::Row| Ok(Firing { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
-    let firings = statement.query_map(params![variant, end_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;
+    let firings =
+        statement.query_map(params![variant, end_s, lost_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;
     let undisturbed = all.within(&(0.0..firings.first().map_or(0.0, |first| first.start_s)));
     for (index, firing) in firings.iter().enumerate() {
         let earlier_ends =

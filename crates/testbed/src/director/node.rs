@@ -6,9 +6,9 @@ use crate::file::types::{Group, Restart};
 use crate::file::values::or_millis;
 use crate::host::protocol::{Answer, Event, Job, Request};
 use crate::host::{Host, describe_status};
-use crate::remote::Call;
+use crate::remote::{Call, Role};
 use crate::sensors;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use regex::Regex;
 use results::service::Record;
 use serde::{Deserialize, Serialize};
@@ -165,23 +165,27 @@ impl Stage {
             node.diary.borrow_mut().exits.push((self.now(), status));
             self.announce(format!("{} ended by itself with {}", node.name, describe_status(status)));
         }
+        let could_not_run = before.life == 1 && matches!(status, 126 | 127);
         if restarts {
             self.spawn(async move {
                 sleep(or_millis(group.restart_delay, 500)).await;
                 // A fault may have started it, or have made it leave.
                 if node.now().life == before.life && node.now().is_member { self.start(index).await } else { Ok(()) }
             });
-        } else if before.doomed.is_none()
-            && status != 0
-            && (self.firings.get() == 0 || (before.life == 1 && matches!(status, 126 | 127)))
-        {
+        } else if before.doomed.is_none() && status != 0 && (self.firings.get() == 0 || could_not_run) {
             // Whatever was measured from here on would be of another experiment than the one that was asked for.
             let when = match (before.is_ready, self.firings.get()) {
                 (false, _) => "before it was ready",
                 (true, 0) => "before any fault",
                 (true, _) => "as its command could not be run",
             };
-            self.spawn(async move { bail!(node.with_log(&format!("ended with {} {when}", describe_status(status)))) });
+            let reason = node.with_log(&format!("ended with {} {when}", describe_status(status)));
+            match &self.role {
+                Role::Agent(understudy) if !could_not_run && *self.act.borrow() > Act::Starting => {
+                    understudy.report_early_end(self, reason)
+                }
+                _ => self.spawn(async move { Err(anyhow!(reason)) }),
+            }
         }
     }
 
@@ -294,11 +298,16 @@ impl Stage {
         Ok(format!("{count} process{}", if count == "1" { "" } else { "es" }))
     }
 
+    /// A fault is about to end the node, so no other is to pick it.
+    pub fn doom(&self, index: usize, may_restart: bool) {
+        self.nodes[index].state.send_modify(|state| state.doomed = Some(may_restart));
+        self.control.set_up(index, false);
+    }
+
     /// Kills a node, if it has not ended within `grace` after `SIGTERM`. Says what became of it.
     pub async fn end(&self, index: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
         let (node, life) = (&self.nodes[index], self.nodes[index].now().life);
-        node.state.send_modify(|state| state.doomed = Some(may_restart));
-        self.control.set_up(index, false);
+        self.doom(index, may_restart);
         if !may_restart && self.variant.layout.hosts[index].existing.is_some() {
             node.host.ask(Request::KeepDown).await?;
         }

@@ -115,12 +115,10 @@ impl Stage {
     /// What a reader should know of this machine's part in the run.
     pub fn note_the_end(&self) {
         self.nodes.iter().flat_map(Node::notes).for_each(|note| self.recorder.note(note));
-        let losses = [
-            ("The network emulator could not keep up, and", self.switch().map_or(0, |switch| switch.overflow)),
-            ("The real network between the hosts", self.role.tunnel().map_or(0, |tunnel| tunnel.lost())),
-        ];
-        for (who, frames) in losses.into_iter().filter(|(_, frames)| *frames > 0) {
-            self.recorder.note(format!("{who} lost {frames} frames that no fault asked for."));
+        if let frames @ 1.. = self.switch().map_or(0, |switch| switch.overflow) {
+            let text =
+                format!("The network emulator could not keep up, and lost {frames} frames that no fault asked for.");
+            self.recorder.note(text);
         }
     }
 

@@ -144,9 +144,7 @@ impl Doing {
         let (node, state) = (&stage.nodes[host], stage.nodes[host].now());
         let is_on_node = !matches!(step, Step::Impose(..) | Step::Lift | Step::Replace);
         if let Some((troupe, machine)) = stage.agent_of(host).filter(|_| is_on_node) {
-            if matches!(step, Step::Leave { .. }) {
-                stage.control.set_member(host, false);
-            }
+            self.foresee(&step);
             return troupe.ask(machine, Call::Perform { host, name: self.name, step: step.into() }).await;
         }
         let firing = self.name.0;
@@ -187,6 +185,8 @@ impl Doing {
             Step::CheckDisk => node.host.begin(Job::CheckDisk).finish().await?,
             Step::Disk(order) => ask(Request::Disk(order)).await?,
             Step::SetClock(change) => ask(Request::Clock(firing, change)).await?,
+            // Its agent and the controller have chosen it at the same moment.
+            Step::End { .. } if state.is_doomed() => bail!("another fault has just ended it"),
             Step::End { grace, may_restart } => stage.end(host, grace, may_restart).await?,
             Step::Start => self.start(false).await?,
             Step::Leave { grace } => {
@@ -202,8 +202,6 @@ impl Doing {
                 let longest = away
                     .min_by(|&one, &other| stage.nodes[one].now().left_s.total_cmp(&stage.nodes[other].now().left_s));
                 let other = longest.context("no node of its group is away")?;
-                // Its agent's word of that comes too late for another replacement that is chosen just now.
-                stage.nodes[other].state.send_modify(|state| state.is_member = true);
                 Box::pin(Self::new(stage, other, self.name).perform(Step::Start))
                     .await
                     .map(|_| format!("{} joined", stage.nodes[other].name))?
@@ -270,6 +268,21 @@ impl Doing {
             }
             Step::Finish => self.task.take().context("nothing was begun")?.stop().await?,
         })
+    }
+
+    /// For a node on another machine, whose agent's word would come too late for targets that are chosen just now.
+    fn foresee(&self, step: &Step) {
+        let (stage, host) = (self.stage, self.host);
+        match step {
+            Step::End { .. } | Step::Restart { .. } => stage.doom(host, false),
+            Step::Leave { .. } => {
+                stage.control.set_member(host, false);
+                stage.doom(host, false)
+            }
+            Step::Start => stage.nodes[host].state.send_modify(|state| state.is_member = true),
+            Step::All(steps) => steps.iter().for_each(|step| self.foresee(step)),
+            _ => {}
+        }
     }
 
     /// Returns how many frames its paths have been given so far.

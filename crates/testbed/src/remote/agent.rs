@@ -27,13 +27,16 @@ use tokio::time::{MissedTickBehavior, interval, sleep_until};
 const BATCH: Duration = Duration::from_millis(50);
 /// About so many bytes are fetched at a time.
 const PAGE: usize = 256 << 10;
+const CANNOT_KEEP: &str = "cannot keep samples and logs in the temporary directory";
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stand {
     SettingUp,
     SetUp,
     /// Its own rules are over, and their faults taken back.
     Done,
+    /// They are dropped, however far they have come.
+    Stopped,
 }
 
 /// By their host and their name.
@@ -45,8 +48,8 @@ pub struct Understudy {
     outbox: Arc<Mutex<Outbox>>,
     /// Where fetching has come to in what is kept.
     kept: RefCell<BufReader<File>>,
-    /// Of each host, as last reported.
-    states: RefCell<Vec<State>>,
+    /// Of each host, as the controller is known to have it.
+    states: RefCell<Vec<Option<State>>>,
     doings: RefCell<Doings>,
     stand: watch::Sender<Stand>,
 }
@@ -68,8 +71,6 @@ impl Outbox {
                 self.wanted.sensors.iter().any(|name| *name == **sensor),
             ),
             Record::Log { time_s, node, line } => {
-                self.due
-                    .extend(self.wanted.lines.is_match(line).then(|| Entry::Heard(self.hosts[&**node], line.clone())));
                 (Entry::Log(time(*time_s), self.hosts[&**node], line.clone()), self.wanted.has_all_logs)
             }
             Record::Fault(row) => {
@@ -90,7 +91,7 @@ impl Outbox {
             self.due.push(entry);
             return Ok(());
         }
-        writeln!(self.kept, "{}", json!(entry)).context("cannot keep samples in the temporary directory")
+        writeln!(self.kept, "{}", json!(entry)).context(CANNOT_KEEP)
     }
 }
 
@@ -112,7 +113,7 @@ impl Understudy {
             line: Line::new(line, variant.patience()),
             outbox: Arc::new(outbox.into()),
             kept: BufReader::new(file.into_file()).into(),
-            states: vec![State::default(); hosts.len()].into(),
+            states: vec![Some(State::default()); hosts.len()].into(),
             doings: RefCell::default(),
             stand: watch::Sender::new(Stand::SettingUp),
         })
@@ -133,7 +134,7 @@ impl Understudy {
     fn report(&self, stage: Shared, last: impl IntoIterator<Item = Entry>) {
         let mut entries = std::mem::take(&mut lock(&self.outbox).due);
         for (index, (node, told)) in stage.nodes.iter().zip(&mut *self.states.borrow_mut()).enumerate() {
-            entries.extend((std::mem::replace(told, node.now()) != *told).then_some(Entry::State(index, *told)));
+            entries.extend((told.replace(node.now()) != *told).then_some(Entry::State(index, node.now())));
         }
         entries.extend(stage.news.take().into_iter().map(Entry::News).chain(last));
         if !entries.is_empty() {
@@ -143,9 +144,19 @@ impl Understudy {
 
     /// Until the controller has gone. A play that fails is reported, and its logs can still be fetched.
     pub async fn attend(&'static self, stage: Shared, play: impl Future<Output = Result<()>>) {
+        // Rules go on hearing a log that has grown too long to be recorded.
+        stage.watch_logs(|node, line| {
+            let Outbox { wanted, due, .. } = &mut *lock(&self.outbox);
+            due.extend(wanted.lines.is_match(line).then(|| Entry::Heard(node, line.into())));
+            true
+        });
         let play = async {
-            self.report(stage, play.await.err().map(|error| Entry::Failed(format!("{error:#}"))));
-            self.stand.send_replace(Stand::Done);
+            tokio::select! {
+                biased;
+                () = self.until(Stand::Stopped) => {}
+                played = play => self.report(stage, played.err().map(|error| Entry::Failed(format!("{error:#}")))),
+            }
+            self.reach(Stand::Done);
             pending().await
         };
         let report = async {
@@ -165,23 +176,33 @@ impl Understudy {
 
     /// When its hosts are set up. It never ends but by an error, as the nodes can still fail.
     pub async fn play(&self, stage: Shared) -> Result<()> {
-        self.stand.send_replace(Stand::SetUp);
+        self.reach(Stand::SetUp);
         stage.until(Act::Measuring).await;
         faults::run_all(stage).await?;
-        self.stand.send_replace(Stand::Done);
+        self.reach(Stand::Done);
         pending().await
+    }
+
+    /// For a node that has failed before any fault that is known here.
+    pub fn report_early_end(&self, stage: Shared, reason: String) {
+        self.report(stage, Some(Entry::EarlyEnd(stage.now(), reason)));
     }
 
     fn obey(&'static self, stage: Shared, cue: Cue) {
         match cue {
             Cue::Act(act) => stage.enter(act),
             Cue::Fired => stage.firings.update(|count| count.max(1)),
+            Cue::Stop => self.reach(Stand::Stopped),
             Cue::Call(number, call) => stage.spawn(async move {
                 let reply = self.answer(stage, call).await.map_err(|error| format!("{error:#}"));
                 self.report(stage, Some(Entry::Reply(number, reply)));
                 Ok(())
             }),
         }
+    }
+
+    fn reach(&self, stand: Stand) {
+        self.stand.send_modify(|now| *now = stand.max(*now));
     }
 
     async fn until(&self, stand: Stand) {
@@ -192,7 +213,8 @@ impl Understudy {
     async fn answer(&'static self, stage: Shared, call: Call) -> Result<Value> {
         self.until(Stand::SetUp).await;
         match call {
-            Call::Clock => return Ok(json!([stage.age(), super::troupe::date()])),
+            Call::Clock => return Ok(json!([stage.age(), super::member::date()])),
+            Call::Report => {}
             Call::BringUp(node) => stage.bring_up(node).await?,
             Call::RunPreludes => stage.run_preludes().await?,
             Call::StartSensors => sensors::start(stage).await?,
@@ -209,6 +231,8 @@ impl Understudy {
                 let mut doing = known.unwrap_or_else(|| Doing::new(stage, host, name));
                 let done = doing.perform(*step).await;
                 self.doings.borrow_mut().insert((host, name), doing);
+                // The controller has foreseen what would come of it, perhaps wrongly.
+                self.states.borrow_mut()[host] = None;
                 return Ok(done?.into());
             }
             Call::SetRule(name, rule) => return Ok(stage.switch()?.set_rule(name, rule).into()),
@@ -217,7 +241,9 @@ impl Understudy {
                 stage.await_comebacks().await;
                 stage.note_the_end();
             }
-            Call::Fetch => return Ok(self.fetch(stage)?.into()),
+            Call::Fetch => return Ok(self.fetch(stage).context(CANNOT_KEEP)?.into()),
+            Call::Sent => return Ok(json!(self.tunnel.sent())),
+            Call::Missed(sent) => return Ok(json!(self.tunnel.missed(&sent))),
         }
         Ok(Value::Null)
     }

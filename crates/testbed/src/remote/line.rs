@@ -26,12 +26,14 @@ pub struct Line {
     has_unsent: Notify,
     pub traffic: Cell<Traffic>,
     pub last_heard: Cell<Instant>,
+    /// With when it ended.
+    pub longest_silence: Cell<Option<(Duration, Instant)>>,
 }
 
 impl Line {
     pub fn new(socket: UnixStream, patience: Duration) -> Self {
-        let (unsent, has_unsent, traffic) = Default::default();
-        Self { socket, patience, unsent, has_unsent, traffic, last_heard: Instant::now().into() }
+        let (unsent, has_unsent, traffic, longest_silence) = Default::default();
+        Self { socket, patience, unsent, has_unsent, traffic, last_heard: Instant::now().into(), longest_silence }
     }
 
     pub fn send(&self, message: &impl Serialize) {
@@ -69,9 +71,12 @@ impl Line {
                 let line = timeout(patience, lines.next_line())
                     .await
                     .map_err(|_| anyhow!("it was silent for {patience:?}"))?;
-                let line = line.ok().flatten().context("its connection was closed")?;
-                patience = self.patience;
-                self.last_heard.set(Instant::now());
+                let line = line.ok().flatten().context("its agent has ended, or the connection to NATS has")?;
+                let (silence, now) = (self.last_heard.get().elapsed(), Instant::now());
+                self.last_heard.set(now);
+                if std::mem::replace(&mut patience, self.patience) == self.patience {
+                    self.longest_silence.update(|longest| longest.max(Some((silence, now))));
+                }
                 self.count(line.len() + 1);
                 if !line.is_empty() {
                     hear(serde_json::from_str(&line).context("what it says cannot be understood")?);

@@ -6,6 +6,8 @@
 
 mod agent;
 mod line;
+mod losses;
+mod member;
 mod protocol;
 mod rules;
 mod troupe;
@@ -19,6 +21,8 @@ pub(crate) use protocol::{Call, Entry};
 pub(crate) use rules::machine_of_rule;
 pub(crate) use troupe::Troupe;
 
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,8 +36,25 @@ pub trait Tunnel: Send + Sync {
     fn send(&self, machine: usize, host: usize, frame: &[u8]);
     /// Hands over each frame that comes, with the host that it is for, and never returns.
     fn receive(&self, deliver: &mut dyn FnMut(usize, &[u8]));
-    /// How many frames for this machine have not come.
-    fn lost(&self) -> u64;
+    /// So far, by the machine that they were for.
+    fn sent(&self) -> BTreeMap<usize, Sent>;
+    /// Of what the others say that they have sent to this machine.
+    fn missed(&self, sent: &BTreeMap<usize, Sent>) -> Missed;
+}
+
+/// From one machine to another.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Sent {
+    pub frames: u64,
+    /// The short spans of time in which there were any. They tell an outage from a burst that found a full queue.
+    pub spans: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Missed {
+    pub frames: u64,
+    /// Each machine from which nothing got through for a time, and how long ago that first began.
+    pub outages: Vec<(usize, Duration)>,
 }
 
 /// The machines of a run, as the controller has them.

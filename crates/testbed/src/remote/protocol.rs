@@ -1,6 +1,7 @@
 //! What the controller and an agent say to each other: one JSON value a line. Hosts are known by their index, and
 //! times are seconds on the sender's stage.
 
+use super::Sent;
 use crate::director::{Act, State};
 use crate::faults::Step;
 use crate::file::fault::Kind;
@@ -33,12 +34,16 @@ pub enum Cue {
     Act(Act),
     /// The first fault has, somewhere.
     Fired,
+    /// The run is over, perhaps before its time. No rule is to fire, or to complain that it has not.
+    Stop,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Call {
     /// Gives the stage's age and the date, in seconds.
     Clock,
+    /// Does nothing, but all that is due comes before its reply.
+    Report,
     /// Starts a node, and answers when that is ready.
     BringUp(usize),
     RunPreludes,
@@ -57,6 +62,9 @@ pub enum Call {
     Finish,
     /// Sends some of what has been kept on the machine, and gives whether there is more.
     Fetch,
+    /// These two are for the tunnel.
+    Sent,
+    Missed(BTreeMap<usize, Sent>),
 }
 
 /// An agent's line is a list of these.
@@ -72,6 +80,8 @@ pub enum Entry {
     Hit(Box<Hit>),
     Note(String, bool),
     News(String),
+    /// A node has failed at this moment of the measured time, and the run cannot go on unless a fault came before that.
+    EarlyEnd(f64, String),
     /// The run cannot go on.
     Failed(String),
 }

@@ -1,158 +1,48 @@
-//! The controller's side. It mirrors the states of the nodes, so that the rest of the director sees them all alike.
+//! The controller's side: what it does with all the agents together.
 
-use super::line::{Line, Traffic};
-use super::protocol::{Call, Cue, Entry, Hit, Part};
-use super::{Agent, CONTROLLER, Fleet, Tunnel};
+use super::member::Member;
+use super::protocol::{Call, Cue, Part};
+use super::{Agent, CONTROLLER, Fleet, Tunnel, losses};
 use crate::director::{Act, Script, Shared, Stage};
 use crate::network::{self, Rule};
-use anyhow::{Result, anyhow};
-use futures_util::future::{join_all, try_join_all};
-use results::service::{self, Record};
-use rustc_hash::FxHashMap;
+use anyhow::{Error, Result, anyhow};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::io::{PipeReader, Read};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-use tokio::sync::{oneshot, watch};
+use std::time::Duration;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
-/// The quickest of so many readings of a clock counts.
-const READINGS: usize = 8;
+/// NATS drops a client for which 64 MiB are waiting, so only so many hosts are fetched from at once.
+const FETCHES: usize = 32;
 
 pub struct Troupe {
     pub tunnel: Arc<dyn Tunnel>,
     /// By machine.
-    members: BTreeMap<usize, Member>,
+    pub(super) members: BTreeMap<usize, Member>,
+    /// The first fault of the testbed itself, in words.
+    pub(super) loss: OnceCell<String>,
     notes: Vec<String>,
     /// Gets a byte when the user interrupts.
     interruption: PipeReader,
 }
 
-struct Member {
-    name: String,
-    cores: f64,
-    memory: u64,
-    /// One way.
-    delay: Duration,
-    line: Line,
-    calls: Cell<u64>,
-    waiting: RefCell<FxHashMap<u64, oneshot::Sender<Result<Value, String>>>>,
-    /// At the start.
-    reading: OnceCell<Reading>,
-    /// Its traffic when the measured time began, and when that ended.
-    traffic: [OnceCell<Traffic>; 2],
-    /// The run's id for each firing of its own.
-    firings: RefCell<FxHashMap<u64, u64>>,
-    is_lost: watch::Sender<bool>,
-}
-
-/// How far a machine's clocks are ahead of the controller's, in seconds.
-#[derive(Clone, Copy)]
-struct Reading {
-    age: f64,
-    date: f64,
-    /// The most by which both can be off.
-    error: f64,
-}
-
-pub fn date() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
-impl Member {
-    /// Never ends if the machine is lost, as the run is then about to.
-    async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
-        let (number, (sender, reply)) = (self.calls.replace(self.calls.get() + 1), oneshot::channel());
-        self.waiting.borrow_mut().insert(number, sender);
-        self.line.send(&Cue::Call(number, call));
-        Ok(serde_json::from_value(reply.await?.map_err(|reason| anyhow!("on {}: {reason}", self.name))?)?)
-    }
-
-    async fn read_clock(&self, stage: &Stage) -> Result<Reading> {
-        let mut best = Reading { age: 0.0, date: 0.0, error: f64::MAX };
-        for _ in 0..READINGS {
-            let (sent, today) = (stage.age(), date());
-            let (age, date): (f64, f64) = self.ask(Call::Clock).await?;
-            let error = (stage.age() - sent) / 2.0;
-            if error < best.error {
-                best = Reading { age: age - sent - error, date: date - today - error, error };
-            }
-        }
-        Ok(best)
-    }
-
-    fn hear(&self, stage: Shared, entries: Vec<Entry>) {
-        let (ahead, mut records) = (self.reading.get().map_or(0.0, |reading| reading.age), Vec::new());
-        let name = |node: usize| stage.nodes[node].name.clone();
-        for entry in entries {
-            match entry {
-                Entry::Reply(number, reply) => drop(self.waiting.borrow_mut().remove(&number).map(|it| it.send(reply))),
-                Entry::State(node, state) => {
-                    let was_ready = stage.nodes[node].state.send_replace(state).is_ready;
-                    if state.is_ready && !was_ready {
-                        stage.control.set_member(node, true);
-                    }
-                    stage.control.set_up(node, state.is_ready && !state.is_doomed());
-                }
-                Entry::Sample(time, node, sensor, value) => records.push(Record::Sample {
-                    time_s: time - ahead,
-                    node: name(node),
-                    sensor: sensor.into(),
-                    value,
-                }),
-                Entry::Log(time, node, line) => {
-                    records.push(Record::Log { time_s: time - ahead, node: name(node), line })
-                }
-                Entry::Heard(node, line) => stage.show_log_line(node, &line),
-                Entry::Hit(hit) => records.push(Record::Fault(self.row_of(stage, *hit))),
-                Entry::Note(text, fails) => records.push(Record::Note { text, fails }),
-                Entry::News(line) => stage.news.borrow_mut().push(line),
-                Entry::Failed(reason) => stage.fail(anyhow!("on {}: {reason}", self.name)),
-            }
-        }
-        stage.recorder.record_all(records);
-    }
-
-    fn row_of(&self, stage: &Stage, hit: Hit) -> service::Fault {
-        let Hit { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo } = hit;
-        let id = *self.firings.borrow_mut().entry(id).or_insert_with(|| stage.next_firing());
-        let evidence = evidence.map(|evidence| format!("{evidence}; fired on {}", self.name));
-        service::Fault { id, hit, name, kind: kind.name(), corrective, node, start_s, end_s, applied, evidence, undo }
-    }
-
-    /// Fetches what it has kept, and reads its clock again.
-    async fn gather(&self, stage: &Stage) -> Option<Reading> {
-        let (mut is_lost, fetch) = (self.is_lost.subscribe(), async {
-            while self.ask(Call::Fetch).await.ok()? {}
-            self.read_clock(stage).await.ok()
-        });
-        tokio::select! {
-            reading = fetch => reading,
-            _ = is_lost.wait_for(|is_lost| *is_lost) => None,
-        }
-    }
-
-    fn lost_at(&self, stage: &Stage) -> Option<f64> {
-        let heard = self.line.last_heard.get().saturating_duration_since(stage.instant_of(Duration::ZERO));
-        let has_begun = *stage.act.borrow() > Act::Starting;
-        self.is_lost.borrow().then_some(if has_begun { heard.as_secs_f64() } else { 0.0 })
-    }
-}
-
 impl Troupe {
     /// Gives each agent its part. The variant has been spread over the fleet.
     pub fn new(
-        Fleet { agents, machine_of, delays, tunnel, notes }: Fleet,
+        Fleet { agents, machine_of, delays, tunnel, mut notes }: Fleet,
         script: Script,
         interruption: PipeReader,
     ) -> Self {
         let Script { file, variant, seed, .. } = script;
-        let enrol = |Agent { machine, name, line, cores, memory }| {
-            let line = Line::new(line, variant.patience());
-            line.send(&Part {
+        let enrol = |agent: Agent| {
+            let machine = agent.machine;
+            let member = Member::new(agent, delays[CONTROLLER][machine], variant.patience());
+            member.line.send(&Part {
                 path: file.path().into(),
                 text: file.text().into(),
                 directory: file.directory.clone(),
@@ -164,13 +54,10 @@ impl Troupe {
                 machine_of: machine_of.clone(),
                 delays: delays[machine].clone(),
             });
-            let (calls, waiting, reading, traffic, firings, is_lost) = Default::default();
-            let delay = delays[CONTROLLER][machine];
-            (machine, Member { name, cores, memory, delay, line, calls, waiting, reading, traffic, firings, is_lost })
+            (machine, member)
         };
-        let mut troupe = Self { tunnel, members: agents.into_iter().map(enrol).collect(), notes, interruption };
-        troupe.notes.extend(network::excess_delay(variant, seed, &delays));
-        troupe
+        notes.extend(network::excess_delay(variant, seed, &delays));
+        Self { tunnel, members: agents.into_iter().map(enrol).collect(), loss: OnceCell::new(), notes, interruption }
     }
 
     /// Hears the agents while the play lasts, and then fetches what they have, however it has ended.
@@ -178,14 +65,8 @@ impl Troupe {
         for member in self.members.values() {
             stage.spawn(async move {
                 let how = member.line.carry(|entries| member.hear(stage, entries)).await;
-                member.is_lost.send_replace(true);
-                let (name, time) = (&member.name, member.lost_at(stage).unwrap_or_default());
-                let text = format!(
-                    "The host {name} was lost at {time:.1} s: {how:#}. That is a fault of the testbed, not of the \
-                    service. The other hosts' data is kept, but no later operation, and nothing is judged"
-                );
-                stage.recorder.object(format!("{text}."));
-                Err(anyhow!(text))
+                self.lose(stage, member, member.line.last_heard.get(), &format!("{how:#}"));
+                Err(how)
             });
         }
         let (mut interruption, (tell, interrupted)) = (self.interruption.try_clone()?, oneshot::channel());
@@ -194,23 +75,26 @@ impl Troupe {
             played = play => played,
             _ = interrupted => Err(anyhow!("")),
         };
-        self.enter(Act::Healing);
-        let readings = join_all(self.members.values().map(|member| member.gather(stage))).await;
-        self.members.iter().zip(readings).for_each(|((&machine, member), last)| describe(stage, machine, member, last));
-        // One that is lost only now has taken its samples with it.
-        let lost = self.members.values().find(|member| *member.is_lost.borrow());
-        ended.and(lost.map_or(Ok(()), |it| {
-            Err(anyhow!("the host {} was lost at the end, which is a fault of the testbed", it.name))
-        }))
+        for member in self.members.values() {
+            member.count_traffic(Act::Healing);
+            member.line.send(&Cue::Stop);
+            losses::note_silence(stage, member);
+        }
+        let fetches = stream::iter(self.members.values()).map(|member| member.unless_lost(member.gather(stage)));
+        let gathered: Vec<_> = fetches.buffer_unordered(FETCHES).collect().await;
+        let counted = self.count_frames(stage).await;
+        self.members.values().for_each(|member| member.describe(stage));
+        // Whatever else has gone wrong may have come of that.
+        let loss = self.loss.get().map_or(Ok(()), |text| Err(anyhow!(text.clone())));
+        loss.and(ended).and(gathered.into_iter().try_for_each(|fetched| fetched.map(drop))).and(counted)
     }
 
     /// Returns when all the agents have set up their hosts, and their clocks are known.
     pub async fn meet(&self, stage: &Stage) -> Result<()> {
         self.notes.iter().for_each(|note| stage.recorder.note(note.clone()));
-        let nodes =
-            self.members.iter().map(|(&machine, member)| format!("{} has {}", member.name, nodes_on(stage, machine)));
+        let nodes = self.members.values().map(|member| format!("{} has {}", member.name, member.nodes(stage)));
         stage.recorder.note(format!("The nodes are on other hosts: {}.", nodes.collect::<Vec<_>>().join("; ")));
-        let read = async |member: &Member| member.read_clock(stage).await.map(|it| member.reading.set(it).ok());
+        let read = async |member: &Member| member.read_clock(stage).await.map(|it| member.reading.set(Some(it)));
         try_join_all(self.members.values().map(&read)).await.map(drop)
     }
 
@@ -224,19 +108,23 @@ impl Troupe {
 
     /// The barrier: sets one moment for all, a little ahead, and returns when that has come.
     pub async fn begin(&self, stage: &Stage) -> Result<Instant> {
-        let reading = |member: &Member| member.reading.get().map_or((0.0, 0.0), |it| (it.age, it.error));
-        let lead = 0.05 + 4.0 * self.members.values().map(|member| reading(member).1).fold(0.0, f64::max);
-        let (origin, age) = (Instant::now() + Duration::from_secs_f64(lead), stage.age() + lead);
-        try_join_all(self.members.values().map(|member| member.ask::<()>(Call::Begin(age + reading(member).0))))
-            .await?;
+        let start = Instant::now();
+        self.ask_all(|| Call::Report).await?;
+        let lead = Duration::from_millis(50) + 2 * start.elapsed();
+        let (origin, age) = (Instant::now() + lead, stage.age() + lead.as_secs_f64());
+        let own_age = |member: &Member| age + member.reading.get().unwrap_or_default().age;
+        try_join_all(self.members.values().map(|member| member.ask::<()>(Call::Begin(own_age(member))))).await?;
         sleep_until(origin).await;
         Ok(origin)
     }
 
     pub fn enter(&self, act: Act) {
         for member in self.members.values() {
-            member.traffic[usize::from(act > Act::Measuring)].get_or_init(|| member.line.traffic.get());
+            member.count_traffic(act);
             member.line.send(&Cue::Act(act));
+            if act == Act::Measuring {
+                member.line.longest_silence.take();
+            }
         }
     }
 
@@ -257,26 +145,12 @@ impl Troupe {
     }
 }
 
-fn nodes_on(stage: &Stage, machine: usize) -> String {
-    let own = stage.variant.layout.nodes().iter().filter(|place| place.machine == machine);
-    own.map(|place| &*place.name).collect::<Vec<_>>().join(", ")
-}
-
-fn describe(stage: &Stage, machine: usize, member: &Member, last: Option<Reading>) {
-    let (first, millis) = (member.reading.get(), |seconds: f64| 1e3 * seconds);
-    let measured = member.traffic[0].get().zip(member.traffic[1].get());
-    stage.recorder.record(Record::Machine(service::Machine {
-        name: member.name.clone(),
-        nodes: nodes_on(stage, machine),
-        cores: member.cores,
-        memory: member.memory,
-        delay_ms: millis(member.delay.as_secs_f64()),
-        clock_offset_ms: first.map(|first| millis(first.date)),
-        clock_error_ms: first.map(|first| millis(first.error)),
-        clock_drift_ms: first.zip(last).map(|(first, last)| millis(last.age - first.age)),
-        control_messages: measured.map(|(before, after)| after.messages - before.messages),
-        control_bytes: measured.map(|(before, after)| after.bytes - before.bytes),
-        total_bytes: member.line.traffic.get().bytes,
-        lost_s: member.lost_at(stage),
-    }));
+/// For a node that has ended at `time_s`. Its agent knew of no fault, but one on another machine may have been quicker
+/// than the word of it.
+pub async fn fail_unless_fault_before(stage: Shared, time_s: f64, error: Error) -> Result<()> {
+    let Some(troupe) = stage.role.troupe() else { return Err(error) };
+    troupe.ask_all(|| Call::Report).await?;
+    let doubt = troupe.members.values().filter_map(|member| Some(member.reading.get()?.error)).fold(0.0, f64::max);
+    let sql = format!("SELECT 1 FROM faults WHERE start_s <= {} LIMIT 1", time_s + 2.0 * doubt);
+    if stage.recorder.query(&sql).await?.rows.is_empty() { Err(error) } else { Ok(()) }
 }
