@@ -11,8 +11,8 @@ use testbed::{ExperimentFile, Texts, Time, Variant};
 const MOST_FAULTS: u64 = 1_000_000;
 /// With these a guest could change a file, or would be out of the tool's hands.
 #[rustfmt::skip]
-const REFUSED_OPTIONS: [&str; 19] = [
-    "drive", "blockdev", "hda", "hdb", "hdc", "hdd", "fda", "fdb", "sd", "pflash", "mtdblock",
+const REFUSED_OPTIONS: [&str; 22] = [
+    "drive", "blockdev", "hda", "hdb", "hdc", "hdd", "fda", "fdb", "sd", "pflash", "mtdblock", "virtfs", "fsdev", "mem-path",
     "serial", "nographic", "gdb", "s", "incoming", "loadvm", "daemonize", "snapshot",
 ];
 

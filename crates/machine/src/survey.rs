@@ -51,7 +51,7 @@ impl Golden {
         let run = || {
             let mut trial = Trial::begin(target, judge, target.golden_timeout())?;
             let ending = trial.finish()?;
-            let (time, session) = (trial.session.time(), &trial.session);
+            let (time, session) = (trial.last_word, &trial.session);
             require_success(&trial, &ending, judge)?;
             let blocks = session.disk.iter().flat_map(|disk| disk.state().used.clone()).collect();
             Ok::<_, anyhow::Error>((judge.results(&session.console.text), time, blocks))

@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use results::{Injection, Outcome, Route};
 use std::time::Duration;
 
-/// A machine that has told of trouble gets so long after its last word to tell of worse, or to go on.
+/// A machine that has told of a crash gets so long after its last word to tell of worse.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// An end that is the last thing heard may be only the start of one, as with `^sum \d+`. The rest gets so long to come.
+const LINGER: Duration = Duration::from_millis(200);
 /// As much of the console is searched again when more has come.
 const OVERLAP: usize = 4096;
 
@@ -21,8 +23,19 @@ pub struct Trial<'a> {
     budget: Duration,
     /// How much of the console has been searched.
     searched: usize,
-    /// When it last printed anything, once it has told of trouble.
-    last_word: Option<Duration>,
+    /// When it last printed anything.
+    pub last_word: Duration,
+    heard: Heard,
+}
+
+/// What the console has had so far.
+#[derive(Default)]
+struct Heard {
+    trouble: bool,
+    crash: bool,
+    end: bool,
+    /// And no more can be a part of it.
+    whole_end: bool,
 }
 
 /// Where a trial has got to.
@@ -41,35 +54,46 @@ impl<'a> Trial<'a> {
             session.remote.set_breakpoint(address)?;
             traps.push((address, name.as_str()));
         }
-        Ok(Self { session, judge, traps, budget, searched: 0, last_word: None })
+        Ok(Self { session, judge, traps, budget, searched: 0, last_word: Duration::ZERO, heard: Heard::default() })
     }
 
-    /// Whether the console has come to its end.
-    fn read_on(&mut self) -> bool {
+    fn read_on(&mut self) {
         let text = &self.session.console.text;
         if text.len() == self.searched {
-            return false;
+            return;
         }
         let start = text[..self.searched.min(text.len()).saturating_sub(OVERLAP)].rfind('\n').map_or(0, |at| at + 1);
-        if self.last_word.is_some() || self.judge.trouble(&text[start..]).is_some() {
-            self.last_word = Some(self.session.time());
-        }
-        self.searched = text.len();
-        self.judge.has_end(&text[start..])
+        let (new, end) = (&text[start..], self.judge.end_in(&text[start..]));
+        self.heard = Heard {
+            trouble: self.heard.trouble || self.judge.trouble(new).is_some(),
+            crash: self.heard.crash || self.judge.tells_of_crash(new),
+            end: end.is_some(),
+            whole_end: end.is_some_and(|end| end < new.len() || new.ends_with('\n')),
+        };
+        (self.searched, self.last_word) = (text.len(), self.session.time());
     }
 
     /// Lets it run until the time has come, if one is given.
     pub fn run(&mut self, until: Option<Duration>) -> Result<Pause> {
         self.session.resume()?;
         loop {
-            let silence = self.last_word.map(|time| time + LAST_WORDS);
-            let limit = silence.into_iter().chain(until).fold(self.budget, Duration::min);
+            // After a mere error it may work on in silence, and so has all of its time.
+            let waits = [self.heard.end.then_some(LINGER), self.heard.crash.then_some(LAST_WORDS)];
+            let limit = waits
+                .into_iter()
+                .flatten()
+                .map(|wait| self.last_word + wait)
+                .chain(until)
+                .fold(self.budget, Duration::min);
             let event = match self.session.next(limit)? {
                 Event::Late => self.session.halt()?.unwrap_or(Event::Late),
                 event => event,
             };
+            self.read_on();
+            let is_silent = || self.session.time() >= self.last_word + LAST_WORDS.min(self.budget / 2);
             return Ok(match event {
-                _ if self.read_on() => Pause::Over(Ending::Finished),
+                Event::Output if !self.heard.whole_end => continue,
+                _ if self.heard.end => Pause::Over(Ending::Finished),
                 Event::Output => continue,
                 Event::Ended(how) => Pause::Over(Ending::Crashed(how)),
                 Event::Breakpoint(address) => match self.traps.iter().find(|trap| trap.0 == address) {
@@ -77,7 +101,12 @@ impl<'a> Trial<'a> {
                     None => Pause::Breakpoint(address),
                 },
                 Event::Late if Some(limit) == until => Pause::Time,
-                Event::Late if Some(limit) == silence => Pause::Over(Ending::FellSilent),
+                Event::Late if self.heard.trouble && is_silent() => Pause::Over(Ending::FellSilent),
+                // It has printed more just as it was halted.
+                Event::Late if limit < self.budget => {
+                    self.session.resume()?;
+                    continue;
+                }
                 Event::Late => Pause::Over(Ending::TimedOut(self.budget)),
             });
         }

@@ -2,7 +2,7 @@
 
 use crate::spec::{Table, pattern};
 use anyhow::Result;
-use regex::Regex;
+use regex::{Match, Regex};
 use results::{Injection, Outcome};
 use testbed::Texts;
 
@@ -61,26 +61,40 @@ impl Judge {
         })
     }
 
-    /// It may be one of the kernel's own lines, or have been cut in two by one.
-    pub fn has_end(&self, console: &str) -> bool {
-        self.end.is_match(console) || self.end.is_match(&self.kernel_message.replace_all(console, ""))
+    /// How much of the console there is up to its end. That may be one of the kernel's own lines, or have been cut in
+    /// two by one.
+    pub fn end_in(&self, console: &str) -> Option<usize> {
+        let Some(length) = self.end.find(&self.kernel_message.replace_all(console, "")).map(|end| end.end()) else {
+            return self.end.find(console).map(|end| end.end());
+        };
+        let put_back = |length, message: Match| if message.start() < length { length + message.len() } else { length };
+        Some(self.kernel_message.find_iter(console).fold(length, put_back))
+    }
+
+    /// Nothing after the end counts, since it is chance how much of that has been heard.
+    fn to_end<'a>(&self, console: &'a str) -> &'a str {
+        &console[..self.end_in(console).unwrap_or(console.len())]
+    }
+
+    pub fn tells_of_crash(&self, console: &str) -> bool {
+        sign(&self.crashes, console).is_some()
     }
 
     /// A line that tells of a crash or an error.
     pub fn trouble<'a>(&self, console: &'a str) -> Option<&'a str> {
+        let console = self.to_end(console);
         sign(&self.crashes, console).or(sign(&self.errors, console)).map(|(_, line)| line)
     }
 
-    /// What is compared. Nothing after the end is, since it is chance how much of that has been heard.
+    /// What is compared.
     pub fn results(&self, console: &str) -> String {
-        let to_end = |text: &str| self.end.find(text).map(|end| text[..end.end()].to_owned());
-        let plain = |text: &str| self.kernel_message.replace_all(text, "").into_owned();
-        let text = to_end(&plain(console)).or_else(|| Some(plain(&to_end(console)?))).unwrap_or_else(|| plain(console));
+        let text = self.kernel_message.replace_all(self.to_end(console), "").into_owned();
         self.masks.iter().fold(text, |text, mask| mask.replace_all(&text, "").into())
     }
 
     /// Fills in the row's outcome, and what bears on it.
     pub fn judge(&self, console: &str, ending: &Ending, golden: &str, row: &mut Injection) {
+        let console = self.to_end(console);
         let (results, crash, error) =
             (self.results(console), sign(&self.crashes, console), sign(&self.errors, console));
         let told =
@@ -129,6 +143,8 @@ mod tests {
         for (console, ending, outcome, leaked) in [
             ("a\ntook 7\nb[    1.000000] eth0: up\n\ndo[    1.000001] x\nne", &finished, Outcome::Correct, false),
             ("a\ntook 7\n[    1.000000] I/O error\nb\ndone", &finished, Outcome::Correct, false),
+            ("a\ntook 7\nb\ndone\n[    1.000000] Kernel panic - init has ended\n", &finished, Outcome::Correct, false),
+            ("a\ntook 7\nc\ndone\nI/O error", &finished, Outcome::Silent, false),
             ("a\ntook 7\nc\ndone", &finished, Outcome::Silent, false),
             ("a\ncat: Input/output error\nc\ndone", &finished, Outcome::Detected, false),
             ("a\n[    1.000000] Oops: 2\n[    1.000000] Kernel panic - no\n", &silent, Outcome::Crash, false),

@@ -87,6 +87,7 @@ fn mistakes_are_told_with_their_line_and_a_machine_that_is_no_use_with_its_conso
         (format!("{QEMU}{PROGRAM}model = 'mutate'"), &["line 9", "needs in"]),
         (format!("{QEMU}{PROGRAM}mask = '('"), &["line 9", "regular expression"]),
         (format!("{}{PROGRAM}", QEMU.replace("]", ", '-hda', 'x']")), &["line 2", "leave out -hda"]),
+        (format!("{}{PROGRAM}", "qemu = ['qemu-system-x86_64', 'it.o']\n"), &["could write to it.o"]),
         (format!("{QEMU}{PROGRAM}in = 'summ'"), &["no symbol summ", "sum"]),
         (format!("{QEMU}{PROGRAM}in = 'HardFault_Handler'"), &["never calls"]),
         (format!("{QEMU}{PROGRAM}registers = 'rax'"), &["no register rax"]),

@@ -118,6 +118,7 @@ fn launch(table: &Table, directory: &Path, image: Option<Image>, state: Option<&
             let console = Console::over(guest.accept(&console)?);
             let mut remote = Remote::over(guest.accept(&debugger)?)?;
             await_answer(&mut remote, "info status", |status| Ok(!status.contains("inmigrate")))?;
+            state.is_none().then(|| require_no_writable_drive(&mut remote, &disk_path)).transpose()?;
             Ok((remote, console, disk))
         };
         match connect() {
@@ -129,6 +130,16 @@ fn launch(table: &Table, directory: &Path, image: Option<Image>, state: Option<&
             }
         }
     })
+}
+
+/// No option gives it away if an image is just named, or is in a file of settings.
+fn require_no_writable_drive(remote: &mut Remote, own: &str) -> Result<()> {
+    let listing = remote.monitor("info block")?;
+    let mut drives = listing.lines().filter(|line| !line.starts_with(' ')).filter_map(|line| line.split_once(": "));
+    match drives.find(|(_, it)| ![own, "read-only", "[not inserted]"].iter().any(|sign| it.contains(sign))) {
+        Some((_, drive)) => bail!("the guest could write to {drive}; give it as disk = \"FILE\", or with readonly=on"),
+        None => Ok(()),
+    }
 }
 
 fn await_answer(remote: &mut Remote, command: &str, is_awaited: impl Fn(&str) -> Result<bool>) -> Result<()> {

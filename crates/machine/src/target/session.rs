@@ -45,6 +45,8 @@ impl Session {
 
     pub(super) fn begin(&mut self, input: Option<String>) {
         self.console.text.clear();
+        // QEMU has itself read the start of the disk.
+        self.disk.iter().for_each(|disk| disk.state().used.clear());
         (self.input, self.clock.0) = (input, Duration::ZERO);
     }
 
