@@ -33,6 +33,10 @@ pub struct Nature {
     pub stays_down: bool,
     /// A container that is removed as it ends.
     pub vanishes: bool,
+    /// Its manager starts it again when it fails.
+    pub restarts: bool,
+    /// A process in a container that is not named.
+    pub is_contained: bool,
 }
 
 #[derive(Clone)]

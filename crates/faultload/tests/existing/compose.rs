@@ -3,7 +3,8 @@
 use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal};
 use crate::support::{assert_mentions, wait_until};
 
-/// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails.
+/// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails, as it does
+/// the first time.
 fn project() -> String {
     format!(
         r#"
@@ -18,7 +19,7 @@ services:
     command: [sh, -c, "{SERVER}"]
   store:
     image: $IMAGE
-    command: [sh, -c, "trap exit TERM; (head -c 30000000 /dev/zero; echo full >&2; sleep 999) | sort & wait $$!"]
+    command: [sh, -c, "mkdir /tried 2>&- && exit 1; trap exit TERM; (head -c 30000000 /dev/zero; echo full >&2; sleep 999) | sort & wait $$!"]
     restart: on-failure
 networks:
   default:
@@ -35,6 +36,9 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let asks = "until wget -qO- api; do sleep 0.1; done; while :; do wget -qO- api || echo missed; sleep 0.1; done";
     let stranger = dock.container("stranger", &format!("--network {}_default", dock.name), asks);
     let state = |container: &String| condition(&dock, &dock.inspect(container, ".State.Pid"));
+    wait_until("the store is up", || {
+        dock.containers().iter().any(|it| dock.run(&format!("docker logs {it}")).stderr.contains("full"))
+    });
     let before: Vec<_> = dock.containers().iter().map(state).collect();
     let stranger_pid = dock.inspect(&stranger, ".State.Pid");
 
@@ -63,8 +67,10 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let of_nodes = [
         fault("kill", "api", "name = 'kill'; at = '0.3s'; for = '1s'"),
         fault("memory", "store", "limit = '8MiB'; at = '0.3s'; for = '0.5s'"),
+        // Those that start again have to be connected again.
+        fault("delay", "api", "delay = '50ms'"),
     ];
-    let run = crate::engine::start_run(&dock, &format!("duration = '1h'\n{workload}{}", of_nodes.concat()), 2);
+    let run = crate::engine::start_run(&dock, &format!("duration = '1h'\n{workload}{}", of_nodes.concat()), 3);
     let is_over = "SELECT (SELECT count(end_s) = 2 FROM faults) AND (SELECT min(up) FROM nodes)
         AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
     wait_until("all is back", || results.number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
@@ -75,6 +81,10 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     );
     results.assert_each("faults", "applied AND evidence NOT LIKE '%rose by 0%'");
     results.assert_each("faults WHERE kind = 'kill'", "downtime_s >= 1");
+    results.assert_each(
+        "operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults)",
+        "latency_ms >= 200",
+    );
     assert!(
         results.number("SELECT count(*) FROM samples WHERE node = 'store-1' AND sensor = 'up' AND value = 0") > 0.0
     );
@@ -82,6 +92,9 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
     assert_eq!(dock.inspect(&stranger, ".State.Pid"), stranger_pid);
     assert!(has_empty_journal(&dock));
+
+    dock.run("mkdir other && cp .env compose.yml experiment.toml other").succeeded();
+    assert_mentions(&dock.run("faultload run other/experiment.toml").exited(2).stderr, &["was started from"]);
 }
 
 #[test]

@@ -39,7 +39,7 @@ impl Dock {
         lab.run(&format!(
             "install -D index.cgi image/front/cgi-bin/index.cgi && mkdir image/bin image/www &&
             cp $(command -v busybox) image/bin && echo hello > image/www/index.html &&
-            for name in sh httpd wget sleep sort head cat; do ln -s busybox image/bin/$name; done &&
+            for name in sh httpd wget sleep sort head cat mkdir; do ln -s busybox image/bin/$name; done &&
             tar -C image -c . | docker import - {name}"
         ))
         .succeeded();

@@ -13,3 +13,4 @@ mod containers;
 mod engine;
 mod processes;
 mod refusals;
+mod units;

@@ -223,6 +223,7 @@ async fn play(stage: Shared, lines: Vec<Line>, directory: &Path, workload_networ
         troupe.meet(stage).await?;
     }
     stage.start_all().await?;
+    stage.await_managers().await?;
     stage.note_shared_networks();
     let clients = workload_network.map(|network| workload::Clients::start(stage, network)).transpose()?;
     let tell = async |order| match &clients {

@@ -48,6 +48,8 @@ pub struct State {
     pub will_restart: bool,
     /// A fault has started it with what is meant to be wrong.
     pub may_fail: bool,
+    /// The life that something else last began while a fault was keeping it down, and when, in seconds.
+    pub escape: Option<(u64, f64)>,
     is_set_up: bool,
     /// A fault is ending it, and says whether the restart policy may then bring it back.
     doomed: Option<bool>,
@@ -119,7 +121,7 @@ impl Stage {
         match event {
             Event::Log(text) => self.log(index, &text),
             Event::Exited(status) => self.bury(index, status),
-            Event::Returned => self.spawn(self.welcome_back(index)),
+            Event::Returned { was_kept_down } => self.spawn(self.welcome_back(index, was_kept_down)),
             Event::Reply(..) => {}
         }
     }
@@ -158,7 +160,8 @@ impl Stage {
         sensors::note_state(self, index);
         let restarts = before.doomed.unwrap_or(true)
             && (group.restart == Restart::Always || (group.restart == Restart::OnFailure && status != 0));
-        node.state.send_modify(|state| state.will_restart = restarts);
+        let is_managers_turn = before.doomed.unwrap_or(true) && status != 0 && self.manager_restarts(index);
+        node.state.send_modify(|state| state.will_restart = restarts || is_managers_turn);
         self.control.set_up(index, false);
         if before.doomed.is_none() && *self.act.borrow() > Act::Starting {
             self.count_failed_start(index, before, status);
@@ -172,7 +175,11 @@ impl Stage {
                 // A fault may have started it, or have made it leave.
                 if node.now().life == before.life && node.now().is_member { self.start(index).await } else { Ok(()) }
             });
-        } else if before.doomed.is_none() && status != 0 && (self.firings.get() == 0 || could_not_run) {
+        } else if before.doomed.is_none()
+            && status != 0
+            && !(is_managers_turn && *self.act.borrow() == Act::Starting)
+            && (self.firings.get() == 0 || could_not_run)
+        {
             // Whatever was measured from here on would be of another experiment than the one that was asked for.
             let when = match (before.is_ready, self.firings.get()) {
                 (false, _) => "before it was ready",
@@ -264,7 +271,8 @@ impl Stage {
     async fn await_ready(&self, index: usize) -> Result<()> {
         let (node, group) = (&self.nodes[index], self.group_of(index));
         let Some(ready) = &group.ready else { return Ok(()) };
-        let (limit, comes_back) = (or_millis(ready.timeout, 30_000), group.restart != Restart::Never);
+        let limit = or_millis(ready.timeout, 30_000);
+        let comes_back = group.restart != Restart::Never || self.manager_restarts(index);
         if timeout(limit, node.until(|state| state.is_ready || !(state.is_running || comes_back))).await.is_ok() {
             let State { is_ready, status, .. } = node.now();
             return if is_ready {

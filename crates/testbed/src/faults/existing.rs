@@ -1,6 +1,6 @@
 //! Which faults a node that is there already can take.
 
-use super::{disk_for, is_on_links, reach};
+use super::{controller_for, disk_for, is_on_links, reach};
 use crate::file::fault::{Fault, Kind};
 use crate::layout::{Layout, Nature};
 
@@ -14,6 +14,8 @@ fn objection(fault: &Fault, nature: Nature) -> Option<&'static str> {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
     } else if nature.shares_network && is_on_links(fault) {
         Some("its network is the host's own or another's, which is never touched; give it a network of its own")
+    } else if nature.is_contained && controller_for(fault).is_some() {
+        Some("it would have to leave the cgroup of its container; name the container")
     } else if nature.vanishes && ends_it {
         Some("Docker would remove it for good as it ends; start it without --rm")
     } else if nature.stays_down && starts_it {

@@ -63,6 +63,7 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
         () = entry.until(|standing| standing.is_lifted) => {}
         () = stage.until(Act::Healing) => {}
     }
+    active.iter_mut().for_each(Active::require_no_escape);
     join_all(active.iter_mut().map(|hit| hit.undo(true))).await;
     require_a_running_node(&mut active);
     settled();
@@ -130,6 +131,14 @@ impl Active {
                 self.row.end_s = Some(self.stage.now());
                 self.stage.recorder.record(Record::Fault(self.row.clone()));
             }
+        }
+    }
+
+    /// A socket of systemd's or a supervisor can start a node that was there already.
+    fn require_no_escape(&mut self) {
+        if let Some(time) = self.doing.escape_s().filter(|_| matches!(self.undo, Some(super::Step::Start))) {
+            let why = anyhow::anyhow!("something else started it at {time:.1} s; turn that off, or leave out for");
+            self.note(Err(why), "did not last");
         }
     }
 

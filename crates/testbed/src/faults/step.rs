@@ -10,11 +10,10 @@ use crate::network::Rule;
 use crate::remote::Call;
 use crate::workload::Change;
 use anyhow::{Context, Result, bail, ensure};
-use tokio::time::sleep;
-
 use sandbox::cgroup::Controller;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
+use tokio::time::{sleep, timeout};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -81,6 +80,7 @@ pub struct Doing {
     frames: u64,
     traffic: proxy::Traffic,
     task: Option<Task>,
+    is_load: bool,
     ramp: Option<tokio::task::JoinHandle<()>>,
 }
 
@@ -111,12 +111,18 @@ impl Doing {
             frames: 0,
             traffic: Default::default(),
             task: None,
+            is_load: false,
             ramp: None,
         }
     }
 
     pub fn has_node_run(&self) -> bool {
         self.was_running || self.stage.nodes[self.host].now().life != self.life
+    }
+
+    /// When something else started the node that this has ended, and was to keep down.
+    pub fn escape_s(&self) -> Option<f64> {
+        self.stage.nodes[self.host].now().escape.filter(|(life, _)| *life == self.life + 1).map(|(_, time)| time)
     }
 
     pub async fn until_node_is_back(&self) {
@@ -177,7 +183,8 @@ impl Doing {
                 let limit = |value| ask(Request::Limit(firing, Resource::Of(Controller::Memory), value));
                 limit(Some(1e15)).await?;
                 let done = node.host.begin(Job::ExhaustMemory).finish().await;
-                done.and(limit(None).await)?
+                let count = limit(None).await;
+                self.excuse_load(done).await.and(count)?
             }
             Step::Plug(device, is_there) => ask(Request::Device(device, is_there)).await?,
             Step::Ail(fault) => ask(Request::Disk(disk::Order::Begin(firing, fault))).await?,
@@ -263,10 +270,14 @@ impl Doing {
                 () = stage.until(Act::Healing) => "it ran to the end".into(),
             },
             Step::Begin(job) => {
+                self.is_load = matches!(job, Job::Spin(_) | Job::Leak(_));
                 self.task = Some(node.host.begin(job));
                 String::new()
             }
-            Step::Finish => self.task.take().context("nothing was begun")?.stop().await?,
+            Step::Finish => {
+                let done = self.task.take().context("nothing was begun")?.stop().await;
+                if self.is_load { self.excuse_load(done).await? } else { done? }
+            }
         })
     }
 
@@ -283,6 +294,13 @@ impl Doing {
             Step::All(steps) => steps.iter().for_each(|step| self.foresee(step)),
             _ => {}
         }
+    }
+
+    /// A job in the node's cgroup may be killed with the node: by the kernel if that frees too little, or by systemd.
+    async fn excuse_load(&self, done: Result<String>) -> Result<String> {
+        let ended = self.stage.nodes[self.host].until(|state| !state.is_running || state.life != self.life);
+        let is_excused = done.is_err() && self.was_running && timeout(Duration::from_secs(2), ended).await.is_ok();
+        if is_excused { Ok(String::new()) } else { done }
     }
 
     /// Returns how many frames its paths have been given so far.

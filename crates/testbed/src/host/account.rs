@@ -20,6 +20,15 @@ pub fn directory_of(name: &str) -> PathBuf {
     Path::new("/run/faultload").join(name)
 }
 
+pub fn find_user(name: &str) -> Result<User> {
+    User::from_name(name)?.with_context(|| format!("there is no user {name}"))
+}
+
+pub fn become_user(user: &User) -> Result<()> {
+    unistd::initgroups(&std::ffi::CString::new(&*user.name)?, user.gid)?;
+    Ok(unistd::setgid(user.gid).and_then(|()| unistd::setuid(user.uid))?)
+}
+
 pub struct Account {
     pub directory: PathBuf,
     pub variables: Vec<(String, String)>,
@@ -35,8 +44,7 @@ impl Account {
 
     /// One that is there already, and is left as it is.
     pub fn in_directory(directory: PathBuf, identity: Identity, is_privileged: bool) -> Result<Self> {
-        let find = |name: String| User::from_name(&name)?.with_context(|| format!("there is no user {name}"));
-        let user = identity.user.map(find).transpose()?.filter(|user| user.uid != unistd::getuid());
+        let user = identity.user.as_deref().map(find_user).transpose()?.filter(|user| user.uid != unistd::getuid());
         Ok(Self { directory, variables: identity.variables, user, is_privileged })
     }
 
@@ -77,12 +85,7 @@ impl Account {
         }
         let over_files = [Chown, DacOverride, Fowner, Fsetid];
         privileges::keep_only(&[&over_files[..], &[Kill, Setgid, Setuid, NetBindService, NetAdmin, NetRaw]].concat())?;
-        if let Some(user) = &self.user {
-            unistd::initgroups(&std::ffi::CString::new(&*user.name)?, user.gid)?;
-            unistd::setgid(user.gid)?;
-            unistd::setuid(user.uid)?;
-        }
-        Ok(())
+        self.user.iter().try_for_each(become_user)
     }
 
     /// Returns only if it fails.

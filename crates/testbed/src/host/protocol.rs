@@ -122,5 +122,7 @@ pub enum Event {
     /// The node is down. With the status of its command, as a shell would give it.
     Exited(i32),
     /// Somebody else has started it again. `Start` takes it over.
-    Returned,
+    Returned {
+        was_kept_down: bool,
+    },
 }

@@ -50,6 +50,17 @@ impl Service {
         self.details["network_mode"].as_str().is_none_or(|mode| mode == "bridge")
     }
 
+    fn has_health_check(&self) -> bool {
+        let check = &self.details["healthcheck"];
+        !check.is_null() && check["disable"] != true && check["test"][0] != "NONE"
+    }
+
+    /// Nothing shows that it is a server, and not a job that will have ended.
+    fn may_be_done(&self) -> bool {
+        let is_kept_up = matches!(self.details["restart"].as_str(), Some("always" | "unless-stopped"));
+        !is_kept_up && self.port().is_none() && !self.has_health_check()
+    }
+
     /// Another waits for it to end.
     fn is_chore(&self, all: &[Self]) -> bool {
         all.iter().any(|it| it.details["depends_on"][&self.name]["condition"] == "service_completed_successfully")
@@ -60,11 +71,16 @@ impl Service {
 pub fn first_experiment(compose: &Path) -> Result<String> {
     let whole = std::path::absolute(compose)?;
     let name = whole.file_name().and_then(|name| name.to_str()).context("it is no file with a UTF-8 name")?;
-    let project = Project::of(&[name.into()], whole.parent().unwrap_or(&whole), &Default::default());
-    Ok(write(name, &project.context("there is no file")?.services()?)?)
+    let directory = whole.parent().unwrap_or(&whole);
+    // Compose adds this by itself, but only when it is given no file.
+    let stem = whole.file_stem().and_then(|it| it.to_str()).filter(|it| ["compose", "docker-compose"].contains(it));
+    let overrides = stem.iter().flat_map(|stem| ["yml", "yaml"].map(|ending| format!("{stem}.override.{ending}")));
+    let files: Vec<_> = [name.into()].into_iter().chain(overrides.filter(|it| directory.join(it).is_file())).collect();
+    let services = Project::of(&files, directory, &Default::default()).context("there is no file")?.services()?;
+    Ok(write(if files.len() == 1 { name.into() } else { files.into() }, &services)?)
 }
 
-fn write(file: &str, all: &[Service]) -> Result<String, std::fmt::Error> {
+fn write(files: Value, all: &[Service]) -> Result<String, std::fmt::Error> {
     let lasting: Vec<_> = all.iter().filter(|service| !service.is_chore(all)).collect();
     // What users come to has a published port, speaks HTTP, and depends on the rest.
     let rank = |it: &&&Service| {
@@ -72,7 +88,8 @@ fn write(file: &str, all: &[Service]) -> Result<String, std::fmt::Error> {
     };
     let entry = lasting.iter().rev().filter(|service| service.workload().is_some()).max_by_key(rank);
     let mut faults = Vec::new();
-    if let Some(victim) = lasting.iter().find(|it| entry.is_none_or(|entry| entry.name != it.name)).or(entry) {
+    let others = lasting.iter().filter(|it| entry.is_none_or(|entry| entry.name != it.name));
+    if let Some(victim) = others.min_by_key(|it| it.may_be_done()).or(entry) {
         let has_peers = victim.has_own_network() && lasting.len() > 1;
         faults.extend(has_peers.then_some((victim, "delay", "delay = \"100ms\"\n")));
         faults.extend(has_peers.then_some((victim, "partition", "")));
@@ -85,14 +102,14 @@ fn write(file: &str, all: &[Service]) -> Result<String, std::fmt::Error> {
         text,
         "# A project that is running is used as it is, and put back as it was. Any other is brought up and down."
     )?;
-    writeln!(text, "compose = {}\nduration = \"{}s\"", Value::from(file), SLOT * faults.len() + SLOT / 2)?;
+    writeln!(text, "compose = {files}\nduration = \"{}s\"", SLOT * faults.len() + SLOT / 2)?;
     if entry.is_some() {
         writeln!(
             text,
             "expect = [\"(SELECT count(*) FROM faults WHERE recovery_s ISNULL) = 0\"]   # it recovers from each fault"
         )?;
     }
-    for service in lasting.iter().filter(|service| service.details["healthcheck"].is_null()) {
+    for service in lasting.iter().filter(|service| !service.has_health_check()) {
         if let Some(port) = service.port() {
             writeln!(text, "\n[nodes.{}]\nready = {{ port = {port}, timeout = \"2m\" }}", service.group)?;
         }
@@ -114,6 +131,9 @@ fn write(file: &str, all: &[Service]) -> Result<String, std::fmt::Error> {
     for (slot, (service, kind, own)) in faults.into_iter().enumerate() {
         let (group, at) = (&service.group, SLOT * slot + SLOT / 2);
         writeln!(text, "\n[[faults]]\nkind = \"{kind}\"\ntarget = \"{group}-1\"\n{own}at = \"{at}s\"\nfor = \"3s\"")?;
+        if service.may_be_done() {
+            writeln!(text, "optional = true   # it may be a job that has ended by then")?;
+        }
     }
     Ok(text)
 }

@@ -119,6 +119,8 @@ impl Gateway {
 
 impl Drop for Gateway {
     fn drop(&mut self) {
+        // The keeper's network stays, and the node's next life makes its own routes there.
+        let _ = update(&mut self.sides[0], Vec::new());
         // The journal has the same to do, and tells if it cannot.
         let _ = (diversion::translate(INTERFACE, self.outer, None), self.sides[0].0.remove_interface(TUBE));
     }

@@ -4,7 +4,7 @@ use super::tools::{self, Shell, ask, command};
 use crate::host::jobs::UNKNOWN_STATUS;
 use crate::host::processes::{self, Members};
 use anyhow::{Context, Result, bail};
-use linux::process::{Pid, Status};
+use linux::process::{self, Pid, Status};
 use sandbox::cgroup::{Controller, Home};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -55,6 +55,21 @@ impl Life {
     pub fn is_alive(&self) -> bool {
         Self::of(self.pid()).as_ref() == Some(self)
     }
+
+    /// For when it could not be looked into: a process loses its network and its cgroup before it is seen to end.
+    pub fn ends_soon(&self) -> bool {
+        (0..50).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            !self.is_alive()
+        })
+    }
+
+    /// For a child of this process, which may have ended already.
+    pub fn end(&self, signal: i32) {
+        if self.is_alive() {
+            let _ = process::send_signal(self.pid(), signal);
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,8 +93,12 @@ pub struct Sight {
     pub was_oom_killed: bool,
     /// The manager is starting or stopping it.
     pub is_in_transit: bool,
+    /// The manager starts it again when it fails.
+    pub restarts: bool,
     /// Its whole id, or its unit's own name.
     pub name: String,
+    /// What systemd knows this life of a unit by.
+    pub invocation: String,
     /// All that Docker says.
     pub details: Value,
 }
@@ -93,7 +112,9 @@ pub fn inspect<'a>(containers: impl IntoIterator<Item = &'a str>) -> Result<Vec<
             status: state["ExitCode"].as_i64().map(|code| code as i32),
             was_oom_killed: state["OOMKilled"] == true,
             is_in_transit: state["Restarting"] == true,
+            restarts: !matches!(details["HostConfig"]["RestartPolicy"]["Name"].as_str(), None | Some("" | "no")),
             name: details["Id"].as_str().unwrap_or_default().into(),
+            invocation: String::new(),
             details,
         }
     };
@@ -101,7 +122,8 @@ pub fn inspect<'a>(containers: impl IntoIterator<Item = &'a str>) -> Result<Vec<
 }
 
 fn show_unit(unit: &str) -> Result<Sight> {
-    const WANTED: &str = "--property=Id,LoadState,ActiveState,MainPID,ExecMainCode,ExecMainStatus,Result";
+    const WANTED: &str =
+        "--property=Id,LoadState,ActiveState,MainPID,ExecMainCode,ExecMainStatus,Result,Restart,InvocationID";
     let said = ask(&mut command("systemctl", ["show", WANTED, "--", unit]))?;
     let text =
         |name: &str| said.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default();
@@ -114,9 +136,16 @@ fn show_unit(unit: &str) -> Result<Sight> {
         status: Some(number("ExecMainStatus") + if number("ExecMainCode") > libc::CLD_EXITED { 128 } else { 0 }),
         was_oom_killed: text("Result") == "oom-kill",
         is_in_transit: matches!(text("ActiveState"), "activating" | "deactivating"),
+        restarts: !matches!(text("Restart"), "" | "no" | "on-success"),
         name: text("Id").into(),
+        invocation: text("InvocationID").into(),
         details: Value::Null,
     })
+}
+
+/// The units that require it are not named, and would be stopped with it and never started again.
+fn tell_unit(order: &str, unit: &str) -> Result<()> {
+    ask(&mut command("systemctl", [order, "--no-block", "--job-mode=ignore-dependencies", "--", unit])).map(drop)
 }
 
 fn read_pid(file: &Path) -> Option<Pid> {
@@ -185,7 +214,8 @@ impl Handle {
             Self::Unit(name) => {
                 // It may have hit its limit of starts.
                 let _ = ask(&mut command("systemctl", ["reset-failed", "--", name]));
-                tools::run(&mut command("systemctl", ["start", "--", name]), || false)?;
+                let start = || tools::exec(&mut command("systemctl", ["start", "--", name]));
+                tools::run("systemctl", start, || false)?;
             }
             Self::PidFile(_, Some(shell)) => shell.launch(network)?,
             _ => bail!("nothing is known that would start it"),
@@ -208,7 +238,7 @@ impl Handle {
                 let signal = if is_forced { "KILL" } else { own.as_deref().unwrap_or("TERM") };
                 ask(&mut command("docker", ["kill", "--signal", signal, id])).map(drop)
             }
-            Self::Unit(name) => ask(&mut command("systemctl", ["stop", "--no-block", "--", name])).map(drop),
+            Self::Unit(name) => tell_unit("stop", name),
             _ => Ok(()),
         }
     }
@@ -217,18 +247,19 @@ impl Handle {
     pub fn restart(&self) -> Result<()> {
         match self {
             Self::Container(id) => ask(&mut command("docker", ["restart", "-t", "2", id])).map(drop),
-            Self::Unit(name) => ask(&mut command("systemctl", ["restart", "--no-block", "--", name])).map(drop),
+            Self::Unit(name) => tell_unit("restart", name),
             _ => Ok(()),
         }
     }
 
-    /// Prints its log from so many seconds after 1970 on, and follows it.
-    pub fn log_follower(&self, since: f64) -> Option<Command> {
+    /// Prints its log from so many seconds after 1970 on, and follows it to the end of this life.
+    pub fn log_follower(&self, sight: &Sight, since: f64) -> Option<Command> {
         match self {
             Self::Container(id) => Some(command("docker", ["logs", "--follow", "--since", &format!("{since:.3}"), id])),
-            Self::Unit(name) => {
-                let (unit, since) = (format!("--unit={name}"), format!("--since=@{since:.3}"));
-                Some(command("journalctl", ["--follow", "--quiet", "--output=cat", "--lines=all", &unit, &since]))
+            Self::Unit(_) => {
+                let (life, since) =
+                    (format!("_SYSTEMD_INVOCATION_ID={}", sight.invocation), format!("--since=@{since:.3}"));
+                Some(command("journalctl", ["--follow", "--quiet", "--output=cat", "--lines=all", &since, &life]))
             }
             _ => None,
         }

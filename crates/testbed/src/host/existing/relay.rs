@@ -3,6 +3,7 @@
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use linux::process;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use tokio::net::{TcpListener, TcpStream};
@@ -15,7 +16,7 @@ async fn pass_on(mut client: TcpStream, port: u16) -> std::io::Result<()> {
 }
 
 /// In the keeper's network.
-pub fn listen(ports: &[u16]) -> Result<Vec<std::net::TcpListener>> {
+pub fn listen(ports: &BTreeSet<u16>) -> Result<Vec<std::net::TcpListener>> {
     Ok(ports
         .iter()
         .map(|&port| std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))

@@ -11,8 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid, Status};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
-const IS_HEALTHY: &str = r#"docker inspect --format '{{.State.Health.Status}}' "$NODE_CONTAINER" | grep -qx healthy"#;
+/// It waits before it fails, as to ask Docker without a break would take a core from the experiment.
+const IS_HEALTHY: &str = r#"health=$(docker inspect --format '{{.State.Health.Status}}' "$NODE_CONTAINER")
+    [ "$health" = healthy ] || { sleep 0.3; echo "its health is $health"; exit 1; }"#;
 
 pub struct Found {
     pub host: usize,
@@ -41,14 +44,8 @@ fn handle_of(
     containers: Option<&Containers>,
 ) -> Result<Option<Handle>> {
     if let Some(service) = &group.service {
-        let Some(Containers { all, .. }) = containers else { return Ok(None) };
-        let (own, wanted) = (all.get(service).map_or(&[][..], Vec::as_slice), group.count.unwrap_or(1));
-        ensure!(!own.is_empty(), "the project is running without {service}; bring all of it up, or take it down");
-        ensure!(
-            own.len() == wanted,
-            "{service} has {0} containers and not {wanted}; give its group count = {0}",
-            own.len()
-        );
+        let Some(containers) = containers else { return Ok(None) };
+        let own = containers.of_service(service, group.count.unwrap_or(1))?;
         return Ok(Some(Handle::Container(own[index].name.clone())));
     }
     Ok(Some(match (group.container.get(index), group.unit.get(index), group.pid_file.get(index), group.pid) {
@@ -57,7 +54,8 @@ fn handle_of(
         (_, _, Some(path), _) => {
             let own = [("NODE_INDEX".into(), (index + 1).to_string())];
             let variables = variant.vars.clone().into_iter().chain(own).collect();
-            let shell = Shell { line: group.command.clone(), directory: file.directory.clone(), variables };
+            let (line, user) = (group.command.clone(), group.user.clone());
+            let shell = Shell { line, directory: file.directory.clone(), variables, user };
             Handle::PidFile(file.directory.join(path), Some(shell).filter(|it| !it.line.trim().is_empty()))
         }
         (.., pid) => {
@@ -86,7 +84,8 @@ pub fn vet(handle: &Handle, pid: Pid) -> Result<Members> {
 }
 
 fn find(handle: Handle, is_service: bool, taken: &mut Vec<Pid>) -> Result<(Handle, Sight)> {
-    let sight = handle.look()?;
+    // A manager takes a moment to notice an end.
+    let sight = handle.look_until(Duration::from_secs(2), |it| it.pid.is_none() || it.life().is_some())?;
     let handle = match handle {
         Handle::Container(_) => Handle::Container(sight.name.clone()),
         Handle::Unit(_) => Handle::Unit(sight.name.clone()),
@@ -96,17 +95,28 @@ fn find(handle: Handle, is_service: bool, taken: &mut Vec<Pid>) -> Result<(Handl
     match (sight.pid, &handle) {
         // One that has done its work, such as a migration.
         (None, _) if is_service && sight.status == Some(0) => {}
+        // Many a service fails until its database is up, and counts on its restart policy.
+        (None, Handle::Container(_)) if sight.is_in_transit => {}
         (None, Handle::PidFile(file, _)) => bail!("{} does not name a running process that wrote it", file.display()),
         (None, _) => {
             bail!("it is not running{}", sight.status.map(|it| format!(", and ended with {it}")).unwrap_or_default())
         }
         (Some(pid), _) => {
-            let all = vet(&handle, pid)?.all();
+            let was_alive = sight.life();
+            let all = match vet(&handle, pid) {
+                Err(_) if was_alive.is_some_and(|life| life.ends_soon()) => return find(handle, is_service, taken),
+                vetted => vetted?.all(),
+            };
             ensure!(!all.iter().any(|pid| taken.contains(pid)), "another node has the same processes");
             taken.extend(all);
         }
     }
     Ok((handle, sight))
+}
+
+fn is_contained(pid: Pid) -> bool {
+    let numbers = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    numbers(pid).is_some_and(|own| Some(own) != numbers(Pid::this()))
 }
 
 /// Fills in what the variant could not know, and fails for a fault that this rules out.
@@ -124,13 +134,15 @@ pub fn find_all(file: &ExperimentFile, variant: &mut Variant, containers: Option
         let blame = |error| file.mistake(&key, format!("{}: {error:#}", place.name));
         let Some((handle, sight)) = looked_up.map_err(blame)? else { continue };
         let (settings, network) = (&sight.details["HostConfig"], sight.pid.and_then(network_of));
+        (nature.restarts, nature.is_contained) =
+            (sight.restarts, !handle.is_managed() && sight.pid.is_some_and(is_contained));
         nature.vanishes = settings["AutoRemove"] == true;
         nature.shares_network = network.is_some_and(|own| networks.contains(&own))
             || settings["NetworkMode"].as_str().is_some_and(|mode| mode == "host" || mode.starts_with("container:"));
         networks.extend(network.filter(|_| !nature.shares_network));
         variant.layout.hosts[host].existing = Some(nature);
-        if sight.details["State"]["Health"].is_object() && sight.pid.is_some() {
-            let timeout = Some(crate::file::values::Time(std::time::Duration::from_secs(180)));
+        if sight.details["State"]["Health"].is_object() && (sight.pid.is_some() || sight.is_in_transit) {
+            let timeout = Some(crate::file::values::Time(Duration::from_secs(180)));
             let by_health = Ready { command: Some(IS_HEALTHY.into()), port: None, log: None, timeout };
             variant.experiment.nodes[&place.group].ready.get_or_insert(by_health);
         }

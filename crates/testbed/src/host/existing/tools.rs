@@ -1,6 +1,6 @@
 //! Runs other programs outside the sandbox: Docker's, systemd's and the user's.
 
-use crate::host::jobs;
+use crate::host::{account, jobs};
 use anyhow::{Context, Result, bail, ensure};
 use linux::memory::anonymous_file;
 use linux::process::{self, Pid};
@@ -38,28 +38,29 @@ pub fn die_with(parent: Pid, signal: Signal) -> Result<()> {
     Ok(())
 }
 
-fn exec(command: &mut Command) -> Result<String> {
+/// Returns only if it fails.
+pub fn exec(command: &mut Command) -> Result<String> {
     process::reset_signals()?;
     Err(command.exec()).with_context(|| format!("cannot run {}", name(command)))
 }
 
-/// It is killed when this process ends.
-pub fn begin(command: &mut Command, outputs: [BorrowedFd; 2]) -> Result<Pid> {
+/// In a child, which is killed when this process ends.
+pub fn begin(program: impl FnOnce() -> Result<String>, outputs: [BorrowedFd; 2]) -> Result<Pid> {
     let parent = Pid::this();
-    process::fork(|| jobs::live(outputs, || die_with(parent, SIGKILL).and_then(|()| exec(command))))
+    process::fork(|| jobs::live(outputs, || die_with(parent, SIGKILL).and_then(|()| program())))
 }
 
 /// For a program that may take long, and must not go on without this process. An interrupt ends it.
-pub fn run(command: &mut Command, is_interrupted: impl Fn() -> bool) -> Result<String> {
+pub fn run(name: &str, program: impl FnOnce() -> Result<String>, is_interrupted: impl Fn() -> bool) -> Result<String> {
     process::hold_child_signals()?;
     let outputs = [anonymous_file("stdout")?, anonymous_file("stderr")?];
-    let child = begin(command, outputs.each_ref().map(File::as_fd))?;
+    let child = begin(program, outputs.each_ref().map(File::as_fd))?;
     loop {
         if let Some(status) = process::wait_for(child, Duration::from_millis(100))? {
-            return jobs::result(status, outputs).with_context(|| format!("{} failed", name(command)));
+            return jobs::result(status, outputs).with_context(|| format!("{name} failed"));
         } else if is_interrupted() {
             process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child))?;
-            bail!("{} was interrupted", name(command));
+            bail!("{name} was interrupted");
         }
     }
 }
@@ -87,21 +88,26 @@ pub struct Shell {
     pub line: String,
     pub directory: PathBuf,
     pub variables: Vec<(String, String)>,
+    pub user: Option<String>,
 }
 
 impl Shell {
-    pub fn command(&self) -> Command {
+    /// Returns only if it fails.
+    pub fn exec(&self) -> Result<String> {
         let mut command = command("/bin/sh", ["-c", &self.line]);
-        command.current_dir(&self.directory).envs(self.variables.iter().cloned());
-        command
+        std::env::set_current_dir(&self.directory)
+            .with_context(|| format!("cannot enter {}", self.directory.display()))?;
+        if let Some(user) = self.user.as_deref().map(account::find_user).transpose()? {
+            account::become_user(&user)?;
+            command.env("HOME", &user.dir).envs(["USER", "LOGNAME"].map(|name| (name, &user.name)));
+        }
+        exec(command.envs(self.variables.iter().cloned()))
     }
 
     /// Leaves it running for good, in this network.
     pub fn launch(&self, network: &File) -> Result<()> {
         let nothing = File::options().write(true).open("/dev/null")?;
-        let run = || {
-            jobs::live([nothing.as_fd(); 2], || process::join_network(network).and_then(|()| exec(&mut self.command())))
-        };
+        let run = || jobs::live([nothing.as_fd(); 2], || process::join_network(network).and_then(|()| self.exec()));
         // With no parent left, it is nobody's descendant here.
         Ok(process::wait(process::fork(|| i32::from(process::fork(run).is_err()))?).map(drop)?)
     }

@@ -1,6 +1,6 @@
 //! What puts back one change. Each can be carried out twice, and is no error if its target has gone.
 
-use super::compose::Project;
+use super::compose::Visit;
 use super::gateway;
 use super::manager::{self, Handle, Life};
 use super::tools::{self, Shell};
@@ -72,10 +72,7 @@ pub enum Undo {
     Start(Handle, Option<Life>),
     /// In the network of this process, if the node had one of its own.
     Command(Shell, Option<Life>),
-    TakeDown {
-        project: Project,
-        removes: bool,
-    },
+    TakeDown(Visit),
 }
 
 fn with_descendants(life: &Life) -> Vec<Pid> {
@@ -93,9 +90,7 @@ impl Undo {
             Self::Resume(_) => "let its processes go on".into(),
             Self::Start(..) => "start it, if it is down".into(),
             Self::Command(shell, _) => format!("run {}", shell.line),
-            Self::TakeDown { project, removes } => {
-                format!("{} {}", if *removes { "take down" } else { "stop" }, project.title())
-            }
+            Self::TakeDown(visit) => visit.describe_end(),
         }
     }
 
@@ -132,10 +127,10 @@ impl Undo {
                 done => done,
             },
             Self::Command(shell, owner) => {
-                let run = |start: Instant| tools::run(&mut shell.command(), || start.elapsed() > PATIENCE).map(drop);
+                let run = |start: Instant| tools::run("it", || shell.exec(), || start.elapsed() > PATIENCE).map(drop);
                 gateway::within(&network_for(owner.as_ref())?, || run(Instant::now()))
             }
-            Self::TakeDown { project, removes } => project.take_down(*removes),
+            Self::TakeDown(visit) => visit.end(),
         }
     }
 }
@@ -159,8 +154,13 @@ fn move_back((from, to): &(PathBuf, PathBuf)) -> Result<()> {
         if left.is_empty() {
             break;
         }
-        let home = to.ancestors().find(|group| group.is_dir()).unwrap_or(to).join("cgroup.procs");
-        left.into_iter().try_for_each(|pid| unless_gone(pid, fs::write(&home, pid.to_string())))?;
+        // systemd removes a scope that is empty, and in version 2 most groups around that can hold no process.
+        let homes = || to.ancestors().map(|group| group.join("cgroup.procs")).filter(|list| list.exists());
+        let put = |pid: Pid| {
+            let is_taken = homes().any(|list| fs::write(list, pid.to_string()).is_ok());
+            if is_taken { Ok(()) } else { Err(io::Error::other(format!("{} does not take it", to.display()))) }
+        };
+        left.into_iter().try_for_each(|pid| unless_gone(pid, put(pid)))?;
     }
     Ok(())
 }
