@@ -94,6 +94,7 @@ fn first_setup(
     hidden: Vec<Text>,
     golden_timeout: Duration,
     lease: &Option<Lease>,
+    workers: usize,
 ) -> Setup {
     Setup {
         environment: environment::current(&spec),
@@ -103,6 +104,7 @@ fn first_setup(
         golden_timeout,
         conditions: None,
         cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
+        workers,
     }
 }
 
@@ -119,13 +121,13 @@ impl Prepared {
         // A file that holds something else is refused before the golden run.
         destination.is_chosen().then(|| destination.earlier(&job.spec)).transpose()?;
         let cores = workers::cores(job.workers)?;
-        let mut setup = first_setup(job.spec, program, destination.hidden(), job.golden_timeout, &lease);
+        let mut setup = first_setup(job.spec, program, destination.hidden(), job.golden_timeout, &lease, cores.len());
         let mut survey = Survey::of(&setup, cores[0])?;
         let mut resumed = None;
         for (mut file, recipe) in destination.earlier(&setup.spec)? {
             // Another shell has other variables, which move the stack and change the count but not the results.
             if recipe.has_same_results(&survey) && recipe.mismatch(&survey).is_some() {
-                let earlier = recipe.setup(setup.hidden.clone(), setup.golden_timeout, &lease);
+                let earlier = recipe.setup(setup.hidden.clone(), setup.golden_timeout, &lease, cores.len());
                 let again = Survey::of(&earlier, cores[0]).ok().filter(|again| recipe.mismatch(again).is_none());
                 (setup, survey) = again.map_or((setup, survey), |again| (earlier, again));
             }

@@ -81,7 +81,13 @@ impl Recipe {
     }
 
     /// For a survey that is to come out as this campaign's did.
-    pub fn setup(&self, hidden: Vec<Text>, golden_timeout: Duration, lease: &Option<sandbox::cgroup::Lease>) -> Setup {
+    pub fn setup(
+        &self,
+        hidden: Vec<Text>,
+        golden_timeout: Duration,
+        lease: &Option<sandbox::cgroup::Lease>,
+        workers: usize,
+    ) -> Setup {
         Setup {
             spec: self.spec.clone(),
             program: self.program.clone(),
@@ -90,6 +96,7 @@ impl Recipe {
             golden_timeout,
             conditions: Some(self.golden.conditions.clone()),
             cgroups: lease.iter().flat_map(|lease| lease.homes.clone()).collect(),
+            workers,
         }
     }
 

@@ -27,7 +27,7 @@ fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Opti
         hidden.push(Text::new(whole));
     }
     let lease = super::lease_for(&recipe.spec)?;
-    let setup = recipe.setup(hidden, recipe.golden_timeout, &lease);
+    let setup = recipe.setup(hidden, recipe.golden_timeout, &lease, 1);
     let survey = Survey::by(Worker::start(debugger_socket)?, &setup, workers::cores(None)?[0])?;
     if let Some(why) = recipe.mismatch(&survey) {
         bail!("cannot replay from {shown}: {why}; put things back as they were, or run the campaign again");

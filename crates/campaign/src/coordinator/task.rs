@@ -58,7 +58,7 @@ pub fn serve_task(assignment: &str, index: usize) -> Result<bool> {
             spec.directory = Text::new(std::env::current_dir()?);
             spec.stdin = spec.stdin.map(|path| find_input(path.path()).map(Text::new)).transpose()?;
             let (program, lease) = (program::find(&spec)?, lease_for(&spec)?);
-            let setup = first_setup(*spec, program, Vec::new(), golden_timeout, &lease);
+            let setup = first_setup(*spec, program, Vec::new(), golden_timeout, &lease, cores.len());
             let survey = Survey::of(&setup, cores[0])?;
             let recipe = Recipe::of(&setup, &survey, None);
             say(&Message::Surveyed(recipe.clone().into()))?;
@@ -67,7 +67,7 @@ pub fn serve_task(assignment: &str, index: usize) -> Result<bool> {
         Basis::Recipe(recipe, fingerprint) => {
             ensure!(recipe.suits_this_processor(), "{}", super::recipe::OTHER_PROCESSOR);
             let lease = lease_for(&recipe.spec)?;
-            let setup = recipe.setup(recipe.hidden.clone(), recipe.golden_timeout, &lease);
+            let setup = recipe.setup(recipe.hidden.clone(), recipe.golden_timeout, &lease, cores.len());
             let survey = Survey::of(&setup, cores[0])?;
             if let Some(why) = recipe.mismatch(&survey) {
                 bail!("this host does not repeat the campaign's golden run: {why}");

@@ -26,6 +26,8 @@ pub struct Setup {
     pub conditions: Option<Conditions>,
     /// Where runs can be given limits.
     pub cgroups: Vec<sandbox::cgroup::Home>,
+    /// How many share the machine's memory.
+    pub workers: usize,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

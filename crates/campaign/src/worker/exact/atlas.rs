@@ -48,15 +48,15 @@ impl Atlas {
         instructions >= 4 * SHORTEST
     }
 
-    /// `None` unless the run could be followed, and came out as the golden one. The worker has `sharers` atlases.
-    pub fn draw(launcher: &Launcher, clock: &mut Clock, golden: (Ending, u64), sharers: u64) -> Result<Option<Self>> {
+    /// `None` unless the run could be followed, and came out as the golden one.
+    pub fn draw(launcher: &Launcher, clock: &mut Clock, golden: (Ending, u64), room: Room) -> Result<Option<Self>> {
         if !clock.note_touches()? {
             return Ok(None);
         }
         let stretch_length = golden.1.div_ceil(MOST_STRETCHES).max(SHORTEST);
         let (mut atlas, mut branches) =
             (Self { instructions: golden.1, stretch_length, ..Self::default() }, Vec::new());
-        let ended = atlas.follow(launcher, clock, &mut branches, Room::new(sharers)?);
+        let ended = atlas.follow(launcher, clock, &mut branches, room);
         clock.stop_noting_touches();
         if ended.as_ref().is_err_and(|error| error.is::<Unforkable>()) || ended? != Some(golden) {
             return Ok(None);

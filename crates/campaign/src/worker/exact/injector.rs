@@ -7,6 +7,7 @@
 use super::atlas::Atlas;
 use super::budget::{Budget, WINDOW};
 use super::leaps::{Arrival, Experience, Leaper};
+use super::room::Room;
 use crate::models::{Blow, Dice, Label, Model, Series, Target};
 use crate::plan::Order;
 use crate::run::{Ending, Files, Hang, Progress, Run, Unforkable};
@@ -34,6 +35,8 @@ pub struct Injector {
     pilot: Option<(Run, usize, u64)>,
     /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
     atlases: Vec<Guide>,
+    /// For each of them.
+    room: Room,
 }
 
 enum Guide {
@@ -66,10 +69,11 @@ enum Fate {
 }
 
 impl Injector {
-    pub fn new(bench: Bench, clocks: Vec<Clock>, budget: Budget, repeats: bool) -> Self {
+    pub fn new(bench: Bench, clocks: Vec<Clock>, budget: Budget, repeats: bool, workers: usize) -> Result<Self> {
         let can_have_atlas = repeats && Atlas::suits(budget.golden_instructions);
         let atlases = clocks.iter().map(|_| if can_have_atlas { Guide::NotYet(0) } else { Guide::Never }).collect();
-        Self { bench, clocks, budget, pilot: None, atlases }
+        let room = Room::new(workers as u64, clocks.len() as u64)?;
+        Ok(Self { bench, clocks, budget, pilot: None, atlases, room })
     }
 
     fn draw_atlas_if_due(&mut self, model: usize) -> Result<()> {
@@ -79,8 +83,7 @@ impl Injector {
         if matches!(self.atlases[model], Guide::NotYet(wasted) if wasted > runs * golden.1 + ATLAS_COST.1) {
             // It may hold a port.
             self.pilot = None;
-            let sharers = self.clocks.len() as u64;
-            let atlas = Atlas::draw(&self.bench.launcher, &mut self.clocks[model], golden, sharers)?;
+            let atlas = Atlas::draw(&self.bench.launcher, &mut self.clocks[model], golden, self.room.clone())?;
             self.atlases[model] =
                 atlas.map_or(Guide::Never, |atlas| Guide::Drawn(atlas, Experience::new(self.budget.slowdown).into()));
         }

@@ -4,13 +4,14 @@ use crate::run::Run;
 use anyhow::Result;
 use clock::Touched;
 use linux::process::{self, Status};
-use nix::unistd::{SysconfVar, sysconf};
-
-const BASE: u64 = 24 << 20;
+/// What the workers have between them for the changes of a small program, and the least that one has.
+const BASE: (u64, u64) = (56 << 20, 24 << 20);
 /// About what a page takes in a set of touches.
 const TOUCHED_PAGE: u64 = 100;
 
+#[derive(Clone)]
 pub struct Room {
+    base: u64,
     /// Of the machine's memory.
     most: u64,
     sharers: u64,
@@ -22,11 +23,10 @@ pub struct Room {
 }
 
 impl Room {
-    /// The worker has `sharers` atlases.
-    pub fn new(sharers: u64) -> Result<Self> {
-        let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as u64;
-        let most = process::total_memory()? / 4 / cores / sharers;
-        Ok(Self { most, sharers, used: 0, resident: 0, peak: 0, touched_pages: 0 })
+    /// Each worker has `sharers` atlases.
+    pub fn new(workers: u64, sharers: u64) -> Result<Self> {
+        let (base, most) = ((BASE.0 / workers).max(BASE.1), process::total_memory()? / 4 / workers / sharers);
+        Ok(Self { base, most, sharers, used: 0, resident: 0, peak: 0, touched_pages: 0 })
     }
 
     /// Whether the run, a fork of the latest state, can be kept too. It has come so many 64ths of its way.
@@ -38,7 +38,7 @@ impl Room {
         let stored = files.tree.used()? + files.stdout.metadata()?.len() + files.stderr.metadata()?.len();
         // The first share is for page tables.
         let used = self.used + resident / 512 + changed + stored;
-        let fits = used <= (BASE + self.peak) / self.sharers / 64 * progress && used + self.peak <= self.most;
+        let fits = used <= (self.base + self.peak) / self.sharers / 64 * progress && used + self.peak <= self.most;
         if fits {
             (self.used, self.resident) = (used, resident);
         }
@@ -47,7 +47,7 @@ impl Room {
 
     pub fn admits_touches(&mut self, touched: &Touched) -> bool {
         let pages = self.touched_pages + touched.pages().unwrap_or(0);
-        let fits = pages * TOUCHED_PAGE <= (BASE + self.peak / 2).min(self.most);
+        let fits = pages * TOUCHED_PAGE <= (self.base + self.peak / 2).min(self.most);
         self.touched_pages = if fits { pages } else { self.touched_pages };
         fits
     }

@@ -54,7 +54,7 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result
         }
     };
     let budget = Budget::new(&golden, &native, setup.spec.timeout);
-    Ok((Box::new(Injector::new(bench, clocks, budget, golden.repeats)), golden, plan))
+    Ok((Box::new(Injector::new(bench, clocks, budget, golden.repeats, setup.workers)?), golden, plan))
 }
 
 /// With the processor time that it took, less that of setting up the sandbox.
