@@ -63,7 +63,8 @@ fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
         results.assert_each("faults", "applied AND evidence GLOB '*oom_kill rose by [12]'");
         results.assert_each("nodes", "iif(node = 'a-1', ifnull(memory, 0) < 5e6, up AND memory > 20e6)");
     }
-    for fault in ["kind = 'oom'", "kind = 'leak'\nlimit = '8MiB'\nspeed = '40MiB'", "kind = 'memory'\nlimit = '64KiB'"]
+    for fault in
+        ["kind = 'oom'", "kind = 'leak'\nlimit = '24MiB'\nspeed = '200MiB'", "kind = 'memory'\nlimit = '64KiB'"]
     {
         let tiny = lab.experiment(0.8, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
         tiny.assert_each("nodes, faults", "applied AND NOT up");

@@ -9,6 +9,8 @@ use sandbox::cgroup::Controller;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
+/// The node's head start as the kernel's victim is as large as the limit, and has to outweigh the process that leaks.
+const LEAST_FOR_LEAK: f64 = (24 << 20) as f64;
 /// A smooth ramp is steps of this length.
 const SMOOTH: Duration = Duration::from_millis(100);
 
@@ -100,6 +102,12 @@ pub fn steps(fault: &Fault) -> Steps {
         }
         Kind::Leak => {
             let ramp = limit(needed(fault, "limit", &fault.limit)?)?;
+            if ramp.from.min(ramp.to) < LEAST_FOR_LEAK {
+                return Err((
+                    "limit",
+                    "under 24MiB the kernel may kill the leak and not the node; use more, or oom".into(),
+                ));
+            }
             let speed = fault.speed.as_ref().map(|speed| value(Resource::Transfer, "speed", speed)).transpose()?;
             beside(ramp, Job::Leak(speed.unwrap_or(ramp.to / 5.0)))
         }
