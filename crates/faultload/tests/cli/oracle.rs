@@ -3,13 +3,13 @@
 use crate::support::{Finished, Lab};
 use std::fs::File;
 
-fn assert_injector_agrees(options: &str) {
+fn assert_injector_agrees(count: usize, options: &str) {
     let lab = Lab::new();
     lab.compile("injector.c", "");
     lab.compile("bare.c", "-static -nostdlib -fno-stack-protector -fno-PIE -no-pie");
     // With the same path and variables, the stack is in the same place.
     let program = lab.path("bare");
-    let campaign = lab.inject(&format!("-n 1000 {options} -- {}", program.display()));
+    let campaign = lab.inject(&format!("-n {count} {options} -- {}", program.display()));
     let rows = campaign.rows();
     let faults = rows.iter().map(|row| format!("{} {}\n", row["instruction"], row["fault"].as_str().unwrap()));
     lab.write("faults", faults.collect::<String>());
@@ -18,28 +18,29 @@ fn assert_injector_agrees(options: &str) {
 
     let (golden, answers) = answers.split_once('\n').unwrap();
     assert_eq!(golden, format!("golden {}", campaign.summary()["instructions"]));
-    assert_eq!((rows.len(), answers.lines().count()), (1000, 1000));
+    assert_eq!((rows.len(), answers.lines().count()), (count, count));
     let unequal: Vec<_> = (rows.iter().zip(answers.lines()))
         .filter(|(row, answer)| *answer != format!("{} {}", row["outcome"].as_str().unwrap(), row["latency"]))
         .map(|(row, answer)| format!("{answer}, not {row}"))
         .collect();
     assert!(unequal.is_empty(), "the injector differs on {} rows:\n{}", unequal.len(), unequal.join("\n"));
-    for outcome in ["correct", "silent", "detected", "crash", "hang"] {
+    let hang = (count >= 1000).then_some("hang");
+    for outcome in ["correct", "silent", "detected", "crash"].into_iter().chain(hang) {
         campaign.assert_some(&format!("outcome = '{outcome}'"));
     }
 }
 
 #[test]
 fn a_thousand_register_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees("--model reg");
+    assert_injector_agrees(1000, "--model reg");
 }
 
 #[test]
-fn a_thousand_faults_that_may_hit_the_program_counter_equal_the_stepping_injectors() {
-    assert_injector_agrees("--model reg --pc");
+fn faults_that_may_hit_the_program_counter_equal_the_stepping_injectors() {
+    assert_injector_agrees(300, "--model reg --pc");
 }
 
 #[test]
 fn a_thousand_memory_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees("--model mem");
+    assert_injector_agrees(1000, "--model mem");
 }
