@@ -102,8 +102,11 @@ fn set_up(Identity { index, addresses, .. }: &Identity) -> Result<()> {
     // Away from the terminal and its Ctrl-C.
     nix::unistd::setsid()?;
     let setting = |name: &str, value: &str| fs::write(format!("/proc/sys/net/{name}"), value);
+    // The kernel spins on this write while the network's lock is held, and many keepers would starve its holder.
+    let turn = fs::File::open("/proc/self/exe").and_then(|program| program.lock().map(|()| program));
     // A kernel without IPv6 has no such file, and needs none.
     let _ = setting("ipv6/conf/eth0/disable_ipv6", "1");
+    drop(turn);
     setting("ipv4/ip_unprivileged_port_start", "0")?;
     setting("ipv4/ping_group_range", &format!("{0} {0}", nix::unistd::getgid()))?;
     let netlink = Netlink::open()?;
