@@ -19,8 +19,9 @@ use std::time::{Duration, Instant};
 use strikes::Strike;
 pub(super) use survey::prepare;
 
-/// How often a fault is tried when the run keeps ending before it.
-const ATTEMPTS: u32 = 4;
+/// How often a fault is tried when the run keeps ending before it. On a busy machine a moment is easily missed.
+const ATTEMPTS_AT_CALL: u32 = 4;
+const ATTEMPTS_AT_MOMENT: u32 = 10;
 
 struct Injector {
     bench: Bench,
@@ -41,8 +42,9 @@ impl Engine for Injector {
             return self.run_short(order, *shortage);
         }
         let (bench, mut moments, mut attempts) = (&self.bench, Moments::new(order.moment, self.golden.wall_time), 0);
-        let usual = if order.shot.is_some() { &self.traced } else { &self.golden };
-        while attempts < ATTEMPTS {
+        let (usual, most) =
+            if order.shot.is_some() { (&self.traced, ATTEMPTS_AT_CALL) } else { (&self.golden, ATTEMPTS_AT_MOMENT) };
+        while attempts < most {
             let mut strike = Strike::new(bench, order, &mut moments)?;
             let mut crowd = Crowd::start(&bench.launcher, date(self.date_moves), None, &strike)?;
             strike.files = Some(crowd.files.clone());
@@ -56,7 +58,7 @@ impl Engine for Injector {
             let Some((mut report, at_fault)) = strike.struck else {
                 if !std::mem::take(&mut moments.is_past) {
                     attempts += 1;
-                    moments.length = length.min(moments.length) * (ATTEMPTS + 4 - attempts) / (ATTEMPTS + 4);
+                    moments.length = length.min(moments.length) * 3 / 4;
                 }
                 continue;
             };
