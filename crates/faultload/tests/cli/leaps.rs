@@ -37,5 +37,5 @@ fn a_run_that_has_strayed_is_put_in_step_again() {
 fn neither_a_growing_heap_nor_a_lack_of_rare_branches_keeps_a_run_from_leaping() {
     let lab = Lab::new();
     lab.compile("sorter.c", "");
-    assert_leaps_change_no_row(&lab, "--model reg -- ./sorter", 15.0);
+    assert_leaps_change_no_row(&lab, "--model reg -- ./sorter", 5.0);
 }

@@ -107,7 +107,7 @@ fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
     let experiment = format!(
         "duration = '8s'\n{WEB}[workload]\nkind = 'http'\ntarget = 'web'\nrate = 30\ntimeout = '5s'
         [nodes.talker]\nhost = 'h3'\nafter = 'web'\nbefore_run = 'touch go'\ncommand = '''until [ -e go ]; do sleep 0.1; done
-            sleep 2; seq -f 'line %0100g' 5000; echo level 7; wget -qO- web-1; exec sleep 99'''
+            sleep 2; seq -f 'line %0100g' 5000; echo level 7; busybox wget -qO- web-1; exec sleep 99'''
         [sensors.level]\nnodes = 'talker'\nlog = 'level (\\d+)'
         [[faults]]\nname = 'own'\nkind = 'pause'\ntarget = 'talker'\nwait = '500ms'\nfor = '100ms'
         when = \"SELECT level = 7 FROM nodes WHERE node = 'talker-1'\"
