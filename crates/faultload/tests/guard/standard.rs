@@ -79,9 +79,10 @@ fn the_ecu_has_one_trace_as_a_loop_and_as_threads_and_its_faults_land_in_its_mem
     let trace = |structure| lab.run(&format!("faultload benchmark ecu {structure} 4800 2000")).succeeded().stdout;
     // Sixteen revolutions, with two injections each.
     assert!((32..=33).contains(&trace("loop").lines().count()) && trace("loop") == trace("threads"));
-    let (_, results) =
-        run(&lab, "ecu", "--set FAULTS=24 --variant loop-top --variant threads-top --variant loop-idle-lines");
-    results.assert_each("summary", "faults > not_injected AND repeatable = (variant LIKE 'loop%')");
+    let (_, results) = run(&lab, "ecu", "--set FAULTS=80 --variant loop-top,loop-top-lines");
+    results.assert_each("summary", "faults > not_injected AND repeatable");
+    lab.run("'my tools/fl' run ecu --out ../results/threads.db --set FAULTS=12 --variant threads-top").succeeded();
+    lab.results("../results/threads.db").assert_each("summary", "faults > not_injected AND NOT repeatable");
     let region = "iif(variant LIKE '%lines', fault LIKE '%SENSOR_LINES+%', fault LIKE '%ENGINE_STATUS+%' OR fault LIKE '%CALIBRATION+%')";
     results.assert_implies(
         "model = 'mem' AND outcome != 'not_injected'",
