@@ -13,6 +13,7 @@ pub mod packets;
 pub mod privileges;
 pub mod process;
 pub mod seccomp;
+pub mod survivor;
 pub mod tracee;
 pub mod unwind;
 

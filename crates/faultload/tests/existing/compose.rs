@@ -75,10 +75,9 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
         AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
     wait_until("all is back", || results.number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
     run.end_with("INT");
-    assert_mentions(
-        &results.column("SELECT evidence FROM faults"),
-        &["2 processes killed; started", "oom_kill rose by"],
-    );
+    // The shell, the server, and a child for each request that is under way.
+    results.assert_each("faults WHERE kind = 'kill'", "evidence GLOB '[2-9] processes killed; started'");
+    results.assert_each("faults WHERE kind = 'memory'", "evidence LIKE '%oom_kill rose by%'");
     results.assert_each("faults", "applied AND evidence NOT LIKE '%rose by 0%'");
     results.assert_each("faults WHERE kind = 'kill'", "downtime_s >= 1");
     results.assert_each(

@@ -103,7 +103,8 @@ fn a_process_that_dies_of_a_limit_leaves_the_run_to_finish() {
     let faults = fault("oom", "it", "at = '0.2s'") + &fault("open-files", "it", "limit = 9");
     let results = lab.experiment(1.5, &format!("[nodes.it]\npid = {}{faults}", sleeper.id()));
     assert_eq!(sleeper.wait().status, None);
-    results.assert_each("faults WHERE kind = 'oom'", "evidence LIKE '%oom_kill rose by 1%'");
+    // A small victim frees so little that the kernel may go on to the process that takes the memory.
+    results.assert_each("faults WHERE kind = 'oom'", "evidence GLOB '*oom_kill rose by [12]*'");
     results.assert_each("about", "finished");
     assert!(has_empty_journal(&lab));
 }

@@ -2,10 +2,10 @@
 
 use super::{Controller, Home, mounted};
 use anyhow::{Context, Result, ensure};
-use linux::process::{self, Pid};
-use nix::sys::signal::SigSet;
+use linux::process::Pid;
+use linux::survivor::Survivor;
 use std::fs::{self, File};
-use std::io::{self, PipeWriter, Read};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -19,9 +19,7 @@ const IN_SCOPE: &str = "FAULTLOAD_HAS_SCOPE";
 /// Dropping it waits until the groups are gone, which is when all of this process's forks are.
 pub struct Lease {
     pub homes: Vec<Home>,
-    janitor: Pid,
-    /// The janitor starts work when this is closed.
-    alive: Option<PipeWriter>,
+    janitor: Survivor,
     /// They tell this run's groups from those that a killed janitor has left.
     locks: Vec<File>,
 }
@@ -119,16 +117,8 @@ impl Lease {
         };
         let borrowed: Vec<_> = parents.iter().filter(is_borrowed).map(|parent| parent.controller).collect();
         let homes: Vec<_> = parents.iter().map(|it| Home { path: it.path.join(&name), ..it.clone() }).collect();
-        let (mut ended, mut writer) = io::pipe().map(|(reader, writer)| (reader, Some(writer)))?;
-        let janitor = process::fork(|| {
-            drop(writer.take());
-            // Out of the way of what is sent to the tool by its name, its group or its terminal.
-            let _ = (nix::unistd::setsid(), nix::sys::prctl::set_name(c"cgroup-janitor"), SigSet::all().thread_block());
-            let _ = ended.read_to_end(&mut Vec::new());
-            give_back(&homes, &borrowed);
-            0
-        })?;
-        let mut lease = Self { homes: homes.clone(), janitor, alive: writer, locks: Vec::new() };
+        let janitor = Survivor::start(c"cgroup-janitor", || give_back(&homes, &borrowed))?;
+        let mut lease = Self { homes: homes.clone(), janitor, locks: Vec::new() };
         for (parent, home) in parents.iter().zip(&homes) {
             let (controller, place) = (home.controller.name(), parent.path.display());
             lease
@@ -153,7 +143,7 @@ impl Lease {
         ensure!(words(&parent.join("cgroup.controllers")).contains(&controller.name().into()), "it is not delegated");
         // Only the machine's root group has no type, and may have both processes and limited children.
         if parent.join("cgroup.type").exists() {
-            let is_ours = |pid: &String| [Pid::this(), self.janitor].iter().any(|own| own.to_string() == *pid);
+            let is_ours = |pid: &String| [Pid::this(), self.janitor.pid].iter().any(|own| own.to_string() == *pid);
             ensure!(words(&parent.join("cgroup.procs")).iter().all(is_ours), "other processes are in that group");
             fs::create_dir_all(path.join(TOOL))?;
             move_all(parent, &path.join(TOOL))?;
@@ -165,7 +155,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.alive = None;
-        let _ = process::wait(self.janitor);
+        let _ = self.janitor.finish();
     }
 }

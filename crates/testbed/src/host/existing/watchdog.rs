@@ -2,41 +2,26 @@
 
 use super::journal::Journal;
 use anyhow::{Result, ensure};
-use linux::process::{self, Pid};
-use nix::sys::signal::SigSet;
+use linux::survivor::Survivor;
 use std::fs::File;
-use std::io::{self, PipeWriter, Read};
 
 pub struct Watchdog {
     pub journal: Journal,
-    pid: Pid,
-    /// It starts work when this is closed, here and in every later fork.
-    alive: Option<PipeWriter>,
+    survivor: Survivor,
     _lock: File,
 }
 
 impl Watchdog {
     /// The caller must have one thread.
     pub fn start() -> Result<Self> {
-        let ((journal, lock), (mut ended, alive)) = (Journal::create()?, io::pipe()?);
-        let (mut alive, (mut is_safe, tell)) = (Some(alive), io::pipe()?);
-        let pid = process::fork(|| {
-            drop(alive.take());
-            // Out of the way of what is sent to the tool by its name, its group or its terminal.
-            let _ = (nix::unistd::setsid(), nix::sys::prctl::set_name(c"undo-watchdog"), SigSet::all().thread_block());
-            drop(tell);
-            let _ = ended.read_to_end(&mut Vec::new());
-            journal.replay(true);
-            0
-        })?;
-        is_safe.read_to_end(&mut Vec::new())?;
-        Ok(Self { journal, pid, alive, _lock: lock })
+        let (journal, lock) = Journal::create()?;
+        let survivor = Survivor::start(c"undo-watchdog", || drop(journal.replay(true)))?;
+        Ok(Self { journal, survivor, _lock: lock })
     }
 
     /// Waits for its work. Whatever it could not do is tried once more, and then told.
-    pub fn finish(self) -> Result<()> {
-        drop(self.alive);
-        process::wait(self.pid)?;
+    pub fn finish(mut self) -> Result<()> {
+        self.survivor.finish()?;
         let failed =
             self.journal.replay(true).into_iter().filter_map(|it| Some(format!("{} ({})", it.what, it.error?)));
         let failed = failed.collect::<Vec<_>>().join("; ");
