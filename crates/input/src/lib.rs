@@ -6,7 +6,7 @@ mod advice;
 mod text;
 
 pub use advice::{pattern_mistake, suggest};
-pub use text::read_text;
+pub use text::{read_stdin, read_text};
 
 /// The number that "10%" or "0.1" stands for, whatever its size.
 pub fn share(text: &str) -> Option<f64> {

@@ -4,11 +4,21 @@ use anyhow::{Result, bail, ensure};
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 /// The text of a file or a pipe of at most so many MiB. It is UTF-8, unless a byte order mark says UTF-16.
 pub fn read_text(path: &Path, most_mib: u64) -> Result<String> {
-    let (file, most) = (File::open(path)?, most_mib << 20);
+    text_in(File::open(path)?, most_mib)
+}
+
+/// The same of stdin, which may be a socket and so have no path.
+pub fn read_stdin(most_mib: u64) -> Result<String> {
+    text_in(std::io::stdin().as_fd().try_clone_to_owned()?.into(), most_mib)
+}
+
+fn text_in(file: File, most_mib: u64) -> Result<String> {
+    let most = most_mib << 20;
     let too_large = || format!("it is larger than {most_mib} MiB; check that it is the right file, or split it");
     let size = file.metadata()?.len();
     ensure!(size <= most, too_large());

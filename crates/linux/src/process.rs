@@ -199,10 +199,6 @@ pub fn join_network(namespace: impl std::os::fd::AsFd) -> Result<()> {
     Ok(nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET)?)
 }
 
-pub fn join_network_of(pid: Pid) -> Result<()> {
-    join_network(descriptor_of(pid)?)
-}
-
 /// By the number that the mounted `/proc` gives the process, or as `self`.
 pub fn network_of(pid: impl std::fmt::Display) -> io::Result<fs::File> {
     fs::File::open(format!("/proc/{pid}/ns/net"))

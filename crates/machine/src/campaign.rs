@@ -8,7 +8,7 @@ use crate::target::Target;
 use crate::trial::Trial;
 use crate::verdict::{Judge, differences};
 use anyhow::{Context, Result, bail, ensure};
-use results::{Campaign, Cost, Injection, Replayed, ResultsFile, Series};
+use results::{Campaign, Cost, Injection, Out, Replayed, ResultsFile, Series};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,6 +27,17 @@ pub struct Job {
     pub overwrite: bool,
     /// It is a further variant of the file at `out`.
     pub joins: bool,
+}
+
+impl Job {
+    fn destination(&self) -> Out {
+        Out {
+            chosen: self.out.clone(),
+            overwrite: self.overwrite,
+            joins: self.joins,
+            series: Series::named(&self.name),
+        }
+    }
 }
 
 /// What the results file keeps, so that the campaign can be resumed and its faults replayed.
@@ -94,12 +105,9 @@ fn earlier(job: &Job) -> Result<Option<(ResultsFile, Recipe)>> {
     let is_unfinished = |(file, recipe): &(ResultsFile, Recipe)| {
         file.missing(recipe.faults.len() as u64).is_ok_and(|it| !it.is_empty())
     };
-    match &job.out {
-        _ if job.overwrite => Ok(None),
-        None => Ok(Series::named(&job.name).files().filter_map(|path| load(&path)).find(is_unfinished)),
-        Some(path) if !path.exists() || (job.joins && !ResultsFile::open(path)?.variants()?.contains(&job.variant)) => {
-            Ok(None)
-        }
+    let begun = job.destination().begun(&job.variant)?;
+    match begun.first().filter(|_| job.out.is_some()) {
+        None => Ok(begun.iter().filter_map(load).find(is_unfinished)),
         Some(path) => load(path).map(Some).with_context(|| {
             format!("{} holds something else; choose another --out, or replace it with --overwrite", path.display())
         }),
@@ -122,14 +130,7 @@ fn create(job: &Job, recipe: &Recipe, bench: &Bench) -> Result<ResultsFile> {
         notes: NOTE.into(),
         recipe: serde_json::to_string(recipe)?,
     };
-    match &job.out {
-        Some(path) if job.joins => {
-            let mut file = ResultsFile::open(path)?;
-            file.claim().and_then(|()| file.add_campaign(&campaign)).map(|()| file)
-        }
-        Some(path) => ResultsFile::create(path, &campaign, job.overwrite),
-        None => Series::named(&job.name).add(|path| ResultsFile::create(path, &campaign, false)),
-    }
+    job.destination().create(&campaign)
 }
 
 impl Prepared {

@@ -116,10 +116,8 @@ pub fn schema() -> serde_json::Value {
 }
 
 pub fn pattern(text: &str) -> Result<Regex> {
-    // The last line of the message is the reason, and the others draw the pattern.
-    let reason = |error: regex::Error| error.to_string().rsplit("error: ").next().unwrap_or_default().to_owned();
     let built = RegexBuilder::new(text).multi_line(true).build();
-    built.map_err(|error| anyhow::anyhow!("this is no regular expression: {}", reason(error)))
+    built.map_err(|error| anyhow::anyhow!("this is no regular expression: {}", input::pattern_mistake(&error)))
 }
 
 pub fn address(text: &str) -> Option<u64> {

@@ -29,4 +29,4 @@ pub use save::{write_to_stdout, write_whole};
 pub use service::service_text;
 pub use summary::{summary_json, summary_text};
 pub use tables::{to_cell, to_csv, to_text};
-pub use words::printable;
+pub use words::{printable, some};

@@ -8,6 +8,7 @@ pub mod history;
 mod naming;
 mod older;
 mod origin;
+mod out;
 mod query;
 mod record;
 mod schema;
@@ -17,6 +18,7 @@ mod statistics;
 
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use naming::{DEFAULT_DIRECTORY, Series};
+pub use out::Out;
 pub use query::{Rehearsal, Row, Table, Value, to_json};
 pub use record::{Campaign, Cost, Divergence, Injection, Outcome, Replayed, Route};
 pub use statistics::faults_for_margin;

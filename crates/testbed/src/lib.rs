@@ -25,6 +25,6 @@ pub use control::Door;
 pub use director::{Progress, Script};
 pub use doctor::diagnose;
 pub use file::values::{Texts, Time};
-pub use file::{ExperimentFile, Variant, schema};
+pub use file::{ExperimentFile, MOST_MIB, Variant, schema};
 pub use host::existing::{Leftover, clean, first_experiment};
 pub use supervisor::{check_means, create_results, run};

@@ -76,14 +76,8 @@ pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool
         ResultsFile::create_for_service(path, &experiment.sensor_names(), &experiment.measure_names(), replace)
     };
     let Some(out) = out else { return Series::named(&file.name).add(|path| create(path, false)) };
-    let shown = out.display();
-    ensure!(!out.exists() || out.is_file(), "--out: {shown} is not a file; give the name of one, such as results.db");
-    ensure!(!file.is_at(out), "--out: {shown} is the experiment itself; choose another name");
-    ensure!(
-        overwrite || !out.exists(),
-        "{shown} is there already; choose another --out, or replace it with --overwrite"
-    );
-    create(out, overwrite)
+    ensure!(!file.is_at(out), "--out: {} is the experiment itself; choose another name", out.display());
+    results::Out::check(out, overwrite).and_then(|()| create(out, overwrite))
 }
 
 /// Adds the run to the script's results, and measures it. Returns false if the user interrupted it. A variant with
@@ -98,12 +92,18 @@ pub fn run(script: Script, fleet: Option<Fleet>, show: &mut dyn FnMut(Progress))
     let script = Script { variant: &variant, ..script };
     let role = fleet.map_or(Role::Alone, |fleet| Role::Controller(Troupe::new(fleet, script, interruption)));
     let ended = perform(script, role, Some(interrupt).filter(|_| variant.hosts().is_some()), show);
+    let measured = measure(out, name, &variant);
+    ended.and_then(|ended| measured.map(|()| ended))
+}
+
+/// As far as the run has come, if it has begun.
+fn measure(out: &Path, name: &str, variant: &Variant) -> Result<()> {
     let mut results = ResultsFile::open(out)?;
     if results.variants()?.iter().any(|known| known == name) {
         results.focus(name).and_then(|()| results.measure())?;
         variant.experiment.measures.iter().try_for_each(|(name, sql)| results.add_measure(name, sql))?;
     }
-    ended
+    Ok(())
 }
 
 /// An agent's share of a run, until the controller closes the `line` or is lost. The caller must have one thread.

@@ -11,7 +11,6 @@ use std::time::SystemTime;
 
 const DEEPEST: usize = 3;
 const MOST_ENTRIES: usize = 20_000;
-const LARGEST_EXPERIMENT: u64 = 1 << 20;
 const NOT_SEARCHED: [&str; 2] = ["target", "node_modules"];
 
 pub struct Workspace {
@@ -45,7 +44,9 @@ fn is_experiment(name: &str, found: &Metadata) -> bool {
             |keys| ["nodes", "program", "machine", "compose"].iter().any(|key| keys.contains_key(*key)),
         )
     };
-    name.ends_with(".toml") && found.len() <= LARGEST_EXPERIMENT && fs::read_to_string(name).is_ok_and(has_target)
+    name.ends_with(".toml")
+        && found.is_file()
+        && input::read_text(name.as_ref(), testbed::MOST_MIB).is_ok_and(has_target)
 }
 
 impl Workspace {
@@ -73,8 +74,8 @@ impl Workspace {
     pub fn text_of(&self, name: &str) -> Result<Option<String>> {
         let path = self.experiment(name)?;
         let Ok(found) = fs::metadata(path) else { return Ok(None) };
-        ensure!(found.is_file() && found.len() <= LARGEST_EXPERIMENT, "{name} is no file of at most 1 MiB");
-        fs::read_to_string(path).map(Some).with_context(|| format!("cannot read {name}"))
+        ensure!(found.is_file(), "{name} is no file");
+        input::read_text(path, testbed::MOST_MIB).map(Some).with_context(|| format!("cannot read {name}"))
     }
 
     pub fn open(&self, name: &str) -> Result<ResultsFile> {

@@ -5,25 +5,23 @@ use super::recipe::Recipe;
 use crate::{Shard, Spec, Text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{AccessFlags, access};
-use results::{Campaign, DEFAULT_DIRECTORY, ResultsFile, Series};
+use results::{Campaign, DEFAULT_DIRECTORY, Out, ResultsFile, Series};
 use std::path::{Path, PathBuf};
 
 pub struct Destination {
-    /// As the user gave it, and whole.
-    chosen: Option<(PathBuf, PathBuf)>,
-    overwrite: bool,
-    joins: bool,
+    out: Out,
+    /// The chosen path, without links or dots.
+    whole: Option<PathBuf>,
     variant: String,
     shard: Option<Shard>,
     directory: PathBuf,
-    series: Series,
 }
 
 /// The path without links or dots, whether or not the file exists.
 fn whole(path: &Path) -> Result<PathBuf> {
     let (shown, absolute) = (path.display(), std::path::absolute(path)?);
+    Out::check(path, true)?;
     if let Ok(existing) = absolute.canonicalize() {
-        ensure!(existing.is_file(), "--out: {shown} is not a file; give the name of one, such as results.db");
         return Ok(existing);
     }
     let parent = absolute
@@ -38,27 +36,17 @@ fn whole(path: &Path) -> Result<PathBuf> {
 impl Destination {
     pub fn new(job: &Job, program: &Path) -> Result<Self> {
         let directory = std::path::absolute(DEFAULT_DIRECTORY)?;
-        let chosen = job.out.as_ref().map(|path| Ok::<_, anyhow::Error>((path.clone(), whole(path)?))).transpose()?;
+        let whole = job.out.as_deref().map(whole).transpose()?;
         let part = job.shard.map(|Shard { number, of }| format!("shard-{number}-of-{of}-")).unwrap_or_default();
         let series = Series::named(&(part + &program.file_name().unwrap_or_default().to_string_lossy()));
-        let destination = Self {
-            chosen,
-            overwrite: job.overwrite,
-            joins: job.joins,
-            variant: job.variant.clone(),
-            shard: job.shard,
-            directory,
-            series,
-        };
-        let target =
-            destination.chosen.as_ref().map_or(destination.directory.join("results"), |(_, whole)| whole.clone());
+        let target = whole.clone().unwrap_or(directory.join("results"));
         let parent = target.ancestors().skip(1).find(|above| above.exists()).unwrap_or(&target);
         ensure!(
             parent.is_dir() && access(parent, AccessFlags::W_OK).is_ok(),
             "cannot write results in {}; choose another place with --out",
             parent.display()
         );
-        if let Some((path, whole)) = destination.chosen.as_ref().filter(|(_, whole)| whole.exists()) {
+        if let Some((path, whole)) = job.out.as_ref().zip(whole.as_ref()).filter(|(_, whole)| whole.exists()) {
             let mut used = job.spec.command.iter().chain(&job.spec.stdin).map(Text::path).chain([program]);
             ensure!(
                 !used.any(|word| word.canonicalize().is_ok_and(|used| used == *whole)),
@@ -66,15 +54,16 @@ impl Destination {
                 path.display()
             );
         }
-        Ok(destination)
+        let out = Out { chosen: job.out.clone(), overwrite: job.overwrite, joins: job.joins, series };
+        Ok(Self { out, whole, variant: job.variant.clone(), shard: job.shard, directory })
     }
 
     pub fn is_chosen(&self) -> bool {
-        self.chosen.is_some()
+        self.whole.is_some()
     }
 
     pub fn hidden(&self) -> Vec<Text> {
-        let chosen = self.chosen.iter().flat_map(|(_, whole)| [whole.clone(), ResultsFile::journal_of(whole)]);
+        let chosen = self.whole.iter().flat_map(|whole| [whole.clone(), ResultsFile::journal_of(whole)]);
         chosen
             .filter(|path| !path.starts_with(&self.directory))
             .chain([self.directory.clone()])
@@ -84,7 +73,7 @@ impl Destination {
 
     /// The error for a chosen file that holds another campaign.
     pub fn taken(&self, why: &str) -> anyhow::Error {
-        let path = self.chosen.as_ref().map_or(&self.directory, |(path, _)| path);
+        let path = self.out.chosen.as_ref().unwrap_or(&self.directory);
         anyhow!(
             "{} holds another campaign: {why}; choose another --out, or replace it with --overwrite",
             path.display()
@@ -103,19 +92,15 @@ impl Destination {
             file.focus(&self.variant)?;
             Ok::<_, anyhow::Error>((Recipe::stored_in(&file)?, file))
         };
-        match &self.chosen {
-            _ if self.overwrite => Ok(Vec::new()),
-            Some((path, _)) if self.joins && !ResultsFile::open(path)?.variants()?.contains(&self.variant) => {
-                Ok(Vec::new())
-            }
-            Some((path, _)) if path.exists() => match load(path) {
+        let begun = self.out.begun(&self.variant)?;
+        match begun.first().filter(|_| self.is_chosen()) {
+            Some(path) => match load(path) {
                 Ok((recipe, file)) if is_same(&recipe) => Ok(vec![(file, recipe)]),
                 Ok(_) => Err(self.taken("its command, directory or options differ")),
                 Err(error) => bail!("{error}; choose another --out, or replace it with --overwrite"),
             },
-            Some(_) => Ok(Vec::new()),
             None => {
-                let all = self.series.files().filter_map(|path| load(&path).ok());
+                let all = begun.iter().filter_map(|path| load(path).ok());
                 let unfinished = all.filter(|(recipe, file)| {
                     is_same(recipe)
                         && file
@@ -128,13 +113,6 @@ impl Destination {
     }
 
     pub fn create(&self, campaign: &Campaign) -> Result<ResultsFile> {
-        if let Some((path, _)) = self.chosen.as_ref().filter(|_| self.joins) {
-            let mut file = ResultsFile::open(path)?;
-            return file.claim().and_then(|()| file.add_campaign(campaign)).map(|()| file);
-        }
-        if let Some((path, _)) = &self.chosen {
-            return ResultsFile::create(path, campaign, self.overwrite);
-        }
-        self.series.add(|path| ResultsFile::create(path, campaign, false))
+        self.out.create(campaign)
     }
 }

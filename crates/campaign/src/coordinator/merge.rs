@@ -5,9 +5,9 @@ use crate::shard::{Shard, spans};
 use anyhow::{Context, Result, bail, ensure};
 use results::{DEFAULT_VARIANT, ResultsFile};
 use std::collections::BTreeMap;
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 /// Nothing is written unless all the shards are there, whole and of one campaign.
 pub fn merge(paths: &[PathBuf], out: &Path, overwrite: bool) -> Result<ResultsFile> {
@@ -54,17 +54,8 @@ fn load(file: &ResultsFile) -> Result<(Recipe, Shard)> {
 }
 
 fn check_destination(shards: &[PathBuf], out: &Path, overwrite: bool) -> Result<()> {
-    let name = out.display();
-    let existing = match fs::metadata(out) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        found => found.with_context(|| format!("--out: cannot look at {name}"))?,
-    };
-    ensure!(existing.is_file(), "--out: {name} is not a file; give the name of one, such as results.db");
-    for path in shards {
-        let shard = fs::metadata(path).with_context(|| format!("cannot open {}", path.display()))?;
-        let is_same = (shard.dev(), shard.ino()) == (existing.dev(), existing.ino());
-        ensure!(!is_same, "--out: {name} is one of the files to be merged; choose another name");
-    }
-    ensure!(overwrite, "{name} is there already; choose another --out, or replace it with --overwrite");
-    Ok(())
+    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    let is_shard = identity(out).is_some_and(|out| shards.iter().any(|shard| identity(shard) == Some(out)));
+    ensure!(!is_shard, "--out: {} is one of the files to be merged; choose another name", out.display());
+    results::Out::check(out, overwrite)
 }

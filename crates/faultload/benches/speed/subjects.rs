@@ -119,7 +119,11 @@ impl Subject {
     pub fn native_time(&self, directory: &Path) -> Result<Duration> {
         let run = |_| {
             let (output, start) = (File::create(directory.join("output"))?, Instant::now());
-            let status = Command::new(&self.command[0]).args(&self.command[1..]).stdout(output).status()?;
+            let status = Command::new(&self.command[0])
+                .args(&self.command[1..])
+                .current_dir(directory)
+                .stdout(output)
+                .status()?;
             ensure!(status.success(), "{} fails", self.name);
             Ok(start.elapsed())
         };

@@ -1,6 +1,6 @@
 use super::run::{self, Source, program};
 use super::{Status, print, print_json};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 
 /// Checks an experiment file, and starts nothing
@@ -25,14 +25,15 @@ impl Validate {
             schema["properties"]["machine"] = machine::schema();
             return print_json(&schema).map(|()| Status::Held);
         };
-        let file =
-            if self.stdin { source.load_text(&std::io::read_to_string(std::io::stdin())?) } else { source.load() }?;
+        let stdin =
+            self.stdin.then(|| input::read_stdin(testbed::MOST_MIB)).transpose().context("cannot read stdin")?;
+        let file = stdin.map_or_else(|| source.load(), |text| source.load_text(&text))?;
         let what = match file.variants[0].program() {
             Some(_) => program::campaigns(&file, None).map(|_| "a campaign".into())?,
             None if file.variants[0].machine().is_some() => {
                 run::machine::specs(&file, None).map(|_| "a campaign on a machine".into())?
             }
-            None => format!("a service of {} nodes", file.variants[0].node_count()),
+            None => format!("a service of {}", report::some(file.variants[0].node_count() as f64, "node")),
         };
         let variants =
             if file.variants.len() > 1 { format!(", in {} variants", file.variants.len()) } else { String::new() };

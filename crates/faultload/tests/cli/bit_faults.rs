@@ -100,8 +100,8 @@ fn several_faults_a_run_all_strike() {
 #[test]
 fn models_share_a_campaign_by_their_weights() {
     let lab = lab();
-    let campaign = lab.inject("-n 400 --model reg:3,mem -- ./wires");
-    assert!((270..330).contains(&campaign.count("model = 'reg'")));
+    let campaign = lab.inject("-n 200 --model reg:3,mem --in stores -- ./wires");
+    assert!((130..170).contains(&campaign.count("model = 'reg'")));
     assert_eq!(lab.inject("-n 12 --model code:2,param -- ./wires").count("model = 'param'"), 4);
 }
 

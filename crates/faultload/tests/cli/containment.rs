@@ -1,6 +1,6 @@
 //! Whatever a program does in a campaign, the machine is as it was afterwards.
 
-use crate::support::{Lab, is_root, skip};
+use crate::support::{Lab, is_root, skip, tries};
 
 /// Files for `vandal.c`, in the working directory and outside it.
 fn lab() -> Lab {
@@ -14,14 +14,14 @@ fn lab() -> Lab {
 fn assert_contains_a_vandal(lab: &Lab) {
     let mut bystander = lab.start("sleep 1000");
     let command = format!("./vandal {}/elsewhere {}", lab.root().display(), bystander.id());
-    let before = lab.snapshot();
+    let (before, count) = (lab.snapshot(), tries(60));
     let [quick, plain] = ["", "--no-shortcuts"].map(|options| {
         let did_it_all = "grep -q wrecked && test -e made && ! test -e removed && ! test -e ../elsewhere/tree";
-        lab.inject(&format!("-n 100 -j 2 --in wreck --in main --check '{did_it_all}' {options} -- {command}"))
+        lab.inject(&format!("-n {count} -j 2 --in wreck --in main --check '{did_it_all}' {options} -- {command}"))
     });
-    lab.inject(&format!("-n 200 -j 2 --model reg,mem -- {command}")).assert_some("outcome = 'crash'");
+    lab.inject(&format!("-n {count} -j 2 --model reg,mem -- {command}")).assert_some("outcome = 'crash'");
     let timed =
-        lab.inject(&format!("-n 150 -j 2 --model reg,syscall,param -- sh -c 'trap : TERM; {command}; kill -9 -1'"));
+        lab.inject(&format!("-n {count} -j 2 --model reg,syscall,param -- sh -c 'trap : TERM; {command}; kill -9 -1'"));
     timed.assert_some("model = 'param' AND outcome != 'not_injected'");
     quick.assert_same_rows_as(&plain, "--no-shortcuts");
     quick.assert_some("outcome = 'detected'");

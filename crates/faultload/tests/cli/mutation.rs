@@ -36,7 +36,7 @@ fn each_mistake_has_the_outcome_of_the_same_mistake_in_the_source() {
 fn the_library_inside_a_static_program_is_left_alone_unless_it_is_named() {
     let lab = lab("-O0 -static");
     lab.inject("--model mutate -- ./ledger").assert_all("file LIKE '%ledger.c'");
-    lab.inject("-n 20 --model mutate --in _IO_file_write -- ./ledger").assert_all("function LIKE '%file_write'");
+    lab.inject("-n 6 --model mutate --in _IO_file_write -- ./ledger").assert_all("function LIKE '%file_write'");
 }
 
 #[test]

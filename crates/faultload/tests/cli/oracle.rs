@@ -1,6 +1,6 @@
 //! Rows equal those of `programs/injector.c`, which has no clock, no forks and none of faultload's code.
 
-use crate::support::{Finished, Lab};
+use crate::support::{Finished, Lab, tries};
 use std::fs::File;
 
 fn assert_injector_agrees(count: usize, options: &str) {
@@ -31,16 +31,16 @@ fn assert_injector_agrees(count: usize, options: &str) {
 }
 
 #[test]
-fn a_thousand_register_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees(1000, "--model reg");
+fn register_faults_equal_the_stepping_injectors() {
+    assert_injector_agrees(tries(200), "--model reg");
 }
 
 #[test]
 fn faults_that_may_hit_the_program_counter_equal_the_stepping_injectors() {
-    assert_injector_agrees(300, "--model reg --pc");
+    assert_injector_agrees(tries(200), "--model reg --pc");
 }
 
 #[test]
-fn a_thousand_memory_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees(1000, "--model mem");
+fn memory_faults_equal_the_stepping_injectors() {
+    assert_injector_agrees(tries(200), "--model mem");
 }

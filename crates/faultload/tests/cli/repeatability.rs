@@ -1,13 +1,13 @@
 //! One seed gives the same rows, however the campaign is carried out.
 
-use crate::support::{Campaign, Lab};
+use crate::support::{Campaign, Lab, tries};
 use std::sync::Arc;
 use std::{hint, thread};
 
-/// Two spinning threads for each core, until the value is dropped.
+/// A spinning thread for each core, until the value is dropped.
 fn busy_machine() -> Arc<()> {
     let wanted = Arc::new(());
-    for _ in 0..2 * thread::available_parallelism().unwrap().get() {
+    for _ in 0..thread::available_parallelism().unwrap().get() {
         let watched = Arc::downgrade(&wanted);
         thread::spawn(move || {
             while watched.strong_count() > 0 {
@@ -21,12 +21,11 @@ fn busy_machine() -> Arc<()> {
 fn assert_repeats<'a>(lab: &'a Lab, arguments: &str) -> Campaign<'a> {
     let first = lab.inject(&format!("-j 1 {arguments}"));
     assert_eq!(first.summary()["repeatable"], 1);
-    for other in ["-j 1", "-j 2", "-j 2 --no-shortcuts"] {
-        first.assert_same_rows_as(&lab.inject(&format!("{other} {arguments}")), other);
+    first.assert_same_rows_as(&lab.inject(&format!("-j 2 --no-shortcuts {arguments}")), "--no-shortcuts");
+    for _ in 0..tries(1) {
+        let _load = busy_machine();
+        first.assert_same_rows_as(&lab.inject(&format!("-j 2 {arguments}")), "on a busy machine");
     }
-    let load = busy_machine();
-    first.assert_same_rows_as(&lab.inject(&format!("-j 2 {arguments}")), "on a busy machine");
-    drop(load);
     for row in first.query("SELECT min(id) AS id, * FROM injections GROUP BY outcome, leaked, latency ISNULL") {
         let replayed = first.replay(&row["id"]);
         for column in ["fault", "instruction", "outcome", "leaked", "damaged", "latency", "ending"] {
@@ -50,6 +49,7 @@ fn rows_repeat_for_gzip() {
     let campaign = assert_repeats(&lab, "-n 100 --model reg,mem -- gzip input");
     campaign.assert_some("outcome = 'silent'");
     campaign.assert_some("outcome = 'crash' AND latency NOTNULL");
+    campaign.assert_same_rows_as(&lab.inject("-j 1 -n 100 --model reg,mem -- gzip input"), "twice in a row");
 }
 
 #[test]

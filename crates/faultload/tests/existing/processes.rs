@@ -94,6 +94,20 @@ fn a_process_with_a_pid_file_is_killed_and_started_again_and_outlives_the_run() 
 }
 
 #[test]
+fn the_data_of_an_earlier_run_neither_hides_a_lost_write_nor_spoils_a_history() {
+    let lab = Lab::new();
+    let Some(redis) = Redis::started(&lab) else { return };
+    let node = format!("[nodes.redis]\npid = {}{}", redis.pid(), redis.workload());
+    for _ in 0..2 {
+        lab.experiment(0.5, &format!("{node}check = 'register'\nkeys = 8")).assert_each("summary", "linearizable");
+    }
+    lab.experiment(1.0, &node).assert_each("summary", "lost_writes = 0 AND ok > 0");
+    redis.ask("copy faultload:set backup");
+    let restore = format!("at = '0.5s'; command = 'redis-cli -p {} copy backup faultload:set replace'", redis.port);
+    lab.experiment(1.0, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
+}
+
+#[test]
 fn a_process_that_dies_of_a_limit_leaves_the_run_to_finish() {
     if lacks_root() {
         return;

@@ -3,11 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod benchmarks;
 mod compare;
 mod in_c;
 mod in_java;
 mod in_rust;
-mod standard;
 
 use support::{Campaign, Finished, Lab};
 

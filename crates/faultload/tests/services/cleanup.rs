@@ -68,6 +68,10 @@ fn an_interrupted_run_is_measured_as_far_as_it_got_and_does_not_pass() {
     let ended = run.end_with("INT");
     assert!(ended.status != Some(0) && survivors(&lab) == 0);
     assert_mentions(&ended.stdout, &["unfinished", "p99"]);
+    assert_mentions(
+        &lab.run("cp run.db same.db; faultload compare run.db same.db --gate").exited(1).stderr,
+        &["unfinished"],
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod support;
 
 mod experiments;
 
+mod benchmarks;
 mod cleanup;
 mod clocks;
 mod control;
@@ -21,6 +22,5 @@ mod node_faults;
 mod nodes;
 mod operators;
 mod sensors;
-mod standard;
 mod triggers;
 mod workloads;

@@ -74,3 +74,12 @@ fn a_repair_follows_each_fault_after_its_detection_time_and_counts_towards_its_r
     results.assert_each("faults", "iif(corrective, recovery_s ISNULL, recovery_s BETWEEN 0.48 AND 0.9)");
     results.assert_each("summary", "faults = 2 AND recovery_s NOTNULL");
 }
+
+#[test]
+fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
+    let lab = Lab::new();
+    let fault = "[[faults]]\ntarget = 'a'\nkind = 'command'\ncommand = 'touch half; false'\nundo = 'rm -v half'";
+    let (run, results) = lab.attempt(0.5, &(idle("a", 1) + fault));
+    run.exited(1);
+    results.assert_each("faults", "NOT applied AND evidence LIKE 'could not be applied%removed _half_'");
+}

@@ -1,14 +1,7 @@
-//! Seeded chance. `SEED` picks another sequence, and `EFFORT` multiplies the number of tries.
+//! Seeded chance. `SEED` picks another sequence.
 
+use crate::support::setting;
 use dice::Dice;
-
-fn setting(name: &str) -> usize {
-    std::env::var(name).map_or(1, |value| value.parse().unwrap())
-}
-
-pub fn tries(usual: usize) -> usize {
-    usual * setting("EFFORT")
-}
 
 pub struct Chance(Dice);
 

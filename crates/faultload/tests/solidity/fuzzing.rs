@@ -2,9 +2,9 @@
 //!
 //! The proxy's codecs and the workloads' readers of replies are fuzzed in their own crates.
 
-use crate::chance::{Chance, tries};
+use crate::chance::Chance;
 use crate::samples::*;
-use crate::support::{Lab, wait_until};
+use crate::support::{Lab, tries, wait_until};
 use results::history::find_violation;
 use results::history::jepsen::History;
 use std::io::{Read, Write};

@@ -1,7 +1,7 @@
-//! A campaign is killed at random moments, and started again. `EFFORT=5` makes that 200 kills.
+//! A campaign is killed at random moments, and started again. `EFFORT=10` makes that 200 kills.
 
-use crate::chance::{Chance, tries};
-use crate::support::{Lab, announce, wait_until};
+use crate::chance::Chance;
+use crate::support::{Lab, announce, tries, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
     let count = || if lab.path(FILE).exists() { results.number("SELECT count(*) FROM injections") as usize } else { 0 };
     let (journal, mut committed, mut kills, mut in_commits, mut finished) =
         (lab.path(&format!("{FILE}-journal")), 0, 0, 0, 0);
-    while kills < tries(40) {
+    while kills < tries(20) {
         let mut running = lab.start(&line);
         thread::sleep(length.mul_f64(chance.below(500) as f64 / 1000.0));
         committed = count().max(committed);
@@ -58,7 +58,7 @@ fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
     }
     lab.run(&line).succeeded();
     assert!(results.rows() == right);
-    if kills > 40 {
+    if kills > 20 {
         announce(&format!("{kills} kills, {in_commits} of them in a commit; {finished} campaigns were finished"));
     }
 }

@@ -336,6 +336,16 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// The number in a variable of the environment, or else 1.
+pub fn setting(name: &str) -> usize {
+    env::var(name).map_or(1, |value| value.parse().unwrap())
+}
+
+/// `EFFORT` multiplies the number of faults, kills or inputs that a test tries.
+pub fn tries(usual: usize) -> usize {
+    usual * setting("EFFORT")
+}
+
 /// Where Debian keeps the newest PostgreSQL's.
 pub fn postgres_programs() -> String {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();

@@ -75,7 +75,7 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
     if is_brief {
         notes.push("So short a time is mostly the start of the process and noise; go by the instructions.".into());
     }
-    let unfinished = subjects.iter().filter(|subject| subject.total("faults") < subject.total("planned"));
+    let unfinished = subjects.iter().filter(|subject| subject.is_unfinished());
     notes.extend(
         unfinished
             .map(|subject| format!("{} is unfinished, and its faults lean to the start of the run.", subject.name)),

@@ -25,6 +25,11 @@ impl Subject {
         self.runs.iter().filter_map(|run| run.get(column)?.as_f64()).collect()
     }
 
+    fn is_unfinished(&self) -> bool {
+        self.values("finished").contains(&0.0)
+            || (self.mean("planned").is_some() && self.total("faults") < self.total("planned"))
+    }
+
     fn total(&self, column: &str) -> f64 {
         self.values(column).iter().fold(0.0, |sum, value| sum + value)
     }
@@ -91,6 +96,7 @@ struct Section {
 pub struct Comparison {
     /// The first is the baseline.
     names: Vec<String>,
+    unfinished: Vec<String>,
     sections: Vec<Section>,
     notes: Vec<String>,
 }
@@ -169,8 +175,9 @@ impl Comparison {
             "there is just one run to compare; give another file, or one that has variants"
         );
         let (sections, notes) = if is_service { services::compare(&subjects) } else { campaigns::compare(&subjects) };
+        let unfinished = subjects.iter().filter(|it| it.is_unfinished()).map(|it| it.name.clone()).collect();
         let mut comparison =
-            Self { names: subjects.into_iter().map(|subject| subject.name).collect(), sections, notes };
+            Self { names: subjects.into_iter().map(|subject| subject.name).collect(), unfinished, sections, notes };
         comparison.correct_for_many_tests();
         Ok(comparison)
     }
@@ -198,9 +205,11 @@ impl Comparison {
     }
 
     /// Each way in which a subject is significantly worse than the baseline, or breaks a promise that the baseline keeps.
+    /// An unfinished run shows neither, and so counts too.
     pub fn regressions(&self) -> Vec<String> {
-        const GOOD: [&str; 4] = ["availability", "throughput", "correct", "fail_silent"];
-        const BAD: [&str; 11] = [
+        const GOOD: [&str; 3] = ["availability", "throughput", "correct"];
+        const BAD: [&str; 12] = [
+            "weighted_violations",
             "wrong",
             "p50_ms",
             "p99_ms",
@@ -213,7 +222,7 @@ impl Comparison {
             "damaged",
             "hang",
         ];
-        let mut found = Vec::new();
+        let mut found = Vec::from_iter(self.unfinished.iter().map(|name| format!("{} is unfinished", printable(name))));
         for subject in 1..self.names.len() {
             let is_worse = |(column, is_higher): &(&Column, bool)| {
                 if *is_higher { &BAD[..] } else { &GOOD }.contains(&&*column.key)

@@ -93,7 +93,7 @@ pub fn compare(subjects: &[Subject]) -> (Vec<Section>, Vec<String>) {
                 .into(),
         );
     }
-    let unfinished = subjects.iter().filter(|subject| subject.values("finished").contains(&0.0));
+    let unfinished = subjects.iter().filter(|subject| subject.is_unfinished());
     notes.extend(unfinished.map(|subject| format!("{} has a run that is unfinished.", subject.name)));
     (
         [("Operations", served), ("Faults and cost", harm), ("Measures", with(MEASURE)), ("Sensors", with(SENSOR))]

@@ -1,6 +1,7 @@
 //! Conducts one run: starts the nodes, the workload, the sensors and the faults, and ends them in order.
 
 mod comeback;
+mod diary;
 mod existing;
 mod node;
 mod recorder;

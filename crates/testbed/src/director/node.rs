@@ -1,5 +1,6 @@
 //! The life of a node: set-up, start, readiness, end and restart.
 
+use super::diary::Diary;
 use super::stage::{Act, Shared, Stage};
 use crate::file::Variant;
 use crate::file::types::{Group, Restart};
@@ -13,15 +14,11 @@ use regex::Regex;
 use results::service::Record;
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-/// How many lines of a node's log are kept with the results, and how many are shown with an error.
-const LONGEST_LOG: u64 = 200_000;
-const TAIL: usize = 15;
 const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -62,14 +59,6 @@ impl State {
     }
 }
 
-#[derive(Default)]
-struct Diary {
-    lines: u64,
-    tail: VecDeque<String>,
-    /// When and how it has ended by itself.
-    exits: Vec<(f64, i32)>,
-}
-
 pub struct Node {
     pub name: Arc<str>,
     pub host: Host,
@@ -96,19 +85,11 @@ impl Node {
 
     /// A message about the node, followed by the end of its log.
     pub fn with_log(&self, message: &str) -> String {
-        let tail: String = self.diary.borrow().tail.iter().map(|line| format!("\n    {line}")).collect();
-        format!("{} {message}; {}{tail}", self.name, if tail.is_empty() { "its log is empty" } else { "its log ends:" })
+        format!("{} {message}; {}", self.name, self.diary.borrow().log_ending())
     }
 
-    /// What a reader of the results should know of it.
     pub fn notes(&self) -> impl Iterator<Item = String> + use<> {
-        let Diary { lines, exits, .. } = &*self.diary.borrow();
-        let ended = exits.last().map(|(time, status)| {
-            let times = if exits.len() > 1 { format!(" {} times, last", exits.len()) } else { String::new() };
-            format!("{} ended by itself{times} at {time:.1} s, with {}.", self.name, describe_status(*status))
-        });
-        let cut = format!("{} logged {lines} lines, of which the first {LONGEST_LOG} are kept.", self.name);
-        ended.into_iter().chain((*lines > LONGEST_LOG).then_some(cut))
+        self.diary.borrow().notes(&self.name)
     }
 }
 
@@ -130,16 +111,8 @@ impl Stage {
         let (node, time_s, mut records) = (&self.nodes[index], self.age(), Vec::new());
         for line in text.lines() {
             self.show_log_line(index, line);
-            let mut diary = node.diary.borrow_mut();
-            diary.lines += 1;
-            records.extend((diary.lines <= LONGEST_LOG).then(|| Record::Log {
-                time_s,
-                node: node.name.clone(),
-                line: line.into(),
-            }));
-            diary.tail.push_back(line.chars().take(300).collect());
-            if diary.tail.len() > TAIL {
-                diary.tail.pop_front();
+            if node.diary.borrow_mut().add(line) {
+                records.push(Record::Log { time_s, node: node.name.clone(), line: line.into() });
             }
         }
         self.recorder.record_all(records);

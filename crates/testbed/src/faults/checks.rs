@@ -224,7 +224,8 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         );
         checker.require(false, &key, why)?;
     }
-    let is_traced = |&host: &usize| equipment(&checker.experiment.faults, layout, host).clock;
+    let together = Vec::from_iter(checker.experiment.faults.iter().filter(|it| it.is_in(checker.variant)).cloned());
+    let is_traced = |&host: &usize| fault.is_in(checker.variant) && equipment(&together, layout, host).clock;
     checker.require(
         !matches!(fault.kind, Kind::Flip | Kind::Syscall) || !hosts.iter().any(is_traced),
         &key,

@@ -71,10 +71,11 @@ pub async fn fire(stage: Shared, index: usize, cause: Option<Vec<usize>>, mut di
 
 /// A limit, a disk or a clock can be put on a node that is down, but then hits nothing unless that starts.
 fn require_a_running_node(hits: &mut [Active]) {
+    let waits_for_node =
+        |fault: &Fault| super::needs_equipment(fault) || matches!(fault.kind, Kind::OpenFiles | Kind::Device);
     if !hits.iter().any(|hit| hit.doing.has_node_run()) {
-        for hit in hits
-            .iter_mut()
-            .filter(|hit| hit.row.applied && super::needs_equipment(&hit.stage.roster.get(hit.index).fault))
+        for hit in
+            hits.iter_mut().filter(|hit| hit.row.applied && waits_for_node(&hit.stage.roster.get(hit.index).fault))
         {
             hit.row.applied = false;
             hit.note(Err(anyhow::anyhow!("the node was down all the time")), "showed no evidence");
@@ -143,15 +144,17 @@ impl Active {
     }
 
     async fn undo(&mut self, was_temporary: bool) {
-        let wanted = self.undo.take().filter(|undo| self.row.applied && (was_temporary || undo.is_needed_at_the_end()));
+        // A command that has failed may have done a part of its work.
+        let has_acted = self.row.applied || self.stage.roster.get(self.index).fault.kind == Kind::Command;
+        let wanted = self.undo.take().filter(|undo| has_acted && (was_temporary || undo.is_needed_at_the_end()));
         let Some(undo) = wanted else { return self.doing.redeem().await };
-        let is_evidence = matches!(undo, super::Step::Finish | super::Step::StopIntercepting(_) | super::Step::Cure);
+        let is_evidence = undo.gives_the_evidence();
         let done = self.doing.perform(undo).await;
-        if done.is_ok() {
+        if done.is_ok() || !self.row.applied {
             self.doing.redeem().await;
         }
         self.row.end_s = was_temporary.then(|| self.stage.now());
-        self.row.applied = done.is_ok() || !is_evidence;
+        self.row.applied &= done.is_ok() || !is_evidence;
         self.note(done, if is_evidence { "showed no evidence" } else { "could not be taken back" });
     }
 

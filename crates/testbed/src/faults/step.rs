@@ -63,7 +63,7 @@ pub enum Step {
     SetClock(Option<ClockChange>),
     Intercept(Box<Interception>),
     StopIntercepting(Box<Interception>),
-    /// One after the other.
+    /// One after the other. After one has failed, only limits are still lifted.
     All(Vec<Step>),
 }
 
@@ -92,6 +92,14 @@ fn last_line(output: &str) -> String {
 }
 
 impl Step {
+    /// Whether it is an undo that fails if the fault has done nothing.
+    pub fn gives_the_evidence(&self) -> bool {
+        match self {
+            Self::All(steps) => steps.iter().any(Self::gives_the_evidence),
+            _ => matches!(self, Self::Finish | Self::StopIntercepting(_) | Self::Cure),
+        }
+    }
+
     /// Whether it is an undo that has to be made at the end of the run, even for a fault that was to last.
     pub fn is_needed_at_the_end(&self) -> bool {
         !matches!(self, Self::Start | Self::Leave { .. } | Self::Replace)
@@ -157,10 +165,13 @@ impl Doing {
         let ask = async |request| node.host.ask(request).await.map(Answer::text);
         Ok(match step {
             Step::All(steps) => {
-                let mut said = Vec::new();
+                let mut done = Vec::<Result<String>>::new();
                 for step in steps {
-                    said.push(Box::pin(self.perform(step)).await?);
+                    if matches!(step, Step::Unlimit(_)) || done.iter().all(Result::is_ok) {
+                        done.push(Box::pin(self.perform(step)).await);
+                    }
                 }
+                let mut said = done.into_iter().collect::<Result<Vec<_>>>()?;
                 said.retain(|part| !part.is_empty());
                 said.join("; ")
             }

@@ -111,6 +111,10 @@ async fn repeat(stage: Shared, index: usize, tally: &Tally, firings: &mut JoinSe
         stage.roster.get(other).until(|standing| standing.is_over).await;
         next = Instant::now();
     }
+    if fault.at.is_some() || fault.after.is_some() {
+        // The faults that it would have followed before then are past.
+        begun = begun.resubscribe();
+    }
     let (unsettled, mut all_settled) = mpsc::unbounded_channel::<()>();
     let stream = |firing: u64| Dice::new(stage.seed, (index as u64) << 32 | firing);
     let fire_all = async {

@@ -24,7 +24,7 @@ use std::path::{Path, PathBuf};
 use types::{Experiment, VariantTable};
 use values::Scalar;
 
-const MOST_MIB: u64 = 1;
+pub const MOST_MIB: u64 = 1;
 const MOST_VARIANTS: usize = 1000;
 const TOOL: &str = "FAULTLOAD";
 

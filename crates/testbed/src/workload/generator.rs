@@ -11,7 +11,7 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 use tokio::sync::Semaphore;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -41,6 +41,8 @@ pub struct Generator<D: Driver> {
     setting: Setting,
     targets: Vec<usize>,
     timeout: Duration,
+    /// What the service sees added to each member and key, to keep them apart from those of earlier runs.
+    offset: i64,
     /// One for each host.
     pools: Vec<Pool<D::Connection>>,
     under_way: Cell<usize>,
@@ -53,9 +55,12 @@ impl<D: Driver> Generator<D> {
         let connections = setting.workload.connections.unwrap_or(D::CONNECTIONS);
         let pool =
             |name: &str| Pool { name: name.into(), idle: RefCell::default(), permits: Semaphore::new(connections) };
+        let outlives_run = setting.layout.hosts.iter().any(|host| host.existing.is_some());
+        let offset = if outlives_run { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 };
         // Operations borrow it for as long as the process lives.
         let this: &'static Self = Box::leak(Box::new(Self {
             driver,
+            offset,
             targets: setting.layout.named(&setting.workload.target),
             timeout: or_millis(setting.workload.timeout, 1000),
             pools: setting
@@ -110,6 +115,11 @@ impl<D: Driver> Generator<D> {
         let notes =
             persevere(START_UP, prepare_all).await.context("the workload gets no good answer even without a fault")?;
         notes.into_iter().flatten().take(1).for_each(|note| self.setting.recorder.note(note));
+        if self.offset != 0 && checker_for(&self.setting.workload).is_some() {
+            self.setting
+                .recorder
+                .note(format!("In the service, {} is added to the workload's members and keys.", self.offset));
+        }
         Ok(())
     }
 
@@ -180,12 +190,13 @@ impl<D: Driver> Generator<D> {
             let _permit = self.pools[routed].permits.acquire().await;
             let mut connection = self.connection(routed).await?;
             sent.set(Some(origin.elapsed().as_secs_f64()));
-            let reply = self.driver.perform(&mut connection, routed, asked).await?;
+            let reply = self.driver.perform(&mut connection, routed, shifted(asked, self.offset)).await?;
             self.pools[routed].idle.borrow_mut().push(connection);
             Ok::<_, io::Error>(reply)
         });
         let answer = timeout_at(due + self.timeout, &mut attempt).await.ok();
-        let latency = due.elapsed().min(self.timeout);
+        // After a stall an answer can be seen later than the timeout, and the checker must not take it for earlier.
+        let latency = if answer.is_some() { due.elapsed() } else { self.timeout };
         if !matches!(answer, Some(Ok(Reply::Done | Reply::Value(_)))) {
             node.get().into_iter().for_each(|node| self.driver.note_failure(node));
         }
@@ -254,11 +265,26 @@ impl<D: Driver> Generator<D> {
             }
         }
         match members {
-            Ok(members) => self.setting.recorder.record(Record::Survivors(members)),
+            Ok(members) => {
+                let own =
+                    members.into_iter().filter(|&member| member >= self.offset).map(|member| member - self.offset);
+                self.setting.recorder.record(Record::Survivors(own.collect()))
+            }
             Err(error) => self.setting.recorder.note(format!("Lost writes could not be counted: {error:#}.")),
         }
         Ok(())
     }
+}
+
+fn shifted(mut action: Action, offset: i64) -> Action {
+    if let Action::Add(number)
+    | Action::Write { key: number, .. }
+    | Action::Read { key: number, .. }
+    | Action::Named { mark: Some(number), .. } = &mut action
+    {
+        *number += offset;
+    }
+    action
 }
 
 /// Tries again until it succeeds, or gives the last error when the time is up.

@@ -27,12 +27,6 @@ fn describe(error: &tokio_postgres::Error) -> String {
     error.as_db_error().map_or(error.to_string(), |error| error.message().into())
 }
 
-/// The first cell of each row.
-async fn query(session: &Session, sql: &str) -> Result<Vec<String>, tokio_postgres::Error> {
-    let first = |message| if let SimpleQueryMessage::Row(row) = message { row.get(0).map(String::from) } else { None };
-    Ok(session.0.simple_query(sql).await?.into_iter().filter_map(first).collect())
-}
-
 /// After a plain error the transaction is rolled back. After a worse one it may have been committed.
 fn refusal(error: &tokio_postgres::Error) -> io::Result<String> {
     let is_plain = error.as_db_error().and_then(|error| error.parsed_severity()) == Some(Severity::Error);
@@ -40,17 +34,18 @@ fn refusal(error: &tokio_postgres::Error) -> io::Result<String> {
 }
 
 impl Session {
-    pub async fn query(&self, sql: &str) -> io::Result<super::mysql::Answer> {
+    async fn rows(&self, sql: &str) -> Result<Vec<Vec<String>>, tokio_postgres::Error> {
         let cells = |message| match message {
             SimpleQueryMessage::Row(row) => {
                 Some((0..row.len()).map(|index| row.get(index).unwrap_or_default().into()).collect())
             }
             _ => None,
         };
-        match self.0.simple_query(sql).await {
-            Ok(messages) => Ok(Ok(messages.into_iter().filter_map(cells).collect())),
-            Err(error) => refusal(&error).map(Err),
-        }
+        Ok(self.0.simple_query(sql).await?.into_iter().filter_map(cells).collect())
+    }
+
+    pub async fn query(&self, sql: &str) -> io::Result<super::mysql::Answer> {
+        self.rows(sql).await.map(Ok).or_else(|error| refusal(&error).map(Err))
     }
 }
 
@@ -79,10 +74,10 @@ impl Driver for Postgres {
     }
 
     async fn prepare(&self, session: &mut Session, _: usize) -> Result<Option<String>> {
-        let made = match query(session, TABLES).await {
+        let made = match session.rows(TABLES).await {
             // A standby gets them from its primary.
             Err(error) if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) => {
-                query(session, "TABLE faultload_register").await
+                session.rows("TABLE faultload_register").await
             }
             made => made,
         };
@@ -100,17 +95,17 @@ impl Driver for Postgres {
             Action::Read { key, .. } => format!("SELECT value FROM faultload_register WHERE key = {key}"),
             Action::Request(_) | Action::Named { .. } => "SELECT 1".into(),
         };
-        match query(session, &sql).await {
+        Ok(match session.query(&sql).await? {
             Ok(rows) if matches!(action, Action::Read { .. }) => {
-                Ok(Reply::of_register(rows.first().map(String::as_str)))
+                Reply::of_register(rows.concat().first().map(String::as_str))
             }
-            Ok(_) => Ok(Reply::Done),
-            Err(error) => refusal(&error).map(Reply::Refused),
-        }
+            Ok(_) => Reply::Done,
+            Err(why) => Reply::Refused(why),
+        })
     }
 
     async fn members(&self, session: &mut Session) -> Result<Vec<i64>> {
-        let rows = query(session, "TABLE faultload_set").await.map_err(|error| anyhow!(describe(&error)))?;
-        Ok(rows.iter().filter_map(|value| value.parse().ok()).collect())
+        let rows = session.rows("TABLE faultload_set").await.map_err(|error| anyhow!(describe(&error)))?;
+        Ok(rows.iter().flatten().filter_map(|value| value.parse().ok()).collect())
     }
 }

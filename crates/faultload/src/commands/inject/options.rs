@@ -10,7 +10,7 @@ use std::time::Duration;
 
 #[derive(Args)]
 pub struct Options {
-    /// reg, mem, code, bus, syscall, param, call or mutate; several can have weights, as in reg:3,mem [default: reg]
+    /// reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',', value_parser = weighted_model)]
     model: Vec<(ModelName, u32)>,
     /// How many faults [default: 1000, or every site for syscall, call and mutate]
@@ -95,7 +95,7 @@ pub struct Options {
     #[arg(long, value_name = "ERROR", help_heading = "Judging", value_parser = share)]
     tolerance: Option<f64>,
     /// A shell command that judges results in place of the comparison: exit 0 for right, 1 for wrong
-    #[arg(long, value_name = "COMMAND", help_heading = "Judging")]
+    #[arg(long, value_name = "COMMAND", help_heading = "Judging", conflicts_with_all = ["ignore", "mask", "tolerance"])]
     check: Option<String>,
     /// A budget by the wall clock in place of the one in instructions, such as 30s
     #[arg(long, value_name = "TIME", help_heading = "Judging", value_parser = humantime::parse_duration)]

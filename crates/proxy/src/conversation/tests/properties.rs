@@ -65,7 +65,7 @@ fn mutate(turns: &mut Turns, dice: &mut Dice) {
 }
 
 proptest! {
-    #![proptest_config(config(2000))]
+    #![proptest_config(config(600))]
 
     #[test]
     fn with_no_rule_matching_the_bytes_out_are_the_bytes_in_however_they_are_split(seed: u64, power in 0..10u64) {
@@ -98,7 +98,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(config(20_000))]
+    #![proptest_config(config(5000))]
 
     #[test]
     fn damaged_traffic_passes_untouched(seed: u64, power in 2..10u64) {

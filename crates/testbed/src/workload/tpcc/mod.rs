@@ -127,8 +127,8 @@ impl Driver for Tpcc {
     }
 
     async fn perform(&self, sql: &mut Sql, _: usize, action: Action) -> io::Result<Reply> {
-        let Action::Named { number, .. } = action else { return Err(io::ErrorKind::Unsupported.into()) };
-        let reply = match self.input(number).carry_out(sql).await {
+        let Action::Named { number, mark, .. } = action else { return Err(io::ErrorKind::Unsupported.into()) };
+        let reply = match self.input(number).carry_out(sql, mark).await {
             Ok(()) => return Ok(Reply::Done),
             Err(Failure::Connection(error)) => return Err(error),
             Err(Failure::Refused(why)) => Reply::Refused(why),

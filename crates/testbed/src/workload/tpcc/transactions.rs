@@ -47,8 +47,8 @@ impl Input {
         Self { kind, number, size, dice, w, d }
     }
 
-    /// After a failure the caller has to roll back.
-    pub async fn carry_out(mut self, sql: &mut Sql) -> Done {
+    /// One that changes data leaves its `mark`. After a failure the caller has to roll back.
+    pub async fn carry_out(mut self, sql: &mut Sql, mark: Option<i64>) -> Done {
         sql.run("BEGIN").await?;
         match self.kind {
             Kind::MistakenOrder => return self.new_order(sql).await.and(sql.run("ROLLBACK").await),
@@ -58,7 +58,9 @@ impl Input {
             Kind::Payment => self.payment(sql).await?,
             Kind::Delivery => self.delivery(sql).await?,
         }
-        sql.run(&format!("INSERT INTO acknowledged VALUES ({})", self.number)).await?;
+        if let Some(mark) = mark {
+            sql.run(&format!("INSERT INTO acknowledged VALUES ({mark})")).await?;
+        }
         sql.run("COMMIT").await
     }
 
