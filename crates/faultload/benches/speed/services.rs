@@ -1,6 +1,6 @@
 //! Links, start-up and the workload of service experiments, against peers in the same run.
 
-use crate::tools::{is_tool, memory, tool, tool_seconds};
+use crate::tools::{is_tool, memory, quantile, tool, tool_seconds};
 use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
 use std::path::Path;
@@ -51,19 +51,25 @@ fn confined(script: &str) -> Result<Vec<f64>> {
 
 pub fn links(directory: &Path) -> Result<()> {
     let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready.log = 'listening'\n[network]\ndelay = '1ms'";
-    let ours = probe(&format!("b=b; {PROBE}"), "after = 'b'", server, directory)?;
-    let peer = confined(&format!(
+    let wirefilter = format!(
         "dpipe vde_plug tap://near = wirefilter -d 1 = vde_plug tap://far >&2 & sleep 1
         ip netns add b; ip link set far netns b; b=10.0.0.2
         ip addr add 10.0.0.1/24 dev near; ip link set near up; ip -n b addr add $b/24 dev far; ip -n b link set far up
         ip netns exec b iperf3 -s -D; sleep 0.5; {PROBE}"
-    ))?;
-    println!(
-        "\nA link of 1 ms each way.\n\n| link | Gbit/s | times wirefilter | round-trip error, p50 |\n|---|---|---|---|"
     );
-    for (name, figures) in [("faultload", &ours), ("vde wirefilter", &peer)] {
-        let &[rate, trip] = &figures[..] else { anyhow::bail!("{name} gave {figures:?}") };
-        println!("| {name} | {:.2} | {:.1} | {:.2} ms |", rate / 1e9, rate / peer[0], trip - 2.0);
+    let round = |_| {
+        let both = [probe(&format!("b=b; {PROBE}"), "after = 'b'", server, directory)?, confined(&wirefilter)?];
+        ensure!(both.iter().all(|figures| figures.len() == 2), "the probes gave {both:?}");
+        Ok(both)
+    };
+    let rounds = (0..5).map(round).collect::<Result<Vec<_>>>()?;
+    let at = |share, link: usize, figure: usize| quantile(rounds.iter().map(|it| it[link][figure]).collect(), share);
+    println!("\nA link of 1 ms each way, as the median of five turns.\n");
+    println!("| link | Gbit/s | times wirefilter | round-trip error, p50 |\n|---|---|---|---|");
+    for (link, name) in ["faultload", "vde wirefilter"].into_iter().enumerate() {
+        let [least, rate, most] = [0.0, 0.5, 0.99].map(|share| at(share, link, 0) / 1e9);
+        let (times, error) = (1e9 * rate / at(0.5, 1, 0), at(0.5, link, 1) - 2.0);
+        println!("| {name} | {rate:.2} ({least:.2} to {most:.2}) | {times:.1} | {error:.2} ms |");
     }
     Ok(())
 }

@@ -137,3 +137,8 @@ pub fn zofi(binary: &Path, subject: &Subject, faults: u32, directory: &Path) -> 
     let share = |name| format!("{:.0}", 100.0 * counts.get(name).unwrap_or(&f64::NAN) / f64::from(faults));
     Ok((f64::from(faults) / seconds, ["Masked", "Corrupted", "Exception", "InfExec"].map(share).join(" / ")))
 }
+
+pub fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() as f64 * share) as usize]
+}

@@ -1,4 +1,4 @@
-//! Blocks cut from huge pages, since touching fresh memory a small page at a time costs more than the write itself.
+//! Blocks are cut from batches, since touching fresh memory a page at a time costs more than the write itself.
 
 use memmap2::{Advice, MmapMut};
 use std::ops::{Deref, DerefMut};
@@ -20,8 +20,8 @@ impl Block {
         let mut spare = spare();
         if spare.is_empty() {
             let batch = Box::leak(Box::new(MmapMut::map_anon(BATCH).expect("there is memory for a disk")));
-            // A kernel without huge pages is only slower.
-            let _ = batch.advise(Advice::HugePage);
+            // Not huge pages: a virtual machine often has to get those back from its host, at five times the cost.
+            let _ = batch.advise(Advice::PopulateWrite);
             spare.extend(batch.chunks_mut(BLOCK as usize).rev());
         }
         Self(spare.pop().expect("a batch has blocks"))

@@ -2,6 +2,7 @@
 
 mod peers;
 
+use crate::tools::quantile;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use peers::{Front, Peer, Process, free_address};
@@ -69,11 +70,6 @@ fn compare<const N: usize>(
         println!("| {} |{cells} {} |", peer.name(), ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default());
     }
     Ok(())
-}
-
-fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() as f64 * share) as usize]
 }
 
 fn output_of(program: &str, arguments: String) -> Result<Vec<u8>> {
