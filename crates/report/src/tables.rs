@@ -1,4 +1,4 @@
-//! A query's result as text, CSV or JSON.
+//! Cells and lines of a table, as text and as CSV.
 
 use crate::words::printable;
 use anyhow::Result;
@@ -20,14 +20,22 @@ pub(crate) fn align(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> Stri
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
     let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let pad = |(column, cell): (usize, &String)| {
-            let gap = " ".repeat(widths[column] - cell.chars().count());
-            if right(column) { gap + cell } else { cell.clone() + &gap }
-        };
-        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    rows.iter().map(|row| padded(row.iter().map(String::as_str), &widths, &right)).collect()
+}
+
+/// One of those lines.
+pub(crate) fn padded<'a>(
+    cells: impl Iterator<Item = &'a str>,
+    widths: &[usize],
+    right: impl Fn(usize) -> bool,
+) -> String {
+    let mut line = String::new();
+    for (column, cell) in cells.enumerate() {
+        let gap = " ".repeat(widths[column] - cell.chars().count());
+        line.extend(if right(column) { [&gap, cell, "  "] } else { [cell, &gap, "  "] });
+    }
+    line.truncate(line.trim_end().len());
+    line + "\n"
 }
 
 /// As a person reads it, on one line.
@@ -39,16 +47,11 @@ pub fn to_cell(value: &Value) -> String {
     }
 }
 
-pub fn to_text(table: &Table) -> String {
-    let header = table.columns.iter().map(|name| printable(name)).collect();
-    let rows: Vec<_> =
-        [header].into_iter().chain(table.rows.iter().map(|row| row.iter().map(to_cell).collect())).collect();
-    let is_text = |column: usize| table.rows.iter().any(|row| matches!(row[column], Value::Text(_) | Value::Blob(_)));
-    let numeric: Vec<_> = (0..table.columns.len()).map(|column| !is_text(column)).collect();
-    align(&rows, |column| numeric[column])
+pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
+    csv_lines(table, true)
 }
 
-pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
+pub(crate) fn csv_lines(table: &Table, has_header: bool) -> Result<Vec<u8>> {
     // A spreadsheet would run text that starts so as a formula.
     // Some trim it first, and some take the wide forms of the signs too.
     let is_formula = |text: &str| {
@@ -57,7 +60,9 @@ pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
     };
     let inert = |text: &str| if is_formula(text) { format!("'{text}") } else { text.into() };
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(table.columns.iter().map(|name| inert(name)))?;
+    if has_header {
+        writer.write_record(table.columns.iter().map(|name| inert(name)))?;
+    }
     for row in &table.rows {
         writer.write_record(
             row.iter().map(|value| if let Value::Text(text) = value { inert(text) } else { plain(value) }),
@@ -94,10 +99,5 @@ mod tests {
     #[test]
     fn json_loses_no_column() {
         assert_eq!(json!(to_json(&table())[0]), json!({"x": "=1+1", "x:2": -12}));
-    }
-
-    #[test]
-    fn text_has_a_line_for_each_row() {
-        assert_eq!(to_text(&table()), "x         x\n=1+1    -12\na,\\nb  NULL\n");
     }
 }

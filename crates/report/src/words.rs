@@ -26,9 +26,11 @@ pub fn figure(value: f64) -> String {
 
 /// Text from a program or a file, made safe for a terminal: it can neither break the line nor send a control code.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .flat_map(|letter| if letter.is_control() { letter.escape_default().collect() } else { vec![letter] })
-        .collect()
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if letter.is_control() { shown.extend(letter.escape_default()) } else { shown.push(letter) }
+    }
+    shown
 }
 
 /// Printable, and cut off after so many letters.

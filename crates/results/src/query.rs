@@ -88,13 +88,30 @@ impl ResultsFile {
 
     /// The same, for so many rows at most.
     pub fn query_first(&self, sql: &str, most: usize) -> Result<Table> {
-        select_first(&self.connection, sql, most).map_err(|error| {
-            if error.to_string().starts_with("no such") {
-                anyhow!("{error}; the views are {}", views(&self.connection).unwrap_or_default())
-            } else {
-                error
+        select_first(&self.connection, sql, most).map_err(|error| self.explain(error))
+    }
+
+    /// The same, handed over some rows at a time. The last part may have none.
+    pub fn query_in_parts(&self, sql: &str, mut take: impl FnMut(&Table) -> Result<()>) -> Result<()> {
+        const PART: usize = 256;
+        let mut statement = prepare(&self.connection, sql).map_err(|error| self.explain(error))?;
+        let (columns, mut rows) = start(&mut statement)?;
+        let mut part = Table { columns, rows: Vec::new() };
+        loop {
+            part.rows = rows.by_ref().take(PART).collect::<Result<_>>()?;
+            take(&part)?;
+            if part.rows.len() < PART {
+                return Ok(());
             }
-        })
+        }
+    }
+
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        if error.to_string().starts_with("no such") {
+            anyhow!("{error}; the views are {}", views(&self.connection).unwrap_or_default())
+        } else {
+            error
+        }
     }
 
     /// Whether a condition holds for every row of `summary`. NULL does not.
@@ -179,9 +196,15 @@ fn select(connection: &Connection, sql: &str) -> Result<Table> {
 
 fn select_first(connection: &Connection, sql: &str, most: usize) -> Result<Table> {
     let mut statement = prepare(connection, sql)?;
-    let columns: Vec<_> = statement.column_names().map(String::from).collect();
-    let rows = statement.query_map([], |row| (0..columns.len()).map(|index| row.get(index)).collect());
-    Ok(Table { rows: rows.and_then(|rows| rows.take(most).collect()).map_err(plain)?, columns })
+    let (columns, rows) = start(&mut statement)?;
+    Ok(Table { rows: rows.take(most).collect::<Result<_>>()?, columns })
+}
+
+/// Its columns and its rows.
+fn start(statement: &mut Statement) -> Result<(Vec<String>, impl Iterator<Item = Result<Vec<Value>>>)> {
+    let (columns, count) = (statement.column_names().map(String::from).collect(), statement.column_count());
+    let rows = statement.query_map([], move |row| (0..count).map(|index| row.get(index)).collect()).map_err(plain)?;
+    Ok((columns, rows.map(|row| row.map_err(plain))))
 }
 
 fn views(connection: &Connection) -> rusqlite::Result<String> {

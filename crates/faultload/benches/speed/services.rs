@@ -53,7 +53,8 @@ pub fn links(directory: &Path) -> Result<()> {
     let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready.log = 'listening'\n[network]\ndelay = '1ms'";
     let wirefilter = format!(
         "dpipe vde_plug tap://near = wirefilter -d 1 = vde_plug tap://far >&2 & sleep 1
-        ip netns add b; ip link set far netns b; b=10.0.0.2
+        ip netns add b; buffers='sysctl -qw net.ipv4.tcp_wmem=4096\\ 16384\\ 16777216 net.ipv4.tcp_rmem=4096\\ 131072\\ 33554432'
+        sh -c \"$buffers\"; ip netns exec b sh -c \"$buffers\"; ip link set far netns b; b=10.0.0.2
         ip addr add 10.0.0.1/24 dev near; ip link set near up; ip -n b addr add $b/24 dev far; ip -n b link set far up
         ip netns exec b iperf3 -s -D; sleep 0.5; {PROBE}"
     );

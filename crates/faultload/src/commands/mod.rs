@@ -61,8 +61,15 @@ pub fn complain(text: &str) {
 
 /// Writes to stdout. A reader that has seen enough, such as `head`, is no error.
 fn print(text: impl AsRef<[u8]>) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+    print_with(|stdout| stdout.write_all(text.as_ref()))
+}
+
+fn print_with(write: impl FnOnce(&mut io::BufWriter<io::StdoutLock>) -> io::Result<()>) -> Result<()> {
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    let written = write(&mut stdout).and_then(|()| stdout.flush());
+    // Dropping it would try a failed write again.
+    drop(stdout.into_parts());
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to stdout"),
     }

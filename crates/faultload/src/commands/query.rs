@@ -1,6 +1,7 @@
-use super::{Status, print, print_json};
+use super::{Status, print_with};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use report::Export;
 use results::ResultsFile;
 use std::path::PathBuf;
 
@@ -27,12 +28,13 @@ enum Format {
 
 impl Query {
     pub fn run(self) -> Result<Status> {
-        let table = ResultsFile::open(&self.file)?.query(&self.sql)?;
-        match if self.json { Format::Json } else { self.format } {
-            Format::Table => print(report::to_text(&table))?,
-            Format::Csv => print(report::to_csv(&table)?)?,
-            Format::Json => print_json(&report::to_json(&table).into())?,
-        }
-        Ok(Status::Held)
+        let mut export = match if self.json { Format::Json } else { self.format } {
+            Format::Table => Export::text(),
+            Format::Csv => Export::Csv(Vec::new()),
+            Format::Json => Export::Json(String::new()),
+        };
+        // All is read first, as a slow reader of stdout would otherwise keep a running campaign from its file.
+        ResultsFile::open(&self.file)?.query_in_parts(&self.sql, |part| export.add(part))?;
+        print_with(|stdout| export.write(stdout)).map(|()| Status::Held)
     }
 }

@@ -33,6 +33,9 @@ fn a_workload_that_cannot_keep_up_says_so() {
     let (run, results) = lab.attempt(1.0, &(web(1) + &HTTP.replace("200", "9000000")));
     assert_mentions(&run.stdout, &["could not keep up"]);
     results.assert_each("summary", "NOT kept_up AND abs(operations + unsent - 9000000) < 10");
+    let faults = "[[faults]]\nkind = 'pause'\ntarget = 'web'\nfor = '0.5s'";
+    let slow = lab.experiment(1.0, &format!("{}{HTTP}connections = 2\n{faults}", web(1)));
+    slow.assert_each("summary", "unsent = 0 AND p99_ms > 300");
 }
 
 #[test]

@@ -108,6 +108,9 @@ fn set_up(Identity { index, addresses, .. }: &Identity) -> Result<()> {
     let _ = setting("ipv6/conf/eth0/disable_ipv6", "1");
     drop(turn);
     setting("ipv4/ip_unprivileged_port_start", "0")?;
+    // The usual buffers would hold a stream to 12 Gbit/s on a link of 1 ms, and to 240 Mbit/s on one of 50.
+    setting("ipv4/tcp_wmem", "4096 16384 16777216")?;
+    setting("ipv4/tcp_rmem", "4096 131072 33554432")?;
     setting("ipv4/ping_group_range", &format!("{0} {0}", nix::unistd::getgid()))?;
     let netlink = Netlink::open()?;
     netlink.add_address(INTERFACE, addresses[*index], layout::PREFIX_LENGTH)?;

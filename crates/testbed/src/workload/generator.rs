@@ -1,6 +1,7 @@
 //! Sends operations when they are due, and records what becomes of each.
 
 use super::pace::{Alarm, Pace};
+use super::strain::{Reading, Strain};
 use super::{Driver, Order, Orders, Reply, Setting, checker_for};
 use crate::file::values::or_millis;
 use anyhow::{Context, Result, anyhow, bail};
@@ -23,6 +24,8 @@ const BATCH: usize = 64;
 const TICK: Duration = Duration::from_millis(10);
 /// An operation that is sent later than this has been held up by the generator.
 const TARDY: f64 = 0.02;
+/// In seconds. To set a timer for less takes longer than to wait.
+const SHORTEST_SLEEP: f64 = 20e-6;
 /// How long a service that is ready may take to answer at the start, and to settle at the end.
 const START_UP: Duration = Duration::from_secs(20);
 const SETTLING: Duration = Duration::from_secs(60);
@@ -36,6 +39,22 @@ struct Pool<C> {
     permits: Semaphore,
 }
 
+/// Is in a count until it is dropped, as an operation may be at any wait.
+struct Counted<'a>(&'a Cell<u64>);
+
+impl<'a> Counted<'a> {
+    fn among(count: &'a Cell<u64>) -> Self {
+        count.update(|count| count + 1);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
+}
+
 pub struct Generator<D: Driver> {
     driver: D,
     setting: Setting,
@@ -46,6 +65,9 @@ pub struct Generator<D: Driver> {
     /// One for each host.
     pools: Vec<Pool<D::Connection>>,
     under_way: Cell<usize>,
+    /// Those of them that have no connection yet.
+    backlog: Cell<u64>,
+    answers: Cell<u64>,
     /// Those that have not been passed on yet.
     records: RefCell<Vec<Record>>,
 }
@@ -71,6 +93,8 @@ impl<D: Driver> Generator<D> {
                 .collect(),
             setting,
             under_way: Cell::new(0),
+            backlog: Cell::new(0),
+            answers: Cell::new(0),
             records: RefCell::default(),
         }));
         while let Some((order, reply)) = orders.recv().await {
@@ -129,11 +153,22 @@ impl<D: Driver> Generator<D> {
         let (mut pace, mut dice, check) =
             (Pace::new(control.rate() / burst as f64), Dice::new(self.setting.seed, STREAM), checker_for(workload));
         let (mut turn, mut sent, mut tardy, mut unsent, mut passed_on) = (0, 0u64, 0, 0, origin);
+        let (mut strain, mut has_slept) = (Strain::default(), true);
         while origin.elapsed().as_secs_f64() < duration || pace.next() + 1e-9 < duration {
             let now = origin.elapsed().as_secs_f64();
             pace.set_rate(now, control.rate() / burst as f64);
             // These would time out by the generator's fault, and the service must not be blamed for that.
             unsent += burst as u64 * pace.skip_before((now - self.timeout.as_secs_f64() / 2.0).min(duration));
+            let backlog = self.backlog.get();
+            if let Some(count) =
+                strain.note(Reading { time: now, sent, answers: self.answers.get(), backlog }, has_slept)
+            {
+                // So would those behind a backlog of its own making.
+                let wait = backlog as f64 / control.rate();
+                tardy += if wait > TARDY { count } else { 0 };
+                unsent +=
+                    burst as u64 * pace.skip_before((now + wait - self.timeout.as_secs_f64() / 4.0).min(duration));
+            }
             for due in std::iter::from_fn(|| pace.take_before(now.min(duration)))
                 .take(BATCH)
                 .flat_map(|due| std::iter::repeat_n(due, burst))
@@ -160,21 +195,21 @@ impl<D: Driver> Generator<D> {
                 recorder.record_all(self.records.take());
                 passed_on = Instant::now();
             }
-            match Duration::try_from_secs_f64((pace.next() - origin.elapsed().as_secs_f64()).min(TICK.as_secs_f64())) {
-                Ok(wait) => alarm.sleep(wait).await?,
-                Err(_) => yield_now().await,
-            }
+            let wait = (pace.next() - origin.elapsed().as_secs_f64()).min(TICK.as_secs_f64());
+            has_slept = wait >= SHORTEST_SLEEP;
+            if has_slept { alarm.sleep(Duration::from_secs_f64(wait)).await? } else { yield_now().await }
         }
         while self.under_way.get() > 0 {
             sleep(TICK).await;
         }
         recorder.record_all(self.records.take());
         // A machine that is shared stalls now and then, and a few that are late mean no more than that.
+        let tardy = tardy.min(sent);
         let kept_up = unsent == 0 && tardy * 20 <= sent;
         recorder.record(Record::Pace { unsent, kept_up });
         if !kept_up {
             recorder.note(format!(
-                "The workload could not keep up with its rate: {unsent} operations were not sent, and {tardy} of the {sent} \
+                "The workload could not keep up with its rate: {unsent} operations were not sent, and about {tardy} of the {sent} \
                  that were went out over {:.0} ms late. Latencies include that delay; lower the rate.",
                 1e3 * TARDY
             ));
@@ -187,11 +222,14 @@ impl<D: Driver> Generator<D> {
         let mut attempt = pin!(async {
             let routed = self.driver.route(turn.ok_or_else(|| io::Error::other("every target has left"))?).await?;
             node.set(Some(routed));
+            let waiting = Counted::among(&self.backlog);
             let _permit = self.pools[routed].permits.acquire().await;
+            drop(waiting);
             let mut connection = self.connection(routed).await?;
             sent.set(Some(origin.elapsed().as_secs_f64()));
             let reply = self.driver.perform(&mut connection, routed, shifted(asked, self.offset)).await?;
             self.pools[routed].idle.borrow_mut().push(connection);
+            self.answers.update(|count| count + 1);
             Ok::<_, io::Error>(reply)
         });
         let answer = timeout_at(due + self.timeout, &mut attempt).await.ok();

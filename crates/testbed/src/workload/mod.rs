@@ -14,6 +14,7 @@ mod mysql;
 mod pace;
 mod postgres;
 mod redis;
+mod strain;
 mod tpcc;
 mod wire;
 
