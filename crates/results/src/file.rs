@@ -29,9 +29,9 @@ impl ResultsFile {
     ) -> Result<Self> {
         let create = || -> Result<File> {
             // Through a link, it is the file that is replaced.
-            let (path, exists) = match path.canonicalize() {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => (std::path::absolute(path)?, false),
-                found => (found?, true),
+            let path = match path.canonicalize() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => std::path::absolute(path)?,
+                found => found?,
             };
             let directory = path.parent().unwrap_or(&path);
             let draft = tempfile::Builder::new()
@@ -48,8 +48,10 @@ impl ResultsFile {
             // SQLite passes over an error in closing, which is where some file systems report a failed write.
             draft.as_file().sync_all()?;
             let lock = locked(draft.path())?;
+            // In this order, or the journal could be that of a run which has just taken the name.
+            let (has_journal, exists) = (Self::journal_of(&path).try_exists()?, path.try_exists()?);
             let _old = if replace && exists { Some(locked(&path)?) } else { None };
-            if replace || !exists {
+            if has_journal && (replace || !exists) {
                 settle_journal(&path, exists)?;
             }
             if replace { draft.persist(&path) } else { draft.persist_noclobber(&path) }
@@ -146,10 +148,6 @@ impl ResultsFile {
 
 /// A journal that a killed run left would be played into a new file, but the old one needs it until it is replaced.
 fn settle_journal(path: &Path, has_old_file: bool) -> Result<()> {
-    let journal = ResultsFile::journal_of(path);
-    if !journal.try_exists()? {
-        return Ok(());
-    }
     if has_old_file {
         match Connection::open(path)?.pragma_query_value(None, "user_version", |_| Ok(())) {
             Err(error) if error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure) => bail!(error),
@@ -157,7 +155,7 @@ fn settle_journal(path: &Path, has_old_file: bool) -> Result<()> {
             _ => {}
         }
     }
-    fs::remove_file(journal)
+    fs::remove_file(ResultsFile::journal_of(path))
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error.into()) })
 }
 

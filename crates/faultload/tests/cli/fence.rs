@@ -1,6 +1,6 @@
 //! Campaigns where namespaces are forbidden: contained by Landlock and seccomp, or refused with the fix.
 
-use crate::support::{Campaign, Lab, assert_mentions, skip, wait_until};
+use crate::support::{Campaign, Lab, assert_mentions, lacks_docker, wait_until};
 use std::net::TcpListener;
 
 fn lab() -> Lab {
@@ -117,10 +117,10 @@ fn what_a_fence_cannot_hold_is_refused_with_the_fix() {
 
 #[test]
 fn a_plain_docker_container_runs_a_campaign_or_gives_the_fix() {
-    let lab = lab();
-    if lab.run("docker info").status != Some(0) {
-        return skip("no Docker engine answers");
+    if lacks_docker() {
+        return;
     }
+    let lab = lab();
     let skeleton = "mkdir -p ../image/tmp && cp -P /bin /lib /lib64 numbers ../image && tar -C ../image -c .";
     let image = lab.run(&format!("{skeleton} | docker import -")).succeeded().stdout;
     let mounts = "-v /usr:/usr:ro -v $(readlink -f ../bin/faultload):/faultload:ro";

@@ -56,7 +56,7 @@ fn a_program_can_wait_for_a_date() {
 #[test]
 fn runaway_processes_are_a_hang_and_none_is_left() {
     let lab = crew();
-    let campaign = lab.inject("-n 4 --timed --model mem --region spare --in toil -- ./crew breed");
+    let campaign = lab.inject("-n 4 --timed --timeout 1m --model mem --region spare --in toil -- ./crew breed");
     campaign.assert_implies("outcome != 'not_injected'", "ending = 'passed its budget of processes and threads'");
     assert_eq!(lab.processes(), [""; 0]);
 }

@@ -1,7 +1,7 @@
 //! `inject --on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
 
 use crate::enclave::Enclave;
-use crate::support::{Lab, assert_mentions, built, lacks, lacks_root};
+use crate::support::{Lab, assert_mentions, built, lacks, lacks_docker, lacks_root};
 
 const SERVERS: &str = r#"
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
@@ -41,7 +41,7 @@ impl Drop for Image<'_> {
 #[test]
 fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
     let programs = built("kubernetes/bin");
-    if lacks_root() || lacks("docker") || lacks(programs.join("kube-apiserver").to_str().unwrap()) {
+    if lacks_root() || lacks_docker() || lacks(programs.join("kube-apiserver").to_str().unwrap()) {
         return;
     }
     let lab = Lab::new();

@@ -1,6 +1,6 @@
 //! An image that is made from this machine's busybox, and the removal of all that a test has made from it.
 
-use crate::support::{Lab, lacks, lacks_root, skip, wait_until};
+use crate::support::{Lab, lacks, lacks_docker, lacks_root, wait_until};
 use std::ops::Deref;
 
 /// A first process that serves `hello` on port 80, and ends on `SIGTERM`.
@@ -26,14 +26,11 @@ impl Deref for Dock {
 impl Dock {
     /// The test has to return if there is none.
     pub fn new() -> Option<Self> {
-        if lacks_root() || lacks("docker") || lacks("busybox") {
+        if lacks_root() || lacks_docker() || lacks("busybox") {
             return None;
         }
         let lab = Lab::new();
-        if lab.run("docker version").status != Some(0) {
-            skip("no Docker engine is running");
-            return None;
-        }
+
         let name = lab.root().file_name()?.to_str()?.to_lowercase();
         lab.write("index.cgi", ASKS_API);
         lab.run(&format!(

@@ -381,6 +381,13 @@ pub fn lacks_root() -> bool {
     (!is_root()).then(|| skip("it needs root")).is_some()
 }
 
+/// Likewise, for a test that needs Docker, whose engine `scripts/test` neither installs nor starts.
+#[track_caller]
+pub fn lacks_docker() -> bool {
+    let answers = Command::new("docker").arg("version").output().is_ok_and(|it| it.status.success());
+    (!answers).then(|| skip("no Docker engine is running")).is_some()
+}
+
 /// How many cgroups the tool with this process id has.
 pub fn own_cgroups(tool: u32) -> usize {
     let found =
