@@ -46,9 +46,8 @@ impl Judge {
         touched: &[PathBuf],
         check: Option<Check>,
     ) -> Result<Self> {
-        // Beside a check, the comparison only spares it the runs whose results are the golden ones to the byte.
-        let exact = Judging::default();
-        let comparison = Comparison::new(if check.is_some() { &exact } else { judging }, &launcher.directory)?;
+        // Beside a check it is exact, and only spares the check the runs whose results are the golden ones.
+        let comparison = Comparison::new(judging, &launcher.directory)?;
         let mut touches = FxHashMap::<_, RangeInclusive<usize>>::default();
         for (index, name) in touched.iter().enumerate() {
             touches.entry(name.clone()).and_modify(|span| *span = *span.start()..=index).or_insert(index..=index);
