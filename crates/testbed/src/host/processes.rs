@@ -111,8 +111,9 @@ pub fn require_data_in(directory: &Path, members: &Members) -> Result<()> {
     // The mode of such a link tells how its file is open.
     let writing = descriptors.filter(|it| it.metadata().is_ok_and(|link| !link.permissions().readonly()));
     let files: Vec<_> = writing.flat_map(|it| fs::read_link(it.path())).filter(|it| it.is_absolute()).collect();
-    let Some(stray) = files.iter().find(|it| !it.starts_with(directory) && !it.starts_with("/dev") && it.is_file())
-    else {
+    // The kernel's own files hold no data, and a node that is just starting writes to its cgroup.
+    let homes = [directory, "/dev".as_ref(), "/proc".as_ref(), "/sys".as_ref()];
+    let Some(stray) = files.iter().find(|it| !homes.iter().any(|home| it.starts_with(home)) && it.is_file()) else {
         return Ok(());
     };
     let started = fs::metadata(STARTED)?.modified()?;
