@@ -1,9 +1,10 @@
 //! curl, Java and nghttp against nginx.
 
-use crate::harness::{Proxy, free_address, start_server};
+use crate::harness::{Proxy, connect, free_address, serve, start_server};
 use crate::support::{Lab, Running, assert_mentions, lacks, wait_until};
 use serde_json::json;
 use std::fs;
+use std::io::{self, Read, Write};
 
 const NGINX: &str = "/usr/sbin/nginx";
 
@@ -131,4 +132,33 @@ fn http2_streams_are_struck_one_by_one() {
 
     let line = format!("curl -s --http2-prior-knowledge -w '%{{http_version}} %{{http_code}}' {}/a", proxy.address);
     assert_eq!(proxy.strike(json!({ "action": "error" }), 1, || lab.run(&line).stdout), "2 503");
+}
+
+#[test]
+fn a_copy_that_a_closing_server_never_reads_is_a_miss() {
+    let lab = Lab::new();
+    if lacks(NGINX) || lacks("curl") {
+        return;
+    }
+    let (_server, proxy) = start(&lab, "; keepalive_timeout 0");
+    proxy.strike(json!({ "action": "duplicate" }), 0, || lab.run(&format!("curl -s {}/a", proxy.address)).succeeded());
+    wait_until("it is counted", || proxy.count("missed") == 1);
+    assert_served(&lab, &["GET /a"]);
+}
+
+#[test]
+fn a_connection_that_is_said_to_close_does_close() {
+    let lab = Lab::new();
+    let endless = serve(|mut stream| {
+        stream.read_exact(&mut [0])?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")?;
+        io::copy(&mut stream, &mut io::sink()).map(drop)
+    });
+    let proxy = Proxy::start(&lab, "http", endless);
+    let to_the_end = || {
+        let mut stream = connect(proxy.address);
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| io::read_to_string(stream)).unwrap()
+    };
+    assert_mentions(&proxy.strike(json!({ "action": "error" }), 1, to_the_end), &["503", "Connection: close"]);
+    assert_eq!(proxy.strike(json!({ "action": "drop", "direction": "out", "close": true }), 1, to_the_end), "");
 }

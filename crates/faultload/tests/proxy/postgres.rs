@@ -69,6 +69,9 @@ fn psql_sees_each_action_on_one_connection() {
         assert_eq!(database.proxy.strike(rule.clone(), 1, || database.psql(statements).stdout), expected, "{rule}");
         database.take_count();
     }
+    let fail_commit = json!({ "action": "error", "match": { "statement": "commit" } });
+    let seen = database.proxy.strike(fail_commit, 1, || database.psql(&["BEGIN", insert, "COMMIT", count]).stdout);
+    assert_eq!(seen, "ERROR:  40001\n0\n", "a commit that fails ends its transaction");
     let seen = |rule| database.proxy.strike(rule, 1, || database.psql(&[insert]).stdout);
     assert_mentions(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
     assert_mentions(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
@@ -95,6 +98,10 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
         };
         let (hits, failed, rows) = run("error", "in", "SELECT 1");
         assert_eq!((failed, rows), (hits, 200 - hits), "{options}");
+        let (hits, failed, rows) = run("error", "in", "END");
+        assert_eq!((failed, rows), (hits, 200 - hits), "{options}");
+        let (_, failed, rows) = run("bogus", "in", "INSERT *");
+        assert_eq!((failed, rows), (0, 200), "{options}");
         let (hits, failed, rows) = run("error", "out", "END");
         assert_eq!((failed, rows), (hits, 200), "{options}");
         let (hits, failed, rows) = run("duplicate", "in", "INSERT *");

@@ -1,6 +1,6 @@
 //! redis-cli against Redis.
 
-use crate::harness::{Proxy, free_address, start_server};
+use crate::harness::{Proxy, connect, exchange, free_address, start_server};
 use crate::support::{Lab, Running, assert_mentions, lacks};
 use serde_json::json;
 
@@ -59,4 +59,17 @@ fn a_pipeline_gets_exactly_the_errors_that_were_injected() {
     let lose = json!({ "action": "lose-reply", "close": true, "nth": 1 });
     assert_mentions(&proxy.strike(lose, 1, || cli("RPUSH l d")).stderr, &["closed the connection"]);
     assert_eq!(cli("LRANGE l 0 -1").stdout, "b\na\nc\nd\n");
+}
+
+#[test]
+fn no_command_is_added_to_a_transaction_or_moved_in_it() {
+    let lab = Lab::new();
+    let Some((_server, proxy)) = start(&lab) else { return };
+    for (action, command) in [("duplicate", "incr"), ("bogus", "exec"), ("reorder", "incr"), ("reorder", "del")] {
+        let rule = json!({ "action": action, "match": { "command": command } });
+        let commands = b"DEL n\r\nMULTI\r\nINCR n\r\nPING\r\nEXEC\r\nDEL n\r\n";
+        let seen = proxy.strike(rule, 0, || exchange(connect(proxy.address), commands).unwrap());
+        assert_eq!(seen, b":0\r\n+OK\r\n+QUEUED\r\n+QUEUED\r\n*2\r\n:1\r\n+PONG\r\n:1\r\n", "{action} {command}");
+        assert!(proxy.count("missed") > 0);
+    }
 }

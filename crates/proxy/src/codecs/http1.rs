@@ -39,6 +39,8 @@ pub struct Http1 {
     replies_ended: u64,
     /// The proxy's own answers, each with the number of the server's that must go before it.
     answers: VecDeque<(u64, Vec<u8>)>,
+    /// The last of them ends the connection.
+    is_closing: bool,
 }
 
 pub fn status(code: &str) -> Option<u16> {
@@ -192,7 +194,10 @@ impl Codec for Http1 {
         let marks = frame.exchange.as_ref().map_or(0, |exchange| exchange.marks);
         let error = || response(failure.code.and_then(status).unwrap_or(UNAVAILABLE), failure.text(), marks);
         match way {
-            Way::In if frame.is_last => self.answer(error(), output),
+            Way::In if frame.is_last => {
+                self.is_closing |= marks & CLOSES != 0;
+                self.answer(error(), output)
+            }
             // Without this the client might or might not send its body, and the next request could not be found.
             Way::In if frame.is_first && marks & AWAITS_CONTINUE != 0 => {
                 self.answer(b"HTTP/1.1 100 Continue\r\n\r\n".into(), output)
@@ -218,5 +223,13 @@ impl Codec for Http1 {
     /// Nobody reads on after the last message of a connection.
     fn largest_copy(&self, exchange: &Exchange) -> usize {
         if exchange.marks & CLOSES == 0 { LARGEST } else { 0 }
+    }
+
+    fn may_leave_requests_unread(&self) -> bool {
+        true
+    }
+
+    fn has_hung_up(&self) -> bool {
+        self.is_closing && self.answers.is_empty()
     }
 }

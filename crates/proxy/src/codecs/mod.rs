@@ -99,6 +99,8 @@ pub struct Exchange {
     pub is_one_way: bool,
     /// The proxy made it up, so the client must not see its reply.
     pub is_ghost: bool,
+    /// Its result is a part of a later reply, and known only by its place there.
+    pub is_batched: bool,
     /// The codec's own.
     pub marks: u32,
     pub plans: Plans,
@@ -198,5 +200,15 @@ pub trait Codec {
     /// Up to what size this message can be written a second time.
     fn largest_copy(&self, _: &Exchange) -> usize {
         LARGEST
+    }
+
+    /// Whether a server may hang up after a reply, and never read the request that it has been sent behind it.
+    fn may_leave_requests_unread(&self) -> bool {
+        false
+    }
+
+    /// Whether it has told the client, in the server's name, that the connection ends.
+    fn has_hung_up(&self) -> bool {
+        false
     }
 }

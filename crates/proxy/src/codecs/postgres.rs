@@ -18,6 +18,8 @@ const GSS_REQUEST: u32 = 80_877_104;
 const SERIALIZATION_FAILURE: &str = "40001";
 /// Neither a statement nor a portal. The server fails on it, and so aborts the transaction as the real error would.
 const STAND_IN: &[u8] = b"faultload stand-in\0";
+/// Of the proxy's own statement and portal.
+const OWN_NAME: &[u8] = b"faultload\0";
 /// Portals end with their transactions, unannounced.
 const MOST_PORTALS: usize = 4096;
 
@@ -82,6 +84,26 @@ fn strings(message: &[u8]) -> [&[u8]; 2] {
 fn statement(text: &[u8]) -> Bytes {
     let text = text.trim_ascii();
     Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
+}
+
+/// Runs a statement without the loss of the client's unnamed one, which a `Query` would bring.
+fn execution_of(text: &str) -> Vec<u8> {
+    [
+        encode(b'C', &[b"P", OWN_NAME]),
+        encode(b'C', &[b"S", OWN_NAME]),
+        encode(b'P', &[OWN_NAME, text.as_bytes(), &[0; 3]]),
+        encode(b'B', &[OWN_NAME, OWN_NAME, &[0; 6]]),
+        encode(b'E', &[OWN_NAME, &[0; 4]]),
+    ]
+    .concat()
+}
+
+/// Even if it fails.
+fn ends_transaction(statement: &[u8]) -> bool {
+    let statement = statement[..statement.len().min(40)].to_ascii_lowercase();
+    let words: Vec<_> = statement.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
+    !matches!(words[..], [b"rollback", b"to", ..] | [b"rollback", _, b"to", ..])
+        && matches!(words[..], [b"commit" | b"end" | b"rollback" | b"abort", ..] | [b"prepare", b"transaction", ..])
 }
 
 /// The last value that is not empty, in a row or in parameters whose count is at `at`.
@@ -254,6 +276,10 @@ impl Codec for Postgres {
 
     fn fail(&mut self, way: Way, frame: &Frame, bytes: &[u8], failure: Failure, output: &mut Output) {
         if way == Way::In {
+            if frame.exchange.as_ref().is_some_and(|exchange| ends_transaction(&exchange.subject[0])) {
+                output[way].extend(execution_of("ROLLBACK"));
+                self.expect_reply(Some(Exchange::invented()), false, true);
+            }
             let replace = |message: &[u8]| match message[0] {
                 b'Q' => encode(b'Q', &[STAND_IN]),
                 b'E' => encode(b'E', &[STAND_IN, &[0; 4]]),
@@ -271,12 +297,17 @@ impl Codec for Postgres {
         self.write(way, frame, bytes, output);
     }
 
-    fn invent(&mut self, way: Way, _: &Frame, _: &[u8], text: Option<&str>, output: &mut Output) {
+    fn invent(&mut self, way: Way, _: &Frame, bytes: &[u8], text: Option<&str>, output: &mut Output) {
         if way == Way::Out {
             let payload = text.unwrap_or(ERROR_TEXT).as_bytes();
             return output[way].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }
-        output[way].extend(encode(b'Q', &[text.unwrap_or("SELECT 'faultload'").as_bytes(), b"\0"]));
-        self.expect_reply(Some(Exchange::invented()), true, false);
+        let (text, is_extended) = (text.unwrap_or("SELECT 'faultload'"), bytes[0] != b'Q');
+        output[way].extend(if is_extended {
+            [execution_of(text), encode(b'S', &[])].concat()
+        } else {
+            encode(b'Q', &[text.as_bytes(), b"\0"])
+        });
+        self.expect_reply(Some(Exchange::invented()), true, is_extended);
     }
 }

@@ -31,6 +31,7 @@ pub struct Redis {
     pending: VecDeque<Rc<Exchange>>,
     has_subscribed: bool,
     is_unpaired: bool,
+    is_in_transaction: bool,
 }
 
 /// Without its end, and its length with it.
@@ -71,14 +72,9 @@ fn is_about_subscriptions(word: &[u8]) -> bool {
     word.len() >= 9 && is_one_of(word, "subscribe psubscribe ssubscribe unsubscribe punsubscribe sunsubscribe")
 }
 
-fn command(words: Subject) -> Rc<Exchange> {
-    let marks = match &words {
-        [name, _] if is_about_subscriptions(name) => SUBSCRIBES,
-        [name, _] if is_one_of(name, "monitor sync psync") => ENDS_PAIRING,
-        [name, second] if is_one_of(name, "client") && is_one_of(second, "reply") => ENDS_PAIRING,
-        _ => 0,
-    };
-    Exchange::new(words, marks)
+/// A client takes its transaction to be over after any answer to these.
+fn ends_transaction(name: &[u8]) -> bool {
+    is_one_of(name, "exec discard")
 }
 
 fn encode(command: &str) -> Vec<u8> {
@@ -131,14 +127,26 @@ impl Progress {
 }
 
 impl Redis {
+    fn command(&mut self, subject: Subject) -> Rc<Exchange> {
+        let marks = match &subject {
+            [name, _] if is_about_subscriptions(name) => SUBSCRIBES,
+            [name, _] if is_one_of(name, "monitor sync psync") => ENDS_PAIRING,
+            [name, second] if is_one_of(name, "client") && is_one_of(second, "reply") => ENDS_PAIRING,
+            _ => 0,
+        };
+        let is_batched = self.is_in_transaction || subject[0].eq_ignore_ascii_case(b"multi");
+        self.is_in_transaction = is_batched && !ends_transaction(&subject[0]) && !is_one_of(&subject[0], "reset");
+        Rc::new(Exchange { subject, marks, is_batched, ..Default::default() })
+    }
+
     /// As typed into telnet.
-    fn read_inline(input: &[u8]) -> Result<Frame, Stop> {
+    fn read_inline(&mut self, input: &[u8]) -> Result<Frame, Stop> {
         understood(input.iter().take_while(|&&byte| byte != b'\n').all(|&byte| byte >= b'\t'))?;
         understood(input[0].is_ascii_alphabetic() || input[0].is_ascii_whitespace())?;
         let (text, length) = line(input)?;
         let mut words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
         let Some(name) = words.next() else { return Ok(Frame::housekeeping(length)) };
-        let frame = Frame::whole(length, command(subject(name, words.next().unwrap_or_default())));
+        let frame = Frame::whole(length, self.command(subject(name, words.next().unwrap_or_default())));
         let last = text.iter().rposition(u8::is_ascii_whitespace).map_or(text.len(), |space| space + 1);
         Ok(Frame { payload: last..text.len(), ..frame })
     }
@@ -173,10 +181,10 @@ impl Codec for Redis {
             None if way == Way::In => {
                 understood(!self.is_unpaired && self.pending.len() < MOST_PENDING)?;
                 if input[0] != b'*' {
-                    return Self::read_inline(input);
+                    return self.read_inline(input);
                 }
                 let is_empty = count(&line(input)?.0[1..])?.unwrap_or(0) == 0;
-                let exchange = Some(command(first_words(input)?)).filter(|_| !is_empty);
+                let exchange = Some(self.command(first_words(input)?)).filter(|_| !is_empty);
                 Progress { exchange, values_left: 1, bytes_left: 0 }
             }
             None => Progress { exchange: self.exchange_of_reply(input)?, values_left: 1, bytes_left: 0 },
@@ -198,9 +206,7 @@ impl Codec for Redis {
         if way == Way::Out {
             return output[way].extend(format!("-{} {}\r\n", failure.code.unwrap_or("ERR"), failure.text()).bytes());
         }
-        // A client takes its transaction to be over after any answer to these.
-        let ends_transaction = is_one_of(&exchange.subject[0], "exec discard");
-        output[way].extend(encode(if ends_transaction { "DISCARD" } else { STAND_IN }));
+        output[way].extend(encode(if ends_transaction(&exchange.subject[0]) { "DISCARD" } else { STAND_IN }));
         self.pending.push_back(exchange.clone());
     }
 

@@ -193,17 +193,18 @@ impl Conversation {
         setting.traffic.messages += 1;
         // Every rule counts every message, so that one rule's Nth does not depend on the others.
         let strikes = setting.rules.iter().filter_map(|rule| rule.consider(way, self.peer, &exchange.subject));
-        let mut strike = strikes.reduce(|first, _| first).filter(|_| plan.is_none())?;
+        let strike = strikes.reduce(|first, _| first).filter(|_| plan.is_none())?;
         let rule = strike.rule.clone();
-        if exchange.is_one_way && matches!(rule.spec.action, Action::Error | Action::LoseReply) {
+        let is_impossible = match rule.spec.action {
+            Action::Error | Action::LoseReply => exchange.is_one_way,
+            Action::Duplicate | Action::Bogus | Action::Reorder => exchange.is_batched && way == Way::In,
+            _ => false,
+        };
+        if is_impossible {
             return None;
         }
         self.codec.as_mut()?.disturb();
-        if rule.spec.action == Action::Delay {
-            strike.land();
-        } else {
-            *plan = Some(Plan::of(strike));
-        }
+        *plan = Plan::of(strike);
         let delay = rule.spec.delay.filter(|_| rule.spec.action != Action::Reorder)?;
         Some((setting.now + delay, rule))
     }

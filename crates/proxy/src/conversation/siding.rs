@@ -38,6 +38,10 @@ pub struct Siding(Option<Box<Waiting>>);
 impl Siding {
     pub fn pass(&mut self, parcel: Parcel, now: Instant, striker: &mut Striker) {
         let (exchange, frame) = (parcel.frame.exchange.clone(), &parcel.frame);
+        if exchange.as_ref().is_some_and(|it| it.is_batched) && striker.way == Way::In {
+            // What waits would become a part of the batch.
+            self.release(striker);
+        }
         let is = |other: &Rc<Exchange>| exchange.as_ref().is_some_and(|own| Rc::ptr_eq(own, other));
         let yielding = exchange.as_ref().filter(|_| frame.is_first).and_then(|it| it.plans.take_yield(striker.way));
         let (waiting, own_strike) = match (&mut self.0, yielding, &exchange) {

@@ -29,16 +29,21 @@ pub struct Recording {
 }
 
 impl Plan {
-    pub fn of(strike: Strike) -> Self {
-        match strike.rule.spec.action {
+    /// A delay needs none, and lands at once.
+    pub fn of(mut strike: Strike) -> Option<Self> {
+        Some(match strike.rule.spec.action {
             Action::Drop => Self::Drop(strike),
             Action::Error => Self::Fail(strike),
             Action::LoseReply => Self::LoseReply(strike),
             Action::Bogus => Self::Invent(strike),
             Action::Corrupt => Self::Corrupt(strike, None),
             Action::Duplicate => Self::Repeat(strike, Recording::default()),
-            Action::Reorder | Action::Delay => Self::Yield(Some(strike)),
-        }
+            Action::Reorder => Self::Yield(Some(strike)),
+            Action::Delay => {
+                strike.land();
+                return None;
+            }
+        })
     }
 
     pub fn is_for_stand_in(&self) -> bool {
@@ -90,21 +95,30 @@ impl<'a> Striker<'a> {
         Self { way, codec, output, must_close }
     }
 
-    pub(super) fn strike(&mut self, Parcel { frame, mut bytes, is_raw }: Parcel) {
-        let (way, output) = (self.way, &mut *self.output);
-        if *self.must_close {
-            return;
+    pub(super) fn strike(&mut self, parcel: Parcel) {
+        if !*self.must_close {
+            self.follow_plan(parcel);
+            *self.must_close |= self.codec.as_ref().is_some_and(|codec| codec.has_hung_up());
         }
+    }
+
+    fn follow_plan(&mut self, Parcel { frame, mut bytes, is_raw }: Parcel) {
+        let (way, output) = (self.way, &mut *self.output);
         let Some(codec) = self.codec.as_mut().filter(|_| !is_raw) else { return output[way].extend(&*bytes) };
         let Some(exchange) = &frame.exchange else { return codec.write(way, &frame, &bytes, output) };
         if exchange.is_ghost {
+            if let Some(Plan::Drop(mut strike)) = exchange.plans.of(way).take() {
+                strike.land();
+            }
             return codec.discard(way, &frame, &bytes, output);
         }
         let mut plan = exchange.plans.of(way);
         match &mut *plan {
             Some(Plan::Drop(strike)) => {
                 strike.land();
-                *self.must_close = strike.rule.spec.close && frame.is_last;
+                // A stream may have no last frame. A reply that is to be lost waits for it, so that the server has acted.
+                let spec = &strike.rule.spec;
+                *self.must_close = spec.close && (frame.is_last || spec.action == Action::Drop);
                 return codec.discard(way, &frame, &bytes, output);
             }
             Some(Plan::Fail(strike)) => {
@@ -142,12 +156,17 @@ impl<'a> Striker<'a> {
             recording.weight += bytes.len() + size_of::<Parcel>();
             recording
                 .parcels
-                .push(Parcel { frame: Frame { exchange: Some(ghost), ..frame.clone() }, bytes, is_raw }.kept());
+                .push(Parcel { frame: Frame { exchange: Some(ghost.clone()), ..frame.clone() }, bytes, is_raw }.kept());
             if recording.weight > codec.largest_copy(exchange) {
                 *plan = None;
             } else if frame.is_last {
                 recording.parcels.drain(..).for_each(|parcel| codec.write(way, &parcel.frame, &parcel.bytes, output));
-                strike.land();
+                if way == Way::Out || !codec.may_leave_requests_unread() {
+                    strike.land();
+                } else if let Some(Plan::Repeat(strike, _)) = plan.take() {
+                    // Only its reply shows that the server has got the copy.
+                    *ghost.plans.of(Way::Out) = Some(Plan::Drop(strike));
+                }
             }
         }
         // The other way may keep the exchange for long, and a miss is to be counted now.
