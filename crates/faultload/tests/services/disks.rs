@@ -93,6 +93,7 @@ fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
     let lab = Lab::new();
     for (fault, command, during) in [
         ("'disk-full'", "cat data > /dev/null && cat other >> big && echo ok", "No space left on device"),
+        ("'disk-full'\nlimit = '10kB'", "exec 4> gone; rm gone; cat other >&4 && echo ok", "No space left on device"),
         ("'read-only'", "cat data > /dev/null && /bin/echo >&3 && echo ok", "Read-only file system"),
         ("'lost-disk'", "cat $NODE_DIR/data > /dev/null && echo ok", "Input/output error"),
         (
@@ -122,6 +123,22 @@ fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
 }
 
 #[test]
+fn a_file_that_stays_open_meets_a_fault_and_keeps_its_time() {
+    if lacks_root() {
+        return;
+    }
+    let node = r#"[nodes.a]
+        setup = 'echo old > data; touch -d 2001-02-03 data'
+        command = '''exec perl -e '$| = 1; open F, "data"; while (1) { select undef, undef, undef, 0.03; sysseek F, 0, 0;
+            print sysread(F, $_, 3) ? "read" : "failed", " ", `stat -c %.9Y data | cut -d . -f 2` }' '''
+        ready.log = 'read'"#;
+    let fault = "[[faults]]\ntarget = 'a'\nkind = 'disk-error'\non = 'read'\nfor = '0.4s'";
+    let lab = Lab::new();
+    let results = lab.experiment(0.8, &format!("{node}\n{fault}"));
+    assert_eq!(results.column("SELECT DISTINCT line FROM logs ORDER BY id"), "read 000000000 failed 000000000");
+}
+
+#[test]
 fn an_error_that_no_access_meets_fails_the_run() {
     if lacks_root() {
         return;
@@ -136,8 +153,10 @@ fn a_disk_fault_that_would_miss_the_data_fails_the_run() {
         return;
     }
     let (lab, server) = (Lab::new(), redis("--appendonly yes --dir /tmp"));
-    let run = lab.attempt(0.3, &format!("{server}[[faults]]\nkind = 'power-loss'\ntarget = 'redis'")).0;
-    assert_mentions(&run.exited(1).stderr, &["it writes to /tmp/", "keep its data there"]);
+    for kind in ["'power-loss'", "'io'\nlimit = '1MB/s'"] {
+        let run = lab.attempt(0.3, &format!("{server}[[faults]]\ntarget = 'redis'\nkind = {kind}")).0;
+        assert_mentions(&run.exited(1).stderr, &["it writes to /tmp/", "keep its data there"]);
+    }
 }
 
 #[test]

@@ -160,3 +160,27 @@ fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() 
     run.wait().succeeded();
     assert_eq!(own_cgroups(tool), 0);
 }
+
+#[test]
+fn a_node_that_raises_its_limit_on_open_files_is_held_to_the_fault_again() {
+    let node =
+        "[nodes.a]\ncommand = 'until [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -Sn 900; sleep 0.3; ulimit -n
+        while [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -n; sleep 99'";
+    let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nlimit = 30\nfor = '0.9s'";
+    assert_eq!(Lab::new().experiment(1.4, &format!("{}\n{fault}", node.replace('\'', "'''"))).log_of("a-1"), "30 900");
+}
+
+#[test]
+fn a_ramp_that_the_run_cuts_short_says_how_far_it_came() {
+    let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nfrom = 900\nlimit = 100\nover = '1m'\nsteps = 2";
+    let lab = Lab::new();
+    let results = lab.experiment(0.2, &(idle("a", 1) + fault));
+    results.assert_each("faults", "evidence LIKE '%had come only to 900 open files'");
+}
+
+#[test]
+fn commands_run_while_the_null_device_is_missing() {
+    let faults = "[[faults]]\nkind = 'device'\ntarget = 'a'\ndevice = '/dev/null'
+        [[faults]]\nkind = 'command'\ntarget = 'a'\nat = '0.2s'\ncommand = '! cat /dev/null'";
+    Lab::new().experiment(0.6, &(idle("a", 1) + faults)).assert_each("faults", "applied");
+}

@@ -1,8 +1,10 @@
 //! Answers the kernel's requests for one mount of a [`Device`].
 
+use super::Build;
 use super::ailments::{Access, Touch};
 use super::block::BLOCK;
 use super::device::{Device, State};
+use super::vigil::Vigil;
 use super::volume::Done;
 use fuser::*;
 use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
@@ -22,20 +24,24 @@ pub struct Mount {
     number: u64,
     /// Whether the kernel may keep data and write it later. Otherwise each write and each error comes at once.
     is_cached: bool,
+    /// Whether a power loss may undo changes to directories.
+    loses_entries: bool,
+    vigil: Vigil,
     listings: Mutex<FxHashMap<u64, Listing>>,
     handles: AtomicU64,
 }
 
 /// Replies with the error, or else as `$send` says.
 macro_rules! answer {
-    ($reply:ident, $done:expr, $value:pat => $send:expr) => {
+    ($mount:ident, $reply:ident, $done:expr, $value:pat => $send:expr) => {{
         match $done {
             Ok($value) => $send,
             Err(errno) => $reply.error(Errno::from_i32(errno)),
         }
-    };
-    ($reply:ident, $done:expr) => {
-        answer!($reply, $done, () => $reply.ok())
+        $mount.vigil.keep()
+    }};
+    ($mount:ident, $reply:ident, $done:expr) => {
+        answer!($mount, $reply, $done, () => $reply.ok())
     };
 }
 
@@ -54,9 +60,8 @@ fn attributes(state: &mut State, number: u64) -> Done<FileAttr> {
         let State { volume, ailments, .. } = state;
         ailments.admit(volume, Touch::of(Access::Open, number))?;
     }
-    // The kernel drops what it has cached of a file whose time has changed, and so meets each new fault.
-    let (nudge, inode) = (Duration::from_nanos(state.changes), state.volume.inode(number)?);
-    let ([uid, gid], time) = (inode.owner, inode.modified + nudge);
+    let inode = state.volume.inode(number)?;
+    let ([uid, gid], time) = (inode.owner, inode.modified);
     Ok(FileAttr {
         ino: INodeNo(number),
         size: inode.content.size(),
@@ -82,9 +87,9 @@ fn hand_out(state: &mut State, number: u64) -> Done<FileAttr> {
 }
 
 impl Mount {
-    pub fn new(device: Device, is_cached: bool) -> Self {
-        let number = device.lock().mount;
-        Self { device, number, is_cached, listings: Mutex::default(), handles: AtomicU64::new(0) }
+    pub fn new(device: Device, Build { ails, loses_entries, .. }: Build, vigil: Vigil) -> Self {
+        let (number, (listings, handles)) = (device.lock().mount, Default::default());
+        Self { device, number, is_cached: !ails, loses_entries, vigil, listings, handles }
     }
 
     fn lifetime(&self) -> &Duration {
@@ -117,7 +122,7 @@ impl Mount {
     }
 
     fn send_entry(&self, reply: ReplyEntry, found: Done<FileAttr>) {
-        answer!(reply, found, it => reply.entry(self.lifetime(), &it, Generation(0)))
+        answer!(self, reply, found, it => reply.entry(self.lifetime(), &it, Generation(0)))
     }
 
     /// A disk that fills up takes the part that fits.
@@ -142,8 +147,13 @@ impl Filesystem for Mount {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let look =
-            |mut state: MutexGuard<State>| state.volume.find(parent.0, name).and_then(|it| hand_out(&mut state, it));
+        let look = |mut state: MutexGuard<State>| match state.volume.find(parent.0, name) {
+            // Inode 0 lets the kernel remember that there is no such name.
+            Err(libc::ENOENT) if self.is_cached => {
+                attributes(&mut state, parent.0).map(|it| FileAttr { ino: INodeNo(0), ..it })
+            }
+            found => hand_out(&mut state, found?),
+        };
         self.send_entry(reply, self.state().and_then(look))
     }
 
@@ -151,8 +161,15 @@ impl Filesystem for Mount {
         self.state().into_iter().for_each(|mut state| state.volume.refer(inode.0, -(count as i64)))
     }
 
-    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(reply, self.state().and_then(|mut state| attributes(&mut state, inode.0)), it => reply.attr(self.lifetime(), &it))
+    fn getattr(&self, _: &Request, inode: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
+        let get = |mut state: MutexGuard<State>| {
+            let true_ones = attributes(&mut state, inode.0)?;
+            // The kernel drops the pages of a file whose time has changed, and so meets a new fault. It asks with a
+            // handle before a read and without one for `stat`, so programs see the true time.
+            let is_stale = !self.is_cached && handle.is_some() && state.fresh.insert(inode.0);
+            Ok(FileAttr { mtime: true_ones.mtime + Duration::from_nanos(is_stale.into()), ..true_ones })
+        };
+        answer!(self, reply, self.state().and_then(get), it => reply.attr(self.lifetime(), &it))
     }
 
     #[rustfmt::skip]
@@ -173,12 +190,12 @@ impl Filesystem for Mount {
             };
             attributes(&mut state, number.0)
         };
-        answer!(reply, self.access(Access::Write, number).and_then(change), it => reply.attr(self.lifetime(), &it))
+        answer!(self, reply, self.access(Access::Write, number).and_then(change), it => reply.attr(self.lifetime(), &it))
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
         let target = self.state().and_then(|mut state| Ok(state.volume.inode(inode.0)?.content.read(0, usize::MAX)));
-        answer!(reply, target, target => reply.data(&target))
+        answer!(self, reply, target, target => reply.data(&target))
     }
 
     fn mknod(
@@ -211,7 +228,11 @@ impl Filesystem for Mount {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(reply, self.access(Access::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name)))
+        answer!(
+            self,
+            reply,
+            self.access(Access::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name))
+        )
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -222,19 +243,34 @@ impl Filesystem for Mount {
     fn rename(
         &self, _: &Request, from: INodeNo, old: &OsStr, to: INodeNo, new: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        answer!(reply, self.access(Access::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
+        answer!(self, reply, self.access(Access::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
     }
 
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let is_read_only = flags.0 & O_ACCMODE == O_RDONLY;
         let opened = self.access(Access::Open, inode).and_then(|mut state| {
-            if is_read_only || !state.ailments.is_read_only() {
-                return Ok(());
-            }
             let State { volume, ailments, .. } = &mut *state;
-            ailments.admit(volume, Touch::of(Access::Write, inode.0)).map(drop)
+            if !is_read_only && ailments.is_read_only() {
+                ailments.admit(volume, Touch::of(Access::Write, inode.0))?;
+            }
+            volume.count_handle(inode.0, 1)
         });
-        answer!(reply, opened, () => reply.opened(FileHandle(0), self.open_flags()))
+        answer!(self, reply, opened, () => reply.opened(FileHandle(0), self.open_flags()))
+    }
+
+    /// Where it is refused, the kernel asks for `mknod` and `open`, each of which can meet a fault.
+    #[rustfmt::skip]
+    fn create(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate,
+    ) {
+        let made = if self.is_cached { self.make(parent, name, mode, owner, &[]) } else { Err(libc::ENOSYS) };
+        let opened = made.and_then(|it| self.state()?.volume.count_handle(it.ino.0, 1).map(|()| it));
+        answer!(self, reply, opened, it => reply.created(self.lifetime(), &it, Generation(0), FileHandle(0), self.open_flags()))
+    }
+
+    #[rustfmt::skip]
+    fn release(&self, _: &Request, inode: INodeNo, _: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
+        answer!(self, reply, self.state().and_then(|mut state| state.volume.count_handle(inode.0, -1)))
     }
 
     #[rustfmt::skip]
@@ -248,7 +284,7 @@ impl Filesystem for Mount {
             ailments.corrupt(volume, touch, &mut bytes);
             Ok(bytes)
         };
-        answer!(reply, self.device.access(self.number, touch).and_then(read), bytes => reply.data(&bytes))
+        answer!(self, reply, self.device.access(self.number, touch).and_then(read), bytes => reply.data(&bytes))
     }
 
     #[rustfmt::skip]
@@ -256,7 +292,7 @@ impl Filesystem for Mount {
         &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, flags: OpenFlags,
         _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        answer!(reply, self.store(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
+        answer!(self, reply, self.store(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
     }
 
     fn fallocate(
@@ -285,19 +321,24 @@ impl Filesystem for Mount {
                 content.allocate(offset, length as usize)
             })
         };
-        answer!(reply, self.access(Access::Write, inode).and_then(allocate))
+        answer!(self, reply, self.access(Access::Write, inode).and_then(allocate))
     }
 
     fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(reply, self.access(Access::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
+        answer!(self, reply, self.access(Access::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
     }
 
     fn fsyncdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        if self.is_cached && !self.loses_entries {
+            // The kernel takes this for success, and asks no more.
+            return reply.error(Errno::ENOSYS);
+        }
         self.fsync(request, inode, handle, data_only, reply)
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.opened(FileHandle(self.handles.fetch_add(1, Ordering::Relaxed)), FopenFlags::empty())
+        reply.opened(FileHandle(self.handles.fetch_add(1, Ordering::Relaxed)), FopenFlags::empty());
+        self.vigil.keep()
     }
 
     fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
@@ -323,12 +364,13 @@ impl Filesystem for Mount {
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.listings().remove(&handle.0);
-        reply.ok()
+        reply.ok();
+        self.vigil.keep()
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const FILES: u64 = 1 << 32;
-        answer!(reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
+        answer!(self, reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
             reply.statfs(used + free, free, free, FILES, FILES, BLOCK as u32, 255, BLOCK as u32)
         })
     }

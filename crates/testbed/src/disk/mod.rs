@@ -7,6 +7,7 @@ mod block;
 mod content;
 mod device;
 mod fuse;
+mod vigil;
 mod volume;
 
 pub use ailments::{Access, DiskFault, Trouble};
@@ -25,6 +26,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use vigil::Vigil;
 use volume::Volume;
 
 /// What a node's faults need of its disk.
@@ -100,7 +102,7 @@ impl Disk {
         let ((ours, theirs), capacity) = (UnixStream::pair()?, process::total_memory()? / 4);
         let server = process::fork(move || {
             let (volume, ailments) = (Volume::new(owner, build.loses_entries), Ailments::new(directory));
-            let device = Device::new(State { volume, ailments, capacity, mount: 0, changes: 0 });
+            let device = Device::new(State { volume, ailments, capacity, mount: 0, fresh: Default::default() });
             i32::from(Server { device, build, owner, fuse, opened: None }.serve(theirs).is_err())
         })?;
         let mut disk = Self { server, socket: BufReader::new(ours), directory: directory.into() };
@@ -164,15 +166,15 @@ impl Server<'_> {
 
     fn carry_out(&mut self, order: Order) -> Result<String> {
         let mut guard = self.device.lock();
-        let State { volume, ailments, mount, changes, .. } = &mut *guard;
+        let State { volume, ailments, mount, fresh, .. } = &mut *guard;
         let mut said = String::new();
         match order {
             Order::Begin(firing, fault) => {
-                *changes += 1;
+                fresh.clear();
                 said = ailments.begin(firing, fault, volume)?;
             }
             Order::End(firing) => {
-                *changes += 1;
+                fresh.clear();
                 self.device.wake();
                 said = ailments.end(firing)?;
             }
@@ -188,8 +190,8 @@ impl Server<'_> {
             }
             Order::Serve => {
                 drop(guard);
-                let (files, channel) = (fuse::Mount::new(self.device.clone(), !self.build.ails), self.opened.take());
-                let channel = channel.context("nothing is mounted")?.into();
+                let channel = self.opened.take().context("nothing is mounted")?.into();
+                let files = fuse::Mount::new(self.device.clone(), self.build, Vigil::new(&channel)?);
                 let session = fuser::Session::from_fd(files, channel, fuser::SessionACL::All, Default::default())?;
                 std::thread::spawn(move || session.run());
             }

@@ -30,6 +30,8 @@ pub struct Inode {
     pub place: (u64, OsString),
     /// How often the kernel and the synced entries refer to it.
     references: u64,
+    /// How often it is open.
+    handles: u32,
 }
 
 pub struct Volume {
@@ -42,8 +44,14 @@ pub struct Volume {
 
 impl Inode {
     fn new(mode: u32, owner: [u32; 2]) -> Self {
-        let (links, content, entries, synced_entries, place, references) = Default::default();
-        Self { mode, owner, modified: SystemTime::now(), links, content, entries, synced_entries, place, references }
+        let (links, content, entries, synced_entries, place, references, handles) = Default::default();
+        let modified = SystemTime::now();
+        Self { mode, owner, modified, links, content, entries, synced_entries, place, references, handles }
+    }
+
+    /// A file without a name takes room for as long as it is open.
+    fn used_blocks(&self) -> u64 {
+        if self.links > 0 || self.handles > 0 { self.content.blocks().len() as u64 } else { 0 }
     }
 
     pub fn is_directory(&self) -> bool {
@@ -77,22 +85,31 @@ impl Volume {
         let Ok(inode) = self.inode(number) else { return };
         inode.references = inode.references.saturating_add_signed(change);
         if inode.references == 0 && inode.links == 0 {
-            let _ = self.sync(number);
+            // The kernel may forget a file before it has told of its closing.
+            let _ = self.count_handle(number, i32::MIN).and_then(|()| self.sync(number));
             self.inodes.remove(&number);
         }
     }
 
-    /// Keeps count of the room that a change to a file takes or frees.
-    pub fn change_content(&mut self, number: u64, change: impl FnOnce(&mut Content)) -> Done {
+    /// Keeps count of the room that a change takes or frees.
+    fn change(&mut self, number: u64, change: impl FnOnce(&mut Inode)) -> Done {
         let inode = self.inode(number)?;
-        let before = inode.content.blocks().len() as u64;
-        change(&mut inode.content);
-        inode.modified = SystemTime::now();
-        let after = inode.content.blocks().len() as u64;
-        if inode.links > 0 {
-            self.used_blocks = self.used_blocks + after - before;
-        }
+        let before = inode.used_blocks();
+        change(inode);
+        let after = inode.used_blocks();
+        self.used_blocks = self.used_blocks + after - before;
         Ok(())
+    }
+
+    pub fn change_content(&mut self, number: u64, change: impl FnOnce(&mut Content)) -> Done {
+        self.change(number, |inode| {
+            change(&mut inode.content);
+            inode.modified = SystemTime::now();
+        })
+    }
+
+    pub fn count_handle(&mut self, number: u64, change: i32) -> Done {
+        self.change(number, |inode| inode.handles = inode.handles.saturating_add_signed(change))
     }
 
     /// Gives a name another inode, or none.
@@ -120,12 +137,7 @@ impl Volume {
     }
 
     fn count_link(&mut self, number: u64, change: i32) -> Done {
-        let inode = self.inode(number)?;
-        let (blocks, was_linked) = (inode.content.blocks().len() as u64, inode.links > 0);
-        inode.links = inode.links.saturating_add_signed(change);
-        let is_linked = inode.links > 0;
-        self.used_blocks = self.used_blocks + u64::from(is_linked) * blocks - u64::from(was_linked) * blocks;
-        Ok(())
+        self.change(number, |inode| inode.links = inode.links.saturating_add_signed(change))
     }
 
     pub fn create(&mut self, directory: u64, name: &OsStr, mode: u32, owner: [u32; 2]) -> Done<u64> {
@@ -189,7 +201,7 @@ impl Volume {
             bytes += lost;
             waiting.extend(inode.entries.iter().map(|(name, &child)| (child, (number, name.clone()))));
             after.used_blocks += inode.content.blocks().len() as u64;
-            after.inodes.insert(number, Inode { links: 1, references: 0, place, ..inode });
+            after.inodes.insert(number, Inode { links: 1, references: 0, handles: 0, place, ..inode });
         }
         let most = files.iter().max().map(|&(_, number)| format!(", most in {}", after.path(number).display()));
         let names = if drops_entries { format!(", and {names} directory entries") } else { String::new() };

@@ -24,6 +24,10 @@ pub struct Ramp {
 }
 
 impl Ramp {
+    /// The value that is in force so long after its start.
+    pub fn at(self, time: Duration) -> f64 {
+        self.later().take_while(|&(due, _)| due <= time).last().map_or(self.from, |(_, value)| value)
+    }
     /// The values after the first, each with its time.
     pub fn later(self) -> impl Iterator<Item = (Duration, f64)> {
         let shares = (1..=self.steps).map(move |step| f64::from(step) / f64::from(self.steps));
@@ -110,6 +114,10 @@ pub fn steps(fault: &Fault) -> Steps {
             }
             let speed = fault.speed.as_ref().map(|speed| value(Resource::Transfer, "speed", speed)).transpose()?;
             beside(ramp, Job::Leak(speed.unwrap_or(ramp.to / 5.0)))
+        }
+        Kind::Io => {
+            let throttle = Step::Limit(resource, limit(needed(fault, "limit", &fault.limit)?)?);
+            (Step::All(vec![Step::CheckDisk, throttle]), Some(lift))
         }
         _ => (Step::Limit(resource, limit(needed(fault, "limit", &fault.limit)?)?), Some(lift)),
     })

@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use sandbox::cgroup::Controller;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
-use tokio::time::{sleep, timeout};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -81,7 +82,8 @@ pub struct Doing {
     traffic: proxy::Traffic,
     task: Option<Task>,
     is_load: bool,
-    ramp: Option<tokio::task::JoinHandle<()>>,
+    /// With its start, and the task that moves it.
+    ramp: Option<(Ramp, Instant, JoinHandle<()>)>,
 }
 
 /// How long an undo or a repair may go on after the run.
@@ -89,6 +91,10 @@ const OVERTIME: Duration = Duration::from_secs(60);
 
 fn last_line(output: &str) -> String {
     output.lines().next_back().unwrap_or("exit 0").chars().take(300).collect()
+}
+
+fn joined(parts: impl IntoIterator<Item = String>) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("; ")
 }
 
 impl Step {
@@ -171,9 +177,7 @@ impl Doing {
                         done.push(Box::pin(self.perform(step)).await);
                     }
                 }
-                let mut said = done.into_iter().collect::<Result<Vec<_>>>()?;
-                said.retain(|part| !part.is_empty());
-                said.join("; ")
+                joined(done.into_iter().collect::<Result<Vec<_>>>()?)
             }
             Step::Restart { grace, repair, may_fail } => {
                 if state.is_running {
@@ -186,8 +190,8 @@ impl Doing {
             }
             Step::Limit(resource, ramp) => self.limit(resource, ramp).await?,
             Step::Unlimit(resource) => {
-                self.ramp.take().inspect(|ramp| ramp.abort());
-                ask(Request::Limit(firing, resource, None)).await?
+                let shortfall = self.end_ramp(resource);
+                joined([shortfall, ask(Request::Limit(firing, resource, None)).await?])
             }
             Step::ExhaustMemory => {
                 // A limit that binds nobody starts the count, and lifting it also lifts the job's.
@@ -323,11 +327,10 @@ impl Doing {
     }
 
     async fn limit(&mut self, resource: Resource, ramp: Ramp) -> Result<String> {
-        let (stage, node, firing, start) =
-            (self.stage, &self.stage.nodes[self.host], self.name.0, tokio::time::Instant::now());
+        let (stage, node, firing, start) = (self.stage, &self.stage.nodes[self.host], self.name.0, Instant::now());
         let set = async move |value| node.host.ask(Request::Limit(firing, resource, Some(value))).await;
         set(ramp.from).await?;
-        self.ramp = Some(tokio::task::spawn_local(async move {
+        let mover = tokio::task::spawn_local(async move {
             for (time, value) in ramp.later() {
                 tokio::time::sleep_until(start + time).await;
                 if let Err(error) = set(value).await {
@@ -336,9 +339,23 @@ impl Doing {
                         .object(format!("The limit of fault {firing} on {} could not move on: {error}.", node.name));
                 }
             }
-        }));
+        });
+        self.ramp = Some((ramp, start, mover));
         let from = if ramp.steps > 0 { format!("from {} ", resource.describe(ramp.from)) } else { String::new() };
         Ok(format!("limited {from}to {}", resource.describe(ramp.to)))
+    }
+
+    /// Says so if the limit has not come to its last value.
+    fn end_ramp(&mut self, resource: Resource) -> String {
+        let Some((ramp, start, mover)) = self.ramp.take() else { return String::new() };
+        mover.abort();
+        let reached = ramp.at(start.elapsed());
+        if start.elapsed() >= ramp.over {
+            return String::new();
+        }
+        let (said, node) = (format!("had come only to {}", resource.describe(reached)), &self.stage.nodes[self.host]);
+        self.stage.recorder.note(format!("The limit of fault {} on {} {said} when it ended.", self.name.0, node.name));
+        format!("it {said}")
     }
 
     async fn start(&self, may_fail: bool) -> Result<String> {

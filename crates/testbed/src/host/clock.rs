@@ -52,8 +52,7 @@ impl Clock {
     /// Makes a firing's change or, with `None`, takes it back. Gives the evidence.
     pub fn change(&mut self, firing: u64, change: Option<ClockChange>) -> Result<String> {
         let (readings, ended) = (self.shared.readings(), self.active.remove(&firing));
-        self.active.extend(change.map(|change| (firing, (change, now(Hand::Monotonic), readings))));
-        let mut evidence = Vec::new();
+        let mut moves = Vec::new();
         for hand in
             HANDS.into_iter().filter(|&hand| change.or(ended.map(|it| it.0)).is_some_and(|it| it.hands[hand as usize]))
         {
@@ -65,10 +64,16 @@ impl Clock {
                 }
                 _ => 0,
             };
-            let drift: f64 = self.active.values().filter(|it| it.0.hands[hand as usize]).map(|it| it.0.drift).sum();
+            let all = self.active.values().map(|it| it.0).chain(change);
+            let drift: f64 = all.filter(|it| it.hands[hand as usize]).map(|it| it.drift).sum();
             let shown = self.shared.skew(hand).shown_at(now(hand)).checked_add(step);
             ensure!(drift > -1.0, "together with the other faults it would stop the clock");
             ensure!(shown.is_some_and(|it| (0..i64::MAX / 5 * 4).contains(&it)), "the clock would leave 1970 to 2200");
+            moves.push((hand, step, drift));
+        }
+        self.active.extend(change.map(|change| (firing, (change, now(Hand::Monotonic), readings))));
+        let mut evidence = Vec::new();
+        for (hand, step, drift) in moves {
             self.shared.change(hand, |old| {
                 let since = now(hand);
                 Skew { since, offset: old.shown_at(since) - since + step, drift }

@@ -6,7 +6,7 @@ use super::existing::Ward;
 use super::limits::Limits;
 use super::processes::Members;
 use super::protocol::Job;
-use super::{hogs, mishaps, processes};
+use super::{hogs, mishaps, whereabouts};
 use anyhow::{Context, Result, bail};
 use campaign::live::Dice;
 use linux::memory::{anonymous_file, path_of};
@@ -18,6 +18,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 /// As much of a job's output as is read.
@@ -62,11 +63,17 @@ pub fn result(status: ExitStatus, outputs: [File; 2]) -> Result<String> {
     }
 }
 
+/// It stays open, as a fault may take the device away.
+pub fn empty_input() -> Result<&'static File> {
+    static NULL: LazyLock<std::io::Result<File>> = LazyLock::new(|| File::open("/dev/null"));
+    NULL.as_ref().context("cannot open /dev/null")
+}
+
 /// The life of a child: does `work` with these as its stdout and stderr, and prints what that gives.
 pub fn live(outputs: [BorrowedFd; 2], work: impl FnOnce() -> Result<String>) -> i32 {
     let redirect = || {
         unistd::setsid()?;
-        dup2_stdin(File::open("/dev/null")?)?;
+        dup2_stdin(empty_input()?)?;
         dup2_stdout(outputs[0])?;
         dup2_stderr(outputs[1])?;
         process::close_others_on_exec()?;
@@ -145,7 +152,7 @@ impl Starter {
             Job::Leak(speed) => hogs::leak(self.limits.cgroup()?, *speed),
             Job::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
             Job::CheckDisk => members
-                .map_or(Ok(()), |members| processes::require_data_in(&account.directory, members))
+                .map_or(Ok(()), |members| whereabouts::require_data_in(&account.directory, members))
                 .map(|()| String::new()),
             Job::Sync => Ok(crate::disk::sync_all(&account.directory).map(|()| String::new())?),
         }

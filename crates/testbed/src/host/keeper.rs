@@ -7,7 +7,7 @@ use super::jobs::{self, Starter};
 use super::limits::{Limits, Resource};
 use super::processes::Members;
 use super::protocol::{Answer, Event, Identity, Request};
-use super::{Means, processes};
+use super::{Means, processes, whereabouts};
 use crate::disk::{self, Disk, DiskFault, Trouble};
 use crate::layout;
 use anyhow::{Context, Result, bail, ensure};
@@ -23,11 +23,14 @@ use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 /// The index of `eth0`.
 pub const INTERFACE: u32 = 2;
 /// A longer line of the log is cut in two.
 const LONGEST_LINE: usize = 8 << 10;
+/// In milliseconds.
+const RENEW_EVERY: u16 = 20;
 
 struct Keeper {
     socket: BufReader<UnixStream>,
@@ -127,6 +130,7 @@ fn equip(identity: Identity, log: PipeWriter, means: &Means, is_privileged: bool
     let cgroup = means.cgroup.as_ref().filter(|_| equipment.cgroup).map(|all| all.child(&identity.name)).transpose()?;
     // Servers open /dev/stderr again, as whichever user they have become.
     fs::set_permissions(linux::memory::path_of(&log), fs::Permissions::from_mode(0o666))?;
+    jobs::empty_input()?;
     let account = Account::new(identity, is_privileged)?;
     let disk = equipment.disk.zip(means.fuse.as_ref());
     let disk = disk.map(|(build, fuse)| Disk::new(build, &account.directory, account.owner(), fuse)).transpose()?;
@@ -145,10 +149,16 @@ impl Keeper {
 
     fn answer_all(&mut self) -> Result<()> {
         process::hold_child_signals()?;
-        let signals = SignalFd::new(&SigSet::from(Signal::SIGCHLD))?;
+        let (signals, mut renewed) = (SignalFd::new(&SigSet::from(Signal::SIGCHLD))?, Instant::now());
         loop {
-            let [has_request, has_log, has_signal] =
-                self.ready(&signals, self.ward.as_ref().and_then(Ward::patience).into())?;
+            let renewal = self.starter.limits.needs_renewal().then_some(RENEW_EVERY);
+            let patience = self.ward.as_ref().and_then(Ward::patience).into_iter().chain(renewal).min();
+            let [has_request, has_log, has_signal] = self.ready(&signals, patience.into())?;
+            if renewal.is_some() && renewed.elapsed().as_millis() >= RENEW_EVERY.into() {
+                renewed = Instant::now();
+                // Lifting the limit takes the same steps, and reports a failure.
+                let _ = self.starter.limits.renew(self.members.as_ref());
+            }
             if has_log {
                 self.pass_on_log()?;
             }
@@ -229,7 +239,7 @@ impl Keeper {
                     return Ok(Some(Answer::Addresses(ward.addresses())));
                 }
                 if self.disk.is_some() {
-                    File::create(processes::STARTED)?.set_modified(std::time::SystemTime::now())?;
+                    File::create(whereabouts::STARTED)?.set_modified(std::time::SystemTime::now())?;
                 }
                 self.members = Some(Members::Below(self.starter.start_node(&command)?));
             }

@@ -129,17 +129,26 @@ impl Limits {
         })
     }
 
+    /// A process may raise its own limit on open files, as Redis, Go and Java do when they start.
+    pub fn needs_renewal(&self) -> bool {
+        self.tightest(Resource::OpenFiles).is_some()
+    }
+
+    pub fn renew(&mut self, members: Option<&Members>) -> Result<()> {
+        self.limit_open_files(self.tightest(Resource::OpenFiles), members)
+    }
+
     fn limit_open_files(&mut self, before: Option<f64>, members: Option<&Members>) -> Result<()> {
         let (wanted, own) = (self.tightest(Resource::OpenFiles), limits_of(Pid::from_raw(0), RLIMIT_NOFILE)?[0]);
         for pid in members.into_iter().flat_map(Members::all) {
             // It may just have ended.
             let Ok([now, _]) = limits_of(pid, RLIMIT_NOFILE) else { continue };
-            // One that was born under the limit has none of its own.
-            let usual = *self.own_open_files.entry(pid).or_insert(if before.map(|it| it as u64) == Some(now) {
-                own
-            } else {
-                now
-            });
+            // One that was born under the limit has none of its own, until it raises that.
+            let usual = self.own_open_files.entry(pid).or_insert(own);
+            if before.map(|it| it as u64) != Some(now) {
+                *usual = now;
+            }
+            let usual = *usual;
             match set_limit(pid, RLIMIT_NOFILE, wanted.map_or(usual, |count| usual.min(count as u64))) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 set => set.context("cannot limit its open files")?,

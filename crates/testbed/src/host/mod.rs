@@ -12,6 +12,7 @@ mod mishaps;
 mod nursery;
 mod processes;
 pub mod protocol;
+mod whereabouts;
 
 pub use account::directory_of;
 pub use clock::ClockChange;

@@ -6,10 +6,8 @@ use linux::process::{self, Pid, Status};
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-/// A file that is written whenever the node starts.
-pub const STARTED: &str = "/run/faultload/.started";
 pub const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Which processes are a node's.
@@ -94,35 +92,6 @@ pub fn signal_all(members: &Members, signal: i32) -> Result<usize> {
     let count = all.into_iter().filter(|&pid| process::send_signal(pid, signal).is_ok()).count();
     ensure!(count > 0, "it is not running");
     Ok(count)
-}
-
-fn has_change_since(path: &Path, time: SystemTime) -> bool {
-    let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
-    entries.any(|entry| match entry.metadata() {
-        Ok(it) if it.is_dir() => has_change_since(&entry.path(), time),
-        found => found.and_then(|it| it.modified()).is_ok_and(|modified| modified >= time),
-    })
-}
-
-/// Fails if the node is writing to files, and all of them lie outside `directory`.
-pub fn require_data_in(directory: &Path, members: &Members) -> Result<()> {
-    let descriptors =
-        members.all().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
-    // The mode of such a link tells how its file is open.
-    let writing = descriptors.filter(|it| it.metadata().is_ok_and(|link| !link.permissions().readonly()));
-    let files: Vec<_> = writing.flat_map(|it| fs::read_link(it.path())).filter(|it| it.is_absolute()).collect();
-    // The kernel's own files hold no data, and a node that is just starting writes to its cgroup.
-    let homes = [directory, "/dev".as_ref(), "/proc".as_ref(), "/sys".as_ref()];
-    let Some(stray) = files.iter().find(|it| !homes.iter().any(|home| it.starts_with(home)) && it.is_file()) else {
-        return Ok(());
-    };
-    let started = fs::metadata(STARTED)?.modified()?;
-    ensure!(
-        files.iter().any(|file| file.starts_with(directory)) || has_change_since(directory, started),
-        "it writes to {}, and a disk fault hits only $NODE_DIR; keep its data there",
-        stray.display()
-    );
-    Ok(())
 }
 
 /// The bytes are those of the network that `networked` is in, or else of this one.
