@@ -51,3 +51,14 @@ fn an_ordinary_user_without_cgroups_is_told_what_can_be_had() {
     assert_eq!(results.column("SELECT works_at FROM borderlines WHERE resource != 'heap' ORDER BY 1"), "5 65536");
     lab.assert_refuses("faultload inject --model resource,reg -- ./glutton 1 1 1", &["its own runs"]);
 }
+
+#[test]
+fn a_file_that_is_opened_for_update_is_not_taken_for_memory() {
+    if lacks_root() {
+        return;
+    }
+    let lab = Lab::new();
+    lab.run("head -c 30M /dev/zero > large; echo new > small").succeeded();
+    let results = lab.inject("--model resource --resources memory -- dd if=small of=large conv=notrunc status=none");
+    results.assert_each("borderlines", "works_at < 8e6");
+}

@@ -34,7 +34,7 @@ pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
         ),
     };
     needed(fault, "path", &fault.path.first())?;
-    let (mishap, seed) = (Mishap { paths: paths(fault)?, slip, keeps_copies: is_temporary }, dice.below(u64::MAX));
+    let (mishap, seed) = (Mishap { paths: paths(fault)?, slip, is_temporary }, dice.below(u64::MAX));
     // A server reads its configuration when it starts.
     let then_restart = |job, may_fail| match fault.kind {
         Kind::Misconfigure => Step::All(vec![Step::Run(job), Step::Restart { grace, repair: None, may_fail }]),

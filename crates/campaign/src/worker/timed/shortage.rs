@@ -30,6 +30,32 @@ const WRITES: [i64; 9] = [
     SYS_fallocate,
 ];
 
+/// Each copies a real file into the sandbox if it is the first to change it. `open` and `openat` may too.
+const COPIES: [i64; 12] = [
+    SYS_creat,
+    SYS_truncate,
+    SYS_rename,
+    SYS_renameat,
+    SYS_renameat2,
+    SYS_link,
+    SYS_linkat,
+    SYS_chmod,
+    SYS_fchmodat,
+    SYS_chown,
+    SYS_fchownat,
+    SYS_utimensat,
+];
+
+fn may_take_room(tracee: &Tracee) -> bool {
+    let (call, arguments) = (tracee.registers.call_number(), tracee.registers.call_arguments());
+    if let Some(index) = [SYS_open, SYS_openat].iter().position(|&open| open == call) {
+        return arguments[1 + index] as i32 & O_ACCMODE != O_RDONLY;
+    }
+    // A write to a pipe may wait for long, and takes no room.
+    let descriptor = arguments[if [SYS_splice, SYS_copy_file_range].contains(&call) { 2 } else { 0 }];
+    COPIES.contains(&call) || std::fs::metadata(link_to(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file())
+}
+
 struct Squeeze {
     shortage: Shortage,
     cgroup: Option<Cgroup>,
@@ -52,7 +78,11 @@ impl Squeeze {
 
 impl Meddler for Squeeze {
     fn traced_calls(&self) -> Vec<i64> {
-        if self.shortage.resource == Resource::Memory { WRITES.into() } else { Vec::new() }
+        if self.shortage.resource == Resource::Memory {
+            [&WRITES[..], &COPIES, &[SYS_open, SYS_openat]].concat()
+        } else {
+            Vec::new()
+        }
     }
 
     fn begin(&mut self, program: Pid) -> Result<()> {
@@ -70,13 +100,7 @@ impl Meddler for Squeeze {
     }
 
     fn before_call(&mut self, tracee: &mut Tracee, _: &Process) -> Result<Option<Tampering>> {
-        if !self.traced_calls().contains(&tracee.registers.call_number()) {
-            return Ok(None);
-        }
-        // A write to a pipe may wait for long, and takes no room.
-        let descriptor = tracee.registers.call_arguments()
-            [if [SYS_splice, SYS_copy_file_range].contains(&tracee.registers.call_number()) { 2 } else { 0 }];
-        if !std::fs::metadata(link_to(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file()) {
+        if !self.traced_calls().contains(&tracee.registers.call_number()) || !may_take_room(tracee) {
             return Ok(None);
         }
         self.writers.push(tracee.pid());
