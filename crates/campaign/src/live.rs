@@ -1,6 +1,6 @@
 //! The campaign's models on processes that are running already. The caller is a process of its own that then exits.
 
-pub use crate::models::Dice;
+use crate::models::Dice;
 use crate::models::calls::Outage;
 use crate::models::{self, Blow, Model, Target, Tools};
 use crate::stacks::Frame;
@@ -8,7 +8,8 @@ use crate::{BitOptions, CallOptions, ModelName, Spec, Text, objects};
 use anyhow::{Result, bail};
 use clock::Instruction;
 use linux::maps;
-use linux::process::{self, Pid, Status};
+use linux::process::{self, Pid};
+use linux::status::Status;
 use linux::tracee::{Attached, Stop, Tracee};
 use serde::{Deserialize, Serialize};
 use std::path::Path;

@@ -89,16 +89,9 @@ impl Cache {
     }
 
     pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
-        let given = tracee.give(&[self.memory.descriptor()])?;
-        let flags = (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64;
-        for (start, end, protection) in
-            [(BASE, layout::TABLE, libc::PROT_WRITE), (layout::TABLE, layout::END, libc::PROT_EXEC)]
-        {
-            let protection = (libc::PROT_READ | protection) as u64;
-            tracee
-                .must_call(libc::SYS_mmap, &[start, end - start, protection, flags, given[0] as u64, start - BASE])?;
-        }
-        tracee.close_all(&given)
+        let data = (BASE..layout::TABLE, 0, libc::PROT_WRITE);
+        let code = (layout::TABLE..layout::END, layout::TABLE - BASE, libc::PROT_EXEC);
+        tracee.share(self.memory.descriptor(), &[data, code])
     }
 
     pub fn slot(&self, address: u64) -> u64 {

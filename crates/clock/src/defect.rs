@@ -4,9 +4,9 @@ use crate::emit::{Code, RAX, RCX};
 use crate::{Instruction, Storage, Word, layout};
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, OpAccess};
+use linux::tracee::Registers;
 use linux::tracee::Tracee;
 
-const DIRECTION_FLAG: u64 = 1 << 10;
 const OVERFLOW_FLAG: u32 = 11;
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,9 @@ pub enum Shape {
 impl Defect {
     pub(crate) fn shape(self) -> Shape {
         match self.word {
-            Word::Register(Storage::Flags, _) => {
-                Shape::Flags((self.bits & DIRECTION_FLAG != 0).then_some(self.value & DIRECTION_FLAG != 0))
-            }
+            Word::Register(Storage::Flags, _) => Shape::Flags(
+                (self.bits & Registers::DIRECTION_FLAG != 0).then_some(self.value & Registers::DIRECTION_FLAG != 0),
+            ),
             Word::Register(storage, index) => Shape::Register(storage, index),
             Word::Memory(_) => Shape::Memory,
         }

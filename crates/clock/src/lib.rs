@@ -93,7 +93,7 @@ impl Until {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     Reached,
-    /// The next instruction is a system call.
+    /// The next instruction is a system call or a landmark.
     BeforeCall,
     /// The instruction has been counted. The caller gives the answer and moves past it.
     Query(Query),
@@ -220,11 +220,10 @@ impl Clock {
 
     /// The translation of the code where the process stands, unless it has to be stepped.
     fn trace_at(&mut self, tracee: &Tracee, reading: &Reading) -> Result<Option<TraceId>> {
-        const LONG_MODE: u64 = 0x33;
-        let Registers { rip, flags, cs, .. } = tracee.registers;
+        let Registers { rip, flags, .. } = tracee.registers;
         let block = self.coverage.as_mut().map(|coverage| coverage.enter_block(tracee, reading.count.instructions));
         let longest = block.unwrap_or(Ok(Weights::LONGEST))?;
-        if !self.translating || flags & Registers::TRAP_FLAG != 0 || cs != LONG_MODE {
+        if !self.translating || flags & Registers::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
             return Ok(None);
         }
         match self.regions.find(&reading.regions, rip) {

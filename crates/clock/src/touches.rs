@@ -27,7 +27,6 @@ pub(crate) const SHADOW_BITS: u64 = (layout::SHADOW_WORDS - 1) * WORD;
 const LARGEST: usize = 64;
 /// No processor saves more with `xsave`.
 const LARGEST_STATE: u64 = 16 << 10;
-const DIRECTION_FLAG: u64 = 1 << 10;
 
 type Words = [u64; WORDS_A_PAGE as usize / 64];
 
@@ -92,11 +91,7 @@ pub(crate) struct Shadow {
 
 impl Shadow {
     pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
-        let given = tracee.give(&[self.file.as_fd()])?;
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);
-        let arguments = [layout::SHADOW, layout::SHADOW_SIZE, protection as u64, flags as u64, given[0] as u64, 0];
-        tracee.must_call(libc::SYS_mmap, &arguments)?;
-        tracee.close_all(&given)
+        tracee.share(self.file.as_fd(), &[(layout::SHADOW..layout::SHADOW + layout::SHADOW_SIZE, 0, libc::PROT_WRITE)])
     }
 
     /// For an instruction that is about to be executed, and that no translated code marks.
@@ -106,7 +101,7 @@ impl Shadow {
             return self.seen.add_all();
         }
         let rounds = if instruction.repeats() { registers.rcx } else { 1 };
-        let runs_down = instruction.repeats() && registers.flags & DIRECTION_FLAG != 0;
+        let runs_down = instruction.repeats() && registers.flags & Registers::DIRECTION_FLAG != 0;
         for (used, address, size) in instruction.accesses(registers) {
             let size = if saves_state(inner) { LARGEST_STATE } else { size as u64 };
             let (Some(address), Some(length @ 1..)) = (address, size.checked_mul(rounds.max(1))) else {
@@ -258,7 +253,7 @@ mod tests {
         let words = |touched: Touched| Vec::from_iter((0..0x3000).step_by(8).filter(|&at| touched.has_word_at(at)));
         let copy = [0xf3, 0x48, 0xa5]; // rep movsq
         assert_eq!(words(noted(&copy, registers)), [0x1000, 0x1008, 0x1010, 0x2000, 0x2008, 0x2010]);
-        let down = Registers { flags: DIRECTION_FLAG, ..registers };
+        let down = Registers { flags: Registers::DIRECTION_FLAG, ..registers };
         assert_eq!(words(noted(&copy, down)), [0xff0, 0xff8, 0x1000, 0x1ff0, 0x1ff8, 0x2000]);
     }
 

@@ -62,7 +62,16 @@ impl Injector {
 
     /// Flips without a look at the layout unless that fails.
     fn flip(&mut self, place: &str, flipped: Flipped) -> io::Result<Flipped> {
-        land(place, flipped, None).or_else(|_| land(place, flipped, self.layout()?.sealed_rights(flipped.address)))
+        let unsealing = |injector: &mut Self| land(place, flipped, injector.layout()?.sealed_rights(flipped.address));
+        land(place, flipped, None).or_else(|_| self.by_layout(unsealing))
+    }
+
+    /// Tries again with a new reading, since mappings can change and still add up to the same size.
+    fn by_layout(&mut self, attempt: impl Fn(&mut Self) -> io::Result<Flipped>) -> io::Result<Flipped> {
+        attempt(self).or_else(|_| {
+            self.pages = [0; 2];
+            attempt(self)
+        })
     }
 }
 
@@ -108,7 +117,7 @@ pub fn init() {
 
 /// Flips a random bit of a region. `None` outside an experiment, or if that could not be done.
 ///
-/// The program can do anything afterwards, as after a real fault.
+/// The program can do anything afterwards, as after a real fault: in an experiment, Rust's guarantees end here.
 #[inline(always)]
 pub fn flip_in(region: Region) -> Option<Flipped> {
     let in_callers_frame = 0u8;
@@ -123,13 +132,7 @@ fn flip_above(region: Region, stack_pointer: usize) -> Option<Flipped> {
         let address = layout.address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
         land(region.name(), Flipped { address, bit }, layout.sealed_rights(address))
     };
-    request(region.name(), |injector| {
-        attempt(injector).or_else(|_| {
-            // Mappings can move and still add up to the same size.
-            injector.pages = [0; 2];
-            attempt(injector)
-        })
-    })
+    request(region.name(), |injector| injector.by_layout(attempt))
 }
 
 /// Flips one bit of the byte at an address, which may be code. Otherwise like [`flip_in`].

@@ -6,7 +6,7 @@
 use crate::netlink::{Netlink, attribute};
 use anyhow::{Context, Result};
 use libc::*;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, send, socket};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
@@ -82,8 +82,7 @@ fn redirect(port: u16) -> Vec<u8> {
 }
 
 fn message(kind: c_int, flags: c_int, header: [u8; 4], attributes: &[Vec<u8>]) -> Vec<u8> {
-    let (body, flags) = ([&header[..], &attributes.concat()].concat(), (NLM_F_REQUEST | flags) as u32);
-    [[16 + body.len() as u32, kind as u32 | flags << 16, 0, 0].map(u32::to_ne_bytes).concat(), body].concat()
+    crate::netlink::message(kind as u16, flags, &[&header[..], &attributes.concat()].concat())
 }
 
 /// Makes all the changes, or none.
@@ -95,14 +94,7 @@ fn commit(changes: &[Change]) -> io::Result<()> {
         |(kind, attributes): &(_, Vec<_>)| message(NFNL_SUBSYS_NFTABLES << 8 | kind, flags, family, attributes);
     let batch = [bracket(NFNL_MSG_BATCH_BEGIN), changes.iter().flat_map(change).collect(), bracket(NFNL_MSG_BATCH_END)];
     send(socket.as_raw_fd(), &batch.concat(), MsgFlags::empty())?;
-    for _ in changes {
-        let mut reply = [0; 20];
-        recv(socket.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
-        if let error @ ..0 = i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
-            return Err(io::Error::from_raw_os_error(-error));
-        }
-    }
-    Ok(())
+    changes.iter().try_for_each(|_| crate::netlink::acknowledgement(&socket, MsgFlags::MSG_DONTWAIT))
 }
 
 impl Diversion {

@@ -179,12 +179,8 @@ impl FalseClock {
     /// For a program that has just been loaded.
     pub fn install(&self, tracee: &mut Tracee) -> Result<()> {
         tracee.install_gadget()?;
-        let file = tracee.give(&[self.memory.descriptor()])?;
-        for (offset, protection) in [(0, PROT_EXEC), (PAGE, PROT_WRITE)] {
-            let (protection, flags) = ((PROT_READ | protection) as u64, (MAP_SHARED | MAP_FIXED_NOREPLACE) as u64);
-            tracee.must_call(SYS_mmap, &[CODE + offset, PAGE, protection, flags, file[0] as u64, offset])?;
-        }
-        tracee.close_all(&file)?;
+        let parts = [(CODE..CODE + PAGE, 0, PROT_EXEC), (CODE + PAGE..CODE + 2 * PAGE, PAGE, PROT_WRITE)];
+        tracee.share(self.memory.descriptor(), &parts)?;
         for vdso in maps::of(tracee.pid())?.iter().filter(|mapping| mapping.is_named("[vdso]")) {
             for (target, entry) in (CODE..).step_by(256).zip(&self.entries) {
                 // `mov rax, target; jmp rax`, which fits as functions are 16 bytes apart at least.

@@ -1,4 +1,4 @@
-//! Typed wrappers around the kernel. All of faultload's unsafe code is in this crate.
+//! Typed wrappers around the kernel. All of the tool's unsafe code is here, but for that of the `guard` library.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("faultload runs on x86-64 Linux only");
@@ -13,6 +13,7 @@ pub mod packets;
 pub mod privileges;
 pub mod process;
 pub mod seccomp;
+pub mod status;
 pub mod survivor;
 pub mod tracee;
 pub mod unwind;

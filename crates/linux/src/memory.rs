@@ -68,7 +68,7 @@ impl Deref for Content {
     }
 }
 
-/// Memory that tracees map too. It is only ever copied in and out, while they are stopped.
+/// Memory that tracees map too. They may be running, so it is only ever copied in and out, and never borrowed.
 pub struct SharedMemory {
     file: File,
     map: MmapRaw,

@@ -71,24 +71,31 @@ fn kind(name: &str, data: &[u8]) -> Vec<u8> {
     attribute(IFLA_LINKINFO, &[attribute(IFLA_INFO_KIND, name.as_bytes()), attribute(IFLA_INFO_DATA, data)].concat())
 }
 
+pub(crate) fn message(kind: u16, flags: c_int, body: &[u8]) -> Vec<u8> {
+    let header = [16 + body.len() as u32, u32::from(kind) | ((NLM_F_REQUEST | flags) as u32) << 16, 0, 0];
+    [header.map(u32::to_ne_bytes).as_flattened(), body].concat()
+}
+
+/// Reads past what was asked for, which comes first.
+pub(crate) fn acknowledgement(socket: &OwnedFd, flags: MsgFlags) -> io::Result<()> {
+    let mut reply = [0; 20];
+    while reply[4..6] != (NLMSG_ERROR as u16).to_ne_bytes() {
+        recv(socket.as_raw_fd(), &mut reply, flags)?;
+    }
+    match i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
+        0 => Ok(()),
+        error => Err(io::Error::from_raw_os_error(-error)),
+    }
+}
+
 impl Netlink {
     pub fn open() -> Result<Self> {
         Ok(Self(socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?))
     }
 
     pub(crate) fn request(&self, kind: u16, flags: c_int, parts: &[Vec<u8>]) -> io::Result<()> {
-        let (body, flags) = (parts.concat(), (NLM_F_REQUEST | NLM_F_ACK | flags) as u32);
-        let header = [16 + body.len() as u32, u32::from(kind) | flags << 16, 0, 0].map(u32::to_ne_bytes).concat();
-        send(self.0.as_raw_fd(), &[header, body].concat(), MsgFlags::empty())?;
-        // What was asked for comes first, and the acknowledgement last.
-        let mut reply = [0; 20];
-        while reply[4..6] != (NLMSG_ERROR as u16).to_ne_bytes() {
-            recv(self.0.as_raw_fd(), &mut reply, MsgFlags::empty())?;
-        }
-        match i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
-            0 => Ok(()),
-            error => Err(io::Error::from_raw_os_error(-error)),
-        }
+        send(self.0.as_raw_fd(), &message(kind, NLM_F_ACK | flags, &parts.concat()), MsgFlags::empty())?;
+        acknowledgement(&self.0, MsgFlags::empty())
     }
 
     pub fn add_bridge(&self, index: u32) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Processes seen from outside: forking, waiting, signals and descriptors.
 
 use crate::checked;
-use anyhow::{Context, Result, ensure};
+use crate::status::Status;
+use anyhow::{Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 pub use nix::unistd::Pid;
@@ -43,8 +44,9 @@ pub fn await_other_threads() -> Result<()> {
 /// Starts a program that Ctrl-C does not reach, and that is killed when the calling thread ends, however it does.
 pub fn spawn_dependent(command: &mut std::process::Command) -> io::Result<std::process::Child> {
     use std::os::unix::process::CommandExt;
-    let prepare = || Ok(SigSet::empty().thread_set_mask().and(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL))?);
-    // SAFETY: both are single system calls, which allocate nothing and take no lock.
+    let prepare = || Ok(SigSet::empty().thread_set_mask()?);
+    tie_to_this_thread(command);
+    // SAFETY: it is a single system call, which allocates nothing and takes no lock.
     unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
 }
 
@@ -258,50 +260,6 @@ pub fn same_open_file(pid: Pid, first: RawFd, second: RawFd) -> io::Result<bool>
     // SAFETY: kcmp takes no pointers for this comparison.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, i64::from(first), i64::from(second)) };
     Ok(checked(order)? == 0)
-}
-
-/// A `/proc` file of `Name: value` lines.
-pub struct Status(String);
-
-impl Status {
-    pub fn of(pid: impl std::fmt::Display) -> Result<Self> {
-        Self::read(&format!("/proc/{pid}/status"))
-    }
-
-    pub fn read(path: &str) -> Result<Self> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read {path}"))?;
-        Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
-    }
-
-    /// The first word of the field's value.
-    pub fn word(&self, field: &str) -> Result<&str> {
-        let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
-    }
-
-    pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
-        Ok(u64::from_str_radix(self.word(field)?, radix)?)
-    }
-
-    /// Running, or only waiting for a core.
-    pub fn is_runnable(&self) -> bool {
-        self.word("State").is_ok_and(|state| state == "R")
-    }
-
-    /// Stopped until its tracer has dealt with it.
-    pub fn awaits_tracer(&self) -> bool {
-        self.word("State").is_ok_and(|state| state == "t")
-    }
-
-    /// A field given in kB, in bytes.
-    pub fn size(&self, field: &str) -> Result<u64> {
-        Ok(self.number(field, 10)? * 1024)
-    }
-
-    /// Whether a signal mask such as `SigCgt` has `signal`.
-    pub fn has_signal(&self, field: &str, signal: i32) -> Result<bool> {
-        Ok(self.number(field, 16)? >> (signal - 1) & 1 == 1)
-    }
 }
 
 pub fn total_memory() -> Result<u64> {

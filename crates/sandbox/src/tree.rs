@@ -249,7 +249,7 @@ pub fn copy_whole(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Copies a layer's changes with all that the overlay or a program can tell them by.
-fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Result<()> {
+fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), PathBuf>) -> Result<()> {
     let found = fs::symlink_metadata(from)?;
     let kind = found.file_type();
     if kind.is_char_device() {
@@ -260,7 +260,9 @@ fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<u64, PathBuf>) -> Resul
             let name = entry?.file_name();
             copy_all(&from.join(&name), &to.join(&name), linked)?;
         }
-    } else if let Some(first) = linked.insert(found.ino(), to.into()) {
+    } else if found.nlink() > 1
+        && let Some(first) = linked.insert((found.dev(), found.ino()), to.into())
+    {
         return Ok(fs::hard_link(first, to)?);
     } else if kind.is_file() {
         content::copy_file(from, to)?;

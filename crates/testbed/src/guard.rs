@@ -1,7 +1,7 @@
 //! What programs say through their guard, in lines of their logs: marks, and the faults that they ask for.
 
 use crate::director::{Act, Shared, Stage};
-use campaign::live::Dice;
+use dice::Dice;
 use results::service::{Fault, Record};
 
 const START: &str = "faultload-guard: ";
@@ -27,7 +27,7 @@ pub fn record_requested_faults(stage: Shared) {
                     id: stage.next_firing(),
                     hit: 0,
                     name: Some("requested".into()),
-                    kind: "flip",
+                    kind: "flip".into(),
                     node: node.to_string(),
                     start_s: stage.now(),
                     end_s: Some(stage.now()),

@@ -10,9 +10,9 @@ use crate::models::Caller;
 use crate::objects;
 use crate::run::{Ending, Files, Hang, Launcher, steady_image};
 use anyhow::{Context, Result, ensure};
+use linux::maps;
 use linux::process::{Pid, signal_name};
 use linux::tracee::{Family, News, Stop, Tracee};
-use linux::{maps, process};
 use rustc_hash::FxHashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -323,7 +323,7 @@ impl Crowd {
     }
 
     fn running_threads(&self) -> Vec<Pid> {
-        let is_running = |thread: &Pid| process::Status::of(thread).is_ok_and(|status| status.is_runnable());
+        let is_running = |thread: &Pid| linux::status::Status::of(thread).is_ok_and(|status| status.is_runnable());
         self.threads.keys().copied().filter(is_running).collect()
     }
 }

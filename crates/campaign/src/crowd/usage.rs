@@ -2,7 +2,8 @@
 
 use super::{Crowd, Thread};
 use crate::run::Hang;
-use linux::process::{self, Status};
+use linux::process;
+use linux::status::Status;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Default)]

@@ -79,7 +79,7 @@ pub struct Journal {
     /// The names that it made, changed or removed, in order.
     pub touched: Vec<PathBuf>,
     pub unknown_calls: BTreeSet<i64>,
-    /// A fence has denied it an address of its own.
+    /// It has bound a socket to an address, or a fence has denied it that.
     pub needs_network: bool,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Answer, Call, name_of, refuse};
 use anyhow::Result;
-use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
+use libc::{AF_NETLINK, AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -16,6 +16,11 @@ impl Call<'_> {
             SYS_sendmsg => self.words(self.arguments[1])?,
             _ => [self.arguments[1], self.arguments[2]],
         };
+        // The C library binds a netlink socket to look up a name, and the kernel picks that address.
+        if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_bind) {
+            let is_netlink = self.tracee.read_words(address).is_ok_and(|[start]| start as u16 == AF_NETLINK as u16);
+            journal.needs_network |= self.tree.is_fenced() || !is_netlink;
+        }
         if self.tree.is_fenced() && address != 0 && length as u32 != 0 {
             return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());
         }
@@ -30,10 +35,7 @@ impl Call<'_> {
     }
 
     /// Behind a fence the network is the machine's, so it is made to seem that nobody listens there.
-    fn refuse_address(&mut self, is_path: bool) -> Result<Answer> {
-        if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_bind) {
-            journal.needs_network = true;
-        }
+    fn refuse_address(&self, is_path: bool) -> Result<Answer> {
         refuse(match (self.number == SYS_bind, is_path) {
             (true, _) => Errno::EACCES,
             (false, true) => Errno::ENOENT,

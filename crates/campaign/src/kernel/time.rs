@@ -3,7 +3,8 @@
 use super::{Answer, Call, Delay, Kernel, date, refuse};
 use anyhow::Result;
 use libc::*;
-use linux::process::{self, Status};
+use linux::process;
+use linux::status::Status;
 use linux::tracee::Tracee;
 use nix::errno::Errno;
 

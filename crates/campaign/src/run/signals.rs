@@ -5,7 +5,7 @@ use crate::kernel::PID;
 use anyhow::Result;
 use clock::{Clock, Instruction};
 use libc::*;
-use linux::process::Status;
+use linux::status::Status;
 
 impl Run {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.

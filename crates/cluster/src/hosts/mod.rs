@@ -5,6 +5,7 @@
 //! frames go between machines by the [`tunnel`]. What is said on those lines during a run is the testbed's business.
 
 pub mod agent;
+mod key;
 mod nats;
 mod placement;
 mod post;
@@ -14,9 +15,10 @@ mod ssh;
 mod tunnel;
 
 use anyhow::{Context, Result, bail, ensure};
+use key::Key;
 use nats::{Access, Nats};
 use placement::Problem;
-use post::{Key, Post, Route};
+use post::{Post, Route};
 use protocol::{Hello, Welcome};
 use server::Server;
 use ssh::Session;

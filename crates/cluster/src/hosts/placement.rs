@@ -2,7 +2,7 @@
 
 use super::Delays;
 use bytesize::ByteSize;
-use campaign::live::Dice;
+use dice::Dice;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -2,10 +2,10 @@
 //!
 //! Lines carry commands, and others may use the same server. So each message is signed, with its subject and its number.
 
+use super::key::{Key, SEAL};
 use super::nats::Nats;
 use anyhow::Result;
 use linux::process::{self, Pid};
-use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -13,38 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
-/// The length of a signature.
-pub const SEAL: usize = 16;
 const LARGEST: usize = 64 << 10;
-
-/// A run's secret. It travels only by ssh.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Key([u8; 32]);
-
-impl Key {
-    pub fn new() -> Result<Self> {
-        let mut bytes = [0; 32];
-        File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-        Ok(Self(bytes))
-    }
-
-    pub fn sign(&self, parts: &[&[u8]]) -> [u8; SEAL] {
-        let (mut hasher, mut seal) = (blake3::Hasher::new_keyed(&self.0), [0; SEAL]);
-        parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part)).finalize_xof().fill(&mut seal);
-        seal
-    }
-
-    /// What follows the signature, if that is of `context` and the rest. It takes the same time wherever one differs.
-    pub fn open<'a>(&self, context: &[u8], message: &'a [u8]) -> Option<&'a [u8]> {
-        let (seal, rest) = message.split_first_chunk()?;
-        (u128::from_ne_bytes(*seal) == u128::from_ne_bytes(self.sign(&[context, rest]))).then_some(rest)
-    }
-
-    /// Text that is the run's own, and tells nothing of the key.
-    pub fn word(&self, purpose: &str) -> String {
-        format!("{:032x}", u128::from_le_bytes(self.sign(&[purpose.as_bytes()])))
-    }
-}
 
 pub struct Route {
     socket: UnixStream,
@@ -150,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_message_opens_only_with_its_own_key_subject_and_number() {
-        let (key, other) = (Key([1; 32]), Key([2; 32]));
+        let (key, other) = (Key::new().unwrap(), Key::new().unwrap());
         let message = [&key.sign(&[&context("up", 7), b"text"])[..], b"text"].concat();
         assert_eq!(key.open(&context("up", 7), &message), Some(&b"text"[..]));
         for (key, subject, number, length) in

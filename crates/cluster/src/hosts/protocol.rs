@@ -3,9 +3,9 @@
 //! A [`Welcome`] comes by ssh. Then, on the line, the agent says [`Hello`], is given the addresses of some others, and
 //! answers with its round trips to them.
 
+use super::key::Key;
 use super::nats::Access;
 use super::placement::Offer;
-use super::post::Key;
 use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use serde::de::DeserializeOwned;

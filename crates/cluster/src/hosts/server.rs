@@ -1,7 +1,7 @@
 //! A NATS server for one run. It listens on the loopback only, and wants a token that is made for it.
 
+use super::key::Key;
 use super::nats::Access;
-use super::post::Key;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use std::fs::{self, File};

@@ -32,13 +32,15 @@ pub struct Session {
 }
 
 /// For any login shell: one line, with no quote of the kind that encloses it.
+/// The packaged program goes first if it is the same, as AppArmor lets only that one make namespaces.
 fn installer() -> Result<String> {
     let program = File::open(SELF)?;
     let (size, hash) = (program.metadata()?.len(), blake3::Hasher::new().update_reader(program)?.finalize().to_hex());
     Ok(format!(
         "sh -c 'set -e; d=${{XDG_CACHE_HOME:-$HOME/.cache}}/faultload/{}; if [ -x \"$d/faultload\" ]; then :; else \
         mkdir -p \"$d\"; t=$(mktemp \"$d/XXXXXX\"); trap \"rm -f \\\"\\$t\\\"\" EXIT; echo {REQUEST}; head -c {size} > \"$t\"; \
-        [ $(wc -c < \"$t\") = {size} ]; chmod 755 \"$t\"; mv \"$t\" \"$d/faultload\"; fi; exec \"$d/faultload\" {COMMAND}'",
+        [ $(wc -c < \"$t\") = {size} ]; chmod 755 \"$t\"; mv \"$t\" \"$d/faultload\"; fi; \
+        if cmp -s \"$d/faultload\" /usr/bin/faultload; then d=/usr/bin; fi; exec \"$d/faultload\" {COMMAND}'",
         &hash[..24]
     ))
 }

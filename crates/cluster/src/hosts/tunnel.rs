@@ -1,6 +1,6 @@
 //! Frames between machines, one in each signed datagram. The same socket measures round trips before the run.
 
-use super::post::{Key, SEAL};
+use super::key::{Key, SEAL};
 use super::protocol::is_readable;
 use anyhow::{Context, Result};
 use nix::sys::socket::{setsockopt, sockopt};

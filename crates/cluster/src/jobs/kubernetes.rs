@@ -195,7 +195,8 @@ impl Scheduler for Kubernetes {
                 self.kubectl(&["logs", name, "--container=faultload", "--timestamps", "--request-timeout=60s"]);
             kubectl.args(pod.read_to.iter().map(|time| format!("--since-time={time}")));
             // A log that is out of reach is a shard that is lost, if it stays so.
-            match call(&mut kubectl, b"") {
+            let mut read = || call(&mut kubectl, b"");
+            match read().or_else(|error| if pod.has_ended { read() } else { Err(error) }) {
                 Ok((log, _)) => {
                     for (time, line) in log.lines().filter_map(|line| line.split_once(' ')) {
                         pod.read_to = time.ends_with('Z').then(|| time.into()).or(pod.read_to.take());

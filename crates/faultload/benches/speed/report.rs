@@ -119,7 +119,7 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
             id,
             hit: 0,
             name,
-            kind,
+            kind: kind.into(),
             corrective: false,
             node,
             start_s,

@@ -3,9 +3,10 @@
 use crate::services::WEB;
 use crate::subjects::{self, Subject};
 use crate::tools::{Usage, tool};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 const REDIS: &str = "[nodes.s]\ncommand = \"exec redis-server --protected-mode no --save ''\"\nready.port = 6379\n";
@@ -34,6 +35,8 @@ pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
     let scale = Scale { directory, only };
     scale.campaigns()?;
     scale.workloads()?;
+    scale.foreign_clients()?;
+    scale.overlay()?;
     scale.results()
 }
 
@@ -99,16 +102,45 @@ impl Scale<'_> {
             let usual = format!("{rate} a second for 4 s");
             self.job(&format!("`run`, `{kind}`{name}"), &usual, |size| loaded(server, kind, rate * size, more))?;
         }
+        Ok(())
+    }
+
+    /// For the codecs that no workload speaks.
+    fn foreign_clients(&self) -> Result<()> {
+        let through = |protocol: &str, port: u16, server: &str, client: &str| {
+            let client = format!("[nodes.c]\nafter = 's'\ncommand = '''{client}'''");
+            let text = format!("duration = '4s'\n{server}{client}{PARSED}port = {port}\nprotocol = '{protocol}'");
+            self.experiment(&text, "workload.db")
+        };
+        let h2load = |rate: u32| format!("exec h2load -c 10 -m 9 --rps {} -D 99", rate / 10);
         self.job("`run`, h2load through the HTTP/2 codec", "2,000 a second for 4 s", |size| {
-            let client = format!(
-                "[nodes.c]\nafter = 's'\ncommand = 'exec h2load -c 10 -m 9 --rps {} -D 99 http://s/'",
-                200 * size
-            );
-            let server = web.replace("listen 80", "listen 80 http2");
-            self.experiment(
-                &format!("duration = '4s'{server}{client}{PARSED}port = 80\nprotocol = 'http2'"),
-                "workload.db",
-            )
+            let server = WEB.replace("nodes.web", "nodes.s").replace("listen 80", "listen 80 http2");
+            through("http2", 80, &server, &format!("{} http://s/", h2load(2000 * size)))
+        })?;
+        self.job("`run`, h2load and etcd through the gRPC codec", "500 a second for 4 s", |size| {
+            let call = "-d get -H 'content-type: application/grpc' http://s:2379/etcdserverpb.KV/Range";
+            through("grpc", 2379, ETCD, &format!(r"printf '\0\0\0\0\3\12\1a' > get; {} {call}", h2load(500 * size)))
+        })?;
+        self.job("`run`, omniORB through the GIOP codec", "500 a second for 4 s", |size| {
+            let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+            let build = "PATH=/usr/bin:$PATH; omniidl -bcxx \"$0/counter.idl\"
+                c++ -I. \"$0/counter.cc\" counterSK.cc -lomniORB4 -lomnithread -o counter";
+            let built = Command::new("sh").args(["-ec", build, sources]).current_dir(self.directory).status()?;
+            ensure!(built.success(), "cannot compile the omniORB program");
+            let server =
+                "[nodes.s]\ncommand = 'exec $EXPERIMENT_DIR/counter -ORBendPoint giop:tcp::2809'\nready.port = 2809\n";
+            let calls = format!("$EXPERIMENT_DIR/counter corbaloc::1.2@s/counter $(yes add | head -n {})", 500 * size);
+            through("giop", 2809, server, &format!("while :; do {calls} >/dev/null & sleep 1; done"))
+        })
+    }
+
+    fn overlay(&self) -> Result<()> {
+        self.job("`run`, `dht` on OpenDHT", "25 nodes for 8 s", |size| {
+            if !self.directory.join("dht").exists() {
+                tool(self.directory).args(["init", "dht"]).status()?;
+            }
+            let times = "--set=SETTLE=5 --set=TIME=8s --set=KILL=4s --set=CHURN=0s";
+            Ok(words(&format!("run dht --variant=opendht --overwrite --out=dht.db --set=NODES={} {times}", 25 * size)))
         })
     }
 

@@ -96,27 +96,37 @@ pub fn start_up(directory: &Path) -> Result<()> {
 }
 
 pub fn disks(directory: &Path) -> Result<()> {
-    let redis = |sync| {
+    let redis = |sync, clients: u32| {
         format!(
             "redis-server --save '' --appendonly yes --appendfsync {sync} --daemonize yes >/dev/null; sleep 0.5
-            redis-benchmark -t set -n 150000 -d 100 --csv | sed -n 2p | cut -d '\"' -f 4"
+            redis-benchmark -t set -c {clients} -n {} -d 100 --csv | sed -n 2p | cut -d '\"' -f 4",
+            30_000 + 2400 * clients
         )
     };
-    let postgres = "PATH=$(echo /usr/lib/postgresql/*/bin | tr ' ' :):$PATH; { initdb data; pg_ctl -D data -o '-k /tmp' -l log start
-        pgbench -h /tmp -i -s 4; } >/dev/null 2>&1; pgbench -h /tmp -N -c 8 -T 4 | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'";
-    let dd = |options| {
+    let postgres = |clients| {
         format!(
-            "s=$(date +%s%N); dd if=/dev/zero of=f {options} status=none; echo $((1000000000000 / ($(date +%s%N) - s)))"
+            "PATH=$(echo /usr/lib/postgresql/*/bin | tr ' ' :):$PATH; {{ initdb data; pg_ctl -D data -o '-k /tmp' -l log start
+            pgbench -h /tmp -i -s 4; }} >/dev/null 2>&1; pgbench -h /tmp -N -c {clients} -T 4 | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'"
         )
     };
+    let timed = |work: &str| format!("s=$(date +%s%N); {work}; echo $((1000000000000 / ($(date +%s%N) - s)))");
+    let etcd = "etcd 2>/dev/null & until etcdctl put a 1 >/dev/null 2>&1; do :; done
+        echo '{\"key\": \"YQ==\", \"value\": \"YQ==\"}' > put
+        h2load --h1 -D 3 -d put http://localhost:2379/v3/kv/put | sed -n 's/^status codes: \\([0-9]*\\).*/\\1/p'";
+    let dd = |options| timed(&format!("dd if=/dev/zero of=f {options} status=none"));
+    let sqlite = timed("(echo 'CREATE TABLE t (n);'; seq -f 'INSERT INTO t VALUES (%g);' 3000) | sqlite3 db");
     println!("\nWrite throughput with `power-loss` armed, as a share of that without. Each is the best of three.\n");
-    println!("| writer | share |\n|---|---|");
-    for (name, command) in [
-        ("Redis, 50 clients, `appendfsync no`", redis("no")),
-        ("Redis, 50 clients, `appendfsync always`", redis("always")),
-        ("pgbench, 8 clients", postgres.into()),
-        ("dd, 256 MiB in 4 KiB writes, then fsync", dd("bs=4k count=65536 conv=fsync")),
-        ("dd, 4 KiB writes, each synced", dd("bs=4k count=20000 oflag=dsync")),
+    println!("| writer | share | times that on the disk of {} |\n|---|---|---|", directory.display());
+    for (name, command, is_server) in [
+        ("Redis, 50 clients, `appendfsync no`", redis("no", 50), true),
+        ("Redis, 50 clients, `appendfsync always`", redis("always", 50), true),
+        ("Redis, 1 client, `appendfsync always`", redis("always", 1), true),
+        ("pgbench, 8 clients", postgres(8), true),
+        ("pgbench, 1 client", postgres(1), true),
+        ("etcd, 1 client", etcd.into(), true),
+        ("dd, 256 MiB in 4 KiB writes, then fsync", dd("bs=4k count=65536 conv=fsync"), false),
+        ("sqlite3, a transaction a row", sqlite, false),
+        ("dd, 4 KiB writes, each synced", dd("bs=4k count=20000 oflag=dsync"), false),
     ] {
         let mut best = [0f64; 2];
         for (kind, index) in [("kill", 0), ("power-loss", 1)].repeat(3) {
@@ -124,7 +134,12 @@ pub fn disks(directory: &Path) -> Result<()> {
             best[index] =
                 best[index].max(*probe(&command, "user = 'postgres'", &fault, directory)?.first().context("no rate")?);
         }
-        println!("| {name} | {:.2} |", best[1] / best[0]);
+        let on_disk = || {
+            let place = tempfile::tempdir_in(directory)?;
+            let output = Command::new("sh").args(["-c", &command]).current_dir(&place).output()?;
+            anyhow::Ok(format!("{:.1}", best[1] / String::from_utf8(output.stdout)?.trim().parse::<f64>()?))
+        };
+        println!("| {name} | {:.2} | {} |", best[1] / best[0], if is_server { String::new() } else { on_disk()? });
     }
     Ok(())
 }

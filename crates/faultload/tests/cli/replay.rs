@@ -87,3 +87,10 @@ fn gdb_sees_a_written_register_flip_and_stops_at_breakpoints_in_libraries() {
     let said = debug(&lab, &campaign.file, &row["id"], &commands);
     assert_mentions(&said, &[&format!("$1 = {:#x}\n", 1u32 << bit), "Breakpoint 1, ", "\"done\"", "exited normally"]);
 }
+
+#[test]
+fn a_program_that_holds_a_port_is_replayed() {
+    let lab = lab("listener.c", "");
+    let campaign = lab.inject("-n 3 --model mem --region total --in count -- ./listener");
+    assert_eq!(campaign.replay(&1.into())["outcome"], "silent");
+}

@@ -53,7 +53,7 @@ pub fn record(file: &mut ResultsFile, variant: &str, forgets: bool) {
         id: 1,
         hit: 0,
         name: None,
-        kind: "kill",
+        kind: "kill".into(),
         corrective: false,
         node: MARKUP.into(),
         start_s: 4.0,

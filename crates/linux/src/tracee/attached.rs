@@ -4,6 +4,7 @@
 
 use super::{Stop, Tracee, ptrace};
 use crate::process::{self, ANYBODY, Pid};
+use crate::status::Status;
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use rustc_hash::FxHashMap;
@@ -20,15 +21,22 @@ impl Attached {
         process::hold_child_signals()?;
         let options =
             PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
-        let tasks = processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
-        let threads = tasks.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
-        // One may just have ended, or have been made by one that is traced already.
-        let seized = threads.filter(|&thread| {
-            ptrace(PTRACE_SEIZE, thread, 0, options as usize)
-                .and_then(|_| ptrace(PTRACE_INTERRUPT, thread, 0, 0))
-                .is_ok()
-        });
-        ensure!(seized.count() > 0, "its processes are ending, or another fault is tracing them");
+        let tasks = || processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
+        let threads = || tasks().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
+        let seize = |thread| {
+            let seized = ptrace(PTRACE_SEIZE, thread, 0, options as usize);
+            if seized.and_then(|_| ptrace(PTRACE_INTERRUPT, thread, 0, 0)).is_ok() {
+                return Ok(true);
+            }
+            // It may just have ended, or have been made by one that is traced already.
+            let tracer = Status::of(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
+            ensure!([0, Pid::this().as_raw() as u64].contains(&tracer), "another fault is tracing its processes");
+            Ok(false)
+        };
+        let round = || threads().try_fold(false, |is_any_new, thread| anyhow::Ok(seize(thread)? | is_any_new));
+        ensure!(round()?, "its processes are ending, or cannot be traced");
+        // One that was not traced yet may have made another since the list was read.
+        while round()? {}
         Ok(Self(FxHashMap::default()))
     }
 

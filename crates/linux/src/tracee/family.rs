@@ -3,7 +3,8 @@
 //! They run side by side. Each one that [`Family::listen`] reports as stopped stays so until it is released.
 
 use super::{OPTIONS, Stop, Tracee, failure_to_start, ptrace};
-use crate::process::{self, ANYBODY, Pid, Status};
+use crate::process::{self, ANYBODY, Pid};
+use crate::status::Status;
 use anyhow::{Context, Result};
 use libc::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -173,8 +174,7 @@ impl Family {
 impl Drop for Family {
     fn drop(&mut self) {
         // With no namespace, the end of the first process is not that of the others.
-        let was_launched = self.init != Pid::this();
-        let kill = |pid| drop(was_launched.then(|| process::send_signal(pid, SIGKILL)));
+        let kill = |pid| drop(process::send_signal(pid, SIGKILL));
         self.members.values_mut().filter_map(|it| it.ended.replace(0).is_none().then_some(it.pid)).for_each(kill);
         self.unclaimed.drain().for_each(kill);
         let is_alive = process::wait_for_change(self.init, WNOHANG)

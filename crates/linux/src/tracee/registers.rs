@@ -43,6 +43,7 @@ const _: () = assert!(size_of::<Registers>() == size_of::<libc::user_regs_struct
 
 impl Registers {
     pub const TRAP_FLAG: u64 = 1 << 8;
+    pub const DIRECTION_FLAG: u64 = 1 << 10;
     const RESUME_FLAG: u64 = 1 << 16;
 
     /// A general register by its number in the instruction encoding: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8….

@@ -1,7 +1,8 @@
 //! System calls that the tracer makes inside a tracee, unseen by the program.
 
 use super::{Stop, Tracee, Watch, ptrace};
-use crate::process::{self, Pid, Status};
+use crate::process::{self, Pid};
+use crate::status::Status;
 use crate::{PAGE, seccomp};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -161,6 +162,16 @@ impl Tracee {
         }
         self.close_all(&[near as RawFd, far as RawFd])?;
         Ok(received)
+    }
+
+    /// Maps parts of a file, shared. Each is its addresses, its offset, and what it allows besides reading.
+    pub fn share(&mut self, file: BorrowedFd, parts: &[(Range<u64>, u64, i32)]) -> Result<()> {
+        let (given, flags) = (self.give(&[file])?, (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64);
+        for (Range { start, end }, offset, rights) in parts {
+            let protection = (libc::PROT_READ | rights) as u64;
+            self.must_call(libc::SYS_mmap, &[*start, end - start, protection, flags, given[0] as u64, *offset])?;
+        }
+        self.close_all(&given)
     }
 
     /// Closes descriptors, which are in ascending order.

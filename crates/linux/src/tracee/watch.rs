@@ -1,7 +1,8 @@
 //! Looks after a running tracee: is it past its limits, or waiting for what cannot come?
 
 use super::Stop;
-use crate::process::{self, Pid, Status};
+use crate::process::{self, Pid};
+use crate::status::Status;
 use anyhow::Result;
 use libc::*;
 use std::fs;

@@ -86,13 +86,13 @@ pub struct Operation {
 }
 
 /// What one firing of a fault does to one node.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Fault {
     pub id: u64,
     /// Which of that firing's.
     pub hit: usize,
     pub name: Option<String>,
-    pub kind: &'static str,
+    pub kind: String,
     /// It is a repair, and has no measures of its own.
     pub corrective: bool,
     pub node: String,

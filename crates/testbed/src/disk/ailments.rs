@@ -5,7 +5,7 @@ use super::content::pieces;
 use super::volume::{Done, Volume};
 use anyhow::{Result, ensure};
 use campaign::Globs;
-use campaign::live::Dice;
+use dice::Dice;
 use libc::*;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,7 +1,7 @@
 //! The bytes of one file, with what they were when it was last synced.
 
 use super::block::{BLOCK, Block};
-use campaign::live::Dice;
+use dice::Dice;
 use std::collections::BTreeMap;
 
 /// A disk writes so much whole or not at all.

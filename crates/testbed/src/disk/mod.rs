@@ -14,8 +14,8 @@ pub use ailments::{Access, DiskFault, Trouble};
 
 use ailments::Ailments;
 use anyhow::{Context, Result, anyhow};
-use campaign::live::Dice;
 use device::{Device, State};
+use dice::Dice;
 use linux::memory::path_of;
 use linux::process::{self, Pid};
 use linux::seccomp::{Action, Condition, Filter};

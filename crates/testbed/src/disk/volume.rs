@@ -2,7 +2,7 @@
 
 use super::block::BLOCK;
 use super::content::Content;
-use campaign::live::Dice;
+use dice::Dice;
 use libc::*;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;

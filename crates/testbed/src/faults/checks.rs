@@ -4,7 +4,7 @@ use super::{Needs, equipment, is_on_links, live, plan, steps, targets, traits};
 use crate::file::fault::{BitModel, Fault, Kind, Shape};
 use crate::file::values::{Pick, or_millis};
 use crate::file::{Checker, Verdict};
-use campaign::live::Dice;
+use dice::Dice;
 
 #[rustfmt::skip]
 const COMMON_KEYS: &[&str] = &[

@@ -4,7 +4,7 @@ use super::{Objection, Step, Steps, needed};
 use crate::disk::{Access, Build, DiskFault, Order, Trouble};
 use crate::file::fault::{Fault, Kind};
 use crate::file::{advice, values};
-use campaign::live::Dice;
+use dice::Dice;
 
 const ACCESSES: [(&str, Access); 4] =
     [("open", Access::Open), ("read", Access::Read), ("write", Access::Write), ("sync", Access::Sync)];

@@ -3,7 +3,7 @@
 use crate::file::types::{Experiment, Faultload};
 use crate::file::values::or_millis;
 use crate::file::{Checker, Verdict};
-use campaign::live::Dice;
+use dice::Dice;
 use std::time::Duration;
 
 const STREAM: u64 = 1 << 59;

@@ -5,7 +5,7 @@ use super::{Hit, links, plan, targets};
 use crate::director::{Act, Shared};
 use crate::file::fault::{Fault, Kind};
 use anyhow::Result;
-use campaign::live::Dice;
+use dice::Dice;
 use futures_util::future::join_all;
 use results::service::{self, Record};
 use std::time::Duration;
@@ -99,7 +99,7 @@ impl Active {
             id,
             hit,
             name: fault.name.clone(),
-            kind: fault.kind.name(),
+            kind: fault.kind.name().into(),
             corrective: fault.corrective,
             node: stage.nodes[host].name.to_string(),
             start_s: stage.now(),

@@ -2,8 +2,9 @@
 
 use crate::file::fault::{BitModel, Fault};
 use crate::host::protocol::Job;
-use campaign::live::{BitFlip, Dice, FailingCalls};
+use campaign::live::{BitFlip, FailingCalls};
 use campaign::{CallOptions, ModelName};
+use dice::Dice;
 
 pub fn flip(fault: &Fault, dice: &mut Dice) -> Job {
     let model = match fault.model {

@@ -7,7 +7,7 @@ use crate::file::types::{Experiment, WorkloadKind};
 use crate::file::{Checker, HOW_TO_PREPARE, Verdict};
 use crate::layout::Layout;
 use anyhow::{Context, Result, ensure};
-use campaign::live::Dice;
+use dice::Dice;
 use proxy::{Counts, Protocol, RuleSpec, Traffic, Way};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

@@ -34,7 +34,7 @@ use crate::host::protocol::Equipment;
 use crate::layout::Layout;
 use crate::workload::Change;
 use anyhow::Result;
-use campaign::live::Dice;
+use dice::Dice;
 
 /// What one firing does to one host.
 pub struct Hit {

@@ -5,7 +5,7 @@ use crate::file::fault::{Fault, Kind};
 use crate::file::values::or_millis;
 use crate::host::protocol::Job;
 use crate::host::{Mishap, Slip};
-use campaign::live::Dice;
+use dice::Dice;
 
 pub fn steps(fault: &Fault, dice: &mut Dice) -> Steps {
     let (is_temporary, grace) = (fault.length.is_some(), or_millis(fault.grace, 10_000));

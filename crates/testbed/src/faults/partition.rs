@@ -5,7 +5,7 @@ use crate::file::fault::{Fault, Shape};
 use crate::layout::Layout;
 use crate::network::Conditions;
 use anyhow::{Result, ensure};
-use campaign::live::Dice;
+use dice::Dice;
 
 /// Each host that is hit, with those that it is cut off from.
 fn cuts(shape: Shape, targets: &[usize], others: Vec<usize>, dice: &mut Dice) -> Vec<(usize, Vec<usize>)> {

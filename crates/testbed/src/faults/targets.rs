@@ -6,7 +6,7 @@ use crate::file::fault::{Fault, Kind, Selection};
 use crate::file::values::Pick;
 use crate::layout::Layout;
 use anyhow::{Result, bail};
-use campaign::live::Dice;
+use dice::Dice;
 
 /// The line break ends a comment in the condition.
 pub fn query(condition: &str) -> String {

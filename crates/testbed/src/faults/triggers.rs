@@ -5,7 +5,7 @@ use crate::director::{Act, Shared};
 use crate::file::fault::Fault;
 use crate::file::values::or_millis;
 use anyhow::{Context, Result};
-use campaign::live::Dice;
+use dice::Dice;
 use futures_util::future::try_join_all;
 use regex::Regex;
 use results::Value;

@@ -103,8 +103,6 @@ impl Clock {
             let _ = announce.take().map(|mut announce| announce.write_all(&[0]));
             let Err(error) = self.trace(&mut family);
             let has_ended = error.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(ECHILD));
-            // When this process ends, the kernel kills any that are left.
-            std::mem::forget(family);
             i32::from(!has_ended)
         })?;
         Ok(child)

@@ -8,7 +8,7 @@ use super::processes::Members;
 use super::protocol::Job;
 use super::{hogs, mishaps, whereabouts};
 use anyhow::{Context, Result, bail};
-use campaign::live::Dice;
+use dice::Dice;
 use linux::memory::{anonymous_file, path_of};
 use linux::process::{self, Pid};
 use nix::unistd::{self, dup2_stderr, dup2_stdin, dup2_stdout};

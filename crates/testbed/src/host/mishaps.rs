@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use campaign::Globs;
-use campaign::live::Dice;
+use dice::Dice;
 use regex::bytes::RegexBuilder;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};

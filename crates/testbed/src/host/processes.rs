@@ -2,7 +2,8 @@
 
 use super::protocol::Usage;
 use anyhow::{Result, ensure};
-use linux::process::{self, Pid, Status};
+use linux::process::{self, Pid};
+use linux::status::Status;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};

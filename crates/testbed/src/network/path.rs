@@ -1,6 +1,6 @@
 //! What happens to the frames that one host sends to another.
 
-use campaign::live::Dice;
+use dice::Dice;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 
 use super::path::{Conditions, Path};
 use crate::layout;
-use campaign::live::Dice;
+use dice::Dice;
 use linux::packets::PREFIX;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};

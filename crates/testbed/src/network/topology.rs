@@ -4,7 +4,7 @@ use super::Conditions;
 use crate::file::Variant;
 use crate::file::types::TransitStub;
 use crate::file::values::or_millis;
-use campaign::live::Dice;
+use dice::Dice;
 use std::time::Duration;
 
 const STREAM: u64 = 1 << 61;

@@ -3,14 +3,14 @@
 
 use super::Tunnel;
 use super::line::Line;
-use super::protocol::{Call, Cue, Entry, Hit};
+use super::protocol::{Call, Cue, Entry};
 use super::rules::Wanted;
 use crate::director::{Act, Shared, State};
 use crate::faults::{self, Doing};
 use crate::file::Variant;
 use crate::sensors;
 use anyhow::{Context, Result};
-use results::service::{self, Record};
+use results::service::Record;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use std::cell::RefCell;
@@ -73,17 +73,7 @@ impl Outbox {
             Record::Log { time_s, node, line } => {
                 (Entry::Log(time(*time_s), self.hosts[&**node], line.clone()), self.wanted.has_all_logs)
             }
-            Record::Fault(row) => {
-                let service::Fault { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo } =
-                    row.clone();
-                let kind = serde_json::from_value(kind.into())?;
-                (
-                    Entry::Hit(
-                        Hit { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo }.into(),
-                    ),
-                    true,
-                )
-            }
+            Record::Fault(row) => (Entry::Hit(row.clone().into()), true),
             Record::Note { text, fails } => (Entry::Note(text.clone(), *fails), true),
             _ => return Ok(()),
         };

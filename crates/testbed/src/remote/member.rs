@@ -2,7 +2,7 @@
 
 use super::Agent;
 use super::line::{Line, Traffic};
-use super::protocol::{Call, Cue, Entry, Hit};
+use super::protocol::{Call, Cue, Entry};
 use crate::director::{Act, Shared, Stage};
 use anyhow::{Result, anyhow};
 use results::service::{self, Record};
@@ -136,11 +136,10 @@ impl Member {
         stage.recorder.record_all(records);
     }
 
-    fn row_of(&self, stage: &Stage, hit: Hit) -> service::Fault {
-        let Hit { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo } = hit;
-        let id = *self.firings.borrow_mut().entry(id).or_insert_with(|| stage.next_firing());
-        let evidence = evidence.map(|evidence| format!("{evidence}; fired on {}", self.name));
-        service::Fault { id, hit, name, kind: kind.name(), corrective, node, start_s, end_s, applied, evidence, undo }
+    fn row_of(&self, stage: &Stage, hit: service::Fault) -> service::Fault {
+        let id = *self.firings.borrow_mut().entry(hit.id).or_insert_with(|| stage.next_firing());
+        let evidence = hit.evidence.map(|evidence| format!("{evidence}; fired on {}", self.name));
+        service::Fault { id, evidence, ..hit }
     }
 
     /// Gives `None` if the machine is lost first.

@@ -4,7 +4,7 @@
 use super::Sent;
 use crate::director::{Act, State};
 use crate::faults::Step;
-use crate::file::fault::Kind;
+
 use crate::network::Rule;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -76,28 +76,12 @@ pub enum Entry {
     Log(f64, usize, String),
     /// A line that a rule is waiting for.
     Heard(usize, String),
-    /// Of a firing of its own.
-    Hit(Box<Hit>),
+    /// Of a firing of its own. Its times count from the start of the measured time, which is the same everywhere.
+    Hit(Box<results::service::Fault>),
     Note(String, bool),
     News(String),
     /// A node has failed at this moment of the measured time, and the run cannot go on unless a fault came before that.
     EarlyEnd(f64, String),
     /// The run cannot go on.
     Failed(String),
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Hit {
-    pub id: u64,
-    pub hit: usize,
-    pub name: Option<String>,
-    pub kind: Kind,
-    pub corrective: bool,
-    pub node: String,
-    /// Since the measured time began, which it does everywhere at once.
-    pub start_s: f64,
-    pub end_s: Option<f64>,
-    pub applied: bool,
-    pub evidence: Option<String>,
-    pub undo: Option<String>,
 }

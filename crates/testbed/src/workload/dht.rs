@@ -5,7 +5,7 @@ use super::wire::Wire;
 use super::{Driver, Reply, Setting};
 use anyhow::{Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use campaign::live::Dice;
+use dice::Dice;
 use results::service::Action;
 use sha1::{Digest, Sha1};
 use std::io;

@@ -5,7 +5,7 @@ use super::strain::{Reading, Strain};
 use super::{Driver, Order, Orders, Reply, Setting, checker_for};
 use crate::file::values::or_millis;
 use anyhow::{Context, Result, anyhow, bail};
-use campaign::live::Dice;
+use dice::Dice;
 use futures_util::future::join_all;
 use results::service::{Action, Check, Mode, Operation, Outcome, Record};
 use std::cell::{Cell, RefCell};

@@ -4,7 +4,7 @@ use super::signatures::{Family, Signature};
 use crate::globs::Globs;
 use crate::kernel::{link_to, name_of, open_flags};
 use libc::{AT_FDCWD, O_APPEND};
-use linux::process::Status;
+use linux::status::Status;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;

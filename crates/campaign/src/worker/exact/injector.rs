@@ -31,6 +31,8 @@ pub struct Injector {
     /// Each model has a clock of its own, which counts its sites.
     pub clocks: Vec<Clock>,
     pub budget: Budget,
+    /// Then two runs cannot go side by side, as they share the worker's network.
+    pub binds_address: bool,
     /// With the model and the moment that it stands at.
     pilot: Option<(Run, usize, u64)>,
     /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
@@ -73,7 +75,7 @@ impl Injector {
         let can_have_atlas = repeats && Atlas::suits(budget.golden_instructions);
         let atlases = clocks.iter().map(|_| if can_have_atlas { Guide::NotYet(0) } else { Guide::Never }).collect();
         let room = Room::new(workers as u64, clocks.len() as u64)?;
-        Ok(Self { bench, clocks, budget, pilot: None, atlases, room })
+        Ok(Self { bench, clocks, budget, binds_address: false, pilot: None, atlases, room })
     }
 
     fn draw_atlas_if_due(&mut self, model: usize) -> Result<()> {

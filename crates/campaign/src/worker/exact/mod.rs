@@ -24,7 +24,7 @@ impl Engine for Injector {
 
     fn replay(&mut self, order: &Order) -> Result<Report> {
         let mut report = self.inject_plainly(order)?;
-        if report.row.outcome != results::Outcome::NotInjected {
+        if report.row.outcome != results::Outcome::NotInjected && !self.binds_address {
             report.spread = spread::trace(self, order)?;
         }
         Ok(report)

@@ -12,7 +12,8 @@ use crate::worker::protocol::{Conditions, Golden, Setup};
 use crate::worker::trial::{self, Trial};
 use anyhow::Result;
 use clock::{Clock, Sites, Until};
-use linux::process::{self, Status};
+use linux::process;
+use linux::status::Status;
 use sandbox::Sandbox;
 use std::time::{Duration, Instant};
 
@@ -54,7 +55,9 @@ pub fn prepare(sandbox: Sandbox, setup: &Setup, known: Option<Golden>) -> Result
         }
     };
     let budget = Budget::new(&golden, &native, setup.spec.timeout);
-    Ok((Box::new(Injector::new(bench, clocks, budget, golden.repeats, setup.workers)?), golden, plan))
+    let mut injector = Injector::new(bench, clocks, budget, golden.repeats, setup.workers)?;
+    injector.binds_address = trial.journal.needs_network;
+    Ok((Box::new(injector), golden, plan))
 }
 
 /// With the processor time that it took, less that of setting up the sandbox.

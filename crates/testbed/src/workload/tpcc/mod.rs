@@ -9,7 +9,7 @@ use super::wire::Wire;
 use super::{Driver, Reply, Setting, mysql};
 use crate::file::types::System;
 use anyhow::{Context, Result, anyhow};
-use campaign::live::Dice;
+use dice::Dice;
 use population::Size;
 use results::service::Action;
 use std::io;

@@ -1,7 +1,7 @@
 //! The tables, and the rows that they start with. Money is in cents and rates are in ten-thousandths.
 
 use super::{Failure, Sql};
-use campaign::live::Dice;
+use dice::Dice;
 
 pub const DISTRICTS: i64 = 10;
 const FIRST_PAYMENT: i64 = 1000;

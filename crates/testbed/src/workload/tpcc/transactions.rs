@@ -2,7 +2,7 @@
 
 use super::population::{DISTRICTS, Size, between, last_name, skewed, text};
 use super::{Failure, Sql};
-use campaign::live::Dice;
+use dice::Dice;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -5,7 +5,7 @@ use crate::host::existing::manager::Life;
 use crate::host::existing::tools;
 use crate::host::protocol::Job;
 use anyhow::Result;
-use campaign::live::Dice;
+use dice::Dice;
 use linux::process::{self, Pid};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::SIGKILL;

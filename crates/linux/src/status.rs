@@ -1,0 +1,47 @@
+//! Files in `/proc` that are lines of `Name: value`.
+
+use anyhow::{Context, Result};
+use std::fs;
+
+pub struct Status(String);
+
+impl Status {
+    pub fn of(pid: impl std::fmt::Display) -> Result<Self> {
+        Self::read(&format!("/proc/{pid}/status"))
+    }
+
+    pub fn read(path: &str) -> Result<Self> {
+        let bytes = fs::read(path).with_context(|| format!("cannot read {path}"))?;
+        Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    /// The first word of the field's value.
+    pub fn word(&self, field: &str) -> Result<&str> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
+    }
+
+    pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
+        Ok(u64::from_str_radix(self.word(field)?, radix)?)
+    }
+
+    /// Running, or only waiting for a core.
+    pub fn is_runnable(&self) -> bool {
+        self.word("State").is_ok_and(|state| state == "R")
+    }
+
+    /// Stopped until its tracer has dealt with it.
+    pub fn awaits_tracer(&self) -> bool {
+        self.word("State").is_ok_and(|state| state == "t")
+    }
+
+    /// A field given in kB, in bytes.
+    pub fn size(&self, field: &str) -> Result<u64> {
+        Ok(self.number(field, 10)? * 1024)
+    }
+
+    /// Whether a signal mask such as `SigCgt` has `signal`.
+    pub fn has_signal(&self, field: &str, signal: i32) -> Result<bool> {
+        Ok(self.number(field, 16)? >> (signal - 1) & 1 == 1)
+    }
+}
