@@ -85,7 +85,8 @@ impl Run {
             for pages in suspects.chunk_by(|low, high| low + PAGE == *high).flat_map(|row| row.chunks(PAGES_AT_ONCE)) {
                 for (tracee, bytes) in tracees.iter().zip(&mut bytes) {
                     bytes.resize(pages.len() * PAGE as usize, 0);
-                    if tracee.read(pages[0], bytes).is_err() {
+                    // The faster `read` pins each page, for which the kernel first copies one that forks share.
+                    if tracee.peek(pages[0], bytes)? < bytes.len() {
                         return Ok(None);
                     }
                 }

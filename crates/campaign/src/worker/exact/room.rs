@@ -5,6 +5,7 @@ use anyhow::Result;
 use clock::Touched;
 use linux::process;
 use linux::status::Status;
+
 /// What the workers have between them for the changes of a small program, and the least that one has.
 const BASE: (u64, u64) = (56 << 20, 24 << 20);
 /// About what a page takes in a set of touches.
