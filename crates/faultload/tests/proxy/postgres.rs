@@ -1,6 +1,6 @@
 //! psql and pgbench against PostgreSQL.
 
-use crate::harness::{Proxy, free_address, start_server};
+use crate::harness::{Proxy, connect, exchange, free_address, start_server};
 use crate::support::{Finished, Lab, Running, assert_mentions, lacks, postgres_programs, wait_until};
 use serde_json::json;
 
@@ -108,4 +108,30 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
         assert_eq!((failed, rows), (0, 200 + hits), "{options}");
     }
     assert_eq!(proxy.traffic("unparsed_bytes"), 0);
+}
+
+/// As pg8000 does.
+#[test]
+fn a_request_whose_bind_is_flushed_before_its_execute_can_be_doubled_or_preceded() {
+    let Some(database) = Database::start() else { return };
+    let message =
+        |kind: &str, body: &str| [kind.as_bytes(), &(4 + body.len() as u32).to_be_bytes(), body.as_bytes()].concat();
+    let session = [
+        ("", "\0\x03\0\0user\0postgres\0\0"),
+        ("P", "\0INSERT INTO t VALUES (1)\0\0\0"),
+        ("B", "\0\0\0\0\0\0\0\0"),
+        ("H", ""),
+        ("E", "\0\0\0\0\0"),
+        ("H", ""),
+        ("S", ""),
+        ("X", ""),
+    ];
+    let session = session.map(|(kind, body)| message(kind, body)).concat();
+    for (action, rows) in [("duplicate", 2), ("bogus", 1)] {
+        let talk = || exchange(connect(database.proxy.address), &session).unwrap();
+        let answer = database.proxy.strike(json!({ "action": action }), 1, talk);
+        let expected = [message("1", ""), message("2", ""), message("C", "INSERT 0 1\0"), message("Z", "I")].concat();
+        assert!(answer.ends_with(&expected), "{action}: {}", answer.escape_ascii());
+        assert_eq!(database.take_count(), rows);
+    }
 }

@@ -4,6 +4,7 @@
 //! would disagree, so header blocks are written without a table, streams are renumbered, and windows are put right.
 
 mod frames;
+mod huffman;
 mod streams;
 
 use super::{
@@ -73,19 +74,20 @@ impl Http2 {
         let promised = if header.kind == PUSH_PROMISE { 4 } else { 0 };
         let (promised, block) = block.split_at_checked(promised).ok_or(Stop::Unparsed)?;
         let (mut plain, mut fields) = (Block::after(promised), Fields::default());
-        let decoded = self.decoders[way].decode_with_cb(block, |name, value| {
-            match &*name {
-                b":method" => fields.subject[0] = Bytes::copy_from_slice(&value),
-                b":path" => fields.subject[1] = Bytes::copy_from_slice(&value),
-                b":authority" => self.authority = value.to_vec(),
-                b":status" => fields.is_interim = value.starts_with(b"1"),
-                b"content-type" => fields.is_grpc = value.starts_with(grpc::CONTENT_TYPE.as_bytes()),
-                _ => {}
-            }
-            if plain.0.len() < MOST_HEADER_BYTES {
-                plain.add(&name, &value);
-            }
-        });
+        let decoded =
+            self.decoders[way].decode_with_cb(&huffman::unpack(block).ok_or(Stop::Unparsed)?, |name, value| {
+                match &*name {
+                    b":method" => fields.subject[0] = Bytes::copy_from_slice(&value),
+                    b":path" => fields.subject[1] = Bytes::copy_from_slice(&value),
+                    b":authority" => self.authority = value.to_vec(),
+                    b":status" => fields.is_interim = value.starts_with(b"1"),
+                    b"content-type" => fields.is_grpc = value.starts_with(grpc::CONTENT_TYPE.as_bytes()),
+                    _ => {}
+                }
+                if plain.0.len() < MOST_HEADER_BYTES {
+                    plain.add(&name, &value);
+                }
+            });
         understood(decoded.is_ok() && plain.0.len() < MOST_HEADER_BYTES)?;
         let restated = Some(plain.frames(header.kind, header.flags, header.stream));
         Ok((Frame { restated, ..Frame::housekeeping(length) }, fields))

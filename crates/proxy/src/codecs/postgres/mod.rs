@@ -1,16 +1,16 @@
 //! PostgreSQL's protocol 3. A request is one execution: a `Query`, or the messages that lead up to an `Execute` with
 //! the `Sync` that follows it. Preparing a statement is housekeeping.
 
+mod layout;
+
 use super::{Codec, ERROR_TEXT, Exchange, Failure, Frame, LARGEST, MOST_PENDING, Output, Stop, understood};
 use crate::way::Way;
 use bytes::Bytes;
+use layout::*;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::rc::Rc;
 
-/// A kind and a length.
-const HEADER: usize = 5;
 const LONGEST_STARTUP: usize = 10_000;
 const CANCEL_REQUEST: u32 = 80_877_102;
 const SSL_REQUEST: u32 = 80_877_103;
@@ -18,8 +18,6 @@ const GSS_REQUEST: u32 = 80_877_104;
 const SERIALIZATION_FAILURE: &str = "40001";
 /// Neither a statement nor a portal. The server fails on it, and so aborts the transaction as the real error would.
 const STAND_IN: &[u8] = b"faultload stand-in\0";
-/// Of the proxy's own statement and portal.
-const OWN_NAME: &[u8] = b"faultload\0";
 /// Portals end with their transactions, unannounced.
 const MOST_PORTALS: usize = 4096;
 
@@ -30,6 +28,8 @@ struct Pending {
     syncs: bool,
     is_extended: bool,
     has_begun: bool,
+    /// Of messages that only prepare, each of which gets one answer.
+    steps: usize,
 }
 
 #[derive(Default)]
@@ -45,96 +45,9 @@ pub struct Postgres {
     is_muted: bool,
     requests_read: u32,
     latest_written: u32,
-}
-
-fn number(bytes: &[u8], at: usize) -> Result<u32, Stop> {
-    Ok(u32::from_be_bytes(*bytes.get(at..).and_then(<[u8]>::first_chunk).ok_or(Stop::Short)?))
-}
-
-/// The whole message at the start of `input`, if it is of one of these kinds.
-fn message<'a>(input: &'a [u8], kinds: &[u8]) -> Result<&'a [u8], Stop> {
-    understood(kinds.contains(input.first().ok_or(Stop::Short)?))?;
-    let length = number(input, 1)? as usize;
-    understood((4..LARGEST).contains(&length))?;
-    input.get(..1 + length).ok_or(Stop::Short)
-}
-
-const FROM_CLIENTS: &[u8] = b"PBDCESHQFXpdcf";
-const FROM_SERVERS: &[u8] = b"RKSZTDCIEN123tnsAGHWdcVv";
-
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let first = message(bytes, FROM_CLIENTS).ok()?;
-        bytes = &bytes[first.len()..];
-        Some(first)
-    })
-}
-
-fn encode(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
-    let body = parts.concat();
-    [&[kind][..], &(4 + body.len() as u32).to_be_bytes(), &body].concat()
-}
-
-/// The two strings that a message begins with.
-fn strings(message: &[u8]) -> [&[u8]; 2] {
-    let mut all = message[HEADER..].split(|&byte| byte == 0);
-    [(); 2].map(|()| all.next().unwrap_or_default())
-}
-
-fn statement(text: &[u8]) -> Bytes {
-    let text = text.trim_ascii();
-    Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
-}
-
-/// Runs a statement without the loss of the client's unnamed one, which a `Query` would bring.
-fn execution_of(text: &str) -> Vec<u8> {
-    [
-        encode(b'C', &[b"P", OWN_NAME]),
-        encode(b'C', &[b"S", OWN_NAME]),
-        encode(b'P', &[OWN_NAME, text.as_bytes(), &[0; 3]]),
-        encode(b'B', &[OWN_NAME, OWN_NAME, &[0; 6]]),
-        encode(b'E', &[OWN_NAME, &[0; 4]]),
-    ]
-    .concat()
-}
-
-/// Even if it fails.
-fn ends_transaction(statement: &[u8]) -> bool {
-    let statement = statement[..statement.len().min(40)].to_ascii_lowercase();
-    let words: Vec<_> = statement.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
-    !matches!(words[..], [b"rollback", b"to", ..] | [b"rollback", _, b"to", ..])
-        && matches!(words[..], [b"commit" | b"end" | b"rollback" | b"abort", ..] | [b"prepare", b"transaction", ..])
-}
-
-/// The last value that is not empty, in a row or in parameters whose count is at `at`.
-fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
-    let (count, mut at, mut last) = (u16::from_be_bytes(*message.get(at..)?.first_chunk()?), at + 2, None);
-    for _ in 0..count {
-        let length = (number(message, at).ok()? as i32).max(0) as usize;
-        at += 4 + length;
-        last = Some(at - length..at).filter(|_| length > 0).or(last);
-    }
-    last.filter(|value| value.end <= message.len())
-}
-
-fn last_parameter(bind: &[u8]) -> Option<Range<usize>> {
-    let at = HEADER + strings(bind).iter().map(|name| name.len() + 1).sum::<usize>();
-    let formats = u16::from_be_bytes(*bind.get(at..)?.first_chunk()?);
-    last_value(bind, at + 2 + 2 * usize::from(formats))
-}
-
-/// The server says nothing before a `Sync` or a `Flush`, so waiting for the rest of a request delays no reply.
-fn request_length(input: &[u8]) -> Result<usize, Stop> {
-    let mut at = 0;
-    loop {
-        let next = message(&input[at..], FROM_CLIENTS)?;
-        match next[0] {
-            b'P' | b'B' | b'D' | b'C' => at += next.len(),
-            b'E' if input.get(at + next.len()).ok_or(Stop::Short)? == &b'S' => at += next.len(),
-            b'E' | b'S' | b'H' => return Ok(at + next.len()),
-            _ => return Ok(if at == 0 { next.len() } else { at }),
-        }
-    }
+    /// A `Bind` that has gone ahead of its `Execute`, and then that of the latest request.
+    early_bind: Vec<u8>,
+    latest_bind: Vec<u8>,
 }
 
 impl Postgres {
@@ -202,6 +115,8 @@ impl Postgres {
     fn read_reply(&mut self, input: &[u8]) -> Result<Frame, Stop> {
         let message = message(input, FROM_SERVERS)?;
         let (kind, mut frame) = (message[0], Frame::housekeeping(message.len()));
+        // It has skipped those that came after an error.
+        while self.pending.pop_front_if(|owed| kind == b'Z' && !owed.syncs).is_some() {}
         let Some(owed) = self.pending.front_mut() else { return Ok(frame) };
         match kind {
             b'A' | b'S' | b'W' => return Ok(frame),
@@ -215,7 +130,14 @@ impl Postgres {
         }
         frame.exchange = owed.exchange.clone();
         frame.is_first = !std::mem::replace(&mut owed.has_begun, true);
-        frame.is_last = if owed.syncs { kind == b'Z' } else { b"CIsE".contains(&kind) };
+        frame.is_last = if owed.steps > 0 {
+            owed.steps -= usize::from(b"123Tn".contains(&kind));
+            owed.steps == 0 || kind == b'E'
+        } else if owed.syncs {
+            kind == b'Z'
+        } else {
+            b"CIsE".contains(&kind)
+        };
         if frame.is_last && self.pending.pop_front().is_some_and(|owed| !owed.syncs) && kind == b'E' {
             // After an error the server skips all up to the next Sync, and the client has to learn why.
             frame.exchange = frame.exchange.filter(|exchange| !exchange.is_ghost);
@@ -226,15 +148,18 @@ impl Postgres {
     }
 
     fn expect_reply(&mut self, exchange: Option<Rc<Exchange>>, syncs: bool, is_extended: bool) {
-        if syncs || exchange.is_some() {
-            self.pending.push_back(Pending { exchange, syncs, is_extended, has_begun: false });
-        }
+        self.pending.push_back(Pending { exchange, syncs, is_extended, has_begun: false, steps: 0 });
     }
 
     fn write_request(&mut self, frame: &Frame, bytes: &[u8], output: &mut Output) {
         output[Way::In].extend(bytes);
         let last = messages(bytes).last().map(|message| message[0]);
-        self.expect_reply(frame.exchange.clone(), matches!(last, Some(b'S' | b'Q' | b'F')), last != Some(b'Q'));
+        let syncs = matches!(last, Some(b'S' | b'Q' | b'F'));
+        if syncs || frame.exchange.is_some() {
+            self.expect_reply(frame.exchange.clone(), syncs, last != Some(b'Q'));
+        } else if let steps @ 1.. = messages(bytes).filter(|message| b"PBDC".contains(&message[0])).count() {
+            self.pending.push_back(Pending { exchange: None, syncs, is_extended: true, has_begun: false, steps });
+        }
         if let Some(exchange) = &frame.exchange {
             // It has been overtaken by its Sync.
             if last == Some(b'E') && exchange.marks < self.latest_written {
@@ -266,10 +191,22 @@ impl Codec for Postgres {
                 output[way].extend(bytes);
             }
         } else if frame.is_ghost() {
-            // A statement cannot be prepared twice under one name.
-            let again: Vec<_> = messages(bytes).filter(|message| b"BESQ".contains(&message[0])).collect();
-            self.write_request(frame, &again.concat(), output);
+            // A statement cannot be prepared twice under one name, nor a portal bound or run twice.
+            let again = |message: &[u8]| match message[0] {
+                b'B' => [&encode(b'C', &[b"P", strings(message)[0], b"\0"]), message].concat(),
+                b'E' | b'S' | b'Q' => message.into(),
+                _ => Vec::new(),
+            };
+            let copy: Vec<_> = messages(&self.latest_bind).chain(messages(bytes)).flat_map(again).collect();
+            self.write_request(frame, &copy, output);
         } else {
+            let bind = messages(bytes).filter(|message| message[0] == b'B').last();
+            if frame.exchange.is_some() {
+                self.latest_bind = std::mem::take(&mut self.early_bind);
+                self.latest_bind.retain(|_| bind.is_none() && bytes[0] != b'Q');
+            } else if let Some(bind) = bind {
+                self.early_bind = bind.into();
+            }
             self.write_request(frame, bytes, output);
         }
     }
@@ -303,11 +240,12 @@ impl Codec for Postgres {
             return output[way].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }
         let (text, is_extended) = (text.unwrap_or("SELECT 'faultload'"), bytes[0] != b'Q');
-        output[way].extend(if is_extended {
-            [execution_of(text), encode(b'S', &[])].concat()
-        } else {
-            encode(b'Q', &[text.as_bytes(), b"\0"])
-        });
-        self.expect_reply(Some(Exchange::invented()), true, is_extended);
+        // A `Sync` could end the transaction, and with it a portal that has been bound already.
+        let syncs = bytes[0] != b'E';
+        output[way].extend(if is_extended { execution_of(text) } else { encode(b'Q', &[text.as_bytes(), b"\0"]) });
+        if is_extended && syncs {
+            output[way].extend(encode(b'S', &[]));
+        }
+        self.expect_reply(Some(Exchange::invented()), syncs, is_extended);
     }
 }

@@ -1,0 +1,87 @@
+//! Takes the Huffman code out of a header block. The HPACK decoder would build its table anew for each string.
+
+use httlib_huffman::DecoderSpeed;
+use loona_hpack::encoder::encode_integer;
+
+/// One that starts in so many low bits of a byte (RFC 7541, 5.1).
+fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
+    let most = (1 << bits) - 1;
+    let mut value = usize::from(*rest.split_off_first()?) & most;
+    if value < most {
+        return Some(value);
+    }
+    for shift in [0, 7, 14, 21] {
+        let byte = *rest.split_off_first()?;
+        value += usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+/// The same fields, with the same effect on the table. `None` if the block is broken.
+pub fn unpack(mut rest: &[u8]) -> Option<Vec<u8>> {
+    let (mut plain, mut text) = (Vec::with_capacity(2 * rest.len()), Vec::new());
+    while let field @ [first, ..] = rest {
+        let (bits, is_literal) = match first {
+            0x80.. => (7, false),
+            0x40.. => (6, true),
+            0x20.. => (5, false),
+            _ => (4, true),
+        };
+        let has_new_name = take_integer(&mut rest, bits)? == 0;
+        plain.extend(&field[..field.len() - rest.len()]);
+        for _ in 0..if is_literal { 1 + usize::from(has_new_name) } else { 0 } {
+            let (is_coded, length) = (*rest.first()? >= 0x80, take_integer(&mut rest, 7)?);
+            let mut string = rest.split_off(..length)?;
+            if is_coded {
+                text.clear();
+                httlib_huffman::decode(string, &mut text, DecoderSpeed::FourBits).ok()?;
+                string = &text;
+            }
+            plain.extend(encode_integer(string.len(), 7));
+            plain.extend(string);
+        }
+    }
+    Some(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use loona_hpack::Decoder;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn coded(text: &[u8]) -> Vec<u8> {
+        let mut code = Vec::new();
+        httlib_huffman::encode(text, &mut code).unwrap();
+        let mut string = [encode_integer(code.len(), 7), code].concat();
+        string[0] |= 0x80;
+        string
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_block_decodes_to_the_same_fields_and_damage_does_no_harm(
+            name in "[ -~]{0,30}",
+            value in vec(any::<u8>(), 0..200),
+            place: prop::sample::Index,
+            damage: u8,
+        ) {
+            let [name, value] = [name.as_bytes(), &value].map(coded);
+            let mut block = [&[0x3f, 0xe1, 0x1f, 0x40][..], &name, &value, &[0xbe, 0x1f, 0x2f], &name].concat();
+            let expected = Decoder::new().decode(&block).unwrap();
+            prop_assert_eq!(Decoder::new().decode(&unpack(&block).unwrap()).unwrap(), expected);
+            *place.get_mut(&mut block) = damage;
+            if let Ok(expected) = Decoder::new().decode(&block) {
+                prop_assert_eq!(Decoder::new().decode(&unpack(&block).unwrap()).unwrap(), expected);
+            }
+            unpack(&block[..place.index(block.len())]);
+        }
+    }
+}
