@@ -2,7 +2,7 @@
 
 use super::{Answer, Call, name_of, refuse};
 use anyhow::Result;
-use libc::{AF_NETLINK, AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
+use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -16,10 +16,8 @@ impl Call<'_> {
             SYS_sendmsg => self.words(self.arguments[1])?,
             _ => [self.arguments[1], self.arguments[2]],
         };
-        // The C library binds a netlink socket to look up a name, and the kernel picks that address.
         if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_bind) {
-            let is_netlink = self.tracee.read_words(address).is_ok_and(|[start]| start as u16 == AF_NETLINK as u16);
-            journal.needs_network |= self.tree.is_fenced() || !is_netlink;
+            journal.needs_network = true;
         }
         if self.tree.is_fenced() && address != 0 && length as u32 != 0 {
             return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());

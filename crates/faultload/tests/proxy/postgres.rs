@@ -107,6 +107,11 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
         let (hits, failed, rows) = run("duplicate", "in", "INSERT *");
         assert_eq!((failed, rows), (0, 200 + hits), "{options}");
     }
+    let batch = "\\startpipeline\nINSERT INTO t VALUES (1);\nSELECT 1;\nSELECT 1 / 0;\n\\endpipeline\n";
+    database.lab.write("batch.sql", batch);
+    proxy.set_rule(json!({ "action": "bogus", "match": { "statement": "SELECT 1" } }));
+    assert_mentions(&database.client("pgbench", "-n -t 1 -M extended -f batch.sql").stderr, &["division by zero"]);
+    assert_eq!((proxy.count("hits"), database.take_count()), (1, 0), "a batch fails as a whole");
     assert_eq!(proxy.traffic("unparsed_bytes"), 0);
 }
 

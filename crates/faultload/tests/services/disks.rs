@@ -127,15 +127,16 @@ fn a_file_that_stays_open_meets_a_fault_and_keeps_its_time() {
     if lacks_root() {
         return;
     }
+    // Only `probe` is opened again, and tells when the fault has begun and ended.
     let node = r#"[nodes.a]
-        setup = 'echo old > data; touch -d 2001-02-03 data'
-        command = '''exec perl -e '$| = 1; open F, "data"; while (1) { select undef, undef, undef, 0.03; sysseek F, 0, 0;
-            print sysread(F, $_, 3) ? "read" : "failed", " ", `stat -c %.9Y data | cut -d . -f 2` }' '''
-        ready.log = 'read'"#;
-    let fault = "[[faults]]\ntarget = 'a'\nkind = 'disk-error'\non = 'read'\nfor = '0.4s'";
-    let lab = Lab::new();
-    let results = lab.experiment(0.8, &format!("{node}\n{fault}"));
-    assert_eq!(results.column("SELECT DISTINCT line FROM logs ORDER BY id"), "read 000000000 failed 000000000");
+        setup = 'echo old | tee data > probe; touch -d 2001-02-03 probe'
+        command = '''exec perl -e '$| = 1; open F, "data"; for $is_sound (1, 0, 1) {
+            select undef, undef, undef, 0.02 until (`cat probe` eq "old\n") == $is_sound;
+            sysseek F, 0, 0; sysread F, $_, 4; print $_ eq "old\n" ? "sound " : "corrupt ", `date -r probe +%N` } sleep 99' '''
+        ready.log = 'sound'"#;
+    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-reads'\nfor = '0.8s'";
+    let log = Lab::new().experiment(1.6, &format!("{node}\n{fault}")).log_of("a-1");
+    assert_eq!(log, "sound 000000000 corrupt 000000000 sound 000000000");
 }
 
 #[test]

@@ -88,10 +88,10 @@ fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
 fn flipped_bits_are_put_right_without_taking_back_what_was_written_since() {
     let lab = Lab::new();
     let node = "[nodes.a]\nsetup = 'seq 999 > log; cp log state'\nready.log = '^up'
-        command = '''echo up; until ! seq 999 | cmp -s - state; do sleep 0.02; done; echo 1000 >> log; yes | head -c 4000 > state
+        command = '''echo up; until ! seq 999 | cmp -s - state; do sleep 0.02; done; sleep 0.2; echo 1000 >> log; yes | head -c 4000 > state
             until seq 1000 | cmp -s - log; do sleep 0.02; done; sleep 0.1; sort -u state; sleep 99'''";
-    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-file'\npath = '*'\nbits = 3\nfor = '0.6s'";
-    let results = lab.experiment(1.4, &format!("{node}\n{fault}"));
+    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-file'\npath = '*'\nbits = 3\nfor = '1s'";
+    let results = lab.experiment(2.0, &format!("{node}\n{fault}"));
     assert_eq!(results.log_of("a-1"), "up y");
     results.assert_each("faults", "evidence LIKE '%put back, but for _ places%'");
 }

@@ -139,6 +139,9 @@ impl Http1 {
         self.is_tunnel = status == 101 || (exchange.marks & IS_CONNECT != 0 && status < 300);
         let is_empty = self.is_tunnel || exchange.marks & IS_HEAD != 0 || matches!(status, 204 | 304);
         let body = if is_empty { Body::Over } else { body_of(head.headers)?.unwrap_or(Body::UntilClose) };
+        let reads_on = head.version == Some(1) && !has(head.headers, "connection", "close") && body != Body::UntilClose;
+        let known_to_be_read = self.pending.iter().take(1 + usize::from(reads_on));
+        known_to_be_read.filter(|it| it.is_ghost).for_each(|copy| copy.plans.confirm());
         self.pending.pop_front();
         Ok((Frame::whole(length, exchange), body))
     }

@@ -67,6 +67,13 @@ impl Plans {
         }
     }
 
+    /// Of a copy, once it is known that the server reads it.
+    pub fn confirm(&self) {
+        if let Some(Plan::Drop(mut strike)) = self.of(Way::Out).take() {
+            strike.land();
+        }
+    }
+
     /// Whether the other side is to get the message.
     pub fn arrives(&self, way: Way) -> bool {
         !matches!((way, &*self.of(way)), (_, Some(Plan::Drop(_))) | (Way::In, Some(Plan::Fail(_))))
@@ -107,9 +114,6 @@ impl<'a> Striker<'a> {
         let Some(codec) = self.codec.as_mut().filter(|_| !is_raw) else { return output[way].extend(&*bytes) };
         let Some(exchange) = &frame.exchange else { return codec.write(way, &frame, &bytes, output) };
         if exchange.is_ghost {
-            if let Some(Plan::Drop(mut strike)) = exchange.plans.of(way).take() {
-                strike.land();
-            }
             return codec.discard(way, &frame, &bytes, output);
         }
         let mut plan = exchange.plans.of(way);
@@ -164,7 +168,7 @@ impl<'a> Striker<'a> {
                 if way == Way::Out || !codec.may_leave_requests_unread() {
                     strike.land();
                 } else if let Some(Plan::Repeat(strike, _)) = plan.take() {
-                    // Only its reply shows that the server has got the copy.
+                    // The codec confirms it, or else it is a miss.
                     *ghost.plans.of(Way::Out) = Some(Plan::Drop(strike));
                 }
             }

@@ -3,7 +3,6 @@
 use super::ailments::{Access, Ailments, Touch};
 use super::block::BLOCK;
 use super::volume::{Done, Volume};
-use rustc_hash::FxHashSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -13,8 +12,8 @@ pub struct State {
     pub capacity: u64,
     /// Counts the mounts. One that has lost power can linger, and must not touch the volume.
     pub mount: u64,
-    /// The inodes whose cached pages the kernel has dropped since a fault last began or ended.
-    pub fresh: FxHashSet<u64>,
+    /// Counts the faults that have begun or ended.
+    pub changes: u64,
 }
 
 #[derive(Clone)]

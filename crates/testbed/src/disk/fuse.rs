@@ -166,8 +166,8 @@ impl Filesystem for Mount {
             let true_ones = attributes(&mut state, inode.0)?;
             // The kernel drops the pages of a file whose time has changed, and so meets a new fault. It asks with a
             // handle before a read and without one for `stat`, so programs see the true time.
-            let is_stale = !self.is_cached && handle.is_some() && state.fresh.insert(inode.0);
-            Ok(FileAttr { mtime: true_ones.mtime + Duration::from_nanos(is_stale.into()), ..true_ones })
+            let nudge = Duration::from_nanos(handle.map_or(0, |_| state.changes));
+            Ok(FileAttr { mtime: true_ones.mtime + nudge, ..true_ones })
         };
         answer!(self, reply, self.state().and_then(get), it => reply.attr(self.lifetime(), &it))
     }

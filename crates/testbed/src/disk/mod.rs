@@ -102,7 +102,7 @@ impl Disk {
         let ((ours, theirs), capacity) = (UnixStream::pair()?, process::total_memory()? / 4);
         let server = process::fork(move || {
             let (volume, ailments) = (Volume::new(owner, build.loses_entries), Ailments::new(directory));
-            let device = Device::new(State { volume, ailments, capacity, mount: 0, fresh: Default::default() });
+            let device = Device::new(State { volume, ailments, capacity, mount: 0, changes: 0 });
             i32::from(Server { device, build, owner, fuse, opened: None }.serve(theirs).is_err())
         })?;
         let mut disk = Self { server, socket: BufReader::new(ours), directory: directory.into() };
@@ -166,15 +166,15 @@ impl Server<'_> {
 
     fn carry_out(&mut self, order: Order) -> Result<String> {
         let mut guard = self.device.lock();
-        let State { volume, ailments, mount, fresh, .. } = &mut *guard;
+        let State { volume, ailments, mount, changes, .. } = &mut *guard;
         let mut said = String::new();
         match order {
             Order::Begin(firing, fault) => {
-                fresh.clear();
+                *changes += 1;
                 said = ailments.begin(firing, fault, volume)?;
             }
             Order::End(firing) => {
-                fresh.clear();
+                *changes += 1;
                 self.device.wake();
                 said = ailments.end(firing)?;
             }

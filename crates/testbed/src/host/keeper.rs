@@ -265,7 +265,8 @@ impl Keeper {
             }
             Request::Limit(firing, resource, value) => {
                 text = self.starter.limits.change(firing, resource, value, self.members.as_ref())?;
-                self.ward.iter().try_for_each(|ward| ward.give_back(&self.starter.limits))?
+                self.ward.iter().try_for_each(|ward| ward.give_back(&self.starter.limits))?;
+                self.starter.limits.repeat_raises()
             }
             Request::Clock(firing, change) => {
                 let clock = self.starter.clock.as_mut();

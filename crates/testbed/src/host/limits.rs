@@ -37,13 +37,16 @@ pub struct Limits {
     active: FxHashMap<u64, (Resource, f64, u64)>,
     /// The limit on open files that each process had before.
     own_open_files: FxHashMap<Pid, u64>,
+    /// Those of them that the processes have set themselves while they were limited.
+    raises: FxHashMap<Pid, u64>,
     /// By controller, how often it was enforced in all of the node's groups so far, and the present one's last reading.
     counts: [(u64, Option<u64>); 3],
 }
 
 impl Limits {
     pub fn new(cgroup: Option<Cgroup>) -> Self {
-        Self { cgroup, active: FxHashMap::default(), own_open_files: FxHashMap::default(), counts: Default::default() }
+        let (active, own_open_files, raises, counts) = Default::default();
+        Self { cgroup, active, own_open_files, raises, counts }
     }
 
     pub fn cgroup(&self) -> Result<&Cgroup> {
@@ -71,6 +74,7 @@ impl Limits {
         self.counts[Controller::Memory as usize].0 += u64::from(was_oom_killed() && kills == before);
         self.counts.iter_mut().for_each(|(_, last)| *last = None);
         self.own_open_files.clear();
+        self.raises.clear();
     }
 
     /// Such a node has started, and gets the limits that are in force.
@@ -138,6 +142,14 @@ impl Limits {
         self.limit_open_files(self.tightest(Resource::OpenFiles), members)
     }
 
+    /// For when no limit is left, after a journal has put back what it noted before them.
+    pub fn repeat_raises(&mut self) {
+        if !self.needs_renewal() {
+            // It may have ended.
+            self.raises.drain().for_each(|(pid, count)| drop(set_limit(pid, RLIMIT_NOFILE, count)));
+        }
+    }
+
     fn limit_open_files(&mut self, before: Option<f64>, members: Option<&Members>) -> Result<()> {
         let (wanted, own) = (self.tightest(Resource::OpenFiles), limits_of(Pid::from_raw(0), RLIMIT_NOFILE)?[0]);
         for pid in members.into_iter().flat_map(Members::all) {
@@ -147,9 +159,11 @@ impl Limits {
             let usual = self.own_open_files.entry(pid).or_insert(own);
             if before.map(|it| it as u64) != Some(now) {
                 *usual = now;
+                self.raises.extend(before.filter(|&limit| now as f64 > limit).map(|_| (pid, now)));
             }
-            let usual = *usual;
-            match set_limit(pid, RLIMIT_NOFILE, wanted.map_or(usual, |count| usual.min(count as u64))) {
+            let next = wanted.map_or(*usual, |count| (*usual).min(count as u64));
+            // To write the same again could undo a raise that it has just made.
+            match if next == now { Ok(()) } else { set_limit(pid, RLIMIT_NOFILE, next) } {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 set => set.context("cannot limit its open files")?,
             }

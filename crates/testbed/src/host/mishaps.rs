@@ -119,7 +119,7 @@ impl Mishap {
             let shown = globs.relative(victim).display();
             let (what, cure) = self.hit(victim, &mut dice).with_context(|| shown.to_string())?;
             said.extend(what.map(|what| format!("{what} {shown}")));
-            cures.push((victim, cure));
+            cures.extend(self.is_temporary.then_some((victim, cure)));
         }
         if self.is_temporary {
             fs::write(stash(seed).join("list"), serde_json::to_string(&cures)?)?;

@@ -2,7 +2,7 @@
 
 use super::{Injector, date};
 use crate::crowd::{Allowance, Crowd, Meddler, Process};
-use crate::kernel::{Tampering, link_to};
+use crate::kernel::{Tampering, changes_files, link_to};
 use crate::models::{self, Listed, Resource, Shortage};
 use crate::plan::Order;
 use crate::run::Files;
@@ -30,30 +30,13 @@ const WRITES: [i64; 9] = [
     SYS_fallocate,
 ];
 
-/// Each copies a real file into the sandbox if it is the first to change it. `open` and `openat` may too.
-const COPIES: [i64; 12] = [
-    SYS_creat,
-    SYS_truncate,
-    SYS_rename,
-    SYS_renameat,
-    SYS_renameat2,
-    SYS_link,
-    SYS_linkat,
-    SYS_chmod,
-    SYS_fchmodat,
-    SYS_chown,
-    SYS_fchownat,
-    SYS_utimensat,
-];
-
 fn may_take_room(tracee: &Tracee) -> bool {
     let (call, arguments) = (tracee.registers.call_number(), tracee.registers.call_arguments());
-    if let Some(index) = [SYS_open, SYS_openat].iter().position(|&open| open == call) {
-        return arguments[1 + index] as i32 & O_ACCMODE != O_RDONLY;
-    }
     // A write to a pipe may wait for long, and takes no room.
     let descriptor = arguments[if [SYS_splice, SYS_copy_file_range].contains(&call) { 2 } else { 0 }];
-    COPIES.contains(&call) || std::fs::metadata(link_to(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file())
+    let is_to_file = || std::fs::metadata(link_to(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file());
+    // The first change to a real file copies it into the sandbox.
+    changes_files(call, &arguments) || (WRITES.contains(&call) && is_to_file())
 }
 
 struct Squeeze {
@@ -78,11 +61,7 @@ impl Squeeze {
 
 impl Meddler for Squeeze {
     fn traced_calls(&self) -> Vec<i64> {
-        if self.shortage.resource == Resource::Memory {
-            [&WRITES[..], &COPIES, &[SYS_open, SYS_openat]].concat()
-        } else {
-            Vec::new()
-        }
+        if self.shortage.resource == Resource::Memory { WRITES.into() } else { Vec::new() }
     }
 
     fn begin(&mut self, program: Pid) -> Result<()> {
@@ -100,7 +79,7 @@ impl Meddler for Squeeze {
     }
 
     fn before_call(&mut self, tracee: &mut Tracee, _: &Process) -> Result<Option<Tampering>> {
-        if !self.traced_calls().contains(&tracee.registers.call_number()) || !may_take_room(tracee) {
+        if self.shortage.resource != Resource::Memory || !may_take_room(tracee) {
             return Ok(None);
         }
         self.writers.push(tracee.pid());
@@ -108,7 +87,9 @@ impl Meddler for Squeeze {
     }
 
     fn after_call(&mut self, thread: Pid, _: i64) {
-        self.writers.retain(|&writer| writer != thread);
+        // It is also told of calls whose arguments the sandbox has changed.
+        let Some(index) = self.writers.iter().position(|&writer| writer == thread) else { return };
+        self.writers.swap_remove(index);
         // The next write tries again, and reports a failure.
         let _ = self.limit_memory();
     }

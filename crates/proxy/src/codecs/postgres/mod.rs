@@ -45,6 +45,8 @@ pub struct Postgres {
     is_muted: bool,
     requests_read: u32,
     latest_written: u32,
+    /// What was written last has no `Sync` behind it.
+    is_in_batch: bool,
     /// A `Bind` that has gone ahead of its `Execute`, and then that of the latest request.
     early_bind: Vec<u8>,
     latest_bind: Vec<u8>,
@@ -155,6 +157,7 @@ impl Postgres {
         output[Way::In].extend(bytes);
         let last = messages(bytes).last().map(|message| message[0]);
         let syncs = matches!(last, Some(b'S' | b'Q' | b'F'));
+        self.is_in_batch = !syncs && last.is_some_and(|kind| b"PBDCEH".contains(&kind));
         if syncs || frame.exchange.is_some() {
             self.expect_reply(frame.exchange.clone(), syncs, last != Some(b'Q'));
         } else if let steps @ 1.. = messages(bytes).filter(|message| b"PBDC".contains(&message[0])).count() {
@@ -239,9 +242,9 @@ impl Codec for Postgres {
             let payload = text.unwrap_or(ERROR_TEXT).as_bytes();
             return output[way].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }
-        let (text, is_extended) = (text.unwrap_or("SELECT 'faultload'"), bytes[0] != b'Q');
-        // A `Sync` could end the transaction, and with it a portal that has been bound already.
-        let syncs = bytes[0] != b'E';
+        // Within a batch a `Sync` or a `Query` would commit the half that has gone before.
+        let (text, syncs) = (text.unwrap_or("SELECT 'faultload'"), !self.is_in_batch);
+        let is_extended = bytes[0] != b'Q' || self.is_in_batch;
         output[way].extend(if is_extended { execution_of(text) } else { encode(b'Q', &[text.as_bytes(), b"\0"]) });
         if is_extended && syncs {
             output[way].extend(encode(b'S', &[]));
