@@ -11,13 +11,17 @@ use std::time::{Duration, Instant};
 pub fn spin(cgroup: &Cgroup, threads: usize) -> Result<String> {
     let is_over = process::catch_interrupts()?;
     cgroup.add(Pid::from_raw(0))?;
+    let cores = process::cores()?;
     std::thread::scope(|scope| {
-        let spin = || {
+        let spin = move |core| {
+            // Left to itself the kernel may crowd them together, and a node that is alone on a core gets half of the share.
+            let _ = process::pin_to(core);
             while !is_over.load(Ordering::Relaxed) {
                 std::hint::spin_loop()
             }
         };
-        (0..threads).try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, spin).map(drop))
+        let start = |&core| std::thread::Builder::new().spawn_scoped(scope, move || spin(core)).map(drop);
+        cores.iter().cycle().take(threads).try_for_each(start)
     })?;
     Ok(format!("{threads} busy threads took {:.2?} of its processor time", process::cpu_time(Pid::this())?))
 }
