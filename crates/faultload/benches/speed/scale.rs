@@ -37,6 +37,7 @@ pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
     scale.workloads()?;
     scale.foreign_clients()?;
     scale.overlay()?;
+    scale.other_commands()?;
     scale.results()
 }
 
@@ -141,6 +142,28 @@ impl Scale<'_> {
             }
             let times = "--set=SETTLE=5 --set=TIME=8s --set=KILL=4s --set=CHURN=0s";
             Ok(words(&format!("run dht --variant=opendht --overwrite --out=dht.db --set=NODES={} {times}", 25 * size)))
+        })
+    }
+
+    fn other_commands(&self) -> Result<()> {
+        let prepare = |arguments: Vec<String>| Usage::of(tool(self.directory).args(arguments)).map(drop);
+        self.job("`merge`", "two shards of 5,000 faults", |size| {
+            for shard in [1, 2] {
+                let options = format!("-n {} --shard {shard}/2 --overwrite --out shard-{shard}.db", 10_000 * size);
+                prepare(words(&format!("inject {options} -- expr 6 + 7")))?;
+            }
+            Ok(words(&format!("merge shard-1.db shard-2.db --out merged-{size}.db")))
+        })?;
+        self.job("`replay`", "bzip2, 100 ms", |size| {
+            let subject = Subject::new("bzip2", Duration::from_millis(100) * size, self.directory)?;
+            prepare([words("inject -n 1 --model mem --overwrite --out campaign.db --"), subject.command].concat())?;
+            Ok(words("replay campaign.db 1"))
+        })?;
+        self.job("`validate`", "50 nodes and 500 faults", |size| {
+            let nodes = format!("duration = '1h'\n[nodes.n]\ncount = {}\ncommand = 'sleep 1h'\n", 50 * size);
+            let fault = |time| format!("[[faults]]\nkind = 'pause'\ntarget = 'n'\nat = '{time}ms'\nfor = '1ms'\n");
+            fs::write(self.directory.join("scale.toml"), nodes + &(0..500 * size).map(fault).collect::<String>())?;
+            Ok(words("validate scale.toml"))
         })
     }
 

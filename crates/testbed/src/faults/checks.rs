@@ -1,6 +1,6 @@
 //! Finds the mistakes in a fault before anything starts.
 
-use super::{Needs, equipment, is_on_links, live, plan, steps, targets, traits};
+use super::{Needs, is_on_links, live, plan, reach, steps, targets, traits};
 use crate::file::fault::{BitModel, Fault, Kind, Shape};
 use crate::file::values::{Pick, or_millis};
 use crate::file::{Checker, Verdict};
@@ -224,10 +224,10 @@ fn check_target(checker: &Checker, table: &str, fault: &Fault) -> Verdict {
         );
         checker.require(false, &key, why)?;
     }
-    let together = Vec::from_iter(checker.experiment.faults.iter().filter(|it| it.is_in(checker.variant)).cloned());
-    let is_traced = |&host: &usize| fault.is_in(checker.variant) && equipment(&together, layout, host).clock;
+    let clocks = checker.experiment.faults.iter().filter(|it| it.kind == Kind::Clock && it.is_in(checker.variant));
+    let traces = matches!(fault.kind, Kind::Flip | Kind::Syscall) && fault.is_in(checker.variant);
     checker.require(
-        !matches!(fault.kind, Kind::Flip | Kind::Syscall) || !hosts.iter().any(is_traced),
+        !traces || !clocks.flat_map(|clock| reach(clock, layout)).any(|host| hosts.contains(&host)),
         &key,
         "this and a clock fault would both have to trace the same node; aim them at different ones",
     )?;

@@ -155,11 +155,11 @@ impl Checker<'_> {
         given: &str,
         known: impl Iterator<Item = &'n str> + Clone,
     ) -> Verdict {
-        require(
-            known.clone().any(|name| name == given),
-            key,
-            format!("there is no {what} {given}; {}", advice(given, known)),
-        )
+        // The advice takes a comparison with every name.
+        if known.clone().any(|name| name == given) {
+            return Ok(());
+        }
+        require(false, key, format!("there is no {what} {given}; {}", advice(given, known)))
     }
 
     /// Of nodes, groups and sites.
