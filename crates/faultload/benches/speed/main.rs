@@ -226,7 +226,8 @@ impl Bench<'_> {
 
     fn system_calls(&self) -> Result<()> {
         for run_time in [Duration::from_millis(6), RUN_TIME] {
-            let subjects = self.sized(&["gzip", "bzip2", "xz", "sed"], run_time)?;
+            let names = if run_time < RUN_TIME { vec!["gzip", "bzip2", "xz", "sed"] } else { self.options.programs() };
+            let subjects = self.sized(&names, run_time)?;
             let title = format!("syscall, one worker, on programs of {run_time:?}.");
             self.table_of(
                 &subjects,

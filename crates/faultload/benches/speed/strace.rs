@@ -9,10 +9,10 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 /// The faults that `strace` can inject too. It cannot leave out the loader's calls.
-pub const OPTIONS: [&str; 7] =
-    ["--model", "syscall", "--calls", "read,write", "--errors", "EIO,ENOSPC,EDQUOT,EINTR", "--loader"];
+pub const OPTIONS: [&str; 8] =
+    ["--model", "syscall", "-n=1000000", "--calls", "read,write", "--errors", "EIO,ENOSPC,EDQUOT,EINTR", "--loader"];
 
-/// Faults a second on one core, for the faults of a campaign that has every call.
+/// Faults a second on one core, for a campaign that has every call. Each is a run of its own, so 300 stand for all.
 pub fn repeat(campaign: &Path, subject: &Subject, directory: &Path) -> Result<f64> {
     let file = ResultsFile::open(campaign)?;
     ensure!(
@@ -23,7 +23,7 @@ pub fn repeat(campaign: &Path, subject: &Subject, directory: &Path) -> Result<f6
     let faults = file.query(
         "SELECT call, printf('inject=%s:error=%s:when=%d%s', call, kind,
             dense_rank() OVER (PARTITION BY call ORDER BY instruction), iif(fault LIKE '%then on', '+', '')) AS rule
-        FROM injections",
+        FROM injections ORDER BY id * 2654435761 % 4294967296 LIMIT 300",
     )?;
     let start = Instant::now();
     for row in 0..faults.rows.len() {
