@@ -10,61 +10,61 @@ mod satellite;
 
 pub use programs::{COMMAND, run};
 
-pub const EXPERIMENT: &str = "experiment.toml";
+pub const EXPERIMENT_FILE_NAME: &str = "experiment.toml";
 
-pub struct Benchmark {
+pub struct StandardBenchmark {
     pub name: &'static str,
     pub summary: &'static str,
     /// Names and contents.
     pub files: &'static [(&'static str, &'static str)],
 }
 
-pub const ALL: [Benchmark; 9] = [
-    Benchmark {
+pub const ALL: [StandardBenchmark; 9] = [
+    StandardBenchmark {
         name: "etcd",
         summary: "Cuts off the leader of three etcd members, and checks reads for linearizability",
-        files: &[(EXPERIMENT, include_str!("../etcd/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../etcd/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "redis-sentinel",
         summary: "Cuts off a Redis master from its replicas and sentinels, and counts lost writes",
-        files: &[(EXPERIMENT, include_str!("../redis-sentinel/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../redis-sentinel/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "fail-silent",
         summary: "Pin faults in six routines, with and without software checks",
-        files: &[(EXPERIMENT, include_str!("../fail-silent/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../fail-silent/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "fft-tmr",
         summary: "Memory and message faults in one replica of an FFT service, alone and one of three",
-        files: &[(EXPERIMENT, include_str!("../fft-tmr/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../fft-tmr/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "satellite",
         summary: "Operating-system stress on an attitude controller: deadlines, jitter and pointing error",
-        files: &[(EXPERIMENT, include_str!("../satellite/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../satellite/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "ecu",
         summary: "Memory, parameter and sensor faults in a diesel control unit, as a loop and as threads",
-        files: &[(EXPERIMENT, include_str!("../ecu/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../ecu/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "oltp",
         summary: "Operator and disk faults under order entry, on PostgreSQL and on MariaDB",
-        files: &[(EXPERIMENT, include_str!("../oltp/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../oltp/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "virtual-server",
         summary: "Hardware faults in a web cluster with two directors, and how far they spread",
-        files: &[(EXPERIMENT, include_str!("../virtual-server/experiment.toml"))],
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../virtual-server/experiment.toml"))],
     },
-    Benchmark {
+    StandardBenchmark {
         name: "dht",
         summary: "Lookups in a 150-node overlay under mass failure and churn, on OpenDHT and on libtorrent",
         files: &[
-            (EXPERIMENT, include_str!("../dht/experiment.toml")),
+            (EXPERIMENT_FILE_NAME, include_str!("../dht/experiment.toml")),
             ("gateway.py", include_str!("../dht/gateway.py")),
         ],
     },

@@ -16,12 +16,12 @@ const USAGE: &str = "give one of these, as the files of faultload init do:
     satellite [start STRESS | stop]
     ecu loop|threads RPM PERIOD_US";
 
-pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+pub type BenchmarkProgramResult<T = ()> = Result<T, Box<dyn Error>>;
 
 /// `arguments` are those after [`COMMAND`].
 pub fn run(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let words: Vec<_> = arguments.map(|word| word.to_string_lossy().into_owned()).collect();
-    match start(&words.iter().map(String::as_str).collect::<Vec<_>>()) {
+    match dispatch(&words.iter().map(String::as_str).collect::<Vec<_>>()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("faultload: {COMMAND}: {error}");
@@ -30,28 +30,32 @@ pub fn run(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     }
 }
 
-fn start(words: &[&str]) -> Outcome {
+fn dispatch(words: &[&str]) -> BenchmarkProgramResult {
     match *words {
         ["fail-silent", variant, cycles] => {
-            let cycles = number("the cycles", cycles, 1..=1_000_000)?;
+            let cycles = parse_number("the cycles", cycles, 1..=1_000_000)?;
             // The paper's machine halts at the first error that its hardware detects.
             guard::release_fatal_signals()?;
-            choice("variant", variant, &fail_silent::VARIANTS)?(cycles, &mut unbuffered_stdout()?)
+            parse_choice("variant", variant, &fail_silent::VARIANTS)?(cycles, &mut unbuffered_stdout()?)
         }
         ["fft-tmr", "replica"] => fft_tmr::replica::serve(),
         ["fft-tmr", "voter", replicas] => {
-            fft_tmr::voter::serve(choice("count of replicas", replicas, &[("1", 1), ("3", 3)])?)
+            fft_tmr::voter::serve(parse_choice("count of replicas", replicas, &[("1", 1), ("3", 3)])?)
         }
         ["fft-tmr", "client"] => fft_tmr::client::serve(),
-        ["satellite"] => satellite::fly(),
+        ["satellite"] => satellite::run_flight_software(),
         ["satellite", "start", stress] => {
-            choice("stress", stress, &satellite::STRESSES).and_then(|_| satellite::order(stress))
+            parse_choice("stress", stress, &satellite::STRESSES).and_then(|_| satellite::send_stress_command(stress))
         }
-        ["satellite", "stop"] => satellite::order(satellite::STOP),
+        ["satellite", "stop"] => satellite::send_stress_command(satellite::STOP),
         ["ecu", structure, speed, period] => {
-            let speed = number("the engine's speed", speed, 600..=5000)?;
-            let period = number("the control period", period, 100..=50_000)?;
-            choice("structure", structure, &ecu::STRUCTURES)?(speed as i32, period as i32, &mut unbuffered_stdout()?)
+            let speed = parse_number("the engine's speed", speed, 600..=5000)?;
+            let period = parse_number("the control period", period, 100..=50_000)?;
+            parse_choice("structure", structure, &ecu::STRUCTURES)?(
+                speed as i32,
+                period as i32,
+                &mut unbuffered_stdout()?,
+            )
         }
         _ => Err(USAGE.into()),
     }
@@ -62,12 +66,12 @@ fn unbuffered_stdout() -> io::Result<File> {
     io::stdout().as_fd().try_clone_to_owned().map(File::from)
 }
 
-fn number(what: &str, text: &str, range: RangeInclusive<u32>) -> Outcome<u32> {
-    let mistake = || format!("{what} must be a whole number from {} to {}, not {text:?}", range.start(), range.end());
-    Ok(text.parse().ok().filter(|number| range.contains(number)).ok_or_else(mistake)?)
+fn parse_number(what: &str, text: &str, range: RangeInclusive<u32>) -> BenchmarkProgramResult<u32> {
+    let invalid = || format!("{what} must be a whole number from {} to {}, not {text:?}", range.start(), range.end());
+    Ok(text.parse().ok().filter(|number| range.contains(number)).ok_or_else(invalid)?)
 }
 
-pub fn choice<T: Copy>(what: &str, text: &str, known: &[(&str, T)]) -> Outcome<T> {
+pub fn parse_choice<T: Copy>(what: &str, text: &str, known: &[(&str, T)]) -> BenchmarkProgramResult<T> {
     let names = || known.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     let found = known.iter().find(|(name, _)| *name == text);
     Ok(found.ok_or_else(|| format!("{text:?} is no {what}; choose from {}", names()))?.1)

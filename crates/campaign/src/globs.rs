@@ -5,12 +5,12 @@ use globset::{GlobBuilder, GlobSet};
 use std::path::{Path, PathBuf};
 
 #[derive(Clone)]
-pub struct Globs {
+pub struct PathGlobs {
     directory: PathBuf,
     set: GlobSet,
 }
 
-impl Globs {
+impl PathGlobs {
     /// `option` is for messages, and `directory` is where relative patterns start.
     pub fn new(option: &str, patterns: &[String], directory: &Path) -> Result<Self> {
         let glob = |text: &String| {
@@ -50,7 +50,7 @@ mod tests {
     #[test]
     fn a_glob_covers_what_is_below_it_but_never_the_working_directory() {
         let patterns = ["*.log", "./cache/", "tmp", "/tmp/*"].map(String::from);
-        let globs = Globs::new("--ignore", &patterns, Path::new("/tmp/job")).unwrap();
+        let globs = PathGlobs::new("--ignore", &patterns, Path::new("/tmp/job")).unwrap();
         for (path, matches) in
             [("/tmp/job/a/b.log", true), ("/tmp/job/cache/x/y", true), ("/tmp/other", true), ("/tmp/job/out", false)]
         {

@@ -6,27 +6,30 @@
 
 #![forbid(unsafe_code)]
 
+mod backtrace;
 mod coordinator;
-mod crowd;
 mod globs;
 mod kernel;
 pub mod live;
 mod models;
 mod objects;
+mod os_text;
+mod outcome;
 mod plan;
 mod run;
 mod shard;
 mod spec;
-mod stacks;
-mod text;
-mod verdict;
+mod timed;
 mod worker;
 
-pub use coordinator::{Collector, Finding, Job, Prepared, debug, diagnose, find_input, merge, replay, serve_task};
-pub use globs::Globs;
-pub use kernel::Level;
-pub use models::{ModelName, Pin, Resource, read_fault_list};
-pub use shard::{MOST_SHARDS, Shard, spans};
-pub use spec::{BitOptions, CallOptions, Judging, Persistence, Spec};
-pub use text::Text;
+pub use coordinator::{
+    CampaignJob, DoctorFinding, PreparedCampaign, ShardCollector, debug, diagnose, find_input, merge, replay,
+    serve_task,
+};
+pub use globs::PathGlobs;
+pub use kernel::CpuLevel;
+pub use models::{BusPin, FaultModelName, ResourceLimitKind, read_fault_list};
+pub use os_text::SerializableOsString;
+pub use shard::{CampaignShard, MAX_SHARDS, format_ranges};
+pub use spec::{BitFaultOptions, CallFaultOptions, CampaignSpec, FaultPersistence, OutputComparisonOptions};
 pub use worker::{WORKER_COMMAND, serve};

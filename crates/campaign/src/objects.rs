@@ -1,42 +1,42 @@
 //! The program and its libraries as ELF files, each read once, and their symbols by the names that users give.
 
-use crate::stacks::Frame;
-use linux::elf::{Elf, Kind, Line, Symbol};
-use linux::maps::Mapping;
+use crate::backtrace::CodeLocation;
+use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind, SourceLine};
+use linux::maps::MemoryMapping;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 #[derive(Clone, Default)]
-pub struct Objects(Rc<RefCell<FxHashMap<PathBuf, Option<Rc<Elf>>>>>);
+pub struct ElfCache(Rc<RefCell<FxHashMap<PathBuf, Option<Rc<ElfFile>>>>>);
 
-impl Objects {
+impl ElfCache {
     /// `None` for a file that is not ELF, or that only a run's tree has.
-    pub fn open(&self, path: &Path) -> Option<Rc<Elf>> {
-        self.0.borrow_mut().entry(path.into()).or_insert_with(|| Elf::open(path).ok().map(Rc::new)).clone()
+    pub fn open(&self, path: &Path) -> Option<Rc<ElfFile>> {
+        self.0.borrow_mut().entry(path.into()).or_insert_with(|| ElfFile::open(path).ok().map(Rc::new)).clone()
     }
 
-    pub fn of(&self, frame: &Frame) -> Option<Rc<Elf>> {
+    pub fn for_location(&self, frame: &CodeLocation) -> Option<Rc<ElfFile>> {
         self.open(Path::new(frame.object.as_deref()?))
     }
 
-    pub fn starts_function(&self, frame: &Frame, name: &str) -> bool {
-        self.of(frame).is_some_and(|elf| {
+    pub fn is_function_entry(&self, frame: &CodeLocation, name: &str) -> bool {
+        self.for_location(frame).is_some_and(|elf| {
             let first = elf.symbols.partition_point(|symbol| symbol.range.start < frame.address);
             let mut here = elf.symbols[first..].iter().take_while(|symbol| symbol.range.start == frame.address);
-            here.any(|symbol| is_whole(symbol, name))
+            here.any(|symbol| is_entry_point_named(symbol, name))
         })
     }
 
     /// The objects with code among a process's mappings, each with how far it was moved.
-    pub fn all_loaded(&self, mappings: &[Mapping]) -> Vec<(Rc<Elf>, u64)> {
+    pub fn all_loaded(&self, mappings: &[MemoryMapping]) -> Vec<(Rc<ElfFile>, u64)> {
         mappings.iter().filter_map(|mapping| self.loaded_at(mapping)).collect()
     }
 
     /// The object that a mapping of code belongs to, and how far it was moved from the addresses in its file.
-    pub fn loaded_at(&self, mapping: &Mapping) -> Option<(Rc<Elf>, u64)> {
-        let elf = self.open(&file_of(mapping).filter(|_| mapping.executable)?)?;
+    pub fn loaded_at(&self, mapping: &MemoryMapping) -> Option<(Rc<ElfFile>, u64)> {
+        let elf = self.open(&mapped_file(mapping).filter(|_| mapping.executable)?)?;
         let end = mapping.offset + mapping.size();
         // A mapping is rounded to pages, and so can take in the edges of the segments beside its own.
         let segment = elf.segments.iter().max_by_key(|segment| {
@@ -49,12 +49,12 @@ impl Objects {
     }
 }
 
-pub fn file_of(mapping: &Mapping) -> Option<PathBuf> {
+pub fn mapped_file(mapping: &MemoryMapping) -> Option<PathBuf> {
     mapping.is_file().then(|| sandbox::inner_path(&mapping.name))
 }
 
 /// A symbol's name without parameters, and without the suffix of a part or a copy that the compiler made.
-pub fn short_name(symbol: &Symbol) -> String {
+pub fn short_name(symbol: &ElfSymbol) -> String {
     shorten(&symbol.name()).to_owned()
 }
 
@@ -64,34 +64,34 @@ fn shorten(name: &str) -> &str {
 }
 
 /// A name may leave out the namespaces before it. One that ends in `::*` is that of all in a namespace.
-pub fn is_called(symbol: &Symbol, wanted: &str) -> bool {
+pub fn matches_name(symbol: &ElfSymbol, wanted: &str) -> bool {
     let name = symbol.name();
     if let Some(namespace) = wanted.strip_suffix('*').filter(|start| start.ends_with("::")) {
-        return is_within(&name, namespace);
+        return is_in_namespace(&name, namespace);
     }
     let ends_so = |name: &str| name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
     symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
 }
 
 /// A method of Rust's has its type and its trait in angle brackets, and belongs to the namespaces of both.
-fn is_within(name: &str, namespace: &str) -> bool {
+fn is_in_namespace(name: &str, namespace: &str) -> bool {
     let name = name.split('(').next().unwrap_or(name);
     name.match_indices(namespace)
         .any(|(start, _)| !name[..start].ends_with(|last: char| last.is_alphanumeric() || last == '_'))
 }
 
 /// Like [`is_called`], but not for the parts that a compiler has split off a function, which are no way into it.
-pub fn is_whole(symbol: &Symbol, wanted: &str) -> bool {
-    is_called(symbol, wanted)
+pub fn is_entry_point_named(symbol: &ElfSymbol, wanted: &str) -> bool {
+    matches_name(symbol, wanted)
         && (symbol.raw_name == wanted || !symbol.raw_name.contains(".cold") && !symbol.raw_name.contains(".part"))
 }
 
-pub fn functions_called<'a>(elf: &'a Elf, name: &'a str) -> impl Iterator<Item = &'a Symbol> {
-    elf.symbols.iter().filter(move |symbol| symbol.kind == Kind::Function && is_called(symbol, name))
+pub fn functions_named<'a>(elf: &'a ElfFile, name: &'a str) -> impl Iterator<Item = &'a ElfSymbol> {
+    elf.symbols.iter().filter(move |symbol| symbol.kind == ElfSymbolKind::Function && matches_name(symbol, name))
 }
 
 /// Whether a line is the programmer's, and not one of a language's own library.
-pub fn is_own_line(line: &Line) -> bool {
+pub fn is_user_code(line: &SourceLine) -> bool {
     let system = ["/usr/include/", "/usr/lib/", "/usr/share/go", "/usr/local/go/", "/rustc/", "/rust/deps/"];
     !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
 }
@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn a_namespace_has_its_functions_and_methods_and_not_those_of_a_longer_name() {
-        let inside = |name| is_within(name, "shapes::");
+        let inside = |name| is_in_namespace(name, "shapes::");
         assert!(
             ["shapes::area(int)", "app::shapes::a::b", "<shapes::Disc as core::ops::Drop>::drop"]
                 .into_iter()

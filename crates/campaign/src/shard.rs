@@ -5,65 +5,66 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-pub const MOST_SHARDS: u64 = 100_000;
+pub const MAX_SHARDS: u64 = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shard {
+pub struct CampaignShard {
     /// From 1.
     pub number: u64,
-    pub of: u64,
+    #[serde(rename = "of")]
+    pub count: u64,
 }
 
-impl Shard {
-    pub const WHOLE: Self = Self { number: 1, of: 1 };
+impl CampaignShard {
+    pub const WHOLE: Self = Self { number: 1, count: 1 };
 
     /// The one of so many that has this id.
-    pub fn having(id: u64, of: u64) -> Self {
-        Self { number: (id - 1) % of + 1, of }
+    pub fn for_id(id: u64, count: u64) -> Self {
+        Self { number: (id - 1) % count + 1, count }
     }
 
     /// How many of its ids are lower than this one.
-    fn below(self, id: u64) -> u64 {
-        id.saturating_sub(self.number).div_ceil(self.of)
+    fn count_below(self, id: u64) -> u64 {
+        id.saturating_sub(self.number).div_ceil(self.count)
     }
 
     /// How many of these ids are its own.
     pub fn count_in(self, ids: &[Range<u64>]) -> u64 {
-        ids.iter().map(|ids| self.below(ids.end) - self.below(ids.start)).sum()
+        ids.iter().map(|ids| self.count_below(ids.end) - self.count_below(ids.start)).sum()
     }
 
     /// How many faults it has of a campaign with so many.
-    pub fn share_of(self, total: u64) -> u64 {
-        self.below(total + 1)
+    pub fn fault_count(self, total: u64) -> u64 {
+        self.count_below(total + 1)
     }
 
     pub fn ids_in(self, ids: &[Range<u64>]) -> impl Iterator<Item = u64> + Send {
-        let places = ids.iter().flat_map(move |ids| self.below(ids.start)..self.below(ids.end));
-        places.map(move |place| self.number + place * self.of)
+        let places = ids.iter().flat_map(move |ids| self.count_below(ids.start)..self.count_below(ids.end));
+        places.map(move |place| self.number + place * self.count)
     }
 }
 
-impl FromStr for Shard {
+impl FromStr for CampaignShard {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let numbers =
-            text.split_once('/').and_then(|(number, of)| number.trim().parse().ok().zip(of.trim().parse().ok()));
+            text.split_once('/').and_then(|(number, count)| number.trim().parse().ok().zip(count.trim().parse().ok()));
         match numbers {
-            Some((number, of)) if (1..=of).contains(&number) && of <= MOST_SHARDS => Ok(Self { number, of }),
-            _ => Err(format!("write it as I/N, such as 2/4, with I from 1 to N and N at most {MOST_SHARDS}")),
+            Some((number, count)) if (1..=count).contains(&number) && count <= MAX_SHARDS => Ok(Self { number, count }),
+            _ => Err(format!("write it as I/N, such as 2/4, with I from 1 to N and N at most {MAX_SHARDS}")),
         }
     }
 }
 
-impl fmt::Display for Shard {
+impl fmt::Display for CampaignShard {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        write!(output, "{}/{}", self.number, self.of)
+        write!(output, "{}/{}", self.number, self.count)
     }
 }
 
 /// Rising numbers, as in `1,3-5`, which people and Slurm can both read.
-pub fn spans(numbers: &[u64]) -> String {
+pub fn format_ranges(numbers: &[u64]) -> String {
     let span = |run: &[u64]| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -79,19 +80,19 @@ mod tests {
 
     #[test]
     fn neighbours_are_joined() {
-        assert_eq!(spans(&[1, 3, 4, 5, 8, 9]), "1,3-5,8-9");
+        assert_eq!(format_ranges(&[1, 3, 4, 5, 8, 9]), "1,3-5,8-9");
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn each_id_is_in_just_one_shard(of in 1u64..12, start in 1u64..40, length in 0u64..40) {
+        fn each_id_is_in_just_one_shard(count in 1u64..12, start in 1u64..40, length in 0u64..40) {
             let (ids, mut all) = ([start..start + length, 100..103], Vec::new());
-            for shard in (1..=of).map(|number| Shard { number, of }) {
+            for shard in (1..=count).map(|number| CampaignShard { number, count }) {
                 let own: Vec<_> = shard.ids_in(&ids).collect();
                 prop_assert_eq!(own.len() as u64, shard.count_in(&ids));
-                prop_assert!(own.iter().all(|&id| Shard::having(id, of) == shard));
+                prop_assert!(own.iter().all(|&id| CampaignShard::for_id(id, count) == shard));
                 all.extend(own);
             }
             all.sort();

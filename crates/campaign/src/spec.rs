@@ -1,37 +1,38 @@
 //! What the user asks of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
-use crate::models::{Entry, Pin, Resource, check_call_options};
-use crate::{Level, ModelName, Text};
+use crate::models::{BusPin, FaultListEntry, ResourceLimitKind, validate_call_options};
+use crate::{CpuLevel, FaultModelName, SerializableOsString};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// At a thousand a second these take more than a day.
-pub const MOST_FAULTS: u64 = 100_000_000;
-const MOST_PER_RUN: u32 = 1000;
+pub const MAX_FAULTS: u64 = 100_000_000;
+const MAX_FAULTS_PER_RUN: u32 = 1000;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Spec {
-    pub command: Vec<Text>,
-    pub directory: Text,
-    pub stdin: Option<Text>,
+pub struct CampaignSpec {
+    pub command: Vec<SerializableOsString>,
+    pub directory: SerializableOsString,
+    pub stdin: Option<SerializableOsString>,
     /// Added to the user's environment.
     pub variables: BTreeMap<String, String>,
     /// Each with its weight.
-    pub models: Vec<(ModelName, u32)>,
+    pub models: Vec<(FaultModelName, u32)>,
     /// By default that depends on the models.
     pub faults: Option<u64>,
     pub seed: u64,
     /// Functions and objects to which faults are kept; everywhere if empty.
     pub scope: Vec<String>,
     /// By default bit faults are transient, and a call fails both once and from then on.
-    pub persistence: Option<Persistence>,
-    pub bits: BitOptions,
-    pub calls: CallOptions,
+    pub persistence: Option<FaultPersistence>,
+    pub bits: BitFaultOptions,
+    pub calls: CallFaultOptions,
     /// Which the `resource` model cuts; all if empty.
-    pub resources: Vec<Resource>,
-    pub judging: Judging,
+    pub resources: Vec<ResourceLimitKind>,
+    #[serde(rename = "judging")]
+    pub comparison: OutputComparisonOptions,
     /// From the fault on, in place of the budget in instructions.
     pub timeout: Option<Duration>,
     /// Timed mode even for a program that the clock could follow.
@@ -43,24 +44,24 @@ pub struct Spec {
     pub single_step: bool,
     /// The processor that the program is shown, in place of the real one.
     #[serde(default)]
-    pub cpu: Option<Level>,
+    pub cpu: Option<CpuLevel>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Persistence {
+pub enum FaultPersistence {
     Transient,
     Intermittent,
     Permanent,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct BitOptions {
+pub struct BitFaultOptions {
     /// Where `mem` faults land; stack, heap and static data if empty.
     pub regions: Vec<String>,
     /// Whether `reg` faults may hit the program counter.
     pub program_counter: bool,
     /// Which of `bus`'s; all if empty.
-    pub pins: Vec<Pin>,
+    pub pins: Vec<BusPin>,
     /// How many bits of one word a fault hits.
     pub count: u32,
     /// What the bits become, in place of their inverse.
@@ -69,11 +70,11 @@ pub struct BitOptions {
     /// The instructions between two comings of an intermittent fault.
     pub every: Option<u64>,
     /// The faults of [`ModelName::List`].
-    pub list: Vec<Entry>,
+    pub list: Vec<FaultListEntry>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct CallOptions {
+pub struct CallFaultOptions {
     /// System calls, their families, and functions.
     pub names: Vec<String>,
     pub paths: Vec<String>,
@@ -85,52 +86,55 @@ pub struct CallOptions {
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Judging {
+pub struct OutputComparisonOptions {
     pub ignore: Vec<String>,
     pub masks: Vec<String>,
     pub tolerance: Option<f64>,
     pub check: Option<String>,
 }
 
-impl Spec {
-    pub(crate) fn has(&self, wanted: ModelName) -> bool {
+impl CampaignSpec {
+    pub(crate) fn has_model(&self, wanted: FaultModelName) -> bool {
         self.models.iter().any(|&(model, _)| model == wanted)
     }
 
     /// Finds what is wrong without running anything.
     pub fn validate(&self) -> Result<()> {
         let (bits, faults) = (&self.bits, self.faults.unwrap_or(1));
-        ensure!((1..=MOST_FAULTS).contains(&faults), "a campaign has 1 to {MOST_FAULTS} faults, not {faults}");
+        ensure!((1..=MAX_FAULTS).contains(&faults), "a campaign has 1 to {MAX_FAULTS} faults, not {faults}");
         ensure!((1..=64).contains(&bits.count), "--bits takes 1 to 64, as they lie in one word");
-        ensure!((1..=MOST_PER_RUN).contains(&bits.per_run), "--per-run takes 1 to {MOST_PER_RUN} faults");
+        ensure!((1..=MAX_FAULTS_PER_RUN).contains(&bits.per_run), "--per-run takes 1 to {MAX_FAULTS_PER_RUN} faults");
         ensure!(bits.every != Some(0), "--every must be at least 1 instruction");
         ensure!(self.timeout != Some(Duration::ZERO), "--timeout must be longer than 0s");
         ensure!(self.calls.delay != Some(Duration::ZERO), "--delay must be longer than 0s");
         let is_alone = self.models.len() == 1 && self.faults.is_none() && self.persistence.is_none();
         ensure!(
-            is_alone || !self.has(ModelName::Resource),
+            is_alone || !self.has_model(FaultModelName::Resource),
             "--model resource chooses its own runs; leave out other models, -n, --margin and --persistence"
         );
-        self.check_that_options_apply()?;
-        check_call_options(self)?;
-        crate::verdict::Comparison::new(&self.judging, self.directory.path()).map(drop)
+        self.validate_options_apply()?;
+        validate_call_options(self)?;
+        crate::outcome::OutputComparator::new(&self.comparison, self.directory.path()).map(drop)
     }
 
-    pub(crate) fn ensure_divisible(&self) -> Result<()> {
-        ensure!(!self.has(ModelName::Resource), "--model resource searches on one machine; leave out --shard and --on");
+    pub(crate) fn ensure_shardable(&self) -> Result<()> {
+        ensure!(
+            !self.has_model(FaultModelName::Resource),
+            "--model resource searches on one machine; leave out --shard and --on"
+        );
         Ok(())
     }
 
     /// An option that does nothing would have the user believe in faults that were never injected.
-    fn check_that_options_apply(&self) -> Result<()> {
-        use ModelName::*;
+    fn validate_options_apply(&self) -> Result<()> {
+        use FaultModelName::*;
         let (bits, calls) = (&self.bits, &self.calls);
-        let lasting = self.persistence.filter(|&how| how != Persistence::Transient);
-        let listed = |models: &[ModelName]| {
+        let lasting = self.persistence.filter(|&how| how != FaultPersistence::Transient);
+        let listed = |models: &[FaultModelName]| {
             models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
         };
-        let for_some: [(&str, bool, &[ModelName]); 12] = [
-            ("--resources", !self.resources.is_empty(), &[ModelName::Resource]),
+        let for_some: [(&str, bool, &[FaultModelName]); 12] = [
+            ("--resources", !self.resources.is_empty(), &[FaultModelName::Resource]),
             ("--region", !bits.regions.is_empty(), &[Mem]),
             ("--pc", bits.program_counter, &[Reg]),
             ("--pins", !bits.pins.is_empty(), &[Bus]),
@@ -144,14 +148,22 @@ impl Spec {
             ("--delay", calls.delay.is_some(), &[Syscall]),
         ];
         for (option, given, models) in for_some {
-            ensure!(!given || models.iter().any(|&model| self.has(model)), "{option} needs --model {}", listed(models));
+            ensure!(
+                !given || models.iter().any(|&model| self.has_model(model)),
+                "{option} needs --model {}",
+                listed(models)
+            );
         }
-        let for_all: [(&str, bool, &[ModelName]); 4] = [
+        let for_all: [(&str, bool, &[FaultModelName]); 4] = [
             ("--per-run", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
-            ("--persistence intermittent", lasting == Some(Persistence::Intermittent), &[Reg, Mem, Code, Bus, List]),
+            (
+                "--persistence intermittent",
+                lasting == Some(FaultPersistence::Intermittent),
+                &[Reg, Mem, Code, Bus, List],
+            ),
             (
                 "--persistence permanent",
-                lasting == Some(Persistence::Permanent),
+                lasting == Some(FaultPersistence::Permanent),
                 &[Reg, Mem, Code, Syscall, Call, Mutate, List],
             ),
             ("--in", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Syscall, Param, Call, Mutate]),
@@ -163,11 +175,11 @@ impl Spec {
         }
         ensure!(bits.per_run == 1 || lasting.is_none(), "--per-run is for transient faults; leave out --persistence");
         ensure!(
-            bits.every.is_none() || lasting == Some(Persistence::Intermittent),
+            bits.every.is_none() || lasting == Some(FaultPersistence::Intermittent),
             "--every needs --persistence intermittent"
         );
         ensure!(
-            !bits.program_counter || lasting != Some(Persistence::Permanent),
+            !bits.program_counter || lasting != Some(FaultPersistence::Permanent),
             "a bit of the program counter cannot be stuck for good; leave out --pc"
         );
         Ok(())

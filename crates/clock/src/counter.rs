@@ -3,66 +3,66 @@
 //! Its low 24 bits count sites and the rest instructions. Each field starts just below its overflow, so that its top
 //! byte becomes zero when the limit is passed. `jrcxz` can test that without touching the flags.
 
-use crate::Until;
+use crate::StopCondition;
 
 const SITE_BITS: u32 = 24;
 const SITE_MASK: u64 = (1 << SITE_BITS) - 1;
 /// The bytes of the counter that are zero once a limit is passed.
 pub const GUARD_BYTES: [u64; 2] = [2, 7];
 /// The most that one stay in the cache may cover. The top byte of each field must be nonzero at the start.
-const MOST_SITES: u64 = SITE_MASK - (1 << 16);
-const MOST_INSTRUCTIONS: u64 = 1 << 25;
+const MAX_SITES: u64 = SITE_MASK - (1 << 16);
+const MAX_INSTRUCTIONS: u64 = 1 << 25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Count {
+pub struct InstructionCount {
     pub instructions: u64,
     pub sites: u64,
 }
 
 /// The instructions of a trace, and which of them are sites.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weights {
+pub struct TraceCost {
     pub length: u8,
-    sites: u64,
+    site_mask: u64,
 }
 
-impl Weights {
-    pub const LONGEST: u8 = 64;
+impl TraceCost {
+    pub const MAX_LENGTH: u8 = 64;
 
     pub fn push(&mut self, is_site: bool) {
-        self.sites |= u64::from(is_site) << self.length;
+        self.site_mask |= u64::from(is_site) << self.length;
         self.length += 1;
     }
 
     /// What the instructions after the first `done` add to the counter.
-    pub fn after(self, done: u8) -> u64 {
-        let sites = self.sites.checked_shr(done.into()).unwrap_or(0).count_ones();
+    pub fn remaining_after(self, done: u8) -> u64 {
+        let sites = self.site_mask.checked_shr(done.into()).unwrap_or(0).count_ones();
         u64::from(self.length - done) << SITE_BITS | u64::from(sites)
     }
 
-    pub fn whole(self) -> u64 {
-        self.after(0)
+    pub fn total(self) -> u64 {
+        self.remaining_after(0)
     }
 
     /// How many of the instructions may be executed, from the start of the trace at `count`.
-    pub fn allowed(self, count: Count, until: Until) -> u8 {
+    pub fn allowed_length(self, count: InstructionCount, until: StopCondition) -> u8 {
         let sites_left = until.site.saturating_sub(count.sites).min(self.length.into());
-        let by_site = (0..self.length).filter(|index| self.sites >> index & 1 == 1).nth(sites_left as usize);
+        let by_site = (0..self.length).filter(|index| self.site_mask >> index & 1 == 1).nth(sites_left as usize);
         (until.instructions - count.instructions).min(by_site.unwrap_or(self.length).into()) as u8
     }
 }
 
 /// The counter as it was set for one stay in the cache.
 #[derive(Clone, Copy)]
-pub struct Armed {
+pub struct ArmedCounter {
     value: u64,
-    count: Count,
+    count: InstructionCount,
 }
 
-impl Armed {
-    pub fn new(count: Count, until: Until) -> Self {
-        let instructions = (until.instructions - count.instructions).min(MOST_INSTRUCTIONS);
-        let sites = until.site.saturating_sub(count.sites).min(MOST_SITES);
+impl ArmedCounter {
+    pub fn new(count: InstructionCount, until: StopCondition) -> Self {
+        let instructions = (until.instructions - count.instructions).min(MAX_INSTRUCTIONS);
+        let sites = until.site.saturating_sub(count.sites).min(MAX_SITES);
         Self { value: !(instructions << SITE_BITS | sites), count }
     }
 
@@ -70,9 +70,9 @@ impl Armed {
         self.value.wrapping_add(cost)
     }
 
-    pub fn read(self, counter: u64) -> Count {
+    pub fn read(self, counter: u64) -> InstructionCount {
         let added = counter.wrapping_sub(self.value);
-        Count {
+        InstructionCount {
             instructions: self.count.instructions + (added >> SITE_BITS),
             sites: self.count.sites + (added & SITE_MASK),
         }
@@ -85,8 +85,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn weights(sites: &[bool]) -> Weights {
-        let mut weights = Weights::default();
+    fn weights(sites: &[bool]) -> TraceCost {
+        let mut weights = TraceCost::default();
         sites.iter().for_each(|&site| weights.push(site));
         weights
     }
@@ -100,10 +100,10 @@ mod tests {
             instructions in 0u64..100,
             site in 0u64..60,
         ) {
-            let (trace, until) = (weights(&sites), Until { instructions, site, ..Until::END });
-            let counter = Armed::new(Count::default(), until).charged(trace.whole()).to_le_bytes();
+            let (trace, until) = (weights(&sites), StopCondition { instructions, site, ..StopCondition::END });
+            let counter = ArmedCounter::new(InstructionCount::default(), until).charged(trace.total()).to_le_bytes();
             let expired = GUARD_BYTES.iter().any(|&byte| counter[byte as usize] == 0);
-            prop_assert_eq!(expired, trace.allowed(Count::default(), until) < trace.length);
+            prop_assert_eq!(expired, trace.allowed_length(InstructionCount::default(), until) < trace.length);
         }
 
         #[test]
@@ -113,10 +113,10 @@ mod tests {
             start in 0u64..1 << 50,
         ) {
             let done = (sites.len() as f64 * share) as usize;
-            let (trace, armed) = (weights(&sites), Armed::new(Count { instructions: start, sites: start / 2 }, Until::END));
-            let count = armed.read(armed.charged(trace.whole()).wrapping_sub(trace.after(done as u8)));
+            let (trace, armed) = (weights(&sites), ArmedCounter::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END));
+            let count = armed.read(armed.charged(trace.total()).wrapping_sub(trace.remaining_after(done as u8)));
             let passed = sites[..done].iter().filter(|&&site| site).count() as u64;
-            prop_assert_eq!(count, Count { instructions: start + done as u64, sites: start / 2 + passed });
+            prop_assert_eq!(count, InstructionCount { instructions: start + done as u64, sites: start / 2 + passed });
         }
     }
 }

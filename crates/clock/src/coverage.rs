@@ -2,36 +2,38 @@
 //!
 //! While this is recorded a trace is one basic block, so that it is translated just when all of it is about to run.
 
-use crate::counter::Weights;
-use crate::instruction::{Instruction, LONGEST};
+use crate::counter::TraceCost;
+use crate::instruction::{DecodedInstruction, MAX_INSTRUCTION_BYTES};
 use anyhow::Result;
 use iced_x86::FlowControl;
 use linux::tracee::Tracee;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
-pub struct Visit {
-    pub instruction: Instruction,
+pub struct CoveredInstruction {
+    pub instruction: DecodedInstruction,
     pub bytes: Vec<u8>,
     /// How many instructions had been executed before.
-    pub first: u64,
+    pub first_executed_at: u64,
 }
 
 #[derive(Default)]
-pub struct Coverage {
+pub struct InstructionCoverage {
     /// By address.
-    pub visits: BTreeMap<u64, Visit>,
+    pub executed: BTreeMap<u64, CoveredInstruction>,
     block_lengths: FxHashMap<u64, u8>,
 }
 
-impl Coverage {
+impl InstructionCoverage {
     /// As if all of this code had been executed, from its first byte on.
-    pub fn of_code(mut code: &[u8], mut address: u64) -> Self {
+    pub fn from_code(mut code: &[u8], mut address: u64) -> Self {
         let mut coverage = Self::default();
         while !code.is_empty() {
-            let instruction = Instruction::decode(code, address);
+            let instruction = DecodedInstruction::decode(code, address);
             let (bytes, rest) = code.split_at(instruction.size().clamp(1, code.len()));
-            coverage.visits.insert(address, Visit { instruction, bytes: bytes.into(), first: 0 });
+            coverage
+                .executed
+                .insert(address, CoveredInstruction { instruction, bytes: bytes.into(), first_executed_at: 0 });
             (code, address) = (rest, address + bytes.len() as u64);
         }
         coverage
@@ -43,13 +45,13 @@ impl Coverage {
         if let Some(&length) = self.block_lengths.get(&start) {
             return Ok(length);
         }
-        let mut code = vec![0; usize::from(Weights::LONGEST) * LONGEST];
+        let mut code = vec![0; usize::from(TraceCost::MAX_LENGTH) * MAX_INSTRUCTION_BYTES];
         let (readable, mut offset, mut length) = (tracee.peek(start, &mut code)?, 0, 0);
-        while length < Weights::LONGEST {
+        while length < TraceCost::MAX_LENGTH {
             let (address, first) = (start + offset as u64, executed + u64::from(length));
-            let instruction = Instruction::decode(&code[offset..readable], address);
+            let instruction = DecodedInstruction::decode(&code[offset..readable], address);
             let bytes = code[offset..][..instruction.size()].into();
-            self.visits.entry(address).or_insert(Visit { instruction, bytes, first });
+            self.executed.entry(address).or_insert(CoveredInstruction { instruction, bytes, first_executed_at: first });
             (offset, length) = (offset + instruction.size(), length + 1);
             if instruction.0.flow_control() != FlowControl::Next {
                 break;

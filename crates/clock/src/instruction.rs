@@ -5,28 +5,28 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter, Mnemonic};
 use linux::tracee::Tracee;
 use std::fmt;
 
-pub(crate) const LONGEST: usize = 15;
+pub(crate) const MAX_INSTRUCTION_BYTES: usize = 15;
 
 #[derive(Clone, Copy)]
-pub struct Instruction(pub(crate) iced_x86::Instruction);
+pub struct DecodedInstruction(pub(crate) iced_x86::Instruction);
 
 /// An instruction whose answer differs from run to run unless the tracer gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Query {
+pub enum EmulatedInstruction {
     Cpuid,
-    Timestamp,
-    TimestampAndCore,
+    Rdtsc,
+    Rdtscp,
 }
 
-impl Instruction {
+impl DecodedInstruction {
     pub(crate) fn decode(bytes: &[u8], address: u64) -> Self {
         // Makers disagree on branches with an operand-size prefix. Read AMD's way they stand out, and get stepped.
         Self(Decoder::with_ip(64, bytes, address, DecoderOptions::AMD).decode())
     }
 
     /// The instruction that the tracee executes next.
-    pub fn next_of(tracee: &Tracee) -> Result<Self> {
-        let mut bytes = [0; LONGEST];
+    pub fn decode_next(tracee: &Tracee) -> Result<Self> {
+        let mut bytes = [0; MAX_INSTRUCTION_BYTES];
         let length = tracee.peek(tracee.registers.rip, &mut bytes)?;
         Ok(Self::decode(&bytes[..length], tracee.registers.rip))
     }
@@ -40,15 +40,15 @@ impl Instruction {
         self.0.mnemonic() == Mnemonic::Ret
     }
 
-    pub fn end(&self) -> u64 {
+    pub fn next_address(&self) -> u64 {
         self.0.next_ip()
     }
 
-    pub fn query(&self) -> Option<Query> {
+    pub fn as_emulated(&self) -> Option<EmulatedInstruction> {
         match self.0.mnemonic() {
-            Mnemonic::Cpuid => Some(Query::Cpuid),
-            Mnemonic::Rdtsc => Some(Query::Timestamp),
-            Mnemonic::Rdtscp => Some(Query::TimestampAndCore),
+            Mnemonic::Cpuid => Some(EmulatedInstruction::Cpuid),
+            Mnemonic::Rdtsc => Some(EmulatedInstruction::Rdtsc),
+            Mnemonic::Rdtscp => Some(EmulatedInstruction::Rdtscp),
             _ => None,
         }
     }
@@ -58,12 +58,12 @@ impl Instruction {
     }
 
     /// A string instruction that the processor interrupts after each round when it is stepped.
-    pub fn repeats(&self) -> bool {
+    pub fn has_rep_prefix(&self) -> bool {
         self.0.is_string_instruction() && (self.0.has_rep_prefix() || self.0.has_repne_prefix())
     }
 }
 
-impl fmt::Display for Instruction {
+impl fmt::Display for DecodedInstruction {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let mut formatter = IntelFormatter::new();
         let options = formatter.options_mut();

@@ -6,10 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+mod access_tracking;
 mod cache;
 mod counter;
 mod coverage;
-mod defect;
 mod emit;
 mod instruction;
 mod layout;
@@ -17,69 +17,74 @@ mod mutations;
 mod operands;
 mod regions;
 mod step;
-mod touches;
+mod stuck_bits;
 mod transfers;
 mod translate;
 mod word;
 
-pub use counter::Count;
-pub use coverage::{Coverage, Visit};
-pub use defect::Defect;
-pub use instruction::{Instruction, Query};
-pub use mutations::Mutation;
-pub use operands::{Access, Operand, Storage};
-pub use regions::{Scope, Sites};
-pub use touches::Touched;
-pub use transfers::Transfer;
-pub use translate::Landmark;
-pub use word::Word;
+pub use access_tracking::AccessedWordSet;
+pub use counter::InstructionCount;
+pub use coverage::{CoveredInstruction, InstructionCoverage};
+pub use instruction::{DecodedInstruction, EmulatedInstruction};
+pub use mutations::CodeMutation;
+pub use operands::{OperandAccess, RegisterId, RegisterOperand};
+pub use regions::{FaultSiteFilter, ScopeResolver};
+pub use stuck_bits::StuckBits;
+pub use transfers::MemoryTransfer;
+pub use translate::SyncPoint;
+pub use word::StateWord;
 
 use anyhow::{Context, Result};
-use cache::{Cache, ExitId, TraceId};
-use counter::{Armed, Weights};
-use linux::tracee::{Registers, Stop, TRAP_CALL, Tracee};
-use regions::{RegionId, Regions};
+use cache::{CodeCache, TraceExitId, TraceId};
+use counter::{ArmedCounter, TraceCost};
+use linux::tracee::{Registers, TRAP_SYSCALL, Tracee, TraceeStop};
+use regions::{CodeRegionId, CodeRegionTable};
 use std::ops::Range;
 use std::rc::Rc;
-use translate::{ExitKind, Repair};
+use translate::{RegisterFixup, TraceExitKind};
 
 /// What the clock knows of one process. A fork takes a copy.
 #[derive(Clone, Default)]
-pub struct Reading {
-    pub count: Count,
+pub struct TranslatorState {
+    pub count: InstructionCount,
     /// Instructions executed from memory that can change at any time, one costly step each.
-    pub generated: u64,
+    pub generated_instructions: u64,
     /// After [`Clock::sign_paths`], a hash of the branches that were passed.
-    pub path: u64,
-    regions: Rc<[RegionId]>,
-    defect: Option<Defect>,
+    pub path_hash: u64,
+    regions: Rc<[CodeRegionId]>,
+    stuck_bits: Option<StuckBits>,
 }
 
-impl Reading {
+impl TranslatorState {
     /// Whether the process has stuck bits, which only the clock keeps so.
-    pub fn has_defect(&self) -> bool {
-        self.defect.is_some()
+    pub fn has_stuck_bits(&self) -> bool {
+        self.stuck_bits.is_some()
     }
 }
 
 /// Where to stop, whichever comes first.
 #[derive(Clone, Copy)]
-pub struct Until {
+pub struct StopCondition {
     /// When this many instructions have been executed.
     pub instructions: u64,
     /// Just before the [site](Sites) with this number, from 0.
     pub site: u64,
     /// Just before any system call.
-    pub next_call: bool,
+    pub before_syscall: bool,
     /// Just before any landmark too, which is then reported as a system call would be.
-    pub next_landmark: bool,
+    pub before_sync_point: bool,
     /// Instructions are fetched from the program's memory as it is now, a costly step each.
-    pub in_place: bool,
+    pub single_step: bool,
 }
 
-impl Until {
-    pub const END: Self =
-        Self { instructions: u64::MAX, site: u64::MAX, next_call: false, next_landmark: false, in_place: false };
+impl StopCondition {
+    pub const END: Self = Self {
+        instructions: u64::MAX,
+        site: u64::MAX,
+        before_syscall: false,
+        before_sync_point: false,
+        single_step: false,
+    };
 
     pub fn instructions(instructions: u64) -> Self {
         Self { instructions, ..Self::END }
@@ -91,152 +96,169 @@ impl Until {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum TranslatorEvent {
     Reached,
     /// The next instruction is a system call or a landmark.
-    BeforeCall,
+    BeforeSyscall,
     /// The instruction has been counted. The caller gives the answer and moves past it.
-    Query(Query),
+    Emulate(EmulatedInstruction),
     /// `xgetbv` has been executed, and `rax` tells which sets of registers the real processor has.
-    RegisterSets,
+    Xgetbv,
     /// A call that stopped the process has been counted; an instruction that faulted has not.
-    Stopped(Stop),
+    Stopped(TraceeStop),
     /// Generated code has run for long enough that the caller should decide whether to go on.
-    Crawling,
+    SteppingGeneratedCode,
 }
 
 /// One clock serves any number of processes, one at a time, and they share its translations.
-pub struct Clock {
-    cache: Cache,
-    regions: Regions,
+pub struct Translator {
+    cache: CodeCache,
+    regions: CodeRegionTable,
     translating: bool,
-    coverage: Option<Coverage>,
-    shadow: Option<touches::Shadow>,
+    coverage: Option<InstructionCoverage>,
+    shadow: Option<access_tracking::ShadowMemory>,
 }
 
 /// What to do after a stay in the cache.
-enum Next {
-    Report(Event),
+enum DispatchAction {
+    Report(TranslatorEvent),
     /// Go on, and let this exit lead straight there in future.
-    Link(ExitId),
+    Link(TraceExitId),
     Step,
     Continue,
 }
 
-impl Clock {
-    pub fn new(sites: Sites) -> Result<Self> {
-        Ok(Self { cache: Cache::new()?, regions: Regions::new(sites), translating: true, coverage: None, shadow: None })
+impl Translator {
+    pub fn new(sites: FaultSiteFilter) -> Result<Self> {
+        Ok(Self {
+            cache: CodeCache::new()?,
+            regions: CodeRegionTable::new(sites),
+            translating: true,
+            coverage: None,
+            shadow: None,
+        })
     }
 
     /// The reference for the real clock: it single-steps every instruction where it is, thousands of times slower.
-    pub fn single_stepping(sites: Sites) -> Result<Self> {
+    pub fn single_stepping(sites: FaultSiteFilter) -> Result<Self> {
         Ok(Self { translating: false, ..Self::new(sites)? })
     }
 
     /// Prepares a program that has just been loaded and has its gadget. Its filter must trace every call from the
     /// tool's area that changes mappings, and `rt_sigreturn`.
-    pub fn attach(&mut self, tracee: &mut Tracee, reading: &mut Reading) -> Result<()> {
+    pub fn attach(&mut self, tracee: &mut Tracee, state: &mut TranslatorState) -> Result<()> {
         // What an earlier program of the same process executed is gone with it.
-        self.coverage = self.coverage.take().map(|_| Coverage::default());
+        self.coverage = self.coverage.take().map(|_| InstructionCoverage::default());
         self.cache.map_into(tracee)?;
         self.shadow.iter().try_for_each(|shadow| shadow.map_into(tracee))?;
-        self.remap(tracee, reading, 0..u64::MAX, true)
+        self.remap(tracee, state, 0..u64::MAX, true)
     }
 
     /// Takes note that the mappings in `changed` are new, gone or protected differently.
     pub fn remap(
         &mut self,
         tracee: &Tracee,
-        reading: &mut Reading,
+        state: &mut TranslatorState,
         changed: Range<u64>,
         executable: bool,
     ) -> Result<()> {
-        if executable || self.regions.overlap(&reading.regions, &changed) {
-            reading.regions = self.regions.survey(tracee, &reading.regions, &changed)?;
-            self.set_defect(reading, reading.defect);
+        if executable || self.regions.overlaps(&state.regions, &changed) {
+            state.regions = self.regions.scan(tracee, &state.regions, &changed)?;
+            self.set_stuck_bits(state, state.stuck_bits);
         }
         Ok(())
     }
 
     /// From now on the process finds these bits stuck whenever it looks at them.
-    pub fn set_defect(&mut self, reading: &mut Reading, defect: Option<Defect>) {
-        reading.defect = defect;
-        reading.regions = self.regions.with_defect(&reading.regions, defect.map(Defect::shape));
+    pub fn set_stuck_bits(&mut self, state: &mut TranslatorState, stuck_bits: Option<StuckBits>) {
+        state.stuck_bits = stuck_bits;
+        state.regions = self.regions.with_stuck_bits(&state.regions, stuck_bits.map(StuckBits::kind));
     }
 
     /// From now on two processes that take different paths can be told apart, at some cost in speed.
-    pub fn sign_paths(&mut self) {
-        self.cache.empty();
-        self.cache.extras.signs_paths = true;
+    pub fn enable_path_hash(&mut self) {
+        self.cache.flush();
+        self.cache.instrumentation.hash_path = true;
     }
 
     /// Makes these branches [landmarks](Until::next_landmark).
-    pub fn set_landmarks(&mut self, landmarks: Vec<Landmark>) {
-        self.cache.empty();
-        self.cache.extras.landmarks = landmarks;
+    pub fn set_sync_points(&mut self, sync_points: Vec<SyncPoint>) {
+        self.cache.flush();
+        self.cache.instrumentation.sync_points = sync_points;
     }
 
     /// Notes from now on which instructions are executed, at some cost in speed.
     pub fn record_coverage(&mut self) {
-        self.cache.empty();
-        self.coverage = Some(Coverage::default());
+        self.cache.flush();
+        self.coverage = Some(InstructionCoverage::default());
     }
 
-    pub fn take_coverage(&mut self) -> Coverage {
-        self.cache.empty();
+    pub fn take_coverage(&mut self) -> InstructionCoverage {
+        self.cache.flush();
         self.coverage.take().unwrap_or_default()
     }
 
-    pub fn run(&mut self, tracee: &mut Tracee, reading: &mut Reading, until: Until) -> Result<Event> {
-        let mut next = Next::Continue;
+    pub fn run(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        until: StopCondition,
+    ) -> Result<TranslatorEvent> {
+        let mut next = DispatchAction::Continue;
         loop {
-            if reading.count.instructions >= until.instructions {
-                return Ok(Event::Reached);
+            if state.count.instructions >= until.instructions {
+                return Ok(TranslatorEvent::Reached);
             }
             if self.cache.is_full() {
-                self.cache.empty();
-                next = if matches!(next, Next::Link(_)) { Next::Continue } else { next };
+                self.cache.flush();
+                next = if matches!(next, DispatchAction::Link(_)) { DispatchAction::Continue } else { next };
             }
-            self.cache.activate(&reading.regions);
+            self.cache.activate(&state.regions);
             let trace = match next {
-                Next::Step => None,
-                _ if until.in_place => None,
-                _ => self.trace_at(tracee, reading)?,
+                DispatchAction::Step => None,
+                _ if until.single_step => None,
+                _ => self.trace_at(tracee, state)?,
             };
             next = match trace {
                 Some(trace) => {
-                    if let Next::Link(exit) = next {
+                    if let DispatchAction::Link(exit) = next {
                         self.cache.link(exit, trace);
                     }
-                    self.enter(tracee, reading, trace, until)?
+                    self.run_trace(tracee, state, trace, until)?
                 }
-                None => self.step(tracee, reading, until)?.map_or(Next::Continue, Next::Report),
+                None => self.step(tracee, state, until)?.map_or(DispatchAction::Continue, DispatchAction::Report),
             };
-            if let Next::Report(event) = next {
+            if let DispatchAction::Report(event) = next {
                 return Ok(event);
             }
         }
     }
 
     /// The translation of the code where the process stands, unless it has to be stepped.
-    fn trace_at(&mut self, tracee: &Tracee, reading: &Reading) -> Result<Option<TraceId>> {
+    fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TraceId>> {
         let Registers { rip, flags, .. } = tracee.registers;
-        let block = self.coverage.as_mut().map(|coverage| coverage.enter_block(tracee, reading.count.instructions));
-        let longest = block.unwrap_or(Ok(Weights::LONGEST))?;
+        let block = self.coverage.as_mut().map(|coverage| coverage.enter_block(tracee, state.count.instructions));
+        let max_length = block.unwrap_or(Ok(TraceCost::MAX_LENGTH))?;
         if !self.translating || flags & Registers::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
             return Ok(None);
         }
-        match self.regions.find(&reading.regions, rip) {
-            Some(region) => self.cache.trace(tracee, &self.regions[region], longest),
+        match self.regions.find(&state.regions, rip) {
+            Some(region) => self.cache.get_or_translate(tracee, &self.regions[region], max_length),
             None => Ok(None),
         }
     }
 
     /// Runs in the cache from the start of `trace`, and brings the process back to a native address.
-    fn enter(&mut self, tracee: &mut Tracee, reading: &mut Reading, mut trace: TraceId, until: Until) -> Result<Next> {
-        let allowed = self.cache[trace].weights.allowed(reading.count, until);
+    fn run_trace(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        mut trace: TraceId,
+        until: StopCondition,
+    ) -> Result<DispatchAction> {
+        let allowed = self.cache[trace].weights.allowed_length(state.count, until);
         if allowed == 0 {
-            return Ok(Next::Report(Event::Reached));
+            return Ok(DispatchAction::Report(TranslatorEvent::Reached));
         }
         let partial = allowed < self.cache[trace].weights.length;
         if partial {
@@ -245,73 +267,75 @@ impl Clock {
         }
         if let Some(shadow) = &mut self.shadow {
             self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
-            if self.cache[trace].is_watched {
-                shadow.note(&Instruction::next_of(tracee)?, tracee.registers);
+            if self.cache[trace].needs_tracer {
+                shadow.record(&DecodedInstruction::decode_next(tracee)?, tracee.registers);
             }
         }
-        let armed = Armed::new(reading.count, until);
-        self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.whole()));
-        self.cache.set_slot(layout::STOP_AT_CALLS, until.next_call.into());
-        self.cache.set_slot(layout::STOP_AT_LANDMARKS, until.next_landmark.into());
-        self.cache.set_slot(layout::PATH, reading.path);
-        for (slot, value) in reading.defect.into_iter().flat_map(Defect::slots) {
+        let armed = ArmedCounter::new(state.count, until);
+        self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.total()));
+        self.cache.set_slot(layout::STOP_AT_SYSCALLS, until.before_syscall.into());
+        self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
+        self.cache.set_slot(layout::PATH_HASH, state.path_hash);
+        for (slot, value) in state.stuck_bits.into_iter().flat_map(StuckBits::slots) {
             self.cache.set_slot(slot, value);
         }
         tracee.registers.rip = self.cache[trace].body;
         let next = match tracee.resume()? {
-            stop @ (Stop::Blocked | Stop::Overdue | Stop::Killed(_)) => {
-                reading.count = armed.read(self.cache.slot(layout::COUNTER));
-                Next::Report(Event::Stopped(stop))
+            stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
+                state.count = armed.read(self.cache.slot(layout::COUNTER));
+                DispatchAction::Report(TranslatorEvent::Stopped(stop))
             }
-            Stop::Call { .. } if tracee.registers.rip == self.cache.left_at() => {
-                self.after_exit(tracee, reading, armed)
+            TraceeStop::SyscallEntry { .. } if tracee.registers.rip == self.cache.trap_address() => {
+                self.handle_exit(tracee, state, armed)
             }
-            stop => self.after_interruption(tracee, reading, armed, stop)?,
+            stop => self.handle_interruption(tracee, state, armed, stop)?,
         };
-        reading.path = self.cache.slot(layout::PATH);
+        state.path_hash = self.cache.slot(layout::PATH_HASH);
         if partial {
             self.cache.pop_partial();
         }
-        Ok(if partial && matches!(next, Next::Link(_)) { Next::Continue } else { next })
+        Ok(if partial && matches!(next, DispatchAction::Link(_)) { DispatchAction::Continue } else { next })
     }
 
     /// The count when only the first `done` instructions of `trace`, which was charged in full, have been executed.
-    fn count_at(&self, armed: Armed, trace: TraceId, done: u8) -> Count {
-        armed.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].weights.after(done)))
+    fn count_at(&self, armed: ArmedCounter, trace: TraceId, done: u8) -> InstructionCount {
+        armed.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].weights.remaining_after(done)))
     }
 
-    fn after_exit(&self, tracee: &mut Tracee, reading: &mut Reading, armed: Armed) -> Next {
-        debug_assert_eq!(tracee.registers.orig_rax, TRAP_CALL);
-        tracee.skip_call();
+    fn handle_exit(&self, tracee: &mut Tracee, state: &mut TranslatorState, armed: ArmedCounter) -> DispatchAction {
+        debug_assert_eq!(tracee.registers.orig_rax, TRAP_SYSCALL);
+        tracee.skip_syscall();
         let registers = &mut tracee.registers;
-        [registers.rax, registers.rcx, registers.r11] = layout::LEAVING.map(|slot| self.cache.slot(slot));
-        let id = ExitId(self.cache.slot(layout::EXIT) as u32);
+        [registers.rax, registers.rcx, registers.r11] = layout::TRAP_SPILLS.map(|slot| self.cache.slot(slot));
+        let id = TraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
         let (trace, exit) = self.cache.exit(id);
-        let target = self.cache.slot(layout::TARGET);
+        let target = self.cache.slot(layout::BRANCH_TARGET);
         let (rip, done, next) = match exit.kind {
-            ExitKind::Direct { .. } => (exit.pc, exit.done, Next::Link(id)),
-            ExitKind::Expired => (exit.pc, exit.done, Next::Continue),
-            ExitKind::BeforeCall => (exit.pc, exit.done, Next::Report(Event::BeforeCall)),
-            ExitKind::Indirect { stack_change } if target >> 47 != 0 => {
+            TraceExitKind::Direct { .. } => (exit.pc, exit.executed, DispatchAction::Link(id)),
+            TraceExitKind::Expired => (exit.pc, exit.executed, DispatchAction::Continue),
+            TraceExitKind::BeforeSyscall => {
+                (exit.pc, exit.executed, DispatchAction::Report(TranslatorEvent::BeforeSyscall))
+            }
+            TraceExitKind::Indirect { stack_change } if target >> 47 != 0 => {
                 // A branch to an address that is not canonical may itself be what faults: let the processor say.
                 registers.rsp = registers.rsp.wrapping_add_signed((-stack_change).into());
-                (exit.pc, exit.done - 1, Next::Step)
+                (exit.pc, exit.executed - 1, DispatchAction::Step)
             }
-            ExitKind::Indirect { .. } => (target, exit.done, Next::Link(id)),
+            TraceExitKind::Indirect { .. } => (target, exit.executed, DispatchAction::Link(id)),
         };
         registers.rip = rip;
-        reading.count = self.count_at(armed, trace, done);
+        state.count = self.count_at(armed, trace, done);
         next
     }
 
     /// A signal or a traced call came in the middle of a trace.
-    fn after_interruption(
+    fn handle_interruption(
         &mut self,
         tracee: &mut Tracee,
-        reading: &mut Reading,
-        armed: Armed,
-        stop: Stop,
-    ) -> Result<Next> {
+        state: &mut TranslatorState,
+        armed: ArmedCounter,
+        stop: TraceeStop,
+    ) -> Result<DispatchAction> {
         let inside = tracee.registers.rip;
         let (trace, position) = self
             .cache
@@ -319,26 +343,28 @@ impl Clock {
             .with_context(|| format!("the clock lost its place at {inside:#x}: {stop:?}"))?;
         let native = self.regions[self.cache[trace].region].range.start + u64::from(position.native_offset);
         tracee.registers.rip = native;
-        reading.count = self.count_at(armed, trace, position.done);
-        match position.repair {
-            Repair::Nothing => {}
-            Repair::Restore(register) => *tracee.registers.general(register.into()) = self.cache.slot(layout::SPILL),
-            Repair::ReturnAddress => tracee.registers.rcx = native,
+        state.count = self.count_at(armed, trace, position.executed);
+        match position.fixup {
+            RegisterFixup::Nothing => {}
+            RegisterFixup::Restore(register) => {
+                *tracee.registers.general_mut(register.into()) = self.cache.slot(layout::SPILL)
+            }
+            RegisterFixup::ReturnAddress => tracee.registers.rcx = native,
             // The memory is gone, or can no longer change.
-            Repair::Forcing => {
+            RegisterFixup::StuckMemory => {
                 let registers = &mut tracee.registers;
                 [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
-                self.set_defect(reading, None);
-                return Ok(Next::Continue);
+                self.set_stuck_bits(state, None);
+                return Ok(DispatchAction::Continue);
             }
         }
-        if let Stop::Signal(_) = stop {
-            let mut details = tracee.signal_details()?;
-            if !details.was_sent() && details.address() == inside {
+        if let TraceeStop::Signal(_) = stop {
+            let mut details = tracee.signal_info()?;
+            if !details.is_user_sent() && details.address() == inside {
                 details.set_address(native);
-                tracee.set_signal_details(&details)?;
+                tracee.set_signal_info(&details)?;
             }
         }
-        Ok(Next::Report(Event::Stopped(stop)))
+        Ok(DispatchAction::Report(TranslatorEvent::Stopped(stop)))
     }
 }

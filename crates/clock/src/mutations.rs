@@ -1,37 +1,41 @@
 //! The machine code that common programming mistakes would have compiled to, after G-SWFIT.
 
-use crate::{Coverage, Instruction, Storage, Visit};
+use crate::{CoveredInstruction, DecodedInstruction, InstructionCoverage, RegisterId};
 use iced_x86::{ConditionCode, Decoder, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 /// How many instructions to either side show what one is for.
-const CONTEXT: usize = 12;
+const CONTEXT_INSTRUCTIONS: usize = 12;
 
-pub struct Mutation {
+pub struct CodeMutation {
     /// The mistake.
     pub kind: &'static str,
     /// Its type in the Orthogonal Defect Classification.
-    pub odc: &'static str,
+    pub odc_type: &'static str,
     /// What becomes of the instruction.
     pub change: String,
     /// As long as the instruction.
     pub bytes: Vec<u8>,
 }
 
-struct Site<'a> {
-    visit: &'a Visit,
+struct MutationSite<'a> {
+    executed: &'a CoveredInstruction,
     /// The executed instructions that adjoin it, the nearest first.
     before: Vec<iced_x86::Instruction>,
     after: Vec<iced_x86::Instruction>,
 }
 
-impl Coverage {
-    pub fn mutations(&self, visit: &Visit) -> Vec<Mutation> {
-        let (mut start, mut end) = (visit.instruction.0.ip(), visit.instruction.end());
-        let earlier = self.visits.range(..start).rev().map(|(_, other)| other.instruction.0);
+impl InstructionCoverage {
+    pub fn mutations(&self, executed: &CoveredInstruction) -> Vec<CodeMutation> {
+        let (mut start, mut end) = (executed.instruction.0.ip(), executed.instruction.next_address());
+        let earlier = self.executed.range(..start).rev().map(|(_, other)| other.instruction.0);
         let before = earlier.take_while(|other| std::mem::replace(&mut start, other.ip()) == other.next_ip());
-        let later = self.visits.range(end..).map(|(_, other)| other.instruction.0);
+        let later = self.executed.range(end..).map(|(_, other)| other.instruction.0);
         let after = later.take_while(|other| std::mem::replace(&mut end, other.next_ip()) == other.ip());
-        let site = Site { visit, before: before.take(CONTEXT).collect(), after: after.take(CONTEXT).collect() };
+        let site = MutationSite {
+            executed,
+            before: before.take(CONTEXT_INSTRUCTIONS).collect(),
+            after: after.take(CONTEXT_INSTRUCTIONS).collect(),
+        };
         // The compiler's check of the stack is not the programmer's code.
         let reads_canary = |other: &iced_x86::Instruction| {
             other.segment_prefix() == Register::FS && other.memory_displacement64() == 0x28
@@ -44,48 +48,48 @@ impl Coverage {
     }
 }
 
-fn accesses(instruction: &iced_x86::Instruction, storage: Storage) -> Vec<OpAccess> {
+fn accesses(instruction: &iced_x86::Instruction, storage: RegisterId) -> Vec<OpAccess> {
     let mut factory = InstructionInfoFactory::new();
     let used = factory.info(instruction).used_registers().iter();
-    used.filter(|used| Storage::of(used.register()) == Some(storage)).map(|used| used.access()).collect()
+    used.filter(|used| RegisterId::from_register(used.register()) == Some(storage)).map(|used| used.access()).collect()
 }
 
 fn is_call(instruction: &iced_x86::Instruction) -> bool {
     instruction.mnemonic() == Mnemonic::Call
 }
 
-impl Site<'_> {
+impl MutationSite<'_> {
     fn instruction(&self) -> &iced_x86::Instruction {
-        &self.visit.instruction.0
+        &self.executed.instruction.0
     }
 
-    fn removed(&self, kind: &'static str, odc: &'static str) -> Mutation {
+    fn removed(&self, kind: &'static str, odc: &'static str) -> CodeMutation {
         // One `nop`, padded with prefixes, so that the run's instructions keep their numbers.
-        let bytes = [vec![0x66; self.visit.bytes.len() - 1], vec![0x90]].concat();
-        Mutation { kind, odc, change: "is left out".into(), bytes }
+        let bytes = [vec![0x66; self.executed.bytes.len() - 1], vec![0x90]].concat();
+        CodeMutation { kind, odc_type: odc, change: "is left out".into(), bytes }
     }
 
-    fn edited(&self, kind: &'static str, odc: &'static str, edit: impl FnOnce(&mut [u8])) -> Mutation {
-        let mut bytes = self.visit.bytes.clone();
+    fn edited(&self, kind: &'static str, odc: &'static str, edit: impl FnOnce(&mut [u8])) -> CodeMutation {
+        let mut bytes = self.executed.bytes.clone();
         edit(&mut bytes);
-        let new = Instruction::decode(&bytes, self.instruction().ip());
-        Mutation { kind, odc, change: format!("becomes `{new}`"), bytes }
+        let new = DecodedInstruction::decode(&bytes, self.instruction().ip());
+        CodeMutation { kind, odc_type: odc, change: format!("becomes `{new}`"), bytes }
     }
 
     /// A call that returns, and whose result nothing uses: source code without it would still compile.
-    fn missing_call(&self) -> Option<Mutation> {
+    fn missing_call(&self) -> Option<CodeMutation> {
         let is_used = |result| {
             let uses = self.after.iter().take_while(|next| !is_call(next)).map(|next| accesses(next, result));
             uses.into_iter()
                 .find(|uses| !uses.is_empty())
                 .is_some_and(|uses| uses.iter().any(|&how| how != OpAccess::Write))
         };
-        let results = [Storage::General(0), Storage::Vector(0)];
+        let results = [RegisterId::General(0), RegisterId::Vector(0)];
         (is_call(self.instruction()) && !self.after.is_empty() && !results.into_iter().any(is_used))
             .then(|| self.removed("missing call", "algorithm"))
     }
 
-    fn missing_assignment(&self) -> Option<Mutation> {
+    fn missing_assignment(&self) -> Option<CodeMutation> {
         use Mnemonic::{Mov, Movsd, Movss, Vmovsd, Vmovss};
         let it = self.instruction();
         let stores = matches!(it.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss) && it.op0_kind() == OpKind::Memory;
@@ -97,7 +101,7 @@ impl Site<'_> {
         let makes_frame = |it: &iced_x86::Instruction| {
             it.mnemonic() == Mnemonic::Mov && (it.op0_register(), it.op1_register()) == (Register::RBP, Register::RSP)
         };
-        Storage::of(self.instruction().op1_register()).is_some_and(|source| {
+        RegisterId::from_register(self.instruction().op1_register()).is_some_and(|source| {
             let leaves_it = |it: &&iced_x86::Instruction| {
                 it.flow_control() == FlowControl::Next && accesses(it, source).iter().all(|&how| how == OpAccess::Read)
             };
@@ -105,14 +109,14 @@ impl Site<'_> {
         })
     }
 
-    fn wrong_constant(&self) -> Option<Mutation> {
+    fn wrong_constant(&self) -> Option<CodeMutation> {
         use Mnemonic::{Add, And, Cmp, Imul, Mov, Or, Sub, Test, Xor};
         let odc = match self.instruction().mnemonic() {
             Cmp | Test => "checking",
             Mov | Add | Sub | Imul | And | Or | Xor => "assignment",
             _ => return None,
         };
-        let mut decoder = Decoder::new(64, &self.visit.bytes, 0);
+        let mut decoder = Decoder::new(64, &self.executed.bytes, 0);
         let decoded = decoder.decode();
         let constants = decoder.get_constant_offsets(&decoded);
         (constants.has_immediate() && decoded.op0_register() != Register::RSP).then(|| {
@@ -128,13 +132,13 @@ impl Site<'_> {
         })
     }
 
-    fn wrong_branches(&self) -> Vec<Mutation> {
+    fn wrong_branches(&self) -> Vec<CodeMutation> {
         use ConditionCode::{a, ae, b, be, g, ge, l, le};
         let it = self.instruction();
         if !it.is_jcc_short_or_near() {
             return Vec::new();
         }
-        let opcode = self.visit.bytes.len() - if it.is_jcc_short() { 2 } else { 5 };
+        let opcode = self.executed.bytes.len() - if it.is_jcc_short() { 2 } else { 5 };
         let condition = |bits: u8| self.edited("wrong branch condition", "checking", |bytes| bytes[opcode] ^= bits);
         let mut all = vec![condition(1)];
         // `<` for `<=`, and so on.
@@ -161,8 +165,8 @@ mod tests {
 
     /// Those of each instruction of some code that is all executed.
     fn mutations(code: &[&[u8]]) -> Vec<String> {
-        let coverage = Coverage::of_code(&code.concat(), 0x100);
-        let all = coverage.visits.values().flat_map(|visit| coverage.mutations(visit));
+        let coverage = InstructionCoverage::from_code(&code.concat(), 0x100);
+        let all = coverage.executed.values().flat_map(|executed| coverage.mutations(executed));
         all.map(|mutation| format!("{}: {}", mutation.kind, mutation.change)).collect()
     }
 

@@ -1,11 +1,11 @@
 //! The register bits that an instruction reads and writes.
 
-use crate::Instruction;
+use crate::DecodedInstruction;
 use iced_x86::{InstructionInfoFactory, OpAccess, OpKind, Register, RflagsBits};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Storage {
+pub enum RegisterId {
     /// By its number in the encoding.
     General(usize),
     Vector(usize),
@@ -15,17 +15,17 @@ pub enum Storage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum OperandAccess {
     Read,
     Write,
 }
 
 /// A register as the instruction names it, so `eax` has 32 bits. One that is read and written is two operands.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Operand {
+pub struct RegisterOperand {
     pub name: String,
-    pub storage: Storage,
-    pub access: Access,
+    pub storage: RegisterId,
+    pub access: OperandAccess,
     /// Positions in the whole register.
     pub bits: Vec<u16>,
 }
@@ -41,39 +41,47 @@ const FLAGS: [(u32, u16); 7] = [
     (RflagsBits::OF, 11),
 ];
 
-impl Operand {
+impl RegisterOperand {
     pub fn program_counter() -> Self {
-        Self { name: "rip".into(), storage: Storage::ProgramCounter, access: Access::Read, bits: (0..64).collect() }
-    }
-
-    /// A register by the name that rows give it.
-    pub fn named(wanted: &str) -> Option<Self> {
-        match wanted {
-            "rip" => Some(Self::program_counter()),
-            "flags" => Some(Self::flags(u32::MAX, Access::Read)),
-            _ => Self::register(Register::values().find(|&register| name(register) == wanted)?, Access::Read),
+        Self {
+            name: "rip".into(),
+            storage: RegisterId::ProgramCounter,
+            access: OperandAccess::Read,
+            bits: (0..64).collect(),
         }
     }
 
-    fn register(register: Register, access: Access) -> Option<Self> {
-        let first = if matches!(register, Register::AH | Register::BH | Register::CH | Register::DH) { 8 } else { 0 };
-        let bits = (first..first + 8 * register.size() as u16).collect();
-        Some(Self { name: name(register), storage: Storage::of(register)?, access, bits })
+    /// A register by the name that rows give it.
+    pub fn from_name(wanted: &str) -> Option<Self> {
+        match wanted {
+            "rip" => Some(Self::program_counter()),
+            "flags" => Some(Self::flags(u32::MAX, OperandAccess::Read)),
+            _ => Self::register(
+                Register::values().find(|&register| register_name(register) == wanted)?,
+                OperandAccess::Read,
+            ),
+        }
     }
 
-    fn flags(used: u32, access: Access) -> Self {
+    fn register(register: Register, access: OperandAccess) -> Option<Self> {
+        let first = if matches!(register, Register::AH | Register::BH | Register::CH | Register::DH) { 8 } else { 0 };
+        let bits = (first..first + 8 * register.size() as u16).collect();
+        Some(Self { name: register_name(register), storage: RegisterId::from_register(register)?, access, bits })
+    }
+
+    fn flags(used: u32, access: OperandAccess) -> Self {
         let bits = FLAGS.iter().filter(|(flag, _)| used & flag != 0).map(|&(_, bit)| bit).collect();
-        Self { name: "flags".into(), storage: Storage::Flags, access, bits }
+        Self { name: "flags".into(), storage: RegisterId::Flags, access, bits }
     }
 
     /// What users call a bit: flags go by their place in `rflags`, and `ah` has bits 0 to 7 like any other byte.
-    pub fn number_of(&self, bit: u16) -> u16 {
-        if self.storage == Storage::Flags { bit } else { bit - self.bits[0] }
+    pub fn bit_number(&self, bit: u16) -> u16 {
+        if self.storage == RegisterId::Flags { bit } else { bit - self.bits[0] }
     }
 }
 
-impl Storage {
-    pub(crate) fn of(register: Register) -> Option<Self> {
+impl RegisterId {
+    pub(crate) fn from_register(register: Register) -> Option<Self> {
         let number = register.full_register().number();
         if register.is_gpr() {
             Some(Self::General(number))
@@ -85,23 +93,23 @@ impl Storage {
     }
 }
 
-fn accesses(access: OpAccess) -> &'static [Access] {
+fn accesses(access: OpAccess) -> &'static [OperandAccess] {
     match access {
-        OpAccess::Read | OpAccess::CondRead => &[Access::Read],
-        OpAccess::Write | OpAccess::CondWrite => &[Access::Write],
-        OpAccess::ReadWrite | OpAccess::ReadCondWrite => &[Access::Read, Access::Write],
+        OpAccess::Read | OpAccess::CondRead => &[OperandAccess::Read],
+        OpAccess::Write | OpAccess::CondWrite => &[OperandAccess::Write],
+        OpAccess::ReadWrite | OpAccess::ReadCondWrite => &[OperandAccess::Read, OperandAccess::Write],
         _ => &[],
     }
 }
 
-impl Instruction {
+impl DecodedInstruction {
     /// General, vector and mask registers, and the flags.
-    pub fn operands(&self) -> Vec<Operand> {
+    pub fn operands(&self) -> Vec<RegisterOperand> {
         let used = self.registers(&mut InstructionInfoFactory::new());
-        let registers = used.into_iter().filter_map(|(register, access)| Operand::register(register, access));
+        let registers = used.into_iter().filter_map(|(register, access)| RegisterOperand::register(register, access));
         let flags = [
-            Operand::flags(self.0.rflags_read(), Access::Read),
-            Operand::flags(self.0.rflags_modified(), Access::Write),
+            RegisterOperand::flags(self.0.rflags_read(), OperandAccess::Read),
+            RegisterOperand::flags(self.0.rflags_modified(), OperandAccess::Write),
         ];
         registers.chain(flags).filter(|operand| !operand.bits.is_empty()).collect()
     }
@@ -112,15 +120,21 @@ impl Instruction {
         FLAGS.iter().any(|(flag, _)| flags & flag != 0) || !self.registers(factory).is_empty()
     }
 
-    fn registers(&self, factory: &mut InstructionInfoFactory) -> Vec<(Register, Access)> {
+    fn registers(&self, factory: &mut InstructionInfoFactory) -> Vec<(Register, OperandAccess)> {
         let info = factory.info(&self.0);
         let mut found = Vec::new();
         let mut add = |register: Register, access: OpAccess, named: bool| {
             for &access in accesses(access) {
                 let same = |other: Register| {
-                    if named { other == register } else { Storage::of(other) == Storage::of(register) }
+                    if named {
+                        other == register
+                    } else {
+                        RegisterId::from_register(other) == RegisterId::from_register(register)
+                    }
                 };
-                if Storage::of(register).is_some() && !found.iter().any(|&(other, how)| how == access && same(other)) {
+                if RegisterId::from_register(register).is_some()
+                    && !found.iter().any(|&(other, how)| how == access && same(other))
+                {
                     found.push((register, access));
                 }
             }
@@ -138,7 +152,7 @@ impl Instruction {
     }
 }
 
-fn name(register: Register) -> String {
+fn register_name(register: Register) -> String {
     let name = format!("{register:?}").to_lowercase();
     if (Register::R8L..=Register::R15L).contains(&register) { name.replace('l', "b") } else { name }
 }
@@ -148,7 +162,7 @@ mod tests {
     use super::*;
 
     fn operands(bytes: &[u8]) -> Vec<String> {
-        let instruction = Instruction::decode(bytes, 0x1000);
+        let instruction = DecodedInstruction::decode(bytes, 0x1000);
         let all = instruction.operands();
         assert_eq!(instruction.has_operands(&mut InstructionInfoFactory::new()), !all.is_empty());
         all.iter().map(|operand| format!("{} {:?} {}", operand.name, operand.access, operand.bits.len())).collect()
@@ -167,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_branch_reads_only_the_flags_that_it_tests() {
-        assert_eq!(Instruction::decode(&[0x74, 0], 0).operands()[0].bits, [6]);
+        assert_eq!(DecodedInstruction::decode(&[0x74, 0], 0).operands()[0].bits, [6]);
     }
 
     #[test]

@@ -1,11 +1,11 @@
 //! The data that an instruction moves between the processor and memory.
 
-use crate::{Instruction, Storage};
+use crate::{DecodedInstruction, RegisterId};
 use iced_x86::{InstructionInfoFactory, OpAccess, Register, UsedMemory};
 use linux::tracee::Registers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Transfer {
+pub struct MemoryTransfer {
     pub address: u64,
     /// In bytes.
     pub size: usize,
@@ -13,14 +13,14 @@ pub struct Transfer {
     pub writes: bool,
 }
 
-impl Instruction {
+impl DecodedInstruction {
     /// Reads first. A repeated string instruction has those of its first round; masked and scattered ones have none.
-    pub fn transfers(&self, registers: Registers) -> Vec<Transfer> {
-        if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.repeats() && registers.rcx == 0) {
+    pub fn transfers(&self, registers: Registers) -> Vec<MemoryTransfer> {
+        if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.has_rep_prefix() && registers.rcx == 0) {
             return Vec::new();
         }
         let transfer = |(used, address, size): (UsedMemory, Option<u64>, usize)| {
-            Some(Transfer {
+            Some(MemoryTransfer {
                 address: address.filter(|_| size > 0)?,
                 size,
                 reads: !matches!(used.access(), OpAccess::Write | OpAccess::CondWrite),
@@ -34,16 +34,16 @@ impl Instruction {
 
     /// Each with its address and its size, which is that of one round, or 0 if it is not fixed.
     pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<(UsedMemory, Option<u64>, usize)> {
-        let mut value = |register, _, _| match (register, Storage::of(register)) {
+        let mut value = |register, _, _| match (register, RegisterId::from_register(register)) {
             (Register::FS, _) => Some(registers.fs_base),
             (Register::GS, _) => Some(registers.gs_base),
-            (_, Some(Storage::General(number))) => {
-                Some(*registers.general(number) & u64::MAX >> (64 - 8 * register.size()))
+            (_, Some(RegisterId::General(number))) => {
+                Some(*registers.general_mut(number) & u64::MAX >> (64 - 8 * register.size()))
             }
             _ => Some(0),
         };
         let access = |used: &UsedMemory| {
-            let size = if self.repeats() { self.0.memory_size() } else { used.memory_size() }.size();
+            let size = if self.has_rep_prefix() { self.0.memory_size() } else { used.memory_size() }.size();
             (*used, used.virtual_address(0, &mut value), size)
         };
         InstructionInfoFactory::new().info(&self.0).used_memory().iter().map(access).collect()
@@ -56,7 +56,7 @@ mod tests {
 
     fn transfers(bytes: &[u8]) -> Vec<(u64, usize, bool, bool)> {
         let registers = Registers { rbx: 0x100, rsi: 0x200, rdi: 0x300, rsp: 0x400, rcx: 2, ..Default::default() };
-        let all = Instruction::decode(bytes, 0x1000).transfers(registers);
+        let all = DecodedInstruction::decode(bytes, 0x1000).transfers(registers);
         all.iter().map(|it| (it.address, it.size, it.reads, it.writes)).collect()
     }
 

@@ -1,41 +1,41 @@
 //! The 64-bit words of a process's state, which is what a bit fault changes.
 
-use crate::Storage;
+use crate::RegisterId;
 use anyhow::{Context, Result, ensure};
-use linux::tracee::{Tracee, VectorState};
+use linux::tracee::{Tracee, XsaveState};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Word {
+pub enum StateWord {
     /// With which of its words, from the lowest.
-    Register(Storage, usize),
+    Register(RegisterId, usize),
     /// At a multiple of 8.
     Memory(u64),
 }
 
-fn byte_of(state: &mut VectorState, storage: Storage, index: usize) -> Result<&mut u8> {
+fn register_byte(state: &mut XsaveState, storage: RegisterId, index: usize) -> Result<&mut u8> {
     let byte = match storage {
-        Storage::Vector(number) => state.vector_byte(number, index),
-        Storage::Mask(number) => state.mask_byte(number, index),
+        RegisterId::Vector(number) => state.vector_byte(number, index),
+        RegisterId::Mask(number) => state.mask_byte(number, index),
         _ => None,
     };
     byte.context("this processor has no such register")
 }
 
-impl Word {
+impl StateWord {
     /// The word that holds a bit of a register, and the bit's place in it.
-    pub fn of_register(storage: Storage, bit: u16) -> (Self, u32) {
+    pub fn for_register_bit(storage: RegisterId, bit: u16) -> (Self, u32) {
         (Self::Register(storage, usize::from(bit / 64)), u32::from(bit % 64))
     }
 
     /// The same for a bit of memory, counted from the lowest of the byte at `address`.
-    pub fn of_memory(address: u64, bit: u64) -> (Self, u32) {
+    pub fn for_memory_bit(address: u64, bit: u64) -> (Self, u32) {
         let address = address.wrapping_add(bit / 8);
         (Self::Memory(address & !7), (address % 8 * 8 + bit % 8) as u32)
     }
 
     /// Replaces the word's value, makes sure that the kernel took the change, and returns the old and the new one.
-    pub fn change(self, tracee: &mut Tracee, change: impl FnOnce(u64) -> u64) -> Result<[u64; 2]> {
+    pub fn modify(self, tracee: &mut Tracee, change: impl FnOnce(u64) -> u64) -> Result<[u64; 2]> {
         let mut bytes = [0; 8];
         let (storage, first_byte) = match self {
             Self::Register(storage, index) => (storage, 8 * index),
@@ -51,18 +51,18 @@ impl Word {
             }
         };
         let held = match storage {
-            Storage::General(number) => tracee.registers.general(number),
-            Storage::Flags => &mut tracee.registers.flags,
-            Storage::ProgramCounter => &mut tracee.registers.rip,
-            Storage::Vector(_) | Storage::Mask(_) => {
+            RegisterId::General(number) => tracee.registers.general_mut(number),
+            RegisterId::Flags => &mut tracee.registers.flags,
+            RegisterId::ProgramCounter => &mut tracee.registers.rip,
+            RegisterId::Vector(_) | RegisterId::Mask(_) => {
                 let mut state = tracee.vector_state()?;
                 for (index, byte) in bytes.iter_mut().enumerate() {
-                    *byte = *byte_of(&mut state, storage, first_byte + index)?;
+                    *byte = *register_byte(&mut state, storage, first_byte + index)?;
                 }
                 let old = u64::from_le_bytes(bytes);
                 let new = change(old);
                 for (index, byte) in new.to_le_bytes().into_iter().enumerate() {
-                    *byte_of(&mut state, storage, first_byte + index)? = byte;
+                    *register_byte(&mut state, storage, first_byte + index)? = byte;
                 }
                 tracee.set_vector_state(&state)?;
                 ensure!(tracee.vector_state()? == state, "the kernel did not take a change of a vector register");

@@ -10,7 +10,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 pub struct Dice(Box<ChaCha8Rng>);
 
 /// A seed for the part that has this name. It is FNV-1a, since the standard hashers may change.
-pub fn seed_for(seed: u64, name: &str) -> u64 {
+pub fn derive_seed(seed: u64, name: &str) -> u64 {
     let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
@@ -23,14 +23,14 @@ impl Dice {
     }
 
     /// For where a fault lands. These numbers are apart from those of [`new`](Self::new), which are for when.
-    pub fn for_place(seed: u64, id: u64) -> Self {
-        let mut dice = Self::new(seed, id);
-        dice.0.set_word_pos(1 << 32);
-        dice
+    pub fn for_location(seed: u64, id: u64) -> Self {
+        let mut rng = Self::new(seed, id);
+        rng.0.set_word_pos(1 << 32);
+        rng
     }
 
     /// So many different items, or all if there are no more, in the order in which they were drawn.
-    pub fn pick<T>(&mut self, mut items: Vec<T>, count: usize) -> Vec<T> {
+    pub fn sample<T>(&mut self, mut items: Vec<T>, count: usize) -> Vec<T> {
         for index in 0..count.min(items.len()) {
             let other = index + self.below((items.len() - index) as u64) as usize;
             items.swap(index, other);
@@ -40,17 +40,17 @@ impl Dice {
     }
 
     /// Uniform from 0 to below 1.
-    pub fn fraction(&mut self) -> f64 {
+    pub fn next_f64(&mut self) -> f64 {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
-        probability > 0.0 && self.fraction() < probability
+        probability > 0.0 && self.next_f64() < probability
     }
 
     /// The time until the next of events that come at random, in units of their mean interval.
     pub fn exponential(&mut self) -> f64 {
-        -(1.0 - self.fraction()).ln()
+        -(1.0 - self.next_f64()).ln()
     }
 
     /// Uniform, to within one part in 2⁶⁴ of `bound`.
@@ -59,7 +59,7 @@ impl Dice {
     }
 
     /// One unit of all those that the items have between them: the item, and the unit's index in it.
-    pub fn among<'a, T>(&mut self, items: &'a [T], units: impl Fn(&T) -> u64) -> Option<(&'a T, u64)> {
+    pub fn choose_weighted<'a, T>(&mut self, items: &'a [T], units: impl Fn(&T) -> u64) -> Option<(&'a T, u64)> {
         let mut index = self.below(items.iter().map(&units).sum());
         items.iter().find_map(|item| match index.checked_sub(units(item)) {
             Some(rest) => {
@@ -86,12 +86,12 @@ mod tests {
 
     #[test]
     fn every_unit_is_as_likely_as_any_other() {
-        let (mut dice, mut hits) = (Dice::new(7, 7), std::collections::BTreeMap::new());
+        let (mut rng, mut hits) = (Dice::new(7, 7), std::collections::BTreeMap::new());
         for _ in 0..40_000 {
-            *hits.entry(dice.among(&[1, 0, 3], |&units| units).unwrap()).or_insert(0) += 1;
+            *hits.entry(rng.choose_weighted(&[1, 0, 3], |&units| units).unwrap()).or_insert(0) += 1;
         }
         assert_eq!(hits.keys().copied().collect::<Vec<_>>(), [(&1, 0), (&3, 0), (&3, 1), (&3, 2)]);
         assert!(hits.values().all(|count| (9_700..10_300).contains(count)), "{hits:?}");
-        assert_eq!(dice.among(&[0], |&units| units), None);
+        assert_eq!(rng.choose_weighted(&[0], |&units| units), None);
     }
 }

@@ -7,70 +7,72 @@ mod commands;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{Status, clean, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate};
+use commands::{
+    CliExitStatus, clean, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate,
+};
 use std::process::ExitCode;
 
 /// Measures how software behaves when things go wrong.
 #[derive(Parser)]
 #[command(name = "faultload", version, after_help = "Try: faultload inject -- gzip -c some-file")]
-struct Arguments {
+struct CliArgs {
     #[command(subcommand)]
-    command: Command,
+    command: CliSubcommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
-    Inject(Box<inject::Inject>),
-    Run(run::Run),
-    Validate(validate::Validate),
-    Init(init::Init),
-    Replay(replay::Replay),
-    Query(query::Query),
-    Report(commands::report::Report),
-    Compare(compare::Compare),
-    Merge(merge::Merge),
-    Judge(judge::Judge),
-    Proxy(proxy::Proxy),
-    Ui(commands::ui::Ui),
-    Doctor(doctor::Doctor),
-    Completions(commands::generate::Completions),
-    Manual(commands::generate::Manual),
-    Clean(clean::Clean),
+enum CliSubcommand {
+    Inject(Box<inject::InjectArgs>),
+    Run(run::RunArgs),
+    Validate(validate::ValidateArgs),
+    Init(init::InitArgs),
+    Replay(replay::ReplayArgs),
+    Query(query::QueryArgs),
+    Report(commands::report::ReportArgs),
+    Compare(compare::CompareArgs),
+    Merge(merge::MergeShardsArgs),
+    Judge(judge::JudgeHistoryArgs),
+    Proxy(proxy::ProxyArgs),
+    Ui(commands::ui::WebUiArgs),
+    Doctor(doctor::DoctorArgs),
+    Completions(commands::generate::ShellCompletionsArgs),
+    Manual(commands::generate::ManPagesArgs),
+    Clean(clean::CleanArgs),
     #[command(name = campaign::WORKER_COMMAND, hide = true)]
     Worker,
     #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
-    Task(task::Task),
+    Task(task::ShardTaskArgs),
     #[command(name = cluster::hosts::agent::COMMAND, hide = true)]
     Agent,
 }
 
-fn run() -> Result<Status> {
-    let arguments = Arguments::try_parse().map_err(|error| match error.kind() {
+fn run() -> Result<CliExitStatus> {
+    let arguments = CliArgs::try_parse().map_err(|error| match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
         }
-        _ => anyhow::anyhow!("{} (see --help)", commands::one_line(&error)),
+        _ => anyhow::anyhow!("{} (see --help)", commands::clap_error_summary(&error)),
     })?;
     match arguments.command {
-        Command::Inject(command) => command.run(),
-        Command::Run(command) => command.run(),
-        Command::Validate(command) => command.run(),
-        Command::Init(command) => command.run(),
-        Command::Replay(command) => command.run(),
-        Command::Query(command) => command.run(),
-        Command::Report(command) => command.run(),
-        Command::Compare(command) => command.run(),
-        Command::Merge(command) => command.run(),
-        Command::Task(command) => command.run(),
-        Command::Judge(command) => command.run(),
-        Command::Proxy(command) => command.run(),
-        Command::Ui(command) => command.run(),
-        Command::Doctor(command) => command.run(),
-        Command::Completions(command) => command.run(Arguments::command()),
-        Command::Manual(command) => command.run(Arguments::command()),
-        Command::Clean(command) => command.run(),
-        Command::Agent => cluster::hosts::agent::serve().map(|()| Status::Held),
-        Command::Worker => std::process::exit(campaign::serve()?),
+        CliSubcommand::Inject(command) => command.run(),
+        CliSubcommand::Run(command) => command.run(),
+        CliSubcommand::Validate(command) => command.run(),
+        CliSubcommand::Init(command) => command.run(),
+        CliSubcommand::Replay(command) => command.run(),
+        CliSubcommand::Query(command) => command.run(),
+        CliSubcommand::Report(command) => command.run(),
+        CliSubcommand::Compare(command) => command.run(),
+        CliSubcommand::Merge(command) => command.run(),
+        CliSubcommand::Task(command) => command.run(),
+        CliSubcommand::Judge(command) => command.run(),
+        CliSubcommand::Proxy(command) => command.run(),
+        CliSubcommand::Ui(command) => command.run(),
+        CliSubcommand::Doctor(command) => command.run(),
+        CliSubcommand::Completions(command) => command.run(CliArgs::command()),
+        CliSubcommand::Manual(command) => command.run(CliArgs::command()),
+        CliSubcommand::Clean(command) => command.run(),
+        CliSubcommand::Agent => cluster::hosts::agent::serve().map(|()| CliExitStatus::Success),
+        CliSubcommand::Worker => std::process::exit(campaign::serve()?),
     }
 }
 
@@ -80,8 +82,8 @@ fn main() -> ExitCode {
         return benchmarks::run(std::env::args_os().skip(2));
     }
     let status = run().unwrap_or_else(|error| {
-        commands::complain(&format!("{error:#}"));
-        Status::CouldNotRun
+        commands::print_error(&format!("{error:#}"));
+        CliExitStatus::CouldNotRun
     });
     ExitCode::from(status as u8)
 }

@@ -1,6 +1,6 @@
 //! Algorithm-based fault tolerance: matrices with a row and a column of sums, which the operations preserve.
 
-use crate::handling::{Detected, detected, masked};
+use crate::handling::{Detected, detected, report_masked};
 use std::hint::black_box;
 
 /// Integers wrap around, and their sums are exact. Those of `f64` are allowed what rounding can do.
@@ -48,7 +48,7 @@ pub struct Matrix<T> {
     /// No row or column has a greater sum of sizes.
     norm: f64,
     /// How far rounding can have moved a stored sum from the sum of its cells.
-    slack: f64,
+    tolerance: f64,
 }
 
 impl<T: Element> Matrix<T> {
@@ -66,21 +66,21 @@ impl<T: Element> Matrix<T> {
         let of_rows = (0..rows).map(|row| (0..columns).map(|column| size(row, column)).sum::<f64>());
         let of_columns = (0..columns).map(|column| (0..rows).map(|row| size(row, column)).sum());
         let norm = if T::ROUNDS { of_rows.chain(of_columns).fold(0.0, f64::max) } else { 0.0 };
-        Self { rows, columns, cells, norm, slack: 0.0 }.rounded(0)
+        Self { rows, columns, cells, norm, tolerance: 0.0 }.with_rounding_tolerance(0)
     }
 
     /// Allows for an operation with so many roundings in each cell, and for those of summing.
-    fn rounded(self, roundings: usize) -> Self {
-        let slack = self.slack + 2.0 * f64::EPSILON * (roundings + self.rows + self.columns) as f64 * self.norm;
-        Self { slack, ..self }
+    fn with_rounding_tolerance(self, roundings: usize) -> Self {
+        let slack = self.tolerance + 2.0 * f64::EPSILON * (roundings + self.rows + self.columns) as f64 * self.norm;
+        Self { tolerance: slack, ..self }
     }
 
     /// Without their sums.
     pub fn rows(&self) -> impl Iterator<Item = &[T]> {
-        self.lines().take(self.rows).map(|line| &line[..self.columns])
+        self.rows_with_checksums().take(self.rows).map(|line| &line[..self.columns])
     }
 
-    fn lines(&self) -> std::slice::ChunksExact<'_, T> {
+    fn rows_with_checksums(&self) -> std::slice::ChunksExact<'_, T> {
         self.cells.chunks_exact(self.columns + 1)
     }
 
@@ -88,32 +88,35 @@ impl<T: Element> Matrix<T> {
     pub fn multiply(&self, other: &Self) -> Self {
         assert!(self.columns == other.rows, "{} columns do not fit {} rows", self.columns, other.rows);
         let mut cells = vec![T::default(); (self.rows + 1) * (other.columns + 1)];
-        for (result, factors) in cells.chunks_exact_mut(other.columns + 1).zip(self.lines()) {
-            for (&factor, line) in factors[..self.columns].iter().zip(other.lines()) {
+        for (result, factors) in cells.chunks_exact_mut(other.columns + 1).zip(self.rows_with_checksums()) {
+            for (&factor, line) in factors[..self.columns].iter().zip(other.rows_with_checksums()) {
                 result.iter_mut().zip(line).for_each(|(cell, &term)| *cell = cell.plus(factor.times(term)));
             }
         }
-        let (norm, slack) = (self.norm * other.norm, self.slack * other.norm + other.slack * self.norm);
-        Self { rows: self.rows, columns: other.columns, cells, norm, slack }.rounded(self.columns)
+        let (norm, slack) = (self.norm * other.norm, self.tolerance * other.norm + other.tolerance * self.norm);
+        Self { rows: self.rows, columns: other.columns, cells, norm, tolerance: slack }
+            .with_rounding_tolerance(self.columns)
     }
 
     /// Panics unless both have one shape.
     pub fn add(&self, other: &Self) -> Self {
         assert!((self.rows, self.columns) == (other.rows, other.columns), "the matrices have different shapes");
         let cells = self.cells.iter().zip(&other.cells).map(|(&one, &other)| one.plus(other)).collect();
-        Self { cells, norm: self.norm + other.norm, slack: self.slack + other.slack, ..*self }.rounded(1)
+        Self { cells, norm: self.norm + other.norm, tolerance: self.tolerance + other.tolerance, ..*self }
+            .with_rounding_tolerance(1)
     }
 
     pub fn transpose(&self) -> Self {
-        let cells = (0..=self.columns).flat_map(|column| self.lines().map(move |line| line[column])).collect();
+        let cells =
+            (0..=self.columns).flat_map(|column| self.rows_with_checksums().map(move |line| line[column])).collect();
         Self { rows: self.columns, columns: self.rows, cells, ..*self }
     }
 
     /// The rows and the columns that do not have their sums.
-    fn suspects(&self) -> [Vec<usize>; 2] {
-        let Self { rows, columns, slack, .. } = *black_box(self);
+    fn checksum_mismatches(&self) -> [Vec<usize>; 2] {
+        let Self { rows, columns, tolerance: slack, .. } = *black_box(self);
         let (mut wrong_rows, mut sums) = (Vec::new(), vec![T::default(); columns]);
-        for (row, line) in black_box(self).lines().take(rows).enumerate() {
+        for (row, line) in black_box(self).rows_with_checksums().take(rows).enumerate() {
             wrong_rows.extend((!sum(&line[..columns]).is_near(line[columns], slack)).then_some(row));
             add_to(&mut sums, line);
         }
@@ -123,7 +126,7 @@ impl<T: Element> Matrix<T> {
 
     /// Whether each row and column has its sum. One with an infinity or a NaN has not.
     pub fn verify(&self) -> Result<(), Detected> {
-        match self.suspects().map(|wrong| wrong.len()) {
+        match self.checksum_mismatches().map(|wrong| wrong.len()) {
             [0, 0] => Ok(()),
             [rows, columns] => Err(detected("abft", format_args!("{rows} rows and {columns} columns lack their sums"))),
         }
@@ -131,14 +134,14 @@ impl<T: Element> Matrix<T> {
 
     /// Like [`verify`](Self::verify), but a single wrong element is put right, and reported without stopping.
     pub fn repair(&mut self) -> Result<(), Detected> {
-        let [rows, columns] = self.suspects();
+        let [rows, columns] = self.checksum_mismatches();
         if let (&[row], &[column]) = (&rows[..], &columns[..]) {
             let line = &mut self.cells[row * (self.columns + 1)..][..=self.columns];
             line[column] = T::default();
             line[column] = line[self.columns].minus(sum(&line[..self.columns]));
             // The element now has the errors of its row, which its column has to allow for.
-            self.slack *= 3.0;
-            masked("abft", format_args!("row {row}, column {column} is repaired"));
+            self.tolerance *= 3.0;
+            report_masked("abft", format_args!("row {row}, column {column} is repaired"));
         }
         self.verify()
     }

@@ -1,6 +1,6 @@
 //! Assertions, re-execution and voting.
 
-use crate::handling::{Detected, detected, masked};
+use crate::handling::{Detected, detected, report_masked};
 use std::hint::black_box;
 
 /// An executable assertion. `holds` should look at nothing but its argument, of which the optimiser knows nothing.
@@ -11,20 +11,20 @@ pub fn assert<T: ?Sized>(what: &str, data: &T, holds: impl FnOnce(&T) -> bool) -
 
 /// Each call is a computation of its own, which shares no value with another and is complete when it returns.
 #[inline]
-pub(crate) fn afresh<I: ?Sized, O>(input: &I, work: &dyn Fn(&I) -> O) -> O {
+pub(crate) fn call_opaque<I: ?Sized, O>(input: &I, work: &dyn Fn(&I) -> O) -> O {
     black_box(work)(input)
 }
 
 /// Computes a result twice, and gives it if both agree.
 #[inline]
 pub fn twice<I: ?Sized, O: PartialEq>(what: &str, input: &I, work: impl Fn(&I) -> O) -> Result<O, Detected> {
-    let (first, second) = (afresh(input, &work), afresh(input, &work));
+    let (first, second) = (call_opaque(input, &work), call_opaque(input, &work));
     if *black_box(&first) == second { Ok(first) } else { Err(detected("re-execution", what)) }
 }
 
 /// Computes a result three times, and [votes](vote).
 pub fn thrice<I: ?Sized, O: PartialEq>(what: &str, input: &I, work: impl Fn(&I) -> O) -> Result<O, Detected> {
-    vote(what, [(); 3].map(|()| afresh(input, &work)))
+    vote(what, [(); 3].map(|()| call_opaque(input, &work)))
 }
 
 /// The value that at least two agree on. One that is outvoted is reported, but never stops the program.
@@ -37,7 +37,7 @@ pub fn vote<T: PartialEq>(what: &str, values: [T; 3]) -> Result<T, Detected> {
         _ if second == third => (second, 1),
         _ => return Err(detected("vote", format_args!("{what} has no majority"))),
     };
-    masked("vote", format_args!("number {loser} is outvoted on {what}"));
+    report_masked("vote", format_args!("number {loser} is outvoted on {what}"));
     Ok(winner)
 }
 

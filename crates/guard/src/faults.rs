@@ -1,8 +1,8 @@
 //! Faults that the program asks for itself. They land before the call returns, and only in an experiment.
 
-use crate::log::Line;
+use crate::log::GuardLogLine;
 use crate::marks::SEED;
-use crate::regions::{Layout, Region};
+use crate::regions::{ProcessMemoryLayout, Region};
 use crate::system::pages;
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -15,24 +15,24 @@ pub struct Flipped {
     pub bit: u8,
 }
 
-struct Injector {
+struct SelfBitFlipInjector {
     /// The file of a fork's child is still that of its parent.
-    process: u32,
-    sizes: File,
-    layout: Layout,
+    pid: u32,
+    statm: File,
+    layout: ProcessMemoryLayout,
     /// The pages of the process, and those of its data, when the layout was read.
-    pages: [u64; 2],
+    page_counts: [u64; 2],
 }
 
-struct State {
+struct BitFlipInjectorState {
     draws: u64,
-    injector: Option<Injector>,
+    injector: Option<SelfBitFlipInjector>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { draws: 0, injector: None });
+static STATE: Mutex<BitFlipInjectorState> = Mutex::new(BitFlipInjectorState { draws: 0, injector: None });
 
 /// A byte's number among however many, and a bit's, by SplitMix64.
-fn draw() -> (u64, u8) {
+fn random_byte_and_bit() -> (u64, u8) {
     let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
     state.draws += 1;
     let mut mixed = SEED.unwrap_or(0).wrapping_add(state.draws.wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -42,62 +42,73 @@ fn draw() -> (u64, u8) {
     (mixed >> 3, (mixed & 7) as u8)
 }
 
-impl Injector {
+impl SelfBitFlipInjector {
     fn new() -> io::Result<Self> {
         let sizes = File::open("/proc/self/statm")?;
-        Ok(Self { process: std::process::id(), sizes, layout: Layout::default(), pages: [0; 2] })
+        Ok(Self { pid: std::process::id(), statm: sizes, layout: ProcessMemoryLayout::default(), page_counts: [0; 2] })
     }
 
     /// Reading the layout takes far longer than a flip, so it is kept while the process keeps its size.
-    fn layout(&mut self) -> io::Result<&Layout> {
+    fn layout(&mut self) -> io::Result<&ProcessMemoryLayout> {
         let mut text = [0; 128];
-        let length = self.sizes.read_at(&mut text, 0)?;
+        let length = self.statm.read_at(&mut text, 0)?;
         let field = |index| std::str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?.parse().ok();
         let sizes = [0, 5].map(|index| field(index).unwrap_or(u64::MAX));
-        if sizes != self.pages {
-            (self.layout, self.pages) = (Layout::now()?, sizes);
+        if sizes != self.page_counts {
+            (self.layout, self.page_counts) = (ProcessMemoryLayout::current()?, sizes);
         }
         Ok(&self.layout)
     }
 
     /// Flips without a look at the layout unless that fails.
-    fn flip(&mut self, place: &str, flipped: Flipped) -> io::Result<Flipped> {
-        let unsealing = |injector: &mut Self| land(place, flipped, injector.layout()?.sealed_rights(flipped.address));
-        land(place, flipped, None).or_else(|_| self.by_layout(unsealing))
+    fn flip(&mut self, region_name: &str, flipped: Flipped) -> io::Result<Flipped> {
+        let unsealing = |injector: &mut Self| {
+            flip_and_log(region_name, flipped, injector.layout()?.read_only_protection(flipped.address))
+        };
+        flip_and_log(region_name, flipped, None).or_else(|_| self.retry_with_fresh_layout(unsealing))
     }
 
     /// Tries again with a new reading, since mappings can change and still add up to the same size.
-    fn by_layout(&mut self, attempt: impl Fn(&mut Self) -> io::Result<Flipped>) -> io::Result<Flipped> {
+    fn retry_with_fresh_layout(&mut self, attempt: impl Fn(&mut Self) -> io::Result<Flipped>) -> io::Result<Flipped> {
         attempt(self).or_else(|_| {
-            self.pages = [0; 2];
+            self.page_counts = [0; 2];
             attempt(self)
         })
     }
 }
 
-fn land(place: &str, flipped @ Flipped { address, bit }: Flipped, rights: Option<i32>) -> io::Result<Flipped> {
+fn flip_and_log(
+    region_name: &str,
+    flipped @ Flipped { address, bit }: Flipped,
+    protection: Option<i32>,
+) -> io::Result<Flipped> {
     // As little as possible is left to do afterwards, when the program may be broken.
-    let line = describe(place, flipped);
-    pages::flip(address, bit, rights)?;
-    line.send();
+    let line = flip_log_line(region_name, flipped);
+    pages::flip(address, bit, protection)?;
+    line.emit();
     Ok(flipped)
 }
 
 #[inline(never)]
-fn describe(place: &str, Flipped { address, bit }: Flipped) -> Line {
-    Line::new("flipped", place, format_args!("{address:#x} bit {bit}"))
+fn flip_log_line(region_name: &str, Flipped { address, bit }: Flipped) -> GuardLogLine {
+    GuardLogLine::new("flipped", region_name, format_args!("{address:#x} bit {bit}"))
 }
 
-fn with_injector<T>(act: impl FnOnce(&mut Injector) -> io::Result<T>) -> Option<io::Result<T>> {
+fn with_injector<T>(action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<T>) -> Option<io::Result<T>> {
     SEED.as_ref()?;
     let own = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner).injector;
-    let kept = own.take().filter(|injector| injector.process == std::process::id());
-    Some(kept.map_or_else(Injector::new, Ok).and_then(|injector| act(own.insert(injector))))
+    let kept = own.take().filter(|injector| injector.pid == std::process::id());
+    Some(kept.map_or_else(SelfBitFlipInjector::new, Ok).and_then(|injector| action(own.insert(injector))))
 }
 
 /// A fault that was asked for and not injected is logged too, and fails the experiment.
-fn request(place: &str, act: impl FnOnce(&mut Injector) -> io::Result<Flipped>) -> Option<Flipped> {
-    with_injector(act)?.inspect_err(|error| Line::new("missed", place, format_args!("{error}")).send()).ok()
+fn run_flip_request(
+    region_name: &str,
+    action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<Flipped>,
+) -> Option<Flipped> {
+    with_injector(action)?
+        .inspect_err(|error| GuardLogLine::new("missed", region_name, format_args!("{error}")).emit())
+        .ok()
 }
 
 /// Makes the first fault as quick as the later ones. Nothing else needs it.
@@ -107,7 +118,7 @@ pub fn init() {
         // A rehearsal on a byte of its own loads the code.
         let mut scratch = 0u8;
         let address = std::ptr::from_mut(&mut scratch).expose_provenance();
-        std::hint::black_box(describe("rehearsal", Flipped { address, bit: 0 }));
+        std::hint::black_box(flip_log_line("rehearsal", Flipped { address, bit: 0 }));
         pages::flip(address, 0, None)?;
         // The first reading can itself make the heap grow.
         injector.layout()?;
@@ -121,23 +132,23 @@ pub fn init() {
 #[inline(always)]
 pub fn flip_in(region: Region) -> Option<Flipped> {
     let in_callers_frame = 0u8;
-    SEED.and_then(|_| flip_above(region, std::ptr::from_ref(std::hint::black_box(&in_callers_frame)).addr()))
+    SEED.and_then(|_| flip_in_region(region, std::ptr::from_ref(std::hint::black_box(&in_callers_frame)).addr()))
 }
 
 #[inline(never)]
-fn flip_above(region: Region, stack_pointer: usize) -> Option<Flipped> {
-    let (index, bit) = draw();
-    let attempt = |injector: &mut Injector| {
+fn flip_in_region(region: Region, stack_pointer: usize) -> Option<Flipped> {
+    let (index, bit) = random_byte_and_bit();
+    let attempt = |injector: &mut SelfBitFlipInjector| {
         let layout = injector.layout()?;
-        let address = layout.address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
-        land(region.name(), Flipped { address, bit }, layout.sealed_rights(address))
+        let address = layout.pick_address(region, stack_pointer, index).ok_or(ErrorKind::AddrNotAvailable)?;
+        flip_and_log(region.name(), Flipped { address, bit }, layout.read_only_protection(address))
     };
-    request(region.name(), |injector| injector.by_layout(attempt))
+    run_flip_request(region.name(), |injector| injector.retry_with_fresh_layout(attempt))
 }
 
 /// Flips one bit of the byte at an address, which may be code. Otherwise like [`flip_in`].
 pub fn flip_at(address: usize, bit: u8) -> Option<Flipped> {
-    request("address", |injector| match bit {
+    run_flip_request("address", |injector| match bit {
         0..8 => injector.flip("address", Flipped { address, bit }),
         _ => Err(io::Error::other(format!("a byte has bits 0 to 7, and no {bit}"))),
     })
@@ -146,17 +157,17 @@ pub fn flip_at(address: usize, bit: u8) -> Option<Flipped> {
 /// Flips a random bit of a value, such as a message that is about to be sent. Otherwise like [`flip_in`].
 pub fn flip<T: ?Sized>(value: &mut T) -> Option<Flipped> {
     let size = size_of_val(value);
-    flip_among(std::ptr::from_mut(value).expose_provenance(), size)
+    flip_in_range(std::ptr::from_mut(value).expose_provenance(), size)
 }
 
-pub(crate) fn flip_among(start: usize, size: usize) -> Option<Flipped> {
-    let (index, bit) = SEED.map(|_| draw())?;
-    request("value", |injector| {
+pub(crate) fn flip_in_range(start: usize, size: usize) -> Option<Flipped> {
+    let (index, bit) = SEED.map(|_| random_byte_and_bit())?;
+    run_flip_request("value", |injector| {
         let offset = (index as usize).checked_rem(size).ok_or_else(|| io::Error::other("it has no bytes"))?;
         injector.flip("value", Flipped { address: start.wrapping_add(offset), bit })
     })
 }
 
-pub(crate) fn refuse(why: String) -> Option<Flipped> {
-    request("region", |_| Err(io::Error::other(why)))
+pub(crate) fn reject_flip_request(why: String) -> Option<Flipped> {
+    run_flip_request("region", |_| Err(io::Error::other(why)))
 }

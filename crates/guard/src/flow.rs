@@ -9,7 +9,7 @@ use std::hint::black_box;
 pub struct Flow(u64);
 
 /// For each step a different permutation, so that one wrong step always ends in a wrong signature.
-fn sign(signature: u64, step: u32, held: bool) -> u64 {
+fn update_signature(signature: u64, step: u32, held: bool) -> u64 {
     (signature.rotate_left(29) ^ (u64::from(step) << 2 | u64::from(held) << 1 | 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
@@ -21,14 +21,14 @@ impl Flow {
     /// Signs a check's outcome as this step, and passes it on.
     #[inline]
     pub fn step<T, E>(&mut self, step: u32, outcome: Result<T, E>) -> Result<T, E> {
-        *black_box(&mut self.0) = sign(*black_box(&self.0), step, outcome.is_ok());
+        *black_box(&mut self.0) = update_signature(*black_box(&self.0), step, outcome.is_ok());
         outcome
     }
 
     /// Whether just these steps were taken, in this order, and each check held. The flow then starts afresh.
     #[inline]
     pub fn verify(&mut self, steps: &[u32]) -> Result<(), Detected> {
-        let expected = steps.iter().fold(0, |signature, &step| sign(signature, step, true));
+        let expected = steps.iter().fold(0, |signature, &step| update_signature(signature, step, true));
         match std::mem::take(black_box(&mut self.0)) == expected {
             true => Ok(()),
             false => Err(detected("control-flow", "a check was skipped, repeated or ignored")),

@@ -1,6 +1,6 @@
 //! What happens when an error has been detected.
 
-use crate::log::{self, Line};
+use crate::log::{self, GuardLogLine};
 use crate::system;
 use std::fmt::{self, Display};
 use std::sync::Once;
@@ -27,9 +27,9 @@ impl Handling {
 }
 
 /// A [`Handling`] that threads and signal handlers share.
-pub(crate) struct Policy(AtomicU8);
+pub(crate) struct AtomicHandlingPolicy(AtomicU8);
 
-impl Policy {
+impl AtomicHandlingPolicy {
     pub const fn new() -> Self {
         Self(AtomicU8::new(Handling::Stop as u8))
     }
@@ -47,7 +47,7 @@ impl Policy {
     }
 }
 
-static POLICY: Policy = Policy::new();
+static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
 
 /// For every check of the process from now on.
 pub fn set_handling(handling: Handling) {
@@ -69,22 +69,26 @@ impl std::error::Error for Detected {}
 /// Reports an error that the program's own `mechanism` has found. Returns only if the handling is to go on.
 #[cold]
 pub fn detected(mechanism: &str, detail: impl Display) -> Detected {
-    handle(POLICY.get(), mechanism, format_args!("{detail}"))
+    handle_detection(POLICY.get(), mechanism, format_args!("{detail}"))
 }
 
 /// For an error that has been put right, and so is no reason to stop.
 #[cold]
-pub(crate) fn masked(mechanism: &str, detail: fmt::Arguments) {
-    handle(if POLICY.get() == Handling::GoOn { Handling::GoOn } else { Handling::FlushAndGoOn }, mechanism, detail);
+pub(crate) fn report_masked(mechanism: &str, detail: fmt::Arguments) {
+    handle_detection(
+        if POLICY.get() == Handling::GoOn { Handling::GoOn } else { Handling::FlushAndGoOn },
+        mechanism,
+        detail,
+    );
 }
 
-pub(crate) fn handle(handling: Handling, mechanism: &str, detail: fmt::Arguments) -> Detected {
-    let line = Line::new("detected", mechanism, detail);
+pub(crate) fn handle_detection(handling: Handling, mechanism: &str, detail: fmt::Arguments) -> Detected {
+    let line = GuardLogLine::new("detected", mechanism, detail);
     if handling == Handling::GoOn {
-        line.hold();
+        line.defer();
     } else {
         log::flush();
-        line.send();
+        line.emit();
     }
     if handling == Handling::Stop { system::exit_now(STOPPED) } else { Detected }
 }

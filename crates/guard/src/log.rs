@@ -4,15 +4,15 @@ use crate::system;
 use std::fmt::{self, Write};
 use std::sync::Mutex;
 
-const LONGEST_LINE: usize = 256;
+const MAX_LINE_BYTES: usize = 256;
 
 /// Text that is cut off where it no longer fits.
-struct Text<const SIZE: usize> {
+struct FixedTextBuffer<const SIZE: usize> {
     bytes: [u8; SIZE],
     length: usize,
 }
 
-impl<const SIZE: usize> Text<SIZE> {
+impl<const SIZE: usize> FixedTextBuffer<SIZE> {
     const EMPTY: Self = Self { bytes: [0; SIZE], length: 0 };
 
     fn push(&mut self, bytes: &[u8]) {
@@ -25,12 +25,12 @@ impl<const SIZE: usize> Text<SIZE> {
     }
 }
 
-pub struct Line(Text<LONGEST_LINE>);
+pub struct GuardLogLine(FixedTextBuffer<MAX_LINE_BYTES>);
 
-impl Write for Line {
+impl Write for GuardLogLine {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         for letter in text.chars().map(|letter| if letter.is_control() { ' ' } else { letter }) {
-            if self.0.length + letter.len_utf8() >= LONGEST_LINE {
+            if self.0.length + letter.len_utf8() >= MAX_LINE_BYTES {
                 return Err(fmt::Error);
             }
             self.0.push(letter.encode_utf8(&mut [0; 4]).as_bytes());
@@ -40,61 +40,61 @@ impl Write for Line {
 }
 
 /// A name as it stands in a line, where a colon would end it.
-pub struct Name<'a>(pub &'a str);
+pub struct SanitizedLogName<'a>(pub &'a str);
 
-impl fmt::Display for Name<'_> {
+impl fmt::Display for SanitizedLogName<'_> {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let name = if self.0.is_empty() { "unnamed" } else { &self.0[..self.0.floor_char_boundary(64)] };
         name.chars().try_for_each(|letter| output.write_char(if letter == ':' { '.' } else { letter }))
     }
 }
 
-struct Held {
-    text: Text<{ 64 * LONGEST_LINE }>,
+struct DeferredLogBuffer {
+    text: FixedTextBuffer<{ 64 * MAX_LINE_BYTES }>,
     /// A fork's child leaves the lines that it was born with to its parent.
-    process: u32,
+    pid: u32,
 }
 
-static HELD: Mutex<Held> = Mutex::new(Held { text: Text::EMPTY, process: 0 });
+static DEFERRED_LOG: Mutex<DeferredLogBuffer> = Mutex::new(DeferredLogBuffer { text: FixedTextBuffer::EMPTY, pid: 0 });
 
-impl Held {
+impl DeferredLogBuffer {
     fn flush(&mut self) {
-        if self.text.length > 0 && self.process == std::process::id() {
+        if self.text.length > 0 && self.pid == std::process::id() {
             system::write_stderr(self.text.bytes());
         }
         self.text.length = 0;
     }
 }
 
-impl Line {
+impl GuardLogLine {
     pub fn new(event: &str, name: &str, detail: fmt::Arguments) -> Self {
-        let mut line = Self(Text::EMPTY);
+        let mut line = Self(FixedTextBuffer::EMPTY);
         // The only error is that the rest was cut off.
-        let _ = write!(line, "faultload-guard: {event} {}: {detail}", Name(name));
+        let _ = write!(line, "faultload-guard: {event} {}: {detail}", SanitizedLogName(name));
         line.0.push(b"\n");
         line
     }
 
     /// In one write, so that the lines of several threads do not mix.
-    pub fn send(&self) {
+    pub fn emit(&self) {
         system::write_stderr(self.0.bytes());
     }
 
     /// Keeps it for the next flush.
-    pub fn hold(&self) {
-        let Ok(mut held) = HELD.try_lock() else { return self.send() };
-        if held.process != std::process::id() || held.text.length + self.0.length > held.text.bytes.len() {
-            held.flush();
-            held.process = std::process::id();
+    pub fn defer(&self) {
+        let Ok(mut deferred) = DEFERRED_LOG.try_lock() else { return self.emit() };
+        if deferred.pid != std::process::id() || deferred.text.length + self.0.length > deferred.text.bytes.len() {
+            deferred.flush();
+            deferred.pid = std::process::id();
         }
-        held.text.push(self.0.bytes());
+        deferred.text.push(self.0.bytes());
     }
 }
 
 /// Writes out the reports that [`Handling::GoOn`](crate::Handling::GoOn) has kept back. A normal exit does so too.
 pub fn flush() {
-    if let Ok(mut held) = HELD.try_lock() {
-        held.flush();
+    if let Ok(mut deferred) = DEFERRED_LOG.try_lock() {
+        deferred.flush();
     }
 }
 
@@ -109,7 +109,7 @@ mod tests {
 
         #[test]
         fn any_name_and_detail_make_one_line_whose_name_can_be_read(name in "[a:\né€ ]{0,90}", detail in "[a:\n€]{0,300}") {
-            let line = Line::new("mark", &name, format_args!("{detail}"));
+            let line = GuardLogLine::new("mark", &name, format_args!("{detail}"));
             let text = std::str::from_utf8(line.0.bytes()).unwrap();
             prop_assert_eq!(text.find('\n'), Some(text.len() - 1));
             let (read, _) = text.strip_prefix("faultload-guard: mark ").unwrap().split_once(':').unwrap();

@@ -1,6 +1,6 @@
 //! Events that an experiment's triggers can wait for.
 
-use crate::log::Line;
+use crate::log::GuardLogLine;
 use std::sync::LazyLock;
 
 /// faultload gives each node this variable. Without it, marks and requests for faults do nothing.
@@ -15,11 +15,11 @@ pub fn is_in_experiment() -> bool {
 #[inline]
 pub fn mark(name: &str) {
     if is_in_experiment() {
-        send(name);
+        emit_mark(name);
     }
 }
 
 #[cold]
-fn send(name: &str) {
-    Line::new("mark", name, format_args!("")).send();
+fn emit_mark(name: &str) {
+    GuardLogLine::new("mark", name, format_args!("")).emit();
 }

@@ -1,12 +1,12 @@
 //! Which addresses each region of the process has.
 
-use crate::system::{self, Segment};
+use crate::system::{self, LoadedElfSegment};
 use std::io;
 use std::ops::Range;
 
-const PAGE: usize = 4096;
+const PAGE_SIZE: usize = 4096;
 /// Memory that lies just above an inaccessible gap of up to this size is a thread's stack.
-const LARGEST_GUARD: usize = 64 << 10;
+const MAX_STACK_GUARD_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Region {
@@ -29,44 +29,48 @@ impl Region {
 }
 
 #[derive(Default)]
-pub struct Layout {
+pub struct ProcessMemoryLayout {
     code: Vec<Range<usize>>,
     statics: Vec<Range<usize>>,
     heap: Vec<Range<usize>>,
     /// Any of them can hold a stack.
     writable: Vec<Range<usize>>,
     /// Private mappings that can be read and not written, each with whether it is executable.
-    sealed: Vec<(Range<usize>, bool)>,
+    read_only: Vec<(Range<usize>, bool)>,
 }
 
-impl Layout {
-    pub fn now() -> io::Result<Self> {
+impl ProcessMemoryLayout {
+    pub fn current() -> io::Result<Self> {
         let maps = std::fs::read("/proc/self/maps")?;
-        Ok(Self::of(&String::from_utf8_lossy(&maps), &system::segments(), system::first_stack_pointer()))
+        Ok(Self::from_maps(
+            &String::from_utf8_lossy(&maps),
+            &system::loaded_segments(),
+            system::initial_stack_pointer(),
+        ))
     }
 
-    fn of(maps: &str, segments: &[Segment], first_stack_pointer: usize) -> Self {
+    fn from_maps(maps: &str, segments: &[LoadedElfSegment], first_stack_pointer: usize) -> Self {
         let (mut layout, mut guard_end) = (Self::default(), 0);
-        for (mut range, rights, name) in maps.lines().filter_map(mapping) {
-            if rights.starts_with("rw") {
+        for (mut range, protection, name) in maps.lines().filter_map(parse_maps_line) {
+            if protection.starts_with("rw") {
                 let is_heap = name == "[heap]" || name.is_empty() || name.starts_with("[anon");
                 layout.heap.extend((is_heap && range.start != guard_end).then(|| range.clone()));
                 // Above it lie the arguments and the environment.
                 range.end = if range.contains(&first_stack_pointer) { first_stack_pointer } else { range.end };
                 layout.writable.push(range);
-            } else if matches!(rights, "r--p" | "r-xp") {
-                layout.sealed.push((range, rights == "r-xp"));
-            } else if rights.starts_with("---") && range.len() <= LARGEST_GUARD {
+            } else if matches!(protection, "r--p" | "r-xp") {
+                layout.read_only.push((range, protection == "r-xp"));
+            } else if protection.starts_with("---") && range.len() <= MAX_STACK_GUARD_BYTES {
                 guard_end = range.end;
             }
         }
-        for Segment { range, is_program, is_code } in segments {
+        for LoadedElfSegment { range, is_main_executable: is_program, is_code } in segments {
             if *is_program && *is_code {
                 layout.code.push(range.clone());
             } else if *is_program {
                 layout.statics.extend(layout.writable.iter().filter_map(|mapped| overlap(mapped, range)));
             }
-            let outside = [0..range.start, range.end.next_multiple_of(PAGE)..usize::MAX];
+            let outside = [0..range.start, range.end.next_multiple_of(PAGE_SIZE)..usize::MAX];
             let rest = layout.heap.iter().flat_map(|heap| outside.iter().filter_map(|part| overlap(heap, part)));
             layout.heap = rest.collect();
         }
@@ -74,13 +78,13 @@ impl Layout {
     }
 
     /// Those of an address that has to be made writable first.
-    pub fn sealed_rights(&self, address: usize) -> Option<libc::c_int> {
-        let &(_, is_code) = self.sealed.iter().find(|(range, _)| range.contains(&address))?;
+    pub fn read_only_protection(&self, address: usize) -> Option<libc::c_int> {
+        let &(_, is_code) = self.read_only.iter().find(|(range, _)| range.contains(&address))?;
         Some(libc::PROT_READ | if is_code { libc::PROT_EXEC } else { 0 })
     }
 
     /// One of a region's bytes, each as likely as any other if `draw` is random.
-    pub fn address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
+    pub fn pick_address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
         let stack =
             self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|own| stack_pointer..own.end);
         let ranges = [&self.code[..], &self.statics, &self.heap, stack.as_slice()][region as usize];
@@ -100,7 +104,7 @@ fn overlap(one: &Range<usize>, other: &Range<usize>) -> Option<Range<usize>> {
 }
 
 /// The addresses, the rights and the first word of the name.
-fn mapping(line: &str) -> Option<(Range<usize>, &str, &str)> {
+fn parse_maps_line(line: &str) -> Option<(Range<usize>, &str, &str)> {
     let mut words = line.split_ascii_whitespace();
     let (start, end) = words.next()?.split_once('-')?;
     let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
@@ -117,15 +121,15 @@ mod tests {
         let maps = "1000-2000 r-xp 0 8:1 5 /bin/a b\n2000-3000 r--p 0 8:1 5 /bin/a b\n3000-4000 rw-p 0 8:1 5 /bin/a b\n\
             4000-6000 rw-p 0 0:0 0\n7000-8000 rw-p 0 0:0 0 [heap]\n8000-9000 ---p 0 0:0 0\n9000-a000 rw-p 0 0:0 0\n\
             b000-c000 rw-p 0 0:0 0\nd000-e000 rw-p 0 0:0 0 [stack]\n";
-        let segment = |range, is_program, is_code| Segment { range, is_program, is_code };
+        let segment = |range, is_program, is_code| LoadedElfSegment { range, is_main_executable: is_program, is_code };
         let segments = [
             segment(0x1000..0x1800, true, true),
             segment(0x2800..0x4100, true, false),
             segment(0xb000..0xb010, false, false),
         ];
-        let layout = Layout::of(maps, &segments, 0xd800);
+        let layout = ProcessMemoryLayout::from_maps(maps, &segments, 0xd800);
         let all = |region, pointer| {
-            (0..0x4000).filter_map(|draw| layout.address(region, pointer, draw)).collect::<BTreeSet<_>>()
+            (0..0x4000).filter_map(|draw| layout.pick_address(region, pointer, draw)).collect::<BTreeSet<_>>()
         };
         assert_eq!(all(Region::Code, 0), (0x1000..0x1800).collect());
         assert_eq!(all(Region::Static, 0), (0x3000..0x4100).collect());

@@ -6,28 +6,28 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// It takes the process's `SIGALRM` and real-time interval timer, and needs no thread. Dropping it stops it.
 pub struct Watchdog(Duration);
 
-extern "C" fn bark(_: i32) {
-    system::keeping_errno(|| detected("watchdog", "it was not reset in time"));
+extern "C" fn handle_watchdog_timeout(_: i32) {
+    system::preserving_errno(|| detected("watchdog", "it was not reset in time"));
 }
 
 /// Starts or resets the timer; zero stops it.
-pub(crate) fn set(timeout: Duration) -> io::Result<()> {
-    system::signals::on_alarm(bark).and_then(|()| system::set_alarm(timeout))
+pub(crate) fn arm(timeout: Duration) -> io::Result<()> {
+    system::signals::set_alarm_handler(handle_watchdog_timeout).and_then(|()| system::set_alarm(timeout))
 }
 
 impl Watchdog {
     /// Fails if the process has one already.
     pub fn start(timeout: Duration) -> io::Result<Self> {
-        if IS_TAKEN.swap(true, Relaxed) {
+        if IS_IN_USE.swap(true, Relaxed) {
             return Err(io::Error::other("a process has one watchdog at a time; drop the other first"));
         }
         let watchdog = Self(timeout.max(Duration::from_micros(1)));
-        set(watchdog.0).map(|()| watchdog)
+        arm(watchdog.0).map(|()| watchdog)
     }
 
     /// The timeout starts afresh.
@@ -40,6 +40,6 @@ impl Watchdog {
 impl Drop for Watchdog {
     fn drop(&mut self) {
         let _ = system::set_alarm(Duration::ZERO);
-        IS_TAKEN.store(false, Relaxed);
+        IS_IN_USE.store(false, Relaxed);
     }
 }

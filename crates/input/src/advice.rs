@@ -1,7 +1,7 @@
 //! Pieces of the messages about mistakes.
 
 /// The end of a message about a name that was not found.
-pub fn suggest(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
+pub fn did_you_mean(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
     let likeness = |name: &str| {
         strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
     };
@@ -13,7 +13,7 @@ pub fn suggest(wanted: &str, known: impl Iterator<Item = String>) -> Option<Stri
 }
 
 /// The reason in the error of a regular expression. That is its last line, and the others draw the pattern.
-pub fn pattern_mistake(error: &impl ToString) -> String {
+pub fn regex_error_reason(error: &impl ToString) -> String {
     error.to_string().rsplit("error: ").next().unwrap_or_default().into()
 }
 
@@ -24,7 +24,7 @@ mod tests {
     #[test]
     fn only_near_names_are_suggested() {
         let known = || ["multiply", "main", "printf"].map(String::from).into_iter();
-        assert_eq!(suggest("multipy", known()).unwrap(), "did you mean multiply?");
-        assert_eq!(suggest("zzz", known()), None);
+        assert_eq!(did_you_mean("multipy", known()).unwrap(), "did you mean multiply?");
+        assert_eq!(did_you_mean("zzz", known()), None);
     }
 }

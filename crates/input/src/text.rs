@@ -8,23 +8,23 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 /// The text of a file or a pipe of at most so many MiB. It is UTF-8, unless a byte order mark says UTF-16.
-pub fn read_text(path: &Path, most_mib: u64) -> Result<String> {
-    text_in(File::open(path)?, most_mib)
+pub fn read_text(path: &Path, max_mib: u64) -> Result<String> {
+    read_and_decode(File::open(path)?, max_mib)
 }
 
 /// The same of stdin, which may be a socket and so have no path.
-pub fn read_stdin(most_mib: u64) -> Result<String> {
-    text_in(std::io::stdin().as_fd().try_clone_to_owned()?.into(), most_mib)
+pub fn read_stdin(max_mib: u64) -> Result<String> {
+    read_and_decode(std::io::stdin().as_fd().try_clone_to_owned()?.into(), max_mib)
 }
 
-fn text_in(file: File, most_mib: u64) -> Result<String> {
-    let most = most_mib << 20;
-    let too_large = || format!("it is larger than {most_mib} MiB; check that it is the right file, or split it");
+fn read_and_decode(file: File, max_mib: u64) -> Result<String> {
+    let max_bytes = max_mib << 20;
+    let too_large = || format!("it is larger than {max_mib} MiB; check that it is the right file, or split it");
     let size = file.metadata()?.len();
-    ensure!(size <= most, too_large());
+    ensure!(size <= max_bytes, too_large());
     // A pipe has no size.
     let mut bytes = Vec::with_capacity(size as usize);
-    ensure!(file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most, too_large());
+    ensure!(file.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 <= max_bytes, too_large());
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
         let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;

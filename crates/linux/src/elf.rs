@@ -1,6 +1,6 @@
 //! Symbols, source lines and segments of an ELF file. Addresses are those in the file, before relocation.
 
-use crate::memory::Content;
+use crate::memory::MappedFile;
 use anyhow::{Context, Result};
 use gimli::{EndianRcSlice, LittleEndian};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolFlags, SymbolKind};
@@ -11,29 +11,29 @@ use std::path::Path;
 use std::rc::Rc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ElfSymbolKind {
     Function,
     /// Only chooses, at load time, which of several functions has this name.
-    Resolver,
+    IfuncResolver,
     Data,
 }
 
-pub struct Symbol {
-    pub kind: Kind,
+pub struct ElfSymbol {
+    pub kind: ElfSymbolKind,
     /// As the linker has it.
     pub raw_name: String,
     /// Addresses as in the file, before relocation.
     pub range: Range<u64>,
 }
 
-impl Symbol {
+impl ElfSymbol {
     /// As a programmer writes it.
     pub fn name(&self) -> String {
         addr2line::demangle_auto(self.raw_name.as_str().into(), None).into_owned()
     }
 }
 
-pub struct Segment {
+pub struct ElfSegment {
     /// Addresses as in the file, before relocation.
     pub range: Range<u64>,
     pub file_range: Range<u64>,
@@ -42,7 +42,7 @@ pub struct Segment {
 }
 
 /// A place in the source.
-pub struct Line {
+pub struct SourceLine {
     pub function: Option<String>,
     pub file: String,
     pub number: u32,
@@ -50,38 +50,45 @@ pub struct Line {
 
 pub(crate) type UnwindTables = framehop::ExplicitModuleSectionInfo<Rc<[u8]>>;
 
-pub struct Elf {
-    pub segments: Vec<Segment>,
+pub struct ElfFile {
+    pub segments: Vec<ElfSegment>,
     /// In order of address.
-    pub symbols: Vec<Symbol>,
-    content: Content,
+    pub symbols: Vec<ElfSymbol>,
+    content: MappedFile,
     /// The file that has its debugging information, if that was split off.
-    separate: Option<Content>,
+    debug_file: Option<MappedFile>,
     unwind_tables: OnceCell<UnwindTables>,
     lines: OnceCell<Option<addr2line::Context<EndianRcSlice<LittleEndian>>>>,
 }
 
-impl Elf {
+impl ElfFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let content = Content::of(&File::open(path)?)?;
+        let content = MappedFile::map(&File::open(path)?)?;
         let file = object::File::parse(&*content).with_context(|| format!("cannot read {}", path.display()))?;
         let segments = file.segments().map(|segment| {
             let (offset, length) = segment.file_range();
             let range = segment.address()..segment.address() + segment.size();
             let (writable, executable) = (segment.permissions().writable(), segment.permissions().executable());
-            Segment { range, file_range: offset..offset + length, writable, executable }
+            ElfSegment { range, file_range: offset..offset + length, writable, executable }
         });
         let segments = segments.collect();
-        let mut symbols = symbols_of(&file);
+        let mut symbols = read_symbols(&file);
         let separate = separate_debug_file(&file);
         if let Some(debug) = separate.as_ref().and_then(|content| object::File::parse(&**content).ok()) {
-            symbols.extend(symbols_of(&debug));
+            symbols.extend(read_symbols(&debug));
         }
         // Of several names for one place, the last is shown: the one with the fewest leading underscores.
-        let underscores = |symbol: &Symbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
+        let underscores = |symbol: &ElfSymbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
         symbols.sort_by_cached_key(|symbol| (symbol.range.start, !underscores(symbol), symbol.raw_name.clone()));
         symbols.dedup_by(|a, b| a.range == b.range && a.raw_name == b.raw_name);
-        Ok(Self { segments, symbols, content, separate, unwind_tables: OnceCell::new(), lines: OnceCell::new() })
+        Ok(Self {
+            segments,
+            symbols,
+            content,
+            debug_file: separate,
+            unwind_tables: OnceCell::new(),
+            lines: OnceCell::new(),
+        })
     }
 
     pub(crate) fn unwind_tables(&self) -> UnwindTables {
@@ -98,13 +105,13 @@ impl Elf {
         self.unwind_tables.get_or_init(load).clone()
     }
 
-    pub fn symbol_at(&self, address: u64) -> Option<&Symbol> {
+    pub fn symbol_at(&self, address: u64) -> Option<&ElfSymbol> {
         let after = self.symbols.partition_point(|symbol| symbol.range.start <= address);
         self.symbols[..after].iter().rev().take(8).find(|symbol| symbol.range.contains(&address))
     }
 
     /// The line of an instruction, then those of the calls through which it was inlined.
-    pub fn source_lines(&self, address: u64) -> Vec<Line> {
+    pub fn source_lines(&self, address: u64) -> Vec<SourceLine> {
         let lines = self.lines.get_or_init(|| self.load_lines()).as_ref();
         let Some(Ok(mut frames)) = lines.map(|lines| lines.find_frames(address).skip_all_loads()) else {
             return Vec::new();
@@ -112,14 +119,14 @@ impl Elf {
         let line = |frame: addr2line::Frame<_>| {
             let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
             let location = frame.location?;
-            Some(Line { function, file: location.file?.to_owned(), number: location.line? })
+            Some(SourceLine { function, file: location.file?.to_owned(), number: location.line? })
         };
         std::iter::from_fn(|| frames.next().ok()?).filter_map(line).collect()
     }
 
     fn load_lines(&self) -> Option<addr2line::Context<EndianRcSlice<LittleEndian>>> {
         use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
-        let file = object::File::parse(&**self.separate.as_ref().unwrap_or(&self.content)).ok()?;
+        let file = object::File::parse(&**self.debug_file.as_ref().unwrap_or(&self.content)).ok()?;
         let dwarf = gimli::Dwarf::load(|id| {
             let needed = !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro);
             let data = file.section_by_name(id.name()).filter(|_| needed).map(|section| section.uncompressed_data());
@@ -129,26 +136,28 @@ impl Elf {
     }
 }
 
-fn symbols_of(file: &object::File) -> Vec<Symbol> {
+fn read_symbols(file: &object::File) -> Vec<ElfSymbol> {
     let defined = file.symbols().chain(file.dynamic_symbols()).filter(|symbol| symbol.section_index().is_some());
     let sized = defined.filter(|symbol| symbol.size() > 0).filter_map(|symbol| {
         let kind = match (symbol.flags(), symbol.kind()) {
-            (SymbolFlags::Elf { st_info, .. }, _) if st_info.st_type() == object::elf::STT_GNU_IFUNC => Kind::Resolver,
-            (_, SymbolKind::Text) => Kind::Function,
-            (_, SymbolKind::Data) => Kind::Data,
+            (SymbolFlags::Elf { st_info, .. }, _) if st_info.st_type() == object::elf::STT_GNU_IFUNC => {
+                ElfSymbolKind::IfuncResolver
+            }
+            (_, SymbolKind::Text) => ElfSymbolKind::Function,
+            (_, SymbolKind::Data) => ElfSymbolKind::Data,
             _ => return None,
         };
         let raw_name = symbol.name().ok()?.split('@').next()?.to_owned();
-        Some(Symbol { kind, raw_name, range: symbol.address()..symbol.address() + symbol.size() })
+        Some(ElfSymbol { kind, raw_name, range: symbol.address()..symbol.address() + symbol.size() })
     });
     sized.collect()
 }
 
 /// Where distributions' debug packages put the symbols that they strip.
-fn separate_debug_file(file: &object::File) -> Option<Content> {
+fn separate_debug_file(file: &object::File) -> Option<MappedFile> {
     let id: String = file.build_id().ok()??.iter().map(|byte| format!("{byte:02x}")).collect();
     let (directory, name) = id.split_at_checked(2)?;
-    Content::of(&File::open(format!("/usr/lib/debug/.build-id/{directory}/{name}.debug")).ok()?).ok()
+    MappedFile::map(&File::open(format!("/usr/lib/debug/.build-id/{directory}/{name}.debug")).ok()?).ok()
 }
 
 /// The kind of processor that an ELF file is for, if it is not 64-bit x86. An error means that it is not ELF.

@@ -3,27 +3,27 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("faultload runs on x86-64 Linux only");
 
-pub mod diversion;
+pub mod cleanup;
 pub mod elf;
-pub mod false_clock;
 pub mod maps;
 pub mod memory;
 pub mod netlink;
 pub mod packets;
 pub mod privileges;
 pub mod process;
+pub mod redirect;
 pub mod seccomp;
+pub mod skewed_clock;
 pub mod status;
-pub mod survivor;
 pub mod tracee;
 pub mod unwind;
 
 use std::io;
 
-pub const PAGE: u64 = 4096;
+pub const PAGE_SIZE: u64 = 4096;
 
 /// Turns the C convention of -1 and `errno` into a `Result`.
-fn checked(status: impl Into<i64>) -> io::Result<i64> {
+fn check_errno(status: impl Into<i64>) -> io::Result<i64> {
     match status.into() {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),

@@ -1,6 +1,6 @@
 //! The layout of a process's address space.
 
-use crate::PAGE;
+use crate::PAGE_SIZE;
 use crate::process::Pid;
 use crate::tracee::TOOL_AREA;
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mapping {
+pub struct MemoryMapping {
     pub range: Range<u64>,
     pub readable: bool,
     pub writable: bool,
@@ -23,7 +23,7 @@ pub struct Mapping {
     pub name: PathBuf,
 }
 
-impl Mapping {
+impl MemoryMapping {
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let hex = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
@@ -55,11 +55,11 @@ impl Mapping {
 }
 
 /// The program's own mappings in order of address: neither the tool's nor the kernel's.
-pub fn of(pid: Pid) -> Result<Vec<Mapping>> {
+pub fn read(pid: Pid) -> Result<Vec<MemoryMapping>> {
     let text = fs::read(format!("/proc/{pid}/maps"))?;
     let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
     let mut mappings: Vec<_> =
-        lines.map(Mapping::parse).collect::<Option<_>>().context("cannot parse /proc/PID/maps")?;
+        lines.map(MemoryMapping::parse).collect::<Option<_>>().context("cannot parse /proc/PID/maps")?;
     mappings.retain(|mapping| !TOOL_AREA.contains(&mapping.range.start) && !mapping.is_named("[vsyscall]"));
     Ok(mappings)
 }
@@ -69,36 +69,36 @@ pub fn of(pid: Pid) -> Result<Vec<Mapping>> {
 pub struct PageState(u64);
 
 impl PageState {
-    fn has(self, bit: u32) -> bool {
+    fn has_bit(self, bit: u32) -> bool {
         self.0 >> bit & 1 == 1
     }
 
     /// In memory, or swapped out.
     pub fn is_present(self) -> bool {
-        self.has(63) || self.has(62)
+        self.has_bit(63) || self.has_bit(62)
     }
 
     /// Neither absent nor the file's.
     pub fn is_private(self) -> bool {
-        self.has(62) || (self.has(63) && !self.has(61))
+        self.has_bit(62) || (self.has_bit(63) && !self.has_bit(61))
     }
 
     /// False only if the page is the file's, absent, or still shared with the process it was forked from.
-    pub fn may_be_own_copy(self) -> bool {
-        self.has(62) || (self.is_private() && self.has(56))
+    pub fn may_be_exclusive(self) -> bool {
+        self.has_bit(62) || (self.is_private() && self.has_bit(56))
     }
 }
 
 pub struct PageMap(File);
 
 impl PageMap {
-    pub fn of(pid: Pid) -> Result<Self> {
+    pub fn open(pid: Pid) -> Result<Self> {
         Ok(Self(File::open(format!("/proc/{pid}/pagemap"))?))
     }
 
     pub fn states(&self, range: &Range<u64>) -> Result<Vec<PageState>> {
-        let mut bytes = vec![0; ((range.end - range.start) / PAGE * 8) as usize];
-        self.0.read_exact_at(&mut bytes, range.start / PAGE * 8)?;
+        let mut bytes = vec![0; ((range.end - range.start) / PAGE_SIZE * 8) as usize];
+        self.0.read_exact_at(&mut bytes, range.start / PAGE_SIZE * 8)?;
         Ok(bytes.as_chunks().0.iter().map(|&word| PageState(u64::from_ne_bytes(word))).collect())
     }
 }
@@ -109,13 +109,13 @@ mod tests {
 
     #[test]
     fn a_path_keeps_its_spaces() {
-        let mapping = Mapping::parse(b"1000-3000 r-xp 00002000 fe:00 77      /my dir/a b").unwrap();
+        let mapping = MemoryMapping::parse(b"1000-3000 r-xp 00002000 fe:00 77      /my dir/a b").unwrap();
         assert_eq!((mapping.size(), mapping.offset), (0x2000, 0x2000));
         assert!(mapping.executable && !mapping.writable && mapping.is_named("/my dir/a b"));
     }
 
     #[test]
     fn an_anonymous_mapping_has_no_name() {
-        assert!(Mapping::parse(b"1000-3000 rw-p 00000000 00:00 0 ").unwrap().is_named(""));
+        assert!(MemoryMapping::parse(b"1000-3000 rw-p 00000000 00:00 0 ").unwrap().is_named(""));
     }
 }

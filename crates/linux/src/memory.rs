@@ -17,24 +17,24 @@ pub fn anonymous_file(name: &str) -> io::Result<File> {
 }
 
 /// A file in memory that nobody can change, open for reading.
-pub fn constant_file(name: &str, mut content: impl io::Read) -> io::Result<File> {
+pub fn sealed_file(name: &str, mut content: impl io::Read) -> io::Result<File> {
     let mut file = anonymous_file(name)?;
     io::copy(&mut content, &mut file)?;
     fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK))?;
-    File::open(path_of(&file))
+    File::open(proc_fd_path(&file))
 }
 
-pub fn is_constant(file: &File) -> bool {
+pub fn is_sealed(file: &File) -> bool {
     fcntl(file, FcntlArg::F_GET_SEALS).is_ok_and(|seals| seals & libc::F_SEAL_WRITE != 0)
 }
 
 /// A path that opens the same file as `fd` afresh, with an offset of its own.
-pub fn path_of(fd: impl AsFd) -> PathBuf {
+pub fn proc_fd_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// The parts of a file that are no holes. It moves the file's position.
-pub fn data_in(file: &File) -> io::Result<Vec<Range<u64>>> {
+pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut parts, mut end) = (Vec::new(), 0);
     loop {
         let start = match lseek(file, end, Whence::SeekData) {
@@ -47,10 +47,10 @@ pub fn data_in(file: &File) -> io::Result<Vec<Range<u64>>> {
 }
 
 /// The content of a file that nothing writes to any more.
-pub struct Content(Option<Mmap>);
+pub struct MappedFile(Option<Mmap>);
 
-impl Content {
-    pub fn of(file: &File) -> io::Result<Self> {
+impl MappedFile {
+    pub fn map(file: &File) -> io::Result<Self> {
         if file.metadata()?.len() == 0 {
             return Ok(Self(None));
         }
@@ -60,7 +60,7 @@ impl Content {
     }
 }
 
-impl Deref for Content {
+impl Deref for MappedFile {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -91,7 +91,7 @@ impl SharedMemory {
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.map.as_mut_ptr().add(offset as usize), bytes.len()) }
     }
 
-    pub fn word(&self, offset: u64) -> u64 {
+    pub fn read_word(&self, offset: u64) -> u64 {
         assert!(offset as usize + 8 <= self.map.len() && offset.is_multiple_of(8));
         // SAFETY: the word is aligned and inside the mapping, and any bits are a valid `u64`.
         unsafe { self.map.as_ptr().add(offset as usize).cast::<u64>().read_volatile() }

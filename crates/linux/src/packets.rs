@@ -3,7 +3,7 @@
 //! A frame begins with a `virtio_net_hdr`, which lets it be as large as 64 KiB and leave its checksum undone. Frames
 //! come through a ring, since an ordinary user's socket may be able to hold no more than a few of those.
 
-use crate::checked;
+use crate::check_errno;
 use anyhow::{Context, Result};
 use libc::*;
 use memmap2::{MmapOptions, MmapRaw};
@@ -14,31 +14,31 @@ use std::time::Duration;
 use std::{io, mem, slice};
 
 /// The size of the header before the Ethernet one.
-pub const PREFIX: usize = 10;
-const SLOT: usize = 68 << 10;
-const BLOCK: usize = 1 << 20;
-const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
-const BLOCKS: usize = 68;
+pub const VNET_HEADER_LEN: usize = 10;
+const SLOT_SIZE: usize = 68 << 10;
+const BLOCK_SIZE: usize = 1 << 20;
+const SLOTS_PER_BLOCK: usize = BLOCK_SIZE / SLOT_SIZE;
+const BLOCK_COUNT: usize = 68;
 
-pub struct Tap {
+pub struct PacketSocket {
     socket: OwnedFd,
     ring: MmapRaw,
-    next: usize,
+    next_slot: usize,
 }
 
 fn set_option<T>(socket: &OwnedFd, option: c_int, value: T) -> io::Result<()> {
     let (pointer, size) = ((&raw const value).cast(), size_of::<T>() as socklen_t);
     // SAFETY: the kernel only reads `size` bytes of `value`, which outlives the call.
-    checked(unsafe { setsockopt(socket.as_raw_fd(), SOL_PACKET, option, pointer, size) }).map(drop)
+    check_errno(unsafe { setsockopt(socket.as_raw_fd(), SOL_PACKET, option, pointer, size) }).map(drop)
 }
 
-impl Tap {
+impl PacketSocket {
     pub fn open() -> Result<Self> {
         let open = || {
             let protocol = c_int::from((ETH_P_ALL as u16).to_be());
             // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
             let socket = unsafe {
-                OwnedFd::from_raw_fd(checked(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, protocol))? as c_int)
+                OwnedFd::from_raw_fd(check_errno(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, protocol))? as c_int)
             };
             set_option(&socket, PACKET_VNET_HDR, 1)?;
             set_option(&socket, PACKET_IGNORE_OUTGOING, 1)?;
@@ -46,16 +46,20 @@ impl Tap {
             set_option(
                 &socket,
                 PACKET_RX_RING,
-                [BLOCK, BLOCKS, SLOT, BLOCKS * SLOTS_PER_BLOCK].map(|size| size as u32),
+                [BLOCK_SIZE, BLOCK_COUNT, SLOT_SIZE, BLOCK_COUNT * SLOTS_PER_BLOCK].map(|size| size as u32),
             )?;
-            Ok::<_, io::Error>(Self { ring: MmapOptions::new().len(BLOCK * BLOCKS).map_raw(&socket)?, socket, next: 0 })
+            Ok::<_, io::Error>(Self {
+                ring: MmapOptions::new().len(BLOCK_SIZE * BLOCK_COUNT).map_raw(&socket)?,
+                socket,
+                next_slot: 0,
+            })
         };
         open().context("cannot open a packet socket; try: sudo modprobe af_packet")
     }
 
     /// Shows `take` the next frame, if there is one, with the index of the interface that it came by.
     pub fn receive<T>(&mut self, take: impl FnOnce(u32, &[u8]) -> T) -> Option<T> {
-        let offset = self.next / SLOTS_PER_BLOCK * BLOCK + self.next % SLOTS_PER_BLOCK * SLOT;
+        let offset = self.next_slot / SLOTS_PER_BLOCK * BLOCK_SIZE + self.next_slot % SLOTS_PER_BLOCK * SLOT_SIZE;
         // SAFETY: the slot is inside the ring and aligned, and both sides use its first word only atomically.
         let (slot, status) = unsafe {
             let slot = self.ring.as_mut_ptr().add(offset);
@@ -70,30 +74,30 @@ impl Tap {
             let header = slot.cast::<tpacket2_hdr>().read();
             let address =
                 slot.add(size_of::<tpacket2_hdr>().next_multiple_of(TPACKET_ALIGNMENT)).cast::<sockaddr_ll>().read();
-            let start = slot.add(usize::from(header.tp_mac) - PREFIX);
-            (address.sll_ifindex as u32, slice::from_raw_parts(start, PREFIX + header.tp_snaplen as usize))
+            let start = slot.add(usize::from(header.tp_mac) - VNET_HEADER_LEN);
+            (address.sll_ifindex as u32, slice::from_raw_parts(start, VNET_HEADER_LEN + header.tp_snaplen as usize))
         };
         let taken = take(interface, frame);
         status.store(TP_STATUS_KERNEL, Ordering::Release);
-        self.next = (self.next + 1) % (BLOCKS * SLOTS_PER_BLOCK);
+        self.next_slot = (self.next_slot + 1) % (BLOCK_COUNT * SLOTS_PER_BLOCK);
         Some(taken)
     }
 
     /// Until a frame has come, or for so long.
-    pub fn wait(&self, patience: Duration) {
+    pub fn wait(&self, timeout: Duration) {
         // Whatever ends the wait, the caller looks again.
-        let _ = ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(patience.into()), None);
+        let _ = ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None);
     }
 
-    pub fn outlet(&self) -> io::Result<Outlet> {
-        self.socket.try_clone().map(Outlet)
+    pub fn sender(&self) -> io::Result<PacketSender> {
+        self.socket.try_clone().map(PacketSender)
     }
 
     /// How many frames have found the ring full since this was last asked.
-    pub fn take_overflow(&self) -> io::Result<u32> {
+    pub fn take_drop_count(&self) -> io::Result<u32> {
         let (mut counts, mut size) = ([0u32; 2], 8);
         // SAFETY: `counts` has the layout and the given size of `tpacket_stats`.
-        checked(unsafe {
+        check_errno(unsafe {
             getsockopt(self.socket.as_raw_fd(), SOL_PACKET, PACKET_STATISTICS, (&raw mut counts).cast(), &mut size)
         })?;
         Ok(counts[1])
@@ -101,15 +105,16 @@ impl Tap {
 }
 
 /// Sends frames out, from any thread.
-pub struct Outlet(OwnedFd);
+pub struct PacketSender(OwnedFd);
 
-impl Outlet {
+impl PacketSender {
     pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
         // SAFETY: all zeros are a valid `sockaddr_ll`.
         let mut address: sockaddr_ll = unsafe { mem::zeroed() };
         (address.sll_family, address.sll_ifindex) = (AF_PACKET as u16, interface as c_int);
         let (to, size) = ((&raw const address).cast(), size_of::<sockaddr_ll>() as socklen_t);
         // SAFETY: the kernel only reads the frame and the address, with the sizes that they have.
-        checked(unsafe { sendto(self.0.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, to, size) } as i64).map(drop)
+        check_errno(unsafe { sendto(self.0.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, to, size) } as i64)
+            .map(drop)
     }
 }

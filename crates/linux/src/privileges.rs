@@ -1,6 +1,6 @@
 //! Capabilities, limits and the switches that make a process easier to contain and to repeat.
 
-use crate::checked;
+use crate::check_errno;
 use crate::process::{self, Pid};
 use nix::sys::personality::{self, Persona};
 use std::ffi::CString;
@@ -9,7 +9,7 @@ use std::path::Path;
 use std::{io, mem, ptr};
 
 #[derive(Clone, Copy)]
-pub enum Capability {
+pub enum LinuxCapability {
     Chown = 0,
     DacOverride = 1,
     Fowner = 3,
@@ -25,16 +25,16 @@ pub enum Capability {
 
 fn prctl(option: i32, first: u64, second: u64) -> io::Result<i64> {
     // SAFETY: every option used in this file takes numbers only.
-    checked(unsafe { libc::prctl(option, first, second, 0u64, 0u64) })
+    check_errno(unsafe { libc::prctl(option, first, second, 0u64, 0u64) })
 }
 
 /// Gives up all other capabilities for good, and keeps these across exec, as far as this process has them.
-pub fn keep_only(kept: &[Capability]) -> io::Result<()> {
+pub fn drop_capabilities_except(kept: &[LinuxCapability]) -> io::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
     const MAY_DROP: u32 = 1 << 8;
     let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
     // SAFETY: the arrays have the layouts of the version 3 header and of its two data words.
-    checked(unsafe { libc::syscall(libc::SYS_capget, &mut header, &mut sets) })?;
+    check_errno(unsafe { libc::syscall(libc::SYS_capget, &mut header, &mut sets) })?;
     let held = sets[0];
     let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32) & held;
     // Where the bounds have to stay, the last call here still keeps an exec from gaining anything.
@@ -44,7 +44,7 @@ pub fn keep_only(kept: &[Capability]) -> io::Result<()> {
     }
     sets = [mask, mask, mask, 0, 0, 0];
     // SAFETY: as above.
-    checked(unsafe { libc::syscall(libc::SYS_capset, &header, &sets) })?;
+    check_errno(unsafe { libc::syscall(libc::SYS_capset, &header, &sets) })?;
     for &capability in kept.iter().filter(|&&capability| mask >> capability as u32 & 1 == 1) {
         prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE as u64, capability as u64)?;
     }
@@ -60,55 +60,56 @@ pub fn can_trap_cpuid() -> bool {
 }
 
 /// Makes the programs that this process starts get the same addresses every time.
-pub fn fix_addresses() -> nix::Result<Persona> {
+pub fn disable_aslr() -> nix::Result<Persona> {
     personality::set(Persona::ADDR_NO_RANDOMIZE)
 }
 
 /// A call that is needed to repeat and to copy a tracee, and that a container's filter forbids.
-pub fn denied_to_tracers() -> Option<&'static str> {
+pub fn blocked_tracer_syscall() -> Option<&'static str> {
     let (this, any) = (Pid::this(), libc::STDERR_FILENO);
     let tried = [
-        ("personality", fix_addresses().and_then(personality::set).is_ok()),
-        ("pidfd_getfd", process::borrow_descriptor(this, any).is_ok()),
+        ("personality", disable_aslr().and_then(personality::set).is_ok()),
+        ("pidfd_getfd", process::duplicate_descriptor(this, any).is_ok()),
         ("kcmp", process::same_open_file(this, any, any).is_ok()),
     ];
     tried.into_iter().find_map(|(call, works)| (!works).then_some(call))
 }
 
 /// Sets the soft limit of a process, as far as its hard limit allows.
-pub fn set_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
+pub fn set_soft_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
     change_limit(pid, resource, |hard| [value.min(hard), hard])
 }
 
 /// Lowers a limit of this process for good.
-pub fn cap_limit(resource: u32, value: u64) -> io::Result<()> {
-    cap_limit_of(Pid::from_raw(0), resource, value)
+pub fn lower_own_hard_limit(resource: u32, value: u64) -> io::Result<()> {
+    lower_hard_limit(Pid::from_raw(0), resource, value)
 }
 
-pub fn cap_limit_of(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
+pub fn lower_hard_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
     change_limit(pid, resource, |hard| [value.min(hard); 2])
 }
 
 /// The soft limit and the hard one.
-pub fn limits_of(pid: Pid, resource: u32) -> io::Result<[u64; 2]> {
+pub fn get_limits(pid: Pid, resource: u32) -> io::Result<[u64; 2]> {
     let mut limits = [0u64; 2];
     // SAFETY: `limits` has the layout of `rlimit64`, and no new value is given.
-    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut limits) })?;
+    check_errno(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, ptr::null::<u8>(), &mut limits) })?;
     Ok(limits)
 }
 
 fn change_limit(pid: Pid, resource: u32, from_hard: impl FnOnce(u64) -> [u64; 2]) -> io::Result<()> {
-    let new = from_hard(limits_of(pid, resource)?[1]);
+    let new = from_hard(get_limits(pid, resource)?[1]);
     // SAFETY: `new` has the layout of `rlimit64`, and the old value is not asked for.
-    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &new, ptr::null::<u8>()) }).map(drop)
+    check_errno(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), resource, &new, ptr::null::<u8>()) })
+        .map(drop)
 }
 
 /// Sets and clears `MOUNT_ATTR_*` flags of the mount at `path` and of all mounts below it.
-pub fn change_mounts(path: &Path, set: u64, clear: u64) -> io::Result<()> {
+pub fn set_mount_attributes(path: &Path, set: u64, clear: u64) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     let change = [set, clear, 0, 0];
     let (flags, size) = (libc::AT_RECURSIVE, mem::size_of_val(&change));
     // SAFETY: `path` is terminated, and `change` has the layout and the given size of `mount_attr`.
-    checked(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) })
+    check_errno(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) })
         .map(drop)
 }

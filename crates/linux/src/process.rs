@@ -1,7 +1,7 @@
 //! Processes seen from outside: forking, waiting, signals and descriptors.
 
-use crate::checked;
-use crate::status::Status;
+use crate::check_errno;
+use crate::status::ProcStatus;
 use anyhow::{Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
@@ -17,14 +17,14 @@ use std::{fs, io, ptr};
 
 /// Runs `child` in a copy of this process, which exits with the status that it returns.
 pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
-    fork_into(0, child)
+    fork_in_namespaces(0, child)
 }
 
 /// Like [`fork`], with the child in new namespaces (`CLONE_NEW*` flags).
-pub fn fork_into(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
-    ensure!(Status::of("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
+pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
+    ensure!(ProcStatus::for_pid("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
     // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
-    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
+    let pid = check_errno(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
     if pid == 0 {
         let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(101);
         // SAFETY: `_exit` has no preconditions. It keeps the parent's destructors from running twice.
@@ -34,9 +34,9 @@ pub fn fork_into(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
 }
 
 /// A thread that has been joined may still be counted for a moment, which would keep [`fork`] from working.
-pub fn await_other_threads() -> Result<()> {
+pub fn wait_until_single_threaded() -> Result<()> {
     let start = std::time::Instant::now();
-    while Status::of("self")?.number("Threads", 10)? > 1 && start.elapsed() < Duration::from_secs(60) {
+    while ProcStatus::for_pid("self")?.number("Threads", 10)? > 1 && start.elapsed() < Duration::from_secs(60) {
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
@@ -46,20 +46,20 @@ pub fn await_other_threads() -> Result<()> {
 pub fn spawn_dependent(command: &mut std::process::Command) -> io::Result<std::process::Child> {
     use std::os::unix::process::CommandExt;
     let prepare = || Ok(SigSet::empty().thread_set_mask()?);
-    tie_to_this_thread(command);
+    kill_on_parent_exit(command);
     // SAFETY: it is a single system call, which allocates nothing and takes no lock.
     unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
 }
 
 /// Stands for any child or tracee in a wait.
-pub(crate) const ANYBODY: Pid = Pid::from_raw(-1);
+pub(crate) const ANY_CHILD: Pid = Pid::from_raw(-1);
 
 /// Who changed next, and the raw status; `None` under `WNOHANG`. nix's wrapper loses real-time signals.
 pub(crate) fn wait_for_change(pid: Pid, flags: i32) -> io::Result<Option<(Pid, i32)>> {
     let mut status = 0;
     loop {
         // SAFETY: `status` outlives the call.
-        match checked(unsafe { libc::waitpid(pid.as_raw(), &mut status, flags | libc::__WALL) }) {
+        match check_errno(unsafe { libc::waitpid(pid.as_raw(), &mut status, flags | libc::__WALL) }) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Ok(0) => return Ok(None),
             found => return Ok(Some((Pid::from_raw(found? as i32), status))),
@@ -77,7 +77,7 @@ pub fn wait(pid: Pid) -> io::Result<ExitStatus> {
 }
 
 /// Like [`wait_for_change`], but `None` if there is none for `patience`. Needs [`hold_child_signals`].
-pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<(Pid, i32)>> {
+pub(crate) fn wait_raw_timeout(pid: Pid, patience: Duration) -> io::Result<Option<(Pid, i32)>> {
     let signals = SigSet::from(Signal::SIGCHLD);
     let timeout = libc::timespec { tv_sec: patience.as_secs() as i64, tv_nsec: patience.subsec_nanos().into() };
     loop {
@@ -92,15 +92,15 @@ pub(crate) fn wait_raw_for(pid: Pid, patience: Duration) -> io::Result<Option<(P
 }
 
 /// Waits for a child that is not traced, for so long at most. Needs [`hold_child_signals`].
-pub fn wait_for(pid: Pid, patience: Duration) -> io::Result<Option<ExitStatus>> {
-    Ok(wait_raw_for(pid, patience)?.map(|(_, status)| ExitStatus::from_raw(status)))
+pub fn wait_timeout(pid: Pid, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+    Ok(wait_raw_timeout(pid, timeout)?.map(|(_, status)| ExitStatus::from_raw(status)))
 }
 
 /// Waits for a child that is not traced, and kills it if it outlasts `limit`.
 pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>> {
     let start = std::time::Instant::now();
     while let Some(left) = limit.checked_sub(start.elapsed()) {
-        if let Some(status) = wait_for(pid, left)? {
+        if let Some(status) = wait_timeout(pid, left)? {
             return Ok(Some(status));
         }
     }
@@ -109,17 +109,17 @@ pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>>
 }
 
 /// Keeps `SIGCHLD` pending, so that a wait can have a time limit.
-pub fn hold_child_signals() -> Result<()> {
+pub fn block_sigchld() -> Result<()> {
     Ok(SigSet::from(Signal::SIGCHLD).thread_block()?)
 }
 
 pub fn send_signal(pid: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: kill takes no pointers.
-    checked(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
+    check_errno(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
 /// Has the kernel kill the command's process when the thread that spawns it ends.
-pub fn tie_to_this_thread(command: &mut std::process::Command) {
+pub fn kill_on_parent_exit(command: &mut std::process::Command) {
     let parent = Pid::this();
     let tie = move || {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -142,14 +142,14 @@ pub fn reset_signals() -> Result<()> {
 /// Marks every descriptor past stderr to be closed by the next exec.
 pub fn close_others_on_exec() -> io::Result<()> {
     // SAFETY: with this flag the call closes nothing that Rust code still owns.
-    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+    check_errno(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
 }
 
 /// The rest of the life of a namespace's first process: it holds no descriptor, and ends when all the others have.
-pub(crate) fn serve_as_init() -> ! {
+pub(crate) fn run_as_init() -> ! {
     // SAFETY: this process runs no more code that uses a descriptor, and no destructor.
     unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) };
-    while wait_raw(ANYBODY).is_ok() {}
+    while wait_raw(ANY_CHILD).is_ok() {}
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(0) }
 }
@@ -171,7 +171,7 @@ pub fn catch_interrupts() -> Result<&'static AtomicBool> {
 }
 
 /// The cores that this process may use, starting with the one it is on, which the scheduler found free.
-pub fn cores() -> Result<Vec<usize>> {
+pub fn allowed_cores() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     let mut cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
     let here = sched_getcpu()?;
@@ -181,7 +181,7 @@ pub fn cores() -> Result<Vec<usize>> {
 }
 
 /// Keeps this process and its children on one core, where a ptrace stop is several times cheaper.
-pub fn pin_to(core: usize) -> Result<()> {
+pub fn pin_to_core(core: usize) -> Result<()> {
     let mut set = CpuSet::new();
     set.set(core)?;
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
@@ -192,63 +192,63 @@ pub fn cpu_time(pid: Pid) -> Result<Duration> {
 }
 
 /// It stands for the process whatever becomes of its number, and can be read from once that has ended.
-pub fn descriptor_of(pid: Pid) -> io::Result<OwnedFd> {
+pub fn open_pidfd(pid: Pid) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) })
+    Ok(unsafe { OwnedFd::from_raw_fd(check_errno(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) })
 }
 
 /// Moves the calling thread into a network namespace, or into that of the process which the descriptor stands for.
-pub fn join_network(namespace: impl std::os::fd::AsFd) -> Result<()> {
+pub fn enter_network_namespace(namespace: impl std::os::fd::AsFd) -> Result<()> {
     Ok(nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET)?)
 }
 
 /// By the number that the mounted `/proc` gives the process, or as `self`.
-pub fn network_of(pid: impl std::fmt::Display) -> io::Result<fs::File> {
+pub fn open_network_namespace(pid: impl std::fmt::Display) -> io::Result<fs::File> {
     fs::File::open(format!("/proc/{pid}/ns/net"))
 }
 
 /// The next child to end, with how it did. `None` if there is no child, or unless `wait`, none that has ended.
 pub fn reap(wait: bool) -> Option<(Pid, ExitStatus)> {
-    let (pid, status) = wait_for_change(ANYBODY, if wait { 0 } else { libc::WNOHANG }).ok()??;
+    let (pid, status) = wait_for_change(ANY_CHILD, if wait { 0 } else { libc::WNOHANG }).ok()??;
     Some((pid, ExitStatus::from_raw(status)))
 }
 
 /// Every process that `/proc` shows.
-pub fn all() -> impl Iterator<Item = Pid> {
+pub fn all_pids() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
 }
 
 /// The parent first.
 pub fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
-    let parent = |pid: &Pid| Some(Pid::from_raw(Status::of(pid).ok()?.number("PPid", 10).ok()? as i32));
+    let parent = |pid: &Pid| Some(Pid::from_raw(ProcStatus::for_pid(pid).ok()?.number("PPid", 10).ok()? as i32));
     std::iter::successors(Some(pid), parent).skip(1)
 }
 
 /// For a subreaper: kills its children, and theirs as they become its own.
-pub fn end_descendants() {
-    while wait_for_change(ANYBODY, libc::WNOHANG).is_ok() {
-        for child in all().filter(|&pid| ancestors(pid).next() == Some(Pid::this())).collect::<Vec<_>>() {
+pub fn kill_descendants() {
+    while wait_for_change(ANY_CHILD, libc::WNOHANG).is_ok() {
+        for child in all_pids().filter(|&pid| ancestors(pid).next() == Some(Pid::this())).collect::<Vec<_>>() {
             let _ = send_signal(child, libc::SIGKILL).and_then(|()| wait(child));
         }
     }
 }
 
 /// For a subreaper: kills what is left of the process group of one of its children.
-pub fn end_group(leader: Pid) {
+pub fn kill_group(leader: Pid) {
     let group = Pid::from_raw(-leader.as_raw());
     while send_signal(group, libc::SIGKILL).is_ok() && wait_raw(group).is_ok() {}
 }
 
 /// A descriptor of ours for the same open file as descriptor `fd` of `pid`.
-pub fn borrow_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
+pub fn duplicate_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
     let own = |call, first: i32, second: i32| {
         // SAFETY: neither call takes a pointer, and each returns a new descriptor that nothing else owns.
-        unsafe { checked(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
+        unsafe { check_errno(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
     };
     // Only the first thread of a process has a pidfd.
     let process = own(libc::SYS_pidfd_open, pid.as_raw(), 0).or_else(|error| {
-        let leader = Status::of(pid).and_then(|status| status.number("Tgid", 10)).map_err(|_| error)?;
+        let leader = ProcStatus::for_pid(pid).and_then(|status| status.number("Tgid", 10)).map_err(|_| error)?;
         own(libc::SYS_pidfd_open, leader as i32, 0)
     })?;
     own(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
@@ -260,7 +260,7 @@ pub fn same_open_file(pid: Pid, first: RawFd, second: RawFd) -> io::Result<bool>
     let pid = i64::from(pid.as_raw());
     // SAFETY: kcmp takes no pointers for this comparison.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, i64::from(first), i64::from(second)) };
-    Ok(checked(order)? == 0)
+    Ok(check_errno(order)? == 0)
 }
 
 pub fn total_memory() -> Result<u64> {

@@ -1,15 +1,15 @@
 //! Seccomp filters. Written by hand because rules must see where a call comes from, which libraries don't offer.
 
-use crate::checked;
+use crate::check_errno;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 /// The data of a traced call that uses the 32-bit convention, whose numbers mean other calls.
-pub(crate) const FOREIGN_CALL: u32 = 1;
+pub(crate) const COMPAT_SYSCALL: u32 = 1;
 
 #[derive(Clone, Copy)]
-pub enum Action {
+pub enum SeccompAction {
     Allow,
     /// Stop for the tracer.
     Trace,
@@ -19,53 +19,53 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy)]
-pub enum Condition {
-    Call(i64),
+pub enum SeccompCondition {
+    Syscall(i64),
     /// The low half of this argument has this value.
-    Argument(u32, u32),
+    ArgumentEquals(u32, u32),
     /// The low half of this argument has one of these bits.
-    ArgumentHas(u32, u32),
+    ArgumentHasBits(u32, u32),
     /// The instruction after the call is at this address.
     ReturnsTo(u64),
     /// The call comes from the same 4 GiB as this address.
-    Near(u64),
+    CalledNear(u64),
 }
 
 /// Rules in order: the first whose conditions all hold decides.
 #[derive(Clone)]
-pub struct Filter(Vec<sock_filter>);
+pub struct SeccompFilter(Vec<sock_filter>);
 
-const NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
-const ADDRESS: u32 = 8;
-const ARGUMENTS: u32 = 16;
-const X86_64: u32 = 0xc000_003e;
+const NUMBER_OFFSET: u32 = 0;
+const ARCH_OFFSET: u32 = 4;
+const IP_OFFSET: u32 = 8;
+const ARGS_OFFSET: u32 = 16;
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 fn statement(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: code as u16, jt, jf, k }
 }
 
-impl Default for Filter {
+impl Default for SeccompFilter {
     fn default() -> Self {
         Self(vec![
-            statement(BPF_LD | BPF_W | BPF_ABS, ARCHITECTURE, 0, 0),
-            statement(BPF_JMP | BPF_JEQ | BPF_K, X86_64, 1, 0),
-            statement(BPF_RET | BPF_K, libc::SECCOMP_RET_TRACE | FOREIGN_CALL, 0, 0),
+            statement(BPF_LD | BPF_W | BPF_ABS, ARCH_OFFSET, 0, 0),
+            statement(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 1, 0),
+            statement(BPF_RET | BPF_K, libc::SECCOMP_RET_TRACE | COMPAT_SYSCALL, 0, 0),
         ])
     }
 }
 
-impl Filter {
-    pub fn rule(mut self, conditions: &[Condition], action: Action) -> Self {
-        let high = |address: u64| (ADDRESS + 4, BPF_JEQ, (address >> 32) as u32);
+impl SeccompFilter {
+    pub fn rule(mut self, conditions: &[SeccompCondition], action: SeccompAction) -> Self {
+        let high = |address: u64| (IP_OFFSET + 4, BPF_JEQ, (address >> 32) as u32);
         let tests: Vec<_> = conditions
             .iter()
             .flat_map(|&condition| match condition {
-                Condition::Call(number) => vec![(NUMBER, BPF_JEQ, number as u32)],
-                Condition::Argument(index, value) => vec![(ARGUMENTS + 8 * index, BPF_JEQ, value)],
-                Condition::ArgumentHas(index, bits) => vec![(ARGUMENTS + 8 * index, BPF_JSET, bits)],
-                Condition::ReturnsTo(address) => vec![high(address), (ADDRESS, BPF_JEQ, address as u32)],
-                Condition::Near(address) => vec![high(address)],
+                SeccompCondition::Syscall(number) => vec![(NUMBER_OFFSET, BPF_JEQ, number as u32)],
+                SeccompCondition::ArgumentEquals(index, value) => vec![(ARGS_OFFSET + 8 * index, BPF_JEQ, value)],
+                SeccompCondition::ArgumentHasBits(index, bits) => vec![(ARGS_OFFSET + 8 * index, BPF_JSET, bits)],
+                SeccompCondition::ReturnsTo(address) => vec![high(address), (IP_OFFSET, BPF_JEQ, address as u32)],
+                SeccompCondition::CalledNear(address) => vec![high(address)],
             })
             .collect();
         for (index, &(field, comparison, value)) in tests.iter().enumerate() {
@@ -74,16 +74,16 @@ impl Filter {
             self.0.push(statement(BPF_JMP | comparison | BPF_K, value, 0, past_rule as u8));
         }
         let verdict = match action {
-            Action::Allow => libc::SECCOMP_RET_ALLOW,
-            Action::Trace => libc::SECCOMP_RET_TRACE,
-            Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
-            Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
+            SeccompAction::Allow => libc::SECCOMP_RET_ALLOW,
+            SeccompAction::Trace => libc::SECCOMP_RET_TRACE,
+            SeccompAction::Notify => libc::SECCOMP_RET_USER_NOTIF,
+            SeccompAction::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
         };
         self.0.push(statement(BPF_RET | BPF_K, verdict, 0, 0));
         self
     }
 
-    pub fn otherwise(self, action: Action) -> Self {
+    pub fn otherwise(self, action: SeccompAction) -> Self {
         self.rule(&[], action)
     }
 
@@ -93,29 +93,29 @@ impl Filter {
     }
 
     /// The same, for a filter that notifies.
-    pub fn install_with_listener(&self) -> io::Result<Listener> {
+    pub fn install_with_listener(&self) -> io::Result<SeccompListener> {
         let descriptor = self.install_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
         // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-        Ok(Listener(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }))
+        Ok(SeccompListener(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }))
     }
 
     fn install_with(&self, flags: u64) -> io::Result<i64> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
         // SAFETY: `program` points to `len` instructions, which the kernel only reads.
-        checked(unsafe {
+        check_errno(unsafe {
             libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, INSTALL_FLAGS | flags, &program)
         })
     }
 
     /// A filter that lets calls of the 32-bit convention through, for processes that no tracer contains.
-    pub fn lenient() -> Self {
+    pub fn allowing_32_bit() -> Self {
         let mut filter = Self::default();
         filter.0[2].k = libc::SECCOMP_RET_ALLOW;
         filter
     }
 
     /// The filter as a `sock_fprog` followed by its instructions, to be placed at `address` in another process.
-    pub(crate) fn image_at(&self, address: u64) -> Vec<u8> {
+    pub(crate) fn serialize_at(&self, address: u64) -> Vec<u8> {
         let word =
             |i: &sock_filter| u64::from(i.code) | u64::from(i.jt) << 16 | u64::from(i.jf) << 24 | u64::from(i.k) << 32;
         [self.0.len() as u64, address + 16]
@@ -126,17 +126,17 @@ impl Filter {
     }
 }
 
-pub struct Listener(OwnedFd);
+pub struct SeccompListener(OwnedFd);
 
-impl Listener {
+impl SeccompListener {
     /// Waits for a call, and has it return what `answer` gives: 0 or an error's number.
-    pub fn serve(&self, answer: impl FnOnce() -> i32) -> io::Result<()> {
+    pub fn handle_next(&self, answer: impl FnOnce() -> i32) -> io::Result<()> {
         let mut call = [0u64; size_of::<libc::seccomp_notif>() / 8];
         // SAFETY: `call` is zeroed, as the kernel demands, and has the size of `seccomp_notif`.
-        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) })?;
+        check_errno(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) })?;
         let response = libc::seccomp_notif_resp { id: call[0], val: 0, error: -answer(), flags: 0 };
         // SAFETY: the request only reads `response`.
-        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }).map(drop)
+        check_errno(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }).map(drop)
     }
 }
 

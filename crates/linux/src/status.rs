@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use std::fs;
 
-pub struct Status(String);
+pub struct ProcStatus(String);
 
-impl Status {
-    pub fn of(pid: impl std::fmt::Display) -> Result<Self> {
+impl ProcStatus {
+    pub fn for_pid(pid: impl std::fmt::Display) -> Result<Self> {
         Self::read(&format!("/proc/{pid}/status"))
     }
 
@@ -16,27 +16,27 @@ impl Status {
     }
 
     /// The first word of the field's value.
-    pub fn word(&self, field: &str) -> Result<&str> {
+    pub fn field(&self, field: &str) -> Result<&str> {
         let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
     }
 
     pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
-        Ok(u64::from_str_radix(self.word(field)?, radix)?)
+        Ok(u64::from_str_radix(self.field(field)?, radix)?)
     }
 
     /// Running, or only waiting for a core.
     pub fn is_runnable(&self) -> bool {
-        self.word("State").is_ok_and(|state| state == "R")
+        self.field("State").is_ok_and(|state| state == "R")
     }
 
     /// Stopped until its tracer has dealt with it.
-    pub fn awaits_tracer(&self) -> bool {
-        self.word("State").is_ok_and(|state| state == "t")
+    pub fn is_in_tracing_stop(&self) -> bool {
+        self.field("State").is_ok_and(|state| state == "t")
     }
 
     /// A field given in kB, in bytes.
-    pub fn size(&self, field: &str) -> Result<u64> {
+    pub fn size_in_bytes(&self, field: &str) -> Result<u64> {
         Ok(self.number(field, 10)? * 1024)
     }
 

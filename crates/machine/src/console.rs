@@ -8,54 +8,54 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 /// A machine that has gone wild may print for ever. Beyond this only the latest is kept.
-const LONGEST: usize = 16 << 20;
+const MAX_TEXT_LENGTH: usize = 16 << 20;
 
 /// Whether any of them is, within `patience`.
-pub fn is_readable(all: &[BorrowedFd], patience: Duration) -> Result<bool> {
+pub fn poll_readable(all: &[BorrowedFd], timeout: Duration) -> Result<bool> {
     let mut all: Vec<_> = all.iter().map(|&it| PollFd::new(it, PollFlags::POLLIN)).collect();
     loop {
-        match ppoll(&mut all, Some(patience.into()), None) {
+        match ppoll(&mut all, Some(timeout.into()), None) {
             Err(nix::Error::EINTR) => {}
             ready => return Ok(ready? > 0),
         }
     }
 }
 
-pub struct Console {
+pub struct SerialConsole {
     /// A socket or a device.
-    wire: File,
+    stream: File,
     /// Without carriage returns. A byte that is not ASCII is written as `\xNN`, so that no two outputs look alike.
     pub text: String,
     pub is_closed: bool,
 }
 
-impl Console {
-    pub fn over(wire: impl Into<OwnedFd>) -> Self {
-        Self { wire: wire.into().into(), text: String::new(), is_closed: false }
+impl SerialConsole {
+    pub fn new(stream: impl Into<OwnedFd>) -> Self {
+        Self { stream: stream.into().into(), text: String::new(), is_closed: false }
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        (!self.is_closed).then(|| self.wire.as_fd())
+        (!self.is_closed).then(|| self.stream.as_fd())
     }
 
     /// Takes what has come, and says whether anything has.
-    pub fn listen(&mut self) -> Result<bool> {
+    pub fn read_available(&mut self) -> Result<bool> {
         let (mut bytes, mut pieces) = ([0; 16 << 10], 0);
-        while pieces < 256 && !self.is_closed && is_readable(&[self.wire.as_fd()], Duration::ZERO)? {
-            let length = self.wire.read(&mut bytes).unwrap_or(0);
+        while pieces < 256 && !self.is_closed && poll_readable(&[self.stream.as_fd()], Duration::ZERO)? {
+            let length = self.stream.read(&mut bytes).unwrap_or(0);
             for &byte in bytes[..length].iter().filter(|&&byte| byte != b'\r') {
                 if byte.is_ascii() { self.text.push(byte.into()) } else { self.text += &format!("\\x{byte:02x}") }
             }
             (self.is_closed, pieces) = (length == 0, pieces + 1);
         }
-        if self.text.len() > LONGEST {
-            self.text.replace_range(LONGEST / 2..LONGEST * 3 / 4, "\n[left out]\n");
+        if self.text.len() > MAX_TEXT_LENGTH {
+            self.text.replace_range(MAX_TEXT_LENGTH / 2..MAX_TEXT_LENGTH * 3 / 4, "\n[left out]\n");
         }
         Ok(pieces > 0)
     }
 
-    pub fn type_in(&mut self, text: &str) -> Result<()> {
-        Ok(self.wire.write_all(text.as_bytes())?)
+    pub fn send_input(&mut self, text: &str) -> Result<()> {
+        Ok(self.stream.write_all(text.as_bytes())?)
     }
 
     /// To follow a message.

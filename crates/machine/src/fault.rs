@@ -1,21 +1,21 @@
 //! One fault, in terms that hold for any boot of the machine, and how it is applied.
 
-use crate::spec::Model;
-use crate::symbols::Symbols;
-use crate::target::{BLOCK, Session};
+use crate::spec::MachineFaultModel;
+use crate::symbols::MachineSymbolTable;
+use crate::target::{BLOCK_SIZE, MachineSession};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// So far into a symbol, or with none a physical address.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Place {
+pub struct SymbolicAddress {
     pub symbol: Option<String>,
     pub offset: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Blow {
+pub enum MachineFaultAction {
     /// The number picks one of the cores, unless a breakpoint has.
     Register {
         name: String,
@@ -23,7 +23,7 @@ pub enum Blow {
         core: u64,
     },
     Memory {
-        place: Place,
+        place: SymbolicAddress,
         bits: Vec<u32>,
     },
     Mutant {
@@ -37,25 +37,26 @@ pub enum Blow {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Fault {
+pub struct MachineFault {
     /// Into the run.
     pub at: Duration,
     /// From then on, at this execution of this instruction.
-    pub breakpoint: Option<(Place, u32)>,
-    pub blow: Blow,
+    pub breakpoint: Option<(SymbolicAddress, u32)>,
+    #[serde(rename = "blow")]
+    pub action: MachineFaultAction,
 }
 
-pub enum Effect {
+pub enum FaultApplyResult {
     Applied,
     /// A register that keeps its value, such as a reserved bit's.
-    None,
+    NoEffect,
     /// Why it could not be applied.
-    Missed(&'static str),
+    NotApplied(&'static str),
 }
 
-impl Place {
-    pub fn address(&self, symbols: &Symbols) -> Result<u64> {
-        let start = self.symbol.as_ref().map_or(Ok(0), |name| symbols.named(name).map(|it| it.range.start))?;
+impl SymbolicAddress {
+    pub fn resolve(&self, symbols: &MachineSymbolTable) -> Result<u64> {
+        let start = self.symbol.as_ref().map_or(Ok(0), |name| symbols.find(name).map(|it| it.range.start))?;
         Ok(start + self.offset)
     }
 
@@ -64,18 +65,18 @@ impl Place {
     }
 }
 
-fn flipped(mut value: Vec<u8>, bits: &[u32]) -> Vec<u8> {
+fn flip_bits(mut value: Vec<u8>, bits: &[u32]) -> Vec<u8> {
     bits.iter().for_each(|&bit| value.get_mut(bit as usize / 8).into_iter().for_each(|byte| *byte ^= 1 << (bit % 8)));
     value
 }
 
-impl Fault {
-    pub fn model(&self) -> Model {
-        match self.blow {
-            Blow::Register { .. } => Model::Reg,
-            Blow::Memory { .. } => Model::Mem,
-            Blow::Mutant { .. } => Model::Mutate,
-            Blow::BadBlock(_) => Model::Disk,
+impl MachineFault {
+    pub fn model(&self) -> MachineFaultModel {
+        match self.action {
+            MachineFaultAction::Register { .. } => MachineFaultModel::Reg,
+            MachineFaultAction::Memory { .. } => MachineFaultModel::Mem,
+            MachineFaultAction::Mutant { .. } => MachineFaultModel::Mutate,
+            MachineFaultAction::BadBlock(_) => MachineFaultModel::Disk,
         }
     }
 
@@ -84,54 +85,61 @@ impl Fault {
             let listed: Vec<_> = bits.iter().map(u32::to_string).collect();
             format!("bit{} {}", if bits.len() > 1 { "s" } else { "" }, listed.join(", "))
         };
-        let mut text = match &self.blow {
-            Blow::Register { name, bits, .. } => format!("{} of {name}", named(bits)),
-            Blow::Memory { place, bits } => format!("{} of {}", named(bits), place.describe()),
-            Blow::Mutant { kind, change, .. } => format!("{kind}: {change}"),
-            Blow::BadBlock(number) => format!("bad block at byte {}", number * BLOCK),
+        let mut text = match &self.action {
+            MachineFaultAction::Register { name, bits, .. } => format!("{} of {name}", named(bits)),
+            MachineFaultAction::Memory { place: location, bits } => {
+                format!("{} of {}", named(bits), location.describe())
+            }
+            MachineFaultAction::Mutant { kind, change, .. } => format!("{kind}: {change}"),
+            MachineFaultAction::BadBlock(number) => format!("bad block at byte {}", number * BLOCK_SIZE),
         };
-        if let Some((place, hit)) = &self.breakpoint {
-            text +=
-                &format!(", at {}{}", place.describe(), if *hit > 1 { format!(" (hit {hit})") } else { String::new() });
+        if let Some((location, hit)) = &self.breakpoint {
+            text += &format!(
+                ", at {}{}",
+                location.describe(),
+                if *hit > 1 { format!(" (hit {hit})") } else { String::new() }
+            );
         }
         if self.at.is_zero() { text } else { format!("{text}, after {:.3?}", self.at) }
     }
 
     /// To a machine that has halted where the fault is due. A bad block only counts once it has failed a transfer.
-    pub fn apply(&self, session: &mut Session, symbols: &Symbols) -> Result<Effect> {
+    pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<FaultApplyResult> {
         const UNWRITABLE: &str = "the memory there cannot be written";
-        Ok(match &self.blow {
-            Blow::Register { name, bits, core } => {
-                let remote = &mut session.remote;
-                self.breakpoint.is_none().then(|| remote.choose_core(*core)).transpose()?;
-                let register = remote.processor.named(name)?.clone();
-                let old = remote.read_register(&register)?;
-                match remote.write_register(&register, &flipped(old.clone(), bits))? {
-                    false => Effect::Missed("the register cannot be written"),
-                    true if remote.read_register(&register)? == old => Effect::None,
-                    true => Effect::Applied,
+        Ok(match &self.action {
+            MachineFaultAction::Register { name, bits, core } => {
+                let gdb = &mut session.gdb;
+                self.breakpoint.is_none().then(|| gdb.select_core(*core)).transpose()?;
+                let register = gdb.processor.find_register(name)?.clone();
+                let old = gdb.read_register(&register)?;
+                match gdb.write_register(&register, &flip_bits(old.clone(), bits))? {
+                    false => FaultApplyResult::NotApplied("the register cannot be written"),
+                    true if gdb.read_register(&register)? == old => FaultApplyResult::NoEffect,
+                    true => FaultApplyResult::Applied,
                 }
             }
-            Blow::Memory { place, bits } => {
-                let address = place.address(symbols)?;
-                session.remote.use_physical_addresses(place.symbol.is_none())?;
-                match session.remote.read(address, 1)? {
-                    Some(old) if session.change(address, &old, &flipped(old.clone(), bits))? => Effect::Applied,
-                    Some(_) => Effect::Missed(UNWRITABLE),
-                    None => Effect::Missed("the memory there could not be read at that moment"),
+            MachineFaultAction::Memory { place: location, bits } => {
+                let address = location.resolve(symbols)?;
+                session.gdb.use_physical_addresses(location.symbol.is_none())?;
+                match session.gdb.read_memory(address, 1)? {
+                    Some(old) if session.patch_memory(address, &old, &flip_bits(old.clone(), bits))? => {
+                        FaultApplyResult::Applied
+                    }
+                    Some(_) => FaultApplyResult::NotApplied(UNWRITABLE),
+                    None => FaultApplyResult::NotApplied("the memory there could not be read at that moment"),
                 }
             }
-            Blow::Mutant { old, new, .. } => {
-                let address = session.remote.program_counter()?;
-                match session.remote.read(address, old.len())?.as_ref() == Some(old) {
-                    true if session.change(address, old, new)? => Effect::Applied,
-                    true => Effect::Missed(UNWRITABLE),
-                    false => Effect::Missed("the code there is not what it was in the golden run"),
+            MachineFaultAction::Mutant { old, new, .. } => {
+                let address = session.gdb.program_counter()?;
+                match session.gdb.read_memory(address, old.len())?.as_ref() == Some(old) {
+                    true if session.patch_memory(address, old, new)? => FaultApplyResult::Applied,
+                    true => FaultApplyResult::NotApplied(UNWRITABLE),
+                    false => FaultApplyResult::NotApplied("the code there is not what it was in the golden run"),
                 }
             }
-            Blow::BadBlock(number) => {
-                session.disk.as_ref().context("it has no disk")?.state().bad = Some(*number);
-                Effect::Applied
+            MachineFaultAction::BadBlock(number) => {
+                session.disk.as_ref().context("it has no disk")?.state().bad_block = Some(*number);
+                FaultApplyResult::Applied
             }
         })
     }

@@ -8,15 +8,15 @@
 mod campaign;
 mod console;
 mod fault;
+mod gdb;
+mod outcome;
 mod plan;
-mod remote;
+mod profile;
+mod run;
 mod spec;
-mod survey;
 mod symbols;
 mod target;
 mod thumb;
-mod trial;
-mod verdict;
 
-pub use campaign::{Job, Prepared, is_in, replay};
-pub use spec::{Spec, schema};
+pub use campaign::{MachineCampaignJob, PreparedMachineCampaign, is_machine_campaign, replay};
+pub use spec::{MachineCampaignSpec, schema};

@@ -1,65 +1,80 @@
 //! Draws a campaign's faults from its seed.
 
-use crate::fault::{Blow, Fault, Place};
-use crate::spec::{Model, Table};
-use crate::survey::{Golden, Targets};
+use crate::fault::{MachineFault, MachineFaultAction, SymbolicAddress};
+use crate::profile::{MachineFaultTargets, MachineGoldenProfile};
+use crate::spec::{MachineConfig, MachineFaultModel};
 use anyhow::{Context, Result, ensure};
 use dice::Dice;
 use std::time::Duration;
 
-const USUAL_COUNT: u64 = 100;
+const DEFAULT_FAULTS: u64 = 100;
 
-fn one_of<T: Clone>(all: &[T], dice: &mut Dice) -> Option<T> {
-    all.get(dice.below(all.len() as u64) as usize).cloned()
+fn pick_one<T: Clone>(all: &[T], rng: &mut Dice) -> Option<T> {
+    all.get(rng.below(all.len() as u64) as usize).cloned()
 }
 
-pub fn draw(table: &Table, seed: u64, golden: &Golden, targets: &Targets) -> Result<Vec<Fault>> {
-    let (mut all, given, hit) = (Vec::new(), table.at.map(|time| time.0), table.hit.unwrap_or(1));
-    let bits = |width: u32, dice: &mut Dice| {
-        let mut bits = dice.pick((0..width).collect(), table.bits.unwrap_or(1) as usize);
+pub fn draw_faults(
+    config: &MachineConfig,
+    seed: u64,
+    golden: &MachineGoldenProfile,
+    targets: &MachineFaultTargets,
+) -> Result<Vec<MachineFault>> {
+    let (mut all, given, hit) = (Vec::new(), config.at.map(|time| time.0), config.hit.unwrap_or(1));
+    let bits = |width: u32, rng: &mut Dice| {
+        let mut bits = rng.sample((0..width).collect(), config.bits.unwrap_or(1) as usize);
         bits.sort();
         bits
     };
-    let blow = |model, dice: &mut Dice| {
+    let action = |model, rng: &mut Dice| {
         Ok::<_, anyhow::Error>(match model {
-            Model::Reg => {
+            MachineFaultModel::Reg => {
                 let (register, _) =
-                    dice.among(&targets.registers, |it| it.bits.into()).context("there is no register")?;
-                Blow::Register {
+                    rng.choose_weighted(&targets.registers, |it| it.bits.into()).context("there is no register")?;
+                MachineFaultAction::Register {
                     name: register.name.clone(),
-                    bits: bits(register.bits, dice),
-                    core: dice.below(1 << 32),
+                    bits: bits(register.bits, rng),
+                    core: rng.below(1 << 32),
                 }
             }
-            Model::Mem => {
-                let ((start, _), offset) = dice.among(&targets.regions, |it| it.1).context("there is no memory")?;
-                Blow::Memory { place: Place { offset: start.offset + offset, ..start.clone() }, bits: bits(8, dice) }
+            MachineFaultModel::Mem => {
+                let ((start, _), offset) =
+                    rng.choose_weighted(&targets.regions, |it| it.1).context("there is no memory")?;
+                MachineFaultAction::Memory {
+                    place: SymbolicAddress { offset: start.offset + offset, ..start.clone() },
+                    bits: bits(8, rng),
+                }
             }
-            _ => Blow::BadBlock(
-                one_of(&golden.blocks, dice)
+            _ => MachineFaultAction::BadBlock(
+                pick_one(&golden.used_blocks, rng)
                     .context("the golden run uses no block of the disk; is it all in the guest's cache?")?,
             ),
         })
     };
-    for model in table.models() {
+    for model in config.models() {
         let stream = |index: u64| Dice::new(seed, (model as u64) << 32 | index);
-        if model == Model::Mutate {
+        if model == MachineFaultModel::Mutate {
             ensure!(!targets.mutants.is_empty(), "none of mutate's mistakes fits what is executed of those functions");
-            let mut chosen = stream(0).pick((0..targets.mutants.len()).collect(), table.n.unwrap_or(u64::MAX) as usize);
+            let mut chosen =
+                stream(0).sample((0..targets.mutants.len()).collect(), config.n.unwrap_or(u64::MAX) as usize);
             chosen.sort();
-            let fault = |(place, blow)| Fault { at: given.unwrap_or_default(), breakpoint: Some((place, hit)), blow };
+            let fault = |(location, action)| MachineFault {
+                at: given.unwrap_or_default(),
+                breakpoint: Some((location, hit)),
+                action,
+            };
             all.extend(chosen.into_iter().map(|index| fault(targets.mutants[index].clone())));
             continue;
         }
-        for mut dice in (0..table.n.unwrap_or(USUAL_COUNT)).map(stream) {
-            let (blow, share) = (blow(model, &mut dice)?, dice.fraction());
-            let breakpoint = one_of(&targets.sites, &mut dice).filter(|_| model != Model::Disk).map(|site| (site, hit));
-            let drawn = if breakpoint.is_some() || model == Model::Disk {
+        for mut rng in (0..config.n.unwrap_or(DEFAULT_FAULTS)).map(stream) {
+            let (action, share) = (action(model, &mut rng)?, rng.next_f64());
+            let breakpoint =
+                pick_one(&targets.sites, &mut rng).filter(|_| model != MachineFaultModel::Disk).map(|site| (site, hit));
+            let drawn = if breakpoint.is_some() || model == MachineFaultModel::Disk {
                 Duration::ZERO
             } else {
                 golden.times[0].mul_f64(share)
             };
-            all.push(Fault { at: given.unwrap_or(drawn), breakpoint, blow });
+            all.push(MachineFault { at: given.unwrap_or(drawn), breakpoint, action });
         }
     }
     Ok(all)

@@ -1,13 +1,13 @@
 //! `mutate`'s mistakes in the Thumb code of a Cortex-M.
 
-use clock::Mutation;
+use clock::CodeMutation;
 
 const NOP: u16 = 0xbf00;
 const WIDE_NOP: [u16; 2] = [0xf3af, 0x8000];
 const CONDITIONS: [&str; 14] = ["eq", "ne", "cs", "cc", "mi", "pl", "vs", "vc", "hi", "ls", "ge", "lt", "gt", "le"];
 
 /// Its instructions, each with its offset and as one or two halfwords. Data among them is taken for instructions too.
-pub fn split(code: &[u8]) -> Vec<(usize, Vec<u16>)> {
+pub fn split_instructions(code: &[u8]) -> Vec<(usize, Vec<u16>)> {
     let halves: Vec<_> = code.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
     let (mut all, mut at) = (Vec::new(), 0);
     while let Some(own) = halves.get(at).and_then(|&first| halves.get(at..at + if first >= 0xe800 { 2 } else { 1 })) {
@@ -17,8 +17,8 @@ pub fn split(code: &[u8]) -> Vec<(usize, Vec<u16>)> {
     all
 }
 
-fn mutation(kind: &'static str, odc: &'static str, change: String, halves: &[u16]) -> Mutation {
-    Mutation { kind, odc, change, bytes: halves.iter().flat_map(|half| half.to_le_bytes()).collect() }
+fn mutation(kind: &'static str, odc: &'static str, change: String, halves: &[u16]) -> CodeMutation {
+    CodeMutation { kind, odc_type: odc, change, bytes: halves.iter().flat_map(|half| half.to_le_bytes()).collect() }
 }
 
 fn is_call(halves: &[u16]) -> bool {
@@ -31,7 +31,7 @@ fn overwrites_result(halves: &[u16]) -> bool {
 }
 
 /// `next` is the instruction after it. Each `change` begins with what the instruction is.
-pub fn mutations(halves: &[u16], next: Option<&[u16]>) -> Vec<Mutation> {
+pub fn mutations(halves: &[u16], next: Option<&[u16]>) -> Vec<CodeMutation> {
     let removed = |kind, odc, what: &str| {
         mutation(kind, odc, format!("{what} is left out"), if halves.len() == 2 { &WIDE_NOP } else { &[NOP] })
     };
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
 
     fn edits(halves: &[u16], next: &[u16]) -> Vec<Vec<u16>> {
-        mutations(halves, Some(next)).iter().map(|it| split(&it.bytes).remove(0).1).collect()
+        mutations(halves, Some(next)).iter().map(|it| split_instructions(&it.bytes).remove(0).1).collect()
     }
 
     #[test]

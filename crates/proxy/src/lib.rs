@@ -8,16 +8,16 @@
 
 mod api;
 mod codecs;
-mod conversation;
+mod direction;
 mod engine;
+mod interceptor;
 mod rules;
 mod server;
 mod toxics;
-mod way;
 pub mod web;
 
-pub use codecs::Protocol;
-pub use engine::{Engine, Proxies, ProxySpec, Refusal, Traffic};
-pub use rules::{Action, Counts, Matching, RuleSpec};
-pub use server::Server;
-pub use way::Way;
+pub use codecs::ProxyProtocol;
+pub use direction::StreamDirection;
+pub use engine::{HttpApiError, ProxyEngineHandle, ProxyRegistry, ProxySpec, ProxyTrafficStats};
+pub use rules::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, RuleHitCounts};
+pub use server::ProxyApiServer;

@@ -1,7 +1,7 @@
 //! The proxy on its own: an engine, and the API in front of it.
 
 use crate::api;
-use crate::engine::{Engine, Refusal};
+use crate::engine::{HttpApiError, ProxyEngineHandle};
 use crate::web;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -13,35 +13,35 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 use tokio::task::LocalSet;
 
-pub struct Server {
+pub struct ProxyApiServer {
     host: String,
     listener: TcpListener,
-    engine: Engine,
+    engine: ProxyEngineHandle,
     runtime: Runtime,
-    signalled: oneshot::Receiver<()>,
+    shutdown: oneshot::Receiver<()>,
 }
 
-impl Server {
+impl ProxyApiServer {
     /// When this returns, the config file's proxies are listening. The caller must have one thread.
     pub fn start(host: &str, port: u16, config: Option<&Path>, seed: u64) -> Result<Self> {
         // A connection takes two.
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-        let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
-        endings.thread_block()?;
-        let (tell, signalled) = oneshot::channel();
-        std::thread::Builder::new().spawn(move || endings.wait().map(|_| tell.send(())))?;
+        let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
+        let shutdown_signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+        shutdown_signals.thread_block()?;
+        let (shutdown_sender, shutdown) = oneshot::channel();
+        std::thread::Builder::new().spawn(move || shutdown_signals.wait().map(|_| shutdown_sender.send(())))?;
 
         let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs().ok();
         let address = addresses.and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
         let address = address.with_context(|| format!("--host: {host} is neither an address nor a known name"))?;
         let listener = TcpListener::bind(address)
             .with_context(|| format!("choose another --host or --port, since it cannot listen on {address}"))?;
-        let (engine, runtime) = (Engine::start(seed)?, Builder::new_current_thread().enable_all().build()?);
+        let (engine, runtime) = (ProxyEngineHandle::start(seed)?, Builder::new_current_thread().enable_all().build()?);
         if let Some(path) = config {
             runtime.block_on(api::config::load(path, &engine)).with_context(|| path.display().to_string())?;
         }
-        Ok(Self { host: host.into(), listener, engine, runtime, signalled })
+        Ok(Self { host: host.into(), listener, engine, runtime, shutdown })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -50,22 +50,22 @@ impl Server {
 
     /// Until Ctrl-C or `SIGTERM`.
     pub fn serve(self) -> Result<()> {
-        let Self { host, listener, engine, runtime, signalled } = self;
+        let Self { host, listener, engine, runtime, shutdown } = self;
         let watched = engine.clone();
         LocalSet::new().block_on(&runtime, async {
             tokio::select! {
-                _ = signalled => Ok(()),
-                Err(error) = web::serve(listener, &host, async move |request| api::answer(&engine, request).await) => {
+                _ = shutdown => Ok(()),
+                Err(error) = web::serve(listener, &host, async move |request| api::handle_request(&engine, request).await) => {
                     Err(error.into())
                 }
-                failure = failure_of(watched) => Err(failure.into()),
+                failure = wait_for_engine_failure(watched) => Err(failure.into()),
             }
         })
     }
 }
 
 /// An API that outlived its engine would look healthy.
-async fn failure_of(engine: Engine) -> Refusal {
+async fn wait_for_engine_failure(engine: ProxyEngineHandle) -> HttpApiError {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         if let Err(failure) = engine.call(|_| Ok(())).await {

@@ -17,10 +17,10 @@ use std::net::{IpAddr, TcpListener};
 use std::rc::Rc;
 use std::time::Duration;
 
-const LARGEST_BODY: usize = 4 << 20;
-pub const TEXT: &str = "text/plain; charset=utf-8";
+const MAX_BODY_BYTES: usize = 4 << 20;
+pub const TEXT_PLAIN: &str = "text/plain; charset=utf-8";
 
-pub struct Request {
+pub struct HttpRequest {
     pub method: String,
     /// The parts between the slashes, decoded.
     pub path: Vec<String>,
@@ -30,17 +30,17 @@ pub struct Request {
     pub body: Vec<u8>,
 }
 
-impl Request {
-    pub fn parameter(&self, name: &str) -> Option<&str> {
+impl HttpRequest {
+    pub fn query_param(&self, name: &str) -> Option<&str> {
         self.query.iter().find(|(known, _)| known == name).map(|(_, value)| &**value)
     }
 }
 
 /// A secret that a client has to show.
 #[derive(Clone)]
-pub struct Token(String);
+pub struct AuthToken(String);
 
-impl Token {
+impl AuthToken {
     pub fn new() -> io::Result<Self> {
         let mut secret = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut secret)?;
@@ -48,36 +48,36 @@ impl Token {
     }
 
     /// In a time that does not tell where they differ.
-    pub fn is(&self, given: &str) -> bool {
+    pub fn matches(&self, given: &str) -> bool {
         let differences = given.bytes().zip(self.0.bytes()).fold(0, |seen, (one, other)| seen | one ^ other);
         given.len() == self.0.len() && differences == 0
     }
 }
 
-impl fmt::Display for Token {
+impl fmt::Display for AuthToken {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         output.write_str(&self.0)
     }
 }
 
-pub struct Response {
+pub struct HttpResponse {
     pub status: u16,
     pub content_type: &'static str,
     pub body: String,
 }
 
-impl Response {
+impl HttpResponse {
     pub fn json(status: u16, value: Value) -> Self {
         Self { status, content_type: "application/json", body: value.to_string() }
     }
 
     pub fn text(status: u16, body: impl Into<String>) -> Self {
-        Self { status, content_type: TEXT, body: body.into() }
+        Self { status, content_type: TEXT_PLAIN, body: body.into() }
     }
 }
 
 /// A page can send requests to loopback, and can read the answers if its own name is made to resolve there.
-fn objection(headers: &HeaderMap, own_name: Option<&str>) -> Option<&'static str> {
+fn rejection_reason(headers: &HeaderMap, own_name: Option<&str>) -> Option<&'static str> {
     let is_own = |host: Authority| {
         let name = host.host().to_ascii_lowercase();
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -95,26 +95,32 @@ fn objection(headers: &HeaderMap, own_name: Option<&str>) -> Option<&'static str
     }
 }
 
-async fn receive(
+async fn read_request(
     request: hyper::Request<Incoming>,
-    gate: impl Fn(&HeaderMap) -> Option<&'static str>,
-) -> Result<Request, Response> {
+    filter: impl Fn(&HeaderMap) -> Option<&'static str>,
+) -> Result<HttpRequest, HttpResponse> {
     let (head, body) = request.into_parts();
-    if let Some(objection) = gate(&head.headers) {
-        return Err(Response::text(403, objection));
+    if let Some(reason) = filter(&head.headers) {
+        return Err(HttpResponse::text(403, reason));
     }
-    let body = Limited::new(body, LARGEST_BODY).collect().await;
-    let body = body.map_err(|_| Response::text(413, "The body is cut short, or over 4 MiB\n"))?.to_bytes().into();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
+    let body = body.map_err(|_| HttpResponse::text(413, "The body is cut short, or over 4 MiB\n"))?.to_bytes().into();
     let path = head.uri.path().split('/').skip(1).map(|part| percent_decode_str(part).decode_utf8_lossy().into());
     let bearer = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     let decoded = |text: &str| percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy().into_owned();
     let pairs = head.uri.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
     let query = pairs.map(|(name, value)| (decoded(name), decoded(value))).collect();
-    Ok(Request { method: head.method.to_string(), path: path.collect(), query, bearer: bearer.map(Into::into), body })
+    Ok(HttpRequest {
+        method: head.method.to_string(),
+        path: path.collect(),
+        query,
+        bearer: bearer.map(Into::into),
+        body,
+    })
 }
 
-fn reply(
-    Response { status, content_type, body }: Response,
+fn build_response(
+    HttpResponse { status, content_type, body }: HttpResponse,
     headers: &[(&str, &str)],
 ) -> hyper::http::Result<hyper::Response<Full<Bytes>>> {
     let head = hyper::Response::builder().status(status).header(CONTENT_TYPE, content_type);
@@ -126,21 +132,21 @@ fn reply(
 pub async fn serve(
     listener: TcpListener,
     name: &str,
-    answer: impl AsyncFn(Request) -> Response + 'static,
+    handler: impl AsyncFn(HttpRequest) -> HttpResponse + 'static,
 ) -> io::Result<Infallible> {
     let name = listener.local_addr()?.ip().is_loopback().then(|| name.to_owned());
-    serve_behind(listener, move |headers| objection(headers, name.as_deref()), &[], answer).await
+    serve_with_filter(listener, move |headers| rejection_reason(headers, name.as_deref()), &[], handler).await
 }
 
 /// The same, but it is `gate` that gives the reason to refuse a request. Every answer gets the `headers`.
-pub async fn serve_behind(
+pub async fn serve_with_filter(
     listener: TcpListener,
-    gate: impl Fn(&HeaderMap) -> Option<&'static str> + 'static,
+    filter: impl Fn(&HeaderMap) -> Option<&'static str> + 'static,
     headers: &'static [(&str, &str)],
-    answer: impl AsyncFn(Request) -> Response + 'static,
+    handler: impl AsyncFn(HttpRequest) -> HttpResponse + 'static,
 ) -> io::Result<Infallible> {
     listener.set_nonblocking(true)?;
-    let (listener, shared) = (tokio::net::TcpListener::from_std(listener)?, Rc::new((gate, answer)));
+    let (listener, shared) = (tokio::net::TcpListener::from_std(listener)?, Rc::new((filter, handler)));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Most likely there is no descriptor to spare just now.
@@ -149,10 +155,10 @@ pub async fn serve_behind(
         };
         let shared = shared.clone();
         tokio::task::spawn_local(async move {
-            let (gate, answer) = &*shared;
-            let service = service_fn(async |request| match receive(request, gate).await {
-                Ok(request) => reply(answer(request).await, headers),
-                Err(refusal) => reply(refusal, headers),
+            let (filter, handler) = &*shared;
+            let service = service_fn(async |request| match read_request(request, filter).await {
+                Ok(request) => build_response(handler(request).await, headers),
+                Err(api_error) => build_response(api_error, headers),
             });
             let mut server = http1::Builder::new();
             // Clients keep idle connections in pools, and not all of them try again if one has been closed.

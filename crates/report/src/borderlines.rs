@@ -1,17 +1,21 @@
 //! Where a program begins to fail as each resource runs short, and how it behaves past that.
 
-use crate::tables::align;
-use crate::words::printable;
+use crate::humanize::escape_control;
+use crate::tables::align_columns;
 use anyhow::Result;
 use results::ResultsFile;
 
 /// A search for borderlines takes far fewer, so a larger campaign need not be searched for them.
-pub const MOST_RUNS: f64 = 10_000.0;
+pub const MAX_RUNS: f64 = 10_000.0;
 
-pub fn borderlines(file: &ResultsFile) -> Result<String> {
+pub fn borderlines_text(file: &ResultsFile) -> Result<String> {
     let mut rows = rows(file)?;
     rows.iter_mut().for_each(|row| row[0].insert_str(0, "  "));
-    Ok(if rows.is_empty() { String::new() } else { format!("Borderlines\n{}", align(&rows, |column| column == 1)) })
+    Ok(if rows.is_empty() {
+        String::new()
+    } else {
+        format!("Borderlines\n{}", align_columns(&rows, |column| column == 1))
+    })
 }
 
 /// The resource, its limit, the outcome and a remark.
@@ -41,7 +45,7 @@ pub fn rows(file: &ResultsFile) -> Result<Vec<Vec<String>>> {
             if is_first { text("resource") } else { "" }.into(),
             text("fault").rsplit(" to ").next().unwrap_or_default().into(),
             format!("{}{marks}", text("outcome")),
-            printable(&remark),
+            escape_control(&remark),
         ]);
     }
     Ok(rows)

@@ -1,12 +1,12 @@
 //! A query's result, taken in parts and kept in little more memory than its text.
 
-use crate::tables::{csv_lines, padded, to_cell};
-use crate::words::printable;
+use crate::humanize::escape_control;
+use crate::tables::{csv_lines, pad_row, to_cell};
 use anyhow::Result;
-use results::{Table, Value};
+use results::{QueryResult, Value};
 use std::io::{self, Write};
 
-pub enum Export {
+pub enum QueryExport {
     /// The cells of a line have tabs between them, which no cell holds.
     Text {
         lines: String,
@@ -18,15 +18,16 @@ pub enum Export {
     Json(String),
 }
 
-impl Export {
+impl QueryExport {
     pub fn text() -> Self {
         Self::Text { lines: String::new(), widths: Vec::new(), is_text: Vec::new() }
     }
 
-    pub fn add(&mut self, part: &Table) -> Result<()> {
+    pub fn add(&mut self, part: &QueryResult) -> Result<()> {
         match self {
             Self::Text { lines, widths, is_text } => {
-                let header = lines.is_empty().then(|| Vec::from_iter(part.columns.iter().map(|name| printable(name))));
+                let header =
+                    lines.is_empty().then(|| Vec::from_iter(part.columns.iter().map(|name| escape_control(name))));
                 widths.resize(part.columns.len(), 0);
                 is_text.resize(part.columns.len(), false);
                 for cells in header.into_iter().chain(part.rows.iter().map(|row| row.iter().map(to_cell).collect())) {
@@ -50,7 +51,7 @@ impl Export {
     pub fn write(&self, output: &mut impl Write) -> io::Result<()> {
         match self {
             Self::Text { lines, widths, is_text } => lines.lines().try_for_each(|line| {
-                output.write_all(padded(line.split('\t'), widths, |column| !is_text[column]).as_bytes())
+                output.write_all(pad_row(line.split('\t'), widths, |column| !is_text[column]).as_bytes())
             }),
             Self::Csv(bytes) => output.write_all(bytes),
             Self::Json(objects) => writeln!(output, "[{objects}{}]", if objects.is_empty() { "" } else { "\n" }),
@@ -58,8 +59,8 @@ impl Export {
     }
 }
 
-pub fn to_text(table: &Table) -> String {
-    let (mut export, mut bytes) = (Export::text(), Vec::new());
+pub fn to_text(table: &QueryResult) -> String {
+    let (mut export, mut bytes) = (QueryExport::text(), Vec::new());
     export.add(table).and_then(|()| Ok(export.write(&mut bytes)?)).expect("text in memory cannot fail");
     String::from_utf8_lossy(&bytes).into()
 }
@@ -68,10 +69,10 @@ pub fn to_text(table: &Table) -> String {
 mod tests {
     use super::*;
 
-    fn written(mut export: Export, parts: &[&[Vec<Value>]]) -> String {
+    fn written(mut export: QueryExport, parts: &[&[Vec<Value>]]) -> String {
         let mut bytes = Vec::new();
         for rows in parts {
-            export.add(&Table { columns: vec!["x".into(), "y".into()], rows: rows.to_vec() }).unwrap();
+            export.add(&QueryResult { columns: vec!["x".into(), "y".into()], rows: rows.to_vec() }).unwrap();
         }
         export.write(&mut bytes).unwrap();
         String::from_utf8(bytes).unwrap()
@@ -81,10 +82,10 @@ mod tests {
     fn parts_give_what_the_whole_does() {
         let rows = [vec![Value::Null, Value::Integer(-12)], vec![Value::Text("a,\t\nb".into()), Value::Null]];
         let (whole, parts) = ([&rows[..]], [&rows[..1], &rows[1..], &[]]);
-        assert_eq!(written(Export::text(), &parts), "x           y\nNULL      -12\na,\\t\\nb  NULL\n");
-        assert_eq!(written(Export::Csv(Vec::new()), &parts), written(Export::Csv(Vec::new()), &whole));
+        assert_eq!(written(QueryExport::text(), &parts), "x           y\nNULL      -12\na,\\t\\nb  NULL\n");
+        assert_eq!(written(QueryExport::Csv(Vec::new()), &parts), written(QueryExport::Csv(Vec::new()), &whole));
         let objects = serde_json::json!([{"x": null, "y": -12}, {"x": "a,\t\nb", "y": null}]);
-        assert_eq!(written(Export::Json(String::new()), &parts), format!("{objects:#}\n"));
-        assert_eq!(written(Export::Json(String::new()), &[&[]]), "[]\n");
+        assert_eq!(written(QueryExport::Json(String::new()), &parts), format!("{objects:#}\n"));
+        assert_eq!(written(QueryExport::Json(String::new()), &[&[]]), "[]\n");
     }
 }

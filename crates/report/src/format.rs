@@ -1,16 +1,16 @@
 //! The forms that a report can take.
 
-use crate::Report;
+use crate::ResultsReport;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Format {
+pub enum ReportFormat {
     Html,
     Markdown,
     Json,
     Junit,
 }
 
-impl Format {
+impl ReportFormat {
     pub const ALL: [Self; 4] = [Self::Html, Self::Markdown, Self::Json, Self::Junit];
 
     pub fn name(self) -> &'static str {
@@ -21,11 +21,11 @@ impl Format {
         if self == Self::Junit { "xml" } else { self.name() }
     }
 
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|format| format.name() == name)
     }
 
-    pub fn render(self, report: &Report) -> String {
+    pub fn render(self, report: &ResultsReport) -> String {
         match self {
             Self::Html => report.html(),
             Self::Markdown => report.markdown(),

@@ -1,8 +1,8 @@
 //! One injection in full, as `replay` shows it.
 
-use crate::tables::align;
-use crate::words::{count, printable};
-use results::{Outcome, Replayed};
+use crate::humanize::{escape_control, format_count};
+use crate::tables::align_columns;
+use results::{InjectionOutcome, ReplayResult};
 use std::fs;
 
 /// Only the first line has the label.
@@ -10,9 +10,9 @@ fn labelled(label: &str, lines: impl IntoIterator<Item = String>) -> impl Iterat
     [label].into_iter().chain(std::iter::repeat("")).zip(lines)
 }
 
-pub fn describe_injection(Replayed { row, instructions_after, spread, differences }: &Replayed) -> String {
+pub fn describe_injection(ReplayResult { row, instructions_after, spread, differences }: &ReplayResult) -> String {
     let mut lines = vec![("fault", format!("{} ({}): {}", row.id, row.model, row.fault))];
-    lines.extend(row.instruction.map(|number| ("instruction", count(number as f64))));
+    lines.extend(row.instruction.map(|number| ("instruction", format_count(number as f64))));
     let place =
         row.address.map(|address| format!("{address:#x} of {}", row.object.as_deref().unwrap_or("generated code")));
     lines.extend(place.map(|place| {
@@ -40,18 +40,26 @@ pub fn describe_injection(Replayed { row, instructions_after, spread, difference
     lines.push(("outcome", marks.into_iter().filter_map(|(set, mark)| set.then_some(mark)).collect()));
     lines.extend(row.mechanism.clone().map(|mechanism| ("reported by", mechanism)));
     lines.extend(row.ending.clone().map(|ending| ("ending", ending)));
-    if let Some(latency) = instructions_after.filter(|_| matches!(row.outcome, Outcome::Crash | Outcome::Detected)) {
-        lines.push(("latency", format!("{} instructions", count(latency as f64))));
+    if let Some(latency) =
+        instructions_after.filter(|_| matches!(row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected))
+    {
+        lines.push(("latency", format!("{} instructions", format_count(latency as f64))));
     }
     for first in spread {
         let label = if first.kind == "store" { "first store" } else { "first branch" };
-        let when =
-            format!("{} instructions after the fault, in {}", count(first.instructions_after as f64), first.place);
+        let when = format!(
+            "{} instructions after the fault, in {}",
+            format_count(first.instructions_after as f64),
+            first.place
+        );
         lines.extend(labelled(label, [first.what.clone(), when]));
     }
     const MOST: usize = 20;
     let more = differences.len().checked_sub(MOST).filter(|&more| more > 0).map(|more| format!("and {more} more"));
     lines.extend(labelled("output", differences.iter().take(MOST).cloned().chain(more)));
     lines.extend(labelled("stderr", row.stderr.iter().flat_map(|text| text.lines().map(String::from))));
-    align(&lines.into_iter().map(|(label, text)| vec![label.into(), printable(&text)]).collect::<Vec<_>>(), |_| false)
+    align_columns(
+        &lines.into_iter().map(|(label, text)| vec![label.into(), escape_control(&text)]).collect::<Vec<_>>(),
+        |_| false,
+    )
 }

@@ -1,12 +1,12 @@
 //! A report for CI: a suite for each run, and a case for each thing that decides the run's exit status.
 
-use crate::digest::{Detail, Report, Run};
-use crate::sheets;
-use crate::words::{line, paragraph};
+use crate::digest::{ResultsReport, RunReport, RunReportDetail};
+use crate::humanize::{sanitize_line, sanitize_text};
+use crate::report_tables;
 use maud::{Markup, PreEscaped, html};
 
 #[derive(PartialEq)]
-enum Ending {
+enum JunitCaseResult {
     Passed,
     Failed(String),
     /// It could not be judged, which must not pass.
@@ -15,39 +15,41 @@ enum Ending {
 }
 
 /// The values of the summary's columns that a condition names.
-fn values(run: &Run, condition: &str) -> String {
+fn referenced_values(run: &RunReport, condition: &str) -> String {
     let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     let named = words.filter_map(|word| Some(format!("{word} is {}", run.summary.0.get(&word.to_lowercase())?)));
     named.collect::<indexmap::IndexSet<_>>().into_iter().map(|value| format!("; {value}")).collect()
 }
 
-fn cases(run: &Run) -> Vec<(String, Ending)> {
-    let objections = run.objections().join("\n");
-    let (end, faults) = match (run.is_finished(), objections.is_empty()) {
-        (true, true) => (Ending::Passed, Ending::Passed),
-        (true, false) => (Ending::Passed, Ending::Failed(objections)),
+fn cases(run: &RunReport) -> Vec<(String, JunitCaseResult)> {
+    let failure_reasons = run.failure_reasons().join("\n");
+    let (end, faults) = match (run.is_finished(), failure_reasons.is_empty()) {
+        (true, true) => (JunitCaseResult::Passed, JunitCaseResult::Passed),
+        (true, false) => (JunitCaseResult::Passed, JunitCaseResult::Failed(failure_reasons)),
         (false, _) => {
-            let why = line(format!("The run is unfinished. {objections}").trim_end(), 2000);
-            (Ending::Error(why), Ending::Skipped("An unfinished run is not judged.".into()))
+            let why = sanitize_line(format!("The run is unfinished. {failure_reasons}").trim_end(), 2000);
+            (JunitCaseResult::Error(why), JunitCaseResult::Skipped("An unfinished run is not judged.".into()))
         }
     };
     let mut cases = vec![("it runs to its end".into(), end), ("its faults are applied".into(), faults)];
     for (condition, held) in &run.expectations {
-        let failure = || Ending::Failed(format!("{condition} does not hold{}", values(run, condition)));
-        cases.push((condition.clone(), if *held { Ending::Passed } else { failure() }));
+        let failure =
+            || JunitCaseResult::Failed(format!("{condition} does not hold{}", referenced_values(run, condition)));
+        cases.push((condition.clone(), if *held { JunitCaseResult::Passed } else { failure() }));
     }
     if run.fact("invocation").is_none() && run.expectations.is_empty() {
-        cases.push(("its expectations hold".into(), Ending::Skipped("This file does not record them.".into())));
+        cases
+            .push(("its expectations hold".into(), JunitCaseResult::Skipped("This file does not record them.".into())));
     }
     cases
 }
 
 /// The finding, and how to see each fault behind it.
-fn evidence(run: &Run) -> String {
-    let mut text = run.finding() + "\n";
-    if let Some(Detail::Campaign(campaign)) = &run.detail {
+fn evidence(run: &RunReport) -> String {
+    let mut text = run.headline() + "\n";
+    if let Some(RunReportDetail::Campaign(campaign)) = &run.detail {
         for finding in campaign.findings.iter().take(20) {
-            let ([outcome, place, _], replay) = (sheets::about_finding(finding), run.replay_command(finding));
+            let ([outcome, place, _], replay) = (report_tables::describe_finding(finding), run.replay_command(finding));
             text += &format!(
                 "\n{outcome}: {} in {place}\n  {}\n  {replay}\n",
                 finding.text("fault"),
@@ -55,40 +57,40 @@ fn evidence(run: &Run) -> String {
             );
         }
     }
-    paragraph(&text, 50_000)
+    sanitize_text(&text, 50_000)
 }
 
 /// All the cases, the failures, the errors and those skipped.
-fn counts<'a>(cases: impl Iterator<Item = &'a (String, Ending)>) -> [usize; 4] {
+fn counts<'a>(cases: impl Iterator<Item = &'a (String, JunitCaseResult)>) -> [usize; 4] {
     cases.fold([0; 4], |mut counts, (_, ending)| {
         counts[0] += 1;
         match ending {
-            Ending::Passed => {}
-            Ending::Failed(_) => counts[1] += 1,
-            Ending::Error(_) => counts[2] += 1,
-            Ending::Skipped(_) => counts[3] += 1,
+            JunitCaseResult::Passed => {}
+            JunitCaseResult::Failed(_) => counts[1] += 1,
+            JunitCaseResult::Error(_) => counts[2] += 1,
+            JunitCaseResult::Skipped(_) => counts[3] += 1,
         }
         counts
     })
 }
 
-fn suite(run: &Run, cases: &[(String, Ending)]) -> Markup {
+fn suite(run: &RunReport, cases: &[(String, JunitCaseResult)]) -> Markup {
     let ([tests, failures, errors, skipped], evidence) = (counts(cases.iter()), evidence(run));
-    let name = line(&format!("{}: {}", run.subject(), run.label), 300);
-    let (time, started) = (format!("{:.3}", run.summary.total("seconds")), run.fact("started"));
+    let name = sanitize_line(&format!("{}: {}", run.target_name(), run.label), 300);
+    let (time, started) = (format!("{:.3}", run.summary.number_or_zero("seconds")), run.fact("started"));
     html! {
         testsuite name=(name) tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) time=(time)
-            timestamp=[started.map(|time| line(time.trim_end_matches('Z'), 30))] {
+            timestamp=[started.map(|time| sanitize_line(time.trim_end_matches('Z'), 30))] {
             "\n" properties {
-                @for (name, value) in sheets::setting(run) { property name=(name) value=(value) {} }
+                @for (name, value) in report_tables::reproduction_info(run) { property name=(name) value=(value) {} }
             } "\n"
             @for (case, ending) in cases {
-                testcase name=(line(case, 300)) classname=(name) time="0" {
+                testcase name=(sanitize_line(case, 300)) classname=(name) time="0" {
                     @match ending {
-                        Ending::Passed => {},
-                        Ending::Failed(why) => failure message=(line(why, 500)) { (paragraph(why, 10_000)) "\n\n" (evidence) },
-                        Ending::Error(why) => error message=(why) {},
-                        Ending::Skipped(why) => skipped message=(why) {},
+                        JunitCaseResult::Passed => {},
+                        JunitCaseResult::Failed(why) => failure message=(sanitize_line(why, 500)) { (sanitize_text(why, 10_000)) "\n\n" (evidence) },
+                        JunitCaseResult::Error(why) => error message=(why) {},
+                        JunitCaseResult::Skipped(why) => skipped message=(why) {},
                     }
                 } "\n"
             }
@@ -97,7 +99,7 @@ fn suite(run: &Run, cases: &[(String, Ending)]) -> Markup {
     }
 }
 
-impl Report {
+impl ResultsReport {
     pub fn junit(&self) -> String {
         let cases: Vec<_> = self.runs.iter().map(cases).collect();
         let [tests, failures, errors, _] = counts(cases.iter().flatten());

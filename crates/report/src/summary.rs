@@ -1,15 +1,15 @@
 //! The summary of a campaign.
 
-use crate::coverage::coverage;
-use crate::findings::{WORST_FIRST, findings};
-use crate::tables::align;
+use crate::coverage::coverage_text;
+use crate::findings::{ORDER_WORST_FIRST, findings_text};
+use crate::humanize::{escape_control, file_name, format_count, format_percent};
+use crate::tables::align_columns;
 use crate::to_json;
-use crate::words::{count, file_name, percent, printable};
 use anyhow::Result;
-use results::{ResultsFile, Table};
+use results::{QueryResult, ResultsFile};
 use serde_json::{Value as Json, json};
 
-pub(crate) const ROWS: [(&str, &str); 7] = [
+pub(crate) const OUTCOME_MEANINGS: [(&str, &str); 7] = [
     ("correct", "same exit status and results"),
     ("silent", "same exit status, wrong results"),
     ("detected", "stopped itself"),
@@ -33,37 +33,37 @@ pub fn summary_json(file: &ResultsFile) -> Result<Json> {
 
 pub fn summary_text(file: &ResultsFile) -> Result<String> {
     let summary = file.query("SELECT * FROM summary JOIN about USING (variant)")?;
-    let borderlines = crate::borderlines::borderlines(file)?;
+    let borderlines = crate::borderlines::borderlines_text(file)?;
     // The levels were chosen and not drawn, so their shares would mean nothing.
     if !borderlines.is_empty() {
-        return Ok([heading(&summary), borderlines, closing(file, &summary)?].join("\n"));
+        return Ok([heading(&summary), borderlines, footer(file, &summary)?].join("\n"));
     }
     let sections = [
         heading(&summary),
         rates(&summary),
-        shares_by(file, "By model", "model")?,
-        shares_by(file, "By kind of fault", "kind")?,
-        shares_by(file, "By type of defect (ODC)", "odc")?,
+        rates_by(file, "By model", "model")?,
+        rates_by(file, "By kind of fault", "kind")?,
+        rates_by(file, "By type of defect (ODC)", "odc")?,
         crashes(file)?,
         latency(file, &summary)?,
-        coverage(file, &summary)?,
-        silent_places(file)?,
-        findings(file)?,
-        closing(file, &summary)?,
+        coverage_text(file, &summary)?,
+        silent_hotspots(file)?,
+        findings_text(file)?,
+        footer(file, &summary)?,
     ];
     Ok(sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"))
 }
 
-fn number(table: &Table, column: &str) -> f64 {
+fn number(table: &QueryResult, column: &str) -> f64 {
     table.number(0, column).unwrap_or(0.0)
 }
 
-fn heading(summary: &Table) -> String {
+fn heading(summary: &QueryResult) -> String {
     let [faults, planned, seconds] = ["faults", "planned", "seconds"].map(|column| number(summary, column));
-    let text = |column| printable(summary.text(0, column).unwrap_or_default());
-    let mut heading = format!("{}\n{} faults, seed {}", text("command"), count(faults), text("seed"));
+    let text = |column| escape_control(summary.text(0, column).unwrap_or_default());
+    let mut heading = format!("{}\n{} faults, seed {}", text("command"), format_count(faults), text("seed"));
     if let Some(instructions) = summary.number(0, "instructions") {
-        heading += &format!(", in a run of {} instructions", count(instructions));
+        heading += &format!(", in a run of {} instructions", format_count(instructions));
     }
     if seconds > 0.0 {
         heading += &format!("; {seconds:.1} s, {:.1} faults a second", faults / seconds);
@@ -71,30 +71,28 @@ fn heading(summary: &Table) -> String {
     if faults < planned {
         heading += &format!(
             "\nUnfinished: {} faults are still to come, and these lean to the start of the run.",
-            count(planned - faults)
+            format_count(planned - faults)
         );
     }
     heading + "\n"
 }
 
-fn rates(summary: &Table) -> String {
+fn rates(summary: &QueryResult) -> String {
     if summary.number(0, "fail_silent").is_none() {
         return String::new();
     }
     let share = |name: &str, rate: &str| {
-        let [rate, low, high] =
-            [rate, &format!("{name}_low"), &format!("{name}_high")].map(|column| percent(number(summary, column)));
+        let [rate, low, high] = [rate, &format!("{name}_low"), &format!("{name}_high")]
+            .map(|column| format_percent(number(summary, column)));
         [rate, format!("{low} to {high}")]
     };
     let row = |name: &str, faults, [rate, interval]: [String; 2], meaning: &str| {
         vec![format!("  {name}"), faults, rate, interval, meaning.into()]
     };
     let mut rows = vec![row("", "faults".into(), ["share".into(), "95% interval".into()], "")];
-    rows.extend(
-        ROWS.map(|(name, meaning)| {
-            row(name, count(number(summary, name)), share(name, &format!("{name}_rate")), meaning)
-        }),
-    );
+    rows.extend(OUTCOME_MEANINGS.map(|(name, meaning)| {
+        row(name, format_count(number(summary, name)), share(name, &format!("{name}_rate")), meaning)
+    }));
     rows.insert(6, Vec::new());
     rows.push(row("fail-silent", String::new(), share("fail_silent", "fail_silent"), "neither silent nor leaked"));
     let [not_injected, no_effect] = ["not_injected", "no_effect"].map(|column| number(summary, column));
@@ -102,22 +100,23 @@ fn rates(summary: &Table) -> String {
         ("no effect", no_effect, "changed nothing; left out of every share"),
         ("not injected", not_injected - no_effect, "never met; left out of every share"),
     ] {
-        rows.extend((faults > 0.0).then(|| row(name, count(faults), Default::default(), meaning)));
+        rows.extend((faults > 0.0).then(|| row(name, format_count(faults), Default::default(), meaning)));
     }
-    align(&rows, |column| (1..=3).contains(&column))
+    align_columns(&rows, |column| (1..=3).contains(&column))
 }
 
 /// A titled table of a query's rows: a count, then names.
-fn ranking(title: &str, table: &Table, names: impl Fn(usize) -> String) -> String {
-    let row =
-        |index| vec![format!("  {}", count(table.number(index, "faults").unwrap_or(0.0))), printable(&names(index))];
+fn ranking(title: &str, table: &QueryResult, names: impl Fn(usize) -> String) -> String {
+    let row = |index| {
+        vec![format!("  {}", format_count(table.number(index, "faults").unwrap_or(0.0))), escape_control(&names(index))]
+    };
     let rows: Vec<_> = (0..table.rows.len()).map(row).collect();
-    if rows.is_empty() { String::new() } else { format!("{title}\n{}", align(&rows, |column| column == 0)) }
+    if rows.is_empty() { String::new() } else { format!("{title}\n{}", align_columns(&rows, |column| column == 0)) }
 }
 
 /// The outcomes for each value of a column, if it has several.
-fn shares_by(file: &ResultsFile, title: &str, column: &str) -> Result<String> {
-    let outcomes = ROWS[..5].iter().map(|(name, _)| *name);
+fn rates_by(file: &ResultsFile, title: &str, column: &str) -> Result<String> {
+    let outcomes = OUTCOME_MEANINGS[..5].iter().map(|(name, _)| *name);
     let shares: Vec<_> = outcomes.clone().map(|name| format!("avg(outcome = '{name}') AS {name}")).collect();
     let table = file.query(&format!(
         "SELECT {column} AS name, count(*) AS faults, {} FROM injections
@@ -126,12 +125,15 @@ fn shares_by(file: &ResultsFile, title: &str, column: &str) -> Result<String> {
     ))?;
     let line = |row| {
         let cell = |name| table.number(row, name).unwrap_or(0.0);
-        let start = [format!("  {}", printable(table.text(row, "name").unwrap_or_default())), count(cell("faults"))];
-        start.into_iter().chain(outcomes.clone().map(|name| percent(cell(name)))).collect()
+        let start = [
+            format!("  {}", escape_control(table.text(row, "name").unwrap_or_default())),
+            format_count(cell("faults")),
+        ];
+        start.into_iter().chain(outcomes.clone().map(|name| format_percent(cell(name)))).collect()
     };
     let header = [title, "faults"].into_iter().chain(outcomes.clone()).map(String::from).collect();
     let rows: Vec<_> = [header].into_iter().chain((0..table.rows.len()).map(line)).collect();
-    Ok(if table.rows.len() > 1 { align(&rows, |column| column > 0) } else { String::new() })
+    Ok(if table.rows.len() > 1 { align_columns(&rows, |column| column > 0) } else { String::new() })
 }
 
 fn crashes(file: &ResultsFile) -> Result<String> {
@@ -145,7 +147,7 @@ fn crashes(file: &ResultsFile) -> Result<String> {
     }))
 }
 
-fn latency(file: &ResultsFile, summary: &Table) -> Result<String> {
+fn latency(file: &ResultsFile, summary: &QueryResult) -> Result<String> {
     let stopped = "FROM injections WHERE outcome IN ('crash', 'detected')";
     let shares = file.query(&format!(
         "SELECT count(*) AS stopped, avg(ifnull(latency <= 10, 0)) AS ten, avg(ifnull(latency <= 1000, 0)) AS thousand,
@@ -158,15 +160,15 @@ fn latency(file: &ResultsFile, summary: &Table) -> Result<String> {
     let median = file
         .query(&format!("SELECT latency {stopped} ORDER BY latency NULLS LAST LIMIT 1 OFFSET {}", (total - 1) / 2))?;
     let beyond = if number(summary, "full_latency") == 1.0 { "unknown" } else { "over 100,000" };
-    let [ten, thousand, window] = ["ten", "thousand", "window"].map(|column| percent(number(&shares, column)));
+    let [ten, thousand, window] = ["ten", "thousand", "window"].map(|column| format_percent(number(&shares, column)));
     Ok(format!(
         "Detection latency, in instructions from the fault to the crash or the stop\n  \
          median {}; {ten} within 10, {thousand} within 1,000, {window} within 100,000\n",
-        median.number(0, "latency").map_or(beyond.into(), count)
+        median.number(0, "latency").map_or(beyond.into(), format_count)
     ))
 }
 
-fn silent_places(file: &ResultsFile) -> Result<String> {
+fn silent_hotspots(file: &ResultsFile) -> Result<String> {
     let worst = |columns: &str, known: &str| {
         file.query(&format!(
             "SELECT {columns}, sum(outcome = 'silent') AS faults, count(*) AS landed FROM injections
@@ -177,9 +179,9 @@ fn silent_places(file: &ResultsFile) -> Result<String> {
     let (functions, lines) = (worst("object, function", "1")?, worst("file, line", "file NOTNULL")?);
     // Without a name or a line, an address is all that leads the user to the code.
     let addresses = worst("object, address", "function ISNULL AND file ISNULL AND address NOTNULL")?;
-    let object = |table: &Table, row| file_name(table.text(row, "object").unwrap_or("generated code")).to_owned();
-    let of = |table: &Table, row, place: String| {
-        format!("of {} in {place}", count(table.number(row, "landed").unwrap_or(0.0)))
+    let object = |table: &QueryResult, row| file_name(table.text(row, "object").unwrap_or("generated code")).to_owned();
+    let of = |table: &QueryResult, row, place: String| {
+        format!("of {} in {place}", format_count(table.number(row, "landed").unwrap_or(0.0)))
     };
     let function = |row| match functions.text(row, "function") {
         Some(name) => format!("{name} ({})", object(&functions, row)),
@@ -207,32 +209,32 @@ fn silent_places(file: &ResultsFile) -> Result<String> {
     .join("\n"))
 }
 
-fn closing(file: &ResultsFile, summary: &Table) -> Result<String> {
+fn footer(file: &ResultsFile, summary: &QueryResult) -> Result<String> {
     let path = file.path().to_string_lossy();
-    let path = printable(&shlex::try_quote(&path)?);
+    let path = escape_control(&shlex::try_quote(&path)?);
     let mut text: String = summary
         .text(0, "notes")
         .unwrap_or_default()
         .lines()
-        .map(|note| format!("Note: {}\n", printable(note)))
+        .map(|note| format!("Note: {}\n", escape_control(note)))
         .collect();
     let routes = file.query("SELECT 1.0 * sum(iif(route = 'plain', faults, 0)) / sum(faults) AS plain FROM routes")?;
     if let share @ 0.05.. = number(&routes, "plain") * number(summary, "shortcuts") {
         text += &format!(
             "Note: {} of the faults had a run of their own from the start, which is slower.\n",
-            percent(share)
+            format_percent(share)
         );
     }
     let denied = file.query("SELECT count(*) AS runs FROM injections WHERE ending LIKE '%it was denied%'")?;
     if let runs @ 1.0.. = number(&denied, "runs") {
         text += &format!(
             "Note: {} of the faults led to a process, a thread or a timer, which was denied; --timed allows them.\n",
-            count(runs)
+            format_count(runs)
         );
     }
     let worst = file.query(&format!(
         "SELECT id, outcome FROM injections WHERE outcome NOT IN ('correct', 'not_injected')
-        ORDER BY {WORST_FIRST} LIMIT 1"
+        ORDER BY {ORDER_WORST_FIRST} LIMIT 1"
     ))?;
     let mut rows = vec![vec!["Results".to_owned(), path.clone()]];
     if let Some((id, outcome)) = worst.number(0, "id").zip(worst.text(0, "outcome")) {
@@ -244,5 +246,5 @@ fn closing(file: &ResultsFile, summary: &Table) -> Result<String> {
             ),
         ]);
     }
-    Ok(text + &align(&rows, |_| false))
+    Ok(text + &align_columns(&rows, |_| false))
 }

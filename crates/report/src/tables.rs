@@ -1,10 +1,10 @@
 //! Cells and lines of a table, as text and as CSV.
 
-use crate::words::printable;
+use crate::humanize::escape_control;
 use anyhow::Result;
-use results::{Table, Value};
+use results::{QueryResult, Value};
 
-fn plain(value: &Value) -> String {
+fn value_to_string(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::Integer(number) => number.to_string(),
@@ -15,16 +15,16 @@ fn plain(value: &Value) -> String {
 }
 
 /// Lines of cells in columns. `right` says which columns line up on that side.
-pub(crate) fn align(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> String {
+pub(crate) fn align_columns(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> String {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
     let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    rows.iter().map(|row| padded(row.iter().map(String::as_str), &widths, &right)).collect()
+    rows.iter().map(|row| pad_row(row.iter().map(String::as_str), &widths, &right)).collect()
 }
 
 /// One of those lines.
-pub(crate) fn padded<'a>(
+pub(crate) fn pad_row<'a>(
     cells: impl Iterator<Item = &'a str>,
     widths: &[usize],
     right: impl Fn(usize) -> bool,
@@ -43,15 +43,15 @@ pub fn to_cell(value: &Value) -> String {
     match *value {
         Value::Null => "NULL".into(),
         Value::Real(number) if (1e-3..1e6).contains(&number.abs()) => format!("{:?}", (number * 1e6).round() / 1e6),
-        _ => printable(&plain(value)),
+        _ => escape_control(&value_to_string(value)),
     }
 }
 
-pub fn to_csv(table: &Table) -> Result<Vec<u8>> {
+pub fn to_csv(table: &QueryResult) -> Result<Vec<u8>> {
     csv_lines(table, true)
 }
 
-pub(crate) fn csv_lines(table: &Table, has_header: bool) -> Result<Vec<u8>> {
+pub(crate) fn csv_lines(table: &QueryResult, has_header: bool) -> Result<Vec<u8>> {
     // A spreadsheet would run text that starts so as a formula.
     // Some trim it first, and some take the wide forms of the signs too.
     let is_formula = |text: &str| {
@@ -65,7 +65,7 @@ pub(crate) fn csv_lines(table: &Table, has_header: bool) -> Result<Vec<u8>> {
     }
     for row in &table.rows {
         writer.write_record(
-            row.iter().map(|value| if let Value::Text(text) = value { inert(text) } else { plain(value) }),
+            row.iter().map(|value| if let Value::Text(text) = value { inert(text) } else { value_to_string(value) }),
         )?;
     }
     Ok(writer.into_inner()?)
@@ -77,10 +77,10 @@ mod tests {
     use results::to_json;
     use serde_json::json;
 
-    fn table() -> Table {
+    fn table() -> QueryResult {
         let rows =
             vec![vec![Value::Text("=1+1".into()), Value::Integer(-12)], vec![Value::Text("a,\nb".into()), Value::Null]];
-        Table { columns: vec!["x".into(), "x".into()], rows }
+        QueryResult { columns: vec!["x".into(), "x".into()], rows }
     }
 
     #[test]
@@ -91,7 +91,7 @@ mod tests {
     #[test]
     fn csv_guards_every_way_to_start_a_formula_in_names_too() {
         for text in ["+1", "-A1", "@SUM(A1)", "\t=1", " =1", "＝1"] {
-            let table = Table { columns: vec![text.into()], rows: vec![vec![Value::Text(text.into())]] };
+            let table = QueryResult { columns: vec![text.into()], rows: vec![vec![Value::Text(text.into())]] };
             assert_eq!(to_csv(&table).unwrap(), format!("'{text}\n'{text}\n").as_bytes());
         }
     }

@@ -1,6 +1,6 @@
 //! Adds to the results of a campaign. Each variant has a run of ids of its own, so that an id is unique in its file.
 
-use crate::{Campaign, Injection, ResultsFile, Value, schema};
+use crate::{CampaignMetadata, InjectionRecord, ResultsFile, Value, schema};
 use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, params, params_from_iter};
 use std::ops::Range;
@@ -9,24 +9,24 @@ use std::time::Duration;
 
 impl ResultsFile {
     /// See [`create_with`](Self::create_with).
-    pub fn create(path: &Path, campaign: &Campaign, replace: bool) -> Result<Self> {
+    pub fn create(path: &Path, campaign: &CampaignMetadata, replace: bool) -> Result<Self> {
         let mut file = Self::create_with(path, replace, |connection| {
             schema::create(connection)?;
-            Ok(describe(connection, campaign)?)
+            Ok(insert_campaign(connection, campaign)?)
         })?;
-        file.focus(&campaign.variant).map(|()| file)
+        file.select_variant(&campaign.variant).map(|()| file)
     }
 
     /// With the rows of other files, which must be just those that are planned. It took as long as the slowest of them.
-    pub fn create_from_parts<'a>(
+    pub fn create_from_shards<'a>(
         path: &Path,
-        campaign: &Campaign,
+        campaign: &CampaignMetadata,
         parts: impl Iterator<Item = &'a Path>,
         replace: bool,
     ) -> Result<Self> {
         Self::create_with(path, replace, |connection| {
             schema::create(connection)?;
-            describe(connection, campaign)?;
+            insert_campaign(connection, campaign)?;
             let (mut facts, mut count) = (None, 0);
             for path in parts {
                 let part = Self::open(path)?;
@@ -34,7 +34,7 @@ impl ResultsFile {
                 (facts, count) = (facts.or(Some(part.facts(&campaign.variant)?)), count + 1);
             }
             let facts = [facts.unwrap_or_default(), vec![("shards".into(), count.to_string())]].concat();
-            crate::origin::store(connection, "fact", &campaign.variant, &facts)?;
+            crate::provenance::store_pairs(connection, "fact", &campaign.variant, &facts)?;
             let sql = "SELECT count(*) = ?1 AND min(id) = 1 AND max(id) = ?1 FROM injection";
             let is_whole: bool = connection.query_row(sql, [campaign.planned as i64], |row| row.get(0))?;
             ensure!(is_whole, "the shards do not hold just the faults 1 to {}", campaign.planned);
@@ -43,15 +43,15 @@ impl ResultsFile {
     }
 
     /// Begins another variant, and focuses on it.
-    pub fn add_campaign(&mut self, campaign: &Campaign) -> Result<()> {
+    pub fn add_campaign(&mut self, campaign: &CampaignMetadata) -> Result<()> {
         let transaction = self.connection.transaction()?;
-        describe(&transaction, campaign)?;
+        insert_campaign(&transaction, campaign)?;
         transaction.commit()?;
-        self.focus(&campaign.variant)
+        self.select_variant(&campaign.variant)
     }
 
     /// Focuses on the variant that has this id, and returns the fault's number within it, from 1.
-    pub fn focus_on_fault(&mut self, id: u64) -> Result<u64> {
+    pub fn select_variant_of_fault(&mut self, id: u64) -> Result<u64> {
         let name = self.path().display().to_string();
         ensure!(
             !self.is_service(),
@@ -63,16 +63,16 @@ impl ResultsFile {
         let (variant, before, total): (String, i64, i64) =
             self.connection.query_row(sql, [id as i64], |row| row.try_into())?;
         ensure!((1..=total as u64).contains(&id), "{name} has faults 1 to {total}, and no {id}");
-        self.focus(&variant).map(|()| id - before as u64)
+        self.select_variant(&variant).map(|()| id - before as u64)
     }
 
-    fn ids_before(&self) -> Result<i64> {
+    fn id_offset(&self) -> Result<i64> {
         Ok(self
             .connection
             .query_row("SELECT ids_before FROM campaign WHERE variant = ?", [self.variant()], |row| row.get(0))?)
     }
 
-    pub fn recipe(&self) -> Result<String> {
+    pub fn manifest(&self) -> Result<String> {
         let found = self
             .connection
             .query_row("SELECT recipe FROM recipe WHERE variant = ?", [self.variant()], |row| row.get(0));
@@ -80,10 +80,10 @@ impl ResultsFile {
     }
 
     /// The numbers from 1 to `planned` that have no row yet, in order.
-    pub fn missing(&self, planned: u64) -> Result<Vec<Range<u64>>> {
+    pub fn missing_ids(&self, planned: u64) -> Result<Vec<Range<u64>>> {
         let mut statement = self.connection.prepare("SELECT id - ? FROM injection WHERE variant = ? ORDER BY id")?;
         let (mut gaps, mut next) = (Vec::new(), 1);
-        let done = statement.query_map(params![self.ids_before()?, self.variant()], |row| row.get::<_, i64>(0))?;
+        let done = statement.query_map(params![self.id_offset()?, self.variant()], |row| row.get::<_, i64>(0))?;
         for id in done.chain([Ok(planned as i64 + 1)]) {
             let id = id? as u64;
             gaps.extend((next < id).then_some(next..id));
@@ -93,11 +93,11 @@ impl ResultsFile {
     }
 
     /// Commits `rows`, which took `spent` since the last commit.
-    pub fn add(&mut self, rows: &[Injection], spent: Duration) -> Result<()> {
-        let (ids_before, variant) = (self.ids_before()?, self.variant().to_owned());
+    pub fn add_injections(&mut self, rows: &[InjectionRecord], spent: Duration) -> Result<()> {
+        let (id_offset, variant) = (self.id_offset()?, self.variant().to_owned());
         let mut add = || {
             let transaction = self.connection.transaction()?;
-            rows.iter().try_for_each(|row| insert(&transaction, row, ids_before, &variant))?;
+            rows.iter().try_for_each(|row| insert_injection(&transaction, row, id_offset, &variant))?;
             transaction.execute(
                 "UPDATE campaign SET seconds = seconds + ? WHERE variant = ?",
                 params![spent.as_secs_f64(), variant],
@@ -122,8 +122,8 @@ fn copy_rows(from: &Connection, to: &Connection) -> Result<()> {
     Ok(to.execute("UPDATE campaign SET seconds = max(seconds, ?)", [seconds]).map(drop)?)
 }
 
-fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()> {
-    let Campaign {
+fn insert_campaign(connection: &Connection, campaign: &CampaignMetadata) -> rusqlite::Result<()> {
+    let CampaignMetadata {
         variant,
         command,
         seed,
@@ -134,7 +134,7 @@ fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()
         full_latency,
         repeatable,
         notes,
-        recipe,
+        manifest,
     } = campaign;
     let (planned, instructions, version) =
         (*planned as i64, instructions.map(|count| count as i64), env!("CARGO_PKG_VERSION"));
@@ -153,10 +153,15 @@ fn describe(connection: &Connection, campaign: &Campaign) -> rusqlite::Result<()
             variant
         ],
     )?;
-    connection.execute("INSERT INTO recipe (variant, recipe) VALUES (?, ?)", [variant, recipe]).map(drop)
+    connection.execute("INSERT INTO recipe (variant, recipe) VALUES (?, ?)", [variant, manifest]).map(drop)
 }
 
-fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &str) -> rusqlite::Result<()> {
+fn insert_injection(
+    connection: &Connection,
+    row: &InjectionRecord,
+    id_offset: i64,
+    variant: &str,
+) -> rusqlite::Result<()> {
     let signed = |number: Option<u64>| number.map(|number| number as i64);
     let mut statement = connection.prepare_cached(
         "INSERT INTO injection (id, model, fault, instruction, object, address, function, file, line,
@@ -165,7 +170,7 @@ fn insert(connection: &Connection, row: &Injection, ids_before: i64, variant: &s
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
-        ids_before + row.id as i64,
+        id_offset + row.id as i64,
         row.model,
         row.fault,
         signed(row.instruction),

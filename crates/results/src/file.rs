@@ -47,12 +47,12 @@ impl ResultsFile {
             connection.close().map_err(|(_, error)| error)?;
             // SQLite passes over an error in closing, which is where some file systems report a failed write.
             draft.as_file().sync_all()?;
-            let lock = locked(draft.path())?;
+            let lock = open_locked(draft.path())?;
             // In this order, or the journal could be that of a run which has just taken the name.
-            let (has_journal, exists) = (Self::journal_of(&path).try_exists()?, path.try_exists()?);
-            let _old = if replace && exists { Some(locked(&path)?) } else { None };
+            let (has_journal, exists) = (Self::journal_path(&path).try_exists()?, path.try_exists()?);
+            let _old = if replace && exists { Some(open_locked(&path)?) } else { None };
             if has_journal && (replace || !exists) {
-                settle_journal(&path, exists)?;
+                clear_stale_journal(&path, exists)?;
             }
             if replace { draft.persist(&path) } else { draft.persist_noclobber(&path) }
                 .map_err(|failed| failed.error)?;
@@ -64,18 +64,18 @@ impl ResultsFile {
     }
 
     /// SQLite's own file beside the results, which exists during a commit.
-    pub fn journal_of(path: &Path) -> PathBuf {
+    pub fn journal_path(path: &Path) -> PathBuf {
         let mut name = path.as_os_str().to_owned();
         name.push("-journal");
         name.into()
     }
 
     /// Whether a file is ours, by its header alone: another program's database is not to be locked or rolled back.
-    pub fn is_marked(path: &Path) -> bool {
+    pub fn is_results_file(path: &Path) -> bool {
         const APPLICATION_AT: u64 = 68;
         let mut mark = [0; 4];
         File::open(path).and_then(|file| file.read_exact_at(&mut mark, APPLICATION_AT)).is_ok()
-            && i32::from_be_bytes(mark) == schema::APPLICATION
+            && i32::from_be_bytes(mark) == schema::APPLICATION_ID
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -87,7 +87,7 @@ impl ResultsFile {
         connection.busy_timeout(Duration::from_secs(600))?;
         let mark = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
         match mark("application_id") {
-            Ok(schema::APPLICATION) => {}
+            Ok(schema::APPLICATION_ID) => {}
             Err(error) if error.sqlite_error_code() != Some(ErrorCode::NotADatabase) => {
                 bail!("cannot read {name}: {error}")
             }
@@ -100,8 +100,8 @@ impl ResultsFile {
     }
 
     /// Keeps any other campaign from writing to the file for as long as this value lives.
-    pub fn claim(&mut self) -> Result<()> {
-        self.lock = Some(locked(&self.path).with_context(|| format!("cannot resume {}", self.path.display()))?);
+    pub fn lock_for_writing(&mut self) -> Result<()> {
+        self.lock = Some(open_locked(&self.path).with_context(|| format!("cannot resume {}", self.path.display()))?);
         Ok(())
     }
 
@@ -131,7 +131,7 @@ impl ResultsFile {
     }
 
     /// From now on rows are added to this variant, and queries see no other.
-    pub fn focus(&mut self, variant: &str) -> Result<()> {
+    pub fn select_variant(&mut self, variant: &str) -> Result<()> {
         let mut statement = self.connection.prepare("SELECT name FROM main.sqlite_schema WHERE type = 'view'")?;
         let views = statement.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
         for view in views {
@@ -147,7 +147,7 @@ impl ResultsFile {
 }
 
 /// A journal that a killed run left would be played into a new file, but the old one needs it until it is replaced.
-fn settle_journal(path: &Path, has_old_file: bool) -> Result<()> {
+fn clear_stale_journal(path: &Path, has_old_file: bool) -> Result<()> {
     if has_old_file {
         match Connection::open(path)?.pragma_query_value(None, "user_version", |_| Ok(())) {
             Err(error) if error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure) => bail!(error),
@@ -155,7 +155,7 @@ fn settle_journal(path: &Path, has_old_file: bool) -> Result<()> {
             _ => {}
         }
     }
-    fs::remove_file(ResultsFile::journal_of(path))
+    fs::remove_file(ResultsFile::journal_path(path))
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error.into()) })
 }
 
@@ -168,7 +168,7 @@ fn sync_directory(directory: &Path) -> io::Result<()> {
     }
 }
 
-fn locked(path: &Path) -> Result<File> {
+fn open_locked(path: &Path) -> Result<File> {
     let file = File::open(path)?;
     ensure!(file.try_lock().is_ok(), "another campaign is writing to it; wait for that one, or choose another --out");
     Ok(file)

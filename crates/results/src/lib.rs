@@ -3,22 +3,25 @@
 #![forbid(unsafe_code)]
 
 mod campaign;
+mod compat;
+mod destination;
 mod file;
 pub mod history;
-mod naming;
-mod older;
-mod origin;
-mod out;
+mod provenance;
 mod query;
 mod record;
 mod schema;
+mod series;
 pub mod service;
 pub mod significance;
 mod statistics;
 
+pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
-pub use naming::{DEFAULT_DIRECTORY, Series};
-pub use out::Out;
-pub use query::{Rehearsal, Row, Table, Value, to_json};
-pub use record::{Campaign, Cost, Divergence, Injection, Outcome, Replayed, Route};
+pub use query::{QueryResult, QueryRow, SqlValidator, Value, to_json};
+pub use record::{
+    CampaignMetadata, ExecutionRoute, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
+    ReplayResult,
+};
+pub use series::{DEFAULT_DIRECTORY, ResultsFileSeries};
 pub use statistics::faults_for_margin;

@@ -7,12 +7,12 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
 use serde_json::{Map, Value as Json, json};
 
-pub struct Table {
+pub struct QueryResult {
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Value>>,
 }
 
-impl Table {
+impl QueryResult {
     /// A cell by its column's name; NULL if there is no such cell.
     pub fn cell(&self, row: usize, column: &str) -> &Value {
         let index = self.columns.iter().position(|name| name == column);
@@ -33,7 +33,7 @@ impl Table {
 }
 
 /// An object for each row. A name that several columns have gets `:2`, `:3` and so on, so that none is lost.
-pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
+pub fn to_json(table: &QueryResult) -> Vec<Map<String, Json>> {
     let name = |(index, name): (usize, &String)| match table.columns[..index]
         .iter()
         .filter(|earlier| *earlier == name)
@@ -54,9 +54,9 @@ pub fn to_json(table: &Table) -> Vec<Map<String, Json>> {
 }
 
 /// One row of a [`scan`](ResultsFile::scan). A cell of another type is `None`.
-pub struct Row<'a>(&'a rusqlite::Row<'a>);
+pub struct QueryRow<'a>(&'a rusqlite::Row<'a>);
 
-impl<'a> Row<'a> {
+impl<'a> QueryRow<'a> {
     pub fn text(&self, column: usize) -> Option<&'a str> {
         self.0.get_ref(column).ok()?.as_str().ok()
     }
@@ -72,31 +72,31 @@ impl<'a> Row<'a> {
 
 impl ResultsFile {
     /// Hands over the rows of a query one by one, for those that are too many to keep.
-    pub fn scan(&self, sql: &str, mut take: impl FnMut(Row)) -> Result<()> {
+    pub fn scan(&self, sql: &str, mut take: impl FnMut(QueryRow)) -> Result<()> {
         let mut statement = self.connection.prepare(sql)?;
         let mut rows = statement.query([])?;
         while let Some(row) = rows.next()? {
-            take(Row(row));
+            take(QueryRow(row));
         }
         Ok(())
     }
 
     /// Runs one statement, which may only read.
-    pub fn query(&self, sql: &str) -> Result<Table> {
-        self.query_first(sql, usize::MAX)
+    pub fn query(&self, sql: &str) -> Result<QueryResult> {
+        self.query_limited(sql, usize::MAX)
     }
 
     /// The same, for so many rows at most.
-    pub fn query_first(&self, sql: &str, most: usize) -> Result<Table> {
-        select_first(&self.connection, sql, most).map_err(|error| self.explain(error))
+    pub fn query_limited(&self, sql: &str, max_rows: usize) -> Result<QueryResult> {
+        select_limited(&self.connection, sql, max_rows).map_err(|error| self.add_views_hint(error))
     }
 
     /// The same, handed over some rows at a time. The last part may have none.
-    pub fn query_in_parts(&self, sql: &str, mut take: impl FnMut(&Table) -> Result<()>) -> Result<()> {
+    pub fn query_in_batches(&self, sql: &str, mut take: impl FnMut(&QueryResult) -> Result<()>) -> Result<()> {
         const PART: usize = 256;
-        let mut statement = prepare(&self.connection, sql).map_err(|error| self.explain(error))?;
-        let (columns, mut rows) = start(&mut statement)?;
-        let mut part = Table { columns, rows: Vec::new() };
+        let mut statement = prepare(&self.connection, sql).map_err(|error| self.add_views_hint(error))?;
+        let (columns, mut rows) = start_query(&mut statement)?;
+        let mut part = QueryResult { columns, rows: Vec::new() };
         loop {
             part.rows = rows.by_ref().take(PART).collect::<Result<_>>()?;
             take(&part)?;
@@ -106,44 +106,44 @@ impl ResultsFile {
         }
     }
 
-    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+    fn add_views_hint(&self, error: anyhow::Error) -> anyhow::Error {
         if error.to_string().starts_with("no such") {
-            anyhow!("{error}; the views are {}", views(&self.connection).unwrap_or_default())
+            anyhow!("{error}; the views are {}", describe_views(&self.connection).unwrap_or_default())
         } else {
             error
         }
     }
 
     /// Whether a condition holds for every row of `summary`. NULL does not.
-    pub fn holds(&self, condition: &str) -> Result<bool> {
-        let table = self.query(&expectation(condition))?;
+    pub fn expectation_holds(&self, condition: &str) -> Result<bool> {
+        let table = self.query(&expectation_sql(condition))?;
         Ok(table.rows.iter().all(|row| row[0] == Value::Integer(1)))
     }
 }
 
 /// Empty results, on which the mistakes in SQL show before anything runs.
-pub struct Rehearsal(Connection);
+pub struct SqlValidator(Connection);
 
-impl Rehearsal {
-    pub fn of_campaign() -> Result<Self> {
-        let connection = schema::in_memory()?;
+impl SqlValidator {
+    pub fn for_campaign() -> Result<Self> {
+        let connection = schema::open_in_memory()?;
         schema::create(&connection)?;
         Ok(Self(connection))
     }
 
-    pub fn of_service(sensors: &[&str], measures: &[&str]) -> Result<Self> {
-        let connection = schema::in_memory()?;
+    pub fn for_service(sensors: &[&str], measures: &[&str]) -> Result<Self> {
+        let connection = schema::open_in_memory()?;
         crate::service::create_tables(&connection, sensors, measures)?;
         Ok(Self(connection))
     }
 
     /// Does not run it, as it may never end.
-    pub fn query(&self, sql: &str) -> Result<()> {
+    pub fn validate_query(&self, sql: &str) -> Result<()> {
         prepare(&self.0, sql).map(drop)
     }
 
-    pub fn expect(&self, condition: &str) -> Result<()> {
-        self.query(&expectation(condition))
+    pub fn validate_expectation(&self, condition: &str) -> Result<()> {
+        self.validate_query(&expectation_sql(condition))
     }
 
     pub fn summary_columns(&self) -> Vec<String> {
@@ -158,7 +158,7 @@ impl Rehearsal {
     }
 
     /// Those of the views and of their columns.
-    pub fn names(&self) -> Vec<String> {
+    pub fn view_and_column_names(&self) -> Vec<String> {
         let sql = "SELECT DISTINCT iif(key, v.name, c.name) FROM sqlite_schema AS v, pragma_table_info(v.name) AS c,
             (SELECT 0 AS key UNION SELECT 1) WHERE v.type = 'view'";
         let name = |mut row: Vec<Value>| if let Some(Value::Text(name)) = row.pop() { Some(name) } else { None };
@@ -167,11 +167,11 @@ impl Rehearsal {
 }
 
 /// The line break ends a comment in the condition.
-fn expectation(condition: &str) -> String {
+fn expectation_sql(condition: &str) -> String {
     format!("SELECT ({}\n) IS TRUE FROM summary", condition.trim_end_matches([';', ' ']))
 }
 
-fn plain(error: Error) -> anyhow::Error {
+fn to_user_error(error: Error) -> anyhow::Error {
     match error {
         Error::SqlInputError { msg, .. } | Error::SqliteFailure(_, Some(msg)) => anyhow!(msg),
         Error::MultipleStatement => anyhow!("give one SQL statement at a time"),
@@ -181,7 +181,7 @@ fn plain(error: Error) -> anyhow::Error {
 
 fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
     ensure!(!sql.trim().is_empty(), "the query is empty; try: SELECT * FROM summary");
-    let statement = connection.prepare(sql).map_err(plain)?;
+    let statement = connection.prepare(sql).map_err(to_user_error)?;
     ensure!(
         statement.readonly() && statement.column_count() > 0,
         "a query must be a SELECT; results are never changed"
@@ -190,24 +190,25 @@ fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
     Ok(statement)
 }
 
-fn select(connection: &Connection, sql: &str) -> Result<Table> {
-    select_first(connection, sql, usize::MAX)
+fn select(connection: &Connection, sql: &str) -> Result<QueryResult> {
+    select_limited(connection, sql, usize::MAX)
 }
 
-fn select_first(connection: &Connection, sql: &str, most: usize) -> Result<Table> {
+fn select_limited(connection: &Connection, sql: &str, max_rows: usize) -> Result<QueryResult> {
     let mut statement = prepare(connection, sql)?;
-    let (columns, rows) = start(&mut statement)?;
-    Ok(Table { rows: rows.take(most).collect::<Result<_>>()?, columns })
+    let (columns, rows) = start_query(&mut statement)?;
+    Ok(QueryResult { rows: rows.take(max_rows).collect::<Result<_>>()?, columns })
 }
 
 /// Its columns and its rows.
-fn start(statement: &mut Statement) -> Result<(Vec<String>, impl Iterator<Item = Result<Vec<Value>>>)> {
+fn start_query(statement: &mut Statement) -> Result<(Vec<String>, impl Iterator<Item = Result<Vec<Value>>>)> {
     let (columns, count) = (statement.column_names().map(String::from).collect(), statement.column_count());
-    let rows = statement.query_map([], move |row| (0..count).map(|index| row.get(index)).collect()).map_err(plain)?;
-    Ok((columns, rows.map(|row| row.map_err(plain))))
+    let rows =
+        statement.query_map([], move |row| (0..count).map(|index| row.get(index)).collect()).map_err(to_user_error)?;
+    Ok((columns, rows.map(|row| row.map_err(to_user_error))))
 }
 
-fn views(connection: &Connection) -> rusqlite::Result<String> {
+fn describe_views(connection: &Connection) -> rusqlite::Result<String> {
     let sql = "SELECT group_concat(view, ', ') FROM (
         SELECT v.name || '(' || (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)
             WHERE name NOT LIKE '%_low' AND name NOT LIKE '%_high') || ')' AS view

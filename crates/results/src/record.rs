@@ -5,7 +5,7 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum InjectionOutcome {
     Correct,
     Silent,
     Detected,
@@ -15,7 +15,7 @@ pub enum Outcome {
     NotInjected,
 }
 
-impl Outcome {
+impl InjectionOutcome {
     pub const ALL: [Self; 6] =
         [Self::Correct, Self::Silent, Self::Detected, Self::Crash, Self::Hang, Self::NotInjected];
 
@@ -34,7 +34,7 @@ impl Outcome {
 /// How an outcome was reached. It depends on the machine's load, and never changes the outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Route {
+pub enum ExecutionRoute {
     /// A fork of the pilot ended soon after the fault.
     #[default]
     Early,
@@ -52,7 +52,7 @@ pub enum Route {
     Timed,
 }
 
-impl Route {
+impl ExecutionRoute {
     pub fn name(self) -> &'static str {
         match self {
             Self::Early => "early",
@@ -68,7 +68,7 @@ impl Route {
 
 /// What a run without a fault takes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Cost {
+pub struct GoldenRunCost {
     /// The instructions that faults were spread over, unless the run was timed.
     pub run_length: Option<u64>,
     pub time: Duration,
@@ -76,7 +76,7 @@ pub struct Cost {
     pub memory: u64,
 }
 
-pub struct Campaign {
+pub struct CampaignMetadata {
     pub variant: String,
     /// As it would be typed.
     pub command: String,
@@ -84,7 +84,7 @@ pub struct Campaign {
     pub planned: u64,
     /// Of the golden run, unless that was timed.
     pub instructions: Option<u64>,
-    pub cost: Cost,
+    pub cost: GoldenRunCost,
     pub shortcuts: bool,
     /// Whether latencies are counted however long they are.
     pub full_latency: bool,
@@ -92,11 +92,11 @@ pub struct Campaign {
     /// What a reader of the figures should know, a line each.
     pub notes: String,
     /// All that is needed to resume or replay, in the campaign engine's own form.
-    pub recipe: String,
+    pub manifest: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Injection {
+pub struct InjectionRecord {
     pub id: u64,
     pub model: String,
     pub fault: String,
@@ -109,7 +109,7 @@ pub struct Injection {
     pub function: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
-    pub outcome: Outcome,
+    pub outcome: InjectionOutcome,
     pub leaked: bool,
     pub damaged: bool,
     pub latency: Option<u64>,
@@ -118,7 +118,7 @@ pub struct Injection {
     /// The exit status, the signal or the budget that ended the run.
     pub ending: Option<String>,
     pub stderr: Option<String>,
-    pub route: Route,
+    pub route: ExecutionRoute,
     /// The sort of fault within its model: an error, a pin, a mistake.
     pub kind: Option<String>,
     /// A mistake's type in the Orthogonal Defect Classification.
@@ -137,18 +137,18 @@ pub struct Injection {
 
 /// An injection that was run again, with what only that tells.
 #[derive(Serialize)]
-pub struct Replayed {
+pub struct ReplayResult {
     #[serde(flatten)]
-    pub row: Injection,
+    pub row: InjectionRecord,
     /// From the fault to the end of the run.
     pub instructions_after: Option<u64>,
-    pub spread: Vec<Divergence>,
+    pub spread: Vec<GoldenRunDivergence>,
     pub differences: Vec<String>,
 }
 
 /// The first store, or the first branch, in which a run differs from the golden one.
 #[derive(Serialize)]
-pub struct Divergence {
+pub struct GoldenRunDivergence {
     pub kind: String,
     /// Since the fault.
     pub instructions_after: u64,

@@ -1,12 +1,12 @@
 //! The tables and views of a campaign in format 1, and what those of a service experiment share with them.
 
-use crate::Outcome;
-use crate::statistics::interval;
+use crate::InjectionOutcome;
+use crate::statistics::wilson_interval_sql;
 use rusqlite::functions::FunctionFlags;
 use rusqlite::{Connection, Result};
 
 /// "FLTL", which marks the file as ours.
-pub const APPLICATION: i32 = 0x464c_544c;
+pub const APPLICATION_ID: i32 = 0x464c_544c;
 pub const VERSION: i32 = 1;
 
 const TABLES: &str = "
@@ -52,22 +52,24 @@ SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route
 ";
 
 /// Columns for the share that `hits` are of `total`, with its interval.
-pub fn share(name: &str, suffix: &str, hits: &str, total: &str) -> String {
-    let [low, high] = interval(hits, total);
+pub fn proportion_columns(name: &str, suffix: &str, hits: &str, total: &str) -> String {
+    let [low, high] = wilson_interval_sql(hits, total);
     format!("1.0 * ({hits}) / nullif({total}, 0) AS {name}{suffix}, {low} AS {name}_low, {high} AS {name}_high")
 }
 
 fn summary_view() -> String {
     const INJECTED: &str = "faults - not_injected";
-    let outcomes = Outcome::ALL.map(|outcome| (outcome.name(), format!("outcome = '{}'", outcome.name())));
+    let outcomes = InjectionOutcome::ALL.map(|outcome| (outcome.name(), format!("outcome = '{}'", outcome.name())));
     let counted = [&outcomes[..], &["leaked", "damaged"].map(|mark| (mark, mark.to_owned()))].concat();
     let list = |column: &dyn Fn(&str, &str) -> String| {
         counted.iter().map(|(name, condition)| column(name, condition)).collect::<Vec<_>>().join(",\n")
     };
     let counts = list(&|name, condition| format!("count(id) FILTER (WHERE {condition}) AS {name}"));
     let names = list(&|name, _| name.to_owned());
-    let shares = list(&|name, _| share(name, "_rate", name, if name == "not_injected" { "faults" } else { INJECTED }));
-    let fail_silent = share("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
+    let shares = list(&|name, _| {
+        proportion_columns(name, "_rate", name, if name == "not_injected" { "faults" } else { INJECTED })
+    });
+    let fail_silent = proportion_columns("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
     format!(
         "CREATE VIEW summary AS
         SELECT faults, {names}, no_effect, {fail_silent}, instructions, repeatable, {shares}, variant
@@ -85,16 +87,16 @@ pub fn add_functions(connection: &Connection) -> Result<()> {
     connection.create_scalar_function("sqrt", 1, flags, |call| Ok(call.get::<Option<f64>>(0)?.map(f64::sqrt)))
 }
 
-pub fn mark(connection: &Connection) -> Result<()> {
-    connection.execute_batch(&format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION};"))
+pub fn write_header_pragmas(connection: &Connection) -> Result<()> {
+    connection.execute_batch(&format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"))
 }
 
 pub fn create(connection: &Connection) -> Result<()> {
-    mark(connection)?;
+    write_header_pragmas(connection)?;
     connection.execute_batch(&[TABLES, &summary_view()].concat())
 }
 
-pub fn in_memory() -> Result<Connection> {
+pub fn open_in_memory() -> Result<Connection> {
     let connection = Connection::open_in_memory()?;
     add_functions(&connection).map(|()| connection)
 }

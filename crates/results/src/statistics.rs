@@ -1,20 +1,20 @@
 //! Confidence in a share. Intervals are computed in SQL, so that any SQLite client sees them.
 
 /// The normal quantile for 95% confidence.
-pub(crate) const Z: f64 = 1.959_963_984_540_054;
+pub(crate) const Z_95: f64 = 1.959_963_984_540_054;
 
 /// How many faults keep every 95% interval within `margin` either way, whatever the share turns out to be.
 pub fn faults_for_margin(margin: f64) -> u64 {
-    (Z * Z / (4.0 * margin * margin)).ceil() as u64
+    (Z_95 * Z_95 / (4.0 * margin * margin)).ceil() as u64
 }
 
 /// SQL for the ends of Wilson's score interval, which holds up for rare outcomes where the usual one collapses.
-pub(crate) fn interval(hits: &str, total: &str) -> [String; 2] {
+pub(crate) fn wilson_interval_sql(hits: &str, total: &str) -> [String; 2] {
     let (hits, total) = (format!("(1.0 * ({hits}))"), format!("nullif({total}, 0)"));
-    let square = Z * Z;
+    let square = Z_95 * Z_95;
     let end = |sign| {
         format!(
-            "({hits} + {square} / 2 {sign} {Z} * sqrt({hits} * ({total} - {hits}) / {total} + {square} / 4)) \
+            "({hits} + {square} / 2 {sign} {Z_95} * sqrt({hits} * ({total} - {hits}) / {total} + {square} / 4)) \
              / ({total} + {square})"
         )
     };
@@ -27,8 +27,8 @@ mod tests {
     use super::*;
 
     fn ends(hits: u32, total: u32) -> [Option<f64>; 2] {
-        let connection = crate::schema::in_memory().unwrap();
-        interval(&hits.to_string(), &total.to_string())
+        let connection = crate::schema::open_in_memory().unwrap();
+        wilson_interval_sql(&hits.to_string(), &total.to_string())
             .map(|end| connection.query_row(&format!("SELECT {end}"), [], |row| row.get(0)).unwrap())
     }
 
@@ -44,7 +44,7 @@ mod tests {
             let share = f64::from(hits) / f64::from(total);
             for (end, sign) in ends(hits, total).into_iter().flatten().zip([1.0, -1.0]) {
                 let error = (end * (1.0 - end) / f64::from(total)).sqrt();
-                assert!(((share - end) / error - sign * Z).abs() < 1e-9, "{hits} of {total}");
+                assert!(((share - end) / error - sign * Z_95).abs() < 1e-9, "{hits} of {total}");
             }
         }
     }

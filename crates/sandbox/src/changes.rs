@@ -1,7 +1,7 @@
 //! How a tree differs from the real files.
 
-use crate::Tree;
-use crate::content::Likeness;
+use crate::OverlayTree;
+use crate::content::FileComparison;
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 /// What there is at a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum PathState {
     Absent,
     Directory {
         mode: u32,
@@ -26,16 +26,16 @@ pub enum Entry {
 }
 
 #[derive(Clone, Debug)]
-pub struct Change {
-    pub before: Entry,
-    pub after: Entry,
+pub struct FileChange {
+    pub before: PathState,
+    pub after: PathState,
 }
 
 /// By inner path. The same final state gives the same changes, however it came about.
-pub type Changes = BTreeMap<PathBuf, Change>;
+pub type FileChanges = BTreeMap<PathBuf, FileChange>;
 
-impl Entry {
-    fn at(path: &Path) -> Self {
+impl PathState {
+    fn from_path(path: &Path) -> Self {
         let Ok(found) = fs::symlink_metadata(path) else { return Self::Absent };
         let mode = found.mode() & 0o7777;
         match found.file_type() {
@@ -58,38 +58,41 @@ impl Entry {
     fn is_same_as(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::File { mode, content }, Self::File { mode: other_mode, content: other }) => {
-                mode == other_mode && Likeness::of(content, other).is_ok_and(|likeness| likeness.is_same())
+                mode == other_mode
+                    && FileComparison::compare(content, other).is_ok_and(|comparison| comparison.is_same())
             }
             _ => self == other,
         }
     }
 }
 
-impl Tree {
-    pub fn changes(&self) -> Changes {
-        let mut changes = Changes::new();
+impl OverlayTree {
+    pub fn changes(&self) -> FileChanges {
+        let mut changes = FileChanges::new();
         for (index, layer) in self.layout.layers.iter().enumerate() {
-            self.collect(layer, &self.upper(index), Beneath::Shows, &mut changes);
+            self.collect_changes(layer, &self.upper_dir(index), LowerVisibility::Visible, &mut changes);
         }
         changes
     }
 
-    fn collect(&self, path: &Path, upper: &Path, beneath: Beneath, changes: &mut Changes) {
-        let exists = beneath != Beneath::Nothing && !self.layout.hidden.contains(path);
-        let (mut before, after) = (if exists { Entry::at(path) } else { Entry::Absent }, Entry::at(upper));
-        if let (Entry::Directory { mode } | Entry::File { mode, .. }, Some(&seeded)) =
-            (&mut before, self.layout.seeds.get(path))
+    fn collect_changes(&self, path: &Path, upper: &Path, lower: LowerVisibility, changes: &mut FileChanges) {
+        let exists = lower != LowerVisibility::Absent && !self.layout.hidden.contains(path);
+        let (mut before, after) =
+            (if exists { PathState::from_path(path) } else { PathState::Absent }, PathState::from_path(upper));
+        if let (PathState::Directory { mode } | PathState::File { mode, .. }, Some(&seeded)) =
+            (&mut before, self.layout.precreated.get(path))
         {
             *mode = seeded;
         }
-        let beneath = match (before.is_directory(), after.is_directory()) {
-            (false, _) => Beneath::Nothing,
-            (true, true) if beneath == Beneath::Shows && !self.is_opaque(upper) => Beneath::Shows,
-            _ => Beneath::Covered,
+        let lower = match (before.is_directory(), after.is_directory()) {
+            (false, _) => LowerVisibility::Absent,
+            (true, true) if lower == LowerVisibility::Visible && !self.is_opaque(upper) => LowerVisibility::Visible,
+            _ => LowerVisibility::Hidden,
         };
         let mut names = Vec::new();
-        for (directory, _) in
-            [(upper, after.is_directory()), (path, beneath == Beneath::Covered)].iter().filter(|(_, listed)| *listed)
+        for (directory, _) in [(upper, after.is_directory()), (path, lower == LowerVisibility::Hidden)]
+            .iter()
+            .filter(|(_, listed)| *listed)
         {
             names.extend(fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name()));
         }
@@ -98,10 +101,10 @@ impl Tree {
         for name in names {
             // What is below a link or a file is not in the layer, and nothing has an empty path.
             let upper = if after.is_directory() { upper.join(&name) } else { PathBuf::new() };
-            self.collect(&path.join(&name), &upper, beneath, changes);
+            self.collect_changes(&path.join(&name), &upper, lower, changes);
         }
         if !before.is_same_as(&after) {
-            changes.insert(path.into(), Change { before, after });
+            changes.insert(path.into(), FileChange { before, after });
         }
     }
 
@@ -114,8 +117,8 @@ impl Tree {
 
 /// What a directory of a layer does with the real one.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Beneath {
-    Shows,
-    Covered,
-    Nothing,
+enum LowerVisibility {
+    Visible,
+    Hidden,
+    Absent,
 }

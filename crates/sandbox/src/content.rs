@@ -1,6 +1,6 @@
 //! Copies and compares files of any size in little memory.
 
-use linux::memory::data_in;
+use linux::memory::data_ranges;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -10,7 +10,7 @@ use std::path::Path;
 pub fn copy(from: &Path, mut to: &File) -> io::Result<()> {
     let mut from = File::open(from)?;
     let found = from.metadata()?;
-    for part in data_in(&from)? {
+    for part in data_ranges(&from)? {
         from.seek(SeekFrom::Start(part.start))?;
         to.seek(SeekFrom::Start(part.start))?;
         io::copy(&mut (&from).take(part.end - part.start), &mut to)?;
@@ -25,14 +25,14 @@ pub(crate) fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
 
 /// How two files stand to each other.
 #[derive(Clone, Copy, Debug)]
-pub struct Likeness {
+pub struct FileComparison {
     /// How many bytes they share from the start.
-    pub common: u64,
+    pub common_prefix: u64,
     pub lengths: [u64; 2],
 }
 
-impl Likeness {
-    pub fn of(first: &Path, second: &Path) -> io::Result<Self> {
+impl FileComparison {
+    pub fn compare(first: &Path, second: &Path) -> io::Result<Self> {
         const CHUNK: u64 = 64 << 10;
         let files = [File::open(first)?, File::open(second)?];
         let lengths = [files[0].metadata()?.len(), files[1].metadata()?.len()];
@@ -49,15 +49,15 @@ impl Likeness {
             }
             common += left.len() as u64;
         }
-        Ok(Self { common, lengths })
+        Ok(Self { common_prefix: common, lengths })
     }
 
     pub fn is_same(&self) -> bool {
-        self.lengths == [self.common; 2]
+        self.lengths == [self.common_prefix; 2]
     }
 
     /// The first file is the second, or the start of it.
     pub fn is_prefix(&self) -> bool {
-        self.lengths[0] == self.common
+        self.lengths[0] == self.common_prefix
     }
 }

@@ -6,20 +6,20 @@
 
 #![forbid(unsafe_code)]
 
+mod advice;
 pub mod cgroup;
 mod changes;
 pub mod content;
-mod fence;
+mod landlock_fallback;
 mod layers;
-mod machine;
 mod mounts;
 mod namespaces;
-mod remedy;
 mod tree;
+mod virtual_host;
 
-pub use changes::{Change, Changes, Entry};
+pub use advice::suggested_fix;
+pub use changes::{FileChange, FileChanges, PathState};
 pub use layers::Sandbox;
-pub use machine::{make_proc_writable, unplug};
-pub use namespaces::{HARMLESS_DEVICES, Host, enter, enter_or_fence, enter_unsealed};
-pub use remedy::remedy;
-pub use tree::{Tree, copy_whole, inner_path};
+pub use namespaces::{HostEnvironment, SAFE_DEVICES, enter, enter_or_landlock, enter_writable};
+pub use tree::{OverlayTree, copy_recursively, inner_path};
+pub use virtual_host::{make_proc_writable, unplug_device};

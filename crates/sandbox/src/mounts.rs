@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 
 const NONE: Option<&str> = None;
 
-pub struct Mount {
+pub struct MountEntry {
     pub point: PathBuf,
     pub read_only: bool,
 }
 
 /// In order of mounting, so a later one at the same point covers an earlier one.
-pub fn table() -> Result<Vec<Mount>> {
+pub fn mount_table() -> Result<Vec<MountEntry>> {
     let text = fs::read("/proc/self/mounts")?;
     let parse = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
-        Some(Mount { point: unescape(fields.nth(1)?), read_only: fields.nth(1)?.starts_with(b"ro") })
+        Some(MountEntry { point: unescape(fields.nth(1)?), read_only: fields.nth(1)?.starts_with(b"ro") })
     };
     Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
@@ -35,7 +35,7 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-pub fn new(kind: &str, at: &Path, options: &str) -> Result<()> {
+pub fn mount_new(kind: &str, at: &Path, options: &str) -> Result<()> {
     mount(Some(kind), at, Some(kind), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options))
         .with_context(|| format!("cannot mount {kind} at {}", at.display()))
 }
@@ -56,7 +56,7 @@ pub fn set_propagation(at: &Path, flags: MsFlags) -> Result<()> {
 }
 
 pub fn make_read_only(at: &Path) -> Result<()> {
-    linux::privileges::change_mounts(at, libc::MOUNT_ATTR_RDONLY, 0).context("cannot make a mount read-only")
+    linux::privileges::set_mount_attributes(at, libc::MOUNT_ATTR_RDONLY, 0).context("cannot make a mount read-only")
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! One private, writable view of the real files.
 
-use crate::layers::{Layout, whiteout};
-use crate::namespaces::{EXHIBITS, SCRATCH};
+use crate::layers::{OverlayLayout, whiteout};
+use crate::namespaces::{EXPOSED_FILES_DIR, TREES_DIR};
 use crate::{content, mounts};
 use anyhow::Result;
-use linux::memory::path_of;
+use linux::memory::proc_fd_path;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 use nix::mount::{MntFlags, umount2};
@@ -18,8 +18,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub struct Tree {
-    pub(crate) layout: Rc<Layout>,
+pub struct OverlayTree {
+    pub(crate) layout: Rc<OverlayLayout>,
     /// A tmpfs with the view in `root`, and the changes to each layer beside it.
     base: PathBuf,
     capacity: u64,
@@ -27,20 +27,24 @@ pub struct Tree {
 
 /// What a process in a tree calls the file that has this path outside. Other paths stay as they are.
 pub fn inner_path(outer: &Path) -> PathBuf {
-    match outer.strip_prefix(SCRATCH) {
+    match outer.strip_prefix(TREES_DIR) {
         Ok(below) if below.iter().nth(1).is_some() => Path::new("/").iter().chain(below.iter().skip(2)).collect(),
         _ => outer.into(),
     }
 }
 
-impl Tree {
-    pub(crate) fn new(layout: Rc<Layout>, capacity: u64, fill: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
-        if layout.fence.is_some() {
+impl OverlayTree {
+    pub(crate) fn new(
+        layout: Rc<OverlayLayout>,
+        capacity: u64,
+        fill: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<Self> {
+        if layout.landlock.is_some() {
             return Ok(Self { layout, base: PathBuf::new(), capacity });
         }
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let base = loop {
-            let base = Path::new(SCRATCH).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
+            let base = Path::new(TREES_DIR).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
             // The hosts of an experiment are forks of one process, and all count from the same number.
             match fs::create_dir(&base) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -48,10 +52,10 @@ impl Tree {
             }
         };
         let tree = Self { layout, base, capacity };
-        mounts::new("tmpfs", &tree.base, &format!("size={capacity},nr_inodes={},mode=755", capacity / 1024))?;
+        mounts::mount_new("tmpfs", &tree.base, &format!("size={capacity},nr_inodes={},mode=755", capacity / 1024))?;
         fs::create_dir(tree.root())?;
         for index in 0..tree.layout.layers.len() {
-            fs::create_dir(tree.upper(index))?;
+            fs::create_dir(tree.upper_dir(index))?;
         }
         fill(&tree)?;
         tree.mount()?;
@@ -59,20 +63,24 @@ impl Tree {
     }
 
     fn mount(&self) -> Result<()> {
-        let Layout { layers, mount_points, privileged, .. } = &*self.layout;
+        let OverlayLayout { layers, mount_points, privileged, .. } = &*self.layout;
         if !layers.contains(Path::new("/")) {
             mounts::bind(Path::new("/"), &self.root())?;
         }
         for (index, layer) in layers.iter().enumerate() {
             // By descriptor, as the real path may hold the commas and colons that separate these options.
             let lower = File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(layer)?;
-            let (upper, work) = (self.upper(index), self.base.join(format!("work{index}")));
+            let (upper, work) = (self.upper_dir(index), self.base.join(format!("work{index}")));
             fs::create_dir(&work)?;
             let marks = if *privileged { "redirect_dir=off" } else { "userxattr" };
-            let (lower_path, upper, work) = (path_of(&lower), upper.display(), work.display());
+            let (lower_path, upper, work) = (proc_fd_path(&lower), upper.display(), work.display());
             let options = format!("lowerdir={},upperdir={upper},workdir={work}", lower_path.display());
-            mounts::new("overlay", &self.outer_path(layer), &format!("{options},index=off,metacopy=off,{marks}"))?;
-            for point in nearest_below(layer, mount_points) {
+            mounts::mount_new(
+                "overlay",
+                &self.outer_path(layer),
+                &format!("{options},index=off,metacopy=off,{marks}"),
+            )?;
+            for point in top_mounts_below(layer, mount_points) {
                 mounts::bind(point, &self.outer_path(point))?;
             }
         }
@@ -80,22 +88,22 @@ impl Tree {
     }
 
     /// It is only the real files, which cannot be changed, and its processes have no namespaces.
-    pub fn is_fenced(&self) -> bool {
-        self.layout.fence.is_some()
+    pub fn uses_landlock(&self) -> bool {
+        self.layout.landlock.is_some()
     }
 
     /// Whether `inner` is there, though a process is to be told that it is not.
-    pub fn fails_to_hide(&self, inner: &Path) -> bool {
-        self.is_fenced() && self.layout.hidden.iter().any(|hidden| inner.starts_with(hidden))
+    pub fn is_hidden_but_present(&self, inner: &Path) -> bool {
+        self.uses_landlock() && self.layout.hidden.iter().any(|hidden| inner.starts_with(hidden))
     }
 
     /// The `CLONE_NEW*` flags for the first of several processes in it.
-    pub fn namespaces(&self) -> i32 {
-        if self.is_fenced() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID }
+    pub fn clone_flags(&self) -> i32 {
+        if self.uses_landlock() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID }
     }
 
     pub fn root(&self) -> PathBuf {
-        if self.is_fenced() { "/".into() } else { self.base.join("root") }
+        if self.uses_landlock() { "/".into() } else { self.base.join("root") }
     }
 
     /// How to reach, from outside, what a process in the tree calls `inner`, which holds no symbolic link.
@@ -114,7 +122,7 @@ impl Tree {
                 found => break found?,
             }
         };
-        Ok(inner_path(&fs::read_link(path_of(&found))?))
+        Ok(inner_path(&fs::read_link(proc_fd_path(&found))?))
     }
 
     /// Whether a rename between these two would be possible outside the sandbox.
@@ -123,24 +131,24 @@ impl Tree {
         mount(first) == mount(second)
     }
 
-    pub(crate) fn upper(&self, layer: usize) -> PathBuf {
+    pub(crate) fn upper_dir(&self, layer: usize) -> PathBuf {
         self.base.join(layer.to_string())
     }
 
     /// Where the tree keeps its own version of `inner`, if it has or gets one.
-    pub(crate) fn upper_of(&self, inner: &Path) -> Option<PathBuf> {
+    pub(crate) fn upper_path(&self, inner: &Path) -> Option<PathBuf> {
         let mut layers = self.layout.layers.iter().enumerate().rev();
-        layers.find_map(|(index, layer)| Some(self.upper(index).join(inner.strip_prefix(layer).ok()?)))
+        layers.find_map(|(index, layer)| Some(self.upper_dir(index).join(inner.strip_prefix(layer).ok()?)))
     }
 
     /// Whether `inner` is no longer simply the real file.
-    pub fn has_own(&self, inner: &Path) -> bool {
-        self.upper_of(inner).is_some_and(|upper| upper.symlink_metadata().is_ok())
+    pub fn is_in_upper_layer(&self, inner: &Path) -> bool {
+        self.upper_path(inner).is_some_and(|upper| upper.symlink_metadata().is_ok())
     }
 
     /// The bytes that its changes take.
-    pub fn used(&self) -> Result<u64> {
-        if self.is_fenced() {
+    pub fn used_bytes(&self) -> Result<u64> {
+        if self.uses_landlock() {
             return Ok(0);
         }
         let usage = nix::sys::statvfs::statvfs(&self.base)?;
@@ -148,13 +156,13 @@ impl Tree {
     }
 
     /// Leaves room for so many more bytes, in whole pages.
-    pub fn leave_room_for(&self, bytes: u64) -> Result<()> {
-        if self.is_fenced() {
+    pub fn set_free_space(&self, bytes: u64) -> Result<()> {
+        if self.uses_landlock() {
             return Ok(());
         }
         // A size of 0 would mean no limit.
         fs::write(self.base.join("ballast"), [0])?;
-        mounts::resize(&self.base, self.used()? + bytes)
+        mounts::resize(&self.base, self.used_bytes()? + bytes)
     }
 
     /// Another tree, with the same files as this one has now.
@@ -162,14 +170,14 @@ impl Tree {
         Self::new(self.layout.clone(), self.capacity, |copy| {
             let mut linked = HashMap::new();
             (0..self.layout.layers.len())
-                .try_for_each(|layer| copy_all(&self.upper(layer), &copy.upper(layer), &mut linked))
+                .try_for_each(|layer| copy_with_links(&self.upper_dir(layer), &copy.upper_dir(layer), &mut linked))
         })
     }
 
     /// Moves this process into the tree for good.
-    pub fn move_in(&self, directory: &Path, is_traced: bool) -> Result<()> {
-        match &self.layout.fence {
-            Some(fence) => fence.close(is_traced)?,
+    pub fn enter(&self, directory: &Path, is_traced: bool) -> Result<()> {
+        match &self.layout.landlock {
+            Some(landlock) => landlock.restrict_self(is_traced)?,
             None => std::os::unix::fs::chroot(self.root())?,
         }
         Ok(std::env::set_current_dir(directory)?)
@@ -187,7 +195,7 @@ impl Tree {
             if kind.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) }?;
         }
         if !kind.is_dir() {
-            copy_all(&source, &target, &mut HashMap::new()).map_err(|_| Errno::EXDEV)?;
+            copy_with_links(&source, &target, &mut HashMap::new()).map_err(|_| Errno::EXDEV)?;
             return fs::remove_file(source);
         }
         fs::create_dir(&target)?;
@@ -200,35 +208,36 @@ impl Tree {
 
     /// For a process with new [`namespaces`](Self::namespaces): gives the tree their `/proc`, and shows each file or
     /// directory in it, read-only. Returns the inner paths.
-    pub fn show(&self, exhibits: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
-        if self.is_fenced() {
+    pub fn expose_files(&self, files: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
+        if self.uses_landlock() {
             let inherit = |outer: &PathBuf| {
-                let file = linux::memory::constant_file("exhibit", File::open(outer)?)?;
+                let file = linux::memory::sealed_file("exhibit", File::open(outer)?)?;
                 fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
                 Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
             };
-            return exhibits.iter().map(|(_, it)| if it.is_dir() { Ok(it.clone()) } else { inherit(it) }).collect();
+            return files.iter().map(|(_, it)| if it.is_dir() { Ok(it.clone()) } else { inherit(it) }).collect();
         }
-        let (processes, shelf) = (self.outer_path(Path::new("/proc")), self.outer_path(Path::new(EXHIBITS)));
-        mounts::new("proc", &processes, "")?;
+        let (processes, exposed_dir) =
+            (self.outer_path(Path::new("/proc")), self.outer_path(Path::new(EXPOSED_FILES_DIR)));
+        mounts::mount_new("proc", &processes, "")?;
         mounts::make_read_only(&processes)?;
-        mounts::new("tmpfs", &shelf, "mode=755")?;
-        for (name, outer) in exhibits {
+        mounts::mount_new("tmpfs", &exposed_dir, "mode=755")?;
+        for (name, outer) in files {
             if outer.is_dir() {
-                fs::create_dir(shelf.join(name))?;
-                mounts::bind(outer, &shelf.join(name))?;
+                fs::create_dir(exposed_dir.join(name))?;
+                mounts::bind(outer, &exposed_dir.join(name))?;
             } else {
-                content::copy_file(outer, &shelf.join(name))?;
+                content::copy_file(outer, &exposed_dir.join(name))?;
             }
         }
-        mounts::make_read_only(&shelf)?;
-        Ok(exhibits.iter().map(|(name, _)| Path::new(EXHIBITS).join(name)).collect())
+        mounts::make_read_only(&exposed_dir)?;
+        Ok(files.iter().map(|(name, _)| Path::new(EXPOSED_FILES_DIR).join(name)).collect())
     }
 }
 
-impl Drop for Tree {
+impl Drop for OverlayTree {
     fn drop(&mut self) {
-        if !self.is_fenced() {
+        if !self.uses_landlock() {
             // Whatever stays goes with the namespace.
             let _ = umount2(&self.base, MntFlags::MNT_DETACH);
             let _ = fs::remove_dir(&self.base);
@@ -237,19 +246,19 @@ impl Drop for Tree {
 }
 
 /// The mount points below `directory` that are not below another of them.
-fn nearest_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
+fn top_mounts_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
     let mut below: Vec<_> = points.iter().filter(|point| point.starts_with(directory) && *point != directory).collect();
     below.dedup_by(|later, kept| later.starts_with(kept));
     below
 }
 
 /// Copies a file or a directory, with owners, modes and links.
-pub fn copy_whole(from: &Path, to: &Path) -> Result<()> {
-    copy_all(from, to, &mut HashMap::new())
+pub fn copy_recursively(from: &Path, to: &Path) -> Result<()> {
+    copy_with_links(from, to, &mut HashMap::new())
 }
 
 /// Copies a layer's changes with all that the overlay or a program can tell them by.
-fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), PathBuf>) -> Result<()> {
+fn copy_with_links(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), PathBuf>) -> Result<()> {
     let found = fs::symlink_metadata(from)?;
     let kind = found.file_type();
     if kind.is_char_device() {
@@ -258,7 +267,7 @@ fn copy_all(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), PathBuf>) -
         fs::create_dir_all(to)?;
         for entry in fs::read_dir(from)? {
             let name = entry?.file_name();
-            copy_all(&from.join(&name), &to.join(&name), linked)?;
+            copy_with_links(&from.join(&name), &to.join(&name), linked)?;
         }
     } else if found.nlink() > 1
         && let Some(first) = linked.insert((found.dev(), found.ino()), to.into())
@@ -298,7 +307,7 @@ mod tests {
     #[test]
     fn a_mount_brings_those_below_it_along() {
         let points = ["/", "/a", "/a/b", "/a/b/c", "/a-b", "/a/d"].map(PathBuf::from).into();
-        assert_eq!(nearest_below(Path::new("/a"), &points), [Path::new("/a/b"), Path::new("/a/d")]);
-        assert_eq!(nearest_below(Path::new("/"), &points), [Path::new("/a"), Path::new("/a-b")]);
+        assert_eq!(top_mounts_below(Path::new("/a"), &points), [Path::new("/a/b"), Path::new("/a/d")]);
+        assert_eq!(top_mounts_below(Path::new("/"), &points), [Path::new("/a"), Path::new("/a-b")]);
     }
 }

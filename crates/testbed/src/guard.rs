@@ -1,36 +1,36 @@
 //! What programs say through their guard, in lines of their logs: marks, and the faults that they ask for.
 
-use crate::director::{Act, Shared, Stage};
+use crate::runner::{RunContext, RunContextRef, RunPhase};
 use dice::Dice;
-use results::service::{Fault, Record};
+use results::service::{ExperimentRecord, FaultRecord};
 
-const START: &str = "faultload-guard: ";
+const LINE_PREFIX: &str = "faultload-guard: ";
 
 pub fn mark_pattern(name: &str) -> String {
-    regex::escape(&format!("{START}mark {name}:"))
+    regex::escape(&format!("{LINE_PREFIX}mark {name}:"))
 }
 
 /// From which a host's programs draw the bits that they flip.
-pub fn seed_of(stage: &Stage, host: usize) -> u64 {
-    Dice::new(stage.seed, !(host as u64)).below(u64::MAX)
+pub fn seed_for_host(context: &RunContext, host: usize) -> u64 {
+    Dice::new(context.seed, !(host as u64)).below(u64::MAX)
 }
 
 /// Each one in the measured time gets a row among the faults, and one that could not be injected fails the run.
-pub fn record_requested_faults(stage: Shared) {
-    let mut has_missed = vec![false; stage.nodes.len()];
-    stage.watch_logs(move |host, line| {
-        let node = &stage.nodes[host].name;
-        let own = line.split_once(START).filter(|_| stage.variant.layout.is_here(host));
+pub fn record_requested_faults(context: RunContextRef) {
+    let mut has_missed = vec![false; context.nodes.len()];
+    context.watch_logs(move |host, line| {
+        let node = &context.nodes[host].name;
+        let own = line.split_once(LINE_PREFIX).filter(|_| context.variant.layout.is_local(host));
         match own.and_then(|(_, rest)| rest.split_once(' ')) {
-            Some(("flipped", place)) if *stage.act.borrow() == Act::Measuring => {
-                stage.recorder.record(Record::Fault(Fault {
-                    id: stage.next_firing(),
+            Some(("flipped", place)) if *context.phase.borrow() == RunPhase::Measuring => {
+                context.recorder.record(ExperimentRecord::Fault(FaultRecord {
+                    id: context.next_firing_id(),
                     hit: 0,
                     name: Some("requested".into()),
                     kind: "flip".into(),
                     node: node.to_string(),
-                    start_s: stage.now(),
-                    end_s: Some(stage.now()),
+                    start_s: context.measured_s(),
+                    end_s: Some(context.measured_s()),
                     applied: true,
                     corrective: false,
                     evidence: Some(place.into()),
@@ -38,7 +38,7 @@ pub fn record_requested_faults(stage: Shared) {
                 }));
             }
             Some(("missed", why)) if !std::mem::replace(&mut has_missed[host], true) => {
-                stage.recorder.object(format!("A fault that {node} asked for could not be applied: {why}."));
+                context.recorder.note_failure(format!("A fault that {node} asked for could not be applied: {why}."));
             }
             _ => {}
         }

@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod control;
-mod director;
 mod disk;
 mod doctor;
 mod faults;
@@ -17,14 +16,15 @@ mod host;
 mod layout;
 mod network;
 pub mod remote;
+mod runner;
 mod sensors;
 mod supervisor;
 mod workload;
 
-pub use control::Door;
-pub use director::{Progress, Script};
+pub use control::ControlListener;
 pub use doctor::diagnose;
-pub use file::values::{Texts, Time};
-pub use file::{ExperimentFile, MOST_MIB, Variant, schema};
-pub use host::existing::{Leftover, clean, first_experiment};
-pub use supervisor::{check_means, create_results, run};
+pub use file::values::{ConfigDuration, StringList};
+pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, schema};
+pub use host::external::{UndoOutcome, clean, scaffold_experiment};
+pub use runner::{RunConfig, RunProgress};
+pub use supervisor::{check_host_requirements, create_results, run};

@@ -5,17 +5,17 @@
 
 #![forbid(unsafe_code)]
 
-mod gate;
-mod job;
+mod auth;
+mod cli;
+mod control_client;
 mod pages;
-mod remote;
 mod routes;
-mod tool;
+mod subprocess;
 mod workspace;
 
 use anyhow::{Context, Result};
-use job::Job;
-use proxy::web::{self, Token};
+use cli::FaultloadExecutable;
+use proxy::web::{self, AuthToken};
 use std::cell::RefCell;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener};
@@ -24,53 +24,57 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use tool::Tool;
-use workspace::Workspace;
+use subprocess::ExperimentSubprocess;
+use workspace::ServedDirectory;
 
-const USUAL_PORT: u16 = 8470;
-const TICK: Duration = Duration::from_millis(100);
+const DEFAULT_PORT: u16 = 8470;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What all requests share.
-struct Site {
-    token: Token,
-    tool: Tool,
-    workspace: Arc<Workspace>,
+struct WebAppState {
+    token: AuthToken,
+    cli: FaultloadExecutable,
+    workspace: Arc<ServedDirectory>,
     /// The latest. There is one at a time, since two would spoil each other's figures.
-    job: RefCell<Option<Rc<Job>>>,
+    latest_run: RefCell<Option<Rc<ExperimentSubprocess>>>,
 }
 
-impl Site {
-    fn job(&self) -> Option<Rc<Job>> {
-        self.job.borrow().clone()
+impl WebAppState {
+    fn latest_run(&self) -> Option<Rc<ExperimentSubprocess>> {
+        self.latest_run.borrow().clone()
     }
 
-    fn running(&self) -> Option<Rc<Job>> {
-        self.job().filter(|job| job.ending().is_none())
+    fn active_run(&self) -> Option<Rc<ExperimentSubprocess>> {
+        self.latest_run().filter(|job| job.exit_status().is_none())
     }
 }
 
 /// Work that would hold up other requests.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
 
-pub struct Server {
+pub struct WebUiServer {
     listener: TcpListener,
-    site: Rc<Site>,
+    site: Rc<WebAppState>,
 }
 
-impl Server {
+impl WebUiServer {
     /// Makes `directory` the process's own. Without a port it takes the usual one, or else any.
     pub fn start(directory: &Path, port: Option<u16>) -> Result<Self> {
-        let (tool, workspace) = (Tool::this()?, Arc::new(Workspace::enter(directory)?));
+        let (cli, workspace) = (FaultloadExecutable::current()?, Arc::new(ServedDirectory::enter(directory)?));
         let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
-        let listener = match bind(port.unwrap_or(USUAL_PORT)) {
+        let listener = match bind(port.unwrap_or(DEFAULT_PORT)) {
             Err(error) if port.is_none() && error.kind() == ErrorKind::AddrInUse => bind(0),
             bound => bound,
         };
-        let listener = listener
-            .with_context(|| format!("cannot listen on port {}; choose another --port", port.unwrap_or(USUAL_PORT)))?;
-        Ok(Self { listener, site: Rc::new(Site { token: Token::new()?, tool, workspace, job: RefCell::default() }) })
+        let listener = listener.with_context(|| {
+            format!("cannot listen on port {}; choose another --port", port.unwrap_or(DEFAULT_PORT))
+        })?;
+        Ok(Self {
+            listener,
+            site: Rc::new(WebAppState { token: AuthToken::new()?, cli, workspace, latest_run: RefCell::default() }),
+        })
     }
 
     /// With the token in it.
@@ -80,23 +84,23 @@ impl Server {
 
     /// Until Ctrl-C or `SIGTERM`, which also stop the run that is going on.
     pub fn serve(self) -> Result<()> {
-        let (Self { listener, site }, interrupted) = (self, linux::process::catch_interrupts()?);
-        let (runtime, shared) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, site.clone());
-        let answer = async move |request| routes::answer(&shared, request).await;
+        let (Self { listener, site: app }, interrupted) = (self, linux::process::catch_interrupts()?);
+        let (runtime, shared) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, app.clone());
+        let answer = async move |request| routes::handle_request(&shared, request).await;
         let end = async {
             while !interrupted.load(Ordering::Relaxed) {
-                tokio::time::sleep(TICK).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
-            site.running().map(|job| job.stop()).transpose()?;
+            app.active_run().map(|job| job.stop()).transpose()?;
             interrupted.store(false, Ordering::Relaxed);
-            while site.running().is_some() && !interrupted.load(Ordering::Relaxed) {
-                tokio::time::sleep(TICK).await;
+            while app.active_run().is_some() && !interrupted.load(Ordering::Relaxed) {
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
-            site.running().map(|job| job.stop()).transpose().map(drop)
+            app.active_run().map(|job| job.stop()).transpose().map(drop)
         };
         let ended = tokio::task::LocalSet::new().block_on(&runtime, async {
             tokio::select! {
-                Err(error) = web::serve_behind(listener, gate::objection, gate::HEADERS, answer) => Err(error.into()),
+                Err(error) = web::serve_with_filter(listener, auth::rejection_reason, auth::SECURITY_HEADERS, answer) => Err(error.into()),
                 ended = end => ended,
             }
         });

@@ -3,8 +3,8 @@
 use super::memory::{ENGINE_STATUS as STATUS, SENSOR_LINES as LINES};
 use super::tasks::{TEETH, WASTE_GATE};
 
-pub struct Engine {
-    held_speed: f64,
+pub struct SimulatedDieselEngine {
+    target_speed: f64,
     speed: f64,
     rail_pressure: f64,
     air_pressure: f64,
@@ -14,11 +14,11 @@ pub struct Engine {
     pub next_tooth: i32,
 }
 
-impl Engine {
+impl SimulatedDieselEngine {
     pub fn new(speed: i32) -> Self {
         let speed = f64::from(speed);
         let mut engine = Self {
-            held_speed: speed,
+            target_speed: speed,
             speed,
             rail_pressure: 700.0,
             air_pressure: 1100.0,
@@ -36,11 +36,11 @@ impl Engine {
         self.rail_pressure += seconds * (6000.0 - self.rail_pressure * (3.0 + 15.0 * duty));
         let boost = if STATUS.air_valves.get() & WASTE_GATE == 0 { self.speed / 4.0 } else { 0.0 };
         self.air_pressure += seconds * 15.0 * (1000.0 + boost - self.air_pressure);
-        self.speed += seconds * 40.0 * (self.held_speed - self.speed);
+        self.speed += seconds * 40.0 * (self.target_speed - self.speed);
     }
 
     /// The driver presses the pedal and lets it go again.
-    pub fn sample(&self) {
+    pub fn update_sensors(&self) {
         LINES.throttle.set(900 - (self.time / 125 - 800).abs().min(800));
         LINES.rail_pressure.set(self.rail_pressure as i32);
         LINES.air_pressure.set(self.air_pressure as i32);
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     /// For so many microseconds.
-    pub fn inject(&mut self, length: i32) {
+    pub fn inject_fuel(&mut self, length: i32) {
         let fuel = f64::from(length.clamp(0, 3000)) * self.rail_pressure.sqrt() / 80.0;
         self.rail_pressure = (self.rail_pressure - fuel / 40.0).max(0.0);
         self.speed += fuel / 20.0;

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-pub struct Word(AtomicI32);
+pub struct EcuMemoryWord(AtomicI32);
 
-impl Word {
+impl EcuMemoryWord {
     const fn new() -> Self {
         Self(AtomicI32::new(0))
     }
@@ -20,9 +20,9 @@ impl Word {
 
 macro_rules! words {
     ($(#[$about:meta])* $name:ident: $type:ident { $($(#[$unit:meta])* $word:ident),* $(,)? }) => {
-        pub struct $type { $($(#[$unit])* pub $word: Word),* }
+        pub struct $type { $($(#[$unit])* pub $word: EcuMemoryWord),* }
         $(#[$about])*
-        pub static $name: $type = $type { $($word: Word::new()),* };
+        pub static $name: $type = $type { $($word: EcuMemoryWord::new()),* };
     };
 }
 
@@ -66,21 +66,21 @@ words! {
     }
 }
 
-pub const GRID: usize = 8;
+pub const GRID_SIZE: usize = 8;
 pub const SPEED_STEP: i32 = 800;
 pub const THROTTLE_STEP: i32 = 150;
 
 /// By speed, and then by throttle.
-pub type Map = [[Word; GRID]; GRID];
+pub type EcuCalibrationMap = [[EcuMemoryWord; GRID_SIZE]; GRID_SIZE];
 
-pub struct Calibration {
-    pub fuel: Map,
-    pub advance: Map,
+pub struct EcuCalibration {
+    pub fuel: EcuCalibrationMap,
+    pub advance: EcuCalibrationMap,
 }
 
-pub static CALIBRATION: Calibration = Calibration {
-    fuel: [const { [const { Word::new() }; GRID] }; GRID],
-    advance: [const { [const { Word::new() }; GRID] }; GRID],
+pub static CALIBRATION: EcuCalibration = EcuCalibration {
+    fuel: [const { [const { EcuMemoryWord::new() }; GRID_SIZE] }; GRID_SIZE],
+    advance: [const { [const { EcuMemoryWord::new() }; GRID_SIZE] }; GRID_SIZE],
 };
 
 pub fn boot(speed: i32, control_period: i32) {
@@ -88,7 +88,7 @@ pub fn boot(speed: i32, control_period: i32) {
     let (_, status, maps) = std::hint::black_box((&SENSOR_LINES, &ENGINE_STATUS, &CALIBRATION));
     status.speed.set(speed);
     status.control_period.set(control_period);
-    for (row, column) in (0..GRID * GRID).map(|cell| (cell / GRID, cell % GRID)) {
+    for (row, column) in (0..GRID_SIZE * GRID_SIZE).map(|cell| (cell / GRID_SIZE, cell % GRID_SIZE)) {
         let (speed, throttle) = (row as i32, column as i32);
         maps.fuel[row][column].set(60 + throttle * (70 - 2 * (speed - 3).pow(2)));
         maps.advance[row][column].set(20 + 22 * speed + 6 * throttle);

@@ -1,7 +1,8 @@
 //! The five tasks. They keep nothing outside the control unit's memory, and their arithmetic wraps as a chip's does.
 
 use super::memory::{
-    CALIBRATION, ENGINE_STATUS as STATUS, GRID, Map, SENSOR_LINES as LINES, SPEED_STEP, THROTTLE_STEP, Word,
+    CALIBRATION, ENGINE_STATUS as STATUS, EcuCalibrationMap, EcuMemoryWord, GRID_SIZE, SENSOR_LINES as LINES,
+    SPEED_STEP, THROTTLE_STEP,
 };
 use std::ops::RangeInclusive;
 
@@ -9,10 +10,10 @@ pub const TEETH: i32 = 24;
 pub const WASTE_GATE: i32 = 1;
 const SWIRL: i32 = 2;
 /// In tenths of a degree: from the tooth at which an injection is planned to the top of the stroke.
-const LEAD: i64 = 600;
+const LEAD_ANGLE: i64 = 600;
 
 #[derive(Clone, Copy)]
-pub enum Task {
+pub enum EcuControlTask {
     Fuel,
     Tooth,
     AngleToTime,
@@ -20,7 +21,7 @@ pub enum Task {
     Air,
 }
 
-impl Task {
+impl EcuControlTask {
     pub const ALL: [Self; 5] = [Self::Fuel, Self::Tooth, Self::AngleToTime, Self::RailPressure, Self::Air];
 
     pub fn run(self) {
@@ -29,59 +30,65 @@ impl Task {
 }
 
 /// A reading that no sensor can give stops the unit.
-fn plausible(what: &str, reading: i64, range: RangeInclusive<i64>) -> i64 {
+fn assert_plausible(what: &str, reading: i64, range: RangeInclusive<i64>) -> i64 {
     let _ = guard::assert(what, &reading, |reading| range.contains(reading));
     reading
 }
 
-fn wide(word: &Word) -> i64 {
+fn load_i64(word: &EcuMemoryWord) -> i64 {
     word.get().into()
 }
 
-fn interpolate(map: &Map, speed: i64, throttle: i64) -> i32 {
+fn interpolate(map: &EcuCalibrationMap, speed: i64, throttle: i64) -> i32 {
     let locate = |value: i64, step: i32| {
-        let (step, last) = (i64::from(step), GRID as i64 - 1);
+        let (step, last) = (i64::from(step), GRID_SIZE as i64 - 1);
         let value = value.clamp(0, last * step - 1);
         ((value / step) as usize, value % step, step)
     };
     let ((row, down, height), (column, across, width)) = (locate(speed, SPEED_STEP), locate(throttle, THROTTLE_STEP));
-    let along = |cells: &[Word]| wide(&cells[column]) * (width - across) + wide(&cells[column + 1]) * across;
+    let along =
+        |cells: &[EcuMemoryWord]| load_i64(&cells[column]) * (width - across) + load_i64(&cells[column + 1]) * across;
     ((along(&map[row]) * (height - down) + along(&map[row + 1]) * down) / (width * height)) as i32
 }
 
 #[inline(never)]
 fn fuel() {
-    let (speed, throttle) = (wide(&STATUS.speed), plausible("throttle", wide(&LINES.throttle), 0..=1000));
+    let (speed, throttle) =
+        (load_i64(&STATUS.speed), assert_plausible("throttle", load_i64(&LINES.throttle), 0..=1000));
     STATUS.fuel.set(interpolate(&CALIBRATION.fuel, speed, throttle));
     STATUS.advance.set(interpolate(&CALIBRATION.advance, speed, throttle));
-    STATUS.rail_target.set((400 + speed / 8 + wide(&STATUS.fuel)).clamp(300, 1600) as i32);
+    STATUS.rail_target.set((400 + speed / 8 + load_i64(&STATUS.fuel)).clamp(300, 1600) as i32);
 }
 
 #[inline(never)]
 fn tooth() {
-    let period = plausible("tooth period", wide(&LINES.tooth_time) - wide(&STATUS.last_tooth_time), 300..=10_000);
+    let period =
+        assert_plausible("tooth period", load_i64(&LINES.tooth_time) - load_i64(&STATUS.last_tooth_time), 300..=10_000);
     STATUS.last_tooth_time.set(LINES.tooth_time.get());
     STATUS.tooth_period.set(period as i32);
-    STATUS.speed.set(((3 * wide(&STATUS.speed) + 60_000_000 / i64::from(TEETH) / period.max(1)) / 4) as i32);
+    STATUS.speed.set(((3 * load_i64(&STATUS.speed) + 60_000_000 / i64::from(TEETH) / period.max(1)) / 4) as i32);
 }
 
 /// Four cylinders fire twice a revolution. At the other teeth it plans no injection.
 #[inline(never)]
 fn angle_to_time() {
-    if plausible("tooth", wide(&LINES.tooth), 0..=i64::from(TEETH - 1)) % i64::from(TEETH / 2) != 1 {
+    if assert_plausible("tooth", load_i64(&LINES.tooth), 0..=i64::from(TEETH - 1)) % i64::from(TEETH / 2) != 1 {
         return STATUS.injection_length.set(0);
     }
-    let pressure = plausible("rail pressure", wide(&LINES.rail_pressure), 100..=2000);
-    let delay = (LEAD - wide(&STATUS.advance)).wrapping_mul(wide(&STATUS.tooth_period)) / i64::from(3600 / TEETH);
+    let pressure = assert_plausible("rail pressure", load_i64(&LINES.rail_pressure), 100..=2000);
+    let delay =
+        (LEAD_ANGLE - load_i64(&STATUS.advance)).wrapping_mul(load_i64(&STATUS.tooth_period)) / i64::from(3600 / TEETH);
     STATUS.injection_delay.set(delay as i32);
-    STATUS.injection_length.set((wide(&STATUS.fuel) * 80 / pressure.max(1).isqrt()) as i32);
+    STATUS.injection_length.set((load_i64(&STATUS.fuel) * 80 / pressure.max(1).isqrt()) as i32);
 }
 
 /// A PI controller, whose output is a pulse width.
 #[inline(never)]
 fn rail_pressure() {
-    let excess = plausible("rail pressure", wide(&LINES.rail_pressure), 100..=2000) - wide(&STATUS.rail_target);
-    let integral = (wide(&STATUS.rail_integral) + excess * wide(&STATUS.control_period) / 100).clamp(0, 500_000);
+    let excess =
+        assert_plausible("rail pressure", load_i64(&LINES.rail_pressure), 100..=2000) - load_i64(&STATUS.rail_target);
+    let integral =
+        (load_i64(&STATUS.rail_integral) + excess * load_i64(&STATUS.control_period) / 100).clamp(0, 500_000);
     STATUS.rail_integral.set(integral as i32);
     STATUS.valve_duty.set((4 * excess + integral / 500).clamp(0, 1000) as i32);
 }
@@ -89,7 +96,8 @@ fn rail_pressure() {
 /// Each valve is a bit, with hysteresis.
 #[inline(never)]
 fn air() {
-    let (pressure, speed) = (plausible("air pressure", wide(&LINES.air_pressure), 500..=3000), wide(&STATUS.speed));
+    let (pressure, speed) =
+        (assert_plausible("air pressure", load_i64(&LINES.air_pressure), 500..=3000), load_i64(&STATUS.speed));
     let bits = |waste_gate: bool, swirl: bool| (i32::from(waste_gate) * WASTE_GATE) | (i32::from(swirl) * SWIRL);
     let (open, shut) = (bits(pressure > 1500, speed < 1800), bits(pressure < 1400, speed > 2200));
     STATUS.air_valves.set((STATUS.air_valves.get() | open) & !shut);

@@ -2,37 +2,37 @@
 
 mod routines;
 
-use crate::programs::Outcome;
+use crate::programs::BenchmarkProgramResult;
 use guard::{Detected, Flow, Handling, Protected, Watchdog};
-use routines::{CELLS, MOST_PRIMES, NOT_FOUND};
+use routines::{CELLS, MAX_PRIMES, NOT_FOUND};
 use std::fs::File;
 use std::hint::black_box;
 use std::io::Write;
 use std::time::Duration;
 
-type Variant = fn(u32, &mut File) -> Outcome;
+type FailSilentVariantFn = fn(u32, &mut File) -> BenchmarkProgramResult;
 
-pub const VARIANTS: [(&str, Variant); 6] = [
-    ("base", |cycles, port| repeat(cycles, port, |cycle| Ok(line(base(cycle))))),
-    ("asserted", |cycles, port| repeat(cycles, port, asserted::<false>)),
-    ("assert-locked", |cycles, port| repeat(cycles, port, asserted::<true>)),
-    ("matmult", |cycles, port| repeat(cycles, port, product_alone::<false>)),
-    ("abft", |cycles, port| repeat(cycles, port, product_alone::<true>)),
+pub const VARIANTS: [(&str, FailSilentVariantFn); 6] = [
+    ("base", |cycles, port| run_cycles(cycles, port, |cycle| Ok(format_crc_line(base(cycle))))),
+    ("asserted", |cycles, port| run_cycles(cycles, port, asserted::<false>)),
+    ("assert-locked", |cycles, port| run_cycles(cycles, port, asserted::<true>)),
+    ("matmult", |cycles, port| run_cycles(cycles, port, matmult_only::<false>)),
+    ("abft", |cycles, port| run_cycles(cycles, port, matmult_only::<true>)),
     ("hardened", hardened),
 ];
 
 /// Where each routine's results begin in the array. The random numbers come first.
-const PRODUCT: usize = CELLS;
-const SORTED: usize = PRODUCT + CELLS;
-const FOUND: usize = SORTED + CELLS;
-const PRIMES: usize = FOUND + 1;
-const WORDS: usize = PRIMES + MOST_PRIMES;
+const PRODUCT_OFFSET: usize = CELLS;
+const SORTED_OFFSET: usize = PRODUCT_OFFSET + CELLS;
+const FOUND_OFFSET: usize = SORTED_OFFSET + CELLS;
+const PRIMES_OFFSET: usize = FOUND_OFFSET + 1;
+const RESULT_WORDS: usize = PRIMES_OFFSET + MAX_PRIMES;
 /// The string that is looked for is the last few words before the search.
-const WANTED: usize = FOUND - 4;
+const NEEDLE_OFFSET: usize = FOUND_OFFSET - 4;
 
-type Line = [u8; 9];
+type CrcOutputLine = [u8; 9];
 
-fn line(signature: u32) -> Line {
+fn format_crc_line(signature: u32) -> CrcOutputLine {
     let mut line = [b'\n'; 9];
     for (index, digit) in line[..8].iter_mut().enumerate() {
         *digit = b"0123456789abcdef"[(signature >> (28 - 4 * index)) as usize & 15];
@@ -41,74 +41,86 @@ fn line(signature: u32) -> Line {
 }
 
 #[inline(never)]
-fn repeat(cycles: u32, port: &mut File, cycle: fn(&u32) -> Result<Line, Detected>) -> Outcome {
+fn run_cycles(
+    cycles: u32,
+    port: &mut File,
+    cycle: fn(&u32) -> Result<CrcOutputLine, Detected>,
+) -> BenchmarkProgramResult {
     (0..cycles).try_for_each(|number| Ok(port.write_all(&cycle(&number)?)?))
 }
 
 #[inline(never)]
 fn base(cycle: &u32) -> u32 {
-    let (mut results, random) = ([0; WORDS], routines::alea(cycle));
-    results[..PRODUCT].copy_from_slice(&random);
-    routines::multiply(&random, &routines::transpose(&random), &mut results[PRODUCT..SORTED]);
-    results[SORTED..FOUND].copy_from_slice(&random);
-    routines::quicksort(&mut results[SORTED..FOUND]);
-    results[FOUND] = routines::search(&results[..FOUND], &results[WANTED..FOUND]);
+    let (mut results, random) = ([0; RESULT_WORDS], routines::alea(cycle));
+    results[..PRODUCT_OFFSET].copy_from_slice(&random);
+    routines::multiply(&random, &routines::transpose(&random), &mut results[PRODUCT_OFFSET..SORTED_OFFSET]);
+    results[SORTED_OFFSET..FOUND_OFFSET].copy_from_slice(&random);
+    routines::quicksort(&mut results[SORTED_OFFSET..FOUND_OFFSET]);
+    results[FOUND_OFFSET] = routines::search(&results[..FOUND_OFFSET], &results[NEEDLE_OFFSET..FOUND_OFFSET]);
     // Without checks it detects nothing.
-    let _ = routines::sieve::<false>(&mut results[PRIMES..]);
+    let _ = routines::sieve::<false>(&mut results[PRIMES_OFFSET..]);
     routines::crc(&results)
 }
 
 /// The paper's check for each routine. `LOCKED` adds the proof that each of them has run.
 #[inline(never)]
-fn asserted<const LOCKED: bool>(cycle: &u32) -> Result<Line, Detected> {
+fn asserted<const LOCKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> {
     fn step<const LOCKED: bool, T>(flow: &mut Flow, number: u32, outcome: Result<T, Detected>) -> Result<T, Detected> {
         if LOCKED { flow.step(number, outcome) } else { outcome }
     }
-    let (mut results, flow) = ([0; WORDS], &mut Flow::new());
+    let (mut results, flow) = ([0; RESULT_WORDS], &mut Flow::new());
     let random = step::<LOCKED, _>(flow, 1, guard::twice("alea", cycle, routines::alea))?;
-    results[..PRODUCT].copy_from_slice(&random);
+    results[..PRODUCT_OFFSET].copy_from_slice(&random);
 
-    let turned = routines::transpose(&random);
-    step::<LOCKED, _>(flow, 2, routines::multiply_with_checksums(&random, &turned, &mut results[PRODUCT..SORTED]))?;
+    let transposed = routines::transpose(&random);
+    step::<LOCKED, _>(
+        flow,
+        2,
+        routines::multiply_with_checksums(&random, &transposed, &mut results[PRODUCT_OFFSET..SORTED_OFFSET]),
+    )?;
 
-    results[SORTED..FOUND].copy_from_slice(&random);
-    routines::quicksort(&mut results[SORTED..FOUND]);
+    results[SORTED_OFFSET..FOUND_OFFSET].copy_from_slice(&random);
+    routines::quicksort(&mut results[SORTED_OFFSET..FOUND_OFFSET]);
     let is_in_order = |sorted: &[u32]| sorted.is_sorted_by(|earlier, later| earlier >= later);
-    step::<LOCKED, _>(flow, 3, guard::assert("the array is sorted", &results[SORTED..FOUND], is_in_order))?;
+    step::<LOCKED, _>(
+        flow,
+        3,
+        guard::assert("the array is sorted", &results[SORTED_OFFSET..FOUND_OFFSET], is_in_order),
+    )?;
 
-    results[FOUND] = routines::search(&results[..FOUND], &results[WANTED..FOUND]);
-    let is_there = |all: &[u32; WORDS]| {
-        let place = all[..FOUND].get(all[FOUND] as usize..);
-        all[FOUND] == NOT_FOUND || place.is_some_and(|rest| rest.starts_with(&all[WANTED..FOUND]))
+    results[FOUND_OFFSET] = routines::search(&results[..FOUND_OFFSET], &results[NEEDLE_OFFSET..FOUND_OFFSET]);
+    let is_there = |all: &[u32; RESULT_WORDS]| {
+        let place = all[..FOUND_OFFSET].get(all[FOUND_OFFSET] as usize..);
+        all[FOUND_OFFSET] == NOT_FOUND || place.is_some_and(|rest| rest.starts_with(&all[NEEDLE_OFFSET..FOUND_OFFSET]))
     };
     step::<LOCKED, _>(flow, 4, guard::assert("the string is where it was found", &results, is_there))?;
 
-    step::<LOCKED, _>(flow, 5, routines::sieve::<true>(&mut results[PRIMES..]))?;
-    let line = line(step::<LOCKED, _>(flow, 6, guard::twice("crc", &results[..], routines::crc))?);
+    step::<LOCKED, _>(flow, 5, routines::sieve::<true>(&mut results[PRIMES_OFFSET..]))?;
+    let line = format_crc_line(step::<LOCKED, _>(flow, 6, guard::twice("crc", &results[..], routines::crc))?);
     if LOCKED { flow.verify(&[1, 2, 3, 4, 5, 6]).map(|()| line) } else { Ok(line) }
 }
 
 /// The checksums cover the product, and neither the making of its factors nor the CRC.
 #[inline(never)]
-fn product_alone<const CHECKED: bool>(cycle: &u32) -> Result<Line, Detected> {
+fn matmult_only<const CHECKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> {
     let (random, mut product) = (routines::alea(cycle), [0; CELLS]);
     match (routines::transpose(&random), CHECKED) {
-        (turned, true) => routines::multiply_with_checksums(&random, &turned, &mut product)?,
-        (turned, false) => routines::multiply(&random, &turned, &mut product),
+        (transposed, true) => routines::multiply_with_checksums(&random, &transposed, &mut product)?,
+        (transposed, false) => routines::multiply(&random, &transposed, &mut product),
     }
-    Ok(line(routines::crc(&product)))
+    Ok(format_crc_line(routines::crc(&product)))
 }
 
 /// Checks of single routines leave the data between them bare. This one covers all from the seed to the bytes that
 /// are put out, which are write-protected while the whole cycle runs again.
 #[inline(never)]
-fn hardened(cycles: u32, port: &mut File) -> Outcome {
+fn hardened(cycles: u32, port: &mut File) -> BenchmarkProgramResult {
     guard::catch_fatal_signals(Handling::Stop)?;
     let (watchdog, mut flow) = (Watchdog::start(Duration::from_secs(10))?, Flow::new());
     // Both executions read the cycle's number, which therefore has a twin that counts down.
     let (mut output, mut counters) = (Protected::new([0; 9])?, [0, cycles]);
     while black_box(&counters)[1] > 0 {
-        let line = flow.step(1, output.twice("the cycle", &counters[0], |cycle| line(base(cycle))))?;
+        let line = flow.step(1, output.twice("the cycle", &counters[0], |cycle| format_crc_line(base(cycle))))?;
         let adds_up = |&[done, left]: &[u32; 2]| done.checked_add(left) == Some(cycles);
         flow.step(2, guard::assert("the counters add up", &counters, adds_up))?;
         flow.verify(&[1, 2])?;
@@ -129,7 +141,7 @@ mod tests {
             let expected = format!("{:08x}\n", base(&cycle));
             assert_eq!(asserted::<false>(&cycle).unwrap(), expected.as_bytes());
             assert_eq!(asserted::<true>(&cycle).unwrap(), expected.as_bytes());
-            assert_eq!(product_alone::<true>(&cycle), product_alone::<false>(&cycle));
+            assert_eq!(matmult_only::<true>(&cycle), matmult_only::<false>(&cycle));
         }
     }
 }

@@ -3,11 +3,11 @@
 use guard::Detected;
 use std::hint::black_box;
 
-pub const SIDE: usize = 24;
-pub const CELLS: usize = SIDE * SIDE;
+pub const MATRIX_SIDE: usize = 24;
+pub const CELLS: usize = MATRIX_SIDE * MATRIX_SIDE;
 pub const SIEVE_LIMIT: usize = 4096;
 /// More than there are below the limit.
-pub const MOST_PRIMES: usize = 576;
+pub const MAX_PRIMES: usize = 576;
 pub const NOT_FOUND: u32 = u32::MAX;
 
 /// A linear congruential generator, of which only the upper half is any good.
@@ -23,19 +23,19 @@ pub fn alea(seed: &u32) -> [u32; CELLS] {
 
 #[inline(never)]
 pub fn transpose(matrix: &[u32]) -> [u32; CELLS] {
-    let mut turned = [0; CELLS];
-    for (row, cells) in matrix.chunks_exact(SIDE).enumerate() {
+    let mut transposed = [0; CELLS];
+    for (row, cells) in matrix.chunks_exact(MATRIX_SIDE).enumerate() {
         for (column, &cell) in cells.iter().enumerate() {
-            turned[column * SIDE + row] = cell;
+            transposed[column * MATRIX_SIDE + row] = cell;
         }
     }
-    turned
+    transposed
 }
 
 /// The loops are those of the guard's product, and as there the compiler does not know the size.
 #[inline(never)]
 pub fn multiply(left: &[u32], right: &[u32], product: &mut [u32]) {
-    let side = black_box(SIDE);
+    let side = black_box(MATRIX_SIDE);
     product.fill(0);
     for (result, factors) in product.chunks_exact_mut(side).zip(left.chunks_exact(side)) {
         for (&factor, row) in factors.iter().zip(right.chunks_exact(side)) {
@@ -46,10 +46,13 @@ pub fn multiply(left: &[u32], right: &[u32], product: &mut [u32]) {
 
 #[inline(never)]
 pub fn multiply_with_checksums(left: &[u32], right: &[u32], product: &mut [u32]) -> Result<(), Detected> {
-    let side = black_box(SIDE);
+    let side = black_box(MATRIX_SIDE);
     let checked = guard::Matrix::new(side, side, left).multiply(&guard::Matrix::new(side, side, right));
     checked.verify()?;
-    product.chunks_exact_mut(SIDE).zip(checked.rows()).for_each(|(place, row)| place.copy_from_slice(&row[..SIDE]));
+    product
+        .chunks_exact_mut(MATRIX_SIDE)
+        .zip(checked.rows())
+        .for_each(|(place, row)| place.copy_from_slice(&row[..MATRIX_SIDE]));
     Ok(())
 }
 
@@ -79,15 +82,15 @@ pub fn search(text: &[u32], wanted: &[u32]) -> u32 {
 /// With `CHECKED`, it asserts what its variables must be after each pass.
 #[inline(never)]
 pub fn sieve<const CHECKED: bool>(primes: &mut [u32]) -> Result<(), Detected> {
-    let (mut is_struck, mut count) = ([false; SIEVE_LIMIT], 0);
+    let (mut is_composite, mut count) = ([false; SIEVE_LIMIT], 0);
     primes.fill(0);
     for candidate in 2..SIEVE_LIMIT {
-        if is_struck[candidate] {
+        if is_composite[candidate] {
             continue;
         }
         let mut multiple = 2 * candidate;
         while multiple < SIEVE_LIMIT {
-            is_struck[multiple] = true;
+            is_composite[multiple] = true;
             multiple += candidate;
         }
         if CHECKED {
@@ -145,14 +148,14 @@ mod tests {
             assert_eq!(sorted, expected);
             assert_eq!([search(&numbers, &numbers[300..304]), search(&numbers, &[1 << 16])], [300, NOT_FOUND]);
             multiply(&numbers, &transpose(&numbers), &mut product);
-            let term = |column: usize| numbers[SIDE + column].wrapping_mul(numbers[5 * SIDE + column]);
-            assert_eq!(product[SIDE + 5], (0..SIDE).map(term).fold(0, u32::wrapping_add));
+            let term = |column: usize| numbers[MATRIX_SIDE + column].wrapping_mul(numbers[5 * MATRIX_SIDE + column]);
+            assert_eq!(product[MATRIX_SIDE + 5], (0..MATRIX_SIDE).map(term).fold(0, u32::wrapping_add));
         }
     }
 
     #[test]
     fn the_sieve_finds_the_primes() {
-        let mut primes = [1; MOST_PRIMES];
+        let mut primes = [1; MAX_PRIMES];
         sieve::<true>(&mut primes).unwrap();
         let expected = (2..SIEVE_LIMIT as u32).filter(|number| (2..*number).all(|factor| number % factor != 0));
         assert!(primes.into_iter().take_while(|&prime| prime > 0).eq(expected));

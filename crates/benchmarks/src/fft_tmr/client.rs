@@ -1,47 +1,47 @@
 //! The workload's client. It works each answer out for itself, on a host that no fault hits.
 
-use super::operations::{OPERANDS, Operation};
-use super::{LARGEST_MESSAGE, PORT, encode, numbers, split};
-use crate::programs::Outcome;
+use super::operations::{FftBenchmarkOperation, OPERANDS};
+use super::{MAX_MESSAGE_BYTES, PORT, decode_numbers, encode, split_message};
+use crate::programs::BenchmarkProgramResult;
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Far above rounding, for operands between -1 and 1.
 const TOLERANCE: f64 = 1e-9;
 
-fn task(id: u64) -> (Operation, [f64; OPERANDS]) {
+fn request_for(id: u64) -> (FftBenchmarkOperation, [f64; OPERANDS]) {
     let operands = std::array::from_fn(|index| ((id as usize % 1000 + 1) as f64 * (index * index + 1) as f64).sin());
-    (Operation::ALL[id as usize % Operation::ALL.len()], operands)
+    (FftBenchmarkOperation::ALL[id as usize % FftBenchmarkOperation::ALL.len()], operands)
 }
 
-fn is_right(answer: &[f64], expected: &[f64]) -> bool {
+fn is_correct(answer: &[f64], expected: &[f64]) -> bool {
     answer.len() == expected.len()
         && answer.iter().zip(expected).all(|(found, right)| (found - right).abs() <= TOLERANCE)
 }
 
-fn ask(socket: &UdpSocket, id: u64) -> io::Result<bool> {
-    let ((operation, operands), mut buffer) = (task(id), [0; LARGEST_MESSAGE]);
+fn request_and_verify(socket: &UdpSocket, id: u64) -> io::Result<bool> {
+    let ((operation, operands), mut buffer) = (request_for(id), [0; MAX_MESSAGE_BYTES]);
     socket.send(&encode(id, &[&[f64::from(operation as u8)], &operands[..]].concat()))?;
     loop {
         let length = socket.recv(&mut buffer)?;
         // Any other is the late answer to an earlier request.
-        if let Some((_, body)) = split(&buffer[..length]).filter(|(answered, _)| *answered == id) {
-            return Ok(is_right(&numbers(body), &operation.expected(&operands)));
+        if let Some((_, body)) = split_message(&buffer[..length]).filter(|(answered, _)| *answered == id) {
+            return Ok(is_correct(&decode_numbers(body), &operation.expected(&operands)));
         }
     }
 }
 
-pub fn serve() -> Outcome {
+pub fn serve() -> BenchmarkProgramResult {
     let voter = std::env::var("TARGET_IP").map_err(|_| "TARGET_IP is not set; this is the command of a workload")?;
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect((voter, PORT)).and_then(|()| socket.set_read_timeout(Some(PATIENCE)))?;
+    socket.connect((voter, PORT)).and_then(|()| socket.set_read_timeout(Some(REPLY_TIMEOUT)))?;
     // All that a line asks for is one more request.
     for (id, line) in (0..).zip(io::stdin().lines()) {
-        match line.and_then(|_| ask(&socket, id)) {
+        match line.and_then(|_| request_and_verify(&socket, id)) {
             Ok(true) => println!(r#"{{"type": "ok"}}"#),
-            Ok(false) => println!(r#"{{"type": "wrong", "error": "a wrong result of {}"}}"#, task(id).0.name()),
+            Ok(false) => println!(r#"{{"type": "wrong", "error": "a wrong result of {}"}}"#, request_for(id).0.name()),
             Err(_) => println!(r#"{{"type": "info", "error": "no answer"}}"#),
         }
     }
@@ -55,11 +55,11 @@ mod tests {
     #[test]
     fn each_operation_gives_what_its_definition_does_and_nothing_else_passes() {
         super::super::operations::fill_tables();
-        for (operation, operands) in (0..50).map(task) {
+        for (operation, operands) in (0..50).map(request_for) {
             let (answer, expected) = (operation.compute(&operands), operation.expected(&operands));
-            assert!(is_right(&answer, &expected), "{operation:?}");
+            assert!(is_correct(&answer, &expected), "{operation:?}");
             for first in [&[][..], &[f64::NAN], &[answer[0] + 1e-6]] {
-                assert!(!is_right(&[first, &answer[1..]].concat(), &expected));
+                assert!(!is_correct(&[first, &answer[1..]].concat(), &expected));
             }
         }
     }

@@ -9,16 +9,16 @@ pub mod replica;
 pub mod voter;
 
 const PORT: u16 = 7300;
-const LARGEST_MESSAGE: usize = 1400;
+const MAX_MESSAGE_BYTES: usize = 1400;
 
 fn encode(id: u64, numbers: &[f64]) -> Vec<u8> {
     id.to_le_bytes().into_iter().chain(numbers.iter().flat_map(|number| number.to_le_bytes())).collect()
 }
 
-fn split(message: &[u8]) -> Option<(u64, &[u8])> {
+fn split_message(message: &[u8]) -> Option<(u64, &[u8])> {
     message.split_first_chunk().map(|(id, body)| (u64::from_le_bytes(*id), body))
 }
 
-fn numbers(body: &[u8]) -> Vec<f64> {
+fn decode_numbers(body: &[u8]) -> Vec<f64> {
     body.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect()
 }

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const POINTS: usize = 64;
-const SIDE: usize = 8;
+const MATRIX_SIDE: usize = 8;
 /// Each operation takes two vectors of `POINTS` numbers: real and imaginary parts, or matrices row by row.
 pub const OPERANDS: usize = 2 * POINTS;
 
@@ -14,7 +14,7 @@ static TWIDDLES: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
 static WEIGHTS: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operation {
+pub enum FftBenchmarkOperation {
     Fft,
     Add,
     Dot,
@@ -24,7 +24,7 @@ pub enum Operation {
 }
 
 fn weight(cell: usize) -> f64 {
-    1.0 / (1 + cell / SIDE + 2 * (cell % SIDE)) as f64
+    1.0 / (1 + cell / MATRIX_SIDE + 2 * (cell % MATRIX_SIDE)) as f64
 }
 
 pub fn fill_tables() {
@@ -35,7 +35,7 @@ pub fn fill_tables() {
     }
 }
 
-fn read(table: &[AtomicU64], index: usize) -> f64 {
+fn load_f64(table: &[AtomicU64], index: usize) -> f64 {
     f64::from_bits(table[index].load(Relaxed))
 }
 
@@ -47,7 +47,7 @@ fn fft(real: &[f64], imaginary: &[f64]) -> Vec<f64> {
         for low in (0..POINTS).filter(|index| index & half == 0) {
             let turn = low % half * POINTS / half;
             let (cosine, sine, (a, b), (c, d)) =
-                (read(&TWIDDLES, turn), read(&TWIDDLES, turn + 1), points[low], points[low + half]);
+                (load_f64(&TWIDDLES, turn), load_f64(&TWIDDLES, turn + 1), points[low], points[low + half]);
             let (c, d) = (c * cosine - d * sine, c * sine + d * cosine);
             (points[low], points[low + half]) = ((a + c, b + d), (a - c, b - d));
         }
@@ -59,7 +59,7 @@ fn dot(one: impl IntoIterator<Item = f64>, other: &[f64]) -> f64 {
     one.into_iter().zip(other).map(|(one, other)| one * other).sum()
 }
 
-impl Operation {
+impl FftBenchmarkOperation {
     pub const ALL: [Self; 5] = [Self::Fft, Self::Add, Self::Dot, Self::Transform, Self::Multiply];
 
     pub fn name(self) -> &'static str {
@@ -68,18 +68,20 @@ impl Operation {
 
     pub fn compute(self, operands: &[f64; OPERANDS]) -> Vec<f64> {
         let (left, right) = operands.split_at(POINTS);
-        let stored_row = |row| (0..SIDE).map(move |column| read(&WEIGHTS, row * SIDE + column));
-        let column = |column| right.iter().skip(column).step_by(SIDE).copied();
+        let stored_row = |row| (0..MATRIX_SIDE).map(move |column| load_f64(&WEIGHTS, row * MATRIX_SIDE + column));
+        let column = |column| right.iter().skip(column).step_by(MATRIX_SIDE).copied();
         match self {
             Self::Fft => fft(left, right),
             Self::Add => left.iter().zip(right).map(|(one, other)| one + other).collect(),
             Self::Dot => vec![dot(left.iter().copied(), right)],
-            Self::Transform => {
-                operands.chunks(SIDE).flat_map(|part| (0..SIDE).map(move |row| dot(stored_row(row), part))).collect()
-            }
-            Self::Multiply => {
-                left.chunks(SIDE).flat_map(|row| (0..SIDE).map(move |index| dot(column(index), row))).collect()
-            }
+            Self::Transform => operands
+                .chunks(MATRIX_SIDE)
+                .flat_map(|part| (0..MATRIX_SIDE).map(move |row| dot(stored_row(row), part)))
+                .collect(),
+            Self::Multiply => left
+                .chunks(MATRIX_SIDE)
+                .flat_map(|row| (0..MATRIX_SIDE).map(move |index| dot(column(index), row)))
+                .collect(),
         }
     }
 
@@ -99,12 +101,12 @@ impl Operation {
             }),
             Self::Add => each(POINTS, 2, &|result, k| x[k * POINTS + result]),
             Self::Dot => each(1, POINTS, &|_, k| x[k] * x[POINTS + k]),
-            Self::Transform => {
-                each(OPERANDS, SIDE, &|result, k| weight(result % SIDE * SIDE + k) * x[result / SIDE * SIDE + k])
-            }
-            Self::Multiply => {
-                each(POINTS, SIDE, &|result, k| x[result / SIDE * SIDE + k] * x[POINTS + k * SIDE + result % SIDE])
-            }
+            Self::Transform => each(OPERANDS, MATRIX_SIDE, &|result, k| {
+                weight(result % MATRIX_SIDE * MATRIX_SIDE + k) * x[result / MATRIX_SIDE * MATRIX_SIDE + k]
+            }),
+            Self::Multiply => each(POINTS, MATRIX_SIDE, &|result, k| {
+                x[result / MATRIX_SIDE * MATRIX_SIDE + k] * x[POINTS + k * MATRIX_SIDE + result % MATRIX_SIDE]
+            }),
         }
     }
 }

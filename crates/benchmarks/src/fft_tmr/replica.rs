@@ -1,8 +1,8 @@
 //! Serves the operations, and checks nothing.
 
-use super::operations::{self, Operation};
-use super::{LARGEST_MESSAGE, PORT, encode, numbers, split};
-use crate::programs::Outcome;
+use super::operations::{self, FftBenchmarkOperation};
+use super::{MAX_MESSAGE_BYTES, PORT, decode_numbers, encode, split_message};
+use crate::programs::BenchmarkProgramResult;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::path::Path;
 
@@ -11,24 +11,24 @@ use std::path::Path;
 const CORRUPT_REQUESTS: &str = "corrupt-requests";
 const CORRUPT_REPLIES: &str = "corrupt-replies";
 
-fn answer(request: &[u8]) -> Option<Vec<u8>> {
-    let (id, body) = split(request)?;
-    let numbers = numbers(body);
+fn handle_request(request: &[u8]) -> Option<Vec<u8>> {
+    let (id, body) = split_message(request)?;
+    let numbers = decode_numbers(body);
     let (&code, operands) = numbers.split_first()?;
-    let operation = Operation::ALL.get(code as usize)?;
+    let operation = FftBenchmarkOperation::ALL.get(code as usize)?;
     guard::mark(operation.name());
     Some(encode(id, &operation.compute(operands.try_into().ok()?)))
 }
 
-pub fn serve() -> Outcome {
+pub fn serve() -> BenchmarkProgramResult {
     operations::fill_tables();
-    let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; LARGEST_MESSAGE]);
+    let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; MAX_MESSAGE_BYTES]);
     let pass_stub = |message: &mut [u8], switch| Path::new(switch).exists().then(|| guard::flip(message));
     println!("ready");
     loop {
         let (length, sender) = socket.recv_from(&mut buffer)?;
         pass_stub(&mut buffer[..length], CORRUPT_REQUESTS);
-        if let Some(mut reply) = answer(&buffer[..length]) {
+        if let Some(mut reply) = handle_request(&buffer[..length]) {
             pass_stub(&mut reply, CORRUPT_REPLIES);
             // One that cannot be sent is one more that is lost.
             let _ = socket.send_to(&reply, sender);

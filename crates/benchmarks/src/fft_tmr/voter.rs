@@ -1,56 +1,59 @@
 //! Passes each request to every replica, and answers as soon as most of them agree to the bit.
 
-use super::{LARGEST_MESSAGE, PORT, split};
-use crate::programs::Outcome;
+use super::{MAX_MESSAGE_BYTES, PORT, split_message};
+use crate::programs::BenchmarkProgramResult;
 use guard::Handling;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 /// Older requests are given up.
-const MOST_PENDING: usize = 1024;
+const MAX_PENDING_REQUESTS: usize = 1024;
 
-struct Ballot {
+struct PendingMajorityVote {
     client: SocketAddr,
-    clients_id: u64,
+    client_request_id: u64,
     votes: Vec<Option<Vec<u8>>>,
 }
 
-impl Ballot {
+impl PendingMajorityVote {
     /// Whether this vote is the one that makes a majority. A replica has only its first.
-    fn cast(&mut self, replica: usize, body: &[u8]) -> bool {
+    fn record_vote(&mut self, replica: usize, body: &[u8]) -> bool {
         let is_first = self.votes[replica].is_none();
         self.votes[replica].get_or_insert_with(|| body.into());
         is_first && self.votes.iter().flatten().filter(|vote| *vote == body).count() == self.votes.len() / 2 + 1
     }
 }
 
-pub fn serve(count: usize) -> Outcome {
+pub fn serve(count: usize) -> BenchmarkProgramResult {
     guard::set_handling(Handling::FlushAndGoOn);
     let find = |number| {
         let found = (format!("replica-{number}"), PORT).to_socket_addrs().ok().and_then(|mut all| all.next());
         found.ok_or(format!("there is no node replica-{number}"))
     };
     let replicas = (1..=count).map(find).collect::<Result<Vec<_>, _>>()?;
-    let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; LARGEST_MESSAGE]);
+    let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; MAX_MESSAGE_BYTES]);
     // One that cannot be sent is one more that is lost.
     let send = |id: u64, body: &[u8], to| drop(socket.send_to(&[&id.to_le_bytes(), body].concat(), to));
     let (mut pending, mut last_id) = (BTreeMap::new(), 0);
     println!("ready");
     loop {
         let (length, sender) = socket.recv_from(&mut buffer)?;
-        let Some((id, body)) = split(&buffer[..length]) else { continue };
+        let Some((id, body)) = split_message(&buffer[..length]) else { continue };
         let Some(replica) = replicas.iter().position(|replica| replica.ip() == sender.ip()) else {
             last_id += 1;
-            pending.insert(last_id, Ballot { client: sender, clients_id: id, votes: vec![None; count] });
+            pending.insert(
+                last_id,
+                PendingMajorityVote { client: sender, client_request_id: id, votes: vec![None; count] },
+            );
             replicas.iter().for_each(|&replica| send(last_id, body, replica));
-            if pending.len() > MOST_PENDING {
+            if pending.len() > MAX_PENDING_REQUESTS {
                 pending.pop_first();
             }
             continue;
         };
         let Some(ballot) = pending.get_mut(&id) else { continue };
-        if ballot.cast(replica, body) {
-            send(ballot.clients_id, body, ballot.client);
+        if ballot.record_vote(replica, body) {
+            send(ballot.client_request_id, body, ballot.client);
         }
         if ballot.votes.iter().all(Option::is_some) {
             if let [first, second, third] = &ballot.votes[..] {
@@ -68,8 +71,12 @@ mod tests {
 
     #[test]
     fn one_replica_cannot_make_a_majority_and_a_majority_is_told_once() {
-        let mut ballot = Ballot { client: (Ipv4Addr::LOCALHOST, 1).into(), clients_id: 0, votes: vec![None; 3] };
+        let mut ballot =
+            PendingMajorityVote { client: (Ipv4Addr::LOCALHOST, 1).into(), client_request_id: 0, votes: vec![None; 3] };
         let votes = [(0, b"x"), (0, b"x"), (0, b"y"), (1, b"y"), (2, b"y"), (2, b"y")];
-        assert_eq!(votes.map(|(replica, body)| ballot.cast(replica, body)), [false, false, false, false, true, false]);
+        assert_eq!(
+            votes.map(|(replica, body)| ballot.record_vote(replica, body)),
+            [false, false, false, false, true, false]
+        );
     }
 }

@@ -1,58 +1,65 @@
 //! The environment simulator: one axis of a satellite that scans the Earth's limb. Angles are in degrees.
 
 /// Of the reaction wheel, in degrees a second squared.
-const STRONGEST: f64 = 8.0;
+const MAX_WHEEL_ACCELERATION: f64 = 8.0;
 const GYRO_DRIFT: f64 = 0.02;
 const SCAN_AMPLITUDE: f64 = 1.0;
 /// In radians a second.
 const SCAN_RATE: f64 = 1.5;
 /// The directions of the sun and of a star.
-pub const REFERENCES: [f64; 2] = [20.0, 115.0];
+pub const REFERENCE_DIRECTIONS: [f64; 2] = [20.0, 115.0];
 
 /// Where it is to point at a time, with that angle's first two derivatives.
-pub fn target(time: f64) -> [f64; 3] {
+pub fn target_attitude(time: f64) -> [f64; 3] {
     let (sine, cosine) = (SCAN_RATE * time).sin_cos();
     [sine, SCAN_RATE * cosine, -SCAN_RATE * SCAN_RATE * sine].map(|part| SCAN_AMPLITUDE * part)
 }
 
 /// What the sensors give at one moment.
 #[derive(Clone, Copy)]
-pub struct Reading {
+pub struct AttitudeSensorReading {
     pub time: f64,
     /// The gyro's, which drifts.
     pub angle: f64,
     pub rate: f64,
     /// Unit vectors to the references, as the satellite sees them.
-    pub sights: [[f64; 2]; 2],
+    pub reference_vectors: [[f64; 2]; 2],
 }
 
-pub struct Body {
+pub struct SimulatedSatellite {
     time: f64,
     angle: f64,
     rate: f64,
     /// The wheel keeps to its last command.
-    pub command: f64,
+    pub wheel_command: f64,
 }
 
-impl Body {
-    pub const START: Self = Self { time: 0.0, angle: 0.0, rate: SCAN_AMPLITUDE * SCAN_RATE, command: 0.0 };
+impl SimulatedSatellite {
+    pub const INITIAL: Self = Self { time: 0.0, angle: 0.0, rate: SCAN_AMPLITUDE * SCAN_RATE, wheel_command: 0.0 };
 
     /// Physics does not wait for the scheduler, so it makes up for any time that it has missed.
     pub fn advance_to(&mut self, time: f64) {
         while self.time < time {
             let (step, disturbance) = ((time - self.time).min(0.001), 0.1 * (0.7 * self.time).cos());
-            self.rate += step * (self.command.clamp(-STRONGEST, STRONGEST) + disturbance);
+            self.rate +=
+                step * (self.wheel_command.clamp(-MAX_WHEEL_ACCELERATION, MAX_WHEEL_ACCELERATION) + disturbance);
             self.angle += step * self.rate;
             self.time = (self.time + 0.001).min(time);
         }
     }
 
     pub fn pointing_error(&self) -> f64 {
-        (self.angle - target(self.time)[0]).abs()
+        (self.angle - target_attitude(self.time)[0]).abs()
     }
 
-    pub fn read(&self) -> Reading {
-        let sights = REFERENCES.map(|direction| (direction - self.angle).to_radians().sin_cos().into());
-        Reading { time: self.time, angle: self.angle + GYRO_DRIFT * self.time, rate: self.rate + GYRO_DRIFT, sights }
+    pub fn read_sensors(&self) -> AttitudeSensorReading {
+        let reference_vectors =
+            REFERENCE_DIRECTIONS.map(|direction| (direction - self.angle).to_radians().sin_cos().into());
+        AttitudeSensorReading {
+            time: self.time,
+            angle: self.angle + GYRO_DRIFT * self.time,
+            rate: self.rate + GYRO_DRIFT,
+            reference_vectors,
+        }
     }
 }

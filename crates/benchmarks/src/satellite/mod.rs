@@ -6,9 +6,9 @@ mod semaphore;
 mod stress;
 mod timing;
 
-use crate::programs::{Outcome, choice};
-use environment::{Body, Reading};
-use semaphore::Semaphore;
+use crate::programs::{BenchmarkProgramResult, parse_choice};
+use environment::{AttitudeSensorReading, SimulatedSatellite};
+use semaphore::CountingSemaphore;
 use std::hint::black_box;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,61 +16,61 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 pub use stress::STRESSES;
-use timing::{Task, now};
+use timing::{PeriodicRealTimeTask, now};
 
 pub const STOP: &str = "stop";
 /// Where the flight software takes orders for stress.
-const ORDERS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7400);
-const FAILED: &str = "failed: ";
+const STRESS_CONTROL_ADDRESS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7400);
+const FAILURE_PREFIX: &str = "failed: ";
 /// How long the bus takes to fill the sensors' buffer, and a task to work from it.
-const TRANSFER: Duration = Duration::from_millis(1);
+const BUS_TRANSFER_TIME: Duration = Duration::from_millis(1);
 
-static CMDATT: Task = Task::new(16.0);
-static TRIAD: Task = Task::new(2.0);
+static CMDATT: PeriodicRealTimeTask = PeriodicRealTimeTask::new(16.0);
+static TRIAD: PeriodicRealTimeTask = PeriodicRealTimeTask::new(2.0);
 
 /// The mutexes here stand for memory and hardware, and are never held for long. It is the semaphores that tasks obey.
-static SENSORS: Semaphore = Semaphore::new(1);
-static COMMANDS: Semaphore = Semaphore::new(1);
+static SENSOR_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
+static COMMAND_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
 /// Empty while the bus is filling it.
-static SENSOR_BUFFER: Mutex<Option<Reading>> = Mutex::new(None);
+static SENSOR_BUFFER: Mutex<Option<AttitudeSensorReading>> = Mutex::new(None);
 static COMMAND_BUFFER: Mutex<f64> = Mutex::new(0.0);
 static GYRO_ERROR: Mutex<f64> = Mutex::new(0.0);
-static BODY: Mutex<Body> = Mutex::new(Body::START);
-static WORST_POINTING: Mutex<f64> = Mutex::new(0.0);
+static SATELLITE: Mutex<SimulatedSatellite> = Mutex::new(SimulatedSatellite::INITIAL);
+static MAX_POINTING_ERROR: Mutex<f64> = Mutex::new(0.0);
 static TORN_READS: AtomicU64 = AtomicU64::new(0);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn body_now() -> MutexGuard<'static, Body> {
-    let mut body = lock(&BODY);
-    body.advance_to(now());
-    body
+fn current_satellite() -> MutexGuard<'static, SimulatedSatellite> {
+    let mut satellite = lock(&SATELLITE);
+    satellite.advance_to(now());
+    satellite
 }
 
 fn simulate() {
-    let error = body_now().pointing_error();
-    let mut worst = lock(&WORST_POINTING);
+    let error = current_satellite().pointing_error();
+    let mut worst = lock(&MAX_POINTING_ERROR);
     *worst = worst.max(error);
 }
 
 fn serve_bus() {
-    SENSORS.holding(|| {
+    SENSOR_SEMAPHORE.with_permit(|| {
         *lock(&SENSOR_BUFFER) = None;
-        thread::sleep(TRANSFER);
-        let reading = body_now().read();
+        thread::sleep(BUS_TRANSFER_TIME);
+        let reading = current_satellite().read_sensors();
         *lock(&SENSOR_BUFFER) = Some(reading);
     });
-    let command = COMMANDS.holding(|| *lock(&COMMAND_BUFFER));
-    body_now().command = command;
+    let command = COMMAND_SEMAPHORE.with_permit(|| *lock(&COMMAND_BUFFER));
+    current_satellite().wheel_command = command;
 }
 
 /// A task that finds the buffer half filled does nothing in that period.
-fn with_sensors(work: impl FnOnce(&Reading)) {
-    SENSORS.holding(|| {
+fn with_sensors(work: impl FnOnce(&AttitudeSensorReading)) {
+    SENSOR_SEMAPHORE.with_permit(|| {
         let first = *lock(&SENSOR_BUFFER);
-        thread::sleep(TRANSFER / 2);
+        thread::sleep(BUS_TRANSFER_TIME / 2);
         let last = *lock(&SENSOR_BUFFER);
         match first.filter(|first| last.is_some_and(|last| last.time == first.time)) {
             Some(reading) => work(&reading),
@@ -79,14 +79,14 @@ fn with_sensors(work: impl FnOnce(&Reading)) {
     })
 }
 
-fn steer() {
+fn command_wheel() {
     with_sensors(|reading| {
-        let command = control::command(reading, *lock(&GYRO_ERROR));
-        COMMANDS.holding(|| *lock(&COMMAND_BUFFER) = command);
+        let command = control::wheel_command(reading, *lock(&GYRO_ERROR));
+        COMMAND_SEMAPHORE.with_permit(|| *lock(&COMMAND_BUFFER) = command);
     })
 }
 
-fn find_attitude() {
+fn estimate_attitude() {
     with_sensors(|reading| *lock(&GYRO_ERROR) = control::gyro_error(reading))
 }
 
@@ -99,53 +99,55 @@ fn scrub(memory: &[u64]) {
 }
 
 /// The sensors of the experiment read this line.
-fn report() {
-    let (time, pointing) = (now(), std::mem::take(&mut *lock(&WORST_POINTING)));
-    let (misses, jitter) = (CMDATT.misses(time) + TRIAD.misses(time), 1e3 * CMDATT.take_jitter(time));
+fn print_metrics() {
+    let (time, pointing) = (now(), std::mem::take(&mut *lock(&MAX_POINTING_ERROR)));
+    let (misses, jitter) = (CMDATT.deadline_misses(time) + TRIAD.deadline_misses(time), 1e3 * CMDATT.take_jitter(time));
     println!("misses={misses} jitter_ms={jitter:.3} pointing_deg={pointing:.5} torn={}", TORN_READS.load(Relaxed));
 }
 
-pub fn fly() -> Outcome {
-    let orders = UdpSocket::bind(ORDERS)?;
-    *lock(&SENSOR_BUFFER) = Some(body_now().read());
+pub fn run_flight_software() -> BenchmarkProgramResult {
+    let control_socket = UdpSocket::bind(STRESS_CONTROL_ADDRESS)?;
+    *lock(&SENSOR_BUFFER) = Some(current_satellite().read_sensors());
     let tasks: [(&str, fn()); 6] = [
-        ("environment", || Task::new(128.0).repeat(simulate)),
-        ("unw", || Task::new(64.0).repeat(serve_bus)),
-        ("cmdatt", || CMDATT.repeat(steer)),
-        ("triad", || TRIAD.repeat(find_attitude)),
+        ("environment", || PeriodicRealTimeTask::new(128.0).run_forever(simulate)),
+        ("unw", || PeriodicRealTimeTask::new(64.0).run_forever(serve_bus)),
+        ("cmdatt", || CMDATT.run_forever(command_wheel)),
+        ("triad", || TRIAD.run_forever(estimate_attitude)),
         ("back", || {
             let memory = vec![1; 1 << 17];
-            Task::new(4.0).repeat(|| scrub(&memory))
+            PeriodicRealTimeTask::new(4.0).run_forever(|| scrub(&memory))
         }),
-        ("monitor", || Task::new(4.0).repeat(report)),
+        ("monitor", || PeriodicRealTimeTask::new(4.0).run_forever(print_metrics)),
     ];
     for (name, task) in tasks {
         thread::Builder::new().name(name.into()).spawn(task)?;
     }
-    let (mut running, mut buffer) = (None::<stress::Running>, [0; 64]);
+    let (mut running, mut buffer) = (None::<stress::RunningStressor>, [0; 64]);
     loop {
-        let (length, sender) = orders.recv_from(&mut buffer)?;
+        let (length, sender) = control_socket.recv_from(&mut buffer)?;
         let answer = match &*String::from_utf8_lossy(&buffer[..length]) {
-            STOP => running.take().map_or(Err("no stress is running".into()), stress::Running::stop),
+            STOP => running.take().map_or(Err("no stress is running".into()), stress::RunningStressor::stop),
             _ if running.is_some() => Err("another stress is still running".into()),
             name => {
-                running = Some(choice("stress", name, &STRESSES)?.start()?);
+                running = Some(parse_choice("stress", name, &STRESSES)?.start()?);
                 Ok(name.into())
             }
         };
-        orders.send_to(answer.unwrap_or_else(|why| format!("{FAILED}{why}")).as_bytes(), sender)?;
+        control_socket.send_to(answer.unwrap_or_else(|why| format!("{FAILURE_PREFIX}{why}")).as_bytes(), sender)?;
     }
 }
 
 /// Has the flight software on this node start a stress or stop it, and prints what that says.
-pub fn order(word: &str) -> Outcome {
+pub fn send_stress_command(word: &str) -> BenchmarkProgramResult {
     let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 256]);
     socket.set_read_timeout(Some(Duration::from_secs(30)))?;
-    let length =
-        socket.connect(ORDERS).and_then(|()| socket.send(word.as_bytes())).and_then(|_| socket.recv(&mut buffer));
+    let length = socket
+        .connect(STRESS_CONTROL_ADDRESS)
+        .and_then(|()| socket.send(word.as_bytes()))
+        .and_then(|_| socket.recv(&mut buffer));
     let length = length.map_err(|error| format!("the satellite does not answer on this node: {error}"))?;
     let answer = String::from_utf8_lossy(&buffer[..length]);
-    if let Some(why) = answer.strip_prefix(FAILED) {
+    if let Some(why) = answer.strip_prefix(FAILURE_PREFIX) {
         return Err(why.into());
     }
     println!("{answer}");

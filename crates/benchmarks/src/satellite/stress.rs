@@ -1,7 +1,7 @@
 //! DBench's stresses of the operating system, made by threads beside the flight software's.
 
-use super::semaphore::Semaphore;
-use super::{COMMANDS, SENSORS};
+use super::semaphore::CountingSemaphore;
+use super::{COMMAND_SEMAPHORE, SENSOR_SEMAPHORE};
 use std::hint::black_box;
 use std::io;
 use std::sync::LazyLock;
@@ -11,39 +11,63 @@ use std::time::Duration;
 
 /// Each of so many threads does this again and again. It is given its number, and says how often it struck.
 #[derive(Clone, Copy)]
-pub struct Stress {
+pub struct OsStressor {
     threads: usize,
     /// What is counted, as evidence.
-    deed: &'static str,
-    act: fn(usize) -> u64,
+    counter_label: &'static str,
+    action: fn(usize) -> u64,
 }
 
-pub const STRESSES: [(&str, Stress); 9] = [
-    ("none", Stress { threads: 1, deed: "idle waits", act: |_| pause(10) }),
-    ("hammer", Stress { threads: 8, deed: "requests for the sensors' semaphore", act: |_| SENSORS.holding(|| 1) }),
-    ("many", Stress { threads: RING_THREADS, deed: "passes through other semaphores", act: pass_token }),
-    ("hold", Stress { threads: 1, deed: "holds of 150 ms", act: |_| SENSORS.holding(|| pause(150)) * pause(100) }),
-    ("release", Stress { threads: 1, deed: "releases of a semaphore that it did not hold", act: release }),
-    ("deadlock", Stress { threads: 1, deed: "deadlocks", act: deadlock }),
-    ("threads", Stress { threads: 4, deed: "threads started", act: start_threads }),
+pub const STRESSES: [(&str, OsStressor); 9] = [
+    ("none", OsStressor { threads: 1, counter_label: "idle waits", action: |_| pause(10) }),
+    (
+        "hammer",
+        OsStressor {
+            threads: 8,
+            counter_label: "requests for the sensors' semaphore",
+            action: |_| SENSOR_SEMAPHORE.with_permit(|| 1),
+        },
+    ),
+    (
+        "many",
+        OsStressor { threads: RING_THREADS, counter_label: "passes through other semaphores", action: pass_token },
+    ),
+    (
+        "hold",
+        OsStressor {
+            threads: 1,
+            counter_label: "holds of 150 ms",
+            action: |_| SENSOR_SEMAPHORE.with_permit(|| pause(150)) * pause(100),
+        },
+    ),
+    (
+        "release",
+        OsStressor { threads: 1, counter_label: "releases of a semaphore that it did not hold", action: over_release },
+    ),
+    ("deadlock", OsStressor { threads: 1, counter_label: "deadlocks", action: deadlock }),
+    ("threads", OsStressor { threads: 4, counter_label: "threads started", action: start_threads }),
     (
         "memory",
-        Stress {
+        OsStressor {
             threads: 2,
-            deed: "MiB mapped and filled",
-            act: |_| black_box(vec![1u8; 64 << 20]).len() as u64 >> 20,
+            counter_label: "MiB mapped and filled",
+            action: |_| black_box(vec![1u8; 64 << 20]).len() as u64 >> 20,
         },
     ),
     (
         "scheduling",
-        Stress { threads: 32, deed: "busy loops", act: |_| (0..100_000).map(black_box).max().map_or(0, |_| 1) },
+        OsStressor {
+            threads: 32,
+            counter_label: "busy loops",
+            action: |_| (0..100_000).map(black_box).max().map_or(0, |_| 1),
+        },
     ),
 ];
 
 const RING_THREADS: usize = 32;
-const GLANCE: Duration = Duration::from_millis(10);
+const ACQUIRE_TIMEOUT: Duration = Duration::from_millis(10);
 
-static IS_OVER: AtomicBool = AtomicBool::new(false);
+static SHOULD_STOP: AtomicBool = AtomicBool::new(false);
 
 fn pause(milliseconds: u64) -> u64 {
     thread::sleep(Duration::from_millis(milliseconds));
@@ -52,32 +76,32 @@ fn pause(milliseconds: u64) -> u64 {
 
 /// Each thread serves its share of a ring of semaphores, in which half have a token.
 fn pass_token(thread: usize) -> u64 {
-    static RING: LazyLock<Vec<Semaphore>> =
-        LazyLock::new(|| (0..1024).map(|index| Semaphore::new(index % 2)).collect());
-    let own = (thread..RING.len()).step_by(RING_THREADS).take_while(|_| !IS_OVER.load(Relaxed));
-    own.filter(|&index| RING[index].take_within(GLANCE))
+    static RING: LazyLock<Vec<CountingSemaphore>> =
+        LazyLock::new(|| (0..1024).map(|index| CountingSemaphore::new(index % 2)).collect());
+    let own = (thread..RING.len()).step_by(RING_THREADS).take_while(|_| !SHOULD_STOP.load(Relaxed));
+    own.filter(|&index| RING[index].acquire_timeout(ACQUIRE_TIMEOUT))
         .map(|index| RING[(index + 1) % RING.len()].release())
         .fold(0, |passes, ()| passes + 1)
 }
 
 /// The surplus lets two tasks in at once. It is taken back at the end.
-fn release(_: usize) -> u64 {
+fn over_release(_: usize) -> u64 {
     let mut surplus = 0;
-    while !IS_OVER.load(Relaxed) {
-        SENSORS.release();
+    while !SHOULD_STOP.load(Relaxed) {
+        SENSOR_SEMAPHORE.release();
         surplus += pause(10);
     }
-    (0..surplus).filter(|_| SENSORS.take_within(Duration::from_secs(10))).count() as u64
+    (0..surplus).filter(|_| SENSOR_SEMAPHORE.acquire_timeout(Duration::from_secs(10))).count() as u64
 }
 
 /// Takes the semaphores in the order opposite to CMDATT's, and gives up only when the stress ends.
 fn deadlock(_: usize) -> u64 {
-    COMMANDS.holding(|| {
+    COMMAND_SEMAPHORE.with_permit(|| {
         let mut refusals = 0;
-        while !IS_OVER.load(Relaxed) {
+        while !SHOULD_STOP.load(Relaxed) {
             refusals += 1;
-            if SENSORS.take_within(GLANCE) {
-                SENSORS.release();
+            if SENSOR_SEMAPHORE.acquire_timeout(ACQUIRE_TIMEOUT) {
+                SENSOR_SEMAPHORE.release();
                 refusals = 0;
                 pause(1);
             }
@@ -91,36 +115,36 @@ fn start_threads(_: usize) -> u64 {
     started.into_iter().flat_map(JoinHandle::join).sum()
 }
 
-pub struct Running {
-    deed: &'static str,
+pub struct RunningStressor {
+    counter_label: &'static str,
     threads: Vec<JoinHandle<()>>,
 }
 
-static DEEDS: AtomicU64 = AtomicU64::new(0);
+static ACTION_COUNT: AtomicU64 = AtomicU64::new(0);
 
-impl Stress {
-    pub fn start(self) -> io::Result<Running> {
-        IS_OVER.store(false, Relaxed);
+impl OsStressor {
+    pub fn start(self) -> io::Result<RunningStressor> {
+        SHOULD_STOP.store(false, Relaxed);
         let work = move |number| {
-            let mut deeds = 0;
-            while !IS_OVER.load(Relaxed) {
-                deeds += (self.act)(number);
+            let mut count = 0;
+            while !SHOULD_STOP.load(Relaxed) {
+                count += (self.action)(number);
             }
-            DEEDS.fetch_add(deeds, Relaxed);
+            ACTION_COUNT.fetch_add(count, Relaxed);
         };
         let threads = (0..self.threads).map(|number| thread::Builder::new().spawn(move || work(number)));
-        Ok(Running { deed: self.deed, threads: threads.collect::<io::Result<_>>()? })
+        Ok(RunningStressor { counter_label: self.counter_label, threads: threads.collect::<io::Result<_>>()? })
     }
 }
 
-impl Running {
+impl RunningStressor {
     /// Says what it did, which is an error if that is nothing.
     pub fn stop(self) -> Result<String, String> {
-        IS_OVER.store(true, Relaxed);
+        SHOULD_STOP.store(true, Relaxed);
         self.threads.into_iter().try_for_each(JoinHandle::join).map_err(|_| "a thread of the stress has panicked")?;
-        match DEEDS.swap(0, Relaxed) {
-            0 => Err(format!("there were no {}", self.deed)),
-            deeds => Ok(format!("{}: {deeds}", self.deed)),
+        match ACTION_COUNT.swap(0, Relaxed) {
+            0 => Err(format!("there were no {}", self.counter_label)),
+            count => Ok(format!("{}: {count}", self.counter_label)),
         }
     }
 }

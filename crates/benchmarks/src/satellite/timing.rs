@@ -5,30 +5,33 @@ use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-static LAUNCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+static START_TIME: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Seconds since the first call.
 pub fn now() -> f64 {
-    LAUNCH.elapsed().as_secs_f64()
+    START_TIME.elapsed().as_secs_f64()
 }
 
 /// Each period's deadline is the start of the next.
-pub struct Task {
+pub struct PeriodicRealTimeTask {
     hertz: f64,
-    record: Mutex<Record>,
+    stats: Mutex<TaskDeadlineStats>,
 }
 
-struct Record {
+struct TaskDeadlineStats {
     on_time: u64,
     /// The last period that was on time.
-    latest: Option<u64>,
+    last_on_time_period: Option<u64>,
     last_end: Option<f64>,
     jitter: f64,
 }
 
-impl Task {
+impl PeriodicRealTimeTask {
     pub const fn new(hertz: f64) -> Self {
-        Self { hertz, record: Mutex::new(Record { on_time: 0, latest: None, last_end: None, jitter: 0.0 }) }
+        Self {
+            hertz,
+            stats: Mutex::new(TaskDeadlineStats { on_time: 0, last_on_time_period: None, last_end: None, jitter: 0.0 }),
+        }
     }
 
     fn period_at(&self, time: f64) -> u64 {
@@ -36,21 +39,21 @@ impl Task {
     }
 
     /// Periods that have passed meanwhile are left out.
-    pub fn repeat(&self, mut work: impl FnMut()) -> ! {
+    pub fn run_forever(&self, mut work: impl FnMut()) -> ! {
         loop {
             let period = self.period_at(now());
             work();
-            self.note_end(period, now());
+            self.record_completion(period, now());
             while self.period_at(now()) == period {
                 thread::sleep(Duration::from_secs_f64(((period + 1) as f64 / self.hertz - now()).max(0.0)));
             }
         }
     }
 
-    fn note_end(&self, period: u64, time: f64) {
-        let mut record = lock(&self.record);
+    fn record_completion(&self, period: u64, time: f64) {
+        let mut record = lock(&self.stats);
         if self.period_at(time) == period {
-            (record.on_time, record.latest) = (record.on_time + 1, Some(period));
+            (record.on_time, record.last_on_time_period) = (record.on_time + 1, Some(period));
         }
         if let Some(before) = record.last_end.replace(time) {
             record.jitter = record.jitter.max((time - before - 1.0 / self.hertz).abs());
@@ -58,14 +61,14 @@ impl Task {
     }
 
     /// Counted from outside, so that a task which is stuck goes on missing them.
-    pub fn misses(&self, time: f64) -> u64 {
-        let (record, over) = (lock(&self.record), self.period_at(time));
-        (over + u64::from(record.latest >= Some(over))).saturating_sub(record.on_time)
+    pub fn deadline_misses(&self, time: f64) -> u64 {
+        let (record, over) = (lock(&self.stats), self.period_at(time));
+        (over + u64::from(record.last_on_time_period >= Some(over))).saturating_sub(record.on_time)
     }
 
     /// Since the last call, how far the time between two ends was from the period at worst, an open one included.
     pub fn take_jitter(&self, time: f64) -> f64 {
-        let mut record = lock(&self.record);
+        let mut record = lock(&self.stats);
         std::mem::take(&mut record.jitter).max(time - record.last_end.unwrap_or(0.0) - 1.0 / self.hertz)
     }
 }
@@ -76,13 +79,13 @@ mod tests {
 
     #[test]
     fn a_period_is_missed_if_it_ends_late_or_never_begins() {
-        let task = Task::new(2.0);
-        task.note_end(0, 0.125);
-        assert_eq!([task.misses(0.25), task.misses(0.75), task.misses(1.25)], [0, 0, 1]);
+        let task = PeriodicRealTimeTask::new(2.0);
+        task.record_completion(0, 0.125);
+        assert_eq!([task.deadline_misses(0.25), task.deadline_misses(0.75), task.deadline_misses(1.25)], [0, 0, 1]);
         assert_eq!(task.take_jitter(1.25), 0.625);
-        task.note_end(1, 2.125);
-        task.note_end(4, 2.25);
-        assert_eq!([task.misses(2.375), task.misses(2.75)], [3, 3]);
+        task.record_completion(1, 2.125);
+        task.record_completion(4, 2.25);
+        assert_eq!([task.deadline_misses(2.375), task.deadline_misses(2.75)], [3, 3]);
         assert_eq!([task.take_jitter(2.375), task.take_jitter(2.375)], [1.5, 0.0]);
     }
 }

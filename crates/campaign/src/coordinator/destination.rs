@@ -1,26 +1,26 @@
 //! Where a campaign's results go, and what may already be there.
 
-use super::Job;
-use super::recipe::Recipe;
-use crate::{Shard, Spec, Text};
+use super::CampaignJob;
+use super::manifest::CampaignManifest;
+use crate::{CampaignShard, CampaignSpec, SerializableOsString};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{AccessFlags, access};
-use results::{Campaign, DEFAULT_DIRECTORY, Out, ResultsFile, Series};
+use results::{CampaignMetadata, DEFAULT_DIRECTORY, ResultsDestination, ResultsFile, ResultsFileSeries};
 use std::path::{Path, PathBuf};
 
-pub struct Destination {
-    out: Out,
+pub struct CampaignDestination {
+    out: ResultsDestination,
     /// The chosen path, without links or dots.
-    whole: Option<PathBuf>,
+    canonical_path: Option<PathBuf>,
     variant: String,
-    shard: Option<Shard>,
+    shard: Option<CampaignShard>,
     directory: PathBuf,
 }
 
 /// The path without links or dots, whether or not the file exists.
-fn whole(path: &Path) -> Result<PathBuf> {
+fn canonical_path(path: &Path) -> Result<PathBuf> {
     let (shown, absolute) = (path.display(), std::path::absolute(path)?);
-    Out::check(path, true)?;
+    ResultsDestination::validate_path(path, true)?;
     if let Ok(existing) = absolute.canonicalize() {
         return Ok(existing);
     }
@@ -33,12 +33,13 @@ fn whole(path: &Path) -> Result<PathBuf> {
         .join(absolute.file_name().unwrap_or_default()))
 }
 
-impl Destination {
-    pub fn new(job: &Job, program: &Path) -> Result<Self> {
+impl CampaignDestination {
+    pub fn new(job: &CampaignJob, program: &Path) -> Result<Self> {
         let directory = std::path::absolute(DEFAULT_DIRECTORY)?;
-        let whole = job.out.as_deref().map(whole).transpose()?;
-        let part = job.shard.map(|Shard { number, of }| format!("shard-{number}-of-{of}-")).unwrap_or_default();
-        let series = Series::named(&(part + &program.file_name().unwrap_or_default().to_string_lossy()));
+        let whole = job.out.as_deref().map(canonical_path).transpose()?;
+        let part =
+            job.shard.map(|CampaignShard { number, count: of }| format!("shard-{number}-of-{of}-")).unwrap_or_default();
+        let series = ResultsFileSeries::new(&(part + &program.file_name().unwrap_or_default().to_string_lossy()));
         let target = whole.clone().unwrap_or(directory.join("results"));
         let parent = target.ancestors().skip(1).find(|above| above.exists()).unwrap_or(&target);
         ensure!(
@@ -47,33 +48,39 @@ impl Destination {
             parent.display()
         );
         if let Some((path, whole)) = job.out.as_ref().zip(whole.as_ref()).filter(|(_, whole)| whole.exists()) {
-            let mut used = job.spec.command.iter().chain(&job.spec.stdin).map(Text::path).chain([program]);
+            let mut used =
+                job.spec.command.iter().chain(&job.spec.stdin).map(SerializableOsString::path).chain([program]);
             ensure!(
                 !used.any(|word| word.canonicalize().is_ok_and(|used| used == *whole)),
                 "--out: the program uses {}; choose another name",
                 path.display()
             );
         }
-        let out = Out { chosen: job.out.clone(), overwrite: job.overwrite, joins: job.joins, series };
-        Ok(Self { out, whole, variant: job.variant.clone(), shard: job.shard, directory })
+        let out = ResultsDestination {
+            explicit_path: job.out.clone(),
+            overwrite: job.overwrite,
+            appends_variant: job.appends_variant,
+            series,
+        };
+        Ok(Self { out, canonical_path: whole, variant: job.variant.clone(), shard: job.shard, directory })
     }
 
-    pub fn is_chosen(&self) -> bool {
-        self.whole.is_some()
+    pub fn is_explicit(&self) -> bool {
+        self.canonical_path.is_some()
     }
 
-    pub fn hidden(&self) -> Vec<Text> {
-        let chosen = self.whole.iter().flat_map(|whole| [whole.clone(), ResultsFile::journal_of(whole)]);
+    pub fn hidden_paths(&self) -> Vec<SerializableOsString> {
+        let chosen = self.canonical_path.iter().flat_map(|whole| [whole.clone(), ResultsFile::journal_path(whole)]);
         chosen
             .filter(|path| !path.starts_with(&self.directory))
             .chain([self.directory.clone()])
-            .map(Text::new)
+            .map(SerializableOsString::new)
             .collect()
     }
 
     /// The error for a chosen file that holds another campaign.
-    pub fn taken(&self, why: &str) -> anyhow::Error {
-        let path = self.out.chosen.as_ref().unwrap_or(&self.directory);
+    pub fn conflict_error(&self, why: &str) -> anyhow::Error {
+        let path = self.out.explicit_path.as_ref().unwrap_or(&self.directory);
         anyhow!(
             "{} holds another campaign: {why}; choose another --out, or replace it with --overwrite",
             path.display()
@@ -81,38 +88,41 @@ impl Destination {
     }
 
     /// The files in which a campaign with these options might go on.
-    pub fn earlier(&self, spec: &Spec) -> Result<Vec<(ResultsFile, Recipe)>> {
-        self.earlier_that(|stored| stored == spec)
+    pub fn find_resumable(&self, spec: &CampaignSpec) -> Result<Vec<(ResultsFile, CampaignManifest)>> {
+        self.find_resumable_by(|stored| stored == spec)
     }
 
-    pub fn earlier_that(&self, is_same: impl Fn(&Spec) -> bool) -> Result<Vec<(ResultsFile, Recipe)>> {
-        let is_same = |recipe: &Recipe| recipe.shard == self.shard && is_same(&recipe.spec);
+    pub fn find_resumable_by(
+        &self,
+        is_same: impl Fn(&CampaignSpec) -> bool,
+    ) -> Result<Vec<(ResultsFile, CampaignManifest)>> {
+        let is_same = |manifest: &CampaignManifest| manifest.shard == self.shard && is_same(&manifest.spec);
         let load = |path: &Path| {
             let mut file = ResultsFile::open(path)?;
-            file.focus(&self.variant)?;
-            Ok::<_, anyhow::Error>((Recipe::stored_in(&file)?, file))
+            file.select_variant(&self.variant)?;
+            Ok::<_, anyhow::Error>((CampaignManifest::load(&file)?, file))
         };
-        let begun = self.out.begun(&self.variant)?;
-        match begun.first().filter(|_| self.is_chosen()) {
+        let begun = self.out.resume_candidates(&self.variant)?;
+        match begun.first().filter(|_| self.is_explicit()) {
             Some(path) => match load(path) {
-                Ok((recipe, file)) if is_same(&recipe) => Ok(vec![(file, recipe)]),
-                Ok(_) => Err(self.taken("its command, directory or options differ")),
+                Ok((manifest, file)) if is_same(&manifest) => Ok(vec![(file, manifest)]),
+                Ok(_) => Err(self.conflict_error("its command, directory or options differ")),
                 Err(error) => bail!("{error}; choose another --out, or replace it with --overwrite"),
             },
             None => {
                 let all = begun.iter().filter_map(|path| load(path).ok());
-                let unfinished = all.filter(|(recipe, file)| {
-                    is_same(recipe)
+                let unfinished = all.filter(|(manifest, file)| {
+                    is_same(manifest)
                         && file
-                            .missing(recipe.plan.total)
-                            .is_ok_and(|ids| self.shard.unwrap_or(Shard::WHOLE).count_in(&ids) > 0)
+                            .missing_ids(manifest.plan.total)
+                            .is_ok_and(|ids| self.shard.unwrap_or(CampaignShard::WHOLE).count_in(&ids) > 0)
                 });
-                Ok(unfinished.map(|(recipe, file)| (file, recipe)).collect())
+                Ok(unfinished.map(|(manifest, file)| (file, manifest)).collect())
             }
         }
     }
 
-    pub fn create(&self, campaign: &Campaign) -> Result<ResultsFile> {
+    pub fn create(&self, campaign: &CampaignMetadata) -> Result<ResultsFile> {
         self.out.create(campaign)
     }
 }

@@ -1,11 +1,11 @@
 //! What this machine allows, found by trying it.
 
-use super::workers::Worker;
-use crate::worker::protocol::{Reply, Request};
+use super::workers::WorkerHandle;
+use crate::worker::protocol::{WorkerReply, WorkerRequest};
 use serde::Serialize;
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct DoctorFinding {
     pub subject: &'static str,
     pub works: bool,
     /// No campaign can run without it.
@@ -14,20 +14,21 @@ pub struct Finding {
     pub fix: Option<String>,
 }
 
-pub fn diagnose() -> Vec<Finding> {
+pub fn diagnose() -> Vec<DoctorFinding> {
     let finding = |subject, required, tried: Result<String, (String, String)>| match tried {
-        Ok(detail) => Finding { subject, works: true, required, detail, fix: None },
-        Err((detail, fix)) => Finding { subject, works: false, required, detail, fix: Some(fix) },
+        Ok(detail) => DoctorFinding { subject, works: true, required, detail, fix: None },
+        Err((detail, fix)) => DoctorFinding { subject, works: false, required, detail, fix: Some(fix) },
     };
-    let fix = sandbox::remedy();
+    let fix = sandbox::suggested_fix();
     let without_fix = |text: String| text.replace(&format!("; {fix}"), "");
-    let sandbox = match Worker::start(None).and_then(|mut worker| worker.link.ask(&Request::Probe)) {
-        Ok(Reply::Probed(lacks)) if !lacks.is_empty() => {
-            finding("sandbox", false, Err((without_fix(lacks.join("; ")), fix.clone())))
-        }
-        Ok(_) => finding("sandbox", true, Ok("a traced program ran, forked and wrote to a private layer".into())),
-        Err(error) => finding("sandbox", true, Err((without_fix(error.to_string()), fix.clone()))),
-    };
+    let sandbox =
+        match WorkerHandle::start(None).and_then(|mut worker| worker.connection.request(&WorkerRequest::Probe)) {
+            Ok(WorkerReply::Probed(lacks)) if !lacks.is_empty() => {
+                finding("sandbox", false, Err((without_fix(lacks.join("; ")), fix.clone())))
+            }
+            Ok(_) => finding("sandbox", true, Ok("a traced program ran, forked and wrote to a private layer".into())),
+            Err(error) => finding("sandbox", true, Err((without_fix(error.to_string()), fix.clone()))),
+        };
     let cpuid = if linux::privileges::can_trap_cpuid() {
         Ok("it can be trapped at any time".into())
     } else {

@@ -1,27 +1,27 @@
 //! The program and the files that it reads, which have to stay as they are for the rows to mean anything.
 
-use crate::Text;
+use crate::SerializableOsString;
 use anyhow::{Result, bail};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-pub struct Inputs {
+pub struct InputFiles {
     /// With the hash of each one's content.
-    pub hashes: Vec<(Text, String)>,
-    stamps: BTreeMap<Text, Stamp>,
+    pub hashes: Vec<(SerializableOsString, String)>,
+    stamps: BTreeMap<SerializableOsString, FileStamp>,
 }
 
-type Stamp = Option<(u64, u64, i64, i64)>;
+type FileStamp = Option<(u64, u64, i64, i64)>;
 
-fn stamp(path: &Path) -> Stamp {
+fn file_stamp(path: &Path) -> FileStamp {
     fs::metadata(path).ok().map(|found| (found.ino(), found.size(), found.mtime(), found.mtime_nsec()))
 }
 
-impl Inputs {
-    pub fn read<'a>(paths: impl Iterator<Item = &'a Text>) -> Result<Self> {
-        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), stamp(path.path()))).collect();
+impl InputFiles {
+    pub fn read<'a>(paths: impl Iterator<Item = &'a SerializableOsString>) -> Result<Self> {
+        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), file_stamp(path.path()))).collect();
         // The program can have opened a file just to write to it.
         let readable = stamps.keys().filter_map(|path| Some((path, File::open(path.path()).ok()?)));
         let hashes = readable
@@ -30,7 +30,7 @@ impl Inputs {
     }
 
     pub fn ensure_unchanged(&self) -> Result<()> {
-        match self.stamps.iter().find(|(path, known)| stamp(path.path()) != **known) {
+        match self.stamps.iter().find(|(path, known)| file_stamp(path.path()) != **known) {
             Some((path, _)) => bail!(
                 "{} changed during the campaign, so it stops with the rows from before; use a copy that stays as it is",
                 path.display()

@@ -1,12 +1,12 @@
 //! Finds the program, and says plainly why one cannot be run.
 
-use crate::Spec;
+use crate::CampaignSpec;
 use anyhow::{Context, Result, bail, ensure};
-use linux::memory::Content;
+use linux::memory::MappedFile;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-pub fn find(spec: &Spec) -> Result<PathBuf> {
+pub fn find(spec: &CampaignSpec) -> Result<PathBuf> {
     let name = spec.command.first().context("no program was given; put its command line after --")?.path();
     let (shown, here) = (name.display(), spec.directory.path().join(name));
     let Ok(path) = which::which_in(name, std::env::var_os("PATH"), spec.directory.path()) else {
@@ -23,13 +23,13 @@ pub fn find(spec: &Spec) -> Result<PathBuf> {
             (false, false) => bail!("there is no program {shown} in PATH"),
         }
     };
-    check_format(&path).map(|()| path)
+    validate_format(&path).map(|()| path)
 }
 
-fn check_format(path: &Path) -> Result<()> {
+fn validate_format(path: &Path) -> Result<()> {
     let shown = path.display();
     let content =
-        File::open(path).and_then(|file| Content::of(&file)).with_context(|| format!("cannot read {shown}"))?;
+        File::open(path).and_then(|file| MappedFile::map(&file)).with_context(|| format!("cannot read {shown}"))?;
     if content.starts_with(b"#!") {
         let first_line = content.split(|&byte| byte == b'\n').next().unwrap_or_default();
         ensure!(

@@ -1,14 +1,14 @@
 //! Runs one fault of a stored campaign again, on the plain path.
 
-use super::recipe::Recipe;
-use super::workers::{self, Worker};
-use super::{Survey, places};
-use crate::Text;
-use crate::objects::Objects;
-use crate::worker::protocol::Request;
+use super::manifest::CampaignManifest;
+use super::workers::{self, WorkerHandle};
+use super::{ProfiledGoldenRun, locations};
+use crate::SerializableOsString;
+use crate::objects::ElfCache;
+use crate::worker::protocol::WorkerRequest;
 use anyhow::{Context, Result, bail};
-use results::{Divergence, Replayed, ResultsFile};
-use sandbox::cgroup::Lease;
+use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
+use sandbox::cgroup::CgroupLease;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
@@ -16,39 +16,43 @@ use std::process::Command;
 use std::thread;
 
 /// A worker whose golden run is the campaign's.
-fn prepare(file: &ResultsFile, debugger_socket: Option<OwnedFd>) -> Result<(Option<Lease>, Worker, Recipe)> {
-    let (recipe, shown) = (Recipe::stored_in(file)?, file.path().display());
-    if let Some(reason) = recipe.timed().filter(|_| debugger_socket.is_some()) {
+fn prepare_worker(
+    file: &ResultsFile,
+    debugger_socket: Option<OwnedFd>,
+) -> Result<(Option<CgroupLease>, WorkerHandle, CampaignManifest)> {
+    let (manifest, shown) = (CampaignManifest::load(file)?, file.path().display());
+    if let Some(reason) = manifest.timed_mode_reason().filter(|_| debugger_socket.is_some()) {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }
-    let (mut hidden, whole) = (recipe.hidden.clone(), file.path().canonicalize()?);
+    let (mut hidden, whole) = (manifest.hidden.clone(), file.path().canonicalize()?);
     // To hide a file in a hidden directory would bring that back into view.
     if !hidden.iter().any(|path| whole.starts_with(path.path())) {
-        hidden.push(Text::new(whole));
+        hidden.push(SerializableOsString::new(whole));
     }
-    let lease = super::lease_for(&recipe.spec)?;
-    let setup = recipe.setup(hidden, recipe.golden_timeout, &lease, 1);
-    let survey = Survey::by(Worker::start(debugger_socket)?, &setup, workers::cores(None)?[0])?;
-    if let Some(why) = recipe.mismatch(&survey) {
+    let lease = super::acquire_cgroup_lease(&manifest.spec)?;
+    let setup = manifest.worker_setup(hidden, manifest.golden_timeout, &lease, 1);
+    let profiled =
+        ProfiledGoldenRun::with_worker(WorkerHandle::start(debugger_socket)?, &setup, workers::assign_cores(None)?[0])?;
+    if let Some(why) = manifest.golden_mismatch(&profiled) {
         bail!("cannot replay from {shown}: {why}; put things back as they were, or run the campaign again");
     }
-    Ok((lease, survey.worker, recipe))
+    Ok((lease, profiled.worker, manifest))
 }
 
-pub fn replay(file: &ResultsFile, id: u64) -> Result<Replayed> {
-    let ((_lease, mut worker, recipe), objects) = (prepare(file, None)?, Objects::default());
-    let report = worker.link.report(&Request::Replay(recipe.plan.order(id)))?;
-    let row = places::located(&report, &objects);
-    let spread = report.spread.into_iter().map(|it| Divergence {
+pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
+    let ((_lease, mut worker, manifest), objects) = (prepare_worker(file, None)?, ElfCache::default());
+    let report = worker.connection.request_report(&WorkerRequest::Replay(manifest.plan.request_for(id)))?;
+    let row = locations::row_with_location(&report, &objects);
+    let divergences = report.divergences.into_iter().map(|it| GoldenRunDivergence {
         kind: it.kind,
-        instructions_after: it.after,
-        place: places::describe(&it.frame, &objects),
-        what: it.what,
+        instructions_after: it.instructions_after,
+        place: locations::describe_frame(&it.frame, &objects),
+        what: it.description,
     });
-    Ok(Replayed {
+    Ok(ReplayResult {
         row,
         instructions_after: report.instructions,
-        spread: spread.collect(),
+        spread: divergences.collect(),
         differences: report.differences,
     })
 }
@@ -58,16 +62,18 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let (_, Worker { process, mut link }, recipe) = prepare(file, Some(UnixListener::bind(&socket)?.into()))?;
+    let (_, WorkerHandle { process, mut connection }, manifest) =
+        prepare_worker(file, Some(UnixListener::bind(&socket)?.into()))?;
     linux::process::catch_interrupts()?;
     announce();
-    let order = recipe.plan.order(id);
-    let server = thread::spawn(move || link.ask(&Request::Debug(order)).map(drop));
+    let request = manifest.plan.request_for(id);
+    let server = thread::spawn(move || connection.request(&WorkerRequest::Debug(request)).map(drop));
     let mut command = Command::new(gdb);
     // A large program takes a while to come to its fault, and the libraries are this machine's own.
     command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
     command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
-    let ended = command.arg(executable(recipe.program.path())).current_dir(recipe.spec.directory.path()).status();
+    let ended =
+        command.arg(executable_for_gdb(manifest.program.path())).current_dir(manifest.spec.directory.path()).status();
     let failed = server.is_finished().then(|| server.join().ok()?.err()).flatten();
     drop(process);
     ended.context("cannot run gdb")?;
@@ -75,9 +81,9 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
 }
 
 /// What gdb must load: for a script, its interpreter.
-fn executable(program: &Path) -> std::path::PathBuf {
+fn executable_for_gdb(program: &Path) -> std::path::PathBuf {
     let interpreter = || {
-        let content = linux::memory::Content::of(&std::fs::File::open(program).ok()?).ok()?;
+        let content = linux::memory::MappedFile::map(&std::fs::File::open(program).ok()?).ok()?;
         let line =
             String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).into_owned();
         which::which(line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?).ok()

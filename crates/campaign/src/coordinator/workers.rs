@@ -1,8 +1,10 @@
 //! Worker processes, as the coordinator holds them.
 
 use crate::WORKER_COMMAND;
-use crate::plan::Plan;
-use crate::worker::protocol::{Channel, Golden, Reply, Report, Request, Setup};
+use crate::plan::CampaignPlan;
+use crate::worker::protocol::{
+    GoldenProfile, InjectionReport, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup,
+};
 use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid};
 use std::os::fd::OwnedFd;
@@ -10,27 +12,27 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-const MOST_WORKERS: usize = 1024;
+const MAX_WORKERS: usize = 1024;
 
-pub struct Worker {
+pub struct WorkerHandle {
     pub process: WorkerProcess,
-    pub link: Link,
+    pub connection: WorkerConnection,
 }
 
 /// Dropping it ends the worker and all that is in its sandbox.
 pub struct WorkerProcess(Child);
 
-pub struct Link(Channel);
+pub struct WorkerConnection(JsonLinesChannel);
 
 /// The core that each worker is to use.
-pub fn cores(wanted: Option<usize>) -> Result<Vec<usize>> {
-    let cores = process::cores()?;
+pub fn assign_cores(wanted: Option<usize>) -> Result<Vec<usize>> {
+    let cores = process::allowed_cores()?;
     let count = wanted.unwrap_or(cores.len());
-    ensure!((1..=MOST_WORKERS).contains(&count), "-j takes 1 to {MOST_WORKERS} workers, not {count}");
+    ensure!((1..=MAX_WORKERS).contains(&count), "-j takes 1 to {MAX_WORKERS} workers, not {count}");
     Ok(cores.into_iter().cycle().take(count).collect())
 }
 
-impl Worker {
+impl WorkerHandle {
     /// The worker dies with the calling thread, even if that is killed.
     pub fn start(debugger_socket: Option<OwnedFd>) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
@@ -42,7 +44,10 @@ impl Worker {
             // Ctrl-C is for the coordinator, which first commits what it has.
             .process_group(0)
             .spawn();
-        Ok(Self { process: WorkerProcess(child.context("cannot start a worker")?), link: Link(Channel::new(ours)) })
+        Ok(Self {
+            process: WorkerProcess(child.context("cannot start a worker")?),
+            connection: WorkerConnection(JsonLinesChannel::new(ours)),
+        })
     }
 }
 
@@ -54,31 +59,36 @@ impl Drop for WorkerProcess {
     }
 }
 
-impl Link {
-    pub fn ask(&mut self, request: &Request) -> Result<Reply> {
+impl WorkerConnection {
+    pub fn request(&mut self, request: &WorkerRequest) -> Result<WorkerReply> {
         // A worker that could not start has left its reason, whether or not it can still be written to.
         let _ = self.0.send(request);
         match self.0.receive() {
-            Ok(Some(Reply::Failed(reason))) => bail!(reason),
+            Ok(Some(WorkerReply::Failed(reason))) => bail!(reason),
             Ok(Some(reply)) => Ok(reply),
             _ => bail!("a worker was killed; is the machine out of memory? The same command resumes the campaign"),
         }
     }
 
-    pub fn prepare(&mut self, setup: &Setup, golden: Option<&Golden>, core: usize) -> Result<(Golden, Plan)> {
-        match self.ask(&Request::Prepare {
+    pub fn prepare(
+        &mut self,
+        setup: &WorkerSetup,
+        golden: Option<&GoldenProfile>,
+        core: usize,
+    ) -> Result<(GoldenProfile, CampaignPlan)> {
+        match self.request(&WorkerRequest::Prepare {
             setup: setup.clone().into(),
             golden: golden.cloned().map(Box::new),
             core,
         })? {
-            Reply::Prepared(survey) => Ok(*survey),
+            WorkerReply::Prepared(profiled) => Ok(*profiled),
             _ => bail!("a worker answered out of turn"),
         }
     }
 
-    pub fn report(&mut self, request: &Request) -> Result<Report> {
-        match self.ask(request)? {
-            Reply::Injected(report) => Ok(*report),
+    pub fn request_report(&mut self, request: &WorkerRequest) -> Result<InjectionReport> {
+        match self.request(request)? {
+            WorkerReply::Injected(report) => Ok(*report),
             _ => bail!("a worker answered out of turn"),
         }
     }

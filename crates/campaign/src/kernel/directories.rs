@@ -3,8 +3,8 @@
 //! An entry's position is a hash of its name, and the descriptor's real offset holds the next one. A listing can
 //! therefore go on after entries were removed, and in a fork with another tree.
 
-use super::status::hash;
-use super::{Call, paths, refuse};
+use super::stat::hash;
+use super::{TracedSyscall, fail_with, paths};
 use anyhow::Result;
 use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN, SEEK_CUR, SEEK_SET, SYS_lseek};
 use nix::errno::Errno;
@@ -13,9 +13,9 @@ use std::fs::{self, DirEntry};
 use std::os::unix::ffi::OsStrExt;
 
 /// Fits the offset of any file system's directories.
-const POSITIONS: u64 = 1 << 30;
+const POSITION_COUNT: u64 = 1 << 30;
 
-fn describe(entry: DirEntry) -> (i64, OsString, u8) {
+fn to_dirent(entry: DirEntry) -> (i64, OsString, u8) {
     let kind = match entry.file_type() {
         Ok(kind) if kind.is_dir() => DT_DIR,
         Ok(kind) if kind.is_file() => DT_REG,
@@ -23,20 +23,21 @@ fn describe(entry: DirEntry) -> (i64, OsString, u8) {
         _ => DT_UNKNOWN,
     };
     let name = entry.file_name();
-    ((2 + hash(name.as_bytes()) % POSITIONS) as i64, name, kind)
+    ((2 + hash(name.as_bytes()) % POSITION_COUNT) as i64, name, kind)
 }
 
-impl Call<'_> {
-    pub(super) fn list_directory(&mut self) -> Result<i64> {
-        let [fd, buffer, room, ..] = self.arguments;
-        let directory = self.open_file(fd)?;
-        let Ok(listing) = fs::read_dir(paths::link_to(self.tracee.pid(), fd as i32)) else {
-            return refuse(Errno::ENOTDIR);
+impl TracedSyscall<'_> {
+    pub(super) fn handle_getdents(&mut self) -> Result<i64> {
+        let [fd, buffer, capacity, ..] = self.arguments;
+        let directory = self.resolve_fd(fd)?;
+        let Ok(listing) = fs::read_dir(paths::proc_fd_link(self.tracee.pid(), fd as i32)) else {
+            return fail_with(Errno::ENOTDIR);
         };
-        let mut next = self.remote(SYS_lseek, &[fd, 0, SEEK_CUR as u64])?;
+        let mut next = self.remote_syscall(SYS_lseek, &[fd, 0, SEEK_CUR as u64])?;
         let dots = [(0, ".".into(), DT_DIR), (1, "..".into(), DT_DIR)];
-        let mut entries: Vec<_> = listing.flatten().map(describe).chain(dots).filter(|entry| entry.0 >= next).collect();
-        entries.retain(|(_, name, _)| !self.tree.fails_to_hide(&directory.name.join(name)));
+        let mut entries: Vec<_> =
+            listing.flatten().map(to_dirent).chain(dots).filter(|entry| entry.0 >= next).collect();
+        entries.retain(|(_, name, _)| !self.tree.is_hidden_but_present(&directory.name.join(name)));
         entries.sort_unstable();
         let mut records = Vec::new();
         for same_position in entries.chunk_by(|one, other| one.0 == other.0) {
@@ -47,7 +48,7 @@ impl Call<'_> {
                 } else {
                     directory.name.join(name)
                 };
-                let inode = self.kernel.inodes.of(&path.components().collect::<std::path::PathBuf>());
+                let inode = self.kernel.inodes.number_for(&path.components().collect::<std::path::PathBuf>());
                 let (start, length) = (records.len(), (20 + name.len()).next_multiple_of(8));
                 records.extend([inode.to_ne_bytes(), (position + 1).to_ne_bytes()].as_flattened());
                 records.extend((length as u16).to_ne_bytes());
@@ -55,17 +56,17 @@ impl Call<'_> {
                 records.extend(name.as_bytes());
                 records.resize(start + length, 0);
             }
-            if records.len() > room as u32 as usize {
+            if records.len() > capacity as u32 as usize {
                 records.truncate(whole);
                 break;
             }
             next = same_position[0].0 + 1;
         }
         if records.is_empty() && !entries.is_empty() {
-            return refuse(Errno::EINVAL);
+            return fail_with(Errno::EINVAL);
         }
-        self.put(buffer, &records)?;
-        self.remote(SYS_lseek, &[fd, next as u64, SEEK_SET as u64])?;
+        self.write_bytes(buffer, &records)?;
+        self.remote_syscall(SYS_lseek, &[fd, next as u64, SEEK_SET as u64])?;
         Ok(records.len() as i64)
     }
 }

@@ -1,10 +1,10 @@
 //! Opening and changing files. The real kernel does it, in the run's own tree.
 
 use super::paths::{self, path_arguments};
-use super::{Answer, Call, PID, random, refuse};
+use super::{SyscallDisposition, TracedSyscall, VIRTUAL_PID, fail_with, random};
 use anyhow::Result;
 use libc::*;
-use linux::PAGE;
+use linux::PAGE_SIZE;
 use linux::tracee::SCRATCH;
 use nix::errno::Errno;
 use std::ffi::OsStr;
@@ -36,49 +36,53 @@ pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
 }
 
 /// The errors of a read-only mount, and of an overlay that will not copy up another user's file.
-fn may_be_the_sandbox(result: i64) -> bool {
+fn may_be_sandbox_error(result: i64) -> bool {
     matches!(-result as i32, EROFS | EOVERFLOW | EACCES | EPERM)
 }
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-impl Call<'_> {
-    pub(super) fn open(&mut self) -> Result<Answer> {
+impl TracedSyscall<'_> {
+    pub(super) fn handle_open(&mut self) -> Result<SyscallDisposition> {
         let flags = open_flags(self.number, &self.arguments).unwrap_or_default();
-        let found = match self.find(flags & O_NOFOLLOW == 0, false) {
+        let found = match self.resolve_first_path(flags & O_NOFOLLOW == 0, false) {
             Err(error) if flags & O_CREAT == 0 => return Err(error),
             found => found.ok(),
         };
         // A real pipe with a name leads to a process outside, even on a read-only mount.
-        let leads_outside = |found: &paths::Found| {
-            (found.metadata.file_type().is_fifo() && found.name.is_absolute() && !self.tree.has_own(&found.name))
+        let leads_outside = |found: &paths::ResolvedFile| {
+            (found.metadata.file_type().is_fifo()
+                && found.name.is_absolute()
+                && !self.tree.is_in_upper_layer(&found.name))
                 || (found.name.starts_with("/proc") && found.name.ends_with("mem"))
         };
         if flags & O_PATH == 0 && found.as_ref().is_some_and(leads_outside) {
-            return refuse(Errno::EACCES);
+            return fail_with(Errno::EACCES);
         }
         // Opening a pipe waits for its other end, which the tracer must not.
         if found.as_ref().is_some_and(|found| found.metadata.file_type().is_fifo()) {
-            self.tracee.restore_call(self.number);
-            return Ok(Answer::InPlace);
+            self.tracee.restore_syscall(self.number);
+            return Ok(SyscallDisposition::PassThrough);
         }
-        let fd = if changes_files(self.number, &self.arguments) { self.change_file()? } else { self.for_real()? };
-        let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else { return Ok(Answer::Returns(fd)) };
-        if random::is_device(&found.name) {
+        let fd = if changes_files(self.number, &self.arguments) { self.handle_file_change()? } else { self.execute()? };
+        let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else {
+            return Ok(SyscallDisposition::Returns(fd));
+        };
+        if random::is_random_device(&found.name) {
             self.trace_reads()?;
         } else if found.name.starts_with("/proc") {
             if found.metadata.is_file() && !self.is_timed() {
-                self.freeze(fd as i32, &found.name, flags & O_CLOEXEC)?;
+                self.snapshot_proc_file(fd as i32, &found.name, flags & O_CLOEXEC)?;
             }
-        } else if let Some(journal) = self.journal.as_mut().filter(|_| flags & O_TRUNC == 0) {
-            journal.opened.insert(found.name);
+        } else if let Some(access_log) = self.access_log.as_mut().filter(|_| flags & O_TRUNC == 0) {
+            access_log.opened.insert(found.name);
         }
-        Ok(Answer::Returns(fd))
+        Ok(SyscallDisposition::Returns(fd))
     }
 
-    pub(super) fn change_file(&mut self) -> Result<i64> {
+    pub(super) fn handle_file_change(&mut self) -> Result<i64> {
         let names: Vec<_> =
-            path_arguments(self.number).iter().map(|&path| self.absolute(path)).collect::<Result<_>>()?;
-        let mut result = self.for_real()?;
+            path_arguments(self.number).iter().map(|&path| self.absolute_path(path)).collect::<Result<_>>()?;
+        let mut result = self.execute()?;
         let renames = matches!(self.number, SYS_rename | SYS_renameat | SYS_renameat2);
         let flags = if self.number == SYS_renameat2 { self.arguments[4] as u32 } else { 0 };
         if let [from, to] = &names[..] {
@@ -93,50 +97,50 @@ impl Call<'_> {
                     .map_or_else(|error| -i64::from(error.raw_os_error().unwrap_or(EXDEV)), |()| 0);
             }
             if result == 0 {
-                self.kernel.inodes.pass_on(from, to, renames);
+                self.kernel.inodes.transfer(from, to, renames);
             }
         }
-        match &mut self.journal {
-            Some(journal) if may_be_the_sandbox(result) => {
-                journal.refused.extend(names.iter().filter_map(|name| self.tree.resolve(name).ok()));
-                journal.refused.extend(names);
+        match &mut self.access_log {
+            Some(access_log) if may_be_sandbox_error(result) => {
+                access_log.denied_writes.extend(names.iter().filter_map(|name| self.tree.resolve(name).ok()));
+                access_log.denied_writes.extend(names);
             }
             // The new name of a rename comes first: it is in place by the time that the old one is gone.
-            Some(journal) if result >= 0 => journal.touched.extend(names.into_iter().rev()),
+            Some(access_log) if result >= 0 => access_log.modified.extend(names.into_iter().rev()),
             _ => {}
         }
         Ok(result)
     }
 
-    pub(super) fn check_access(&mut self) -> Result<i64> {
+    pub(super) fn handle_access(&mut self) -> Result<i64> {
         self.first_path()?;
-        let result = self.for_real()?;
+        let result = self.execute()?;
         if result == -i64::from(EROFS) {
-            let name = self.absolute(path_arguments(self.number)[0])?;
-            self.journal.iter_mut().for_each(|journal| journal.probed.extend(self.tree.resolve(&name)));
+            let name = self.absolute_path(path_arguments(self.number)[0])?;
+            self.access_log.iter_mut().for_each(|access_log| access_log.probed_writes.extend(self.tree.resolve(&name)));
         }
         Ok(result)
     }
 
     /// The links in `/proc` hold the real process id and the place of the tree.
-    pub(super) fn read_link(&mut self) -> Result<i64> {
+    pub(super) fn handle_readlink(&mut self) -> Result<i64> {
         let path = self.first_path()?;
         let buffer = if self.number == SYS_readlink { 1 } else { 2 };
-        let (address, room) = (self.arguments[buffer], self.arguments[buffer + 1] as i32);
-        if room <= 0 {
-            return refuse(Errno::EINVAL);
+        let (address, capacity) = (self.arguments[buffer], self.arguments[buffer + 1] as i32);
+        if capacity <= 0 {
+            return fail_with(Errno::EINVAL);
         }
-        (self.arguments[buffer], self.arguments[buffer + 1]) = (SCRATCH, PAGE);
-        let mut target = vec![0; self.remote(self.number, &{ self.arguments })? as usize];
+        (self.arguments[buffer], self.arguments[buffer + 1]) = (SCRATCH, PAGE_SIZE);
+        let mut target = vec![0; self.remote_syscall(self.number, &{ self.arguments })? as usize];
         self.tracee.read(SCRATCH, &mut target)?;
         let target = match Path::new(OsStr::from_bytes(&target)) {
-            _ if path == Path::new("/proc/self") => PathBuf::from(PID.to_string()),
+            _ if path == Path::new("/proc/self") => PathBuf::from(VIRTUAL_PID.to_string()),
             target if path.starts_with("/proc") || path.starts_with("/dev/fd") => {
-                paths::tidy(target, self.tracee.pid())
+                paths::normalize_link_target(target, self.tracee.pid())
             }
             target => target.into(),
         };
-        let shown = &target.as_os_str().as_bytes()[..target.as_os_str().len().min(room as usize)];
-        self.put(address, shown).map(|()| shown.len() as i64)
+        let shown = &target.as_os_str().as_bytes()[..target.as_os_str().len().min(capacity as usize)];
+        self.write_bytes(address, shown).map(|()| shown.len() as i64)
     }
 }

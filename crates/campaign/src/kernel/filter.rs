@@ -1,16 +1,16 @@
 //! Which system calls go straight to the real kernel. Whatever is not listed is answered by the tracer, or fails.
 
-use super::date;
+use super::wall_clock;
 use libc::*;
-use linux::seccomp::Action::{Allow, Fail, Trace};
-use linux::seccomp::Condition::{Argument, ArgumentHas, Call, Near, ReturnsTo};
-use linux::seccomp::{Action, Filter};
+use linux::seccomp::SeccompAction::{Allow, Fail, Trace};
+use linux::seccomp::SeccompCondition::{ArgumentEquals, ArgumentHasBits, CalledNear, ReturnsTo, Syscall};
+use linux::seccomp::{SeccompAction, SeccompFilter};
 use linux::tracee::{GADGET_RETURN, TOOL_AREA};
 use std::sync::LazyLock;
 
 /// They touch only the process, its open files or the sandbox's own network, and give the same result every time.
 #[rustfmt::skip]
-pub(super) const HARMLESS: &[i64] = &[
+pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
     SYS_pwritev2, SYS_lseek, SYS_close, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2,
     SYS_fsync, SYS_fdatasync, SYS_sync_file_range, SYS_msync, SYS_ftruncate, SYS_fallocate, SYS_sendfile, SYS_splice,
@@ -27,14 +27,14 @@ pub(super) const HARMLESS: &[i64] = &[
 
 /// Advice that changes nothing which the program could see.
 #[rustfmt::skip]
-const IDLE: &[i64] = &[
+const NO_OP_SYSCALLS: &[i64] = &[
     SYS_fadvise64, SYS_readahead, SYS_sync, SYS_syncfs, SYS_sched_yield, SYS_sched_setaffinity, SYS_setpriority,
     SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_setpgid,
 ];
 
 /// What else the real kernel does for a program in timed mode, whose processes have namespaces of their own.
 #[rustfmt::skip]
-const AMONG_PROCESSES: &[i64] = &[
+const TIMED_SYSCALLS: &[i64] = &[
     SYS_fork, SYS_vfork, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_set_tid_address, SYS_getpid,
     SYS_gettid, SYS_getpgrp, SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_pidfd_open, SYS_sched_yield,
     SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_pidfd_send_signal, SYS_pause,
@@ -55,7 +55,7 @@ const ARCH_GET_GS: i32 = 0x1004;
 
 /// A call, one of its arguments, and the values of that with which it is harmless.
 #[rustfmt::skip]
-const HARMLESS_WITH: &[(i64, u32, &[i32])] = &[
+const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL]),
     (SYS_fcntl, 1, &[F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS]),
     (SYS_ioctl, 1, &[FIONREAD as i32, FIONBIO as i32, FIOCLEX as i32, FIONCLEX as i32]),
@@ -66,7 +66,7 @@ const HARMLESS_WITH: &[(i64, u32, &[i32])] = &[
 ];
 
 #[rustfmt::skip]
-const AMONG_PROCESSES_WITH: &[(i64, u32, &[i32])] = &[
+const TIMED_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW]),
     (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS]),
     (SYS_futex, 3, &[0]),
@@ -74,90 +74,104 @@ const AMONG_PROCESSES_WITH: &[(i64, u32, &[i32])] = &[
 
 /// The calls that the tracer answers in timed mode, besides those that name a file.
 #[rustfmt::skip]
-const ANSWERED_WHEN_TIMED: &[i64] = &[
+const EMULATED_WHEN_TIMED: &[i64] = &[
     SYS_gettimeofday, SYS_time, SYS_clock_nanosleep, SYS_timer_settime, SYS_timerfd_settime, SYS_getrandom,
     SYS_getdents64, SYS_bind, SYS_connect, SYS_sendto, SYS_sendmsg,
 ];
 
-fn by_number(filter: Filter, calls: &[i64], action: Action) -> Filter {
-    calls.iter().fold(filter, |filter, &call| filter.rule(&[Call(call)], action))
+fn add_number_rules(filter: SeccompFilter, calls: &[i64], action: SeccompAction) -> SeccompFilter {
+    calls.iter().fold(filter, |filter, &call| filter.rule(&[Syscall(call)], action))
 }
 
-fn by_argument(filter: Filter, rules: &[(i64, u32, &[i32])], action: Action) -> Filter {
+fn add_argument_rules(filter: SeccompFilter, rules: &[(i64, u32, &[i32])], action: SeccompAction) -> SeccompFilter {
     let all = rules.iter().flat_map(|&(call, index, values)| values.iter().map(move |&value| (call, index, value)));
-    all.fold(filter, |filter, (call, index, value)| filter.rule(&[Call(call), Argument(index, value as u32)], action))
+    all.fold(filter, |filter, (call, index, value)| {
+        filter.rule(&[Syscall(call), ArgumentEquals(index, value as u32)], action)
+    })
 }
 
 /// The rules of both modes. `allowed` come first, as the kernel skips the filter for a call allowed by number alone.
-fn common(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> Filter {
-    let filter = by_number(Filter::default(), &[HARMLESS, allowed].concat(), Allow);
-    let filter = by_number(filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow), IDLE, Fail(0));
-    by_argument(filter, &[HARMLESS_WITH, allowed_with].concat(), Allow)
-        .rule(&[Call(SYS_ioctl)], Fail(ENOTTY))
-        .rule(&[Call(SYS_arch_prctl)], Fail(EINVAL))
-        .rule(&[Call(SYS_prctl)], Fail(EINVAL))
-        .rule(&[Call(SYS_socket)], Fail(EAFNOSUPPORT))
+fn base_filter(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> SeccompFilter {
+    let filter = add_number_rules(SeccompFilter::default(), &[SAFE_SYSCALLS, allowed].concat(), Allow);
+    let filter = add_number_rules(filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow), NO_OP_SYSCALLS, Fail(0));
+    add_argument_rules(filter, &[SAFE_BY_ARGUMENT, allowed_with].concat(), Allow)
+        .rule(&[Syscall(SYS_ioctl)], Fail(ENOTTY))
+        .rule(&[Syscall(SYS_arch_prctl)], Fail(EINVAL))
+        .rule(&[Syscall(SYS_prctl)], Fail(EINVAL))
+        .rule(&[Syscall(SYS_socket)], Fail(EAFNOSUPPORT))
         // Whether it works depends on the file systems, which differ between the ways that a run can be made.
-        .rule(&[Call(SYS_copy_file_range)], Fail(EXDEV))
+        .rule(&[Syscall(SYS_copy_file_range)], Fail(EXDEV))
         // With it the kernel would write the number of the core into the program's memory.
-        .rule(&[Call(SYS_rseq)], Fail(ENOSYS))
+        .rule(&[Syscall(SYS_rseq)], Fail(ENOSYS))
 }
 
-pub static EXACT: LazyLock<Filter> = LazyLock::new(|| {
-    common(&[], &[])
+pub static EXACT: LazyLock<SeccompFilter> = LazyLock::new(|| {
+    base_filter(&[], &[])
         // The clock must hear of new code, and of returns that it has not translated.
-        .rule(&[Call(SYS_mmap), Near(TOOL_AREA.start), ArgumentHas(2, PROT_EXEC as u32)], Trace)
-        .rule(&[Call(SYS_rt_sigreturn), Near(TOOL_AREA.start)], Trace)
-        .rule(&[Call(SYS_rt_sigreturn)], Allow)
-        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_FIXED as u32)], Trace)
-        .rule(&[Call(SYS_mmap), ArgumentHas(3, MAP_ANONYMOUS as u32)], Allow)
+        .rule(&[Syscall(SYS_mmap), CalledNear(TOOL_AREA.start), ArgumentHasBits(2, PROT_EXEC as u32)], Trace)
+        .rule(&[Syscall(SYS_rt_sigreturn), CalledNear(TOOL_AREA.start)], Trace)
+        .rule(&[Syscall(SYS_rt_sigreturn)], Allow)
+        .rule(&[Syscall(SYS_mmap), ArgumentHasBits(3, MAP_FIXED as u32)], Trace)
+        .rule(&[Syscall(SYS_mmap), ArgumentHasBits(3, MAP_ANONYMOUS as u32)], Allow)
         .otherwise(Trace)
 });
 
-pub static TIMED: LazyLock<Filter> = LazyLock::new(|| {
+pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
-    by_argument(common(AMONG_PROCESSES, AMONG_PROCESSES_WITH), &[(SYS_clock_gettime, 0, &date::CLOCKS)], Trace)
-        .rule(&[Call(SYS_clock_gettime)], Allow)
-        .rule(&[Call(SYS_futex), ArgumentHas(1, FUTEX_CLOCK_REALTIME as u32)], Trace)
-        .rule(&[Call(SYS_futex)], Allow)
-        .rule(&[Call(SYS_clone), ArgumentHas(0, ESCAPES as u32)], Fail(EPERM))
-        .rule(&[Call(SYS_clone)], Allow)
-        .rule(&[Call(SYS_fcntl)], Fail(EINVAL))
-        // Its flags are out of a filter's sight, and its callers all fall back on `clone`.
-        .rule(&[Call(SYS_clone3)], Fail(ENOSYS))
-        .otherwise(Trace)
+    add_argument_rules(
+        base_filter(TIMED_SYSCALLS, TIMED_BY_ARGUMENT),
+        &[(SYS_clock_gettime, 0, &wall_clock::WALL_CLOCK_IDS)],
+        Trace,
+    )
+    .rule(&[Syscall(SYS_clock_gettime)], Allow)
+    .rule(&[Syscall(SYS_futex), ArgumentHasBits(1, FUTEX_CLOCK_REALTIME as u32)], Trace)
+    .rule(&[Syscall(SYS_futex)], Allow)
+    .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, ESCAPES as u32)], Fail(EPERM))
+    .rule(&[Syscall(SYS_clone)], Allow)
+    .rule(&[Syscall(SYS_fcntl)], Fail(EINVAL))
+    // Its flags are out of a filter's sight, and its callers all fall back on `clone`.
+    .rule(&[Syscall(SYS_clone3)], Fail(ENOSYS))
+    .otherwise(Trace)
 });
 
 /// For a command behind a fence, which has no tracer to keep it from other processes and from the network.
-pub fn untraced() -> Filter {
+pub fn untraced() -> SeccompFilter {
     #[rustfmt::skip]
     const ALSO_SAFE: &[i64] = &[
         SYS_clock_gettime, SYS_clock_nanosleep, SYS_gettimeofday, SYS_time, SYS_timer_settime, SYS_timerfd_settime,
         SYS_getrandom, SYS_getdents64, SYS_futex,
     ];
     // All that it starts has to stay in one process group, by which it is ended.
-    let filter = by_number(Filter::default(), &[SYS_setsid, SYS_setpgid], Fail(0))
-        .rule(&[Call(SYS_prlimit64), Argument(0, 0)], Allow)
-        .rule(&[Call(SYS_clone), ArgumentHas(0, (CLONE_NEWUSER | CLONE_PARENT) as u32)], Fail(EPERM));
-    let filter = by_number(filter, &[&super::AIMED_CALLS[..], &[SYS_socket]].concat(), Fail(EPERM));
+    let filter = add_number_rules(SeccompFilter::default(), &[SYS_setsid, SYS_setpgid], Fail(0))
+        .rule(&[Syscall(SYS_prlimit64), ArgumentEquals(0, 0)], Allow)
+        .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, (CLONE_NEWUSER | CLONE_PARENT) as u32)], Fail(EPERM));
+    let filter = add_number_rules(filter, &[&super::PID_TARGETING_SYSCALLS[..], &[SYS_socket]].concat(), Fail(EPERM));
     let names_files: Vec<_> =
         (0..=SYS_fchmodat2).filter(|&call| !super::paths::path_arguments(call).is_empty()).collect();
-    let filter = by_number(filter, &[HARMLESS, AMONG_PROCESSES, ALSO_SAFE, &names_files, &[SYS_clone]].concat(), Allow);
-    by_argument(by_number(filter, IDLE, Fail(0)), &[HARMLESS_WITH, AMONG_PROCESSES_WITH].concat(), Allow)
-        .rule(&[Call(SYS_ioctl)], Fail(ENOTTY))
-        .otherwise(Fail(ENOSYS))
+    let filter = add_number_rules(
+        filter,
+        &[SAFE_SYSCALLS, TIMED_SYSCALLS, ALSO_SAFE, &names_files, &[SYS_clone]].concat(),
+        Allow,
+    );
+    add_argument_rules(
+        add_number_rules(filter, NO_OP_SYSCALLS, Fail(0)),
+        &[SAFE_BY_ARGUMENT, TIMED_BY_ARGUMENT].concat(),
+        Allow,
+    )
+    .rule(&[Syscall(SYS_ioctl)], Fail(ENOTTY))
+    .otherwise(Fail(ENOSYS))
 }
 
 /// Whether the real kernel may make a call that [`TIMED`] has not failed, and that names no file.
-pub(super) fn is_offered_when_timed(number: i64) -> bool {
-    let mut by_argument = HARMLESS_WITH.iter().chain(AMONG_PROCESSES_WITH);
-    [HARMLESS, AMONG_PROCESSES, ANSWERED_WHEN_TIMED, &[SYS_clock_gettime, SYS_clone]]
+pub(super) fn is_allowed_when_timed(number: i64) -> bool {
+    let mut by_argument = SAFE_BY_ARGUMENT.iter().chain(TIMED_BY_ARGUMENT);
+    [SAFE_SYSCALLS, TIMED_SYSCALLS, EMULATED_WHEN_TIMED, &[SYS_clock_gettime, SYS_clone]]
         .iter()
         .any(|all| all.contains(&number))
         || by_argument.any(|&(call, ..)| call == number)
 }
 
 /// A second filter, by which these calls stop for the tracer after all.
-pub fn tracing(calls: &[i64]) -> Filter {
-    by_number(Filter::default(), calls, Trace).otherwise(Allow)
+pub fn tracing(calls: &[i64]) -> SeccompFilter {
+    add_number_rules(SeccompFilter::default(), calls, Trace).otherwise(Allow)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 /// Two processes with the same kernel state have the same again after calls with the same `digest`.
 #[derive(Default)]
-pub struct Footprint {
+pub struct SyscallFootprint {
     /// All that it may read, write or unmap.
     pub memory: Vec<Range<u64>>,
     /// Of its number, its arguments and the bytes that it reads.
@@ -15,7 +15,7 @@ pub struct Footprint {
 
 /// How a call uses an argument. Sizes are in bytes, and may be more than it uses.
 #[derive(Clone, Copy)]
-enum Use {
+enum ArgumentUse {
     Value,
     Path,
     Reads(u64),
@@ -25,13 +25,13 @@ enum Use {
     Scatters(u64),
 }
 
-const MOST_READ: u64 = 64 << 20;
-const STATUS: u64 = 256;
-const TIME: u64 = 16;
+const MAX_READ_BYTES: u64 = 64 << 20;
+const STAT_SIZE: u64 = 256;
+const TIMESPEC_SIZE: u64 = 16;
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-fn uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<Use>> {
-    use Use::*;
+fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<ArgumentUse>> {
+    use ArgumentUse::*;
     Some(match number {
         SYS_getpid | SYS_gettid | SYS_getppid | SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => vec![],
         SYS_close | SYS_fsync | SYS_fdatasync | SYS_dup | SYS_umask | SYS_exit_group | SYS_exit => vec![Value],
@@ -48,30 +48,30 @@ fn uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<Use
         SYS_readv => vec![Value, Scatters(third), Value],
         SYS_writev => vec![Value, Gathers(third), Value],
         SYS_mmap => vec![
-            Writes(if fourth as i32 & MAP_FIXED == 0 { 0 } else { whole_pages(second) }),
+            Writes(if fourth as i32 & MAP_FIXED == 0 { 0 } else { round_up_to_pages(second) }),
             Value,
             Value,
             Value,
             Value,
             Value,
         ],
-        SYS_munmap => vec![Writes(whole_pages(second)), Value],
+        SYS_munmap => vec![Writes(round_up_to_pages(second)), Value],
         // What cannot be read cannot be compared.
         SYS_mprotect if third as i32 & PROT_READ == 0 => return None,
-        SYS_mprotect | SYS_madvise => vec![Writes(whole_pages(second)), Value, Value],
-        SYS_mremap if fourth as i32 & MREMAP_FIXED == 0 => vec![Writes(whole_pages(second)), Value, Value, Value],
+        SYS_mprotect | SYS_madvise => vec![Writes(round_up_to_pages(second)), Value, Value],
+        SYS_mremap if fourth as i32 & MREMAP_FIXED == 0 => vec![Writes(round_up_to_pages(second)), Value, Value, Value],
         SYS_unlink | SYS_rmdir | SYS_chdir => vec![Path],
         SYS_access | SYS_mkdir | SYS_chmod => vec![Path, Value],
         SYS_rename => vec![Path, Path],
         SYS_open => vec![Path, Value, Value],
         SYS_unlinkat | SYS_faccessat => vec![Value, Path, Value],
         SYS_openat | SYS_faccessat2 => vec![Value, Path, Value, Value],
-        SYS_stat | SYS_lstat | SYS_statfs => vec![Path, Writes(STATUS)],
-        SYS_fstat | SYS_fstatfs => vec![Value, Writes(STATUS)],
-        SYS_newfstatat => vec![Value, Path, Writes(STATUS), Value],
-        SYS_statx => vec![Value, Path, Value, Value, Writes(STATUS)],
+        SYS_stat | SYS_lstat | SYS_statfs => vec![Path, Writes(STAT_SIZE)],
+        SYS_fstat | SYS_fstatfs => vec![Value, Writes(STAT_SIZE)],
+        SYS_newfstatat => vec![Value, Path, Writes(STAT_SIZE), Value],
+        SYS_statx => vec![Value, Path, Value, Value, Writes(STAT_SIZE)],
         SYS_readlink => vec![Path, Writes(third), Value],
-        SYS_utimensat => vec![Value, Path, Reads(2 * TIME), Value],
+        SYS_utimensat => vec![Value, Path, Reads(2 * TIMESPEC_SIZE), Value],
         SYS_getcwd => vec![Writes(second), Value],
         SYS_getrandom => vec![Writes(second), Value, Value],
         SYS_pipe2 => vec![Writes(8), Value],
@@ -79,9 +79,9 @@ fn uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<Use
         SYS_sched_getaffinity => vec![Value, Value, Writes(second)],
         SYS_time => vec![Writes(8)],
         SYS_times => vec![Writes(32)],
-        SYS_clock_gettime => vec![Value, Writes(TIME)],
-        SYS_gettimeofday => vec![Writes(TIME), Writes(8)],
-        SYS_getrusage => vec![Value, Writes(STATUS)],
+        SYS_clock_gettime => vec![Value, Writes(TIMESPEC_SIZE)],
+        SYS_gettimeofday => vec![Writes(TIMESPEC_SIZE), Writes(8)],
+        SYS_getrusage => vec![Value, Writes(STAT_SIZE)],
         SYS_prlimit64 => vec![Value, Value, Reads(16), Writes(16)],
         SYS_rt_sigaction => vec![Value, Reads(32), Writes(32), Value],
         SYS_rt_sigprocmask => vec![Value, Reads(8), Writes(8), Value],
@@ -97,34 +97,35 @@ fn uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<Use
     })
 }
 
-fn whole_pages(length: u64) -> u64 {
-    length.checked_next_multiple_of(linux::PAGE).unwrap_or(u64::MAX)
+fn round_up_to_pages(length: u64) -> u64 {
+    length.checked_next_multiple_of(linux::PAGE_SIZE).unwrap_or(u64::MAX)
 }
 
-struct Reader<'a> {
+struct FootprintBuilder<'a> {
     tracee: &'a Tracee,
     memory: Vec<Range<u64>>,
     hasher: blake3::Hasher,
 }
 
-impl Reader<'_> {
-    fn take_in(&mut self, address: u64, how: Use) -> Option<()> {
+impl FootprintBuilder<'_> {
+    fn add_argument(&mut self, address: u64, how: ArgumentUse) -> Option<()> {
         self.hasher.update(&address.to_ne_bytes());
         let length = match how {
-            Use::Value => 0,
+            ArgumentUse::Value => 0,
             _ if address == 0 => 0,
-            Use::Writes(length) => length,
-            Use::Reads(length) => self.read(address, length)?.len() as u64,
-            Use::Path => {
+            ArgumentUse::Writes(length) => length,
+            ArgumentUse::Reads(length) => self.read(address, length)?.len() as u64,
+            ArgumentUse::Path => {
                 let path = self.tracee.read_string(address).ok()?;
                 self.hasher.update(&path).update(&[0]);
                 path.len() as u64 + 1
             }
-            Use::Gathers(count) | Use::Scatters(count) => {
+            ArgumentUse::Gathers(count) | ArgumentUse::Scatters(count) => {
                 let vectors = self.read(address, count.checked_mul(16)?)?;
                 for &[start, length] in vectors.as_chunks().0.as_chunks().0 {
-                    let each = if matches!(how, Use::Gathers(_)) { Use::Reads } else { Use::Writes };
-                    self.take_in(u64::from_ne_bytes(start), each(u64::from_ne_bytes(length)))?;
+                    let each =
+                        if matches!(how, ArgumentUse::Gathers(_)) { ArgumentUse::Reads } else { ArgumentUse::Writes };
+                    self.add_argument(u64::from_ne_bytes(start), each(u64::from_ne_bytes(length)))?;
                 }
                 vectors.len() as u64
             }
@@ -134,22 +135,25 @@ impl Reader<'_> {
     }
 
     fn read(&mut self, address: u64, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; Some(length).filter(|&length| length <= MOST_READ)? as usize];
+        let mut bytes = vec![0; Some(length).filter(|&length| length <= MAX_READ_BYTES)? as usize];
         self.tracee.read(address, &mut bytes).ok()?;
         self.hasher.update(&bytes);
         Some(bytes)
     }
 }
 
-impl Footprint {
+impl SyscallFootprint {
     /// Of the call that is the tracee's next instruction. `None` if it is not known.
-    pub fn of_next_call(tracee: &Tracee) -> Option<Self> {
-        let (number, arguments) = (tracee.registers.rax as i64, tracee.registers.call_arguments());
-        let mut reader = Reader { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
+    pub fn for_next_syscall(tracee: &Tracee) -> Option<Self> {
+        let (number, arguments) = (tracee.registers.rax as i64, tracee.registers.syscall_arguments());
+        let mut reader = FootprintBuilder { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
         reader.hasher.update(&number.to_ne_bytes());
-        uses(number, arguments)?.into_iter().zip(arguments).try_for_each(|(how, value)| reader.take_in(value, how))?;
+        argument_uses(number, arguments)?
+            .into_iter()
+            .zip(arguments)
+            .try_for_each(|(how, value)| reader.add_argument(value, how))?;
         if number == SYS_brk && arguments[0] != 0 {
-            let heap = linux::maps::of(tracee.pid()).ok()?.into_iter().rfind(|mapping| mapping.is_named("[heap]"));
+            let heap = linux::maps::read(tracee.pid()).ok()?.into_iter().rfind(|mapping| mapping.is_named("[heap]"));
             reader.memory.extend(heap.map(|heap| arguments[0]..heap.range.end));
         }
         Some(Self { memory: reader.memory, digest: *reader.hasher.finalize().as_bytes().first_chunk()? })

@@ -1,6 +1,6 @@
 //! Changes of mappings, which must spare the tool's own pages and be told to the clock.
 
-use super::{Answer, Call, paths, refuse};
+use super::{SyscallDisposition, TracedSyscall, fail_with, paths};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::TOOL_AREA;
@@ -11,9 +11,9 @@ fn span(start: u64, length: u64) -> Range<u64> {
     start..start.saturating_add(length)
 }
 
-impl Call<'_> {
+impl TracedSyscall<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
-    pub(super) fn change_mappings(&mut self) -> Result<Answer> {
+    pub(super) fn handle_mapping_change(&mut self) -> Result<SyscallDisposition> {
         let [address, length, third, flags, fifth, _] = self.arguments;
         let touched = match self.number {
             SYS_mmap if flags as i32 & MAP_FIXED == 0 => [0..0, 0..0],
@@ -21,22 +21,22 @@ impl Call<'_> {
             _ => [span(address, length), 0..0],
         };
         if touched.iter().any(|range| range.start < TOOL_AREA.end && TOOL_AREA.start < range.end) {
-            return refuse(Errno::EINVAL);
+            return fail_with(Errno::EINVAL);
         }
         // Other advice is either unseen, or depends on the machine's load, or changes what a fork gets.
         if self.number == SYS_madvise && third as i32 != MADV_DONTNEED {
-            return Ok(Answer::Returns(0));
+            return Ok(SyscallDisposition::Returns(0));
         }
-        let value = self.for_real()?;
+        let value = self.execute()?;
         let executable = matches!(self.number, SYS_mmap | SYS_mprotect) && third as i32 & PROT_EXEC != 0;
         let range = match self.number {
             SYS_mmap if value < 0 => 0..0,
             SYS_mmap => span(value as u64, length),
             _ => span(address, length),
         };
-        if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_mmap && executable) {
-            journal.objects.extend(paths::name_of(self.tracee.pid(), fifth as i32));
+        if let Some(access_log) = self.access_log.as_mut().filter(|_| self.number == SYS_mmap && executable) {
+            access_log.objects.extend(paths::fd_path(self.tracee.pid(), fifth as i32));
         }
-        Ok(Answer::Remapped { value, range, executable })
+        Ok(SyscallDisposition::Remapped { value, range, executable })
     }
 }

@@ -1,9 +1,9 @@
 //! Files in `/proc`. Each becomes a constant copy when it is opened, without what varies or would show the tool.
 
 use super::time::{EPOCH, UPTIME};
-use super::{Call, PID, paths};
+use super::{TracedSyscall, VIRTUAL_PID, paths};
 use anyhow::Result;
-use linux::memory::constant_file;
+use linux::memory::sealed_file;
 use linux::{maps, process};
 use std::fmt::Write;
 use std::fs::File;
@@ -11,39 +11,44 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-const LARGEST: u64 = 16 << 20;
+const MAX_FILE_SIZE: u64 = 16 << 20;
 
-impl Call<'_> {
-    pub(super) fn freeze(&mut self, fd: i32, name: &Path, close_on_exec: i32) -> Result<()> {
+impl TracedSyscall<'_> {
+    pub(super) fn snapshot_proc_file(&mut self, fd: i32, name: &Path, close_on_exec: i32) -> Result<()> {
         let mut real = Vec::new();
         // A file that cannot be read stays as it is, and so fails for the program too.
-        if File::open(paths::link_to(self.tracee.pid(), fd))
-            .and_then(|file| file.take(LARGEST).read_to_end(&mut real))
+        if File::open(paths::proc_fd_link(self.tracee.pid(), fd))
+            .and_then(|file| file.take(MAX_FILE_SIZE).read_to_end(&mut real))
             .is_err()
         {
             return Ok(());
         }
         let name = name.to_string_lossy();
-        let steady = self.steady(&name.replace(&format!("/{PID}/"), "/self/"), &String::from_utf8_lossy(&real))?;
-        let copy = constant_file(&name, steady.as_ref().map_or(&real[..], |text| text.as_bytes()))?;
-        let given = self.tracee.give(&[copy.as_fd()])?;
-        self.tracee.must_call(libc::SYS_dup3, &[given[0] as u64, fd as u64, close_on_exec as u64])?;
+        let steady = self.deterministic_content(
+            &name.replace(&format!("/{VIRTUAL_PID}/"), "/self/"),
+            &String::from_utf8_lossy(&real),
+        )?;
+        let copy = sealed_file(&name, steady.as_ref().map_or(&real[..], |text| text.as_bytes()))?;
+        let given = self.tracee.send_descriptors(&[copy.as_fd()])?;
+        self.tracee.checked_syscall(libc::SYS_dup3, &[given[0] as u64, fd as u64, close_on_exec as u64])?;
         self.tracee.close_all(&given)
     }
 
-    fn steady(&mut self, name: &str, real: &str) -> Result<Option<String>> {
+    fn deterministic_content(&mut self, name: &str, real: &str) -> Result<Option<String>> {
         let lines =
             |keep: &dyn Fn(&str) -> bool| real.split_inclusive('\n').filter(|line| keep(line)).collect::<String>();
         Ok(Some(match name {
-            "/proc/self/maps" | "/proc/self/smaps" => self.mappings()?,
-            "/proc/self/stat" => format!("{PID} (program) R 1 {PID} {PID} 0 -1{}\n", " 0".repeat(44)),
+            "/proc/self/maps" | "/proc/self/smaps" => self.render_maps()?,
+            "/proc/self/stat" => {
+                format!("{VIRTUAL_PID} (program) R 1 {VIRTUAL_PID} {VIRTUAL_PID} 0 -1{}\n", " 0".repeat(44))
+            }
             "/proc/self/statm" => "1024 1024 0 0 0 0 0\n".into(),
             "/proc/self/status" => {
                 let kept = ["Name", "Umask", "Uid", "Gid", "Groups", "Threads", "SigBlk", "SigIgn", "SigCgt", "Cap"];
                 let sizes = ["Peak", "Size", "HWM", "RSS", "Data", "Stk"].map(|size| format!("Vm{size}:\t4096 kB\n"));
                 lines(&|line| kept.iter().any(|field| line.starts_with(field)))
                     + &format!(
-                        "State:\tR (running)\nTgid:\t{PID}\nPid:\t{PID}\nPPid:\t1\nTracerPid:\t0\n{}",
+                        "State:\tR (running)\nTgid:\t{VIRTUAL_PID}\nPid:\t{VIRTUAL_PID}\nPPid:\t1\nTracerPid:\t0\n{}",
                         sizes.concat()
                     )
             }
@@ -58,7 +63,7 @@ impl Call<'_> {
             }
             "/proc/stat" => format!("cpu {0}\ncpu0{0}\nbtime {1}\n", " 0".repeat(10), EPOCH - UPTIME),
             "/proc/uptime" => format!("{UPTIME}.00 {UPTIME}.00\n"),
-            "/proc/loadavg" => format!("0.00 0.00 0.00 1/1 {PID}\n"),
+            "/proc/loadavg" => format!("0.00 0.00 0.00 1/1 {VIRTUAL_PID}\n"),
             "/proc/sys/kernel/random/boot_id" | "/proc/sys/kernel/random/uuid" => {
                 let hex: String = self.kernel.random_bytes(15).iter().map(|byte| format!("{byte:02x}")).collect();
                 format!("{}-{}-4{}-8{}-{}\n", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..])
@@ -67,14 +72,14 @@ impl Call<'_> {
         }))
     }
 
-    fn mappings(&self) -> Result<String> {
+    fn render_maps(&self) -> Result<String> {
         let mut text = String::new();
-        for map in maps::of(self.tracee.pid())? {
+        for map in maps::read(self.tracee.pid())? {
             let letter = |set, letter| if set { letter } else { '-' };
             let rights = [letter(map.readable, 'r'), letter(map.writable, 'w'), letter(map.executable, 'x')];
             let (rights, sharing) = (String::from_iter(rights), if map.shared { 's' } else { 'p' });
-            let name = paths::tidy(&map.name, self.tracee.pid());
-            let inode = if map.is_file() { self.kernel.inodes.of(&name) } else { 0 };
+            let name = paths::normalize_link_target(&map.name, self.tracee.pid());
+            let inode = if map.is_file() { self.kernel.inodes.number_for(&name) } else { 0 };
             let (start, end, offset) = (map.range.start, map.range.end, map.offset);
             writeln!(text, "{start:08x}-{end:08x} {rights}{sharing} {offset:08x} 00:01 {inode} {}", name.display())?;
         }

@@ -1,6 +1,6 @@
 //! Socket addresses. The network is the sandbox's own, but a path can lead to a service outside.
 
-use super::{Answer, Call, name_of, refuse};
+use super::{SyscallDisposition, TracedSyscall, fail_with, fd_path};
 use anyhow::Result;
 use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;
@@ -8,33 +8,33 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-impl Call<'_> {
+impl TracedSyscall<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
-    pub(super) fn use_address(&mut self) -> Result<Answer> {
+    pub(super) fn handle_socket_address(&mut self) -> Result<SyscallDisposition> {
         let [address, length] = match self.number {
             SYS_sendto => [self.arguments[4], self.arguments[5]],
-            SYS_sendmsg => self.words(self.arguments[1])?,
+            SYS_sendmsg => self.read_words(self.arguments[1])?,
             _ => [self.arguments[1], self.arguments[2]],
         };
-        if let Some(journal) = self.journal.as_mut().filter(|_| self.number == SYS_bind) {
-            journal.needs_network = true;
+        if let Some(access_log) = self.access_log.as_mut().filter(|_| self.number == SYS_bind) {
+            access_log.needs_network = true;
         }
-        if self.tree.is_fenced() && address != 0 && length as u32 != 0 {
+        if self.tree.uses_landlock() && address != 0 && length as u32 != 0 {
             return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());
         }
         // Only the processes of a timed run have each other to talk to.
         match (self.socket_path(address, length as u32 as usize), self.number == SYS_bind) {
-            (Some(_), true) if !self.is_timed() => refuse(Errno::EACCES),
-            (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.has_own(&name)) => {
-                refuse(Errno::ENOENT)
+            (Some(_), true) if !self.is_timed() => fail_with(Errno::EACCES),
+            (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.is_in_upper_layer(&name)) => {
+                fail_with(Errno::ENOENT)
             }
-            _ => Ok(Answer::InPlace),
+            _ => Ok(SyscallDisposition::PassThrough),
         }
     }
 
     /// Behind a fence the network is the machine's, so it is made to seem that nobody listens there.
-    fn refuse_address(&self, is_path: bool) -> Result<Answer> {
-        refuse(match (self.number == SYS_bind, is_path) {
+    fn refuse_address(&self, is_path: bool) -> Result<SyscallDisposition> {
+        fail_with(match (self.number == SYS_bind, is_path) {
             (true, _) => Errno::EACCES,
             (false, true) => Errno::ENOENT,
             (false, false) => Errno::ECONNREFUSED,
@@ -47,6 +47,6 @@ impl Call<'_> {
         self.tracee.read(address, &mut bytes).ok()?;
         let rest = bytes.strip_prefix(&(AF_UNIX as u16).to_ne_bytes())?;
         let path = rest.split(|&byte| byte == 0).next().filter(|path| !path.is_empty())?;
-        Some(name_of(self.tracee.pid(), AT_FDCWD).unwrap_or_default().join(OsStr::from_bytes(path)))
+        Some(fd_path(self.tracee.pid(), AT_FDCWD).unwrap_or_default().join(OsStr::from_bytes(path)))
     }
 }

@@ -7,18 +7,20 @@ mod mutate;
 mod resource;
 mod scope;
 
-pub use bits::{Entry, Flip, Pin, Series, read_fault_list};
-pub use calls::{Aftermath, CallFault, CallModel, Caller, Census, check_call_options};
+pub use bits::{BusPin, FaultListEntry, FaultSequence, WordBitFlip, read_fault_list};
+pub use calls::{
+    CallingProcess, PersistentSyscallFault, SyscallFault, SyscallFaultModel, SyscallProfile, validate_call_options,
+};
 pub use dice::Dice;
-pub use resource::{Resource, Shortage, search};
-pub use scope::{check_scope, ranges_of};
+pub use resource::{ResourceLimitFault, ResourceLimitKind, search_threshold};
+pub use scope::{scope_ranges, validate_scope};
 
-use crate::Spec;
-use crate::objects::Objects;
-use crate::run::{Ending, Fault, Run};
+use crate::CampaignSpec;
+use crate::objects::ElfCache;
+use crate::run::{ExactFaultHook, ExactRun, Termination};
 use anyhow::Result;
-use clock::{Clock, Sites};
-use linux::maps::Mapping;
+use clock::{FaultSiteFilter, Translator};
+use linux::maps::MemoryMapping;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -28,7 +30,7 @@ use std::rc::Rc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum ModelName {
+pub enum FaultModelName {
     Reg,
     Mem,
     Code,
@@ -42,9 +44,9 @@ pub enum ModelName {
     List,
 }
 
-impl ModelName {
+impl FaultModelName {
     /// Those that `--model` takes.
-    pub const NAMED: [Self; 9] = [
+    pub const SELECTABLE: [Self; 9] = [
         Self::Reg,
         Self::Mem,
         Self::Code,
@@ -61,109 +63,116 @@ impl ModelName {
     }
 
     /// Whether a campaign has all its faults by default.
-    pub(crate) fn sweeps(self) -> bool {
+    pub(crate) fn is_exhaustive(self) -> bool {
         matches!(self, Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List)
     }
 
-    pub(crate) fn build(self, tools: &Tools) -> Result<Model> {
-        let tools = tools.clone();
+    pub(crate) fn build(self, context: &FaultModelContext) -> Result<FaultModel> {
+        let context = context.clone();
         Ok(match self {
-            Self::Reg => Model::Random(Rc::new(bits::Reg(tools))),
-            Self::Mem => Model::Random(Rc::new(bits::Mem::new(tools))),
-            Self::Code => Model::Random(Rc::new(bits::Code(tools))),
-            Self::Bus => Model::Random(Rc::new(bits::Bus(tools))),
-            Self::Syscall => Model::SystemCalls(Rc::new(calls::Syscall::new(tools)?)),
-            Self::Param => Model::SystemCalls(Rc::new(calls::Param)),
-            Self::Call => Model::Walk(Rc::new(calls::Functions::new(tools)?)),
-            Self::Mutate => Model::Walk(Rc::new(mutate::Mutate(tools))),
-            Self::Resource => Model::Shortages,
-            Self::List => Model::Walk(Rc::new(bits::List(tools))),
+            Self::Reg => FaultModel::Random(Rc::new(bits::RegisterFaultModel(context))),
+            Self::Mem => FaultModel::Random(Rc::new(bits::MemoryFaultModel::new(context))),
+            Self::Code => FaultModel::Random(Rc::new(bits::CodeFaultModel(context))),
+            Self::Bus => FaultModel::Random(Rc::new(bits::BusFaultModel(context))),
+            Self::Syscall => FaultModel::SystemCalls(Rc::new(calls::SyscallFailureModel::new(context)?)),
+            Self::Param => FaultModel::SystemCalls(Rc::new(calls::SyscallParameterModel)),
+            Self::Call => FaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
+            Self::Mutate => FaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
+            Self::Resource => FaultModel::ResourceLimits,
+            Self::List => FaultModel::Enumerated(Rc::new(bits::FaultListModel(context))),
         })
     }
 }
 
 /// What models are built from.
 #[derive(Clone)]
-pub struct Tools {
-    pub spec: Rc<Spec>,
-    pub objects: Objects,
+pub struct FaultModelContext {
+    pub spec: Rc<CampaignSpec>,
+    pub objects: ElfCache,
     pub timed: bool,
     /// In timed mode, the last parts of the names that the first golden run made or changed.
-    pub made_names: Rc<BTreeSet<OsString>>,
+    pub created_names: Rc<BTreeSet<OsString>>,
 }
 
 #[derive(Clone)]
-pub enum Model {
-    Random(Rc<dyn Aim>),
+pub enum FaultModel {
+    Random(Rc<dyn RandomFaultModel>),
     /// Lists its faults from a [`Census`] of the system calls.
-    SystemCalls(Rc<dyn CallModel>),
-    Walk(Rc<dyn Walk>),
+    SystemCalls(Rc<dyn SyscallFaultModel>),
+    Enumerated(Rc<dyn EnumeratedFaultModel>),
     /// Lists its faults from a search, in timed mode.
-    Shortages,
+    ResourceLimits,
 }
 
 /// The files that the golden run had code from.
-pub type Files = BTreeSet<PathBuf>;
+pub type LoadedObjectPaths = BTreeSet<PathBuf>;
 
-pub trait Aim {
+pub trait RandomFaultModel {
     /// Whether faults come only at instructions that use a register.
     fn needs_operands(&self) -> bool {
         false
     }
 
     /// Finds what is wrong with the model's options, for a program made of these files.
-    fn check(&self, _: &Files) -> Result<()> {
+    fn validate(&self, _: &LoadedObjectPaths) -> Result<()> {
         Ok(())
     }
 
     /// Chooses what to hit in a thread that stands at the fault's moment. `None` if there is nothing.
-    fn aim(&self, target: &Target, dice: &mut Dice) -> Result<Option<Shot>>;
+    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>>;
 }
 
-pub trait Walk {
+pub trait EnumeratedFaultModel {
     /// What its clock is to count.
-    fn sites(&self) -> Sites {
-        Sites::default()
+    fn sites(&self) -> FaultSiteFilter {
+        FaultSiteFilter::default()
     }
 
     /// Takes a golden run to its end, and lists the faults that it has room for.
-    fn list(&self, run: &mut Run, clock: &mut Clock, files: &Files) -> Result<(Listing, Ending)>;
+    fn list_faults(
+        &self,
+        run: &mut ExactRun,
+        translator: &mut Translator,
+        files: &LoadedObjectPaths,
+    ) -> Result<(FaultListing, Termination)>;
 }
 
-pub struct Target<'a> {
+pub struct TargetThread<'a> {
     pub tracee: &'a Tracee,
-    pub mappings: &'a [Mapping],
+    pub mappings: &'a [MemoryMapping],
     /// Where the stack pointer was at the start. The arguments and the environment lie above.
     pub stack_base: u64,
 }
 
 #[derive(Default)]
-pub struct Listing {
-    pub faults: Vec<Listed>,
+pub struct FaultListing {
+    pub faults: Vec<ListedFault>,
     /// How many calls the golden run made that a lasting fault may have to stop for.
     pub calls: u64,
     pub note: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Listed {
+pub struct ListedFault {
     /// The instructions before it. In timed mode, the calls before it that are like its own.
     pub moment: u64,
-    pub shot: Shot,
+    #[serde(rename = "shot")]
+    pub fault: PlannedFault,
 }
 
 /// One fault, and what its row says of it.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Shot {
-    pub label: Label,
-    pub blow: Blow,
+pub struct PlannedFault {
+    pub label: FaultLabel,
+    #[serde(rename = "blow")]
+    pub action: FaultAction,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Label {
+pub struct FaultLabel {
     pub fault: String,
     /// Where that is not the one which listed it.
-    pub model: Option<ModelName>,
+    pub model: Option<FaultModelName>,
     pub kind: Option<String>,
     pub odc: Option<String>,
     pub call: Option<String>,
@@ -172,41 +181,44 @@ pub struct Label {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Blow {
-    Flip(Flip),
-    Bus(bits::PinFault),
-    SystemCall(CallFault),
-    Return(calls::Return),
-    Mutant(mutate::Mutant),
-    Shortage(Shortage),
+pub enum FaultAction {
+    Flip(WordBitFlip),
+    Bus(bits::BusPinFault),
+    SystemCall(SyscallFault),
+    Return(calls::FunctionReturnFault),
+    Mutant(mutate::CodeMutant),
+    #[serde(rename = "Shortage")]
+    ResourceLimit(ResourceLimitFault),
 }
 
-impl Model {
-    pub fn sites(&self, tools: &Tools) -> Sites {
+impl FaultModel {
+    pub fn sites(&self, context: &FaultModelContext) -> FaultSiteFilter {
         match self {
-            Self::Random(model) => Sites { with_operands: model.needs_operands(), scope: scope::of(tools) },
-            Self::SystemCalls(_) | Self::Shortages => Sites::default(),
-            Self::Walk(model) => model.sites(),
+            Self::Random(model) => {
+                FaultSiteFilter { with_operands: model.needs_operands(), scope: scope::from_context(context) }
+            }
+            Self::SystemCalls(_) | Self::ResourceLimits => FaultSiteFilter::default(),
+            Self::Enumerated(model) => model.sites(),
         }
     }
 }
 
-impl Blow {
+impl FaultAction {
     /// For a run under the clock, whose golden run has so many instructions.
-    pub fn fault(&self, spec: &Spec, golden_length: u64) -> Result<Box<dyn Fault>> {
+    pub fn instantiate(&self, spec: &CampaignSpec, golden_length: u64) -> Result<Box<dyn ExactFaultHook>> {
         Ok(match self.clone() {
-            Self::Flip(flip) => bits::recurring(bits::Upset::new(flip, spec), spec, golden_length),
-            Self::Bus(fault) => bits::recurring(bits::Glitch::new(fault, spec), spec, golden_length),
-            Self::SystemCall(fault) => Box::new(fault.under_the_clock(spec)?),
+            Self::Flip(flip) => bits::with_persistence(bits::ActiveBitFlip::new(flip, spec), spec, golden_length),
+            Self::Bus(fault) => bits::with_persistence(bits::ActiveBusFault::new(fault, spec), spec, golden_length),
+            Self::SystemCall(fault) => Box::new(fault.for_exact_mode(spec)?),
             Self::Return(fault) => Box::new(fault),
             Self::Mutant(mutant) => Box::new(mutant),
-            Self::Shortage(_) => anyhow::bail!("a shortage needs timed mode"),
+            Self::ResourceLimit(_) => anyhow::bail!("a shortage needs timed mode"),
         })
     }
 }
 
 /// What to try when a model has nothing to hit.
-pub fn no_site(model: ModelName, spec: &Spec) -> anyhow::Error {
+pub fn no_site_error(model: FaultModelName, spec: &CampaignSpec) -> anyhow::Error {
     let calls = &spec.calls;
     let narrowing =
         [("--in", &spec.scope), ("--calls", &calls.names), ("--path", &calls.paths), ("--errors", &calls.errors)];
@@ -214,15 +226,15 @@ pub fn no_site(model: ModelName, spec: &Spec) -> anyhow::Error {
     let given: Vec<_> = given.map(|(option, values)| format!("{option} {}", values.join(","))).collect();
     let within = if given.is_empty() { String::new() } else { format!(" with {}", given.join(" ")) };
     let why = match model {
-        ModelName::Syscall => "the golden run makes no such call that the kernel could fail in that way".into(),
-        ModelName::Param => "the golden run makes no such call that has parameters".into(),
-        ModelName::Call if calls.names.is_empty() => {
+        FaultModelName::Syscall => "the golden run makes no such call that the kernel could fail in that way".into(),
+        FaultModelName::Param => "the golden run makes no such call that has parameters".into(),
+        FaultModelName::Call if calls.names.is_empty() => {
             "the golden run never calls malloc or its like by that name; name functions with --calls".into()
         }
-        ModelName::Call => {
+        FaultModelName::Call => {
             "the golden run makes no such call; is the function inlined, or unused with this input?".into()
         }
-        ModelName::Mutate => "the golden run executes no call, branch, assignment or constant there".into(),
+        FaultModelName::Mutate => "the golden run executes no call, branch, assignment or constant there".into(),
         _ => format!(
             "the golden run executes no instruction of {} that a fault can hit; is it inlined, or unused with this input?",
             spec.scope.join(" or ")

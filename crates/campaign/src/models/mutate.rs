@@ -1,37 +1,45 @@
 //! `mutate`: a programming mistake in code that the golden run executes, there from its first execution on.
 
-use super::{Blow, Files, Label, Listed, Listing, Shot, Tools, Walk, scope};
+use super::{
+    EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, ListedFault, LoadedObjectPaths,
+    PlannedFault, scope,
+};
 use crate::objects;
-use crate::run::{Ending, Fault, Run, Then};
+use crate::run::{ExactFaultHook, ExactRun, FaultContinuation, Termination};
 use anyhow::Result;
-use clock::{Clock, Coverage, Visit};
-use linux::maps::{self, Mapping};
+use clock::{CoveredInstruction, InstructionCoverage, Translator};
+use linux::maps::{self, MemoryMapping};
 use serde::{Deserialize, Serialize};
 
-pub struct Mutate(pub Tools);
+pub struct MutationFaultModel(pub FaultModelContext);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Mutant {
+pub struct CodeMutant {
     address: u64,
     bytes: Vec<u8>,
 }
 
-impl Mutate {
+impl MutationFaultModel {
     /// What `--in` names, or else the programmer's own part of the executable, as far as its symbols tell.
-    fn wanted<'a>(&self, coverage: &'a Coverage, mapping: &Mapping, is_executable: bool) -> Vec<(&'a u64, &'a Visit)> {
-        let mut visits: Vec<_> = coverage.visits.range(mapping.range.clone()).collect();
+    fn visits_in_scope<'a>(
+        &self,
+        coverage: &'a InstructionCoverage,
+        mapping: &MemoryMapping,
+        is_executable: bool,
+    ) -> Vec<(&'a u64, &'a CoveredInstruction)> {
+        let mut visits: Vec<_> = coverage.executed.range(mapping.range.clone()).collect();
         if !self.0.spec.scope.is_empty() {
-            let ranges = scope::ranges_of(&self.0, mapping);
+            let ranges = scope::scope_ranges(&self.0, mapping);
             visits.retain(|(address, _)| ranges.iter().any(|range| range.contains(address)));
             return visits;
         }
         let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
         let has_own_line =
-            |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(objects::is_own_line);
+            |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(objects::is_user_code);
         if visits.iter().any(|(address, _)| has_own_line(**address)) {
             visits.retain(|(address, _)| has_own_line(**address));
-        } else if objects::functions_called(&elf, "_start")
-            .any(|_| objects::functions_called(&elf, "main").next().is_some())
+        } else if objects::functions_named(&elf, "_start")
+            .any(|_| objects::functions_named(&elf, "main").next().is_some())
         {
             // What the compiler adds to start a program has symbols without a size.
             let symbol = |address: u64| elf.symbol_at(address.wrapping_sub(shift));
@@ -41,41 +49,49 @@ impl Mutate {
     }
 }
 
-impl Walk for Mutate {
-    fn list(&self, run: &mut Run, clock: &mut Clock, _: &Files) -> Result<(Listing, Ending)> {
-        clock.record_coverage();
-        let ending = run.finish_counting(clock, u64::MAX)?;
-        let (coverage, pid, mut faults) = (clock.take_coverage(), run.tracee.pid(), Vec::new());
+impl EnumeratedFaultModel for MutationFaultModel {
+    fn list_faults(
+        &self,
+        run: &mut ExactRun,
+        translator: &mut Translator,
+        _: &LoadedObjectPaths,
+    ) -> Result<(FaultListing, Termination)> {
+        translator.record_coverage();
+        let termination = run.finish_translated(translator, u64::MAX)?;
+        let (coverage, pid, mut faults) = (translator.take_coverage(), run.tracee.pid(), Vec::new());
         let executable = std::fs::read_link(format!("/proc/{pid}/exe"))?;
-        for mapping in maps::of(pid)?.iter().filter(|mapping| mapping.executable) {
-            for (&address, visit) in self.wanted(&coverage, mapping, mapping.name == executable) {
+        for mapping in maps::read(pid)?.iter().filter(|mapping| mapping.executable) {
+            for (&address, visit) in self.visits_in_scope(&coverage, mapping, mapping.name == executable) {
                 faults.extend(coverage.mutations(visit).into_iter().map(|mutation| {
-                    let label = Label {
+                    let label = FaultLabel {
                         fault: format!("{}: `{}` {}", mutation.kind, visit.instruction, mutation.change),
                         kind: Some(mutation.kind.into()),
-                        odc: Some(mutation.odc.into()),
-                        ..Label::default()
+                        odc: Some(mutation.odc_type.into()),
+                        ..FaultLabel::default()
                     };
-                    Listed {
-                        moment: visit.first,
-                        shot: Shot { label, blow: Blow::Mutant(Mutant { address, bytes: mutation.bytes }) },
+                    ListedFault {
+                        moment: visit.first_executed_at,
+                        fault: PlannedFault {
+                            label,
+                            action: FaultAction::Mutant(CodeMutant { address, bytes: mutation.bytes }),
+                        },
                     }
                 }));
             }
         }
         faults.sort_by_key(|fault| fault.moment);
-        Ok((Listing { faults, ..Listing::default() }, ending))
+        Ok((FaultListing { faults, ..FaultListing::default() }, termination))
     }
 }
 
-impl Fault for Mutant {
-    fn act(&mut self, run: &mut Run, clock: &mut Clock) -> Result<Then> {
+impl ExactFaultHook for CodeMutant {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
         // Only a golden run that does not repeat can be somewhere else.
         if run.tracee.registers.rip == self.address {
             run.tracee.poke(self.address, &self.bytes)?;
-            run.note_poke(clock, self.address..self.address + self.bytes.len() as u64)?;
-            run.evidence.applied = true;
+            run.record_memory_write(translator, self.address..self.address + self.bytes.len() as u64)?;
+            run.effects.applied = true;
         }
-        Ok(Then::Done)
+        Ok(FaultContinuation::Done)
     }
 }

@@ -1,33 +1,33 @@
 //! What trace a fault has left.
 
-use super::{Run, Sharing};
+use super::{ExactRun, ForkSharing};
 use crate::objects;
 use anyhow::Result;
-use linux::PAGE;
-use linux::maps::{self, Mapping, PageMap};
+use linux::PAGE_SIZE;
+use linux::maps::{self, MemoryMapping, PageMap};
 use std::ops::Range;
 
 /// The address of each, and what it holds.
-pub type Words = Vec<(u64, u64)>;
+pub type MemoryDiff = Vec<(u64, u64)>;
 
 /// A run that differs in more is unlikely to get far without touching one.
-const MOST_WORDS: usize = 2048;
-const PAGES_AT_ONCE: usize = 32;
+const MAX_DIFF_WORDS: usize = 2048;
+const PAGES_PER_READ: usize = 32;
 
-impl Run {
-    pub fn has_made_no_call(&self) -> bool {
-        self.sharing == Sharing::Everything
+impl ExactRun {
+    pub fn has_made_no_syscall(&self) -> bool {
+        self.sharing == ForkSharing::Everything
     }
 
     /// The words that hold something else in `golden`, if the two differ in nothing but a few of those. Both stem from
     /// one run that has stood still since, and have made the same calls. `golden` may have written to a page that
     /// `has_touched`, or of which it has a copy of its own.
-    pub fn difference_from(&self, golden: &Self, has_touched: impl Fn(u64) -> bool) -> Result<Option<Words>> {
+    pub fn memory_diff(&self, golden: &Self, has_touched: impl Fn(u64) -> bool) -> Result<Option<MemoryDiff>> {
         if !self.has_same_registers_as(golden)? {
             return Ok(None);
         }
-        let (mappings, others) = (maps::of(self.tracee.pid())?, maps::of(golden.tracee.pid())?);
-        if shapes(&mappings) != shapes(&others) {
+        let (mappings, others) = (maps::read(self.tracee.pid())?, maps::read(golden.tracee.pid())?);
+        if mapping_layout(&mappings) != mapping_layout(&others) {
             return Ok(None);
         }
         let words = self.differing_words(golden, &mappings, has_touched)?;
@@ -35,8 +35,8 @@ impl Run {
     }
 
     /// The same for a fork of `pilot` that has executed nothing yet, which needs no search.
-    pub fn poked_words(&self, pilot: &Self, mappings: &[Mapping]) -> Result<Option<Words>> {
-        if self.instructions() != pilot.instructions() || !self.has_same_registers_as(pilot)? {
+    pub fn poked_words(&self, template: &Self, mappings: &[MemoryMapping]) -> Result<Option<MemoryDiff>> {
+        if self.instructions() != template.instructions() || !self.has_same_registers_as(template)? {
             return Ok(None);
         }
         let word = |at| {
@@ -44,53 +44,66 @@ impl Run {
             (is_data(at, mappings) && self.tracee.peek(at, &mut bytes).ok()? == 8)
                 .then(|| (at, u64::from_ne_bytes(bytes)))
         };
-        Ok(self.evidence.poked.iter().flat_map(|range| (range.start & !7..range.end).step_by(8)).map(word).collect())
+        Ok(self
+            .effects
+            .modified_ranges
+            .iter()
+            .flat_map(|range| (range.start & !7..range.end).step_by(8))
+            .map(word)
+            .collect())
     }
 
     /// With all else that is not memory, and that can change without a system call.
     fn has_same_registers_as(&self, golden: &Self) -> Result<bool> {
         let (one, other) = (&self.tracee, &golden.tracee);
-        Ok(one.registers.visible() == other.registers.visible()
-            && (self.stops, self.signals) == (golden.stops, golden.signals)
-            && self.kernel.shows_same_time_as(&golden.kernel)
+        Ok(one.registers.normalized() == other.registers.normalized()
+            && (self.stops, self.signals_handled) == (golden.stops, golden.signals_handled)
+            && self.kernel.has_same_time_as(&golden.kernel)
             && one.signal_mask()? == other.signal_mask()?
             && one.vector_state()? == other.vector_state()?)
     }
 
     /// Whether two forks of one pilot hold the same bytes in these mappings, apart from those that are `excused`.
-    pub fn has_same_memory_as(&self, twin: &Self, mappings: &[Mapping], excused: &[Range<u64>]) -> Result<bool> {
+    pub fn has_same_memory_as(
+        &self,
+        duplicate: &Self,
+        mappings: &[MemoryMapping],
+        excused: &[Range<u64>],
+    ) -> Result<bool> {
         let is_excused = |&(at, _): &(u64, u64)| excused.iter().any(|range| range.start < at + 8 && at < range.end);
-        Ok(self.differing_words(twin, mappings, |_| false)?.is_some_and(|words| words.iter().all(is_excused)))
+        Ok(self.differing_words(duplicate, mappings, |_| false)?.is_some_and(|words| words.iter().all(is_excused)))
     }
 
     /// `None` if there are too many, or one of the two cannot be read.
     fn differing_words(
         &self,
         golden: &Self,
-        mappings: &[Mapping],
+        mappings: &[MemoryMapping],
         has_touched: impl Fn(u64) -> bool,
-    ) -> Result<Option<Words>> {
+    ) -> Result<Option<MemoryDiff>> {
         let tracees = [&self.tracee, &golden.tracee];
-        let page_maps = [PageMap::of(tracees[0].pid())?, PageMap::of(tracees[1].pid())?];
+        let page_maps = [PageMap::open(tracees[0].pid())?, PageMap::open(tracees[1].pid())?];
         let (mut words, mut bytes) = (Vec::new(), [Vec::new(), Vec::new()]);
         // What is read-only now may have been written to before, and code may have been poked.
         for mapping in mappings.iter().filter(|map| map.readable) {
             let states = page_maps[0].states(&mapping.range)?.into_iter().zip(page_maps[1].states(&mapping.range)?);
             let suspects =
-                mapping.range.clone().step_by(PAGE as usize).zip(states).filter(|&(page, (ours, theirs))| {
+                mapping.range.clone().step_by(PAGE_SIZE as usize).zip(states).filter(|&(page, (ours, theirs))| {
                     let is_private = ours.is_private() || theirs.is_private();
-                    is_private && (ours.may_be_own_copy() || theirs.may_be_own_copy() || has_touched(page))
+                    is_private && (ours.may_be_exclusive() || theirs.may_be_exclusive() || has_touched(page))
                 });
             let suspects: Vec<_> = suspects.map(|(page, _)| page).collect();
-            for pages in suspects.chunk_by(|low, high| low + PAGE == *high).flat_map(|row| row.chunks(PAGES_AT_ONCE)) {
+            for pages in
+                suspects.chunk_by(|low, high| low + PAGE_SIZE == *high).flat_map(|row| row.chunks(PAGES_PER_READ))
+            {
                 for (tracee, bytes) in tracees.iter().zip(&mut bytes) {
-                    bytes.resize(pages.len() * PAGE as usize, 0);
+                    bytes.resize(pages.len() * PAGE_SIZE as usize, 0);
                     // The faster `read` pins each page, for which the kernel first copies one that forks share.
                     if tracee.peek(pages[0], bytes)? < bytes.len() {
                         return Ok(None);
                     }
                 }
-                let [ours, theirs] = bytes.each_ref().map(|bytes| bytes.chunks(PAGE as usize));
+                let [ours, theirs] = bytes.each_ref().map(|bytes| bytes.chunks(PAGE_SIZE as usize));
                 for (page, (ours, theirs)) in
                     pages.iter().zip(ours.zip(theirs)).filter(|(_, (ours, theirs))| ours != theirs)
                 {
@@ -98,7 +111,7 @@ impl Run {
                     let differing = pairs.filter(|(_, (ours, theirs))| ours != theirs);
                     words.extend(differing.map(|(at, (ours, _))| (at, u64::from_ne_bytes(*ours))));
                 }
-                if words.len() > MOST_WORDS {
+                if words.len() > MAX_DIFF_WORDS {
                     return Ok(None);
                 }
             }
@@ -109,9 +122,9 @@ impl Run {
 
 /// Without names, as a file has another in another tree. Anonymous neighbours are joined: what a fork adds to its heap
 /// stays a mapping of its own.
-fn shapes(mappings: &[Mapping]) -> Vec<(Range<u64>, [bool; 3], u64)> {
-    let rights = |map: &Mapping| [map.readable, map.writable, map.executable];
-    let is_anonymous = |map: &Mapping| !map.shared && objects::file_of(map).is_none();
+fn mapping_layout(mappings: &[MemoryMapping]) -> Vec<(Range<u64>, [bool; 3], u64)> {
+    let rights = |map: &MemoryMapping| [map.readable, map.writable, map.executable];
+    let is_anonymous = |map: &MemoryMapping| !map.shared && objects::mapped_file(map).is_none();
     let joined = mappings.chunk_by(|low, high| {
         low.range.end == high.range.start && rights(low) == rights(high) && is_anonymous(low) && is_anonymous(high)
     });
@@ -119,6 +132,6 @@ fn shapes(mappings: &[Mapping]) -> Vec<(Range<u64>, [bool; 3], u64)> {
 }
 
 /// The fetching of code is no touch.
-fn is_data(address: u64, mappings: &[Mapping]) -> bool {
+fn is_data(address: u64, mappings: &[MemoryMapping]) -> bool {
     mappings.iter().any(|mapping| mapping.range.contains(&address) && !mapping.executable && !mapping.shared)
 }

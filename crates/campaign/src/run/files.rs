@@ -1,8 +1,8 @@
 //! Where a run's results go.
 
 use anyhow::Result;
-use linux::memory::{anonymous_file, path_of};
-use sandbox::{Tree, content};
+use linux::memory::{anonymous_file, proc_fd_path};
+use sandbox::{OverlayTree, content};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -12,21 +12,21 @@ const STDERR: &str = "/dev/stderr";
 
 /// A clone refers to the same files.
 #[derive(Clone)]
-pub struct Files {
-    pub tree: Rc<Tree>,
+pub struct RunFiles {
+    pub tree: Rc<OverlayTree>,
     pub stdout: Rc<File>,
     pub stderr: Rc<File>,
 }
 
-pub(super) fn copy_in_memory(name: &str, file: &File) -> Result<File> {
+pub(super) fn copy_to_memfd(name: &str, file: &File) -> Result<File> {
     let copy = anonymous_file(name)?;
-    content::copy(&path_of(file), &copy)?;
+    content::copy(&proc_fd_path(file), &copy)?;
     copy.set_permissions(file.metadata()?.permissions())?;
     Ok(copy)
 }
 
-impl Files {
-    pub fn new(tree: Tree) -> Result<Self> {
+impl RunFiles {
+    pub fn new(tree: OverlayTree) -> Result<Self> {
         Ok(Self { tree: tree.into(), stdout: anonymous_file(STDOUT)?.into(), stderr: anonymous_file(STDERR)?.into() })
     }
 
@@ -34,13 +34,13 @@ impl Files {
     pub fn copy(&self, with_tree: bool) -> Result<Self> {
         Ok(Self {
             tree: if with_tree { self.tree.duplicate()?.into() } else { self.tree.clone() },
-            stdout: copy_in_memory(STDOUT, &self.stdout)?.into(),
-            stderr: copy_in_memory(STDERR, &self.stderr)?.into(),
+            stdout: copy_to_memfd(STDOUT, &self.stdout)?.into(),
+            stderr: copy_to_memfd(STDERR, &self.stderr)?.into(),
         })
     }
 
     /// The end of stderr, where a program says why it stopped.
-    pub fn last_words(&self) -> Result<Option<String>> {
+    pub fn stderr_tail(&self) -> Result<Option<String>> {
         const KEPT: u64 = 1000;
         let length = self.stderr.metadata()?.len();
         let mut end = vec![0; length.min(KEPT) as usize];

@@ -1,42 +1,46 @@
 //! Takes from a program that has just been loaded all that would differ from run to run.
 
-use super::Run;
-use crate::kernel::{Journal, Kernel, Level};
+use super::ExactRun;
+use crate::kernel::{CpuLevel, GoldenAccessLog, VirtualKernel};
 use crate::objects;
 use anyhow::Result;
-use clock::Clock;
+use clock::Translator;
 use linux::maps;
 use linux::privileges::ARCH_SET_CPUID;
 use linux::tracee::Tracee;
 
-impl Run {
-    pub(super) fn prepare_image(&mut self, clock: &mut Clock) -> Result<()> {
-        (self.stack_base, self.images) = (self.tracee.registers.rsp, self.images + 1);
-        steady_image(&mut self.tracee, &mut self.kernel, self.journal.as_mut())?;
+impl ExactRun {
+    pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
+        (self.stack_base, self.exec_count) = (self.tracee.registers.rsp, self.exec_count + 1);
+        make_image_deterministic(&mut self.tracee, &mut self.kernel, self.access_log.as_mut())?;
         if self.is_native {
-            self.go_native()?;
+            self.switch_to_native()?;
         }
-        clock.attach(&mut self.tracee, &mut self.reading)
+        translator.attach(&mut self.tracee, &mut self.translator_state)
     }
 
     /// Has `cpuid` and `rdtsc` raise a signal, now that the clock no longer catches them. That makes each stop several
     /// times dearer in a virtual machine, so it is not done any sooner.
-    pub(super) fn go_native(&mut self) -> Result<()> {
+    pub(super) fn switch_to_native(&mut self) -> Result<()> {
         self.is_native = true;
-        self.tracee.must_call(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64])?;
+        self.tracee.checked_syscall(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64])?;
         // Some processors cannot.
-        self.tracee.call(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0]).map(drop)
+        self.tracee.syscall(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0]).map(drop)
     }
 }
 
 /// Removes the vDSO, by which the program could read the real time, and fixes the random bytes that it starts with.
-pub fn steady_image(tracee: &mut Tracee, kernel: &mut Kernel, mut journal: Option<&mut Journal>) -> Result<()> {
+pub fn make_image_deterministic(
+    tracee: &mut Tracee,
+    kernel: &mut VirtualKernel,
+    mut access_log: Option<&mut GoldenAccessLog>,
+) -> Result<()> {
     tracee.install_gadget()?;
-    for mapping in maps::of(tracee.pid())? {
+    for mapping in maps::read(tracee.pid())? {
         if ["[vdso]", "[vvar]", "[vvar_vclock]"].iter().any(|label| mapping.is_named(label)) {
-            tracee.call(libc::SYS_munmap, &[mapping.range.start, mapping.size()])?;
-        } else if let Some(journal) = journal.as_mut().filter(|_| mapping.executable) {
-            journal.objects.extend(objects::file_of(&mapping));
+            tracee.syscall(libc::SYS_munmap, &[mapping.range.start, mapping.size()])?;
+        } else if let Some(access_log) = access_log.as_mut().filter(|_| mapping.executable) {
+            access_log.objects.extend(objects::mapped_file(&mapping));
         }
     }
     let [count] = tracee.read_words(tracee.registers.rsp)?;
@@ -51,8 +55,8 @@ pub fn steady_image(tracee: &mut Tracee, kernel: &mut Kernel, mut journal: Optio
             [libc::AT_RANDOM, bytes] => tracee.write(bytes, &kernel.random_bytes(16))?,
             [kind, _] => {
                 kernel
-                    .level()
-                    .and(Level::auxiliary(kind))
+                    .cpu_level()
+                    .and(CpuLevel::auxv_value(kind))
                     .map(|value| tracee.write_words(entry + 8, &[value]))
                     .transpose()?;
             }

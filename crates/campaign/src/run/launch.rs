@@ -1,11 +1,11 @@
 //! Starts the program so that it is contained, and so that it starts the same way every time.
 
-use super::{Files, Run, Sharing};
-use crate::Text;
-use crate::kernel::{Cpuid, Date, Journal, Kernel, Limits, filter};
+use super::{ExactRun, ForkSharing, RunFiles};
+use crate::SerializableOsString;
+use crate::kernel::{ContainmentLimits, GoldenAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
 use anyhow::{Context, Result, anyhow};
-use clock::Clock;
-use linux::memory::path_of;
+use clock::Translator;
+use linux::memory::proc_fd_path;
 use linux::tracee::Tracee;
 use linux::{privileges, process};
 use nix::sys::stat::{Mode, umask};
@@ -18,27 +18,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-pub struct Launcher {
+pub struct ProgramLauncher {
     pub sandbox: Sandbox,
     pub program: PathBuf,
-    pub arguments: Vec<Text>,
+    pub arguments: Vec<SerializableOsString>,
     /// As `NAME=value`.
-    pub environment: Vec<Text>,
+    pub environment: Vec<SerializableOsString>,
     pub directory: PathBuf,
     pub stdin: Option<PathBuf>,
-    pub cpuid: Cpuid,
-    pub limits: Limits,
+    pub cpuid: VirtualCpuid,
+    pub limits: ContainmentLimits,
     /// See [`Launcher::wait_for_fresh_times`].
     pub started: SystemTime,
 }
 
-fn c_strings(texts: &[Text]) -> Result<Vec<CString>> {
+fn c_strings(texts: &[SerializableOsString]) -> Result<Vec<CString>> {
     texts.iter().map(|text| Ok(CString::new(text.as_bytes())?)).collect()
 }
 
-impl Launcher {
+impl ProgramLauncher {
     /// A time that is after that of every real file, and before that of any file changed from now on.
-    pub fn wait_for_fresh_times() -> Result<SystemTime> {
+    pub fn wait_for_mtime_boundary() -> Result<SystemTime> {
         let now = SystemTime::now();
         // Files get their times from a clock that lags by a few milliseconds.
         while SystemTime::UNIX_EPOCH + Duration::from(clock_gettime(ClockId::CLOCK_REALTIME_COARSE)?) <= now {
@@ -47,51 +47,51 @@ impl Launcher {
         Ok(now)
     }
 
-    pub fn fresh_tree(&self) -> Result<sandbox::Tree> {
-        self.sandbox.tree(2 * self.limits.file_size)
+    pub fn new_tree(&self) -> Result<sandbox::OverlayTree> {
+        self.sandbox.new_tree(2 * self.limits.file_size)
     }
 
     /// A new run in a fresh tree, stopped at its first instruction.
-    pub fn start(&self, clock: &mut Clock, journal: Option<Journal>) -> Result<Run> {
-        let files = Files::new(self.fresh_tree()?)?;
-        let kernel = self.kernel(None);
+    pub fn start(&self, translator: &mut Translator, access_log: Option<GoldenAccessLog>) -> Result<ExactRun> {
+        let files = RunFiles::new(self.new_tree()?)?;
+        let kernel = self.new_kernel(None);
         let prepare = || {
-            self.settle_in(&files)?;
-            privileges::fix_addresses().context("cannot turn off address randomisation")?;
+            self.set_up_child(&files)?;
+            privileges::disable_aslr().context("cannot turn off address randomisation")?;
             kernel.apply_limits(Pid::this())
         };
-        let mut run = Run {
+        let mut run = ExactRun {
             tracee: Tracee::launch(prepare, &filter::EXACT, || self.exec_program())?,
-            reading: Default::default(),
+            translator_state: Default::default(),
             files,
-            journal,
+            access_log,
             stops: 0,
-            most_stops: u64::MAX,
-            signals: 0,
-            has_leapt: false,
+            max_stops: u64::MAX,
+            signals_handled: 0,
+            fast_forwarded: false,
             stack_base: 0,
-            images: 0,
-            evidence: Default::default(),
+            exec_count: 0,
+            effects: Default::default(),
             kernel,
             fault: None,
-            wake: None,
-            sharing: Sharing::Nothing,
+            next_trigger: None,
+            sharing: ForkSharing::Nothing,
             is_native: false,
         };
-        run.prepare_image(clock)?;
+        run.prepare_image(translator)?;
         Ok(run)
     }
 
-    pub fn kernel(&self, date: Option<Date>) -> Kernel {
-        Kernel::new(self.cpuid.clone(), self.limits, self.started, date)
+    pub fn new_kernel(&self, date: Option<VirtualWallClock>) -> VirtualKernel {
+        VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, date)
     }
 
     /// Gives this process the streams, the tree and the address space that the program is to start with.
-    pub fn settle_in(&self, files: &Files) -> Result<()> {
+    pub fn set_up_child(&self, files: &RunFiles) -> Result<()> {
         let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
         dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
-        dup2_stdout(File::options().write(true).open(path_of(&*files.stdout))?)?;
-        dup2_stderr(File::options().write(true).open(path_of(&*files.stderr))?)?;
+        dup2_stdout(File::options().write(true).open(proc_fd_path(&*files.stdout))?)?;
+        dup2_stderr(File::options().write(true).open(proc_fd_path(&*files.stderr))?)?;
         process::close_others_on_exec()?;
         self.confine(&files.tree, true)?;
         // A fork copies a huge page whole at the first write to it.
@@ -103,15 +103,20 @@ impl Launcher {
     }
 
     /// Shuts this process, which is about to exec, into a tree.
-    pub fn confine(&self, tree: &sandbox::Tree, is_traced: bool) -> Result<()> {
-        tree.move_in(&self.directory, is_traced)
+    pub fn confine(&self, tree: &sandbox::OverlayTree, is_traced: bool) -> Result<()> {
+        tree.enter(&self.directory, is_traced)
             .with_context(|| format!("cannot enter {} in the sandbox", self.directory.display()))?;
         umask(Mode::from_bits_truncate(0o022));
-        Ok(privileges::keep_only(self.sandbox.capabilities())?)
+        Ok(privileges::drop_capabilities_except(self.sandbox.capabilities())?)
     }
 
     /// Returns only if it fails.
-    pub fn exec(&self, program: &Path, arguments: &[Text], environment: &[Text]) -> anyhow::Error {
+    pub fn exec(
+        &self,
+        program: &Path,
+        arguments: &[SerializableOsString],
+        environment: &[SerializableOsString],
+    ) -> anyhow::Error {
         let exec = || -> Result<std::convert::Infallible> {
             let path = CString::new(program.as_os_str().as_bytes())?;
             execve(&path, &c_strings(arguments)?, &c_strings(environment)?).map_err(|errno| match errno {

@@ -1,223 +1,225 @@
 //! One process of the program, from its start or its fork to its end.
 
 mod convergence;
-mod ending;
 mod fault;
 mod files;
 mod fork;
 mod image;
 mod launch;
 mod signals;
+mod termination;
 
-pub use convergence::Words;
-pub use ending::{Ending, Hang};
-pub use fault::{Evidence, Fault, Then};
-pub use files::Files;
-pub use fork::Unforkable;
-pub use image::steady_image;
-pub use launch::Launcher;
+pub use convergence::MemoryDiff;
+pub use fault::{ExactFaultHook, FaultContinuation, FaultEffects};
+pub use files::RunFiles;
+pub use fork::UnforkableError;
+pub use image::make_image_deterministic;
+pub use launch::ProgramLauncher;
+pub use termination::{HangReason, Termination};
 
-use crate::kernel::{self, Answer, Call, Journal, Kernel, Level};
+use crate::kernel::{self, CpuLevel, GoldenAccessLog, SyscallDisposition, TracedSyscall, VirtualKernel};
 use anyhow::{Result, bail};
-use clock::{Clock, Event, Instruction, Query, Reading, Until};
-use fork::Sharing;
-use linux::tracee::{Stop, Stuck, Tracee};
+use clock::{DecodedInstruction, EmulatedInstruction, StopCondition, Translator, TranslatorEvent, TranslatorState};
+use fork::ForkSharing;
+use linux::tracee::{SyscallBlockedError, Tracee, TraceeStop};
 
 /// The clock stops at least this often, in instructions, so that limits on time are looked at.
-const SLICE: u64 = 1 << 27;
+const SLICE_INSTRUCTIONS: u64 = 1 << 27;
 /// A faulted run that has stepped through this much generated code would take hours to reach its budget.
-const MOST_GENERATED: u64 = 100_000;
+const MAX_GENERATED_INSTRUCTIONS: u64 = 100_000;
 
-pub struct Run {
+pub struct ExactRun {
     pub tracee: Tracee,
-    pub reading: Reading,
-    pub files: Files,
+    pub translator_state: TranslatorState,
+    pub files: RunFiles,
     /// Only a golden run keeps one.
-    pub journal: Option<Journal>,
+    pub access_log: Option<GoldenAccessLog>,
     /// The traced calls, trapped instructions and signals so far: few instructions, but slow.
     pub stops: u64,
-    pub most_stops: u64,
+    pub max_stops: u64,
     /// How many handlers it has entered.
-    pub signals: u64,
+    pub signals_handled: u64,
     /// Where the stack pointer was at the start. The arguments and the environment lie above.
     pub stack_base: u64,
     /// How many programs the process has loaded.
-    pub images: u64,
+    pub exec_count: u64,
     /// Some of its instructions were taken over from the golden run.
-    pub has_leapt: bool,
-    pub evidence: Evidence,
-    pub kernel: Kernel,
-    fault: Option<Box<dyn Fault>>,
+    pub fast_forwarded: bool,
+    pub effects: FaultEffects,
+    pub kernel: VirtualKernel,
+    fault: Option<Box<dyn ExactFaultHook>>,
     /// When the fault acts next.
-    wake: Option<Until>,
-    sharing: Sharing,
+    next_trigger: Option<StopCondition>,
+    sharing: ForkSharing,
     is_native: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum AdvanceOutcome {
     Reached,
-    BeforeCall,
-    Ended(Ending),
+    BeforeSyscall,
+    Ended(Termination),
 }
 
-impl Run {
+impl ExactRun {
     pub fn instructions(&self) -> u64 {
-        self.reading.count.instructions
+        self.translator_state.count.instructions
     }
 
     /// Runs under the clock.
-    pub fn advance(&mut self, clock: &mut Clock, until: Until) -> Result<Progress> {
-        self.advance_unless(clock, until, |_| false)
+    pub fn advance(&mut self, translator: &mut Translator, until: StopCondition) -> Result<AdvanceOutcome> {
+        self.advance_unless(translator, until, |_| false)
     }
 
     fn advance_unless(
         &mut self,
-        clock: &mut Clock,
-        until: Until,
+        translator: &mut Translator,
+        until: StopCondition,
         is_far_enough: fn(&Self) -> bool,
-    ) -> Result<Progress> {
+    ) -> Result<AdvanceOutcome> {
         while !is_far_enough(self) {
-            let wake = self.wake.unwrap_or(Until::END);
-            let slice = Until {
-                instructions: until.instructions.min(wake.instructions).min(self.instructions() + SLICE),
+            let wake = self.next_trigger.unwrap_or(StopCondition::END);
+            let slice = StopCondition {
+                instructions: until.instructions.min(wake.instructions).min(self.instructions() + SLICE_INSTRUCTIONS),
                 site: until.site.min(wake.site),
-                next_call: until.next_call || self.sharing == Sharing::Everything,
-                next_landmark: until.next_landmark,
-                in_place: wake.in_place,
+                before_syscall: until.before_syscall || self.sharing == ForkSharing::Everything,
+                before_sync_point: until.before_sync_point,
+                single_step: wake.single_step,
             };
-            let ending = match clock.run(&mut self.tracee, &mut self.reading, slice)? {
-                Event::Reached => {
+            let termination = match translator.run(&mut self.tracee, &mut self.translator_state, slice)? {
+                TranslatorEvent::Reached => {
                     let at_site = self.instructions() < slice.instructions;
                     if self.instructions() >= wake.instructions || (at_site && slice.site == wake.site) {
-                        self.wake_fault(clock)?
+                        self.trigger_fault(translator)?
                     } else if at_site || self.instructions() >= until.instructions {
                         break;
                     } else {
                         None
                     }
                 }
-                Event::BeforeCall if until.next_call => return Ok(Progress::BeforeCall),
-                Event::BeforeCall => self.detach().map(|()| None)?,
-                Event::Query(query) => self.answer(query).map(|()| None)?,
-                Event::RegisterSets => {
-                    self.tracee.registers.rax &= self.kernel.level().map_or(u32::MAX, Level::register_sets) as u64;
+                TranslatorEvent::BeforeSyscall if until.before_syscall => return Ok(AdvanceOutcome::BeforeSyscall),
+                TranslatorEvent::BeforeSyscall => self.unshare_descriptors().map(|()| None)?,
+                TranslatorEvent::Emulate(emulated) => self.emulate_instruction(emulated).map(|()| None)?,
+                TranslatorEvent::Xgetbv => {
+                    self.tracee.registers.rax &= self.kernel.cpu_level().map_or(u32::MAX, CpuLevel::xcr0) as u64;
                     None
                 }
-                Event::Crawling if self.journal.is_some() => Some(Ending::Unsupported("generated code")),
-                Event::Crawling => {
-                    (self.reading.generated >= MOST_GENERATED).then_some(Ending::Hang(Hang::Instructions))
+                TranslatorEvent::SteppingGeneratedCode if self.access_log.is_some() => {
+                    Some(Termination::Unsupported("generated code"))
                 }
-                Event::Stopped(stop) => self.serve(stop, clock)?,
+                TranslatorEvent::SteppingGeneratedCode => (self.translator_state.generated_instructions
+                    >= MAX_GENERATED_INSTRUCTIONS)
+                    .then_some(Termination::Hang(HangReason::Instructions)),
+                TranslatorEvent::Stopped(stop) => self.handle_stop(stop, translator)?,
             };
-            if let Some(ending) = self.or_past_limits(ending)? {
-                return Ok(Progress::Ended(ending));
+            if let Some(termination) = self.check_limits(termination)? {
+                return Ok(AdvanceOutcome::Ended(termination));
             }
         }
-        Ok(Progress::Reached)
+        Ok(AdvanceOutcome::Reached)
     }
 
     /// Executes the system call or the landmark that it stands before.
-    pub fn pass(&mut self, clock: &mut Clock) -> Result<Progress> {
-        self.advance(clock, Until::instructions(self.instructions() + 1))
+    pub fn step_over(&mut self, translator: &mut Translator) -> Result<AdvanceOutcome> {
+        self.advance(translator, StopCondition::instructions(self.instructions() + 1))
     }
 
     /// Runs under the clock to the end. It is a hang to reach `budget` instructions.
-    pub fn finish_counting(&mut self, clock: &mut Clock, budget: u64) -> Result<Ending> {
-        Ok(match self.advance(clock, Until::instructions(budget))? {
-            Progress::Ended(ending) => ending,
-            _ => Ending::Hang(Hang::Instructions),
+    pub fn finish_translated(&mut self, translator: &mut Translator, budget: u64) -> Result<Termination> {
+        Ok(match self.advance(translator, StopCondition::instructions(budget))? {
+            AdvanceOutcome::Ended(termination) => termination,
+            _ => Termination::Hang(HangReason::Instructions),
         })
     }
 
     /// Runs at full speed to the end. Instructions are no longer counted.
-    pub fn finish_natively(&mut self, clock: &mut Clock) -> Result<Ending> {
-        self.detach()?;
-        self.go_native()?;
+    pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<Termination> {
+        self.unshare_descriptors()?;
+        self.switch_to_native()?;
         loop {
             let stop = self.tracee.resume()?;
-            let ending = self.serve(stop, clock)?;
-            if let Some(ending) = self.or_past_limits(ending)? {
-                return Ok(ending);
+            let termination = self.handle_stop(stop, translator)?;
+            if let Some(termination) = self.check_limits(termination)? {
+                return Ok(termination);
             }
         }
     }
 
-    fn or_past_limits(&self, ending: Option<Ending>) -> Result<Option<Ending>> {
-        Ok(match ending {
-            None if self.stops > self.most_stops => Some(Ending::Hang(Hang::Calls)),
-            None if self.tracee.watch.is_overdue(self.tracee.pid())? => Some(Ending::Hang(Hang::Time)),
-            ending => ending,
+    fn check_limits(&self, termination: Option<Termination>) -> Result<Option<Termination>> {
+        Ok(match termination {
+            None if self.stops > self.max_stops => Some(Termination::Hang(HangReason::Syscalls)),
+            None if self.tracee.watchdog.is_overdue(self.tracee.pid())? => Some(Termination::Hang(HangReason::Time)),
+            termination => termination,
         })
     }
 
-    fn answer(&mut self, query: Query) -> Result<()> {
+    fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {
         // Where the processor can't trap `cpuid`, only the clock sees it.
-        self.stops += u64::from(query != Query::Cpuid);
-        self.tracee.registers.rip = Instruction::next_of(&self.tracee)?.end();
-        self.kernel.answer(query, &mut self.tracee);
+        self.stops += u64::from(emulated != EmulatedInstruction::Cpuid);
+        self.tracee.registers.rip = DecodedInstruction::decode_next(&self.tracee)?.next_address();
+        self.kernel.emulate_instruction(emulated, &mut self.tracee);
         Ok(())
     }
 
     /// Does what a stop asks for, and leaves the process ready to go on unless it has ended.
-    fn serve(&mut self, stop: Stop, clock: &mut Clock) -> Result<Option<Ending>> {
-        self.kernel.keep_alarm(&mut self.tracee);
+    fn handle_stop(&mut self, stop: TraceeStop, translator: &mut Translator) -> Result<Option<Termination>> {
+        self.kernel.sync_alarm(&mut self.tracee);
         match stop {
-            Stop::Call { foreign: true } => {
-                self.give_result(-i64::from(libc::ENOSYS));
+            TraceeStop::SyscallEntry { foreign: true } => {
+                self.set_syscall_result(-i64::from(libc::ENOSYS));
                 self.stops += 1;
                 Ok(None)
             }
-            Stop::Call { foreign: false } => match self.serve_call(clock) {
-                Err(error) if error.is::<Stuck>() => Ok(Some(Ending::Hang(Hang::Blocked))),
+            TraceeStop::SyscallEntry { foreign: false } => match self.handle_syscall(translator) {
+                Err(error) if error.is::<SyscallBlockedError>() => Ok(Some(Termination::Hang(HangReason::Blocked))),
                 served => served,
             },
-            Stop::Returned | Stop::Paused => self.take_ready_signal(clock),
-            Stop::Exec => match self.tracee.finish_call()? {
-                Stop::Returned => self.prepare_image(clock).map(|()| None),
+            TraceeStop::SyscallExit | TraceeStop::Paused => self.deliver_pending_signal(translator),
+            TraceeStop::Exec => match self.tracee.finish_syscall()? {
+                TraceeStop::SyscallExit => self.prepare_image(translator).map(|()| None),
                 other => bail!("exec ended with {other:?}"),
             },
-            Stop::Signal(signal) => self.serve_signal(signal, clock),
-            Stop::Killed(number) => Ok(Some(Ending::Signal { number, code: libc::SI_KERNEL })),
-            Stop::Blocked => Ok(Some(Ending::Hang(Hang::Blocked))),
-            Stop::Overdue => Ok(Some(Ending::Hang(Hang::Time))),
+            TraceeStop::Signal(signal) => self.handle_signal(signal, translator),
+            TraceeStop::Killed(number) => Ok(Some(Termination::Signal { number, code: libc::SI_KERNEL })),
+            TraceeStop::Blocked => Ok(Some(Termination::Hang(HangReason::Blocked))),
+            TraceeStop::LimitExceeded => Ok(Some(Termination::Hang(HangReason::Time))),
         }
     }
 
-    fn serve_call(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
-        let (number, arguments) = (self.tracee.registers.call_number(), self.tracee.registers.call_arguments());
-        if let Some(result) = self.fault.as_mut().map_or(Ok(None), |fault| fault.refuse_call(&mut self.tracee))? {
+    fn handle_syscall(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
+        let (number, arguments) = (self.tracee.registers.syscall_number(), self.tracee.registers.syscall_arguments());
+        if let Some(result) = self.fault.as_mut().map_or(Ok(None), |fault| fault.intercept_syscall(&mut self.tracee))? {
             self.stops += 1;
-            self.give_result(result);
+            self.set_syscall_result(result);
             return Ok(None);
         }
         // Some of these stop only under the clock, and a run must be judged the same without it.
         self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
         if kernel::changes_files(number, &arguments) {
-            self.own_tree()?;
+            self.unshare_tree()?;
         }
-        let (kernel, tracee, journal) = (&mut self.kernel, &mut self.tracee, self.journal.as_mut());
-        match (Call { kernel, tracee, tree: &self.files.tree, journal, number, arguments }).answer()? {
-            Answer::Returns(value) => self.give_result(value),
-            Answer::Signalled(value) => {
-                self.give_result(value);
-                return self.take_ready_signal(clock);
+        let (kernel, tracee, access_log) = (&mut self.kernel, &mut self.tracee, self.access_log.as_mut());
+        match (TracedSyscall { kernel, tracee, tree: &self.files.tree, access_log, number, arguments }).handle()? {
+            SyscallDisposition::Returns(value) => self.set_syscall_result(value),
+            SyscallDisposition::Signalled(value) => {
+                self.set_syscall_result(value);
+                return self.deliver_pending_signal(translator);
             }
-            Answer::Remapped { value, range, executable } => {
-                self.give_result(value);
-                clock.remap(&self.tracee, &mut self.reading, range, executable)?;
+            SyscallDisposition::Remapped { value, range, executable } => {
+                self.set_syscall_result(value);
+                translator.remap(&self.tracee, &mut self.translator_state, range, executable)?;
             }
-            Answer::InPlace | Answer::InPlaceWith(_) => {
-                let stop = self.tracee.finish_call()?;
-                return self.serve(stop, clock);
+            SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_) => {
+                let stop = self.tracee.finish_syscall()?;
+                return self.handle_stop(stop, translator);
             }
-            Answer::Ends(ending) => return Ok(Some(ending)),
+            SyscallDisposition::Terminates(termination) => return Ok(Some(termination)),
         }
         Ok(None)
     }
 
-    fn give_result(&mut self, value: i64) {
-        self.tracee.skip_call();
+    fn set_syscall_result(&mut self, value: i64) {
+        self.tracee.skip_syscall();
         self.tracee.registers.rax = value as u64;
     }
 }

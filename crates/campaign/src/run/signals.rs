@@ -1,60 +1,60 @@
 //! Signals. One that would end the process is never delivered, so that its state can still be looked at.
 
-use super::{Ending, Hang, Run};
-use crate::kernel::PID;
+use super::{ExactRun, HangReason, Termination};
+use crate::kernel::VIRTUAL_PID;
 use anyhow::Result;
-use clock::{Clock, Instruction};
+use clock::{DecodedInstruction, Translator};
 use libc::*;
-use linux::status::Status;
+use linux::status::ProcStatus;
 
-impl Run {
+impl ExactRun {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
-    pub(super) fn take_ready_signal(&mut self, clock: &mut Clock) -> Result<Option<Ending>> {
-        let is_ready = |status: Status| {
+    pub(super) fn deliver_pending_signal(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
+        let is_ready = |status: ProcStatus| {
             let pending = status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?;
             Ok::<_, anyhow::Error>(pending & !status.number("SigBlk", 16)? != 0)
         };
-        if !self.tracee.has_pending_signal()? || !is_ready(Status::of(self.tracee.pid())?)? {
+        if !self.tracee.has_pending_signal()? || !is_ready(ProcStatus::for_pid(self.tracee.pid())?)? {
             return Ok(None);
         }
         let stop = self.tracee.resume()?;
-        self.serve(stop, clock)
+        self.handle_stop(stop, translator)
     }
 
-    pub(super) fn serve_signal(&mut self, signal: i32, clock: &mut Clock) -> Result<Option<Ending>> {
-        let mut details = self.tracee.signal_details()?;
+    pub(super) fn handle_signal(&mut self, signal: i32, translator: &mut Translator) -> Result<Option<Termination>> {
+        let mut details = self.tracee.signal_info()?;
         if (signal, details.code()) == (SIGSEGV, SI_KERNEL)
-            && let Some(query) = Instruction::next_of(&self.tracee)?.query()
+            && let Some(emulated) = DecodedInstruction::decode_next(&self.tracee)?.as_emulated()
         {
-            return self.answer(query).map(|()| None);
+            return self.emulate_instruction(emulated).map(|()| None);
         }
-        if signal == SIGXFSZ && !self.kernel.limits_own_files(self.tracee.pid()) {
-            return Ok(Some(Ending::Hang(Hang::Output)));
+        if signal == SIGXFSZ && !self.kernel.has_own_file_size_limit(self.tracee.pid()) {
+            return Ok(Some(Termination::Hang(HangReason::Output)));
         }
         self.stops += 1;
         if let Some(fault) = self.fault.as_mut().filter(|_| signal == SIGTRAP)
-            && fault.take_breakpoint(&mut self.tracee)?
+            && fault.handle_breakpoint(&mut self.tracee)?
         {
             return Ok(None);
         }
-        let status = Status::of(self.tracee.pid())?;
+        let status = ProcStatus::for_pid(self.tracee.pid())?;
         if status.has_signal("SigCgt", signal)? {
-            if details.was_sent() {
-                details.set_sender(PID);
-                self.tracee.set_signal_details(&details)?;
+            if details.is_user_sent() {
+                details.set_sender(VIRTUAL_PID);
+                self.tracee.set_signal_info(&details)?;
             }
-            self.signals += 1;
-            return self.tracee.enter_handler(signal)?.map_or(Ok(None), |stop| self.serve(stop, clock));
+            self.signals_handled += 1;
+            return self.tracee.enter_handler(signal)?.map_or(Ok(None), |stop| self.handle_stop(stop, translator));
         }
         if !status.has_signal("SigIgn", signal)? && !matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) {
-            return Ok(Some(Ending::by_default_action(signal, details.code())));
+            return Ok(Some(Termination::from_unhandled_signal(signal, details.code())));
         }
         // The kernel would step back from wherever the clock sends the process next.
         let registers = &mut self.tracee.registers;
-        if registers.is_in_interrupted_call() {
+        if registers.is_in_interrupted_syscall() {
             (registers.rax, registers.rip) = (registers.orig_rax, registers.rip - 2);
         }
-        self.tracee.skip_call();
+        self.tracee.skip_syscall();
         Ok(None)
     }
 }

@@ -1,12 +1,12 @@
 //! Tries what this machine allows a campaign, for `doctor`.
 
-use super::trial;
-use crate::Text;
-use crate::crowd::{Allowance, Crowd, Usage};
-use crate::kernel::Date;
-use crate::run::{Ending, Launcher, Progress};
+use super::first_run;
+use crate::SerializableOsString;
+use crate::kernel::VirtualWallClock;
+use crate::run::{AdvanceOutcome, ProgramLauncher, Termination};
+use crate::timed::{ResourceBudget, ResourceUsage, TimedRun};
 use anyhow::{Result, ensure};
-use clock::{Clock, Sites, Until};
+use clock::{FaultSiteFilter, StopCondition, Translator};
 use linux::privileges;
 use sandbox::Sandbox;
 use std::path::Path;
@@ -14,36 +14,41 @@ use std::time::Duration;
 
 /// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
-    let fenced = sandbox.fenced().map(|why| format!("it holds only programs that write no files, as {why}"));
+    let fenced = sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
     if fenced.is_none() {
-        sandbox.open_up(Path::new("/tmp"))?;
+        sandbox.make_writable(Path::new("/tmp"))?;
     }
     let script = if fenced.is_none() { "echo > faultload-probe" } else { "! command echo > faultload-probe" };
-    let launcher = Launcher {
+    let launcher = ProgramLauncher {
         sandbox,
         program: "/bin/sh".into(),
-        arguments: ["sh", "-c", script].map(Text::new).into(),
+        arguments: ["sh", "-c", script].map(SerializableOsString::new).into(),
         environment: Vec::new(),
         directory: "/tmp".into(),
         stdin: None,
         cpuid: Default::default(),
-        limits: trial::generous_limits()?,
-        started: Launcher::wait_for_fresh_times()?,
+        limits: first_run::initial_limits()?,
+        started: ProgramLauncher::wait_for_mtime_boundary()?,
     };
-    let no_clock = obstacle_to_the_clock().map(|why| format!("every campaign is in timed mode, as {why}"));
-    let ending = if no_clock.is_some() {
-        let allowance = Allowance::beyond(&Usage::default(), Duration::from_secs(10));
-        Progress::Ended(Crowd::start(&launcher, Date::Still, None, &())?.finish(&allowance, &mut ())?)
+    let exact_mode_note = exact_mode_obstacle().map(|why| format!("every campaign is in timed mode, as {why}"));
+    let termination = if exact_mode_note.is_some() {
+        let allowance = ResourceBudget::from_golden(&ResourceUsage::default(), Duration::from_secs(10));
+        AdvanceOutcome::Ended(
+            TimedRun::start(&launcher, VirtualWallClock::Frozen, None, &())?.finish(&allowance, &mut ())?,
+        )
     } else {
-        let clock = &mut Clock::new(Sites::default())?;
-        let mut pilot = launcher.start(clock, None)?;
-        pilot.fork()?.advance(clock, Until::END)?
+        let translator = &mut Translator::new(FaultSiteFilter::default())?;
+        let mut template = launcher.start(translator, None)?;
+        template.fork()?.advance(translator, StopCondition::END)?
     };
-    ensure!(ending == Progress::Ended(Ending::Exit(0)), "a trial run in the sandbox went wrong: {ending:?}");
-    Ok(fenced.into_iter().chain(no_clock).collect())
+    ensure!(
+        termination == AdvanceOutcome::Ended(Termination::Exit(0)),
+        "a trial run in the sandbox went wrong: {termination:?}"
+    );
+    Ok(fenced.into_iter().chain(exact_mode_note).collect())
 }
 
 /// Why no program can run in exact mode here, if that is so.
-pub fn obstacle_to_the_clock() -> Option<String> {
-    privileges::denied_to_tracers().map(|call| format!("the system call {call} is forbidden here"))
+pub fn exact_mode_obstacle() -> Option<String> {
+    privileges::blocked_tracer_syscall().map(|call| format!("the system call {call} is forbidden here"))
 }

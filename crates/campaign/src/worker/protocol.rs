@@ -1,11 +1,11 @@
 //! What the coordinator and a worker say to each other: one JSON value a line, over the worker's stdin.
 
-use crate::kernel::{Cpuid, Limits};
-use crate::plan::{Order, Plan};
-use crate::stacks::Frame;
-use crate::{Spec, Text};
+use crate::backtrace::CodeLocation;
+use crate::kernel::{ContainmentLimits, VirtualCpuid};
+use crate::plan::{CampaignPlan, InjectionRequest};
+use crate::{CampaignSpec, SerializableOsString};
 use anyhow::Result;
-use results::{Cost, Injection};
+use results::{GoldenRunCost, InjectionRecord};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Write};
@@ -14,33 +14,33 @@ use std::time::Duration;
 
 /// All that a worker needs to run the program.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Setup {
-    pub spec: Spec,
-    pub program: Text,
+pub struct WorkerSetup {
+    pub spec: CampaignSpec,
+    pub program: SerializableOsString,
     /// As `NAME=value`.
-    pub environment: Vec<Text>,
+    pub environment: Vec<SerializableOsString>,
     /// Results files, which the program must not see.
-    pub hidden: Vec<Text>,
+    pub hidden: Vec<SerializableOsString>,
     pub golden_timeout: Duration,
     /// To repeat an earlier survey, the conditions that it settled on.
-    pub conditions: Option<Conditions>,
+    pub conditions: Option<GoldenRunConditions>,
     /// Where runs can be given limits.
-    pub cgroups: Vec<sandbox::cgroup::Home>,
+    pub cgroups: Vec<sandbox::cgroup::CgroupDir>,
     /// How many share the machine's memory.
     pub workers: usize,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Conditions {
-    pub cpuid: Cpuid,
-    pub limits: Limits,
+pub struct GoldenRunConditions {
+    pub cpuid: VirtualCpuid,
+    pub limits: ContainmentLimits,
     /// The places outside the usual ones that the program writes to.
-    pub writable: Vec<Text>,
-    pub timed: Option<Timed>,
+    pub writable: Vec<SerializableOsString>,
+    pub timed: Option<TimedModeSettings>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Timed {
+pub struct TimedModeSettings {
     /// Why the clock is not used.
     pub reason: String,
     /// The program does not end as it should while the date stands still.
@@ -49,8 +49,8 @@ pub struct Timed {
 
 /// What the survey of the golden run found.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Golden {
-    pub conditions: Conditions,
+pub struct GoldenProfile {
+    pub conditions: GoldenRunConditions,
     /// Not counted in timed mode.
     pub instructions: Option<u64>,
     /// How many calls a lasting fault may have to stop for.
@@ -58,38 +58,40 @@ pub struct Golden {
     /// Of the exit status and the results, if they are the same to the byte every time.
     pub digest: Option<String>,
     /// Whether the number of instructions is the same every time.
-    pub repeats: bool,
+    #[serde(rename = "repeats")]
+    pub is_deterministic: bool,
     /// The program, its libraries and the files that it read.
-    pub inputs: Vec<Text>,
+    pub inputs: Vec<SerializableOsString>,
     /// Processor time under the clock at even steps through the instructions, the last being the end. In timed
     /// mode, the time of a run that is left alone and of one that stops at its system calls.
-    pub pace: Vec<Duration>,
-    pub cost: Cost,
+    #[serde(rename = "pace")]
+    pub time_samples: Vec<Duration>,
+    pub cost: GoldenRunCost,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum WorkerRequest {
     /// The first request. Without a golden run to go by, the worker surveys one.
     Prepare {
-        setup: Box<Setup>,
-        golden: Option<Box<Golden>>,
+        setup: Box<WorkerSetup>,
+        golden: Option<Box<GoldenProfile>>,
         core: usize,
     },
-    Inject(Order),
+    Inject(InjectionRequest),
     /// Injects on the plain path, and explains.
-    Replay(Order),
+    Replay(InjectionRequest),
     /// Serves one debugger on the socket that is the worker's stdout.
-    Debug(Order),
+    Debug(InjectionRequest),
     /// Tries whether a sandbox and a traced process can be had, in place of `Prepare`.
     Probe,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Reply {
+pub enum WorkerReply {
     /// The plan is empty unless the worker made the survey.
-    Prepared(Box<(Golden, Plan)>),
-    Injected(Box<Report>),
+    Prepared(Box<(GoldenProfile, CampaignPlan)>),
+    Injected(Box<InjectionReport>),
     /// What campaigns have to do without.
     Probed(Vec<String>),
     Done,
@@ -97,31 +99,31 @@ pub enum Reply {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct InjectionReport {
     /// Without its place in the code, which the coordinator looks up once for all workers.
-    pub row: Injection,
+    pub row: InjectionRecord,
     /// Where the fault struck. For a call, then where that was called from, and so on.
-    pub frames: Vec<Frame>,
+    pub frames: Vec<CodeLocation>,
     /// From the fault to the end, if all were counted.
     pub instructions: Option<u64>,
     pub differences: Vec<String>,
     /// Only a replay looks for these.
-    pub spread: Vec<Divergence>,
+    pub divergences: Vec<RunDivergence>,
 }
 
 /// The first thing of its kind that a faulted run did otherwise than the golden one.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Divergence {
+pub struct RunDivergence {
     pub kind: String,
     /// The instructions since the fault.
-    pub after: u64,
-    pub frame: Frame,
-    pub what: String,
+    pub instructions_after: u64,
+    pub frame: CodeLocation,
+    pub description: String,
 }
 
-pub struct Channel(BufReader<UnixStream>);
+pub struct JsonLinesChannel(BufReader<UnixStream>);
 
-impl Channel {
+impl JsonLinesChannel {
     pub fn new(socket: UnixStream) -> Self {
         Self(BufReader::new(socket))
     }

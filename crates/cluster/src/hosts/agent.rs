@@ -1,13 +1,13 @@
 //! The program as ssh starts it on a host.
 
-use super::nats::Nats;
-use super::placement::Offer;
-use super::post::{Post, Route};
-use super::protocol::{self, Hello, Welcome};
-use super::tunnel::Tunnel;
+use super::bridge::{NatsBridge, NatsRoute};
+use super::nats::NatsClient;
+use super::placement::MachineCapacity;
+use super::protocol::{self, AgentBootstrapConfig, AgentHello};
+use super::tunnel::UdpTunnel;
 use anyhow::{Context, Result};
 use linux::process;
-use linux::status::Status;
+use linux::status::ProcStatus;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -22,23 +22,23 @@ pub const COMMAND: &str = "agent";
 pub(super) const GREETING: &str = concat!("faultload-agent ", env!("CARGO_PKG_VERSION"));
 
 /// For the controller, while that measures and chooses.
-const PATIENCE: Duration = Duration::from_secs(600);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Until the controller closes the line, or is lost.
 pub fn serve() -> Result<()> {
     println!("{GREETING}");
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Welcome { machine, key, access, is_relayed, port } = protocol::receive(&stdin)?;
+    let AgentBootstrapConfig { machine, key, nats_options, is_relayed, port } = protocol::receive(&stdin)?;
     let (line, theirs) = UnixStream::pair()?;
-    let route = Route::to_controller(key, machine, theirs);
+    let route = NatsRoute::to_controller(key, machine, theirs);
     let ends = if is_relayed {
         (stdin.try_clone()?, io::stdout().as_fd().try_clone_to_owned()?.into())
     } else {
-        access.dial()?
+        nats_options.dial()?
     };
-    let nats = Nats::over(ends, &access, [route.inbound()].into_iter())?;
-    let tunnel = Arc::new(Tunnel::open(machine, key, port.unwrap_or(0))?);
-    let post = Post::start(nats, key, vec![route], move || {
+    let nats = NatsClient::connect(ends, &nats_options, [route.inbound()].into_iter())?;
+    let tunnel = Arc::new(UdpTunnel::open(machine, key, port.unwrap_or(0))?);
+    let bridge = NatsBridge::start(nats, key, vec![route], move || {
         if !is_relayed {
             // The end of ssh tells of a controller that was killed sooner than its silence does.
             thread::spawn(move || stdin.read(&mut [0]).map(|_| std::process::exit(0)));
@@ -47,22 +47,22 @@ pub fn serve() -> Result<()> {
     })?;
     // As "CLIENT PORT SERVER PORT".
     let address = std::env::var("SSH_CONNECTION").ok().and_then(|it| it.split(' ').nth(2)?.parse().ok());
-    let hello = Hello { offer: offer()?, address, port: tunnel.port()? };
-    line.set_read_timeout(Some(PATIENCE))?;
-    let part = tunnel.answering(|| {
+    let hello = AgentHello { capacity: measure_capacity()?, address, port: tunnel.port()? };
+    line.set_read_timeout(Some(CONTROLLER_TIMEOUT))?;
+    let assignment = tunnel.with_ping_responder(|| {
         protocol::send(&line, &hello)?;
-        protocol::send(&line, &tunnel.measure(&protocol::receive(&line)?))?;
+        protocol::send(&line, &tunnel.measure_round_trips(&protocol::receive(&line)?))?;
         // Others may still be measuring until the controller has chosen.
         anyhow::Ok(protocol::receive(&line).ok())
     })?;
-    process::await_other_threads()?;
+    process::wait_until_single_threaded()?;
     // One that is not chosen is told nothing more.
-    let played = part.map_or(Ok(()), |part| testbed::remote::play_part(part, &line, tunnel));
-    post.finish(&line);
-    played
+    let result = assignment.map_or(Ok(()), |assignment| testbed::remote::run_assignment(assignment, &line, tunnel));
+    bridge.finish(&line);
+    result
 }
 
-fn offer() -> Result<Offer> {
+fn measure_capacity() -> Result<MachineCapacity> {
     // In ticks: all, and those spent idle.
     let times = || {
         let text = fs::read_to_string("/proc/stat")?;
@@ -73,5 +73,9 @@ fn offer() -> Result<Offer> {
     thread::sleep(Duration::from_millis(200));
     let after = times()?;
     let idle = cores * (after.1 - before.1) / (after.0 - before.0).max(1.0);
-    Ok(Offer { cores, idle, memory: Status::read("/proc/meminfo")?.size("MemAvailable")? })
+    Ok(MachineCapacity {
+        cores,
+        idle_cores: idle,
+        memory: ProcStatus::read("/proc/meminfo")?.size_in_bytes("MemAvailable")?,
+    })
 }

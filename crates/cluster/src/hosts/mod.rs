@@ -5,129 +5,145 @@
 //! frames go between machines by the [`tunnel`]. What is said on those lines during a run is the testbed's business.
 
 pub mod agent;
+mod bridge;
 mod key;
 mod nats;
 mod placement;
-mod post;
 mod protocol;
 mod server;
 mod ssh;
 mod tunnel;
 
 use anyhow::{Context, Result, bail, ensure};
-use key::Key;
-use nats::{Access, Nats};
-use placement::Problem;
-use post::{Post, Route};
-use protocol::{Hello, Welcome};
-use server::Server;
-use ssh::Session;
+use bridge::{NatsBridge, NatsRoute};
+use key::SigningKey;
+use nats::{NatsClient, NatsConnectOptions};
+use placement::PlacementProblem;
+use protocol::{AgentBootstrapConfig, AgentHello};
+use server::NatsServer;
+use ssh::SshSession;
 use std::collections::BTreeMap;
 use std::net::{Shutdown, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use testbed::Variant;
-use testbed::remote::{Agent, CONTROLLER, Fleet, Hosts};
-use tunnel::Tunnel;
+use testbed::ExperimentVariant;
+use testbed::remote::{AgentConnection, CONTROLLER, DeployedAgents, RemoteHostsConfig};
+use tunnel::UdpTunnel;
 
 /// For an agent's answer before the run.
-const PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// For the agents to stop their nodes, before another run might start its own.
-const GRACE: Duration = Duration::from_secs(5);
+const SHUTDOWN_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 /// The processes that keep a [`Fleet`] in touch. Dropping it ends them, and the agents.
-pub struct Deployment {
-    lines: BTreeMap<usize, UnixStream>,
-    sessions: BTreeMap<usize, Session>,
-    _post: Post,
-    _server: Option<Server>,
+pub struct AgentDeployment {
+    sockets: BTreeMap<usize, UnixStream>,
+    sessions: BTreeMap<usize, SshSession>,
+    _bridge: NatsBridge,
+    _server: Option<NatsServer>,
 }
 
 /// Fails if this machine lacks what the variant's `[hosts]` need of it.
-pub fn check(variant: &Variant) -> Result<()> {
+pub fn check_prerequisites(variant: &ExperimentVariant) -> Result<()> {
     let Some(hosts) = variant.hosts() else { return Ok(()) };
     which::which("ssh").context("[hosts] needs ssh; install it with: sudo apt install openssh-client")?;
-    hosts.nats.as_deref().map_or_else(|| server::program().map(drop), |url| Access::of_user(url).map(drop))
+    hosts
+        .nats
+        .as_deref()
+        .map_or_else(|| server::find_executable().map(drop), |url| NatsConnectOptions::from_url(url).map(drop))
 }
 
 /// Starts the agents, measures the hosts, and places the nodes. The caller must have one thread.
-pub fn deploy(variant: &Variant, seed: u64) -> Result<Option<(Deployment, Fleet)>> {
+pub fn deploy(variant: &ExperimentVariant, seed: u64) -> Result<Option<(AgentDeployment, DeployedAgents)>> {
     let Some(hosts) = variant.hosts() else { return Ok(None) };
-    let (names, demands, key) = (hosts.names(), variant.demands(seed), Key::new()?);
-    let count = hosts.count.unwrap_or(names.len()).min(demands.nodes.len());
+    let (names, requirements, key) = (hosts.names(), variant.placement_requirements(seed), SigningKey::new()?);
+    let count = hosts.count.unwrap_or(names.len()).min(requirements.nodes.len());
     // Each host takes about ten.
-    linux::privileges::set_limit(linux::process::Pid::this(), libc::RLIMIT_NOFILE, 1 << 16)?;
+    linux::privileges::set_soft_limit(linux::process::Pid::this(), libc::RLIMIT_NOFILE, 1 << 16)?;
     let (sessions, absent) = ssh::start_all(hosts)?;
-    let is_pinned = |machine| demands.nodes.iter().any(|node| node.machine == Some(machine));
+    let is_pinned = |machine| requirements.nodes.iter().any(|node| node.pinned_machine == Some(machine));
     if let Some((_, why)) = absent.iter().find(|(machine, _)| sessions.len() < count || is_pinned(**machine)) {
         bail!("{why}");
     }
-    let mut deployment = Deployment::connect(hosts, sessions, key)?;
-    let tunnel = Tunnel::open(CONTROLLER, key, 0)?;
-    let (hellos, delays) = deployment.survey(hosts, &tunnel)?;
-    let offers = hellos.iter().map(|(&machine, hello)| (machine, hello.offer)).collect();
-    let problem = Problem { demands: &demands, offers, delays: &delays, count };
-    let machine_of = problem.solve().map_err(|misfit| anyhow::anyhow!(misfit.explain(&names)))?;
+    let mut deployment = AgentDeployment::connect(hosts, sessions, key)?;
+    let tunnel = UdpTunnel::open(CONTROLLER, key, 0)?;
+    let (hellos, delays) = deployment.probe_hosts(hosts, &tunnel)?;
+    let capacities = hellos.iter().map(|(&machine, hello)| (machine, hello.capacity)).collect();
+    let problem = PlacementProblem { requirements: &requirements, capacities, delays: &delays, machine_count: count };
+    let placement = problem.solve().map_err(|error| anyhow::anyhow!(error.explain(&names)))?;
     let mut agents = Vec::new();
-    for (&machine, line) in &deployment.lines {
-        let (name, offer) = (names[machine - 1].to_owned(), hellos[&machine].offer);
-        match machine_of.contains(&machine) {
-            true => {
-                agents.push(Agent { machine, name, line: line.try_clone()?, cores: offer.cores, memory: offer.memory })
-            }
+    for (&machine, line) in &deployment.sockets {
+        let (name, capacity) = (names[machine - 1].to_owned(), hellos[&machine].capacity);
+        match placement.contains(&machine) {
+            true => agents.push(AgentConnection {
+                machine,
+                name,
+                socket: line.try_clone()?,
+                cores: capacity.cores,
+                memory: capacity.memory,
+            }),
             false => line.shutdown(Shutdown::Both)?,
         }
     }
-    deployment.lines.retain(|machine, _| machine_of.contains(machine));
+    deployment.sockets.retain(|machine, _| placement.contains(machine));
     let delays = delays.iter().map(|row| row.iter().map(|delay| delay.unwrap_or_default()).collect()).collect();
     let notes = absent.into_values().map(|why| format!("A host was left out: {why}.")).collect();
-    linux::process::await_other_threads()?;
-    Ok(Some((deployment, Fleet { agents, machine_of, delays, tunnel: Arc::new(tunnel), notes })))
+    linux::process::wait_until_single_threaded()?;
+    Ok(Some((deployment, DeployedAgents { agents, placement, delays, tunnel: Arc::new(tunnel), notes })))
 }
 
 /// One way, by the machine that sends and then by the one that receives. `None` where nothing gets through.
-type Delays = Vec<Vec<Option<Duration>>>;
+type DelayMatrix = Vec<Vec<Option<Duration>>>;
 
-impl Deployment {
-    fn connect(hosts: &Hosts, sessions: BTreeMap<usize, Session>, key: Key) -> Result<Self> {
-        let (server, access) = match &hosts.nats {
-            Some(url) => (None, Access::of_user(url)?),
-            None => Server::start().map(|(server, access)| (Some(server), access))?,
+impl AgentDeployment {
+    fn connect(hosts: &RemoteHostsConfig, sessions: BTreeMap<usize, SshSession>, key: SigningKey) -> Result<Self> {
+        let (server, nats_options) = match &hosts.nats {
+            Some(url) => (None, NatsConnectOptions::from_url(url)?),
+            None => NatsServer::start().map(|(server, nats_options)| (Some(server), nats_options))?,
         };
         let (mut lines, mut routes, mut relays) = (BTreeMap::new(), Vec::new(), Vec::new());
         for (&machine, session) in &sessions {
             let (ours, theirs) = UnixStream::pair()?;
             lines.insert(machine, ours);
-            routes.push(Route::to_agent(key, machine, theirs));
+            routes.push(NatsRoute::to_agent(key, machine, theirs));
             relays.extend(server.is_some().then(|| session.socket.try_clone()).transpose()?);
         }
         // Nothing is kept for a subscriber that comes late, so the agents are let in only after this.
-        let nats = Nats::over(access.dial()?, &access, routes.iter().map(Route::inbound))?;
+        let nats = NatsClient::connect(nats_options.dial()?, &nats_options, routes.iter().map(NatsRoute::inbound))?;
         for (&machine, session) in &sessions {
-            let welcome =
-                Welcome { machine, key, access: access.clone(), is_relayed: server.is_some(), port: hosts.port };
-            protocol::send(&session.socket, &welcome).with_context(|| session.failure())?;
+            let bootstrap = AgentBootstrapConfig {
+                machine,
+                key,
+                nats_options: nats_options.clone(),
+                is_relayed: server.is_some(),
+                port: hosts.port,
+            };
+            protocol::send(&session.socket, &bootstrap).with_context(|| session.failure_message())?;
         }
-        let post = Post::start(nats, key, routes, move || {
-            relays.into_iter().try_for_each(|ssh| post::relay(ssh, access.dial()?))
+        let bridge = NatsBridge::start(nats, key, routes, move || {
+            relays.into_iter().try_for_each(|ssh| bridge::relay(ssh, nats_options.dial()?))
         })?;
-        Ok(Self { lines, sessions, _post: post, _server: server })
+        Ok(Self { sockets: lines, sessions, _bridge: bridge, _server: server })
     }
 
-    fn hear<T: serde::de::DeserializeOwned>(&self, machine: usize) -> Result<T> {
-        let (line, session, start) = (&self.lines[&machine], &self.sessions[&machine], Instant::now());
+    fn receive<T: serde::de::DeserializeOwned>(&self, machine: usize) -> Result<T> {
+        let (line, session, start) = (&self.sockets[&machine], &self.sessions[&machine], Instant::now());
         while !protocol::is_readable(line, Duration::from_millis(100)) {
-            ensure!(start.elapsed() < PATIENCE && !session.has_ended(), session.failure());
+            ensure!(start.elapsed() < AGENT_REPLY_TIMEOUT && !session.has_ended(), session.failure_message());
         }
-        protocol::receive(line).with_context(|| session.failure())
+        protocol::receive(line).with_context(|| session.failure_message())
     }
 
-    fn survey(&self, hosts: &Hosts, tunnel: &Tunnel) -> Result<(BTreeMap<usize, Hello>, Delays)> {
+    fn probe_hosts(
+        &self,
+        hosts: &RemoteHostsConfig,
+        tunnel: &UdpTunnel,
+    ) -> Result<(BTreeMap<usize, AgentHello>, DelayMatrix)> {
         let names = hosts.names();
-        let hellos = self.lines.keys().map(|&machine| Ok((machine, self.hear::<Hello>(machine)?)));
+        let hellos = self.sockets.keys().map(|&machine| Ok((machine, self.receive::<AgentHello>(machine)?)));
         let hellos = hellos.collect::<Result<BTreeMap<_, _>>>()?;
-        let address = |(&machine, hello): (&usize, &Hello)| {
+        let address = |(&machine, hello): (&usize, &AgentHello)| {
             let name = names[machine - 1];
             let address = hosts.addresses.get(name).copied().or(hello.address);
             Ok((
@@ -145,23 +161,23 @@ impl Deployment {
                 (delays[from][to], delays[to][from]) = (Some(trip / 2), Some(trip / 2));
             }
         };
-        note(CONTROLLER, tunnel.answering(|| tunnel.measure(&addresses)));
+        note(CONTROLLER, tunnel.with_ping_responder(|| tunnel.measure_round_trips(&addresses)));
         // Each pair is measured by its lower machine.
-        for (&machine, line) in &self.lines {
+        for (&machine, line) in &self.sockets {
             protocol::send(line, &BTreeMap::from_iter(addresses.range(machine + 1..)))?;
         }
-        for &machine in self.lines.keys() {
-            note(machine, self.hear(machine)?);
+        for &machine in self.sockets.keys() {
+            note(machine, self.receive(machine)?);
         }
         Ok((hellos, delays))
     }
 }
 
-impl Drop for Deployment {
+impl Drop for AgentDeployment {
     fn drop(&mut self) {
-        self.lines.values().for_each(|line| drop(line.shutdown(Shutdown::Both)));
+        self.sockets.values().for_each(|line| drop(line.shutdown(Shutdown::Both)));
         let start = Instant::now();
-        while start.elapsed() < GRACE && !self.sessions.values().all(Session::has_ended) {
+        while start.elapsed() < SHUTDOWN_GRACE_PERIOD && !self.sessions.values().all(SshSession::has_ended) {
             std::thread::sleep(Duration::from_millis(10));
         }
     }

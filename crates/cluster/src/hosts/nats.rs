@@ -12,19 +12,19 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Where a server is, and what it wants to hear.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Access {
+pub struct NatsConnectOptions {
     pub address: String,
     pub token: Option<String>,
     pub user: Option<String>,
     pub password: Option<String>,
 }
 
-impl Access {
-    pub fn of_user(url: &str) -> Result<Self> {
+impl NatsConnectOptions {
+    pub fn from_url(url: &str) -> Result<Self> {
         let address = url.strip_prefix("nats://").unwrap_or(url).trim_end_matches('/');
         let fix = "they would be kept with the results; set NATS_USER and NATS_PASSWORD, or NATS_TOKEN";
         ensure!(!address.contains('@'), "[hosts]: nats has credentials in it, and {fix}");
@@ -37,7 +37,8 @@ impl Access {
     /// The ends to read and to write.
     pub fn dial(&self) -> Result<(File, File)> {
         let dial = || {
-            let tries = self.address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, PATIENCE));
+            let tries =
+                self.address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
             let mut last = None;
             let stream = tries.filter_map(|tried| tried.map_err(|error| last = Some(error)).ok()).next();
             let stream = stream.ok_or_else(|| last.unwrap_or(std::io::ErrorKind::NotFound.into()))?;
@@ -49,17 +50,17 @@ impl Access {
     }
 }
 
-pub struct Nats {
+pub struct NatsClient {
     input: BufReader<File>,
-    pub publisher: Publisher,
+    pub publisher: NatsPublisher,
     /// The most bytes in a message.
-    pub largest: usize,
+    pub max_payload: usize,
 }
 
 #[derive(Clone)]
-pub struct Publisher(Arc<Mutex<File>>);
+pub struct NatsPublisher(Arc<Mutex<File>>);
 
-impl Publisher {
+impl NatsPublisher {
     fn write(&self, bytes: &[u8]) -> Result<()> {
         Ok(self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(bytes)?)
     }
@@ -69,34 +70,35 @@ impl Publisher {
     }
 }
 
-impl Nats {
+impl NatsClient {
     /// Returns when the server has the subscriptions.
-    pub fn over<'a>(
+    pub fn connect<'a>(
         (input, output): (File, File),
-        access: &Access,
+        nats_options: &NatsConnectOptions,
         subjects: impl Iterator<Item = &'a str>,
     ) -> Result<Self> {
-        let mut nats = Self { input: BufReader::new(input), publisher: Publisher(Arc::new(output.into())), largest: 0 };
+        let mut nats =
+            Self { input: BufReader::new(input), publisher: NatsPublisher(Arc::new(output.into())), max_payload: 0 };
         let greet = || {
-            ensure!(super::protocol::is_readable(nats.input.get_ref(), PATIENCE), "it does not answer");
+            ensure!(super::protocol::is_readable(nats.input.get_ref(), CONNECT_TIMEOUT), "it does not answer");
             let info: Value =
-                serde_json::from_str(nats.line()?.strip_prefix("INFO").context("it does not speak NATS")?)?;
+                serde_json::from_str(nats.read_line()?.strip_prefix("INFO").context("it does not speak NATS")?)?;
             ensure!(info["tls_required"] != true, "it requires TLS; leave out nats, and one is reached through ssh");
-            nats.largest = info["max_payload"].as_u64().context("it gives no max_payload")? as usize;
-            let Access { token, user, password, .. } = access;
+            nats.max_payload = info["max_payload"].as_u64().context("it gives no max_payload")? as usize;
+            let NatsConnectOptions { token, user, password, .. } = nats_options;
             let options =
                 json!({"verbose": false, "name": "faultload", "auth_token": token, "user": user, "pass": password});
             let subscriptions: String =
                 subjects.zip(0..).map(|(subject, id)| format!("SUB {subject} {id}\r\n")).collect();
             nats.publisher.write(format!("CONNECT {options}\r\n{subscriptions}PING\r\n").as_bytes())?;
-            while nats.line()? != "PONG" {}
+            while nats.read_line()? != "PONG" {}
             Ok(())
         };
-        greet().with_context(|| format!("cannot use the NATS server at {}", access.address))?;
+        greet().with_context(|| format!("cannot use the NATS server at {}", nats_options.address))?;
         Ok(nats)
     }
 
-    fn line(&mut self) -> Result<String> {
+    fn read_line(&mut self) -> Result<String> {
         let mut line = String::new();
         ensure!(self.input.read_line(&mut line)? > 0, "it has closed the connection");
         match line.trim_end() {
@@ -111,7 +113,7 @@ impl Nats {
     pub fn receive(&mut self) -> Result<(usize, Vec<u8>)> {
         loop {
             // A subject for replies may come before the length.
-            if let ["MSG", _, id, .., length] = self.line()?.split_whitespace().collect::<Vec<_>>()[..] {
+            if let ["MSG", _, id, .., length] = self.read_line()?.split_whitespace().collect::<Vec<_>>()[..] {
                 let mut payload = vec![0; length.parse::<usize>()? + 2];
                 self.input.read_exact(&mut payload)?;
                 payload.truncate(payload.len() - 2);

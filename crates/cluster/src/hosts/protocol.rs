@@ -3,9 +3,9 @@
 //! A [`Welcome`] comes by ssh. Then, on the line, the agent says [`Hello`], is given the addresses of some others, and
 //! answers with its round trips to them.
 
-use super::key::Key;
-use super::nats::Access;
-use super::placement::Offer;
+use super::key::SigningKey;
+use super::nats::NatsConnectOptions;
+use super::placement::MachineCapacity;
 use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use serde::de::DeserializeOwned;
@@ -16,18 +16,18 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 #[derive(Serialize, Deserialize)]
-pub struct Welcome {
+pub struct AgentBootstrapConfig {
     pub machine: usize,
-    pub key: Key,
-    pub access: Access,
+    pub key: SigningKey,
+    pub nats_options: NatsConnectOptions,
     /// The NATS server is at the other end of stdin and stdout.
     pub is_relayed: bool,
     pub port: Option<u16>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Hello {
-    pub offer: Offer,
+pub struct AgentHello {
+    pub capacity: MachineCapacity,
     /// That by which ssh reached it.
     pub address: Option<IpAddr>,
     pub port: u16,
@@ -52,6 +52,6 @@ pub fn receive<T: DeserializeOwned>(input: impl Read) -> Result<T> {
 }
 
 /// Or closed.
-pub fn is_readable(input: impl AsFd, patience: Duration) -> bool {
-    ppoll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], Some(patience.into()), None) == Ok(1)
+pub fn is_readable(input: impl AsFd, timeout: Duration) -> bool {
+    ppoll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None) == Ok(1)
 }

@@ -1,7 +1,7 @@
 //! A NATS server for one run. It listens on the loopback only, and wants a token that is made for it.
 
-use super::key::Key;
-use super::nats::Access;
+use super::key::SigningKey;
+use super::nats::NatsConnectOptions;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use std::fs::{self, File};
@@ -11,24 +11,24 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// Dropping it ends the server.
-pub struct Server(Child);
+pub struct NatsServer(Child);
 
-pub fn program() -> Result<PathBuf> {
+pub fn find_executable() -> Result<PathBuf> {
     which::which("nats-server").or_else(|_| which::which("/usr/sbin/nats-server")).ok().context(
         "[hosts] needs a NATS server; install one with: sudo apt install nats-server, or name yours with nats = \"nats://HOST\"",
     )
 }
 
-impl Server {
-    pub fn start() -> Result<(Self, Access)> {
+impl NatsServer {
+    pub fn start() -> Result<(Self, NatsConnectOptions)> {
         let directory = tempfile::Builder::new()
             .prefix("faultload-nats")
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()?;
-        let (token, path) = (Key::new()?.word("token"), |name: &str| directory.path().join(name));
+        let (token, path) = (SigningKey::new()?.derive_token("token"), |name: &str| directory.path().join(name));
         let settings = json!({"host": "127.0.0.1", "port": -1, "ports_file_dir": ".", "authorization": {"token": token, "timeout": 60}});
         fs::write(path("settings"), format!("{settings:#}"))?;
-        let mut command = Command::new(program()?);
+        let mut command = Command::new(find_executable()?);
         command.args(["-c", "settings"]).current_dir(&directory);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(path("log"))?);
         let mut server = Self(linux::process::spawn_dependent(&mut command).context("cannot start nats-server")?);
@@ -41,9 +41,12 @@ impl Server {
             Some(ports["nats"][0].as_str()?.strip_prefix("nats://")?.to_owned())
         };
         let start = Instant::now();
-        while start.elapsed() < super::PATIENCE && server.0.try_wait()?.is_none() {
+        while start.elapsed() < super::AGENT_REPLY_TIMEOUT && server.0.try_wait()?.is_none() {
             if let Some(address) = address() {
-                return Ok((server, Access { address, token: Some(token), ..Access::default() }));
+                return Ok((
+                    server,
+                    NatsConnectOptions { address, token: Some(token), ..NatsConnectOptions::default() },
+                ));
             }
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -51,7 +54,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for NatsServer {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }

@@ -1,6 +1,6 @@
 //! Frames between machines, one in each signed datagram. The same socket measures round trips before the run.
 
-use super::key::{Key, SEAL};
+use super::key::{SIGNATURE_LEN, SigningKey};
 use super::protocol::is_readable;
 use anyhow::{Context, Result};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
-use testbed::remote::{Missed, Sent};
+use testbed::remote::{FrameLossReport, SentFrameCount};
 
 const PING: u8 = 0;
 const PONG: u8 = 1;
@@ -18,59 +18,60 @@ const FRAME: u8 = 2;
 /// A ping is as large as the largest frame, so that a network that drops fragments shows at once.
 const PADDING: [u8; 1530] = [0; 1530];
 /// The fastest of so many round trips counts.
-const TRIPS: u32 = 5;
+const ROUND_TRIP_SAMPLES: u32 = 5;
 /// A machine is out of reach after so many pings, each with so long to be answered.
-const TRIES: (u32, Duration) = (10, Duration::from_millis(700));
+const PING_ATTEMPTS: (u32, Duration) = (10, Duration::from_millis(700));
 /// It is an outage if all frames are lost in so many spans in a row, of those in which any are sent.
-const OUTAGE: u32 = 5;
-const SPAN: Duration = Duration::from_millis(100);
+const OUTAGE_SPANS: u32 = 5;
+const SPAN_LENGTH: Duration = Duration::from_millis(100);
 
-pub struct Tunnel {
-    own: usize,
-    key: Key,
+pub struct UdpTunnel {
+    local_machine: usize,
+    key: SigningKey,
     socket: UdpSocket,
     start: Instant,
-    peers: Mutex<BTreeMap<usize, Peer>>,
-    answered: Condvar,
+    peers: Mutex<BTreeMap<usize, TunnelPeer>>,
+    pong_received: Condvar,
 }
 
 #[derive(Default)]
-struct Peer {
+struct TunnelPeer {
     address: Option<SocketAddr>,
-    trips: Vec<Duration>,
+    round_trips: Vec<Duration>,
     /// Each frame carries this count, with itself in it.
-    sent: Sent,
-    span_ends: Duration,
+    sent: SentFrameCount,
+    span_end: Duration,
     received: u64,
     /// The highest count that a frame from it has had, and when that came. Times are since the tunnel's start.
-    highest: (Sent, Duration),
+    highest_received: (SentFrameCount, Duration),
     /// When the first began.
-    outage: Option<Duration>,
+    first_outage: Option<Duration>,
 }
 
-impl Peer {
-    fn count_out(&mut self, now: Duration) -> Sent {
+impl TunnelPeer {
+    fn count_sent(&mut self, now: Duration) -> SentFrameCount {
         self.sent.frames += 1;
-        if now >= self.span_ends {
-            (self.sent.spans, self.span_ends) = (self.sent.spans + 1, now + SPAN);
+        if now >= self.span_end {
+            (self.sent.active_spans, self.span_end) = (self.sent.active_spans + 1, now + SPAN_LENGTH);
         }
         self.sent
     }
 
-    fn count_in(&mut self, count: Sent, now: Duration) {
+    fn count_received(&mut self, count: SentFrameCount, now: Duration) {
         self.received += 1;
-        if count.frames > self.highest.0.frames {
-            (self.outage, self.highest) = (self.outage_by(count.spans - 1), (count, now));
+        if count.frames > self.highest_received.0.frames {
+            (self.first_outage, self.highest_received) = (self.outage_start(count.active_spans - 1), (count, now));
         }
     }
 
     /// If it has sent in so many spans.
-    fn outage_by(&self, spans: u32) -> Option<Duration> {
-        self.outage.or((spans >= self.highest.0.spans + OUTAGE).then_some(self.highest.1))
+    fn outage_start(&self, spans: u32) -> Option<Duration> {
+        self.first_outage
+            .or((spans >= self.highest_received.0.active_spans + OUTAGE_SPANS).then_some(self.highest_received.1))
     }
 }
 
-struct Header {
+struct TunnelHeader {
     kind: u8,
     from: usize,
     /// The host that a frame is for.
@@ -80,27 +81,34 @@ struct Header {
     spans: u32,
 }
 
-impl Tunnel {
+impl UdpTunnel {
     /// Port 0 is any that is free.
-    pub fn open(own: usize, key: Key, port: u16) -> Result<Self> {
+    pub fn open(own: usize, key: SigningKey, port: u16) -> Result<Self> {
         let socket =
             UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)));
         let (socket, room) = (socket.with_context(|| format!("cannot use UDP port {port}"))?, 16 << 20);
         socket.set_nonblocking(true)?;
         setsockopt(&socket, sockopt::RcvBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &room))?;
         setsockopt(&socket, sockopt::SndBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::SndBuf, &room))?;
-        Ok(Self { own, key, socket, start: Instant::now(), peers: Mutex::default(), answered: Condvar::new() })
+        Ok(Self {
+            local_machine: own,
+            key,
+            socket,
+            start: Instant::now(),
+            peers: Mutex::default(),
+            pong_received: Condvar::new(),
+        })
     }
 
     pub fn port(&self) -> Result<u16> {
         Ok(self.socket.local_addr()?.port())
     }
 
-    fn peers(&self) -> MutexGuard<'_, BTreeMap<usize, Peer>> {
+    fn peers(&self) -> MutexGuard<'_, BTreeMap<usize, TunnelPeer>> {
         self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn post(
+    fn send_datagram(
         &self,
         (to, address): (usize, SocketAddr),
         kind: u8,
@@ -108,53 +116,58 @@ impl Tunnel {
         (number, spans): (u64, u32),
         body: &[u8],
     ) {
-        let (from, host) = ((self.own as u16).to_le_bytes(), (host as u16).to_le_bytes());
+        let (from, host) = ((self.local_machine as u16).to_le_bytes(), (host as u16).to_le_bytes());
         let mut datagram =
-            [&[0; SEAL][..], &[kind], &from, &host, &number.to_le_bytes(), &spans.to_le_bytes(), body].concat();
-        let seal = self.key.sign(&[&to.to_le_bytes(), &datagram[SEAL..]]);
-        datagram[..SEAL].copy_from_slice(&seal);
+            [&[0; SIGNATURE_LEN][..], &[kind], &from, &host, &number.to_le_bytes(), &spans.to_le_bytes(), body]
+                .concat();
+        let signature = self.key.sign(&[&to.to_le_bytes(), &datagram[SIGNATURE_LEN..]]);
+        datagram[..SIGNATURE_LEN].copy_from_slice(&signature);
         // One that cannot be sent is lost, which its receiver counts.
         let _ = self.socket.send_to(&datagram, address);
     }
 
     /// The next datagram, if one has come within a moment and is of this run.
-    fn fetch<'a>(&self, buffer: &'a mut [u8], patience: Duration) -> Option<(Header, &'a [u8], SocketAddr)> {
+    fn receive_datagram<'a>(
+        &self,
+        buffer: &'a mut [u8],
+        timeout: Duration,
+    ) -> Option<(TunnelHeader, &'a [u8], SocketAddr)> {
         let Ok((length, address)) = self.socket.recv_from(buffer) else {
-            is_readable(&self.socket, patience);
+            is_readable(&self.socket, timeout);
             return None;
         };
-        let rest = self.key.open(&self.own.to_le_bytes(), &buffer[..length])?;
+        let rest = self.key.verify(&self.local_machine.to_le_bytes(), &buffer[..length])?;
         let (&[kind, from @ .., low, high], rest) = rest.split_first_chunk::<5>()?;
         let (number, rest) = rest.split_first_chunk()?;
         let (spans, body) = rest.split_first_chunk()?;
         let [from, host] = [from, [low, high]].map(|bytes| u16::from_le_bytes(bytes).into());
         Some((
-            Header { kind, from, host, number: u64::from_le_bytes(*number), spans: u32::from_le_bytes(*spans) },
+            TunnelHeader { kind, from, host, number: u64::from_le_bytes(*number), spans: u32::from_le_bytes(*spans) },
             body,
             address,
         ))
     }
 
     /// Answers pings, and takes answers to this machine's own, while `work` lasts.
-    pub fn answering<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn with_ping_responder<T>(&self, work: impl FnOnce() -> T) -> T {
         let is_done = AtomicBool::new(false);
         thread::scope(|scope| {
             scope.spawn(|| {
                 let mut buffer = [0; 2048];
                 while !is_done.load(Ordering::Relaxed) {
-                    let Some((Header { kind, from, number, .. }, _, address)) =
-                        self.fetch(&mut buffer, Duration::from_millis(50))
+                    let Some((TunnelHeader { kind, from, number, .. }, _, address)) =
+                        self.receive_datagram(&mut buffer, Duration::from_millis(50))
                     else {
                         continue;
                     };
                     if kind == PING {
                         // A controller behind a translator of addresses can be reached only by the way that it came.
                         self.peers().entry(from).or_default().address = Some(address);
-                        self.post((from, address), PONG, 0, (number, 0), &PADDING);
+                        self.send_datagram((from, address), PONG, 0, (number, 0), &PADDING);
                     } else if kind == PONG {
                         let trip = self.start.elapsed().saturating_sub(Duration::from_nanos(number));
-                        self.peers().entry(from).or_default().trips.push(trip);
-                        self.answered.notify_all();
+                        self.peers().entry(from).or_default().round_trips.push(trip);
+                        self.pong_received.notify_all();
                     }
                 }
             });
@@ -165,58 +178,66 @@ impl Tunnel {
     }
 
     /// The round trip to each of these machines that answers. It has to be called while [answering](Self::answering).
-    pub fn measure(&self, addresses: &BTreeMap<usize, SocketAddr>) -> BTreeMap<usize, Duration> {
+    pub fn measure_round_trips(&self, addresses: &BTreeMap<usize, SocketAddr>) -> BTreeMap<usize, Duration> {
         addresses
             .iter()
             .for_each(|(&machine, &address)| self.peers().entry(machine).or_default().address = Some(address));
-        let lagging = |peers: &BTreeMap<usize, Peer>, trips: u32| {
+        let lagging = |peers: &BTreeMap<usize, TunnelPeer>, trips: u32| {
             Vec::from_iter(
-                addresses.iter().filter(|(machine, _)| peers[machine].trips.len() < trips.min(TRIPS) as usize),
+                addresses
+                    .iter()
+                    .filter(|(machine, _)| peers[machine].round_trips.len() < trips.min(ROUND_TRIP_SAMPLES) as usize),
             )
         };
-        for round in 1..=TRIES.0 {
+        for round in 1..=PING_ATTEMPTS.0 {
             let due = lagging(&self.peers(), round);
             for (&machine, &address) in due {
-                self.post((machine, address), PING, 0, (self.start.elapsed().as_nanos() as u64, 0), &PADDING);
+                self.send_datagram((machine, address), PING, 0, (self.start.elapsed().as_nanos() as u64, 0), &PADDING);
             }
-            drop(self.answered.wait_timeout_while(self.peers(), TRIES.1, |peers| !lagging(peers, round).is_empty()));
+            drop(
+                self.pong_received
+                    .wait_timeout_while(self.peers(), PING_ATTEMPTS.1, |peers| !lagging(peers, round).is_empty()),
+            );
         }
         let peers = self.peers();
-        addresses.keys().filter_map(|machine| Some((*machine, *peers[machine].trips.iter().min()?))).collect()
+        addresses.keys().filter_map(|machine| Some((*machine, *peers[machine].round_trips.iter().min()?))).collect()
     }
 }
 
-impl testbed::remote::Tunnel for Tunnel {
+impl testbed::remote::FrameTunnel for UdpTunnel {
     fn send(&self, machine: usize, host: usize, frame: &[u8]) {
         let next =
-            self.peers().get_mut(&machine).and_then(|it| Some((it.address?, it.count_out(self.start.elapsed()))));
-        if let Some((address, Sent { frames, spans })) = next {
-            self.post((machine, address), FRAME, host, (frames, spans), frame);
+            self.peers().get_mut(&machine).and_then(|it| Some((it.address?, it.count_sent(self.start.elapsed()))));
+        if let Some((address, SentFrameCount { frames, active_spans: spans })) = next {
+            self.send_datagram((machine, address), FRAME, host, (frames, spans), frame);
         }
     }
 
     fn receive(&self, deliver: &mut dyn FnMut(usize, &[u8])) {
         let mut buffer = vec![0; 64 << 10];
         loop {
-            if let Some((Header { kind: FRAME, from, host, number, spans }, frame, _)) =
-                self.fetch(&mut buffer, Duration::from_secs(60))
+            if let Some((TunnelHeader { kind: FRAME, from, host, number, spans }, frame, _)) =
+                self.receive_datagram(&mut buffer, Duration::from_secs(60))
             {
-                self.peers().entry(from).or_default().count_in(Sent { frames: number, spans }, self.start.elapsed());
+                self.peers()
+                    .entry(from)
+                    .or_default()
+                    .count_received(SentFrameCount { frames: number, active_spans: spans }, self.start.elapsed());
                 deliver(host, frame);
             }
         }
     }
 
-    fn sent(&self) -> BTreeMap<usize, Sent> {
+    fn sent_frames(&self) -> BTreeMap<usize, SentFrameCount> {
         self.peers().iter().map(|(&machine, peer)| (machine, peer.sent)).filter(|(_, sent)| sent.frames > 0).collect()
     }
 
-    fn missed(&self, sent: &BTreeMap<usize, Sent>) -> Missed {
-        let mut missed = Missed { frames: 0, outages: Vec::new() };
+    fn lost_frames(&self, sent: &BTreeMap<usize, SentFrameCount>) -> FrameLossReport {
+        let mut missed = FrameLossReport { frames: 0, outages: Vec::new() };
         for (&machine, peer) in &*self.peers() {
-            let Sent { frames, spans } = sent.get(&machine).copied().unwrap_or_default();
-            missed.frames += frames.max(peer.highest.0.frames).saturating_sub(peer.received);
-            missed.outages.extend(peer.outage_by(spans).map(|began| (machine, self.start.elapsed() - began)));
+            let SentFrameCount { frames, active_spans: spans } = sent.get(&machine).copied().unwrap_or_default();
+            missed.frames += frames.max(peer.highest_received.0.frames).saturating_sub(peer.received);
+            missed.outages.extend(peer.outage_start(spans).map(|began| (machine, self.start.elapsed() - began)));
         }
         missed
     }
@@ -228,15 +249,15 @@ mod tests {
 
     /// Of frames that are sent at these times, in ms.
     fn outage(times: impl Iterator<Item = u64>, is_lost: impl Fn(u64) -> bool) -> Option<u128> {
-        let (mut sender, mut receiver) = (Peer::default(), Peer::default());
+        let (mut sender, mut receiver) = (TunnelPeer::default(), TunnelPeer::default());
         for time in times {
             let (now, is_lost) = (Duration::from_millis(time), is_lost(time));
-            Some(sender.count_out(now))
+            Some(sender.count_sent(now))
                 .into_iter()
                 .filter(|_| !is_lost)
-                .for_each(|count| receiver.count_in(count, now));
+                .for_each(|count| receiver.count_received(count, now));
         }
-        receiver.outage_by(sender.sent.spans).map(|began| began.as_millis())
+        receiver.outage_start(sender.sent.active_spans).map(|began| began.as_millis())
     }
 
     #[test]

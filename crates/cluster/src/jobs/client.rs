@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 
 /// What it put out, and what it warned of.
-pub fn call(command: &mut Command, input: &[u8]) -> Result<(String, String)> {
+pub fn run_client(command: &mut Command, input: &[u8]) -> Result<(String, String)> {
     let name = command.get_program().to_string_lossy().into_owned();
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child =

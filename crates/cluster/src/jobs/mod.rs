@@ -7,11 +7,11 @@ mod client;
 mod kubernetes;
 mod slurm;
 
-pub use kubernetes::Kubernetes;
-pub use slurm::Slurm;
+pub use kubernetes::KubernetesScheduler;
+pub use slurm::SlurmScheduler;
 
 use anyhow::{Context, Result, bail};
-use campaign::{Collector, spans};
+use campaign::{ShardCollector, format_ranges};
 use results::ResultsFile;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,145 +21,149 @@ use std::time::{Duration, Instant};
 /// The argument with which a scheduler starts the program as a task.
 pub const TASK_COMMAND: &str = "task";
 /// A shard is given up when so many of its tasks in a row have brought no row.
-const MOST_FRUITLESS: u32 = 3;
+const MAX_ATTEMPTS_WITHOUT_PROGRESS: u32 = 3;
 /// How long a scheduler that has answered before may be out of reach.
-const PATIENCE: Duration = Duration::from_secs(300);
+const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A long campaign asks seldom, as others use the scheduler too.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(15)];
+const POLL_INTERVAL_BOUNDS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(15)];
 
 /// Shards are known by their numbers.
-pub trait Scheduler {
+pub trait BatchScheduler {
     /// Starts a task for each of the shards, and says so in a line.
-    fn submit(&mut self, campaign: &Collector, shards: &[u64]) -> Result<String>;
-    fn look(&mut self) -> Result<Tasks>;
+    fn submit(&mut self, campaign: &ShardCollector, shards: &[u64]) -> Result<String>;
+    fn poll(&mut self) -> Result<BatchTaskStatus>;
     /// Hands over each line that is new in any task's log. Those of tasks that had ended at the last look are whole.
     fn read_logs(&mut self, take: &mut dyn FnMut(u64, &str) -> Result<()>) -> Result<()>;
     /// Ends all the campaign's tasks, and removes what they leave.
-    fn withdraw(&mut self) -> Result<()>;
+    fn cancel(&mut self) -> Result<()>;
 }
 
 #[derive(Default)]
-pub struct Tasks {
+pub struct BatchTaskStatus {
     /// The shards that have one waiting or running.
-    alive: BTreeSet<u64>,
+    active_shards: BTreeSet<u64>,
     running: usize,
     /// Why none will ever run.
-    obstacle: Option<String>,
+    fatal_error: Option<String>,
 }
 
-pub enum Progress {
-    Standing {
+pub enum BatchProgress {
+    Status {
         /// How many have their rows, and how many there are. That is unknown before the first golden run.
         faults: Option<(u64, u64)>,
         running: usize,
         waiting: usize,
     },
-    News(String),
+    Announcement(String),
 }
 
 #[derive(Default)]
-struct History {
+struct ShardRetryState {
     /// How many faults it lacked when its latest task was submitted, if one was.
-    submitted: Option<Option<u64>>,
-    fruitless: u32,
-    last_words: Option<String>,
+    remaining_at_submit: Option<Option<u64>>,
+    attempts_without_progress: u32,
+    last_log_line: Option<String>,
 }
 
 /// Until every fault has its row, or the user interrupts. There is no file if that was before the first golden run.
 pub fn run(
-    mut campaign: Collector,
-    scheduler: &mut dyn Scheduler,
-    show: &mut dyn FnMut(Progress),
+    mut campaign: ShardCollector,
+    scheduler: &mut dyn BatchScheduler,
+    on_progress: &mut dyn FnMut(BatchProgress),
 ) -> Result<Option<ResultsFile>> {
     let interrupted = linux::process::catch_interrupts()?;
-    let first = scheduler.look()?;
-    let ended = oversee(&mut campaign, scheduler, first, interrupted, show);
-    if let Err(error) = scheduler.withdraw() {
-        show(Progress::News(format!("tasks may be left on the cluster: {error:#}")));
+    let first = scheduler.poll()?;
+    let ended = monitor_shards(&mut campaign, scheduler, first, interrupted, on_progress);
+    if let Err(error) = scheduler.cancel() {
+        on_progress(BatchProgress::Announcement(format!("tasks may be left on the cluster: {error:#}")));
     }
     // Ctrl-C also reaches the scheduler's client, which then fails.
     ended.or_else(|error| if interrupted.load(Ordering::Relaxed) { Ok(()) } else { Err(error) })?;
     campaign.commit().map(|()| campaign.into_file())
 }
 
-fn oversee(
-    campaign: &mut Collector,
-    scheduler: &mut dyn Scheduler,
-    mut tasks: Tasks,
+fn monitor_shards(
+    campaign: &mut ShardCollector,
+    scheduler: &mut dyn BatchScheduler,
+    mut tasks: BatchTaskStatus,
     interrupted: &AtomicBool,
-    show: &mut dyn FnMut(Progress),
+    on_progress: &mut dyn FnMut(BatchProgress),
 ) -> Result<()> {
-    let (start, mut histories) = (Instant::now(), BTreeMap::<u64, History>::new());
-    if !tasks.alive.is_empty() {
-        show(Progress::News(format!(
+    let (start, mut retry_states) = (Instant::now(), BTreeMap::<u64, ShardRetryState>::new());
+    if !tasks.active_shards.is_empty() {
+        on_progress(BatchProgress::Announcement(format!(
             "{} of an earlier job still at work",
-            named(&Vec::from_iter(tasks.alive.clone()))
+            format_shards(&Vec::from_iter(tasks.active_shards.clone()))
         )));
     }
     loop {
         scheduler.read_logs(&mut |shard, line| {
-            if !campaign.take(line)? && !line.trim().is_empty() {
-                histories.entry(shard).or_default().last_words = Some(line.chars().take(1000).collect());
+            if !campaign.handle_log_line(line)? && !line.trim().is_empty() {
+                retry_states.entry(shard).or_default().last_log_line = Some(line.chars().take(1000).collect());
             }
             Ok(())
         })?;
         campaign.commit()?;
-        let (faults, waiting) = (campaign.progress(), tasks.alive.len().saturating_sub(tasks.running));
-        show(Progress::Standing { faults, running: tasks.running, waiting });
+        let (faults, waiting) = (campaign.progress(), tasks.active_shards.len().saturating_sub(tasks.running));
+        on_progress(BatchProgress::Status { faults, running: tasks.running, waiting });
         if faults.is_some_and(|(done, all)| done == all) || interrupted.load(Ordering::Relaxed) {
             return Ok(());
-        } else if let Some(obstacle) = tasks.obstacle {
-            bail!(obstacle);
+        } else if let Some(fatal_error) = tasks.fatal_error {
+            bail!(fatal_error);
         }
-        let is_idle = |shard: &u64| campaign.lacking(*shard) != Some(0) && !tasks.alive.contains(shard);
-        let idle: Vec<_> = (1..=campaign.shards()).filter(is_idle).collect();
+        let is_idle = |shard: &u64| campaign.missing_count(*shard) != Some(0) && !tasks.active_shards.contains(shard);
+        let idle: Vec<_> = (1..=campaign.shard_count()).filter(is_idle).collect();
         for &shard in &idle {
-            let lost = histories.entry(shard).or_default().begin_again(shard, campaign.lacking(shard))?;
-            lost.into_iter().for_each(|line| show(Progress::News(line)));
+            let lost = retry_states.entry(shard).or_default().record_attempt(shard, campaign.missing_count(shard))?;
+            lost.into_iter().for_each(|line| on_progress(BatchProgress::Announcement(line)));
         }
         if !idle.is_empty() {
-            show(Progress::News(scheduler.submit(campaign, &idle)?));
+            on_progress(BatchProgress::Announcement(scheduler.submit(campaign, &idle)?));
         }
-        let pause = (start.elapsed() / 30).clamp(PAUSES[0], PAUSES[1]);
-        tasks = look_patiently(scheduler, pause, interrupted)?;
+        let pause = (start.elapsed() / 30).clamp(POLL_INTERVAL_BOUNDS[0], POLL_INTERVAL_BOUNDS[1]);
+        tasks = poll_with_retry(scheduler, pause, interrupted)?;
     }
 }
 
-impl History {
+impl ShardRetryState {
     /// Says what became of the task before, if there was one.
-    fn begin_again(&mut self, shard: u64, lacking: Option<u64>) -> Result<Option<String>> {
-        let words = self.last_words.take().map(|words| words.trim_start_matches("faultload: ").to_owned());
-        let Some(before) = self.submitted.replace(lacking) else { return Ok(None) };
-        self.fruitless = if before == lacking { self.fruitless + 1 } else { 0 };
-        if self.fruitless == MOST_FRUITLESS {
+    fn record_attempt(&mut self, shard: u64, remaining: Option<u64>) -> Result<Option<String>> {
+        let words = self.last_log_line.take().map(|words| words.trim_start_matches("faultload: ").to_owned());
+        let Some(before) = self.remaining_at_submit.replace(remaining) else { return Ok(None) };
+        self.attempts_without_progress = if before == remaining { self.attempts_without_progress + 1 } else { 0 };
+        if self.attempts_without_progress == MAX_ATTEMPTS_WITHOUT_PROGRESS {
             let words = words.unwrap_or("its log is empty; do the hosts have faultload and the files?".into());
-            bail!("shard {shard} failed {MOST_FRUITLESS} times in a row: {words}");
+            bail!("shard {shard} failed {MAX_ATTEMPTS_WITHOUT_PROGRESS} times in a row: {words}");
         }
-        let left = lacking.map(|lacking| format!(" with {lacking} faults to go")).unwrap_or_default();
+        let left = remaining.map(|remaining| format!(" with {remaining} faults to go")).unwrap_or_default();
         Ok(Some(format!("shard {shard} was lost{left}{}", words.map(|words| format!(": {words}")).unwrap_or_default())))
     }
 }
 
-fn look_patiently(scheduler: &mut dyn Scheduler, pause: Duration, interrupted: &AtomicBool) -> Result<Tasks> {
+fn poll_with_retry(
+    scheduler: &mut dyn BatchScheduler,
+    pause: Duration,
+    interrupted: &AtomicBool,
+) -> Result<BatchTaskStatus> {
     let start = Instant::now();
     loop {
         let until = Instant::now() + pause;
         while Instant::now() < until && !interrupted.load(Ordering::Relaxed) {
-            thread::sleep(PAUSES[0] / 2);
+            thread::sleep(POLL_INTERVAL_BOUNDS[0] / 2);
         }
-        match scheduler.look() {
-            Err(_) if start.elapsed() < PATIENCE && !interrupted.load(Ordering::Relaxed) => {}
+        match scheduler.poll() {
+            Err(_) if start.elapsed() < UNREACHABLE_TIMEOUT && !interrupted.load(Ordering::Relaxed) => {}
             seen => return seen.context("the scheduler is out of reach; the same command takes the campaign up again"),
         }
     }
 }
 
-fn named(shards: &[u64]) -> String {
-    format!("shard{} {}", if shards.len() == 1 { "" } else { "s" }, spans(shards))
+fn format_shards(shards: &[u64]) -> String {
+    format!("shard{} {}", if shards.len() == 1 { "" } else { "s" }, format_ranges(shards))
 }
 
-fn job_name(campaign: &Collector, image: &str) -> String {
-    format!("faultload-{}", campaign.identity(image))
+fn job_name(campaign: &ShardCollector, image: &str) -> String {
+    format!("faultload-{}", campaign.campaign_id(image))
 }
 
 #[cfg(test)]
@@ -168,13 +172,13 @@ mod tests {
 
     #[test]
     fn a_shard_is_given_up_only_after_tasks_that_bring_nothing() {
-        let mut history = History::default();
-        for lacking in [None, None, None, Some(9), Some(9), Some(9), Some(8), Some(8), Some(8)] {
-            assert!(history.begin_again(2, lacking).is_ok());
+        let mut retry_state = ShardRetryState::default();
+        for remaining in [None, None, None, Some(9), Some(9), Some(9), Some(8), Some(8), Some(8)] {
+            assert!(retry_state.record_attempt(2, remaining).is_ok());
         }
-        history.last_words = Some("faultload: no room".into());
+        retry_state.last_log_line = Some("faultload: no room".into());
         assert_eq!(
-            history.begin_again(2, Some(8)).unwrap_err().to_string(),
+            retry_state.record_attempt(2, Some(8)).unwrap_err().to_string(),
             "shard 2 failed 3 times in a row: no room"
         );
     }

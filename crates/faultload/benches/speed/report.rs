@@ -8,8 +8,10 @@ mod browser;
 use anyhow::{Result, ensure};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-use results::service::{self, Action, Description, Fault, Mode, Operation, Record};
-use results::{Campaign, Cost, Injection, Outcome, ResultsFile};
+use results::service::{
+    self, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction, OperationRecord,
+};
+use results::{CampaignMetadata, GoldenRunCost, InjectionOutcome, InjectionRecord, ResultsFile};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -21,8 +23,8 @@ const NODES: [&str; 5] = ["db-1", "db-2", "db-3", "db-4", "db-5"];
 const TRIES: usize = 3;
 
 /// In 2,000 functions of ten lines each, with two thirds of the faults in memory.
-fn injection(id: u64, dice: &mut ChaCha8Rng) -> Injection {
-    use Outcome::*;
+fn injection(id: u64, dice: &mut ChaCha8Rng) -> InjectionRecord {
+    use InjectionOutcome::*;
     let mut below = |bound: u64| dice.next_u64() % bound;
     let outcome =
         [Correct, Correct, Correct, Correct, Correct, Silent, Crash, Crash, Detected, Hang][below(10) as usize];
@@ -32,7 +34,7 @@ fn injection(id: u64, dice: &mut ChaCha8Rng) -> Injection {
         _ => ("mem", format!("static {:#x} bit {} (table+{})", 0x40_4000 + below(1 << 16), below(8), below(1 << 16))),
     };
     let (line, is_stopped, longest) = (below(20_000), matches!(outcome, Crash | Detected), 1 << below(17));
-    Injection {
+    InjectionRecord {
         id,
         model: model.into(),
         fault,
@@ -47,27 +49,27 @@ fn injection(id: u64, dice: &mut ChaCha8Rng) -> Injection {
         mechanism: (outcome == Detected).then(|| format!("check {}", below(4))),
         ending: Some(if outcome == Crash { "SIGSEGV (page fault)" } else { "exit 0" }.into()),
         difference: (outcome == Silent).then(|| format!("stdout differs from byte {}", below(100_000))),
-        ..Injection::default()
+        ..InjectionRecord::default()
     }
 }
 
 fn campaign(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
-    let about = Campaign {
+    let about = CampaignMetadata {
         variant: results::DEFAULT_VARIANT.into(),
         command: "subject".into(),
         seed: 1,
         planned: ROWS,
         instructions: Some(INSTRUCTIONS),
-        cost: Cost::default(),
+        cost: GoldenRunCost::default(),
         shortcuts: true,
         full_latency: false,
         repeatable: true,
         notes: String::new(),
-        recipe: String::new(),
+        manifest: String::new(),
     };
     let mut file = ResultsFile::create(path, &about, false)?;
     for first in (1..=ROWS).step_by(100_000) {
-        file.add(&Vec::from_iter((first..first + 100_000).map(|id| injection(id, dice))), Duration::ZERO)?;
+        file.add_injections(&Vec::from_iter((first..first + 100_000).map(|id| injection(id, dice))), Duration::ZERO)?;
     }
     Ok(())
 }
@@ -77,7 +79,7 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
     let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
     let (nodes, duration_s) = (NODES.map(|node| (node, "db", None, String::new())).into(), SECONDS as f64);
     let (variant, vars) = (results::DEFAULT_VARIANT, "{}".into());
-    file.add_service(&Description {
+    file.add_service(&ExperimentMetadata {
         variant,
         name: "subject",
         seed: 1,
@@ -91,31 +93,36 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
         |time_s: f64| (10.0..15.0).contains(&(time_s % 20.0)).then_some(NODES[time_s as usize / 20 % NODES.len()]);
     for number in 0..ROWS {
         let (time_s, node) = (number as f64 * duration_s / ROWS as f64, NODES[number as usize % NODES.len()]);
-        let mode = (victim(time_s) == Some(node)).then_some(Mode::Error);
-        file.record(Record::Operation(Operation {
+        let mode = (victim(time_s) == Some(node)).then_some(FailureMode::Error);
+        file.record(ExperimentRecord::Operation(OperationRecord {
             start_s: time_s,
             sent_s: Some(time_s),
             latency_ms: 1.0 + f64::from(dice.next_u32() % 5000) / 1000.0,
             node: Some(node.into()),
-            outcome: if mode.is_some() { service::Outcome::Failed } else { service::Outcome::Ok },
+            outcome: if mode.is_some() { service::OperationOutcome::Failed } else { service::OperationOutcome::Ok },
             mode,
-            action: Action::Request(number),
+            action: OperationAction::Request(number),
             detail: mode.map(|_| "connection refused".into()),
         }))?;
         if number % 50 < 5 {
             let line = format!("INFO request {number} was served from the cache, and its log record is on the disk");
-            file.record(Record::Log { time_s, node: node.into(), line })?;
+            file.record(ExperimentRecord::Log { time_s, node: node.into(), line })?;
         }
         for sensor in service::BUILT_IN_SENSORS.into_iter().filter(|_| number % 2500 < 5) {
             let value = if sensor == "up" { f64::from(mode.is_none()) } else { f64::from(dice.next_u32() % 1000) };
-            file.record(Record::Sample { time_s, node: node.into(), sensor: sensor.into(), value: Some(value) })?;
+            file.record(ExperimentRecord::Sample {
+                time_s,
+                node: node.into(),
+                sensor: sensor.into(),
+                value: Some(value),
+            })?;
         }
     }
     for (id, start_s) in (1..).zip((10..SECONDS).step_by(20).map(|time| time as f64)) {
         let (node, end_s) = (victim(start_s).unwrap_or_default().into(), Some(start_s + 5.0));
         let (name, evidence, undo) = Default::default();
         let kind = "kill";
-        file.record(Record::Fault(Fault {
+        file.record(ExperimentRecord::Fault(FaultRecord {
             id,
             hit: 0,
             name,
@@ -129,8 +136,10 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
             undo,
         }))?;
     }
-    [Record::Measured(duration_s), Record::Finished].into_iter().try_for_each(|record| file.record(record))?;
-    file.commit().and_then(|()| file.measure())
+    [ExperimentRecord::MeasuredSeconds(duration_s), ExperimentRecord::Finished]
+        .into_iter()
+        .try_for_each(|record| file.record(record))?;
+    file.commit().and_then(|()| file.compute_measures())
 }
 
 fn median(mut measure: impl FnMut() -> Result<()>) -> Result<f64> {

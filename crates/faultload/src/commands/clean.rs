@@ -1,11 +1,11 @@
-use super::{Status, complain, print};
+use super::{CliExitStatus, print, print_error};
 use anyhow::Result;
 use clap::Args;
-use testbed::Leftover;
+use testbed::UndoOutcome;
 
 /// Undoes what killed runs have left on containers, units and processes
 #[derive(Args)]
-pub struct Clean {
+pub struct CleanArgs {
     /// Only say what would be done
     #[arg(long)]
     dry_run: bool,
@@ -14,21 +14,29 @@ pub struct Clean {
     forget: bool,
 }
 
-impl Clean {
-    pub fn run(self) -> Result<Status> {
+impl CleanArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         let all = testbed::clean(!self.dry_run, self.forget)?;
         if all.is_empty() {
             print("There is nothing to undo.\n")?;
         }
-        for Leftover { what, error } in &all {
+        for UndoOutcome { description: what, error } in &all {
             match error {
-                None => {
-                    print(format!("{}  {}\n", if self.dry_run { "to do" } else { "done" }, report::printable(what)))?
+                None => print(format!(
+                    "{}  {}\n",
+                    if self.dry_run { "to do" } else { "done" },
+                    report::escape_control(what)
+                ))?,
+                Some(error) if self.forget => print_error(&format!("forgot {what}: {error}")),
+                Some(error) => {
+                    print_error(&format!("{what}: {error}; try again, or see to it yourself and add --forget"))
                 }
-                Some(error) if self.forget => complain(&format!("forgot {what}: {error}")),
-                Some(error) => complain(&format!("{what}: {error}; try again, or see to it yourself and add --forget")),
             }
         }
-        Ok(if self.forget || all.iter().all(|it| it.error.is_none()) { Status::Held } else { Status::CouldNotRun })
+        Ok(if self.forget || all.iter().all(|it| it.error.is_none()) {
+            CliExitStatus::Success
+        } else {
+            CliExitStatus::CouldNotRun
+        })
     }
 }

@@ -1,13 +1,13 @@
-use super::{Status, print, print_json};
+use super::{CliExitStatus, print, print_json};
 use anyhow::Result;
 use clap::Args;
-use report::Comparison;
+use report::RunComparison;
 use results::ResultsFile;
 use std::path::PathBuf;
 
 /// Sets runs, or one file's variants, side by side, and names the differences that are significant
 #[derive(Args)]
-pub struct Compare {
+pub struct CompareArgs {
     /// Results files, all of campaigns or all of service experiments
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
@@ -25,13 +25,13 @@ pub struct Compare {
     json: bool,
 }
 
-impl Compare {
-    pub fn run(self) -> Result<Status> {
+impl CompareArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let comparison = Comparison::of(&mut files, &self.only, self.baseline.as_deref())?;
+        let comparison = RunComparison::from_files(&mut files, &self.only, self.baseline.as_deref())?;
         if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }?;
         let regressions = if self.gate { comparison.regressions() } else { Vec::new() };
-        regressions.iter().for_each(|regression| super::complain(regression));
-        Ok(if regressions.is_empty() { Status::Held } else { Status::ExpectationFailed })
+        regressions.iter().for_each(|regression| super::print_error(regression));
+        Ok(if regressions.is_empty() { CliExitStatus::Success } else { CliExitStatus::ExpectationFailed })
     }
 }

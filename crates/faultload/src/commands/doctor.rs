@@ -1,17 +1,17 @@
-use super::{Status, print, print_json};
+use super::{CliExitStatus, print, print_json};
 use anyhow::Result;
-use campaign::Finding;
+use campaign::DoctorFinding;
 use clap::Args;
 
 /// Shows what this machine allows, and the fix for what it doesn't
 #[derive(Args)]
-pub struct Doctor {
+pub struct DoctorArgs {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
 }
 
-fn describe(Finding { subject, works, required, detail, fix }: &Finding) -> String {
+fn format_finding(DoctorFinding { subject, works, required, detail, fix }: &DoctorFinding) -> String {
     let state = match (works, required) {
         (true, _) => "ok",
         (false, true) => "FAILED",
@@ -21,18 +21,18 @@ fn describe(Finding { subject, works, required, detail, fix }: &Finding) -> Stri
     format!("{state:8} {subject:7} {detail}\n{fix}")
 }
 
-impl Doctor {
-    pub fn run(self) -> Result<Status> {
+impl DoctorArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         let findings: Vec<_> = campaign::diagnose().into_iter().chain(testbed::diagnose()).collect();
         if self.json {
             print_json(&serde_json::json!(findings))?;
         } else {
-            print(findings.iter().map(describe).collect::<String>())?;
+            print(findings.iter().map(format_finding).collect::<String>())?;
         }
         Ok(if findings.iter().all(|finding| finding.works || !finding.required) {
-            Status::Held
+            CliExitStatus::Success
         } else {
-            Status::CouldNotRun
+            CliExitStatus::CouldNotRun
         })
     }
 }

@@ -1,4 +1,4 @@
-use super::{Status, print};
+use super::{CliExitStatus, print};
 use anyhow::{Context, Result};
 use clap::{Args, Command};
 use clap_complete::Shell;
@@ -8,32 +8,34 @@ use std::path::PathBuf;
 /// Prints the script with which a shell completes faultload's commands and options
 #[derive(Args)]
 #[command(after_help = "Try: source <(faultload completions bash)")]
-pub struct Completions {
+pub struct ShellCompletionsArgs {
     shell: Shell,
 }
 
 /// Writes the man pages: faultload.1, and one for each command
 #[derive(Args)]
 #[command(after_help = "Try: faultload manual ~/.local/share/man/man1")]
-pub struct Manual {
+pub struct ManPagesArgs {
     directory: PathBuf,
 }
 
-impl Completions {
-    pub fn run(self, tool: Command) -> Result<Status> {
+impl ShellCompletionsArgs {
+    pub fn run(self, tool: Command) -> Result<CliExitStatus> {
         // The generators would offer the commands that faultload only gives itself.
         let shown = tool.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
         let mut tool = Command::new("faultload").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut tool, "faultload", &mut script);
-        print(script).map(|()| Status::Held)
+        print(script).map(|()| CliExitStatus::Success)
     }
 }
 
-impl Manual {
-    pub fn run(self, tool: Command) -> Result<Status> {
+impl ManPagesArgs {
+    pub fn run(self, tool: Command) -> Result<CliExitStatus> {
         let write =
             || fs::create_dir_all(&self.directory).and_then(|()| clap_mangen::generate_to(tool, &self.directory));
-        write().with_context(|| format!("cannot write to {}", self.directory.display())).map(|()| Status::Held)
+        write()
+            .with_context(|| format!("cannot write to {}", self.directory.display()))
+            .map(|()| CliExitStatus::Success)
     }
 }

@@ -1,4 +1,4 @@
-use super::{Status, print};
+use super::{CliExitStatus, print};
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 /// Writes a standard benchmark to NAME/experiment.toml, or lists them
 #[derive(Args)]
-pub struct Init {
+pub struct InitArgs {
     #[arg(value_parser = PossibleValuesParser::new(benchmarks::ALL.map(|benchmark| benchmark.name)))]
     name: Option<String>,
     /// Write a first experiment for this Compose file, to experiment.toml beside it
@@ -21,7 +21,7 @@ fn require_absent(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn create(path: &Path, text: &str) -> Result<()> {
+fn write_new_file(path: &Path, text: &str) -> Result<()> {
     let write = || {
         path.parent()
             .map_or(Ok(()), fs::create_dir_all)
@@ -30,29 +30,31 @@ fn create(path: &Path, text: &str) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-impl Init {
-    pub fn run(self) -> Result<Status> {
+impl InitArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         if let Some(compose) = &self.compose {
             let path = compose.with_file_name("experiment.toml");
             require_absent(&path)?;
-            create(&path, &testbed::first_experiment(compose)?)?;
-            let shown = report::printable(&shlex::try_quote(&path.to_string_lossy())?);
+            write_new_file(&path, &testbed::scaffold_experiment(compose)?)?;
+            let shown = report::escape_control(&shlex::try_quote(&path.to_string_lossy())?);
             return print(format!("Wrote {shown}. Read it, and then:\n  sudo faultload run {shown}\n"))
-                .map(|()| Status::Held);
+                .map(|()| CliExitStatus::Success);
         }
         let Some(benchmark) = benchmarks::ALL.iter().find(|benchmark| Some(benchmark.name) == self.name.as_deref())
         else {
-            let line = |benchmark: benchmarks::Benchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary);
-            return print(benchmarks::ALL.map(line).concat()).map(|()| Status::Held);
+            let line =
+                |benchmark: benchmarks::StandardBenchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary);
+            return print(benchmarks::ALL.map(line).concat()).map(|()| CliExitStatus::Success);
         };
         let directory = Path::new(benchmark.name);
         benchmark.files.iter().try_for_each(|(name, _)| require_absent(&directory.join(name)))?;
-        benchmark.files.iter().try_for_each(|(name, text)| create(&directory.join(name), text))?;
-        let path = directory.join(benchmarks::EXPERIMENT);
+        benchmark.files.iter().try_for_each(|(name, text)| write_new_file(&directory.join(name), text))?;
+        let path = directory.join(benchmarks::EXPERIMENT_FILE_NAME);
         let file = testbed::ExperimentFile::load(&path, &[])?;
         let missing = file.missing_packages();
         let install =
             if missing.is_empty() { String::new() } else { format!("sudo apt install {}\n  ", missing.join(" ")) };
-        print(format!("Wrote {0}. To run it:\n  {install}faultload run {0}\n", path.display())).map(|()| Status::Held)
+        print(format!("Wrote {0}. To run it:\n  {install}faultload run {0}\n", path.display()))
+            .map(|()| CliExitStatus::Success)
     }
 }

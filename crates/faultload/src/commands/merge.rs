@@ -1,12 +1,12 @@
-use super::inject::{check_conditions, conclude};
-use super::{Status, print_json};
+use super::inject::{summarize_campaign, validate_expectations};
+use super::{CliExitStatus, print_json};
 use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
 
 /// Joins the shards of a campaign
 #[derive(Args)]
-pub struct Merge {
+pub struct MergeShardsArgs {
     /// One for each shard, in any order
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
@@ -24,11 +24,11 @@ pub struct Merge {
     json: bool,
 }
 
-impl Merge {
-    pub fn run(self) -> Result<Status> {
-        check_conditions(&self.expect)?;
+impl MergeShardsArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
+        validate_expectations(&self.expect)?;
         let file = campaign::merge(&self.files, &self.out, self.overwrite)?;
-        let (status, summary) = conclude(&file, &self.expect, !self.json, true)?;
+        let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, true)?;
         if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }
 }

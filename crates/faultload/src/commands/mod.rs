@@ -8,7 +8,7 @@ pub mod init;
 pub mod inject;
 pub mod judge;
 pub mod merge;
-mod origin;
+mod provenance;
 pub mod proxy;
 pub mod query;
 pub mod replay;
@@ -22,8 +22,8 @@ use anyhow::{Context, Result};
 use std::io::{self, Write};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Status {
-    Held = 0,
+pub enum CliExitStatus {
+    Success = 0,
     ExpectationFailed = 1,
     CouldNotRun = 2,
     NoVerdict = 3,
@@ -32,7 +32,7 @@ pub enum Status {
 }
 
 /// The reason for a mistake in the arguments, without the usage.
-pub fn one_line(error: &clap::Error) -> String {
+pub fn clap_error_summary(error: &clap::Error) -> String {
     let text = error.to_string();
     let reason =
         text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
@@ -40,13 +40,17 @@ pub fn one_line(error: &clap::Error) -> String {
 }
 
 /// Whether all the conditions hold. Says which do not, and adds them all to the file and the `summary`.
-fn expect(file: &results::ResultsFile, conditions: &[String], summary: &mut serde_json::Value) -> Result<bool> {
-    let held = conditions.iter().map(|condition| file.holds(condition)).collect::<Result<Vec<_>>>()?;
-    file.note_expectations(&conditions.iter().cloned().zip(held.iter().copied()).collect::<Vec<_>>())?;
+fn check_expectations(
+    file: &results::ResultsFile,
+    conditions: &[String],
+    summary: &mut serde_json::Value,
+) -> Result<bool> {
+    let held = conditions.iter().map(|condition| file.expectation_holds(condition)).collect::<Result<Vec<_>>>()?;
+    file.record_expectations(&conditions.iter().cloned().zip(held.iter().copied()).collect::<Vec<_>>())?;
     let whose =
         if file.variant() == results::DEFAULT_VARIANT { String::new() } else { format!(" in {}", file.variant()) };
     for (condition, _) in conditions.iter().zip(&held).filter(|(_, held)| !**held) {
-        complain(&format!("expected {condition}, which does not hold{whose}"));
+        print_error(&format!("expected {condition}, which does not hold{whose}"));
     }
     let described =
         conditions.iter().zip(&held).map(|(condition, held)| serde_json::json!({"condition": condition, "held": held}));
@@ -55,8 +59,8 @@ fn expect(file: &results::ResultsFile, conditions: &[String], summary: &mut serd
 }
 
 /// Writes to stderr. Only an indented line, such as one of a node's log, stays a line of its own.
-pub fn complain(text: &str) {
-    eprintln!("faultload: {}", text.split("\n    ").map(::report::printable).collect::<Vec<_>>().join("\n    "));
+pub fn print_error(text: &str) {
+    eprintln!("faultload: {}", text.split("\n    ").map(::report::escape_control).collect::<Vec<_>>().join("\n    "));
 }
 
 /// Writes to stdout. A reader that has seen enough, such as `head`, is no error.

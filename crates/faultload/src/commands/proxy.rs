@@ -1,12 +1,12 @@
-use super::{Status, print};
+use super::{CliExitStatus, print};
 use anyhow::Result;
 use clap::Args;
-use proxy::Server;
+use proxy::ProxyApiServer;
 use std::path::PathBuf;
 
 /// Runs the fault proxy, with Toxiproxy's HTTP API
 #[derive(Args)]
-pub struct Proxy {
+pub struct ProxyArgs {
     /// Where the API listens. It asks for no password
     #[arg(long, default_value = "localhost")]
     host: String,
@@ -21,14 +21,14 @@ pub struct Proxy {
     seed: u64,
 }
 
-impl Proxy {
-    pub fn run(self) -> Result<Status> {
-        let server = Server::start(&self.host, self.port, self.config.as_deref(), self.seed)?;
+impl ProxyArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
+        let server = ProxyApiServer::start(&self.host, self.port, self.config.as_deref(), self.seed)?;
         let address = server.address()?;
         if !address.ip().is_loopback() {
             eprintln!("faultload: whoever can reach {address} can have the proxy connect to any other address");
         }
         print(format!("The API is at http://{address}\n"))?;
-        server.serve().map(|()| Status::Held)
+        server.serve().map(|()| CliExitStatus::Success)
     }
 }

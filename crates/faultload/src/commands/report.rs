@@ -1,8 +1,8 @@
-use super::{Status, print};
+use super::{CliExitStatus, print};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use report::{Format, Options};
+use report::{ReportFormat, ReportOptions};
 use results::ResultsFile;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 
 /// Writes a report: one HTML file, Markdown for a pull request, JUnit for CI, or JSON
 #[derive(Args)]
-pub struct Report {
+pub struct ReportArgs {
     /// A results file; several are set side by side
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// [default: what --out ends in, or else html]
-    #[arg(long, value_parser = PossibleValuesParser::new(Format::ALL.map(Format::name)))]
+    #[arg(long, value_parser = PossibleValuesParser::new(ReportFormat::ALL.map(ReportFormat::name)))]
     format: Option<String>,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
@@ -32,7 +32,7 @@ pub struct Report {
 }
 
 /// The first bytes of a file, if there is one.
-fn start_of(path: &Path) -> Result<Option<String>> {
+fn read_file_prefix(path: &Path) -> Result<Option<String>> {
     let read = || -> io::Result<_> {
         let mut start = Vec::new();
         if fs::metadata(path)?.is_file() {
@@ -46,12 +46,14 @@ fn start_of(path: &Path) -> Result<Option<String>> {
     }
 }
 
-impl Report {
-    fn format(&self) -> Format {
+impl ReportArgs {
+    fn format(&self) -> ReportFormat {
         let extension = self.out.as_ref().and_then(|path| path.extension()).unwrap_or_default();
-        let by_extension = Format::ALL.into_iter().find(|format| extension.eq_ignore_ascii_case(format.extension()));
-        let named = self.format.as_deref().and_then(Format::named).or(self.json.then_some(Format::Json));
-        named.or(by_extension).unwrap_or(Format::Html)
+        let by_extension =
+            ReportFormat::ALL.into_iter().find(|format| extension.eq_ignore_ascii_case(format.extension()));
+        let named =
+            self.format.as_deref().and_then(ReportFormat::from_name).or(self.json.then_some(ReportFormat::Json));
+        named.or(by_extension).unwrap_or(ReportFormat::Html)
     }
 
     /// `None` for stdout.
@@ -59,7 +61,7 @@ impl Report {
         match &self.out {
             Some(path) if path == Path::new("-") => Ok(None),
             Some(path) => {
-                let is_database = start_of(path)?.is_some_and(|start| start.starts_with("SQLite format 3"));
+                let is_database = read_file_prefix(path)?.is_some_and(|start| start.starts_with("SQLite format 3"));
                 ensure!(
                     !is_database,
                     "--out: {} is a database, which the report would replace; choose another name",
@@ -67,9 +69,10 @@ impl Report {
                 );
                 Ok(Some(path.clone()))
             }
-            None if self.format() == Format::Html && io::stdout().is_terminal() => {
+            None if self.format() == ReportFormat::Html && io::stdout().is_terminal() => {
                 let path = self.files[0].with_extension(if self.files.len() > 1 { "compared.html" } else { "html" });
-                let is_ours = start_of(&path)?.is_none_or(|start| start.contains(report::html::SIGNATURE));
+                let is_ours =
+                    read_file_prefix(&path)?.is_none_or(|start| start.contains(report::html::GENERATOR_META_TAG));
                 ensure!(is_ours, "{} is there already, and is no report; choose a name with --out", path.display());
                 Ok(Some(path))
             }
@@ -77,21 +80,25 @@ impl Report {
         }
     }
 
-    pub fn run(self) -> Result<Status> {
+    pub fn run(self) -> Result<CliExitStatus> {
         let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
         let destination = self.destination()?;
-        let options = Options { baseline: self.baseline.clone(), hides_source: self.no_source };
-        let report = report::Report::of(&mut files, &options)?;
+        let options = ReportOptions { baseline: self.baseline.clone(), hides_source: self.no_source };
+        let report = report::ResultsReport::from_files(&mut files, &options)?;
         let text = self.format().render(&report);
         match destination {
             None => report::write_to_stdout(text.as_bytes())?,
             Some(path) => {
-                report::write_whole(&path, text.as_bytes())?;
+                report::write_atomically(&path, text.as_bytes())?;
                 if io::stdout().is_terminal() {
-                    print(format!("{}\nReport  {}\n", report.finding(), report::printable(&path.to_string_lossy())))?;
+                    print(format!(
+                        "{}\nReport  {}\n",
+                        report.headline(),
+                        report::escape_control(&path.to_string_lossy())
+                    ))?;
                 }
             }
         }
-        Ok(Status::Held)
+        Ok(CliExitStatus::Success)
     }
 }

@@ -1,11 +1,11 @@
-use super::{Status, print};
+use super::{CliExitStatus, print};
 use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
 
 /// Serves a web page on loopback, to write, run, watch and query experiments
 #[derive(Args)]
-pub struct Ui {
+pub struct WebUiArgs {
     /// Where the experiments and results are
     #[arg(value_name = "DIR", default_value = ".")]
     directory: PathBuf,
@@ -14,10 +14,10 @@ pub struct Ui {
     port: Option<u16>,
 }
 
-impl Ui {
-    pub fn run(self) -> Result<Status> {
-        let server = ui::Server::start(&self.directory, self.port)?;
+impl WebUiArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
+        let server = ui::WebUiServer::start(&self.directory, self.port)?;
         print(format!("The page is at {}\n", server.url()?))?;
-        server.serve().map(|()| Status::Held)
+        server.serve().map(|()| CliExitStatus::Success)
     }
 }

@@ -1,14 +1,14 @@
-use super::run::{self, Source, program};
-use super::{Status, print, print_json};
+use super::run::{self, ExperimentFileArgs, program};
+use super::{CliExitStatus, print, print_json};
 use anyhow::{Context, Result};
 use clap::Args;
 
 /// Checks an experiment file, and starts nothing
 #[derive(Args)]
 #[command(override_usage = "faultload validate EXPERIMENT.toml [--set VAR=VALUE]…\n       faultload validate --schema")]
-pub struct Validate {
+pub struct ValidateArgs {
     #[command(flatten)]
-    source: Option<Source>,
+    source: Option<ExperimentFileArgs>,
     /// Check the text on stdin as if it were in the file, for an editor
     #[arg(long, requires = "experiment")]
     stdin: bool,
@@ -17,26 +17,27 @@ pub struct Validate {
     schema: bool,
 }
 
-impl Validate {
-    pub fn run(self) -> Result<Status> {
+impl ValidateArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         let Some(source) = self.source else {
             let mut schema = testbed::schema();
             schema["properties"]["program"] = program::schema();
             schema["properties"]["machine"] = machine::schema();
-            return print_json(&schema).map(|()| Status::Held);
+            return print_json(&schema).map(|()| CliExitStatus::Success);
         };
         let stdin =
-            self.stdin.then(|| input::read_stdin(testbed::MOST_MIB)).transpose().context("cannot read stdin")?;
+            self.stdin.then(|| input::read_stdin(testbed::MAX_FILE_MIB)).transpose().context("cannot read stdin")?;
         let file = stdin.map_or_else(|| source.load(), |text| source.load_text(&text))?;
         let what = match file.variants[0].program() {
-            Some(_) => program::campaigns(&file, None).map(|_| "a campaign".into())?,
+            Some(_) => program::parse_campaigns(&file, None).map(|_| "a campaign".into())?,
             None if file.variants[0].machine().is_some() => {
-                run::machine::specs(&file, None).map(|_| "a campaign on a machine".into())?
+                run::machine::read_specs(&file, None).map(|_| "a campaign on a machine".into())?
             }
-            None => format!("a service of {}", report::some(file.variants[0].node_count() as f64, "node")),
+            None => format!("a service of {}", report::pluralize(file.variants[0].node_count() as f64, "node")),
         };
         let variants =
             if file.variants.len() > 1 { format!(", in {} variants", file.variants.len()) } else { String::new() };
-        print(format!("{} is valid: {what}{variants}\n", report::printable(&file.name))).map(|()| Status::Held)
+        print(format!("{} is valid: {what}{variants}\n", report::escape_control(&file.name)))
+            .map(|()| CliExitStatus::Success)
     }
 }

@@ -1,17 +1,17 @@
 //! The options that say how many faults there are, and where they land.
 
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("tally.c", "");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("tally.c", "");
+    env
 }
 
 #[test]
 fn in_keeps_faults_to_a_function_and_rows_name_its_lines() {
-    let lab = lab();
-    let campaign = lab.inject("-n 50 --model reg,mem --in weigh -- ./tally");
+    let env = lab();
+    let campaign = env.inject("-n 50 --model reg,mem --in weigh -- ./tally");
     campaign.assert_all("function = 'weigh' AND file LIKE '%/tally.c' AND line BETWEEN 7 AND 12");
     campaign.assert_some("model = 'reg'");
     campaign.assert_some("model = 'mem'");
@@ -24,40 +24,40 @@ fn in_keeps_faults_to_a_shared_object() {
 
 #[test]
 fn region_keeps_memory_faults_to_an_area() {
-    let lab = lab();
+    let env = lab();
     for area in ["stack", "heap", "static"] {
-        let campaign = lab.inject(&format!("-n 30 --model mem --region {area} --in weigh -- ./tally"));
+        let campaign = env.inject(&format!("-n 30 --model mem --region {area} --in weigh -- ./tally"));
         campaign.assert_all(&format!("fault LIKE '{area} 0x%'"));
     }
 }
 
 #[test]
 fn region_keeps_memory_faults_to_a_variable() {
-    let lab = lab();
-    let campaign = lab.inject("-n 30 --model mem --region histogram --in weigh -- ./tally");
+    let env = lab();
+    let campaign = env.inject("-n 30 --model mem --region histogram --in weigh -- ./tally");
     campaign.assert_all("fault LIKE '%(histogram+%' AND outcome = 'silent'");
 }
 
 #[test]
 fn a_campaign_with_nothing_to_hit_exits_2() {
-    let lab = Lab::new();
-    lab.compile("paper.s", "-static -nostdlib");
-    let finished = lab.run("faultload inject -n 5 --model mem --region heap -- ./paper").exited(2);
-    assert_mentions(&finished.stderr, &["no fault was injected"]);
+    let env = TestEnvironment::new();
+    env.compile("paper.s", "-static -nostdlib");
+    let finished = env.run("faultload inject -n 5 --model mem --region heap -- ./paper").assert_exit_code(2);
+    assert_contains_all(&finished.stderr, &["no fault was injected"]);
 }
 
 #[test]
 fn the_program_counter_is_hit_only_on_request() {
-    let lab = lab();
-    lab.inject("-n 50 -- ./tally").assert_all("fault NOT LIKE 'rip %'");
-    lab.inject("-n 50 --pc -- ./tally").assert_some("fault LIKE 'rip %' AND outcome = 'crash' AND latency = 0");
+    let env = lab();
+    env.inject("-n 50 -- ./tally").assert_all("fault NOT LIKE 'rip %'");
+    env.inject("-n 50 --pc -- ./tally").assert_some("fault LIKE 'rip %' AND outcome = 'crash' AND latency = 0");
 }
 
 #[test]
 fn faults_hit_general_and_vector_registers_the_flags_and_the_stack_pointer() {
-    let lab = Lab::new();
-    lab.compile("vectors.c", if is_x86_feature_detected!("avx512f") { "-mavx512f" } else { "-mavx2" });
-    let campaign = lab.inject("-n 300 --in mix --in main -- ./vectors");
+    let env = TestEnvironment::new();
+    env.compile("vectors.c", if is_x86_feature_detected!("avx512f") { "-mavx512f" } else { "-mavx2" });
+    let campaign = env.inject("-n 300 --in mix --in main -- ./vectors");
     for register in ["e??", "rsp", "flags"] {
         campaign.assert_some(&format!("fault GLOB '{register} bit *'"));
     }
@@ -66,13 +66,13 @@ fn faults_hit_general_and_vector_registers_the_flags_and_the_stack_pointer() {
 
 #[test]
 fn every_run_gets_the_whole_of_stdin() {
-    let lab = lab();
-    lab.write("input", "eleven long");
+    let env = lab();
+    env.write("input", "eleven long");
     let [quick, plain] = ["", "--no-shortcuts"]
-        .map(|path| lab.inject(&format!("-n 50 {path} --stdin input --check 'grep \"^11 bytes\"' -- ./tally")));
+        .map(|path| env.inject(&format!("-n 50 {path} --stdin input --check 'grep \"^11 bytes\"' -- ./tally")));
     quick.assert_same_rows_as(&plain, "--no-shortcuts");
     quick.assert_some("outcome = 'correct'");
-    lab.run("echo unread | faultload inject -n 1 --check 'grep \"^0 bytes\"' -- ./tally").succeeded();
+    env.run("echo unread | faultload inject -n 1 --check 'grep \"^0 bytes\"' -- ./tally").assert_success();
 }
 
 #[test]
@@ -84,9 +84,9 @@ fn a_margin_sets_the_number_of_faults_and_is_kept() {
 
 #[test]
 fn a_seed_picks_the_faults_and_more_faults_extend_fewer() {
-    let lab = lab();
+    let env = lab();
     let [few, more, other] = ["-n 10 --seed 5", "-n 20 --seed 5", "-n 10 --seed 6"]
-        .map(|options| lab.inject(&format!("{options} -- ./tally")).rows());
+        .map(|options| env.inject(&format!("{options} -- ./tally")).rows());
     assert_eq!(few, more[..10]);
     assert!(few.iter().zip(&other).all(|(one, other)| one["instruction"] != other["instruction"]));
 }

@@ -1,37 +1,37 @@
 //! Bad input gets one clear line and exit 2, and nothing is written.
 
-use crate::support::{Lab, skip};
+use crate::support::{TestEnvironment, skip};
 use std::fs;
 
-fn lab(source: &str) -> Lab {
-    let lab = Lab::new();
-    lab.compile(source, "");
-    lab
+fn lab(source: &str) -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile(source, "");
+    env
 }
 
 #[test]
 fn a_missing_program_is_named() {
-    let lab = lab("tally.c");
-    lab.assert_refuses("faultload inject -- no-such-program", &["no program no-such-program"]);
-    lab.assert_refuses("faultload inject -- ./absent", &["no program ./absent"]);
-    lab.assert_refuses("faultload inject -- tally", &["write ./tally"]);
-    lab.assert_refuses("faultload inject -- 'gzip -c file'", &["separate words"]);
-    lab.assert_refuses("faultload inject", &["PROGRAM"]);
+    let env = lab("tally.c");
+    env.assert_rejected("faultload inject -- no-such-program", &["no program no-such-program"]);
+    env.assert_rejected("faultload inject -- ./absent", &["no program ./absent"]);
+    env.assert_rejected("faultload inject -- tally", &["write ./tally"]);
+    env.assert_rejected("faultload inject -- 'gzip -c file'", &["separate words"]);
+    env.assert_rejected("faultload inject", &["PROGRAM"]);
 }
 
 #[test]
 fn what_is_not_an_x86_64_program_is_refused_for_what_it_is() {
     const MACHINE: usize = 18;
     const AARCH64: u8 = 183;
-    let lab = lab("tally.c");
-    let mut program = fs::read(lab.path("tally")).unwrap();
-    lab.write("unmarked", &program);
-    lab.write("cut", &program[..100]);
+    let env = lab("tally.c");
+    let mut program = fs::read(env.path("tally")).unwrap();
+    env.write("unmarked", &program);
+    env.write("cut", &program[..100]);
     program[MACHINE] = AARCH64;
-    lab.write("foreign", program);
-    lab.write("prose", "not a program");
-    lab.write("orphan", "#!/no/such/interpreter\n");
-    lab.run("mkdir folder && chmod +x foreign prose orphan cut").succeeded();
+    env.write("foreign", program);
+    env.write("prose", "not a program");
+    env.write("orphan", "#!/no/such/interpreter\n");
+    env.run("mkdir folder && chmod +x foreign prose orphan cut").assert_success();
     for (name, reason) in [
         ("foreign", "x86-64 ones only"),
         ("prose", "neither an x86-64"),
@@ -40,29 +40,29 @@ fn what_is_not_an_x86_64_program_is_refused_for_what_it_is() {
         ("orphan", "interpreter"),
         ("folder", "not a file"),
     ] {
-        lab.assert_refuses(&format!("faultload inject -- ./{name}"), &[name, reason]);
+        env.assert_rejected(&format!("faultload inject -- ./{name}"), &[name, reason]);
     }
 }
 
 #[test]
 fn an_unknown_function_or_variable_gets_near_names() {
-    let lab = lab("tally.c");
-    lab.assert_refuses("faultload inject --in wiegh -- ./tally", &["wiegh", "weigh"]);
-    lab.assert_refuses("faultload inject --model mem --region histogam -- ./tally", &["histogam", "histogram"]);
-    lab.assert_refuses("faultload inject --model mem --region stak -- ./tally", &["stak", "stack"]);
-    lab.assert_refuses("faultload inject --in never_called -- ./tally", &["executes no instruction of never_called"]);
+    let env = lab("tally.c");
+    env.assert_rejected("faultload inject --in wiegh -- ./tally", &["wiegh", "weigh"]);
+    env.assert_rejected("faultload inject --model mem --region histogam -- ./tally", &["histogam", "histogram"]);
+    env.assert_rejected("faultload inject --model mem --region stak -- ./tally", &["stak", "stack"]);
+    env.assert_rejected("faultload inject --in never_called -- ./tally", &["executes no instruction of never_called"]);
 }
 
 #[test]
 fn a_golden_run_that_crashes_is_refused_with_its_last_words() {
-    lab("unfit.c").assert_refuses("faultload inject -- ./unfit crash", &["golden run", "SIGSEGV", "about to fall"]);
+    lab("unfit.c").assert_rejected("faultload inject -- ./unfit crash", &["golden run", "SIGSEGV", "about to fall"]);
 }
 
 #[test]
 fn a_golden_run_that_never_ends_is_refused() {
-    let lab = lab("unfit.c");
-    lab.assert_refuses("faultload inject --golden-timeout 300ms -- ./unfit spin", &["did not end within 300ms"]);
-    lab.assert_refuses("faultload inject -- ./unfit wait", &["never ends"]);
+    let env = lab("unfit.c");
+    env.assert_rejected("faultload inject --golden-timeout 300ms -- ./unfit spin", &["did not end within 300ms"]);
+    env.assert_rejected("faultload inject -- ./unfit wait", &["never ends"]);
 }
 
 #[test]
@@ -70,28 +70,28 @@ fn a_golden_run_that_differs_from_itself_is_refused_unless_that_is_left_out() {
     if !is_x86_feature_detected!("rdrand") {
         return skip("the processor has no rdrand");
     }
-    let lab = lab("unfit.c");
-    lab.assert_refuses("faultload inject -- ./unfit vary", &["differs from itself", "stdout", "drew", "--mask"]);
-    lab.assert_refuses("faultload inject -- ./unfit vary-file", &["differs from itself", "lottery", "--ignore"]);
+    let env = lab("unfit.c");
+    env.assert_rejected("faultload inject -- ./unfit vary", &["differs from itself", "stdout", "drew", "--mask"]);
+    env.assert_rejected("faultload inject -- ./unfit vary-file", &["differs from itself", "lottery", "--ignore"]);
     for rest in [
         "--mask 'drew .*' -- ./unfit vary",
         "--check 'grep done' -- ./unfit vary",
         "--ignore lottery -- ./unfit vary-file",
     ] {
-        lab.inject(&format!("-n 20 -j 2 {rest}")).assert_some("outcome = 'correct'");
+        env.inject(&format!("-n 20 -j 2 {rest}")).assert_some("outcome = 'correct'");
     }
 }
 
 #[test]
 fn a_check_must_pass_on_the_golden_run() {
-    let lab = Lab::new();
-    lab.assert_refuses("faultload inject --check 'echo no good; false' -- echo", &["golden run", "no good"]);
-    lab.assert_refuses("faultload inject --check no-such-command -- echo", &["--check", "not found"]);
+    let env = TestEnvironment::new();
+    env.assert_rejected("faultload inject --check 'echo no good; false' -- echo", &["golden run", "no good"]);
+    env.assert_rejected("faultload inject --check no-such-command -- echo", &["--check", "not found"]);
 }
 
 #[test]
 fn a_bad_option_is_named() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (options, piece) in [
         ("--modle reg", "--model"),
         ("--model rge", "reg"),
@@ -130,15 +130,15 @@ fn a_bad_option_is_named() {
         ("--out absent/results.db", "--out"),
         ("--out .", "--out"),
     ] {
-        lab.assert_refuses(&format!("faultload inject {options} -- echo"), &[piece]);
+        env.assert_rejected(&format!("faultload inject {options} -- echo"), &[piece]);
     }
 }
 
 #[test]
 fn a_directory_that_cannot_take_results_is_refused_beforehand() {
-    let mut lab = Lab::new();
-    lab.drop_root();
-    lab.run("chmod a-w .").succeeded();
-    lab.assert_refuses("faultload inject -- echo", &["cannot write results", "--out"]);
-    lab.inject("-n 5 -- echo");
+    let mut env = TestEnvironment::new();
+    env.drop_root();
+    env.run("chmod a-w .").assert_success();
+    env.assert_rejected("faultload inject -- echo", &["cannot write results", "--out"]);
+    env.inject("-n 5 -- echo");
 }

@@ -1,31 +1,31 @@
 //! `code`, `bus`, and the ways in which a bit fault can be shaped, on a program where each has a known outcome.
 
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("wires.s", "-static -nostdlib -no-pie");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("wires.s", "-static -nostdlib -no-pie");
+    env
 }
 
 /// The exit status of each listed fault, which is by how much it has made the program's sums too large.
-fn excess(lab: &Lab, options: &str, list: &[&str]) -> Vec<String> {
-    lab.write("list.csv", format!("function,hit,fault\n{}\n", list.join("\n")));
-    let campaign = lab.inject_both_ways(&format!("--faults list.csv {options} -- ./wires"));
+fn excess(env: &TestEnvironment, options: &str, list: &[&str]) -> Vec<String> {
+    env.write("list.csv", format!("function,hit,fault\n{}\n", list.join("\n")));
+    let campaign = env.inject_with_and_without_shortcuts(&format!("--faults list.csv {options} -- ./wires"));
     campaign
-        .assert_same_rows_as(&lab.inject(&format!("--single-step --faults list.csv {options} -- ./wires")), "stepping");
+        .assert_same_rows_as(&env.inject(&format!("--single-step --faults list.csv {options} -- ./wires")), "stepping");
     campaign.rows().iter().map(|row| row["ending"].as_str().unwrap_or("none").replace("exit ", "")).collect()
 }
 
 #[test]
 fn a_transient_bit_is_wrong_once_and_a_permanent_one_until_the_end() {
-    let lab = lab();
+    let env = lab();
     let list = ["adds,91,r13 bit 1", "adds,91,xmm10 bit 1", "adds,91,step bit 1", "adds,91,\"r13d bits 1,2\""];
-    assert_eq!(excess(&lab, "", &list), ["2", "2", "2", "6"]);
+    assert_eq!(excess(&env, "", &list), ["2", "2", "2", "6"]);
     // A stuck r13 reaches xmm10 too, from the next round on.
-    assert_eq!(excess(&lab, "--persistence permanent", &list), ["38", "20", "20", "114"]);
+    assert_eq!(excess(&env, "--persistence permanent", &list), ["38", "20", "20", "114"]);
     assert_eq!(
-        excess(&lab, "--persistence permanent --stuck-at 1", &["adds,91,flags bit 0", "adds,91,step bit 0"]),
+        excess(&env, "--persistence permanent --stuck-at 1", &["adds,91,flags bit 0", "adds,91,step bit 0"]),
         ["10", "0"]
     );
 }
@@ -38,18 +38,18 @@ fn an_intermittent_bit_is_wrong_at_its_interval() {
 
 #[test]
 fn a_bit_that_is_stuck_at_the_value_it_has_changes_nothing_and_is_left_out() {
-    let lab = lab();
-    assert_eq!(excess(&lab, "--stuck-at 0", &["adds,1,step bit 0", "adds,1,step bit 1"]), ["255", "none"]);
-    let summary = lab.inject("--faults list.csv --stuck-at 1 -- ./wires").summary();
+    let env = lab();
+    assert_eq!(excess(&env, "--stuck-at 0", &["adds,1,step bit 0", "adds,1,step bit 1"]), ["255", "none"]);
+    let summary = env.inject("--faults list.csv --stuck-at 1 -- ./wires").summary();
     assert_eq!(["no_effect", "not_injected", "detected_rate"].map(|column| summary[column].as_f64()), [Some(1.0); 3]);
 }
 
 #[test]
 fn a_flipped_bit_of_code_stays_flipped() {
-    let lab = lab();
+    let env = lab();
     // The bit that makes `mov r13d, 1` into `mov r13d, 3`, which feeds two of the sums in each of ten rounds.
-    assert_eq!(excess(&lab, "", &["round,91,code bit 17"]), ["40"]);
-    let campaign = lab.inject_both_ways("-n 150 --model code --in round -- ./wires");
+    assert_eq!(excess(&env, "", &["round,91,code bit 17"]), ["40"]);
+    let campaign = env.inject_with_and_without_shortcuts("-n 150 --model code --in round -- ./wires");
     campaign.assert_implies(
         "fault GLOB 'code bit [2-4][0-9] of `mov r13d, 1`' AND fault NOT GLOB '* 2[0-3] *'",
         "outcome = 'correct'",
@@ -59,20 +59,20 @@ fn a_flipped_bit_of_code_stays_flipped() {
 
 #[test]
 fn the_rows_of_a_campaign_are_a_list_that_gives_the_same_outcomes() {
-    let lab = lab();
-    let drawn = lab.inject("-n 60 --model reg,mem,code --bits 2 --in round --in adds -- ./wires");
-    lab.run(&format!(
+    let env = lab();
+    let drawn = env.inject("-n 60 --model reg,mem,code --bits 2 --in round --in adds -- ./wires");
+    env.run(&format!(
         "faultload query {} 'SELECT instruction, fault FROM injections' --format csv > ../results/list",
         drawn.file
     ))
-    .succeeded();
+    .assert_success();
     drawn.assert_all("fault LIKE '% bits %,%'");
-    drawn.assert_same_rows_as(&lab.inject("--faults ../results/list -- ./wires"), "listed");
+    drawn.assert_same_rows_as(&env.inject("--faults ../results/list -- ./wires"), "listed");
 }
 
 #[test]
 fn a_list_that_cannot_be_carried_out_is_refused_by_line() {
-    let lab = lab();
+    let env = lab();
     for (row, piece) in [
         (",adds,101,rax bit 1", "only 100 times"),
         ("99999999,,,rax bit 1", "has only"),
@@ -82,15 +82,16 @@ fn a_list_that_cannot_be_carried_out_is_refused_by_line() {
         (",adds,1,step+8 bit 1", "only 8 bytes"),
         (",adds,1,0x10 bit 1", "no memory"),
     ] {
-        lab.write("list.csv", format!("instruction,function,hit,fault\n5,,,rax bit 1\n{row}\n"));
-        lab.assert_refuses("faultload inject --faults list.csv -- ./wires", &["line 3", piece]);
+        env.write("list.csv", format!("instruction,function,hit,fault\n5,,,rax bit 1\n{row}\n"));
+        env.assert_rejected("faultload inject --faults list.csv -- ./wires", &["line 3", piece]);
     }
 }
 
 #[test]
 fn several_faults_a_run_all_strike() {
-    let lab = lab();
-    let campaign = lab.inject_both_ways("-n 30 --model mem --region step --in adds --per-run 3 -- ./wires");
+    let env = lab();
+    let campaign =
+        env.inject_with_and_without_shortcuts("-n 30 --model mem --region step --in adds --per-run 3 -- ./wires");
     campaign.assert_all("fault GLOB '*(step+?); at *(step+?); at *(step+?)'");
     // Only the lowest byte shows in the status, so one flip alone would show in an eighth of the runs.
     campaign.assert_implies("fault NOT LIKE '%step+0%'", "outcome = 'correct'");
@@ -99,17 +100,17 @@ fn several_faults_a_run_all_strike() {
 
 #[test]
 fn models_share_a_campaign_by_their_weights() {
-    let lab = lab();
-    let campaign = lab.inject("-n 200 --model reg:3,mem --in stores -- ./wires");
+    let env = lab();
+    let campaign = env.inject("-n 200 --model reg:3,mem --in stores -- ./wires");
     assert!((130..170).contains(&campaign.count("model = 'reg'")));
-    assert_eq!(lab.inject("-n 12 --model code:2,param -- ./wires").count("model = 'param'"), 4);
+    assert_eq!(env.inject("-n 12 --model code:2,param -- ./wires").count("model = 'param'"), 4);
 }
 
 #[test]
 fn each_pin_corrupts_the_accesses_that_it_carries() {
-    let lab = lab();
+    let env = lab();
     let pins = |pins: &str, stretch: &str| {
-        lab.inject_both_ways(&format!("-n 40 --model bus --pins {pins} --in {stretch} -- ./wires"))
+        env.inject_with_and_without_shortcuts(&format!("-n 40 --model bus --pins {pins} --in {stretch} -- ./wires"))
     };
     pins("data,lost-write,width", "stores").assert_all("outcome = 'silent'");
     pins("data,width", "idle_loads").assert_all("outcome = 'correct'");
@@ -124,19 +125,19 @@ fn each_pin_corrupts_the_accesses_that_it_carries() {
 
 #[test]
 fn a_fault_lasts_for_as_many_accesses_as_it_says() {
-    let lab = lab();
+    let env = lab();
     for accesses in 1..=4 {
         let first_kept = format!("test $(od -An -v -tx8 -N32 | grep -o 0000000000000000 | wc -l) != {accesses}");
         let campaign =
-            lab.inject(&format!("-n 16 --model bus --pins lost-write --in stores --check '{first_kept}' -- ./wires"));
+            env.inject(&format!("-n 16 --model bus --pins lost-write --in stores --check '{first_kept}' -- ./wires"));
         campaign.assert_all(&format!("outcome = iif(fault LIKE '% for {accesses} access%', 'silent', 'correct')"));
     }
 }
 
 #[test]
 fn a_corrupted_fetch_leaves_the_code_as_it_was() {
-    let lab = lab();
-    let campaign = lab.inject_both_ways("-n 400 --model bus --pins fetch --in sets -- ./wires");
+    let env = lab();
+    let campaign = env.inject_with_and_without_shortcuts("-n 400 --model bus --pins fetch --in sets -- ./wires");
     // As for `code`, but just once.
     campaign.assert_implies(
         "fault GLOB 'fetch bit 1[7-9] for 1 access from `mov r13d*'",
@@ -146,23 +147,24 @@ fn a_corrupted_fetch_leaves_the_code_as_it_was() {
 
 #[test]
 fn faults_that_changed_nothing_and_hardware_checks_are_reported_apart() {
-    let lab = lab();
+    let env = lab();
     let line = "faultload inject -n 60 --out r.db --model bus --pins lost-write,address --in idle_stores -- ./wires";
-    assert_mentions(
-        &lab.run(line).succeeded().stdout,
+    assert_contains_all(
+        &env.run(line).assert_success().stdout,
         &["no effect", "Crashes, by the check", "SIGSEGV (unmapped address)"],
     );
-    lab.results("r.db").assert_implies("kind = 'lost-write'", "no_effect AND outcome = 'not_injected'");
-    lab.run("faultload inject -n 9 --model bus --pins stale-read --in idle_loads -- ./wires").exited(2);
+    env.results("r.db").assert_implies("kind = 'lost-write'", "no_effect AND outcome = 'not_injected'");
+    env.run("faultload inject -n 9 --model bus --pins stale-read --in idle_loads -- ./wires").assert_exit_code(2);
 }
 
 #[test]
 fn rows_repeat_for_every_shape_of_fault_in_a_real_program() {
-    let lab = Lab::new();
-    lab.run("seq 2000 > input").succeeded();
+    let env = TestEnvironment::new();
+    env.run("seq 2000 > input").assert_success();
     for options in
         ["code,bus --per-run 2", "reg,mem,bus --persistence intermittent", "reg,mem --persistence permanent --bits 2"]
     {
-        lab.inject_both_ways(&format!("-n 60 --model {options} -- gzip input")).assert_some("outcome = 'crash'");
+        env.inject_with_and_without_shortcuts(&format!("-n 60 --model {options} -- gzip input"))
+            .assert_some("outcome = 'crash'");
     }
 }

@@ -1,19 +1,19 @@
 //! The instruction clock counts what single-stepping counts, and the program cannot tell that it is there.
 
-use crate::support::{Lab, announce, lacks};
+use crate::support::{TestEnvironment, print_uncaptured, skip_without};
 
 /// A step takes some 25 µs, and each fault steps through much of the run again, so there are few.
 fn assert_equals_stepping(source: &str, flags: &str, faults: u32) {
-    let (lab, name) = (Lab::new(), source.split('.').next().unwrap());
-    lab.compile(source, flags);
-    lab.run(&format!("./{name} > expected")).succeeded();
+    let (env, name) = (TestEnvironment::new(), source.split('.').next().unwrap());
+    env.compile(source, flags);
+    env.run(&format!("./{name} > expected")).assert_success();
     let arguments = |seed| format!("-n {faults} --seed {seed} -j 1 --check 'cmp - expected' -- ./{name}");
     // Stepping through a hang or a stack overflow would take hours.
     let (seed, clocked) = (1..)
-        .map(|seed| (seed, lab.inject(&arguments(seed))))
+        .map(|seed| (seed, env.inject(&arguments(seed))))
         .find(|(_, campaign)| campaign.count("outcome IN ('hang', 'crash') AND latency ISNULL") == 0)
         .unwrap();
-    let stepped = lab.inject(&format!("--single-step {}", arguments(seed)));
+    let stepped = env.inject(&format!("--single-step {}", arguments(seed)));
     assert!(clocked.summary()["instructions"].as_u64() > Some(1000));
     assert_eq!(clocked.summary()["repeatable"], 1);
     assert_eq!(clocked.summary(), stepped.summary());
@@ -54,7 +54,7 @@ fn equals_stepping_on_rust_that_unwinds() {
 fn equals_stepping_on_wide_vectors() {
     let has_avx512 = is_x86_feature_detected!("avx512f");
     if !has_avx512 {
-        announce("AVX-512 IS NOT TESTED, as this processor lacks it; using AVX2");
+        print_uncaptured("AVX-512 IS NOT TESTED, as this processor lacks it; using AVX2");
     }
     assert_equals_stepping("vectors.c", if has_avx512 { "-static -mavx512f" } else { "-static -mavx2" }, 5);
 }
@@ -76,13 +76,13 @@ fn equals_stepping_on_rep_and_other_odd_instructions() {
 
 /// The campaign compares its clocked runs with its native one, and the check compares that with one outside the sandbox.
 fn assert_gives_native_output(command: &str) {
-    if lacks(command.split(' ').next().unwrap()) {
+    if skip_without(command.split(' ').next().unwrap()) {
         return;
     }
-    let lab = Lab::new();
-    lab.write("input", (0..3000).map(|n| format!("{{\"n\": {}}}\n", n * 7919 % 10007)).collect::<String>());
-    lab.run(&format!("{command} > expected && test -s expected")).succeeded();
-    let summary = lab.inject(&format!("-n 10 -j 1 --check 'cmp - expected' -- {command}")).summary();
+    let env = TestEnvironment::new();
+    env.write("input", (0..3000).map(|n| format!("{{\"n\": {}}}\n", n * 7919 % 10007)).collect::<String>());
+    env.run(&format!("{command} > expected && test -s expected")).assert_success();
+    let summary = env.inject(&format!("-n 10 -j 1 --check 'cmp - expected' -- {command}")).summary();
     assert_eq!((&summary["faults"], &summary["repeatable"]), (&10.into(), &1.into()), "{summary}");
     assert!(summary["instructions"].as_u64() > Some(500_000), "{summary}");
 }

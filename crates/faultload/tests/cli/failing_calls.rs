@@ -1,24 +1,24 @@
 //! `syscall`, `param` and `call`: on programs whose mistakes are known, and on real ones.
 
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-fn copier(bytes: usize) -> Lab {
-    let lab = Lab::new();
-    lab.compile("copier.c", "");
-    lab.write("in", (0..bytes).map(|index| (index % 251) as u8).collect::<Vec<_>>());
-    lab
+fn copier(bytes: usize) -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("copier.c", "");
+    env.write("in", (0..bytes).map(|index| (index % 251) as u8).collect::<Vec<_>>());
+    env
 }
 
-fn numbers() -> Lab {
-    let lab = Lab::new();
-    lab.run("seq 20000 > f").succeeded();
-    lab
+fn numbers() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.run("seq 20000 > f").assert_success();
+    env
 }
 
 #[test]
 fn a_careful_program_survives_what_it_can_and_reports_the_rest() {
-    let lab = copier(250);
-    let campaign = lab.inject_both_ways("--model syscall -- ./copier");
+    let env = copier(250);
+    let campaign = env.inject_with_and_without_shortcuts("--model syscall -- ./copier");
     campaign.assert_implies("kind IN ('short', 'EINTR', 'delay')", "outcome = 'correct'");
     campaign.assert_implies(
         "kind NOT IN ('short', 'EINTR', 'delay')",
@@ -37,7 +37,7 @@ fn a_careful_program_survives_what_it_can_and_reports_the_rest() {
 
 #[test]
 fn each_mistake_is_found_by_the_failure_that_it_mishandles_and_by_no_other() {
-    let lab = copier(250);
+    let env = copier(250);
     for (mistake, failure) in [
         ("unchecked-write", "call = 'writev' AND kind IN ('ENOSPC', 'EDQUOT', 'EIO')"),
         ("no-loop", "call = 'writev' AND kind = 'short'"),
@@ -48,40 +48,42 @@ fn each_mistake_is_found_by_the_failure_that_it_mishandles_and_by_no_other() {
         ("syncs-again", "call = 'fsync' AND difference = 'out ends after 200 of 250 bytes'"),
         ("gives-up", "kind = 'delay'"),
     ] {
-        lab.inject_both_ways(&format!("--model syscall -- ./copier {mistake}"))
+        env.inject_with_and_without_shortcuts(&format!("--model syscall -- ./copier {mistake}"))
             .assert_implies("outcome = 'silent'", failure);
     }
 }
 
 #[test]
 fn a_short_write_really_writes_its_share() {
-    let lab = copier(100);
-    let campaign = lab.inject("--model syscall --calls write --errors short -- ./copier no-loop");
+    let env = copier(100);
+    let campaign = env.inject("--model syscall --calls write --errors short -- ./copier no-loop");
     campaign.assert_all("fault LIKE '%50 of 100 bytes' AND difference = 'out ends after 50 of 100 bytes'");
 }
 
 #[test]
 fn only_a_failure_that_lasts_hangs_a_program_that_tries_again() {
-    let lab = copier(100);
-    let campaign = lab.inject_both_ways("--model syscall --calls write --errors ENOSPC -- ./copier retries-for-ever");
+    let env = copier(100);
+    let campaign = env.inject_with_and_without_shortcuts(
+        "--model syscall --calls write --errors ENOSPC -- ./copier retries-for-ever",
+    );
     campaign.assert_all("outcome = iif(fault LIKE '%from then on', 'hang', 'correct')");
     assert_eq!(
-        lab.inject("--model syscall --errors ENOSPC --persistence permanent -- ./copier").count("fault NOT LIKE '%on'"),
+        env.inject("--model syscall --errors ENOSPC --persistence permanent -- ./copier").count("fault NOT LIKE '%on'"),
         0
     );
 }
 
 #[test]
 fn an_error_exit_does_not_excuse_a_lost_file() {
-    let lab = copier(250);
-    lab.inject("--model syscall -- ./copier early-removal")
+    let env = copier(250);
+    env.inject("--model syscall -- ./copier early-removal")
         .assert_implies("damaged", "call = 'close' AND outcome = 'detected'");
 }
 
 #[test]
 fn what_the_kernel_could_not_do_has_no_site() {
-    let lab = copier(250);
-    assert_eq!(lab.inject("--model syscall -- ./copier no-handler").count("kind = 'EINTR'"), 0);
+    let env = copier(250);
+    assert_eq!(env.inject("--model syscall -- ./copier no-handler").count("kind = 'EINTR'"), 0);
     for options in [
         "--errors EAGAIN",
         "--calls read --errors ENOSPC",
@@ -89,25 +91,25 @@ fn what_the_kernel_could_not_do_has_no_site() {
         "--calls connect",
         "--path absent",
     ] {
-        lab.assert_refuses(&format!("faultload inject --model syscall {options} -- ./copier"), &["no site"]);
+        env.assert_rejected(&format!("faultload inject --model syscall {options} -- ./copier"), &["no site"]);
     }
 }
 
 #[test]
 fn calls_are_chosen_by_family_path_and_caller_and_the_loaders_on_request() {
-    let lab = copier(250);
-    lab.inject("--model syscall --calls pwrite64 -- ./copier").assert_all("call = 'writev'");
-    lab.inject("--model syscall --calls io --path 'i*' -- ./copier").assert_all("path = 'in'");
-    lab.inject("--model syscall --in put -- ./copier").assert_all("call = 'writev'");
-    lab.inject("--model syscall --calls open --loader -- ./copier").assert_some("path LIKE '%libc.so.6'");
+    let env = copier(250);
+    env.inject("--model syscall --calls pwrite64 -- ./copier").assert_all("call = 'writev'");
+    env.inject("--model syscall --calls io --path 'i*' -- ./copier").assert_all("path = 'in'");
+    env.inject("--model syscall --in put -- ./copier").assert_all("call = 'writev'");
+    env.inject("--model syscall --calls open --loader -- ./copier").assert_some("path LIKE '%libc.so.6'");
 }
 
 #[test]
 fn five_hundred_failing_writes_are_one_finding_with_its_backtrace() {
-    let lab = copier(50_000);
+    let env = copier(50_000);
     let line = "faultload inject --out r.db --model syscall --calls write --errors EIO --persistence transient";
-    let summary = lab.run(&format!("{line} -- ./copier unchecked-write")).succeeded().stdout;
-    assert_mentions(
+    let summary = env.run(&format!("{line} -- ./copier unchecked-write")).assert_success().stdout;
+    assert_contains_all(
         &summary,
         &["by call site: 1\n", "writev(out) fails with EIO", "500 faults", "at put (", "at main ("],
     );
@@ -115,29 +117,29 @@ fn five_hundred_failing_writes_are_one_finding_with_its_backtrace() {
 
 #[test]
 fn very_many_calls_are_sampled_by_call_site_with_both_ends() {
-    let lab = copier(300_000);
+    let env = copier(300_000);
     let campaign =
-        lab.inject("--model syscall --calls write --errors EIO --persistence transient -- ./copier unchecked-write");
+        env.inject("--model syscall --calls write --errors EIO --persistence transient -- ./copier unchecked-write");
     assert_eq!(campaign.count("outcome = 'silent'"), 16);
     campaign.assert_some("difference LIKE 'out differs at byte 0 %'");
     campaign.assert_some("difference LIKE 'out ends after 299900 %'");
-    assert_eq!(lab.inject("-n 100 --model syscall --calls write --errors EIO -- ./copier").count("1"), 100);
+    assert_eq!(env.inject("-n 100 --model syscall --calls write --errors EIO -- ./copier").count("1"), 100);
 }
 
 #[test]
 fn lz4_loses_the_end_of_its_archive_and_removes_the_source() {
-    if !lacks("lz4") {
-        let lab = numbers();
-        let campaign = lab.inject("--model syscall -- lz4 --rm f f.lz4");
+    if !skip_without("lz4") {
+        let env = numbers();
+        let campaign = env.inject("--model syscall -- lz4 --rm f f.lz4");
         campaign.assert_some("outcome = 'silent' AND call = 'write' AND path = 'f.lz4' AND kind = 'ENOSPC'");
     }
 }
 
 #[test]
 fn perl_empties_a_file_that_it_cannot_read() {
-    if !lacks("perl") {
-        let lab = numbers();
-        let campaign = lab.inject("--model syscall -- perl -pi -e s/1/x/ f");
+    if !skip_without("perl") {
+        let env = numbers();
+        let campaign = env.inject("--model syscall -- perl -pi -e s/1/x/ f");
         campaign.assert_some(
             "outcome = 'silent' AND fault = 'read(f) fails with EIO' AND difference LIKE 'f ends after 0 %'",
         );
@@ -146,9 +148,9 @@ fn perl_empties_a_file_that_it_cannot_read() {
 
 #[test]
 fn careful_real_programs_raise_no_alarm() {
-    let lab = numbers();
+    let env = numbers();
     for command in ["gzip -c", "gzip", "xz -c", "xz", "bzip2 -c", "bzip2", "sort", "sed s/1/x/", "sed -i s/1/x/"] {
-        let campaign = lab.inject(&format!("--model syscall --calls read,write -- {command} f"));
+        let campaign = env.inject(&format!("--model syscall --calls read,write -- {command} f"));
         campaign.assert_all("outcome IN ('correct', 'detected') AND NOT damaged");
         campaign.assert_some("outcome = 'detected'");
     }
@@ -156,8 +158,8 @@ fn careful_real_programs_raise_no_alarm() {
 
 #[test]
 fn each_bit_and_each_invalid_value_of_a_parameter_has_its_effect() {
-    let lab = copier(100);
-    let campaign = lab.inject_both_ways("--model param --calls read,unlink -- ./copier");
+    let env = copier(100);
+    let campaign = env.inject_with_and_without_shortcuts("--model param --calls read,unlink -- ./copier");
     // Two reads of a descriptor, a buffer and a count, and one path.
     assert_eq!(campaign.count("kind = 'bit flip'"), 2 * (32 + 64 + 64) + 64);
     campaign.assert_implies("fault GLOB '* fd is *' OR fault GLOB '* fd bit [1-3][0-9]'", "ending = 'exit 1'");
@@ -174,16 +176,16 @@ fn each_bit_and_each_invalid_value_of_a_parameter_has_its_effect() {
     assert_eq!(outcomes("buffer is NULL"), ["detected", "correct"]);
 }
 
-fn hoarder() -> Lab {
-    let lab = Lab::new();
-    lab.compile("hoarder.c", "");
-    lab
+fn hoarder() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("hoarder.c", "");
+    env
 }
 
 #[test]
 fn each_allocation_fails_and_meets_the_fate_of_its_caller() {
-    let lab = hoarder();
-    let campaign = lab.inject_both_ways("--model call -- ./hoarder");
+    let env = hoarder();
+    let campaign = env.inject_with_and_without_shortcuts("--model call -- ./hoarder");
     assert_eq!(campaign.count("1"), 8);
     campaign.assert_implies("function = 'trusts'", "outcome = 'crash' AND latency = 0");
     campaign.assert_implies("function = 'checks'", "call = 'calloc' AND ending = 'exit 12'");
@@ -193,20 +195,21 @@ fn each_allocation_fails_and_meets_the_fate_of_its_caller() {
 
 #[test]
 fn a_named_function_returns_the_given_value_and_error() {
-    let lab = hoarder();
-    let campaign = lab.inject_both_ways("--model call --calls quota --returns -1,7,8 --errors EDQUOT -- ./hoarder");
+    let env = hoarder();
+    let campaign = env
+        .inject_with_and_without_shortcuts("--model call --calls quota --returns -1,7,8 --errors EDQUOT -- ./hoarder");
     campaign.assert_implies("kind LIKE '-1%'", "ending = 'exit 122'");
     campaign.assert_implies("kind LIKE '7%'", "outcome = 'correct'");
     campaign.assert_implies("kind LIKE '8%'", "outcome = 'silent'");
-    lab.inject("--model call --calls share --returns 0.25,0.5 -- ./hoarder")
+    env.inject("--model call --calls share --returns 0.25,0.5 -- ./hoarder")
         .assert_all("outcome = iif(kind = '0.5', 'silent', 'correct')");
-    lab.assert_refuses("faultload inject --model call --calls qouta -- ./hoarder", &["qouta", "quota"]);
+    env.assert_rejected("faultload inject --model call --calls qouta -- ./hoarder", &["qouta", "quota"]);
 }
 
 #[test]
 fn a_program_that_makes_no_such_call_has_no_site() {
-    let lab = Lab::new();
-    lab.compile("paper.s", "-static -nostdlib");
-    lab.assert_refuses("faultload inject --model call -- ./paper", &["no site", "malloc"]);
-    lab.assert_refuses("faultload inject --model reg,param --calls read -- ./paper", &["param finds no site"]);
+    let env = TestEnvironment::new();
+    env.compile("paper.s", "-static -nostdlib");
+    env.assert_rejected("faultload inject --model call -- ./paper", &["no site", "malloc"]);
+    env.assert_rejected("faultload inject --model reg,param --calls read -- ./paper", &["param finds no site"]);
 }

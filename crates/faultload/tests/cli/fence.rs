@@ -1,66 +1,66 @@
 //! Campaigns where namespaces are forbidden: contained by Landlock and seccomp, or refused with the fix.
 
-use crate::support::{Campaign, Lab, assert_mentions, lacks_docker, wait_until};
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without_docker, wait_until};
 use std::net::TcpListener;
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("forbid.c", "");
-    lab.run("seq 3000 > numbers").succeeded();
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("forbid.c", "");
+    env.run("seq 3000 > numbers").assert_success();
+    env
 }
 
 #[track_caller]
-fn fenced<'a>(lab: &'a Lab, arguments: &str) -> Campaign<'a> {
-    let file = format!("../results/fenced-{}.db", lab.path("../results").read_dir().unwrap().count());
-    let said = lab.run(&format!("./forbid namespaces faultload inject -j 2 --out {file} {arguments}")).succeeded();
-    assert_mentions(&said.stdout, &["No fault could change a file"]);
-    lab.results(&file)
+fn fenced<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
+    let file = format!("../results/fenced-{}.db", env.path("../results").read_dir().unwrap().count());
+    let said = env.run(&format!("./forbid namespaces faultload inject -j 2 --out {file} {arguments}")).assert_success();
+    assert_contains_all(&said.stdout, &["No fault could change a file"]);
+    env.results(&file)
 }
 
 #[test]
 fn a_program_that_writes_no_files_gets_the_rows_that_it_gets_in_namespaces() {
-    let mut lab = lab();
-    lab.drop_root();
+    let mut env = lab();
+    env.drop_root();
     for model in ["reg -n 100", "syscall"] {
         let arguments = format!("--model {model} -- gzip -c numbers");
-        fenced(&lab, &arguments).assert_same_rows_as(&lab.inject(&arguments), model);
+        fenced(&env, &arguments).assert_same_rows_as(&env.inject(&arguments), model);
     }
-    lab.run("./forbid mounts faultload inject -n 5 --out ../results/half.db -- cat numbers").succeeded();
+    env.run("./forbid mounts faultload inject -n 5 --out ../results/half.db -- cat numbers").assert_success();
 }
 
 fn assert_contains_a_sleeper(as_root: bool) {
-    let mut lab = lab();
-    lab.compile("sleeper.c", "");
-    lab.run("echo old | tee calm old doomed").succeeded();
+    let mut env = lab();
+    env.compile("sleeper.c", "");
+    env.run("echo old | tee calm old doomed").assert_success();
     if !as_root {
-        lab.drop_root();
+        env.drop_root();
     }
-    let (mut bystander, listener) = (lab.start("sleep 1000"), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (mut bystander, listener) = (env.spawn("sleep 1000"), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
     let (command, before) =
-        (format!("./sleeper {} {}", bystander.id(), listener.local_addr().unwrap().port()), lab.snapshot());
+        (format!("./sleeper {} {}", bystander.id(), listener.local_addr().unwrap().port()), env.snapshot_files());
     for mode in ["", "--no-shortcuts", "--timed"] {
         let campaign =
-            fenced(&lab, &format!("{mode} --model syscall --calls open --path calm --errors EIO -- {command}"));
+            fenced(&env, &format!("{mode} --model syscall --calls open --path calm --errors EIO -- {command}"));
         campaign.assert_all("outcome = 'detected' AND stderr = 'tried' || char(10)");
     }
-    assert_eq!(lab.snapshot(), before);
+    assert_eq!(env.snapshot_files(), before);
     assert!(bystander.is_alive() && listener.accept().is_err());
-    assert_eq!(lab.processes(), ["sleep"]);
+    assert_eq!(env.process_names(), ["sleep"]);
 
     // A check has no tracer.
-    lab.run("rm calm").succeeded();
-    let before = lab.snapshot();
+    env.run("rm calm").assert_success();
+    let before = env.snapshot_files();
     let check = format!("sleep 1000 & cmp - $GOLDEN_STDOUT && test \"$({command} 2>&1)\" = tried");
-    let judged = fenced(&lab, &format!("-n 40 --in gzip --check '{check}' -- gzip -c numbers"));
+    let judged = fenced(&env, &format!("-n 40 --in gzip --check '{check}' -- gzip -c numbers"));
     judged.assert_some("outcome = 'silent'");
     judged.assert_some("outcome = 'correct'");
-    assert_eq!(lab.snapshot(), before);
+    assert_eq!(env.snapshot_files(), before);
     assert!(bystander.is_alive() && listener.accept().is_err());
-    assert_eq!(lab.processes(), ["sleep"]);
+    assert_eq!(env.process_names(), ["sleep"]);
 
-    assert_eq!(lab.run(&command).exited(1).stderr.lines().count(), 19, "with no fence it all works");
+    assert_eq!(env.run(&command).assert_exit_code(1).stderr.lines().count(), 19, "with no fence it all works");
     assert_eq!(bystander.wait().status, None);
 }
 
@@ -76,59 +76,62 @@ fn nor_does_it_as_an_ordinary_user() {
 
 #[test]
 fn processes_signal_each_other_and_none_outlives_its_run() {
-    let lab = lab();
+    let env = lab();
     let script = "sleep 1000 & kill $!; wait $!; echo $?; setsid sleep 1000 & sort -r numbers";
     let options = "--model syscall --calls write --errors ENOSPC --check 'grep -qx 143'";
-    fenced(&lab, &format!("-n 1 {options} -- sh -c '{script}'"));
-    assert_eq!(lab.processes(), [""; 0]);
+    fenced(&env, &format!("-n 1 {options} -- sh -c '{script}'"));
+    assert_eq!(env.process_names(), [""; 0]);
 
     for endless in ["-- sh -c 'setsid sleep 1000 & sleep 1000'", "--check 'sleep 1000 & sleep 1000' -- true"] {
-        let running = lab.start(&format!("./forbid namespaces faultload inject --out ../results/cut.db {endless}"));
-        wait_until("both sleep", || lab.processes().iter().filter(|name| *name == "sleep").count() == 2);
-        running.end_with("KILL");
-        wait_until("all have gone", || lab.processes().is_empty());
+        let running = env.spawn(&format!("./forbid namespaces faultload inject --out ../results/cut.db {endless}"));
+        wait_until("both sleep", || env.process_names().iter().filter(|name| *name == "sleep").count() == 2);
+        running.signal_and_wait("KILL");
+        wait_until("all have gone", || env.process_names().is_empty());
     }
 }
 
 #[test]
 fn a_program_does_not_see_the_results_file() {
-    let lab = lab();
+    let env = lab();
     let line =
         "./forbid namespaces faultload inject -n 20 -j 2 --out seen.db --overwrite --check '! grep seen' -- ls -A";
-    lab.run(line).succeeded();
-    lab.run(line).succeeded();
+    env.run(line).assert_success();
+    env.run(line).assert_success();
 }
 
 #[test]
 fn what_a_fence_cannot_hold_is_refused_with_the_fix() {
-    let lab = lab();
-    let doctor = lab.run("./forbid namespaces faultload doctor --json").succeeded().json();
+    let env = lab();
+    let doctor = env.run("./forbid namespaces faultload doctor --json").assert_success().json();
     let (fix, inject) = (doctor[0]["fix"].as_str().unwrap(), "./forbid namespaces faultload inject --");
-    assert_mentions(doctor[0]["detail"].as_str().unwrap(), &["only programs that write no files"]);
-    lab.assert_refuses(&format!("{inject} gzip numbers"), &["writes to", fix]);
-    lab.assert_refuses(&format!("{inject} sh -c 'cat numbers; chmod 600 numbers'"), &["writes to", "numbers", fix]);
+    assert_contains_all(doctor[0]["detail"].as_str().unwrap(), &["only programs that write no files"]);
+    env.assert_rejected(&format!("{inject} gzip numbers"), &["writes to", fix]);
+    env.assert_rejected(&format!("{inject} sh -c 'cat numbers; chmod 600 numbers'"), &["writes to", "numbers", fix]);
     let server = "import socket; socket.socket().bind((\"127.0.0.1\", 0))";
-    lab.assert_refuses(&format!("{inject} /usr/bin/python3 -Bc '{server}'"), &["binds a socket", fix]);
-    lab.write("service.toml", "duration = '1s'\nnodes.a.command = 'true'");
-    assert_mentions(&lab.run("./forbid mounts faultload run service.toml").exited(2).stderr, &["no sandbox", fix]);
-    lab.assert_refuses("./forbid everything faultload inject -- cat numbers", &["nothing here can contain", fix]);
-    assert!(lab.run("./forbid everything faultload doctor").exited(2).stdout.starts_with("FAILED   sandbox"));
+    env.assert_rejected(&format!("{inject} /usr/bin/python3 -Bc '{server}'"), &["binds a socket", fix]);
+    env.write("service.toml", "duration = '1s'\nnodes.a.command = 'true'");
+    assert_contains_all(
+        &env.run("./forbid mounts faultload run service.toml").assert_exit_code(2).stderr,
+        &["no sandbox", fix],
+    );
+    env.assert_rejected("./forbid everything faultload inject -- cat numbers", &["nothing here can contain", fix]);
+    assert!(env.run("./forbid everything faultload doctor").assert_exit_code(2).stdout.starts_with("FAILED   sandbox"));
 }
 
 #[test]
 fn a_plain_docker_container_runs_a_campaign_or_gives_the_fix() {
-    if lacks_docker() {
+    if skip_without_docker() {
         return;
     }
-    let lab = lab();
+    let env = lab();
     let skeleton = "mkdir -p ../image/tmp && cp -P /bin /lib /lib64 numbers ../image && tar -C ../image -c .";
-    let image = lab.run(&format!("{skeleton} | docker import -")).succeeded().stdout;
+    let image = env.run(&format!("{skeleton} | docker import -")).assert_success().stdout;
     let mounts = "-v /usr:/usr:ro -v $(readlink -f ../bin/faultload):/faultload:ro";
     let inside =
-        |line: &str| lab.run(&format!("docker run --rm --network none {mounts} {} /faultload {line}", image.trim()));
+        |line: &str| env.run(&format!("docker run --rm --network none {mounts} {} /faultload {line}", image.trim()));
     let swept = inside("inject --model syscall,reg -n 60 --expect 'detected > 0' --json -- gzip -c numbers");
     let refused = inside("inject -- gzip numbers");
-    lab.run(&format!("docker rmi {image}")).succeeded();
-    assert_eq!(swept.succeeded().json()["faults"], 60);
-    assert_mentions(&refused.exited(2).stderr, &["writes to", "start the container with --privileged"]);
+    env.run(&format!("docker rmi {image}")).assert_success();
+    assert_eq!(swept.assert_success().json()["faults"], 60);
+    assert_contains_all(&refused.assert_exit_code(2).stderr, &["writes to", "start the container with --privileged"]);
 }

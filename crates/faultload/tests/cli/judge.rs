@@ -1,6 +1,6 @@
 //! `faultload judge` on handwritten histories, and on a collection whose verdicts are known.
 
-use crate::support::{Finished, Lab, announce, assert_mentions};
+use crate::support::{FinishedCommand, TestEnvironment, assert_contains_all, print_uncaptured};
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -14,14 +14,14 @@ fn edn(entries: &str) -> String {
     entries.split('|').map(line).collect()
 }
 
-fn judge(history: &str, options: &str) -> Finished {
-    let lab = Lab::new();
-    lab.write("history", history);
-    lab.run(&format!("faultload judge history {options}"))
+fn judge(history: &str, options: &str) -> FinishedCommand {
+    let env = TestEnvironment::new();
+    env.write("history", history);
+    env.run(&format!("faultload judge history {options}"))
 }
 
 fn counterexample(history: &str) -> Value {
-    judge(history, "--json").exited(1).json()["counterexample"].take()
+    judge(history, "--json").assert_exit_code(1).json()["counterexample"].take()
 }
 
 fn lines(counterexample: &Value) -> Value {
@@ -34,7 +34,10 @@ const WRITES: &str = "0 invoke write 1 | 0 ok write 1 | 0 invoke write 2";
 fn a_read_during_a_write_may_see_either_value() {
     for value in [1, 2] {
         let history = edn(&format!("{WRITES} | 1 invoke read nil | 1 ok read {value} | 0 ok write 2"));
-        assert_eq!(judge(&history, "").succeeded().stdout, "Linearizable. Operations: 3, unknown: 0, left out: 0.\n");
+        assert_eq!(
+            judge(&history, "").assert_success().stdout,
+            "Linearizable. Operations: 3, unknown: 0, left out: 0.\n"
+        );
     }
 }
 
@@ -48,7 +51,7 @@ fn a_stale_read_is_shown_with_processes_lines_and_times() {
 *  0        write 2    line 3              line 4
 *  1        read 1     line 7, 1.500000 s  line 8
 ";
-    assert_mentions(&judge(&history, "").exited(1).stdout, &["Not linearizable.", table]);
+    assert_contains_all(&judge(&history, "").assert_exit_code(1).stdout, &["Not linearizable.", table]);
     let found = counterexample(&history);
     let read = json!({"process": 1, "f": "read", "value": 1, "invoked": {"line": 7, "time": 1_500_000_000},
         "completed": {"line": 8, "time": null}, "core": true});
@@ -61,7 +64,7 @@ fn an_unknown_write_may_take_effect_late_or_never_and_a_failed_one_never() {
     for (ending, last, status) in
         [("0 info write 2 |", 2, 0), ("0 info write 2 |", 1, 0), ("", 2, 0), ("0 fail write 2 |", 2, 1)]
     {
-        judge(&edn(&format!("{WRITES} | {ending} {reads} {last}")), "").exited(status);
+        judge(&edn(&format!("{WRITES} | {ending} {reads} {last}")), "").assert_exit_code(status);
     }
 }
 
@@ -79,19 +82,22 @@ fn the_register_starts_empty_unless_told_otherwise() {
         [("0", "0"), ("-1", "-1"), ("2.0", "2"), ("\"a b\"", "'a b'"), (":on", ":on"), ("true", "true")]
     {
         let history = edn(&format!("0 invoke read nil | 0 ok read {value}"));
-        judge(&history, "").exited(1);
-        judge(&history, &format!("--initial {initial}")).succeeded();
+        judge(&history, "").assert_exit_code(1);
+        judge(&history, &format!("--initial {initial}")).assert_success();
     }
-    judge(&edn("0 invoke read nil | 0 ok read \"0\""), "--initial 0").exited(1);
+    judge(&edn("0 invoke read nil | 0 ok read \"0\""), "--initial 0").assert_exit_code(1);
 }
 
 #[test]
 fn a_read_of_nil_passes_only_before_the_first_write() {
     let (read, write) = ("0 invoke read nil | 0 ok read nil", "0 invoke write 1 | 0 ok write 1");
     for options in ["", "--initial 0"] {
-        let passed = judge(&edn(&format!("{read} | {write}")), options).succeeded();
+        let passed = judge(&edn(&format!("{read} | {write}")), options).assert_success();
         assert_eq!(passed.stderr.contains("initial value, 0"), !options.is_empty());
-        assert_mentions(&judge(&edn(&format!("{write} | {read}")), options).exited(1).stdout, &["read nil"]);
+        assert_contains_all(
+            &judge(&edn(&format!("{write} | {read}")), options).assert_exit_code(1).stdout,
+            &["read nil"],
+        );
     }
 }
 
@@ -99,7 +105,7 @@ fn a_read_of_nil_passes_only_before_the_first_write() {
 fn keys_are_judged_apart() {
     let start = "0 invoke write [:x 1] | 0 ok write [:x 1] | 0 invoke cas [:y [nil 2]] | 0 ok cas [:y [nil 2]]";
     let history = |key| edn(&format!("{start} | 1 invoke read [{key} nil] | 1 ok read [{key} 1]"));
-    assert_mentions(&judge(&history(":x"), "").succeeded().stdout, &["keys: 2"]);
+    assert_contains_all(&judge(&history(":x"), "").assert_success().stdout, &["keys: 2"]);
     assert_eq!(counterexample(&history(":y"))["key"], ":y");
 }
 
@@ -124,27 +130,27 @@ fn every_form_of_a_history_gets_the_same_counterexample() {
 #[test]
 fn text_from_the_file_cannot_control_the_terminal() {
     let history = edn("\"\x1b[2J\" invoke read nil | \"\x1b[2J\" ok read [\"\u{9b}\" \"\x07\"]");
-    assert!(!judge(&history, "").exited(1).stdout.contains(['\x1b', '\u{9b}', '\x07']));
+    assert!(!judge(&history, "").assert_exit_code(1).stdout.contains(['\x1b', '\u{9b}', '\x07']));
 }
 
 #[test]
 fn a_spent_budget_gives_no_verdict() {
     let history = edn(WRITES);
-    assert_mentions(&judge(&history, "--budget 0s").exited(3).stdout, &["No verdict", "--budget"]);
-    let verdict = judge(&history, "--budget 0s --json").exited(3).json();
+    assert_contains_all(&judge(&history, "--budget 0s").assert_exit_code(3).stdout, &["No verdict", "--budget"]);
+    let verdict = judge(&history, "--budget 0s --json").assert_exit_code(3).json();
     assert_eq!((&verdict["linearizable"], &verdict["exhausted"]), (&Value::Null, &json!("time")));
 }
 
 #[test]
 fn a_history_in_which_nothing_succeeded_passes_with_a_note() {
     for entries in ["0 invoke write 1 | 0 fail write 1", ":nemesis info kill nil"] {
-        assert_mentions(&judge(&edn(entries), "").succeeded().stderr, &["no operation succeeded"]);
+        assert_contains_all(&judge(&edn(entries), "").assert_success().stderr, &["no operation succeeded"]);
     }
 }
 
 #[test]
 fn bad_input_gets_its_line_and_its_cause() {
-    let (lab, start) = (Lab::new(), edn("0 invoke write 1 | 0 ok write 1"));
+    let (env, start) = (TestEnvironment::new(), edn("0 invoke write 1 | 0 ok write 1"));
     let then = |entries| start.clone() + &edn(entries);
     for (history, pieces) in [
         (String::new(), ["history:", "nothing to judge"]),
@@ -169,15 +175,15 @@ fn bad_input_gets_its_line_and_its_cause() {
         (then("0 invoke write {:x 2}"), ["line 3:", "collection"]),
         (r#"{"process":0,"type":"invoke","f":"write","value":99999999999999999999}"#.into(), ["line 1:", "digits"]),
     ] {
-        lab.write("history", history);
-        lab.assert_refuses("faultload judge history", &pieces);
+        env.write("history", history);
+        env.assert_rejected("faultload judge history", &pieces);
     }
-    lab.write("binary", b"\n\xff\xfe");
-    lab.assert_refuses("faultload judge binary", &["line 2:", "UTF-8"]);
-    fs::File::create(lab.path("huge")).unwrap().set_len(1 << 30).unwrap();
-    lab.assert_refuses("faultload judge huge", &["512 MiB"]);
-    lab.assert_refuses("faultload judge absent", &["cannot read absent"]);
-    lab.assert_refuses("faultload judge history --initial '[1 2]'", &["--initial", "collection"]);
+    env.write("binary", b"\n\xff\xfe");
+    env.assert_rejected("faultload judge binary", &["line 2:", "UTF-8"]);
+    fs::File::create(env.path("huge")).unwrap().set_len(1 << 30).unwrap();
+    env.assert_rejected("faultload judge huge", &["512 MiB"]);
+    env.assert_rejected("faultload judge absent", &["cannot read absent"]);
+    env.assert_rejected("faultload judge history --initial '[1 2]'", &["--initial", "collection"]);
 }
 
 #[test]
@@ -185,15 +191,18 @@ fn the_histories_of_knossos_get_their_known_verdicts() {
     let named = env::var_os("FAULTLOAD_HISTORIES").map(PathBuf::from);
     let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/histories");
     let Some(folder) = named.or(beside.is_dir().then_some(beside)) else {
-        return announce("NOT RUN: set FAULTLOAD_HISTORIES to the data/cas-register folder of jepsen-io/knossos");
+        return print_uncaptured(
+            "NOT RUN: set FAULTLOAD_HISTORIES to the data/cas-register folder of jepsen-io/knossos",
+        );
     };
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (name, status) in [("good", 0), ("bad", 1)] {
         let files = Vec::from_iter(fs::read_dir(folder.join(name)).unwrap().map(|entry| entry.unwrap().path()));
         assert!(!files.is_empty(), "{name} has no histories");
         for file in files.iter().map(|file| file.canonicalize().unwrap()) {
-            let output = lab.command("faultload").args(["judge", "--initial", "0", "--json"]).arg(&file).output();
-            let verdict = Finished::of(&file.to_string_lossy(), output.unwrap()).exited(status).json();
+            let output = env.command("faultload").args(["judge", "--initial", "0", "--json"]).arg(&file).output();
+            let verdict =
+                FinishedCommand::from_output(&file.to_string_lossy(), output.unwrap()).assert_exit_code(status).json();
             assert!(status == 0 || verdict["counterexample"]["minimal"] == true, "{verdict:#}");
         }
     }

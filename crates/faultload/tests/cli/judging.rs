@@ -1,22 +1,22 @@
 //! Outcomes, marks and the options that bear on them, on a program whose answer to a fault is known beforehand.
 
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 
 const FAULTS: &str = "-n 3 -j 1 --model mem --region guard --in linger";
 const HARMLESS: &str = "NOT leaked AND NOT damaged";
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("sentinel.c", "-static -Wno-unused-result");
-    lab.write("data", "old\n");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("sentinel.c", "-static -Wno-unused-result");
+    env.write("data", "old\n");
+    env
 }
 
 /// On both paths.
 #[track_caller]
-fn assert_judged(lab: &Lab, options: &str, deed: &str, outcome: &str, more: &str) {
+fn assert_judged(env: &TestEnvironment, options: &str, deed: &str, outcome: &str, more: &str) {
     for path in ["", "--no-shortcuts"] {
-        let campaign = lab.inject(&format!("{FAULTS} {path} {options} -- ./sentinel {deed}"));
+        let campaign = env.inject(&format!("{FAULTS} {path} {options} -- ./sentinel {deed}"));
         campaign.assert_all(&format!("outcome = '{outcome}' AND {more} /* {deed} {options} {path} */"));
     }
 }
@@ -28,17 +28,17 @@ fn stderr_is_not_compared() {
 
 #[test]
 fn any_other_stdout_or_file_is_silent() {
-    let lab = lab();
+    let env = lab();
     for deed in ["round", "dally", "misreport", "forget", "chmod", "litter"] {
-        assert_judged(&lab, "", deed, "silent", &format!("{HARMLESS} AND latency ISNULL"));
+        assert_judged(&env, "", deed, "silent", &format!("{HARMLESS} AND latency ISNULL"));
     }
 }
 
 #[test]
 fn another_exit_status_or_an_abort_is_detected() {
-    let lab = lab();
-    assert_judged(&lab, "", "exit", "detected", "ending = 'exit 3' AND latency > 0");
-    assert_judged(&lab, "", "abort", "detected", "ending = 'SIGABRT' AND stderr LIKE 'the guard has changed%'");
+    let env = lab();
+    assert_judged(&env, "", "exit", "detected", "ending = 'exit 3' AND latency > 0");
+    assert_judged(&env, "", "abort", "detected", "ending = 'SIGABRT' AND stderr LIKE 'the guard has changed%'");
 }
 
 #[test]
@@ -48,103 +48,103 @@ fn any_other_signal_is_a_crash() {
 
 #[test]
 fn endless_work_or_output_is_a_hang() {
-    let lab = lab();
-    assert_judged(&lab, "", "spin", "hang", &format!("{HARMLESS} AND ending LIKE '%instructions'"));
-    assert_judged(&lab, "", "flood", "hang", "leaked AND ending LIKE '%output'");
+    let env = lab();
+    assert_judged(&env, "", "spin", "hang", &format!("{HARMLESS} AND ending LIKE '%instructions'"));
+    assert_judged(&env, "", "flood", "hang", "leaked AND ending LIKE '%output'");
 }
 
 #[test]
 fn wrong_bytes_before_a_stop_are_leaked_and_not_fail_silent() {
-    let lab = lab();
+    let env = lab();
     for deed in ["leak", "leak-to-file"] {
-        assert_judged(&lab, "", deed, "detected", "leaked AND NOT damaged");
+        assert_judged(&env, "", deed, "detected", "leaked AND NOT damaged");
     }
-    let summary = lab.inject(&format!("{FAULTS} -- ./sentinel leak")).summary();
+    let summary = env.inject(&format!("{FAULTS} -- ./sentinel leak")).summary();
     assert!(summary["leaked"] == 3 && summary["fail_silent"] == 0.0, "{summary}");
 }
 
 #[test]
 fn a_prefix_a_temporary_file_or_whole_results_are_no_harm() {
-    let lab = lab();
+    let env = lab();
     for deed in ["stop-short", "leave-temporary", "fail-at-end"] {
-        assert_judged(&lab, "", deed, "detected", HARMLESS);
+        assert_judged(&env, "", deed, "detected", HARMLESS);
     }
 }
 
 #[test]
 fn a_lost_file_is_damage_whatever_the_exit_status() {
-    let lab = lab();
+    let env = lab();
     for deed in ["truncate", "remove"] {
-        assert_judged(&lab, "", deed, "detected", "damaged AND NOT leaked");
+        assert_judged(&env, "", deed, "detected", "damaged AND NOT leaked");
     }
 }
 
 #[test]
 fn ignore_leaves_out_only_the_files_that_it_matches() {
-    let lab = lab();
-    assert_judged(&lab, "--ignore '*.log'", "litter", "correct", HARMLESS);
-    assert_judged(&lab, "--ignore '*.log'", "misreport", "silent", HARMLESS);
-    assert_judged(&lab, "--ignore '*.log' --ignore report", "misreport", "correct", HARMLESS);
+    let env = lab();
+    assert_judged(&env, "--ignore '*.log'", "litter", "correct", HARMLESS);
+    assert_judged(&env, "--ignore '*.log'", "misreport", "silent", HARMLESS);
+    assert_judged(&env, "--ignore '*.log' --ignore report", "misreport", "correct", HARMLESS);
 }
 
 #[test]
 fn mask_leaves_out_only_the_text_that_it_matches() {
-    let lab = lab();
-    assert_judged(&lab, "--mask 'took [0-9]+'", "dally", "correct", HARMLESS);
-    assert_judged(&lab, "--mask 'took [0-9]+'", "round", "silent", HARMLESS);
-    assert_judged(&lab, "--mask 'good|bad'", "misreport", "correct", HARMLESS);
+    let env = lab();
+    assert_judged(&env, "--mask 'took [0-9]+'", "dally", "correct", HARMLESS);
+    assert_judged(&env, "--mask 'took [0-9]+'", "round", "silent", HARMLESS);
+    assert_judged(&env, "--mask 'good|bad'", "misreport", "correct", HARMLESS);
 }
 
 #[test]
 fn tolerance_excuses_only_errors_within_it() {
-    let lab = lab();
-    assert_judged(&lab, "--tolerance 1e-6", "round", "correct", HARMLESS);
-    assert_judged(&lab, "--tolerance 1e-9", "round", "silent", HARMLESS);
-    assert_judged(&lab, "--tolerance 1e-6", "miscount", "silent", HARMLESS);
+    let env = lab();
+    assert_judged(&env, "--tolerance 1e-6", "round", "correct", HARMLESS);
+    assert_judged(&env, "--tolerance 1e-9", "round", "silent", HARMLESS);
+    assert_judged(&env, "--tolerance 1e-6", "miscount", "silent", HARMLESS);
 }
 
 #[test]
 fn a_check_takes_the_place_of_the_comparison() {
-    let lab = lab();
+    let env = lab();
     let check = "--check 'grep -q \"^sum 1.0\" && grep -q good report'";
     for (deed, outcome) in
         [("round", "correct"), ("litter", "correct"), ("miscount", "silent"), ("misreport", "silent")]
     {
-        assert_judged(&lab, check, deed, outcome, HARMLESS);
+        assert_judged(&env, check, deed, outcome, HARMLESS);
     }
 }
 
 #[test]
 fn a_check_can_read_the_golden_results_and_the_files_from_before() {
-    let lab = lab();
+    let env = lab();
     let check = "--check 'cmp - $GOLDEN_STDOUT && cmp report $GOLDEN/report && grep old $BEFORE/data \
         && grep new $GOLDEN/data && ! touch $GOLDEN/data && ! touch $BEFORE/data'";
     for (deed, outcome) in [("litter", "correct"), ("dally", "silent"), ("misreport", "silent")] {
-        assert_judged(&lab, check, deed, outcome, HARMLESS);
+        assert_judged(&env, check, deed, outcome, HARMLESS);
     }
 }
 
 #[test]
 fn a_check_with_any_other_status_stops_the_campaign() {
     let line = format!("faultload inject {FAULTS} --check 'grep good report' -- ./sentinel forget");
-    assert_mentions(&lab().run(&line).exited(2).stderr, &["--check must exit 0", "No such file"]);
+    assert_contains_all(&lab().run(&line).assert_exit_code(2).stderr, &["--check must exit 0", "No such file"]);
 }
 
 #[test]
 fn a_timeout_judges_hangs_by_the_wall_clock_and_is_not_repeatable() {
-    let lab = lab();
-    let campaign = lab.inject(&format!("{FAULTS} --timeout 200ms --golden-timeout 1m -- ./sentinel spin"));
+    let env = lab();
+    let campaign = env.inject(&format!("{FAULTS} --timeout 200ms --golden-timeout 1m -- ./sentinel spin"));
     campaign.assert_all("outcome = 'hang' AND ending LIKE '%time'");
     assert_eq!(campaign.summary()["repeatable"], 0);
 }
 
 #[test]
 fn expectations_decide_the_exit_status() {
-    let lab = lab();
-    let run = |expected: &str| lab.run(&format!("faultload inject {FAULTS} {expected} -- ./sentinel round"));
-    run("--expect 'silent = 3' --expect 'crash_rate = 0'").succeeded();
-    let failed = run("--json --expect 'faults = 3' --expect 'silent = 0'").exited(1);
-    assert_mentions(&failed.stderr, &["expected silent = 0"]);
+    let env = lab();
+    let run = |expected: &str| env.run(&format!("faultload inject {FAULTS} {expected} -- ./sentinel round"));
+    run("--expect 'silent = 3' --expect 'crash_rate = 0'").assert_success();
+    let failed = run("--json --expect 'faults = 3' --expect 'silent = 0'").assert_exit_code(1);
+    assert_contains_all(&failed.stderr, &["expected silent = 0"]);
     assert_eq!([0, 1].map(|index| failed.json()["expectations"][index]["held"].clone()), [true, false]);
-    run("--expect 'silent > NULL'").exited(1);
+    run("--expect 'silent > NULL'").assert_exit_code(1);
 }

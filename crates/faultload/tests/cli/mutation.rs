@@ -1,17 +1,17 @@
 //! `mutate`.
 
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 
-fn lab(flags: &str) -> Lab {
-    let lab = Lab::new();
-    lab.compile("ledger.c", flags);
-    lab
+fn lab(flags: &str) -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("ledger.c", flags);
+    env
 }
 
 #[test]
 fn each_mistake_has_the_outcome_of_the_same_mistake_in_the_source() {
-    let lab = lab("-O0");
-    let campaign = lab.inject_both_ways("--model mutate -- ./ledger");
+    let env = lab("-O0");
+    let campaign = env.inject_with_and_without_shortcuts("--model mutate -- ./ledger");
     let found = campaign.query(
         "SELECT printf('%d %s (%s): %s', line, kind, odc, outcome) AS it FROM injections WHERE line BETWEEN 12 AND 16",
     );
@@ -34,22 +34,22 @@ fn each_mistake_has_the_outcome_of_the_same_mistake_in_the_source() {
 
 #[test]
 fn the_library_inside_a_static_program_is_left_alone_unless_it_is_named() {
-    let lab = lab("-O0 -static");
-    lab.inject("--model mutate -- ./ledger").assert_all("file LIKE '%ledger.c'");
-    lab.inject("-n 6 --model mutate --in _IO_file_write -- ./ledger").assert_all("function LIKE '%file_write'");
+    let env = lab("-O0 -static");
+    env.inject("--model mutate -- ./ledger").assert_all("file LIKE '%ledger.c'");
+    env.inject("-n 6 --model mutate --in _IO_file_write -- ./ledger").assert_all("function LIKE '%file_write'");
 }
 
 #[test]
 fn code_that_is_never_executed_has_no_site() {
-    lab("-O0").assert_refuses("faultload inject --model mutate --in never_run -- ./ledger", &["no site"]);
+    lab("-O0").assert_rejected("faultload inject --model mutate --in never_run -- ./ledger", &["no site"]);
 }
 
 #[test]
 fn a_stripped_real_program_gives_the_same_rows_both_ways_and_a_summary_by_type() {
-    let lab = Lab::new();
-    lab.run("seq 2000 > input").succeeded();
-    let campaign = lab.inject_both_ways("-n 100 --model mutate -- gzip input");
+    let env = TestEnvironment::new();
+    env.run("seq 2000 > input").assert_success();
+    let campaign = env.inject_with_and_without_shortcuts("-n 100 --model mutate -- gzip input");
     campaign.assert_all("object LIKE '%/gzip' AND outcome != 'not_injected'");
-    let summary = lab.run(&format!("faultload inject --out {} -n 100 --model mutate -- gzip input", campaign.file));
-    assert_mentions(&summary.succeeded().stdout, &["ODC", "checking", "missing assignment"]);
+    let summary = env.run(&format!("faultload inject --out {} -n 100 --model mutate -- gzip input", campaign.file));
+    assert_contains_all(&summary.assert_success().stdout, &["ODC", "checking", "missing assignment"]);
 }

@@ -1,20 +1,20 @@
 //! Rows equal those of `programs/injector.c`, which has no clock, no forks and none of faultload's code.
 
-use crate::support::{Finished, Lab, tries};
+use crate::support::{FinishedCommand, TestEnvironment, scale_by_effort};
 use std::fs::File;
 
 fn assert_injector_agrees(count: usize, options: &str) {
-    let lab = Lab::new();
-    lab.compile("injector.c", "");
-    lab.compile("bare.c", "-static -nostdlib -fno-stack-protector -fno-PIE -no-pie");
+    let env = TestEnvironment::new();
+    env.compile("injector.c", "");
+    env.compile("bare.c", "-static -nostdlib -fno-stack-protector -fno-PIE -no-pie");
     // With the same path and variables, the stack is in the same place.
-    let program = lab.path("bare");
-    let campaign = lab.inject(&format!("-n {count} {options} -- {}", program.display()));
+    let program = env.path("bare");
+    let campaign = env.inject(&format!("-n {count} {options} -- {}", program.display()));
     let rows = campaign.rows();
     let faults = rows.iter().map(|row| format!("{} {}\n", row["instruction"], row["fault"].as_str().unwrap()));
-    lab.write("faults", faults.collect::<String>());
-    let output = lab.command(lab.path("injector")).arg(program).stdin(File::open(lab.path("faults")).unwrap()).output();
-    let answers = Finished::of("injector", output.unwrap()).succeeded().stdout;
+    env.write("faults", faults.collect::<String>());
+    let output = env.command(env.path("injector")).arg(program).stdin(File::open(env.path("faults")).unwrap()).output();
+    let answers = FinishedCommand::from_output("injector", output.unwrap()).assert_success().stdout;
 
     let (golden, answers) = answers.split_once('\n').unwrap();
     assert_eq!(golden, format!("golden {}", campaign.summary()["instructions"]));
@@ -32,15 +32,15 @@ fn assert_injector_agrees(count: usize, options: &str) {
 
 #[test]
 fn register_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees(tries(200), "--model reg");
+    assert_injector_agrees(scale_by_effort(200), "--model reg");
 }
 
 #[test]
 fn faults_that_may_hit_the_program_counter_equal_the_stepping_injectors() {
-    assert_injector_agrees(tries(200), "--model reg --pc");
+    assert_injector_agrees(scale_by_effort(200), "--model reg --pc");
 }
 
 #[test]
 fn memory_faults_equal_the_stepping_injectors() {
-    assert_injector_agrees(tries(200), "--model mem");
+    assert_injector_agrees(scale_by_effort(200), "--model mem");
 }

@@ -1,14 +1,14 @@
 //! Measured rates against those worked out on paper, for `programs/paper.s`.
 
-use crate::support::{Campaign, Lab};
+use crate::support::{TestEnvironment, TestResultsFile};
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("paper.s", "-static -nostdlib");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("paper.s", "-static -nostdlib");
+    env
 }
 
-fn assert_interval_holds(campaign: &Campaign, rate: f64) {
+fn assert_interval_holds(campaign: &TestResultsFile, rate: f64) {
     let summary = campaign.summary();
     let [low, high] = ["silent_low", "silent_high"].map(|column| summary[column].as_f64().unwrap());
     assert!((low..high).contains(&rate) && high - low < 0.045, "{rate} against {summary}");
@@ -21,8 +21,8 @@ fn the_clock_gives_the_count_made_by_hand() {
 
 #[test]
 fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
-    let lab = lab();
-    let campaign = lab.inject("-n 2000 --model mem --region table -- ./paper");
+    let env = lab();
+    let campaign = env.inject("-n 2000 --model mem --region table -- ./paper");
     let offset = "CAST(substr(fault, instr(fault, '+') + 1) AS INTEGER)";
     let is_live =
         format!("({offset} < 64 AND instruction < 2006) OR ({offset} < 2 AND instruction BETWEEN 8004 AND 8006)");
@@ -32,8 +32,8 @@ fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
 
 #[test]
 fn register_faults_are_silent_as_often_as_they_hit_live_bits() {
-    let lab = lab();
-    let campaign = lab.inject("-n 2000 --in relay -- ./paper");
+    let env = lab();
+    let campaign = env.inject("-n 2000 --in relay -- ./paper");
     let bit = "CAST(substr(fault, instr(fault, 'bit') + 4) AS INTEGER)";
     campaign.assert_all(&format!("outcome = iif({bit} < 16, 'silent', 'correct') AND instruction IN (8001, 8002)"));
     assert_interval_holds(&campaign, (16.0 / 64.0 + 16.0 / 32.0) / 2.0);

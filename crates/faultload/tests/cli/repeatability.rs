@@ -1,6 +1,6 @@
 //! One seed gives the same rows, however the campaign is carried out.
 
-use crate::support::{Campaign, Lab, tries};
+use crate::support::{TestEnvironment, TestResultsFile, scale_by_effort};
 use std::sync::Arc;
 use std::{hint, thread};
 
@@ -18,13 +18,13 @@ fn busy_machine() -> Arc<()> {
     wanted
 }
 
-fn assert_repeats<'a>(lab: &'a Lab, arguments: &str) -> Campaign<'a> {
-    let first = lab.inject(&format!("-j 1 {arguments}"));
+fn assert_repeats<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
+    let first = env.inject(&format!("-j 1 {arguments}"));
     assert_eq!(first.summary()["repeatable"], 1);
-    first.assert_same_rows_as(&lab.inject(&format!("-j 2 --no-shortcuts {arguments}")), "--no-shortcuts");
-    for _ in 0..tries(1) {
+    first.assert_same_rows_as(&env.inject(&format!("-j 2 --no-shortcuts {arguments}")), "--no-shortcuts");
+    for _ in 0..scale_by_effort(1) {
         let _load = busy_machine();
-        first.assert_same_rows_as(&lab.inject(&format!("-j 2 {arguments}")), "on a busy machine");
+        first.assert_same_rows_as(&env.inject(&format!("-j 2 {arguments}")), "on a busy machine");
     }
     for row in first.query("SELECT min(id) AS id, * FROM injections GROUP BY outcome, leaked, latency ISNULL") {
         let replayed = first.replay(&row["id"]);
@@ -36,20 +36,20 @@ fn assert_repeats<'a>(lab: &'a Lab, arguments: &str) -> Campaign<'a> {
     first
 }
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("behaviours.c", "-Wno-unused-result");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("behaviours.c", "-Wno-unused-result");
+    env
 }
 
 #[test]
 fn rows_repeat_for_gzip() {
-    let lab = Lab::new();
-    lab.write("input", (0..3000).map(|number| format!("{}\n", number * number)).collect::<String>());
-    let campaign = assert_repeats(&lab, "-n 100 --model reg,mem -- gzip input");
+    let env = TestEnvironment::new();
+    env.write("input", (0..3000).map(|number| format!("{}\n", number * number)).collect::<String>());
+    let campaign = assert_repeats(&env, "-n 100 --model reg,mem -- gzip input");
     campaign.assert_some("outcome = 'silent'");
     campaign.assert_some("outcome = 'crash' AND latency NOTNULL");
-    campaign.assert_same_rows_as(&lab.inject("-j 1 -n 100 --model reg,mem -- gzip input"), "twice in a row");
+    campaign.assert_same_rows_as(&env.inject("-j 1 -n 100 --model reg,mem -- gzip input"), "twice in a row");
 }
 
 #[test]
@@ -65,32 +65,32 @@ fn rows_repeat_for_a_program_with_shared_mappings() {
 
 #[test]
 fn rows_repeat_for_a_program_that_prints_times_and_random_bytes() {
-    let lab = lab();
-    let campaign = assert_repeats(&lab, "-n 100 --in tell_time -- ./behaviours tell-time");
+    let env = lab();
+    let campaign = assert_repeats(&env, "-n 100 --in tell_time -- ./behaviours tell-time");
     campaign.assert_some("outcome = 'correct'");
     campaign.assert_some("outcome = 'silent'");
 }
 
 #[test]
 fn rows_repeat_for_a_program_with_signal_handlers() {
-    let lab = Lab::new();
-    lab.compile("signals.c", "-static");
-    assert_repeats(&lab, "-n 30 -- ./signals").assert_some("outcome != 'correct'");
+    let env = TestEnvironment::new();
+    env.compile("signals.c", "-static");
+    assert_repeats(&env, "-n 30 -- ./signals").assert_some("outcome != 'correct'");
 }
 
 #[test]
 fn rows_repeat_for_late_crashes_whose_latency_only_a_replay_gives() {
-    let lab = lab();
-    let campaign = assert_repeats(&lab, "-n 40 --in choose -- ./behaviours crash-late");
+    let env = lab();
+    let campaign = assert_repeats(&env, "-n 40 --in choose -- ./behaviours crash-late");
     let late = campaign.rows_where("outcome = 'crash' AND latency ISNULL");
     assert!(campaign.replay(&late[0]["id"])["instructions_after"].as_u64() > Some(100_000));
 }
 
 #[test]
 fn rows_repeat_for_hangs_of_every_kind() {
-    let lab = lab();
-    lab.write("list", (0..8).fold("function,fault\n".to_owned(), |list, bit| list + &format!("same,edi bit {bit}\n")));
-    let campaign = assert_repeats(&lab, "--faults list -- ./behaviours hang");
+    let env = lab();
+    env.write("list", (0..8).fold("function,fault\n".to_owned(), |list, bit| list + &format!("same,edi bit {bit}\n")));
+    let campaign = assert_repeats(&env, "--faults list -- ./behaviours hang");
     for ending in ["%budget of instructions", "%budget of system calls%", "waits for%"] {
         campaign.assert_some(&format!("outcome = 'hang' AND ending LIKE '{ending}'"));
     }

@@ -1,35 +1,35 @@
 //! `faultload replay`.
 
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 const CRASHES: &str = "-n 3 --model mem --region guard --in linger -- ./sentinel crash";
 
-fn lab(source: &str, flags: &str) -> Lab {
-    let lab = Lab::new();
-    lab.compile(source, flags);
-    lab
+fn lab(source: &str, flags: &str) -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile(source, flags);
+    env
 }
 
 #[test]
 fn shows_the_fault_its_source_line_and_how_the_results_differ() {
-    let lab = lab("sentinel.c", "-Wno-unused-result");
-    let campaign = lab.inject(&CRASHES.replace("crash", "misreport"));
+    let env = lab("sentinel.c", "-Wno-unused-result");
+    let campaign = env.inject(&CRASHES.replace("crash", "misreport"));
     let row = &campaign.rows_where("line = 13")[0];
-    let shown = lab.run(&format!("cd / && faultload replay {} {}", lab.path(&campaign.file).display(), row["id"]));
+    let shown = env.run(&format!("cd / && faultload replay {} {}", env.path(&campaign.file).display(), row["id"]));
     let fault = row["fault"].as_str().unwrap();
-    assert_mentions(
-        &shown.succeeded().stdout,
+    assert_contains_all(
+        &shown.assert_success().stdout,
         &[fault, "linger", "sentinel.c:13", "i < 10", "silent", "report differs"],
     );
 }
 
 #[test]
 fn shows_the_first_store_branch_and_byte_that_differ_however_late_they_come() {
-    let lab = lab("dormant.c", "");
-    lab.write("list.csv", "function,fault\ndoze,source bit 4\ndoze,spare bit 4\n");
-    let campaign = lab.inject("--faults list.csv -- ./dormant");
-    let shown = lab.run(&format!("faultload replay {} 1", campaign.file)).succeeded().stdout;
-    assert_mentions(
+    let env = lab("dormant.c", "");
+    env.write("list.csv", "function,fault\ndoze,source bit 4\ndoze,spare bit 4\n");
+    let campaign = env.inject("--faults list.csv -- ./dormant");
+    let shown = env.run(&format!("faultload replay {} 1", campaign.file)).assert_success().stdout;
+    assert_contains_all(
         &shown,
         &["first store", "writes 0x11 to", "not 0x1\n", "first branch", "stdout differs at byte 3"],
     );
@@ -43,54 +43,58 @@ fn shows_the_first_store_branch_and_byte_that_differ_however_late_they_come() {
 
 #[test]
 fn refuses_an_unknown_id_a_foreign_file_and_a_changed_program() {
-    let lab = lab("tally.c", "");
-    let file = lab.inject("-n 3 -- ./tally").file;
-    lab.assert_refuses(&format!("faultload replay {file} 4"), &["1 to 3"]);
-    lab.assert_refuses("faultload replay tally 1", &["not a faultload results file"]);
-    lab.assert_refuses("faultload replay absent.db 1", &["absent.db"]);
-    lab.compile("tally.c", "-O2");
-    lab.assert_refuses(&format!("faultload replay {file} 1"), &["tally has changed"]);
+    let env = lab("tally.c", "");
+    let file = env.inject("-n 3 -- ./tally").file;
+    env.assert_rejected(&format!("faultload replay {file} 4"), &["1 to 3"]);
+    env.assert_rejected("faultload replay tally 1", &["not a faultload results file"]);
+    env.assert_rejected("faultload replay absent.db 1", &["absent.db"]);
+    env.compile("tally.c", "-O2");
+    env.assert_rejected(&format!("faultload replay {file} 1"), &["tally has changed"]);
 }
 
 /// What gdb says to these commands.
-fn debug(lab: &Lab, file: &str, id: &serde_json::Value, commands: &[&str]) -> String {
-    lab.write("../results/commands", commands.join("\n") + "\n");
-    let said = lab.run(&format!("faultload replay {file} {id} --gdb < ../results/commands 2>&1")).succeeded().stdout;
-    assert_eq!(lab.processes(), [""; 0]);
+fn debug(env: &TestEnvironment, file: &str, id: &serde_json::Value, commands: &[&str]) -> String {
+    env.write("../results/commands", commands.join("\n") + "\n");
+    let said =
+        env.run(&format!("faultload replay {file} {id} --gdb < ../results/commands 2>&1")).assert_success().stdout;
+    assert_eq!(env.process_names(), [""; 0]);
     said
 }
 
 #[test]
 fn gdb_starts_at_the_faulted_instruction_and_can_follow_the_run_to_its_crash() {
-    if lacks("gdb") {
+    if skip_without("gdb") {
         return;
     }
-    let lab = lab("sentinel.c", "-Wno-unused-result -fno-PIE -no-pie");
-    let campaign = lab.inject(CRASHES);
+    let env = lab("sentinel.c", "-Wno-unused-result -fno-PIE -no-pie");
+    let campaign = env.inject(CRASHES);
     let row = &campaign.rows()[0];
     let commands = ["print/x $pc", "print guard != 0", "backtrace", "continue", "backtrace"];
-    let said = debug(&lab, &campaign.file, &row["id"], &commands);
+    let said = debug(&env, &campaign.file, &row["id"], &commands);
     let address = format!("$1 = {}", row["address"].as_str().unwrap());
-    assert_mentions(&said, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "sentinel.c:27"]);
+    assert_contains_all(&said, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "sentinel.c:27"]);
 }
 
 #[test]
 fn gdb_sees_a_written_register_flip_and_stops_at_breakpoints_in_libraries() {
-    if lacks("gdb") {
+    if skip_without("gdb") {
         return;
     }
-    let lab = lab("behaviours.c", "-Wno-unused-result");
-    let campaign = lab.inject("-n 30 --in same -- ./behaviours hang");
+    let env = lab("behaviours.c", "-Wno-unused-result");
+    let campaign = env.inject("-n 30 --in same -- ./behaviours hang");
     let row = &campaign.rows_where("fault LIKE 'eax bit % after%' AND outcome = 'correct'")[0];
     let bit: u32 = row["fault"].as_str().unwrap().split(' ').nth(2).unwrap().parse().unwrap();
     let commands = ["stepi", "print/x $eax", "break puts", "continue", "x/s $rdi", "continue"];
-    let said = debug(&lab, &campaign.file, &row["id"], &commands);
-    assert_mentions(&said, &[&format!("$1 = {:#x}\n", 1u32 << bit), "Breakpoint 1, ", "\"done\"", "exited normally"]);
+    let said = debug(&env, &campaign.file, &row["id"], &commands);
+    assert_contains_all(
+        &said,
+        &[&format!("$1 = {:#x}\n", 1u32 << bit), "Breakpoint 1, ", "\"done\"", "exited normally"],
+    );
 }
 
 #[test]
 fn a_program_that_holds_a_port_is_replayed() {
-    let lab = lab("listener.c", "");
-    let campaign = lab.inject("-n 3 --model mem --region total --in count -- ./listener");
+    let env = lab("listener.c", "");
+    let campaign = env.inject("-n 3 --model mem --region total --in count -- ./listener");
     assert_eq!(campaign.replay(&1.into())["outcome"], "silent");
 }

@@ -1,37 +1,37 @@
 //! What `inject`, `query` and `doctor` print.
 
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use serde_json::json;
 
-fn lab() -> Lab {
-    let lab = Lab::new();
-    lab.compile("tally.c", "");
-    lab
+fn lab() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("tally.c", "");
+    env
 }
 
 #[test]
 fn the_summary_has_rates_latency_places_and_commands_that_work() {
-    let lab = lab();
-    let finished = lab.run("faultload inject --in weigh --out 'my results.db' -- ./tally").succeeded();
+    let env = lab();
+    let finished = env.run("faultload inject --in weigh --out 'my results.db' -- ./tally").assert_success();
     assert_eq!(finished.stderr, "");
     let pieces =
         ["1,000 faults", "95% interval", "leaked", "damaged", "Detection latency", "weigh (tally)", "tally.c:10"];
-    assert_mentions(&finished.stdout, &pieces);
-    let summary = lab.results("my results.db").summary();
+    assert_contains_all(&finished.stdout, &pieces);
+    let summary = env.results("my results.db").summary();
     for outcome in ["correct", "silent", "detected", "crash", "hang"] {
         let line = finished.stdout.lines().find(|line| line.trim_start().starts_with(outcome)).unwrap();
-        assert_mentions(line, &[&format!(" {} ", summary[outcome]), "% to "]);
+        assert_contains_all(line, &[&format!(" {} ", summary[outcome]), "% to "]);
     }
     let offered = |start: &str| finished.stdout[finished.stdout.find(start).unwrap()..].lines().next().unwrap();
-    assert_mentions(&lab.run(offered("faultload replay")).succeeded().stdout, &["silent", "stdout differs"]);
-    assert_eq!(lab.run(offered("faultload query")).succeeded().stdout.lines().count() - 1, summary["silent"]);
+    assert_contains_all(&env.run(offered("faultload replay")).assert_success().stdout, &["silent", "stdout differs"]);
+    assert_eq!(env.run(offered("faultload query")).assert_success().stdout.lines().count() - 1, summary["silent"]);
 }
 
 #[test]
 fn json_has_every_column_of_the_summary_and_they_add_up() {
-    let lab = lab();
-    let printed = lab.run("faultload inject -n 100 --json --out here.db -- ./tally").succeeded().json();
-    let campaign = lab.results("here.db");
+    let env = lab();
+    let printed = env.run("faultload inject -n 100 --json --out here.db -- ./tally").assert_success().json();
+    let campaign = env.results("here.db");
     for (column, value) in campaign.summary().as_object().unwrap() {
         assert_eq!(printed[column], *value, "{column}");
     }
@@ -47,23 +47,23 @@ fn json_has_every_column_of_the_summary_and_they_add_up() {
 
 #[test]
 fn a_terminal_gets_a_progress_bar_with_the_time_left() {
-    if lacks("script") {
+    if skip_without("script") {
         return;
     }
-    let lab = Lab::new();
-    lab.compile("sentinel.c", "-Wno-unused-result");
+    let env = TestEnvironment::new();
+    env.compile("sentinel.c", "-Wno-unused-result");
     let slow = "faultload inject -n 20 -j 1 --model mem --region guard --in linger -- ./sentinel spin";
     let screen =
-        lab.run(&format!("TERM=xterm script -qec 'stty cols 120 rows 40; {slow}' /dev/null")).succeeded().stdout;
-    assert_mentions(&screen, &[" of 20 faults, about ", " left", "95% interval"]);
+        env.run(&format!("TERM=xterm script -qec 'stty cols 120 rows 40; {slow}' /dev/null")).assert_success().stdout;
+    assert_contains_all(&screen, &[" of 20 faults, about ", " left", "95% interval"]);
 }
 
 #[test]
 fn query_prints_a_table_csv_or_json() {
-    let lab = lab();
-    let file = lab.inject("-n 2 -- ./tally").file;
+    let env = lab();
+    let file = env.inject("-n 2 -- ./tally").file;
     let line = format!("faultload query {file} \"SELECT id, model || ',' AS name, NULL AS gap FROM injections\"");
-    let printed = |format: &str| lab.run(&format!("{line} {format}")).succeeded();
+    let printed = |format: &str| env.run(&format!("{line} {format}")).assert_success();
     assert_eq!(printed("").stdout, "id  name   gap\n 1  reg,  NULL\n 2  reg,  NULL\n");
     assert_eq!(printed("--format csv").stdout, "id,name,gap\n1,\"reg,\",\n2,\"reg,\",\n");
     assert_eq!(printed("--format json").json(), json!([1, 2].map(|id| json!({"id": id, "name": "reg,", "gap": null}))));
@@ -71,8 +71,8 @@ fn query_prints_a_table_csv_or_json() {
 
 #[test]
 fn query_explains_a_mistake_and_changes_nothing() {
-    let lab = Lab::new();
-    lab.run("faultload inject -n 2 --out here.db -- echo").succeeded();
+    let env = TestEnvironment::new();
+    env.run("faultload inject -n 2 --out here.db -- echo").assert_success();
     for (sql, piece) in [
         ("SELECT * FROM injektions", "injections(id, "),
         ("SELEC 1", "syntax error"),
@@ -83,35 +83,35 @@ fn query_explains_a_mistake_and_changes_nothing() {
         ("PRAGMA journal_mode = WAL", "never changed"),
         ("SELECT 1; SELECT 2", "one SQL statement"),
     ] {
-        lab.assert_refuses(&format!("faultload query here.db \"{sql}\""), &[piece]);
+        env.assert_rejected(&format!("faultload query here.db \"{sql}\""), &[piece]);
     }
-    lab.assert_refuses("faultload query absent.db 'SELECT 1'", &["absent.db"]);
+    env.assert_rejected("faultload query absent.db 'SELECT 1'", &["absent.db"]);
 }
 
 #[test]
 fn sqlite3_reads_the_public_views() {
-    if lacks("sqlite3") {
+    if skip_without("sqlite3") {
         return;
     }
-    let lab = lab();
-    let campaign = lab.inject("-n 20 -- ./tally");
+    let env = lab();
+    let campaign = env.inject("-n 20 -- ./tally");
     let sql = "SELECT injections.*, faults, CAST(1e6 * silent_high AS INTEGER) FROM injections, summary ORDER BY id";
-    let theirs = lab.run(&format!("sqlite3 -json {} '{sql}'", campaign.file)).succeeded().json();
+    let theirs = env.run(&format!("sqlite3 -json {} '{sql}'", campaign.file)).assert_success().json();
     assert_eq!(theirs.as_array().unwrap().len(), 20);
     assert_eq!(theirs, json!(campaign.query(sql)));
 }
 
 #[test]
 fn doctor_finds_a_sandbox_for_root_and_for_others() {
-    let mut lab = Lab::new();
-    assert!(lab.run("faultload doctor").succeeded().stdout.starts_with("ok       sandbox"));
-    lab.drop_root();
-    let findings = lab.run("faultload doctor --json").succeeded().json();
+    let mut env = TestEnvironment::new();
+    assert!(env.run("faultload doctor").assert_success().stdout.starts_with("ok       sandbox"));
+    env.drop_root();
+    let findings = env.run("faultload doctor --json").assert_success().json();
     assert!(findings[0]["subject"] == "sandbox" && findings[0]["works"] == true, "{findings}");
 }
 
 #[test]
 fn doctor_gives_the_fix_for_what_is_missing() {
-    let said = Lab::new().run("PATH=../bin faultload doctor").succeeded().stdout;
-    assert_mentions(&said, &["limited  gdb", "fix: sudo apt install gdb"]);
+    let said = TestEnvironment::new().run("PATH=../bin faultload doctor").assert_success().stdout;
+    assert_contains_all(&said, &["limited  gdb", "fix: sudo apt install gdb"]);
 }

@@ -1,19 +1,22 @@
 //! `--model resource` finds borderlines that are known by construction.
 
-use crate::support::{Lab, assert_mentions, lacks_root, own_cgroups};
+use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root};
 
 #[test]
 fn each_borderline_is_where_the_program_was_written_to_have_it() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
-    lab.compile("glutton.c", "");
-    let run = lab.start("faultload inject --model resource --out ../results/r.db -- ./glutton 40 20 20000");
+    let env = TestEnvironment::new();
+    env.compile("glutton.c", "");
+    let run = env.spawn("faultload inject --model resource --out ../results/r.db -- ./glutton 40 20 20000");
     let tool = run.id();
-    assert_mentions(&run.wait().succeeded().stdout, &["Borderlines", "the least that it needs", "out of memory"]);
-    assert_eq!(own_cgroups(tool), 0);
-    let results = lab.results("../results/r.db");
+    assert_contains_all(
+        &run.wait().assert_success().stdout,
+        &["Borderlines", "the least that it needs", "out of memory"],
+    );
+    assert_eq!(count_cgroups(tool), 0);
+    let results = env.results("../results/r.db");
     let of = |resource: &str| format!("borderlines WHERE resource = '{resource}'");
     results.assert_each(
         &of("memory"),
@@ -29,36 +32,39 @@ fn each_borderline_is_where_the_program_was_written_to_have_it() {
 
 #[test]
 fn a_program_with_a_deadline_has_a_borderline_for_the_processor() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
-    lab.run("seq 200000 > f").succeeded();
-    let results = lab.inject("--model resource --resources cpu --timeout 500ms -- gzip -c f");
+    let env = TestEnvironment::new();
+    env.run("seq 200000 > f").assert_success();
+    let results = env.inject("--model resource --resources cpu --timeout 500ms -- gzip -c f");
     results.assert_each("borderlines", "outcome = 'hang' AND fails_at BETWEEN 0.01 AND 0.9");
 }
 
 #[test]
 fn an_ordinary_user_without_cgroups_is_told_what_can_be_had() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let mut lab = Lab::new();
-    lab.compile("glutton.c", "");
-    lab.drop_root();
-    lab.assert_refuses("faultload inject --model resource -- ./glutton 1 1 1", &["cgroup", "root", "--resources heap"]);
-    let results = lab.inject("--model resource --resources heap,disk,descriptors -- ./glutton 1 1 64");
-    assert_eq!(results.column("SELECT works_at FROM borderlines WHERE resource != 'heap' ORDER BY 1"), "5 65536");
-    lab.assert_refuses("faultload inject --model resource,reg -- ./glutton 1 1 1", &["its own runs"]);
+    let mut env = TestEnvironment::new();
+    env.compile("glutton.c", "");
+    env.drop_root();
+    env.assert_rejected(
+        "faultload inject --model resource -- ./glutton 1 1 1",
+        &["cgroup", "root", "--resources heap"],
+    );
+    let results = env.inject("--model resource --resources heap,disk,descriptors -- ./glutton 1 1 64");
+    assert_eq!(results.query_column("SELECT works_at FROM borderlines WHERE resource != 'heap' ORDER BY 1"), "5 65536");
+    env.assert_rejected("faultload inject --model resource,reg -- ./glutton 1 1 1", &["its own runs"]);
 }
 
 #[test]
 fn a_file_that_is_opened_for_update_is_not_taken_for_memory() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
-    lab.run("head -c 30M /dev/zero > large; echo new > small").succeeded();
-    let results = lab.inject("--model resource --resources memory -- dd if=small of=large conv=notrunc status=none");
+    let env = TestEnvironment::new();
+    env.run("head -c 30M /dev/zero > large; echo new > small").assert_success();
+    let results = env.inject("--model resource --resources memory -- dd if=small of=large conv=notrunc status=none");
     results.assert_each("borderlines", "works_at < 8e6");
 }

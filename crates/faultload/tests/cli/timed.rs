@@ -1,23 +1,26 @@
 //! Timed mode: threads, child processes, scripts and generated code.
 
-use crate::support::{Campaign, Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use std::os::unix::net::UnixListener;
 
-fn crew() -> Lab {
-    let lab = Lab::new();
-    lab.compile("crew.c", "-pthread -Wno-unused-result");
-    lab
+fn crew() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("crew.c", "-pthread -Wno-unused-result");
+    env
 }
 
 #[track_caller]
-fn assert_is_timed_because(campaign: &Campaign, reason: &str) {
+fn assert_is_timed_because(campaign: &TestResultsFile, reason: &str) {
     assert_eq!(campaign.summary()["repeatable"], 0);
-    assert_mentions(campaign.query("SELECT notes FROM about")[0]["notes"].as_str().unwrap(), &["Timed mode", reason]);
+    assert_contains_all(
+        campaign.query("SELECT notes FROM about")[0]["notes"].as_str().unwrap(),
+        &["Timed mode", reason],
+    );
 }
 
 /// `reg` and `mem` strike, and at least one of the faults does harm and one does none.
-fn assert_bits_strike(lab: &Lab, options: &str, command: &str) {
-    let campaign = lab.inject(&format!("-n 80 --model reg,mem {options} -- {command}"));
+fn assert_bits_strike(env: &TestEnvironment, options: &str, command: &str) {
+    let campaign = env.inject(&format!("-n 80 --model reg,mem {options} -- {command}"));
     assert_is_timed_because(&campaign, "the program uses");
     assert!(campaign.count("outcome = 'not_injected'") < 20, "{}", campaign.summary());
     campaign.assert_some("model = 'reg' AND outcome IN ('silent', 'crash', 'detected')");
@@ -26,39 +29,39 @@ fn assert_bits_strike(lab: &Lab, options: &str, command: &str) {
 
 #[test]
 fn the_date_random_bytes_and_a_handled_signal_are_no_findings() {
-    let lab = crew();
-    let campaign = lab.inject("-n 30 --model mem --region spare --in toil -- ./crew");
+    let env = crew();
+    let campaign = env.inject("-n 30 --model mem --region spare --in toil -- ./crew");
     assert_is_timed_because(&campaign, "threads");
     campaign.assert_implies("outcome != 'not_injected'", "outcome = 'correct' AND function = 'toil'");
-    let campaign = lab.inject("-n 30 --model mem --region printed --in toil -- ./crew");
+    let campaign = env.inject("-n 30 --model mem --region printed --in toil -- ./crew");
     campaign.assert_implies("outcome != 'not_injected'", "outcome = 'silent'");
     let struck = &campaign.rows_where("outcome = 'silent'")[0];
-    assert_mentions(&campaign.replay(&struck["id"]).to_string(), &["printed+"]);
-    lab.assert_refuses(&format!("faultload replay {} 1 --gdb", campaign.file), &["--gdb", "threads"]);
+    assert_contains_all(&campaign.replay(&struck["id"]).to_string(), &["printed+"]);
+    env.assert_rejected(&format!("faultload replay {} 1 --gdb", campaign.file), &["--gdb", "threads"]);
 }
 
 #[test]
 fn generated_code_is_struck_too() {
-    let lab = crew();
-    let campaign = lab.inject("-n 6 --timeout 2s -- ./crew generate");
+    let env = crew();
+    let campaign = env.inject("-n 6 --timeout 2s -- ./crew generate");
     assert_is_timed_because(&campaign, "generated code");
     campaign.assert_some("object ISNULL AND outcome != 'not_injected'");
 }
 
 #[test]
 fn a_program_can_wait_for_a_date() {
-    let lab = crew();
-    let campaign = lab.inject("--timed --model syscall --calls write --errors EIO -- ./crew wait");
+    let env = crew();
+    let campaign = env.inject("--timed --model syscall --calls write --errors EIO -- ./crew wait");
     assert_is_timed_because(&campaign, "The date moves on");
     campaign.assert_all("outcome = 'silent'");
 }
 
 #[test]
 fn runaway_processes_are_a_hang_and_none_is_left() {
-    let lab = crew();
-    let campaign = lab.inject("-n 4 --timed --timeout 1m --model mem --region spare --in toil -- ./crew breed");
+    let env = crew();
+    let campaign = env.inject("-n 4 --timed --timeout 1m --model mem --region spare --in toil -- ./crew breed");
     campaign.assert_implies("outcome != 'not_injected'", "ending = 'passed its budget of processes and threads'");
-    assert_eq!(lab.processes(), [""; 0]);
+    assert_eq!(env.process_names(), [""; 0]);
 }
 
 #[test]
@@ -77,8 +80,8 @@ fn the_time_that_tracing_takes_is_no_hang() {
 
 #[test]
 fn a_call_that_the_sandbox_lacks_is_noted() {
-    let lab = crew();
-    assert_is_timed_because(&lab.inject("-n 1 --timed --model syscall -- ./crew watch"), "ENOSYS: inotify_init.");
+    let env = crew();
+    assert_is_timed_because(&env.inject("-n 1 --timed --model syscall -- ./crew watch"), "ENOSYS: inotify_init.");
 }
 
 #[test]
@@ -88,30 +91,30 @@ fn only_a_wait_that_blocks_is_interrupted() {
 
 #[test]
 fn a_run_reaches_the_sockets_that_it_makes_and_no_other() {
-    let mut lab = crew();
-    let _listener = UnixListener::bind(lab.path("old")).unwrap();
-    assert_eq!(lab.run("./crew call && rm own").stdout, "own\nold\n");
+    let mut env = crew();
+    let _listener = UnixListener::bind(env.path("old")).unwrap();
+    assert_eq!(env.run("./crew call && rm own").stdout, "own\nold\n");
     let options = "-n 1 --timed --model syscall --calls write --check 'test \"$(cat)\" = own && test -S own'";
-    lab.inject(&format!("{options} -- ./crew call"));
-    lab.drop_root();
-    lab.inject(&format!("{options} -- ./crew call"));
+    env.inject(&format!("{options} -- ./crew call"));
+    env.drop_root();
+    env.inject(&format!("{options} -- ./crew call"));
 }
 
 #[test]
 fn a_child_that_only_a_fault_asks_for_is_denied_and_the_summary_says_so() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let rest = "--model syscall --calls write --errors EIO --persistence transient -- sh -c 'echo a || /bin/echo a'";
-    let summary = lab.run(&format!("faultload inject --out ../results/r.db {rest}")).succeeded().stdout;
-    assert_mentions(&summary, &["1 of the faults led to a process", "--timed"]);
-    lab.results("../results/r.db").assert_all("ending LIKE '%denied child processes'");
-    lab.inject(&format!("--timed {rest}")).assert_all("outcome = 'correct'");
+    let summary = env.run(&format!("faultload inject --out ../results/r.db {rest}")).assert_success().stdout;
+    assert_contains_all(&summary, &["1 of the faults led to a process", "--timed"]);
+    env.results("../results/r.db").assert_all("ending LIKE '%denied child processes'");
+    env.inject(&format!("--timed {rest}")).assert_all("outcome = 'correct'");
 }
 
 #[test]
 fn what_needs_the_clock_is_refused_with_the_cause() {
-    let lab = crew();
+    let env = crew();
     for options in ["--model bus", "--model mutate", "--model call", "--per-run 2", "--persistence permanent"] {
-        lab.assert_refuses(
+        env.assert_rejected(
             &format!("faultload inject {options} -- ./crew"),
             &["needs the instruction clock", "threads"],
         );
@@ -120,22 +123,22 @@ fn what_needs_the_clock_is_refused_with_the_cause() {
 
 #[test]
 fn xz_with_two_threads_takes_every_model() {
-    let (lab, command) = (Lab::new(), "xz -T2 -1 --block-size=200k input");
-    lab.run("seq 100000 > input").succeeded();
-    assert_bits_strike(&lab, "", command);
-    let campaign = lab.inject(&format!("-n 60 --model syscall --calls read,write -- {command}"));
+    let (env, command) = (TestEnvironment::new(), "xz -T2 -1 --block-size=200k input");
+    env.run("seq 100000 > input").assert_success();
+    assert_bits_strike(&env, "", command);
+    let campaign = env.inject(&format!("-n 60 --model syscall --calls read,write -- {command}"));
     campaign.assert_implies("kind IN ('EIO', 'ENOSPC') AND path LIKE 'input%'", "outcome = 'detected' AND NOT damaged");
     campaign.assert_implies("kind IN ('short', 'delay')", "outcome = 'correct'");
 }
 
 #[test]
 fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
-    let lab = Lab::new();
-    lab.run("seq 100000 > input").succeeded();
-    assert_bits_strike(&lab, "", "sh -c 'gzip -c input | gzip -d | sort > out; date; mktemp -u'");
+    let env = TestEnvironment::new();
+    env.run("seq 100000 > input").assert_success();
+    assert_bits_strike(&env, "", "sh -c 'gzip -c input | gzip -d | sort > out; date; mktemp -u'");
     for (option, outcome) in [("", "silent"), ("-o pipefail", "detected")] {
         let options = "-n 4 --model syscall --calls read --path input --errors EIO";
-        let campaign = lab.inject(&format!("{options} -- bash {option} -c 'cat input | gzip > out'"));
+        let campaign = env.inject(&format!("{options} -- bash {option} -c 'cat input | gzip > out'"));
         let is_before_the_end = "id < 4";
         campaign.assert_implies(is_before_the_end, &format!("outcome = '{outcome}' AND fault LIKE '%, in cat'"));
     }
@@ -143,8 +146,8 @@ fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
 
 #[test]
 fn the_time_that_the_kernel_takes_heaps_no_faults_on_the_instruction_after_it() {
-    let lab = Lab::new();
-    let campaign = lab.inject("-n 60 -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'");
+    let env = TestEnvironment::new();
+    let campaign = env.inject("-n 60 -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'");
     let busiest = campaign.query(
         "SELECT count(*) AS faults, fault FROM injections WHERE object GLOB '*/ld-*' OR object GLOB '*/bash'
         GROUP BY object, address HAVING faults > 8",
@@ -154,53 +157,56 @@ fn the_time_that_the_kernel_takes_heaps_no_faults_on_the_instruction_after_it() 
 
 #[test]
 fn scripts_can_use_named_pipes_and_compare_two_streams() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let script = "mkfifo pipe; echo through > pipe & cat pipe; rm pipe; diff <(echo a) <(echo b); head -c 9 /dev/urandom; exit 0";
-    lab.write("script", script);
+    env.write("script", script);
     let check = "--check 'tr -d \"\\0\" | grep -ac -e through -e \"^> b\" | grep -q 2'";
-    lab.inject(&format!("-n 3 --model syscall --calls write --errors delay {check} -- bash script"))
+    env.inject(&format!("-n 3 --model syscall --calls write --errors delay {check} -- bash script"))
         .assert_all("outcome = 'correct'");
-    lab.inject("-n 3 --model syscall --calls write --errors delay -- bash script").assert_all("outcome = 'correct'");
+    env.inject("-n 3 --model syscall --calls write --errors delay -- bash script").assert_all("outcome = 'correct'");
 }
 
 #[test]
 fn a_script_can_stop_a_busy_child_and_limit_the_size_of_its_files() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let stops =
         "while :; do test -e x; done & for i in $(seq 40); do kill -STOP $!; sleep 0; kill -CONT $!; done; kill $!";
-    lab.write("script", format!("{stops}; ulimit -f 1; seq 9999 > out; echo $?"));
+    env.write("script", format!("{stops}; ulimit -f 1; seq 9999 > out; echo $?"));
     let options = "-n 2 --model syscall --calls write --path /dev/stdout --errors delay --check 'grep -q 153'";
-    lab.inject(&format!("{options} -- sh script")).assert_all("outcome = 'correct'");
+    env.inject(&format!("{options} -- sh script")).assert_all("outcome = 'correct'");
 }
 
 #[test]
 fn a_go_program_takes_every_model() {
-    if lacks("go") {
+    if skip_without("go") {
         return;
     }
-    let lab = Lab::new();
-    lab.run(&format!("GOCACHE=$PWD/../results/cache go build -o digest {}", Lab::source("digest.go").display()))
-        .succeeded();
-    assert_bits_strike(&lab, "", "./digest");
-    let campaign = lab.inject("--model syscall --calls write --errors ENOSPC,short -- ./digest");
+    let env = TestEnvironment::new();
+    env.run(&format!(
+        "GOCACHE=$PWD/../results/cache go build -o digest {}",
+        TestEnvironment::program_source("digest.go").display()
+    ))
+    .assert_success();
+    assert_bits_strike(&env, "", "./digest");
+    let campaign = env.inject("--model syscall --calls write --errors ENOSPC,short -- ./digest");
     campaign
         .assert_all("outcome = iif(kind = 'short', 'correct', 'silent') AND path = 'out' AND function = 'main.main'");
 }
 
 #[test]
 fn a_java_program_takes_every_model_and_faults_can_be_kept_to_its_heap() {
-    if lacks("javac") {
+    if skip_without("javac") {
         return;
     }
-    let lab = Lab::new();
-    lab.run(&format!("javac -d . {}", Lab::source("Ledger.java").display())).succeeded();
-    let campaign = lab.inject("-n 24 --model reg -- java Ledger");
+    let env = TestEnvironment::new();
+    env.run(&format!("javac -d . {}", TestEnvironment::program_source("Ledger.java").display())).assert_success();
+    let campaign = env.inject("-n 24 --model reg -- java Ledger");
     assert_is_timed_because(&campaign, "threads");
     campaign.assert_some("outcome IN ('silent', 'detected', 'crash')");
     // With this size the heap ends where the first 4 GiB do.
-    let campaign = lab.inject("-n 24 --model mem --region java-heap -- java -Xmx256m Ledger");
+    let campaign = env.inject("-n 24 --model mem --region java-heap -- java -Xmx256m Ledger");
     campaign.assert_implies("outcome != 'not_injected'", "fault GLOB 'java-heap 0xf??????? *'");
     campaign.assert_some("outcome = 'silent'");
-    let campaign = lab.inject("--model syscall --calls write --errors EIO --persistence permanent --path out --path /dev/stdout -- java Ledger");
+    let campaign = env.inject("--model syscall --calls write --errors EIO --persistence permanent --path out --path /dev/stdout -- java Ledger");
     campaign.assert_all("outcome = iif(path = 'out', 'detected', 'silent')");
 }

@@ -1,6 +1,6 @@
 //! Namespaces for a test's servers: a network that leads nowhere, and processes that all end with the test.
 
-use crate::support::{Finished, Lab, Running, wait_until};
+use crate::support::{BackgroundCommand, FinishedCommand, TestEnvironment, wait_until};
 use std::fs;
 
 /// Servers want an address besides the loopback's.
@@ -10,22 +10,22 @@ mkdir -p ../servers; cd ../servers
 await() { until \"$@\" >/dev/null 2>&1; do sleep 0.1; done; }";
 
 pub struct Enclave<'a> {
-    lab: &'a Lab,
-    keeper: Running,
+    lab: &'a TestEnvironment,
+    keeper: BackgroundCommand,
 }
 
 impl<'a> Enclave<'a> {
     /// `script` runs in `../servers`, starts them in the background, and ends when they are ready.
-    pub fn start(lab: &'a Lab, script: &str) -> Self {
-        lab.write(
+    pub fn start(env: &'a TestEnvironment, script: &str) -> Self {
+        env.write(
             "../enclave.sh",
             format!("exec >../enclave.log 2>&1; {START}\n{script}\ntouch ready; exec sleep 3600"),
         );
-        let keeper = lab.start("unshare --net --uts --pid --mount-proc --kill-child sh ../enclave.sh");
-        let mut enclave = Self { lab, keeper };
+        let keeper = env.spawn("unshare --net --uts --pid --mount-proc --kill-child sh ../enclave.sh");
+        let mut enclave = Self { lab: env, keeper };
         wait_until("the servers are ready", || {
             assert!(enclave.keeper.is_alive(), "the servers did not start");
-            lab.path("../servers/ready").exists()
+            env.path("../servers/ready").exists()
         });
         enclave
     }
@@ -37,7 +37,7 @@ impl<'a> Enclave<'a> {
         format!("nsenter --net={net} --uts={uts} --mount={mount} --pid={pid} --wdns=\"$PWD\" {command}")
     }
 
-    pub fn run(&self, command: &str) -> Finished {
+    pub fn run(&self, command: &str) -> FinishedCommand {
         self.lab.run(&self.inside(command))
     }
 }

@@ -1,7 +1,10 @@
 //! Experiments with `[hosts]`. Each host is a network namespace with a real sshd.
 
 use crate::enclave::Enclave;
-use crate::support::{Campaign, Finished, Lab, Running, assert_mentions, lacks, lacks_root, wait_until};
+use crate::support::{
+    BackgroundCommand, FinishedCommand, TestEnvironment, TestResultsFile, assert_contains_all, skip_without,
+    skip_without_root, wait_until,
+};
 
 /// Limits are generous, as all the hosts share this machine's cores with other tests.
 const HOSTS: &str = "[hosts]\nssh = 'h1 h2 h3'\nssh_options = ['-F', '../servers/config']\ntimeout = '60s'\n";
@@ -9,19 +12,23 @@ const WEB: &str = "[nodes.web]\ncount = 3\nready.port = 80\n\
     command = 'echo $NODE > index.html; echo started; exec busybox httpd -f'\n";
 
 fn is_impossible() -> bool {
-    lacks_root() || lacks("/usr/sbin/sshd") || lacks("/usr/sbin/nats-server") || lacks("busybox")
+    skip_without_root()
+        || skip_without("/usr/sbin/sshd")
+        || skip_without("/usr/sbin/nats-server")
+        || skip_without("busybox")
 }
 
 struct Site<'a> {
-    lab: &'a Lab,
+    lab: &'a TestEnvironment,
     enclave: Enclave<'a>,
 }
 
 impl<'a> Site<'a> {
     /// `before` has variables for the script that makes the hosts, and `after` is run when that has.
-    fn new(lab: &'a Lab, hosts: usize, before: &str, after: &str) -> Self {
-        let script = format!("{before} sh '{}' {hosts}\n{after}", Lab::source("hosts.sh").display());
-        Self { lab, enclave: Enclave::start(lab, &script) }
+    fn new(env: &'a TestEnvironment, hosts: usize, before: &str, after: &str) -> Self {
+        let script =
+            format!("{before} sh '{}' {hosts}\n{after}", TestEnvironment::program_source("hosts.sh").display());
+        Self { lab: env, enclave: Enclave::start(env, &script) }
     }
 
     /// With the program that is here already, which saves copying it.
@@ -30,15 +37,15 @@ impl<'a> Site<'a> {
         self.lab.write("e.toml", format!("{experiment}\n{hosts}program = '{}'\n", program.display()));
     }
 
-    fn run(&self, options: &str) -> Finished {
+    fn run(&self, options: &str) -> FinishedCommand {
         self.enclave.run(&format!("faultload run e.toml --out e.db --overwrite {options}"))
     }
 
     /// Returns when time is being measured, and its first fault has been applied.
-    fn start(&self) -> Running {
-        self.lab.run("rm -f e.db").succeeded();
+    fn start(&self) -> BackgroundCommand {
+        self.lab.run("rm -f e.db").assert_success();
         let running =
-            self.lab.start(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
+            self.lab.spawn(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
         wait_until("a fault is applied", || {
             self.lab.run("faultload query e.db 'SELECT 776 + 1 FROM faults WHERE applied' | grep 777").status == Some(0)
         });
@@ -46,10 +53,10 @@ impl<'a> Site<'a> {
     }
 
     fn signal(&self, name: &str) {
-        self.enclave.run(&format!("sh -c 'kill -{name} $(cat ../pid)'")).succeeded();
+        self.enclave.run(&format!("sh -c 'kill -{name} $(cat ../pid)'")).assert_success();
     }
 
-    fn results(&self) -> Campaign<'a> {
+    fn results(&self) -> TestResultsFile<'a> {
         self.lab.results("e.db")
     }
 
@@ -57,7 +64,7 @@ impl<'a> Site<'a> {
     fn count(&self, words: &str) -> usize {
         self.enclave
             .run("ps -e -o args=")
-            .succeeded()
+            .assert_success()
             .stdout
             .lines()
             .filter(|line| line.contains(words) && !line.ends_with("<defunct>"))
@@ -67,33 +74,36 @@ impl<'a> Site<'a> {
 
 #[test]
 fn etcd_on_three_hosts_gives_the_verdicts_that_it_gives_on_one() {
-    if is_impossible() || lacks("etcd") {
+    if is_impossible() || skip_without("etcd") {
         return;
     }
-    let lab = Lab::new();
-    let site = Site::new(&lab, 3, "", "");
-    lab.run("faultload init etcd").succeeded();
+    let env = TestEnvironment::new();
+    let site = Site::new(&env, 3, "", "");
+    env.run("faultload init etcd").assert_success();
     // The leader is waited for, however slowly it is elected.
-    let standard = std::fs::read_to_string(lab.path("etcd/experiment.toml")).unwrap();
+    let standard = std::fs::read_to_string(env.path("etcd/experiment.toml")).unwrap();
     let trigger = "when = 'SELECT sum(leader) = 1 FROM nodes'\nat =";
-    lab.write("e.toml", standard.replace("\nat =", &format!("\n{trigger}")) + HOSTS);
-    site.run("").succeeded();
+    env.write("e.toml", standard.replace("\nat =", &format!("\n{trigger}")) + HOSTS);
+    site.run("").assert_success();
     let results = site.results();
     assert_eq!(
-        results.column("SELECT variant || '=' || linearizable FROM summary ORDER BY 1"),
+        results.query_column("SELECT variant || '=' || linearizable FROM summary ORDER BY 1"),
         "linearizable=1 serializable=0"
     );
     assert_eq!(
         results
-            .column("SELECT host || '=' || nodes FROM hosts WHERE variant = 'serializable'")
+            .query_column("SELECT host || '=' || nodes FROM hosts WHERE variant = 'serializable'")
             .matches("=etcd-")
             .count(),
         3
     );
     results.assert_each("faults", "applied AND evidence LIKE '%frames met it' AND evidence NOT LIKE '% 0 frames%'");
     results.assert_each("hosts", "abs(clock_offset_ms) <= clock_error_ms + 0.1 AND lost_s ISNULL");
-    assert_eq!(results.number("SELECT count(DISTINCT node) FROM samples WHERE sensor = 'memory' AND time_s > 5"), 3.0);
-    assert_eq!(lab.run("ls ../servers/.cache/faultload/*").stdout, "faultload\n");
+    assert_eq!(
+        results.query_number("SELECT count(DISTINCT node) FROM samples WHERE sensor = 'memory' AND time_s > 5"),
+        3.0
+    );
+    assert_eq!(env.run("ls ../servers/.cache/faultload/*").stdout, "faultload\n");
     wait_until("all has ended", || site.count("faultload agent") + site.count("nats-server") + site.count("etcd") == 0);
 }
 
@@ -102,8 +112,8 @@ fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
     if is_impossible() {
         return;
     }
-    let lab = Lab::new();
-    let site = Site::new(&lab, 3, "", "");
+    let env = TestEnvironment::new();
+    let site = Site::new(&env, 3, "", "");
     let experiment = format!(
         "duration = '8s'\n{WEB}[workload]\nkind = 'http'\ntarget = 'web'\nrate = 30\ntimeout = '5s'
         [nodes.talker]\nhost = 'h3'\nafter = 'web'\nbefore_run = 'touch go'\ncommand = '''until [ -e go ]; do sleep 0.1; done
@@ -117,26 +127,29 @@ fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
         [[faults]]\nname = 'replaced'\nkind = 'churn'\ntarget = 'web-2'\nafter = 'global'\nwait = '500ms'"
     );
     site.write(&experiment, HOSTS);
-    site.run("").succeeded();
+    site.run("").assert_success();
     let results = site.results();
     assert_eq!(
-        results.column("SELECT DISTINCT name FROM faults WHERE applied ORDER BY 1"),
+        results.query_column("SELECT DISTINCT name FROM faults WHERE applied ORDER BY 1"),
         "global heard own proxied replaced"
     );
     assert_eq!(
-        results.column("SELECT name FROM faults WHERE evidence LIKE '%fired on h3' AND name != 'proxied'"),
+        results.query_column("SELECT name FROM faults WHERE evidence LIKE '%fired on h3' AND name != 'proxied'"),
         "own"
     );
-    assert_eq!(results.number("SELECT count(DISTINCT id) FROM faults"), 5.0);
+    assert_eq!(results.query_number("SELECT count(DISTINCT id) FROM faults"), 5.0);
     results.assert_each(
         "faults WHERE name = 'global'",
         "start_s >= (SELECT time_s - 0.02 FROM samples WHERE value = 7 AND sensor = 'level')",
     );
     results.assert_each("operations WHERE node = 'web-3' AND start_s > 4", "outcome != 'ok'");
     results.assert_each("operations WHERE node = 'web-1' AND start_s < 2", "outcome = 'ok'");
-    assert_eq!(results.column("SELECT count(*) FROM logs WHERE node = 'web-2' AND line = 'started'"), "3");
+    assert_eq!(results.query_column("SELECT count(*) FROM logs WHERE node = 'web-2' AND line = 'started'"), "3");
     // One node has reached another, and half a megabyte of log has come only at the end.
-    assert_eq!(results.column("SELECT count(*) || ' ' || max(line) FROM logs WHERE node = 'talker-1'"), "5002 web-1");
+    assert_eq!(
+        results.query_column("SELECT count(*) || ' ' || max(line) FROM logs WHERE node = 'talker-1'"),
+        "5002 web-1"
+    );
     results.assert_each("hosts WHERE host = 'h3'", "control_bytes < 20000 AND total_bytes > 500000");
 }
 
@@ -145,8 +158,8 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     if is_impossible() {
         return;
     }
-    let lab = Lab::new();
-    let site = Site::new(&lab, 3, "", "");
+    let env = TestEnvironment::new();
+    let site = Site::new(&env, 3, "", "");
     let experiment = format!(
         "duration = '10m'\nexpect = 'availability = 1'\n{WEB}[workload]\nkind = 'http'\ntarget = ['web-1', 'web-2']\nrate = 20
         timeout = '5s'\n[[faults]]\nkind = 'pause'\ntarget = 'web-3'\nat = '1s'\n[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '90%'\nat = '1s'
@@ -156,8 +169,8 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     let is_clean = |groups: &str| {
         let mut own = groups.split(['/', '\n']).filter(|name| name.starts_with("faultload-"));
         site.count("httpd") + site.count("faultload agent") + site.count("nats-server") == 0
-            && own.all(|name| lab.run(&format!("find /sys/fs/cgroup -name '{name}'")).stdout.is_empty())
-            && lab.run("ls ../servers/tmp").stdout.is_empty()
+            && own.all(|name| env.run(&format!("find /sys/fs/cgroup -name '{name}'")).stdout.is_empty())
+            && env.run("ls ../servers/tmp").stdout.is_empty()
     };
     site.write(&experiment, HOSTS);
     for (signal, status) in [("INT", Some(130)), ("KILL", None)] {
@@ -167,26 +180,26 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
         site.signal(signal);
         assert_eq!(running.wait().status, status);
         wait_until("the agents have cleaned up", || is_clean(&groups));
-        let logs = site.results().number("SELECT count(*) FROM logs WHERE line = 'started'");
+        let logs = site.results().query_number("SELECT count(*) FROM logs WHERE line = 'started'");
         assert_eq!(logs, if signal == "INT" { 3.0 } else { 0.0 });
-        assert_eq!(site.results().number("SELECT count(*) FROM notes WHERE fails"), 0.0);
+        assert_eq!(site.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
     }
 
     // The cable of h2 is pulled, so neither end is told.
     site.write(&experiment, &HOSTS.replace("60s", "8s"));
     let running = site.start();
     let groups = cgroups();
-    site.enclave.run("ip link set h2 nomaster").succeeded();
-    assert_mentions(
-        &running.wait().exited(2).stderr,
+    site.enclave.run("ip link set h2 nomaster").assert_success();
+    assert_contains_all(
+        &running.wait().assert_exit_code(2).stderr,
         &["host h2 was lost", "a fault of the testbed, not of the service"],
     );
     let results = site.results();
-    assert_eq!(results.column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
-    assert_eq!(results.column("SELECT node FROM logs WHERE line = 'started' ORDER BY 1"), "web-1 web-3");
-    assert_eq!(results.column("SELECT DISTINCT node FROM samples WHERE time_s > 4 ORDER BY 1"), "web-1 web-3");
-    assert_eq!(results.number("SELECT count(*) FROM operations WHERE outcome != 'ok'"), 0.0);
-    assert_eq!(results.number("SELECT finished + (SELECT count(*) FROM notes WHERE fails) FROM about"), 0.0);
+    assert_eq!(results.query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
+    assert_eq!(results.query_column("SELECT node FROM logs WHERE line = 'started' ORDER BY 1"), "web-1 web-3");
+    assert_eq!(results.query_column("SELECT DISTINCT node FROM samples WHERE time_s > 4 ORDER BY 1"), "web-1 web-3");
+    assert_eq!(results.query_number("SELECT count(*) FROM operations WHERE outcome != 'ok'"), 0.0);
+    assert_eq!(results.query_number("SELECT finished + (SELECT count(*) FROM notes WHERE fails) FROM about"), 0.0);
     wait_until("the agent that was cut off has cleaned up", || is_clean(&groups));
 }
 
@@ -195,22 +208,25 @@ fn faults_are_known_on_other_hosts_in_time() {
     if is_impossible() {
         return;
     }
-    let lab = Lab::new();
-    let site = Site::new(&lab, 3, "", "");
+    let env = TestEnvironment::new();
+    let site = Site::new(&env, 3, "", "");
     // b ends with its connection to a, which is sooner than its agent hears of the fault that a's agent has fired.
     let pair = "duration = '1s'\n[nodes.a]\nhost = 'h1'\ncommand = 'exec busybox nc -l -p 80 -e sleep 99'
         [nodes.b]\nhost = 'h2'\nready.command = 'busybox netstat -tn | grep ESTABLISHED'
         command = 'until busybox nc a 80 -e cat; do sleep 0.1; done; exit 3'\n[[faults]]\nkind = 'kill'\ntarget = 'a'";
     let picks = "[[faults]]\nkind = 'kill'\ntarget = { group = 'web', pick = 1 }\nat = '500ms'\n".repeat(3);
     site.write(&format!("{pair}\n{WEB}{picks}"), HOSTS);
-    site.run("").succeeded();
-    assert_eq!(site.results().column("SELECT node FROM faults WHERE applied ORDER BY 1"), "a-1 web-1 web-2 web-3");
+    site.run("").assert_success();
+    assert_eq!(
+        site.results().query_column("SELECT node FROM faults WHERE applied ORDER BY 1"),
+        "a-1 web-1 web-2 web-3"
+    );
 
     let early = "duration = '1m'\n[nodes.a]\ncommand = 'until [ -e go ]; do sleep 0.1; done; sleep 1; exit 3'
         before_run = 'touch go'\n[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '50s'";
     site.write(early, HOSTS);
-    assert_mentions(&site.run("").exited(2).stderr, &["a-1 ended with", "before any fault"]);
-    assert_eq!(site.results().number("SELECT count(*) FROM notes WHERE fails"), 0.0);
+    assert_contains_all(&site.run("").assert_exit_code(2).stderr, &["a-1 ended with", "before any fault"]);
+    assert_eq!(site.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
 }
 
 #[test]
@@ -218,18 +234,21 @@ fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
     if is_impossible() {
         return;
     }
-    let lab = Lab::new();
-    let site = Site::new(&lab, 3, "", "");
+    let env = TestEnvironment::new();
+    let site = Site::new(&env, 3, "", "");
     let pingers = "duration = '10m'\n[nodes.a]\ncount = 3\ncommand = 'exec busybox ping -q -i 0.05 a-2'
         [[faults]]\nkind = 'command'\ntarget = 'a-1'\ncommand = 'true'";
     site.write(pingers, HOSTS);
     let running = site.start();
     // Only datagrams are stopped, so h2 is still heard.
-    site.enclave.run("ip -n h2 rule add ipproto udp blackhole").succeeded();
+    site.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
     std::thread::sleep(std::time::Duration::from_millis(1500));
     site.signal("INT");
-    assert_mentions(&running.wait().exited(2).stderr, &["host h2 was lost", "no UDP", "a fault of the testbed"]);
-    assert_eq!(site.results().column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
+    assert_contains_all(
+        &running.wait().assert_exit_code(2).stderr,
+        &["host h2 was lost", "no UDP", "a fault of the testbed"],
+    );
+    assert_eq!(site.results().query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
 }
 
 #[test]
@@ -237,15 +256,15 @@ fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() 
     if is_impossible() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let far_cable = format!(
         "/usr/bin/python3 '{}' 0.04 & await ip link show far; ip link delete h1; ip link set near master switch up
         ip link set far netns h1; ip -n h1 address add 10.90.0.1/24 dev far; ip -n h1 link set far up
         nats-server --addr 10.90.0.254 --user me --pass secret & await busybox nc 10.90.0.254 4222 -e true",
-        Lab::source("far_cable.py").display()
+        TestEnvironment::program_source("far_cable.py").display()
     );
     let one_core = "HOST_2=\"taskset -c $(taskset -cp $$ | grep -o '[0-9]*$')\"";
-    let site = Site::new(&lab, 3, one_core, &far_cable);
+    let site = Site::new(&env, 3, one_core, &far_cable);
     let run = |node: &str, delay: &str, more: &str| {
         let nodes = WEB.replace("count = 3", node);
         let workload = "[workload]\nkind = 'http'\ntarget = 'web'\nrate = 20\ntimeout = '10s'";
@@ -254,30 +273,33 @@ fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() 
         site.enclave.run("env NATS_USER=me NATS_PASSWORD=secret faultload run e.toml --out e.db --overwrite")
     };
     // There is no sshd on the first, h1 is 40 ms away, and h2 has one core.
-    assert_mentions(&run("cpu = 1.5", "5ms", "").succeeded().stdout, &["left out", "10.90.0.254", "h3 has web-1"]);
-    run("host = 'h1'", "100ms", "nats = 'nats://10.90.0.254'\n").succeeded();
+    assert_contains_all(
+        &run("cpu = 1.5", "5ms", "").assert_success().stdout,
+        &["left out", "10.90.0.254", "h3 has web-1"],
+    );
+    run("host = 'h1'", "100ms", "nats = 'nats://10.90.0.254'\n").assert_success();
     site.results().assert_each("hosts", "host = 'h1' AND delay_ms >= 40");
     // A new connection and a request are two round trips, which would take 560 ms if the real delay came on top.
-    let quickest = site.results().number("SELECT min(latency_ms) FROM operations WHERE outcome = 'ok'");
+    let quickest = site.results().query_number("SELECT min(latency_ms) FROM operations WHERE outcome = 'ok'");
     assert!((360.0..550.0).contains(&quickest), "{quickest} ms");
-    assert_mentions(&run("memory = '900TiB'", "5ms", "").exited(2).stderr, &["do not fit the hosts"]);
-    assert_mentions(
-        &run("setup = 'echo no disk; false'", "5ms", "").exited(2).stderr,
+    assert_contains_all(&run("memory = '900TiB'", "5ms", "").assert_exit_code(2).stderr, &["do not fit the hosts"]);
+    assert_contains_all(
+        &run("setup = 'echo no disk; false'", "5ms", "").assert_exit_code(2).stderr,
         &["on h", "could not be set up", "no disk"],
     );
-    lab.write(
+    env.write(
         "e.toml",
         format!(
             "duration = '1s'\n{WEB}{HOSTS}nats = '10.90.0.254'\nprogram = '{}/bin/faultload'",
-            lab.root().display()
+            env.root().display()
         ),
     );
-    assert_mentions(&site.run("").exited(2).stderr, &["Authorization Violation"]);
+    assert_contains_all(&site.run("").assert_exit_code(2).stderr, &["Authorization Violation"]);
 }
 
 #[test]
 fn mistakes_about_hosts_are_found_before_anything_starts() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (node, hosts, pieces) in [
         ("host = 'c'", "[hosts]\nssh = ['a', 'b']", "there is no host c"),
         ("", "[hosts]\nssh = 'a a'", "a is there twice"),
@@ -287,7 +309,7 @@ fn mistakes_about_hosts_are_found_before_anything_starts() {
         ("memory = 'much'", "[hosts]\nssh = 'a'", "line 4: much is not a size"),
         ("cpu = 2", "", "only helps to choose among [hosts]"),
     ] {
-        lab.write("e.toml", format!("duration = '1s'\n[nodes.a]\ncommand = 'true'\n{node}\n{hosts}"));
-        lab.assert_refuses("faultload validate e.toml", &[pieces]);
+        env.write("e.toml", format!("duration = '1s'\n[nodes.a]\ncommand = 'true'\n{node}\n{hosts}"));
+        env.assert_rejected("faultload validate e.toml", &[pieces]);
     }
 }

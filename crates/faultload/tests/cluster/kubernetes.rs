@@ -1,7 +1,9 @@
 //! `inject --on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
 
 use crate::enclave::Enclave;
-use crate::support::{Lab, assert_mentions, built, lacks, lacks_docker, lacks_root};
+use crate::support::{
+    TestEnvironment, assert_contains_all, skip_without, skip_without_docker, skip_without_root, target_path,
+};
 
 const SERVERS: &str = r#"
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
@@ -30,7 +32,7 @@ cp --parents -L $(ldd context/faultload base/usr/bin/gzip | grep -o '/lib[^ ]*' 
 tar -C base -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/bin' - "$0-base"
 docker build --network=none --force-rm --file "$1" --build-arg "BASE=$0-base" --tag "$0" context"#;
 
-struct Image<'a>(&'a Lab, String);
+struct Image<'a>(&'a TestEnvironment, String);
 
 impl Drop for Image<'_> {
     fn drop(&mut self) {
@@ -40,34 +42,42 @@ impl Drop for Image<'_> {
 
 #[test]
 fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
-    let programs = built("kubernetes/bin");
-    if lacks_root() || lacks_docker() || lacks(programs.join("kube-apiserver").to_str().unwrap()) {
+    let programs = target_path("kubernetes/bin");
+    if skip_without_root() || skip_without_docker() || skip_without(programs.join("kube-apiserver").to_str().unwrap()) {
         return;
     }
-    let lab = Lab::new();
-    lab.run(&format!("ln -s '{}'/kube* ../bin", programs.display())).succeeded();
-    let image = Image(&lab, format!("faultload-test-{}", std::process::id()));
-    lab.write("image.sh", IMAGE);
-    let containerfile = built("../Containerfile");
-    let building = lab.start(&format!("sh -c \"$(cat image.sh)\" {} '{}'", image.1, containerfile.display()));
-    let enclave = Enclave::start(&lab, &format!("KUBELET='{}'{SERVERS}", Lab::source("kubelet.py").display()));
-    building.wait().succeeded();
+    let env = TestEnvironment::new();
+    env.run(&format!("ln -s '{}'/kube* ../bin", programs.display())).assert_success();
+    let image = Image(&env, format!("faultload-test-{}", std::process::id()));
+    env.write("image.sh", IMAGE);
+    let containerfile = target_path("../Containerfile");
+    let building = env.spawn(&format!("sh -c \"$(cat image.sh)\" {} '{}'", image.1, containerfile.display()));
+    let enclave = Enclave::start(
+        &env,
+        &format!("KUBELET='{}'{SERVERS}", TestEnvironment::program_source("kubelet.py").display()),
+    );
+    building.wait().assert_success();
     let inject = |options: &str| {
         let to_cluster = "--on kubernetes --submit-option=--kubeconfig=../servers/config";
         enclave.run(&format!("timeout 200 faultload inject {to_cluster} --image {} {options}", image.1))
     };
 
     let campaign = "-n 60 --stdin input --mask '$(JOB_COMPLETION_INDEX)$$' -- gzip";
-    lab.write("patch.yaml", "metadata:\n  labels:\n    team: ours\n");
-    let said = inject(&format!("--shards 3 --job-patch patch.yaml --out cluster.db {campaign}")).succeeded().stderr;
-    assert_mentions(&said, &["submitted shards 1-3 as job.batch/", "shard 2 was lost", "Evicted", "submitted shard 2"]);
+    env.write("patch.yaml", "metadata:\n  labels:\n    team: ours\n");
+    let said =
+        inject(&format!("--shards 3 --job-patch patch.yaml --out cluster.db {campaign}")).assert_success().stderr;
+    assert_contains_all(
+        &said,
+        &["submitted shards 1-3 as job.batch/", "shard 2 was lost", "Evicted", "submitted shard 2"],
+    );
     let docker = "docker run --rm --network=none --cap-add=SYS_ADMIN --cap-add=NET_ADMIN --cap-add=SYS_PTRACE \
         --security-opt=seccomp=unconfined --security-opt=apparmor=unconfined --volume=\"$HOME/results:/results\"";
-    lab.run(&format!("{docker} {} inject --out /results/whole.db {campaign}", image.1)).succeeded();
-    lab.results("cluster.db").assert_same_rows_as(&lab.results("../results/whole.db"), "on Kubernetes");
-    let kubectl = |words: &str| enclave.run(&format!("kubectl --kubeconfig=../servers/config {words}")).succeeded();
+    env.run(&format!("{docker} {} inject --out /results/whole.db {campaign}", image.1)).assert_success();
+    env.results("cluster.db").assert_same_rows_as(&env.results("../results/whole.db"), "on Kubernetes");
+    let kubectl =
+        |words: &str| enclave.run(&format!("kubectl --kubeconfig=../servers/config {words}")).assert_success();
     assert_eq!(kubectl("get jobs --output=name").stdout, "");
 
     kubectl("label namespace default pod-security.kubernetes.io/enforce=baseline");
-    assert_mentions(&inject("--shards 1 -n 5 -- gzip").exited(2).stderr, &["allows privileged pods"]);
+    assert_contains_all(&inject("--shards 1 -n 5 -- gzip").assert_exit_code(2).stderr, &["allows privileged pods"]);
 }

@@ -1,6 +1,6 @@
 //! Shards from machines whose processors differ, which are QEMU's.
 
-use crate::support::{Lab, guest};
+use crate::support::{TestEnvironment, guest};
 use std::thread;
 
 /// Files come out by the console.
@@ -11,14 +11,14 @@ inject --cpu x86-64-v4; tar -cz real.db common.db | base64 | sed 's/^/file:/'"#;
 
 #[test]
 fn different_processors_agree_only_on_a_common_level() {
-    if guest::is_missing() {
+    if guest::skip_if_unavailable() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let consoles = thread::scope(|scope| {
         let boot = |shard: &str, processor: &str| {
-            let own = Lab::new();
-            own.run(&format!("mkdir root && echo {shard} > root/shard")).succeeded();
+            let own = TestEnvironment::new();
+            own.run(&format!("mkdir root && echo {shard} > root/shard")).assert_success();
             own.write("root/test", TEST);
             guest::boot(&own, &format!("-cpu {processor}"))
         };
@@ -28,12 +28,12 @@ fn different_processors_agree_only_on_a_common_level() {
     });
     for (name, console) in ["intel", "amd"].into_iter().zip(consoles) {
         assert!(console.contains("lacks some of x86-64-v4; give --cpu x86-64-v3"), "{console}");
-        lab.write("console", console);
-        lab.run(&format!("mkdir {name} && tr -d '\\r' < console | sed -n 's/^file://p' | base64 -d | tar -xzC {name}"))
-            .succeeded();
+        env.write("console", console);
+        env.run(&format!("mkdir {name} && tr -d '\\r' < console | sed -n 's/^file://p' | base64 -d | tar -xzC {name}"))
+            .assert_success();
     }
-    let instructions = |file| lab.results(file).number("SELECT instructions FROM summary");
+    let instructions = |file| env.results(file).query_number("SELECT instructions FROM summary");
     assert_ne!(instructions("intel/real.db"), instructions("amd/real.db"));
-    lab.assert_refuses("faultload merge */real.db --out all.db", &["processors differ", "--cpu"]);
-    assert_eq!(lab.run("faultload merge */common.db --out all.db --json").succeeded().json()["faults"], 6);
+    env.assert_rejected("faultload merge */real.db --out all.db", &["processors differ", "--cpu"]);
+    assert_eq!(env.run("faultload merge */common.db --out all.db --json").assert_success().json()["faults"], 6);
 }

@@ -1,7 +1,7 @@
 //! `inject --on slurm`, on a Slurm of one node.
 
 use crate::enclave::Enclave;
-use crate::support::{Lab, assert_mentions, lacks, lacks_root, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 
 const SERVERS: &str = r#"
 mkdir state spool; head -c 64 /dev/urandom > munge.key; chmod 600 munge.key
@@ -36,35 +36,36 @@ const SLOW: &str = "-n 120 --region stack,heap,static --model reg:9,mem --in gzi
 
 #[test]
 fn a_job_array_with_a_killed_task_gives_the_rows_of_one_run() {
-    if lacks_root() || lacks("/usr/sbin/slurmctld") {
+    if skip_without_root() || skip_without("/usr/sbin/slurmctld") {
         return;
     }
-    let lab = Lab::new();
-    lab.run("seq 3000 > input").succeeded();
-    let enclave = Enclave::start(&lab, SERVERS);
+    let env = TestEnvironment::new();
+    env.run("seq 3000 > input").assert_success();
+    let enclave = Enclave::start(&env, SERVERS);
     let slurm = |command: &str| enclave.inside(&format!("env SLURM_CONF=\"$HOME/servers/slurm.conf\" {command}"));
     let campaign =
-        lab.start(&slurm(&format!("faultload inject --on slurm --shards 4 --out ../results/slurm.db {SLOW}")));
+        env.spawn(&slurm(&format!("faultload inject --on slurm --shards 4 --out ../results/slurm.db {SLOW}")));
     let kill = "until grep -qs rows faultload-results/*/2-*.log; do sleep 0.05; done; scancel --signal=KILL 1_2";
-    let killer = lab.start(&slurm(&format!("timeout 120 sh -c '{kill}'")));
-    let whole = lab.inject(&format!("-j 4 {SLOW}"));
-    killer.wait().succeeded();
-    let said = campaign.wait().succeeded().stderr;
-    assert_mentions(&said, &["submitted shards 1-4 as Slurm job 1", "shard 2 was lost", "submitted shard 2 as"]);
+    let killer = env.spawn(&slurm(&format!("timeout 120 sh -c '{kill}'")));
+    let whole = env.inject(&format!("-j 4 {SLOW}"));
+    killer.wait().assert_success();
+    let said = campaign.wait().assert_success().stderr;
+    assert_contains_all(&said, &["submitted shards 1-4 as Slurm job 1", "shard 2 was lost", "submitted shard 2 as"]);
     assert!(!said.contains("with 30 faults to go"), "the rows from before the kill were dropped: {said}");
-    lab.results("../results/slurm.db").assert_same_rows_as(&whole, "on Slurm");
-    assert!(!lab.path("faultload-results").exists());
+    env.results("../results/slurm.db").assert_same_rows_as(&whole, "on Slurm");
+    assert!(!env.path("faultload-results").exists());
 
-    let refused = lab.run(&slurm("faultload inject --on slurm --submit-option=--partition=none -n 5 -- echo"));
-    assert_mentions(&refused.exited(2).stderr, &["sbatch failed", "partition"]);
+    let refused = env.run(&slurm("faultload inject --on slurm --submit-option=--partition=none -n 5 -- echo"));
+    assert_contains_all(&refused.assert_exit_code(2).stderr, &["sbatch failed", "partition"]);
 
     // A command that was killed is taken up again with the tasks that it left, and Ctrl-C withdraws them.
     let held = "faultload inject --on slurm --shards 3 --submit-option=--hold --out ../results/held.db -n 6 -- echo";
-    let queued = || lab.run(&slurm("squeue --array --noheader --states=PENDING")).succeeded().stdout.lines().count();
+    let queued =
+        || env.run(&slurm("squeue --array --noheader --states=PENDING")).assert_success().stdout.lines().count();
     for (signal, news, left) in [("KILL", "submitted shards 1-3", 3), ("INT", "shards 1-3 of an earlier job", 0)] {
-        let running = lab.start(&slurm(&format!("sh -c 'echo $$ > ../pid; exec {held} 2> ../said-{signal}'")));
-        wait_until(news, || lab.run(&format!("grep '{news}' ../said-{signal}")).status == Some(0));
-        enclave.run(&format!("sh -c 'kill -{signal} $(cat ../pid)'")).succeeded();
+        let running = env.spawn(&slurm(&format!("sh -c 'echo $$ > ../pid; exec {held} 2> ../said-{signal}'")));
+        wait_until(news, || env.run(&format!("grep '{news}' ../said-{signal}")).status == Some(0));
+        enclave.run(&format!("sh -c 'kill -{signal} $(cat ../pid)'")).assert_success();
         running.wait();
         assert_eq!(queued(), left);
     }

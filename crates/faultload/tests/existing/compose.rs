@@ -1,7 +1,7 @@
 //! Compose projects.
 
 use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal};
-use crate::support::{assert_mentions, wait_until};
+use crate::support::{assert_contains_all, wait_until};
 
 /// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails, as it does
 /// the first time.
@@ -73,8 +73,8 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let run = crate::engine::start_run(&dock, &format!("duration = '1h'\n{workload}{}", of_nodes.concat()), 3);
     let is_over = "SELECT (SELECT count(end_s) = 2 FROM faults) AND (SELECT min(up) FROM nodes)
         AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
-    wait_until("all is back", || results.number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
-    run.end_with("INT");
+    wait_until("all is back", || results.query_number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
+    run.signal_and_wait("INT");
     // The shell, the server, and a child for each request that is under way.
     results.assert_each("faults WHERE kind = 'kill'", "evidence GLOB '[2-9] processes killed; started'");
     results.assert_each("faults WHERE kind = 'memory'", "evidence LIKE '%oom_kill rose by%'");
@@ -85,32 +85,39 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
         "latency_ms >= 200",
     );
     assert!(
-        results.number("SELECT count(*) FROM samples WHERE node = 'store-1' AND sensor = 'up' AND value = 0") > 0.0
+        results.query_number("SELECT count(*) FROM samples WHERE node = 'store-1' AND sensor = 'up' AND value = 0")
+            > 0.0
     );
     assert_eq!(results.log_of("api-1"), "up");
     assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
     assert_eq!(dock.inspect(&stranger, ".State.Pid"), stranger_pid);
     assert!(has_empty_journal(&dock));
 
-    dock.run("mkdir other && cp .env compose.yml experiment.toml other").succeeded();
-    assert_mentions(&dock.run("faultload run other/experiment.toml").exited(2).stderr, &["was started from"]);
+    dock.run("mkdir other && cp .env compose.yml experiment.toml other").assert_success();
+    assert_contains_all(
+        &dock.run("faultload run other/experiment.toml").assert_exit_code(2).stderr,
+        &["was started from"],
+    );
 }
 
 #[test]
 fn init_writes_an_experiment_that_brings_the_project_up_and_takes_it_down() {
     let Some(dock) = Dock::new() else { return };
     dock.write("my prøject.yml", project());
-    dock.run("faultload init --compose 'my prøject.yml'").succeeded();
-    dock.assert_refuses("faultload init --compose 'my prøject.yml'", &["there already"]);
-    assert_mentions(&dock.run("faultload validate experiment.toml").succeeded().stdout, &["3 nodes"]);
+    dock.run("faultload init --compose 'my prøject.yml'").assert_success();
+    dock.assert_rejected("faultload init --compose 'my prøject.yml'", &["there already"]);
+    assert_contains_all(&dock.run("faultload validate experiment.toml").assert_success().stdout, &["3 nodes"]);
     assert!(dock.containers().is_empty());
     let written = std::fs::read_to_string(dock.path("experiment.toml")).unwrap();
-    assert_mentions(&written, &["target = \"front\"\nport = 80", "\"partition\"\ntarget = \"api-1\"", "\"store-1\""]);
+    assert_contains_all(
+        &written,
+        &["target = \"front\"\nport = 80", "\"partition\"\ntarget = \"api-1\"", "\"store-1\""],
+    );
 
     // Only its first fault, and sooner.
     let start = written.split("[[faults]]").take(2).collect::<Vec<_>>().join("[[faults]]");
     dock.write("experiment.toml", start.replace("65s", "3s").replace("\"5s", "\"0.5s").replace("r = \"3s", "r = \"1s"));
-    dock.run("faultload run experiment.toml --out run.db").succeeded();
+    dock.run("faultload run experiment.toml --out run.db").assert_success();
     dock.results("run.db").assert_each("summary", "operations = 150 AND p99_ms > 400");
     assert!(dock.containers().is_empty() && has_empty_journal(&dock));
     assert_eq!(dock.run(&format!("docker network ls -q --filter name={}", dock.name)).stdout, "");

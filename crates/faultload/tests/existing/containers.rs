@@ -1,7 +1,7 @@
 //! Containers that are named one by one, and what becomes of them when the tool or they themselves die.
 
 use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal, start_run};
-use crate::support::{Lab, announce, assert_mentions, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, print_uncaptured, wait_until};
 use std::time::Instant;
 
 const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web-1'\nrate = 20\n";
@@ -33,8 +33,8 @@ fn everything() -> String {
     .concat()
 }
 
-fn watchdog_of(lab: &Lab, tool: u32) -> String {
-    let found = lab.run(&format!(
+fn watchdog_of(env: &TestEnvironment, tool: u32) -> String {
+    let found = env.run(&format!(
         "cd /proc; for pid in $(cat {tool}/task/{tool}/children); do grep -lx undo-watchdog $pid/comm; done"
     ));
     found.stdout.trim().trim_end_matches("/comm").into()
@@ -47,25 +47,28 @@ fn after_sigkill_the_watchdog_puts_all_back_and_after_a_double_kill_clean_does()
     let (before, text) = (conditions(&dock, &names), format!("duration = '1h'\n{nodes}{HTTP}{}", everything()));
 
     let run = start_run(&dock, &text, 9);
-    assert_mentions(&conditions(&dock, &names)[0], &["faultload0", "104857600", "\n50\n"]);
+    assert_contains_all(&conditions(&dock, &names)[0], &["faultload0", "104857600", "\n50\n"]);
     assert!(dock.path("made").exists());
-    assert_mentions(&dock.run("faultload clean").succeeded().stdout, &["nothing to undo"]);
-    assert_mentions(&dock.run("faultload run experiment.toml").exited(2).stderr, &["web-1 is a node of another run"]);
+    assert_contains_all(&dock.run("faultload clean").assert_success().stdout, &["nothing to undo"]);
+    assert_contains_all(
+        &dock.run("faultload run experiment.toml").assert_exit_code(2).stderr,
+        &["web-1 is a node of another run"],
+    );
     let start = Instant::now();
     // This waits for the watchdog too, which has the tool's stdout.
-    run.end_with("KILL");
-    announce(&format!("all was undone {:.2?} after SIGKILL", start.elapsed()));
+    run.signal_and_wait("KILL");
+    print_uncaptured(&format!("all was undone {:.2?} after SIGKILL", start.elapsed()));
     assert_eq!(conditions(&dock, &names), before);
     assert!(!dock.path("made").exists() && has_empty_journal(&dock));
 
     let run = start_run(&dock, &(text + &fault("kill", "web-2", "at = '0.3s'")), 10);
-    dock.run(&format!("kill -9 {}", watchdog_of(&dock, run.id()))).succeeded();
-    run.end_with("KILL");
+    dock.run(&format!("kill -9 {}", watchdog_of(&dock, run.id()))).assert_success();
+    run.signal_and_wait("KILL");
     assert_ne!(conditions(&dock, &names[..1]), before[..1]);
     wait_until("the run's last process is gone", || dock.run("faultload clean --dry-run").stdout.contains("to do"));
-    assert_mentions(&dock.run("faultload run experiment.toml").exited(2).stderr, &["faultload clean"]);
-    assert_mentions(
-        &dock.run("faultload clean").succeeded().stdout,
+    assert_contains_all(&dock.run("faultload run experiment.toml").assert_exit_code(2).stderr, &["faultload clean"]);
+    assert_contains_all(
+        &dock.run("faultload clean").assert_success().stdout,
         &["web-1: set its cgroup's limits back", "web-2: start it"],
     );
     assert_eq!(conditions(&dock, &names), before);
@@ -82,9 +85,9 @@ fn a_container_that_is_removed_during_its_faults_ends_neither_the_run_nor_the_un
     let results = dock.results("../results/run.db");
     let down = "FROM samples WHERE node = 'web-1' AND sensor = 'up' AND value = 0";
     wait_until("it has gone on for a second", || {
-        results.number(&format!("SELECT ifnull(max(time_s) - min(time_s), 0) {down}")) > 1.0
+        results.query_number(&format!("SELECT ifnull(max(time_s) - min(time_s), 0) {down}")) > 1.0
     });
-    assert!(!run.end_with("INT").stderr.contains("could not be"));
+    assert!(!run.signal_and_wait("INT").stderr.contains("could not be"));
     assert_eq!(conditions(&dock, &names[1..]), before);
     assert!(dock.containers().len() == 1 && has_empty_journal(&dock));
 }
@@ -105,10 +108,10 @@ fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
         fault("partition", "web-1", "at = '4s'"),
     ];
     let results = dock.experiment(6.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
-    let details = results.column("SELECT DISTINCT detail FROM operations WHERE outcome != 'ok' ORDER BY 1");
-    assert_mentions(&details, &["status 404", "status 503"]);
+    let details = results.query_column("SELECT DISTINCT detail FROM operations WHERE outcome != 'ok' ORDER BY 1");
+    assert_contains_all(&details, &["status 404", "status 503"]);
     let reached = |when: &str| {
-        results.number(&format!("SELECT count(*) FROM samples WHERE sensor = 'reaches' AND value = 1 AND {when}"))
+        results.query_number(&format!("SELECT count(*) FROM samples WHERE sensor = 'reaches' AND value = 1 AND {when}"))
     };
     assert!(reached("time_s < 4") > 0.0 && reached("time_s BETWEEN 4.9 AND 6") == 0.0);
     results.assert_each("faults WHERE kind = 'partition'", "evidence GLOB '*; [1-9]* frames met it'");

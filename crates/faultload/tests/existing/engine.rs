@@ -1,6 +1,6 @@
 //! An image that is made from this machine's busybox, and the removal of all that a test has made from it.
 
-use crate::support::{Lab, lacks, lacks_docker, lacks_root, wait_until};
+use crate::support::{TestEnvironment, skip_without, skip_without_docker, skip_without_root, wait_until};
 use std::ops::Deref;
 
 /// A first process that serves `hello` on port 80, and ends on `SIGTERM`.
@@ -10,15 +10,15 @@ const ASKS_API: &str = r#"#!/bin/sh
 answer=$(wget -qO- api) && printf '\r\n%s' "$answer" || printf 'Status: 502 No\r\n\r\n'"#;
 
 pub struct Dock {
-    lab: Lab,
+    lab: TestEnvironment,
     /// Of the image and of the Compose project, and the start of the names of other containers and networks.
     pub name: String,
 }
 
 impl Deref for Dock {
-    type Target = Lab;
+    type Target = TestEnvironment;
 
-    fn deref(&self) -> &Lab {
+    fn deref(&self) -> &TestEnvironment {
         &self.lab
     }
 }
@@ -26,44 +26,44 @@ impl Deref for Dock {
 impl Dock {
     /// The test has to return if there is none.
     pub fn new() -> Option<Self> {
-        if lacks_root() || lacks_docker() || lacks("busybox") {
+        if skip_without_root() || skip_without_docker() || skip_without("busybox") {
             return None;
         }
-        let lab = Lab::new();
+        let env = TestEnvironment::new();
 
-        let name = lab.root().file_name()?.to_str()?.to_lowercase();
-        lab.write("index.cgi", ASKS_API);
-        lab.run(&format!(
+        let name = env.root().file_name()?.to_str()?.to_lowercase();
+        env.write("index.cgi", ASKS_API);
+        env.run(&format!(
             "install -D index.cgi image/front/cgi-bin/index.cgi && mkdir image/bin image/www &&
             cp $(command -v busybox) image/bin && echo hello > image/www/index.html &&
             for name in sh httpd wget sleep sort head cat mkdir; do ln -s busybox image/bin/$name; done &&
             tar -C image -c . | docker import - {name}"
         ))
-        .succeeded();
-        lab.write(".env", format!("COMPOSE_PROJECT_NAME={name}\nIMAGE={name}\n"));
-        Some(Self { lab, name })
+        .assert_success();
+        env.write(".env", format!("COMPOSE_PROJECT_NAME={name}\nIMAGE={name}\n"));
+        Some(Self { lab: env, name })
     }
 
     pub fn compose(&self, words: &str) {
         let tool =
             if self.run("docker compose version").status == Some(0) { "docker compose" } else { "docker-compose" };
-        self.run(&format!("{tool} {words}")).succeeded();
+        self.run(&format!("{tool} {words}")).assert_success();
     }
 
     /// Starts a container, and gives its name.
     pub fn container(&self, role: &str, options: &str, script: &str) -> String {
         let (image, name) = (&self.name, format!("{}-{role}", self.name));
-        self.run(&format!("docker run -d --name {name} {options} {image} sh -c '{script}'")).succeeded();
+        self.run(&format!("docker run -d --name {name} {options} {image} sh -c '{script}'")).assert_success();
         name
     }
 
     pub fn network(&self, options: &str) -> String {
-        self.run(&format!("docker network create --internal {options} {}-net", self.name)).succeeded();
+        self.run(&format!("docker network create --internal {options} {}-net", self.name)).assert_success();
         format!("{}-net", self.name)
     }
 
     pub fn inspect(&self, container: &str, template: &str) -> String {
-        self.run(&format!("docker inspect -f '{{{{{template}}}}}' {container}")).succeeded().stdout.trim().into()
+        self.run(&format!("docker inspect -f '{{{{{template}}}}}' {container}")).assert_success().stdout.trim().into()
     }
 
     /// The ids of all that have been made from the image.
@@ -83,7 +83,7 @@ impl Drop for Dock {
 }
 
 /// All of a process that a fault could change: its cgroups, its limits, whether it is stopped, and any network of its own.
-pub fn condition(lab: &Lab, pid: &str) -> String {
+pub fn condition(env: &TestEnvironment, pid: &str) -> String {
     let script = format!(
         r#"cd /proc/{pid} || exit; cat cgroup oom_score_adj
         [ ns/net -ef /proc/self/ns/net ] || {{ cut -sd : -f 1 net/dev; cut -f 1-3 net/route; }}
@@ -92,24 +92,24 @@ pub fn condition(lab: &Lab, pid: &str) -> String {
             cpu.cfs_period_us memory.max memory.swap.max cpu.max pids.max; do
             cat "/sys/fs/cgroup/$controllers$group/$file" 2>/dev/null; done; done < cgroup; true"#
     );
-    lab.run(&script).stdout
+    env.run(&script).stdout
 }
 
 /// Starts a run, and waits until so many of its faults' hits are in force.
-pub fn start_run(lab: &Lab, text: &str, hits: usize) -> crate::support::Running {
-    lab.write("experiment.toml", text);
-    lab.run("rm -f ../results/run.db").succeeded();
-    let mut run = lab.start("faultload run experiment.toml --out ../results/run.db");
+pub fn start_run(env: &TestEnvironment, text: &str, hits: usize) -> crate::support::BackgroundCommand {
+    env.write("experiment.toml", text);
+    env.run("rm -f ../results/run.db").assert_success();
+    let mut run = env.spawn("faultload run experiment.toml --out ../results/run.db");
     let count = format!("faultload query ../results/run.db 'SELECT sum(applied) = {hits} FROM faults' --format csv");
-    wait_until("the faults are in force", || !run.is_alive() || lab.run(&count).stdout.contains("\n1"));
+    wait_until("the faults are in force", || !run.is_alive() || env.run(&count).stdout.contains("\n1"));
     if !run.is_alive() {
         panic!("{:#?}", run.wait());
     }
     run
 }
 
-pub fn has_empty_journal(lab: &Lab) -> bool {
-    lab.run("find \"$FAULTLOAD_STATE_DIR\" -name '*.json'").stdout.is_empty()
+pub fn has_empty_journal(env: &TestEnvironment) -> bool {
+    env.run("find \"$FAULTLOAD_STATE_DIR\" -name '*.json'").stdout.is_empty()
 }
 
 /// A table of a file. Its other keys are parted by semicolons.

@@ -1,30 +1,30 @@
 //! A process that is running in the machine's own network.
 
 use crate::engine::{condition, fault, has_empty_journal, start_run};
-use crate::support::{Lab, assert_mentions, lacks, lacks_root, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 use std::net::TcpListener;
 
 /// A server on the loopback, which is shut down with the test.
 pub struct Redis<'a> {
-    lab: &'a Lab,
+    lab: &'a TestEnvironment,
     pub port: u16,
     pub command: String,
 }
 
 impl<'a> Redis<'a> {
     /// Does not start it.
-    pub fn new(lab: &'a Lab) -> Option<Self> {
+    pub fn new(env: &'a TestEnvironment) -> Option<Self> {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let pid_file = lab.path("redis.pid").display().to_string();
+        let pid_file = env.path("redis.pid").display().to_string();
         let command = format!(
             "redis-server --bind 127.0.0.1 --port {port} --appendonly yes --daemonize yes --pidfile {pid_file}"
         );
-        (!lacks_root() && !lacks("redis-server")).then_some(Self { lab, port, command })
+        (!skip_without_root() && !skip_without("redis-server")).then_some(Self { lab: env, port, command })
     }
 
-    fn started(lab: &'a Lab) -> Option<Self> {
-        let redis = Self::new(lab)?;
-        lab.run(&redis.command).succeeded();
+    fn started(env: &'a TestEnvironment) -> Option<Self> {
+        let redis = Self::new(env)?;
+        env.run(&redis.command).assert_success();
         redis.await_start();
         Some(redis)
     }
@@ -54,71 +54,71 @@ impl Drop for Redis<'_> {
 
 #[test]
 fn writes_fail_in_a_running_redis_which_runs_normally_afterwards() {
-    let lab = Lab::new();
-    let Some(redis) = Redis::started(&lab) else { return };
-    let (pid, before) = (redis.pid(), condition(&lab, &redis.pid()));
+    let env = TestEnvironment::new();
+    let Some(redis) = Redis::started(&env) else { return };
+    let (pid, before) = (redis.pid(), condition(&env, &redis.pid()));
     let node = format!("[nodes.redis]\npid = {pid}{}", redis.workload());
     let failing = fault("syscall", "redis", "calls = 'write'; path = '*.aof'; errors = 'ENOSPC'");
-    let results = lab.experiment(3.0, &format!("{node}{failing}at = '0.5s'\nfor = '1s'"));
+    let results = env.experiment(3.0, &format!("{node}{failing}at = '0.5s'\nfor = '1s'"));
     results.assert_each("faults", "applied AND evidence LIKE '%calls failed, the first write(%.aof) with ENOSPC'");
-    assert_mentions(&results.column("SELECT DISTINCT detail FROM operations"), &["MISCONF"]);
+    assert_contains_all(&results.query_column("SELECT DISTINCT detail FROM operations"), &["MISCONF"]);
     results.assert_each("summary", "lost_writes = 0 AND ok > 0");
     let is_normal = || {
         wait_until("it takes writes", || redis.ask("set key value") == "OK");
-        assert_eq!((redis.pid(), condition(&lab, &pid)), (pid.clone(), before.clone()));
-        lab.run(&format!("! grep 'TracerPid:.[1-9]' /proc/{pid}/task/*/status")).succeeded();
+        assert_eq!((redis.pid(), condition(&env, &pid)), (pid.clone(), before.clone()));
+        env.run(&format!("! grep 'TracerPid:.[1-9]' /proc/{pid}/task/*/status")).assert_success();
     };
     is_normal();
 
     let limits = fault("cpu", "redis", "limit = '50%'") + &fault("memory", "redis", "limit = '1GiB'");
-    let run = start_run(&lab, &format!("duration = '1h'\n{node}{failing}{limits}"), 3);
+    let run = start_run(&env, &format!("duration = '1h'\n{node}{failing}{limits}"), 3);
     wait_until("it refuses writes", || redis.ask("set key value").contains("MISCONF"));
-    assert_mentions(&condition(&lab, &pid), &["/redis-1\n", "1073741824"]);
-    run.end_with("KILL");
+    assert_contains_all(&condition(&env, &pid), &["/redis-1\n", "1073741824"]);
+    run.signal_and_wait("KILL");
     is_normal();
-    assert!(has_empty_journal(&lab));
+    assert!(has_empty_journal(&env));
 }
 
 #[test]
 fn a_process_with_a_pid_file_is_killed_and_started_again_and_outlives_the_run() {
-    let lab = Lab::new();
-    let Some(redis) = Redis::started(&lab) else { return };
-    let (first, before) = (redis.pid(), condition(&lab, &redis.pid()));
+    let env = TestEnvironment::new();
+    let Some(redis) = Redis::started(&env) else { return };
+    let (first, before) = (redis.pid(), condition(&env, &redis.pid()));
     let node = format!("[nodes.redis]\npid_file = 'redis.pid'\ncommand = '{}'{}", redis.command, redis.workload());
     let faults = fault("kill", "redis", "at = '0.3s'; for = '0.5s'") + &fault("cpu", "redis", "limit = '90%'");
-    let results = lab.experiment(2.0, &(node + &faults));
+    let results = env.experiment(2.0, &(node + &faults));
     results.assert_each("faults WHERE kind = 'kill'", "evidence = '1 process killed; started' AND downtime_s >= 0.5");
     results.assert_each("summary", "lost_writes = 0");
     assert!(redis.pid() != first && redis.ask("ping") == "PONG");
-    assert_eq!(condition(&lab, &redis.pid()), before);
+    assert_eq!(condition(&env, &redis.pid()), before);
 }
 
 #[test]
 fn the_data_of_an_earlier_run_neither_hides_a_lost_write_nor_spoils_a_history() {
-    let lab = Lab::new();
-    let Some(redis) = Redis::started(&lab) else { return };
+    let env = TestEnvironment::new();
+    let Some(redis) = Redis::started(&env) else { return };
     let node = format!("[nodes.redis]\npid = {}{}", redis.pid(), redis.workload());
     for _ in 0..2 {
-        lab.experiment(0.5, &format!("{node}check = 'register'\nkeys = 8")).assert_each("summary", "linearizable");
+        env.experiment(0.5, &format!("{node}check = 'register'\nkeys = 8")).assert_each("summary", "linearizable");
     }
-    lab.experiment(1.0, &node).assert_each("summary", "lost_writes = 0 AND ok > 0");
+    env.experiment(1.0, &node).assert_each("summary", "lost_writes = 0 AND ok > 0");
     redis.ask("copy faultload:set backup");
     let restore = format!("at = '0.5s'; command = 'redis-cli -p {} copy backup faultload:set replace'", redis.port);
-    lab.experiment(1.0, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
+    env.experiment(1.0, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
 }
 
 #[test]
 fn a_process_that_dies_of_a_limit_leaves_the_run_to_finish() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
-    let sleeper = lab.start("sleep 999");
+    let env = TestEnvironment::new();
+    let sleeper = env.spawn("sleep 999");
     let faults = fault("oom", "it", "at = '0.2s'") + &fault("open-files", "it", "limit = 9");
-    let results = lab.experiment(1.5, &format!("[nodes.it]\npid = {}{faults}", sleeper.id()));
+    let results = env.experiment(1.5, &format!("[nodes.it]\npid = {}{faults}", sleeper.id()));
     assert_eq!(sleeper.wait().status, None);
     // A small victim frees so little that the kernel may go on to the process that takes the memory.
     results.assert_each("faults WHERE kind = 'oom'", "evidence GLOB '*oom_kill rose by [12]*'");
     results.assert_each("about", "finished");
-    assert!(has_empty_journal(&lab));
+    assert!(has_empty_journal(&env));
 }

@@ -1,17 +1,17 @@
 //! What is never a target, and faults that could not be taken back.
 
 use crate::engine::{Dock, SERVER, fault};
-use crate::support::{Lab, lacks_root};
+use crate::support::{TestEnvironment, skip_without_root};
 
 #[track_caller]
-fn refuses(lab: &Lab, command: &str, text: &str, pieces: &[&str]) {
-    lab.write("experiment.toml", format!("duration = '1s'\n{text}"));
-    lab.assert_refuses(&format!("faultload {command}"), &[pieces, &["experiment.toml: line "]].concat());
+fn refuses(env: &TestEnvironment, command: &str, text: &str, pieces: &[&str]) {
+    env.write("experiment.toml", format!("duration = '1s'\n{text}"));
+    env.assert_rejected(&format!("faultload {command}"), &[pieces, &["experiment.toml: line "]].concat());
 }
 
 #[test]
 fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (text, piece) in [
         ("[nodes.a]\npid = 1".into(), "process 1"),
         ("[nodes.a]\ncontainer = 'x'\nunit = 'y'".into(), "no use for unit"),
@@ -21,36 +21,36 @@ fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
         (format!("[nodes.a]\nunit = 'x'{}", fault("power-loss", "a", "")), "it was there already"),
         (format!("[nodes.a]\npid_file = 'x'{}", fault("kill", "a", "for = '0.5s'")), "nothing could start it again"),
     ] {
-        refuses(&lab, "validate experiment.toml", &text, &[piece]);
+        refuses(&env, "validate experiment.toml", &text, &[piece]);
     }
 }
 
 /// No file here has a fault that would do anything to a process if it were let through.
 #[test]
 fn the_tool_itself_and_a_stale_pid_file_are_refused() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     // `$$` is the tool's parent, or else the tool.
-    refuses(&lab, "run experiment.toml --set PID=$$", "[nodes.a]\npid = '$PID'", &["faultload itself"]);
-    refuses(&lab, "run experiment.toml", "[nodes.a]\npid = 4194305", &["no process 4194305"]);
-    let sleeper = lab.start("sleep 999");
-    lab.run(&format!("echo {} > old.pid; touch -d yesterday old.pid", sleeper.id())).succeeded();
-    refuses(&lab, "run experiment.toml", "[nodes.a]\npid_file = 'old.pid'", &["does not name a running process"]);
+    refuses(&env, "run experiment.toml --set PID=$$", "[nodes.a]\npid = '$PID'", &["faultload itself"]);
+    refuses(&env, "run experiment.toml", "[nodes.a]\npid = 4194305", &["no process 4194305"]);
+    let sleeper = env.spawn("sleep 999");
+    env.run(&format!("echo {} > old.pid; touch -d yesterday old.pid", sleeper.id())).assert_success();
+    refuses(&env, "run experiment.toml", "[nodes.a]\npid_file = 'old.pid'", &["does not name a running process"]);
 }
 
 #[test]
 fn the_network_that_the_tool_is_in_is_refused() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let nodes = "duration = '1s'\n[nodes.a]\npid = '$PID'\n[nodes.b]\ncommand = 'sleep 9'";
-    lab.write("experiment.toml", format!("{nodes}{}", fault("partition", "a", "")));
+    env.write("experiment.toml", format!("{nodes}{}", fault("partition", "a", "")));
     // Both are in a network of the test's own, which is the host's as far as the tool can tell.
-    lab.write("both", "sleep 999 & faultload run experiment.toml --set PID=$!; status=$?; kill $!; exit $status");
-    lab.assert_refuses("unshare --net sh both", &["cannot hit a-1", "the host's own"]);
+    env.write("both", "sleep 999 & faultload run experiment.toml --set PID=$!; status=$?; kill $!; exit $status");
+    env.assert_rejected("unshare --net sh both", &["cannot hit a-1", "the host's own"]);
 }
 
 #[test]

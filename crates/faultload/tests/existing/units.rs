@@ -1,7 +1,7 @@
 //! Units of a real systemd, on version 2 of cgroups. It is the first process of a namespace in a guest.
 
 use crate::engine::fault;
-use crate::support::{Lab, assert_mentions, guest, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, guest, skip_without};
 
 const BUILD: &str = r#"set -e
 mkdir -p root/etc/systemd/system root/bin root/var; cp /etc/os-release root/etc
@@ -53,30 +53,30 @@ faultload run /socket.toml; echo "socket: exit $?""#;
 #[test]
 #[ignore = "it takes 40 s of emulation"]
 fn a_unit_is_killed_stopped_and_limited_and_one_that_requires_it_is_untouched() {
-    if guest::is_missing() || lacks("/lib/systemd/systemd") {
+    if guest::skip_if_unavailable() || skip_without("/lib/systemd/systemd") {
         return;
     }
-    let lab = Lab::new();
-    lab.write("build", BUILD);
-    lab.run("sh build").succeeded();
+    let env = TestEnvironment::new();
+    env.write("build", BUILD);
+    env.run("sh build").assert_success();
     for (name, text) in UNITS {
-        lab.write(&format!("root/etc/systemd/system/{name}"), format!("[Unit]\nDefaultDependencies=no\n{text}\n"));
+        env.write(&format!("root/etc/systemd/system/{name}"), format!("[Unit]\nDefaultDependencies=no\n{text}\n"));
     }
-    lab.write("root/script", SCRIPT);
+    env.write("root/script", SCRIPT);
     let web = "sample_every = '1s'\n[nodes.web]\nunit = 'web'\nready = { port = 80, log = 'up' }";
     let ends = [
         fault("kill", "web", "name = 'kill'; for = '2s'"),
         fault("stop", "web", "name = 'stop'; after = 'kill'; wait = '3s'; for = '1s'"),
     ];
-    lab.write("root/ends.toml", format!("duration = '12s'\n{web}{}", ends.concat()));
-    lab.write("root/oom.toml", format!("duration = '4s'\n{web}{}", fault("oom", "web", "")));
+    env.write("root/ends.toml", format!("duration = '12s'\n{web}{}", ends.concat()));
+    env.write("root/oom.toml", format!("duration = '4s'\n{web}{}", fault("oom", "web", "")));
     let limits = fault("cpu", "web", "limit = '50%'") + &fault("memory", "web", "limit = '100MiB'");
-    lab.write("root/cpu.toml", format!("duration = '1h'\n{web}{limits}"));
+    env.write("root/cpu.toml", format!("duration = '1h'\n{web}{limits}"));
     let call = fault("command", "echo", "at = '1s'; command = 'nc -w 1 127.0.0.1 7 || true'");
     let kill = fault("kill", "echo", "for = '4s'");
-    lab.write("root/socket.toml", format!("duration = '5s'\n[nodes.echo]\nunit = 'echo'{kill}{call}"));
-    let console = guest::boot(&lab, "");
-    assert_mentions(
+    env.write("root/socket.toml", format!("duration = '5s'\n[nodes.echo]\nunit = 'echo'{kill}{call}"));
+    let console = guest::boot(&env, "");
+    assert_contains_all(
         &console,
         &[
             "ends: active, asked 1",

@@ -1,31 +1,31 @@
 //! A small program on a Cortex-M, whose outcomes are known by construction.
 
-use crate::support::{Lab, assert_mentions, lacks, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without, wait_until};
 use std::net::TcpListener;
 
 const QEMU: &str = "qemu = ['qemu-system-arm', '-M', 'mps2-an385', '-kernel', 'firm ware']\n";
 const PROGRAM: &str = "symbols = 'firm ware'\nstart_at = 'main'\nend = '^done'\ndetected = 'ERROR'\ntimeout = '1s'
     crash_at = 'HardFault_Handler'\n";
 
-fn lab() -> Option<Lab> {
-    if lacks("qemu-system-arm") || lacks("arm-none-eabi-as") {
+fn lab() -> Option<TestEnvironment> {
+    if skip_without("qemu-system-arm") || skip_without("arm-none-eabi-as") {
         return None;
     }
-    let (lab, source) = (Lab::new(), Lab::source("firmware.S"));
-    lab.run(&format!(
+    let (env, source) = (TestEnvironment::new(), TestEnvironment::program_source("firmware.S"));
+    env.run(&format!(
         "arm-none-eabi-as -g -mcpu=cortex-m3 '{}' -o it.o && arm-none-eabi-ld -e 0 -Ttext 0 -Tbss 0x20000000 it.o -o 'firm ware'",
         source.display()
     ))
-    .succeeded();
-    Some(lab)
+    .assert_success();
+    Some(env)
 }
 
 #[test]
 fn a_flip_in_memory_has_the_outcome_that_its_place_calls_for() {
-    let Some(lab) = lab() else { return };
+    let Some(env) = lab() else { return };
     let keys =
         "model = 'mem'\nn = 12\nat = '0s'\nregion = ['0x20000000..0x20000004', 'guard', '0x20000044..0x20000048']";
-    let results = lab.machine("mem", &format!("{QEMU}{PROGRAM}{keys}"));
+    let results = env.machine("mem", &format!("{QEMU}{PROGRAM}{keys}"));
     results
         .assert_implies("fault LIKE '% of 0x2000000_'", "outcome = 'silent' AND difference LIKE '%not \"00000010\"'");
     results.assert_implies("fault LIKE '% of guard+%'", "outcome = 'detected' AND NOT leaked");
@@ -34,28 +34,28 @@ fn a_flip_in_memory_has_the_outcome_that_its_place_calls_for() {
     let row = &results.rows_where("outcome = 'silent'")[0];
     assert_eq!(results.replay(&row["id"])["difference"], row["difference"]);
     // The same campaign is finished already, and another is refused.
-    assert_eq!(lab.machine("mem", &format!("{QEMU}{PROGRAM}{keys}")).rows().len(), 12);
-    assert_mentions(
-        &lab.run("faultload run machine.toml --seed 2 --out ../results/mem.db").exited(2).stderr,
+    assert_eq!(env.machine("mem", &format!("{QEMU}{PROGRAM}{keys}")).rows().len(), 12);
+    assert_contains_all(
+        &env.run("faultload run machine.toml --seed 2 --out ../results/mem.db").assert_exit_code(2).stderr,
         &["--overwrite"],
     );
 }
 
 #[test]
 fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
-    let Some(lab) = lab() else { return };
-    let results = lab.machine("mutate", &format!("{QEMU}{PROGRAM}model = 'mutate'\nin = 'sum'"));
+    let Some(env) = lab() else { return };
+    let results = env.machine("mutate", &format!("{QEMU}{PROGRAM}model = 'mutate'\nin = 'sum'"));
     // From 1, one more entry (the guard), every second one, and only the first.
-    assert_eq!(results.column("SELECT outcome FROM injections ORDER BY id"), "silent correct silent silent");
+    assert_eq!(results.query_column("SELECT outcome FROM injections ORDER BY id"), "silent correct silent silent");
     results.assert_all("function = 'sum' AND file LIKE '%firmware.S' AND line > 50");
 
-    let results = lab.machine("reg", &format!("{QEMU}{PROGRAM}registers = ['lr', 'r9']\nin = 'sum'\nn = 12"));
+    let results = env.machine("reg", &format!("{QEMU}{PROGRAM}registers = ['lr', 'r9']\nin = 'sum'\nn = 12"));
     results.assert_implies("fault LIKE '% of r9,%'", "outcome = 'correct'");
     results.assert_implies("outcome = 'crash'", "fault LIKE '% of lr,%'");
     results.assert_some("ending = 'came to HardFault_Handler'");
 
     // Only the four instructions of the loop are executed twice.
-    let results = lab.machine("hit", &format!("{QEMU}{PROGRAM}registers = 'r9'\nin = 'sum'\nhit = 2\nn = 8"));
+    let results = env.machine("hit", &format!("{QEMU}{PROGRAM}registers = 'r9'\nin = 'sum'\nhit = 2\nn = 8"));
     results.assert_implies("fault GLOB '*sum+0x[6ace] *'", "outcome = 'correct'");
     results.assert_implies("fault NOT GLOB '*sum+0x[6ace] *'", "outcome = 'not_injected'");
 }
@@ -63,24 +63,24 @@ fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
 /// QEMU stands in for a board and its debug server: it is there before, gets no snapshot, and stays.
 #[test]
 fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
-    let Some(lab) = lab() else { return };
+    let Some(env) = lab() else { return };
     let ports = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|it| it.local_addr().unwrap());
     let [gdb, serial] = ports;
-    let mut board = lab.start(&format!(
+    let mut board = env.spawn(&format!(
         "qemu-system-arm -M mps2-an385 -kernel 'firm ware' -nodefaults -display none -S \
         -gdb tcp:{gdb} -serial tcp:{serial},server=on,wait=off"
     ));
     wait_until("it listens", || std::net::TcpStream::connect(gdb).is_ok());
     let keys =
         format!("gdb = '{gdb}'\nserial = '{serial}'\nreset = 'system_reset'\n{PROGRAM}model = 'mutate'\nin = 'sum'");
-    let results = lab.machine("board", &keys);
-    assert_eq!(results.column("SELECT outcome FROM injections ORDER BY id"), "silent correct silent silent");
+    let results = env.machine("board", &keys);
+    assert_eq!(results.query_column("SELECT outcome FROM injections ORDER BY id"), "silent correct silent silent");
     assert!(board.is_alive());
 }
 
 #[test]
 fn mistakes_are_told_with_their_line_and_a_machine_that_is_no_use_with_its_console() {
-    let Some(lab) = lab() else { return };
+    let Some(env) = lab() else { return };
     for (keys, pieces) in [
         (PROGRAM.into(), &["line 1", "either qemu"][..]),
         (format!("{QEMU}{PROGRAM}modle = 'reg'"), &["line 9", "model"]),
@@ -93,9 +93,12 @@ fn mistakes_are_told_with_their_line_and_a_machine_that_is_no_use_with_its_conso
         (format!("{QEMU}{PROGRAM}registers = 'rax'"), &["no register rax"]),
         (format!("{}{PROGRAM}", QEMU.replace("an385", "none")), &["unsupported machine type"]),
     ] {
-        lab.write("machine.toml", format!("[machine]\n{keys}"));
-        lab.assert_refuses("faultload run machine.toml", pieces);
+        env.write("machine.toml", format!("[machine]\n{keys}"));
+        env.assert_rejected("faultload run machine.toml", pieces);
     }
-    lab.write("machine.toml", format!("[machine]\n{QEMU}end = 'never'\ngolden_timeout = '1s'"));
-    assert_mentions(&lab.run("faultload run machine.toml").exited(2).stderr, &["does not print end", "\n    00000010"]);
+    env.write("machine.toml", format!("[machine]\n{QEMU}end = 'never'\ngolden_timeout = '1s'"));
+    assert_contains_all(
+        &env.run("faultload run machine.toml").assert_exit_code(2).stderr,
+        &["does not print end", "\n    00000010"],
+    );
 }

@@ -1,6 +1,6 @@
 //! Debian's kernel, with busybox as all of its programs.
 
-use crate::support::{Lab, built, guest};
+use crate::support::{TestEnvironment, guest, target_path};
 
 /// Each run writes to the disk, reads that back with what was there before, and has the kernel say its name twice. It
 /// lists four bytes of the kernel as symbols, and its first process then ends, which is a panic that does not count.
@@ -33,15 +33,15 @@ end = "^finished"
 
 #[test]
 fn panics_hangs_wrong_and_correct_results_are_told_apart_and_a_bad_block_is_reported() {
-    if guest::is_missing() {
+    if guest::skip_if_unavailable() {
         return;
     }
-    let lab = Lab::new();
-    lab.write("build", BUILD);
-    lab.run(&format!("GUEST='{}' sh build", built("guest").display())).succeeded();
+    let env = TestEnvironment::new();
+    env.write("build", BUILD);
+    env.run(&format!("GUEST='{}' sh build", target_path("guest").display())).assert_success();
     let keys = "model = ['mem', 'mutate', 'disk']\nin = '__do_sys_newuname'\nn = 8
         region = ['letter', 'padding', 'pointer', 'lock']";
-    let results = lab.machine("linux", &format!("{GUEST}{keys}"));
+    let results = env.machine("linux", &format!("{GUEST}{keys}"));
     results.assert_implies("fault LIKE '% of letter+%'", "outcome = 'silent' AND difference LIKE '%not \"Linux\"'");
     results.assert_implies("fault LIKE '% of padding+%'", "outcome = 'correct'");
     // With its top byte changed it is no address at all.
@@ -50,5 +50,5 @@ fn panics_hangs_wrong_and_correct_results_are_told_apart_and_a_bad_block_is_repo
     results.assert_implies("fault LIKE '% of lock+%'", "outcome = 'hang'");
     results.assert_some("model = 'mutate' AND function = '__do_sys_newuname' AND outcome IN ('silent', 'crash')");
     results.assert_implies("model = 'disk'", "outcome = 'detected'");
-    lab.run("cmp disk disk.before").succeeded();
+    env.run("cmp disk disk.before").assert_success();
 }

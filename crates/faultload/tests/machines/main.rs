@@ -6,14 +6,14 @@ mod support;
 mod bare_metal;
 mod linux;
 
-use support::{Campaign, Lab};
+use support::{TestEnvironment, TestResultsFile};
 
-impl Lab {
+impl TestEnvironment {
     /// A campaign that has to succeed. `keys` are those of `[machine]`.
     #[track_caller]
-    fn machine(&self, name: &str, keys: &str) -> Campaign<'_> {
+    fn machine(&self, name: &str, keys: &str) -> TestResultsFile<'_> {
         self.write("machine.toml", format!("[machine]\n{keys}"));
-        self.run(&format!("faultload run machine.toml --out ../results/{name}.db")).succeeded();
+        self.run(&format!("faultload run machine.toml --out ../results/{name}.db")).assert_success();
         self.results(&format!("../results/{name}.db"))
     }
 }

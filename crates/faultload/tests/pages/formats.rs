@@ -2,73 +2,81 @@
 
 use crate::looks::MARKUP;
 use crate::services::store;
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use results::ResultsFile;
-use results::service::Description;
+use results::service::ExperimentMetadata;
 use serde_json::{Value, json};
 
 /// Each case's name and what is in it, and then the totals, as a real XML parser reads them.
-fn cases(lab: &Lab, file: &str) -> Value {
-    lab.run(&format!("faultload report {file} --out cases.xml")).succeeded();
+fn cases(env: &TestEnvironment, file: &str) -> Value {
+    env.run(&format!("faultload report {file} --out cases.xml")).assert_success();
     let script = "import json, xml.etree.ElementTree as tree\nroot = tree.parse('cases.xml').getroot()\n\
         cases = [[it.get('name')] + [f'{why.tag}: {why.get(\"message\")}' for why in it] for it in root.iter('testcase')]\n\
         print(json.dumps(cases + [[root.get(it) for it in ('tests', 'failures', 'errors')]]))";
-    lab.write("cases.py", script);
-    lab.run("/usr/bin/python3 cases.py").succeeded().json()
+    env.write("cases.py", script);
+    env.run("/usr/bin/python3 cases.py").assert_success().json()
 }
 
 #[test]
 fn junit_fails_just_where_the_run_did() {
-    if lacks("/usr/bin/python3") {
+    if skip_without("/usr/bin/python3") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let head = "duration = '200ms'\nexpect = ['faults < 5', 'operations > 0']\n[vars]\nODD = \"\\u0001\\uffff<&\"";
     let never = "[[faults]]\nkind = 'kill'\ntarget = 'idle'\nwhen = 'SELECT 0'";
-    lab.write("idle.toml", format!("{head}\n[nodes.idle]\ncommand = 'exec sleep 99'\n{never}"));
-    lab.run("faultload run idle.toml --out idle.db").exited(1);
-    let found = cases(&lab, "idle.db");
+    env.write("idle.toml", format!("{head}\n[nodes.idle]\ncommand = 'exec sleep 99'\n{never}"));
+    env.run("faultload run idle.toml --out idle.db").assert_exit_code(1);
+    let found = cases(&env, "idle.db");
     assert_eq!([&found[0], &found[2]], [&json!(["it runs to its end"]), &json!(["faults < 5"])]);
-    assert_mentions(&found[1].to_string(), &["failure: ", "never fired"]);
+    assert_contains_all(&found[1].to_string(), &["failure: ", "never fired"]);
     assert_eq!(found[3], json!(["operations > 0", "failure: operations > 0 does not hold; operations is 0"]));
     assert_eq!(found[4], json!(["4", "2", "0"]));
-    let report = lab.run("faultload report idle.db --json").succeeded().json();
+    let report = env.run("faultload report idle.db --json").assert_success().json();
     assert_eq!([&report["verdict"], &report["runs"][0]["expectations"][0]["held"]], [&json!("failed"), &json!(true)]);
 
     // As files were before they recorded what was expected.
-    store(&lab, "old.db", &[(MARKUP, false)]);
-    assert_eq!(cases(&lab, "old.db")[2][1], "skipped: This file does not record them.");
-    lab.run(r#"/usr/bin/python3 -c "import sqlite3; sqlite3.connect('old.db').executescript('UPDATE service SET finished = 0')""#).succeeded();
-    assert_eq!(cases(&lab, "old.db")[0][1], "error: The run is unfinished.");
+    store(&env, "old.db", &[(MARKUP, false)]);
+    assert_eq!(cases(&env, "old.db")[2][1], "skipped: This file does not record them.");
+    env.run(r#"/usr/bin/python3 -c "import sqlite3; sqlite3.connect('old.db').executescript('UPDATE service SET finished = 0')""#).assert_success();
+    assert_eq!(cases(&env, "old.db")[0][1], "error: The run is unfinished.");
 }
 
 #[test]
 fn markdown_has_the_finding_and_the_tables_and_json_has_the_comparison() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let names: Vec<_> = (1..=3).map(|number| format!("v{number}|x")).collect();
-    store(&lab, "many.db", &names.iter().map(|name| (&**name, name == &names[0])).collect::<Vec<_>>());
-    let text = lab.run("faultload report many.db --format md").succeeded().stdout;
-    assert_mentions(&text, &["**In 3 runs of store, “v1\\|x", "| read gave 798 |", "| during | 50.0% | 100 |"]);
+    store(&env, "many.db", &names.iter().map(|name| (&**name, name == &names[0])).collect::<Vec<_>>());
+    let text = env.run("faultload report many.db --format md").assert_success().stdout;
+    assert_contains_all(&text, &["**In 3 runs of store, “v1\\|x", "| read gave 798 |", "| during | 50.0% | 100 |"]);
     assert!(!text.contains("v1|x |"));
-    let report = lab.run("faultload report many.db --format json").succeeded().json();
-    assert_eq!(report["comparison"], lab.run("faultload compare many.db --json").succeeded().json());
+    let report = env.run("faultload report many.db --format json").assert_success().json();
+    assert_eq!(report["comparison"], env.run("faultload compare many.db --json").assert_success().json());
     assert_eq!(report["runs"][2]["summary"]["ok"], 1800);
 }
 
 #[test]
 fn many_runs_are_all_named_and_still_fit_a_comment() {
-    let lab = Lab::new();
-    let mut file = ResultsFile::create_for_service(&lab.path("many.db"), &[], &[], false).unwrap();
+    let env = TestEnvironment::new();
+    let mut file = ResultsFile::create_for_service(&env.path("many.db"), &[], &[], false).unwrap();
     let experiment = &"# a long file\n".repeat(1000);
     for variant in (1..=30).map(|number| format!("v{number}")) {
         let (variant, vars, nodes) = (&*variant, "{}".into(), Vec::new());
-        let about =
-            Description { variant, name: "many", seed: 1, experiment, vars, duration_s: 1.0, check: None, nodes };
+        let about = ExperimentMetadata {
+            variant,
+            name: "many",
+            seed: 1,
+            experiment,
+            vars,
+            duration_s: 1.0,
+            check: None,
+            nodes,
+        };
         file.add_service(&about).unwrap();
     }
-    let text = lab.run("faultload report many.db --format md").succeeded().stdout;
+    let text = env.run("faultload report many.db --format md").assert_success().stdout;
     assert!((40_000..65_536).contains(&text.chars().count()), "{}", text.len());
-    assert_mentions(&text, &["| v30 |", "too long for a comment"]);
-    let page = lab.run("faultload report many.db").succeeded().stdout;
+    assert_contains_all(&text, &["| v30 |", "too long for a comment"]);
+    let page = env.run("faultload report many.db").assert_success().stdout;
     assert_eq!([page.matches("<details class=\"run\"").count(), page.matches("has no pictures").count()], [30, 6]);
 }

@@ -1,7 +1,7 @@
 //! What holds for every page.
 
 use crate::browser::Browser;
-use crate::support::{Lab, lacks};
+use crate::support::{TestEnvironment, skip_without};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use std::path::PathBuf;
@@ -11,14 +11,14 @@ pub const MARKUP: &str = r#"--></script></title></textarea>"'><img id=planted sr
 
 /// The test has to return if there is none.
 pub fn browser() -> Option<Browser> {
-    (!lacks("chromium") && !lacks("chromedriver")).then(Browser::start)
+    (!skip_without("chromium") && !skip_without("chromedriver")).then(Browser::start)
 }
 
 impl Browser {
     /// `arguments` are as typed after `faultload report`.
-    pub fn open_report(&self, lab: &Lab, arguments: &str) {
-        lab.run(&format!("faultload report {arguments} --out report.html")).succeeded();
-        self.open(&lab.path("report.html"));
+    pub fn open_report(&self, env: &TestEnvironment, arguments: &str) {
+        env.run(&format!("faultload report {arguments} --out report.html")).assert_success();
+        self.open(&env.path("report.html"));
         assert_eq!(self.value("performance.getEntriesByType('resource').length"), 0, "it is not self-contained");
     }
 

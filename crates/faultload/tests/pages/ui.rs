@@ -3,19 +3,19 @@
 use crate::browser::{Browser, END, ENTER, exchange};
 use crate::looks::{MARKUP, browser};
 use crate::services::store;
-use crate::support::{Lab, Running, assert_mentions, lacks, wait_until};
+use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use serde_json::{Value, json};
 use std::fs;
 
 struct Ui {
-    server: Running,
+    server: BackgroundCommand,
     port: u16,
     token: String,
 }
 
 impl Ui {
-    fn start(lab: &Lab) -> Self {
-        let (server, printed) = (lab.start("faultload ui --port 0 > ../results/ui"), lab.root().join("results/ui"));
+    fn start(env: &TestEnvironment) -> Self {
+        let (server, printed) = (env.spawn("faultload ui --port 0 > ../results/ui"), env.root().join("results/ui"));
         wait_until("it prints its address", || fs::read_to_string(&printed).is_ok_and(|text| text.ends_with('\n')));
         let printed = fs::read_to_string(printed).unwrap();
         let (port, token) = printed.split_once("http://127.0.0.1:").unwrap().1.trim().split_once("/?token=").unwrap();
@@ -62,10 +62,10 @@ impl Browser {
 
 #[test]
 fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
-    let Some(browser) = browser().filter(|_| !lacks("redis-server")) else { return };
-    let mut lab = Lab::new();
-    lab.drop_root();
-    let ui = Ui::start(&lab);
+    let Some(browser) = browser().filter(|_| !skip_without("redis-server")) else { return };
+    let mut env = TestEnvironment::new();
+    env.drop_root();
+    let ui = Ui::start(&env);
     browser.visit(&ui.url());
     browser.assert_looks_right("ui-empty");
     browser.activate("a.primary");
@@ -86,7 +86,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.activate("#to-line");
     browser.press("connections = 8");
     browser.wait_for_text("#verdict", "cache is valid");
-    assert!(!lab.path("cache.toml").exists());
+    assert!(!env.path("cache.toml").exists());
 
     browser.activate("button[value=run]");
     // Of the steps so far: `#` has operations that succeeded, and `_` has none.
@@ -95,7 +95,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.fill("#fault [name=length]", "soon");
     browser.press(ENTER);
     browser.wait_for_text("#trouble", "soon");
-    assert_mentions(&browser.errors().concat(), &["400"]);
+    assert_contains_all(&browser.errors().concat(), &["400"]);
     browser.fill("#fault [name=length]", &format!(" {ENTER}"));
     browser.wait_for(&format!("/#_+$/.test({shape}) && $('.hit').textContent == 'kill'"));
     browser.activate("[data-lift]");
@@ -114,24 +114,24 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.wait_for_text("#state", "stopped");
     browser.activate("#report");
     browser.wait_for_text("h1", "With one kill fault on cache-1, cache served");
-    assert_mentions(&browser.text("[aria-label=Phases] tbody"), &["before", "during", "after"]);
-    let results = lab.results("faultload-results/cache-1.db");
+    assert_contains_all(&browser.text("[aria-label=Phases] tbody"), &["before", "during", "after"]);
+    let results = env.results("faultload-results/cache-1.db");
     results.assert_each("faults", "kind = 'kill' AND applied AND end_s > start_s AND downtime_s > 0.1");
     browser.assert_looks_right("ui-report");
-    ui.server.end_with("TERM").succeeded();
+    ui.server.signal_and_wait("TERM").assert_success();
 }
 
 #[test]
 fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     let Some(browser) = browser() else { return };
-    let lab = Lab::new();
-    store(&lab, "sound.db", &[("default", false)]);
-    store(&lab, "<img id=planted> & é.db", &[("default", true)]);
-    lab.write("sum.toml", format!("# {MARKUP}\r\n[program]\r\ncommand = ['cksum', 'sum.toml']\r\nn = 20\r\n"));
-    lab.write("Cargo.toml", "[package]");
-    lab.write("the-board.toml", "[machine]");
-    lab.write("the-shop.toml", "compose = 'shop.yml'");
-    let ui = Ui::start(&lab);
+    let env = TestEnvironment::new();
+    store(&env, "sound.db", &[("default", false)]);
+    store(&env, "<img id=planted> & é.db", &[("default", true)]);
+    env.write("sum.toml", format!("# {MARKUP}\r\n[program]\r\ncommand = ['cksum', 'sum.toml']\r\nn = 20\r\n"));
+    env.write("Cargo.toml", "[package]");
+    env.write("the-board.toml", "[machine]");
+    env.write("the-shop.toml", "compose = 'shop.yml'");
+    let ui = Ui::start(&env);
     browser.visit(&ui.url());
     assert_eq!(browser.text(".files a"), "sum.toml\nthe-board.toml\nthe-shop.toml");
     browser.activate(".files a");
@@ -139,11 +139,14 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     browser.assert_stays_text(&["textarea"]);
     browser.activate("button[value=run]");
     browser.wait_for_text("#state", "finished");
-    assert_mentions(&browser.text("#picture"), &["of 20 planned", "silent"]);
+    assert_contains_all(&browser.text("#picture"), &["of 20 planned", "silent"]);
     browser.assert_looks_right("ui-campaign");
 
     browser.visit(&ui.url());
-    assert_mentions(&browser.text(".entries"), &["made cksum give", "was not linearizable", "<img id=planted> & é.db"]);
+    assert_contains_all(
+        &browser.text(".entries"),
+        &["made cksum give", "was not linearizable", "<img id=planted> & é.db"],
+    );
     browser.assert_looks_right("ui-runs");
     for file in ["[value^='<img']", "[value='sound.db']"] {
         browser.tab_to(file);
@@ -153,7 +156,7 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     browser.wait_for_text("h1", "In 2 runs of store");
     browser.assert_stays_text(&[".log"]);
     let markdown = browser.value("fetch($('[download$=md]').href).then((it) => it.text())");
-    assert_mentions(markdown.as_str().unwrap(), &["## faultload: store", "read gave 798"]);
+    assert_contains_all(markdown.as_str().unwrap(), &["## faultload: store", "read gave 798"]);
 
     browser.activate(".downloads .button");
     browser.fill("[name=sql]", "SELECT node, count(*), '=1+1' FROM operations WHERE outcome = 'failed'");
@@ -170,8 +173,8 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
 
 #[test]
 fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
-    let lab = Lab::new();
-    let ui = Ui::start(&lab);
+    let env = TestEnvironment::new();
+    let ui = Ui::start(&env);
     let (host, bearer) = (&*format!("Host: 127.0.0.1:{}", ui.port), "Authorization: Bearer TOKEN");
     let own = &*format!("Origin: http://127.0.0.1:{}", ui.port);
     let draft = json!({"path": "new.toml", "text": ""}).to_string();
@@ -190,47 +193,47 @@ fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
     for (request, headers, status) in refused {
         assert_eq!(ui.send(request, headers, &draft).0, status, "{request} {headers:?}");
     }
-    assert!(!lab.path("new.toml").exists());
+    assert!(!env.path("new.toml").exists());
     assert_eq!(ui.send("POST /api/save", &[host, bearer, own], &draft).0, 200);
-    assert!(lab.path("new.toml").exists());
+    assert!(env.path("new.toml").exists());
     let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
     assert!(sockets.contains(&format!("0100007F:{:04X} 00000000:0000 0A", ui.port)), "it listens beyond loopback");
-    lab.assert_refuses(&format!("faultload ui --port {}", ui.port), &["choose another --port"]);
-    lab.assert_refuses("faultload ui nowhere", &["cannot enter nowhere"]);
+    env.assert_rejected(&format!("faultload ui --port {}", ui.port), &["choose another --port"]);
+    env.assert_rejected("faultload ui nowhere", &["cannot enter nowhere"]);
 }
 
 #[test]
 fn it_keeps_to_its_directory_overwrites_nothing_unseen_and_stops_its_run() {
-    let lab = Lab::new();
-    let ui = Ui::start(&lab);
-    store(&lab, "../results/outside.db", &[("default", false)]);
-    lab.run("ln -s ../results link").succeeded();
-    for directory in ["../results", "link", &lab.root().join("results").display().to_string()] {
-        assert_mentions(&ui.get(&format!("/report?file={directory}/outside.db")).1, &["is not inside"]);
-        assert_mentions(
+    let env = TestEnvironment::new();
+    let ui = Ui::start(&env);
+    store(&env, "../results/outside.db", &[("default", false)]);
+    env.run("ln -s ../results link").assert_success();
+    for directory in ["../results", "link", &env.root().join("results").display().to_string()] {
+        assert_contains_all(&ui.get(&format!("/report?file={directory}/outside.db")).1, &["is not inside"]);
+        assert_contains_all(
             &ui.post("save", json!({"path": format!("{directory}/a.toml"), "text": ""})).1,
             &["is not inside"],
         );
     }
-    assert_mentions(&ui.post("save", json!({"path": ".bashrc", "text": ""})).1, &["ends in .toml"]);
+    assert_contains_all(&ui.post("save", json!({"path": ".bashrc", "text": ""})).1, &["ends in .toml"]);
 
     let text = "duration = '10m'\n[nodes.idle]\ncommand = 'exec sleep 999'\n";
-    lab.write("idle.toml", "# mine\r\n");
+    env.write("idle.toml", "# mine\r\n");
     let save = |base: Value| ui.post("save", json!({"path": "idle.toml", "text": text, "base": base}));
-    assert_mentions(&save(Value::Null).1, &["is there already"]);
-    assert_mentions(&save(json!("# older\n")).1, &["has been changed"]);
+    assert_contains_all(&save(Value::Null).1, &["is there already"]);
+    assert_contains_all(&save(json!("# older\n")).1, &["has been changed"]);
     assert_eq!(ui.post("start", json!({"path": "idle.toml"})).0, 400);
     assert_eq!(save(json!("# mine\n")).0, 200);
-    assert_eq!(fs::read_to_string(lab.path("idle.toml")).unwrap(), text.replace('\n', "\r\n"));
+    assert_eq!(fs::read_to_string(env.path("idle.toml")).unwrap(), text.replace('\n', "\r\n"));
 
     assert_eq!(ui.post("start", json!({"path": "idle.toml", "seed": "9"})).0, 200);
-    assert_mentions(&ui.post("start", json!({"path": "idle.toml"})).1, &["another run is going on"]);
+    assert_contains_all(&ui.post("start", json!({"path": "idle.toml"})).1, &["another run is going on"]);
     wait_until("it measures", || {
         serde_json::from_str::<Value>(&ui.get("/api/live").1).unwrap()["progress"].as_f64() > Some(0.0)
     });
     let endless = "WITH+RECURSIVE+n+AS+(SELECT+1+UNION+ALL+SELECT+1+FROM+n)+SELECT+count(*)+FROM+n";
-    assert_mentions(&ui.get(&format!("/sql?sql={endless}")).1, &["takes over 2s"]);
-    ui.server.end_with("TERM").succeeded();
-    wait_until("all have ended", || lab.processes().is_empty());
-    lab.results("faultload-results/idle-1.db").assert_each("about", "seed = '9' AND NOT finished");
+    assert_contains_all(&ui.get(&format!("/sql?sql={endless}")).1, &["takes over 2s"]);
+    ui.server.signal_and_wait("TERM").assert_success();
+    wait_until("all have ended", || env.process_names().is_empty());
+    env.results("faultload-results/idle-1.db").assert_each("about", "seed = '9' AND NOT finished");
 }

@@ -1,14 +1,14 @@
 //! The API, the config file and the metrics.
 
 use crate::harness::{Api, Proxy, connect, echo_server, exchange, free_address};
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 use serde_json::{Value, json};
 use std::net::TcpStream;
 
 #[test]
 fn proxies_and_toxics_are_made_changed_and_refused_as_in_toxiproxy() {
-    let (lab, listen) = (Lab::new(), free_address());
-    let api = Api::start(&lab, "");
+    let (env, listen) = (TestEnvironment::new(), free_address());
+    let api = Api::start(&env, "");
     let proxy = json!({ "name": "a", "listen": listen, "upstream": "b:1", "enabled": true, "toxics": [] }).to_string();
     let toxic = r#"{"attributes":{"latency":5,"jitter":0},"name":"latency_downstream","type":"latency","stream":"downstream","toxicity":1}"#;
     let taken = format!(r#"{{"name":"b","upstream":"b:1","listen":"{listen}"}}"#);
@@ -47,13 +47,13 @@ fn proxies_and_toxics_are_made_changed_and_refused_as_in_toxiproxy() {
         assert!(answer.0 == status && answer.1.contains(piece), "{request} {body}: {answer:?}");
     }
     assert!(TcpStream::connect(listen).is_err());
-    api.process.end_with("TERM").succeeded();
+    api.process.signal_and_wait("TERM").assert_success();
 }
 
 #[test]
 fn populate_keeps_a_proxy_that_is_the_same_and_replaces_one_that_is_not() {
-    let (lab, listen) = (Lab::new(), free_address());
-    let api = Api::start(&lab, "");
+    let (env, listen) = (TestEnvironment::new(), free_address());
+    let api = Api::start(&env, "");
     let entry = |name, upstream| json!({ "name": name, "listen": listen, "upstream": upstream });
     let toxics_after =
         |upstream| api.call("POST /populate", json!([entry("a", upstream)]))["proxies"][0]["toxics"].take();
@@ -63,14 +63,14 @@ fn populate_keeps_a_proxy_that_is_the_same_and_replaces_one_that_is_not() {
     assert_eq!([toxics_after("b:1"), toxics_after("b:2")], [json!([toxic]), json!([])]);
 
     let refusal = |entries: Value| api.send("POST /populate", "", &entries.to_string()).1;
-    assert_mentions(&refusal(json!([entry("c", "b:1"), entry("d", "")])), &["upstream at proxy 2", "null"]);
-    assert_mentions(&refusal(json!([entry("a", "b:2"), entry("c", "b:1")])), &["500", r#""proxies":[{"name":"a""#]);
+    assert_contains_all(&refusal(json!([entry("c", "b:1"), entry("d", "")])), &["upstream at proxy 2", "null"]);
+    assert_contains_all(&refusal(json!([entry("a", "b:2"), entry("c", "b:1")])), &["500", r#""proxies":[{"name":"a""#]);
 }
 
 #[test]
 fn requests_from_web_pages_are_refused() {
-    let lab = Lab::new();
-    let api = Api::start(&lab, "");
+    let env = TestEnvironment::new();
+    let api = Api::start(&env, "");
     let status = |header| api.send("POST /proxies", &format!("{header}\r\n"), r#"{"name":"a","upstream":"b:1"}"#).0;
     for header in ["User-Agent: Mozilla/5.0", "Origin: null", "Sec-Fetch-Site: cross-site", "Host: page.example:8474"] {
         assert_eq!(status(header), 403, "{header}");
@@ -80,8 +80,8 @@ fn requests_from_web_pages_are_refused() {
 
 #[test]
 fn a_rule_that_could_not_work_is_refused_with_the_reason() {
-    let lab = Lab::new();
-    let proxy = Proxy::start(&lab, "postgres", free_address());
+    let env = TestEnvironment::new();
+    let proxy = Proxy::start(&env, "postgres", free_address());
     for (rule, reason) in [
         (json!({ "action": "explode" }), "expected one of `delay`"),
         (json!({ "action": "drop", "mach": {} }), "unknown field `mach`"),
@@ -100,22 +100,25 @@ fn a_rule_that_could_not_work_is_refused_with_the_reason() {
         assert!(answer.0 == 400 && answer.1.contains(reason), "{rule}: {answer:?}");
     }
     proxy.api.call("POST /proxies", json!({ "name": "plain", "upstream": "b:1" }));
-    assert_mentions(&proxy.api.send("POST /proxies/plain/rules", "", r#"{"action":"drop"}"#).1, &["with a protocol"]);
+    assert_contains_all(
+        &proxy.api.send("POST /proxies/plain/rules", "", r#"{"action":"drop"}"#).1,
+        &["with a protocol"],
+    );
 }
 
 #[test]
 fn a_config_file_saved_on_windows_gives_proxies_toxics_and_rules_whose_hits_are_metrics() {
-    let (lab, listen, upstream) = (Lab::new(), free_address(), echo_server());
+    let (env, listen, upstream) = (TestEnvironment::new(), free_address(), echo_server());
     let config = json!([{
         "name": "an \"echo\"", "listen": listen, "upstream": format!("localhost:{}", upstream.port()), "protocol": "redis",
         "toxics": [{ "type": "limit_data", "attributes": { "bytes": 4 } }],
         "rules": [{ "action": "drop", "nth": 1 }],
     }]);
-    lab.write("proxies.json", format!("\u{feff}{config:#}\n").replace('\n', "\r\n"));
-    let api = Api::start(&lab, "--config proxies.json");
+    env.write("proxies.json", format!("\u{feff}{config:#}\n").replace('\n', "\r\n"));
+    let api = Api::start(&env, "--config proxies.json");
     assert_eq!(exchange(connect(listen), b"FIRST\nSECOND\n").unwrap(), b"SECO");
     let (metrics, proxy) = (api.send("GET /metrics", "", "").1, r#"proxy="an \"echo\"""#);
-    assert_mentions(
+    assert_contains_all(
         &metrics,
         &[
             &format!("faultload_rule_hits_total{{{proxy},rule=\"drop_in\",action=\"drop\"}} 1\n"),
@@ -128,7 +131,7 @@ fn a_config_file_saved_on_windows_gives_proxies_toxics_and_rules_whose_hits_are_
 
 #[test]
 fn a_bad_config_file_or_a_taken_port_stops_the_proxy() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (config, pieces) in [
         ("", &["JSON array", "line 1"][..]),
         (r#"{"name":"a"}"#, &["JSON array"]),
@@ -137,9 +140,9 @@ fn a_bad_config_file_or_a_taken_port_stops_the_proxy() {
         (r#"[{"name":"a","upstream":"b:1","protocol":"mysql"}]"#, &["no protocol mysql", "postgres"]),
         (r#"[{"name":"a","upstream":"b:1","rules":[{"action":"drop"}]}]"#, &["proxy a", "with a protocol"]),
     ] {
-        lab.write("bad.json", config);
-        lab.assert_refuses("faultload proxy --port 0 --config bad.json", &[&["bad.json"], pieces].concat());
+        env.write("bad.json", config);
+        env.assert_rejected("faultload proxy --port 0 --config bad.json", &[&["bad.json"], pieces].concat());
     }
-    lab.assert_refuses("faultload proxy --port 0 --config absent.json", &["absent.json", "No such file"]);
-    lab.assert_refuses(&format!("faultload proxy --port {}", echo_server().port()), &["--port", "in use"]);
+    env.assert_rejected("faultload proxy --port 0 --config absent.json", &["absent.json", "No such file"]);
+    env.assert_rejected(&format!("faultload proxy --port {}", echo_server().port()), &["--port", "in use"]);
 }

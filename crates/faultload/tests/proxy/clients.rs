@@ -1,18 +1,18 @@
 //! Toxiproxy's client libraries, unchanged. `scripts/test` installs them.
 
 use crate::harness::{Api, echo_server};
-use crate::support::{Lab, lacks};
+use crate::support::{TestEnvironment, skip_without};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/peers");
 
 #[test]
 fn toxiproxy_python_drives_it() {
-    let (lab, python) = (Lab::new(), format!("{PEERS}/python/bin/python"));
-    if lacks(&python) {
+    let (env, python) = (TestEnvironment::new(), format!("{PEERS}/python/bin/python"));
+    if skip_without(&python) {
         return;
     }
-    let (api, script) = (Api::start(&lab, ""), Lab::source("toxiproxy_user.py"));
-    let run = lab.run(&format!("'{python}' {script:?} {} {}", api.address.port(), echo_server())).succeeded();
+    let (api, script) = (Api::start(&env, ""), TestEnvironment::program_source("toxiproxy_user.py"));
+    let run = env.run(&format!("'{python}' {script:?} {} {}", api.address.port(), echo_server())).assert_success();
     let expected = [
         "plain hello",
         "down ConnectionRefusedError",
@@ -28,12 +28,12 @@ fn toxiproxy_python_drives_it() {
 
 #[test]
 fn the_toxiproxy_rust_crate_drives_it() {
-    let (lab, client) = (Lab::new(), format!("{PEERS}/debug/toxiproxy-client"));
-    if lacks(&client) {
+    let (env, client) = (TestEnvironment::new(), format!("{PEERS}/debug/toxiproxy-client"));
+    if skip_without(&client) {
         return;
     }
-    let api = Api::start(&lab, "");
-    let run = lab.run(&format!("'{client}' {} {}", api.address, echo_server())).succeeded();
+    let api = Api::start(&env, "");
+    let run = env.run(&format!("'{client}' {} {}", api.address, echo_server())).assert_success();
     let expected = [
         r#"plain Some("hello")"#,
         "down None",

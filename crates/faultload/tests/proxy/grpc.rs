@@ -1,15 +1,15 @@
 //! gRPC's C core, from Python, and etcdctl's Go client against etcd.
 
 use crate::harness::{Proxy, free_address, start_server};
-use crate::support::{Lab, assert_mentions, lacks, skip, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, skip, skip_without, wait_until};
 use serde_json::json;
 
 #[test]
 fn grpc_clients_see_each_action_on_one_channel() {
-    let (lab, address, peer) = (Lab::new(), free_address(), free_address());
-    if lacks("etcd") || lacks("etcdctl") {
+    let (env, address, peer) = (TestEnvironment::new(), free_address(), free_address());
+    if skip_without("etcd") || skip_without("etcdctl") {
         return;
-    } else if lab.run("/usr/bin/python3 -c 'import grpc'").status != Some(0) {
+    } else if env.run("/usr/bin/python3 -c 'import grpc'").status != Some(0) {
         return skip("python3-grpcio is missing; scripts/test installs it");
     }
     let etcd = format!(
@@ -17,10 +17,10 @@ fn grpc_clients_see_each_action_on_one_channel() {
         --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer} \
         --initial-cluster default=http://{peer}"
     );
-    let _server = start_server(&lab, &etcd, address);
-    wait_until("etcd has a leader", || lab.run(&format!("etcdctl --endpoints {address} get x")).status == Some(0));
-    let proxy = Proxy::start(&lab, "grpc", address);
-    let client = format!("/usr/bin/python3 {:?} {}", Lab::source("etcd_calls.py"), proxy.address);
+    let _server = start_server(&env, &etcd, address);
+    wait_until("etcd has a leader", || env.run(&format!("etcdctl --endpoints {address} get x")).status == Some(0));
+    let proxy = Proxy::start(&env, "grpc", address);
+    let client = format!("/usr/bin/python3 {:?} {}", TestEnvironment::program_source("etcd_calls.py"), proxy.address);
     let (unavailable, late) = ("UNAVAILABLE: injected by faultload", "DEADLINE_EXCEEDED: Deadline Exceeded");
     // A key's version is the number of times that it was put.
     for (mut rule, calls, expected) in [
@@ -43,17 +43,17 @@ fn grpc_clients_see_each_action_on_one_channel() {
         (json!({ "action": "bogus" }), "put:j:1 get:j", &["ok", "version 1"]),
     ] {
         (rule["match"], rule["nth"]) = (json!({ "path": "/etcdserverpb.KV/Put" }), 1.into());
-        let seen = proxy.strike(rule.clone(), 1, || lab.run(&format!("{client} {calls}")).succeeded().stdout);
+        let seen = proxy.strike(rule.clone(), 1, || env.run(&format!("{client} {calls}")).assert_success().stdout);
         assert_eq!(seen.lines().collect::<Vec<_>>(), expected, "{rule}");
     }
 
     let rule = json!({ "action": "error", "direction": "out", "match": { "path": "*/Watch" }, "nth": 1 });
-    let seen = proxy.strike(rule, 1, || lab.run(&format!("{client} watch:a watch:a")).succeeded().stdout);
+    let seen = proxy.strike(rule, 1, || env.run(&format!("{client} watch:a watch:a")).assert_success().stdout);
     assert_eq!(seen, format!("{unavailable}\nwatching\n"));
 
     // It tries a read again after UNAVAILABLE.
-    let etcdctl = |words| lab.run(&format!("etcdctl --endpoints {} {words}", proxy.address));
+    let etcdctl = |words| env.run(&format!("etcdctl --endpoints {} {words}", proxy.address));
     assert_eq!(proxy.strike(json!({ "action": "error", "first": 2 }), 2, || etcdctl("get a").stdout), "a\nv\n");
-    let refused = proxy.strike(json!({ "action": "error", "code": 7 }), 1, || etcdctl("put a 2").exited(1));
-    assert_mentions(&refused.stderr, &["code = PermissionDenied desc = injected by faultload"]);
+    let refused = proxy.strike(json!({ "action": "error", "code": 7 }), 1, || etcdctl("put a 2").assert_exit_code(1));
+    assert_contains_all(&refused.stderr, &["code = PermissionDenied desc = injected by faultload"]);
 }

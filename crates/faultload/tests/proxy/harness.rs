@@ -1,6 +1,6 @@
 //! A running proxy with its API, and servers to put behind it.
 
-use crate::support::{Lab, Running, wait_until};
+use crate::support::{BackgroundCommand, TestEnvironment, wait_until};
 use serde_json::{Value, json};
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -13,7 +13,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Api {
     pub address: SocketAddr,
-    pub process: Running,
+    pub process: BackgroundCommand,
 }
 
 /// One proxy of an API of its own.
@@ -23,10 +23,10 @@ pub struct Proxy {
 }
 
 impl Api {
-    pub fn start(lab: &Lab, options: &str) -> Self {
-        let _ = fs::remove_file(lab.path("api.txt"));
-        let mut process = lab.start(&format!("faultload proxy --port 0 {options} > api.txt"));
-        let said = || fs::read_to_string(lab.path("api.txt")).unwrap_or_default();
+    pub fn start(env: &TestEnvironment, options: &str) -> Self {
+        let _ = fs::remove_file(env.path("api.txt"));
+        let mut process = env.spawn(&format!("faultload proxy --port 0 {options} > api.txt"));
+        let said = || fs::read_to_string(env.path("api.txt")).unwrap_or_default();
         wait_until("the proxy listens", || said().ends_with('\n') || !process.is_alive());
         assert!(process.is_alive(), "{:#?}", process.wait());
         Self { address: said().trim().rsplit('/').next().unwrap().parse().unwrap(), process }
@@ -59,8 +59,8 @@ impl Api {
 }
 
 impl Proxy {
-    pub fn start(lab: &Lab, protocol: &str, upstream: SocketAddr) -> Self {
-        Api::start(lab, "").proxy(protocol, upstream)
+    pub fn start(env: &TestEnvironment, protocol: &str, upstream: SocketAddr) -> Self {
+        Api::start(env, "").proxy(protocol, upstream)
     }
 
     pub fn port(&self) -> u16 {
@@ -133,10 +133,10 @@ pub fn free_address() -> SocketAddr {
 }
 
 /// Starts a server, and waits until it listens.
-pub fn start_server(lab: &Lab, line: &str, address: SocketAddr) -> Running {
-    let mut server = lab.start(&format!("{line} > server.log 2>&1"));
+pub fn start_server(env: &TestEnvironment, line: &str, address: SocketAddr) -> BackgroundCommand {
+    let mut server = env.spawn(&format!("{line} > server.log 2>&1"));
     wait_until("the server listens", || TcpStream::connect(address).is_ok() || !server.is_alive());
-    assert!(server.is_alive(), "{line}: {:?}", fs::read_to_string(lab.path("server.log")));
+    assert!(server.is_alive(), "{line}: {:?}", fs::read_to_string(env.path("server.log")));
     server
 }
 

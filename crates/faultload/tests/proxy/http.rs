@@ -1,7 +1,7 @@
 //! curl, Java and nghttp against nginx.
 
 use crate::harness::{Proxy, connect, free_address, serve, start_server};
-use crate::support::{Lab, Running, assert_mentions, lacks, wait_until};
+use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use serde_json::json;
 use std::fs;
 use std::io::{self, Read, Write};
@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 const NGINX: &str = "/usr/sbin/nginx";
 
 /// It serves `a`, `b` and `c`, which hold their names, and `large`. It stores what is put.
-fn start(lab: &Lab, options: &str) -> (Running, Proxy) {
+fn start(env: &TestEnvironment, options: &str) -> (BackgroundCommand, Proxy) {
     let address = free_address();
     let temporary =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};"));
@@ -19,31 +19,31 @@ fn start(lab: &Lab, options: &str) -> (Running, Proxy) {
             server {{ listen {address} {options}; root .; client_max_body_size 0; dav_methods PUT; }} }}",
         temporary.concat()
     );
-    lab.write("nginx.conf", config);
-    ["a", "b", "c"].into_iter().for_each(|name| lab.write(name, format!("{name}\n")));
-    lab.write("large", "0123456789".repeat(300_000));
-    let server = start_server(lab, &format!("{NGINX} -e stderr -p . -c nginx.conf"), address);
-    (server, Proxy::start(lab, "http", address))
+    env.write("nginx.conf", config);
+    ["a", "b", "c"].into_iter().for_each(|name| env.write(name, format!("{name}\n")));
+    env.write("large", "0123456789".repeat(300_000));
+    let server = start_server(env, &format!("{NGINX} -e stderr -p . -c nginx.conf"), address);
+    (server, Proxy::start(env, "http", address))
 }
 
 /// nginx writes its log after its reply.
 #[track_caller]
-fn assert_served(lab: &Lab, expected: &[&str]) {
-    let log = || fs::read_to_string(lab.path("access.log")).unwrap();
+fn assert_served(env: &TestEnvironment, expected: &[&str]) {
+    let log = || fs::read_to_string(env.path("access.log")).unwrap();
     wait_until("the log is whole", || log().lines().count() >= expected.len());
     assert_eq!(log().lines().collect::<Vec<_>>(), expected);
-    lab.write("access.log", "");
+    env.write("access.log", "");
 }
 
 #[test]
 fn curl_sees_each_action_on_one_connection() {
-    let lab = Lab::new();
-    if lacks(NGINX) || lacks("curl") {
+    let env = TestEnvironment::new();
+    if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&lab, "");
+    let (_server, proxy) = start(&env, "");
     let curl = |options: &str, paths: &str| {
-        lab.run(&format!("curl -sS -w '%{{http_code}} ' {options} 'http://{}/{paths}'", proxy.address))
+        env.run(&format!("curl -sS -w '%{{http_code}} ' {options} 'http://{}/{paths}'", proxy.address))
     };
     let (all, error) = (["GET /a", "GET /b", "GET /c"], "a\n200 injected by faultload\n503 c\n200 ");
     let untouched = "a\n200 b\n200 c\n200 ";
@@ -55,50 +55,54 @@ fn curl_sees_each_action_on_one_connection() {
         (json!({ "action": "bogus", "text": "/z" }), untouched, &["GET /a", "GET /z", "GET /b", "GET /c"]),
     ] {
         rule["match"] = json!({ "method": "get", "path": "/b" });
-        assert_eq!(proxy.strike(rule, 1, || curl("", "{a,b,c}").succeeded().stdout), seen);
-        assert_served(&lab, served);
+        assert_eq!(proxy.strike(rule, 1, || curl("", "{a,b,c}").assert_success().stdout), seen);
+        assert_served(&env, served);
     }
 
     for options in ["-T large", "-T large -H Expect:", "-T large -H 'Transfer-Encoding: chunked'"] {
         let rule = json!({ "action": "error", "code": 507, "text": "full", "first": 1 });
         let next = format!("{options} http://{}/refused -T large", proxy.address);
-        assert_eq!(proxy.strike(rule, 1, || curl(&next, "stored").succeeded().stdout), "full\n507 201 ");
-        lab.run("cmp large stored && rm stored && test ! -e refused").succeeded();
+        assert_eq!(proxy.strike(rule, 1, || curl(&next, "stored").assert_success().stdout), "full\n507 201 ");
+        env.run("cmp large stored && rm stored && test ! -e refused").assert_success();
     }
 
-    proxy.strike(json!({ "action": "corrupt", "direction": "out" }), 1, || curl("-o got", "large").succeeded());
-    assert_eq!(lab.run("cmp -l large got | wc -l").stdout, "1\n");
+    proxy.strike(json!({ "action": "corrupt", "direction": "out" }), 1, || curl("-o got", "large").assert_success());
+    assert_eq!(env.run("cmp -l large got | wc -l").stdout, "1\n");
     let lost = proxy.strike(json!({ "action": "lose-reply", "close": true }), 1, || curl("-T a", "kept"));
-    assert_mentions(&lost.stderr, &["Empty reply"]);
-    proxy.strike(json!({ "action": "drop" }), 1, || curl("-m 1 -T a", "dropped").exited(28));
-    lab.run("cmp a kept && test ! -e dropped").succeeded();
+    assert_contains_all(&lost.stderr, &["Empty reply"]);
+    proxy.strike(json!({ "action": "drop" }), 1, || curl("-m 1 -T a", "dropped").assert_exit_code(28));
+    env.run("cmp a kept && test ! -e dropped").assert_success();
     let bogus = json!({ "action": "bogus", "direction": "out", "text": "surprise" });
     assert_eq!(proxy.strike(bogus, 1, || curl("", "a").stdout), "surprise\n200 ");
 }
 
 #[test]
 fn java_sees_an_error_and_keeps_its_connection() {
-    let lab = Lab::new();
-    if lacks(NGINX) || lacks("java") {
+    let env = TestEnvironment::new();
+    if skip_without(NGINX) || skip_without("java") {
         return;
     }
-    let (_server, proxy) = start(&lab, "");
-    let line = format!("java {:?} http://{1}/a http://{1}/b http://{1}/c", Lab::source("Fetch.java"), proxy.address);
+    let (_server, proxy) = start(&env, "");
+    let line = format!(
+        "java {:?} http://{1}/a http://{1}/b http://{1}/c",
+        TestEnvironment::program_source("Fetch.java"),
+        proxy.address
+    );
     let rule = json!({ "action": "error", "nth": 2, "code": 429, "text": "slow down" });
-    assert_eq!(proxy.strike(rule, 1, || lab.run(&line).succeeded().stdout), "200 a\n429 slow down\n200 c\n");
+    assert_eq!(proxy.strike(rule, 1, || env.run(&line).assert_success().stdout), "200 a\n429 slow down\n200 c\n");
 }
 
 #[test]
 fn http2_streams_are_struck_one_by_one() {
-    let lab = Lab::new();
-    if lacks(NGINX) || lacks("nghttp") || lacks("curl") {
+    let env = TestEnvironment::new();
+    if skip_without(NGINX) || skip_without("nghttp") || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&lab, "http2");
+    let (_server, proxy) = start(&env, "http2");
     // The status and path of each stream, in the order in which they ended.
     let nghttp = |options: &str, paths: [&str; 3]| {
         let addresses = paths.map(|path| format!("http://{}/{path}", proxy.address)).join(" ");
-        let table = lab.run(&format!("nghttp -ns -t 60 {options} {addresses}")).succeeded().stdout;
+        let table = env.run(&format!("nghttp -ns -t 60 {options} {addresses}")).assert_success().stdout;
         let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
         rows.filter(|row| row.len() == 7 && row[6].starts_with('/'))
             .map(|row| format!("{}{}", row[4], row[6]))
@@ -118,47 +122,49 @@ fn http2_streams_are_struck_one_by_one() {
         let mut seen: Vec<_> = proxy.strike(rule.clone(), 1, || nghttp("", abc));
         seen.sort_by_key(|row| row[3..].to_owned());
         assert_eq!(seen, [status, "200/b", "200/c"], "{rule}");
-        assert_served(&lab, served);
+        assert_served(&env, served);
     }
 
     // The bodies are larger than the windows, so the last gets through only if the others' credit is given back.
     let rule = json!({ "action": "error", "first": 2 });
     let seen: Vec<_> = proxy.strike(rule, 2, || nghttp("-d large -H ':method: PUT'", ["x", "y", "z"]));
-    assert_mentions(&seen.concat(), &["503/x", "503/y", "201/z"]);
-    lab.run("cmp large z").succeeded();
+    assert_contains_all(&seen.concat(), &["503/x", "503/y", "201/z"]);
+    env.run("cmp large z").assert_success();
     let rule = json!({ "action": "error", "direction": "out", "first": 2 });
     let seen: Vec<_> = proxy.strike(rule, 2, || nghttp("-b 9 -c 0", ["large?1", "large?2", "large?3"]));
     assert_eq!(seen, ["503/large?1", "503/large?2", "200/large?3"]);
 
     let line = format!("curl -s --http2-prior-knowledge -w '%{{http_version}} %{{http_code}}' {}/a", proxy.address);
-    assert_eq!(proxy.strike(json!({ "action": "error" }), 1, || lab.run(&line).stdout), "2 503");
+    assert_eq!(proxy.strike(json!({ "action": "error" }), 1, || env.run(&line).stdout), "2 503");
 }
 
 #[test]
 fn a_copy_that_a_closing_server_never_reads_is_a_miss() {
-    let lab = Lab::new();
-    if lacks(NGINX) || lacks("curl") {
+    let env = TestEnvironment::new();
+    if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&lab, "; keepalive_timeout 0");
-    proxy.strike(json!({ "action": "duplicate" }), 0, || lab.run(&format!("curl -s {}/a", proxy.address)).succeeded());
+    let (_server, proxy) = start(&env, "; keepalive_timeout 0");
+    proxy.strike(json!({ "action": "duplicate" }), 0, || {
+        env.run(&format!("curl -s {}/a", proxy.address)).assert_success()
+    });
     wait_until("it is counted", || proxy.count("missed") == 1);
-    assert_served(&lab, &["GET /a"]);
+    assert_served(&env, &["GET /a"]);
 }
 
 #[test]
 fn a_connection_that_is_said_to_close_does_close() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let endless = serve(|mut stream| {
         stream.read_exact(&mut [0])?;
         stream.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")?;
         io::copy(&mut stream, &mut io::sink()).map(drop)
     });
-    let proxy = Proxy::start(&lab, "http", endless);
+    let proxy = Proxy::start(&env, "http", endless);
     let to_the_end = || {
         let mut stream = connect(proxy.address);
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| io::read_to_string(stream)).unwrap()
     };
-    assert_mentions(&proxy.strike(json!({ "action": "error" }), 1, to_the_end), &["503", "Connection: close"]);
+    assert_contains_all(&proxy.strike(json!({ "action": "error" }), 1, to_the_end), &["503", "Connection: close"]);
     assert_eq!(proxy.strike(json!({ "action": "drop", "direction": "out", "close": true }), 1, to_the_end), "");
 }

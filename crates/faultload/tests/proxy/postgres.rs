@@ -1,38 +1,41 @@
 //! psql and pgbench against PostgreSQL.
 
 use crate::harness::{Proxy, connect, exchange, free_address, start_server};
-use crate::support::{Finished, Lab, Running, assert_mentions, lacks, postgres_programs, wait_until};
+use crate::support::{
+    BackgroundCommand, FinishedCommand, TestEnvironment, assert_contains_all, postgres_bin_dir, skip_without,
+    wait_until,
+};
 use serde_json::json;
 
 /// With a table `t` of numbers.
 struct Database {
-    server: Option<Running>,
+    server: Option<BackgroundCommand>,
     proxy: Proxy,
-    lab: Lab,
+    lab: TestEnvironment,
 }
 
 impl Database {
     fn start() -> Option<Self> {
-        let (mut lab, address, programs) = (Lab::new(), free_address(), postgres_programs());
-        if lacks(&format!("{programs}/initdb")) {
+        let (mut env, address, programs) = (TestEnvironment::new(), free_address(), postgres_bin_dir());
+        if skip_without(&format!("{programs}/initdb")) {
             return None;
         }
-        lab.drop_root();
-        lab.run(&format!("{programs}/initdb -N -A trust -U postgres data")).succeeded();
+        env.drop_root();
+        env.run(&format!("{programs}/initdb -N -A trust -U postgres data")).assert_success();
         let line = format!("{programs}/postgres -F -D data -k '' -h {} -p {}", address.ip(), address.port());
-        let server = Some(start_server(&lab, &line, address));
-        let database = Self { server, proxy: Proxy::start(&lab, "postgres", address), lab };
+        let server = Some(start_server(&env, &line, address));
+        let database = Self { server, proxy: Proxy::start(&env, "postgres", address), lab: env };
         wait_until("it takes statements", || database.psql(&["CREATE TABLE t (n int)"]).status == Some(0));
         Some(database)
     }
 
-    fn client(&self, program: &str, words: &str) -> Finished {
-        let (programs, port) = (postgres_programs(), self.proxy.port());
+    fn client(&self, program: &str, words: &str) -> FinishedCommand {
+        let (programs, port) = (postgres_bin_dir(), self.proxy.port());
         self.lab.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
     }
 
     /// On one connection, with the errors among the output.
-    fn psql(&self, statements: &[&str]) -> Finished {
+    fn psql(&self, statements: &[&str]) -> FinishedCommand {
         let options: Vec<_> = statements.iter().map(|statement| format!("-c \"{statement}\"")).collect();
         self.client("psql", &format!("-XAtq -v VERBOSITY=sqlstate {} 2>&1", options.join(" ")))
     }
@@ -47,7 +50,7 @@ impl Database {
 /// A killed server would leave its shared memory behind.
 impl Drop for Database {
     fn drop(&mut self) {
-        self.server.take().map(|server| server.end_with("QUIT"));
+        self.server.take().map(|server| server.signal_and_wait("QUIT"));
     }
 }
 
@@ -73,8 +76,8 @@ fn psql_sees_each_action_on_one_connection() {
     let seen = database.proxy.strike(fail_commit, 1, || database.psql(&["BEGIN", insert, "COMMIT", count]).stdout);
     assert_eq!(seen, "ERROR:  40001\n0\n", "a commit that fails ends its transaction");
     let seen = |rule| database.proxy.strike(rule, 1, || database.psql(&[insert]).stdout);
-    assert_mentions(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
-    assert_mentions(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
+    assert_contains_all(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
+    assert_contains_all(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
     assert_eq!(database.take_count(), 2);
 }
 
@@ -89,7 +92,7 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
         let run = |action, direction, statement| {
             let matching = json!({ "statement": statement });
             proxy.set_rule(json!({ "action": action, "direction": direction, "match": matching, "share": 0.2 }));
-            let report = database.client("pgbench", &format!("-n -c 2 -t 100 -M {options}")).succeeded().stdout;
+            let report = database.client("pgbench", &format!("-n -c 2 -t 100 -M {options}")).assert_success().stdout;
             let failed = report.lines().find_map(|line| line.strip_prefix("number of failed transactions: "));
             let (failed, hits) =
                 (failed.unwrap().split(' ').next().unwrap().parse::<u64>().unwrap(), proxy.count("hits"));
@@ -110,7 +113,7 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
     let batch = "\\startpipeline\nINSERT INTO t VALUES (1);\nSELECT 1;\nSELECT 1 / 0;\n\\endpipeline\n";
     database.lab.write("batch.sql", batch);
     proxy.set_rule(json!({ "action": "bogus", "match": { "statement": "SELECT 1" } }));
-    assert_mentions(&database.client("pgbench", "-n -t 1 -M extended -f batch.sql").stderr, &["division by zero"]);
+    assert_contains_all(&database.client("pgbench", "-n -t 1 -M extended -f batch.sql").stderr, &["division by zero"]);
     assert_eq!((proxy.count("hits"), database.take_count()), (1, 0), "a batch fails as a whole");
     assert_eq!(proxy.traffic("unparsed_bytes"), 0);
 }

@@ -1,19 +1,19 @@
 //! redis-cli against Redis.
 
 use crate::harness::{Proxy, connect, exchange, free_address, start_server};
-use crate::support::{Lab, Running, assert_mentions, lacks};
+use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without};
 use serde_json::json;
 
-fn start(lab: &Lab) -> Option<(Running, Proxy)> {
+fn start(env: &TestEnvironment) -> Option<(BackgroundCommand, Proxy)> {
     let address = free_address();
     let line = format!("redis-server --save '' --protected-mode no --bind {} --port {}", address.ip(), address.port());
-    (!lacks("redis-server")).then(|| (start_server(lab, &line, address), Proxy::start(lab, "redis", address)))
+    (!skip_without("redis-server")).then(|| (start_server(env, &line, address), Proxy::start(env, "redis", address)))
 }
 
 #[test]
 fn redis_cli_sees_each_action_on_one_connection() {
-    let lab = Lab::new();
-    let Some((_server, proxy)) = start(&lab) else { return };
+    let env = TestEnvironment::new();
+    let Some((_server, proxy)) = start(&env) else { return };
     let (error, aborted) = ("(error) ERR injected by faultload", "(error) EXECABORT Transaction discarded");
     let on = |command| json!({ "command": command });
     for (rule, commands, expected) in [
@@ -32,9 +32,9 @@ fn redis_cli_sees_each_action_on_one_connection() {
         (json!({ "action": "bogus", "direction": "out", "text": "HI", "match": on("get") }), "GET n", &["HI"]),
     ] {
         for version in ["-2", "-3"] {
-            lab.write("commands", format!("FLUSHALL;{commands};").replace(';', "\n"));
+            env.write("commands", format!("FLUSHALL;{commands};").replace(';', "\n"));
             let line = format!("redis-cli {version} --no-raw -p {} < commands", proxy.port());
-            let seen = proxy.strike(rule.clone(), 1, || lab.run(&line).succeeded().stdout);
+            let seen = proxy.strike(rule.clone(), 1, || env.run(&line).assert_success().stdout);
             let seen: Vec<_> = seen.lines().skip(1).map(|line| line.split(" because").next().unwrap()).collect();
             assert_eq!(seen, expected, "{rule}");
         }
@@ -43,28 +43,28 @@ fn redis_cli_sees_each_action_on_one_connection() {
 
 #[test]
 fn a_pipeline_gets_exactly_the_errors_that_were_injected() {
-    let lab = Lab::new();
-    let Some((_server, proxy)) = start(&lab) else { return };
-    let cli = |words: &str| lab.run(&format!("redis-cli -p {} {words}", proxy.port()));
-    lab.write("commands", "*2\r\n$4\r\nINCR\r\n$1\r\nn\r\n".repeat(20_000));
+    let env = TestEnvironment::new();
+    let Some((_server, proxy)) = start(&env) else { return };
+    let cli = |words: &str| env.run(&format!("redis-cli -p {} {words}", proxy.port()));
+    env.write("commands", "*2\r\n$4\r\nINCR\r\n$1\r\nn\r\n".repeat(20_000));
     proxy.set_rule(json!({ "action": "error", "code": "LOADING", "match": { "command": "INCR" }, "share": "10%" }));
     let (piped, hits) = (cli("--pipe < commands"), proxy.count("hits"));
     assert!((1800..2200).contains(&hits));
-    assert_mentions(&piped.stdout, &[&format!("errors: {hits}, replies: 20000")]);
+    assert_contains_all(&piped.stdout, &[&format!("errors: {hits}, replies: 20000")]);
     assert_eq!(piped.stderr, "LOADING injected by faultload\n".repeat(hits as usize));
     assert_eq!(cli("GET n").stdout, format!("{}\n", 20_000 - hits));
 
-    lab.write("commands", "RPUSH l a\r\nRPUSH l b\r\nRPUSH l c\r\n");
-    proxy.strike(json!({ "action": "reorder", "nth": 1 }), 1, || cli("--pipe < commands").succeeded());
+    env.write("commands", "RPUSH l a\r\nRPUSH l b\r\nRPUSH l c\r\n");
+    proxy.strike(json!({ "action": "reorder", "nth": 1 }), 1, || cli("--pipe < commands").assert_success());
     let lose = json!({ "action": "lose-reply", "close": true, "nth": 1 });
-    assert_mentions(&proxy.strike(lose, 1, || cli("RPUSH l d")).stderr, &["closed the connection"]);
+    assert_contains_all(&proxy.strike(lose, 1, || cli("RPUSH l d")).stderr, &["closed the connection"]);
     assert_eq!(cli("LRANGE l 0 -1").stdout, "b\na\nc\nd\n");
 }
 
 #[test]
 fn no_command_is_added_to_a_transaction_or_moved_in_it() {
-    let lab = Lab::new();
-    let Some((_server, proxy)) = start(&lab) else { return };
+    let env = TestEnvironment::new();
+    let Some((_server, proxy)) = start(&env) else { return };
     for (action, command) in [("duplicate", "incr"), ("bogus", "exec"), ("reorder", "incr"), ("reorder", "del")] {
         let rule = json!({ "action": action, "match": { "command": command } });
         let commands = b"DEL n\r\nMULTI\r\nINCR n\r\nPING\r\nEXEC\r\nDEL n\r\n";

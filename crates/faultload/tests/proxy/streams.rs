@@ -1,7 +1,7 @@
 //! TCP connections and their toxics.
 
 use crate::harness::{Api, Proxy, connect, echo_server, exchange, free_address, serve};
-use crate::support::{Lab, wait_until};
+use crate::support::{TestEnvironment, wait_until};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use serde_json::json;
@@ -29,8 +29,8 @@ fn flood(mut stream: &TcpStream, block: &[u8]) -> usize {
 
 #[test]
 fn a_stream_stays_whole_while_toxics_come_and_go() {
-    let (lab, bytes) = (Lab::new(), noise(48 << 20));
-    let proxy = Proxy::start(&lab, "tcp", echo_server());
+    let (env, bytes) = (TestEnvironment::new(), noise(48 << 20));
+    let proxy = Proxy::start(&env, "tcp", echo_server());
     let toxics = [
         ("latency", json!({ "latency": 3, "jitter": 2 })),
         ("slicer", json!({ "average_size": 3000, "size_variation": 2999 })),
@@ -49,9 +49,9 @@ fn a_stream_stays_whole_while_toxics_come_and_go() {
 
 #[test]
 fn a_reply_still_comes_after_the_client_has_closed_its_half() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let counter = serve(|mut stream| io::read_to_string(&stream).and_then(|text| write!(stream, "{}", text.len())));
-    let proxy = Proxy::start(&lab, "tcp", counter);
+    let proxy = Proxy::start(&env, "tcp", counter);
     assert_eq!(exchange(connect(proxy.address), b"four").unwrap(), b"4");
     proxy.add_toxic("latency", json!({ "latency": 100 }));
     let start = Instant::now();
@@ -61,8 +61,8 @@ fn a_reply_still_comes_after_the_client_has_closed_its_half() {
 
 #[test]
 fn toxics_and_disabling_reach_connections_that_are_open() {
-    let lab = Lab::new();
-    let proxy = Proxy::start(&lab, "tcp", echo_server());
+    let env = TestEnvironment::new();
+    let proxy = Proxy::start(&env, "tcp", echo_server());
     let after = |change: &dyn Fn()| {
         proxy.api.call("POST /reset", json!({}));
         let stream = connect(proxy.address);
@@ -84,9 +84,9 @@ fn toxics_and_disabling_reach_connections_that_are_open() {
 
 #[test]
 fn the_seed_decides_which_connections_get_a_toxic() {
-    let (lab, upstream) = (Lab::new(), echo_server());
+    let (env, upstream) = (TestEnvironment::new(), echo_server());
     let [first, again, other] = [1, 1, 2].map(|seed| {
-        let proxy = Api::start(&lab, &format!("--seed {seed}")).proxy("tcp", upstream);
+        let proxy = Api::start(&env, &format!("--seed {seed}")).proxy("tcp", upstream);
         proxy.api.call("POST /proxies/p/toxics", json!({ "type": "reset_peer", "toxicity": 0.3 }));
         (0..200).filter(|_| echo(&connect(proxy.address)).is_err()).collect::<Vec<_>>()
     });
@@ -95,9 +95,9 @@ fn the_seed_decides_which_connections_get_a_toxic() {
 
 #[test]
 fn a_servers_reset_is_passed_on_and_its_absence_closes_the_client() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     // Closing with a byte unread resets.
-    let proxy = Proxy::start(&lab, "tcp", serve(|stream| stream.peek(&mut [0]).map(drop)));
+    let proxy = Proxy::start(&env, "tcp", serve(|stream| stream.peek(&mut [0]).map(drop)));
     assert_eq!(echo(&connect(proxy.address)), Err(ErrorKind::ConnectionReset));
     proxy.api.call("PATCH /proxies/p", json!({ "upstream": free_address() }));
     assert_eq!(connect(proxy.address).read(&mut [0]).unwrap(), 0);
@@ -105,8 +105,8 @@ fn a_servers_reset_is_passed_on_and_its_absence_closes_the_client() {
 
 #[test]
 fn a_reader_that_stalls_stops_the_sender_and_blocks_neither_memory_nor_the_api() {
-    let lab = Lab::new();
-    let proxy = Proxy::start(&lab, "tcp", echo_server());
+    let env = TestEnvironment::new();
+    let proxy = Proxy::start(&env, "tcp", echo_server());
     for kind in ["noop", "latency", "bandwidth", "slicer"] {
         let stream = connect(proxy.address);
         proxy.add_toxic(kind, if kind == "latency" { json!({ "latency": 100 }) } else { json!({}) });
@@ -119,8 +119,8 @@ fn a_reader_that_stalls_stops_the_sender_and_blocks_neither_memory_nor_the_api()
 
 #[test]
 fn neither_delayed_messages_nor_unread_errors_grow_without_bound() {
-    let (lab, requests) = (Lab::new(), "GET / HTTP/1.1\r\n\r\n".repeat(1000));
-    let proxy = Proxy::start(&lab, "http", echo_server());
+    let (env, requests) = (TestEnvironment::new(), "GET / HTTP/1.1\r\n\r\n".repeat(1000));
+    let proxy = Proxy::start(&env, "http", echo_server());
     for rule in [json!({ "action": "delay", "delay": "1h" }), json!({ "action": "error", "text": "x".repeat(200) })] {
         proxy.set_rule(rule);
         assert!(flood(&connect(proxy.address), requests.as_bytes()) < 100 << 20);
@@ -130,8 +130,8 @@ fn neither_delayed_messages_nor_unread_errors_grow_without_bound() {
 
 #[test]
 fn connections_that_have_ended_leave_no_descriptors() {
-    let lab = Lab::new();
-    let proxy = Proxy::start(&lab, "redis", echo_server());
+    let env = TestEnvironment::new();
+    let proxy = Proxy::start(&env, "redis", echo_server());
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", proxy.api.process.id())).unwrap().count();
     let before = descriptors();
     proxy.add_toxic("latency", json!({ "latency": 5 }));

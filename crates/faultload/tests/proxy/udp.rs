@@ -1,12 +1,12 @@
 //! Datagrams.
 
 use crate::harness::{PATIENCE, Proxy};
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 use serde_json::json;
 use std::net::UdpSocket;
 use std::thread;
 
-fn start(lab: &Lab) -> Proxy {
+fn start(env: &TestEnvironment) -> Proxy {
     let (server, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
     let address = server.local_addr().unwrap();
     thread::spawn(move || {
@@ -14,7 +14,7 @@ fn start(lab: &Lab) -> Proxy {
             server.send_to(&buffer[..length], client).unwrap();
         }
     });
-    Proxy::start(lab, "udp", address)
+    Proxy::start(env, "udp", address)
 }
 
 /// From a new client, until the echo of the last has come.
@@ -33,19 +33,19 @@ fn echoes(proxy: &Proxy, datagrams: &[&str]) -> Vec<String> {
 
 #[test]
 fn datagrams_keep_their_bounds_and_order_through_toxics() {
-    let (lab, large) = (Lab::new(), "x".repeat(65_000));
-    let (proxy, datagrams) = (start(&lab), ["a", "", &large, "b"]);
+    let (env, large) = (TestEnvironment::new(), "x".repeat(65_000));
+    let (proxy, datagrams) = (start(&env), ["a", "", &large, "b"]);
     assert_eq!(echoes(&proxy, &datagrams), datagrams);
     proxy.add_toxic("latency", json!({ "latency": 10, "jitter": 9 }));
     proxy.add_toxic("bandwidth", json!({ "rate": 400 }));
     assert_eq!(echoes(&proxy, &datagrams), datagrams);
-    assert_mentions(&proxy.api.send("POST /proxies/p/toxics", "", r#"{"type":"slicer"}"#).1, &["is for TCP"]);
+    assert_contains_all(&proxy.api.send("POST /proxies/p/toxics", "", r#"{"type":"slicer"}"#).1, &["is for TCP"]);
 }
 
 #[test]
 fn rules_strike_single_datagrams() {
-    let lab = Lab::new();
-    let proxy = start(&lab);
+    let env = TestEnvironment::new();
+    let proxy = start(&env);
     for (action, expected) in [
         ("drop", &["a", "d"][..]),
         ("duplicate", &["a", "b", "b", "d"]),

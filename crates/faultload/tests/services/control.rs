@@ -1,28 +1,30 @@
 //! Faults and questions from outside a running experiment.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
-use crate::support::{Finished, Lab, Running, assert_mentions, lacks, wait_until};
+use crate::support::{
+    BackgroundCommand, FinishedCommand, TestEnvironment, assert_contains_all, skip_without, wait_until,
+};
 use serde_json::{Value, json};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 struct Remote<'a> {
-    lab: &'a Lab,
-    run: Running,
+    lab: &'a TestEnvironment,
+    run: BackgroundCommand,
     url: String,
     authorization: String,
 }
 
 impl<'a> Remote<'a> {
     /// Waits for the measured time.
-    fn start(lab: &'a Lab, text: &str) -> Self {
-        lab.write("experiment.toml", text);
-        let mut run = lab.start("faultload run experiment.toml --control control.json --out ../results/run.db");
-        wait_until("the file is there", || lab.path("control.json").exists() || !run.is_alive());
+    fn start(env: &'a TestEnvironment, text: &str) -> Self {
+        env.write("experiment.toml", text);
+        let mut run = env.spawn("faultload run experiment.toml --control control.json --out ../results/run.db");
+        wait_until("the file is there", || env.path("control.json").exists() || !run.is_alive());
         assert!(run.is_alive(), "{:#?}", run.wait());
-        let door: Value = serde_json::from_slice(&fs::read(lab.path("control.json")).unwrap()).unwrap();
+        let door: Value = serde_json::from_slice(&fs::read(env.path("control.json")).unwrap()).unwrap();
         let [url, token] = ["url", "token"].map(|key| door[key].as_str().unwrap().to_owned());
-        let remote = Self { lab, run, url, authorization: format!("Authorization: Bearer {token}") };
+        let remote = Self { lab: env, run, url, authorization: format!("Authorization: Bearer {token}") };
         wait_until("it measures", || remote.call("GET /status", Value::Null)["state"] == "measuring");
         remote
     }
@@ -32,7 +34,7 @@ impl<'a> Remote<'a> {
         let ((method, path), mut curl) = (request.split_once(' ').unwrap(), self.lab.command("curl"));
         curl.args(["-sS", "-w", "%{http_code}", "-X", method, "-d", &body.to_string(), &format!("{}{path}", self.url)]);
         let output = curl.args(headers.iter().flat_map(|header| ["-H", header])).output().unwrap();
-        let mut answer = Finished::of(request, output).succeeded().stdout;
+        let mut answer = FinishedCommand::from_output(request, output).assert_success().stdout;
         (answer.split_off(answer.len() - 3).parse().unwrap(), answer)
     }
 
@@ -53,13 +55,13 @@ impl<'a> Remote<'a> {
 
 #[test]
 fn an_ordinary_user_starts_and_lifts_faults_from_outside() {
-    if lacks(NGINX) || lacks("curl") {
+    if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let mut lab = Lab::new();
-    lab.drop_root();
-    let remote = Remote::start(&lab, &format!("duration = '10m'\n{}{HTTP}timeout = '200ms'", web(1)));
-    assert_eq!(lab.path("control.json").metadata().unwrap().mode() & 0o777, 0o600);
+    let mut env = TestEnvironment::new();
+    env.drop_root();
+    let remote = Remote::start(&env, &format!("duration = '10m'\n{}{HTTP}timeout = '200ms'", web(1)));
+    assert_eq!(env.path("control.json").metadata().unwrap().mode() & 0o777, 0o600);
     for fault in [
         json!({ "kind": "message", "target": "web", "action": "error", "code": 500, "match": { "path": "/" } }),
         json!({ "kind": "partition", "target": "web", "peers": ["workload"], "for": "1h" }),
@@ -78,21 +80,21 @@ fn an_ordinary_user_starts_and_lifts_faults_from_outside() {
     wait_until("it is paused", || remote.call("GET /status", Value::Null)["nodes"][0]["paused"] == true);
     assert_eq!(remote.call("GET /faults", Value::Null).as_array().unwrap().len(), 5);
 
-    let kinds = || lab.results("../results/run.db").column("SELECT kind FROM faults WHERE applied ORDER BY id");
+    let kinds = || env.results("../results/run.db").query_column("SELECT kind FROM faults WHERE applied ORDER BY id");
     wait_until("all are in the results", || kinds().ends_with("pause"));
-    remote.run.end_with("INT").exited(130);
+    remote.run.signal_and_wait("INT").assert_exit_code(130);
     assert_eq!(kinds(), "message partition kill rate pause");
-    assert!(!lab.path("control.json").exists());
+    assert!(!env.path("control.json").exists());
 }
 
 #[test]
 fn the_api_refuses_strangers_web_pages_and_faults_that_could_not_work() {
-    if lacks("curl") {
+    if skip_without("curl") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'pause'\nname = 'nap'\ntarget = 'a'\nat = '5m'";
-    let remote = Remote::start(&lab, &format!("duration = '10m'\n{}{fault}", idle("a", 1)));
+    let remote = Remote::start(&env, &format!("duration = '10m'\n{}{fault}", idle("a", 1)));
     let (own, kill) = (&*remote.authorization, json!({ "kind": "kill", "target": "a" }));
     for (headers, status) in [
         (&[][..], 401),
@@ -121,21 +123,24 @@ fn the_api_refuses_strangers_web_pages_and_faults_that_could_not_work() {
     }
     assert_eq!(remote.call("POST /query", json!({ "sql": "SELECT count(*) AS n FROM faults" })), json!([{ "n": 0 }]));
     for taken in ["control.json", "experiment.toml"] {
-        let refusal = lab.run(&format!("faultload run experiment.toml --control {taken}")).exited(2);
-        assert_mentions(&refusal.stderr, &["is there already"]);
+        let refusal = env.run(&format!("faultload run experiment.toml --control {taken}")).assert_exit_code(2);
+        assert_contains_all(&refusal.stderr, &["is there already"]);
     }
 }
 
 #[test]
 fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_nothing() {
-    if lacks(NGINX) || lacks("curl") {
+    if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let lab = Lab::new();
-    let remote = Remote::start(&lab, &format!("duration = '4s'\n{}{HTTP}", web(1)));
+    let env = TestEnvironment::new();
+    let remote = Remote::start(&env, &format!("duration = '4s'\n{}{HTTP}", web(1)));
     remote.call("POST /faults", json!({ "kind": "message", "target": "web", "action": "drop", "nth": 1_000_000 }));
     let nowhere = json!({ "kind": "kill", "target": { "where": "cpu > 1000" } });
     let (status, answer) = remote.send("POST /faults", &[&remote.authorization], nowhere);
     assert!(status == 422 && answer.contains("matched no node"), "{answer}");
-    assert_mentions(&remote.run.wait().exited(1).stderr, &["Fault 1 from outside (message) showed no evidence"]);
+    assert_contains_all(
+        &remote.run.wait().assert_exit_code(1).stderr,
+        &["Fault 1 from outside (message) showed no evidence"],
+    );
 }

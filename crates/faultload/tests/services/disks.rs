@@ -1,7 +1,7 @@
 //! Faults of a node's disk.
 
 use crate::experiments::{postgres, redis};
-use crate::support::{Campaign, Lab, assert_mentions, lacks, lacks_root};
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without, skip_without_root};
 
 fn crash(target: &str) -> String {
     format!("\n[[faults]]\nkind = '$KIND'\ntarget = '{target}'\nat = '0.8s'\nfor = '100ms'")
@@ -9,27 +9,27 @@ fn crash(target: &str) -> String {
 
 #[test]
 fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
-    if lacks_root() || lacks("redis-server") {
+    if skip_without_root() || skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let variants = "[variants]
         kill-no.vars = { KIND = 'kill', SYNC = 'no' }\nkill-always.vars = { KIND = 'kill', SYNC = 'always' }
         power-no.vars = { KIND = 'power-loss', SYNC = 'no' }\npower-always.vars = { KIND = 'power-loss', SYNC = 'always' }";
     let (server, workload) =
         (redis("--appendonly yes --appendfsync $SYNC"), "[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 500");
-    let results = lab.experiment(1.3, &format!("{variants}{server}{workload}{}", crash("redis")));
+    let results = env.experiment(1.3, &format!("{variants}{server}{workload}{}", crash("redis")));
     results.assert_each("summary", "iif(variant = 'power-no', lost_writes > 300, lost_writes = 0)");
 }
 
 #[test]
 fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
-    let Some(server) = postgres("-c synchronous_commit=$SYNC").filter(|_| !lacks_root()) else { return };
-    let lab = Lab::new();
+    let Some(server) = postgres("-c synchronous_commit=$SYNC").filter(|_| !skip_without_root()) else { return };
+    let env = TestEnvironment::new();
     let variants = "vars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
     let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nrate = 400";
     let faults = crash("db") + &crash("db").replace("0.8s", "2.9s") + "\ntear = true\nentries = true";
-    let results = lab.experiment(3.5, &format!("{variants}{server}{workload}{faults}"));
+    let results = env.experiment(3.5, &format!("{variants}{server}{workload}{faults}"));
     results.assert_each("summary", "(lost_writes > 0) = (variant = 'off') AND ok > 300");
 }
 
@@ -39,14 +39,14 @@ fn outlasts(keys: &str, before: &str, after: &str) -> String {
         "[nodes.a]\nsetup = 'echo old > config'\nready.log = '^up'
         command = '''if [ -e /tmp/old ]; then {after}; else {before}; fi; touch /tmp/old; echo up; sleep 99'''"
     );
-    let lab = Lab::new();
-    lab.experiment(0.6, &format!("{node}\n[[faults]]\nkind = 'power-loss'\ntarget = 'a'\nfor = '1ms'\n{keys}"))
+    let env = TestEnvironment::new();
+    env.experiment(0.6, &format!("{node}\n[[faults]]\nkind = 'power-loss'\ntarget = 'a'\nfor = '1ms'\n{keys}"))
         .log_of("a-1")
 }
 
 #[test]
 fn every_way_to_sync_keeps_data_and_nothing_else_does() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
     let ways = "echo 1 > a; sync; echo 2 > b; sync -f .; echo 3 > c; sync c; echo 4 > d; sync -d d
@@ -56,7 +56,7 @@ fn every_way_to_sync_keeps_data_and_nothing_else_does() {
 
 #[test]
 fn a_rename_needs_its_file_synced_and_on_request_its_directory() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
     assert_eq!(outlasts("", "echo new > next; mv next config", "wc -c *"), "up 0 config up");
@@ -67,7 +67,7 @@ fn a_rename_needs_its_file_synced_and_on_request_its_directory() {
 
 #[test]
 fn a_torn_write_keeps_some_sectors_and_loses_others() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
     let write = "yes a | head -c 65536 > f; sync f; yes b | head -c 65536 | dd of=f conv=notrunc status=none";
@@ -77,20 +77,20 @@ fn a_torn_write_keeps_some_sectors_and_loses_others() {
 }
 
 /// A node that tries `command` again and again, with `data` open as descriptor 3, under a fault.
-fn under<'a>(lab: &'a Lab, command: &str, fault: &str) -> Campaign<'a> {
+fn under<'a>(env: &'a TestEnvironment, command: &str, fault: &str) -> TestResultsFile<'a> {
     let node = format!(
         "[nodes.a]\nsetup = 'seq 9999 > data; cp data other'\nready.log = '.'
         command = '''exec 3>> data; while sleep 0.03; do echo $( ({command}) 2>&1 | sed 's/.*: //'); done'''"
     );
-    lab.experiment(1.3, &format!("{node}\n[[faults]]\ntarget = 'a'\nat = '0.1s'\nfor = '0.6s'\n{fault}"))
+    env.experiment(1.3, &format!("{node}\n[[faults]]\ntarget = 'a'\nat = '0.1s'\nfor = '0.6s'\n{fault}"))
 }
 
 #[test]
 fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (fault, command, during) in [
         ("'disk-full'", "cat data > /dev/null && cat other >> big && echo ok", "No space left on device"),
         ("'disk-full'\nlimit = '10kB'", "exec 4> gone; rm gone; cat other >&4 && echo ok", "No space left on device"),
@@ -114,9 +114,9 @@ fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
         ("'slow-disk'\ndelay = '200ms'\non = 'sync'", "timeout 0.15 sync data && echo ok || echo slow", "slow"),
         ("'io'\nlimit = '200kB/s'", "timeout 0.15 cat data >/dev/null && echo ok || echo slow", "slow"),
     ] {
-        let results = under(&lab, command, &format!("kind = {fault}"));
-        let lines = |times: &str| results.column(&format!("SELECT DISTINCT line FROM logs WHERE {times}"));
-        assert_mentions(&lines("time_s BETWEEN 0.1 AND 0.8"), &[during]);
+        let results = under(&env, command, &format!("kind = {fault}"));
+        let lines = |times: &str| results.query_column(&format!("SELECT DISTINCT line FROM logs WHERE {times}"));
+        assert_contains_all(&lines("time_s BETWEEN 0.1 AND 0.8"), &[during]);
         assert_eq!(lines("time_s < 0.1 OR time_s > 1"), "ok", "{fault}");
         results.assert_each("faults", "applied AND evidence GLOB '*[1-9]* accesses*'");
     }
@@ -124,7 +124,7 @@ fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
 
 #[test]
 fn a_file_that_stays_open_meets_a_fault_and_keeps_its_time() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
     // Only `probe` is opened again, and tells when the fault has begun and ended.
@@ -135,38 +135,41 @@ fn a_file_that_stays_open_meets_a_fault_and_keeps_its_time() {
             sysseek F, 0, 0; sysread F, $_, 4; print $_ eq "old\n" ? "sound " : "corrupt ", `date -r probe +%N` } sleep 99' '''
         ready.log = 'sound'"#;
     let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-reads'\nfor = '0.8s'";
-    let log = Lab::new().experiment(1.6, &format!("{node}\n{fault}")).log_of("a-1");
+    let log = TestEnvironment::new().experiment(1.6, &format!("{node}\n{fault}")).log_of("a-1");
     assert_eq!(log, "sound 000000000 corrupt 000000000 sound 000000000");
 }
 
 #[test]
 fn an_error_that_no_access_meets_fails_the_run() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
     let text = "[nodes.a]\ncommand = 'sleep 99'\n[[faults]]\nkind = 'disk-error'\ntarget = 'a'";
-    assert_mentions(&Lab::new().attempt(0.2, text).0.exited(1).stderr, &["no evidence", "no such access"]);
+    assert_contains_all(
+        &TestEnvironment::new().attempt(0.2, text).0.assert_exit_code(1).stderr,
+        &["no evidence", "no such access"],
+    );
 }
 
 #[test]
 fn a_disk_fault_that_would_miss_the_data_fails_the_run() {
-    if lacks_root() || lacks("redis-server") {
+    if skip_without_root() || skip_without("redis-server") {
         return;
     }
-    let (lab, server) = (Lab::new(), redis("--appendonly yes --dir /tmp"));
+    let (env, server) = (TestEnvironment::new(), redis("--appendonly yes --dir /tmp"));
     for kind in ["'power-loss'", "'io'\nlimit = '1MB/s'"] {
-        let run = lab.attempt(0.3, &format!("{server}[[faults]]\ntarget = 'redis'\nkind = {kind}")).0;
-        assert_mentions(&run.exited(1).stderr, &["it writes to /tmp/", "keep its data there"]);
+        let run = env.attempt(0.3, &format!("{server}[[faults]]\ntarget = 'redis'\nkind = {kind}")).0;
+        assert_contains_all(&run.assert_exit_code(1).stderr, &["it writes to /tmp/", "keep its data there"]);
     }
 }
 
 #[test]
 fn the_disk_behaves_as_the_usual_directory_does() {
-    if lacks_root() || lacks("sqlite3") {
+    if skip_without_root() || skip_without("sqlite3") {
         return;
     }
-    let lab = Lab::new();
-    lab.write(
+    let env = TestEnvironment::new();
+    env.write(
         "work.sh",
         "mkdir -p a/b c; seq 50000 > a/b/f; ln a/b/f hard; ln -s a/b/f soft; mkfifo pipe; rmdir a; mv a c/; chmod 600 hard
         truncate -s 100 hard; truncate -s 9000 hard; fallocate -l 5000 room; touch -d 2001-02-03 room; cp /bin/true t; ./t
@@ -177,7 +180,7 @@ fn the_disk_behaves_as_the_usual_directory_does() {
     let node = |name| format!("[nodes.{name}]\ncommand = 'sh $EXPERIMENT_DIR/work.sh'\nready.log = '^done'\n");
     let faults =
         "[[faults]]\nkind = 'power-loss'\ntarget = 'cached'\n[[faults]]\nkind = 'read-only'\ntarget = 'direct'";
-    let results = lab.experiment(0.1, &(["usual", "cached", "direct"].map(node).concat() + faults));
-    assert_mentions(&results.log_of("usual-1"), &["9999", "2001-02-03"]);
+    let results = env.experiment(0.1, &(["usual", "cached", "direct"].map(node).concat() + faults));
+    assert_contains_all(&results.log_of("usual-1"), &["9999", "2001-02-03"]);
     assert_eq!(["cached-1", "direct-1"].map(|node| results.log_of(node)), [0; 2].map(|_| results.log_of("usual-1")));
 }

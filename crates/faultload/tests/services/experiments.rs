@@ -1,6 +1,6 @@
 //! Pieces of experiment files, and a way to run them.
 
-use crate::support::{Campaign, Finished, Lab, lacks, postgres_programs};
+use crate::support::{FinishedCommand, TestEnvironment, TestResultsFile, postgres_bin_dir, skip_without};
 
 pub const NGINX: &str = "/usr/sbin/nginx";
 
@@ -36,8 +36,8 @@ pub fn redis(options: &str) -> String {
 
 /// `db-1`, with these options. The test has to return if there is none.
 pub fn postgres(options: &str) -> Option<String> {
-    let programs = postgres_programs();
-    (!lacks(&format!("{programs}/initdb"))).then(|| {
+    let programs = postgres_bin_dir();
+    (!skip_without(&format!("{programs}/initdb"))).then(|| {
         format!(
             r#"
             [nodes.db]
@@ -52,9 +52,9 @@ pub fn postgres(options: &str) -> Option<String> {
 
 pub const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 200\n";
 
-impl Lab {
+impl TestEnvironment {
     /// Runs an experiment that lasts so many seconds, whatever comes of it.
-    pub fn attempt(&self, seconds: f64, text: &str) -> (Finished, Campaign<'_>) {
+    pub fn attempt(&self, seconds: f64, text: &str) -> (FinishedCommand, TestResultsFile<'_>) {
         self.write("experiment.toml", format!("duration = '{seconds}s'\n{text}"));
         let run = self.run("faultload run experiment.toml --out ../results/run.db --overwrite");
         (run, self.results("../results/run.db"))
@@ -62,19 +62,19 @@ impl Lab {
 
     /// The same, for one that has to pass.
     #[track_caller]
-    pub fn experiment(&self, seconds: f64, text: &str) -> Campaign<'_> {
+    pub fn experiment(&self, seconds: f64, text: &str) -> TestResultsFile<'_> {
         let (run, results) = self.attempt(seconds, text);
-        run.succeeded();
+        run.assert_success();
         results
     }
 }
 
-impl Campaign<'_> {
+impl TestResultsFile<'_> {
     pub fn log_of(&self, node: &str) -> String {
-        self.column(&format!("SELECT line FROM logs WHERE node = '{node}' ORDER BY id"))
+        self.query_column(&format!("SELECT line FROM logs WHERE node = '{node}' ORDER BY id"))
     }
 
     pub fn notes(&self) -> String {
-        self.column("SELECT note FROM notes")
+        self.query_column("SELECT note FROM notes")
     }
 }

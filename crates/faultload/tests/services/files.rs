@@ -1,11 +1,11 @@
 //! Experiment files: their variables and variants, campaigns in them, and their mistakes.
 
 use crate::experiments::idle;
-use crate::support::{Lab, assert_mentions};
+use crate::support::{TestEnvironment, assert_contains_all};
 
 #[test]
 fn a_mistake_gets_its_line_its_cause_and_the_nearest_name_before_anything_starts() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     // The mistake is on the last line of each.
     for (rest, pieces) in [
         ("comand = 'x'", &["unknown key comand", "command"][..]),
@@ -42,69 +42,69 @@ fn a_mistake_gets_its_line_its_cause_and_the_nearest_name_before_anything_starts
         ("site = 'eu", &[]),
     ] {
         let text = format!("duration = '5s'\n[nodes.web]\ncommand = 'true'\n{rest}");
-        lab.write("bad.toml", &text);
+        env.write("bad.toml", &text);
         let line = format!("bad.toml: line {}:", text.lines().count());
         for command in ["validate", "run"] {
-            lab.assert_refuses(&format!("faultload {command} bad.toml"), &[&[&*line], pieces].concat());
+            env.assert_rejected(&format!("faultload {command} bad.toml"), &[&[&*line], pieces].concat());
         }
     }
-    lab.write("empty.toml", "");
-    lab.assert_refuses("faultload run empty.toml", &["nothing to run"]);
-    lab.assert_refuses("faultload run absent.toml", &["cannot read absent.toml"]);
+    env.write("empty.toml", "");
+    env.assert_rejected("faultload run empty.toml", &["nothing to run"]);
+    env.assert_rejected("faultload run absent.toml", &["cannot read absent.toml"]);
 }
 
 #[test]
 fn a_file_that_was_saved_on_windows_runs_the_same() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let text = "duration = '100ms'\n[nodes.a]\nready = { log = 'b' }\ncommand = '''\necho a \\\n b\nsleep 9\n'''\n";
-    lab.write("experiment.toml", format!("\u{feff}{}", text.replace('\n', "\r\n")));
-    lab.run("faultload run experiment.toml --out run.db").succeeded();
-    assert_eq!(lab.results("run.db").log_of("a-1"), "a b");
+    env.write("experiment.toml", format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    env.run("faultload run experiment.toml --out run.db").assert_success();
+    assert_eq!(env.results("run.db").log_of("a-1"), "a b");
 }
 
 #[test]
 fn variants_share_one_file_and_set_goes_before_them() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let text = r#"duration = "100ms"
         expect = "operations = 0"
         vars = { COUNT = 1, WORD = "plain" }
         variants.one = {}
         variants.two = { vars = { COUNT = "2", WORD = "own" }, expect = "operations > 0" }
         nodes.a = { count = "$COUNT", command = 'echo "$WORD"; sleep 9', ready = { log = "." } }"#;
-    lab.write("experiment.toml", text);
-    let run = lab.run("faultload run experiment.toml --out run.db --json --set 'WORD=$(id); x'").exited(1);
+    env.write("experiment.toml", text);
+    let run = env.run("faultload run experiment.toml --out run.db --json --set 'WORD=$(id); x'").assert_exit_code(1);
     assert_eq!(run.json().as_array().unwrap().len(), 2);
-    let logs = lab.results("run.db").column("SELECT variant || ':' || line FROM logs ORDER BY id");
+    let logs = env.results("run.db").query_column("SELECT variant || ':' || line FROM logs ORDER BY id");
     assert_eq!(logs, "one:$(id); x two:$(id); x two:$(id); x");
-    lab.assert_refuses("faultload run experiment.toml --out run.db", &["--overwrite"]);
-    lab.assert_refuses("faultload run experiment.toml --out experiment.toml --overwrite", &["the experiment itself"]);
-    lab.assert_refuses("faultload run experiment.toml --set WROD=x", &["WROD", "WORD"]);
+    env.assert_rejected("faultload run experiment.toml --out run.db", &["--overwrite"]);
+    env.assert_rejected("faultload run experiment.toml --out experiment.toml --overwrite", &["the experiment itself"]);
+    env.assert_rejected("faultload run experiment.toml --set WROD=x", &["WROD", "WORD"]);
 }
 
 #[test]
 fn a_program_file_runs_a_campaign_for_each_variant() {
-    let lab = Lab::new();
-    lab.run("mkdir kept && seq 3000 > kept/f").succeeded();
+    let env = TestEnvironment::new();
+    env.run("mkdir kept && seq 3000 > kept/f").assert_success();
     let text = "variants = { fast.vars.LEVEL = 1, best.vars.LEVEL = 9 }\nexpect = 'faults = 30'
         [program]\ncommand = ['gzip', '-c$LEVEL', 'f']\nmodel = ['reg', 'mem']\nn = 30";
-    lab.write("kept/gzip.toml", text);
-    lab.run("faultload run kept/gzip.toml --out ../results/all.db").succeeded();
-    let all = lab.results("../results/all.db");
-    assert_eq!(all.column("SELECT count(DISTINCT instructions) FROM summary"), "2");
-    assert_eq!(all.column("SELECT count(DISTINCT id) FROM injections"), "60");
+    env.write("kept/gzip.toml", text);
+    env.run("faultload run kept/gzip.toml --out ../results/all.db").assert_success();
+    let all = env.results("../results/all.db");
+    assert_eq!(all.query_column("SELECT count(DISTINCT instructions) FROM summary"), "2");
+    assert_eq!(all.query_column("SELECT count(DISTINCT id) FROM injections"), "60");
     let row = all.rows_where("variant = 'best' AND outcome != 'correct'").remove(0);
     assert_eq!(all.replay(&row["id"])["outcome"], row["outcome"]);
-    lab.write("bad.toml", "[program]\ncommand = ['true']\nmodle = 'reg'");
-    lab.assert_refuses("faultload validate bad.toml", &["line 3", "modle", "model"]);
-    lab.write("bad.toml", format!("[program]\ncommand = ['true']{}", idle("a", 1)));
-    lab.assert_refuses("faultload validate bad.toml", &["nodes is for a service"]);
+    env.write("bad.toml", "[program]\ncommand = ['true']\nmodle = 'reg'");
+    env.assert_rejected("faultload validate bad.toml", &["line 3", "modle", "model"]);
+    env.write("bad.toml", format!("[program]\ncommand = ['true']{}", idle("a", 1)));
+    env.assert_rejected("faultload validate bad.toml", &["nodes is for a service"]);
 }
 
 #[test]
 fn the_schema_describes_the_keys_of_services_and_of_programs() {
-    let schema = Lab::new().run("faultload validate --schema").succeeded().json();
+    let schema = TestEnvironment::new().run("faultload validate --schema").assert_success().json();
     assert_eq!(schema["additionalProperties"], false);
-    assert_mentions(&schema["definitions"]["Kind"].to_string(), &["partition"]);
-    assert_mentions(&schema["definitions"]["Fault"]["properties"]["for"].to_string(), &["How long it lasts"]);
-    assert_mentions(&schema["properties"]["program"].to_string(), &["no_shortcuts"]);
+    assert_contains_all(&schema["definitions"]["Kind"].to_string(), &["partition"]);
+    assert_contains_all(&schema["definitions"]["Fault"]["properties"]["for"].to_string(), &["How long it lasts"]);
+    assert_contains_all(&schema["properties"]["program"].to_string(), &["no_shortcuts"]);
 }

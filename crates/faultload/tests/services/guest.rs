@@ -1,7 +1,7 @@
 //! Limits on a kernel that has only version 2 of cgroups, and disks for an ordinary user, in a machine under QEMU.
 
 use crate::limits::{BUSY, LARGE, SHORTAGES};
-use crate::support::{Lab, assert_mentions, guest};
+use crate::support::{TestEnvironment, assert_contains_all, guest};
 
 /// As root in the root group, and then as a user in a group that has been delegated as systemd would.
 const TEST: &str = r#"
@@ -23,22 +23,22 @@ cd /sys/fs/cgroup/scope; echo "scope has [$(cat cgroup.subtree_control)] $(find 
 
 #[test]
 fn limits_work_alike_on_version_2_and_leave_nothing() {
-    if guest::is_missing() {
+    if guest::skip_if_unavailable() {
         return;
     }
-    let lab = Lab::new();
-    lab.run("mkdir root").succeeded();
-    lab.write("root/test", TEST);
+    let env = TestEnvironment::new();
+    env.run("mkdir root").assert_success();
+    env.write("root/test", TEST);
     let cpu = format!("sample_every = '1s'\n[nodes.a]\n{BUSY}[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'");
-    lab.write("root/cpu.toml", format!("duration = '5s'\n{cpu}"));
-    lab.write("root/long.toml", format!("duration = '5m'\n{cpu}"));
+    env.write("root/cpu.toml", format!("duration = '5s'\n{cpu}"));
+    env.write("root/long.toml", format!("duration = '5m'\n{cpu}"));
     for (index, fault) in SHORTAGES.iter().enumerate() {
-        lab.write(&format!("root/{index}.toml"), format!("duration = '4s'{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
+        env.write(&format!("root/{index}.toml"), format!("duration = '4s'{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
     }
     let disk = "[nodes.a]\ncommand = 'echo 1 > kept; sync; echo 2345 > lost; echo up; sleep 99'\nready.log = 'up'";
-    lab.write("root/disk.toml", format!("duration = '1s'\n{disk}\n[[faults]]\ntarget = 'a'\nkind = 'power-loss'"));
-    let console = guest::boot(&lab, "");
-    assert_mentions(
+    env.write("root/disk.toml", format!("duration = '1s'\n{disk}\n[[faults]]\ntarget = 'a'\nkind = 'power-loss'"));
+    let console = guest::boot(&env, "");
+    assert_contains_all(
         &console,
         &["cpu: 1", "root has [] 0", "dropped 5 unsynced bytes in 1 files, most in lost", "scope has [] 0"],
     );

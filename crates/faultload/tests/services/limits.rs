@@ -2,7 +2,7 @@
 
 use crate::cleanup::{interfaces_and_mounts, survivors};
 use crate::experiments::idle;
-use crate::support::{Lab, assert_mentions, lacks_root, own_cgroups, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
 
 pub const BUSY: &str = "command = 'while :; do :; done'\n";
 /// Two nodes that hold 20 MB each, and come back if they are killed.
@@ -16,14 +16,16 @@ pub const LARGE: &str = r#"
 
 #[test]
 fn a_fifth_of_a_core_is_a_fifth_and_the_neighbour_is_not_held_back() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
-    let results = lab.experiment(4.5, &format!("[nodes.a]\n{BUSY}[nodes.b]\n{BUSY}{fault}"));
+    let results = env.experiment(4.5, &format!("[nodes.a]\n{BUSY}[nodes.b]\n{BUSY}{fault}"));
     let mean = |node, times| {
-        results.number(&format!("SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND node = '{node}' AND {times}"))
+        results.query_number(&format!(
+            "SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND node = '{node}' AND {times}"
+        ))
     };
     let [limited, neighbour] = ["a-1", "b-1"].map(|node| mean(node, "time_s BETWEEN 0.7 AND 3.1"));
     assert!((limited - 0.2).abs() < 0.02 && neighbour > 0.3, "{limited} {neighbour}");
@@ -33,16 +35,16 @@ fn a_fifth_of_a_core_is_a_fifth_and_the_neighbour_is_not_held_back() {
 
 #[test]
 fn a_limit_moves_in_steps_and_an_overload_takes_the_nodes_own_share() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '2s'\nsteps = 2
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
-    let results = lab.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY}{faults}"));
+    let results = env.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY}{faults}"));
     let samples = |node| format!("samples WHERE sensor = 'cpu' AND node = '{node}' AND time_s BETWEEN 0.3 AND 3.2");
     results.assert_each(&samples("a-1"), "value / (0.3 - 0.1 * CAST(time_s - 0.25 AS INT)) BETWEEN 0.55 AND 1.3");
-    assert!(results.number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
+    assert!(results.query_number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
 }
 
 /// Each ends in the kill of `a-1`.
@@ -54,31 +56,31 @@ pub const SHORTAGES: [&str; 3] = [
 
 #[test]
 fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for fault in SHORTAGES {
-        let results = lab.experiment(2.0, &format!("{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
+        let results = env.experiment(2.0, &format!("{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
         results.assert_each("faults", "applied AND evidence GLOB '*oom_kill rose by [12]'");
         results.assert_each("nodes", "iif(node = 'a-1', ifnull(memory, 0) < 5e6, up AND memory > 20e6)");
     }
     for fault in
         ["kind = 'oom'", "kind = 'leak'\nlimit = '24MiB'\nspeed = '200MiB'", "kind = 'memory'\nlimit = '64KiB'"]
     {
-        let tiny = lab.experiment(0.8, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
+        let tiny = env.experiment(0.8, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
         tiny.assert_each("nodes, faults", "applied AND NOT up");
     }
-    let results = lab.experiment(0.5, &format!("{LARGE}[[faults]]\ntarget = 'a'\nkind = 'memory'\nlimit = '60MiB'"));
+    let results = env.experiment(0.5, &format!("{LARGE}[[faults]]\ntarget = 'a'\nkind = 'memory'\nlimit = '60MiB'"));
     results.assert_each("faults", "evidence LIKE '%oom_kill rose by 0'");
 }
 
 #[test]
 fn processes_and_open_files_are_refused_while_their_limits_last() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let node = r#"[nodes.a]
         command = '''exec perl -e '$| = 1; while (1) { select undef, undef, undef, 0.05; my $child = fork; exit if $child eq 0;
             wait; my @all = grep { $_ } map { open my $file, "/dev/null"; fileno $file && $file } 1..20;
@@ -95,48 +97,48 @@ fn processes_and_open_files_are_refused_while_their_limits_last() {
         limit = 10
         at = "0.7s"
         for = "0.4s""#;
-    let results = lab.experiment(1.5, node);
+    let results = env.experiment(1.5, node);
     let changes =
         "SELECT line FROM (SELECT line, lag(line) OVER (ORDER BY id) AS last FROM logs) WHERE line IS NOT last";
-    assert_eq!(results.column(changes), "forks 20 barren 20 forks 20 forks 7 forks 20");
+    assert_eq!(results.query_column(changes), "forks 20 barren 20 forks 20 forks 7 forks 20");
 }
 
 #[test]
 fn a_device_comes_and_goes_for_an_ordinary_user_too() {
-    let mut lab = Lab::new();
-    lab.drop_root();
+    let mut env = TestEnvironment::new();
+    env.drop_root();
     let rest = "[sensors.there]\nevery = '50ms'\ncommand = 'head -c 1 /dev/urandom | wc -c'
         [[faults]]\nkind = 'device'\ntarget = 'a-1'\ndevice = '/dev/urandom'\nevery = '0.5s'\nfor = '0.25s'";
-    let results = lab.experiment(1.4, &(idle("a", 2) + rest));
+    let results = env.experiment(1.4, &(idle("a", 2) + rest));
     let changes = "SELECT value FROM (SELECT value, lag(value) OVER (ORDER BY time_s) AS last FROM samples
         WHERE sensor = 'there' AND node = 'a-1') WHERE value IS NOT last";
-    assert_eq!(results.column(changes), "1 0 1 0 1");
+    assert_eq!(results.query_column(changes), "1 0 1 0 1");
     results.assert_each("samples WHERE sensor = 'there' AND node = 'a-2'", "value = 1");
-    assert_mentions(&results.column("SELECT evidence FROM faults"), &["No such device"]);
+    assert_contains_all(&results.query_column("SELECT evidence FROM faults"), &["No such device"]);
 }
 
 #[test]
 fn a_fault_that_needs_more_than_the_user_has_stops_the_run_before_it_starts() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let mut lab = Lab::new();
+    let mut env = TestEnvironment::new();
     for (name, fault) in [("cpu", "kind = 'cpu'\nlimit = 0.5"), ("disk", "kind = 'power-loss'")] {
-        lab.write(name, format!("duration = '1s'{}[[faults]]\ntarget = 'a'\n{fault}", idle("a", 1)));
+        env.write(name, format!("duration = '1s'{}[[faults]]\ntarget = 'a'\n{fault}", idle("a", 1)));
     }
-    lab.drop_root();
-    lab.assert_refuses("faultload run cpu", &["line 5", "cgroup", "as root"]);
-    if lab.run("test -w /dev/fuse").status != Some(0) {
-        lab.assert_refuses("faultload run disk", &["line 5", "/dev/fuse", "as root"]);
+    env.drop_root();
+    env.assert_rejected("faultload run cpu", &["line 5", "cgroup", "as root"]);
+    if env.run("test -w /dev/fuse").status != Some(0) {
+        env.assert_rejected("faultload run disk", &["line 5", "/dev/fuse", "as root"]);
     }
 }
 
 #[test]
 fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() {
-    if lacks_root() {
+    if skip_without_root() {
         return;
     }
-    let (lab, before) = (Lab::new(), interfaces_and_mounts());
+    let (env, before) = (TestEnvironment::new(), interfaces_and_mounts());
     let faults = [
         "'cpu'\nlimit = 0.1",
         "'leak'\nlimit = '1GiB'\nspeed = '1MiB'",
@@ -145,20 +147,20 @@ fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() 
     ];
     let faults = faults.map(|kind| format!("[[faults]]\ntarget = 'a'\nkind = {kind}\n")).concat();
     let node = "[nodes.a]\ncount = 2\ncommand = 'while :; do date > now; done'";
-    lab.write("experiment.toml", format!("vars.TIME = '1m'\nduration = '$TIME'\n{node}\n{faults}"));
+    env.write("experiment.toml", format!("vars.TIME = '1m'\nduration = '$TIME'\n{node}\n{faults}"));
     for delay in [5, 15, 30, 60, 120, 600] {
-        let run = lab.start("faultload run experiment.toml");
+        let run = env.spawn("faultload run experiment.toml");
         std::thread::sleep(std::time::Duration::from_millis(delay));
         let tool = run.id();
-        wait_until("it has cgroups", || delay < 600 || own_cgroups(tool) > 0);
-        lab.run(&format!("kill -KILL -{tool}")).succeeded();
-        wait_until("all is gone", || survivors(&lab) == 0);
-        assert_eq!((own_cgroups(tool), interfaces_and_mounts()), (0, before.clone()));
+        wait_until("it has cgroups", || delay < 600 || count_cgroups(tool) > 0);
+        env.run(&format!("kill -KILL -{tool}")).assert_success();
+        wait_until("all is gone", || survivors(&env) == 0);
+        assert_eq!((count_cgroups(tool), interfaces_and_mounts()), (0, before.clone()));
     }
-    let run = lab.start("faultload run experiment.toml --set TIME=300ms");
+    let run = env.spawn("faultload run experiment.toml --set TIME=300ms");
     let tool = run.id();
-    run.wait().succeeded();
-    assert_eq!(own_cgroups(tool), 0);
+    run.wait().assert_success();
+    assert_eq!(count_cgroups(tool), 0);
 }
 
 #[test]
@@ -167,14 +169,17 @@ fn a_node_that_raises_its_limit_on_open_files_is_held_to_the_fault_again() {
         "[nodes.a]\ncommand = 'until [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -Sn 900; sleep 0.3; ulimit -n
         while [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -n; sleep 99'";
     let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nlimit = 30\nfor = '0.9s'";
-    assert_eq!(Lab::new().experiment(1.4, &format!("{}\n{fault}", node.replace('\'', "'''"))).log_of("a-1"), "30 900");
+    assert_eq!(
+        TestEnvironment::new().experiment(1.4, &format!("{}\n{fault}", node.replace('\'', "'''"))).log_of("a-1"),
+        "30 900"
+    );
 }
 
 #[test]
 fn a_ramp_that_the_run_cuts_short_says_how_far_it_came() {
     let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nfrom = 900\nlimit = 100\nover = '1m'\nsteps = 2";
-    let lab = Lab::new();
-    let results = lab.experiment(0.2, &(idle("a", 1) + fault));
+    let env = TestEnvironment::new();
+    let results = env.experiment(0.2, &(idle("a", 1) + fault));
     results.assert_each("faults", "evidence LIKE '%had come only to 900 open files'");
 }
 
@@ -182,5 +187,5 @@ fn a_ramp_that_the_run_cuts_short_says_how_far_it_came() {
 fn commands_run_while_the_null_device_is_missing() {
     let faults = "[[faults]]\nkind = 'device'\ntarget = 'a'\ndevice = '/dev/null'
         [[faults]]\nkind = 'command'\ntarget = 'a'\nat = '0.2s'\ncommand = '! cat /dev/null'";
-    Lab::new().experiment(0.6, &(idle("a", 1) + faults)).assert_each("faults", "applied");
+    TestEnvironment::new().experiment(0.6, &(idle("a", 1) + faults)).assert_each("faults", "applied");
 }

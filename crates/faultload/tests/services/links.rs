@@ -1,7 +1,7 @@
 //! Links and their faults, as ping and iperf3 see them.
 
 use crate::experiments::{idle, redis};
-use crate::support::{Campaign, Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use serde_json::Value;
 
 /// A node that runs `command` once and then says `done`, before any fault.
@@ -14,7 +14,7 @@ fn prober(command: &str) -> String {
 /// What ping says of 400 packets to `b-1`, with these keys in `[network]`.
 fn ping(network: &str) -> String {
     let nodes = idle("b", 1) + &prober("ping -c 400 -i 0.002 -l 3 -W 0.3 b-1");
-    Lab::new().experiment(0.1, &format!("{nodes}[network]\n{network}")).log_of("probe-1")
+    TestEnvironment::new().experiment(0.1, &format!("{nodes}[network]\n{network}")).log_of("probe-1")
 }
 
 fn number_before(text: &str, word: &str) -> f64 {
@@ -30,7 +30,7 @@ fn round_trips(log: &str) -> Vec<f64> {
 
 #[test]
 fn each_impairment_has_its_effect_on_both_ways() {
-    if lacks("ping") {
+    if skip_without("ping") {
         return;
     }
     let delayed = round_trips(&ping("delay = '2ms'"));
@@ -49,16 +49,16 @@ fn each_impairment_has_its_effect_on_both_ways() {
 
 /// The end of iperf3's report, as the receiver `b-1` saw it.
 fn iperf(options: &str, network: &str) -> Value {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready = { log = 'listening' }";
     let client = prober(&format!("iperf3 -c b-1 -J {options} | jq -c .end.sum_received"));
-    let log = lab.experiment(0.1, &format!("{server}{client}[network]\n{network}")).log_of("probe-1");
+    let log = env.experiment(0.1, &format!("{server}{client}[network]\n{network}")).log_of("probe-1");
     serde_json::from_str(log.trim_end_matches("done")).unwrap()
 }
 
 #[test]
 fn tcp_and_udp_are_held_to_the_bandwidth_and_tcp_survives_every_impairment() {
-    if lacks("iperf3") {
+    if skip_without("iperf3") {
         return;
     }
     for options in ["-t 2", "-t 2 -u -b 40M"] {
@@ -71,13 +71,13 @@ fn tcp_and_udp_are_held_to_the_bandwidth_and_tcp_survives_every_impairment() {
 
 #[test]
 fn corruption_never_gets_past_tcp() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let server = "[nodes.b]\ncommand = 'redis-server --protected-mode no'\nready = { port = 6379 }";
     let copy = "seq 99999 > sent; redis-cli -h b -x set k < sent; redis-cli -h b get k | head -n -1 | cmp - sent 2>&1";
-    let results = lab.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", prober(copy)));
+    let results = env.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", prober(copy)));
     assert_eq!(results.log_of("probe-1"), "OK done");
 }
 
@@ -85,56 +85,62 @@ const SHORTEST_TRIPS: &str = "for i in 1 2 3; do ping -q -c 8 -i 0.01 b-$i | gre
 
 #[test]
 fn sites_and_exceptions_give_each_pair_its_delay() {
-    if lacks("ping") {
+    if skip_without("ping") {
         return;
     }
-    let (lab, probe) = (Lab::new(), prober(SHORTEST_TRIPS));
+    let (env, probe) = (TestEnvironment::new(), prober(SHORTEST_TRIPS));
     let network = "[network]\ndelay = '1ms'\nlatency = { eu = { us = '20ms' } }
         [[network.links]]\nfrom = 'b-3'\nto = 'eu'\none_way = true\ndelay = '9ms'";
-    let results = lab.experiment(0.1, &format!("{}site = ['eu', 'us']{probe}site = 'eu'\n{network}", idle("b", 3)));
-    assert_eq!(results.column("SELECT CAST(line AS INT) / 2 FROM logs WHERE line != 'done' ORDER BY id"), "1 20 5");
+    let results = env.experiment(0.1, &format!("{}site = ['eu', 'us']{probe}site = 'eu'\n{network}", idle("b", 3)));
+    assert_eq!(
+        results.query_column("SELECT CAST(line AS INT) / 2 FROM logs WHERE line != 'done' ORDER BY id"),
+        "1 20 5"
+    );
 }
 
 #[test]
 fn a_generated_topology_is_near_within_a_stub_and_far_across_the_backbone() {
-    if lacks("ping") {
+    if skip_without("ping") {
         return;
     }
-    let (lab, probe) = (Lab::new(), prober(SHORTEST_TRIPS));
+    let (env, probe) = (TestEnvironment::new(), prober(SHORTEST_TRIPS));
     let network = "[network]\ntransit_stub = { transits = 2, stubs = 2, transit_delay = '60ms' }";
-    let results = lab.experiment(0.1, &format!("{}{probe}{network}", idle("b", 4)));
+    let results = env.experiment(0.1, &format!("{}{probe}{network}", idle("b", 4)));
     let bands = "SELECT (line + 0 > 9) + (line + 0 > 60) FROM logs WHERE line != 'done' ORDER BY id";
-    assert_eq!(results.column(bands), "0 1 2");
+    assert_eq!(results.query_column(bands), "0 1 2");
 }
 
 /// Five nodes with a sensor `reach`, which has a digit for each node: 1 if it answers a ping.
-fn mesh<'a>(lab: &'a Lab, fault: &str) -> Campaign<'a> {
+fn mesh<'a>(env: &'a TestEnvironment, fault: &str) -> TestResultsFile<'a> {
     let sensor = r#"[sensors.reach]
         every = "200ms"
         command = """for i in 1 2 3 4 5; do ping -c 1 -W 0.3 n-$i >/dev/null && echo $i & done |
             awk '{ all += 10 ^ (5 - $1) } END { print all }'"""
         "#;
-    lab.experiment(2.8, &format!("{}{sensor}[[faults]]\nat = '0.1s'\nfor = '1.6s'\n{fault}", idle("n", 5)))
+    env.experiment(2.8, &format!("{}{sensor}[[faults]]\nat = '0.1s'\nfor = '1.6s'\n{fault}", idle("n", 5)))
 }
 
-fn reach_during(results: &Campaign) -> Vec<String> {
+fn reach_during(results: &TestResultsFile) -> Vec<String> {
     results.assert_each("nodes", "reach = 11111");
     let sql =
         "SELECT printf('%05d', value), max(time_s) FROM samples WHERE sensor = 'reach' AND time_s < 1.7 GROUP BY node";
-    results.column(sql).split(' ').map(String::from).collect()
+    results.query_column(sql).split(' ').map(String::from).collect()
 }
 
 #[test]
 fn partitions_have_their_shapes_and_heal() {
-    if lacks("ping") {
+    if skip_without("ping") {
         return;
     }
-    let lab = Lab::new();
-    let isolated = mesh(&lab, "kind = 'partition'\ntarget = ['n-1', 'n-2']");
+    let env = TestEnvironment::new();
+    let isolated = mesh(&env, "kind = 'partition'\ntarget = ['n-1', 'n-2']");
     assert_eq!(reach_during(&isolated), ["11000", "11000", "00111", "00111", "00111"]);
-    assert_mentions(&isolated.column("SELECT evidence FROM faults"), &["cut off from n-3, n-4, n-5", "frames"]);
+    assert_contains_all(
+        &isolated.query_column("SELECT evidence FROM faults"),
+        &["cut off from n-3, n-4, n-5", "frames"],
+    );
     for (shape, sizes) in [("halves", [2, 2, 3, 3, 3]), ("bridge", [3, 3, 3, 3, 5])] {
-        let reach = reach_during(&mesh(&lab, &format!("kind = 'partition'\nshape = '{shape}'")));
+        let reach = reach_during(&mesh(&env, &format!("kind = 'partition'\nshape = '{shape}'")));
         let mut reached: Vec<_> = reach.iter().map(|digits| digits.matches('1').count()).collect();
         reached.sort();
         assert_eq!(reached, sizes, "{reach:?}");
@@ -143,28 +149,28 @@ fn partitions_have_their_shapes_and_heal() {
 
 #[test]
 fn the_target_of_a_one_way_partition_hears_and_is_not_heard() {
-    if lacks("ping") {
+    if skip_without("ping") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let nodes = "[nodes.n]\ncount = 2\ncommand = 'sleep 0.5; exec ping -q -i 0.05 n-$((3 - NODE_INDEX))'
         [sensors.heard]\nevery = '100ms'\ncommand = \"awk '/^Icmp: [0-9]/ { print $2 }' /proc/net/snmp\"";
     let results =
-        lab.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'partition'\nshape = 'one-way'\ntarget = 'n-1'"));
+        env.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'partition'\nshape = 'one-way'\ntarget = 'n-1'"));
     results.assert_each("nodes", "iif(node = 'n-1', heard > 0, heard = 0)");
 }
 
 #[test]
 fn link_faults_hit_the_workload_while_they_last() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let faults = "[workload]\nkind = 'redis'\ntarget = 'redis'\ntimeout = '2s'
         [[faults]]\nkind = 'delay'\ntarget = 'redis'\ndelay = '40ms'\ndirection = 'out'\nat = '0.5s'\nfor = '1s'
         [[faults]]\nkind = 'congestion'\nbandwidth = '1Mbit'\ntraffic = '90%'\nat = '2s'\nfor = '1s'
         [[faults]]\nkind = 'loss'\ntarget = 'redis'\nloss = '20%'\nat = '3.5s'\nfor = '1s'";
-    let results = lab.experiment(5.0, &(redis("") + faults));
+    let results = env.experiment(5.0, &(redis("") + faults));
     results.assert_each("phases WHERE fault = 1", "iif(phase = 'during', p50_ms BETWEEN 40 AND 60, p50_ms < 20)");
     results.assert_each("phases WHERE fault = 2 AND phase = 'during'", "p50_ms > 15");
     results.assert_each("phases WHERE fault = 3 AND phase = 'during'", "p99_ms > 200");

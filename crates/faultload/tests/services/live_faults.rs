@@ -1,58 +1,60 @@
 //! The campaign's models in a running node.
 
 use crate::experiments::{HTTP, NGINX, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
 fn a_bit_flips_in_the_named_variable_of_a_running_program() {
     for is_ordinary in [false, true] {
-        let mut lab = Lab::new();
-        lab.compile("beacon.c", "");
+        let mut env = TestEnvironment::new();
+        env.compile("beacon.c", "");
         if is_ordinary {
-            lab.drop_root();
+            env.drop_root();
         }
         let node = "[nodes.a]\ncommand = '$EXPERIMENT_DIR/beacon'\nready = { log = '.' }";
-        let results = lab.experiment(
+        let results = env.experiment(
             1.0,
             &format!("{node}\n[[faults]]\nkind = 'flip'\ntarget = 'a'\nregion = 'signal_word'\nbits = 2"),
         );
-        assert_eq!(results.column("SELECT DISTINCT line FROM logs ORDER BY id"), "0 bits 2 bits");
+        assert_eq!(results.query_column("SELECT DISTINCT line FROM logs ORDER BY id"), "0 bits 2 bits");
         results.assert_each("faults", "applied AND evidence LIKE '%(signal_word%'");
     }
 }
 
 #[test]
 fn flips_of_registers_and_code_bring_a_busy_server_down_sooner_or_later() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
     for model in ["reg", "code"] {
-        let lab = Lab::new();
+        let env = TestEnvironment::new();
         let flips = format!(
             "[[faults]]\nkind = 'flip'\nmodel = '{model}'\ntarget = 'web'\nevery = '100ms'\noptional = true
             until = '''SELECT count(*) FROM operations WHERE outcome != 'ok' '''"
         );
-        let results = lab.experiment(4.0, &format!("{}{HTTP}timeout = '200ms'\n{flips}", web(1)));
-        assert!(results.number("SELECT count(*) FROM faults WHERE applied AND evidence LIKE '%bit%of nginx%'") >= 1.0);
+        let results = env.experiment(4.0, &format!("{}{HTTP}timeout = '200ms'\n{flips}", web(1)));
+        assert!(
+            results.query_number("SELECT count(*) FROM faults WHERE applied AND evidence LIKE '%bit%of nginx%'") >= 1.0
+        );
         results.assert_each("summary", "availability < 1");
     }
 }
 
 #[test]
 fn calls_fail_in_a_running_server_and_work_again_afterwards() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let mut lab = Lab::new();
-    lab.drop_root();
+    let mut env = TestEnvironment::new();
+    env.drop_root();
     let fault =
         "[[faults]]\nkind = 'syscall'\ntarget = 'web'\ncalls = 'open'\nerrors = 'EMFILE'\nat = '0.5s'\nfor = '1s'";
-    let results = lab.experiment(2.5, &format!("{}{HTTP}{fault}\npath = '*.html'", web(1)));
+    let results = env.experiment(2.5, &format!("{}{HTTP}{fault}\npath = '*.html'", web(1)));
     results.assert_each("phases", "iif(phase = 'during', availability < 0.3, availability > 0.9)");
-    assert_mentions(&results.log_of("web-1"), &["Too many open files"]);
+    assert_contains_all(&results.log_of("web-1"), &["Too many open files"]);
     results.assert_each("operations WHERE outcome != 'ok'", "detail = 'status 500'");
 
-    let (run, results) = lab.attempt(2.0, &format!("{}{HTTP}{fault}\npath = '*.png'", web(1)));
-    assert_mentions(&run.exited(1).stderr, &["showed no evidence"]);
+    let (run, results) = env.attempt(2.0, &format!("{}{HTTP}{fault}\npath = '*.png'", web(1)));
+    assert_contains_all(&run.assert_exit_code(1).stderr, &["showed no evidence"]);
     results.assert_each("faults", "NOT applied");
 }

@@ -1,17 +1,17 @@
 //! Measures agree with what can be worked out on paper.
 
 use crate::experiments::{HTTP, NGINX, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
 fn one_of_two_servers_down_for_half_the_time_loses_a_quarter() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let kill = "[[faults]]\nkind = 'kill'\ntarget = 'web-1'\nat = '1s'\nfor = '3s'";
-    let (run, results) = lab.attempt(6.0, &format!("expect = 'availability >= 0.9'{}{HTTP}{kill}", web(2)));
-    assert_mentions(&run.exited(1).stderr, &["availability >= 0.9"]);
+    let (run, results) = env.attempt(6.0, &format!("expect = 'availability >= 0.9'{}{HTTP}{kill}", web(2)));
+    assert_contains_all(&run.assert_exit_code(1).stderr, &["availability >= 0.9"]);
     results.assert_each("summary", "operations = 1200 AND abs(availability - 0.75) < 0.03 AND wrong = 0");
     results.assert_each("summary", "downtime_s < 0.5 AND recovery_s BETWEEN 2.9 AND 3.7");
     results.assert_each("summary", "lost_writes ISNULL AND linearizable ISNULL");
@@ -21,78 +21,81 @@ fn one_of_two_servers_down_for_half_the_time_loses_a_quarter() {
 
 #[test]
 fn a_pause_shows_in_the_percentiles_because_latency_counts_from_when_a_request_was_due() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let pause = "timeout = '3s'\nconnections = 2\n[[faults]]\nkind = 'pause'\ntarget = 'web'\nat = '1s'\nfor = '1s'";
-    let results = lab.experiment(4.0, &format!("{}{HTTP}{pause}", web(1)));
+    let results = env.experiment(4.0, &format!("{}{HTTP}{pause}", web(1)));
     results.assert_each("summary", "availability = 1 AND p50_ms < 200 AND p90_ms > 500 AND p99_ms > 900");
     results.assert_each("phases WHERE phase = 'during'", "p50_ms BETWEEN 400 AND 900");
 }
 
 #[test]
 fn a_timeout_is_unknown_and_late_if_its_answer_comes_afterwards() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let pause = "timeout = '300ms'\n[[faults]]\nkind = 'pause'\ntarget = 'web'\nat = '0.5s'\nfor = '1.5s'";
-    let results = lab.experiment(3.0, &format!("{}{HTTP}{pause}", web(1)));
+    let results = env.experiment(3.0, &format!("{}{HTTP}{pause}", web(1)));
     results.assert_each("summary", "failed = 0 AND late > 50 AND no_answer > 50 AND unknown = late + no_answer");
     results.assert_each("faults", "abs(downtime_s - 1.2) < 0.3 AND abs(recovery_s - 1.2) < 0.4");
 }
 
 #[test]
 fn a_service_that_stays_down_has_no_recovery_time_and_that_fails_an_expectation() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let kill = "[[faults]]\nkind = 'kill'\ntarget = 'web'\nat = '1s'";
-    let (run, results) = lab.attempt(2.0, &format!("expect = 'recovery_s < 60'{}{HTTP}{kill}", web(1)));
-    run.exited(1);
+    let (run, results) = env.attempt(2.0, &format!("expect = 'recovery_s < 60'{}{HTTP}{kill}", web(1)));
+    run.assert_exit_code(1);
     results.assert_each("faults", "abs(downtime_s - 1) < 0.2 AND recovery_s ISNULL AND end_s ISNULL");
 }
 
 #[test]
 fn a_second_fault_does_not_cut_an_outage_in_two_nor_lend_its_own_to_the_first() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let harmless = |at| format!("[[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'web'\nat = '{at}s'\n");
     let repaired = "[[faults]]\nkind = 'kill'\ntarget = 'web'\nat = '1s'\nfor = '0.1s'\n";
     let slow_start = web(1).replace("exec /usr", "test -e old && sleep 1.2; touch old; exec /usr");
-    let results = lab.experiment(3.3, &format!("{slow_start}{HTTP}{}{repaired}{}", harmless(0.2), harmless(1.7)));
+    let results = env.experiment(3.3, &format!("{slow_start}{HTTP}{}{repaired}{}", harmless(0.2), harmless(1.7)));
     results.assert_each("faults WHERE id < 3", "iif(id = 1, downtime_s = 0, downtime_s > 1.25 AND recovery_s > 1.25)");
 }
 
 #[test]
 fn a_mistyped_path_is_no_healthy_service() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let (lab, text) = (Lab::new(), format!("{}{HTTP}path = '/helth'", web(1)));
-    assert_mentions(&lab.attempt(0.2, &text).0.exited(2).stderr, &["/helth gives status 404"]);
-    lab.experiment(0.2, &format!("{text}\nstatus = 404")).assert_each("summary", "availability = 1");
+    let (env, text) = (TestEnvironment::new(), format!("{}{HTTP}path = '/helth'", web(1)));
+    assert_contains_all(&env.attempt(0.2, &text).0.assert_exit_code(2).stderr, &["/helth gives status 404"]);
+    env.experiment(0.2, &format!("{text}\nstatus = 404")).assert_each("summary", "availability = 1");
 }
 
 #[test]
 fn repeats_give_intervals_and_the_gate_catches_a_version_that_is_worse() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let rest =
         "[network]\ndelay = '$DELAY'\n[measures]\nslow = 'SELECT count(*) FROM operations WHERE latency_ms > 50'";
-    lab.write("experiment.toml", format!("duration = '0.3s'\nvars.DELAY = '1ms'{}{HTTP}{rest}", web(1)));
-    assert_mentions(&lab.run("faultload run . --repeat 3 --out old.db").succeeded().stdout, &["95% intervals", "slow"]);
-    lab.run("faultload run . --repeat 3 --out new.db --set DELAY=60ms").succeeded();
-    lab.results("new.db").assert_each("summary", "slow = 60");
-    assert_mentions(
-        &lab.run("faultload compare old.db new.db --gate").exited(1).stderr,
+    env.write("experiment.toml", format!("duration = '0.3s'\nvars.DELAY = '1ms'{}{HTTP}{rest}", web(1)));
+    assert_contains_all(
+        &env.run("faultload run . --repeat 3 --out old.db").assert_success().stdout,
+        &["95% intervals", "slow"],
+    );
+    env.run("faultload run . --repeat 3 --out new.db --set DELAY=60ms").assert_success();
+    env.results("new.db").assert_each("summary", "slow = 60");
+    assert_contains_all(
+        &env.run("faultload compare old.db new.db --gate").assert_exit_code(1).stderr,
         &["new.db is worse in p50_ms"],
     );
-    lab.run("faultload compare new.db old.db --gate").succeeded();
+    env.run("faultload compare new.db old.db --gate").assert_success();
 }

@@ -1,45 +1,45 @@
 //! `message` faults, through a proxy of which the service knows nothing.
 
 use crate::experiments::{HTTP, NGINX, postgres, redis, web};
-use crate::support::{Campaign, Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 
 const REDIS: &str = "\n[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 100\n";
 
 /// As the evidence of a fault gives them.
-fn hits(results: &Campaign, id: u32) -> f64 {
-    let evidence = results.column(&format!("SELECT evidence FROM faults WHERE id = {id} AND applied"));
+fn hits(results: &TestResultsFile, id: u32) -> f64 {
+    let evidence = results.query_column(&format!("SELECT evidence FROM faults WHERE id = {id} AND applied"));
     evidence.split(' ').nth(2).and_then(|count| count.parse().ok()).unwrap_or_else(|| panic!("{evidence}"))
 }
 
 #[test]
 fn errors_hit_open_connections_for_just_as_long_as_the_fault_lasts() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
     for is_ordinary in [false, true] {
-        let mut lab = Lab::new();
+        let mut env = TestEnvironment::new();
         if is_ordinary {
-            lab.drop_root();
+            env.drop_root();
         }
         let fault = "[[faults]]\nkind = 'message'\ntarget = 'web-1'\naction = 'error'\nat = '0.5s'\nfor = '1s'";
-        let results = lab.experiment(2.5, &format!("{}{HTTP}timeout = '10s'\n{fault}\nshare = '50%'", web(2)));
+        let results = env.experiment(2.5, &format!("{}{HTTP}timeout = '10s'\n{fault}\nshare = '50%'", web(2)));
         let failed = "operations WHERE outcome != 'ok'";
         assert!(hits(&results, 1) > 10.0);
-        assert_eq!(results.number(&format!("SELECT count(*) FROM {failed}")), hits(&results, 1));
-        assert_eq!(results.column(&format!("SELECT DISTINCT node FROM {failed}")), "web-1");
-        assert!(results.number(&format!("SELECT max(start_s) - (SELECT end_s FROM faults) FROM {failed}")) < 0.0);
+        assert_eq!(results.query_number(&format!("SELECT count(*) FROM {failed}")), hits(&results, 1));
+        assert_eq!(results.query_column(&format!("SELECT DISTINCT node FROM {failed}")), "web-1");
+        assert!(results.query_number(&format!("SELECT max(start_s) - (SELECT end_s FROM faults) FROM {failed}")) < 0.0);
     }
 }
 
 #[test]
 fn a_write_whose_reply_is_lost_is_unknown_and_one_that_is_corrupted_is_lost() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'message'\ntarget = 'redis'\nfirst = 5\nmatch = { command = '$WRITE' }";
     let run = |keys| {
-        lab.experiment(1.0, &format!("vars = {{ WRITE = 'S*' }}\n{}{REDIS}timeout = '10s'\n{fault}\n{keys}", redis("")))
+        env.experiment(1.0, &format!("vars = {{ WRITE = 'S*' }}\n{}{REDIS}timeout = '10s'\n{fault}\n{keys}", redis("")))
     };
     run("action = 'lose-reply'\nclose = true").assert_each("summary", "unknown = 5 AND failed = 0 AND lost_writes = 0");
     run("action = 'corrupt'").assert_each("summary", "availability = 1 AND lost_writes BETWEEN 1 AND 5");
@@ -47,58 +47,58 @@ fn a_write_whose_reply_is_lost_is_unknown_and_one_that_is_corrupted_is_lost() {
 
 #[test]
 fn postgres_fails_the_statements_that_match_over_an_emulated_network() {
-    let (lab, Some(db)) = (Lab::new(), postgres("")) else { return };
+    let (env, Some(db)) = (TestEnvironment::new(), postgres("")) else { return };
     let rest = "[network]\ndelay = '1ms'\nloss = '0.1%'\n[workload]\nkind = 'postgres'\ntarget = 'db'\ntimeout = '10s'
         [[faults]]\nkind = 'message'\ntarget = 'db'\naction = 'error'\nmatch = { statement = 'INSERT *' }\nfirst = 7";
-    lab.experiment(1.5, &format!("{db}{rest}")).assert_each("summary", "operations - ok = 7 AND lost_writes = 0");
+    env.experiment(1.5, &format!("{db}{rest}")).assert_each("summary", "operations - ok = 7 AND lost_writes = 0");
 }
 
 #[test]
 fn messages_between_nodes_are_hit_by_peer_and_the_server_sees_its_clients_own_addresses() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let mut lab = Lab::new();
-    lab.drop_root();
+    let mut env = TestEnvironment::new();
+    env.drop_root();
     // Each has one connection, from before the measured time.
     let rest = "[nodes.client]\ncount = 2\nafter = 'redis'\nready = { log = 'addr' }
         command = 'while sleep 0.05; do echo CLIENT INFO; done | stdbuf -oL redis-cli -h redis'
         [[faults]]\nkind = 'message'\ntarget = 'redis'\nport = 6379\nprotocol = 'redis'\npeers = 'client-2'
         action = 'error'\ncode = 'BUSY'\nfirst = 2";
-    let results = lab.experiment(1.5, &format!("{}{rest}", redis("")));
+    let results = env.experiment(1.5, &format!("{}{rest}", redis("")));
     let [first, second] = ["client-1", "client-2"].map(|node| results.log_of(node));
     assert_eq!([&first, &second].map(|log| log.matches("BUSY injected by faultload").count()), [0, 2]);
-    assert_mentions(&first, &[" addr=10.77.0.2:", " laddr=10.77.0.1:6379 "]);
-    assert_mentions(second.rsplit("BUSY").next().unwrap(), &[" addr=10.77.0.3:"]);
+    assert_contains_all(&first, &[" addr=10.77.0.2:", " laddr=10.77.0.1:6379 "]);
+    assert_contains_all(second.rsplit("BUSY").next().unwrap(), &[" addr=10.77.0.3:"]);
 }
 
 #[test]
 fn a_node_that_is_down_still_refuses_connections() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let rest = "[nodes.client]\nafter = 'web'\ncommand = 'while sleep 0.1; do curl -s web; echo exit $?; done'
         [[faults]]\nkind = 'kill'\nname = 'kill'\ntarget = 'web'\nfor = '1s'
         [[faults]]\nkind = 'message'\ntarget = 'web'\nport = 80\nprotocol = 'http'\nafter = 'kill'\naction = 'error'";
-    let results = lab.experiment(3.0, &format!("{}{rest}", web(1)));
-    assert_mentions(&results.log_of("client-1"), &["exit 7", "injected by faultload"]);
+    let results = env.experiment(3.0, &format!("{}{rest}", web(1)));
+    assert_contains_all(&results.log_of("client-1"), &["exit 7", "injected by faultload"]);
 }
 
 #[test]
 fn a_fault_that_hits_no_message_fails_the_run_and_says_why() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (keys, reason) in [
         ("match = { path = '/absent' }", "drop hit 0 of 0 matching messages, among "),
         ("protocol = 'giop'", "were not understood"),
         ("port = 81\nprotocol = 'http'", "no other host has connected"),
     ] {
         let fault = format!("[[faults]]\nkind = 'message'\ntarget = 'web'\naction = 'drop'\n{keys}");
-        let (run, results) = lab.attempt(0.5, &format!("{}{HTTP}timeout = '10s'\n{fault}", web(1)));
-        assert_mentions(&run.exited(1).stderr, &["showed no evidence on web-1", reason]);
+        let (run, results) = env.attempt(0.5, &format!("{}{HTTP}timeout = '10s'\n{fault}", web(1)));
+        assert_contains_all(&run.assert_exit_code(1).stderr, &["showed no evidence on web-1", reason]);
         results.assert_each("faults", "NOT applied");
         results.assert_each("summary", "availability = 1");
     }
@@ -106,7 +106,7 @@ fn a_fault_that_hits_no_message_fails_the_run_and_says_why() {
 
 #[test]
 fn a_message_fault_that_could_not_work_is_refused_before_anything_starts() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (keys, reason) in [
         ("", "needs the key action"),
         ("action = 'eror'", "error"),
@@ -118,7 +118,7 @@ fn a_message_fault_that_could_not_work_is_refused_before_anything_starts() {
         ("action = 'error'\ncode = 99", "HTTP status"),
     ] {
         let fault = format!("[[faults]]\nkind = 'message'\ntarget = 'web'\n{keys}");
-        lab.write("experiment.toml", format!("duration = '1s'\n{}{HTTP}{fault}", web(1)));
-        lab.assert_refuses("faultload run experiment.toml", &["line ", reason]);
+        env.write("experiment.toml", format!("duration = '1s'\n{}{HTTP}{fault}", web(1)));
+        env.assert_rejected("faultload run experiment.toml", &["line ", reason]);
     }
 }

@@ -1,20 +1,20 @@
 //! Faults that end, stop and start nodes.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 const POLITE: &str = "[nodes.a]\nsetup = 'echo setup'\nready = { log = 'start' }
     command = \"trap 'echo bye; exit' TERM; ls; touch kept; sleep 999 & sleep 0.05; echo start; wait\"\n";
 
 #[test]
 fn kill_stop_and_leave_differ_in_last_words_and_in_what_is_kept() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (kind, log) in [
         ("kill", "setup start kept start"),
         ("stop", "setup start bye kept start"),
         ("leave", "setup start bye setup start"),
     ] {
-        let results = lab.experiment(1.0, &format!("{POLITE}[[faults]]\nkind = '{kind}'\ntarget = 'a'\nfor = '200ms'"));
+        let results = env.experiment(1.0, &format!("{POLITE}[[faults]]\nkind = '{kind}'\ntarget = 'a'\nfor = '200ms'"));
         assert_eq!(results.log_of("a-1"), log);
         results.assert_each("faults", "applied AND evidence LIKE '2 processes%' AND end_s - start_s >= 0.2");
     }
@@ -22,69 +22,69 @@ fn kill_stop_and_leave_differ_in_last_words_and_in_what_is_kept() {
 
 #[test]
 fn a_node_that_ignores_a_stop_is_killed_after_its_grace() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let node = "[nodes.a]\ncommand = \"trap '' TERM; echo deaf; sleep 999\"\nready = { log = 'deaf' }";
-    let results = lab.experiment(1.0, &format!("{node}\n[[faults]]\nkind = 'stop'\ntarget = 'a'\ngrace = '300ms'"));
+    let results = env.experiment(1.0, &format!("{node}\n[[faults]]\nkind = 'stop'\ntarget = 'a'\ngrace = '300ms'"));
     results.assert_each("faults", "evidence LIKE '%killed, 300ms after SIGTERM'");
     results.assert_each("nodes", "up = 0");
 }
 
 #[test]
 fn a_pause_stops_every_process_of_the_node() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let node = "[nodes.a]\ncommand = 'tick() { while echo tick; do sleep 0.02; done; }; tick & tick'";
     let results =
-        lab.experiment(1.5, &format!("{node}\n[[faults]]\nkind = 'pause'\ntarget = 'a'\nat = '0.3s'\nfor = '0.7s'"));
+        env.experiment(1.5, &format!("{node}\n[[faults]]\nkind = 'pause'\ntarget = 'a'\nat = '0.3s'\nfor = '0.7s'"));
     results.assert_each("logs, faults", "time_s NOT BETWEEN start_s + 0.15 AND end_s - 0.05");
-    assert!(results.number("SELECT count(*) FROM logs WHERE time_s > 1.1") > 5.0);
+    assert!(results.query_number("SELECT count(*) FROM logs WHERE time_s > 1.1") > 5.0);
 }
 
 #[test]
 fn the_workload_follows_nodes_that_join_and_leave() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let faults = "[[faults]]\nkind = 'join'\ntarget = 'web'\nat = '0.5s'
         [[faults]]\nkind = 'leave'\ntarget = 'web-1'\nat = '1.5s'";
-    let results = lab.experiment(2.5, &format!("{}spare = 1{HTTP}{faults}", web(1)));
+    let results = env.experiment(2.5, &format!("{}spare = 1{HTTP}{faults}", web(1)));
     results.assert_each("summary", "availability > 0.98");
     results.assert_each("operations", "iif(node = 'web-1', start_s < 1.7, start_s > 0.4)");
 }
 
 #[test]
 fn churn_replaces_nodes_and_keeps_their_number() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let churn = "spare = 2\n[[faults]]\nkind = 'churn'\ntarget = 'n'\nevery = '200ms'\ntimes = 5";
-    let results = lab.experiment(1.5, &(idle("n", 4) + churn));
-    assert_eq!(results.number("SELECT count(*) FROM faults WHERE applied AND evidence LIKE '%joined'"), 5.0);
-    assert_eq!(results.number("SELECT sum(up) FROM nodes"), 4.0);
+    let results = env.experiment(1.5, &(idle("n", 4) + churn));
+    assert_eq!(results.query_number("SELECT count(*) FROM faults WHERE applied AND evidence LIKE '%joined'"), 5.0);
+    assert_eq!(results.query_number("SELECT sum(up) FROM nodes"), 4.0);
 }
 
 #[test]
 fn a_site_fails_as_one() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "site = ['eu', 'us']\n[[faults]]\nkind = 'kill'\ntarget = { site = 'us' }";
-    let results = lab.experiment(0.5, &format!("{}site = 'us'{}{fault}", idle("db", 1), idle("n", 4)));
-    assert_eq!(results.column("SELECT node FROM nodes WHERE NOT up"), "db-1 n-2 n-4");
+    let results = env.experiment(0.5, &format!("{}site = 'us'{}{fault}", idle("db", 1), idle("n", 4)));
+    assert_eq!(results.query_column("SELECT node FROM nodes WHERE NOT up"), "db-1 n-2 n-4");
     results.assert_each("faults", "id = 1");
 }
 
 #[test]
 fn a_command_is_undone_and_one_that_fails_fails_the_run() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let node = idle("a", 1)
         + "[sensors.files]\nevery = '50ms'\ncommand = 'ls | wc -l'\n[[faults]]\nkind = 'command'\ntarget = 'a'\n";
-    let results = lab.experiment(1.2, &format!("{node}command = 'touch x'\nundo = 'rm x'\nat = '0.2s'\nfor = '0.5s'"));
-    assert_eq!(results.column("SELECT max(value) || files FROM samples, nodes WHERE sensor = 'files'"), "10");
-    let (run, results) = lab.attempt(0.3, &format!("{node}command = 'rm absent'"));
-    assert_mentions(&run.exited(1).stderr, &["could not be applied on a-1", "cannot remove 'absent'"]);
+    let results = env.experiment(1.2, &format!("{node}command = 'touch x'\nundo = 'rm x'\nat = '0.2s'\nfor = '0.5s'"));
+    assert_eq!(results.query_column("SELECT max(value) || files FROM samples, nodes WHERE sensor = 'files'"), "10");
+    let (run, results) = env.attempt(0.3, &format!("{node}command = 'rm absent'"));
+    assert_contains_all(&run.assert_exit_code(1).stderr, &["could not be applied on a-1", "cannot remove 'absent'"]);
     results.assert_each("faults", "NOT applied");
 }
 
 #[test]
 fn a_node_that_cannot_start_again_is_reported_with_its_log() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (keys, second_life) in [
         ("ready.log = 'serving'", "exit 1"),
         ("ready.log = 'serving'\nrestart = 'always'\nrestart_delay = '50ms'", "exit 1"),
@@ -97,8 +97,8 @@ fn a_node_that_cannot_start_again_is_reported_with_its_log() {
         // The second time it is started only as the run ends.
         for length in ["50ms", "1h"] {
             let kill = format!("[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '0.2s'\nfor = '{length}'");
-            assert_mentions(
-                &lab.attempt(0.4, &format!("{node}\n{kill}")).0.exited(1).stderr,
+            assert_contains_all(
+                &env.attempt(0.4, &format!("{node}\n{kill}")).0.assert_exit_code(1).stderr,
                 &["could not start again", "stale lock"],
             );
         }
@@ -107,7 +107,7 @@ fn a_node_that_cannot_start_again_is_reported_with_its_log() {
 
 #[test]
 fn a_command_that_never_ends_lasts_as_long_as_its_fault() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'command'\ntarget = 'a'\ncommand = 'sleep 999'\nundo = 'true'\nfor = '0.3s'";
-    lab.experiment(1.0, &(idle("a", 1) + fault)).assert_each("faults", "applied AND end_s BETWEEN 0.3 AND 0.55");
+    env.experiment(1.0, &(idle("a", 1) + fault)).assert_each("faults", "applied AND end_s BETWEEN 0.3 AND 0.55");
 }

@@ -1,24 +1,24 @@
 //! Sensors give numbers, or NULL.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
 fn built_in_sensors_cover_all_the_processes_of_a_node() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let nodes = "[nodes.busy]\ncommand = \"sh -c 'while :; do :; done'; true\"
         [nodes.large]\ncommand = '''perl -e '$| = 1; $x = 1; $x x= 5e7; print qq(full\\n); sleep 99'; true'''\nready = { log = 'full' }";
-    let results = lab.experiment(1.2, &(idle("calm", 1) + nodes));
+    let results = env.experiment(1.2, &(idle("calm", 1) + nodes));
     results.assert_each("nodes", "iif(node_group = 'busy', cpu BETWEEN 0.2 AND 1.1, cpu < 0.05)");
     results.assert_each("nodes", "iif(node_group = 'large', memory BETWEEN 50e6 AND 70e6, memory < 10e6)");
 }
 
 #[test]
 fn commands_endpoints_and_logs_give_values_until_the_node_is_down() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let sensors = r#"
         [sensors]
         rank = { command = "echo $NODE_INDEX", every = "100ms" }
@@ -35,10 +35,10 @@ fn commands_endpoints_and_logs_give_values_until_the_node_is_down() {
         kind = "kill"
         target = { where = "rank = 2" }
         at = "0.8s""#;
-    let results = lab.experiment(1.2, &format!("{}{HTTP}{sensors}", web(2)));
+    let results = env.experiment(1.2, &format!("{}{HTTP}{sensors}", web(2)));
     let values = "rank = 1 AND plain = 7 AND series = 2.5 AND errors >= 2 AND broken ISNULL";
     results
         .assert_each("nodes WHERE node = 'web-1'", &format!("{values} AND bytes_out > bytes_in AND bytes_in > 5000"));
     results.assert_each("nodes WHERE node = 'web-2'", "up = 0 AND coalesce(rank, plain, series, errors, cpu) ISNULL");
-    assert_mentions(&results.notes(), &["The sensor broken failed", "exit 1"]);
+    assert_contains_all(&results.notes(), &["The sensor broken failed", "exit 1"]);
 }

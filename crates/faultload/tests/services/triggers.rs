@@ -1,36 +1,39 @@
 //! When faults fire, and at whom.
 
 use crate::experiments::{NGINX, idle, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 const MARK: &str = "\n[[faults]]\nkind = 'command'\ncommand = 'true'\n";
 
 #[test]
 fn faults_fire_at_a_time_at_intervals_and_after_one_another() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let faults = format!(
         "{MARK}target = 'n'\nname = 'beat'\nat = '0.2s'\nevery = '0.4s'\ntimes = 3
         [[faults]]\nkind = 'pause'\ntarget = 'n'\nname = 'nap'\nafter = 'beat'\nwait = '0.2s'\nfor = '0.4s'
         [[faults]]\nkind = 'kill'\ntarget = 'n'\nafter = 'nap'"
     );
-    let results = lab.experiment(2.5, &(idle("n", 1) + &faults));
-    assert_eq!(results.column("SELECT kind FROM faults ORDER BY id"), "command command command pause kill");
+    let results = env.experiment(2.5, &(idle("n", 1) + &faults));
+    assert_eq!(results.query_column("SELECT kind FROM faults ORDER BY id"), "command command command pause kill");
     results.assert_each("faults", "start_s - ('[0, 0.2, 0.6, 1.0, 1.2, 1.6]' ->> id) BETWEEN 0 AND 0.3");
 }
 
 #[test]
 fn random_times_and_picks_come_from_the_seed() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let fault = "target = { group = 'n', pick = 1 }\nrandom = '100ms'\ntimes = 6";
-    lab.write("experiment.toml", format!("duration = '2s'{}{MARK}{fault}", idle("n", 9)));
+    env.write("experiment.toml", format!("duration = '2s'{}{MARK}{fault}", idle("n", 9)));
     for run in
-        ["--seed 5 --out a.db", "--seed 4 --repeat 2 --out b.db"].map(|it| lab.start(&format!("faultload run . {it}")))
+        ["--seed 5 --out a.db", "--seed 4 --repeat 2 --out b.db"].map(|it| env.spawn(&format!("faultload run . {it}")))
     {
-        run.wait().succeeded();
+        run.wait().assert_success();
     }
     let of = |file, variant: &str| {
-        let (results, rows) = (lab.results(file), format!("FROM faults WHERE variant = '{variant}' ORDER BY id"));
-        (results.column(&format!("SELECT node {rows}")), results.number(&format!("SELECT max(start_s) {rows}")))
+        let (results, rows) = (env.results(file), format!("FROM faults WHERE variant = '{variant}' ORDER BY id"));
+        (
+            results.query_column(&format!("SELECT node {rows}")),
+            results.query_number(&format!("SELECT max(start_s) {rows}")),
+        )
     };
     let (five, four, five_again) = (of("a.db", "default"), of("b.db", "default#1"), of("b.db", "default#2"));
     assert!(
@@ -41,15 +44,15 @@ fn random_times_and_picks_come_from_the_seed() {
 
 #[test]
 fn a_log_line_fires_a_fault_on_the_node_that_wrote_it() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let nodes = "[nodes.n]\ncount = 3\ncommand = 'sleep 0.5; echo term $NODE_INDEX; sleep 99'";
-    let results = lab.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'kill'\non_log = 'term [2]'"));
-    assert_eq!(results.column("SELECT node FROM nodes WHERE NOT up"), "n-2");
+    let results = env.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'kill'\non_log = 'term [2]'"));
+    assert_eq!(results.query_column("SELECT node FROM nodes WHERE NOT up"), "n-2");
 }
 
 #[test]
 fn a_run_never_passes_by_doing_nothing() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (keys, piece) in [
         ("target = 'n'\nwhen = 'SELECT max(cpu) > 99 FROM nodes'", "its when was never true"),
         ("on_log = 'absent'", "no log line matched"),
@@ -57,18 +60,18 @@ fn a_run_never_passes_by_doing_nothing() {
         ("target = 'n'\nevery = '100ms'\nuntil = 'SELECT 0'", "never met its until"),
     ] {
         let text = format!("{}{MARK}{keys}", idle("n", 1));
-        assert_mentions(&lab.attempt(0.3, &text).0.exited(1).stderr, &[piece]);
-        assert_mentions(&lab.experiment(0.3, &format!("{text}\noptional = true")).notes(), &[piece]);
+        assert_contains_all(&env.attempt(0.3, &text).0.assert_exit_code(1).stderr, &[piece]);
+        assert_contains_all(&env.experiment(0.3, &format!("{text}\noptional = true")).notes(), &[piece]);
     }
 }
 
 /// The example of the ACME paper.
 #[test]
 fn the_rate_rises_until_the_mean_load_has_doubled_and_then_half_the_nodes_die() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let rule = r#"
         [workload]
         kind = "http"
@@ -85,14 +88,14 @@ fn the_rate_rises_until_the_mean_load_has_doubled_and_then_half_the_nodes_die() 
         kind = "kill"
         after = "ramp"
         target = { group = "web", pick = "50%" }"#;
-    let results = lab.experiment(7.0, &(web(4) + rule));
-    assert_eq!(results.number("SELECT sum(up) FROM nodes"), 2.0);
-    let kill = results.number("SELECT min(start_s) FROM faults WHERE kind = 'kill'");
-    let steps = results.number("SELECT count(*) FROM faults WHERE kind = 'rate'");
+    let results = env.experiment(7.0, &(web(4) + rule));
+    assert_eq!(results.query_number("SELECT sum(up) FROM nodes"), 2.0);
+    let kill = results.query_number("SELECT min(start_s) FROM faults WHERE kind = 'kill'");
+    let steps = results.query_number("SELECT count(*) FROM faults WHERE kind = 'rate'");
     results.assert_each("faults WHERE kind = 'rate'", &format!("start_s < {kill}"));
-    let before = results.number("SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND time_s < 1.6");
+    let before = results.query_number("SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND time_s < 1.6");
     let last = format!("SELECT value, max(time_s) FROM samples WHERE sensor = 'cpu' AND time_s < {kill} GROUP BY node");
-    assert!(results.number(&format!("SELECT avg(value) FROM ({last})")) >= 2.0 * before);
-    let rate = results.number("SELECT count(*) / 0.5 FROM operations WHERE start_s >= 6.5");
+    assert!(results.query_number(&format!("SELECT avg(value) FROM ({last})")) >= 2.0 * before);
+    let rate = results.query_number("SELECT count(*) / 0.5 FROM operations WHERE start_s >= 6.5");
     assert!((rate / (400.0 * 1.5f64.powf(steps)) - 1.0).abs() < 0.02, "{rate} after {steps} steps");
 }

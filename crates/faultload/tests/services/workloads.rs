@@ -1,7 +1,7 @@
 //! Each workload, and its checks, on a server that keeps its promises and on one that does not.
 
 use crate::experiments::{HTTP, NGINX, postgres, redis, web};
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 fn crash(target: &str) -> String {
     format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nat = '0.7s'\nfor = '100ms'")
@@ -9,61 +9,61 @@ fn crash(target: &str) -> String {
 
 #[test]
 fn http_tells_a_wrong_body_from_an_error_and_leaves_out_what_is_masked() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let change =
         |at, command| format!("\n[[faults]]\nkind = 'command'\ntarget = 'web'\nat = '{at}s'\ncommand = '{command}'");
     let faults = [(0.5, "sed -i s/h/j/ index.html"), (1.0, "sed -i s/o/O/ index.html"), (1.5, "rm index.html")];
     let faults = faults.map(|(at, command)| change(at, command)).concat();
-    let results = lab.experiment(2.0, &format!("{}{HTTP}mask = '^[hj]'{faults}", web(1)));
+    let results = env.experiment(2.0, &format!("{}{HTTP}mask = '^[hj]'{faults}", web(1)));
     let outcomes =
         "SELECT DISTINCT outcome || ':' || ifnull(detail, '') FROM operations WHERE detail IS NOT 'status 404'";
-    assert_eq!(results.column(outcomes), "ok: wrong:the body differs at byte 3 failed:status 403");
+    assert_eq!(results.query_column(outcomes), "ok: wrong:the body differs at byte 3 failed:status 403");
     results.assert_each("operations WHERE start_s < 0.9", "outcome = 'ok'");
 }
 
 #[test]
 fn a_workload_that_cannot_keep_up_says_so() {
-    if lacks(NGINX) {
+    if skip_without(NGINX) {
         return;
     }
-    let lab = Lab::new();
-    let (run, results) = lab.attempt(1.0, &(web(1) + &HTTP.replace("200", "9000000")));
-    assert_mentions(&run.stdout, &["could not keep up"]);
+    let env = TestEnvironment::new();
+    let (run, results) = env.attempt(1.0, &(web(1) + &HTTP.replace("200", "9000000")));
+    assert_contains_all(&run.stdout, &["could not keep up"]);
     results.assert_each("summary", "NOT kept_up AND abs(operations + unsent - 9000000) < 10");
     let faults = "[[faults]]\nkind = 'pause'\ntarget = 'web'\nfor = '0.5s'";
-    let slow = lab.experiment(1.0, &format!("{}{HTTP}connections = 2\n{faults}", web(1)));
+    let slow = env.experiment(1.0, &format!("{}{HTTP}connections = 2\n{faults}", web(1)));
     slow.assert_each("summary", "unsent = 0 AND p99_ms > 300");
 }
 
 #[test]
 fn redis_loses_writes_in_a_crash_unless_it_has_an_append_only_file() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
     let text =
         format!("{variants}{}[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 400\n", redis("--appendonly $AOF"));
-    let sets = lab.experiment(1.5, &format!("{text}{}", crash("redis")));
+    let sets = env.experiment(1.5, &format!("{text}{}", crash("redis")));
     let before =
-        sets.number("SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok' AND start_s < 0.79");
+        sets.query_number("SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok' AND start_s < 0.79");
     sets.assert_each("summary", &format!("iif(variant = 'no', abs(lost_writes - {before}) < 20, lost_writes = 0)"));
-    let registers = lab.experiment(1.5, &format!("{text}check = 'register'\nkeys = 20{}", crash("redis")));
+    let registers = env.experiment(1.5, &format!("{text}check = 'register'\nkeys = 20{}", crash("redis")));
     registers.assert_each("summary", "linearizable = (variant = 'yes') AND lost_writes ISNULL");
 }
 
 #[test]
 fn writes_that_cannot_be_read_at_the_end_are_not_counted_as_kept() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let rest = "[workload]\nkind = 'redis'\ntarget = 'redis'\n[[faults]]\nkind = 'kill'\ntarget = 'redis'\nat = '0.3s'";
-    let (run, results) = lab.attempt(0.5, &format!("expect = 'lost_writes = 0'{}{rest}", redis("")));
-    assert_mentions(&run.exited(1).stdout, &["Lost writes could not be counted"]);
+    let (run, results) = env.attempt(0.5, &format!("expect = 'lost_writes = 0'{}{rest}", redis("")));
+    assert_contains_all(&run.assert_exit_code(1).stdout, &["Lost writes could not be counted"]);
     results.assert_each("summary", "lost_writes ISNULL");
 }
 
@@ -71,27 +71,27 @@ fn writes_that_cannot_be_read_at_the_end_are_not_counted_as_kept() {
 fn postgres_keeps_its_commits_through_a_crash() {
     let Some(server) = postgres("") else { return };
     for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
-        let mut lab = Lab::new();
+        let mut env = TestEnvironment::new();
         if check == "set" {
-            lab.drop_root();
+            env.drop_root();
         }
         let workload = format!("[workload]\nkind = 'postgres'\ntarget = 'db'\ncheck = '{check}'");
-        let results = lab.experiment(2.5, &format!("{server}{workload}{}", crash("db")));
+        let results = env.experiment(2.5, &format!("{server}{workload}{}", crash("db")));
         results.assert_each("summary", &format!("{verdict} AND failed > 0 AND recovery_s NOTNULL"));
     }
 }
 
 #[test]
 fn etcd_keeps_its_writes_through_a_crash() {
-    if lacks("etcd") {
+    if skip_without("etcd") {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let server = "[nodes.etcd]\nready = { port = 2379 }
         command = '''etcd --election-timeout 100 --heartbeat-interval 10 \\
             --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://etcd:2379'''";
     let results =
-        lab.experiment(2.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd")));
+        env.experiment(2.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd")));
     results.assert_each("summary", "lost_writes = 0 AND failed > 0 AND ok > 60");
 }
 
@@ -108,17 +108,17 @@ done"#;
 
 #[test]
 fn a_client_of_the_users_own_gets_the_same_checks() {
-    if lacks("redis-server") {
+    if skip_without("redis-server") {
         return;
     }
-    let lab = Lab::new();
-    lab.write("client.sh", CLIENT);
+    let env = TestEnvironment::new();
+    env.write("client.sh", CLIENT);
     let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
     let workload =
         "[workload]\nkind = 'command'\ntarget = 'redis'\nrate = 40\ncommand = 'sh $EXPERIMENT_DIR/client.sh'";
     for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
         let text = format!("{variants}{}{workload}\ncheck = '{check}'{}", redis("--appendonly $AOF"), crash("redis"));
-        lab.experiment(1.5, &text)
+        env.experiment(1.5, &text)
             .assert_each("summary", &format!("({verdict}) = (variant = 'yes') AND ok < operations"));
     }
 }

@@ -1,13 +1,13 @@
 //! Seeded chance. `SEED` picks another sequence.
 
-use crate::support::setting;
+use crate::support::env_number;
 use dice::Dice;
 
 pub struct Chance(Dice);
 
 impl Chance {
     pub fn new() -> Self {
-        Self(Dice::new(setting("SEED") as u64, 0))
+        Self(Dice::new(env_number("SEED") as u64, 0))
     }
 
     pub fn below(&mut self, limit: usize) -> usize {

@@ -1,6 +1,6 @@
 //! The docs are run and checked against the product.
 
-use crate::support::{Lab, assert_mentions, lacks};
+use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,16 +10,16 @@ fn page(name: &str) -> PathBuf {
 
 /// Saves each block that begins with its name in a comment, and runs each line after a `$`. Gives what they print.
 fn follow(name: &str) -> String {
-    let (lab, text, mut said) = (Lab::new(), fs::read_to_string(page(name)).unwrap(), String::new());
+    let (env, text, mut said) = (TestEnvironment::new(), fs::read_to_string(page(name)).unwrap(), String::new());
     for (language, block) in text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
         if language != "console" {
-            lab.write(block.split_whitespace().nth(1).unwrap(), block);
+            env.write(block.split_whitespace().nth(1).unwrap(), block);
         }
         let mut commands = block.strip_prefix("$ ").into_iter().flat_map(|block| block.split("\n$ ")).peekable();
         while let Some(command) = commands.next() {
             let shown = commands.next_if(|next| next.starts_with("echo $?"));
             let status = shown.map_or(0, |shown| shown["echo $?".len()..].trim().parse().unwrap());
-            said += &lab.run(command.lines().next().unwrap()).exited(status).stdout;
+            said += &env.run(command.lines().next().unwrap()).assert_exit_code(status).stdout;
         }
     }
     said
@@ -28,7 +28,7 @@ fn follow(name: &str) -> String {
 #[test]
 fn the_tutorial_for_a_program_finds_what_it_says() {
     let findings = ["silent: read(prices)", "silent: write(sum)", "silent: close(sum)", "damaged: openat(prices)"];
-    assert_mentions(
+    assert_contains_all(
         &follow("tutorial-program.md"),
         &[&findings[..], &["hasty.c:8", "hasty.c:10", "careful.c:8"]].concat(),
     );
@@ -36,8 +36,8 @@ fn the_tutorial_for_a_program_finds_what_it_says() {
 
 #[test]
 fn the_tutorial_for_a_service_runs() {
-    if !lacks("redis-server") {
-        assert_mentions(&follow("tutorial-service.md"), &["kill of db-1", "lost writes    0 that", "logged"]);
+    if !skip_without("redis-server") {
+        assert_contains_all(&follow("tutorial-service.md"), &["kill of db-1", "lost writes    0 that", "logged"]);
     }
 }
 
@@ -45,7 +45,7 @@ fn the_tutorial_for_a_service_runs() {
 fn the_catalogue_has_every_model_and_every_kind() {
     let (catalogue, schema) = (fs::read_to_string(page("catalogue.md")).unwrap(), testbed::schema());
     let kinds = schema["definitions"]["Kind"]["enum"].as_array().unwrap().iter().map(|kind| kind.as_str().unwrap());
-    for name in campaign::ModelName::NAMED.map(|model| model.name()).into_iter().chain(kinds) {
+    for name in campaign::FaultModelName::SELECTABLE.map(|model| model.name()).into_iter().chain(kinds) {
         assert!(catalogue.contains(&format!("`{name}`")), "{name} is missing");
     }
 }

@@ -4,9 +4,9 @@
 
 use crate::chance::Chance;
 use crate::samples::*;
-use crate::support::{Lab, tries, wait_until};
+use crate::support::{TestEnvironment, scale_by_effort, wait_until};
 use results::history::find_violation;
-use results::history::jepsen::History;
+use results::history::jepsen::JepsenHistory;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -52,15 +52,15 @@ fn damage(text: &str, chance: &mut Chance) -> Vec<u8> {
 }
 
 fn fuzz(samples: &[&str], count: usize, mut read: impl FnMut(&Path) -> anyhow::Result<()>) {
-    let (lab, mut chance, mut verdicts) = (Lab::new(), Chance::new(), [0; 2]);
-    let path = lab.path("input");
+    let (env, mut chance, mut verdicts) = (TestEnvironment::new(), Chance::new(), [0; 2]);
+    let path = env.path("input");
     for sample in samples {
-        lab.write("input", sample);
+        env.write("input", sample);
         read(&path).unwrap();
     }
-    for _ in 0..tries(count) {
+    for _ in 0..scale_by_effort(count) {
         let bytes = damage(chance.pick::<&str>(samples), &mut chance);
-        lab.write("input", &bytes);
+        env.write("input", &bytes);
         let shown = String::from_utf8_lossy(&bytes);
         let outcome = catch_unwind(AssertUnwindSafe(|| read(&path))).unwrap_or_else(|_| panic!("on this:\n{shown}"));
         verdicts[usize::from(outcome.is_ok())] += 1;
@@ -72,7 +72,7 @@ fn fuzz(samples: &[&str], count: usize, mut read: impl FnMut(&Path) -> anyhow::R
 #[test]
 fn histories() {
     fuzz(&[EDN, JSON_LINES], 5000, |path| {
-        let history = History::read(path, &serde_json::Value::Null)?;
+        let history = JepsenHistory::read(path, &serde_json::Value::Null)?;
         for register in history.registers.values() {
             assert!(find_violation(&register.operations, history.initial, Duration::from_secs(60)).is_ok());
         }
@@ -96,11 +96,11 @@ fn experiments() {
 
 #[test]
 fn campaigns_in_files_with_the_options_of_inject() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let sample = "[program]\ncommand = ['true']\nmodel = ['reg:3', 'mem', 'syscall', 'call']\nmargin = '1%'\nseed = 2\nbits = 2\n\
         errors = ['EIO']\nreturns = ['-1']\npath = ['*.a']\ndelay = '5s'\ntolerance = 1e-9\nmask = ['a{2}']\ntimeout = '3s'\n";
     fuzz(&[sample], 150, |path| {
-        let said = lab.run(&format!("faultload validate {}", path.display()));
+        let said = env.run(&format!("faultload validate {}", path.display()));
         assert!(matches!(said.status, Some(0 | 2)), "{said:#?}");
         anyhow::ensure!(said.status == Some(0), said.stderr);
         Ok(())
@@ -109,11 +109,11 @@ fn campaigns_in_files_with_the_options_of_inject() {
 
 #[test]
 fn toxics_and_rules() {
-    let lab = Lab::new();
-    lab.write("proxies", proxies());
-    lab.write("said", "");
-    let _proxy = lab.start("faultload proxy --port 0 --config proxies > said 2> /dev/null");
-    let said = || std::fs::read_to_string(lab.path("said")).unwrap();
+    let env = TestEnvironment::new();
+    env.write("proxies", proxies());
+    env.write("said", "");
+    let _proxy = env.spawn("faultload proxy --port 0 --config proxies > said 2> /dev/null");
+    let said = || std::fs::read_to_string(env.path("said")).unwrap();
     wait_until("it listens", || said().ends_with('\n'));
     let address = said().trim().rsplit('/').next().unwrap().to_owned();
     let post = |path: &str, body: &[u8]| {

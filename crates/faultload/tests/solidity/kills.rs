@@ -1,7 +1,7 @@
 //! A campaign is killed at random moments, and started again. `EFFORT=10` makes that 200 kills.
 
 use crate::chance::Chance;
-use crate::support::{Lab, announce, tries, wait_until};
+use crate::support::{TestEnvironment, print_uncaptured, scale_by_effort, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::time::{Duration, Instant};
@@ -18,15 +18,16 @@ fn descendants(process: u32) -> Vec<u32> {
 
 #[test]
 fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
-    let (lab, mut chance, start) = (Lab::new(), Chance::new(), Instant::now());
-    lab.run("seq 200 > numbers").succeeded();
-    let (right, length) = (lab.inject(CAMPAIGN).rows(), start.elapsed().min(Duration::from_secs(4)));
-    let (line, results) = (format!("faultload inject --out {FILE} {CAMPAIGN}"), lab.results(FILE));
-    let count = || if lab.path(FILE).exists() { results.number("SELECT count(*) FROM injections") as usize } else { 0 };
+    let (env, mut chance, start) = (TestEnvironment::new(), Chance::new(), Instant::now());
+    env.run("seq 200 > numbers").assert_success();
+    let (right, length) = (env.inject(CAMPAIGN).rows(), start.elapsed().min(Duration::from_secs(4)));
+    let (line, results) = (format!("faultload inject --out {FILE} {CAMPAIGN}"), env.results(FILE));
+    let count =
+        || if env.path(FILE).exists() { results.query_number("SELECT count(*) FROM injections") as usize } else { 0 };
     let (journal, mut committed, mut kills, mut in_commits, mut finished) =
-        (lab.path(&format!("{FILE}-journal")), 0, 0, 0, 0);
-    while kills < tries(20) {
-        let mut running = lab.start(&line);
+        (env.path(&format!("{FILE}-journal")), 0, 0, 0, 0);
+    while kills < scale_by_effort(20) {
+        let mut running = env.spawn(&line);
         thread::sleep(length.mul_f64(chance.below(500) as f64 / 1000.0));
         committed = count().max(committed);
         let aim = chance.below(3);
@@ -40,25 +41,27 @@ fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
         let ended = running.wait();
         assert!(matches!(ended.status, None | Some(0 | 2)), "{ended:#?}");
         assert!(ended.status != Some(2) || !helpers.is_empty(), "{ended:#?}");
-        wait_until("all its processes have gone", || lab.processes().is_empty());
+        wait_until("all its processes have gone", || env.process_names().is_empty());
         in_commits += usize::from(journal.exists());
 
-        let rows = if lab.path(FILE).exists() { results.rows() } else { Vec::new() };
+        let rows = if env.path(FILE).exists() { results.rows() } else { Vec::new() };
         assert!(rows.len() >= committed, "{} rows are left of {committed}", rows.len());
-        assert!(rows.is_empty() || results.column("SELECT * FROM pragma_integrity_check") == "ok");
+        assert!(rows.is_empty() || results.query_column("SELECT * FROM pragma_integrity_check") == "ok");
         for row in &rows {
             assert_eq!(*row, right[row["id"].as_u64().unwrap() as usize - 1], "{ended:#?}");
         }
         assert!(ended.status != Some(0) || rows == right, "exit 0 with {} rows", rows.len());
         committed = rows.len();
         if rows == right {
-            fs::remove_file(lab.path(FILE)).unwrap();
+            fs::remove_file(env.path(FILE)).unwrap();
             (committed, finished) = (0, finished + 1);
         }
     }
-    lab.run(&line).succeeded();
+    env.run(&line).assert_success();
     assert!(results.rows() == right);
     if kills > 20 {
-        announce(&format!("{kills} kills, {in_commits} of them in a commit; {finished} campaigns were finished"));
+        print_uncaptured(&format!(
+            "{kills} kills, {in_commits} of them in a commit; {finished} campaigns were finished"
+        ));
     }
 }

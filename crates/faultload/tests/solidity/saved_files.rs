@@ -1,17 +1,17 @@
 //! Files as people save them give the same result, and files past a limit are refused.
 
 use crate::samples::*;
-use crate::support::{Lab, assert_mentions, wait_until};
+use crate::support::{TestEnvironment, assert_contains_all, wait_until};
 use std::fs;
 
 /// Each form of the text, in turn, at a path that is given with quotes for a shell.
-fn assert_same_however_saved(lab: &Lab, text: &str, result: impl Fn(&str) -> String) {
-    lab.write("plain", text);
+fn assert_same_however_saved(env: &TestEnvironment, text: &str, result: impl Fn(&str) -> String) {
+    env.write("plain", text);
     let (expected, windows) = (result("plain"), format!("\u{feff}{}", text.replace('\n', "\r\n")));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    fs::create_dir(lab.path("mes données")).unwrap();
+    fs::create_dir(env.path("mes données")).unwrap();
     for bytes in [windows.as_bytes(), &utf16, text.trim_end().as_bytes()] {
-        lab.write("mes données/l'été 1", bytes);
+        env.write("mes données/l'été 1", bytes);
         assert_eq!(result("\"mes données/l'été 1\""), expected, "{}", bytes.escape_ascii());
     }
 }
@@ -19,9 +19,9 @@ fn assert_same_however_saved(lab: &Lab, text: &str, result: impl Fn(&str) -> Str
 #[test]
 fn a_history_gets_the_same_counterexample() {
     for history in [EDN, JSON_LINES] {
-        let lab = Lab::new();
-        assert_same_however_saved(&lab, history, |path| {
-            lab.run(&format!("faultload judge {path} --json")).exited(1).stdout
+        let env = TestEnvironment::new();
+        assert_same_however_saved(&env, history, |path| {
+            env.run(&format!("faultload judge {path} --json")).assert_exit_code(1).stdout
         });
     }
 }
@@ -29,36 +29,36 @@ fn a_history_gets_the_same_counterexample() {
 #[test]
 fn a_campaign_and_a_list_of_faults_give_the_same_faults() {
     for (text, command) in [(CAMPAIGN, "run {}"), (FAULT_LIST, "inject --faults {} -- true")] {
-        let lab = Lab::new();
-        assert_same_however_saved(&lab, text, |path| {
+        let env = TestEnvironment::new();
+        assert_same_however_saved(&env, text, |path| {
             let command = command.replacen(' ', " --out ../results/r.db --overwrite ", 1).replace("{}", path);
-            lab.run(&format!("faultload {command}")).succeeded();
+            env.run(&format!("faultload {command}")).assert_success();
             // The directory is in the environment, and so moves the moments of random faults.
             let listed = if text == CAMPAIGN { "id" } else { "instruction || fault" };
-            lab.results("../results/r.db").column(&format!("SELECT {listed} FROM injections"))
+            env.results("../results/r.db").query_column(&format!("SELECT {listed} FROM injections"))
         });
     }
 }
 
 #[test]
 fn a_config_gives_the_same_proxies() {
-    let lab = Lab::new();
-    assert_same_however_saved(&lab, &proxies(), |path| {
-        lab.write("said", "");
-        let mut proxy = lab.start(&format!("faultload proxy --port 0 --config {path} > said"));
-        wait_until("it listens", || lab.path("said").metadata().unwrap().len() > 0 || !proxy.is_alive());
+    let env = TestEnvironment::new();
+    assert_same_however_saved(&env, &proxies(), |path| {
+        env.write("said", "");
+        let mut proxy = env.spawn(&format!("faultload proxy --port 0 --config {path} > said"));
+        wait_until("it listens", || env.path("said").metadata().unwrap().len() > 0 || !proxy.is_alive());
         let ask = "api=$(cut -d ' ' -f 5 said)/proxies/p; curl -sf --noproxy '*' $api/toxics $api/rules";
-        let said = lab.run(ask).succeeded().stdout;
-        assert_mentions(&said, &["é", "S*T"]);
+        let said = env.run(ask).assert_success().stdout;
+        assert_contains_all(&said, &["é", "S*T"]);
         said
     });
 }
 
 #[test]
 fn a_file_that_is_too_large_or_no_text_is_refused() {
-    let lab = Lab::new();
-    lab.write("latin-1", b"#\n# caf\xe9\n");
-    fs::File::create(lab.path("huge")).unwrap().set_len(1 << 40).unwrap();
+    let env = TestEnvironment::new();
+    env.write("latin-1", b"#\n# caf\xe9\n");
+    fs::File::create(env.path("huge")).unwrap().set_len(1 << 40).unwrap();
     for (command, limit) in [
         ("validate {}", "1 MiB"),
         ("proxy --port 0 --config {}", "16 MiB"),
@@ -66,18 +66,18 @@ fn a_file_that_is_too_large_or_no_text_is_refused() {
         ("judge {}", "512 MiB"),
     ] {
         let given = |path| format!("faultload {}", command.replace("{}", path));
-        lab.assert_refuses(&given("huge"), &["huge", limit]);
-        lab.assert_refuses(&given("latin-1"), &["latin-1", "line 2", "save it as UTF-8"]);
+        env.assert_rejected(&given("huge"), &["huge", limit]);
+        env.assert_rejected(&given("latin-1"), &["latin-1", "line 2", "save it as UTF-8"]);
     }
-    lab.assert_refuses("faultload proxy --port 0 --config /dev/zero", &["16 MiB"]);
+    env.assert_rejected("faultload proxy --port 0 --config /dev/zero", &["16 MiB"]);
 }
 
 #[test]
 fn an_experiment_past_a_limit_is_refused() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     let many = |count, table: &str| (0..count).map(|n: usize| table.replace('#', &n.to_string())).collect::<String>();
     let validate = |rest: String| {
-        lab.write("e.toml", format!("duration = '5s'\nnodes.a.command = 'true'\n{rest}"));
+        env.write("e.toml", format!("duration = '5s'\nnodes.a.command = 'true'\n{rest}"));
         "faultload validate e.toml"
     };
     let fault = "[[faults]]\nkind = 'pause'\ntarget = 'a'\n";
@@ -89,18 +89,18 @@ fn an_experiment_past_a_limit_is_refused() {
         (format!("name = {}", "[".repeat(100_000)), "recurs"),
         (format!("vars.V = '{}'\nname = '{}'", "x".repeat(500_000), "$V".repeat(200_000)), "16 MiB"),
     ] {
-        lab.assert_refuses(validate(rest), &[piece]);
+        env.assert_rejected(validate(rest), &[piece]);
     }
-    lab.run(validate(many(5000, fault))).succeeded();
+    env.run(validate(many(5000, fault))).assert_success();
     let endless = "measures.m = 'WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n'";
-    lab.run(&format!("timeout 60 {}", validate(endless.into()))).succeeded();
+    env.run(&format!("timeout 60 {}", validate(endless.into()))).assert_success();
 }
 
 #[test]
 fn deep_nesting_is_refused() {
-    let lab = Lab::new();
+    let env = TestEnvironment::new();
     for (text, command) in [("[", "proxy --port 0 --config"), ("{:a ", "judge"), ("{\"a\": ", "judge")] {
-        lab.write("deep", text.repeat(100_000));
-        lab.assert_refuses(&format!("faultload {command} deep"), &["line 1"]);
+        env.write("deep", text.repeat(100_000));
+        env.assert_rejected(&format!("faultload {command} deep"), &["line 1"]);
     }
 }

@@ -1,9 +1,9 @@
 //! A machine under QEMU, with Debian's kernel, busybox and faultload.
 
-use super::{Lab, built, lacks, skip};
+use super::{TestEnvironment, skip, skip_without, target_path};
 
 /// Builds the machine's files in `root`, and runs `root/test` in it.
-const BOOT: &str = r#"set -e
+const BOOT_SCRIPT: &str = r#"set -e
 mkdir -p root/bin root/etc root/proc root/sys root/dev root/run root/tmp root/modules
 cp "$(command -v busybox)" root/bin/ && strip -o root/bin/faultload ../bin/faultload
 for library in $(ldd root/bin/faultload root/bin/busybox 2>&1 | grep -o '/lib[^ ]*'); do cp --parents -L "$library" root; done
@@ -29,15 +29,16 @@ timeout 300 qemu-system-x86_64 -m 1024 -nographic -no-reboot -nic none "$@" -ker
     -initrd initramfs -append 'console=ttyS0 loglevel=0 panic=-1 no_timer_check'"#;
 
 /// In which case the test is skipped and should return.
-pub fn is_missing() -> bool {
+pub fn skip_if_unavailable() -> bool {
     let lacks_kernel = || {
-        (!built("guest/boot").exists()).then(|| skip("there is no kernel in target/guest; scripts/test puts one there"))
+        (!target_path("guest/boot").exists())
+            .then(|| skip("there is no kernel in target/guest; scripts/test puts one there"))
     };
-    lacks("qemu-system-x86_64") || lacks("busybox") || lacks_kernel().is_some()
+    skip_without("qemu-system-x86_64") || skip_without("busybox") || lacks_kernel().is_some()
 }
 
 /// Runs the lab's `root/test` in it, and gives what the console showed. `options` are QEMU's.
-pub fn boot(lab: &Lab, options: &str) -> String {
-    lab.write("boot", BOOT);
-    lab.run(&format!("GUEST='{}' sh boot {options}", built("guest").display())).succeeded().stdout
+pub fn boot(env: &TestEnvironment, options: &str) -> String {
+    env.write("boot", BOOT_SCRIPT);
+    env.run(&format!("GUEST='{}' sh boot {options}", target_path("guest").display())).assert_success().stdout
 }

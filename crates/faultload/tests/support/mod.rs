@@ -18,33 +18,33 @@ use std::{env, thread};
 use tempfile::TempDir;
 
 const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
-const NOBODY: u32 = 65534;
+const NOBODY_UID: u32 = 65534;
 
 /// Commands run in `work`. Beside it are `results`, out of the programs' way, and `bin`, which has `faultload`.
-pub struct Lab {
+pub struct TestEnvironment {
     root: TempDir,
     user: Option<u32>,
-    campaigns: Cell<u32>,
+    campaign_count: Cell<u32>,
 }
 
-impl Lab {
+impl TestEnvironment {
     pub fn new() -> Self {
         let root = tempfile::Builder::new().prefix("faultload-test").tempdir().unwrap();
         for name in ["work", "results", "bin"] {
             fs::create_dir(root.path().join(name)).unwrap();
         }
         std::os::unix::fs::symlink(FAULTLOAD, root.path().join("bin/faultload")).unwrap();
-        Self { root, user: None, campaigns: Cell::new(0) }
+        Self { root, user: None, campaign_count: Cell::new(0) }
     }
 
     /// Under root, gives all that is in the lab to `nobody`, who runs the later commands.
     pub fn drop_root(&mut self) {
         if is_root() {
             // The build directory may be closed to others.
-            self.run(&format!("cp --remove-destination '{FAULTLOAD}' ../bin/faultload")).succeeded();
-            self.run(&format!("chown -R {NOBODY}:{NOBODY} ..")).succeeded();
+            self.run(&format!("cp --remove-destination '{FAULTLOAD}' ../bin/faultload")).assert_success();
+            self.run(&format!("chown -R {NOBODY_UID}:{NOBODY_UID} ..")).assert_success();
             fs::set_permissions(self.root(), Permissions::from_mode(0o755)).unwrap();
-            self.user = Some(NOBODY);
+            self.user = Some(NOBODY_UID);
         }
     }
 
@@ -61,7 +61,7 @@ impl Lab {
         fs::write(self.path(name), content).unwrap();
     }
 
-    pub fn source(name: &str) -> PathBuf {
+    pub fn program_source(name: &str) -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
     }
 
@@ -75,9 +75,10 @@ impl Lab {
         };
         let mut words = compiler.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).arg(Self::source(source));
+        command.args(words).arg(Self::program_source(source));
         command.args(flags.split_whitespace()).arg("-o").arg(self.path(name));
-        Finished::of(source, command.output().expect("no compiler; scripts/test installs them")).succeeded();
+        FinishedCommand::from_output(source, command.output().expect("no compiler; scripts/test installs them"))
+            .assert_success();
     }
 
     /// With few variables, and always the same ones.
@@ -95,48 +96,48 @@ impl Lab {
     }
 
     /// Runs a line of shell.
-    pub fn run(&self, line: &str) -> Finished {
-        Finished::of(line, self.command("/bin/sh").args(["-c", line]).output().unwrap())
+    pub fn run(&self, line: &str) -> FinishedCommand {
+        FinishedCommand::from_output(line, self.command("/bin/sh").args(["-c", line]).output().unwrap())
     }
 
     /// Starts one command in the background.
-    pub fn start(&self, line: &str) -> Running {
+    pub fn spawn(&self, line: &str) -> BackgroundCommand {
         let child = self.command("/bin/sh").args(["-c", &format!("exec {line}")]).spawn().unwrap();
-        Running { line: line.into(), child: Some(child) }
+        BackgroundCommand { command_line: line.into(), child: Some(child) }
     }
 
     /// A campaign that has to succeed, with a new results file. `arguments` are as typed after `faultload inject`.
-    pub fn inject(&self, arguments: &str) -> Campaign<'_> {
-        let file = format!("../results/{}.db", self.campaigns.replace(self.campaigns.get() + 1));
-        self.run(&format!("faultload inject --out {file} {arguments}")).succeeded();
+    pub fn inject(&self, arguments: &str) -> TestResultsFile<'_> {
+        let file = format!("../results/{}.db", self.campaign_count.replace(self.campaign_count.get() + 1));
+        self.run(&format!("faultload inject --out {file} {arguments}")).assert_success();
         self.results(&file)
     }
 
     /// The same, after seeing that the plain path gives the same rows.
     #[track_caller]
-    pub fn inject_both_ways(&self, arguments: &str) -> Campaign<'_> {
+    pub fn inject_with_and_without_shortcuts(&self, arguments: &str) -> TestResultsFile<'_> {
         let quick = self.inject(arguments);
         quick.assert_same_rows_as(&self.inject(&format!("--no-shortcuts {arguments}")), arguments);
         quick
     }
 
-    pub fn results(&self, file: &str) -> Campaign<'_> {
-        Campaign { lab: self, file: file.into() }
+    pub fn results(&self, file: &str) -> TestResultsFile<'_> {
+        TestResultsFile { env: self, file: file.into() }
     }
 
     /// Expects exit 2, one line that has all these pieces, and no change to any file.
     #[track_caller]
-    pub fn assert_refuses(&self, line: &str, pieces: &[&str]) {
-        let before = self.snapshot();
-        let refusal = self.run(line).exited(2);
+    pub fn assert_rejected(&self, line: &str, pieces: &[&str]) {
+        let before = self.snapshot_files();
+        let refusal = self.run(line).assert_exit_code(2);
         assert!(refusal.stdout.is_empty() && refusal.stderr.lines().count() == 1, "not one line: {refusal:#?}");
-        assert_mentions(&refusal.stderr, &["faultload: "]);
-        assert_mentions(&refusal.stderr, pieces);
-        assert_eq!(self.snapshot(), before, "{line} wrote something");
+        assert_contains_all(&refusal.stderr, &["faultload: "]);
+        assert_contains_all(&refusal.stderr, pieces);
+        assert_eq!(self.snapshot_files(), before, "{line} wrote something");
     }
 
     /// The owner, mode, size and time of last change of everything but `results`, which no write can leave as they were.
-    pub fn snapshot(&self) -> BTreeMap<PathBuf, String> {
+    pub fn snapshot_files(&self) -> BTreeMap<PathBuf, String> {
         let (mut found, mut waiting) = (BTreeMap::new(), vec![self.root().to_owned()]);
         while let Some(path) = waiting.pop() {
             let it = path.symlink_metadata().unwrap();
@@ -151,7 +152,7 @@ impl Lab {
     }
 
     /// The names of the live processes that work in the lab, or in a sandbox's view of it.
-    pub fn processes(&self) -> Vec<String> {
+    pub fn process_names(&self) -> Vec<String> {
         let name = self.root().file_name().unwrap();
         let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
         all.filter(|process| fs::read_link(process.join("cwd")).is_ok_and(|cwd| cwd.iter().any(|part| part == name)))
@@ -161,30 +162,30 @@ impl Lab {
 }
 
 #[derive(Debug)]
-pub struct Finished {
-    pub line: String,
+pub struct FinishedCommand {
+    pub command_line: String,
     /// `None` after a signal.
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Finished {
-    pub fn of(line: &str, output: Output) -> Self {
+impl FinishedCommand {
+    pub fn from_output(line: &str, output: Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
-        Self { line: line.into(), status: output.status.code(), stdout, stderr }
+        Self { command_line: line.into(), status: output.status.code(), stdout, stderr }
     }
 
     #[track_caller]
-    pub fn exited(self, status: i32) -> Self {
-        assert_eq!(self.status, Some(status), "{}\n{}{}", self.line, self.stdout, self.stderr);
+    pub fn assert_exit_code(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}\n{}{}", self.command_line, self.stdout, self.stderr);
         self
     }
 
     #[track_caller]
-    pub fn succeeded(self) -> Self {
-        self.exited(0)
+    pub fn assert_success(self) -> Self {
+        self.assert_exit_code(0)
     }
 
     #[track_caller]
@@ -194,12 +195,12 @@ impl Finished {
 }
 
 /// Killed if the test fails first.
-pub struct Running {
-    line: String,
+pub struct BackgroundCommand {
+    command_line: String,
     child: Option<Child>,
 }
 
-impl Running {
+impl BackgroundCommand {
     pub fn id(&self) -> u32 {
         self.child.as_ref().unwrap().id()
     }
@@ -209,18 +210,18 @@ impl Running {
     }
 
     /// Sends a signal, named as `INT`, and waits for the end.
-    pub fn end_with(mut self, signal: &str) -> Finished {
-        assert!(self.is_alive(), "{} has ended by itself", self.line);
+    pub fn signal_and_wait(mut self, signal: &str) -> FinishedCommand {
+        assert!(self.is_alive(), "{} has ended by itself", self.command_line);
         assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.id())]).status().unwrap().success());
         self.wait()
     }
 
-    pub fn wait(mut self) -> Finished {
-        Finished::of(&self.line, self.child.take().unwrap().wait_with_output().unwrap())
+    pub fn wait(mut self) -> FinishedCommand {
+        FinishedCommand::from_output(&self.command_line, self.child.take().unwrap().wait_with_output().unwrap())
     }
 }
 
-impl Drop for Running {
+impl Drop for BackgroundCommand {
     fn drop(&mut self) {
         if let Some(child) = &mut self.child {
             let _ = child.kill().and_then(|()| child.wait());
@@ -229,27 +230,27 @@ impl Drop for Running {
 }
 
 /// A results file, read with `faultload query`.
-pub struct Campaign<'a> {
-    lab: &'a Lab,
+pub struct TestResultsFile<'a> {
+    env: &'a TestEnvironment,
     pub file: String,
 }
 
-impl Campaign<'_> {
+impl TestResultsFile<'_> {
     pub fn query(&self, sql: &str) -> Vec<Value> {
-        let output = self.lab.command("faultload").args(["query", &self.file, sql, "--format", "json"]).output();
-        Finished::of(sql, output.unwrap()).succeeded().json().as_array().unwrap().clone()
+        let output = self.env.command("faultload").args(["query", &self.file, sql, "--format", "json"]).output();
+        FinishedCommand::from_output(sql, output.unwrap()).assert_success().json().as_array().unwrap().clone()
     }
 
     /// The one number that a query gives.
     #[track_caller]
-    pub fn number(&self, sql: &str) -> f64 {
+    pub fn query_number(&self, sql: &str) -> f64 {
         let rows = self.query(sql);
         let cell = rows.first().and_then(|row| row.as_object()?.values().next()?.as_f64());
         cell.unwrap_or_else(|| panic!("{sql} gives {rows:?}"))
     }
 
     /// The first cell of each row, joined by spaces.
-    pub fn column(&self, sql: &str) -> String {
+    pub fn query_column(&self, sql: &str) -> String {
         let first = |row: &Value| row.as_object().unwrap().values().next().unwrap().clone();
         let text = |cell: Value| cell.as_str().map_or(cell.to_string(), String::from);
         self.query(sql).iter().map(first).map(text).collect::<Vec<_>>().join(" ")
@@ -315,12 +316,12 @@ impl Campaign<'_> {
     }
 
     pub fn replay(&self, id: &Value) -> Value {
-        self.lab.run(&format!("faultload replay {} {id} --json", self.file)).succeeded().json()
+        self.env.run(&format!("faultload replay {} {id} --json", self.file)).assert_success().json()
     }
 }
 
 #[track_caller]
-pub fn assert_mentions(text: &str, pieces: &[&str]) {
+pub fn assert_contains_all(text: &str, pieces: &[&str]) {
     for piece in pieces {
         assert!(text.contains(piece), "{piece:?} is not in:\n{text}");
     }
@@ -337,17 +338,17 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 /// The number in a variable of the environment, or else 1.
-pub fn setting(name: &str) -> usize {
+pub fn env_number(name: &str) -> usize {
     env::var(name).map_or(1, |value| value.parse().unwrap())
 }
 
 /// `EFFORT` multiplies the number of faults, kills or inputs that a test tries.
-pub fn tries(usual: usize) -> usize {
-    usual * setting("EFFORT")
+pub fn scale_by_effort(usual: usize) -> usize {
+    usual * env_number("EFFORT")
 }
 
 /// Where Debian keeps the newest PostgreSQL's.
-pub fn postgres_programs() -> String {
+pub fn postgres_bin_dir() -> String {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     versions.map(|version| version.path().join("bin")).max().unwrap_or_default().display().to_string()
 }
@@ -357,7 +358,7 @@ pub fn is_root() -> bool {
 }
 
 /// Gets past the test harness, which would hide what `eprintln!` says.
-pub fn announce(text: &str) {
+pub fn print_uncaptured(text: &str) {
     let line = format!("\n*** {}: {text}\n", thread::current().name().unwrap_or("test"));
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
@@ -366,36 +367,36 @@ pub fn announce(text: &str) {
 #[track_caller]
 pub fn skip(reason: &str) {
     assert!(env::var_os("CI").is_none(), "cannot run in CI: {reason}");
-    announce(&format!("NOT RUN: {reason}"));
+    print_uncaptured(&format!("NOT RUN: {reason}"));
 }
 
 /// Whether a program is missing, in which case the test is skipped and should return.
 #[track_caller]
-pub fn lacks(program: &str) -> bool {
+pub fn skip_without(program: &str) -> bool {
     which::which(program).inspect_err(|_| skip(&format!("{program} is missing; scripts/test installs it"))).is_err()
 }
 
 /// Likewise, for a test that needs cgroups or FUSE.
 #[track_caller]
-pub fn lacks_root() -> bool {
+pub fn skip_without_root() -> bool {
     (!is_root()).then(|| skip("it needs root")).is_some()
 }
 
 /// Likewise, for a test that needs Docker, whose engine `scripts/test` neither installs nor starts.
 #[track_caller]
-pub fn lacks_docker() -> bool {
+pub fn skip_without_docker() -> bool {
     let answers = Command::new("docker").arg("version").output().is_ok_and(|it| it.status.success());
     (!answers).then(|| skip("no Docker engine is running")).is_some()
 }
 
 /// How many cgroups the tool with this process id has.
-pub fn own_cgroups(tool: u32) -> usize {
+pub fn count_cgroups(tool: u32) -> usize {
     let found =
         Command::new("find").args(["/sys/fs/cgroup", "-name", &format!("faultload-{tool}-*")]).output().unwrap();
     found.stdout.iter().filter(|&&byte| byte == b'\n').count()
 }
 
 /// Of a name in the build directory, where `scripts/test` puts what it fetches.
-pub fn built(name: &str) -> PathBuf {
+pub fn target_path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(name)
 }

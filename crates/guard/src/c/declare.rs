@@ -1,17 +1,17 @@
 //! Defines each C function and its prototype at once, so that the header cannot disagree with the library.
 
-use crate::system::signals::Body;
+use crate::system::signals::CAttemptCallback;
 use std::ffi::{c_char, c_void};
 
-pub type Work = unsafe extern "C" fn(*const c_void, *mut c_void);
+pub type CWorkCallback = unsafe extern "C" fn(*const c_void, *mut c_void);
 
 /// A type as it stands before a name in C.
-pub trait Spelled {
+pub trait CTypeName {
     const IN_C: &str;
 }
 
 macro_rules! spelled {
-    ($($type:ty => $text:literal,)*) => { $(impl Spelled for $type { const IN_C: &str = $text; })* };
+    ($($type:ty => $text:literal,)*) => { $(impl CTypeName for $type { const IN_C: &str = $text; })* };
 }
 
 spelled! {
@@ -28,8 +28,8 @@ spelled! {
     *mut f64 => "double *",
     *const u32 => "const uint32_t *",
     *mut u64 => "uint64_t *",
-    Body => "faultload_body *",
-    Work => "faultload_work *",
+    CAttemptCallback => "faultload_body *",
+    CWorkCallback => "faultload_work *",
 }
 
 pub fn prototype(comment: &[&str], result: &str, name: &str, parameters: &[String]) -> String {
@@ -48,7 +48,7 @@ macro_rules! functions {
         )*
 
         fn prototypes() -> String {
-            use declare::Spelled;
+            use declare::CTypeName;
             [$(declare::prototype(
                 &[$($comment),*],
                 <$result>::IN_C,

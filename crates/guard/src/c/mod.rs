@@ -5,9 +5,9 @@
 mod declare;
 
 use crate::system::pages;
-use crate::system::signals::{self, Body};
+use crate::system::signals::{self, CAttemptCallback};
 use crate::{Detected, Flipped, Flow, Handling, Matrix, Region};
-use declare::Work;
+use declare::CWorkCallback;
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
@@ -30,14 +30,14 @@ pub fn header() -> String {
 
 /// # Safety
 /// It is NULL or a C string.
-unsafe fn text<'a>(string: *const c_char) -> Cow<'a, str> {
+unsafe fn str_from_c<'a>(string: *const c_char) -> Cow<'a, str> {
     // SAFETY: as the caller promises.
     if string.is_null() { "".into() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy() }
 }
 
 /// # Safety
 /// There are so many, and if that is none the pointer may be anything.
-unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
+unsafe fn slice_from_c<'a, T>(first: *const T, count: usize) -> &'a [T] {
     // SAFETY: as the caller promises.
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(first, count) } }
 }
@@ -46,22 +46,22 @@ unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
 ///
 /// # Safety
 /// `result` has room for the matrix.
-unsafe fn deliver(matrix: &Matrix<f64>, result: *mut f64) -> bool {
+unsafe fn copy_out_and_verify(matrix: &Matrix<f64>, result: *mut f64) -> bool {
     let elements = || matrix.rows().flatten().enumerate();
     // SAFETY: as the caller promises.
     elements().for_each(|(index, &element)| unsafe { result.add(index).write(element) });
     // SAFETY: each has just been written.
     let is_copy =
         |(index, element): (usize, &f64)| unsafe { result.add(index).read_volatile() }.to_bits() == element.to_bits();
-    matrix.verify().is_ok() && (elements().all(is_copy) || fails("abft", "the result differs from its copy"))
+    matrix.verify().is_ok() && (elements().all(is_copy) || report_failure("abft", "the result differs from its copy"))
 }
 
-fn fails(mechanism: &str, detail: &str) -> bool {
+fn report_failure(mechanism: &str, detail: &str) -> bool {
     let Detected = crate::detected(mechanism, detail);
     false
 }
 
-fn address_of(flipped: Option<Flipped>) -> *mut c_void {
+fn flipped_address(flipped: Option<Flipped>) -> *mut c_void {
     ptr::with_exposed_provenance_mut(flipped.map_or(0, |flipped| flipped.address))
 }
 
@@ -75,7 +75,7 @@ declare::functions! {
     fn faultload_mark(name: *const c_char) -> () {
         if crate::is_in_experiment() {
             // SAFETY: the caller passes a string.
-            crate::mark(&unsafe { text(name) });
+            crate::mark(&unsafe { str_from_c(name) });
         }
     }
 
@@ -87,19 +87,19 @@ declare::functions! {
     /// Flips a random bit of a faultload_region. Gives its byte, or NULL if nothing was flipped.
     fn faultload_flip_in(region: i32) -> *mut c_void {
         match Region::ALL.get(region as usize) {
-            Some(&region) => address_of(crate::flip_in(region)),
-            None => address_of(crate::faults::refuse(format!("there is no region {region}"))),
+            Some(&region) => flipped_address(crate::flip_in(region)),
+            None => flipped_address(crate::faults::reject_flip_request(format!("there is no region {region}"))),
         }
     }
 
     /// The same for a random bit of so many bytes.
     fn faultload_flip(bytes: *mut c_void, size: usize) -> *mut c_void {
-        address_of(crate::faults::flip_among(bytes.expose_provenance(), size))
+        flipped_address(crate::faults::flip_in_range(bytes.expose_provenance(), size))
     }
 
     /// The same for one bit, from 0 to 7, of a byte that may be code.
     fn faultload_flip_at(byte: *mut c_void, bit: i32) -> *mut c_void {
-        address_of(crate::flip_at(byte.expose_provenance(), bit.try_into().unwrap_or(u8::MAX)))
+        flipped_address(crate::flip_at(byte.expose_provenance(), bit.try_into().unwrap_or(u8::MAX)))
     }
 
     /// Chooses the faultload_handling of every check. The default is to exit with FAULTLOAD_STOPPED.
@@ -110,7 +110,7 @@ declare::functions! {
     /// Reports an error that the program's own mechanism has found. Returns only if the handling is to go on.
     fn faultload_detected(mechanism: *const c_char, detail: *const c_char) -> () {
         // SAFETY: the caller passes strings.
-        unsafe { fails(&text(mechanism), &text(detail)) };
+        unsafe { report_failure(&str_from_c(mechanism), &str_from_c(detail)) };
     }
 
     /// Writes out the reports that FAULTLOAD_GO_ON has kept back. A normal exit does so too.
@@ -125,7 +125,7 @@ declare::functions! {
     }
 
     /// Calls the body. Gives 0, or the fatal signal at which it was left as by longjmp.
-    fn faultload_attempt(body: Body, context: *mut c_void) -> i32 {
+    fn faultload_attempt(body: CAttemptCallback, context: *mut c_void) -> i32 {
         // SAFETY: the caller passes a function for that context, and knows how it may be left.
         unsafe { signals::attempt_in_c(body, context) }
     }
@@ -133,21 +133,21 @@ declare::functions! {
     /// Use FAULTLOAD_ASSERT, whose condition the optimiser cannot work out in advance.
     fn faultload_assert(held: bool, what: *const c_char) -> bool {
         // SAFETY: the caller passes a string.
-        held || fails("assertion", &unsafe { text(what) })
+        held || report_failure("assertion", &unsafe { str_from_c(what) })
     }
 
     /// Has the work fill the result, and then a copy of what that held before. True if the two agree to the byte.
-    fn faultload_twice(work: Work, input: *const c_void, result: *mut c_void, size: usize) -> bool {
+    fn faultload_twice(work: CWorkCallback, input: *const c_void, result: *mut c_void, size: usize) -> bool {
         #[derive(Clone, Copy)]
         #[repr(C, align(64))]
-        struct Aligned([u8; 64]);
-        let mut room = vec![Aligned([0; 64]); size / 64 + 1];
+        struct CacheAlignedBlock([u8; 64]);
+        let mut room = vec![CacheAlignedBlock([0; 64]); size / 64 + 1];
         let second = room.as_mut_ptr().cast::<u8>();
         // SAFETY: the caller passes a result of that size, and work that fills one; the room is no smaller.
         unsafe {
             ptr::copy_nonoverlapping(result.cast(), second, size);
             [result, second.cast()].into_iter().for_each(|place| std::hint::black_box(work)(input, place));
-            array(result.cast::<u8>(), size) == array(second, size) || fails("re-execution", "the results differ")
+            slice_from_c(result.cast::<u8>(), size) == slice_from_c(second, size) || report_failure("re-execution", "the results differ")
         }
     }
 
@@ -155,7 +155,7 @@ declare::functions! {
     fn faultload_vote(first: *const c_void, second: *const c_void, third: *const c_void, size: usize) -> *const c_void {
         let all = [first, second, third];
         // SAFETY: the caller passes three values of that size.
-        let winner = crate::vote("a value", all.map(|value| unsafe { array(value.cast::<u8>(), size) }));
+        let winner = crate::vote("a value", all.map(|value| unsafe { slice_from_c(value.cast::<u8>(), size) }));
         winner.map_or(ptr::null(), |bytes| if size == 0 { first } else { bytes.as_ptr().cast() })
     }
 
@@ -163,8 +163,8 @@ declare::functions! {
     fn faultload_multiply(a: *const f64, b: *const f64, result: *mut f64, rows: usize, inner: usize, columns: usize) -> bool {
         // SAFETY: the caller passes matrices of those shapes.
         unsafe {
-            let left = Matrix::new(rows, inner, array(a, rows * inner));
-            deliver(&left.multiply(&Matrix::new(inner, columns, array(b, inner * columns))), result)
+            let left = Matrix::new(rows, inner, slice_from_c(a, rows * inner));
+            copy_out_and_verify(&left.multiply(&Matrix::new(inner, columns, slice_from_c(b, inner * columns))), result)
         }
     }
 
@@ -172,8 +172,8 @@ declare::functions! {
     fn faultload_add(a: *const f64, b: *const f64, result: *mut f64, rows: usize, columns: usize) -> bool {
         // SAFETY: the caller passes matrices of that shape.
         unsafe {
-            let [left, right] = [a, b].map(|elements| Matrix::new(rows, columns, array(elements, rows * columns)));
-            deliver(&left.add(&right), result)
+            let [left, right] = [a, b].map(|elements| Matrix::new(rows, columns, slice_from_c(elements, rows * columns)));
+            copy_out_and_verify(&left.add(&right), result)
         }
     }
 
@@ -186,7 +186,7 @@ declare::functions! {
     /// Whether just these steps were taken, in this order, and each check held. The flow then starts afresh.
     fn faultload_verify(flow: *mut u64, steps: *const u32, count: usize) -> bool {
         // SAFETY: as above, and the caller passes so many steps.
-        unsafe { (*flow.cast::<Flow>()).verify(array(steps, count)) }.is_ok()
+        unsafe { (*flow.cast::<Flow>()).verify(slice_from_c(steps, count)) }.is_ok()
     }
 
     /// Zeroed pages for data that is to be locked, or NULL.
@@ -208,6 +208,6 @@ declare::functions! {
 
     /// Starts or resets the watchdog, which takes SIGALRM; 0 stops it. False, with errno, if it fails.
     fn faultload_watchdog(microseconds: u64) -> bool {
-        crate::watchdog::set(Duration::from_micros(microseconds)).is_ok()
+        crate::watchdog::arm(Duration::from_micros(microseconds)).is_ok()
     }
 }

@@ -1,7 +1,7 @@
 //! Data on pages of its own, which are write-protected from its check to its use.
 
-use super::checked;
-use crate::checks::afresh;
+use super::check_errno;
+use crate::checks::call_opaque;
 use crate::handling::{Detected, detected};
 use libc::{PROT_READ, PROT_WRITE, c_void};
 use std::io;
@@ -9,17 +9,17 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const PAGE: usize = 4096;
+const PAGE_SIZE: usize = 4096;
 
 /// The start and the end of what is locked, by which a signal is credited. More are locked just as well.
-static LOCKED: [[AtomicUsize; 2]; 64] = [const { [const { AtomicUsize::new(0) }; 2] }; 64];
+static LOCKED_RANGES: [[AtomicUsize; 2]; 64] = [const { [const { AtomicUsize::new(0) }; 2] }; 64];
 
 pub fn is_locked(address: usize) -> bool {
-    LOCKED.iter().any(|[start, end]| (start.load(Relaxed)..end.load(Relaxed)).contains(&address))
+    LOCKED_RANGES.iter().any(|[start, end]| (start.load(Relaxed)..end.load(Relaxed)).contains(&address))
 }
 
-fn forget(pages: *mut c_void) {
-    for [start, end] in LOCKED.iter().filter(|[start, _]| start.load(Relaxed) == pages.addr()) {
+fn unregister_locked_range(pages: *mut c_void) {
+    for [start, end] in LOCKED_RANGES.iter().filter(|[start, _]| start.load(Relaxed) == pages.addr()) {
         end.store(0, Relaxed);
         start.store(0, Relaxed);
     }
@@ -36,7 +36,7 @@ pub fn map(size: usize) -> io::Result<NonNull<c_void>> {
 /// # Safety
 /// The pages are from [`map`], with this size, and are not used again.
 pub unsafe fn unmap(pages: *mut c_void, size: usize) {
-    forget(pages);
+    unregister_locked_range(pages);
     // SAFETY: as the caller promises.
     unsafe { libc::munmap(pages, size.max(1)) };
 }
@@ -45,24 +45,29 @@ pub unsafe fn unmap(pages: *mut c_void, size: usize) {
 /// The pages are from [`map`], with this size.
 pub unsafe fn set_locked(pages: *mut c_void, size: usize, locked: bool) -> io::Result<()> {
     // SAFETY: they hold nothing but the caller's data.
-    checked(unsafe { libc::mprotect(pages, size.max(1), if locked { PROT_READ } else { PROT_READ | PROT_WRITE }) })?;
-    forget(pages);
+    check_errno(unsafe {
+        libc::mprotect(pages, size.max(1), if locked { PROT_READ } else { PROT_READ | PROT_WRITE })
+    })?;
+    unregister_locked_range(pages);
     let claim = |[start, _]: &&[AtomicUsize; 2]| start.compare_exchange(0, pages.addr(), Relaxed, Relaxed).is_ok();
-    if let Some([_, end]) = LOCKED.iter().filter(|_| locked).find(claim) {
-        end.store(pages.addr() + size.next_multiple_of(PAGE), Relaxed);
+    if let Some([_, end]) = LOCKED_RANGES.iter().filter(|_| locked).find(claim) {
+        end.store(pages.addr() + size.next_multiple_of(PAGE_SIZE), Relaxed);
     }
     Ok(())
 }
 
 /// Goes through the kernel, so that a bad address is just an error. `rights` are those of a page that is not writable.
-pub fn flip(address: usize, bit: u8, rights: Option<libc::c_int>) -> io::Result<()> {
+pub fn flip(address: usize, bit: u8, protection: Option<libc::c_int>) -> io::Result<()> {
     let (process, mut byte) = (std::process::id() as libc::pid_t, 0u8);
-    let page = ptr::with_exposed_provenance_mut(address & !(PAGE - 1));
+    let page = ptr::with_exposed_provenance_mut(address & !(PAGE_SIZE - 1));
     let there = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: 1 };
     let here = |byte: &mut u8| libc::iovec { iov_base: ptr::from_mut(byte).cast(), iov_len: 1 };
     let moved = |count| if count == 1 { Ok(()) } else { Err(io::Error::last_os_error()) };
     // SAFETY: the page keeps every right that it had.
-    let allow = |more| rights.map_or(Ok(()), |rights| checked(unsafe { libc::mprotect(page, PAGE, rights | more) }));
+    let allow = |more| {
+        protection
+            .map_or(Ok(()), |protection| check_errno(unsafe { libc::mprotect(page, PAGE_SIZE, protection | more) }))
+    };
     // SAFETY: it writes only to `byte`.
     moved(unsafe { libc::process_vm_readv(process, &here(&mut byte), 1, &there, 1, 0) })?;
     byte ^= 1 << bit;
@@ -87,7 +92,7 @@ pub struct Locked<'a, T: Copy>(&'a mut Protected<T>);
 
 impl<T: Copy> Protected<T> {
     pub fn new(value: T) -> io::Result<Self> {
-        const { assert!(align_of::<T>() <= PAGE) };
+        const { assert!(align_of::<T>() <= PAGE_SIZE) };
         let place = map(size_of::<T>())?.cast();
         // SAFETY: the pages are new, large enough and aligned.
         unsafe { place.write(value) };
@@ -105,9 +110,9 @@ impl<T: Copy> Protected<T> {
     where
         T: PartialEq,
     {
-        **self = afresh(input, &work);
+        **self = call_opaque(input, &work);
         let first = self.lock().map_err(|error| detected("write-protection", error))?;
-        if afresh(input, &work) == *first { Ok(first) } else { Err(detected("re-execution", what)) }
+        if call_opaque(input, &work) == *first { Ok(first) } else { Err(detected("re-execution", what)) }
     }
 }
 

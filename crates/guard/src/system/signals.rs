@@ -1,12 +1,12 @@
 //! Fatal signals as detected errors, and a place to go on from after one.
 
-use super::{checked, keeping_errno, pages};
-use crate::handling::{Detected, Handling, Policy, handle};
+use super::{check_errno, pages, preserving_errno};
+use crate::handling::{AtomicHandlingPolicy, Detected, Handling, handle_detection};
 use libc::*;
 use std::cell::Cell;
 use std::{io, mem, ptr};
 
-const FATAL: [(c_int, &str); 6] = [
+const FATAL_SIGNALS: [(c_int, &str); 6] = [
     (SIGSEGV, "SIGSEGV"),
     (SIGBUS, "SIGBUS"),
     (SIGILL, "SIGILL"),
@@ -14,37 +14,37 @@ const FATAL: [(c_int, &str); 6] = [
     (SIGTRAP, "SIGTRAP"),
     (SIGABRT, "SIGABRT"),
 ];
-const HANDLER_STACK: usize = 64 << 10;
+const HANDLER_STACK_SIZE: usize = 64 << 10;
 const DIRECTION_FLAG: i64 = 1 << 10;
 
-static POLICY: Policy = Policy::new();
+static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
 
 /// Where an attempt goes on after a signal.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Landing {
+struct SignalRecoveryPoint {
     stack_pointer: i64,
-    instruction: i64,
+    instruction_pointer: i64,
 }
 
 thread_local! {
     /// Of the innermost attempt.
-    static LANDING: Cell<*const Landing> = const { Cell::new(ptr::null()) };
+    static RECOVERY_POINT: Cell<*const SignalRecoveryPoint> = const { Cell::new(ptr::null()) };
 }
 
 /// # Safety
 /// `handler` has the signature that `flags` ask for.
-unsafe fn install(signal: c_int, handler: usize, flags: c_int) -> io::Result<()> {
+unsafe fn install_handler(signal: c_int, handler: usize, flags: c_int) -> io::Result<()> {
     // SAFETY: all zeros is a valid action, with an empty mask.
     let action = sigaction { sa_sigaction: handler, sa_flags: flags, ..unsafe { mem::zeroed() } };
     // SAFETY: the call only reads the action.
-    checked(unsafe { sigaction(signal, &action, ptr::null_mut()) })
+    check_errno(unsafe { sigaction(signal, &action, ptr::null_mut()) })
 }
 
 /// A call that the alarm interrupts fails with `EINTR`, so that a program which goes on gets out of its wait.
-pub fn on_alarm(handler: extern "C" fn(c_int)) -> io::Result<()> {
+pub fn set_alarm_handler(handler: extern "C" fn(c_int)) -> io::Result<()> {
     // SAFETY: without `SA_SIGINFO` a handler takes just the number.
-    unsafe { install(SIGALRM, handler as usize, 0) }
+    unsafe { install_handler(SIGALRM, handler as usize, 0) }
 }
 
 /// Reports `SIGSEGV`, `SIGBUS`, `SIGILL`, `SIGFPE`, `SIGTRAP` and `SIGABRT` as detected errors, with a handling of
@@ -54,15 +54,15 @@ pub fn catch_fatal_signals(handling: Handling) -> io::Result<()> {
     POLICY.set(handling);
     let mut stack = stack_t { ss_sp: ptr::null_mut(), ss_flags: 0, ss_size: 0 };
     // SAFETY: it only writes to `stack`.
-    checked(unsafe { sigaltstack(ptr::null(), &mut stack) })?;
+    check_errno(unsafe { sigaltstack(ptr::null(), &mut stack) })?;
     if stack.ss_flags & SS_DISABLE != 0 {
-        stack = stack_t { ss_sp: pages::map(HANDLER_STACK)?.as_ptr(), ss_flags: 0, ss_size: HANDLER_STACK };
+        stack = stack_t { ss_sp: pages::map(HANDLER_STACK_SIZE)?.as_ptr(), ss_flags: 0, ss_size: HANDLER_STACK_SIZE };
         // SAFETY: those pages are never unmapped, and have no other use.
-        checked(unsafe { sigaltstack(&stack, ptr::null_mut()) })?;
+        check_errno(unsafe { sigaltstack(&stack, ptr::null_mut()) })?;
     }
     // SAFETY: with `SA_SIGINFO` a handler takes these three arguments.
-    FATAL.iter().try_for_each(|&(signal, _)| unsafe {
-        install(signal, on_fatal as *const () as usize, SA_SIGINFO | SA_ONSTACK)
+    FATAL_SIGNALS.iter().try_for_each(|&(signal, _)| unsafe {
+        install_handler(signal, handle_fatal_signal as *const () as usize, SA_SIGINFO | SA_ONSTACK)
     })
 }
 
@@ -70,10 +70,10 @@ pub fn catch_fatal_signals(handling: Handling) -> io::Result<()> {
 /// `SIGSEGV` or `SIGBUS` by trying the instruction again, and so passes over a transient fault without a word.
 pub fn release_fatal_signals() -> io::Result<()> {
     // SAFETY: the default action is no function.
-    FATAL.iter().try_for_each(|&(signal, _)| unsafe { install(signal, SIG_DFL, 0) })
+    FATAL_SIGNALS.iter().try_for_each(|&(signal, _)| unsafe { install_handler(signal, SIG_DFL, 0) })
 }
 
-unsafe extern "C" fn on_fatal(signal: c_int, details: *mut siginfo_t, context: *mut ucontext_t) {
+unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t, context: *mut ucontext_t) {
     // SAFETY: the kernel passes both, and they last until the handler returns.
     let (details, registers) = unsafe { (&*details, &mut (*context).uc_mcontext.gregs) };
     // SAFETY: the processor's signals have an address, and those that were sent have a sender.
@@ -81,12 +81,14 @@ unsafe extern "C" fn on_fatal(signal: c_int, details: *mut siginfo_t, context: *
         if details.si_code > 0 { (details.si_addr().addr(), false) } else { (0, details.si_pid() != getpid()) }
     };
     // SAFETY: an attempt takes its landing away before that ends.
-    let landing = unsafe { LANDING.get().as_ref() }.filter(|landing| !is_foreign && landing.instruction != 0).copied();
-    let handling = if is_foreign || landing.is_some() { POLICY.get() } else { Handling::Stop };
+    let recovery_point = unsafe { RECOVERY_POINT.get().as_ref() }
+        .filter(|recovery_point| !is_foreign && recovery_point.instruction_pointer != 0)
+        .copied();
+    let handling = if is_foreign || recovery_point.is_some() { POLICY.get() } else { Handling::Stop };
     let mechanism = if signal == SIGSEGV && pages::is_locked(address) { "write-protection" } else { "signal" };
-    let name = FATAL.iter().find(|(number, _)| *number == signal).map_or("a signal", |(_, name)| name);
-    keeping_errno(|| handle(handling, mechanism, format_args!("{name} at {address:#x}")));
-    if let Some(Landing { stack_pointer, instruction }) = landing {
+    let name = FATAL_SIGNALS.iter().find(|(number, _)| *number == signal).map_or("a signal", |(_, name)| name);
+    preserving_errno(|| handle_detection(handling, mechanism, format_args!("{name} at {address:#x}")));
+    if let Some(SignalRecoveryPoint { stack_pointer, instruction_pointer: instruction }) = recovery_point {
         registers[REG_RSP as usize] = stack_pointer;
         registers[REG_RIP as usize] = instruction;
         registers[REG_RAX as usize] = signal.into();
@@ -94,11 +96,15 @@ unsafe extern "C" fn on_fatal(signal: c_int, details: *mut siginfo_t, context: *
     }
 }
 
-pub type Body = unsafe extern "C" fn(*mut c_void);
+pub type CAttemptCallback = unsafe extern "C" fn(*mut c_void);
 
 /// Returns 0, or comes to the landing with a signal's number and the registers that its caller relies on.
 #[unsafe(naked)]
-unsafe extern "C" fn call_with_landing(context: *mut c_void, body: Body, landing: *mut Landing) -> c_int {
+unsafe extern "C" fn call_with_recovery_point(
+    context: *mut c_void,
+    body: CAttemptCallback,
+    recovery_point: *mut SignalRecoveryPoint,
+) -> c_int {
     std::arch::naked_asm!(
         ".cfi_startproc",
         // Seven keep the stack aligned.
@@ -126,13 +132,13 @@ unsafe extern "C" fn call_with_landing(context: *mut c_void, body: Body, landing
 ///
 /// # Safety
 /// `body` can be called with `context`, and left at any instruction.
-pub unsafe fn attempt_in_c(body: Body, context: *mut c_void) -> c_int {
-    let mut landing = Landing::default();
-    let landing = &raw mut landing;
-    let outer = LANDING.replace(landing);
+pub unsafe fn attempt_in_c(body: CAttemptCallback, context: *mut c_void) -> c_int {
+    let mut recovery_point = SignalRecoveryPoint::default();
+    let recovery_point = &raw mut recovery_point;
+    let outer = RECOVERY_POINT.replace(recovery_point);
     // SAFETY: as the caller promises; and the landing outlives the call.
-    let signal = unsafe { call_with_landing(context, body, landing) };
-    LANDING.set(outer);
+    let signal = unsafe { call_with_recovery_point(context, body, recovery_point) };
+    RECOVERY_POINT.set(outer);
     signal
 }
 

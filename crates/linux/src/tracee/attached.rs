@@ -2,9 +2,9 @@
 //!
 //! They stop before and after each system call, both as [`Stop::Returned`]. They go free when the tracer exits.
 
-use super::{Stop, Tracee, ptrace};
-use crate::process::{self, ANYBODY, Pid};
-use crate::status::Status;
+use super::{Tracee, TraceeStop, ptrace};
+use crate::process::{self, ANY_CHILD, Pid};
+use crate::status::ProcStatus;
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use rustc_hash::FxHashMap;
@@ -13,12 +13,12 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 /// Dropping a tracee would kill it.
-pub struct Attached(FxHashMap<Pid, ManuallyDrop<Tracee>>);
+pub struct AttachedProcesses(FxHashMap<Pid, ManuallyDrop<Tracee>>);
 
-impl Attached {
+impl AttachedProcesses {
     /// Each thread is soon heard of as [`Stop::Paused`]. The caller can have no children.
-    pub fn to(processes: &[Pid]) -> Result<Self> {
-        process::hold_child_signals()?;
+    pub fn attach(processes: &[Pid]) -> Result<Self> {
+        process::block_sigchld()?;
         let options =
             PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
         let tasks = || processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
@@ -29,7 +29,7 @@ impl Attached {
                 return Ok(true);
             }
             // It may just have ended, or have been made by one that is traced already.
-            let tracer = Status::of(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
+            let tracer = ProcStatus::for_pid(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
             ensure!([0, Pid::this().as_raw() as u64].contains(&tracer), "another fault is tracing its processes");
             Ok(false)
         };
@@ -41,8 +41,9 @@ impl Attached {
     }
 
     /// The next thread to stop, if one does within `patience`. It stays so until it is released.
-    pub fn listen(&mut self, patience: Duration) -> Result<Option<(&mut Tracee, Stop)>> {
-        let Some((pid, status)) = process::wait_raw_for(ANYBODY, patience).context("its processes have ended")? else {
+    pub fn next_stop(&mut self, timeout: Duration) -> Result<Option<(&mut Tracee, TraceeStop)>> {
+        let Some((pid, status)) = process::wait_raw_timeout(ANY_CHILD, timeout).context("its processes have ended")?
+        else {
             return Ok(None);
         };
         if !WIFSTOPPED(status) {
@@ -54,17 +55,17 @@ impl Attached {
             let _ = ptrace(PTRACE_LISTEN, pid, 0, 0);
             return Ok(None);
         }
-        let thread = self.0.entry(pid).or_insert_with(|| ManuallyDrop::new(Tracee::stopped(pid)));
+        let thread = self.0.entry(pid).or_insert_with(|| ManuallyDrop::new(Tracee::from_stopped(pid)));
         // If this fails it has been killed, which is heard of next.
         Ok(thread
-            .interpret(status)
+            .decode_status(status)
             .ok()
-            .map(|stop| (&mut **thread, if status >> 16 == 0 { stop } else { Stop::Paused })))
+            .map(|stop| (&mut **thread, if status >> 16 == 0 { stop } else { TraceeStop::Paused })))
     }
 
     /// Lets a thread go on from `stop`, with the signal that it was about to get.
-    pub fn release(thread: &mut Tracee, stop: Stop) {
+    pub fn resume(thread: &mut Tracee, stop: TraceeStop) {
         // The same goes for a failure here.
-        let _ = thread.restart(PTRACE_SYSCALL, if let Stop::Signal(signal) = stop { signal } else { 0 });
+        let _ = thread.restart(PTRACE_SYSCALL, if let TraceeStop::Signal(signal) = stop { signal } else { 0 });
     }
 }

@@ -1,8 +1,8 @@
 //! A tracee's memory, either under its own page permissions or regardless of them.
 
 use super::{SCRATCH, SCRATCH_SIZE, Tracee};
-use crate::PAGE;
-use crate::maps::{self, Mapping};
+use crate::PAGE_SIZE;
+use crate::maps::{self, MemoryMapping};
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use std::fs::File;
@@ -14,8 +14,10 @@ impl Tracee {
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         match process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &[remote]) {
-            Err(Errno::EPERM) if self.allows(remote, |it| it.readable) => whole(self.peek(address, bytes).ok(), remote),
-            moved => whole(moved.ok(), remote),
+            Err(Errno::EPERM) if self.mappings_allow(remote, |it| it.readable) => {
+                require_complete(self.peek(address, bytes).ok(), remote)
+            }
+            moved => require_complete(moved.ok(), remote),
         }
     }
 
@@ -23,20 +25,20 @@ impl Tracee {
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         match process_vm_writev(self.pid, &[IoSlice::new(bytes)], &[remote]) {
-            Err(Errno::EPERM) if self.allows(remote, |it| it.writable) => {
+            Err(Errno::EPERM) if self.mappings_allow(remote, |it| it.writable) => {
                 self.poke(address, bytes).or(Err(Errno::EFAULT))
             }
-            moved => whole(moved.ok(), remote),
+            moved => require_complete(moved.ok(), remote),
         }
     }
 
     /// Some containers forbid the calls that heed page permissions, and leave only a debugger's way.
-    fn allows(&self, bytes: RemoteIoVec, may: fn(&Mapping) -> bool) -> bool {
+    fn mappings_allow(&self, bytes: RemoteIoVec, may: fn(&MemoryMapping) -> bool) -> bool {
         let (start, end) = (bytes.base as u64, bytes.base.saturating_add(bytes.len) as u64);
         let extend =
-            |reached, it: &Mapping| if it.range.contains(&reached) && may(it) { it.range.end } else { reached };
+            |reached, it: &MemoryMapping| if it.range.contains(&reached) && may(it) { it.range.end } else { reached };
         (SCRATCH..SCRATCH + SCRATCH_SIZE).contains(&start)
-            || maps::of(self.pid).is_ok_and(|all| all.iter().fold(start, extend) >= end)
+            || maps::read(self.pid).is_ok_and(|all| all.iter().fold(start, extend) >= end)
     }
 
     pub fn read_words<const N: usize>(&self, address: u64) -> Result<[u64; N], Errno> {
@@ -55,7 +57,7 @@ impl Tracee {
         while text.len() < libc::PATH_MAX as usize {
             let start = text.len();
             let next = address.wrapping_add(start as u64);
-            text.resize(start + (PAGE - next % PAGE).min(512) as usize, 0);
+            text.resize(start + (PAGE_SIZE - next % PAGE_SIZE).min(512) as usize, 0);
             self.read(next, &mut text[start..])?;
             if let Some(length) = text[start..].iter().position(|&byte| byte == 0) {
                 text.truncate(start + length);
@@ -84,6 +86,6 @@ impl Tracee {
     }
 }
 
-fn whole(moved: Option<usize>, wanted: RemoteIoVec) -> Result<(), Errno> {
+fn require_complete(moved: Option<usize>, wanted: RemoteIoVec) -> Result<(), Errno> {
     if moved == Some(wanted.len) { Ok(()) } else { Err(Errno::EFAULT) }
 }

@@ -47,25 +47,25 @@ impl Registers {
     const RESUME_FLAG: u64 = 1 << 16;
 
     /// A general register by its number in the instruction encoding: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8….
-    pub fn general(&mut self, number: usize) -> &mut u64 {
+    pub fn general_mut(&mut self, number: usize) -> &mut u64 {
         let Self { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = self;
         let all = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
         all.into_iter().nth(number).expect("there are 16 general registers")
     }
 
     /// Of the system call that the tracee is stopped in. The kernel ignores the high half.
-    pub fn call_number(&self) -> i64 {
+    pub fn syscall_number(&self) -> i64 {
         (self.orig_rax as i32).into()
     }
 
     /// Whether a system call was interrupted, and the kernel has yet to decide whether to start it again.
-    pub fn is_in_interrupted_call(&self) -> bool {
+    pub fn is_in_interrupted_syscall(&self) -> bool {
         self.orig_rax as i64 >= 0 && (-516..=-512).contains(&(self.rax as i64))
     }
 
     /// Whether they are still as a system call has left them.
-    pub fn is_back_from_call(&self) -> bool {
-        self.rcx == self.rip || self.is_in_interrupted_call()
+    pub fn is_after_syscall(&self) -> bool {
+        self.rcx == self.rip || self.is_in_interrupted_syscall()
     }
 
     /// Whether they are as the kernel sets them for a signal handler, with its context after the return address.
@@ -83,16 +83,16 @@ impl Registers {
         self.cs == USER_CODE_64
     }
 
-    pub fn call_arguments(&self) -> [u64; 6] {
+    pub fn syscall_arguments(&self) -> [u64; 6] {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
     }
 
-    pub fn set_call_arguments(&mut self, arguments: [u64; 6]) {
+    pub fn set_syscall_arguments(&mut self, arguments: [u64; 6]) {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
     }
 
     /// Without what depends on how the tracee was stopped.
-    pub fn visible(mut self) -> Self {
+    pub fn normalized(mut self) -> Self {
         self.orig_rax = 0;
         self.flags &= !Self::RESUME_FLAG;
         self
@@ -100,11 +100,11 @@ impl Registers {
 }
 
 /// The x87, vector and mask registers, in the standard XSAVE format.
-pub struct VectorState(Vec<u8>);
+pub struct XsaveState(Vec<u8>);
 
 const NT_X86_XSTATE: usize = 0x202;
 const XMM_AREA: usize = 160;
-const HEADER: usize = 512;
+const XSAVE_HEADER_OFFSET: usize = 512;
 /// Parts of the state by their bit in the header.
 const SSE: u32 = 1;
 const YMM_HIGH: u32 = 2;
@@ -113,11 +113,11 @@ const ZMM_HIGH: u32 = 6;
 const ZMM_16_TO_31: u32 = 7;
 
 /// Where each part starts, which differs between makers. `cpuid` is slow in a virtual machine.
-static OFFSETS: LazyLock<[usize; 8]> = LazyLock::new(|| {
+static COMPONENT_OFFSETS: LazyLock<[usize; 8]> = LazyLock::new(|| {
     std::array::from_fn(|part| if part as u32 == SSE { XMM_AREA } else { __cpuid_count(0xd, part as u32).ebx as usize })
 });
 
-impl VectorState {
+impl XsaveState {
     /// The part and the offset that hold a byte of a vector register.
     fn locate(register: usize, byte: usize) -> (u32, usize) {
         match (register, byte) {
@@ -128,46 +128,48 @@ impl VectorState {
         }
     }
 
-    fn byte_in(&mut self, (part, offset): (u32, usize)) -> Option<&mut u8> {
-        let start = Some(OFFSETS[part as usize]).filter(|&start| start != 0 && start + offset < self.0.len())?;
+    fn component_byte(&mut self, (part, offset): (u32, usize)) -> Option<&mut u8> {
+        let start =
+            Some(COMPONENT_OFFSETS[part as usize]).filter(|&start| start != 0 && start + offset < self.0.len())?;
         // The kernel ignores a part that the header does not list.
-        self.0[HEADER] |= 1 << part;
+        self.0[XSAVE_HEADER_OFFSET] |= 1 << part;
         Some(&mut self.0[start + offset])
     }
 
     /// A byte of an xmm, ymm or zmm register, if this processor has it.
     pub fn vector_byte(&mut self, register: usize, byte: usize) -> Option<&mut u8> {
-        self.byte_in(Self::locate(register, byte))
+        self.component_byte(Self::locate(register, byte))
     }
 
     /// A byte of an AVX-512 mask register, if this processor has it.
     pub fn mask_byte(&mut self, register: usize, byte: usize) -> Option<&mut u8> {
-        self.byte_in((MASKS, register * 8 + byte))
+        self.component_byte((MASKS, register * 8 + byte))
     }
 
     /// The x87 and SSE part, in the format of `fxsave`.
     pub fn legacy_area(&self) -> &[u8] {
-        &self.0[..HEADER]
+        &self.0[..XSAVE_HEADER_OFFSET]
     }
 }
 
-impl PartialEq for VectorState {
+impl PartialEq for XsaveState {
     /// The header only tells which parts were ever used, and the kernel fills in the others.
     fn eq(&self, other: &Self) -> bool {
-        self.0[..HEADER] == other.0[..HEADER] && self.0[HEADER + 64..] == other.0[HEADER + 64..]
+        self.0[..XSAVE_HEADER_OFFSET] == other.0[..XSAVE_HEADER_OFFSET]
+            && self.0[XSAVE_HEADER_OFFSET + 64..] == other.0[XSAVE_HEADER_OFFSET + 64..]
     }
 }
 
 impl Tracee {
-    pub fn vector_state(&self) -> Result<VectorState> {
+    pub fn vector_state(&self) -> Result<XsaveState> {
         let mut bytes = vec![0u8; 16 << 10];
         let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         ptrace(libc::PTRACE_GETREGSET, self.pid, NT_X86_XSTATE, &raw mut buffer as usize)?;
         bytes.truncate(buffer.iov_len);
-        Ok(VectorState(bytes))
+        Ok(XsaveState(bytes))
     }
 
-    pub fn set_vector_state(&mut self, state: &VectorState) -> Result<()> {
+    pub fn set_vector_state(&mut self, state: &XsaveState) -> Result<()> {
         let buffer = libc::iovec { iov_base: state.0.as_ptr().cast_mut().cast(), iov_len: state.0.len() };
         ptrace(libc::PTRACE_SETREGSET, self.pid, NT_X86_XSTATE, &raw const buffer as usize)?;
         Ok(())

@@ -1,9 +1,9 @@
 //! System calls that the tracer makes inside a tracee, unseen by the program.
 
-use super::{Stop, Tracee, Watch, ptrace};
+use super::{Tracee, TraceeStop, TraceeWatchdog, ptrace};
 use crate::process::{self, Pid};
-use crate::status::Status;
-use crate::{PAGE, seccomp};
+use crate::status::ProcStatus;
+use crate::{PAGE_SIZE, seccomp};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
@@ -18,31 +18,31 @@ pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
 /// A system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
 ///
 /// The kernel has never had this call. A container's filter allows it, and would fail a made-up number unseen.
-pub const TRAP_CALL: u64 = libc::SYS_epoll_wait_old as u64;
+pub const TRAP_SYSCALL: u64 = libc::SYS_epoll_wait_old as u64;
 /// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`, then `cmp byte [rax], 0` and `or byte [rax], 0`
 const GADGET: [u8; 18] = {
-    let [a, b, c, d] = (TRAP_CALL as u32).to_le_bytes();
+    let [a, b, c, d] = (TRAP_SYSCALL as u32).to_le_bytes();
     [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0]
 };
-const TOUCH_READING: u64 = TOOL_AREA.start + 12;
-const TOUCH_WRITING: u64 = TOOL_AREA.start + 15;
+const PROBE_READ_GADGET: u64 = TOOL_AREA.start + 12;
+const PROBE_WRITE_GADGET: u64 = TOOL_AREA.start + 15;
 /// Calls that return here are the tracer's own, and a filter must allow them.
 pub const GADGET_RETURN: u64 = TOOL_AREA.start + 2;
 /// Room in the tracee for the arguments and results of the tracer's calls.
-pub const SCRATCH: u64 = TOOL_AREA.start + PAGE;
-pub const SCRATCH_SIZE: u64 = 8 * PAGE;
+pub const SCRATCH: u64 = TOOL_AREA.start + PAGE_SIZE;
+pub const SCRATCH_SIZE: u64 = 8 * PAGE_SIZE;
 
 /// The error of a remote call that waits for ever.
 #[derive(Debug)]
-pub struct Stuck;
+pub struct SyscallBlockedError;
 
-impl fmt::Display for Stuck {
+impl fmt::Display for SyscallBlockedError {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a system call waits for ever")
     }
 }
 
-impl std::error::Error for Stuck {}
+impl std::error::Error for SyscallBlockedError {}
 
 impl Tracee {
     /// Makes remote calls possible in a program that has just been loaded. Its filter must allow anonymous `mmap`.
@@ -53,63 +53,67 @@ impl Tracee {
         self.poke(entry, &GADGET)?;
         let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE) as u64;
         for (address, size, protection) in
-            [(TOOL_AREA.start, PAGE, libc::PROT_EXEC), (SCRATCH, SCRATCH_SIZE, libc::PROT_WRITE)]
+            [(TOOL_AREA.start, PAGE_SIZE, libc::PROT_EXEC), (SCRATCH, SCRATCH_SIZE, libc::PROT_WRITE)]
         {
             let arguments = [address, size, (libc::PROT_READ | protection) as u64, flags, u64::MAX, 0];
-            ensure!(self.call_at(entry, libc::SYS_mmap, &arguments)? == address as i64, "cannot map the tool's pages");
+            ensure!(
+                self.syscall_at(entry, libc::SYS_mmap, &arguments)? == address as i64,
+                "cannot map the tool's pages"
+            );
         }
         self.poke(entry, &original)?;
         Ok(self.poke(TOOL_AREA.start, &GADGET)?)
     }
 
     /// Makes a system call and returns its raw result. A traced call that the tracee was stopped in is skipped.
-    pub fn call(&mut self, number: i64, arguments: &[u64]) -> Result<i64> {
-        self.call_at(TOOL_AREA.start, number, arguments)
+    pub fn syscall(&mut self, number: i64, arguments: &[u64]) -> Result<i64> {
+        self.syscall_at(TOOL_AREA.start, number, arguments)
     }
 
     /// Like [`call`](Self::call), for a call that has to succeed.
-    pub fn must_call(&mut self, number: i64, arguments: &[u64]) -> Result<u64> {
-        match self.call(number, arguments)? {
+    pub fn checked_syscall(&mut self, number: i64, arguments: &[u64]) -> Result<u64> {
+        match self.syscall(number, arguments)? {
             errno @ -4095..0 => Err(Errno::from_raw(-errno as i32)).context(format!("remote system call {number}")),
             value => Ok(value as u64),
         }
     }
 
-    fn call_at(&mut self, gadget: u64, number: i64, arguments: &[u64]) -> Result<i64> {
-        self.skip_call();
+    fn syscall_at(&mut self, gadget: u64, number: i64, arguments: &[u64]) -> Result<i64> {
+        self.skip_syscall();
         let saved = self.registers;
         // Signals stay pending until the program itself goes on.
         let mask = self.swap_signal_mask(u64::MAX)?;
-        let watch = mem::take(&mut self.watch);
-        self.registers.set_call_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
+        let watch = mem::take(&mut self.watchdog);
+        self.registers.set_syscall_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
         (self.registers.rip, self.registers.rax) = (gadget, number as u64);
         self.registers.flags &= !super::Registers::TRAP_FLAG;
         let mut was_stopped = false;
         loop {
             match self.resume()? {
-                Stop::Call { .. } if self.registers.orig_rax == TRAP_CALL => break,
+                TraceeStop::SyscallEntry { .. } if self.registers.orig_rax == TRAP_SYSCALL => break,
                 // A second filter may trace what the first allows.
-                Stop::Call { .. } | Stop::Paused => {}
-                Stop::Signal(libc::SIGSTOP) => was_stopped = true,
-                Stop::Blocked => bail!(Stuck),
+                TraceeStop::SyscallEntry { .. } | TraceeStop::Paused => {}
+                TraceeStop::Signal(libc::SIGSTOP) => was_stopped = true,
+                TraceeStop::Blocked => bail!(SyscallBlockedError),
                 other => bail!("remote system call {number} ended with {other:?}"),
             }
         }
         // No mask holds that one back, so it is sent again, unless what ends the stop has come since.
-        if was_stopped && !Status::of(self.pid)?.has_signal("ShdPnd", libc::SIGCONT)? {
+        if was_stopped && !ProcStatus::for_pid(self.pid)?.has_signal("ShdPnd", libc::SIGCONT)? {
             process::send_signal(self.pid, libc::SIGSTOP)?;
         }
         let result = self.registers.rdi as i64;
-        (self.registers, self.watch) = (saved, watch);
+        (self.registers, self.watchdog) = (saved, watch);
         self.swap_signal_mask(mask)?;
         Ok(result)
     }
 
     /// Has the processor access a byte without changing it. Gives the signal, if the program would get one for that.
-    pub fn touch(&mut self, address: u64, writing: bool) -> Result<Option<Stop>> {
-        self.skip_call();
+    pub fn probe_access(&mut self, address: u64, writing: bool) -> Result<Option<TraceeStop>> {
+        self.skip_syscall();
         let saved = self.registers;
-        (self.registers.rip, self.registers.rax) = (if writing { TOUCH_WRITING } else { TOUCH_READING }, address);
+        (self.registers.rip, self.registers.rax) =
+            (if writing { PROBE_WRITE_GADGET } else { PROBE_READ_GADGET }, address);
         let stop = self.step();
         self.registers = saved;
         stop
@@ -130,31 +134,31 @@ impl Tracee {
     /// A copy of the tracee, stopped at the same instruction. It is the tracer's child, so the original hears nothing.
     pub fn fork(&mut self) -> Result<Self> {
         let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
-        let pid = Pid::from_raw(self.must_call(libc::SYS_clone, &[flags as u64])? as i32);
-        let mut copy = Self::stopped(pid);
-        let stop = copy.interpret(process::wait_raw(pid)?)?;
-        ensure!(stop == Stop::Signal(libc::SIGSTOP), "a forked run began with {stop:?}");
+        let pid = Pid::from_raw(self.checked_syscall(libc::SYS_clone, &[flags as u64])? as i32);
+        let mut copy = Self::from_stopped(pid);
+        let stop = copy.decode_status(process::wait_raw(pid)?)?;
+        ensure!(stop == TraceeStop::Signal(libc::SIGSTOP), "a forked run began with {stop:?}");
         copy.swap_signal_mask(self.signal_mask()?)?;
-        (copy.registers, copy.watch) = (self.registers, Watch::default());
+        (copy.registers, copy.watchdog) = (self.registers, TraceeWatchdog::default());
         Ok(copy)
     }
 
     /// Opens the same files in the tracee, and returns the numbers that they have there.
-    pub fn give(&mut self, files: &[BorrowedFd]) -> Result<Vec<RawFd>> {
+    pub fn send_descriptors(&mut self, files: &[BorrowedFd]) -> Result<Vec<RawFd>> {
         const MOST_PER_MESSAGE: usize = 253;
         const HEADER: u64 = size_of::<libc::cmsghdr>() as u64;
-        self.must_call(libc::SYS_socketpair, &[libc::AF_UNIX as u64, libc::SOCK_DGRAM as u64, 0, SCRATCH])?;
+        self.checked_syscall(libc::SYS_socketpair, &[libc::AF_UNIX as u64, libc::SOCK_DGRAM as u64, 0, SCRATCH])?;
         let [pair] = self.read_words(SCRATCH)?;
         let (near, far) = (pair as u32, (pair >> 32) as u32);
-        let sender = process::borrow_descriptor(self.pid, far as RawFd)?;
+        let sender = process::duplicate_descriptor(self.pid, far as RawFd)?;
         let mut received = Vec::new();
         for files in files.chunks(MOST_PER_MESSAGE) {
             let ours: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
             let rights = [ControlMessage::ScmRights(&ours)];
             sendmsg::<()>(sender.as_raw_fd(), &[IoSlice::new(&[])], &rights, MsgFlags::empty(), None)?;
             let control = SCRATCH + size_of::<libc::msghdr>() as u64;
-            self.write_words(SCRATCH, &[0, 0, 0, 0, control, PAGE, 0, 0])?;
-            self.must_call(libc::SYS_recvmsg, &[near.into(), SCRATCH, 0])?;
+            self.write_words(SCRATCH, &[0, 0, 0, 0, control, PAGE_SIZE, 0, 0])?;
+            self.checked_syscall(libc::SYS_recvmsg, &[near.into(), SCRATCH, 0])?;
             let mut numbers = vec![[0; 4]; files.len()];
             ensure!(self.read_words(control)? == [HEADER + 4 * files.len() as u64], "the run has too many open files");
             self.read(control + HEADER, numbers.as_flattened_mut())?;
@@ -165,11 +169,11 @@ impl Tracee {
     }
 
     /// Maps parts of a file, shared. Each is its addresses, its offset, and what it allows besides reading.
-    pub fn share(&mut self, file: BorrowedFd, parts: &[(Range<u64>, u64, i32)]) -> Result<()> {
-        let (given, flags) = (self.give(&[file])?, (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64);
+    pub fn map_shared(&mut self, file: BorrowedFd, parts: &[(Range<u64>, u64, i32)]) -> Result<()> {
+        let (given, flags) = (self.send_descriptors(&[file])?, (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64);
         for (Range { start, end }, offset, rights) in parts {
             let protection = (libc::PROT_READ | rights) as u64;
-            self.must_call(libc::SYS_mmap, &[*start, end - start, protection, flags, given[0] as u64, *offset])?;
+            self.checked_syscall(libc::SYS_mmap, &[*start, end - start, protection, flags, given[0] as u64, *offset])?;
         }
         self.close_all(&given)
     }
@@ -177,15 +181,15 @@ impl Tracee {
     /// Closes descriptors, which are in ascending order.
     pub fn close_all(&mut self, descriptors: &[RawFd]) -> Result<()> {
         for run in descriptors.chunk_by(|low, high| low + 1 == *high) {
-            self.must_call(libc::SYS_close_range, &[run[0] as u64, run[run.len() - 1] as u64, 0])?;
+            self.checked_syscall(libc::SYS_close_range, &[run[0] as u64, run[run.len() - 1] as u64, 0])?;
         }
         Ok(())
     }
 
     /// To every thread of the process.
-    pub fn add_filter(&mut self, filter: &seccomp::Filter) -> Result<()> {
-        self.write(SCRATCH, &filter.image_at(SCRATCH))?;
+    pub fn add_filter(&mut self, filter: &seccomp::SeccompFilter) -> Result<()> {
+        self.write(SCRATCH, &filter.serialize_at(SCRATCH))?;
         let flags = seccomp::INSTALL_FLAGS | libc::SECCOMP_FILTER_FLAG_TSYNC;
-        self.must_call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), flags, SCRATCH]).map(drop)
+        self.checked_syscall(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), flags, SCRATCH]).map(drop)
     }
 }

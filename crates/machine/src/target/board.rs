@@ -1,9 +1,9 @@
 //! A board behind a debug server such as OpenOCD, with its console on a serial port.
 
-use super::session::{Hardware, Session};
-use crate::console::Console;
-use crate::remote::Remote;
-use crate::spec::Table;
+use super::session::{MachineBackend, MachineSession};
+use crate::console::SerialConsole;
+use crate::gdb::GdbClient;
+use crate::spec::MachineConfig;
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{self, BaudRate, ControlFlags, SetArg};
@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::Duration;
 
 /// What the board printed before its reset may still be on its way for so long.
-const SETTLING: Duration = Duration::from_millis(50);
+const RESET_SETTLE_TIME: Duration = Duration::from_millis(50);
 
 fn connect(address: &str) -> Result<File> {
     let stream = TcpStream::connect(address)?;
@@ -23,7 +23,7 @@ fn connect(address: &str) -> Result<File> {
     Ok(OwnedFd::from(stream).into())
 }
 
-fn open_port(path: &Path, baud: u32) -> Result<File> {
+fn open_serial_port(path: &Path, baud: u32) -> Result<File> {
     use BaudRate::*;
     let rate = match baud {
         9600 => B9600,
@@ -51,35 +51,35 @@ fn open_port(path: &Path, baud: u32) -> Result<File> {
 }
 
 /// It stays connected, as opening a port resets some boards and loses the first bytes of others.
-pub struct Board {
+pub struct HardwareBoard {
     server: File,
     serial: File,
     reset: Vec<String>,
 }
 
-impl Board {
+impl HardwareBoard {
     /// `None` if the machine is a guest.
-    pub fn of(table: &Table, directory: &Path) -> Result<Option<Self>> {
-        let Some((server, serial)) = table.gdb.as_ref().zip(table.serial.as_ref()) else { return Ok(None) };
+    pub fn from_config(config: &MachineConfig, directory: &Path) -> Result<Option<Self>> {
+        let Some((server, serial)) = config.gdb.as_ref().zip(config.serial.as_ref()) else { return Ok(None) };
         let console = match serial.contains(':') && !serial.contains('/') {
             true => connect(serial),
-            false => open_port(&directory.join(serial), table.baud.unwrap_or(115_200)),
+            false => open_serial_port(&directory.join(serial), config.baud.unwrap_or(115_200)),
         };
         Ok(Some(Self {
             serial: console.with_context(|| format!("cannot open the console {serial}"))?,
             server: connect(server).with_context(|| format!("cannot reach a debug server at {server}"))?,
-            reset: if table.reset.is_empty() { vec!["reset halt".into()] } else { table.reset.to_vec() },
+            reset: if config.reset.is_empty() { vec!["reset halt".into()] } else { config.reset.to_vec() },
         }))
     }
 
     /// Halted where that leaves it.
-    pub fn reset(&self) -> Result<Session> {
-        let (mut remote, mut console) =
-            (Remote::over(self.server.try_clone()?)?, Console::over(self.serial.try_clone()?));
-        self.reset.iter().try_for_each(|command| remote.monitor(command).map(drop))?;
-        std::thread::sleep(SETTLING);
-        console.listen()?;
+    pub fn reset(&self) -> Result<MachineSession> {
+        let (mut gdb, mut console) =
+            (GdbClient::connect(self.server.try_clone()?)?, SerialConsole::new(self.serial.try_clone()?));
+        self.reset.iter().try_for_each(|command| gdb.monitor(command).map(drop))?;
+        std::thread::sleep(RESET_SETTLE_TIME);
+        console.read_available()?;
         console.text.clear();
-        Ok(Session::new(remote, console, Hardware::Board(self.reset.clone(), Vec::new()), None))
+        Ok(MachineSession::new(gdb, console, MachineBackend::Board(self.reset.clone(), Vec::new()), None))
     }
 }

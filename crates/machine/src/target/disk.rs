@@ -9,19 +9,19 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub const BLOCK: u64 = 4096;
+pub const BLOCK_SIZE: u64 = 4096;
 const EIO: u32 = 5;
 const EINVAL: u32 = 22;
 
 /// A file, and the blocks that have been written since.
 #[derive(Clone)]
-pub struct Image {
+pub struct CopyOnWriteDiskImage {
     file: Arc<File>,
     size: u64,
     written: BTreeMap<u64, Arc<Vec<u8>>>,
 }
 
-impl Image {
+impl CopyOnWriteDiskImage {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).with_context(|| format!("cannot open the disk {}", path.display()))?;
         let (size, mut start) = (file.metadata()?.len(), [0; 4]);
@@ -30,11 +30,11 @@ impl Image {
         Ok(Self { file: file.into(), size: size.next_multiple_of(512), written: BTreeMap::new() })
     }
 
-    fn block(&self, number: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; BLOCK as usize];
+    fn read_block(&self, number: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; BLOCK_SIZE as usize];
         match self.written.get(&number) {
             Some(own) => bytes.copy_from_slice(own),
-            None => drop(self.file.read_at(&mut bytes, number * BLOCK)?),
+            None => drop(self.file.read_at(&mut bytes, number * BLOCK_SIZE)?),
         }
         Ok(bytes)
     }
@@ -42,9 +42,9 @@ impl Image {
     /// Reads into `data`, or writes it.
     fn transfer(&mut self, mut offset: u64, mut data: &mut [u8], is_write: bool) -> io::Result<()> {
         while !data.is_empty() {
-            let (number, start) = (offset / BLOCK, (offset % BLOCK) as usize);
-            let (part, rest) = data.split_at_mut(data.len().min(BLOCK as usize - start));
-            let mut block = self.block(number)?;
+            let (number, start) = (offset / BLOCK_SIZE, (offset % BLOCK_SIZE) as usize);
+            let (part, rest) = data.split_at_mut(data.len().min(BLOCK_SIZE as usize - start));
+            let mut block = self.read_block(number)?;
             if is_write {
                 block[start..][..part.len()].copy_from_slice(part);
                 self.written.insert(number, block.into());
@@ -57,24 +57,24 @@ impl Image {
     }
 }
 
-pub struct State {
-    image: Image,
+pub struct GuestDiskState {
+    image: CopyOnWriteDiskImage,
     /// The blocks that have been read or written.
-    pub used: BTreeSet<u64>,
+    pub used_blocks: BTreeSet<u64>,
     /// Each transfer that takes it in fails.
-    pub bad: Option<u64>,
+    pub bad_block: Option<u64>,
     pub failures: u64,
 }
 
-impl State {
+impl GuestDiskState {
     /// Gives the error's number, or 0.
     fn transfer(&mut self, offset: u64, data: &mut [u8], is_write: bool) -> u32 {
         let Some(end) = offset.checked_add(data.len() as u64).filter(|&end| end <= self.image.size) else {
             return EINVAL;
         };
-        let blocks = offset / BLOCK..end.div_ceil(BLOCK);
-        self.used.extend(blocks.clone());
-        if self.bad.is_some_and(|bad| blocks.contains(&bad)) {
+        let blocks = offset / BLOCK_SIZE..end.div_ceil(BLOCK_SIZE);
+        self.used_blocks.extend(blocks.clone());
+        if self.bad_block.is_some_and(|bad| blocks.contains(&bad)) {
             self.failures += 1;
             return EIO;
         }
@@ -83,40 +83,47 @@ impl State {
 }
 
 #[derive(Clone)]
-pub struct Disk(Arc<Mutex<State>>);
+pub struct NbdDiskServer(Arc<Mutex<GuestDiskState>>);
 
 /// A big-endian one of so many bytes.
-fn number(stream: &mut UnixStream, size: usize) -> io::Result<u64> {
+fn read_big_endian(stream: &mut UnixStream, size: usize) -> io::Result<u64> {
     let mut bytes = [0; 8];
     stream.read_exact(&mut bytes[8 - size..]).map(|()| u64::from_be_bytes(bytes))
 }
 
-impl Disk {
+impl NbdDiskServer {
     /// On a thread of its own, until QEMU ends.
-    pub fn serve(image: Image, mut stream: UnixStream) -> Result<Self> {
-        let disk = Self(Arc::new(Mutex::new(State { image, used: BTreeSet::new(), bad: None, failures: 0 })));
+    pub fn serve(image: CopyOnWriteDiskImage, mut stream: UnixStream) -> Result<Self> {
+        let disk = Self(Arc::new(Mutex::new(GuestDiskState {
+            image,
+            used_blocks: BTreeSet::new(),
+            bad_block: None,
+            failures: 0,
+        })));
         let own = disk.clone();
-        std::thread::Builder::new().spawn(move || own.greet(&mut stream).and_then(|()| own.answer(&mut stream)))?;
+        std::thread::Builder::new()
+            .spawn(move || own.handshake(&mut stream).and_then(|()| own.serve_requests(&mut stream)))?;
         Ok(disk)
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, GuestDiskState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn image(&self) -> Image {
+    pub(super) fn image(&self) -> CopyOnWriteDiskImage {
         self.state().image.clone()
     }
 
     /// The "fixed newstyle" handshake, in which every option is declined but the one that asks for the export by name.
-    fn greet(&self, stream: &mut UnixStream) -> io::Result<()> {
+    fn handshake(&self, stream: &mut UnixStream) -> io::Result<()> {
         const EXPORT_NAME: u32 = 1;
         const REPLY: u64 = 0x3_e889_0455_65a9;
         const UNSUPPORTED: u32 = 1 << 31 | 1;
         stream.write_all(b"NBDMAGICIHAVEOPT\0\x01")?;
-        number(stream, 4)?;
+        read_big_endian(stream, 4)?;
         loop {
-            let (_magic, option, length) = (number(stream, 8)?, number(stream, 4)? as u32, number(stream, 4)?);
+            let (_magic, option, length) =
+                (read_big_endian(stream, 8)?, read_big_endian(stream, 4)? as u32, read_big_endian(stream, 4)?);
             io::copy(&mut stream.take(length), &mut io::sink())?;
             if option == EXPORT_NAME {
                 // The flags only say that there are flags.
@@ -128,14 +135,17 @@ impl Disk {
         }
     }
 
-    fn answer(&self, stream: &mut UnixStream) -> io::Result<()> {
+    fn serve_requests(&self, stream: &mut UnixStream) -> io::Result<()> {
         const READ: u64 = 0;
         const WRITE: u64 = 1;
         const REPLY: u32 = 0x6744_6698;
         loop {
-            let (_magic_and_flags, kind) = (number(stream, 6)?, number(stream, 2)?);
-            let (cookie, offset, mut data) =
-                (number(stream, 8)?, number(stream, 8)?, vec![0; number(stream, 4)? as usize]);
+            let (_magic_and_flags, kind) = (read_big_endian(stream, 6)?, read_big_endian(stream, 2)?);
+            let (cookie, offset, mut data) = (
+                read_big_endian(stream, 8)?,
+                read_big_endian(stream, 8)?,
+                vec![0; read_big_endian(stream, 4)? as usize],
+            );
             match kind {
                 READ => {}
                 WRITE => stream.read_exact(&mut data)?,
@@ -164,7 +174,7 @@ mod tests {
         fn an_image_reads_as_a_plain_array_would_and_its_file_never_changes(writes in prop::collection::vec((0usize..9000, 0usize..6000, any::<u8>()), 0..6)) {
             let (file, first) = (tempfile::NamedTempFile::new().unwrap(), Vec::from_iter((0..15_360u32).map(|it| (it % 251) as u8)));
             std::fs::write(&file, &first).unwrap();
-            let (mut image, mut model) = (Image::open(file.path()).unwrap(), first.clone());
+            let (mut image, mut model) = (CopyOnWriteDiskImage::open(file.path()).unwrap(), first.clone());
             for (offset, length, byte) in writes {
                 model[offset..][..length].fill(byte);
                 image.transfer(offset as u64, &mut vec![byte; length], true).unwrap();

@@ -5,34 +5,34 @@ mod disk;
 mod qemu;
 mod session;
 
-pub use disk::BLOCK;
-pub use session::{Event, Session};
+pub use disk::BLOCK_SIZE;
+pub use session::{MachineEvent, MachineSession};
 
-use crate::spec::{Table, pattern};
-use crate::symbols::Symbols;
+use crate::spec::{MachineConfig, compile_pattern};
+use crate::symbols::MachineSymbolTable;
 use anyhow::{Context, Result, bail};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub struct Target {
-    pub table: Table,
-    pub symbols: Symbols,
+pub struct TargetMachine {
+    pub config: MachineConfig,
+    pub symbols: MachineSymbolTable,
     directory: PathBuf,
-    board: Option<board::Board>,
+    board: Option<board::HardwareBoard>,
     /// A board has none, and is reset.
-    snapshot: Option<qemu::Snapshot>,
+    snapshot: Option<qemu::QemuSnapshot>,
 }
 
-impl Target {
+impl TargetMachine {
     /// A guest is booted as far as its start. So is a board, for the symbols that it may print.
-    pub fn prepare(table: Table, directory: &Path) -> Result<Self> {
-        let symbols = Symbols::load(&table.symbols, directory)?;
-        let board = board::Board::of(&table, directory)?;
-        let mut target = Self { table, board, symbols, directory: directory.into(), snapshot: None };
+    pub fn prepare(config: MachineConfig, directory: &Path) -> Result<Self> {
+        let symbols = MachineSymbolTable::load(&config.symbols, directory)?;
+        let board = board::HardwareBoard::from_config(&config, directory)?;
+        let mut target = Self { config, board, symbols, directory: directory.into(), snapshot: None };
         let mut session = target.boot()?;
-        target.symbols.add_listed(&session.console.text, "the console");
-        target.symbols.fit(&session.remote.processor);
-        target.snapshot = target.is_guest().then(|| qemu::Snapshot::of(&mut session)).transpose()?;
+        target.symbols.add_kallsyms(&session.console.text, "the console");
+        target.symbols.normalize_for(&session.gdb.processor);
+        target.snapshot = target.is_guest().then(|| qemu::QemuSnapshot::capture(&mut session)).transpose()?;
         Ok(target)
     }
 
@@ -41,56 +41,56 @@ impl Target {
     }
 
     pub fn golden_timeout(&self) -> Duration {
-        self.table.golden_timeout.map_or(Duration::from_secs(120), |time| time.0)
+        self.config.golden_timeout.map_or(Duration::from_secs(120), |time| time.0)
     }
 
-    fn boot(&self) -> Result<Session> {
-        let boot = || qemu::boot(&self.table, &self.directory);
-        let mut session = self.board.as_ref().map_or_else(boot, board::Board::reset)?;
+    fn boot(&self) -> Result<MachineSession> {
+        let boot = || qemu::boot(&self.config, &self.directory);
+        let mut session = self.board.as_ref().map_or_else(boot, board::HardwareBoard::reset)?;
         self.run_to_start(&mut session).map_err(|error| anyhow::anyhow!("{error:#}; {}", session.console.tail()))?;
         Ok(session)
     }
 
-    fn run_to_start(&self, session: &mut Session) -> Result<()> {
-        let (limit, line) = (self.golden_timeout(), self.table.start.as_deref().map(pattern).transpose()?);
+    fn run_to_start(&self, session: &mut MachineSession) -> Result<()> {
+        let (limit, line) = (self.golden_timeout(), self.config.start.as_deref().map(compile_pattern).transpose()?);
         if let Some(line) = line {
             let mut seen = 0;
             session.resume()?;
             while !line.is_match(&session.console.text[seen..]) {
                 // It may go over a few lines, and a long list of symbols is not searched again and again.
                 seen = session.console.text.rmatch_indices('\n').nth(20).map_or(0, |(at, _)| at + 1);
-                match session.next(limit)? {
-                    Event::Output => seen = seen.min(session.console.text.len()),
-                    Event::Late => bail!("the machine did not print start within {limit:?}"),
-                    Event::Ended(how) => bail!("{how} before it printed start"),
-                    Event::Breakpoint(address) => bail!("the machine halted at {address:#x}"),
+                match session.next_event(limit)? {
+                    MachineEvent::Output => seen = seen.min(session.console.text.len()),
+                    MachineEvent::TimedOut => bail!("the machine did not print start within {limit:?}"),
+                    MachineEvent::Ended(how) => bail!("{how} before it printed start"),
+                    MachineEvent::Breakpoint(address) => bail!("the machine halted at {address:#x}"),
                 }
             }
-            session.remote.halt()?;
+            session.gdb.halt()?;
         }
-        if let Some(name) = &self.table.start_at {
-            let address = self.symbols.entry_of(name, &session.remote.processor).context("start_at")?;
-            session.remote.set_breakpoint(address).and_then(|()| session.resume())?;
+        if let Some(name) = &self.config.start_at {
+            let address = self.symbols.entry_address(name, &session.gdb.processor).context("start_at")?;
+            session.gdb.set_breakpoint(address).and_then(|()| session.resume())?;
             loop {
-                match session.next(limit)? {
-                    Event::Output => {}
-                    Event::Breakpoint(_) => break,
-                    Event::Late => bail!("the machine did not come to {name} within {limit:?}"),
-                    Event::Ended(how) => bail!("{how} before it came to {name}"),
+                match session.next_event(limit)? {
+                    MachineEvent::Output => {}
+                    MachineEvent::Breakpoint(_) => break,
+                    MachineEvent::TimedOut => bail!("the machine did not come to {name} within {limit:?}"),
+                    MachineEvent::Ended(how) => bail!("{how} before it came to {name}"),
                 }
             }
-            session.remote.clear_breakpoint(address)?;
+            session.gdb.clear_breakpoint(address)?;
         }
-        session.console.listen().map(drop)
+        session.console.read_available().map(drop)
     }
 
     /// Halted at the start, with an empty console and its clock at zero.
-    pub fn begin(&self) -> Result<Session> {
+    pub fn start_session(&self) -> Result<MachineSession> {
         let mut session = match &self.snapshot {
-            Some(snapshot) => snapshot.restore(&self.table, &self.directory),
+            Some(snapshot) => snapshot.restore(&self.config, &self.directory),
             None => self.boot(),
         }?;
-        session.begin(self.table.input.clone());
+        session.begin_run(self.config.input.clone());
         Ok(session)
     }
 }

@@ -1,12 +1,12 @@
 //! A guest under QEMU. It boots once, and each run is a new QEMU that takes over the state which that one had.
 
-use super::disk::{Disk, Image};
-use super::session::{Hardware, Session};
-use crate::console::{Console, is_readable};
-use crate::remote::Remote;
-use crate::spec::Table;
+use super::disk::{CopyOnWriteDiskImage, NbdDiskServer};
+use super::session::{MachineBackend, MachineSession};
+use crate::console::{SerialConsole, poll_readable};
+use crate::gdb::GdbClient;
+use crate::spec::MachineConfig;
 use anyhow::{Context, Result, bail, ensure};
-use linux::memory::{anonymous_file, path_of};
+use linux::memory::{anonymous_file, proc_fd_path};
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -17,17 +17,17 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const QEMU_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Dropping it ends QEMU.
-pub struct Guest {
+pub struct QemuGuest {
     child: Child,
-    complaints: File,
+    stderr: File,
 }
 
-impl Guest {
+impl QemuGuest {
     /// By its busiest thread.
-    pub fn time_without_a_core(&self) -> Duration {
+    pub fn run_queue_wait(&self) -> Duration {
         let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).into_iter().flatten().flatten();
         let waited = |thread: fs::DirEntry| {
             fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').nth(1)?.parse().ok()
@@ -36,10 +36,10 @@ impl Guest {
     }
 
     /// Waits for QEMU to end, and says how it did. It is an error if that cannot have been the guest's doing.
-    pub fn ending(&mut self) -> Result<String> {
+    pub fn wait_for_exit(&mut self) -> Result<String> {
         let status = self.child.wait()?;
         let is_from_outside = matches!(status.signal(), Some(9 | 15));
-        let said = String::from_utf8_lossy(&fs::read(path_of(&self.complaints))?).into_owned();
+        let said = String::from_utf8_lossy(&fs::read(proc_fd_path(&self.stderr))?).into_owned();
         ensure!(
             !is_from_outside && !said.contains("terminating on signal"),
             "QEMU was killed; is the machine out of memory?"
@@ -55,29 +55,30 @@ impl Guest {
     /// The connection that QEMU makes, unless it ends first.
     fn accept(&mut self, listener: &UnixListener) -> Result<UnixStream> {
         let start = Instant::now();
-        while !is_readable(&[listener.as_fd()], Duration::from_millis(50))? {
-            ensure!(self.child.try_wait()?.is_none() && start.elapsed() < PATIENCE, "QEMU does not connect");
+        while !poll_readable(&[listener.as_fd()], Duration::from_millis(50))? {
+            ensure!(self.child.try_wait()?.is_none() && start.elapsed() < QEMU_TIMEOUT, "QEMU does not connect");
         }
         Ok(listener.accept()?.0)
     }
 
     /// QEMU's own words, if it has ended.
-    fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
-        let has_ended = error.is::<crate::remote::Gone>() || self.child.try_wait().is_ok_and(|it| it.is_some());
-        if has_ended { self.ending().map_or_else(|error| error, anyhow::Error::msg) } else { error }
+    fn explain_error(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let has_ended =
+            error.is::<crate::gdb::DebugServerDisconnected>() || self.child.try_wait().is_ok_and(|it| it.is_some());
+        if has_ended { self.wait_for_exit().map_or_else(|error| error, anyhow::Error::msg) } else { error }
     }
 }
 
-impl Drop for Guest {
+impl Drop for QemuGuest {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }
 
 /// A private directory of sockets, which is there only until QEMU has connected.
-struct Sockets(TempDir, File);
+struct SocketDirectory(TempDir, File);
 
-impl Sockets {
+impl SocketDirectory {
     fn new() -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("faultload").tempdir()?;
         let opened = File::open(directory.path())?;
@@ -93,38 +94,44 @@ impl Sockets {
     }
 }
 
-fn launch(table: &Table, directory: &Path, image: Option<Image>, state: Option<&[u8]>) -> Result<Session> {
-    let sockets = Sockets::new()?;
+fn launch(
+    config: &MachineConfig,
+    directory: &Path,
+    image: Option<CopyOnWriteDiskImage>,
+    state: Option<&[u8]>,
+) -> Result<MachineSession> {
+    let sockets = SocketDirectory::new()?;
     let [(debugger, gdb_path), (console, serial_path), (blocks, disk_path)] =
         [sockets.listen("gdb")?, sockets.listen("serial")?, sockets.listen("disk")?];
-    let mut command = Command::new(&table.qemu[0]);
-    command.args(&table.qemu[1..]).args(["-nodefaults", "-display", "none", "-S", "-no-reboot", "-no-shutdown"]);
+    let mut command = Command::new(&config.qemu[0]);
+    command.args(&config.qemu[1..]).args(["-nodefaults", "-display", "none", "-S", "-no-reboot", "-no-shutdown"]);
     command.args(["-serial", &format!("unix:{serial_path}"), "-gdb", &format!("unix:{gdb_path}")]);
-    let interface = table.disk_interface.as_deref().unwrap_or("virtio");
+    let interface = config.disk_interface.as_deref().unwrap_or("virtio");
     let drive = format!("if={interface},format=raw,file=nbd:unix:{disk_path},rerror=report,werror=report");
     command.args(image.iter().flat_map(|_| ["-drive", &drive])).args(state.iter().flat_map(|_| ["-incoming", "fd:0"]));
-    let complaints = anonymous_file("stderr")?;
+    let stderr = anonymous_file("stderr")?;
     // Ctrl-C is for the tool, which must not take what it does to QEMU for a crash.
     command.current_dir(directory).process_group(0);
-    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(complaints.try_clone()?);
-    linux::process::tie_to_this_thread(&mut command);
-    let child = command.spawn().with_context(|| format!("cannot run {}", table.qemu[0]))?;
-    let mut guest = Guest { child, complaints };
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
+    linux::process::kill_on_parent_exit(&mut command);
+    let child = command.spawn().with_context(|| format!("cannot run {}", config.qemu[0]))?;
+    let mut guest = QemuGuest { child, stderr };
     let mut stdin = guest.child.stdin.take().context("QEMU has no input")?;
     std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(state.unwrap_or_default()));
         let connect = || {
-            let disk = image.map(|image| guest.accept(&blocks).and_then(|it| Disk::serve(image, it))).transpose()?;
-            let console = Console::over(guest.accept(&console)?);
-            let mut remote = Remote::over(guest.accept(&debugger)?)?;
-            await_answer(&mut remote, "info status", |status| Ok(!status.contains("inmigrate")))?;
-            state.is_none().then(|| require_no_writable_drive(&mut remote, &disk_path)).transpose()?;
-            Ok((remote, console, disk))
+            let disk =
+                image.map(|image| guest.accept(&blocks).and_then(|it| NbdDiskServer::serve(image, it))).transpose()?;
+            let console = SerialConsole::new(guest.accept(&console)?);
+            let mut gdb = GdbClient::connect(guest.accept(&debugger)?)?;
+            poll_monitor_until(&mut gdb, "info status", |status| Ok(!status.contains("inmigrate")))?;
+            state.is_none().then(|| ensure_no_writable_drive(&mut gdb, &disk_path)).transpose()?;
+            Ok((gdb, console, disk))
         };
         match connect() {
-            Ok((remote, console, disk)) => Ok(Session::new(remote, console, Hardware::Guest(guest), disk)),
+            Ok((gdb, console, disk)) => Ok(MachineSession::new(gdb, console, MachineBackend::Guest(guest), disk)),
             Err(error) => {
-                let error = guest.explain(error);
+                let error = guest.explain_error(error);
                 drop(guest);
                 Err(error)
             }
@@ -133,8 +140,8 @@ fn launch(table: &Table, directory: &Path, image: Option<Image>, state: Option<&
 }
 
 /// No option gives it away if an image is just named, or is in a file of settings.
-fn require_no_writable_drive(remote: &mut Remote, own: &str) -> Result<()> {
-    let listing = remote.monitor("info block")?;
+fn ensure_no_writable_drive(gdb: &mut GdbClient, own: &str) -> Result<()> {
+    let listing = gdb.monitor("info block")?;
     let mut drives = listing.lines().filter(|line| !line.starts_with(' ')).filter_map(|line| line.split_once(": "));
     match drives.find(|(_, it)| ![own, "read-only", "[not inserted]"].iter().any(|sign| it.contains(sign))) {
         Some((_, drive)) => bail!("the guest could write to {drive}; give it as disk = \"FILE\", or with readonly=on"),
@@ -142,23 +149,28 @@ fn require_no_writable_drive(remote: &mut Remote, own: &str) -> Result<()> {
     }
 }
 
-fn await_answer(remote: &mut Remote, command: &str, is_awaited: impl Fn(&str) -> Result<bool>) -> Result<()> {
+fn poll_monitor_until(gdb: &mut GdbClient, command: &str, is_awaited: impl Fn(&str) -> Result<bool>) -> Result<()> {
     let start = Instant::now();
-    while !is_awaited(&remote.monitor(command)?)? {
-        ensure!(start.elapsed() < PATIENCE, "QEMU does not get on with the snapshot");
+    while !is_awaited(&gdb.monitor(command)?)? {
+        ensure!(start.elapsed() < QEMU_TIMEOUT, "QEMU does not get on with the snapshot");
         std::thread::sleep(Duration::from_millis(3));
     }
     Ok(())
 }
 
 /// Halted before its first instruction.
-pub fn boot(table: &Table, directory: &Path) -> Result<Session> {
-    launch(table, directory, table.disk.as_ref().map(|path| Image::open(&directory.join(path))).transpose()?, None)
+pub fn boot(config: &MachineConfig, directory: &Path) -> Result<MachineSession> {
+    launch(
+        config,
+        directory,
+        config.disk.as_ref().map(|path| CopyOnWriteDiskImage::open(&directory.join(path))).transpose()?,
+        None,
+    )
 }
 
 /// QEMU writes down that a guest stood at a breakpoint, and then refuses to take one over in that state. The name of
 /// the state is a padded string near the start of its section.
-fn call_it_paused(state: &mut [u8]) {
+fn patch_run_state_to_paused(state: &mut [u8]) {
     const SECTION: &[u8] = b"\x0bglobalstate";
     let Some(start) = state.windows(SECTION.len()).rposition(|it| it == SECTION) else { return };
     if let Some(at) = state[start..].windows(6).take(40).position(|it| it == b"debug\0") {
@@ -167,36 +179,38 @@ fn call_it_paused(state: &mut [u8]) {
 }
 
 /// Memory, processors, devices and the disk.
-pub struct Snapshot {
+pub struct QemuSnapshot {
     state: Vec<u8>,
-    image: Option<Image>,
+    image: Option<CopyOnWriteDiskImage>,
 }
 
-impl Snapshot {
-    pub fn of(session: &mut Session) -> Result<Self> {
-        let Session { remote, hardware: Hardware::Guest(guest), disk, .. } = session else { bail!("it is no guest") };
-        let (sockets, mut state) = (Sockets::new()?, Vec::new());
+impl QemuSnapshot {
+    pub fn capture(session: &mut MachineSession) -> Result<Self> {
+        let MachineSession { gdb, backend: MachineBackend::Guest(guest), disk, .. } = session else {
+            bail!("it is no guest")
+        };
+        let (sockets, mut state) = (SocketDirectory::new()?, Vec::new());
         let (listener, path) = sockets.listen("state")?;
-        remote.monitor("migrate_set_parameter max-bandwidth 100G")?;
-        let complaint = remote.monitor(&format!("migrate -d unix:{path}"))?;
+        gdb.monitor("migrate_set_parameter max-bandwidth 100G")?;
+        let complaint = gdb.monitor(&format!("migrate -d unix:{path}"))?;
         ensure!(complaint.trim().is_empty(), "QEMU cannot take a snapshot of this machine: {}", complaint.trim());
         guest.accept(&listener)?.read_to_end(&mut state)?;
-        await_answer(remote, "info migrate", |status| {
+        poll_monitor_until(gdb, "info migrate", |status| {
             ensure!(!status.contains("failed"), "QEMU cannot take a snapshot of this machine: {}", status.trim());
             Ok(status.contains("completed"))
         })?;
-        call_it_paused(&mut state);
-        Ok(Self { state, image: disk.as_ref().map(Disk::image) })
+        patch_run_state_to_paused(&mut state);
+        Ok(Self { state, image: disk.as_ref().map(NbdDiskServer::image) })
     }
 
-    pub fn restore(&self, table: &Table, directory: &Path) -> Result<Session> {
-        let mut session = launch(table, directory, self.image.clone(), Some(&self.state))?;
+    pub fn restore(&self, config: &MachineConfig, directory: &Path) -> Result<MachineSession> {
+        let mut session = launch(config, directory, self.image.clone(), Some(&self.state))?;
         if session.disk.is_some() {
             // QEMU takes up its disks only on its own `cont`. The breakpoint keeps the guest where it is meanwhile.
-            let (here, remote) = (session.remote.program_counter()?, &mut session.remote);
-            remote.set_breakpoint(here)?;
-            remote.monitor("cont")?;
-            remote.interrupt().and_then(|()| remote.clear_breakpoint(here))?;
+            let (here, gdb) = (session.gdb.program_counter()?, &mut session.gdb);
+            gdb.set_breakpoint(here)?;
+            gdb.monitor("cont")?;
+            gdb.interrupt().and_then(|()| gdb.clear_breakpoint(here))?;
         }
         Ok(session)
     }

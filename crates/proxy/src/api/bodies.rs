@@ -1,44 +1,45 @@
 //! What requests and the config file say. As in Go, the case of a key does not matter, and null means left out.
 
-use crate::codecs::Protocol;
-use crate::engine::{ProxySpec, Refusal};
-use crate::rules::RuleSpec;
-use crate::toxics::{Kind, Toxic};
-use crate::way::Way;
+use crate::codecs::ProxyProtocol;
+use crate::direction::StreamDirection;
+use crate::engine::{HttpApiError, ProxySpec};
+use crate::rules::MessageRuleSpec;
+use crate::toxics::{ToxicConfig, ToxicKind};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::net::{SocketAddr, ToSocketAddrs};
 
-fn bad(reason: impl std::fmt::Display) -> Refusal {
-    Refusal::new(400, format!("bad request body: {reason}"))
+fn bad_request(reason: impl std::fmt::Display) -> HttpApiError {
+    HttpApiError::new(400, format!("bad request body: {reason}"))
 }
 
-fn tidy(value: Value) -> Value {
+fn normalize_json(value: Value) -> Value {
     match value {
-        Value::Array(items) => items.into_iter().map(tidy).collect(),
+        Value::Array(items) => items.into_iter().map(normalize_json).collect(),
         Value::Object(fields) => {
             let given = fields.into_iter().filter(|(_, value)| !value.is_null());
-            given.map(|(key, value)| (key.to_lowercase(), tidy(value))).collect()
+            given.map(|(key, value)| (key.to_lowercase(), normalize_json(value))).collect()
         }
         other => other,
     }
 }
 
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
-    let value = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(bad)?;
-    serde_json::from_value(tidy(value)).map_err(bad)
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpApiError> {
+    let value =
+        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(bad_request)?;
+    serde_json::from_value(normalize_json(value)).map_err(bad_request)
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a proxy, such as {\"name\": \"db\", \"upstream\": \"localhost:5432\"}")]
-pub struct ProxyBody {
+pub struct ProxyRequestBody {
     #[serde(default)]
     pub name: String,
     pub listen: Option<String>,
     pub upstream: Option<String>,
     pub enabled: Option<bool>,
-    pub protocol: Option<ProtocolName>,
+    pub protocol: Option<ProxyProtocolName>,
     /// Only the config file's count. Clients send back what they were given.
     #[serde(default)]
     pub toxics: Vec<Value>,
@@ -50,9 +51,9 @@ pub struct ProxyBody {
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
-pub struct ProtocolName(pub Option<Protocol>);
+pub struct ProxyProtocolName(pub Option<ProxyProtocol>);
 
-impl TryFrom<String> for ProtocolName {
+impl TryFrom<String> for ProxyProtocolName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
@@ -66,20 +67,20 @@ impl TryFrom<String> for ProtocolName {
 }
 
 /// Nothing at all means a free port of loopback. A port alone means every interface, as it does in Go.
-fn resolve(listen: &str) -> Result<SocketAddr, Refusal> {
+fn resolve_listen_address(listen: &str) -> Result<SocketAddr, HttpApiError> {
     let whole = match listen.trim() {
         "" => "127.0.0.1:0".into(),
         port if port.starts_with(':') => format!("0.0.0.0{port}"),
         other => other.to_owned(),
     };
     let first = whole.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
-    first.ok_or(Refusal::new(500, format!("listen {listen}: no such address; write one such as 127.0.0.1:26379")))
+    first.ok_or(HttpApiError::new(500, format!("listen {listen}: no such address; write one such as 127.0.0.1:26379")))
 }
 
-impl ProxyBody {
+impl ProxyRequestBody {
     /// Of a new proxy. `place` says which, if there are several.
-    pub fn check(&self, place: &str) -> Result<(), Refusal> {
-        let missing = |field| Err(Refusal::new(400, format!("missing required field: {field}{place}")));
+    pub fn validate(&self, location: &str) -> Result<(), HttpApiError> {
+        let missing = |field| Err(HttpApiError::new(400, format!("missing required field: {field}{location}")));
         match (&*self.name, self.upstream.as_deref()) {
             ("", _) => missing("name"),
             (_, None | Some("")) => missing("upstream"),
@@ -88,27 +89,31 @@ impl ProxyBody {
     }
 
     /// Of a request for a new proxy, which cannot bring its faults along.
-    pub fn check_request(&self, place: &str) -> Result<(), Refusal> {
-        self.check(place)?;
+    pub fn validate_create_request(&self, location: &str) -> Result<(), HttpApiError> {
+        self.validate(location)?;
         if !self.toxics.is_empty() {
             warn(&format!("the proxy {:?} is made without its toxics, as in Toxiproxy", self.name));
         }
-        self.check_no_rules()
+        self.validate_no_rules()
     }
 
-    pub fn check_no_rules(&self) -> Result<(), Refusal> {
-        if self.rules.is_empty() { Ok(()) } else { Err(bad("add rules one by one, with POST /proxies/NAME/rules")) }
+    pub fn validate_no_rules(&self) -> Result<(), HttpApiError> {
+        if self.rules.is_empty() {
+            Ok(())
+        } else {
+            Err(bad_request("add rules one by one, with POST /proxies/NAME/rules"))
+        }
     }
 
     /// This may look up a name, and so is not for the engine's thread.
-    pub fn address(&self) -> Result<Option<SocketAddr>, Refusal> {
-        self.listen.as_deref().map(resolve).transpose()
+    pub fn listen_address(&self) -> Result<Option<SocketAddr>, HttpApiError> {
+        self.listen.as_deref().map(resolve_listen_address).transpose()
     }
 
-    pub fn spec(&self) -> Result<ProxySpec, Refusal> {
+    pub fn to_spec(&self) -> Result<ProxySpec, HttpApiError> {
         Ok(ProxySpec {
             name: self.name.clone(),
-            listen: resolve(self.listen.as_deref().unwrap_or_default())?,
+            listen: resolve_listen_address(self.listen.as_deref().unwrap_or_default())?,
             upstream: self.upstream.clone().unwrap_or_default(),
             protocol: self.protocol.and_then(|name| name.0),
             is_transparent: false,
@@ -118,7 +123,7 @@ impl ProxyBody {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a toxic, such as {\"type\": \"latency\", \"attributes\": {\"latency\": 100}}")]
-pub struct ToxicBody {
+pub struct ToxicRequestBody {
     name: Option<String>,
     #[serde(default, rename = "type")]
     kind: String,
@@ -128,29 +133,32 @@ pub struct ToxicBody {
     attributes: Map<String, Value>,
 }
 
-impl ToxicBody {
+impl ToxicRequestBody {
     /// Without its attributes, which Toxiproxy looks at last.
-    pub fn toxic(&self) -> Result<Toxic, Refusal> {
-        let stream = self.stream.clone().unwrap_or(Way::Out.stream().into());
-        let way = Way::BOTH.into_iter().find(|way| way.stream().eq_ignore_ascii_case(&stream));
-        let way = way.ok_or(Refusal::new(400, "stream was invalid, can be either upstream or downstream"))?;
-        let kind = Kind::named(&self.kind).ok_or(Refusal::new(400, "invalid toxic type"))?;
+    pub fn to_toxic(&self) -> Result<ToxicConfig, HttpApiError> {
+        let stream = self.stream.clone().unwrap_or(StreamDirection::Out.stream_name().into());
+        let direction =
+            StreamDirection::BOTH.into_iter().find(|direction| direction.stream_name().eq_ignore_ascii_case(&stream));
+        let direction =
+            direction.ok_or(HttpApiError::new(400, "stream was invalid, can be either upstream or downstream"))?;
+        let kind = ToxicKind::from_name(&self.kind).ok_or(HttpApiError::new(400, "invalid toxic type"))?;
         let name = self.name.clone().filter(|name| !name.is_empty()).unwrap_or(format!("{}_{stream}", self.kind));
-        Ok(Toxic { name, kind, way, stream, toxicity: 1.0, values: [0; 3] })
+        Ok(ToxicConfig { name, kind, direction, stream, toxicity: 1.0, attribute_values: [0; 3] })
     }
 
-    pub fn applied_to(&self, mut toxic: Toxic) -> Result<Toxic, Refusal> {
-        let known = toxic.kind.attributes();
+    pub fn apply_to(&self, mut toxic: ToxicConfig) -> Result<ToxicConfig, HttpApiError> {
+        let known = toxic.kind.attribute_names();
         for (name, value) in &self.attributes {
             match known.iter().position(|known| known == name) {
                 Some(index) => {
-                    toxic.values[index] = value.as_i64().ok_or(bad(format!("{name} must be a whole number")))?
+                    toxic.attribute_values[index] =
+                        value.as_i64().ok_or(bad_request(format!("{name} must be a whole number")))?
                 }
                 // Toxiproxy takes these, so its users' tests may send them.
                 None => warn(&format!("the toxic {:?} ignores {name:?}; it has {}", toxic.name, known.join(", "))),
             }
         }
-        Ok(Toxic { toxicity: self.toxicity.unwrap_or(toxic.toxicity), ..toxic })
+        Ok(ToxicConfig { toxicity: self.toxicity.unwrap_or(toxic.toxicity), ..toxic })
     }
 }
 
@@ -160,10 +168,11 @@ pub fn warn(text: &str) {
     let _ = writeln!(std::io::stderr(), "faultload: {text}");
 }
 
-pub fn rule(body: &[u8]) -> Result<RuleSpec, Refusal> {
-    let mut spec: RuleSpec = parse(body)?;
+pub fn parse_rule(body: &[u8]) -> Result<MessageRuleSpec, HttpApiError> {
+    let mut spec: MessageRuleSpec = parse(body)?;
     if spec.name.is_empty() {
-        spec.name = format!("{}_{}", spec.action.name(), if spec.direction == Way::In { "in" } else { "out" });
+        spec.name =
+            format!("{}_{}", spec.action.name(), if spec.direction == StreamDirection::In { "in" } else { "out" });
     }
     Ok(spec)
 }

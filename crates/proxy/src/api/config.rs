@@ -1,36 +1,36 @@
 //! The config file: Toxiproxy's array of proxies, in which each may also have its toxics and rules.
 
-use super::bodies::{self, ProxyBody};
+use super::bodies::{self, ProxyRequestBody};
 use super::routes::add_toxic;
-use crate::engine::Engine;
+use crate::engine::ProxyEngineHandle;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::path::Path;
 
-const MOST_MIB: u64 = 16;
+const MAX_CONFIG_MIB: u64 = 16;
 /// What `GET /proxies` shows besides a proxy's settings, here and in Toxiproxy.
-const OUTPUTS: [&str; 2] = ["traffic", "logger"];
+const READ_ONLY_KEYS: [&str; 2] = ["traffic", "logger"];
 
-pub async fn load(path: &Path, engine: &Engine) -> Result<()> {
-    let text = input::read_text(path, MOST_MIB)?;
-    let entries: Vec<ProxyBody> =
-        bodies::parse(text.as_bytes()).map_err(plain).context("it has to be a JSON array of proxies")?;
+pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
+    let text = input::read_text(path, MAX_CONFIG_MIB)?;
+    let entries: Vec<ProxyRequestBody> =
+        bodies::parse(text.as_bytes()).map_err(to_config_error).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.into_iter().enumerate() {
-        entry.check(&format!(" at proxy {}", index + 1))?;
+        entry.validate(&format!(" at proxy {}", index + 1))?;
         let name = entry.name.clone();
-        create(entry, engine).await.with_context(|| format!("proxy {name}"))?;
+        create_proxy(entry, engine).await.with_context(|| format!("proxy {name}"))?;
     }
     Ok(())
 }
 
-fn plain(refusal: crate::Refusal) -> anyhow::Error {
-    anyhow!("{}", refusal.text.trim_start_matches("bad request body: "))
+fn to_config_error(api_error: crate::HttpApiError) -> anyhow::Error {
+    anyhow!("{}", api_error.text.trim_start_matches("bad request body: "))
 }
 
-async fn create(entry: ProxyBody, engine: &Engine) -> Result<()> {
-    let spec = entry.spec()?;
+async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Result<()> {
+    let spec = entry.to_spec()?;
     let has_port = spec.upstream.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     ensure!(has_port, "the upstream {} has no port; write it as in localhost:6379", spec.upstream);
-    for key in entry.unknown.keys().filter(|key| !OUTPUTS.contains(&key.as_str())) {
+    for key in entry.unknown.keys().filter(|key| !READ_ONLY_KEYS.contains(&key.as_str())) {
         bodies::warn(&format!("the proxy {:?} ignores {key:?}", entry.name));
     }
     let create = engine.call(move |proxies| {
@@ -41,7 +41,7 @@ async fn create(entry: ProxyBody, engine: &Engine) -> Result<()> {
         entry
             .rules
             .iter()
-            .try_for_each(|rule| proxies.add_rule(&entry.name, bodies::rule(rule.to_string().as_bytes())?))
+            .try_for_each(|rule| proxies.add_rule(&entry.name, bodies::parse_rule(rule.to_string().as_bytes())?))
     });
-    create.await.map_err(plain)
+    create.await.map_err(to_config_error)
 }

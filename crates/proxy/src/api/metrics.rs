@@ -1,19 +1,19 @@
 //! Counters in Prometheus's text format. The two of bytes have Toxiproxy's names and labels.
 
-use crate::engine::{Proxies, Traffic};
-use crate::rules::Counts;
-use crate::way::Way;
+use crate::direction::StreamDirection;
+use crate::engine::{ProxyRegistry, ProxyTrafficStats};
+use crate::rules::RuleHitCounts;
 use std::fmt::Write;
 
 /// A name, its help, and how to get its value.
-type Counter<T> = (&'static str, &'static str, fn(T) -> u64);
+type PrometheusCounter<T> = (&'static str, &'static str, fn(T) -> u64);
 
-const OF_BYTES: [Counter<(Traffic, Way)>; 2] = [
-    ("received_bytes", "Bytes read.", |(traffic, way)| traffic.received[way]),
-    ("sent_bytes", "Bytes written.", |(traffic, way)| traffic.sent[way]),
+const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, StreamDirection)>; 2] = [
+    ("received_bytes", "Bytes read.", |(traffic, direction)| traffic.received[direction]),
+    ("sent_bytes", "Bytes written.", |(traffic, direction)| traffic.sent[direction]),
 ];
 
-const OF_PROXIES: [Counter<Traffic>; 6] = [
+const PROXY_COUNTERS: [PrometheusCounter<ProxyTrafficStats>; 6] = [
     ("connections", "Clients accepted.", |it| it.connections),
     ("failed_dials", "Clients for which the upstream could not be reached.", |it| it.failed_dials),
     ("messages", "Requests and replies that were understood.", |it| it.messages),
@@ -22,18 +22,18 @@ const OF_PROXIES: [Counter<Traffic>; 6] = [
     ("lost_datagrams", "Datagrams that were lost though no fault asked for it.", |it| it.lost_datagrams),
 ];
 
-const OF_RULES: [Counter<Counts>; 3] = [
+const RULE_COUNTERS: [PrometheusCounter<RuleHitCounts>; 3] = [
     ("matched", "Messages that fitted the rule.", |it| it.matched),
     ("hits", "Messages to which the rule's action was done.", |it| it.hits),
     ("missed", "Messages that the rule chose and could not act on.", |it| it.missed),
 ];
 
-fn labels(pairs: &[(&str, &str)]) -> String {
+fn format_labels(pairs: &[(&str, &str)]) -> String {
     let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect::<Vec<_>>().join(",")
 }
 
-fn families<T: Copy>(prefix: &str, counters: &[Counter<T>], rows: &[(String, T)]) -> String {
+fn format_families<T: Copy>(prefix: &str, counters: &[PrometheusCounter<T>], rows: &[(String, T)]) -> String {
     let mut text = String::new();
     for (name, help, value) in counters {
         let name = format!("{prefix}_{name}_total");
@@ -43,22 +43,26 @@ fn families<T: Copy>(prefix: &str, counters: &[Counter<T>], rows: &[(String, T)]
     text
 }
 
-pub fn render(proxies: &Proxies) -> String {
-    let (mut of_bytes, mut of_proxies, mut of_rules) = (Vec::new(), Vec::new(), Vec::new());
-    for proxy in proxies.each() {
+pub fn render(proxies: &ProxyRegistry) -> String {
+    let (mut byte_rows, mut proxy_rows, mut rule_rows) = (Vec::new(), Vec::new(), Vec::new());
+    for proxy in proxies.iter() {
         let (name, listener) = (("proxy", &*proxy.spec.name), proxy.spec.listen.to_string());
-        for way in Way::BOTH {
-            let pairs =
-                [("direction", way.stream()), ("listener", &listener), name, ("upstream", &proxy.spec.upstream)];
-            of_bytes.push((labels(&pairs), (proxy.traffic, way)));
+        for direction in StreamDirection::BOTH {
+            let pairs = [
+                ("direction", direction.stream_name()),
+                ("listener", &listener),
+                name,
+                ("upstream", &proxy.spec.upstream),
+            ];
+            byte_rows.push((format_labels(&pairs), (proxy.traffic, direction)));
         }
-        of_proxies.push((labels(&[name]), proxy.traffic));
+        proxy_rows.push((format_labels(&[name]), proxy.traffic));
         for rule in &proxy.rules {
             let pairs = [name, ("rule", &rule.spec.name), ("action", rule.spec.action.name())];
-            of_rules.push((labels(&pairs), rule.counts.get()));
+            rule_rows.push((format_labels(&pairs), rule.counts.get()));
         }
     }
-    families("toxiproxy_proxy", &OF_BYTES, &of_bytes)
-        + &families("faultload_proxy", &OF_PROXIES, &of_proxies)
-        + &families("faultload_rule", &OF_RULES, &of_rules)
+    format_families("toxiproxy_proxy", &BYTE_COUNTERS, &byte_rows)
+        + &format_families("faultload_proxy", &PROXY_COUNTERS, &proxy_rows)
+        + &format_families("faultload_rule", &RULE_COUNTERS, &rule_rows)
 }

@@ -5,81 +5,83 @@ pub mod config;
 mod metrics;
 mod routes;
 
-use crate::engine::{Engine, Proxies, Refusal};
-use crate::web::{Request, Response};
-use bodies::ProxyBody;
+use crate::engine::{HttpApiError, ProxyEngineHandle, ProxyRegistry};
+use crate::web::{HttpRequest, HttpResponse};
+use bodies::ProxyRequestBody;
 use routes::*;
 use serde_json::json;
 
 /// Clients choose between POST and PATCH by it.
 const TOXIPROXY_VERSION: &str = "2.12.0";
 
-pub async fn answer(engine: &Engine, request: Request) -> Response {
-    route(engine, request).await.unwrap_or_else(|Refusal { status, text }| {
-        Response::text(status, format!("{}\n", json!({ "error": text, "status": status })))
+pub async fn handle_request(engine: &ProxyEngineHandle, request: HttpRequest) -> HttpResponse {
+    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text }| {
+        HttpResponse::text(status, format!("{}\n", json!({ "error": text, "status": status })))
     })
 }
 
 /// Addresses to listen on are looked up here, where that holds up no connection.
-async fn route(engine: &Engine, request: Request) -> Answer {
+async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
     let path: Vec<_> = request.path.iter().map(String::as_str).collect();
     match (&*request.method, &*path) {
         ("POST", ["proxies"]) => {
-            let body: ProxyBody = bodies::parse(&request.body)?;
-            let spec = body.check_request("").and_then(|()| body.spec())?;
-            engine.call(move |proxies| create(proxies, spec, &body)).await
+            let body: ProxyRequestBody = bodies::parse(&request.body)?;
+            let spec = body.validate_create_request("").and_then(|()| body.to_spec())?;
+            engine.call(move |proxies| create_proxy(proxies, spec, &body)).await
         }
         ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
-            let (name, body) = (name.to_string(), bodies::parse::<ProxyBody>(&request.body));
-            let change = body.and_then(|body| Ok((body.address()?, body)));
-            let change = move |proxies: &mut Proxies| {
+            let (name, body) = (name.to_string(), bodies::parse::<ProxyRequestBody>(&request.body));
+            let change = body.and_then(|body| Ok((body.listen_address()?, body)));
+            let change = move |proxies: &mut ProxyRegistry| {
                 let (listen, body) = proxies.get(&name).and(change)?;
-                update(proxies, &name, listen, body)
+                update_proxy(proxies, &name, listen, body)
             };
             engine.call(change).await
         }
         ("POST", ["populate"]) => {
-            let entry = |(index, body): (usize, ProxyBody)| {
-                body.check_request(&format!(" at proxy {}", index + 1))?;
-                Ok((body.spec()?, body.enabled.unwrap_or(true)))
+            let entry = |(index, body): (usize, ProxyRequestBody)| {
+                body.validate_create_request(&format!(" at proxy {}", index + 1))?;
+                Ok((body.to_spec()?, body.enabled.unwrap_or(true)))
             };
-            let bodies = bodies::parse::<Vec<ProxyBody>>(&request.body);
+            let bodies = bodies::parse::<Vec<ProxyRequestBody>>(&request.body);
             match bodies.and_then(|bodies| bodies.into_iter().enumerate().map(entry).collect()) {
                 Ok(entries) => engine.call(|proxies| Ok(populate(proxies, entries))).await,
-                Err(refusal) => Ok(populated(Vec::new(), Err(refusal))),
+                Err(api_error) => Ok(populate_response(Vec::new(), Err(api_error))),
             }
         }
         _ => engine.call(move |proxies| route_in_engine(proxies, &request)).await,
     }
 }
 
-fn route_in_engine(proxies: &mut Proxies, Request { method, path, body, .. }: &Request) -> Answer {
+fn route_in_engine(proxies: &mut ProxyRegistry, HttpRequest { method, path, body, .. }: &HttpRequest) -> ApiResult {
     let path: Vec<_> = path.iter().map(String::as_str).collect();
-    let (found, nothing) = (|value| Ok(Response::json(200, value)), Response::text(204, ""));
-    let not_found = Ok(Response::text(404, "404 page not found\n"));
+    let (found, nothing) = (|value| Ok(HttpResponse::json(200, value)), HttpResponse::text(204, ""));
+    let not_found = Ok(HttpResponse::text(404, "404 page not found\n"));
     match (&**method, &*path) {
         (_, [.., ""]) => not_found,
         ("GET", ["version"]) => {
             let body = format!("{{\"version\": \"{TOXIPROXY_VERSION}\"}}\n");
-            Ok(Response { status: 200, content_type: "application/json;charset=utf-8", body })
+            Ok(HttpResponse { status: 200, content_type: "application/json;charset=utf-8", body })
         }
         ("GET", ["metrics"]) => {
             let content_type = "text/plain; version=0.0.4; charset=utf-8";
-            Ok(Response { status: 200, content_type, body: metrics::render(proxies) })
+            Ok(HttpResponse { status: 200, content_type, body: metrics::render(proxies) })
         }
         ("POST", ["reset"]) => proxies.reset().map(|()| nothing),
-        ("GET", ["proxies"]) => found(proxies.each().map(|proxy| (proxy.spec.name.clone(), describe(proxy))).collect()),
-        ("GET", ["proxies", name]) => found(describe(proxies.get(name)?)),
+        ("GET", ["proxies"]) => {
+            found(proxies.iter().map(|proxy| (proxy.spec.name.clone(), describe_proxy(proxy))).collect())
+        }
+        ("GET", ["proxies", name]) => found(describe_proxy(proxies.get(name)?)),
         ("DELETE", ["proxies", name]) => proxies.delete(name).map(|()| nothing),
         ("GET", ["proxies", name, "toxics"]) => found(describe_toxics(proxies.get(name)?)),
         ("POST", ["proxies", name, "toxics"]) => add_toxic(proxies, name, body),
         ("GET", ["proxies", name, "toxics", toxic]) => {
             let toxics = &proxies.get(name)?.toxics;
-            found(toxics[position(toxics, toxic)?].describe())
+            found(toxics[toxic_index(toxics, toxic)?].to_json())
         }
         ("POST" | "PATCH", ["proxies", name, "toxics", toxic]) => update_toxic(proxies, name, toxic, body),
         ("DELETE", ["proxies", name, "toxics", toxic]) => {
-            proxies.change_toxics(name, |toxics, _| Ok(toxics.remove(position(toxics, toxic)?))).map(|_| nothing)
+            proxies.change_toxics(name, |toxics, _| Ok(toxics.remove(toxic_index(toxics, toxic)?))).map(|_| nothing)
         }
         ("GET", ["proxies", name, "rules"]) => found(describe_rules(proxies.get(name)?)),
         ("POST", ["proxies", name, "rules"]) => add_rule(proxies, name, body),
@@ -87,7 +89,7 @@ fn route_in_engine(proxies: &mut Proxies, Request { method, path, body, .. }: &R
         ("DELETE", ["proxies", name, "rules", rule]) => proxies.remove_rule(name, rule).map(|_| nothing),
         (_, ["version" | "metrics" | "reset" | "populate" | "proxies"] | ["proxies", _])
         | (_, ["proxies", _, "toxics" | "rules"] | ["proxies", _, "toxics" | "rules", _]) => {
-            Ok(Response::text(405, ""))
+            Ok(HttpResponse::text(405, ""))
         }
         _ => not_found,
     }

@@ -1,33 +1,33 @@
 //! What each request does, in the engine's thread.
 
-use super::bodies::{self, ProxyBody, ToxicBody};
-use crate::engine::{Proxies, Proxy, ProxySpec, Refusal};
-use crate::rules::Rule;
-use crate::toxics::Toxic;
-use crate::way::Way;
-use crate::web::Response;
+use super::bodies::{self, ProxyRequestBody, ToxicRequestBody};
+use crate::direction::StreamDirection;
+use crate::engine::{HttpApiError, ProxyInstance, ProxyRegistry, ProxySpec};
+use crate::rules::MessageFaultRule;
+use crate::toxics::ToxicConfig;
+use crate::web::HttpResponse;
 use serde_json::{Value, json};
 use std::net::SocketAddr;
 
-pub type Answer = Result<Response, Refusal>;
+pub type ApiResult = Result<HttpResponse, HttpApiError>;
 
-pub fn describe_rule(rule: &Rule) -> Value {
+pub fn describe_rule(rule: &MessageFaultRule) -> Value {
     let (mut all, counts) = (json!(rule.spec), rule.counts.get());
     (all["matched"], all["hits"], all["missed"]) = (counts.matched.into(), counts.hits.into(), counts.missed.into());
     all
 }
 
-pub fn describe_rules(proxy: &Proxy) -> Value {
+pub fn describe_rules(proxy: &ProxyInstance) -> Value {
     proxy.rules.iter().map(|rule| describe_rule(rule)).collect()
 }
 
-pub fn describe_toxics(proxy: &Proxy) -> Value {
-    let of = |way| proxy.toxics.iter().filter(move |toxic| toxic.way == way);
-    Way::BOTH.into_iter().flat_map(of).map(Toxic::describe).collect()
+pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
+    let of = |direction| proxy.toxics.iter().filter(move |toxic| toxic.direction == direction);
+    StreamDirection::BOTH.into_iter().flat_map(of).map(ToxicConfig::to_json).collect()
 }
 
 /// A proxy without a protocol looks just as it does in Toxiproxy.
-pub fn describe(proxy: &Proxy) -> Value {
+pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     let ProxySpec { name, listen, upstream, protocol, .. } = &proxy.spec;
     let (enabled, toxics) = (proxy.listener.is_some(), describe_toxics(proxy));
     let mut all = json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
@@ -38,25 +38,30 @@ pub fn describe(proxy: &Proxy) -> Value {
     all
 }
 
-pub fn create(proxies: &mut Proxies, spec: ProxySpec, body: &ProxyBody) -> Answer {
+pub fn create_proxy(proxies: &mut ProxyRegistry, spec: ProxySpec, body: &ProxyRequestBody) -> ApiResult {
     proxies.create(spec, body.enabled.unwrap_or(true))?;
-    Ok(Response::json(201, describe(proxies.get(&body.name)?)))
+    Ok(HttpResponse::json(201, describe_proxy(proxies.get(&body.name)?)))
 }
 
-pub fn update(proxies: &mut Proxies, name: &str, listen: Option<SocketAddr>, body: ProxyBody) -> Answer {
+pub fn update_proxy(
+    proxies: &mut ProxyRegistry,
+    name: &str,
+    listen: Option<SocketAddr>,
+    body: ProxyRequestBody,
+) -> ApiResult {
     let proxy = proxies.get(name)?;
     let (mut spec, is_enabled) = (proxy.spec.clone(), body.enabled.unwrap_or(proxy.listener.is_some()));
-    body.check_no_rules()?;
+    body.validate_no_rules()?;
     if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
-        return Err(Refusal::new(400, "a proxy's protocol cannot be changed; delete the proxy and make it again"));
+        return Err(HttpApiError::new(400, "a proxy's protocol cannot be changed; delete the proxy and make it again"));
     }
     (spec.listen, spec.upstream) = (listen.unwrap_or(spec.listen), body.upstream.unwrap_or(spec.upstream));
     proxies.update(spec, is_enabled)?;
-    Ok(Response::json(200, describe(proxies.get(name)?)))
+    Ok(HttpResponse::json(200, describe_proxy(proxies.get(name)?)))
 }
 
 /// A proxy that is there already, just so, is left as it is.
-pub fn populate(proxies: &mut Proxies, entries: Vec<(ProxySpec, bool)>) -> Response {
+pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) -> HttpResponse {
     let mut done = Vec::new();
     let ended = entries.into_iter().try_for_each(|(spec, is_enabled)| {
         let name = spec.name.clone();
@@ -64,50 +69,50 @@ pub fn populate(proxies: &mut Proxies, entries: Vec<(ProxySpec, bool)>) -> Respo
             let _ = proxies.delete(&name);
             proxies.create(spec, is_enabled)?;
         }
-        proxies.get(&name).map(|proxy| done.push(describe(proxy)))
+        proxies.get(&name).map(|proxy| done.push(describe_proxy(proxy)))
     });
-    populated(done, ended)
+    populate_response(done, ended)
 }
 
-pub fn populated(done: Vec<Value>, ended: Result<(), Refusal>) -> Response {
+pub fn populate_response(done: Vec<Value>, ended: Result<(), HttpApiError>) -> HttpResponse {
     let done = Some(done).filter(|done| !done.is_empty());
     match ended {
-        Ok(()) => Response::json(201, json!({ "proxies": done })),
-        Err(Refusal { status, text }) => {
-            Response::json(status, json!({ "error": text, "status": status, "proxies": done }))
+        Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
+        Err(HttpApiError { status, text }) => {
+            HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))
         }
     }
 }
 
-pub fn position(toxics: &[Toxic], name: &str) -> Result<usize, Refusal> {
-    toxics.iter().position(|toxic| toxic.name == name).ok_or(Refusal::new(404, "toxic not found"))
+pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, HttpApiError> {
+    toxics.iter().position(|toxic| toxic.name == name).ok_or(HttpApiError::new(404, "toxic not found"))
 }
 
-pub fn add_toxic(proxies: &mut Proxies, name: &str, body: &[u8]) -> Answer {
+pub fn add_toxic(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> ApiResult {
     proxies.change_toxics(name, |toxics, spec| {
-        let body: ToxicBody = bodies::parse(body)?;
-        let toxic = body.toxic()?;
-        if position(toxics, &toxic.name).is_ok() {
-            return Err(Refusal::new(409, "toxic already exists"));
-        } else if spec.is_udp() && toxic.kind.needs_a_stream() {
-            return Err(Refusal::new(400, format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name())));
+        let body: ToxicRequestBody = bodies::parse(body)?;
+        let toxic = body.to_toxic()?;
+        if toxic_index(toxics, &toxic.name).is_ok() {
+            return Err(HttpApiError::new(409, "toxic already exists"));
+        } else if spec.is_udp() && toxic.kind.is_tcp_only() {
+            return Err(HttpApiError::new(400, format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name())));
         }
-        Ok(Response::json(200, toxics.push_mut(body.applied_to(toxic)?).describe()))
+        Ok(HttpResponse::json(200, toxics.push_mut(body.apply_to(toxic)?).to_json()))
     })
 }
 
-pub fn update_toxic(proxies: &mut Proxies, name: &str, toxic: &str, body: &[u8]) -> Answer {
+pub fn update_toxic(proxies: &mut ProxyRegistry, name: &str, toxic: &str, body: &[u8]) -> ApiResult {
     proxies.change_toxics(name, |toxics, _| {
-        let index = position(toxics, toxic)?;
-        toxics[index] = bodies::parse::<ToxicBody>(body)?.applied_to(toxics[index].clone())?;
-        Ok(Response::json(200, toxics[index].describe()))
+        let index = toxic_index(toxics, toxic)?;
+        toxics[index] = bodies::parse::<ToxicRequestBody>(body)?.apply_to(toxics[index].clone())?;
+        Ok(HttpResponse::json(200, toxics[index].to_json()))
     })
 }
 
-pub fn add_rule(proxies: &mut Proxies, name: &str, body: &[u8]) -> Answer {
+pub fn add_rule(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> ApiResult {
     proxies.get(name)?;
-    let spec = bodies::rule(body)?;
+    let spec = bodies::parse_rule(body)?;
     let rule = spec.name.clone();
     proxies.add_rule(name, spec)?;
-    Ok(Response::json(200, describe_rule(proxies.rule(name, &rule)?)))
+    Ok(HttpResponse::json(200, describe_rule(proxies.rule(name, &rule)?)))
 }

@@ -1,12 +1,15 @@
 //! UDP, where each datagram is a message. So that they can travel as a stream, each has its length in front.
 
-use super::{Codec, ERROR_TEXT, Exchange, Failure, Frame, Output, Stop, subject};
-use crate::way::Way;
+use super::{
+    CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, ProtocolCodec, ProtocolFrame,
+    RequestReplyExchange, new_match_fields,
+};
+use crate::direction::StreamDirection;
 
-const PREFIX: usize = 2;
+const LENGTH_PREFIX_LEN: usize = 2;
 
 #[derive(Default)]
-pub struct Datagrams {
+pub struct DatagramCodec {
     count: u32,
 }
 
@@ -14,32 +17,47 @@ pub fn wrap_datagram(datagram: &[u8]) -> Vec<u8> {
     [&(datagram.len() as u16).to_be_bytes(), datagram].concat()
 }
 
-pub fn datagrams(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn split_datagrams(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
-        let (length, rest) = stream.split_first_chunk::<PREFIX>()?;
+        let (length, rest) = stream.split_first_chunk::<LENGTH_PREFIX_LEN>()?;
         let datagram;
         (datagram, stream) = rest.split_at_checked(u16::from_be_bytes(*length).into())?;
         Some(datagram)
     })
 }
 
-impl Codec for Datagrams {
-    fn read(&mut self, _: Way, input: &[u8]) -> Result<Frame, Stop> {
-        let datagram = datagrams(input).next().ok_or(Stop::Short)?;
-        let length = PREFIX + datagram.len();
+impl ProtocolCodec for DatagramCodec {
+    fn read(&mut self, _: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+        let datagram = split_datagrams(input).next().ok_or(FrameParseError::Incomplete)?;
+        let length = LENGTH_PREFIX_LEN + datagram.len();
         self.count = self.count.checked_add(1).unwrap_or(1);
-        let frame = Frame::whole(length, Exchange::new(subject(datagram, b""), 0));
-        Ok(Frame { lane: self.count, payload: PREFIX..length, ..frame })
+        let frame = ProtocolFrame::whole_message(length, RequestReplyExchange::new(new_match_fields(datagram, b""), 0));
+        Ok(ProtocolFrame { lane: self.count, payload: LENGTH_PREFIX_LEN..length, ..frame })
     }
 
-    fn write(&mut self, way: Way, _: &Frame, bytes: &[u8], output: &mut Output) {
-        output[way].extend(bytes);
+    fn write(&mut self, direction: StreamDirection, _: &ProtocolFrame, bytes: &[u8], output: &mut CodecOutputBuffers) {
+        output[direction].extend(bytes);
     }
 
     /// No rule on datagrams can ask for this.
-    fn fail(&mut self, _: Way, _: &Frame, _: &[u8], _: Failure, _: &mut Output) {}
+    fn inject_error(
+        &mut self,
+        _: StreamDirection,
+        _: &ProtocolFrame,
+        _: &[u8],
+        _: InjectedErrorReply,
+        _: &mut CodecOutputBuffers,
+    ) {
+    }
 
-    fn invent(&mut self, way: Way, _: &Frame, _: &[u8], text: Option<&str>, output: &mut Output) {
-        output[way].extend(wrap_datagram(text.unwrap_or(ERROR_TEXT).as_bytes()));
+    fn inject_bogus(
+        &mut self,
+        direction: StreamDirection,
+        _: &ProtocolFrame,
+        _: &[u8],
+        text: Option<&str>,
+        output: &mut CodecOutputBuffers,
+    ) {
+        output[direction].extend(wrap_datagram(text.unwrap_or(DEFAULT_ERROR_TEXT).as_bytes()));
     }
 }

@@ -1,9 +1,9 @@
 //! The life of a link, which is a TCP connection or a UDP client: accepted, dialled, served and closed.
 
-use super::course::Course;
-use super::proxies::{Listener, Proxies};
-use super::{Next, tcp, udp};
-use crate::way::Way;
+use super::pipeline::ConnectionFaultPipeline;
+use super::proxies::{ProxyListenSocket, ProxyRegistry};
+use super::{NextConnectionAction, tcp, udp};
+use crate::direction::StreamDirection;
 use mio::event::Event;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -11,32 +11,32 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Before accepting again, when there are no descriptors left.
-const PAUSE: Duration = Duration::from_millis(20);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
-enum Sockets {
-    Tcp(tcp::Connection),
-    Udp(udp::Session),
+enum ProxyLinkTransport {
+    Tcp(tcp::ProxiedTcpConnection),
+    Udp(udp::UdpProxySession),
 }
 
-pub struct Link {
+pub struct ProxyClientLink {
     proxy: usize,
     /// Keys are used again, and this is not.
     serial: u64,
     timer: Option<Instant>,
-    sockets: Sockets,
+    transport: ProxyLinkTransport,
 }
 
-impl Link {
-    fn course(&mut self) -> &mut Course {
-        match &mut self.sockets {
-            Sockets::Tcp(connection) => &mut connection.course,
-            Sockets::Udp(session) => &mut session.course,
+impl ProxyClientLink {
+    fn pipeline(&mut self) -> &mut ConnectionFaultPipeline {
+        match &mut self.transport {
+            ProxyLinkTransport::Tcp(connection) => &mut connection.pipeline,
+            ProxyLinkTransport::Udp(session) => &mut session.pipeline,
         }
     }
 }
 
 /// Last first. IPv4 is preferred, because a server on `localhost` most often listens there, and UDP cannot try.
-fn resolve(name: &str) -> Vec<SocketAddr> {
+fn resolve_upstream(name: &str) -> Vec<SocketAddr> {
     let name = if name.starts_with(':') { format!("localhost{name}") } else { name.into() };
     let mut addresses: Vec<_> = name.to_socket_addrs().into_iter().flatten().collect();
     addresses.reverse();
@@ -44,59 +44,65 @@ fn resolve(name: &str) -> Vec<SocketAddr> {
     addresses
 }
 
-impl Proxies {
+impl ProxyRegistry {
     pub(super) fn accept(&mut self, key: usize) {
-        for _ in 0..udp::TURN {
-            let accepted = match self.all.get(key).and_then(|proxy| proxy.listener.as_ref()) {
-                Some(Listener::Tcp(listener)) => listener.accept().map(|(client, peer)| self.open(key, client, peer)),
-                Some(Listener::Udp(socket)) => {
-                    socket.recv_from(&mut self.tools.buffer).map(|(length, peer)| self.receive(key, length, peer))
+        for _ in 0..udp::MAX_DATAGRAMS_PER_TURN {
+            let accepted = match self.entries.get(key).and_then(|proxy| proxy.listener.as_ref()) {
+                Some(ProxyListenSocket::Tcp(listener)) => {
+                    listener.accept().map(|(client, peer)| self.open_tcp_link(key, client, peer))
                 }
+                Some(ProxyListenSocket::Udp(socket)) => socket
+                    .recv_from(&mut self.resources.buffer)
+                    .map(|(length, peer)| self.receive_datagram(key, length, peer)),
                 None => return,
             };
             match accepted.map_err(|error| error.kind()) {
                 Ok(()) | Err(ErrorKind::ConnectionAborted) => {}
                 Err(ErrorKind::WouldBlock) => return,
-                Err(_) => return self.tools.accept_again(key, PAUSE),
+                Err(_) => return self.resources.schedule_accept(key, ACCEPT_RETRY_DELAY),
             }
         }
-        self.tools.accept_again(key, Duration::ZERO);
+        self.resources.schedule_accept(key, Duration::ZERO);
     }
 
-    fn open(&mut self, proxy: usize, mut client: mio::net::TcpStream, peer: SocketAddr) {
-        if self.tools.watch(&mut client, self.links.vacant_key(), Way::In).is_ok() {
-            let course = Course::new(&mut self.all[proxy], peer.ip(), Instant::now());
-            self.add(proxy, Sockets::Tcp(tcp::Connection::new(client, peer.ip(), course)));
+    fn open_tcp_link(&mut self, proxy: usize, mut client: mio::net::TcpStream, peer: SocketAddr) {
+        if self.resources.register(&mut client, self.links.vacant_key(), StreamDirection::In).is_ok() {
+            let pipeline = ConnectionFaultPipeline::new(&mut self.entries[proxy], peer.ip(), Instant::now());
+            self.add_link(proxy, ProxyLinkTransport::Tcp(tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline)));
         }
     }
 
-    fn receive(&mut self, proxy: usize, length: usize, peer: SocketAddr) {
-        if !self.all[proxy].sessions.contains_key(&peer) {
+    fn receive_datagram(&mut self, proxy: usize, length: usize, peer: SocketAddr) {
+        if !self.entries[proxy].sessions.contains_key(&peer) {
             let now = Instant::now();
-            let session = udp::Session::new(peer, Course::new(&mut self.all[proxy], peer.ip(), now), now);
-            self.all[proxy].sessions.insert(peer, self.links.vacant_key());
-            self.add(proxy, Sockets::Udp(session));
+            let session = udp::UdpProxySession::new(
+                peer,
+                ConnectionFaultPipeline::new(&mut self.entries[proxy], peer.ip(), now),
+                now,
+            );
+            self.entries[proxy].sessions.insert(peer, self.links.vacant_key());
+            self.add_link(proxy, ProxyLinkTransport::Udp(session));
         }
-        let proxy = &mut self.all[proxy];
+        let proxy = &mut self.entries[proxy];
         if let Some(&key) = proxy.sessions.get(&peer)
-            && let Sockets::Udp(session) = &mut self.links[key].sockets
+            && let ProxyLinkTransport::Udp(session) = &mut self.links[key].transport
         {
-            session.accept(Way::In, &self.tools.buffer[..length], proxy);
-            self.tools.ready.push(key);
+            session.handle_datagram(StreamDirection::In, &self.resources.buffer[..length], proxy);
+            self.resources.ready_links.push(key);
         }
     }
 
-    fn add(&mut self, proxy: usize, sockets: Sockets) {
-        self.tools.links_made += 1;
-        let (serial, upstream) = (self.tools.links_made, self.all[proxy].spec.upstream.clone());
-        let key = self.links.insert(Link { proxy, serial, timer: None, sockets });
+    fn add_link(&mut self, proxy: usize, sockets: ProxyLinkTransport) {
+        self.resources.links_created += 1;
+        let (serial, upstream) = (self.resources.links_created, self.entries[proxy].spec.upstream.clone());
+        let key = self.links.insert(ProxyClientLink { proxy, serial, timer: None, transport: sockets });
         if let Ok(address) = upstream.parse() {
             return self.dial(key, serial, vec![address]);
         }
         // A name is looked up for each client, and a slow answer must hold up no other.
-        let engine = self.tools.engine.clone();
+        let engine = self.resources.engine.clone();
         let look_up = move || {
-            let addresses = resolve(&upstream);
+            let addresses = resolve_upstream(&upstream);
             engine.send(move |proxies| proxies.dial(key, serial, addresses));
         };
         if thread::Builder::new().spawn(look_up).is_err() {
@@ -106,58 +112,58 @@ impl Proxies {
 
     fn dial(&mut self, key: usize, serial: u64, addresses: Vec<SocketAddr>) {
         let Some(link) = self.links.get_mut(key).filter(|link| link.serial == serial) else { return };
-        let proxy = &mut self.all[link.proxy];
-        let next = match &mut link.sockets {
-            Sockets::Tcp(connection) => connection.dial(addresses, key, proxy, &self.tools),
-            Sockets::Udp(session) => session.dial(addresses, key, proxy, &self.tools),
+        let proxy = &mut self.entries[link.proxy];
+        let next = match &mut link.transport {
+            ProxyLinkTransport::Tcp(connection) => connection.dial(addresses, key, proxy, &self.resources),
+            ProxyLinkTransport::Udp(session) => session.dial(addresses, key, proxy, &self.resources),
         };
-        self.follow(key, next);
+        self.apply_link_action(key, next);
     }
 
-    pub(super) fn note(&mut self, key: usize, way: Way, event: &Event) {
-        if let Some(Link { sockets: Sockets::Tcp(connection), .. }) = self.links.get_mut(key) {
-            connection.note(way, event);
+    pub(super) fn record_event(&mut self, key: usize, direction: StreamDirection, event: &Event) {
+        if let Some(ProxyClientLink { transport: ProxyLinkTransport::Tcp(connection), .. }) = self.links.get_mut(key) {
+            connection.record_event(direction, event);
         }
-        self.tools.ready.push(key);
+        self.resources.ready_links.push(key);
     }
 
-    pub(super) fn serve(&mut self, key: usize) {
+    pub(super) fn serve_link(&mut self, key: usize) {
         let Some(link) = self.links.get_mut(key) else { return };
-        let proxy = &mut self.all[link.proxy];
-        let next = match &mut link.sockets {
-            Sockets::Tcp(connection) => connection.serve(key, proxy, &mut self.tools),
-            Sockets::Udp(session) => session.serve(proxy, &mut self.tools),
+        let proxy = &mut self.entries[link.proxy];
+        let next = match &mut link.transport {
+            ProxyLinkTransport::Tcp(connection) => connection.serve(key, proxy, &mut self.resources),
+            ProxyLinkTransport::Udp(session) => session.serve(proxy, &mut self.resources),
         };
-        let due = link.course().next_due;
-        self.tools.timers.change(key, std::mem::replace(&mut link.timer, due), due);
-        self.follow(key, next);
+        let due = link.pipeline().next_due;
+        self.resources.timers.reschedule(key, std::mem::replace(&mut link.timer, due), due);
+        self.apply_link_action(key, next);
     }
 
-    fn follow(&mut self, key: usize, next: Next) {
+    fn apply_link_action(&mut self, key: usize, next: NextConnectionAction) {
         match next {
-            Next::Wait => {}
-            Next::Again => self.tools.ready.push(key),
-            Next::Close => self.close(key),
+            NextConnectionAction::WaitForEvent => {}
+            NextConnectionAction::ServeAgain => self.resources.ready_links.push(key),
+            NextConnectionAction::Close => self.close_link(key),
         }
     }
 
-    pub(super) fn close(&mut self, key: usize) {
+    pub(super) fn close_link(&mut self, key: usize) {
         let link = self.links.remove(key);
-        self.tools.timers.change(key, link.timer, None);
-        if let Sockets::Udp(session) = link.sockets {
-            self.all[link.proxy].sessions.remove(&session.peer);
+        self.resources.timers.reschedule(key, link.timer, None);
+        if let ProxyLinkTransport::Udp(session) = link.transport {
+            self.entries[link.proxy].sessions.remove(&session.peer);
         }
     }
 
-    pub(super) fn links_of(&self, proxy: usize) -> Vec<usize> {
+    pub(super) fn link_keys(&self, proxy: usize) -> Vec<usize> {
         self.links.iter().filter(|(_, link)| link.proxy == proxy).map(|(key, _)| key).collect()
     }
 
     /// Brings the proxy's links into line with its toxics and rules.
-    pub(super) fn refresh(&mut self, proxy: usize) {
-        for key in self.links_of(proxy) {
-            self.links[key].course().take_toxics(&self.all[proxy], Instant::now());
-            self.serve(key);
+    pub(super) fn refresh_links(&mut self, proxy: usize) {
+        for key in self.link_keys(proxy) {
+            self.links[key].pipeline().sync_toxics(&self.entries[proxy], Instant::now());
+            self.serve_link(key);
         }
     }
 }

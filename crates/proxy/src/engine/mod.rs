@@ -1,144 +1,155 @@
 //! The thread that owns every socket. It never blocks on one, so a request to it is never held up by a connection.
 
-mod course;
 mod links;
+mod pipeline;
 mod pipes;
 mod proxies;
 mod tcp;
 mod timers;
 mod udp;
 
-pub use proxies::{Proxies, Proxy, ProxySpec, Refusal, Traffic};
+pub use proxies::{HttpApiError, ProxyInstance, ProxyRegistry, ProxySpec, ProxyTrafficStats};
 
-use crate::way::Way;
+use crate::direction::StreamDirection;
 use anyhow::{Context, Result};
 use mio::event::Source;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
-use pipes::Pipes;
+use pipes::SplicePipePool;
 use rustc_hash::FxHashSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
-use timers::Timers;
+use timers::ConnectionTimerQueue;
 use tokio::sync::oneshot;
 
 /// It holds any datagram.
-const BUFFER: usize = 64 << 10;
+const READ_BUFFER_SIZE: usize = 64 << 10;
 /// A token is a key, times four, plus one of these or a `Way`.
-const LISTENER: usize = 2;
-const WAKE_UP: Token = Token(3);
+const LISTENER_TOKEN_OFFSET: usize = 2;
+const WAKER_TOKEN: Token = Token(3);
 
-type Job = Box<dyn FnOnce(&mut Proxies) + Send>;
+type ProxyEngineTask = Box<dyn FnOnce(&mut ProxyRegistry) + Send>;
 
 /// What a link needs after its turn.
-enum Next {
-    Wait,
-    Again,
+enum NextConnectionAction {
+    WaitForEvent,
+    ServeAgain,
     Close,
 }
 
 /// The way to the engine, from any thread. The engine runs until the process ends.
 #[derive(Clone)]
-pub struct Engine {
-    jobs: mpsc::Sender<Job>,
+pub struct ProxyEngineHandle {
+    tasks: mpsc::Sender<ProxyEngineTask>,
     waker: Arc<Waker>,
 }
 
 /// What all links share.
-struct Tools {
-    engine: Engine,
+struct EventLoopResources {
+    engine: ProxyEngineHandle,
     registry: Registry,
     buffer: Vec<u8>,
-    pipes: Pipes,
-    timers: Timers,
+    pipes: SplicePipePool,
+    timers: ConnectionTimerQueue,
     /// Links that are to be served.
-    ready: Vec<usize>,
+    ready_links: Vec<usize>,
     /// Proxies that may have clients waiting, and when to look.
-    unfinished: FxHashSet<usize>,
+    pending_accepts: FxHashSet<usize>,
     accept_at: Option<Instant>,
-    links_made: u64,
+    links_created: u64,
 }
 
 fn listener_token(proxy: usize) -> Token {
-    Token(4 * proxy + LISTENER)
+    Token(4 * proxy + LISTENER_TOKEN_OFFSET)
 }
 
-impl Tools {
+impl EventLoopResources {
     /// For the socket that is the source of this way.
-    fn watch(&self, socket: &mut impl Source, link: usize, way: Way) -> io::Result<()> {
-        self.registry.register(socket, Token(4 * link + way as usize), Interest::READABLE | Interest::WRITABLE)
+    fn register(&self, socket: &mut impl Source, link: usize, direction: StreamDirection) -> io::Result<()> {
+        self.registry.register(socket, Token(4 * link + direction as usize), Interest::READABLE | Interest::WRITABLE)
     }
 
-    fn accept_again(&mut self, proxy: usize, pause: Duration) {
-        self.unfinished.insert(proxy);
+    fn schedule_accept(&mut self, proxy: usize, pause: Duration) {
+        self.pending_accepts.insert(proxy);
         self.accept_at = self.accept_at.into_iter().chain([Instant::now() + pause]).min();
     }
 }
 
-impl Engine {
+impl ProxyEngineHandle {
     /// Its sockets are in the network namespace of the thread that calls this.
     pub fn start(seed: u64) -> Result<Self> {
-        let (poll, timers, (jobs, inbox)) = (Poll::new()?, Timers::new()?, mpsc::channel());
-        let (registry, waker) = (poll.registry().try_clone()?, Waker::new(poll.registry(), WAKE_UP)?.into());
-        registry.register(&mut SourceFd(&timers.alarm.as_fd().as_raw_fd()), WAKE_UP, Interest::READABLE)?;
-        let engine = Self { jobs, waker };
+        let (poll, timers, (tasks, inbox)) = (Poll::new()?, ConnectionTimerQueue::new()?, mpsc::channel());
+        let (registry, waker) = (poll.registry().try_clone()?, Waker::new(poll.registry(), WAKER_TOKEN)?.into());
+        registry.register(&mut SourceFd(&timers.timer_fd.as_fd().as_raw_fd()), WAKER_TOKEN, Interest::READABLE)?;
+        let engine = Self { tasks, waker };
         let own = engine.clone();
         let run = move || {
-            let (buffer, (pipes, ready, unfinished, accept_at, links_made)) = (vec![0; BUFFER], Default::default());
-            let tools =
-                Tools { engine: own, registry, buffer, pipes, timers, ready, unfinished, accept_at, links_made };
-            let Err(error) =
-                Proxies { all: Default::default(), links: Default::default(), tools, seed }.run(poll, inbox);
+            let (buffer, (pipes, ready, pending_accepts, accept_at, links_created)) =
+                (vec![0; READ_BUFFER_SIZE], Default::default());
+            let resources = EventLoopResources {
+                engine: own,
+                registry,
+                buffer,
+                pipes,
+                timers,
+                ready_links: ready,
+                pending_accepts,
+                accept_at,
+                links_created,
+            };
+            let Err(error) = ProxyRegistry { entries: Default::default(), links: Default::default(), resources, seed }
+                .run(poll, inbox);
             eprintln!("faultload: the proxy cannot wait for its sockets: {error}");
         };
         thread::Builder::new().name("proxy".into()).spawn(run).context("cannot start the proxy's thread")?;
         Ok(engine)
     }
 
-    fn send(&self, job: impl FnOnce(&mut Proxies) + Send + 'static) {
+    fn send(&self, task: impl FnOnce(&mut ProxyRegistry) + Send + 'static) {
         // If the engine is gone, the job is dropped, which tells whoever waits for it.
-        let _ = (self.jobs.send(Box::new(job)), self.waker.wake());
+        let _ = (self.tasks.send(Box::new(task)), self.waker.wake());
     }
 
     /// Runs `work` in the engine's thread.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Proxies) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
-        let (sender, answer) = oneshot::channel();
+        work: impl FnOnce(&mut ProxyRegistry) -> Result<T, HttpApiError> + Send + 'static,
+    ) -> Result<T, HttpApiError> {
+        let (sender, receiver) = oneshot::channel();
         self.send(|proxies| drop(sender.send(work(proxies))));
-        answer.await.unwrap_or_else(|_| Err(Refusal::new(500, "the proxy has failed")))
+        receiver.await.unwrap_or_else(|_| Err(HttpApiError::new(500, "the proxy has failed")))
     }
 }
 
-impl Proxies {
-    fn run(mut self, mut poll: Poll, inbox: mpsc::Receiver<Job>) -> io::Result<std::convert::Infallible> {
+impl ProxyRegistry {
+    fn run(mut self, mut poll: Poll, inbox: mpsc::Receiver<ProxyEngineTask>) -> io::Result<std::convert::Infallible> {
         let (mut events, mut turn) = (Events::with_capacity(1024), Vec::new());
         loop {
-            let may_sleep = self.tools.ready.is_empty() && self.tools.timers.prepare(self.tools.accept_at)?;
+            let may_sleep =
+                self.resources.ready_links.is_empty() && self.resources.timers.arm(self.resources.accept_at)?;
             match poll.poll(&mut events, (!may_sleep).then_some(Duration::ZERO)) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => {}
             }
             // All events are noted before any link closes, and so before its key can go to another.
-            for event in events.iter().filter(|event| event.token() != WAKE_UP) {
+            for event in events.iter().filter(|event| event.token() != WAKER_TOKEN) {
                 match (event.token().0 / 4, event.token().0 % 4) {
-                    (proxy, LISTENER) => self.tools.accept_again(proxy, Duration::ZERO),
-                    (link, way) => self.note(link, Way::BOTH[way], event),
+                    (proxy, LISTENER_TOKEN_OFFSET) => self.resources.schedule_accept(proxy, Duration::ZERO),
+                    (link, direction) => self.record_event(link, StreamDirection::BOTH[direction], event),
                 }
             }
             let now = Instant::now();
-            turn.extend(self.tools.timers.due(now).chain(self.tools.ready.drain(..)));
+            turn.extend(self.resources.timers.due(now).chain(self.resources.ready_links.drain(..)));
             turn.sort_unstable();
             turn.dedup();
-            turn.drain(..).for_each(|link| self.serve(link));
-            if self.tools.accept_at.take_if(|time| *time <= now).is_some() {
-                std::mem::take(&mut self.tools.unfinished).into_iter().for_each(|proxy| self.accept(proxy));
+            turn.drain(..).for_each(|link| self.serve_link(link));
+            if self.resources.accept_at.take_if(|time| *time <= now).is_some() {
+                std::mem::take(&mut self.resources.pending_accepts).into_iter().for_each(|proxy| self.accept(proxy));
             }
-            inbox.try_iter().for_each(|job| job(&mut self));
+            inbox.try_iter().for_each(|task| task(&mut self));
         }
     }
 }

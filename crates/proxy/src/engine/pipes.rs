@@ -5,50 +5,50 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-const SIZE: usize = 1 << 20;
+const PIPE_SIZE: usize = 1 << 20;
 /// An ordinary user's pipes may hold 64 MiB in all. Connections that find none free copy their bytes.
-const MOST: usize = 32;
+const MAX_PIPES: usize = 32;
 
-pub struct Pipe {
+pub struct SplicePipe {
     reader: OwnedFd,
     writer: OwnedFd,
-    pub held: usize,
-    _census: Rc<()>,
+    pub buffered_bytes: usize,
+    _live_count: Rc<()>,
 }
 
-impl Pipe {
+impl SplicePipe {
     pub fn fill_from(&mut self, source: impl AsFd) -> io::Result<usize> {
-        self.held = splice(source, None, &self.writer, None, SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
-        Ok(self.held)
+        self.buffered_bytes = splice(source, None, &self.writer, None, PIPE_SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        Ok(self.buffered_bytes)
     }
 
     pub fn drain_to(&mut self, sink: impl AsFd) -> io::Result<usize> {
-        let moved = splice(&self.reader, None, sink, None, self.held, SpliceFFlags::SPLICE_F_NONBLOCK)?;
-        self.held -= moved;
+        let moved = splice(&self.reader, None, sink, None, self.buffered_bytes, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        self.buffered_bytes -= moved;
         Ok(moved)
     }
 }
 
 #[derive(Default)]
-pub struct Pipes {
-    idle: Vec<Pipe>,
+pub struct SplicePipePool {
+    idle: Vec<SplicePipe>,
     /// Has a clone in each pipe.
-    census: Rc<()>,
+    live_count: Rc<()>,
 }
 
-impl Pipes {
-    pub fn take(&mut self) -> Option<Pipe> {
-        self.idle.pop().or_else(|| (Rc::strong_count(&self.census) <= MOST).then(|| self.make())?)
+impl SplicePipePool {
+    pub fn acquire(&mut self) -> Option<SplicePipe> {
+        self.idle.pop().or_else(|| (Rc::strong_count(&self.live_count) <= MAX_PIPES).then(|| self.create())?)
     }
 
-    pub fn give_back(&mut self, pipe: Pipe) {
+    pub fn release(&mut self, pipe: SplicePipe) {
         self.idle.push(pipe);
     }
 
-    fn make(&self) -> Option<Pipe> {
+    fn create(&self) -> Option<SplicePipe> {
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).ok()?;
         // A pipe of the usual size is only slower.
-        let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(SIZE as i32));
-        Some(Pipe { reader, writer, held: 0, _census: self.census.clone() })
+        let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32));
+        Some(SplicePipe { reader, writer, buffered_bytes: 0, _live_count: self.live_count.clone() })
     }
 }

@@ -1,11 +1,11 @@
 //! The proxies, and all that can be done to them.
 
-use super::{Tools, listener_token, tcp};
-use crate::codecs::Protocol;
-use crate::rules::{Counts, Rule, RuleSpec};
-use crate::toxics::Toxic;
-use crate::way::Ways;
-use dice::seed_for;
+use super::{EventLoopResources, listener_token, tcp};
+use crate::codecs::ProxyProtocol;
+use crate::direction::PerDirection;
+use crate::rules::{MessageFaultRule, MessageRuleSpec, RuleHitCounts};
+use crate::toxics::ToxicConfig;
+use dice::derive_seed;
 use mio::Interest;
 use mio::net::{TcpListener, UdpSocket};
 use rustc_hash::FxHashMap;
@@ -18,24 +18,24 @@ use std::rc::Rc;
 
 /// Why something was not done, with the status that Toxiproxy gives.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct HttpApiError {
     pub status: u16,
     pub text: String,
 }
 
-impl Refusal {
+impl HttpApiError {
     pub fn new(status: u16, text: impl fmt::Display) -> Self {
         Self { status, text: format!("{text:#}") }
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for HttpApiError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         self.text.fmt(output)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for HttpApiError {}
 
 #[derive(Clone, PartialEq)]
 pub struct ProxySpec {
@@ -44,19 +44,19 @@ pub struct ProxySpec {
     pub listen: SocketAddr,
     pub upstream: String,
     /// `Datagram` makes it a proxy for UDP.
-    pub protocol: Option<Protocol>,
+    pub protocol: Option<ProxyProtocol>,
     /// The server sees each client's own address. This needs `CAP_NET_ADMIN`, and a route back.
     pub is_transparent: bool,
 }
 
 impl ProxySpec {
     pub fn is_udp(&self) -> bool {
-        self.protocol == Some(Protocol::Datagram)
+        self.protocol == Some(ProxyProtocol::Datagram)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Traffic {
+pub struct ProxyTrafficStats {
     pub connections: u64,
     pub failed_dials: u64,
     pub messages: u64,
@@ -64,162 +64,163 @@ pub struct Traffic {
     pub unparsed_bytes: u64,
     pub lost_datagrams: u64,
     #[serde(skip)]
-    pub(crate) received: Ways<u64>,
+    pub(crate) received: PerDirection<u64>,
     #[serde(skip)]
-    pub(crate) sent: Ways<u64>,
+    pub(crate) sent: PerDirection<u64>,
 }
 
-pub enum Listener {
+pub enum ProxyListenSocket {
     Tcp(TcpListener),
     Udp(UdpSocket),
 }
 
-pub struct Proxy {
+pub struct ProxyInstance {
     pub spec: ProxySpec,
     pub seed: u64,
     /// `None` while it is disabled.
-    pub listener: Option<Listener>,
-    pub toxics: Vec<Toxic>,
-    pub rules: Vec<Rc<Rule>>,
-    pub traffic: Traffic,
+    pub listener: Option<ProxyListenSocket>,
+    pub toxics: Vec<ToxicConfig>,
+    pub rules: Vec<Rc<MessageFaultRule>>,
+    pub traffic: ProxyTrafficStats,
     /// The link of each client, with UDP.
     pub sessions: FxHashMap<SocketAddr, usize>,
 }
 
 /// Changes take effect on open connections before they return.
-pub struct Proxies {
-    pub(super) all: Slab<Proxy>,
-    pub(super) links: Slab<super::links::Link>,
-    pub(super) tools: Tools,
+pub struct ProxyRegistry {
+    pub(super) entries: Slab<ProxyInstance>,
+    pub(super) links: Slab<super::links::ProxyClientLink>,
+    pub(super) resources: EventLoopResources,
     pub(super) seed: u64,
 }
 
-fn bind(spec: &ProxySpec) -> io::Result<(Listener, SocketAddr)> {
+fn bind(spec: &ProxySpec) -> io::Result<(ProxyListenSocket, SocketAddr)> {
     if spec.is_udp() {
         let socket = UdpSocket::bind(spec.listen)?;
-        return socket.local_addr().map(|address| (Listener::Udp(socket), address));
+        return socket.local_addr().map(|address| (ProxyListenSocket::Udp(socket), address));
     }
     let socket = tcp::socket_for(spec.listen)?;
     socket.set_reuse_address(true)?;
     socket.bind(&spec.listen.into())?;
     socket.listen(i32::MAX)?;
     let listener = TcpListener::from_std(socket.into());
-    listener.local_addr().map(|address| (Listener::Tcp(listener), address))
+    listener.local_addr().map(|address| (ProxyListenSocket::Tcp(listener), address))
 }
 
-impl Proxies {
-    pub(crate) fn each(&self) -> impl Iterator<Item = &Proxy> {
-        self.all.iter().map(|(_, proxy)| proxy)
+impl ProxyRegistry {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &ProxyInstance> {
+        self.entries.iter().map(|(_, proxy)| proxy)
     }
 
-    fn find(&self, name: &str) -> Result<usize, Refusal> {
-        let found = self.all.iter().find(|(_, proxy)| proxy.spec.name == name);
-        found.map(|(key, _)| key).ok_or(Refusal::new(404, "proxy not found"))
+    fn find_key(&self, name: &str) -> Result<usize, HttpApiError> {
+        let found = self.entries.iter().find(|(_, proxy)| proxy.spec.name == name);
+        found.map(|(key, _)| key).ok_or(HttpApiError::new(404, "proxy not found"))
     }
 
-    pub(crate) fn get(&self, name: &str) -> Result<&Proxy, Refusal> {
-        Ok(&self.all[self.find(name)?])
+    pub(crate) fn get(&self, name: &str) -> Result<&ProxyInstance, HttpApiError> {
+        Ok(&self.entries[self.find_key(name)?])
     }
 
-    pub fn traffic(&self, name: &str) -> Result<Traffic, Refusal> {
+    pub fn traffic(&self, name: &str) -> Result<ProxyTrafficStats, HttpApiError> {
         Ok(self.get(name)?.traffic)
     }
 
-    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), Refusal> {
-        if self.find(&spec.name).is_ok() {
-            return Err(Refusal::new(409, "proxy already exists"));
+    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
+        if self.find_key(&spec.name).is_ok() {
+            return Err(HttpApiError::new(409, "proxy already exists"));
         }
-        let (seed, (toxics, rules, traffic, sessions)) = (seed_for(self.seed, &spec.name), Default::default());
-        let key = self.all.insert(Proxy { spec, seed, listener: None, toxics, rules, traffic, sessions });
+        let (seed, (toxics, rules, traffic, sessions)) = (derive_seed(self.seed, &spec.name), Default::default());
+        let key = self.entries.insert(ProxyInstance { spec, seed, listener: None, toxics, rules, traffic, sessions });
         if is_enabled {
-            self.start(key).inspect_err(|_| drop(self.all.remove(key)))?;
+            self.start_listening(key).inspect_err(|_| drop(self.entries.remove(key)))?;
         }
         Ok(())
     }
 
-    pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), Refusal> {
-        let key = self.find(&spec.name)?;
-        if self.all[key].spec != spec || !is_enabled {
-            self.stop(key);
+    pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
+        let key = self.find_key(&spec.name)?;
+        if self.entries[key].spec != spec || !is_enabled {
+            self.stop_listening(key);
         }
-        self.all[key].spec = spec;
-        if is_enabled { self.start(key) } else { Ok(()) }
+        self.entries[key].spec = spec;
+        if is_enabled { self.start_listening(key) } else { Ok(()) }
     }
 
-    pub(crate) fn delete(&mut self, name: &str) -> Result<(), Refusal> {
-        let key = self.find(name)?;
-        self.stop(key);
-        self.all.remove(key);
+    pub(crate) fn delete(&mut self, name: &str) -> Result<(), HttpApiError> {
+        let key = self.find_key(name)?;
+        self.stop_listening(key);
+        self.entries.remove(key);
         Ok(())
     }
 
     /// Enables every proxy, and removes every toxic and rule.
-    pub(crate) fn reset(&mut self) -> Result<(), Refusal> {
-        let keys: Vec<_> = self.all.iter().map(|(key, _)| key).collect();
+    pub(crate) fn reset(&mut self) -> Result<(), HttpApiError> {
+        let keys: Vec<_> = self.entries.iter().map(|(key, _)| key).collect();
         for &key in &keys {
-            self.all[key].toxics.clear();
-            self.all[key].rules.drain(..).for_each(|rule| rule.is_lifted.set(true));
-            self.refresh(key);
+            self.entries[key].toxics.clear();
+            self.entries[key].rules.drain(..).for_each(|rule| rule.is_removed.set(true));
+            self.refresh_links(key);
         }
-        keys.into_iter().map(|key| self.start(key)).fold(Ok(()), Result::and)
+        keys.into_iter().map(|key| self.start_listening(key)).fold(Ok(()), Result::and)
     }
 
     pub(crate) fn change_toxics<T>(
         &mut self,
         name: &str,
-        change: impl FnOnce(&mut Vec<Toxic>, &ProxySpec) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let key = self.find(name)?;
-        let Proxy { toxics, spec, .. } = &mut self.all[key];
-        change(toxics, spec).inspect(|_| self.refresh(key))
+        change: impl FnOnce(&mut Vec<ToxicConfig>, &ProxySpec) -> Result<T, HttpApiError>,
+    ) -> Result<T, HttpApiError> {
+        let key = self.find_key(name)?;
+        let ProxyInstance { toxics, spec, .. } = &mut self.entries[key];
+        change(toxics, spec).inspect(|_| self.refresh_links(key))
     }
 
-    pub fn add_rule(&mut self, name: &str, spec: RuleSpec) -> Result<(), Refusal> {
-        let key = self.find(name)?;
-        let proxy = &mut self.all[key];
+    pub fn add_rule(&mut self, name: &str, spec: MessageRuleSpec) -> Result<(), HttpApiError> {
+        let key = self.find_key(name)?;
+        let proxy = &mut self.entries[key];
         let advice = "rules need a proxy that was made with a protocol: http, redis, postgres, giop or udp";
-        let protocol = proxy.spec.protocol.ok_or(Refusal::new(400, advice))?;
-        let rule = Rule::new(spec, protocol, proxy.seed).map_err(|error| Refusal::new(400, error))?;
+        let protocol = proxy.spec.protocol.ok_or(HttpApiError::new(400, advice))?;
+        let rule = MessageFaultRule::new(spec, protocol, proxy.seed).map_err(|error| HttpApiError::new(400, error))?;
         if proxy.rules.iter().any(|other| other.spec.name == rule.spec.name) {
-            return Err(Refusal::new(409, "rule already exists"));
+            return Err(HttpApiError::new(409, "rule already exists"));
         }
         proxy.rules.push(rule);
         Ok(())
     }
 
-    pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<Rule>, Refusal> {
-        self.get(name)?.rules.iter().find(|it| it.spec.name == rule).ok_or(Refusal::new(404, "rule not found"))
+    pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<MessageFaultRule>, HttpApiError> {
+        self.get(name)?.rules.iter().find(|it| it.spec.name == rule).ok_or(HttpApiError::new(404, "rule not found"))
     }
 
     /// What the rule has been holding back goes on. Gives its counts.
-    pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<Counts, Refusal> {
-        let (key, rule) = (self.find(name)?, self.rule(name, rule)?.clone());
-        self.all[key].rules.retain(|other| !Rc::ptr_eq(other, &rule));
-        rule.is_lifted.set(true);
-        self.refresh(key);
+    pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<RuleHitCounts, HttpApiError> {
+        let (key, rule) = (self.find_key(name)?, self.rule(name, rule)?.clone());
+        self.entries[key].rules.retain(|other| !Rc::ptr_eq(other, &rule));
+        rule.is_removed.set(true);
+        self.refresh_links(key);
         Ok(rule.counts.get())
     }
 
-    fn start(&mut self, key: usize) -> Result<(), Refusal> {
-        let proxy = &mut self.all[key];
+    fn start_listening(&mut self, key: usize) -> Result<(), HttpApiError> {
+        let proxy = &mut self.entries[key];
         if proxy.listener.is_none() {
             let watch = |(mut listener, address)| {
                 let source: &mut dyn mio::event::Source = match &mut listener {
-                    Listener::Tcp(socket) => socket,
-                    Listener::Udp(socket) => socket,
+                    ProxyListenSocket::Tcp(socket) => socket,
+                    ProxyListenSocket::Udp(socket) => socket,
                 };
-                let registered = self.tools.registry.register(source, listener_token(key), Interest::READABLE);
+                let registered = self.resources.registry.register(source, listener_token(key), Interest::READABLE);
                 registered.map(|()| (Some(listener), address))
             };
             let place = format!("{} {}", if proxy.spec.is_udp() { "udp" } else { "tcp" }, proxy.spec.listen);
-            let refusal = |error: io::Error| Refusal::new(500, format!("listen {place}: bind: {error}").to_lowercase());
-            (proxy.listener, proxy.spec.listen) = bind(&proxy.spec).and_then(watch).map_err(refusal)?;
+            let api_error =
+                |error: io::Error| HttpApiError::new(500, format!("listen {place}: bind: {error}").to_lowercase());
+            (proxy.listener, proxy.spec.listen) = bind(&proxy.spec).and_then(watch).map_err(api_error)?;
         }
         Ok(())
     }
 
-    fn stop(&mut self, key: usize) {
-        self.all[key].listener = None;
-        self.links_of(key).into_iter().for_each(|link| self.close(link));
+    fn stop_listening(&mut self, key: usize) {
+        self.entries[key].listener = None;
+        self.link_keys(key).into_iter().for_each(|link| self.close_link(link));
     }
 }

@@ -1,14 +1,14 @@
 //! Rules: which messages to strike, and the count of those that were.
 
-mod checks;
 mod spec;
+mod validation;
 
-pub use spec::{Action, Matching, RuleSpec};
+pub use spec::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec};
 
-use crate::codecs::{Protocol, Subject};
-use crate::way::Way;
+use crate::codecs::{ProxyProtocol, RuleMatchFields};
+use crate::direction::StreamDirection;
 use anyhow::Result;
-use dice::{Dice, seed_for};
+use dice::{Dice, derive_seed};
 use ipnet::IpNet;
 use regex::bytes::Regex;
 use serde::Serialize;
@@ -17,7 +17,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Counts {
+pub struct RuleHitCounts {
     /// Messages that fit the rule, before `nth`, `first` and `share` choose among them.
     pub matched: u64,
     /// Those to which the action was done.
@@ -26,46 +26,51 @@ pub struct Counts {
     pub missed: u64,
 }
 
-pub struct Rule {
-    pub spec: RuleSpec,
-    pub counts: Cell<Counts>,
+pub struct MessageFaultRule {
+    pub spec: MessageRuleSpec,
+    pub counts: Cell<RuleHitCounts>,
     /// It has been removed, and what it holds back is to go on.
-    pub is_lifted: Cell<bool>,
+    pub is_removed: Cell<bool>,
     patterns: Vec<(usize, Regex)>,
-    networks: Vec<IpNet>,
-    choices: RefCell<Dice>,
-    places: RefCell<Dice>,
+    peer_networks: Vec<IpNet>,
+    selection_rng: RefCell<Dice>,
+    offset_rng: RefCell<Dice>,
 }
 
-impl Rule {
-    pub fn new(spec: RuleSpec, protocol: Protocol, seed: u64) -> Result<Rc<Self>> {
-        spec.check(protocol)?;
-        let [choices, places] = [0, 1].map(|stream| Dice::new(seed_for(seed, &spec.name), stream).into());
-        let (patterns, networks) = (spec.patterns(protocol)?, spec.networks()?);
-        let (counts, is_lifted) = Default::default();
-        Ok(Rc::new(Self { spec, counts, is_lifted, patterns, networks, choices, places }))
+impl MessageFaultRule {
+    pub fn new(spec: MessageRuleSpec, protocol: ProxyProtocol, seed: u64) -> Result<Rc<Self>> {
+        spec.validate(protocol)?;
+        let [selection_rng, offset_rng] = [0, 1].map(|stream| Dice::new(derive_seed(seed, &spec.name), stream).into());
+        let (patterns, networks) = (spec.compile_patterns(protocol)?, spec.parse_peer_networks()?);
+        let (counts, is_removed) = Default::default();
+        Ok(Rc::new(Self { spec, counts, is_removed, patterns, peer_networks: networks, selection_rng, offset_rng }))
     }
 
     /// Counts the message if it fits, and says whether it is chosen.
-    pub fn consider(self: &Rc<Self>, way: Way, peer: IpAddr, subject: &Subject) -> Option<Strike> {
-        let fits = way == self.spec.direction
-            && (self.networks.is_empty() || self.networks.iter().any(|network| network.contains(&peer)))
-            && self.patterns.iter().all(|(field, pattern)| pattern.is_match(&subject[*field]));
+    pub fn try_select(
+        self: &Rc<Self>,
+        direction: StreamDirection,
+        peer: IpAddr,
+        match_fields: &RuleMatchFields,
+    ) -> Option<PendingRuleHit> {
+        let fits = direction == self.spec.direction
+            && (self.peer_networks.is_empty() || self.peer_networks.iter().any(|network| network.contains(&peer)))
+            && self.patterns.iter().all(|(field, pattern)| pattern.is_match(&match_fields[*field]));
         if !fits {
             return None;
         }
-        let number = self.count(|counts| counts.matched += 1).matched;
-        let is_chosen = self.spec.share.is_none_or(|share| self.choices.borrow_mut().fraction() < share)
+        let number = self.update_counts(|counts| counts.matched += 1).matched;
+        let is_chosen = self.spec.share.is_none_or(|share| self.selection_rng.borrow_mut().next_f64() < share)
             && self.spec.nth.is_none_or(|nth| number == nth)
             && self.spec.first.is_none_or(|first| number <= first);
-        is_chosen.then(|| Strike { rule: self.clone(), has_landed: false })
+        is_chosen.then(|| PendingRuleHit { rule: self.clone(), is_applied: false })
     }
 
-    pub fn place_below(&self, bound: usize) -> usize {
-        self.places.borrow_mut().below(bound as u64) as usize
+    pub fn random_offset(&self, bound: usize) -> usize {
+        self.offset_rng.borrow_mut().below(bound as u64) as usize
     }
 
-    fn count(&self, change: impl FnOnce(&mut Counts)) -> Counts {
+    fn update_counts(&self, change: impl FnOnce(&mut RuleHitCounts)) -> RuleHitCounts {
         let mut counts = self.counts.get();
         change(&mut counts);
         self.counts.set(counts);
@@ -74,27 +79,27 @@ impl Rule {
 }
 
 /// A rule's claim on one message. Unless it lands, it counts as missed, so that no path can lose one in silence.
-pub struct Strike {
-    pub rule: Rc<Rule>,
-    has_landed: bool,
+pub struct PendingRuleHit {
+    pub rule: Rc<MessageFaultRule>,
+    is_applied: bool,
 }
 
-impl Strike {
-    pub fn land(&mut self) {
-        if !std::mem::replace(&mut self.has_landed, true) {
-            self.rule.count(|counts| counts.hits += 1);
+impl PendingRuleHit {
+    pub fn mark_applied(&mut self) {
+        if !std::mem::replace(&mut self.is_applied, true) {
+            self.rule.update_counts(|counts| counts.hits += 1);
         }
     }
 
-    pub fn has_landed(&self) -> bool {
-        self.has_landed
+    pub fn is_applied(&self) -> bool {
+        self.is_applied
     }
 }
 
-impl Drop for Strike {
+impl Drop for PendingRuleHit {
     fn drop(&mut self) {
-        if !self.has_landed {
-            self.rule.count(|counts| counts.missed += 1);
+        if !self.is_applied {
+            self.rule.update_counts(|counts| counts.missed += 1);
         }
     }
 }

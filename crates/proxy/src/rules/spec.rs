@@ -1,6 +1,6 @@
 //! A rule as people write it.
 
-use crate::way::Way;
+use crate::direction::StreamDirection;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Action {
+pub enum MessageFaultAction {
     #[default]
     Delay,
     Drop,
@@ -22,25 +22,25 @@ pub enum Action {
     LoseReply,
 }
 
-impl Action {
+impl MessageFaultAction {
     pub fn name(self) -> &'static str {
         ["delay", "drop", "duplicate", "reorder", "corrupt", "error", "bogus", "lose-reply"][self as usize]
     }
 }
 
 /// A pattern for some of the protocol's fields.
-pub type Matching = BTreeMap<String, String>;
+pub type MessageMatchPatterns = BTreeMap<String, String>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct RuleSpec {
+pub struct MessageRuleSpec {
     #[serde(default)]
     pub name: String,
-    pub action: Action,
+    pub action: MessageFaultAction,
     #[serde(default)]
-    pub direction: Way,
+    pub direction: StreamDirection,
     #[serde(default, rename = "match")]
-    pub matching: Matching,
+    pub matching: MessageMatchPatterns,
     /// Clients' addresses or networks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<String>,
@@ -48,12 +48,12 @@ pub struct RuleSpec {
     pub nth: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<u64>,
-    #[serde(default, deserialize_with = "read_share", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "deserialize_share", skip_serializing_if = "Option::is_none")]
     pub share: Option<f64>,
-    #[serde(default, deserialize_with = "read_time", serialize_with = "write_time")]
+    #[serde(default, deserialize_with = "deserialize_duration", serialize_with = "serialize_duration")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delay: Option<Duration>,
-    #[serde(default, deserialize_with = "read_text", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "deserialize_text", skip_serializing_if = "Option::is_none")]
     pub code: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
@@ -62,7 +62,7 @@ pub struct RuleSpec {
 }
 
 /// A number stands for its digits.
-fn read_text<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+fn deserialize_text<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     match Value::deserialize(input)? {
         Value::Null => Ok(None),
         Value::String(text) => Ok(Some(text.trim().into())),
@@ -71,22 +71,22 @@ fn read_text<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::E
     }
 }
 
-fn read_share<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+fn deserialize_share<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     let parse = |text: String| {
-        let mistake = || D::Error::custom(format!("{text} is not a share; write one such as \"10%\" or 0.1"));
-        input::share(&text).ok_or_else(mistake)
+        let invalid = || D::Error::custom(format!("{text} is not a share; write one such as \"10%\" or 0.1"));
+        input::parse_fraction(&text).ok_or_else(invalid)
     };
-    read_text(input)?.map(parse).transpose()
+    deserialize_text(input)?.map(parse).transpose()
 }
 
-fn read_time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+fn deserialize_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     let parse = |text: String| {
         humantime::parse_duration(&text)
             .map_err(|_| D::Error::custom(format!("{text} is not a time; write it with its unit, as in \"500ms\"")))
     };
-    read_text(input)?.map(parse).transpose()
+    deserialize_text(input)?.map(parse).transpose()
 }
 
-fn write_time<S: Serializer>(time: &Option<Duration>, output: S) -> Result<S::Ok, S::Error> {
+fn serialize_duration<S: Serializer>(time: &Option<Duration>, output: S) -> Result<S::Ok, S::Error> {
     time.map(|time| humantime::format_duration(time).to_string()).serialize(output)
 }

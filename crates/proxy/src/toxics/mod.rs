@@ -5,13 +5,13 @@ mod stage;
 #[cfg(test)]
 mod tests;
 
-pub use chain::{Chain, Item};
+pub use chain::{ByteStreamEvent, ToxicChain};
 
-use crate::way::Way;
+use crate::direction::StreamDirection;
 use serde_json::{Map, Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ToxicKind {
     Latency,
     Bandwidth,
     SlowClose,
@@ -23,19 +23,19 @@ pub enum Kind {
 }
 
 /// Each with its name and those of its attributes, in the order of `Kind`.
-const KINDS: [(Kind, &str, &[&str]); 8] = [
-    (Kind::Latency, "latency", &["latency", "jitter"]),
-    (Kind::Bandwidth, "bandwidth", &["rate"]),
-    (Kind::SlowClose, "slow_close", &["delay"]),
-    (Kind::Timeout, "timeout", &["timeout"]),
-    (Kind::ResetPeer, "reset_peer", &["timeout"]),
-    (Kind::Slicer, "slicer", &["average_size", "size_variation", "delay"]),
-    (Kind::LimitData, "limit_data", &["bytes"]),
-    (Kind::Noop, "noop", &[]),
+const KINDS: [(ToxicKind, &str, &[&str]); 8] = [
+    (ToxicKind::Latency, "latency", &["latency", "jitter"]),
+    (ToxicKind::Bandwidth, "bandwidth", &["rate"]),
+    (ToxicKind::SlowClose, "slow_close", &["delay"]),
+    (ToxicKind::Timeout, "timeout", &["timeout"]),
+    (ToxicKind::ResetPeer, "reset_peer", &["timeout"]),
+    (ToxicKind::Slicer, "slicer", &["average_size", "size_variation", "delay"]),
+    (ToxicKind::LimitData, "limit_data", &["bytes"]),
+    (ToxicKind::Noop, "noop", &[]),
 ];
 
-impl Kind {
-    pub fn named(name: &str) -> Option<Self> {
+impl ToxicKind {
+    pub fn from_name(name: &str) -> Option<Self> {
         KINDS.iter().find(|(_, known, _)| *known == name).map(|(kind, ..)| *kind)
     }
 
@@ -43,31 +43,31 @@ impl Kind {
         KINDS[self as usize].1
     }
 
-    pub fn attributes(self) -> &'static [&'static str] {
+    pub fn attribute_names(self) -> &'static [&'static str] {
         KINDS[self as usize].2
     }
 
-    pub fn needs_a_stream(self) -> bool {
+    pub fn is_tcp_only(self) -> bool {
         matches!(self, Self::SlowClose | Self::ResetPeer | Self::Slicer)
     }
 }
 
 #[derive(Clone)]
-pub struct Toxic {
+pub struct ToxicConfig {
     pub name: String,
-    pub kind: Kind,
-    pub way: Way,
+    pub kind: ToxicKind,
+    pub direction: StreamDirection,
     /// The way, as it was spelt.
     pub stream: String,
     /// The share of connections that get it.
     pub toxicity: f64,
     /// In the order of the kind's attributes.
-    pub values: [i64; 3],
+    pub attribute_values: [i64; 3],
 }
 
-impl Toxic {
-    pub fn describe(&self) -> Value {
-        let named = self.kind.attributes().iter().zip(self.values);
+impl ToxicConfig {
+    pub fn to_json(&self) -> Value {
+        let named = self.kind.attribute_names().iter().zip(self.attribute_values);
         let attributes: Map<_, _> = named.map(|(name, value)| (name.to_string(), value.into())).collect();
         // As Go prints it.
         let toxicity = if self.toxicity.fract() == 0.0 { json!(self.toxicity as i64) } else { json!(self.toxicity) };

@@ -1,27 +1,34 @@
 //! When toxics let bytes go, on a clock that is handed to them.
 
-use super::Kind::*;
-use super::{Chain, Item, Kind, Toxic};
-use crate::way::Way;
+use super::ToxicKind::*;
+use super::{ByteStreamEvent, ToxicChain, ToxicConfig, ToxicKind};
+use crate::direction::StreamDirection;
 use std::time::{Duration, Instant};
 
-fn toxic(kind: Kind, values: [i64; 3]) -> Toxic {
-    Toxic { name: kind.name().into(), kind, way: Way::Out, stream: String::new(), toxicity: 1.0, values }
+fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {
+    ToxicConfig {
+        name: kind.name().into(),
+        kind,
+        direction: StreamDirection::Out,
+        stream: String::new(),
+        toxicity: 1.0,
+        attribute_values: values,
+    }
 }
 
 /// Takes the millisecond and size of each input, where size 0 is the end. Gives the same of each output, as text.
-fn timeline(toxics: &[Toxic], inputs: &[(u64, usize)]) -> Vec<String> {
-    let (start, mut chain, mut seen) = (Instant::now(), Chain::default(), Vec::new());
+fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
+    let (start, mut chain, mut seen) = (Instant::now(), ToxicChain::default(), Vec::new());
     chain.set_toxics(toxics.iter(), 1, 1, start);
     for millis in 0..1000 {
         let now = start + Duration::from_millis(millis);
         for &(_, size) in inputs.iter().filter(|(time, _)| *time == millis) {
-            chain.push(if size == 0 { Item::End } else { Item::Data(vec![0; size].into()) }, now);
+            chain.push(if size == 0 { ByteStreamEvent::Eof } else { ByteStreamEvent::Data(vec![0; size].into()) }, now);
         }
         assert!(chain.advance(now, true).is_none_or(|due| due > now));
         while let Some((item, _)) = chain.output.take(usize::MAX) {
             seen.push(match item {
-                Item::Data(bytes) => format!("{millis}: {}", bytes.len()),
+                ByteStreamEvent::Data(bytes) => format!("{millis}: {}", bytes.len()),
                 other => format!("{millis}: {other:?}"),
             });
         }
@@ -50,7 +57,8 @@ fn each_toxic_keeps_its_times() {
 fn jitter_stays_in_its_range_and_fills_it() {
     let inputs: Vec<_> = (0..100).map(|index| (9 * index, 1)).collect();
     let left = timeline(&[toxic(Latency, [10, 3, 0])], &inputs);
-    let delay = |(line, (came, _)): (&String, (u64, _))| line.split(':').next().unwrap().parse::<u64>().unwrap() - came;
+    let delay =
+        |(line, (arrived, _)): (&String, (u64, _))| line.split(':').next().unwrap().parse::<u64>().unwrap() - arrived;
     let delays: std::collections::BTreeSet<_> = left.iter().zip(inputs).map(delay).collect();
     assert_eq!(delays, (7..13).collect());
 }
@@ -67,13 +75,13 @@ fn extreme_attributes_neither_panic_nor_add_bytes() {
 
 #[test]
 fn removed_toxics_give_up_their_bytes_in_order() {
-    let (now, mut chain) = (Instant::now(), Chain::default());
+    let (now, mut chain) = (Instant::now(), ToxicChain::default());
     chain.set_toxics([toxic(Latency, [10, 0, 0]), toxic(Bandwidth, [0; 3])].iter(), 1, 1, now);
     for (millis, byte) in [(0, b"a"), (20, b"b")] {
-        chain.push(Item::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
+        chain.push(ByteStreamEvent::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
         chain.advance(now + Duration::from_millis(millis), true);
     }
     chain.set_toxics([].iter(), 1, 1, now);
     let left: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
-    assert_eq!(left, [Item::Data("a".into()), Item::Data("b".into())]);
+    assert_eq!(left, [ByteStreamEvent::Data("a".into()), ByteStreamEvent::Data("b".into())]);
 }

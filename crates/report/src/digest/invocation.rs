@@ -1,9 +1,9 @@
 //! The command that repeats a run.
 
-use super::Run;
+use super::RunReport;
 
 /// The last `program_words` are the program's, whatever they look like.
-fn repeated(invocation: &str, program_words: usize, is_merged: bool) -> Option<String> {
+fn to_rerun_command(invocation: &str, program_words: usize, is_merged: bool) -> Option<String> {
     let words = shlex::split(invocation)?;
     let is_inject = words.get(1)? == "inject";
     let (options, program) = words.split_at(words.len().checked_sub(if is_inject { program_words } else { 0 })?);
@@ -26,11 +26,11 @@ fn repeated(invocation: &str, program_words: usize, is_merged: bool) -> Option<S
     shlex::try_join(kept.into_iter().chain(program.iter().map(String::as_str))).ok()
 }
 
-impl Run {
+impl RunReport {
     /// It makes a new results file, and for merged shards the whole campaign.
-    pub fn invocation(&self) -> Option<String> {
+    pub fn rerun_command(&self) -> Option<String> {
         let (typed, program) = (self.fact("invocation")?, shlex::Shlex::new(self.summary.text("command")));
-        repeated(typed, program.count(), self.fact("shards").is_some()).or(Some(typed.into()))
+        to_rerun_command(typed, program.count(), self.fact("shards").is_some()).or(Some(typed.into()))
     }
 }
 
@@ -41,9 +41,9 @@ mod tests {
     #[test]
     fn it_spares_the_old_results_and_the_program_keeps_its_arguments() {
         let typed = "faultload inject --shard 1/4 --out=a.db --overwrite -n 9 sort --out 'b c'";
-        assert_eq!(repeated(typed, 3, true).unwrap(), "faultload inject -n 9 sort --out 'b c'");
-        assert_eq!(repeated(typed, 3, false).unwrap(), "faultload inject --shard 1/4 -n 9 sort --out 'b c'");
+        assert_eq!(to_rerun_command(typed, 3, true).unwrap(), "faultload inject -n 9 sort --out 'b c'");
+        assert_eq!(to_rerun_command(typed, 3, false).unwrap(), "faultload inject --shard 1/4 -n 9 sort --out 'b c'");
         let typed = "faultload run --out a.db --control=/tmp/x/c -- e.toml";
-        assert_eq!(repeated(typed, 3, false).unwrap(), "faultload run --control control.json -- e.toml");
+        assert_eq!(to_rerun_command(typed, 3, false).unwrap(), "faultload run --control control.json -- e.toml");
     }
 }

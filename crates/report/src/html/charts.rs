@@ -2,9 +2,9 @@
 //!
 //! Every position is a share from 0 to 1, from the left and from the bottom.
 
-use crate::digest::tally::{OUTCOMES, Tally};
-use crate::digest::timeline::round_up;
-use crate::words::percent;
+use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
+use crate::digest::timeline::round_up_to_nice;
+use crate::humanize::format_percent;
 use maud::{Markup, html};
 use std::fmt::Write;
 use std::ops::Range;
@@ -17,12 +17,12 @@ fn point(x: f64, y: f64) -> String {
 }
 
 /// For a `style`.
-pub fn offset(share: f64) -> String {
+pub fn css_percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share.clamp(0.0, 1.0))
 }
 
-pub fn span(Range { start, end }: Range<f64>) -> String {
-    format!("left:{};width:{}", offset(start), offset(end.min(1.0) - start.max(0.0)))
+pub fn css_span(Range { start, end }: Range<f64>) -> String {
+    format!("left:{};width:{}", css_percent(start), css_percent(end.min(1.0) - start.max(0.0)))
 }
 
 pub fn plot(shapes: Markup) -> Markup {
@@ -33,7 +33,7 @@ fn path(class: &str, outline: String) -> Markup {
     html! { @if !outline.is_empty() { path class=(class) d=(outline) {} } }
 }
 
-fn blocks(class: &str, all: impl Iterator<Item = (Range<f64>, Range<f64>)>) -> Markup {
+fn rectangles(class: &str, all: impl Iterator<Item = (Range<f64>, Range<f64>)>) -> Markup {
     let block = |(x, y): (Range<f64>, Range<f64>)| {
         let corners = [(x.start, y.start), (x.start, y.end), (x.end, y.end), (x.end, y.start)];
         format!("M{}z", corners.map(|(x, y)| point(x, y)).join(" "))
@@ -62,18 +62,18 @@ pub fn stripes(class: &str, stretches: impl IntoIterator<Item = Range<f64>>, hei
 }
 
 /// Each column has a place, and a height for each class from the bottom up.
-pub fn stacks<const N: usize>(classes: [&str; N], columns: &[(Range<f64>, [f64; N])]) -> Markup {
+pub fn stacked_columns<const N: usize>(classes: [&str; N], columns: &[(Range<f64>, [f64; N])]) -> Markup {
     let layer = |index: usize| {
         columns.iter().map(move |(x, heights)| {
             let below: f64 = heights[..index].iter().sum();
             (x.clone(), below..below + heights[index])
         })
     };
-    html! { @for (index, class) in classes.iter().enumerate() { (blocks(class, layer(index))) } }
+    html! { @for (index, class) in classes.iter().enumerate() { (rectangles(class, layer(index))) } }
 }
 
 /// Level over each stretch, with a gap where there is no value.
-pub fn stairs(class: &str, levels: impl Iterator<Item = (Range<f64>, Option<f64>)>) -> Markup {
+pub fn step_line(class: &str, levels: impl Iterator<Item = (Range<f64>, Option<f64>)>) -> Markup {
     let (mut outline, levels, mut is_joined) = (String::new(), Vec::from_iter(levels), false);
     for alike in levels.chunk_by(|one, other| one.1 == other.1) {
         let ((first, level), (last, _)) = (&alike[0], &alike[alike.len() - 1]);
@@ -91,23 +91,23 @@ pub fn stairs(class: &str, levels: impl Iterator<Item = (Range<f64>, Option<f64>
     path(&format!("stroke {class}"), outline)
 }
 
-pub fn dots(class: &str, all: impl Iterator<Item = (f64, f64)>) -> Markup {
+pub fn scatter(class: &str, all: impl Iterator<Item = (f64, f64)>) -> Markup {
     path(&format!("dots {class}"), all.map(|(x, y)| format!("M{}h0", point(x, y))).collect())
 }
 
 /// From values to heights.
-pub enum Scale {
+pub enum AxisScale {
     Linear(Range<f64>),
     /// In powers of ten.
     Logarithmic(Range<f64>),
 }
 
-impl Scale {
+impl AxisScale {
     /// From 0, or below if it must, to a round figure.
     pub fn covering(values: impl Iterator<Item = f64>) -> Self {
         let (least, most) = values.fold((0f64, 0f64), |(least, most), value| (least.min(value), most.max(value)));
         let round = |size: f64| {
-            let step = round_up(size / 10.0);
+            let step = round_up_to_nice(size / 10.0);
             if size > 0.0 { (size / step / 2.0).ceil() * step * 2.0 } else { 0.0 }
         };
         Self::Linear(if least == most { 0.0..1.0 } else { 0.0 - round(-least)..round(most) })
@@ -136,13 +136,13 @@ impl Scale {
                 (ends.start as i32..=ends.end as i32).step_by(stride).map(|power| 10f64.powi(power)).collect()
             }
         };
-        html! { @for value in values { .rule style={"bottom:" (offset(self.height(value)))} { span { (show(value)) } } } }
+        html! { @for value in values { .rule style={"bottom:" (css_percent(self.height(value)))} { span { (show(value)) } } } }
     }
 }
 
 /// On a narrow screen every other tick goes.
 pub fn axis(ticks: impl IntoIterator<Item = (f64, String)>) -> Markup {
-    html! { .axis aria-hidden="true" { @for (place, text) in ticks { span style={"left:" (offset(place))} { (text) } } } }
+    html! { .axis aria-hidden="true" { @for (place, text) in ticks { span style={"left:" (css_percent(place))} { (text) } } } }
 }
 
 /// `shape` is `swatch` or `dash`. Each key has a class and a name.
@@ -155,20 +155,21 @@ pub fn outcome_legend() -> Markup {
 }
 
 /// The shares of the outcomes, always in the same order, so that their places tell them apart as well as their colours.
-pub fn bar(tally: Tally) -> Markup {
-    let parts = OUTCOMES.iter().enumerate().filter(|(index, _)| tally.0[*index] > 0.0);
-    let words: Vec<_> = parts.clone().map(|(index, name)| format!("{name} {}", percent(tally.rate(index)))).collect();
+pub fn outcome_bar(outcome_counts: OutcomeCounts) -> Markup {
+    let parts = OUTCOMES.iter().enumerate().filter(|(index, _)| outcome_counts.0[*index] > 0.0);
+    let words: Vec<_> =
+        parts.clone().map(|(index, name)| format!("{name} {}", format_percent(outcome_counts.rate(index)))).collect();
     html! {
         span.bar role="img" aria-label=(words.join(", ")) title=(words.join(", ")) {
-            @for (index, name) in parts { i class=(name) style={"flex-grow:" (tally.0[index])} {} }
+            @for (index, name) in parts { i class=(name) style={"flex-grow:" (outcome_counts.0[index])} {} }
         }
     }
 }
 
 /// A share and its interval, on a scale that ends at `most`.
-pub fn whisker(class: &str, estimate: [f64; 3], most: f64) -> Markup {
+pub fn interval_bar(class: &str, estimate: [f64; 3], most: f64) -> Markup {
     let [share, low, high] = estimate.map(|share| share / most);
-    html! { span.whisker aria-hidden="true" { i class=(class) style=(span(0.0..share)) {} b style=(span(low..high)) {} } }
+    html! { span.whisker aria-hidden="true" { i class=(class) style=(css_span(0.0..share)) {} b style=(css_span(low..high)) {} } }
 }
 
 #[cfg(test)]
@@ -186,7 +187,7 @@ mod tests {
     #[test]
     fn stairs_break_where_there_is_no_value() {
         let levels = [(0.0..0.1, Some(0.5)), (0.1..0.2, Some(0.5)), (0.2..0.3, None), (0.3..0.4, Some(1.0))];
-        assert!(stairs("a", levels.into_iter()).into_string().contains(r#""M0 50 200 50M300 0 400 0""#));
+        assert!(step_line("a", levels.into_iter()).into_string().contains(r#""M0 50 200 50M300 0 400 0""#));
     }
 
     proptest! {
@@ -195,7 +196,7 @@ mod tests {
         #[test]
         fn a_scale_has_room_for_every_value(values in prop::collection::vec(-1e6..1e9, 1..5), shrink in 0..12) {
             let values = values.iter().map(|value: &f64| value / 10f64.powi(shrink));
-            let (linear, logarithmic) = (Scale::covering(values.clone()), Scale::logarithmic(values.clone()));
+            let (linear, logarithmic) = (AxisScale::covering(values.clone()), AxisScale::logarithmic(values.clone()));
             for value in values {
                 prop_assert!((0.0..=1.0).contains(&linear.height(value)));
                 prop_assert!(value <= 0.0 || (0.0..=1.0).contains(&logarithmic.height(value)));

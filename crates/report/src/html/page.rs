@@ -1,22 +1,22 @@
 //! What every page has: its head, its style and its script, all inside it.
 
-use crate::Verdict;
-use crate::sheets::Sheet;
-use crate::words::paragraph;
+use crate::ReportStatus;
+use crate::humanize::sanitize_text;
+use crate::report_tables::ReportTable;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest, Sha256};
 
 /// Near the start of every page.
-pub const SIGNATURE: &str = r#"<meta name="generator" content="faultload">"#;
+pub const GENERATOR_META_TAG: &str = r#"<meta name="generator" content="faultload">"#;
 /// A longer table scrolls, and a cell of no more letters stays on one line.
-const MOST_ROWS: usize = 20;
-const BRIEF: usize = 24;
+const MAX_UNSCROLLED_ROWS: usize = 20;
+const MAX_NOWRAP_CHARS: usize = 24;
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E%3Cpath \
     d='M1 4h4l2 9 3-9h5' fill='none' stroke='%23d9480f' stroke-width='2.4' stroke-linejoin='round'/%3E%3C/svg%3E";
 
 #[derive(Default)]
-pub struct Page<'a> {
+pub struct HtmlPage<'a> {
     pub title: &'a str,
     /// Beside the name at the top.
     pub menu: Markup,
@@ -25,8 +25,8 @@ pub struct Page<'a> {
     pub script: Option<&'static str>,
 }
 
-impl Page<'_> {
-    pub fn around(&self, main: Markup) -> String {
+impl HtmlPage<'_> {
+    pub fn render(&self, main: Markup) -> String {
         let scripts: Vec<_> = [include_str!("../../assets/report.js")].into_iter().chain(self.script).collect();
         // Should any text ever get past the escaping, it could still run nothing and fetch nothing.
         let allowed: String =
@@ -41,7 +41,7 @@ impl Page<'_> {
             html lang="en" {
                 head {
                     meta charset="utf-8";
-                    (PreEscaped(SIGNATURE))
+                    (PreEscaped(GENERATOR_META_TAG))
                     meta http-equiv="Content-Security-Policy" content=(policy);
                     meta name="viewport" content="width=device-width, initial-scale=1";
                     title { (self.title) " · faultload" }
@@ -60,23 +60,23 @@ impl Page<'_> {
 }
 
 /// It says in a word and a sign what its colour does.
-pub fn badge(verdict: Verdict) -> Markup {
+pub fn badge(verdict: ReportStatus) -> Markup {
     // A run may well be expected to show harm, beside which "passed" would read oddly.
-    let word = if verdict == Verdict::Passed { "as expected" } else { verdict.name() };
+    let word = if verdict == ReportStatus::Passed { "as expected" } else { verdict.name() };
     html! { span class={"badge is-" (verdict.name())} { (word) } }
 }
 
 /// What scrolls has to take the keyboard.
-pub fn scroller(name: &str, content: Markup) -> Markup {
+pub fn scrollable(name: &str, content: Markup) -> Markup {
     html! { .scroller tabindex="0" role="group" aria-label=(name) { (content) } }
 }
 
-pub fn table(name: &str, sheet: &Sheet) -> Markup {
-    illustrated(name, sheet, None)
+pub fn table(name: &str, sheet: &ReportTable) -> Markup {
+    table_with_charts(name, sheet, None)
 }
 
 /// With a picture in each row, after its name.
-pub(crate) fn illustrated(name: &str, sheet: &Sheet, picture: Option<&dyn Fn(usize) -> Markup>) -> Markup {
+pub(crate) fn table_with_charts(name: &str, sheet: &ReportTable, picture: Option<&dyn Fn(usize) -> Markup>) -> Markup {
     let is_numeric: Vec<_> = (0..sheet.header.len()).map(|column| sheet.is_numeric(column)).collect();
     let cell = |column: usize, text: &str| {
         // An interval goes beneath its figure, in smaller type.
@@ -88,7 +88,7 @@ pub(crate) fn illustrated(name: &str, sheet: &Sheet, picture: Option<&dyn Fn(usi
         }
     };
     let table = html! {
-        table.long[sheet.rows.len() > MOST_ROWS].slim[picture.is_none() && sheet.header.len() <= 4 && is_numeric[is_numeric.len() - 1]] {
+        table.long[sheet.rows.len() > MAX_UNSCROLLED_ROWS].slim[picture.is_none() && sheet.header.len() <= 4 && is_numeric[is_numeric.len() - 1]] {
             thead { tr { @for (column, name) in sheet.header.iter().enumerate() {
                 th.figure[is_numeric[column]] scope="col" colspan=[picture.filter(|_| column == 0).map(|_| 2)] { (name) }
             } } }
@@ -96,12 +96,12 @@ pub(crate) fn illustrated(name: &str, sheet: &Sheet, picture: Option<&dyn Fn(usi
                 tr.sequel[row[0].is_empty()] {
                     th scope="row" { span { (row[0]) } }
                     @if let Some(picture) = picture { td.picture { (picture(index)) } }
-                    @for (column, text) in row.iter().enumerate().skip(1) { td.figure[is_numeric[column]].brief[text.len() <= BRIEF] { (cell(column, text)) } }
+                    @for (column, text) in row.iter().enumerate().skip(1) { td.figure[is_numeric[column]].brief[text.len() <= MAX_NOWRAP_CHARS] { (cell(column, text)) } }
                 }
             } }
         }
     };
-    html! { @if !sheet.rows.is_empty() { (scroller(name, table)) } }
+    html! { @if !sheet.rows.is_empty() { (scrollable(name, table)) } }
 }
 
 /// A part with a title, unless it has no content.
@@ -117,7 +117,7 @@ pub(crate) fn section(title: &str, remark: &str, content: Markup) -> Markup {
 pub(crate) fn copyable(what: &str, text: &str) -> Markup {
     html! {
         .copyable {
-            pre { code { (paragraph(text.trim_end(), 1 << 20)) } }
+            pre { code { (sanitize_text(text.trim_end(), 1 << 20)) } }
             button type="button" data-copy aria-label={"Copy " (what)} { "Copy" }
         }
     }

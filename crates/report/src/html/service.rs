@@ -1,26 +1,28 @@
 //! The pictures and tables of a service experiment.
 
-use super::charts::span;
-use super::page::{scroller, section, table};
+use super::charts::css_span;
+use super::page::{scrollable, section, table};
 use super::timeline;
-use crate::digest::service::Service;
-use crate::digest::{Fields, Run};
-use crate::service::told;
-use crate::sheets;
-use crate::words::line;
+use crate::digest::service::ServiceDigest;
+use crate::digest::{NamedRow, RunReport};
+use crate::humanize::sanitize_line;
+use crate::report_tables;
+use crate::service::counterexample_cells;
 use maud::{Markup, html};
 
-const MOST_DRAWN: usize = 40;
+const MAX_DRAWN_OPERATIONS: usize = 40;
 
 /// Only the order of the ends matters to the proof, and to scale they would be specks, so they are evenly spaced.
-fn proof(operations: &[Fields]) -> Markup {
+fn counterexample_diagram(operations: &[NamedRow]) -> Markup {
     let mut ends: Vec<_> =
         operations.iter().flat_map(|it| [it.number("sent_s"), it.number("answered_s")]).flatten().collect();
     ends.sort_by(f64::total_cmp);
-    let is_open = |operation: &Fields| operation.number("answered_s").is_none();
+    let is_open = |operation: &NamedRow| operation.number("answered_s").is_none();
     ends.extend(operations.iter().any(is_open).then_some(f64::MAX));
     let is_busy = |time: f64| {
-        operations.iter().any(|it| (it.total("sent_s")..it.number("answered_s").unwrap_or(f64::MAX)).contains(&time))
+        operations
+            .iter()
+            .any(|it| (it.number_or_zero("sent_s")..it.number("answered_s").unwrap_or(f64::MAX)).contains(&time))
     };
     // A bar needs room for its words, and a gap does not.
     let units_before = |time: f64| {
@@ -31,12 +33,12 @@ fn proof(operations: &[Fields]) -> Markup {
     let rows = html! {
         .proof style={"--units:" (units)} {
             @for operation in operations {
-                @let [node, what, sent, answered] = told(operation);
+                @let [node, what, sent, answered] = counterexample_cells(operation);
                 .lane {
-                    .name { (line(&node, 60)) }
+                    .name { (sanitize_line(&node, 60)) }
                     .track {
                         .operation.read[operation.text("action") == "read"].open[is_open(operation)]
-                            style=(span(place(operation.number("sent_s"))..place(operation.number("answered_s")))) {
+                            style=(css_span(place(operation.number("sent_s"))..place(operation.number("answered_s")))) {
                             b { (what) } small { (sent) " to " (answered) }
                         }
                     }
@@ -44,40 +46,40 @@ fn proof(operations: &[Fields]) -> Markup {
             }
         }
     };
-    scroller("The operations that prove it", rows)
+    scrollable("The operations that prove it", rows)
 }
 
-fn violation(service: &Service) -> Markup {
+fn violation_section(service: &ServiceDigest) -> Markup {
     let operations = &service.counterexample;
     let Some(first) = operations.first() else { return html! {} };
     let remark = format!(
         "Each of these operations on register {} took effect at one moment inside its bar. No choice of moments lets every \
          read give the latest write. Time runs to the right, in order but not to scale.",
-        first.total("key")
+        first.number_or_zero("key")
     );
-    let picture = if operations.len() > MOST_DRAWN {
-        table("Operations", &sheets::counterexample(service))
+    let picture = if operations.len() > MAX_DRAWN_OPERATIONS {
+        table("Operations", &report_tables::counterexample(service))
     } else {
-        proof(operations)
+        counterexample_diagram(operations)
     };
     section("Why it is not linearizable", &remark, picture)
 }
 
-pub fn sections(run: &Run, service: &Service) -> Markup {
+pub fn sections(run: &RunReport, service: &ServiceDigest) -> Markup {
     let faults = html! {
-        (table("Faults", &sheets::faults(run)))
-        @if let Some(more) = sheets::more_faults(run) { p.remark.apart { (more) } }
+        (table("Faults", &report_tables::faults(run)))
+        @if let Some(more) = report_tables::omitted_faults_note(run) { p.remark.apart { (more) } }
     };
-    let trouble = html! {
-        (table("Errors", &sheets::complaints(service)))
-        (table("Spread", &sheets::spread(service)))
-        (table("Detections", &sheets::detections(service)))
+    let failure = html! {
+        (table("Errors", &report_tables::client_errors(service)))
+        (table("Spread", &report_tables::spread(service)))
+        (table("Detections", &report_tables::detections(service)))
     };
     html! {
-        (violation(service))
-        (section("Timeline", "", timeline::with_logs(&service.timeline)))
+        (violation_section(service))
+        (section("Timeline", "", timeline::chart_with_logs(&service.timeline)))
         (section("Faults", "", faults))
-        (section("Before, during and after", "", table("Phases", &sheets::phases(run, service))))
-        (section("What went wrong", "", trouble))
+        (section("Before, during and after", "", table("Phases", &report_tables::phases(run, service))))
+        (section("What went wrong", "", failure))
     }
 }

@@ -5,10 +5,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::collections::HashSet;
 
-const AMPLE: Duration = Duration::from_secs(600);
+const AMPLE_BUDGET: Duration = Duration::from_secs(600);
 
 /// Whether some order has all of `required`, and any of the other operations.
-fn has_order(operations: &[Operation], required: &[usize], initial: Value) -> bool {
+fn has_order(operations: &[RegisterOperation], required: &[usize], initial: RegisterValue) -> bool {
     let (mut waiting, mut seen) = (vec![(0u32, initial)], HashSet::new());
     while let Some((placed, value)) = waiting.pop() {
         let is_placed = |index: usize| placed >> index & 1 == 1;
@@ -18,9 +18,9 @@ fn has_order(operations: &[Operation], required: &[usize], initial: Value) -> bo
         let now = (0..operations.len()).filter(|&index| is_placed(index)).map(|index| operations[index].invoked).max();
         for (index, operation) in operations.iter().enumerate() {
             let after = match operation.action {
-                Action::Read(seen) => (seen == value).then_some(value),
-                Action::Write(written) => Some(written),
-                Action::Cas { from, to } => (from == value).then_some(to),
+                RegisterAction::Read(seen) => (seen == value).then_some(value),
+                RegisterAction::Write(written) => Some(written),
+                RegisterAction::Cas { from, to } => (from == value).then_some(to),
             };
             let is_late = operation.completed.is_some_and(|completed| Some(completed) < now);
             let next = after.filter(|_| !is_placed(index) && !is_late).map(|after| (placed | 1 << index, after));
@@ -30,24 +30,24 @@ fn has_order(operations: &[Operation], required: &[usize], initial: Value) -> bo
     false
 }
 
-fn is_linearizable(operations: &[Operation], initial: Value) -> bool {
+fn is_linearizable(operations: &[RegisterOperation], initial: RegisterValue) -> bool {
     let completed = (0..operations.len()).filter(|&index| operations[index].completed.is_some());
     has_order(operations, &Vec::from_iter(completed), initial)
 }
 
 /// The history in which a cas that ended before all of `core` counts as a write, as docs/histories.md has it.
-fn with_plain_past(operations: &[Operation], core: &[usize]) -> Vec<Operation> {
+fn with_earlier_cas_as_writes(operations: &[RegisterOperation], core: &[usize]) -> Vec<RegisterOperation> {
     let start = core.iter().map(|&index| operations[index].invoked).min();
-    let plain = |operation: &Operation| match operation.action {
-        Action::Cas { from, to } if from != to && operation.completed.is_some_and(|end| Some(end) < start) => {
-            Operation { action: Action::Write(to), ..*operation }
+    let plain = |operation: &RegisterOperation| match operation.action {
+        RegisterAction::Cas { from, to } if from != to && operation.completed.is_some_and(|end| Some(end) < start) => {
+            RegisterOperation { action: RegisterAction::Write(to), ..*operation }
         }
         _ => *operation,
     };
     operations.iter().map(plain).collect()
 }
 
-fn assert_right(operations: &[Operation], initial: Value, found: Option<Counterexample>) {
+fn assert_matches_brute_force(operations: &[RegisterOperation], initial: RegisterValue, found: Option<Counterexample>) {
     assert_eq!(found.is_none(), is_linearizable(operations, initial));
     let Some(Counterexample { operations: shown, core, minimal }) = found else { return };
     let core = Vec::from_iter(core);
@@ -57,15 +57,18 @@ fn assert_right(operations: &[Operation], initial: Value, found: Option<Countere
     assert!(!is_linearizable(&Vec::from_iter(shown.iter().map(|&index| operations[index])), initial));
     for &spare in &core {
         let fewer = Vec::from_iter(core.iter().copied().filter(|&index| index != spare));
-        assert!(has_order(&with_plain_past(operations, &fewer), &fewer, initial), "{core:?} does not need {spare}");
+        assert!(
+            has_order(&with_earlier_cas_as_writes(operations, &fewer), &fewer, initial),
+            "{core:?} does not need {spare}"
+        );
     }
     let written = |index: usize| match operations[index].action {
-        Action::Write(value) => Some(value),
-        Action::Cas { from, to } if from != to => Some(to),
+        RegisterAction::Write(value) => Some(value),
+        RegisterAction::Cas { from, to } if from != to => Some(to),
         _ => None,
     };
     for &index in &core {
-        if let Action::Read(value) | Action::Cas { from: value, .. } = operations[index].action {
+        if let RegisterAction::Read(value) | RegisterAction::Cas { from: value, .. } = operations[index].action {
             let has_writer = (0..operations.len()).any(|index| written(index) == Some(value));
             assert!(value == initial || !has_writer || shown.iter().any(|&index| written(index) == Some(value)));
         }
@@ -73,28 +76,30 @@ fn assert_right(operations: &[Operation], initial: Value, found: Option<Countere
 }
 
 /// Runs operations on a register that starts empty, and then spoils a few. Times often tie.
-fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = Vec<Operation>> {
+fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = Vec<RegisterOperation>> {
     let operation = (0..3u8, 0..4i64, 0..6u64, 0..6u64, 0..10u8, prop::option::weighted(lies, 0..longest as i64));
     (prop::collection::vec(operation, 0..=longest), 1..4u64).prop_map(move |(draws, pace)| {
         let (mut register, mut operations) = (None, Vec::new());
         for (index, (kind, value, before, after, luck, lie)) in draws.into_iter().enumerate() {
             let named = |value: i64| Some(if unique { value } else { value % 4 }).filter(|&value| value != 0);
             let (seen, to) = (lie.map_or(register, named), named(if unique { index as i64 + 1 } else { value }));
-            let action = [Action::Read(seen), Action::Write(to), Action::Cas { from: seen, to }][usize::from(kind)];
+            let action =
+                [RegisterAction::Read(seen), RegisterAction::Write(to), RegisterAction::Cas { from: seen, to }]
+                    [usize::from(kind)];
             if kind != 0 && luck != 0 {
                 register = to;
             }
             let now = 6 + pace * index as u64;
             let completed = (kind == 0 || luck > 1).then_some(now + after);
-            operations.push(Operation { invoked: now - before, completed, action });
+            operations.push(RegisterOperation { invoked: now - before, completed, action });
         }
         operations
     })
 }
 
-fn searched(operations: &[Operation], initial: Value) -> Option<Counterexample> {
-    let steps = Steps::new(operations, initial);
-    explain(&steps, Search::new(&steps, Limits::new(AMPLE))).unwrap()
+fn check_by_search(operations: &[RegisterOperation], initial: RegisterValue) -> Option<Counterexample> {
+    let history = NormalizedHistory::new(operations, initial);
+    find_counterexample(&history, LinearizationSearch::new(&history, CheckerBudget::new(AMPLE_BUDGET))).unwrap()
 }
 
 proptest! {
@@ -107,16 +112,16 @@ proptest! {
 
     #[test]
     fn the_search_agrees_with_trying_every_order(operations in histories(false, 12, 0.15), initial in prop::option::weighted(0.2, 1..3i64)) {
-        assert_right(&operations, initial, searched(&operations, initial));
-        assert_right(&operations, initial, find_violation(&operations, initial, AMPLE).unwrap());
+        assert_matches_brute_force(&operations, initial, check_by_search(&operations, initial));
+        assert_matches_brute_force(&operations, initial, find_violation(&operations, initial, AMPLE_BUDGET).unwrap());
     }
 
     #[test]
     fn both_algorithms_agree_with_trying_every_order_on_unique_values(operations in histories(true, 12, 0.15)) {
-        let steps = Steps::new(&operations, None);
-        let zones = Zones::new(&steps, Limits::new(AMPLE)).expect("the values are unique");
-        assert_right(&operations, None, explain(&steps, zones).unwrap());
-        assert_right(&operations, None, searched(&operations, None));
+        let history = NormalizedHistory::new(&operations, None);
+        let zones = GibbonsKorachChecker::new(&history, CheckerBudget::new(AMPLE_BUDGET)).expect("the values are unique");
+        assert_matches_brute_force(&operations, None, find_counterexample(&history, zones).unwrap());
+        assert_matches_brute_force(&operations, None, check_by_search(&operations, None));
     }
 }
 
@@ -126,48 +131,68 @@ proptest! {
     /// Long enough for the search to get stuck and go back.
     #[test]
     fn the_algorithms_agree_on_long_histories(operations in histories(true, 300, 0.005)) {
-        let by_zones = find_violation(&operations, None, AMPLE).unwrap();
-        prop_assert_eq!(searched(&operations, None).is_some(), by_zones.is_some());
+        let by_zones = find_violation(&operations, None, AMPLE_BUDGET).unwrap();
+        prop_assert_eq!(check_by_search(&operations, None).is_some(), by_zones.is_some());
     }
 
     #[test]
     fn a_long_history_of_a_real_register_is_linearizable(operations in histories(false, 300, f64::MIN_POSITIVE)) {
-        prop_assert_eq!(check_register(&operations, None, AMPLE), Verdict::Linearizable);
+        prop_assert_eq!(check_register(&operations, None, AMPLE_BUDGET), LinearizabilityResult::Linearizable);
     }
 }
 
-fn in_turn(actions: impl IntoIterator<Item = Action>) -> Vec<Operation> {
-    let operation =
-        |(action, turn): (Action, u64)| Operation { invoked: 2 * turn, completed: Some(2 * turn + 1), action };
+fn sequential_history(actions: impl IntoIterator<Item = RegisterAction>) -> Vec<RegisterOperation> {
+    let operation = |(action, turn): (RegisterAction, u64)| RegisterOperation {
+        invoked: 2 * turn,
+        completed: Some(2 * turn + 1),
+        action,
+    };
     actions.into_iter().zip(0..).map(operation).collect()
 }
 
 #[test]
 fn a_stale_read_is_shown_with_its_write_and_the_one_that_replaced_it() {
     for values in [3, i64::MAX] {
-        let rounds =
-            (0..500).flat_map(|round| [Action::Write, Action::Read].map(|action| action(Some(round % values))));
-        let operations = in_turn(rounds.chain([Action::Read(Some(498 % values))]));
-        assert_eq!(check_register(&operations, None, AMPLE), Verdict::Violated(vec![996, 998, 1000]));
+        let rounds = (0..500)
+            .flat_map(|round| [RegisterAction::Write, RegisterAction::Read].map(|action| action(Some(round % values))));
+        let operations = sequential_history(rounds.chain([RegisterAction::Read(Some(498 % values))]));
+        assert_eq!(
+            check_register(&operations, None, AMPLE_BUDGET),
+            LinearizabilityResult::Violated(vec![996, 998, 1000])
+        );
     }
 }
 
 #[test]
 fn a_long_chain_of_cas_stays_out_of_the_counterexample() {
-    let chain = (0..1000).map(|value| Action::Cas { from: Some(value), to: Some(value + 1) });
-    let operations = in_turn(chain.chain([Action::Read(Some(999))]));
-    assert_eq!(check_register(&operations, Some(0), AMPLE), Verdict::Violated(vec![998, 999, 1000]));
+    let chain = (0..1000).map(|value| RegisterAction::Cas { from: Some(value), to: Some(value + 1) });
+    let operations = sequential_history(chain.chain([RegisterAction::Read(Some(999))]));
+    assert_eq!(
+        check_register(&operations, Some(0), AMPLE_BUDGET),
+        LinearizabilityResult::Violated(vec![998, 999, 1000])
+    );
 }
 
 #[test]
 fn each_unknown_write_takes_effect_at_most_once() {
-    let flips = |count| in_turn((0..count).flat_map(|_| [Action::Write(Some(0)), Action::Read(Some(1))]));
-    let unknown = vec![Operation { invoked: 0, completed: None, action: Action::Write(Some(1)) }; 70];
-    assert_eq!(check_register(&[flips(70), unknown.clone()].concat(), None, AMPLE), Verdict::Linearizable);
-    assert!(matches!(check_register(&[flips(71), unknown].concat(), None, AMPLE), Verdict::Violated(_)));
+    let flips = |count| {
+        sequential_history((0..count).flat_map(|_| [RegisterAction::Write(Some(0)), RegisterAction::Read(Some(1))]))
+    };
+    let unknown = vec![RegisterOperation { invoked: 0, completed: None, action: RegisterAction::Write(Some(1)) }; 70];
+    assert_eq!(
+        check_register(&[flips(70), unknown.clone()].concat(), None, AMPLE_BUDGET),
+        LinearizabilityResult::Linearizable
+    );
+    assert!(matches!(
+        check_register(&[flips(71), unknown].concat(), None, AMPLE_BUDGET),
+        LinearizabilityResult::Violated(_)
+    ));
 }
 
 #[test]
 fn no_time_gives_no_verdict() {
-    assert_eq!(check_register(&in_turn([Action::Read(Some(1))]), None, Duration::ZERO), Verdict::Unknown);
+    assert_eq!(
+        check_register(&sequential_history([RegisterAction::Read(Some(1))]), None, Duration::ZERO),
+        LinearizabilityResult::Unknown
+    );
 }

@@ -1,13 +1,13 @@
 //! Checks the history of a run: for lost writes, or for linearizability. What was not checked stays NULL.
 
-use crate::history::{self, Action, Verdict};
+use crate::history::{self, LinearizabilityResult, RegisterAction};
 use rusqlite::{Connection, Result, params};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 const BUDGET_PER_KEY: Duration = Duration::from_secs(60);
 
-pub fn check(connection: &Connection, variant: &str) -> Result<()> {
+pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
     let sql = "SELECT ifnull(checks, ''), was_read, finished,
         EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND outcome = 'ok' AND iif(checks = 'set', value NOTNULL, action = 'read'))
         FROM service WHERE variant = ?1";
@@ -15,7 +15,7 @@ pub fn check(connection: &Connection, variant: &str) -> Result<()> {
         connection.query_row(sql, [variant], |row| row.try_into())?;
     match &*check {
         "" => Ok(()),
-        _ if !has_evidence => note(connection, variant, "No operation succeeded that could be checked."),
+        _ if !has_evidence => add_note(connection, variant, "No operation succeeded that could be checked."),
         "set" if was_read => find_lost_writes(connection, variant),
         // A run that was cut short has no record of the writes that were under way.
         "register" if finished => check_registers(connection, variant),
@@ -23,7 +23,7 @@ pub fn check(connection: &Connection, variant: &str) -> Result<()> {
     }
 }
 
-fn note(connection: &Connection, variant: &str, text: &str) -> Result<()> {
+fn add_note(connection: &Connection, variant: &str, text: &str) -> Result<()> {
     connection.execute("INSERT INTO note VALUES (?, 0, ?)", [variant, text]).map(drop)
 }
 
@@ -46,10 +46,10 @@ fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
     while let Some(row) = rows.next()? {
         let (id, key, is_read, value, sent_s, answered_s): (_, _, bool, _, f64, Option<f64>) = row.try_into()?;
         let nanoseconds = |seconds: f64| (seconds * 1e9) as u64;
-        let action = if is_read { Action::Read(value) } else { Action::Write(value) };
+        let action = if is_read { RegisterAction::Read(value) } else { RegisterAction::Write(value) };
         let (ids, operations) = keys.entry(key).or_default();
         ids.push(id);
-        operations.push(history::Operation {
+        operations.push(history::RegisterOperation {
             invoked: nanoseconds(sent_s),
             completed: answered_s.map(nanoseconds),
             action,
@@ -58,12 +58,16 @@ fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
     let mut linearizable = Some(true);
     for (key, (ids, operations)) in keys {
         match history::check_register(&operations, None, BUDGET_PER_KEY) {
-            Verdict::Linearizable => {}
-            Verdict::Unknown => {
+            LinearizabilityResult::Linearizable => {}
+            LinearizabilityResult::Unknown => {
                 linearizable = None;
-                note(connection, variant, &format!("The checker reached no verdict on key {key} within its budget."))?;
+                add_note(
+                    connection,
+                    variant,
+                    &format!("The checker reached no verdict on key {key} within its budget."),
+                )?;
             }
-            Verdict::Violated(proof) => {
+            LinearizabilityResult::Violated(proof) => {
                 proof.into_iter().try_for_each(|index| {
                     connection.execute("INSERT INTO violation VALUES (?)", [ids[index]]).map(drop)
                 })?;

@@ -1,7 +1,7 @@
 //! Computes the measures of a run from its record.
 
-use super::Mode;
-use super::timeline::{Point, Timeline};
+use super::FailureMode;
+use super::timeline::{OperationSample, OperationSeries};
 use crate::ResultsFile;
 use anyhow::{Context, Result};
 use rusqlite::{Connection, params};
@@ -9,7 +9,7 @@ use rusqlite::{Connection, params};
 /// The first sign of trouble on each host that no fault had hit: it went down, its `errors` rose, or it is the
 /// workload's and an operation went wrong. It is laid at the door of the latest fault before it, unless a
 /// machine had been lost, at `?2`.
-const SPREAD: &str = "
+const INSERT_SPREAD_SQL: &str = "
 WITH change AS (
     SELECT node, sensor, time_s, value - lag(value) OVER (PARTITION BY node, sensor ORDER BY time_s) AS step
     FROM main.samples WHERE variant = ?1 AND sensor IN ('up', 'errors')
@@ -26,14 +26,14 @@ INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHER
 ) GROUP BY cause, node";
 
 /// What was seen after a host was lost, at `?2`, says nothing of the service. The run counts as cut short there.
-const AFTER_A_LOSS: [&str; 3] = [
+const HOST_LOSS_CLEANUP_SQL: [&str; 3] = [
     "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
     "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
     "UPDATE note SET fails = 0 WHERE variant = ?1 AND ?2 NOTNULL",
 ];
 
 /// One firing of a fault, over all the nodes that it hit.
-struct Firing {
+struct FaultFiring {
     id: i64,
     start_s: f64,
     end_s: f64,
@@ -41,23 +41,23 @@ struct Firing {
 
 impl ResultsFile {
     /// For the variant in focus, as far as it has run.
-    pub fn measure(&mut self) -> Result<()> {
+    pub fn compute_measures(&mut self) -> Result<()> {
         let variant = self.variant().to_owned();
         let transaction = self.connection.transaction()?;
         let sql = "SELECT min(lost_s) FROM machine WHERE variant = ?";
         let lost_s: Option<f64> = transaction.query_row(sql, [&variant], |row| row.get(0))?;
-        for sql in AFTER_A_LOSS.iter().filter(|_| lost_s.is_some()) {
+        for sql in HOST_LOSS_CLEANUP_SQL.iter().filter(|_| lost_s.is_some()) {
             transaction.execute(sql, params![variant, lost_s])?;
         }
         let lost_s = lost_s.unwrap_or(f64::MAX);
-        super::checks::check(&transaction, &variant)?;
-        let points = points(&transaction, &variant)?;
-        let [p50, p90, p99, max] = Timeline(&points).percentiles([0.5, 0.9, 0.99, 1.0]);
+        super::checks::check_history(&transaction, &variant)?;
+        let points = load_operations(&transaction, &variant)?;
+        let [p50, p90, p99, max] = OperationSeries(&points).percentiles([0.5, 0.9, 0.99, 1.0]);
         let sql =
             "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ? RETURNING seconds";
         let end_s = transaction.query_row(sql, params![p50, p90, p99, max, variant], |row| row.get(0))?;
-        measure_faults(&transaction, &variant, Timeline(&points), end_s, lost_s)?;
-        transaction.execute(SPREAD, params![variant, lost_s])?;
+        measure_faults(&transaction, &variant, OperationSeries(&points), end_s, lost_s)?;
+        transaction.execute(INSERT_SPREAD_SQL, params![variant, lost_s])?;
         Ok(transaction.commit()?)
     }
 
@@ -71,13 +71,13 @@ impl ResultsFile {
     }
 }
 
-fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>> {
+fn load_operations(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<OperationSample>> {
     let mut statement =
         connection.prepare("SELECT start_s, latency_ms, outcome = 'ok', mode FROM operation WHERE variant = ?")?;
     let point = |row: &rusqlite::Row| {
         let name = row.get_ref(3)?.as_str_or_null()?;
-        let mode = Mode::ALL.into_iter().find(|mode| Some(mode.name()) == name);
-        Ok(Point { start_s: row.get(0)?, latency_ms: row.get(1)?, is_ok: row.get(2)?, mode })
+        let mode = FailureMode::ALL.into_iter().find(|mode| Some(mode.name()) == name);
+        Ok(OperationSample { start_s: row.get(0)?, latency_ms: row.get(1)?, is_ok: row.get(2)?, mode })
     };
     let mut points = statement.query_map([variant], point)?.collect::<rusqlite::Result<Vec<_>>>()?;
     points.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
@@ -88,7 +88,7 @@ fn points(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<Point>
 fn measure_faults(
     connection: &Connection,
     variant: &str,
-    all: Timeline,
+    all: OperationSeries,
     end_s: f64,
     lost_s: f64,
 ) -> rusqlite::Result<()> {
@@ -96,7 +96,7 @@ fn measure_faults(
         "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
         WHERE variant = ?1 AND applied AND NOT corrective AND start_s < ?3 GROUP BY id ORDER BY first",
     )?;
-    let firing = |row: &rusqlite::Row| Ok(Firing { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
+    let firing = |row: &rusqlite::Row| Ok(FaultFiring { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
     let firings =
         statement.query_map(params![variant, end_s, lost_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;
     let undisturbed = all.within(&(0.0..firings.first().map_or(0.0, |first| first.start_s)));
@@ -110,7 +110,7 @@ fn measure_faults(
         let later_starts = firings[index + 1..].iter().map(|later| later.start_s).filter(|&start_s| start_s > until_s);
         let own =
             |until_s| all.within(&(firing.start_s..until_s)).ended_by(if until_s < end_s { until_s } else { f64::MAX });
-        let recovery = |until_s| own(until_s).recovery(firing.start_s, undisturbed);
+        let recovery = |until_s| own(until_s).recovery_time(firing.start_s, undisturbed);
         let over_s = [until_s].into_iter().chain(later_starts).find(|&time| recovery(time).is_some()).unwrap_or(end_s);
         let downtime = own(over_s).downtime(over_s);
         connection.execute(
@@ -125,8 +125,8 @@ fn measure_faults(
         for (name, seconds) in phases.into_iter().filter(|(_, seconds)| !seconds.is_empty()) {
             let phase = all.within(&seconds);
             let ([p50, p99], [wrong, late, lost, error, no_answer]) =
-                (phase.percentiles([0.5, 0.99]), Mode::ALL.map(|mode| phase.count(mode) as i64));
-            let (operations, ok) = (phase.0.len() as i64, phase.ok() as i64);
+                (phase.percentiles([0.5, 0.99]), FailureMode::ALL.map(|mode| phase.failure_count(mode) as i64));
+            let (operations, ok) = (phase.0.len() as i64, phase.ok_count() as i64);
             connection.execute(
                 "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![

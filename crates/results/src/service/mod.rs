@@ -6,6 +6,9 @@ mod record;
 mod schema;
 mod timeline;
 
-pub use record::{Action, Check, Description, Fault, Machine, Mode, Operation, Outcome, Record};
+pub use record::{
+    ConsistencyCheck, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction,
+    OperationOutcome, OperationRecord, RemoteHostRecord,
+};
 pub use schema::BUILT_IN_SENSORS;
 pub(crate) use schema::create_tables;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum OperationOutcome {
     Ok,
     /// It is known not to have happened.
     Failed,
@@ -18,7 +18,7 @@ pub enum Outcome {
 
 /// How an operation went wrong, as its client sees it. These are DBench's failure modes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum FailureMode {
     Wrong,
     /// The right answer came, after the timeout.
     Late,
@@ -28,7 +28,7 @@ pub enum Mode {
     NoAnswer,
 }
 
-impl Outcome {
+impl OperationOutcome {
     pub const ALL: [Self; 4] = [Self::Ok, Self::Failed, Self::Wrong, Self::Unknown];
 
     pub fn name(self) -> &'static str {
@@ -36,7 +36,7 @@ impl Outcome {
     }
 }
 
-impl Mode {
+impl FailureMode {
     pub const ALL: [Self; 5] = [Self::Wrong, Self::Late, Self::Lost, Self::Error, Self::NoAnswer];
 
     pub fn name(self) -> &'static str {
@@ -45,11 +45,11 @@ impl Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum OperationAction {
     /// A request that no checker follows. The number tells the workload's requests apart.
     Request(u64),
     /// One of a workload's own. With a `mark` it changes something, and that number has to be there at the end.
-    Named {
+    Custom {
         name: &'static str,
         number: u64,
         mark: Option<i64>,
@@ -68,26 +68,26 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Check {
+pub enum ConsistencyCheck {
     Set,
     Register,
 }
 
-pub struct Operation {
+pub struct OperationRecord {
     /// When it was due, and when it went out if it did.
     pub start_s: f64,
     pub sent_s: Option<f64>,
     pub latency_ms: f64,
     pub node: Option<Arc<str>>,
-    pub outcome: Outcome,
-    pub mode: Option<Mode>,
-    pub action: Action,
+    pub outcome: OperationOutcome,
+    pub mode: Option<FailureMode>,
+    pub action: OperationAction,
     pub detail: Option<String>,
 }
 
 /// What one firing of a fault does to one node.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Fault {
+pub struct FaultRecord {
     pub id: u64,
     /// Which of that firing's.
     pub hit: usize,
@@ -105,7 +105,7 @@ pub struct Fault {
 }
 
 /// Another machine that has had some of the nodes.
-pub struct Machine {
+pub struct RemoteHostRecord {
     pub name: String,
     pub nodes: String,
     pub cores: f64,
@@ -125,7 +125,7 @@ pub struct Machine {
     pub lost_s: Option<f64>,
 }
 
-pub struct Description<'a> {
+pub struct ExperimentMetadata<'a> {
     pub variant: &'a str,
     pub name: &'a str,
     pub seed: u64,
@@ -133,13 +133,13 @@ pub struct Description<'a> {
     pub experiment: &'a str,
     pub vars: String,
     pub duration_s: f64,
-    pub check: Option<Check>,
+    pub check: Option<ConsistencyCheck>,
     /// The name, group, site and address of each.
     pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
 }
 
-pub enum Record {
-    Operation(Operation),
+pub enum ExperimentRecord {
+    Operation(OperationRecord),
     /// These two count time from the run's first step.
     Sample {
         time_s: f64,
@@ -153,25 +153,25 @@ pub enum Record {
         line: String,
     },
     /// Takes the place of an earlier record of the same hit.
-    Fault(Fault),
+    Fault(FaultRecord),
     Note {
         text: String,
         fails: bool,
     },
     /// The measured time begins, so long after the run's first step.
-    Origin(f64),
+    MeasurementStart(f64),
     /// So much of it has passed.
-    Measured(f64),
+    MeasuredSeconds(f64),
     /// How many operations the workload was too far behind to send, and whether it kept its pace.
-    Pace {
+    WorkloadPace {
         unsent: u64,
         kept_up: bool,
     },
     /// The members of the set at the end.
-    Survivors(Vec<i64>),
+    FinalSetMembers(Vec<i64>),
     /// Each rule that the data has to obey, with how many rows break it.
     Violations(Vec<(String, u64)>),
-    Machine(Machine),
+    RemoteHost(RemoteHostRecord),
     Finished,
 }
 
@@ -182,9 +182,9 @@ impl ResultsFile {
     }
 
     /// Begins a variant, and focuses on it.
-    pub fn add_service(&mut self, description: &Description) -> Result<()> {
-        let Description { variant, name, seed, experiment, vars, duration_s, check, nodes } = description;
-        let check = check.map(|check| if check == Check::Set { "set" } else { "register" });
+    pub fn add_service(&mut self, description: &ExperimentMetadata) -> Result<()> {
+        let ExperimentMetadata { variant, name, seed, experiment, vars, duration_s, check, nodes } = description;
+        let check = check.map(|check| if check == ConsistencyCheck::Set { "set" } else { "register" });
         let transaction = self.connection.transaction()?;
         transaction.execute(
             "INSERT INTO service (variant, name, seed, experiment, vars, duration_s, checks, tool_version) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
@@ -198,24 +198,26 @@ impl ResultsFile {
             )?;
         }
         transaction.commit()?;
-        self.focus(variant)
+        self.select_variant(variant)
     }
 
     /// Queries see the record at once, and other programs after [`commit`](Self::commit).
-    pub fn record(&mut self, record: Record) -> Result<()> {
+    pub fn record(&mut self, record: ExperimentRecord) -> Result<()> {
         let begun = if self.connection.is_autocommit() { self.connection.execute_batch("BEGIN") } else { Ok(()) };
-        begun.and_then(|()| store(&self.connection, self.variant(), record)).with_context(|| self.cannot_write())
+        begun
+            .and_then(|()| store_record(&self.connection, self.variant(), record))
+            .with_context(|| self.write_error_message())
     }
 
     pub fn commit(&mut self) -> Result<()> {
         if self.connection.is_autocommit() {
             Ok(())
         } else {
-            self.connection.execute_batch("COMMIT").with_context(|| self.cannot_write())
+            self.connection.execute_batch("COMMIT").with_context(|| self.write_error_message())
         }
     }
 
-    fn cannot_write(&self) -> String {
+    fn write_error_message(&self) -> String {
         format!("cannot write to {}", self.path().display())
     }
 
@@ -230,7 +232,7 @@ fn execute(connection: &Connection, sql: &str, parameters: impl Params) -> rusql
     connection.prepare_cached(sql)?.execute(parameters).map(drop)
 }
 
-fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Result<()> {
+fn store_record(connection: &Connection, variant: &str, record: ExperimentRecord) -> rusqlite::Result<()> {
     let update = |columns: &str, values: &[&dyn rusqlite::ToSql]| {
         execute(
             connection,
@@ -239,15 +241,24 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
         )
     };
     match record {
-        Record::Operation(Operation { start_s, sent_s, latency_ms, node, outcome, mode, action, detail }) => {
+        ExperimentRecord::Operation(OperationRecord {
+            start_s,
+            sent_s,
+            latency_ms,
+            node,
+            outcome,
+            mode,
+            action,
+            detail,
+        }) => {
             let (action, key, value) = match action {
-                Action::Request(number) => ("request", Some(number as i64), None),
-                Action::Named { name, number, mark } => (name, Some(number as i64), mark),
-                Action::Add(value) => ("add", None, Some(value)),
-                Action::Write { key, value } => ("write", Some(key), Some(value)),
-                Action::Read { key, value } => ("read", Some(key), value),
+                OperationAction::Request(number) => ("request", Some(number as i64), None),
+                OperationAction::Custom { name, number, mark } => (name, Some(number as i64), mark),
+                OperationAction::Add(value) => ("add", None, Some(value)),
+                OperationAction::Write { key, value } => ("write", Some(key), Some(value)),
+                OperationAction::Read { key, value } => ("read", Some(key), value),
             };
-            let (outcome, mode) = (outcome.name(), mode.map(Mode::name));
+            let (outcome, mode) = (outcome.name(), mode.map(FailureMode::name));
             execute(
                 connection,
                 "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -266,7 +277,7 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
                 ],
             )
         }
-        Record::Sample { time_s, node, sensor, value } => {
+        ExperimentRecord::Sample { time_s, node, sensor, value } => {
             execute(
                 connection,
                 "INSERT INTO sample VALUES (?, ?, ?, ?, ?)",
@@ -274,40 +285,51 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
             )?;
             execute(connection, "REPLACE INTO latest VALUES (?, ?, ?, ?)", params![variant, &*node, &*sensor, value])
         }
-        Record::Log { time_s, node, line } => {
+        ExperimentRecord::Log { time_s, node, line } => {
             execute(connection, "INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
         }
-        Record::Fault(Fault { id, hit, name, kind, corrective, node, start_s, end_s, applied, evidence, undo }) => {
-            execute(
-                connection,
-                "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
-                params![
-                    variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo,
-                    corrective
-                ],
-            )
-        }
-        Record::Note { text, fails } => {
+        ExperimentRecord::Fault(FaultRecord {
+            id,
+            hit,
+            name,
+            kind,
+            corrective,
+            node,
+            start_s,
+            end_s,
+            applied,
+            evidence,
+            undo,
+        }) => execute(
+            connection,
+            "REPLACE INTO fault VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
+            params![
+                variant, id as i64, hit as i64, name, kind, node, start_s, end_s, applied, evidence, undo, corrective
+            ],
+        ),
+        ExperimentRecord::Note { text, fails } => {
             execute(connection, "INSERT INTO note VALUES (?, ?, ?)", params![variant, fails, text])
         }
-        Record::Origin(seconds) => update("origin_s = ?", &[&seconds]),
-        Record::Measured(seconds) => update("seconds = ?", &[&seconds]),
-        Record::Pace { unsent, kept_up } => update("unsent = ?, kept_up = ?", &[&(unsent as i64), &kept_up]),
-        Record::Survivors(values) => {
+        ExperimentRecord::MeasurementStart(seconds) => update("origin_s = ?", &[&seconds]),
+        ExperimentRecord::MeasuredSeconds(seconds) => update("seconds = ?", &[&seconds]),
+        ExperimentRecord::WorkloadPace { unsent, kept_up } => {
+            update("unsent = ?, kept_up = ?", &[&(unsent as i64), &kept_up])
+        }
+        ExperimentRecord::FinalSetMembers(values) => {
             let add = |value| execute(connection, "REPLACE INTO survivor VALUES (?, ?)", params![variant, value]);
             values.into_iter().try_for_each(add).and_then(|()| update("was_read = 1", &[]))
         }
-        Record::Violations(rules) => {
+        ExperimentRecord::Violations(rules) => {
             for (rule, rows) in rules.iter().filter(|(_, rows)| *rows > 0) {
-                store(
+                store_record(
                     connection,
                     variant,
-                    Record::Note { text: format!("Rows that break {rule}: {rows}."), fails: false },
+                    ExperimentRecord::Note { text: format!("Rows that break {rule}: {rows}."), fails: false },
                 )?;
             }
             update("violations = ?", &[&(rules.iter().map(|(_, rows)| rows).sum::<u64>() as i64)])
         }
-        Record::Machine(it) => {
+        ExperimentRecord::RemoteHost(it) => {
             let [messages, bytes] =
                 [it.control_messages, it.control_bytes].map(|count| count.map(|count| count as i64));
             let clock = (it.clock_offset_ms, it.clock_error_ms, it.clock_drift_ms);
@@ -332,6 +354,6 @@ fn store(connection: &Connection, variant: &str, record: Record) -> rusqlite::Re
                 ],
             )
         }
-        Record::Finished => update("finished = 1", &[]),
+        ExperimentRecord::Finished => update("finished = 1", &[]),
     }
 }

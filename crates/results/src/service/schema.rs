@@ -1,7 +1,7 @@
 //! The tables and views of a service experiment in format 1.
 
-use super::Outcome;
-use crate::schema::{mark, share};
+use super::OperationOutcome;
+use crate::schema::{proportion_columns, write_header_pragmas};
 use rusqlite::{Connection, Result};
 
 pub const BUILT_IN_SENSORS: [&str; 5] = ["up", "cpu", "memory", "bytes_in", "bytes_out"];
@@ -79,12 +79,13 @@ fn summary_view(measures: &[&str]) -> String {
         )
     };
     let own: String = measures.iter().map(own).collect();
-    let list = |column: &dyn Fn(&str) -> String| Outcome::ALL.map(|outcome| column(outcome.name())).join(", ");
+    let list = |column: &dyn Fn(&str) -> String| OperationOutcome::ALL.map(|outcome| column(outcome.name())).join(", ");
     let counts = list(&|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}"));
     let modes =
         ["late", "error", "no_answer"].map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}"));
-    let (names, shares) = (list(&|name| name.into()), list(&|name| share(name, "_rate", name, "operations")));
-    let (modes, availability) = (modes.join(", "), share("availability", "", "ok", "operations"));
+    let (names, shares) =
+        (list(&|name| name.into()), list(&|name| proportion_columns(name, "_rate", name, "operations")));
+    let (modes, availability) = (modes.join(", "), proportion_columns("availability", "", "ok", "operations"));
     let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied AND NOT corrective";
     format!(
         "CREATE VIEW summary AS
@@ -107,6 +108,6 @@ pub fn create_tables(connection: &Connection, sensors: &[&str], measures: &[&str
     let columns = BUILT_IN_SENSORS.iter().chain(sensors).map(latest).collect::<Vec<_>>().join(", ");
     let nodes =
         format!("CREATE VIEW nodes AS SELECT node, node_group, {columns}, site, address, variant FROM node AS n;");
-    mark(connection)?;
+    write_header_pragmas(connection)?;
     connection.execute_batch(&[TABLES, &summary_view(measures), &nodes].concat())
 }

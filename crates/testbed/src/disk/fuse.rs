@@ -1,11 +1,11 @@
 //! Answers the kernel's requests for one mount of a [`Device`].
 
-use super::Build;
-use super::ailments::{Access, Touch};
-use super::block::BLOCK;
-use super::device::{Device, State};
-use super::vigil::Vigil;
-use super::volume::Done;
+use super::DiskFeatures;
+use super::block::BLOCK_SIZE;
+use super::busy_poll::BusyPoll;
+use super::device::{DiskState, SharedDisk};
+use super::faults::{DiskAccess, DiskAccessKind};
+use super::volume::FsResult;
 use fuser::*;
 use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
 use rustc_hash::FxHashMap;
@@ -17,18 +17,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 /// The names in a directory when it was first read, so that removing some skips none.
-type Listing = Vec<(u64, FileType, OsString)>;
+type DirectoryListing = Vec<(u64, FileType, OsString)>;
 
-pub struct Mount {
-    device: Device,
-    number: u64,
+pub struct FuseMount {
+    device: SharedDisk,
+    generation: u64,
     /// Whether the kernel may keep data and write it later. Otherwise each write and each error comes at once.
     is_cached: bool,
     /// Whether a power loss may undo changes to directories.
     loses_entries: bool,
-    vigil: Vigil,
-    listings: Mutex<FxHashMap<u64, Listing>>,
-    handles: AtomicU64,
+    busy_poll: BusyPoll,
+    listings: Mutex<FxHashMap<u64, DirectoryListing>>,
+    next_handle: AtomicU64,
 }
 
 /// Replies with the error, or else as `$send` says.
@@ -38,14 +38,14 @@ macro_rules! answer {
             Ok($value) => $send,
             Err(errno) => $reply.error(Errno::from_i32(errno)),
         }
-        $mount.vigil.keep()
+        $mount.busy_poll.spin()
     }};
     ($mount:ident, $reply:ident, $done:expr) => {
         answer!($mount, $reply, $done, () => $reply.ok())
     };
 }
 
-fn kind_of(mode: u32) -> FileType {
+fn file_type(mode: u32) -> FileType {
     match mode & S_IFMT {
         S_IFDIR => FileType::Directory,
         S_IFLNK => FileType::Symlink,
@@ -55,44 +55,56 @@ fn kind_of(mode: u32) -> FileType {
     }
 }
 
-fn attributes(state: &mut State, number: u64) -> Done<FileAttr> {
-    if state.ailments.is_lost() {
-        let State { volume, ailments, .. } = state;
-        ailments.admit(volume, Touch::of(Access::Open, number))?;
+fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
+    if state.faults.is_lost() {
+        let DiskState { volume, faults, .. } = state;
+        faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Open, number))?;
     }
     let inode = state.volume.inode(number)?;
     let ([uid, gid], time) = (inode.owner, inode.modified);
     Ok(FileAttr {
         ino: INodeNo(number),
         size: inode.content.size(),
-        blocks: inode.content.blocks().len() as u64 * (BLOCK / 512),
+        blocks: inode.content.blocks().len() as u64 * (BLOCK_SIZE / 512),
         atime: time,
         mtime: time,
         ctime: time,
         crtime: time,
-        kind: kind_of(inode.mode),
+        kind: file_type(inode.mode),
         perm: (inode.mode & !S_IFMT) as u16,
         nlink: inode.links,
         uid,
         gid,
         rdev: 0,
-        blksize: BLOCK as u32,
+        blksize: BLOCK_SIZE as u32,
         flags: 0,
     })
 }
 
 /// For a reply after which the kernel refers to the inode.
-fn hand_out(state: &mut State, number: u64) -> Done<FileAttr> {
-    attributes(state, number).inspect(|_| state.volume.refer(number, 1))
+fn attributes_with_reference(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
+    attributes(state, number).inspect(|_| state.volume.adjust_references(number, 1))
 }
 
-impl Mount {
-    pub fn new(device: Device, Build { ails, loses_entries, .. }: Build, vigil: Vigil) -> Self {
-        let (number, (listings, handles)) = (device.lock().mount, Default::default());
-        Self { device, number, is_cached: !ails, loses_entries, vigil, listings, handles }
+impl FuseMount {
+    pub fn new(
+        device: SharedDisk,
+        DiskFeatures { has_io_faults, loses_entries, .. }: DiskFeatures,
+        busy_poll: BusyPoll,
+    ) -> Self {
+        let (number, (listings, handles)) = (device.lock().mount_generation, Default::default());
+        Self {
+            device,
+            generation: number,
+            is_cached: !has_io_faults,
+            loses_entries,
+            busy_poll,
+            listings,
+            next_handle: handles,
+        }
     }
 
-    fn lifetime(&self) -> &Duration {
+    fn cache_ttl(&self) -> &Duration {
         if self.is_cached { const { &Duration::from_secs(3600) } } else { &Duration::ZERO }
     }
 
@@ -100,76 +112,84 @@ impl Mount {
         if self.is_cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
     }
 
-    fn state(&self) -> Done<MutexGuard<'_, State>> {
-        self.device.of_mount(self.number)
+    fn state(&self) -> FsResult<MutexGuard<'_, DiskState>> {
+        self.device.lock_for_mount(self.generation)
     }
 
-    fn access(&self, access: Access, inode: INodeNo) -> Done<MutexGuard<'_, State>> {
-        self.device.access(self.number, Touch::of(access, inode.0))
+    fn access(&self, access: DiskAccessKind, inode: INodeNo) -> FsResult<MutexGuard<'_, DiskState>> {
+        self.device.access(self.generation, DiskAccess::without_data(access, inode.0))
     }
 
-    fn listings(&self) -> MutexGuard<'_, FxHashMap<u64, Listing>> {
+    fn listings(&self) -> MutexGuard<'_, FxHashMap<u64, DirectoryListing>> {
         self.listings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn make(&self, parent: INodeNo, name: &OsStr, mode: u32, owner: Owner, content: &[u8]) -> Done<FileAttr> {
-        let mut state = self.access(Access::Write, parent)?;
-        state.need_room(parent.0, 1)?;
+    fn create_inode(
+        &self,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        owner: Owner,
+        content: &[u8],
+    ) -> FsResult<FileAttr> {
+        let mut state = self.access(DiskAccessKind::Write, parent)?;
+        state.require_space(parent.0, 1)?;
         let number = state.volume.create(parent.0, name, mode, [owner.uid, owner.gid])?;
-        state.volume.change_content(number, |it| it.write(0, content))?;
+        state.volume.update_content(number, |it| it.write(0, content))?;
         state.volume.sync(number)?;
-        hand_out(&mut state, number)
+        attributes_with_reference(&mut state, number)
     }
 
-    fn send_entry(&self, reply: ReplyEntry, found: Done<FileAttr>) {
-        answer!(self, reply, found, it => reply.entry(self.lifetime(), &it, Generation(0)))
+    fn send_entry(&self, reply: ReplyEntry, found: FsResult<FileAttr>) {
+        answer!(self, reply, found, it => reply.entry(self.cache_ttl(), &it, Generation(0)))
     }
 
     /// A disk that fills up takes the part that fits.
-    fn store(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> Done<usize> {
-        let mut state =
-            self.device.access(self.number, Touch { access: Access::Write, inode, offset, length: bytes.len() })?;
+    fn write_data(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> FsResult<usize> {
+        let mut state = self
+            .device
+            .access(self.generation, DiskAccess { kind: DiskAccessKind::Write, inode, offset, length: bytes.len() })?;
         let (free, content, mut length) = (state.free_blocks(), &state.volume.inode(inode)?.content, bytes.len());
         while length > 0 && content.missing_blocks(offset, length) > free {
-            length = ((offset + length as u64 - 1) / BLOCK * BLOCK).saturating_sub(offset) as usize;
+            length = ((offset + length as u64 - 1) / BLOCK_SIZE * BLOCK_SIZE).saturating_sub(offset) as usize;
         }
-        state.need_room(inode, if length == 0 { u64::MAX } else { 0 })?;
-        state.volume.change_content(inode, |content| content.write(offset, &bytes[..length]))?;
+        state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
+        state.volume.update_content(inode, |content| content.write(offset, &bytes[..length]))?;
         is_synced.then(|| state.volume.sync(inode)).transpose()?;
         Ok(length)
     }
 }
 
-impl Filesystem for Mount {
+impl Filesystem for FuseMount {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         let wanted = if self.is_cached { InitFlags::FUSE_WRITEBACK_CACHE } else { InitFlags::FUSE_AUTO_INVAL_DATA };
         config.add_capabilities(wanted).map_err(|_| std::io::ErrorKind::Unsupported.into())
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let look = |mut state: MutexGuard<State>| match state.volume.find(parent.0, name) {
+        let look = |mut state: MutexGuard<DiskState>| match state.volume.lookup(parent.0, name) {
             // Inode 0 lets the kernel remember that there is no such name.
             Err(libc::ENOENT) if self.is_cached => {
                 attributes(&mut state, parent.0).map(|it| FileAttr { ino: INodeNo(0), ..it })
             }
-            found => hand_out(&mut state, found?),
+            found => attributes_with_reference(&mut state, found?),
         };
         self.send_entry(reply, self.state().and_then(look))
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, count: u64) {
-        self.state().into_iter().for_each(|mut state| state.volume.refer(inode.0, -(count as i64)))
+        self.state().into_iter().for_each(|mut state| state.volume.adjust_references(inode.0, -(count as i64)))
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
-        let get = |mut state: MutexGuard<State>| {
+        let get = |mut state: MutexGuard<DiskState>| {
             let true_ones = attributes(&mut state, inode.0)?;
             // The kernel drops the pages of a file whose time has changed, and so meets a new fault. It asks with a
             // handle before a read and without one for `stat`, so programs see the true time.
-            let nudge = Duration::from_nanos(handle.map_or(0, |_| state.changes));
+            let nudge = Duration::from_nanos(handle.map_or(0, |_| state.fault_changes));
             Ok(FileAttr { mtime: true_ones.mtime + nudge, ..true_ones })
         };
-        answer!(self, reply, self.state().and_then(get), it => reply.attr(self.lifetime(), &it))
+        answer!(self, reply, self.state().and_then(get), it => reply.attr(self.cache_ttl(), &it))
     }
 
     #[rustfmt::skip]
@@ -178,8 +198,8 @@ impl Filesystem for Mount {
         _: Option<TimeOrNow>, modified: Option<TimeOrNow>, _: Option<SystemTime>, _: Option<FileHandle>,
         _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
     ) {
-        let change = |mut state: MutexGuard<State>| {
-            size.map(|size| state.volume.change_content(number.0, |content| content.resize(size))).transpose()?;
+        let change = |mut state: MutexGuard<DiskState>| {
+            size.map(|size| state.volume.update_content(number.0, |content| content.resize(size))).transpose()?;
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
             inode.owner = [user.unwrap_or(inode.owner[0]), group.unwrap_or(inode.owner[1])];
@@ -190,7 +210,7 @@ impl Filesystem for Mount {
             };
             attributes(&mut state, number.0)
         };
-        answer!(self, reply, self.access(Access::Write, number).and_then(change), it => reply.attr(self.lifetime(), &it))
+        answer!(self, reply, self.access(DiskAccessKind::Write, number).and_then(change), it => reply.attr(self.cache_ttl(), &it))
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
@@ -209,29 +229,32 @@ impl Filesystem for Mount {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.send_entry(reply, self.make(parent, name, mode, owner, &[]))
+        self.send_entry(reply, self.create_inode(parent, name, mode, owner, &[]))
     }
 
     fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
-        self.send_entry(reply, self.make(parent, name, mode | S_IFDIR, owner, &[]))
+        self.send_entry(reply, self.create_inode(parent, name, mode | S_IFDIR, owner, &[]))
     }
 
     fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        self.send_entry(reply, self.make(parent, name, S_IFLNK | 0o777, owner, target.as_os_str().as_bytes()))
+        self.send_entry(reply, self.create_inode(parent, name, S_IFLNK | 0o777, owner, target.as_os_str().as_bytes()))
     }
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let link = |mut state: MutexGuard<State>| {
-            state.volume.set_entry(parent.0, name, Some(inode.0)).and_then(|()| hand_out(&mut state, inode.0))
+        let link = |mut state: MutexGuard<DiskState>| {
+            state
+                .volume
+                .set_entry(parent.0, name, Some(inode.0))
+                .and_then(|()| attributes_with_reference(&mut state, inode.0))
         };
-        self.send_entry(reply, self.access(Access::Write, inode).and_then(link))
+        self.send_entry(reply, self.access(DiskAccessKind::Write, inode).and_then(link))
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         answer!(
             self,
             reply,
-            self.access(Access::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name))
+            self.access(DiskAccessKind::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name))
         )
     }
 
@@ -243,17 +266,17 @@ impl Filesystem for Mount {
     fn rename(
         &self, _: &Request, from: INodeNo, old: &OsStr, to: INodeNo, new: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        answer!(self, reply, self.access(Access::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
+        answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
     }
 
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let is_read_only = flags.0 & O_ACCMODE == O_RDONLY;
-        let opened = self.access(Access::Open, inode).and_then(|mut state| {
-            let State { volume, ailments, .. } = &mut *state;
-            if !is_read_only && ailments.is_read_only() {
-                ailments.admit(volume, Touch::of(Access::Write, inode.0))?;
+        let opened = self.access(DiskAccessKind::Open, inode).and_then(|mut state| {
+            let DiskState { volume, faults, .. } = &mut *state;
+            if !is_read_only && faults.is_read_only() {
+                faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Write, inode.0))?;
             }
-            volume.count_handle(inode.0, 1)
+            volume.adjust_handles(inode.0, 1)
         });
         answer!(self, reply, opened, () => reply.opened(FileHandle(0), self.open_flags()))
     }
@@ -263,28 +286,28 @@ impl Filesystem for Mount {
     fn create(
         &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate,
     ) {
-        let made = if self.is_cached { self.make(parent, name, mode, owner, &[]) } else { Err(libc::ENOSYS) };
-        let opened = made.and_then(|it| self.state()?.volume.count_handle(it.ino.0, 1).map(|()| it));
-        answer!(self, reply, opened, it => reply.created(self.lifetime(), &it, Generation(0), FileHandle(0), self.open_flags()))
+        let made = if self.is_cached { self.create_inode(parent, name, mode, owner, &[]) } else { Err(libc::ENOSYS) };
+        let opened = made.and_then(|it| self.state()?.volume.adjust_handles(it.ino.0, 1).map(|()| it));
+        answer!(self, reply, opened, it => reply.created(self.cache_ttl(), &it, Generation(0), FileHandle(0), self.open_flags()))
     }
 
     #[rustfmt::skip]
     fn release(&self, _: &Request, inode: INodeNo, _: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
-        answer!(self, reply, self.state().and_then(|mut state| state.volume.count_handle(inode.0, -1)))
+        answer!(self, reply, self.state().and_then(|mut state| state.volume.adjust_handles(inode.0, -1)))
     }
 
     #[rustfmt::skip]
     fn read(
         &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags, _: Option<LockOwner>, reply: ReplyData,
     ) {
-        let touch = Touch { access: Access::Read, inode: inode.0, offset, length: size as usize };
-        let read = |mut state: MutexGuard<State>| {
-            let State { volume, ailments, .. } = &mut *state;
-            let mut bytes = volume.inode(inode.0)?.content.read(offset, touch.length);
-            ailments.corrupt(volume, touch, &mut bytes);
+        let request = DiskAccess { kind: DiskAccessKind::Read, inode: inode.0, offset, length: size as usize };
+        let read = |mut state: MutexGuard<DiskState>| {
+            let DiskState { volume, faults, .. } = &mut *state;
+            let mut bytes = volume.inode(inode.0)?.content.read(offset, request.length);
+            faults.corrupt(volume, request, &mut bytes);
             Ok(bytes)
         };
-        answer!(self, reply, self.device.access(self.number, touch).and_then(read), bytes => reply.data(&bytes))
+        answer!(self, reply, self.device.access(self.generation, request).and_then(read), bytes => reply.data(&bytes))
     }
 
     #[rustfmt::skip]
@@ -292,7 +315,7 @@ impl Filesystem for Mount {
         &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, flags: OpenFlags,
         _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        answer!(self, reply, self.store(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
+        answer!(self, reply, self.write_data(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
     }
 
     fn fallocate(
@@ -305,7 +328,7 @@ impl Filesystem for Mount {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let allocate = |mut state: MutexGuard<State>| {
+        let allocate = |mut state: MutexGuard<DiskState>| {
             (mode & !libc::FALLOC_FL_KEEP_SIZE == 0).then_some(()).ok_or(libc::EOPNOTSUPP)?;
             let is_huge = length > state.capacity;
             let missing = if is_huge {
@@ -313,19 +336,19 @@ impl Filesystem for Mount {
             } else {
                 state.volume.inode(inode.0)?.content.missing_blocks(offset, length as usize)
             };
-            state.need_room(inode.0, missing)?;
-            state.volume.change_content(inode.0, |content| {
+            state.require_space(inode.0, missing)?;
+            state.volume.update_content(inode.0, |content| {
                 if mode == 0 && offset + length > content.size() {
                     content.resize(offset + length);
                 }
                 content.allocate(offset, length as usize)
             })
         };
-        answer!(self, reply, self.access(Access::Write, inode).and_then(allocate))
+        answer!(self, reply, self.access(DiskAccessKind::Write, inode).and_then(allocate))
     }
 
     fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(self, reply, self.access(Access::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
+        answer!(self, reply, self.access(DiskAccessKind::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
     }
 
     fn fsyncdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
@@ -337,17 +360,17 @@ impl Filesystem for Mount {
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.opened(FileHandle(self.handles.fetch_add(1, Ordering::Relaxed)), FopenFlags::empty());
-        self.vigil.keep()
+        reply.opened(FileHandle(self.next_handle.fetch_add(1, Ordering::Relaxed)), FopenFlags::empty());
+        self.busy_poll.spin()
     }
 
     fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let list = |state: MutexGuard<State>| {
+        let list = |state: MutexGuard<DiskState>| {
             let (all, directory) = (&state.volume.inodes, state.volume.inodes.get(&inode.0).ok_or(libc::ESTALE)?);
-            let dots = [(inode.0, "."), (directory.place.0.max(1), "..")]
+            let dots = [(inode.0, "."), (directory.parent_and_name.0.max(1), "..")]
                 .map(|(it, name)| (it, FileType::Directory, name.into()));
             let entries =
-                directory.entries.iter().map(|(name, number)| (*number, kind_of(all[number].mode), name.clone()));
+                directory.entries.iter().map(|(name, number)| (*number, file_type(all[number].mode), name.clone()));
             Ok(dots.into_iter().chain(entries).collect())
         };
         let mut listings = self.listings();
@@ -365,13 +388,13 @@ impl Filesystem for Mount {
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.listings().remove(&handle.0);
         reply.ok();
-        self.vigil.keep()
+        self.busy_poll.spin()
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const FILES: u64 = 1 << 32;
         answer!(self, reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
-            reply.statfs(used + free, free, free, FILES, FILES, BLOCK as u32, 255, BLOCK as u32)
+            reply.statfs(used + free, free, free, FILES, FILES, BLOCK_SIZE as u32, 255, BLOCK_SIZE as u32)
         })
     }
 }

@@ -2,23 +2,24 @@
 //!
 //! That server never touches its own mount. Killed while waiting for itself, it could never be reaped.
 
-mod ailments;
 mod block;
+mod busy_poll;
 mod content;
 mod device;
+mod faults;
 mod fuse;
-mod vigil;
 mod volume;
 
-pub use ailments::{Access, DiskFault, Trouble};
+pub use faults::{DiskAccessKind, DiskFault, DiskFaultKind};
 
-use ailments::Ailments;
 use anyhow::{Context, Result, anyhow};
-use device::{Device, State};
+use busy_poll::BusyPoll;
+use device::{DiskState, SharedDisk};
 use dice::Dice;
-use linux::memory::path_of;
+use faults::DiskFaults;
+use linux::memory::proc_fd_path;
 use linux::process::{self, Pid};
-use linux::seccomp::{Action, Condition, Filter};
+use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
@@ -26,20 +27,19 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use vigil::Vigil;
-use volume::Volume;
+use volume::MemoryFileSystem;
 
 /// What a node's faults need of its disk.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Build {
+pub struct DiskFeatures {
     /// It has faults that last, besides power losses.
-    pub ails: bool,
+    pub has_io_faults: bool,
     pub loses_power: bool,
     pub loses_entries: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Order {
+pub enum DiskCommand {
     /// With its firing.
     Begin(u64, DiskFault),
     End(u64),
@@ -56,7 +56,7 @@ pub enum Order {
 }
 
 /// The keeper's end.
-pub struct Disk {
+pub struct FuseDisk {
     server: Pid,
     socket: BufReader<UnixStream>,
     directory: PathBuf,
@@ -84,43 +84,45 @@ pub fn sync_all(path: &Path) -> io::Result<()> {
 }
 
 /// The kernel does not tell FUSE of `sync` and `syncfs`, so those of this process's descendants go to a helper.
-fn catch_syncs(directory: &Path) -> Result<()> {
-    let notify = |filter: Filter, call| filter.rule(&[Condition::Call(call)], Action::Notify);
-    let filter =
-        [libc::SYS_sync, libc::SYS_syncfs].into_iter().fold(Filter::lenient(), notify).otherwise(Action::Allow);
+fn intercept_syncs(directory: &Path) -> Result<()> {
+    let notify = |filter: SeccompFilter, call| filter.rule(&[SeccompCondition::Syscall(call)], SeccompAction::Notify);
+    let filter = [libc::SYS_sync, libc::SYS_syncfs]
+        .into_iter()
+        .fold(SeccompFilter::allowing_32_bit(), notify)
+        .otherwise(SeccompAction::Allow);
     let listener = filter.install_with_listener().context("cannot watch the node's sync calls")?;
     let serve = || loop {
         // A caller may be killed while it waits.
-        let _ = listener.serve(|| sync_all(directory).err().and_then(|error| error.raw_os_error()).unwrap_or(0));
+        let _ = listener.handle_next(|| sync_all(directory).err().and_then(|error| error.raw_os_error()).unwrap_or(0));
     };
     process::fork(serve).map(drop)
 }
 
-impl Disk {
+impl FuseDisk {
     /// Mounts an empty one at `directory`.
-    pub fn new(build: Build, directory: &Path, owner: [u32; 2], fuse: &File) -> Result<Self> {
+    pub fn new(features: DiskFeatures, directory: &Path, owner: [u32; 2], fuse: &File) -> Result<Self> {
         let ((ours, theirs), capacity) = (UnixStream::pair()?, process::total_memory()? / 4);
         let server = process::fork(move || {
-            let (volume, ailments) = (Volume::new(owner, build.loses_entries), Ailments::new(directory));
-            let device = Device::new(State { volume, ailments, capacity, mount: 0, changes: 0 });
-            i32::from(Server { device, build, owner, fuse, opened: None }.serve(theirs).is_err())
+            let (volume, faults) = (MemoryFileSystem::new(owner, features.loses_entries), DiskFaults::new(directory));
+            let device = SharedDisk::new(DiskState { volume, faults, capacity, mount_generation: 0, fault_changes: 0 });
+            i32::from(DiskServer { device, features, owner, fuse, opened: None }.serve(theirs).is_err())
         })?;
         let mut disk = Self { server, socket: BufReader::new(ours), directory: directory.into() };
         disk.mount()?;
-        build.loses_power.then(|| catch_syncs(directory)).transpose()?;
+        features.loses_power.then(|| intercept_syncs(directory)).transpose()?;
         Ok(disk)
     }
 
-    fn ask(&mut self, order: &Order) -> Result<String> {
+    fn request(&mut self, command: &DiskCommand) -> Result<String> {
         let mut line = String::new();
-        writeln!(self.socket.get_mut(), "{}", serde_json::to_string(order)?)?;
+        writeln!(self.socket.get_mut(), "{}", serde_json::to_string(command)?)?;
         self.socket.read_line(&mut line)?;
-        let answer: Result<String, String> = serde_json::from_str(&line).context("its disk's server has ended")?;
-        answer.map_err(|reason| anyhow!(reason))
+        let response: Result<String, String> = serde_json::from_str(&line).context("its disk's server has ended")?;
+        response.map_err(|reason| anyhow!(reason))
     }
 
     fn mount(&mut self) -> Result<()> {
-        let channel = process::borrow_descriptor(self.server, self.ask(&Order::Open)?.parse()?)?;
+        let channel = process::duplicate_descriptor(self.server, self.request(&DiskCommand::Open)?.parse()?)?;
         let (number, user, group) = (channel.as_raw_fd(), nix::unistd::getuid(), nix::unistd::getgid());
         let options =
             format!("fd={number},rootmode=40000,user_id={user},group_id={group},allow_other,default_permissions");
@@ -132,70 +134,72 @@ impl Disk {
             Some(&*options),
         )
         .context("cannot mount its disk")?;
-        self.ask(&Order::Serve).map(drop)
+        self.request(&DiskCommand::Serve).map(drop)
     }
 
     /// Gives the evidence.
-    pub fn carry_out(&mut self, order: Order) -> Result<String> {
-        if !matches!(order, Order::LosePower { .. } | Order::Format) {
-            return self.ask(&order);
+    pub fn execute(&mut self, command: DiskCommand) -> Result<String> {
+        if !matches!(command, DiskCommand::LosePower { .. } | DiskCommand::Format) {
+            return self.request(&command);
         }
         // A new mount is the one way to make the kernel forget all that it has cached.
         umount2(&self.directory, MntFlags::MNT_DETACH).context("cannot unmount its disk")?;
-        let evidence = self.ask(&order)?;
+        let evidence = self.request(&command)?;
         self.mount().map(|()| evidence)
     }
 }
 
-struct Server<'a> {
-    device: Device,
-    build: Build,
+struct DiskServer<'a> {
+    device: SharedDisk,
+    features: DiskFeatures,
     owner: [u32; 2],
     fuse: &'a File,
     opened: Option<File>,
 }
 
-impl Server<'_> {
+impl DiskServer<'_> {
     fn serve(mut self, socket: UnixStream) -> Result<()> {
         for line in BufReader::new(&socket).lines() {
-            let answer = self.carry_out(serde_json::from_str(&line?)?).map_err(|error| format!("{error:#}"));
-            writeln!(&socket, "{}", serde_json::to_string(&answer)?)?;
+            let response = self.execute(serde_json::from_str(&line?)?).map_err(|error| format!("{error:#}"));
+            writeln!(&socket, "{}", serde_json::to_string(&response)?)?;
         }
         Ok(())
     }
 
-    fn carry_out(&mut self, order: Order) -> Result<String> {
+    fn execute(&mut self, command: DiskCommand) -> Result<String> {
         let mut guard = self.device.lock();
-        let State { volume, ailments, mount, changes, .. } = &mut *guard;
-        let mut said = String::new();
-        match order {
-            Order::Begin(firing, fault) => {
+        let DiskState { volume, faults, mount_generation: mount, fault_changes: changes, .. } = &mut *guard;
+        let mut message = String::new();
+        match command {
+            DiskCommand::Begin(firing, fault) => {
                 *changes += 1;
-                said = ailments.begin(firing, fault, volume)?;
+                message = faults.activate(firing, fault, volume)?;
             }
-            Order::End(firing) => {
+            DiskCommand::End(firing) => {
                 *changes += 1;
                 self.device.wake();
-                said = ailments.end(firing)?;
+                message = faults.deactivate(firing)?;
             }
-            Order::LosePower { tears, drops_entries } => {
-                (*volume, said) = volume.lose_power(tears.map(|seed| Dice::new(seed, 0)), drops_entries);
+            DiskCommand::LosePower { tears, drops_entries } => {
+                (*volume, message) = volume.lose_power(tears.map(|seed| Dice::new(seed, 0)), drops_entries);
                 *mount += 1;
             }
-            Order::Format => (*volume, *mount) = (Volume::new(self.owner, self.build.loses_entries), *mount + 1),
-            Order::Open => {
-                // Opened anew, it belongs to the namespace that is to mount it.
-                let channel = File::options().read(true).write(true).open(path_of(self.fuse))?;
-                said = self.opened.insert(channel).as_raw_fd().to_string();
+            DiskCommand::Format => {
+                (*volume, *mount) = (MemoryFileSystem::new(self.owner, self.features.loses_entries), *mount + 1)
             }
-            Order::Serve => {
+            DiskCommand::Open => {
+                // Opened anew, it belongs to the namespace that is to mount it.
+                let channel = File::options().read(true).write(true).open(proc_fd_path(self.fuse))?;
+                message = self.opened.insert(channel).as_raw_fd().to_string();
+            }
+            DiskCommand::Serve => {
                 drop(guard);
                 let channel = self.opened.take().context("nothing is mounted")?.into();
-                let files = fuse::Mount::new(self.device.clone(), self.build, Vigil::new(&channel)?);
+                let files = fuse::FuseMount::new(self.device.clone(), self.features, BusyPoll::new(&channel)?);
                 let session = fuser::Session::from_fd(files, channel, fuser::SessionACL::All, Default::default())?;
                 std::thread::spawn(move || session.run());
             }
         }
-        Ok(said)
+        Ok(message)
     }
 }

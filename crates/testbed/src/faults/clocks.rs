@@ -1,27 +1,27 @@
 //! `clock`: a node's clock is off, jumps or drifts.
 
-use super::{Step, Steps};
-use crate::file::fault::{Clocks, Fault};
+use super::{ApplyAndUndoSteps, FaultStep};
+use crate::file::fault::{AffectedClocks, Fault};
 use crate::file::values;
 use crate::host::ClockChange;
 
-pub fn steps(fault: &Fault) -> Steps {
+pub fn steps(fault: &Fault) -> ApplyAndUndoSteps {
     let [offset, jump] = [fault.offset, fault.jump].map(|shift| shift.map_or(0, |shift| shift.nanoseconds));
-    let drift = fault.drift.as_ref().map_or(Ok(0.0), values::ratio).map_err(|why| ("drift", why))?;
-    let hands = [fault.clock != Clocks::Monotonic, fault.clock != Clocks::Wall];
-    let objection = match () {
+    let drift = fault.drift.as_ref().map_or(Ok(0.0), values::parse_ratio).map_err(|why| ("drift", why))?;
+    let clocks = [fault.clock != AffectedClocks::Monotonic, fault.clock != AffectedClocks::Wall];
+    let error = match () {
         () if !(-0.99..=1000.0).contains(&drift) => ("drift", "drift is from \"-99%\" to \"100000%\""),
         () if offset == 0 && jump == 0 && drift == 0.0 => ("", "a clock fault needs offset, jump or drift"),
-        () if hands[1] && offset.min(jump) < 0 => {
+        () if clocks[1] && offset.min(jump) < 0 => {
             ("clock", "a monotonic clock never goes back; slow it with a drift below 0")
         }
         () => {
-            let undo = (offset != 0 || drift != 0.0).then_some(Step::SetClock(None));
+            let undo = (offset != 0 || drift != 0.0).then_some(FaultStep::SetClock(None));
             if undo.is_some() || fault.length.is_none() {
-                return Ok((Step::SetClock(Some(ClockChange { hands, offset, jump, drift })), undo));
+                return Ok((FaultStep::SetClock(Some(ClockChange { clocks, offset, jump, drift })), undo));
             }
             ("for", "a jump is for good; use offset for one that is taken back")
         }
     };
-    Err((objection.0, objection.1.into()))
+    Err((error.0, error.1.into()))
 }

@@ -1,15 +1,15 @@
 //! DBench's way to build a faultload: each type of fault appears at least once, and otherwise by its weight.
 
-use crate::file::types::{Experiment, Faultload};
-use crate::file::values::or_millis;
-use crate::file::{Checker, Verdict};
+use crate::file::types::{ExperimentConfig, FaultloadSchedule};
+use crate::file::values::duration_or_millis;
+use crate::file::{ValidationResult, Validator};
 use dice::Dice;
 use std::time::Duration;
 
-const STREAM: u64 = 1 << 59;
+const RNG_STREAM: u64 = 1 << 59;
 
 /// How many of the slots each weight gets. Each of the spare ones goes to whichever is then furthest below its share.
-fn share_out(weights: &[u32], slots: usize) -> Vec<usize> {
+fn allocate_slots(weights: &[u32], slots: usize) -> Vec<usize> {
     let (mut counts, total) = (vec![1; weights.len()], weights.iter().copied().map(f64::from).sum::<f64>());
     for _ in weights.len()..slots {
         let lack = |index: usize| slots as f64 * f64::from(weights[index]) / total - counts[index] as f64;
@@ -20,48 +20,48 @@ fn share_out(weights: &[u32], slots: usize) -> Vec<usize> {
 }
 
 /// Those that fit into the run.
-fn slot_times(faultload: &Faultload, experiment: &Experiment) -> Vec<Duration> {
-    let (first, end) = (faultload.at.unwrap_or(faultload.every).0, or_millis(experiment.duration, 0));
+fn slot_times(faultload: &FaultloadSchedule, experiment: &ExperimentConfig) -> Vec<Duration> {
+    let (first, end) = (faultload.at.unwrap_or(faultload.every).0, duration_or_millis(experiment.duration, 0));
     let times = (0..).map(|slot| first + faultload.every.0 * slot).take_while(|&time| time < end);
     times.take(faultload.slots.unwrap_or(100_000)).collect()
 }
 
 /// When the fault with this index fires.
-pub fn times_of(index: usize, experiment: &Experiment, seed: u64) -> Vec<Duration> {
+pub fn firing_times(index: usize, experiment: &ExperimentConfig, seed: u64) -> Vec<Duration> {
     let times = experiment.faultload.as_ref().map(|faultload| slot_times(faultload, experiment)).unwrap_or_default();
     let weighted = experiment.faults.iter().enumerate().filter_map(|(index, fault)| Some((index, fault.weight?)));
     let (indices, weights): (Vec<_>, Vec<_>) = weighted.unzip();
-    let counts = indices.into_iter().zip(share_out(&weights, times.len()));
+    let counts = indices.into_iter().zip(allocate_slots(&weights, times.len()));
     let list: Vec<_> = counts.flat_map(|(index, count)| std::iter::repeat_n(index, count)).collect();
-    let order = Dice::new(seed, STREAM).pick(list, times.len());
+    let order = Dice::new(seed, RNG_STREAM).sample(list, times.len());
     times.into_iter().zip(order).filter_map(|(time, chosen)| (chosen == index).then_some(time)).collect()
 }
 
-pub fn check(checker: &Checker) -> Verdict {
-    let faults = &checker.experiment.faults;
+pub fn validate(validator: &Validator) -> ValidationResult {
+    let faults = &validator.experiment.faults;
     let weighted: Vec<_> = (0..faults.len()).filter(|&index| faults[index].weight.is_some()).collect();
     for index in &weighted {
         let (table, key) = (format!("faults/{index}"), format!("faults/{index}/weight"));
-        checker.require(
-            checker.experiment.faultload.is_some(),
+        validator.require(
+            validator.experiment.faultload.is_some(),
             &key,
             "weight needs a [faultload] with every, the time between slots",
         )?;
         let triggers = ["at", "every", "random", "after", "on_log", "on_mark", "on_fault", "when", "until", "times"];
-        let is_alone = !triggers.iter().any(|trigger| checker.has_key(&table, trigger));
-        checker.require(
+        let is_alone = !triggers.iter().any(|trigger| validator.has_key(&table, trigger));
+        validator.require(
             is_alone && faults[*index].weight != Some(0),
             &key,
             "weight is from 1, and takes the place of any other trigger",
         )?;
     }
-    let Some(faultload) = &checker.experiment.faultload else { return Ok(()) };
-    checker.interval("faultload/every", Some(faultload.every))?;
-    checker.require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
-    let weighted: Vec<_> = weighted.into_iter().filter(|&index| faults[index].is_in(checker.variant)).collect();
+    let Some(faultload) = &validator.experiment.faultload else { return Ok(()) };
+    validator.validate_interval("faultload/every", Some(faultload.every))?;
+    validator.require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
+    let weighted: Vec<_> = weighted.into_iter().filter(|&index| faults[index].is_in(validator.variant)).collect();
     let (wanted, slots) =
-        (faultload.slots.unwrap_or(0).max(weighted.len()), slot_times(faultload, checker.experiment).len());
-    checker.require(
+        (faultload.slots.unwrap_or(0).max(weighted.len()), slot_times(faultload, validator.experiment).len());
+    validator.require(
         slots >= wanted,
         "faultload/slots",
         format!("it needs {wanted} slots, one at least for each fault, and has time for {slots}"),
@@ -79,10 +79,10 @@ mod tests {
 
         #[test]
         fn every_type_appears_and_counts_are_exact_where_they_can_be(weights in prop::collection::vec(1u32..20, 1..6), spare in 0usize..30) {
-            let counts = share_out(&weights, weights.len() + spare);
+            let counts = allocate_slots(&weights, weights.len() + spare);
             prop_assert!(counts.iter().all(|&count| count >= 1) && counts.iter().sum::<usize>() == weights.len() + spare);
             let exact: Vec<_> = weights.iter().map(|&weight| weight as usize * (spare + 1)).collect();
-            prop_assert_eq!(share_out(&weights, exact.iter().sum()), exact);
+            prop_assert_eq!(allocate_slots(&weights, exact.iter().sum()), exact);
         }
     }
 }

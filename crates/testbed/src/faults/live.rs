@@ -1,32 +1,36 @@
 //! `flip` and `syscall`: the campaign's models, on the processes of a running node.
 
-use crate::file::fault::{BitModel, Fault};
-use crate::host::protocol::Job;
-use campaign::live::{BitFlip, FailingCalls};
-use campaign::{CallOptions, ModelName};
+use crate::file::fault::{BitFlipModel, Fault};
+use crate::host::protocol::NodeJob;
+use campaign::live::{LiveBitFlip, LiveSyscallFault};
+use campaign::{CallFaultOptions, FaultModelName};
 use dice::Dice;
 
-pub fn flip(fault: &Fault, dice: &mut Dice) -> Job {
+pub fn bit_flip_job(fault: &Fault, rng: &mut Dice) -> NodeJob {
     let model = match fault.model {
-        BitModel::Reg => ModelName::Reg,
-        BitModel::Mem => ModelName::Mem,
-        BitModel::Code => ModelName::Code,
+        BitFlipModel::Reg => FaultModelName::Reg,
+        BitFlipModel::Mem => FaultModelName::Mem,
+        BitFlipModel::Code => FaultModelName::Code,
     };
-    let flip =
-        BitFlip { model, regions: fault.region.to_vec(), scope: fault.scope.to_vec(), bits: fault.bits.unwrap_or(1) };
-    Job::Flip(flip, dice.below(u64::MAX))
+    let flip = LiveBitFlip {
+        model,
+        regions: fault.region.to_vec(),
+        scope: fault.scope.to_vec(),
+        bits: fault.bits.unwrap_or(1),
+    };
+    NodeJob::Flip(flip, rng.below(u64::MAX))
 }
 
-pub fn calls_of(fault: &Fault) -> FailingCalls {
+pub fn failing_calls_config(fault: &Fault) -> LiveSyscallFault {
     let list = |given: &[String], default: &str| {
         let words: Vec<_> = given.iter().flat_map(|text| text.split(',')).map(|word| word.trim().to_owned()).collect();
         if words.is_empty() { vec![default.into()] } else { words }
     };
     let (names, errors) = (list(&fault.calls, "io"), list(&fault.errors, "EIO"));
-    let calls = CallOptions { names, errors, paths: super::relative_paths(fault), ..Default::default() };
-    FailingCalls { calls, share: fault.share.map_or(1.0, |share| share.0) }
+    let calls = CallFaultOptions { names, errors, paths: super::relative_paths(fault), ..Default::default() };
+    LiveSyscallFault { calls, share: fault.share.map_or(1.0, |share| share.0) }
 }
 
-pub fn failing_calls(fault: &Fault, dice: &mut Dice) -> Job {
-    Job::FailCalls(calls_of(fault), dice.below(u64::MAX))
+pub fn failing_calls_job(fault: &Fault, rng: &mut Dice) -> NodeJob {
+    NodeJob::FailCalls(failing_calls_config(fault), rng.below(u64::MAX))
 }

@@ -1,19 +1,24 @@
 //! `partition`: some hosts can no longer reach some others.
 
-use super::{Hit, links};
-use crate::file::fault::{Fault, Shape};
-use crate::layout::Layout;
-use crate::network::Conditions;
+use super::{PlannedHit, links};
+use crate::file::fault::{Fault, PartitionShape};
+use crate::layout::HostLayout;
+use crate::network::LinkConditions;
 use anyhow::{Result, ensure};
 use dice::Dice;
 
 /// Each host that is hit, with those that it is cut off from.
-fn cuts(shape: Shape, targets: &[usize], others: Vec<usize>, dice: &mut Dice) -> Vec<(usize, Vec<usize>)> {
+fn compute_cuts(
+    shape: PartitionShape,
+    targets: &[usize],
+    others: Vec<usize>,
+    rng: &mut Dice,
+) -> Vec<(usize, Vec<usize>)> {
     let apart = |these: &[usize], those: &[usize]| these.iter().map(|&host| (host, those.to_vec())).collect::<Vec<_>>();
-    if matches!(shape, Shape::Isolate | Shape::OneWay) {
+    if matches!(shape, PartitionShape::Isolate | PartitionShape::OneWay) {
         return apart(targets, &others);
     }
-    let mut split = dice.pick(targets.to_vec(), targets.len() - usize::from(shape == Shape::Bridge));
+    let mut split = rng.sample(targets.to_vec(), targets.len() - usize::from(shape == PartitionShape::Bridge));
     let middle = split.len() / 2;
     let (smaller, larger) = split.split_at_mut(middle);
     smaller.sort();
@@ -21,22 +26,22 @@ fn cuts(shape: Shape, targets: &[usize], others: Vec<usize>, dice: &mut Dice) ->
     [apart(smaller, larger), apart(larger, smaller)].concat()
 }
 
-pub fn plan(fault: &Fault, targets: &[usize], layout: &Layout, dice: &mut Dice) -> Result<Vec<Hit>> {
+pub fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut Dice) -> Result<Vec<PlannedHit>> {
     let least = [1, 2, 3, 1][fault.shape as usize];
     ensure!(targets.len() >= least, "this shape needs at least {least} nodes");
-    let others = layout.named_or_nodes(&fault.peers).into_iter().filter(|peer| !targets.contains(peer)).collect();
+    let others = layout.resolve_or_all_nodes(&fault.peers).into_iter().filter(|peer| !targets.contains(peer)).collect();
     let paths_of = |(host, others): (usize, Vec<usize>)| {
-        let back = others.iter().filter(|_| fault.shape == Shape::Isolate).map(|&other| (other, host));
-        let how = if fault.shape == Shape::OneWay { "not heard by" } else { "cut off from" };
+        let back = others.iter().filter(|_| fault.shape == PartitionShape::Isolate).map(|&other| (other, host));
+        let how = if fault.shape == PartitionShape::OneWay { "not heard by" } else { "cut off from" };
         (
             host,
             others.iter().map(|&other| (host, other)).chain(back).collect(),
-            format!("{how} {}", links::listed(&others, layout)),
+            format!("{how} {}", links::format_hosts(&others, layout)),
         )
     };
-    links::hits(
-        cuts(fault.shape, targets, others, dice).into_iter().map(paths_of),
-        Conditions { loss: 1.0, ..Conditions::default() },
+    links::plan_hits(
+        compute_cuts(fault.shape, targets, others, rng).into_iter().map(paths_of),
+        LinkConditions { loss: 1.0, ..LinkConditions::default() },
     )
 }
 
@@ -51,8 +56,8 @@ mod tests {
 
         #[test]
         fn halves_are_even_and_mutual_and_a_bridge_is_cut_off_from_nobody(count in 3usize..12, is_bridge: bool, seed: u64) {
-            let (targets, shape) = ((0..count).collect::<Vec<_>>(), if is_bridge { Shape::Bridge } else { Shape::Halves });
-            let cuts = cuts(shape, &targets, Vec::new(), &mut Dice::new(seed, 0));
+            let (targets, shape) = ((0..count).collect::<Vec<_>>(), if is_bridge { PartitionShape::Bridge } else { PartitionShape::Halves });
+            let cuts = compute_cuts(shape, &targets, Vec::new(), &mut Dice::new(seed, 0));
             let split = count - usize::from(is_bridge);
             prop_assert_eq!(cuts.len(), split);
             for (host, others) in &cuts {

@@ -1,79 +1,79 @@
 //! Experiment files: read, checked, and resolved into their variants before anything starts.
 
-mod checks;
-mod existing;
+mod api_fault;
+mod external;
 pub mod fault;
 pub mod hosts;
-mod outside;
 mod source;
 pub mod types;
+mod validation;
 pub mod values;
 
-pub use checks::{Checker, Verdict};
-pub use outside::HOW_TO_PREPARE;
-pub use source::advice;
+pub use api_fault::PROVISIONING_HINT;
+pub use source::suggest_name;
+pub use validation::{ValidationResult, Validator};
 
-use crate::layout::Layout;
+use crate::layout::HostLayout;
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use results::{DEFAULT_VARIANT, Rehearsal};
+use results::{DEFAULT_VARIANT, SqlValidator};
 use serde::Deserialize;
-use source::{Mistake, Source};
+use source::{ExperimentSource, ValidationError};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use types::{Experiment, VariantTable};
-use values::Scalar;
+use types::{ExperimentConfig, VariantConfig};
+use values::ScalarValue;
 
-pub const MOST_MIB: u64 = 1;
-const MOST_VARIANTS: usize = 1000;
-const TOOL: &str = "FAULTLOAD";
+pub const MAX_FILE_MIB: u64 = 1;
+const MAX_VARIANTS: usize = 1000;
+const EXECUTABLE_VAR: &str = "FAULTLOAD";
 
 pub struct ExperimentFile {
-    source: Source,
+    source: ExperimentSource,
     /// The whole path of the one that it is in.
     pub directory: PathBuf,
     /// Its `name`, or else that of the file or of its directory.
     pub name: String,
     /// At least one.
-    pub variants: Vec<Variant>,
+    pub variants: Vec<ExperimentVariant>,
 }
 
 /// The experiment as it is with one set of variables.
 #[derive(Clone)]
-pub struct Variant {
+pub struct ExperimentVariant {
     pub name: String,
     pub vars: BTreeMap<String, String>,
     pub expect: Vec<String>,
-    pub(crate) experiment: Experiment,
-    pub(crate) layout: Layout,
+    pub(crate) experiment: ExperimentConfig,
+    pub(crate) layout: HostLayout,
 }
 
 /// What has to be known before the rest can be read.
 #[derive(Deserialize)]
-struct Variables {
+struct VariableTables {
     #[serde(default)]
-    vars: IndexMap<String, Scalar>,
+    vars: IndexMap<String, ScalarValue>,
     #[serde(default)]
-    variants: IndexMap<String, VariantTable>,
+    variants: IndexMap<String, VariantConfig>,
 }
 
 /// A JSON Schema, for editors.
 pub fn schema() -> serde_json::Value {
-    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Experiment>().to_value()
+    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<ExperimentConfig>().to_value()
 }
 
 /// `*` in the pattern stands for any letters.
-pub(crate) fn fits(pattern: &str, name: &str) -> bool {
+pub(crate) fn matches_wildcard(pattern: &str, name: &str) -> bool {
     regex::Regex::new(&format!("^{}$", regex::escape(pattern).replace(r"\*", ".*"))).is_ok_and(|it| it.is_match(name))
 }
 
 impl fault::Fault {
     pub(crate) fn is_in(&self, variant: &str) -> bool {
-        self.variants.is_empty() || self.variants.iter().any(|pattern| fits(pattern, variant))
+        self.variants.is_empty() || self.variants.iter().any(|pattern| matches_wildcard(pattern, variant))
     }
 }
 
-impl Experiment {
+impl ExperimentConfig {
     /// The name of the table that has its campaign, if it is one.
     fn campaign_table(&self) -> Option<&'static str> {
         self.program.as_ref().map(|_| "program").or(self.machine.as_ref().map(|_| "machine"))
@@ -89,27 +89,28 @@ impl Experiment {
 }
 
 /// The standard benchmarks' programs are inside this one, wherever it is.
-fn tool_for(source: &Source) -> Result<Option<(String, String)>> {
-    let tool = source.text.contains(TOOL).then(std::env::current_exe).transpose()?;
-    Ok(tool.map(|path| (TOOL.to_owned(), path.display().to_string())))
+fn executable_var(source: &ExperimentSource) -> Result<Option<(String, String)>> {
+    let executable = source.text.contains(EXECUTABLE_VAR).then(std::env::current_exe).transpose()?;
+    Ok(executable.map(|path| (EXECUTABLE_VAR.to_owned(), path.display().to_string())))
 }
 
 impl ExperimentFile {
     /// `settings` go before the variables of the file and of its variants.
     pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
         let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
-        let text = input::read_text(&path, MOST_MIB).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::of_text(path, &text, settings)
+        let text = input::read_text(&path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::from_text(path, &text, settings)
     }
 
     /// As if the file at `path` held this text.
-    pub fn of_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
+    pub fn from_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
         let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
-        let source = Source::new(path, text.replace("\r\n", "\n"));
-        let Variables { vars, mut variants } = source.read(&BTreeMap::new())?;
-        checks::at_most(MOST_VARIANTS, "variants", variants.len()).map_err(|mistake| source.explain(mistake))?;
+        let source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
+        let VariableTables { vars, mut variants } = source.deserialize(&BTreeMap::new())?;
+        validation::require_at_most(MAX_VARIANTS, "variants", variants.len())
+            .map_err(|error| source.locate_error(error))?;
         if variants.is_empty() {
-            variants.insert(DEFAULT_VARIANT.into(), VariantTable { vars: IndexMap::new(), expect: None });
+            variants.insert(DEFAULT_VARIANT.into(), VariantConfig { vars: IndexMap::new(), expect: None });
         }
         let declared =
             || variants.values().flat_map(|variant| &variant.vars).chain(&vars).map(|(name, _)| name.clone());
@@ -118,18 +119,18 @@ impl ExperimentFile {
             .iter()
             .filter(|(name, _)| !declared().any(|known| known == *name) && !source.text.contains(&format!("${name}")))
         {
-            if let Some(advice) = input::suggest(name, declared()) {
+            if let Some(advice) = input::did_you_mean(name, declared()) {
                 bail!("--set: {} has no variable {name}; {advice}", source.path.display());
             }
         }
-        let tool = tool_for(&source)?;
-        let resolve = |(name, table): (&String, &VariantTable)| {
+        let executable = executable_var(&source)?;
+        let resolve = |(name, table): (&String, &VariantConfig)| {
             let own = vars.iter().chain(&table.vars).map(|(name, value)| (name.clone(), value.to_string()));
-            Variant::resolve(
+            ExperimentVariant::resolve(
                 &source,
                 &directory,
                 name,
-                tool.clone().into_iter().chain(own).chain(settings.iter().cloned()).collect(),
+                executable.clone().into_iter().chain(own).chain(settings.iter().cloned()).collect(),
             )
         };
         let variants = variants.iter().map(resolve).collect::<Result<Vec<_>>>()?;
@@ -139,16 +140,17 @@ impl ExperimentFile {
     }
 
     /// As an agent has it, with just the variant that is being run.
-    pub(crate) fn of_part(part: &crate::remote::Part) -> Result<Self> {
-        let (source, directory) = (Source::new(part.path.clone(), part.text.clone()), part.directory.clone());
+    pub(crate) fn from_assignment(assignment: &crate::remote::AgentAssignment) -> Result<Self> {
+        let (source, directory) =
+            (ExperimentSource::new(assignment.path.clone(), assignment.text.clone()), assignment.directory.clone());
         let fix = "share it, or copy it to the same path";
         ensure!(
-            directory.is_dir() || !part.text.contains("EXPERIMENT_DIR"),
+            directory.is_dir() || !assignment.text.contains("EXPERIMENT_DIR"),
             "there is no {}; {fix}",
             directory.display()
         );
-        let vars = tool_for(&source)?.into_iter().chain(part.vars.clone()).collect();
-        let variants = vec![Variant::resolve(&source, &directory, &part.variant, vars)?];
+        let vars = executable_var(&source)?.into_iter().chain(assignment.vars.clone()).collect();
+        let variants = vec![ExperimentVariant::resolve(&source, &directory, &assignment.variant, vars)?];
         Ok(Self { source, directory, name: "the experiment".into(), variants })
     }
 
@@ -156,7 +158,7 @@ impl ExperimentFile {
         &self.source.path
     }
 
-    pub fn is_at(&self, path: &Path) -> bool {
+    pub fn is_same_file(&self, path: &Path) -> bool {
         path.canonicalize().is_ok_and(|path| self.source.path.canonicalize().is_ok_and(|own| own == path))
     }
 
@@ -165,17 +167,19 @@ impl ExperimentFile {
     }
 
     /// Keeps the variants that any of the patterns fits.
-    pub fn keep_variants(&mut self, patterns: &[String]) -> Result<()> {
+    pub fn retain_variants(&mut self, patterns: &[String]) -> Result<()> {
         let names = self.variants.iter().map(|variant| &*variant.name);
-        if let Some(other) = patterns.iter().find(|pattern| !names.clone().any(|name| fits(pattern, name))) {
-            bail!("--variant: there is no {other}; {}", advice(other, names));
+        if let Some(other) = patterns.iter().find(|pattern| !names.clone().any(|name| matches_wildcard(pattern, name)))
+        {
+            bail!("--variant: there is no {other}; {}", suggest_name(other, names));
         }
-        self.variants.retain(|variant| patterns.is_empty() || patterns.iter().any(|it| fits(it, &variant.name)));
+        self.variants
+            .retain(|variant| patterns.is_empty() || patterns.iter().any(|it| matches_wildcard(it, &variant.name)));
         Ok(())
     }
 
     /// Those that its `needs` name.
-    pub fn packages(&self) -> Vec<&str> {
+    pub fn required_packages(&self) -> Vec<&str> {
         let needs = self.variants.iter().flat_map(|variant| variant.experiment.needs.keys());
         Vec::from_iter(needs.map(String::as_str).collect::<std::collections::BTreeSet<_>>())
     }
@@ -190,33 +194,39 @@ impl ExperimentFile {
     }
 
     /// For tables whose keys are another crate's. A mistake names its line.
-    pub fn read_as<T: serde::de::DeserializeOwned>(&self, variant: &Variant) -> Result<T> {
-        self.source.read(&variant.vars)
+    pub fn deserialize_as<T: serde::de::DeserializeOwned>(&self, variant: &ExperimentVariant) -> Result<T> {
+        self.source.deserialize(&variant.vars)
     }
 
     /// An error that names the line of a key, such as `program/model`.
-    pub fn mistake(&self, key: &str, message: String) -> anyhow::Error {
-        self.source.explain(Mistake { key: key.into(), message })
+    pub fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
+        self.source.locate_error(ValidationError { key: key.into(), message })
     }
 }
 
-impl Variant {
-    fn resolve(source: &Source, directory: &Path, name: &str, vars: BTreeMap<String, String>) -> Result<Self> {
-        let mut experiment: Experiment = source.read(&vars)?;
+impl ExperimentVariant {
+    fn resolve(
+        source: &ExperimentSource,
+        directory: &Path,
+        name: &str,
+        vars: BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let mut experiment: ExperimentConfig = source.deserialize(&vars)?;
         let own = experiment.variants.get(name).and_then(|variant| variant.expect.clone());
         let key = if own.is_some() { format!("variants/{name}/expect") } else { "expect".into() };
         let expect = own.unwrap_or(experiment.expect.clone()).0;
-        existing::add_groups(&mut experiment, directory, &vars, source).map_err(|mistake| source.explain(mistake))?;
-        checks::outline(&experiment, &vars, source).map_err(|mistake| source.explain(mistake))?;
+        external::add_external_groups(&mut experiment, directory, &vars, source)
+            .map_err(|error| source.locate_error(error))?;
+        validation::validate_structure(&experiment, &vars, source).map_err(|error| source.locate_error(error))?;
         let (sensors, measures) = (experiment.sensor_names(), experiment.measure_names());
-        let rehearsal = if experiment.campaign_table().is_some() {
-            Rehearsal::of_campaign()
+        let sql_validator = if experiment.campaign_table().is_some() {
+            SqlValidator::for_campaign()
         } else {
-            Rehearsal::of_service(&sensors, &measures)
+            SqlValidator::for_service(&sensors, &measures)
         }?;
-        let layout = Layout::of(&experiment);
-        let checker = Checker { source, experiment: &experiment, layout: &layout, variant: name, rehearsal };
-        checker.all(&key, &expect).map_err(|mistake| source.explain(mistake))?;
+        let layout = HostLayout::new(&experiment);
+        let validator = Validator { source, experiment: &experiment, layout: &layout, variant: name, sql_validator };
+        validator.validate_all(&key, &expect).map_err(|error| source.locate_error(error))?;
         experiment.faults.iter_mut().enumerate().for_each(|(index, fault)| fault.position = Some(index));
         experiment.faults.retain(|fault| fault.is_in(name));
         for fault in &experiment.faults {
@@ -226,7 +236,7 @@ impl Variant {
                     format!("faults/{}", fault.position.unwrap_or(0)),
                     format!("the variant {name} has this fault, and not {other} which it waits for"),
                 );
-                return Err(source.explain(Mistake { key, message }));
+                return Err(source.locate_error(ValidationError { key, message }));
             }
         }
         Ok(Self { name: name.into(), vars, expect, experiment, layout })
@@ -251,7 +261,7 @@ impl Variant {
     }
 
     pub fn duration(&self) -> std::time::Duration {
-        values::or_millis(self.experiment.duration, 0)
+        values::duration_or_millis(self.experiment.duration, 0)
     }
 
     pub fn node_count(&self) -> usize {

@@ -10,21 +10,21 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 /// A shell sees these, and expands variables itself with the quoting that the user has written.
-const SHELL_COMMANDS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
+const SHELL_COMMAND_KEYS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
 #[rustfmt::skip]
-const NOT_TEXT: &[&str] = &[
+const NON_STRING_KEYS: &[&str] = &[
     "status", "warehouses", "askers", "internal", "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
     "use", "cpu", "n", "j", "hit", "baud", "pid", "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
     "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
 ];
 
 /// A small file could otherwise grow without bound, by naming a long variable many times.
-const MOST_EXPANDED: usize = 16 << 20;
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
 
-static VARIABLE: LazyLock<Regex> =
+static VARIABLE_PATTERN: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("the pattern is valid"));
 
-pub struct Source {
+pub struct ExperimentSource {
     pub path: PathBuf,
     pub text: String,
     /// Those of each table, by its own. The checks ask for every fault.
@@ -32,35 +32,36 @@ pub struct Source {
 }
 
 /// What is wrong at a key, such as `faults/2/target`.
-pub struct Mistake {
+pub struct ValidationError {
     pub key: String,
     pub message: String,
 }
 
 /// Counts the bytes of the values in `added`, and leaves out those past the limit.
-fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>, added: &mut usize) {
+fn expand_variables(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>, added: &mut usize) {
     let is_for_shell = match path {
         ["program", key] => *key == "check",
         ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
-        _ => path.last().is_some_and(|key| SHELL_COMMANDS.contains(key)),
+        _ => path.last().is_some_and(|key| SHELL_COMMAND_KEYS.contains(key)),
     };
     match value {
         _ if is_for_shell => {}
         DeValue::Table(table) => {
-            table
-                .iter_mut()
-                .for_each(|(key, value)| expand(value.get_mut(), &[path, &[&**key.get_ref()]].concat(), vars, added));
+            table.iter_mut().for_each(|(key, value)| {
+                expand_variables(value.get_mut(), &[path, &[&**key.get_ref()]].concat(), vars, added)
+            });
         }
-        DeValue::Array(items) => items.iter_mut().for_each(|item| expand(item.get_mut(), path, vars, added)),
+        DeValue::Array(items) => items.iter_mut().for_each(|item| expand_variables(item.get_mut(), path, vars, added)),
         DeValue::String(text) => {
             let mut known = |found: &Captures| {
                 let value = vars.get(found.get(1).or(found.get(2))?.as_str())?;
                 *added += value.len();
-                (*added <= MOST_EXPANDED).then(|| value.clone())
+                (*added <= MAX_EXPANDED_BYTES).then(|| value.clone())
             };
-            let expanded =
-                VARIABLE.replace_all(text, |found: &Captures| known(found).unwrap_or(found[0].into())).into_owned();
-            let may_be_number = expanded != *text && path.last().is_some_and(|key| NOT_TEXT.contains(key));
+            let expanded = VARIABLE_PATTERN
+                .replace_all(text, |found: &Captures| known(found).unwrap_or(found[0].into()))
+                .into_owned();
+            let may_be_number = expanded != *text && path.last().is_some_and(|key| NON_STRING_KEYS.contains(key));
             // The parser cannot cut a value loose from its text, which therefore has to stay.
             let number = may_be_number.then(|| DeValue::parse(expanded.clone().leak()).ok()).flatten();
             *value = number.map_or(DeValue::String(expanded.into()), Spanned::into_inner);
@@ -69,25 +70,25 @@ fn expand(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>, a
     }
 }
 
-fn list_keys(value: &DeValue, key: String, all: &mut HashMap<String, Vec<String>>) {
+fn collect_keys(value: &DeValue, key: String, all: &mut HashMap<String, Vec<String>>) {
     let below = |part: &str| if key.is_empty() { part.into() } else { format!("{key}/{part}") };
     match value {
         DeValue::Table(table) => {
-            table.iter().for_each(|(name, value)| list_keys(value.get_ref(), below(name.get_ref()), all));
+            table.iter().for_each(|(name, value)| collect_keys(value.get_ref(), below(name.get_ref()), all));
             all.insert(key, table.keys().map(|name| name.get_ref().to_string()).collect());
         }
         DeValue::Array(items) => {
             items
                 .iter()
                 .enumerate()
-                .for_each(|(index, item)| list_keys(item.get_ref(), below(&index.to_string()), all));
+                .for_each(|(index, item)| collect_keys(item.get_ref(), below(&index.to_string()), all));
         }
         _ => {}
     }
 }
 
 /// Serde's messages name all that would have been right. The nearest is of more use.
-fn reword(message: &str) -> String {
+fn simplify_serde_message(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let what = match message.split('`').next() {
         Some("unknown field ") => "key",
@@ -106,19 +107,19 @@ fn reword(message: &str) -> String {
         }
     };
     let given = quoted.next().unwrap_or_default();
-    format!("unknown {what} {given}; {}", advice(given, quoted))
+    format!("unknown {what} {given}; {}", suggest_name(given, quoted))
 }
 
 /// The nearest of the `known` names, or else all of them.
-pub fn advice<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+pub fn suggest_name<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let all = || known.clone().take(40).collect::<Vec<_>>().join(", ");
-    input::suggest(given, known.clone().map(String::from)).unwrap_or_else(|| match all() {
+    input::did_you_mean(given, known.clone().map(String::from)).unwrap_or_else(|| match all() {
         none if none.is_empty() => "there is none to choose from".into(),
         all => format!("choose from {all}"),
     })
 }
 
-impl Source {
+impl ExperimentSource {
     pub fn new(path: PathBuf, text: String) -> Self {
         Self { path, text, keys: OnceLock::new() }
     }
@@ -129,27 +130,27 @@ impl Source {
         anyhow!("{}: line {line}: {message}", self.path.display())
     }
 
-    fn explain_toml(&self, error: toml::de::Error) -> anyhow::Error {
-        self.error_at(error.span().map_or(0, |span| span.start), &reword(error.message()))
+    fn locate_toml_error(&self, error: toml::de::Error) -> anyhow::Error {
+        self.error_at(error.span().map_or(0, |span| span.start), &simplify_serde_message(error.message()))
     }
 
-    fn tree(&self) -> Result<Spanned<DeValue<'_>>> {
-        let table = DeTable::parse(&self.text).map_err(|error| self.explain_toml(error))?;
+    fn parse_tree(&self) -> Result<Spanned<DeValue<'_>>> {
+        let table = DeTable::parse(&self.text).map_err(|error| self.locate_toml_error(error))?;
         Ok(Spanned::new(table.span(), DeValue::Table(table.into_inner())))
     }
 
-    pub fn read<T: DeserializeOwned>(&self, vars: &BTreeMap<String, String>) -> Result<T> {
-        let (mut tree, mut added) = (self.tree()?, 0);
-        expand(tree.get_mut(), &[], vars, &mut added);
+    pub fn deserialize<T: DeserializeOwned>(&self, vars: &BTreeMap<String, String>) -> Result<T> {
+        let (mut tree, mut added) = (self.parse_tree()?, 0);
+        expand_variables(tree.get_mut(), &[], vars, &mut added);
         ensure!(
-            added <= MOST_EXPANDED,
+            added <= MAX_EXPANDED_BYTES,
             self.error_at(0, "its variables expand to more than 16 MiB; keep such data in a file")
         );
-        T::deserialize(toml::de::ValueDeserializer::from(tree)).map_err(|error| self.explain_toml(error))
+        T::deserialize(toml::de::ValueDeserializer::from(tree)).map_err(|error| self.locate_toml_error(error))
     }
 
     /// The value at a key, or the nearest above it that is there.
-    fn find<'a>(tree: &'a Spanned<DeValue<'a>>, key: &str) -> &'a Spanned<DeValue<'a>> {
+    fn find_value<'a>(tree: &'a Spanned<DeValue<'a>>, key: &str) -> &'a Spanned<DeValue<'a>> {
         let mut found = tree;
         for part in key.split('/') {
             let by_index = || found.get_ref().get(part.parse::<usize>().ok()?);
@@ -163,13 +164,13 @@ impl Source {
     pub fn keys(&self, key: &str) -> Vec<String> {
         let list = || {
             let mut all = HashMap::new();
-            self.tree().into_iter().for_each(|tree| list_keys(tree.get_ref(), String::new(), &mut all));
+            self.parse_tree().into_iter().for_each(|tree| collect_keys(tree.get_ref(), String::new(), &mut all));
             all
         };
         self.keys.get_or_init(list).get(key).cloned().unwrap_or_default()
     }
 
-    pub fn explain(&self, Mistake { key, message }: Mistake) -> anyhow::Error {
-        self.error_at(self.tree().map_or(0, |tree| Self::find(&tree, &key).span().start), &message)
+    pub fn locate_error(&self, ValidationError { key, message }: ValidationError) -> anyhow::Error {
+        self.error_at(self.parse_tree().map_or(0, |tree| Self::find_value(&tree, &key).span().start), &message)
     }
 }

@@ -1,7 +1,7 @@
 //! The tables and keys of an experiment file. These comments are also what editors show, through the JSON Schema.
 
 use super::fault::Fault;
-use super::values::{Scalar, Texts, Time};
+use super::values::{ConfigDuration, ScalarValue, StringList};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -13,23 +13,23 @@ macro_rules! with_link_keys {
         pub struct $name {
             $($fields)*
             /// One way.
-            pub delay: Option<$crate::file::values::Time>,
+            pub delay: Option<$crate::file::values::ConfigDuration>,
             /// Each packet's delay is up to so much more or less. Packets stay in order.
-            pub jitter: Option<$crate::file::values::Time>,
-            pub loss: Option<$crate::file::values::Share>,
-            pub duplication: Option<$crate::file::values::Share>,
+            pub jitter: Option<$crate::file::values::ConfigDuration>,
+            pub loss: Option<$crate::file::values::Fraction>,
+            pub duplication: Option<$crate::file::values::Fraction>,
             /// So many packets are held back, and later ones overtake them.
-            pub reordering: Option<$crate::file::values::Share>,
+            pub reordering: Option<$crate::file::values::Fraction>,
             /// So many packets get a bit flipped, which their checksum catches.
-            pub corruption: Option<$crate::file::values::Share>,
+            pub corruption: Option<$crate::file::values::Fraction>,
             /// For each pair of hosts, each way.
             pub bandwidth: Option<$crate::file::values::Bandwidth>,
         }
 
         impl $name {
             /// `base`, with what this table sets in place of its own.
-            pub fn over(&self, base: $crate::network::Conditions) -> $crate::network::Conditions {
-                $crate::network::Conditions {
+            pub fn over(&self, base: $crate::network::LinkConditions) -> $crate::network::LinkConditions {
+                $crate::network::LinkConditions {
                     delay: self.delay.map_or(base.delay, |it| it.0),
                     jitter: self.jitter.map_or(base.jitter, |it| it.0),
                     loss: self.loss.map_or(base.loss, |it| it.0),
@@ -48,69 +48,69 @@ pub(super) use with_link_keys;
 /// A faultload experiment: a service of nodes, or a campaign on one program.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Experiment {
+pub struct ExperimentConfig {
     pub name: Option<String>,
     /// The measured time, which starts when every node is ready.
-    pub duration: Option<Time>,
+    pub duration: Option<ConfigDuration>,
     pub seed: Option<u64>,
     /// SQL conditions on `summary`.
     #[serde(default)]
-    pub expect: Texts,
+    pub expect: StringList,
     /// Environment variables of every command. Other values can name them too, as in "$RATE".
     #[serde(default)]
     #[expect(dead_code, reason = "they are read before the rest, in which they are then expanded")]
-    pub vars: IndexMap<String, Scalar>,
+    pub vars: IndexMap<String, ScalarValue>,
     #[serde(default)]
-    pub variants: IndexMap<String, VariantTable>,
+    pub variants: IndexMap<String, VariantConfig>,
     /// How often the built-in sensors are read; 500ms by default.
-    pub sample_every: Option<Time>,
+    pub sample_every: Option<ConfigDuration>,
     /// One or more Compose files. Each service is a group of nodes.
     #[serde(default)]
-    pub compose: Texts,
+    pub compose: StringList,
     #[serde(default)]
-    pub nodes: IndexMap<String, Group>,
-    pub hosts: Option<super::hosts::Hosts>,
-    pub network: Option<Network>,
+    pub nodes: IndexMap<String, NodeGroup>,
+    pub hosts: Option<super::hosts::RemoteHostsConfig>,
+    pub network: Option<NetworkConfig>,
     pub workload: Option<Workload>,
     #[serde(default)]
-    pub sensors: IndexMap<String, Sensor>,
+    pub sensors: IndexMap<String, SensorConfig>,
     #[serde(default)]
     pub faults: Vec<Fault>,
     /// For each Debian package, a program or a file that shows that it is installed.
     #[serde(default)]
     pub needs: IndexMap<String, String>,
-    pub benchmark: Option<Benchmark>,
+    pub benchmark: Option<BenchmarkConfig>,
     /// More columns of `summary`, each an SQL query that gives one number when the run is over.
     #[serde(default)]
     pub measures: IndexMap<String, String>,
     /// When the faults that have a `weight` fire.
-    pub faultload: Option<Faultload>,
+    pub faultload: Option<FaultloadSchedule>,
     /// Devices of this machine that the nodes get besides the harmless ones, such as "/dev/ttyUSB0".
     #[serde(default)]
-    pub devices: Texts,
+    pub devices: StringList,
     /// A campaign, in place of nodes: `command`, a list of words, and the options of `inject`.
     pub program: Option<serde_json::Map<String, serde_json::Value>>,
     /// A campaign on a whole machine, in place of nodes.
     pub machine: Option<serde_json::Map<String, serde_json::Value>>,
     /// Faults may come from outside while it runs.
     #[serde(skip)]
-    pub is_controlled: bool,
+    pub has_control_api: bool,
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct VariantTable {
+pub struct VariantConfig {
     #[serde(default)]
-    pub vars: IndexMap<String, Scalar>,
+    pub vars: IndexMap<String, ScalarValue>,
     /// In place of the file's.
-    pub expect: Option<Texts>,
+    pub expect: Option<StringList>,
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Benchmark {
+pub struct BenchmarkConfig {
     /// The nodes or groups that are being judged. No fault may be injected into their processes.
-    pub target: Texts,
+    pub target: StringList,
     /// This is no benchmark of the target as it was delivered, and faults may go inside it.
     #[serde(default)]
     pub internal: bool,
@@ -119,10 +119,10 @@ pub struct Benchmark {
 /// Slots at even intervals. Each weighted fault gets one, the rest go by weight, and the seed gives the order.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Faultload {
-    pub every: Time,
+pub struct FaultloadSchedule {
+    pub every: ConfigDuration,
     /// The first; after one interval by default.
-    pub at: Option<Time>,
+    pub at: Option<ConfigDuration>,
     /// As many as fit by default.
     pub slots: Option<usize>,
 }
@@ -130,7 +130,7 @@ pub struct Faultload {
 /// Nodes that run the same command, or that are there already, named NAME-1, NAME-2 and so on.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Group {
+pub struct NodeGroup {
     /// 1 by default.
     pub count: Option<usize>,
     /// So many more, which only a `join` or `churn` fault starts.
@@ -141,49 +141,49 @@ pub struct Group {
     pub command: String,
     /// In place of a command: running containers, by name or id.
     #[serde(default)]
-    pub container: Texts,
+    pub container: StringList,
     /// Running systemd units.
     #[serde(default)]
-    pub unit: Texts,
+    pub unit: StringList,
     /// A running process, with all that descend from it.
     pub pid: Option<u32>,
     /// Files that each have the number of such a process.
     #[serde(default)]
-    pub pid_file: Texts,
+    pub pid_file: StringList,
     /// The Compose service that it is.
     #[serde(skip)]
     pub service: Option<String>,
     /// Commands that are run before a node first starts.
     #[serde(default)]
-    pub setup: Texts,
+    pub setup: StringList,
     /// Commands that are run when the workload has stored its data, just before time is measured. Such is a backup.
     #[serde(default)]
-    pub before_run: Texts,
+    pub before_run: StringList,
     /// Groups or nodes that have to be ready first.
     #[serde(default)]
-    pub after: Texts,
-    pub ready: Option<Ready>,
+    pub after: StringList,
+    pub ready: Option<ReadinessProbe>,
     #[serde(default)]
-    pub restart: Restart,
+    pub restart: RestartPolicy,
     /// 500ms by default.
-    pub restart_delay: Option<Time>,
+    pub restart_delay: Option<ConfigDuration>,
     pub user: Option<String>,
     /// With several, the nodes are dealt out among them.
     #[serde(default)]
-    pub site: Texts,
+    pub site: StringList,
     /// Those of `[hosts]` that the nodes have to be on. With several, they are dealt out among them.
     #[serde(default)]
-    pub host: Texts,
+    pub host: StringList,
     /// The cores that each node needs of its host.
     pub cpu: Option<f64>,
     /// The memory that each node needs of its host, such as "2GiB".
-    pub memory: Option<Scalar>,
+    pub memory: Option<ScalarValue>,
 }
 
 /// A node is ready when all of these that are given hold.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Ready {
+pub struct ReadinessProbe {
     /// It takes TCP connections there.
     pub port: Option<u16>,
     /// This exits 0 on the node.
@@ -191,13 +191,13 @@ pub struct Ready {
     /// A line of its log has matched this regular expression.
     pub log: Option<String>,
     /// 30s by default.
-    pub timeout: Option<Time>,
+    pub timeout: Option<ConfigDuration>,
 }
 
 /// What happens when a node ends by itself, or by a `kill` without `for`.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Restart {
+pub enum RestartPolicy {
     #[default]
     Never,
     OnFailure,
@@ -208,24 +208,24 @@ with_link_keys! {
     /// The links between any two hosts, the workload's included.
     #[derive(Clone, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
-    pub struct Network {
+    pub struct NetworkConfig {
         /// The delay from one site to another, and back unless that is given too: eu = { us = "40ms" }.
         #[serde(default)]
-        pub latency: IndexMap<String, IndexMap<String, Time>>,
-        pub transit_stub: Option<TransitStub>,
+        pub latency: IndexMap<String, IndexMap<String, ConfigDuration>>,
+        pub transit_stub: Option<TransitStubTopology>,
         /// Exceptions. A later one goes before an earlier one.
         #[serde(default)]
-        pub links: Vec<Link>,
+        pub links: Vec<LinkOverride>,
     }
 }
 
 with_link_keys! {
     #[derive(Clone, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
-    pub struct Link {
+    pub struct LinkOverride {
         /// Nodes, groups, sites or "workload".
-        pub from: Texts,
-        pub to: Texts,
+        pub from: StringList,
+        pub to: StringList,
         /// Otherwise the way back is the same.
         #[serde(default)]
         pub one_way: bool,
@@ -235,17 +235,17 @@ with_link_keys! {
 /// A generated topology. Its sites are stub-1, stub-2 and so on, and hosts without a site are dealt out among them.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct TransitStub {
+pub struct TransitStubTopology {
     /// Routers of the backbone.
     pub transits: usize,
     /// Sites on each of them.
     pub stubs: usize,
     /// The mean delay between neighbouring transit routers; 20ms by default.
-    pub transit_delay: Option<Time>,
+    pub transit_delay: Option<ConfigDuration>,
     /// The mean delay from a site to its transit router; 5ms by default.
-    pub stub_delay: Option<Time>,
+    pub stub_delay: Option<ConfigDuration>,
     /// Within a site; 1ms by default.
-    pub local_delay: Option<Time>,
+    pub local_delay: Option<ConfigDuration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -262,14 +262,14 @@ pub enum WorkloadKind {
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum System {
+pub enum TpccDatabase {
     Postgres,
     Mariadb,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Check {
+pub enum WorkloadCheckKind {
     /// Each acknowledged write must be there at the end.
     Set,
     /// Reads and writes must be linearizable.
@@ -280,7 +280,7 @@ pub enum Check {
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Reads {
+pub enum ReadConsistency {
     Linearizable,
     Serializable,
 }
@@ -291,37 +291,37 @@ pub enum Reads {
 pub struct Workload {
     pub kind: WorkloadKind,
     /// Operations go round these nodes or groups, with no retries.
-    pub target: Texts,
+    pub target: StringList,
     /// By default the protocol's own.
     pub port: Option<u16>,
     /// Operations a second, whatever the answers; 100 by default.
     pub rate: Option<f64>,
     /// From when an operation is due; 1s by default.
-    pub timeout: Option<Time>,
+    pub timeout: Option<ConfigDuration>,
     /// The most at once to each node; 512 by default, 32 for postgres and 8 for command.
     pub connections: Option<usize>,
     pub site: Option<String>,
-    pub check: Option<Check>,
+    pub check: Option<WorkloadCheckKind>,
     /// How many registers there are; 4 by default.
     pub keys: Option<u32>,
     /// http: what is asked for, in turn; "/" by default.
     #[serde(default)]
-    pub path: Texts,
+    pub path: StringList,
     pub method: Option<String>,
     #[serde(default)]
     pub headers: IndexMap<String, String>,
     pub body: Option<String>,
     /// http: regular expressions for what is left out when bodies are compared.
     #[serde(default)]
-    pub mask: Texts,
+    pub mask: StringList,
     /// redis: nodes that are asked which target is the master.
     #[serde(default)]
-    pub sentinels: Texts,
+    pub sentinels: StringList,
     pub sentinel_port: Option<u16>,
     /// redis: the sentinels' name for the master; "mymaster" by default.
     pub master: Option<String>,
     /// etcd: serializable reads are answered by any member on its own.
-    pub reads: Option<Reads>,
+    pub reads: Option<ReadConsistency>,
     /// postgres: both "postgres" by default.
     pub user: Option<String>,
     pub database: Option<String>,
@@ -332,11 +332,11 @@ pub struct Workload {
     /// http: the status of a right answer; by default any below 400 that it has before any fault.
     pub status: Option<u16>,
     /// tpcc: postgres by default.
-    pub system: Option<System>,
+    pub system: Option<TpccDatabase>,
     /// tpcc: 1 by default.
     pub warehouses: Option<u32>,
     /// tpcc: the share of the customers, orders and items that there are; all by default.
-    pub scale: Option<super::values::Share>,
+    pub scale: Option<super::values::Fraction>,
     /// dht: how many nodes look up each key at once; 3 by default.
     pub askers: Option<usize>,
     /// command: your own client, which speaks JSON lines.
@@ -346,10 +346,10 @@ pub struct Workload {
 /// A column of the `nodes` view. It has one of `command`, `port` and `log`.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Sensor {
+pub struct SensorConfig {
     /// All by default.
     #[serde(default)]
-    pub nodes: Texts,
+    pub nodes: StringList,
     /// Runs on each node, and prints a number.
     pub command: Option<String>,
     /// Each node answers an HTTP request there with a number.
@@ -363,7 +363,7 @@ pub struct Sensor {
     /// A regular expression for log lines. The value is its first group, or else the count of matches.
     pub log: Option<String>,
     /// 1s by default.
-    pub every: Option<Time>,
+    pub every: Option<ConfigDuration>,
     /// After so long without an answer the value is NULL; 2s by default.
-    pub timeout: Option<Time>,
+    pub timeout: Option<ConfigDuration>,
 }

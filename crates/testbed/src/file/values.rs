@@ -1,6 +1,6 @@
 //! Values as people write them.
 
-use input::share;
+use input::parse_fraction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -8,39 +8,39 @@ use std::ops::Deref;
 use std::time::Duration;
 
 /// No time in an experiment is longer.
-const LONGEST: Duration = Duration::from_secs(30 * 86_400);
+const MAX_DURATION: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a text or a number is needed here")]
-pub enum Scalar {
+pub enum ScalarValue {
     Text(String),
-    Whole(i64),
-    Number(f64),
-    Flag(bool),
+    Integer(i64),
+    Float(f64),
+    Bool(bool),
 }
 
-impl fmt::Display for Scalar {
+impl fmt::Display for ScalarValue {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Text(text) => text.fmt(output),
-            Self::Whole(number) => number.fmt(output),
-            Self::Number(number) => number.fmt(output),
-            Self::Flag(flag) => flag.fmt(output),
+            Self::Integer(number) => number.fmt(output),
+            Self::Float(number) => number.fmt(output),
+            Self::Bool(flag) => flag.fmt(output),
         }
     }
 }
 
 /// Such as "500ms", "1.5s" or "2m".
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "Scalar")]
-pub struct Time(pub Duration);
+#[serde(try_from = "ScalarValue")]
+pub struct ConfigDuration(pub Duration);
 
-impl TryFrom<Scalar> for Time {
+impl TryFrom<ScalarValue> for ConfigDuration {
     type Error = String;
 
-    fn try_from(given: Scalar) -> Result<Self, String> {
+    fn try_from(given: ScalarValue) -> Result<Self, String> {
         match humantime::parse_duration(given.to_string().trim()) {
-            Ok(time) if time <= LONGEST => Ok(Self(time)),
+            Ok(time) if time <= MAX_DURATION => Ok(Self(time)),
             Ok(_) => Err(format!("{given} is longer than 30 days")),
             Err(_) => Err(format!("{given} is not a time; write it with its unit, as in \"500ms\", \"5s\" or \"2m\"")),
         }
@@ -48,33 +48,33 @@ impl TryFrom<Scalar> for Time {
 }
 
 /// The time that was given, or so many milliseconds.
-pub fn or_millis(time: Option<Time>, default: u64) -> Duration {
+pub fn duration_or_millis(time: Option<ConfigDuration>, default: u64) -> Duration {
     time.map_or(Duration::from_millis(default), |time| time.0)
 }
 
 /// Such as "10%" or 0.1.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "Scalar")]
-pub struct Share(pub f64);
+#[serde(try_from = "ScalarValue")]
+pub struct Fraction(pub f64);
 
-impl TryFrom<Scalar> for Share {
+impl TryFrom<ScalarValue> for Fraction {
     type Error = String;
 
-    fn try_from(given: Scalar) -> Result<Self, String> {
-        let share = share(&given.to_string()).filter(|share| (0.0..=1.0).contains(share));
+    fn try_from(given: ScalarValue) -> Result<Self, String> {
+        let share = parse_fraction(&given.to_string()).filter(|share| (0.0..=1.0).contains(share));
         share.map(Self).ok_or(format!("{given} is not a share; write one up to \"100%\", or from 0 to 1"))
     }
 }
 
 /// In bits a second. Written as "10Mbit", "1Gbit/s" or "500kB/s".
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "Scalar")]
+#[serde(try_from = "ScalarValue")]
 pub struct Bandwidth(pub f64);
 
-impl TryFrom<Scalar> for Bandwidth {
+impl TryFrom<ScalarValue> for Bandwidth {
     type Error = String;
 
-    fn try_from(given: Scalar) -> Result<Self, String> {
+    fn try_from(given: ScalarValue) -> Result<Self, String> {
         let text = given.to_string();
         let parse = || {
             let (number, unit) = text.split_at(text.find(char::is_alphabetic)?);
@@ -92,30 +92,30 @@ impl TryFrom<Scalar> for Bandwidth {
 }
 
 /// Bytes, as in "64MiB", "1.5GB" or 4096.
-pub fn size(given: &Scalar) -> Result<f64, String> {
+pub fn parse_size(given: &ScalarValue) -> Result<f64, String> {
     let text = given.to_string();
     let size = text.trim().trim_end_matches("/s").parse::<bytesize::ByteSize>();
     size.map(|size| size.0 as f64).map_err(|_| format!("{given} is not a size, such as \"64MiB\""))
 }
 
 /// A share that may be negative or above the whole.
-pub fn ratio(given: &Scalar) -> Result<f64, String> {
-    share(&given.to_string())
+pub fn parse_ratio(given: &ScalarValue) -> Result<f64, String> {
+    parse_fraction(&given.to_string())
         .filter(|it| it.is_finite())
         .ok_or(format!("{given} is not a share, such as \"20%\" or 0.2"))
 }
 
 /// Such as "+10s" or "-1h".
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "Scalar")]
-pub struct Shift {
+#[serde(try_from = "ScalarValue")]
+pub struct ClockShift {
     pub nanoseconds: i64,
 }
 
-impl TryFrom<Scalar> for Shift {
+impl TryFrom<ScalarValue> for ClockShift {
     type Error = String;
 
-    fn try_from(given: Scalar) -> Result<Self, String> {
+    fn try_from(given: ScalarValue) -> Result<Self, String> {
         const CENTURY: u64 = 100 * 366 * 86_400;
         let text = given.to_string();
         let (sign, length) =
@@ -128,26 +128,27 @@ impl TryFrom<Scalar> for Shift {
 
 /// How many to choose: a count, or a share such as "20%".
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "Scalar")]
-pub enum Pick {
+#[serde(try_from = "ScalarValue")]
+pub enum TargetCount {
     Count(usize),
     Share(f64),
 }
 
-impl TryFrom<Scalar> for Pick {
+impl TryFrom<ScalarValue> for TargetCount {
     type Error = String;
 
-    fn try_from(given: Scalar) -> Result<Self, String> {
+    fn try_from(given: ScalarValue) -> Result<Self, String> {
         let text = given.to_string();
         let count = text.parse().ok().filter(|&count| count > 0).map(Self::Count);
-        let share = share(&text).filter(|share| text.ends_with('%') && *share > 0.0 && *share <= 1.0).map(Self::Share);
+        let share =
+            parse_fraction(&text).filter(|share| text.ends_with('%') && *share > 0.0 && *share <= 1.0).map(Self::Share);
         count.or(share).ok_or(format!("{given} is neither a count from 1 nor a share such as \"20%\""))
     }
 }
 
-impl Pick {
+impl TargetCount {
     /// A share is rounded to the nearest count, and takes at least one.
-    pub fn of(self, all: usize) -> usize {
+    pub fn resolve(self, all: usize) -> usize {
         match self {
             Self::Count(count) => count,
             Self::Share(share) => ((share * all as f64).round() as usize).max(1),
@@ -157,26 +158,26 @@ impl Pick {
 
 /// One text, or a list of them.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(from = "OneOrMany")]
-pub struct Texts(pub Vec<String>);
+#[serde(from = "StringOrList")]
+pub struct StringList(pub Vec<String>);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a text in quotes, or a list of them, is needed here")]
-enum OneOrMany {
+enum StringOrList {
     One(String),
     Many(Vec<String>),
 }
 
-impl From<OneOrMany> for Texts {
-    fn from(given: OneOrMany) -> Self {
+impl From<StringOrList> for StringList {
+    fn from(given: StringOrList) -> Self {
         match given {
-            OneOrMany::One(text) => Self(vec![text]),
-            OneOrMany::Many(texts) => Self(texts),
+            StringOrList::One(text) => Self(vec![text]),
+            StringOrList::Many(texts) => Self(texts),
         }
     }
 }
 
-impl Deref for Texts {
+impl Deref for StringList {
     type Target = [String];
 
     fn deref(&self) -> &[String] {
@@ -188,8 +189,8 @@ impl Deref for Texts {
 mod tests {
     use super::*;
 
-    fn read<T: TryFrom<Scalar>>(text: &str) -> Option<T> {
-        Scalar::Text(text.into()).try_into().ok()
+    fn read<T: TryFrom<ScalarValue>>(text: &str) -> Option<T> {
+        ScalarValue::Text(text.into()).try_into().ok()
     }
 
     #[test]
@@ -201,16 +202,19 @@ mod tests {
 
     #[test]
     fn a_bare_number_is_no_time_and_no_share_above_one() {
-        assert_eq!(["1.5s", "5"].map(|text| read(text).map(|Time(time)| time.as_millis())), [Some(1500), None]);
         assert_eq!(
-            ["10 %", "0.1", "10"].map(|text| read(text).map(|Share(share)| share)),
+            ["1.5s", "5"].map(|text| read(text).map(|ConfigDuration(time)| time.as_millis())),
+            [Some(1500), None]
+        );
+        assert_eq!(
+            ["10 %", "0.1", "10"].map(|text| read(text).map(|Fraction(share)| share)),
             [Some(0.1), Some(0.1), None]
         );
     }
 
     #[test]
     fn a_share_of_the_nodes_is_at_least_one() {
-        let picks = ["2", "50%", "1%", "0", "0.5"].map(|text| read::<Pick>(text).map(|pick| pick.of(4)));
+        let picks = ["2", "50%", "1%", "0", "0.5"].map(|text| read::<TargetCount>(text).map(|pick| pick.resolve(4)));
         assert_eq!(picks, [Some(2), Some(2), Some(1), None, None]);
     }
 }

@@ -1,8 +1,8 @@
 //! Who runs commands on a host, and where.
 
-use super::protocol::Identity;
+use super::protocol::NodeAgentConfig;
 use anyhow::{Context, Result};
-use linux::privileges::{self, Capability};
+use linux::privileges::{self, LinuxCapability};
 use linux::process;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{self, User};
@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Another machine's proxy is out of reach.
-const PROXIES: [&str; 6] = ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
+const PROXY_VARIABLES: [&str; 6] = ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
 
 /// `$NODE_DIR`. It is in memory, and goes with its host.
-pub fn directory_of(name: &str) -> PathBuf {
+pub fn node_directory(name: &str) -> PathBuf {
     Path::new("/run/faultload").join(name)
 }
 
@@ -24,28 +24,28 @@ pub fn find_user(name: &str) -> Result<User> {
     User::from_name(name)?.with_context(|| format!("there is no user {name}"))
 }
 
-pub fn become_user(user: &User) -> Result<()> {
+pub fn switch_user(user: &User) -> Result<()> {
     unistd::initgroups(&std::ffi::CString::new(&*user.name)?, user.gid)?;
     Ok(unistd::setgid(user.gid).and_then(|()| unistd::setuid(user.uid))?)
 }
 
-pub struct Account {
+pub struct NodeAccount {
     pub directory: PathBuf,
     pub variables: Vec<(String, String)>,
     user: Option<User>,
     pub is_privileged: bool,
 }
 
-impl Account {
-    pub fn new(identity: Identity, is_privileged: bool) -> Result<Self> {
-        let account = Self::in_directory(directory_of(&identity.name), identity, is_privileged)?;
+impl NodeAccount {
+    pub fn new(config: NodeAgentConfig, is_privileged: bool) -> Result<Self> {
+        let account = Self::in_directory(node_directory(&config.name), config, is_privileged)?;
         account.make_directory().map(|()| account)
     }
 
     /// One that is there already, and is left as it is.
-    pub fn in_directory(directory: PathBuf, identity: Identity, is_privileged: bool) -> Result<Self> {
-        let user = identity.user.as_deref().map(find_user).transpose()?.filter(|user| user.uid != unistd::getuid());
-        Ok(Self { directory, variables: identity.variables, user, is_privileged })
+    pub fn in_directory(directory: PathBuf, config: NodeAgentConfig, is_privileged: bool) -> Result<Self> {
+        let user = config.user.as_deref().map(find_user).transpose()?.filter(|user| user.uid != unistd::getuid());
+        Ok(Self { directory, variables: config.variables, user, is_privileged })
     }
 
     /// The user and the group that its files belong to.
@@ -72,7 +72,7 @@ impl Account {
 
     /// Leaves this process with no power over anything but its own host.
     pub fn drop_privileges(&self) -> Result<()> {
-        use Capability::*;
+        use LinuxCapability::*;
         if !self.is_privileged {
             // Only one real user is at hand, who can at least go by the other's number.
             if let Some(user) = &self.user {
@@ -81,11 +81,17 @@ impl Account {
                 fs::write("/proc/self/uid_map", format!("{} {real_user} 1", user.uid))?;
                 fs::write("/proc/self/gid_map", format!("{} {real_group} 1", user.gid))?;
             }
-            return Ok(privileges::keep_only(if self.user.is_some() { &[] } else { &[NetAdmin, NetRaw] })?);
+            return Ok(privileges::drop_capabilities_except(if self.user.is_some() {
+                &[]
+            } else {
+                &[NetAdmin, NetRaw]
+            })?);
         }
         let over_files = [Chown, DacOverride, Fowner, Fsetid];
-        privileges::keep_only(&[&over_files[..], &[Kill, Setgid, Setuid, NetBindService, NetAdmin, NetRaw]].concat())?;
-        self.user.iter().try_for_each(become_user)
+        privileges::drop_capabilities_except(
+            &[&over_files[..], &[Kill, Setgid, Setuid, NetBindService, NetAdmin, NetRaw]].concat(),
+        )?;
+        self.user.iter().try_for_each(switch_user)
     }
 
     /// Returns only if it fails.
@@ -94,10 +100,10 @@ impl Account {
         std::env::set_current_dir(&self.directory).or_else(|_| std::env::set_current_dir("/dev/fd/"))?;
         self.drop_privileges().context("cannot become the node's user")?;
         process::reset_signals()?;
-        privileges::cap_limit(libc::RLIMIT_CORE, 1)?;
+        privileges::lower_own_hard_limit(libc::RLIMIT_CORE, 1)?;
         let mut command = Command::new("/bin/sh");
         command.arg0("sh").args(["-c", line]).env("PWD", &self.directory);
-        PROXIES.iter().fold(&mut command, Command::env_remove);
+        PROXY_VARIABLES.iter().fold(&mut command, Command::env_remove);
         if let Some(user) = &self.user {
             command.env("HOME", &self.directory).envs(["USER", "LOGNAME"].map(|name| (name, &user.name)));
         }

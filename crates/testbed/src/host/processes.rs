@@ -1,9 +1,9 @@
 //! The processes of a node, as its keeper sees them in `/proc`.
 
-use super::protocol::Usage;
+use super::protocol::NodeResourceUsage;
 use anyhow::{Result, ensure};
 use linux::process::{self, Pid};
-use linux::status::Status;
+use linux::status::ProcStatus;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,39 +13,39 @@ pub const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Which processes are a node's.
 #[derive(Clone)]
-pub enum Members {
+pub enum NodeProcesses {
     /// All that descend from this one, which only holds them.
-    Below(Pid),
+    DescendantsOf(Pid),
     /// This one too.
-    From(Pid),
+    Tree(Pid),
     /// Those of a cgroup and of the groups in it.
-    In(PathBuf),
+    Cgroup(PathBuf),
 }
 
-impl Members {
-    pub fn all(&self) -> Vec<Pid> {
+impl NodeProcesses {
+    pub fn pids(&self) -> Vec<Pid> {
         match self {
-            Self::Below(holder) => below(*holder),
-            Self::From(first) => [*first].into_iter().chain(below(*first)).collect(),
-            Self::In(group) => {
+            Self::DescendantsOf(subreaper) => descendants(*subreaper),
+            Self::Tree(first) => [*first].into_iter().chain(descendants(*first)).collect(),
+            Self::Cgroup(group) => {
                 // The keeper's own loads join the group.
-                let own = below(Pid::this());
-                in_group(group).into_iter().filter(|pid| !own.contains(pid)).collect()
+                let own = descendants(Pid::this());
+                in_cgroup(group).into_iter().filter(|pid| !own.contains(pid)).collect()
             }
         }
     }
 }
 
-pub fn in_group(group: &Path) -> Vec<Pid> {
+pub fn in_cgroup(group: &Path) -> Vec<Pid> {
     let listed = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
     let inner = fs::read_dir(group).into_iter().flatten().flatten().map(|it| it.path()).filter(|it| it.is_dir());
     // One that has no number in this namespace is listed as 0.
     let own = listed.lines().flat_map(str::parse).filter(|&number| number > 0).map(Pid::from_raw);
-    own.chain(inner.flat_map(|group| in_group(&group))).collect()
+    own.chain(inner.flat_map(|group| in_cgroup(&group))).collect()
 }
 
 /// The fields of `/proc/PID/stat` by their numbers in the manual, from the third on.
-pub fn statistics(pid: Pid) -> impl Fn(usize) -> u64 {
+pub fn stat_fields(pid: Pid) -> impl Fn(usize) -> u64 {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<u64> =
@@ -54,8 +54,8 @@ pub fn statistics(pid: Pid) -> impl Fn(usize) -> u64 {
 }
 
 /// All that descend from `holder`.
-pub fn below(holder: Pid) -> Vec<Pid> {
-    let (mut found, mut next) = (vec![holder], 0);
+pub fn descendants(subreaper: Pid) -> Vec<Pid> {
+    let (mut found, mut next) = (vec![subreaper], 0);
     while let Some(pid) = found.get(next) {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         let children: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
@@ -66,14 +66,14 @@ pub fn below(holder: Pid) -> Vec<Pid> {
 }
 
 /// Stops them all, those too that are made meanwhile.
-pub fn freeze(members: &Members) -> Result<BTreeSet<Pid>> {
+pub fn freeze(members: &NodeProcesses) -> Result<BTreeSet<Pid>> {
     let (mut frozen, start) = (BTreeSet::new(), Instant::now());
     let is_still = |pid: &Pid| {
-        Status::of(pid).map_or(true, |status| matches!(status.word("State"), Ok("T" | "t" | "Z" | "X" | "D")))
+        ProcStatus::for_pid(pid).map_or(true, |status| matches!(status.field("State"), Ok("T" | "t" | "Z" | "X" | "D")))
     };
     loop {
         let were_still = frozen.iter().all(is_still);
-        let new: Vec<_> = members.all().into_iter().filter(|&pid| frozen.insert(pid)).collect();
+        let new: Vec<_> = members.pids().into_iter().filter(|&pid| frozen.insert(pid)).collect();
         if were_still && new.is_empty() {
             return Ok(frozen);
         }
@@ -84,11 +84,11 @@ pub fn freeze(members: &Members) -> Result<BTreeSet<Pid>> {
 }
 
 /// Returns how many got the signal. Before a kill they are stopped, so that none can act on another's death.
-pub fn signal_all(members: &Members, signal: i32) -> Result<usize> {
+pub fn signal_all(members: &NodeProcesses, signal: i32) -> Result<usize> {
     let all = if matches!(signal, libc::SIGKILL | libc::SIGSTOP) {
         freeze(members)?
     } else {
-        members.all().into_iter().collect()
+        members.pids().into_iter().collect()
     };
     let count = all.into_iter().filter(|&pid| process::send_signal(pid, signal).is_ok()).count();
     ensure!(count > 0, "it is not running");
@@ -96,20 +96,22 @@ pub fn signal_all(members: &Members, signal: i32) -> Result<usize> {
 }
 
 /// The bytes are those of the network that `networked` is in, or else of this one.
-pub fn usage(members: Option<&Members>, networked: Option<Pid>) -> Result<Usage> {
-    let (mut usage, holder) =
-        (Usage::default(), if let Some(Members::Below(pid)) = members { Some(*pid) } else { None });
-    for pid in members.into_iter().flat_map(Members::all).chain(holder) {
-        let field = statistics(pid);
+pub fn usage(members: Option<&NodeProcesses>, networked: Option<Pid>) -> Result<NodeResourceUsage> {
+    let (mut usage, subreaper) = (
+        NodeResourceUsage::default(),
+        if let Some(NodeProcesses::DescendantsOf(pid)) = members { Some(*pid) } else { None },
+    );
+    for pid in members.into_iter().flat_map(NodeProcesses::pids).chain(subreaper) {
+        let field = stat_fields(pid);
         usage.cpu_seconds += (field(16) + field(17)) as f64 / TICKS_PER_SECOND;
-        if Some(pid) != holder {
+        if Some(pid) != subreaper {
             usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
-            usage.memory += field(24) * linux::PAGE;
+            usage.memory += field(24) * linux::PAGE_SIZE;
         }
     }
     let table = fs::read_to_string(networked.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;
     let rows = table.lines().filter_map(|line| line.trim_start().split_once(':')).filter(|(name, _)| *name != "lo");
     let counter =
         |index| rows.clone().filter_map(|(_, row)| row.split_whitespace().nth(index)?.parse::<u64>().ok()).sum();
-    Ok(Usage { bytes_in: counter(0), bytes_out: counter(8), ..usage })
+    Ok(NodeResourceUsage { bytes_in: counter(0), bytes_out: counter(8), ..usage })
 }

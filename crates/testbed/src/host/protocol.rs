@@ -1,14 +1,14 @@
 //! What the director and a host's keeper say to each other: one JSON value a line.
 
-use super::{ClockChange, Mishap, Resource};
+use super::{ClockChange, FileFault, LimitedResource};
 use crate::disk;
-use campaign::live::{BitFlip, FailingCalls};
+use campaign::live::{LiveBitFlip, LiveSyscallFault};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 
 #[derive(Serialize, Deserialize)]
-pub struct Identity {
+pub struct NodeAgentConfig {
     pub name: String,
     /// Its place among the `addresses` of all the hosts.
     pub index: usize,
@@ -16,21 +16,21 @@ pub struct Identity {
     pub hosts_file: String,
     pub variables: Vec<(String, String)>,
     pub user: Option<String>,
-    pub equipment: Equipment,
+    pub features: NodeFeatures,
 }
 
 /// What a host needs for the faults that may hit it. One that needs nothing pays nothing.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Equipment {
+pub struct NodeFeatures {
     pub cgroup: bool,
-    pub disk: Option<disk::Build>,
+    pub disk: Option<disk::DiskFeatures>,
     pub clock: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum NodeAgentRequest {
     /// The first request.
-    SetUp(Box<Identity>),
+    SetUp(Box<NodeAgentConfig>),
     /// Runs the node's command. It is up until all the processes that come of that have ended. A node that was
     /// there already is taken over, after its manager has started it if need be.
     Start(String),
@@ -39,22 +39,22 @@ pub enum Request {
     /// For a node that was there already: its manager is not to start it again after the next signal.
     KeepDown,
     /// For such a node: the addresses that each host has of its own, whose traffic is to go through the switch.
-    Route(Vec<Vec<IpNet>>),
+    UpdateRoutes(Vec<Vec<IpNet>>),
     /// For such a node: a firing's command that has to be run if the run ends now, or with `None` no longer has to.
-    Pledge(u64, Option<String>),
+    JournalUndoCommand(u64, Option<String>),
     /// Empties the node's directory.
     Wipe,
-    Measure,
+    MeasureUsage,
     /// These make a firing's change or, with `None`, take it back. The answer is the evidence.
-    Limit(u64, Resource, Option<f64>),
+    Limit(u64, LimitedResource, Option<f64>),
     Clock(u64, Option<ClockChange>),
-    Disk(disk::Order),
+    Disk(disk::DiskCommand),
     /// Whether the device is to be there.
-    Device(String, bool),
+    SetDevicePresent(String, bool),
     /// Answered when the job has ended.
-    Run(Job),
+    Run(NodeJob),
     /// Sends a signal to the job of an earlier request.
-    End {
+    SignalJob {
         request: u64,
         signal: i32,
     },
@@ -62,7 +62,7 @@ pub enum Request {
 
 /// What is done on a host in a process of its own, beside the node.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Job {
+pub enum NodeJob {
     /// Its stdout is the answer.
     Shell(String),
     /// Its output goes to the log.
@@ -81,11 +81,13 @@ pub enum Job {
         path: String,
     },
     /// With a seed.
-    Flip(BitFlip, u64),
-    FailCalls(FailingCalls, u64),
-    Mishap(Mishap, u64),
+    Flip(LiveBitFlip, u64),
+    FailCalls(LiveSyscallFault, u64),
+    #[serde(rename = "Mishap")]
+    FileFault(FileFault, u64),
     /// Undoes the mishap that had this seed.
-    Mend(u64),
+    #[serde(rename = "Mend")]
+    UndoFileFault(u64),
     /// Keeps so many threads busy in the node's cgroup.
     Spin(usize),
     /// Takes so many bytes a second there, until the kernel kills something.
@@ -99,7 +101,7 @@ pub enum Job {
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Usage {
+pub struct NodeResourceUsage {
     pub cpu_seconds: f64,
     pub memory: u64,
     pub bytes_in: u64,
@@ -107,22 +109,22 @@ pub struct Usage {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum NodeAgentResponse {
     Text(String),
-    Usage(Usage),
+    Usage(NodeResourceUsage),
     /// To `Start`, from a node that was there already.
     Addresses(Vec<IpNet>),
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Event {
-    Reply(u64, Result<Answer, String>),
+pub enum NodeAgentEvent {
+    Reply(u64, Result<NodeAgentResponse, String>),
     /// One or more whole lines.
     Log(String),
     /// The node is down. With the status of its command, as a shell would give it.
     Exited(i32),
     /// Somebody else has started it again. `Start` takes it over.
-    Returned {
+    Restarted {
         was_kept_down: bool,
     },
 }

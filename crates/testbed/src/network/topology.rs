@@ -1,27 +1,27 @@
 //! The conditions between each two hosts when no fault is active.
 
-use super::Conditions;
-use crate::file::Variant;
-use crate::file::types::TransitStub;
-use crate::file::values::or_millis;
+use super::LinkConditions;
+use crate::file::ExperimentVariant;
+use crate::file::types::TransitStubTopology;
+use crate::file::values::duration_or_millis;
 use dice::Dice;
 use std::time::Duration;
 
-const STREAM: u64 = 1 << 61;
+const RNG_STREAM: u64 = 1 << 61;
 
-pub fn stub_names(shape: &TransitStub) -> Vec<String> {
+pub fn stub_names(shape: &TransitStubTopology) -> Vec<String> {
     (1..=shape.transits * shape.stubs).map(|number| format!("stub-{number}")).collect()
 }
 
 /// The delays between the stubs. Transit routers form a ring with a random chord for every second one, and each
 /// link's delay is half to one and a half times the mean of its kind.
-fn transit_stub(shape: &TransitStub, seed: u64) -> Vec<Vec<Duration>> {
-    let (count, mut dice) = (shape.transits, Dice::new(seed, STREAM));
-    let chords: Vec<_> = (0..count).step_by(2).map(|router| (router, dice.below(count as u64) as usize)).collect();
-    let mut around = |mean: Duration| mean.mul_f64(0.5 + dice.fraction());
+fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Duration>> {
+    let (count, mut rng) = (shape.transits, Dice::new(seed, RNG_STREAM));
+    let chords: Vec<_> = (0..count).step_by(2).map(|router| (router, rng.below(count as u64) as usize)).collect();
+    let mut around = |mean: Duration| mean.mul_f64(0.5 + rng.next_f64());
     let mut between = vec![vec![Duration::MAX; count]; count];
     for (one, other) in (0..count).map(|router| (router, (router + 1) % count)).chain(chords) {
-        between[one][other] = around(or_millis(shape.transit_delay, 20));
+        between[one][other] = around(duration_or_millis(shape.transit_delay, 20));
         between[other][one] = between[one][other];
     }
     (0..count).for_each(|router| between[router][router] = Duration::ZERO);
@@ -30,21 +30,24 @@ fn transit_stub(shape: &TransitStub, seed: u64) -> Vec<Vec<Duration>> {
             between[from][to] = between[from][to].min(between[from][via].saturating_add(between[via][to]));
         }
     }
-    let uplinks: Vec<_> = (0..count * shape.stubs).map(|_| around(or_millis(shape.stub_delay, 5))).collect();
+    let uplinks: Vec<_> = (0..count * shape.stubs).map(|_| around(duration_or_millis(shape.stub_delay, 5))).collect();
     let delay = |from: usize, to: usize| match from == to {
-        true => or_millis(shape.local_delay, 1),
+        true => duration_or_millis(shape.local_delay, 1),
         false => uplinks[from] + between[from / shape.stubs][to / shape.stubs] + uplinks[to],
     };
     (0..uplinks.len()).map(|from| (0..uplinks.len()).map(|to| delay(from, to)).collect()).collect()
 }
 
 /// By the host that sends, then by the one that receives.
-pub fn conditions(Variant { experiment, layout, .. }: &Variant, seed: u64) -> Vec<Vec<Conditions>> {
+pub fn base_conditions(
+    ExperimentVariant { experiment, layout, .. }: &ExperimentVariant,
+    seed: u64,
+) -> Vec<Vec<LinkConditions>> {
     let count = layout.hosts.len();
-    let Some(network) = &experiment.network else { return vec![vec![Conditions::default(); count]; count] };
-    let mut all = vec![vec![network.over(Conditions::default()); count]; count];
+    let Some(network) = &experiment.network else { return vec![vec![LinkConditions::default(); count]; count] };
+    let mut all = vec![vec![network.over(LinkConditions::default()); count]; count];
     let (names, generated) =
-        network.transit_stub.as_ref().map(|it| (stub_names(it), transit_stub(it, seed))).unwrap_or_default();
+        network.transit_stub.as_ref().map(|it| (stub_names(it), transit_stub_delays(it, seed))).unwrap_or_default();
     let stubs: Vec<_> =
         layout.hosts.iter().map(|host| names.iter().position(|name| Some(name) == host.site.as_ref())).collect();
     let listed = |from: usize, to: usize| {
@@ -55,9 +58,9 @@ pub fn conditions(Variant { experiment, layout, .. }: &Variant, seed: u64) -> Ve
         all[from][to].delay = listed(from, to).or(listed(to, from)).or_else(by_stub).unwrap_or(all[from][to].delay);
     }
     for link in &network.links {
-        let receivers = layout.named(&link.to);
+        let receivers = layout.resolve(&link.to);
         for (from, &to) in
-            layout.named(&link.from).into_iter().flat_map(|from| receivers.iter().map(move |to| (from, to)))
+            layout.resolve(&link.from).into_iter().flat_map(|from| receivers.iter().map(move |to| (from, to)))
         {
             all[from][to] = link.over(all[from][to]);
             all[to][from] = if link.one_way { all[to][from] } else { link.over(all[to][from]) };
@@ -67,17 +70,17 @@ pub fn conditions(Variant { experiment, layout, .. }: &Variant, seed: u64) -> Ve
 }
 
 /// What this machine's switch has to add to the real delay of its hosts' frames.
-pub fn remaining(variant: &Variant, seed: u64) -> Vec<Vec<Conditions>> {
-    let mut all = conditions(variant, seed);
+pub fn emulated_conditions(variant: &ExperimentVariant, seed: u64) -> Vec<Vec<LinkConditions>> {
+    let mut all = base_conditions(variant, seed);
     for (path, to) in all.iter_mut().flat_map(|row| row.iter_mut().zip(&variant.layout.hosts)) {
-        path.delay = path.delay.saturating_sub(to.distance.unwrap_or_default());
+        path.delay = path.delay.saturating_sub(to.remote_delay.unwrap_or_default());
     }
     all
 }
 
 /// A note, if the `real` delay between two machines is well over what is wanted between their hosts.
-pub fn excess_delay(variant: &Variant, seed: u64, real: &[Vec<Duration>]) -> Option<String> {
-    let (wanted, hosts) = (conditions(variant, seed), &variant.layout.hosts);
+pub fn excess_delay_warning(variant: &ExperimentVariant, seed: u64, real: &[Vec<Duration>]) -> Option<String> {
+    let (wanted, hosts) = (base_conditions(variant, seed), &variant.layout.hosts);
     let paths = (0..hosts.len()).flat_map(|from| (0..hosts.len()).map(move |to| (from, to)));
     let delays =
         paths.map(|(from, to)| (from, to, real[hosts[from].machine][hosts[to].machine], wanted[from][to].delay));
@@ -101,7 +104,7 @@ mod tests {
 
         #[test]
         fn generated_delays_are_the_same_both_ways_and_no_detour_is_shorter(transits in 1usize..7, stubs in 1usize..4, seed: u64) {
-            let delays = transit_stub(&TransitStub { transits, stubs, transit_delay: None, stub_delay: None, local_delay: None }, seed);
+            let delays = transit_stub_delays(&TransitStubTopology { transits, stubs, transit_delay: None, stub_delay: None, local_delay: None }, seed);
             for (one, other) in (0..transits * stubs).flat_map(|one| (0..one).map(move |other| (one, other))) {
                 let least = if one / stubs == other / stubs { 5 } else { 15 };
                 prop_assert!(delays[one][other] == delays[other][one] && (least..200).contains(&delays[one][other].as_millis()));

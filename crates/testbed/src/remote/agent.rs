@@ -1,16 +1,16 @@
 //! An agent's side. It obeys the controller's cues, and reports in batches. When the controller is lost its stage
 //! ends, and with that its nodes and all their faults.
 
-use super::Tunnel;
-use super::line::Line;
-use super::protocol::{Call, Cue, Entry};
-use super::rules::Wanted;
-use crate::director::{Act, Shared, State};
-use crate::faults::{self, Doing};
-use crate::file::Variant;
+use super::FrameTunnel;
+use super::channel::AgentChannel;
+use super::protocol::{AgentReport, ControllerMessage, RemoteAgentRequest};
+use super::trigger_placement::RecordForwardingFilter;
+use crate::faults::{self, ActiveFault};
+use crate::file::ExperimentVariant;
+use crate::runner::{NodeState, RunContextRef, RunPhase};
 use crate::sensors;
 use anyhow::{Context, Result};
-use results::service::Record;
+use results::service::ExperimentRecord;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use std::cell::RefCell;
@@ -24,13 +24,13 @@ use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep_until};
 
 /// What a rule reads waits so long at most, for the rest of its batch.
-const BATCH: Duration = Duration::from_millis(50);
+const BATCH_INTERVAL: Duration = Duration::from_millis(50);
 /// About so many bytes are fetched at a time.
-const PAGE: usize = 256 << 10;
-const CANNOT_KEEP: &str = "cannot keep samples and logs in the temporary directory";
+const FETCH_PAGE_BYTES: usize = 256 << 10;
+const SPOOL_ERROR: &str = "cannot keep samples and logs in the temporary directory";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stand {
+enum AgentPhase {
     SettingUp,
     SetUp,
     /// Its own rules are over, and their faults taken back.
@@ -40,210 +40,218 @@ enum Stand {
 }
 
 /// By their host and their name.
-type Doings = FxHashMap<(usize, (u64, usize)), Doing>;
+type ActiveFaultMap = FxHashMap<(usize, (u64, usize)), ActiveFault>;
 
-pub struct Understudy {
-    pub tunnel: Arc<dyn Tunnel>,
-    line: Line,
-    outbox: Arc<Mutex<Outbox>>,
+pub struct RemoteAgent {
+    pub tunnel: Arc<dyn FrameTunnel>,
+    channel: AgentChannel,
+    outbox: Arc<Mutex<AgentOutbox>>,
     /// Where fetching has come to in what is kept.
-    kept: RefCell<BufReader<File>>,
+    spool_reader: RefCell<BufReader<File>>,
     /// Of each host, as the controller is known to have it.
-    states: RefCell<Vec<Option<State>>>,
-    doings: RefCell<Doings>,
-    stand: watch::Sender<Stand>,
+    reported_states: RefCell<Vec<Option<NodeState>>>,
+    active_faults: RefCell<ActiveFaultMap>,
+    phase: watch::Sender<AgentPhase>,
 }
 
-struct Outbox {
-    wanted: Wanted,
-    hosts: FxHashMap<String, usize>,
-    due: Vec<Entry>,
+struct AgentOutbox {
+    filter: RecordForwardingFilter,
+    host_indices: FxHashMap<String, usize>,
+    pending: Vec<AgentReport>,
     /// What stays here until the end, a line each.
-    kept: BufWriter<File>,
+    spool: BufWriter<File>,
 }
 
-impl Outbox {
-    fn take(&mut self, record: &Record) -> Result<()> {
+impl AgentOutbox {
+    fn enqueue(&mut self, record: &ExperimentRecord) -> Result<()> {
         let time = |seconds: f64| (seconds * 1e6).round() / 1e6;
         let (entry, is_due) = match record {
-            Record::Sample { time_s, node, sensor, value } => (
-                Entry::Sample(time(*time_s), self.hosts[&**node], sensor.to_string(), *value),
-                self.wanted.sensors.iter().any(|name| *name == **sensor),
+            ExperimentRecord::Sample { time_s, node, sensor, value } => (
+                AgentReport::Sample(time(*time_s), self.host_indices[&**node], sensor.to_string(), *value),
+                self.filter.sensors.iter().any(|name| *name == **sensor),
             ),
-            Record::Log { time_s, node, line } => {
-                (Entry::Log(time(*time_s), self.hosts[&**node], line.clone()), self.wanted.has_all_logs)
-            }
-            Record::Fault(row) => (Entry::Hit(row.clone().into()), true),
-            Record::Note { text, fails } => (Entry::Note(text.clone(), *fails), true),
+            ExperimentRecord::Log { time_s, node, line } => (
+                AgentReport::Log(time(*time_s), self.host_indices[&**node], line.clone()),
+                self.filter.forwards_all_logs,
+            ),
+            ExperimentRecord::Fault(row) => (AgentReport::FaultRow(row.clone().into()), true),
+            ExperimentRecord::Note { text, fails } => (AgentReport::Note(text.clone(), *fails), true),
             _ => return Ok(()),
         };
         if is_due {
-            self.due.push(entry);
+            self.pending.push(entry);
             return Ok(());
         }
-        writeln!(self.kept, "{}", json!(entry)).context(CANNOT_KEEP)
+        writeln!(self.spool, "{}", json!(entry)).context(SPOOL_ERROR)
     }
 }
 
-fn lock(outbox: &Mutex<Outbox>) -> MutexGuard<'_, Outbox> {
+fn lock(outbox: &Mutex<AgentOutbox>) -> MutexGuard<'_, AgentOutbox> {
     outbox.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Understudy {
-    pub fn new(variant: &Variant, line: UnixStream, tunnel: Arc<dyn Tunnel>) -> Result<Self> {
+impl RemoteAgent {
+    pub fn new(variant: &ExperimentVariant, line: UnixStream, tunnel: Arc<dyn FrameTunnel>) -> Result<Self> {
         let (file, hosts) = (tempfile::NamedTempFile::new()?, &variant.layout.hosts);
-        let outbox = Outbox {
-            wanted: Wanted::of(variant)?,
-            hosts: hosts.iter().map(|place| place.name.clone()).zip(0..).collect(),
-            due: Vec::new(),
-            kept: BufWriter::new(file.reopen()?),
+        let outbox = AgentOutbox {
+            filter: RecordForwardingFilter::for_variant(variant)?,
+            host_indices: hosts.iter().map(|host_info| host_info.name.clone()).zip(0..).collect(),
+            pending: Vec::new(),
+            spool: BufWriter::new(file.reopen()?),
         };
         Ok(Self {
             tunnel,
-            line: Line::new(line, variant.patience()),
+            channel: AgentChannel::new(line, variant.heartbeat_timeout()),
             outbox: Arc::new(outbox.into()),
-            kept: BufReader::new(file.into_file()).into(),
-            states: vec![Some(State::default()); hosts.len()].into(),
-            doings: RefCell::default(),
-            stand: watch::Sender::new(Stand::SettingUp),
+            spool_reader: BufReader::new(file.into_file()).into(),
+            reported_states: vec![Some(NodeState::default()); hosts.len()].into(),
+            active_faults: RefCell::default(),
+            phase: watch::Sender::new(AgentPhase::SettingUp),
         })
     }
 
     /// To be shown all that is recorded.
-    pub fn tap(&self) -> impl Fn(&Record) + Send + Sync + use<> {
+    pub fn record_observer(&self) -> impl Fn(&ExperimentRecord) + Send + Sync + use<> {
         let outbox = self.outbox.clone();
         move |record| {
             let mut outbox = lock(&outbox);
-            if let Err(error) = outbox.take(record) {
-                outbox.due.push(Entry::Failed(format!("{error:#}")));
+            if let Err(error) = outbox.enqueue(record) {
+                outbox.pending.push(AgentReport::Failed(format!("{error:#}")));
             }
         }
     }
 
     /// Sends all that is due, so that the controller knows of it before it reads `last`.
-    fn report(&self, stage: Shared, last: impl IntoIterator<Item = Entry>) {
-        let mut entries = std::mem::take(&mut lock(&self.outbox).due);
-        for (index, (node, told)) in stage.nodes.iter().zip(&mut *self.states.borrow_mut()).enumerate() {
-            entries.extend((told.replace(node.now()) != *told).then_some(Entry::State(index, node.now())));
+    fn send_reports(&self, context: RunContextRef, last: impl IntoIterator<Item = AgentReport>) {
+        let mut entries = std::mem::take(&mut lock(&self.outbox).pending);
+        for (index, (node, told)) in context.nodes.iter().zip(&mut *self.reported_states.borrow_mut()).enumerate() {
+            entries.extend(
+                (told.replace(node.current_state()) != *told)
+                    .then_some(AgentReport::NodeState(index, node.current_state())),
+            );
         }
-        entries.extend(stage.news.take().into_iter().map(Entry::News).chain(last));
+        entries.extend(context.announcements.take().into_iter().map(AgentReport::Announcement).chain(last));
         if !entries.is_empty() {
-            self.line.send(&entries);
+            self.channel.send(&entries);
         }
     }
 
     /// Until the controller has gone. A play that fails is reported, and its logs can still be fetched.
-    pub async fn attend(&'static self, stage: Shared, play: impl Future<Output = Result<()>>) {
+    pub async fn serve(&'static self, context: RunContextRef, run: impl Future<Output = Result<()>>) {
         // Rules go on hearing a log that has grown too long to be recorded.
-        stage.watch_logs(|node, line| {
-            let Outbox { wanted, due, .. } = &mut *lock(&self.outbox);
-            due.extend(wanted.lines.is_match(line).then(|| Entry::Heard(node, line.into())));
+        context.watch_logs(|node, line| {
+            let AgentOutbox { filter: wanted, pending: due, .. } = &mut *lock(&self.outbox);
+            due.extend(wanted.log_patterns.is_match(line).then(|| AgentReport::MatchedLogLine(node, line.into())));
             true
         });
-        let play = async {
+        let run = async {
             tokio::select! {
                 biased;
-                () = self.until(Stand::Stopped) => {}
-                played = play => self.report(stage, played.err().map(|error| Entry::Failed(format!("{error:#}")))),
+                () = self.wait_for_phase(AgentPhase::Stopped) => {}
+                result = run => self.send_reports(context, result.err().map(|error| AgentReport::Failed(format!("{error:#}")))),
             }
-            self.reach(Stand::Done);
+            self.advance_phase(AgentPhase::Done);
             pending().await
         };
         let report = async {
-            let mut ticks = interval(BATCH);
+            let mut ticks = interval(BATCH_INTERVAL);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
-                self.report(stage, None);
+                self.send_reports(context, None);
             }
         };
         tokio::select! {
-            _ = self.line.carry(|cue| self.obey(stage, cue)) => {}
-            () = play => {}
+            _ = self.channel.run(|message| self.handle_message(context, message)) => {}
+            () = run => {}
             () = report => {}
         }
     }
 
     /// When its hosts are set up. It never ends but by an error, as the nodes can still fail.
-    pub async fn play(&self, stage: Shared) -> Result<()> {
-        self.reach(Stand::SetUp);
-        stage.until(Act::Measuring).await;
-        faults::run_all(stage).await?;
-        self.reach(Stand::Done);
+    pub async fn run_faults(&self, context: RunContextRef) -> Result<()> {
+        self.advance_phase(AgentPhase::SetUp);
+        context.wait_for_phase(RunPhase::Measuring).await;
+        faults::run_all(context).await?;
+        self.advance_phase(AgentPhase::Done);
         pending().await
     }
 
     /// For a node that has failed before any fault that is known here.
-    pub fn report_early_end(&self, stage: Shared, reason: String) {
-        self.report(stage, Some(Entry::EarlyEnd(stage.now(), reason)));
+    pub fn report_early_exit(&self, context: RunContextRef, reason: String) {
+        self.send_reports(context, Some(AgentReport::EarlyExit(context.measured_s(), reason)));
     }
 
-    fn obey(&'static self, stage: Shared, cue: Cue) {
-        match cue {
-            Cue::Act(act) => stage.enter(act),
-            Cue::Fired => stage.firings.update(|count| count.max(1)),
-            Cue::Stop => self.reach(Stand::Stopped),
-            Cue::Call(number, call) => stage.spawn(async move {
-                let reply = self.answer(stage, call).await.map_err(|error| format!("{error:#}"));
-                self.report(stage, Some(Entry::Reply(number, reply)));
+    fn handle_message(&'static self, context: RunContextRef, message: ControllerMessage) {
+        match message {
+            ControllerMessage::EnterPhase(phase) => context.enter_phase(phase),
+            ControllerMessage::FirstFaultFired => context.firing_count.update(|count| count.max(1)),
+            ControllerMessage::Stop => self.advance_phase(AgentPhase::Stopped),
+            ControllerMessage::Request(number, call) => context.spawn(async move {
+                let reply = self.handle_request(context, call).await.map_err(|error| format!("{error:#}"));
+                self.send_reports(context, Some(AgentReport::Reply(number, reply)));
                 Ok(())
             }),
         }
     }
 
-    fn reach(&self, stand: Stand) {
-        self.stand.send_modify(|now| *now = stand.max(*now));
+    fn advance_phase(&self, phase: AgentPhase) {
+        self.phase.send_modify(|now| *now = phase.max(*now));
     }
 
-    async fn until(&self, stand: Stand) {
+    async fn wait_for_phase(&self, phase: AgentPhase) {
         // The sender is this one's own, and so cannot be gone.
-        let _ = self.stand.subscribe().wait_for(|now| *now >= stand).await;
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
     }
 
-    async fn answer(&'static self, stage: Shared, call: Call) -> Result<Value> {
-        self.until(Stand::SetUp).await;
+    async fn handle_request(&'static self, context: RunContextRef, call: RemoteAgentRequest) -> Result<Value> {
+        self.wait_for_phase(AgentPhase::SetUp).await;
         match call {
-            Call::Clock => return Ok(json!([stage.age(), super::member::date()])),
-            Call::Report => {}
-            Call::BringUp(node) => stage.bring_up(node).await?,
-            Call::RunPreludes => stage.run_preludes().await?,
-            Call::StartSensors => sensors::start(stage).await?,
-            Call::Begin(age) => {
-                stage.set_origin(stage.instant_at_age(age));
-                stage.spawn(async move {
-                    sleep_until(stage.instant_of(Duration::ZERO)).await;
-                    stage.enter(Act::Measuring);
+            RemoteAgentRequest::ReadClock => {
+                return Ok(json!([context.uptime_s(), super::agent_handle::unix_time_s()]));
+            }
+            RemoteAgentRequest::Flush => {}
+            RemoteAgentRequest::StartNode(node) => context.start_node_and_wait(node).await?,
+            RemoteAgentRequest::RunBeforeRunCommands => context.run_before_run_commands().await?,
+            RemoteAgentRequest::StartSensors => sensors::start(context).await?,
+            RemoteAgentRequest::StartMeasurement(age) => {
+                context.set_measurement_start(context.instant_at_uptime(age));
+                context.spawn(async move {
+                    sleep_until(context.instant_at(Duration::ZERO)).await;
+                    context.enter_phase(RunPhase::Measuring);
                     Ok(())
                 })
             }
-            Call::Perform { host, name, step } => {
-                let known = self.doings.borrow_mut().remove(&(host, name));
-                let mut doing = known.unwrap_or_else(|| Doing::new(stage, host, name));
-                let done = doing.perform(*step).await;
-                self.doings.borrow_mut().insert((host, name), doing);
+            RemoteAgentRequest::ExecuteStep { host, name, step } => {
+                let known = self.active_faults.borrow_mut().remove(&(host, name));
+                let mut active_fault = known.unwrap_or_else(|| ActiveFault::new(context, host, name));
+                let done = active_fault.execute(*step).await;
+                self.active_faults.borrow_mut().insert((host, name), active_fault);
                 // The controller has foreseen what would come of it, perhaps wrongly.
-                self.states.borrow_mut()[host] = None;
+                self.reported_states.borrow_mut()[host] = None;
                 return Ok(done?.into());
             }
-            Call::SetRule(name, rule) => return Ok(stage.switch()?.set_rule(name, rule).into()),
-            Call::Finish => {
-                self.until(Stand::Done).await;
-                stage.await_comebacks().await;
-                stage.note_the_end();
+            RemoteAgentRequest::SetLinkRule(name, rule) => return Ok(context.switch()?.set_rule(name, rule).into()),
+            RemoteAgentRequest::Finish => {
+                self.wait_for_phase(AgentPhase::Done).await;
+                context.wait_for_restarts().await;
+                context.record_final_notes();
             }
-            Call::Fetch => return Ok(self.fetch(stage).context(CANNOT_KEEP)?.into()),
-            Call::Sent => return Ok(json!(self.tunnel.sent())),
-            Call::Missed(sent) => return Ok(json!(self.tunnel.missed(&sent))),
+            RemoteAgentRequest::FetchSpooled => {
+                return Ok(self.send_spooled_page(context).context(SPOOL_ERROR)?.into());
+            }
+            RemoteAgentRequest::CountSentFrames => return Ok(json!(self.tunnel.sent_frames())),
+            RemoteAgentRequest::CountLostFrames(sent) => return Ok(json!(self.tunnel.lost_frames(&sent))),
         }
         Ok(Value::Null)
     }
 
     /// Returns whether there is more.
-    fn fetch(&self, stage: Shared) -> io::Result<bool> {
-        lock(&self.outbox).kept.flush()?;
-        let (mut kept, mut page) = (self.kept.borrow_mut(), String::new());
-        while page.len() < PAGE && kept.read_line(&mut page)? > 0 {}
-        self.report(stage, page.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
-        Ok(page.len() >= PAGE)
+    fn send_spooled_page(&self, context: RunContextRef) -> io::Result<bool> {
+        lock(&self.outbox).spool.flush()?;
+        let (mut kept, mut page) = (self.spool_reader.borrow_mut(), String::new());
+        while page.len() < FETCH_PAGE_BYTES && kept.read_line(&mut page)? > 0 {}
+        self.send_reports(context, page.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
+        Ok(page.len() >= FETCH_PAGE_BYTES)
     }
 }

@@ -5,21 +5,21 @@
 //! the machines, and provides a line to each and a [`Tunnel`] between them.
 
 mod agent;
-mod line;
-mod losses;
-mod member;
+mod agent_handle;
+mod agent_pool;
+mod channel;
+mod host_failures;
 mod protocol;
-mod rules;
-mod troupe;
+mod trigger_placement;
 
-pub use crate::file::hosts::{Demand, Demands, Hosts};
-pub use crate::supervisor::play_part;
-pub use protocol::Part;
+pub use crate::file::hosts::{NodeRequirements, PlacementRequirements, RemoteHostsConfig};
+pub use crate::supervisor::run_assignment;
+pub use protocol::AgentAssignment;
 
-pub(crate) use agent::Understudy;
-pub(crate) use protocol::{Call, Entry};
-pub(crate) use rules::machine_of_rule;
-pub(crate) use troupe::Troupe;
+pub(crate) use agent::RemoteAgent;
+pub(crate) use agent_pool::AgentPool;
+pub(crate) use protocol::{AgentReport, RemoteAgentRequest};
+pub(crate) use trigger_placement::trigger_machine;
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -31,70 +31,70 @@ use std::time::Duration;
 pub const CONTROLLER: usize = 0;
 
 /// Carries frames between the machines' switches.
-pub trait Tunnel: Send + Sync {
+pub trait FrameTunnel: Send + Sync {
     /// Never waits.
     fn send(&self, machine: usize, host: usize, frame: &[u8]);
     /// Hands over each frame that comes, with the host that it is for, and never returns.
     fn receive(&self, deliver: &mut dyn FnMut(usize, &[u8]));
     /// So far, by the machine that they were for.
-    fn sent(&self) -> BTreeMap<usize, Sent>;
+    fn sent_frames(&self) -> BTreeMap<usize, SentFrameCount>;
     /// Of what the others say that they have sent to this machine.
-    fn missed(&self, sent: &BTreeMap<usize, Sent>) -> Missed;
+    fn lost_frames(&self, sent: &BTreeMap<usize, SentFrameCount>) -> FrameLossReport;
 }
 
 /// From one machine to another.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Sent {
+pub struct SentFrameCount {
     pub frames: u64,
     /// The short spans of time in which there were any. They tell an outage from a burst that found a full queue.
-    pub spans: u32,
+    pub active_spans: u32,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Missed {
+pub struct FrameLossReport {
     pub frames: u64,
     /// Each machine from which nothing got through for a time, and how long ago that first began.
     pub outages: Vec<(usize, Duration)>,
 }
 
 /// The machines of a run, as the controller has them.
-pub struct Fleet {
-    pub agents: Vec<Agent>,
+pub struct DeployedAgents {
+    pub agents: Vec<AgentConnection>,
     /// By the host's index in the layout.
-    pub machine_of: Vec<usize>,
+    pub placement: Vec<usize>,
     /// The real ones, one way, by the machine that sends and then by the one that receives.
     pub delays: Vec<Vec<Duration>>,
-    pub tunnel: Arc<dyn Tunnel>,
+    pub tunnel: Arc<dyn FrameTunnel>,
     /// For the results.
     pub notes: Vec<String>,
 }
 
-pub struct Agent {
+pub struct AgentConnection {
     pub machine: usize,
     pub name: String,
-    pub line: UnixStream,
+    pub socket: UnixStream,
     pub cores: f64,
     /// Available bytes.
     pub memory: u64,
 }
 
 /// What a stage is to the others.
-pub(crate) enum Role {
-    Alone,
-    Controller(Troupe),
-    Agent(Box<Understudy>),
+pub(crate) enum MachineRole {
+    Standalone,
+    Controller(AgentPool),
+    Agent(Box<RemoteAgent>),
 }
 
-impl Role {
-    pub fn tunnel(&self) -> Option<Arc<dyn Tunnel>> {
+impl MachineRole {
+    pub fn tunnel(&self) -> Option<Arc<dyn FrameTunnel>> {
         match self {
-            Self::Alone => None,
-            Self::Controller(troupe) => Some(troupe.tunnel.clone()),
-            Self::Agent(understudy) => Some(understudy.tunnel.clone()),
+            Self::Standalone => None,
+            Self::Controller(pool) => Some(pool.tunnel.clone()),
+            Self::Agent(agent) => Some(agent.tunnel.clone()),
         }
     }
 
-    pub fn troupe(&self) -> Option<&Troupe> {
-        if let Self::Controller(troupe) = self { Some(troupe) } else { None }
+    pub fn agent_pool(&self) -> Option<&AgentPool> {
+        if let Self::Controller(pool) = self { Some(pool) } else { None }
     }
 }

@@ -1,6 +1,6 @@
 //! What the director changes and reads while the workload runs on its own thread.
 
-use crate::file::Variant;
+use crate::file::ExperimentVariant;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,18 +8,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
 
 pub const DEFAULT_RATE: f64 = 100.0;
-pub const HIGHEST_RATE: f64 = 1e7;
+pub const MAX_RATE: f64 = 1e7;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Change {
+pub enum RateChange {
     To(f64),
     Times(f64),
 }
 
-pub struct Control {
+pub struct WorkloadControl {
     base_rate: f64,
     /// By the firing that made each, and so in order.
-    changes: Mutex<BTreeMap<u64, Change>>,
+    changes: Mutex<BTreeMap<u64, RateChange>>,
     /// For each host, whether it gets operations. A node that is merely down still does.
     members: Vec<AtomicBool>,
     /// Whether each is ready.
@@ -28,8 +28,8 @@ pub struct Control {
     ok: AtomicU64,
 }
 
-impl Control {
-    pub fn new(variant: &Variant) -> Self {
+impl WorkloadControl {
+    pub fn new(variant: &ExperimentVariant) -> Self {
         let base_rate = variant.experiment.workload.as_ref().and_then(|workload| workload.rate).unwrap_or(DEFAULT_RATE);
         let members = variant.layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
         let are_up = variant.layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
@@ -37,20 +37,15 @@ impl Control {
     }
 
     pub fn rate(&self) -> f64 {
-        let apply = |rate: f64, change: &Change| match *change {
-            Change::To(new) => new,
-            Change::Times(factor) => rate * factor,
+        let apply = |rate: f64, change: &RateChange| match *change {
+            RateChange::To(new) => new,
+            RateChange::Times(factor) => rate * factor,
         };
-        self.changes
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .values()
-            .fold(self.base_rate, apply)
-            .min(HIGHEST_RATE)
+        self.changes.lock().unwrap_or_else(PoisonError::into_inner).values().fold(self.base_rate, apply).min(MAX_RATE)
     }
 
     /// Makes a firing's change or, with `None`, takes it back. Returns the new rate.
-    pub fn change_rate(&self, firing: u64, change: Option<Change>) -> f64 {
+    pub fn change_rate(&self, firing: u64, change: Option<RateChange>) -> f64 {
         let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
         changes.remove(&firing);
         changes.extend(change.map(|change| (firing, change)));
@@ -70,11 +65,11 @@ impl Control {
         self.are_up[host].load(Relaxed)
     }
 
-    pub fn set_up(&self, host: usize, is_up: bool) {
+    pub fn set_is_up(&self, host: usize, is_up: bool) {
         self.are_up[host].store(is_up, Relaxed);
     }
 
-    pub fn count(&self, is_ok: bool) {
+    pub fn count_operation(&self, is_ok: bool) {
         self.operations.fetch_add(1, Relaxed);
         self.ok.fetch_add(is_ok.into(), Relaxed);
     }

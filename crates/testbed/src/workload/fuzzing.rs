@@ -1,6 +1,6 @@
 //! A faulted server can answer anything. The readers of its replies must end, and without a panic.
 
-use super::wire::Wire;
+use super::stream::BufferedTcpStream;
 use super::{http, mysql, redis};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -29,13 +29,13 @@ proptest! {
     fn no_reader_makes_more_of_a_reply_than_there_is(reply in replies()) {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let answered = async || {
-            let wire = Wire::connect(listener.local_addr()?).await?;
+            let stream = BufferedTcpStream::connect(listener.local_addr()?).await?;
             let (mut server, _) = listener.accept()?;
-            server.write_all(&reply).and_then(|()| server.shutdown(Shutdown::Write)).map(|()| (wire, server))
+            server.write_all(&reply).and_then(|()| server.shutdown(Shutdown::Write)).map(|()| (stream, server))
         };
         let sizes = tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
             std::io::Result::Ok([
-                http::exchange(&mut answered().await?.0, b"GET ").await.map_or(0, |it| it.body.len()),
+                http::round_trip(&mut answered().await?.0, b"GET ").await.map_or(0, |it| it.body.len()),
                 redis::call(&mut answered().await?.0, &["PING"]).await.map_or(0, |it| it.map_or(0, |it| it.len())),
                 mysql::query(&mut answered().await?.0, "").await.map_or(0, |it| it.map_or(0, |it| it.len())),
             ])

@@ -11,25 +11,25 @@ mod fuzzing;
 mod generator;
 mod http;
 mod mysql;
-mod pace;
+mod overload;
+mod pacer;
 mod postgres;
 mod redis;
-mod strain;
+mod stream;
 mod tpcc;
-mod wire;
 
-pub use control::{Change, Control};
+pub use control::{RateChange, WorkloadControl};
 pub use http::fetch;
 
-use crate::director::{Recorder, Stage};
-use crate::file::types::{Check, System, Workload, WorkloadKind};
-use crate::file::{Checker, Verdict};
-use crate::host::Host;
-use crate::layout::Layout;
+use crate::file::types::{TpccDatabase, Workload, WorkloadCheckKind, WorkloadKind};
+use crate::file::{ValidationResult, Validator};
+use crate::host::NodeAgentClient;
+use crate::layout::HostLayout;
+use crate::runner::{ResultsRecorder, RunContext};
 use anyhow::{Context, Result};
-use generator::Generator;
+use generator::LoadGenerator;
 use linux::process;
-use results::service::{self, Action};
+use results::service::{self, OperationAction};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -39,19 +39,19 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 /// What a service says to an operation.
-pub enum Reply {
-    Done,
+pub enum OperationResult {
+    Success,
     /// To a read. `None` if the register is empty.
     Value(Option<i64>),
     /// An error after which the operation is known not to have happened.
-    Refused(String),
+    Rejected(String),
     /// An error after which it may have.
-    Doubtful(String),
+    Indeterminate(String),
     Wrong(String),
 }
 
-impl Reply {
-    fn of_register(text: Option<&str>) -> Self {
+impl OperationResult {
+    fn from_register(text: Option<&str>) -> Self {
         text.map(str::parse)
             .transpose()
             .map_or_else(|_| Self::Wrong(format!("the register holds {:?}", text.unwrap_or_default())), Self::Value)
@@ -60,9 +60,9 @@ impl Reply {
 
 /// An error before the measured time that trying again will not mend.
 #[derive(Debug)]
-struct Hopeless(String);
+struct PermanentError(String);
 
-impl std::fmt::Display for Hopeless {
+impl std::fmt::Display for PermanentError {
     fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.0.fmt(output)
     }
@@ -70,22 +70,22 @@ impl std::fmt::Display for Hopeless {
 
 /// Speaks one protocol. Nodes are known by their index among the hosts. After an I/O error, or when a future is
 /// dropped, the connection is not used again.
-pub trait Driver: 'static {
+pub trait WorkloadDriver: 'static {
     type Connection;
     /// The most at once to each node, unless the file says.
-    const CONNECTIONS: usize = 512;
+    const DEFAULT_CONNECTIONS: usize = 512;
     /// For each try at a step outside the measured time.
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
     /// Whether its users are on the nodes, so that one which is down asks nothing.
     const SKIPS_DOWN_NODES: bool = false;
 
     /// How many operations are due together.
-    fn burst(&self) -> usize {
+    fn burst_size(&self) -> usize {
         1
     }
 
     /// The operation with this number, if the driver has its own in place of those of a set or a register.
-    fn action(&self, _number: u64) -> Option<Action> {
+    fn custom_action(&self, _number: u64) -> Option<OperationAction> {
         None
     }
 
@@ -94,10 +94,15 @@ pub trait Driver: 'static {
     /// Whether one that has been idle can still be used.
     fn is_usable(connection: &Self::Connection) -> bool;
 
-    async fn perform(&self, connection: &mut Self::Connection, node: usize, action: Action) -> io::Result<Reply>;
+    async fn perform(
+        &self,
+        connection: &mut Self::Connection,
+        node: usize,
+        action: OperationAction,
+    ) -> io::Result<OperationResult>;
 
     /// All the members of the set, as the node has it.
-    async fn members(&self, connection: &mut Self::Connection) -> Result<Vec<i64>>;
+    async fn read_set(&self, connection: &mut Self::Connection) -> Result<Vec<i64>>;
 
     /// Each rule that the data has to obey, with how many rows break it. `None` if there are no such rules.
     async fn violations(&self, _connection: &mut Self::Connection) -> Result<Option<Vec<(String, u64)>>> {
@@ -115,41 +120,41 @@ pub trait Driver: 'static {
     }
 
     /// An operation on the node has not succeeded.
-    fn note_failure(&self, _node: usize) {}
+    fn on_failure(&self, _node: usize) {}
 
     /// Which of the running targets hold the truth at the end. Fails while that is not settled.
-    async fn authorities(&self, running: &[usize]) -> Result<Vec<usize>> {
+    async fn authoritative_nodes(&self, running: &[usize]) -> Result<Vec<usize>> {
         Ok(running.into())
     }
 }
 
 /// What a driver is made from.
 #[derive(Clone)]
-pub struct Setting {
+pub struct WorkloadDriverConfig {
     pub workload: Workload,
-    pub layout: Layout,
+    pub layout: HostLayout,
     /// The workload's own.
-    pub host: Host,
+    pub host: NodeAgentClient,
     pub seed: u64,
-    pub control: Arc<Control>,
-    pub recorder: Recorder,
+    pub control: Arc<WorkloadControl>,
+    pub recorder: ResultsRecorder,
 }
 
 impl Workload {
     pub fn port(&self) -> u16 {
-        let of_database = if self.system == Some(System::Mariadb) { 3306 } else { 5432 };
+        let of_database = if self.system == Some(TpccDatabase::Mariadb) { 3306 } else { 5432 };
         self.port.unwrap_or([80, 6379, 2379, 5432, 0, of_database, 8080][self.kind as usize])
     }
 
     /// Those of a host that the clients connect to.
-    pub fn ports_on(&self, host: usize, layout: &Layout) -> impl Iterator<Item = u16> {
+    pub fn ports_on(&self, host: usize, layout: &HostLayout) -> impl Iterator<Item = u16> {
         let sentinel_port = self.sentinel_port.unwrap_or(redis::SENTINEL_PORT);
         let all = [(&self.target, self.port()), (&self.sentinels, sentinel_port)];
-        all.into_iter().filter(move |(names, port)| *port != 0 && layout.named(names).contains(&host)).map(|it| it.1)
+        all.into_iter().filter(move |(names, port)| *port != 0 && layout.resolve(names).contains(&host)).map(|it| it.1)
     }
 }
 
-impl Setting {
+impl WorkloadDriverConfig {
     fn address(&self, node: usize) -> SocketAddr {
         (self.workload.address.unwrap_or(self.layout.hosts[node].address), self.workload.port()).into()
     }
@@ -159,7 +164,7 @@ impl Setting {
     }
 }
 
-pub enum Order {
+pub enum WorkloadCommand {
     Prepare,
     /// Is carried out when the last operation has ended.
     Run {
@@ -167,67 +172,74 @@ pub enum Order {
         duration: Duration,
     },
     /// Reads what the checker needs at the end. With whether each host is running.
-    Inspect {
+    ReadFinalState {
         running: Vec<bool>,
     },
 }
 
-type Orders = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<()>>)>;
+type WorkloadCommandReceiver = mpsc::UnboundedReceiver<(WorkloadCommand, oneshot::Sender<Result<()>>)>;
 
 /// The way to the workload's thread.
-pub struct Clients(mpsc::UnboundedSender<(Order, oneshot::Sender<Result<()>>)>);
+pub struct WorkloadHandle(mpsc::UnboundedSender<(WorkloadCommand, oneshot::Sender<Result<()>>)>);
 
-impl Clients {
-    pub fn start(stage: &Stage, network: OwnedFd) -> Result<Self> {
-        let (layout, (sender, mut orders)) = (stage.variant.layout.clone(), mpsc::unbounded_channel());
+impl WorkloadHandle {
+    pub fn start(context: &RunContext, network: OwnedFd) -> Result<Self> {
+        let (layout, (sender, mut commands)) = (context.variant.layout.clone(), mpsc::unbounded_channel());
         let (workload, own) =
-            stage.variant.experiment.workload.clone().zip(layout.workload()).context("there is no workload")?;
-        let (host, control, recorder) = (stage.nodes[own].host.clone(), stage.control.clone(), stage.recorder.clone());
-        let setting = Setting { workload, layout, host, seed: stage.seed, control, recorder };
+            context.variant.experiment.workload.clone().zip(layout.workload_host()).context("there is no workload")?;
+        let (host, control, recorder) =
+            (context.nodes[own].host.clone(), context.workload_control.clone(), context.recorder.clone());
+        let config = WorkloadDriverConfig { workload, layout, host, seed: context.seed, control, recorder };
         std::thread::Builder::new().name("workload".into()).spawn(move || {
-            if let (Err(error), Some((_, reply))) = (live(setting, network, &mut orders), orders.blocking_recv()) {
+            if let (Err(error), Some((_, reply))) =
+                (run_workload_thread(config, network, &mut commands), commands.blocking_recv())
+            {
                 let _ = reply.send(Err(error));
             }
         })?;
         Ok(Self(sender))
     }
 
-    pub async fn carry_out(&self, order: Order) -> Result<()> {
+    pub async fn execute(&self, command: WorkloadCommand) -> Result<()> {
         let (reply, done) = oneshot::channel();
-        let _ = self.0.send((order, reply));
+        let _ = self.0.send((command, reply));
         done.await.context("the workload has failed")?
     }
 }
 
-fn live(setting: Setting, network: OwnedFd, orders: &mut Orders) -> Result<()> {
-    process::join_network(network).context("cannot enter the workload's host")?;
-    let (runtime, own) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, setting.clone());
+fn run_workload_thread(
+    config: WorkloadDriverConfig,
+    network: OwnedFd,
+    commands: &mut WorkloadCommandReceiver,
+) -> Result<()> {
+    process::enter_network_namespace(network).context("cannot enter the workload's host")?;
+    let (runtime, own) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, config.clone());
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        match setting.workload.kind {
-            WorkloadKind::Http => Generator::serve(http::Http::new(own)?, setting, orders).await,
-            WorkloadKind::Redis => Generator::serve(redis::Redis::new(own), setting, orders).await,
-            WorkloadKind::Etcd => Generator::serve(etcd::Etcd(own), setting, orders).await,
-            WorkloadKind::Postgres => Generator::serve(postgres::Postgres(own), setting, orders).await,
-            WorkloadKind::Dht => Generator::serve(dht::Dht::new(own), setting, orders).await,
-            WorkloadKind::Tpcc => Generator::serve(tpcc::Tpcc::new(own), setting, orders).await,
-            WorkloadKind::Command => Generator::serve(command::Command(own), setting, orders).await,
+        match config.workload.kind {
+            WorkloadKind::Http => LoadGenerator::serve(http::HttpDriver::new(own)?, config, commands).await,
+            WorkloadKind::Redis => LoadGenerator::serve(redis::RedisDriver::new(own), config, commands).await,
+            WorkloadKind::Etcd => LoadGenerator::serve(etcd::EtcdDriver(own), config, commands).await,
+            WorkloadKind::Postgres => LoadGenerator::serve(postgres::PostgresDriver(own), config, commands).await,
+            WorkloadKind::Dht => LoadGenerator::serve(dht::DhtDriver::new(own), config, commands).await,
+            WorkloadKind::Tpcc => LoadGenerator::serve(tpcc::TpccDriver::new(own), config, commands).await,
+            WorkloadKind::Command => LoadGenerator::serve(command::CommandDriver(own), config, commands).await,
         }
     })
 }
 
-pub fn checker_for(workload: &Workload) -> Option<service::Check> {
+pub fn checker_for(workload: &Workload) -> Option<service::ConsistencyCheck> {
     match workload.check.unwrap_or(if matches!(workload.kind, WorkloadKind::Http | WorkloadKind::Dht) {
-        Check::None
+        WorkloadCheckKind::None
     } else {
-        Check::Set
+        WorkloadCheckKind::Set
     }) {
-        Check::Set => Some(service::Check::Set),
-        Check::Register => Some(service::Check::Register),
-        Check::None => None,
+        WorkloadCheckKind::Set => Some(service::ConsistencyCheck::Set),
+        WorkloadCheckKind::Register => Some(service::ConsistencyCheck::Register),
+        WorkloadCheckKind::None => None,
     }
 }
 
-pub fn check(checker: &Checker, workload: &Workload) -> Verdict {
+pub fn validate(validator: &Validator, workload: &Workload) -> ValidationResult {
     let (name, own): (_, &[&str]) = match workload.kind {
         WorkloadKind::Http => ("http", &["path", "method", "headers", "body", "mask", "status"]),
         WorkloadKind::Tpcc => ("tpcc", &["system", "warehouses", "scale", "user", "database", "password"]),
@@ -238,59 +250,60 @@ pub fn check(checker: &Checker, workload: &Workload) -> Verdict {
         WorkloadKind::Command => ("command", &["check", "keys", "command"]),
     };
     let common = ["kind", "target", "port", "rate", "timeout", "connections", "site", "address"];
-    checker.only_keys("workload", &format!("the {name} workload"), &[&common, own].concat())?;
-    checker.names("workload/target", &workload.target, false)?;
-    let has_first = checker.layout.named(&workload.target).iter().any(|&node| !checker.layout.hosts[node].is_spare);
-    checker.require(has_first, "workload/target", "the workload needs a target that is there from the start")?;
-    checker.names("workload/sentinels", &workload.sentinels, false)?;
-    let is_sane = |rate| rate > 0.0 && rate <= control::HIGHEST_RATE;
-    checker.require(
+    validator.require_only_keys("workload", &format!("the {name} workload"), &[&common, own].concat())?;
+    validator.validate_host_names("workload/target", &workload.target, false)?;
+    let has_first =
+        validator.layout.resolve(&workload.target).iter().any(|&node| !validator.layout.hosts[node].is_spare);
+    validator.require(has_first, "workload/target", "the workload needs a target that is there from the start")?;
+    validator.validate_host_names("workload/sentinels", &workload.sentinels, false)?;
+    let is_sane = |rate| rate > 0.0 && rate <= control::MAX_RATE;
+    validator.require(
         workload.rate.is_none_or(is_sane),
         "workload/rate",
         "the rate is above 0 and at most 10 million a second",
     )?;
-    checker.require(
+    validator.require(
         workload.timeout.is_none_or(|time| !time.0.is_zero()),
         "workload/timeout",
         "no answer comes in no time",
     )?;
-    checker.require(
+    validator.require(
         workload.connections.is_none_or(|count| (1..=20_000).contains(&count)),
         "workload/connections",
         "connections is from 1 to 20000",
     )?;
-    checker.require(workload.keys != Some(0), "workload/keys", "keys is from 1")?;
-    checker.require(
+    validator.require(workload.keys != Some(0), "workload/keys", "keys is from 1")?;
+    validator.require(
         workload.askers.is_none_or(|count| (1..=100).contains(&count)),
         "workload/askers",
         "askers is from 1 to 100",
     )?;
-    checker.require(
+    validator.require(
         workload.warehouses.is_none_or(|count| (1..=1000).contains(&count)),
         "workload/warehouses",
         "warehouses is from 1 to 1000",
     )?;
-    checker.require(workload.scale.is_none_or(|share| share.0 >= 0.01), "workload/scale", "scale is from 1% up")?;
-    checker.require(
-        workload.password.is_none() || workload.system != Some(System::Mariadb),
+    validator.require(workload.scale.is_none_or(|share| share.0 >= 0.01), "workload/scale", "scale is from 1% up")?;
+    validator.require(
+        workload.password.is_none() || workload.system != Some(TpccDatabase::Mariadb),
         "workload/password",
         "on mariadb the user can have no password",
     )?;
-    checker.require(
+    validator.require(
         workload.address.is_none_or(|it| it.octets()[..2] == [10, 77]),
         "workload/address",
         "the hosts' network is 10.77.0.0/16; take an address such as 10.77.200.1",
     )?;
     let is_command = workload.kind == WorkloadKind::Command;
-    checker.require(
+    validator.require(
         !is_command || workload.command.is_some(),
         "workload",
         "the command workload needs the key command",
     )?;
-    checker.require(
-        is_command || workload.check != Some(Check::None),
+    validator.require(
+        is_command || workload.check != Some(WorkloadCheckKind::None),
         "workload/check",
         "this workload's check is set or register",
     )?;
-    http::check(checker, workload)
+    http::validate(validator, workload)
 }

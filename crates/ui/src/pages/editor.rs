@@ -1,23 +1,23 @@
 //! Writing an experiment, which is checked as it is typed.
 
-use super::{framed, heading, token_field};
-use crate::Site;
+use super::{heading, render_page, token_field};
+use crate::WebAppState;
 use anyhow::{Context, Result, ensure};
-use benchmarks::{Benchmark, EXPERIMENT};
+use benchmarks::{EXPERIMENT_FILE_NAME, StandardBenchmark};
 use maud::html;
-use proxy::web::{Request, Response};
+use proxy::web::{HttpRequest, HttpResponse};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::path::Path;
 
-const STARTER: Benchmark = Benchmark {
+const STARTER_TEMPLATE: StandardBenchmark = StandardBenchmark {
     name: "web-failover",
     summary: "Kills one of two web servers",
-    files: &[(EXPERIMENT, include_str!("../../assets/starter.toml"))],
+    files: &[(EXPERIMENT_FILE_NAME, include_str!("../../assets/starter.toml"))],
 };
 
 #[derive(Deserialize)]
-pub struct Draft {
+pub struct ExperimentDraft {
     path: String,
     text: String,
     /// What the file held when it was opened or last saved; `None` if the draft is new to this path.
@@ -27,16 +27,16 @@ pub struct Draft {
 }
 
 /// As a text area gives it back.
-fn normalised(text: &str) -> String {
+fn normalise_newlines(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
-fn templates() -> impl Iterator<Item = Benchmark> {
-    [STARTER].into_iter().chain(benchmarks::ALL)
+fn templates() -> impl Iterator<Item = StandardBenchmark> {
+    [STARTER_TEMPLATE].into_iter().chain(benchmarks::ALL)
 }
 
-fn template(name: Option<&str>) -> Benchmark {
-    templates().find(|template| Some(template.name) == name).unwrap_or(STARTER)
+fn template(name: Option<&str>) -> StandardBenchmark {
+    templates().find(|template| Some(template.name) == name).unwrap_or(STARTER_TEMPLATE)
 }
 
 fn unused_path(name: &str) -> String {
@@ -46,17 +46,19 @@ fn unused_path(name: &str) -> String {
     (1..1000).map(path).find(|path| !Path::new(path).exists()).unwrap_or_default()
 }
 
-pub fn page(site: &Site, request: &Request) -> Result<Response> {
-    let template = template(request.parameter("template"));
-    let fresh = template.files.iter().find(|(name, _)| *name == EXPERIMENT).map_or("", |(_, text)| text);
-    let saved = request.parameter("path");
+pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
+    let template = template(request.query_param("template"));
+    let fresh = template.files.iter().find(|(name, _)| *name == EXPERIMENT_FILE_NAME).map_or("", |(_, text)| text);
+    let saved = request.query_param("path");
     let (path, text) = match saved {
-        Some(path) => (path.into(), site.workspace.text_of(path)?.with_context(|| format!("There is no {path}."))?),
+        Some(path) => {
+            (path.into(), app.workspace.read_experiment(path)?.with_context(|| format!("There is no {path}."))?)
+        }
         None => (unused_path(template.name), fresh.into()),
     };
     let chooser = html! {
         form.fields action="/edit" {
-            (token_field(site))
+            (token_field(app))
             label { "Start from" select name="template" {
                 @for it in templates() { option selected[it.name == template.name] title=(it.summary) { (it.name) } }
             } }
@@ -79,7 +81,7 @@ pub fn page(site: &Site, request: &Request) -> Result<Response> {
                 #numbers aria-hidden="true" {}
                 // A parser drops the first line break.
                 textarea name="text" aria-label="The experiment, in TOML" aria-describedby="verdict" wrap="off"
-                    spellcheck="false" autocapitalize="off" { "\n" (normalised(&text)) }
+                    spellcheck="false" autocapitalize="off" { "\n" (normalise_newlines(&text)) }
             }
             .dock {
                 p #verdict .message role="status" {}
@@ -91,12 +93,12 @@ pub fn page(site: &Site, request: &Request) -> Result<Response> {
             }
         }
     };
-    Ok(framed(site, "/edit", title, main))
+    Ok(render_page(app, "/edit", title, main))
 }
 
-pub async fn check(site: &Site, Draft { path, text, .. }: Draft) -> Result<Value> {
-    let verdict = match site.workspace.experiment(&path) {
-        Ok(path) => site.tool.validate(path, &text).await?,
+pub async fn validate(app: &WebAppState, ExperimentDraft { path, text, .. }: ExperimentDraft) -> Result<Value> {
+    let verdict = match app.workspace.experiment_path(&path) {
+        Ok(path) => app.cli.validate(path, &text).await?,
         Err(error) => Err(error.to_string()),
     };
     Ok(match verdict {
@@ -109,9 +111,12 @@ pub async fn check(site: &Site, Draft { path, text, .. }: Draft) -> Result<Value
 }
 
 /// Never over text that the editor has not shown.
-pub fn save(site: &Site, Draft { path: name, text, base, template: origin }: Draft) -> Result<Value> {
-    let (path, old) = (site.workspace.experiment(&name)?, site.workspace.text_of(&name)?);
-    if let Some(old) = old.as_deref().map(normalised) {
+pub fn save(
+    app: &WebAppState,
+    ExperimentDraft { path: name, text, base, template: origin }: ExperimentDraft,
+) -> Result<Value> {
+    let (path, old) = (app.workspace.experiment_path(&name)?, app.workspace.read_experiment(&name)?);
+    if let Some(old) = old.as_deref().map(normalise_newlines) {
         if old == text {
             return Ok(json!({}));
         }
@@ -124,10 +129,11 @@ pub fn save(site: &Site, Draft { path: name, text, base, template: origin }: Dra
     let text = if old.is_some_and(|old| old.contains("\r\n")) { text.replace('\n', "\r\n") } else { text };
     std::fs::create_dir_all(path.parent().unwrap_or(path))
         .with_context(|| format!("cannot make the directory of {name}"))?;
-    for (other, content) in template(origin.as_deref()).files.iter().filter(|(other, _)| *other != EXPERIMENT) {
+    for (other, content) in template(origin.as_deref()).files.iter().filter(|(other, _)| *other != EXPERIMENT_FILE_NAME)
+    {
         if path.with_file_name(other).symlink_metadata().is_err() {
-            report::write_whole(&path.with_file_name(other), content.as_bytes())?;
+            report::write_atomically(&path.with_file_name(other), content.as_bytes())?;
         }
     }
-    report::write_whole(path, text.as_bytes()).map(|()| json!({}))
+    report::write_atomically(path, text.as_bytes()).map(|()| json!({}))
 }

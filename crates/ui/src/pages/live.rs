@@ -1,12 +1,12 @@
 //! The run that is going on: its timeline, and faults by hand.
 
-use super::{framed, heading, link};
-use crate::job::{Job, Order};
-use crate::{Site, aside};
+use super::{heading, link, render_page};
+use crate::subprocess::{ExperimentSubprocess, StartRunRequest};
+use crate::{WebAppState, run_blocking};
 use anyhow::{Context, Result, anyhow, ensure};
 use maud::{Markup, html};
-use proxy::web::Response;
-use report::html::scroller;
+use proxy::web::HttpResponse;
+use report::html::scrollable;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ use std::rc::Rc;
 use std::sync::PoisonError;
 
 /// The kinds that any run can take come first, each with keys to begin with.
-const USUAL_KINDS: [(&str, &str); 16] = [
+const COMMON_FAULT_KINDS: [(&str, &str); 16] = [
     ("kill", ""),
     ("pause", ""),
     ("stop", ""),
@@ -36,7 +36,7 @@ const USUAL_KINDS: [(&str, &str); 16] = [
 ];
 
 #[derive(Deserialize)]
-pub struct FaultForm {
+pub struct ManualFaultForm {
     kind: String,
     target: String,
     length: String,
@@ -56,13 +56,13 @@ fn fault_form() -> Markup {
     let schema = testbed::schema();
     // Kinds that have a description are listed apart from the others.
     let (kind, is_usual) =
-        (&schema["definitions"]["Kind"], |name: &&str| USUAL_KINDS.iter().any(|(usual, _)| usual == name));
+        (&schema["definitions"]["Kind"], |name: &&str| COMMON_FAULT_KINDS.iter().any(|(usual, _)| usual == name));
     let parts = items(&kind["oneOf"]).chain([kind]);
     let all = parts.flat_map(|part| items(&part["enum"]).chain([&part["const"]])).filter_map(Value::as_str);
     html! {
         form #fault .fields {
             label { "Kind" select name="kind" {
-                optgroup label="Usual" { @for (name, keys) in USUAL_KINDS { option data-keys=(keys) { (name) } } }
+                optgroup label="Usual" { @for (name, keys) in COMMON_FAULT_KINDS { option data-keys=(keys) { (name) } } }
                 optgroup label="Others" { @for name in all.filter(|name| !is_usual(name)).collect::<BTreeSet<_>>() { option { (name) } } }
             } }
             label { "Target" select #targets name="target" {} }
@@ -73,29 +73,29 @@ fn fault_form() -> Markup {
     }
 }
 
-pub fn page(site: &Site) -> Response {
-    let Some(job) = site.job() else {
-        let new = html! { a.button.primary href=(link(site, "/edit", &[])) { "New experiment" } };
+pub fn page(app: &WebAppState) -> HttpResponse {
+    let Some(job) = app.latest_run() else {
+        let new = html! { a.button.primary href=(link(app, "/edit", &[])) { "New experiment" } };
         let main =
             html! { (heading("Live", html! {}, new)) p.empty { "Nothing has been started from this page yet." } };
-        return framed(site, "/live", "Live", main);
+        return render_page(app, "/live", "Live", main);
     };
     let main = html! {
         #live data-results=(job.results) {
             header.heading { div { h1 { (job.name) } p #state {} } #actions .actions {} }
             progress #progress max="1" value="0" aria-label="Progress" {}
             p #trouble .message.is-failed role="alert" {}
-            @if job.takes_faults { section #by-hand { h2 { "Faults" } (fault_form()) #faults {} } }
+            @if job.accepts_manual_faults { section #by-hand { h2 { "Faults" } (fault_form()) #faults {} } }
             section { #picture {} #logs {} }
             #output {}
         }
     };
-    framed(site, "/live", &job.name, main)
+    render_page(app, "/live", &job.name, main)
 }
 
 /// A class, and what the exit status means.
-fn meaning(job: &Job, ending: ExitStatus) -> (&'static str, &'static str) {
-    match ending.code() {
+fn describe_exit(job: &ExperimentSubprocess, exit_status: ExitStatus) -> (&'static str, &'static str) {
+    match exit_status.code() {
         Some(0) => ("is-passed", "finished"),
         Some(1) => ("is-failed", "failed"),
         Some(2) => ("is-failed", "could not run"),
@@ -104,9 +104,9 @@ fn meaning(job: &Job, ending: ExitStatus) -> (&'static str, &'static str) {
     }
 }
 
-fn state(job: &Job, ending: Option<ExitStatus>, variant: &str, status: &Value) -> Markup {
-    let (class, word) = match ending {
-        Some(ending) => meaning(job, ending),
+fn status_line(job: &ExperimentSubprocess, exit_status: Option<ExitStatus>, variant: &str, status: &Value) -> Markup {
+    let (class, word) = match exit_status {
+        Some(exit_status) => describe_exit(job, exit_status),
         None if job.is_stopping.get() => ("is-unfinished", "stopping"),
         None => ("is-unfinished", status["state"].as_str().unwrap_or("running")),
     };
@@ -120,18 +120,18 @@ fn state(job: &Job, ending: Option<ExitStatus>, variant: &str, status: &Value) -
     }
 }
 
-fn actions(site: &Site, job: &Job, has_ended: bool, has_results: bool) -> Markup {
+fn actions(app: &WebAppState, job: &ExperimentSubprocess, has_ended: bool, has_results: bool) -> Markup {
     html! {
         @if has_ended {
-            a.button href=(link(site, "/edit", &[("path", &job.experiment)])) { "Edit" }
-            @if has_results { a #report .button.primary href=(link(site, "/report", &[("file", &job.results)])) { "Open the report" } }
+            a.button href=(link(app, "/edit", &[("path", &job.experiment)])) { "Edit" }
+            @if has_results { a #report .button.primary href=(link(app, "/report", &[("file", &job.results)])) { "Open the report" } }
         } @else {
             button #stop { (if job.is_stopping.get() { "Stop at once" } else { "Stop" }) }
         }
     }
 }
 
-fn targets(status: &Value) -> Markup {
+fn target_options(status: &Value) -> Markup {
     let nodes = items(&status["nodes"]).map(|node| text(&node["node"]));
     let groups: BTreeSet<_> = nodes.clone().filter_map(|node| Some(node.rsplit_once('-')?.0)).collect();
     html! {
@@ -141,7 +141,7 @@ fn targets(status: &Value) -> Markup {
     }
 }
 
-fn faults(all: &Value) -> Markup {
+fn faults_table(all: &Value) -> Markup {
     let table = html! {
         table {
             thead { tr { th { "fault" } th { "nodes" } th { "from" } th { "state" } td {} } }
@@ -160,73 +160,79 @@ fn faults(all: &Value) -> Markup {
             } }
         }
     };
-    html! { @if items(all).next().is_some() { (scroller("Faults", table)) } }
+    html! { @if items(all).next().is_some() { (scrollable("Faults", table)) } }
 }
 
 /// The run's status, and its latest faults with their hits.
-async fn inquire(job: &Job) -> Result<(Value, Value)> {
+async fn fetch_status(job: &ExperimentSubprocess) -> Result<(Value, Value)> {
     const MOST: usize = 30;
-    let remote = job.remote()?;
+    let client = job.control_client()?;
     let (status, mut all) =
-        (remote.ask("GET /status", Value::Null).await?, remote.ask("GET /faults", Value::Null).await?);
+        (client.request("GET /status", Value::Null).await?, client.request("GET /faults", Value::Null).await?);
     for fault in all.as_array_mut().into_iter().flatten().rev().take(MOST) {
-        *fault = remote.ask(&format!("GET /faults/{}", fault["number"]), Value::Null).await?;
+        *fault = client.request(&format!("GET /faults/{}", fault["number"]), Value::Null).await?;
     }
     Ok((status, all))
 }
 
 /// What goes into each element of the page, by its id. One that is left out stays as it is.
-pub async fn parts(site: &Site) -> Result<Value> {
-    let job = site.job().context("nothing has been started")?;
+pub async fn page_updates(app: &WebAppState) -> Result<Value> {
+    let job = app.latest_run().context("nothing has been started")?;
     // Asked first, so that the last picture is of the whole run.
-    let ending = job.ending();
-    let (watch, workspace, results) = (job.watch.clone(), site.workspace.clone(), job.results.clone());
-    let (variant, progress, picture, logs) = aside(move || {
-        let mut watch = watch.lock().unwrap_or_else(PoisonError::into_inner);
+    let exit_status = job.exit_status();
+    let (live_view, workspace, results) = (job.live_view.clone(), app.workspace.clone(), job.results.clone());
+    let (variant, progress, picture, logs) = run_blocking(move || {
+        let mut live_view = live_view.lock().unwrap_or_else(PoisonError::into_inner);
         if Path::new(&results).exists() {
-            watch.update(workspace.open(&results)?)?;
+            live_view.update(workspace.open(&results)?)?;
         }
-        Ok((watch.variant.clone(), watch.progress, watch.picture.0.clone(), watch.logs.0.clone()))
+        Ok((live_view.variant.clone(), live_view.progress, live_view.chart.0.clone(), live_view.logs.0.clone()))
     })
     .await?;
-    let (status, all) = inquire(&job).await.unwrap_or_default();
-    let is_amiss = ending.is_some_and(|ending| ending.code() == Some(2));
+    let (status, all) = fetch_status(&job).await.unwrap_or_default();
+    let is_amiss = exit_status.is_some_and(|exit_status| exit_status.code() == Some(2));
     let output = html! {
-        @if ending.is_some() { section { details open[is_amiss] { summary { "What the run printed" } (scroller("Output", html! { pre { (job.output()) } })) } } }
+        @if exit_status.is_some() { section { details open[is_amiss] { summary { "What the run printed" } (scrollable("Output", html! { pre { (job.output()) } })) } } }
     };
     let mut parts = json!({
-        "state": state(&job, ending, &variant, &status).0,
-        "actions": actions(site, &job, ending.is_some(), !variant.is_empty()).0,
+        "state": status_line(&job, exit_status, &variant, &status).0,
+        "actions": actions(app, &job, exit_status.is_some(), !variant.is_empty()).0,
         "picture": if is_amiss && job.is_service && progress == 0.0 { "" } else { &picture },
         "logs": logs,
         "output": output.0,
     });
     if !status.is_null() {
-        (parts["targets"], parts["faults"]) = (targets(&status).0.into(), faults(&all).0.into());
+        (parts["targets"], parts["faults"]) = (target_options(&status).0.into(), faults_table(&all).0.into());
     }
-    Ok(json!({"results": job.results, "ended": ending.is_some(), "progress": progress, "parts": parts}))
+    Ok(json!({"results": job.results, "ended": exit_status.is_some(), "progress": progress, "parts": parts}))
 }
 
-pub async fn start(site: &Site, order: Order) -> Result<Value> {
-    let text = site.workspace.text_of(&order.path)?.with_context(|| format!("there is no {}", order.path))?;
-    site.tool.validate(Path::new(&order.path), &text).await?.map_err(|mistake| anyhow!(mistake))?;
+pub async fn start(app: &WebAppState, run_request: StartRunRequest) -> Result<Value> {
+    let text = app
+        .workspace
+        .read_experiment(&run_request.path)?
+        .with_context(|| format!("there is no {}", run_request.path))?;
+    app.cli.validate(Path::new(&run_request.path), &text).await?.map_err(|error| anyhow!(error))?;
     ensure!(
-        site.running().is_none(),
+        app.active_run().is_none(),
         "another run is going on, and two would spoil each other's figures; stop it under Live"
     );
-    site.job.replace(Some(Rc::new(Job::start(&site.tool, order)?)));
-    Ok(json!({ "next": link(site, "/live", &[]) }))
+    app.latest_run.replace(Some(Rc::new(ExperimentSubprocess::start(&app.cli, run_request)?)));
+    Ok(json!({ "next": link(app, "/live", &[]) }))
 }
 
-fn running(site: &Site) -> Result<Rc<Job>> {
-    site.running().context("no run is going on")
+fn require_active_run(app: &WebAppState) -> Result<Rc<ExperimentSubprocess>> {
+    app.active_run().context("no run is going on")
 }
 
-pub fn stop(site: &Site) -> Result<Value> {
-    running(site)?.stop().map(|()| json!({}))
+pub fn stop(app: &WebAppState) -> Result<Value> {
+    require_active_run(app)?.stop().map(|()| json!({}))
 }
 
-pub async fn trigger(site: &Site, FaultForm { kind, target, length, keys }: FaultForm) -> Result<Value> {
+pub async fn trigger_fault(
+    app: &WebAppState,
+    ManualFaultForm { kind, target, length, keys }: ManualFaultForm,
+) -> Result<Value> {
     let more = format!("keys = {{{keys}}}").parse::<toml::Table>();
     let more =
         more.map_err(|error| anyhow!("write more keys as in loss = \"10%\", peers = \"db\" ({})", error.message()))?;
@@ -236,9 +242,9 @@ pub async fn trigger(site: &Site, FaultForm { kind, target, length, keys }: Faul
             fault[key] = value.trim().into();
         }
     }
-    running(site)?.remote()?.ask("POST /faults", fault).await
+    require_active_run(app)?.control_client()?.request("POST /faults", fault).await
 }
 
-pub async fn lift(site: &Site, number: u32) -> Result<Value> {
-    running(site)?.remote()?.ask(&format!("DELETE /faults/{number}"), Value::Null).await
+pub async fn remove_fault(app: &WebAppState, number: u32) -> Result<Value> {
+    require_active_run(app)?.control_client()?.request(&format!("DELETE /faults/{number}"), Value::Null).await
 }

@@ -1,53 +1,56 @@
 //! SQL on a results file.
 
-use super::{framed, heading, link, token_field};
-use crate::{Site, aside};
+use super::{heading, link, render_page, token_field};
+use crate::{WebAppState, run_blocking};
 use anyhow::{Result, bail, ensure};
 use maud::{Markup, html};
-use proxy::web::{Request, Response};
-use report::html::scroller;
-use results::{ResultsFile, Table, Value};
+use proxy::web::{HttpRequest, HttpResponse};
+use report::html::scrollable;
+use results::{QueryResult, ResultsFile, Value};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-const MOST_SHOWN: usize = 1000;
-const MOST_SAVED: usize = 1_000_000;
-const LONGEST: Duration = Duration::from_secs(20);
+const MAX_SHOWN_ROWS: usize = 1000;
+const MAX_DOWNLOAD_ROWS: usize = 1_000_000;
+const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 /// While it is read, a run cannot write to its file.
-const LONGEST_WHILE_RUNNING: Duration = Duration::from_secs(2);
-const VIEWS: &str = "SELECT v.name, (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)) AS columns
+const QUERY_TIMEOUT_WHILE_RUNNING: Duration = Duration::from_secs(2);
+const VIEWS_SQL: &str = "SELECT v.name, (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)) AS columns
     FROM sqlite_schema AS v WHERE type = 'view' ORDER BY name";
 
 /// One row more than `most` shows that there are more.
-fn query_within(file: &ResultsFile, sql: &str, most: usize, longest: Duration) -> Result<Table> {
+fn query_with_timeout(file: &ResultsFile, sql: &str, max_rows: usize, timeout: Duration) -> Result<QueryResult> {
     let (interrupt, (done, waiting)) = (file.interrupter(), mpsc::channel::<()>());
     let timer =
-        std::thread::spawn(move || (waiting.recv_timeout(longest) == Err(RecvTimeoutError::Timeout)).then(interrupt));
-    let table = file.query_first(sql, most + 1);
+        std::thread::spawn(move || (waiting.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)).then(interrupt));
+    let table = file.query_limited(sql, max_rows + 1);
     drop(done);
     ensure!(
         table.is_ok() || matches!(timer.join(), Ok(None)),
-        "This query takes over {longest:?}; faultload query has no limit."
+        "This query takes over {timeout:?}; faultload query has no limit."
     );
     table
 }
 
-fn download(table: &Table, format: &str) -> Result<Response> {
-    ensure!(table.rows.len() <= MOST_SAVED, "This query gives over {MOST_SAVED} rows; faultload query has no limit.");
+fn download(table: &QueryResult, format: &str) -> Result<HttpResponse> {
+    ensure!(
+        table.rows.len() <= MAX_DOWNLOAD_ROWS,
+        "This query gives over {MAX_DOWNLOAD_ROWS} rows; faultload query has no limit."
+    );
     match format {
-        "csv" => Ok(Response::text(200, String::from_utf8(report::to_csv(table)?)?)),
-        "json" => Ok(Response::json(200, report::to_json(table).into())),
+        "csv" => Ok(HttpResponse::text(200, String::from_utf8(report::to_csv(table)?)?)),
+        "json" => Ok(HttpResponse::json(200, report::to_json(table).into())),
         _ => bail!("There is no such format."),
     }
 }
 
-fn rows(site: &Site, table: &Table, asked: [(&str, &str); 2]) -> Markup {
+fn rows(app: &WebAppState, table: &QueryResult, asked: [(&str, &str); 2]) -> Markup {
     let is_text = |column: usize| table.rows.iter().any(|row| matches!(row[column], Value::Text(_) | Value::Blob(_)));
     let is_numeric: Vec<_> = (0..table.columns.len()).map(|column| !is_text(column)).collect();
     let grid = html! {
         table #rows {
             thead { tr { @for (name, is_numeric) in table.columns.iter().zip(&is_numeric) { th.figure[*is_numeric] scope="col" { (name) } } } }
-            tbody { @for row in table.rows.iter().take(MOST_SHOWN) {
+            tbody { @for row in table.rows.iter().take(MAX_SHOWN_ROWS) {
                 tr { @for (value, is_numeric) in row.iter().zip(&is_numeric) {
                     td.figure[*is_numeric].quiet[*value == Value::Null] { (report::to_cell(value)) }
                 } }
@@ -56,32 +59,36 @@ fn rows(site: &Site, table: &Table, asked: [(&str, &str); 2]) -> Markup {
     };
     html! {
         p.downloads role="status" {
-            b { @match table.rows.len() { 1 => "1 row", all @ ..=MOST_SHOWN => { (all) " rows" }, _ => { "The first " (MOST_SHOWN) " rows" } } }
+            b { @match table.rows.len() { 1 => "1 row", all @ ..=MAX_SHOWN_ROWS => { (all) " rows" }, _ => { "The first " (MAX_SHOWN_ROWS) " rows" } } }
             span { "Download" }
             @for format in ["csv", "json"] {
-                a href=(link(site, "/sql", &[asked[0], asked[1], ("format", format)])) download={"query." (format)} { (format.to_uppercase()) }
+                a href=(link(app, "/sql", &[asked[0], asked[1], ("format", format)])) download={"query." (format)} { (format.to_uppercase()) }
             }
         }
-        (scroller("Rows", grid))
+        (scrollable("Rows", grid))
     }
 }
 
-pub async fn page(site: &Site, request: &Request) -> Result<Response> {
-    let workspace = site.workspace.clone();
+pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
+    let workspace = app.workspace.clone();
     let mut names =
-        aside(move || Ok(Vec::from_iter(workspace.list().results.into_iter().map(|(name, _)| name)))).await?;
-    let Some(chosen) = request.parameter("file").map(String::from).or(names.first().cloned()) else {
+        run_blocking(move || Ok(Vec::from_iter(workspace.list().results.into_iter().map(|(name, _)| name)))).await?;
+    let Some(chosen) = request.query_param("file").map(String::from).or(names.first().cloned()) else {
         let main = html! { (heading("SQL", html! {}, html! {})) p.empty { "There are no results to query yet." } };
-        return Ok(framed(site, "/sql", "SQL", main));
+        return Ok(render_page(app, "/sql", "SQL", main));
     };
     names.extend((!names.contains(&chosen)).then(|| chosen.clone()));
-    let (sql, format) = (request.parameter("sql").unwrap_or("SELECT * FROM summary"), request.parameter("format"));
-    let most = if format.is_some() { MOST_SAVED } else { MOST_SHOWN };
-    let longest = if site.running().is_some_and(|job| job.results == chosen) { LONGEST_WHILE_RUNNING } else { LONGEST };
-    let (workspace, name, query) = (site.workspace.clone(), chosen.clone(), sql.to_owned());
-    let (views, table) = aside(move || {
+    let (sql, format) = (request.query_param("sql").unwrap_or("SELECT * FROM summary"), request.query_param("format"));
+    let max_rows = if format.is_some() { MAX_DOWNLOAD_ROWS } else { MAX_SHOWN_ROWS };
+    let timeout = if app.active_run().is_some_and(|job| job.results == chosen) {
+        QUERY_TIMEOUT_WHILE_RUNNING
+    } else {
+        QUERY_TIMEOUT
+    };
+    let (workspace, name, query) = (app.workspace.clone(), chosen.clone(), sql.to_owned());
+    let (views, table) = run_blocking(move || {
         let file = workspace.open(&name)?;
-        Ok((file.query(VIEWS)?, query_within(&file, &query, most, longest)))
+        Ok((file.query(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
     })
     .await?;
     if let Some(format) = format {
@@ -91,7 +98,7 @@ pub async fn page(site: &Site, request: &Request) -> Result<Response> {
     let main = html! {
         (heading("SQL", html! { "One SELECT, in SQLite's dialect. Ctrl+Enter runs it." }, html! {}))
         form #query action="/sql" {
-            (token_field(site))
+            (token_field(app))
             textarea name="sql" rows="4" aria-label="The query" spellcheck="false" autofocus { "\n" (sql) }
             .fields {
                 label.wide { "Results" select name="file" { @for name in &names { option value=(name) selected[*name == chosen] { (name) } } } }
@@ -99,7 +106,7 @@ pub async fn page(site: &Site, request: &Request) -> Result<Response> {
             }
         }
         @match &table {
-            Ok(table) => (rows(site, table, asked)),
+            Ok(table) => (rows(app, table, asked)),
             // The views are listed below.
             Err(error) => p.message.is-failed role="alert" { (format!("{error:#}").split("; the views are").next().unwrap_or_default()) },
         }
@@ -107,10 +114,10 @@ pub async fn page(site: &Site, request: &Request) -> Result<Response> {
             h2 { "Views" }
             dl.facts { @for row in 0..views.rows.len() {
                 @let name = views.text(row, "name").unwrap_or_default();
-                dt { a href=(link(site, "/sql", &[asked[0], ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
+                dt { a href=(link(app, "/sql", &[asked[0], ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
                 dd.quiet { (views.text(row, "columns").unwrap_or_default()) }
             } }
         }
     };
-    Ok(framed(site, "/sql", "SQL", main))
+    Ok(render_page(app, "/sql", "SQL", main))
 }

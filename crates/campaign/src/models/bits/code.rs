@@ -1,19 +1,23 @@
 //! `code`: one bit of the instruction that is about to be executed. It stays so in memory.
 
-use super::{Flip, name_bits, shot};
-use crate::models::{Aim, Blow, Dice, Shot, Target, Tools};
+use super::{WordBitFlip, format_bits, planned_bit_fault};
+use crate::models::{Dice, FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, TargetThread};
 use anyhow::Result;
-use clock::Instruction;
+use clock::DecodedInstruction;
 
-pub struct Code(pub Tools);
+pub struct CodeFaultModel(pub FaultModelContext);
 
-impl Aim for Code {
-    fn aim(&self, target: &Target, dice: &mut Dice) -> Result<Option<Shot>> {
-        let (spec, instruction) = (&*self.0.spec, Instruction::next_of(target.tracee)?);
-        let bytes = target.tracee.registers.rip..instruction.end();
-        let address = bytes.start + dice.below(instruction.size() as u64);
-        Ok(Flip::in_memory(&bytes, address, spec.bits.count, dice).map(|(flip, bits)| {
-            shot(Blow::Flip(flip), format!("code {} of `{instruction}`", name_bits(bits.into_iter())), spec)
+impl RandomFaultModel for CodeFaultModel {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
+        let bytes = target.tracee.registers.rip..instruction.next_address();
+        let address = bytes.start + rng.below(instruction.size() as u64);
+        Ok(WordBitFlip::in_memory(&bytes, address, spec.bits.count, rng).map(|(flip, bits)| {
+            planned_bit_fault(
+                FaultAction::Flip(flip),
+                format!("code {} of `{instruction}`", format_bits(bits.into_iter())),
+                spec,
+            )
         }))
     }
 }

@@ -1,32 +1,32 @@
 //! Bits of one word, inverted or forced.
 
-use super::name_bits;
+use super::format_bits;
 use crate::models::Dice;
-use crate::run::{Fault, Run, Then};
-use crate::{Persistence, Spec};
+use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use clock::{Clock, Defect, Operand, Storage, Word};
+use clock::{RegisterId, RegisterOperand, StateWord, StuckBits, Translator};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Flip {
-    pub word: Word,
+pub struct WordBitFlip {
+    pub word: StateWord,
     pub bits: u64,
     /// The instruction is executed first, and what it wrote is hit.
     pub afterwards: bool,
 }
 
 /// `first`, and with it up to `count` - 1 others of those `beside` it.
-fn with_others(first: u64, beside: impl Iterator<Item = u64>, count: u32, dice: &mut Dice) -> Vec<u64> {
-    let mut bits = dice.pick(beside.filter(|&bit| bit != first).collect(), count as usize - 1);
+fn pick_bits(first: u64, beside: impl Iterator<Item = u64>, count: u32, rng: &mut Dice) -> Vec<u64> {
+    let mut bits = rng.sample(beside.filter(|&bit| bit != first).collect(), count as usize - 1);
     bits.push(first);
     bits
 }
 
-impl Flip {
+impl WordBitFlip {
     /// `None` unless the bits lie in one word.
-    pub fn of(places: impl Iterator<Item = (Word, u32)>, afterwards: bool) -> Option<Self> {
+    pub fn from_bits(places: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
         let flips = places.map(|(word, bit)| Some(Self { word, bits: 1 << bit, afterwards }));
         let joined = |one: Option<Self>, other: Option<Self>| {
             one.zip(other)
@@ -37,20 +37,21 @@ impl Flip {
     }
 
     /// Around one bit of an operand. Also gives the bits' names.
-    pub fn in_register(operand: &Operand, first: u16, count: u32, dice: &mut Dice) -> Option<(Self, String)> {
+    pub fn in_register(operand: &RegisterOperand, first: u16, count: u32, rng: &mut Dice) -> Option<(Self, String)> {
         let beside = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
-        let bits = with_others(first.into(), beside, count, dice);
-        let flip = Self::of(bits.iter().map(|&bit| Word::of_register(operand.storage, bit as u16)), false)?;
-        Some((flip, name_bits(bits.iter().map(|&bit| operand.number_of(bit as u16).into()))))
+        let bits = pick_bits(first.into(), beside, count, rng);
+        let flip =
+            Self::from_bits(bits.iter().map(|&bit| StateWord::for_register_bit(operand.storage, bit as u16)), false)?;
+        Some((flip, format_bits(bits.iter().map(|&bit| operand.bit_number(bit as u16).into()))))
     }
 
     /// Around one bit of the byte at `address`, within `range`. Also gives the bits, counted from the range's start.
-    pub fn in_memory(range: &Range<u64>, address: u64, count: u32, dice: &mut Dice) -> Option<(Self, Vec<u64>)> {
+    pub fn in_memory(range: &Range<u64>, address: u64, count: u32, rng: &mut Dice) -> Option<(Self, Vec<u64>)> {
         let [start, end] =
             [range.start.max(address & !7), range.end.min((address | 7) + 1)].map(|end| end - range.start);
-        let first = 8 * (address - range.start) + dice.below(8);
-        let bits = with_others(first, 8 * start..8 * end, count, dice);
-        Some((Self::of(bits.iter().map(|&bit| Word::of_memory(range.start, bit)), false)?, bits))
+        let first = 8 * (address - range.start) + rng.below(8);
+        let bits = pick_bits(first, 8 * start..8 * end, count, rng);
+        Some((Self::from_bits(bits.iter().map(|&bit| StateWord::for_memory_bit(range.start, bit)), false)?, bits))
     }
 
     pub fn corrupt(self, word: u64, stuck_at: Option<bool>) -> u64 {
@@ -68,38 +69,38 @@ pub(super) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
 
 /// A flip as it happens in a run.
 #[derive(Clone)]
-pub struct Upset {
-    flip: Flip,
+pub struct ActiveBitFlip {
+    flip: WordBitFlip,
     stuck_at: Option<bool>,
     is_permanent: bool,
 }
 
-impl Upset {
-    pub fn new(flip: Flip, spec: &Spec) -> Self {
-        Self { flip, stuck_at: spec.bits.stuck_at, is_permanent: spec.persistence == Some(Persistence::Permanent) }
+impl ActiveBitFlip {
+    pub fn new(flip: WordBitFlip, spec: &CampaignSpec) -> Self {
+        Self { flip, stuck_at: spec.bits.stuck_at, is_permanent: spec.persistence == Some(FaultPersistence::Permanent) }
     }
 }
 
-impl Fault for Upset {
-    fn act(&mut self, run: &mut Run, clock: &mut Clock) -> Result<Then> {
+impl ExactFaultHook for ActiveBitFlip {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
         if std::mem::take(&mut self.flip.afterwards) {
-            return Ok(Then::after(1, run));
+            return Ok(FaultContinuation::after(1, run));
         }
-        let Flip { word, bits, .. } = self.flip;
+        let WordBitFlip { word, bits, .. } = self.flip;
         // When an intermittent fault comes again, its memory may be gone.
-        if matches!(word, Word::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
-            return Ok(Then::Done);
+        if matches!(word, StateWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
+            return Ok(FaultContinuation::Done);
         }
-        let [old, value] = word.change(&mut run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
-        run.evidence.had_chance = true;
-        run.evidence.applied |= old != value || self.is_permanent;
-        if let Word::Memory(address) = word {
-            run.note_poke(clock, address..address + 8)?;
+        let [old, value] = word.modify(&mut run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
+        run.effects.reached = true;
+        run.effects.applied |= old != value || self.is_permanent;
+        if let StateWord::Memory(address) = word {
+            run.record_memory_write(translator, address..address + 8)?;
         }
-        if self.is_permanent && word != Word::Register(Storage::ProgramCounter, 0) {
-            clock.set_defect(&mut run.reading, Some(Defect { word, bits, value }));
+        if self.is_permanent && word != StateWord::Register(RegisterId::ProgramCounter, 0) {
+            translator.set_stuck_bits(&mut run.translator_state, Some(StuckBits { word, mask: bits, value }));
         }
-        Ok(Then::Done)
+        Ok(FaultContinuation::Done)
     }
 }
 
@@ -114,11 +115,11 @@ mod tests {
 
         #[test]
         fn several_bits_stay_in_their_range_and_their_word(start in 0u64..32, length in 1u64..20, count in 1u32..=64, id: u64) {
-            let (range, dice) = (start..start + length, &mut Dice::new(1, id));
-            let address = start + dice.below(length);
-            let (flip, bits) = Flip::in_memory(&range, address, count, dice).unwrap();
+            let (range, rng) = (start..start + length, &mut Dice::new(1, id));
+            let address = start + rng.below(length);
+            let (flip, bits) = WordBitFlip::in_memory(&range, address, count, rng).unwrap();
             let room = range.clone().filter(|byte| byte / 8 == address / 8).count() as u32 * 8;
-            prop_assert_eq!((flip.word, flip.bits.count_ones()), (Word::Memory(address & !7), count.min(room)));
+            prop_assert_eq!((flip.word, flip.bits.count_ones()), (StateWord::Memory(address & !7), count.min(room)));
             prop_assert!(bits.iter().all(|bit| bit / 8 < length) && bits.iter().any(|bit| start + bit / 8 == address));
         }
     }

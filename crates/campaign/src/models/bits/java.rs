@@ -1,14 +1,14 @@
 //! Finds the heap of a HotSpot virtual machine, by the table of its own structures that it exports for debuggers.
 
-use linux::elf::Elf;
+use linux::elf::ElfFile;
 use linux::tracee::Tracee;
 use std::ops::Range;
 use std::rc::Rc;
 
-pub const TABLE: &str = "gHotSpotVMStructs";
+pub const VM_STRUCTS_SYMBOL: &str = "gHotSpotVMStructs";
 
 /// `None` until the machine has made it.
-pub fn heap(tracee: &Tracee, loaded: &[(Rc<Elf>, u64)]) -> Option<Range<u64>> {
+pub fn find_heap(tracee: &Tracee, loaded: &[(Rc<ElfFile>, u64)]) -> Option<Range<u64>> {
     let word = |address: u64| tracee.read_words(address).ok().map(|[word]| word);
     let exported = |name: &str| {
         word(loaded.iter().find_map(|(elf, shift)| {
@@ -23,7 +23,7 @@ pub fn heap(tracee: &Tracee, loaded: &[(Rc<Elf>, u64)]) -> Option<Range<u64>> {
     });
     let (class, field, offset, address) = (class?, field?, offset?, address?);
     let text = |pointer: u64| tracee.read_string(word(pointer)?).ok();
-    let entries = (exported(TABLE)?..).step_by(stride.filter(|&stride| stride > 0)? as usize);
+    let entries = (exported(VM_STRUCTS_SYMBOL)?..).step_by(stride.filter(|&stride| stride > 0)? as usize);
     let entries: Vec<_> = entries.map_while(|entry| Some((entry, text(entry + class)?))).collect();
     let look_up = |wanted_class: &str, wanted_field: &str, column: u64| {
         let mut of_class = entries.iter().filter(|(_, class)| class == wanted_class.as_bytes());

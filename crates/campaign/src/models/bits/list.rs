@@ -1,31 +1,34 @@
 //! `--faults`: the user's own list of bit faults, each at an instruction or at a call of a function.
 
-use super::{Flip, shot};
-use crate::models::{Blow, Files, Listed, Listing, ModelName, Tools, Walk, scope};
-use crate::run::{Ending, Progress, Run};
-use crate::stacks::Stacks;
-use crate::{Persistence, objects};
+use super::{WordBitFlip, planned_bit_fault};
+use crate::backtrace::Backtracer;
+use crate::models::{
+    EnumeratedFaultModel, FaultAction, FaultListing, FaultModelContext, FaultModelName, ListedFault, LoadedObjectPaths,
+    scope,
+};
+use crate::run::{AdvanceOutcome, ExactRun, Termination};
+use crate::{FaultPersistence, objects};
 use anyhow::{Context, Result, bail, ensure};
-use clock::{Clock, Instruction, Operand, Sites, Storage, Until, Word};
-use linux::elf::Kind;
+use clock::{DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator};
+use linux::elf::ElfSymbolKind;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
-const MOST_MIB: u64 = 64;
+const MAX_FILE_MIB: u64 = 64;
 const EXAMPLES: &str = "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
 
 /// Takes what rows say of a bit fault too, so that they can be fed back.
-static FAULT: LazyLock<Regex> = LazyLock::new(|| {
+static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     let place = r"(?:(?:stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
     let bits = r"(?i: +bits? +(?<bits>[0-9]+(?: *, *[0-9]+)*)(?: +(?<when>before|after))?)";
     Regex::new(&format!(r"^{place}{bits}(?: +(?:of +)?`.*`| +\(.*\))?$")).expect("the pattern is valid")
 });
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct FaultListEntry {
     line: u64,
     /// Without one, `count` is the number of instructions before the fault.
     function: Option<String>,
@@ -38,7 +41,7 @@ pub struct Entry {
     afterwards: bool,
 }
 
-fn number(text: &str) -> Option<u64> {
+fn parse_number(text: &str) -> Option<u64> {
     match text.to_lowercase().strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
         // That ending is what a data frame gives the whole numbers of a column with gaps.
@@ -47,13 +50,13 @@ fn number(text: &str) -> Option<u64> {
 }
 
 /// A CSV file with the columns `fault`, and `instruction` or `function` and `hit`.
-pub fn read_fault_list(path: &Path) -> Result<Vec<Entry>> {
-    input::read_text(path, MOST_MIB)
+pub fn read_fault_list(path: &Path) -> Result<Vec<FaultListEntry>> {
+    input::read_text(path, MAX_FILE_MIB)
         .and_then(|text| parse(&text))
         .with_context(|| format!("--faults {}", path.display()))
 }
 
-fn parse(text: &str) -> Result<Vec<Entry>> {
+fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
     // Without the space it is a spreadsheet's error, such as `#N/A`, and must not pass for a comment.
     let lines = text.lines();
     let text =
@@ -78,7 +81,11 @@ fn parse(text: &str) -> Result<Vec<Entry>> {
                 record.iter().skip(names.len()).all(str::is_empty),
                 "too many cells; put quotes around a list of bits"
             );
-            Entry::new(line, [cell("instruction"), cell("function"), cell("hit")], cell("fault").unwrap_or_default())
+            FaultListEntry::new(
+                line,
+                [cell("instruction"), cell("function"), cell("hit")],
+                cell("fault").unwrap_or_default(),
+            )
         };
         entry().with_context(|| format!("line {line}"))
     };
@@ -87,9 +94,9 @@ fn parse(text: &str) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-impl Entry {
+impl FaultListEntry {
     fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
-        let whole = |text: &str| number(text).with_context(|| format!("{text} is not a whole number"));
+        let whole = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
         let (function, count) = match (instruction, function) {
             (Some(instruction), _) => (None, whole(instruction)?),
             (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), whole)?),
@@ -97,7 +104,8 @@ impl Entry {
         };
         ensure!(function.is_none() || count > 0, "hits count from 1");
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        let parts = FAULT.captures(&text).with_context(|| format!("`{text}` is not a fault, such as {EXAMPLES}"))?;
+        let parts =
+            FAULT_PATTERN.captures(&text).with_context(|| format!("`{text}` is not a fault, such as {EXAMPLES}"))?;
         let bits = parts["bits"].split(',').map(|bit| bit.trim().parse().context("no word has so many bits"));
         Ok(Self {
             line,
@@ -112,110 +120,125 @@ impl Entry {
     }
 }
 
-pub struct List(pub Tools);
+pub struct FaultListModel(pub FaultModelContext);
 
-impl List {
+impl FaultListModel {
     /// For a run that stands at the entry's moment.
-    fn aim(&self, entry: &Entry, run: &Run) -> Result<Listed> {
+    fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
         let (spec, place) = (&*self.0.spec, entry.place.to_lowercase());
-        let (model, places): (_, Vec<_>) = match Operand::named(&place).filter(|_| entry.offset == 0) {
+        let (model, places): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
             Some(operand) => {
                 ensure!(
-                    operand.storage != Storage::ProgramCounter || spec.persistence != Some(Persistence::Permanent),
+                    operand.storage != RegisterId::ProgramCounter
+                        || spec.persistence != Some(FaultPersistence::Permanent),
                     "a bit of the program counter cannot be stuck for good"
                 );
                 let find = |&wanted: &u16| {
-                    let bit = operand.bits.iter().find(|&&bit| operand.number_of(bit) == wanted);
-                    Ok(Word::of_register(
+                    let bit = operand.bits.iter().find(|&&bit| operand.bit_number(bit) == wanted);
+                    Ok(StateWord::for_register_bit(
                         operand.storage,
                         *bit.with_context(|| format!("{place} has no bit {wanted}"))?,
                     ))
                 };
-                (ModelName::Reg, entry.bits.iter().map(find).collect::<Result<_>>()?)
+                (FaultModelName::Reg, entry.bits.iter().map(find).collect::<Result<_>>()?)
             }
             None => {
-                let (model, address, size) = self.memory(entry, run)?;
+                let (model, address, size) = self.resolve_memory(entry, run)?;
                 let is_inside = |&bit: &u16| entry.offset.saturating_add(u64::from(bit) / 8) < size;
                 ensure!(entry.bits.iter().all(is_inside), "{} has only {size} bytes", entry.place);
                 let address = address.wrapping_add(entry.offset);
                 let last = address.wrapping_add(entry.bits.iter().max().map_or(0, |bit| u64::from(bit / 8)));
                 ensure!(run.tracee.peek(last, &mut [0])? == 1, "there is no memory at {last:#x} at that moment");
-                (model, entry.bits.iter().map(|&bit| Word::of_memory(address, bit.into())).collect())
+                (model, entry.bits.iter().map(|&bit| StateWord::for_memory_bit(address, bit.into())).collect())
             }
         };
-        let flip =
-            Flip::of(places.into_iter(), entry.afterwards).context("its bits must lie in one aligned 64-bit word")?;
-        let mut shot = shot(Blow::Flip(flip), entry.text.clone(), spec);
-        shot.label.model = Some(model);
-        Ok(Listed { moment: run.instructions(), shot })
+        let flip = WordBitFlip::from_bits(places.into_iter(), entry.afterwards)
+            .context("its bits must lie in one aligned 64-bit word")?;
+        let mut planned = planned_bit_fault(FaultAction::Flip(flip), entry.text.clone(), spec);
+        planned.label.model = Some(model);
+        Ok(ListedFault { moment: run.instructions(), fault: planned })
     }
 
     /// The model, address and size of a place that is no register.
-    fn memory(&self, entry: &Entry, run: &Run) -> Result<(ModelName, u64, u64)> {
+    fn resolve_memory(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<(FaultModelName, u64, u64)> {
         if entry.place.eq_ignore_ascii_case("code") {
-            return Ok((ModelName::Code, run.tracee.registers.rip, Instruction::next_of(&run.tracee)?.size() as u64));
+            return Ok((
+                FaultModelName::Code,
+                run.tracee.registers.rip,
+                DecodedInstruction::decode_next(&run.tracee)?.size() as u64,
+            ));
         }
-        if let Some(address) = number(&entry.place) {
-            return Ok((ModelName::Mem, address, u64::MAX));
+        if let Some(address) = parse_number(&entry.place) {
+            return Ok((FaultModelName::Mem, address, u64::MAX));
         }
-        let loaded = self.0.objects.all_loaded(&linux::maps::of(run.tracee.pid())?);
+        let loaded = self.0.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);
         let data = || {
             let all = loaded.iter().flat_map(|(elf, shift)| elf.symbols.iter().map(move |symbol| (symbol, *shift)));
-            all.filter(|(symbol, _)| symbol.kind == Kind::Data)
+            all.filter(|(symbol, _)| symbol.kind == ElfSymbolKind::Data)
         };
-        let Some((symbol, shift)) = data().find(|(symbol, _)| objects::is_called(symbol, &entry.place)) else {
-            let near = input::suggest(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
+        let Some((symbol, shift)) = data().find(|(symbol, _)| objects::matches_name(symbol, &entry.place)) else {
+            let near = input::did_you_mean(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
             bail!("{} is no register or variable; {}", entry.place, near.unwrap_or(format!("write {EXAMPLES}")));
         };
-        Ok((ModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
+        Ok((FaultModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
     }
 }
 
-impl Walk for List {
-    fn sites(&self) -> Sites {
+impl EnumeratedFaultModel for FaultListModel {
+    fn sites(&self) -> FaultSiteFilter {
         let functions: std::collections::BTreeSet<_> =
             self.0.spec.bits.list.iter().filter_map(|entry| entry.function.clone()).collect();
-        scope::entries(&self.0.objects, move |symbol| functions.iter().any(|name| objects::is_whole(symbol, name)))
+        scope::function_entry_sites(&self.0.objects, move |symbol| {
+            functions.iter().any(|name| objects::is_entry_point_named(symbol, name))
+        })
     }
 
-    fn list(&self, run: &mut Run, clock: &mut Clock, files: &Files) -> Result<(Listing, Ending)> {
+    fn list_faults(
+        &self,
+        run: &mut ExactRun,
+        translator: &mut Translator,
+        files: &LoadedObjectPaths,
+    ) -> Result<(FaultListing, Termination)> {
         let entries = &self.0.spec.bits.list;
-        let at_line = |entry: &Entry| format!("--faults: line {}", entry.line);
+        let at_line = |entry: &FaultListEntry| format!("--faults: line {}", entry.line);
         // By function, and then by when they come.
         let mut waiting = BTreeMap::<Option<&str>, BTreeMap<u64, Vec<usize>>>::new();
         for (index, entry) in entries.iter().enumerate() {
             let function = entry.function.as_deref();
             if let Some(name) = function.filter(|_| !waiting.contains_key(&function)) {
-                scope::check_function(name, files, &self.0.objects, false).with_context(|| at_line(entry))?;
+                scope::validate_function(name, files, &self.0.objects, false).with_context(|| at_line(entry))?;
             }
             waiting.entry(function).or_default().entry(entry.count).or_default().push(index);
         }
         let (mut found, mut hits, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
-        let mut stacks = (run.images, Stacks::new(&self.0.objects));
-        let ending = loop {
+        let mut stacks = (run.exec_count, Backtracer::new(&self.0.objects));
+        let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
-            if let Progress::Ended(ending) = run.advance(clock, Until { site, ..Until::instructions(instructions) })? {
-                break ending;
+            if let AdvanceOutcome::Ended(termination) =
+                run.advance(translator, StopCondition { site, ..StopCondition::instructions(instructions) })?
+            {
+                break termination;
             }
             let mut due = Vec::new();
             if run.instructions() == instructions {
                 due.push((None, instructions));
             } else {
                 site += 1;
-                if stacks.0 != run.images {
-                    stacks = (run.images, Stacks::new(&self.0.objects));
+                if stacks.0 != run.exec_count {
+                    stacks = (run.exec_count, Backtracer::new(&self.0.objects));
                 }
                 let frame = stacks.1.locate(&run.tracee, run.tracee.registers.rip)?;
-                for &name in waiting.keys().flatten().filter(|name| self.0.objects.starts_function(&frame, name)) {
+                for &name in waiting.keys().flatten().filter(|name| self.0.objects.is_function_entry(&frame, name)) {
                     due.push((Some(name), *hits.entry(name).and_modify(|hits| *hits += 1).or_insert(1)));
                 }
             }
             for index in due.into_iter().filter_map(|(name, count)| waiting.get_mut(&name)?.remove(&count)).flatten() {
-                found.insert(index, self.aim(&entries[index], run).with_context(|| at_line(&entries[index]))?);
+                found
+                    .insert(index, self.resolve_entry(&entries[index], run).with_context(|| at_line(&entries[index]))?);
             }
         };
-        if let (Some((_, entry)), Ending::Exit(_)) =
-            (entries.iter().enumerate().find(|(index, _)| !found.contains_key(index)), ending)
+        if let (Some((_, entry)), Termination::Exit(_)) =
+            (entries.iter().enumerate().find(|(index, _)| !found.contains_key(index)), termination)
         {
             let reach = match entry.function.as_deref() {
                 Some(name) => format!("calls {name} only {} times", hits.get(name).unwrap_or(&0)),
@@ -223,7 +246,7 @@ impl Walk for List {
             };
             bail!("{}: the golden run {reach}", at_line(entry));
         }
-        Ok((Listing { faults: found.into_values().collect(), ..Listing::default() }, ending))
+        Ok((FaultListing { faults: found.into_values().collect(), ..FaultListing::default() }, termination))
     }
 }
 
@@ -232,7 +255,7 @@ mod tests {
     use super::*;
 
     fn summary(text: &str) -> Vec<String> {
-        let line = |it: &Entry| {
+        let line = |it: &FaultListEntry| {
             format!("{:?} {} {}+{} {:?} {}", it.function, it.count, it.place, it.offset, it.bits, it.afterwards)
         };
         parse(text).unwrap().iter().map(line).collect()

@@ -1,27 +1,27 @@
 //! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
 
-use super::{Flip, shot};
-use crate::models::{Aim, Blow, Dice, Shot, Target, Tools};
+use super::{WordBitFlip, planned_bit_fault};
+use crate::models::{Dice, FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, TargetThread};
 use anyhow::Result;
-use clock::{Access, Instruction, Operand};
+use clock::{DecodedInstruction, OperandAccess, RegisterOperand};
 
-pub struct Reg(pub Tools);
+pub struct RegisterFaultModel(pub FaultModelContext);
 
-impl Aim for Reg {
+impl RandomFaultModel for RegisterFaultModel {
     fn needs_operands(&self) -> bool {
         !self.0.spec.bits.program_counter
     }
 
-    fn aim(&self, target: &Target, dice: &mut Dice) -> Result<Option<Shot>> {
-        let (spec, instruction) = (&*self.0.spec, Instruction::next_of(target.tracee)?);
+    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
         let mut operands = instruction.operands();
-        operands.extend(spec.bits.program_counter.then(Operand::program_counter));
-        Ok(dice.among(&operands, |operand| operand.bits.len() as u64).and_then(|(operand, index)| {
-            let (flip, bits) = Flip::in_register(operand, operand.bits[index as usize], spec.bits.count, dice)?;
-            let afterwards = operand.access == Access::Write;
+        operands.extend(spec.bits.program_counter.then(RegisterOperand::program_counter));
+        Ok(rng.choose_weighted(&operands, |operand| operand.bits.len() as u64).and_then(|(operand, index)| {
+            let (flip, bits) = WordBitFlip::in_register(operand, operand.bits[index as usize], spec.bits.count, rng)?;
+            let afterwards = operand.access == OperandAccess::Write;
             let description =
                 format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
-            Some(shot(Blow::Flip(Flip { afterwards, ..flip }), description, spec))
+            Some(planned_bit_fault(FaultAction::Flip(WordBitFlip { afterwards, ..flip }), description, spec))
         }))
     }
 }

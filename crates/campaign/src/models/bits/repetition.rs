@@ -1,39 +1,43 @@
 //! Bit faults that come more than once in a run.
 
-use crate::models::{Aim, Dice, Target};
-use crate::run::{Fault, Run, Then};
-use crate::{Persistence, Spec};
+use crate::models::{Dice, RandomFaultModel, TargetThread};
+use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use clock::{Clock, Until};
+use clock::{StopCondition, Translator};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 /// Into how many intervals the golden run falls, unless `--every` says.
-const INTERVALS: u64 = 100;
+const DEFAULT_INTERVALS: u64 = 100;
 
 /// The same fault again and again, until the run is as long as the golden one.
-struct Intermittent<F> {
-    fresh: F,
+struct IntermittentFault<F> {
+    prototype: F,
     current: Option<F>,
-    every: u64,
+    interval: u64,
     end: u64,
 }
 
 /// The fault, made intermittent if the campaign asks for that.
-pub fn recurring<F: Fault + Clone + 'static>(fault: F, spec: &Spec, golden_length: u64) -> Box<dyn Fault> {
-    if spec.persistence != Some(Persistence::Intermittent) {
+pub fn with_persistence<F: ExactFaultHook + Clone + 'static>(
+    fault: F,
+    spec: &CampaignSpec,
+    golden_length: u64,
+) -> Box<dyn ExactFaultHook> {
+    if spec.persistence != Some(FaultPersistence::Intermittent) {
         return Box::new(fault);
     }
-    let every = spec.bits.every.unwrap_or(golden_length.div_ceil(INTERVALS));
-    Box::new(Intermittent { fresh: fault, current: None, every, end: golden_length })
+    let every = spec.bits.every.unwrap_or(golden_length.div_ceil(DEFAULT_INTERVALS));
+    Box::new(IntermittentFault { prototype: fault, current: None, interval: every, end: golden_length })
 }
 
-impl<F: Fault + Clone> Fault for Intermittent<F> {
-    fn act(&mut self, run: &mut Run, clock: &mut Clock) -> Result<Then> {
-        Ok(match self.current.get_or_insert_with(|| self.fresh.clone()).act(run, clock)? {
-            Then::Done if run.instructions().saturating_add(self.every) < self.end => {
+impl<F: ExactFaultHook + Clone> ExactFaultHook for IntermittentFault<F> {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+        Ok(match self.current.get_or_insert_with(|| self.prototype.clone()).on_trigger(run, translator)? {
+            FaultContinuation::Done if run.instructions().saturating_add(self.interval) < self.end => {
                 self.current = None;
-                Then::after(self.every, run)
+                FaultContinuation::after(self.interval, run)
             }
             other => other,
         })
@@ -41,31 +45,39 @@ impl<F: Fault + Clone> Fault for Intermittent<F> {
 }
 
 /// `--per-run`: each later fault is aimed in the run as the earlier ones have left it.
-pub struct Series {
-    pub current: Option<Box<dyn Fault>>,
+pub struct FaultSequence {
+    pub current: Option<Box<dyn ExactFaultHook>>,
     /// The numbers of the sites to come, in order.
-    pub later: VecDeque<u64>,
-    pub model: Rc<dyn Aim>,
-    pub dice: Dice,
-    pub spec: Rc<Spec>,
+    pub remaining_sites: VecDeque<u64>,
+    pub model: Rc<dyn RandomFaultModel>,
+    pub rng: Dice,
+    pub spec: Rc<CampaignSpec>,
 }
 
-impl Fault for Series {
-    fn act(&mut self, run: &mut Run, clock: &mut Clock) -> Result<Then> {
+impl ExactFaultHook for FaultSequence {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
         if self.current.is_none() {
-            let mappings = linux::maps::of(run.tracee.pid())?;
-            let target = Target { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
-            if let Some(shot) = self.model.aim(&target, &mut self.dice)? {
-                run.evidence.sequel += &format!("; at {}, {}", run.instructions(), shot.label.fault);
-                self.current = Some(shot.blow.fault(&self.spec, 0)?);
+            let mappings = linux::maps::read(run.tracee.pid())?;
+            let target = TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
+            if let Some(planned) = self.model.choose_fault(&target, &mut self.rng)? {
+                run.effects.description_suffix += &format!("; at {}, {}", run.instructions(), planned.label.fault);
+                self.current = Some(planned.action.instantiate(&self.spec, 0)?);
             }
         }
-        Ok(match self.current.as_mut().map_or(Ok(Then::Done), |fault| fault.act(run, clock))? {
-            Then::Done => {
-                self.current = None;
-                self.later.pop_front().map_or(Then::Done, |site| Then::Again(Until::site(site)))
-            }
-            other => other,
-        })
+        Ok(
+            match self
+                .current
+                .as_mut()
+                .map_or(Ok(FaultContinuation::Done), |fault| fault.on_trigger(run, translator))?
+            {
+                FaultContinuation::Done => {
+                    self.current = None;
+                    self.remaining_sites.pop_front().map_or(FaultContinuation::Done, |site| {
+                        FaultContinuation::TriggerAgain(StopCondition::site(site))
+                    })
+                }
+                other => other,
+            },
+        )
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// Calls that do one job. Naming any of them means them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Family {
+pub enum SyscallFamily {
     Read,
     Write,
     Open,
@@ -52,7 +52,7 @@ pub enum Family {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Type {
+pub enum SyscallParameterType {
     Descriptor,
     Path,
     Pointer,
@@ -60,17 +60,17 @@ pub enum Type {
     Int,
 }
 
-pub struct Signature {
+pub struct SyscallSignature {
     pub number: i64,
-    pub family: Family,
+    pub family: SyscallFamily,
     /// Their names, which also tell their types.
     parameters: &'static str,
 }
 
-use Family::*;
+use SyscallFamily::*;
 
 #[rustfmt::skip]
-const TABLE: &[(Family, &[(i64, &str)])] = &[
+const SYSCALL_TABLE: &[(SyscallFamily, &[(i64, &str)])] = &[
     (Read, &[
         (SYS_read, "fd buffer count"), (SYS_pread64, "fd buffer count offset"), (SYS_readv, "fd iov iovcnt"),
         (SYS_preadv, "fd iov iovcnt offset"), (SYS_preadv2, "fd iov iovcnt offset _ flags"),
@@ -157,14 +157,14 @@ const TABLE: &[(Family, &[(i64, &str)])] = &[
 
 /// What the C library or a manual calls some of them.
 #[rustfmt::skip]
-const ALIASES: &[(&str, Family)] = &[
+const ALIASES: &[(&str, SyscallFamily)] = &[
     ("pread", Read), ("recv", Read), ("pwrite", Write), ("send", Write), ("fstatat", Stat), ("getdents", List),
     ("exec", Exec), ("wait", Wait), ("waitpid", Wait), ("sleep", Sleep), ("clone3", Spawn), ("sync", Sync),
 ];
 
-pub fn all() -> impl Iterator<Item = Signature> {
-    TABLE.iter().flat_map(|&(family, calls)| {
-        calls.iter().map(move |&(number, parameters)| Signature { number, family, parameters })
+pub fn all() -> impl Iterator<Item = SyscallSignature> {
+    SYSCALL_TABLE.iter().flat_map(|&(family, calls)| {
+        calls.iter().map(move |&(number, parameters)| SyscallSignature { number, family, parameters })
     })
 }
 
@@ -173,21 +173,22 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 /// None if the name is unknown.
-pub fn families_named(name: &str) -> Vec<Family> {
+pub fn families_named(name: &str) -> Vec<SyscallFamily> {
     let name = name.to_lowercase();
-    let is_named = |call: &Signature| call.name() == name || (name == "io" && (call.family as u8) < Descriptor as u8);
+    let is_named =
+        |call: &SyscallSignature| call.name() == name || (name == "io" && (call.family as u8) < Descriptor as u8);
     let aliased = ALIASES.iter().filter(|(alias, _)| *alias == name).map(|&(_, family)| family);
     all().filter(is_named).map(|call| call.family).chain(aliased).collect()
 }
 
-impl Family {
+impl SyscallFamily {
     pub fn numbers(self) -> Vec<i64> {
         all().filter(|call| call.family == self).map(|call| call.number).collect()
     }
 }
 
-impl Signature {
-    pub fn of(number: i64) -> Option<Self> {
+impl SyscallSignature {
+    pub fn from_number(number: i64) -> Option<Self> {
         all().find(|call| call.number == number)
     }
 
@@ -200,20 +201,22 @@ impl Signature {
     }
 
     /// Each with its position.
-    pub fn parameters(&self) -> impl Iterator<Item = (usize, &'static str, Type)> {
+    pub fn parameters(&self) -> impl Iterator<Item = (usize, &'static str, SyscallParameterType)> {
         let named = self.parameters.split_whitespace().enumerate().filter(|(_, name)| *name != "_");
-        named.map(|(index, name)| (index, name, type_of(name)))
+        named.map(|(index, name)| (index, name, parameter_type(name)))
     }
 }
 
-fn type_of(name: &str) -> Type {
+fn parameter_type(name: &str) -> SyscallParameterType {
     match name.rsplit('_').next().unwrap_or(name) {
-        "fd" | "dirfd" => Type::Descriptor,
-        "path" | "target" | "name" => Type::Path,
-        "count" | "length" | "offset" | "argument" => Type::Size,
-        "buffer" | "iov" | "address" | "message" | "at" | "time" | "left" | "set" | "action" => Type::Pointer,
-        "arguments" | "environment" => Type::Pointer,
-        _ => Type::Int,
+        "fd" | "dirfd" => SyscallParameterType::Descriptor,
+        "path" | "target" | "name" => SyscallParameterType::Path,
+        "count" | "length" | "offset" | "argument" => SyscallParameterType::Size,
+        "buffer" | "iov" | "address" | "message" | "at" | "time" | "left" | "set" | "action" => {
+            SyscallParameterType::Pointer
+        }
+        "arguments" | "environment" => SyscallParameterType::Pointer,
+        _ => SyscallParameterType::Int,
     }
 }
 

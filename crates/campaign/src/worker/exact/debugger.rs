@@ -1,10 +1,10 @@
 //! Lets gdb drive a faulted run over its remote protocol. The run stays in the sandbox, and gdb outside.
 
-use super::injector::Injector;
-use crate::plan::Order;
-use crate::run::{Ending, Progress, Run};
+use super::injector::ExactModeInjector;
+use crate::plan::InjectionRequest;
+use crate::run::{AdvanceOutcome, ExactRun, Termination};
 use anyhow::{Error, Result, anyhow, bail};
-use clock::{Clock, Until};
+use clock::{StopCondition, Translator};
 use gdbstub::common::Signal;
 use gdbstub::conn::ConnectionExt;
 use gdbstub::stub::run_blocking::{BlockingEventLoop, Event, WaitForStopReasonError};
@@ -21,43 +21,43 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-type StopReason = SingleThreadStopReason<u64>;
+type GdbStopReason = SingleThreadStopReason<u64>;
 
 /// gdb's order of the general registers, as numbers in the instruction encoding.
-const GENERAL: [usize; 16] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15];
+const GDB_REGISTER_ORDER: [usize; 16] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15];
 const INT3: u8 = 0xcc;
 /// Instructions between two looks for Ctrl-C.
-const SLICE: u64 = 50_000_000;
+const INTERRUPT_POLL_INSTRUCTIONS: u64 = 50_000_000;
 
-struct Session<'a> {
-    clock: &'a mut Clock,
-    run: Run,
+struct GdbServerSession<'a> {
+    translator: &'a mut Translator,
+    run: ExactRun,
     stepping: bool,
-    first_stop: Option<StopReason>,
+    first_stop: Option<GdbStopReason>,
     /// Shown to gdb first, and carried out when it goes on.
-    fatal: Option<Signal>,
+    fatal_signal: Option<Signal>,
     /// With the bytes that they replace.
     breakpoints: FxHashMap<u64, u8>,
 }
 
-pub fn serve(injector: &mut Injector, order: &Order) -> Result<()> {
+pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<()> {
     let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let (mut run, aimed) = injector
-        .approach(order)?
-        .or_else(|missed| bail!("fault {} was not injected: {}", order.id, missed.row.fault))?;
-    injector.arm(&mut run, &aimed)?;
-    let mut session = Session {
-        clock: &mut injector.clocks[order.model],
+    let (mut run, resolved) = injector
+        .advance_to_fault(request)?
+        .or_else(|missed| bail!("fault {} was not injected: {}", request.id, missed.row.fault))?;
+    injector.arm(&mut run, &resolved)?;
+    let mut session = GdbServerSession {
+        translator: &mut injector.translators[request.model],
         run,
         stepping: false,
         first_stop: None,
-        fatal: None,
+        fatal_signal: None,
         breakpoints: FxHashMap::default(),
     };
     // The fault does what comes before the instruction. If that ends the run, gdb is shown the signal when it goes on.
-    session.first_stop = session.go_on(0)?;
-    match GdbStub::new(Link { socket: listener.accept()?.0, unsent: Vec::new(), early: None })
-        .run_blocking::<Session>(&mut session)
+    session.first_stop = session.run_for(0)?;
+    match GdbStub::new(GdbConnection { socket: listener.accept()?.0, unsent: Vec::new(), peeked: None })
+        .run_blocking::<GdbServerSession>(&mut session)
     {
         Err(error) if error.is_target_error() => {
             Err(error.into_target_error().unwrap_or(anyhow!("the debugger failed")))
@@ -77,43 +77,45 @@ fn gdb_signal(number: i32) -> Signal {
     }
 }
 
-impl Session<'_> {
+impl GdbServerSession<'_> {
     /// Runs for a while. `None` if there is nothing to tell yet.
-    fn go_on(&mut self, instructions: u64) -> Result<Option<StopReason>> {
-        if let Some(reason) = self.first_stop.take().or(self.fatal.map(StopReason::Terminated)) {
+    fn run_for(&mut self, instructions: u64) -> Result<Option<GdbStopReason>> {
+        if let Some(reason) = self.first_stop.take().or(self.fatal_signal.map(GdbStopReason::Terminated)) {
             return Ok(Some(reason));
         }
-        let until = Until::instructions(self.run.instructions() + instructions);
-        let Progress::Ended(ending) = self.run.advance(self.clock, until)? else {
-            return Ok(self.stepping.then_some(StopReason::DoneStep));
+        let until = StopCondition::instructions(self.run.instructions() + instructions);
+        let AdvanceOutcome::Ended(termination) = self.run.advance(self.translator, until)? else {
+            return Ok(self.stepping.then_some(GdbStopReason::DoneStep));
         };
         let rip = &mut self.run.tracee.registers.rip;
-        Ok(Some(match ending {
-            Ending::Signal { number: libc::SIGTRAP, .. } if self.breakpoints.contains_key(&rip.wrapping_sub(1)) => {
+        Ok(Some(match termination {
+            Termination::Signal { number: libc::SIGTRAP, .. }
+                if self.breakpoints.contains_key(&rip.wrapping_sub(1)) =>
+            {
                 *rip -= 1;
-                StopReason::SwBreak(())
+                GdbStopReason::SwBreak(())
             }
-            Ending::Exit(status) => StopReason::Exited(status),
-            Ending::Signal { number, .. } => StopReason::Signal(*self.fatal.insert(gdb_signal(number))),
-            Ending::Hang(_) | Ending::Unsupported(_) => StopReason::Terminated(Signal::SIGKILL),
+            Termination::Exit(status) => GdbStopReason::Exited(status),
+            Termination::Signal { number, .. } => GdbStopReason::Signal(*self.fatal_signal.insert(gdb_signal(number))),
+            Termination::Hang(_) | Termination::Unsupported(_) => GdbStopReason::Terminated(Signal::SIGKILL),
         }))
     }
 
     /// What is written may be code.
     fn poke(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
         self.run.tracee.poke(address, bytes)?;
-        self.run.note_poke(self.clock, address..address + bytes.len() as u64).map_err(TargetError::Fatal)
+        self.run.record_memory_write(self.translator, address..address + bytes.len() as u64).map_err(TargetError::Fatal)
     }
 }
 
 /// The library's own connection for this kind of socket can't look ahead, which Ctrl-C needs.
-struct Link {
+struct GdbConnection {
     socket: UnixStream,
     unsent: Vec<u8>,
-    early: Option<u8>,
+    peeked: Option<u8>,
 }
 
-impl gdbstub::conn::Connection for Link {
+impl gdbstub::conn::Connection for GdbConnection {
     type Error = io::Error;
 
     fn write(&mut self, byte: u8) -> io::Result<()> {
@@ -126,50 +128,50 @@ impl gdbstub::conn::Connection for Link {
     }
 }
 
-impl ConnectionExt for Link {
+impl ConnectionExt for GdbConnection {
     fn read(&mut self) -> io::Result<u8> {
         let mut byte = [0];
-        self.early.take().map_or_else(|| self.socket.read_exact(&mut byte).map(|()| byte[0]), Ok)
+        self.peeked.take().map_or_else(|| self.socket.read_exact(&mut byte).map(|()| byte[0]), Ok)
     }
 
     fn peek(&mut self) -> io::Result<Option<u8>> {
         self.socket.set_nonblocking(true)?;
         let next = ConnectionExt::read(self);
         self.socket.set_nonblocking(false)?;
-        self.early = match next {
+        self.peeked = match next {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             next => Some(next?),
         };
-        Ok(self.early)
+        Ok(self.peeked)
     }
 }
 
-impl BlockingEventLoop for Session<'_> {
+impl BlockingEventLoop for GdbServerSession<'_> {
     type Target = Self;
-    type Connection = Link;
-    type StopReason = StopReason;
+    type Connection = GdbConnection;
+    type StopReason = GdbStopReason;
 
     fn wait_for_stop_reason(
         session: &mut Self,
-        link: &mut Link,
-    ) -> Result<Event<StopReason>, WaitForStopReasonError<Error, io::Error>> {
+        connection: &mut GdbConnection,
+    ) -> Result<Event<GdbStopReason>, WaitForStopReasonError<Error, io::Error>> {
         loop {
-            let instructions = if session.stepping { 1 } else { SLICE };
-            if let Some(reason) = session.go_on(instructions).map_err(WaitForStopReasonError::Target)? {
+            let instructions = if session.stepping { 1 } else { INTERRUPT_POLL_INSTRUCTIONS };
+            if let Some(reason) = session.run_for(instructions).map_err(WaitForStopReasonError::Target)? {
                 return Ok(Event::TargetStopped(reason));
             }
-            if link.peek().map_err(WaitForStopReasonError::Connection)?.is_some() {
-                return link.read().map(Event::IncomingData).map_err(WaitForStopReasonError::Connection);
+            if connection.peek().map_err(WaitForStopReasonError::Connection)?.is_some() {
+                return connection.read().map(Event::IncomingData).map_err(WaitForStopReasonError::Connection);
             }
         }
     }
 
-    fn on_interrupt(_: &mut Self) -> Result<Option<StopReason>> {
-        Ok(Some(StopReason::Signal(Signal::SIGINT)))
+    fn on_interrupt(_: &mut Self) -> Result<Option<GdbStopReason>> {
+        Ok(Some(GdbStopReason::Signal(Signal::SIGINT)))
     }
 }
 
-impl Target for Session<'_> {
+impl Target for GdbServerSession<'_> {
     type Arch = X86_64_SSE;
     type Error = Error;
 
@@ -186,11 +188,11 @@ impl Target for Session<'_> {
     }
 }
 
-impl SingleThreadBase for Session<'_> {
+impl SingleThreadBase for GdbServerSession<'_> {
     fn read_registers(&mut self, shown: &mut X86_64CoreRegs) -> TargetResult<(), Self> {
         let (mut real, vectors) =
-            (self.run.tracee.registers.visible(), self.run.tracee.vector_state().map_err(TargetError::Fatal)?);
-        shown.regs = GENERAL.map(|number| *real.general(number));
+            (self.run.tracee.registers.normalized(), self.run.tracee.vector_state().map_err(TargetError::Fatal)?);
+        shown.regs = GDB_REGISTER_ORDER.map(|number| *real.general_mut(number));
         (shown.rip, shown.eflags, shown.segments.cs, shown.segments.ss) =
             (real.rip, real.flags as u32, real.cs as u32, real.ss as u32);
         // The `fxsave` area has a row of control words, one with mxcsr, then eight x87 and sixteen SSE registers.
@@ -203,7 +205,10 @@ impl SingleThreadBase for Session<'_> {
 
     fn write_registers(&mut self, wanted: &X86_64CoreRegs) -> TargetResult<(), Self> {
         let tracee = &mut self.run.tracee;
-        GENERAL.into_iter().zip(wanted.regs).for_each(|(number, value)| *tracee.registers.general(number) = value);
+        GDB_REGISTER_ORDER
+            .into_iter()
+            .zip(wanted.regs)
+            .for_each(|(number, value)| *tracee.registers.general_mut(number) = value);
         (tracee.registers.rip, tracee.registers.flags) = (wanted.rip, wanted.eflags.into());
         let mut vectors = tracee.vector_state().map_err(TargetError::Fatal)?;
         for (index, value) in wanted.xmm.iter().flat_map(|register| register.to_le_bytes()).enumerate() {
@@ -225,7 +230,7 @@ impl SingleThreadBase for Session<'_> {
     }
 }
 
-impl SingleThreadResume for Session<'_> {
+impl SingleThreadResume for GdbServerSession<'_> {
     fn resume(&mut self, _: Option<Signal>) -> Result<()> {
         self.stepping = false;
         Ok(())
@@ -236,20 +241,20 @@ impl SingleThreadResume for Session<'_> {
     }
 }
 
-impl SingleThreadSingleStep for Session<'_> {
+impl SingleThreadSingleStep for GdbServerSession<'_> {
     fn step(&mut self, _: Option<Signal>) -> Result<()> {
         self.stepping = true;
         Ok(())
     }
 }
 
-impl Breakpoints for Session<'_> {
+impl Breakpoints for GdbServerSession<'_> {
     fn support_sw_breakpoint(&mut self) -> Option<SwBreakpointOps<'_, Self>> {
         Some(self)
     }
 }
 
-impl SwBreakpoint for Session<'_> {
+impl SwBreakpoint for GdbServerSession<'_> {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
         let mut original = [0];
         self.read_addrs(address, &mut original)?;
@@ -262,14 +267,14 @@ impl SwBreakpoint for Session<'_> {
     }
 }
 
-impl Auxv for Session<'_> {
+impl Auxv for GdbServerSession<'_> {
     /// From this gdb learns where the program and its libraries were loaded.
-    fn get_auxv(&self, offset: u64, length: usize, room: &mut [u8]) -> TargetResult<usize, Self> {
+    fn get_auxv(&self, offset: u64, length: usize, buffer: &mut [u8]) -> TargetResult<usize, Self> {
         let vector = std::fs::read(format!("/proc/{}/auxv", self.run.tracee.pid()))?;
         // The vDSO is gone, though the kernel's own copy of the vector still names it.
         let entries =
             vector.as_chunks::<16>().0.iter().filter(|entry| !entry.starts_with(&libc::AT_SYSINFO_EHDR.to_ne_bytes()));
         let wanted: Vec<u8> = entries.flatten().skip(offset as usize).take(length).copied().collect();
-        Ok(Read::read(&mut &wanted[..], room)?)
+        Ok(Read::read(&mut &wanted[..], buffer)?)
     }
 }

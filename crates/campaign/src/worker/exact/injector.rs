@@ -4,192 +4,231 @@
 //! compared with an unharmed twin, leaps over what cannot feel the fault, and otherwise runs on natively. The plain way
 //! is a run of its own, all under the clock.
 
-use super::atlas::Atlas;
-use super::budget::{Budget, WINDOW};
-use super::leaps::{Arrival, Experience, Leaper};
-use super::room::Room;
-use crate::models::{Blow, Dice, Label, Model, Series, Target};
-use crate::plan::Order;
-use crate::run::{Ending, Files, Hang, Progress, Run, Unforkable};
-use crate::stacks::{Frame, Stacks};
-use crate::worker::bench::Bench;
-use crate::worker::protocol::Report;
+use super::budget::{HangBudget, TRANSLATED_WINDOW};
+use super::checkpoints::CheckpointIndex;
+use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
+use super::memory_budget::CheckpointMemoryBudget;
+use crate::backtrace::{Backtracer, CodeLocation};
+use crate::models::{Dice, FaultAction, FaultLabel, FaultModel, FaultSequence, TargetThread};
+use crate::plan::InjectionRequest;
+use crate::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
+use crate::worker::context::WorkerContext;
+use crate::worker::protocol::InjectionReport;
 use anyhow::Result;
-use clock::{Clock, Until};
-use linux::maps::{self, Mapping};
+use clock::{StopCondition, Translator};
+use linux::maps::{self, MemoryMapping};
 use linux::process;
-use results::{Outcome, Route};
+use results::{ExecutionRoute, InjectionOutcome};
 
 /// What an atlas costs, in golden runs and in instructions besides.
-const ATLAS_COST: (u64, u64) = (6, 200_000_000);
+const CHECKPOINT_INDEX_COST: (u64, u64) = (6, 200_000_000);
 
 /// So many are sure to pay for those runs.
-const MANY_FAULTS: u64 = 500;
+const LARGE_CAMPAIGN_FAULTS: u64 = 500;
 
-pub struct Injector {
-    pub bench: Bench,
+pub struct ExactModeInjector {
+    pub context: WorkerContext,
     /// Each model has a clock of its own, which counts its sites.
-    pub clocks: Vec<Clock>,
-    pub budget: Budget,
+    pub translators: Vec<Translator>,
+    pub budget: HangBudget,
     /// Then two runs cannot go side by side, as they share the worker's network.
     pub binds_address: bool,
     /// With the model and the moment that it stands at.
-    pilot: Option<(Run, usize, u64)>,
+    template: Option<(ExactRun, usize, u64)>,
     /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
-    atlases: Vec<Guide>,
+    checkpoint_indexes: Vec<CheckpointIndexState>,
     /// For each of them.
-    room: Room,
+    checkpoint_budget: CheckpointMemoryBudget,
 }
 
-enum Guide {
+enum CheckpointIndexState {
     /// With the instructions that it could have saved.
-    NotYet(u64),
-    Drawn(Atlas, Box<Experience>),
-    Never,
+    Deferred(u64),
+    Built(CheckpointIndex, Box<FastForwardStats>),
+    Unavailable,
 }
 
 /// A fault whose place has been chosen.
-pub struct Aimed<'a> {
-    order: &'a Order,
-    blow: Blow,
+pub struct ResolvedFault<'a> {
+    request: &'a InjectionRequest,
+    action: FaultAction,
     /// For the places of the run's later faults.
-    dice: Dice,
-    mappings: Vec<Mapping>,
+    rng: Dice,
+    mappings: Vec<MemoryMapping>,
     /// As far as it is known before the fault.
-    report: Report,
+    report: InjectionReport,
 }
 
 /// How far a struck run came.
-enum Fate {
+enum FaultedRunResult {
     /// The fault changed nothing, or the run ended before it could.
-    Missed,
+    NotInjected,
     Converged,
     /// With the instructions since the fault, if all were counted.
-    Ended(Ending, Option<u64>),
+    Ended(Termination, Option<u64>),
     /// Natively it took so long that only the clock can tell whether it kept its budget.
     Undecided,
 }
 
-impl Injector {
-    pub fn new(bench: Bench, clocks: Vec<Clock>, budget: Budget, repeats: bool, workers: usize) -> Result<Self> {
-        let can_have_atlas = repeats && Atlas::suits(budget.golden_instructions);
-        let atlases = clocks.iter().map(|_| if can_have_atlas { Guide::NotYet(0) } else { Guide::Never }).collect();
-        let room = Room::new(workers as u64, clocks.len() as u64)?;
-        Ok(Self { bench, clocks, budget, binds_address: false, pilot: None, atlases, room })
+impl ExactModeInjector {
+    pub fn new(
+        context: WorkerContext,
+        translators: Vec<Translator>,
+        budget: HangBudget,
+        repeats: bool,
+        workers: usize,
+    ) -> Result<Self> {
+        let can_checkpoint = repeats && CheckpointIndex::is_worthwhile(budget.golden_instructions);
+        let checkpoint_indexes = translators
+            .iter()
+            .map(|_| if can_checkpoint { CheckpointIndexState::Deferred(0) } else { CheckpointIndexState::Unavailable })
+            .collect();
+        let memory_budget = CheckpointMemoryBudget::new(workers as u64, translators.len() as u64)?;
+        Ok(Self {
+            context,
+            translators,
+            budget,
+            binds_address: false,
+            template: None,
+            checkpoint_indexes,
+            checkpoint_budget: memory_budget,
+        })
     }
 
-    fn draw_atlas_if_due(&mut self, model: usize) -> Result<()> {
-        let golden = (self.bench.judge.golden_ending, self.budget.golden_instructions);
-        let runs =
-            if self.bench.tools.spec.faults.is_none_or(|faults| faults >= MANY_FAULTS) { 0 } else { ATLAS_COST.0 };
-        if matches!(self.atlases[model], Guide::NotYet(wasted) if wasted > runs * golden.1 + ATLAS_COST.1) {
+    fn build_checkpoints_if_due(&mut self, model: usize) -> Result<()> {
+        let golden = (self.context.judge.golden_termination, self.budget.golden_instructions);
+        let runs = if self.context.model_context.spec.faults.is_none_or(|faults| faults >= LARGE_CAMPAIGN_FAULTS) {
+            0
+        } else {
+            CHECKPOINT_INDEX_COST.0
+        };
+        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(wasted) if wasted > runs * golden.1 + CHECKPOINT_INDEX_COST.1)
+        {
             // It may hold a port.
-            self.pilot = None;
-            let atlas = Atlas::draw(&self.bench.launcher, &mut self.clocks[model], golden, self.room.clone())?;
-            self.atlases[model] =
-                atlas.map_or(Guide::Never, |atlas| Guide::Drawn(atlas, Experience::new(self.budget.slowdown).into()));
+            self.template = None;
+            let checkpoints = CheckpointIndex::build(
+                &self.context.launcher,
+                &mut self.translators[model],
+                golden,
+                self.checkpoint_budget.clone(),
+            )?;
+            self.checkpoint_indexes[model] = checkpoints.map_or(CheckpointIndexState::Unavailable, |checkpoints| {
+                CheckpointIndexState::Built(checkpoints, FastForwardStats::new(self.budget.slowdown).into())
+            });
         }
         Ok(())
     }
 
-    pub fn inject_by_fork(&mut self, order: &Order) -> Result<Report> {
-        self.draw_atlas_if_due(order.model)?;
-        let (mut pilot, aimed) = match self.approach(order)? {
+    pub fn inject_by_fork(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.build_checkpoints_if_due(request.model)?;
+        let (mut template, resolved) = match self.advance_to_fault(request)? {
             Ok(found) => found,
             Err(missed) => return Ok(*missed),
         };
-        if pilot.can_fork(&aimed.mappings)? {
-            match self.strike_forks(&mut pilot, &aimed) {
-                Err(error) if error.is::<Unforkable>() => {}
+        if template.can_fork(&resolved.mappings)? {
+            match self.inject_into_fork(&mut template, &resolved) {
+                Err(error) if error.is::<UnforkableError>() => {}
                 report => {
-                    self.pilot = Some((pilot, order.model, order.moment));
+                    self.template = Some((template, request.model, request.moment));
                     return report;
                 }
             }
         }
         // The pilot is a run of its own, and no other is then left to hold a port or share a mapping.
-        let at_fault = pilot.files.copy(true)?;
-        match self.follow_natively(&mut pilot, &aimed, None)? {
-            Fate::Undecided => {
-                drop(pilot);
-                self.inject_plainly(order)
+        let at_fault = template.files.copy(true)?;
+        match self.run_natively(&mut template, &resolved, None)? {
+            FaultedRunResult::Undecided => {
+                drop(template);
+                self.inject_in_fresh_run(request)
             }
-            fate => self.report(&aimed, fate, pilot, &at_fault, Route::Plain),
+            result => self.build_report(&resolved, result, template, &at_fault, ExecutionRoute::Plain),
         }
     }
 
-    pub fn inject_plainly(&mut self, order: &Order) -> Result<Report> {
-        self.pilot = None;
-        let (mut run, aimed) = match self.approach(order)? {
+    pub fn inject_in_fresh_run(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.template = None;
+        let (mut run, resolved) = match self.advance_to_fault(request)? {
             Ok(found) => found,
             Err(missed) => return Ok(*missed),
         };
         let at_fault = run.files.copy(true)?;
-        let fate = self.follow_counting(&mut run, &aimed)?;
-        self.report(&aimed, fate, run, &at_fault, Route::Plain)
+        let result = self.run_translated(&mut run, &resolved)?;
+        self.build_report(&resolved, result, run, &at_fault, ExecutionRoute::Plain)
     }
 
     /// Brings the pilot, or a new one, to a fault's moment and aims. If there is nothing to hit, gives the report.
-    pub fn approach<'a>(&mut self, order: &'a Order) -> Result<Result<(Run, Aimed<'a>), Box<Report>>> {
-        let (bench, clock) = (&self.bench, &mut self.clocks[order.model]);
-        let mut run = match self.pilot.take().filter(|&(_, model, at)| model == order.model && at <= order.moment) {
-            Some((pilot, ..)) => pilot,
-            None => bench.launcher.start(clock, None)?,
+    pub fn advance_to_fault<'a>(
+        &mut self,
+        request: &'a InjectionRequest,
+    ) -> Result<Result<(ExactRun, ResolvedFault<'a>), Box<InjectionReport>>> {
+        let (context, translator) = (&self.context, &mut self.translators[request.model]);
+        let mut run =
+            match self.template.take().filter(|&(_, model, at)| model == request.model && at <= request.moment) {
+                Some((template, ..)) => template,
+                None => context.launcher.start(translator, None)?,
+            };
+        let missed =
+            |why: &str| context.blank_report(request, FaultLabel { fault: why.into(), ..FaultLabel::default() });
+        let until = if request.fault.is_some() {
+            StopCondition::instructions(request.moment)
+        } else {
+            StopCondition::site(request.moment)
         };
-        let missed = |why: &str| bench.blank_report(order, Label { fault: why.into(), ..Label::default() });
-        let until = if order.shot.is_some() { Until::instructions(order.moment) } else { Until::site(order.moment) };
-        if run.advance(clock, until)? != Progress::Reached {
+        if run.advance(translator, until)? != AdvanceOutcome::Reached {
             return Ok(Err(missed("the run ended before the fault's moment").into()));
         }
-        let (mappings, mut dice) = (maps::of(run.tracee.pid())?, Dice::for_place(bench.tools.spec.seed, order.id));
-        let shot = match &bench.models[order.model] {
-            Model::Random(model) => model
-                .aim(&Target { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base }, &mut dice)?,
-            _ => order.shot.clone(),
+        let (mappings, mut rng) =
+            (maps::read(run.tracee.pid())?, Dice::for_location(context.model_context.spec.seed, request.id));
+        let planned = match &context.models[request.model] {
+            FaultModel::Random(model) => model.choose_fault(
+                &TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base },
+                &mut rng,
+            )?,
+            _ => request.fault.clone(),
         };
-        let (label, blow) = shot.map(|shot| (shot.label, shot.blow)).unzip();
+        let (label, action) = planned.map(|planned| (planned.label, planned.action)).unzip();
         let mut report =
-            label.map_or_else(|| missed("nothing to hit at this moment"), |label| bench.blank_report(order, label));
+            label.map_or_else(|| missed("nothing to hit at this moment"), |label| context.blank_report(request, label));
         report.row.instruction = Some(run.instructions());
         report.frames = match report.row.call {
-            Some(_) => Stacks::new(&bench.tools.objects).backtrace(&run.tracee)?,
-            None => vec![Frame::at(run.tracee.registers.rip, &mappings, &bench.tools.objects)],
+            Some(_) => Backtracer::new(&context.model_context.objects).backtrace(&run.tracee)?,
+            None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
         };
-        let Some(blow) = blow else {
-            self.pilot = Some((run, order.model, order.moment));
+        let Some(action) = action else {
+            self.template = Some((run, request.model, request.moment));
             return Ok(Err(report.into()));
         };
-        Ok(Ok((run, Aimed { order, blow, dice, mappings, report })))
+        Ok(Ok((run, ResolvedFault { request, action, rng, mappings, report })))
     }
 
-    fn strike_forks(&mut self, pilot: &mut Run, aimed: &Aimed) -> Result<Report> {
-        let mut run = pilot.fork()?;
-        let mut fate = self.follow_natively(&mut run, aimed, Some(pilot))?;
-        let route = match fate {
-            Fate::Converged | Fate::Ended(..) if run.has_leapt => Route::Leapt,
-            Fate::Converged => Route::Converged,
-            Fate::Ended(_, None) => Route::Native,
-            Fate::Ended(..) | Fate::Missed => Route::Early,
-            Fate::Undecided => {
+    fn inject_into_fork(&mut self, template: &mut ExactRun, resolved: &ResolvedFault) -> Result<InjectionReport> {
+        let mut run = template.fork()?;
+        let mut result = self.run_natively(&mut run, resolved, Some(template))?;
+        let route = match result {
+            FaultedRunResult::Converged | FaultedRunResult::Ended(..) if run.fast_forwarded => ExecutionRoute::Leapt,
+            FaultedRunResult::Converged => ExecutionRoute::Converged,
+            FaultedRunResult::Ended(_, None) => ExecutionRoute::Native,
+            FaultedRunResult::Ended(..) | FaultedRunResult::NotInjected => ExecutionRoute::Early,
+            FaultedRunResult::Undecided => {
                 drop(run);
-                run = pilot.fork()?;
-                fate = self.follow_counting(&mut run, aimed)?;
-                Route::Rerun
+                run = template.fork()?;
+                result = self.run_translated(&mut run, resolved)?;
+                ExecutionRoute::Rerun
             }
         };
-        self.report(aimed, fate, run, &pilot.files, route)
+        self.build_report(resolved, result, run, &template.files, route)
     }
 
     /// Has the fault strike as soon as the run goes on.
-    pub fn arm(&self, run: &mut Run, Aimed { order, blow, dice, .. }: &Aimed) -> Result<()> {
-        let spec = self.bench.tools.spec.clone();
-        let first = blow.fault(&spec, self.budget.golden_instructions)?;
-        run.arm(match self.bench.models[order.model].clone() {
-            Model::Random(model) if !order.later.is_empty() => Box::new(Series {
+    pub fn arm(&self, run: &mut ExactRun, ResolvedFault { request, action, rng, .. }: &ResolvedFault) -> Result<()> {
+        let spec = self.context.model_context.spec.clone();
+        let first = action.instantiate(&spec, self.budget.golden_instructions)?;
+        run.arm(match self.context.models[request.model].clone() {
+            FaultModel::Random(model) if !request.later_moments.is_empty() => Box::new(FaultSequence {
                 current: Some(first),
-                later: order.later.clone().into(),
+                remaining_sites: request.later_moments.clone().into(),
                 model,
-                dice: dice.clone(),
+                rng: rng.clone(),
                 spec,
             }),
             _ => first,
@@ -198,119 +237,150 @@ impl Injector {
     }
 
     /// Starts the budget, and follows the fault for as long as it acts. Gives the run's fate if that settles it.
-    fn strike(&mut self, run: &mut Run, aimed: &Aimed) -> Result<Option<Fate>> {
-        self.arm(run, aimed)?;
-        self.budget.impose_on(run);
+    fn apply_fault(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<Option<FaultedRunResult>> {
+        self.arm(run, resolved)?;
+        self.budget.apply_to(run);
         let (start, budget) = (run.instructions(), self.budget.instructions);
-        let ending = run.follow_fault(&mut self.clocks[aimed.order.model], budget)?;
-        let ending = ending.or((run.instructions() >= budget).then_some(Ending::Hang(Hang::Instructions)));
-        Ok(if run.evidence.applied {
-            ending.map(|ending| Fate::Ended(ending, Some(run.instructions() - start)))
+        let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
+        let termination =
+            termination.or((run.instructions() >= budget).then_some(Termination::Hang(HangReason::Instructions)));
+        Ok(if run.effects.applied {
+            termination.map(|termination| FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
         } else {
-            Some(Fate::Missed)
+            Some(FaultedRunResult::NotInjected)
         })
     }
 
-    fn follow_counting(&mut self, run: &mut Run, aimed: &Aimed) -> Result<Fate> {
+    fn run_translated(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<FaultedRunResult> {
         let start = run.instructions();
-        if let Some(fate) = self.strike(run, aimed)? {
-            return Ok(fate);
+        if let Some(result) = self.apply_fault(run, resolved)? {
+            return Ok(result);
         }
-        let ending = run.finish_counting(&mut self.clocks[aimed.order.model], self.budget.instructions)?;
-        Ok(Fate::Ended(ending, Some(run.instructions() - start)))
+        let termination =
+            run.finish_translated(&mut self.translators[resolved.request.model], self.budget.instructions)?;
+        Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
     }
 
     /// Takes a fork of `pilot`, whose fault is over and which has made no call, as far as the golden run can guide it.
-    fn shorten(&mut self, run: &mut Run, aimed: &Aimed, pilot: &mut Run, window: Until) -> Result<Arrival> {
-        let (clock, guide) = (&mut self.clocks[aimed.order.model], &mut self.atlases[aimed.order.model]);
+    fn try_fast_forward(
+        &mut self,
+        run: &mut ExactRun,
+        resolved: &ResolvedFault,
+        template: &mut ExactRun,
+        window: StopCondition,
+    ) -> Result<FastForwardResult> {
+        let (translator, index_state) =
+            (&mut self.translators[resolved.request.model], &mut self.checkpoint_indexes[resolved.request.model]);
         let mut known = None;
-        if let Guide::Drawn(atlas, _) = guide {
-            let now = atlas.stretch_at(run.instructions());
-            known =
-                run.poked_words(pilot, &aimed.mappings)?.filter(|words| atlas.first_to_touch(now, words) != Some(now));
+        if let CheckpointIndexState::Built(checkpoints, _) = index_state {
+            let now = checkpoints.segment_at(run.instructions());
+            known = run
+                .poked_words(template, &resolved.mappings)?
+                .filter(|words| checkpoints.first_segment_touching(now, words) != Some(now));
         }
         if known.is_none() {
-            if let Progress::Ended(ending) = run.advance(clock, Until { next_call: true, ..window })? {
-                return Ok(Arrival::Ended(ending));
+            if let AdvanceOutcome::Ended(termination) =
+                run.advance(translator, StopCondition { before_syscall: true, ..window })?
+            {
+                return Ok(FastForwardResult::Ended(termination));
             }
-            let (mut twin, until) =
-                (pilot.fork()?, Until { next_call: true, ..Until::instructions(run.instructions()) });
-            if twin.advance(clock, until)? == Progress::Reached {
-                known = run.difference_from(&twin, |_| false)?;
+            let (mut twin, until) = (
+                template.fork()?,
+                StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) },
+            );
+            if twin.advance(translator, until)? == AdvanceOutcome::Reached {
+                known = run.memory_diff(&twin, |_| false)?;
             }
         }
-        match guide {
-            _ if known.as_ref().is_some_and(Vec::is_empty) => return Ok(Arrival::Golden),
-            Guide::Drawn(atlas, experience) => {
-                return Leaper::new(atlas, experience, pilot.instructions()).follow(run, clock, known);
+        match index_state {
+            _ if known.as_ref().is_some_and(Vec::is_empty) => return Ok(FastForwardResult::Converged),
+            CheckpointIndexState::Built(checkpoints, stats) => {
+                return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, known);
             }
-            Guide::NotYet(wasted) => *wasted += self.budget.golden_instructions.saturating_sub(run.instructions()),
-            Guide::Never => {}
+            CheckpointIndexState::Deferred(wasted) => {
+                *wasted += self.budget.golden_instructions.saturating_sub(run.instructions())
+            }
+            CheckpointIndexState::Unavailable => {}
         }
-        Ok(Arrival::Parted)
+        Ok(FastForwardResult::Diverged)
     }
 
-    fn follow_natively(&mut self, run: &mut Run, aimed: &Aimed, pilot: Option<&mut Run>) -> Result<Fate> {
+    fn run_natively(
+        &mut self,
+        run: &mut ExactRun,
+        resolved: &ResolvedFault,
+        template: Option<&mut ExactRun>,
+    ) -> Result<FaultedRunResult> {
         let start = run.instructions();
-        if let Some(fate) = self.strike(run, aimed)? {
-            return Ok(fate);
+        if let Some(result) = self.apply_fault(run, resolved)? {
+            return Ok(result);
         }
         // An instruction that faults is not counted, so a latency of the whole window needs one more.
-        let window = Until::instructions(start + WINDOW + 1);
-        let arrival = match pilot {
-            Some(pilot) if run.has_made_no_call() && !run.has_lurking_fault() => {
-                self.shorten(run, aimed, pilot, window)?
+        let window = StopCondition::instructions(start + TRANSLATED_WINDOW + 1);
+        let arrival = match template {
+            Some(template) if run.has_made_no_syscall() && !run.has_armed_fault() => {
+                self.try_fast_forward(run, resolved, template, window)?
             }
-            _ => Arrival::Parted,
+            _ => FastForwardResult::Diverged,
         };
-        let clock = &mut self.clocks[aimed.order.model];
+        let translator = &mut self.translators[resolved.request.model];
         let progress = match arrival {
-            Arrival::Golden => return Ok(Fate::Converged),
-            Arrival::Ended(ending) => Progress::Ended(ending),
-            Arrival::Parted => run.advance(clock, window)?,
+            FastForwardResult::Converged => return Ok(FaultedRunResult::Converged),
+            FastForwardResult::Ended(termination) => AdvanceOutcome::Ended(termination),
+            FastForwardResult::Diverged => run.advance(translator, window)?,
         };
-        if let Progress::Ended(ending) = progress {
-            return Ok(Fate::Ended(ending, Some(run.instructions() - start)));
+        if let AdvanceOutcome::Ended(termination) = progress {
+            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
         }
-        if self.bench.tools.spec.full_latency {
-            let ending = run.finish_counting(clock, self.budget.instructions)?;
-            return Ok(Fate::Ended(ending, Some(run.instructions() - start)));
+        if self.context.model_context.spec.full_latency {
+            let termination = run.finish_translated(translator, self.budget.instructions)?;
+            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
         }
-        let Some(allowance) = self.budget.allowance(run.instructions()) else {
-            return Ok(Fate::Ended(run.finish_natively(clock)?, None));
+        let Some(allowance) = self.budget.native_allowance(run.instructions()) else {
+            return Ok(FaultedRunResult::Ended(run.finish_natively(translator)?, None));
         };
         let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
-        run.tracee.watch.cpu_limit = Some(before + allowance.golden_ending);
-        let ending = run.finish_natively(clock)?;
-        let allowed =
-            if ending == self.bench.judge.golden_ending { allowance.golden_ending } else { allowance.any_ending };
-        let in_time =
-            ending != Ending::Hang(Hang::Time) && process::cpu_time(pid).is_ok_and(|now| now - before <= allowed);
-        Ok(if in_time { Fate::Ended(ending, None) } else { Fate::Undecided })
+        run.tracee.watchdog.cpu_limit = Some(before + allowance.golden_termination);
+        let termination = run.finish_natively(translator)?;
+        let allowed = if termination == self.context.judge.golden_termination {
+            allowance.golden_termination
+        } else {
+            allowance.any_termination
+        };
+        let in_time = termination != Termination::Hang(HangReason::Time)
+            && process::cpu_time(pid).is_ok_and(|now| now - before <= allowed);
+        Ok(if in_time { FaultedRunResult::Ended(termination, None) } else { FaultedRunResult::Undecided })
     }
 
-    fn report(&self, aimed: &Aimed, fate: Fate, mut run: Run, at_fault: &Files, route: Route) -> Result<Report> {
+    fn build_report(
+        &self,
+        resolved: &ResolvedFault,
+        result: FaultedRunResult,
+        mut run: ExactRun,
+        at_fault: &RunFiles,
+        route: ExecutionRoute,
+    ) -> Result<InjectionReport> {
         let (files, evidence, mut report) =
-            (run.files.clone(), std::mem::take(&mut run.evidence), aimed.report.clone());
-        let denied = run.kernel.denied;
+            (run.files.clone(), std::mem::take(&mut run.effects), resolved.report.clone());
+        let denied = run.kernel.unsupported_feature;
         drop(run);
-        report.row.fault += &evidence.sequel;
+        report.row.fault += &evidence.description_suffix;
         report.row.route = route;
-        match fate {
-            Fate::Missed | Fate::Undecided => report.row.no_effect = evidence.had_chance,
-            Fate::Converged => {
+        match result {
+            FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = evidence.reached,
+            FaultedRunResult::Converged => {
                 (report.row.outcome, report.row.ending) =
-                    (Outcome::Correct, Some(self.bench.judge.golden_ending.to_string()));
+                    (InjectionOutcome::Correct, Some(self.context.judge.golden_termination.to_string()));
             }
-            Fate::Ended(ending, counted) => {
-                self.bench.judge(&mut report, ending, &files, at_fault)?;
+            FaultedRunResult::Ended(termination, counted) => {
+                self.context.judge(&mut report, termination, &files, at_fault)?;
                 if let Some(what) = denied {
-                    report.row.ending = Some(format!("{ending}, after it was denied {what}"));
+                    report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                 }
                 // Of an error that was reported on the way to the usual end, the moment is not known.
-                let has_stopped = matches!(report.row.outcome, Outcome::Crash | Outcome::Detected)
-                    && ending != self.bench.judge.golden_ending;
-                let longest = if self.bench.tools.spec.full_latency { u64::MAX } else { WINDOW };
+                let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)
+                    && termination != self.context.judge.golden_termination;
+                let longest = if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
                 (report.instructions, report.row.latency) =
                     (counted, counted.filter(|&count| count <= longest && has_stopped));
             }

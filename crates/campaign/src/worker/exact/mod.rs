@@ -1,36 +1,40 @@
 //! Exact mode: one process under the instruction clock, in which every fault can be repeated.
 
-mod atlas;
 mod budget;
+mod checkpoints;
 mod debugger;
+mod fast_forward;
 mod injector;
-mod landmarks;
-mod leaps;
-mod room;
-mod spread;
-mod survey;
+mod memory_budget;
+mod profile;
+mod propagation;
+mod sync_points;
 
-use super::Engine;
-use super::protocol::Report;
-use crate::plan::Order;
+use super::InjectionEngine;
+use super::protocol::InjectionReport;
+use crate::plan::InjectionRequest;
 use anyhow::Result;
-use injector::Injector;
-pub(super) use survey::prepare;
+use injector::ExactModeInjector;
+pub(super) use profile::prepare;
 
-impl Engine for Injector {
-    fn inject(&mut self, order: &Order) -> Result<Report> {
-        if self.bench.tools.spec.shortcuts { self.inject_by_fork(order) } else { self.inject_plainly(order) }
+impl InjectionEngine for ExactModeInjector {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        if self.context.model_context.spec.shortcuts {
+            self.inject_by_fork(request)
+        } else {
+            self.inject_in_fresh_run(request)
+        }
     }
 
-    fn replay(&mut self, order: &Order) -> Result<Report> {
-        let mut report = self.inject_plainly(order)?;
-        if report.row.outcome != results::Outcome::NotInjected && !self.binds_address {
-            report.spread = spread::trace(self, order)?;
+    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        let mut report = self.inject_in_fresh_run(request)?;
+        if report.row.outcome != results::InjectionOutcome::NotInjected && !self.binds_address {
+            report.divergences = propagation::find_divergences(self, request)?;
         }
         Ok(report)
     }
 
-    fn debug(&mut self, order: &Order) -> Result<()> {
-        debugger::serve(self, order)
+    fn debug(&mut self, request: &InjectionRequest) -> Result<()> {
+        debugger::serve(self, request)
     }
 }

@@ -1,87 +1,99 @@
 //! Timed mode: a fresh native run for each fault, struck at a seeded moment or in a call that is known by its number.
 
-mod moments;
-mod shortage;
-mod strikes;
-mod survey;
+mod injection;
+mod profile;
+mod resource_limits;
+mod schedule;
 
-use super::Engine;
-use super::bench::Bench;
-use super::protocol::Report;
-use crate::crowd::{Allowance, Crowd, Usage};
-use crate::kernel::Date;
-use crate::models::{Blow, Label};
-use crate::plan::Order;
+use super::InjectionEngine;
+use super::context::WorkerContext;
+use super::protocol::InjectionReport;
+use crate::kernel::VirtualWallClock;
+use crate::models::{FaultAction, FaultLabel};
+use crate::plan::InjectionRequest;
+use crate::timed::{ResourceBudget, ResourceUsage, TimedRun};
 use anyhow::{Result, bail};
-use moments::Moments;
-use results::{Outcome, Route};
+use injection::TimedModeInjection;
+pub(super) use profile::prepare;
+use results::{ExecutionRoute, InjectionOutcome};
+use schedule::InjectionTimeSchedule;
 use std::time::{Duration, Instant};
-use strikes::Strike;
-pub(super) use survey::prepare;
 
 /// How often a fault is tried when the run keeps ending before it. On a busy machine a moment is easily missed.
-const ATTEMPTS_AT_CALL: u32 = 4;
-const ATTEMPTS_AT_MOMENT: u32 = 10;
+const MAX_SYSCALL_ATTEMPTS: u32 = 4;
+const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
 
-struct Injector {
-    bench: Bench,
-    golden: Usage,
+struct TimedModeInjector {
+    context: WorkerContext,
+    golden_usage: ResourceUsage,
     /// The same when it stops at its system calls, as a run does whose fault is in one.
-    traced: Usage,
+    traced_usage: ResourceUsage,
     date_moves: bool,
     cgroup: Option<sandbox::cgroup::Cgroup>,
 }
 
-fn date(moves: bool) -> Date {
-    if moves { Date::Moving { since: Instant::now() } } else { Date::Still }
+fn date_mode(moves: bool) -> VirtualWallClock {
+    if moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
 }
 
-impl Engine for Injector {
-    fn inject(&mut self, order: &Order) -> Result<Report> {
-        if let Some(Blow::Shortage(shortage)) = order.shot.as_ref().map(|shot| &shot.blow) {
-            return self.run_short(order, *shortage);
+impl InjectionEngine for TimedModeInjector {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        if let Some(FaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
+            return self.run_with_limit(request, *limit);
         }
-        let (bench, mut moments, mut attempts) = (&self.bench, Moments::new(order.moment, self.golden.wall_time), 0);
-        let (usual, most) =
-            if order.shot.is_some() { (&self.traced, ATTEMPTS_AT_CALL) } else { (&self.golden, ATTEMPTS_AT_MOMENT) };
-        while attempts < most {
-            let mut strike = Strike::new(bench, order, &mut moments)?;
-            let mut crowd = Crowd::start(&bench.launcher, date(self.date_moves), None, &strike)?;
-            strike.files = Some(crowd.files.clone());
-            let mut allowance = Allowance::beyond(usual, strike.delay());
-            if let Some(timeout) = bench.tools.spec.timeout {
-                (allowance.own_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
+        let (context, mut schedule, mut attempts) =
+            (&self.context, InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time), 0);
+        let (usual, max) = if request.fault.is_some() {
+            (&self.traced_usage, MAX_SYSCALL_ATTEMPTS)
+        } else {
+            (&self.golden_usage, MAX_BIT_FLIP_ATTEMPTS)
+        };
+        while attempts < max {
+            let mut injection = TimedModeInjection::new(context, request, &mut schedule)?;
+            let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
+            injection.files = Some(timed_run.files.clone());
+            let mut allowance = ResourceBudget::from_golden(usual, injection.delay());
+            if let Some(timeout) = context.model_context.spec.timeout {
+                (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
             }
-            let ending = crowd.finish(&allowance, &mut strike)?;
-            let (files, casualty, length) = (crowd.files.clone(), crowd.casualty.take(), crowd.usage.wall_time);
-            drop(crowd);
-            let Some((mut report, at_fault)) = strike.struck else {
-                if !std::mem::take(&mut moments.is_past) {
+            let termination = timed_run.finish(&allowance, &mut injection)?;
+            let (files, casualty, length) =
+                (timed_run.files.clone(), timed_run.first_killed_child.take(), timed_run.usage.wall_time);
+            drop(timed_run);
+            let Some((mut report, at_fault)) = injection.injected else {
+                if !std::mem::take(&mut schedule.is_past) {
                     attempts += 1;
-                    moments.length = length.min(moments.length) * 3 / 4;
+                    schedule.run_duration = length.min(schedule.run_duration) * 3 / 4;
                 }
                 continue;
             };
             if !report.row.no_effect {
-                bench.judge(&mut report, ending, &files, at_fault.as_ref().unwrap_or(&bench.judge.golden.files))?;
+                context.judge(
+                    &mut report,
+                    termination,
+                    &files,
+                    at_fault.as_ref().unwrap_or(&context.judge.golden.files),
+                )?;
             }
-            if let Some(casualty) = casualty.filter(|_| report.row.outcome != Outcome::NotInjected) {
-                report.row.ending = Some(format!("{ending}, after {casualty}"));
+            if let Some(casualty) = casualty.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
+                report.row.ending = Some(format!("{termination}, after {casualty}"));
             }
-            report.row.route = Route::Timed;
+            report.row.route = ExecutionRoute::Timed;
             return Ok(report);
         }
-        let unmet = || Label { fault: "no thread was caught where a fault could hit it".into(), ..Label::default() };
-        let mut report = bench.blank_report(order, order.shot.clone().map_or_else(unmet, |shot| shot.label));
-        report.row.route = Route::Timed;
+        let unmet =
+            || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
+        let mut report =
+            context.blank_report(request, request.fault.clone().map_or_else(unmet, |planned| planned.label));
+        report.row.route = ExecutionRoute::Timed;
         Ok(report)
     }
 
-    fn replay(&mut self, order: &Order) -> Result<Report> {
-        self.inject(order)
+    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.inject(request)
     }
 
-    fn debug(&mut self, _: &Order) -> Result<()> {
+    fn debug(&mut self, _: &InjectionRequest) -> Result<()> {
         bail!("--gdb needs the instruction clock")
     }
 }

@@ -1,22 +1,22 @@
 mod options;
 mod remote;
 
-use super::{Status, complain, expect, origin, print, print_json};
+use super::{CliExitStatus, check_expectations, print, print_error, print_json, provenance};
 use anyhow::{Context, Result};
-use campaign::{Job, Prepared, Shard};
+use campaign::{CampaignJob, CampaignShard, PreparedCampaign};
 use clap::Args;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-pub use options::Options;
-use remote::{Engine, Remote};
-use results::{DEFAULT_VARIANT, Rehearsal, ResultsFile};
+pub use options::CampaignArgs;
+use remote::{ClusterArgs, ClusterSchedulerKind};
+use results::{DEFAULT_VARIANT, ResultsFile, SqlValidator};
 use std::path::PathBuf;
 use std::time::Duration;
 
 /// Injects faults into one unmodified program, and reports how it fails
 #[derive(Args)]
-pub struct Inject {
+pub struct InjectArgs {
     #[command(flatten)]
-    options: Options,
+    options: CampaignArgs,
     /// How many workers [default: one for each core]
     #[arg(short = 'j', value_name = "N")]
     workers: Option<usize>,
@@ -36,91 +36,96 @@ pub struct Inject {
 
     /// Just part I of N of the faults, for `merge`
     #[arg(long, value_name = "I/N", help_heading = "Clusters")]
-    shard: Option<Shard>,
+    shard: Option<CampaignShard>,
     #[command(flatten)]
-    remote: Remote,
+    remote: ClusterArgs,
 }
 
-impl Inject {
-    pub fn run(mut self) -> Result<Status> {
-        check_conditions(&self.expect)?;
-        let is_in_image = self.remote.on == Some(Engine::Kubernetes);
-        let job = Job {
-            spec: if is_in_image { self.options.spec_for_image() } else { self.options.spec() }?,
+impl InjectArgs {
+    pub fn run(mut self) -> Result<CliExitStatus> {
+        validate_expectations(&self.expect)?;
+        let is_in_image = self.remote.on == Some(ClusterSchedulerKind::Kubernetes);
+        let job = CampaignJob {
+            spec: if is_in_image { self.options.to_image_spec() } else { self.options.to_spec() }?,
             shard: self.shard,
             out: self.out,
             overwrite: self.overwrite,
-            joins: false,
+            appends_variant: false,
             workers: self.workers,
             golden_timeout: self.options.golden_timeout(),
             variant: DEFAULT_VARIANT.into(),
         };
         let file = if self.remote.on.is_some() {
-            let facts = origin::of_command();
-            let Some(file) = self.remote.run(job)? else { return Ok(Status::Interrupted) };
-            file.note_facts(file.variant(), &facts).map(|()| file)
+            let facts = provenance::invocation_facts();
+            let Some(file) = self.remote.run(job)? else { return Ok(CliExitStatus::Interrupted) };
+            file.record_facts(file.variant(), &facts).map(|()| file)
         } else {
-            with_progress(job, &origin::facts(None))
+            run_with_progress(job, &provenance::collect_facts(None))
         }?;
-        let (status, summary) = conclude(&file, &self.expect, !self.json, self.shard.is_none())?;
+        let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, self.shard.is_none())?;
         if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }
 }
 
-pub fn check_conditions(conditions: &[String]) -> Result<()> {
+pub fn validate_expectations(conditions: &[String]) -> Result<()> {
     conditions.iter().try_for_each(|condition| {
-        let mistake = || format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\"");
-        Rehearsal::of_campaign()?.expect(condition).map(drop).with_context(mistake)
+        let invalid = || format!("--expect {condition:?} is not a condition on summary, such as \"silent = 0\"");
+        SqlValidator::for_campaign()?.validate_expectation(condition).map(drop).with_context(invalid)
     })
 }
 
 /// Runs a campaign, and [concludes](conclude) it.
-pub fn carry_out(
-    job: Job,
+pub fn run_campaign(
+    job: CampaignJob,
     source: &testbed::ExperimentFile,
     conditions: &[String],
-    prints: bool,
-) -> Result<(Status, serde_json::Value)> {
-    conclude(&with_progress(job, &origin::facts(Some(source)))?, conditions, prints, true)
+    should_print: bool,
+) -> Result<(CliExitStatus, serde_json::Value)> {
+    summarize_campaign(
+        &run_with_progress(job, &provenance::collect_facts(Some(source)))?,
+        conditions,
+        should_print,
+        true,
+    )
 }
 
 /// Gives a campaign's summary as JSON. With `prints` it also shows that to a person. A shard may have injected
 /// nothing, but not a campaign that `is_whole`.
-pub fn conclude(
+pub fn summarize_campaign(
     file: &ResultsFile,
     conditions: &[String],
-    prints: bool,
+    should_print: bool,
     is_whole: bool,
-) -> Result<(Status, serde_json::Value)> {
+) -> Result<(CliExitStatus, serde_json::Value)> {
     let mut summary = report::summary_json(file)?;
-    if prints {
+    if should_print {
         print(report::summary_text(file)?)?;
     }
     let status = if summary["faults"] != summary["planned"] {
-        complain("interrupted; the same command resumes the campaign");
-        Status::Interrupted
+        print_error("interrupted; the same command resumes the campaign");
+        CliExitStatus::Interrupted
     } else if is_whole && summary["faults"] == summary["not_injected"] {
-        complain(
+        print_error(
             "no fault was injected, as none met anything that it could change; try another --region, --in or --stuck-at",
         );
-        Status::CouldNotRun
-    } else if expect(file, conditions, &mut summary)? {
-        Status::Held
+        CliExitStatus::CouldNotRun
+    } else if check_expectations(file, conditions, &mut summary)? {
+        CliExitStatus::Success
     } else {
-        Status::ExpectationFailed
+        CliExitStatus::ExpectationFailed
     };
     Ok((status, summary))
 }
 
-fn with_progress(job: Job, facts: &[(String, String)]) -> Result<ResultsFile> {
+fn run_with_progress(job: CampaignJob, facts: &[(String, String)]) -> Result<ResultsFile> {
     let bar = ProgressBar::new_spinner()
         .with_message("making the golden run")
         .with_finish(indicatif::ProgressFinish::AndClear);
-    let prepared = Prepared::new(job, || bar.enable_steady_tick(Duration::from_millis(200)))?;
-    prepared.file().note_facts(prepared.file().variant(), facts)?;
+    let prepared = PreparedCampaign::new(job, || bar.enable_steady_tick(Duration::from_millis(200)))?;
+    prepared.file().record_facts(prepared.file().variant(), facts)?;
     let (planned, remaining) = (prepared.planned(), prepared.remaining());
     if remaining < planned {
-        let path = report::printable(&prepared.file().path().to_string_lossy());
+        let path = report::escape_control(&prepared.file().path().to_string_lossy());
         bar.suspend(|| eprintln!("resuming {path}, which has {} of {planned} faults", planned - remaining));
     }
     bar.set_style(ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults{msg}")?);

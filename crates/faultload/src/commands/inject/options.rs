@@ -1,7 +1,10 @@
 //! The options of `inject` that bear on its rows.
 
 use anyhow::{Context, Result, ensure};
-use campaign::{BitOptions, CallOptions, Judging, Level, ModelName, Persistence, Pin, Resource, Spec, Text};
+use campaign::{
+    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, CpuLevel, FaultModelName, FaultPersistence,
+    OutputComparisonOptions, ResourceLimitKind, SerializableOsString,
+};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::ffi::OsString;
@@ -9,15 +12,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(Args)]
-pub struct Options {
+pub struct CampaignArgs {
     /// reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
-    #[arg(long, value_name = "M,…", value_delimiter = ',', value_parser = weighted_model)]
-    model: Vec<(ModelName, u32)>,
+    #[arg(long, value_name = "M,…", value_delimiter = ',', value_parser = parse_weighted_model)]
+    model: Vec<(FaultModelName, u32)>,
     /// How many faults [default: 1000, or every site for syscall, call and mutate]
-    #[arg(short = 'n', value_name = "N", value_parser = whole_number, conflicts_with = "margin")]
+    #[arg(short = 'n', value_name = "N", value_parser = parse_whole_number, conflicts_with = "margin")]
     count: Option<u64>,
     /// As many faults as keep each 95% interval within this either way, such as 1%
-    #[arg(long, value_parser = margin)]
+    #[arg(long, value_parser = parse_margin)]
     margin: Option<f64>,
     /// The same seed gives the same faults
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -26,8 +29,8 @@ pub struct Options {
     #[arg(long = "in", value_name = "FUNCTION|OBJECT")]
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
-    #[arg(long, value_parser = named(PERSISTENCES))]
-    persistence: Option<Persistence>,
+    #[arg(long, value_parser = choice_parser(PERSISTENCES))]
+    persistence: Option<FaultPersistence>,
     /// The program's input, the same in every run [default: none]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
@@ -35,54 +38,54 @@ pub struct Options {
     #[arg(long)]
     timed: bool,
     /// Show the program this processor in place of the real one, so that different machines give the same rows
-    #[arg(long, value_name = "LEVEL", value_parser = named(Level::ALL.map(|level| (level.name(), level))))]
-    cpu: Option<Level>,
+    #[arg(long, value_name = "LEVEL", value_parser = choice_parser(CpuLevel::ALL.map(|level| (level.name(), level))))]
+    cpu: Option<CpuLevel>,
 
     /// Where mem faults land [default: stack,heap,static]
-    #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BITS)]
+    #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
     region: Vec<String>,
     /// Let reg faults hit the program counter too
-    #[arg(long, help_heading = BITS)]
+    #[arg(long, help_heading = BIT_FAULTS_HEADING)]
     pc: bool,
     /// Which pins bus faults hit [default: all]
-    #[arg(long, value_delimiter = ',', help_heading = BITS, value_parser = named(Pin::ALL.map(|pin| (pin.name(), pin))))]
-    pins: Vec<Pin>,
+    #[arg(long, value_delimiter = ',', help_heading = BIT_FAULTS_HEADING, value_parser = choice_parser(BusPin::ALL.map(|pin| (pin.name(), pin))))]
+    pins: Vec<BusPin>,
     /// Which resources to find the borderlines of [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = named(Resource::ALL.map(|it| (it.name(), it))))]
-    resources: Vec<Resource>,
+    #[arg(long, value_delimiter = ',', value_parser = choice_parser(ResourceLimitKind::ALL.map(|it| (it.name(), it))))]
+    resources: Vec<ResourceLimitKind>,
     /// How many bits of one word each fault hits
-    #[arg(long, value_name = "N", default_value_t = 1, help_heading = BITS)]
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     bits: u32,
     /// Force the bits to this value, and not to their inverse
-    #[arg(long, value_name = "VALUE", help_heading = BITS, value_parser = named([("0", false), ("1", true)]))]
+    #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING, value_parser = choice_parser([("0", false), ("1", true)]))]
     stuck_at: Option<bool>,
     /// How many faults each run gets
-    #[arg(long, value_name = "N", default_value_t = 1, help_heading = BITS)]
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     per_run: u32,
     /// The instructions between two comings of an intermittent fault [default: a hundredth of the run]
-    #[arg(long, value_name = "N", help_heading = BITS, value_parser = whole_number)]
+    #[arg(long, value_name = "N", help_heading = BIT_FAULTS_HEADING, value_parser = parse_whole_number)]
     every: Option<u64>,
     /// Just the faults of this CSV file, with the columns instruction,fault or function,hit,fault
-    #[arg(long, value_name = "FILE", help_heading = BITS, conflicts_with_all = ["model", "count", "margin"])]
+    #[arg(long, value_name = "FILE", help_heading = BIT_FAULTS_HEADING, conflicts_with_all = ["model", "count", "margin"])]
     faults: Option<PathBuf>,
 
     /// Which system calls (each with its family, or io) or functions [default: all system calls; malloc and its like]
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALLS, value_parser = word)]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word)]
     calls: Vec<String>,
     /// Only calls that are about these files; repeatable
-    #[arg(long, value_name = "GLOB", help_heading = CALLS)]
+    #[arg(long, value_name = "GLOB", help_heading = CALL_FAULTS_HEADING)]
     path: Vec<String>,
     /// Which failures: errors such as ENOSPC, short, delay [default: all that the call can really give]
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALLS, value_parser = word)]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word)]
     errors: Vec<String>,
     /// What a function returns [default: its usual failure, or -1 and 0]
-    #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALLS, value_parser = word, allow_hyphen_values = true)]
+    #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word, allow_hyphen_values = true)]
     returns: Vec<String>,
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
-    #[arg(long, value_name = "TIME", help_heading = CALLS, value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING, value_parser = humantime::parse_duration)]
     delay: Option<Duration>,
     /// Fail the dynamic loader's own calls too
-    #[arg(long, help_heading = CALLS)]
+    #[arg(long, help_heading = CALL_FAULTS_HEADING)]
     loader: bool,
 
     /// Files left out of the results; repeatable
@@ -92,7 +95,7 @@ pub struct Options {
     #[arg(long, value_name = "REGEX", help_heading = "Judging", allow_hyphen_values = true)]
     mask: Vec<String>,
     /// The relative error allowed in printed numbers, such as 1e-9
-    #[arg(long, value_name = "ERROR", help_heading = "Judging", value_parser = share)]
+    #[arg(long, value_name = "ERROR", help_heading = "Judging", value_parser = parse_share)]
     tolerance: Option<f64>,
     /// A shell command that judges results in place of the comparison: exit 0 for right, 1 for wrong
     #[arg(long, value_name = "COMMAND", help_heading = "Judging", conflicts_with_all = ["ignore", "mask", "tolerance"])]
@@ -118,15 +121,15 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-const BITS: &str = "Bit faults";
-const CALLS: &str = "Faults of calls";
-const PERSISTENCES: [(&str, Persistence); 3] = [
-    ("transient", Persistence::Transient),
-    ("intermittent", Persistence::Intermittent),
-    ("permanent", Persistence::Permanent),
+const BIT_FAULTS_HEADING: &str = "Bit faults";
+const CALL_FAULTS_HEADING: &str = "Faults of calls";
+const PERSISTENCES: [(&str, FaultPersistence); 3] = [
+    ("transient", FaultPersistence::Transient),
+    ("intermittent", FaultPersistence::Intermittent),
+    ("permanent", FaultPersistence::Permanent),
 ];
 
-fn named<T: Copy + Send + Sync + 'static, const N: usize>(
+fn choice_parser<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
     let find =
@@ -134,53 +137,57 @@ fn named<T: Copy + Send + Sync + 'static, const N: usize>(
     PossibleValuesParser::new(choices.map(|(name, _)| name)).try_map(find)
 }
 
-fn weighted_model(text: &str) -> Result<(ModelName, u32), String> {
+fn parse_weighted_model(text: &str) -> Result<(FaultModelName, u32), String> {
     let (name, weight) = text.split_once([':', '=']).unwrap_or((text, "1"));
-    let model = ModelName::NAMED.into_iter().find(|model| model.name() == name.trim());
-    let model = model.ok_or(format!("the models are {}", ModelName::NAMED.map(ModelName::name).join(", ")))?;
+    let model = FaultModelName::SELECTABLE.into_iter().find(|model| model.name() == name.trim());
+    let model =
+        model.ok_or(format!("the models are {}", FaultModelName::SELECTABLE.map(FaultModelName::name).join(", ")))?;
     Ok((model, weight.trim().parse().ok().filter(|&weight| weight > 0).ok_or("a weight is a whole number from 1")?))
 }
 
-fn word(text: &str) -> Result<String, &'static str> {
+fn parse_word(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|word| !word.is_empty()).ok_or("it is empty")
 }
 
-fn whole_number(text: &str) -> Result<u64, String> {
+fn parse_whole_number(text: &str) -> Result<u64, String> {
     text.replace([',', '_'], "").parse().map_err(|_| "give a whole number, such as 1000".into())
 }
 
-fn share(text: &str) -> Result<f64, String> {
-    let share = input::share(text).filter(|share| (0.0..1.0).contains(share));
+fn parse_share(text: &str) -> Result<f64, String> {
+    let share = input::parse_fraction(text).filter(|share| (0.0..1.0).contains(share));
     share.ok_or("give a share below 1, such as 1% or 0.01".into())
 }
 
-fn margin(text: &str) -> Result<f64, String> {
-    share(text).ok().filter(|&share| share >= 1e-4).ok_or("give a share from 0.01% to below 100%, such as 1%".into())
+fn parse_margin(text: &str) -> Result<f64, String> {
+    parse_share(text)
+        .ok()
+        .filter(|&share| share >= 1e-4)
+        .ok_or("give a share from 0.01% to below 100%, such as 1%".into())
 }
 
-impl Options {
+impl CampaignArgs {
     pub fn golden_timeout(&self) -> Duration {
         self.golden_timeout.or(self.timeout).unwrap_or(Duration::from_secs(30))
     }
 
     /// For a program whose files are not on this machine.
-    pub fn spec_for_image(&mut self) -> Result<Spec> {
-        let stdin = self.stdin.take().map(Text::new);
-        Ok(Spec { stdin, ..self.spec()? })
+    pub fn to_image_spec(&mut self) -> Result<CampaignSpec> {
+        let stdin = self.stdin.take().map(SerializableOsString::new);
+        Ok(CampaignSpec { stdin, ..self.to_spec()? })
     }
 
-    pub fn spec(&self) -> Result<Spec> {
+    pub fn to_spec(&self) -> Result<CampaignSpec> {
         let mut models = self.model.clone();
         models.sort();
         models.dedup();
         ensure!(models.is_sorted_by(|one, other| one.0 < other.0), "--model gives one model two weights");
         if models.is_empty() {
-            models.push((if self.faults.is_some() { ModelName::List } else { ModelName::Reg }, 1));
+            models.push((if self.faults.is_some() { FaultModelName::List } else { FaultModelName::Reg }, 1));
         }
-        Ok(Spec {
-            command: self.command.iter().map(Text::new).collect(),
-            directory: Text::new(std::env::current_dir().context("the working directory is gone")?),
-            stdin: self.stdin.as_deref().map(campaign::find_input).transpose()?.map(Text::new),
+        Ok(CampaignSpec {
+            command: self.command.iter().map(SerializableOsString::new).collect(),
+            directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
+            stdin: self.stdin.as_deref().map(campaign::find_input).transpose()?.map(SerializableOsString::new),
             variables: Default::default(),
             models,
             faults: self.count.or(self.margin.map(results::faults_for_margin)),
@@ -188,7 +195,7 @@ impl Options {
             scope: self.scope.clone(),
             persistence: self.persistence,
             resources: self.resources.clone(),
-            bits: BitOptions {
+            bits: BitFaultOptions {
                 regions: self.region.clone(),
                 program_counter: self.pc,
                 pins: self.pins.clone(),
@@ -198,7 +205,7 @@ impl Options {
                 every: self.every,
                 list: self.faults.as_deref().map_or(Ok(Vec::new()), campaign::read_fault_list)?,
             },
-            calls: CallOptions {
+            calls: CallFaultOptions {
                 names: self.calls.clone(),
                 paths: self.path.clone(),
                 errors: self.errors.clone(),
@@ -206,7 +213,7 @@ impl Options {
                 loader: self.loader,
                 delay: self.delay,
             },
-            judging: Judging {
+            comparison: OutputComparisonOptions {
                 ignore: self.ignore.clone(),
                 masks: self.mask.clone(),
                 tolerance: self.tolerance,

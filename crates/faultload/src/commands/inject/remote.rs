@@ -1,29 +1,29 @@
 //! A campaign whose shards run on a cluster.
 
-use super::super::complain;
+use super::super::print_error;
 use anyhow::{Context, Result, ensure};
-use campaign::{Collector, Job, MOST_SHARDS};
+use campaign::{CampaignJob, MAX_SHARDS, ShardCollector};
 use clap::{Args, ValueEnum};
-use cluster::jobs::{self, Kubernetes, Progress, Scheduler, Slurm};
+use cluster::jobs::{self, BatchProgress, BatchScheduler, KubernetesScheduler, SlurmScheduler};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use results::ResultsFile;
 use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Engine {
+pub enum ClusterSchedulerKind {
     Slurm,
     Kubernetes,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Clusters")]
-pub struct Remote {
+pub struct ClusterArgs {
     /// Run the shards as tasks there, each with -j workers or one, and merge them
     #[arg(long, value_name = "SCHEDULER", conflicts_with = "shard")]
-    pub on: Option<Engine>,
+    pub on: Option<ClusterSchedulerKind>,
     /// How many tasks
-    #[arg(long, value_name = "N", default_value_t = 16, requires = "on", value_parser = clap::value_parser!(u64).range(1..=MOST_SHARDS))]
+    #[arg(long, value_name = "N", default_value_t = 16, requires = "on", value_parser = clap::value_parser!(u64).range(1..=MAX_SHARDS))]
     shards: u64,
     /// An option for sbatch or kubectl, such as --partition=long or --namespace=lab; repeatable
     #[arg(long, value_name = "OPTION", requires = "on", allow_hyphen_values = true)]
@@ -36,28 +36,29 @@ pub struct Remote {
     job_patch: Option<PathBuf>,
 }
 
-impl Remote {
+impl ClusterArgs {
     /// There is no file if the user interrupts before any task has made the golden run.
-    pub fn run(self, job: Job) -> Result<Option<ResultsFile>> {
+    pub fn run(self, job: CampaignJob) -> Result<Option<ResultsFile>> {
         let workers = job.workers.unwrap_or(1);
-        let job = Job { workers: Some(workers), ..job };
+        let job = CampaignJob { workers: Some(workers), ..job };
         let bar =
             ProgressBar::new_spinner().with_message("making the golden run").with_finish(ProgressFinish::AndClear);
         bar.enable_steady_tick(Duration::from_millis(200));
-        let (campaign, mut scheduler): (_, Box<dyn Scheduler>) = if self.on == Some(Engine::Slurm) {
+        let (campaign, mut scheduler): (_, Box<dyn BatchScheduler>) = if self.on == Some(ClusterSchedulerKind::Slurm) {
             ensure!(self.image.is_none(), "--image is for --on kubernetes; Slurm's tasks use this machine's files");
-            Slurm::check()?;
-            let campaign = Collector::sharing_files(job, self.shards)?;
-            let slurm = Slurm::new(&campaign, workers, self.submit_option)?;
+            SlurmScheduler::check_available()?;
+            let campaign = ShardCollector::with_shared_files(job, self.shards)?;
+            let slurm = SlurmScheduler::new(&campaign, workers, self.submit_option)?;
             (campaign, Box::new(slurm))
         } else {
-            let (campaign, image) = (Collector::without_files(job, self.shards)?, self.image.context("give --image")?);
-            let kubernetes = Kubernetes::new(&campaign, image, workers, self.submit_option, self.job_patch);
+            let (campaign, image) =
+                (ShardCollector::without_shared_files(job, self.shards)?, self.image.context("give --image")?);
+            let kubernetes = KubernetesScheduler::new(&campaign, image, workers, self.submit_option, self.job_patch);
             (campaign, Box::new(kubernetes))
         };
         let counting = ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults; {msg}")?;
         jobs::run(campaign, &mut *scheduler, &mut |progress| match progress {
-            Progress::Standing { faults, running, waiting } => {
+            BatchProgress::Status { faults, running, waiting } => {
                 if let Some((done, all)) = faults {
                     bar.set_style(counting.clone());
                     bar.set_length(all);
@@ -65,7 +66,7 @@ impl Remote {
                 }
                 bar.set_message(format!("{running} tasks running, {waiting} waiting"));
             }
-            Progress::News(line) => bar.suspend(|| complain(&line)),
+            BatchProgress::Announcement(line) => bar.suspend(|| print_error(&line)),
         })
     }
 }

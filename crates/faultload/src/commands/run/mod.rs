@@ -2,22 +2,22 @@ pub mod machine;
 pub mod program;
 mod service;
 
-use super::Status;
+use super::CliExitStatus;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use results::ResultsFile;
 use std::path::{Path, PathBuf};
-use testbed::{ExperimentFile, Variant};
+use testbed::{ExperimentFile, ExperimentVariant};
 
 const DEFAULT_SEED: u64 = 1;
 
 #[derive(Args)]
-pub struct Source {
+pub struct ExperimentFileArgs {
     /// An experiment file, or a directory with experiment.toml
     #[arg(value_name = "EXPERIMENT.toml")]
     experiment: PathBuf,
     /// Give a variable this value in every variant; repeatable
-    #[arg(long, value_name = "VAR=VALUE", value_parser = setting)]
+    #[arg(long, value_name = "VAR=VALUE", value_parser = parse_assignment)]
     set: Vec<(String, String)>,
     /// Just these variants; * stands for any letters
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
@@ -26,9 +26,9 @@ pub struct Source {
 
 /// Runs a service experiment, or a campaign that is kept in a file
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     #[command(flatten)]
-    source: Source,
+    source: ExperimentFileArgs,
     /// The same seed gives the same faults [default: the file's, or 1]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -49,36 +49,36 @@ pub struct Run {
     json: bool,
 }
 
-fn setting(text: &str) -> Result<(String, String)> {
+fn parse_assignment(text: &str) -> Result<(String, String)> {
     text.split_once('=').map(|(name, value)| (name.trim().into(), value.into())).context("write it as VAR=VALUE")
 }
 
-impl Source {
+impl ExperimentFileArgs {
     pub fn load(&self) -> Result<ExperimentFile> {
         let mut file = ExperimentFile::load(&self.experiment, &self.set)?;
-        file.keep_variants(&self.variant).map(|()| file)
+        file.retain_variants(&self.variant).map(|()| file)
     }
 
     /// As if the file held this.
     pub fn load_text(&self, text: &str) -> Result<ExperimentFile> {
-        let mut file = ExperimentFile::of_text(self.experiment.clone(), text, &self.set)?;
-        file.keep_variants(&self.variant).map(|()| file)
+        let mut file = ExperimentFile::from_text(self.experiment.clone(), text, &self.set)?;
+        file.retain_variants(&self.variant).map(|()| file)
     }
 }
 
 /// One run of one variant.
-struct Round<'a> {
+struct VariantRun<'a> {
     /// Its variant's place in the file.
-    index: usize,
-    variant: &'a Variant,
+    variant_index: usize,
+    variant: &'a ExperimentVariant,
     /// In the results.
     name: String,
     /// How much higher its seed is than the first round's.
-    offset: u64,
+    seed_offset: u64,
 }
 
-impl Run {
-    pub fn run(self) -> Result<Status> {
+impl RunArgs {
+    pub fn run(self) -> Result<CliExitStatus> {
         let file = self.source.load()?;
         let (is_machine, is_program) = (file.variants[0].machine().is_some(), file.variants[0].program().is_some());
         let is_campaign = file.variants[0].is_campaign();
@@ -89,14 +89,14 @@ impl Run {
         if is_program { program::run(&self, &file) } else { service::run(&self, &file) }
     }
 
-    fn rounds<'a>(&self, file: &'a ExperimentFile) -> Vec<Round<'a>> {
+    fn variant_runs<'a>(&self, file: &'a ExperimentFile) -> Vec<VariantRun<'a>> {
         let of_offset = |offset: u64| {
             let suffix = if self.repeat > 1 { format!("#{}", offset + 1) } else { String::new() };
-            file.variants.iter().enumerate().map(move |(index, variant)| Round {
-                index,
+            file.variants.iter().enumerate().map(move |(index, variant)| VariantRun {
+                variant_index: index,
                 variant,
                 name: format!("{}{suffix}", variant.name),
-                offset,
+                seed_offset: offset,
             })
         };
         (0..self.repeat).flat_map(of_offset).collect()
@@ -108,7 +108,7 @@ impl Run {
         if self.json || file[0].variants()?.len() < 2 {
             return Ok(());
         }
-        super::print(report::Comparison::of(&mut file, &[], None)?.text())
+        super::print(report::RunComparison::from_files(&mut file, &[], None)?.text())
     }
 
     fn print_json(&self, mut summaries: Vec<serde_json::Value>, rounds: usize) -> Result<()> {

@@ -1,29 +1,29 @@
 //! A campaign that is kept in a file. The keys of `[program]` are read as the options of `inject` are.
 
-use super::super::inject::{self, Options};
-use super::super::{Status, one_line};
-use super::{DEFAULT_SEED, Round, Run};
+use super::super::inject::{self, CampaignArgs};
+use super::super::{CliExitStatus, clap_error_summary};
+use super::{DEFAULT_SEED, RunArgs, VariantRun};
 use anyhow::Result;
-use campaign::{Job, Spec, Text};
+use campaign::{CampaignJob, CampaignSpec, SerializableOsString};
 use clap::error::ContextKind;
 use clap::{Arg, CommandFactory, Parser};
 use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::time::Duration;
-use testbed::{ExperimentFile, Variant};
+use testbed::{ExperimentFile, ExperimentVariant};
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
-struct Keys {
+struct ProgramSectionArgs {
     #[command(flatten)]
-    options: Options,
+    options: CampaignArgs,
     /// How many workers
     #[arg(short = 'j', value_name = "N")]
     workers: Option<usize>,
 }
 
 /// The key, and the option that it stands for.
-fn spelling(argument: &Arg) -> Option<(String, String)> {
+fn key_and_option(argument: &Arg) -> Option<(String, String)> {
     let long = argument.get_long().map(|name| (name.replace('-', "_"), format!("--{name}")));
     long.or(argument.get_short().map(|letter| (letter.into(), format!("-{letter}"))))
 }
@@ -31,7 +31,7 @@ fn spelling(argument: &Arg) -> Option<(String, String)> {
 pub fn schema() -> Value {
     let mut keys = json!({"command": {"type": "array", "items": {"type": "string"}, "description": "The program and its arguments"}});
     for (argument, (key, _)) in
-        Keys::command().get_arguments().filter_map(|argument| Some((argument, spelling(argument)?)))
+        ProgramSectionArgs::command().get_arguments().filter_map(|argument| Some((argument, key_and_option(argument)?)))
     {
         let kinds =
             if argument.get_action().takes_values() { json!(["string", "number", "array"]) } else { json!("boolean") };
@@ -41,29 +41,34 @@ pub fn schema() -> Value {
     json!({"type": "object", "properties": keys, "required": ["command"], "additionalProperties": false})
 }
 
-pub struct Campaign {
-    spec: Spec,
+pub struct ProgramCampaignConfig {
+    spec: CampaignSpec,
     workers: Option<usize>,
     golden_timeout: Duration,
 }
 
-fn texts(value: &Value) -> Vec<String> {
+fn value_strings(value: &Value) -> Vec<String> {
     match value {
-        Value::Array(items) => items.iter().flat_map(texts).collect(),
+        Value::Array(items) => items.iter().flat_map(value_strings).collect(),
         Value::String(text) => vec![text.clone()],
         other => vec![other.to_string()],
     }
 }
 
-fn campaign(file: &ExperimentFile, variant: &Variant, seed: Option<u64>) -> Result<Campaign> {
-    let (table, mistake) = (variant.program().cloned().unwrap_or_default(), |key: &str, text| {
-        file.mistake(&format!("program/{key}"), text)
+fn parse_campaign(
+    file: &ExperimentFile,
+    variant: &ExperimentVariant,
+    seed: Option<u64>,
+) -> Result<ProgramCampaignConfig> {
+    let (table, invalid) = (variant.program().cloned().unwrap_or_default(), |key: &str, text| {
+        file.error_at_key(&format!("program/{key}"), text)
     });
-    let (known, mut words): (Vec<_>, _) = (Keys::command().get_arguments().filter_map(spelling).collect(), Vec::new());
+    let (known, mut words): (Vec<_>, _) =
+        (ProgramSectionArgs::command().get_arguments().filter_map(key_and_option).collect(), Vec::new());
     for (key, value) in table.iter().filter(|(key, _)| *key != "command") {
         let Some((_, option)) = known.iter().find(|(name, _)| *name == key.replace('-', "_")) else {
-            let near = input::suggest(key, known.iter().map(|(name, _)| name.clone()).chain(["command".into()]));
-            return Err(mistake(
+            let near = input::did_you_mean(key, known.iter().map(|(name, _)| name.clone()).chain(["command".into()]));
+            return Err(invalid(
                 key,
                 format!(
                     "unknown key {key}; {}",
@@ -74,15 +79,16 @@ fn campaign(file: &ExperimentFile, variant: &Variant, seed: Option<u64>) -> Resu
         match value {
             Value::Bool(is_set) => words.extend(is_set.then(|| option.clone())),
             // Such paths start where the file is, as the program's own do.
-            _ if key == "stdin" || key == "faults" => words
-                .extend(texts(value).iter().map(|path| format!("{option}={}", file.directory.join(path).display()))),
-            _ => words.extend(texts(value).iter().map(|text| format!("{option}={text}"))),
+            _ if key == "stdin" || key == "faults" => words.extend(
+                value_strings(value).iter().map(|path| format!("{option}={}", file.directory.join(path).display())),
+            ),
+            _ => words.extend(value_strings(value).iter().map(|text| format!("{option}={text}"))),
         }
     }
     let Some(command) =
         table.get("command").filter(|command| command.as_array().is_some_and(|words| !words.is_empty()))
     else {
-        return Err(mistake(
+        return Err(invalid(
             "command",
             "[program] needs command, a list of words such as [\"gzip\", \"-c\", \"file\"]".into(),
         ));
@@ -90,73 +96,79 @@ fn campaign(file: &ExperimentFile, variant: &Variant, seed: Option<u64>) -> Resu
     let at_option = |option: &str, text: String| {
         let given = known.iter().filter(|(_, known)| option.split([' ', ':', '=']).next() == Some(known));
         let key = given.flat_map(|(name, _)| table.keys().find(|key| key.replace('-', "_") == *name)).next();
-        mistake(key.map_or("", String::as_str), text)
+        invalid(key.map_or("", String::as_str), text)
     };
-    let Keys { options, workers } = Keys::try_parse_from(words.into_iter().chain(["--".into()]).chain(texts(command)))
-        .map_err(|error| {
-            at_option(
-                &error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default(),
-                one_line(&error),
-            )
-        })?;
-    let checked = options.spec().and_then(|spec| {
+    let ProgramSectionArgs { options, workers } =
+        ProgramSectionArgs::try_parse_from(words.into_iter().chain(["--".into()]).chain(value_strings(command)))
+            .map_err(|error| {
+                at_option(
+                    &error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default(),
+                    clap_error_summary(&error),
+                )
+            })?;
+    let checked = options.to_spec().and_then(|spec| {
         let own = table.contains_key("seed").then_some(spec.seed);
         let seed = seed.or(own).or(variant.seed()).unwrap_or(DEFAULT_SEED);
-        let spec = Spec { seed, directory: Text::new(&file.directory), variables: variant.vars.clone(), ..spec };
+        let spec = CampaignSpec {
+            seed,
+            directory: SerializableOsString::new(&file.directory),
+            variables: variant.vars.clone(),
+            ..spec
+        };
         spec.validate().map(|()| spec)
     });
     let spec = checked.map_err(|error| at_option(&error.to_string(), format!("{error:#}")))?;
-    Ok(Campaign { spec, workers, golden_timeout: options.golden_timeout() })
+    Ok(ProgramCampaignConfig { spec, workers, golden_timeout: options.golden_timeout() })
 }
 
 /// One for each variant.
-pub fn campaigns(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<Campaign>> {
-    file.variants.iter().map(|variant| campaign(file, variant, seed)).collect()
+pub fn parse_campaigns(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<ProgramCampaignConfig>> {
+    file.variants.iter().map(|variant| parse_campaign(file, variant, seed)).collect()
 }
 
-pub fn run(command: &Run, file: &ExperimentFile) -> Result<Status> {
-    let campaigns = campaigns(file, command.seed)?;
-    run_rounds(command, file, |round, out, is_first| {
-        let Campaign { spec, workers, golden_timeout } = &campaigns[round.index];
-        let job = Job {
-            spec: Spec { seed: spec.seed.wrapping_add(round.offset), ..spec.clone() },
+pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
+    let campaigns = parse_campaigns(file, command.seed)?;
+    run_variants(command, file, |variant_run, out, is_first| {
+        let ProgramCampaignConfig { spec, workers, golden_timeout } = &campaigns[variant_run.variant_index];
+        let job = CampaignJob {
+            spec: CampaignSpec { seed: spec.seed.wrapping_add(variant_run.seed_offset), ..spec.clone() },
             shard: None,
             out,
             overwrite: command.overwrite && is_first,
-            joins: !is_first,
+            appends_variant: !is_first,
             workers: *workers,
             golden_timeout: *golden_timeout,
-            variant: round.name.clone(),
+            variant: variant_run.name.clone(),
         };
-        inject::carry_out(job, file, &round.variant.expect, !command.json)
+        inject::run_campaign(job, file, &variant_run.variant.expect, !command.json)
     })
 }
 
 /// `carry_out` makes one round's campaign. It is given the results file, if that has a name yet, and whether it is the
 /// first to go there.
-pub(super) fn run_rounds(
-    command: &Run,
+pub(super) fn run_variants(
+    command: &RunArgs,
     file: &ExperimentFile,
-    carry_out: impl Fn(&Round, Option<PathBuf>, bool) -> Result<(Status, Value)>,
-) -> Result<Status> {
-    let rounds = command.rounds(file);
-    let (mut out, mut worst, mut summaries) = (command.out.clone(), Status::Held, Vec::new());
-    for (number, round) in rounds.iter().enumerate() {
+    run_one: impl Fn(&VariantRun, Option<PathBuf>, bool) -> Result<(CliExitStatus, Value)>,
+) -> Result<CliExitStatus> {
+    let rounds = command.variant_runs(file);
+    let (mut out, mut worst, mut summaries) = (command.out.clone(), CliExitStatus::Success, Vec::new());
+    for (number, variant_run) in rounds.iter().enumerate() {
         if rounds.len() > 1 && !command.json {
             super::super::print(format!(
                 "{}Variant {}\n",
                 if number > 0 { "\n" } else { "" },
-                report::printable(&round.name)
+                report::escape_control(&variant_run.name)
             ))?;
         }
-        let (status, summary) = carry_out(round, out.clone(), number == 0)?;
+        let (status, summary) = run_one(variant_run, out.clone(), number == 0)?;
         (out, worst) = (out.or(summary["file"].as_str().map(Into::into)), worst.max(status));
         summaries.push(summary);
-        if status == Status::Interrupted {
+        if status == CliExitStatus::Interrupted {
             break;
         }
     }
-    if let Some(path) = out.filter(|_| rounds.len() > 1 && worst != Status::Interrupted && !command.json) {
+    if let Some(path) = out.filter(|_| rounds.len() > 1 && worst != CliExitStatus::Interrupted && !command.json) {
         super::super::print("\n").and_then(|()| command.print_comparison(&path))?;
     }
     command.print_json(summaries, rounds.len()).map(|()| worst)

@@ -5,9 +5,9 @@ use loona_hpack::encoder::encode_integer;
 
 /// One that starts in so many low bits of a byte (RFC 7541, 5.1).
 fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
-    let most = (1 << bits) - 1;
-    let mut value = usize::from(*rest.split_off_first()?) & most;
-    if value < most {
+    let max = (1 << bits) - 1;
+    let mut value = usize::from(*rest.split_off_first()?) & max;
+    if value < max {
         return Some(value);
     }
     for shift in [0, 7, 14, 21] {
@@ -21,7 +21,7 @@ fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
 }
 
 /// The same fields, with the same effect on the table. `None` if the block is broken.
-pub fn unpack(mut rest: &[u8]) -> Option<Vec<u8>> {
+pub fn decode_huffman_strings(mut rest: &[u8]) -> Option<Vec<u8>> {
     let (mut plain, mut text) = (Vec::with_capacity(2 * rest.len()), Vec::new());
     while let field @ [first, ..] = rest {
         let (bits, is_literal) = match first {
@@ -55,7 +55,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn coded(text: &[u8]) -> Vec<u8> {
+    fn huffman_string(text: &[u8]) -> Vec<u8> {
         let mut code = Vec::new();
         httlib_huffman::encode(text, &mut code).unwrap();
         let mut string = [encode_integer(code.len(), 7), code].concat();
@@ -73,15 +73,15 @@ mod tests {
             place: prop::sample::Index,
             damage: u8,
         ) {
-            let [name, value] = [name.as_bytes(), &value].map(coded);
+            let [name, value] = [name.as_bytes(), &value].map(huffman_string);
             let mut block = [&[0x3f, 0xe1, 0x1f, 0x40][..], &name, &value, &[0xbe, 0x1f, 0x2f], &name].concat();
             let expected = Decoder::new().decode(&block).unwrap();
-            prop_assert_eq!(Decoder::new().decode(&unpack(&block).unwrap()).unwrap(), expected);
+            prop_assert_eq!(Decoder::new().decode(&decode_huffman_strings(&block).unwrap()).unwrap(), expected);
             *place.get_mut(&mut block) = damage;
             if let Ok(expected) = Decoder::new().decode(&block) {
-                prop_assert_eq!(Decoder::new().decode(&unpack(&block).unwrap()).unwrap(), expected);
+                prop_assert_eq!(Decoder::new().decode(&decode_huffman_strings(&block).unwrap()).unwrap(), expected);
             }
-            unpack(&block[..place.index(block.len())]);
+            decode_huffman_strings(&block[..place.index(block.len())]);
         }
     }
 }

@@ -8,107 +8,138 @@ mod huffman;
 mod streams;
 
 use super::{
-    Codec, ERROR_TEXT, Exchange, Failure, Frame, MOST_PENDING, Output, Stop, Subject, grpc, http1, understood,
+    CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
+    ProtocolFrame, RequestReplyExchange, RuleMatchFields, ensure_parsable, grpc, http1,
 };
-use crate::way::{Way, Ways};
+use crate::direction::{PerDirection, StreamDirection};
 use bytes::Bytes;
 use frames::*;
 use loona_hpack::Decoder;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
-use streams::{Streams, UNKNOWN};
+use streams::{Http2StreamTable, UNKNOWN_TO_CLIENT};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// For a header table, and for a block once it is unpacked.
-const MOST_HEADER_BYTES: usize = 1 << 20;
+const MAX_HEADER_BYTES: usize = 1 << 20;
 const CANCEL: u32 = 8;
 /// The server's to open, and so high that it never has.
 const UNOPENED_STREAM: u32 = 0x7000_0000;
 const IS_GRPC: u32 = 1;
 
 /// `None` if it is too early to say. A server may send its settings before it has heard the client.
-pub fn is_spoken(way: Way, first: &[u8]) -> Option<bool> {
-    match way {
-        Way::In if first.len() < 4 && PREFACE.starts_with(first) => None,
-        Way::In => Some(first.starts_with(&PREFACE[..4])),
-        Way::Out => Some(first.starts_with(&[0])),
+pub fn detect(direction: StreamDirection, first: &[u8]) -> Option<bool> {
+    match direction {
+        StreamDirection::In if first.len() < 4 && PREFACE.starts_with(first) => None,
+        StreamDirection::In => Some(first.starts_with(&PREFACE[..4])),
+        StreamDirection::Out => Some(first.starts_with(&[0])),
     }
 }
 
 /// What matters in a header block.
 #[derive(Default)]
-struct Fields {
-    subject: Subject,
+struct Http2HeaderSummary {
+    match_fields: RuleMatchFields,
     is_grpc: bool,
     is_interim: bool,
 }
 
-pub struct Http2 {
-    decoders: Ways<Decoder<'static>>,
+pub struct Http2Codec {
+    decoders: PerDirection<Decoder<'static>>,
     has_read_preface: bool,
     /// Requests that the client has begun and not ended.
-    requests: FxHashMap<u32, Rc<Exchange>>,
+    requests: FxHashMap<u32, Rc<RequestReplyExchange>>,
     latest_request: u32,
     authority: Vec<u8>,
-    streams: Streams,
-    is_disturbed: bool,
+    streams: Http2StreamTable,
+    is_rewriting: bool,
     /// The proxy's own frames for the client, while it awaits the server's settings, which must come first.
-    early: Option<Vec<u8>>,
+    frames_awaiting_settings: Option<Vec<u8>>,
     /// Bytes of data that the proxy has added, for which the receiver's credit is not the sender's to spend.
-    debt: Ways<usize>,
+    window_debt: PerDirection<usize>,
 }
 
-impl Default for Http2 {
+impl Default for Http2Codec {
     fn default() -> Self {
-        let mut decoders = Ways([Decoder::new(), Decoder::new()]);
-        decoders.0.iter_mut().for_each(|decoder| decoder.set_max_allowed_table_size(MOST_HEADER_BYTES));
-        let (has_read_preface, requests, latest_request, authority, streams, is_disturbed, debt) = Default::default();
+        let mut decoders = PerDirection([Decoder::new(), Decoder::new()]);
+        decoders.0.iter_mut().for_each(|decoder| decoder.set_max_allowed_table_size(MAX_HEADER_BYTES));
+        let (has_read_preface, requests, latest_request, authority, streams, is_rewriting, debt) = Default::default();
         let early = Some(Vec::new());
-        Self { decoders, has_read_preface, requests, latest_request, authority, streams, is_disturbed, early, debt }
+        Self {
+            decoders,
+            has_read_preface,
+            requests,
+            latest_request,
+            authority,
+            streams,
+            is_rewriting,
+            frames_awaiting_settings: early,
+            window_debt: debt,
+        }
     }
 }
 
-impl Http2 {
-    fn read_headers(&mut self, way: Way, header: Header, input: &[u8]) -> Result<(Frame, Fields), Stop> {
-        let (block, length) = header_block(header, input)?;
+impl Http2Codec {
+    fn read_headers(
+        &mut self,
+        direction: StreamDirection,
+        header: Http2FrameHeader,
+        input: &[u8],
+    ) -> Result<(ProtocolFrame, Http2HeaderSummary), FrameParseError> {
+        let (block, length) = read_header_block(header, input)?;
         let promised = if header.kind == PUSH_PROMISE { 4 } else { 0 };
-        let (promised, block) = block.split_at_checked(promised).ok_or(Stop::Unparsed)?;
-        let (mut plain, mut fields) = (Block::after(promised), Fields::default());
-        let decoded =
-            self.decoders[way].decode_with_cb(&huffman::unpack(block).ok_or(Stop::Unparsed)?, |name, value| {
+        let (promised, block) = block.split_at_checked(promised).ok_or(FrameParseError::Unparsable)?;
+        let (mut plain, mut fields) = (HpackHeaderBlock::with_prefix(promised), Http2HeaderSummary::default());
+        let decoded = self.decoders[direction].decode_with_cb(
+            &huffman::decode_huffman_strings(block).ok_or(FrameParseError::Unparsable)?,
+            |name, value| {
                 match &*name {
-                    b":method" => fields.subject[0] = Bytes::copy_from_slice(&value),
-                    b":path" => fields.subject[1] = Bytes::copy_from_slice(&value),
+                    b":method" => fields.match_fields[0] = Bytes::copy_from_slice(&value),
+                    b":path" => fields.match_fields[1] = Bytes::copy_from_slice(&value),
                     b":authority" => self.authority = value.to_vec(),
                     b":status" => fields.is_interim = value.starts_with(b"1"),
                     b"content-type" => fields.is_grpc = value.starts_with(grpc::CONTENT_TYPE.as_bytes()),
                     _ => {}
                 }
-                if plain.0.len() < MOST_HEADER_BYTES {
+                if plain.0.len() < MAX_HEADER_BYTES {
                     plain.add(&name, &value);
                 }
-            });
-        understood(decoded.is_ok() && plain.0.len() < MOST_HEADER_BYTES)?;
-        let restated = Some(plain.frames(header.kind, header.flags, header.stream));
-        Ok((Frame { restated, ..Frame::housekeeping(length) }, fields))
+            },
+        );
+        ensure_parsable(decoded.is_ok() && plain.0.len() < MAX_HEADER_BYTES)?;
+        let stateless_encoding = Some(plain.to_frames(header.kind, header.flags, header.stream));
+        Ok((ProtocolFrame { stateless_encoding, ..ProtocolFrame::control(length) }, fields))
     }
 
-    fn place_request(&mut self, frame: &mut Frame, header: Header, fields: Fields) {
+    fn classify_request_frame(
+        &mut self,
+        frame: &mut ProtocolFrame,
+        header: Http2FrameHeader,
+        fields: Http2HeaderSummary,
+    ) {
         frame.lane = header.stream;
         frame.is_first = header.kind == HEADERS && header.stream % 2 == 1 && header.stream > self.latest_request;
         if frame.is_first {
             self.latest_request = header.stream;
-            self.requests.insert(header.stream, Exchange::new(fields.subject, IS_GRPC * u32::from(fields.is_grpc)));
+            self.requests.insert(
+                header.stream,
+                RequestReplyExchange::new(fields.match_fields, IS_GRPC * u32::from(fields.is_grpc)),
+            );
         }
         frame.exchange = self.requests.get(&header.stream).filter(|_| header.kind <= HEADERS).cloned();
-        if header.ends_stream() || header.kind == RESET {
+        if header.ends_stream() || header.kind == RST_STREAM {
             self.requests.remove(&header.stream);
         }
     }
 
-    fn place_reply(&mut self, frame: &mut Frame, header: Header, fields: Fields) {
+    fn classify_reply_frame(
+        &mut self,
+        frame: &mut ProtocolFrame,
+        header: Http2FrameHeader,
+        fields: Http2HeaderSummary,
+    ) {
         let Some(stream) = self.streams.get(header.stream) else {
-            frame.lane = header.stream | if header.stream % 2 == 1 { UNKNOWN } else { 0 };
+            frame.lane = header.stream | if header.stream % 2 == 1 { UNKNOWN_TO_CLIENT } else { 0 };
             return;
         };
         frame.lane = stream.lane;
@@ -116,139 +147,186 @@ impl Http2 {
             frame.exchange = Some(stream.exchange.clone());
             frame.is_first = !std::mem::replace(&mut stream.has_reply_begun, true);
         }
-        self.note_ending(Way::Out, header, header.stream);
+        self.track_stream_end(StreamDirection::Out, header, header.stream);
     }
 
-    fn note_ending(&mut self, way: Way, header: Header, number: u32) {
-        if header.kind == RESET {
+    fn track_stream_end(&mut self, direction: StreamDirection, header: Http2FrameHeader, number: u32) {
+        if header.kind == RST_STREAM {
             self.streams.close(number);
         } else if header.ends_stream() {
-            self.streams.end(number, way);
+            self.streams.half_close(number, direction);
         }
     }
 
-    fn send(&mut self, way: Way, frames: Vec<u8>, output: &mut Output) {
-        self.early.as_mut().filter(|_| way == Way::Out).unwrap_or(&mut output[way]).extend(frames);
+    fn send(&mut self, direction: StreamDirection, frames: Vec<u8>, output: &mut CodecOutputBuffers) {
+        self.frames_awaiting_settings
+            .as_mut()
+            .filter(|_| direction == StreamDirection::Out)
+            .unwrap_or(&mut output[direction])
+            .extend(frames);
     }
 
     /// The receiver's number for the frame's stream, if it knows the stream.
-    fn destination(&mut self, way: Way, frame: &Frame) -> Option<u32> {
-        match (way, &frame.exchange) {
-            (Way::Out, _) => Some(frame.lane).filter(|lane| lane & UNKNOWN == 0),
-            (Way::In, Some(exchange)) if frame.is_first => {
+    fn receiver_stream_id(&mut self, direction: StreamDirection, frame: &ProtocolFrame) -> Option<u32> {
+        match (direction, &frame.exchange) {
+            (StreamDirection::Out, _) => Some(frame.lane).filter(|lane| lane & UNKNOWN_TO_CLIENT == 0),
+            (StreamDirection::In, Some(exchange)) if frame.is_first => {
                 self.streams.open(frame.lane, exchange.clone());
-                Some(self.streams.latest)
+                Some(self.streams.latest_id)
             }
-            (Way::In, _) if frame.is_ghost() => Some(self.streams.latest),
-            (Way::In, _) if frame.lane.is_multiple_of(2) => Some(frame.lane),
-            (Way::In, _) => self.streams.number_of(frame.lane),
+            (StreamDirection::In, _) if frame.is_synthetic() => Some(self.streams.latest_id),
+            (StreamDirection::In, _) if frame.lane.is_multiple_of(2) => Some(frame.lane),
+            (StreamDirection::In, _) => self.streams.server_id(frame.lane),
         }
     }
 
-    fn pass_credit(&mut self, way: Way, credit: [u8; 4], output: &mut Output) {
-        let (credit, debt) = (u32::from_be_bytes(credit) as usize, &mut self.debt[way.back()]);
+    fn forward_window_update(&mut self, direction: StreamDirection, credit: [u8; 4], output: &mut CodecOutputBuffers) {
+        let (credit, debt) = (u32::from_be_bytes(credit) as usize, &mut self.window_debt[direction.opposite()]);
         let left = credit.saturating_sub(*debt);
         *debt -= credit - left;
         if left > 0 {
-            output[way].extend(encode(WINDOW_UPDATE, 0, 0, &(left as u32).to_be_bytes()));
+            output[direction].extend(encode_frame(WINDOW_UPDATE, 0, 0, &(left as u32).to_be_bytes()));
         }
     }
 }
 
-impl Codec for Http2 {
-    fn read(&mut self, way: Way, input: &[u8]) -> Result<Frame, Stop> {
-        if way == Way::In && !self.has_read_preface {
-            understood(input.iter().zip(PREFACE).all(|(given, wanted)| given == wanted))?;
-            input.get(..PREFACE.len()).ok_or(Stop::Short)?;
+impl ProtocolCodec for Http2Codec {
+    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+        if direction == StreamDirection::In && !self.has_read_preface {
+            ensure_parsable(input.iter().zip(PREFACE).all(|(given, wanted)| given == wanted))?;
+            input.get(..PREFACE.len()).ok_or(FrameParseError::Incomplete)?;
             self.has_read_preface = true;
-            return Ok(Frame::housekeeping(PREFACE.len()));
+            return Ok(ProtocolFrame::control(PREFACE.len()));
         }
-        understood(self.streams.count() + self.requests.len() < MOST_PENDING)?;
-        let header = Header::read(input)?;
+        ensure_parsable(self.streams.count() + self.requests.len() < MAX_PENDING_REQUESTS)?;
+        let header = Http2FrameHeader::parse(input)?;
         let (mut frame, fields) = match header.kind {
-            HEADERS | PUSH_PROMISE => self.read_headers(way, header, input)?,
-            _ => (Frame::housekeeping(HEADER + header.size), Fields::default()),
+            HEADERS | PUSH_PROMISE => self.read_headers(direction, header, input)?,
+            _ => (ProtocolFrame::control(HEADER_LEN + header.size), Http2HeaderSummary::default()),
         };
         if header.kind == DATA {
-            frame.payload = header.content(input)?;
+            frame.payload = header.content_range(input)?;
         }
-        match way {
-            Way::In => self.place_request(&mut frame, header, fields),
-            Way::Out => self.place_reply(&mut frame, header, fields),
+        match direction {
+            StreamDirection::In => self.classify_request_frame(&mut frame, header, fields),
+            StreamDirection::Out => self.classify_reply_frame(&mut frame, header, fields),
         }
-        if frame.exchange.as_ref().is_some_and(|exchange| exchange.marks == IS_GRPC) {
-            frame.payload.start += grpc::PREFIX;
+        if frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC) {
+            frame.payload.start += grpc::MESSAGE_PREFIX_LEN;
         }
         frame.is_last = header.ends_stream();
         Ok(frame)
     }
 
-    fn write(&mut self, way: Way, frame: &Frame, bytes: &[u8], output: &mut Output) {
+    fn write(
+        &mut self,
+        direction: StreamDirection,
+        frame: &ProtocolFrame,
+        bytes: &[u8],
+        output: &mut CodecOutputBuffers,
+    ) {
         // The preface is no frame.
-        let Ok(header) = Header::read(bytes) else { return output[way].extend(bytes) };
-        let destination = self.destination(way, frame);
-        match (destination, bytes[HEADER..].try_into()) {
-            _ if !self.is_disturbed => output[way].extend(bytes),
-            (Some(0), Ok(credit)) if header.kind == WINDOW_UPDATE => self.pass_credit(way, credit, output),
-            (Some(number), _) => write_as(number, frame.restated.as_deref().unwrap_or(bytes), &mut output[way]),
-            (None, _) => self.discard(way, frame, bytes, output),
+        let Ok(header) = Http2FrameHeader::parse(bytes) else { return output[direction].extend(bytes) };
+        let destination = self.receiver_stream_id(direction, frame);
+        match (destination, bytes[HEADER_LEN..].try_into()) {
+            _ if !self.is_rewriting => output[direction].extend(bytes),
+            (Some(0), Ok(credit)) if header.kind == WINDOW_UPDATE => {
+                self.forward_window_update(direction, credit, output)
+            }
+            (Some(number), _) => write_with_stream_id(
+                number,
+                frame.stateless_encoding.as_deref().unwrap_or(bytes),
+                &mut output[direction],
+            ),
+            (None, _) => self.discard(direction, frame, bytes, output),
         }
-        if header.kind == DATA && frame.is_ghost() {
-            self.debt[way] += header.size;
+        if header.kind == DATA && frame.is_synthetic() {
+            self.window_debt[direction] += header.size;
         }
-        match way {
-            Way::In => destination.into_iter().for_each(|number| self.note_ending(way, header, number)),
-            Way::Out => output[way].extend(self.early.take().unwrap_or_default()),
+        match direction {
+            StreamDirection::In => {
+                destination.into_iter().for_each(|number| self.track_stream_end(direction, header, number))
+            }
+            StreamDirection::Out => output[direction].extend(self.frames_awaiting_settings.take().unwrap_or_default()),
         }
     }
 
     /// The sender gets back what the data took from its windows.
-    fn discard(&mut self, way: Way, frame: &Frame, bytes: &[u8], output: &mut Output) {
-        let Some(header) = Header::read(bytes).ok().filter(|it| it.kind == DATA && it.size > 0) else { return };
+    fn discard(
+        &mut self,
+        direction: StreamDirection,
+        frame: &ProtocolFrame,
+        bytes: &[u8],
+        output: &mut CodecOutputBuffers,
+    ) {
+        let Some(header) = Http2FrameHeader::parse(bytes).ok().filter(|it| it.kind == DATA && it.size > 0) else {
+            return;
+        };
         let own = Some(header.stream).filter(|_| frame.exchange.is_some() && !frame.is_last);
         for stream in [0].into_iter().chain(own) {
-            self.send(way.back(), encode(WINDOW_UPDATE, 0, stream, &(header.size as u32).to_be_bytes()), output);
+            self.send(
+                direction.opposite(),
+                encode_frame(WINDOW_UPDATE, 0, stream, &(header.size as u32).to_be_bytes()),
+                output,
+            );
         }
     }
 
-    fn fail(&mut self, way: Way, frame: &Frame, bytes: &[u8], failure: Failure, output: &mut Output) {
-        self.discard(way, frame, bytes, output);
+    fn inject_error(
+        &mut self,
+        direction: StreamDirection,
+        frame: &ProtocolFrame,
+        bytes: &[u8],
+        failure: InjectedErrorReply,
+        output: &mut CodecOutputBuffers,
+    ) {
+        self.discard(direction, frame, bytes, output);
         let Some(exchange) = frame.exchange.as_ref().filter(|_| frame.is_first) else { return };
-        let block = match failure.code.and_then(http1::status) {
-            None if exchange.marks == IS_GRPC => Block::of(&grpc::error(failure)),
-            status => Block::of(&[(":status", status.unwrap_or(http1::UNAVAILABLE).to_string())]),
+        let block = match failure.code.and_then(http1::parse_status) {
+            None if exchange.codec_flags == IS_GRPC => HpackHeaderBlock::from_fields(&grpc::error_headers(failure)),
+            status => HpackHeaderBlock::from_fields(&[(":status", status.unwrap_or(http1::UNAVAILABLE).to_string())]),
         };
-        self.send(Way::Out, block.frames(HEADERS, END_STREAM, frame.lane), output);
+        self.send(StreamDirection::Out, block.to_frames(HEADERS, END_STREAM, frame.lane), output);
         // The reply to a watch would go on for ever, and the client has no more reason to cancel it.
-        if let Some(number) = self.streams.number_of(frame.lane) {
-            output[Way::In].extend(encode(RESET, 0, number, &CANCEL.to_be_bytes()));
+        if let Some(number) = self.streams.server_id(frame.lane) {
+            output[StreamDirection::In].extend(encode_frame(RST_STREAM, 0, number, &CANCEL.to_be_bytes()));
             self.streams.close(number);
         }
     }
 
-    fn invent(&mut self, way: Way, frame: &Frame, _: &[u8], text: Option<&str>, output: &mut Output) {
-        if way == Way::Out {
-            let block = Block::of(&[(":status", "200"), ("faultload", text.unwrap_or(ERROR_TEXT).trim())]);
-            return self.send(way, block.frames(HEADERS, END_STREAM, UNOPENED_STREAM), output);
+    fn inject_bogus(
+        &mut self,
+        direction: StreamDirection,
+        frame: &ProtocolFrame,
+        _: &[u8],
+        text: Option<&str>,
+        output: &mut CodecOutputBuffers,
+    ) {
+        if direction == StreamDirection::Out {
+            let block = HpackHeaderBlock::from_fields(&[
+                (":status", "200"),
+                ("faultload", text.unwrap_or(DEFAULT_ERROR_TEXT).trim()),
+            ]);
+            return self.send(direction, block.to_frames(HEADERS, END_STREAM, UNOPENED_STREAM), output);
         }
-        let is_grpc = frame.exchange.as_ref().is_some_and(|exchange| exchange.marks == IS_GRPC);
+        let is_grpc = frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC);
         let (method, path) = (if is_grpc { "POST" } else { "GET" }, text.unwrap_or(http1::BOGUS_PATH));
-        let mut block = Block::of(&[(":method", method), (":scheme", "http"), (":path", path)]);
+        let mut block = HpackHeaderBlock::from_fields(&[(":method", method), (":scheme", "http"), (":path", path)]);
         block.add(b":authority", if self.authority.is_empty() { b"localhost" } else { &self.authority });
         if is_grpc {
             block.add(b"content-type", grpc::CONTENT_TYPE.as_bytes());
         }
-        self.streams.open(0, Exchange::invented());
-        self.streams.end(self.streams.latest, way);
-        output[way].extend(block.frames(HEADERS, END_STREAM, self.streams.latest));
+        self.streams.open(0, RequestReplyExchange::synthetic());
+        self.streams.half_close(self.streams.latest_id, direction);
+        output[direction].extend(block.to_frames(HEADERS, END_STREAM, self.streams.latest_id));
     }
 
-    fn disturb(&mut self) {
-        self.is_disturbed = true;
+    fn enable_rewriting(&mut self) {
+        self.is_rewriting = true;
     }
 
     /// A copy is sent without waiting for credit, so it must fit well into a new stream's window.
-    fn largest_copy(&self, _: &Exchange) -> usize {
-        2 * SMALLEST_LIMIT
+    fn max_duplicate_size(&self, _: &RequestReplyExchange) -> usize {
+        2 * DEFAULT_MAX_FRAME_SIZE
     }
 }

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value as Json};
 
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 /// After an error, `rest` starts at its cause.
-pub struct Edn<'a> {
+pub struct EdnParser<'a> {
     pub rest: &'a str,
 }
 
@@ -14,8 +14,8 @@ fn is_blank(letter: char) -> bool {
     letter.is_whitespace() || letter == ',' || letter == '\u{feff}'
 }
 
-impl<'a> Edn<'a> {
-    pub fn take(&mut self, prefix: &str) -> bool {
+impl<'a> EdnParser<'a> {
+    pub fn consume(&mut self, prefix: &str) -> bool {
         self.rest.strip_prefix(prefix).inspect(|rest| self.rest = rest).is_some()
     }
 
@@ -23,65 +23,65 @@ impl<'a> Edn<'a> {
     pub fn skip_blanks(&mut self, depth: usize) -> Result<()> {
         loop {
             self.rest = self.rest.trim_start_matches(is_blank);
-            if self.take(";") {
+            if self.consume(";") {
                 self.rest = self.rest.trim_start_matches(|letter| letter != '\n' && letter != '\r');
-            } else if self.take("#_") {
-                self.form(depth + 1)?;
+            } else if self.consume("#_") {
+                self.parse_form(depth + 1)?;
             } else {
                 return Ok(());
             }
         }
     }
 
-    pub fn form(&mut self, depth: usize) -> Result<Json> {
-        ensure!(depth < DEEPEST, "values are nested more than {DEEPEST} deep");
+    pub fn parse_form(&mut self, depth: usize) -> Result<Json> {
+        ensure!(depth < MAX_DEPTH, "values are nested more than {MAX_DEPTH} deep");
         self.skip_blanks(depth)?;
-        Ok(if self.take("{") {
-            self.map(depth)?
-        } else if self.take("[") {
-            self.items("]", depth)?.into()
-        } else if self.take("(") {
-            self.items(")", depth)?.into()
-        } else if self.take("#{") {
-            self.items("}", depth)?.into()
-        } else if self.take("\"") || self.take("#\"") {
-            self.string()?.into()
-        } else if self.take("\\") {
+        Ok(if self.consume("{") {
+            self.parse_map(depth)?
+        } else if self.consume("[") {
+            self.parse_items("]", depth)?.into()
+        } else if self.consume("(") {
+            self.parse_items(")", depth)?.into()
+        } else if self.consume("#{") {
+            self.parse_items("}", depth)?.into()
+        } else if self.consume("\"") || self.consume("#\"") {
+            self.parse_string()?.into()
+        } else if self.consume("\\") {
             let first = self.rest.chars().next().context("the text ends after a \\")?;
             self.rest = &self.rest[first.len_utf8()..];
-            format!("\\{first}{}", self.word()).into()
+            format!("\\{first}{}", self.parse_token()).into()
         } else {
-            match self.word() {
+            match self.parse_token() {
                 "" => bail!("a value is missing, or a bracket closes nothing"),
                 tag if tag.starts_with('#') && !tag.starts_with("##") && !tag.starts_with("#'") => {
-                    self.form(depth + 1)?
+                    self.parse_form(depth + 1)?
                 }
-                word => scalar(word),
+                word => parse_scalar(word),
             }
         })
     }
 
-    fn word(&mut self) -> &'a str {
+    fn parse_token(&mut self) -> &'a str {
         let ends = |letter| is_blank(letter) || matches!(letter, '(' | ')' | '[' | ']' | '{' | '}' | '"' | ';');
         let word;
         (word, self.rest) = self.rest.split_at(self.rest.find(ends).unwrap_or(self.rest.len()));
         word
     }
 
-    fn items(&mut self, close: &str, depth: usize) -> Result<Vec<Json>> {
+    fn parse_items(&mut self, close: &str, depth: usize) -> Result<Vec<Json>> {
         let mut items = Vec::with_capacity(if depth == 0 { 16 } else { 0 });
         loop {
             self.skip_blanks(depth)?;
-            if self.take(close) {
+            if self.consume(close) {
                 return Ok(items);
             }
             ensure!(!self.rest.is_empty() && !self.rest.starts_with([')', ']', '}']), "a {close} is missing");
-            items.push(self.form(depth + 1)?);
+            items.push(self.parse_form(depth + 1)?);
         }
     }
 
-    fn map(&mut self, depth: usize) -> Result<Json> {
-        let mut items = self.items("}", depth)?.into_iter();
+    fn parse_map(&mut self, depth: usize) -> Result<Json> {
+        let mut items = self.parse_items("}", depth)?.into_iter();
         let mut map = Map::with_capacity(items.len() / 2);
         while let Some(key) = items.next() {
             let key = if let Json::String(text) = key { text } else { key.to_string() };
@@ -91,7 +91,7 @@ impl<'a> Edn<'a> {
     }
 
     /// Escapes stay as they are written unless JSON has them too.
-    fn string(&mut self) -> Result<String> {
+    fn parse_string(&mut self) -> Result<String> {
         let mut escaped = false;
         let closes = |byte: u8| {
             let was_escaped = escaped;
@@ -106,8 +106,8 @@ impl<'a> Edn<'a> {
 }
 
 /// A number that would lose digits stays text.
-fn scalar(word: &str) -> Json {
-    let fraction = || word.parse::<f64>().ok().filter(|number| number.abs() < super::EXACT_FLOATS);
+fn parse_scalar(word: &str) -> Json {
+    let fraction = || word.parse::<f64>().ok().filter(|number| number.abs() < super::MAX_EXACT_FLOAT);
     match word {
         "nil" => Json::Null,
         "true" | "false" => (word == "true").into(),
@@ -129,13 +129,13 @@ mod tests {
             #_ :gone [1] #object[Thing 0x1f "a \"}\\"], :c #inst "2020" :d 99999999999999999999 :e #:ns{:f 1/2}}"#;
         let expected = json!({":a": [1, -2.5], "b": [null, "\\}", "##Inf"], "[1]": ["Thing", "0x1f", "a \"}\\"],
             ":c": "2020", ":d": "99999999999999999999", ":e": {":f": "1/2"}});
-        assert_eq!(Edn { rest: text }.form(0).unwrap(), expected);
+        assert_eq!(EdnParser { rest: text }.parse_form(0).unwrap(), expected);
     }
 
     #[test]
     fn deep_nesting_is_an_error_and_not_a_crash() {
         for opening in ["[", "#_", "#a "] {
-            assert!(Edn { rest: &opening.repeat(100_000) }.form(0).is_err());
+            assert!(EdnParser { rest: &opening.repeat(100_000) }.parse_form(0).is_err());
         }
     }
 }

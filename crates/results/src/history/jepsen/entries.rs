@@ -1,42 +1,42 @@
 //! Splits a file into its entries, with their line numbers. Only one entry is held as a tree at a time.
 
-use super::edn::Edn;
+use super::edn::EdnParser;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Map, Value as Json};
 
-const LONGEST_ENTRY: usize = 4 << 20;
+const MAX_ENTRY_BYTES: usize = 4 << 20;
 
-pub struct Entries<'a> {
+pub struct JepsenEntryReader<'a> {
     text: &'a str,
     rest: &'a str,
     /// The bracket that will close the list of entries, if they are in one.
-    close: Option<&'static str>,
+    closing_bracket: Option<&'static str>,
     /// A place in the text, and its line.
-    counted: (usize, usize),
+    offset_and_line: (usize, usize),
 }
 
-impl<'a> Entries<'a> {
+impl<'a> JepsenEntryReader<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, rest: text, close: None, counted: (0, 1) }
+        Self { text, rest: text, closing_bracket: None, offset_and_line: (0, 1) }
     }
 
     /// Of the entry that was read last, or of the cause of an error.
     pub fn line(&self) -> usize {
-        self.counted.1
+        self.offset_and_line.1
     }
 
     fn count_lines(&mut self) {
-        let (from, to) = (self.counted.0, self.text.len() - self.rest.len());
-        self.counted = (to, self.line() + self.text[from..to].bytes().filter(|&byte| byte == b'\n').count());
+        let (from, to) = (self.offset_and_line.0, self.text.len() - self.rest.len());
+        self.offset_and_line = (to, self.line() + self.text[from..to].bytes().filter(|&byte| byte == b'\n').count());
     }
 
     /// Reads from at most `LONGEST_ENTRY` of the text.
-    fn read<T>(&mut self, reader: impl FnOnce(&mut Edn<'a>) -> Result<T>) -> Result<T> {
-        let length = self.rest.floor_char_boundary(LONGEST_ENTRY);
-        let mut edn = Edn { rest: &self.rest[..length] };
+    fn read<T>(&mut self, reader: impl FnOnce(&mut EdnParser<'a>) -> Result<T>) -> Result<T> {
+        let length = self.rest.floor_char_boundary(MAX_ENTRY_BYTES);
+        let mut edn = EdnParser { rest: &self.rest[..length] };
         let result = reader(&mut edn);
         if edn.rest.is_empty() && length < self.rest.len() {
-            bail!("an entry is not closed within {} MiB; close it, or remove the bulk from it", LONGEST_ENTRY >> 20);
+            bail!("an entry is not closed within {} MiB; close it, or remove the bulk from it", MAX_ENTRY_BYTES >> 20);
         }
         // What is never closed is best looked for where it starts.
         if result.is_ok() || !edn.rest.trim().is_empty() {
@@ -48,7 +48,7 @@ impl<'a> Entries<'a> {
         })
     }
 
-    fn take(&mut self, prefix: &str) -> bool {
+    fn consume(&mut self, prefix: &str) -> bool {
         self.rest.strip_prefix(prefix).inspect(|rest| self.rest = rest).is_some()
     }
 
@@ -56,30 +56,34 @@ impl<'a> Entries<'a> {
         let is_first = self.rest.len() == self.text.len();
         self.read(|edn| edn.skip_blanks(0))?;
         if is_first {
-            self.close = [("[", "]"), ("(", ")")].into_iter().find(|(open, _)| self.take(open)).map(|(_, close)| close);
+            self.closing_bracket =
+                [("[", "]"), ("(", ")")].into_iter().find(|(open, _)| self.consume(open)).map(|(_, close)| close);
             self.read(|edn| edn.skip_blanks(0))?;
         }
-        if self.close.is_some_and(|close| self.take(close)) {
-            self.close = None;
+        if self.closing_bracket.is_some_and(|close| self.consume(close)) {
+            self.closing_bracket = None;
             self.read(|edn| edn.skip_blanks(0))?;
             self.count_lines();
             ensure!(self.rest.is_empty(), "there is more after the list of entries; give one history in a file");
         }
         self.count_lines();
         if self.rest.is_empty() {
-            let Some(close) = self.close else { return Ok(None) };
+            let Some(close) = self.closing_bracket else { return Ok(None) };
             bail!("the list of entries has no closing {close}; add one if the file was cut short");
         }
         let is_json = self.rest.strip_prefix('{').is_some_and(|inside| inside.trim_start().starts_with('"'));
-        match self.read(|edn| if is_json { json(&mut edn.rest) } else { edn.form(0) })? {
+        match self.read(|edn| if is_json { parse_json(&mut edn.rest) } else { edn.parse_form(0) })? {
             Json::Object(entry) => Ok(Some(entry)),
-            _ => bail!("this is not an entry of a Jepsen history; give EDN or JSON maps such as {}", super::EXAMPLE),
+            _ => bail!(
+                "this is not an entry of a Jepsen history; give EDN or JSON maps such as {}",
+                super::EXAMPLE_ENTRY
+            ),
         }
     }
 }
 
 /// After an error, `rest` starts on the line of its cause.
-fn json(rest: &mut &str) -> Result<Json> {
+fn parse_json(rest: &mut &str) -> Result<Json> {
     let mut stream = serde_json::Deserializer::from_str(rest).into_iter();
     match stream.next().unwrap_or(Ok(Json::Null)) {
         Ok(value) => {

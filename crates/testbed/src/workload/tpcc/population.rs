@@ -1,11 +1,11 @@
 //! The tables, and the rows that they start with. Money is in cents and rates are in ten-thousandths.
 
-use super::{Failure, Sql};
+use super::{SqlConnection, TransactionError};
 use dice::Dice;
 
 pub const DISTRICTS: i64 = 10;
 const FIRST_PAYMENT: i64 = 1000;
-const ROWS_AT_ONCE: usize = 500;
+const INSERT_BATCH_ROWS: usize = 500;
 
 #[rustfmt::skip]
 const TABLES: [(&str, &str); 9] = [
@@ -23,14 +23,14 @@ const TABLES: [(&str, &str); 9] = [
 ];
 
 #[derive(Clone, Copy)]
-pub struct Size {
+pub struct TpccScale {
     pub warehouses: i64,
     /// In each district, which starts with an order from each.
     pub customers: i64,
     pub items: i64,
 }
 
-impl Size {
+impl TpccScale {
     pub fn new(warehouses: u32, scale: f64) -> Self {
         Self {
             warehouses: warehouses.into(),
@@ -50,13 +50,13 @@ impl Size {
     }
 }
 
-pub fn between(dice: &mut Dice, low: i64, high: i64) -> i64 {
-    low + dice.below((high - low + 1) as u64) as i64
+pub fn uniform(rng: &mut Dice, low: i64, high: i64) -> i64 {
+    low + rng.below((high - low + 1) as u64) as i64
 }
 
 /// TPC-C's NURand, by which some rows are wanted far more often than others.
-pub fn skewed(dice: &mut Dice, spread: i64, low: i64, high: i64) -> i64 {
-    (between(dice, 0, spread) | between(dice, low, high)) % (high - low + 1) + low
+pub fn nurand(rng: &mut Dice, spread: i64, low: i64, high: i64) -> i64 {
+    (uniform(rng, 0, spread) | uniform(rng, low, high)) % (high - low + 1) + low
 }
 
 pub fn last_name(number: i64) -> String {
@@ -65,45 +65,54 @@ pub fn last_name(number: i64) -> String {
 }
 
 /// In quotes.
-pub fn text(dice: &mut Dice, shortest: i64, longest: i64) -> String {
+pub fn random_string(rng: &mut Dice, shortest: i64, longest: i64) -> String {
     let letters: String =
-        (0..between(dice, shortest, longest)).map(|_| char::from(b'a' + dice.below(26) as u8)).collect();
+        (0..uniform(rng, shortest, longest)).map(|_| char::from(b'a' + rng.below(26) as u8)).collect();
     format!("'{letters}'")
 }
 
-async fn insert(sql: &mut Sql, table: &str, rows: Vec<String>) -> Result<(), Failure> {
-    for some in rows.chunks(ROWS_AT_ONCE) {
-        sql.run(&format!("INSERT INTO {table} VALUES ({})", some.join("), ("))).await?;
+async fn insert(sql: &mut SqlConnection, table: &str, rows: Vec<String>) -> Result<(), TransactionError> {
+    for some in rows.chunks(INSERT_BATCH_ROWS) {
+        sql.execute(&format!("INSERT INTO {table} VALUES ({})", some.join("), ("))).await?;
     }
     Ok(())
 }
 
-async fn load_district(sql: &mut Sql, size: Size, [w, d]: [i64; 2], dice: &mut Dice) -> Result<(), Failure> {
-    let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, between(dice, 0, 2000));
-    insert(sql, "district", vec![format!("{w}, {d}, {tax}, {ytd}, {}, {}", size.customers + 1, text(dice, 45, 80))])
-        .await?;
+async fn load_district(
+    sql: &mut SqlConnection,
+    size: TpccScale,
+    [w, d]: [i64; 2],
+    rng: &mut Dice,
+) -> Result<(), TransactionError> {
+    let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, uniform(rng, 0, 2000));
+    insert(
+        sql,
+        "district",
+        vec![format!("{w}, {d}, {tax}, {ytd}, {}, {}", size.customers + 1, random_string(rng, 45, 80))],
+    )
+    .await?;
     let customer = |c| {
-        let name = last_name(if c <= size.last_names() { c - 1 } else { skewed(dice, 255, 0, size.last_names() - 1) });
+        let name = last_name(if c <= size.last_names() { c - 1 } else { nurand(rng, 255, 0, size.last_names() - 1) });
         let (first, credit, discount) =
-            (text(dice, 8, 16), if dice.chance(0.1) { "BC" } else { "GC" }, between(dice, 0, 5000));
+            (random_string(rng, 8, 16), if rng.chance(0.1) { "BC" } else { "GC" }, uniform(rng, 0, 5000));
         format!(
             "{w}, {d}, {c}, '{name}', {first}, '{credit}', {discount}, -{FIRST_PAYMENT}, {FIRST_PAYMENT}, 1, 0, {}",
-            text(dice, 300, 500)
+            random_string(rng, 300, 500)
         )
     };
     insert(sql, "customer", all.clone().map(customer).collect()).await?;
     insert(sql, "history", all.clone().map(|c| format!("{w}, {d}, {c}, {w}, {d}, {FIRST_PAYMENT}")).collect()).await?;
     let (mut orders, mut lines) = (Vec::new(), Vec::new());
-    for (o, c) in all.clone().zip(dice.pick(all.clone().collect(), size.customers as usize)) {
-        let (count, is_delivered) = (between(dice, 5, 15), o <= size.delivered());
-        let carrier = if is_delivered { between(dice, 1, 10).to_string() } else { "NULL".into() };
+    for (o, c) in all.clone().zip(rng.sample(all.clone().collect(), size.customers as usize)) {
+        let (count, is_delivered) = (uniform(rng, 5, 15), o <= size.delivered());
+        let carrier = if is_delivered { uniform(rng, 1, 10).to_string() } else { "NULL".into() };
         orders.push(format!("{w}, {d}, {o}, {c}, {carrier}, {count}"));
         for line in 1..=count {
-            let (delivered, amount) = if is_delivered { ("0", 0) } else { ("NULL", between(dice, 1, 999_999)) };
+            let (delivered, amount) = if is_delivered { ("0", 0) } else { ("NULL", uniform(rng, 1, 999_999)) };
             lines.push(format!(
                 "{w}, {d}, {o}, {line}, {}, {w}, {delivered}, 5, {amount}, {}",
-                between(dice, 1, size.items),
-                text(dice, 24, 24)
+                uniform(rng, 1, size.items),
+                random_string(rng, 24, 24)
             ));
         }
     }
@@ -112,33 +121,43 @@ async fn load_district(sql: &mut Sql, size: Size, [w, d]: [i64; 2], dice: &mut D
     insert(sql, "new_order", all.skip(size.delivered() as usize).map(|o| format!("{w}, {d}, {o}")).collect()).await
 }
 
-pub async fn load(sql: &mut Sql, size: Size, mut dice: Dice) -> Result<(), Failure> {
-    let dice = &mut dice;
+pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: Dice) -> Result<(), TransactionError> {
+    let rng = &mut rng;
     for (table, columns) in TABLES {
-        sql.run(&format!("DROP TABLE IF EXISTS {table}")).await?;
-        sql.run(&format!("CREATE TABLE {table} ({columns})")).await?;
+        sql.execute(&format!("DROP TABLE IF EXISTS {table}")).await?;
+        sql.execute(&format!("CREATE TABLE {table} ({columns})")).await?;
     }
-    sql.run("CREATE INDEX by_name ON customer (w, d, last_name, first_name)").await?;
-    sql.run("CREATE INDEX by_customer ON orders (w, d, c, o)").await?;
+    sql.execute("CREATE INDEX by_name ON customer (w, d, last_name, first_name)").await?;
+    sql.execute("CREATE INDEX by_customer ON orders (w, d, c, o)").await?;
     insert(
         sql,
         "item",
-        (1..=size.items).map(|i| format!("{i}, {}, {}", between(dice, 100, 10_000), text(dice, 40, 74))).collect(),
+        (1..=size.items)
+            .map(|i| format!("{i}, {}, {}", uniform(rng, 100, 10_000), random_string(rng, 40, 74)))
+            .collect(),
     )
     .await?;
     for w in 1..=size.warehouses {
         let ytd = DISTRICTS * size.customers * FIRST_PAYMENT;
-        insert(sql, "warehouse", vec![format!("{w}, {}, {ytd}, {}", between(dice, 0, 2000), text(dice, 45, 80))])
-            .await?;
-        let stock = |i| format!("{w}, {i}, {}, 0, 0, 0, {}", between(dice, 10, 100), text(dice, 266, 290));
+        insert(
+            sql,
+            "warehouse",
+            vec![format!("{w}, {}, {ytd}, {}", uniform(rng, 0, 2000), random_string(rng, 45, 80))],
+        )
+        .await?;
+        let stock = |i| format!("{w}, {i}, {}, 0, 0, 0, {}", uniform(rng, 10, 100), random_string(rng, 266, 290));
         insert(sql, "stock", (1..=size.items).map(stock).collect()).await?;
         for d in 1..=DISTRICTS {
-            load_district(sql, size, [w, d], dice).await?;
+            load_district(sql, size, [w, d], rng).await?;
         }
     }
     for (table, _) in TABLES {
-        sql.run(&format!("ANALYZE {}{table}", if matches!(sql, Sql::Mariadb(_)) { "TABLE " } else { "" })).await?;
+        sql.execute(&format!(
+            "ANALYZE {}{table}",
+            if matches!(sql, SqlConnection::Mariadb(_)) { "TABLE " } else { "" }
+        ))
+        .await?;
     }
     // Each transaction that commits a change leaves its number here. Made last, it also shows that the load is whole.
-    sql.run("CREATE TABLE acknowledged (number bigint PRIMARY KEY)").await
+    sql.execute("CREATE TABLE acknowledged (number bigint PRIMARY KEY)").await
 }

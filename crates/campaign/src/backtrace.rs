@@ -1,0 +1,101 @@
+//! Backtraces of one process, in terms that do not depend on where its libraries were loaded.
+
+use crate::objects::{self, ElfCache};
+use anyhow::Result;
+use linux::maps::{self, MemoryMapping};
+use linux::tracee::Tracee;
+use linux::unwind::StackUnwinder;
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use std::sync::Arc;
+
+const MAX_FRAMES: usize = 48;
+
+/// A place in the code.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CodeLocation {
+    /// `None` for generated code.
+    pub object: Option<Arc<str>>,
+    /// As a disassembler of the object shows it.
+    pub address: u64,
+}
+
+impl CodeLocation {
+    pub fn resolve(address: u64, mappings: &[MemoryMapping], objects: &ElfCache) -> Self {
+        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
+        let shift = mapping.and_then(|mapping| objects.loaded_at(mapping)).map_or(0, |(_, shift)| shift);
+        let object = mapping.and_then(objects::mapped_file).map(|file| file.to_string_lossy().into());
+        Self { object, address: address.wrapping_sub(shift) }
+    }
+
+    fn file_name(&self) -> &str {
+        self.object.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+    }
+
+    /// glibc's. Another C library may be its own loader, whose calls are then the program's too.
+    pub fn is_in_loader(&self) -> bool {
+        ["ld-linux", "ld-2."].iter().any(|start| self.file_name().starts_with(start))
+    }
+
+    /// In a library that makes calls only on behalf of others.
+    pub fn is_in_runtime(&self) -> bool {
+        let libraries = ["libc.so", "libc-2.", "libpthread", "libstdc++", "libc++", "ld-"];
+        libraries.iter().any(|start| self.file_name().starts_with(start))
+    }
+}
+
+struct CodeMapping {
+    range: Range<u64>,
+    /// Of the mapping's first byte.
+    start: CodeLocation,
+}
+
+pub struct Backtracer {
+    objects: ElfCache,
+    code_mappings: Vec<CodeMapping>,
+    unwinder: StackUnwinder,
+}
+
+impl Backtracer {
+    pub fn new(objects: &ElfCache) -> Self {
+        Self { objects: objects.clone(), code_mappings: Vec::new(), unwinder: StackUnwinder::default() }
+    }
+
+    fn refresh(&mut self, tracee: &Tracee) -> Result<()> {
+        let mappings = maps::read(tracee.pid())?;
+        self.unwinder = StackUnwinder::default();
+        let describe = |mapping: &MemoryMapping| {
+            if let Some((elf, shift)) = self.objects.loaded_at(mapping) {
+                self.unwinder.add(mapping.range.clone(), shift, &elf);
+            }
+            CodeMapping {
+                range: mapping.range.clone(),
+                start: CodeLocation::resolve(mapping.range.start, &mappings, &self.objects),
+            }
+        };
+        self.code_mappings = mappings.iter().filter(|mapping| mapping.executable).map(describe).collect();
+        Ok(())
+    }
+
+    fn lookup(&self, address: u64) -> Option<CodeLocation> {
+        let CodeMapping { range, start } = self.code_mappings.iter().find(|code| code.range.contains(&address))?;
+        Some(CodeLocation { object: start.object.clone(), address: start.address.wrapping_add(address - range.start) })
+    }
+
+    pub fn locate(&mut self, tracee: &Tracee, address: u64) -> Result<CodeLocation> {
+        if self.lookup(address).is_none() {
+            self.refresh(tracee)?;
+        }
+        Ok(self.lookup(address).unwrap_or(CodeLocation { object: None, address }))
+    }
+
+    /// The innermost frame first, as far as the stack makes sense.
+    pub fn backtrace(&mut self, tracee: &Tracee) -> Result<Vec<CodeLocation>> {
+        let mut addresses = self.unwinder.backtrace(tracee, MAX_FRAMES);
+        if addresses.iter().any(|&address| self.lookup(address).is_none()) {
+            self.refresh(tracee)?;
+            addresses = self.unwinder.backtrace(tracee, MAX_FRAMES);
+        }
+        Ok(addresses.into_iter().map_while(|address| self.lookup(address)).collect())
+    }
+}

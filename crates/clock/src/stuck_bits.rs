@@ -1,0 +1,155 @@
+//! Bits that are stuck for good. The clock forces them before each instruction that could see them.
+
+use crate::emit::{CodeBuffer, RAX, RCX};
+use crate::{DecodedInstruction, RegisterId, StateWord, layout};
+use anyhow::Result;
+use iced_x86::{InstructionInfoFactory, OpAccess};
+use linux::tracee::Registers;
+use linux::tracee::Tracee;
+
+const OVERFLOW_FLAG: u32 = 11;
+
+#[derive(Clone, Copy)]
+pub struct StuckBits {
+    /// Not the program counter.
+    pub word: StateWord,
+    pub mask: u64,
+    /// What those bits hold.
+    pub value: u64,
+}
+
+/// As much of a defect as translations depend on. The rest is in slots, so that other defects can use them again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StuckBitsKind {
+    Register(RegisterId, usize),
+    /// With the value of the direction flag, if that is stuck.
+    Flags(Option<bool>),
+    Memory,
+}
+
+impl StuckBits {
+    pub(crate) fn kind(self) -> StuckBitsKind {
+        match self.word {
+            StateWord::Register(RegisterId::Flags, _) => StuckBitsKind::Flags(
+                (self.mask & Registers::DIRECTION_FLAG != 0).then_some(self.value & Registers::DIRECTION_FLAG != 0),
+            ),
+            StateWord::Register(storage, index) => StuckBitsKind::Register(storage, index),
+            StateWord::Memory(_) => StuckBitsKind::Memory,
+        }
+    }
+
+    pub(crate) fn slots(self) -> [(u64, u64); 3] {
+        let as_spilled = |bits: u64| match self.word {
+            StateWord::Register(RegisterId::Flags, _) => (bits & 0xff) << 8 | bits >> OVERFLOW_FLAG & 1,
+            _ => bits,
+        };
+        [
+            (layout::STUCK_KEEP, !as_spilled(self.mask)),
+            (layout::STUCK_SET, as_spilled(self.mask & self.value)),
+            (layout::STUCK_ADDRESS, if let StateWord::Memory(address) = self.word { address } else { 0 }),
+        ]
+    }
+
+    /// Does from outside what the translated code does. False if the program can no longer write to the word.
+    pub(crate) fn force(self, tracee: &mut Tracee) -> Result<bool> {
+        let forced = |old: u64| old & !self.mask | self.value & self.mask;
+        match self.word {
+            StateWord::Memory(address) => {
+                Ok(tracee.read_words(address).and_then(|[old]| tracee.write_words(address, &[forced(old)])).is_ok())
+            }
+            word => word.modify(tracee, forced).map(|_| true),
+        }
+    }
+}
+
+impl StuckBitsKind {
+    pub(crate) fn is_read_by(self, instruction: &DecodedInstruction, factory: &mut InstructionInfoFactory) -> bool {
+        let info = factory.info(&instruction.0);
+        instruction.is_system_call()
+            || match self {
+                Self::Register(storage, _) => {
+                    info.used_registers().iter().any(|used| RegisterId::from_register(used.register()) == Some(storage))
+                }
+                Self::Flags(_) => instruction.0.rflags_read() != 0,
+                Self::Memory => info.used_memory().iter().any(|used| used.access() != OpAccess::Write),
+            }
+    }
+
+    /// Emits the forcing. `may_fault` is called before the access to stuck memory, with `rax` and `rcx` spilled.
+    pub(crate) fn emit(self, code: &mut CodeBuffer, may_fault: impl FnOnce(&CodeBuffer)) {
+        let force_register = |code: &mut CodeBuffer, register: u8| {
+            for (opcode, slot) in [(0x23, layout::STUCK_KEEP), (0x0b, layout::STUCK_SET)] {
+                code.emit_relative(&[0x48 | register >> 3 << 2, opcode, (register & 7) << 3 | 5], slot); // and, or
+            }
+        };
+        let force_slot = |code: &mut CodeBuffer, slot: u64| {
+            code.load(RAX, slot);
+            force_register(code, RAX);
+            code.store(slot, RAX);
+        };
+        code.store(layout::SPILLED_RAX, RAX);
+        code.emit(&[0x9f, 0x0f, 0x90, 0xc0]); // lahf; seto al
+        code.store(layout::SPILLED_FLAGS, RAX);
+        match self {
+            Self::Register(RegisterId::General(0), _) => force_slot(code, layout::SPILLED_RAX),
+            Self::Register(RegisterId::General(number), _) => force_register(code, number as u8),
+            Self::Register(storage, index) => {
+                let [store, load] = spill_opcodes(storage, index);
+                code.emit_relative(&store, layout::SPILLED_VECTOR);
+                force_slot(code, layout::SPILLED_VECTOR + 8 * index as u64);
+                code.emit_relative(&load, layout::SPILLED_VECTOR);
+            }
+            Self::Flags(direction) => {
+                force_slot(code, layout::SPILLED_FLAGS);
+                code.emit(direction.map(|set| 0xfc | u8::from(set)).as_slice()); // cld, std
+            }
+            Self::Memory => {
+                code.store(layout::SPILL, RCX);
+                code.load(RAX, layout::STUCK_ADDRESS);
+                code.load(RCX, layout::STUCK_KEEP);
+                may_fault(code);
+                code.emit(&[0x48, 0x21, 0x08]); // and [rax], rcx
+                code.load(RCX, layout::STUCK_SET);
+                code.emit(&[0x48, 0x09, 0x08]); // or [rax], rcx
+                code.load(RCX, layout::SPILL);
+            }
+        }
+        code.load(RAX, layout::SPILLED_FLAGS);
+        code.emit(&[0x04, 0x7f, 0x9e]); // add al, 0x7f; sahf
+        code.load(RAX, layout::SPILLED_RAX);
+    }
+}
+
+/// How to store and load a register, up to an operand relative to `rip`, so that none of its other bits are lost.
+fn spill_opcodes(storage: RegisterId, word: usize) -> [Vec<u8>; 2] {
+    let (RegisterId::Vector(number) | RegisterId::Mask(number)) = storage else { return Default::default() };
+    let (high, highest) = (number as u8 >> 3 & 1, number as u8 >> 4);
+    let (prefix, opcodes) = match storage {
+        RegisterId::Mask(_) => (vec![0xc4, 0xe1, 0xf8], [0x91, 0x90]), // kmovq
+        _ if word < 2 && highest == 0 => (vec![0xf3, 0x40 | high << 2, 0x0f], [0x7f, 0x6f]), // movdqu
+        _ if is_x86_feature_detected!("avx512f") => {
+            (vec![0x62, 0xf1 ^ high << 7 ^ highest << 4, 0xfe, 0x48], [0x7f, 0x6f]) // vmovdqu64 zmm
+        }
+        _ => (vec![0xc5, 0xfe ^ high << 7], [0x7f, 0x6f]), // vmovdqu ymm
+    };
+    opcodes.map(|opcode| [&prefix[..], &[opcode, (number as u8 & 7) << 3 | 5]].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(storage: RegisterId, word: usize) -> [String; 2] {
+        spill_opcodes(storage, word)
+            .map(|start| DecodedInstruction::decode(&[&start[..], &[0; 4]].concat(), 0).to_string())
+    }
+
+    #[test]
+    fn the_moves_name_the_register_that_is_stuck() {
+        assert_eq!(shown(RegisterId::Vector(9), 1), ["movdqu [9], xmm9", "movdqu xmm9, [9]"]);
+        assert_eq!(shown(RegisterId::Mask(3), 0), ["kmovq [9], k3", "kmovq k3, [9]"]);
+        for number in (0..32).filter(|&number| number < 16 || is_x86_feature_detected!("avx512f")) {
+            assert!(shown(RegisterId::Vector(number), 2)[0].ends_with(&format!("mm{number}")));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What someone else needs to know to repeat a run.
+
+use results::ResultsFile;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::SystemTime;
+use std::{env, fs};
+use testbed::ExperimentFile;
+
+/// What follows `key` on the first line of a file that starts with it.
+fn read_file_field(path: &str, key: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_matches([' ', '\t', ':', '"']).into())
+}
+
+fn installed_versions(packages: &[&str]) -> Option<String> {
+    let mut command = Command::new("dpkg-query");
+    command.args(["--show", "--showformat", "${Package} ${Version}\n", "--"]).args(packages).stdin(Stdio::null());
+    let listed = String::from_utf8(command.output().ok()?.stdout).ok()?;
+    Some(listed.lines().filter(|line| !line.ends_with(' ')).collect::<Vec<_>>().join(", "))
+}
+
+/// Those that this machine does not tell are left out.
+fn known_facts<const N: usize>(facts: [(&str, Option<String>); N]) -> Vec<(String, String)> {
+    facts
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.into(), value.filter(|value| !value.is_empty())?)))
+        .collect()
+}
+
+/// For a run on other machines.
+pub fn invocation_facts() -> Vec<(String, String)> {
+    let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    known_facts([
+        ("invocation", shlex::try_join(["faultload"].into_iter().chain(arguments.iter().map(String::as_str))).ok()),
+        ("directory", env::current_dir().ok().map(|path| path.display().to_string())),
+        ("started", Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string())),
+    ])
+}
+
+/// Why a run stopped. The caller shows it too, so a file that cannot take it is no further error.
+pub fn record_error(path: &Path, variant: &str, error: &anyhow::Error) {
+    let _ = ResultsFile::open(path).and_then(|file| {
+        file.replace_facts(
+            variant,
+            &[file.facts(variant)?, known_facts([("error", Some(format!("{error:#}")))])].concat(),
+        )
+    });
+}
+
+pub fn collect_facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
+    let kibibytes =
+        read_file_field("/proc/meminfo", "MemTotal").and_then(|size| size.strip_suffix(" kB")?.parse::<f64>().ok());
+    let packages = experiment.map(ExperimentFile::required_packages).filter(|packages| !packages.is_empty());
+    let campaign = experiment.filter(|file| file.variants[0].is_campaign());
+    let facts = [
+        ("system", read_file_field("/etc/os-release", "PRETTY_NAME=")),
+        ("kernel", read_file_field("/proc/sys/kernel/osrelease", "")),
+        ("processor", read_file_field("/proc/cpuinfo", "model name")),
+        ("cores", std::thread::available_parallelism().ok().map(|cores| cores.to_string())),
+        ("memory", kibibytes.map(|size| format!("{:.1} GiB", size / f64::from(1 << 20)))),
+        ("packages", packages.and_then(|packages| installed_versions(&packages))),
+        ("target", campaign.and_then(|file| file.variants[0].machine()).map(|_| "machine".into())),
+        // A service's name and text are in `about`.
+        ("name", campaign.map(|file| file.name.clone())),
+        ("experiment", campaign.map(|file| file.text().into())),
+    ];
+    [invocation_facts(), known_facts(facts)].concat()
+}

@@ -1,0 +1,72 @@
+//! Looks after a running tracee: is it past its limits, or waiting for what cannot come?
+
+use super::TraceeStop;
+use crate::process::{self, Pid};
+use crate::status::ProcStatus;
+use anyhow::Result;
+use libc::*;
+use std::fs;
+use std::time::{Duration, Instant};
+
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Default)]
+pub struct TraceeWatchdog {
+    pub deadline: Option<Instant>,
+    /// CPU time since the process was made.
+    pub cpu_limit: Option<Duration>,
+    pub resident_limit: Option<u64>,
+    /// Sent, and cleared, when the tracee is found waiting.
+    pub wake_signal: Option<i32>,
+    last_cpu_time: Duration,
+}
+
+impl TraceeWatchdog {
+    /// Whether a time limit has passed. A tracee that stops often is never inspected, so its tracer has to ask.
+    pub fn is_overdue(&self, pid: Pid) -> Result<bool> {
+        Ok(self.deadline.is_some_and(|deadline| Instant::now() > deadline)
+            || matches!(self.cpu_limit, Some(limit) if process::cpu_time(pid)? > limit))
+    }
+
+    pub(super) fn check(&mut self, pid: Pid) -> Result<Option<TraceeStop>> {
+        let resident = || ProcStatus::for_pid(pid).and_then(|status| status.size_in_bytes("RssAnon")).unwrap_or(0);
+        if self.is_overdue(pid)? || self.resident_limit.is_some_and(|limit| resident() > limit) {
+            return Ok(Some(TraceeStop::LimitExceeded));
+        }
+        // Only the first thread of a process has a clock.
+        let cpu_time = process::cpu_time(pid).unwrap_or_default();
+        if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time {
+            return Ok(None);
+        }
+        match ProcStatus::for_pid(pid)?.field("State")? {
+            // The end of a first thread is not reported before that of the others.
+            "Z" => return Ok(Some(TraceeStop::Killed(SIGKILL))),
+            "S" if waits_for_another_process(pid)? => {}
+            _ => return Ok(None),
+        }
+        match self.wake_signal.take() {
+            Some(signal) => Ok(process::send_signal(pid, signal).map(|()| None)?),
+            None => Ok(Some(TraceeStop::Blocked)),
+        }
+    }
+}
+
+/// A slow disk or a busy machine also keeps a process from running, and must not be taken for a hang.
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
+fn waits_for_another_process(pid: Pid) -> Result<bool> {
+    let call = fs::read_to_string(format!("/proc/{pid}/syscall"))?;
+    let mut fields = call.split_whitespace();
+    let number = fields.next().and_then(|number| number.parse().ok()).unwrap_or(-1);
+    let mut arguments = fields.map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).unwrap_or(0) as i32);
+    Ok(match number {
+        SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait | SYS_futex | SYS_splice | SYS_tee => true,
+        SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 => true,
+        SYS_accept | SYS_accept4 | SYS_connect | SYS_recvfrom | SYS_recvmsg | SYS_sendto | SYS_sendmsg => true,
+        SYS_read | SYS_readv | SYS_preadv2 | SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendfile => {
+            fs::metadata(format!("/proc/{pid}/fd/{}", arguments.next().unwrap_or(-1))).is_ok_and(|file| !file.is_file())
+        }
+        SYS_open | SYS_openat | SYS_creat => fs::read_to_string(format!("/proc/{pid}/wchan"))
+            .is_ok_and(|place| matches!(&*place, "wait_for_partner" | "fifo_open")),
+        _ => false,
+    })
+}

@@ -1,0 +1,107 @@
+//! A processor as its debug server describes it.
+
+use anyhow::{Context, Result, ensure};
+use regex::Regex;
+use std::sync::LazyLock;
+
+static XML_ELEMENT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?s)<!--.*?-->|<(reg|xi:include|architecture)(\s[^>]*)?>([^<]*)").expect("the pattern is valid")
+});
+
+#[derive(Clone)]
+pub struct RegisterDescription {
+    pub name: String,
+    pub number: u32,
+    pub bits: u32,
+}
+
+#[derive(Clone, Default)]
+pub struct ProcessorDescription {
+    pub architecture: String,
+    pub registers: Vec<RegisterDescription>,
+}
+
+fn attribute<'a>(attributes: &'a str, name: &str) -> Option<&'a str> {
+    let start =
+        attributes.match_indices(&format!("{name}=")).find(|(at, _)| attributes[..*at].ends_with(char::is_whitespace));
+    attributes[start?.0..].split(['"', '\'']).nth(1)
+}
+
+impl ProcessorDescription {
+    /// `fetch` gives a document by its name.
+    pub fn read(fetch: &mut impl FnMut(&str) -> Result<String>) -> Result<Self> {
+        let mut processor = Self::default();
+        processor.include("target.xml", fetch, 0)?;
+        processor.pc_register()?;
+        Ok(processor)
+    }
+
+    fn include(&mut self, document: &str, fetch: &mut impl FnMut(&str) -> Result<String>, depth: u32) -> Result<()> {
+        ensure!(depth < 8, "the description of the processor includes itself");
+        for element in XML_ELEMENT.captures_iter(&fetch(document)?) {
+            let [kind, attributes, text] = [1, 2, 3].map(|group| element.get(group).map_or("", |it| it.as_str()));
+            let number = |name| attribute(attributes, name).and_then(|it| it.parse().ok());
+            match kind {
+                "architecture" => self.architecture = text.trim().into(),
+                "xi:include" => self.include(attribute(attributes, "href").unwrap_or_default(), fetch, depth + 1)?,
+                "reg" => self.registers.push(RegisterDescription {
+                    name: attribute(attributes, "name").unwrap_or_default().to_lowercase(),
+                    number: number("regnum").unwrap_or(self.registers.last().map_or(0, |last| last.number + 1)),
+                    bits: number("bitsize").unwrap_or(0),
+                }),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn find_register(&self, name: &str) -> Result<&RegisterDescription> {
+        self.registers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).with_context(|| {
+            let near = input::did_you_mean(name, self.registers.iter().map(|it| it.name.clone()));
+            format!("the processor has no register {name}{}", near.map(|near| format!("; {near}")).unwrap_or_default())
+        })
+    }
+
+    pub fn pc_register(&self) -> Result<&RegisterDescription> {
+        self.find_register("rip").or(self.find_register("eip")).or(self.find_register("pc"))
+    }
+
+    /// On x86, Arm and RISC-V these are the ones before the program counter.
+    pub fn general_registers(&self) -> Vec<RegisterDescription> {
+        let counter = self.pc_register().map_or(0, |it| it.number);
+        self.registers.iter().take_while(|it| it.number != counter).cloned().collect()
+    }
+
+    pub fn is_x86_64(&self) -> bool {
+        self.architecture == "i386:x86-64"
+    }
+
+    pub fn is_arm(&self) -> bool {
+        self.architecture.starts_with("arm")
+    }
+
+    /// A Cortex-M, which runs nothing but Thumb.
+    pub fn is_thumb(&self) -> bool {
+        self.is_arm() && self.find_register("xpsr").is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn registers_are_numbered_on_through_included_documents_and_comments_hide_theirs() {
+        let processor = ProcessorDescription::read(&mut |name| {
+            Ok(match name {
+                "target.xml" => "<architecture>arm</architecture><xi:include href='core.xml'/><reg bitsize='8' name='last'/>",
+                _ => r#"<reg name="r0" bitsize="32"/><!-- <reg name="no"/> --><reg name="pc" bitsize="32"/><reg name="xPSR" regnum="25"/>"#,
+            }
+            .into())
+        });
+        let processor = processor.unwrap();
+        let listed: Vec<_> = processor.registers.iter().map(|it| (&*it.name, it.number, it.bits)).collect();
+        assert_eq!(listed, [("r0", 0, 32), ("pc", 1, 32), ("xpsr", 25, 0), ("last", 26, 8)]);
+        assert!(processor.is_thumb() && processor.general_registers().len() == 1);
+    }
+}

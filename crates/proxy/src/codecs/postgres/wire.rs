@@ -1,0 +1,100 @@
+//! The layout of PostgreSQL's messages.
+
+use crate::codecs::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
+use bytes::Bytes;
+use std::ops::Range;
+
+/// A kind and a length.
+pub const HEADER_LEN: usize = 5;
+/// Of the proxy's own statement and portal.
+const PROXY_STATEMENT_NAME: &[u8] = b"faultload\0";
+
+pub fn read_u32(bytes: &[u8], at: usize) -> Result<u32, FrameParseError> {
+    Ok(u32::from_be_bytes(*bytes.get(at..).and_then(<[u8]>::first_chunk).ok_or(FrameParseError::Incomplete)?))
+}
+
+/// The whole message at the start of `input`, if it is of one of these kinds.
+pub fn first_message<'a>(input: &'a [u8], kinds: &[u8]) -> Result<&'a [u8], FrameParseError> {
+    ensure_parsable(kinds.contains(input.first().ok_or(FrameParseError::Incomplete)?))?;
+    let length = read_u32(input, 1)? as usize;
+    ensure_parsable((4..MAX_BUFFERED_BYTES).contains(&length))?;
+    input.get(..1 + length).ok_or(FrameParseError::Incomplete)
+}
+
+const CLIENT_MESSAGE_KINDS: &[u8] = b"PBDCESHQFXpdcf";
+pub const SERVER_MESSAGE_KINDS: &[u8] = b"RKSZTDCIEN123tnsAGHWdcVv";
+
+pub fn client_messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let first = first_message(bytes, CLIENT_MESSAGE_KINDS).ok()?;
+        bytes = &bytes[first.len()..];
+        Some(first)
+    })
+}
+
+pub fn encode(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
+    [&[kind][..], &(4 + body.len() as u32).to_be_bytes(), &body].concat()
+}
+
+/// The two strings that a message begins with.
+pub fn leading_strings(message: &[u8]) -> [&[u8]; 2] {
+    let mut all = message[HEADER_LEN..].split(|&byte| byte == 0);
+    [(); 2].map(|()| all.next().unwrap_or_default())
+}
+
+pub fn normalize_statement(text: &[u8]) -> Bytes {
+    let text = text.trim_ascii();
+    Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
+}
+
+/// Runs a statement without the loss of the client's unnamed one, which a `Query` would bring.
+pub fn encode_extended_query(text: &str) -> Vec<u8> {
+    [
+        encode(b'C', &[b"P", PROXY_STATEMENT_NAME]),
+        encode(b'C', &[b"S", PROXY_STATEMENT_NAME]),
+        encode(b'P', &[PROXY_STATEMENT_NAME, text.as_bytes(), &[0; 3]]),
+        encode(b'B', &[PROXY_STATEMENT_NAME, PROXY_STATEMENT_NAME, &[0; 6]]),
+        encode(b'E', &[PROXY_STATEMENT_NAME, &[0; 4]]),
+    ]
+    .concat()
+}
+
+/// Even if it fails.
+pub fn ends_transaction(statement: &[u8]) -> bool {
+    let statement = statement[..statement.len().min(40)].to_ascii_lowercase();
+    let words: Vec<_> = statement.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
+    !matches!(words[..], [b"rollback", b"to", ..] | [b"rollback", _, b"to", ..])
+        && matches!(words[..], [b"commit" | b"end" | b"rollback" | b"abort", ..] | [b"prepare", b"transaction", ..])
+}
+
+/// The last value that is not empty, in a row or in parameters whose count is at `at`.
+pub fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
+    let (count, mut at, mut last) = (u16::from_be_bytes(*message.get(at..)?.first_chunk()?), at + 2, None);
+    for _ in 0..count {
+        let length = (read_u32(message, at).ok()? as i32).max(0) as usize;
+        at += 4 + length;
+        last = Some(at - length..at).filter(|_| length > 0).or(last);
+    }
+    last.filter(|value| value.end <= message.len())
+}
+
+pub fn last_parameter(bind: &[u8]) -> Option<Range<usize>> {
+    let at = HEADER_LEN + leading_strings(bind).iter().map(|name| name.len() + 1).sum::<usize>();
+    let formats = u16::from_be_bytes(*bind.get(at..)?.first_chunk()?);
+    last_value(bind, at + 2 + 2 * usize::from(formats))
+}
+
+/// The server says nothing before a `Sync` or a `Flush`, so waiting for the rest of a request delays no reply.
+pub fn request_length(input: &[u8]) -> Result<usize, FrameParseError> {
+    let mut at = 0;
+    loop {
+        let next = first_message(&input[at..], CLIENT_MESSAGE_KINDS)?;
+        match next[0] {
+            b'P' | b'B' | b'D' | b'C' => at += next.len(),
+            b'E' if input.get(at + next.len()).ok_or(FrameParseError::Incomplete)? == &b'S' => at += next.len(),
+            b'E' | b'S' | b'H' => return Ok(at + next.len()),
+            _ => return Ok(if at == 0 { next.len() } else { at }),
+        }
+    }
+}

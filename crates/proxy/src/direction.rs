@@ -1,0 +1,46 @@
+//! The two directions of a connection.
+
+use serde::{Deserialize, Serialize};
+use std::ops::{Index, IndexMut};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StreamDirection {
+    /// From the client to the server.
+    #[default]
+    #[serde(alias = "upstream")]
+    In,
+    #[serde(alias = "downstream")]
+    Out,
+}
+
+impl StreamDirection {
+    pub const BOTH: [Self; 2] = [Self::In, Self::Out];
+
+    pub fn opposite(self) -> Self {
+        if self == Self::In { Self::Out } else { Self::In }
+    }
+
+    /// As Toxiproxy calls it.
+    pub fn stream_name(self) -> &'static str {
+        if self == Self::In { "upstream" } else { "downstream" }
+    }
+}
+
+/// One for each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PerDirection<T>(pub [T; 2]);
+
+impl<T> Index<StreamDirection> for PerDirection<T> {
+    type Output = T;
+
+    fn index(&self, direction: StreamDirection) -> &T {
+        &self.0[direction as usize]
+    }
+}
+
+impl<T> IndexMut<StreamDirection> for PerDirection<T> {
+    fn index_mut(&mut self, direction: StreamDirection) -> &mut T {
+        &mut self.0[direction as usize]
+    }
+}

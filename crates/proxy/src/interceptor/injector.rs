@@ -1,0 +1,199 @@
+//! Does to each frame what was planned for its message.
+
+use super::InFlightFrame;
+use crate::codecs::{CodecOutputBuffers, InjectedErrorReply, ProtocolCodec, ProtocolFrame, RequestReplyExchange};
+use crate::direction::{PerDirection, StreamDirection};
+use crate::rules::{MessageFaultAction, MessageFaultRule, PendingRuleHit};
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+
+pub enum PlannedMessageFault {
+    Drop(PendingRuleHit),
+    InjectError(PendingRuleHit),
+    /// The reply to a failed request's stand-in.
+    ReplacePlaceholderReply(Rc<MessageFaultRule>),
+    LoseReply(PendingRuleHit),
+    InjectBogus(PendingRuleHit),
+    /// With the number of bytes of payload that come before the one to change, once that is drawn.
+    Corrupt(PendingRuleHit, Option<usize>),
+    Duplicate(PendingRuleHit, DuplicateMessageBuffer),
+    /// It lets the next message go first.
+    Reorder(Option<PendingRuleHit>),
+}
+
+#[derive(Default)]
+pub struct DuplicateMessageBuffer {
+    synthetic_exchange: Option<Rc<RequestReplyExchange>>,
+    frames: Vec<InFlightFrame<'static>>,
+    buffered_bytes: usize,
+}
+
+impl PlannedMessageFault {
+    /// A delay needs none, and lands at once.
+    pub fn for_hit(mut hit: PendingRuleHit) -> Option<Self> {
+        Some(match hit.rule.spec.action {
+            MessageFaultAction::Drop => Self::Drop(hit),
+            MessageFaultAction::Error => Self::InjectError(hit),
+            MessageFaultAction::LoseReply => Self::LoseReply(hit),
+            MessageFaultAction::Bogus => Self::InjectBogus(hit),
+            MessageFaultAction::Corrupt => Self::Corrupt(hit, None),
+            MessageFaultAction::Duplicate => Self::Duplicate(hit, DuplicateMessageBuffer::default()),
+            MessageFaultAction::Reorder => Self::Reorder(Some(hit)),
+            MessageFaultAction::Delay => {
+                hit.mark_applied();
+                return None;
+            }
+        })
+    }
+
+    pub fn is_for_placeholder(&self) -> bool {
+        matches!(self, Self::ReplacePlaceholderReply(_))
+    }
+}
+
+/// What is to become of a request and of its reply.
+#[derive(Default)]
+pub struct ExchangeFaultPlans(PerDirection<RefCell<Option<PlannedMessageFault>>>);
+
+impl ExchangeFaultPlans {
+    pub fn for_direction(&self, direction: StreamDirection) -> RefMut<'_, Option<PlannedMessageFault>> {
+        self.0[direction].borrow_mut()
+    }
+
+    pub fn take_reorder(&self, direction: StreamDirection) -> Option<Option<PendingRuleHit>> {
+        match self.for_direction(direction).take_if(|plan| matches!(plan, PlannedMessageFault::Reorder(_))) {
+            Some(PlannedMessageFault::Reorder(hit)) => Some(hit),
+            _ => None,
+        }
+    }
+
+    /// Of a copy, once it is known that the server reads it.
+    pub fn confirm_duplicate(&self) {
+        if let Some(PlannedMessageFault::Drop(mut hit)) = self.for_direction(StreamDirection::Out).take() {
+            hit.mark_applied();
+        }
+    }
+
+    /// Whether the other side is to get the message.
+    pub fn will_be_delivered(&self, direction: StreamDirection) -> bool {
+        !matches!(
+            (direction, &*self.for_direction(direction)),
+            (_, Some(PlannedMessageFault::Drop(_))) | (StreamDirection::In, Some(PlannedMessageFault::InjectError(_)))
+        )
+    }
+}
+
+pub struct MessageFaultInjector<'a> {
+    pub direction: StreamDirection,
+    codec: &'a mut Option<Box<dyn ProtocolCodec>>,
+    output: &'a mut CodecOutputBuffers,
+    must_close: &'a mut bool,
+}
+
+fn error_reply_for(rule: &MessageFaultRule) -> InjectedErrorReply<'_> {
+    let spec = &rule.spec;
+    InjectedErrorReply {
+        code: spec.code.as_deref(),
+        text: spec.text.as_deref(),
+        has_server_acted: spec.direction == StreamDirection::Out,
+    }
+}
+
+impl<'a> MessageFaultInjector<'a> {
+    pub fn new(
+        direction: StreamDirection,
+        codec: &'a mut Option<Box<dyn ProtocolCodec>>,
+        output: &'a mut CodecOutputBuffers,
+        must_close: &'a mut bool,
+    ) -> Self {
+        Self { direction, codec, output, must_close }
+    }
+
+    pub(super) fn inject(&mut self, in_flight: InFlightFrame) {
+        if !*self.must_close {
+            self.apply_plan(in_flight);
+            *self.must_close |= self.codec.as_ref().is_some_and(|codec| codec.has_closed_connection());
+        }
+    }
+
+    fn apply_plan(&mut self, InFlightFrame { frame, mut bytes, is_raw }: InFlightFrame) {
+        let (direction, output) = (self.direction, &mut *self.output);
+        let Some(codec) = self.codec.as_mut().filter(|_| !is_raw) else { return output[direction].extend(&*bytes) };
+        let Some(exchange) = &frame.exchange else { return codec.write(direction, &frame, &bytes, output) };
+        if exchange.is_synthetic {
+            return codec.discard(direction, &frame, &bytes, output);
+        }
+        let mut plan = exchange.plans.for_direction(direction);
+        match &mut *plan {
+            Some(PlannedMessageFault::Drop(hit)) => {
+                hit.mark_applied();
+                // A stream may have no last frame. A reply that is to be lost waits for it, so that the server has acted.
+                let spec = &hit.rule.spec;
+                *self.must_close = spec.close && (frame.is_last || spec.action == MessageFaultAction::Drop);
+                return codec.discard(direction, &frame, &bytes, output);
+            }
+            Some(PlannedMessageFault::InjectError(hit)) => {
+                hit.mark_applied();
+                if direction == StreamDirection::In {
+                    *exchange.plans.for_direction(StreamDirection::Out) =
+                        Some(PlannedMessageFault::ReplacePlaceholderReply(hit.rule.clone()));
+                }
+                return codec.inject_error(direction, &frame, &bytes, error_reply_for(&hit.rule), output);
+            }
+            Some(PlannedMessageFault::ReplacePlaceholderReply(rule)) => {
+                return codec.inject_error(direction, &frame, &bytes, error_reply_for(rule), output);
+            }
+            Some(PlannedMessageFault::Corrupt(hit, before)) if !hit.is_applied() && !frame.payload.is_empty() => {
+                let before = before.get_or_insert_with(|| hit.rule.random_offset(frame.payload.len()));
+                // The lowest bit, so that text stays text and digits stay digits.
+                match bytes.to_mut()[frame.payload.start..].get_mut(*before) {
+                    Some(byte) => {
+                        *byte ^= 1;
+                        hit.mark_applied();
+                    }
+                    None => *before -= frame.length - frame.payload.start,
+                }
+            }
+            _ => {}
+        }
+        match plan.take() {
+            Some(PlannedMessageFault::LoseReply(hit)) => {
+                *exchange.plans.for_direction(StreamDirection::Out) = Some(PlannedMessageFault::Drop(hit))
+            }
+            Some(PlannedMessageFault::InjectBogus(mut hit)) => {
+                codec.inject_bogus(direction, &frame, &bytes, hit.rule.spec.text.as_deref(), output);
+                hit.mark_applied();
+            }
+            other => *plan = other,
+        }
+        codec.write(direction, &frame, &bytes, output);
+        if let Some(PlannedMessageFault::Duplicate(hit, recording)) = &mut *plan {
+            let synthetic = recording.synthetic_exchange.get_or_insert_with(|| exchange.synthetic_copy()).clone();
+            recording.buffered_bytes += bytes.len() + size_of::<InFlightFrame>();
+            recording.frames.push(
+                InFlightFrame {
+                    frame: ProtocolFrame { exchange: Some(synthetic.clone()), ..frame.clone() },
+                    bytes,
+                    is_raw,
+                }
+                .into_owned(),
+            );
+            if recording.buffered_bytes > codec.max_duplicate_size(exchange) {
+                *plan = None;
+            } else if frame.is_last {
+                recording
+                    .frames
+                    .drain(..)
+                    .for_each(|in_flight| codec.write(direction, &in_flight.frame, &in_flight.bytes, output));
+                if direction == StreamDirection::Out || !codec.may_leave_requests_unread() {
+                    hit.mark_applied();
+                } else if let Some(PlannedMessageFault::Duplicate(hit, _)) = plan.take() {
+                    // The codec confirms it, or else it is a miss.
+                    *synthetic.plans.for_direction(StreamDirection::Out) = Some(PlannedMessageFault::Drop(hit));
+                }
+            }
+        }
+        // The other way may keep the exchange for long, and a miss is to be counted now.
+        plan.take_if(|_| frame.is_last);
+    }
+}

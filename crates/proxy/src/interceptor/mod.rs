@@ -1,0 +1,243 @@
+//! One connection's messages, and what rules do to them.
+//!
+//! A frame is read and judged here. It may then wait in the [`lanes`], be overtaken in the [`siding`], and is at last
+//! handed to the [`striker`], which writes it.
+
+mod delay;
+mod injector;
+mod reorder;
+#[cfg(test)]
+mod tests;
+
+pub use injector::ExchangeFaultPlans;
+
+use crate::codecs::{
+    CodecOutputBuffers, FrameParseError, MAX_BUFFERED_BYTES, ProtocolCodec, ProtocolFrame, ProxyProtocol,
+};
+use crate::direction::{PerDirection, StreamDirection};
+use crate::engine::ProxyTrafficStats;
+use crate::rules::{MessageFaultAction, MessageFaultRule};
+use delay::FrameDelayQueues;
+use injector::{MessageFaultInjector, PlannedMessageFault};
+use reorder::ReorderBuffer;
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// First bytes that are the start of a message, and stay so for this long, belong to some other protocol.
+const PROTOCOL_DETECTION_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What a conversation borrows from its proxy.
+pub struct InterceptorContext<'a> {
+    pub now: Instant,
+    pub rules: &'a [Rc<MessageFaultRule>],
+    pub traffic: &'a mut ProxyTrafficStats,
+    pub output: &'a mut CodecOutputBuffers,
+}
+
+/// A frame on its way.
+struct InFlightFrame<'a> {
+    frame: ProtocolFrame,
+    bytes: Cow<'a, [u8]>,
+    /// The codec does not know it.
+    is_raw: bool,
+}
+
+impl InFlightFrame<'_> {
+    fn into_owned(self) -> InFlightFrame<'static> {
+        InFlightFrame { frame: self.frame, bytes: self.bytes.into_owned().into(), is_raw: self.is_raw }
+    }
+
+    /// The memory that keeping it takes.
+    fn memory_size(&self) -> usize {
+        self.bytes.len() + self.frame.stateless_encoding.as_ref().map_or(0, Vec::len) + 256
+    }
+}
+
+#[derive(Default)]
+struct InterceptorDirectionState {
+    /// The start of a frame.
+    partial_frame: Vec<u8>,
+    has_parsed: bool,
+    is_unparsed: bool,
+    detection_deadline: Option<Instant>,
+    has_ended: bool,
+    delay_queues: FrameDelayQueues,
+    reorder_buffer: ReorderBuffer,
+}
+
+pub struct MessageInterceptor {
+    protocol: ProxyProtocol,
+    peer: IpAddr,
+    codec: Option<Box<dyn ProtocolCodec>>,
+    directions: PerDirection<InterceptorDirectionState>,
+    /// A rule wants the connection closed.
+    pub must_close: bool,
+}
+
+impl MessageInterceptor {
+    pub fn new(protocol: ProxyProtocol, peer: IpAddr) -> Self {
+        Self {
+            protocol,
+            peer: peer.to_canonical(),
+            codec: None,
+            directions: PerDirection::default(),
+            must_close: false,
+        }
+    }
+
+    pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
+        let mut unread = std::mem::take(&mut self.directions[direction].partial_frame);
+        if unread.is_empty() {
+            unread = bytes[self.read_frames(direction, bytes, context)..].into();
+        } else {
+            unread.extend(bytes);
+            let used = self.read_frames(direction, &unread, context);
+            unread = if used == 0 { unread } else { unread[used..].into() };
+        }
+        let side = &mut self.directions[direction];
+        side.detection_deadline =
+            (!side.has_parsed && !unread.is_empty()).then(|| context.now + PROTOCOL_DETECTION_TIMEOUT);
+        side.partial_frame = unread;
+    }
+
+    /// No more will come this way.
+    pub fn end(&mut self, direction: StreamDirection, context: &mut InterceptorContext) {
+        self.directions[direction].has_ended = true;
+        self.flush_partial_frame(direction, context);
+        self.advance(context);
+    }
+
+    /// Sends on whatever has waited long enough.
+    pub fn advance(&mut self, context: &mut InterceptorContext) {
+        for direction in StreamDirection::BOTH {
+            if self.directions[direction].detection_deadline.take_if(|time| *time <= context.now).is_some() {
+                self.flush_partial_frame(direction, context);
+            }
+            for in_flight in self.directions[direction].delay_queues.take_due(context.now) {
+                self.deliver(direction, in_flight, context);
+            }
+            let side = &mut self.directions[direction];
+            let is_over = side.has_ended && side.delay_queues.buffered_bytes() == 0;
+            let mut injector =
+                MessageFaultInjector::new(direction, &mut self.codec, context.output, &mut self.must_close);
+            side.reorder_buffer.advance(context.now, is_over, &mut injector);
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.directions
+            .0
+            .iter()
+            .flat_map(|side| [side.detection_deadline, side.delay_queues.next_due(), side.reorder_buffer.next_due()])
+            .flatten()
+            .min()
+    }
+
+    /// The bytes that are being delayed.
+    pub fn backlog(&self, direction: StreamDirection) -> usize {
+        self.directions[direction].delay_queues.buffered_bytes()
+    }
+
+    pub fn is_drained(&self, direction: StreamDirection) -> bool {
+        self.backlog(direction) == 0 && self.directions[direction].reorder_buffer.is_empty()
+    }
+
+    fn flush_partial_frame(&mut self, direction: StreamDirection, context: &mut InterceptorContext) {
+        let unread = std::mem::take(&mut self.directions[direction].partial_frame);
+        if !unread.is_empty() {
+            self.forward_unparsed(direction, &unread, context);
+        }
+    }
+
+    /// Gives the number of bytes that it has used.
+    fn read_frames(&mut self, direction: StreamDirection, input: &[u8], context: &mut InterceptorContext) -> usize {
+        let mut rest = input;
+        while !rest.is_empty() {
+            match self.read_frame(direction, rest) {
+                Ok(frame) => {
+                    let bytes;
+                    (bytes, rest) = rest.split_at(frame.length);
+                    self.directions[direction].has_parsed = true;
+                    self.process_frame(direction, InFlightFrame { frame, bytes: bytes.into(), is_raw: false }, context);
+                }
+                Err(FrameParseError::Incomplete) if rest.len() <= MAX_BUFFERED_BYTES + 64 => break,
+                Err(_) => self.forward_unparsed(direction, std::mem::take(&mut rest), context),
+            }
+        }
+        input.len() - rest.len()
+    }
+
+    fn read_frame(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+        if self.directions[direction].is_unparsed {
+            return Err(FrameParseError::Unparsable);
+        } else if self.codec.is_none() {
+            self.codec = self.protocol.detect_codec(direction, input);
+        }
+        self.codec.as_mut().ok_or(FrameParseError::Incomplete)?.read(direction, input)
+    }
+
+    fn forward_unparsed(&mut self, direction: StreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
+        context.traffic.unparsed_connections += u64::from(self.directions.0.iter().all(|side| !side.is_unparsed));
+        context.traffic.unparsed_bytes += bytes.len() as u64;
+        self.directions[direction].is_unparsed = true;
+        self.process_frame(
+            direction,
+            InFlightFrame { frame: ProtocolFrame::control(bytes.len()), bytes: bytes.into(), is_raw: true },
+            context,
+        );
+    }
+
+    fn process_frame(
+        &mut self,
+        direction: StreamDirection,
+        in_flight: InFlightFrame,
+        context: &mut InterceptorContext,
+    ) {
+        let wait = self.match_rules(direction, &in_flight.frame, context);
+        if let Some(in_flight) = self.directions[direction].delay_queues.enqueue_if_delayed(in_flight, wait) {
+            self.deliver(direction, in_flight, context);
+        }
+    }
+
+    /// Plans the fate of a message at its first frame. Gives the rule that delays it, and until when.
+    fn match_rules(
+        &mut self,
+        direction: StreamDirection,
+        frame: &ProtocolFrame,
+        context: &mut InterceptorContext,
+    ) -> Option<(Instant, Rc<MessageFaultRule>)> {
+        let exchange = frame.exchange.as_ref().filter(|exchange| frame.is_first && !exchange.is_synthetic)?;
+        let mut plan = exchange.plans.for_direction(direction);
+        // The answer to a stand-in is not the server's reply to anything.
+        if plan.as_ref().is_some_and(PlannedMessageFault::is_for_placeholder) {
+            return None;
+        }
+        context.traffic.messages += 1;
+        // Every rule counts every message, so that one rule's Nth does not depend on the others.
+        let hits =
+            context.rules.iter().filter_map(|rule| rule.try_select(direction, self.peer, &exchange.match_fields));
+        let hit = hits.reduce(|first, _| first).filter(|_| plan.is_none())?;
+        let rule = hit.rule.clone();
+        let is_impossible = match rule.spec.action {
+            MessageFaultAction::Error | MessageFaultAction::LoseReply => exchange.is_one_way,
+            MessageFaultAction::Duplicate | MessageFaultAction::Bogus | MessageFaultAction::Reorder => {
+                exchange.is_batched && direction == StreamDirection::In
+            }
+            _ => false,
+        };
+        if is_impossible {
+            return None;
+        }
+        self.codec.as_mut()?.enable_rewriting();
+        *plan = PlannedMessageFault::for_hit(hit);
+        let delay = rule.spec.delay.filter(|_| rule.spec.action != MessageFaultAction::Reorder)?;
+        Some((context.now + delay, rule))
+    }
+
+    fn deliver(&mut self, direction: StreamDirection, in_flight: InFlightFrame, context: &mut InterceptorContext) {
+        let mut injector = MessageFaultInjector::new(direction, &mut self.codec, context.output, &mut self.must_close);
+        self.directions[direction].reorder_buffer.push(in_flight, context.now, &mut injector);
+    }
+}

@@ -1,0 +1,119 @@
+//! Where one message waits for the next to overtake it.
+
+use super::InFlightFrame;
+use super::injector::{MessageFaultInjector, PlannedMessageFault};
+use crate::codecs::{MAX_BUFFERED_BYTES, RequestReplyExchange};
+use crate::direction::StreamDirection;
+use crate::rules::PendingRuleHit;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// How long a message waits for another, unless its rule says.
+const DEFAULT_REORDER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a reply waits for the one to the request that it overtook.
+const REPLY_REORDER_TIMEOUT: Duration = Duration::from_secs(30);
+
+struct MessageHeldForReorder {
+    exchange: Rc<RequestReplyExchange>,
+    /// `None` for a reply that is being put back in its place.
+    hit: Option<PendingRuleHit>,
+    lane: u32,
+    frames: Vec<InFlightFrame<'static>>,
+    buffered_bytes: usize,
+    deadline: Instant,
+    /// The message that is passing it.
+    overtaker: Option<Rc<RequestReplyExchange>>,
+}
+
+impl MessageHeldForReorder {
+    /// A message cannot be put into the middle of another in its lane.
+    fn is_blocked(&self) -> bool {
+        self.overtaker.is_some() && self.lane == 0
+    }
+}
+
+#[derive(Default)]
+pub struct ReorderBuffer(Option<Box<MessageHeldForReorder>>);
+
+impl ReorderBuffer {
+    pub fn push(&mut self, in_flight: InFlightFrame, now: Instant, injector: &mut MessageFaultInjector) {
+        let (exchange, frame) = (in_flight.frame.exchange.clone(), &in_flight.frame);
+        if exchange.as_ref().is_some_and(|it| it.is_batched) && injector.direction == StreamDirection::In {
+            // What waits would become a part of the batch.
+            self.release(injector);
+        }
+        let is = |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|own| Rc::ptr_eq(own, other));
+        let reorder =
+            exchange.as_ref().filter(|_| frame.is_first).and_then(|it| it.plans.take_reorder(injector.direction));
+        let (waiting, own_hit) = match (&mut self.0, reorder, &exchange) {
+            (Some(waiting), reorder, _) => (waiting, reorder.flatten()),
+            (empty, Some(hit), Some(exchange)) => {
+                let timeout = hit
+                    .as_ref()
+                    .map_or(REPLY_REORDER_TIMEOUT, |it| it.rule.spec.delay.unwrap_or(DEFAULT_REORDER_TIMEOUT));
+                let (exchange, lane, until) = (exchange.clone(), frame.lane, now + timeout);
+                let waiting = MessageHeldForReorder {
+                    exchange,
+                    hit,
+                    lane,
+                    frames: Vec::new(),
+                    buffered_bytes: 0,
+                    deadline: until,
+                    overtaker: None,
+                };
+                (empty.insert(Box::new(waiting)), None)
+            }
+            _ => return injector.inject(in_flight),
+        };
+        if is(&waiting.exchange) || (exchange.is_none() && frame.lane == waiting.lane && !waiting.is_blocked()) {
+            waiting.buffered_bytes += in_flight.memory_size();
+            waiting.frames.push(in_flight.into_owned());
+            if waiting.buffered_bytes > MAX_BUFFERED_BYTES {
+                self.release(injector);
+            }
+            return;
+        }
+        let arrives = |it: &Rc<RequestReplyExchange>| {
+            !it.is_synthetic && (waiting.hit.is_none() || it.plans.will_be_delivered(injector.direction))
+        };
+        if frame.is_first && waiting.overtaker.is_none() {
+            waiting.overtaker = exchange.clone().filter(arrives);
+            if let Some(overtaker) = &waiting.overtaker {
+                // Both have changed places.
+                waiting.hit.iter_mut().chain(&mut { own_hit }).for_each(PendingRuleHit::mark_applied);
+                // Where replies are known by their order, the client must get them in the order of its requests.
+                if injector.direction == StreamDirection::In && waiting.lane == 0 && !waiting.exchange.is_one_way {
+                    overtaker
+                        .plans
+                        .for_direction(StreamDirection::Out)
+                        .get_or_insert(PlannedMessageFault::Reorder(None));
+                }
+            }
+        }
+        let has_passed = frame.is_last && waiting.overtaker.as_ref().is_some_and(is);
+        injector.inject(in_flight);
+        if has_passed {
+            self.release(injector);
+        }
+    }
+
+    pub fn advance(&mut self, now: Instant, is_over: bool, injector: &mut MessageFaultInjector) {
+        let Some(waiting) = &self.0 else { return };
+        let is_removed = waiting.hit.as_ref().is_some_and(|hit| hit.rule.is_removed.get());
+        if is_over || (!waiting.is_blocked() && (is_removed || waiting.deadline <= now)) {
+            self.release(injector);
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.0.as_ref().filter(|waiting| !waiting.is_blocked()).map(|waiting| waiting.deadline)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    fn release(&mut self, injector: &mut MessageFaultInjector) {
+        self.0.take().into_iter().flat_map(|waiting| waiting.frames).for_each(|in_flight| injector.inject(in_flight));
+    }
+}

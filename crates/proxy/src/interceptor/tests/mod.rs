@@ -1,0 +1,68 @@
+mod actions;
+mod properties;
+mod samples;
+
+use super::{InterceptorContext, MessageInterceptor};
+use crate::codecs::{CodecOutputBuffers, ProxyProtocol};
+use crate::direction::StreamDirection;
+use crate::engine::ProxyTrafficStats;
+use crate::rules::{MessageFaultRule, RuleHitCounts};
+use serde_json::Value;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// A conversation with a clock that moves only when it is told to.
+struct InterceptorTestHarness {
+    interceptor: MessageInterceptor,
+    rules: Vec<Rc<MessageFaultRule>>,
+    traffic: ProxyTrafficStats,
+    output: CodecOutputBuffers,
+    now: Instant,
+}
+
+impl InterceptorTestHarness {
+    fn new(protocol: ProxyProtocol, rules: &[Value]) -> Self {
+        let rule =
+            |given: &Value| MessageFaultRule::new(serde_json::from_value(given.clone()).unwrap(), protocol, 1).unwrap();
+        let (interceptor, rules) =
+            (MessageInterceptor::new(protocol, Ipv4Addr::LOCALHOST.into()), rules.iter().map(rule));
+        let (traffic, output) = Default::default();
+        Self { interceptor, rules: rules.collect(), traffic, output, now: Instant::now() }
+    }
+
+    fn with_context(&mut self, step: impl FnOnce(&mut MessageInterceptor, &mut InterceptorContext)) {
+        let Self { interceptor, rules, traffic, output, now } = self;
+        step(interceptor, &mut InterceptorContext { now: *now, rules, traffic, output });
+    }
+
+    fn feed(&mut self, direction: StreamDirection, bytes: impl AsRef<[u8]>) {
+        self.with_context(|interceptor, context| interceptor.feed(direction, bytes.as_ref(), context));
+    }
+
+    fn advance_millis(&mut self, millis: u64) {
+        self.now += Duration::from_millis(millis);
+        self.with_context(MessageInterceptor::advance);
+    }
+
+    fn end(&mut self) {
+        for direction in StreamDirection::BOTH {
+            self.with_context(|interceptor, context| interceptor.end(direction, context));
+            self.advance_millis(60_000);
+        }
+    }
+
+    fn take_output(&mut self, direction: StreamDirection) -> Vec<u8> {
+        std::mem::take(&mut self.output[direction])
+    }
+
+    fn take_text(&mut self, direction: StreamDirection) -> String {
+        String::from_utf8_lossy(&self.take_output(direction)).into()
+    }
+
+    /// Of the first rule: matched, hits and missed.
+    fn counts(&self) -> [u64; 3] {
+        let RuleHitCounts { matched, hits, missed } = self.rules[0].counts.get();
+        [matched, hits, missed]
+    }
+}

@@ -1,0 +1,154 @@
+//! The undo journal: a directory for each run, with a file for each change that has not been put back yet.
+//!
+//! An entry is on the disk before its change is made. The directory is locked for as long as a process of the run lives.
+
+use super::undo::{UndoAction, Urgency};
+use anyhow::{Context, Result, ensure};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+const EXTENSION: &str = "json";
+
+#[derive(Clone)]
+pub struct UndoJournal {
+    directory: PathBuf,
+    /// Whose entries these are.
+    node: String,
+}
+
+/// An entry, and what came of carrying it out.
+pub struct UndoOutcome {
+    pub description: String,
+    pub error: Option<String>,
+}
+
+fn journal_root() -> PathBuf {
+    PathBuf::from(std::env::var_os("FAULTLOAD_STATE_DIR").unwrap_or("/var/lib/faultload".into())).join("undo")
+}
+
+/// Locked, so that no run is just between making its directory and locking that. `None` if there is none.
+fn lock_journal_root() -> Result<Option<File>> {
+    let home = match File::open(journal_root()) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened.with_context(|| format!("cannot read {}; use sudo", journal_root().display()))?,
+    };
+    // What is written there is run.
+    let (found, user) = (home.metadata()?, nix::unistd::geteuid().as_raw());
+    ensure!(
+        found.uid() == user && found.mode() & 0o022 == 0,
+        "others could write to {}",
+        self::journal_root().display()
+    );
+    Ok(home.lock().map(|()| Some(home))?)
+}
+
+/// Those whose runs have ended, each with its lock.
+fn abandoned_journals() -> Result<Vec<(UndoJournal, File)>> {
+    let Some(_root_lock) = lock_journal_root()? else { return Ok(Vec::new()) };
+    let take = |directory: PathBuf| {
+        let lock = File::open(&directory).ok().filter(|it| directory.is_dir() && it.try_lock().is_ok())?;
+        Some((UndoJournal { directory, node: String::new() }, lock))
+    };
+    Ok(fs::read_dir(journal_root())?.flatten().filter_map(|entry| take(entry.path())).collect())
+}
+
+pub fn has_abandoned() -> Result<bool> {
+    Ok(abandoned_journals()?.iter().any(|(journal, _)| !journal.files().is_empty()))
+}
+
+/// Goes through what killed runs have left. Without `acts` it only lists that. `forgets` drops what cannot be undone.
+pub fn clean(should_apply: bool, should_discard: bool) -> Result<Vec<UndoOutcome>> {
+    let mut all = Vec::new();
+    for (journal, _lock) in abandoned_journals()? {
+        all.extend(journal.replay(should_apply));
+        if should_discard && journal.directory.exists() {
+            fs::remove_dir_all(&journal.directory)?;
+        }
+    }
+    Ok(all)
+}
+
+fn read_entry(path: &Path) -> Result<UndoAction> {
+    serde_json::from_slice(&fs::read(path)?).with_context(|| format!("cannot read {}", path.display()))
+}
+
+impl UndoJournal {
+    /// With its lock.
+    pub fn create() -> Result<(Self, File)> {
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(journal_root())?;
+            let root_lock = lock_journal_root()?.context("it has gone")?;
+            let directory =
+                tempfile::Builder::new().prefix("run-").tempdir_in(std::path::absolute(journal_root())?)?.keep();
+            let lock = File::open(&directory)?;
+            lock.lock().and_then(|()| root_lock.sync_all())?;
+            Ok::<_, anyhow::Error>((Self { directory, node: String::new() }, lock))
+        };
+        create().with_context(|| {
+            format!("cannot keep an undo journal in {}; set FAULTLOAD_STATE_DIR", journal_root().display())
+        })
+    }
+
+    pub fn for_node(&self, node: &str) -> Self {
+        Self { node: node.into(), ..self.clone() }
+    }
+
+    fn path(&self, key: &str) -> PathBuf {
+        self.directory.join(format!("{}.{key}.{EXTENSION}", self.node))
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        self.path(key).exists()
+    }
+
+    pub fn write(&self, key: &str, undo: &UndoAction) -> Result<()> {
+        let write = || {
+            let mut temporary = tempfile::NamedTempFile::new_in(&self.directory)?;
+            temporary.write_all(&serde_json::to_vec(undo)?)?;
+            temporary.as_file().sync_all()?;
+            temporary.persist(self.path(key))?;
+            File::open(&self.directory)?.sync_all()
+        };
+        write().context("cannot write the undo journal")
+    }
+
+    pub fn remove(&self, key: &str) -> Result<()> {
+        if self.contains(key) { Ok(fs::remove_file(self.path(key))?) } else { Ok(()) }
+    }
+
+    /// Carries the entry out, if there is one.
+    pub fn undo_entry(&self, key: &str) -> Result<()> {
+        if self.contains(key) { read_entry(&self.path(key))?.apply().and_then(|()| self.remove(key)) } else { Ok(()) }
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        let all = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.path());
+        all.filter(|path| path.extension().is_some_and(|it| it == EXTENSION)).collect()
+    }
+
+    /// Goes through the entries of all nodes. One that fails stays, and holds up no other.
+    pub fn replay(&self, should_apply: bool) -> Vec<UndoOutcome> {
+        let mut entries: Vec<_> = self.files().into_iter().map(|path| (read_entry(&path), path)).collect();
+        entries.sort_by_key(|(undo, path)| {
+            let written = path.metadata().and_then(|it| it.modified()).ok();
+            (undo.as_ref().ok().map(Urgency::from), std::cmp::Reverse(written))
+        });
+        let settle = |(undo, path): (Result<UndoAction>, PathBuf)| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let node = name.split('.').next().unwrap_or_default();
+            let what = format!("{node}: {}", undo.as_ref().map_or("an unknown change".into(), UndoAction::describe));
+            let done = undo.and_then(|undo| {
+                if should_apply { undo.apply().and_then(|()| Ok(fs::remove_file(&path)?)) } else { Ok(()) }
+            });
+            UndoOutcome { description: what, error: done.err().map(|error| format!("{error:#}")) }
+        };
+        let all = entries.into_iter().map(settle).collect();
+        if should_apply && self.files().is_empty() {
+            // An empty one does no harm.
+            let _ = fs::remove_dir_all(&self.directory);
+        }
+        all
+    }
+}
