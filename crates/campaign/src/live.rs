@@ -1,12 +1,11 @@
 //! The campaign's models on processes that are running already. The caller is a process of its own that then exits.
 
 use crate::backtrace::CodeLocation;
-use crate::models::Dice;
+use crate::models::SeededRng;
 use crate::models::calls::LiveSyscallFailures;
 use crate::models::{self, FaultAction, FaultModel, FaultModelContext, TargetThread};
 use crate::{BitFaultOptions, CallFaultOptions, CampaignSpec, FaultModelName, SerializableOsString, objects};
 use anyhow::{Result, bail};
-use clock::DecodedInstruction;
 use linux::maps;
 use linux::process::{self, Pid};
 use linux::status::ProcStatus;
@@ -15,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
+use translator::DecodedInstruction;
 
 const TICK: Duration = Duration::from_millis(10);
 /// How long a flip waits for a thread to run where it can be hit.
@@ -40,7 +40,7 @@ pub struct LiveSyscallFault {
 
 impl LiveBitFlip {
     /// Says what it hit.
-    pub fn inject(&self, processes: &[Pid], mut rng: Dice) -> Result<String> {
+    pub fn inject(&self, processes: &[Pid], mut rng: SeededRng) -> Result<String> {
         let bits = BitFaultOptions { regions: self.regions.clone(), count: self.bits, ..Default::default() };
         let spec = CampaignSpec { scope: self.scope.clone(), bits, ..Default::default() };
         let tools = FaultModelContext {
@@ -97,7 +97,7 @@ fn try_flip(
     tools: &FaultModelContext,
     model: &dyn models::RandomFaultModel,
     thread: &mut Tracee,
-    rng: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Result<Option<String>> {
     let (mappings, address) = (maps::read(thread.pid())?, thread.registers.rip);
     let here = mappings.iter().find(|mapping| mapping.range.contains(&address));
@@ -142,7 +142,7 @@ impl LiveSyscallFault {
     }
 
     /// Until `SIGTERM` comes or the processes end. Says what failed, and fails if nothing did.
-    pub fn inject(&self, processes: &[Pid], directory: &Path, mut rng: Dice) -> Result<String> {
+    pub fn inject(&self, processes: &[Pid], directory: &Path, mut rng: SeededRng) -> Result<String> {
         let (outage, is_over, mut attached) =
             (self.outage(directory)?, process::catch_interrupts()?, AttachedProcesses::attach(processes)?);
         let (mut count, mut first) = (0, None);

@@ -1,7 +1,7 @@
 //! Which fault each id of a campaign stands for. Listed faults come first, and those drawn at random after them.
 
 use crate::CampaignSpec;
-use crate::models::{Dice, ListedFault, PlannedFault};
+use crate::models::{ListedFault, PlannedFault, SeededRng};
 use serde::{Deserialize, Serialize};
 
 /// For the models that do not sweep, between them.
@@ -83,7 +83,7 @@ impl CampaignPlan {
             match population {
                 FaultPopulation::Sites(sites) => plan.drawn.push((index, spec.models[index].1.into(), sites)),
                 FaultPopulation::List(list) => {
-                    let mut chosen = Dice::for_location(spec.seed, 0)
+                    let mut chosen = SeededRng::for_location(spec.seed, 0)
                         .sample(list.into_iter().enumerate().collect(), counts[index] as usize);
                     chosen.sort_by_key(|(position, _)| *position);
                     plan.listed.extend(chosen.into_iter().map(|(_, fault)| (index, fault)));
@@ -98,7 +98,7 @@ impl CampaignPlan {
         if let Some((model, ListedFault { moment, fault: planned })) = self.listed.get(id as usize - 1).cloned() {
             return InjectionRequest { id, model, moment, later_moments: Vec::new(), fault: Some(planned) };
         }
-        let mut rng = Dice::new(self.seed, id);
+        let mut rng = SeededRng::new(self.seed, id);
         let (model, _, sites) =
             rng.choose_weighted(&self.drawn, |&(_, weight, _)| weight).map_or((0, 0, 0), |(drawn, _)| *drawn);
         let mut later: Vec<_> = (0..self.per_run).map(|_| rng.below(sites)).collect();

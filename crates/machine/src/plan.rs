@@ -4,12 +4,12 @@ use crate::fault::{MachineFault, MachineFaultAction, SymbolicAddress};
 use crate::profile::{MachineFaultTargets, MachineGoldenProfile};
 use crate::spec::{MachineConfig, MachineFaultModel};
 use anyhow::{Context, Result, ensure};
-use dice::Dice;
+use rng::SeededRng;
 use std::time::Duration;
 
 const DEFAULT_FAULTS: u64 = 100;
 
-fn pick_one<T: Clone>(all: &[T], rng: &mut Dice) -> Option<T> {
+fn pick_one<T: Clone>(all: &[T], rng: &mut SeededRng) -> Option<T> {
     all.get(rng.below(all.len() as u64) as usize).cloned()
 }
 
@@ -20,12 +20,12 @@ pub fn draw_faults(
     targets: &MachineFaultTargets,
 ) -> Result<Vec<MachineFault>> {
     let (mut all, given, hit) = (Vec::new(), config.at.map(|time| time.0), config.hit.unwrap_or(1));
-    let bits = |width: u32, rng: &mut Dice| {
+    let bits = |width: u32, rng: &mut SeededRng| {
         let mut bits = rng.sample((0..width).collect(), config.bits.unwrap_or(1) as usize);
         bits.sort();
         bits
     };
-    let action = |model, rng: &mut Dice| {
+    let action = |model, rng: &mut SeededRng| {
         Ok::<_, anyhow::Error>(match model {
             MachineFaultModel::Reg => {
                 let (register, _) =
@@ -51,7 +51,7 @@ pub fn draw_faults(
         })
     };
     for model in config.models() {
-        let stream = |index: u64| Dice::new(seed, (model as u64) << 32 | index);
+        let stream = |index: u64| SeededRng::new(seed, (model as u64) << 32 | index);
         if model == MachineFaultModel::Mutate {
             ensure!(!targets.mutants.is_empty(), "none of mutate's mistakes fits what is executed of those functions");
             let mut chosen =

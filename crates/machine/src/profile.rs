@@ -8,10 +8,10 @@ use crate::spec::{MachineFaultModel, parse_address_range};
 use crate::target::TargetMachine;
 use crate::thumb;
 use anyhow::{Context, Result, bail, ensure};
-use clock::InstructionCoverage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
+use translator::InstructionCoverage;
 
 #[derive(Default)]
 pub struct MachineGoldenProfile {
@@ -98,7 +98,7 @@ fn list_mutants(
     executed: &BTreeSet<u64>,
     processor: &ProcessorDescription,
 ) -> Vec<(u64, MachineFaultAction)> {
-    let mutant = |offset: u64, subject: String, it: clock::CodeMutation| {
+    let mutant = |offset: u64, subject: String, it: translator::CodeMutation| {
         let (old, change) = (code[offset as usize..][..it.bytes.len()].into(), subject + &it.change);
         (
             offset,

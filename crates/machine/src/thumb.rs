@@ -1,6 +1,6 @@
 //! `mutate`'s mistakes in the Thumb code of a Cortex-M.
 
-use clock::CodeMutation;
+use translator::CodeMutation;
 
 const NOP: u16 = 0xbf00;
 const WIDE_NOP: [u16; 2] = [0xf3af, 0x8000];

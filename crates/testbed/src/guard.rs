@@ -1,8 +1,8 @@
 //! What programs say through their guard, in lines of their logs: marks, and the faults that they ask for.
 
 use crate::runner::{RunContext, RunContextRef, RunPhase};
-use dice::Dice;
 use results::service::{ExperimentRecord, FaultRecord};
+use rng::SeededRng;
 
 const LINE_PREFIX: &str = "faultload-guard: ";
 
@@ -12,7 +12,7 @@ pub fn mark_pattern(name: &str) -> String {
 
 /// From which a host's programs draw the bits that they flip.
 pub fn seed_for_host(context: &RunContext, host: usize) -> u64 {
-    Dice::new(context.seed, !(host as u64)).below(u64::MAX)
+    SeededRng::new(context.seed, !(host as u64)).below(u64::MAX)
 }
 
 /// Each one in the measured time gets a row among the faults, and one that could not be injected fails the run.

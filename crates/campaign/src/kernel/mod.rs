@@ -40,7 +40,6 @@ pub use wall_clock::VirtualWallClock;
 
 use crate::run::Termination;
 use anyhow::Result;
-use clock::EmulatedInstruction;
 use libc::*;
 use linux::tracee::Tracee;
 use nix::errno::Errno;
@@ -49,6 +48,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
+use translator::EmulatedInstruction;
 
 /// All that the tool keeps for one process in the real kernel's place. A fork takes a copy.
 #[derive(Clone)]

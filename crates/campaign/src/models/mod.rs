@@ -11,15 +11,14 @@ pub use bits::{BusPin, FaultListEntry, FaultSequence, WordBitFlip, read_fault_li
 pub use calls::{
     CallingProcess, PersistentSyscallFault, SyscallFault, SyscallFaultModel, SyscallProfile, validate_call_options,
 };
-pub use dice::Dice;
 pub use resource::{ResourceLimitFault, ResourceLimitKind, search_threshold};
+pub use rng::SeededRng;
 pub use scope::{scope_ranges, validate_scope};
 
 use crate::CampaignSpec;
 use crate::objects::ElfCache;
 use crate::run::{ExactFaultHook, ExactRun, Termination};
 use anyhow::Result;
-use clock::{FaultSiteFilter, Translator};
 use linux::maps::MemoryMapping;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
@@ -27,6 +26,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::rc::Rc;
+use translator::{FaultSiteFilter, Translator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -119,7 +119,7 @@ pub trait RandomFaultModel {
     }
 
     /// Chooses what to hit in a thread that stands at the fault's moment. `None` if there is nothing.
-    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>>;
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>>;
 }
 
 pub trait EnumeratedFaultModel {

@@ -7,9 +7,9 @@ use super::{
 use crate::objects;
 use crate::run::{ExactFaultHook, ExactRun, FaultContinuation, Termination};
 use anyhow::Result;
-use clock::{CoveredInstruction, InstructionCoverage, Translator};
 use linux::maps::{self, MemoryMapping};
 use serde::{Deserialize, Serialize};
+use translator::{CoveredInstruction, InstructionCoverage, Translator};
 
 pub struct MutationFaultModel(pub FaultModelContext);
 

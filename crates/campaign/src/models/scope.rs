@@ -3,11 +3,11 @@
 use super::{FaultModelContext, LoadedObjectPaths};
 use crate::objects::{self, ElfCache};
 use anyhow::{Context, Result, bail, ensure};
-use clock::{FaultSiteFilter, ScopeResolver};
 use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind};
 use linux::maps::MemoryMapping;
 use std::ops::Range;
 use std::path::Path;
+use translator::{FaultSiteFilter, ScopeResolver};
 
 /// `libz`, `libz.so.1` and a path to it all name `/usr/lib/libz.so.1.2.13`.
 fn matches_object(wanted: &str, file: &Path) -> bool {

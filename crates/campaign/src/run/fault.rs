@@ -2,9 +2,9 @@
 
 use super::{AdvanceOutcome, ExactRun, Termination};
 use anyhow::Result;
-use clock::{StopCondition, Translator};
 use linux::tracee::{Tracee, TraceeStop};
 use std::ops::Range;
+use translator::{StopCondition, Translator};
 
 pub trait ExactFaultHook {
     fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation>;

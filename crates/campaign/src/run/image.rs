@@ -4,10 +4,10 @@ use super::ExactRun;
 use crate::kernel::{CpuLevel, GoldenAccessLog, VirtualKernel};
 use crate::objects;
 use anyhow::Result;
-use clock::Translator;
 use linux::maps;
 use linux::privileges::ARCH_SET_CPUID;
 use linux::tracee::Tracee;
+use translator::Translator;
 
 impl ExactRun {
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {

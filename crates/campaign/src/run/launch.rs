@@ -4,7 +4,6 @@ use super::{ExactRun, ForkSharing, RunFiles};
 use crate::SerializableOsString;
 use crate::kernel::{ContainmentLimits, GoldenAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
 use anyhow::{Context, Result, anyhow};
-use clock::Translator;
 use linux::memory::proc_fd_path;
 use linux::tracee::Tracee;
 use linux::{privileges, process};
@@ -17,6 +16,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+use translator::Translator;
 
 pub struct ProgramLauncher {
     pub sandbox: Sandbox,

@@ -19,9 +19,11 @@ pub use termination::{HangReason, Termination};
 
 use crate::kernel::{self, CpuLevel, GoldenAccessLog, SyscallDisposition, TracedSyscall, VirtualKernel};
 use anyhow::{Result, bail};
-use clock::{DecodedInstruction, EmulatedInstruction, StopCondition, Translator, TranslatorEvent, TranslatorState};
 use fork::ForkSharing;
 use linux::tracee::{SyscallBlockedError, Tracee, TraceeStop};
+use translator::{
+    DecodedInstruction, EmulatedInstruction, StopCondition, Translator, TranslatorEvent, TranslatorState,
+};
 
 /// The clock stops at least this often, in instructions, so that limits on time are looked at.
 const SLICE_INSTRUCTIONS: u64 = 1 << 27;

@@ -3,9 +3,9 @@
 use super::{ExactRun, HangReason, Termination};
 use crate::kernel::VIRTUAL_PID;
 use anyhow::Result;
-use clock::{DecodedInstruction, Translator};
 use libc::*;
 use linux::status::ProcStatus;
+use translator::{DecodedInstruction, Translator};
 
 impl ExactRun {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.

@@ -6,11 +6,11 @@ use crate::kernel::VirtualWallClock;
 use crate::run::{AdvanceOutcome, ProgramLauncher, Termination};
 use crate::timed::{ResourceBudget, ResourceUsage, TimedRun};
 use anyhow::{Result, ensure};
-use clock::{FaultSiteFilter, StopCondition, Translator};
 use linux::privileges;
 use sandbox::Sandbox;
 use std::path::Path;
 use std::time::Duration;
+use translator::{FaultSiteFilter, StopCondition, Translator};
 
 /// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {

@@ -2,7 +2,7 @@
 
 use super::DelayMatrix;
 use bytesize::ByteSize;
-use dice::Dice;
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -125,7 +125,7 @@ impl PlacementProblem<'_> {
         placement: &[usize],
         free: &[usize],
         machines: &[usize],
-        rng: &mut Dice,
+        rng: &mut SeededRng,
     ) -> Vec<(usize, usize)> {
         let mut any = |among: &[usize]| among[rng.below(among.len() as u64) as usize];
         let (node, other, to, kind) = (any(free), any(free), any(machines), any(&[0, 1, 2]));
@@ -148,7 +148,7 @@ impl PlacementProblem<'_> {
         let free = Vec::from_iter(all.iter().copied().filter(|&node| nodes[node].pinned_machine.is_none()));
         let mut best: Option<(PlacementCost, Vec<usize>)> = None;
         for start in 0..SEARCH_RESTARTS {
-            let mut rng = Dice::new(0, start);
+            let mut rng = SeededRng::new(0, start);
             let first = if start == 0 { machines.clone() } else { rng.sample(machines.clone(), self.machine_count) };
             let dealt = nodes
                 .iter()

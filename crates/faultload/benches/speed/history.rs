@@ -39,9 +39,9 @@ struct Call {
     value: String,
 }
 
-struct Dice(ChaCha8Rng);
+struct SeededRng(ChaCha8Rng);
 
-impl Dice {
+impl SeededRng {
     fn below(&mut self, bound: u64) -> u64 {
         self.0.next_u64() % bound
     }
@@ -49,7 +49,7 @@ impl Dice {
 
 impl Workload {
     /// Calls with their times, in order of effect.
-    fn schedule(self, dice: &mut Dice) -> Vec<Call> {
+    fn schedule(self, rng: &mut SeededRng) -> Vec<Call> {
         let mut free_at = [0; CLIENTS as usize];
         let call = |number: u64| {
             let (process, invoked) = match self.pauses {
@@ -57,13 +57,13 @@ impl Workload {
                 false => (0..CLIENTS).zip(free_at).min_by_key(|&(_, time)| time).unwrap_or_default(),
             };
             let stall = if self.pauses { GAP * PAUSE_LENGTH.saturating_sub(number % PAUSE_PERIOD) } else { 0 };
-            let mut effect = invoked + stall + 1 + dice.below(TRAVEL);
-            let completed = effect + 1 + dice.below(TRAVEL);
+            let mut effect = invoked + stall + 1 + rng.below(TRAVEL);
+            let completed = effect + 1 + rng.below(TRAVEL);
             free_at[(process % CLIENTS) as usize] = completed + 1;
-            let function = ["read", "write", "cas"][dice.below(2 + u64::from(self.cas)) as usize];
-            let is_unknown = function != "read" && dice.below(100) < self.unknown;
+            let function = ["read", "write", "cas"][rng.below(2 + u64::from(self.cas)) as usize];
+            let is_unknown = function != "read" && rng.below(100) < self.unknown;
             if is_unknown {
-                effect = [effect, effect + dice.below(1000 * GAP), u64::MAX][dice.below(3) as usize];
+                effect = [effect, effect + rng.below(1000 * GAP), u64::MAX][rng.below(3) as usize];
             }
             let outcome = if is_unknown { "info" } else { "ok" };
             Call { process, invoked, effect, completed, function, outcome, value: String::new() }
@@ -75,11 +75,11 @@ impl Workload {
 
     /// Half of the cas guess the value, as Jepsen's do, and half know it.
     fn simulate(self, seed: u64) -> Vec<Call> {
-        let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
-        let (mut calls, mut register) = (self.schedule(&mut dice), 0);
+        let mut rng = SeededRng(ChaCha8Rng::seed_from_u64(seed));
+        let (mut calls, mut register) = (self.schedule(&mut rng), 0);
         for (call, fresh) in calls.iter_mut().zip(1..) {
-            let to = self.values.map_or(fresh, |values| dice.below(values));
-            let from = if dice.below(2) == 0 { register } else { dice.below(self.values.unwrap_or(fresh)) };
+            let to = self.values.map_or(fresh, |values| rng.below(values));
+            let from = if rng.below(2) == 0 { register } else { rng.below(self.values.unwrap_or(fresh)) };
             (call.value, register) = match call.function {
                 "read" => (register.to_string(), register),
                 "write" => (to.to_string(), to),

@@ -23,9 +23,9 @@ const NODES: [&str; 5] = ["db-1", "db-2", "db-3", "db-4", "db-5"];
 const TRIES: usize = 3;
 
 /// In 2,000 functions of ten lines each, with two thirds of the faults in memory.
-fn injection(id: u64, dice: &mut ChaCha8Rng) -> InjectionRecord {
+fn injection(id: u64, rng: &mut ChaCha8Rng) -> InjectionRecord {
     use InjectionOutcome::*;
-    let mut below = |bound: u64| dice.next_u64() % bound;
+    let mut below = |bound: u64| rng.next_u64() % bound;
     let outcome =
         [Correct, Correct, Correct, Correct, Correct, Silent, Crash, Crash, Detected, Hang][below(10) as usize];
     let (model, fault) = match below(3) {
@@ -53,7 +53,7 @@ fn injection(id: u64, dice: &mut ChaCha8Rng) -> InjectionRecord {
     }
 }
 
-fn campaign(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
+fn campaign(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let about = CampaignMetadata {
         variant: results::DEFAULT_VARIANT.into(),
         command: "subject".into(),
@@ -69,13 +69,13 @@ fn campaign(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
     };
     let mut file = ResultsFile::create(path, &about, false)?;
     for first in (1..=ROWS).step_by(100_000) {
-        file.add_injections(&Vec::from_iter((first..first + 100_000).map(|id| injection(id, dice))), Duration::ZERO)?;
+        file.add_injections(&Vec::from_iter((first..first + 100_000).map(|id| injection(id, rng))), Duration::ZERO)?;
     }
     Ok(())
 }
 
 /// Every 20 s one node is down for 5 s. There are 100,000 log lines, and samples at their usual pace.
-fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
+fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
     let (nodes, duration_s) = (NODES.map(|node| (node, "db", None, String::new())).into(), SECONDS as f64);
     let (variant, vars) = (results::DEFAULT_VARIANT, "{}".into());
@@ -97,7 +97,7 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
         file.record(ExperimentRecord::Operation(OperationRecord {
             start_s: time_s,
             sent_s: Some(time_s),
-            latency_ms: 1.0 + f64::from(dice.next_u32() % 5000) / 1000.0,
+            latency_ms: 1.0 + f64::from(rng.next_u32() % 5000) / 1000.0,
             node: Some(node.into()),
             outcome: if mode.is_some() { service::OperationOutcome::Failed } else { service::OperationOutcome::Ok },
             mode,
@@ -109,7 +109,7 @@ fn experiment(path: &Path, dice: &mut ChaCha8Rng) -> Result<()> {
             file.record(ExperimentRecord::Log { time_s, node: node.into(), line })?;
         }
         for sensor in service::BUILT_IN_SENSORS.into_iter().filter(|_| number % 2500 < 5) {
-            let value = if sensor == "up" { f64::from(mode.is_none()) } else { f64::from(dice.next_u32() % 1000) };
+            let value = if sensor == "up" { f64::from(mode.is_none()) } else { f64::from(rng.next_u32() % 1000) };
             file.record(ExperimentRecord::Sample {
                 time_s,
                 node: node.into(),
@@ -157,10 +157,10 @@ pub fn run(directory: &Path) -> Result<()> {
     println!(
         "\nAn HTML report, by the median of {TRIES}.\n\n| rows | made in, s | MB | opens in, s |\n|---|---|---|---|"
     );
-    let (browser, dice) = (browser::Browser::start(), &mut ChaCha8Rng::seed_from_u64(1));
+    let (browser, rng) = (browser::Browser::start(), &mut ChaCha8Rng::seed_from_u64(1));
     for (name, fill) in [("injections", campaign as fn(&Path, &mut ChaCha8Rng) -> _), ("operations", experiment)] {
         let [file, page] = ["db", "html"].map(|extension| directory.join(name).with_extension(extension));
-        fill(&file, dice)?;
+        fill(&file, rng)?;
         let made = median(|| {
             let status = Command::new(env!("CARGO_BIN_EXE_faultload"))
                 .arg("report")

@@ -1,13 +1,13 @@
 //! Seeded chance. `SEED` picks another sequence.
 
 use crate::support::env_number;
-use dice::Dice;
+use rng::SeededRng;
 
-pub struct Chance(Dice);
+pub struct Chance(SeededRng);
 
 impl Chance {
     pub fn new() -> Self {
-        Self(Dice::new(env_number("SEED") as u64, 0))
+        Self(SeededRng::new(env_number("SEED") as u64, 0))
     }
 
     pub fn below(&mut self, limit: usize) -> usize {

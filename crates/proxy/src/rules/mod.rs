@@ -8,9 +8,9 @@ pub use spec::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec};
 use crate::codecs::{ProxyProtocol, RuleMatchFields};
 use crate::direction::StreamDirection;
 use anyhow::Result;
-use dice::{Dice, derive_seed};
 use ipnet::IpNet;
 use regex::bytes::Regex;
+use rng::{SeededRng, derive_seed};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
@@ -33,14 +33,15 @@ pub struct MessageFaultRule {
     pub is_removed: Cell<bool>,
     patterns: Vec<(usize, Regex)>,
     peer_networks: Vec<IpNet>,
-    selection_rng: RefCell<Dice>,
-    offset_rng: RefCell<Dice>,
+    selection_rng: RefCell<SeededRng>,
+    offset_rng: RefCell<SeededRng>,
 }
 
 impl MessageFaultRule {
     pub fn new(spec: MessageRuleSpec, protocol: ProxyProtocol, seed: u64) -> Result<Rc<Self>> {
         spec.validate(protocol)?;
-        let [selection_rng, offset_rng] = [0, 1].map(|stream| Dice::new(derive_seed(seed, &spec.name), stream).into());
+        let [selection_rng, offset_rng] =
+            [0, 1].map(|stream| SeededRng::new(derive_seed(seed, &spec.name), stream).into());
         let (patterns, networks) = (spec.compile_patterns(protocol)?, spec.parse_peer_networks()?);
         let (counts, is_removed) = Default::default();
         Ok(Rc::new(Self { spec, counts, is_removed, patterns, peer_networks: networks, selection_rng, offset_rng }))

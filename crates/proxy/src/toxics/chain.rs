@@ -3,7 +3,7 @@
 use super::ToxicConfig;
 use super::stage::ToxicChainStage;
 use bytes::Bytes;
-use dice::{Dice, derive_seed};
+use rng::{SeededRng, derive_seed};
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -84,7 +84,7 @@ impl ToxicChain {
         now: Instant,
     ) {
         let select_toxic = |toxic: &'a ToxicConfig| {
-            let mut rng = Dice::new(derive_seed(seed, &toxic.name), number);
+            let mut rng = SeededRng::new(derive_seed(seed, &toxic.name), number);
             (rng.next_f64() < toxic.toxicity).then_some((toxic, rng))
         };
         let wanted: Vec<_> = toxics.filter_map(select_toxic).collect();

@@ -2,7 +2,7 @@
 
 use super::chain::{ByteStreamEvent, StreamEventQueue};
 use super::{ToxicConfig, ToxicKind};
-use dice::Dice;
+use rng::SeededRng;
 use std::time::{Duration, Instant};
 
 /// What latency can have in flight, and so its throughput over one delay.
@@ -17,7 +17,7 @@ pub struct ToxicChainStage {
     pub input: StreamEventQueue,
     kind: ToxicKind,
     attribute_values: [i64; 3],
-    rng: Dice,
+    rng: SeededRng,
     /// When it last let something go, or was made or changed.
     last_activity: Instant,
     /// When the first item leaves, and how many of its bytes.
@@ -32,7 +32,7 @@ fn millis(count: i64) -> Duration {
 }
 
 impl ToxicChainStage {
-    pub fn new(toxic: &ToxicConfig, rng: Dice, now: Instant) -> Self {
+    pub fn new(toxic: &ToxicConfig, rng: SeededRng, now: Instant) -> Self {
         let (name, kind, values, input) =
             (toxic.name.clone(), toxic.kind, toxic.attribute_values, StreamEventQueue::default());
         Self {

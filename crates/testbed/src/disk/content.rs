@@ -1,7 +1,7 @@
 //! The bytes of one file, with what they were when it was last synced.
 
 use super::block::{BLOCK_SIZE, DiskBlock};
-use dice::Dice;
+use rng::SeededRng;
 use std::collections::BTreeMap;
 
 /// A disk writes so much whole or not at all.
@@ -88,7 +88,7 @@ impl FileContent {
     }
 
     /// Goes back to what was synced. If it `tears`, each sector and the size may be new or old. Gives the bytes lost.
-    pub fn lose_power(&mut self, mut tears: Option<&mut Dice>) -> u64 {
+    pub fn lose_power(&mut self, mut tears: Option<&mut SeededRng>) -> u64 {
         let mut survives = || tears.as_mut().is_some_and(|rng| rng.chance(0.5));
         let (size, mut lost) = (if survives() { self.size } else { self.synced_size }, 0);
         for (number, old) in std::mem::take(&mut self.synced_blocks) {
@@ -139,7 +139,7 @@ mod tests {
                 }
                 prop_assert!(content.read(0, 30_000) == now && content.read(offset as u64, length)[..] == now[offset.min(now.len())..now.len().min(offset + length)]);
             }
-            content.lose_power(Some(&mut Dice::new(seed, 0)));
+            content.lose_power(Some(&mut SeededRng::new(seed, 0)));
             let torn = content.read(0, 30_000);
             prop_assert!(torn.len() == now.len() || torn.len() == synced.len());
             [&mut now, &mut synced].into_iter().for_each(|bytes| bytes.resize(torn.len(), 0));

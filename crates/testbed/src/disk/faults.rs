@@ -5,8 +5,8 @@ use super::content::split_into_blocks;
 use super::volume::{FsResult, MemoryFileSystem};
 use anyhow::{Result, ensure};
 use campaign::PathGlobs;
-use dice::Dice;
 use libc::*;
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -56,7 +56,7 @@ impl DiskFault {
 struct ActiveDiskFault {
     fault: DiskFault,
     paths: PathGlobs,
-    rng: Dice,
+    rng: SeededRng,
     /// For a full disk, how many bytes fit.
     capacity: u64,
     /// Each an inode and a block of it.
@@ -101,7 +101,7 @@ impl DiskFaults {
 
     /// Also takes the place of the firing's earlier fault, whose hits still count.
     pub fn activate(&mut self, firing: u64, fault: DiskFault, volume: &MemoryFileSystem) -> Result<String> {
-        let (paths, mut rng) = (PathGlobs::new("path", &fault.paths, &self.directory)?, Dice::new(fault.seed, 0));
+        let (paths, mut rng) = (PathGlobs::new("path", &fault.paths, &self.directory)?, SeededRng::new(fault.seed, 0));
         let (mut capacity, mut bad_blocks, mut message) = (u64::MAX, BTreeSet::new(), String::new());
         if let DiskFaultKind::Full(room) = fault.kind {
             capacity = volume.used_bytes() + room;

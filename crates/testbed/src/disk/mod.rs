@@ -15,12 +15,12 @@ pub use faults::{DiskAccessKind, DiskFault, DiskFaultKind};
 use anyhow::{Context, Result, anyhow};
 use busy_poll::BusyPoll;
 use device::{DiskState, SharedDisk};
-use dice::Dice;
 use faults::DiskFaults;
 use linux::memory::proc_fd_path;
 use linux::process::{self, Pid};
 use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -181,7 +181,7 @@ impl DiskServer<'_> {
                 message = faults.deactivate(firing)?;
             }
             DiskCommand::LosePower { tears, drops_entries } => {
-                (*volume, message) = volume.lose_power(tears.map(|seed| Dice::new(seed, 0)), drops_entries);
+                (*volume, message) = volume.lose_power(tears.map(|seed| SeededRng::new(seed, 0)), drops_entries);
                 *mount += 1;
             }
             DiskCommand::Format => {

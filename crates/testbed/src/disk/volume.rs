@@ -2,8 +2,8 @@
 
 use super::block::BLOCK_SIZE;
 use super::content::FileContent;
-use dice::Dice;
 use libc::*;
+use rng::SeededRng;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -197,7 +197,7 @@ impl MemoryFileSystem {
     }
 
     /// Moves what outlasts a power loss to a new volume, and says what did not.
-    pub fn lose_power(&mut self, mut tears: Option<Dice>, drops_entries: bool) -> (Self, String) {
+    pub fn lose_power(&mut self, mut tears: Option<SeededRng>, drops_entries: bool) -> (Self, String) {
         let mut after = Self { inodes: FxHashMap::default(), used_blocks: 0, ..*self };
         let (mut bytes, mut files, mut names) = (0, Vec::new(), 0);
         let mut waiting = vec![(ROOT_INODE, Default::default())];

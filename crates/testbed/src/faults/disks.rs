@@ -4,7 +4,7 @@ use super::{ApplyAndUndoSteps, FaultKeyError, FaultStep, required_key};
 use crate::disk::{DiskAccessKind, DiskCommand, DiskFault, DiskFaultKind, DiskFeatures};
 use crate::file::fault::{Fault, FaultKind};
 use crate::file::{suggest_name, values};
-use dice::Dice;
+use rng::SeededRng;
 
 const ACCESSES: [(&str, DiskAccessKind); 4] = [
     ("open", DiskAccessKind::Open),
@@ -37,7 +37,7 @@ fn lookup_by_name<T: Copy>(key: &'static str, given: &str, known: &[(&str, T)]) 
     })
 }
 
-pub fn steps(fault: &Fault, rng: &mut Dice) -> ApplyAndUndoSteps {
+pub fn steps(fault: &Fault, rng: &mut SeededRng) -> ApplyAndUndoSteps {
     let seed = rng.below(u64::MAX);
     let fault_kind = match fault.kind {
         FaultKind::PowerLoss => {

@@ -3,7 +3,7 @@
 use crate::file::types::{ExperimentConfig, FaultloadSchedule};
 use crate::file::values::duration_or_millis;
 use crate::file::{ValidationResult, Validator};
-use dice::Dice;
+use rng::SeededRng;
 use std::time::Duration;
 
 const RNG_STREAM: u64 = 1 << 59;
@@ -33,7 +33,7 @@ pub fn firing_times(index: usize, experiment: &ExperimentConfig, seed: u64) -> V
     let (indices, weights): (Vec<_>, Vec<_>) = weighted.unzip();
     let counts = indices.into_iter().zip(allocate_slots(&weights, times.len()));
     let list: Vec<_> = counts.flat_map(|(index, count)| std::iter::repeat_n(index, count)).collect();
-    let order = Dice::new(seed, RNG_STREAM).sample(list, times.len());
+    let order = SeededRng::new(seed, RNG_STREAM).sample(list, times.len());
     times.into_iter().zip(order).filter_map(|(time, chosen)| (chosen == index).then_some(time)).collect()
 }
 

@@ -5,9 +5,9 @@ use super::{PlannedHit, links, plan, targets};
 use crate::file::fault::{Fault, FaultKind};
 use crate::runner::{RunContextRef, RunPhase};
 use anyhow::Result;
-use dice::Dice;
 use futures_util::future::join_all;
 use results::service::{self, ExperimentRecord};
+use rng::SeededRng;
 use std::time::Duration;
 use tokio::time::sleep;
 
@@ -26,7 +26,7 @@ pub async fn fire(
     context: RunContextRef,
     index: usize,
     cause: Option<Vec<usize>>,
-    mut rng: Dice,
+    mut rng: SeededRng,
     settled: impl FnOnce(),
 ) {
     let entry = context.faults.get(index);

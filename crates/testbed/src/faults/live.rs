@@ -4,9 +4,9 @@ use crate::file::fault::{BitFlipModel, Fault};
 use crate::host::protocol::NodeJob;
 use campaign::live::{LiveBitFlip, LiveSyscallFault};
 use campaign::{CallFaultOptions, FaultModelName};
-use dice::Dice;
+use rng::SeededRng;
 
-pub fn bit_flip_job(fault: &Fault, rng: &mut Dice) -> NodeJob {
+pub fn bit_flip_job(fault: &Fault, rng: &mut SeededRng) -> NodeJob {
     let model = match fault.model {
         BitFlipModel::Reg => FaultModelName::Reg,
         BitFlipModel::Mem => FaultModelName::Mem,
@@ -31,6 +31,6 @@ pub fn failing_calls_config(fault: &Fault) -> LiveSyscallFault {
     LiveSyscallFault { calls, share: fault.share.map_or(1.0, |share| share.0) }
 }
 
-pub fn failing_calls_job(fault: &Fault, rng: &mut Dice) -> NodeJob {
+pub fn failing_calls_job(fault: &Fault, rng: &mut SeededRng) -> NodeJob {
     NodeJob::FailCalls(failing_calls_config(fault), rng.below(u64::MAX))
 }

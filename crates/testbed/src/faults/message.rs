@@ -7,8 +7,8 @@ use crate::file::{PROVISIONING_HINT, ValidationResult, Validator};
 use crate::layout::HostLayout;
 use crate::runner::RunContext;
 use anyhow::{Context, Result, ensure};
-use dice::Dice;
 use proxy::{MessageRuleSpec, ProxyProtocol, ProxyTrafficStats, RuleHitCounts, StreamDirection};
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -106,7 +106,7 @@ pub fn validate(validator: &Validator, table: &str, fault: &Fault) -> Validation
     Ok(())
 }
 
-pub fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut Dice) -> Vec<PlannedHit> {
+pub fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Vec<PlannedHit> {
     let hit = |&host: &usize| {
         // The proxy draws a rule's choices from its name.
         let rule = MessageRuleSpec { name: rng.below(u64::MAX).to_string(), ..build_rule(fault, layout) };

@@ -34,7 +34,7 @@ use crate::host::protocol::NodeFeatures;
 use crate::layout::HostLayout;
 use crate::workload::RateChange;
 use anyhow::Result;
-use dice::Dice;
+use rng::SeededRng;
 
 /// What one firing does to one host.
 pub struct PlannedHit {
@@ -156,7 +156,7 @@ pub fn node_features(faults: &[Fault], layout: &HostLayout, host: usize) -> Node
 }
 
 /// For a fault that is neither on links nor on messages.
-fn steps(fault: &Fault, rng: &mut Dice) -> ApplyAndUndoSteps {
+fn steps(fault: &Fault, rng: &mut SeededRng) -> ApplyAndUndoSteps {
     use FaultKind::*;
     let (grace, is_temporary) = (Some(duration_or_millis(fault.grace, 10_000)), fault.length.is_some());
     Ok(match fault.kind {
@@ -179,7 +179,7 @@ fn steps(fault: &Fault, rng: &mut Dice) -> ApplyAndUndoSteps {
     })
 }
 
-fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut Dice) -> Result<Vec<PlannedHit>> {
+fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Result<Vec<PlannedHit>> {
     match fault.kind {
         FaultKind::Partition => partition::plan(fault, targets, layout, rng),
         FaultKind::Message => Ok(message::plan(fault, targets, layout, rng)),

@@ -5,9 +5,9 @@ use crate::file::fault::{Fault, FaultKind};
 use crate::file::values::duration_or_millis;
 use crate::host::protocol::NodeJob;
 use crate::host::{FileFault, FileFaultKind};
-use dice::Dice;
+use rng::SeededRng;
 
-pub fn steps(fault: &Fault, rng: &mut Dice) -> ApplyAndUndoSteps {
+pub fn steps(fault: &Fault, rng: &mut SeededRng) -> ApplyAndUndoSteps {
     let (is_temporary, grace) = (fault.length.is_some(), duration_or_millis(fault.grace, 10_000));
     let shell = |command: &String| FaultStep::Run(NodeJob::Shell(command.clone()));
     let fault_kind = match fault.kind {

@@ -5,14 +5,14 @@ use crate::file::fault::{Fault, PartitionShape};
 use crate::layout::HostLayout;
 use crate::network::LinkConditions;
 use anyhow::{Result, ensure};
-use dice::Dice;
+use rng::SeededRng;
 
 /// Each host that is hit, with those that it is cut off from.
 fn compute_cuts(
     shape: PartitionShape,
     targets: &[usize],
     others: Vec<usize>,
-    rng: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Vec<(usize, Vec<usize>)> {
     let apart = |these: &[usize], those: &[usize]| these.iter().map(|&host| (host, those.to_vec())).collect::<Vec<_>>();
     if matches!(shape, PartitionShape::Isolate | PartitionShape::OneWay) {
@@ -26,7 +26,7 @@ fn compute_cuts(
     [apart(smaller, larger), apart(larger, smaller)].concat()
 }
 
-pub fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut Dice) -> Result<Vec<PlannedHit>> {
+pub fn plan(fault: &Fault, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Result<Vec<PlannedHit>> {
     let least = [1, 2, 3, 1][fault.shape as usize];
     ensure!(targets.len() >= least, "this shape needs at least {least} nodes");
     let others = layout.resolve_or_all_nodes(&fault.peers).into_iter().filter(|peer| !targets.contains(peer)).collect();
@@ -57,7 +57,7 @@ mod tests {
         #[test]
         fn halves_are_even_and_mutual_and_a_bridge_is_cut_off_from_nobody(count in 3usize..12, is_bridge: bool, seed: u64) {
             let (targets, shape) = ((0..count).collect::<Vec<_>>(), if is_bridge { PartitionShape::Bridge } else { PartitionShape::Halves });
-            let cuts = compute_cuts(shape, &targets, Vec::new(), &mut Dice::new(seed, 0));
+            let cuts = compute_cuts(shape, &targets, Vec::new(), &mut SeededRng::new(seed, 0));
             let split = count - usize::from(is_bridge);
             prop_assert_eq!(cuts.len(), split);
             for (host, others) in &cuts {

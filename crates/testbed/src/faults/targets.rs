@@ -6,7 +6,7 @@ use crate::file::values::TargetCount;
 use crate::layout::HostLayout;
 use crate::runner::RunContext;
 use anyhow::{Result, bail};
-use dice::Dice;
+use rng::SeededRng;
 
 /// The line break ends a comment in the condition.
 pub fn selection_query(condition: &str) -> String {
@@ -28,7 +28,7 @@ pub async fn choose(
     context: &RunContext,
     fault: &Fault,
     cause: Option<Vec<usize>>,
-    rng: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Result<Vec<usize>> {
     let (layout, needs) = (&context.variant.layout, requirement_and_keys(fault.kind).0);
     let selection = fault.target.as_ref().map(|target| target.0.clone()).unwrap_or_default();

@@ -5,10 +5,10 @@ use crate::file::fault::Fault;
 use crate::file::values::duration_or_millis;
 use crate::runner::{RunContextRef, RunPhase};
 use anyhow::{Context, Result};
-use dice::Dice;
 use futures_util::future::try_join_all;
 use regex::Regex;
 use results::Value;
+use rng::SeededRng;
 use std::cell::Cell;
 use std::time::Duration;
 use tokio::sync::{broadcast, mpsc};
@@ -122,7 +122,7 @@ async fn run_trigger(
         begun = begun.resubscribe();
     }
     let (unsettled, mut all_settled) = mpsc::unbounded_channel::<()>();
-    let stream = |firing: u64| Dice::new(context.seed, (index as u64) << 32 | firing);
+    let stream = |firing: u64| SeededRng::new(context.seed, (index as u64) << 32 | firing);
     let fire_all = async {
         let (mut rng, mut lines) = (stream(0), watch_log(context, fault)?);
         let repeats = fault.every.or(fault.random).is_some() || fault.until.is_some() || fault.on_fault.is_some();

@@ -4,7 +4,7 @@ use super::{TargetRequirement, is_link_fault, live, plan, possible_targets, requ
 use crate::file::fault::{BitFlipModel, Fault, FaultKind, PartitionShape};
 use crate::file::values::{TargetCount, duration_or_millis};
 use crate::file::{ValidationResult, Validator};
-use dice::Dice;
+use rng::SeededRng;
 
 #[rustfmt::skip]
 const COMMON_KEYS: &[&str] = &[
@@ -124,7 +124,7 @@ fn validate_parameters(validator: &Validator, table: &str, fault: &Fault) -> Val
     };
     validator.validate_host_names(&key("peers"), &fault.peers, true)?;
     if let Some(Err((wrong, why))) =
-        (!is_link_fault(fault) && fault.kind != FaultKind::Message).then(|| steps(fault, &mut Dice::new(0, 0)))
+        (!is_link_fault(fault) && fault.kind != FaultKind::Message).then(|| steps(fault, &mut SeededRng::new(0, 0)))
     {
         validator.require(false, &key(wrong), why)?;
     }
@@ -254,6 +254,6 @@ fn validate_target(validator: &Validator, table: &str, fault: &Fault) -> Validat
     let is_settled = selection.condition.is_none()
         && selection.pick.is_none()
         && (fault.target.is_some() || fault.log_pattern().or(fault.on_fault.clone()).is_none());
-    let planned = plan(fault, &hosts, layout, &mut Dice::new(0, 0)).err().filter(|_| is_settled);
+    let planned = plan(fault, &hosts, layout, &mut SeededRng::new(0, 0)).err().filter(|_| is_settled);
     planned.map_or(Ok(()), |error| validator.require(false, &key, error.to_string()))
 }

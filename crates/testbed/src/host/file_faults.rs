@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use campaign::PathGlobs;
-use dice::Dice;
 use regex::bytes::RegexBuilder;
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -110,7 +110,7 @@ impl FileFault {
         targets.sort();
         targets.dedup_by(|later, earlier| later.starts_with(earlier));
         ensure!(!targets.is_empty(), "no file with any data matches {}", self.paths.join(" or "));
-        let (mut rng, mut summary, mut undo_steps) = (Dice::new(seed, 0), Vec::new(), Vec::new());
+        let (mut rng, mut summary, mut undo_steps) = (SeededRng::new(seed, 0), Vec::new(), Vec::new());
         if self.is_temporary {
             fs::create_dir_all(backup_directory(seed))?;
             let mut copied = targets.iter().enumerate().filter(|_| !matches!(self.kind, FileFaultKind::FlipBits(_)));
@@ -133,7 +133,7 @@ impl FileFault {
     }
 
     /// In place, so that a program which has the file open sees it too. What it does is on the disk for good.
-    fn apply_to_file(&self, path: &Path, rng: &mut Dice) -> Result<(Option<String>, FileFaultUndo)> {
+    fn apply_to_file(&self, path: &Path, rng: &mut SeededRng) -> Result<(Option<String>, FileFaultUndo)> {
         if let FileFaultKind::Delete = self.kind {
             return Ok(remove(path).map(|()| (Some("deleted".into()), FileFaultUndo::Copy))?);
         }

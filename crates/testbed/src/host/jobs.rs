@@ -8,10 +8,10 @@ use super::processes::NodeProcesses;
 use super::protocol::NodeJob;
 use super::{data_location, file_faults, stressors};
 use anyhow::{Context, Result, bail};
-use dice::Dice;
 use linux::memory::{anonymous_file, proc_fd_path};
 use linux::process::{self, Pid};
 use nix::unistd::{self, dup2_stderr, dup2_stdin, dup2_stdout};
+use rng::SeededRng;
 use std::fs::File;
 use std::io::{PipeWriter, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -155,9 +155,9 @@ impl ProcessLauncher {
             NodeJob::Fetch { address, path } => crate::workload::fetch(*address, path),
             NodeJob::Flip(flip, seed) => {
                 account.is_privileged.then(sandbox::make_proc_writable).transpose()?;
-                flip.inject(&node()?, Dice::new(*seed, 0))
+                flip.inject(&node()?, SeededRng::new(*seed, 0))
             }
-            NodeJob::FailCalls(calls, seed) => calls.inject(&node()?, &account.directory, Dice::new(*seed, 0)),
+            NodeJob::FailCalls(calls, seed) => calls.inject(&node()?, &account.directory, SeededRng::new(*seed, 0)),
             NodeJob::FileFault(fault, seed) => fault.inject(&account.directory, *seed),
             NodeJob::UndoFileFault(seed) => file_faults::undo(*seed),
             NodeJob::Spin(threads) => stressors::burn_cpu(self.limits.cgroup()?, *threads),

@@ -1,6 +1,6 @@
 //! What happens to the frames that one host sends to another.
 
-use dice::Dice;
+use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ pub struct FrameArrival {
 /// Times count from any fixed moment.
 pub struct EmulatedLink {
     pub conditions: LinkConditions,
-    rng: Dice,
+    rng: SeededRng,
     /// When the queue will be empty.
     busy_until: Duration,
     next_cross_packet: Duration,
@@ -67,7 +67,7 @@ pub struct EmulatedLink {
 }
 
 impl EmulatedLink {
-    pub fn new(conditions: LinkConditions, rng: Dice) -> Self {
+    pub fn new(conditions: LinkConditions, rng: SeededRng) -> Self {
         let [busy_until, next_cross_packet, last_due] = [Duration::ZERO; 3];
         Self { conditions, rng, busy_until, next_cross_packet, last_due }
     }
@@ -127,7 +127,7 @@ mod tests {
 
     /// Of 10,000 frames of 1,000 bytes, sent at this interval: when each copy was sent, and what became of it.
     fn stream(conditions: LinkConditions, gap: Duration) -> Vec<(Duration, FrameArrival)> {
-        let mut path = EmulatedLink::new(conditions, Dice::new(1, 1));
+        let mut path = EmulatedLink::new(conditions, SeededRng::new(1, 1));
         (0..10_000)
             .flat_map(|index| path.transmit(gap * index, 1000).map(move |arrival| (gap * index, arrival)))
             .collect()

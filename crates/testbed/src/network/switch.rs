@@ -2,8 +2,8 @@
 
 use super::link::{EmulatedLink, LinkConditions};
 use crate::layout;
-use dice::Dice;
 use linux::packets::VNET_HEADER_LEN;
+use rng::SeededRng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
@@ -76,7 +76,7 @@ impl EmulatedSwitch {
 
     fn forward(&mut self, now: Duration, ends: (usize, usize), frame: &[u8]) {
         if !self.paths.contains_key(&ends) {
-            let rng = Dice::new(self.seed, RNG_STREAM_BASE + (ends.0 * self.base.len() + ends.1) as u64);
+            let rng = SeededRng::new(self.seed, RNG_STREAM_BASE + (ends.0 * self.base.len() + ends.1) as u64);
             self.paths.insert(ends, (EmulatedLink::new(self.conditions(ends), rng), 0));
         }
         let Some((path, frames)) = self.paths.get_mut(&ends) else { return };

@@ -4,7 +4,7 @@ use super::LinkConditions;
 use crate::file::ExperimentVariant;
 use crate::file::types::TransitStubTopology;
 use crate::file::values::duration_or_millis;
-use dice::Dice;
+use rng::SeededRng;
 use std::time::Duration;
 
 const RNG_STREAM: u64 = 1 << 61;
@@ -16,7 +16,7 @@ pub fn stub_names(shape: &TransitStubTopology) -> Vec<String> {
 /// The delays between the stubs. Transit routers form a ring with a random chord for every second one, and each
 /// link's delay is half to one and a half times the mean of its kind.
 fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Duration>> {
-    let (count, mut rng) = (shape.transits, Dice::new(seed, RNG_STREAM));
+    let (count, mut rng) = (shape.transits, SeededRng::new(seed, RNG_STREAM));
     let chords: Vec<_> = (0..count).step_by(2).map(|router| (router, rng.below(count as u64) as usize)).collect();
     let mut around = |mean: Duration| mean.mul_f64(0.5 + rng.next_f64());
     let mut between = vec![vec![Duration::MAX; count]; count];

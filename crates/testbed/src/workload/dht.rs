@@ -5,8 +5,8 @@ use super::stream::BufferedTcpStream;
 use super::{OperationResult, WorkloadDriver, WorkloadDriverConfig};
 use anyhow::{Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use dice::Dice;
 use results::service::OperationAction;
+use rng::SeededRng;
 use sha1::{Digest, Sha1};
 use std::io;
 use std::time::Duration;
@@ -83,7 +83,7 @@ impl WorkloadDriver for DhtDriver {
     ) -> io::Result<OperationResult> {
         let OperationAction::Custom { number, .. } = action else { return Err(io::ErrorKind::Unsupported.into()) };
         let (path, value) =
-            self.entry(Dice::new(self.config.seed, RNG_STREAM + number).below(self.keys as u64) as usize);
+            self.entry(SeededRng::new(self.config.seed, RNG_STREAM + number).below(self.keys as u64) as usize);
         stream.send(&build_request("GET", "dht", &path, &[("Connection", "close")], None)).await?;
         stream.is_closing = true;
         loop {

@@ -7,11 +7,11 @@ use super::{
 };
 use crate::file::values::duration_or_millis;
 use anyhow::{Context, Result, anyhow, bail};
-use dice::Dice;
 use futures_util::future::join_all;
 use results::service::{
     ConsistencyCheck, ExperimentRecord, FailureMode, OperationAction, OperationOutcome, OperationRecord,
 };
+use rng::SeededRng;
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::pin;
@@ -167,7 +167,7 @@ impl<D: WorkloadDriver> LoadGenerator<D> {
         let burst = self.driver.burst_size();
         let (mut pacer, mut rng, check) = (
             RatePacer::new(control.rate() / burst as f64),
-            Dice::new(self.config.seed, RNG_STREAM),
+            SeededRng::new(self.config.seed, RNG_STREAM),
             checker_for(workload),
         );
         let (mut turn, mut sent, mut late, mut unsent, mut last_flush) = (0, 0u64, 0, 0, origin);

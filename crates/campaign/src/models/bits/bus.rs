@@ -5,12 +5,12 @@
 use super::flip::corrupt;
 use super::{format_bits, planned_bit_fault};
 use crate::CampaignSpec;
-use crate::models::{Dice, FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, TargetThread};
+use crate::models::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
 use anyhow::Result;
-use clock::{DecodedInstruction, MemoryTransfer, StopCondition, Translator};
 use linux::tracee::{Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
+use translator::{DecodedInstruction, MemoryTransfer, StopCondition, Translator};
 
 /// A fault that has met no access of its kind after so many instructions is over.
 const MAX_INSTRUCTIONS: u32 = 1000;
@@ -53,7 +53,7 @@ pub struct BusPinFault {
 pub struct BusFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for BusFaultModel {
-    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
         let spec = &*self.0.spec;
         let pins = if spec.bits.pins.is_empty() { &BusPin::ALL[..] } else { &spec.bits.pins };
         let Some((&pin, _)) = rng.choose_weighted(pins, |pin| pin.weight()) else { return Ok(None) };

@@ -1,14 +1,14 @@
 //! `code`: one bit of the instruction that is about to be executed. It stays so in memory.
 
 use super::{WordBitFlip, format_bits, planned_bit_fault};
-use crate::models::{Dice, FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, TargetThread};
+use crate::models::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
-use clock::DecodedInstruction;
+use translator::DecodedInstruction;
 
 pub struct CodeFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for CodeFaultModel {
-    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
         let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
         let bytes = target.tracee.registers.rip..instruction.next_address();
         let address = bytes.start + rng.below(instruction.size() as u64);

@@ -1,13 +1,13 @@
 //! Bits of one word, inverted or forced.
 
 use super::format_bits;
-use crate::models::Dice;
+use crate::models::SeededRng;
 use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
 use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use clock::{RegisterId, RegisterOperand, StateWord, StuckBits, Translator};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use translator::{RegisterId, RegisterOperand, StateWord, StuckBits, Translator};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WordBitFlip {
@@ -18,7 +18,7 @@ pub struct WordBitFlip {
 }
 
 /// `first`, and with it up to `count` - 1 others of those `beside` it.
-fn pick_bits(first: u64, beside: impl Iterator<Item = u64>, count: u32, rng: &mut Dice) -> Vec<u64> {
+fn pick_bits(first: u64, beside: impl Iterator<Item = u64>, count: u32, rng: &mut SeededRng) -> Vec<u64> {
     let mut bits = rng.sample(beside.filter(|&bit| bit != first).collect(), count as usize - 1);
     bits.push(first);
     bits
@@ -37,7 +37,12 @@ impl WordBitFlip {
     }
 
     /// Around one bit of an operand. Also gives the bits' names.
-    pub fn in_register(operand: &RegisterOperand, first: u16, count: u32, rng: &mut Dice) -> Option<(Self, String)> {
+    pub fn in_register(
+        operand: &RegisterOperand,
+        first: u16,
+        count: u32,
+        rng: &mut SeededRng,
+    ) -> Option<(Self, String)> {
         let beside = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
         let bits = pick_bits(first.into(), beside, count, rng);
         let flip =
@@ -46,7 +51,7 @@ impl WordBitFlip {
     }
 
     /// Around one bit of the byte at `address`, within `range`. Also gives the bits, counted from the range's start.
-    pub fn in_memory(range: &Range<u64>, address: u64, count: u32, rng: &mut Dice) -> Option<(Self, Vec<u64>)> {
+    pub fn in_memory(range: &Range<u64>, address: u64, count: u32, rng: &mut SeededRng) -> Option<(Self, Vec<u64>)> {
         let [start, end] =
             [range.start.max(address & !7), range.end.min((address | 7) + 1)].map(|end| end - range.start);
         let first = 8 * (address - range.start) + rng.below(8);
@@ -115,7 +120,7 @@ mod tests {
 
         #[test]
         fn several_bits_stay_in_their_range_and_their_word(start in 0u64..32, length in 1u64..20, count in 1u32..=64, id: u64) {
-            let (range, rng) = (start..start + length, &mut Dice::new(1, id));
+            let (range, rng) = (start..start + length, &mut SeededRng::new(1, id));
             let address = start + rng.below(length);
             let (flip, bits) = WordBitFlip::in_memory(&range, address, count, rng).unwrap();
             let room = range.clone().filter(|byte| byte / 8 == address / 8).count() as u32 * 8;

@@ -9,13 +9,15 @@ use crate::models::{
 use crate::run::{AdvanceOutcome, ExactRun, Termination};
 use crate::{FaultPersistence, objects};
 use anyhow::{Context, Result, bail, ensure};
-use clock::{DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator};
 use linux::elf::ElfSymbolKind;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
+use translator::{
+    DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator,
+};
 
 const MAX_FILE_MIB: u64 = 64;
 const EXAMPLES: &str = "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";

@@ -2,7 +2,7 @@
 
 use super::{WordBitFlip, format_bits, java, planned_bit_fault};
 use crate::models::{
-    Dice, FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, TargetThread,
+    FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, SeededRng, TargetThread,
 };
 use crate::objects;
 use anyhow::{Result, bail, ensure};
@@ -75,7 +75,7 @@ impl RandomFaultModel for MemoryFaultModel {
         Ok(())
     }
 
-    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
         let (spec, mappings) = (&*self.context.spec, target.mappings);
         let where_ = |keep: fn(&MemoryMapping) -> bool| {
             union(mappings.iter().filter(|map| keep(map)).map(|map| map.range.clone()))

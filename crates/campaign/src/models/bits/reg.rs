@@ -1,9 +1,9 @@
 //! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
 
 use super::{WordBitFlip, planned_bit_fault};
-use crate::models::{Dice, FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, TargetThread};
+use crate::models::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
-use clock::{DecodedInstruction, OperandAccess, RegisterOperand};
+use translator::{DecodedInstruction, OperandAccess, RegisterOperand};
 
 pub struct RegisterFaultModel(pub FaultModelContext);
 
@@ -12,7 +12,7 @@ impl RandomFaultModel for RegisterFaultModel {
         !self.0.spec.bits.program_counter
     }
 
-    fn choose_fault(&self, target: &TargetThread, rng: &mut Dice) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
         let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
         let mut operands = instruction.operands();
         operands.extend(spec.bits.program_counter.then(RegisterOperand::program_counter));

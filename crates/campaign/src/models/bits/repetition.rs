@@ -1,12 +1,12 @@
 //! Bit faults that come more than once in a run.
 
-use crate::models::{Dice, RandomFaultModel, TargetThread};
+use crate::models::{RandomFaultModel, SeededRng, TargetThread};
 use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
 use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use clock::{StopCondition, Translator};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use translator::{StopCondition, Translator};
 
 /// Into how many intervals the golden run falls, unless `--every` says.
 const DEFAULT_INTERVALS: u64 = 100;
@@ -50,7 +50,7 @@ pub struct FaultSequence {
     /// The numbers of the sites to come, in order.
     pub remaining_sites: VecDeque<u64>,
     pub model: Rc<dyn RandomFaultModel>,
-    pub rng: Dice,
+    pub rng: SeededRng,
     pub spec: Rc<CampaignSpec>,
 }
 

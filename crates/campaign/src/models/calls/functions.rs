@@ -14,13 +14,13 @@ use crate::models::{
 use crate::objects;
 use crate::run::{AdvanceOutcome, ExactFaultHook, ExactRun, FaultContinuation, Termination};
 use anyhow::{Context, Result, ensure};
-use clock::{DecodedInstruction, FaultSiteFilter, RegisterId, StateWord, StopCondition, Translator};
 use libc::{AT_FDCWD, EIO, EMFILE, ENOMEM};
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use translator::{DecodedInstruction, FaultSiteFilter, RegisterId, StateWord, StopCondition, Translator};
 
 const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
 const INT3: u8 = 0xcc;

@@ -6,7 +6,7 @@ use super::signatures::{SyscallFamily, SyscallSignature, families_named};
 use super::{path_globs, validate_call_options};
 use crate::CampaignSpec;
 use crate::globs::PathGlobs;
-use crate::models::Dice;
+use crate::models::SeededRng;
 use anyhow::{Result, bail};
 use linux::tracee::Tracee;
 
@@ -32,7 +32,7 @@ impl LiveSyscallFailures {
     }
 
     /// An error for the call that a thread is about to make, with the call's name, if it is one of those that fail.
-    pub fn error_for(&self, tracee: &Tracee, rng: &mut Dice) -> Option<(i32, String)> {
+    pub fn error_for(&self, tracee: &Tracee, rng: &mut SeededRng) -> Option<(i32, String)> {
         // `brk` has no errors, and `close` always does its work.
         let can_fail = |call: &SyscallSignature| call.number != libc::SYS_brk && call.family != SyscallFamily::Close;
         let signature = SyscallSignature::from_number(tracee.registers.syscall_number())

@@ -10,13 +10,13 @@ use crate::globs::PathGlobs;
 use crate::models::{FaultAction, FaultListing, FaultModelContext, ListedFault};
 use crate::run::{AdvanceOutcome, ExactRun, Termination};
 use anyhow::Result;
-use clock::{StopCondition, Translator};
 use linux::process::Pid;
 use linux::tracee::Tracee;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use translator::{StopCondition, Translator};
 
 /// A call of the golden run that succeeded.
 pub struct ObservedSyscall {

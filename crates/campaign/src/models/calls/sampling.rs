@@ -1,7 +1,7 @@
 //! The calls of a golden run by where they are made from, and which of them stand for the rest if there are many.
 
 use crate::backtrace::CodeLocation;
-use crate::models::{Dice, FaultListing, FaultModelContext, ListedFault, scope};
+use crate::models::{FaultListing, FaultModelContext, ListedFault, SeededRng, scope};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
@@ -29,13 +29,13 @@ pub struct CallSiteSampler<T> {
     by_key: FxHashMap<u64, usize>,
     /// What `--in` names in each object.
     scopes: FxHashMap<Arc<str>, Vec<Range<u64>>>,
-    rng: Dice,
+    rng: SeededRng,
 }
 
 impl<T> CallSiteSampler<T> {
     pub fn new(context: &FaultModelContext) -> Self {
         let (sites, by_key, scopes) = Default::default();
-        Self { context: context.clone(), sites, by_key, scopes, rng: Dice::new(context.spec.seed, 0) }
+        Self { context: context.clone(), sites, by_key, scopes, rng: SeededRng::new(context.spec.seed, 0) }
     }
 
     /// A number for the call site of a backtrace and whatever else sets a call apart. `None` if `--in` leaves it out.

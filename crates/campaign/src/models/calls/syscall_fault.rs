@@ -9,11 +9,11 @@ use crate::kernel::{SyscallDelay, SyscallOverride, filter};
 use crate::run::{ExactFaultHook, ExactRun, FaultContinuation};
 use crate::{CampaignSpec, SerializableOsString};
 use anyhow::{Context, Result};
-use clock::{DecodedInstruction, Translator};
 use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::time::Duration;
+use translator::{DecodedInstruction, Translator};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SyscallFaultEffect {

@@ -5,8 +5,8 @@ use super::sync_points::{self, BranchCounts, SyncPointIndex};
 use crate::kernel::SyscallFootprint;
 use crate::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination, UnforkableError};
 use anyhow::Result;
-use clock::{AccessedWordSet, StopCondition, Translator};
 use std::fs;
+use translator::{AccessedWordSet, StopCondition, Translator};
 
 const MAX_SEGMENTS: u64 = 64;
 /// In instructions. To leap over fewer would cost more than to execute them.

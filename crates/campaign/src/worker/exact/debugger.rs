@@ -4,7 +4,6 @@ use super::injector::ExactModeInjector;
 use crate::plan::InjectionRequest;
 use crate::run::{AdvanceOutcome, ExactRun, Termination};
 use anyhow::{Error, Result, anyhow, bail};
-use clock::{StopCondition, Translator};
 use gdbstub::common::Signal;
 use gdbstub::conn::ConnectionExt;
 use gdbstub::stub::run_blocking::{BlockingEventLoop, Event, WaitForStopReasonError};
@@ -20,6 +19,7 @@ use rustc_hash::FxHashMap;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use translator::{StopCondition, Translator};
 
 type GdbStopReason = SingleThreadStopReason<u64>;
 

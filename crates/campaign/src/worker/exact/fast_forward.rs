@@ -7,7 +7,7 @@ use super::checkpoints::CheckpointIndex;
 use crate::kernel::SyscallFootprint;
 use crate::run::{AdvanceOutcome, ExactRun, MemoryDiff, Termination};
 use anyhow::Result;
-use clock::{DecodedInstruction, StopCondition, Translator};
+use translator::{DecodedInstruction, StopCondition, Translator};
 
 /// The most stretches in a row that are executed without a leap before the run is let go.
 const MAX_WAIT_SEGMENTS: usize = 16;

@@ -9,16 +9,16 @@ use super::checkpoints::CheckpointIndex;
 use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
 use super::memory_budget::CheckpointMemoryBudget;
 use crate::backtrace::{Backtracer, CodeLocation};
-use crate::models::{Dice, FaultAction, FaultLabel, FaultModel, FaultSequence, TargetThread};
+use crate::models::{FaultAction, FaultLabel, FaultModel, FaultSequence, SeededRng, TargetThread};
 use crate::plan::InjectionRequest;
 use crate::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
 use crate::worker::context::WorkerContext;
 use crate::worker::protocol::InjectionReport;
 use anyhow::Result;
-use clock::{StopCondition, Translator};
 use linux::maps::{self, MemoryMapping};
 use linux::process;
 use results::{ExecutionRoute, InjectionOutcome};
+use translator::{StopCondition, Translator};
 
 /// What an atlas costs, in golden runs and in instructions besides.
 const CHECKPOINT_INDEX_COST: (u64, u64) = (6, 200_000_000);
@@ -53,7 +53,7 @@ pub struct ResolvedFault<'a> {
     request: &'a InjectionRequest,
     action: FaultAction,
     /// For the places of the run's later faults.
-    rng: Dice,
+    rng: SeededRng,
     mappings: Vec<MemoryMapping>,
     /// As far as it is known before the fault.
     report: InjectionReport,
@@ -178,7 +178,7 @@ impl ExactModeInjector {
             return Ok(Err(missed("the run ended before the fault's moment").into()));
         }
         let (mappings, mut rng) =
-            (maps::read(run.tracee.pid())?, Dice::for_location(context.model_context.spec.seed, request.id));
+            (maps::read(run.tracee.pid())?, SeededRng::for_location(context.model_context.spec.seed, request.id));
         let planned = match &context.models[request.model] {
             FaultModel::Random(model) => model.choose_fault(
                 &TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base },

@@ -2,9 +2,9 @@
 
 use crate::run::ExactRun;
 use anyhow::Result;
-use clock::AccessedWordSet;
 use linux::process;
 use linux::status::ProcStatus;
+use translator::AccessedWordSet;
 
 /// What the workers have between them for the changes of a small program, and the least that one has.
 const BASE_BYTES: (u64, u64) = (56 << 20, 24 << 20);

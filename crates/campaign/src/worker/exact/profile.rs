@@ -11,11 +11,11 @@ use crate::worker::context::WorkerContext;
 use crate::worker::first_run::{self, FirstGoldenRun};
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, WorkerSetup};
 use anyhow::Result;
-use clock::{FaultSiteFilter, StopCondition, Translator};
 use linux::process;
 use linux::status::ProcStatus;
 use sandbox::Sandbox;
 use std::time::{Duration, Instant};
+use translator::{FaultSiteFilter, StopCondition, Translator};
 
 const TIME_SAMPLES: u64 = 16;
 

@@ -9,8 +9,8 @@ use crate::plan::InjectionRequest;
 use crate::run::{AdvanceOutcome, ExactRun};
 use crate::worker::protocol::RunDivergence;
 use anyhow::{Result, anyhow};
-use clock::{DecodedInstruction, StopCondition, Translator};
 use linux::maps;
+use translator::{DecodedInstruction, StopCondition, Translator};
 
 /// The instructions after the fault that are all looked at, and those of any later stretch.
 const FIRST_STEP_WINDOW: u64 = 10_000;

@@ -5,10 +5,10 @@
 
 use crate::run::{AdvanceOutcome, ExactRun};
 use anyhow::Result;
-use clock::{DecodedInstruction, StopCondition, SyncPoint, Translator};
 use linux::tracee::Registers;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
+use translator::{DecodedInstruction, StopCondition, SyncPoint, Translator};
 
 /// Each stop takes time, so a landmark should make at most so many in any stretch.
 const MAX_STOPS_PER_SEGMENT: u64 = 16;

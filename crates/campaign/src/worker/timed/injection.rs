@@ -4,7 +4,8 @@ use super::schedule::InjectionTimeSchedule;
 use crate::backtrace::{Backtracer, CodeLocation};
 use crate::kernel::SyscallOverride;
 use crate::models::{
-    self, Dice, FaultAction, FaultLabel, FaultModel, PersistentSyscallFault, SyscallFault, SyscallProfile, TargetThread,
+    self, FaultAction, FaultLabel, FaultModel, PersistentSyscallFault, SeededRng, SyscallFault, SyscallProfile,
+    TargetThread,
 };
 use crate::plan::InjectionRequest;
 use crate::run::RunFiles;
@@ -12,11 +13,11 @@ use crate::timed::{InjectionHook, TracedProcess};
 use crate::worker::context::WorkerContext;
 use crate::worker::protocol::InjectionReport;
 use anyhow::Result;
-use clock::DecodedInstruction;
 use linux::maps;
 use linux::process::Pid;
 use linux::tracee::{Tracee, TraceeStop};
 use std::time::Duration;
+use translator::DecodedInstruction;
 
 pub struct TimedModeInjection<'a> {
     context: &'a WorkerContext,
@@ -166,7 +167,8 @@ impl InjectionHook for TimedModeInjection<'_> {
             return Ok(None);
         }
         let target = TargetThread { tracee, mappings: &mappings, stack_base: process.stack_base };
-        let planned = model.choose_fault(&target, &mut Dice::for_location(model_context.spec.seed, self.request.id))?;
+        let planned =
+            model.choose_fault(&target, &mut SeededRng::for_location(model_context.spec.seed, self.request.id))?;
         let Some((label, FaultAction::Flip(flip))) = planned.map(|planned| (planned.label, planned.action)) else {
             return Ok(None);
         };

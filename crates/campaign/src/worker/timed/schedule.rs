@@ -3,7 +3,7 @@
 //! Much of a run's time is the kernel's or the tracer's. Taking the next chance after such a moment would heap the
 //! faults on the code that follows, so another moment is drawn instead, in a new run if this one is past it.
 
-use crate::models::Dice;
+use crate::models::SeededRng;
 use std::time::Duration;
 
 /// A moment is so many parts of the golden run's time.
@@ -20,12 +20,12 @@ pub struct InjectionTimeSchedule {
     /// The run is already past the current one.
     pub is_past: bool,
     misses: u32,
-    rng: Dice,
+    rng: SeededRng,
 }
 
 impl InjectionTimeSchedule {
     pub fn new(first: u64, length: Duration) -> Self {
-        Self { current: first, run_duration: length, is_past: false, misses: 0, rng: Dice::new(first, 0) }
+        Self { current: first, run_duration: length, is_past: false, misses: 0, rng: SeededRng::new(first, 0) }
     }
 
     pub fn due_time(&self) -> Duration {

@@ -4,9 +4,9 @@ use super::InterceptorTestHarness;
 use super::samples::{EXCHANGES, TRAFFIC_GENERATORS, TrafficTranscript};
 use crate::codecs::{CodecOutputBuffers, ProxyProtocol};
 use crate::direction::{PerDirection, StreamDirection};
-use dice::Dice;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rng::SeededRng;
 use serde_json::{Value, json};
 
 const ACTIONS: [&str; 8] = ["delay", "drop", "duplicate", "reorder", "corrupt", "error", "bogus", "lose-reply"];
@@ -16,12 +16,12 @@ fn proptest_config(cases: u32) -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Default::default() }
 }
 
-fn random_traffic(rng: &mut Dice) -> (ProxyProtocol, TrafficTranscript) {
+fn random_traffic(rng: &mut SeededRng) -> (ProxyProtocol, TrafficTranscript) {
     let (protocol, generator) = TRAFFIC_GENERATORS[rng.below(TRAFFIC_GENERATORS.len() as u64) as usize];
     (protocol, generator(rng))
 }
 
-fn random_rule(rng: &mut Dice) -> Value {
+fn random_rule(rng: &mut SeededRng) -> Value {
     let action = ACTIONS[rng.below(ACTIONS.len() as u64) as usize];
     let direction = if action == "lose-reply" || rng.below(2) == 0 { "in" } else { "out" };
     let delay = (action == "delay" || rng.below(4) == 0).then_some("5ms");
@@ -33,7 +33,7 @@ fn feed_in_pieces(
     harness: &mut InterceptorTestHarness,
     transcript: &TrafficTranscript,
     max_length: u64,
-    rng: &mut Dice,
+    rng: &mut SeededRng,
 ) {
     for (direction, bytes) in transcript {
         let mut rest = &bytes[..];
@@ -52,7 +52,7 @@ fn sent_bytes(transcript: &TrafficTranscript) -> CodecOutputBuffers {
     }))
 }
 
-fn mutate(transcript: &mut TrafficTranscript, rng: &mut Dice) {
+fn mutate(transcript: &mut TrafficTranscript, rng: &mut SeededRng) {
     for _ in 0..1 + rng.below(4) {
         let [one, other] = [(); 2].map(|()| rng.below(transcript.len() as u64) as usize);
         let (donor, bytes) = (transcript[other].1.clone(), &mut transcript[one].1);
@@ -76,7 +76,7 @@ proptest! {
 
     #[test]
     fn with_no_rule_matching_the_bytes_out_are_the_bytes_in_however_they_are_split(seed: u64, power in 0..10u64) {
-        let mut rng = Dice::new(seed, 0);
+        let mut rng = SeededRng::new(seed, 0);
         let (protocol, transcript) = random_traffic(&mut rng);
         let rule = json!({ "action": "drop", "match": { protocol.match_field_names()[0]: "no such thing" } });
         let mut harness = InterceptorTestHarness::new(protocol, &[rule]);
@@ -87,7 +87,7 @@ proptest! {
 
     #[test]
     fn what_a_rule_does_is_the_same_however_the_bytes_are_split(seed: u64, power in 0..6u64) {
-        let mut rng = Dice::new(seed, 0);
+        let mut rng = SeededRng::new(seed, 0);
         let ((protocol, transcript), mut rule) = (random_traffic(&mut rng), random_rule(&mut rng));
         // The sample's server answers as if it had got each request once.
         if !["delay", "corrupt", "lose-reply"].contains(&rule["action"].as_str().unwrap()) {
@@ -109,7 +109,7 @@ proptest! {
 
     #[test]
     fn damaged_traffic_passes_untouched(seed: u64, power in 2..10u64) {
-        let mut rng = Dice::new(seed, 0);
+        let mut rng = SeededRng::new(seed, 0);
         let (protocol, mut transcript) = random_traffic(&mut rng);
         mutate(&mut transcript, &mut rng);
         let mut harness = InterceptorTestHarness::new(protocol, &[]);
@@ -120,7 +120,7 @@ proptest! {
 
     #[test]
     fn any_rules_on_damaged_traffic_leave_nothing_held_and_account_for_each_message(seed: u64, power in 2..10u64) {
-        let mut rng = Dice::new(seed, 0);
+        let mut rng = SeededRng::new(seed, 0);
         let (protocol, mut transcript) = random_traffic(&mut rng);
         mutate(&mut transcript, &mut rng);
         let mut rules: Vec<_> = (0..rng.below(4)).map(|_| random_rule(&mut rng)).collect();

@@ -2,14 +2,14 @@
 
 use crate::codecs::ProxyProtocol;
 use crate::direction::StreamDirection::{self, In, Out};
-use dice::Dice;
 use loona_hpack::Encoder;
+use rng::SeededRng;
 
 pub const EXCHANGES: u64 = 6;
 
 /// What each side sends, in order.
 pub type TrafficTranscript = Vec<(StreamDirection, Vec<u8>)>;
-type TrafficGenerator = fn(&mut Dice) -> TrafficTranscript;
+type TrafficGenerator = fn(&mut SeededRng) -> TrafficTranscript;
 
 pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 5] = [
     (ProxyProtocol::Http, http1),
@@ -20,15 +20,15 @@ pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 5] = [
 ];
 
 /// With the bytes that framing is made of.
-fn random_payload(rng: &mut Dice) -> Vec<u8> {
+fn random_payload(rng: &mut SeededRng) -> Vec<u8> {
     (0..6 + rng.below(200)).map(|_| b"\r\n\0$*0aG\xff"[rng.below(9) as usize]).collect()
 }
 
 /// Some requests are sent before the earlier ones have been answered.
 fn pipelined(
-    rng: &mut Dice,
+    rng: &mut SeededRng,
     mut transcript: TrafficTranscript,
-    mut exchange: impl FnMut(&mut Dice, u32) -> [Vec<u8>; 2],
+    mut exchange: impl FnMut(&mut SeededRng, u32) -> [Vec<u8>; 2],
 ) -> TrafficTranscript {
     let mut pending = Vec::new();
     for number in 0..EXCHANGES as u32 {
@@ -42,8 +42,8 @@ fn pipelined(
     transcript
 }
 
-fn http1(rng: &mut Dice) -> TrafficTranscript {
-    let with_body = |rng: &mut Dice, start: &str| {
+fn http1(rng: &mut SeededRng) -> TrafficTranscript {
+    let with_body = |rng: &mut SeededRng, start: &str| {
         let body = random_payload(rng);
         let (before, after) = match rng.below(2) {
             0 => (format!("content-length: {}\r\n\r\n", body.len()), ""),
@@ -65,7 +65,7 @@ pub fn http2_frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> 
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
-fn http2(rng: &mut Dice) -> TrafficTranscript {
+fn http2(rng: &mut SeededRng) -> TrafficTranscript {
     let settings = http2_frame(4, 0, 0, &[]);
     let mut start = vec![(In, [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &*settings].concat()), (Out, settings)];
     start.rotate_left(rng.below(2) as usize);
@@ -88,8 +88,8 @@ fn http2(rng: &mut Dice) -> TrafficTranscript {
     })
 }
 
-fn redis(rng: &mut Dice) -> TrafficTranscript {
-    let string = |rng: &mut Dice| {
+fn redis(rng: &mut SeededRng) -> TrafficTranscript {
+    let string = |rng: &mut SeededRng| {
         let value = random_payload(rng);
         [format!("${}\r\n", value.len()).as_bytes(), &value, b"\r\n"].concat()
     };
@@ -107,7 +107,7 @@ pub fn postgres_message(kind: u8, body: &[u8]) -> Vec<u8> {
 
 pub const PG_STARTUP: &[u8] = b"\0\0\0\x10\0\x03\0\0user\0a\0\0";
 
-fn postgres(rng: &mut Dice) -> TrafficTranscript {
+fn postgres(rng: &mut SeededRng) -> TrafficTranscript {
     let ready = postgres_message(b'Z', b"I");
     let start = vec![
         (In, b"\0\0\0\x08\x04\xd2\x16\x2f".into()),
@@ -140,7 +140,7 @@ fn postgres(rng: &mut Dice) -> TrafficTranscript {
     })
 }
 
-fn giop(rng: &mut Dice) -> TrafficTranscript {
+fn giop(rng: &mut SeededRng) -> TrafficTranscript {
     let (minor, is_little) = (rng.below(3) as u8, rng.below(2) == 1);
     let number = |value: u32| if is_little { value.to_le_bytes() } else { value.to_be_bytes() };
     let message = |kind: u8, more: bool, body: &[u8]| {

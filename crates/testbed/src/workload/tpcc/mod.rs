@@ -9,9 +9,9 @@ use super::stream::BufferedTcpStream;
 use super::{OperationResult, WorkloadDriver, WorkloadDriverConfig, mysql};
 use crate::file::types::TpccDatabase;
 use anyhow::{Context, Result, anyhow};
-use dice::Dice;
 use population::TpccScale;
 use results::service::OperationAction;
+use rng::SeededRng;
 use std::io;
 use std::time::Duration;
 use transactions::{TpccTransaction, TpccTransactionKind};
@@ -83,7 +83,7 @@ impl TpccDriver {
     }
 
     fn transaction(&self, number: u64) -> TpccTransaction {
-        TpccTransaction::new(self.size, Dice::new(self.server.0.seed, RNG_STREAM + number), number as i64)
+        TpccTransaction::new(self.size, SeededRng::new(self.server.0.seed, RNG_STREAM + number), number as i64)
     }
 }
 
@@ -118,7 +118,7 @@ impl WorkloadDriver for TpccDriver {
     async fn prepare(&self, sql: &mut SqlConnection, _: usize) -> Result<Option<String>> {
         let _turn = self.loading.lock().await;
         if sql.execute("SELECT count(*) FROM acknowledged").await.is_err() {
-            population::load(sql, self.size, Dice::new(self.server.0.seed, RNG_STREAM - 1)).await?;
+            population::load(sql, self.size, SeededRng::new(self.server.0.seed, RNG_STREAM - 1)).await?;
         }
         Ok(None)
     }

@@ -1,7 +1,7 @@
 //! The tables, and the rows that they start with. Money is in cents and rates are in ten-thousandths.
 
 use super::{SqlConnection, TransactionError};
-use dice::Dice;
+use rng::SeededRng;
 
 pub const DISTRICTS: i64 = 10;
 const FIRST_PAYMENT: i64 = 1000;
@@ -50,12 +50,12 @@ impl TpccScale {
     }
 }
 
-pub fn uniform(rng: &mut Dice, low: i64, high: i64) -> i64 {
+pub fn uniform(rng: &mut SeededRng, low: i64, high: i64) -> i64 {
     low + rng.below((high - low + 1) as u64) as i64
 }
 
 /// TPC-C's NURand, by which some rows are wanted far more often than others.
-pub fn nurand(rng: &mut Dice, spread: i64, low: i64, high: i64) -> i64 {
+pub fn nurand(rng: &mut SeededRng, spread: i64, low: i64, high: i64) -> i64 {
     (uniform(rng, 0, spread) | uniform(rng, low, high)) % (high - low + 1) + low
 }
 
@@ -65,7 +65,7 @@ pub fn last_name(number: i64) -> String {
 }
 
 /// In quotes.
-pub fn random_string(rng: &mut Dice, shortest: i64, longest: i64) -> String {
+pub fn random_string(rng: &mut SeededRng, shortest: i64, longest: i64) -> String {
     let letters: String =
         (0..uniform(rng, shortest, longest)).map(|_| char::from(b'a' + rng.below(26) as u8)).collect();
     format!("'{letters}'")
@@ -82,7 +82,7 @@ async fn load_district(
     sql: &mut SqlConnection,
     size: TpccScale,
     [w, d]: [i64; 2],
-    rng: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Result<(), TransactionError> {
     let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, uniform(rng, 0, 2000));
     insert(
@@ -121,7 +121,7 @@ async fn load_district(
     insert(sql, "new_order", all.skip(size.delivered() as usize).map(|o| format!("{w}, {d}, {o}")).collect()).await
 }
 
-pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: Dice) -> Result<(), TransactionError> {
+pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) -> Result<(), TransactionError> {
     let rng = &mut rng;
     for (table, columns) in TABLES {
         sql.execute(&format!("DROP TABLE IF EXISTS {table}")).await?;

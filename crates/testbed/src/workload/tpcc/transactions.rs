@@ -2,7 +2,7 @@
 
 use super::population::{DISTRICTS, TpccScale, last_name, nurand, random_string, uniform};
 use super::{SqlConnection, TransactionError};
-use dice::Dice;
+use rng::SeededRng;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +26,7 @@ pub struct TpccTransaction {
     pub kind: TpccTransactionKind,
     number: i64,
     size: TpccScale,
-    rng: Dice,
+    rng: SeededRng,
     w: i64,
     d: i64,
 }
@@ -34,7 +34,7 @@ pub struct TpccTransaction {
 type TransactionResult = Result<(), TransactionError>;
 
 impl TpccTransaction {
-    pub fn new(size: TpccScale, mut rng: Dice, number: i64) -> Self {
+    pub fn new(size: TpccScale, mut rng: SeededRng, number: i64) -> Self {
         let kind = match rng.below(100) {
             0..45 if rng.chance(0.01) => TpccTransactionKind::InvalidItemOrder,
             0..45 => TpccTransactionKind::NewOrder,

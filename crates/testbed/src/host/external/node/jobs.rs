@@ -5,10 +5,10 @@ use crate::host::external::manager::ProcessIdentity;
 use crate::host::external::subprocess;
 use crate::host::protocol::NodeJob;
 use anyhow::Result;
-use dice::Dice;
 use linux::process::{self, Pid};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::SIGKILL;
+use rng::SeededRng;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -50,14 +50,14 @@ impl ExternalNode {
                 let NodeGeneration { members, pidfd, .. } = self.generation()?;
                 let all = members.pids();
                 setns(pidfd, CloneFlags::CLONE_NEWNS)?;
-                sandbox::make_proc_writable().and_then(|()| flip.inject(&all, Dice::new(*seed, 0)))
+                sandbox::make_proc_writable().and_then(|()| flip.inject(&all, SeededRng::new(*seed, 0)))
             }
             NodeJob::FailCalls(calls, seed) => {
                 let NodeGeneration { members, process, .. } = self.generation()?;
                 calls.inject(
                     &members.pids(),
                     &fs::read_link(format!("/proc/{}/cwd", process.pid()))?,
-                    Dice::new(*seed, 0),
+                    SeededRng::new(*seed, 0),
                 )
             }
             _ => work(job),

@@ -7,7 +7,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 
 /// Boxed, as the proxy has room for several in each connection.
 #[derive(Clone)]
-pub struct Dice(Box<ChaCha8Rng>);
+pub struct SeededRng(Box<ChaCha8Rng>);
 
 /// A seed for the part that has this name. It is FNV-1a, since the standard hashers may change.
 pub fn derive_seed(seed: u64, name: &str) -> u64 {
@@ -15,7 +15,7 @@ pub fn derive_seed(seed: u64, name: &str) -> u64 {
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
-impl Dice {
+impl SeededRng {
     pub fn new(seed: u64, id: u64) -> Self {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         generator.set_stream(id);
@@ -79,14 +79,14 @@ mod tests {
     #[test]
     fn a_seed_and_an_id_always_give_the_same_numbers() {
         assert_eq!(
-            [(1, 1), (1, 2), (2, 1)].map(|(seed, id)| Dice::new(seed, id).below(1_000_000)),
+            [(1, 1), (1, 2), (2, 1)].map(|(seed, id)| SeededRng::new(seed, id).below(1_000_000)),
             [851912, 876394, 96299]
         );
     }
 
     #[test]
     fn every_unit_is_as_likely_as_any_other() {
-        let (mut rng, mut hits) = (Dice::new(7, 7), std::collections::BTreeMap::new());
+        let (mut rng, mut hits) = (SeededRng::new(7, 7), std::collections::BTreeMap::new());
         for _ in 0..40_000 {
             *hits.entry(rng.choose_weighted(&[1, 0, 3], |&units| units).unwrap()).or_insert(0) += 1;
         }
