@@ -38,11 +38,11 @@ enum CliSubcommand {
     Completions(commands::generate::ShellCompletionsArgs),
     Manual(commands::generate::ManPagesArgs),
     Clean(clean::CleanArgs),
-    #[command(name = campaign::WORKER_COMMAND, hide = true)]
+    #[command(name = program::WORKER_COMMAND, hide = true)]
     Worker,
-    #[command(name = cluster::jobs::TASK_COMMAND, hide = true)]
+    #[command(name = batch::TASK_COMMAND, hide = true)]
     Task(task::ShardTaskArgs),
-    #[command(name = cluster::hosts::agent::COMMAND, hide = true)]
+    #[command(name = agents::agent::COMMAND, hide = true)]
     Agent,
 }
 
@@ -71,8 +71,8 @@ fn run() -> Result<CliExitStatus> {
         CliSubcommand::Completions(command) => command.run(CliArgs::command()),
         CliSubcommand::Manual(command) => command.run(CliArgs::command()),
         CliSubcommand::Clean(command) => command.run(),
-        CliSubcommand::Agent => cluster::hosts::agent::serve().map(|()| CliExitStatus::Success),
-        CliSubcommand::Worker => std::process::exit(campaign::serve()?),
+        CliSubcommand::Agent => agents::agent::serve().map(|()| CliExitStatus::Success),
+        CliSubcommand::Worker => std::process::exit(program::serve()?),
     }
 }
 

@@ -4,7 +4,7 @@ use crate::spec::{MachineConfig, compile_pattern};
 use anyhow::Result;
 use regex::{Match, Regex};
 use results::{InjectionOutcome, InjectionRecord};
-use testbed::StringList;
+use spec::values::StringList;
 
 const DEFAULT_CRASH_PATTERNS: [&str; 4] = [
     "Kernel panic",

@@ -1,12 +1,13 @@
 //! The `[machine]` table of an experiment file. These comments are also what editors show.
 
 use anyhow::{Context, Result};
+use experiment::{ExperimentFile, ExperimentVariant};
 use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use spec::values::{ConfigDuration, StringList};
 use std::ops::Range;
 use std::path::PathBuf;
-use testbed::{ConfigDuration, ExperimentFile, ExperimentVariant, StringList};
 
 const MAX_FAULTS: u64 = 1_000_000;
 /// With these a guest could change a file, or would be out of the tool's hands.

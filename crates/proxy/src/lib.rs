@@ -14,7 +14,6 @@ mod interceptor;
 mod rules;
 mod server;
 mod toxics;
-pub mod web;
 
 pub use codecs::ProxyProtocol;
 pub use direction::StreamDirection;

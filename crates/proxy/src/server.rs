@@ -2,7 +2,6 @@
 
 use crate::api;
 use crate::engine::{HttpApiError, ProxyEngineHandle};
-use crate::web;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};

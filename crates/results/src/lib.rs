@@ -6,7 +6,6 @@ mod campaign;
 mod compat;
 mod destination;
 mod file;
-pub mod history;
 mod provenance;
 mod query;
 mod record;

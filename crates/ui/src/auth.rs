@@ -2,7 +2,7 @@
 
 use hyper::header::{HOST, HeaderMap, ORIGIN};
 use hyper::http::uri::Authority;
-use proxy::web::{AuthToken, HttpRequest};
+use web::{AuthToken, HttpRequest};
 
 /// Addresses hold the token, so they must not be passed on or kept, and no other page may frame these.
 pub const SECURITY_HEADERS: &[(&str, &str)] = &[

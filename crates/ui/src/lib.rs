@@ -15,7 +15,6 @@ mod workspace;
 
 use anyhow::{Context, Result};
 use cli::FaultloadExecutable;
-use proxy::web::{self, AuthToken};
 use std::cell::RefCell;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener};
@@ -25,6 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use subprocess::ExperimentSubprocess;
+use web::AuthToken;
 use workspace::ServedDirectory;
 
 const DEFAULT_PORT: u16 = 8470;

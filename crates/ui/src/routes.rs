@@ -1,11 +1,11 @@
 //! Which page or action each request is for.
 
-use crate::pages::{self, editor, live, reports, runs, sql};
-use crate::{WebAppState, auth};
+use crate::pages::{editor, live, reports, runs, sql};
+use crate::{WebAppState, auth, pages};
 use anyhow::{Context, Result};
-use proxy::web::{HttpRequest, HttpResponse};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use web::{HttpRequest, HttpResponse};
 
 fn parse_body<T: DeserializeOwned>(request: &HttpRequest) -> Result<T> {
     serde_json::from_slice(&request.body).context("the body is not the JSON that this takes")

@@ -3,16 +3,17 @@
 use crate::cli::FaultloadExecutable;
 use crate::control_client::ControlApiClient;
 use anyhow::{Context, Result};
+use experiment::ExperimentFile;
 use report::html::LiveRunView;
 use results::{DEFAULT_DIRECTORY, ResultsFileSeries};
 use serde::Deserialize;
 use std::cell::{Cell, RefCell};
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::Path;
 use std::process::{Child, ExitStatus};
 use std::sync::{Arc, Mutex};
 use tempfile::TempDir;
-use testbed::ExperimentFile;
 
 const CONTROL_FILE: &str = "control.json";
 const OUTPUT_FILE: &str = "output";

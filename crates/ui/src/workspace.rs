@@ -46,7 +46,7 @@ fn is_experiment(name: &str, found: &Metadata) -> bool {
     };
     name.ends_with(".toml")
         && found.is_file()
-        && input::read_text(name.as_ref(), testbed::MAX_FILE_MIB).is_ok_and(has_target)
+        && input::read_text(name.as_ref(), experiment::MAX_FILE_MIB).is_ok_and(has_target)
 }
 
 impl ServedDirectory {
@@ -75,7 +75,7 @@ impl ServedDirectory {
         let path = self.experiment_path(name)?;
         let Ok(found) = fs::metadata(path) else { return Ok(None) };
         ensure!(found.is_file(), "{name} is no file");
-        input::read_text(path, testbed::MAX_FILE_MIB).map(Some).with_context(|| format!("cannot read {name}"))
+        input::read_text(path, experiment::MAX_FILE_MIB).map(Some).with_context(|| format!("cannot read {name}"))
     }
 
     pub fn open(&self, name: &str) -> Result<ResultsFile> {

@@ -1,7 +1,7 @@
 use super::{CliExitStatus, print, print_error};
 use anyhow::Result;
 use clap::Args;
-use testbed::UndoOutcome;
+use node::external::UndoOutcome;
 
 /// Undoes what killed runs have left on containers, units and processes
 #[derive(Args)]
@@ -16,7 +16,7 @@ pub struct CleanArgs {
 
 impl CleanArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let all = testbed::clean(!self.dry_run, self.forget)?;
+        let all = node::external::clean(!self.dry_run, self.forget)?;
         if all.is_empty() {
             print("There is nothing to undo.\n")?;
         }

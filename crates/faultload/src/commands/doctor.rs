@@ -1,7 +1,7 @@
 use super::{CliExitStatus, print, print_json};
 use anyhow::Result;
-use campaign::DoctorFinding;
 use clap::Args;
+use sandbox::DoctorFinding;
 
 /// Shows what this machine allows, and the fix for what it doesn't
 #[derive(Args)]
@@ -23,7 +23,7 @@ fn format_finding(DoctorFinding { subject, works, required, detail, fix }: &Doct
 
 impl DoctorArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let findings: Vec<_> = campaign::diagnose().into_iter().chain(testbed::diagnose()).collect();
+        let findings: Vec<_> = program::diagnose().into_iter().chain(experiment::diagnose()).collect();
         if self.json {
             print_json(&serde_json::json!(findings))?;
         } else {

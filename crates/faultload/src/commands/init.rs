@@ -35,7 +35,7 @@ impl InitArgs {
         if let Some(compose) = &self.compose {
             let path = compose.with_file_name("experiment.toml");
             require_absent(&path)?;
-            write_new_file(&path, &testbed::scaffold_experiment(compose)?)?;
+            write_new_file(&path, &node::external::scaffold_experiment(compose)?)?;
             let shown = report::escape_control(&shlex::try_quote(&path.to_string_lossy())?);
             return print(format!("Wrote {shown}. Read it, and then:\n  sudo faultload run {shown}\n"))
                 .map(|()| CliExitStatus::Success);
@@ -50,7 +50,7 @@ impl InitArgs {
         benchmark.files.iter().try_for_each(|(name, _)| require_absent(&directory.join(name)))?;
         benchmark.files.iter().try_for_each(|(name, text)| write_new_file(&directory.join(name), text))?;
         let path = directory.join(benchmarks::EXPERIMENT_FILE_NAME);
-        let file = testbed::ExperimentFile::load(&path, &[])?;
+        let file = experiment::ExperimentFile::load(&path, &[])?;
         let missing = file.missing_packages();
         let install =
             if missing.is_empty() { String::new() } else { format!("sudo apt install {}\n  ", missing.join(" ")) };

@@ -1,8 +1,8 @@
 use super::{CliExitStatus, print, print_json};
 use anyhow::Result;
+use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, RegisterHistory, parse_value};
+use checkers::{BudgetExhausted, Counterexample, RegisterAction, RegisterValue, find_violation};
 use clap::Args;
-use results::history::jepsen::{JepsenEntryPosition, JepsenHistory, RegisterHistory, parse_value};
-use results::history::{BudgetExhausted, Counterexample, RegisterAction, RegisterValue, find_violation};
 use results::{QueryResult, Value as Cell};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;

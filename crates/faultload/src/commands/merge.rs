@@ -27,7 +27,7 @@ pub struct MergeShardsArgs {
 impl MergeShardsArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         validate_expectations(&self.expect)?;
-        let file = campaign::merge(&self.files, &self.out, self.overwrite)?;
+        let file = program::merge(&self.files, &self.out, self.overwrite)?;
         let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, true)?;
         if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
     }

@@ -1,11 +1,11 @@
 //! What someone else needs to know to repeat a run.
 
+use experiment::ExperimentFile;
 use results::ResultsFile;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
 use std::{env, fs};
-use testbed::ExperimentFile;
 
 /// What follows `key` on the first line of a file that starts with it.
 fn read_file_field(path: &str, key: &str) -> Option<String> {

@@ -29,10 +29,10 @@ impl ReplayArgs {
         anyhow::ensure!(!(is_machine && self.gdb), "--gdb is for programs, and this is a campaign on a machine");
         if self.gdb {
             let fault = report::escape_control(recorded.text(0, "fault").unwrap_or("not yet injected"));
-            return campaign::debug(&file, number, || eprintln!("fault {}: {fault}", self.id))
+            return program::debug(&file, number, || eprintln!("fault {}: {fault}", self.id))
                 .map(|()| CliExitStatus::Success);
         }
-        let mut replayed = if is_machine { machine::replay(&file, number) } else { campaign::replay(&file, number) }?;
+        let mut replayed = if is_machine { machine::replay(&file, number) } else { program::replay(&file, number) }?;
         replayed.row.id = self.id;
         if self.json {
             print_json(&json!(replayed))?;

@@ -17,7 +17,7 @@ impl ShardTaskArgs {
             given if given.is_empty() => std::io::read_to_string(std::io::stdin()).context("cannot read stdin")?,
             given => given,
         };
-        Ok(if campaign::serve_task(&assignment, self.index)? {
+        Ok(if program::serve_task(&assignment, self.index)? {
             CliExitStatus::Success
         } else {
             CliExitStatus::Interrupted

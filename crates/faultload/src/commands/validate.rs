@@ -20,13 +20,13 @@ pub struct ValidateArgs {
 impl ValidateArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let Some(source) = self.source else {
-            let mut schema = testbed::schema();
+            let mut schema = experiment::schema();
             schema["properties"]["program"] = program::schema();
             schema["properties"]["machine"] = machine::schema();
             return print_json(&schema).map(|()| CliExitStatus::Success);
         };
         let stdin =
-            self.stdin.then(|| input::read_stdin(testbed::MAX_FILE_MIB)).transpose().context("cannot read stdin")?;
+            self.stdin.then(|| input::read_stdin(experiment::MAX_FILE_MIB)).transpose().context("cannot read stdin")?;
         let file = stdin.map_or_else(|| source.load(), |text| source.load_text(&text))?;
         let what = match file.variants[0].program() {
             Some(_) => program::parse_campaigns(&file, None).map(|_| "a campaign".into())?,

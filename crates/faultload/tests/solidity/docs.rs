@@ -43,9 +43,9 @@ fn the_tutorial_for_a_service_runs() {
 
 #[test]
 fn the_catalogue_has_every_model_and_every_kind() {
-    let (catalogue, schema) = (fs::read_to_string(page("catalogue.md")).unwrap(), testbed::schema());
+    let (catalogue, schema) = (fs::read_to_string(page("catalogue.md")).unwrap(), experiment::schema());
     let kinds = schema["definitions"]["Kind"]["enum"].as_array().unwrap().iter().map(|kind| kind.as_str().unwrap());
-    for name in campaign::FaultModelName::SELECTABLE.map(|model| model.name()).into_iter().chain(kinds) {
+    for name in models::FaultModelName::SELECTABLE.map(|model| model.name()).into_iter().chain(kinds) {
         assert!(catalogue.contains(&format!("`{name}`")), "{name} is missing");
     }
 }

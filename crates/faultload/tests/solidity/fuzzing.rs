@@ -5,8 +5,8 @@
 use crate::chance::Chance;
 use crate::samples::*;
 use crate::support::{TestEnvironment, scale_by_effort, wait_until};
-use results::history::find_violation;
-use results::history::jepsen::JepsenHistory;
+use checkers::find_violation;
+use checkers::jepsen::JepsenHistory;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -82,7 +82,7 @@ fn histories() {
 
 #[test]
 fn lists_of_faults() {
-    fuzz(&[FAULT_LIST], 5000, |path| campaign::read_fault_list(path).map(drop));
+    fuzz(&[FAULT_LIST], 5000, |path| models::read_fault_list(path).map(drop));
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn experiments() {
     // The others name users and devices that a machine may lack.
     let standard = benchmarks::ALL.iter().filter(|it| ["etcd", "redis-sentinel"].contains(&it.name));
     samples.extend(standard.map(|benchmark| benchmark.files[0].1));
-    fuzz(&samples, 500, |path| testbed::ExperimentFile::load(path, &[]).map(drop));
+    fuzz(&samples, 500, |path| experiment::ExperimentFile::load(path, &[]).map(drop));
 }
 
 #[test]

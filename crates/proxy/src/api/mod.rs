@@ -6,10 +6,10 @@ mod metrics;
 mod routes;
 
 use crate::engine::{HttpApiError, ProxyEngineHandle, ProxyRegistry};
-use crate::web::{HttpRequest, HttpResponse};
 use bodies::ProxyRequestBody;
 use routes::*;
 use serde_json::json;
+use web::{HttpRequest, HttpResponse};
 
 /// Clients choose between POST and PATCH by it.
 const TOXIPROXY_VERSION: &str = "2.12.0";

@@ -1,13 +1,14 @@
 //! What each request does, in the engine's thread.
 
-use super::bodies::{self, ProxyRequestBody, ToxicRequestBody};
+use super::bodies;
+use super::bodies::{ProxyRequestBody, ToxicRequestBody};
 use crate::direction::StreamDirection;
 use crate::engine::{HttpApiError, ProxyInstance, ProxyRegistry, ProxySpec};
 use crate::rules::MessageFaultRule;
 use crate::toxics::ToxicConfig;
-use crate::web::HttpResponse;
 use serde_json::{Value, json};
 use std::net::SocketAddr;
+use web::HttpResponse;
 
 pub type ApiResult = Result<HttpResponse, HttpApiError>;
 

@@ -1,6 +1,6 @@
 //! Checks the history of a run: for lost writes, or for linearizability. What was not checked stays NULL.
 
-use crate::history::{self, LinearizabilityResult, RegisterAction};
+use checkers::{LinearizabilityResult, RegisterAction};
 use rusqlite::{Connection, Result, params};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -49,7 +49,7 @@ fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
         let action = if is_read { RegisterAction::Read(value) } else { RegisterAction::Write(value) };
         let (ids, operations) = keys.entry(key).or_default();
         ids.push(id);
-        operations.push(history::RegisterOperation {
+        operations.push(checkers::RegisterOperation {
             invoked: nanoseconds(sent_s),
             completed: answered_s.map(nanoseconds),
             action,
@@ -57,7 +57,7 @@ fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
     }
     let mut linearizable = Some(true);
     for (key, (ids, operations)) in keys {
-        match history::check_register(&operations, None, BUDGET_PER_KEY) {
+        match checkers::check_register(&operations, None, BUDGET_PER_KEY) {
             LinearizabilityResult::Linearizable => {}
             LinearizabilityResult::Unknown => {
                 linearizable = None;

@@ -3,6 +3,7 @@
 mod checks;
 mod measures;
 mod record;
+mod recorder;
 mod schema;
 mod timeline;
 
@@ -12,3 +13,5 @@ pub use record::{
 };
 pub use schema::BUILT_IN_SENSORS;
 pub(crate) use schema::create_tables;
+
+pub use recorder::ResultsRecorder;

@@ -5,10 +5,10 @@ use crate::WebAppState;
 use anyhow::{Context, Result, ensure};
 use benchmarks::{EXPERIMENT_FILE_NAME, StandardBenchmark};
 use maud::html;
-use proxy::web::{HttpRequest, HttpResponse};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::path::Path;
+use web::{HttpRequest, HttpResponse};
 
 const STARTER_TEMPLATE: StandardBenchmark = StandardBenchmark {
     name: "web-failover",

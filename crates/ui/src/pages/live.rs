@@ -5,7 +5,6 @@ use crate::subprocess::{ExperimentSubprocess, StartRunRequest};
 use crate::{WebAppState, run_blocking};
 use anyhow::{Context, Result, anyhow, ensure};
 use maud::{Markup, html};
-use proxy::web::HttpResponse;
 use report::html::scrollable;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,6 +13,7 @@ use std::path::Path;
 use std::process::ExitStatus;
 use std::rc::Rc;
 use std::sync::PoisonError;
+use web::HttpResponse;
 
 /// The kinds that any run can take come first, each with keys to begin with.
 const COMMON_FAULT_KINDS: [(&str, &str); 16] = [
@@ -53,7 +53,7 @@ fn text(value: &Value) -> &str {
 }
 
 fn fault_form() -> Markup {
-    let schema = testbed::schema();
+    let schema = experiment::schema();
     // Kinds that have a description are listed apart from the others.
     let (kind, is_usual) =
         (&schema["definitions"]["Kind"], |name: &&str| COMMON_FAULT_KINDS.iter().any(|(usual, _)| usual == name));

@@ -9,8 +9,8 @@ pub mod sql;
 use crate::WebAppState;
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use proxy::web::HttpResponse;
 use report::html::HtmlPage;
+use web::HttpResponse;
 
 const MENU: [(&str, &str); 4] = [("/", "Runs"), ("/edit", "Editor"), ("/live", "Live"), ("/sql", "SQL")];
 

@@ -4,9 +4,9 @@ use super::{link, render_page};
 use crate::{WebAppState, run_blocking};
 use anyhow::{Context, Result, ensure};
 use maud::html;
-use proxy::web::{HttpRequest, HttpResponse};
 use report::{ReportFormat, ReportOptions, ResultsReport};
 use std::path::Path;
+use web::{HttpRequest, HttpResponse};
 
 pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
     let files: Vec<_> =

@@ -5,9 +5,9 @@ use crate::workspace::ReportPreview;
 use crate::{WebAppState, run_blocking};
 use anyhow::Result;
 use maud::{Markup, html};
-use proxy::web::HttpResponse;
 use report::html::badge;
 use std::time::SystemTime;
+use web::HttpResponse;
 
 /// The older ones are listed without their findings, which take reading.
 const MAX_PREVIEWS: usize = 100;

@@ -4,11 +4,12 @@ use super::{heading, link, render_page, token_field};
 use crate::{WebAppState, run_blocking};
 use anyhow::{Result, bail, ensure};
 use maud::{Markup, html};
-use proxy::web::{HttpRequest, HttpResponse};
 use report::html::scrollable;
 use results::{QueryResult, ResultsFile, Value};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
+use web::{HttpRequest, HttpResponse};
 
 const MAX_SHOWN_ROWS: usize = 1000;
 const MAX_DOWNLOAD_ROWS: usize = 1_000_000;

@@ -3,10 +3,11 @@ mod remote;
 
 use super::{CliExitStatus, check_expectations, print, print_error, print_json, provenance};
 use anyhow::{Context, Result};
-use campaign::{CampaignJob, CampaignShard, PreparedCampaign};
+use campaign::CampaignShard;
 use clap::Args;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 pub use options::CampaignArgs;
+use program::{CampaignJob, PreparedCampaign};
 use remote::{ClusterArgs, ClusterSchedulerKind};
 use results::{DEFAULT_VARIANT, ResultsFile, SqlValidator};
 use std::path::PathBuf;
@@ -77,7 +78,7 @@ pub fn validate_expectations(conditions: &[String]) -> Result<()> {
 /// Runs a campaign, and [concludes](conclude) it.
 pub fn run_campaign(
     job: CampaignJob,
-    source: &testbed::ExperimentFile,
+    source: &experiment::ExperimentFile,
     conditions: &[String],
     should_print: bool,
 ) -> Result<(CliExitStatus, serde_json::Value)> {

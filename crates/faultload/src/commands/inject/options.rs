@@ -1,15 +1,16 @@
 //! The options of `inject` that bear on its rows.
 
 use anyhow::{Context, Result, ensure};
-use campaign::{
-    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, CpuLevel, FaultModelName, FaultPersistence,
-    OutputComparisonOptions, ResourceLimitKind, SerializableOsString,
-};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use models::{
+    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, FaultModelName, FaultPersistence, OutputComparisonOptions,
+    ResourceLimitKind,
+};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
+use tracer::{CpuLevel, SerializableOsString};
 
 #[derive(Args)]
 pub struct CampaignArgs {
@@ -187,7 +188,7 @@ impl CampaignArgs {
         Ok(CampaignSpec {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
-            stdin: self.stdin.as_deref().map(campaign::find_input).transpose()?.map(SerializableOsString::new),
+            stdin: self.stdin.as_deref().map(program::find_input).transpose()?.map(SerializableOsString::new),
             variables: Default::default(),
             models,
             faults: self.count.or(self.margin.map(results::faults_for_margin)),
@@ -203,7 +204,7 @@ impl CampaignArgs {
                 stuck_at: self.stuck_at,
                 per_run: self.per_run,
                 every: self.every,
-                list: self.faults.as_deref().map_or(Ok(Vec::new()), campaign::read_fault_list)?,
+                list: self.faults.as_deref().map_or(Ok(Vec::new()), models::read_fault_list)?,
             },
             calls: CallFaultOptions {
                 names: self.calls.clone(),

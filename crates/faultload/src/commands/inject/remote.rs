@@ -2,10 +2,12 @@
 
 use super::super::print_error;
 use anyhow::{Context, Result, ensure};
-use campaign::{CampaignJob, MAX_SHARDS, ShardCollector};
+use batch;
+use batch::{BatchProgress, BatchScheduler, KubernetesScheduler, SlurmScheduler};
+use campaign::MAX_SHARDS;
 use clap::{Args, ValueEnum};
-use cluster::jobs::{self, BatchProgress, BatchScheduler, KubernetesScheduler, SlurmScheduler};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use program::{CampaignJob, ShardCollector};
 use results::ResultsFile;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -57,7 +59,7 @@ impl ClusterArgs {
             (campaign, Box::new(kubernetes))
         };
         let counting = ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults; {msg}")?;
-        jobs::run(campaign, &mut *scheduler, &mut |progress| match progress {
+        batch::run(campaign, &mut *scheduler, &mut |progress| match progress {
             BatchProgress::Status { faults, running, waiting } => {
                 if let Some((done, all)) = faults {
                     bar.set_style(counting.clone());

@@ -3,11 +3,11 @@
 use super::super::{CliExitStatus, inject, provenance};
 use super::{DEFAULT_SEED, RunArgs, program};
 use anyhow::Result;
+use experiment::{ExperimentFile, ExperimentVariant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use machine::{MachineCampaignJob, MachineCampaignSpec, PreparedMachineCampaign};
 use results::ResultsFile;
 use std::time::Duration;
-use testbed::{ExperimentFile, ExperimentVariant};
 
 /// One for each variant.
 pub fn read_specs(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<MachineCampaignSpec>> {

@@ -5,9 +5,9 @@ mod service;
 use super::CliExitStatus;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use experiment::{ExperimentFile, ExperimentVariant};
 use results::ResultsFile;
 use std::path::{Path, PathBuf};
-use testbed::{ExperimentFile, ExperimentVariant};
 
 const DEFAULT_SEED: u64 = 1;
 

@@ -1,16 +1,18 @@
 //! A campaign that is kept in a file. The keys of `[program]` are read as the options of `inject` are.
 
-use super::super::inject::{self, CampaignArgs};
-use super::super::{CliExitStatus, clap_error_summary};
+use super::super::inject::CampaignArgs;
+use super::super::{CliExitStatus, clap_error_summary, inject};
 use super::{DEFAULT_SEED, RunArgs, VariantRun};
 use anyhow::Result;
-use campaign::{CampaignJob, CampaignSpec, SerializableOsString};
 use clap::error::ContextKind;
 use clap::{Arg, CommandFactory, Parser};
+use experiment::{ExperimentFile, ExperimentVariant};
+use models::CampaignSpec;
+use program::CampaignJob;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::time::Duration;
-use testbed::{ExperimentFile, ExperimentVariant};
+use tracer::SerializableOsString;
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -115,7 +117,7 @@ fn parse_campaign(
             variables: variant.vars.clone(),
             ..spec
         };
-        spec.validate().map(|()| spec)
+        program::validate_spec(&spec).map(|()| spec)
     });
     let spec = checked.map_err(|error| at_option(&error.to_string(), format!("{error:#}")))?;
     Ok(ProgramCampaignConfig { spec, workers, golden_timeout: options.golden_timeout() })

@@ -3,16 +3,16 @@
 use super::super::{CliExitStatus, check_expectations, print, print_error, provenance};
 use super::{DEFAULT_SEED, RunArgs};
 use anyhow::{Context, Result};
+use experiment::{ControlListener, ExperimentFile, RunConfig, RunProgress};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
 use serde_json::json;
-use testbed::{ControlListener, ExperimentFile, RunConfig, RunProgress};
 
 pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
-    testbed::check_host_requirements(file)?;
-    file.variants.iter().try_for_each(cluster::hosts::check_prerequisites)?;
+    experiment::check_host_requirements(file)?;
+    file.variants.iter().try_for_each(agents::check_prerequisites)?;
     let control_listener = command.control.as_deref().map(ControlListener::open).transpose()?;
-    let results = testbed::create_results(file, command.out.as_deref(), command.overwrite)?;
+    let results = experiment::create_results(file, command.out.as_deref(), command.overwrite)?;
     let (path, _lock, rounds) = (results.path().to_owned(), results.into_lock(), command.variant_runs(file));
     let shown = report::escape_control(&shlex::try_quote(&path.to_string_lossy())?);
     let (mut status, mut summaries) = (CliExitStatus::Success, Vec::new());
@@ -20,7 +20,7 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
         let seed =
             command.seed.or(variant_run.variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(variant_run.seed_offset);
         ResultsFile::open(&path)?.record_facts(&variant_run.name, &provenance::collect_facts(Some(file)))?;
-        let (_deployment, fleet) = cluster::hosts::deploy(variant_run.variant, seed)?.unzip();
+        let (_deployment, fleet) = agents::deploy(variant_run.variant, seed)?.unzip();
         let script = RunConfig {
             file,
             variant: variant_run.variant,
@@ -29,7 +29,7 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
             results_path: &path,
             control_listener: control_listener.as_ref(),
         };
-        let ended = testbed::run(script, fleet, &mut progress_display(&variant_run.name, rounds.len()));
+        let ended = experiment::run(script, fleet, &mut progress_display(&variant_run.name, rounds.len()));
         let is_finished = ended
             .inspect_err(|error| provenance::record_error(&path, &variant_run.name, error))
             .with_context(|| {

@@ -1,0 +1,55 @@
+//! Numbers for a file's values, which may be any scalars.
+
+use super::edn::EdnParser;
+use crate::RegisterValue;
+use anyhow::{Result, bail};
+use rustc_hash::FxHashMap;
+use serde_json::Value as Json;
+
+#[derive(Default)]
+pub struct ValueInterner {
+    /// By their JSON text.
+    ids: FxHashMap<String, i64>,
+    scalars: Vec<Json>,
+}
+
+impl ValueInterner {
+    pub(super) fn intern(&mut self, scalar: &Json) -> Result<RegisterValue> {
+        let scalar = match scalar {
+            Json::Null => return Ok(None),
+            Json::Array(_) | Json::Object(_) => {
+                bail!("a value is a collection; only numbers, text and the like are judged")
+            }
+            Json::Number(number) if number.is_f64() => match number.as_f64().unwrap_or_default() {
+                large if large.abs() >= super::MAX_EXACT_FLOAT => {
+                    bail!("{number} has lost digits; write it as a string")
+                }
+                whole if whole.fract() == 0.0 => &Json::from(whole as i64),
+                _ => scalar,
+            },
+            _ => scalar,
+        };
+        Ok(Some(*self.ids.entry(scalar.to_string()).or_insert_with(|| {
+            self.scalars.push(scalar.clone());
+            self.scalars.len() as i64 - 1
+        })))
+    }
+
+    /// As the file has it.
+    pub fn resolve(&self, value: RegisterValue) -> &Json {
+        value.map_or(&Json::Null, |number| &self.scalars[number as usize])
+    }
+}
+
+/// Reads a value as a person types it: EDN or JSON, or else plain text.
+pub fn parse_value(text: &str) -> Result<Json> {
+    let mut edn = EdnParser { rest: text };
+    let value = match edn.parse_form(0) {
+        _ if text == "null" => Json::Null,
+        Ok(Json::String(_)) if text.parse::<u64>().is_ok() => serde_json::from_str(text)?,
+        Ok(value) if edn.rest.is_empty() => value,
+        _ => text.into(),
+    };
+    ValueInterner::default().intern(&value)?;
+    Ok(value)
+}

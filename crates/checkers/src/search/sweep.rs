@@ -1,0 +1,220 @@
+//! Lowe's just-in-time linearization, breadth first: nothing takes effect until some operation's deadline comes.
+
+use super::pending::{PendingOperation, PendingOperations, PendingSlotIndex};
+use super::state::{LinearizationState, StateAntichain};
+use super::window::{DeadlineRank, HistoryWindow};
+use crate::limits::{BudgetExhausted, CheckerBudget};
+use crate::normalized::ValueId;
+use rustc_hash::FxHashMap;
+
+/// A narrower sweep tries detours through values that nothing is waiting for only when it has no other way.
+const THOROUGH_WIDTH: usize = 512;
+
+/// What to do when there are more states than the width allows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BeamOverflowPolicy {
+    /// Keeps the most promising. They are all real, so reaching the end proves that an order exists.
+    Drop,
+    /// Blends them into states that are at least as free, so running out of states proves that no order exists.
+    Merge,
+}
+
+#[derive(Clone)]
+pub struct LinearizationSweep<'a> {
+    window: &'a HistoryWindow,
+    limits: CheckerBudget,
+    overflow: BeamOverflowPolicy,
+    pending: PendingOperations<'a>,
+    states: Vec<LinearizationState>,
+    invoked: usize,
+    /// From values to the one that is needed, while nothing simple leads there.
+    distances: FxHashMap<ValueId, u32>,
+    /// The next deadline.
+    pub position: DeadlineRank,
+    pub width: usize,
+    pub has_merged: bool,
+}
+
+impl<'a> LinearizationSweep<'a> {
+    pub fn new(
+        window: &'a HistoryWindow,
+        overflow: BeamOverflowPolicy,
+        width: usize,
+        check_budget: CheckerBudget,
+    ) -> Self {
+        let states = window.initial_values.iter().map(|&value| LinearizationState::with_value(value)).collect();
+        let pending = PendingOperations::new(&window.members);
+        let distances = FxHashMap::default();
+        Self {
+            window,
+            limits: check_budget,
+            overflow,
+            pending,
+            states,
+            distances,
+            invoked: 0,
+            position: 0,
+            width,
+            has_merged: false,
+        }
+    }
+
+    pub fn estimated_bytes(&self) -> usize {
+        self.pending.estimated_bytes() + self.states.len() * self.pending.state_bytes()
+    }
+
+    /// Whether some state is left at `end`. If none is, `position` is the deadline that could not be met.
+    pub fn advance_to(&mut self, end: DeadlineRank) -> Result<bool, BudgetExhausted> {
+        while self.position < end {
+            self.invoke_until(self.window.members[self.position].operation.deadline);
+            if self.pending.is_still_pending(self.position) {
+                self.resolve_deadline(self.position)?;
+                if self.states.is_empty() {
+                    return Ok(false);
+                }
+                self.retire_applied_everywhere();
+            }
+            self.position += 1;
+        }
+        Ok(true)
+    }
+
+    fn invoke_until(&mut self, time: u64) {
+        for &rank in &self.window.by_invocation[self.invoked..] {
+            let member = &self.window.members[rank];
+            if member.operation.invoked > time {
+                break;
+            }
+            self.invoked += 1;
+            self.pending.add(rank);
+            if member.required {
+                let slot = self.pending.assign_slot(rank);
+                let is_answered = |state: &LinearizationState| {
+                    member.operation.writes.is_none() && member.operation.expects == Some(state.value)
+                };
+                self.states
+                    .iter_mut()
+                    .filter(|state| !is_answered(state))
+                    .for_each(|state| state.outstanding.insert(slot));
+            }
+        }
+    }
+
+    /// Replaces the states with those in which the operation has taken effect or need not.
+    fn resolve_deadline(&mut self, rank: DeadlineRank) -> Result<(), BudgetExhausted> {
+        let slot = self.pending.assign_slot(rank);
+        let due = PendingOperation { rank, slot: Some(slot) };
+        let (mut settled, unsettled): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.states).into_iter().partition(|state| self.has_taken_effect(due, state));
+        settled.extend(unsettled.iter().filter(|state| !state.outstanding.contains(slot)).cloned());
+        let is_hasty = self.overflow == BeamOverflowPolicy::Drop && self.width < THOROUGH_WIDTH;
+        let moves = if is_hasty { PendingOperations::direct_moves } else { PendingOperations::all_moves };
+        self.explore(unsettled.clone(), due, moves, &mut settled)?;
+        if settled.is_empty() && self.overflow == BeamOverflowPolicy::Drop {
+            self.distances = self.pending.distances_to(rank);
+            self.explore(unsettled, due, PendingOperations::all_moves, &mut settled)?;
+            self.distances.clear();
+        }
+
+        for state in &mut settled {
+            state.applied.remove(slot);
+            state.unobserved = false;
+        }
+        self.pending.remove(rank, slot);
+        let mut kept = StateAntichain::default();
+        self.admit(settled, &mut kept)?;
+        self.states = kept.0;
+        Ok(())
+    }
+
+    fn has_taken_effect(&self, due: PendingOperation, state: &LinearizationState) -> bool {
+        let changes_value = self.window.members[due.rank].operation.writes.is_some();
+        if changes_value { due.is_in(&state.applied) } else { !due.is_in(&state.outstanding) }
+    }
+
+    /// Adds to `settled` the states that follow from those of `layer` and end with `due`.
+    fn explore(
+        &mut self,
+        mut layer: Vec<LinearizationState>,
+        due: PendingOperation,
+        moves: fn(&PendingOperations<'a>, &LinearizationState, PendingOperation) -> Vec<PendingOperation>,
+        settled: &mut Vec<LinearizationState>,
+    ) -> Result<(), BudgetExhausted> {
+        let mut seen = StateAntichain::default();
+        for _ in 0..self.max_depth() {
+            if layer.is_empty() {
+                break;
+            }
+            for state in self.admit(std::mem::take(&mut layer), &mut seen)? {
+                for entry in moves(&self.pending, &state, due) {
+                    let next = self.pending.apply(&state, entry);
+                    if self.has_taken_effect(due, &next) { settled.push(next) } else { layer.push(next) }
+                }
+                self.limits.check((settled.len() + layer.len() + 2 * seen.0.len()) * self.pending.state_bytes())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many operations may take effect at one deadline.
+    fn max_depth(&self) -> usize {
+        match self.overflow {
+            BeamOverflowPolicy::Drop => 2 + self.width / 2,
+            BeamOverflowPolicy::Merge => usize::MAX,
+        }
+    }
+
+    /// Adds to `known` those of the states that are new, within the width, and returns them.
+    fn admit(
+        &mut self,
+        mut states: Vec<LinearizationState>,
+        known: &mut StateAntichain,
+    ) -> Result<Vec<LinearizationState>, BudgetExhausted> {
+        states.sort_by_cached_key(|state| self.cost(state));
+        let mut admitted = Vec::new();
+        for (count, mut state) in states.into_iter().enumerate() {
+            if count % 256 == 255 {
+                self.limits.check_time()?;
+            }
+            if known.covers(&state) {
+                continue;
+            }
+            match self.overflow {
+                BeamOverflowPolicy::Drop if admitted.len() == self.width => break,
+                BeamOverflowPolicy::Merge if known.0.len() >= self.width => {
+                    self.has_merged |= known.merge_nearest_into(&mut state)
+                }
+                _ => {}
+            }
+            known.insert(state.clone());
+            admitted.push(state);
+        }
+        Ok(admitted)
+    }
+
+    /// Lower is more promising. An operation with an unknown outcome never expires, so it is the last thing to spend.
+    fn cost(&self, state: &LinearizationState) -> (u32, u32, u32) {
+        let PendingOperations { write_slots, unknown_slots, .. } = &self.pending;
+        let owed_writes = state.outstanding.intersection_count(write_slots);
+        let owed_observers = state.outstanding.count() - owed_writes;
+        let distance = self.distances.get(&state.value).copied().unwrap_or(u32::MAX);
+        (
+            distance,
+            state.applied.intersection_count(unknown_slots),
+            4 * owed_observers + 3 * state.applied.intersection_count(write_slots) + owed_writes,
+        )
+    }
+
+    fn retire_applied_everywhere(&mut self) {
+        let mut common = self.states[0].applied.clone();
+        self.states.iter().for_each(|state| common.intersect_with(&state.applied));
+        common.iter().for_each(|slot| self.retire_slot(slot));
+    }
+
+    fn retire_slot(&mut self, slot: PendingSlotIndex) {
+        self.states.iter_mut().for_each(|state| state.applied.remove(slot));
+        if let Some(rank) = self.pending.rank_in_slot(slot) {
+            self.pending.remove(rank, slot);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! `code`: one bit of the instruction that is about to be executed. It stays so in memory.
+
+use super::{WordBitFlip, format_bits, planned_bit_fault};
+use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
+use anyhow::Result;
+use translator::DecodedInstruction;
+
+pub struct CodeFaultModel(pub FaultModelContext);
+
+impl RandomFaultModel for CodeFaultModel {
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
+        let bytes = target.tracee.registers.rip..instruction.next_address();
+        let address = bytes.start + rng.below(instruction.size() as u64);
+        Ok(WordBitFlip::in_memory(&bytes, address, spec.bits.count, rng).map(|(flip, bits)| {
+            planned_bit_fault(
+                FaultAction::Flip(flip),
+                format!("code {} of `{instruction}`", format_bits(bits.into_iter())),
+                spec,
+            )
+        }))
+    }
+}

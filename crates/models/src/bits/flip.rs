@@ -1,0 +1,130 @@
+//! Bits of one word, inverted or forced.
+
+use super::format_bits;
+use crate::{CampaignSpec, FaultPersistence, SeededRng};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use translator::{RegisterId, RegisterOperand, StateWord, StuckBits, Translator};
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct WordBitFlip {
+    pub word: StateWord,
+    pub bits: u64,
+    /// The instruction is executed first, and what it wrote is hit.
+    pub afterwards: bool,
+}
+
+/// `first`, and with it up to `count` - 1 others of those `beside` it.
+fn pick_bits(first: u64, beside: impl Iterator<Item = u64>, count: u32, rng: &mut SeededRng) -> Vec<u64> {
+    let mut bits = rng.sample(beside.filter(|&bit| bit != first).collect(), count as usize - 1);
+    bits.push(first);
+    bits
+}
+
+impl WordBitFlip {
+    /// `None` unless the bits lie in one word.
+    pub fn from_bits(places: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
+        let flips = places.map(|(word, bit)| Some(Self { word, bits: 1 << bit, afterwards }));
+        let joined = |one: Option<Self>, other: Option<Self>| {
+            one.zip(other)
+                .filter(|(one, other)| one.word == other.word)
+                .map(|(one, other)| Self { bits: one.bits | other.bits, ..one })
+        };
+        flips.reduce(joined)?
+    }
+
+    /// Around one bit of an operand. Also gives the bits' names.
+    pub fn in_register(
+        operand: &RegisterOperand,
+        first: u16,
+        count: u32,
+        rng: &mut SeededRng,
+    ) -> Option<(Self, String)> {
+        let beside = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
+        let bits = pick_bits(first.into(), beside, count, rng);
+        let flip =
+            Self::from_bits(bits.iter().map(|&bit| StateWord::for_register_bit(operand.storage, bit as u16)), false)?;
+        Some((flip, format_bits(bits.iter().map(|&bit| operand.bit_number(bit as u16).into()))))
+    }
+
+    /// Around one bit of the byte at `address`, within `range`. Also gives the bits, counted from the range's start.
+    pub fn in_memory(range: &Range<u64>, address: u64, count: u32, rng: &mut SeededRng) -> Option<(Self, Vec<u64>)> {
+        let [start, end] =
+            [range.start.max(address & !7), range.end.min((address | 7) + 1)].map(|end| end - range.start);
+        let first = 8 * (address - range.start) + rng.below(8);
+        let bits = pick_bits(first, 8 * start..8 * end, count, rng);
+        Some((Self::from_bits(bits.iter().map(|&bit| StateWord::for_memory_bit(range.start, bit)), false)?, bits))
+    }
+
+    pub fn corrupt(self, word: u64, stuck_at: Option<bool>) -> u64 {
+        corrupt(word, self.bits, stuck_at)
+    }
+}
+
+pub(super) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
+    match stuck_at {
+        None => word ^ bits,
+        Some(true) => word | bits,
+        Some(false) => word & !bits,
+    }
+}
+
+/// A flip as it happens in a run.
+#[derive(Clone)]
+pub struct ActiveBitFlip {
+    flip: WordBitFlip,
+    stuck_at: Option<bool>,
+    is_permanent: bool,
+}
+
+impl ActiveBitFlip {
+    pub fn new(flip: WordBitFlip, spec: &CampaignSpec) -> Self {
+        Self { flip, stuck_at: spec.bits.stuck_at, is_permanent: spec.persistence == Some(FaultPersistence::Permanent) }
+    }
+}
+
+impl ExactFaultHook for ActiveBitFlip {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+        if std::mem::take(&mut self.flip.afterwards) {
+            return Ok(FaultContinuation::after(1, run));
+        }
+        let WordBitFlip { word, bits, .. } = self.flip;
+        // When an intermittent fault comes again, its memory may be gone.
+        if matches!(word, StateWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
+            return Ok(FaultContinuation::Done);
+        }
+        let [old, value] = word.modify(&mut run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
+        run.effects.reached = true;
+        run.effects.applied |= old != value || self.is_permanent;
+        if let StateWord::Memory(address) = word {
+            run.record_memory_write(translator, address..address + 8)?;
+        }
+        if self.is_permanent && word != StateWord::Register(RegisterId::ProgramCounter, 0) {
+            translator.set_stuck_bits(&mut run.translator_state, Some(StuckBits { word, mask: bits, value }));
+        }
+        Ok(FaultContinuation::Done)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn several_bits_stay_in_their_range_and_their_word(start in 0u64..32, length in 1u64..20, count in 1u32..=64, id: u64) {
+            let (range, rng) = (start..start + length, &mut SeededRng::new(1, id));
+            let address = start + rng.below(length);
+            let (flip, bits) = WordBitFlip::in_memory(&range, address, count, rng).unwrap();
+            let room = range.clone().filter(|byte| byte / 8 == address / 8).count() as u32 * 8;
+            prop_assert_eq!((flip.word, flip.bits.count_ones()), (StateWord::Memory(address & !7), count.min(room)));
+            prop_assert!(bits.iter().all(|bit| bit / 8 < length) && bits.iter().any(|bit| start + bit / 8 == address));
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! `mem`: one bit of the stack, the heap, static data or a variable, each byte as likely as any other.
+
+use super::{WordBitFlip, format_bits, java, planned_bit_fault};
+use crate::{
+    FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, SeededRng, TargetThread,
+};
+use anyhow::{Result, bail, ensure};
+use linux::PAGE_SIZE;
+use linux::elf::{ElfFile, ElfSymbolKind};
+use linux::maps::{MemoryMapping, PageMap};
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+use tracer::objects;
+
+const MEMORY_AREAS: [&str; 4] = ["stack", "heap", "static", JAVA_HEAP];
+const JAVA_HEAP: &str = "java-heap";
+/// A larger mapping that a thread's stack pointer is in is a heap, out of which a runtime cuts stacks.
+const MAX_STACK_SIZE: u64 = 8 << 20;
+/// A function may keep data this far below the stack pointer.
+const RED_ZONE: u64 = 128;
+
+type AddressRanges = Vec<Range<u64>>;
+
+pub struct MemoryFaultModel {
+    regions: Vec<String>,
+    context: FaultModelContext,
+    /// Where each object has the variables that were asked for, before relocation.
+    variables: RefCell<FxHashMap<*const ElfFile, AddressRanges>>,
+}
+
+impl MemoryFaultModel {
+    pub fn new(context: FaultModelContext) -> Self {
+        let given = &context.spec.bits.regions;
+        let regions =
+            if given.is_empty() { MEMORY_AREAS[..3].iter().map(|&area| area.into()).collect() } else { given.clone() };
+        Self { regions, context, variables: RefCell::default() }
+    }
+
+    fn includes_area(&self, area: &str) -> bool {
+        self.regions.iter().any(|region| region == area)
+    }
+
+    fn variable_names(&self) -> impl Iterator<Item = &String> {
+        self.regions.iter().filter(|region| !MEMORY_AREAS.contains(&region.as_str()))
+    }
+
+    fn variables_in(&self, elf: &Rc<ElfFile>) -> AddressRanges {
+        let find = || {
+            let data = elf.symbols.iter().filter(|symbol| symbol.kind == ElfSymbolKind::Data);
+            let named = data.filter(|symbol| self.variable_names().any(|name| objects::matches_name(symbol, name)));
+            named.map(|symbol| symbol.range.clone()).collect()
+        };
+        self.variables.borrow_mut().entry(Rc::as_ptr(elf)).or_insert_with(find).clone()
+    }
+}
+
+impl RandomFaultModel for MemoryFaultModel {
+    fn validate(&self, files: &LoadedObjectPaths) -> Result<()> {
+        let loaded: Vec<_> = files.iter().filter_map(|file| self.context.objects.open(file)).collect();
+        let data = || loaded.iter().flat_map(|elf| &elf.symbols).filter(|symbol| symbol.kind == ElfSymbolKind::Data);
+        ensure!(
+            !self.includes_area(JAVA_HEAP) || data().any(|symbol| symbol.raw_name == java::VM_STRUCTS_SYMBOL),
+            "--region {JAVA_HEAP}: the program runs no HotSpot Java virtual machine; for other programs use heap"
+        );
+        if let Some(name) = self.variable_names().find(|name| !data().any(|symbol| objects::matches_name(symbol, name)))
+        {
+            let advice =
+                input::did_you_mean(name, data().map(objects::short_name).chain(MEMORY_AREAS.map(String::from)));
+            let advice = advice
+                .unwrap_or("give stack, heap, static, or a global variable of a program that is not stripped".into());
+            bail!("--region: the program and its libraries have no variable {name}; {advice}");
+        }
+        Ok(())
+    }
+
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+        let (spec, mappings) = (&*self.context.spec, target.mappings);
+        let where_ = |keep: fn(&MemoryMapping) -> bool| {
+            union(mappings.iter().filter(|map| keep(map)).map(|map| map.range.clone()))
+        };
+        let loaded = self.context.objects.all_loaded(mappings);
+        let in_objects = |ranges: &dyn Fn(&Rc<ElfFile>) -> AddressRanges| {
+            union(loaded.iter().flat_map(|(elf, shift)| ranges(elf).into_iter().map(|range| relocate(&range, *shift))))
+        };
+        let segments = in_objects(&|elf| {
+            elf.segments.iter().filter(|part| part.writable).map(|part| part.range.clone()).collect()
+        });
+        let stack = stack_in_use(target, self.context.timed);
+        let mut bytes = intersection(&in_objects(&|elf| self.variables_in(elf)), &where_(|map| map.readable));
+        if self.includes_area("stack") {
+            bytes.push(stack.clone());
+        }
+        if self.includes_area("static") {
+            bytes.extend(intersection(&segments, &where_(|map| map.writable)));
+        }
+        if self.includes_area("heap") {
+            // Shared anonymous memory goes by the name of the device that it once came from.
+            let anonymous = where_(|map| {
+                map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
+            });
+            let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(PAGE_SIZE));
+            let heap = intersection(&anonymous, &complement(&union(pages.chain([stack.clone()]))));
+            bytes.extend(if self.context.timed { resident_ranges(target, &heap)? } else { heap });
+        }
+        let java_heap = self
+            .includes_area(JAVA_HEAP)
+            .then(|| java::find_heap(target.tracee, &loaded))
+            .flatten()
+            .unwrap_or_default();
+        bytes.extend(resident_ranges(target, &intersection(&vec![java_heap.clone()], &where_(|map| map.writable)))?);
+        let bytes = union(bytes);
+        let Some((range, index)) = rng.choose_weighted(&bytes, |range| range.end - range.start) else {
+            return Ok(None);
+        };
+        let Some((flip, bits)) = WordBitFlip::in_memory(range, range.start + index, spec.bits.count, rng) else {
+            return Ok(None);
+        };
+        let first_byte = bits.iter().min().map_or(0, |bit| bit / 8);
+        let (address, bits) = (range.start + first_byte, format_bits(bits.iter().map(|bit| bit - 8 * first_byte)));
+        let symbol = loaded.iter().find_map(|(elf, shift)| {
+            let symbol = elf.symbol_at(address.wrapping_sub(*shift))?;
+            Some(format!("{}+{}", symbol.name(), address.wrapping_sub(*shift) - symbol.range.start))
+        });
+        let area = if stack.contains(&address) {
+            "stack"
+        } else if java_heap.contains(&address) {
+            JAVA_HEAP
+        } else if symbol.is_some() || segments.iter().any(|range| range.contains(&address)) {
+            "static"
+        } else {
+            "heap"
+        };
+        let symbol = symbol.map(|name| format!(" ({name})")).unwrap_or_default();
+        Ok(Some(planned_bit_fault(FaultAction::Flip(flip), format!("{area} {address:#x} {bits}{symbol}"), spec)))
+    }
+}
+
+/// While the program runs on another stack, nothing tells how much of its first one it needs.
+fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, has_threads: bool) -> Range<u64> {
+    let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
+    let is_threads = |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
+    if let Some(own) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_threads) {
+        return lowest..own.range.end;
+    }
+    let Some(MemoryMapping { range, .. }) = mappings.iter().find(|mapping| mapping.is_named("[stack]")) else {
+        return 0..0;
+    };
+    (if range.contains(&lowest) { lowest.min(*stack_base) } else { range.start })..*stack_base
+}
+
+/// Leaves out the pages that were never touched, of which runtimes and threads' stacks have a great many.
+fn resident_ranges(target: &TargetThread, ranges: &AddressRanges) -> Result<AddressRanges> {
+    let mut touched = Vec::new();
+    for range in ranges {
+        let pages = range.start / PAGE_SIZE * PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
+        let states = PageMap::open(target.tracee.pid())?.states(&pages)?;
+        let present = pages.step_by(PAGE_SIZE as usize).zip(states).filter(|(_, state)| state.is_present());
+        touched.extend(present.map(|(page, _)| page.max(range.start)..(page + PAGE_SIZE).min(range.end)));
+    }
+    Ok(union(touched))
+}
+
+fn relocate(range: &Range<u64>, shift: u64) -> Range<u64> {
+    range.start.wrapping_add(shift)..range.end.wrapping_add(shift)
+}
+
+/// In order, with no two touching.
+fn union(ranges: impl IntoIterator<Item = Range<u64>>) -> AddressRanges {
+    let mut ranges: AddressRanges = ranges.into_iter().filter(|range| !range.is_empty()).collect();
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|later, kept| {
+        let touches = later.start <= kept.end;
+        kept.end = if touches { kept.end.max(later.end) } else { kept.end };
+        touches
+    });
+    ranges
+}
+
+fn intersection(first: &AddressRanges, second: &AddressRanges) -> AddressRanges {
+    union(first.iter().flat_map(|one| second.iter().map(|other| one.start.max(other.start)..one.end.min(other.end))))
+}
+
+/// All that a [`union`] leaves out.
+fn complement(ranges: &AddressRanges) -> AddressRanges {
+    let starts = [0].into_iter().chain(ranges.iter().map(|range| range.end));
+    starts.zip(ranges.iter().map(|range| range.start).chain([u64::MAX])).map(|(start, end)| start..end).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn ranges() -> impl Strategy<Value = AddressRanges> {
+        prop::collection::vec((0u64..40, 0u64..10).prop_map(|(start, length)| start..start + length), 0..6)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn ranges_combine_as_sets_of_bytes_do_and_count_no_byte_twice(first in ranges(), second in ranges()) {
+            let times = |ranges: &AddressRanges, byte| ranges.iter().filter(|range| range.contains(&byte)).count();
+            for byte in 0..50 {
+                let (in_first, in_second) = (times(&first, byte) > 0, times(&second, byte) > 0);
+                prop_assert_eq!(times(&union(first.clone()), byte), usize::from(in_first));
+                prop_assert_eq!(times(&intersection(&first, &second), byte), usize::from(in_first && in_second));
+                prop_assert_eq!(times(&complement(&union(first.clone())), byte), usize::from(!in_first));
+            }
+        }
+    }
+}

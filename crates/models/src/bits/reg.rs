@@ -1,0 +1,27 @@
+//! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
+
+use super::{WordBitFlip, planned_bit_fault};
+use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
+use anyhow::Result;
+use translator::{DecodedInstruction, OperandAccess, RegisterOperand};
+
+pub struct RegisterFaultModel(pub FaultModelContext);
+
+impl RandomFaultModel for RegisterFaultModel {
+    fn needs_operands(&self) -> bool {
+        !self.0.spec.bits.program_counter
+    }
+
+    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
+        let mut operands = instruction.operands();
+        operands.extend(spec.bits.program_counter.then(RegisterOperand::program_counter));
+        Ok(rng.choose_weighted(&operands, |operand| operand.bits.len() as u64).and_then(|(operand, index)| {
+            let (flip, bits) = WordBitFlip::in_register(operand, operand.bits[index as usize], spec.bits.count, rng)?;
+            let afterwards = operand.access == OperandAccess::Write;
+            let description =
+                format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
+            Some(planned_bit_fault(FaultAction::Flip(WordBitFlip { afterwards, ..flip }), description, spec))
+        }))
+    }
+}

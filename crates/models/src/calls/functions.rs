@@ -1,0 +1,307 @@
+//! `call`: a function does nothing, and returns a given value or error. By default the functions that allocate memory.
+
+use super::failures::SyscallFailure;
+use super::sampling::CallSiteSampler;
+use super::signatures::families_named;
+use super::{path_globs, persistence_modes};
+use crate::{
+    CampaignSpec, EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, FaultModelName,
+    ListedFault, LoadedObjectPaths, PlannedFault, scope,
+};
+use anyhow::{Context, Result, ensure};
+use libc::{AT_FDCWD, EIO, EMFILE, ENOMEM};
+use linux::tracee::Tracee;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use tracer::backtrace::Backtracer;
+use tracer::kernel::fd_path;
+use tracer::objects;
+use tracer::run::{AdvanceOutcome, ExactFaultHook, ExactRun, FaultContinuation, Termination};
+use translator::{DecodedInstruction, FaultSiteFilter, RegisterId, StateWord, StopCondition, Translator};
+
+const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
+const INT3: u8 = 0xcc;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum InjectedReturnValue {
+    Integer(i64),
+    /// The bits of a double.
+    Real(u64),
+}
+
+/// How the C library's functions report failure: the value, and the error number.
+fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
+    Some(match function {
+        "posix_memalign" => ("ENOMEM", None),
+        "reallocarray" | "strdup" | "strndup" => ("NULL", Some(ENOMEM)),
+        name if ALLOCATORS.contains(&name) => ("NULL", Some(ENOMEM)),
+        "mmap" | "asprintf" | "vasprintf" => ("-1", Some(ENOMEM)),
+        "fopen" | "fopen64" | "freopen" | "tmpfile" | "opendir" | "popen" => ("NULL", Some(EMFILE)),
+        "fgets" | "readdir" | "readdir64" | "realpath" | "getcwd" => ("NULL", Some(EIO)),
+        "fread" | "fwrite" => ("0", Some(EIO)),
+        "fclose" | "fflush" | "fputs" | "puts" | "fputc" | "fseek" | "getline" | "getdelim" | "mkstemp" => {
+            ("-1", Some(EIO))
+        }
+        name if !families_named(name).is_empty() => ("-1", Some(EIO)),
+        _ => return None,
+    })
+}
+
+fn parse_value(text: &str) -> Option<InjectedReturnValue> {
+    let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
+    let errno =
+        (1..=libc::EHWPOISON).find(|&errno| SyscallFailure::Error(errno).to_string() == digits).map(u64::try_from);
+    let whole = match digits.to_lowercase().as_str() {
+        "null" | "false" => Some(0),
+        "true" => Some(1),
+        other => other.strip_prefix("0x").map_or(other.parse(), |hex| u64::from_str_radix(hex, 16)).ok(),
+    };
+    let integer = whole
+        .or(errno.and_then(Result::ok))
+        .map(|number| InjectedReturnValue::Integer((number as i64).wrapping_mul(sign)));
+    integer.or(text.parse::<f64>().ok().map(|real| InjectedReturnValue::Real(real.to_bits())))
+}
+
+/// Those of `--returns`.
+pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValue>> {
+    let parse = |text: &String| {
+        parse_value(text).with_context(|| format!("--returns: {text} is not a value, such as -1, NULL, ENOMEM or 0.5"))
+    };
+    spec.calls.returns.iter().map(parse).collect()
+}
+
+pub struct FunctionFaultModel {
+    context: FaultModelContext,
+    names: Vec<String>,
+    errors: Vec<i32>,
+}
+
+struct ObservedFunctionCall {
+    function: usize,
+    moment: u64,
+    address: u64,
+    /// Of `__errno_location`.
+    errno_function: Option<u64>,
+    path: Option<String>,
+}
+
+impl FunctionFaultModel {
+    pub fn new(context: FaultModelContext) -> Result<Self> {
+        let spec = &context.spec;
+        let shares_names = spec.has_model(FaultModelName::Syscall) || spec.has_model(FaultModelName::Param);
+        let given = spec.calls.names.iter().filter(|name| !shares_names || families_named(name).is_empty());
+        let mut names: Vec<_> = given.cloned().collect();
+        if names.is_empty() {
+            names = ALLOCATORS.map(String::from).into();
+        }
+        let named = SyscallFailure::from_spec(spec)?;
+        let errors: Vec<_> = named
+            .iter()
+            .filter_map(|failure| if let SyscallFailure::Error(errno) = *failure { Some(errno) } else { None })
+            .collect();
+        ensure!(shares_names || errors.len() == named.len(), "--errors: short and delay are for --model syscall");
+        Ok(Self { context, names, errors })
+    }
+
+    fn faults(&self, call: &ObservedFunctionCall) -> Vec<ListedFault> {
+        let (spec, name) = (&self.context.spec, &self.names[call.function]);
+        let (usual_value, usual_errno) = known_failure(name).unzip();
+        let texts = match (&spec.calls.returns[..], usual_value) {
+            ([], Some(usual)) => vec![usual],
+            // One of these means failure to nearly every function.
+            ([], None) => vec!["-1", "0"],
+            (given, _) => given.iter().map(String::as_str).collect(),
+        };
+        let errors = if self.errors.is_empty() {
+            vec![usual_errno.flatten()]
+        } else {
+            self.errors.iter().copied().map(Some).collect()
+        };
+        let mut faults = Vec::new();
+        for (text, value) in texts.into_iter().filter_map(|text| Some((text, parse_value(text)?))) {
+            for errno in errors.iter().map(|errno| errno.zip(call.errno_function)) {
+                for &is_persistent in persistence_modes(spec) {
+                    let error =
+                        errno.map(|(errno, _)| format!(" with {}", SyscallFailure::Error(errno))).unwrap_or_default();
+                    let label = FaultLabel {
+                        fault: format!(
+                            "{name} returns {text}{error}{}",
+                            if is_persistent { " from then on" } else { "" }
+                        ),
+                        kind: Some(format!("{text}{error}")),
+                        call: Some(name.clone()),
+                        path: call.path.clone(),
+                        ..FaultLabel::default()
+                    };
+                    let action = FaultAction::Return(FunctionReturnFault {
+                        address: call.address,
+                        value,
+                        errno,
+                        lasts: is_persistent,
+                    });
+                    faults.push(ListedFault { moment: call.moment, fault: PlannedFault { label, action } });
+                }
+            }
+        }
+        faults
+    }
+
+    fn find_errno_function(&self, tracee: &Tracee) -> Result<Option<u64>> {
+        let loaded = self.context.objects.all_loaded(&linux::maps::read(tracee.pid())?);
+        Ok(loaded.iter().find_map(|(elf, shift)| {
+            let symbol = elf.symbols.iter().find(|symbol| symbol.raw_name == "__errno_location")?;
+            Some(symbol.range.start.wrapping_add(*shift))
+        }))
+    }
+}
+
+/// The file that a function's first argument may stand for, as a path or as a descriptor.
+fn file_argument(tracee: &Tracee) -> Option<PathBuf> {
+    let (pid, argument) = (tracee.pid(), tracee.registers.rdi);
+    match tracee.read_string(argument) {
+        Ok(path) => Some(fd_path(pid, AT_FDCWD).ok()?.join(OsString::from_vec(path)).components().collect()),
+        Err(_) => fd_path(pid, i32::try_from(argument as u32).ok()?).ok(),
+    }
+}
+
+impl EnumeratedFaultModel for FunctionFaultModel {
+    fn sites(&self) -> FaultSiteFilter {
+        let names = self.names.clone();
+        scope::function_entry_sites(&self.context.objects, move |symbol| {
+            names.iter().any(|name| objects::is_entry_point_named(symbol, name))
+        })
+    }
+
+    fn list_faults(
+        &self,
+        run: &mut ExactRun,
+        translator: &mut Translator,
+        files: &LoadedObjectPaths,
+    ) -> Result<(FaultListing, Termination)> {
+        let FaultModelContext { spec, objects, .. } = &self.context;
+        for name in self.names.iter().filter(|name| spec.calls.names.contains(name)) {
+            scope::validate_function(name, files, objects, false).context("--calls")?;
+        }
+        let (mut sampler, mut stacks, paths) =
+            (CallSiteSampler::new(&self.context), Backtracer::new(objects), path_globs(spec)?);
+        // What is known of each function by its address, which stays the same while its library is loaded.
+        let (mut known, mut images) = (rustc_hash::FxHashMap::default(), run.exec_count);
+        for site in 0.. {
+            if let AdvanceOutcome::Ended(termination) = run.advance(translator, StopCondition::site(site))? {
+                return Ok((
+                    FaultListing { calls: site, ..sampler.list_faults(|call| self.faults(call)) },
+                    termination,
+                ));
+            }
+            if std::mem::replace(&mut images, run.exec_count) != run.exec_count {
+                (known, stacks) = (Default::default(), Backtracer::new(objects));
+            }
+            let (address, frames) = (run.tracee.registers.rip, stacks.backtrace(&run.tracee)?);
+            if let (false, Some(frame)) = (known.contains_key(&address), frames.first()) {
+                let function = self.names.iter().position(|name| objects.is_function_entry(frame, name));
+                let errno_function = self.find_errno_function(&run.tracee)?;
+                ensure!(
+                    errno_function.is_some() || self.errors.is_empty() || spec.has_model(FaultModelName::Syscall),
+                    "--errors: the program has no errno that can be found; give only --returns"
+                );
+                known.insert(address, function.map(|function| (function, errno_function)));
+            }
+            let is_loaders = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
+            let file = (!paths.is_empty()).then(|| file_argument(&run.tracee).filter(|file| paths.matches(file)));
+            if let (Some(&Some((function, errno_function))), false, None | Some(Some(_))) =
+                (known.get(&address), is_loaders, &file)
+                && let Some(site) = sampler.site_key(&frames, function)
+            {
+                let path = file.flatten().map(|file| paths.relative(&file).to_string_lossy().into_owned());
+                sampler.add(
+                    site,
+                    ObservedFunctionCall { function, moment: run.instructions(), address, errno_function, path },
+                );
+            }
+        }
+        unreachable!("a run ends before it has made 2⁶⁴ calls")
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FunctionReturnFault {
+    /// Of the function.
+    address: u64,
+    value: InjectedReturnValue,
+    /// With the address of the function that tells where `errno` is.
+    errno: Option<(i32, u64)>,
+    lasts: bool,
+}
+
+impl FunctionReturnFault {
+    /// For a tracee at the function's first instruction.
+    fn force_return(&self, tracee: &mut Tracee) -> Result<bool> {
+        let Ok([return_address]) = tracee.read_words(tracee.registers.rsp) else { return Ok(false) };
+        if let Some((errno, function)) = self.errno
+            && let Some(place) = call_in_tracee(tracee, function)?
+        {
+            // A program that has lost its thread's storage is beyond telling.
+            let _ = tracee.write(place, &errno.to_ne_bytes());
+        }
+        (tracee.registers.rip, tracee.registers.rsp) = (return_address, tracee.registers.rsp + 8);
+        let (storage, bits) = match self.value {
+            InjectedReturnValue::Integer(number) => (RegisterId::General(0), number as u64),
+            InjectedReturnValue::Real(bits) => (RegisterId::Vector(0), bits),
+        };
+        StateWord::Register(storage, 0).modify(tracee, |_| bits).map(|_| true)
+    }
+}
+
+/// Steps through a function of a few instructions, unseen by the program and by the clock.
+fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
+    const LONGEST: usize = 16;
+    tracee.skip_syscall();
+    let (saved, mut result) = (tracee.registers, None);
+    tracee.registers.rip = function;
+    for _ in 0..LONGEST {
+        result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
+        if result.is_some() || tracee.step()?.is_some() {
+            break;
+        }
+    }
+    tracee.registers = saved;
+    Ok(result)
+}
+
+impl ExactFaultHook for FunctionReturnFault {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+        // Only a golden run that does not repeat can be somewhere else.
+        run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(&mut run.tracee)?;
+        if !(self.lasts && run.effects.applied) {
+            return Ok(FaultContinuation::Done);
+        }
+        run.tracee.poke(self.address, &[INT3])?;
+        run.record_memory_write(translator, self.address..self.address + 1)?;
+        Ok(FaultContinuation::StayArmed)
+    }
+
+    fn handle_breakpoint(&mut self, tracee: &mut Tracee) -> Result<bool> {
+        Ok(tracee.registers.rip == self.address + 1 && self.force_return(tracee)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_written_as_programmers_write_them() {
+        for (text, number) in
+            [("NULL", 0), ("-1", -1), ("0x10", 16), ("true", 1), ("-ENOMEM", -12), ("18446744073709551615", -1)]
+        {
+            assert!(
+                matches!(parse_value(text), Some(InjectedReturnValue::Integer(found)) if found == number),
+                "{text}"
+            );
+        }
+        assert!(matches!(parse_value("-0.5"), Some(InjectedReturnValue::Real(bits)) if f64::from_bits(bits) == -0.5));
+        assert!(parse_value("nothing").is_none());
+    }
+}

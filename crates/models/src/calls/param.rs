@@ -1,0 +1,63 @@
+//! `param`: one parameter of a system call has a bit flipped, or a value that is invalid for its type.
+
+use super::signatures::SyscallParameterType;
+use super::syscall_fault::SyscallFaultEffect;
+use super::{ObservedSyscall, SyscallFault, SyscallFaultModel};
+use crate::{FaultAction, FaultLabel, PlannedFault};
+
+pub struct SyscallParameterModel;
+
+/// Nothing is ever mapped there.
+const UNMAPPED_ADDRESS: u64 = 0x10;
+
+fn invalid_values(kind: SyscallParameterType, index: usize) -> Vec<(SyscallFaultEffect, &'static str)> {
+    let values: &[(u64, &str)] = match kind {
+        SyscallParameterType::Descriptor => {
+            &[(u64::MAX, "-1"), (1000, "a closed descriptor"), (i32::MAX as u64, "INT_MAX")]
+        }
+        SyscallParameterType::Path | SyscallParameterType::Pointer => {
+            &[(0, "NULL"), (UNMAPPED_ADDRESS, "an unmapped address"), (u64::MAX, "a kernel address")]
+        }
+        SyscallParameterType::Size => {
+            &[(0, "0"), (u64::MAX, "-1"), (i64::MAX as u64, "LONG_MAX"), (i64::MIN as u64, "LONG_MIN")]
+        }
+        SyscallParameterType::Int => {
+            &[(0, "0"), (u64::MAX, "-1"), (i32::MAX as u64, "INT_MAX"), (i32::MIN as u64, "INT_MIN")]
+        }
+    };
+    let texts = [
+        (SyscallFaultEffect::Text(index, 0), "an empty path"),
+        (SyscallFaultEffect::Text(index, 2 * libc::PATH_MAX as usize), "too long a path"),
+    ];
+    let numbers = values.iter().map(|&(value, name)| (SyscallFaultEffect::Set(index, value), name));
+    numbers.chain(texts.into_iter().filter(|_| kind == SyscallParameterType::Path)).collect()
+}
+
+impl SyscallFaultModel for SyscallParameterModel {
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault> {
+        let mut planned_faults = Vec::new();
+        for (index, name, kind) in call.request.signature.parameters() {
+            let width =
+                if matches!(kind, SyscallParameterType::Descriptor | SyscallParameterType::Int) { 32 } else { 64 };
+            let mut add = |effect, kind: &str, how: String| {
+                let label = FaultLabel {
+                    fault: format!("{} {name} {how}", call.describe()),
+                    kind: Some(kind.into()),
+                    ..FaultLabel::default()
+                };
+                planned_faults.push(PlannedFault {
+                    label,
+                    action: FaultAction::SystemCall(SyscallFault::new(call, effect, false)),
+                });
+            };
+            (0..width).for_each(|bit| add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}")));
+            let is_new = |value: u64| (value ^ call.request.arguments[index]) << (64 - width) != 0;
+            for (effect, value) in invalid_values(kind, index) {
+                if !matches!(effect, SyscallFaultEffect::Set(_, value) if !is_new(value)) {
+                    add(effect, "invalid value", format!("is {value}"));
+                }
+            }
+        }
+        planned_faults
+    }
+}

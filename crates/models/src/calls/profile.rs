@@ -1,0 +1,282 @@
+//! Looks at each system call of a golden run, before and after it is made.
+
+use super::failures::InstalledSignalHandlers;
+use super::request::{DecodedSyscall, WriteUndoRecord};
+use super::sampling::CallSiteSampler;
+use super::signatures::{SyscallFamily, SyscallSignature};
+use super::{SyscallFaultModel, path_globs, signatures};
+use crate::globs::PathGlobs;
+use crate::{FaultAction, FaultListing, FaultModelContext, ListedFault};
+use anyhow::Result;
+use linux::process::Pid;
+use linux::tracee::Tracee;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::BuildHasher;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use tracer::backtrace::Backtracer;
+use tracer::kernel::SyscallOverride;
+use tracer::run::{AdvanceOutcome, ExactRun, Termination};
+use tracer::timed::CallingProcess;
+use tracer::timed::{InjectionHook, TracedProcess};
+use translator::{StopCondition, Translator};
+
+/// A call of the golden run that succeeded.
+pub struct ObservedSyscall {
+    pub request: DecodedSyscall,
+    pub result: i64,
+    pub handlers: InstalledSignalHandlers,
+    /// For a call that flushes a file, the latest write to it since the last such call.
+    pub unflushed: Option<WriteUndoRecord>,
+    /// Its files, as rows name them.
+    pub display_paths: Option<String>,
+    moment: u64,
+    match_key: u64,
+}
+
+struct ProcessImageState {
+    stacks: Backtracer,
+    /// Signals with a handler, and with one that does not restart calls.
+    handled_signals: [u64; 2],
+}
+
+/// What becomes of a call if it succeeds.
+struct PendingSyscall {
+    candidate: Option<(u64, ObservedSyscall)>,
+    /// A file, and the write to it that is then unflushed, if any.
+    file: Option<((u64, u64), Option<WriteUndoRecord>)>,
+}
+
+pub struct SyscallProfile {
+    context: FaultModelContext,
+    families: Vec<SyscallFamily>,
+    paths: PathGlobs,
+    images: FxHashMap<u64, ProcessImageState>,
+    unflushed: FxHashMap<(u64, u64), WriteUndoRecord>,
+    pending: FxHashMap<Pid, PendingSyscall>,
+    /// How many calls there have been of each likeness.
+    counts: FxHashMap<u64, u64>,
+    sampler: CallSiteSampler<ObservedSyscall>,
+    calls: u64,
+}
+
+impl SyscallProfile {
+    pub fn new(context: &FaultModelContext) -> Result<Self> {
+        let names = &context.spec.calls.names;
+        let families = match names.is_empty() {
+            true => signatures::all().map(|call| call.family).collect(),
+            false => names.iter().flat_map(|name| signatures::families_named(name)).collect(),
+        };
+        let (images, unflushed, pending, counts, calls) = Default::default();
+        let (paths, sampler) = (path_globs(&context.spec)?, CallSiteSampler::new(context));
+        Ok(Self { context: context.clone(), families, paths, images, unflushed, pending, counts, sampler, calls })
+    }
+
+    fn tracks_writes(&self) -> bool {
+        self.families.contains(&SyscallFamily::Close) || self.families.contains(&SyscallFamily::Sync)
+    }
+
+    fn traces_family(&self, family: SyscallFamily) -> bool {
+        self.families.contains(&family)
+            || (self.tracks_writes()
+                && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync))
+    }
+
+    pub fn traced_calls(&self) -> Vec<i64> {
+        let needed = signatures::all().filter(|call| self.traces_family(call.family));
+        needed.map(|call| call.number).chain([libc::SYS_rt_sigaction]).collect()
+    }
+
+    fn image(&mut self, caller: CallingProcess) -> &mut ProcessImageState {
+        let handled = self.images.get(&caller.parent_image).map_or([0; 2], |parent| parent.handled_signals);
+        self.images.entry(caller.image).or_insert_with(|| ProcessImageState {
+            stacks: Backtracer::new(&self.context.objects),
+            handled_signals: handled,
+        })
+    }
+
+    /// A name with only the lengths of its temporary parts, which the C library draws from the real clock.
+    fn normalize_path(&self, name: &Path) -> PathBuf {
+        if !self.context.timed || !name.is_absolute() || name.starts_with("/proc") || name.exists() {
+            return name.into();
+        }
+        let part = name.file_name().unwrap_or_default();
+        let above = name.parent().map(|above| self.normalize_path(above)).unwrap_or_default();
+        if self.context.created_names.contains(part) { above.join(part) } else { above.join("X".repeat(part.len())) }
+    }
+
+    /// The call that a thread is about to make, unless it is the loader's, with what it has in common with the calls
+    /// like it and how many of those came before. That is all by which a call is known again in timed mode.
+    pub fn identify(
+        &mut self,
+        tracee: &Tracee,
+        caller: CallingProcess,
+        number: i64,
+    ) -> Result<Option<(DecodedSyscall, u64, u64)>> {
+        let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces_family(call.family))
+        else {
+            return Ok(None);
+        };
+        let with_loader = self.context.spec.calls.loader;
+        if !with_loader && self.image(caller).stacks.locate(tracee, tracee.registers.rip)?.is_in_loader() {
+            return Ok(None);
+        }
+        let request = DecodedSyscall::decode(tracee, signature);
+        let names = request.paths.iter().map(PathBuf::as_path).chain([caller.program]);
+        let match_key =
+            FxBuildHasher.hash_one((number, names.map(|name| self.normalize_path(name)).collect::<Vec<_>>()));
+        let earlier = *self.counts.entry(match_key).and_modify(|count| *count += 1).or_insert(0);
+        Ok(Some((request, match_key, earlier)))
+    }
+
+    /// `instructions` is the count so far, unless the run is timed. True if [`after`](Self::after) has to follow.
+    pub fn on_syscall_entry(
+        &mut self,
+        tracee: &Tracee,
+        caller: CallingProcess,
+        number: i64,
+        instructions: Option<u64>,
+    ) -> Result<bool> {
+        self.calls += 1;
+        if number == libc::SYS_rt_sigaction {
+            self.image(caller).record_sigaction(tracee);
+        }
+        let Some((request, match_key, earlier)) = self.identify(tracee, caller, number)? else { return Ok(false) };
+        let (family, mut file, mut unflushed) = (request.family(), None, None);
+        if self.tracks_writes()
+            && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync)
+            && (family == SyscallFamily::Sync || request.flags & libc::O_ACCMODE != libc::O_RDONLY)
+            && let Some(identity) = request.file_id(tracee)
+        {
+            let is_buffered = family == SyscallFamily::Write && request.flags & (libc::O_DSYNC | libc::O_DIRECT) == 0;
+            file = Some((identity, is_buffered.then(|| request.write_undo(tracee)).flatten()));
+            unflushed = self.unflushed.get(&identity).filter(|_| family != SyscallFamily::Write).cloned();
+        }
+        let mut wanted = None;
+        if self.families.contains(&family) && request.matches_paths(&self.paths) {
+            let image = self.image(caller);
+            let (frames, [any, interrupting]) =
+                (image.stacks.backtrace(tracee)?, image.handled_signals.map(|set| set != 0));
+            let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
+            let shown = Some(names.collect::<Vec<_>>().join(", ")).filter(|shown| !shown.is_empty());
+            let site = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some()));
+            let (handlers, moment) = (InstalledSignalHandlers { any, interrupting }, instructions.unwrap_or(earlier));
+            wanted = site.map(|site| {
+                (
+                    site,
+                    ObservedSyscall {
+                        request,
+                        result: 0,
+                        handlers,
+                        unflushed,
+                        display_paths: shown,
+                        moment,
+                        match_key,
+                    },
+                )
+            });
+        }
+        self.pending.insert(tracee.pid(), PendingSyscall { candidate: wanted, file });
+        Ok(true)
+    }
+
+    pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
+        let Some(PendingSyscall { candidate: wanted, file }) =
+            self.pending.remove(&thread).filter(|_| !(-4095..0).contains(&result))
+        else {
+            return;
+        };
+        match file {
+            Some((identity, Some(undo))) if result > 0 => drop(self.unflushed.insert(identity, undo)),
+            Some((identity, None)) => drop(self.unflushed.remove(&identity)),
+            _ => {}
+        }
+        if let Some((site, observed)) = wanted {
+            self.sampler.add(site, ObservedSyscall { result, ..observed });
+        }
+    }
+
+    pub fn list_faults(self, model: &Rc<dyn SyscallFaultModel>) -> FaultListing {
+        let faults_of = |observed: &ObservedSyscall| {
+            let mut planned_faults = model.faults(observed);
+            for planned in &mut planned_faults {
+                (planned.label.call, planned.label.path) =
+                    (Some(observed.request.signature.name().into()), observed.display_paths.clone());
+                if let FaultAction::SystemCall(fault) = &mut planned.action {
+                    fault.match_key = observed.match_key;
+                }
+            }
+            planned_faults.into_iter().map(|planned| ListedFault { moment: observed.moment, fault: planned }).collect()
+        };
+        FaultListing { calls: self.calls, ..self.sampler.list_faults(faults_of) }
+    }
+
+    /// Takes a golden run under the clock to its end.
+    pub fn record_run(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<Termination> {
+        loop {
+            if let AdvanceOutcome::Ended(termination) =
+                run.advance(translator, StopCondition { before_syscall: true, ..StopCondition::END })?
+            {
+                return Ok(termination);
+            }
+            let number = i64::from(run.tracee.registers.rax as i32);
+            let caller = CallingProcess { image: run.exec_count, parent_image: 0, program: Path::new("") };
+            self.on_syscall_entry(&run.tracee, caller, number, Some(run.instructions()))?;
+            let returns_to = run.tracee.registers.rip + 2;
+            if let AdvanceOutcome::Ended(termination) =
+                run.advance(translator, StopCondition::instructions(run.instructions() + 1))?
+            {
+                return Ok(termination);
+            }
+            let result = match run.tracee.registers {
+                _ if run.exec_count != caller.image => 0,
+                registers if registers.rip == returns_to => registers.rax as i64,
+                _ => -i64::from(libc::EINTR),
+            };
+            self.on_syscall_exit(run.tracee.pid(), result);
+        }
+    }
+}
+
+impl ProcessImageState {
+    fn record_sigaction(&mut self, tracee: &Tracee) {
+        let [signal, action, ..] = tracee.registers.syscall_arguments();
+        // Nothing sends these while a call waits. The last two are the C library's own.
+        let is_synchronous = matches!(
+            signal as i32,
+            libc::SIGILL | libc::SIGTRAP | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE | libc::SIGSEGV | 32 | 33
+        );
+        if let (Ok([handler, flags]), 1..=64, false) = (tracee.read_words(action), signal, is_synchronous) {
+            let is_handled = handler > libc::SIG_IGN as u64;
+            for (set, has) in
+                self.handled_signals.iter_mut().zip([is_handled, is_handled && flags & libc::SA_RESTART as u64 == 0])
+            {
+                *set = *set & !(1 << (signal - 1)) | u64::from(has) << (signal - 1);
+            }
+        }
+    }
+}
+
+impl ObservedSyscall {
+    /// As in `write(out.txt)`.
+    pub fn describe(&self) -> String {
+        let name = self.request.signature.name();
+        self.display_paths.as_ref().map_or(name.into(), |files| format!("{name}({files})"))
+    }
+}
+
+impl InjectionHook for SyscallProfile {
+    fn traced_syscalls(&self) -> Vec<i64> {
+        SyscallProfile::traced_calls(self)
+    }
+
+    fn before_syscall(&mut self, tracee: &mut Tracee, process: &TracedProcess) -> Result<Option<SyscallOverride>> {
+        Ok(self
+            .on_syscall_entry(tracee, process.caller(), tracee.registers.syscall_number(), None)?
+            .then(|| SyscallOverride::new(tracee)))
+    }
+
+    fn after_syscall(&mut self, thread: Pid, result: i64) {
+        self.on_syscall_exit(thread, result);
+    }
+}

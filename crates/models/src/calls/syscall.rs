@@ -1,0 +1,85 @@
+//! `syscall`: each call fails in each way that the kernel could fail it there.
+
+use super::failures::{PossibleSyscallFailures, SyscallFailure};
+use super::request::IoBackingKind;
+use super::signatures::SyscallFamily;
+use super::syscall_fault::SyscallFaultEffect;
+use super::{ObservedSyscall, SyscallFault, SyscallFaultModel, persistence_modes};
+use crate::{FaultAction, FaultLabel, FaultModelContext, PlannedFault};
+use anyhow::Result;
+use std::time::Duration;
+use tracer::kernel::SyscallDelay;
+
+/// In timed mode a delay really takes its time.
+const DEFAULT_DELAY: Duration = Duration::from_secs(10);
+const DEFAULT_TIMED_DELAY: Duration = Duration::from_millis(100);
+
+pub struct SyscallFailureModel {
+    requested: Vec<SyscallFailure>,
+    persistence_modes: &'static [bool],
+    delay: SyscallDelay,
+}
+
+impl SyscallFailureModel {
+    pub fn new(FaultModelContext { spec, timed, .. }: FaultModelContext) -> Result<Self> {
+        let named = SyscallFailure::from_spec(&spec)?;
+        let length = spec.calls.delay.unwrap_or(if timed { DEFAULT_TIMED_DELAY } else { DEFAULT_DELAY });
+        // Unless delays are what the user is after, a later time stamp in the output must not be a finding.
+        let delay =
+            SyscallDelay { length, moves_date: named.contains(&SyscallFailure::Delay) || spec.calls.delay.is_some() };
+        Ok(Self { requested: named, persistence_modes: persistence_modes(&spec), delay })
+    }
+
+    /// With what the row says of it. `None` if the call, as it turned out, has no room for the failure.
+    fn effect(&self, failure: SyscallFailure, call: &ObservedSyscall) -> Option<(SyscallFaultEffect, String)> {
+        let (request, family) = (&call.request, call.request.family());
+        Some(match failure {
+            SyscallFailure::Delay => {
+                (SyscallFaultEffect::Delay(self.delay), format!("is delayed by {:?}", self.delay.length))
+            }
+            SyscallFailure::Short => {
+                // A pipe keeps small writes whole.
+                let min = if request.medium == IoBackingKind::Pipe { libc::PIPE_BUF as i64 + 1 } else { 2 };
+                request.argument("count").or(request.argument("iov")).filter(|_| call.result >= min)?;
+                let length = call.result as u64 / 2;
+                (SyscallFaultEffect::Short(length), format!("is short: {length} of {} bytes", call.result))
+            }
+            SyscallFailure::Error(errno) => match (family, call.unflushed.clone()) {
+                (_, Some(loss)) => (
+                    SyscallFaultEffect::DeferredWriteError(errno, loss),
+                    format!("fails late with {failure}: the last write is lost"),
+                ),
+                (SyscallFamily::Close, None) => return None,
+                (SyscallFamily::Sync, None) if errno != libc::EIO => return None,
+                _ => (SyscallFaultEffect::Fail(errno), format!("fails with {failure}")),
+            },
+        })
+    }
+}
+
+impl SyscallFaultModel for SyscallFailureModel {
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault> {
+        let possible = PossibleSyscallFailures::for_request(&call.request, call.handlers);
+        let failures = match self.requested.is_empty() {
+            true => possible.by_default,
+            false => self.requested.iter().copied().filter(|&failure| possible.contains(failure)).collect(),
+        };
+        let mut planned_faults = Vec::new();
+        for failure in failures {
+            let Some((effect, how)) = self.effect(failure, call) else { continue };
+            for &is_persistent in self
+                .persistence_modes
+                .iter()
+                .filter(|&&is_persistent| !is_persistent || failure.can_persist(call.request.family()))
+            {
+                let fault = format!("{} {how}{}", call.describe(), if is_persistent { " from then on" } else { "" });
+                let label = FaultLabel { fault, kind: Some(failure.to_string()), ..FaultLabel::default() };
+                planned_faults.push(PlannedFault {
+                    label,
+                    action: FaultAction::SystemCall(SyscallFault::new(call, effect.clone(), is_persistent)),
+                });
+            }
+        }
+        planned_faults
+    }
+}

@@ -1,0 +1,215 @@
+//! What a fault does to a system call, and to those that follow if it lasts.
+
+use super::failures::{PossibleSyscallFailures, SyscallFailure, is_resource_exhaustion};
+use super::request::{DecodedSyscall, WriteUndoRecord};
+use super::signatures::{SyscallFamily, SyscallSignature};
+use super::{ObservedSyscall, path_globs};
+use crate::CampaignSpec;
+use crate::globs::PathGlobs;
+use anyhow::{Context, Result};
+use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee, TraceeStop};
+use serde::{Deserialize, Serialize};
+use std::path::Path;
+use std::time::Duration;
+use tracer::SerializableOsString;
+use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
+use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use translator::{DecodedInstruction, Translator};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum SyscallFaultEffect {
+    /// The call does nothing, and gives this error.
+    Fail(i32),
+    /// The call does its work, but reports that an earlier write has failed.
+    #[serde(rename = "Late")]
+    DeferredWriteError(i32, WriteUndoRecord),
+    /// Only so many bytes are transferred.
+    Short(u64),
+    Delay(SyscallDelay),
+    /// The parameter at this position gets a bit flipped, a value, or a text of some length.
+    Flip(usize, u32),
+    Set(usize, u64),
+    Text(usize, usize),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SyscallFault {
+    pub number: i64,
+    /// See [`Census::identify`](super::Census::identify).
+    #[serde(rename = "likeness")]
+    pub match_key: u64,
+    effect: SyscallFaultEffect,
+    /// If it lasts, the files that it is about.
+    #[serde(rename = "lasts_for")]
+    persistent_paths: Option<Vec<SerializableOsString>>,
+}
+
+/// Fails the later calls of a fault that lasts.
+pub struct PersistentSyscallFault {
+    errno: i32,
+    family: SyscallFamily,
+    files: Vec<SerializableOsString>,
+    paths: PathGlobs,
+}
+
+/// What a call returns that fails. `brk` has no error, and gives the old end of the heap.
+fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
+    if number == libc::SYS_brk { tracee.syscall(number, &[0]) } else { Ok(-i64::from(errno)) }
+}
+
+impl SyscallFault {
+    pub(super) fn new(call: &ObservedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
+        let lasts_for = is_persistent.then(|| call.request.paths.iter().map(SerializableOsString::new).collect());
+        Self { number: call.request.signature.number, match_key: 0, effect, persistent_paths: lasts_for }
+    }
+
+    fn signature(&self) -> Result<SyscallSignature> {
+        SyscallSignature::from_number(self.number).context("a fault is in an unknown system call")
+    }
+
+    pub fn persistent_fault(&self, spec: &CampaignSpec) -> Result<Option<PersistentSyscallFault>> {
+        let (SyscallFaultEffect::Fail(errno), Some(files)) = (self.effect.clone(), self.persistent_paths.clone())
+        else {
+            return Ok(None);
+        };
+        Ok(Some(PersistentSyscallFault { errno, family: self.signature()?.family, files, paths: path_globs(spec)? }))
+    }
+
+    /// For a tracee that is about to make the call.
+    pub fn apply(&self, tracee: &mut Tracee) -> Result<SyscallOverride> {
+        let (signature, mut tampering) = (self.signature()?, SyscallOverride::new(tracee));
+        let position = |name| signature.position(name);
+        match self.effect {
+            SyscallFaultEffect::Fail(errno) => {
+                // An interrupted sleep says how much of it is left, which is all.
+                if let Some([time, left]) = position("time")
+                    .zip(position("time_left"))
+                    .map(|(a, b)| [a, b].map(|index| tampering.arguments[index]))
+                {
+                    let _ = tracee.read_words::<2>(time).and_then(|words| tracee.write_words(left, &words));
+                }
+                tampering = tampering.skip_with_result(failure_result(tracee, self.number, errno)?);
+            }
+            SyscallFaultEffect::DeferredWriteError(errno, ref loss) => {
+                loss.apply(tracee, tampering.arguments[0] as i32).context("cannot take back a write")?;
+                tampering.result = Some(-i64::from(errno));
+            }
+            SyscallFaultEffect::Short(length) => match position("count") {
+                Some(count) => tampering.arguments[count] = length.min(tampering.arguments[count]),
+                None => truncate_iovec(tracee, &mut tampering, length)?,
+            },
+            SyscallFaultEffect::Delay(delay) => tampering.delay = Some(delay),
+            SyscallFaultEffect::Flip(index, bit) => tampering.arguments[index] ^= 1 << bit,
+            SyscallFaultEffect::Set(index, value) => tampering.arguments[index] = value,
+            SyscallFaultEffect::Text(index, length) => {
+                // At the end, out of the way of the tracer's own calls.
+                tampering.arguments[index] = SCRATCH + SCRATCH_SIZE - length as u64 - 1;
+                tracee.write(tampering.arguments[index], &[vec![b'x'; length], vec![0]].concat())?;
+            }
+        }
+        Ok(tampering)
+    }
+
+    pub fn delay(&self) -> Duration {
+        if let SyscallFaultEffect::Delay(delay) = self.effect { delay.length } else { Duration::ZERO }
+    }
+
+    /// Whether a call that gave this result did meet the fault.
+    pub fn took_effect(&self, result: i64) -> bool {
+        match self.effect {
+            SyscallFaultEffect::Short(length) => result == length as i64,
+            SyscallFaultEffect::Delay(_) => true,
+            // The kernel's codes for a call that a signal cut off, and that is made again as the program meant it.
+            _ => !(-516..=-512).contains(&result),
+        }
+    }
+
+    pub fn for_exact_mode(self, spec: &CampaignSpec) -> Result<impl ExactFaultHook + use<>> {
+        Ok(ExactModeSyscallFault { persistent: self.persistent_fault(spec)?, fault: self, in_flight: None })
+    }
+}
+
+/// Cuts the list of buffers of `readv` and its like after `length` bytes.
+fn truncate_iovec(tracee: &mut Tracee, tampering: &mut SyscallOverride, mut length: u64) -> Result<()> {
+    let [_, vector, count, ..] = tampering.arguments;
+    for (index, size_at) in (0..count).map(|index| (index, vector + 16 * index + 8)) {
+        match length.checked_sub(tracee.read_words::<1>(size_at)?[0]) {
+            Some(rest @ 1..) => length = rest,
+            _ => {
+                tampering.arguments[2] = index + 1;
+                return tampering.patch(tracee, size_at, length);
+            }
+        }
+    }
+    Ok(())
+}
+
+impl PersistentSyscallFault {
+    pub fn traced_calls(&self) -> Vec<i64> {
+        self.family.numbers()
+    }
+
+    /// For a run in which the files of the fault may have other names than in the golden one.
+    pub fn retarget(&mut self, request: &DecodedSyscall) {
+        self.files = request.paths.iter().map(SerializableOsString::new).collect();
+    }
+
+    /// The result of the traced call that the tracee is in, if it is one of those that fail now.
+    pub fn fail_if_affected(&self, tracee: &mut Tracee) -> Result<Option<i64>> {
+        let number = tracee.registers.syscall_number();
+        let Some(signature) = SyscallSignature::from_number(number).filter(|call| call.family == self.family) else {
+            return Ok(None);
+        };
+        let request = DecodedSyscall::decode(tracee, signature);
+        let is_same_file =
+            request.paths.iter().map(|name| name.as_path()).eq(self.files.iter().map(SerializableOsString::path));
+        // Stderr is taken to be a terminal, so that the program can still say what is wrong.
+        let is_elsewhere = request.paths == [Path::new("/dev/stderr")] || !request.matches_paths(&self.paths);
+        let is_hit = (is_same_file || (is_resource_exhaustion(self.errno) && !is_elsewhere))
+            && PossibleSyscallFailures::for_request(&request, Default::default())
+                .contains(SyscallFailure::Error(self.errno));
+        is_hit.then(|| failure_result(tracee, number, self.errno)).transpose()
+    }
+}
+
+struct ExactModeSyscallFault {
+    fault: SyscallFault,
+    persistent: Option<PersistentSyscallFault>,
+    /// While the call is being made, with where it returns to.
+    in_flight: Option<(SyscallOverride, u64)>,
+}
+
+impl ExactFaultHook for ExactModeSyscallFault {
+    fn on_trigger(&mut self, run: &mut ExactRun, _: &mut Translator) -> Result<FaultContinuation> {
+        let Some((tampering, returns_to)) = self.in_flight.take() else {
+            let instruction = DecodedInstruction::decode_next(&run.tracee)?;
+            // Only a golden run that does not repeat can be somewhere else.
+            if !instruction.is_system_call() || i64::from(run.tracee.registers.rax as i32) != self.fault.number {
+                return Ok(FaultContinuation::Done);
+            }
+            run.unshare_descriptors()?;
+            let tampering = self.fault.apply(&mut run.tracee)?;
+            run.tracee.registers.set_syscall_arguments(tampering.arguments);
+            if tampering.skip {
+                // The instruction still runs, with a call that does nothing.
+                run.tracee.registers.rax = libc::SYS_getppid as u64;
+            }
+            (self.in_flight, run.effects.applied) = (Some((tampering, instruction.next_address())), true);
+            return Ok(FaultContinuation::after(1, run));
+        };
+        if run.tracee.registers.rip == returns_to {
+            tampering.finish(&mut run.tracee)?;
+            run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
+        }
+        if tampering.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, &mut run.tracee))? {
+            return Ok(FaultContinuation::HandleStop(TraceeStop::SyscallExit));
+        }
+        let Some(persistent) = &self.persistent else { return Ok(FaultContinuation::Done) };
+        run.tracee.add_filter(&filter::tracing(&persistent.traced_calls()))?;
+        Ok(FaultContinuation::StayArmed)
+    }
+
+    fn intercept_syscall(&mut self, tracee: &mut Tracee) -> Result<Option<i64>> {
+        self.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee))
+    }
+}

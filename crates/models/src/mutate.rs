@@ -1,0 +1,98 @@
+//! `mutate`: a programming mistake in code that the golden run executes, there from its first execution on.
+
+use super::{
+    EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, ListedFault, LoadedObjectPaths,
+    PlannedFault, scope,
+};
+use anyhow::Result;
+use linux::maps;
+use linux::maps::MemoryMapping;
+use serde::{Deserialize, Serialize};
+use tracer::objects;
+use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation, Termination};
+use translator::{CoveredInstruction, InstructionCoverage, Translator};
+
+pub struct MutationFaultModel(pub FaultModelContext);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CodeMutant {
+    address: u64,
+    bytes: Vec<u8>,
+}
+
+impl MutationFaultModel {
+    /// What `--in` names, or else the programmer's own part of the executable, as far as its symbols tell.
+    fn visits_in_scope<'a>(
+        &self,
+        coverage: &'a InstructionCoverage,
+        mapping: &MemoryMapping,
+        is_executable: bool,
+    ) -> Vec<(&'a u64, &'a CoveredInstruction)> {
+        let mut visits: Vec<_> = coverage.executed.range(mapping.range.clone()).collect();
+        if !self.0.spec.scope.is_empty() {
+            let ranges = scope::scope_ranges(&self.0, mapping);
+            visits.retain(|(address, _)| ranges.iter().any(|range| range.contains(address)));
+            return visits;
+        }
+        let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
+        let has_own_line =
+            |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(objects::is_user_code);
+        if visits.iter().any(|(address, _)| has_own_line(**address)) {
+            visits.retain(|(address, _)| has_own_line(**address));
+        } else if objects::functions_named(&elf, "_start")
+            .any(|_| objects::functions_named(&elf, "main").next().is_some())
+        {
+            // What the compiler adds to start a program has symbols without a size.
+            let symbol = |address: u64| elf.symbol_at(address.wrapping_sub(shift));
+            visits.retain(|(address, _)| symbol(**address).is_some_and(|symbol| symbol.raw_name != "_start"));
+        }
+        visits
+    }
+}
+
+impl EnumeratedFaultModel for MutationFaultModel {
+    fn list_faults(
+        &self,
+        run: &mut ExactRun,
+        translator: &mut Translator,
+        _: &LoadedObjectPaths,
+    ) -> Result<(FaultListing, Termination)> {
+        translator.record_coverage();
+        let termination = run.finish_translated(translator, u64::MAX)?;
+        let (coverage, pid, mut faults) = (translator.take_coverage(), run.tracee.pid(), Vec::new());
+        let executable = std::fs::read_link(format!("/proc/{pid}/exe"))?;
+        for mapping in maps::read(pid)?.iter().filter(|mapping| mapping.executable) {
+            for (&address, visit) in self.visits_in_scope(&coverage, mapping, mapping.name == executable) {
+                faults.extend(coverage.mutations(visit).into_iter().map(|mutation| {
+                    let label = FaultLabel {
+                        fault: format!("{}: `{}` {}", mutation.kind, visit.instruction, mutation.change),
+                        kind: Some(mutation.kind.into()),
+                        odc: Some(mutation.odc_type.into()),
+                        ..FaultLabel::default()
+                    };
+                    ListedFault {
+                        moment: visit.first_executed_at,
+                        fault: PlannedFault {
+                            label,
+                            action: FaultAction::Mutant(CodeMutant { address, bytes: mutation.bytes }),
+                        },
+                    }
+                }));
+            }
+        }
+        faults.sort_by_key(|fault| fault.moment);
+        Ok((FaultListing { faults, ..FaultListing::default() }, termination))
+    }
+}
+
+impl ExactFaultHook for CodeMutant {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+        // Only a golden run that does not repeat can be somewhere else.
+        if run.tracee.registers.rip == self.address {
+            run.tracee.poke(self.address, &self.bytes)?;
+            run.record_memory_write(translator, self.address..self.address + self.bytes.len() as u64)?;
+            run.effects.applied = true;
+        }
+        Ok(FaultContinuation::Done)
+    }
+}

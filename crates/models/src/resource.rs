@@ -1,0 +1,130 @@
+//! `resource`: the program is short of something from its start. A search finds where it begins to fail.
+
+use crate::{CampaignSpec, FaultAction, FaultLabel, FaultModelName, ListedFault, PlannedFault};
+use anyhow::Result;
+use bytesize::ByteSize;
+use sandbox::cgroup::CgroupController;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// The search ends when the levels on both sides of the borderline are this near.
+const SEARCH_PRECISION: f64 = 1.02;
+/// The shares of the borderline at which the program is also tried, to see how it behaves past it.
+const FRACTIONS_BELOW_THRESHOLD: [f64; 5] = [0.9, 0.75, 0.5, 0.25, 0.1];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResourceLimitKind {
+    /// Bytes in use. Beyond them the kernel kills.
+    Memory,
+    /// Bytes asked for. Beyond them an allocation fails.
+    Heap,
+    /// Thousandths of a core.
+    Cpu,
+    /// Bytes that it can add to files.
+    Disk,
+    Descriptors,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ResourceLimitFault {
+    pub resource: ResourceLimitKind,
+    pub level: u64,
+}
+
+impl ResourceLimitKind {
+    pub const ALL: [Self; 5] = [Self::Memory, Self::Heap, Self::Cpu, Self::Disk, Self::Descriptors];
+
+    pub fn name(self) -> &'static str {
+        ["memory", "heap", "cpu", "disk", "descriptors"][self as usize]
+    }
+
+    pub fn controller(self) -> Option<CgroupController> {
+        match self {
+            Self::Memory => Some(CgroupController::Memory),
+            Self::Cpu => Some(CgroupController::Cpu),
+            _ => None,
+        }
+    }
+
+    /// Levels are multiples of this.
+    pub fn unit(self) -> u64 {
+        if matches!(self, Self::Cpu | Self::Descriptors) { 1 } else { linux::PAGE_SIZE }
+    }
+}
+
+impl CampaignSpec {
+    pub fn limited_resources(&self) -> Vec<ResourceLimitKind> {
+        let is_named = |resource: &ResourceLimitKind| self.resources.is_empty() || self.resources.contains(resource);
+        ResourceLimitKind::ALL
+            .into_iter()
+            .filter(|_| self.has_model(FaultModelName::Resource))
+            .filter(is_named)
+            .collect()
+    }
+}
+
+impl ResourceLimitFault {
+    pub fn to_listed_fault(self) -> ListedFault {
+        let (amount, level) = match self.resource {
+            ResourceLimitKind::Cpu => (format!("{}% of a core", self.level as f64 / 10.0), self.level as f64 / 1000.0),
+            ResourceLimitKind::Descriptors => (self.level.to_string(), self.level as f64),
+            _ => (ByteSize(self.level).to_string(), self.level as f64),
+        };
+        let (name, level) = (self.resource.name(), Some(level));
+        let label = FaultLabel {
+            fault: format!("{name} limited to {amount}"),
+            kind: Some(name.into()),
+            level,
+            ..FaultLabel::default()
+        };
+        ListedFault { moment: 0, fault: PlannedFault { label, action: FaultAction::ResourceLimit(self) } }
+    }
+}
+
+/// The levels worth a row, from the highest: those on both sides of the borderline, and some past it. The search starts
+/// at `guess`, stays within `least` and `most`, and takes it that more is never worse.
+pub fn search_threshold([min, guess, max]: [u64; 3], mut works: impl FnMut(u64) -> Result<bool>) -> Result<Vec<u64>> {
+    let (mut low, mut high) = (min, guess.clamp(min, max));
+    while !works(high)? {
+        if high == max {
+            return Ok(vec![max]);
+        }
+        (low, high) = (high, (2 * high + 1).min(max));
+    }
+    if low == min && (high == min || works(min)?) {
+        return Ok(vec![min]);
+    }
+    while high - low > 1 && high as f64 > SEARCH_PRECISION * low as f64 {
+        let middle = ((low.max(1) as f64 * high as f64).sqrt() as u64).clamp(low + 1, high - 1);
+        *if works(middle)? { &mut high } else { &mut low } = middle;
+    }
+    let past = FRACTIONS_BELOW_THRESHOLD.map(|share| ((share * low as f64) as u64).max(min));
+    Ok(BTreeSet::from_iter([high, low].into_iter().chain(past)).into_iter().rev().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_borderline_is_bracketed_closely_in_few_runs(power in 0f64..21.0, min in 0u64..5, guess in 0u64..99_999) {
+            let (need, max, mut runs) = (power.exp2() as u64, 1 << 20, 0);
+            let works = |level| {
+                runs += 1;
+                Ok(level >= need)
+            };
+            let levels = search_threshold([min, guess, max], works).unwrap();
+            let is_right = match levels[..] {
+                [only] if need > max => only == max,
+                [only] => only == min && need <= min,
+                _ => levels[1] < need && need <= levels[0] && levels[0] as f64 <= 1.0 + SEARCH_PRECISION * levels[1] as f64,
+            };
+            prop_assert!(is_right && runs < 32);
+        }
+    }
+}

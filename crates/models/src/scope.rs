@@ -1,0 +1,98 @@
+//! `--in`: keeps faults to the instructions of some functions and objects.
+
+use super::{FaultModelContext, LoadedObjectPaths};
+use anyhow::{Context, Result, bail, ensure};
+use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind};
+use linux::maps::MemoryMapping;
+use std::ops::Range;
+use std::path::Path;
+use tracer::objects;
+use tracer::objects::ElfCache;
+use translator::{FaultSiteFilter, ScopeResolver};
+
+/// `libz`, `libz.so.1` and a path to it all name `/usr/lib/libz.so.1.2.13`.
+fn matches_object(wanted: &str, file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let is_versioned = |rest: &str| rest.starts_with(".so") || (wanted.contains(".so") && rest.starts_with('.'));
+    name.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || is_versioned(rest))
+        || (wanted.contains('/') && Path::new(wanted).canonicalize().is_ok_and(|path| path == file))
+}
+
+pub fn from_context(context: &FaultModelContext) -> Option<ScopeResolver> {
+    let context = context.clone();
+    (!context.spec.scope.is_empty())
+        .then(|| Box::new(move |mapping: &MemoryMapping| scope_ranges(&context, mapping)) as ScopeResolver)
+}
+
+/// The addresses of a mapping of code that `--in` names.
+pub fn scope_ranges(context: &FaultModelContext, mapping: &MemoryMapping) -> Vec<Range<u64>> {
+    let (Some(file), Some((elf, shift))) = (objects::mapped_file(mapping), context.objects.loaded_at(mapping)) else {
+        return Vec::new();
+    };
+    let moved = |range: Range<u64>| range.start.wrapping_add(shift)..range.end.wrapping_add(shift);
+    object_scope_ranges(&context.spec.scope, &file, &elf).into_iter().map(moved).collect()
+}
+
+/// The same for an object, before relocation.
+pub fn object_scope_ranges(wanted: &[String], file: &Path, elf: &ElfFile) -> Vec<Range<u64>> {
+    let mut ranges = Vec::new();
+    for name in wanted {
+        let found = ranges.len();
+        ranges.extend(objects::functions_named(elf, name).map(|symbol| symbol.range.clone()));
+        // A program is often named after its main function, and then the function is meant.
+        if ranges.len() == found && matches_object(name, file) {
+            ranges.extend(elf.segments.iter().map(|segment| segment.range.clone()));
+        }
+    }
+    ranges
+}
+
+/// Fails unless each name is that of a function or an object among `files`.
+pub fn validate_scope(context: &FaultModelContext, files: &LoadedObjectPaths) -> Result<()> {
+    let functions = context.spec.scope.iter().filter(|name| !files.iter().any(|file| matches_object(name, file)));
+    functions.into_iter().try_for_each(|name| validate_function(name, files, &context.objects, true)).context("--in")
+}
+
+pub fn validate_function(name: &str, files: &LoadedObjectPaths, objects: &ElfCache, or_object: bool) -> Result<()> {
+    let loaded: Vec<_> = files.iter().filter_map(|file| objects.open(file)).collect();
+    let of_kind = |kind| loaded.iter().flat_map(|elf| &elf.symbols).filter(move |symbol| symbol.kind == kind);
+    let exists = |kind| of_kind(kind).any(|symbol| objects::matches_name(symbol, name));
+    ensure!(
+        !exists(ElfSymbolKind::IfuncResolver),
+        "{name} only picks one of several versions at load time; name that version"
+    );
+    if exists(ElfSymbolKind::Function) {
+        return Ok(());
+    }
+    let file_names = files.iter().filter_map(|file| Some(file.file_name()?.to_string_lossy().into_owned()));
+    let file_names: Vec<_> = file_names.collect();
+    let known = of_kind(ElfSymbolKind::Function)
+        .map(objects::short_name)
+        .chain(file_names.clone().into_iter().filter(|_| or_object));
+    let otherwise = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
+    let what = if or_object { "function or object" } else { "function" };
+    bail!("the program has no {what} {name}; {}", input::did_you_mean(name, known).unwrap_or_else(otherwise))
+}
+
+/// For a clock whose sites are the first instructions of the functions that `wanted` accepts.
+pub fn function_entry_sites(objects: &ElfCache, wanted: impl Fn(&ElfSymbol) -> bool + 'static) -> FaultSiteFilter {
+    let objects = objects.clone();
+    let scope = move |mapping: &MemoryMapping| {
+        let Some((elf, shift)) = objects.loaded_at(mapping) else { return Vec::new() };
+        let functions = elf.symbols.iter().filter(|symbol| symbol.kind == ElfSymbolKind::Function && wanted(symbol));
+        functions.map(|symbol| symbol.range.start.wrapping_add(shift)).map(|start| start..start + 1).collect()
+    };
+    FaultSiteFilter { with_operands: false, scope: Some(Box::new(scope)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_is_named_with_or_without_its_version() {
+        let named = |wanted| matches_object(wanted, Path::new("/usr/lib/libz.so.1.2.13"));
+        assert!(["libz", "libz.so", "libz.so.1", "libz.so.1.2.13"].into_iter().all(named));
+        assert!(!["lib", "libz.so.1.2.1", "libzstd", "z"].into_iter().any(named));
+    }
+}

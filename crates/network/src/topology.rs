@@ -1,0 +1,121 @@
+//! The conditions between each two hosts when no fault is active.
+
+use super::LinkConditions;
+use crate::{NetworkConfig, TransitStubTopology};
+use rng::SeededRng;
+use spec::layout::HostLayout;
+use spec::values::duration_or_millis;
+use std::time::Duration;
+
+const RNG_STREAM: u64 = 1 << 61;
+
+pub fn stub_names(shape: &TransitStubTopology) -> Vec<String> {
+    (1..=shape.transits * shape.stubs).map(|number| format!("stub-{number}")).collect()
+}
+
+/// The delays between the stubs. Transit routers form a ring with a random chord for every second one, and each
+/// link's delay is half to one and a half times the mean of its kind.
+fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Duration>> {
+    let (count, mut rng) = (shape.transits, SeededRng::new(seed, RNG_STREAM));
+    let chords: Vec<_> = (0..count).step_by(2).map(|router| (router, rng.below(count as u64) as usize)).collect();
+    let mut around = |mean: Duration| mean.mul_f64(0.5 + rng.next_f64());
+    let mut between = vec![vec![Duration::MAX; count]; count];
+    for (one, other) in (0..count).map(|router| (router, (router + 1) % count)).chain(chords) {
+        between[one][other] = around(duration_or_millis(shape.transit_delay, 20));
+        between[other][one] = between[one][other];
+    }
+    (0..count).for_each(|router| between[router][router] = Duration::ZERO);
+    for via in 0..count {
+        for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+            between[from][to] = between[from][to].min(between[from][via].saturating_add(between[via][to]));
+        }
+    }
+    let uplinks: Vec<_> = (0..count * shape.stubs).map(|_| around(duration_or_millis(shape.stub_delay, 5))).collect();
+    let delay = |from: usize, to: usize| match from == to {
+        true => duration_or_millis(shape.local_delay, 1),
+        false => uplinks[from] + between[from / shape.stubs][to / shape.stubs] + uplinks[to],
+    };
+    (0..uplinks.len()).map(|from| (0..uplinks.len()).map(|to| delay(from, to)).collect()).collect()
+}
+
+/// By the host that sends, then by the one that receives.
+pub fn base_conditions(network: Option<&NetworkConfig>, layout: &HostLayout, seed: u64) -> Vec<Vec<LinkConditions>> {
+    let count = layout.hosts.len();
+    let Some(network) = network else { return vec![vec![LinkConditions::default(); count]; count] };
+    let mut all = vec![vec![network.over(LinkConditions::default()); count]; count];
+    let (names, generated) =
+        network.transit_stub.as_ref().map(|it| (stub_names(it), transit_stub_delays(it, seed))).unwrap_or_default();
+    let stubs: Vec<_> =
+        layout.hosts.iter().map(|host| names.iter().position(|name| Some(name) == host.site.as_ref())).collect();
+    let listed = |from: usize, to: usize| {
+        Some(network.latency.get(layout.hosts[from].site.as_ref()?)?.get(layout.hosts[to].site.as_ref()?)?.0)
+    };
+    for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+        let by_stub = || Some(generated[stubs[from]?][stubs[to]?]);
+        all[from][to].delay = listed(from, to).or(listed(to, from)).or_else(by_stub).unwrap_or(all[from][to].delay);
+    }
+    for link in &network.links {
+        let receivers = layout.resolve(&link.to);
+        for (from, &to) in
+            layout.resolve(&link.from).into_iter().flat_map(|from| receivers.iter().map(move |to| (from, to)))
+        {
+            all[from][to] = link.over(all[from][to]);
+            all[to][from] = if link.one_way { all[to][from] } else { link.over(all[to][from]) };
+        }
+    }
+    all
+}
+
+/// What this machine's switch has to add to the real delay of its hosts' frames.
+pub fn emulated_conditions(
+    network: Option<&NetworkConfig>,
+    layout: &HostLayout,
+    seed: u64,
+) -> Vec<Vec<LinkConditions>> {
+    let mut all = base_conditions(network, layout, seed);
+    for (path, to) in all.iter_mut().flat_map(|row| row.iter_mut().zip(&layout.hosts)) {
+        path.delay = path.delay.saturating_sub(to.remote_delay.unwrap_or_default());
+    }
+    all
+}
+
+/// A note, if the `real` delay between two machines is well over what is wanted between their hosts.
+pub fn excess_delay_warning(
+    network: Option<&NetworkConfig>,
+    layout: &HostLayout,
+    seed: u64,
+    real: &[Vec<Duration>],
+) -> Option<String> {
+    let (wanted, hosts) = (base_conditions(network, layout, seed), &layout.hosts);
+    let paths = (0..hosts.len()).flat_map(|from| (0..hosts.len()).map(move |to| (from, to)));
+    let delays =
+        paths.map(|(from, to)| (from, to, real[hosts[from].machine][hosts[to].machine], wanted[from][to].delay));
+    let (from, to, real, wanted) = delays
+        .filter(|&(.., real, wanted)| real > wanted.mul_f64(1.1) + Duration::from_micros(500))
+        .max_by_key(|&(.., real, wanted)| real - wanted)?;
+    let (from, to) = (&hosts[from].name, &hosts[to].name);
+    Some(format!(
+        "Some hosts are further apart than the file asks: from {from} to {to} it takes {real:.1?}, not {wanted:?}."
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 32, ..Default::default() })]
+
+        #[test]
+        fn generated_delays_are_the_same_both_ways_and_no_detour_is_shorter(transits in 1usize..7, stubs in 1usize..4, seed: u64) {
+            let delays = transit_stub_delays(&TransitStubTopology { transits, stubs, transit_delay: None, stub_delay: None, local_delay: None }, seed);
+            for (one, other) in (0..transits * stubs).flat_map(|one| (0..one).map(move |other| (one, other))) {
+                let least = if one / stubs == other / stubs { 5 } else { 15 };
+                prop_assert!(delays[one][other] == delays[other][one] && (least..200).contains(&delays[one][other].as_millis()));
+                prop_assert!(delays.iter().all(|via| via[one] + via[other] >= delays[one][other]));
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! What an experiment says about its external nodes.
+
+use indexmap::IndexMap;
+use sandbox::cgroup::CgroupController;
+use spec::layout::HostLayout;
+use spec::values::StringList;
+use spec::{ExperimentSource, NodeGroup, ValidationError};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+/// The part of an experiment that is needed to find its external nodes and attach to them. Discovery adds what it
+/// learns about each node to `groups` and `layout`.
+pub struct ExternalNodesConfig<'a> {
+    /// The experiment's name, for error messages.
+    pub name: &'a str,
+    pub source: &'a ExperimentSource,
+    /// The directory that holds the experiment file.
+    pub directory: &'a Path,
+    pub vars: BTreeMap<String, String>,
+    /// The paths of the Compose files.
+    pub compose: StringList,
+    pub groups: IndexMap<String, NodeGroup>,
+    pub layout: HostLayout,
+    /// The needs of each external node, by its index in `layout`.
+    pub needs: BTreeMap<usize, ExternalNodeNeeds>,
+}
+
+/// What the workload and the faults need of one external node.
+pub struct ExternalNodeNeeds {
+    /// The ports that clients connect to.
+    pub ports: BTreeSet<u16>,
+    /// The cgroup controllers of the resource faults that may hit the node.
+    pub controllers: BTreeSet<CgroupController>,
+}
+
+impl ExternalNodesConfig<'_> {
+    /// Builds an error that names the line of `key` in the experiment file.
+    pub(super) fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
+        self.source.locate_error(ValidationError { key: key.into(), message })
+    }
+}

@@ -1,0 +1,194 @@
+//! What a worker runs and judges faults with, in either mode.
+
+use super::first_run;
+use super::first_run::FirstGoldenRun;
+use super::protocol::{GoldenProfile, GoldenRunConditions, InjectionReport, WorkerSetup};
+use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunOutputs};
+use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
+use anyhow::{Result, bail, ensure};
+use models::{FaultLabel, FaultListing, FaultModel, FaultModelContext};
+use results::{InjectionOutcome, InjectionRecord};
+use std::time::Duration;
+use tracer::SerializableOsString;
+use tracer::kernel::GoldenAccessLog;
+use tracer::run::{ProgramLauncher, RunFiles, Termination};
+
+pub struct WorkerContext {
+    pub model_context: FaultModelContext,
+    pub launcher: ProgramLauncher,
+    pub models: Vec<FaultModel>,
+    pub judge: OutcomeJudge,
+    pub golden_timeout: Duration,
+    conditions: GoldenRunConditions,
+}
+
+impl GoldenProfile {
+    pub fn add_listing(&mut self, FaultListing { faults, calls, note }: FaultListing) -> FaultPopulation {
+        self.calls = self.calls.max(calls);
+        self.notes.extend(note.filter(|note| !self.notes.contains(note)));
+        FaultPopulation::List(faults)
+    }
+}
+
+impl WorkerContext {
+    /// `conditions` are those that the trial suggests, and give way to the ones of an earlier survey.
+    pub fn new(
+        model_context: FaultModelContext,
+        mut launcher: ProgramLauncher,
+        setup: &WorkerSetup,
+        first_run: &FirstGoldenRun,
+        conditions: GoldenRunConditions,
+    ) -> Result<Self> {
+        let (spec, golden_timeout) = (&setup.spec, setup.golden_timeout);
+        let conditions = setup.conditions.clone().unwrap_or(conditions);
+        launcher.limits = conditions.limits;
+        let check = match spec.comparison.check.clone() {
+            Some(command) => {
+                Some(OutputCheckCommand { command, initial_tree: launcher.new_tree()?, timeout: golden_timeout })
+            }
+            None => None,
+        };
+        let judge = OutcomeJudge::new(
+            &spec.comparison,
+            &launcher,
+            &first_run.files,
+            first_run.termination,
+            &first_run.journal.modified,
+            check,
+        )?;
+        let models = spec.models.iter().map(|(name, _)| name.build(&model_context)).collect::<Result<_>>()?;
+        Ok(Self { model_context, launcher, models, judge, golden_timeout, conditions })
+    }
+
+    fn digest(&self, outputs: &RunOutputs) -> Result<String> {
+        Ok(format!("{}, {}", self.judge.golden_termination, outputs.digest()?))
+    }
+
+    /// Takes over another worker's survey.
+    pub fn adopt_profile(&self, golden: GoldenProfile) -> Result<GoldenProfile> {
+        let own = self.digest(&self.judge.golden)?;
+        ensure!(
+            golden.digest.as_ref().is_none_or(|digest| *digest == own),
+            "the golden run differs between workers; is something changing the files that it reads?"
+        );
+        Ok(golden)
+    }
+
+    /// Checks the options against the trial, and gives what is known of the golden run so far.
+    pub fn begin_profile(&self, journal: &GoldenAccessLog) -> Result<GoldenProfile> {
+        models::validate_scope(&self.model_context, &journal.objects)?;
+        for model in &self.models {
+            if let FaultModel::Random(model) = model {
+                model.validate(&journal.objects)?;
+            }
+        }
+        let files = &self.judge.golden.files;
+        if let Some(check) = &self.judge.check
+            && let Some(message) = check.run(&self.launcher, files, files)?
+        {
+            bail!("--check must pass on the golden run, but exits 1{message}");
+        }
+        let inputs = journal.objects.iter().chain(&journal.opened).chain(&self.launcher.stdin);
+        Ok(GoldenProfile {
+            conditions: self.conditions.clone(),
+            instructions: None,
+            calls: 0,
+            digest: Some(self.digest(&self.judge.golden)?),
+            is_deterministic: true,
+            inputs: inputs
+                .filter(|path| path.is_file() && !path.starts_with("/sys"))
+                .map(SerializableOsString::new)
+                .collect(),
+            time_samples: Vec::new(),
+            cost: Default::default(),
+            notes: self.golden_notes(journal)?,
+        })
+    }
+
+    /// Fails unless another run without a fault has come out as the first.
+    pub fn confirm_repeatable(
+        &self,
+        golden: &mut GoldenProfile,
+        termination: Termination,
+        files: &RunFiles,
+    ) -> Result<()> {
+        first_run::ensure_exited(termination, files, self.golden_timeout)?;
+        let (outputs, first) = (RunOutputs::collect(files, &self.judge.comparator), self.judge.golden_termination);
+        ensure!(
+            termination == first,
+            "the golden run differs from itself: {first} the first time, {termination} the next"
+        );
+        if let Some(how) = self.judge.output_errors(&self.launcher, &outputs)?.first() {
+            bail!(
+                "the golden run differs from itself: {how}; leave that out with --mask or --ignore, or judge with --check"
+            );
+        }
+        golden.digest = golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own| own == *digest));
+        Ok(())
+    }
+
+    /// Fails if a model has found nothing to hit. `populations` are in the order of the models.
+    pub fn build_plan(&self, populations: Vec<FaultPopulation>) -> Result<CampaignPlan> {
+        let spec = &*self.model_context.spec;
+        match populations.iter().position(FaultPopulation::is_empty) {
+            Some(model) => Err(models::no_site_error(spec.models[model].0, spec)),
+            None => Ok(CampaignPlan::new(spec, populations)),
+        }
+    }
+
+    fn golden_notes(&self, journal: &GoldenAccessLog) -> Result<Vec<String>> {
+        let (golden, mut notes) = (&self.judge.golden, Vec::new());
+        if self.judge.golden_termination != Termination::Exit(0) {
+            let words = first_run::last_stderr_line(&golden.files)?;
+            notes.push(format!("The golden run ends with {}{words}", self.judge.golden_termination));
+        }
+        if golden.is_empty()? {
+            notes
+                .push("The golden run has no output and changes no file, so there is little that can be wrong.".into());
+        }
+        if let Some(reason) = self.launcher.sandbox.landlock_reason() {
+            notes.push(format!("No fault could change a file, so none counts as damage: {reason}."));
+        }
+        let name =
+            |&number: &i64| syscalls::Sysno::new(number as usize).map_or(number.to_string(), |call| call.name().into());
+        let unknown: Vec<_> = journal.unknown_syscalls.iter().map(name).collect();
+        if !unknown.is_empty() {
+            notes.push(format!(
+                "The sandbox does not offer these system calls, which failed with ENOSYS: {}.",
+                unknown.join(", ")
+            ));
+        }
+        Ok(notes)
+    }
+
+    /// The report of a fault that has not been injected, so far.
+    pub fn blank_report(&self, request: &InjectionRequest, label: FaultLabel) -> InjectionReport {
+        let FaultLabel { fault, model, kind, odc, call, path, level } = label;
+        let model = model.unwrap_or(self.model_context.spec.models[request.model].0).name().into();
+        InjectionReport {
+            row: InjectionRecord { id: request.id, model, fault, kind, odc, call, path, level, ..Default::default() },
+            ..Default::default()
+        }
+    }
+
+    /// Fills in the outcome of a run that met its fault. `at_fault` has what had been written before that.
+    pub fn judge(
+        &self,
+        report: &mut InjectionReport,
+        termination: Termination,
+        files: &RunFiles,
+        at_fault: &RunFiles,
+    ) -> Result<()> {
+        let JudgedOutcome { outcome, leaked, damaged, differences, mechanism } =
+            self.judge.judge(&self.launcher, termination, files, at_fault)?;
+        let row = &mut report.row;
+        (row.outcome, row.leaked, row.damaged, row.ending) = (outcome, leaked, damaged, Some(termination.to_string()));
+        row.mechanism = mechanism;
+        row.stderr = if outcome == InjectionOutcome::Correct { None } else { files.stderr_tail()? };
+        // How far a run that hangs has come depends on when it is stopped.
+        let is_finding = outcome == InjectionOutcome::Silent || (damaged && outcome != InjectionOutcome::Hang);
+        row.difference = is_finding.then(|| differences[..differences.len().min(3)].join("; "));
+        report.differences = differences;
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! How long a faulted run may go on. The machine's load never changes which side of the budget it ends on.
+
+use crate::worker::protocol::GoldenProfile;
+use std::time::{Duration, Instant};
+use tracer::run::ExactRun;
+
+/// Instructions after a fault that stay under the clock on every path. Nearly all crashes come within them.
+pub const TRANSLATED_WINDOW: u64 = 100_000;
+/// No core executes more instructions in a nanosecond.
+const MAX_INSTRUCTIONS_PER_NANOSECOND: u64 = 32;
+
+/// What the native golden run took.
+pub struct NativeRunCost {
+    pub cpu_time: Duration,
+    pub stops: u64,
+}
+
+pub struct HangBudget {
+    pub instructions: u64,
+    stops: u64,
+    /// A few instructions can take any time at all, if each copies or reads a great deal.
+    cpu_time: Duration,
+    timeout: Option<Duration>,
+    pub golden_instructions: u64,
+    /// How many times longer the golden run takes under the clock.
+    pub slowdown: f64,
+    /// For each step through the golden run, the native time from its start to the end.
+    time_left: Vec<Duration>,
+}
+
+/// How much processor time a native tail can have used and still be known to have kept the budget.
+#[derive(Clone, Copy)]
+pub struct NativeCpuAllowance {
+    pub any_termination: Duration,
+    /// A run that ends as the golden one does has also had the rest of the golden run's work to do.
+    pub golden_termination: Duration,
+}
+
+impl HangBudget {
+    pub fn new(golden: &GoldenProfile, native: &NativeRunCost, timeout: Option<Duration>) -> Self {
+        let clocked = golden.time_samples.last().copied().unwrap_or_default();
+        let left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(clocked).min(1.0));
+        let golden_instructions = golden.instructions.unwrap_or(0);
+        let unless_timed = |budget| if timeout.is_some() { u64::MAX } else { budget };
+        Self {
+            instructions: unless_timed(4 * golden_instructions + 100_000_000),
+            stops: unless_timed(4 * (native.stops + golden.calls) + 10_000),
+            cpu_time: timeout.map_or(100 * clocked + Duration::from_secs(20), |_| Duration::MAX),
+            timeout,
+            golden_instructions,
+            slowdown: clocked.div_duration_f64(native.cpu_time),
+            time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(left).collect(),
+        }
+    }
+
+    /// For a fault that comes now.
+    pub fn apply_to(&self, run: &mut ExactRun) {
+        run.max_stops = self.stops;
+        run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
+    }
+
+    /// For a tail that starts after `executed` instructions. `None` if the budget is one of time anyway.
+    pub fn native_allowance(&self, executed: u64) -> Option<NativeCpuAllowance> {
+        if self.timeout.is_some() {
+            return None;
+        }
+        let at_least =
+            |from: u64| Duration::from_nanos(self.instructions.saturating_sub(from) / MAX_INSTRUCTIONS_PER_NANOSECOND);
+        let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);
+        let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
+        let any_ending = at_least(executed);
+        Some(NativeCpuAllowance {
+            any_termination: any_ending,
+            golden_termination: any_ending.max(golden_work + at_least(self.golden_instructions)),
+        })
+    }
+}

@@ -1,0 +1,390 @@
+//! Takes a fault to its outcome, by the shortest way that gives the same row as the plain one.
+//!
+//! One pilot goes through the golden run and is forked at each fault. The fork stays under the clock for a window, is
+//! compared with an unharmed twin, leaps over what cannot feel the fault, and otherwise runs on natively. The plain way
+//! is a run of its own, all under the clock.
+
+use super::budget::{HangBudget, TRANSLATED_WINDOW};
+use super::checkpoints::CheckpointIndex;
+use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
+use super::memory_budget::CheckpointMemoryBudget;
+use crate::plan::InjectionRequest;
+use crate::worker::context::WorkerContext;
+use crate::worker::protocol::InjectionReport;
+use anyhow::Result;
+use linux::maps::MemoryMapping;
+use linux::{maps, process};
+use models::{FaultAction, FaultLabel, FaultModel, FaultSequence, SeededRng, TargetThread};
+use results::{ExecutionRoute, InjectionOutcome};
+use tracer::backtrace::{Backtracer, CodeLocation};
+use tracer::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
+use translator::{StopCondition, Translator};
+
+/// What an atlas costs, in golden runs and in instructions besides.
+const CHECKPOINT_INDEX_COST: (u64, u64) = (6, 200_000_000);
+
+/// So many are sure to pay for those runs.
+const LARGE_CAMPAIGN_FAULTS: u64 = 500;
+
+pub struct ExactModeInjector {
+    pub context: WorkerContext,
+    /// Each model has a clock of its own, which counts its sites.
+    pub translators: Vec<Translator>,
+    pub budget: HangBudget,
+    /// Then two runs cannot go side by side, as they share the worker's network.
+    pub binds_address: bool,
+    /// With the model and the moment that it stands at.
+    template: Option<(ExactRun, usize, u64)>,
+    /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
+    checkpoint_indexes: Vec<CheckpointIndexState>,
+    /// For each of them.
+    checkpoint_budget: CheckpointMemoryBudget,
+}
+
+enum CheckpointIndexState {
+    /// With the instructions that it could have saved.
+    Deferred(u64),
+    Built(CheckpointIndex, Box<FastForwardStats>),
+    Unavailable,
+}
+
+/// A fault whose place has been chosen.
+pub struct ResolvedFault<'a> {
+    request: &'a InjectionRequest,
+    action: FaultAction,
+    /// For the places of the run's later faults.
+    rng: SeededRng,
+    mappings: Vec<MemoryMapping>,
+    /// As far as it is known before the fault.
+    report: InjectionReport,
+}
+
+/// How far a struck run came.
+enum FaultedRunResult {
+    /// The fault changed nothing, or the run ended before it could.
+    NotInjected,
+    Converged,
+    /// With the instructions since the fault, if all were counted.
+    Ended(Termination, Option<u64>),
+    /// Natively it took so long that only the clock can tell whether it kept its budget.
+    Undecided,
+}
+
+impl ExactModeInjector {
+    pub fn new(
+        context: WorkerContext,
+        translators: Vec<Translator>,
+        budget: HangBudget,
+        repeats: bool,
+        workers: usize,
+    ) -> Result<Self> {
+        let can_checkpoint = repeats && CheckpointIndex::is_worthwhile(budget.golden_instructions);
+        let checkpoint_indexes = translators
+            .iter()
+            .map(|_| if can_checkpoint { CheckpointIndexState::Deferred(0) } else { CheckpointIndexState::Unavailable })
+            .collect();
+        let memory_budget = CheckpointMemoryBudget::new(workers as u64, translators.len() as u64)?;
+        Ok(Self {
+            context,
+            translators,
+            budget,
+            binds_address: false,
+            template: None,
+            checkpoint_indexes,
+            checkpoint_budget: memory_budget,
+        })
+    }
+
+    fn build_checkpoints_if_due(&mut self, model: usize) -> Result<()> {
+        let golden = (self.context.judge.golden_termination, self.budget.golden_instructions);
+        let runs = if self.context.model_context.spec.faults.is_none_or(|faults| faults >= LARGE_CAMPAIGN_FAULTS) {
+            0
+        } else {
+            CHECKPOINT_INDEX_COST.0
+        };
+        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(wasted) if wasted > runs * golden.1 + CHECKPOINT_INDEX_COST.1)
+        {
+            // It may hold a port.
+            self.template = None;
+            let checkpoints = CheckpointIndex::build(
+                &self.context.launcher,
+                &mut self.translators[model],
+                golden,
+                self.checkpoint_budget.clone(),
+            )?;
+            self.checkpoint_indexes[model] = checkpoints.map_or(CheckpointIndexState::Unavailable, |checkpoints| {
+                CheckpointIndexState::Built(checkpoints, FastForwardStats::new(self.budget.slowdown).into())
+            });
+        }
+        Ok(())
+    }
+
+    pub fn inject_by_fork(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.build_checkpoints_if_due(request.model)?;
+        let (mut template, resolved) = match self.advance_to_fault(request)? {
+            Ok(found) => found,
+            Err(missed) => return Ok(*missed),
+        };
+        if template.can_fork(&resolved.mappings)? {
+            match self.inject_into_fork(&mut template, &resolved) {
+                Err(error) if error.is::<UnforkableError>() => {}
+                report => {
+                    self.template = Some((template, request.model, request.moment));
+                    return report;
+                }
+            }
+        }
+        // The pilot is a run of its own, and no other is then left to hold a port or share a mapping.
+        let at_fault = template.files.copy(true)?;
+        match self.run_natively(&mut template, &resolved, None)? {
+            FaultedRunResult::Undecided => {
+                drop(template);
+                self.inject_in_fresh_run(request)
+            }
+            result => self.build_report(&resolved, result, template, &at_fault, ExecutionRoute::Plain),
+        }
+    }
+
+    pub fn inject_in_fresh_run(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.template = None;
+        let (mut run, resolved) = match self.advance_to_fault(request)? {
+            Ok(found) => found,
+            Err(missed) => return Ok(*missed),
+        };
+        let at_fault = run.files.copy(true)?;
+        let result = self.run_translated(&mut run, &resolved)?;
+        self.build_report(&resolved, result, run, &at_fault, ExecutionRoute::Plain)
+    }
+
+    /// Brings the pilot, or a new one, to a fault's moment and aims. If there is nothing to hit, gives the report.
+    pub fn advance_to_fault<'a>(
+        &mut self,
+        request: &'a InjectionRequest,
+    ) -> Result<Result<(ExactRun, ResolvedFault<'a>), Box<InjectionReport>>> {
+        let (context, translator) = (&self.context, &mut self.translators[request.model]);
+        let mut run =
+            match self.template.take().filter(|&(_, model, at)| model == request.model && at <= request.moment) {
+                Some((template, ..)) => template,
+                None => context.launcher.start(translator, None)?,
+            };
+        let missed =
+            |why: &str| context.blank_report(request, FaultLabel { fault: why.into(), ..FaultLabel::default() });
+        let until = if request.fault.is_some() {
+            StopCondition::instructions(request.moment)
+        } else {
+            StopCondition::site(request.moment)
+        };
+        if run.advance(translator, until)? != AdvanceOutcome::Reached {
+            return Ok(Err(missed("the run ended before the fault's moment").into()));
+        }
+        let (mappings, mut rng) =
+            (maps::read(run.tracee.pid())?, SeededRng::for_location(context.model_context.spec.seed, request.id));
+        let planned = match &context.models[request.model] {
+            FaultModel::Random(model) => model.choose_fault(
+                &TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base },
+                &mut rng,
+            )?,
+            _ => request.fault.clone(),
+        };
+        let (label, action) = planned.map(|planned| (planned.label, planned.action)).unzip();
+        let mut report =
+            label.map_or_else(|| missed("nothing to hit at this moment"), |label| context.blank_report(request, label));
+        report.row.instruction = Some(run.instructions());
+        report.frames = match report.row.call {
+            Some(_) => Backtracer::new(&context.model_context.objects).backtrace(&run.tracee)?,
+            None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
+        };
+        let Some(action) = action else {
+            self.template = Some((run, request.model, request.moment));
+            return Ok(Err(report.into()));
+        };
+        Ok(Ok((run, ResolvedFault { request, action, rng, mappings, report })))
+    }
+
+    fn inject_into_fork(&mut self, template: &mut ExactRun, resolved: &ResolvedFault) -> Result<InjectionReport> {
+        let mut run = template.fork()?;
+        let mut result = self.run_natively(&mut run, resolved, Some(template))?;
+        let route = match result {
+            FaultedRunResult::Converged | FaultedRunResult::Ended(..) if run.fast_forwarded => ExecutionRoute::Leapt,
+            FaultedRunResult::Converged => ExecutionRoute::Converged,
+            FaultedRunResult::Ended(_, None) => ExecutionRoute::Native,
+            FaultedRunResult::Ended(..) | FaultedRunResult::NotInjected => ExecutionRoute::Early,
+            FaultedRunResult::Undecided => {
+                drop(run);
+                run = template.fork()?;
+                result = self.run_translated(&mut run, resolved)?;
+                ExecutionRoute::Rerun
+            }
+        };
+        self.build_report(resolved, result, run, &template.files, route)
+    }
+
+    /// Has the fault strike as soon as the run goes on.
+    pub fn arm(&self, run: &mut ExactRun, ResolvedFault { request, action, rng, .. }: &ResolvedFault) -> Result<()> {
+        let spec = self.context.model_context.spec.clone();
+        let first = action.instantiate(&spec, self.budget.golden_instructions)?;
+        run.arm(match self.context.models[request.model].clone() {
+            FaultModel::Random(model) if !request.later_moments.is_empty() => Box::new(FaultSequence {
+                current: Some(first),
+                remaining_sites: request.later_moments.clone().into(),
+                model,
+                rng: rng.clone(),
+                spec,
+            }),
+            _ => first,
+        });
+        Ok(())
+    }
+
+    /// Starts the budget, and follows the fault for as long as it acts. Gives the run's fate if that settles it.
+    fn apply_fault(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<Option<FaultedRunResult>> {
+        self.arm(run, resolved)?;
+        self.budget.apply_to(run);
+        let (start, budget) = (run.instructions(), self.budget.instructions);
+        let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
+        let termination =
+            termination.or((run.instructions() >= budget).then_some(Termination::Hang(HangReason::Instructions)));
+        Ok(if run.effects.applied {
+            termination.map(|termination| FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
+        } else {
+            Some(FaultedRunResult::NotInjected)
+        })
+    }
+
+    fn run_translated(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<FaultedRunResult> {
+        let start = run.instructions();
+        if let Some(result) = self.apply_fault(run, resolved)? {
+            return Ok(result);
+        }
+        let termination =
+            run.finish_translated(&mut self.translators[resolved.request.model], self.budget.instructions)?;
+        Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
+    }
+
+    /// Takes a fork of `pilot`, whose fault is over and which has made no call, as far as the golden run can guide it.
+    fn try_fast_forward(
+        &mut self,
+        run: &mut ExactRun,
+        resolved: &ResolvedFault,
+        template: &mut ExactRun,
+        window: StopCondition,
+    ) -> Result<FastForwardResult> {
+        let (translator, index_state) =
+            (&mut self.translators[resolved.request.model], &mut self.checkpoint_indexes[resolved.request.model]);
+        let mut known = None;
+        if let CheckpointIndexState::Built(checkpoints, _) = index_state {
+            let now = checkpoints.segment_at(run.instructions());
+            known = run
+                .poked_words(template, &resolved.mappings)?
+                .filter(|words| checkpoints.first_segment_touching(now, words) != Some(now));
+        }
+        if known.is_none() {
+            if let AdvanceOutcome::Ended(termination) =
+                run.advance(translator, StopCondition { before_syscall: true, ..window })?
+            {
+                return Ok(FastForwardResult::Ended(termination));
+            }
+            let (mut twin, until) = (
+                template.fork()?,
+                StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) },
+            );
+            if twin.advance(translator, until)? == AdvanceOutcome::Reached {
+                known = run.memory_diff(&twin, |_| false)?;
+            }
+        }
+        match index_state {
+            _ if known.as_ref().is_some_and(Vec::is_empty) => return Ok(FastForwardResult::Converged),
+            CheckpointIndexState::Built(checkpoints, stats) => {
+                return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, known);
+            }
+            CheckpointIndexState::Deferred(wasted) => {
+                *wasted += self.budget.golden_instructions.saturating_sub(run.instructions())
+            }
+            CheckpointIndexState::Unavailable => {}
+        }
+        Ok(FastForwardResult::Diverged)
+    }
+
+    fn run_natively(
+        &mut self,
+        run: &mut ExactRun,
+        resolved: &ResolvedFault,
+        template: Option<&mut ExactRun>,
+    ) -> Result<FaultedRunResult> {
+        let start = run.instructions();
+        if let Some(result) = self.apply_fault(run, resolved)? {
+            return Ok(result);
+        }
+        // An instruction that faults is not counted, so a latency of the whole window needs one more.
+        let window = StopCondition::instructions(start + TRANSLATED_WINDOW + 1);
+        let arrival = match template {
+            Some(template) if run.has_made_no_syscall() && !run.has_armed_fault() => {
+                self.try_fast_forward(run, resolved, template, window)?
+            }
+            _ => FastForwardResult::Diverged,
+        };
+        let translator = &mut self.translators[resolved.request.model];
+        let progress = match arrival {
+            FastForwardResult::Converged => return Ok(FaultedRunResult::Converged),
+            FastForwardResult::Ended(termination) => AdvanceOutcome::Ended(termination),
+            FastForwardResult::Diverged => run.advance(translator, window)?,
+        };
+        if let AdvanceOutcome::Ended(termination) = progress {
+            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
+        }
+        if self.context.model_context.spec.full_latency {
+            let termination = run.finish_translated(translator, self.budget.instructions)?;
+            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
+        }
+        let Some(allowance) = self.budget.native_allowance(run.instructions()) else {
+            return Ok(FaultedRunResult::Ended(run.finish_natively(translator)?, None));
+        };
+        let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
+        run.tracee.watchdog.cpu_limit = Some(before + allowance.golden_termination);
+        let termination = run.finish_natively(translator)?;
+        let allowed = if termination == self.context.judge.golden_termination {
+            allowance.golden_termination
+        } else {
+            allowance.any_termination
+        };
+        let in_time = termination != Termination::Hang(HangReason::Time)
+            && process::cpu_time(pid).is_ok_and(|now| now - before <= allowed);
+        Ok(if in_time { FaultedRunResult::Ended(termination, None) } else { FaultedRunResult::Undecided })
+    }
+
+    fn build_report(
+        &self,
+        resolved: &ResolvedFault,
+        result: FaultedRunResult,
+        mut run: ExactRun,
+        at_fault: &RunFiles,
+        route: ExecutionRoute,
+    ) -> Result<InjectionReport> {
+        let (files, evidence, mut report) =
+            (run.files.clone(), std::mem::take(&mut run.effects), resolved.report.clone());
+        let denied = run.kernel.unsupported_feature;
+        drop(run);
+        report.row.fault += &evidence.description_suffix;
+        report.row.route = route;
+        match result {
+            FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = evidence.reached,
+            FaultedRunResult::Converged => {
+                (report.row.outcome, report.row.ending) =
+                    (InjectionOutcome::Correct, Some(self.context.judge.golden_termination.to_string()));
+            }
+            FaultedRunResult::Ended(termination, counted) => {
+                self.context.judge(&mut report, termination, &files, at_fault)?;
+                if let Some(what) = denied {
+                    report.row.ending = Some(format!("{termination}, after it was denied {what}"));
+                }
+                // Of an error that was reported on the way to the usual end, the moment is not known.
+                let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)
+                    && termination != self.context.judge.golden_termination;
+                let longest = if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
+                (report.instructions, report.row.latency) =
+                    (counted, counted.filter(|&count| count <= longest && has_stopped));
+            }
+        }
+        Ok(report)
+    }
+}

@@ -1,0 +1,151 @@
+//! The golden run: made natively for its results, and under the clock to count it and to see that it repeats.
+
+use super::budget::{HangBudget, NativeRunCost};
+use super::injector::ExactModeInjector;
+use crate::plan::{CampaignPlan, FaultPopulation};
+use crate::worker::context::WorkerContext;
+use crate::worker::first_run::FirstGoldenRun;
+use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, WorkerSetup};
+use crate::worker::{PreparedEngine, first_run};
+use anyhow::Result;
+use linux::process;
+use linux::status::ProcStatus;
+use models::{FaultModel, FaultModelContext, SyscallProfile};
+use sandbox::Sandbox;
+use std::time::{Duration, Instant};
+use tracer::kernel::GoldenAccessLog;
+use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination};
+use translator::{FaultSiteFilter, StopCondition, Translator};
+
+const TIME_SAMPLES: u64 = 16;
+
+pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known: Option<GoldenProfile>) -> Result<PreparedEngine> {
+    let (objects, created_names) = Default::default();
+    let model_context = FaultModelContext { spec: setup.spec.clone().into(), objects, timed: false, created_names };
+    let (mut launcher, mut writable, idle) =
+        (first_run::build_launcher(sandbox, setup)?, Vec::new(), &mut Translator::new(FaultSiteFilter::default())?);
+    let (first_run, (run, time)) =
+        first_run::discover_writable_paths(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
+            let mut run = launcher.start(idle, Some(GoldenAccessLog::default()))?;
+            run.tracee.watchdog.deadline = Instant::now().checked_add(setup.golden_timeout);
+            run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
+            let (termination, time) = finish_and_measure(&mut run, idle)?;
+            Ok((
+                FirstGoldenRun {
+                    termination,
+                    files: run.files.clone(),
+                    journal: run.access_log.take().unwrap_or_default(),
+                },
+                (run, time),
+            ))
+        })?;
+    let pid = run.tracee.pid();
+    let (native, status) =
+        (NativeRunCost { cpu_time: process::cpu_time(pid)?, stops: run.stops }, ProcStatus::for_pid(pid)?);
+    let written = ProcStatus::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
+    drop(run);
+    let limits = first_run.derive_limits(written + status.size_in_bytes("VmHWM")?, status.size_in_bytes("VmPeak")?)?;
+    let conditions = GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, timed: None };
+    let context = WorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
+    let new_translator = if setup.spec.single_step { Translator::single_stepping } else { Translator::new };
+    let mut translators = context
+        .models
+        .iter()
+        .map(|model| new_translator(model.sites(&context.model_context)))
+        .collect::<Result<Vec<_>>>()?;
+    let (golden, plan) = match known {
+        Some(golden) => (context.adopt_profile(golden)?, CampaignPlan::default()),
+        None => {
+            let (mut golden, plan) =
+                profile_golden_run(&context, &mut translators, &first_run.journal, native.cpu_time)?;
+            golden.cost.time = min_native_time(&context.launcher, idle, time, setup.golden_timeout)?;
+            golden.cost.memory = status.size_in_bytes("VmHWM")?.saturating_sub(status.size_in_bytes("RssFile")?);
+            (golden, plan)
+        }
+    };
+    let budget = HangBudget::new(&golden, &native, setup.spec.timeout);
+    let mut injector = ExactModeInjector::new(context, translators, budget, golden.is_deterministic, setup.workers)?;
+    injector.binds_address = first_run.journal.needs_network;
+    Ok((Box::new(injector), golden, plan))
+}
+
+/// With the processor time that it took, less that of setting up the sandbox.
+fn finish_and_measure(run: &mut ExactRun, translator: &mut Translator) -> Result<(Termination, Duration)> {
+    let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
+    Ok((run.finish_natively(translator)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
+}
+
+/// A short run is timed a few times more, since one disturbance would outweigh it.
+fn min_native_time(
+    launcher: &ProgramLauncher,
+    translator: &mut Translator,
+    first: Duration,
+    limit: Duration,
+) -> Result<Duration> {
+    let repeats = (Duration::from_millis(30).div_duration_f64(first) as u32).min(5);
+    (0..repeats).try_fold(first, |best, _| {
+        let mut run = launcher.start(translator, None)?;
+        run.tracee.watchdog.deadline = Instant::now().checked_add(limit);
+        finish_and_measure(&mut run, translator).map(|(_, time)| best.min(time))
+    })
+}
+
+/// A run for each model, and one more that knows its length and times its parts.
+fn profile_golden_run(
+    context: &WorkerContext,
+    translators: &mut [Translator],
+    journal: &GoldenAccessLog,
+    native_time: Duration,
+) -> Result<(GoldenProfile, CampaignPlan)> {
+    let (mut golden, mut populations) = (context.begin_profile(journal)?, Vec::new());
+    let start = |translator: &mut Translator| {
+        let mut run = context.launcher.start(translator, Some(GoldenAccessLog::default()))?;
+        run.tracee.watchdog.cpu_limit = Some(context.golden_timeout + 100 * native_time);
+        Ok::<_, anyhow::Error>(run)
+    };
+    let confirm = |golden: &mut GoldenProfile, run: &ExactRun, termination| {
+        golden.is_deterministic &=
+            golden.instructions.replace(run.instructions()).is_none_or(|other| other == run.instructions());
+        context.confirm_repeatable(golden, termination, &run.files)
+    };
+    for (model, translator) in context.models.iter().zip(&mut *translators) {
+        let mut run = start(translator)?;
+        let (population, termination) = match model {
+            FaultModel::Random(_) => {
+                let termination = run.finish_translated(translator, u64::MAX)?;
+                if !context.model_context.spec.scope.is_empty() {
+                    golden.cost.run_length = golden.cost.run_length.max(Some(run.translator_state.count.sites));
+                }
+                (FaultPopulation::Sites(run.translator_state.count.sites), termination)
+            }
+            FaultModel::SystemCalls(model) => {
+                let mut syscall_profile = SyscallProfile::new(&context.model_context)?;
+                let termination = syscall_profile.record_run(&mut run, translator)?;
+                (golden.add_listing(syscall_profile.list_faults(model)), termination)
+            }
+            FaultModel::ResourceLimits => anyhow::bail!("a shortage needs timed mode"),
+            FaultModel::Enumerated(model) => {
+                let (listing, termination) = model.list_faults(&mut run, translator, &journal.objects)?;
+                (golden.add_listing(listing), termination)
+            }
+        };
+        confirm(&mut golden, &run, termination)?;
+        populations.push(population);
+    }
+    let (plan, mut run) = (context.build_plan(populations)?, start(&mut translators[0])?);
+    let step = golden.instructions.unwrap_or(0) / TIME_SAMPLES;
+    let mut stops = (1..TIME_SAMPLES).map(|index| StopCondition::instructions(step * index));
+    let termination = loop {
+        let progress = run.advance(&mut translators[0], stops.next().unwrap_or(StopCondition::END))?;
+        golden.time_samples.push(process::cpu_time(run.tracee.pid()).unwrap_or_default());
+        if let AdvanceOutcome::Ended(termination) = progress {
+            break termination;
+        }
+    };
+    confirm(&mut golden, &run, termination)?;
+    golden.cost.run_length = golden.cost.run_length.or(golden.instructions);
+    if !golden.is_deterministic {
+        golden.notes.push("The golden run's instructions differ from one time to the next, so rows may too.".into());
+    }
+    Ok((golden, plan))
+}

@@ -1,0 +1,239 @@
+//! How a fault spread: the first store and the first branch in which a faulted run differs from a golden one.
+//!
+//! Two runs go side by side, an instruction at a time. That is slow, so past the start they are only compared now and
+//! then, and run again over ever shorter stretches until the difference is near.
+
+use super::injector::ExactModeInjector;
+use crate::plan::InjectionRequest;
+use crate::worker::protocol::RunDivergence;
+use anyhow::{Result, anyhow};
+use linux::maps;
+use tracer::backtrace::CodeLocation;
+use tracer::run::{AdvanceOutcome, ExactRun};
+use translator::{DecodedInstruction, StopCondition, Translator};
+
+/// The instructions after the fault that are all looked at, and those of any later stretch.
+const FIRST_STEP_WINDOW: u64 = 10_000;
+const STEP_WINDOW: u64 = 1000;
+/// Into how many parts a stretch is cut that is too long for that.
+const SEARCH_SUBDIVISIONS: u64 = 32;
+/// As much of one store as is compared.
+const MAX_STORE_SIZE: u64 = 1 << 20;
+
+/// One instruction that has been executed.
+struct SteppedInstruction {
+    number: u64,
+    address: u64,
+    instruction: DecodedInstruction,
+    /// Where it stored, and what.
+    store: Option<(u64, Vec<u8>)>,
+}
+
+struct LockstepRun {
+    run: ExactRun,
+    has_ended: bool,
+}
+
+struct DivergenceSearch<'a> {
+    injector: &'a mut ExactModeInjector,
+    request: &'a InjectionRequest,
+    /// The faulted run, then the golden one.
+    runs: [LockstepRun; 2],
+    start: u64,
+    store: Option<RunDivergence>,
+    branch: Option<RunDivergence>,
+}
+
+pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<Vec<RunDivergence>> {
+    injector.translators[request.model].enable_path_hash();
+    let sides = start_run_pair(injector, request)?;
+    let (start, end) = (sides[0].run.instructions(), injector.budget.golden_instructions + 1);
+    let mut search = DivergenceSearch { injector, request, runs: sides, start, store: None, branch: None };
+    let mut watches_memory = true;
+    search.step_in_lockstep(start + FIRST_STEP_WINDOW)?;
+    while search.branch.is_none() && !search.runs.iter().any(|side| side.has_ended) {
+        let Some(until) = search.narrow(end, watches_memory && search.store.is_none())? else { break };
+        search.step_in_lockstep(until)?;
+        if search.store.is_none() && search.branch.is_none() && !std::mem::take(&mut watches_memory) {
+            break;
+        }
+    }
+    let mut found: Vec<_> = [search.store, search.branch].into_iter().flatten().collect();
+    found.sort_by_key(|divergence| divergence.instructions_after);
+    Ok(found)
+}
+
+/// At the fault's moment.
+fn start_run_pair(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<[LockstepRun; 2]> {
+    let mut approach = || injector.advance_to_fault(request)?.map_err(|missed| anyhow!(missed.row.fault));
+    let ((mut faulted, resolved), (golden, _)) = (approach()?, approach()?);
+    injector.arm(&mut faulted, &resolved)?;
+    injector.budget.apply_to(&mut faulted);
+    Ok([faulted, golden].map(|run| LockstepRun { run, has_ended: false }))
+}
+
+impl LockstepRun {
+    fn advance(&mut self, translator: &mut Translator, instructions: u64) -> Result<()> {
+        self.has_ended = self.has_ended
+            || self.run.advance(translator, StopCondition::instructions(instructions))? != AdvanceOutcome::Reached;
+        Ok(())
+    }
+
+    fn step(&mut self, translator: &mut Translator) -> Result<Option<SteppedInstruction>> {
+        if self.has_ended {
+            return Ok(None);
+        }
+        let (number, before, instruction) =
+            (self.run.instructions(), self.run.tracee.registers, DecodedInstruction::decode_next(&self.run.tracee)?);
+        self.advance(translator, number + 1)?;
+        let written = instruction.transfers(before).into_iter().find(|transfer| transfer.writes && !self.has_ended);
+        let store = written.and_then(|transfer| {
+            let moved = self.run.tracee.registers.rdi.wrapping_sub(before.rdi);
+            let size = Some(moved)
+                .filter(|&moved| instruction.has_rep_prefix() && moved as i64 > 0)
+                .unwrap_or(transfer.size as u64);
+            let mut bytes = vec![0; size.min(MAX_STORE_SIZE) as usize];
+            self.run.tracee.read(transfer.address, &mut bytes).ok().map(|()| (transfer.address, bytes))
+        });
+        Ok(Some(SteppedInstruction { number, address: before.rip, instruction, store }))
+    }
+
+    fn next_store(&mut self, translator: &mut Translator, until: u64) -> Result<Option<SteppedInstruction>> {
+        while let Some(step) = self.step(translator)?.filter(|step| step.number < until) {
+            if step.store.is_some() {
+                return Ok(Some(step));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// As the number that its first bytes from `offset` are.
+fn format_value(bytes: &[u8], offset: usize) -> String {
+    let number = bytes[offset..].iter().take(8).rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
+    format!("{number:#x}")
+}
+
+fn describe_store(step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Option<String> {
+    let (address, bytes) = step.store.as_ref()?;
+    let what = match golden.filter(|golden| golden.address == step.address).and_then(|golden| golden.store.as_ref()) {
+        Some((right, _)) if right != address => format!("writes to {address:#x}, not {right:#x}"),
+        Some((_, right)) => match bytes.iter().zip(right).position(|(one, other)| one != other).map(|byte| byte & !7) {
+            Some(offset) => format!(
+                "writes {} to {:#x}, not {}",
+                format_value(bytes, offset),
+                address + offset as u64,
+                format_value(right, offset)
+            ),
+            None if bytes.len() == right.len() => return None,
+            None => format!("writes {} bytes to {address:#x}, not {}", bytes.len(), right.len()),
+        },
+        None => format!("writes {} to {address:#x}, which the golden run does not", format_value(bytes, 0)),
+    };
+    Some(format!("`{}` {what}", step.instruction))
+}
+
+impl DivergenceSearch<'_> {
+    fn divergence(&self, kind: &str, number: u64, address: u64, what: String) -> Result<RunDivergence> {
+        // The faulted run may be gone.
+        let frame = CodeLocation::resolve(
+            address,
+            &maps::read(self.runs[1].run.tracee.pid())?,
+            &self.injector.context.model_context.objects,
+        );
+        Ok(RunDivergence { kind: kind.into(), instructions_after: number - self.start, frame, description: what })
+    }
+
+    fn record_store(&mut self, step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Result<()> {
+        if let Some(what) = describe_store(step, golden).filter(|_| self.store.is_none()) {
+            self.store = Some(self.divergence("store", step.number, step.address, what)?);
+        }
+        Ok(())
+    }
+
+    /// Compares each instruction up to `until`.
+    fn step_in_lockstep(&mut self, until: u64) -> Result<()> {
+        let model = self.request.model;
+        let now = self.runs[0].run.instructions();
+        self.runs[0].advance(&mut self.injector.translators[model], now)?;
+        let mut last: Option<SteppedInstruction> = None;
+        while self.runs[0].run.instructions() <= until && !self.runs.iter().any(|side| side.has_ended) {
+            let [here, right] = [0, 1].map(|side| self.runs[side].run.tracee.registers.rip);
+            if here != right {
+                let (number, address, who) = match last {
+                    Some(step) => (step.number, step.address, format!("`{}`", step.instruction)),
+                    None => (now, right, "the run".into()),
+                };
+                self.branch = Some(self.divergence(
+                    "branch",
+                    number,
+                    address,
+                    format!("{who} goes to {here:#x}, not {right:#x}"),
+                )?);
+                return self.compare_stores();
+            }
+            let translator = &mut self.injector.translators[model];
+            let golden = self.runs[1].step(translator)?;
+            last = self.runs[0].step(translator)?;
+            last.as_ref().map_or(Ok(()), |step| self.record_store(step, golden.as_ref()))?;
+        }
+        Ok(())
+    }
+
+    /// On different paths, the two can only be compared store by store.
+    fn compare_stores(&mut self) -> Result<()> {
+        let until = self.runs[0].run.instructions() + FIRST_STEP_WINDOW;
+        while self.store.is_none() {
+            let translator = &mut self.injector.translators[self.request.model];
+            let Some(step) = self.runs[0].next_store(translator, until)? else { break };
+            let golden = self.runs[1].next_store(translator, until)?;
+            self.record_store(&step, golden.as_ref())?;
+        }
+        Ok(())
+    }
+
+    fn advance_both(&mut self, instructions: u64) -> Result<()> {
+        self.runs
+            .iter_mut()
+            .try_for_each(|side| side.advance(&mut self.injector.translators[self.request.model], instructions))
+    }
+
+    fn runs_differ(&self, in_memory: bool) -> Result<bool> {
+        let [faulted, golden] = &self.runs;
+        let place = |side: &LockstepRun| {
+            (
+                side.has_ended,
+                side.run.instructions(),
+                side.run.tracee.registers.rip,
+                side.run.translator_state.path_hash,
+            )
+        };
+        let (one, other) = (&faulted.run, &golden.run);
+        Ok(place(faulted) != place(golden)
+            || (in_memory
+                && !one
+                    .has_same_memory_as(other, &maps::read(other.tracee.pid())?, &one.effects.modified_ranges)
+                    .unwrap_or(false)))
+    }
+
+    /// Brings the two to shortly before they next differ, and says by when they will. `None` if they never do.
+    fn narrow(&mut self, mut end: u64, in_memory: bool) -> Result<Option<u64>> {
+        let mut same = self.runs[0].run.instructions();
+        while end.saturating_sub(same) > STEP_WINDOW {
+            self.runs.iter_mut().for_each(|side| side.run.translator_state.path_hash = 0);
+            let part = (end - same).div_ceil(SEARCH_SUBDIVISIONS);
+            end = loop {
+                self.advance_both(same + part)?;
+                if self.runs_differ(in_memory)? {
+                    break same + part;
+                } else if self.runs[1].has_ended {
+                    return Ok(None);
+                }
+                same += part;
+            };
+            self.runs = start_run_pair(self.injector, self.request)?;
+            self.advance_both(same)?;
+        }
+        Ok(Some(end))
+    }
+}

@@ -1,0 +1,118 @@
+//! Passes of branches by which a run that has strayed can tell where in the golden run it is.
+//!
+//! A rare branch stops a run each time. A common one stops it on the few passes that a hash of the registers picks, and
+//! these are the same passes in any run that has found back to the golden registers.
+
+use anyhow::Result;
+use linux::tracee::Registers;
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use tracer::run::{AdvanceOutcome, ExactRun};
+use translator::{DecodedInstruction, StopCondition, SyncPoint, Translator};
+
+/// Each stop takes time, so a landmark should make at most so many in any stretch.
+const MAX_STOPS_PER_SEGMENT: u64 = 16;
+/// A stretch with fewer gets a common branch too.
+const MIN_STOPS_PER_SEGMENT: u64 = 2;
+/// Registers that seldom change can be picked on every pass. A landmark is given up after so many.
+const MAX_VISITS: usize = 2048;
+
+/// The address of each branch of one stretch, and how often it was passed.
+pub type BranchCounts = Vec<(u64, u64)>;
+
+#[derive(Default)]
+pub struct SyncPointIndex(FxHashMap<u64, SyncPointVisits>);
+
+struct SyncPointVisits {
+    is_common: bool,
+    /// The golden run's, in order, with the instructions before each.
+    visits: Vec<(u64, Registers)>,
+}
+
+/// The rarest branches that leave no stretch without its stops.
+pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
+    let mut passes = FxHashMap::<u64, (u64, u64)>::default();
+    for &(branch, count) in segments.iter().flatten() {
+        let (total, max) = passes.entry(branch).or_default();
+        (*total, *max) = (*total + count, count.max(*max));
+    }
+    let rarity = |branch| match passes[&branch].1 {
+        ..=MAX_STOPS_PER_SEGMENT => 0,
+        max => max.ilog2() as u8 - 2,
+    };
+    let mut chosen = Vec::new();
+    for branches in segments {
+        let rare = branches.iter().map(|&(branch, _)| branch).filter(|&branch| rarity(branch) == 0);
+        if !rare.clone().any(|branch| chosen.contains(&branch)) {
+            chosen.extend(rare.min_by_key(|branch| passes[branch].0));
+        }
+    }
+    for branches in segments {
+        let stops = |&(branch, count): &(u64, u64)| count >> rarity(branch);
+        let (taken, free): (Vec<_>, Vec<_>) = branches.iter().copied().partition(|(branch, _)| chosen.contains(branch));
+        if taken.iter().map(stops).sum::<u64>() < MIN_STOPS_PER_SEGMENT {
+            let best =
+                free.into_iter().max_by_key(|it| (stops(it).min(MIN_STOPS_PER_SEGMENT), Reverse(passes[&it.0].0)));
+            chosen.extend(best.filter(|it| stops(it) > 0).map(|(branch, _)| branch));
+        }
+    }
+    chosen.into_iter().map(|branch| SyncPoint { branch, sampling_bits: rarity(branch).min(32) }).collect()
+}
+
+impl SyncPointIndex {
+    /// Follows a golden run to its end.
+    pub fn record(run: &mut ExactRun, translator: &mut Translator, mut chosen: Vec<SyncPoint>) -> Result<Self> {
+        let unpassed =
+            |it: &SyncPoint| (it.branch, SyncPointVisits { is_common: it.sampling_bits > 0, visits: Vec::new() });
+        let mut sync_points = Self(chosen.iter().map(unpassed).collect());
+        translator.set_sync_points(chosen.clone());
+        while run.advance(
+            translator,
+            StopCondition { before_syscall: true, before_sync_point: true, ..StopCondition::END },
+        )? == AdvanceOutcome::BeforeSyscall
+        {
+            let registers = run.tracee.registers;
+            if !DecodedInstruction::decode_next(&run.tracee)?.is_system_call()
+                && let Some(passes) = sync_points.0.get_mut(&registers.rip)
+            {
+                passes.visits.push((run.instructions(), registers));
+                if passes.visits.len() > MAX_VISITS {
+                    sync_points.0.remove(&registers.rip);
+                    chosen.retain(|sync_point| sync_point.branch != registers.rip);
+                    translator.set_sync_points(chosen.clone());
+                }
+            }
+            if run.step_over(translator)? != AdvanceOutcome::Reached {
+                break;
+            }
+        }
+        Ok(sync_points)
+    }
+
+    /// The golden pass that is most like one with these registers, within `reach` of the instruction `expected`.
+    pub fn locate(&self, mut registers: Registers, expected: u64, reach: u64) -> Option<u64> {
+        let passes = self.0.get(&registers.rip)?;
+        let near = passes.visits.iter().copied().filter(|(at, _)| at.abs_diff(expected) <= reach);
+        let rank = |(at, mut golden): (u64, Registers)| {
+            let unlike = (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
+            (unlike, at.abs_diff(expected), at)
+        };
+        // With other registers, it is most likely a pass that did not stop the golden run.
+        near.map(rank).min().filter(|&(unlike, ..)| unlike == 0 || !passes.is_common).map(|(.., at)| at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_common_branch_is_a_landmark_only_where_rare_ones_make_too_few_stops() {
+        let chosen =
+            |segments: &[BranchCounts]| Vec::from_iter(choose(segments).iter().map(|it| (it.branch, it.sampling_bits)));
+        let mut segments = vec![vec![(1, 900), (2, 3), (3, 2)], vec![(1, 1), (2, 3), (3, 5)], vec![(1, 1), (4, 9)]];
+        assert_eq!(chosen(&segments), [(2, 0), (4, 0)]);
+        segments.push(vec![(1, 800), (5, 90_000)]);
+        assert_eq!(chosen(&segments), [(2, 0), (4, 0), (1, 7)]);
+    }
+}

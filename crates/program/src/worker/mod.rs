@@ -1,0 +1,100 @@
+//! A worker: one process in a sandbox of its own, on one core, that injects the faults which it is sent.
+
+mod context;
+mod exact;
+mod first_run;
+mod probe;
+pub mod protocol;
+mod timed;
+
+use crate::plan::{CampaignPlan, InjectionRequest};
+use anyhow::{Context, Result, bail};
+use first_run::NeedsTimedMode;
+use linux::process;
+use protocol::{GoldenProfile, InjectionReport, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup};
+use sandbox::cgroup::Cgroup;
+use sandbox::{HostEnvironment, Sandbox};
+use std::io;
+use std::os::fd::AsFd;
+
+/// The argument with which the program starts itself as a worker.
+pub const WORKER_COMMAND: &str = "worker";
+
+/// One of the two modes.
+trait InjectionEngine {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
+    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
+    fn debug(&mut self, request: &InjectionRequest) -> Result<()>;
+}
+
+type PreparedEngine = (Box<dyn InjectionEngine>, GoldenProfile, CampaignPlan);
+
+/// The whole life of a worker. Returns its exit status.
+pub fn serve() -> Result<i32> {
+    let mut channel = JsonLinesChannel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+    let mut first = channel.receive()?;
+    // Inside, the real files are read-only.
+    let mut cgroup = match &first {
+        Some(WorkerRequest::Prepare { setup, .. }) if !setup.cgroups.is_empty() => Some(Cgroup::open(&setup.cgroups)?),
+        _ => None,
+    };
+    Ok(sandbox::enter_or_landlock(|host| {
+        let Err(error) = host.and_then(|host| serve_requests(host, cgroup.take(), first.take(), &mut channel)) else {
+            return 0;
+        };
+        // If this fails too, the coordinator has gone.
+        let _ = channel.send(&WorkerReply::Failed(format!("{error:#}")));
+        2
+    }))
+}
+
+fn prepare(
+    sandbox: Sandbox,
+    cgroup: Option<Cgroup>,
+    mut setup: WorkerSetup,
+    known: Option<GoldenProfile>,
+) -> Result<PreparedEngine> {
+    setup.conditions = known.as_ref().map(|golden| golden.conditions.clone()).or(setup.conditions);
+    let reason = match setup.conditions.as_ref().and_then(|conditions| conditions.timed.as_ref()) {
+        Some(timed) => timed.reason.clone(),
+        None if setup.spec.has_model(models::FaultModelName::Resource) => "limits need native runs".into(),
+        None if setup.spec.timed => "--timed asks for it".into(),
+        None if let Some(obstacle) = probe::exact_mode_obstacle() => obstacle,
+        None => match exact::prepare(sandbox.clone(), &setup, known.clone()) {
+            Err(error) if setup.conditions.is_none() => error.downcast::<NeedsTimedMode>()?.to_string(),
+            ready => return ready,
+        },
+    };
+    timed::prepare(sandbox, cgroup, &setup, known, reason)
+}
+
+fn serve_requests(
+    host: HostEnvironment,
+    cgroup: Option<Cgroup>,
+    first: Option<WorkerRequest>,
+    channel: &mut JsonLinesChannel,
+) -> Result<()> {
+    let sandbox = Sandbox::new(host)?;
+    let mut engine = match first {
+        Some(WorkerRequest::Prepare { setup, golden, core }) => {
+            process::pin_to_core(core)?;
+            let (engine, golden, plan) = prepare(sandbox, cgroup, *setup, golden.map(|golden| *golden))?;
+            channel.send(&WorkerReply::Prepared((golden, plan).into()))?;
+            engine
+        }
+        Some(WorkerRequest::Probe) => return channel.send(&WorkerReply::Probed(probe::probe(sandbox)?)),
+        _ => return Ok(()),
+    };
+    while let Some(request) = channel.receive()? {
+        let reply = match request {
+            WorkerRequest::Inject(order) => {
+                WorkerReply::Injected(engine.inject(&order).with_context(|| format!("fault {}", order.id))?.into())
+            }
+            WorkerRequest::Replay(order) => WorkerReply::Injected(engine.replay(&order)?.into()),
+            WorkerRequest::Debug(order) => engine.debug(&order).map(|()| WorkerReply::Done)?,
+            WorkerRequest::Prepare { .. } | WorkerRequest::Probe => bail!("the worker is prepared already"),
+        };
+        channel.send(&reply)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Tries what this machine allows a campaign, for `doctor`.
+
+use super::first_run;
+use anyhow::{Result, ensure};
+use linux::privileges;
+use sandbox::Sandbox;
+use std::path::Path;
+use std::time::Duration;
+use tracer::SerializableOsString;
+use tracer::kernel::VirtualWallClock;
+use tracer::run::{AdvanceOutcome, ProgramLauncher, Termination};
+use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
+use translator::{FaultSiteFilter, StopCondition, Translator};
+
+/// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
+pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
+    let fenced = sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
+    if fenced.is_none() {
+        sandbox.make_writable(Path::new("/tmp"))?;
+    }
+    let script = if fenced.is_none() { "echo > faultload-probe" } else { "! command echo > faultload-probe" };
+    let launcher = ProgramLauncher {
+        sandbox,
+        program: "/bin/sh".into(),
+        arguments: ["sh", "-c", script].map(SerializableOsString::new).into(),
+        environment: Vec::new(),
+        directory: "/tmp".into(),
+        stdin: None,
+        cpuid: Default::default(),
+        limits: first_run::initial_limits()?,
+        started: ProgramLauncher::wait_for_mtime_boundary()?,
+    };
+    let exact_mode_note = exact_mode_obstacle().map(|why| format!("every campaign is in timed mode, as {why}"));
+    let termination = if exact_mode_note.is_some() {
+        let allowance = ResourceBudget::from_golden(&ResourceUsage::default(), Duration::from_secs(10));
+        AdvanceOutcome::Ended(
+            TimedRun::start(&launcher, VirtualWallClock::Frozen, None, &())?.finish(&allowance, &mut ())?,
+        )
+    } else {
+        let translator = &mut Translator::new(FaultSiteFilter::default())?;
+        let mut template = launcher.start(translator, None)?;
+        template.fork()?.advance(translator, StopCondition::END)?
+    };
+    ensure!(
+        termination == AdvanceOutcome::Ended(Termination::Exit(0)),
+        "a trial run in the sandbox went wrong: {termination:?}"
+    );
+    Ok(fenced.into_iter().chain(exact_mode_note).collect())
+}
+
+/// Why no program can run in exact mode here, if that is so.
+pub fn exact_mode_obstacle() -> Option<String> {
+    privileges::blocked_tracer_syscall().map(|call| format!("the system call {call} is forbidden here"))
+}

@@ -1,0 +1,149 @@
+//! The golden run in timed mode, made several times to see that its results repeat.
+
+use super::schedule::TIME_SLOTS;
+use super::{TimedModeInjector, date_mode};
+use crate::plan::{CampaignPlan, FaultPopulation};
+use crate::worker::context::WorkerContext;
+use crate::worker::first_run::FirstGoldenRun;
+use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, TimedModeSettings, WorkerSetup};
+use crate::worker::{PreparedEngine, first_run};
+use anyhow::{Result, bail};
+use linux::process;
+use models::{
+    CampaignSpec, FaultModel, FaultModelContext, FaultModelName, FaultPersistence, OutputComparisonOptions,
+    SyscallProfile,
+};
+use sandbox::Sandbox;
+use std::rc::Rc;
+use std::time::Duration;
+use tracer::kernel::GoldenAccessLog;
+use tracer::run::ProgramLauncher;
+use tracer::timed::{InjectionHook, ResourceBudget, ResourceUsage, TimedRun};
+
+/// Besides the first, and those that list calls.
+const GOLDEN_REPEATS: usize = 3;
+const MAX_THREADS: usize = 4096;
+
+fn validate_options(spec: &CampaignSpec, reason: &str) -> Result<()> {
+    use FaultModelName::*;
+    let has_bits = [Reg, Mem, Code].into_iter().any(|model| spec.has_model(model));
+    let what = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
+        Some(List) => "--faults".into(),
+        Some(model) => format!("--model {}", model.name()),
+        None if spec.full_latency => "--full-latency".into(),
+        None if spec.bits.per_run > 1 => "--per-run".into(),
+        None if has_bits && spec.persistence.is_some_and(|how| how != FaultPersistence::Transient) => {
+            "--persistence".into()
+        }
+        None => return Ok(()),
+    };
+    if let Some(obstacle) = crate::worker::probe::exact_mode_obstacle() {
+        bail!("{what} needs the instruction clock, but {obstacle}; {}", sandbox::suggested_fix());
+    }
+    bail!(
+        "{what} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
+         or use single reg, mem, code, syscall or param faults"
+    )
+}
+
+fn run_golden(
+    launcher: &ProgramLauncher,
+    date_moves: bool,
+    time: Duration,
+    hook: &mut dyn InjectionHook,
+) -> Result<(FirstGoldenRun, ResourceUsage)> {
+    let resident = process::total_memory()? / 2;
+    let allowance =
+        ResourceBudget { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident };
+    let mut timed_run = TimedRun::start(launcher, date_mode(date_moves), Some(GoldenAccessLog::default()), hook)?;
+    let termination = timed_run.finish(&allowance, hook)?;
+    Ok((
+        FirstGoldenRun {
+            termination,
+            files: timed_run.files.clone(),
+            journal: timed_run.access_log.take().unwrap_or_default(),
+        },
+        timed_run.usage,
+    ))
+}
+
+pub fn prepare(
+    sandbox: Sandbox,
+    cgroup: Option<sandbox::cgroup::Cgroup>,
+    setup: &WorkerSetup,
+    known: Option<GoldenProfile>,
+    reason: String,
+) -> Result<PreparedEngine> {
+    validate_options(&setup.spec, &reason)?;
+    let (mut launcher, mut writable, time_limit) =
+        (first_run::build_launcher(sandbox, setup)?, Vec::new(), setup.golden_timeout);
+    let settled = setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
+    let mut date_moves = settled.unwrap_or(true);
+    let (mut first_run, mut usage) =
+        first_run::discover_writable_paths(&mut launcher, &mut writable, time_limit, |launcher| {
+            run_golden(launcher, date_moves, time_limit, &mut ())
+        })?;
+    if settled.is_none() {
+        // A date that stands still repeats best, but a program may wait for it to pass, or divide by how much has.
+        let still =
+            run_golden(&launcher, false, ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time, &mut ())?;
+        date_moves = still.0.termination != first_run.termination;
+        (first_run, usage) = if date_moves { (first_run, usage) } else { still };
+    }
+    let limits = first_run.derive_limits(usage.peak_file_bytes + usage.peak_resident, usage.peak_address_space)?;
+    let timed = Some(TimedModeSettings { reason: reason.clone(), date_moves });
+    let conditions = GoldenRunConditions { cpuid: Default::default(), limits, writable, timed };
+    let created_names =
+        Rc::new(first_run.journal.modified.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
+    let model_context =
+        FaultModelContext { spec: setup.spec.clone().into(), objects: Default::default(), timed: true, created_names };
+    let context = WorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
+    let mut injector = TimedModeInjector { context, golden_usage: usage, traced_usage: usage, date_moves, cgroup };
+    let (golden, plan) = match known {
+        Some(golden) => (injector.context.adopt_profile(golden)?, CampaignPlan::default()),
+        None => injector.profile_golden_run(&first_run.journal, &reason)?,
+    };
+    injector.golden_usage.wall_time = golden.time_samples.first().copied().unwrap_or(usage.wall_time);
+    injector.traced_usage.wall_time = golden.time_samples.last().copied().unwrap_or(usage.wall_time);
+    Ok((Box::new(injector), golden, plan))
+}
+
+impl TimedModeInjector {
+    fn profile_golden_run(&self, journal: &GoldenAccessLog, reason: &str) -> Result<(GoldenProfile, CampaignPlan)> {
+        let context = &self.context;
+        let (mut golden, mut populations, mut traced) = (context.begin_profile(journal)?, Vec::new(), Duration::ZERO);
+        let repeat = |golden: &mut GoldenProfile, hook: &mut dyn InjectionHook| {
+            let (again, usage) = run_golden(&context.launcher, self.date_moves, 2 * context.golden_timeout, hook)?;
+            context.confirm_repeatable(golden, again.termination, &again.files).map(|()| usage.wall_time)
+        };
+        for model in &context.models {
+            populations.push(match model {
+                FaultModel::SystemCalls(model) => {
+                    let mut syscall_profile = SyscallProfile::new(&context.model_context)?;
+                    traced = traced.max(repeat(&mut golden, &mut syscall_profile)?);
+                    golden.add_listing(syscall_profile.list_faults(model))
+                }
+                FaultModel::ResourceLimits => {
+                    // The golden run must be known to repeat, or any level would seem to fail.
+                    repeat(&mut golden, &mut ())?;
+                    FaultPopulation::List(self.list_resource_limits()?)
+                }
+                _ => FaultPopulation::Sites(TIME_SLOTS),
+            });
+        }
+        let plan = context.build_plan(populations)?;
+        let mut times = (0..GOLDEN_REPEATS).map(|_| repeat(&mut golden, &mut ())).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        (golden.cost.time, golden.cost.memory) = (times[0], self.golden_usage.peak_resident);
+        (golden.time_samples, golden.is_deterministic) =
+            (vec![times[GOLDEN_REPEATS / 2], traced.max(times[GOLDEN_REPEATS / 2])], false);
+        // What the user has left out of the results may differ the next time, even if it has not so far.
+        golden.digest =
+            golden.digest.filter(|_| context.model_context.spec.comparison == OutputComparisonOptions::default());
+        let moving =
+            if self.date_moves { " The date moves on from the same start, as the program needs it to." } else { "" };
+        let note = format!("Timed mode, because {reason}: the same seed does not give the same rows.{moving}");
+        golden.notes.insert(0, note);
+        Ok((golden, plan))
+    }
+}

@@ -1,0 +1,172 @@
+//! Runs of the program that are short of a resource.
+
+use super::{TimedModeInjector, date_mode};
+use crate::plan::InjectionRequest;
+use crate::worker::protocol::InjectionReport;
+use anyhow::{Context, Result};
+use libc::*;
+use linux::privileges::lower_hard_limit;
+use linux::process::Pid;
+use linux::tracee::Tracee;
+use models::{ListedFault, ResourceLimitFault, ResourceLimitKind};
+use results::{ExecutionRoute, InjectionOutcome};
+use sandbox::cgroup::{Cgroup, CgroupController};
+use std::time::{Duration, UNIX_EPOCH};
+use tracer::kernel::{SyscallOverride, changes_files, proc_fd_link};
+use tracer::run::RunFiles;
+use tracer::timed::{InjectionHook, ResourceBudget, TimedRun, TracedProcess};
+
+/// The processor is not cut so far that a run takes longer than about this.
+const MAX_THROTTLED_RUN_TIME: Duration = Duration::from_secs(5);
+const WRITE_SYSCALLS: [i64; 9] = [
+    SYS_write,
+    SYS_pwrite64,
+    SYS_writev,
+    SYS_pwritev,
+    SYS_pwritev2,
+    SYS_sendfile,
+    SYS_splice,
+    SYS_copy_file_range,
+    SYS_fallocate,
+];
+
+fn may_grow_files(tracee: &Tracee) -> bool {
+    let (call, arguments) = (tracee.registers.syscall_number(), tracee.registers.syscall_arguments());
+    // A write to a pipe may wait for long, and takes no room.
+    let descriptor = arguments[if [SYS_splice, SYS_copy_file_range].contains(&call) { 2 } else { 0 }];
+    let is_to_file = || std::fs::metadata(proc_fd_link(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file());
+    // The first change to a real file copies it into the sandbox.
+    changes_files(call, &arguments) || (WRITE_SYSCALLS.contains(&call) && is_to_file())
+}
+
+struct ResourceLimitHook {
+    limit: ResourceLimitFault,
+    cgroup: Option<Cgroup>,
+    files: Option<RunFiles>,
+    /// The most that one call can add to files.
+    largest_write: u64,
+    /// The threads that are writing.
+    writers: Vec<Pid>,
+}
+
+impl ResourceLimitHook {
+    /// The sandbox keeps files in memory, which the kernel charges to their writer. That must not count.
+    fn limit_memory(&self) -> Result<()> {
+        let (cgroup, files) = self.cgroup.as_ref().zip(self.files.as_ref()).context("the run has no cgroup")?;
+        let streams = [&files.stdout, &files.stderr].map(|file| file.metadata().map_or(0, |it| it.len()));
+        let stored =
+            files.tree.used_bytes()? + streams.iter().sum::<u64>() + self.largest_write * self.writers.len() as u64;
+        cgroup.try_limit_memory(self.limit.level + stored)
+    }
+}
+
+impl InjectionHook for ResourceLimitHook {
+    fn traced_syscalls(&self) -> Vec<i64> {
+        if self.limit.resource == ResourceLimitKind::Memory { WRITE_SYSCALLS.into() } else { Vec::new() }
+    }
+
+    fn on_start(&mut self, program: Pid) -> Result<()> {
+        let ResourceLimitFault { resource, level } = self.limit;
+        match resource {
+            ResourceLimitKind::Memory => self.limit_memory()?,
+            ResourceLimitKind::Cpu => self
+                .cgroup
+                .iter()
+                .try_for_each(|it| it.set_limit(CgroupController::Cpu, Some(level as f64 / 1000.0)))?,
+            ResourceLimitKind::Heap => lower_hard_limit(program, RLIMIT_DATA, level)?,
+            ResourceLimitKind::Descriptors => lower_hard_limit(program, RLIMIT_NOFILE, level)?,
+            ResourceLimitKind::Disk => self.files.iter().try_for_each(|files| files.tree.set_free_space(level))?,
+        }
+        self.cgroup.iter().try_for_each(|cgroup| cgroup.add(program))
+    }
+
+    fn before_syscall(&mut self, tracee: &mut Tracee, _: &TracedProcess) -> Result<Option<SyscallOverride>> {
+        if self.limit.resource != ResourceLimitKind::Memory || !may_grow_files(tracee) {
+            return Ok(None);
+        }
+        self.writers.push(tracee.pid());
+        self.limit_memory().map(|()| Some(SyscallOverride::new(tracee)))
+    }
+
+    fn after_syscall(&mut self, thread: Pid, _: i64) {
+        // It is also told of calls whose arguments the sandbox has changed.
+        let Some(index) = self.writers.iter().position(|&writer| writer == thread) else { return };
+        self.writers.swap_remove(index);
+        // The next write tries again, and reports a failure.
+        let _ = self.limit_memory();
+    }
+}
+
+impl TimedModeInjector {
+    pub(super) fn run_with_limit(
+        &self,
+        request: &InjectionRequest,
+        limit: ResourceLimitFault,
+    ) -> Result<InjectionReport> {
+        let (context, ResourceLimitFault { resource, level }) = (&self.context, limit);
+        let own = |all: &Cgroup| all.child(&format!("run-{}", UNIX_EPOCH.elapsed()?.as_nanos()));
+        let cgroup = resource
+            .controller()
+            .map(|_| own(self.cgroup.as_ref().context("the worker has no cgroup")?))
+            .transpose()?;
+        let largest_write =
+            self.golden_usage.peak_file_bytes + context.judge.golden.files.stdout.metadata()?.len() + (64 << 10);
+        let mut limiter = ResourceLimitHook { limit, cgroup, files: None, largest_write, writers: Vec::new() };
+        let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &limiter)?;
+        limiter.files = Some(timed_run.files.clone());
+        // Being slow is no failure, unless the user has given a deadline.
+        let mut allowance = ResourceBudget::from_golden(&self.traced_usage, Duration::ZERO);
+        if resource == ResourceLimitKind::Cpu {
+            allowance.wall_time += self.golden_usage.wall_time.mul_f64(4000.0 / level as f64);
+        }
+        if let Some(timeout) = context.model_context.spec.timeout {
+            (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout);
+        }
+        let (termination, files) = (timed_run.finish(&allowance, &mut limiter)?, timed_run.files.clone());
+        let seconds = timed_run.usage.wall_time;
+        drop(timed_run);
+        let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
+        context.judge(&mut report, termination, &files, &context.judge.golden.files)?;
+        let kills = limiter
+            .cgroup
+            .filter(|_| resource == ResourceLimitKind::Memory)
+            .map(|it| it.enforcement_count(CgroupController::Memory));
+        match kills.transpose()? {
+            Some(1..) => report.row.ending = Some(format!("{termination}, after an out-of-memory kill")),
+            _ if resource == ResourceLimitKind::Cpu && !seconds.is_zero() => {
+                report.row.ending = Some(format!("{termination}, after {seconds:.1?}"))
+            }
+            _ => {}
+        }
+        report.row.route = ExecutionRoute::Timed;
+        Ok(report)
+    }
+
+    /// Searches for the borderline of each resource, and lists the levels around it.
+    pub(super) fn list_resource_limits(&self) -> Result<Vec<ListedFault>> {
+        let (usage, limits, mut listed) = (&self.golden_usage, self.context.launcher.limits, Vec::new());
+        let request = InjectionRequest { id: 0, model: 0, moment: 0, later_moments: Vec::new(), fault: None };
+        for resource in self.context.model_context.spec.limited_resources() {
+            let range = match resource {
+                ResourceLimitKind::Memory => [128 << 10, 2 * usage.peak_resident + (4 << 20), limits.memory],
+                ResourceLimitKind::Heap => [64 << 10, usage.peak_address_space, limits.memory],
+                ResourceLimitKind::Cpu => [
+                    (1000.0 * usage.wall_time.div_duration_f64(MAX_THROTTLED_RUN_TIME)).clamp(10.0, 500.0) as u64,
+                    1000,
+                    1000,
+                ],
+                ResourceLimitKind::Disk => [0, usage.peak_file_bytes + (64 << 10), limits.file_size],
+                // The three standard streams are open already.
+                ResourceLimitKind::Descriptors => [3, 32, 1024],
+            };
+            let at = |units: u64| ResourceLimitFault { resource, level: units * resource.unit() };
+            let works = |units| Ok(self.run_with_limit(&request, at(units))?.row.outcome == InjectionOutcome::Correct);
+            listed.extend(
+                models::search_threshold(range.map(|level| level / resource.unit()), works)?
+                    .into_iter()
+                    .map(|it| at(it).to_listed_fault()),
+            );
+        }
+        Ok(listed)
+    }
+}
