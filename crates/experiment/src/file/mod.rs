@@ -27,7 +27,7 @@ const MAX_VARIANTS: usize = 1000;
 const EXECUTABLE_VAR: &str = "FAULTLOAD";
 
 pub struct ExperimentFile {
-    pub(crate) source: ExperimentSource,
+    pub source: ExperimentSource,
     /// The whole path of the one that it is in.
     pub directory: PathBuf,
     /// Its `name`, or else that of the file or of its directory.
