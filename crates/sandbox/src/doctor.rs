@@ -1,13 +1,30 @@
-//! The result of one of the checks that `faultload doctor` makes.
+//! What `faultload doctor` reports: the result of each check, and errors that come with their fix.
 
 use serde::Serialize;
+use std::fmt;
 
+/// The result of one of the checks that `faultload doctor` makes.
 #[derive(Serialize)]
 pub struct DoctorFinding {
     pub subject: &'static str,
     pub works: bool,
-    /// No campaign can run without it.
+    /// Whether every campaign depends on the checked feature.
     pub required: bool,
     pub detail: String,
     pub fix: Option<String>,
 }
+
+/// An error about something that this machine lacks, with the step that fixes it. It prints as `cause; fix`.
+#[derive(Debug)]
+pub struct SetupError {
+    pub cause: String,
+    pub fix: String,
+}
+
+impl fmt::Display for SetupError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}; {}", self.cause, self.fix)
+    }
+}
+
+impl std::error::Error for SetupError {}

@@ -20,7 +20,7 @@ mod virtual_host;
 
 pub use advice::suggested_fix;
 pub use changes::{FileChange, FileChanges, PathState};
-pub use doctor::DoctorFinding;
+pub use doctor::{DoctorFinding, SetupError};
 pub use layers::Sandbox;
 pub use namespaces::{HostEnvironment, SAFE_DEVICES, enter, enter_or_landlock, enter_writable};
 pub use tree::{OverlayTree, copy_recursively, inner_path};

@@ -67,7 +67,8 @@ pub fn open_fuse() -> Result<File> {
     File::options().read(true).write(true).open("/dev/fuse").map_err(|error| {
         let fix =
             if error.kind() == io::ErrorKind::NotFound { "sudo modprobe fuse" } else { "sudo chmod 666 /dev/fuse" };
-        anyhow!("cannot open /dev/fuse: {error}; run it as root, or first: {fix}")
+        let cause = format!("cannot open /dev/fuse: {error}");
+        sandbox::SetupError { cause, fix: format!("run it as root, or first: {fix}") }.into()
     })
 }
 

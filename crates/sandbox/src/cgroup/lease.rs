@@ -1,6 +1,7 @@
 //! The tool's own control group. The kernel does not remove one by itself, so a janitor outlives the tool to do it.
 
 use super::{CgroupController, CgroupDir, lookup};
+use crate::SetupError;
 use anyhow::{Context, Result, ensure};
 use linux::cleanup::CleanupProcess;
 use linux::process::Pid;
@@ -96,7 +97,7 @@ fn remove_abandoned(parent: &Path) {
 }
 
 impl CgroupLease {
-    /// The caller must have one thread. The error says how to get what is missing.
+    /// The caller must have one thread. The error is a [`SetupError`].
     pub fn acquire(controllers: &[CgroupController]) -> Result<Self> {
         Self::try_acquire(controllers).map_err(|error| {
             let is_unified = controllers.iter().all(|&it| lookup::for_self(it).is_ok_and(|dir| dir.is_unified));
@@ -105,7 +106,7 @@ impl CgroupLease {
             } else {
                 "run it as root, with /sys/fs/cgroup writable".into()
             };
-            anyhow::anyhow!("{error:#}; {fix}")
+            SetupError { cause: format!("{error:#}"), fix }.into()
         })
     }
 
