@@ -2,12 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+mod kinds;
 pub mod layout;
 mod nodes;
 mod source;
+mod table;
 mod validator;
 pub mod values;
 
 pub use nodes::{NodeGroup, ReadinessProbe, RestartPolicy};
-pub use source::{ExperimentSource, ValidationError, suggest_name};
+pub use source::{ExperimentFileError, ExperimentSource, ValidationError};
+pub use table::{ConfigError, ConfigTable, keys_of, suggest_name};
 pub use validator::{KeyValidator, ValidationResult, require, require_at_most};

@@ -1,176 +1,145 @@
-//! The text of an experiment file: its variables put in, and its mistakes traced to their lines.
+//! The text of an experiment file, from which tables are read and against which errors get their line numbers.
 
-use anyhow::{Result, anyhow, ensure};
-use regex::{Captures, Regex};
+use crate::table::{ConfigError, ConfigTable};
+use anyhow::Result;
 use serde::de::DeserializeOwned;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
-use std::sync::{LazyLock, OnceLock};
-use toml::Spanned;
-use toml::de::{DeTable, DeValue};
 
-/// A shell sees these, and expands variables itself with the quoting that the user has written.
-const SHELL_COMMAND_KEYS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
-#[rustfmt::skip]
-const NON_STRING_KEYS: &[&str] = &[
-    "status", "warehouses", "askers", "internal", "steps", "workers", "blocks", "tear", "entries", "weight", "slots", "corrective",
-    "use", "cpu", "n", "j", "hit", "baud", "pid", "count", "spare", "port", "sentinel_port", "rate", "connections", "keys", "times", "factor", "transits", "stubs",
-    "optional", "one_way", "seed", "bits", "no_shortcuts", "nth", "first", "close",
-];
-
-/// A small file could otherwise grow without bound, by naming a long variable many times.
-const MAX_EXPANDED_BYTES: usize = 16 << 20;
-
-static VARIABLE_PATTERN: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("the pattern is valid"));
-
+/// The path and the TOML text of an experiment file.
 pub struct ExperimentSource {
     pub path: PathBuf,
     pub text: String,
-    /// Those of each table, by its own. The checks ask for every fault.
-    keys: OnceLock<HashMap<String, Vec<String>>>,
+    /// The parsed text, with no variable expanded.
+    document: Result<ConfigTable, ConfigError>,
 }
 
-/// What is wrong at a key, such as `faults/2/target`.
+/// A mistake that validation found at one key of an experiment file.
 pub struct ValidationError {
+    /// The path of the key, such as `faults/2/target`.
     pub key: String,
     pub message: String,
 }
 
-/// Counts the bytes of the values in `added`, and leaves out those past the limit.
-fn expand_variables(value: &mut DeValue, path: &[&str], vars: &BTreeMap<String, String>, added: &mut usize) {
-    let is_for_shell = match path {
-        ["program", key] => *key == "check",
-        ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
-        _ => path.last().is_some_and(|key| SHELL_COMMAND_KEYS.contains(key)),
-    };
-    match value {
-        _ if is_for_shell => {}
-        DeValue::Table(table) => {
-            table.iter_mut().for_each(|(key, value)| {
-                expand_variables(value.get_mut(), &[path, &[&**key.get_ref()]].concat(), vars, added)
-            });
-        }
-        DeValue::Array(items) => items.iter_mut().for_each(|item| expand_variables(item.get_mut(), path, vars, added)),
-        DeValue::String(text) => {
-            let mut known = |found: &Captures| {
-                let value = vars.get(found.get(1).or(found.get(2))?.as_str())?;
-                *added += value.len();
-                (*added <= MAX_EXPANDED_BYTES).then(|| value.clone())
-            };
-            let expanded = VARIABLE_PATTERN
-                .replace_all(text, |found: &Captures| known(found).unwrap_or(found[0].into()))
-                .into_owned();
-            let may_be_number = expanded != *text && path.last().is_some_and(|key| NON_STRING_KEYS.contains(key));
-            // The parser cannot cut a value loose from its text, which therefore has to stay.
-            let number = may_be_number.then(|| DeValue::parse(expanded.clone().leak()).ok()).flatten();
-            *value = number.map_or(DeValue::String(expanded.into()), Spanned::into_inner);
-        }
-        _ => {}
+/// A mistake in an experiment file, with its path and line. The errors of [`ExperimentSource`] downcast to this type.
+#[derive(Debug)]
+pub struct ExperimentFileError {
+    pub path: PathBuf,
+    /// The line number, counted from 1.
+    pub line: usize,
+    pub message: String,
+}
+
+impl fmt::Display for ExperimentFileError {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        write!(output, "{}: line {}: {}", self.path.display(), self.line, self.message)
     }
 }
 
-fn collect_keys(value: &DeValue, key: String, all: &mut HashMap<String, Vec<String>>) {
-    let below = |part: &str| if key.is_empty() { part.into() } else { format!("{key}/{part}") };
-    match value {
-        DeValue::Table(table) => {
-            table.iter().for_each(|(name, value)| collect_keys(value.get_ref(), below(name.get_ref()), all));
-            all.insert(key, table.keys().map(|name| name.get_ref().to_string()).collect());
-        }
-        DeValue::Array(items) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(index, item)| collect_keys(item.get_ref(), below(&index.to_string()), all));
-        }
-        _ => {}
-    }
-}
-
-/// Serde's messages name all that would have been right. The nearest is of more use.
-fn simplify_serde_message(message: &str) -> String {
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    let what = match message.split('`').next() {
-        Some("unknown field ") => "key",
-        Some("unknown variant ") => "value",
-        Some("missing field ") => return format!("this table needs the key {}", quoted.next().unwrap_or_default()),
-        _ => {
-            let jargon =
-                Regex::new(r"expected (?:([ui](?:\d+|size))|(f64)|struct \w+|a map)").expect("the pattern is valid");
-            let plain = |found: &Captures| match (found.get(1), found.get(2)) {
-                (Some(kind), _) if kind.as_str() == "u16" => "expected a port, from 1 to 65535",
-                (Some(_), _) => "expected a whole number from 0 up",
-                (_, Some(_)) => "expected a number",
-                _ => "expected a table, as in { key = value }",
-            };
-            return jargon.replace(message.trim(), plain).replace('\n', "; ");
-        }
-    };
-    let given = quoted.next().unwrap_or_default();
-    format!("unknown {what} {given}; {}", suggest_name(given, quoted))
-}
-
-/// The nearest of the `known` names, or else all of them.
-pub fn suggest_name<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
-    let all = || known.clone().take(40).collect::<Vec<_>>().join(", ");
-    input::did_you_mean(given, known.clone().map(String::from)).unwrap_or_else(|| match all() {
-        none if none.is_empty() => "there is none to choose from".into(),
-        all => format!("choose from {all}"),
-    })
-}
+impl std::error::Error for ExperimentFileError {}
 
 impl ExperimentSource {
+    /// Parses the text. A syntax error is reported by the first attempt to read a table.
     pub fn new(path: PathBuf, text: String) -> Self {
-        Self { path, text, keys: OnceLock::new() }
+        let document = ConfigTable::parse(&text);
+        Self { path, text, document }
     }
 
-    fn error_at(&self, offset: usize, message: &str) -> anyhow::Error {
-        let line =
-            1 + self.text.as_bytes()[..offset.min(self.text.len())].iter().filter(|&&byte| byte == b'\n').count();
-        anyhow!("{}: line {line}: {message}", self.path.display())
+    /// The whole document, with the variables in its strings replaced by their values.
+    pub fn root_table(&self, vars: &BTreeMap<String, String>) -> Result<ConfigTable, ConfigError> {
+        let mut root = self.document.clone()?;
+        root.expand_variables(vars)?;
+        Ok(root)
     }
 
-    fn locate_toml_error(&self, error: toml::de::Error) -> anyhow::Error {
-        self.error_at(error.span().map_or(0, |span| span.start), &simplify_serde_message(error.message()))
-    }
-
-    fn parse_tree(&self) -> Result<Spanned<DeValue<'_>>> {
-        let table = DeTable::parse(&self.text).map_err(|error| self.locate_toml_error(error))?;
-        Ok(Spanned::new(table.span(), DeValue::Table(table.into_inner())))
-    }
-
+    /// Deserialises the whole document, with its variables expanded. An error names its line.
     pub fn deserialize<T: DeserializeOwned>(&self, vars: &BTreeMap<String, String>) -> Result<T> {
-        let (mut tree, mut added) = (self.parse_tree()?, 0);
-        expand_variables(tree.get_mut(), &[], vars, &mut added);
-        ensure!(
-            added <= MAX_EXPANDED_BYTES,
-            self.error_at(0, "its variables expand to more than 16 MiB; keep such data in a file")
-        );
-        T::deserialize(toml::de::ValueDeserializer::from(tree)).map_err(|error| self.locate_toml_error(error))
+        self.root_table(vars).and_then(ConfigTable::deserialize).map_err(|error| self.add_line(error))
     }
 
-    /// The value at a key, or the nearest above it that is there.
-    fn find_value<'a>(tree: &'a Spanned<DeValue<'a>>, key: &str) -> &'a Spanned<DeValue<'a>> {
-        let mut found = tree;
-        for part in key.split('/') {
-            let by_index = || found.get_ref().get(part.parse::<usize>().ok()?);
-            let Some(next) = found.get_ref().get(part).or_else(by_index) else { break };
-            found = next;
-        }
-        found
+    /// The keys of the table at a path such as `nodes/web`. There are none if the path leads to no table.
+    pub fn keys(&self, path: &str) -> Vec<String> {
+        let table = self.document.as_ref().ok().and_then(|root| root.table_at(path));
+        table.into_iter().flat_map(ConfigTable::keys).map(String::from).collect()
     }
 
-    /// Those that the table at `key` has.
-    pub fn keys(&self, key: &str) -> Vec<String> {
-        let list = || {
-            let mut all = HashMap::new();
-            self.parse_tree().into_iter().for_each(|tree| collect_keys(tree.get_ref(), String::new(), &mut all));
-            all
-        };
-        self.keys.get_or_init(list).get(key).cloned().unwrap_or_default()
+    /// Puts the file's path and the mistake's line in front of an error.
+    pub fn add_line(&self, error: ConfigError) -> anyhow::Error {
+        let line = 1 + self.text.bytes().take(error.offset()).filter(|&byte| byte == b'\n').count();
+        anyhow::Error::new(ExperimentFileError { path: self.path.clone(), line, message: error.to_string() })
     }
 
+    /// Turns a validation error into one that names the line of its key, or of the nearest table above that key.
     pub fn locate_error(&self, ValidationError { key, message }: ValidationError) -> anyhow::Error {
-        self.error_at(self.parse_tree().map_or(0, |tree| Self::find_value(&tree, &key).span().start), &message)
+        self.add_line(match &self.document {
+            Ok(root) => root.error_at_key(&key, message),
+            Err(syntax_error) => syntax_error.clone(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::values::ConfigDuration;
+    use serde::Deserialize;
+
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Server {
+        port: u16,
+        name: Option<String>,
+        command: Option<String>,
+        #[serde(default)]
+        optional: bool,
+        timeout: Option<ConfigDuration>,
+    }
+
+    fn source(text: &str) -> ExperimentSource {
+        ExperimentSource::new("x.toml".into(), text.into())
+    }
+
+    fn read(text: &str) -> Result<Server> {
+        source(text).deserialize(&[("N".into(), "80".into()), ("YES".into(), "true".into())].into())
+    }
+
+    #[test]
+    fn a_variable_becomes_the_type_that_its_key_needs_but_is_left_to_the_shell_in_a_command() {
+        let server =
+            read("port = '$N'\nname = '${N}$OTHER'\noptional = '$YES'\ntimeout = '${N}ms'\ncommand = 'echo $N'")
+                .unwrap();
+        assert_eq!((server.port, server.optional), (80, true));
+        assert_eq!(server.timeout.unwrap().0.as_millis(), 80);
+        assert_eq!((server.name.as_deref(), server.command.as_deref()), (Some("80$OTHER"), Some("echo $N")));
+    }
+
+    #[test]
+    fn each_sort_of_mistake_names_its_line_and_the_fix() {
+        for (text, expected) in [
+            ("port = 1\nnme = 'a'", "line 2: unknown key nme; did you mean name?"),
+            ("name = 'a'", "line 1: this table needs the key port"),
+            ("\nport = '80'", "line 2: invalid type: string \"80\", expected a port, from 1 to 65535"),
+            ("\nport = 70000", "line 2: invalid value: integer `70000`, expected a port, from 1 to 65535"),
+            ("port = 1\n\ntimeout = 5", "line 3: 5 is not a time; write it with its unit"),
+            ("port = 1\nname = ", "line 2: "),
+        ] {
+            let error = read(text).err().expect(text).to_string();
+            assert!(error.starts_with(&format!("x.toml: {expected}")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_path_finds_its_table_and_the_line_of_the_nearest_key_that_exists() {
+        let source = source("top = 1\n[[faults]]\na = 1\n[[faults]]\nb = 1\nc = 2");
+        assert_eq!(source.keys(""), ["top", "faults"]);
+        assert_eq!(source.keys("faults/1"), ["b", "c"]);
+        assert!(source.keys("faults/1/missing").is_empty());
+        let locate =
+            |key: &str| source.locate_error(ValidationError { key: key.into(), message: "no".into() }).to_string();
+        assert_eq!(
+            ["faults/1/c", "faults/1/z", ""].map(locate),
+            [6, 4, 1].map(|line| format!("x.toml: line {line}: no"))
+        );
     }
 }

@@ -1,7 +1,8 @@
 //! Checks of single keys that the tables of an experiment file have in common.
 
 use crate::layout::{HostLayout, WORKLOAD};
-use crate::source::{ExperimentSource, ValidationError, suggest_name};
+use crate::source::{ExperimentSource, ValidationError};
+use crate::table::suggest_name;
 use crate::values::ConfigDuration;
 use regex::Regex;
 use results::SqlValidator;

@@ -143,6 +143,35 @@ pub struct WorkloadDriverConfig {
 }
 
 impl Workload {
+    pub fn from_table(table: spec::ConfigTable) -> Result<Self, spec::ConfigError> {
+        table.deserialize()
+    }
+
+    pub fn target(&self) -> &[String] {
+        &self.target
+    }
+
+    pub fn site(&self) -> Option<&String> {
+        self.site.as_ref()
+    }
+
+    pub fn proxy_protocol(&self) -> Option<proxy::ProxyProtocol> {
+        match self.kind {
+            WorkloadKind::Http | WorkloadKind::Etcd => Some(proxy::ProxyProtocol::Http),
+            WorkloadKind::Redis => Some(proxy::ProxyProtocol::Redis),
+            WorkloadKind::Postgres => Some(proxy::ProxyProtocol::Postgres),
+            WorkloadKind::Command | WorkloadKind::Tpcc | WorkloadKind::Dht => None,
+        }
+    }
+
+    pub fn consistency_check(&self) -> Option<service::ConsistencyCheck> {
+        checker_for(self)
+    }
+
+    pub fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+        validate(validator, self)
+    }
+
     pub fn port(&self) -> u16 {
         let of_database = if self.system == Some(TpccDatabase::Mariadb) { 3306 } else { 5432 };
         self.port.unwrap_or([80, 6379, 2379, 5432, 0, of_database, 8080][self.kind as usize])

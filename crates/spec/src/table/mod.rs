@@ -1,0 +1,11 @@
+//! TOML tables that remember where each value was written, and that deserialise with errors fit for users.
+
+mod deserializer;
+mod error;
+mod extract;
+mod tree;
+mod variables;
+
+pub use error::{ConfigError, suggest_name};
+pub use extract::keys_of;
+pub use tree::ConfigTable;

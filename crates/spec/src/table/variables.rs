@@ -1,0 +1,81 @@
+//! Expands `$NAME` and `${NAME}` in the strings of an experiment file.
+
+use super::error::ConfigError;
+use super::tree::{ConfigTable, LocatedValue, TomlValue};
+use regex::{Captures, Regex};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+/// The keys that are left as they are, because a shell expands their variables with the user's own quoting.
+const SHELL_COMMAND_KEYS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
+
+/// The most bytes that variables may add. A small file could otherwise name a long variable very many times.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
+
+static VARIABLE_PATTERN: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("the pattern is valid"));
+
+/// Whether the value under these nested keys is a shell command.
+fn is_shell_command(path: &[&str]) -> bool {
+    match path {
+        ["program", key] => *key == "check",
+        // The user chooses these names, so one may be "command" without being a command.
+        ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
+        _ => path.last().is_some_and(|key| SHELL_COMMAND_KEYS.contains(key)),
+    }
+}
+
+/// Walks a document and replaces the variables in its strings, up to a limit on the added bytes.
+struct VariableExpander<'a> {
+    vars: &'a BTreeMap<String, String>,
+    added_bytes: usize,
+}
+
+impl VariableExpander<'_> {
+    fn expand_table(&mut self, table: &mut ConfigTable, path: &[&str]) {
+        for (key, entry) in &mut table.entries {
+            let path = [path, &[key]].concat();
+            if !is_shell_command(&path) {
+                self.expand_value(&mut entry.value, &path);
+            }
+        }
+    }
+
+    fn expand_value(&mut self, value: &mut LocatedValue, path: &[&str]) {
+        match &mut value.data {
+            TomlValue::Table(table) => self.expand_table(table, path),
+            TomlValue::Array(items) => {
+                for item in items {
+                    self.expand_value(item, path);
+                }
+            }
+            TomlValue::Text(text) => {
+                let replacement = |found: &Captures| self.value_of(found).unwrap_or_else(|| found[0].into());
+                let expanded = VARIABLE_PATTERN.replace_all(text, replacement);
+                if expanded != *text {
+                    value.data = TomlValue::ExpandedText(expanded.into_owned());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The value of a variable, unless it is unknown or the limit has been passed.
+    fn value_of(&mut self, variable: &Captures) -> Option<String> {
+        let value = self.vars.get(variable.get(1).or(variable.get(2))?.as_str())?;
+        self.added_bytes += value.len();
+        (self.added_bytes <= MAX_EXPANDED_BYTES).then(|| value.clone())
+    }
+}
+
+impl ConfigTable {
+    /// Replaces the variables in a whole document. Names that are not in `vars` stay as they are.
+    pub(crate) fn expand_variables(&mut self, vars: &BTreeMap<String, String>) -> Result<(), ConfigError> {
+        let mut expander = VariableExpander { vars, added_bytes: 0 };
+        expander.expand_table(self, &[]);
+        if expander.added_bytes > MAX_EXPANDED_BYTES {
+            return Err(ConfigError::at(0, "its variables expand to more than 16 MiB; keep such data in a file"));
+        }
+        Ok(())
+    }
+}
