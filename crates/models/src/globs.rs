@@ -1,6 +1,7 @@
 //! Patterns for files, as `--ignore` and `--path` take them.
 
-use anyhow::{Result, anyhow};
+use crate::OptionError;
+use anyhow::Result;
 use globset::{GlobBuilder, GlobSet};
 use std::path::{Path, PathBuf};
 
@@ -11,17 +12,23 @@ pub struct PathGlobs {
 }
 
 impl PathGlobs {
-    /// `option` is for messages, and `directory` is where relative patterns start.
-    pub fn new(option: &str, patterns: &[String], directory: &Path) -> Result<Self> {
+    /// Compiles the patterns of `option`, which error messages name. Relative patterns start at `directory`.
+    pub fn new(option: &'static str, patterns: &[String], directory: &Path) -> Result<Self> {
+        Ok(Self::compile(option, patterns, directory)?)
+    }
+
+    /// Does the work of [`new`](Self::new), and keeps the type of the error.
+    pub(crate) fn compile(option: &'static str, patterns: &[String], directory: &Path) -> Result<Self, OptionError> {
+        let invalid =
+            |text: &str, error: globset::Error| OptionError::sentence(option, format!("{text}: {}", error.kind()));
         let glob = |text: &String| {
             let pattern = text.trim_start_matches("./").trim_end_matches('/');
             let built = GlobBuilder::new(pattern).literal_separator(true).build();
-            built.map_err(|error| anyhow!("{option} {text}: {}", error.kind()))
+            built.map_err(|error| invalid(text, error))
         };
-        Ok(Self {
-            directory: directory.into(),
-            set: GlobSet::new(patterns.iter().map(glob).collect::<Result<Vec<_>>>()?)?,
-        })
+        let globs = patterns.iter().map(glob).collect::<Result<Vec<_>, _>>()?;
+        let set = GlobSet::new(globs).map_err(|error| invalid(&patterns.join(","), error))?;
+        Ok(Self { directory: directory.into(), set })
     }
 
     pub fn is_empty(&self) -> bool {

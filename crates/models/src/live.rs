@@ -130,7 +130,7 @@ fn try_flip(
 }
 
 impl LiveSyscallFault {
-    fn outage(&self, directory: &Path) -> Result<LiveSyscallFailures> {
+    fn outage(&self, directory: &Path) -> Result<LiveSyscallFailures, crate::OptionError> {
         LiveSyscallFailures::new(&CampaignSpec {
             calls: self.calls.clone(),
             directory: SerializableOsString::new(directory),
@@ -140,6 +140,11 @@ impl LiveSyscallFault {
 
     /// Finds what is wrong without running anything.
     pub fn validate(&self) -> Result<()> {
+        Ok(self.check()?)
+    }
+
+    /// Checks the fault's options without running anything.
+    pub fn check(&self) -> Result<(), crate::OptionError> {
         self.outage(Path::new("/")).map(drop)
     }
 

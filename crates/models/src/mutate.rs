@@ -4,21 +4,15 @@ use super::{
     EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, ListedFault, LoadedObjectPaths,
     PlannedFault, scope,
 };
+use crate::mutant::CodeMutant;
 use anyhow::Result;
 use linux::maps;
 use linux::maps::MemoryMapping;
-use serde::{Deserialize, Serialize};
 use tracer::objects;
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation, Termination};
+use tracer::run::{ExactRun, Termination};
 use translator::{CoveredInstruction, InstructionCoverage, Translator};
 
 pub struct MutationFaultModel(pub FaultModelContext);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct CodeMutant {
-    address: u64,
-    bytes: Vec<u8>,
-}
 
 impl MutationFaultModel {
     /// What `--in` names, or else the programmer's own part of the executable, as far as its symbols tell.
@@ -82,17 +76,5 @@ impl EnumeratedFaultModel for MutationFaultModel {
         }
         faults.sort_by_key(|fault| fault.moment);
         Ok((FaultListing { faults, ..FaultListing::default() }, termination))
-    }
-}
-
-impl ExactFaultHook for CodeMutant {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
-        // Only a golden run that does not repeat can be somewhere else.
-        if run.tracee.registers.rip == self.address {
-            run.tracee.poke(self.address, &self.bytes)?;
-            run.record_memory_write(translator, self.address..self.address + self.bytes.len() as u64)?;
-            run.effects.applied = true;
-        }
-        Ok(FaultContinuation::Done)
     }
 }

@@ -1,8 +1,6 @@
 //! `resource`: the program is short of something from its start. A search finds where it begins to fail.
 
-use crate::{CampaignSpec, FaultAction, FaultLabel, FaultModelName, ListedFault, PlannedFault};
 use anyhow::Result;
-use bytesize::ByteSize;
 use sandbox::cgroup::CgroupController;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -49,35 +47,6 @@ impl ResourceLimitKind {
     /// Levels are multiples of this.
     pub fn unit(self) -> u64 {
         if matches!(self, Self::Cpu | Self::Descriptors) { 1 } else { linux::PAGE_SIZE }
-    }
-}
-
-impl CampaignSpec {
-    pub fn limited_resources(&self) -> Vec<ResourceLimitKind> {
-        let is_named = |resource: &ResourceLimitKind| self.resources.is_empty() || self.resources.contains(resource);
-        ResourceLimitKind::ALL
-            .into_iter()
-            .filter(|_| self.has_model(FaultModelName::Resource))
-            .filter(is_named)
-            .collect()
-    }
-}
-
-impl ResourceLimitFault {
-    pub fn to_listed_fault(self) -> ListedFault {
-        let (amount, level) = match self.resource {
-            ResourceLimitKind::Cpu => (format!("{}% of a core", self.level as f64 / 10.0), self.level as f64 / 1000.0),
-            ResourceLimitKind::Descriptors => (self.level.to_string(), self.level as f64),
-            _ => (ByteSize(self.level).to_string(), self.level as f64),
-        };
-        let (name, level) = (self.resource.name(), Some(level));
-        let label = FaultLabel {
-            fault: format!("{name} limited to {amount}"),
-            kind: Some(name.into()),
-            level,
-            ..FaultLabel::default()
-        };
-        ListedFault { moment: 0, fault: PlannedFault { label, action: FaultAction::ResourceLimit(self) } }
     }
 }
 

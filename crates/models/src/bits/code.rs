@@ -1,6 +1,7 @@
 //! `code`: one bit of the instruction that is about to be executed. It stays so in memory.
 
-use super::{WordBitFlip, format_bits, planned_bit_fault};
+use super::flip::{WordBitFlip, format_bits};
+use super::label::planned_bit_fault;
 use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use translator::DecodedInstruction;

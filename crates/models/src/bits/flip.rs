@@ -1,6 +1,5 @@
 //! Bits of one word, inverted or forced.
 
-use super::format_bits;
 use crate::{CampaignSpec, FaultPersistence, SeededRng};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -106,6 +105,13 @@ impl ExactFaultHook for ActiveBitFlip {
         }
         Ok(FaultContinuation::Done)
     }
+}
+
+/// `bit 3`, or `bits 3,17`.
+pub(super) fn format_bits(numbers: impl Iterator<Item = u64>) -> String {
+    let numbers: std::collections::BTreeSet<_> = numbers.collect();
+    let listed: Vec<_> = numbers.iter().map(u64::to_string).collect();
+    format!("bit{} {}", if listed.len() > 1 { "s" } else { "" }, listed.join(","))
 }
 
 #[cfg(test)]

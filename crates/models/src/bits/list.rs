@@ -1,126 +1,21 @@
 //! `--faults`: the user's own list of bit faults, each at an instruction or at a call of a function.
 
-use super::{WordBitFlip, planned_bit_fault};
+use super::WordBitFlip;
+use super::label::planned_bit_fault;
+use super::list_file::{EXAMPLES, FaultListEntry, parse_number};
 use crate::{
     EnumeratedFaultModel, FaultAction, FaultListing, FaultModelContext, FaultModelName, FaultPersistence, ListedFault,
     LoadedObjectPaths, scope,
 };
 use anyhow::{Context, Result, bail, ensure};
 use linux::elf::ElfSymbolKind;
-use regex::Regex;
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::LazyLock;
 use tracer::backtrace::Backtracer;
 use tracer::objects;
 use tracer::run::{AdvanceOutcome, ExactRun, Termination};
 use translator::{
     DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator,
 };
-
-const MAX_FILE_MIB: u64 = 64;
-const EXAMPLES: &str = "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
-
-/// Takes what rows say of a bit fault too, so that they can be fed back.
-static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
-    let place = r"(?:(?:stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
-    let bits = r"(?i: +bits? +(?<bits>[0-9]+(?: *, *[0-9]+)*)(?: +(?<when>before|after))?)";
-    Regex::new(&format!(r"^{place}{bits}(?: +(?:of +)?`.*`| +\(.*\))?$")).expect("the pattern is valid")
-});
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct FaultListEntry {
-    line: u64,
-    /// Without one, `count` is the number of instructions before the fault.
-    function: Option<String>,
-    /// Which call of the function, from 1.
-    count: u64,
-    text: String,
-    place: String,
-    offset: u64,
-    bits: Vec<u16>,
-    afterwards: bool,
-}
-
-fn parse_number(text: &str) -> Option<u64> {
-    match text.to_lowercase().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        // That ending is what a data frame gives the whole numbers of a column with gaps.
-        None => text.strip_suffix(".0").unwrap_or(text).replace([',', '_'], "").parse().ok(),
-    }
-}
-
-/// A CSV file with the columns `fault`, and `instruction` or `function` and `hit`.
-pub fn read_fault_list(path: &Path) -> Result<Vec<FaultListEntry>> {
-    input::read_text(path, MAX_FILE_MIB)
-        .and_then(|text| parse(&text))
-        .with_context(|| format!("--faults {}", path.display()))
-}
-
-fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
-    // Without the space it is a spreadsheet's error, such as `#N/A`, and must not pass for a comment.
-    let lines = text.lines();
-    let text =
-        lines.map(|line| if line == "#" || line.starts_with("# ") { " " } else { line }).collect::<Vec<_>>().join("\n");
-    let header = text.lines().find(|line| line.to_lowercase().contains("fault"));
-    let delimiter = header.unwrap_or_default().bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
-    let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-    let records = builder.from_reader(text.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
-    let mut records = records.iter().filter(|record| record.iter().any(|cell| !cell.is_empty()));
-    let names: Vec<_> = records.next().into_iter().flatten().map(str::to_lowercase).collect();
-    let column = |name: &str| names.iter().position(|other| other == name);
-    ensure!(
-        column("fault").is_some() && column("instruction").or(column("function")).is_some(),
-        "its first line must name the columns: instruction,fault or function,hit,fault"
-    );
-    let entry = |record: &csv::StringRecord| {
-        let line = record.position().map_or(0, csv::Position::line);
-        let cell = |name| record.get(column(name)?).filter(|cell| !cell.is_empty());
-        let entry = || {
-            ensure!(
-                record.iter().skip(names.len()).all(str::is_empty),
-                "too many cells; put quotes around a list of bits"
-            );
-            FaultListEntry::new(
-                line,
-                [cell("instruction"), cell("function"), cell("hit")],
-                cell("fault").unwrap_or_default(),
-            )
-        };
-        entry().with_context(|| format!("line {line}"))
-    };
-    let entries = records.map(entry).collect::<Result<Vec<_>>>()?;
-    ensure!(!entries.is_empty(), "it lists no fault");
-    Ok(entries)
-}
-
-impl FaultListEntry {
-    fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
-        let whole = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
-        let (function, count) = match (instruction, function) {
-            (Some(instruction), _) => (None, whole(instruction)?),
-            (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), whole)?),
-            (None, None) => bail!("give an instruction or a function"),
-        };
-        ensure!(function.is_none() || count > 0, "hits count from 1");
-        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        let parts =
-            FAULT_PATTERN.captures(&text).with_context(|| format!("`{text}` is not a fault, such as {EXAMPLES}"))?;
-        let bits = parts["bits"].split(',').map(|bit| bit.trim().parse().context("no word has so many bits"));
-        Ok(Self {
-            line,
-            function,
-            count,
-            place: parts["place"].into(),
-            offset: parts.name("offset").map_or(Ok(0), |offset| whole(offset.as_str()))?,
-            bits: bits.collect::<Result<_>>()?,
-            afterwards: parts.name("when").is_some_and(|when| when.as_str().eq_ignore_ascii_case("after")),
-            text,
-        })
-    }
-}
 
 pub struct FaultListModel(pub FaultModelContext);
 
@@ -249,46 +144,5 @@ impl EnumeratedFaultModel for FaultListModel {
             bail!("{}: the golden run {reach}", at_line(entry));
         }
         Ok((FaultListing { faults: found.into_values().collect(), ..FaultListing::default() }, termination))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn summary(text: &str) -> Vec<String> {
-        let line = |it: &FaultListEntry| {
-            format!("{:?} {} {}+{} {:?} {}", it.function, it.count, it.place, it.offset, it.bits, it.afterwards)
-        };
-        parse(text).unwrap().iter().map(line).collect()
-    }
-
-    #[test]
-    fn a_list_reads_the_same_as_a_spreadsheet_saves_it() {
-        let clean = summary("function,hit,fault\nmain,2,\"eax bits 1,2 after\"\nstep,,total+0x10 bit 9\n");
-        assert_eq!(clean, ["Some(\"main\") 2 eax+0 [1, 2] true", "Some(\"step\") 1 total+16 [9] false"]);
-        assert_eq!(
-            summary("Function;Hit;Fault\r\n main ;2.0;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
-            clean
-        );
-    }
-
-    #[test]
-    fn what_rows_say_is_a_fault_too() {
-        let rows = "instruction,fault\n7,\"rax bit 3 after `mov rax, [rbx+8]`\"\n8,static 0x4010 bit 1 (table+16)\n9,code bit 2 of `ret`";
-        assert_eq!(summary(rows), ["None 7 rax+0 [3] true", "None 8 0x4010+0 [1] false", "None 9 code+0 [2] false"]);
-    }
-
-    #[test]
-    fn a_mistake_is_named_with_its_line() {
-        for (rows, piece) in [
-            ("1,rax bit 1\nx,rax bit 1", "line 3: x is not"),
-            ("1,rax bits 1,2", "quotes"),
-            ("1,rax", "not a fault"),
-            ("# Why\n#N/A,rax bit 1", "line 3: #N/A is not"),
-        ] {
-            let message = format!("{:#}", parse(&format!("instruction,fault\n{rows}")).err().unwrap());
-            assert!(message.contains(piece), "{message}");
-        }
     }
 }

@@ -1,6 +1,8 @@
 //! `mem`: one bit of the stack, the heap, static data or a variable, each byte as likely as any other.
 
-use super::{WordBitFlip, format_bits, java, planned_bit_fault};
+use super::flip::{WordBitFlip, format_bits};
+use super::java;
+use super::label::planned_bit_fault;
 use crate::{
     FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, SeededRng, TargetThread,
 };

@@ -1,6 +1,7 @@
 //! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
 
-use super::{WordBitFlip, planned_bit_fault};
+use super::WordBitFlip;
+use super::label::planned_bit_fault;
 use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use translator::{DecodedInstruction, OperandAccess, RegisterOperand};

@@ -2,8 +2,7 @@
 
 use super::request::{DecodedSyscall, IoBackingKind};
 use super::signatures::SyscallFamily;
-use crate::CampaignSpec;
-use anyhow::{Context, Result};
+use crate::{CampaignSpec, OptionError};
 use libc::*;
 use nix::errno::Errno;
 use std::fmt;
@@ -34,13 +33,13 @@ impl fmt::Display for SyscallFailure {
 
 impl SyscallFailure {
     /// Those of `--errors`.
-    pub fn from_spec(spec: &CampaignSpec) -> Result<Vec<Self>> {
+    pub fn from_spec(spec: &CampaignSpec) -> Result<Vec<Self>, OptionError> {
         let known = || (1..=EHWPOISON).map(Self::Error).chain([Self::Short, Self::Delay]);
         let find = |name: &String| {
-            known().find(|failure| failure.to_string().eq_ignore_ascii_case(name)).with_context(|| {
+            known().find(|failure| failure.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
                 let advice = input::did_you_mean(&name.to_uppercase(), known().map(|failure| failure.to_string()));
                 let advice = advice.unwrap_or("give an error such as ENOSPC, or short or delay".into());
-                format!("--errors: there is no failure {name}; {advice}")
+                OptionError::new("--errors", format!("there is no failure {name}; {advice}"))
             })
         };
         spec.calls.errors.iter().map(find).collect()

@@ -1,35 +1,27 @@
 //! `call`: a function does nothing, and returns a given value or error. By default the functions that allocate memory.
 
 use super::failures::SyscallFailure;
+use super::function_fault::{FunctionReturnFault, InjectedReturnValue};
+use super::options::{path_globs, persistence_modes};
 use super::sampling::CallSiteSampler;
 use super::signatures::families_named;
-use super::{path_globs, persistence_modes};
 use crate::{
     CampaignSpec, EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, FaultModelName,
-    ListedFault, LoadedObjectPaths, PlannedFault, scope,
+    ListedFault, LoadedObjectPaths, OptionError, PlannedFault, scope,
 };
 use anyhow::{Context, Result, ensure};
 use libc::{AT_FDCWD, EIO, EMFILE, ENOMEM};
 use linux::tracee::Tracee;
-use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use tracer::backtrace::Backtracer;
 use tracer::kernel::fd_path;
 use tracer::objects;
-use tracer::run::{AdvanceOutcome, ExactFaultHook, ExactRun, FaultContinuation, Termination};
-use translator::{DecodedInstruction, FaultSiteFilter, RegisterId, StateWord, StopCondition, Translator};
+use tracer::run::{AdvanceOutcome, ExactRun, Termination};
+use translator::{FaultSiteFilter, StopCondition, Translator};
 
 const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
-const INT3: u8 = 0xcc;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum InjectedReturnValue {
-    Integer(i64),
-    /// The bits of a double.
-    Real(u64),
-}
 
 /// How the C library's functions report failure: the value, and the error number.
 fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
@@ -65,9 +57,11 @@ fn parse_value(text: &str) -> Option<InjectedReturnValue> {
 }
 
 /// Those of `--returns`.
-pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValue>> {
+pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValue>, OptionError> {
     let parse = |text: &String| {
-        parse_value(text).with_context(|| format!("--returns: {text} is not a value, such as -1, NULL, ENOMEM or 0.5"))
+        parse_value(text).ok_or_else(|| {
+            OptionError::new("--returns", format!("{text} is not a value, such as -1, NULL, ENOMEM or 0.5"))
+        })
     };
     spec.calls.returns.iter().map(parse).collect()
 }
@@ -222,68 +216,6 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             }
         }
         unreachable!("a run ends before it has made 2⁶⁴ calls")
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct FunctionReturnFault {
-    /// Of the function.
-    address: u64,
-    value: InjectedReturnValue,
-    /// With the address of the function that tells where `errno` is.
-    errno: Option<(i32, u64)>,
-    lasts: bool,
-}
-
-impl FunctionReturnFault {
-    /// For a tracee at the function's first instruction.
-    fn force_return(&self, tracee: &mut Tracee) -> Result<bool> {
-        let Ok([return_address]) = tracee.read_words(tracee.registers.rsp) else { return Ok(false) };
-        if let Some((errno, function)) = self.errno
-            && let Some(place) = call_in_tracee(tracee, function)?
-        {
-            // A program that has lost its thread's storage is beyond telling.
-            let _ = tracee.write(place, &errno.to_ne_bytes());
-        }
-        (tracee.registers.rip, tracee.registers.rsp) = (return_address, tracee.registers.rsp + 8);
-        let (storage, bits) = match self.value {
-            InjectedReturnValue::Integer(number) => (RegisterId::General(0), number as u64),
-            InjectedReturnValue::Real(bits) => (RegisterId::Vector(0), bits),
-        };
-        StateWord::Register(storage, 0).modify(tracee, |_| bits).map(|_| true)
-    }
-}
-
-/// Steps through a function of a few instructions, unseen by the program and by the clock.
-fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
-    const LONGEST: usize = 16;
-    tracee.skip_syscall();
-    let (saved, mut result) = (tracee.registers, None);
-    tracee.registers.rip = function;
-    for _ in 0..LONGEST {
-        result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
-        if result.is_some() || tracee.step()?.is_some() {
-            break;
-        }
-    }
-    tracee.registers = saved;
-    Ok(result)
-}
-
-impl ExactFaultHook for FunctionReturnFault {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
-        // Only a golden run that does not repeat can be somewhere else.
-        run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(&mut run.tracee)?;
-        if !(self.lasts && run.effects.applied) {
-            return Ok(FaultContinuation::Done);
-        }
-        run.tracee.poke(self.address, &[INT3])?;
-        run.record_memory_write(translator, self.address..self.address + 1)?;
-        Ok(FaultContinuation::StayArmed)
-    }
-
-    fn handle_breakpoint(&mut self, tracee: &mut Tracee) -> Result<bool> {
-        Ok(tracee.registers.rip == self.address + 1 && self.force_return(tracee)?)
     }
 }
 

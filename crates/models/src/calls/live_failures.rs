@@ -1,12 +1,12 @@
 //! System calls that fail in a program which is running already, wherever the kernel could fail them so.
 
 use super::failures::{InstalledSignalHandlers, PossibleSyscallFailures, SyscallFailure};
+use super::options::path_globs;
 use super::request::DecodedSyscall;
 use super::signatures::{SyscallFamily, SyscallSignature, families_named};
-use super::{path_globs, validate_call_options};
+use super::validate_call_options;
 use crate::globs::PathGlobs;
-use crate::{CampaignSpec, SeededRng};
-use anyhow::{Result, bail};
+use crate::{CampaignSpec, OptionError, SeededRng};
 use linux::tracee::Tracee;
 
 pub struct LiveSyscallFailures {
@@ -16,13 +16,13 @@ pub struct LiveSyscallFailures {
 }
 
 impl LiveSyscallFailures {
-    pub fn new(spec: &CampaignSpec) -> Result<Self> {
+    pub fn new(spec: &CampaignSpec) -> Result<Self, OptionError> {
         validate_call_options(spec)?;
         let errno = |failure| match failure {
             SyscallFailure::Error(errno) => Ok(errno),
-            other => bail!("--errors: {other} is for campaigns; give an error such as EIO"),
+            other => Err(OptionError::new("--errors", format!("{other} is for campaigns; give an error such as EIO"))),
         };
-        let errors = SyscallFailure::from_spec(spec)?.into_iter().map(errno).collect::<Result<_>>()?;
+        let errors = SyscallFailure::from_spec(spec)?.into_iter().map(errno).collect::<Result<_, _>>()?;
         Ok(Self {
             families: spec.calls.names.iter().flat_map(|name| families_named(name)).collect(),
             paths: path_globs(spec)?,

@@ -47,7 +47,7 @@ impl SyscallFaultModel for SyscallParameterModel {
                 };
                 planned_faults.push(PlannedFault {
                     label,
-                    action: FaultAction::SystemCall(SyscallFault::new(call, effect, false)),
+                    action: FaultAction::SystemCall(SyscallFault::new(&call.request, effect, false)),
                 });
             };
             (0..width).for_each(|bit| add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}")));

@@ -1,12 +1,13 @@
 //! Looks at each system call of a golden run, before and after it is made.
 
 use super::failures::InstalledSignalHandlers;
+use super::options::path_globs;
 use super::request::{DecodedSyscall, WriteUndoRecord};
 use super::sampling::CallSiteSampler;
+use super::signatures;
 use super::signatures::{SyscallFamily, SyscallSignature};
-use super::{SyscallFaultModel, path_globs, signatures};
 use crate::globs::PathGlobs;
-use crate::{FaultAction, FaultListing, FaultModelContext, ListedFault};
+use crate::{FaultAction, FaultListing, FaultModelContext, ListedFault, PlannedFault};
 use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::Tracee;
@@ -279,4 +280,9 @@ impl InjectionHook for SyscallProfile {
     fn after_syscall(&mut self, thread: Pid, result: i64) {
         self.on_syscall_exit(thread, result);
     }
+}
+
+/// A model whose faults follow from the system calls of the golden run.
+pub trait SyscallFaultModel {
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault>;
 }

@@ -1,10 +1,11 @@
 //! `syscall`: each call fails in each way that the kernel could fail it there.
 
 use super::failures::{PossibleSyscallFailures, SyscallFailure};
+use super::options::persistence_modes;
 use super::request::IoBackingKind;
 use super::signatures::SyscallFamily;
 use super::syscall_fault::SyscallFaultEffect;
-use super::{ObservedSyscall, SyscallFault, SyscallFaultModel, persistence_modes};
+use super::{ObservedSyscall, SyscallFault, SyscallFaultModel};
 use crate::{FaultAction, FaultLabel, FaultModelContext, PlannedFault};
 use anyhow::Result;
 use std::time::Duration;
@@ -76,7 +77,7 @@ impl SyscallFaultModel for SyscallFailureModel {
                 let label = FaultLabel { fault, kind: Some(failure.to_string()), ..FaultLabel::default() };
                 planned_faults.push(PlannedFault {
                     label,
-                    action: FaultAction::SystemCall(SyscallFault::new(call, effect.clone(), is_persistent)),
+                    action: FaultAction::SystemCall(SyscallFault::new(&call.request, effect.clone(), is_persistent)),
                 });
             }
         }

@@ -1,9 +1,9 @@
 //! What a fault does to a system call, and to those that follow if it lasts.
 
 use super::failures::{PossibleSyscallFailures, SyscallFailure, is_resource_exhaustion};
+use super::options::path_globs;
 use super::request::{DecodedSyscall, WriteUndoRecord};
 use super::signatures::{SyscallFamily, SyscallSignature};
-use super::{ObservedSyscall, path_globs};
 use crate::CampaignSpec;
 use crate::globs::PathGlobs;
 use anyhow::{Context, Result};
@@ -58,9 +58,9 @@ fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
 }
 
 impl SyscallFault {
-    pub(super) fn new(call: &ObservedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
-        let lasts_for = is_persistent.then(|| call.request.paths.iter().map(SerializableOsString::new).collect());
-        Self { number: call.request.signature.number, match_key: 0, effect, persistent_paths: lasts_for }
+    pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
+        let lasts_for = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
+        Self { number: request.signature.number, match_key: 0, effect, persistent_paths: lasts_for }
     }
 
     fn signature(&self) -> Result<SyscallSignature> {

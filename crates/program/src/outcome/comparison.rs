@@ -1,7 +1,7 @@
 //! When two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use models::{OutputComparisonOptions, PathGlobs};
+use models::{OptionError, OutputComparisonOptions, PathGlobs};
 use regex::bytes::{Regex, RegexBuilder};
 use sandbox::content::FileComparison;
 use std::fs;
@@ -24,12 +24,12 @@ impl OutputComparator {
         let mask = |text: &String| {
             let reason = |error| anyhow!(input::regex_error_reason(&error));
             let built = RegexBuilder::new(text).multi_line(true).crlf(true).build().map_err(reason);
-            built.with_context(|| format!("--mask {text} is not a regular expression"))
+            built.with_context(|| OptionError::sentence("--mask", format!("{text} is not a regular expression")))
         };
         let tolerance = options.tolerance;
         ensure!(
             tolerance.is_none_or(|error| error.is_finite() && error >= 0.0),
-            "--tolerance is a relative error, such as 1e-9"
+            OptionError::sentence("--tolerance", "is a relative error, such as 1e-9")
         );
         Ok(Self {
             ignored: PathGlobs::new("--ignore", &options.ignore, directory)?,

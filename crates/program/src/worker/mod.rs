@@ -1,17 +1,18 @@
 //! A worker: one process in a sandbox of its own, on one core, that injects the faults which it is sent.
 
 mod context;
+mod engine;
 mod exact;
 mod first_run;
 mod probe;
 pub mod protocol;
 mod timed;
 
-use crate::plan::{CampaignPlan, InjectionRequest};
 use anyhow::{Context, Result, bail};
+use engine::PreparedEngine;
 use first_run::NeedsTimedMode;
 use linux::process;
-use protocol::{GoldenProfile, InjectionReport, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup};
+use protocol::{GoldenProfile, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup};
 use sandbox::cgroup::Cgroup;
 use sandbox::{HostEnvironment, Sandbox};
 use std::io;
@@ -19,15 +20,6 @@ use std::os::fd::AsFd;
 
 /// The argument with which the program starts itself as a worker.
 pub const WORKER_COMMAND: &str = "worker";
-
-/// One of the two modes.
-trait InjectionEngine {
-    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
-    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
-    fn debug(&mut self, request: &InjectionRequest) -> Result<()>;
-}
-
-type PreparedEngine = (Box<dyn InjectionEngine>, GoldenProfile, CampaignPlan);
 
 /// The whole life of a worker. Returns its exit status.
 pub fn serve() -> Result<i32> {

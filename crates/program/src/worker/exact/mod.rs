@@ -10,7 +10,7 @@ mod profile;
 mod propagation;
 mod sync_points;
 
-use super::InjectionEngine;
+use super::engine::InjectionEngine;
 use super::protocol::InjectionReport;
 use crate::plan::InjectionRequest;
 use anyhow::Result;

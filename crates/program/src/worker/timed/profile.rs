@@ -1,12 +1,13 @@
 //! The golden run in timed mode, made several times to see that its results repeat.
 
+use super::injector::{TimedModeInjector, date_mode};
 use super::schedule::TIME_SLOTS;
-use super::{TimedModeInjector, date_mode};
 use crate::plan::{CampaignPlan, FaultPopulation};
 use crate::worker::context::WorkerContext;
+use crate::worker::engine::PreparedEngine;
+use crate::worker::first_run;
 use crate::worker::first_run::FirstGoldenRun;
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, TimedModeSettings, WorkerSetup};
-use crate::worker::{PreparedEngine, first_run};
 use anyhow::{Result, bail};
 use linux::process;
 use models::{

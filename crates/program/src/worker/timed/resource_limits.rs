@@ -1,6 +1,6 @@
 //! Runs of the program that are short of a resource.
 
-use super::{TimedModeInjector, date_mode};
+use super::injector::{TimedModeInjector, date_mode};
 use crate::plan::InjectionRequest;
 use crate::worker::protocol::InjectionReport;
 use anyhow::{Context, Result};

@@ -1,0 +1,177 @@
+//! Applies a fault of the `bus` model to a run.
+//!
+//! There is no bus to reach, so memory is changed around each instruction to what the processor would have seen or left.
+
+use super::BusPin;
+use super::flip::corrupt;
+use crate::CampaignSpec;
+use anyhow::Result;
+use linux::tracee::{Tracee, TraceeStop};
+use serde::{Deserialize, Serialize};
+use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use translator::{DecodedInstruction, MemoryTransfer, StopCondition, Translator};
+
+/// A fault that has met no access of its kind after so many instructions is over.
+const MAX_INSTRUCTIONS: u32 = 1000;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct BusPinFault {
+    pub(super) pin: BusPin,
+    pub(super) lines: u64,
+    pub(super) accesses: u32,
+}
+
+/// A pin fault as it happens in a run.
+#[derive(Clone)]
+pub struct ActiveBusFault {
+    fault: BusPinFault,
+    stuck_at: Option<bool>,
+    instructions: u32,
+    /// The accesses of the instruction that is being executed which are hit, each with what memory held before.
+    affected_transfers: Vec<(MemoryTransfer, Vec<u8>)>,
+    /// The latest access, whose data is what a stale read finds on the bus.
+    previous_transfer: Option<MemoryTransfer>,
+    bus_data: Vec<u8>,
+}
+
+fn read_bytes(tracee: &Tracee, address: u64, size: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; size];
+    tracee.read(address, &mut bytes).ok().map(|()| bytes)
+}
+
+/// Whether memory is different afterwards. A mapping that is shared and read-only cannot be changed.
+fn overwrite_memory(tracee: &mut Tracee, address: u64, old: &[u8], new: &[u8]) -> bool {
+    old != new && tracee.poke(address, new).is_ok()
+}
+
+/// The lower half of `moved`, and the rest of `kept`.
+fn splice_lower_half(moved: &[u8], kept: &[u8]) -> Vec<u8> {
+    let length = moved.len().div_ceil(2);
+    [&moved[..length], &kept[length..]].concat()
+}
+
+impl ActiveBusFault {
+    pub fn new(fault: BusPinFault, spec: &CampaignSpec) -> Self {
+        Self {
+            fault,
+            stuck_at: spec.bits.stuck_at,
+            instructions: 0,
+            affected_transfers: Vec::new(),
+            previous_transfer: None,
+            bus_data: Vec::new(),
+        }
+    }
+
+    /// An access that is narrower than the bus is repeated across it, and so meets every line.
+    fn corrupt_data(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut bytes = bytes.to_vec();
+        for (lane, lines) in self.fault.lines.to_le_bytes().into_iter().enumerate() {
+            let index = lane % bytes.len();
+            bytes[index] = corrupt(bytes[index].into(), lines.into(), self.stuck_at) as u8;
+        }
+        bytes
+    }
+
+    fn corrupt_address(&self, transfer: MemoryTransfer) -> u64 {
+        corrupt(transfer.address, self.fault.lines, self.stuck_at)
+    }
+
+    fn affects(&self, transfer: MemoryTransfer) -> bool {
+        self.fault.accesses > 0
+            && match self.fault.pin {
+                BusPin::LostWrite => transfer.writes,
+                BusPin::StaleRead => transfer.reads && !self.bus_data.is_empty(),
+                _ => true,
+            }
+    }
+
+    /// Has memory hold what the processor is to read. Gives the signal that a wrong address raises.
+    fn before_transfer(&mut self, transfer: MemoryTransfer, run: &mut ExactRun) -> Result<Option<TraceeStop>> {
+        let MemoryTransfer { address, size, reads, writes } = transfer;
+        let Some(old) = read_bytes(&run.tracee, address, size) else { return Ok(None) };
+        self.fault.accesses -= 1;
+        let seen = match self.fault.pin {
+            BusPin::Address => {
+                let wrong = self.corrupt_address(transfer);
+                for byte in [wrong, wrong + size as u64 - 1] {
+                    if let Some(stop) = run.tracee.probe_access(byte, writes)? {
+                        return Ok(Some(stop));
+                    }
+                }
+                read_bytes(&run.tracee, wrong, size).unwrap_or(old.clone())
+            }
+            BusPin::Data | BusPin::Fetch => self.corrupt_data(&old),
+            BusPin::StaleRead => self.bus_data.iter().copied().cycle().take(size).collect(),
+            BusPin::Width => splice_lower_half(&old, &vec![0; size]),
+            BusPin::LostWrite => old.clone(),
+        };
+        run.effects.applied |= reads && overwrite_memory(&mut run.tracee, address, &old, &seen);
+        self.affected_transfers.push((transfer, old));
+        Ok(None)
+    }
+
+    /// Has memory hold what the processor would have left.
+    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut ExactRun) {
+        let mut now = vec![0; transfer.size];
+        if !run.tracee.peek(transfer.address, &mut now).is_ok_and(|length| length == now.len()) {
+            return;
+        }
+        let left = match self.fault.pin {
+            _ if !transfer.writes => old,
+            BusPin::Address if self.corrupt_address(transfer) != transfer.address => {
+                let wrong = self.corrupt_address(transfer);
+                run.effects.applied |= overwrite_memory(&mut run.tracee, transfer.address, &now, &old);
+                let there = read_bytes(&run.tracee, wrong, now.len()).unwrap_or_default();
+                run.effects.applied |= overwrite_memory(&mut run.tracee, wrong, &there, &now);
+                return;
+            }
+            BusPin::Data if !transfer.reads => self.corrupt_data(&now),
+            BusPin::LostWrite => old,
+            BusPin::Width => splice_lower_half(&now, &old),
+            _ => return,
+        };
+        run.effects.applied |= overwrite_memory(&mut run.tracee, transfer.address, &now, &left) && transfer.writes;
+    }
+
+    fn finish_instruction(&mut self, run: &mut ExactRun) {
+        // A read that was stale has put nothing new on the bus.
+        if let Some(MemoryTransfer { address, size, .. }) = self.previous_transfer.take() {
+            self.bus_data = read_bytes(&run.tracee, address, size).unwrap_or_default();
+        }
+        while let Some((transfer, old)) = self.affected_transfers.pop() {
+            self.after_transfer(transfer, old, run);
+        }
+    }
+}
+
+impl ExactFaultHook for ActiveBusFault {
+    fn on_trigger(&mut self, run: &mut ExactRun, _: &mut Translator) -> Result<FaultContinuation> {
+        self.finish_instruction(run);
+        (self.instructions, run.effects.reached) = (self.instructions + 1, true);
+        if self.fault.accesses == 0 || self.instructions > MAX_INSTRUCTIONS {
+            return Ok(FaultContinuation::Done);
+        }
+        let (instruction, in_place) = (DecodedInstruction::decode_next(&run.tracee)?, self.fault.pin == BusPin::Fetch);
+        let fetch = MemoryTransfer {
+            address: run.tracee.registers.rip,
+            size: instruction.size().max(1),
+            reads: true,
+            writes: false,
+        };
+        for transfer in if in_place { vec![fetch] } else { instruction.transfers(run.tracee.registers) } {
+            if !self.affects(transfer) {
+                self.previous_transfer = Some(transfer);
+            } else if let Some(stop) = self.before_transfer(transfer, run)? {
+                // The instruction is not executed, so nothing is written.
+                self.affected_transfers.iter_mut().for_each(|(transfer, _)| transfer.writes = false);
+                self.finish_instruction(run);
+                run.effects.applied = true;
+                return Ok(FaultContinuation::HandleStop(stop));
+            }
+        }
+        Ok(FaultContinuation::TriggerAgain(StopCondition {
+            single_step: in_place,
+            ..StopCondition::instructions(run.instructions() + 1)
+        }))
+    }
+}

@@ -1,0 +1,78 @@
+//! The fault that the `call` model injects: a function returns at once with a given value.
+
+use anyhow::Result;
+use linux::tracee::Tracee;
+use serde::{Deserialize, Serialize};
+use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
+use translator::{DecodedInstruction, RegisterId, StateWord, Translator};
+
+const INT3: u8 = 0xcc;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum InjectedReturnValue {
+    Integer(i64),
+    /// The bits of a double.
+    Real(u64),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FunctionReturnFault {
+    /// Of the function.
+    pub(super) address: u64,
+    pub(super) value: InjectedReturnValue,
+    /// With the address of the function that tells where `errno` is.
+    pub(super) errno: Option<(i32, u64)>,
+    pub(super) lasts: bool,
+}
+
+impl FunctionReturnFault {
+    /// For a tracee at the function's first instruction.
+    fn force_return(&self, tracee: &mut Tracee) -> Result<bool> {
+        let Ok([return_address]) = tracee.read_words(tracee.registers.rsp) else { return Ok(false) };
+        if let Some((errno, function)) = self.errno
+            && let Some(place) = call_in_tracee(tracee, function)?
+        {
+            // A program that has lost its thread's storage is beyond telling.
+            let _ = tracee.write(place, &errno.to_ne_bytes());
+        }
+        (tracee.registers.rip, tracee.registers.rsp) = (return_address, tracee.registers.rsp + 8);
+        let (storage, bits) = match self.value {
+            InjectedReturnValue::Integer(number) => (RegisterId::General(0), number as u64),
+            InjectedReturnValue::Real(bits) => (RegisterId::Vector(0), bits),
+        };
+        StateWord::Register(storage, 0).modify(tracee, |_| bits).map(|_| true)
+    }
+}
+
+/// Steps through a function of a few instructions, unseen by the program and by the clock.
+fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
+    const LONGEST: usize = 16;
+    tracee.skip_syscall();
+    let (saved, mut result) = (tracee.registers, None);
+    tracee.registers.rip = function;
+    for _ in 0..LONGEST {
+        result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
+        if result.is_some() || tracee.step()?.is_some() {
+            break;
+        }
+    }
+    tracee.registers = saved;
+    Ok(result)
+}
+
+impl ExactFaultHook for FunctionReturnFault {
+    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+        // Only a golden run that does not repeat can be somewhere else.
+        run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(&mut run.tracee)?;
+        if !(self.lasts && run.effects.applied) {
+            return Ok(FaultContinuation::Done);
+        }
+        run.tracee.poke(self.address, &[INT3])?;
+        run.record_memory_write(translator, self.address..self.address + 1)?;
+        Ok(FaultContinuation::StayArmed)
+    }
+
+    fn handle_breakpoint(&mut self, tracee: &mut Tracee) -> Result<bool> {
+        Ok(tracee.registers.rip == self.address + 1 && self.force_return(tracee)?)
+    }
+}

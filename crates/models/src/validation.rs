@@ -1,0 +1,110 @@
+//! Checks of a campaign's options that need no run of the program.
+
+use crate::{CampaignSpec, FaultModelName, FaultPersistence, MAX_FAULTS, OptionError, validate_call_options};
+use anyhow::{Result, bail, ensure};
+use std::time::Duration;
+
+const MAX_FAULTS_PER_RUN: u32 = 1000;
+
+impl CampaignSpec {
+    /// Finds what is wrong without running anything.
+    pub fn validate(&self) -> Result<()> {
+        let (bits, faults) = (&self.bits, self.faults.unwrap_or(1));
+        ensure!((1..=MAX_FAULTS).contains(&faults), "a campaign has 1 to {MAX_FAULTS} faults, not {faults}");
+        ensure!(
+            (1..=64).contains(&bits.count),
+            OptionError::sentence("--bits", "takes 1 to 64, as they lie in one word")
+        );
+        ensure!(
+            (1..=MAX_FAULTS_PER_RUN).contains(&bits.per_run),
+            OptionError::sentence("--per-run", format!("takes 1 to {MAX_FAULTS_PER_RUN} faults"))
+        );
+        ensure!(bits.every != Some(0), OptionError::sentence("--every", "must be at least 1 instruction"));
+        ensure!(self.timeout != Some(Duration::ZERO), OptionError::sentence("--timeout", "must be longer than 0s"));
+        ensure!(self.calls.delay != Some(Duration::ZERO), OptionError::sentence("--delay", "must be longer than 0s"));
+        let is_alone = self.models.len() == 1 && self.faults.is_none() && self.persistence.is_none();
+        ensure!(
+            is_alone || !self.has_model(FaultModelName::Resource),
+            OptionError::sentence(
+                "--model",
+                "resource chooses its own runs; leave out other models, -n, --margin and --persistence"
+            )
+        );
+        self.validate_options_apply()?;
+        Ok(validate_call_options(self)?)
+    }
+
+    pub fn ensure_shardable(&self) -> Result<()> {
+        ensure!(
+            !self.has_model(FaultModelName::Resource),
+            OptionError::sentence("--model", "resource searches on one machine; leave out --shard and --on")
+        );
+        Ok(())
+    }
+
+    /// An option that does nothing would have the user believe in faults that were never injected.
+    fn validate_options_apply(&self) -> Result<()> {
+        use FaultModelName::*;
+        let (bits, calls) = (&self.bits, &self.calls);
+        let lasting = self.persistence.filter(|&how| how != FaultPersistence::Transient);
+        let listed = |models: &[FaultModelName]| {
+            models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
+        };
+        let for_some: [(&str, bool, &[FaultModelName]); 12] = [
+            ("--resources", !self.resources.is_empty(), &[FaultModelName::Resource]),
+            ("--region", !bits.regions.is_empty(), &[Mem]),
+            ("--pc", bits.program_counter, &[Reg]),
+            ("--pins", !bits.pins.is_empty(), &[Bus]),
+            ("--bits", bits.count != 1, &[Reg, Mem, Code, Bus]),
+            ("--stuck-at", bits.stuck_at.is_some(), &[Reg, Mem, Code, Bus, List]),
+            ("--calls", !calls.names.is_empty(), &[Syscall, Param, Call]),
+            ("--path", !calls.paths.is_empty(), &[Syscall, Param, Call]),
+            ("--loader", calls.loader, &[Syscall, Param, Call]),
+            ("--errors", !calls.errors.is_empty(), &[Syscall, Call]),
+            ("--returns", !calls.returns.is_empty(), &[Call]),
+            ("--delay", calls.delay.is_some(), &[Syscall]),
+        ];
+        for (option, given, models) in for_some {
+            ensure!(
+                !given || models.iter().any(|&model| self.has_model(model)),
+                OptionError::sentence(option, format!("needs --model {}", listed(models)))
+            );
+        }
+        // Each option comes with the value, if any, that the message repeats after it.
+        let for_all: [(&str, &str, bool, &[FaultModelName]); 4] = [
+            ("--per-run", "", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
+            (
+                "--persistence",
+                "intermittent ",
+                lasting == Some(FaultPersistence::Intermittent),
+                &[Reg, Mem, Code, Bus, List],
+            ),
+            (
+                "--persistence",
+                "permanent ",
+                lasting == Some(FaultPersistence::Permanent),
+                &[Reg, Mem, Code, Syscall, Call, Mutate, List],
+            ),
+            ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Syscall, Param, Call, Mutate]),
+        ];
+        for (option, value, given, models) in for_all {
+            if let Some((other, _)) = self.models.iter().find(|(model, _)| given && !models.contains(model)) {
+                let rest = format!("{value}is for {}, and not for {} faults", listed(models), other.name());
+                bail!(OptionError::sentence(option, rest));
+            }
+        }
+        ensure!(
+            bits.per_run == 1 || lasting.is_none(),
+            OptionError::sentence("--per-run", "is for transient faults; leave out --persistence")
+        );
+        ensure!(
+            bits.every.is_none() || lasting == Some(FaultPersistence::Intermittent),
+            OptionError::sentence("--every", "needs --persistence intermittent")
+        );
+        ensure!(
+            !bits.program_counter || lasting != Some(FaultPersistence::Permanent),
+            "a bit of the program counter cannot be stuck for good; leave out --pc"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! Takes a fault to its outcome in timed mode, with further attempts if a run ends before the fault is injected.
+
+use super::injection::TimedModeInjection;
+use super::schedule::InjectionTimeSchedule;
+use crate::plan::InjectionRequest;
+use crate::worker::context::WorkerContext;
+use crate::worker::engine::InjectionEngine;
+use crate::worker::protocol::InjectionReport;
+use anyhow::{Result, bail};
+use models::{FaultAction, FaultLabel};
+use results::{ExecutionRoute, InjectionOutcome};
+use std::time::{Duration, Instant};
+use tracer::kernel::VirtualWallClock;
+use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
+
+/// How often a fault is tried when the run keeps ending before it. On a busy machine a moment is easily missed.
+const MAX_SYSCALL_ATTEMPTS: u32 = 4;
+const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
+
+pub struct TimedModeInjector {
+    pub context: WorkerContext,
+    pub golden_usage: ResourceUsage,
+    /// The same when it stops at its system calls, as a run does whose fault is in one.
+    pub traced_usage: ResourceUsage,
+    pub date_moves: bool,
+    pub cgroup: Option<sandbox::cgroup::Cgroup>,
+}
+
+pub fn date_mode(moves: bool) -> VirtualWallClock {
+    if moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
+}
+
+impl InjectionEngine for TimedModeInjector {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        if let Some(FaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
+            return self.run_with_limit(request, *limit);
+        }
+        let (context, mut schedule, mut attempts) =
+            (&self.context, InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time), 0);
+        let (usual, max) = if request.fault.is_some() {
+            (&self.traced_usage, MAX_SYSCALL_ATTEMPTS)
+        } else {
+            (&self.golden_usage, MAX_BIT_FLIP_ATTEMPTS)
+        };
+        while attempts < max {
+            let mut injection = TimedModeInjection::new(context, request, &mut schedule)?;
+            let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
+            injection.files = Some(timed_run.files.clone());
+            let mut allowance = ResourceBudget::from_golden(usual, injection.delay());
+            if let Some(timeout) = context.model_context.spec.timeout {
+                (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
+            }
+            let termination = timed_run.finish(&allowance, &mut injection)?;
+            let (files, casualty, length) =
+                (timed_run.files.clone(), timed_run.first_killed_child.take(), timed_run.usage.wall_time);
+            drop(timed_run);
+            let Some((mut report, at_fault)) = injection.injected else {
+                if !std::mem::take(&mut schedule.is_past) {
+                    attempts += 1;
+                    schedule.run_duration = length.min(schedule.run_duration) * 3 / 4;
+                }
+                continue;
+            };
+            if !report.row.no_effect {
+                context.judge(
+                    &mut report,
+                    termination,
+                    &files,
+                    at_fault.as_ref().unwrap_or(&context.judge.golden.files),
+                )?;
+            }
+            if let Some(casualty) = casualty.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
+                report.row.ending = Some(format!("{termination}, after {casualty}"));
+            }
+            report.row.route = ExecutionRoute::Timed;
+            return Ok(report);
+        }
+        let unmet =
+            || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
+        let mut report =
+            context.blank_report(request, request.fault.clone().map_or_else(unmet, |planned| planned.label));
+        report.row.route = ExecutionRoute::Timed;
+        Ok(report)
+    }
+
+    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+        self.inject(request)
+    }
+
+    fn debug(&mut self, _: &InjectionRequest) -> Result<()> {
+        bail!("--gdb needs the instruction clock")
+    }
+}
