@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use spec::ValidationResult;
 use spec::layout::HostLayout;
 use std::collections::BTreeMap;
-use workload::WorkloadKind;
 
 #[rustfmt::skip]
 pub const KEYS: [&str; 13] = [
@@ -31,13 +30,7 @@ pub struct MessageInterception {
 
 fn workload_endpoint(experiment: &ExperimentConfig) -> Option<(u16, ProxyProtocol)> {
     let workload = experiment.workload.as_ref()?;
-    let protocol = match workload.kind {
-        WorkloadKind::Http | WorkloadKind::Etcd => ProxyProtocol::Http,
-        WorkloadKind::Redis => ProxyProtocol::Redis,
-        WorkloadKind::Postgres => ProxyProtocol::Postgres,
-        _ => return None,
-    };
-    Some((workload.port(), protocol))
+    Some((workload.port(), workload.proxy_protocol()?))
 }
 
 fn target_port(fault: &Fault, experiment: &ExperimentConfig) -> Option<u16> {
@@ -58,7 +51,7 @@ pub fn proxied_ports(experiment: &ExperimentConfig, layout: &HostLayout) -> Prox
         port.zip(protocol).into_iter().for_each(|port| add(possible_targets(fault, layout), port));
     }
     if let Some((workload, usual)) = experiment.workload.as_ref().zip(usual).filter(|_| experiment.has_control_api) {
-        add(layout.resolve(&workload.target), usual);
+        add(layout.resolve(workload.target()), usual);
     }
     ports
 }

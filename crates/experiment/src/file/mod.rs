@@ -72,11 +72,17 @@ impl fault::Fault {
 }
 
 impl ExperimentConfig {
+    fn read(source: &ExperimentSource, vars: &BTreeMap<String, String>) -> Result<Self, spec::ConfigError> {
+        let mut root = source.root_table(vars)?;
+        let workload = root.remove_table("workload")?.map(workload::Workload::from_table).transpose()?;
+        Ok(Self { workload, ..root.deserialize()? })
+    }
+
     fn layout(&self) -> HostLayout {
         let topology = self.network.as_ref().and_then(|network| network.transit_stub.as_ref());
         let stubs = topology.map(network::stub_names).unwrap_or_default();
         let workload =
-            self.workload.as_ref().map(|workload| spec::layout::WorkloadHost { site: workload.site.as_ref() });
+            self.workload.as_ref().map(|workload| spec::layout::WorkloadHost { site: workload.site() });
         HostLayout::new(&self.nodes, workload, &stubs)
     }
 
@@ -216,7 +222,7 @@ impl ExperimentVariant {
         name: &str,
         vars: BTreeMap<String, String>,
     ) -> Result<Self> {
-        let mut experiment: ExperimentConfig = source.deserialize(&vars)?;
+        let mut experiment = ExperimentConfig::read(source, &vars).map_err(|error| source.add_line(error))?;
         let own = experiment.variants.get(name).and_then(|variant| variant.expect.clone());
         let key = if own.is_some() { format!("variants/{name}/expect") } else { "expect".into() };
         let expect = own.unwrap_or(experiment.expect.clone()).0;

@@ -144,7 +144,7 @@ impl Validator<'_> {
             )?;
         }
         crate::faults::check_faultload(self)?;
-        self.experiment.workload.iter().try_for_each(|workload| workload::validate(self, workload))?;
+        self.experiment.workload.iter().try_for_each(|workload| workload.validate(self))?;
         (0..self.experiment.faults.len()).try_for_each(|index| crate::faults::validate(self, index))
     }
 

@@ -163,7 +163,7 @@ fn open_results(RunConfig { file, variant, name, seed, results_path: out, .. }: 
         experiment: file.text(),
         vars: serde_json::to_string(&variant.vars)?,
         duration_s: variant.duration().as_secs_f64(),
-        check: experiment.workload.as_ref().and_then(workload::checker_for),
+        check: experiment.workload.as_ref().and_then(workload::Workload::consistency_check),
         nodes: nodes.map(|node| (&*node.name, &*node.group, node.site.as_deref(), node.address.to_string())).collect(),
     })?;
     Ok(results)
