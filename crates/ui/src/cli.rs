@@ -1,52 +1,71 @@
-//! The command line, which checks and runs experiments for the page just as it does for a terminal.
+//! Starts `faultload` commands as child processes, so that the page checks and runs experiments as a terminal does.
 
+use crate::blocking::run_blocking;
 use anyhow::{Context, Result, bail};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-/// SQL that is half typed can run for ever.
+/// The time limit for checking an experiment. Checking runs its SQL, and a half-typed query may never end.
 const VALIDATION_TIMEOUT: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
+/// The path of the running `faultload` binary, from which child processes are started.
 pub struct FaultloadExecutable(PathBuf);
+
+/// The result of checking the text of an experiment file.
+pub struct ValidationOutcome {
+    pub is_valid: bool,
+    /// A description of the experiment if it is valid, and otherwise its first mistake.
+    pub message: String,
+    /// The number of the line that has the mistake, if one line does.
+    pub line: Option<u32>,
+}
 
 impl FaultloadExecutable {
     pub fn current() -> Result<Self> {
         std::env::current_exe().map(Self).context("cannot find this program's own file")
     }
 
-    pub fn command(&self, name: &str) -> Command {
+    pub fn command(&self, subcommand: &str) -> Command {
         let mut command = Command::new(&self.0);
-        command.arg(name).stdin(Stdio::null());
+        command.arg(subcommand).stdin(Stdio::null());
         command
     }
 
-    /// What `text` would be as the file at `path`, or its first mistake.
-    pub async fn validate(&self, path: &Path, text: &str) -> Result<Result<String, String>> {
-        // Its directory may be still to come.
-        let is_placed = path.parent().is_some_and(Path::is_dir);
-        let path = if is_placed { path } else { Path::new(path.file_name().unwrap_or_default()) };
-        let (mut input, mut output) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        input.write_all(text.as_bytes()).and_then(|()| input.rewind())?;
+    /// Runs `faultload validate` on `text` as if that were the content of the file at `path`.
+    pub async fn validate(&self, path: &Path, text: &str) -> Result<ValidationOutcome> {
+        // The directory of a new experiment does not exist until the experiment is saved.
+        let has_directory = path.parent().is_some_and(Path::is_dir);
+        let path = if has_directory { path } else { Path::new(path.file_name().unwrap_or_default()) };
+        let mut input = tempfile::tempfile()?;
+        input.write_all(text.as_bytes())?;
+        input.rewind()?;
+        let mut output = tempfile::tempfile()?;
         let mut command = self.command("validate");
         command.args(["--stdin", "--"]).arg(path).stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
-        let (mut child, start) = (command.spawn().context("cannot start faultload validate")?, Instant::now());
-        // On a thread, so that it is ended even if the page that asked has gone.
-        let status = crate::run_blocking(move || {
-            while start.elapsed() < VALIDATION_TIMEOUT {
-                if let Some(status) = child.try_wait()? {
-                    return Ok(status);
-                }
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            child.kill().and_then(|()| child.wait())?;
-            bail!("the check takes over {VALIDATION_TIMEOUT:?}; does a query in the file never end?")
-        });
-        let is_valid = status.await?.success();
-        let said = output.rewind().and_then(|()| std::io::read_to_string(output))?;
-        let said = said.trim().trim_start_matches("faultload: ");
-        let said = said.strip_prefix(&format!("{}: ", path.display())).unwrap_or(said).to_owned();
-        Ok(if is_valid { Ok(said) } else { Err(said) })
+        let child = command.spawn().context("cannot start faultload validate")?;
+        let deadline = Instant::now() + VALIDATION_TIMEOUT;
+        // A thread does the waiting, so that the child is killed even if the browser has dropped the request.
+        let is_valid = run_blocking(move || wait_or_kill(child, deadline)).await?.success();
+        output.rewind()?;
+        let printed = std::io::read_to_string(output)?;
+        let message = printed.trim().trim_start_matches("faultload: ");
+        let message = message.strip_prefix(&format!("{}: ", path.display())).unwrap_or(message);
+        let line = message.strip_prefix("line ").and_then(|rest| rest.split(':').next()?.parse().ok());
+        Ok(ValidationOutcome { is_valid, message: message.into(), line })
     }
+}
+
+fn wait_or_kill(mut child: Child, deadline: Instant) -> Result<ExitStatus> {
+    while Instant::now() < deadline {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    child.kill()?;
+    child.wait()?;
+    bail!("the check takes over {VALIDATION_TIMEOUT:?}; does a query in the file never end?")
 }

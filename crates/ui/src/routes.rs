@@ -1,7 +1,8 @@
-//! Which page or action each request is for.
+//! Routes each HTTP request to a page or to an API action.
 
-use crate::pages::{editor, live, reports, runs, sql};
-use crate::{WebAppState, auth, pages};
+use crate::pages::{editor, live, manual_faults, reports, runs, sql};
+use crate::state::WebAppState;
+use crate::{auth, pages};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -29,12 +30,13 @@ async fn route_api(app: &WebAppState, path: &[&str], request: &HttpRequest) -> R
         ("POST", ["start"]) => live::start(app, parse_body(request)?).await,
         ("POST", ["stop"]) => live::stop(app),
         ("GET", ["live"]) => live::page_updates(app).await,
-        ("POST", ["faults"]) => live::trigger_fault(app, parse_body(request)?).await,
-        ("DELETE", ["faults", number]) => live::remove_fault(app, number.parse()?).await,
+        ("POST", ["faults"]) => manual_faults::trigger(app, parse_body(request)?).await,
+        ("DELETE", ["faults", number]) => manual_faults::lift(app, number.parse()?).await,
         _ => anyhow::bail!("there is no such action"),
     }
 }
 
+/// Checks the access token and answers a request. An error becomes a JSON body under `/api`, and a page elsewhere.
 pub async fn handle_request(app: &WebAppState, request: HttpRequest) -> HttpResponse {
     if !auth::is_authorized(&request, &app.token) {
         return HttpResponse::text(

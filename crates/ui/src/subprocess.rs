@@ -1,4 +1,4 @@
-//! A `faultload run` that the page has started.
+//! Starts, watches and stops the `faultload run` process behind the live page.
 
 use crate::cli::FaultloadExecutable;
 use crate::control_client::ControlApiClient;
@@ -18,7 +18,7 @@ use tempfile::TempDir;
 const CONTROL_FILE: &str = "control.json";
 const OUTPUT_FILE: &str = "output";
 
-/// As the editor's form has it. What is left empty is not passed on.
+/// The options with which the editor's form starts a run. An empty field is not passed on to `faultload run`.
 #[derive(Deserialize)]
 pub struct StartRunRequest {
     pub path: String,
@@ -26,59 +26,91 @@ pub struct StartRunRequest {
     seed: String,
     #[serde(default)]
     repeat: String,
-    /// Whether a service takes faults by hand, for which its network is emulated.
+    /// Whether a service experiment accepts manual faults. Its network is then emulated.
     #[serde(default)]
     by_hand: bool,
 }
 
+/// How a `faultload run` process ended, going by its exit status.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RunEnding {
+    Finished,
+    Failed,
+    CouldNotRun,
+    /// The user stopped the run from the page.
+    Stopped,
+    /// Something other than the page interrupted or killed the run.
+    CutShort,
+}
+
+/// A `faultload run` child process that the web page has started.
 pub struct ExperimentSubprocess {
+    /// The name that the experiment file gives the experiment.
     pub name: String,
-    pub experiment: String,
-    pub results: String,
+    /// The path of the experiment file, relative to the served directory.
+    pub experiment_name: String,
+    /// The path of the results file, relative to the served directory.
+    pub results_name: String,
     pub is_service: bool,
     pub accepts_manual_faults: bool,
     pub live_view: Arc<Mutex<LiveRunView>>,
     pub is_stopping: Cell<bool>,
     child: RefCell<Child>,
+    /// The directory that holds the run's control file and its captured output.
     scratch: TempDir,
 }
 
 impl ExperimentSubprocess {
-    /// The file has to be valid.
-    pub fn start(
-        cli: &FaultloadExecutable,
-        StartRunRequest { path, seed, repeat, by_hand }: StartRunRequest,
-    ) -> Result<Self> {
-        let (file, scratch) = (ExperimentFile::load(Path::new(&path), &[])?, tempfile::tempdir()?);
+    /// Starts `faultload run` on an experiment file, which the caller must have validated.
+    pub fn start(cli: &FaultloadExecutable, request: StartRunRequest) -> Result<Self> {
+        let StartRunRequest { path, seed, repeat, by_hand } = request;
+        let file = ExperimentFile::load(Path::new(&path), &[])?;
+        let scratch = tempfile::tempdir()?;
         let is_service = !file.variants[0].is_campaign();
+        let accepts_manual_faults = is_service && by_hand;
         fs::create_dir_all(DEFAULT_DIRECTORY).with_context(|| format!("cannot make {DEFAULT_DIRECTORY}"))?;
-        let results = ResultsFileSeries::new(file.name.trim_start_matches('.')).next_path().display().to_string();
-        let (mut command, output) = (cli.command("run"), File::create(scratch.path().join(OUTPUT_FILE))?);
-        let control =
-            if is_service && by_hand { scratch.path().join(CONTROL_FILE).display().to_string() } else { String::new() };
-        let options = [("out", &results), ("seed", &seed), ("repeat", &repeat), ("control", &control)];
-        command.args(
-            options.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("--{name}={value}")),
-        );
+        let results_name = ResultsFileSeries::new(file.name.trim_start_matches('.')).next_path().display().to_string();
+        let output = File::create(scratch.path().join(OUTPUT_FILE))?;
+        let mut command = cli.command("run");
+        for (name, value) in [("out", &results_name), ("seed", &seed), ("repeat", &repeat)] {
+            if !value.is_empty() {
+                command.arg(format!("--{name}={value}"));
+            }
+        }
+        if accepts_manual_faults {
+            command.arg(format!("--control={}", scratch.path().join(CONTROL_FILE).display()));
+        }
         command.args(["--", &path]).stdout(output.try_clone()?).stderr(output);
         Ok(Self {
             child: command.spawn().context("cannot start faultload run")?.into(),
             name: file.name,
-            experiment: path,
-            results,
+            experiment_name: path,
+            results_name,
             is_service,
-            accepts_manual_faults: !control.is_empty(),
+            accepts_manual_faults,
             live_view: Arc::default(),
             is_stopping: Cell::new(false),
             scratch,
         })
     }
 
-    pub fn exit_status(&self) -> Option<ExitStatus> {
+    /// Returns how the process ended, or `None` while it is running.
+    pub fn ending(&self) -> Option<RunEnding> {
+        Some(match self.exit_status()?.code() {
+            Some(0) => RunEnding::Finished,
+            Some(1) => RunEnding::Failed,
+            Some(2) => RunEnding::CouldNotRun,
+            _ if self.is_stopping.get() => RunEnding::Stopped,
+            _ => RunEnding::CutShort,
+        })
+    }
+
+    fn exit_status(&self) -> Option<ExitStatus> {
+        // Polling our own child cannot fail, since nothing else reaps it.
         self.child.borrow_mut().try_wait().ok().flatten()
     }
 
-    /// The first time as Ctrl-C would, so that the results so far are measured. The second time at once.
+    /// Stops the run. The first call acts like Ctrl-C, so the results so far are measured. A second call kills the run.
     pub fn stop(&self) -> Result<()> {
         if self.exit_status().is_none() {
             let signal = if self.is_stopping.replace(true) { libc::SIGKILL } else { libc::SIGTERM };
@@ -87,7 +119,7 @@ impl ExperimentSubprocess {
         Ok(())
     }
 
-    /// What it has printed.
+    /// Returns all that the run has written to stdout and stderr, or nothing if that cannot be read.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.scratch.path().join(OUTPUT_FILE)).unwrap_or_default()).into()
     }

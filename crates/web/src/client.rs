@@ -21,3 +21,8 @@ pub async fn send(stream: TcpStream, request: Request<String>) -> Result<Respons
     let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await.map_err(|error| anyhow!(error))?;
     Ok(Response::from_parts(head, body.to_bytes()))
 }
+
+/// Returns whether an error from [`send`] means that the server closed the connection before it had answered.
+pub fn is_closed_early(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(hyper::Error::is_incomplete_message)
+}

@@ -3,6 +3,10 @@
 #![forbid(unsafe_code)]
 
 pub mod client;
+mod message;
 mod server;
+mod token;
 
-pub use server::{AuthToken, HttpRequest, HttpResponse, TEXT_PLAIN, serve, serve_with_filter};
+pub use message::{HttpRequest, HttpResponse, TEXT_PLAIN};
+pub use server::{serve, serve_with_filter};
+pub use token::AuthToken;

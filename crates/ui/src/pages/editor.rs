@@ -1,7 +1,8 @@
-//! Writing an experiment, which is checked as it is typed.
+//! The editor page, which checks an experiment while the user types it, and saves it.
 
-use super::{heading, render_page, token_field};
-use crate::WebAppState;
+use super::layout::{heading, render_page, token_field};
+use crate::cli::ValidationOutcome;
+use crate::state::WebAppState;
 use anyhow::{Context, Result, ensure};
 use benchmarks::{EXPERIMENT_FILE_NAME, StandardBenchmark};
 use maud::html;
@@ -16,17 +17,18 @@ const STARTER_TEMPLATE: StandardBenchmark = StandardBenchmark {
     files: &[(EXPERIMENT_FILE_NAME, include_str!("../../assets/starter.toml"))],
 };
 
+/// The unsaved text of an experiment file, as the editor sends it to be checked or saved.
 #[derive(Deserialize)]
 pub struct ExperimentDraft {
     path: String,
     text: String,
-    /// What the file held when it was opened or last saved; `None` if the draft is new to this path.
+    /// The text of the file when the editor opened or last saved it, or `None` if the draft is new to this path.
     base: Option<String>,
-    /// The standard experiment that it began as, whose other files have to be beside it.
+    /// The name of the template that the draft started from. The template's other files are saved beside the draft.
     template: Option<String>,
 }
 
-/// As a text area gives it back.
+/// Drops a byte order mark and turns every line ending into `\n`, which is how a browser's text area returns text.
 fn normalise_newlines(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
@@ -35,10 +37,12 @@ fn templates() -> impl Iterator<Item = StandardBenchmark> {
     [STARTER_TEMPLATE].into_iter().chain(benchmarks::ALL)
 }
 
+/// Returns the template with this name, or the starter template if there is none.
 fn template(name: Option<&str>) -> StandardBenchmark {
     templates().find(|template| Some(template.name) == name).unwrap_or(STARTER_TEMPLATE)
 }
 
+/// Suggests a path for a new experiment, such as `name-2/experiment.toml`, that no file has yet.
 fn unused_path(name: &str) -> String {
     let path = |number: u32| {
         format!("{name}{}/experiment.toml", if number > 1 { format!("-{number}") } else { String::new() })
@@ -48,19 +52,22 @@ fn unused_path(name: &str) -> String {
 
 pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
     let template = template(request.query_param("template"));
-    let fresh = template.files.iter().find(|(name, _)| *name == EXPERIMENT_FILE_NAME).map_or("", |(_, text)| text);
+    let template_text =
+        template.files.iter().find(|(name, _)| *name == EXPERIMENT_FILE_NAME).map_or("", |(_, text)| text);
     let saved = request.query_param("path");
     let (path, text) = match saved {
         Some(path) => {
             (path.into(), app.workspace.read_experiment(path)?.with_context(|| format!("There is no {path}."))?)
         }
-        None => (unused_path(template.name), fresh.into()),
+        None => (unused_path(template.name), template_text.into()),
     };
     let chooser = html! {
         form.fields action="/edit" {
             (token_field(app))
             label { "Start from" select name="template" {
-                @for it in templates() { option selected[it.name == template.name] title=(it.summary) { (it.name) } }
+                @for choice in templates() {
+                    option selected[choice.name == template.name] title=(choice.summary) { (choice.name) }
+                }
             } }
             button { "Load" }
         }
@@ -79,7 +86,7 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
             }
             .code {
                 #numbers aria-hidden="true" {}
-                // A parser drops the first line break.
+                // An HTML parser drops the first line break in a text area.
                 textarea name="text" aria-label="The experiment, in TOML" aria-describedby="verdict" wrap="off"
                     spellcheck="false" autocapitalize="off" { "\n" (normalise_newlines(&text)) }
             }
@@ -96,44 +103,45 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
     Ok(render_page(app, "/edit", title, main))
 }
 
-pub async fn validate(app: &WebAppState, ExperimentDraft { path, text, .. }: ExperimentDraft) -> Result<Value> {
-    let verdict = match app.workspace.experiment_path(&path) {
-        Ok(path) => app.cli.validate(path, &text).await?,
-        Err(error) => Err(error.to_string()),
+/// Checks a draft without saving it.
+pub async fn validate(app: &WebAppState, draft: ExperimentDraft) -> Result<Value> {
+    let ValidationOutcome { is_valid, message, line } = match app.workspace.experiment_path(&draft.path) {
+        Ok(path) => app.cli.validate(path, &draft.text).await?,
+        Err(error) => ValidationOutcome { is_valid: false, message: error.to_string(), line: None },
     };
-    Ok(match verdict {
-        Ok(message) => json!({"valid": true, "message": message}),
-        Err(message) => {
-            let line = message.strip_prefix("line ").and_then(|rest| rest.split(':').next()?.parse::<u32>().ok());
-            json!({"valid": false, "message": message, "line": line})
-        }
-    })
+    let mut answer = json!({"valid": is_valid, "message": message});
+    if !is_valid {
+        answer["line"] = line.into();
+    }
+    Ok(answer)
 }
 
-/// Never over text that the editor has not shown.
-pub fn save(
-    app: &WebAppState,
-    ExperimentDraft { path: name, text, base, template: origin }: ExperimentDraft,
-) -> Result<Value> {
-    let (path, old) = (app.workspace.experiment_path(&name)?, app.workspace.read_experiment(&name)?);
-    if let Some(old) = old.as_deref().map(normalise_newlines) {
-        if old == text {
+/// Saves a draft, along with any of its template's other files that are missing. Text that the editor has not shown
+/// to the user is never overwritten.
+pub fn save(app: &WebAppState, draft: ExperimentDraft) -> Result<Value> {
+    let name = &draft.path;
+    let path = app.workspace.experiment_path(name)?;
+    let on_disk = app.workspace.read_experiment(name)?;
+    if let Some(on_disk) = on_disk.as_deref().map(normalise_newlines) {
+        if on_disk == draft.text {
             return Ok(json!({}));
         }
-        ensure!(base.is_some(), "{name} is there already; choose another name, or open it from the list of runs");
+        ensure!(draft.base.is_some(), "{name} is there already; choose another name, or open it from the list of runs");
         ensure!(
-            base == Some(old),
+            draft.base == Some(on_disk),
             "{name} has been changed outside this page; save under another name, or load it again"
         );
     }
-    let text = if old.is_some_and(|old| old.contains("\r\n")) { text.replace('\n', "\r\n") } else { text };
+    let uses_crlf = on_disk.is_some_and(|text| text.contains("\r\n"));
+    let text = if uses_crlf { draft.text.replace('\n', "\r\n") } else { draft.text };
     std::fs::create_dir_all(path.parent().unwrap_or(path))
         .with_context(|| format!("cannot make the directory of {name}"))?;
-    for (other, content) in template(origin.as_deref()).files.iter().filter(|(other, _)| *other != EXPERIMENT_FILE_NAME)
-    {
-        if path.with_file_name(other).symlink_metadata().is_err() {
-            report::write_atomically(&path.with_file_name(other), content.as_bytes())?;
+    for (file_name, content) in template(draft.template.as_deref()).files {
+        let sibling = path.with_file_name(file_name);
+        if *file_name != EXPERIMENT_FILE_NAME && sibling.symlink_metadata().is_err() {
+            report::write_atomically(&sibling, content.as_bytes())?;
         }
     }
-    report::write_atomically(path, text.as_bytes()).map(|()| json!({}))
+    report::write_atomically(path, text.as_bytes())?;
+    Ok(json!({}))
 }

@@ -1,7 +1,8 @@
-//! The report on one results file or several, as a page or as a file to keep.
+//! The report page, which shows the report on one or more results files, or offers it as a download.
 
-use super::{link, render_page};
-use crate::{WebAppState, run_blocking};
+use super::layout::{link, render_page};
+use crate::blocking::run_blocking;
+use crate::state::WebAppState;
 use anyhow::{Context, Result, ensure};
 use maud::html;
 use report::{ReportFormat, ReportOptions, ResultsReport};
@@ -12,20 +13,21 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
     let files: Vec<_> =
         request.query.iter().filter(|(name, _)| name == "file").map(|(name, file)| (&**name, &**file)).collect();
     ensure!(!files.is_empty(), "Tick the runs that are to be compared.");
-    let format = request
-        .query_param("format")
-        .map(|name| ReportFormat::from_name(name).context("There is no such format."))
-        .transpose()?;
-    let (workspace, names) = (app.workspace.clone(), Vec::from_iter(files.iter().map(|(_, file)| file.to_string())));
-    let (title, markup) = run_blocking(move || {
+    let format = match request.query_param("format") {
+        Some(name) => Some(ReportFormat::from_name(name).context("There is no such format.")?),
+        None => None,
+    };
+    let workspace = app.workspace.clone();
+    let names: Vec<_> = files.iter().map(|(_, file)| file.to_string()).collect();
+    let (title, content) = run_blocking(move || {
         let mut files = names.iter().map(|name| workspace.open(name)).collect::<Result<Vec<_>>>()?;
         let report = ResultsReport::from_files(&mut files, &ReportOptions::default())?;
         Ok((report.title(), format.map_or_else(|| report.markup().into_string(), |format| format.render(&report))))
     })
     .await?;
     if format.is_some() {
-        // As plain text, so that the browser saves it and does not run it as this site's.
-        return Ok(HttpResponse::text(200, markup));
+        // A download is sent as plain text, so that the browser cannot run it with this site's origin.
+        return Ok(HttpResponse::text(200, content));
     }
     let stem = Path::new(files[0].1).file_stem().unwrap_or_default().display();
     let main = html! {
@@ -37,7 +39,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
             }
             a.button href=(link(app, "/sql", &files[..1])) { "Query with SQL" }
         }
-        (maud::PreEscaped(markup))
+        (maud::PreEscaped(content))
     };
     Ok(render_page(app, "/", &title, main))
 }

@@ -1,15 +1,16 @@
-//! The list of results files and experiments.
+//! The start page, which lists the results files and experiments in the served directory.
 
-use super::{heading, link, render_page, token_field};
-use crate::workspace::ReportPreview;
-use crate::{WebAppState, run_blocking};
+use super::layout::{heading, link, render_page, token_field};
+use crate::blocking::run_blocking;
+use crate::state::WebAppState;
+use crate::workspace::{ListedResultsFile, ReportPreview};
 use anyhow::Result;
 use maud::{Markup, html};
 use report::html::badge;
 use std::time::SystemTime;
 use web::HttpResponse;
 
-/// The older ones are listed without their findings, which take reading.
+/// How many of the latest results files get a preview. Older ones are only named, since a preview reads the file.
 const MAX_PREVIEWS: usize = 100;
 
 fn format_age(time: SystemTime) -> String {
@@ -21,21 +22,26 @@ fn format_age(time: SystemTime) -> String {
     }
 }
 
-fn entry(app: &WebAppState, name: &str, time: SystemTime, preview: Option<&Result<ReportPreview, String>>) -> Markup {
-    let (found, is_running) =
-        (preview.and_then(|it| it.as_ref().ok()), app.active_run().is_some_and(|job| job.results == name));
+fn entry(app: &WebAppState, file: &ListedResultsFile, preview: Option<&Result<ReportPreview, String>>) -> Markup {
+    let name = &*file.name;
+    let readable = preview.and_then(|preview| preview.as_ref().ok());
+    let is_running = app.is_being_written(name);
     html! {
         li {
             input type="checkbox" name="file" value=(name) aria-label={"Compare " (name)};
             div {
                 p {
                     a.title href=(link(app, if is_running { "/live" } else { "/report" }, &[("file", name)])) {
-                        (found.map_or(name, |preview| &preview.title))
+                        (readable.map_or(name, |preview| &preview.title))
                     }
-                    @if is_running { span.badge.is-unfinished { "running" } } @else if let Some(it) = found { (badge(it.verdict)) }
-                    small { (name) " · " (format_age(time)) }
+                    @if is_running { span.badge.is-unfinished { "running" } } @else if let Some(preview) = readable { (badge(preview.verdict)) }
+                    small { (name) " · " (format_age(file.stamp.modified)) }
                 }
-                @match preview { Some(Ok(it)) => p { (it.headline) }, Some(Err(reason)) => p.quiet { (reason) }, None => {} }
+                @match preview {
+                    Some(Ok(preview)) => p { (preview.headline) },
+                    Some(Err(reason)) => p.quiet { (reason) },
+                    None => {}
+                }
             }
             a href=(link(app, "/sql", &[("file", name)])) aria-label={"SQL on " (name)} { "SQL" }
         }
@@ -46,8 +52,7 @@ pub async fn page(app: &WebAppState) -> Result<HttpResponse> {
     let workspace = app.workspace.clone();
     let (listing, previews) = run_blocking(move || {
         let listing = workspace.list();
-        let previews = listing.results.iter().take(MAX_PREVIEWS).map(|(name, stamp)| workspace.preview(name, *stamp));
-        let previews: Vec<_> = previews.collect();
+        let previews: Vec<_> = listing.results.iter().take(MAX_PREVIEWS).map(|file| workspace.preview(file)).collect();
         Ok((listing, previews))
     })
     .await?;
@@ -62,8 +67,8 @@ pub async fn page(app: &WebAppState) -> Result<HttpResponse> {
         }
         form #runs action="/report" {
             (token_field(app))
-            ul.entries { @for (index, (name, (time, _))) in listing.results.iter().enumerate() {
-                (entry(app, name, *time, previews.get(index)))
+            ul.entries { @for (index, file) in listing.results.iter().enumerate() {
+                (entry(app, file, previews.get(index)))
             } }
         }
         @if !listing.experiments.is_empty() {

@@ -1,7 +1,8 @@
-//! SQL on a results file.
+//! The SQL page, which runs the user's query on a results file and offers its rows as a download.
 
-use super::{heading, link, render_page, token_field};
-use crate::{WebAppState, run_blocking};
+use super::layout::{heading, link, render_page, token_field};
+use crate::blocking::run_blocking;
+use crate::state::WebAppState;
 use anyhow::{Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::scrollable;
@@ -14,14 +15,16 @@ use web::{HttpRequest, HttpResponse};
 const MAX_SHOWN_ROWS: usize = 1000;
 const MAX_DOWNLOAD_ROWS: usize = 1_000_000;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
-/// While it is read, a run cannot write to its file.
+/// The time limit for a query on the active run's results file, which the run cannot write while it is being read.
 const QUERY_TIMEOUT_WHILE_RUNNING: Duration = Duration::from_secs(2);
 const VIEWS_SQL: &str = "SELECT v.name, (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)) AS columns
     FROM sqlite_schema AS v WHERE type = 'view' ORDER BY name";
 
-/// One row more than `most` shows that there are more.
+/// Runs a query, and interrupts it after `timeout`. It reads up to `max_rows + 1` rows, so that the caller can tell
+/// whether there are more than `max_rows`.
 fn query_with_timeout(file: &ResultsFile, sql: &str, max_rows: usize, timeout: Duration) -> Result<QueryResult> {
-    let (interrupt, (done, waiting)) = (file.interrupter(), mpsc::channel::<()>());
+    let interrupt = file.interrupter();
+    let (done, waiting) = mpsc::channel::<()>();
     let timer =
         std::thread::spawn(move || (waiting.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)).then(interrupt));
     let table = file.query_limited(sql, max_rows + 1);
@@ -45,7 +48,8 @@ fn download(table: &QueryResult, format: &str) -> Result<HttpResponse> {
     }
 }
 
-fn rows(app: &WebAppState, table: &QueryResult, asked: [(&str, &str); 2]) -> Markup {
+/// Renders the result of the query `sql` on the results file `file_name`, with links to download it.
+fn result_table(app: &WebAppState, table: &QueryResult, file_name: &str, sql: &str) -> Markup {
     let is_text = |column: usize| table.rows.iter().any(|row| matches!(row[column], Value::Text(_) | Value::Blob(_)));
     let is_numeric: Vec<_> = (0..table.columns.len()).map(|column| !is_text(column)).collect();
     let grid = html! {
@@ -63,7 +67,7 @@ fn rows(app: &WebAppState, table: &QueryResult, asked: [(&str, &str); 2]) -> Mar
             b { @match table.rows.len() { 1 => "1 row", all @ ..=MAX_SHOWN_ROWS => { (all) " rows" }, _ => { "The first " (MAX_SHOWN_ROWS) " rows" } } }
             span { "Download" }
             @for format in ["csv", "json"] {
-                a href=(link(app, "/sql", &[asked[0], asked[1], ("format", format)])) download={"query." (format)} { (format.to_uppercase()) }
+                a href=(link(app, "/sql", &[("file", file_name), ("sql", sql), ("format", format)])) download={"query." (format)} { (format.to_uppercase()) }
             }
         }
         (scrollable("Rows", grid))
@@ -73,20 +77,21 @@ fn rows(app: &WebAppState, table: &QueryResult, asked: [(&str, &str); 2]) -> Mar
 pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
     let workspace = app.workspace.clone();
     let mut names =
-        run_blocking(move || Ok(Vec::from_iter(workspace.list().results.into_iter().map(|(name, _)| name)))).await?;
+        run_blocking(move || Ok(Vec::from_iter(workspace.list().results.into_iter().map(|file| file.name)))).await?;
     let Some(chosen) = request.query_param("file").map(String::from).or(names.first().cloned()) else {
         let main = html! { (heading("SQL", html! {}, html! {})) p.empty { "There are no results to query yet." } };
         return Ok(render_page(app, "/sql", "SQL", main));
     };
-    names.extend((!names.contains(&chosen)).then(|| chosen.clone()));
-    let (sql, format) = (request.query_param("sql").unwrap_or("SELECT * FROM summary"), request.query_param("format"));
+    if !names.contains(&chosen) {
+        names.push(chosen.clone());
+    }
+    let sql = request.query_param("sql").unwrap_or("SELECT * FROM summary");
+    let format = request.query_param("format");
     let max_rows = if format.is_some() { MAX_DOWNLOAD_ROWS } else { MAX_SHOWN_ROWS };
-    let timeout = if app.active_run().is_some_and(|job| job.results == chosen) {
-        QUERY_TIMEOUT_WHILE_RUNNING
-    } else {
-        QUERY_TIMEOUT
-    };
-    let (workspace, name, query) = (app.workspace.clone(), chosen.clone(), sql.to_owned());
+    let timeout = if app.is_being_written(&chosen) { QUERY_TIMEOUT_WHILE_RUNNING } else { QUERY_TIMEOUT };
+    let workspace = app.workspace.clone();
+    let name = chosen.clone();
+    let query = sql.to_owned();
     let (views, table) = run_blocking(move || {
         let file = workspace.open(&name)?;
         Ok((file.query(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
@@ -95,7 +100,6 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
     if let Some(format) = format {
         return download(&table?, format);
     }
-    let asked = [("file", &*chosen), ("sql", sql)];
     let main = html! {
         (heading("SQL", html! { "One SELECT, in SQLite's dialect. Ctrl+Enter runs it." }, html! {}))
         form #query action="/sql" {
@@ -107,7 +111,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
             }
         }
         @match &table {
-            Ok(table) => (rows(app, table, asked)),
+            Ok(table) => (result_table(app, table, &chosen, sql)),
             // The views are listed below.
             Err(error) => p.message.is-failed role="alert" { (format!("{error:#}").split("; the views are").next().unwrap_or_default()) },
         }
@@ -115,7 +119,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
             h2 { "Views" }
             dl.facts { @for row in 0..views.rows.len() {
                 @let name = views.text(row, "name").unwrap_or_default();
-                dt { a href=(link(app, "/sql", &[asked[0], ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
+                dt { a href=(link(app, "/sql", &[("file", &chosen), ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
                 dd.quiet { (views.text(row, "columns").unwrap_or_default()) }
             } }
         }
