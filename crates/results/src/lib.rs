@@ -1,26 +1,34 @@
-//! The results file: one SQLite database a run. Its views are public, and the tables under them are not.
+//! The results file: one SQLite database for each run, with its migrations, typed queries, statistics and the verdict.
+//!
+//! The file's views are public, and the tables under them are private to this crate. A run only records what happened,
+//! and [`ResultsFile::verdict`] judges it afterwards from the file alone.
 
 #![forbid(unsafe_code)]
 
 mod campaign;
-mod compat;
 mod destination;
 mod file;
+mod migration;
 mod provenance;
 mod query;
 mod record;
+mod rows;
 mod schema;
 mod series;
 pub mod service;
 pub mod significance;
+mod sqlite;
 mod statistics;
+mod verdict;
 
 pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use query::{QueryResult, QueryRow, SqlValidator, Value, to_json};
-pub use record::{
-    CampaignMetadata, ExecutionRoute, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
-    ReplayResult,
+pub use record::campaign::{
+    CampaignMetadata, ExecutionRoute, GoldenRunCost, GoldenRunDivergence, InjectionModel, InjectionOutcome,
+    InjectionRecord, MemoryRegion, ReplayResult,
 };
+pub use rows::{HexAddress, TypedRow};
 pub use series::{DEFAULT_DIRECTORY, ResultsFileSeries};
 pub use statistics::faults_for_margin;
+pub use verdict::{Expectation, Verdict, VerdictReason, VerdictStatus};

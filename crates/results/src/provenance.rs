@@ -1,70 +1,82 @@
-//! Where a run came from and what was expected of it, for whoever reads its report. Older files have neither.
+//! Stores the facts about a run, such as its command line and host, and the user's expectations of it.
 
-use crate::ResultsFile;
+use crate::file::ResultsFile;
+use crate::rows::TypedQueries;
+use crate::schema;
 use anyhow::{Context, Result};
 use rusqlite::{Connection, ToSql, Transaction, TransactionBehavior, params};
+use serde::de::DeserializeOwned;
 
-const TABLES: &str = "
-CREATE TABLE IF NOT EXISTS fact (variant TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS expectation (variant TEXT NOT NULL, condition TEXT NOT NULL, held INTEGER NOT NULL);
-CREATE VIEW IF NOT EXISTS facts AS SELECT name, value, variant FROM fact;
-CREATE VIEW IF NOT EXISTS expectations AS SELECT condition, held, variant FROM expectation;
-";
+/// The name of the fact that holds the error with which a service experiment stopped.
+pub(crate) const ERROR_FACT: &str = "error";
+
+/// A table that holds a list of names and values for each variant.
+pub(crate) struct PairTable {
+    name: &'static str,
+    /// The columns of the name and of the value, separated by a comma.
+    columns: &'static str,
+}
+
+pub(crate) const FACTS: PairTable = PairTable { name: "fact", columns: "name, value" };
+const EXPECTATIONS: PairTable = PairTable { name: "expectation", columns: "condition, held" };
+
+impl PairTable {
+    fn read<T: DeserializeOwned>(&self, connection: &Connection, variant: &str) -> Result<Vec<(String, T)>> {
+        let Self { name, columns } = self;
+        if !connection.table_exists(None, *name)? {
+            return Ok(Vec::new());
+        }
+        connection.rows(&format!("SELECT {columns} FROM {name} WHERE variant = ? ORDER BY rowid"), [variant])
+    }
+
+    /// Replaces the variant's pairs, within the caller's transaction.
+    pub fn store(&self, connection: &Connection, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
+        let Self { name, columns } = self;
+        connection.execute_batch(schema::provenance::CREATE_IF_MISSING)?;
+        connection.execute(&format!("DELETE FROM {name} WHERE variant = ?"), [variant])?;
+        let mut insert = connection.prepare(&format!("INSERT INTO {name} (variant, {columns}) VALUES (?, ?, ?)"))?;
+        for (key, value) in pairs {
+            insert.execute(params![variant, key, value])?;
+        }
+        Ok(())
+    }
+}
 
 impl ResultsFile {
-    /// Such as the machine and the command line. A campaign that resumes keeps those of its start.
+    /// Stores a variant's facts unless it has some, so that a resumed campaign keeps the facts of its start.
     pub fn record_facts(&self, variant: &str, facts: &[(String, String)]) -> Result<()> {
         if self.facts(variant)?.is_empty() { self.replace_facts(variant, facts) } else { Ok(()) }
     }
 
+    /// Stores a variant's facts in place of any that it has.
     pub fn replace_facts(&self, variant: &str, facts: &[(String, String)]) -> Result<()> {
-        self.replace_pairs("fact", variant, facts)
+        self.replace_pairs(&FACTS, variant, facts)
     }
 
+    /// Reads the name and value of each fact about a variant, in the order in which they were stored.
     pub fn facts(&self, variant: &str) -> Result<Vec<(String, String)>> {
-        self.read_pairs("fact", variant)
+        FACTS.read(&self.connection, variant)
     }
 
-    /// Each condition on the variant in focus, with whether it held.
+    /// Stores each condition on the selected variant with whether it held. The file is not written if nothing changed.
     pub fn record_expectations(&self, expectations: &[(String, bool)]) -> Result<()> {
         if self.expectations(self.variant())? == expectations {
             return Ok(());
         }
-        self.replace_pairs("expectation", self.variant(), expectations)
+        self.replace_pairs(&EXPECTATIONS, self.variant(), expectations)
     }
 
+    /// Reads each condition that was checked on a variant, with whether it held.
     pub fn expectations(&self, variant: &str) -> Result<Vec<(String, bool)>> {
-        self.read_pairs("expectation", variant)
+        EXPECTATIONS.read(&self.connection, variant)
     }
 
-    fn read_pairs<T: rusqlite::types::FromSql>(&self, table: &str, variant: &str) -> Result<Vec<(String, T)>> {
-        if !self.connection.table_exists(None, table)? {
-            return Ok(Vec::new());
-        }
-        let mut statement =
-            self.connection.prepare(&format!("SELECT * FROM {table} WHERE variant = ? ORDER BY rowid"))?;
-        Ok(statement.query_map([variant], |row| Ok((row.get(1)?, row.get(2)?)))?.collect::<Result<_, _>>()?)
-    }
-
-    fn replace_pairs(&self, table: &str, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
-        let replace = || {
+    fn replace_pairs(&self, table: &PairTable, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
+        let replace = || -> Result<()> {
             let transaction = Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?;
-            store_pairs(&transaction, table, variant, pairs)?;
-            transaction.commit()
+            table.store(&transaction, variant, pairs)?;
+            Ok(transaction.commit()?)
         };
-        replace().with_context(|| format!("cannot write to {}", self.path().display()))
+        replace().with_context(|| self.write_error_message())
     }
-}
-
-/// In place of the variant's earlier ones.
-pub(crate) fn store_pairs(
-    connection: &Connection,
-    table: &str,
-    variant: &str,
-    pairs: &[(String, impl ToSql)],
-) -> rusqlite::Result<()> {
-    connection.execute_batch(TABLES)?;
-    connection.execute(&format!("DELETE FROM {table} WHERE variant = ?"), [variant])?;
-    let insert = format!("INSERT INTO {table} VALUES (?, ?, ?)");
-    pairs.iter().try_for_each(|(name, value)| connection.execute(&insert, params![variant, name, value]).map(drop))
 }

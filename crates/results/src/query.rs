@@ -1,24 +1,29 @@
-//! SQL over a results file.
+//! Runs SQL on a results file: users' queries and expectations, and the typed queries of reports.
 
-use crate::{ResultsFile, schema};
+use crate::file::ResultsFile;
+use crate::rows::{TypedQueries, TypedRow};
+use crate::{schema, sqlite};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json, json};
 
+/// The columns and rows that a query returned, for SQL whose columns are not known beforehand.
 pub struct QueryResult {
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Value>>,
 }
 
 impl QueryResult {
-    /// A cell by its column's name; NULL if there is no such cell.
+    /// Looks up a cell by its row and its column's name. A cell that does not exist reads as NULL.
     pub fn cell(&self, row: usize, column: &str) -> &Value {
         let index = self.columns.iter().position(|name| name == column);
         index.and_then(|index| self.rows.get(row)?.get(index)).unwrap_or(&Value::Null)
     }
 
+    /// Reads a cell as a number, if it holds an integer or a real.
     pub fn number(&self, row: usize, column: &str) -> Option<f64> {
         match *self.cell(row, column) {
             Value::Integer(number) => Some(number as f64),
@@ -27,22 +32,20 @@ impl QueryResult {
         }
     }
 
+    /// Reads a cell as text, if it holds text.
     pub fn text(&self, row: usize, column: &str) -> Option<&str> {
         if let Value::Text(text) = self.cell(row, column) { Some(text) } else { None }
     }
 }
 
-/// An object for each row. A name that several columns have gets `:2`, `:3` and so on, so that none is lost.
+/// Converts each row of a query's result to a JSON object. A repeated column name gets `:2`, `:3` and so on appended,
+/// so that no column is lost.
 pub fn to_json(table: &QueryResult) -> Vec<Map<String, Json>> {
-    let name = |(index, name): (usize, &String)| match table.columns[..index]
-        .iter()
-        .filter(|earlier| *earlier == name)
-        .count()
-    {
-        0 => name.clone(),
-        earlier => format!("{name}:{}", earlier + 1),
-    };
-    let names: Vec<_> = table.columns.iter().enumerate().map(name).collect();
+    let mut names = Vec::new();
+    for (index, name) in table.columns.iter().enumerate() {
+        let repeats = table.columns[..index].iter().filter(|earlier| *earlier == name).count();
+        names.push(if repeats == 0 { name.clone() } else { format!("{name}:{}", repeats + 1) });
+    }
     let cell = |value: &Value| match value {
         Value::Null => Json::Null,
         Value::Integer(number) => json!(number),
@@ -71,6 +74,26 @@ impl<'a> QueryRow<'a> {
 }
 
 impl ResultsFile {
+    /// Reads every row of a query into a struct, tuple or single value. A missing or mistyped column is an error.
+    pub fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        self.connection.rows(sql, [])
+    }
+
+    /// Reads the first row of a query into a struct, tuple or single value. A query without rows is an error.
+    pub fn row<T: DeserializeOwned>(&self, sql: &str) -> Result<T> {
+        self.connection.row(sql, [])
+    }
+
+    /// Reads the first row of a query into a struct, tuple or single value, or returns `None` if it has no rows.
+    pub fn optional_row<T: DeserializeOwned>(&self, sql: &str) -> Result<Option<T>> {
+        self.connection.optional_row(sql, [])
+    }
+
+    /// Passes the rows of a query to `visit` one at a time, for results that are too large to keep in memory.
+    pub fn for_each_row(&self, sql: &str, visit: impl FnMut(TypedRow) -> Result<()>) -> Result<()> {
+        self.connection.for_each_row(sql, [], visit)
+    }
+
     /// Hands over the rows of a query one by one, for those that are too many to keep.
     pub fn scan(&self, sql: &str, mut take: impl FnMut(QueryRow)) -> Result<()> {
         let mut statement = self.connection.prepare(sql)?;
@@ -81,92 +104,94 @@ impl ResultsFile {
         Ok(())
     }
 
-    /// Runs one statement, which may only read.
+    /// Runs one SQL statement, which must be read-only, and returns all of its rows.
     pub fn query(&self, sql: &str) -> Result<QueryResult> {
         self.query_limited(sql, usize::MAX)
     }
 
-    /// The same, for so many rows at most.
+    /// Runs one read-only SQL statement, and returns at most `max_rows` of its rows.
     pub fn query_limited(&self, sql: &str, max_rows: usize) -> Result<QueryResult> {
         select_limited(&self.connection, sql, max_rows).map_err(|error| self.add_views_hint(error))
     }
 
-    /// The same, handed over some rows at a time. The last part may have none.
-    pub fn query_in_batches(&self, sql: &str, mut take: impl FnMut(&QueryResult) -> Result<()>) -> Result<()> {
-        const PART: usize = 256;
+    /// Runs one read-only SQL statement, and passes its rows to `visit` in batches. The last batch may be empty.
+    pub fn query_in_batches(&self, sql: &str, mut visit: impl FnMut(&QueryResult) -> Result<()>) -> Result<()> {
+        const BATCH_ROWS: usize = 256;
         let mut statement = prepare(&self.connection, sql).map_err(|error| self.add_views_hint(error))?;
         let (columns, mut rows) = start_query(&mut statement)?;
-        let mut part = QueryResult { columns, rows: Vec::new() };
+        let mut batch = QueryResult { columns, rows: Vec::new() };
         loop {
-            part.rows = rows.by_ref().take(PART).collect::<Result<_>>()?;
-            take(&part)?;
-            if part.rows.len() < PART {
+            batch.rows = rows.by_ref().take(BATCH_ROWS).collect::<Result<_>>()?;
+            visit(&batch)?;
+            if batch.rows.len() < BATCH_ROWS {
                 return Ok(());
             }
         }
     }
 
+    /// Lists the views in an error about an unknown table or column. SQLite has no error code for those.
     fn add_views_hint(&self, error: anyhow::Error) -> anyhow::Error {
-        if error.to_string().starts_with("no such") {
-            anyhow!("{error}; the views are {}", describe_views(&self.connection).unwrap_or_default())
-        } else {
-            error
+        if !error.to_string().starts_with("no such") {
+            return error;
+        }
+        match describe_views(&self.connection) {
+            Ok(views) => anyhow!("{error}; the views are {views}"),
+            // The user's own mistake matters more than the failure to give a hint.
+            Err(_) => error,
         }
     }
 
-    /// Whether a condition holds for every row of `summary`. NULL does not.
+    /// Whether an SQL condition is true for every row of `summary`. A condition that is NULL does not hold.
     pub fn expectation_holds(&self, condition: &str) -> Result<bool> {
         let table = self.query(&expectation_sql(condition))?;
         Ok(table.rows.iter().all(|row| row[0] == Value::Integer(1)))
     }
 }
 
-/// Empty results, on which the mistakes in SQL show before anything runs.
+/// Checks a user's SQL against an empty in-memory results file, so that mistakes show before anything runs.
 pub struct SqlValidator(Connection);
 
 impl SqlValidator {
+    /// Makes a validator for SQL on a campaign's views.
     pub fn for_campaign() -> Result<Self> {
-        let connection = schema::open_in_memory()?;
-        schema::create(&connection)?;
+        let connection = sqlite::open_in_memory()?;
+        schema::campaign::create(&connection)?;
         Ok(Self(connection))
     }
 
+    /// Makes a validator for SQL on a service experiment's views, with the user's own sensors and measures.
     pub fn for_service(sensors: &[&str], measures: &[&str]) -> Result<Self> {
-        let connection = schema::open_in_memory()?;
-        crate::service::create_tables(&connection, sensors, measures)?;
+        let connection = sqlite::open_in_memory()?;
+        schema::service::create(&connection, sensors, measures)?;
         Ok(Self(connection))
     }
 
-    /// Does not run it, as it may never end.
+    /// Checks that a query compiles and only reads. The query is not run, since it might never end.
     pub fn validate_query(&self, sql: &str) -> Result<()> {
         prepare(&self.0, sql).map(drop)
     }
 
+    /// Checks that a condition compiles as an expression on the `summary` view.
     pub fn validate_expectation(&self, condition: &str) -> Result<()> {
         self.validate_query(&expectation_sql(condition))
     }
 
+    /// Lists the columns of the `summary` view.
     pub fn summary_columns(&self) -> Vec<String> {
-        select(&self.0, "SELECT * FROM summary").map(|table| table.columns).unwrap_or_default()
+        // A name that is no identifier fails when the validator is made, so the view can always be read.
+        sqlite::stored_columns(&self.0, "summary").unwrap_or_default()
     }
 
-    /// Each with its columns.
-    pub(crate) fn views(&self) -> Result<Vec<(String, Vec<String>)>> {
-        let names = select(&self.0, "SELECT name FROM sqlite_schema WHERE type = 'view'")?;
-        let view = |name: &str| Ok((name.into(), select(&self.0, &format!("SELECT * FROM {name}"))?.columns));
-        (0..names.rows.len()).filter_map(|row| names.text(row, "name")).map(view).collect()
-    }
-
-    /// Those of the views and of their columns.
+    /// Lists the names of all views and of their columns, from which corrections of a typo are suggested.
     pub fn view_and_column_names(&self) -> Vec<String> {
         let sql = "SELECT DISTINCT iif(key, v.name, c.name) FROM sqlite_schema AS v, pragma_table_info(v.name) AS c,
             (SELECT 0 AS key UNION SELECT 1) WHERE v.type = 'view'";
-        let name = |mut row: Vec<Value>| if let Some(Value::Text(name)) = row.pop() { Some(name) } else { None };
-        select(&self.0, sql).map_or(Vec::new(), |table| table.rows.into_iter().filter_map(name).collect())
+        // Without the names, an error merely lacks its suggestion.
+        self.0.rows(sql, []).unwrap_or_default()
     }
 }
 
-/// The line break ends a comment in the condition.
+/// Builds the query that evaluates an expectation. Its line break ends any `--` comment in the condition.
 fn expectation_sql(condition: &str) -> String {
     format!("SELECT ({}\n) IS TRUE FROM summary", condition.trim_end_matches([';', ' ']))
 }
@@ -190,28 +215,27 @@ fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
     Ok(statement)
 }
 
-fn select(connection: &Connection, sql: &str) -> Result<QueryResult> {
-    select_limited(connection, sql, usize::MAX)
-}
-
 fn select_limited(connection: &Connection, sql: &str, max_rows: usize) -> Result<QueryResult> {
     let mut statement = prepare(connection, sql)?;
     let (columns, rows) = start_query(&mut statement)?;
     Ok(QueryResult { rows: rows.take(max_rows).collect::<Result<_>>()?, columns })
 }
 
-/// Its columns and its rows.
+/// Starts a prepared query, and returns the names of its columns and an iterator over its rows.
 fn start_query(statement: &mut Statement) -> Result<(Vec<String>, impl Iterator<Item = Result<Vec<Value>>>)> {
-    let (columns, count) = (statement.column_names().map(String::from).collect(), statement.column_count());
+    let columns = statement.column_names().map(String::from).collect();
+    let count = statement.column_count();
     let rows =
         statement.query_map([], move |row| (0..count).map(|index| row.get(index)).collect()).map_err(to_user_error)?;
     Ok((columns, rows.map(|row| row.map_err(to_user_error))))
 }
 
+/// Lists each view with its columns, leaving out the many ends of confidence intervals.
 fn describe_views(connection: &Connection) -> rusqlite::Result<String> {
     let sql = "SELECT group_concat(view, ', ') FROM (
         SELECT v.name || '(' || (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)
             WHERE name NOT LIKE '%_low' AND name NOT LIKE '%_high') || ')' AS view
-        FROM main.sqlite_schema AS v WHERE type = 'view' ORDER BY name DESC)";
+        FROM (SELECT name, type FROM main.sqlite_schema UNION SELECT name, type FROM temp.sqlite_schema) AS v
+        WHERE type = 'view' ORDER BY name DESC)";
     connection.query_row(sql, [], |row| row.get(0))
 }

@@ -1,15 +1,21 @@
-//! Confidence in a share. Intervals are computed in SQL, so that any SQLite client sees them.
+//! Confidence intervals for proportions. They are computed in SQL, so that any SQLite client sees them.
 
 /// The normal quantile for 95% confidence.
 pub(crate) const Z_95: f64 = 1.959_963_984_540_054;
 
-/// How many faults keep every 95% interval within `margin` either way, whatever the share turns out to be.
+/// The number of faults that keeps every 95% confidence interval within ±`margin`, whatever the proportion is.
 pub fn faults_for_margin(margin: f64) -> u64 {
     (Z_95 * Z_95 / (4.0 * margin * margin)).ceil() as u64
 }
 
-/// SQL for the ends of Wilson's score interval, which holds up for rare outcomes where the usual one collapses.
-pub(crate) fn wilson_interval_sql(hits: &str, total: &str) -> [String; 2] {
+/// Builds three SQL columns: the proportion `hits / total`, and the low and high ends of its 95% interval.
+pub(crate) fn proportion_columns(name: &str, suffix: &str, hits: &str, total: &str) -> String {
+    let [low, high] = wilson_interval_sql(hits, total);
+    format!("1.0 * ({hits}) / nullif({total}, 0) AS {name}{suffix}, {low} AS {name}_low, {high} AS {name}_high")
+}
+
+/// Builds SQL for both ends of Wilson's score interval, which unlike the normal approximation suits rare outcomes.
+fn wilson_interval_sql(hits: &str, total: &str) -> [String; 2] {
     let (hits, total) = (format!("(1.0 * ({hits}))"), format!("nullif({total}, 0)"));
     let square = Z_95 * Z_95;
     let end = |sign| {
@@ -27,7 +33,7 @@ mod tests {
     use super::*;
 
     fn ends(hits: u32, total: u32) -> [Option<f64>; 2] {
-        let connection = crate::schema::open_in_memory().unwrap();
+        let connection = crate::sqlite::open_in_memory().unwrap();
         wilson_interval_sql(&hits.to_string(), &total.to_string())
             .map(|end| connection.query_row(&format!("SELECT {end}"), [], |row| row.get(0)).unwrap())
     }

@@ -2,16 +2,13 @@
 
 mod checks;
 mod measures;
-mod record;
 mod recorder;
-mod schema;
+mod store;
 mod timeline;
 
-pub use record::{
+pub use crate::record::service::{
     ConsistencyCheck, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction,
     OperationOutcome, OperationRecord, RemoteHostRecord,
 };
-pub use schema::BUILT_IN_SENSORS;
-pub(crate) use schema::create_tables;
-
+pub use crate::schema::service::BUILT_IN_SENSORS;
 pub use recorder::ResultsRecorder;

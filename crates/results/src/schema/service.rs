@@ -1,12 +1,16 @@
-//! The tables and views of a service experiment in format 1.
+//! The tables and views of a service experiment.
 
-use super::OperationOutcome;
-use crate::schema::{proportion_columns, write_header_pragmas};
+use super::provenance;
+use crate::record::service::{FailureMode, OperationOutcome};
+use crate::sqlite;
+use crate::statistics::proportion_columns;
 use rusqlite::{Connection, Result};
 
+/// The sensors that are sampled on every node, whatever the experiment file asks for.
 pub const BUILT_IN_SENSORS: [&str; 5] = ["up", "cpu", "memory", "bytes_in", "bytes_out"];
 
-/// Times in the tables of samples and logs count from the run's first step, which is `origin_s` before its time 0.
+/// The tables and fixed views of a service experiment. The `sample` and `log` tables count time from the run's first
+/// step, which is `origin_s` before the measured time begins; their views subtract that.
 const TABLES: &str = "
 CREATE TABLE service (
     variant TEXT PRIMARY KEY, name TEXT NOT NULL, seed TEXT NOT NULL, experiment TEXT NOT NULL, vars TEXT NOT NULL,
@@ -72,42 +76,48 @@ SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operation
 FROM phase;
 ";
 
+/// Builds the `summary` view, with a column for each of the user's own measures.
 fn summary_view(measures: &[&str]) -> String {
-    let own = |name| {
+    let measure_column = |name| {
         format!(
             "(SELECT value FROM measure AS m WHERE m.variant = counted.variant AND m.name = '{name}') AS \"{name}\", "
         )
     };
-    let own: String = measures.iter().map(own).collect();
-    let list = |column: &dyn Fn(&str) -> String| OperationOutcome::ALL.map(|outcome| column(outcome.name())).join(", ");
-    let counts = list(&|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}"));
-    let modes =
-        ["late", "error", "no_answer"].map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}"));
-    let (names, shares) =
-        (list(&|name| name.into()), list(&|name| proportion_columns(name, "_rate", name, "operations")));
-    let (modes, availability) = (modes.join(", "), proportion_columns("availability", "", "ok", "operations"));
+    let measures: String = measures.iter().map(measure_column).collect();
+    let outcomes = OperationOutcome::ALL.map(OperationOutcome::name);
+    let names = outcomes.join(", ");
+    let counts = outcomes.map(|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}")).join(", ");
+    let shares = outcomes.map(|name| proportion_columns(name, "_rate", name, "operations")).join(", ");
+    let modes = [FailureMode::Late, FailureMode::Error, FailureMode::NoAnswer].map(FailureMode::name);
+    let modes = modes.map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}")).join(", ");
+    let availability = proportion_columns("availability", "", "ok", "operations");
     let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied AND NOT corrective";
     format!(
         "CREATE VIEW summary AS
         SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,
             lost_writes, linearizable, violations, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
             (SELECT iif(count(*) = count(recovery_s), max(recovery_s), NULL) {of_faults}) AS recovery_s,
-            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {own}{shares}, variant
+            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
             FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
     )
 }
 
-/// The names of the user's `sensors` and `measures` have to be identifiers.
-pub fn create_tables(connection: &Connection, sensors: &[&str], measures: &[&str]) -> Result<()> {
-    let latest = |sensor| {
+/// Builds the `nodes` view, with a column for the latest value of each built-in sensor and each of the user's.
+fn nodes_view(sensors: &[&str]) -> String {
+    let sensor_column = |sensor| {
         format!(
             "(SELECT value FROM latest AS l WHERE (l.variant, l.node, l.sensor) = (n.variant, n.node, '{sensor}')) AS \"{sensor}\""
         )
     };
-    let columns = BUILT_IN_SENSORS.iter().chain(sensors).map(latest).collect::<Vec<_>>().join(", ");
-    let nodes =
-        format!("CREATE VIEW nodes AS SELECT node, node_group, {columns}, site, address, variant FROM node AS n;");
-    write_header_pragmas(connection)?;
-    connection.execute_batch(&[TABLES, &summary_view(measures), &nodes].concat())
+    let columns = BUILT_IN_SENSORS.iter().chain(sensors).map(sensor_column).collect::<Vec<_>>().join(", ");
+    format!("CREATE VIEW nodes AS SELECT node, node_group, {columns}, site, address, variant FROM node AS n;")
+}
+
+/// Makes an empty database into a service experiment's results file. The names of the user's `sensors` and
+/// `measures` become columns, and must be plain identifiers.
+pub fn create(connection: &Connection, sensors: &[&str], measures: &[&str]) -> Result<()> {
+    sqlite::write_header(connection)?;
+    let views = summary_view(measures) + &nodes_view(sensors);
+    connection.execute_batch(&[TABLES, &views, provenance::CREATE_IF_MISSING].concat())
 }

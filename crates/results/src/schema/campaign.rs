@@ -1,13 +1,10 @@
-//! The tables and views of a campaign in format 1, and what those of a service experiment share with them.
+//! The tables and views of a fault-injection campaign.
 
-use crate::InjectionOutcome;
-use crate::statistics::wilson_interval_sql;
-use rusqlite::functions::FunctionFlags;
+use super::provenance;
+use crate::record::campaign::InjectionOutcome;
+use crate::sqlite;
+use crate::statistics::proportion_columns;
 use rusqlite::{Connection, Result};
-
-/// "FLTL", which marks the file as ours.
-pub const APPLICATION_ID: i32 = 0x464c_544c;
-pub const VERSION: i32 = 1;
 
 const TABLES: &str = "
 CREATE TABLE campaign (
@@ -17,7 +14,7 @@ CREATE TABLE campaign (
     ids_before INTEGER NOT NULL, seconds REAL NOT NULL DEFAULT 0,
     run_length INTEGER, golden_s REAL, golden_memory INTEGER, full_latency INTEGER
 );
--- Apart, since it can be large and the campaign's row is written again at every commit.
+-- The manifest has its own table, since it can be large and the campaign's row is rewritten at every commit.
 CREATE TABLE recipe (variant TEXT PRIMARY KEY DEFAULT 'default', recipe TEXT NOT NULL);
 CREATE TABLE injection (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL DEFAULT 'default',
@@ -26,11 +23,15 @@ CREATE TABLE injection (
     outcome TEXT NOT NULL, leaked INTEGER NOT NULL, damaged INTEGER NOT NULL, latency INTEGER,
     ending TEXT, stderr TEXT, route TEXT NOT NULL,
     kind TEXT, odc TEXT, call TEXT, path TEXT, backtrace TEXT, difference TEXT, no_effect INTEGER NOT NULL,
-    level NUMERIC, mechanism TEXT
+    level NUMERIC, mechanism TEXT,
+    register TEXT, bit INTEGER, memory_address TEXT, variable TEXT, opcode TEXT, thread INTEGER,
+    signal TEXT, exit_status INTEGER, region TEXT, variable_offset INTEGER, time_s REAL, cause TEXT, denied TEXT
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
-    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
+    register, bit, memory_address, variable, opcode, thread, signal, exit_status,
+    region, variable_offset, time_s, cause, denied
 FROM injection;
 CREATE VIEW borderlines AS
 SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')
@@ -51,24 +52,21 @@ CREATE VIEW routes AS
 SELECT route, count(*) AS faults, variant FROM injection GROUP BY variant, route;
 ";
 
-/// Columns for the share that `hits` are of `total`, with its interval.
-pub fn proportion_columns(name: &str, suffix: &str, hits: &str, total: &str) -> String {
-    let [low, high] = wilson_interval_sql(hits, total);
-    format!("1.0 * ({hits}) / nullif({total}, 0) AS {name}{suffix}, {low} AS {name}_low, {high} AS {name}_high")
-}
-
+/// Builds the `summary` view, which has the count, share and confidence interval of each outcome and mark.
 fn summary_view() -> String {
     const INJECTED: &str = "faults - not_injected";
     let outcomes = InjectionOutcome::ALL.map(|outcome| (outcome.name(), format!("outcome = '{}'", outcome.name())));
-    let counted = [&outcomes[..], &["leaked", "damaged"].map(|mark| (mark, mark.to_owned()))].concat();
-    let list = |column: &dyn Fn(&str, &str) -> String| {
-        counted.iter().map(|(name, condition)| column(name, condition)).collect::<Vec<_>>().join(",\n")
-    };
-    let counts = list(&|name, condition| format!("count(id) FILTER (WHERE {condition}) AS {name}"));
-    let names = list(&|name, _| name.to_owned());
-    let shares = list(&|name, _| {
-        proportion_columns(name, "_rate", name, if name == "not_injected" { "faults" } else { INJECTED })
-    });
+    let marks = ["leaked", "damaged"].map(|mark| (mark, mark.to_owned()));
+    let mut names = Vec::new();
+    let mut counts = Vec::new();
+    let mut shares = Vec::new();
+    for (name, condition) in outcomes.into_iter().chain(marks) {
+        let total = if name == InjectionOutcome::NotInjected.name() { "faults" } else { INJECTED };
+        names.push(name.to_owned());
+        counts.push(format!("count(id) FILTER (WHERE {condition}) AS {name}"));
+        shares.push(proportion_columns(name, "_rate", name, total));
+    }
+    let [names, counts, shares] = [names, counts, shares].map(|columns| columns.join(",\n"));
     let fail_silent = proportion_columns("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
     format!(
         "CREATE VIEW summary AS
@@ -79,24 +77,8 @@ fn summary_view() -> String {
     )
 }
 
-/// The bundled SQLite is built without the mathematical functions that other clients have.
-pub fn add_functions(connection: &Connection) -> Result<()> {
-    // Otherwise a mistyped "column" is taken for a text.
-    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
-    let flags = FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
-    connection.create_scalar_function("sqrt", 1, flags, |call| Ok(call.get::<Option<f64>>(0)?.map(f64::sqrt)))
-}
-
-pub fn write_header_pragmas(connection: &Connection) -> Result<()> {
-    connection.execute_batch(&format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"))
-}
-
+/// Makes an empty database into a campaign's results file.
 pub fn create(connection: &Connection) -> Result<()> {
-    write_header_pragmas(connection)?;
-    connection.execute_batch(&[TABLES, &summary_view()].concat())
-}
-
-pub fn open_in_memory() -> Result<Connection> {
-    let connection = Connection::open_in_memory()?;
-    add_functions(&connection).map(|()| connection)
+    sqlite::write_header(connection)?;
+    connection.execute_batch(&[TABLES, &summary_view(), provenance::CREATE_IF_MISSING].concat())
 }

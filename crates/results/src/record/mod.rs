@@ -1,0 +1,4 @@
+//! The types of the data that runs store in a results file.
+
+pub mod campaign;
+pub mod service;

@@ -1,0 +1,211 @@
+//! The data that a service experiment records while it runs.
+
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use strum::IntoStaticStr;
+
+/// What became of one operation of the workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum OperationOutcome {
+    /// The service answered correctly and in time.
+    Ok,
+    /// The operation is known not to have taken effect.
+    Failed,
+    /// The service gave a wrong answer.
+    Wrong,
+    /// The operation may or may not have taken effect, as after a timeout.
+    Unknown,
+}
+
+impl OperationOutcome {
+    /// Every outcome, in the order of the `summary` view's columns.
+    pub const ALL: [Self; 4] = [Self::Ok, Self::Failed, Self::Wrong, Self::Unknown];
+
+    /// The outcome's value in the `outcome` column.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// How an operation went wrong, as its client sees it. These are the failure modes of the DBench benchmarks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FailureMode {
+    /// The service gave a wrong answer.
+    Wrong,
+    /// The right answer came, but after the timeout.
+    Late,
+    /// The service acknowledged a write that is missing at the end of the run.
+    Lost,
+    /// The service or the connection reported an error.
+    Error,
+    /// The service never answered.
+    NoAnswer,
+}
+
+impl FailureMode {
+    /// Every failure mode, in the order of the `phases` view's columns.
+    pub const ALL: [Self; 5] = [Self::Wrong, Self::Late, Self::Lost, Self::Error, Self::NoAnswer];
+
+    /// The failure mode's value in the `mode` column.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// What one operation of the workload asked the service to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OperationAction {
+    /// A request that no consistency check follows; holds a number that tells the workload's requests apart.
+    Request(u64),
+    /// An operation that only one kind of workload has.
+    Custom {
+        name: &'static str,
+        number: u64,
+        /// For an operation that changes data, the value that must be found in the service at the end of the run.
+        mark: Option<i64>,
+    },
+    /// Adds a new member to a set.
+    Add(i64),
+    /// Writes a value to a register. No two writes of a run have the same value.
+    Write { key: i64, value: i64 },
+    /// Reads a register. The value is `None` if the register was empty or the read failed.
+    Read { key: i64, value: Option<i64> },
+}
+
+/// The consistency check that is run on a workload's history after the experiment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum ConsistencyCheck {
+    /// Every acknowledged member must be in the set at the end.
+    Set,
+    /// The reads and writes of each register must be linearizable.
+    Register,
+}
+
+/// One operation of the workload: a row of the `operations` view.
+pub struct OperationRecord {
+    /// When the operation was due, in seconds of measured time.
+    pub start_s: f64,
+    /// When the request was sent, in seconds of measured time; `None` if it never was.
+    pub sent_s: Option<f64>,
+    /// The time from when the operation was due until it ended.
+    pub latency_ms: f64,
+    /// The node to which the request was addressed.
+    pub node: Option<Arc<str>>,
+    pub outcome: OperationOutcome,
+    pub mode: Option<FailureMode>,
+    pub action: OperationAction,
+    /// The error message, or what was wrong with the answer.
+    pub detail: Option<String>,
+}
+
+/// What one firing of a fault did to one node: a row of the `faults` view.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FaultRecord {
+    /// The number of the firing, which the records of all the nodes that it hit share.
+    pub id: u64,
+    /// The index of this record among those of the same firing.
+    pub hit: usize,
+    /// The name that the experiment file gives the fault.
+    pub name: Option<String>,
+    pub kind: String,
+    /// Whether this is a repair action, for which no downtime or recovery time is measured.
+    pub corrective: bool,
+    pub node: String,
+    pub start_s: f64,
+    /// When the fault was lifted; `None` while it lasts.
+    pub end_s: Option<f64>,
+    pub applied: bool,
+    /// What shows that the fault took effect, or why it was not applied.
+    pub evidence: Option<String>,
+    /// The steps that undo the fault, as JSON.
+    pub undo: Option<String>,
+}
+
+/// A remote host that ran some of an experiment's nodes: a row of the `hosts` view.
+pub struct RemoteHostRecord {
+    pub name: String,
+    /// The names of the nodes that ran on the host.
+    pub nodes: String,
+    pub cores: f64,
+    /// The host's memory in bytes.
+    pub memory: u64,
+    /// The one-way network delay from the controller to the host.
+    pub delay_ms: f64,
+    /// How far the host's wall clock is ahead of the controller's.
+    pub clock_offset_ms: Option<f64>,
+    /// The uncertainty of the measured clock offset.
+    pub clock_error_ms: Option<f64>,
+    /// How much the host's clock gained on the controller's during the run.
+    pub clock_drift_ms: Option<f64>,
+    /// The number of control messages to and from the host during the measured time.
+    pub control_messages: Option<u64>,
+    /// The bytes of control messages to and from the host during the measured time.
+    pub control_bytes: Option<u64>,
+    /// All bytes exchanged with the host, including the start-up and what was fetched at the end.
+    pub total_bytes: u64,
+    /// When the host was last heard from, if contact with it was lost.
+    pub lost_s: Option<f64>,
+}
+
+/// What is known about one variant of a service experiment before it starts.
+pub struct ExperimentMetadata<'a> {
+    pub variant: &'a str,
+    pub name: &'a str,
+    pub seed: u64,
+    /// The text of the experiment file.
+    pub experiment: &'a str,
+    /// The values of the experiment's variables, as JSON.
+    pub vars: String,
+    /// The planned length of the measured time.
+    pub duration_s: f64,
+    pub check: Option<ConsistencyCheck>,
+    /// The name, group, site and address of each node.
+    pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
+}
+
+/// One event or observation that a running service experiment writes to its results file.
+pub enum ExperimentRecord {
+    Operation(OperationRecord),
+    /// One reading of a sensor on a node. Its time counts from the run's first step.
+    Sample {
+        time_s: f64,
+        node: Arc<str>,
+        sensor: Arc<str>,
+        value: Option<f64>,
+    },
+    /// One line of a node's output. Its time counts from the run's first step.
+    Log {
+        time_s: f64,
+        node: Arc<str>,
+        line: String,
+    },
+    /// The state of a fault on one node. It replaces any earlier record with the same `id` and `hit`.
+    Fault(FaultRecord),
+    /// A caveat for the reader of the results. If `fails` is set, it also fails the run.
+    Note {
+        text: String,
+        fails: bool,
+    },
+    /// The measured time begins; holds the seconds since the run's first step.
+    MeasurementStart(f64),
+    /// The seconds of measured time that have passed so far.
+    MeasuredSeconds(f64),
+    /// How many operations the workload was too far behind to send, and whether it held its rate.
+    WorkloadPace {
+        unsent: u64,
+        kept_up: bool,
+    },
+    /// The members that the final read found in the set.
+    FinalSetMembers(Vec<i64>),
+    /// The name of each invariant of the data, with the number of rows that break it.
+    Violations(Vec<(String, u64)>),
+    RemoteHost(RemoteHostRecord),
+    /// The experiment has reached its planned end.
+    Finished,
+}

@@ -1,0 +1,194 @@
+//! Writes the records of a running service experiment to its results file.
+
+use crate::file::ResultsFile;
+use crate::record::service::{
+    ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction, OperationRecord, RemoteHostRecord,
+};
+use crate::schema;
+use anyhow::{Context, Result};
+use rusqlite::{Connection, Params, params};
+use std::path::Path;
+
+impl ResultsFile {
+    /// Creates a service experiment's file atomically and locks it. An existing file is an error unless `replace` is
+    /// set. The names of the user's `sensors` and `measures` become columns.
+    pub fn create_for_service(path: &Path, sensors: &[&str], measures: &[&str], replace: bool) -> Result<Self> {
+        Self::create_with(path, replace, |connection| Ok(schema::service::create(connection, sensors, measures)?))
+    }
+
+    /// Adds a variant to a service experiment's file, and selects it.
+    pub fn add_service(&mut self, metadata: &ExperimentMetadata) -> Result<()> {
+        let ExperimentMetadata { variant, name, seed, experiment, vars, duration_s, check, nodes } = metadata;
+        let check = check.map(<&str>::from);
+        let transaction = self.connection.transaction()?;
+        transaction.execute(
+            "INSERT INTO service (variant, name, seed, experiment, vars, duration_s, checks, tool_version)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            params![variant, name, seed.to_string(), experiment, vars, duration_s, check, env!("CARGO_PKG_VERSION")],
+        )?;
+        for (node, group, site, address) in nodes {
+            let sql = "INSERT INTO node VALUES (?, ?, ?, ?, ?)";
+            transaction.prepare_cached(sql)?.execute(params![variant, node, group, site, address])?;
+        }
+        transaction.commit()?;
+        self.select_variant(variant)
+    }
+
+    /// Adds a record to the selected variant. This connection's queries see it at once, and other processes see it
+    /// after [`commit`](Self::commit).
+    pub fn record(&mut self, record: ExperimentRecord) -> Result<()> {
+        if self.connection.is_autocommit() {
+            self.connection.execute_batch("BEGIN").with_context(|| self.write_error_message())?;
+        }
+        let writer = VariantWriter { connection: &self.connection, variant: self.variant() };
+        writer.store(record).with_context(|| self.write_error_message())
+    }
+
+    /// Makes the records that were added since the last commit durable, and visible to other processes.
+    pub fn commit(&mut self) -> Result<()> {
+        if self.connection.is_autocommit() {
+            return Ok(());
+        }
+        self.connection.execute_batch("COMMIT").with_context(|| self.write_error_message())
+    }
+
+    /// Returns a function that any thread can call to abort the query that is running on this file.
+    pub fn interrupter(&self) -> impl Fn() + Send + use<> {
+        let handle = self.connection.get_interrupt_handle();
+        move || handle.interrupt()
+    }
+}
+
+/// Stores the records of one variant in the tables of a service experiment.
+struct VariantWriter<'a> {
+    connection: &'a Connection,
+    variant: &'a str,
+}
+
+impl VariantWriter<'_> {
+    fn store(&self, record: ExperimentRecord) -> rusqlite::Result<()> {
+        let variant = self.variant;
+        match record {
+            ExperimentRecord::Operation(operation) => self.store_operation(&operation),
+            ExperimentRecord::Sample { time_s, node, sensor, value } => {
+                let (node, sensor) = (&*node, &*sensor);
+                self.execute(
+                    "INSERT INTO sample VALUES (?, ?, ?, ?, ?)",
+                    params![variant, time_s, node, sensor, value],
+                )?;
+                self.execute("REPLACE INTO latest VALUES (?, ?, ?, ?)", params![variant, node, sensor, value])
+            }
+            ExperimentRecord::Log { time_s, node, line } => {
+                self.execute("INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
+            }
+            ExperimentRecord::Fault(fault) => self.store_fault(&fault),
+            ExperimentRecord::Note { text, fails } => store_note(self.connection, variant, &text, fails),
+            ExperimentRecord::MeasurementStart(seconds) => {
+                self.execute("UPDATE service SET origin_s = ? WHERE variant = ?", params![seconds, variant])
+            }
+            ExperimentRecord::MeasuredSeconds(seconds) => {
+                self.execute("UPDATE service SET seconds = ? WHERE variant = ?", params![seconds, variant])
+            }
+            ExperimentRecord::WorkloadPace { unsent, kept_up } => self.execute(
+                "UPDATE service SET unsent = ?, kept_up = ? WHERE variant = ?",
+                params![unsent as i64, kept_up, variant],
+            ),
+            ExperimentRecord::FinalSetMembers(members) => {
+                for member in members {
+                    self.execute("REPLACE INTO survivor VALUES (?, ?)", params![variant, member])?;
+                }
+                self.execute("UPDATE service SET was_read = 1 WHERE variant = ?", [variant])
+            }
+            ExperimentRecord::Violations(invariants) => self.store_violations(&invariants),
+            ExperimentRecord::RemoteHost(host) => self.store_host(&host),
+            ExperimentRecord::Finished => self.execute("UPDATE service SET finished = 1 WHERE variant = ?", [variant]),
+        }
+    }
+
+    fn execute(&self, sql: &str, parameters: impl Params) -> rusqlite::Result<()> {
+        self.connection.prepare_cached(sql)?.execute(parameters)?;
+        Ok(())
+    }
+
+    fn store_operation(&self, operation: &OperationRecord) -> rusqlite::Result<()> {
+        let (action, key, value) = match operation.action {
+            OperationAction::Request(number) => ("request", Some(number as i64), None),
+            OperationAction::Custom { name, number, mark } => (name, Some(number as i64), mark),
+            OperationAction::Add(value) => ("add", None, Some(value)),
+            OperationAction::Write { key, value } => ("write", Some(key), Some(value)),
+            OperationAction::Read { key, value } => ("read", Some(key), value),
+        };
+        self.execute(
+            "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                self.variant,
+                operation.start_s,
+                operation.sent_s,
+                operation.latency_ms,
+                operation.node.as_deref(),
+                operation.outcome.name(),
+                operation.mode.map(FailureMode::name),
+                action,
+                key,
+                value,
+                operation.detail,
+            ],
+        )
+    }
+
+    fn store_fault(&self, fault: &FaultRecord) -> rusqlite::Result<()> {
+        self.execute(
+            "REPLACE INTO fault (variant, id, hit, name, kind, node, start_s, end_s, applied, evidence, undo, corrective)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                self.variant,
+                fault.id as i64,
+                fault.hit as i64,
+                fault.name,
+                fault.kind,
+                fault.node,
+                fault.start_s,
+                fault.end_s,
+                fault.applied,
+                fault.evidence,
+                fault.undo,
+                fault.corrective,
+            ],
+        )
+    }
+
+    fn store_violations(&self, invariants: &[(String, u64)]) -> rusqlite::Result<()> {
+        for (invariant, rows) in invariants.iter().filter(|(_, rows)| *rows > 0) {
+            store_note(self.connection, self.variant, &format!("Rows that break {invariant}: {rows}."), false)?;
+        }
+        let total: u64 = invariants.iter().map(|(_, rows)| rows).sum();
+        self.execute("UPDATE service SET violations = ? WHERE variant = ?", params![total as i64, self.variant])
+    }
+
+    fn store_host(&self, host: &RemoteHostRecord) -> rusqlite::Result<()> {
+        self.execute(
+            "INSERT INTO machine VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                host.name,
+                host.nodes,
+                host.cores,
+                host.memory as i64,
+                host.delay_ms,
+                host.clock_offset_ms,
+                host.clock_error_ms,
+                host.clock_drift_ms,
+                host.control_messages.map(|count| count as i64),
+                host.control_bytes.map(|count| count as i64),
+                host.total_bytes as i64,
+                host.lost_s,
+                self.variant,
+            ],
+        )
+    }
+}
+
+/// Adds a row to the `notes` view. If `fails` is set, the note fails the run.
+pub(super) fn store_note(connection: &Connection, variant: &str, text: &str, fails: bool) -> rusqlite::Result<()> {
+    connection.prepare_cached("INSERT INTO note VALUES (?, ?, ?)")?.execute(params![variant, fails, text])?;
+    Ok(())
+}
