@@ -14,18 +14,18 @@ const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, StreamDirection)>; 2
 ];
 
 const PROXY_COUNTERS: [PrometheusCounter<ProxyTrafficStats>; 6] = [
-    ("connections", "Clients accepted.", |it| it.connections),
-    ("failed_dials", "Clients for which the upstream could not be reached.", |it| it.failed_dials),
-    ("messages", "Requests and replies that were understood.", |it| it.messages),
-    ("unparsed_connections", "Connections that stopped being understood.", |it| it.unparsed_connections),
-    ("unparsed_bytes", "Bytes that passed without being understood.", |it| it.unparsed_bytes),
-    ("lost_datagrams", "Datagrams that were lost though no fault asked for it.", |it| it.lost_datagrams),
+    ("connections", "Clients accepted.", |traffic| traffic.connections),
+    ("failed_dials", "Clients for which the upstream could not be reached.", |traffic| traffic.failed_dials),
+    ("messages", "Requests and replies that were understood.", |traffic| traffic.messages),
+    ("unparsed_connections", "Connections that stopped being understood.", |traffic| traffic.unparsed_connections),
+    ("unparsed_bytes", "Bytes that passed without being understood.", |traffic| traffic.unparsed_bytes),
+    ("lost_datagrams", "Datagrams that were lost though no fault asked for it.", |traffic| traffic.lost_datagrams),
 ];
 
 const RULE_COUNTERS: [PrometheusCounter<RuleHitCounts>; 3] = [
-    ("matched", "Messages that fitted the rule.", |it| it.matched),
-    ("hits", "Messages to which the rule's action was done.", |it| it.hits),
-    ("missed", "Messages that the rule chose and could not act on.", |it| it.missed),
+    ("matched", "Messages that fitted the rule.", |counts| counts.matched),
+    ("hits", "Messages to which the rule's action was done.", |counts| counts.hits),
+    ("missed", "Messages that the rule chose and could not act on.", |counts| counts.missed),
 ];
 
 fn format_labels(pairs: &[(&str, &str)]) -> String {

@@ -67,12 +67,12 @@ fn route_in_engine(proxies: &mut ProxyRegistry, HttpRequest { method, path, body
             let content_type = "text/plain; version=0.0.4; charset=utf-8";
             Ok(HttpResponse { status: 200, content_type, body: metrics::render(proxies) })
         }
-        ("POST", ["reset"]) => proxies.reset().map(|()| nothing),
+        ("POST", ["reset"]) => proxies.reset().map(|()| no_content),
         ("GET", ["proxies"]) => {
             found(proxies.iter().map(|proxy| (proxy.spec.name.clone(), describe_proxy(proxy))).collect())
         }
         ("GET", ["proxies", name]) => found(describe_proxy(proxies.get(name)?)),
-        ("DELETE", ["proxies", name]) => proxies.delete(name).map(|()| nothing),
+        ("DELETE", ["proxies", name]) => proxies.delete(name).map(|()| no_content),
         ("GET", ["proxies", name, "toxics"]) => found(describe_toxics(proxies.get(name)?)),
         ("POST", ["proxies", name, "toxics"]) => add_toxic(proxies, name, body),
         ("GET", ["proxies", name, "toxics", toxic]) => {
@@ -81,12 +81,12 @@ fn route_in_engine(proxies: &mut ProxyRegistry, HttpRequest { method, path, body
         }
         ("POST" | "PATCH", ["proxies", name, "toxics", toxic]) => update_toxic(proxies, name, toxic, body),
         ("DELETE", ["proxies", name, "toxics", toxic]) => {
-            proxies.change_toxics(name, |toxics, _| Ok(toxics.remove(toxic_index(toxics, toxic)?))).map(|_| nothing)
+            proxies.change_toxics(name, |toxics, _| Ok(toxics.remove(toxic_index(toxics, toxic)?))).map(|_| no_content)
         }
         ("GET", ["proxies", name, "rules"]) => found(describe_rules(proxies.get(name)?)),
         ("POST", ["proxies", name, "rules"]) => add_rule(proxies, name, body),
         ("GET", ["proxies", name, "rules", rule]) => found(describe_rule(proxies.rule(name, rule)?)),
-        ("DELETE", ["proxies", name, "rules", rule]) => proxies.remove_rule(name, rule).map(|_| nothing),
+        ("DELETE", ["proxies", name, "rules", rule]) => proxies.remove_rule(name, rule).map(|_| no_content),
         (_, ["version" | "metrics" | "reset" | "populate" | "proxies"] | ["proxies", _])
         | (_, ["proxies", _, "toxics" | "rules"] | ["proxies", _, "toxics" | "rules", _]) => {
             Ok(HttpResponse::text(405, ""))

@@ -13,9 +13,9 @@ use web::HttpResponse;
 pub type ApiResult = Result<HttpResponse, HttpApiError>;
 
 pub fn describe_rule(rule: &MessageFaultRule) -> Value {
-    let (mut all, counts) = (json!(rule.spec), rule.counts.get());
-    (all["matched"], all["hits"], all["missed"]) = (counts.matched.into(), counts.hits.into(), counts.missed.into());
-    all
+    let (mut description, counts) = (json!(rule.spec), rule.counts.get());
+    (description["matched"], description["hits"], description["missed"]) = (counts.matched.into(), counts.hits.into(), counts.missed.into());
+    description
 }
 
 pub fn describe_rules(proxy: &ProxyInstance) -> Value {
@@ -23,20 +23,20 @@ pub fn describe_rules(proxy: &ProxyInstance) -> Value {
 }
 
 pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
-    let of = |direction| proxy.toxics.iter().filter(move |toxic| toxic.direction == direction);
-    StreamDirection::BOTH.into_iter().flat_map(of).map(ToxicConfig::to_json).collect()
+    let toxics_in = |direction| proxy.toxics.iter().filter(move |toxic| toxic.direction == direction);
+    StreamDirection::BOTH.into_iter().flat_map(toxics_in).map(ToxicConfig::to_json).collect()
 }
 
 /// A proxy without a protocol looks just as it does in Toxiproxy.
 pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     let ProxySpec { name, listen, upstream, protocol, .. } = &proxy.spec;
     let (enabled, toxics) = (proxy.listener.is_some(), describe_toxics(proxy));
-    let mut all = json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
+    let mut description = json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
     if let Some(protocol) = protocol {
-        (all["protocol"], all["traffic"]) = (protocol.name().into(), json!(proxy.traffic));
-        all["rules"] = describe_rules(proxy);
+        (description["protocol"], description["traffic"]) = (protocol.name().into(), json!(proxy.traffic));
+        description["rules"] = describe_rules(proxy);
     }
-    all
+    description
 }
 
 pub fn create_proxy(proxies: &mut ProxyRegistry, spec: ProxySpec, body: &ProxyRequestBody) -> ApiResult {
@@ -64,7 +64,7 @@ pub fn update_proxy(
 /// A proxy that is there already, just so, is left as it is.
 pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) -> HttpResponse {
     let mut done = Vec::new();
-    let ended = entries.into_iter().try_for_each(|(spec, is_enabled)| {
+    let result = entries.into_iter().try_for_each(|(spec, is_enabled)| {
         let name = spec.name.clone();
         if !proxies.get(&name).is_ok_and(|proxy| proxy.spec == spec) {
             let _ = proxies.delete(&name);
@@ -72,12 +72,12 @@ pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) ->
         }
         proxies.get(&name).map(|proxy| done.push(describe_proxy(proxy)))
     });
-    populate_response(done, ended)
+    populate_response(done, result)
 }
 
-pub fn populate_response(done: Vec<Value>, ended: Result<(), HttpApiError>) -> HttpResponse {
+pub fn populate_response(done: Vec<Value>, result: Result<(), HttpApiError>) -> HttpResponse {
     let done = Some(done).filter(|done| !done.is_empty());
-    match ended {
+    match result {
         Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
         Err(HttpApiError { status, text }) => {
             HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))

@@ -54,16 +54,16 @@ impl ConnectionFaultPipeline {
         // Requests can make the proxy answer. Only such answers can pile up beyond the largest frame.
         let can_answer = || self.chains[direction.opposite()].backlog() < 3 * MAX_BUFFERED_BYTES;
         self.chains[direction].has_capacity()
-            && self.interceptor.as_ref().is_none_or(|it| it.backlog(direction) < MAX_DELAYED_BYTES && can_answer())
+            && self.interceptor.as_ref().is_none_or(|interceptor| interceptor.backlog(direction) < MAX_DELAYED_BYTES && can_answer())
     }
 
     pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], proxy: &mut ProxyInstance, now: Instant) {
         match proxy.spec.protocol {
             None => self.chains[direction].push(ByteStreamEvent::Data(Bytes::copy_from_slice(bytes)), now),
             Some(ProxyProtocol::Datagram) => {
-                self.run_interceptor(proxy, now, |it, with| it.feed(direction, &wrap_datagram(bytes), with))
+                self.run_interceptor(proxy, now, |interceptor, context| interceptor.feed(direction, &wrap_datagram(bytes), context))
             }
-            Some(_) => self.run_interceptor(proxy, now, |it, with| it.feed(direction, bytes, with)),
+            Some(_) => self.run_interceptor(proxy, now, |interceptor, context| interceptor.feed(direction, bytes, context)),
         }
     }
 
@@ -84,7 +84,7 @@ impl ConnectionFaultPipeline {
         self.next_due = self.interceptor.as_ref().and_then(|interceptor| interceptor.next_due());
         for direction in StreamDirection::BOTH {
             let is_drained =
-                |_: &mut ByteStreamEvent| self.interceptor.as_ref().is_none_or(|it| it.is_drained(direction));
+                |_: &mut ByteStreamEvent| self.interceptor.as_ref().is_none_or(|interceptor| interceptor.is_drained(direction));
             if let Some(ending) = self.pending_ends[direction].take_if(is_drained) {
                 self.chains[direction].push(ending, now);
             }

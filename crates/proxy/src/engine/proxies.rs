@@ -188,7 +188,7 @@ impl ProxyRegistry {
     }
 
     pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<MessageFaultRule>, HttpApiError> {
-        self.get(name)?.rules.iter().find(|it| it.spec.name == rule).ok_or(HttpApiError::new(404, "rule not found"))
+        self.get(name)?.rules.iter().find(|other| other.spec.name == rule).ok_or(HttpApiError::new(404, "rule not found"))
     }
 
     /// What the rule has been holding back goes on. Gives its counts.
@@ -211,9 +211,9 @@ impl ProxyRegistry {
                 let registered = self.resources.registry.register(source, listener_token(key), Interest::READABLE);
                 registered.map(|()| (Some(listener), address))
             };
-            let place = format!("{} {}", if proxy.spec.is_udp() { "udp" } else { "tcp" }, proxy.spec.listen);
+            let endpoint = format!("{} {}", if proxy.spec.is_udp() { "udp" } else { "tcp" }, proxy.spec.listen);
             let api_error =
-                |error: io::Error| HttpApiError::new(500, format!("listen {place}: bind: {error}").to_lowercase());
+                |error: io::Error| HttpApiError::new(500, format!("listen {endpoint}: bind: {error}").to_lowercase());
             (proxy.listener, proxy.spec.listen) = bind(&proxy.spec).and_then(watch).map_err(api_error)?;
         }
         Ok(())

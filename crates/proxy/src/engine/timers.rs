@@ -32,8 +32,8 @@ impl ConnectionTimerQueue {
     }
 
     /// Sets the alarm, and says whether there is time to sleep.
-    pub fn arm(&mut self, also: Option<Instant>) -> io::Result<bool> {
-        let Some(next) = self.deadlines.first().map(|(time, _)| *time).into_iter().chain(also).min() else {
+    pub fn arm(&mut self, other_deadline: Option<Instant>) -> io::Result<bool> {
+        let Some(next) = self.deadlines.first().map(|(time, _)| *time).into_iter().chain(other_deadline).min() else {
             return Ok(true);
         };
         let sleep = next.saturating_duration_since(Instant::now() + SPIN_DURATION);

@@ -54,10 +54,10 @@ impl MessageFaultRule {
         peer: IpAddr,
         match_fields: &RuleMatchFields,
     ) -> Option<PendingRuleHit> {
-        let fits = direction == self.spec.direction
+        let is_match = direction == self.spec.direction
             && (self.peer_networks.is_empty() || self.peer_networks.iter().any(|network| network.contains(&peer)))
             && self.patterns.iter().all(|(field, pattern)| pattern.is_match(&match_fields[*field]));
-        if !fits {
+        if !is_match {
             return None;
         }
         let number = self.update_counts(|counts| counts.matched += 1).matched;

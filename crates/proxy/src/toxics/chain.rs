@@ -80,11 +80,11 @@ impl ToxicChain {
         &mut self,
         toxics: impl Iterator<Item = &'a ToxicConfig>,
         seed: u64,
-        number: u64,
+        connection_number: u64,
         now: Instant,
     ) {
         let select_toxic = |toxic: &'a ToxicConfig| {
-            let mut rng = SeededRng::new(derive_seed(seed, &toxic.name), number);
+            let mut rng = SeededRng::new(derive_seed(seed, &toxic.name), connection_number);
             (rng.next_f64() < toxic.toxicity).then_some((toxic, rng))
         };
         let wanted: Vec<_> = toxics.filter_map(select_toxic).collect();

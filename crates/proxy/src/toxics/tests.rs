@@ -56,10 +56,10 @@ fn each_toxic_keeps_its_times() {
 #[test]
 fn jitter_stays_in_its_range_and_fills_it() {
     let inputs: Vec<_> = (0..100).map(|index| (9 * index, 1)).collect();
-    let left = timeline(&[toxic(Latency, [10, 3, 0])], &inputs);
+    let released = timeline(&[toxic(Latency, [10, 3, 0])], &inputs);
     let delay =
         |(line, (arrived, _)): (&String, (u64, _))| line.split(':').next().unwrap().parse::<u64>().unwrap() - arrived;
-    let delays: std::collections::BTreeSet<_> = left.iter().zip(inputs).map(delay).collect();
+    let delays: std::collections::BTreeSet<_> = released.iter().zip(inputs).map(delay).collect();
     assert_eq!(delays, (7..13).collect());
 }
 
@@ -67,8 +67,8 @@ fn jitter_stays_in_its_range_and_fills_it() {
 fn extreme_attributes_neither_panic_nor_add_bytes() {
     for kind in [Latency, Bandwidth, SlowClose, Timeout, ResetPeer, Slicer, LimitData] {
         for values in [[i64::MAX; 3], [i64::MIN; 3], [1, i64::MAX, -1], [-1, 1, i64::MAX]] {
-            let left = timeline(&[toxic(kind, values)], &[(0, 10), (1, 10), (2, 0)]);
-            assert!(left.iter().flat_map(|line| line.split_once(": ")?.1.parse::<usize>().ok()).sum::<usize>() <= 20);
+            let released = timeline(&[toxic(kind, values)], &[(0, 10), (1, 10), (2, 0)]);
+            assert!(released.iter().flat_map(|line| line.split_once(": ")?.1.parse::<usize>().ok()).sum::<usize>() <= 20);
         }
     }
 }
@@ -82,6 +82,6 @@ fn removed_toxics_give_up_their_bytes_in_order() {
         chain.advance(now + Duration::from_millis(millis), true);
     }
     chain.set_toxics([].iter(), 1, 1, now);
-    let left: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
-    assert_eq!(left, [ByteStreamEvent::Data("a".into()), ByteStreamEvent::Data("b".into())]);
+    let released: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
+    assert_eq!(released, [ByteStreamEvent::Data("a".into()), ByteStreamEvent::Data("b".into())]);
 }
