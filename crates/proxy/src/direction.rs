@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::ops::{Index, IndexMut};
 
+/// The direction in which bytes travel through a proxied connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum StreamDirection {
@@ -10,6 +11,7 @@ pub enum StreamDirection {
     #[default]
     #[serde(alias = "upstream")]
     In,
+    /// From the server to the client.
     #[serde(alias = "downstream")]
     Out,
 }
@@ -21,13 +23,13 @@ impl StreamDirection {
         if self == Self::In { Self::Out } else { Self::In }
     }
 
-    /// As Toxiproxy calls it.
+    /// Returns Toxiproxy's name for the direction.
     pub fn stream_name(self) -> &'static str {
         if self == Self::In { "upstream" } else { "downstream" }
     }
 }
 
-/// One for each way.
+/// A pair of values, one for each direction of a connection, indexed by [`StreamDirection`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PerDirection<T>(pub [T; 2]);
 

@@ -1,8 +1,8 @@
-//! A proxy that injects faults into connections and into single messages.
+//! A TCP and UDP proxy that injects faults into whole connections and into single messages.
 //!
-//! The [`engine`] moves bytes between sockets. On their way they pass a [`conversation`], in which [`codecs`] cut them
-//! into messages for [`rules`] to strike, and then a chain of [`toxics`]. Those four do no I/O: they are handed bytes
-//! and the time. The [`api`] is Toxiproxy's, with rules added.
+//! The `engine` moves bytes between sockets. On their way they pass through an `interceptor`, in which `codecs` split
+//! them into messages for `rules` to select, and then through a chain of `toxics`. Those four modules do no I/O: they
+//! are given bytes and the current time. The `api` is Toxiproxy's, extended with rules.
 
 #![forbid(unsafe_code)]
 

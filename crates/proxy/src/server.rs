@@ -1,4 +1,4 @@
-//! The proxy on its own: an engine, and the API in front of it.
+//! The standalone proxy server: an engine with the HTTP API in front of it.
 
 use crate::api;
 use crate::engine::{HttpApiError, ProxyEngineHandle};
@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 use tokio::task::LocalSet;
 
+/// The standalone, Toxiproxy-compatible server behind `faultload proxy`.
 pub struct ProxyApiServer {
     host: String,
     listener: TcpListener,
@@ -21,9 +22,11 @@ pub struct ProxyApiServer {
 }
 
 impl ProxyApiServer {
-    /// When this returns, the config file's proxies are listening. The caller must have one thread.
+    /// Binds the API's port and starts the config file's proxies, which are listening when this returns.
+    ///
+    /// The process must have only one thread, because new threads inherit the signal mask that is set here.
     pub fn start(host: &str, port: u16, config: Option<&Path>, seed: u64) -> Result<Self> {
-        // A connection takes two.
+        // Each connection takes two file descriptors, so the limit is raised as far as it goes.
         let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
         let shutdown_signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
@@ -43,11 +46,12 @@ impl ProxyApiServer {
         Ok(Self { host: host.into(), listener, engine, runtime, shutdown })
     }
 
+    /// Returns the address on which the API listens.
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
     }
 
-    /// Until Ctrl-C or `SIGTERM`.
+    /// Serves the API until Ctrl-C or `SIGTERM`.
     pub fn serve(self) -> Result<()> {
         let Self { host, listener, engine, runtime, shutdown } = self;
         let watched = engine.clone();
@@ -63,7 +67,7 @@ impl ProxyApiServer {
     }
 }
 
-/// An API that outlived its engine would look healthy.
+/// Returns once the engine has stopped answering. An API that outlived its engine would look healthy.
 async fn wait_for_engine_failure(engine: ProxyEngineHandle) -> HttpApiError {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;

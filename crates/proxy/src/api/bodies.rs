@@ -1,4 +1,5 @@
-//! What requests and the config file say. As in Go, the case of a key does not matter, and null means left out.
+//! The bodies of API requests, which are also the entries of the config file. As in Toxiproxy, whose JSON parser is
+//! Go's, keys are case-insensitive and a null value counts as absent.
 
 use crate::codecs::ProxyProtocol;
 use crate::direction::StreamDirection;
@@ -14,6 +15,7 @@ fn bad_request(reason: impl std::fmt::Display) -> HttpApiError {
     HttpApiError::new(400, format!("bad request body: {reason}"))
 }
 
+/// Lowercases every key and removes every null field, at all depths.
 fn normalize_json(value: Value) -> Value {
     match value {
         Value::Array(items) => items.into_iter().map(normalize_json).collect(),
@@ -25,12 +27,14 @@ fn normalize_json(value: Value) -> Value {
     }
 }
 
+/// Parses a JSON body as leniently as Toxiproxy does, and accepts a byte order mark.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpApiError> {
     let value =
         serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(bad_request)?;
     serde_json::from_value(normalize_json(value)).map_err(bad_request)
 }
 
+/// A proxy as it is described in an API request or in the config file.
 #[derive(Deserialize)]
 #[serde(expecting = "a proxy, such as {\"name\": \"db\", \"upstream\": \"localhost:5432\"}")]
 pub struct ProxyRequestBody {
@@ -40,15 +44,17 @@ pub struct ProxyRequestBody {
     pub upstream: Option<String>,
     pub enabled: Option<bool>,
     pub protocol: Option<ProxyProtocolName>,
-    /// Only the config file's count. Clients send back what they were given.
+    /// The proxy's toxics. Only the config file's are applied, since API clients send back the list they were given.
     #[serde(default)]
     pub toxics: Vec<Value>,
     #[serde(default)]
     pub rules: Vec<Value>,
+    /// Keys that are not settings of a proxy. The config file's loader warns about them.
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
 
+/// The `protocol` key of a proxy, where `None` stands for plain TCP.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ProxyProtocolName(pub Option<ProxyProtocol>);
@@ -66,7 +72,8 @@ impl TryFrom<String> for ProxyProtocolName {
     }
 }
 
-/// Nothing at all means a free port of loopback. A port alone means every interface, as it does in Go.
+/// Resolves a proxy's `listen` setting. An empty one means a free loopback port, and `:PORT` means every interface, as
+/// it does in Go.
 fn resolve_listen_address(listen: &str) -> Result<SocketAddr, HttpApiError> {
     let whole = match listen.trim() {
         "" => "127.0.0.1:0".into(),
@@ -78,7 +85,8 @@ fn resolve_listen_address(listen: &str) -> Result<SocketAddr, HttpApiError> {
 }
 
 impl ProxyRequestBody {
-    /// Of a new proxy. `place` says which, if there are several.
+    /// Checks that a new proxy has a name and an upstream. `location` ends the error message, to say which of several
+    /// proxies is meant.
     pub fn validate(&self, location: &str) -> Result<(), HttpApiError> {
         let missing = |field| Err(HttpApiError::new(400, format!("missing required field: {field}{location}")));
         match (&*self.name, self.upstream.as_deref()) {
@@ -88,7 +96,8 @@ impl ProxyRequestBody {
         }
     }
 
-    /// Of a request for a new proxy, which cannot bring its faults along.
+    /// Validates an API request that creates a proxy. Such a request cannot include faults: toxics are ignored with a
+    /// warning, and rules are refused.
     pub fn validate_create_request(&self, location: &str) -> Result<(), HttpApiError> {
         self.validate(location)?;
         if !self.toxics.is_empty() {
@@ -105,7 +114,7 @@ impl ProxyRequestBody {
         }
     }
 
-    /// This may look up a name, and so is not for the engine's thread.
+    /// Resolves the `listen` address, if one was given. This may block on DNS, so the engine's thread must not call it.
     pub fn listen_address(&self) -> Result<Option<SocketAddr>, HttpApiError> {
         self.listen.as_deref().map(resolve_listen_address).transpose()
     }
@@ -121,6 +130,7 @@ impl ProxyRequestBody {
     }
 }
 
+/// A toxic as it is described in an API request or in the config file.
 #[derive(Deserialize)]
 #[serde(expecting = "a toxic, such as {\"type\": \"latency\", \"attributes\": {\"latency\": 100}}")]
 pub struct ToxicRequestBody {
@@ -134,7 +144,8 @@ pub struct ToxicRequestBody {
 }
 
 impl ToxicRequestBody {
-    /// Without its attributes, which Toxiproxy looks at last.
+    /// Builds the toxic with default attributes and toxicity. [`Self::apply_to`] sets those afterwards, because
+    /// Toxiproxy checks them last.
     pub fn to_toxic(&self) -> Result<ToxicConfig, HttpApiError> {
         let stream = self.stream.clone().unwrap_or(StreamDirection::Out.stream_name().into());
         let direction =
@@ -146,6 +157,7 @@ impl ToxicRequestBody {
         Ok(ToxicConfig { name, kind, direction, stream, toxicity: 1.0, attribute_values: [0; 3] })
     }
 
+    /// Returns `toxic` with the attributes and the toxicity that this body gives.
     pub fn apply_to(&self, mut toxic: ToxicConfig) -> Result<ToxicConfig, HttpApiError> {
         let known = toxic.kind.attribute_names();
         for (name, value) in &self.attributes {
@@ -154,7 +166,7 @@ impl ToxicRequestBody {
                     toxic.attribute_values[index] =
                         value.as_i64().ok_or(bad_request(format!("{name} must be a whole number")))?
                 }
-                // Toxiproxy takes these, so its users' tests may send them.
+                // Toxiproxy accepts unknown attributes, so its users' tests may send them.
                 None => warn(&format!("the toxic {:?} ignores {name:?}; it has {}", toxic.name, known.join(", "))),
             }
         }
@@ -162,12 +174,13 @@ impl ToxicRequestBody {
     }
 }
 
-/// Nobody may be reading, which is no reason to stop.
+/// Prints a warning on stderr. A failure to write is ignored, since a closed stderr is no reason to stop the proxy.
 pub fn warn(text: &str) {
     use std::io::Write;
     let _ = writeln!(std::io::stderr(), "faultload: {text}");
 }
 
+/// Parses a rule, and names it after its action and direction if it has no name.
 pub fn parse_rule(body: &[u8]) -> Result<MessageRuleSpec, HttpApiError> {
     let mut spec: MessageRuleSpec = parse(body)?;
     if spec.name.is_empty() {

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use std::path::Path;
 
 const MAX_CONFIG_MIB: u64 = 16;
-/// What `GET /proxies` shows besides a proxy's settings, here and in Toxiproxy.
+/// Keys that `GET /proxies` adds to a proxy's settings, here or in Toxiproxy. A config file may repeat them without a
+/// warning.
 const READ_ONLY_KEYS: [&str; 2] = ["traffic", "logger"];
 
+/// Creates the proxies that the config file at `path` describes, with their toxics and rules.
 pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     let text = input::read_text(path, MAX_CONFIG_MIB)?;
     let entries: Vec<ProxyRequestBody> =

@@ -1,11 +1,12 @@
-//! Counters in Prometheus's text format. The two of bytes have Toxiproxy's names and labels.
+//! The counters behind `GET /metrics`, in Prometheus's text format. The two byte counters have Toxiproxy's names and
+//! labels.
 
 use crate::direction::StreamDirection;
 use crate::engine::{ProxyRegistry, ProxyTrafficStats};
 use crate::rules::RuleHitCounts;
 use std::fmt::Write;
 
-/// A name, its help, and how to get its value.
+/// A Prometheus counter: its name, its help text, and the function that reads its value from a `T`.
 type PrometheusCounter<T> = (&'static str, &'static str, fn(T) -> u64);
 
 const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, StreamDirection)>; 2] = [
@@ -33,16 +34,19 @@ fn format_labels(pairs: &[(&str, &str)]) -> String {
     pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect::<Vec<_>>().join(",")
 }
 
+/// Formats one metric family for each counter, with a sample for each row. A row is its formatted labels and its data.
 fn format_families<T: Copy>(prefix: &str, counters: &[PrometheusCounter<T>], rows: &[(String, T)]) -> String {
     let mut text = String::new();
     for (name, help, value) in counters {
         let name = format!("{prefix}_{name}_total");
+        // Writing to a `String` cannot fail.
         let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} counter");
         text.extend(rows.iter().map(|(labels, row)| format!("{name}{{{labels}}} {}\n", value(*row))));
     }
     text
 }
 
+/// Formats the counters of every proxy and rule.
 pub fn render(proxies: &ProxyRegistry) -> String {
     let (mut byte_rows, mut proxy_rows, mut rule_rows) = (Vec::new(), Vec::new(), Vec::new());
     for proxy in proxies.iter() {

@@ -1,4 +1,4 @@
-//! Toxiproxy's HTTP API, and rules beside its toxics.
+//! Toxiproxy's HTTP API, extended with routes for message rules.
 
 mod bodies;
 pub mod config;
@@ -11,16 +11,18 @@ use routes::*;
 use serde_json::json;
 use web::{HttpRequest, HttpResponse};
 
-/// Clients choose between POST and PATCH by it.
+/// The version of Toxiproxy that the API reports. Client libraries use it to choose between POST and PATCH.
 const TOXIPROXY_VERSION: &str = "2.12.0";
 
+/// Answers one API request. An error becomes the JSON body that Toxiproxy would send.
 pub async fn handle_request(engine: &ProxyEngineHandle, request: HttpRequest) -> HttpResponse {
     route(engine, request).await.unwrap_or_else(|HttpApiError { status, text }| {
         HttpResponse::text(status, format!("{}\n", json!({ "error": text, "status": status })))
     })
 }
 
-/// Addresses to listen on are looked up here, where that holds up no connection.
+/// Dispatches a request. Listen addresses are resolved here, outside the engine's thread, so that a slow DNS lookup
+/// delays no connection.
 async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
     let path: Vec<_> = request.path.iter().map(String::as_str).collect();
     match (&*request.method, &*path) {
@@ -53,6 +55,7 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
     }
 }
 
+/// Handles the routes that cannot block, on the engine's thread.
 fn route_in_engine(proxies: &mut ProxyRegistry, HttpRequest { method, path, body, .. }: &HttpRequest) -> ApiResult {
     let path: Vec<_> = path.iter().map(String::as_str).collect();
     let (found, nothing) = (|value| Ok(HttpResponse::json(200, value)), HttpResponse::text(204, ""));

@@ -1,4 +1,4 @@
-//! What each request does, in the engine's thread.
+//! The handlers of the API's routes, and the JSON in their responses. They run on the engine's thread.
 
 use super::bodies;
 use super::bodies::{ProxyRequestBody, ToxicRequestBody};
@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 use std::net::SocketAddr;
 use web::HttpResponse;
 
+/// The response to an API request, or the error to send in its place.
 pub type ApiResult = Result<HttpResponse, HttpApiError>;
 
+/// Returns a rule's settings and counters as JSON.
 pub fn describe_rule(rule: &MessageFaultRule) -> Value {
     let (mut description, counts) = (json!(rule.spec), rule.counts.get());
     (description["matched"], description["hits"], description["missed"]) = (counts.matched.into(), counts.hits.into(), counts.missed.into());
@@ -22,12 +24,13 @@ pub fn describe_rules(proxy: &ProxyInstance) -> Value {
     proxy.rules.iter().map(|rule| describe_rule(rule)).collect()
 }
 
+/// Returns a proxy's toxics as JSON, with the upstream ones first.
 pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
     let toxics_in = |direction| proxy.toxics.iter().filter(move |toxic| toxic.direction == direction);
     StreamDirection::BOTH.into_iter().flat_map(toxics_in).map(ToxicConfig::to_json).collect()
 }
 
-/// A proxy without a protocol looks just as it does in Toxiproxy.
+/// Returns a proxy as JSON. A proxy without a protocol has exactly the keys that it has in Toxiproxy.
 pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     let ProxySpec { name, listen, upstream, protocol, .. } = &proxy.spec;
     let (enabled, toxics) = (proxy.listener.is_some(), describe_toxics(proxy));
@@ -61,12 +64,14 @@ pub fn update_proxy(
     Ok(HttpResponse::json(200, describe_proxy(proxies.get(name)?)))
 }
 
-/// A proxy that is there already, just so, is left as it is.
+/// Creates or replaces each proxy, given with whether it is to be enabled, and stops at the first error. An existing
+/// proxy with the same settings is left alone.
 pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) -> HttpResponse {
     let mut done = Vec::new();
     let result = entries.into_iter().try_for_each(|(spec, is_enabled)| {
         let name = spec.name.clone();
         if !proxies.get(&name).is_ok_and(|proxy| proxy.spec == spec) {
+            // This fails only if there is no proxy to replace.
             let _ = proxies.delete(&name);
             proxies.create(spec, is_enabled)?;
         }
@@ -75,6 +80,7 @@ pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) ->
     populate_response(done, result)
 }
 
+/// Builds the response to `POST /populate`, which lists the proxies that were handled even after an error.
 pub fn populate_response(done: Vec<Value>, result: Result<(), HttpApiError>) -> HttpResponse {
     let done = Some(done).filter(|done| !done.is_empty());
     match result {

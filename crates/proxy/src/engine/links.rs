@@ -1,4 +1,5 @@
-//! The life of a link, which is a TCP connection or a UDP client: accepted, dialled, served and closed.
+//! The life cycle of a link, which is a TCP connection or a UDP session: it is accepted, connected to the upstream
+//! server, served and closed.
 
 use super::pipeline::ConnectionFaultPipeline;
 use super::proxies::{ProxyListenSocket, ProxyRegistry};
@@ -10,7 +11,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Before accepting again, when there are no descriptors left.
+/// How long to wait before accepting again after a failure, such as running out of file descriptors.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 enum ProxyLinkTransport {
@@ -35,7 +36,10 @@ impl ProxyClientLink {
     }
 }
 
-/// Last first. IPv4 is preferred, because a server on `localhost` most often listens there, and UDP cannot try.
+/// Resolves an upstream's name, and returns its addresses with the first to try at the end. IPv4 is preferred, because
+/// a server on `localhost` usually listens there and UDP cannot detect a wrong choice.
+///
+/// A failed lookup gives no addresses, which counts as a failed dial.
 fn resolve_upstream(name: &str) -> Vec<SocketAddr> {
     let name = if name.starts_with(':') { format!("localhost{name}") } else { name.into() };
     let mut addresses: Vec<_> = name.to_socket_addrs().into_iter().flatten().collect();
@@ -45,6 +49,8 @@ fn resolve_upstream(name: &str) -> Vec<SocketAddr> {
 }
 
 impl ProxyRegistry {
+    /// Accepts a batch of new connections or datagrams on a proxy's listener, and schedules another turn if more may be
+    /// waiting.
     pub(super) fn accept(&mut self, key: usize) {
         for _ in 0..udp::MAX_DATAGRAMS_PER_TURN {
             let accepted = match self.entries.get(key).and_then(|proxy| proxy.listener.as_ref()) {
@@ -72,6 +78,7 @@ impl ProxyRegistry {
         }
     }
 
+    /// Passes the datagram in the shared read buffer to its client's session, which is created on first use.
     fn receive_datagram(&mut self, proxy: usize, length: usize, peer: SocketAddr) {
         if !self.entries[proxy].sessions.contains_key(&peer) {
             let now = Instant::now();
@@ -92,6 +99,7 @@ impl ProxyRegistry {
         }
     }
 
+    /// Registers a new link, and starts to connect it to the upstream server.
     fn add_link(&mut self, proxy: usize, sockets: ProxyLinkTransport) {
         self.resources.links_created += 1;
         let (serial, upstream) = (self.resources.links_created, self.entries[proxy].spec.upstream.clone());
@@ -99,7 +107,7 @@ impl ProxyRegistry {
         if let Ok(address) = upstream.parse() {
             return self.dial(key, serial, vec![address]);
         }
-        // A name is looked up for each client, and a slow answer must hold up no other.
+        // The name is resolved for each client, on a thread of its own so that a slow answer delays no other client.
         let engine = self.resources.engine.clone();
         let look_up = move || {
             let addresses = resolve_upstream(&upstream);
@@ -110,6 +118,7 @@ impl ProxyRegistry {
         }
     }
 
+    /// Connects a link to the upstream server, unless the link was closed while the server's name was being resolved.
     fn dial(&mut self, key: usize, serial: u64, addresses: Vec<SocketAddr>) {
         let Some(link) = self.links.get_mut(key).filter(|link| link.serial == serial) else { return };
         let proxy = &mut self.entries[link.proxy];
@@ -120,6 +129,7 @@ impl ProxyRegistry {
         self.apply_link_action(key, next);
     }
 
+    /// Notes that one of a link's sockets is ready, and queues the link for its turn.
     pub(super) fn record_event(&mut self, key: usize, direction: StreamDirection, event: &Event) {
         if let Some(ProxyClientLink { transport: ProxyLinkTransport::Tcp(connection), .. }) = self.links.get_mut(key) {
             connection.record_event(direction, event);
@@ -127,6 +137,7 @@ impl ProxyRegistry {
         self.resources.ready_links.push(key);
     }
 
+    /// Gives a link its turn to move bytes, and then updates its timer.
     pub(super) fn serve_link(&mut self, key: usize) {
         let Some(link) = self.links.get_mut(key) else { return };
         let proxy = &mut self.entries[link.proxy];
@@ -159,7 +170,7 @@ impl ProxyRegistry {
         self.links.iter().filter(|(_, link)| link.proxy == proxy).map(|(key, _)| key).collect()
     }
 
-    /// Brings the proxy's links into line with its toxics and rules.
+    /// Applies a change in a proxy's toxics or rules to its open links.
     pub(super) fn refresh_links(&mut self, proxy: usize) {
         for key in self.link_keys(proxy) {
             self.links[key].pipeline().sync_toxics(&self.entries[proxy], Instant::now());

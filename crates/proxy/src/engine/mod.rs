@@ -1,4 +1,7 @@
-//! The thread that owns every socket. It never blocks on one, so a request to it is never held up by a connection.
+//! The event loop: one thread that owns every socket and waits for them with `epoll`.
+//!
+//! The thread never blocks on a socket, so a connection cannot delay an API request. Other threads reach it by sending
+//! closures through a [`ProxyEngineHandle`].
 
 mod links;
 mod pipeline;
@@ -79,7 +82,7 @@ impl EventLoopResources {
 }
 
 impl ProxyEngineHandle {
-    /// Its sockets are in the network namespace of the thread that calls this.
+    /// Starts the engine's thread. Its sockets are created in the network namespace of the calling thread.
     pub fn start(seed: u64) -> Result<Self> {
         let (poll, timers, (tasks, inbox)) = (Poll::new()?, ConnectionTimerQueue::new()?, mpsc::channel());
         let (registry, waker) = (poll.registry().try_clone()?, Waker::new(poll.registry(), WAKER_TOKEN)?.into());
@@ -109,16 +112,17 @@ impl ProxyEngineHandle {
     }
 
     fn send(&self, task: impl FnOnce(&mut ProxyRegistry) + Send + 'static) {
-        // If the engine is gone, the job is dropped, which tells whoever waits for it.
+        // If the engine has stopped, the task is dropped, and so its caller gets an error.
         let _ = (self.tasks.send(Box::new(task)), self.waker.wake());
     }
 
-    /// Runs `work` in the engine's thread.
+    /// Runs `work` on the engine's thread, and returns its result.
     pub async fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut ProxyRegistry) -> Result<T, HttpApiError> + Send + 'static,
     ) -> Result<T, HttpApiError> {
         let (sender, receiver) = oneshot::channel();
+        // Sending the result fails only if the caller has stopped waiting for it.
         self.send(|proxies| drop(sender.send(work(proxies))));
         receiver.await.unwrap_or_else(|_| Err(HttpApiError::new(500, "the proxy has failed")))
     }
@@ -134,7 +138,7 @@ impl ProxyRegistry {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => {}
             }
-            // All events are noted before any link closes, and so before its key can go to another.
+            // Every event is recorded before any link is served. Serving may close a link and free its key for another.
             for event in events.iter().filter(|event| event.token() != WAKER_TOKEN) {
                 match (event.token().0 / 4, event.token().0 % 4) {
                     (proxy, LISTENER_TOKEN_OFFSET) => self.resources.schedule_accept(proxy, Duration::ZERO),

@@ -1,4 +1,5 @@
-//! All that bytes go through between two sockets: a conversation, if the protocol is known, and then the toxics.
+//! The path of bytes between a link's two sockets: the message interceptor, if the proxy has a protocol, and then the
+//! toxics.
 
 use super::proxies::ProxyInstance;
 use crate::codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, ProxyProtocol, split_datagrams, wrap_datagram};
@@ -9,16 +10,18 @@ use bytes::Bytes;
 use std::net::IpAddr;
 use std::time::Instant;
 
-/// No more is read while rules delay this much.
+/// The proxy stops reading from a socket while rules are delaying this many of its bytes.
 const MAX_DELAYED_BYTES: usize = 4 << 20;
 
+/// The stages that inject faults into one connection: a message interceptor, and a chain of toxics for each direction.
 pub struct ConnectionFaultPipeline {
-    /// Among its proxy's connections.
+    /// The connection's number among those of its proxy. It seeds the choice of the toxics that apply.
     connection_number: u64,
     interceptor: Option<Box<MessageInterceptor>>,
     pub chains: PerDirection<ToxicChain>,
-    /// How each sender has finished, while the conversation still holds its last messages.
+    /// The EOF or reset of each sender, held back until the interceptor has released that sender's last messages.
     pending_ends: PerDirection<Option<ByteStreamEvent>>,
+    /// When the pipeline next has something to release.
     pub next_due: Option<Instant>,
 }
 
@@ -38,6 +41,7 @@ impl ConnectionFaultPipeline {
         pipeline
     }
 
+    /// Updates both chains to match the proxy's current toxics.
     pub fn sync_toxics(&mut self, proxy: &ProxyInstance, now: Instant) {
         for direction in StreamDirection::BOTH {
             let toxics = proxy.toxics.iter().filter(|toxic| toxic.direction == direction);
@@ -45,18 +49,21 @@ impl ConnectionFaultPipeline {
         }
     }
 
-    /// Whether nothing needs to see the bytes.
+    /// Returns whether bytes in this direction can bypass the pipeline, because no rule or toxic has to see them.
     pub fn is_passthrough(&self, direction: StreamDirection) -> bool {
         self.interceptor.is_none() && self.chains[direction].is_passthrough()
     }
 
+    /// Returns whether more may be read in this direction. This is how backpressure reaches the sender.
     pub fn has_capacity(&self, direction: StreamDirection) -> bool {
-        // Requests can make the proxy answer. Only such answers can pile up beyond the largest frame.
+        // A request can make the proxy itself reply. Only those replies can pile up beyond the size of the largest
+        // frame.
         let can_answer = || self.chains[direction.opposite()].backlog() < 3 * MAX_BUFFERED_BYTES;
         self.chains[direction].has_capacity()
             && self.interceptor.as_ref().is_none_or(|interceptor| interceptor.backlog(direction) < MAX_DELAYED_BYTES && can_answer())
     }
 
+    /// Passes newly read bytes, or one datagram, into the pipeline.
     pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], proxy: &mut ProxyInstance, now: Instant) {
         match proxy.spec.protocol {
             None => self.chains[direction].push(ByteStreamEvent::Data(Bytes::copy_from_slice(bytes)), now),
@@ -67,6 +74,7 @@ impl ConnectionFaultPipeline {
         }
     }
 
+    /// Records that the sender in this direction has closed or reset its connection.
     pub fn end(
         &mut self,
         direction: StreamDirection,
@@ -78,7 +86,7 @@ impl ConnectionFaultPipeline {
         self.run_interceptor(proxy, now, |interceptor, context| interceptor.end(direction, context));
     }
 
-    /// Brings all that is due to the chains' outputs.
+    /// Moves everything that is due to the chains' output queues, and updates `next_due`.
     pub fn advance(&mut self, proxy: &mut ProxyInstance, now: Instant) {
         self.run_interceptor(proxy, now, MessageInterceptor::advance);
         self.next_due = self.interceptor.as_ref().and_then(|interceptor| interceptor.next_due());
@@ -93,6 +101,7 @@ impl ConnectionFaultPipeline {
         }
     }
 
+    /// Runs one step of the interceptor, if there is one, and pushes what it writes into the toxic chains.
     fn run_interceptor(
         &mut self,
         proxy: &mut ProxyInstance,

@@ -1,4 +1,5 @@
-//! Pipes for `splice`. A connection has one only while bytes are in it, so idle ones cost no descriptors.
+//! A pool of pipes for `splice`. A connection holds a pipe only while there are bytes in it, so idle connections cost
+//! no extra file descriptors.
 
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 use std::io;
@@ -6,9 +7,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 const PIPE_SIZE: usize = 1 << 20;
-/// An ordinary user's pipes may hold 64 MiB in all. Connections that find none free copy their bytes.
+/// The size of the pool. An unprivileged user's pipes may hold 64 MiB in all. A connection that finds no free pipe
+/// copies its bytes.
 const MAX_PIPES: usize = 32;
 
+/// A kernel pipe through which `splice` moves bytes between two sockets without copying them to user space.
 pub struct SplicePipe {
     reader: OwnedFd,
     writer: OwnedFd,
@@ -29,14 +32,16 @@ impl SplicePipe {
     }
 }
 
+/// The idle pipes for `splice`. More are created on demand, up to [`MAX_PIPES`].
 #[derive(Default)]
 pub struct SplicePipePool {
     idle: Vec<SplicePipe>,
-    /// Has a clone in each pipe.
+    /// Every pipe holds a clone of this, so its reference count tells how many pipes exist.
     live_count: Rc<()>,
 }
 
 impl SplicePipePool {
+    /// Returns an empty pipe, or `None` if the pool is exhausted or no pipe can be created.
     pub fn acquire(&mut self) -> Option<SplicePipe> {
         self.idle.pop().or_else(|| (Rc::strong_count(&self.live_count) <= MAX_PIPES).then(|| self.create())?)
     }
@@ -47,7 +52,7 @@ impl SplicePipePool {
 
     fn create(&self) -> Option<SplicePipe> {
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).ok()?;
-        // A pipe of the usual size is only slower.
+        // If this fails, the pipe keeps its default size, which is only slower.
         let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32));
         Some(SplicePipe { reader, writer, buffered_bytes: 0, _live_count: self.live_count.clone() })
     }

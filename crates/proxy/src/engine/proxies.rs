@@ -1,4 +1,4 @@
-//! The proxies, and all that can be done to them.
+//! The operations on proxies: creating, changing and deleting them, and editing their toxics and rules.
 
 use super::{EventLoopResources, listener_token, tcp};
 use crate::codecs::ProxyProtocol;
@@ -37,15 +37,17 @@ impl fmt::Display for HttpApiError {
 
 impl std::error::Error for HttpApiError {}
 
+/// The settings of one proxy: where it listens, where it forwards to, and which protocol it parses.
 #[derive(Clone, PartialEq)]
 pub struct ProxySpec {
     pub name: String,
-    /// Once it is bound, with the port that was given.
+    /// The address to listen on. Once the socket is bound, port 0 is replaced by the port that the kernel chose.
     pub listen: SocketAddr,
     pub upstream: String,
-    /// `Datagram` makes it a proxy for UDP.
+    /// The protocol whose messages rules can match, or `None` for plain TCP. `Datagram` makes this a UDP proxy.
     pub protocol: Option<ProxyProtocol>,
-    /// The server sees each client's own address. This needs `CAP_NET_ADMIN`, and a route back.
+    /// Whether the server sees each client's own address as the source. This needs `CAP_NET_ADMIN`, and a route that
+    /// brings the replies back to the proxy.
     pub is_transparent: bool,
 }
 
@@ -55,13 +57,18 @@ impl ProxySpec {
     }
 }
 
+/// Counters of the connections, messages and bytes that one proxy has handled.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct ProxyTrafficStats {
     pub connections: u64,
+    /// The number of clients for which the upstream server could not be reached.
     pub failed_dials: u64,
+    /// The number of requests and replies that were parsed.
     pub messages: u64,
+    /// The number of connections on which parsing failed, after which rules cannot affect that direction.
     pub unparsed_connections: u64,
     pub unparsed_bytes: u64,
+    /// The number of datagrams that were lost although no fault asked for it.
     pub lost_datagrams: u64,
     #[serde(skip)]
     pub(crate) received: PerDirection<u64>,
@@ -69,24 +76,27 @@ pub struct ProxyTrafficStats {
     pub(crate) sent: PerDirection<u64>,
 }
 
+/// The socket on which a proxy accepts its clients.
 pub enum ProxyListenSocket {
     Tcp(TcpListener),
     Udp(UdpSocket),
 }
 
+/// One running proxy, with its settings, listening socket, toxics, rules and counters.
 pub struct ProxyInstance {
     pub spec: ProxySpec,
     pub seed: u64,
-    /// `None` while it is disabled.
+    /// The listening socket, or `None` while the proxy is disabled.
     pub listener: Option<ProxyListenSocket>,
     pub toxics: Vec<ToxicConfig>,
     pub rules: Vec<Rc<MessageFaultRule>>,
     pub traffic: ProxyTrafficStats,
-    /// The link of each client, with UDP.
+    /// The key of each UDP client's link, by the client's address.
     pub sessions: FxHashMap<SocketAddr, usize>,
 }
 
-/// Changes take effect on open connections before they return.
+/// All proxies of an engine, with their open connections. A method that changes a proxy has applied the change to those
+/// connections by the time it returns.
 pub struct ProxyRegistry {
     pub(super) entries: Slab<ProxyInstance>,
     pub(super) links: Slab<super::links::ProxyClientLink>,
@@ -94,6 +104,7 @@ pub struct ProxyRegistry {
     pub(super) seed: u64,
 }
 
+/// Opens a proxy's listening socket, and returns it with the address that it was bound to.
 fn bind(spec: &ProxySpec) -> io::Result<(ProxyListenSocket, SocketAddr)> {
     if spec.is_udp() {
         let socket = UdpSocket::bind(spec.listen)?;
@@ -121,10 +132,12 @@ impl ProxyRegistry {
         Ok(&self.entries[self.find_key(name)?])
     }
 
+    /// Returns the traffic counters of the named proxy.
     pub fn traffic(&self, name: &str) -> Result<ProxyTrafficStats, HttpApiError> {
         Ok(self.get(name)?.traffic)
     }
 
+    /// Adds a proxy, which starts to listen at once if it is enabled.
     pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
         if self.find_key(&spec.name).is_ok() {
             return Err(HttpApiError::new(409, "proxy already exists"));
@@ -137,6 +150,7 @@ impl ProxyRegistry {
         Ok(())
     }
 
+    /// Replaces a proxy's settings. Changing them, or disabling the proxy, closes its connections.
     pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
         let key = self.find_key(&spec.name)?;
         if self.entries[key].spec != spec || !is_enabled {
@@ -161,9 +175,11 @@ impl ProxyRegistry {
             self.entries[key].rules.drain(..).for_each(|rule| rule.is_removed.set(true));
             self.refresh_links(key);
         }
+        // Every proxy is tried, and the first error is returned.
         keys.into_iter().map(|key| self.start_listening(key)).fold(Ok(()), Result::and)
     }
 
+    /// Lets `change` edit a proxy's toxics, and applies the result to its open connections.
     pub(crate) fn change_toxics<T>(
         &mut self,
         name: &str,
@@ -174,6 +190,7 @@ impl ProxyRegistry {
         change(toxics, spec).inspect(|_| self.refresh_links(key))
     }
 
+    /// Validates a rule and adds it to the named proxy.
     pub fn add_rule(&mut self, name: &str, spec: MessageRuleSpec) -> Result<(), HttpApiError> {
         let key = self.find_key(name)?;
         let proxy = &mut self.entries[key];
@@ -191,7 +208,7 @@ impl ProxyRegistry {
         self.get(name)?.rules.iter().find(|other| other.spec.name == rule).ok_or(HttpApiError::new(404, "rule not found"))
     }
 
-    /// What the rule has been holding back goes on. Gives its counts.
+    /// Removes a rule, releases the messages that it is holding back, and returns its final counts.
     pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<RuleHitCounts, HttpApiError> {
         let (key, rule) = (self.find_key(name)?, self.rule(name, rule)?.clone());
         self.entries[key].rules.retain(|other| !Rc::ptr_eq(other, &rule));

@@ -1,4 +1,4 @@
-//! One TCP connection: the client's socket, the one to the server, and the bytes between them.
+//! One proxied TCP connection: the client's socket, the socket to the server, and the relaying of bytes between them.
 
 use super::pipeline::ConnectionFaultPipeline;
 use super::pipes::SplicePipe;
@@ -14,52 +14,59 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::time::{Duration, Instant};
 
-/// Below this, copying is cheaper than the second pair of calls that `splice` takes.
+/// After a read of at least this size, the next one uses `splice`. For less, copying is cheaper than the extra system
+/// calls.
 const MIN_SPLICE_BYTES: usize = 16 << 10;
-/// So many reads each way, and then the other connections have their turn.
+/// How many reads a connection may make in each direction before the other connections get their turn.
 const MAX_READS_PER_TURN: usize = 8;
-/// More than a socket holds.
+/// The most unread bytes that are discarded when a socket is closed. This is more than a socket can buffer.
 const MAX_DRAIN_BYTES: usize = 32 << 20;
 
-/// The bytes that go one way.
+/// The state of one direction of a proxied TCP connection.
 #[derive(Default)]
 struct TcpDirectionState {
     can_read: bool,
     is_write_blocked: bool,
-    /// The sender's end has been announced, so a short read does not mean that there is no more to read.
+    /// Whether `epoll` has reported the sender's close. If so, a short read does not mean that nothing is left to read.
     is_peer_closing: bool,
     is_at_eof: bool,
-    /// The sender's reset was reported to a write, and a read will now show a plain end.
+    /// Whether a write has consumed the error from the sender's reset, so that a read will see only an ordinary EOF.
     was_reset: bool,
+    /// Whether nothing more can be written, because the EOF was forwarded or the receiver is gone.
     is_finished: bool,
     should_splice: bool,
+    /// The pipe that holds spliced bytes which the receiver has not taken yet.
     pipe: Option<SplicePipe>,
 }
 
+/// A client's TCP connection to the proxy, paired with the proxy's connection to the server.
 pub struct ProxiedTcpConnection {
     client: TcpStream,
     peer: IpAddr,
     server: Option<TcpStream>,
-    /// The server's addresses that are left to try, last first; `None` once it has answered.
+    /// The server's addresses that are left to try, with the next one at the end. It is `None` once the connection is
+    /// established.
     untried_addresses: Option<Vec<SocketAddr>>,
     flows: PerDirection<TcpDirectionState>,
     pub pipeline: ConnectionFaultPipeline,
 }
 
-/// The connection has to go.
+/// The signal that a proxied connection has ended, so that both its sockets must be closed.
 struct ConnectionClosed;
 
-/// For listening on this address, or for connecting to it. Accepted sockets inherit the options.
+/// Creates a non-blocking TCP socket to listen on `address` or to connect to it. Accepted sockets inherit its options.
 pub fn socket_for(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_nodelay(true)?;
     if address.ip().is_loopback() {
-        // Loopback has no congestion, and where BBR is the default, its pacing timers cost more than the bytes do.
+        // Loopback has no congestion, and where BBR is the default, its pacing timers cost more than moving the bytes.
+        // If Reno is not available, the socket is only slower.
         let _ = socket.set_tcp_congestion(b"reno");
     }
     Ok(socket)
 }
 
+/// Starts a non-blocking connection. A transparent proxy passes its client's address as `source_ip`.
 fn connect(address: SocketAddr, source_ip: Option<IpAddr>) -> io::Result<TcpStream> {
     let socket = socket_for(address)?;
     if let Some(client) = source_ip {
@@ -72,6 +79,7 @@ fn connect(address: SocketAddr, source_ip: Option<IpAddr>) -> io::Result<TcpStre
     }
 }
 
+/// Makes closing the socket send a TCP reset.
 fn reset_on_close(stream: &TcpStream) {
     // It fails only if the connection is gone already.
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
@@ -89,6 +97,7 @@ impl ProxiedTcpConnection {
         }
     }
 
+    /// Starts to connect to the last of `addresses`, and keeps the others as fallbacks.
     pub fn dial(
         &mut self,
         mut addresses: Vec<SocketAddr>,
@@ -110,7 +119,7 @@ impl ProxiedTcpConnection {
         NextConnectionAction::Close
     }
 
-    /// An event of the socket that is the source of this way.
+    /// Records an `epoll` event for the socket that is read in this direction, and written in the opposite one.
     pub fn record_event(&mut self, direction: StreamDirection, event: &Event) {
         let is_ending = event.is_read_closed() || event.is_error();
         self.flows[direction].can_read |= event.is_readable() || is_ending;
@@ -118,6 +127,7 @@ impl ProxiedTcpConnection {
         self.flows[direction.opposite()].is_write_blocked &= !(event.is_writable() || event.is_write_closed());
     }
 
+    /// Runs the connection's turn: finishes connecting to the server if need be, and then relays bytes.
     pub fn serve(
         &mut self,
         key: usize,
@@ -179,8 +189,9 @@ impl ProxiedTcpConnection {
     }
 }
 
-/// A connection during its turn.
+/// The borrowed state with which an established TCP connection moves bytes during one turn of the event loop.
 struct TcpRelay<'a> {
+    /// The socket that is read in each direction.
     sources: PerDirection<&'a TcpStream>,
     flows: &'a mut PerDirection<TcpDirectionState>,
     pipeline: &'a mut ConnectionFaultPipeline,
@@ -237,7 +248,7 @@ impl TcpRelay<'_> {
 
     fn read_bytes(&mut self, direction: StreamDirection, is_passthrough: bool, now: Instant) -> io::Result<usize> {
         let length = self.sources[direction].read(&mut self.resources.buffer)?;
-        // A short read has emptied the socket, which saves the call that would say so.
+        // A short read has emptied the socket, so there is no need for another read just to get `EAGAIN`.
         self.flows[direction].can_read = length == self.resources.buffer.len() || self.flows[direction].is_peer_closing;
         let bytes = &self.resources.buffer[..length];
         if length > 0 && is_passthrough {
@@ -274,7 +285,7 @@ impl TcpRelay<'_> {
                 },
                 ByteStreamEvent::Eof => {
                     self.flows[direction].is_finished = true;
-                    // It fails only if the receiver is gone, which the other flow finds out.
+                    // This fails only if the receiver is gone, which the opposite direction will notice.
                     let _ = sink.shutdown(Shutdown::Write);
                     0
                 }
@@ -289,9 +300,11 @@ impl TcpRelay<'_> {
         Ok(())
     }
 
-    /// Closing a socket that has unread bytes would reset it, and lose those that it has yet to send.
+    /// Prepares both sockets for a graceful close by discarding their unread bytes. Closing a socket with unread bytes
+    /// would reset it, and lose the bytes that it has yet to send.
     fn close(&mut self) -> ConnectionClosed {
         for mut socket in self.sources.0 {
+            // This fails only if the peer is gone already.
             let _ = socket.shutdown(Shutdown::Write);
             for _ in 0..MAX_DRAIN_BYTES / self.resources.buffer.len() {
                 let Ok(1..) = socket.read(&mut self.resources.buffer) else { break };
@@ -301,7 +314,8 @@ impl TcpRelay<'_> {
     }
 }
 
-/// Gives the number of bytes written. A receiver that is gone ends the flow, but what it had sent still goes back.
+/// Makes one write, and returns the number of bytes written. If the receiver is gone, this direction is finished, but
+/// what the receiver had sent is still delivered.
 fn send(
     direction: StreamDirection,
     flows: &mut PerDirection<TcpDirectionState>,

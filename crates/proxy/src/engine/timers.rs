@@ -1,13 +1,14 @@
-//! When each connection next needs attention. `epoll` waits in whole milliseconds, so a timer of the kernel ends it.
+//! The deadlines of the links. `epoll` has a timeout in whole milliseconds only, so a timerfd ends its wait.
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, Instant};
 
-/// A timer wakes a sleeping core late, so the last of a wait is spent awake.
+/// The last part of each wait is spent spinning for this long, because a timer wakes a sleeping core late.
 const SPIN_DURATION: Duration = Duration::from_micros(200);
 
+/// The time at which each link next has to be served, with the timerfd that wakes the event loop for the earliest.
 pub struct ConnectionTimerQueue {
     pub timer_fd: TimerFd,
     armed_for: Option<Instant>,
@@ -20,6 +21,7 @@ impl ConnectionTimerQueue {
         Ok(Self { timer_fd: alarm, armed_for: None, deadlines: BTreeSet::new() })
     }
 
+    /// Moves a link's deadline. `None` stands for no deadline.
     pub fn reschedule(&mut self, key: usize, from: Option<Instant>, to: Option<Instant>) {
         if from != to {
             from.map(|time| self.deadlines.remove(&(time, key)));
@@ -27,11 +29,13 @@ impl ConnectionTimerQueue {
         }
     }
 
+    /// Returns the keys of the links whose deadlines have passed.
     pub fn due(&self, now: Instant) -> impl Iterator<Item = usize> {
         self.deadlines.range(..=(now, usize::MAX)).map(|(_, key)| *key)
     }
 
-    /// Sets the alarm, and says whether there is time to sleep.
+    /// Arms the timer for the earliest deadline, and returns whether that is far enough away for the event loop to
+    /// sleep.
     pub fn arm(&mut self, other_deadline: Option<Instant>) -> io::Result<bool> {
         let Some(next) = self.deadlines.first().map(|(time, _)| *time).into_iter().chain(other_deadline).min() else {
             return Ok(true);

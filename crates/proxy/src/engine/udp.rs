@@ -1,4 +1,5 @@
-//! One client of a UDP proxy. It has a socket of its own to the server, by which replies find their way back.
+//! One client of a UDP proxy. Each client gets a separate socket to the server, which tells the proxy whom a reply is
+//! for.
 
 use super::pipeline::ConnectionFaultPipeline;
 use super::proxies::{ProxyInstance, ProxyListenSocket};
@@ -10,11 +11,12 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-/// A client that has been silent for so long is forgotten.
+/// A UDP session is closed after this long without a datagram.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// So many datagrams, and then the others have their turn.
+/// How many datagrams or new connections one socket may handle before the others get their turn.
 pub const MAX_DATAGRAMS_PER_TURN: usize = 64;
 
+/// The state of one client of a UDP proxy: its address, its socket to the server, and its faults.
 pub struct UdpProxySession {
     pub peer: SocketAddr,
     server: Option<UdpSocket>,
@@ -27,6 +29,7 @@ impl UdpProxySession {
         Self { peer, server: None, expires_at: now + IDLE_TIMEOUT, pipeline }
     }
 
+    /// Opens a socket to the server, trying `addresses` from the end.
     pub fn dial(
         &mut self,
         addresses: Vec<SocketAddr>,
@@ -47,11 +50,12 @@ impl UdpProxySession {
         if self.server.is_some() { NextConnectionAction::ServeAgain } else { NextConnectionAction::Close }
     }
 
-    /// A datagram for which there is no room is lost, as it would be in a router.
+    /// Passes a datagram through the pipeline. If the pipeline is full, the datagram is lost, as it would be in a
+    /// router.
     pub fn handle_datagram(&mut self, direction: StreamDirection, datagram: &[u8], proxy: &mut ProxyInstance) {
         let now = Instant::now();
         proxy.traffic.received[direction] += datagram.len() as u64;
-        // The timer is not moved for every datagram.
+        // The extra second saves rescheduling the timer for every datagram.
         if self.expires_at < now + IDLE_TIMEOUT {
             self.expires_at = now + IDLE_TIMEOUT + Duration::from_secs(1);
         }
@@ -63,6 +67,7 @@ impl UdpProxySession {
         }
     }
 
+    /// Runs the session's turn: receives the server's datagrams, sends what is due, and checks for expiry.
     pub fn serve(&mut self, proxy: &mut ProxyInstance, resources: &mut EventLoopResources) -> NextConnectionAction {
         let mut next = NextConnectionAction::ServeAgain;
         for _ in 0..MAX_DATAGRAMS_PER_TURN {
@@ -72,7 +77,7 @@ impl UdpProxySession {
                     next = NextConnectionAction::WaitForEvent;
                     break;
                 }
-                // No server was listening, which UDP's clients learn by its silence.
+                // No server was listening. A UDP client learns that from the lack of a reply.
                 Err(_) => {}
             }
         }
@@ -90,7 +95,7 @@ impl UdpProxySession {
         let (Some(server), Some(ProxyListenSocket::Udp(listener))) = (&self.server, &proxy.listener) else { return };
         for direction in StreamDirection::BOTH {
             while let Some((item, _)) = self.pipeline.chains[direction].output.take(usize::MAX) {
-                // There is nothing to close. A toxic that would have goes on dropping.
+                // UDP has no connection to close. A toxic that would have closed it keeps dropping datagrams.
                 let ByteStreamEvent::Data(datagram) = item else { continue };
                 match if direction == StreamDirection::In {
                     server.send(&datagram)

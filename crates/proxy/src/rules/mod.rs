@@ -1,4 +1,4 @@
-//! Rules: which messages to strike, and the count of those that were.
+//! Rules, which select the messages that get a fault and count the results.
 
 mod spec;
 mod validation;
@@ -16,24 +16,29 @@ use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 
+/// How many messages a rule has matched, and how often its action was or was not applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct RuleHitCounts {
-    /// Messages that fit the rule, before `nth`, `first` and `share` choose among them.
+    /// The number of messages that matched the rule, before `nth`, `first` and `share` select among them.
     pub matched: u64,
-    /// Those to which the action was done.
+    /// The number of messages to which the action was applied.
     pub hits: u64,
-    /// Those that were chosen, and to which it could not be done.
+    /// The number of selected messages to which the action could not be applied.
     pub missed: u64,
 }
 
+/// An active rule that injects a fault into matching messages, with its compiled patterns and its counters.
 pub struct MessageFaultRule {
     pub spec: MessageRuleSpec,
     pub counts: Cell<RuleHitCounts>,
-    /// It has been removed, and what it holds back is to go on.
+    /// Whether the rule has been removed, in which case the messages that it holds back must be released.
     pub is_removed: Cell<bool>,
+    /// The compiled patterns, each with the index of the field that it matches.
     patterns: Vec<(usize, Regex)>,
     peer_networks: Vec<IpNet>,
+    /// The source of the draws for `share`.
     selection_rng: RefCell<SeededRng>,
+    /// The source of the draws that pick the byte to corrupt.
     offset_rng: RefCell<SeededRng>,
 }
 
@@ -47,7 +52,7 @@ impl MessageFaultRule {
         Ok(Rc::new(Self { spec, counts, is_removed, patterns, peer_networks: networks, selection_rng, offset_rng }))
     }
 
-    /// Counts the message if it fits, and says whether it is chosen.
+    /// Counts a message if it matches the rule, and returns a pending hit if `nth`, `first` and `share` also select it.
     pub fn try_select(
         self: &Rc<Self>,
         direction: StreamDirection,
@@ -67,6 +72,7 @@ impl MessageFaultRule {
         is_chosen.then(|| PendingRuleHit { rule: self.clone(), is_applied: false })
     }
 
+    /// Draws the offset of the byte to corrupt in a payload of `bound` bytes.
     pub fn random_offset(&self, bound: usize) -> usize {
         self.offset_rng.borrow_mut().below(bound as u64) as usize
     }
@@ -79,13 +85,15 @@ impl MessageFaultRule {
     }
 }
 
-/// A rule's claim on one message. Unless it lands, it counts as missed, so that no path can lose one in silence.
+/// A rule's selection of one message, whose fault has yet to be applied. If it is dropped without
+/// [`Self::mark_applied`], the rule counts a miss, so no code path can lose a fault silently.
 pub struct PendingRuleHit {
     pub rule: Rc<MessageFaultRule>,
     is_applied: bool,
 }
 
 impl PendingRuleHit {
+    /// Counts the fault as applied. Further calls do nothing.
     pub fn mark_applied(&mut self) {
         if !std::mem::replace(&mut self.is_applied, true) {
             self.rule.update_counts(|counts| counts.hits += 1);

@@ -1,4 +1,4 @@
-//! A rule as people write it.
+//! A message rule as users write it, in JSON or in an experiment file.
 
 use crate::direction::StreamDirection;
 use serde::de::Error;
@@ -7,6 +7,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// The fault that a rule injects into each message that it selects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum MessageFaultAction {
@@ -15,9 +16,13 @@ pub enum MessageFaultAction {
     Drop,
     Duplicate,
     Reorder,
+    /// Flips one bit of the message's payload.
     Corrupt,
+    /// Gives the client an error reply. A selected request is not executed by the server.
     Error,
+    /// Sends a made-up message ahead of the selected one.
     Bogus,
+    /// Delivers the request, and drops its reply.
     #[serde(alias = "lose_reply")]
     LoseReply,
 }
@@ -28,9 +33,10 @@ impl MessageFaultAction {
     }
 }
 
-/// A pattern for some of the protocol's fields.
+/// The wildcard patterns that a message must match, by the name of the protocol's field, such as `path`.
 pub type MessageMatchPatterns = BTreeMap<String, String>;
 
+/// The settings of a rule: which messages it selects, and which fault it injects into them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MessageRuleSpec {
@@ -41,27 +47,34 @@ pub struct MessageRuleSpec {
     pub direction: StreamDirection,
     #[serde(default, rename = "match")]
     pub matching: MessageMatchPatterns,
-    /// Clients' addresses or networks.
+    /// The addresses or networks of the clients that the rule applies to. An empty list means all clients.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<String>,
+    /// Selects only the matching message with this number, counted from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nth: Option<u64>,
+    /// Selects only this many matching messages, from the start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<u64>,
+    /// The probability that a matching message is selected.
     #[serde(default, deserialize_with = "deserialize_share", skip_serializing_if = "Option::is_none")]
     pub share: Option<f64>,
+    /// How long a selected message is delayed. For `reorder`, how long it waits to be overtaken.
     #[serde(default, deserialize_with = "deserialize_duration", serialize_with = "serialize_duration")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delay: Option<Duration>,
+    /// The protocol's code for an injected error, such as an HTTP status or an SQLSTATE.
     #[serde(default, deserialize_with = "deserialize_text", skip_serializing_if = "Option::is_none")]
     pub code: Option<String>,
+    /// The text of an injected error or of a bogus message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
+    /// Whether the connection is closed when a message is dropped.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub close: bool,
 }
 
-/// A number stands for its digits.
+/// Deserializes a string or a number as text.
 fn deserialize_text<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     match Value::deserialize(input)? {
         Value::Null => Ok(None),

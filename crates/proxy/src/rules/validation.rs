@@ -1,4 +1,4 @@
-//! Refuses a rule that could not do what it says.
+//! Validation, which refuses any rule that could not do what it says.
 
 use super::{MessageFaultAction, MessageRuleSpec};
 use crate::codecs::ProxyProtocol;
@@ -10,10 +10,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 const MAX_DELAY: Duration = Duration::from_secs(30 * 86_400);
-/// An answer has to fit one frame of HTTP/2, even after escaping.
+/// The longest `text` of a rule. An injected reply has to fit into one HTTP/2 frame, even after escaping.
 const MAX_TEXT_BYTES: usize = 4096;
 
 impl MessageRuleSpec {
+    /// Checks that the rule is well formed, and that its action is possible with this protocol.
     pub fn validate(&self, protocol: ProxyProtocol) -> Result<()> {
         self.compile_patterns(protocol)?;
         self.parse_peer_networks()?;
@@ -58,7 +59,8 @@ impl MessageRuleSpec {
         self.code.as_deref().map_or(Ok(()), |code| protocol.validate_error_code(code))
     }
 
-    /// Each with the index of its field.
+    /// Compiles each wildcard pattern to a regular expression, and pairs it with the index of the field that it
+    /// matches.
     pub(super) fn compile_patterns(&self, protocol: ProxyProtocol) -> Result<Vec<(usize, Regex)>> {
         let compile = |(field, pattern): (&String, &String)| {
             let Some(index) = protocol.match_field_names().iter().position(|known| known == field) else {

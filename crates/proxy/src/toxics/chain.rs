@@ -1,4 +1,4 @@
-//! The toxics of one direction of one connection, in a row.
+//! The chain of toxics that one direction of one connection passes through.
 
 use super::ToxicConfig;
 use super::stage::ToxicChainStage;
@@ -7,20 +7,22 @@ use rng::{SeededRng, derive_seed};
 use std::collections::VecDeque;
 use std::time::Instant;
 
-/// No more is read while this much waits to be written.
+/// The proxy stops reading from the sender while this many bytes wait to be written.
 const CAPACITY: usize = 64 << 10;
 
+/// One item of a byte stream as it passes through the toxics: a piece of data, or the way the stream ends.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ByteStreamEvent {
     Data(Bytes),
-    /// The sender has finished, and may still listen.
+    /// The sender has shut down its side, and may still be reading.
     Eof,
-    /// Both sides are to be closed.
+    /// Both sockets must be closed gracefully.
     Close,
+    /// Both sockets must be closed with a TCP reset.
     Reset,
 }
 
-/// Items, each with the time at which it came.
+/// A queue of stream events, each with its time of arrival, that tracks how much memory it holds.
 #[derive(Default)]
 pub struct StreamEventQueue {
     items: VecDeque<(ByteStreamEvent, Instant)>,
@@ -43,7 +45,7 @@ impl StreamEventQueue {
         self.items.front()
     }
 
-    /// The first item, or if that has more bytes than these, its start.
+    /// Removes the first event. If that is more than `max` bytes of data, only the first `max` are removed.
     pub fn take(&mut self, max: usize) -> Option<(ByteStreamEvent, Instant)> {
         if let (ByteStreamEvent::Data(bytes), time) = self.items.front_mut()?
             && bytes.len() > max
@@ -68,6 +70,7 @@ impl StreamEventQueue {
     }
 }
 
+/// The toxics that apply to one direction of one connection, in order, and the queue of what has passed them all.
 #[derive(Default)]
 pub struct ToxicChain {
     stages: Vec<ToxicChainStage>,
@@ -75,7 +78,8 @@ pub struct ToxicChain {
 }
 
 impl ToxicChain {
-    /// Makes the stages those of these toxics that afflict this connection, which is decided by the seed alone.
+    /// Updates the stages to match `toxics`. Whether a toxic applies to this connection is drawn from the seed, the
+    /// toxic's name and the connection's number alone, so the answer never changes between calls.
     pub fn set_toxics<'a>(
         &mut self,
         toxics: impl Iterator<Item = &'a ToxicConfig>,
@@ -88,7 +92,7 @@ impl ToxicChain {
             (rng.next_f64() < toxic.toxicity).then_some((toxic, rng))
         };
         let wanted: Vec<_> = toxics.filter_map(select_toxic).collect();
-        // From the last, so that what each holds falls in behind what the next one held.
+        // Stages are removed from the last to the first, so that the bytes they hold stay in order.
         for index in (0..self.stages.len()).rev() {
             if !wanted.iter().any(|(toxic, _)| toxic.name == self.stages[index].name) {
                 let stage = self.stages.remove(index);
@@ -103,6 +107,7 @@ impl ToxicChain {
         }
     }
 
+    /// Returns the input queue of a stage, or the chain's output if `index` is past the last stage.
     fn stage_input(&mut self, index: usize) -> &mut StreamEventQueue {
         self.stages.get_mut(index).map_or(&mut self.output, |stage| &mut stage.input)
     }
@@ -111,7 +116,8 @@ impl ToxicChain {
         self.stage_input(0).push(item, now);
     }
 
-    /// Moves on all that is due, and says when more will be. Datagrams are never cut.
+    /// Moves every event that is due along the chain, and returns when the next one will be. `may_split` is false for
+    /// datagrams, which must stay whole.
     pub fn advance(&mut self, now: Instant, may_split: bool) -> Option<Instant> {
         let (mut rest, mut soonest) = (&mut self.stages[..], None);
         while let Some((stage, later)) = rest.split_first_mut() {
@@ -122,7 +128,7 @@ impl ToxicChain {
         soonest
     }
 
-    /// Whether bytes can bypass it.
+    /// Returns whether bytes can bypass the chain, because it has no stages and holds nothing.
     pub fn is_passthrough(&self) -> bool {
         self.stages.is_empty() && self.output.buffered_bytes() == 0
     }
@@ -131,6 +137,7 @@ impl ToxicChain {
         self.output.buffered_bytes() < CAPACITY && self.stages.iter().all(ToxicChainStage::has_capacity)
     }
 
+    /// Returns the number of bytes that the chain holds.
     pub fn backlog(&self) -> usize {
         self.output.buffered_bytes() + self.stages.iter().map(|stage| stage.input.buffered_bytes()).sum::<usize>()
     }

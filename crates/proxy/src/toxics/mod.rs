@@ -1,4 +1,4 @@
-//! Toxiproxy's toxics, which work on a stream of bytes without understanding it.
+//! Toxiproxy's toxics: faults that act on a stream of bytes without parsing it.
 
 mod chain;
 mod stage;
@@ -10,6 +10,7 @@ pub use chain::{ByteStreamEvent, ToxicChain};
 use crate::direction::StreamDirection;
 use serde_json::{Map, Value, json};
 
+/// The type of a Toxiproxy toxic, such as added latency or a bandwidth limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ToxicKind {
     Latency,
@@ -52,16 +53,17 @@ impl ToxicKind {
     }
 }
 
+/// The settings of one toxic, which is a Toxiproxy fault on a proxy's byte streams.
 #[derive(Clone)]
 pub struct ToxicConfig {
     pub name: String,
     pub kind: ToxicKind,
     pub direction: StreamDirection,
-    /// The way, as it was spelt.
+    /// The direction as the client spelled it, which the API echoes back.
     pub stream: String,
-    /// The share of connections that get it.
+    /// The probability that the toxic applies to a connection.
     pub toxicity: f64,
-    /// In the order of the kind's attributes.
+    /// The values of the toxic's attributes, in the order of [`ToxicKind::attribute_names`].
     pub attribute_values: [i64; 3],
 }
 
@@ -69,7 +71,7 @@ impl ToxicConfig {
     pub fn to_json(&self) -> Value {
         let named = self.kind.attribute_names().iter().zip(self.attribute_values);
         let attributes: Map<_, _> = named.map(|(name, value)| (name.to_string(), value.into())).collect();
-        // As Go prints it.
+        // Go prints a whole number without a decimal point.
         let toxicity = if self.toxicity.fract() == 0.0 { json!(self.toxicity as i64) } else { json!(self.toxicity) };
         let Self { name, kind, stream, .. } = self;
         json!({ "attributes": attributes, "name": name, "type": kind.name(), "stream": stream, "toxicity": toxicity })

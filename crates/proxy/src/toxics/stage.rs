@@ -1,29 +1,31 @@
-//! One toxic at work on one direction of one connection.
+//! The behaviour of each type of toxic, as one stage of a connection's chain.
 
 use super::chain::{ByteStreamEvent, StreamEventQueue};
 use super::{ToxicConfig, ToxicKind};
 use rng::SeededRng;
 use std::time::{Duration, Instant};
 
-/// What latency can have in flight, and so its throughput over one delay.
+/// How many bytes a latency toxic may hold, which limits its throughput to this much per delay.
 const LATENCY_CAPACITY: usize = 8 << 20;
+/// How many bytes any other toxic may hold before the proxy stops reading.
 const CAPACITY: usize = 64 << 10;
-/// About 30 years in milliseconds. Attributes are capped there, so that no sum of times overflows.
+/// The cap on a toxic's attributes, which keeps sums of times from overflowing. It is about 35 years in milliseconds.
 const MAX_ATTRIBUTE_VALUE: i64 = 1 << 40;
 const ALL_BYTES: usize = usize::MAX;
 
+/// One toxic applied to one direction of one connection, with the bytes that are waiting to pass it.
 pub struct ToxicChainStage {
     pub name: String,
     pub input: StreamEventQueue,
     kind: ToxicKind,
     attribute_values: [i64; 3],
     rng: SeededRng,
-    /// When it last let something go, or was made or changed.
+    /// When the stage last released something, or was created or changed.
     last_activity: Instant,
-    /// When the first item leaves, and how many of its bytes.
+    /// When the first queued event is to be released, and how many of its bytes.
     next_release: Option<(Instant, usize)>,
     bytes_passed: i64,
-    /// It has closed the connection.
+    /// Whether the stage has closed the connection, after which it discards its input.
     has_closed: bool,
 }
 
@@ -48,16 +50,17 @@ impl ToxicChainStage {
         }
     }
 
+    /// Takes over changed attributes, and forgets the release that was scheduled with the old ones.
     pub fn update(&mut self, toxic: &ToxicConfig, now: Instant) {
         if self.attribute_values != toxic.attribute_values {
             (self.attribute_values, self.last_activity, self.next_release) = (toxic.attribute_values, now, None);
         }
     }
 
-    /// Its toxic has been removed.
+    /// Passes on what the stage holds, because its toxic has been removed.
     pub fn flush_on_removal(mut self, output: &mut StreamEventQueue, now: Instant) {
         match self.kind {
-            // Bytes are missing from the stream.
+            // A timeout toxic has discarded bytes, so the stream cannot continue.
             ToxicKind::Timeout => output.push(ByteStreamEvent::Close, now),
             _ => output.append(&mut self.input),
         }
@@ -67,7 +70,7 @@ impl ToxicChainStage {
         self.input.buffered_bytes() < if self.kind == ToxicKind::Latency { LATENCY_CAPACITY } else { CAPACITY }
     }
 
-    /// Gives the time at which it has more to do.
+    /// Releases the events that are due into `output`, and returns when the stage next has work to do.
     pub fn advance(&mut self, now: Instant, may_split: bool, output: &mut StreamEventQueue) -> Option<Instant> {
         while self.input.front().is_some() && !self.has_closed {
             let (due, bytes) = self.next_release.or_else(|| self.schedule_release(may_split))?;
@@ -88,13 +91,13 @@ impl ToxicChainStage {
         Some(deadline).filter(|_| !self.has_closed)
     }
 
-    /// Uniform, from `mean - spread` and below `mean + spread`.
+    /// Draws a number uniformly from `mean - spread` up to, but not including, `mean + spread`.
     fn jittered(&mut self, mean: i64, spread: i64) -> i64 {
         let spread = spread.clamp(0, MAX_ATTRIBUTE_VALUE);
         mean.clamp(-MAX_ATTRIBUTE_VALUE, MAX_ATTRIBUTE_VALUE) - spread + self.rng.below(2 * spread as u64) as i64
     }
 
-    /// When the first item is to leave, and how many of its bytes. `None` if never.
+    /// Decides when the first queued event is to be released, and how many of its bytes. `None` means never.
     fn schedule_release(&mut self, may_split: bool) -> Option<(Instant, usize)> {
         let (size, arrived) = match self.input.front()? {
             (ByteStreamEvent::Data(bytes), arrived) => (Some(bytes.len()), *arrived),

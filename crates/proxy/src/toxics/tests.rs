@@ -1,4 +1,4 @@
-//! When toxics let bytes go, on a clock that is handed to them.
+//! Tests of when each toxic releases its bytes, on a simulated clock.
 
 use super::ToxicKind::*;
 use super::{ByteStreamEvent, ToxicChain, ToxicConfig, ToxicKind};
@@ -16,7 +16,8 @@ fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {
     }
 }
 
-/// Takes the millisecond and size of each input, where size 0 is the end. Gives the same of each output, as text.
+/// Runs a chain for a simulated second. Each input is a time in milliseconds and a size, where size 0 means EOF.
+/// Returns the time and size of each output as text.
 fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
     let (start, mut chain, mut seen) = (Instant::now(), ToxicChain::default(), Vec::new());
     chain.set_toxics(toxics.iter(), 1, 1, start);
