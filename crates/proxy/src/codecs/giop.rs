@@ -193,15 +193,15 @@ impl ProtocolCodec for GiopCodec {
         ensure_parsable(header[5] <= 2 && header[7] <= FRAGMENT && size < MAX_BUFFERED_BYTES)?;
         ensure_parsable(self.pending.len() + self.fragmented[direction].len() < MAX_PENDING_REQUESTS)?;
         let message = input.get(..HEADER_LEN + size).ok_or(FrameParseError::Incomplete)?;
-        let own_lane = CdrReader { message, offset: HEADER_LEN }.read_u32().map_or(0, |id| lane_for(message, id));
+        let message_lane = CdrReader { message, offset: HEADER_LEN }.read_u32().map_or(0, |id| lane_for(message, id));
         let mut frame = ProtocolFrame::control(message.len());
         match (direction, message[7]) {
             (StreamDirection::In, REQUEST) | (StreamDirection::Out, REPLY) => frame = self.read_first_frame(message)?,
             (_, FRAGMENT) => {
-                frame.exchange = self.fragmented[direction].remove(&own_lane);
-                frame.lane = if frame.exchange.is_some() { own_lane } else { 0 };
+                frame.exchange = self.fragmented[direction].remove(&message_lane);
+                frame.lane = if frame.exchange.is_some() { message_lane } else { 0 };
             }
-            (StreamDirection::In, CANCEL) => frame.lane = own_lane,
+            (StreamDirection::In, CANCEL) => frame.lane = message_lane,
             _ => {}
         }
         frame.is_last = message[6] & MORE_FRAGMENTS == 0;

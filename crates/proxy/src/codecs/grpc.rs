@@ -24,7 +24,7 @@ pub fn error_headers(failure: InjectedErrorReply) -> Vec<(&'static str, String)>
     vec![
         (":status", "200".into()),
         ("content-type", CONTENT_TYPE.into()),
-        ("grpc-status", failure.code.and_then(parse_status).unwrap_or(UNAVAILABLE).to_string()),
+        ("grpc-status", failure.code.and_then(parse_grpc_status).unwrap_or(UNAVAILABLE).to_string()),
         ("grpc-message", utf8_percent_encode(failure.text().trim(), ESCAPED).to_string()),
     ]
 }

@@ -46,7 +46,7 @@ pub struct Http1Codec {
     is_closing: bool,
 }
 
-pub fn parse_status(code: &str) -> Option<u16> {
+pub fn parse_http_status(code: &str) -> Option<u16> {
     code.parse().ok().filter(|status| (200..600).contains(status))
 }
 
@@ -84,7 +84,7 @@ fn require_complete<T, E>(parsed: Result<Status<T>, E>, input: &[u8]) -> Result<
 }
 
 fn build_response(status: u16, text: &str, codec_flags: u32) -> Vec<u8> {
-    let reason = hyper::StatusCode::from_u16(status).ok().and_then(|it| it.canonical_reason()).unwrap_or("Error");
+    let reason = hyper::StatusCode::from_u16(status).ok().and_then(|code| code.canonical_reason()).unwrap_or("Error");
     let body = if matches!(status, 204 | 304) { String::new() } else { format!("{text}\n") };
     let closing = if codec_flags & CLOSES_CONNECTION != 0 { "Connection: close\r\n" } else { "" };
     let (length, body) = (body.len(), if codec_flags & IS_HEAD != 0 { "" } else { &body });
@@ -146,7 +146,7 @@ impl Http1Codec {
                 body != HttpBodyParseState::Done && has_header_value(head.headers, "expect", "100-continue"),
             ),
         ];
-        let codec_flags = codec_flags.iter().filter(|(_, holds)| *holds).map(|(mark, _)| mark).sum();
+        let codec_flags = codec_flags.iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).sum();
         Ok((
             ProtocolFrame::whole_message(
                 length,
@@ -164,7 +164,7 @@ impl Http1Codec {
             (head.code.unwrap_or_default(), self.pending.front().ok_or(FrameParseError::Unparsable)?.clone());
         if status < 200 && status != 101 {
             let frame = ProtocolFrame {
-                exchange: Some(exchange).filter(|it| it.is_synthetic),
+                exchange: Some(exchange).filter(|exchange| exchange.is_synthetic),
                 ..ProtocolFrame::control(length)
             };
             return Ok((frame, HttpBodyParseState::Done));
@@ -176,7 +176,7 @@ impl Http1Codec {
         } else {
             body_framing(head.headers)?.unwrap_or(HttpBodyParseState::UntilClose)
         };
-        let reads_on = head.version == Some(1)
+        let keeps_alive = head.version == Some(1)
             && !has_header_value(head.headers, "connection", "close")
             && body != HttpBodyParseState::UntilClose;
         let known_to_be_read = self.pending.iter().take(1 + usize::from(reads_on));
@@ -254,7 +254,7 @@ impl ProtocolCodec for Http1Codec {
     ) {
         let codec_flags = frame.exchange.as_ref().map_or(0, |exchange| exchange.codec_flags);
         let error =
-            || build_response(failure.code.and_then(parse_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags);
+            || build_response(failure.code.and_then(parse_http_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags);
         match direction {
             StreamDirection::In if frame.is_last => {
                 self.is_closing |= codec_flags & CLOSES_CONNECTION != 0;

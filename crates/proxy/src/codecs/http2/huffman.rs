@@ -70,18 +70,18 @@ mod tests {
         fn a_block_decodes_to_the_same_fields_and_damage_does_no_harm(
             name in "[ -~]{0,30}",
             value in vec(any::<u8>(), 0..200),
-            place: prop::sample::Index,
+            position: prop::sample::Index,
             damage: u8,
         ) {
             let [name, value] = [name.as_bytes(), &value].map(huffman_string);
             let mut block = [&[0x3f, 0xe1, 0x1f, 0x40][..], &name, &value, &[0xbe, 0x1f, 0x2f], &name].concat();
             let expected = Decoder::new().decode(&block).unwrap();
             prop_assert_eq!(Decoder::new().decode(&decode_huffman_strings(&block).unwrap()).unwrap(), expected);
-            *place.get_mut(&mut block) = damage;
+            *position.get_mut(&mut block) = damage;
             if let Ok(expected) = Decoder::new().decode(&block) {
                 prop_assert_eq!(Decoder::new().decode(&decode_huffman_strings(&block).unwrap()).unwrap(), expected);
             }
-            decode_huffman_strings(&block[..place.index(block.len())]);
+            decode_huffman_strings(&block[..position.index(block.len())]);
         }
     }
 }

@@ -259,11 +259,11 @@ impl ProtocolCodec for Http2Codec {
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
-        let Some(header) = Http2FrameHeader::parse(bytes).ok().filter(|it| it.kind == DATA && it.size > 0) else {
+        let Some(header) = Http2FrameHeader::parse(bytes).ok().filter(|header| header.kind == DATA && header.size > 0) else {
             return;
         };
-        let own = Some(header.stream).filter(|_| frame.exchange.is_some() && !frame.is_last);
-        for stream in [0].into_iter().chain(own) {
+        let open_stream = Some(header.stream).filter(|_| frame.exchange.is_some() && !frame.is_last);
+        for stream in [0].into_iter().chain(open_stream) {
             self.send(
                 direction.opposite(),
                 encode_frame(WINDOW_UPDATE, 0, stream, &(header.size as u32).to_be_bytes()),
