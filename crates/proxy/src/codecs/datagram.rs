@@ -1,4 +1,5 @@
-//! UDP, where each datagram is a message. So that they can travel as a stream, each has its length in front.
+//! The codec for UDP, where each datagram is one message. Inside the proxy each datagram has a length prefix, so that
+//! datagrams can be handled as a byte stream.
 
 use super::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, ProtocolCodec, ProtocolFrame,
@@ -8,15 +9,20 @@ use crate::direction::StreamDirection;
 
 const LENGTH_PREFIX_LEN: usize = 2;
 
+/// The codec that treats each UDP datagram as one message.
 #[derive(Default)]
 pub struct DatagramCodec {
+    /// The number of the latest datagram. Each datagram gets its own lane, so that delaying one does not delay the
+    /// others.
     count: u32,
 }
 
+/// Returns the datagram with its length prefix in front.
 pub fn wrap_datagram(datagram: &[u8]) -> Vec<u8> {
     [&(datagram.len() as u16).to_be_bytes(), datagram].concat()
 }
 
+/// Splits a stream of length-prefixed datagrams, and yields them without their prefixes.
 pub fn split_datagrams(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (length, rest) = stream.split_first_chunk::<LENGTH_PREFIX_LEN>()?;
@@ -39,7 +45,7 @@ impl ProtocolCodec for DatagramCodec {
         output[direction].extend(bytes);
     }
 
-    /// No rule on datagrams can ask for this.
+    /// Does nothing, since validation refuses `error` rules for UDP.
     fn inject_error(
         &mut self,
         _: StreamDirection,

@@ -1,4 +1,4 @@
-//! CORBA's GIOP 1.0 to 1.2, in both byte orders and with fragments.
+//! The codec for CORBA's GIOP 1.0 to 1.2, in both byte orders and with fragmented messages.
 
 use super::{
     CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, MAX_PENDING_REQUESTS, ProtocolCodec,
@@ -19,7 +19,7 @@ const NO_EXCEPTION: u32 = 0;
 const SYSTEM_EXCEPTION: u32 = 2;
 const COMPLETED_NO: u32 = 1;
 const COMPLETED_MAYBE: u32 = 2;
-/// The proxy's own requests are numbered from here, far from any client's.
+/// The first request ID for the requests that the proxy makes up. It is far above any that a client uses.
 const FIRST_SYNTHETIC_ID: u32 = 0x7000_0000;
 
 const EXCEPTIONS: &str = "UNKNOWN BAD_PARAM NO_MEMORY IMP_LIMIT COMM_FAILURE INV_OBJREF NO_PERMISSION INTERNAL MARSHAL \
@@ -32,19 +32,19 @@ pub fn is_system_exception(name: &str) -> bool {
     EXCEPTIONS.split(' ').any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// Reads CDR from a whole message.
+/// A cursor that reads CORBA's Common Data Representation (CDR) from a complete GIOP message.
 struct CdrReader<'a> {
     message: &'a [u8],
     offset: usize,
 }
 
-/// The header of a request or a reply.
+/// The parsed header of a GIOP request or reply. Offsets and ranges count from the start of the message.
 #[derive(Default)]
 struct GiopMessageHeader {
     id: u32,
     id_offset: usize,
     is_one_way: bool,
-    /// How a request names its object.
+    /// The bytes that identify a request's target object.
     target: Range<usize>,
     operation: Range<usize>,
     body_offset: usize,
@@ -54,7 +54,7 @@ fn is_giop_1_2(message: &[u8]) -> bool {
     message[5] >= 2
 }
 
-/// In the byte order of `message`.
+/// Encodes a number in the byte order of `message`.
 fn encode_u32(message: &[u8], number: u32) -> [u8; 4] {
     if message[6] & 1 == 1 { number.to_le_bytes() } else { number.to_be_bytes() }
 }
@@ -75,11 +75,12 @@ impl CdrReader<'_> {
         self.read_u32().and_then(|length| self.skip(length as usize))
     }
 
-    /// Service contexts and profiles are both lists of tagged octets.
+    /// Skips a list of tagged octet sequences, which is the layout of both service contexts and profiles.
     fn skip_tagged_list(&mut self) -> Option<()> {
         (0..self.read_u32()?).try_for_each(|_| self.read_u32().and_then(|_| self.read_octets()).map(drop))
     }
 
+    /// Skips a request's target address: an object key (0), a tagged profile (1), or a full object reference.
     fn skip_target(&mut self) -> Option<()> {
         let kind = if is_giop_1_2(self.message) { self.message[self.skip(2)?].iter().fold(0, |a, b| a | b) } else { 0 };
         match kind {
@@ -96,7 +97,7 @@ fn parse_header(message: &[u8]) -> Option<GiopMessageHeader> {
         reader.skip_tagged_list()?;
     }
     let mut head = GiopMessageHeader { id: reader.read_u32()?, id_offset: reader.offset - 4, ..Default::default() };
-    // A request's flags, or a reply's status.
+    // These four bytes are a request's flags or a reply's status.
     let flags = reader.skip(4)?.start;
     if message[7] == REQUEST {
         head.is_one_way = message[flags] & 1 == 0;
@@ -108,12 +109,12 @@ fn parse_header(message: &[u8]) -> Option<GiopMessageHeader> {
         false if message[7] == REQUEST => reader.read_octets().map(|principal| principal.end),
         false => Some(reader.offset),
     };
-    // The contexts may run on into a fragment.
+    // The service contexts may continue in the next fragment.
     head.body_offset = rest.unwrap_or(message.len()).min(message.len());
     Some(head)
 }
 
-/// Writes a message in the version and byte order of a model.
+/// A builder for a GIOP message that has the same version and byte order as an existing one.
 struct GiopMessageWriter(Vec<u8>);
 
 impl GiopMessageWriter {
@@ -149,21 +150,24 @@ impl GiopMessageWriter {
     }
 }
 
+/// The codec for CORBA's GIOP, which pairs replies with requests by their request ID.
 #[derive(Default)]
 pub struct GiopCodec {
-    /// Messages that have fragments to come, by lane.
+    /// The messages that have more fragments to come, by lane.
     fragmented: PerDirection<FxHashMap<u32, Rc<RequestReplyExchange>>>,
+    /// The requests that await a reply, by request ID.
     pending: FxHashMap<u32, Rc<RequestReplyExchange>>,
     synthetic_count: u32,
 }
 
-/// Before 1.2 a fragment does not name its message, so nothing may come between them.
+/// Returns the lane of a message. Before GIOP 1.2 a fragment does not carry its request ID, so messages must not be
+/// interleaved and all share lane 0.
 fn lane_for(message: &[u8], id: u32) -> u32 {
     if is_giop_1_2(message) { id.wrapping_add(1) } else { 0 }
 }
 
 impl GiopCodec {
-    /// Even, as a client's are on a connection that is used both ways.
+    /// Returns the ID of the latest made-up request. It is even, as a client's IDs are on a bidirectional connection.
     fn synthetic_id(&self) -> u32 {
         FIRST_SYNTHETIC_ID + 2 * (self.synthetic_count % (1 << 24))
     }
@@ -176,7 +180,8 @@ impl GiopCodec {
         } else {
             self.pending.remove(&head.id)
         };
-        // Most of a body may be lengths and padding, but its last bytes are data, except for a string's final zero.
+        // Much of a body may be lengths and padding, so the byte to corrupt is its last nonzero one, or failing that
+        // its last.
         let end = message.iter().rposition(|&byte| byte != 0).filter(|&last| last >= head.body_offset);
         let payload =
             end.or(Some(message.len() - 1).filter(|&last| last >= head.body_offset)).map(|last| last..last + 1);

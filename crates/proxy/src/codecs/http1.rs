@@ -1,4 +1,4 @@
-//! HTTP/1.0 and 1.1. A head is one frame, and a body passes in pieces as it comes.
+//! The codec for HTTP/1.0 and 1.1. A message's head is one frame, and its body is forwarded in pieces as they arrive.
 
 use super::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
@@ -14,17 +14,19 @@ pub const UNAVAILABLE: u16 = 503;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;
 
-// The marks of an exchange.
+// The bits of an exchange's `codec_flags`.
 const IS_HEAD: u32 = 1;
 const IS_CONNECT: u32 = 2;
 const CLOSES_CONNECTION: u32 = 4;
 const AWAITS_CONTINUE: u32 = 8;
 
-/// What comes next in a message.
+/// The part of an HTTP/1 body that the parser expects next.
 #[derive(Clone, Copy, PartialEq)]
 enum HttpBodyParseState {
+    /// This many bytes of a body with a `Content-Length`.
     Bytes(usize),
     ChunkSize,
+    /// This many bytes of the current chunk.
     Chunk(usize),
     ChunkEnd,
     Trailers,
@@ -32,24 +34,28 @@ enum HttpBodyParseState {
     Done,
 }
 
+/// The codec for HTTP/1.0 and 1.1, which pairs replies with requests by their order.
 #[derive(Default)]
 pub struct Http1Codec {
     partial_messages: PerDirection<Option<(Rc<RequestReplyExchange>, HttpBodyParseState)>>,
-    /// Requests that the server has got, and has not begun to answer.
+    /// The requests that were sent to the server and that it has not begun to answer.
     pending: VecDeque<Rc<RequestReplyExchange>>,
+    /// Whether an upgrade or a `CONNECT` has succeeded, after which the bytes are not HTTP.
     is_tunnel: bool,
     requests_written: u64,
     replies_ended: u64,
-    /// The proxy's own answers, each with the number of the server's that must go before it.
+    /// Replies that the proxy made up, each with the number of the server's replies that must be sent before it.
     local_replies: VecDeque<(u64, Vec<u8>)>,
-    /// The last of them ends the connection.
+    /// Whether the connection must close once `local_replies` have been sent.
     is_closing: bool,
 }
 
+/// Parses a final HTTP status, from 200 to 599.
 pub fn parse_http_status(code: &str) -> Option<u16> {
     code.parse().ok().filter(|status| (200..600).contains(status))
 }
 
+/// Yields the comma-separated values of all headers with this name.
 fn header_values<'a>(headers: &'a [Header], name: &'a str) -> impl Iterator<Item = &'a [u8]> {
     let named = headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
     named.flat_map(|header| header.value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
@@ -59,7 +65,7 @@ fn has_header_value(headers: &[Header], name: &str, value: &str) -> bool {
     header_values(headers, name).any(|given| given.eq_ignore_ascii_case(value.as_bytes()))
 }
 
-/// `None` if the headers do not say.
+/// Returns how the body is delimited, or `None` if the headers do not say.
 fn body_framing(headers: &[Header]) -> Result<Option<HttpBodyParseState>, FrameParseError> {
     if let Some(coding) = header_values(headers, "transfer-encoding").last() {
         return Ok(Some(if coding.eq_ignore_ascii_case(b"chunked") {
@@ -92,7 +98,7 @@ fn build_response(status: u16, text: &str, codec_flags: u32) -> Vec<u8> {
     format!("HTTP/1.1 {status} {reason}\r\n{headers}\r\n{body}").into()
 }
 
-/// The frame's length and payload, and what follows it.
+/// Reads the next piece of a body, and returns its frame with the parser's next state.
 fn read_body(body: HttpBodyParseState, input: &[u8]) -> Result<(ProtocolFrame, HttpBodyParseState), FrameParseError> {
     let data = |left: usize| ProtocolFrame { payload: 0..left, ..ProtocolFrame::control(left.min(input.len())) };
     let line = || match input.iter().position(|&byte| byte == b'\n') {
@@ -260,7 +266,8 @@ impl ProtocolCodec for Http1Codec {
                 self.is_closing |= codec_flags & CLOSES_CONNECTION != 0;
                 self.queue_local_reply(error(), output)
             }
-            // Without this the client might or might not send its body, and the next request could not be found.
+            // Without `100 Continue` the client might or might not send its body, and the start of its next request
+            // could not be found.
             StreamDirection::In if frame.is_first && codec_flags & AWAITS_CONTINUE != 0 => {
                 self.queue_local_reply(b"HTTP/1.1 100 Continue\r\n\r\n".into(), output)
             }
@@ -290,7 +297,7 @@ impl ProtocolCodec for Http1Codec {
         self.expect_reply(RequestReplyExchange::synthetic());
     }
 
-    /// Nobody reads on after the last message of a connection.
+    /// A message that closes the connection cannot be duplicated, since the receiver reads nothing after it.
     fn max_duplicate_size(&self, exchange: &RequestReplyExchange) -> usize {
         if exchange.codec_flags & CLOSES_CONNECTION == 0 { MAX_BUFFERED_BYTES } else { 0 }
     }

@@ -1,7 +1,8 @@
-//! Protocols. A codec reads the bytes of one connection as frames, and is later told to write, discard or fail each.
+//! The protocol codecs. A codec parses the bytes of one connection into frames, and is later told to write each frame,
+//! to discard it, or to replace it with an error.
 //!
-//! Frames may be held back or overtaken in between, so a codec learns what the server will answer when it *writes* a
-//! request, not when it reads one.
+//! Frames may be delayed or reordered in between, so a codec learns which reply to expect when it *writes* a request,
+//! not when it reads one.
 
 mod datagram;
 mod giop;
@@ -21,16 +22,17 @@ use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::rc::Rc;
 
-/// The most that is kept of one frame, or of a message that is to be repeated or overtaken.
+/// The most bytes that are buffered for one frame, or for a message that is to be duplicated or reordered.
 pub const MAX_BUFFERED_BYTES: usize = 16 << 20;
-/// So many requests of one connection can await their replies.
+/// The most requests on one connection that can await their replies. Beyond it, the connection is no longer parsed.
 const MAX_PENDING_REQUESTS: usize = 1 << 18;
 const DEFAULT_ERROR_TEXT: &str = "injected by faultload";
 
+/// An application protocol that the proxy can parse into messages.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyProtocol {
-    /// HTTP/1.1, or HTTP/2 with gRPC: the first bytes tell.
+    /// HTTP/1.1, or HTTP/2 including gRPC. The first bytes of each connection tell which.
     #[serde(alias = "http2", alias = "grpc")]
     Http,
     Redis,
@@ -46,7 +48,7 @@ impl ProxyProtocol {
         ["http", "redis", "postgres", "giop", "udp"][self as usize]
     }
 
-    /// The names of the parts of a [`Subject`].
+    /// Returns the names of the request fields that a rule can match, in the order in which codecs supply their values.
     pub fn match_field_names(self) -> &'static [&'static str] {
         match self {
             Self::Http => &["method", "path"],
@@ -69,6 +71,7 @@ impl ProxyProtocol {
         })
     }
 
+    /// Checks that a rule's `code` is an error code of this protocol.
     pub(crate) fn validate_error_code(self, code: &str) -> Result<()> {
         let is_word = !code.is_empty() && code.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         let (is_right, wanted) = match self {
@@ -87,23 +90,25 @@ impl ProxyProtocol {
     }
 }
 
-/// What rules match: the values of the protocol's fields in a request.
+/// The values in a request that rules match against, such as an HTTP method and path.
 pub type RuleMatchFields = [Bytes; 2];
 
 fn new_match_fields(first: &[u8], second: &[u8]) -> RuleMatchFields {
     [first, second].map(Bytes::copy_from_slice)
 }
 
-/// A request and its reply.
+/// The state that a request and its reply share, including the faults that are planned for them.
 #[derive(Default)]
 pub struct RequestReplyExchange {
     pub match_fields: RuleMatchFields,
+    /// Whether the request gets no reply.
     pub is_one_way: bool,
-    /// The proxy made it up, so the client must not see its reply.
+    /// Whether the proxy made the request up, in which case the client must not see the reply.
     pub is_synthetic: bool,
-    /// Its result is a part of a later reply, and known only by its place there.
+    /// Whether the request's result is part of a later reply and is identified only by its position there, as in a
+    /// Redis transaction.
     pub is_batched: bool,
-    /// The codec's own.
+    /// A value whose meaning is private to the codec.
     pub codec_flags: u32,
     pub plans: ExchangeFaultPlans,
 }
@@ -113,6 +118,7 @@ impl RequestReplyExchange {
         Rc::new(Self { match_fields, codec_flags, ..Default::default() })
     }
 
+    /// Creates the exchange for a duplicate of this request.
     pub fn synthetic_copy(&self) -> Rc<Self> {
         Rc::new(Self {
             is_synthetic: true,
@@ -122,28 +128,33 @@ impl RequestReplyExchange {
         })
     }
 
+    /// Creates the exchange for a request that the proxy makes up.
     fn synthetic() -> Rc<Self> {
         Self::default().synthetic_copy()
     }
 }
 
-/// A stretch of bytes that is a message, a part of one, or housekeeping that no rule touches.
+/// A run of bytes that a codec has parsed: a whole message, a part of one, or control traffic that no rule affects.
 #[derive(Clone, Default)]
 pub struct ProtocolFrame {
     pub length: usize,
-    /// `None` for housekeeping.
+    /// The exchange that the frame's message belongs to, or `None` for control traffic.
     pub exchange: Option<Rc<RequestReplyExchange>>,
+    /// Whether the frame begins its message.
     pub is_first: bool,
+    /// Whether the frame ends its message.
     pub is_last: bool,
-    /// Frames of one lane keep their order. Where replies are known only by their order, all are in lane 0.
+    /// The frame's ordering domain: a delayed frame holds up only the later frames of its own lane. Protocols that pair
+    /// replies with requests by order use lane 0 for everything.
     pub lane: u32,
-    /// Bytes that can change without harm to the framing. The range may run on into the next frames.
+    /// The bytes that can be corrupted without breaking the framing. The range may continue into the following frames.
     pub payload: Range<usize>,
-    /// The same frame in a form that does not depend on those before it.
+    /// An encoding of the frame that does not depend on earlier frames, as an HPACK header block otherwise does.
     pub stateless_encoding: Option<Vec<u8>>,
 }
 
 impl ProtocolFrame {
+    /// Creates a frame of control traffic, which belongs to no message.
     pub fn control(length: usize) -> Self {
         Self { length, ..Default::default() }
     }
@@ -157,10 +168,11 @@ impl ProtocolFrame {
     }
 }
 
+/// The reason why a codec could not parse a frame.
 pub enum FrameParseError {
     /// More bytes are needed.
     Incomplete,
-    /// These bytes and all later ones are not understood.
+    /// The bytes do not follow the protocol. They and all later bytes in this direction are forwarded unparsed.
     Unparsable,
 }
 
@@ -168,14 +180,15 @@ fn ensure_parsable(condition: bool) -> Result<(), FrameParseError> {
     if condition { Ok(()) } else { Err(FrameParseError::Unparsable) }
 }
 
-/// What is to be sent each way.
+/// The bytes that a codec has written for each direction of its connection.
 pub type CodecOutputBuffers = PerDirection<Vec<u8>>;
 
-/// The words of an error. Each protocol has defaults.
+/// The code and text of an error reply to inject. Each protocol has defaults for both.
 #[derive(Clone, Copy)]
 pub struct InjectedErrorReply<'a> {
     pub code: Option<&'a str>,
     pub text: Option<&'a str>,
+    /// Whether the server has executed the request, so that the error replaces a real reply.
     pub has_server_acted: bool,
 }
 
@@ -185,11 +198,12 @@ impl InjectedErrorReply<'_> {
     }
 }
 
+/// A parser and writer for one protocol on one connection. It does no I/O.
 pub trait ProtocolCodec {
-    /// The frame at the start of `input`, which is not empty.
+    /// Parses the frame at the start of `input`, which is not empty.
     fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError>;
 
-    /// Until the codec is disturbed, this must put out `bytes` as they are.
+    /// Forwards a frame. Until [`Self::enable_rewriting`] is called, this must write `bytes` unchanged.
     fn write(
         &mut self,
         direction: StreamDirection,
@@ -198,10 +212,11 @@ pub trait ProtocolCodec {
         output: &mut CodecOutputBuffers,
     );
 
+    /// Notes that a frame will not be forwarded.
     fn discard(&mut self, _: StreamDirection, _: &ProtocolFrame, _bytes: &[u8], _: &mut CodecOutputBuffers) {}
 
-    /// Called for each frame of a message that is to become an error. A request is answered here, or else replaced by
-    /// a harmless stand-in, whose reply then comes here too.
+    /// Handles one frame of a message that is to be turned into an error. A request is either answered here, or
+    /// replaced by a harmless placeholder whose reply is then passed here too.
     fn inject_error(
         &mut self,
         direction: StreamDirection,
@@ -211,7 +226,7 @@ pub trait ProtocolCodec {
         output: &mut CodecOutputBuffers,
     );
 
-    /// Writes a message that nobody asked for, ahead of the one that `frame` begins.
+    /// Writes a made-up message ahead of the message that `frame` begins.
     fn inject_bogus(
         &mut self,
         direction: StreamDirection,
@@ -221,20 +236,21 @@ pub trait ProtocolCodec {
         output: &mut CodecOutputBuffers,
     );
 
-    /// From now on, frames may be left out or written in another order.
+    /// Tells the codec that from this point frames may be dropped, added or reordered.
     fn enable_rewriting(&mut self) {}
 
-    /// Up to what size this message can be written a second time.
+    /// Returns the largest size at which this exchange's message can be duplicated.
     fn max_duplicate_size(&self, _: &RequestReplyExchange) -> usize {
         MAX_BUFFERED_BYTES
     }
 
-    /// Whether a server may hang up after a reply, and never read the request that it has been sent behind it.
+    /// Returns whether a server may close the connection after a reply, without reading a request that was pipelined
+    /// behind it.
     fn may_leave_requests_unread(&self) -> bool {
         false
     }
 
-    /// Whether it has told the client, in the server's name, that the connection ends.
+    /// Returns whether an injected reply has told the client that the connection is closing.
     fn has_closed_connection(&self) -> bool {
         false
     }

@@ -1,4 +1,4 @@
-//! Redis's RESP2 and RESP3. Values of any size pass in pieces as they come.
+//! The codec for Redis's RESP2 and RESP3. Values of any size are forwarded in pieces as they arrive.
 
 use super::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
@@ -9,35 +9,38 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
-/// Rules see so much of a key.
+/// Rules match against at most this many bytes of a command's name or key.
 const MAX_MATCHED_WORD_BYTES: usize = 1024;
-/// The server refuses it, which spoils an open transaction just as the real error would.
+/// The unknown command that replaces a request which is to fail. The server rejects it, which aborts an open
+/// transaction as a real error would.
 const FAILING_PLACEHOLDER: &str = "FAULTLOAD";
 
-// The marks of an exchange.
+// The values of an exchange's `codec_flags`.
 const SUBSCRIBES: u32 = 1;
-/// After it, replies no longer follow from commands.
+/// Marks a command, such as `MONITOR`, after which replies can no longer be paired with commands.
 const ENDS_PAIRING: u32 = 2;
 
-/// How far a message has been read.
+/// The parser's position within one Redis (RESP) message.
 #[derive(Clone, Default)]
 struct RespParseState {
     exchange: Option<Rc<RequestReplyExchange>>,
     values_left: usize,
-    /// Of a string, with its line end.
+    /// The bytes that remain of the current bulk string, including its CRLF.
     bytes_left: usize,
 }
 
+/// The codec for Redis, which pairs replies with commands by their order.
 #[derive(Default)]
 pub struct RedisCodec {
     partial_messages: PerDirection<Option<RespParseState>>,
     pending: VecDeque<Rc<RequestReplyExchange>>,
     has_subscribed: bool,
+    /// Whether a command with [`ENDS_PAIRING`] has been sent.
     is_unpaired: bool,
     is_in_transaction: bool,
 }
 
-/// Without its end, and its length with it.
+/// Returns the first line without its line ending, and its length with the line ending.
 fn read_line(input: &[u8]) -> Result<(&[u8], usize), FrameParseError> {
     match input.iter().take(MAX_LINE_BYTES).position(|&byte| byte == b'\n') {
         Some(end) => Ok((input[..end].strip_suffix(b"\r").unwrap_or(&input[..end]), end + 1)),
@@ -45,14 +48,14 @@ fn read_line(input: &[u8]) -> Result<(&[u8], usize), FrameParseError> {
     }
 }
 
-/// `None` for a null.
+/// Parses the length of a string or an array. A negative length stands for null, and gives `None`.
 fn parse_length(digits: &[u8]) -> Result<Option<usize>, FrameParseError> {
     let number: i32 =
         str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).ok_or(FrameParseError::Unparsable)?;
     Ok(number.try_into().ok())
 }
 
-/// The first two strings of an array.
+/// Returns the first two strings of a RESP array, which in a command are its name and its key.
 fn first_words(input: &[u8]) -> Result<RuleMatchFields, FrameParseError> {
     let (header, mut at) = read_line(input)?;
     let mut words = [&[][..]; 2];
@@ -78,7 +81,7 @@ fn is_subscription_command(word: &[u8]) -> bool {
     word.len() >= 9 && is_one_of(word, "subscribe psubscribe ssubscribe unsubscribe punsubscribe sunsubscribe")
 }
 
-/// A client takes its transaction to be over after any answer to these.
+/// Returns whether a client considers its transaction over after any reply to this command.
 fn ends_transaction(name: &[u8]) -> bool {
     is_one_of(name, "exec discard")
 }
@@ -108,6 +111,8 @@ impl RespParseState {
         Ok(frame)
     }
 
+    /// Consumes one line, or a piece of a bulk string. Returns the number of bytes used, and the range that may be
+    /// corrupted.
     fn read_token(&mut self, input: &[u8]) -> Result<(usize, std::ops::Range<usize>), FrameParseError> {
         if self.bytes_left > 0 {
             let (used, payload) = (self.bytes_left.min(input.len()), 0..self.bytes_left.saturating_sub(2));
@@ -121,7 +126,7 @@ impl RespParseState {
             b'$' | b'!' | b'=' => self.bytes_left = parse_length(rest)?.map_or(0, |length| length + 2),
             b'*' | b'~' | b'>' => self.values_left += parse_length(rest)?.unwrap_or(0),
             b'%' => self.values_left += 2 * parse_length(rest)?.unwrap_or(0),
-            // Attributes come before a value.
+            // A map of attributes is followed by the value that it describes.
             b'|' => self.values_left += 2 * parse_length(rest)?.unwrap_or(0) + 1,
             b'+' => payload = 1..text.len(),
             b':' if !rest.is_empty() => payload = text.len() - 1..text.len(),
@@ -146,7 +151,7 @@ impl RedisCodec {
         Rc::new(RequestReplyExchange { match_fields, codec_flags, is_batched, ..Default::default() })
     }
 
-    /// As typed into telnet.
+    /// Reads an inline command, which is a plain line of words such as one types into telnet.
     fn read_inline(&mut self, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(input.iter().take_while(|&&byte| byte != b'\n').all(|&byte| byte >= b'\t'))?;
         ensure_parsable(input[0].is_ascii_alphabetic() || input[0].is_ascii_whitespace())?;
@@ -161,7 +166,8 @@ impl RedisCodec {
         Ok(ProtocolFrame { payload: last..text.len(), ..frame })
     }
 
-    /// Of the reply that begins here. A published message is an exchange by itself, with its channel as the key.
+    /// Finds the exchange of the reply that starts at `input`. A published message is an exchange of its own, with its
+    /// channel as the key.
     fn exchange_for_reply(&mut self, input: &[u8]) -> Result<Option<Rc<RequestReplyExchange>>, FrameParseError> {
         RespParseState { values_left: 1, ..Default::default() }.read_token(input)?;
         if input[0] == b'>' || (input[0] == b'*' && self.has_subscribed) {

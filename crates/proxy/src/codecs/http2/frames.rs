@@ -1,13 +1,14 @@
-//! The layout of HTTP/2's frames.
+//! Parsing and encoding of HTTP/2 frames.
 
 use crate::codecs::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
 use loona_hpack::encoder::encode_integer;
 use std::ops::Range;
 
 pub const HEADER_LEN: usize = 9;
-/// Every peer takes frames of this size.
+/// The largest frame payload that every HTTP/2 peer must accept.
 pub const DEFAULT_MAX_FRAME_SIZE: usize = 16_384;
 
+// Frame types.
 pub const DATA: u8 = 0;
 pub const HEADERS: u8 = 1;
 pub const RST_STREAM: u8 = 3;
@@ -15,11 +16,13 @@ pub const PUSH_PROMISE: u8 = 5;
 pub const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 
+// Frame flags.
 pub const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 const PADDED: u8 = 8;
 const PRIORITY: u8 = 32;
 
+/// The fixed nine-byte header of an HTTP/2 frame.
 #[derive(Clone, Copy)]
 pub struct Http2FrameHeader {
     pub size: usize,
@@ -29,7 +32,8 @@ pub struct Http2FrameHeader {
 }
 
 impl Http2FrameHeader {
-    /// Of the frame at the start of `input`, once all of it is there.
+    /// Parses the header of the frame at the start of `input`. It reports `Incomplete` until the whole frame has
+    /// arrived.
     pub fn parse(input: &[u8]) -> Result<Self, FrameParseError> {
         let &[a, b, c, kind, flags, ref stream @ ..] =
             input.first_chunk::<HEADER_LEN>().ok_or(FrameParseError::Incomplete)?;
@@ -42,7 +46,7 @@ impl Http2FrameHeader {
         self.kind <= HEADERS && self.flags & END_STREAM != 0
     }
 
-    /// Where the frame has its data or its header block, without padding and priority.
+    /// Returns the range of a frame's data or header block, without its padding and priority fields.
     pub fn content_range(self, frame: &[u8]) -> Result<Range<usize>, FrameParseError> {
         let is_padded = self.flags & PADDED != 0;
         let start =
@@ -54,7 +58,8 @@ impl Http2FrameHeader {
     }
 }
 
-/// The content of a frame with those of its continuations, and the length of them all.
+/// Joins a header block from its first frame and its `CONTINUATION` frames. Also returns the total length of those
+/// frames.
 pub fn read_header_block(first: Http2FrameHeader, input: &[u8]) -> Result<(Vec<u8>, usize), FrameParseError> {
     let (mut parts, mut at, mut flags) =
         (vec![&input[first.content_range(input)?]], HEADER_LEN + first.size, first.flags);
@@ -71,10 +76,12 @@ pub fn encode_frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8>
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
-/// A header block that needs no table, and empties the receiver's, which is right whatever size that has asked for.
+/// An HPACK header block that does not use the dynamic table. It starts by setting the table's size to zero, which is
+/// valid whatever limit the receiver has announced.
 pub struct HpackHeaderBlock(pub Vec<u8>);
 
 impl HpackHeaderBlock {
+    /// Starts a block after `prefix`, which is the promised stream ID of a `PUSH_PROMISE` or else empty.
     pub fn with_prefix(prefix: &[u8]) -> Self {
         Self([prefix, &[0x20]].concat())
     }
@@ -85,6 +92,7 @@ impl HpackHeaderBlock {
         block
     }
 
+    /// Appends a field as a literal without indexing.
     pub fn add(&mut self, name: &[u8], value: &[u8]) {
         self.0.push(0);
         for text in [name, value] {
@@ -93,6 +101,7 @@ impl HpackHeaderBlock {
         }
     }
 
+    /// Encodes the block as one frame of type `kind`, followed by as many `CONTINUATION` frames as it needs.
     pub fn to_frames(&self, kind: u8, flags: u8, stream: u32) -> Vec<u8> {
         let last = (self.0.len() - 1) / DEFAULT_MAX_FRAME_SIZE;
         let frame = |(index, part)| {
@@ -103,7 +112,7 @@ impl HpackHeaderBlock {
     }
 }
 
-/// Appends the frames with another stream's number.
+/// Appends `frames` to `output`, with their stream ID replaced by `stream`.
 pub fn write_with_stream_id(stream: u32, mut frames: &[u8], output: &mut Vec<u8>) {
     while let Ok(header) = Http2FrameHeader::parse(frames) {
         output.extend(encode_frame(header.kind, header.flags, stream, &frames[HEADER_LEN..][..header.size]));

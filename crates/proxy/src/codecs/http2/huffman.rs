@@ -1,9 +1,10 @@
-//! Takes the Huffman code out of a header block. The HPACK decoder would build its table anew for each string.
+//! Decodes the Huffman-coded strings of a header block ahead of the HPACK decoder, which would rebuild its Huffman
+//! table for every string.
 
 use httlib_huffman::DecoderSpeed;
 use loona_hpack::encoder::encode_integer;
 
-/// One that starts in so many low bits of a byte (RFC 7541, 5.1).
+/// Consumes an HPACK integer that starts in the low `bits` bits of the first byte (RFC 7541, section 5.1).
 fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
     let max = (1 << bits) - 1;
     let mut value = usize::from(*rest.split_off_first()?) & max;
@@ -20,10 +21,12 @@ fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
     None
 }
 
-/// The same fields, with the same effect on the table. `None` if the block is broken.
+/// Rewrites a header block without Huffman coding. The result has the same fields and the same effect on the dynamic
+/// table. Returns `None` if the block is malformed.
 pub fn decode_huffman_strings(mut rest: &[u8]) -> Option<Vec<u8>> {
     let (mut plain, mut text) = (Vec::with_capacity(2 * rest.len()), Vec::new());
     while let field @ [first, ..] = rest {
+        // In order: an indexed field, a literal with indexing, a table size update, and a literal without indexing.
         let (bits, is_literal) = match first {
             0x80.. => (7, false),
             0x40.. => (6, true),

@@ -1,7 +1,8 @@
-//! HTTP/2 without TLS, and gRPC over it. A message is one direction of a stream.
+//! The codec for cleartext HTTP/2, and for gRPC over it. A message is one direction of a stream.
 //!
-//! Frames pass as they are until a rule first strikes. After that the peers' header tables, stream numbers and windows
-//! would disagree, so header blocks are written without a table, streams are renumbered, and windows are put right.
+//! Frames pass unchanged until a rule first selects a message. From then on the two peers' header tables, stream IDs
+//! and flow-control windows could disagree, so the codec writes header blocks without the dynamic table, renumbers
+//! streams, and corrects the windows.
 
 mod frames;
 mod huffman;
@@ -20,14 +21,17 @@ use std::rc::Rc;
 use streams::{Http2StreamTable, UNKNOWN_TO_CLIENT};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-/// For a header table, and for a block once it is unpacked.
+/// The size limit of an HPACK dynamic table, and of a decoded header block.
 const MAX_HEADER_BYTES: usize = 1 << 20;
+/// The `RST_STREAM` error code for a stream that is no longer wanted.
 const CANCEL: u32 = 8;
-/// The server's to open, and so high that it never has.
+/// The stream ID of a bogus reply. It is even, so it is the server's to open, and too high to be in use.
 const UNOPENED_STREAM: u32 = 0x7000_0000;
+/// The value of an exchange's `codec_flags` for a gRPC call.
 const IS_GRPC: u32 = 1;
 
-/// `None` if it is too early to say. A server may send its settings before it has heard the client.
+/// Returns whether a connection's first bytes are HTTP/2, or `None` if there are too few to tell. They may be the
+/// server's, which can send its settings before it hears from the client.
 pub fn detect(direction: StreamDirection, first: &[u8]) -> Option<bool> {
     match direction {
         StreamDirection::In if first.len() < 4 && PREFACE.starts_with(first) => None,
@@ -36,26 +40,31 @@ pub fn detect(direction: StreamDirection, first: &[u8]) -> Option<bool> {
     }
 }
 
-/// What matters in a header block.
+/// The few facts that the codec needs from an HTTP/2 header block.
 #[derive(Default)]
 struct Http2HeaderSummary {
     match_fields: RuleMatchFields,
     is_grpc: bool,
+    /// Whether the block has a 1xx status, which precedes the real reply.
     is_interim: bool,
 }
 
+/// The codec for cleartext HTTP/2 and gRPC.
 pub struct Http2Codec {
     decoders: PerDirection<Decoder<'static>>,
     has_read_preface: bool,
-    /// Requests that the client has begun and not ended.
+    /// The requests that the client has begun and not ended, by its stream ID.
     requests: FxHashMap<u32, Rc<RequestReplyExchange>>,
     latest_request: u32,
+    /// The latest `:authority` header, which a bogus request reuses.
     authority: Vec<u8>,
     streams: Http2StreamTable,
     is_rewriting: bool,
-    /// The proxy's own frames for the client, while it awaits the server's settings, which must come first.
+    /// Frames that the proxy made up for the client, held until the server's `SETTINGS` frame has gone first. It is
+    /// `None` after that.
     frames_awaiting_settings: Option<Vec<u8>>,
-    /// Bytes of data that the proxy has added, for which the receiver's credit is not the sender's to spend.
+    /// The number of `DATA` bytes that the proxy has added. The flow-control credit that the receiver returns for them
+    /// must not reach the sender.
     window_debt: PerDirection<usize>,
 }
 
@@ -158,6 +167,7 @@ impl Http2Codec {
         }
     }
 
+    /// Sends frames that the proxy made up. Those for the client wait for the server's settings.
     fn send(&mut self, direction: StreamDirection, frames: Vec<u8>, output: &mut CodecOutputBuffers) {
         self.frames_awaiting_settings
             .as_mut()
@@ -166,7 +176,8 @@ impl Http2Codec {
             .extend(frames);
     }
 
-    /// The receiver's number for the frame's stream, if it knows the stream.
+    /// Returns the ID by which the receiver knows a frame's stream, or `None` if it does not know the stream. The first
+    /// frame of a request opens one.
     fn receiver_stream_id(&mut self, direction: StreamDirection, frame: &ProtocolFrame) -> Option<u32> {
         match (direction, &frame.exchange) {
             (StreamDirection::Out, _) => Some(frame.lane).filter(|lane| lane & UNKNOWN_TO_CLIENT == 0),
@@ -180,6 +191,7 @@ impl Http2Codec {
         }
     }
 
+    /// Forwards a connection-level `WINDOW_UPDATE`, less the credit for data that the proxy added.
     fn forward_window_update(&mut self, direction: StreamDirection, credit: [u8; 4], output: &mut CodecOutputBuffers) {
         let (credit, debt) = (u32::from_be_bytes(credit) as usize, &mut self.window_debt[direction.opposite()]);
         let left = credit.saturating_sub(*debt);
@@ -225,7 +237,7 @@ impl ProtocolCodec for Http2Codec {
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
-        // The preface is no frame.
+        // Only the connection preface does not parse as a frame.
         let Ok(header) = Http2FrameHeader::parse(bytes) else { return output[direction].extend(bytes) };
         let destination = self.receiver_stream_id(direction, frame);
         match (destination, bytes[HEADER_LEN..].try_into()) {
@@ -251,7 +263,7 @@ impl ProtocolCodec for Http2Codec {
         }
     }
 
-    /// The sender gets back what the data took from its windows.
+    /// Gives the sender back the flow-control credit that the discarded data used.
     fn discard(
         &mut self,
         direction: StreamDirection,
@@ -287,7 +299,8 @@ impl ProtocolCodec for Http2Codec {
             status => HpackHeaderBlock::from_fields(&[(":status", status.unwrap_or(http1::UNAVAILABLE).to_string())]),
         };
         self.send(StreamDirection::Out, block.to_frames(HEADERS, END_STREAM, frame.lane), output);
-        // The reply to a watch would go on for ever, and the client has no more reason to cancel it.
+        // A streaming reply, such as a watch, would go on forever: the client sees the stream as ended and will not
+        // cancel it.
         if let Some(number) = self.streams.server_id(frame.lane) {
             output[StreamDirection::In].extend(encode_frame(RST_STREAM, 0, number, &CANCEL.to_be_bytes()));
             self.streams.close(number);
@@ -325,7 +338,7 @@ impl ProtocolCodec for Http2Codec {
         self.is_rewriting = true;
     }
 
-    /// A copy is sent without waiting for credit, so it must fit well into a new stream's window.
+    /// A duplicate is sent without waiting for flow-control credit, so it must fit well within a new stream's window.
     fn max_duplicate_size(&self, _: &RequestReplyExchange) -> usize {
         2 * DEFAULT_MAX_FRAME_SIZE
     }

@@ -1,27 +1,32 @@
-//! The open streams. A server must see their numbers rise, so a request that is late or made up gets a new one.
+//! The open streams of an HTTP/2 connection. A server requires rising stream IDs, so a delayed or made-up request gets
+//! a new ID on the server's side.
 
 use crate::codecs::RequestReplyExchange;
 use crate::direction::{PerDirection, StreamDirection};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// Marks the lane of a stream that the client does not know. The other bits are the server's number for it.
+/// The bit that marks the lane of a stream which the client does not know. The other bits are the server's ID for the
+/// stream.
 pub const UNKNOWN_TO_CLIENT: u32 = 1 << 31;
 
+/// One open HTTP/2 stream, which carries a request and its reply.
 pub struct Http2Stream {
-    /// The client's number for it.
+    /// The stream's ID on the client's side, which is also its lane.
     pub lane: u32,
     pub exchange: Rc<RequestReplyExchange>,
     pub has_reply_begun: bool,
     has_ended: PerDirection<bool>,
 }
 
+/// The open HTTP/2 streams, with the mapping between the client's and the server's stream IDs.
 #[derive(Default)]
 pub struct Http2StreamTable {
-    /// By the server's number.
+    /// The open streams, by the server's stream ID.
     open: FxHashMap<u32, Http2Stream>,
+    /// The server's stream ID for each lane.
     server_ids: FxHashMap<u32, u32>,
-    /// The server's number for the newest.
+    /// The server's ID for the newest stream.
     pub latest_id: u32,
 }
 
@@ -30,6 +35,7 @@ impl Http2StreamTable {
         self.open.len()
     }
 
+    /// Opens a stream to the server. It keeps the client's ID if that is still higher than all before it.
     pub fn open(&mut self, lane: u32, exchange: Rc<RequestReplyExchange>) {
         self.latest_id = lane.max((self.latest_id + 1) | 1) & !UNKNOWN_TO_CLIENT;
         let lane = if exchange.is_synthetic { self.latest_id | UNKNOWN_TO_CLIENT } else { lane };
@@ -48,6 +54,7 @@ impl Http2StreamTable {
         self.server_ids.get(&lane).copied()
     }
 
+    /// Records that one direction of a stream has ended, and closes the stream if both have.
     pub fn half_close(&mut self, number: u32, direction: StreamDirection) {
         if let Some(stream) = self.get(number) {
             stream.has_ended[direction] = true;

@@ -1,5 +1,7 @@
-//! PostgreSQL's protocol 3. A request is one execution: a `Query`, or the messages that lead up to an `Execute` with
-//! the `Sync` that follows it. Preparing a statement is housekeeping.
+//! The codec for version 3 of PostgreSQL's wire protocol.
+//!
+//! A request is one execution of a statement: a `Query`, or the messages that lead up to an `Execute` together with the
+//! `Sync` that follows it. Preparing a statement is control traffic, which rules do not affect.
 
 mod wire;
 
@@ -19,39 +21,49 @@ const CANCEL_REQUEST: u32 = 80_877_102;
 const SSL_REQUEST: u32 = 80_877_103;
 const GSS_REQUEST: u32 = 80_877_104;
 const SERIALIZATION_FAILURE: &str = "40001";
-/// Neither a statement nor a portal. The server fails on it, and so aborts the transaction as the real error would.
+/// The text that replaces a request which is to fail. It is neither valid SQL nor a portal's name, so the server
+/// rejects it and aborts the transaction, as a real error would.
 const FAILING_PLACEHOLDER: &[u8] = b"faultload stand-in\0";
-/// Portals end with their transactions, unannounced.
+/// The most portals that are remembered. Portals end silently with their transaction, so the table would otherwise grow
+/// without bound.
 const MAX_PORTALS: usize = 4096;
 
-/// What the server owes.
+/// A reply that the PostgreSQL server has yet to send or to finish.
 struct PendingPostgresReply {
     exchange: Option<Rc<RequestReplyExchange>>,
-    /// The reply runs to a `ReadyForQuery`.
+    /// Whether the reply ends with `ReadyForQuery`.
     ends_with_ready: bool,
+    /// Whether the request used the extended query protocol.
     is_extended: bool,
     has_begun: bool,
-    /// Of messages that only prepare, each of which gets one answer.
+    /// The number of acknowledgements still due for `Parse`, `Bind`, `Describe` and `Close` messages that were sent
+    /// without an `Execute`.
     acks_left: usize,
 }
 
+/// The codec for PostgreSQL's simple and extended query protocols.
 #[derive(Default)]
 pub struct PostgresCodec {
     has_started: bool,
     has_requested_encryption: bool,
     is_encrypted: bool,
+    /// The SQL text of each prepared statement, by name.
     statements: FxHashMap<Vec<u8>, Bytes>,
     statement_bytes: usize,
+    /// The SQL text of each portal, by name.
     portals: FxHashMap<Vec<u8>, Bytes>,
     pending: VecDeque<PendingPostgresReply>,
-    /// The client has been given an error, and must hear nothing until `ReadyForQuery`.
+    /// Whether the client was given an injected error, and so must get no more of the reply until `ReadyForQuery`.
     is_suppressing_replies: bool,
+    /// The number of requests parsed so far. Each exchange keeps its own number in `codec_flags`.
     requests_read: u32,
+    /// The number of the request that was last sent to the server.
     latest_written: u32,
-    /// What was written last has no `Sync` behind it.
+    /// Whether the messages last sent to the server have not been followed by a `Sync` yet.
     is_in_batch: bool,
-    /// A `Bind` that has gone ahead of its `Execute`, and then that of the latest request.
+    /// A `Bind` that was sent in an earlier frame than its `Execute`, which has yet to come.
     early_bind: Vec<u8>,
+    /// The latest request's `Bind`, if it was sent in an earlier frame. A duplicate of the request has to repeat it.
     latest_bind: Vec<u8>,
 }
 
@@ -91,7 +103,7 @@ impl PostgresCodec {
         Ok(frame)
     }
 
-    /// Keeps track of statements and portals. Gives the statement if the message runs one.
+    /// Tracks prepared statements and portals. Returns the SQL text if the message executes a statement.
     fn track_statement(&mut self, message: &[u8]) -> Option<Bytes> {
         let [first, second] = leading_strings(message);
         match (message[0], first) {
@@ -121,13 +133,14 @@ impl PostgresCodec {
     fn read_reply(&mut self, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let message = first_message(input, SERVER_MESSAGE_KINDS)?;
         let (kind, mut frame) = (message[0], ProtocolFrame::control(message.len()));
-        // It has skipped those that came after an error.
+        // At `ReadyForQuery`, requests that are still unanswered were skipped by the server after an error.
         while self.pending.pop_front_if(|pending| kind == b'Z' && !pending.ends_with_ready).is_some() {}
         let Some(pending) = self.pending.front_mut() else { return Ok(frame) };
         match kind {
+            // Notifications, parameter changes and the start of a two-way copy belong to no request.
             b'A' | b'S' | b'W' => return Ok(frame),
             b'G' => {
-                // While it copies in, the server ignores the Sync that came with the Execute.
+                // During `COPY FROM STDIN`, the server ignores the `Sync` that came with the `Execute`.
                 pending.ends_with_ready &= !pending.is_extended;
                 return Ok(frame);
             }
@@ -145,7 +158,8 @@ impl PostgresCodec {
             b"CIsE".contains(&kind)
         };
         if frame.is_last && self.pending.pop_front().is_some_and(|pending| !pending.ends_with_ready) && kind == b'E' {
-            // After an error the server skips all up to the next Sync, and the client has to learn why.
+            // After an error the server skips everything up to the next `Sync`. The client has to see that error, even
+            // if a made-up request caused it.
             frame.exchange = frame.exchange.filter(|exchange| !exchange.is_synthetic);
             while self.pending.pop_front_if(|pending| !pending.ends_with_ready).is_some() {}
             self.pending.iter_mut().take(1).for_each(|pending| pending.exchange = None);
@@ -180,7 +194,8 @@ impl PostgresCodec {
             });
         }
         if let Some(exchange) = &frame.exchange {
-            // It has been overtaken by its Sync.
+            // This `Execute` was overtaken by the request that carries its `Sync`, so it needs a `Flush` to get a
+            // reply.
             if last == Some(b'E') && exchange.codec_flags < self.latest_written {
                 output[StreamDirection::In].extend(encode(b'H', &[]));
             }
@@ -216,7 +231,8 @@ impl ProtocolCodec for PostgresCodec {
                 output[direction].extend(bytes);
             }
         } else if frame.is_synthetic() {
-            // A statement cannot be prepared twice under one name, nor a portal bound or run twice.
+            // A duplicate must not prepare a named statement again, and has to close its portal before binding it
+            // again.
             let again = |message: &[u8]| match message[0] {
                 b'B' => [&encode(b'C', &[b"P", leading_strings(message)[0], b"\0"]), message].concat(),
                 b'E' | b'S' | b'Q' => message.into(),
@@ -257,7 +273,8 @@ impl ProtocolCodec for PostgresCodec {
             };
             return self.write_request(frame, &client_messages(bytes).flat_map(replace).collect::<Vec<_>>(), output);
         }
-        // The client still has to learn what was prepared and described.
+        // The client still needs the answers to its `Parse`, `Bind`, `Close` and `Describe` messages, and
+        // `ReadyForQuery`.
         if !self.is_suppressing_replies && !b"123tTnZ".contains(&bytes[0]) {
             let code = failure.code.unwrap_or(SERIALIZATION_FAILURE).to_ascii_uppercase();
             let fields = format!("SERROR\0VERROR\0C{code}\0M{}\0\0", failure.text());
@@ -279,7 +296,7 @@ impl ProtocolCodec for PostgresCodec {
             let payload = text.unwrap_or(DEFAULT_ERROR_TEXT).as_bytes();
             return output[direction].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }
-        // Within a batch a `Sync` or a `Query` would commit the half that has gone before.
+        // Within a batch, a `Sync` or a `Query` would commit the part of the batch that has been sent.
         let (text, syncs) = (text.unwrap_or("SELECT 'faultload'"), !self.is_in_batch);
         let is_extended = bytes[0] != b'Q' || self.is_in_batch;
         output[direction].extend(if is_extended {

@@ -1,19 +1,20 @@
-//! The layout of PostgreSQL's messages.
+//! Parsing and encoding of PostgreSQL's messages. Each starts with a letter that gives its type, as listed under
+//! "Message Formats" in PostgreSQL's manual.
 
 use crate::codecs::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
 use bytes::Bytes;
 use std::ops::Range;
 
-/// A kind and a length.
+/// The size of a message's header: one byte for its type and four for its length.
 pub const HEADER_LEN: usize = 5;
-/// Of the proxy's own statement and portal.
+/// The name of the prepared statement and of the portal in which the proxy runs its own SQL.
 const PROXY_STATEMENT_NAME: &[u8] = b"faultload\0";
 
 pub fn read_u32(bytes: &[u8], at: usize) -> Result<u32, FrameParseError> {
     Ok(u32::from_be_bytes(*bytes.get(at..).and_then(<[u8]>::first_chunk).ok_or(FrameParseError::Incomplete)?))
 }
 
-/// The whole message at the start of `input`, if it is of one of these kinds.
+/// Returns the complete message at the start of `input`, whose type must be one of `kinds`.
 pub fn first_message<'a>(input: &'a [u8], kinds: &[u8]) -> Result<&'a [u8], FrameParseError> {
     ensure_parsable(kinds.contains(input.first().ok_or(FrameParseError::Incomplete)?))?;
     let length = read_u32(input, 1)? as usize;
@@ -24,6 +25,7 @@ pub fn first_message<'a>(input: &'a [u8], kinds: &[u8]) -> Result<&'a [u8], Fram
 const CLIENT_MESSAGE_KINDS: &[u8] = b"PBDCESHQFXpdcf";
 pub const SERVER_MESSAGE_KINDS: &[u8] = b"RKSZTDCIEN123tnsAGHWdcVv";
 
+/// Splits the bytes of a request into its messages.
 pub fn client_messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let first = first_message(bytes, CLIENT_MESSAGE_KINDS).ok()?;
@@ -37,18 +39,20 @@ pub fn encode(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[kind][..], &(4 + body.len() as u32).to_be_bytes(), &body].concat()
 }
 
-/// The two strings that a message begins with.
+/// Returns the first two NUL-terminated strings in a message's body.
 pub fn leading_strings(message: &[u8]) -> [&[u8]; 2] {
     let mut all = message[HEADER_LEN..].split(|&byte| byte == 0);
     [(); 2].map(|()| all.next().unwrap_or_default())
 }
 
+/// Trims a statement and removes its final semicolon, which gives the form that rules match.
 pub fn normalize_statement(text: &[u8]) -> Bytes {
     let text = text.trim_ascii();
     Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
 }
 
-/// Runs a statement without the loss of the client's unnamed one, which a `Query` would bring.
+/// Encodes messages that run a statement by the extended protocol. A simple `Query` would destroy the client's unnamed
+/// prepared statement.
 pub fn encode_extended_query(text: &str) -> Vec<u8> {
     [
         encode(b'C', &[b"P", PROXY_STATEMENT_NAME]),
@@ -60,7 +64,7 @@ pub fn encode_extended_query(text: &str) -> Vec<u8> {
     .concat()
 }
 
-/// Even if it fails.
+/// Returns whether a statement ends the current transaction even when it fails, as `COMMIT` does.
 pub fn ends_transaction(statement: &[u8]) -> bool {
     let statement = statement[..statement.len().min(40)].to_ascii_lowercase();
     let words: Vec<_> = statement.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
@@ -68,7 +72,7 @@ pub fn ends_transaction(statement: &[u8]) -> bool {
         && matches!(words[..], [b"commit" | b"end" | b"rollback" | b"abort", ..] | [b"prepare", b"transaction", ..])
 }
 
-/// The last value that is not empty, in a row or in parameters whose count is at `at`.
+/// Finds the last non-empty value in a data row or parameter list whose 16-bit count is at offset `at`.
 pub fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
     let (count, mut at, mut last) = (u16::from_be_bytes(*message.get(at..)?.first_chunk()?), at + 2, None);
     for _ in 0..count {
@@ -79,13 +83,15 @@ pub fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
     last.filter(|value| value.end <= message.len())
 }
 
+/// Finds the last non-empty parameter in a `Bind` message.
 pub fn last_parameter(bind: &[u8]) -> Option<Range<usize>> {
     let at = HEADER_LEN + leading_strings(bind).iter().map(|name| name.len() + 1).sum::<usize>();
     let formats = u16::from_be_bytes(*bind.get(at..)?.first_chunk()?);
     last_value(bind, at + 2 + 2 * usize::from(formats))
 }
 
-/// The server says nothing before a `Sync` or a `Flush`, so waiting for the rest of a request delays no reply.
+/// Returns the length of the request at the start of `input`. The server sends nothing before a `Sync` or a `Flush`, so
+/// waiting for the whole request delays no reply.
 pub fn request_length(input: &[u8]) -> Result<usize, FrameParseError> {
     let mut at = 0;
     loop {
