@@ -195,8 +195,8 @@ impl MessageInterceptor {
         in_flight: InFlightFrame,
         context: &mut InterceptorContext,
     ) {
-        let wait = self.match_rules(direction, &in_flight.frame, context);
-        if let Some(in_flight) = self.directions[direction].delay_queues.enqueue_if_delayed(in_flight, wait) {
+        let delay = self.match_rules(direction, &in_flight.frame, context);
+        if let Some(in_flight) = self.directions[direction].delay_queues.enqueue_if_delayed(in_flight, delay) {
             self.deliver(direction, in_flight, context);
         }
     }

@@ -38,19 +38,19 @@ pub struct ReorderBuffer(Option<Box<MessageHeldForReorder>>);
 impl ReorderBuffer {
     pub fn push(&mut self, in_flight: InFlightFrame, now: Instant, injector: &mut MessageFaultInjector) {
         let (exchange, frame) = (in_flight.frame.exchange.clone(), &in_flight.frame);
-        if exchange.as_ref().is_some_and(|it| it.is_batched) && injector.direction == StreamDirection::In {
+        if exchange.as_ref().is_some_and(|exchange| exchange.is_batched) && injector.direction == StreamDirection::In {
             // What waits would become a part of the batch.
             self.release(injector);
         }
-        let is = |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|own| Rc::ptr_eq(own, other));
+        let is_same_exchange = |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|exchange| Rc::ptr_eq(exchange, other));
         let reorder =
-            exchange.as_ref().filter(|_| frame.is_first).and_then(|it| it.plans.take_reorder(injector.direction));
-        let (waiting, own_hit) = match (&mut self.0, reorder, &exchange) {
+            exchange.as_ref().filter(|_| frame.is_first).and_then(|exchange| exchange.plans.take_reorder(injector.direction));
+        let (waiting, incoming_hit) = match (&mut self.0, reorder, &exchange) {
             (Some(waiting), reorder, _) => (waiting, reorder.flatten()),
             (empty, Some(hit), Some(exchange)) => {
                 let timeout = hit
                     .as_ref()
-                    .map_or(REPLY_REORDER_TIMEOUT, |it| it.rule.spec.delay.unwrap_or(DEFAULT_REORDER_TIMEOUT));
+                    .map_or(REPLY_REORDER_TIMEOUT, |hit| hit.rule.spec.delay.unwrap_or(DEFAULT_REORDER_TIMEOUT));
                 let (exchange, lane, until) = (exchange.clone(), frame.lane, now + timeout);
                 let waiting = MessageHeldForReorder {
                     exchange,
@@ -65,7 +65,7 @@ impl ReorderBuffer {
             }
             _ => return injector.inject(in_flight),
         };
-        if is(&waiting.exchange) || (exchange.is_none() && frame.lane == waiting.lane && !waiting.is_blocked()) {
+        if is_same_exchange(&waiting.exchange) || (exchange.is_none() && frame.lane == waiting.lane && !waiting.is_blocked()) {
             waiting.buffered_bytes += in_flight.memory_size();
             waiting.frames.push(in_flight.into_owned());
             if waiting.buffered_bytes > MAX_BUFFERED_BYTES {
@@ -73,11 +73,11 @@ impl ReorderBuffer {
             }
             return;
         }
-        let arrives = |it: &Rc<RequestReplyExchange>| {
-            !it.is_synthetic && (waiting.hit.is_none() || it.plans.will_be_delivered(injector.direction))
+        let can_overtake = |exchange: &Rc<RequestReplyExchange>| {
+            !exchange.is_synthetic && (waiting.hit.is_none() || exchange.plans.will_be_delivered(injector.direction))
         };
         if frame.is_first && waiting.overtaker.is_none() {
-            waiting.overtaker = exchange.clone().filter(arrives);
+            waiting.overtaker = exchange.clone().filter(can_overtake);
             if let Some(overtaker) = &waiting.overtaker {
                 // Both have changed places.
                 waiting.hit.iter_mut().chain(&mut { own_hit }).for_each(PendingRuleHit::mark_applied);
@@ -90,7 +90,7 @@ impl ReorderBuffer {
                 }
             }
         }
-        let has_passed = frame.is_last && waiting.overtaker.as_ref().is_some_and(is);
+        let has_passed = frame.is_last && waiting.overtaker.as_ref().is_some_and(is_same_exchange);
         injector.inject(in_flight);
         if has_passed {
             self.release(injector);

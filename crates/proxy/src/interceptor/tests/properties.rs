@@ -48,7 +48,7 @@ fn feed_in_pieces(
 
 fn sent_bytes(transcript: &TrafficTranscript) -> CodecOutputBuffers {
     PerDirection(StreamDirection::BOTH.map(|direction| {
-        transcript.iter().filter(|(own, _)| *own == direction).flat_map(|(_, it)| it.clone()).collect()
+        transcript.iter().filter(|(sent_in, _)| *sent_in == direction).flat_map(|(_, bytes)| bytes.clone()).collect()
     }))
 }
 
