@@ -1,4 +1,4 @@
-//! Delayed frames, and those that have to wait behind them.
+//! The queues that hold delayed frames, and the frames that have to wait behind them.
 
 use super::InFlightFrame;
 use crate::rules::MessageFaultRule;
@@ -9,6 +9,7 @@ use std::time::Instant;
 /// Until when, and for which rule.
 type FrameDelay = Option<(Instant, Rc<MessageFaultRule>)>;
 
+/// The delayed frames of one direction of a connection, in a queue for each lane so that each lane keeps its order.
 #[derive(Default)]
 pub struct FrameDelayQueues {
     queues: BTreeMap<u32, VecDeque<(InFlightFrame<'static>, FrameDelay)>>,
@@ -16,7 +17,8 @@ pub struct FrameDelayQueues {
 }
 
 impl FrameDelayQueues {
-    /// Gives the parcel back if it can go on at once.
+    /// Queues a frame that has a delay, or whose lane has frames waiting. Any other frame is returned, to be sent at
+    /// once.
     pub fn enqueue_if_delayed<'a>(
         &mut self,
         in_flight: InFlightFrame<'a>,
@@ -30,6 +32,7 @@ impl FrameDelayQueues {
         None
     }
 
+    /// Removes and returns the frames that no longer have to wait.
     pub fn take_due(&mut self, now: Instant) -> Vec<InFlightFrame<'static>> {
         let is_due = |wait: &FrameDelay| wait.as_ref().is_none_or(|(due, rule)| *due <= now || rule.is_removed.get());
         let mut frames = Vec::new();

@@ -1,4 +1,4 @@
-//! Does to each frame what was planned for its message.
+//! The last stage of the interceptor, which applies to each frame the fault that was planned for its message.
 
 use super::InFlightFrame;
 use crate::codecs::{CodecOutputBuffers, InjectedErrorReply, ProtocolCodec, ProtocolFrame, RequestReplyExchange};
@@ -7,20 +7,23 @@ use crate::rules::{MessageFaultAction, MessageFaultRule, PendingRuleHit};
 use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 
+/// The fault that a rule has chosen for a message, kept until the message's frames are written.
 pub enum PlannedMessageFault {
     Drop(PendingRuleHit),
     InjectError(PendingRuleHit),
-    /// The reply to a failed request's stand-in.
+    /// The message answers the placeholder that replaced a failed request, and must become the rule's error.
     ReplacePlaceholderReply(Rc<MessageFaultRule>),
     LoseReply(PendingRuleHit),
     InjectBogus(PendingRuleHit),
-    /// With the number of bytes of payload that come before the one to change, once that is drawn.
+    /// One payload byte is corrupted. The number, once it is drawn, is how many payload bytes still precede that byte.
     Corrupt(PendingRuleHit, Option<usize>),
     Duplicate(PendingRuleHit, DuplicateMessageBuffer),
-    /// It lets the next message go first.
+    /// The message waits for the next one to overtake it. There is no hit if it is a reply that only has to return to
+    /// the order of the client's requests.
     Reorder(Option<PendingRuleHit>),
 }
 
+/// The frames of a message that is to be duplicated, collected until its last frame arrives.
 #[derive(Default)]
 pub struct DuplicateMessageBuffer {
     synthetic_exchange: Option<Rc<RequestReplyExchange>>,
@@ -29,7 +32,7 @@ pub struct DuplicateMessageBuffer {
 }
 
 impl PlannedMessageFault {
-    /// A delay needs none, and lands at once.
+    /// Plans the fault for a selected message. A plain delay needs no plan, and counts as applied at once.
     pub fn for_hit(mut hit: PendingRuleHit) -> Option<Self> {
         Some(match hit.rule.spec.action {
             MessageFaultAction::Drop => Self::Drop(hit),
@@ -51,7 +54,7 @@ impl PlannedMessageFault {
     }
 }
 
-/// What is to become of a request and of its reply.
+/// The faults that are planned for a request and for its reply.
 #[derive(Default)]
 pub struct ExchangeFaultPlans(PerDirection<RefCell<Option<PlannedMessageFault>>>);
 
@@ -60,6 +63,7 @@ impl ExchangeFaultPlans {
         self.0[direction].borrow_mut()
     }
 
+    /// Removes the plan for this direction if it is a reordering, and returns the hit that it held.
     pub fn take_reorder(&self, direction: StreamDirection) -> Option<Option<PendingRuleHit>> {
         match self.for_direction(direction).take_if(|plan| matches!(plan, PlannedMessageFault::Reorder(_))) {
             Some(PlannedMessageFault::Reorder(hit)) => Some(hit),
@@ -67,14 +71,15 @@ impl ExchangeFaultPlans {
         }
     }
 
-    /// Of a copy, once it is known that the server reads it.
+    /// Counts a duplicated request as applied, once it is known that the server reads it. Call it on the duplicate's
+    /// plans.
     pub fn confirm_duplicate(&self) {
         if let Some(PlannedMessageFault::Drop(mut hit)) = self.for_direction(StreamDirection::Out).take() {
             hit.mark_applied();
         }
     }
 
-    /// Whether the other side is to get the message.
+    /// Returns whether the message will reach its receiver despite the planned fault.
     pub fn will_be_delivered(&self, direction: StreamDirection) -> bool {
         !matches!(
             (direction, &*self.for_direction(direction)),
@@ -83,6 +88,7 @@ impl ExchangeFaultPlans {
     }
 }
 
+/// The writer that passes one direction's frames to the codec, and applies each message's planned fault on the way.
 pub struct MessageFaultInjector<'a> {
     pub direction: StreamDirection,
     codec: &'a mut Option<Box<dyn ProtocolCodec>>,
@@ -109,6 +115,7 @@ impl<'a> MessageFaultInjector<'a> {
         Self { direction, codec, output, must_close }
     }
 
+    /// Writes a frame with its planned fault, unless a rule has already closed the connection.
     pub(super) fn inject(&mut self, in_flight: InFlightFrame) {
         if !*self.must_close {
             self.apply_plan(in_flight);
@@ -127,7 +134,8 @@ impl<'a> MessageFaultInjector<'a> {
         match &mut *plan {
             Some(PlannedMessageFault::Drop(hit)) => {
                 hit.mark_applied();
-                // A stream may have no last frame. A reply that is to be lost waits for it, so that the server has acted.
+                // `drop` closes at once, since a stream may have no last frame. `lose-reply` waits for the last frame,
+                // so that the server has acted.
                 let spec = &hit.rule.spec;
                 *self.must_close = spec.close && (frame.is_last || spec.action == MessageFaultAction::Drop);
                 return codec.discard(direction, &frame, &bytes, output);
@@ -145,7 +153,7 @@ impl<'a> MessageFaultInjector<'a> {
             }
             Some(PlannedMessageFault::Corrupt(hit, before)) if !hit.is_applied() && !frame.payload.is_empty() => {
                 let before = before.get_or_insert_with(|| hit.rule.random_offset(frame.payload.len()));
-                // The lowest bit, so that text stays text and digits stay digits.
+                // Flipping the lowest bit keeps text as text and digits as digits.
                 match bytes.to_mut()[frame.payload.start..].get_mut(*before) {
                     Some(byte) => {
                         *byte ^= 1;
@@ -188,12 +196,14 @@ impl<'a> MessageFaultInjector<'a> {
                 if direction == StreamDirection::Out || !codec.may_leave_requests_unread() {
                     hit.mark_applied();
                 } else if let Some(PlannedMessageFault::Duplicate(hit, _)) = plan.take() {
-                    // The codec confirms it, or else it is a miss.
+                    // The codec confirms the hit when it knows that the server reads the duplicate. Otherwise it counts
+                    // as a miss.
                     *synthetic.plans.for_direction(StreamDirection::Out) = Some(PlannedMessageFault::Drop(hit));
                 }
             }
         }
-        // The other way may keep the exchange for long, and a miss is to be counted now.
+        // The opposite direction may keep the exchange alive for long, so the plan is dropped here to count a miss
+        // promptly.
         plan.take_if(|_| frame.is_last);
     }
 }

@@ -1,7 +1,7 @@
-//! One connection's messages, and what rules do to them.
+//! The interceptor, which splits one connection's bytes into messages and injects the rules' faults into them.
 //!
-//! A frame is read and judged here. It may then wait in the [`lanes`], be overtaken in the [`siding`], and is at last
-//! handed to the [`striker`], which writes it.
+//! Each frame is parsed and matched against the rules here. It may then wait in the [`delay`] queues, or be overtaken
+//! in the [`reorder`] buffer. Finally the [`injector`] applies its fault and writes it.
 
 mod delay;
 mod injector;
@@ -25,10 +25,11 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// First bytes that are the start of a message, and stay so for this long, belong to some other protocol.
+/// If a connection's first bytes stay an incomplete message for this long, they are taken for another protocol and
+/// forwarded unparsed.
 const PROTOCOL_DETECTION_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a conversation borrows from its proxy.
+/// What an interceptor needs from its proxy during one call: the time, the rules, the counters and the output buffers.
 pub struct InterceptorContext<'a> {
     pub now: Instant,
     pub rules: &'a [Rc<MessageFaultRule>],
@@ -36,11 +37,11 @@ pub struct InterceptorContext<'a> {
     pub output: &'a mut CodecOutputBuffers,
 }
 
-/// A frame on its way.
+/// A parsed frame together with its bytes, on its way through the interceptor.
 struct InFlightFrame<'a> {
     frame: ProtocolFrame,
     bytes: Cow<'a, [u8]>,
-    /// The codec does not know it.
+    /// Whether the bytes could not be parsed, and so must bypass the codec.
     is_raw: bool,
 }
 
@@ -49,17 +50,20 @@ impl InFlightFrame<'_> {
         InFlightFrame { frame: self.frame, bytes: self.bytes.into_owned().into(), is_raw: self.is_raw }
     }
 
-    /// The memory that keeping it takes.
+    /// Estimates the memory that buffering this frame takes.
     fn memory_size(&self) -> usize {
         self.bytes.len() + self.frame.stateless_encoding.as_ref().map_or(0, Vec::len) + 256
     }
 }
 
+/// The interceptor's parsing state and held frames for one direction of a connection.
 #[derive(Default)]
 struct InterceptorDirectionState {
-    /// The start of a frame.
+    /// The bytes of a frame that has not arrived in full.
     partial_frame: Vec<u8>,
+    /// Whether at least one frame has been parsed.
     has_parsed: bool,
+    /// Whether parsing has failed, after which all bytes are forwarded as they are.
     is_unparsed: bool,
     detection_deadline: Option<Instant>,
     has_ended: bool,
@@ -67,12 +71,13 @@ struct InterceptorDirectionState {
     reorder_buffer: ReorderBuffer,
 }
 
+/// Parses one connection's traffic into messages, and injects the faults of the rules that select them.
 pub struct MessageInterceptor {
     protocol: ProxyProtocol,
     peer: IpAddr,
     codec: Option<Box<dyn ProtocolCodec>>,
     directions: PerDirection<InterceptorDirectionState>,
-    /// A rule wants the connection closed.
+    /// Whether a rule or an injected reply requires the connection to be closed.
     pub must_close: bool,
 }
 
@@ -87,6 +92,7 @@ impl MessageInterceptor {
         }
     }
 
+    /// Processes bytes that were read in this direction. An incomplete frame is kept for the next call.
     pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
         let mut unread = std::mem::take(&mut self.directions[direction].partial_frame);
         if unread.is_empty() {
@@ -102,14 +108,14 @@ impl MessageInterceptor {
         side.partial_frame = unread;
     }
 
-    /// No more will come this way.
+    /// Records that the sender has finished, and forwards any incomplete frame as it is.
     pub fn end(&mut self, direction: StreamDirection, context: &mut InterceptorContext) {
         self.directions[direction].has_ended = true;
         self.flush_partial_frame(direction, context);
         self.advance(context);
     }
 
-    /// Sends on whatever has waited long enough.
+    /// Forwards the frames whose wait is over.
     pub fn advance(&mut self, context: &mut InterceptorContext) {
         for direction in StreamDirection::BOTH {
             if self.directions[direction].detection_deadline.take_if(|time| *time <= context.now).is_some() {
@@ -126,6 +132,7 @@ impl MessageInterceptor {
         }
     }
 
+    /// Returns when [`Self::advance`] next has work to do.
     pub fn next_due(&self) -> Option<Instant> {
         self.directions
             .0
@@ -135,11 +142,12 @@ impl MessageInterceptor {
             .min()
     }
 
-    /// The bytes that are being delayed.
+    /// Returns the number of bytes that are being delayed in this direction.
     pub fn backlog(&self, direction: StreamDirection) -> usize {
         self.directions[direction].delay_queues.buffered_bytes()
     }
 
+    /// Returns whether no frames are delayed or held for reordering in this direction.
     pub fn is_drained(&self, direction: StreamDirection) -> bool {
         self.backlog(direction) == 0 && self.directions[direction].reorder_buffer.is_empty()
     }
@@ -151,7 +159,7 @@ impl MessageInterceptor {
         }
     }
 
-    /// Gives the number of bytes that it has used.
+    /// Processes the complete frames at the start of `input`, and returns the number of bytes consumed.
     fn read_frames(&mut self, direction: StreamDirection, input: &[u8], context: &mut InterceptorContext) -> usize {
         let mut rest = input;
         while !rest.is_empty() {
@@ -201,7 +209,8 @@ impl MessageInterceptor {
         }
     }
 
-    /// Plans the fate of a message at its first frame. Gives the rule that delays it, and until when.
+    /// Matches a message against the rules at its first frame, and plans the fault of the first rule that selects it.
+    /// Returns the delay that this rule imposes, if any.
     fn match_rules(
         &mut self,
         direction: StreamDirection,
@@ -210,12 +219,13 @@ impl MessageInterceptor {
     ) -> Option<(Instant, Rc<MessageFaultRule>)> {
         let exchange = frame.exchange.as_ref().filter(|exchange| frame.is_first && !exchange.is_synthetic)?;
         let mut plan = exchange.plans.for_direction(direction);
-        // The answer to a stand-in is not the server's reply to anything.
+        // The reply to a placeholder answers nothing that the client sent, so rules do not see it.
         if plan.as_ref().is_some_and(PlannedMessageFault::is_for_placeholder) {
             return None;
         }
         context.traffic.messages += 1;
-        // Every rule counts every message, so that one rule's Nth does not depend on the others.
+        // Every rule sees every message, so that one rule's `nth` does not depend on the others. The hits of all but
+        // the first are dropped, and count as misses.
         let hits =
             context.rules.iter().filter_map(|rule| rule.try_select(direction, self.peer, &exchange.match_fields));
         let hit = hits.reduce(|first, _| first).filter(|_| plan.is_none())?;

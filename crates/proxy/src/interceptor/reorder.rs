@@ -1,4 +1,4 @@
-//! Where one message waits for the next to overtake it.
+//! The reordering of messages: one message is held back until the next has overtaken it.
 
 use super::InFlightFrame;
 use super::injector::{MessageFaultInjector, PlannedMessageFault};
@@ -8,38 +8,42 @@ use crate::rules::PendingRuleHit;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// How long a message waits for another, unless its rule says.
+/// How long a message waits to be overtaken, unless its rule gives a `delay`.
 const DEFAULT_REORDER_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a reply waits for the one to the request that it overtook.
+/// How long the reply to an overtaking request waits for the reply to the request that it overtook.
 const REPLY_REORDER_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A message that is held back so that the next one can overtake it.
 struct MessageHeldForReorder {
     exchange: Rc<RequestReplyExchange>,
-    /// `None` for a reply that is being put back in its place.
+    /// The rule's hit, or `None` for a reply that is held only to restore the order that the client expects.
     hit: Option<PendingRuleHit>,
     lane: u32,
     frames: Vec<InFlightFrame<'static>>,
     buffered_bytes: usize,
     deadline: Instant,
-    /// The message that is passing it.
+    /// The message that has begun to overtake this one.
     overtaker: Option<Rc<RequestReplyExchange>>,
 }
 
 impl MessageHeldForReorder {
-    /// A message cannot be put into the middle of another in its lane.
+    /// Returns whether releasing the message would put it in the middle of its overtaker, with which it shares lane 0.
     fn is_blocked(&self) -> bool {
         self.overtaker.is_some() && self.lane == 0
     }
 }
 
+/// A slot that holds at most one message while it waits to be overtaken.
 #[derive(Default)]
 pub struct ReorderBuffer(Option<Box<MessageHeldForReorder>>);
 
 impl ReorderBuffer {
+    /// Holds a frame back if its message is to be overtaken, and otherwise passes it to the injector. The held message
+    /// is released after the last frame of its overtaker.
     pub fn push(&mut self, in_flight: InFlightFrame, now: Instant, injector: &mut MessageFaultInjector) {
         let (exchange, frame) = (in_flight.frame.exchange.clone(), &in_flight.frame);
         if exchange.as_ref().is_some_and(|exchange| exchange.is_batched) && injector.direction == StreamDirection::In {
-            // What waits would become a part of the batch.
+            // If the held request were released later, it would become part of the batch.
             self.release(injector);
         }
         let is_same_exchange = |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|exchange| Rc::ptr_eq(exchange, other));
@@ -79,9 +83,9 @@ impl ReorderBuffer {
         if frame.is_first && waiting.overtaker.is_none() {
             waiting.overtaker = exchange.clone().filter(can_overtake);
             if let Some(overtaker) = &waiting.overtaker {
-                // Both have changed places.
+                // Both messages have changed places, so both count as hits.
                 waiting.hit.iter_mut().chain(&mut { own_hit }).for_each(PendingRuleHit::mark_applied);
-                // Where replies are known by their order, the client must get them in the order of its requests.
+                // Where replies are paired by order, the client must get them in the order of its own requests.
                 if injector.direction == StreamDirection::In && waiting.lane == 0 && !waiting.exchange.is_one_way {
                     overtaker
                         .plans
@@ -97,6 +101,7 @@ impl ReorderBuffer {
         }
     }
 
+    /// Releases the held message if its time is up, its rule was removed, or the stream has ended (`is_over`).
     pub fn advance(&mut self, now: Instant, is_over: bool, injector: &mut MessageFaultInjector) {
         let Some(waiting) = &self.0 else { return };
         let is_removed = waiting.hit.as_ref().is_some_and(|hit| hit.rule.is_removed.get());

@@ -1,4 +1,5 @@
-//! The exact bytes and times of actions. The tests with real clients and servers are with the command's.
+//! Tests of the exact bytes and timing of each action. Tests with real clients and servers are in the `faultload`
+//! crate.
 
 use super::InterceptorTestHarness;
 use super::samples::{PG_STARTUP, http2_frame, postgres_message};

@@ -1,3 +1,5 @@
+//! Tests of the interceptor and the codecs, without sockets.
+
 mod actions;
 mod properties;
 mod samples;
@@ -12,7 +14,7 @@ use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// A conversation with a clock that moves only when it is told to.
+/// An interceptor with its rules and output, on a simulated clock.
 struct InterceptorTestHarness {
     interceptor: MessageInterceptor,
     rules: Vec<Rc<MessageFaultRule>>,
@@ -60,7 +62,7 @@ impl InterceptorTestHarness {
         String::from_utf8_lossy(&self.take_output(direction)).into()
     }
 
-    /// Of the first rule: matched, hits and missed.
+    /// Returns the first rule's counts as `[matched, hits, missed]`.
     fn counts(&self) -> [u64; 3] {
         let RuleHitCounts { matched, hits, missed } = self.rules[0].counts.get();
         [matched, hits, missed]

@@ -1,4 +1,4 @@
-//! What holds for all traffic, and the fuzzing of the codecs. `PROPTEST_CASES` lengthens it.
+//! Property tests that hold for all traffic, and fuzzing of the codecs. Set `PROPTEST_CASES` to run more cases.
 
 use super::InterceptorTestHarness;
 use super::samples::{EXCHANGES, TRAFFIC_GENERATORS, TrafficTranscript};
@@ -28,7 +28,7 @@ fn random_rule(rng: &mut SeededRng) -> Value {
     json!({ "name": rng.below(1000).to_string(), "action": action, "direction": direction, "delay": delay, "share": 0.5 })
 }
 
-/// In pieces of up to `longest` bytes.
+/// Feeds a transcript to the interceptor in random pieces of up to `max_length` bytes.
 fn feed_in_pieces(
     harness: &mut InterceptorTestHarness,
     transcript: &TrafficTranscript,
@@ -52,6 +52,7 @@ fn sent_bytes(transcript: &TrafficTranscript) -> CodecOutputBuffers {
     }))
 }
 
+/// Damages a transcript in one to four random places.
 fn mutate(transcript: &mut TrafficTranscript, rng: &mut SeededRng) {
     for _ in 0..1 + rng.below(4) {
         let [one, other] = [(); 2].map(|()| rng.below(transcript.len() as u64) as usize);

@@ -1,4 +1,4 @@
-//! Correct traffic of each protocol, drawn from a seed.
+//! Generators of valid traffic for each protocol, driven by a seed.
 
 use crate::codecs::ProxyProtocol;
 use crate::direction::StreamDirection::{self, In, Out};
@@ -7,7 +7,7 @@ use rng::SeededRng;
 
 pub const EXCHANGES: u64 = 6;
 
-/// What each side sends, in order.
+/// The bytes that the two sides of a connection send, in the order in which they are sent.
 pub type TrafficTranscript = Vec<(StreamDirection, Vec<u8>)>;
 type TrafficGenerator = fn(&mut SeededRng) -> TrafficTranscript;
 
@@ -19,12 +19,12 @@ pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 5] = [
     (ProxyProtocol::Giop, giop),
 ];
 
-/// With the bytes that framing is made of.
+/// Draws a payload from bytes that also occur in the protocols' framing, to tempt a codec into misreading it.
 fn random_payload(rng: &mut SeededRng) -> Vec<u8> {
     (0..6 + rng.below(200)).map(|_| b"\r\n\0$*0aG\xff"[rng.below(9) as usize]).collect()
 }
 
-/// Some requests are sent before the earlier ones have been answered.
+/// Appends exchanges to a transcript, with some requests sent before earlier ones have been answered.
 fn pipelined(
     rng: &mut SeededRng,
     mut transcript: TrafficTranscript,
