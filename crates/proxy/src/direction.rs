@@ -37,12 +37,18 @@ impl<T> Index<StreamDirection> for PerDirection<T> {
     type Output = T;
 
     fn index(&self, direction: StreamDirection) -> &T {
-        &self.0[direction as usize]
+        match direction {
+            StreamDirection::In => &self.0[0],
+            StreamDirection::Out => &self.0[1],
+        }
     }
 }
 
 impl<T> IndexMut<StreamDirection> for PerDirection<T> {
     fn index_mut(&mut self, direction: StreamDirection) -> &mut T {
-        &mut self.0[direction as usize]
+        match direction {
+            StreamDirection::In => &mut self.0[0],
+            StreamDirection::Out => &mut self.0[1],
+        }
     }
 }

@@ -39,7 +39,8 @@ impl ProxyApiServer {
         let address = address.with_context(|| format!("--host: {host} is neither an address nor a known name"))?;
         let listener = TcpListener::bind(address)
             .with_context(|| format!("choose another --host or --port, since it cannot listen on {address}"))?;
-        let (engine, runtime) = (ProxyEngineHandle::start(seed)?, Builder::new_current_thread().enable_all().build()?);
+        let engine = ProxyEngineHandle::start(seed)?;
+        let runtime = Builder::new_current_thread().enable_all().build()?;
         if let Some(path) = config {
             runtime.block_on(api::config::load(path, &engine)).with_context(|| path.display().to_string())?;
         }

@@ -1,9 +1,9 @@
 //! The bodies of API requests, which are also the entries of the config file. As in Toxiproxy, whose JSON parser is
 //! Go's, keys are case-insensitive and a null value counts as absent.
 
-use crate::codecs::ProxyProtocol;
 use crate::direction::StreamDirection;
 use crate::engine::{HttpApiError, ProxySpec};
+use crate::protocol::ProxyProtocol;
 use crate::rules::MessageRuleSpec;
 use crate::toxics::{ToxicConfig, ToxicKind};
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use std::net::{SocketAddr, ToSocketAddrs};
 
 fn bad_request(reason: impl std::fmt::Display) -> HttpApiError {
-    HttpApiError::new(400, format!("bad request body: {reason}"))
+    HttpApiError::bad_request_body(reason)
 }
 
 /// Lowercases every key and removes every null field, at all depths.
@@ -29,9 +29,13 @@ fn normalize_json(value: Value) -> Value {
 
 /// Parses a JSON body as leniently as Toxiproxy does, and accepts a byte order mark.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpApiError> {
-    let value =
-        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(bad_request)?;
-    serde_json::from_value(normalize_json(value)).map_err(bad_request)
+    parse_json(body).map_err(bad_request)
+}
+
+/// Does the work of [`parse`], and returns the JSON parser's own error.
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
+    let value = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
+    serde_json::from_value(normalize_json(value))
 }
 
 /// A proxy as it is described in an API request or in the config file.

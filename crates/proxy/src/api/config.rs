@@ -2,7 +2,7 @@
 
 use super::bodies::{self, ProxyRequestBody};
 use super::routes::add_toxic;
-use crate::engine::ProxyEngineHandle;
+use crate::engine::{HttpApiError, ProxyEngineHandle};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::path::Path;
 
@@ -15,7 +15,7 @@ const READ_ONLY_KEYS: [&str; 2] = ["traffic", "logger"];
 pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     let text = input::read_text(path, MAX_CONFIG_MIB)?;
     let entries: Vec<ProxyRequestBody> =
-        bodies::parse(text.as_bytes()).map_err(to_config_error).context("it has to be a JSON array of proxies")?;
+        bodies::parse_json(text.as_bytes()).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.into_iter().enumerate() {
         entry.validate(&format!(" at proxy {}", index + 1))?;
         let name = entry.name.clone();
@@ -24,8 +24,8 @@ pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     Ok(())
 }
 
-fn to_config_error(api_error: crate::HttpApiError) -> anyhow::Error {
-    anyhow!("{}", api_error.text.trim_start_matches("bad request body: "))
+fn to_config_error(api_error: HttpApiError) -> anyhow::Error {
+    anyhow!("{}", api_error.reason())
 }
 
 async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Result<()> {
@@ -40,10 +40,10 @@ async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Re
         for toxic in &entry.toxics {
             add_toxic(proxies, &entry.name, toxic.to_string().as_bytes())?;
         }
-        entry
-            .rules
-            .iter()
-            .try_for_each(|rule| proxies.add_rule(&entry.name, bodies::parse_rule(rule.to_string().as_bytes())?))
+        for rule in &entry.rules {
+            proxies.add_rule(&entry.name, bodies::parse_rule(rule.to_string().as_bytes())?)?;
+        }
+        Ok(())
     });
     create.await.map_err(to_config_error)
 }

@@ -2,8 +2,9 @@
 //! labels.
 
 use crate::direction::StreamDirection;
-use crate::engine::{ProxyRegistry, ProxyTrafficStats};
+use crate::engine::ProxyRegistry;
 use crate::rules::RuleHitCounts;
+use crate::stats::ProxyTrafficStats;
 use std::fmt::Write;
 
 /// A Prometheus counter: its name, its help text, and the function that reads its value from a `T`.
@@ -48,9 +49,12 @@ fn format_families<T: Copy>(prefix: &str, counters: &[PrometheusCounter<T>], row
 
 /// Formats the counters of every proxy and rule.
 pub fn render(proxies: &ProxyRegistry) -> String {
-    let (mut byte_rows, mut proxy_rows, mut rule_rows) = (Vec::new(), Vec::new(), Vec::new());
+    let mut byte_rows = Vec::new();
+    let mut proxy_rows = Vec::new();
+    let mut rule_rows = Vec::new();
     for proxy in proxies.iter() {
-        let (name, listener) = (("proxy", &*proxy.spec.name), proxy.spec.listen.to_string());
+        let name = ("proxy", &*proxy.spec.name);
+        let listener = proxy.spec.listen.to_string();
         for direction in StreamDirection::BOTH {
             let pairs = [
                 ("direction", direction.stream_name()),

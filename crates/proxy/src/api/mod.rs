@@ -16,7 +16,7 @@ const TOXIPROXY_VERSION: &str = "2.12.0";
 
 /// Answers one API request. An error becomes the JSON body that Toxiproxy would send.
 pub async fn handle_request(engine: &ProxyEngineHandle, request: HttpRequest) -> HttpResponse {
-    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text }| {
+    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text, .. }| {
         HttpResponse::text(status, format!("{}\n", json!({ "error": text, "status": status })))
     })
 }
@@ -32,7 +32,8 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
             engine.call(move |proxies| create_proxy(proxies, spec, &body)).await
         }
         ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
-            let (name, body) = (name.to_string(), bodies::parse::<ProxyRequestBody>(&request.body));
+            let name = name.to_string();
+            let body = bodies::parse::<ProxyRequestBody>(&request.body);
             let change = body.and_then(|body| Ok((body.listen_address()?, body)));
             let change = move |proxies: &mut ProxyRegistry| {
                 let (listen, body) = proxies.get(&name).and(change)?;
@@ -58,7 +59,8 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
 /// Handles the routes that cannot block, on the engine's thread.
 fn route_in_engine(proxies: &mut ProxyRegistry, HttpRequest { method, path, body, .. }: &HttpRequest) -> ApiResult {
     let path: Vec<_> = path.iter().map(String::as_str).collect();
-    let (found, nothing) = (|value| Ok(HttpResponse::json(200, value)), HttpResponse::text(204, ""));
+    let found = |value| Ok(HttpResponse::json(200, value));
+    let no_content = HttpResponse::text(204, "");
     let not_found = Ok(HttpResponse::text(404, "404 page not found\n"));
     match (&**method, &*path) {
         (_, [.., ""]) => not_found,

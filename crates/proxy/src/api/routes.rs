@@ -15,8 +15,11 @@ pub type ApiResult = Result<HttpResponse, HttpApiError>;
 
 /// Returns a rule's settings and counters as JSON.
 pub fn describe_rule(rule: &MessageFaultRule) -> Value {
-    let (mut description, counts) = (json!(rule.spec), rule.counts.get());
-    (description["matched"], description["hits"], description["missed"]) = (counts.matched.into(), counts.hits.into(), counts.missed.into());
+    let counts = rule.counts.get();
+    let mut description = json!(rule.spec);
+    description["matched"] = counts.matched.into();
+    description["hits"] = counts.hits.into();
+    description["missed"] = counts.missed.into();
     description
 }
 
@@ -33,10 +36,13 @@ pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
 /// Returns a proxy as JSON. A proxy without a protocol has exactly the keys that it has in Toxiproxy.
 pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     let ProxySpec { name, listen, upstream, protocol, .. } = &proxy.spec;
-    let (enabled, toxics) = (proxy.listener.is_some(), describe_toxics(proxy));
-    let mut description = json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
+    let enabled = proxy.listener.is_some();
+    let toxics = describe_toxics(proxy);
+    let mut description =
+        json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
     if let Some(protocol) = protocol {
-        (description["protocol"], description["traffic"]) = (protocol.name().into(), json!(proxy.traffic));
+        description["protocol"] = protocol.name().into();
+        description["traffic"] = json!(proxy.traffic);
         description["rules"] = describe_rules(proxy);
     }
     description
@@ -54,12 +60,14 @@ pub fn update_proxy(
     body: ProxyRequestBody,
 ) -> ApiResult {
     let proxy = proxies.get(name)?;
-    let (mut spec, is_enabled) = (proxy.spec.clone(), body.enabled.unwrap_or(proxy.listener.is_some()));
+    let mut spec = proxy.spec.clone();
+    let is_enabled = body.enabled.unwrap_or(proxy.listener.is_some());
     body.validate_no_rules()?;
     if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
         return Err(HttpApiError::new(400, "a proxy's protocol cannot be changed; delete the proxy and make it again"));
     }
-    (spec.listen, spec.upstream) = (listen.unwrap_or(spec.listen), body.upstream.unwrap_or(spec.upstream));
+    spec.listen = listen.unwrap_or(spec.listen);
+    spec.upstream = body.upstream.unwrap_or(spec.upstream);
     proxies.update(spec, is_enabled)?;
     Ok(HttpResponse::json(200, describe_proxy(proxies.get(name)?)))
 }
@@ -85,7 +93,7 @@ pub fn populate_response(done: Vec<Value>, result: Result<(), HttpApiError>) -> 
     let done = Some(done).filter(|done| !done.is_empty());
     match result {
         Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
-        Err(HttpApiError { status, text }) => {
+        Err(HttpApiError { status, text, .. }) => {
             HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))
         }
     }

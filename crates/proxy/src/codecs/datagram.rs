@@ -1,11 +1,10 @@
 //! The codec for UDP, where each datagram is one message. Inside the proxy each datagram has a length prefix, so that
 //! datagrams can be handled as a byte stream.
 
-use super::{
-    CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, ProtocolCodec, ProtocolFrame,
-    RequestReplyExchange, new_match_fields,
-};
+use super::codec::{CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, ProtocolCodec};
 use crate::direction::StreamDirection;
+use crate::message::{ProtocolFrame, RequestReplyExchange};
+use crate::protocol::new_match_fields;
 
 const LENGTH_PREFIX_LEN: usize = 2;
 

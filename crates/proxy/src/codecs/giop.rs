@@ -1,36 +1,41 @@
 //! The codec for CORBA's GIOP 1.0 to 1.2, in both byte orders and with fragmented messages.
 
-use super::{
+use super::codec::{
     CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, MAX_PENDING_REQUESTS, ProtocolCodec,
-    ProtocolFrame, RequestReplyExchange, ensure_parsable, new_match_fields,
+    ensure_parsable,
 };
 use crate::direction::{PerDirection, StreamDirection};
+use crate::message::{ProtocolFrame, RequestReplyExchange};
+use crate::protocol::new_match_fields;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+// The layout of the fixed header.
+const MINOR_VERSION_AT: usize = 5;
+const FLAGS_AT: usize = 6;
+const TYPE_AT: usize = 7;
+const SIZE_AT: usize = 8;
 const HEADER_LEN: usize = 12;
+
+// Message types.
 const REQUEST: u8 = 0;
 const REPLY: u8 = 1;
 const CANCEL: u8 = 2;
 const FRAGMENT: u8 = 7;
+
+// Header flags.
+const LITTLE_ENDIAN: u8 = 1;
 const MORE_FRAGMENTS: u8 = 2;
+
+// Reply statuses, and the completion statuses of a system exception.
 const NO_EXCEPTION: u32 = 0;
 const SYSTEM_EXCEPTION: u32 = 2;
 const COMPLETED_NO: u32 = 1;
 const COMPLETED_MAYBE: u32 = 2;
+
 /// The first request ID for the requests that the proxy makes up. It is far above any that a client uses.
 const FIRST_SYNTHETIC_ID: u32 = 0x7000_0000;
-
-const EXCEPTIONS: &str = "UNKNOWN BAD_PARAM NO_MEMORY IMP_LIMIT COMM_FAILURE INV_OBJREF NO_PERMISSION INTERNAL MARSHAL \
-    INITIALIZE NO_IMPLEMENT BAD_TYPECODE BAD_OPERATION NO_RESOURCES NO_RESPONSE PERSIST_STORE BAD_INV_ORDER TRANSIENT \
-    FREE_MEM INV_IDENT INV_FLAG INTF_REPOS BAD_CONTEXT OBJ_ADAPTER DATA_CONVERSION OBJECT_NOT_EXIST \
-    TRANSACTION_REQUIRED TRANSACTION_ROLLEDBACK INVALID_TRANSACTION INV_POLICY CODESET_INCOMPATIBLE REBIND TIMEOUT \
-    TRANSACTION_UNAVAILABLE TRANSACTION_MODE BAD_QOS";
-
-pub fn is_system_exception(name: &str) -> bool {
-    EXCEPTIONS.split(' ').any(|known| known.eq_ignore_ascii_case(name))
-}
 
 /// A cursor that reads CORBA's Common Data Representation (CDR) from a complete GIOP message.
 struct CdrReader<'a> {
@@ -51,12 +56,12 @@ struct GiopMessageHeader {
 }
 
 fn is_giop_1_2(message: &[u8]) -> bool {
-    message[5] >= 2
+    message[MINOR_VERSION_AT] >= 2
 }
 
 /// Encodes a number in the byte order of `message`.
 fn encode_u32(message: &[u8], number: u32) -> [u8; 4] {
-    if message[6] & 1 == 1 { number.to_le_bytes() } else { number.to_be_bytes() }
+    if message[FLAGS_AT] & LITTLE_ENDIAN != 0 { number.to_le_bytes() } else { number.to_be_bytes() }
 }
 
 impl CdrReader<'_> {
@@ -92,21 +97,22 @@ impl CdrReader<'_> {
 }
 
 fn parse_header(message: &[u8]) -> Option<GiopMessageHeader> {
-    let (mut reader, is_v1_2) = (CdrReader { message, offset: HEADER_LEN }, is_giop_1_2(message));
+    let mut reader = CdrReader { message, offset: HEADER_LEN };
+    let is_v1_2 = is_giop_1_2(message);
     if !is_v1_2 {
         reader.skip_tagged_list()?;
     }
     let mut head = GiopMessageHeader { id: reader.read_u32()?, id_offset: reader.offset - 4, ..Default::default() };
     // These four bytes are a request's flags or a reply's status.
     let flags = reader.skip(4)?.start;
-    if message[7] == REQUEST {
+    if message[TYPE_AT] == REQUEST {
         head.is_one_way = message[flags] & 1 == 0;
         head.target = reader.skip_target().map(|()| flags + 4..reader.offset)?;
         head.operation = reader.read_octets().filter(|name| !name.is_empty()).map(|name| name.start..name.end - 1)?;
     }
     let rest = match is_v1_2 {
         true => reader.skip_tagged_list().map(|()| reader.offset.next_multiple_of(8)),
-        false if message[7] == REQUEST => reader.read_octets().map(|principal| principal.end),
+        false if message[TYPE_AT] == REQUEST => reader.read_octets().map(|principal| principal.end),
         false => Some(reader.offset),
     };
     // The service contexts may continue in the next fragment.
@@ -119,7 +125,7 @@ struct GiopMessageWriter(Vec<u8>);
 
 impl GiopMessageWriter {
     fn new(model: &[u8], kind: u8, id: u32) -> Self {
-        let writer = Self([&model[..6], &[model[6] & 1, kind, 0, 0, 0, 0]].concat());
+        let writer = Self([&model[..FLAGS_AT], &[model[FLAGS_AT] & LITTLE_ENDIAN, kind, 0, 0, 0, 0]].concat());
         if is_giop_1_2(model) { writer.put_u32(id) } else { writer.put_u32(0).put_u32(id) }
     }
 
@@ -145,7 +151,7 @@ impl GiopMessageWriter {
 
     fn finish(mut self) -> Vec<u8> {
         let size = encode_u32(&self.0, (self.0.len() - HEADER_LEN) as u32);
-        self.0[8..HEADER_LEN].copy_from_slice(&size);
+        self.0[SIZE_AT..HEADER_LEN].copy_from_slice(&size);
         self.0
     }
 }
@@ -174,7 +180,7 @@ impl GiopCodec {
 
     fn read_first_frame(&mut self, message: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let head = parse_header(message).ok_or(FrameParseError::Unparsable)?;
-        let exchange = if message[7] == REQUEST {
+        let exchange = if message[TYPE_AT] == REQUEST {
             let match_fields = new_match_fields(&message[head.operation], b"");
             Some(Rc::new(RequestReplyExchange { match_fields, is_one_way: head.is_one_way, ..Default::default() }))
         } else {
@@ -185,7 +191,8 @@ impl GiopCodec {
         let end = message.iter().rposition(|&byte| byte != 0).filter(|&last| last >= head.body_offset);
         let payload =
             end.or(Some(message.len() - 1).filter(|&last| last >= head.body_offset)).map(|last| last..last + 1);
-        let (lane, payload) = (lane_for(message, head.id), payload.unwrap_or_default());
+        let lane = lane_for(message, head.id);
+        let payload = payload.unwrap_or_default();
         Ok(ProtocolFrame { exchange, is_first: true, lane, payload, ..ProtocolFrame::control(message.len()) })
     }
 }
@@ -194,13 +201,14 @@ impl ProtocolCodec for GiopCodec {
     fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(input.iter().zip(b"GIOP\x01").all(|(given, wanted)| given == wanted))?;
         let header = input.get(..HEADER_LEN).ok_or(FrameParseError::Incomplete)?;
-        let size = CdrReader { message: header, offset: 8 }.read_u32().ok_or(FrameParseError::Incomplete)? as usize;
-        ensure_parsable(header[5] <= 2 && header[7] <= FRAGMENT && size < MAX_BUFFERED_BYTES)?;
+        let size =
+            CdrReader { message: header, offset: SIZE_AT }.read_u32().ok_or(FrameParseError::Incomplete)? as usize;
+        ensure_parsable(header[MINOR_VERSION_AT] <= 2 && header[TYPE_AT] <= FRAGMENT && size < MAX_BUFFERED_BYTES)?;
         ensure_parsable(self.pending.len() + self.fragmented[direction].len() < MAX_PENDING_REQUESTS)?;
         let message = input.get(..HEADER_LEN + size).ok_or(FrameParseError::Incomplete)?;
         let message_lane = CdrReader { message, offset: HEADER_LEN }.read_u32().map_or(0, |id| lane_for(message, id));
         let mut frame = ProtocolFrame::control(message.len());
-        match (direction, message[7]) {
+        match (direction, message[TYPE_AT]) {
             (StreamDirection::In, REQUEST) | (StreamDirection::Out, REPLY) => frame = self.read_first_frame(message)?,
             (_, FRAGMENT) => {
                 frame.exchange = self.fragmented[direction].remove(&message_lane);
@@ -209,9 +217,11 @@ impl ProtocolCodec for GiopCodec {
             (StreamDirection::In, CANCEL) => frame.lane = message_lane,
             _ => {}
         }
-        frame.is_last = message[6] & MORE_FRAGMENTS == 0;
+        frame.is_last = message[FLAGS_AT] & MORE_FRAGMENTS == 0;
         match &frame.exchange {
-            Some(exchange) if !frame.is_last => drop(self.fragmented[direction].insert(frame.lane, exchange.clone())),
+            Some(exchange) if !frame.is_last => {
+                self.fragmented[direction].insert(frame.lane, exchange.clone());
+            }
             None if frame.is_first => frame.lane = 0,
             _ => {}
         }

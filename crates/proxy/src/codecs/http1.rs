@@ -1,10 +1,13 @@
 //! The codec for HTTP/1.0 and 1.1. A message's head is one frame, and its body is forwarded in pieces as they arrive.
 
-use super::{
+use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
-    MAX_PENDING_REQUESTS, ProtocolCodec, ProtocolFrame, RequestReplyExchange, ensure_parsable, new_match_fields,
+    MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,
 };
 use crate::direction::{PerDirection, StreamDirection};
+use crate::message::{ProtocolFrame, RequestReplyExchange};
+use crate::protocol::new_match_fields;
+use crate::status_codes::parse_http_status;
 use httparse::{EMPTY_HEADER, Header, Request, Response, Status};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -50,11 +53,6 @@ pub struct Http1Codec {
     is_closing: bool,
 }
 
-/// Parses a final HTTP status, from 200 to 599.
-pub fn parse_http_status(code: &str) -> Option<u16> {
-    code.parse().ok().filter(|status| (200..600).contains(status))
-}
-
 /// Yields the comma-separated values of all headers with this name.
 fn header_values<'a>(headers: &'a [Header], name: &'a str) -> impl Iterator<Item = &'a [u8]> {
     let named = headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
@@ -93,7 +91,8 @@ fn build_response(status: u16, text: &str, codec_flags: u32) -> Vec<u8> {
     let reason = hyper::StatusCode::from_u16(status).ok().and_then(|code| code.canonical_reason()).unwrap_or("Error");
     let body = if matches!(status, 204 | 304) { String::new() } else { format!("{text}\n") };
     let closing = if codec_flags & CLOSES_CONNECTION != 0 { "Connection: close\r\n" } else { "" };
-    let (length, body) = (body.len(), if codec_flags & IS_HEAD != 0 { "" } else { &body });
+    let length = body.len();
+    let body = if codec_flags & IS_HEAD != 0 { "" } else { &body };
     let headers = format!("Content-Type: text/plain\r\nContent-Length: {length}\r\n{closing}");
     format!("HTTP/1.1 {status} {reason}\r\n{headers}\r\n{body}").into()
 }
@@ -166,8 +165,8 @@ impl Http1Codec {
         let mut headers = [EMPTY_HEADER; MAX_HEADERS];
         let mut head = Response::new(&mut headers);
         let length = require_complete(head.parse(input), input)?;
-        let (status, exchange) =
-            (head.code.unwrap_or_default(), self.pending.front().ok_or(FrameParseError::Unparsable)?.clone());
+        let status = head.code.unwrap_or_default();
+        let exchange = self.pending.front().ok_or(FrameParseError::Unparsable)?.clone();
         if status < 200 && status != 101 {
             let frame = ProtocolFrame {
                 exchange: Some(exchange).filter(|exchange| exchange.is_synthetic),
@@ -185,8 +184,12 @@ impl Http1Codec {
         let keeps_alive = head.version == Some(1)
             && !has_header_value(head.headers, "connection", "close")
             && body != HttpBodyParseState::UntilClose;
-        let known_to_be_read = self.pending.iter().take(1 + usize::from(reads_on));
-        known_to_be_read.filter(|it| it.is_synthetic).for_each(|copy| copy.plans.confirm_duplicate());
+        // A duplicated request counts as applied once it is certain that the server reads it.
+        for request in self.pending.iter().take(1 + usize::from(keeps_alive)) {
+            if request.is_synthetic {
+                request.plans.confirm_duplicate();
+            }
+        }
         self.pending.pop_front();
         Ok((ProtocolFrame::whole_message(length, exchange), body))
     }
@@ -259,8 +262,9 @@ impl ProtocolCodec for Http1Codec {
         output: &mut CodecOutputBuffers,
     ) {
         let codec_flags = frame.exchange.as_ref().map_or(0, |exchange| exchange.codec_flags);
-        let error =
-            || build_response(failure.code.and_then(parse_http_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags);
+        let error = || {
+            build_response(failure.code.and_then(parse_http_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags)
+        };
         match direction {
             StreamDirection::In if frame.is_last => {
                 self.is_closing |= codec_flags & CLOSES_CONNECTION != 0;

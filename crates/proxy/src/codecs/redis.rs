@@ -1,10 +1,12 @@
 //! The codec for Redis's RESP2 and RESP3. Values of any size are forwarded in pieces as they arrive.
 
-use super::{
+use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
-    ProtocolFrame, RequestReplyExchange, RuleMatchFields, ensure_parsable, new_match_fields,
+    ensure_parsable,
 };
 use crate::direction::{PerDirection, StreamDirection};
+use crate::message::{ProtocolFrame, RequestReplyExchange};
+use crate::protocol::{RuleMatchFields, new_match_fields};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -96,7 +98,8 @@ impl RespParseState {
     fn advance(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let mut frame = ProtocolFrame::default();
         while frame.length < input.len() && self.values_left + self.bytes_left > 0 {
-            let (at, rest) = (frame.length, &input[frame.length..]);
+            let at = frame.length;
+            let rest = &input[at..];
             let (used, payload) = match self.read_token(rest) {
                 Ok(step) => step,
                 Err(stop) if at == 0 => return Err(stop),
@@ -115,13 +118,15 @@ impl RespParseState {
     /// corrupted.
     fn read_token(&mut self, input: &[u8]) -> Result<(usize, std::ops::Range<usize>), FrameParseError> {
         if self.bytes_left > 0 {
-            let (used, payload) = (self.bytes_left.min(input.len()), 0..self.bytes_left.saturating_sub(2));
+            let used = self.bytes_left.min(input.len());
+            let payload = 0..self.bytes_left.saturating_sub(2);
             self.bytes_left -= used;
             return Ok((used, payload));
         }
         ensure_parsable(b"+-:$*_#,(!=%~>|".contains(&input[0]))?;
         let (text, used) = read_line(input)?;
-        let (mut payload, rest) = (0..0, &text[1..]);
+        let rest = &text[1..];
+        let mut payload = 0..0;
         match text[0] {
             b'$' | b'!' | b'=' => self.bytes_left = parse_length(rest)?.map_or(0, |length| length + 2),
             b'*' | b'~' | b'>' => self.values_left += parse_length(rest)?.unwrap_or(0),
@@ -237,11 +242,8 @@ impl ProtocolCodec for RedisCodec {
             return output[direction]
                 .extend(format!("-{} {}\r\n", failure.code.unwrap_or("ERR"), failure.text()).bytes());
         }
-        output[direction].extend(encode_command(if ends_transaction(&exchange.match_fields[0]) {
-            "DISCARD"
-        } else {
-            FAILING_PLACEHOLDER
-        }));
+        let replacement = if ends_transaction(&exchange.match_fields[0]) { "DISCARD" } else { FAILING_PLACEHOLDER };
+        output[direction].extend(encode_command(replacement));
         self.pending.push_back(exchange.clone());
     }
 

@@ -1,9 +1,11 @@
 //! The life cycle of a link, which is a TCP connection or a UDP session: it is accepted, connected to the upstream
 //! server, served and closed.
 
+use super::instance::ProxyListenSocket;
 use super::pipeline::ConnectionFaultPipeline;
-use super::proxies::{ProxyListenSocket, ProxyRegistry};
-use super::{NextConnectionAction, tcp, udp};
+use super::registry::{ProxyClientLink, ProxyLinkTransport, ProxyRegistry};
+use super::resources::NextConnectionAction;
+use super::{tcp, udp};
 use crate::direction::StreamDirection;
 use mio::event::Event;
 use std::io::ErrorKind;
@@ -13,28 +15,6 @@ use std::time::{Duration, Instant};
 
 /// How long to wait before accepting again after a failure, such as running out of file descriptors.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
-
-enum ProxyLinkTransport {
-    Tcp(tcp::ProxiedTcpConnection),
-    Udp(udp::UdpProxySession),
-}
-
-pub struct ProxyClientLink {
-    proxy: usize,
-    /// Keys are used again, and this is not.
-    serial: u64,
-    timer: Option<Instant>,
-    transport: ProxyLinkTransport,
-}
-
-impl ProxyClientLink {
-    fn pipeline(&mut self) -> &mut ConnectionFaultPipeline {
-        match &mut self.transport {
-            ProxyLinkTransport::Tcp(connection) => &mut connection.pipeline,
-            ProxyLinkTransport::Udp(session) => &mut session.pipeline,
-        }
-    }
-}
 
 /// Resolves an upstream's name, and returns its addresses with the first to try at the end. IPv4 is preferred, because
 /// a server on `localhost` usually listens there and UDP cannot detect a wrong choice.
@@ -100,15 +80,16 @@ impl ProxyRegistry {
     }
 
     /// Registers a new link, and starts to connect it to the upstream server.
-    fn add_link(&mut self, proxy: usize, sockets: ProxyLinkTransport) {
+    fn add_link(&mut self, proxy: usize, transport: ProxyLinkTransport) {
         self.resources.links_created += 1;
-        let (serial, upstream) = (self.resources.links_created, self.entries[proxy].spec.upstream.clone());
-        let key = self.links.insert(ProxyClientLink { proxy, serial, timer: None, transport: sockets });
+        let serial = self.resources.links_created;
+        let upstream = self.entries[proxy].spec.upstream.clone();
+        let key = self.links.insert(ProxyClientLink { proxy, serial, timer: None, transport });
         if let Ok(address) = upstream.parse() {
             return self.dial(key, serial, vec![address]);
         }
         // The name is resolved for each client, on a thread of its own so that a slow answer delays no other client.
-        let engine = self.resources.engine.clone();
+        let engine = self.engine.clone();
         let look_up = move || {
             let addresses = resolve_upstream(&upstream);
             engine.send(move |proxies| proxies.dial(key, serial, addresses));

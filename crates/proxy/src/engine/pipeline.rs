@@ -1,10 +1,11 @@
 //! The path of bytes between a link's two sockets: the message interceptor, if the proxy has a protocol, and then the
 //! toxics.
 
-use super::proxies::ProxyInstance;
-use crate::codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, ProxyProtocol, split_datagrams, wrap_datagram};
+use super::instance::ProxyInstance;
+use crate::codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, split_datagrams, wrap_datagram};
 use crate::direction::{PerDirection, StreamDirection};
 use crate::interceptor::{InterceptorContext, MessageInterceptor};
+use crate::protocol::ProxyProtocol;
 use crate::toxics::{ByteStreamEvent, ToxicChain};
 use bytes::Bytes;
 use std::net::IpAddr;
@@ -29,12 +30,11 @@ impl ConnectionFaultPipeline {
     pub fn new(proxy: &mut ProxyInstance, peer: IpAddr, now: Instant) -> Self {
         proxy.traffic.connections += 1;
         let interceptor = proxy.spec.protocol.map(|protocol| MessageInterceptor::new(protocol, peer).into());
-        let (chains, endings) = Default::default();
         let mut pipeline = Self {
             connection_number: proxy.traffic.connections,
             interceptor,
-            chains,
-            pending_ends: endings,
+            chains: PerDirection::default(),
+            pending_ends: PerDirection::default(),
             next_due: None,
         };
         pipeline.sync_toxics(proxy, now);
@@ -60,17 +60,22 @@ impl ConnectionFaultPipeline {
         // frame.
         let can_answer = || self.chains[direction.opposite()].backlog() < 3 * MAX_BUFFERED_BYTES;
         self.chains[direction].has_capacity()
-            && self.interceptor.as_ref().is_none_or(|interceptor| interceptor.backlog(direction) < MAX_DELAYED_BYTES && can_answer())
+            && self
+                .interceptor
+                .as_ref()
+                .is_none_or(|interceptor| interceptor.backlog(direction) < MAX_DELAYED_BYTES && can_answer())
     }
 
     /// Passes newly read bytes, or one datagram, into the pipeline.
     pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], proxy: &mut ProxyInstance, now: Instant) {
         match proxy.spec.protocol {
             None => self.chains[direction].push(ByteStreamEvent::Data(Bytes::copy_from_slice(bytes)), now),
-            Some(ProxyProtocol::Datagram) => {
-                self.run_interceptor(proxy, now, |interceptor, context| interceptor.feed(direction, &wrap_datagram(bytes), context))
+            Some(ProxyProtocol::Datagram) => self.run_interceptor(proxy, now, |interceptor, context| {
+                interceptor.feed(direction, &wrap_datagram(bytes), context)
+            }),
+            Some(_) => {
+                self.run_interceptor(proxy, now, |interceptor, context| interceptor.feed(direction, bytes, context))
             }
-            Some(_) => self.run_interceptor(proxy, now, |interceptor, context| interceptor.feed(direction, bytes, context)),
         }
     }
 
@@ -91,8 +96,9 @@ impl ConnectionFaultPipeline {
         self.run_interceptor(proxy, now, MessageInterceptor::advance);
         self.next_due = self.interceptor.as_ref().and_then(|interceptor| interceptor.next_due());
         for direction in StreamDirection::BOTH {
-            let is_drained =
-                |_: &mut ByteStreamEvent| self.interceptor.as_ref().is_none_or(|interceptor| interceptor.is_drained(direction));
+            let is_drained = |_: &mut ByteStreamEvent| {
+                self.interceptor.as_ref().is_none_or(|interceptor| interceptor.is_drained(direction))
+            };
             if let Some(ending) = self.pending_ends[direction].take_if(is_drained) {
                 self.chains[direction].push(ending, now);
             }
@@ -109,15 +115,17 @@ impl ConnectionFaultPipeline {
         step: impl FnOnce(&mut MessageInterceptor, &mut InterceptorContext),
     ) {
         let Some(interceptor) = &mut self.interceptor else { return };
-        let (mut output, was_closed) = (CodecOutputBuffers::default(), interceptor.must_close);
+        let mut output = CodecOutputBuffers::default();
+        let was_closed = interceptor.must_close;
         step(
             interceptor,
             &mut InterceptorContext { now, rules: &proxy.rules, traffic: &mut proxy.traffic, output: &mut output },
         );
         for (chain, bytes) in self.chains.0.iter_mut().zip(output.0).filter(|(_, bytes)| !bytes.is_empty()) {
             if proxy.spec.is_udp() {
-                split_datagrams(&bytes)
-                    .for_each(|datagram| chain.push(ByteStreamEvent::Data(Bytes::copy_from_slice(datagram)), now));
+                for datagram in split_datagrams(&bytes) {
+                    chain.push(ByteStreamEvent::Data(Bytes::copy_from_slice(datagram)), now);
+                }
             } else {
                 chain.push(ByteStreamEvent::Data(bytes.into()), now);
             }

@@ -43,7 +43,10 @@ pub struct SplicePipePool {
 impl SplicePipePool {
     /// Returns an empty pipe, or `None` if the pool is exhausted or no pipe can be created.
     pub fn acquire(&mut self) -> Option<SplicePipe> {
-        self.idle.pop().or_else(|| (Rc::strong_count(&self.live_count) <= MAX_PIPES).then(|| self.create())?)
+        match self.idle.pop() {
+            None if Rc::strong_count(&self.live_count) <= MAX_PIPES => self.create(),
+            pipe => pipe,
+        }
     }
 
     pub fn release(&mut self, pipe: SplicePipe) {

@@ -1,108 +1,20 @@
 //! The operations on proxies: creating, changing and deleting them, and editing their toxics and rules.
 
-use super::{EventLoopResources, listener_token, tcp};
-use crate::codecs::ProxyProtocol;
-use crate::direction::PerDirection;
+use super::error::HttpApiError;
+use super::instance::{ProxyInstance, ProxyListenSocket, ProxySpec};
+use super::registry::ProxyRegistry;
+use super::resources::listener_token;
+use super::tcp;
 use crate::rules::{MessageFaultRule, MessageRuleSpec, RuleHitCounts};
+use crate::stats::ProxyTrafficStats;
 use crate::toxics::ToxicConfig;
 use mio::Interest;
 use mio::net::{TcpListener, UdpSocket};
 use rng::derive_seed;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
-use slab::Slab;
-use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
-
-/// Why something was not done, with the status that Toxiproxy gives.
-#[derive(Debug)]
-pub struct HttpApiError {
-    pub status: u16,
-    pub text: String,
-}
-
-impl HttpApiError {
-    pub fn new(status: u16, text: impl fmt::Display) -> Self {
-        Self { status, text: format!("{text:#}") }
-    }
-}
-
-impl fmt::Display for HttpApiError {
-    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        self.text.fmt(output)
-    }
-}
-
-impl std::error::Error for HttpApiError {}
-
-/// The settings of one proxy: where it listens, where it forwards to, and which protocol it parses.
-#[derive(Clone, PartialEq)]
-pub struct ProxySpec {
-    pub name: String,
-    /// The address to listen on. Once the socket is bound, port 0 is replaced by the port that the kernel chose.
-    pub listen: SocketAddr,
-    pub upstream: String,
-    /// The protocol whose messages rules can match, or `None` for plain TCP. `Datagram` makes this a UDP proxy.
-    pub protocol: Option<ProxyProtocol>,
-    /// Whether the server sees each client's own address as the source. This needs `CAP_NET_ADMIN`, and a route that
-    /// brings the replies back to the proxy.
-    pub is_transparent: bool,
-}
-
-impl ProxySpec {
-    pub fn is_udp(&self) -> bool {
-        self.protocol == Some(ProxyProtocol::Datagram)
-    }
-}
-
-/// Counters of the connections, messages and bytes that one proxy has handled.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct ProxyTrafficStats {
-    pub connections: u64,
-    /// The number of clients for which the upstream server could not be reached.
-    pub failed_dials: u64,
-    /// The number of requests and replies that were parsed.
-    pub messages: u64,
-    /// The number of connections on which parsing failed, after which rules cannot affect that direction.
-    pub unparsed_connections: u64,
-    pub unparsed_bytes: u64,
-    /// The number of datagrams that were lost although no fault asked for it.
-    pub lost_datagrams: u64,
-    #[serde(skip)]
-    pub(crate) received: PerDirection<u64>,
-    #[serde(skip)]
-    pub(crate) sent: PerDirection<u64>,
-}
-
-/// The socket on which a proxy accepts its clients.
-pub enum ProxyListenSocket {
-    Tcp(TcpListener),
-    Udp(UdpSocket),
-}
-
-/// One running proxy, with its settings, listening socket, toxics, rules and counters.
-pub struct ProxyInstance {
-    pub spec: ProxySpec,
-    pub seed: u64,
-    /// The listening socket, or `None` while the proxy is disabled.
-    pub listener: Option<ProxyListenSocket>,
-    pub toxics: Vec<ToxicConfig>,
-    pub rules: Vec<Rc<MessageFaultRule>>,
-    pub traffic: ProxyTrafficStats,
-    /// The key of each UDP client's link, by the client's address.
-    pub sessions: FxHashMap<SocketAddr, usize>,
-}
-
-/// All proxies of an engine, with their open connections. A method that changes a proxy has applied the change to those
-/// connections by the time it returns.
-pub struct ProxyRegistry {
-    pub(super) entries: Slab<ProxyInstance>,
-    pub(super) links: Slab<super::links::ProxyClientLink>,
-    pub(super) resources: EventLoopResources,
-    pub(super) seed: u64,
-}
 
 /// Opens a proxy's listening socket, and returns it with the address that it was bound to.
 fn bind(spec: &ProxySpec) -> io::Result<(ProxyListenSocket, SocketAddr)> {
@@ -142,10 +54,18 @@ impl ProxyRegistry {
         if self.find_key(&spec.name).is_ok() {
             return Err(HttpApiError::new(409, "proxy already exists"));
         }
-        let (seed, (toxics, rules, traffic, sessions)) = (derive_seed(self.seed, &spec.name), Default::default());
-        let key = self.entries.insert(ProxyInstance { spec, seed, listener: None, toxics, rules, traffic, sessions });
-        if is_enabled {
-            self.start_listening(key).inspect_err(|_| drop(self.entries.remove(key)))?;
+        let key = self.entries.insert(ProxyInstance {
+            seed: derive_seed(self.seed, &spec.name),
+            spec,
+            listener: None,
+            toxics: Vec::new(),
+            rules: Vec::new(),
+            traffic: ProxyTrafficStats::default(),
+            sessions: FxHashMap::default(),
+        });
+        if is_enabled && let Err(error) = self.start_listening(key) {
+            self.entries.remove(key);
+            return Err(error);
         }
         Ok(())
     }
@@ -172,7 +92,9 @@ impl ProxyRegistry {
         let keys: Vec<_> = self.entries.iter().map(|(key, _)| key).collect();
         for &key in &keys {
             self.entries[key].toxics.clear();
-            self.entries[key].rules.drain(..).for_each(|rule| rule.is_removed.set(true));
+            for rule in self.entries[key].rules.drain(..) {
+                rule.is_removed.set(true);
+            }
             self.refresh_links(key);
         }
         // Every proxy is tried, and the first error is returned.
@@ -205,12 +127,17 @@ impl ProxyRegistry {
     }
 
     pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<MessageFaultRule>, HttpApiError> {
-        self.get(name)?.rules.iter().find(|other| other.spec.name == rule).ok_or(HttpApiError::new(404, "rule not found"))
+        self.get(name)?
+            .rules
+            .iter()
+            .find(|other| other.spec.name == rule)
+            .ok_or(HttpApiError::new(404, "rule not found"))
     }
 
     /// Removes a rule, releases the messages that it is holding back, and returns its final counts.
     pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<RuleHitCounts, HttpApiError> {
-        let (key, rule) = (self.find_key(name)?, self.rule(name, rule)?.clone());
+        let key = self.find_key(name)?;
+        let rule = self.rule(name, rule)?.clone();
         self.entries[key].rules.retain(|other| !Rc::ptr_eq(other, &rule));
         rule.is_removed.set(true);
         self.refresh_links(key);
@@ -238,6 +165,8 @@ impl ProxyRegistry {
 
     fn stop_listening(&mut self, key: usize) {
         self.entries[key].listener = None;
-        self.link_keys(key).into_iter().for_each(|link| self.close_link(link));
+        for link in self.link_keys(key) {
+            self.close_link(link);
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! One proxied TCP connection: the client's socket, the socket to the server, and the relaying of bytes between them.
 
+use super::instance::ProxyInstance;
 use super::pipeline::ConnectionFaultPipeline;
 use super::pipes::SplicePipe;
-use super::proxies::ProxyInstance;
-use super::{EventLoopResources, NextConnectionAction};
+use super::resources::{EventLoopResources, NextConnectionAction};
 use crate::direction::{PerDirection, StreamDirection};
 use crate::toxics::ByteStreamEvent;
 use bytes::Bytes;
@@ -108,7 +108,8 @@ impl ProxiedTcpConnection {
         while let Some(address) = addresses.pop() {
             let Ok(mut server) = connect(address, proxy.spec.is_transparent.then_some(self.peer)) else { continue };
             if resources.register(&mut server, key, StreamDirection::Out).is_ok() {
-                (self.server, self.untried_addresses) = (Some(server), Some(addresses));
+                self.server = Some(server);
+                self.untried_addresses = Some(addresses);
                 return NextConnectionAction::WaitForEvent;
             }
         }
@@ -143,7 +144,8 @@ impl ProxiedTcpConnection {
                 }
                 Some(_) => {
                     let untried = std::mem::take(untried);
-                    (self.flows[StreamDirection::Out], self.pipeline.next_due) = (TcpDirectionState::default(), None);
+                    self.flows[StreamDirection::Out] = TcpDirectionState::default();
+                    self.pipeline.next_due = None;
                     return self.dial(untried, key, proxy, resources);
                 }
                 None if server.peer_addr().is_err() && !self.flows[StreamDirection::Out].is_peer_closing => {
@@ -176,9 +178,13 @@ impl ProxiedTcpConnection {
         };
         for _ in 0..MAX_READS_PER_TURN {
             let now = Instant::now();
-            StreamDirection::BOTH.into_iter().for_each(|direction| relay.read(direction, now));
+            for direction in StreamDirection::BOTH {
+                relay.read(direction, now);
+            }
             relay.pipeline.advance(relay.proxy, now);
-            StreamDirection::BOTH.into_iter().try_for_each(|direction| relay.write(direction))?;
+            for direction in StreamDirection::BOTH {
+                relay.write(direction)?;
+            }
             if relay.flows.0.iter().all(|flow| flow.is_finished) {
                 return Err(ConnectionClosed);
             } else if !StreamDirection::BOTH.into_iter().any(|direction| relay.should_read(direction)) {
@@ -214,8 +220,8 @@ impl TcpRelay<'_> {
             return;
         }
         let is_passthrough = self.pipeline.is_passthrough(direction);
-        let pipe =
-            (is_passthrough && self.flows[direction].should_splice).then(|| self.resources.pipes.acquire()).flatten();
+        let may_splice = is_passthrough && self.flows[direction].should_splice;
+        let pipe = if may_splice { self.resources.pipes.acquire() } else { None };
         let read = match pipe {
             Some(pipe) => self.read_into_pipe(pipe, direction),
             None => self.read_bytes(direction, is_passthrough, now),

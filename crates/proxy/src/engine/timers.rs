@@ -17,15 +17,20 @@ pub struct ConnectionTimerQueue {
 
 impl ConnectionTimerQueue {
     pub fn new() -> io::Result<Self> {
-        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
-        Ok(Self { timer_fd: alarm, armed_for: None, deadlines: BTreeSet::new() })
+        let timer_fd = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
+        Ok(Self { timer_fd, armed_for: None, deadlines: BTreeSet::new() })
     }
 
     /// Moves a link's deadline. `None` stands for no deadline.
     pub fn reschedule(&mut self, key: usize, from: Option<Instant>, to: Option<Instant>) {
-        if from != to {
-            from.map(|time| self.deadlines.remove(&(time, key)));
-            self.deadlines.extend(to.map(|time| (time, key)));
+        if from == to {
+            return;
+        }
+        if let Some(time) = from {
+            self.deadlines.remove(&(time, key));
+        }
+        if let Some(time) = to {
+            self.deadlines.insert((time, key));
         }
     }
 

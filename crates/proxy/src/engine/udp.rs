@@ -1,9 +1,9 @@
 //! One client of a UDP proxy. Each client gets a separate socket to the server, which tells the proxy whom a reply is
 //! for.
 
+use super::instance::{ProxyInstance, ProxyListenSocket};
 use super::pipeline::ConnectionFaultPipeline;
-use super::proxies::{ProxyInstance, ProxyListenSocket};
-use super::{EventLoopResources, NextConnectionAction};
+use super::resources::{EventLoopResources, NextConnectionAction};
 use crate::direction::StreamDirection;
 use crate::toxics::ByteStreamEvent;
 use mio::net::UdpSocket;
@@ -40,10 +40,9 @@ impl UdpProxySession {
         let connect = |address: &SocketAddr| -> io::Result<UdpSocket> {
             let any = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
             let mut socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
-            socket
-                .connect(*address)
-                .and_then(|()| resources.register(&mut socket, key, StreamDirection::Out))
-                .map(|()| socket)
+            socket.connect(*address)?;
+            resources.register(&mut socket, key, StreamDirection::Out)?;
+            Ok(socket)
         };
         self.server = addresses.iter().rev().find_map(|address| connect(address).ok());
         proxy.traffic.failed_dials += u64::from(self.server.is_none());
@@ -71,7 +70,11 @@ impl UdpProxySession {
     pub fn serve(&mut self, proxy: &mut ProxyInstance, resources: &mut EventLoopResources) -> NextConnectionAction {
         let mut next = NextConnectionAction::ServeAgain;
         for _ in 0..MAX_DATAGRAMS_PER_TURN {
-            match self.server.as_ref().map_or(Err(ErrorKind::WouldBlock.into()), |it| it.recv(&mut resources.buffer)) {
+            let received = match &self.server {
+                Some(server) => server.recv(&mut resources.buffer),
+                None => Err(ErrorKind::WouldBlock.into()),
+            };
+            match received {
                 Ok(length) => self.handle_datagram(StreamDirection::Out, &resources.buffer[..length], proxy),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     next = NextConnectionAction::WaitForEvent;
@@ -97,11 +100,11 @@ impl UdpProxySession {
             while let Some((item, _)) = self.pipeline.chains[direction].output.take(usize::MAX) {
                 // UDP has no connection to close. A toxic that would have closed it keeps dropping datagrams.
                 let ByteStreamEvent::Data(datagram) = item else { continue };
-                match if direction == StreamDirection::In {
-                    server.send(&datagram)
-                } else {
-                    listener.send_to(&datagram, self.peer)
-                } {
+                let sent = match direction {
+                    StreamDirection::In => server.send(&datagram),
+                    StreamDirection::Out => listener.send_to(&datagram, self.peer),
+                };
+                match sent {
                     Ok(length) => proxy.traffic.sent[direction] += length as u64,
                     Err(_) => proxy.traffic.lost_datagrams += 1,
                 }

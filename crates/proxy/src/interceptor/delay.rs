@@ -1,18 +1,33 @@
 //! The queues that hold delayed frames, and the frames that have to wait behind them.
 
-use super::InFlightFrame;
+use crate::message::InFlightFrame;
 use crate::rules::MessageFaultRule;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Instant;
 
-/// Until when, and for which rule.
-type FrameDelay = Option<(Instant, Rc<MessageFaultRule>)>;
+/// A delay that a rule has imposed on a frame. It ends early if the rule is removed.
+pub struct FrameDelay {
+    pub until: Instant,
+    pub rule: Rc<MessageFaultRule>,
+}
+
+impl FrameDelay {
+    fn is_over(&self, now: Instant) -> bool {
+        self.until <= now || self.rule.is_removed.get()
+    }
+}
+
+/// A frame in a delay queue. One without a delay of its own waits only for the frames ahead of it.
+struct QueuedFrame {
+    in_flight: InFlightFrame<'static>,
+    delay: Option<FrameDelay>,
+}
 
 /// The delayed frames of one direction of a connection, in a queue for each lane so that each lane keeps its order.
 #[derive(Default)]
 pub struct FrameDelayQueues {
-    queues: BTreeMap<u32, VecDeque<(InFlightFrame<'static>, FrameDelay)>>,
+    queues: BTreeMap<u32, VecDeque<QueuedFrame>>,
     buffered_bytes: usize,
 }
 
@@ -22,22 +37,25 @@ impl FrameDelayQueues {
     pub fn enqueue_if_delayed<'a>(
         &mut self,
         in_flight: InFlightFrame<'a>,
-        wait: FrameDelay,
+        delay: Option<FrameDelay>,
     ) -> Option<InFlightFrame<'a>> {
-        if wait.is_none() && !self.queues.contains_key(&in_flight.frame.lane) {
+        if delay.is_none() && !self.queues.contains_key(&in_flight.frame.lane) {
             return Some(in_flight);
         }
         self.buffered_bytes += in_flight.memory_size();
-        self.queues.entry(in_flight.frame.lane).or_default().push_back((in_flight.into_owned(), wait));
+        let queue = self.queues.entry(in_flight.frame.lane).or_default();
+        queue.push_back(QueuedFrame { in_flight: in_flight.into_owned(), delay });
         None
     }
 
     /// Removes and returns the frames that no longer have to wait.
     pub fn take_due(&mut self, now: Instant) -> Vec<InFlightFrame<'static>> {
-        let is_due = |wait: &FrameDelay| wait.as_ref().is_none_or(|(due, rule)| *due <= now || rule.is_removed.get());
+        let is_due = |queued: &mut QueuedFrame| queued.delay.as_ref().is_none_or(|delay| delay.is_over(now));
         let mut frames = Vec::new();
         self.queues.retain(|_, queue| {
-            frames.extend(std::iter::from_fn(|| Some(queue.pop_front_if(|(_, wait)| is_due(wait))?.0)));
+            while let Some(queued) = queue.pop_front_if(is_due) {
+                frames.push(queued.in_flight);
+            }
             !queue.is_empty()
         });
         self.buffered_bytes -= frames.iter().map(InFlightFrame::memory_size).sum::<usize>();
@@ -45,7 +63,7 @@ impl FrameDelayQueues {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        self.queues.values().filter_map(|queue| Some(queue.front()?.1.as_ref()?.0)).min()
+        self.queues.values().filter_map(|queue| Some(queue.front()?.delay.as_ref()?.until)).min()
     }
 
     pub fn buffered_bytes(&self) -> usize {

@@ -1,92 +1,9 @@
 //! The last stage of the interceptor, which applies to each frame the fault that was planned for its message.
 
-use super::InFlightFrame;
-use crate::codecs::{CodecOutputBuffers, InjectedErrorReply, ProtocolCodec, ProtocolFrame, RequestReplyExchange};
-use crate::direction::{PerDirection, StreamDirection};
-use crate::rules::{MessageFaultAction, MessageFaultRule, PendingRuleHit};
-use std::cell::{RefCell, RefMut};
-use std::rc::Rc;
-
-/// The fault that a rule has chosen for a message, kept until the message's frames are written.
-pub enum PlannedMessageFault {
-    Drop(PendingRuleHit),
-    InjectError(PendingRuleHit),
-    /// The message answers the placeholder that replaced a failed request, and must become the rule's error.
-    ReplacePlaceholderReply(Rc<MessageFaultRule>),
-    LoseReply(PendingRuleHit),
-    InjectBogus(PendingRuleHit),
-    /// One payload byte is corrupted. The number, once it is drawn, is how many payload bytes still precede that byte.
-    Corrupt(PendingRuleHit, Option<usize>),
-    Duplicate(PendingRuleHit, DuplicateMessageBuffer),
-    /// The message waits for the next one to overtake it. There is no hit if it is a reply that only has to return to
-    /// the order of the client's requests.
-    Reorder(Option<PendingRuleHit>),
-}
-
-/// The frames of a message that is to be duplicated, collected until its last frame arrives.
-#[derive(Default)]
-pub struct DuplicateMessageBuffer {
-    synthetic_exchange: Option<Rc<RequestReplyExchange>>,
-    frames: Vec<InFlightFrame<'static>>,
-    buffered_bytes: usize,
-}
-
-impl PlannedMessageFault {
-    /// Plans the fault for a selected message. A plain delay needs no plan, and counts as applied at once.
-    pub fn for_hit(mut hit: PendingRuleHit) -> Option<Self> {
-        Some(match hit.rule.spec.action {
-            MessageFaultAction::Drop => Self::Drop(hit),
-            MessageFaultAction::Error => Self::InjectError(hit),
-            MessageFaultAction::LoseReply => Self::LoseReply(hit),
-            MessageFaultAction::Bogus => Self::InjectBogus(hit),
-            MessageFaultAction::Corrupt => Self::Corrupt(hit, None),
-            MessageFaultAction::Duplicate => Self::Duplicate(hit, DuplicateMessageBuffer::default()),
-            MessageFaultAction::Reorder => Self::Reorder(Some(hit)),
-            MessageFaultAction::Delay => {
-                hit.mark_applied();
-                return None;
-            }
-        })
-    }
-
-    pub fn is_for_placeholder(&self) -> bool {
-        matches!(self, Self::ReplacePlaceholderReply(_))
-    }
-}
-
-/// The faults that are planned for a request and for its reply.
-#[derive(Default)]
-pub struct ExchangeFaultPlans(PerDirection<RefCell<Option<PlannedMessageFault>>>);
-
-impl ExchangeFaultPlans {
-    pub fn for_direction(&self, direction: StreamDirection) -> RefMut<'_, Option<PlannedMessageFault>> {
-        self.0[direction].borrow_mut()
-    }
-
-    /// Removes the plan for this direction if it is a reordering, and returns the hit that it held.
-    pub fn take_reorder(&self, direction: StreamDirection) -> Option<Option<PendingRuleHit>> {
-        match self.for_direction(direction).take_if(|plan| matches!(plan, PlannedMessageFault::Reorder(_))) {
-            Some(PlannedMessageFault::Reorder(hit)) => Some(hit),
-            _ => None,
-        }
-    }
-
-    /// Counts a duplicated request as applied, once it is known that the server reads it. Call it on the duplicate's
-    /// plans.
-    pub fn confirm_duplicate(&self) {
-        if let Some(PlannedMessageFault::Drop(mut hit)) = self.for_direction(StreamDirection::Out).take() {
-            hit.mark_applied();
-        }
-    }
-
-    /// Returns whether the message will reach its receiver despite the planned fault.
-    pub fn will_be_delivered(&self, direction: StreamDirection) -> bool {
-        !matches!(
-            (direction, &*self.for_direction(direction)),
-            (_, Some(PlannedMessageFault::Drop(_))) | (StreamDirection::In, Some(PlannedMessageFault::InjectError(_)))
-        )
-    }
-}
+use crate::codecs::{CodecOutputBuffers, InjectedErrorReply, ProtocolCodec};
+use crate::direction::StreamDirection;
+use crate::message::{InFlightFrame, PlannedMessageFault, ProtocolFrame};
+use crate::rules::{MessageFaultAction, MessageFaultRule};
 
 /// The writer that passes one direction's frames to the codec, and applies each message's planned fault on the way.
 pub struct MessageFaultInjector<'a> {
@@ -124,7 +41,8 @@ impl<'a> MessageFaultInjector<'a> {
     }
 
     fn apply_plan(&mut self, InFlightFrame { frame, mut bytes, is_raw }: InFlightFrame) {
-        let (direction, output) = (self.direction, &mut *self.output);
+        let direction = self.direction;
+        let output = &mut *self.output;
         let Some(codec) = self.codec.as_mut().filter(|_| !is_raw) else { return output[direction].extend(&*bytes) };
         let Some(exchange) = &frame.exchange else { return codec.write(direction, &frame, &bytes, output) };
         if exchange.is_synthetic {
@@ -189,10 +107,9 @@ impl<'a> MessageFaultInjector<'a> {
             if recording.buffered_bytes > codec.max_duplicate_size(exchange) {
                 *plan = None;
             } else if frame.is_last {
-                recording
-                    .frames
-                    .drain(..)
-                    .for_each(|in_flight| codec.write(direction, &in_flight.frame, &in_flight.bytes, output));
+                for copy in recording.frames.drain(..) {
+                    codec.write(direction, &copy.frame, &copy.bytes, output);
+                }
                 if direction == StreamDirection::Out || !codec.may_leave_requests_unread() {
                     hit.mark_applied();
                 } else if let Some(PlannedMessageFault::Duplicate(hit, _)) = plan.take() {
@@ -204,6 +121,8 @@ impl<'a> MessageFaultInjector<'a> {
         }
         // The opposite direction may keep the exchange alive for long, so the plan is dropped here to count a miss
         // promptly.
-        plan.take_if(|_| frame.is_last);
+        if frame.is_last {
+            *plan = None;
+        }
     }
 }

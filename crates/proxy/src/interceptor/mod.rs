@@ -9,18 +9,15 @@ mod reorder;
 #[cfg(test)]
 mod tests;
 
-pub use injector::ExchangeFaultPlans;
-
-use crate::codecs::{
-    CodecOutputBuffers, FrameParseError, MAX_BUFFERED_BYTES, ProtocolCodec, ProtocolFrame, ProxyProtocol,
-};
+use crate::codecs::{self, CodecOutputBuffers, FrameParseError, MAX_BUFFERED_BYTES, ProtocolCodec};
 use crate::direction::{PerDirection, StreamDirection};
-use crate::engine::ProxyTrafficStats;
+use crate::message::{InFlightFrame, PlannedMessageFault, ProtocolFrame};
+use crate::protocol::ProxyProtocol;
 use crate::rules::{MessageFaultAction, MessageFaultRule};
-use delay::FrameDelayQueues;
-use injector::{MessageFaultInjector, PlannedMessageFault};
+use crate::stats::ProxyTrafficStats;
+use delay::{FrameDelay, FrameDelayQueues};
+use injector::MessageFaultInjector;
 use reorder::ReorderBuffer;
-use std::borrow::Cow;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -28,6 +25,8 @@ use std::time::{Duration, Instant};
 /// If a connection's first bytes stay an incomplete message for this long, they are taken for another protocol and
 /// forwarded unparsed.
 const PROTOCOL_DETECTION_TIMEOUT: Duration = Duration::from_secs(1);
+/// The most bytes that are buffered for an incomplete frame: the largest frame, with room for its header.
+const MAX_PARTIAL_FRAME_BYTES: usize = MAX_BUFFERED_BYTES + 64;
 
 /// What an interceptor needs from its proxy during one call: the time, the rules, the counters and the output buffers.
 pub struct InterceptorContext<'a> {
@@ -35,25 +34,6 @@ pub struct InterceptorContext<'a> {
     pub rules: &'a [Rc<MessageFaultRule>],
     pub traffic: &'a mut ProxyTrafficStats,
     pub output: &'a mut CodecOutputBuffers,
-}
-
-/// A parsed frame together with its bytes, on its way through the interceptor.
-struct InFlightFrame<'a> {
-    frame: ProtocolFrame,
-    bytes: Cow<'a, [u8]>,
-    /// Whether the bytes could not be parsed, and so must bypass the codec.
-    is_raw: bool,
-}
-
-impl InFlightFrame<'_> {
-    fn into_owned(self) -> InFlightFrame<'static> {
-        InFlightFrame { frame: self.frame, bytes: self.bytes.into_owned().into(), is_raw: self.is_raw }
-    }
-
-    /// Estimates the memory that buffering this frame takes.
-    fn memory_size(&self) -> usize {
-        self.bytes.len() + self.frame.stateless_encoding.as_ref().map_or(0, Vec::len) + 256
-    }
 }
 
 /// The interceptor's parsing state and held frames for one direction of a connection.
@@ -170,7 +150,7 @@ impl MessageInterceptor {
                     self.directions[direction].has_parsed = true;
                     self.process_frame(direction, InFlightFrame { frame, bytes: bytes.into(), is_raw: false }, context);
                 }
-                Err(FrameParseError::Incomplete) if rest.len() <= MAX_BUFFERED_BYTES + 64 => break,
+                Err(FrameParseError::Incomplete) if rest.len() <= MAX_PARTIAL_FRAME_BYTES => break,
                 Err(_) => self.forward_unparsed(direction, std::mem::take(&mut rest), context),
             }
         }
@@ -181,7 +161,7 @@ impl MessageInterceptor {
         if self.directions[direction].is_unparsed {
             return Err(FrameParseError::Unparsable);
         } else if self.codec.is_none() {
-            self.codec = self.protocol.detect_codec(direction, input);
+            self.codec = codecs::detect_codec(self.protocol, direction, input);
         }
         self.codec.as_mut().ok_or(FrameParseError::Incomplete)?.read(direction, input)
     }
@@ -216,7 +196,7 @@ impl MessageInterceptor {
         direction: StreamDirection,
         frame: &ProtocolFrame,
         context: &mut InterceptorContext,
-    ) -> Option<(Instant, Rc<MessageFaultRule>)> {
+    ) -> Option<FrameDelay> {
         let exchange = frame.exchange.as_ref().filter(|exchange| frame.is_first && !exchange.is_synthetic)?;
         let mut plan = exchange.plans.for_direction(direction);
         // The reply to a placeholder answers nothing that the client sent, so rules do not see it.
@@ -243,7 +223,7 @@ impl MessageInterceptor {
         self.codec.as_mut()?.enable_rewriting();
         *plan = PlannedMessageFault::for_hit(hit);
         let delay = rule.spec.delay.filter(|_| rule.spec.action != MessageFaultAction::Reorder)?;
-        Some((context.now + delay, rule))
+        Some(FrameDelay { until: context.now + delay, rule })
     }
 
     fn deliver(&mut self, direction: StreamDirection, in_flight: InFlightFrame, context: &mut InterceptorContext) {

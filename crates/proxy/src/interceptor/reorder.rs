@@ -1,9 +1,9 @@
 //! The reordering of messages: one message is held back until the next has overtaken it.
 
-use super::InFlightFrame;
-use super::injector::{MessageFaultInjector, PlannedMessageFault};
-use crate::codecs::{MAX_BUFFERED_BYTES, RequestReplyExchange};
+use super::injector::MessageFaultInjector;
+use crate::codecs::MAX_BUFFERED_BYTES;
 use crate::direction::StreamDirection;
+use crate::message::{InFlightFrame, PlannedMessageFault, RequestReplyExchange};
 use crate::rules::PendingRuleHit;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -41,35 +41,40 @@ impl ReorderBuffer {
     /// Holds a frame back if its message is to be overtaken, and otherwise passes it to the injector. The held message
     /// is released after the last frame of its overtaker.
     pub fn push(&mut self, in_flight: InFlightFrame, now: Instant, injector: &mut MessageFaultInjector) {
-        let (exchange, frame) = (in_flight.frame.exchange.clone(), &in_flight.frame);
+        let frame = &in_flight.frame;
+        let exchange = frame.exchange.clone();
         if exchange.as_ref().is_some_and(|exchange| exchange.is_batched) && injector.direction == StreamDirection::In {
             // If the held request were released later, it would become part of the batch.
             self.release(injector);
         }
-        let is_same_exchange = |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|exchange| Rc::ptr_eq(exchange, other));
-        let reorder =
-            exchange.as_ref().filter(|_| frame.is_first).and_then(|exchange| exchange.plans.take_reorder(injector.direction));
+        let is_same_exchange =
+            |other: &Rc<RequestReplyExchange>| exchange.as_ref().is_some_and(|exchange| Rc::ptr_eq(exchange, other));
+        let reorder = exchange
+            .as_ref()
+            .filter(|_| frame.is_first)
+            .and_then(|exchange| exchange.plans.take_reorder(injector.direction));
         let (waiting, incoming_hit) = match (&mut self.0, reorder, &exchange) {
             (Some(waiting), reorder, _) => (waiting, reorder.flatten()),
             (empty, Some(hit), Some(exchange)) => {
                 let timeout = hit
                     .as_ref()
                     .map_or(REPLY_REORDER_TIMEOUT, |hit| hit.rule.spec.delay.unwrap_or(DEFAULT_REORDER_TIMEOUT));
-                let (exchange, lane, until) = (exchange.clone(), frame.lane, now + timeout);
                 let waiting = MessageHeldForReorder {
-                    exchange,
+                    exchange: exchange.clone(),
                     hit,
-                    lane,
+                    lane: frame.lane,
                     frames: Vec::new(),
                     buffered_bytes: 0,
-                    deadline: until,
+                    deadline: now + timeout,
                     overtaker: None,
                 };
                 (empty.insert(Box::new(waiting)), None)
             }
             _ => return injector.inject(in_flight),
         };
-        if is_same_exchange(&waiting.exchange) || (exchange.is_none() && frame.lane == waiting.lane && !waiting.is_blocked()) {
+        if is_same_exchange(&waiting.exchange)
+            || (exchange.is_none() && frame.lane == waiting.lane && !waiting.is_blocked())
+        {
             waiting.buffered_bytes += in_flight.memory_size();
             waiting.frames.push(in_flight.into_owned());
             if waiting.buffered_bytes > MAX_BUFFERED_BYTES {
@@ -84,7 +89,12 @@ impl ReorderBuffer {
             waiting.overtaker = exchange.clone().filter(can_overtake);
             if let Some(overtaker) = &waiting.overtaker {
                 // Both messages have changed places, so both count as hits.
-                waiting.hit.iter_mut().chain(&mut { own_hit }).for_each(PendingRuleHit::mark_applied);
+                if let Some(hit) = &mut waiting.hit {
+                    hit.mark_applied();
+                }
+                if let Some(mut hit) = incoming_hit {
+                    hit.mark_applied();
+                }
                 // Where replies are paired by order, the client must get them in the order of its own requests.
                 if injector.direction == StreamDirection::In && waiting.lane == 0 && !waiting.exchange.is_one_way {
                     overtaker
@@ -119,6 +129,10 @@ impl ReorderBuffer {
     }
 
     fn release(&mut self, injector: &mut MessageFaultInjector) {
-        self.0.take().into_iter().flat_map(|waiting| waiting.frames).for_each(|in_flight| injector.inject(in_flight));
+        if let Some(waiting) = self.0.take() {
+            for in_flight in waiting.frames {
+                injector.inject(in_flight);
+            }
+        }
     }
 }

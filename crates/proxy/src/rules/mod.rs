@@ -5,8 +5,8 @@ mod validation;
 
 pub use spec::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec};
 
-use crate::codecs::{ProxyProtocol, RuleMatchFields};
 use crate::direction::StreamDirection;
+use crate::protocol::{ProxyProtocol, RuleMatchFields};
 use anyhow::Result;
 use ipnet::IpNet;
 use regex::bytes::Regex;
@@ -47,9 +47,15 @@ impl MessageFaultRule {
         spec.validate(protocol)?;
         let [selection_rng, offset_rng] =
             [0, 1].map(|stream| SeededRng::new(derive_seed(seed, &spec.name), stream).into());
-        let (patterns, networks) = (spec.compile_patterns(protocol)?, spec.parse_peer_networks()?);
-        let (counts, is_removed) = Default::default();
-        Ok(Rc::new(Self { spec, counts, is_removed, patterns, peer_networks: networks, selection_rng, offset_rng }))
+        Ok(Rc::new(Self {
+            patterns: spec.compile_patterns(protocol)?,
+            peer_networks: spec.parse_peer_networks()?,
+            spec,
+            counts: Cell::default(),
+            is_removed: Cell::new(false),
+            selection_rng,
+            offset_rng,
+        }))
     }
 
     /// Counts a message if it matches the rule, and returns a pending hit if `nth`, `first` and `share` also select it.

@@ -29,7 +29,16 @@ pub enum MessageFaultAction {
 
 impl MessageFaultAction {
     pub fn name(self) -> &'static str {
-        ["delay", "drop", "duplicate", "reorder", "corrupt", "error", "bogus", "lose-reply"][self as usize]
+        match self {
+            Self::Delay => "delay",
+            Self::Drop => "drop",
+            Self::Duplicate => "duplicate",
+            Self::Reorder => "reorder",
+            Self::Corrupt => "corrupt",
+            Self::Error => "error",
+            Self::Bogus => "bogus",
+            Self::LoseReply => "lose-reply",
+        }
     }
 }
 

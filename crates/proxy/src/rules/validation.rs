@@ -1,8 +1,8 @@
 //! Validation, which refuses any rule that could not do what it says.
 
-use super::{MessageFaultAction, MessageRuleSpec};
-use crate::codecs::ProxyProtocol;
+use super::spec::{MessageFaultAction, MessageRuleSpec};
 use crate::direction::StreamDirection;
+use crate::protocol::ProxyProtocol;
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use regex::bytes::{Regex, RegexBuilder};
@@ -34,7 +34,8 @@ impl MessageRuleSpec {
 
     fn validate_action(&self, protocol: ProxyProtocol) -> Result<()> {
         use MessageFaultAction::*;
-        let (action, name) = (self.action, self.action.name());
+        let action = self.action;
+        let name = action.name();
         ensure!(action != Delay || self.delay.is_some(), "a delay needs its length, such as delay \"100ms\"");
         ensure!(self.delay.is_none_or(|delay| delay <= MAX_DELAY), "the delay is longer than 30 days");
         ensure!(self.code.is_none() || action == Error, "code is for error, not for {name}");
@@ -56,7 +57,10 @@ impl MessageRuleSpec {
             let is_path = |text: &str| text.starts_with('/') && !text.contains(' ');
             ensure!(text.is_none_or(is_path), "the text of a bogus request is its path, such as \"/nothing\"");
         }
-        self.code.as_deref().map_or(Ok(()), |code| protocol.validate_error_code(code))
+        if let Some(code) = &self.code {
+            protocol.validate_error_code(code)?;
+        }
+        Ok(())
     }
 
     /// Compiles each wildcard pattern to a regular expression, and pairs it with the index of the field that it

@@ -1,74 +1,13 @@
 //! The chain of toxics that one direction of one connection passes through.
 
-use super::ToxicConfig;
+use super::config::ToxicConfig;
+use super::queue::{ByteStreamEvent, StreamEventQueue};
 use super::stage::ToxicChainStage;
-use bytes::Bytes;
 use rng::{SeededRng, derive_seed};
-use std::collections::VecDeque;
 use std::time::Instant;
 
 /// The proxy stops reading from the sender while this many bytes wait to be written.
 const CAPACITY: usize = 64 << 10;
-
-/// One item of a byte stream as it passes through the toxics: a piece of data, or the way the stream ends.
-#[derive(Clone, Debug, PartialEq)]
-pub enum ByteStreamEvent {
-    Data(Bytes),
-    /// The sender has shut down its side, and may still be reading.
-    Eof,
-    /// Both sockets must be closed gracefully.
-    Close,
-    /// Both sockets must be closed with a TCP reset.
-    Reset,
-}
-
-/// A queue of stream events, each with its time of arrival, that tracks how much memory it holds.
-#[derive(Default)]
-pub struct StreamEventQueue {
-    items: VecDeque<(ByteStreamEvent, Instant)>,
-    buffered_bytes: usize,
-}
-
-impl ByteStreamEvent {
-    fn memory_size(&self) -> usize {
-        size_of::<(Self, Instant)>() + if let Self::Data(bytes) = self { bytes.len() } else { 0 }
-    }
-}
-
-impl StreamEventQueue {
-    pub fn push(&mut self, item: ByteStreamEvent, time: Instant) {
-        self.buffered_bytes += item.memory_size();
-        self.items.push_back((item, time));
-    }
-
-    pub fn front(&self) -> Option<&(ByteStreamEvent, Instant)> {
-        self.items.front()
-    }
-
-    /// Removes the first event. If that is more than `max` bytes of data, only the first `max` are removed.
-    pub fn take(&mut self, max: usize) -> Option<(ByteStreamEvent, Instant)> {
-        if let (ByteStreamEvent::Data(bytes), time) = self.items.front_mut()?
-            && bytes.len() > max
-        {
-            self.buffered_bytes -= max;
-            return Some((ByteStreamEvent::Data(bytes.split_to(max)), *time));
-        }
-        let first = self.items.pop_front().inspect(|(item, _)| self.buffered_bytes -= item.memory_size());
-        if self.items.is_empty() {
-            self.items.shrink_to(4);
-        }
-        first
-    }
-
-    pub fn buffered_bytes(&self) -> usize {
-        self.buffered_bytes
-    }
-
-    pub fn append(&mut self, other: &mut Self) {
-        self.buffered_bytes += std::mem::take(&mut other.buffered_bytes);
-        self.items.append(&mut other.items);
-    }
-}
 
 /// The toxics that apply to one direction of one connection, in order, and the queue of what has passed them all.
 #[derive(Default)]
@@ -119,7 +58,8 @@ impl ToxicChain {
     /// Moves every event that is due along the chain, and returns when the next one will be. `may_split` is false for
     /// datagrams, which must stay whole.
     pub fn advance(&mut self, now: Instant, may_split: bool) -> Option<Instant> {
-        let (mut rest, mut soonest) = (&mut self.stages[..], None);
+        let mut rest = &mut self.stages[..];
+        let mut soonest = None;
         while let Some((stage, later)) = rest.split_first_mut() {
             let output = later.first_mut().map_or(&mut self.output, |next| &mut next.input);
             soonest = soonest.into_iter().chain(stage.advance(now, may_split, output)).min();

@@ -1,7 +1,7 @@
 //! The behaviour of each type of toxic, as one stage of a connection's chain.
 
-use super::chain::{ByteStreamEvent, StreamEventQueue};
-use super::{ToxicConfig, ToxicKind};
+use super::config::{ToxicConfig, ToxicKind};
+use super::queue::{ByteStreamEvent, StreamEventQueue};
 use rng::SeededRng;
 use std::time::{Duration, Instant};
 
@@ -35,13 +35,11 @@ fn millis(count: i64) -> Duration {
 
 impl ToxicChainStage {
     pub fn new(toxic: &ToxicConfig, rng: SeededRng, now: Instant) -> Self {
-        let (name, kind, values, input) =
-            (toxic.name.clone(), toxic.kind, toxic.attribute_values, StreamEventQueue::default());
         Self {
-            name,
-            input,
-            kind,
-            attribute_values: values,
+            name: toxic.name.clone(),
+            input: StreamEventQueue::default(),
+            kind: toxic.kind,
+            attribute_values: toxic.attribute_values,
             rng,
             last_activity: now,
             next_release: None,
@@ -53,7 +51,9 @@ impl ToxicChainStage {
     /// Takes over changed attributes, and forgets the release that was scheduled with the old ones.
     pub fn update(&mut self, toxic: &ToxicConfig, now: Instant) {
         if self.attribute_values != toxic.attribute_values {
-            (self.attribute_values, self.last_activity, self.next_release) = (toxic.attribute_values, now, None);
+            self.attribute_values = toxic.attribute_values;
+            self.last_activity = now;
+            self.next_release = None;
         }
     }
 
@@ -78,17 +78,22 @@ impl ToxicChainStage {
                 self.next_release = Some((due, bytes));
                 return Some(due);
             }
-            (self.next_release, self.last_activity) = (None, self.last_activity.max(due));
+            self.next_release = None;
+            self.last_activity = self.last_activity.max(due);
             let (item, _) = self.input.take(if may_split { bytes } else { ALL_BYTES })?;
             self.release(item, due, output);
         }
         while self.input.take(ALL_BYTES).is_some() {}
-        let is_timing = self.kind == ToxicKind::Timeout && self.attribute_values[0] > 0 && !self.has_closed;
-        let deadline = is_timing.then(|| self.last_activity + millis(self.attribute_values[0]))?;
-        if deadline <= now {
-            self.close_with(ByteStreamEvent::Close, deadline, output);
+        let [timeout, ..] = self.attribute_values;
+        if self.kind != ToxicKind::Timeout || timeout <= 0 || self.has_closed {
+            return None;
         }
-        Some(deadline).filter(|_| !self.has_closed)
+        let deadline = self.last_activity + millis(timeout);
+        if deadline > now {
+            return Some(deadline);
+        }
+        self.close_with(ByteStreamEvent::Close, deadline, output);
+        None
     }
 
     /// Draws a number uniformly from `mean - spread` up to, but not including, `mean + spread`.
@@ -103,23 +108,26 @@ impl ToxicChainStage {
             (ByteStreamEvent::Data(bytes), arrived) => (Some(bytes.len()), *arrived),
             (_, arrived) => (None, *arrived),
         };
-        let [first, second, third] = self.attribute_values;
-        Some(match (self.kind, size) {
-            (ToxicKind::Latency, Some(_)) => {
-                (self.last_activity.max(arrived + millis(self.jittered(first, second))), ALL_BYTES)
+        Some(match (self.kind, size, self.attribute_values) {
+            (ToxicKind::Latency, Some(_), [latency, jitter, _]) => {
+                (self.last_activity.max(arrived + millis(self.jittered(latency, jitter))), ALL_BYTES)
             }
-            (ToxicKind::Bandwidth, Some(_)) if first <= 0 => return None,
-            (ToxicKind::Bandwidth, Some(size)) => {
-                // A rate in KB a second is one in bytes a millisecond, and a piece takes 100 ms at most.
-                let piece = if may_split { size.min(first.min(MAX_ATTRIBUTE_VALUE) as usize * 100) } else { size };
-                (arrived.max(self.last_activity) + Duration::from_secs_f64(piece as f64 / first as f64 / 1e3), piece)
+            (ToxicKind::Bandwidth, Some(_), [rate, ..]) if rate <= 0 => return None,
+            (ToxicKind::Bandwidth, Some(size), [rate, ..]) => {
+                // A rate in KB per second is also bytes per millisecond. One piece takes at most 100 ms.
+                let piece = if may_split { size.min(rate.min(MAX_ATTRIBUTE_VALUE) as usize * 100) } else { size };
+                (arrived.max(self.last_activity) + Duration::from_secs_f64(piece as f64 / rate as f64 / 1e3), piece)
             }
-            (ToxicKind::Slicer, Some(_)) => {
-                let piece = if first > 0 { self.jittered(first, second).max(1) as usize } else { ALL_BYTES };
-                (arrived.max(self.last_activity + millis(third) / 1000), piece)
+            (ToxicKind::Slicer, Some(_), [average, variation, delay_micros]) => {
+                let piece = if average > 0 { self.jittered(average, variation).max(1) as usize } else { ALL_BYTES };
+                (arrived.max(self.last_activity + millis(delay_micros) / 1000), piece)
             }
-            (ToxicKind::SlowClose, None) | (ToxicKind::ResetPeer, _) => (arrived + millis(first), ALL_BYTES),
-            (ToxicKind::LimitData, Some(_)) => (arrived, first.saturating_sub(self.bytes_passed).max(0) as usize),
+            (ToxicKind::SlowClose, None, [delay, ..]) | (ToxicKind::ResetPeer, _, [delay, ..]) => {
+                (arrived + millis(delay), ALL_BYTES)
+            }
+            (ToxicKind::LimitData, Some(_), [limit, ..]) => {
+                (arrived, limit.saturating_sub(self.bytes_passed).max(0) as usize)
+            }
             _ => (arrived.max(self.last_activity), ALL_BYTES),
         })
     }
@@ -129,12 +137,13 @@ impl ToxicChainStage {
             (ToxicKind::ResetPeer, _) => self.close_with(ByteStreamEvent::Reset, time, output),
             (ToxicKind::Timeout, ByteStreamEvent::Data(_)) => {}
             (ToxicKind::LimitData, ByteStreamEvent::Data(bytes)) => {
-                let is_within = self.bytes_passed < self.attribute_values[0];
+                let [limit, ..] = self.attribute_values;
+                let is_within = self.bytes_passed < limit;
                 self.bytes_passed += bytes.len() as i64;
                 if is_within {
                     output.push(item, time);
                 }
-                if self.bytes_passed >= self.attribute_values[0] {
+                if self.bytes_passed >= limit {
                     self.close_with(ByteStreamEvent::Close, time, output);
                 }
             }

@@ -19,7 +19,9 @@ fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {
 /// Runs a chain for a simulated second. Each input is a time in milliseconds and a size, where size 0 means EOF.
 /// Returns the time and size of each output as text.
 fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
-    let (start, mut chain, mut seen) = (Instant::now(), ToxicChain::default(), Vec::new());
+    let start = Instant::now();
+    let mut chain = ToxicChain::default();
+    let mut seen = Vec::new();
     chain.set_toxics(toxics.iter(), 1, 1, start);
     for millis in 0..1000 {
         let now = start + Duration::from_millis(millis);
@@ -40,10 +42,10 @@ fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
 #[test]
 fn each_toxic_keeps_its_times() {
     let through = |kind, first, inputs: &[_]| timeline(&[toxic(kind, [first, 0, 0])], inputs);
-    assert_eq!(through(Latency, 100, &[(0, 1), (10, 2), (20, 0)]), ["100: 1", "110: 2", "110: End"]);
+    assert_eq!(through(Latency, 100, &[(0, 1), (10, 2), (20, 0)]), ["100: 1", "110: 2", "110: Eof"]);
     assert_eq!(through(Bandwidth, 1, &[(0, 250), (500, 10)]), ["100: 100", "200: 100", "250: 50", "510: 10"]);
     assert_eq!(through(Bandwidth, 0, &[(0, 1)]), [""; 0]);
-    assert_eq!(through(SlowClose, 100, &[(0, 1), (10, 0)]), ["0: 1", "110: End"]);
+    assert_eq!(through(SlowClose, 100, &[(0, 1), (10, 0)]), ["0: 1", "110: Eof"]);
     assert_eq!(through(Timeout, 100, &[(50, 1)]), ["150: Close"]);
     assert_eq!(through(Timeout, 0, &[(50, 1)]), [""; 0]);
     assert_eq!(through(ResetPeer, 100, &[(50, 1), (60, 1)]), ["150: Reset"]);
@@ -69,7 +71,9 @@ fn extreme_attributes_neither_panic_nor_add_bytes() {
     for kind in [Latency, Bandwidth, SlowClose, Timeout, ResetPeer, Slicer, LimitData] {
         for values in [[i64::MAX; 3], [i64::MIN; 3], [1, i64::MAX, -1], [-1, 1, i64::MAX]] {
             let released = timeline(&[toxic(kind, values)], &[(0, 10), (1, 10), (2, 0)]);
-            assert!(released.iter().flat_map(|line| line.split_once(": ")?.1.parse::<usize>().ok()).sum::<usize>() <= 20);
+            assert!(
+                released.iter().flat_map(|line| line.split_once(": ")?.1.parse::<usize>().ok()).sum::<usize>() <= 20
+            );
         }
     }
 }

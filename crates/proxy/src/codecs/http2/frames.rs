@@ -1,6 +1,6 @@
 //! Parsing and encoding of HTTP/2 frames.
 
-use crate::codecs::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
+use crate::codecs::codec::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
 use loona_hpack::encoder::encode_integer;
 use std::ops::Range;
 
@@ -61,13 +61,15 @@ impl Http2FrameHeader {
 /// Joins a header block from its first frame and its `CONTINUATION` frames. Also returns the total length of those
 /// frames.
 pub fn read_header_block(first: Http2FrameHeader, input: &[u8]) -> Result<(Vec<u8>, usize), FrameParseError> {
-    let (mut parts, mut at, mut flags) =
-        (vec![&input[first.content_range(input)?]], HEADER_LEN + first.size, first.flags);
+    let mut parts = vec![&input[first.content_range(input)?]];
+    let mut at = HEADER_LEN + first.size;
+    let mut flags = first.flags;
     while flags & END_HEADERS == 0 {
         let next = Http2FrameHeader::parse(&input[at..])?;
         ensure_parsable(next.kind == CONTINUATION && next.stream == first.stream && at < MAX_BUFFERED_BYTES)?;
         parts.push(&input[at + HEADER_LEN..][..next.size]);
-        (at, flags) = (at + HEADER_LEN + next.size, next.flags);
+        at += HEADER_LEN + next.size;
+        flags = next.flags;
     }
     Ok((parts.concat(), at))
 }
@@ -83,12 +85,15 @@ pub struct HpackHeaderBlock(pub Vec<u8>);
 impl HpackHeaderBlock {
     /// Starts a block after `prefix`, which is the promised stream ID of a `PUSH_PROMISE` or else empty.
     pub fn with_prefix(prefix: &[u8]) -> Self {
-        Self([prefix, &[0x20]].concat())
+        const SET_TABLE_SIZE_TO_ZERO: u8 = 0x20;
+        Self([prefix, &[SET_TABLE_SIZE_TO_ZERO]].concat())
     }
 
     pub fn from_fields<T: AsRef<str>>(fields: &[(&str, T)]) -> Self {
         let mut block = Self::with_prefix(&[]);
-        fields.iter().for_each(|(name, value)| block.add(name.as_bytes(), value.as_ref().as_bytes()));
+        for (name, value) in fields {
+            block.add(name.as_bytes(), value.as_ref().as_bytes());
+        }
         block
     }
 

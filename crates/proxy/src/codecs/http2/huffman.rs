@@ -24,7 +24,8 @@ fn take_integer(rest: &mut &[u8], bits: u8) -> Option<usize> {
 /// Rewrites a header block without Huffman coding. The result has the same fields and the same effect on the dynamic
 /// table. Returns `None` if the block is malformed.
 pub fn decode_huffman_strings(mut rest: &[u8]) -> Option<Vec<u8>> {
-    let (mut plain, mut text) = (Vec::with_capacity(2 * rest.len()), Vec::new());
+    let mut plain = Vec::with_capacity(2 * rest.len());
+    let mut text = Vec::new();
     while let field @ [first, ..] = rest {
         // In order: an indexed field, a literal with indexing, a table size update, and a literal without indexing.
         let (bits, is_literal) = match first {
@@ -35,8 +36,10 @@ pub fn decode_huffman_strings(mut rest: &[u8]) -> Option<Vec<u8>> {
         };
         let has_new_name = take_integer(&mut rest, bits)? == 0;
         plain.extend(&field[..field.len() - rest.len()]);
-        for _ in 0..if is_literal { 1 + usize::from(has_new_name) } else { 0 } {
-            let (is_coded, length) = (*rest.first()? >= 0x80, take_integer(&mut rest, 7)?);
+        let string_count = if is_literal { 1 + usize::from(has_new_name) } else { 0 };
+        for _ in 0..string_count {
+            let is_coded = *rest.first()? >= 0x80;
+            let length = take_integer(&mut rest, 7)?;
             let mut string = rest.split_off(..length)?;
             if is_coded {
                 text.clear();

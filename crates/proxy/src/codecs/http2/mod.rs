@@ -8,11 +8,15 @@ mod frames;
 mod huffman;
 mod streams;
 
-use super::{
+use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
-    ProtocolFrame, RequestReplyExchange, RuleMatchFields, ensure_parsable, grpc, http1,
+    ensure_parsable,
 };
+use super::{grpc, http1};
 use crate::direction::{PerDirection, StreamDirection};
+use crate::message::{ProtocolFrame, RequestReplyExchange};
+use crate::protocol::RuleMatchFields;
+use crate::status_codes::parse_http_status;
 use bytes::Bytes;
 use frames::*;
 use loona_hpack::Decoder;
@@ -71,19 +75,19 @@ pub struct Http2Codec {
 impl Default for Http2Codec {
     fn default() -> Self {
         let mut decoders = PerDirection([Decoder::new(), Decoder::new()]);
-        decoders.0.iter_mut().for_each(|decoder| decoder.set_max_allowed_table_size(MAX_HEADER_BYTES));
-        let (has_read_preface, requests, latest_request, authority, streams, is_rewriting, debt) = Default::default();
-        let early = Some(Vec::new());
+        for decoder in &mut decoders.0 {
+            decoder.set_max_allowed_table_size(MAX_HEADER_BYTES);
+        }
         Self {
             decoders,
-            has_read_preface,
-            requests,
-            latest_request,
-            authority,
-            streams,
-            is_rewriting,
-            frames_awaiting_settings: early,
-            window_debt: debt,
+            has_read_preface: false,
+            requests: FxHashMap::default(),
+            latest_request: 0,
+            authority: Vec::new(),
+            streams: Http2StreamTable::default(),
+            is_rewriting: false,
+            frames_awaiting_settings: Some(Vec::new()),
+            window_debt: PerDirection::default(),
         }
     }
 }
@@ -98,7 +102,8 @@ impl Http2Codec {
         let (block, length) = read_header_block(header, input)?;
         let promised = if header.kind == PUSH_PROMISE { 4 } else { 0 };
         let (promised, block) = block.split_at_checked(promised).ok_or(FrameParseError::Unparsable)?;
-        let (mut plain, mut fields) = (HpackHeaderBlock::with_prefix(promised), Http2HeaderSummary::default());
+        let mut plain = HpackHeaderBlock::with_prefix(promised);
+        let mut fields = Http2HeaderSummary::default();
         let decoded = self.decoders[direction].decode_with_cb(
             &huffman::decode_huffman_strings(block).ok_or(FrameParseError::Unparsable)?,
             |name, value| {
@@ -169,11 +174,10 @@ impl Http2Codec {
 
     /// Sends frames that the proxy made up. Those for the client wait for the server's settings.
     fn send(&mut self, direction: StreamDirection, frames: Vec<u8>, output: &mut CodecOutputBuffers) {
-        self.frames_awaiting_settings
-            .as_mut()
-            .filter(|_| direction == StreamDirection::Out)
-            .unwrap_or(&mut output[direction])
-            .extend(frames);
+        match &mut self.frames_awaiting_settings {
+            Some(waiting) if direction == StreamDirection::Out => waiting.extend(frames),
+            _ => output[direction].extend(frames),
+        }
     }
 
     /// Returns the ID by which the receiver knows a frame's stream, or `None` if it does not know the stream. The first
@@ -193,7 +197,8 @@ impl Http2Codec {
 
     /// Forwards a connection-level `WINDOW_UPDATE`, less the credit for data that the proxy added.
     fn forward_window_update(&mut self, direction: StreamDirection, credit: [u8; 4], output: &mut CodecOutputBuffers) {
-        let (credit, debt) = (u32::from_be_bytes(credit) as usize, &mut self.window_debt[direction.opposite()]);
+        let credit = u32::from_be_bytes(credit) as usize;
+        let debt = &mut self.window_debt[direction.opposite()];
         let left = credit.saturating_sub(*debt);
         *debt -= credit - left;
         if left > 0 {
@@ -257,7 +262,9 @@ impl ProtocolCodec for Http2Codec {
         }
         match direction {
             StreamDirection::In => {
-                destination.into_iter().for_each(|number| self.track_stream_end(direction, header, number))
+                if let Some(number) = destination {
+                    self.track_stream_end(direction, header, number);
+                }
             }
             StreamDirection::Out => output[direction].extend(self.frames_awaiting_settings.take().unwrap_or_default()),
         }
@@ -271,7 +278,8 @@ impl ProtocolCodec for Http2Codec {
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
-        let Some(header) = Http2FrameHeader::parse(bytes).ok().filter(|header| header.kind == DATA && header.size > 0) else {
+        let Some(header) = Http2FrameHeader::parse(bytes).ok().filter(|header| header.kind == DATA && header.size > 0)
+        else {
             return;
         };
         let open_stream = Some(header.stream).filter(|_| frame.exchange.is_some() && !frame.is_last);
@@ -294,7 +302,7 @@ impl ProtocolCodec for Http2Codec {
     ) {
         self.discard(direction, frame, bytes, output);
         let Some(exchange) = frame.exchange.as_ref().filter(|_| frame.is_first) else { return };
-        let block = match failure.code.and_then(http1::parse_status) {
+        let block = match failure.code.and_then(parse_http_status) {
             None if exchange.codec_flags == IS_GRPC => HpackHeaderBlock::from_fields(&grpc::error_headers(failure)),
             status => HpackHeaderBlock::from_fields(&[(":status", status.unwrap_or(http1::UNAVAILABLE).to_string())]),
         };
@@ -323,7 +331,8 @@ impl ProtocolCodec for Http2Codec {
             return self.send(direction, block.to_frames(HEADERS, END_STREAM, UNOPENED_STREAM), output);
         }
         let is_grpc = frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC);
-        let (method, path) = (if is_grpc { "POST" } else { "GET" }, text.unwrap_or(http1::BOGUS_PATH));
+        let method = if is_grpc { "POST" } else { "GET" };
+        let path = text.unwrap_or(http1::BOGUS_PATH);
         let mut block = HpackHeaderBlock::from_fields(&[(":method", method), (":scheme", "http"), (":path", path)]);
         block.add(b":authority", if self.authority.is_empty() { b"localhost" } else { &self.authority });
         if is_grpc {

@@ -1,8 +1,8 @@
 //! The open streams of an HTTP/2 connection. A server requires rising stream IDs, so a delayed or made-up request gets
 //! a new ID on the server's side.
 
-use crate::codecs::RequestReplyExchange;
 use crate::direction::{PerDirection, StreamDirection};
+use crate::message::RequestReplyExchange;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -65,6 +65,8 @@ impl Http2StreamTable {
     }
 
     pub fn close(&mut self, number: u32) {
-        self.open.remove(&number).map(|stream| self.server_ids.remove(&stream.lane));
+        if let Some(stream) = self.open.remove(&number) {
+            self.server_ids.remove(&stream.lane);
+        }
     }
 }

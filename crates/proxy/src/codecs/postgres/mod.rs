@@ -5,11 +5,12 @@
 
 mod wire;
 
-use super::{
+use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
-    MAX_PENDING_REQUESTS, ProtocolCodec, ProtocolFrame, RequestReplyExchange, ensure_parsable,
+    MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,
 };
 use crate::direction::StreamDirection;
+use crate::message::{ProtocolFrame, RequestReplyExchange};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -70,7 +71,8 @@ pub struct PostgresCodec {
 impl PostgresCodec {
     fn read_startup(&mut self, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(input.iter().take(2).all(|&byte| byte == 0))?;
-        let (length, code) = (read_u32(input, 0)? as usize, read_u32(input, 4)?);
+        let length = read_u32(input, 0)? as usize;
+        let code = read_u32(input, 4)?;
         ensure_parsable((8..MAX_STARTUP_BYTES).contains(&length))?;
         ensure_parsable(code >> 16 == 3 || (CANCEL_REQUEST..=GSS_REQUEST).contains(&code))?;
         input.get(..length).ok_or(FrameParseError::Incomplete)?;
@@ -84,7 +86,8 @@ impl PostgresCodec {
 
     fn read_request(&mut self, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(self.pending.len() < MAX_PENDING_REQUESTS && self.statement_bytes < MAX_BUFFERED_BYTES)?;
-        let (mut frame, mut at) = (ProtocolFrame::control(request_length(input)?), 0);
+        let mut frame = ProtocolFrame::control(request_length(input)?);
+        let mut at = 0;
         for message in client_messages(&input[..frame.length]) {
             let payload = match message[0] {
                 b'B' => last_parameter(message),
@@ -111,7 +114,9 @@ impl PostgresCodec {
             (b'E', _) => return Some(self.portals.get(first).cloned().unwrap_or_default()),
             (b'P', _) => self.set_statement(first, Some(normalize_statement(second))),
             (b'C', [b'S', name @ ..]) => self.set_statement(name, None),
-            (b'C', [b'P', name @ ..]) => drop(self.portals.remove(name)),
+            (b'C', [b'P', name @ ..]) => {
+                self.portals.remove(name);
+            }
             (b'B', _) => {
                 if self.portals.len() >= MAX_PORTALS {
                     self.portals.clear();
@@ -132,7 +137,8 @@ impl PostgresCodec {
 
     fn read_reply(&mut self, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let message = first_message(input, SERVER_MESSAGE_KINDS)?;
-        let (kind, mut frame) = (message[0], ProtocolFrame::control(message.len()));
+        let kind = message[0];
+        let mut frame = ProtocolFrame::control(message.len());
         // At `ReadyForQuery`, requests that are still unanswered were skipped by the server after an error.
         while self.pending.pop_front_if(|pending| kind == b'Z' && !pending.ends_with_ready).is_some() {}
         let Some(pending) = self.pending.front_mut() else { return Ok(frame) };
@@ -162,15 +168,17 @@ impl PostgresCodec {
             // if a made-up request caused it.
             frame.exchange = frame.exchange.filter(|exchange| !exchange.is_synthetic);
             while self.pending.pop_front_if(|pending| !pending.ends_with_ready).is_some() {}
-            self.pending.iter_mut().take(1).for_each(|pending| pending.exchange = None);
+            if let Some(next) = self.pending.front_mut() {
+                next.exchange = None;
+            }
         }
         Ok(frame)
     }
 
-    fn expect_reply(&mut self, exchange: Option<Rc<RequestReplyExchange>>, syncs: bool, is_extended: bool) {
+    fn expect_reply(&mut self, exchange: Option<Rc<RequestReplyExchange>>, ends_with_ready: bool, is_extended: bool) {
         self.pending.push_back(PendingPostgresReply {
             exchange,
-            ends_with_ready: syncs,
+            ends_with_ready,
             is_extended,
             has_begun: false,
             acks_left: 0,
@@ -245,7 +253,9 @@ impl ProtocolCodec for PostgresCodec {
             let bind = client_messages(bytes).filter(|message| message[0] == b'B').last();
             if frame.exchange.is_some() {
                 self.latest_bind = std::mem::take(&mut self.early_bind);
-                self.latest_bind.retain(|_| bind.is_none() && bytes[0] != b'Q');
+                if bind.is_some() || bytes[0] == b'Q' {
+                    self.latest_bind.clear();
+                }
             } else if let Some(bind) = bind {
                 self.early_bind = bind.into();
             }
@@ -297,7 +307,8 @@ impl ProtocolCodec for PostgresCodec {
             return output[direction].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }
         // Within a batch, a `Sync` or a `Query` would commit the part of the batch that has been sent.
-        let (text, syncs) = (text.unwrap_or("SELECT 'faultload'"), !self.is_in_batch);
+        let text = text.unwrap_or("SELECT 'faultload'");
+        let syncs = !self.is_in_batch;
         let is_extended = bytes[0] != b'Q' || self.is_in_batch;
         output[direction].extend(if is_extended {
             encode_extended_query(text)

@@ -1,7 +1,7 @@
 //! Parsing and encoding of PostgreSQL's messages. Each starts with a letter that gives its type, as listed under
 //! "Message Formats" in PostgreSQL's manual.
 
-use crate::codecs::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
+use crate::codecs::codec::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
 use bytes::Bytes;
 use std::ops::Range;
 
@@ -74,11 +74,15 @@ pub fn ends_transaction(statement: &[u8]) -> bool {
 
 /// Finds the last non-empty value in a data row or parameter list whose 16-bit count is at offset `at`.
 pub fn last_value(message: &[u8], at: usize) -> Option<Range<usize>> {
-    let (count, mut at, mut last) = (u16::from_be_bytes(*message.get(at..)?.first_chunk()?), at + 2, None);
+    let count = u16::from_be_bytes(*message.get(at..)?.first_chunk()?);
+    let mut at = at + 2;
+    let mut last = None;
     for _ in 0..count {
         let length = (read_u32(message, at).ok()? as i32).max(0) as usize;
         at += 4 + length;
-        last = Some(at - length..at).filter(|_| length > 0).or(last);
+        if length > 0 {
+            last = Some(at - length..at);
+        }
     }
     last.filter(|value| value.end <= message.len())
 }

@@ -3,8 +3,8 @@
 
 use super::InterceptorTestHarness;
 use super::samples::{PG_STARTUP, http2_frame, postgres_message};
-use crate::codecs::ProxyProtocol::{Http, Postgres, Redis};
 use crate::direction::StreamDirection::{In, Out};
+use crate::protocol::ProxyProtocol::{Http, Postgres, Redis};
 use serde_json::json;
 
 #[test]
@@ -70,8 +70,8 @@ fn a_message_with_nothing_to_corrupt_is_a_miss() {
 
 #[test]
 fn a_duplicate_that_the_server_would_never_read_is_a_miss() {
-    let (mut harness, request) =
-        (InterceptorTestHarness::new(Http, &[json!({ "action": "duplicate" })]), "GET / HTTP/1.0\r\n\r\n");
+    let mut harness = InterceptorTestHarness::new(Http, &[json!({ "action": "duplicate" })]);
+    let request = "GET / HTTP/1.0\r\n\r\n";
     harness.feed(In, request);
     assert_eq!((harness.take_text(In), harness.counts()), (request.into(), [1, 0, 1]));
 }

@@ -5,10 +5,11 @@ mod properties;
 mod samples;
 
 use super::{InterceptorContext, MessageInterceptor};
-use crate::codecs::{CodecOutputBuffers, ProxyProtocol};
+use crate::codecs::CodecOutputBuffers;
 use crate::direction::StreamDirection;
-use crate::engine::ProxyTrafficStats;
+use crate::protocol::ProxyProtocol;
 use crate::rules::{MessageFaultRule, RuleHitCounts};
+use crate::stats::ProxyTrafficStats;
 use serde_json::Value;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
@@ -27,10 +28,13 @@ impl InterceptorTestHarness {
     fn new(protocol: ProxyProtocol, rules: &[Value]) -> Self {
         let rule =
             |given: &Value| MessageFaultRule::new(serde_json::from_value(given.clone()).unwrap(), protocol, 1).unwrap();
-        let (interceptor, rules) =
-            (MessageInterceptor::new(protocol, Ipv4Addr::LOCALHOST.into()), rules.iter().map(rule));
-        let (traffic, output) = Default::default();
-        Self { interceptor, rules: rules.collect(), traffic, output, now: Instant::now() }
+        Self {
+            interceptor: MessageInterceptor::new(protocol, Ipv4Addr::LOCALHOST.into()),
+            rules: rules.iter().map(rule).collect(),
+            traffic: ProxyTrafficStats::default(),
+            output: CodecOutputBuffers::default(),
+            now: Instant::now(),
+        }
     }
 
     fn with_context(&mut self, step: impl FnOnce(&mut MessageInterceptor, &mut InterceptorContext)) {

@@ -2,8 +2,9 @@
 
 use super::InterceptorTestHarness;
 use super::samples::{EXCHANGES, TRAFFIC_GENERATORS, TrafficTranscript};
-use crate::codecs::{CodecOutputBuffers, ProxyProtocol};
+use crate::codecs::CodecOutputBuffers;
 use crate::direction::{PerDirection, StreamDirection};
+use crate::protocol::ProxyProtocol;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rng::SeededRng;

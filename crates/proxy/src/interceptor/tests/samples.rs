@@ -1,7 +1,7 @@
 //! Generators of valid traffic for each protocol, driven by a seed.
 
-use crate::codecs::ProxyProtocol;
 use crate::direction::StreamDirection::{self, In, Out};
+use crate::protocol::ProxyProtocol;
 use loona_hpack::Encoder;
 use rng::SeededRng;
 
