@@ -114,7 +114,7 @@ impl ShadowMemory {
             let (Some(address), Some(length @ 1..)) = (address, size.checked_mul(rounds.max(1))) else {
                 return self.recorded_by_tracer.add_all();
             };
-            if used.access() != OpAccess::NoMemAccess {
+            if operand.access() != OpAccess::NoMemAccess {
                 let start = if runs_down { address.saturating_add(size).saturating_sub(length) } else { address };
                 self.recorded_by_tracer.add(start..start.saturating_add(length));
             }
@@ -161,13 +161,13 @@ impl Translator {
             for (group, offset) in marks.as_chunks::<64>().0.iter().zip((offset..).step_by(64)) {
                 if *group != [0; 64] {
                     let words = group.iter().rev().fold(0, |words, &mark| words << 1 | u64::from(mark != 0));
-                    touched.add_words(offset * WORD_SIZE, words);
+                    accessed.add_words(offset * WORD_SIZE, words);
                 }
             }
         }
         file.set_len(0)?;
         file.set_len(layout::SHADOW_SIZE)?;
-        Ok((touched, passed.collect()))
+        Ok((accessed, passed.collect()))
     }
 
     /// Makes a process that has had its touches noted like any other.
@@ -212,10 +212,10 @@ pub(crate) fn instrumentable_accesses(
             && [used.base(), used.index()].iter().all(|&register| register == Register::None || register.is_gpr64())
             && (is_absolute || i32::try_from(used.displacement() as i64).is_ok())
     };
-    let all = factory.info(&instruction.0).used_memory().iter().filter(|used| used.access() != OpAccess::NoMemAccess);
-    let all: Vec<_> = all.copied().collect();
-    (has_predictable_accesses(&instruction.0) && !instruction.has_rep_prefix() && all.iter().all(is_markable))
-        .then_some(all)
+    let accesses = factory.info(&instruction.0).used_memory().iter().filter(|used| used.access() != OpAccess::NoMemAccess);
+    let accesses: Vec<_> = accesses.copied().collect();
+    (has_predictable_accesses(&instruction.0) && !instruction.has_rep_prefix() && accesses.iter().all(is_markable))
+        .then_some(accesses)
 }
 
 pub(crate) fn emit_shadow_marks(code: &mut CodeBuffer, used: &UsedMemory) -> Result<()> {
@@ -254,7 +254,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn noted(bytes: &[u8], registers: Registers) -> AccessedWordSet {
+    fn recorded(bytes: &[u8], registers: Registers) -> AccessedWordSet {
         let mut shadow =
             ShadowMemory { file: anonymous_file("test").unwrap(), recorded_by_tracer: AccessedWordSet::default() };
         let instruction = DecodedInstruction::decode(bytes, 0);
@@ -269,9 +269,9 @@ mod tests {
         let words =
             |touched: AccessedWordSet| Vec::from_iter((0..0x3000).step_by(8).filter(|&at| touched.contains_word(at)));
         let copy = [0xf3, 0x48, 0xa5]; // rep movsq
-        assert_eq!(words(noted(&copy, registers)), [0x1000, 0x1008, 0x1010, 0x2000, 0x2008, 0x2010]);
+        assert_eq!(words(recorded(&copy, registers)), [0x1000, 0x1008, 0x1010, 0x2000, 0x2008, 0x2010]);
         let down = Registers { flags: Registers::DIRECTION_FLAG, ..registers };
-        assert_eq!(words(noted(&copy, down)), [0xff0, 0xff8, 0x1000, 0x1ff0, 0x1ff8, 0x2000]);
+        assert_eq!(words(recorded(&copy, down)), [0xff0, 0xff8, 0x1000, 0x1ff0, 0x1ff8, 0x2000]);
     }
 
     #[test]
@@ -280,7 +280,7 @@ mod tests {
         for bytes in
             [&[0x48, 0x0f, 0xa3, 0x08][..], &[0xc4, 0xe2, 0x6d, 0x90, 0x04, 0x88], &[0xf3, 0x48, 0x0f, 0xae, 0xd0]]
         {
-            assert_eq!(noted(bytes, Registers::default()).page_count(), None);
+            assert_eq!(recorded(bytes, Registers::default()).page_count(), None);
         }
     }
 

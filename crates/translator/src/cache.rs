@@ -66,7 +66,7 @@ impl CodeCache {
         let mut stubs = CodeBuffer::new(layout::CODE);
         stubs.load(RAX, layout::SPILLED_RAX);
         stubs.load(RCX, layout::SPILL);
-        let leave = stubs.current_address();
+        let trap_stub = stubs.current_address();
         stubs.trap_to_tracer();
         let mut memory = SharedMemory::new("clock", layout::END - BASE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
@@ -79,7 +79,7 @@ impl CodeCache {
         Ok(Self {
             memory,
             miss_stub: layout::CODE,
-            trap_stub: leave,
+            trap_stub: trap_stub,
             stubs_end: bottom,
             code_end: bottom,
             traces,
@@ -161,13 +161,13 @@ impl CodeCache {
 
     fn push(&mut self, tracee: &Tracee, region: &CodeRegion, start: u64, max_length: u8) -> Result<Option<TraceId>> {
         let (body, first_exit) = (self.next_address(), self.exits.len() as u32);
-        let place = TracePlacement {
+        let placement = TracePlacement {
             address: body,
             first_exit,
             trap_stub: self.trap_stub,
             instrumentation: &mut self.instrumentation,
         };
-        let Some(translation) = translate(tracee, region, start, max_length, place)? else { return Ok(None) };
+        let Some(translation) = translate(tracee, region, start, max_length, placement)? else { return Ok(None) };
         self.commit(&translation.code);
         let id = TraceId(self.traces.len() as u32);
         self.exits.extend(translation.exits.into_iter().map(|exit| (id, exit)));

@@ -336,11 +336,11 @@ impl Translator {
         armed: ArmedCounter,
         stop: TraceeStop,
     ) -> Result<DispatchAction> {
-        let inside = tracee.registers.rip;
+        let cache_address = tracee.registers.rip;
         let (trace, position) = self
             .cache
-            .position(inside)
-            .with_context(|| format!("the clock lost its place at {inside:#x}: {stop:?}"))?;
+            .position(cache_address)
+            .with_context(|| format!("the clock lost its place at {cache_address:#x}: {stop:?}"))?;
         let native = self.regions[self.cache[trace].region].range.start + u64::from(position.native_offset);
         tracee.registers.rip = native;
         state.count = self.count_at(armed, trace, position.executed);
@@ -360,7 +360,7 @@ impl Translator {
         }
         if let TraceeStop::Signal(_) = stop {
             let mut details = tracee.signal_info()?;
-            if !details.is_user_sent() && details.address() == inside {
+            if !details.is_user_sent() && details.address() == cache_address {
                 details.set_address(native);
                 tracee.set_signal_info(&details)?;
             }

@@ -82,7 +82,7 @@ impl MutationSite<'_> {
             let uses = self.after.iter().take_while(|next| !is_call(next)).map(|next| accesses(next, result));
             uses.into_iter()
                 .find(|uses| !uses.is_empty())
-                .is_some_and(|uses| uses.iter().any(|&how| how != OpAccess::Write))
+                .is_some_and(|uses| uses.iter().any(|&access| access != OpAccess::Write))
         };
         let results = [RegisterId::General(0), RegisterId::Vector(0)];
         (is_call(self.instruction()) && !self.after.is_empty() && !results.into_iter().any(is_used))
@@ -91,21 +91,21 @@ impl MutationSite<'_> {
 
     fn missing_assignment(&self) -> Option<CodeMutation> {
         use Mnemonic::{Mov, Movsd, Movss, Vmovsd, Vmovss};
-        let it = self.instruction();
-        let stores = matches!(it.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss) && it.op0_kind() == OpKind::Memory;
+        let instruction = self.instruction();
+        let stores = matches!(instruction.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss) && instruction.op0_kind() == OpKind::Memory;
         (stores && !self.saves_parameter()).then(|| self.removed("missing assignment", "assignment"))
     }
 
     /// Code that is not optimised starts each function by storing its parameters in the new frame.
     fn saves_parameter(&self) -> bool {
-        let makes_frame = |it: &iced_x86::Instruction| {
-            it.mnemonic() == Mnemonic::Mov && (it.op0_register(), it.op1_register()) == (Register::RBP, Register::RSP)
+        let makes_frame = |instruction: &iced_x86::Instruction| {
+            instruction.mnemonic() == Mnemonic::Mov && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
         };
         RegisterId::from_register(self.instruction().op1_register()).is_some_and(|source| {
-            let leaves_it = |it: &&iced_x86::Instruction| {
-                it.flow_control() == FlowControl::Next && accesses(it, source).iter().all(|&how| how == OpAccess::Read)
+            let preserves_source = |instruction: &&iced_x86::Instruction| {
+                instruction.flow_control() == FlowControl::Next && accesses(instruction, source).iter().all(|&access| access == OpAccess::Read)
             };
-            self.before.iter().take_while(leaves_it).any(makes_frame)
+            self.before.iter().take_while(preserves_source).any(makes_frame)
         })
     }
 
@@ -134,28 +134,28 @@ impl MutationSite<'_> {
 
     fn wrong_branches(&self) -> Vec<CodeMutation> {
         use ConditionCode::{a, ae, b, be, g, ge, l, le};
-        let it = self.instruction();
-        if !it.is_jcc_short_or_near() {
+        let instruction = self.instruction();
+        if !instruction.is_jcc_short_or_near() {
             return Vec::new();
         }
-        let opcode = self.executed.bytes.len() - if it.is_jcc_short() { 2 } else { 5 };
+        let opcode = self.executed.bytes.len() - if instruction.is_jcc_short() { 2 } else { 5 };
         let condition = |bits: u8| self.edited("wrong branch condition", "checking", |bytes| bytes[opcode] ^= bits);
-        let mut all = vec![condition(1)];
+        let mut mutations = vec![condition(1)];
         // `<` for `<=`, and so on.
-        all.extend(match it.condition_code() {
+        mutations.extend(match instruction.condition_code() {
             b | ae | be | a => Some(condition(4)),
             l | ge | le | g => Some(condition(2)),
             _ => None,
         });
         // A branch back is a loop's, and one ahead jumps over the statements of an `if`.
-        if it.near_branch64() > it.ip() {
-            all.push(self.removed("missing if", "checking"));
-            all.push(self.edited("missing if and its statements", "algorithm", |bytes| {
+        if instruction.near_branch64() > instruction.ip() {
+            mutations.push(self.removed("missing if", "checking"));
+            mutations.push(self.edited("missing if and its statements", "algorithm", |bytes| {
                 bytes[..opcode].fill(0x40); // A prefix that means nothing.
-                bytes[opcode] = if it.is_jcc_short() { 0xeb } else { 0xe9 };
+                bytes[opcode] = if instruction.is_jcc_short() { 0xeb } else { 0xe9 };
             }));
         }
-        all
+        mutations
     }
 }
 

@@ -133,7 +133,7 @@ impl DecodedInstruction {
                     }
                 };
                 if RegisterId::from_register(register).is_some()
-                    && !found.iter().any(|&(other, how)| how == access && same(other))
+                    && !found.iter().any(|&(other, other_access)| other_access == access && same(other))
                 {
                     found.push((register, access));
                 }

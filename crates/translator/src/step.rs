@@ -65,8 +65,8 @@ impl Translator {
 fn execute(tracee: &mut Tracee, instruction: &DecodedInstruction) -> Result<Option<TranslatorEvent>> {
     let Registers { rip, flags, .. } = tracee.registers;
     let traps_itself = flags & Registers::TRAP_FLAG != 0 || instruction.0.mnemonic() == Mnemonic::Int1;
-    if let Some(query) = instruction.as_emulated() {
-        return Ok(Some(TranslatorEvent::Emulate(query)));
+    if let Some(emulated) = instruction.as_emulated() {
+        return Ok(Some(TranslatorEvent::Emulate(emulated)));
     }
     if traps_itself {
         return Ok(Some(TranslatorEvent::Stopped(tracee.resume()?)));

@@ -23,13 +23,13 @@ impl DecodedInstruction {
             Some(MemoryTransfer {
                 address: address.filter(|_| size > 0)?,
                 size,
-                reads: !matches!(used.access(), OpAccess::Write | OpAccess::CondWrite),
-                writes: !matches!(used.access(), OpAccess::Read | OpAccess::CondRead),
+                reads: !matches!(operand.access(), OpAccess::Write | OpAccess::CondWrite),
+                writes: !matches!(operand.access(), OpAccess::Read | OpAccess::CondRead),
             })
         };
-        let mut all: Vec<_> = self.accesses(registers).into_iter().filter_map(transfer).collect();
-        all.sort_by_key(|transfer| !transfer.reads);
-        all
+        let mut transfers: Vec<_> = self.accesses(registers).into_iter().filter_map(transfer).collect();
+        transfers.sort_by_key(|transfer| !transfer.reads);
+        transfers
     }
 
     /// Each with its address and its size, which is that of one round, or 0 if it is not fixed.
@@ -57,7 +57,7 @@ mod tests {
     fn transfers(bytes: &[u8]) -> Vec<(u64, usize, bool, bool)> {
         let registers = Registers { rbx: 0x100, rsi: 0x200, rdi: 0x300, rsp: 0x400, rcx: 2, ..Default::default() };
         let all = DecodedInstruction::decode(bytes, 0x1000).transfers(registers);
-        all.iter().map(|it| (it.address, it.size, it.reads, it.writes)).collect()
+        all.iter().map(|transfer| (transfer.address, transfer.size, transfer.reads, transfer.writes)).collect()
     }
 
     #[test]

@@ -106,10 +106,10 @@ pub fn translate(
     region: &CodeRegion,
     start: u64,
     max_length: u8,
-    place: TracePlacement,
+    placement: TracePlacement,
 ) -> Result<Option<TranslatedTrace>> {
     let translation = TranslatedTrace {
-        code: CodeBuffer::new(place.address),
+        code: CodeBuffer::new(placement.address),
         weights: TraceCost::default(),
         exits: Vec::new(),
         positions: Vec::new(),
@@ -218,9 +218,9 @@ impl TraceBuilder<'_> {
     }
 
     fn force_stuck_word(&mut self, before: &DecodedInstruction) {
-        let Some(shape) = self.region.stuck.filter(|shape| shape.is_read_by(before, &mut self.factory)) else { return };
+        let Some(kind) = self.region.stuck.filter(|kind| kind.is_read_by(before, &mut self.factory)) else { return };
         let (native_offset, done) = ((before.0.ip() - self.region.range.start) as u32, self.length() - 1);
-        shape.emit(&mut self.out.code, |code| {
+        kind.emit(&mut self.out.code, |code| {
             let code_offset = code.bytes.len() as u16;
             self.out.positions.push(TraceStopPoint {
                 code_offset,
@@ -325,11 +325,11 @@ impl TraceBuilder<'_> {
         let code = &mut self.out.code;
         code.store(layout::SPILL, RCX);
         code.load(RCX, slot);
-        let mut go_on = vec![code.jump_if_rcx_zero()];
+        let mut skips = vec![code.jump_if_rcx_zero()];
         if sampling_bits > 0 {
             code.sample_registers(sampling_bits);
             let sampled = code.jump_if_rcx_zero();
-            go_on.push(code.short_jump());
+            skips.push(code.short_jump());
             code.bind_short_jump(sampled);
         }
         code.load(RCX, layout::SPILL);
@@ -346,8 +346,8 @@ impl TraceBuilder<'_> {
         self.exit_to(next);
     }
 
-    fn push_return_address(&mut self, call: &iced_x86::Instruction, repair: RegisterFixup) {
-        self.mark_may_fault(call.ip(), repair);
+    fn push_return_address(&mut self, call: &iced_x86::Instruction, fixup: RegisterFixup) {
+        self.mark_may_fault(call.ip(), fixup);
         let literal = self.out.code.emit_with_fixup(&[0xff, 0x35]); // push [literal]
         self.literals.push((literal, call.next_ip()));
     }
@@ -406,13 +406,13 @@ impl TraceBuilder<'_> {
     }
 
     /// The code that comes next stands for the instruction at `pc`, which is being copied.
-    fn mark_may_fault(&mut self, pc: u64, repair: RegisterFixup) {
-        self.add_stop_point(pc, self.length() - 1, repair);
+    fn mark_may_fault(&mut self, pc: u64, fixup: RegisterFixup) {
+        self.add_stop_point(pc, self.length() - 1, fixup);
     }
 
-    fn add_stop_point(&mut self, pc: u64, done: u8, repair: RegisterFixup) {
+    fn add_stop_point(&mut self, pc: u64, executed: u8, fixup: RegisterFixup) {
         let mut code_offset = self.out.code.bytes.len() as u16;
-        if self.out.positions.last().is_some_and(|last| last.code_offset == code_offset && last.executed != done) {
+        if self.out.positions.last().is_some_and(|last| last.code_offset == code_offset && last.executed != executed) {
             // A jump at the start of a trace has no code, and a signal there is not the next instruction's fault.
             self.out.code.emit(&[0x90]);
             code_offset += 1;
@@ -425,13 +425,13 @@ impl TraceBuilder<'_> {
         });
     }
 
-    fn add_exit(&mut self, kind: TraceExitKind, pc: u64, done: u8) -> u32 {
+    fn add_exit(&mut self, kind: TraceExitKind, pc: u64, executed: u8) -> u32 {
         self.out.exits.push(TraceExit { kind, pc, executed: done });
         self.placement.first_exit + self.out.exits.len() as u32 - 1
     }
 
-    fn add_exit_stub(&mut self, jump: JumpFixup, kind: TraceExitKind, pc: u64, done: u8) {
-        let exit = self.add_exit(kind, pc, done);
+    fn add_exit_stub(&mut self, jump: JumpFixup, kind: TraceExitKind, pc: u64, executed: u8) {
+        let exit = self.add_exit(kind, pc, executed);
         self.stubs.push((jump, exit));
     }
 

@@ -50,7 +50,7 @@ impl StateWord {
                 return Ok([old, new]);
             }
         };
-        let held = match storage {
+        let register = match storage {
             RegisterId::General(number) => tracee.registers.general_mut(number),
             RegisterId::Flags => &mut tracee.registers.flags,
             RegisterId::ProgramCounter => &mut tracee.registers.rip,
@@ -69,8 +69,8 @@ impl StateWord {
                 return Ok([old, new]);
             }
         };
-        let old = *held;
-        *held = change(old);
-        Ok([old, *held])
+        let old = *register;
+        *register = change(old);
+        Ok([old, *register])
     }
 }
