@@ -1,7 +1,9 @@
-//! Which words of memory a process reads or writes. Too many may be named, but never too few.
+//! Tracks which 8-byte words of memory a process reads or writes. The result may include too many words, but never too
+//! few.
 //!
-//! Translated code sets a byte in a shadow for each word. An instruction whose reach depends on more than an address
-//! starts a trace that nothing is linked to, so that the tracer sees it coming.
+//! Translated code sets one byte in shadow memory for each word that it accesses. Some instructions, such as `rep
+//! movsb`, access memory that their address operand does not describe. Each of those starts a trace that is never
+//! linked to, so that the tracer gets control first and records the access itself.
 
 use crate::emit::{CodeBuffer, RAX, RCX, RDX};
 use crate::{DecodedInstruction, Translator, layout};
@@ -21,16 +23,18 @@ use std::os::unix::fs::FileExt;
 
 const WORD_SIZE: u64 = 8;
 const WORDS_PER_PAGE: u64 = PAGE_SIZE / WORD_SIZE;
-/// The bits of an address that choose its byte of the shadow. Words that share a byte count as touched together.
+/// The bits of an address that select its byte in shadow memory. Words that share a shadow byte count as accessed
+/// together.
 pub(crate) const SHADOW_BITS: u64 = (layout::SHADOW_WORDS - 1) * WORD_SIZE;
-/// Of one access that translated code marks.
+/// The largest single access, in bytes, that translated code marks in shadow memory.
 const MAX_ACCESS_SIZE: usize = 64;
-/// No processor saves more with `xsave`.
+/// An upper bound on the number of bytes that `xsave` writes on any processor.
 const MAX_XSAVE_SIZE: u64 = 16 << 10;
 
+/// One bit for each word of a page.
 type PageBitmap = [u64; WORDS_PER_PAGE as usize / 64];
 
-/// A set of words. `None` stands for all.
+/// A set of 8-byte words of memory that a process may have accessed. It holds `None` when it stands for all of memory.
 pub struct AccessedWordSet(Option<FxHashMap<u32, PageBitmap>>);
 
 impl Default for AccessedWordSet {
@@ -40,6 +44,8 @@ impl Default for AccessedWordSet {
 }
 
 impl AccessedWordSet {
+    /// Returns where the word at `address` is recorded: its page's key, the index in that page's bitmap, and the bit
+    /// there.
     fn locate(address: u64) -> (u32, usize, u64) {
         (
             ((address & SHADOW_BITS) / PAGE_SIZE) as u32,
@@ -57,15 +63,17 @@ impl AccessedWordSet {
         self.0.as_ref().is_none_or(|pages| pages.contains_key(&Self::locate(address).0))
     }
 
-    /// `None` if it holds all.
+    /// Returns the number of pages with a word in the set, or `None` if the set stands for all of memory.
     pub fn page_count(&self) -> Option<u64> {
         self.0.as_ref().map(|pages| pages.len() as u64)
     }
 
+    /// Makes the set stand for all of memory.
     pub fn add_all(&mut self) {
         self.0 = None;
     }
 
+    /// Adds every word that overlaps a range of bytes.
     pub fn add(&mut self, range: Range<u64>) {
         if range.end.saturating_sub(range.start) > SHADOW_BITS {
             return self.add_all();
@@ -78,7 +86,8 @@ impl AccessedWordSet {
         }
     }
 
-    /// `words` has a bit for the one at `address` and for each after it, as far as the same 64 go.
+    /// Adds a run of words. Bit 0 of `words` stands for the word at `address`, and the others for the following words
+    /// in the same aligned group of 64.
     fn add_words(&mut self, address: u64, words: u64) {
         let (page, index, first) = Self::locate(address);
         if let Some(pages) = &mut self.0 {
@@ -87,9 +96,11 @@ impl AccessedWordSet {
     }
 }
 
+/// The memory, shared with the tracee, in which translated code marks the words that it accesses and counts its
+/// branches.
 pub(crate) struct ShadowMemory {
     file: File,
-    /// What the tracer has seen itself.
+    /// The accesses that translated code cannot mark, which the tracer has recorded instead.
     recorded_by_tracer: AccessedWordSet,
 }
 
@@ -101,7 +112,7 @@ impl ShadowMemory {
         )
     }
 
-    /// For an instruction that is about to be executed, and that no translated code marks.
+    /// Records the accesses of an instruction that is about to execute, and that translated code does not mark.
     pub fn record(&mut self, instruction: &DecodedInstruction, registers: Registers) {
         let inner = &instruction.0;
         if !has_predictable_accesses(inner) {
@@ -121,6 +132,7 @@ impl ShadowMemory {
         }
     }
 
+    /// Records that any word of memory may have been accessed.
     pub fn record_unknown(&mut self) {
         self.recorded_by_tracer.add_all();
     }
@@ -165,6 +177,7 @@ impl Translator {
                 }
             }
         }
+        // Truncating the file zeroes it and frees its pages.
         file.set_len(0)?;
         file.set_len(layout::SHADOW_SIZE)?;
         Ok((accessed, passed.collect()))
@@ -186,7 +199,8 @@ fn is_xsave_or_xrstor(instruction: &iced_x86::Instruction) -> bool {
     matches!(instruction.mnemonic(), Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64 | Xrstor | Xrstor64)
 }
 
-/// Whether its operands say all about where it reaches, now and later.
+/// Returns whether an instruction's operands describe all the memory that it accesses, and it leaves the `fs` base, on
+/// which later addresses depend, unchanged.
 fn has_predictable_accesses(instruction: &iced_x86::Instruction) -> bool {
     use Mnemonic::*;
     let has_bit_offset = instruction.op0_kind() == OpKind::Memory && instruction.op1_kind() == OpKind::Register;
@@ -199,7 +213,8 @@ fn has_predictable_accesses(instruction: &iced_x86::Instruction) -> bool {
         }
 }
 
-/// The accesses that translated code can mark. `None` if the tracer has to.
+/// Returns the memory accesses of an instruction if translated code can mark them all, and `None` if the tracer has to
+/// record them.
 pub(crate) fn instrumentable_accesses(
     instruction: &DecodedInstruction,
     factory: &mut InstructionInfoFactory,
@@ -218,6 +233,7 @@ pub(crate) fn instrumentable_accesses(
         .then_some(accesses)
 }
 
+/// Emits code that sets the shadow byte of every word that a memory operand covers.
 pub(crate) fn emit_shadow_marks(code: &mut CodeBuffer, used: &UsedMemory) -> Result<()> {
     let spills = [(layout::SPILLED_RAX, RAX), (layout::SPILL, RCX), (layout::SPILLED_RDX, RDX)];
     spills.iter().for_each(|&(slot, register)| code.store(slot, register));

@@ -1,7 +1,8 @@
-//! The code cache: memory shared with every tracee, and the index of the traces in it.
+//! The code cache: memory that is shared with every tracee, and the index of the translated traces in it.
 //!
-//! A direct branch is linked only within its region, so a region's traces can be reached from outside only through
-//! the lookup table. That table always holds just the regions of the process that is about to run.
+//! A direct branch is linked only within its own region, so a region's traces can be entered from outside only through
+//! the lookup table for indirect branches. That table always holds exactly the regions of the process that is about to
+//! run, which is how processes with different code can share one cache.
 
 use crate::counter::TraceCost;
 use crate::emit::{CodeBuffer, JumpFixup, RAX, RCX};
@@ -15,49 +16,62 @@ use rustc_hash::FxHashMap;
 use std::ops::Index;
 use std::rc::Rc;
 
-/// More than any one trace with its links takes.
+/// The cache counts as full when less than this is free. It is more than any one trace and its links need.
 const HEADROOM: u64 = 64 << 10;
 
+/// The index of a translated trace in the code cache.
 #[derive(Clone, Copy)]
 pub struct TraceId(u32);
 
+/// The number of a trace's exit, which the exit's stub stores for the tracer before it traps.
 #[derive(Clone, Copy)]
 pub struct TraceExitId(pub u32);
 
+/// A translated trace in the code cache, with what the tracer needs to enter it and to map addresses in it back to the
+/// program's.
 pub struct CachedTrace {
     pub region: CodeRegionId,
+    /// The address of the translated code in the cache.
     pub body: u64,
     pub weights: TraceCost,
+    /// Whether the tracer must record the memory accesses of the first instruction. Such a trace is never linked to.
     pub needs_tracer: bool,
+    /// The address in the program at which the trace starts.
     start: u64,
     expired_stub: u64,
     first_exit: u32,
     positions: Box<[TraceStopPoint]>,
 }
 
-/// A stub by which indirect branches enter a trace.
+/// A stub that compares an indirect branch's target with one trace's start, and enters the trace if they match.
 #[derive(Clone, Copy)]
 struct IndirectEntryStub {
+    /// The address in the program that the stub matches.
     native: u64,
+    /// The address of the stub in the cache.
     address: u64,
+    /// The jump to the next stub of the same lookup table entry, taken if there is no match.
     next_in_chain: JumpFixup,
 }
 
+/// The memory that holds translated code, shared with the tracees, and the index of the traces in it.
 pub struct CodeCache {
     memory: SharedMemory,
-    /// The stub for a lookup that finds nothing, which runs on into `leave`.
+    /// The stub for an indirect branch whose target is not in the lookup table. It falls through into `trap_stub`.
     miss_stub: u64,
+    /// The stub that stops the process for the tracer.
     trap_stub: u64,
-    /// The end of the stubs that are always there.
+    /// The end of the permanent stubs, where the first trace starts.
     stubs_end: u64,
     code_end: u64,
-    /// In order of address.
+    /// The traces, in order of their address in the cache.
     traces: Vec<CachedTrace>,
     exits: Vec<(TraceId, TraceExit)>,
+    /// The trace that starts at each program address, or `None` if the instruction there must be single-stepped.
     by_start: FxHashMap<(CodeRegionId, u64), Option<TraceId>>,
     entries: FxHashMap<CodeRegionId, Vec<IndirectEntryStub>>,
     active_regions: Rc<[CodeRegionId]>,
-    /// For the traces that are translated from now on.
+    /// The instrumentation to add to traces that are translated from this point on.
     pub instrumentation: InstrumentationOptions,
 }
 
@@ -97,6 +111,7 @@ impl CodeCache {
         tracee.map_shared(self.memory.descriptor(), &[data, code])
     }
 
+    /// Reads one of the words that translated code shares with the tracer. [`layout`] lists their addresses.
     pub fn slot(&self, address: u64) -> u64 {
         self.memory.read_word(address - BASE)
     }
@@ -105,7 +120,7 @@ impl CodeCache {
         self.memory.write(address - BASE, &value.to_ne_bytes());
     }
 
-    /// Where a process stands that has left by an exit.
+    /// Returns the `rip` of a process that has trapped to the tracer through a trace's exit.
     pub fn trap_address(&self) -> u64 {
         self.stubs_end
     }
@@ -114,6 +129,7 @@ impl CodeCache {
         self.exits[id.0 as usize]
     }
 
+    /// Finds the trace and the stop point at an address in the cache.
     pub fn position(&self, address: u64) -> Option<(TraceId, TraceStopPoint)> {
         let index = self.traces.partition_point(|trace| trace.body <= address).checked_sub(1)?;
         let trace = &self.traces[index];
@@ -122,7 +138,8 @@ impl CodeCache {
         Some((TraceId(index as u32), *position))
     }
 
-    /// The trace that starts where the tracee stands, unless that instruction has to be stepped.
+    /// Returns the trace that starts at the tracee's `rip`, translating it if need be. `None` means that the
+    /// instruction there must be single-stepped.
     pub fn get_or_translate(
         &mut self,
         tracee: &Tracee,
@@ -135,7 +152,8 @@ impl CodeCache {
         }
         let trace = self.push(tracee, region, start, max_length)?;
         self.by_start.insert((region.id, start), trace);
-        // A link costs less than the stop that would ask for it.
+        // Exits to existing traces are linked at once, since a link costs less than the ptrace stop that would ask for
+        // it.
         for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(TraceExitId) {
             if let (TraceExit { kind: TraceExitKind::Direct { .. }, pc, .. }, region) = (self.exit(id).1, region.id)
                 && let Some(&Some(target)) = self.by_start.get(&(region, pc))
@@ -146,12 +164,13 @@ impl CodeCache {
         Ok(trace)
     }
 
-    /// A trace of just the next `length` instructions, for stopping exactly. [`pop_partial`](Self::pop_partial) must
-    /// follow before anything else is added.
+    /// Translates a temporary trace of only the next `length` instructions, in order to stop at an exact count.
+    /// [`pop_partial`](Self::pop_partial) must be called before anything else is added to the cache.
     pub fn push_partial(&mut self, tracee: &Tracee, region: &CodeRegion, length: u8) -> Result<TraceId> {
         self.push(tracee, region, tracee.registers.rip, length)?.context("code changed under the clock")
     }
 
+    /// Removes the temporary trace that [`push_partial`](Self::push_partial) added.
     pub fn pop_partial(&mut self) {
         if let Some(trace) = self.traces.pop() {
             self.code_end = trace.body;
@@ -200,7 +219,8 @@ impl CodeCache {
         self.memory.write(fixup.0 - BASE, &fixup.displacement_to(target));
     }
 
-    /// Lets `exit` go to `target` without the tracer from now on.
+    /// Links `exit` to `target`, so that taking it does not stop for the tracer. Nothing happens for a direct exit to
+    /// another region, or if the target needs the tracer.
     pub fn link(&mut self, exit: TraceExitId, target: TraceId) {
         let (source, exit) = self.exit(exit);
         let CachedTrace { region, body, weights, start, expired_stub: expired, needs_tracer: false, .. } = self[target]
@@ -232,6 +252,7 @@ impl CodeCache {
         layout::LOOKUP_TABLE + 8 * (native % layout::LOOKUP_TABLE_ENTRIES)
     }
 
+    /// Puts a stub at the head of its chain in the lookup table.
     fn insert(&mut self, entry: IndirectEntryStub) {
         let slot = Self::table_slot(entry.native);
         self.patch_jump(entry.next_in_chain, self.slot(slot));
@@ -242,7 +263,7 @@ impl CodeCache {
         self.active_regions.iter().filter_map(|region| self.entries.get(region)).flatten().copied().collect()
     }
 
-    /// Makes the lookup table hold these regions and no others.
+    /// Makes the lookup table hold the traces of these regions and of no others.
     pub fn activate(&mut self, regions: &Rc<[CodeRegionId]>) {
         if self.active_regions == *regions {
             return;
@@ -260,7 +281,8 @@ impl CodeCache {
         self.code_end + HEADROOM > layout::END
     }
 
-    /// No stopped process is ever inside the cache, so it can start afresh at any time.
+    /// Discards all translations. This is safe between any two runs, because no stopped process is ever inside the
+    /// cache.
     pub fn flush(&mut self) {
         self.activate(&Rc::default());
         (self.traces, self.exits, self.by_start, self.entries) = Default::default();

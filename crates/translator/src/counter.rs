@@ -1,25 +1,31 @@
-//! The counter: one word, to which the cost of a whole trace is added before the trace is entered.
+//! The instruction counter: one word in the tracee, to which the cost of a whole trace is added before the trace is
+//! entered.
 //!
-//! Its low 24 bits count sites and the rest instructions. Each field starts just below its overflow, so that its top
-//! byte becomes zero when the limit is passed. `jrcxz` can test that without touching the flags.
+//! Its low 24 bits count fault sites, and the others count instructions. Each field starts just far enough below
+//! overflow that its top byte becomes zero when the limit is passed. `jrcxz` can test for that without changing the
+//! flags.
 
 use crate::StopCondition;
 
 const SITE_BITS: u32 = 24;
 const SITE_MASK: u64 = (1 << SITE_BITS) - 1;
-/// The bytes of the counter that are zero once a limit is passed.
+/// The offsets of the counter's bytes of which one becomes zero when a limit is passed.
 pub const GUARD_BYTES: [u64; 2] = [2, 7];
-/// The most that one stay in the cache may cover. The top byte of each field must be nonzero at the start.
+/// The most fault sites that a process may pass before it returns to the tracer. The limit keeps the field's top byte
+/// nonzero at the start.
 const MAX_SITES: u64 = SITE_MASK - (1 << 16);
+/// The most instructions that a process may execute before it returns to the tracer.
 const MAX_INSTRUCTIONS: u64 = 1 << 25;
 
+/// How far a process has run, as the numbers of instructions and of fault sites that it has executed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct InstructionCount {
     pub instructions: u64,
+    /// The number of executed instructions that the [`FaultSiteFilter`](crate::FaultSiteFilter) selects.
     pub sites: u64,
 }
 
-/// The instructions of a trace, and which of them are sites.
+/// What a trace adds to the instruction counter: its number of instructions, and which of them are fault sites.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TraceCost {
     pub length: u8,
@@ -29,12 +35,13 @@ pub struct TraceCost {
 impl TraceCost {
     pub const MAX_LENGTH: u8 = 64;
 
+    /// Appends one instruction to the trace.
     pub fn push(&mut self, is_site: bool) {
         self.site_mask |= u64::from(is_site) << self.length;
         self.length += 1;
     }
 
-    /// What the instructions after the first `done` add to the counter.
+    /// Returns what the instructions after the first `done` add to the counter.
     pub fn remaining_after(self, done: u8) -> u64 {
         let sites = self.site_mask.checked_shr(done.into()).unwrap_or(0).count_ones();
         u64::from(self.length - done) << SITE_BITS | u64::from(sites)
@@ -44,7 +51,8 @@ impl TraceCost {
         self.remaining_after(0)
     }
 
-    /// How many of the instructions may be executed, from the start of the trace at `count`.
+    /// Returns how many of the trace's instructions may be executed before `until` is reached, if the trace is entered
+    /// at `count`.
     pub fn allowed_length(self, count: InstructionCount, until: StopCondition) -> u8 {
         let sites_left = until.site.saturating_sub(count.sites).min(self.length.into());
         let by_site = (0..self.length).filter(|index| self.site_mask >> index & 1 == 1).nth(sites_left as usize);
@@ -52,7 +60,8 @@ impl TraceCost {
     }
 }
 
-/// The counter as it was set for one stay in the cache.
+/// The starting value that the instruction counter was given for one run in the code cache, and the count that this
+/// value stands for.
 #[derive(Clone, Copy)]
 pub struct ArmedCounter {
     value: u64,
@@ -66,10 +75,12 @@ impl ArmedCounter {
         Self { value: !(instructions << SITE_BITS | sites), count }
     }
 
+    /// Returns the counter's starting value with the cost of the first trace added.
     pub fn charged(self, cost: u64) -> u64 {
         self.value.wrapping_add(cost)
     }
 
+    /// Converts a later value of the counter into the process's total count.
     pub fn read(self, counter: u64) -> InstructionCount {
         let added = counter.wrapping_sub(self.value);
         InstructionCount {

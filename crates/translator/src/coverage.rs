@@ -1,6 +1,7 @@
-//! Which instructions a run executes, and when first.
+//! Instruction coverage: which instructions a run executes, and when it first executes each.
 //!
-//! While this is recorded a trace is one basic block, so that it is translated just when all of it is about to run.
+//! While coverage is recorded, each trace is a single basic block, so a block is translated only when all of it is
+//! about to run.
 
 use crate::counter::TraceCost;
 use crate::instruction::{DecodedInstruction, MAX_INSTRUCTION_BYTES};
@@ -10,22 +11,24 @@ use linux::tracee::Tracee;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
+/// An instruction that a run has executed, with its machine code and the time of its first execution.
 pub struct CoveredInstruction {
     pub instruction: DecodedInstruction,
     pub bytes: Vec<u8>,
-    /// How many instructions had been executed before.
+    /// The number of instructions that the run had executed before it first reached this one.
     pub first_executed_at: u64,
 }
 
+/// The set of instructions that a run has executed.
 #[derive(Default)]
 pub struct InstructionCoverage {
-    /// By address.
+    /// The executed instructions, by address.
     pub executed: BTreeMap<u64, CoveredInstruction>,
     block_lengths: FxHashMap<u64, u8>,
 }
 
 impl InstructionCoverage {
-    /// As if all of this code had been executed, from its first byte on.
+    /// Builds the coverage that would result from executing every instruction of `code`, which is loaded at `address`.
     pub fn from_code(mut code: &[u8], mut address: u64) -> Self {
         let mut coverage = Self::default();
         while !code.is_empty() {
@@ -39,7 +42,8 @@ impl InstructionCoverage {
         coverage
     }
 
-    /// Notes the block where the tracee stands after `executed` instructions, and returns its length.
+    /// Records the basic block at the tracee's `rip`, which was reached after `executed` instructions. Returns the
+    /// number of instructions in the block.
     pub(crate) fn enter_block(&mut self, tracee: &Tracee, executed: u64) -> Result<u8> {
         let start = tracee.registers.rip;
         if let Some(&length) = self.block_lengths.get(&start) {

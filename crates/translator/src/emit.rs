@@ -1,22 +1,23 @@
-//! The machine code that the clock adds. None of it changes the flags or writes to the stack.
+//! A small assembler for the machine code that the translator adds to a program. None of that code changes the flags or
+//! writes to the stack.
 
 use crate::counter::GUARD_BYTES;
 use crate::layout;
 use linux::tracee::TRAP_SYSCALL;
 
-/// General registers by their number in the encoding.
+// General-purpose registers, by their number in the instruction encoding.
 pub const RAX: u8 = 0;
 pub const RCX: u8 = 1;
 pub const RDX: u8 = 2;
 const R11: u8 = 11;
 
-/// Code for a known address.
+/// Machine code that is being assembled for a known address.
 pub struct CodeBuffer {
     start: u64,
     pub bytes: Vec<u8>,
 }
 
-/// The address of a 32-bit displacement that ends its instruction, to be pointed somewhere later.
+/// The address of a 32-bit relative displacement at the end of an instruction, whose target is filled in later.
 #[derive(Clone, Copy, Debug)]
 pub struct JumpFixup(pub u64);
 
@@ -39,7 +40,7 @@ impl CodeBuffer {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// An instruction that ends in a displacement.
+    /// Emits an instruction that ends in a 32-bit displacement, which is left to be patched.
     pub fn emit_with_fixup(&mut self, opcode: &[u8]) -> JumpFixup {
         self.emit(opcode);
         self.emit(&[0; 4]);
@@ -50,7 +51,7 @@ impl CodeBuffer {
         self.bytes[(fixup.0 - self.start) as usize..][..4].copy_from_slice(&fixup.displacement_to(target));
     }
 
-    /// An instruction whose last operand is at `target`.
+    /// Emits an instruction that ends in a `rip`-relative reference to `target`.
     pub fn emit_relative(&mut self, opcode: &[u8], target: u64) {
         let fixup = self.emit_with_fixup(opcode);
         self.patch(fixup, target);
@@ -64,46 +65,47 @@ impl CodeBuffer {
         self.emit_relative(&[0xe9], target);
     }
 
-    /// `mov [slot], register`
+    /// Emits `mov [slot], register`.
     pub fn store(&mut self, slot: u64, register: u8) {
         self.emit_relative(&[0x48 | register >> 3 << 2, 0x89, (register & 7) << 3 | 5], slot);
     }
 
-    /// `mov register, [slot]`
+    /// Emits `mov register, [slot]`.
     pub fn load(&mut self, register: u8, slot: u64) {
         self.emit_relative(&[0x48 | register >> 3 << 2, 0x8b, (register & 7) << 3 | 5], slot);
     }
 
-    /// `mov register, value`
+    /// Emits `mov register, value`.
     pub fn load_immediate(&mut self, register: u8, value: u64) {
         self.emit(&[0x48 | register >> 3, 0xb8 | register & 7]);
         self.emit(&value.to_le_bytes());
     }
 
-    /// `jrcxz` to the place that is later given to [`land`](Self::land).
+    /// Emits a forward `jrcxz`. Pass the result to [`Self::bind_short_jump`] at the jump's target.
     pub fn jump_if_rcx_zero(&mut self) -> usize {
         self.emit(&[0xe3, 0]);
         self.bytes.len()
     }
 
-    /// A short `jmp` to the same.
+    /// Emits a short forward `jmp`. Pass the result to [`Self::bind_short_jump`] at the jump's target.
     pub fn short_jump(&mut self) -> usize {
         self.emit(&[0xeb, 0]);
         self.bytes.len()
     }
 
+    /// Makes an earlier short jump lead to the current address.
     pub fn bind_short_jump(&mut self, jump: usize) {
         self.bytes[jump - 1] = (self.bytes.len() - jump) as u8;
     }
 
-    /// `mov dword [EXIT], exit`
+    /// Emits `mov dword [EXIT_ID], exit`.
     pub fn store_exit_id(&mut self, exit: u32) {
         // The displacement counts from the end of the immediate that follows it.
         self.emit_relative(&[0xc7, 0x05], layout::EXIT_ID - 4);
         self.emit(&exit.to_le_bytes());
     }
 
-    /// Stops for the tracer.
+    /// Emits a system call that stops the process for the tracer, after saving the registers that the call overwrites.
     pub fn trap_to_tracer(&mut self) {
         for (slot, register) in layout::TRAP_SPILLS.into_iter().zip([RAX, RCX, R11]) {
             self.store(slot, register);
@@ -112,7 +114,8 @@ impl CodeBuffer {
         self.emit(&[0x0f, 0x05]);
     }
 
-    /// With `rcx` spilled: adds `cost` to the counter, and goes on to `body`, or to `expired` past a limit.
+    /// Emits code that adds `cost` to the counter, and jumps to `body`, or to `expired` if a limit is passed. The code
+    /// expects `rcx` to be spilled, and restores it.
     pub fn add_to_counter(&mut self, cost: i32, body: u64, expired: u64) {
         self.load(RCX, layout::COUNTER);
         self.emit(&[0x48, 0x8d, 0x89]); // lea rcx, [rcx + cost]
@@ -129,6 +132,7 @@ impl CodeBuffer {
         self.jump(expired);
     }
 
+    /// Emits code that adds one to the word at `slot`.
     pub fn increment(&mut self, slot: u64) {
         self.store(layout::SPILL, RCX);
         self.load(RCX, slot);
@@ -137,7 +141,8 @@ impl CodeBuffer {
         self.load(RCX, layout::SPILL);
     }
 
-    /// With `rcx` spilled: makes it zero for one in 2^`bits` of the values that the general registers can have.
+    /// Emits code that hashes the general-purpose registers into `rcx`, which becomes zero with a probability of one in
+    /// 2^`bits`. The code expects `rcx` to be spilled.
     pub fn sample_registers(&mut self, bits: u8) {
         self.load(RCX, layout::SPILL);
         for register in (0..16).filter(|&register| register != RCX) {
@@ -147,7 +152,7 @@ impl CodeBuffer {
         self.emit(&[0x89, 0xc9]); // mov ecx, ecx
     }
 
-    /// Folds the address of a branch into the signature of the path.
+    /// Emits code that folds a branch's address into the hash of the control-flow path.
     pub fn update_path_hash(&mut self, branch: u64) {
         self.store(layout::SPILL, RCX);
         self.load(RCX, layout::PATH_HASH);
@@ -157,7 +162,8 @@ impl CodeBuffer {
         self.load(RCX, layout::SPILL);
     }
 
-    /// With `rcx` spilled and holding a native address: goes to the chain of entries that may have it.
+    /// Emits the lookup of an indirect branch, which jumps to the chain of entry stubs for the branch's target. The
+    /// code expects `rcx` to be spilled and to hold that target.
     pub fn indirect_lookup(&mut self, exit: u32) {
         self.store(layout::BRANCH_TARGET, RCX);
         self.store_exit_id(exit);
@@ -167,7 +173,8 @@ impl CodeBuffer {
         self.emit(&[0xff, 0x24, 0xc8]); // jmp [rax + rcx * 8]
     }
 
-    /// Falls through, with only `rcx` spilled, if the lookup is for `native`. The hole leads to the next in the chain.
+    /// Emits the test with which an entry stub starts. It falls through, with only `rcx` spilled, if the branch's
+    /// target is `native`. The returned jump is taken otherwise, and must lead to the next stub in the chain.
     pub fn match_target(&mut self, native: u64) -> JumpFixup {
         self.load(RCX, layout::BRANCH_TARGET);
         self.load_immediate(RAX, native.wrapping_neg());

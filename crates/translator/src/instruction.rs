@@ -1,4 +1,4 @@
-//! One decoded instruction of the program.
+//! The decoding and printing of single x86-64 instructions.
 
 use anyhow::Result;
 use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter, Mnemonic};
@@ -7,10 +7,11 @@ use std::fmt;
 
 pub(crate) const MAX_INSTRUCTION_BYTES: usize = 15;
 
+/// A decoded x86-64 instruction of the traced program, with its address.
 #[derive(Clone, Copy)]
 pub struct DecodedInstruction(pub(crate) iced_x86::Instruction);
 
-/// An instruction whose answer differs from run to run unless the tracer gives it.
+/// An instruction whose result would differ from run to run, so that the tracer has to emulate it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EmulatedInstruction {
     Cpuid,
@@ -20,18 +21,19 @@ pub enum EmulatedInstruction {
 
 impl DecodedInstruction {
     pub(crate) fn decode(bytes: &[u8], address: u64) -> Self {
-        // Makers disagree on branches with an operand-size prefix. Read AMD's way they stand out, and get stepped.
+        // Intel and AMD disagree on branches with an operand-size prefix. Decoded AMD's way they can be recognised, and
+        // are then single-stepped.
         Self(Decoder::with_ip(64, bytes, address, DecoderOptions::AMD).decode())
     }
 
-    /// The instruction that the tracee executes next.
+    /// Decodes the instruction that the tracee will execute next.
     pub fn decode_next(tracee: &Tracee) -> Result<Self> {
         let mut bytes = [0; MAX_INSTRUCTION_BYTES];
         let length = tracee.peek(tracee.registers.rip, &mut bytes)?;
         Ok(Self::decode(&bytes[..length], tracee.registers.rip))
     }
 
-    /// In bytes.
+    /// Returns the instruction's length in bytes.
     pub fn size(&self) -> usize {
         self.0.len()
     }
@@ -44,6 +46,7 @@ impl DecodedInstruction {
         self.0.next_ip()
     }
 
+    /// Returns which instruction this is, if it is one that the tracer has to emulate.
     pub fn as_emulated(&self) -> Option<EmulatedInstruction> {
         match self.0.mnemonic() {
             Mnemonic::Cpuid => Some(EmulatedInstruction::Cpuid),
@@ -57,7 +60,8 @@ impl DecodedInstruction {
         self.0.mnemonic() == Mnemonic::Syscall
     }
 
-    /// A string instruction that the processor interrupts after each round when it is stepped.
+    /// Returns whether this is a repeated string instruction, which traps after each iteration when it is
+    /// single-stepped.
     pub fn has_rep_prefix(&self) -> bool {
         self.0.is_string_instruction() && (self.0.has_rep_prefix() || self.0.has_repne_prefix())
     }

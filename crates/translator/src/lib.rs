@@ -1,8 +1,12 @@
-//! An exact instruction clock for a traced x86-64 process, with no hardware counters.
+//! A dynamic binary translator that counts the instructions of a traced x86-64 process exactly, without hardware
+//! performance counters.
 //!
-//! The process runs copies of its code from a [cache](cache) that counts as it goes. Its registers, stack and
-//! return addresses stay as they are natively, and whenever [`Clock::run`] returns it stands at a native address,
-//! so it can be forked, corrupted or let go at any instruction.
+//! The process runs copies of its code from a code cache, and the copies count instructions as they go. Registers, the
+//! stack and return addresses keep their native values. Whenever [`Translator::run`] returns, the process is at an
+//! address in its own code, so it can be forked, corrupted or left to run natively at any instruction.
+//!
+//! The translator can also force stuck bits, record coverage, hash the control-flow path and track memory accesses.
+//! This crate also decodes x86-64 for the fault models: register operands, memory transfers and code mutations.
 
 #![forbid(unsafe_code)]
 
@@ -43,41 +47,44 @@ use std::ops::Range;
 use std::rc::Rc;
 use translate::{RegisterFixup, TraceExitKind};
 
-/// What the clock knows of one process. A fork takes a copy.
+/// The translator's state for one process, such as its instruction count. A forked process starts with a copy.
 #[derive(Clone, Default)]
 pub struct TranslatorState {
     pub count: InstructionCount,
-    /// Instructions executed from memory that can change at any time, one costly step each.
+    /// The number of instructions that were single-stepped because they lie in writable or shared memory, as a JIT
+    /// compiler's code does.
     pub generated_instructions: u64,
-    /// After [`Clock::sign_paths`], a hash of the branches that were passed.
+    /// A hash of the branches that the process has executed, if [`Translator::enable_path_hash`] was called.
     pub path_hash: u64,
     regions: Rc<[CodeRegionId]>,
     stuck_bits: Option<StuckBits>,
 }
 
 impl TranslatorState {
-    /// Whether the process has stuck bits, which only the clock keeps so.
+    /// Returns whether the process has stuck bits, which stay stuck only while it runs under the translator.
     pub fn has_stuck_bits(&self) -> bool {
         self.stuck_bits.is_some()
     }
 }
 
-/// Where to stop, whichever comes first.
+/// The limits at which [`Translator::run`] stops a process. It stops at whichever it reaches first.
 #[derive(Clone, Copy)]
 pub struct StopCondition {
-    /// When this many instructions have been executed.
+    /// Stop when the process has executed this many instructions in all.
     pub instructions: u64,
-    /// Just before the [site](Sites) with this number, from 0.
+    /// Stop just before the [fault site](crate::FaultSiteFilter) with this number, counted from 0.
     pub site: u64,
-    /// Just before any system call.
+    /// Stop just before any system call.
     pub before_syscall: bool,
-    /// Just before any landmark too, which is then reported as a system call would be.
+    /// Stop just before any [sync point](crate::SyncPoint), and report it as [`TranslatorEvent::BeforeSyscall`].
     pub before_sync_point: bool,
-    /// Instructions are fetched from the program's memory as it is now, a costly step each.
+    /// Single-step every instruction, which is slow, so that it is fetched from the program's current memory and not
+    /// from the code cache.
     pub single_step: bool,
 }
 
 impl StopCondition {
+    /// The condition that never stops a process, so that it runs to its end.
     pub const END: Self = Self {
         instructions: u64::MAX,
         site: u64::MAX,
@@ -95,22 +102,27 @@ impl StopCondition {
     }
 }
 
+/// The reason why [`Translator::run`](crate::Translator::run) returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TranslatorEvent {
+    /// The process has reached the instruction count or the fault site at which it was to stop.
     Reached,
-    /// The next instruction is a system call or a landmark.
+    /// The next instruction is a system call or a sync point.
     BeforeSyscall,
-    /// The instruction has been counted. The caller gives the answer and moves past it.
+    /// The next instruction must be emulated. It has been counted, and the caller has to set its result and advance
+    /// `rip`.
     Emulate(EmulatedInstruction),
-    /// `xgetbv` has been executed, and `rax` tells which sets of registers the real processor has.
+    /// The process has executed `xgetbv`, so `rax` shows which register sets the real processor has.
     Xgetbv,
-    /// A call that stopped the process has been counted; an instruction that faulted has not.
+    /// The process stopped for a system call or a signal, or ended. The system call has been counted, but an
+    /// instruction that faulted has not.
     Stopped(TraceeStop),
-    /// Generated code has run for long enough that the caller should decide whether to go on.
+    /// The process has single-stepped through so much generated code that the caller should decide whether to go on.
     SteppingGeneratedCode,
 }
 
-/// One clock serves any number of processes, one at a time, and they share its translations.
+/// A dynamic binary translator that runs traced processes for exact numbers of instructions. It serves any number of
+/// processes, one at a time, and they share its translations.
 pub struct Translator {
     cache: CodeCache,
     regions: CodeRegionTable,
@@ -119,11 +131,12 @@ pub struct Translator {
     shadow: Option<access_tracking::ShadowMemory>,
 }
 
-/// What to do after a stay in the cache.
+/// What the translator's main loop does next, after a process has left the code cache.
 enum DispatchAction {
     Report(TranslatorEvent),
-    /// Go on, and let this exit lead straight there in future.
+    /// Continue, and link this exit to the next trace so that taking it does not stop the process again.
     Link(TraceExitId),
+    /// Single-step the next instruction in the program's own code.
     Step,
     Continue,
 }
@@ -139,22 +152,26 @@ impl Translator {
         })
     }
 
-    /// The reference for the real clock: it single-steps every instruction where it is, thousands of times slower.
+    /// Creates a translator that single-steps every instruction in place. It is thousands of times slower, and serves
+    /// as the reference against which translation is tested.
     pub fn single_stepping(sites: FaultSiteFilter) -> Result<Self> {
         Ok(Self { translating: false, ..Self::new(sites)? })
     }
 
-    /// Prepares a program that has just been loaded and has its gadget. Its filter must trace every call from the
-    /// tool's area that changes mappings, and `rt_sigreturn`.
+    /// Maps the code cache into a program that has just been loaded, and whose system call gadget is installed.
+    ///
+    /// The program's seccomp filter must trace `rt_sigreturn`, and every call from the tool's area that changes
+    /// mappings.
     pub fn attach(&mut self, tracee: &mut Tracee, state: &mut TranslatorState) -> Result<()> {
-        // What an earlier program of the same process executed is gone with it.
+        // After an `execve`, the coverage of the process's previous program is meaningless.
         self.coverage = self.coverage.take().map(|_| InstructionCoverage::default());
         self.cache.map_into(tracee)?;
         self.shadow.iter().try_for_each(|shadow| shadow.map_into(tracee))?;
         self.remap(tracee, state, 0..u64::MAX, true)
     }
 
-    /// Takes note that the mappings in `changed` are new, gone or protected differently.
+    /// Updates the process's code regions after the mappings in `changed` were added, removed or given other
+    /// permissions. `executable` says whether any of them may be executable afterwards.
     pub fn remap(
         &mut self,
         tracee: &Tracee,
@@ -169,35 +186,39 @@ impl Translator {
         Ok(())
     }
 
-    /// From now on the process finds these bits stuck whenever it looks at them.
+    /// Makes these bits stuck whenever the process reads them, or with `None` releases them.
     pub fn set_stuck_bits(&mut self, state: &mut TranslatorState, stuck_bits: Option<StuckBits>) {
         state.stuck_bits = stuck_bits;
         state.regions = self.regions.with_stuck_bits(&state.regions, stuck_bits.map(StuckBits::kind));
     }
 
-    /// From now on two processes that take different paths can be told apart, at some cost in speed.
+    /// Starts to hash the branches that processes execute, so that different paths can be told apart. This costs some
+    /// speed.
     pub fn enable_path_hash(&mut self) {
         self.cache.flush();
         self.cache.instrumentation.hash_path = true;
     }
 
-    /// Makes these branches [landmarks](Until::next_landmark).
+    /// Sets the branches at which [`StopCondition::before_sync_point`](crate::StopCondition::before_sync_point) stops a
+    /// process.
     pub fn set_sync_points(&mut self, sync_points: Vec<SyncPoint>) {
         self.cache.flush();
         self.cache.instrumentation.sync_points = sync_points;
     }
 
-    /// Notes from now on which instructions are executed, at some cost in speed.
+    /// Starts to record which instructions are executed. This costs some speed.
     pub fn record_coverage(&mut self) {
         self.cache.flush();
         self.coverage = Some(InstructionCoverage::default());
     }
 
+    /// Stops recording coverage, and returns what was recorded.
     pub fn take_coverage(&mut self) -> InstructionCoverage {
         self.cache.flush();
         self.coverage.take().unwrap_or_default()
     }
 
+    /// Runs a process until it reaches `until` or needs the caller's attention.
     pub fn run(
         &mut self,
         tracee: &mut Tracee,
@@ -234,7 +255,7 @@ impl Translator {
         }
     }
 
-    /// The translation of the code where the process stands, unless it has to be stepped.
+    /// Returns the trace that starts at the process's `rip`, or `None` if the instruction there must be single-stepped.
     fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TraceId>> {
         let Registers { rip, flags, .. } = tracee.registers;
         let block = self.coverage.as_mut().map(|coverage| coverage.enter_block(tracee, state.count.instructions));
@@ -248,7 +269,8 @@ impl Translator {
         }
     }
 
-    /// Runs in the cache from the start of `trace`, and brings the process back to a native address.
+    /// Runs the process in the code cache from the start of `trace`, and afterwards moves it back to the matching
+    /// address in its own code.
     fn run_trace(
         &mut self,
         tracee: &mut Tracee,
@@ -297,11 +319,13 @@ impl Translator {
         Ok(if partial && matches!(next, DispatchAction::Link(_)) { DispatchAction::Continue } else { next })
     }
 
-    /// The count when only the first `done` instructions of `trace`, which was charged in full, have been executed.
+    /// Returns the count after only the first `done` instructions of `trace`, whose whole cost was added to the
+    /// counter.
     fn count_at(&self, armed: ArmedCounter, trace: TraceId, done: u8) -> InstructionCount {
         armed.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].weights.remaining_after(done)))
     }
 
+    /// Restores the native registers and the count of a process that has trapped through a trace's exit.
     fn handle_exit(&self, tracee: &mut Tracee, state: &mut TranslatorState, armed: ArmedCounter) -> DispatchAction {
         debug_assert_eq!(tracee.registers.orig_rax, TRAP_SYSCALL);
         tracee.skip_syscall();
@@ -317,7 +341,8 @@ impl Translator {
                 (exit.pc, exit.executed, DispatchAction::Report(TranslatorEvent::BeforeSyscall))
             }
             TraceExitKind::Indirect { stack_change } if target >> 47 != 0 => {
-                // A branch to an address that is not canonical may itself be what faults: let the processor say.
+                // A branch to a non-canonical address may fault on the branch itself, so undo it and let the processor
+                // decide.
                 registers.rsp = registers.rsp.wrapping_add_signed((-stack_change).into());
                 (exit.pc, exit.executed - 1, DispatchAction::Step)
             }
@@ -328,7 +353,8 @@ impl Translator {
         next
     }
 
-    /// A signal or a traced call came in the middle of a trace.
+    /// Restores the native registers and the count of a process that a signal or a traced system call stopped in the
+    /// middle of a trace.
     fn handle_interruption(
         &mut self,
         tracee: &mut Tracee,
@@ -350,7 +376,7 @@ impl Translator {
                 *tracee.registers.general_mut(register.into()) = self.cache.slot(layout::SPILL)
             }
             RegisterFixup::ReturnAddress => tracee.registers.rcx = native,
-            // The memory is gone, or can no longer change.
+            // The word with the stuck bits has been unmapped or made read-only, so there is nothing left to force.
             RegisterFixup::StuckMemory => {
                 let registers = &mut tracee.registers;
                 [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));

@@ -1,30 +1,34 @@
-//! The machine code that common programming mistakes would have compiled to, after G-SWFIT.
+//! Code mutations that emulate common programming mistakes in machine code, after the G-SWFIT technique.
 
 use crate::{CoveredInstruction, DecodedInstruction, InstructionCoverage, RegisterId};
 use iced_x86::{ConditionCode, Decoder, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-/// How many instructions to either side show what one is for.
+/// How many instructions before and after an instruction are examined to decide which mutations suit it.
 const CONTEXT_INSTRUCTIONS: usize = 12;
 
+/// A replacement for one instruction that emulates a programming mistake, such as a missing call.
 pub struct CodeMutation {
-    /// The mistake.
+    /// The name of the mistake, such as "missing call".
     pub kind: &'static str,
-    /// Its type in the Orthogonal Defect Classification.
+    /// The mistake's type in the Orthogonal Defect Classification, such as "assignment".
     pub odc_type: &'static str,
-    /// What becomes of the instruction.
+    /// A description of the change for users, such as "is left out".
     pub change: String,
-    /// As long as the instruction.
+    /// The new machine code, which has the same length as the original instruction.
     pub bytes: Vec<u8>,
 }
 
+/// An instruction that may be mutated, with the executed instructions around it.
 struct MutationSite<'a> {
     executed: &'a CoveredInstruction,
-    /// The executed instructions that adjoin it, the nearest first.
+    /// The executed instructions that directly precede it, with the nearest first.
     before: Vec<iced_x86::Instruction>,
+    /// The executed instructions that directly follow it, with the nearest first.
     after: Vec<iced_x86::Instruction>,
 }
 
 impl InstructionCoverage {
+    /// Returns the mutations that can be applied to an executed instruction.
     pub fn mutations(&self, executed: &CoveredInstruction) -> Vec<CodeMutation> {
         let (mut start, mut end) = (executed.instruction.0.ip(), executed.instruction.next_address());
         let earlier = self.executed.range(..start).rev().map(|(_, other)| other.instruction.0);
@@ -36,7 +40,7 @@ impl InstructionCoverage {
             before: before.take(CONTEXT_INSTRUCTIONS).collect(),
             after: after.take(CONTEXT_INSTRUCTIONS).collect(),
         };
-        // The compiler's check of the stack is not the programmer's code.
+        // The check of the stack canary is the compiler's code, in which the programmer can make no mistake.
         let reads_canary = |other: &iced_x86::Instruction| {
             other.segment_prefix() == Register::FS && other.memory_displacement64() == 0x28
         };
@@ -48,6 +52,7 @@ impl InstructionCoverage {
     }
 }
 
+/// Returns the ways in which an instruction accesses any part of a register.
 fn accesses(instruction: &iced_x86::Instruction, storage: RegisterId) -> Vec<OpAccess> {
     let mut factory = InstructionInfoFactory::new();
     let used = factory.info(instruction).used_registers().iter();
@@ -63,12 +68,14 @@ impl MutationSite<'_> {
         &self.executed.instruction.0
     }
 
+    /// Returns the mutation that removes the instruction.
     fn removed(&self, kind: &'static str, odc: &'static str) -> CodeMutation {
-        // One `nop`, padded with prefixes, so that the run's instructions keep their numbers.
+        // A single `nop`, padded with prefixes, keeps the instruction count of the run the same.
         let bytes = [vec![0x66; self.executed.bytes.len() - 1], vec![0x90]].concat();
         CodeMutation { kind, odc_type: odc, change: "is left out".into(), bytes }
     }
 
+    /// Returns the mutation that changes the instruction's bytes with `edit`.
     fn edited(&self, kind: &'static str, odc: &'static str, edit: impl FnOnce(&mut [u8])) -> CodeMutation {
         let mut bytes = self.executed.bytes.clone();
         edit(&mut bytes);
@@ -76,7 +83,7 @@ impl MutationSite<'_> {
         CodeMutation { kind, odc_type: odc, change: format!("becomes `{new}`"), bytes }
     }
 
-    /// A call that returns, and whose result nothing uses: source code without it would still compile.
+    /// Removes a call that returns and whose result is not used, since the source code would still compile without it.
     fn missing_call(&self) -> Option<CodeMutation> {
         let is_used = |result| {
             let uses = self.after.iter().take_while(|next| !is_call(next)).map(|next| accesses(next, result));
@@ -89,6 +96,7 @@ impl MutationSite<'_> {
             .then(|| self.removed("missing call", "algorithm"))
     }
 
+    /// Removes a store to memory.
     fn missing_assignment(&self) -> Option<CodeMutation> {
         use Mnemonic::{Mov, Movsd, Movss, Vmovsd, Vmovss};
         let instruction = self.instruction();
@@ -96,7 +104,8 @@ impl MutationSite<'_> {
         (stores && !self.saves_parameter()).then(|| self.removed("missing assignment", "assignment"))
     }
 
-    /// Code that is not optimised starts each function by storing its parameters in the new frame.
+    /// Returns whether the instruction stores a parameter in the new stack frame, as unoptimised code does at the start
+    /// of each function.
     fn saves_parameter(&self) -> bool {
         let makes_frame = |instruction: &iced_x86::Instruction| {
             instruction.mnemonic() == Mnemonic::Mov && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
@@ -109,6 +118,7 @@ impl MutationSite<'_> {
         })
     }
 
+    /// Makes an immediate operand off by one, unless it adjusts the stack pointer.
     fn wrong_constant(&self) -> Option<CodeMutation> {
         use Mnemonic::{Add, And, Cmp, Imul, Mov, Or, Sub, Test, Xor};
         let odc = match self.instruction().mnemonic() {
@@ -121,7 +131,7 @@ impl MutationSite<'_> {
         let constants = decoder.get_constant_offsets(&decoded);
         (constants.has_immediate() && decoded.op0_register() != Register::RSP).then(|| {
             self.edited("wrong constant", odc, |bytes| {
-                // One more, with the carry.
+                // Add one to the little-endian constant, with carry.
                 for byte in &mut bytes[constants.immediate_offset()..][..constants.immediate_size()] {
                     *byte = byte.wrapping_add(1);
                     if *byte != 0 {
@@ -132,6 +142,8 @@ impl MutationSite<'_> {
         })
     }
 
+    /// Returns the mutations of a conditional branch: a negated condition, an off-by-one comparison, and a missing
+    /// `if`.
     fn wrong_branches(&self) -> Vec<CodeMutation> {
         use ConditionCode::{a, ae, b, be, g, ge, l, le};
         let instruction = self.instruction();
@@ -141,13 +153,13 @@ impl MutationSite<'_> {
         let opcode = self.executed.bytes.len() - if instruction.is_jcc_short() { 2 } else { 5 };
         let condition = |bits: u8| self.edited("wrong branch condition", "checking", |bytes| bytes[opcode] ^= bits);
         let mut mutations = vec![condition(1)];
-        // `<` for `<=`, and so on.
+        // Swap `<` with `<=`, and `>` with `>=`.
         mutations.extend(match instruction.condition_code() {
             b | ae | be | a => Some(condition(4)),
             l | ge | le | g => Some(condition(2)),
             _ => None,
         });
-        // A branch back is a loop's, and one ahead jumps over the statements of an `if`.
+        // A backward branch belongs to a loop, and a forward one skips the body of an `if`.
         if instruction.near_branch64() > instruction.ip() {
             mutations.push(self.removed("missing if", "checking"));
             mutations.push(self.edited("missing if and its statements", "algorithm", |bytes| {
@@ -163,7 +175,7 @@ impl MutationSite<'_> {
 mod tests {
     use super::*;
 
-    /// Those of each instruction of some code that is all executed.
+    /// Describes the mutations of every instruction in `code`, as if all of it had been executed.
     fn mutations(code: &[&[u8]]) -> Vec<String> {
         let coverage = InstructionCoverage::from_code(&code.concat(), 0x100);
         let all = coverage.executed.values().flat_map(|executed| coverage.mutations(executed));

@@ -1,36 +1,42 @@
-//! The register bits that an instruction reads and writes.
+//! The registers, and the bits in them, that an instruction reads and writes.
 
 use crate::DecodedInstruction;
 use iced_x86::{InstructionInfoFactory, OpAccess, OpKind, Register, RflagsBits};
 use serde::{Deserialize, Serialize};
 
+/// A whole architectural register, whichever part of it an instruction names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum RegisterId {
-    /// By its number in the encoding.
+    /// A general-purpose register, by its number in the instruction encoding.
     General(usize),
+    /// An `xmm`, `ymm` or `zmm` register, by number.
     Vector(usize),
+    /// An AVX-512 mask register, by number.
     Mask(usize),
     Flags,
     ProgramCounter,
 }
 
+/// Whether an instruction reads or writes a register operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OperandAccess {
     Read,
     Write,
 }
 
-/// A register as the instruction names it, so `eax` has 32 bits. One that is read and written is two operands.
+/// A register that an instruction reads or writes, at the width that the instruction names, so `eax` has 32 bits. A
+/// register that is both read and written makes two operands.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RegisterOperand {
     pub name: String,
+    /// The whole register that the operand is a part of.
     pub storage: RegisterId,
     pub access: OperandAccess,
-    /// Positions in the whole register.
+    /// The positions of the operand's bits within the whole register.
     pub bits: Vec<u16>,
 }
 
-/// Each flag that programs use, with its position in `rflags`.
+/// The flags that ordinary programs use, each with its bit position in `rflags`.
 const FLAGS: [(u32, u16); 7] = [
     (RflagsBits::CF, 0),
     (RflagsBits::PF, 2),
@@ -51,7 +57,7 @@ impl RegisterOperand {
         }
     }
 
-    /// A register by the name that rows give it.
+    /// Looks up a register by the name that results give it, such as `eax` or `flags`.
     pub fn from_name(wanted: &str) -> Option<Self> {
         match wanted {
             "rip" => Some(Self::program_counter()),
@@ -74,7 +80,8 @@ impl RegisterOperand {
         Self { name: "flags".into(), storage: RegisterId::Flags, access, bits }
     }
 
-    /// What users call a bit: flags go by their place in `rflags`, and `ah` has bits 0 to 7 like any other byte.
+    /// Converts a position in the whole register to the bit number that users see. A flag keeps its position in
+    /// `rflags`, and `ah` has bits 0 to 7 like any other byte register.
     pub fn bit_number(&self, bit: u16) -> u16 {
         if self.storage == RegisterId::Flags { bit } else { bit - self.bits[0] }
     }
@@ -103,7 +110,7 @@ fn accesses(access: OpAccess) -> &'static [OperandAccess] {
 }
 
 impl DecodedInstruction {
-    /// General, vector and mask registers, and the flags.
+    /// Returns the general-purpose, vector and mask registers, and the flags, that the instruction reads or writes.
     pub fn operands(&self) -> Vec<RegisterOperand> {
         let used = self.registers(&mut InstructionInfoFactory::new());
         let registers = used.into_iter().filter_map(|(register, access)| RegisterOperand::register(register, access));
@@ -114,7 +121,7 @@ impl DecodedInstruction {
         registers.chain(flags).filter(|operand| !operand.bits.is_empty()).collect()
     }
 
-    /// The same as asking whether there are [`operands`](Self::operands), but quick.
+    /// Returns whether [`operands`](Self::operands) would return any, at a lower cost.
     pub(crate) fn has_operands(&self, factory: &mut InstructionInfoFactory) -> bool {
         let flags = self.0.rflags_read() | self.0.rflags_modified();
         FLAGS.iter().any(|(flag, _)| flags & flag != 0) || !self.registers(factory).is_empty()
@@ -142,7 +149,8 @@ impl DecodedInstruction {
         for operand in (0..self.0.op_count()).filter(|&operand| self.0.op_kind(operand) == OpKind::Register) {
             add(self.0.op_register(operand), info.op_access(operand), true);
         }
-        // Addresses and implied registers. The wide vectors here are `vzeroupper`'s, which the machine may not have.
+        // Add the registers in addresses, and implicit operands. Wide vector registers are left out, because
+        // `vzeroupper` lists some that the machine may not have.
         for used in info.used_registers() {
             if used.register().size() <= 16 || used.register() == self.0.memory_index() {
                 add(used.register(), used.access(), false);

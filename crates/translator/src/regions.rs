@@ -1,7 +1,7 @@
-//! Mappings of code that cannot change without a system call, and so can be translated.
+//! Code regions: executable mappings that cannot change without a system call, and can therefore be translated.
 //!
-//! A region is known by its place and its content. Translations therefore carry over to the next run that maps the
-//! same code, and changed code is a new region.
+//! A region is identified by its address range and its content. Translations thus carry over to the next run that maps
+//! the same code, and changed code is a new region.
 
 use crate::DecodedInstruction;
 use crate::stuck_bits::StuckBitsKind;
@@ -13,25 +13,29 @@ use rustc_hash::FxHashMap;
 use std::ops::{Index, Range};
 use std::rc::Rc;
 
-/// Gives the addresses of a mapping of code that are in scope.
+/// A callback that returns the address ranges of an executable mapping in which faults may be injected.
 pub type ScopeResolver = Box<dyn FnMut(&MemoryMapping) -> Vec<Range<u64>>>;
 
-/// Which instructions the clock counts a second time, so that a fault can be drawn uniformly from just those.
+/// Selects the instructions that are fault sites. The translator counts sites separately, so that a fault can be drawn
+/// uniformly from only those.
 #[derive(Default)]
 pub struct FaultSiteFilter {
-    /// Only instructions that use a register.
+    /// Whether only instructions that use a register or a flag are sites.
     pub with_operands: bool,
+    /// Limits the sites to certain address ranges. `None` means no limit.
     pub scope: Option<ScopeResolver>,
 }
 
+/// The index of a code region in the translator's table of regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CodeRegionId(usize);
 
+/// An executable, read-only and private mapping, whose code can be translated.
 #[derive(Clone)]
 pub struct CodeRegion {
     pub id: CodeRegionId,
     pub range: Range<u64>,
-    /// Code that forces a stuck word is another region's.
+    /// The kind of stuck bits that this region's translations force. The same code is a separate region for each kind.
     pub stuck: Option<StuckBitsKind>,
     content_hash: blake3::Hash,
     with_operands: bool,
@@ -39,12 +43,14 @@ pub struct CodeRegion {
 }
 
 impl CodeRegion {
+    /// Returns whether an instruction of this region is a fault site.
     pub fn is_site(&self, instruction: &DecodedInstruction, factory: &mut InstructionInfoFactory) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.iter().any(|range| range.contains(&instruction.0.ip())))
             && (!self.with_operands || instruction.has_operands(factory))
     }
 }
 
+/// All code regions that the translator has seen in any process.
 pub struct CodeRegionTable {
     site_filter: FaultSiteFilter,
     all: Vec<CodeRegion>,
@@ -56,6 +62,7 @@ impl CodeRegionTable {
         Self { site_filter: sites, all: Vec::new(), by_identity: FxHashMap::default() }
     }
 
+    /// Finds the region among `mapped` that contains an address.
     pub fn find(&self, mapped: &[CodeRegionId], address: u64) -> Option<CodeRegionId> {
         mapped.iter().copied().find(|&id| self[id].range.contains(&address))
     }
@@ -64,7 +71,7 @@ impl CodeRegionTable {
         mapped.iter().any(|&id| self[id].range.start < range.end && range.start < self[id].range.end)
     }
 
-    /// Whether an instruction anywhere, in a region or not, is a site.
+    /// Returns whether an instruction is a fault site, whether or not it lies in a region.
     pub fn is_site(&self, mapped: &[CodeRegionId], instruction: &DecodedInstruction) -> bool {
         let factory = &mut InstructionInfoFactory::new();
         match self.find(mapped, instruction.0.ip()) {
@@ -76,7 +83,7 @@ impl CodeRegionTable {
         }
     }
 
-    /// The regions that the tracee has now. Those of `before` that lie outside `changed` are not read again.
+    /// Returns the tracee's current code regions. Those of `before` that lie outside `changed` are not read again.
     pub fn scan(
         &mut self,
         tracee: &Tracee,
@@ -93,6 +100,7 @@ impl CodeRegionTable {
         fixed.map(identify).collect()
     }
 
+    /// Hashes a mapping's content, and returns the region with that range and content, which is created if it is new.
     fn intern(&mut self, tracee: &Tracee, mapping: &MemoryMapping) -> Result<CodeRegionId> {
         let mut hasher = blake3::Hasher::new();
         let mut chunk = vec![0; mapping.size().min(1 << 16) as usize];
@@ -111,7 +119,7 @@ impl CodeRegionTable {
         }))
     }
 
-    /// The same code, for a process with this kind of defect.
+    /// Returns the variants of these regions for a process with the given kind of stuck bits.
     pub fn with_stuck_bits(&mut self, mapped: &[CodeRegionId], stuck: Option<StuckBitsKind>) -> Rc<[CodeRegionId]> {
         let variant = |&base: &CodeRegionId| {
             let identity = (self.all[base.0].range.clone(), self.all[base.0].content_hash, stuck);

@@ -1,14 +1,15 @@
-//! Executes one instruction where it is: for what cannot be translated, the processor knows best.
+//! Single-stepping, which lets the processor execute in place any instruction that cannot be translated.
 
 use crate::{DecodedInstruction, StopCondition, Translator, TranslatorEvent, TranslatorState};
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
 use linux::tracee::{Registers, Tracee, TraceeStop};
 
-/// How many steps through generated code pass between two [`Event::Crawling`].
+/// The number of steps through generated code between two [`TranslatorEvent::SteppingGeneratedCode`] events.
 const GENERATED_REPORT_INTERVAL: u64 = 10_000;
 
 impl Translator {
+    /// Single-steps and counts one instruction. Returns an event if the caller needs to know of one.
     pub(crate) fn step(
         &mut self,
         tracee: &mut Tracee,
@@ -31,7 +32,7 @@ impl Translator {
             self.set_stuck_bits(state, None);
         }
         match &mut self.shadow {
-            // Code that can change is data too.
+            // Code outside a region can change, so fetching it is a memory access as well.
             Some(shadow) if self.regions.find(&state.regions, address).is_none() => shadow.record_unknown(),
             Some(shadow) => shadow.record(&instruction, tracee.registers),
             None => {}
@@ -47,7 +48,7 @@ impl Translator {
             return Ok(event);
         }
         if instruction.is_system_call() {
-            // The filter only traces changes of mappings that are made from the cache.
+            // The seccomp filter traces changes of mappings only when they are made from the code cache.
             self.remap(tracee, state, 0..0, true)?;
         }
         if self.regions.find(&state.regions, address).is_none() {
@@ -61,7 +62,8 @@ impl Translator {
     }
 }
 
-/// Steps, and removes the traces that stepping leaves.
+/// Executes one instruction. Single-stepping sets the trap flag, so this also clears the copies of it that `syscall`
+/// and `pushf` make.
 fn execute(tracee: &mut Tracee, instruction: &DecodedInstruction) -> Result<Option<TranslatorEvent>> {
     let Registers { rip, flags, .. } = tracee.registers;
     let traps_itself = flags & Registers::TRAP_FLAG != 0 || instruction.0.mnemonic() == Mnemonic::Int1;

@@ -1,4 +1,4 @@
-//! Bits that are stuck for good. The clock forces them before each instruction that could see them.
+//! Stuck-at faults. The translator forces the stuck bits to their value before each instruction that could read them.
 
 use crate::emit::{CodeBuffer, RAX, RCX};
 use crate::{DecodedInstruction, RegisterId, StateWord, layout};
@@ -7,22 +7,27 @@ use iced_x86::{InstructionInfoFactory, OpAccess};
 use linux::tracee::Registers;
 use linux::tracee::Tracee;
 
+/// The bit position of the overflow flag in `rflags`.
 const OVERFLOW_FLAG: u32 = 11;
 
+/// A stuck-at fault: bits of one register or memory word that keep a fixed value.
 #[derive(Clone, Copy)]
 pub struct StuckBits {
-    /// Not the program counter.
+    /// The word that has the stuck bits. It cannot be the program counter.
     pub word: StateWord,
+    /// Which bits of the word are stuck.
     pub mask: u64,
-    /// What those bits hold.
+    /// The value at which the bits in `mask` are stuck.
     pub value: u64,
 }
 
-/// As much of a defect as translations depend on. The rest is in slots, so that other defects can use them again.
+/// The part of a stuck-at fault that translated code depends on. The masks and the address are passed in slots, so
+/// faults of one kind share their translations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StuckBitsKind {
+    /// The stuck bits are in this register, in the 64-bit word with this index.
     Register(RegisterId, usize),
-    /// With the value of the direction flag, if that is stuck.
+    /// The stuck bits are flags. This holds the value of the direction flag, if that is one of them.
     Flags(Option<bool>),
     Memory,
 }
@@ -38,6 +43,7 @@ impl StuckBits {
         }
     }
 
+    /// Returns the address and value of each slot from which translated code reads this fault.
     pub(crate) fn slots(self) -> [(u64, u64); 3] {
         let as_spilled = |bits: u64| match self.word {
             StateWord::Register(RegisterId::Flags, _) => (bits & 0xff) << 8 | bits >> OVERFLOW_FLAG & 1,
@@ -50,7 +56,8 @@ impl StuckBits {
         ]
     }
 
-    /// Does from outside what the translated code does. False if the program can no longer write to the word.
+    /// Forces the bits from the tracer, as translated code would. Returns false if the word is in memory that the
+    /// program cannot write to any more.
     pub(crate) fn force(self, tracee: &mut Tracee) -> Result<bool> {
         let forced = |old: u64| old & !self.mask | self.value & self.mask;
         match self.word {
@@ -63,6 +70,7 @@ impl StuckBits {
 }
 
 impl StuckBitsKind {
+    /// Returns whether an instruction could read the stuck bits. Any system call could.
     pub(crate) fn is_read_by(self, instruction: &DecodedInstruction, factory: &mut InstructionInfoFactory) -> bool {
         let info = factory.info(&instruction.0);
         instruction.is_system_call()
@@ -75,7 +83,8 @@ impl StuckBitsKind {
             }
     }
 
-    /// Emits the forcing. `may_fault` is called before the access to stuck memory, with `rax` and `rcx` spilled.
+    /// Emits the code that forces the stuck bits. `may_fault` is called just before the access to stuck memory, where
+    /// `rax` and `rcx` are spilled.
     pub(crate) fn emit(self, code: &mut CodeBuffer, may_fault: impl FnOnce(&CodeBuffer)) {
         let force_register = |code: &mut CodeBuffer, register: u8| {
             for (opcode, slot) in [(0x23, layout::STUCK_KEEP), (0x0b, layout::STUCK_SET)] {
@@ -120,7 +129,8 @@ impl StuckBitsKind {
     }
 }
 
-/// How to store and load a register, up to an operand relative to `rip`, so that none of its other bits are lost.
+/// Returns the encodings, without their `rip`-relative displacement, of a store and a load of a vector or mask
+/// register. They are wide enough to reach `word`, and lose none of the register's other bits.
 fn spill_opcodes(storage: RegisterId, word: usize) -> [Vec<u8>; 2] {
     let (RegisterId::Vector(number) | RegisterId::Mask(number)) = storage else { return Default::default() };
     let (high, highest) = (number as u8 >> 3 & 1, number as u8 >> 4);

@@ -4,17 +4,19 @@ use crate::{DecodedInstruction, RegisterId};
 use iced_x86::{InstructionInfoFactory, OpAccess, Register, UsedMemory};
 use linux::tracee::Registers;
 
+/// One load or store, or both, that an instruction performs on a range of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryTransfer {
     pub address: u64,
-    /// In bytes.
+    /// The size of the access in bytes.
     pub size: usize,
     pub reads: bool,
     pub writes: bool,
 }
 
 impl DecodedInstruction {
-    /// Reads first. A repeated string instruction has those of its first round; masked and scattered ones have none.
+    /// Returns the instruction's memory transfers, with the reads first. A repeated string instruction reports its
+    /// first iteration. Masked instructions, gathers and scatters report none.
     pub fn transfers(&self, registers: Registers) -> Vec<MemoryTransfer> {
         if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.has_rep_prefix() && registers.rcx == 0) {
             return Vec::new();
@@ -32,7 +34,7 @@ impl DecodedInstruction {
         transfers
     }
 
-    /// Each with its address and its size, which is that of one round, or 0 if it is not fixed.
+    /// Evaluates the instruction's explicit and implicit memory operands.
     pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<(UsedMemory, Option<u64>, usize)> {
         let mut value = |register, _, _| match (register, RegisterId::from_register(register)) {
             (Register::FS, _) => Some(registers.fs_base),

@@ -1,7 +1,8 @@
-//! Copies a trace of the program's code so that it runs in the cache.
+//! The translation of a trace: a copy of the program's code, adapted to run in the code cache.
 //!
-//! A trace has one entry and follows the likely path: through direct jumps and calls, round backward branches and
-//! past forward ones. Tight loops are thereby unrolled, and the counter is charged once for many rounds.
+//! A trace has one entry, and follows the likely path. It continues through direct jumps and calls, takes backward
+//! branches, and falls through forward ones. This unrolls tight loops, so that the counter is updated once for many
+//! iterations.
 
 use crate::counter::TraceCost;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
@@ -16,91 +17,105 @@ use iced_x86::{
 use indexmap::IndexSet;
 use linux::tracee::Tracee;
 
-/// Past this length a trace ends at its next taken branch, where other traces are likely to start too.
+/// Beyond this many instructions, a trace ends at its next taken branch, where other traces are likely to start too.
 const SOFT_MAX_TRACE_LENGTH: u8 = 32;
 
-/// A way out of a trace.
+/// A point at which execution can leave a translated trace.
 #[derive(Clone, Copy, Debug)]
 pub struct TraceExit {
     pub kind: TraceExitKind,
-    /// Where the program goes on; for an indirect branch, the branch itself.
+    /// The program address at which execution continues. For an indirect branch, it is the address of the branch
+    /// itself.
     pub pc: u64,
-    /// How many of the trace's instructions have been executed.
+    /// The number of the trace's instructions that have been executed when this exit is taken.
     pub executed: u8,
 }
 
+/// The reason why execution leaves a trace at one of its exits.
 #[derive(Clone, Copy, Debug)]
 pub enum TraceExitKind {
+    /// A jump to a known address. Patching `jump` links it to another trace.
     Direct {
         jump: JumpFixup,
     },
+    /// An indirect jump, call or return, which has changed `rsp` by `stack_change`.
     Indirect {
         stack_change: i32,
     },
-    /// The trace was charged, but would pass the limit.
+    /// The trace was not entered, because adding its cost to the counter passed the limit.
     Expired,
+    /// The next instruction is a system call or a sync point at which the process is to stop.
     BeforeSyscall,
 }
 
-/// A place in a trace where a signal or a traced call can stop the process.
+/// A point in translated code at which a signal or a traced system call can stop the process, with the program address
+/// that it stands for.
 #[derive(Clone, Copy)]
 pub struct TraceStopPoint {
-    /// From the start of the trace's code.
+    /// The offset from the start of the trace's translated code.
     pub code_offset: u16,
-    /// From the start of the region.
+    /// The offset of the matching program address from the start of its region.
     pub native_offset: u32,
+    /// The number of the trace's instructions that have been executed at this point.
     pub executed: u8,
     pub fixup: RegisterFixup,
 }
 
-/// How the registers at a [`Position`] differ from the native ones.
+/// The correction that gives the registers their native values at a [`TraceStopPoint`].
 #[derive(Clone, Copy)]
 pub enum RegisterFixup {
     Nothing,
-    /// This register is spilled.
+    /// The register with this number must be restored from the spill slot.
     Restore(u8),
-    /// `syscall` has put an address of the cache in `rcx`.
+    /// `syscall` has put a code cache address in `rcx`, which must become the program's address.
     ReturnAddress,
-    /// Stuck memory is being forced, with `rax` and `rcx` spilled.
+    /// The process was forcing stuck bits in memory, so `rax` and `rcx` must be restored.
     StuckMemory,
 }
 
+/// The machine code of a newly translated trace, with its exits and stop points.
 pub struct TranslatedTrace {
     pub code: CodeBuffer,
     pub weights: TraceCost,
     pub exits: Vec<TraceExit>,
     pub positions: Vec<TraceStopPoint>,
-    /// The address of the [`ExitKind::Expired`] stub.
+    /// The address of the stub for the [`TraceExitKind::Expired`] exit.
     pub expired_stub: u64,
-    /// The tracer has to note what its first instruction touches.
+    /// Whether the tracer must record the memory accesses of the trace's first instruction.
     pub needs_tracer: bool,
 }
 
-/// Where a translation goes, and what it may refer to.
+/// Where in the code cache a new trace goes, and what it needs to know about the cache.
 pub struct TracePlacement<'a> {
     pub address: u64,
+    /// The number that the trace's first exit gets.
     pub first_exit: u32,
     pub trap_stub: u64,
     pub instrumentation: &'a mut InstrumentationOptions,
 }
 
-/// What translations do besides counting instructions.
+/// What translated code does besides counting instructions.
 #[derive(Default)]
 pub struct InstrumentationOptions {
+    /// Whether each branch updates the hash of the control-flow path.
     pub hash_path: bool,
-    /// While touches are noted, the branches in the order of their counts.
+    /// The addresses of the branches whose executions are counted, in the order of their counters. It is `Some` exactly
+    /// while memory accesses are tracked.
     pub counted_branches: Option<IndexSet<u64>>,
     pub sync_points: Vec<SyncPoint>,
 }
 
-/// A branch at which a run can be stopped, on about one pass in 2^`rarity`. Its registers alone decide on which.
+/// A branch at which a faulted run can be stopped and compared with the golden run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SyncPoint {
     pub branch: u64,
+    /// The run stops on about one execution of the branch in 2^`sampling_bits`. A hash of the registers decides which,
+    /// so runs in the same state stop alike.
     pub sampling_bits: u8,
 }
 
-/// Translates at most `longest` instructions from `start`. `None` if the first has to be stepped.
+/// Translates a trace of at most `max_length` instructions from `start`. Returns `None` if the first instruction must
+/// be single-stepped.
 pub fn translate(
     tracee: &Tracee,
     region: &CodeRegion,
@@ -170,6 +185,7 @@ fn fetch<'a>(
     Ok(&bytes[(pc - *start) as usize..])
 }
 
+/// Returns whether an instruction can run from the code cache. Any other is single-stepped.
 fn is_translatable(instruction: &DecodedInstruction) -> bool {
     let inner = &instruction.0;
     let near = inner.op0_kind() == OpKind::NearBranch64;
@@ -186,23 +202,26 @@ fn is_translatable(instruction: &DecodedInstruction) -> bool {
         }
 }
 
+/// The state of a trace while its instructions are translated one by one.
 struct TraceBuilder<'a> {
     region: &'a CodeRegion,
     placement: TracePlacement<'a>,
     out: TranslatedTrace,
-    /// Jumps to the stubs of exits, by the exit's number.
+    /// The jumps that must lead to exit stubs, each with the number of its exit.
     stubs: Vec<(JumpFixup, u32)>,
+    /// The references to 64-bit constants, each with its value. The constants are placed after the trace's code.
     literals: Vec<(JumpFixup, u64)>,
     factory: InstructionInfoFactory,
 }
 
 impl TraceBuilder<'_> {
-    /// Instructions so far, the one being copied included.
+    /// Returns the number of instructions in the trace so far, including the one being translated.
     fn length(&self) -> u8 {
         self.out.weights.length
     }
 
-    /// False if the instruction has to start a trace of its own for that.
+    /// Emits the shadow marks for an instruction, if accesses are tracked. Returns false if the tracer has to record
+    /// them, for which the instruction must start a new trace.
     fn instrument_accesses(&mut self, instruction: &DecodedInstruction) -> Result<bool> {
         if self.placement.instrumentation.counted_branches.is_none() {
             return Ok(true);
@@ -217,6 +236,7 @@ impl TraceBuilder<'_> {
         Ok(true)
     }
 
+    /// Emits the forcing of the region's stuck bits, if the instruction `before` could read them.
     fn force_stuck_word(&mut self, before: &DecodedInstruction) {
         let Some(kind) = self.region.stuck.filter(|kind| kind.is_read_by(before, &mut self.factory)) else { return };
         let (native_offset, done) = ((before.0.ip() - self.region.range.start) as u32, self.length() - 1);
@@ -231,7 +251,7 @@ impl TraceBuilder<'_> {
         });
     }
 
-    /// Emits one instruction, and returns where the trace goes on.
+    /// Translates one instruction, and returns the program address at which the trace continues, if it does.
     fn translate_instruction(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> Result<Option<u64>> {
         let (pc, next) = (instruction.ip(), instruction.next_ip());
         if instruction.flow_control() != FlowControl::Next {
@@ -277,7 +297,8 @@ impl TraceBuilder<'_> {
         }
     }
 
-    /// The cache is out of reach of the program's data, so an operand relative to `rip` goes through a register.
+    /// Translates an instruction with a `rip`-relative operand. The program's data is beyond the reach of a 32-bit
+    /// displacement from the cache, so the address goes through a scratch register.
     fn relocate(&mut self, instruction: &iced_x86::Instruction) -> Result<()> {
         let address = instruction.ip_rel_memory_address();
         if instruction.code() == Opcode::Lea_r64_m {
@@ -286,7 +307,7 @@ impl TraceBuilder<'_> {
         }
         let used = self.factory.info(instruction).used_registers();
         let free = |&candidate: &Register| used.iter().all(|used| used.register().full_register() != candidate);
-        // These need no REX prefix, which an instruction on `ah` could not have.
+        // These registers need no REX prefix, which an instruction that uses `ah` cannot have.
         let candidates = [Register::RSI, Register::RDI, Register::RBX, Register::RCX, Register::RDX, Register::RAX];
         let borrowed = candidates.into_iter().find(free).unwrap_or(Register::RBP);
         let number = borrowed.number() as u8;
@@ -302,11 +323,13 @@ impl TraceBuilder<'_> {
         Ok(())
     }
 
-    /// Leaves the trace on the unlikely side, and returns the likely one.
+    /// Translates a conditional branch. Its unlikely side becomes an exit, and the address of its likely side is
+    /// returned.
     fn branch(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> u64 {
         let (taken, next) = (instruction.near_branch64(), instruction.next_ip());
         if !instruction.is_jcc_short_or_near() {
-            // `loop` and `jrcxz` have no long form: hop over a short jump to a long one.
+            // `loop` and `jrcxz` have no long form. When taken they hop over a short jump, which otherwise skips the
+            // long jump to the exit.
             self.out.code.emit(&bytes[..bytes.len() - 1]);
             self.out.code.emit(&[2, 0xeb, 5]);
             self.exit_to(taken);
@@ -320,7 +343,8 @@ impl TraceBuilder<'_> {
         likely
     }
 
-    /// Leaves before the instruction at `pc` if the slot is set, and otherwise goes on with `rcx` spilled.
+    /// Emits an exit before the instruction at `pc`, which is taken if `slot` is nonzero and the registers pass the
+    /// sampling. Otherwise execution continues with `rcx` spilled.
     fn stop_if(&mut self, slot: u64, pc: u64, sampling_bits: u8) {
         let code = &mut self.out.code;
         code.store(layout::SPILL, RCX);
@@ -346,6 +370,7 @@ impl TraceBuilder<'_> {
         self.exit_to(next);
     }
 
+    /// Emits a push of a call's native return address.
     fn push_return_address(&mut self, call: &iced_x86::Instruction, fixup: RegisterFixup) {
         self.mark_may_fault(call.ip(), fixup);
         let literal = self.out.code.emit_with_fixup(&[0xff, 0x35]); // push [literal]
@@ -377,7 +402,7 @@ impl TraceBuilder<'_> {
         Ok(())
     }
 
-    /// `mov rcx, OPERAND` for the operand of an indirect jump or call.
+    /// Builds `mov rcx, OPERAND` for the operand of an indirect jump or call.
     fn target_load(&mut self, branch: &iced_x86::Instruction) -> Result<iced_x86::Instruction> {
         if branch.op0_kind() == OpKind::Register {
             return Ok(iced_x86::Instruction::with2(Opcode::Mov_r64_rm64, Register::RCX, branch.op0_register())?);
@@ -405,7 +430,7 @@ impl TraceBuilder<'_> {
         Ok(())
     }
 
-    /// The code that comes next stands for the instruction at `pc`, which is being copied.
+    /// Records that a fault in the next emitted instruction is a fault of the program's instruction at `pc`.
     fn mark_may_fault(&mut self, pc: u64, fixup: RegisterFixup) {
         self.add_stop_point(pc, self.length() - 1, fixup);
     }
@@ -413,7 +438,8 @@ impl TraceBuilder<'_> {
     fn add_stop_point(&mut self, pc: u64, executed: u8, fixup: RegisterFixup) {
         let mut code_offset = self.out.code.bytes.len() as u16;
         if self.out.positions.last().is_some_and(|last| last.code_offset == code_offset && last.executed != executed) {
-            // A jump at the start of a trace has no code, and a signal there is not the next instruction's fault.
+            // A jump at the start of a trace emits no code. A `nop` keeps a signal that arrives there from being
+            // attributed to the next instruction.
             self.out.code.emit(&[0x90]);
             code_offset += 1;
         }
@@ -440,6 +466,7 @@ impl TraceBuilder<'_> {
         self.add_exit_stub(jump, TraceExitKind::Direct { jump }, pc, self.length());
     }
 
+    /// Appends the exit stubs and the constants to the trace's code.
     fn finish(mut self, start: u64) -> TranslatedTrace {
         let expired = self.add_exit(TraceExitKind::Expired, start, 0);
         let code = &mut self.out.code;

@@ -1,15 +1,16 @@
-//! The 64-bit words of a process's state, which is what a bit fault changes.
+//! Access to the 64-bit words of a process's registers and memory, which are what bit faults change.
 
 use crate::RegisterId;
 use anyhow::{Context, Result, ensure};
 use linux::tracee::{Tracee, XsaveState};
 use serde::{Deserialize, Serialize};
 
+/// The location of one 64-bit word in a process's registers or memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum StateWord {
-    /// With which of its words, from the lowest.
+    /// A word of a register, with its index from the least significant word.
     Register(RegisterId, usize),
-    /// At a multiple of 8.
+    /// The word of memory at this address, which is a multiple of 8.
     Memory(u64),
 }
 
@@ -23,18 +24,20 @@ fn register_byte(state: &mut XsaveState, storage: RegisterId, index: usize) -> R
 }
 
 impl StateWord {
-    /// The word that holds a bit of a register, and the bit's place in it.
+    /// Returns the word that holds a bit of a register, and the bit's position in that word.
     pub fn for_register_bit(storage: RegisterId, bit: u16) -> (Self, u32) {
         (Self::Register(storage, usize::from(bit / 64)), u32::from(bit % 64))
     }
 
-    /// The same for a bit of memory, counted from the lowest of the byte at `address`.
+    /// Returns the word that holds a bit of memory, and the bit's position in that word. `bit` counts from the lowest
+    /// bit of the byte at `address`.
     pub fn for_memory_bit(address: u64, bit: u64) -> (Self, u32) {
         let address = address.wrapping_add(bit / 8);
         (Self::Memory(address & !7), (address % 8 * 8 + bit % 8) as u32)
     }
 
-    /// Replaces the word's value, makes sure that the kernel took the change, and returns the old and the new one.
+    /// Applies `change` to the word, and returns the old and the new value. A change of a vector register is read back,
+    /// to make sure that the kernel accepted it.
     pub fn modify(self, tracee: &mut Tracee, change: impl FnOnce(u64) -> u64) -> Result<[u64; 2]> {
         let mut bytes = [0; 8];
         let (storage, first_byte) = match self {
@@ -43,7 +46,7 @@ impl StateWord {
                 ensure!(tracee.peek(address, &mut bytes)? == 8, "there is no memory at {address:#x}");
                 let old = u64::from_le_bytes(bytes);
                 let new = change(old);
-                // Another thread may be writing to the rest.
+                // Only the changed bytes are written, since another thread may be writing to the others.
                 for (index, byte) in new.to_le_bytes().into_iter().enumerate().filter(|&(at, new)| new != bytes[at]) {
                     tracee.poke(address + index as u64, &[byte])?;
                 }
