@@ -6,12 +6,15 @@
 //! linked to, so that the tracer gets control first and records the access itself.
 
 use crate::emit::{CodeBuffer, RAX, RCX, RDX};
-use crate::{DecodedInstruction, Translator, layout};
+use crate::instruction::DecodedInstruction;
+use crate::layout;
+use crate::transfers::MemoryAccess;
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, CodeSize, Encoder, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register,
     UsedMemory,
 };
+use indexmap::IndexSet;
 use linux::PAGE_SIZE;
 use linux::memory::{anonymous_file, data_ranges};
 use linux::tracee::{Registers, Tracee};
@@ -105,6 +108,12 @@ pub(crate) struct ShadowMemory {
 }
 
 impl ShadowMemory {
+    pub fn new() -> Result<Self> {
+        let file = anonymous_file("touches")?;
+        file.set_len(layout::SHADOW_SIZE)?;
+        Ok(Self { file, recorded_by_tracer: AccessedWordSet::default() })
+    }
+
     pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
         tracee.map_shared(
             self.file.as_fd(),
@@ -120,7 +129,7 @@ impl ShadowMemory {
         }
         let rounds = if instruction.has_rep_prefix() { registers.rcx } else { 1 };
         let runs_down = instruction.has_rep_prefix() && registers.flags & Registers::DIRECTION_FLAG != 0;
-        for (used, address, size) in instruction.accesses(registers) {
+        for MemoryAccess { operand, address, size } in instruction.accesses(registers) {
             let size = if is_xsave_or_xrstor(inner) { MAX_XSAVE_SIZE } else { size as u64 };
             let (Some(address), Some(length @ 1..)) = (address, size.checked_mul(rounds.max(1))) else {
                 return self.recorded_by_tracer.add_all();
@@ -136,38 +145,18 @@ impl ShadowMemory {
     pub fn record_unknown(&mut self) {
         self.recorded_by_tracer.add_all();
     }
-}
 
-impl Translator {
-    /// From now on, programs that are started have what they touch noted, at several times the cost. False if this
-    /// processor cannot do that.
-    pub fn start_tracking_accesses(&mut self) -> Result<bool> {
-        if !is_x86_feature_detected!("bmi2") || !self.translating {
-            return Ok(false);
-        }
-        let file = anonymous_file("touches")?;
-        file.set_len(layout::SHADOW_SIZE)?;
-        self.cache.flush();
-        self.cache.set_slot(layout::SHADOW_BITS, SHADOW_BITS);
-        self.cache.instrumentation.counted_branches = Some(Default::default());
-        self.shadow = Some(ShadowMemory { file, recorded_by_tracer: AccessedWordSet::default() });
-        Ok(true)
-    }
-
-    /// What instructions have touched since the last time, and how often each branch was passed. System calls and
-    /// signals are the caller's to add.
-    pub fn take_accesses(&mut self) -> Result<(AccessedWordSet, Vec<(u64, u64)>)> {
-        let (Some(ShadowMemory { file, recorded_by_tracer: seen }), Some(branches)) =
-            (&mut self.shadow, &self.cache.instrumentation.counted_branches)
-        else {
-            anyhow::bail!("touches are not being noted")
-        };
+    /// Returns the accessed words, and the address and execution count of each of `branches` that was executed. Both
+    /// records are then cleared.
+    pub fn take(&mut self, branches: &IndexSet<u64>) -> Result<(AccessedWordSet, Vec<(u64, u64)>)> {
+        let Self { file, recorded_by_tracer } = self;
         let mut counts = vec![[0; 8]; branches.len().min(layout::MAX_BRANCHES as usize)];
         file.read_exact_at(counts.as_flattened_mut(), layout::SHADOW_WORDS)?;
         let passed =
             branches.iter().copied().zip(counts.into_iter().map(u64::from_ne_bytes)).filter(|&(_, count)| count > 0);
         file.set_len(layout::SHADOW_WORDS)?;
-        let (mut touched, mut marks) = (std::mem::take(seen), [0u8; PAGE_SIZE as usize]);
+        let mut accessed = std::mem::take(recorded_by_tracer);
+        let mut marks = [0u8; PAGE_SIZE as usize];
         for offset in data_ranges(file)?.into_iter().flat_map(|range| range.step_by(PAGE_SIZE as usize)) {
             file.read_exact_at(&mut marks, offset)?;
             for (group, offset) in marks.as_chunks::<64>().0.iter().zip((offset..).step_by(64)) {
@@ -181,16 +170,6 @@ impl Translator {
         file.set_len(0)?;
         file.set_len(layout::SHADOW_SIZE)?;
         Ok((accessed, passed.collect()))
-    }
-
-    /// Makes a process that has had its touches noted like any other.
-    pub fn remove_shadow(tracee: &mut Tracee) -> Result<()> {
-        tracee.checked_syscall(libc::SYS_munmap, &[layout::SHADOW, layout::SHADOW_SIZE]).map(drop)
-    }
-
-    pub fn stop_tracking_accesses(&mut self) {
-        self.cache.flush();
-        (self.shadow, self.cache.instrumentation.counted_branches) = (None, None);
     }
 }
 
@@ -227,8 +206,8 @@ pub(crate) fn instrumentable_accesses(
             && [used.base(), used.index()].iter().all(|&register| register == Register::None || register.is_gpr64())
             && (is_absolute || i32::try_from(used.displacement() as i64).is_ok())
     };
-    let accesses = factory.info(&instruction.0).used_memory().iter().filter(|used| used.access() != OpAccess::NoMemAccess);
-    let accesses: Vec<_> = accesses.copied().collect();
+    let used_memory = factory.info(&instruction.0).used_memory();
+    let accesses: Vec<_> = used_memory.iter().filter(|used| used.access() != OpAccess::NoMemAccess).copied().collect();
     (has_predictable_accesses(&instruction.0) && !instruction.has_rep_prefix() && accesses.iter().all(is_markable))
         .then_some(accesses)
 }
@@ -236,12 +215,15 @@ pub(crate) fn instrumentable_accesses(
 /// Emits code that sets the shadow byte of every word that a memory operand covers.
 pub(crate) fn emit_shadow_marks(code: &mut CodeBuffer, used: &UsedMemory) -> Result<()> {
     let spills = [(layout::SPILLED_RAX, RAX), (layout::SPILL, RCX), (layout::SPILLED_RDX, RDX)];
-    spills.iter().for_each(|&(slot, register)| code.store(slot, register));
+    for (slot, register) in spills {
+        code.store(slot, register);
+    }
     if (used.base(), used.index()) == (Register::None, Register::None) {
         code.load_immediate(RAX, used.displacement());
     } else {
-        let (base, index, displacement) = (used.base(), used.index(), used.displacement() as i64);
-        let operand = MemoryOperand::new(base, index, used.scale(), displacement, 8, false, Register::None);
+        let displacement = used.displacement() as i64;
+        let operand =
+            MemoryOperand::new(used.base(), used.index(), used.scale(), displacement, 8, false, Register::None);
         let mut encoder = Encoder::new(64);
         encoder.encode(
             &iced_x86::Instruction::with2(Opcode::Lea_r64_m, Register::RAX, operand)?,
@@ -260,7 +242,9 @@ pub(crate) fn emit_shadow_marks(code: &mut CodeBuffer, used: &UsedMemory) -> Res
         code.emit_relative(&[0xc4, 0xe2, 0xf2, 0xf5, 0x0d], layout::SHADOW_BITS); // pext rcx, rcx, [bits]
         code.emit(&[0xc6, 0x04, 0x0a, 1]); // mov byte [rdx + rcx], 1
     }
-    spills.iter().for_each(|&(slot, register)| code.load(register, slot));
+    for (slot, register) in spills {
+        code.load(register, slot);
+    }
     Ok(())
 }
 
@@ -271,8 +255,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     fn recorded(bytes: &[u8], registers: Registers) -> AccessedWordSet {
-        let mut shadow =
-            ShadowMemory { file: anonymous_file("test").unwrap(), recorded_by_tracer: AccessedWordSet::default() };
+        let mut shadow = ShadowMemory::new().unwrap();
         let instruction = DecodedInstruction::decode(bytes, 0);
         assert!(instrumentable_accesses(&instruction, &mut InstructionInfoFactory::new()).is_none(), "{instruction}");
         shadow.record(&instruction, registers);

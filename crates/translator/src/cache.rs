@@ -8,7 +8,8 @@ use crate::counter::TraceCost;
 use crate::emit::{CodeBuffer, JumpFixup, RAX, RCX};
 use crate::layout::{self, BASE};
 use crate::regions::{CodeRegion, CodeRegionId};
-use crate::translate::{InstrumentationOptions, TraceExit, TraceExitKind, TracePlacement, TraceStopPoint, translate};
+use crate::trace::{InstrumentationOptions, TraceExit, TraceExitKind, TracePlacement, TraceStopPoint};
+use crate::translate::translate;
 use anyhow::{Context, Result};
 use linux::memory::SharedMemory;
 use linux::tracee::Tracee;
@@ -88,20 +89,19 @@ impl CodeCache {
             layout::LOOKUP_TABLE - BASE,
             &layout::CODE.to_ne_bytes().repeat(layout::LOOKUP_TABLE_ENTRIES as usize),
         );
-        let (traces, exits, by_start, entries, active, extras) = Default::default();
-        let bottom = stubs.current_address();
+        let stubs_end = stubs.current_address();
         Ok(Self {
             memory,
             miss_stub: layout::CODE,
-            trap_stub: trap_stub,
-            stubs_end: bottom,
-            code_end: bottom,
-            traces,
-            exits,
-            by_start,
-            entries,
-            active_regions: active,
-            instrumentation: extras,
+            trap_stub,
+            stubs_end,
+            code_end: stubs_end,
+            traces: Vec::new(),
+            exits: Vec::new(),
+            by_start: FxHashMap::default(),
+            entries: FxHashMap::default(),
+            active_regions: Rc::default(),
+            instrumentation: InstrumentationOptions::default(),
         })
     }
 
@@ -155,8 +155,8 @@ impl CodeCache {
         // Exits to existing traces are linked at once, since a link costs less than the ptrace stop that would ask for
         // it.
         for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(TraceExitId) {
-            if let (TraceExit { kind: TraceExitKind::Direct { .. }, pc, .. }, region) = (self.exit(id).1, region.id)
-                && let Some(&Some(target)) = self.by_start.get(&(region, pc))
+            if let (_, TraceExit { kind: TraceExitKind::Direct { .. }, pc, .. }) = self.exit(id)
+                && let Some(&Some(target)) = self.by_start.get(&(region.id, pc))
             {
                 self.link(id, target);
             }
@@ -179,7 +179,8 @@ impl CodeCache {
     }
 
     fn push(&mut self, tracee: &Tracee, region: &CodeRegion, start: u64, max_length: u8) -> Result<Option<TraceId>> {
-        let (body, first_exit) = (self.next_address(), self.exits.len() as u32);
+        let body = self.next_address();
+        let first_exit = self.exits.len() as u32;
         let placement = TracePlacement {
             address: body,
             first_exit,
@@ -190,18 +191,15 @@ impl CodeCache {
         self.commit(&translation.code);
         let id = TraceId(self.traces.len() as u32);
         self.exits.extend(translation.exits.into_iter().map(|exit| (id, exit)));
-        let (weights, expired, positions) =
-            (translation.weights, translation.expired_stub, translation.positions.into());
-        let is_watched = translation.needs_tracer;
         self.traces.push(CachedTrace {
             region: region.id,
             body,
-            weights,
-            needs_tracer: is_watched,
+            weights: translation.weights,
+            needs_tracer: translation.needs_tracer,
             start,
-            expired_stub: expired,
+            expired_stub: translation.expired_stub,
             first_exit,
-            positions,
+            positions: translation.positions.into(),
         });
         Ok(Some(id))
     }
@@ -285,7 +283,10 @@ impl CodeCache {
     /// cache.
     pub fn flush(&mut self) {
         self.activate(&Rc::default());
-        (self.traces, self.exits, self.by_start, self.entries) = Default::default();
+        self.traces = Vec::new();
+        self.exits = Vec::new();
+        self.by_start = FxHashMap::default();
+        self.entries = FxHashMap::default();
         self.code_end = self.stubs_end;
     }
 }

@@ -5,7 +5,7 @@
 //! overflow that its top byte becomes zero when the limit is passed. `jrcxz` can test for that without changing the
 //! flags.
 
-use crate::StopCondition;
+use crate::stop::StopCondition;
 
 const SITE_BITS: u32 = 24;
 const SITE_MASK: u64 = (1 << SITE_BITS) - 1;
@@ -98,7 +98,9 @@ mod tests {
 
     fn weights(sites: &[bool]) -> TraceCost {
         let mut weights = TraceCost::default();
-        sites.iter().for_each(|&site| weights.push(site));
+        for &is_site in sites {
+            weights.push(is_site);
+        }
         weights
     }
 
@@ -111,7 +113,8 @@ mod tests {
             instructions in 0u64..100,
             site in 0u64..60,
         ) {
-            let (trace, until) = (weights(&sites), StopCondition { instructions, site, ..StopCondition::END });
+            let trace = weights(&sites);
+            let until = StopCondition { instructions, site, ..StopCondition::END };
             let counter = ArmedCounter::new(InstructionCount::default(), until).charged(trace.total()).to_le_bytes();
             let expired = GUARD_BYTES.iter().any(|&byte| counter[byte as usize] == 0);
             prop_assert_eq!(expired, trace.allowed_length(InstructionCount::default(), until) < trace.length);
@@ -124,7 +127,8 @@ mod tests {
             start in 0u64..1 << 50,
         ) {
             let done = (sites.len() as f64 * share) as usize;
-            let (trace, armed) = (weights(&sites), ArmedCounter::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END));
+            let trace = weights(&sites);
+            let armed = ArmedCounter::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END);
             let count = armed.read(armed.charged(trace.total()).wrapping_sub(trace.remaining_after(done as u8)));
             let passed = sites[..done].iter().filter(|&&site| site).count() as u64;
             prop_assert_eq!(count, InstructionCount { instructions: start + done as u64, sites: start / 2 + passed });

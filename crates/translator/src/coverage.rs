@@ -37,7 +37,8 @@ impl InstructionCoverage {
             coverage
                 .executed
                 .insert(address, CoveredInstruction { instruction, bytes: bytes.into(), first_executed_at: 0 });
-            (code, address) = (rest, address + bytes.len() as u64);
+            code = rest;
+            address += bytes.len() as u64;
         }
         coverage
     }
@@ -50,13 +51,17 @@ impl InstructionCoverage {
             return Ok(length);
         }
         let mut code = vec![0; usize::from(TraceCost::MAX_LENGTH) * MAX_INSTRUCTION_BYTES];
-        let (readable, mut offset, mut length) = (tracee.peek(start, &mut code)?, 0, 0);
+        let readable = tracee.peek(start, &mut code)?;
+        let mut offset = 0;
+        let mut length = 0;
         while length < TraceCost::MAX_LENGTH {
-            let (address, first) = (start + offset as u64, executed + u64::from(length));
+            let address = start + offset as u64;
+            let first_executed_at = executed + u64::from(length);
             let instruction = DecodedInstruction::decode(&code[offset..readable], address);
             let bytes = code[offset..][..instruction.size()].into();
-            self.executed.entry(address).or_insert(CoveredInstruction { instruction, bytes, first_executed_at: first });
-            (offset, length) = (offset + instruction.size(), length + 1);
+            self.executed.entry(address).or_insert(CoveredInstruction { instruction, bytes, first_executed_at });
+            offset += instruction.size();
+            length += 1;
             if instruction.0.flow_control() != FlowControl::Next {
                 break;
             }

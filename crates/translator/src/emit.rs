@@ -111,7 +111,7 @@ impl CodeBuffer {
             self.store(slot, register);
         }
         self.load_immediate(RAX, TRAP_SYSCALL);
-        self.emit(&[0x0f, 0x05]);
+        self.emit(&[0x0f, 0x05]); // syscall
     }
 
     /// Emits code that adds `cost` to the counter, and jumps to `body`, or to `expired` if a limit is passed. The code
@@ -127,7 +127,9 @@ impl CodeBuffer {
         });
         self.load(RCX, layout::SPILL);
         self.jump(body);
-        guards.into_iter().for_each(|guard| self.bind_short_jump(guard));
+        for guard in guards {
+            self.bind_short_jump(guard);
+        }
         self.load(RCX, layout::SPILL);
         self.jump(expired);
     }

@@ -1,10 +1,21 @@
 //! Code mutations that emulate common programming mistakes in machine code, after the G-SWFIT technique.
 
-use crate::{CoveredInstruction, DecodedInstruction, InstructionCoverage, RegisterId};
+use crate::coverage::{CoveredInstruction, InstructionCoverage};
+use crate::instruction::DecodedInstruction;
+use crate::operands::RegisterId;
 use iced_x86::{ConditionCode, Decoder, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 /// How many instructions before and after an instruction are examined to decide which mutations suit it.
 const CONTEXT_INSTRUCTIONS: usize = 12;
+/// The offset from the `fs` base at which glibc keeps the stack canary.
+const STACK_CANARY_OFFSET: u64 = 0x28;
+
+const NOP: u8 = 0x90;
+const OPERAND_SIZE_PREFIX: u8 = 0x66;
+/// A REX prefix with no bits set, which has no effect on a jump.
+const EMPTY_REX_PREFIX: u8 = 0x40;
+const JMP_SHORT: u8 = 0xeb;
+const JMP_NEAR: u8 = 0xe9;
 
 /// A replacement for one instruction that emulates a programming mistake, such as a missing call.
 pub struct CodeMutation {
@@ -30,7 +41,8 @@ struct MutationSite<'a> {
 impl InstructionCoverage {
     /// Returns the mutations that can be applied to an executed instruction.
     pub fn mutations(&self, executed: &CoveredInstruction) -> Vec<CodeMutation> {
-        let (mut start, mut end) = (executed.instruction.0.ip(), executed.instruction.next_address());
+        let mut start = executed.instruction.0.ip();
+        let mut end = executed.instruction.next_address();
         let earlier = self.executed.range(..start).rev().map(|(_, other)| other.instruction.0);
         let before = earlier.take_while(|other| std::mem::replace(&mut start, other.ip()) == other.next_ip());
         let later = self.executed.range(end..).map(|(_, other)| other.instruction.0);
@@ -42,7 +54,7 @@ impl InstructionCoverage {
         };
         // The check of the stack canary is the compiler's code, in which the programmer can make no mistake.
         let reads_canary = |other: &iced_x86::Instruction| {
-            other.segment_prefix() == Register::FS && other.memory_displacement64() == 0x28
+            other.segment_prefix() == Register::FS && other.memory_displacement64() == STACK_CANARY_OFFSET
         };
         if site.before.first().is_some_and(reads_canary) {
             return Vec::new();
@@ -71,7 +83,7 @@ impl MutationSite<'_> {
     /// Returns the mutation that removes the instruction.
     fn removed(&self, kind: &'static str, odc: &'static str) -> CodeMutation {
         // A single `nop`, padded with prefixes, keeps the instruction count of the run the same.
-        let bytes = [vec![0x66; self.executed.bytes.len() - 1], vec![0x90]].concat();
+        let bytes = [vec![OPERAND_SIZE_PREFIX; self.executed.bytes.len() - 1], vec![NOP]].concat();
         CodeMutation { kind, odc_type: odc, change: "is left out".into(), bytes }
     }
 
@@ -100,7 +112,8 @@ impl MutationSite<'_> {
     fn missing_assignment(&self) -> Option<CodeMutation> {
         use Mnemonic::{Mov, Movsd, Movss, Vmovsd, Vmovss};
         let instruction = self.instruction();
-        let stores = matches!(instruction.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss) && instruction.op0_kind() == OpKind::Memory;
+        let stores = matches!(instruction.mnemonic(), Mov | Movsd | Movss | Vmovsd | Vmovss)
+            && instruction.op0_kind() == OpKind::Memory;
         (stores && !self.saves_parameter()).then(|| self.removed("missing assignment", "assignment"))
     }
 
@@ -108,11 +121,13 @@ impl MutationSite<'_> {
     /// of each function.
     fn saves_parameter(&self) -> bool {
         let makes_frame = |instruction: &iced_x86::Instruction| {
-            instruction.mnemonic() == Mnemonic::Mov && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
+            instruction.mnemonic() == Mnemonic::Mov
+                && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
         };
         RegisterId::from_register(self.instruction().op1_register()).is_some_and(|source| {
             let preserves_source = |instruction: &&iced_x86::Instruction| {
-                instruction.flow_control() == FlowControl::Next && accesses(instruction, source).iter().all(|&access| access == OpAccess::Read)
+                instruction.flow_control() == FlowControl::Next
+                    && accesses(instruction, source).iter().all(|&access| access == OpAccess::Read)
             };
             self.before.iter().take_while(preserves_source).any(makes_frame)
         })
@@ -163,8 +178,8 @@ impl MutationSite<'_> {
         if instruction.near_branch64() > instruction.ip() {
             mutations.push(self.removed("missing if", "checking"));
             mutations.push(self.edited("missing if and its statements", "algorithm", |bytes| {
-                bytes[..opcode].fill(0x40); // A prefix that means nothing.
-                bytes[opcode] = if instruction.is_jcc_short() { 0xeb } else { 0xe9 };
+                bytes[..opcode].fill(EMPTY_REX_PREFIX);
+                bytes[opcode] = if instruction.is_jcc_short() { JMP_SHORT } else { JMP_NEAR };
             }));
         }
         mutations

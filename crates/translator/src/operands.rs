@@ -1,6 +1,6 @@
 //! The registers, and the bits in them, that an instruction reads and writes.
 
-use crate::DecodedInstruction;
+use crate::instruction::DecodedInstruction;
 use iced_x86::{InstructionInfoFactory, OpAccess, OpKind, Register, RflagsBits};
 use serde::{Deserialize, Serialize};
 

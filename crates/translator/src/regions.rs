@@ -3,7 +3,7 @@
 //! A region is identified by its address range and its content. Translations thus carry over to the next run that maps
 //! the same code, and changed code is a new region.
 
-use crate::DecodedInstruction;
+use crate::instruction::DecodedInstruction;
 use crate::stuck_bits::StuckBitsKind;
 use anyhow::Result;
 use iced_x86::InstructionInfoFactory;
@@ -109,12 +109,13 @@ impl CodeRegionTable {
             let length = tracee.peek(start, &mut chunk[..wanted])?;
             hasher.update(&chunk[..length]);
         }
-        let (range, content, with_operands) =
-            (mapping.range.clone(), hasher.finalize(), self.site_filter.with_operands);
-        Ok(*self.by_identity.entry((range.clone(), content, None)).or_insert_with(|| {
-            let (id, scope) =
-                (CodeRegionId(self.all.len()), self.site_filter.scope.as_mut().map(|scope| scope(mapping)));
-            self.all.push(CodeRegion { id, range, stuck: None, content_hash: content, with_operands, scope });
+        let range = mapping.range.clone();
+        let content_hash = hasher.finalize();
+        let with_operands = self.site_filter.with_operands;
+        Ok(*self.by_identity.entry((range.clone(), content_hash, None)).or_insert_with(|| {
+            let id = CodeRegionId(self.all.len());
+            let scope = self.site_filter.scope.as_mut().map(|resolve| resolve(mapping));
+            self.all.push(CodeRegion { id, range, stuck: None, content_hash, with_operands, scope });
             id
         }))
     }

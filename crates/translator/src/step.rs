@@ -1,6 +1,8 @@
 //! Single-stepping, which lets the processor execute in place any instruction that cannot be translated.
 
-use crate::{DecodedInstruction, StopCondition, Translator, TranslatorEvent, TranslatorState};
+use crate::instruction::DecodedInstruction;
+use crate::stop::{StopCondition, TranslatorEvent};
+use crate::translator::{Translator, TranslatorState};
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
 use linux::tracee::{Registers, Tracee, TraceeStop};
@@ -53,10 +55,9 @@ impl Translator {
         }
         if self.regions.find(&state.regions, address).is_none() {
             state.generated_instructions += 1;
-            return Ok(state
-                .generated_instructions
-                .is_multiple_of(GENERATED_REPORT_INTERVAL)
-                .then_some(TranslatorEvent::SteppingGeneratedCode));
+            if state.generated_instructions.is_multiple_of(GENERATED_REPORT_INTERVAL) {
+                return Ok(Some(TranslatorEvent::SteppingGeneratedCode));
+            }
         }
         Ok(None)
     }
@@ -81,11 +82,15 @@ fn execute(tracee: &mut Tracee, instruction: &DecodedInstruction) -> Result<Opti
         tracee.registers.r11 &= !Registers::TRAP_FLAG;
     }
     if stop.is_none() && matches!(instruction.0.mnemonic(), Mnemonic::Pushfq | Mnemonic::Pushf) {
-        let (address, mut high) = (tracee.registers.rsp + 1, [0]);
+        // The trap flag is the lowest bit of the second byte that was pushed.
+        let address = tracee.registers.rsp + 1;
+        let mut high = [0];
         tracee.read(address, &mut high)?;
         tracee.write(address, &[high[0] & !1])?;
     }
-    Ok(stop
-        .map(TranslatorEvent::Stopped)
-        .or((instruction.0.mnemonic() == Mnemonic::Xgetbv).then_some(TranslatorEvent::Xgetbv)))
+    Ok(match stop {
+        Some(stop) => Some(TranslatorEvent::Stopped(stop)),
+        None if instruction.0.mnemonic() == Mnemonic::Xgetbv => Some(TranslatorEvent::Xgetbv),
+        None => None,
+    })
 }

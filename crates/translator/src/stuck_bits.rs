@@ -1,7 +1,10 @@
 //! Stuck-at faults. The translator forces the stuck bits to their value before each instruction that could read them.
 
 use crate::emit::{CodeBuffer, RAX, RCX};
-use crate::{DecodedInstruction, RegisterId, StateWord, layout};
+use crate::instruction::DecodedInstruction;
+use crate::layout;
+use crate::operands::RegisterId;
+use crate::word::StateWord;
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, OpAccess};
 use linux::tracee::Registers;
@@ -132,8 +135,10 @@ impl StuckBitsKind {
 /// Returns the encodings, without their `rip`-relative displacement, of a store and a load of a vector or mask
 /// register. They are wide enough to reach `word`, and lose none of the register's other bits.
 fn spill_opcodes(storage: RegisterId, word: usize) -> [Vec<u8>; 2] {
-    let (RegisterId::Vector(number) | RegisterId::Mask(number)) = storage else { return Default::default() };
-    let (high, highest) = (number as u8 >> 3 & 1, number as u8 >> 4);
+    let (RegisterId::Vector(number) | RegisterId::Mask(number)) = storage else { return [Vec::new(), Vec::new()] };
+    // Bits 3 and 4 of the register's number go into the prefix.
+    let high = number as u8 >> 3 & 1;
+    let highest = number as u8 >> 4;
     let (prefix, opcodes) = match storage {
         RegisterId::Mask(_) => (vec![0xc4, 0xe1, 0xf8], [0x91, 0x90]), // kmovq
         _ if word < 2 && highest == 0 => (vec![0xf3, 0x40 | high << 2, 0x0f], [0x7f, 0x6f]), // movdqu

@@ -1,6 +1,7 @@
 //! The data that an instruction moves between the processor and memory.
 
-use crate::{DecodedInstruction, RegisterId};
+use crate::instruction::DecodedInstruction;
+use crate::operands::RegisterId;
 use iced_x86::{InstructionInfoFactory, OpAccess, Register, UsedMemory};
 use linux::tracee::Registers;
 
@@ -14,6 +15,15 @@ pub struct MemoryTransfer {
     pub writes: bool,
 }
 
+/// A memory operand of an instruction, evaluated for given register values.
+pub(crate) struct MemoryAccess {
+    pub operand: UsedMemory,
+    /// The operand's address, or `None` if it cannot be computed.
+    pub address: Option<u64>,
+    /// The size in bytes, which for a repeated instruction is that of one iteration. It is 0 if the size is not fixed.
+    pub size: usize,
+}
+
 impl DecodedInstruction {
     /// Returns the instruction's memory transfers, with the reads first. A repeated string instruction reports its
     /// first iteration. Masked instructions, gathers and scatters report none.
@@ -21,7 +31,7 @@ impl DecodedInstruction {
         if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.has_rep_prefix() && registers.rcx == 0) {
             return Vec::new();
         }
-        let transfer = |(used, address, size): (UsedMemory, Option<u64>, usize)| {
+        let transfer = |MemoryAccess { operand, address, size }| {
             Some(MemoryTransfer {
                 address: address.filter(|_| size > 0)?,
                 size,
@@ -35,7 +45,7 @@ impl DecodedInstruction {
     }
 
     /// Evaluates the instruction's explicit and implicit memory operands.
-    pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<(UsedMemory, Option<u64>, usize)> {
+    pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<MemoryAccess> {
         let mut value = |register, _, _| match (register, RegisterId::from_register(register)) {
             (Register::FS, _) => Some(registers.fs_base),
             (Register::GS, _) => Some(registers.gs_base),
@@ -46,7 +56,7 @@ impl DecodedInstruction {
         };
         let access = |used: &UsedMemory| {
             let size = if self.has_rep_prefix() { self.0.memory_size() } else { used.memory_size() }.size();
-            (*used, used.virtual_address(0, &mut value), size)
+            MemoryAccess { operand: *used, address: used.virtual_address(0, &mut value), size }
         };
         InstructionInfoFactory::new().info(&self.0).used_memory().iter().map(access).collect()
     }

@@ -8,111 +8,19 @@ use crate::counter::TraceCost;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
 use crate::instruction::{self, DecodedInstruction};
 use crate::regions::CodeRegion;
+use crate::trace::{RegisterFixup, TraceExit, TraceExitKind, TracePlacement, TraceStopPoint, TranslatedTrace};
 use crate::{access_tracking, layout};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
     Register,
 };
-use indexmap::IndexSet;
 use linux::tracee::Tracee;
 
 /// Beyond this many instructions, a trace ends at its next taken branch, where other traces are likely to start too.
 const SOFT_MAX_TRACE_LENGTH: u8 = 32;
-
-/// A point at which execution can leave a translated trace.
-#[derive(Clone, Copy, Debug)]
-pub struct TraceExit {
-    pub kind: TraceExitKind,
-    /// The program address at which execution continues. For an indirect branch, it is the address of the branch
-    /// itself.
-    pub pc: u64,
-    /// The number of the trace's instructions that have been executed when this exit is taken.
-    pub executed: u8,
-}
-
-/// The reason why execution leaves a trace at one of its exits.
-#[derive(Clone, Copy, Debug)]
-pub enum TraceExitKind {
-    /// A jump to a known address. Patching `jump` links it to another trace.
-    Direct {
-        jump: JumpFixup,
-    },
-    /// An indirect jump, call or return, which has changed `rsp` by `stack_change`.
-    Indirect {
-        stack_change: i32,
-    },
-    /// The trace was not entered, because adding its cost to the counter passed the limit.
-    Expired,
-    /// The next instruction is a system call or a sync point at which the process is to stop.
-    BeforeSyscall,
-}
-
-/// A point in translated code at which a signal or a traced system call can stop the process, with the program address
-/// that it stands for.
-#[derive(Clone, Copy)]
-pub struct TraceStopPoint {
-    /// The offset from the start of the trace's translated code.
-    pub code_offset: u16,
-    /// The offset of the matching program address from the start of its region.
-    pub native_offset: u32,
-    /// The number of the trace's instructions that have been executed at this point.
-    pub executed: u8,
-    pub fixup: RegisterFixup,
-}
-
-/// The correction that gives the registers their native values at a [`TraceStopPoint`].
-#[derive(Clone, Copy)]
-pub enum RegisterFixup {
-    Nothing,
-    /// The register with this number must be restored from the spill slot.
-    Restore(u8),
-    /// `syscall` has put a code cache address in `rcx`, which must become the program's address.
-    ReturnAddress,
-    /// The process was forcing stuck bits in memory, so `rax` and `rcx` must be restored.
-    StuckMemory,
-}
-
-/// The machine code of a newly translated trace, with its exits and stop points.
-pub struct TranslatedTrace {
-    pub code: CodeBuffer,
-    pub weights: TraceCost,
-    pub exits: Vec<TraceExit>,
-    pub positions: Vec<TraceStopPoint>,
-    /// The address of the stub for the [`TraceExitKind::Expired`] exit.
-    pub expired_stub: u64,
-    /// Whether the tracer must record the memory accesses of the trace's first instruction.
-    pub needs_tracer: bool,
-}
-
-/// Where in the code cache a new trace goes, and what it needs to know about the cache.
-pub struct TracePlacement<'a> {
-    pub address: u64,
-    /// The number that the trace's first exit gets.
-    pub first_exit: u32,
-    pub trap_stub: u64,
-    pub instrumentation: &'a mut InstrumentationOptions,
-}
-
-/// What translated code does besides counting instructions.
-#[derive(Default)]
-pub struct InstrumentationOptions {
-    /// Whether each branch updates the hash of the control-flow path.
-    pub hash_path: bool,
-    /// The addresses of the branches whose executions are counted, in the order of their counters. It is `Some` exactly
-    /// while memory accesses are tracked.
-    pub counted_branches: Option<IndexSet<u64>>,
-    pub sync_points: Vec<SyncPoint>,
-}
-
-/// A branch at which a faulted run can be stopped and compared with the golden run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SyncPoint {
-    pub branch: u64,
-    /// The run stops on about one execution of the branch in 2^`sampling_bits`. A hash of the registers decides which,
-    /// so runs in the same state stop alike.
-    pub sampling_bits: u8,
-}
+/// How many bytes of the program's code are read from the tracee at a time.
+const FETCH_BYTES: u64 = 512;
 
 /// Translates a trace of at most `max_length` instructions from `start`. Returns `None` if the first instruction must
 /// be single-stepped.
@@ -133,17 +41,17 @@ pub fn translate(
     };
     let mut builder = TraceBuilder {
         region,
-        placement: place,
+        placement,
         out: translation,
         stubs: Vec::new(),
         literals: Vec::new(),
         factory: InstructionInfoFactory::new(),
     };
     builder.add_stop_point(start, 0, RegisterFixup::Nothing);
-    let mut fetched = (0, Vec::new());
+    let mut window = CodeWindow::default();
     let mut next = Some(start);
     while let Some(pc) = next {
-        let bytes = fetch(tracee, region, &mut fetched, pc)?;
+        let bytes = window.fetch(tracee, region, pc)?;
         let instruction = DecodedInstruction::decode(bytes, pc);
         if builder.out.weights.length == max_length
             || !is_translatable(&instruction)
@@ -166,23 +74,27 @@ pub fn translate(
     Ok((builder.length() > 0).then(|| builder.finish(start)))
 }
 
-/// The region's bytes from `pc`, enough for one instruction.
-fn fetch<'a>(
-    tracee: &Tracee,
-    region: &CodeRegion,
-    (start, bytes): &'a mut (u64, Vec<u8>),
-    pc: u64,
-) -> Result<&'a [u8]> {
-    if !region.range.contains(&pc) {
-        return Ok(&[]);
+/// The piece of the program's code that was last read from the tracee.
+#[derive(Default)]
+struct CodeWindow {
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl CodeWindow {
+    /// Returns the code from `pc` on: enough for one instruction, unless the region ends first.
+    fn fetch(&mut self, tracee: &Tracee, region: &CodeRegion, pc: u64) -> Result<&[u8]> {
+        if !region.range.contains(&pc) {
+            return Ok(&[]);
+        }
+        if pc < self.start || pc + instruction::MAX_INSTRUCTION_BYTES as u64 > self.start + self.bytes.len() as u64 {
+            self.start = pc;
+            self.bytes.resize((region.range.end - pc).min(FETCH_BYTES) as usize, 0);
+            let length = tracee.peek(pc, &mut self.bytes)?;
+            self.bytes.truncate(length);
+        }
+        Ok(&self.bytes[(pc - self.start) as usize..])
     }
-    if pc < *start || pc + instruction::MAX_INSTRUCTION_BYTES as u64 > *start + bytes.len() as u64 {
-        *start = pc;
-        bytes.resize((region.range.end - pc).min(512) as usize, 0);
-        let length = tracee.peek(pc, bytes)?;
-        bytes.truncate(length);
-    }
-    Ok(&bytes[(pc - *start) as usize..])
 }
 
 /// Returns whether an instruction can run from the code cache. Any other is single-stepped.
@@ -227,8 +139,10 @@ impl TraceBuilder<'_> {
             return Ok(true);
         }
         match access_tracking::instrumentable_accesses(instruction, &mut self.factory) {
-            Some(all) => {
-                all.iter().try_for_each(|used| access_tracking::emit_shadow_marks(&mut self.out.code, used))?
+            Some(accesses) => {
+                for used in &accesses {
+                    access_tracking::emit_shadow_marks(&mut self.out.code, used)?;
+                }
             }
             None if self.length() == 0 => self.out.needs_tracer = true,
             None => return Ok(false),
@@ -239,13 +153,14 @@ impl TraceBuilder<'_> {
     /// Emits the forcing of the region's stuck bits, if the instruction `before` could read them.
     fn force_stuck_word(&mut self, before: &DecodedInstruction) {
         let Some(kind) = self.region.stuck.filter(|kind| kind.is_read_by(before, &mut self.factory)) else { return };
-        let (native_offset, done) = ((before.0.ip() - self.region.range.start) as u32, self.length() - 1);
+        let native_offset = (before.0.ip() - self.region.range.start) as u32;
+        let executed = self.length() - 1;
         kind.emit(&mut self.out.code, |code| {
             let code_offset = code.bytes.len() as u16;
             self.out.positions.push(TraceStopPoint {
                 code_offset,
                 native_offset,
-                executed: done,
+                executed,
                 fixup: RegisterFixup::StuckMemory,
             });
         });
@@ -253,7 +168,8 @@ impl TraceBuilder<'_> {
 
     /// Translates one instruction, and returns the program address at which the trace continues, if it does.
     fn translate_instruction(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> Result<Option<u64>> {
-        let (pc, next) = (instruction.ip(), instruction.next_ip());
+        let pc = instruction.ip();
+        let next = instruction.next_ip();
         if instruction.flow_control() != FlowControl::Next {
             self.instrument_branch(pc);
         }
@@ -326,7 +242,8 @@ impl TraceBuilder<'_> {
     /// Translates a conditional branch. Its unlikely side becomes an exit, and the address of its likely side is
     /// returned.
     fn branch(&mut self, instruction: &iced_x86::Instruction, bytes: &[u8]) -> u64 {
-        let (taken, next) = (instruction.near_branch64(), instruction.next_ip());
+        let taken = instruction.near_branch64();
+        let next = instruction.next_ip();
         if !instruction.is_jcc_short_or_near() {
             // `loop` and `jrcxz` have no long form. When taken they hop over a short jump, which otherwise skips the
             // long jump to the exit.
@@ -358,13 +275,15 @@ impl TraceBuilder<'_> {
         }
         code.load(RCX, layout::SPILL);
         let jump = code.jump_with_fixup();
-        go_on.into_iter().for_each(|jump| code.bind_short_jump(jump));
+        for skip in skips {
+            code.bind_short_jump(skip);
+        }
         self.add_exit_stub(jump, TraceExitKind::BeforeSyscall, pc, self.length() - 1);
     }
 
     fn system_call(&mut self, pc: u64, next: u64) {
         self.stop_if(layout::STOP_AT_SYSCALLS, pc, 0);
-        self.out.code.emit(&[0x0f, 0x05]);
+        self.out.code.emit(&[0x0f, 0x05]); // syscall
         self.add_stop_point(next, self.length(), RegisterFixup::ReturnAddress);
         self.out.code.load_immediate(RCX, next);
         self.exit_to(next);
@@ -378,7 +297,8 @@ impl TraceBuilder<'_> {
     }
 
     fn indirect_branch(&mut self, instruction: &iced_x86::Instruction) -> Result<()> {
-        let (pc, spilled) = (instruction.ip(), RegisterFixup::Restore(RCX));
+        let pc = instruction.ip();
+        let spilled = RegisterFixup::Restore(RCX);
         self.out.code.store(layout::SPILL, RCX);
         let mut stack_change = instruction.stack_pointer_increment();
         if instruction.flow_control() == FlowControl::Return {
@@ -418,7 +338,9 @@ impl TraceBuilder<'_> {
         );
         if branch.is_ip_rel_memory_operand() {
             self.out.code.load_immediate(RCX, branch.ip_rel_memory_address());
-            (operand.base, operand.displacement, operand.displ_size) = (Register::RCX, 0, 0);
+            operand.base = Register::RCX;
+            operand.displacement = 0;
+            operand.displ_size = 0;
         }
         Ok(iced_x86::Instruction::with2(Opcode::Mov_r64_rm64, Register::RCX, operand)?)
     }
@@ -446,13 +368,13 @@ impl TraceBuilder<'_> {
         self.out.positions.push(TraceStopPoint {
             code_offset,
             native_offset: (pc - self.region.range.start) as u32,
-            executed: done,
-            fixup: repair,
+            executed,
+            fixup,
         });
     }
 
     fn add_exit(&mut self, kind: TraceExitKind, pc: u64, executed: u8) -> u32 {
-        self.out.exits.push(TraceExit { kind, pc, executed: done });
+        self.out.exits.push(TraceExit { kind, pc, executed });
         self.placement.first_exit + self.out.exits.len() as u32 - 1
     }
 

@@ -1,6 +1,6 @@
 //! Access to the 64-bit words of a process's registers and memory, which are what bit faults change.
 
-use crate::RegisterId;
+use crate::operands::RegisterId;
 use anyhow::{Context, Result, ensure};
 use linux::tracee::{Tracee, XsaveState};
 use serde::{Deserialize, Serialize};

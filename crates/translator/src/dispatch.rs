@@ -1,0 +1,207 @@
+//! The translator's main loop, which sends a process into the code cache and restores its native state when it stops.
+
+use crate::cache::{TraceExitId, TraceId};
+use crate::counter::{ArmedCounter, InstructionCount, TraceCost};
+use crate::instruction::DecodedInstruction;
+use crate::layout;
+use crate::stop::{StopCondition, TranslatorEvent};
+use crate::stuck_bits::StuckBits;
+use crate::trace::{RegisterFixup, TraceExitKind};
+use crate::translator::{Translator, TranslatorState};
+use anyhow::{Context, Result};
+use linux::tracee::{Registers, TRAP_SYSCALL, Tracee, TraceeStop};
+
+/// The number of bits in a canonical user-space address.
+const USER_ADDRESS_BITS: u32 = 47;
+
+/// What the translator's main loop does next, after a process has left the code cache.
+enum DispatchAction {
+    Report(TranslatorEvent),
+    /// Continue, and link this exit to the next trace so that taking it does not stop the process again.
+    Link(TraceExitId),
+    /// Single-step the next instruction in the program's own code.
+    Step,
+    Continue,
+}
+
+impl Translator {
+    /// Runs a process until it reaches `until` or needs the caller's attention.
+    pub fn run(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        until: StopCondition,
+    ) -> Result<TranslatorEvent> {
+        let mut next = DispatchAction::Continue;
+        loop {
+            if state.count.instructions >= until.instructions {
+                return Ok(TranslatorEvent::Reached);
+            }
+            if self.cache.is_full() {
+                self.cache.flush();
+                if matches!(next, DispatchAction::Link(_)) {
+                    next = DispatchAction::Continue;
+                }
+            }
+            self.cache.activate(&state.regions);
+            let trace = match next {
+                DispatchAction::Step => None,
+                _ if until.single_step => None,
+                _ => self.trace_at(tracee, state)?,
+            };
+            next = match trace {
+                Some(trace) => {
+                    if let DispatchAction::Link(exit) = next {
+                        self.cache.link(exit, trace);
+                    }
+                    self.run_trace(tracee, state, trace, until)?
+                }
+                None => self.step(tracee, state, until)?.map_or(DispatchAction::Continue, DispatchAction::Report),
+            };
+            if let DispatchAction::Report(event) = next {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Returns the trace that starts at the process's `rip`, or `None` if the instruction there must be single-stepped.
+    fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TraceId>> {
+        let Registers { rip, flags, .. } = tracee.registers;
+        let max_length = match &mut self.coverage {
+            Some(coverage) => coverage.enter_block(tracee, state.count.instructions)?,
+            None => TraceCost::MAX_LENGTH,
+        };
+        if !self.translating || flags & Registers::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
+            return Ok(None);
+        }
+        match self.regions.find(&state.regions, rip) {
+            Some(region) => self.cache.get_or_translate(tracee, &self.regions[region], max_length),
+            None => Ok(None),
+        }
+    }
+
+    /// Runs the process in the code cache from the start of `trace`, and afterwards moves it back to the matching
+    /// address in its own code.
+    fn run_trace(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        mut trace: TraceId,
+        until: StopCondition,
+    ) -> Result<DispatchAction> {
+        let allowed = self.cache[trace].weights.allowed_length(state.count, until);
+        if allowed == 0 {
+            return Ok(DispatchAction::Report(TranslatorEvent::Reached));
+        }
+        let partial = allowed < self.cache[trace].weights.length;
+        if partial {
+            let region = &self.regions[self.cache[trace].region];
+            trace = self.cache.push_partial(tracee, region, allowed)?;
+        }
+        if let Some(shadow) = &mut self.shadow {
+            self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
+            if self.cache[trace].needs_tracer {
+                shadow.record(&DecodedInstruction::decode_next(tracee)?, tracee.registers);
+            }
+        }
+        let armed = ArmedCounter::new(state.count, until);
+        self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.total()));
+        self.cache.set_slot(layout::STOP_AT_SYSCALLS, until.before_syscall.into());
+        self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
+        self.cache.set_slot(layout::PATH_HASH, state.path_hash);
+        for (slot, value) in state.stuck_bits.into_iter().flat_map(StuckBits::slots) {
+            self.cache.set_slot(slot, value);
+        }
+        tracee.registers.rip = self.cache[trace].body;
+        let next = match tracee.resume()? {
+            stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
+                state.count = armed.read(self.cache.slot(layout::COUNTER));
+                DispatchAction::Report(TranslatorEvent::Stopped(stop))
+            }
+            TraceeStop::SyscallEntry { .. } if tracee.registers.rip == self.cache.trap_address() => {
+                self.handle_exit(tracee, state, armed)
+            }
+            stop => self.handle_interruption(tracee, state, armed, stop)?,
+        };
+        state.path_hash = self.cache.slot(layout::PATH_HASH);
+        if partial {
+            self.cache.pop_partial();
+        }
+        Ok(if partial && matches!(next, DispatchAction::Link(_)) { DispatchAction::Continue } else { next })
+    }
+
+    /// Returns the count after only the first `done` instructions of `trace`, whose whole cost was added to the
+    /// counter.
+    fn count_at(&self, armed: ArmedCounter, trace: TraceId, done: u8) -> InstructionCount {
+        armed.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].weights.remaining_after(done)))
+    }
+
+    /// Restores the native registers and the count of a process that has trapped through a trace's exit.
+    fn handle_exit(&self, tracee: &mut Tracee, state: &mut TranslatorState, armed: ArmedCounter) -> DispatchAction {
+        debug_assert_eq!(tracee.registers.orig_rax, TRAP_SYSCALL);
+        tracee.skip_syscall();
+        let registers = &mut tracee.registers;
+        [registers.rax, registers.rcx, registers.r11] = layout::TRAP_SPILLS.map(|slot| self.cache.slot(slot));
+        let id = TraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
+        let (trace, exit) = self.cache.exit(id);
+        let target = self.cache.slot(layout::BRANCH_TARGET);
+        let (rip, done, next) = match exit.kind {
+            TraceExitKind::Direct { .. } => (exit.pc, exit.executed, DispatchAction::Link(id)),
+            TraceExitKind::Expired => (exit.pc, exit.executed, DispatchAction::Continue),
+            TraceExitKind::BeforeSyscall => {
+                (exit.pc, exit.executed, DispatchAction::Report(TranslatorEvent::BeforeSyscall))
+            }
+            TraceExitKind::Indirect { stack_change } if target >> USER_ADDRESS_BITS != 0 => {
+                // A branch to a non-canonical address may fault on the branch itself, so undo it and let the processor
+                // decide.
+                registers.rsp = registers.rsp.wrapping_add_signed((-stack_change).into());
+                (exit.pc, exit.executed - 1, DispatchAction::Step)
+            }
+            TraceExitKind::Indirect { .. } => (target, exit.executed, DispatchAction::Link(id)),
+        };
+        registers.rip = rip;
+        state.count = self.count_at(armed, trace, done);
+        next
+    }
+
+    /// Restores the native registers and the count of a process that a signal or a traced system call stopped in the
+    /// middle of a trace.
+    fn handle_interruption(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        armed: ArmedCounter,
+        stop: TraceeStop,
+    ) -> Result<DispatchAction> {
+        let cache_address = tracee.registers.rip;
+        let (trace, position) = self
+            .cache
+            .position(cache_address)
+            .with_context(|| format!("the clock lost its place at {cache_address:#x}: {stop:?}"))?;
+        let native = self.regions[self.cache[trace].region].range.start + u64::from(position.native_offset);
+        tracee.registers.rip = native;
+        state.count = self.count_at(armed, trace, position.executed);
+        match position.fixup {
+            RegisterFixup::Nothing => {}
+            RegisterFixup::Restore(register) => {
+                *tracee.registers.general_mut(register.into()) = self.cache.slot(layout::SPILL)
+            }
+            RegisterFixup::ReturnAddress => tracee.registers.rcx = native,
+            // The word with the stuck bits has been unmapped or made read-only, so there is nothing left to force.
+            RegisterFixup::StuckMemory => {
+                let registers = &mut tracee.registers;
+                [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
+                self.set_stuck_bits(state, None);
+                return Ok(DispatchAction::Continue);
+            }
+        }
+        if let TraceeStop::Signal(_) = stop {
+            let mut details = tracee.signal_info()?;
+            if !details.is_user_sent() && details.address() == cache_address {
+                details.set_address(native);
+                tracee.set_signal_info(&details)?;
+            }
+        }
+        Ok(DispatchAction::Report(TranslatorEvent::Stopped(stop)))
+    }
+}
