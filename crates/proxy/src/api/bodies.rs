@@ -9,10 +9,31 @@ use crate::toxics::{ToxicConfig, ToxicKind};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-fn bad_request(reason: impl std::fmt::Display) -> HttpApiError {
-    HttpApiError::bad_request_body(reason)
+/// The reason why the JSON of a proxy, toxic or rule is malformed.
+#[derive(Debug)]
+pub struct MalformedBody(String);
+
+impl MalformedBody {
+    fn new(reason: impl fmt::Display) -> Self {
+        Self(reason.to_string())
+    }
+}
+
+impl fmt::Display for MalformedBody {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(output)
+    }
+}
+
+impl std::error::Error for MalformedBody {}
+
+impl From<MalformedBody> for HttpApiError {
+    fn from(reason: MalformedBody) -> Self {
+        Self::new(400, format!("bad request body: {reason}"))
+    }
 }
 
 /// Lowercases every key and removes every null field, at all depths.
@@ -28,14 +49,10 @@ fn normalize_json(value: Value) -> Value {
 }
 
 /// Parses a JSON body as leniently as Toxiproxy does, and accepts a byte order mark.
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpApiError> {
-    parse_json(body).map_err(bad_request)
-}
-
-/// Does the work of [`parse`], and returns the JSON parser's own error.
-pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
-    let value = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
-    serde_json::from_value(normalize_json(value))
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, MalformedBody> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let value = serde_json::from_slice(body).map_err(MalformedBody::new)?;
+    serde_json::from_value(normalize_json(value)).map_err(MalformedBody::new)
 }
 
 /// A proxy as it is described in an API request or in the config file.
@@ -114,7 +131,7 @@ impl ProxyRequestBody {
         if self.rules.is_empty() {
             Ok(())
         } else {
-            Err(bad_request("add rules one by one, with POST /proxies/NAME/rules"))
+            Err(MalformedBody::new("add rules one by one, with POST /proxies/NAME/rules").into())
         }
     }
 
@@ -162,13 +179,13 @@ impl ToxicRequestBody {
     }
 
     /// Returns `toxic` with the attributes and the toxicity that this body gives.
-    pub fn apply_to(&self, mut toxic: ToxicConfig) -> Result<ToxicConfig, HttpApiError> {
+    pub fn apply_to(&self, mut toxic: ToxicConfig) -> Result<ToxicConfig, MalformedBody> {
         let known = toxic.kind.attribute_names();
         for (name, value) in &self.attributes {
             match known.iter().position(|known| known == name) {
                 Some(index) => {
                     toxic.attribute_values[index] =
-                        value.as_i64().ok_or(bad_request(format!("{name} must be a whole number")))?
+                        value.as_i64().ok_or(MalformedBody::new(format!("{name} must be a whole number")))?
                 }
                 // Toxiproxy accepts unknown attributes, so its users' tests may send them.
                 None => warn(&format!("the toxic {:?} ignores {name:?}; it has {}", toxic.name, known.join(", "))),
@@ -185,7 +202,7 @@ pub fn warn(text: &str) {
 }
 
 /// Parses a rule, and names it after its action and direction if it has no name.
-pub fn parse_rule(body: &[u8]) -> Result<MessageRuleSpec, HttpApiError> {
+pub fn parse_rule(body: &[u8]) -> Result<MessageRuleSpec, MalformedBody> {
     let mut spec: MessageRuleSpec = parse(body)?;
     if spec.name.is_empty() {
         spec.name =

@@ -2,8 +2,8 @@
 
 use super::bodies::{self, ProxyRequestBody};
 use super::routes::add_toxic;
-use crate::engine::{HttpApiError, ProxyEngineHandle};
-use anyhow::{Context, Result, anyhow, ensure};
+use crate::engine::{ProxyEngineHandle, ProxyRegistry, ProxySpec};
+use anyhow::{Context, Result, ensure};
 use std::path::Path;
 
 const MAX_CONFIG_MIB: u64 = 16;
@@ -15,17 +15,13 @@ const READ_ONLY_KEYS: [&str; 2] = ["traffic", "logger"];
 pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     let text = input::read_text(path, MAX_CONFIG_MIB)?;
     let entries: Vec<ProxyRequestBody> =
-        bodies::parse_json(text.as_bytes()).context("it has to be a JSON array of proxies")?;
+        bodies::parse(text.as_bytes()).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.into_iter().enumerate() {
         entry.validate(&format!(" at proxy {}", index + 1))?;
         let name = entry.name.clone();
         create_proxy(entry, engine).await.with_context(|| format!("proxy {name}"))?;
     }
     Ok(())
-}
-
-fn to_config_error(api_error: HttpApiError) -> anyhow::Error {
-    anyhow!("{}", api_error.reason())
 }
 
 async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Result<()> {
@@ -35,15 +31,17 @@ async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Re
     for key in entry.unknown.keys().filter(|key| !READ_ONLY_KEYS.contains(&key.as_str())) {
         bodies::warn(&format!("the proxy {:?} ignores {key:?}", entry.name));
     }
-    let create = engine.call(move |proxies| {
-        proxies.create(spec, entry.enabled.unwrap_or(true))?;
-        for toxic in &entry.toxics {
-            add_toxic(proxies, &entry.name, toxic.to_string().as_bytes())?;
-        }
-        for rule in &entry.rules {
-            proxies.add_rule(&entry.name, bodies::parse_rule(rule.to_string().as_bytes())?)?;
-        }
-        Ok(())
-    });
-    create.await.map_err(to_config_error)
+    engine.call(move |proxies| Ok(create_with_faults(proxies, spec, &entry))).await?
+}
+
+/// Creates a proxy with its toxics and rules, on the engine's thread.
+fn create_with_faults(proxies: &mut ProxyRegistry, spec: ProxySpec, entry: &ProxyRequestBody) -> Result<()> {
+    proxies.create(spec, entry.enabled.unwrap_or(true))?;
+    for toxic in &entry.toxics {
+        add_toxic::<anyhow::Error>(proxies, &entry.name, toxic.to_string().as_bytes())?;
+    }
+    for rule in &entry.rules {
+        proxies.add_rule(&entry.name, bodies::parse_rule(rule.to_string().as_bytes())?)?;
+    }
+    Ok(())
 }

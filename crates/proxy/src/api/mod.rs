@@ -16,7 +16,7 @@ const TOXIPROXY_VERSION: &str = "2.12.0";
 
 /// Answers one API request. An error becomes the JSON body that Toxiproxy would send.
 pub async fn handle_request(engine: &ProxyEngineHandle, request: HttpRequest) -> HttpResponse {
-    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text, .. }| {
+    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text }| {
         HttpResponse::text(status, format!("{}\n", json!({ "error": text, "status": status })))
     })
 }
@@ -33,7 +33,7 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
         }
         ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
             let name = name.to_string();
-            let body = bodies::parse::<ProxyRequestBody>(&request.body);
+            let body = bodies::parse::<ProxyRequestBody>(&request.body).map_err(HttpApiError::from);
             let change = body.and_then(|body| Ok((body.listen_address()?, body)));
             let change = move |proxies: &mut ProxyRegistry| {
                 let (listen, body) = proxies.get(&name).and(change)?;
@@ -46,7 +46,7 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
                 body.validate_create_request(&format!(" at proxy {}", index + 1))?;
                 Ok((body.to_spec()?, body.enabled.unwrap_or(true)))
             };
-            let bodies = bodies::parse::<Vec<ProxyRequestBody>>(&request.body);
+            let bodies = bodies::parse::<Vec<ProxyRequestBody>>(&request.body).map_err(HttpApiError::from);
             match bodies.and_then(|bodies| bodies.into_iter().enumerate().map(entry).collect()) {
                 Ok(entries) => engine.call(|proxies| Ok(populate(proxies, entries))).await,
                 Err(api_error) => Ok(populate_response(Vec::new(), Err(api_error))),

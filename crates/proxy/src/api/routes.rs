@@ -1,7 +1,7 @@
 //! The handlers of the API's routes, and the JSON in their responses. They run on the engine's thread.
 
 use super::bodies;
-use super::bodies::{ProxyRequestBody, ToxicRequestBody};
+use super::bodies::{MalformedBody, ProxyRequestBody, ToxicRequestBody};
 use crate::direction::StreamDirection;
 use crate::engine::{HttpApiError, ProxyInstance, ProxyRegistry, ProxySpec};
 use crate::rules::MessageFaultRule;
@@ -93,7 +93,7 @@ pub fn populate_response(done: Vec<Value>, result: Result<(), HttpApiError>) -> 
     let done = Some(done).filter(|done| !done.is_empty());
     match result {
         Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
-        Err(HttpApiError { status, text, .. }) => {
+        Err(HttpApiError { status, text }) => {
             HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))
         }
     }
@@ -103,14 +103,20 @@ pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, HttpApiE
     toxics.iter().position(|toxic| toxic.name == name).ok_or(HttpApiError::new(404, "toxic not found"))
 }
 
-pub fn add_toxic(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> ApiResult {
+/// Adds a toxic to a proxy. The error type is the caller's, since the config file's loader words its errors differently.
+pub fn add_toxic<E>(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> Result<HttpResponse, E>
+where
+    E: From<HttpApiError> + From<MalformedBody>,
+{
     proxies.change_toxics(name, |toxics, spec| {
         let body: ToxicRequestBody = bodies::parse(body)?;
         let toxic = body.to_toxic()?;
         if toxic_index(toxics, &toxic.name).is_ok() {
-            return Err(HttpApiError::new(409, "toxic already exists"));
+            return Err(HttpApiError::new(409, "toxic already exists").into());
         } else if spec.is_udp() && toxic.kind.is_tcp_only() {
-            return Err(HttpApiError::new(400, format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name())));
+            return Err(
+                HttpApiError::new(400, format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name())).into()
+            );
         }
         Ok(HttpResponse::json(200, toxics.push_mut(body.apply_to(toxic)?).to_json()))
     })

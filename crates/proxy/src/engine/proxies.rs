@@ -102,11 +102,11 @@ impl ProxyRegistry {
     }
 
     /// Lets `change` edit a proxy's toxics, and applies the result to its open connections.
-    pub(crate) fn change_toxics<T>(
+    pub(crate) fn change_toxics<T, E: From<HttpApiError>>(
         &mut self,
         name: &str,
-        change: impl FnOnce(&mut Vec<ToxicConfig>, &ProxySpec) -> Result<T, HttpApiError>,
-    ) -> Result<T, HttpApiError> {
+        change: impl FnOnce(&mut Vec<ToxicConfig>, &ProxySpec) -> Result<T, E>,
+    ) -> Result<T, E> {
         let key = self.find_key(name)?;
         let ProxyInstance { toxics, spec, .. } = &mut self.entries[key];
         change(toxics, spec).inspect(|_| self.refresh_links(key))
