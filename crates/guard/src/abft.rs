@@ -63,9 +63,9 @@ impl<T: Element> Matrix<T> {
         }
         cells.append(&mut sums);
         let size = |row: usize, column: usize| elements[row * columns + column].size();
-        let of_rows = (0..rows).map(|row| (0..columns).map(|column| size(row, column)).sum::<f64>());
-        let of_columns = (0..columns).map(|column| (0..rows).map(|row| size(row, column)).sum());
-        let norm = if T::ROUNDS { of_rows.chain(of_columns).fold(0.0, f64::max) } else { 0.0 };
+        let row_norms = (0..rows).map(|row| (0..columns).map(|column| size(row, column)).sum::<f64>());
+        let column_norms = (0..columns).map(|column| (0..rows).map(|row| size(row, column)).sum());
+        let norm = if T::ROUNDS { row_norms.chain(column_norms).fold(0.0, f64::max) } else { 0.0 };
         Self { rows, columns, cells, norm, tolerance: 0.0 }.with_rounding_tolerance(0)
     }
 
@@ -173,7 +173,7 @@ mod tests {
 
         #[test]
         fn a_product_is_right_and_any_flipped_element_is_found_and_repaired(
-            [rows, inner, columns] in [1..6usize, 0..6, 1..6], pool in vec(any::<u32>(), 50), place: Index, bit in 0..32u32,
+            [rows, inner, columns] in [1..6usize, 0..6, 1..6], pool in vec(any::<u32>(), 50), position: Index, bit in 0..32u32,
         ) {
             set_handling(Handling::GoOn);
             let (left, right) = (&pool[..rows * inner], &pool[25..][..inner * columns]);
@@ -182,7 +182,7 @@ mod tests {
             let expected: Vec<_> =
                 (0..rows * columns).map(|cell| (0..inner).map(|k| term(cell, k)).fold(0, u32::wrapping_add)).collect();
             prop_assert_eq!((product.verify(), elements(&product)), (Ok(()), expected.clone()));
-            let cell = place.index(rows * columns);
+            let cell = position.index(rows * columns);
             product.cells[cell + cell / columns] ^= 1u32 << bit;
             prop_assert!(product.verify().is_err() && product.transpose().add(&product.transpose()).verify().is_err() == (bit < 31));
             prop_assert_eq!((product.repair(), elements(&product)), (Ok(()), expected));

@@ -62,10 +62,10 @@ impl SelfBitFlipInjector {
 
     /// Flips without a look at the layout unless that fails.
     fn flip(&mut self, region_name: &str, flipped: Flipped) -> io::Result<Flipped> {
-        let unsealing = |injector: &mut Self| {
+        let with_unprotect = |injector: &mut Self| {
             flip_and_log(region_name, flipped, injector.layout()?.read_only_protection(flipped.address))
         };
-        flip_and_log(region_name, flipped, None).or_else(|_| self.retry_with_fresh_layout(unsealing))
+        flip_and_log(region_name, flipped, None).or_else(|_| self.retry_with_fresh_layout(with_unprotect))
     }
 
     /// Tries again with a new reading, since mappings can change and still add up to the same size.
@@ -96,9 +96,9 @@ fn flip_log_line(region_name: &str, Flipped { address, bit }: Flipped) -> GuardL
 
 fn with_injector<T>(action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<T>) -> Option<io::Result<T>> {
     SEED.as_ref()?;
-    let own = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner).injector;
-    let kept = own.take().filter(|injector| injector.pid == std::process::id());
-    Some(kept.map_or_else(SelfBitFlipInjector::new, Ok).and_then(|injector| action(own.insert(injector))))
+    let slot = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner).injector;
+    let kept = slot.take().filter(|injector| injector.pid == std::process::id());
+    Some(kept.map_or_else(SelfBitFlipInjector::new, Ok).and_then(|injector| action(slot.insert(injector))))
 }
 
 /// A fault that was asked for and not injected is logged too, and fails the experiment.

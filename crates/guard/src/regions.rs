@@ -65,9 +65,9 @@ impl ProcessMemoryLayout {
             }
         }
         for LoadedElfSegment { range, is_main_executable: is_program, is_code } in segments {
-            if *is_program && *is_code {
+            if *is_main_executable && *is_code {
                 layout.code.push(range.clone());
-            } else if *is_program {
+            } else if *is_main_executable {
                 layout.statics.extend(layout.writable.iter().filter_map(|mapped| overlap(mapped, range)));
             }
             let outside = [0..range.start, range.end.next_multiple_of(PAGE_SIZE)..usize::MAX];
@@ -86,7 +86,7 @@ impl ProcessMemoryLayout {
     /// One of a region's bytes, each as likely as any other if `draw` is random.
     pub fn pick_address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
         let stack =
-            self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|own| stack_pointer..own.end);
+            self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|mapped| stack_pointer..mapped.end);
         let ranges = [&self.code[..], &self.statics, &self.heap, stack.as_slice()][region as usize];
         let mut index = (draw as usize).checked_rem(ranges.iter().map(Range::len).sum())?;
         for range in ranges {

@@ -2,10 +2,10 @@
 
 /// The end of a message about a name that was not found.
 pub fn did_you_mean(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
-    let likeness = |name: &str| {
+    let similarity = |name: &str| {
         strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
     };
-    let mut near: Vec<_> = known.map(|name| (likeness(&name), name)).filter(|(score, _)| *score > 0.8).collect();
+    let mut near: Vec<_> = known.map(|name| (similarity(&name), name)).filter(|(score, _)| *score > 0.8).collect();
     near.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
     near.dedup();
     let names: Vec<_> = near.into_iter().take(3).map(|(_, name)| name).collect();

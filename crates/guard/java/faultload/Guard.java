@@ -22,11 +22,11 @@ public final class Guard {
     /** The exit status of a program that its guard has stopped. */
     public static final int STOPPED = 70;
 
-    private static final int MOST_HELD = 16 << 10;
+    private static final int MAX_DEFERRED_LENGTH = 16 << 10;
     private static final FileOutputStream STDERR = new FileOutputStream(FileDescriptor.err);
     /** Null outside an experiment. Being final, it lets the compiler drop a mark altogether. */
-    private static final SplittableRandom DICE = dice(System.getenv("FAULTLOAD_SEED"));
-    private static final StringBuilder held = new StringBuilder();
+    private static final SplittableRandom RANDOM = seededRandom(System.getenv("FAULTLOAD_SEED"));
+    private static final StringBuilder deferredLog = new StringBuilder();
     private static volatile Handling handling = Handling.STOP;
     private static boolean flushesAtExit;
     /** For {@link #init} to practise on. */
@@ -37,19 +37,19 @@ public final class Guard {
 
     /** Whether the program is a node of an experiment. If not, marks and requests for faults do nothing. */
     public static boolean isInExperiment() {
-        return DICE != null;
+        return RANDOM != null;
     }
 
     /** Fires the faults that have this name as their on_mark. It does not wait for them. */
     public static void mark(String name) {
-        if (DICE != null) {
+        if (RANDOM != null) {
             send(line("mark", name, ""));
         }
     }
 
     /** Makes the first fault nearly as quick as the later ones, by loading the classes that it needs. */
     public static void init() {
-        if (DICE == null) {
+        if (RANDOM == null) {
             return;
         }
         try {
@@ -68,7 +68,7 @@ public final class Guard {
 
     /** Flips a random bit of an array of primitives, and says whether it has. */
     public static boolean flip(Object array) {
-        if (DICE == null) {
+        if (RANDOM == null) {
             return false;
         }
         try {
@@ -84,7 +84,7 @@ public final class Guard {
 
     /** The same for a primitive field of an object, or for a static one if the owner is a class. */
     public static boolean flip(Object owner, String name) {
-        if (DICE == null) {
+        if (RANDOM == null) {
             return false;
         }
         String region = owner instanceof Class<?> ? "static" : "heap";
@@ -138,16 +138,16 @@ public final class Guard {
 
     /** Writes out the reports that GO_ON has kept back. A normal exit does so too. */
     public static synchronized void flush() {
-        send(held.toString());
-        held.setLength(0);
+        send(deferredLog.toString());
+        deferredLog.setLength(0);
     }
 
-    private static synchronized void handle(Handling how, String mechanism, String detail) {
-        held.append(line("detected", mechanism, detail));
-        if (how != Handling.GO_ON || held.length() > MOST_HELD || !willFlushAtExit()) {
+    private static synchronized void handle(Handling policy, String mechanism, String detail) {
+        deferredLog.append(line("detected", mechanism, detail));
+        if (policy != Handling.GO_ON || deferredLog.length() > MAX_DEFERRED_LENGTH || !willFlushAtExit()) {
             flush();
         }
-        if (how != Handling.GO_ON && how != Handling.FLUSH_AND_GO_ON) {
+        if (policy != Handling.GO_ON && policy != Handling.FLUSH_AND_GO_ON) {
             Runtime.getRuntime().halt(STOPPED);
         }
     }
@@ -171,7 +171,7 @@ public final class Guard {
         flushesAtExit = false;
     }
 
-    private static SplittableRandom dice(String seed) {
+    private static SplittableRandom seededRandom(String seed) {
         try {
             return seed == null ? null : new SplittableRandom(Long.parseUnsignedLong(seed));
         } catch (NumberFormatException other) {
@@ -180,7 +180,7 @@ public final class Guard {
     }
 
     private static synchronized int below(int limit) {
-        return DICE.nextInt(limit);
+        return RANDOM.nextInt(limit);
     }
 
     private static Field field(Class<?> type, String name) throws NoSuchFieldException {
@@ -216,14 +216,14 @@ public final class Guard {
     }
 
     // Strings are not joined with +, whose first use takes milliseconds.
-    private static boolean report(String region, StringBuilder place, int bit) {
-        send(describe(region, place, bit));
+    private static boolean report(String region, StringBuilder location, int bit) {
+        send(describe(region, location, bit));
         return true;
     }
 
-    private static String describe(String region, StringBuilder place, int bit) {
+    private static String describe(String region, StringBuilder location, int bit) {
         StringBuilder line = new StringBuilder("faultload-guard: flipped ").append(region).append(": ");
-        return line.append(place).append(" bit ").append(bit).append('\n').toString();
+        return line.append(location).append(" bit ").append(bit).append('\n').toString();
     }
 
     /** A fault that was asked for and not injected fails the experiment. */
@@ -234,16 +234,16 @@ public final class Guard {
 
     private static String line(String event, String name, String detail) {
         StringBuilder line = new StringBuilder("faultload-guard: ").append(event).append(' ');
-        appendCut(line, name == null || name.isEmpty() ? "unnamed" : name.replace(':', '.'), 64);
-        appendCut(line.append(": "), detail == null ? "" : detail, 160);
+        appendTruncated(line, name == null || name.isEmpty() ? "unnamed" : name.replace(':', '.'), 64);
+        appendTruncated(line.append(": "), detail == null ? "" : detail, 160);
         return line.append('\n').toString();
     }
 
-    private static void appendCut(StringBuilder line, String text, int bytes) {
+    private static void appendTruncated(StringBuilder line, String text, int bytesLeft) {
         for (int index = 0; index < text.length(); ) {
             int letter = text.codePointAt(index);
-            bytes -= letter < 0x80 ? 1 : letter < 0x800 ? 2 : letter < 0x10000 ? 3 : 4;
-            if (bytes < 0) {
+            bytesLeft -= letter < 0x80 ? 1 : letter < 0x800 ? 2 : letter < 0x10000 ? 3 : 4;
+            if (bytesLeft < 0) {
                 return;
             }
             line.appendCodePoint(Character.isISOControl(letter) ? ' ' : letter);

@@ -10,11 +10,11 @@ pub trait CTypeName {
     const IN_C: &str;
 }
 
-macro_rules! spelled {
+macro_rules! c_type_names {
     ($($type:ty => $text:literal,)*) => { $(impl CTypeName for $type { const IN_C: &str = $text; })* };
 }
 
-spelled! {
+c_type_names! {
     () => "void ",
     bool => "bool ",
     i32 => "int ",

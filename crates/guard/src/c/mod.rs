@@ -141,12 +141,12 @@ declare::functions! {
         #[derive(Clone, Copy)]
         #[repr(C, align(64))]
         struct CacheAlignedBlock([u8; 64]);
-        let mut room = vec![CacheAlignedBlock([0; 64]); size / 64 + 1];
-        let second = room.as_mut_ptr().cast::<u8>();
+        let mut scratch = vec![CacheAlignedBlock([0; 64]); size / 64 + 1];
+        let second = scratch.as_mut_ptr().cast::<u8>();
         // SAFETY: the caller passes a result of that size, and work that fills one; the room is no smaller.
         unsafe {
             ptr::copy_nonoverlapping(result.cast(), second, size);
-            [result, second.cast()].into_iter().for_each(|place| std::hint::black_box(work)(input, place));
+            [result, second.cast()].into_iter().for_each(|output| std::hint::black_box(work)(input, output));
             slice_from_c(result.cast::<u8>(), size) == slice_from_c(second, size) || report_failure("re-execution", "the results differ")
         }
     }

@@ -60,20 +60,20 @@ pub unsafe fn set_locked(pages: *mut c_void, size: usize, locked: bool) -> io::R
 pub fn flip(address: usize, bit: u8, protection: Option<libc::c_int>) -> io::Result<()> {
     let (process, mut byte) = (std::process::id() as libc::pid_t, 0u8);
     let page = ptr::with_exposed_provenance_mut(address & !(PAGE_SIZE - 1));
-    let there = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: 1 };
-    let here = |byte: &mut u8| libc::iovec { iov_base: ptr::from_mut(byte).cast(), iov_len: 1 };
-    let moved = |count| if count == 1 { Ok(()) } else { Err(io::Error::last_os_error()) };
+    let remote = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: 1 };
+    let local = |byte: &mut u8| libc::iovec { iov_base: ptr::from_mut(byte).cast(), iov_len: 1 };
+    let check_count = |count| if count == 1 { Ok(()) } else { Err(io::Error::last_os_error()) };
     // SAFETY: the page keeps every right that it had.
     let allow = |more| {
         protection
             .map_or(Ok(()), |protection| check_errno(unsafe { libc::mprotect(page, PAGE_SIZE, protection | more) }))
     };
     // SAFETY: it writes only to `byte`.
-    moved(unsafe { libc::process_vm_readv(process, &here(&mut byte), 1, &there, 1, 0) })?;
+    check_count(unsafe { libc::process_vm_readv(process, &local(&mut byte), 1, &remote, 1, 0) })?;
     byte ^= 1 << bit;
     allow(PROT_WRITE)?;
     // SAFETY: this is the fault that the experiment asks for, and like a real one it can break any invariant.
-    let written = moved(unsafe { libc::process_vm_writev(process, &here(&mut byte), 1, &there, 1, 0) });
+    let written = check_count(unsafe { libc::process_vm_writev(process, &local(&mut byte), 1, &remote, 1, 0) });
     // The fault has landed or not, whatever comes of this.
     let _ = allow(0);
     written
@@ -93,10 +93,10 @@ pub struct Locked<'a, T: Copy>(&'a mut Protected<T>);
 impl<T: Copy> Protected<T> {
     pub fn new(value: T) -> io::Result<Self> {
         const { assert!(align_of::<T>() <= PAGE_SIZE) };
-        let place = map(size_of::<T>())?.cast();
+        let pointer = map(size_of::<T>())?.cast();
         // SAFETY: the pages are new, large enough and aligned.
-        unsafe { place.write(value) };
-        Ok(Self(place))
+        unsafe { pointer.write(value) };
+        Ok(Self(pointer))
     }
 
     pub fn lock(&mut self) -> io::Result<Locked<'_, T>> {

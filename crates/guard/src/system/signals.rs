@@ -90,7 +90,7 @@ unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t,
     preserving_errno(|| handle_detection(handling, mechanism, format_args!("{name} at {address:#x}")));
     if let Some(SignalRecoveryPoint { stack_pointer, instruction_pointer: instruction }) = recovery_point {
         registers[REG_RSP as usize] = stack_pointer;
-        registers[REG_RIP as usize] = instruction;
+        registers[REG_RIP as usize] = instruction_pointer;
         registers[REG_RAX as usize] = signal.into();
         registers[REG_EFL as usize] &= !DIRECTION_FLAG;
     }
