@@ -1,16 +1,20 @@
-//! Algorithm-based fault tolerance: matrices with a row and a column of sums, which the operations preserve.
+//! Algorithm-based fault tolerance (ABFT): matrices with a checksum for each row and column, which the operations
+//! preserve.
 
 use crate::handling::{Detected, detected, report_masked};
 use std::hint::black_box;
 
-/// Integers wrap around, and their sums are exact. Those of `f64` are allowed what rounding can do.
+/// A number that can be an element of a checksummed [`Matrix`]. Integers wrap around, so their checksums are exact. The
+/// checksums of `f64` have a tolerance for rounding.
 pub trait Element: Copy + Default {
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    /// What rounding errors grow with.
+    /// Returns the magnitude with which rounding errors grow. It is 0 for integers.
     fn size(self) -> f64;
+    /// Returns whether two values are equal, or for floating point differ by no more than `slack`.
     fn is_near(self, other: Self, slack: f64) -> bool;
+    /// Whether arithmetic on this type has rounding errors.
     const ROUNDS: bool;
 }
 
@@ -38,21 +42,22 @@ impl Element for f64 {
     const ROUNDS: bool = true;
 }
 
-/// An error in any operation shows when its result, or anything computed from that, is [verified](Self::verify).
+/// A matrix with row and column checksums. An error in any operation is detected when its result, or anything computed
+/// from that result, is [verified](Self::verify).
 #[derive(Clone)]
 pub struct Matrix<T> {
     rows: usize,
     columns: usize,
-    /// Row by row, each with its sum at the end; then the sums of the columns.
+    /// The elements in row-major order. Each row ends with its checksum, and a last row holds the column checksums.
     cells: Vec<T>,
-    /// No row or column has a greater sum of sizes.
+    /// An upper bound on the sum of the magnitudes in any row or column.
     norm: f64,
-    /// How far rounding can have moved a stored sum from the sum of its cells.
+    /// The most by which rounding can have made a stored checksum differ from the sum of its cells.
     tolerance: f64,
 }
 
 impl<T: Element> Matrix<T> {
-    /// From its elements, row by row. Panics unless there are `rows` times `columns`.
+    /// Creates a matrix from its elements in row-major order. Panics unless there are `rows` times `columns` of them.
     pub fn new(rows: usize, columns: usize, elements: &[T]) -> Self {
         assert!(rows.checked_mul(columns) == Some(elements.len()), "{rows} by {columns} is not {}", elements.len());
         let (mut cells, mut sums) = (Vec::with_capacity((rows + 1) * (columns + 1)), vec![T::default(); columns + 1]);
@@ -69,13 +74,14 @@ impl<T: Element> Matrix<T> {
         Self { rows, columns, cells, norm, tolerance: 0.0 }.with_rounding_tolerance(0)
     }
 
-    /// Allows for an operation with so many roundings in each cell, and for those of summing.
+    /// Widens the tolerance for an operation that rounds each cell `roundings` times, and for the rounding of the
+    /// checksums.
     fn with_rounding_tolerance(self, roundings: usize) -> Self {
         let slack = self.tolerance + 2.0 * f64::EPSILON * (roundings + self.rows + self.columns) as f64 * self.norm;
         Self { tolerance: slack, ..self }
     }
 
-    /// Without their sums.
+    /// Returns the rows, without their checksums.
     pub fn rows(&self) -> impl Iterator<Item = &[T]> {
         self.rows_with_checksums().take(self.rows).map(|line| &line[..self.columns])
     }
@@ -84,7 +90,7 @@ impl<T: Element> Matrix<T> {
         self.cells.chunks_exact(self.columns + 1)
     }
 
-    /// Panics unless this has as many columns as `other` has rows.
+    /// Returns the product of this matrix and `other`. Panics unless this has as many columns as `other` has rows.
     pub fn multiply(&self, other: &Self) -> Self {
         assert!(self.columns == other.rows, "{} columns do not fit {} rows", self.columns, other.rows);
         let mut cells = vec![T::default(); (self.rows + 1) * (other.columns + 1)];
@@ -98,7 +104,7 @@ impl<T: Element> Matrix<T> {
             .with_rounding_tolerance(self.columns)
     }
 
-    /// Panics unless both have one shape.
+    /// Returns the sum of this matrix and `other`. Panics unless both have the same shape.
     pub fn add(&self, other: &Self) -> Self {
         assert!((self.rows, self.columns) == (other.rows, other.columns), "the matrices have different shapes");
         let cells = self.cells.iter().zip(&other.cells).map(|(&one, &other)| one.plus(other)).collect();
@@ -112,7 +118,7 @@ impl<T: Element> Matrix<T> {
         Self { rows: self.columns, columns: self.rows, cells, ..*self }
     }
 
-    /// The rows and the columns that do not have their sums.
+    /// Returns the indices of the rows, and those of the columns, whose checksums are wrong.
     fn checksum_mismatches(&self) -> [Vec<usize>; 2] {
         let Self { rows, columns, tolerance: slack, .. } = *black_box(self);
         let (mut wrong_rows, mut sums) = (Vec::new(), vec![T::default(); columns]);
@@ -124,7 +130,7 @@ impl<T: Element> Matrix<T> {
         [wrong_rows, (0..columns).filter(|&column| !sums[column].is_near(stored[column], slack)).collect()]
     }
 
-    /// Whether each row and column has its sum. One with an infinity or a NaN has not.
+    /// Checks every row and column against its checksum. One that contains an infinity or a NaN fails the check.
     pub fn verify(&self) -> Result<(), Detected> {
         match self.checksum_mismatches().map(|wrong| wrong.len()) {
             [0, 0] => Ok(()),
@@ -132,14 +138,16 @@ impl<T: Element> Matrix<T> {
         }
     }
 
-    /// Like [`verify`](Self::verify), but a single wrong element is put right, and reported without stopping.
+    /// Verifies the matrix, after correcting it if exactly one element is wrong. A correction is reported, but never
+    /// stops the program.
     pub fn repair(&mut self) -> Result<(), Detected> {
         let [rows, columns] = self.checksum_mismatches();
         if let (&[row], &[column]) = (&rows[..], &columns[..]) {
             let line = &mut self.cells[row * (self.columns + 1)..][..=self.columns];
             line[column] = T::default();
             line[column] = line[self.columns].minus(sum(&line[..self.columns]));
-            // The element now has the errors of its row, which its column has to allow for.
+            // The corrected element carries the rounding errors of its whole row, which its column's check has to
+            // tolerate.
             self.tolerance *= 3.0;
             report_masked("abft", format_args!("row {row}, column {column} is repaired"));
         }

@@ -3,31 +3,34 @@
 use crate::handling::{Detected, detected, report_masked};
 use std::hint::black_box;
 
-/// An executable assertion. `holds` should look at nothing but its argument, of which the optimiser knows nothing.
+/// Checks an executable assertion about `data`, and reports an error if it fails. `holds` should read nothing but its
+/// argument, which is hidden from the optimiser.
 #[inline]
 pub fn assert<T: ?Sized>(what: &str, data: &T, holds: impl FnOnce(&T) -> bool) -> Result<(), Detected> {
     if holds(black_box(data)) { Ok(()) } else { Err(detected("assertion", what)) }
 }
 
-/// Each call is a computation of its own, which shares no value with another and is complete when it returns.
+/// Calls `work` through an optimisation barrier, so that the call shares no computation with any other and is complete
+/// when it returns.
 #[inline]
 pub(crate) fn call_opaque<I: ?Sized, O>(input: &I, work: &dyn Fn(&I) -> O) -> O {
     black_box(work)(input)
 }
 
-/// Computes a result twice, and gives it if both agree.
+/// Computes a result twice, and returns it if both agree. Otherwise it reports an error.
 #[inline]
 pub fn twice<I: ?Sized, O: PartialEq>(what: &str, input: &I, work: impl Fn(&I) -> O) -> Result<O, Detected> {
     let (first, second) = (call_opaque(input, &work), call_opaque(input, &work));
     if *black_box(&first) == second { Ok(first) } else { Err(detected("re-execution", what)) }
 }
 
-/// Computes a result three times, and [votes](vote).
+/// Computes a result three times, and takes a majority [vote].
 pub fn thrice<I: ?Sized, O: PartialEq>(what: &str, input: &I, work: impl Fn(&I) -> O) -> Result<O, Detected> {
     vote(what, [(); 3].map(|()| call_opaque(input, &work)))
 }
 
-/// The value that at least two agree on. One that is outvoted is reported, but never stops the program.
+/// Returns the value on which at least two of the three agree. An outvoted value is reported, but never stops the
+/// program.
 pub fn vote<T: PartialEq>(what: &str, values: [T; 3]) -> Result<T, Detected> {
     let [first, second, third] = black_box(values);
     let (winner, loser) = match (first == second, first == third) {

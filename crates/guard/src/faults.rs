@@ -1,4 +1,5 @@
-//! Faults that the program asks for itself. They land before the call returns, and only in an experiment.
+//! Bit flips that a program injects into itself. They happen only in an experiment, and take effect before the call
+//! returns.
 
 use crate::log::GuardLogLine;
 use crate::marks::SEED;
@@ -9,29 +10,35 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, PoisonError};
 
+/// The address of the byte, and the number of the bit in it, that a requested fault has flipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flipped {
     pub address: usize,
     pub bit: u8,
 }
 
+/// What a process caches in order to flip its own bits quickly: its memory layout, and a way to see that it has
+/// changed.
 struct SelfBitFlipInjector {
-    /// The file of a fork's child is still that of its parent.
+    /// The process that opened `statm`. A forked child has to open the file again, since its descriptor still describes
+    /// the parent.
     pid: u32,
     statm: File,
     layout: ProcessMemoryLayout,
-    /// The pages of the process, and those of its data, when the layout was read.
+    /// The total and the data size of the process, in pages, when the layout was read.
     page_counts: [u64; 2],
 }
 
+/// The process-wide state behind requested bit flips.
 struct BitFlipInjectorState {
+    /// How many random numbers have been drawn.
     draws: u64,
     injector: Option<SelfBitFlipInjector>,
 }
 
 static STATE: Mutex<BitFlipInjectorState> = Mutex::new(BitFlipInjectorState { draws: 0, injector: None });
 
-/// A byte's number among however many, and a bit's, by SplitMix64.
+/// Draws a random 61-bit number from which to pick a byte, and a bit from 0 to 7. The generator is SplitMix64.
 fn random_byte_and_bit() -> (u64, u8) {
     let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
     state.draws += 1;
@@ -48,11 +55,13 @@ impl SelfBitFlipInjector {
         Ok(Self { pid: std::process::id(), statm: sizes, layout: ProcessMemoryLayout::default(), page_counts: [0; 2] })
     }
 
-    /// Reading the layout takes far longer than a flip, so it is kept while the process keeps its size.
+    /// Returns the process's memory layout. Reading it takes far longer than a flip, so it is cached while the size of
+    /// the process stays the same.
     fn layout(&mut self) -> io::Result<&ProcessMemoryLayout> {
         let mut text = [0; 128];
         let length = self.statm.read_at(&mut text, 0)?;
         let field = |index| std::str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?.parse().ok();
+        // Fields 0 and 5 of `statm` are the total size and the data size.
         let sizes = [0, 5].map(|index| field(index).unwrap_or(u64::MAX));
         if sizes != self.page_counts {
             (self.layout, self.page_counts) = (ProcessMemoryLayout::current()?, sizes);
@@ -60,7 +69,7 @@ impl SelfBitFlipInjector {
         Ok(&self.layout)
     }
 
-    /// Flips without a look at the layout unless that fails.
+    /// Flips a given bit. The layout is consulted only if the first attempt fails, as it does on a read-only page.
     fn flip(&mut self, region_name: &str, flipped: Flipped) -> io::Result<Flipped> {
         let with_unprotect = |injector: &mut Self| {
             flip_and_log(region_name, flipped, injector.layout()?.read_only_protection(flipped.address))
@@ -68,7 +77,8 @@ impl SelfBitFlipInjector {
         flip_and_log(region_name, flipped, None).or_else(|_| self.retry_with_fresh_layout(with_unprotect))
     }
 
-    /// Tries again with a new reading, since mappings can change and still add up to the same size.
+    /// Makes an attempt, and if it fails repeats it with a newly read layout, since mappings can change and still add
+    /// up to the same size.
     fn retry_with_fresh_layout(&mut self, attempt: impl Fn(&mut Self) -> io::Result<Flipped>) -> io::Result<Flipped> {
         attempt(self).or_else(|_| {
             self.page_counts = [0; 2];
@@ -82,7 +92,7 @@ fn flip_and_log(
     flipped @ Flipped { address, bit }: Flipped,
     protection: Option<i32>,
 ) -> io::Result<Flipped> {
-    // As little as possible is left to do afterwards, when the program may be broken.
+    // The log line is built first, so that little is left to do once the flip may have broken the program.
     let line = flip_log_line(region_name, flipped);
     pages::flip(address, bit, protection)?;
     line.emit();
@@ -94,6 +104,7 @@ fn flip_log_line(region_name: &str, Flipped { address, bit }: Flipped) -> GuardL
     GuardLogLine::new("flipped", region_name, format_args!("{address:#x} bit {bit}"))
 }
 
+/// Runs `action` with this process's injector, which is created if need be. Returns `None` outside an experiment.
 fn with_injector<T>(action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<T>) -> Option<io::Result<T>> {
     SEED.as_ref()?;
     let slot = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner).injector;
@@ -101,7 +112,7 @@ fn with_injector<T>(action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<
     Some(kept.map_or_else(SelfBitFlipInjector::new, Ok).and_then(|injector| action(slot.insert(injector))))
 }
 
-/// A fault that was asked for and not injected is logged too, and fails the experiment.
+/// Carries out a request for a bit flip. A request that fails is logged as missed, which fails the experiment.
 fn run_flip_request(
     region_name: &str,
     action: impl FnOnce(&mut SelfBitFlipInjector) -> io::Result<Flipped>,
@@ -111,24 +122,24 @@ fn run_flip_request(
         .ok()
 }
 
-/// Makes the first fault as quick as the later ones. Nothing else needs it.
+/// Prepares for bit flips, so that the first is as quick as the later ones. Calling it is optional.
 pub fn init() {
-    // An error comes again with the fault, and is logged then.
+    // An error here will recur when a fault is requested, and is logged then.
     let _ = with_injector(|injector| {
-        // A rehearsal on a byte of its own loads the code.
+        // A trial flip of a local byte pages in the code.
         let mut scratch = 0u8;
         let address = std::ptr::from_mut(&mut scratch).expose_provenance();
         std::hint::black_box(flip_log_line("rehearsal", Flipped { address, bit: 0 }));
         pages::flip(address, 0, None)?;
-        // The first reading can itself make the heap grow.
+        // The layout is read twice, because the first reading can itself make the heap grow.
         injector.layout()?;
         injector.layout().map(drop)
     });
 }
 
-/// Flips a random bit of a region. `None` outside an experiment, or if that could not be done.
+/// Flips a random bit in a region of the process's memory. Returns `None` outside an experiment, or if the flip failed.
 ///
-/// The program can do anything afterwards, as after a real fault: in an experiment, Rust's guarantees end here.
+/// As after a real fault, the program may do anything afterwards. In an experiment, Rust's safety guarantees end here.
 #[inline(always)]
 pub fn flip_in(region: Region) -> Option<Flipped> {
     let in_callers_frame = 0u8;
@@ -146,7 +157,7 @@ fn flip_in_region(region: Region, stack_pointer: usize) -> Option<Flipped> {
     run_flip_request(region.name(), |injector| injector.retry_with_fresh_layout(attempt))
 }
 
-/// Flips one bit of the byte at an address, which may be code. Otherwise like [`flip_in`].
+/// Flips one bit of the byte at an address, which may be code. The result and the caveat are those of [`flip_in`].
 pub fn flip_at(address: usize, bit: u8) -> Option<Flipped> {
     run_flip_request("address", |injector| match bit {
         0..8 => injector.flip("address", Flipped { address, bit }),
@@ -154,7 +165,8 @@ pub fn flip_at(address: usize, bit: u8) -> Option<Flipped> {
     })
 }
 
-/// Flips a random bit of a value, such as a message that is about to be sent. Otherwise like [`flip_in`].
+/// Flips a random bit of a value, such as a message that is about to be sent. The result and the caveat are those of
+/// [`flip_in`].
 pub fn flip<T: ?Sized>(value: &mut T) -> Option<Flipped> {
     let size = size_of_val(value);
     flip_in_range(std::ptr::from_mut(value).expose_provenance(), size)
@@ -168,6 +180,7 @@ pub(crate) fn flip_in_range(start: usize, size: usize) -> Option<Flipped> {
     })
 }
 
+/// Logs an invalid request for a flip as a missed fault.
 pub(crate) fn reject_flip_request(why: String) -> Option<Flipped> {
     run_flip_request("region", |_| Err(io::Error::other(why)))
 }

@@ -1,14 +1,15 @@
-//! Control-flow signatures: proof, just before output, that each check has run and held.
+//! Control-flow signatures, which prove just before output that every check has run and passed.
 
 use crate::handling::{Detected, detected};
 use std::hint::black_box;
 
-/// The signature of the steps so far.
+/// A control-flow signature: a hash of the checks that have run so far, and of their outcomes.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Flow(u64);
 
-/// For each step a different permutation, so that one wrong step always ends in a wrong signature.
+/// Mixes one step into a signature. Each step applies a different permutation, so a single wrong step always ends in a
+/// wrong signature.
 fn update_signature(signature: u64, step: u32, held: bool) -> u64 {
     (signature.rotate_left(29) ^ (u64::from(step) << 2 | u64::from(held) << 1 | 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
@@ -18,14 +19,15 @@ impl Flow {
         Self::default()
     }
 
-    /// Signs a check's outcome as this step, and passes it on.
+    /// Adds a step and its check's outcome to the signature, and returns the outcome unchanged.
     #[inline]
     pub fn step<T, E>(&mut self, step: u32, outcome: Result<T, E>) -> Result<T, E> {
         *black_box(&mut self.0) = update_signature(*black_box(&self.0), step, outcome.is_ok());
         outcome
     }
 
-    /// Whether just these steps were taken, in this order, and each check held. The flow then starts afresh.
+    /// Checks that exactly these steps were taken, in this order, and that every check passed. The signature is then
+    /// reset.
     #[inline]
     pub fn verify(&mut self, steps: &[u32]) -> Result<(), Detected> {
         let expected = steps.iter().fold(0, |signature, &step| update_signature(signature, step, true));

@@ -1,4 +1,4 @@
-//! What happens when an error has been detected.
+//! The reporting of a detected error, and the policy for what the program does next.
 
 use crate::log::{self, GuardLogLine};
 use crate::system;
@@ -6,21 +6,24 @@ use std::fmt::{self, Display};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// The exit status of a program that its guard has stopped: `EX_SOFTWARE`.
+/// The exit status of a program that was stopped because it detected an error. It is `EX_SOFTWARE`.
 pub const STOPPED: u8 = 70;
 
+/// What a program does after it has detected an error. The values are chosen so that no single bit flip turns stopping
+/// into continuing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Handling {
-    /// Flush the log and exit with [`STOPPED`]. No destructor or exit handler runs, so no buffered output leaks.
+    /// Flush the log and exit with [`STOPPED`]. No destructor or exit handler runs, so no buffered output escapes.
     #[default]
     Stop = 0,
-    // No flip of one bit turns stopping into going on.
+    /// Write the report to stderr, and then continue.
     FlushAndGoOn = 3,
-    /// Go on at once. The report is written at the next flush, and so is lost in a crash.
+    /// Continue at once. The report is written at the next flush, so a crash before then loses it.
     GoOn = 5,
 }
 
 impl Handling {
+    /// Converts a number from C or from memory. Any unknown value means [`Self::Stop`].
     pub(crate) fn from_code(code: i32) -> Self {
         [Self::FlushAndGoOn, Self::GoOn].into_iter().find(|&known| known as i32 == code).unwrap_or(Self::Stop)
     }
@@ -49,12 +52,12 @@ impl AtomicHandlingPolicy {
 
 static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
 
-/// For every check of the process from now on.
+/// Sets what the process does after each error that a check detects from this point on.
 pub fn set_handling(handling: Handling) {
     POLICY.set(handling);
 }
 
-/// An error that has been reported already, and after which the program is to go on.
+/// The error that a failed check returns when the program is to continue. It has already been reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Detected;
 
@@ -66,13 +69,13 @@ impl Display for Detected {
 
 impl std::error::Error for Detected {}
 
-/// Reports an error that the program's own `mechanism` has found. Returns only if the handling is to go on.
+/// Reports an error that the program's own `mechanism` has found. Returns only if the handling is to continue.
 #[cold]
 pub fn detected(mechanism: &str, detail: impl Display) -> Detected {
     handle_detection(POLICY.get(), mechanism, format_args!("{detail}"))
 }
 
-/// For an error that has been put right, and so is no reason to stop.
+/// Reports an error that has been corrected, and so never stops the program.
 #[cold]
 pub(crate) fn report_masked(mechanism: &str, detail: fmt::Arguments) {
     handle_detection(
@@ -82,6 +85,7 @@ pub(crate) fn report_masked(mechanism: &str, detail: fmt::Arguments) {
     );
 }
 
+/// Logs a detected error, and exits if `handling` says so.
 pub(crate) fn handle_detection(handling: Handling, mechanism: &str, detail: fmt::Arguments) -> Detected {
     let line = GuardLogLine::new("detected", mechanism, detail);
     if handling == Handling::GoOn {

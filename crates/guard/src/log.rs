@@ -1,4 +1,5 @@
-//! The log, which goes to stderr. Signal handlers write to it too, so nothing here allocates or waits.
+//! The guard's log, which goes to stderr. Signal handlers write to it too, so nothing here allocates or waits for a
+//! lock.
 
 use crate::system;
 use std::fmt::{self, Write};
@@ -6,7 +7,7 @@ use std::sync::Mutex;
 
 const MAX_LINE_BYTES: usize = 256;
 
-/// Text that is cut off where it no longer fits.
+/// A text buffer of fixed capacity that needs no allocation.
 struct FixedTextBuffer<const SIZE: usize> {
     bytes: [u8; SIZE],
     length: usize,
@@ -25,6 +26,7 @@ impl<const SIZE: usize> FixedTextBuffer<SIZE> {
     }
 }
 
+/// One line of the log that faultload reads from the program's stderr. Text that does not fit is cut off.
 pub struct GuardLogLine(FixedTextBuffer<MAX_LINE_BYTES>);
 
 impl Write for GuardLogLine {
@@ -39,7 +41,8 @@ impl Write for GuardLogLine {
     }
 }
 
-/// A name as it stands in a line, where a colon would end it.
+/// The name of a mark or mechanism as it is logged: never empty, limited in length, and without the colon that would
+/// end it.
 pub struct SanitizedLogName<'a>(pub &'a str);
 
 impl fmt::Display for SanitizedLogName<'_> {
@@ -49,9 +52,11 @@ impl fmt::Display for SanitizedLogName<'_> {
     }
 }
 
+/// Log lines that are held back until the next flush.
 struct DeferredLogBuffer {
     text: FixedTextBuffer<{ 64 * MAX_LINE_BYTES }>,
-    /// A fork's child leaves the lines that it was born with to its parent.
+    /// The process that logged the lines. A forked child discards those that it inherited, since its parent writes
+    /// them.
     pid: u32,
 }
 
@@ -69,18 +74,18 @@ impl DeferredLogBuffer {
 impl GuardLogLine {
     pub fn new(event: &str, name: &str, detail: fmt::Arguments) -> Self {
         let mut line = Self(FixedTextBuffer::EMPTY);
-        // The only error is that the rest was cut off.
+        // The only possible error is that the end of the text was cut off.
         let _ = write!(line, "faultload-guard: {event} {}: {detail}", SanitizedLogName(name));
         line.0.push(b"\n");
         line
     }
 
-    /// In one write, so that the lines of several threads do not mix.
+    /// Writes the line in one system call, so that the lines of several threads do not mix.
     pub fn emit(&self) {
         system::write_stderr(self.0.bytes());
     }
 
-    /// Keeps it for the next flush.
+    /// Keeps the line for the next flush, or writes it at once if another thread is using the buffer.
     pub fn defer(&self) {
         let Ok(mut deferred) = DEFERRED_LOG.try_lock() else { return self.emit() };
         if deferred.pid != std::process::id() || deferred.text.length + self.0.length > deferred.text.bytes.len() {
@@ -91,7 +96,7 @@ impl GuardLogLine {
     }
 }
 
-/// Writes out the reports that [`Handling::GoOn`](crate::Handling::GoOn) has kept back. A normal exit does so too.
+/// Writes the reports that [`Handling::GoOn`](crate::Handling::GoOn) has deferred. A normal exit does so too.
 pub fn flush() {
     if let Ok(mut deferred) = DEFERRED_LOG.try_lock() {
         deferred.flush();

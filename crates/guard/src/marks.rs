@@ -1,17 +1,19 @@
-//! Events that an experiment's triggers can wait for.
+//! Marks: named events in a program on which an experiment can trigger faults.
 
 use crate::log::GuardLogLine;
 use std::sync::LazyLock;
 
-/// faultload gives each node this variable. Without it, marks and requests for faults do nothing.
+/// The seed that faultload passes to each node in `FAULTLOAD_SEED`. Without it, marks and requests for faults do
+/// nothing.
 pub(crate) static SEED: LazyLock<Option<u64>> = LazyLock::new(|| std::env::var("FAULTLOAD_SEED").ok()?.parse().ok());
 
+/// Returns whether the program is a node of an experiment. If not, marks and requests for faults do nothing.
 #[inline]
 pub fn is_in_experiment() -> bool {
     SEED.is_some()
 }
 
-/// Fires the faults that have `on_mark = name`. It does not wait for them.
+/// Triggers the experiment's faults that have `on_mark = name`, and returns without waiting for them.
 #[inline]
 pub fn mark(name: &str) {
     if is_in_experiment() {

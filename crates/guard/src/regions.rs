@@ -1,20 +1,21 @@
-//! Which addresses each region of the process has.
+//! The address ranges of the process's code, static data, heap and stack.
 
 use crate::system::{self, LoadedElfSegment};
 use std::io;
 use std::ops::Range;
 
 const PAGE_SIZE: usize = 4096;
-/// Memory that lies just above an inaccessible gap of up to this size is a thread's stack.
+/// A mapping just above an inaccessible one of up to this size is taken for a thread's stack, and not for heap.
 const MAX_STACK_GUARD_BYTES: usize = 64 << 10;
 
+/// A part of the process's memory in which a random bit can be flipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Region {
     /// The instructions of the program, without those of its shared libraries.
     Code,
     /// The program's writable variables.
     Static,
-    /// Writable memory that is no file, no stack and no static data.
+    /// Anonymous writable memory that is neither a stack nor static data.
     Heap,
     /// The frames of the calling thread.
     Stack,
@@ -28,14 +29,15 @@ impl Region {
     }
 }
 
+/// A snapshot of the process's own mappings, sorted into the regions in which bits can be flipped.
 #[derive(Default)]
 pub struct ProcessMemoryLayout {
     code: Vec<Range<usize>>,
     statics: Vec<Range<usize>>,
     heap: Vec<Range<usize>>,
-    /// Any of them can hold a stack.
+    /// All writable mappings, any of which may hold a thread's stack.
     writable: Vec<Range<usize>>,
-    /// Private mappings that can be read and not written, each with whether it is executable.
+    /// The private read-only mappings, each with whether it is executable.
     read_only: Vec<(Range<usize>, bool)>,
 }
 
@@ -55,7 +57,7 @@ impl ProcessMemoryLayout {
             if protection.starts_with("rw") {
                 let is_heap = name == "[heap]" || name.is_empty() || name.starts_with("[anon");
                 layout.heap.extend((is_heap && range.start != guard_end).then(|| range.clone()));
-                // Above it lie the arguments and the environment.
+                // The arguments and the environment lie above the initial stack pointer, and are not part of the stack.
                 range.end = if range.contains(&first_stack_pointer) { first_stack_pointer } else { range.end };
                 layout.writable.push(range);
             } else if matches!(protection, "r--p" | "r-xp") {
@@ -77,13 +79,13 @@ impl ProcessMemoryLayout {
         layout
     }
 
-    /// Those of an address that has to be made writable first.
+    /// Returns the `mprotect` flags of an address if it is read-only, and so has to be made writable for a flip.
     pub fn read_only_protection(&self, address: usize) -> Option<libc::c_int> {
         let &(_, is_code) = self.read_only.iter().find(|(range, _)| range.contains(&address))?;
         Some(libc::PROT_READ | if is_code { libc::PROT_EXEC } else { 0 })
     }
 
-    /// One of a region's bytes, each as likely as any other if `draw` is random.
+    /// Picks the address of one of a region's bytes, uniformly if `draw` is random. Returns `None` for an empty region.
     pub fn pick_address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
         let stack =
             self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|mapped| stack_pointer..mapped.end);
@@ -103,7 +105,7 @@ fn overlap(one: &Range<usize>, other: &Range<usize>) -> Option<Range<usize>> {
     Some(one.start.max(other.start)..one.end.min(other.end)).filter(|both| !both.is_empty())
 }
 
-/// The addresses, the rights and the first word of the name.
+/// Returns the address range, the permissions and the first word of the name in a line of `/proc/self/maps`.
 fn parse_maps_line(line: &str) -> Option<(Range<usize>, &str, &str)> {
     let mut words = line.split_ascii_whitespace();
     let (start, end) = words.next()?.split_once('-')?;

@@ -8,20 +8,21 @@ use std::time::Duration;
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
-/// It takes the process's `SIGALRM` and real-time interval timer, and needs no thread. Dropping it stops it.
+/// A watchdog timer, which reports an error unless it is reset in time. It uses the process's `SIGALRM` and real-time
+/// interval timer, and needs no thread. Dropping it stops it.
 pub struct Watchdog(Duration);
 
 extern "C" fn handle_watchdog_timeout(_: i32) {
     system::preserving_errno(|| detected("watchdog", "it was not reset in time"));
 }
 
-/// Starts or resets the timer; zero stops it.
+/// Starts or resets the timer. A timeout of zero stops it.
 pub(crate) fn arm(timeout: Duration) -> io::Result<()> {
     system::signals::set_alarm_handler(handle_watchdog_timeout).and_then(|()| system::set_alarm(timeout))
 }
 
 impl Watchdog {
-    /// Fails if the process has one already.
+    /// Starts the watchdog. Fails if the process already has one.
     pub fn start(timeout: Duration) -> io::Result<Self> {
         if IS_IN_USE.swap(true, Relaxed) {
             return Err(io::Error::other("a process has one watchdog at a time; drop the other first"));
@@ -30,15 +31,16 @@ impl Watchdog {
         arm(watchdog.0).map(|()| watchdog)
     }
 
-    /// The timeout starts afresh.
+    /// Restarts the timeout.
     pub fn reset(&self) {
-        // It has accepted this timeout before.
+        // This cannot fail, since `start` has set the same timeout.
         let _ = system::set_alarm(self.0);
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
+        // Cancelling the timer cannot fail.
         let _ = system::set_alarm(Duration::ZERO);
         IS_IN_USE.store(false, Relaxed);
     }

@@ -1,3 +1,5 @@
+//! Checks that the committed C header is the one that the library generates.
+
 use std::{env, fs};
 
 #[test]

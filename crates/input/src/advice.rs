@@ -1,6 +1,6 @@
-//! Pieces of the messages about mistakes.
+//! Helpers for error messages about mistakes in what users write.
 
-/// The end of a message about a name that was not found.
+/// Suggests up to three known names that resemble one which was not found, as "did you mean a or b?".
 pub fn did_you_mean(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
     let similarity = |name: &str| {
         strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
@@ -12,7 +12,8 @@ pub fn did_you_mean(wanted: &str, known: impl Iterator<Item = String>) -> Option
     (!names.is_empty()).then(|| format!("did you mean {}?", names.join(" or ")))
 }
 
-/// The reason in the error of a regular expression. That is its last line, and the others draw the pattern.
+/// Extracts the reason from a regular expression's syntax error. The `regex` crate puts it on the last line, after
+/// lines that show the pattern.
 pub fn regex_error_reason(error: &impl ToString) -> String {
     error.to_string().rsplit("error: ").next().unwrap_or_default().into()
 }

@@ -7,12 +7,13 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-/// The text of a file or a pipe of at most so many MiB. It is UTF-8, unless a byte order mark says UTF-16.
+/// Reads a text file or pipe of at most `max_mib` MiB. It must be UTF-8, unless a byte order mark says that it is
+/// UTF-16.
 pub fn read_text(path: &Path, max_mib: u64) -> Result<String> {
     read_and_decode(File::open(path)?, max_mib)
 }
 
-/// The same of stdin, which may be a socket and so have no path.
+/// Reads stdin as [`read_text`] reads a file. Stdin may be a socket, which cannot be opened by a path.
 pub fn read_stdin(max_mib: u64) -> Result<String> {
     read_and_decode(std::io::stdin().as_fd().try_clone_to_owned()?.into(), max_mib)
 }
@@ -22,7 +23,7 @@ fn read_and_decode(file: File, max_mib: u64) -> Result<String> {
     let too_large = || format!("it is larger than {max_mib} MiB; check that it is the right file, or split it");
     let size = file.metadata()?.len();
     ensure!(size <= max_bytes, too_large());
-    // A pipe has no size.
+    // A pipe reports no size, so the limit is enforced while reading too.
     let mut bytes = Vec::with_capacity(size as usize);
     ensure!(file.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 <= max_bytes, too_large());
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);

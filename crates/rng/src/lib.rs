@@ -1,35 +1,41 @@
-//! The only source of a fault's randomness: a portable generator with a stream of its own for each thing that draws.
+//! The only source of randomness for faults: a seeded generator that gives the same numbers on every machine, with a
+//! separate stream for each user of it.
 
 #![forbid(unsafe_code)]
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
-/// Boxed, as the proxy has room for several in each connection.
+/// A reproducible random number generator (ChaCha8). It is boxed to keep it small, since the proxy has room for several
+/// in each connection.
 #[derive(Clone)]
 pub struct SeededRng(Box<ChaCha8Rng>);
 
-/// A seed for the part that has this name. It is FNV-1a, since the standard hashers may change.
+/// Derives a separate seed for a named component. The hash is FNV-1a, since those of the standard library may change
+/// between releases.
 pub fn derive_seed(seed: u64, name: &str) -> u64 {
     let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 impl SeededRng {
+    /// Creates the generator for stream `id` of a seed.
     pub fn new(seed: u64, id: u64) -> Self {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         generator.set_stream(id);
         Self(generator.into())
     }
 
-    /// For where a fault lands. These numbers are apart from those of [`new`](Self::new), which are for when.
+    /// Creates the generator that decides where fault `id` is injected. Its numbers do not overlap those of
+    /// [`new`](Self::new), which decide when.
     pub fn for_location(seed: u64, id: u64) -> Self {
         let mut rng = Self::new(seed, id);
         rng.0.set_word_pos(1 << 32);
         rng
     }
 
-    /// So many different items, or all if there are no more, in the order in which they were drawn.
+    /// Draws `count` items without replacement, or all if there are no more than that, and returns them in the order
+    /// drawn.
     pub fn sample<T>(&mut self, mut items: Vec<T>, count: usize) -> Vec<T> {
         for index in 0..count.min(items.len()) {
             let other = index + self.below((items.len() - index) as u64) as usize;
@@ -39,26 +45,28 @@ impl SeededRng {
         items
     }
 
-    /// Uniform from 0 to below 1.
+    /// Draws a number uniformly from 0 up to, but not including, 1.
     pub fn next_f64(&mut self) -> f64 {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
+    /// Returns true with the given probability. A probability of 0 consumes no random number.
     pub fn chance(&mut self, probability: f64) -> bool {
         probability > 0.0 && self.next_f64() < probability
     }
 
-    /// The time until the next of events that come at random, in units of their mean interval.
+    /// Draws from the exponential distribution with mean 1, which gives the intervals of a Poisson process.
     pub fn exponential(&mut self) -> f64 {
         -(1.0 - self.next_f64()).ln()
     }
 
-    /// Uniform, to within one part in 2⁶⁴ of `bound`.
+    /// Draws an integer below `bound`. It is uniform but for a bias of at most `bound` in 2⁶⁴.
     pub fn below(&mut self, bound: u64) -> u64 {
         ((u128::from(self.0.next_u64()) * u128::from(bound)) >> 64) as u64
     }
 
-    /// One unit of all those that the items have between them: the item, and the unit's index in it.
+    /// Draws one unit uniformly from all items, each of which has `units(item)` of them. Returns the item and the
+    /// unit's index within it, or `None` if there are no units.
     pub fn choose_weighted<'a, T>(&mut self, items: &'a [T], units: impl Fn(&T) -> u64) -> Option<(&'a T, u64)> {
         let mut index = self.below(items.iter().map(&units).sum());
         items.iter().find_map(|item| match index.checked_sub(units(item)) {
@@ -75,7 +83,7 @@ impl SeededRng {
 mod tests {
     use super::*;
 
-    /// Stored campaigns are replayed from their seeds, so these must never change.
+    /// Stored campaigns are replayed from their seeds, so these numbers must never change.
     #[test]
     fn a_seed_and_an_id_always_give_the_same_numbers() {
         assert_eq!(

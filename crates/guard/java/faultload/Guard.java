@@ -255,7 +255,7 @@ public final class Guard {
         try {
             STDERR.write(text.getBytes(StandardCharsets.UTF_8));
         } catch (IOException closed) {
-            // There is nowhere else to say so.
+            // There is nowhere else to report that stderr is closed.
         }
     }
 }

@@ -1,12 +1,15 @@
-//! Defines each C function and its prototype at once, so that the header cannot disagree with the library.
+//! A macro that defines each C function together with its prototype, so that the header cannot disagree with the
+//! library.
 
 use crate::system::signals::CAttemptCallback;
 use std::ffi::{c_char, c_void};
 
+/// The C callback that `faultload_twice` runs twice, with a pointer to the input and one to the result.
 pub type CWorkCallback = unsafe extern "C" fn(*const c_void, *mut c_void);
 
-/// A type as it stands before a name in C.
+/// A Rust type that has a spelling in C declarations.
 pub trait CTypeName {
+    /// The C type, followed by a space unless it ends in `*`.
     const IN_C: &str;
 }
 
@@ -32,13 +35,15 @@ c_type_names! {
     CWorkCallback => "faultload_work *",
 }
 
+/// Formats one function's comment and prototype for the header.
 pub fn prototype(comment: &[&str], result: &str, name: &str, parameters: &[String]) -> String {
     let comment: String = comment.iter().map(|line| format!("//{line}\n")).collect();
     let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
     format!("\n{comment}{result}{name}({parameters});\n")
 }
 
-/// The comments go into the header, and so say what a caller has to promise.
+/// Defines exported C functions, and a function `prototypes` that declares them. Their doc comments are copied into the
+/// header, so they are written for C programmers.
 macro_rules! functions {
     ($($(#[doc = $comment:literal])* fn $name:ident($($parameter:ident: $type:ty),* $(,)?) -> $result:ty $body:block)*) => {
         $(

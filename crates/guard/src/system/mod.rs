@@ -1,4 +1,4 @@
-//! The calls of the C library that the standard library lacks, or that a signal handler has to make.
+//! Wrappers for the C library calls that the standard library lacks, or that a signal handler has to make.
 
 pub mod pages;
 pub mod signals;
@@ -12,18 +12,20 @@ fn check_errno(result: c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// For code that interrupts the program, or that it calls between a failure and its look at `errno`.
+/// Runs `action` and restores `errno`. This is for signal handlers, and for code that a program may call between a
+/// failure and its check of `errno`.
 pub fn preserving_errno<T>(action: impl FnOnce() -> T) -> T {
-    // SAFETY: it takes no argument, and gives the address of this thread's own variable.
+    // SAFETY: the function takes no argument, and returns the address of this thread's `errno`.
     let errno = unsafe { libc::__errno_location() };
-    // SAFETY: that variable lives as long as the thread.
+    // SAFETY: `errno` lives as long as the thread.
     let (before, result) = (unsafe { *errno }, action());
-    // SAFETY: as above.
+    // SAFETY: `errno` lives as long as the thread.
     unsafe { *errno = before };
     result
 }
 
-/// Takes no lock. What cannot be written is lost, as there is nowhere else to say so.
+/// Writes to stderr without taking a lock. Bytes that cannot be written are lost, as there is nowhere else to report
+/// that.
 pub fn write_stderr(mut bytes: &[u8]) {
     preserving_errno(|| {
         while !bytes.is_empty() {
@@ -37,20 +39,22 @@ pub fn write_stderr(mut bytes: &[u8]) {
     })
 }
 
+/// Ends the process without running exit handlers or flushing buffers.
 pub fn exit_now(status: u8) -> ! {
-    // SAFETY: it touches no memory.
+    // SAFETY: `_exit` accesses none of the program's memory.
     unsafe { libc::_exit(status.into()) }
 }
 
+/// Registers a function to run when the process exits normally.
 pub fn flush_at_exit() {
     extern "C" fn flush() {
         crate::log::flush();
     }
-    // SAFETY: the C library also runs the function if this library is unloaded first.
+    // SAFETY: the callback cannot dangle, since the C library runs it early if this library is unloaded.
     unsafe { libc::atexit(flush) };
 }
 
-/// Zero cancels it.
+/// Schedules a `SIGALRM` after the given time. Zero cancels it.
 pub fn set_alarm(after: Duration) -> io::Result<()> {
     let seconds = after.as_secs().min(i32::MAX as u64) as libc::time_t;
     let it_value = libc::timeval { tv_sec: seconds, tv_usec: after.subsec_micros().into() };
@@ -59,7 +63,7 @@ pub fn set_alarm(after: Duration) -> io::Result<()> {
     check_errno(unsafe { libc::setitimer(libc::ITIMER_REAL, &timer, std::ptr::null_mut()) })
 }
 
-/// Where the first thread's stack pointer was at the start.
+/// Returns the main thread's stack pointer at the start of the process.
 pub fn initial_stack_pointer() -> usize {
     unsafe extern "C" {
         static __libc_stack_end: *const c_void;
@@ -68,7 +72,7 @@ pub fn initial_stack_pointer() -> usize {
     unsafe { __libc_stack_end }.addr()
 }
 
-/// The code or the variables of a loaded object.
+/// An executable or writable segment of the program or of a shared library, as it is loaded in memory.
 pub struct LoadedElfSegment {
     pub range: Range<usize>,
     pub is_main_executable: bool,
@@ -77,11 +81,12 @@ pub struct LoadedElfSegment {
 
 pub fn loaded_segments() -> Vec<LoadedElfSegment> {
     unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
-        // SAFETY: the loader describes an object, and passes on the pointer that it was given below.
+        // SAFETY: the loader passes a valid description of an object, and the pointer to the vector that it was given
+        // below.
         let (object, found) = unsafe { (&*object, &mut *found.cast::<Vec<LoadedElfSegment>>()) };
-        // SAFETY: the object has so many headers there, for as long as it is loaded.
+        // SAFETY: `dlpi_phdr` points to `dlpi_phnum` program headers for as long as the object is loaded.
         let headers = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
-        // The program comes first.
+        // The loader lists the main executable first.
         let is_program = found.is_empty();
         let is_wanted = |header: &&libc::Elf64_Phdr| header.p_type == libc::PT_LOAD && header.p_flags != libc::PF_R;
         found.extend(headers.iter().filter(is_wanted).map(|header| {
@@ -95,7 +100,7 @@ pub fn loaded_segments() -> Vec<LoadedElfSegment> {
         0
     }
     let mut found = Vec::new();
-    // SAFETY: `add` takes its pointer for such a vector, which outlives the call.
+    // SAFETY: `add` expects a pointer to a vector of this type, and the vector outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(add), std::ptr::from_mut::<Vec<LoadedElfSegment>>(&mut found).cast()) };
     found
 }

@@ -1,4 +1,4 @@
-//! Data on pages of its own, which are write-protected from its check to its use.
+//! Write protection: data on pages of its own, which are read-only from its check until its use.
 
 use super::check_errno;
 use crate::checks::call_opaque;
@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const PAGE_SIZE: usize = 4096;
 
-/// The start and the end of what is locked, by which a signal is credited. More are locked just as well.
+/// The start and end of each write-protected range, so that a `SIGSEGV` there is credited to write protection. Ranges
+/// beyond the first 64 are protected too, but not credited.
 static LOCKED_RANGES: [[AtomicUsize; 2]; 64] = [const { [const { AtomicUsize::new(0) }; 2] }; 64];
 
 pub fn is_locked(address: usize) -> bool {
@@ -25,7 +26,7 @@ fn unregister_locked_range(pages: *mut c_void) {
     }
 }
 
-/// Zeroed.
+/// Maps new zeroed pages of at least `size` bytes.
 pub fn map(size: usize) -> io::Result<NonNull<c_void>> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: a new mapping, at an address of the kernel's choice, disturbs no other.
@@ -34,17 +35,21 @@ pub fn map(size: usize) -> io::Result<NonNull<c_void>> {
 }
 
 /// # Safety
-/// The pages are from [`map`], with this size, and are not used again.
+///
+/// The pages must come from [`map`] with this size, and must not be used again.
 pub unsafe fn unmap(pages: *mut c_void, size: usize) {
     unregister_locked_range(pages);
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller guarantees that the pages are from `map`, and that nothing uses them afterwards.
     unsafe { libc::munmap(pages, size.max(1)) };
 }
 
+/// Makes pages read-only, or writable again.
+///
 /// # Safety
-/// The pages are from [`map`], with this size.
+///
+/// The pages must come from [`map`] with this size.
 pub unsafe fn set_locked(pages: *mut c_void, size: usize, locked: bool) -> io::Result<()> {
-    // SAFETY: they hold nothing but the caller's data.
+    // SAFETY: the pages hold nothing but the caller's data.
     check_errno(unsafe {
         libc::mprotect(pages, size.max(1), if locked { PROT_READ } else { PROT_READ | PROT_WRITE })
     })?;
@@ -56,38 +61,40 @@ pub unsafe fn set_locked(pages: *mut c_void, size: usize, locked: bool) -> io::R
     Ok(())
 }
 
-/// Goes through the kernel, so that a bad address is just an error. `rights` are those of a page that is not writable.
+/// Flips a bit of the process's own memory. The access goes through the kernel, so a bad address is only an error.
+///
+/// If the page is read-only, `protection` gives its `mprotect` flags, and it is made writable for the flip.
 pub fn flip(address: usize, bit: u8, protection: Option<libc::c_int>) -> io::Result<()> {
     let (process, mut byte) = (std::process::id() as libc::pid_t, 0u8);
     let page = ptr::with_exposed_provenance_mut(address & !(PAGE_SIZE - 1));
     let remote = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: 1 };
     let local = |byte: &mut u8| libc::iovec { iov_base: ptr::from_mut(byte).cast(), iov_len: 1 };
     let check_count = |count| if count == 1 { Ok(()) } else { Err(io::Error::last_os_error()) };
-    // SAFETY: the page keeps every right that it had.
     let allow = |more| {
         protection
             .map_or(Ok(()), |protection| check_errno(unsafe { libc::mprotect(page, PAGE_SIZE, protection | more) }))
     };
-    // SAFETY: it writes only to `byte`.
+    // SAFETY: the call writes only to `byte`.
     check_count(unsafe { libc::process_vm_readv(process, &local(&mut byte), 1, &remote, 1, 0) })?;
     byte ^= 1 << bit;
     allow(PROT_WRITE)?;
     // SAFETY: this is the fault that the experiment asks for, and like a real one it can break any invariant.
     let written = check_count(unsafe { libc::process_vm_writev(process, &local(&mut byte), 1, &remote, 1, 0) });
-    // The fault has landed or not, whatever comes of this.
+    // Whether the bit was flipped is already settled. A failure here only leaves the page writable.
     let _ = allow(0);
     written
 }
 
-/// A value that can be locked. It is `Copy`, so that it owns no memory which the lock would miss.
+/// A value on pages of its own, which can be write-protected. It must be `Copy`, so that it owns no other memory that
+/// the protection would miss.
 pub struct Protected<T: Copy>(NonNull<T>);
 
-// SAFETY: it owns its value, as a `Box` does.
+// SAFETY: a `Protected` owns its value, as a `Box` does.
 unsafe impl<T: Copy + Send> Send for Protected<T> {}
-// SAFETY: a shared reference gives only a shared one to the value.
+// SAFETY: a shared reference to a `Protected` gives only a shared reference to its value.
 unsafe impl<T: Copy + Sync> Sync for Protected<T> {}
 
-/// While it lasts, a stray write to the value is a `SIGSEGV`.
+/// A guard that keeps a [`Protected`] value read-only. While it exists, a stray write to the value raises `SIGSEGV`.
 pub struct Locked<'a, T: Copy>(&'a mut Protected<T>);
 
 impl<T: Copy> Protected<T> {
@@ -99,13 +106,14 @@ impl<T: Copy> Protected<T> {
         Ok(Self(pointer))
     }
 
+    /// Write-protects the value until the returned guard is dropped.
     pub fn lock(&mut self) -> io::Result<Locked<'_, T>> {
         // SAFETY: the pages are this value's own, and the borrow keeps safe code from writing to them.
         unsafe { set_locked(self.0.as_ptr().cast(), size_of::<T>(), true) }.map(|()| Locked(self))
     }
 
-    /// Like [`twice`](crate::twice), but the first result is locked before the second is begun, so that nothing can
-    /// change it between its check and its use.
+    /// Computes a result twice, as [`twice`](crate::twice) does. The first result is write-protected before the second
+    /// computation starts, so that nothing can change it between its check and its use.
     pub fn twice<I: ?Sized>(&mut self, what: &str, input: &I, work: impl Fn(&I) -> T) -> Result<Locked<'_, T>, Detected>
     where
         T: PartialEq,
@@ -127,7 +135,8 @@ impl<T: Copy> Deref for Protected<T> {
 
 impl<T: Copy> DerefMut for Protected<T> {
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as above, and the borrow is unique. If a lock was leaked, a write is a signal and harms nothing.
+        // SAFETY: `new` has written the value, and the borrow is unique. If a `Locked` was leaked, a write raises a
+        // signal and corrupts nothing.
         unsafe { self.0.as_mut() }
     }
 }
@@ -149,7 +158,8 @@ impl<T: Copy> Deref for Locked<'_, T> {
 
 impl<T: Copy> Drop for Locked<'_, T> {
     fn drop(&mut self) {
-        // SAFETY: the pages are the value's own. If they stay locked, the next write tells.
+        // SAFETY: the pages are the value's own. If unlocking fails, the next write raises a signal, so the error
+        // shows.
         let _ = unsafe { set_locked(self.0.0.as_ptr().cast(), size_of::<T>(), false) };
     }
 }

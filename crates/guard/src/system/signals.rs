@@ -1,4 +1,4 @@
-//! Fatal signals as detected errors, and a place to go on from after one.
+//! The handling of fatal signals as detected errors, and recovery points from which a program can continue after one.
 
 use super::{check_errno, pages, preserving_errno};
 use crate::handling::{AtomicHandlingPolicy, Detected, Handling, handle_detection};
@@ -19,7 +19,7 @@ const DIRECTION_FLAG: i64 = 1 << 10;
 
 static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
 
-/// Where an attempt goes on after a signal.
+/// The stack pointer and instruction pointer with which an [`attempt`] resumes after a fatal signal.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct SignalRecoveryPoint {
@@ -28,12 +28,13 @@ struct SignalRecoveryPoint {
 }
 
 thread_local! {
-    /// Of the innermost attempt.
+    /// The recovery point of the thread's innermost attempt, or null.
     static RECOVERY_POINT: Cell<*const SignalRecoveryPoint> = const { Cell::new(ptr::null()) };
 }
 
 /// # Safety
-/// `handler` has the signature that `flags` ask for.
+///
+/// `handler` must have the signature that `flags` ask for.
 unsafe fn install_handler(signal: c_int, handler: usize, flags: c_int) -> io::Result<()> {
     // SAFETY: all zeros is a valid action, with an empty mask.
     let action = sigaction { sa_sigaction: handler, sa_flags: flags, ..unsafe { mem::zeroed() } };
@@ -41,19 +42,22 @@ unsafe fn install_handler(signal: c_int, handler: usize, flags: c_int) -> io::Re
     check_errno(unsafe { sigaction(signal, &action, ptr::null_mut()) })
 }
 
-/// A call that the alarm interrupts fails with `EINTR`, so that a program which goes on gets out of its wait.
+/// Installs a handler for `SIGALRM`. A system call that it interrupts fails with `EINTR`, so that a program which
+/// continues gets out of its wait.
 pub fn set_alarm_handler(handler: extern "C" fn(c_int)) -> io::Result<()> {
-    // SAFETY: without `SA_SIGINFO` a handler takes just the number.
+    // SAFETY: without `SA_SIGINFO`, a handler takes only the signal's number.
     unsafe { install_handler(SIGALRM, handler as usize, 0) }
 }
 
-/// Reports `SIGSEGV`, `SIGBUS`, `SIGILL`, `SIGFPE`, `SIGTRAP` and `SIGABRT` as detected errors, with a handling of
-/// their own. The program can go on only from inside an [`attempt`], or if another process sent the signal; otherwise
-/// it stops. The calling thread gets a stack for signals if it has none, so that its overflow is caught too.
+/// Reports `SIGSEGV`, `SIGBUS`, `SIGILL`, `SIGFPE`, `SIGTRAP` and `SIGABRT` as detected errors, with a handling that is
+/// separate from that of the checks.
+///
+/// The program can continue only if the signal arose inside an [`attempt`], or another process sent it. Otherwise it
+/// stops. The calling thread gets an alternate signal stack if it has none, so that a stack overflow is caught too.
 pub fn catch_fatal_signals(handling: Handling) -> io::Result<()> {
     POLICY.set(handling);
     let mut stack = stack_t { ss_sp: ptr::null_mut(), ss_flags: 0, ss_size: 0 };
-    // SAFETY: it only writes to `stack`.
+    // SAFETY: the call writes only to `stack`.
     check_errno(unsafe { sigaltstack(ptr::null(), &mut stack) })?;
     if stack.ss_flags & SS_DISABLE != 0 {
         stack = stack_t { ss_sp: pages::map(HANDLER_STACK_SIZE)?.as_ptr(), ss_flags: 0, ss_size: HANDLER_STACK_SIZE };
@@ -66,21 +70,23 @@ pub fn catch_fatal_signals(handling: Handling) -> io::Result<()> {
     })
 }
 
-/// Lets those signals kill the program again. That also ends Rust's own handling of them, which answers a first
-/// `SIGSEGV` or `SIGBUS` by trying the instruction again, and so passes over a transient fault without a word.
+/// Restores the default action of the fatal signals, so that they kill the program.
+///
+/// This also removes Rust's own handler, which retries the instruction after a first `SIGSEGV` or `SIGBUS`, and so
+/// would silently mask a transient fault.
 pub fn release_fatal_signals() -> io::Result<()> {
-    // SAFETY: the default action is no function.
+    // SAFETY: `SIG_DFL` is not a function, so no signature has to match.
     FATAL_SIGNALS.iter().try_for_each(|&(signal, _)| unsafe { install_handler(signal, SIG_DFL, 0) })
 }
 
 unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t, context: *mut ucontext_t) {
-    // SAFETY: the kernel passes both, and they last until the handler returns.
+    // SAFETY: the kernel passes valid pointers, which stay valid until the handler returns.
     let (details, registers) = unsafe { (&*details, &mut (*context).uc_mcontext.gregs) };
-    // SAFETY: the processor's signals have an address, and those that were sent have a sender.
+    // SAFETY: a positive `si_code` means that the union holds a fault address, and any other that it holds a sender.
     let (address, is_foreign) = unsafe {
         if details.si_code > 0 { (details.si_addr().addr(), false) } else { (0, details.si_pid() != getpid()) }
     };
-    // SAFETY: an attempt takes its landing away before that ends.
+    // SAFETY: an attempt unregisters its recovery point before that goes out of scope.
     let recovery_point = unsafe { RECOVERY_POINT.get().as_ref() }
         .filter(|recovery_point| !is_foreign && recovery_point.instruction_pointer != 0)
         .copied();
@@ -96,9 +102,11 @@ unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t,
     }
 }
 
+/// The C callback that `faultload_attempt` runs, with a pointer to its context.
 pub type CAttemptCallback = unsafe extern "C" fn(*mut c_void);
 
-/// Returns 0, or comes to the landing with a signal's number and the registers that its caller relies on.
+/// Fills in `recovery_point`, calls `body(context)` and returns 0. If the signal handler jumps to the recovery point,
+/// this restores the callee-saved registers and returns the signal's number.
 #[unsafe(naked)]
 unsafe extern "C" fn call_with_recovery_point(
     context: *mut c_void,
@@ -107,7 +115,7 @@ unsafe extern "C" fn call_with_recovery_point(
 ) -> c_int {
     std::arch::naked_asm!(
         ".cfi_startproc",
-        // Seven keep the stack aligned.
+        // `rcx` is pushed only to keep the stack aligned.
         ".irp register, rbx, rbp, r12, r13, r14, r15, rcx",
         "push \\register",
         ".cfi_adjust_cfa_offset 8",
@@ -128,31 +136,33 @@ unsafe extern "C" fn call_with_recovery_point(
     )
 }
 
-/// Gives the signal that cut `body` short, or 0.
+/// Calls `body(context)`, and returns 0 or the number of the fatal signal that interrupted it.
 ///
 /// # Safety
-/// `body` can be called with `context`, and left at any instruction.
+///
+/// It must be sound to call `body` with `context`, and to abandon it at any instruction.
 pub unsafe fn attempt_in_c(body: CAttemptCallback, context: *mut c_void) -> c_int {
     let mut recovery_point = SignalRecoveryPoint::default();
     let recovery_point = &raw mut recovery_point;
     let outer = RECOVERY_POINT.replace(recovery_point);
-    // SAFETY: as the caller promises; and the landing outlives the call.
+    // SAFETY: the caller guarantees that `body` may be called and abandoned, and the recovery point outlives the call.
     let signal = unsafe { call_with_recovery_point(context, body, recovery_point) };
     RECOVERY_POINT.set(outer);
     signal
 }
 
-/// Runs `body`, and comes back here if a fatal signal is [caught](catch_fatal_signals) in it and the program is to go
-/// on. A panic in it aborts, which is such a signal.
+/// Runs `body`. Returns an error if a fatal signal is [caught](catch_fatal_signals) in it and the program is to
+/// continue. A panic in `body` aborts, which raises such a signal.
 ///
 /// # Safety
-/// `body` may be left at any instruction and without its destructors, as by `longjmp`. Nothing may rely on a lock
-/// that it held being released, or on data that it was changing being whole.
+///
+/// `body` may be abandoned at any instruction without running its destructors, as by `longjmp`. Nothing may rely on the
+/// release of a lock that it held, or on the consistency of data that it was changing.
 pub unsafe fn attempt<F: FnMut()>(mut body: F) -> Result<(), Detected> {
     unsafe extern "C" fn call<F: FnMut()>(body: *mut c_void) {
-        // SAFETY: it is the closure below, which nothing else is using.
+        // SAFETY: `body` points to the closure that is passed below, which nothing else is using.
         unsafe { (*body.cast::<F>())() }
     }
-    // SAFETY: `call` takes its argument for an `F`, and the caller promises the rest.
+    // SAFETY: `call::<F>` expects a pointer to an `F`, and the caller guarantees that `body` may be abandoned.
     if unsafe { attempt_in_c(call::<F>, (&raw mut body).cast()) } == 0 { Ok(()) } else { Err(Detected) }
 }
