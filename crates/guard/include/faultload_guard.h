@@ -1,5 +1,5 @@
-// faultload's guard: error checks for programs, and their way to talk to faultload. See docs/guard.md.
-// Generated from src/c. To renew it: UPDATE_HEADER=1 cargo test -p faultload-guard header
+// faultload's guard: error-detection mechanisms for programs, and their interface to faultload. See docs/guard.md.
+// This file is generated from src/c. To update it, run: UPDATE_HEADER=1 cargo test -p faultload-guard header
 
 #ifndef FAULTLOAD_GUARD_H
 #define FAULTLOAD_GUARD_H
@@ -19,78 +19,84 @@ enum { FAULTLOAD_STOPPED = 70 };
 typedef void faultload_body(void *context);
 typedef void faultload_work(const void *input, void *result);
 
-// Makes the optimiser forget all that it knows of a variable, and of the memory that it points to.
+// An optimisation barrier: the compiler must forget what it knows of a variable and of the memory that it points to.
 #define FAULTLOAD_OPAQUE(variable) __asm__ volatile("" : : "r"(&(variable)) : "memory")
 
-// An executable assertion about a variable, or about what it points to. It is true if the condition held.
+// An executable assertion about a variable, or about what it points to. It evaluates to true if the condition held.
 #define FAULTLOAD_ASSERT(variable, condition) \
     __extension__({ FAULTLOAD_OPAQUE(variable); faultload_assert((condition), #condition); })
 
-// Whether the program is a node of an experiment. If not, marks and requests for faults do nothing.
+// Returns whether the program is a node of an experiment. If not, marks and requests for faults do nothing.
 bool faultload_is_in_experiment(void);
 
-// Fires the faults that have this name as their on_mark. It does not wait for them.
+// Triggers the experiment's faults whose on_mark is this name, and returns without waiting for them.
 void faultload_mark(const char *name);
 
-// Makes the first fault as quick as the later ones. Nothing else needs it.
+// Prepares for bit flips, so that the first is as quick as the later ones. Calling it is optional.
 void faultload_init(void);
 
-// Flips a random bit of a faultload_region. Gives its byte, or NULL if nothing was flipped.
+// Flips a random bit of a faultload_region. Returns the byte's address, or NULL if nothing was flipped.
 void *faultload_flip_in(int region);
 
-// The same for a random bit of so many bytes.
+// Flips a random bit of a buffer. Returns the byte's address, or NULL if nothing was flipped.
 void *faultload_flip(void *bytes, size_t size);
 
-// The same for one bit, from 0 to 7, of a byte that may be code.
+// Flips one bit, from 0 to 7, of a byte, which may be code. Returns its address, or NULL if nothing was flipped.
 void *faultload_flip_at(void *byte, int bit);
 
-// Chooses the faultload_handling of every check. The default is to exit with FAULTLOAD_STOPPED.
+// Sets the faultload_handling for every failed check. The default is to exit with FAULTLOAD_STOPPED.
 void faultload_set_handling(int handling);
 
-// Reports an error that the program's own mechanism has found. Returns only if the handling is to go on.
+// Reports an error that the program's own mechanism has found. Returns only if the handling is to continue.
 void faultload_detected(const char *mechanism, const char *detail);
 
-// Writes out the reports that FAULTLOAD_GO_ON has kept back. A normal exit does so too.
+// Writes the reports that FAULTLOAD_GO_ON has deferred. A normal exit does so too.
 void faultload_flush(void);
 
-// Reports fatal signals as detected errors, with a faultload_handling of their own. The program can go on only
-// from inside faultload_attempt, or if another process sent the signal. False, with errno, if it fails.
+// Reports fatal signals as detected errors, with a separate faultload_handling. The program can continue only if
+// the signal arose inside faultload_attempt, or another process sent it. Returns false and sets errno on failure.
 bool faultload_catch_fatal_signals(int handling);
 
-// Calls the body. Gives 0, or the fatal signal at which it was left as by longjmp.
+// Calls body(context) and returns 0. If a fatal signal is caught in the body, leaves it as longjmp would and
+// returns the signal's number.
 int faultload_attempt(faultload_body *body, void *context);
 
-// Use FAULTLOAD_ASSERT, whose condition the optimiser cannot work out in advance.
+// Reports a detected error unless held is true, and returns held. Prefer FAULTLOAD_ASSERT, whose condition the
+// optimiser cannot evaluate in advance.
 bool faultload_assert(bool held, const char *what);
 
-// Has the work fill the result, and then a copy of what that held before. True if the two agree to the byte.
+// Runs the work twice: once into result, and once into a copy of what result held before. Returns true if the two
+// results are byte for byte the same, and otherwise reports a detected error.
 bool faultload_twice(faultload_work *work, const void *input, void *result, size_t size);
 
-// One of at least two that agree to the byte, or NULL. One that is outvoted is reported, and stops nothing.
+// Votes on three values of the same size. Returns one that is byte for byte the same as another, or NULL. An
+// outvoted value is reported, but does not stop the program.
 const void *faultload_vote(const void *first, const void *second, const void *third, size_t size);
 
-// The product of a (rows by inner) and b (inner by columns), each row by row. True if its checksums hold.
+// Multiplies a (rows by inner) by b (inner by columns), all in row-major order. Returns true if the checksums of
+// the product are right.
 bool faultload_multiply(const double *a, const double *b, double *result, size_t rows, size_t inner, size_t columns);
 
-// The same for their sum.
+// Adds two matrices (rows by columns) in row-major order. Returns true if the checksums of the sum are right.
 bool faultload_add(const double *a, const double *b, double *result, size_t rows, size_t columns);
 
-// Signs a check's outcome as this step of a flow, which starts as 0, and passes it on.
+// Adds a step and its check's outcome to a control-flow signature, which must start as 0. Returns held.
 bool faultload_step(uint64_t *flow, uint32_t step, bool held);
 
-// Whether just these steps were taken, in this order, and each check held. The flow then starts afresh.
+// Returns whether exactly these steps were taken, in this order, and every check held. Resets the signature to 0.
 bool faultload_verify(uint64_t *flow, const uint32_t *steps, size_t count);
 
-// Zeroed pages for data that is to be locked, or NULL.
+// Allocates zeroed pages for data that is to be write-protected. Returns NULL on failure.
 void *faultload_map(size_t size);
 
-// Write-protects what faultload_map gave, or lifts that. False, with errno, if it fails.
+// Write-protects pages from faultload_map, or makes them writable again. Returns false and sets errno on failure.
 bool faultload_set_locked(void *pages, size_t size, bool locked);
 
-// Frees what faultload_map gave.
+// Frees pages from faultload_map.
 void faultload_unmap(void *pages, size_t size);
 
-// Starts or resets the watchdog, which takes SIGALRM; 0 stops it. False, with errno, if it fails.
+// Starts or resets the watchdog timer, which uses SIGALRM. A timeout of 0 stops it. Returns false and sets errno
+// on failure.
 bool faultload_watchdog(uint64_t microseconds);
 
 #ifdef __cplusplus

@@ -60,7 +60,8 @@ impl<T: Element> Matrix<T> {
     /// Creates a matrix from its elements in row-major order. Panics unless there are `rows` times `columns` of them.
     pub fn new(rows: usize, columns: usize, elements: &[T]) -> Self {
         assert!(rows.checked_mul(columns) == Some(elements.len()), "{rows} by {columns} is not {}", elements.len());
-        let (mut cells, mut sums) = (Vec::with_capacity((rows + 1) * (columns + 1)), vec![T::default(); columns + 1]);
+        let mut cells = Vec::with_capacity((rows + 1) * (columns + 1));
+        let mut sums = vec![T::default(); columns + 1];
         for row in (0..rows).map(|row| &elements[row * columns..][..columns]) {
             cells.extend_from_slice(row);
             cells.push(sum(row));
@@ -99,9 +100,9 @@ impl<T: Element> Matrix<T> {
                 result.iter_mut().zip(line).for_each(|(cell, &term)| *cell = cell.plus(factor.times(term)));
             }
         }
-        let (norm, slack) = (self.norm * other.norm, self.tolerance * other.norm + other.tolerance * self.norm);
-        Self { rows: self.rows, columns: other.columns, cells, norm, tolerance: slack }
-            .with_rounding_tolerance(self.columns)
+        let norm = self.norm * other.norm;
+        let tolerance = self.tolerance * other.norm + other.tolerance * self.norm;
+        Self { rows: self.rows, columns: other.columns, cells, norm, tolerance }.with_rounding_tolerance(self.columns)
     }
 
     /// Returns the sum of this matrix and `other`. Panics unless both have the same shape.
@@ -121,7 +122,8 @@ impl<T: Element> Matrix<T> {
     /// Returns the indices of the rows, and those of the columns, whose checksums are wrong.
     fn checksum_mismatches(&self) -> [Vec<usize>; 2] {
         let Self { rows, columns, tolerance: slack, .. } = *black_box(self);
-        let (mut wrong_rows, mut sums) = (Vec::new(), vec![T::default(); columns]);
+        let mut wrong_rows = Vec::new();
+        let mut sums = vec![T::default(); columns];
         for (row, line) in black_box(self).rows_with_checksums().take(rows).enumerate() {
             wrong_rows.extend((!sum(&line[..columns]).is_near(line[columns], slack)).then_some(row));
             add_to(&mut sums, line);

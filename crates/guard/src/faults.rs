@@ -51,8 +51,8 @@ fn random_byte_and_bit() -> (u64, u8) {
 
 impl SelfBitFlipInjector {
     fn new() -> io::Result<Self> {
-        let sizes = File::open("/proc/self/statm")?;
-        Ok(Self { pid: std::process::id(), statm: sizes, layout: ProcessMemoryLayout::default(), page_counts: [0; 2] })
+        let statm = File::open("/proc/self/statm")?;
+        Ok(Self { pid: std::process::id(), statm, layout: ProcessMemoryLayout::default(), page_counts: [0; 2] })
     }
 
     /// Returns the process's memory layout. Reading it takes far longer than a flip, so it is cached while the size of
@@ -64,7 +64,8 @@ impl SelfBitFlipInjector {
         // Fields 0 and 5 of `statm` are the total size and the data size.
         let sizes = [0, 5].map(|index| field(index).unwrap_or(u64::MAX));
         if sizes != self.page_counts {
-            (self.layout, self.page_counts) = (ProcessMemoryLayout::current()?, sizes);
+            self.layout = ProcessMemoryLayout::current()?;
+            self.page_counts = sizes;
         }
         Ok(&self.layout)
     }

@@ -38,9 +38,12 @@ impl AtomicHandlingPolicy {
     }
 
     pub fn set(&self, handling: Handling) {
+        extern "C" fn flush_log() {
+            log::flush();
+        }
         static FLUSH_AT_EXIT: Once = Once::new();
         if handling == Handling::GoOn {
-            FLUSH_AT_EXIT.call_once(system::flush_at_exit);
+            FLUSH_AT_EXIT.call_once(|| system::run_at_exit(flush_log));
         }
         self.0.store(handling as u8, Relaxed);
     }
@@ -78,11 +81,8 @@ pub fn detected(mechanism: &str, detail: impl Display) -> Detected {
 /// Reports an error that has been corrected, and so never stops the program.
 #[cold]
 pub(crate) fn report_masked(mechanism: &str, detail: fmt::Arguments) {
-    handle_detection(
-        if POLICY.get() == Handling::GoOn { Handling::GoOn } else { Handling::FlushAndGoOn },
-        mechanism,
-        detail,
-    );
+    let handling = if POLICY.get() == Handling::GoOn { Handling::GoOn } else { Handling::FlushAndGoOn };
+    handle_detection(handling, mechanism, detail);
 }
 
 /// Logs a detected error, and exits if `handling` says so.

@@ -1,8 +1,8 @@
-//! Checks that catch a program's errors before its output does, and the program's way to talk to faultload.
+//! Mechanisms with which a program detects its own errors before they reach its output, and its interface to faultload.
 //!
-//! A check that fails writes a line to stderr, by which faultload credits its mechanism, and then does what
-//! [`set_handling`] says: by default it stops the program. Each check sees its data through a barrier, so that an
-//! optimiser, which takes memory and processors to be faultless, cannot prove it needless.
+//! A check that fails writes a line to stderr, from which faultload learns which mechanism detected the error. It then
+//! does what [`set_handling`] says, which by default is to stop the program. Each check reads its data through an
+//! optimisation barrier, since the compiler assumes faultless hardware and would otherwise remove the check.
 //!
 //! ```
 //! use faultload_guard::{self as guard, Detected, Flow};

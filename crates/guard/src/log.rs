@@ -6,6 +6,7 @@ use std::fmt::{self, Write};
 use std::sync::Mutex;
 
 const MAX_LINE_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 64;
 
 /// A text buffer of fixed capacity that needs no allocation.
 struct FixedTextBuffer<const SIZE: usize> {
@@ -47,7 +48,7 @@ pub struct SanitizedLogName<'a>(pub &'a str);
 
 impl fmt::Display for SanitizedLogName<'_> {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        let name = if self.0.is_empty() { "unnamed" } else { &self.0[..self.0.floor_char_boundary(64)] };
+        let name = if self.0.is_empty() { "unnamed" } else { &self.0[..self.0.floor_char_boundary(MAX_NAME_BYTES)] };
         name.chars().try_for_each(|letter| output.write_char(if letter == ':' { '.' } else { letter }))
     }
 }

@@ -25,7 +25,12 @@ impl Region {
     pub const ALL: [Self; 4] = [Self::Code, Self::Static, Self::Heap, Self::Stack];
 
     pub fn name(self) -> &'static str {
-        ["code", "static", "heap", "stack"][self as usize]
+        match self {
+            Self::Code => "code",
+            Self::Static => "static",
+            Self::Heap => "heap",
+            Self::Stack => "stack",
+        }
     }
 }
 
@@ -52,13 +57,18 @@ impl ProcessMemoryLayout {
     }
 
     fn from_maps(maps: &str, segments: &[LoadedElfSegment], first_stack_pointer: usize) -> Self {
-        let (mut layout, mut guard_end) = (Self::default(), 0);
+        let mut layout = Self::default();
+        let mut guard_end = 0;
         for (mut range, protection, name) in maps.lines().filter_map(parse_maps_line) {
             if protection.starts_with("rw") {
                 let is_heap = name == "[heap]" || name.is_empty() || name.starts_with("[anon");
-                layout.heap.extend((is_heap && range.start != guard_end).then(|| range.clone()));
+                if is_heap && range.start != guard_end {
+                    layout.heap.push(range.clone());
+                }
                 // The arguments and the environment lie above the initial stack pointer, and are not part of the stack.
-                range.end = if range.contains(&first_stack_pointer) { first_stack_pointer } else { range.end };
+                if range.contains(&first_stack_pointer) {
+                    range.end = first_stack_pointer;
+                }
                 layout.writable.push(range);
             } else if matches!(protection, "r--p" | "r-xp") {
                 layout.read_only.push((range, protection == "r-xp"));
@@ -66,7 +76,7 @@ impl ProcessMemoryLayout {
                 guard_end = range.end;
             }
         }
-        for LoadedElfSegment { range, is_main_executable: is_program, is_code } in segments {
+        for LoadedElfSegment { range, is_main_executable, is_code } in segments {
             if *is_main_executable && *is_code {
                 layout.code.push(range.clone());
             } else if *is_main_executable {
@@ -89,7 +99,12 @@ impl ProcessMemoryLayout {
     pub fn pick_address(&self, region: Region, stack_pointer: usize, draw: u64) -> Option<usize> {
         let stack =
             self.writable.iter().find(|mapped| mapped.contains(&stack_pointer)).map(|mapped| stack_pointer..mapped.end);
-        let ranges = [&self.code[..], &self.statics, &self.heap, stack.as_slice()][region as usize];
+        let ranges = match region {
+            Region::Code => &self.code[..],
+            Region::Static => &self.statics,
+            Region::Heap => &self.heap,
+            Region::Stack => stack.as_slice(),
+        };
         let mut index = (draw as usize).checked_rem(ranges.iter().map(Range::len).sum())?;
         for range in ranges {
             if index < range.len() {

@@ -1,14 +1,19 @@
 //! Helpers for error messages about mistakes in what users write.
 
+/// The Jaro-Winkler similarity above which a name is worth suggesting.
+const MIN_SIMILARITY: f64 = 0.8;
+const MAX_SUGGESTIONS: usize = 3;
+
 /// Suggests up to three known names that resemble one which was not found, as "did you mean a or b?".
 pub fn did_you_mean(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
     let similarity = |name: &str| {
         strsim::jaro_winkler(wanted, name.rsplit("::").next().unwrap_or(name)).max(strsim::jaro_winkler(wanted, name))
     };
-    let mut near: Vec<_> = known.map(|name| (similarity(&name), name)).filter(|(score, _)| *score > 0.8).collect();
+    let mut near: Vec<_> =
+        known.map(|name| (similarity(&name), name)).filter(|(score, _)| *score > MIN_SIMILARITY).collect();
     near.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
     near.dedup();
-    let names: Vec<_> = near.into_iter().take(3).map(|(_, name)| name).collect();
+    let names: Vec<_> = near.into_iter().take(MAX_SUGGESTIONS).map(|(_, name)| name).collect();
     (!names.is_empty()).then(|| format!("did you mean {}?", names.join(" or ")))
 }
 

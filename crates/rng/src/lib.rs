@@ -94,7 +94,8 @@ mod tests {
 
     #[test]
     fn every_unit_is_as_likely_as_any_other() {
-        let (mut rng, mut hits) = (SeededRng::new(7, 7), std::collections::BTreeMap::new());
+        let mut rng = SeededRng::new(7, 7);
+        let mut hits = std::collections::BTreeMap::new();
         for _ in 0..40_000 {
             *hits.entry(rng.choose_weighted(&[1, 0, 3], |&units| units).unwrap()).or_insert(0) += 1;
         }

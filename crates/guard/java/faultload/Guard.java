@@ -8,39 +8,43 @@ import java.lang.reflect.Field;
 import java.nio.charset.StandardCharsets;
 import java.util.SplittableRandom;
 
-/** A Java program's way to talk to faultload. It needs no native library. See docs/guard.md. */
+/**
+ * Lets a Java program report detected errors to faultload, trigger an experiment's faults, and flip its own bits. It
+ * needs no native library. See docs/guard.md.
+ */
 public final class Guard {
-    /** What happens when an error has been detected. */
+    /** What the program does when an error has been detected. */
     public enum Handling {
-        /** Flush the log and exit with {@link #STOPPED}. No shutdown hook runs, so no buffered output leaks. */
+        /** Flush the log and exit with {@link #STOPPED}. No shutdown hook runs, so no buffered output escapes. */
         STOP,
+        /** Write the report to stderr, and then continue. */
         FLUSH_AND_GO_ON,
-        /** Go on at once. The report is written at the next flush, and so is lost in a crash. */
+        /** Continue at once. The report is written at the next flush, so a crash before then loses it. */
         GO_ON,
     }
 
-    /** The exit status of a program that its guard has stopped. */
+    /** The exit status of a program that was stopped because it detected an error. */
     public static final int STOPPED = 70;
 
     private static final int MAX_DEFERRED_LENGTH = 16 << 10;
     private static final FileOutputStream STDERR = new FileOutputStream(FileDescriptor.err);
-    /** Null outside an experiment. Being final, it lets the compiler drop a mark altogether. */
+    /** The source of random bits, or null outside an experiment. As it is final, the JIT compiler can drop marks. */
     private static final SplittableRandom RANDOM = seededRandom(System.getenv("FAULTLOAD_SEED"));
     private static final StringBuilder deferredLog = new StringBuilder();
     private static volatile Handling handling = Handling.STOP;
     private static boolean flushesAtExit;
-    /** For {@link #init} to practise on. */
+    /** A static and an instance field that {@link #init} flips in order to load the reflection classes. */
     private static long staticScratch;
     private long scratch;
 
     private Guard() {}
 
-    /** Whether the program is a node of an experiment. If not, marks and requests for faults do nothing. */
+    /** Returns whether the program is a node of an experiment. If not, marks and requests for faults do nothing. */
     public static boolean isInExperiment() {
         return RANDOM != null;
     }
 
-    /** Fires the faults that have this name as their on_mark. It does not wait for them. */
+    /** Triggers the experiment's faults whose on_mark is this name, and returns without waiting for them. */
     public static void mark(String name) {
         if (RANDOM != null) {
             send(line("mark", name, ""));
@@ -66,7 +70,7 @@ public final class Guard {
         }
     }
 
-    /** Flips a random bit of an array of primitives, and says whether it has. */
+    /** Flips a random bit of an array of primitives. Returns false outside an experiment, or if that failed. */
     public static boolean flip(Object array) {
         if (RANDOM == null) {
             return false;
@@ -82,7 +86,10 @@ public final class Guard {
         }
     }
 
-    /** The same for a primitive field of an object, or for a static one if the owner is a class. */
+    /**
+     * Flips a random bit of an object's primitive field, or of a static field if the owner is a class. Returns false
+     * outside an experiment, or if that failed.
+     */
     public static boolean flip(Object owner, String name) {
         if (RANDOM == null) {
             return false;
@@ -99,17 +106,17 @@ public final class Guard {
         }
     }
 
-    /** For every report from now on. */
+    /** Sets what the program does after each error that is detected from this point on. */
     public static void setHandling(Handling chosen) {
         handling = chosen;
     }
 
-    /** Reports an error that the program's own mechanism has found. Returns only if the handling is to go on. */
+    /** Reports an error that the program's own mechanism has found. Returns only if the handling is to continue. */
     public static void detected(String mechanism, String detail) {
         handle(handling, mechanism, detail);
     }
 
-    /** An executable assertion, which is on whatever the virtual machine's options. Gives the condition back. */
+    /** An executable assertion, which unlike assert is always enabled. Returns the condition. */
     public static boolean check(boolean condition, String what) {
         if (!condition) {
             detected("assertion", what);
@@ -118,14 +125,14 @@ public final class Guard {
     }
 
     /**
-     * Reports what no thread catches, which is how the virtual machine delivers a fatal signal of Java code. To go on
-     * is to lose only that thread.
+     * Reports uncaught exceptions as detected errors. They are how the virtual machine delivers a fatal signal in Java
+     * code. If the handling is to continue, only the affected thread ends.
      */
     public static void catchFatalErrors(Handling chosen) {
         Thread.setDefaultUncaughtExceptionHandler((thread, error) -> handle(chosen, "exception", error.toString()));
     }
 
-    /** Runs the body, reports whatever it throws, and says whether it came to its end. */
+    /** Runs the body, reports whatever it throws as a detected error, and returns whether it completed. */
     public static boolean attempt(Runnable body) {
         try {
             body.run();
@@ -136,7 +143,7 @@ public final class Guard {
         }
     }
 
-    /** Writes out the reports that GO_ON has kept back. A normal exit does so too. */
+    /** Writes the reports that GO_ON has deferred. A normal exit does so too. */
     public static synchronized void flush() {
         send(deferredLog.toString());
         deferredLog.setLength(0);
@@ -215,7 +222,7 @@ public final class Guard {
         return Double.longBitsToDouble(Double.doubleToRawLongBits((Double) value) ^ 1L << bit);
     }
 
-    // Strings are not joined with +, whose first use takes milliseconds.
+    // These two methods avoid joining strings with +, whose first use takes milliseconds.
     private static boolean report(String region, StringBuilder location, int bit) {
         send(describe(region, location, bit));
         return true;
@@ -226,7 +233,7 @@ public final class Guard {
         return line.append(location).append(" bit ").append(bit).append('\n').toString();
     }
 
-    /** A fault that was asked for and not injected fails the experiment. */
+    /** Logs that a requested fault could not be injected, which fails the experiment. */
     private static boolean missed(String region, String why, Exception error) {
         send(line("missed", region, why + " (" + error + ")"));
         return false;

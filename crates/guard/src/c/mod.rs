@@ -28,11 +28,17 @@ pub fn header() -> String {
     include_str!("header.h.in").replace("@CONSTANTS@", &constants.concat()).replace("@PROTOTYPES@", &prototypes())
 }
 
+/// Converts a C string, where NULL stands for an empty one.
+///
+/// # Safety
+/// `string` must be NULL or point to a NUL-terminated string.
 unsafe fn str_from_c<'a>(string: *const c_char) -> Cow<'a, str> {
     // SAFETY: the caller guarantees that a pointer which is not NULL leads to a C string.
     if string.is_null() { "".into() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy() }
 }
 
+/// # Safety
+/// `first` must point to `count` values. If `count` is 0, it may be any pointer.
 unsafe fn slice_from_c<'a, T>(first: *const T, count: usize) -> &'a [T] {
     // SAFETY: the caller guarantees that there are `count` values at `first`.
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(first, count) } }

@@ -18,7 +18,8 @@ pub fn preserving_errno<T>(action: impl FnOnce() -> T) -> T {
     // SAFETY: the function takes no argument, and returns the address of this thread's `errno`.
     let errno = unsafe { libc::__errno_location() };
     // SAFETY: `errno` lives as long as the thread.
-    let (before, result) = (unsafe { *errno }, action());
+    let before = unsafe { *errno };
+    let result = action();
     // SAFETY: `errno` lives as long as the thread.
     unsafe { *errno = before };
     result
@@ -46,12 +47,9 @@ pub fn exit_now(status: u8) -> ! {
 }
 
 /// Registers a function to run when the process exits normally.
-pub fn flush_at_exit() {
-    extern "C" fn flush() {
-        crate::log::flush();
-    }
+pub fn run_at_exit(callback: extern "C" fn()) {
     // SAFETY: the callback cannot dangle, since the C library runs it early if this library is unloaded.
-    unsafe { libc::atexit(flush) };
+    unsafe { libc::atexit(callback) };
 }
 
 /// Schedules a `SIGALRM` after the given time. Zero cancels it.

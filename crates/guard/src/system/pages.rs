@@ -65,14 +65,16 @@ pub unsafe fn set_locked(pages: *mut c_void, size: usize, locked: bool) -> io::R
 ///
 /// If the page is read-only, `protection` gives its `mprotect` flags, and it is made writable for the flip.
 pub fn flip(address: usize, bit: u8, protection: Option<libc::c_int>) -> io::Result<()> {
-    let (process, mut byte) = (std::process::id() as libc::pid_t, 0u8);
+    let process = std::process::id() as libc::pid_t;
+    let mut byte = 0u8;
     let page = ptr::with_exposed_provenance_mut(address & !(PAGE_SIZE - 1));
     let remote = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: 1 };
     let local = |byte: &mut u8| libc::iovec { iov_base: ptr::from_mut(byte).cast(), iov_len: 1 };
     let check_count = |count| if count == 1 { Ok(()) } else { Err(io::Error::last_os_error()) };
-    let allow = |more| {
-        protection
-            .map_or(Ok(()), |protection| check_errno(unsafe { libc::mprotect(page, PAGE_SIZE, protection | more) }))
+    let allow = |more| match protection {
+        // SAFETY: the page keeps every permission that it had.
+        Some(protection) => check_errno(unsafe { libc::mprotect(page, PAGE_SIZE, protection | more) }),
+        None => Ok(()),
     };
     // SAFETY: the call writes only to `byte`.
     check_count(unsafe { libc::process_vm_readv(process, &local(&mut byte), 1, &remote, 1, 0) })?;

@@ -94,7 +94,7 @@ unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t,
     let mechanism = if signal == SIGSEGV && pages::is_locked(address) { "write-protection" } else { "signal" };
     let name = FATAL_SIGNALS.iter().find(|(number, _)| *number == signal).map_or("a signal", |(_, name)| name);
     preserving_errno(|| handle_detection(handling, mechanism, format_args!("{name} at {address:#x}")));
-    if let Some(SignalRecoveryPoint { stack_pointer, instruction_pointer: instruction }) = recovery_point {
+    if let Some(SignalRecoveryPoint { stack_pointer, instruction_pointer }) = recovery_point {
         registers[REG_RSP as usize] = stack_pointer;
         registers[REG_RIP as usize] = instruction_pointer;
         registers[REG_RAX as usize] = signal.into();
