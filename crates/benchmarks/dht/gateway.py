@@ -22,7 +22,7 @@ server, next_report, routes = socket.create_server(("", 8080)), 0.0, 0
 waiting: dict[str, list[socket.socket]] = {}
 
 
-def ask(client: socket.socket) -> None:
+def start_request(client: socket.socket) -> None:
     head, _, body = client.recv(4096).decode().partition("\r\n\r\n")
     if head.startswith("POST"):
         key = str(session.dht_put_immutable_item(base64.b64decode(json.loads(body)["data"])))
@@ -45,12 +45,12 @@ while True:
         session.post_session_stats()
         if routes < 3:
             session.add_dht_node((seed, 4222))
-    ready = select.select([server.fileno(), bell], [], [], 1)[0]
+    ready = select.select([server.fileno(), alert_reader], [], [], 1)[0]
     try:
         if server.fileno() in ready:
-            ask(server.accept()[0])
-        if bell in ready:
-            os.read(bell, 4096)
+            start_request(server.accept()[0])
+        if alert_reader in ready:
+            os.read(alert_reader, 4096)
         for alert in session.pop_alerts():
             if isinstance(alert, libtorrent.dht_put_alert):
                 answer(str(alert.target), 200 if alert.num_success else 503, "")

@@ -90,8 +90,8 @@ fn asserted<const LOCKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> 
 
     results[FOUND_OFFSET] = routines::search(&results[..FOUND_OFFSET], &results[NEEDLE_OFFSET..FOUND_OFFSET]);
     let is_there = |all: &[u32; RESULT_WORDS]| {
-        let place = all[..FOUND_OFFSET].get(all[FOUND_OFFSET] as usize..);
-        all[FOUND_OFFSET] == NOT_FOUND || place.is_some_and(|rest| rest.starts_with(&all[NEEDLE_OFFSET..FOUND_OFFSET]))
+        let found = all[..FOUND_OFFSET].get(all[FOUND_OFFSET] as usize..);
+        all[FOUND_OFFSET] == NOT_FOUND || found.is_some_and(|rest| rest.starts_with(&all[NEEDLE_OFFSET..FOUND_OFFSET]))
     };
     step::<LOCKED, _>(flow, 4, guard::assert("the string is where it was found", &results, is_there))?;
 

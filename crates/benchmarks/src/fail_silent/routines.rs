@@ -52,7 +52,7 @@ pub fn multiply_with_checksums(left: &[u32], right: &[u32], product: &mut [u32])
     product
         .chunks_exact_mut(MATRIX_SIDE)
         .zip(checked.rows())
-        .for_each(|(place, row)| place.copy_from_slice(&row[..MATRIX_SIDE]));
+        .for_each(|(destination, row)| destination.copy_from_slice(&row[..MATRIX_SIDE]));
     Ok(())
 }
 
@@ -75,8 +75,8 @@ pub fn quicksort(numbers: &mut [u32]) {
 
 #[inline(never)]
 pub fn search(text: &[u32], wanted: &[u32]) -> u32 {
-    let starts_so = |window: &[u32]| window.iter().zip(wanted).all(|(found, wanted)| found == wanted);
-    text.windows(wanted.len()).position(starts_so).map_or(NOT_FOUND, |place| place as u32)
+    let is_match = |window: &[u32]| window.iter().zip(wanted).all(|(found, wanted)| found == wanted);
+    text.windows(wanted.len()).position(is_match).map_or(NOT_FOUND, |index| index as u32)
 }
 
 /// With `CHECKED`, it asserts what its variables must be after each pass.

@@ -23,13 +23,13 @@ fn handle_request(request: &[u8]) -> Option<Vec<u8>> {
 pub fn serve() -> BenchmarkProgramResult {
     operations::fill_tables();
     let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; MAX_MESSAGE_BYTES]);
-    let pass_stub = |message: &mut [u8], switch| Path::new(switch).exists().then(|| guard::flip(message));
+    let corrupt_if_enabled = |message: &mut [u8], switch| Path::new(switch).exists().then(|| guard::flip(message));
     println!("ready");
     loop {
         let (length, sender) = socket.recv_from(&mut buffer)?;
-        pass_stub(&mut buffer[..length], CORRUPT_REQUESTS);
+        corrupt_if_enabled(&mut buffer[..length], CORRUPT_REQUESTS);
         if let Some(mut reply) = handle_request(&buffer[..length]) {
-            pass_stub(&mut reply, CORRUPT_REPLIES);
+            corrupt_if_enabled(&mut reply, CORRUPT_REPLIES);
             // One that cannot be sent is one more that is lost.
             let _ = socket.send_to(&reply, sender);
         }

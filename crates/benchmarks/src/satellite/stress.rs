@@ -78,8 +78,8 @@ fn pause(milliseconds: u64) -> u64 {
 fn pass_token(thread: usize) -> u64 {
     static RING: LazyLock<Vec<CountingSemaphore>> =
         LazyLock::new(|| (0..1024).map(|index| CountingSemaphore::new(index % 2)).collect());
-    let own = (thread..RING.len()).step_by(RING_THREADS).take_while(|_| !SHOULD_STOP.load(Relaxed));
-    own.filter(|&index| RING[index].acquire_timeout(ACQUIRE_TIMEOUT))
+    let share = (thread..RING.len()).step_by(RING_THREADS).take_while(|_| !SHOULD_STOP.load(Relaxed));
+    share.filter(|&index| RING[index].acquire_timeout(ACQUIRE_TIMEOUT))
         .map(|index| RING[(index + 1) % RING.len()].release())
         .fold(0, |passes, ()| passes + 1)
 }
