@@ -13,7 +13,7 @@ address, seed = os.environ["NODE_IP"], socket.gethostbyname("seed-1")
 session = libtorrent.session({
     "listen_interfaces": address + ":4222", "dht_bootstrap_nodes": "", "alert_mask": libtorrent.alert_category.dht,
     "enable_lsd": False, "enable_upnp": False, "enable_natpmp": False,
-    # All the nodes are on one private network.
+    # All the nodes are on one private network, so libtorrent's limits on similar addresses are turned off.
     "dht_restrict_routing_ips": False, "dht_restrict_search_ips": False, "dht_block_ratelimit": 1000,
 })
 bell, rope = os.pipe2(os.O_NONBLOCK)

@@ -1,4 +1,5 @@
-//! The standard experiments. Each is a folder beside this file's, which `faultload init` copies.
+//! The standard benchmarks, and the programs that some of them run. Each benchmark's files are in a directory of this
+//! crate, and `faultload init` copies them.
 
 #![forbid(unsafe_code)]
 
@@ -12,10 +13,11 @@ pub use programs::{COMMAND, run};
 
 pub const EXPERIMENT_FILE_NAME: &str = "experiment.toml";
 
+/// A ready-made experiment that `faultload init` can write out.
 pub struct StandardBenchmark {
     pub name: &'static str,
     pub summary: &'static str,
-    /// Names and contents.
+    /// The name and the content of each of the benchmark's files.
     pub files: &'static [(&'static str, &'static str)],
 }
 

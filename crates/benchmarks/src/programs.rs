@@ -1,4 +1,5 @@
-//! The benchmarks' programs. They are a hidden command of faultload, so that they are wherever it is.
+//! The command line of the benchmarks' programs. They are a hidden command of faultload, so they need no separate
+//! installation.
 
 use crate::{ecu, fail_silent, fft_tmr, satellite};
 use std::error::Error;
@@ -9,6 +10,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 
+/// The name of the hidden faultload command that runs the benchmarks' programs.
 pub const COMMAND: &str = "benchmark";
 const USAGE: &str = "give one of these, as the files of faultload init do:
     fail-silent VARIANT CYCLES
@@ -16,9 +18,10 @@ const USAGE: &str = "give one of these, as the files of faultload init do:
     satellite [start STRESS | stop]
     ecu loop|threads RPM PERIOD_US";
 
+/// The result of a benchmark's program. An error is printed, and ends the program with status 2.
 pub type BenchmarkProgramResult<T = ()> = Result<T, Box<dyn Error>>;
 
-/// `arguments` are those after [`COMMAND`].
+/// Runs the benchmark program that `arguments` select. They are the words after [`COMMAND`].
 pub fn run(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let words: Vec<_> = arguments.map(|word| word.to_string_lossy().into_owned()).collect();
     match dispatch(&words.iter().map(String::as_str).collect::<Vec<_>>()) {
@@ -34,7 +37,8 @@ fn dispatch(words: &[&str]) -> BenchmarkProgramResult {
     match *words {
         ["fail-silent", variant, cycles] => {
             let cycles = parse_number("the cycles", cycles, 1..=1_000_000)?;
-            // The paper's machine halts at the first error that its hardware detects.
+            // The paper's machine halts at the first error that its hardware detects, so Rust must not retry after a
+            // signal.
             guard::release_fatal_signals()?;
             parse_choice("variant", variant, &fail_silent::VARIANTS)?(cycles, &mut unbuffered_stdout()?)
         }
@@ -61,7 +65,7 @@ fn dispatch(words: &[&str]) -> BenchmarkProgramResult {
     }
 }
 
-/// Like an output port: what is written has left the program.
+/// Returns stdout without a buffer. As with an output port, whatever is written has left the program.
 fn unbuffered_stdout() -> io::Result<File> {
     io::stdout().as_fd().try_clone_to_owned().map(File::from)
 }
@@ -71,6 +75,7 @@ fn parse_number(what: &str, text: &str, range: RangeInclusive<u32>) -> Benchmark
     Ok(text.parse().ok().filter(|number| range.contains(number)).ok_or_else(invalid)?)
 }
 
+/// Looks `text` up among named choices. The error lists the names.
 pub fn parse_choice<T: Copy>(what: &str, text: &str, known: &[(&str, T)]) -> BenchmarkProgramResult<T> {
     let names = || known.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     let found = known.iter().find(|(name, _)| *name == text);

@@ -1,16 +1,19 @@
-//! The engine on a test bed, whose brake nearly holds its speed. No fault lands in it.
+//! The simulated engine, on a test bed whose brake holds its speed nearly constant. No faults are injected into it.
 
 use super::memory::{ENGINE_STATUS as STATUS, SENSOR_LINES as LINES};
 use super::tasks::{TEETH, WASTE_GATE};
 
+/// A physical model of the diesel engine, which feeds the control unit's sensors and responds to its actuators.
 pub struct SimulatedDieselEngine {
     target_speed: f64,
     speed: f64,
     rail_pressure: f64,
     air_pressure: f64,
-    /// In microseconds.
+    /// The simulated time in microseconds.
     time: i32,
+    /// The number of crankshaft teeth that have passed the sensor.
     teeth: i32,
+    /// The time in microseconds at which the next tooth passes.
     pub next_tooth: i32,
 }
 
@@ -39,13 +42,15 @@ impl SimulatedDieselEngine {
         self.speed += seconds * 40.0 * (self.target_speed - self.speed);
     }
 
-    /// The driver presses the pedal and lets it go again.
+    /// Samples the sensors into the control unit's input latches. Over one run, the driver presses the pedal and
+    /// releases it.
     pub fn update_sensors(&self) {
         LINES.throttle.set(900 - (self.time / 125 - 800).abs().min(800));
         LINES.rail_pressure.set(self.rail_pressure as i32);
         LINES.air_pressure.set(self.air_pressure as i32);
     }
 
+    /// Latches the passing of a crankshaft tooth, and schedules the next.
     pub fn pass_tooth(&mut self) {
         LINES.tooth.set(self.teeth % TEETH);
         LINES.tooth_time.set(self.time);
@@ -53,7 +58,7 @@ impl SimulatedDieselEngine {
         self.next_tooth = self.time + (60e6 / f64::from(TEETH) / self.speed) as i32;
     }
 
-    /// For so many microseconds.
+    /// Injects fuel for `length` microseconds.
     pub fn inject_fuel(&mut self, length: i32) {
         let fuel = f64::from(length.clamp(0, 3000)) * self.rail_pressure.sqrt() / 80.0;
         self.rail_pressure = (self.rail_pressure - fuel / 40.0).max(0.0);

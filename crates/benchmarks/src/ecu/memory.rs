@@ -1,7 +1,9 @@
-//! The control unit's memory, which is where faults land. Every access is a real one.
+//! The control unit's memory, into which the faults are injected.
 
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
+/// One 32-bit word of the engine control unit's memory. It is atomic so that the compiler does not keep it in a
+/// register.
 pub struct EcuMemoryWord(AtomicI32);
 
 impl EcuMemoryWord {
@@ -18,6 +20,7 @@ impl EcuMemoryWord {
     }
 }
 
+/// Declares a struct of memory words, and a static variable of that type.
 macro_rules! words {
     ($(#[$about:meta])* $name:ident: $type:ident { $($(#[$unit:meta])* $word:ident),* $(,)? }) => {
         pub struct $type { $($(#[$unit])* pub $word: EcuMemoryWord),* }
@@ -27,41 +30,43 @@ macro_rules! words {
 }
 
 words! {
-    /// The input latches. Each is wrong after a fault until its sensor is next sampled.
+    /// The input latches. A fault in one lasts until its sensor is next sampled.
     SENSOR_LINES: SensorLines {
-        /// In bar.
+        /// The fuel rail's pressure in bar.
         rail_pressure,
-        /// In thousandths.
+        /// The throttle's position in thousandths.
         throttle,
-        /// In millibar.
+        /// The intake air's pressure in millibar.
         air_pressure,
-        /// In microseconds: when the latest tooth passed.
+        /// The time in microseconds at which the latest crankshaft tooth passed.
         tooth_time,
-        /// The number of that tooth.
+        /// The number of the latest crankshaft tooth.
         tooth,
     }
 }
 
 words! {
-    /// DBench's engine status register.
+    /// The control unit's state and outputs, which DBench calls the engine status register.
     ENGINE_STATUS: EngineStatus {
-        /// In revolutions a minute.
+        /// The engine's speed in revolutions per minute.
         speed,
         last_tooth_time,
         tooth_period,
-        /// In tenths of a milligram a stroke.
+        /// The amount of fuel, in tenths of a milligram per stroke.
         fuel,
-        /// In tenths of a degree before the top.
+        /// The injection's advance, in tenths of a degree before top dead centre.
         advance,
         rail_target,
         rail_integral,
-        /// In microseconds.
+        /// The period of the control tasks in microseconds.
         control_period,
-        /// The outputs. These two are in microseconds.
+        /// An output: the time in microseconds from the tooth to the start of the injection.
         injection_delay,
+        /// An output: the duration of the injection in microseconds.
         injection_length,
-        /// In thousandths of the discharge valve's period.
+        /// An output: the duty cycle of the rail's discharge valve, in thousandths.
         valve_duty,
+        /// An output: one bit for each air valve that is open.
         air_valves,
     }
 }
@@ -70,9 +75,10 @@ pub const GRID_SIZE: usize = 8;
 pub const SPEED_STEP: i32 = 800;
 pub const THROTTLE_STEP: i32 = 150;
 
-/// By speed, and then by throttle.
+/// A lookup table of the engine control unit, indexed by engine speed and then by throttle.
 pub type EcuCalibrationMap = [[EcuMemoryWord; GRID_SIZE]; GRID_SIZE];
 
+/// The engine control unit's lookup tables for the amount of fuel and the injection's advance.
 pub struct EcuCalibration {
     pub fuel: EcuCalibrationMap,
     pub advance: EcuCalibrationMap,
@@ -83,8 +89,9 @@ pub static CALIBRATION: EcuCalibration = EcuCalibration {
     advance: [const { [const { EcuMemoryWord::new() }; GRID_SIZE] }; GRID_SIZE],
 };
 
+/// Initialises the control unit's state and calibration tables.
 pub fn boot(speed: i32, control_period: i32) {
-    // The compiler must keep each variable whole, under its name.
+    // This makes the compiler keep each variable whole and under its name, so that faults can be aimed at it.
     let (_, status, maps) = std::hint::black_box((&SENSOR_LINES, &ENGINE_STATUS, &CALIBRATION));
     status.speed.set(speed);
     status.control_period.set(control_period);

@@ -1,4 +1,5 @@
-//! DBench's diesel control unit. Time is simulated, so that every run has the same trace of its actuators.
+//! DBench's diesel engine control unit (ECU). Time is simulated, so that every run gives the same trace of the
+//! actuators.
 
 mod engine;
 mod memory;
@@ -12,15 +13,16 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::{process, thread};
 use tasks::EcuControlTask;
 
-/// In microseconds.
+/// The simulated duration of a run, in microseconds.
 const RUN_DURATION_US: i32 = 200_000;
 
-/// Takes the engine's speed and the control period.
+/// A function that runs the control unit, given the engine's speed, the control period and the file for the trace.
 type EcuVariantFn = fn(i32, i32, &mut File) -> BenchmarkProgramResult;
 
 pub const STRUCTURES: [(&str, EcuVariantFn); 2] = [("loop", run_as_loop), ("threads", run_as_threads)];
 
-/// Tasks are released by teeth and by the timer, and each runs to its end.
+/// Simulates the engine, and writes a line to `trace` for each injection. Crankshaft teeth and a timer release the
+/// tasks, and `dispatch` runs each to completion.
 #[inline(never)]
 fn run_simulation(
     speed: i32,
@@ -30,7 +32,7 @@ fn run_simulation(
 ) -> BenchmarkProgramResult {
     memory::boot(speed, period);
     let (mut engine, mut next_tick) = (SimulatedDieselEngine::new(speed), 0);
-    // Every microsecond takes some work, so that faults are spread over time and not just over the tasks.
+    // Every microsecond takes some work, so that faults are spread over time and not only over the tasks.
     for time in 0..RUN_DURATION_US {
         engine.advance_to(time);
         if time == next_tick {
@@ -58,6 +60,7 @@ fn run_simulation(
     Ok(())
 }
 
+/// Runs the control unit with its tasks as plain function calls.
 #[inline(never)]
 fn run_as_loop(speed: i32, period: i32, trace: &mut File) -> BenchmarkProgramResult {
     run_simulation(speed, period, trace, &mut |task| {
@@ -66,7 +69,7 @@ fn run_as_loop(speed: i32, period: i32, trace: &mut File) -> BenchmarkProgramRes
     })
 }
 
-/// Ends when its queue is closed.
+/// Runs a task once for each message in its queue, until the queue is closed.
 #[inline(never)]
 fn serve_task(task: EcuControlTask, mut releases: PipeReader, mut completions: PipeWriter) -> io::Result<()> {
     let mut message = [0];
@@ -77,7 +80,7 @@ fn serve_task(task: EcuControlTask, mut releases: PipeReader, mut completions: P
     Ok(())
 }
 
-/// A thread for each task, with pipes as an operating system's message queues.
+/// Runs the control unit with a thread for each task. Pipes stand for an operating system's message queues.
 #[inline(never)]
 fn run_as_threads(speed: i32, period: i32, trace: &mut File) -> BenchmarkProgramResult {
     let mut queues = Vec::new();

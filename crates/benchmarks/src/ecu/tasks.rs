@@ -1,4 +1,5 @@
-//! The five tasks. They keep nothing outside the control unit's memory, and their arithmetic wraps as a chip's does.
+//! The control unit's five tasks. They keep no state outside its memory, and their arithmetic wraps as a
+//! microcontroller's does.
 
 use super::memory::{
     CALIBRATION, ENGINE_STATUS as STATUS, EcuCalibrationMap, EcuMemoryWord, GRID_SIZE, SENSOR_LINES as LINES,
@@ -9,9 +10,10 @@ use std::ops::RangeInclusive;
 pub const TEETH: i32 = 24;
 pub const WASTE_GATE: i32 = 1;
 const SWIRL: i32 = 2;
-/// In tenths of a degree: from the tooth at which an injection is planned to the top of the stroke.
+/// The crankshaft angle from the tooth at which an injection is planned to top dead centre, in tenths of a degree.
 const LEAD_ANGLE: i64 = 600;
 
+/// One of the five tasks of the engine control unit.
 #[derive(Clone, Copy)]
 pub enum EcuControlTask {
     Fuel,
@@ -29,8 +31,9 @@ impl EcuControlTask {
     }
 }
 
-/// A reading that no sensor can give stops the unit.
+/// Returns a sensor's reading, or stops the control unit if the sensor could not have given it.
 fn assert_plausible(what: &str, reading: i64, range: RangeInclusive<i64>) -> i64 {
+    // With the guard's default handling, a failed assertion does not return.
     let _ = guard::assert(what, &reading, |reading| range.contains(reading));
     reading
 }
@@ -39,6 +42,7 @@ fn load_i64(word: &EcuMemoryWord) -> i64 {
     word.get().into()
 }
 
+/// Interpolates bilinearly in a calibration table.
 fn interpolate(map: &EcuCalibrationMap, speed: i64, throttle: i64) -> i32 {
     let locate = |value: i64, step: i32| {
         let (step, last) = (i64::from(step), GRID_SIZE as i64 - 1);
@@ -51,6 +55,7 @@ fn interpolate(map: &EcuCalibrationMap, speed: i64, throttle: i64) -> i32 {
     ((along(&map[row]) * (height - down) + along(&map[row + 1]) * down) / (width * height)) as i32
 }
 
+/// Looks up the amount of fuel and the advance, and sets the target for the rail's pressure.
 #[inline(never)]
 fn fuel() {
     let (speed, throttle) =
@@ -60,6 +65,7 @@ fn fuel() {
     STATUS.rail_target.set((400 + speed / 8 + load_i64(&STATUS.fuel)).clamp(300, 1600) as i32);
 }
 
+/// Measures the engine's speed from the time between two crankshaft teeth.
 #[inline(never)]
 fn tooth() {
     let period =
@@ -69,7 +75,8 @@ fn tooth() {
     STATUS.speed.set(((3 * load_i64(&STATUS.speed) + 60_000_000 / i64::from(TEETH) / period.max(1)) / 4) as i32);
 }
 
-/// Four cylinders fire twice a revolution. At the other teeth it plans no injection.
+/// Plans the delay and length of the next injection. The four cylinders make two injections per revolution, so at all
+/// other teeth it plans none.
 #[inline(never)]
 fn angle_to_time() {
     if assert_plausible("tooth", load_i64(&LINES.tooth), 0..=i64::from(TEETH - 1)) % i64::from(TEETH / 2) != 1 {
@@ -82,7 +89,7 @@ fn angle_to_time() {
     STATUS.injection_length.set((load_i64(&STATUS.fuel) * 80 / pressure.max(1).isqrt()) as i32);
 }
 
-/// A PI controller, whose output is a pulse width.
+/// Regulates the rail's pressure with a PI controller, whose output is a pulse width.
 #[inline(never)]
 fn rail_pressure() {
     let excess =
@@ -93,7 +100,7 @@ fn rail_pressure() {
     STATUS.valve_duty.set((4 * excess + integral / 500).clamp(0, 1000) as i32);
 }
 
-/// Each valve is a bit, with hysteresis.
+/// Opens and shuts the waste gate and the swirl valve, with hysteresis.
 #[inline(never)]
 fn air() {
     let (pressure, speed) =
@@ -107,7 +114,7 @@ fn air() {
 mod tests {
     use super::*;
 
-    /// The map of advances is a plane, which interpolation has to give exactly.
+    /// The table of advances is a plane, so interpolation must be exact.
     #[test]
     fn a_map_is_interpolated_inside_and_clamped_outside() {
         super::super::memory::boot(800, 1000);

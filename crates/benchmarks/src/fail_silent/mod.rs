@@ -1,4 +1,5 @@
-//! The program of Rela, Madeira and Silva's study. In each cycle the routines fill an array, whose CRC is put out.
+//! The program of Rela, Madeira and Silva's study of fail-silent behaviour. In each cycle six routines fill an array,
+//! and the program outputs its CRC.
 
 mod routines;
 
@@ -10,6 +11,7 @@ use std::hint::black_box;
 use std::io::Write;
 use std::time::Duration;
 
+/// A function that runs one variant of the fail-silent benchmark, given the number of cycles and the output file.
 type FailSilentVariantFn = fn(u32, &mut File) -> BenchmarkProgramResult;
 
 pub const VARIANTS: [(&str, FailSilentVariantFn); 6] = [
@@ -21,15 +23,16 @@ pub const VARIANTS: [(&str, FailSilentVariantFn); 6] = [
     ("hardened", hardened),
 ];
 
-/// Where each routine's results begin in the array. The random numbers come first.
+// The offset of each routine's results in the array. The random numbers come first.
 const PRODUCT_OFFSET: usize = CELLS;
 const SORTED_OFFSET: usize = PRODUCT_OFFSET + CELLS;
 const FOUND_OFFSET: usize = SORTED_OFFSET + CELLS;
 const PRIMES_OFFSET: usize = FOUND_OFFSET + 1;
 const RESULT_WORDS: usize = PRIMES_OFFSET + MAX_PRIMES;
-/// The string that is looked for is the last few words before the search.
+/// The offset of the string that the search looks for, which is the last four words of the searched text.
 const NEEDLE_OFFSET: usize = FOUND_OFFSET - 4;
 
+/// One line of the benchmark's output: a CRC as eight hexadecimal digits, and a newline.
 type CrcOutputLine = [u8; 9];
 
 fn format_crc_line(signature: u32) -> CrcOutputLine {
@@ -49,6 +52,7 @@ fn run_cycles(
     (0..cycles).try_for_each(|number| Ok(port.write_all(&cycle(&number)?)?))
 }
 
+/// Runs one cycle with no checks, and returns the CRC.
 #[inline(never)]
 fn base(cycle: &u32) -> u32 {
     let (mut results, random) = ([0; RESULT_WORDS], routines::alea(cycle));
@@ -57,12 +61,13 @@ fn base(cycle: &u32) -> u32 {
     results[SORTED_OFFSET..FOUND_OFFSET].copy_from_slice(&random);
     routines::quicksort(&mut results[SORTED_OFFSET..FOUND_OFFSET]);
     results[FOUND_OFFSET] = routines::search(&results[..FOUND_OFFSET], &results[NEEDLE_OFFSET..FOUND_OFFSET]);
-    // Without checks it detects nothing.
+    // The unchecked sieve never returns an error.
     let _ = routines::sieve::<false>(&mut results[PRIMES_OFFSET..]);
     routines::crc(&results)
 }
 
-/// The paper's check for each routine. `LOCKED` adds the proof that each of them has run.
+/// Runs one cycle with the paper's check for each routine. `LOCKED` adds a control-flow signature, which proves that
+/// each check has run.
 #[inline(never)]
 fn asserted<const LOCKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> {
     fn step<const LOCKED: bool, T>(flow: &mut Flow, number: u32, outcome: Result<T, Detected>) -> Result<T, Detected> {
@@ -100,7 +105,8 @@ fn asserted<const LOCKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> 
     if LOCKED { flow.verify(&[1, 2, 3, 4, 5, 6]).map(|()| line) } else { Ok(line) }
 }
 
-/// The checksums cover the product, and neither the making of its factors nor the CRC.
+/// Runs one cycle of only the matrix product. If `CHECKED`, checksums protect the product, but not its factors or the
+/// CRC.
 #[inline(never)]
 fn matmult_only<const CHECKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detected> {
     let (random, mut product) = (routines::alea(cycle), [0; CELLS]);
@@ -111,13 +117,13 @@ fn matmult_only<const CHECKED: bool>(cycle: &u32) -> Result<CrcOutputLine, Detec
     Ok(format_crc_line(routines::crc(&product)))
 }
 
-/// Checks of single routines leave the data between them bare. This one covers all from the seed to the bytes that
-/// are put out, which are write-protected while the whole cycle runs again.
+/// Runs the cycles with end-to-end protection. Checks of single routines leave the data between them unprotected, so
+/// this computes each whole cycle twice, and write-protects the first output while the second is computed.
 #[inline(never)]
 fn hardened(cycles: u32, port: &mut File) -> BenchmarkProgramResult {
     guard::catch_fatal_signals(Handling::Stop)?;
     let (watchdog, mut flow) = (Watchdog::start(Duration::from_secs(10))?, Flow::new());
-    // Both executions read the cycle's number, which therefore has a twin that counts down.
+    // Both executions read the same cycle number, so it is checked against a second counter that counts down.
     let (mut output, mut counters) = (Protected::new([0; 9])?, [0, cycles]);
     while black_box(&counters)[1] > 0 {
         let line = flow.step(1, output.twice("the cycle", &counters[0], |cycle| format_crc_line(base(cycle))))?;

@@ -1,4 +1,4 @@
-//! The six routines. None is inlined, so that a fault's row names its routine.
+//! The benchmark's six routines. None is inlined, so that the results name the routine that a fault hit.
 
 use guard::Detected;
 use std::hint::black_box;
@@ -6,11 +6,12 @@ use std::hint::black_box;
 pub const MATRIX_SIDE: usize = 24;
 pub const CELLS: usize = MATRIX_SIDE * MATRIX_SIDE;
 pub const SIEVE_LIMIT: usize = 4096;
-/// More than there are below the limit.
+/// Room for the primes below [`SIEVE_LIMIT`], of which there are slightly fewer.
 pub const MAX_PRIMES: usize = 576;
 pub const NOT_FOUND: u32 = u32::MAX;
 
-/// A linear congruential generator, of which only the upper half is any good.
+/// Generates random numbers with a linear congruential generator. Only the upper half of its state is random enough to
+/// use.
 #[inline(never)]
 pub fn alea(seed: &u32) -> [u32; CELLS] {
     let (mut numbers, mut state) = ([0; CELLS], *seed);
@@ -32,7 +33,8 @@ pub fn transpose(matrix: &[u32]) -> [u32; CELLS] {
     transposed
 }
 
-/// The loops are those of the guard's product, and as there the compiler does not know the size.
+/// Multiplies two matrices with no checks. For a fair comparison with the guard's product, it has the same loops, and
+/// hides the size from the compiler too.
 #[inline(never)]
 pub fn multiply(left: &[u32], right: &[u32], product: &mut [u32]) {
     let side = black_box(MATRIX_SIDE);
@@ -56,7 +58,7 @@ pub fn multiply_with_checksums(left: &[u32], right: &[u32], product: &mut [u32])
     Ok(())
 }
 
-/// Largest first.
+/// Sorts numbers in descending order.
 #[inline(never)]
 pub fn quicksort(numbers: &mut [u32]) {
     let Some(last) = numbers.len().checked_sub(1).filter(|&last| last > 0) else { return };
@@ -73,13 +75,15 @@ pub fn quicksort(numbers: &mut [u32]) {
     quicksort(&mut numbers[larger + 1..]);
 }
 
+/// Returns the index of the first occurrence of `wanted` in `text`, or [`NOT_FOUND`].
 #[inline(never)]
 pub fn search(text: &[u32], wanted: &[u32]) -> u32 {
     let is_match = |window: &[u32]| window.iter().zip(wanted).all(|(found, wanted)| found == wanted);
     text.windows(wanted.len()).position(is_match).map_or(NOT_FOUND, |index| index as u32)
 }
 
-/// With `CHECKED`, it asserts what its variables must be after each pass.
+/// Finds primes with the sieve of Eratosthenes. If `CHECKED`, it asserts an invariant of its loop variables after each
+/// pass.
 #[inline(never)]
 pub fn sieve<const CHECKED: bool>(primes: &mut [u32]) -> Result<(), Detected> {
     let (mut is_composite, mut count) = ([false; SIEVE_LIMIT], 0);
@@ -117,7 +121,7 @@ static CRC_TABLE: [u32; 256] = {
     table
 };
 
-/// CRC-32, as in Ethernet and zlib.
+/// Computes the CRC-32 that Ethernet and zlib use.
 #[inline(never)]
 pub fn crc(words: &[u32]) -> u32 {
     let mut remainder = !0;

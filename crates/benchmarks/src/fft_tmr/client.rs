@@ -1,4 +1,4 @@
-//! The workload's client. It works each answer out for itself, on a host that no fault hits.
+//! The workload's client. It computes each expected answer itself, on a host into which no faults are injected.
 
 use super::operations::{FftBenchmarkOperation, OPERANDS};
 use super::{MAX_MESSAGE_BYTES, PORT, decode_numbers, encode, split_message};
@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
-/// Far above rounding, for operands between -1 and 1.
+/// The largest error that a correct result may have. It is far above rounding, for operands between -1 and 1.
 const TOLERANCE: f64 = 1e-9;
 
 fn request_for(id: u64) -> (FftBenchmarkOperation, [f64; OPERANDS]) {
@@ -26,18 +26,19 @@ fn request_and_verify(socket: &UdpSocket, id: u64) -> io::Result<bool> {
     socket.send(&encode(id, &[&[f64::from(operation as u8)], &operands[..]].concat()))?;
     loop {
         let length = socket.recv(&mut buffer)?;
-        // Any other is the late answer to an earlier request.
+        // A reply with another ID is a late answer to an earlier request.
         if let Some((_, body)) = split_message(&buffer[..length]).filter(|(answered, _)| *answered == id) {
             return Ok(is_correct(&decode_numbers(body), &operation.expected(&operands)));
         }
     }
 }
 
+/// Makes one request for each line on stdin, and prints its outcome as a JSON line for the `command` workload.
 pub fn serve() -> BenchmarkProgramResult {
     let voter = std::env::var("TARGET_IP").map_err(|_| "TARGET_IP is not set; this is the command of a workload")?;
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.connect((voter, PORT)).and_then(|()| socket.set_read_timeout(Some(REPLY_TIMEOUT)))?;
-    // All that a line asks for is one more request.
+    // The content of a line does not matter.
     for (id, line) in (0..).zip(io::stdin().lines()) {
         match line.and_then(|_| request_and_verify(&socket, id)) {
             Ok(true) => println!(r#"{{"type": "ok"}}"#),

@@ -1,7 +1,8 @@
-//! FIMA's test applications: vector and matrix operations and an FFT, served by replicas behind a voter.
+//! FIMA's test applications: vector and matrix operations and an FFT, served by replicas behind a voter, which is
+//! triple modular redundancy (TMR).
 //!
-//! A message is one datagram: a request's number, and then little-endian doubles. The first of a request's is its
-//! operation.
+//! A message is one datagram: the request's ID, followed by little-endian doubles. In a request, the first double
+//! selects the operation.
 
 pub mod client;
 mod operations;

@@ -1,4 +1,4 @@
-//! What the replicas compute, and the textbook formulas that the client holds them to.
+//! The operations that the replicas compute, and the textbook formulas against which the client checks them.
 
 use std::f64::consts::TAU;
 use std::hint::black_box;
@@ -6,19 +6,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const POINTS: usize = 64;
 const MATRIX_SIDE: usize = 8;
-/// Each operation takes two vectors of `POINTS` numbers: real and imaginary parts, or matrices row by row.
+/// The number of operands of each operation. They form two vectors of `POINTS` numbers, which are real and imaginary
+/// parts, or matrices in row-major order.
 pub const OPERANDS: usize = 2 * POINTS;
 
-/// A replica's lasting state, for memory faults to hit.
+/// The FFT's table of cosines and sines. It is long-lived state for memory faults to hit.
 static TWIDDLES: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
+/// The matrix of the transform. It is long-lived state for memory faults to hit.
 static WEIGHTS: [AtomicU64; POINTS] = [const { AtomicU64::new(0) }; POINTS];
 
+/// A numerical operation that a client of the FFT benchmark can ask the replicas for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FftBenchmarkOperation {
     Fft,
     Add,
     Dot,
-    /// The stored matrix times each `SIDE` numbers of the operands.
+    /// Multiplies the stored matrix by each group of `MATRIX_SIDE` operands.
     Transform,
     Multiply,
 }
@@ -39,7 +42,7 @@ fn load_f64(table: &[AtomicU64], index: usize) -> f64 {
     f64::from_bits(table[index].load(Relaxed))
 }
 
-/// Radix 2, by decimation in time.
+/// Computes a radix-2 FFT by decimation in time.
 fn fft(real: &[f64], imaginary: &[f64]) -> Vec<f64> {
     let reversed = (0..POINTS).map(|index| index.reverse_bits() >> (usize::BITS - POINTS.ilog2()));
     let mut points: Vec<_> = reversed.map(|index| (real[index], imaginary[index])).collect();
@@ -85,7 +88,7 @@ impl FftBenchmarkOperation {
         }
     }
 
-    /// By each result's definition, and without the tables.
+    /// Computes the correct result from the operation's definition, without using the tables.
     pub fn expected(self, x: &[f64; OPERANDS]) -> Vec<f64> {
         let each = |results: usize, terms: usize, term: &dyn Fn(usize, usize) -> f64| {
             (0..results).map(|result| (0..terms).map(|k| term(result, k)).sum()).collect()

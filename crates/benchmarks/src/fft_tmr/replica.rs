@@ -1,4 +1,4 @@
-//! Serves the operations, and checks nothing.
+//! A replica, which serves the operations and has no error checks.
 
 use super::operations::{self, FftBenchmarkOperation};
 use super::{MAX_MESSAGE_BYTES, PORT, decode_numbers, encode, split_message};
@@ -6,8 +6,8 @@ use crate::programs::BenchmarkProgramResult;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::path::Path;
 
-/// While one of these files exists, the stub asks for a fault in each such message, as FIMA's wrappers do. It comes
-/// after the network's own checksum, which would catch it.
+// While one of these files exists, the replica flips a bit in each request or reply, as FIMA's wrappers do. The flip is
+// made inside the process, where the network's checksum cannot catch it.
 const CORRUPT_REQUESTS: &str = "corrupt-requests";
 const CORRUPT_REPLIES: &str = "corrupt-replies";
 
@@ -30,7 +30,7 @@ pub fn serve() -> BenchmarkProgramResult {
         corrupt_if_enabled(&mut buffer[..length], CORRUPT_REQUESTS);
         if let Some(mut reply) = handle_request(&buffer[..length]) {
             corrupt_if_enabled(&mut reply, CORRUPT_REPLIES);
-            // One that cannot be sent is one more that is lost.
+            // A reply that cannot be sent counts as one more lost datagram.
             let _ = socket.send_to(&reply, sender);
         }
     }

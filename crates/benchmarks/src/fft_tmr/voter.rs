@@ -1,4 +1,4 @@
-//! Passes each request to every replica, and answers as soon as most of them agree to the bit.
+//! The voter, which passes each request to every replica, and answers as soon as a majority of them agree bit for bit.
 
 use super::{MAX_MESSAGE_BYTES, PORT, split_message};
 use crate::programs::BenchmarkProgramResult;
@@ -6,9 +6,10 @@ use guard::Handling;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
-/// Older requests are given up.
+/// The most requests that can await their votes. Beyond it, the oldest is given up.
 const MAX_PENDING_REQUESTS: usize = 1024;
 
+/// A client's request for which the voter is collecting the replicas' answers.
 struct PendingMajorityVote {
     client: SocketAddr,
     client_request_id: u64,
@@ -16,7 +17,8 @@ struct PendingMajorityVote {
 }
 
 impl PendingMajorityVote {
-    /// Whether this vote is the one that makes a majority. A replica has only its first.
+    /// Records a replica's answer, and returns whether it is the one that completes a majority. Only a replica's first
+    /// answer counts.
     fn record_vote(&mut self, replica: usize, body: &[u8]) -> bool {
         let is_first = self.votes[replica].is_none();
         self.votes[replica].get_or_insert_with(|| body.into());
@@ -32,7 +34,7 @@ pub fn serve(count: usize) -> BenchmarkProgramResult {
     };
     let replicas = (1..=count).map(find).collect::<Result<Vec<_>, _>>()?;
     let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?, [0; MAX_MESSAGE_BYTES]);
-    // One that cannot be sent is one more that is lost.
+    // A message that cannot be sent counts as one more lost datagram.
     let send = |id: u64, body: &[u8], to| drop(socket.send_to(&[&id.to_le_bytes(), body].concat(), to));
     let (mut pending, mut last_id) = (BTreeMap::new(), 0);
     println!("ready");
@@ -57,7 +59,8 @@ pub fn serve(count: usize) -> BenchmarkProgramResult {
         }
         if ballot.votes.iter().all(Option::is_some) {
             if let [first, second, third] = &ballot.votes[..] {
-                // The client has its answer, if there is one. This reports who disagreed.
+                // The client already has its answer, if there was a majority. This call only reports which replica
+                // disagreed.
                 let _ = guard::vote("a result", [first, second, third]);
             }
             pending.remove(&id);

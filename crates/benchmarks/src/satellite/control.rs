@@ -1,17 +1,18 @@
-//! The two control algorithms.
+//! The satellite's two control algorithms.
 
 use super::environment::{AttitudeSensorReading, REFERENCE_DIRECTIONS, target_attitude};
 
 const STIFFNESS: f64 = 16.0;
 const DAMPING: f64 = 6.0;
 
-/// TRIAD, for one axis: how far the gyro is off from the attitude that the two sights give.
+/// Estimates the gyro's error from the attitude that the two reference sightings give. This is the TRIAD algorithm, for
+/// one axis.
 pub fn gyro_error(reading: &AttitudeSensorReading) -> f64 {
     let attitude = |(direction, [sine, cosine]): (f64, [f64; 2])| direction - sine.atan2(cosine).to_degrees();
     reading.angle - REFERENCE_DIRECTIONS.into_iter().zip(reading.reference_vectors).map(attitude).sum::<f64>() / 2.0
 }
 
-/// CMDATT: the wheel's command.
+/// Computes the command for the reaction wheel, which is the work of the CMDATT task.
 pub fn wheel_command(reading: &AttitudeSensorReading, gyro_error: f64) -> f64 {
     let [angle, rate, acceleration] = target_attitude(reading.time);
     acceleration + STIFFNESS * (angle - reading.angle + gyro_error) + DAMPING * (rate - reading.rate)
@@ -22,7 +23,8 @@ mod tests {
     use super::super::environment::SimulatedSatellite;
     use super::*;
 
-    /// The worst pointing error in a minute, with the control tasks kept from running in some of their periods.
+    /// Returns the worst pointing error in a simulated minute, in which the control tasks skip the periods that
+    /// `is_kept_out` selects.
     fn worst_error(is_kept_out: impl Fn(u32) -> bool) -> f64 {
         let (mut satellite, mut error, mut worst) = (SimulatedSatellite::INITIAL, 0.0, 0f64);
         for period in 0..16 * 60 {

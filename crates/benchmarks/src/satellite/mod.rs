@@ -1,4 +1,5 @@
-//! DBench's attitude control system: five tasks in real time, which share the bus's buffers under semaphores.
+//! DBench's satellite attitude control system: five real-time tasks, which share the data bus's buffers under
+//! semaphores.
 
 mod control;
 mod environment;
@@ -19,19 +20,18 @@ pub use stress::STRESSES;
 use timing::{PeriodicRealTimeTask, now};
 
 pub const STOP: &str = "stop";
-/// Where the flight software takes orders for stress.
+/// The address at which the flight software listens for commands to start or stop a stress.
 const STRESS_CONTROL_ADDRESS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7400);
 const FAILURE_PREFIX: &str = "failed: ";
-/// How long the bus takes to fill the sensors' buffer, and a task to work from it.
+/// How long the bus takes to fill the sensors' buffer. A task takes half as long to read it.
 const BUS_TRANSFER_TIME: Duration = Duration::from_millis(1);
 
 static CMDATT: PeriodicRealTimeTask = PeriodicRealTimeTask::new(16.0);
 static TRIAD: PeriodicRealTimeTask = PeriodicRealTimeTask::new(2.0);
 
-/// The mutexes here stand for memory and hardware, and are never held for long. It is the semaphores that tasks obey.
 static SENSOR_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
 static COMMAND_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
-/// Empty while the bus is filling it.
+/// The latest sensor reading, or `None` while the bus is filling the buffer.
 static SENSOR_BUFFER: Mutex<Option<AttitudeSensorReading>> = Mutex::new(None);
 static COMMAND_BUFFER: Mutex<f64> = Mutex::new(0.0);
 static GYRO_ERROR: Mutex<f64> = Mutex::new(0.0);
@@ -39,6 +39,7 @@ static SATELLITE: Mutex<SimulatedSatellite> = Mutex::new(SimulatedSatellite::INI
 static MAX_POINTING_ERROR: Mutex<f64> = Mutex::new(0.0);
 static TORN_READS: AtomicU64 = AtomicU64::new(0);
 
+/// Locks a mutex, even if a thread has panicked while holding it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -66,7 +67,8 @@ fn serve_bus() {
     current_satellite().wheel_command = command;
 }
 
-/// A task that finds the buffer half filled does nothing in that period.
+/// Runs `work` on the latest sensor reading. If the bus changes the buffer meanwhile, the task counts a torn read and
+/// does nothing in this period.
 fn with_sensors(work: impl FnOnce(&AttitudeSensorReading)) {
     SENSOR_SEMAPHORE.with_permit(|| {
         let first = *lock(&SENSOR_BUFFER);
@@ -90,7 +92,7 @@ fn estimate_attitude() {
     with_sensors(|reading| *lock(&GYRO_ERROR) = control::gyro_error(reading))
 }
 
-/// Scrubs memory a little at a time, and gives way in between.
+/// Scrubs memory a little at a time, and yields the processor in between.
 fn scrub(memory: &[u64]) {
     for part in memory.chunks(4096) {
         black_box(black_box(part).iter().fold(0, |sum, word| sum ^ word));
@@ -98,13 +100,14 @@ fn scrub(memory: &[u64]) {
     }
 }
 
-/// The sensors of the experiment read this line.
+/// Prints the line from which the experiment's sensors take their values.
 fn print_metrics() {
     let (time, pointing) = (now(), std::mem::take(&mut *lock(&MAX_POINTING_ERROR)));
     let (misses, jitter) = (CMDATT.deadline_misses(time) + TRIAD.deadline_misses(time), 1e3 * CMDATT.take_jitter(time));
     println!("misses={misses} jitter_ms={jitter:.3} pointing_deg={pointing:.5} torn={}", TORN_READS.load(Relaxed));
 }
 
+/// Starts the real-time tasks, and then serves commands to start and stop stresses.
 pub fn run_flight_software() -> BenchmarkProgramResult {
     let control_socket = UdpSocket::bind(STRESS_CONTROL_ADDRESS)?;
     *lock(&SENSOR_BUFFER) = Some(current_satellite().read_sensors());
@@ -137,7 +140,7 @@ pub fn run_flight_software() -> BenchmarkProgramResult {
     }
 }
 
-/// Has the flight software on this node start a stress or stop it, and prints what that says.
+/// Tells the flight software on this node to start or stop a stress, and prints its answer.
 pub fn send_stress_command(word: &str) -> BenchmarkProgramResult {
     let (socket, mut buffer) = (UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 256]);
     socket.set_read_timeout(Some(Duration::from_secs(30)))?;

@@ -1,8 +1,9 @@
-//! A counting semaphore. Like the POSIX one it has no owner, and so can be misused in the same ways.
+//! The semaphores by which the satellite's tasks synchronise.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+/// A counting semaphore. Like a POSIX semaphore it has no owner, and so can be misused in the same ways.
 pub struct CountingSemaphore {
     count: Mutex<u64>,
     released: Condvar,
@@ -13,7 +14,7 @@ impl CountingSemaphore {
         Self { count: Mutex::new(count), released: Condvar::new() }
     }
 
-    /// Whether it was taken in time.
+    /// Waits for a permit, and returns whether it got one before the timeout.
     pub fn acquire_timeout(&self, timeout: Duration) -> bool {
         let waited = self.released.wait_timeout_while(super::lock(&self.count), timeout, |count| *count == 0);
         let (mut count, _) = waited.unwrap_or_else(PoisonError::into_inner);

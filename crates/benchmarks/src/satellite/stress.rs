@@ -1,4 +1,4 @@
-//! DBench's stresses of the operating system, made by threads beside the flight software's.
+//! DBench's stresses of the operating system, which run as extra threads in the flight software's process.
 
 use super::semaphore::CountingSemaphore;
 use super::{COMMAND_SEMAPHORE, SENSOR_SEMAPHORE};
@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-/// Each of so many threads does this again and again. It is given its number, and says how often it struck.
+/// A kind of stress on the operating system: an action that a number of threads repeat until they are stopped.
 #[derive(Clone, Copy)]
 pub struct OsStressor {
     threads: usize,
-    /// What is counted, as evidence.
+    /// The name of what the action counts. The count is the evidence that the stress was applied.
     counter_label: &'static str,
+    /// One round of the stress. It gets the thread's number, and returns how much to add to the count.
     action: fn(usize) -> u64,
 }
 
@@ -69,12 +70,13 @@ const ACQUIRE_TIMEOUT: Duration = Duration::from_millis(10);
 
 static SHOULD_STOP: AtomicBool = AtomicBool::new(false);
 
+/// Sleeps, and returns 1 so that it can serve as a counted action.
 fn pause(milliseconds: u64) -> u64 {
     thread::sleep(Duration::from_millis(milliseconds));
     1
 }
 
-/// Each thread serves its share of a ring of semaphores, in which half have a token.
+/// Passes tokens along this thread's share of a ring of semaphores, half of which start with a token.
 fn pass_token(thread: usize) -> u64 {
     static RING: LazyLock<Vec<CountingSemaphore>> =
         LazyLock::new(|| (0..1024).map(|index| CountingSemaphore::new(index % 2)).collect());
@@ -84,7 +86,8 @@ fn pass_token(thread: usize) -> u64 {
         .fold(0, |passes, ()| passes + 1)
 }
 
-/// The surplus lets two tasks in at once. It is taken back at the end.
+/// Keeps releasing the sensors' semaphore without holding it, which lets two tasks in at once. The surplus permits are
+/// taken back at the end.
 fn over_release(_: usize) -> u64 {
     let mut surplus = 0;
     while !SHOULD_STOP.load(Relaxed) {
@@ -94,7 +97,8 @@ fn over_release(_: usize) -> u64 {
     (0..surplus).filter(|_| SENSOR_SEMAPHORE.acquire_timeout(Duration::from_secs(10))).count() as u64
 }
 
-/// Takes the semaphores in the order opposite to CMDATT's, and gives up only when the stress ends.
+/// Takes the two semaphores in the opposite order to CMDATT, and gives up only when the stress ends. Returns 1 if it
+/// was deadlocked then.
 fn deadlock(_: usize) -> u64 {
     COMMAND_SEMAPHORE.with_permit(|| {
         let mut refusals = 0;
@@ -115,6 +119,7 @@ fn start_threads(_: usize) -> u64 {
     started.into_iter().flat_map(JoinHandle::join).sum()
 }
 
+/// The threads of an operating-system stress that is under way.
 pub struct RunningStressor {
     counter_label: &'static str,
     threads: Vec<JoinHandle<()>>,
@@ -138,7 +143,7 @@ impl OsStressor {
 }
 
 impl RunningStressor {
-    /// Says what it did, which is an error if that is nothing.
+    /// Stops the stress, and returns a summary of what it did. It is an error if it did nothing.
     pub fn stop(self) -> Result<String, String> {
         SHOULD_STOP.store(true, Relaxed);
         self.threads.into_iter().try_for_each(JoinHandle::join).map_err(|_| "a thread of the stress has panicked")?;

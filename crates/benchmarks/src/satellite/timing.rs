@@ -1,4 +1,4 @@
-//! Periodic tasks, and how well they keep their time.
+//! Periodic tasks, and the measurement of their deadline misses and jitter.
 
 use super::lock;
 use std::sync::{LazyLock, Mutex};
@@ -7,21 +7,24 @@ use std::time::{Duration, Instant};
 
 static START_TIME: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// Seconds since the first call.
+/// Returns the number of seconds since the first call.
 pub fn now() -> f64 {
     START_TIME.elapsed().as_secs_f64()
 }
 
-/// Each period's deadline is the start of the next.
+/// A real-time task that runs at a fixed rate. The deadline of each period is the start of the next.
 pub struct PeriodicRealTimeTask {
     hertz: f64,
     stats: Mutex<TaskDeadlineStats>,
 }
 
+/// The record of how well a periodic task has kept its deadlines.
 struct TaskDeadlineStats {
+    /// The number of periods whose work was completed on time.
     on_time: u64,
-    /// The last period that was on time.
+    /// The latest period whose work was completed on time.
     last_on_time_period: Option<u64>,
+    /// The time at which the work was last completed.
     last_end: Option<f64>,
     jitter: f64,
 }
@@ -38,7 +41,7 @@ impl PeriodicRealTimeTask {
         (time * self.hertz) as u64
     }
 
-    /// Periods that have passed meanwhile are left out.
+    /// Runs `work` once in each period. Periods that pass while it is running are skipped.
     pub fn run_forever(&self, mut work: impl FnMut()) -> ! {
         loop {
             let period = self.period_at(now());
@@ -60,13 +63,15 @@ impl PeriodicRealTimeTask {
         }
     }
 
-    /// Counted from outside, so that a task which is stuck goes on missing them.
+    /// Returns the number of deadlines missed up to `time`. It is computed from the clock, so a task that is stuck
+    /// keeps missing them.
     pub fn deadline_misses(&self, time: f64) -> u64 {
         let (record, over) = (lock(&self.stats), self.period_at(time));
         (over + u64::from(record.last_on_time_period >= Some(over))).saturating_sub(record.on_time)
     }
 
-    /// Since the last call, how far the time between two ends was from the period at worst, an open one included.
+    /// Returns, in seconds, the most by which the time between two completions has differed from the period since the
+    /// last call. An interval that is still open counts too.
     pub fn take_jitter(&self, time: f64) -> f64 {
         let mut record = lock(&self.stats);
         std::mem::take(&mut record.jitter).max(time - record.last_end.unwrap_or(0.0) - 1.0 / self.hertz)
