@@ -9,20 +9,26 @@ import time
 
 import libtorrent
 
-address, seed = os.environ["NODE_IP"], socket.gethostbyname("seed-1")
+address = os.environ["NODE_IP"]
+seed = socket.gethostbyname("seed-1")
 session = libtorrent.session({
     "listen_interfaces": address + ":4222", "dht_bootstrap_nodes": "", "alert_mask": libtorrent.alert_category.dht,
     "enable_lsd": False, "enable_upnp": False, "enable_natpmp": False,
     # All the nodes are on one private network, so libtorrent's limits on similar addresses are turned off.
     "dht_restrict_routing_ips": False, "dht_restrict_search_ips": False, "dht_block_ratelimit": 1000,
 })
-bell, rope = os.pipe2(os.O_NONBLOCK)
-session.set_alert_fd(rope)
-server, next_report, routes = socket.create_server(("", 8080)), 0.0, 0
+# libtorrent writes to this pipe when it has alerts, which ends the wait in select.
+alert_reader, alert_writer = os.pipe2(os.O_NONBLOCK)
+session.set_alert_fd(alert_writer)
+server = socket.create_server(("", 8080))
+next_report = 0.0
+routes = 0
+# The clients that await the result of a put or a get, by key.
 waiting: dict[str, list[socket.socket]] = {}
 
 
 def start_request(client: socket.socket) -> None:
+    """Reads one HTTP request, and starts the put or the get that it asks for."""
     head, _, body = client.recv(4096).decode().partition("\r\n\r\n")
     if head.startswith("POST"):
         key = str(session.dht_put_immutable_item(base64.b64decode(json.loads(body)["data"])))
@@ -35,6 +41,7 @@ def start_request(client: socket.socket) -> None:
 
 
 def answer(key: str, status: int, body: str) -> None:
+    """Sends an HTTP response to every client that is waiting for this key."""
     for client in waiting.pop(key, []):
         client.send(f"HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 

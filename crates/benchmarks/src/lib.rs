@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod ecu;
 mod fail_silent;
 mod fft_tmr;

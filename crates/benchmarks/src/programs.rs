@@ -1,12 +1,11 @@
 //! The command line of the benchmarks' programs. They are a hidden command of faultload, so they need no separate
 //! installation.
 
+use crate::arguments::{BenchmarkProgramResult, parse_choice, parse_number};
 use crate::{ecu, fail_silent, fft_tmr, satellite};
-use std::error::Error;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 
@@ -17,9 +16,6 @@ const USAGE: &str = "give one of these, as the files of faultload init do:
     fft-tmr replica | voter REPLICAS | client
     satellite [start STRESS | stop]
     ecu loop|threads RPM PERIOD_US";
-
-/// The result of a benchmark's program. An error is printed, and ends the program with status 2.
-pub type BenchmarkProgramResult<T = ()> = Result<T, Box<dyn Error>>;
 
 /// Runs the benchmark program that `arguments` select. They are the words after [`COMMAND`].
 pub fn run(arguments: impl Iterator<Item = OsString>) -> ExitCode {
@@ -68,16 +64,4 @@ fn dispatch(words: &[&str]) -> BenchmarkProgramResult {
 /// Returns stdout without a buffer. As with an output port, whatever is written has left the program.
 fn unbuffered_stdout() -> io::Result<File> {
     io::stdout().as_fd().try_clone_to_owned().map(File::from)
-}
-
-fn parse_number(what: &str, text: &str, range: RangeInclusive<u32>) -> BenchmarkProgramResult<u32> {
-    let invalid = || format!("{what} must be a whole number from {} to {}, not {text:?}", range.start(), range.end());
-    Ok(text.parse().ok().filter(|number| range.contains(number)).ok_or_else(invalid)?)
-}
-
-/// Looks `text` up among named choices. The error lists the names.
-pub fn parse_choice<T: Copy>(what: &str, text: &str, known: &[(&str, T)]) -> BenchmarkProgramResult<T> {
-    let names = || known.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-    let found = known.iter().find(|(name, _)| *name == text);
-    Ok(found.ok_or_else(|| format!("{text:?} is no {what}; choose from {}", names()))?.1)
 }

@@ -5,7 +5,7 @@ mod engine;
 mod memory;
 mod tasks;
 
-use crate::programs::BenchmarkProgramResult;
+use crate::arguments::BenchmarkProgramResult;
 use engine::SimulatedDieselEngine;
 use memory::ENGINE_STATUS as STATUS;
 use std::fs::File;

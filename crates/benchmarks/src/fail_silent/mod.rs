@@ -3,7 +3,7 @@
 
 mod routines;
 
-use crate::programs::BenchmarkProgramResult;
+use crate::arguments::BenchmarkProgramResult;
 use guard::{Detected, Flow, Handling, Protected, Watchdog};
 use routines::{CELLS, MAX_PRIMES, NOT_FOUND};
 use std::fs::File;

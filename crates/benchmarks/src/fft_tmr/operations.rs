@@ -66,7 +66,13 @@ impl FftBenchmarkOperation {
     pub const ALL: [Self; 5] = [Self::Fft, Self::Add, Self::Dot, Self::Transform, Self::Multiply];
 
     pub fn name(self) -> &'static str {
-        ["fft", "add", "dot", "transform", "multiply"][self as usize]
+        match self {
+            Self::Fft => "fft",
+            Self::Add => "add",
+            Self::Dot => "dot",
+            Self::Transform => "transform",
+            Self::Multiply => "multiply",
+        }
     }
 
     pub fn compute(self, operands: &[f64; OPERANDS]) -> Vec<f64> {

@@ -2,7 +2,7 @@
 
 use super::operations::{self, FftBenchmarkOperation};
 use super::{MAX_MESSAGE_BYTES, PORT, decode_numbers, encode, split_message};
-use crate::programs::BenchmarkProgramResult;
+use crate::arguments::BenchmarkProgramResult;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::path::Path;
 

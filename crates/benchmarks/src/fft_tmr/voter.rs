@@ -1,7 +1,7 @@
 //! The voter, which passes each request to every replica, and answers as soon as a majority of them agree bit for bit.
 
 use super::{MAX_MESSAGE_BYTES, PORT, split_message};
-use crate::programs::BenchmarkProgramResult;
+use crate::arguments::BenchmarkProgramResult;
 use guard::Handling;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};

@@ -3,17 +3,19 @@
 
 mod control;
 mod environment;
+mod mutex;
 mod semaphore;
 mod stress;
 mod timing;
 
-use crate::programs::{BenchmarkProgramResult, parse_choice};
+use crate::arguments::{BenchmarkProgramResult, parse_choice};
 use environment::{AttitudeSensorReading, SimulatedSatellite};
-use semaphore::CountingSemaphore;
+use mutex::lock;
+use semaphore::{COMMAND_SEMAPHORE, SENSOR_SEMAPHORE};
 use std::hint::black_box;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 pub use stress::STRESSES;
@@ -29,8 +31,7 @@ const BUS_TRANSFER_TIME: Duration = Duration::from_millis(1);
 static CMDATT: PeriodicRealTimeTask = PeriodicRealTimeTask::new(16.0);
 static TRIAD: PeriodicRealTimeTask = PeriodicRealTimeTask::new(2.0);
 
-static SENSOR_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
-static COMMAND_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
+// These mutexes stand for memory and hardware, and are never held for long. The tasks synchronise by the semaphores.
 /// The latest sensor reading, or `None` while the bus is filling the buffer.
 static SENSOR_BUFFER: Mutex<Option<AttitudeSensorReading>> = Mutex::new(None);
 static COMMAND_BUFFER: Mutex<f64> = Mutex::new(0.0);
@@ -38,11 +39,6 @@ static GYRO_ERROR: Mutex<f64> = Mutex::new(0.0);
 static SATELLITE: Mutex<SimulatedSatellite> = Mutex::new(SimulatedSatellite::INITIAL);
 static MAX_POINTING_ERROR: Mutex<f64> = Mutex::new(0.0);
 static TORN_READS: AtomicU64 = AtomicU64::new(0);
-
-/// Locks a mutex, even if a thread has panicked while holding it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn current_satellite() -> MutexGuard<'static, SimulatedSatellite> {
     let mut satellite = lock(&SATELLITE);

@@ -1,7 +1,13 @@
 //! The semaphores by which the satellite's tasks synchronise.
 
+use super::mutex::lock;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
+
+/// Guards the buffer in which the bus delivers the sensors' readings.
+pub static SENSOR_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
+/// Guards the buffer from which the bus takes the reaction wheel's command.
+pub static COMMAND_SEMAPHORE: CountingSemaphore = CountingSemaphore::new(1);
 
 /// A counting semaphore. Like a POSIX semaphore it has no owner, and so can be misused in the same ways.
 pub struct CountingSemaphore {
@@ -16,13 +22,17 @@ impl CountingSemaphore {
 
     /// Waits for a permit, and returns whether it got one before the timeout.
     pub fn acquire_timeout(&self, timeout: Duration) -> bool {
-        let waited = self.released.wait_timeout_while(super::lock(&self.count), timeout, |count| *count == 0);
+        let waited = self.released.wait_timeout_while(lock(&self.count), timeout, |count| *count == 0);
         let (mut count, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        count.checked_sub(1).map(|left| *count = left).is_some()
+        if *count == 0 {
+            return false;
+        }
+        *count -= 1;
+        true
     }
 
     pub fn release(&self) {
-        *super::lock(&self.count) += 1;
+        *lock(&self.count) += 1;
         self.released.notify_one();
     }
 

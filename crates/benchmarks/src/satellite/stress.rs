@@ -1,7 +1,6 @@
 //! DBench's stresses of the operating system, which run as extra threads in the flight software's process.
 
-use super::semaphore::CountingSemaphore;
-use super::{COMMAND_SEMAPHORE, SENSOR_SEMAPHORE};
+use super::semaphore::{COMMAND_SEMAPHORE, CountingSemaphore, SENSOR_SEMAPHORE};
 use std::hint::black_box;
 use std::io;
 use std::sync::LazyLock;
@@ -81,7 +80,8 @@ fn pass_token(thread: usize) -> u64 {
     static RING: LazyLock<Vec<CountingSemaphore>> =
         LazyLock::new(|| (0..1024).map(|index| CountingSemaphore::new(index % 2)).collect());
     let share = (thread..RING.len()).step_by(RING_THREADS).take_while(|_| !SHOULD_STOP.load(Relaxed));
-    share.filter(|&index| RING[index].acquire_timeout(ACQUIRE_TIMEOUT))
+    share
+        .filter(|&index| RING[index].acquire_timeout(ACQUIRE_TIMEOUT))
         .map(|index| RING[(index + 1) % RING.len()].release())
         .fold(0, |passes, ()| passes + 1)
 }

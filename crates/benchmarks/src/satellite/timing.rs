@@ -1,6 +1,6 @@
 //! Periodic tasks, and the measurement of their deadline misses and jitter.
 
-use super::lock;
+use super::mutex::lock;
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -56,7 +56,8 @@ impl PeriodicRealTimeTask {
     fn record_completion(&self, period: u64, time: f64) {
         let mut record = lock(&self.stats);
         if self.period_at(time) == period {
-            (record.on_time, record.last_on_time_period) = (record.on_time + 1, Some(period));
+            record.on_time += 1;
+            record.last_on_time_period = Some(period);
         }
         if let Some(before) = record.last_end.replace(time) {
             record.jitter = record.jitter.max((time - before - 1.0 / self.hertz).abs());
@@ -66,7 +67,8 @@ impl PeriodicRealTimeTask {
     /// Returns the number of deadlines missed up to `time`. It is computed from the clock, so a task that is stuck
     /// keeps missing them.
     pub fn deadline_misses(&self, time: f64) -> u64 {
-        let (record, over) = (lock(&self.stats), self.period_at(time));
+        let record = lock(&self.stats);
+        let over = self.period_at(time);
         (over + u64::from(record.last_on_time_period >= Some(over))).saturating_sub(record.on_time)
     }
 
