@@ -54,25 +54,25 @@ fn requests(directory: &Path) -> Result<()> {
 
     let logs = run(FAULTLOAD, &["query", "requests.db", "SELECT line FROM logs"])?;
     let mut times = BTreeMap::<_, Vec<f64>>::new();
-    for (what, time) in logs.lines().filter_map(figure) {
+    for (what, time) in logs.lines().filter_map(parse_timing) {
         times.entry(what).or_default().push(time);
     }
     println!("\nFrom asking for a fault until it has landed, in µs.\n");
     println!("| region | faults | median | 99th percentile | longest |\n|---|---|---|---|---|");
     for (what, mut times) in times {
         times.sort_by(f64::total_cmp);
-        let [median, most, longest] = [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
-        println!("| {what} | {} | {median:.0} | {most:.0} | {longest:.0} |", times.len());
+        let [median, p99, longest] = [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
+        println!("| {what} | {} | {median:.0} | {p99:.0} | {longest:.0} |", times.len());
     }
     let marks = run("./requests", &["C mark"])? + &run("java", &["-cp", ".", "Requests"])?;
     marks
         .lines()
-        .filter_map(figure)
+        .filter_map(parse_timing)
         .for_each(|(what, time)| println!("\nA {what} outside an experiment: {:.2} ns", 1e3 * time));
     Ok(())
 }
 
-fn figure(line: &str) -> Option<(&str, f64)> {
+fn parse_timing(line: &str) -> Option<(&str, f64)> {
     let (what, time) = line.strip_prefix("took ")?.split_once(": ")?;
     Some((what, time.trim().parse().ok()?))
 }

@@ -19,7 +19,7 @@ const PAUSE_LENGTH: u64 = 200;
 const SEEDS: u64 = 3;
 
 #[derive(Clone, Copy)]
-struct Workload {
+struct HistoryShape {
     /// How many different values are written; `None` for a new one each time.
     values: Option<u64>,
     cas: bool,
@@ -29,7 +29,7 @@ struct Workload {
     pauses: bool,
 }
 
-struct Call {
+struct SimulatedOperation {
     process: u64,
     invoked: u64,
     effect: u64,
@@ -47,9 +47,9 @@ impl SeededRng {
     }
 }
 
-impl Workload {
+impl HistoryShape {
     /// Calls with their times, in order of effect.
-    fn schedule(self, rng: &mut SeededRng) -> Vec<Call> {
+    fn schedule(self, rng: &mut SeededRng) -> Vec<SimulatedOperation> {
         let mut free_at = [0; CLIENTS as usize];
         let call = |number: u64| {
             let (process, invoked) = match self.pauses {
@@ -66,7 +66,7 @@ impl Workload {
                 effect = [effect, effect + rng.below(1000 * GAP), u64::MAX][rng.below(3) as usize];
             }
             let outcome = if is_unknown { "info" } else { "ok" };
-            Call { process, invoked, effect, completed, function, outcome, value: String::new() }
+            SimulatedOperation { process, invoked, effect, completed, function, outcome, value: String::new() }
         };
         let mut calls = Vec::from_iter((0..OPERATIONS).map(call));
         calls.sort_by_key(|call| call.effect);
@@ -74,7 +74,7 @@ impl Workload {
     }
 
     /// Half of the cas guess the value, as Jepsen's do, and half know it.
-    fn simulate(self, seed: u64) -> Vec<Call> {
+    fn simulate(self, seed: u64) -> Vec<SimulatedOperation> {
         let mut rng = SeededRng(ChaCha8Rng::seed_from_u64(seed));
         let (mut calls, mut register) = (self.schedule(&mut rng), 0);
         for (call, fresh) in calls.iter_mut().zip(1..) {
@@ -103,11 +103,11 @@ impl Workload {
 
 /// Adds a stale read near the end, just after a pause if there are any. Its value is its own, since with few values
 /// some other write could nearly always explain it.
-fn spoil(calls: &mut Vec<Call>) {
+fn add_stale_read(calls: &mut Vec<SimulatedOperation>) {
     let start = calls[(OPERATIONS - PAUSE_PERIOD + PAUSE_LENGTH / 2) as usize].effect;
     for (function, invoked) in [("write", start - TRAVEL), ("read", start + 5 * TRAVEL)] {
         let (effect, completed) = (invoked, invoked + GAP);
-        calls.push(Call {
+        calls.push(SimulatedOperation {
             process: OPERATIONS,
             invoked,
             effect,
@@ -119,9 +119,9 @@ fn spoil(calls: &mut Vec<Call>) {
     }
 }
 
-fn to_edn(calls: &[Call]) -> String {
+fn to_edn(calls: &[SimulatedOperation]) -> String {
     let mut entries = Vec::new();
-    for call @ Call { process, function, .. } in calls {
+    for call @ SimulatedOperation { process, function, .. } in calls {
         let request = if *function == "read" { "nil" } else { &call.value };
         for (time, kind, value) in [(call.invoked, "invoke", request), (call.completed, call.outcome, &call.value)] {
             let entry =
@@ -153,13 +153,13 @@ pub fn run(directory: &Path) -> Result<()> {
     let file = directory.join("history.edn");
     for (values, cas) in [(None, false), (None, true), (Some(5), true), (Some(20), true)] {
         for (unknown, pauses) in [(0, false), (3, false), (0, true), (3, true)] {
-            let (workload, mut seconds, mut memory) = (Workload { values, cas, unknown, pauses }, [0f64; 2], 0f64);
+            let (workload, mut seconds, mut memory) = (HistoryShape { values, cas, unknown, pauses }, [0f64; 2], 0f64);
             for mut calls in (0..SEEDS).map(|seed| workload.simulate(seed)) {
                 for (status, worst) in (0..).zip(&mut seconds) {
                     fs::write(&file, to_edn(&calls))?;
                     let (time, peak) = judge(&file, status)?;
                     (*worst, memory) = (worst.max(time), memory.max(peak));
-                    spoil(&mut calls);
+                    add_stale_read(&mut calls);
                 }
             }
             println!("| {} | {:.1} | {:.1} | {memory:.0} |", workload.describe(), seconds[0], seconds[1]);

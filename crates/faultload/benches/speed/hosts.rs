@@ -25,24 +25,24 @@ wait $run"#;
 
 /// With the bytes and the packets a second on the wire, and the KiB of memory that ssh and nats-server have of their own.
 fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Result<(ResultsFile, [f64; 3])> {
-    let (place, tool) = (tempfile::tempdir_in(directory)?.keep(), env!("CARGO_BIN_EXE_faultload"));
+    let (run_directory, tool) = (tempfile::tempdir_in(directory)?.keep(), env!("CARGO_BIN_EXE_faultload"));
     let names: String = (1..=hosts).map(|number| format!("h{number} ")).collect();
     let table = format!("[hosts]\nssh = '{names}'\nssh_options = ['-F', 'config']\nprogram = '{tool}'");
     fs::write(
-        place.join("experiment.toml"),
+        run_directory.join("experiment.toml"),
         format!("duration = '{SECONDS}s'\n{table}\n[nodes.a]\ncount = {nodes}\n{rest}"),
     )?;
     let mut command = Command::new("unshare");
     command.args(["--net", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", SCRIPT]);
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/hosts.sh")).args([&hosts.to_string(), tool]);
-    let output = command.current_dir(&place).stderr(Stdio::inherit()).output()?;
+    let output = command.current_dir(&run_directory).stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the experiment failed; are sshd and nats-server installed, and are you root?");
     let counts: Vec<f64> = String::from_utf8_lossy(&output.stdout).split_whitespace().flat_map(str::parse).collect();
     let &[start, bytes, packets, end, more_bytes, more_packets, memory] = &counts[..] else {
         anyhow::bail!("it counted {counts:?}")
     };
     let [bytes, packets] = [more_bytes - bytes, more_packets - packets].map(|count| count / (end - start));
-    Ok((ResultsFile::open(&place.join("results.db"))?, [bytes, packets, memory]))
+    Ok((ResultsFile::open(&run_directory.join("results.db"))?, [bytes, packets, memory]))
 }
 
 fn numbers(results: &ResultsFile, sql: &str) -> Result<Vec<f64>> {
@@ -58,13 +58,13 @@ pub fn run(directory: &Path) -> Result<()> {
     println!("|---|---|---|---|---|---|---|---|---|");
     let cases =
         [("none", 1, ""), ("reads `cpu`", 1, READS_CPU)].into_iter().flat_map(|case| SIZES.map(|hosts| (case, hosts)));
-    for ((name, each, rule), hosts) in cases.chain([(("reads `cpu`", 10, READS_CPU), 3)]) {
-        let (results, [bytes, packets, memory]) = experiment(hosts, each * hosts, &format!("{IDLE}{rule}"), directory)?;
+    for ((name, nodes_per_host, rule), hosts) in cases.chain([(("reads `cpu`", 10, READS_CPU), 3)]) {
+        let (results, [bytes, packets, memory]) = experiment(hosts, nodes_per_host * hosts, &format!("{IDLE}{rule}"), directory)?;
         let own = numbers(&results, "SELECT avg(control_messages), avg(control_bytes) FROM hosts")?;
         let (messages, content, count) = (own[0] / SECONDS, own[1] / SECONDS, hosts as f64);
         println!(
             "| {name} | {hosts} | {} | {messages:.1} | {content:.0} | {:.0} | {:.1} | {:.1} | {:.0} |",
-            each * hosts,
+            nodes_per_host * hosts,
             bytes / count,
             packets / count,
             bytes / 1e3,

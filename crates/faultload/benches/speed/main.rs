@@ -15,17 +15,17 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use subjects::Subject;
+use subjects::SubjectProgram;
 
 /// What ZOFI does on programs of about 100 ms, in faults per native run time.
 const ZOFI_BASELINE: f64 = 0.9;
 const RUN_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Parser)]
-struct Options {
+struct BenchmarkOptions {
     /// The parts to run [default: all]
     #[arg(value_enum)]
-    parts: Vec<Part>,
+    parts: Vec<BenchmarkPart>,
     /// A ZOFI binary to measure; without one, its known rate stands in
     #[arg(long)]
     zofi: Option<PathBuf>,
@@ -47,7 +47,7 @@ struct Options {
     bench: bool,
 }
 
-impl Options {
+impl BenchmarkOptions {
     fn programs(&self) -> Vec<&'static str> {
         subjects::NAMES
             .into_iter()
@@ -57,7 +57,7 @@ impl Options {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Part {
+enum BenchmarkPart {
     Reg,
     Mem,
     Rows,
@@ -79,48 +79,48 @@ enum Part {
 }
 
 fn main() -> Result<()> {
-    let (options, directory) = (Options::parse(), tempfile::tempdir()?);
-    let needs_subjects = |part: &Part| matches!(part, Part::Reg | Part::Mem | Part::Workers);
+    let (options, directory) = (BenchmarkOptions::parse(), tempfile::tempdir()?);
+    let needs_subjects = |part: &BenchmarkPart| matches!(part, BenchmarkPart::Reg | BenchmarkPart::Mem | BenchmarkPart::Workers);
     let is_needed = options.parts.is_empty() || options.parts.iter().any(needs_subjects);
     let names = options.programs().into_iter().filter(|_| is_needed);
-    let subjects = names.map(|name| Subject::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
-    let bench = Bench { options, subjects, directory: directory.path() };
-    for part in Part::value_variants()
+    let subjects = names.map(|name| SubjectProgram::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
+    let bench = SpeedBenchmark { options, subjects, directory: directory.path() };
+    for part in BenchmarkPart::value_variants()
         .iter()
         .filter(|part| bench.options.parts.is_empty() || bench.options.parts.contains(part))
     {
         match part {
-            Part::Reg => bench.registers()?,
-            Part::Mem => bench.memory_faults()?,
-            Part::Rows => bench.rows()?,
-            Part::Syscall => bench.system_calls()?,
-            Part::Sweep => bench.sweep()?,
-            Part::Scale => scale::run(bench.options.job.as_deref(), bench.directory)?,
-            Part::Workers => bench.workers()?,
-            Part::Memory => bench.own_memory()?,
-            Part::Guard => guard::run(bench.directory)?,
-            Part::Hosts => hosts::run(bench.directory)?,
-            Part::History => history::run(bench.directory)?,
-            Part::Report => report::run(bench.directory)?,
-            Part::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
-            Part::Links => services::links(bench.directory)?,
-            Part::StartUp => services::start_up(bench.directory)?,
-            Part::Disks => services::disks(bench.directory)?,
-            Part::Overlay => services::overlay(bench.directory)?,
-            Part::Workload => services::workload(bench.directory)?,
+            BenchmarkPart::Reg => bench.registers()?,
+            BenchmarkPart::Mem => bench.memory_faults()?,
+            BenchmarkPart::Rows => bench.rows()?,
+            BenchmarkPart::Syscall => bench.system_calls()?,
+            BenchmarkPart::Sweep => bench.sweep()?,
+            BenchmarkPart::Scale => scale::run(bench.options.job.as_deref(), bench.directory)?,
+            BenchmarkPart::Workers => bench.workers()?,
+            BenchmarkPart::Memory => bench.own_memory()?,
+            BenchmarkPart::Guard => guard::run(bench.directory)?,
+            BenchmarkPart::Hosts => hosts::run(bench.directory)?,
+            BenchmarkPart::History => history::run(bench.directory)?,
+            BenchmarkPart::Report => report::run(bench.directory)?,
+            BenchmarkPart::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
+            BenchmarkPart::Links => services::links(bench.directory)?,
+            BenchmarkPart::StartUp => services::start_up(bench.directory)?,
+            BenchmarkPart::Disks => services::disks(bench.directory)?,
+            BenchmarkPart::Overlay => services::overlay(bench.directory)?,
+            BenchmarkPart::Workload => services::workload(bench.directory)?,
         }
     }
     Ok(())
 }
 
-struct Bench<'a> {
-    options: Options,
-    subjects: Vec<Subject>,
+struct SpeedBenchmark<'a> {
+    options: BenchmarkOptions,
+    subjects: Vec<SubjectProgram>,
     directory: &'a Path,
 }
 
-impl Bench<'_> {
-    fn inject(&self, subject: &Subject, model: &str, workers: &str) -> Result<tools::Measured> {
+impl SpeedBenchmark<'_> {
+    fn inject(&self, subject: &SubjectProgram, model: &str, workers: &str) -> Result<tools::CampaignSpeed> {
         tools::faultload(
             subject,
             &["--model", model, "-j", workers, "-n", &self.options.faults.to_string()],
@@ -129,16 +129,16 @@ impl Bench<'_> {
     }
 
     /// Prints a row for each program, from `row`'s figure and its other cells, then the figures' geometric mean.
-    fn table(&self, title: &str, columns: &[&str], row: impl Fn(&Subject, f64) -> Result<(f64, String)>) -> Result<()> {
+    fn table(&self, title: &str, columns: &[&str], row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>) -> Result<()> {
         self.table_of(&self.subjects, title, columns, row)
     }
 
     fn table_of(
         &self,
-        subjects: &[Subject],
+        subjects: &[SubjectProgram],
         title: &str,
         columns: &[&str],
-        row: impl Fn(&Subject, f64) -> Result<(f64, String)>,
+        row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>,
     ) -> Result<()> {
         println!(
             "\n{title}\n\n| program | native, ms | {} |\n|---|---|{}",
@@ -219,9 +219,9 @@ impl Bench<'_> {
     }
 
     /// Sized apart from the other subjects, in a directory of their own.
-    fn sized(&self, names: &[&'static str], run_time: Duration) -> Result<Vec<Subject>> {
+    fn sized(&self, names: &[&'static str], run_time: Duration) -> Result<Vec<SubjectProgram>> {
         let directory = tempfile::tempdir_in(self.directory)?.keep();
-        names.iter().map(|name| Subject::new(name, run_time, &directory)).collect()
+        names.iter().map(|name| SubjectProgram::new(name, run_time, &directory)).collect()
     }
 
     fn system_calls(&self) -> Result<()> {
@@ -247,7 +247,7 @@ impl Bench<'_> {
     fn sweep(&self) -> Result<()> {
         let command =
             ["dd", "if=/usr/bin/dd", "of=copy", "bs=1", "count=50000", "status=none"].map(String::from).into();
-        let subjects = [Subject { name: "dd", command }];
+        let subjects = [SubjectProgram { name: "dd", command }];
         let title = "syscall with its defaults and one worker, on a program that makes 100,000 calls.";
         self.table_of(&subjects, title, &["seconds", "faults"], |subject, _| {
             let ours = tools::faultload(subject, &["--model", "syscall", "-j", "1"], self.directory)?;
@@ -271,7 +271,7 @@ impl Bench<'_> {
         for faults in ["1000", "100000"] {
             let mut command = tools::tool(self.directory);
             command.args(["inject", "--model", "reg,mem", "-j", "2", "-n", faults, "--"]).args(&subject.command);
-            println!("| {faults} | {:.0} |", tools::Usage::counting(&mut command, |_| true)?.peak_memory);
+            println!("| {faults} | {:.0} |", tools::ResourceUsage::counting(&mut command, |_| true)?.peak_memory);
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! Each job at its usual size and at ten times that. Neither time nor memory should grow faster.
 
 use crate::services::WEB;
-use crate::subjects::{self, Subject};
-use crate::tools::{Usage, tool};
+use crate::subjects::{self, SubjectProgram};
+use crate::tools::{ResourceUsage, tool};
 use anyhow::{Result, ensure};
 use std::fs;
 use std::path::Path;
@@ -21,9 +21,9 @@ command = 'exec etcd --listen-client-urls http://0.0.0.0:2379 --advertise-client
 const CLIENT: &str = r#"check = 'none'
 command = '''while read -r line; do echo '{"type": "ok"}'; done'''
 "#;
-const PARSED: &str = "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
+const MESSAGE_FAULT: &str = "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
 
-struct Scale<'a> {
+struct ScalingBenchmark<'a> {
     directory: &'a Path,
     /// Only the jobs whose names have this.
     only: Option<&'a str>,
@@ -32,7 +32,7 @@ struct Scale<'a> {
 pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
     println!("\n| job | usual | seconds | the tool's own | MB | at ten times the size | the tool's own | MB |");
     println!("|---|---|---|---|---|---|---|---|");
-    let scale = Scale { directory, only };
+    let scale = ScalingBenchmark { directory, only };
     scale.campaigns()?;
     scale.workloads()?;
     scale.foreign_clients()?;
@@ -41,13 +41,13 @@ pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
     scale.results()
 }
 
-impl Scale<'_> {
+impl ScalingBenchmark<'_> {
     /// `arguments` prepares a job of so many times the usual size.
     fn job(&self, name: &str, usual: &str, arguments: impl Fn(u32) -> Result<Vec<String>>) -> Result<()> {
         if self.only.is_none_or(|only| name.contains(only)) {
             let cells = |size| {
-                let Usage { seconds, own_seconds, peak_memory } =
-                    Usage::of(tool(self.directory).args(arguments(size)?))?;
+                let ResourceUsage { seconds, own_seconds, peak_memory } =
+                    ResourceUsage::of(tool(self.directory).args(arguments(size)?))?;
                 anyhow::Ok(format!("{seconds:.2} | {own_seconds:.2} | {peak_memory:.0}"))
             };
             println!("| {name} | {usual} | {} | {} |", cells(1)?, cells(10)?);
@@ -61,7 +61,7 @@ impl Scale<'_> {
     }
 
     fn campaigns(&self) -> Result<()> {
-        let bzip2 = |usual: Duration| move |size| Ok(Subject::new("bzip2", usual * size, self.directory)?.command);
+        let bzip2 = |usual: Duration| move |size| Ok(SubjectProgram::new("bzip2", usual * size, self.directory)?.command);
         let models = ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate --in libbz2", "reg --timed"];
         for model in models.into_iter().chain(["reg --persistence intermittent", "reg --persistence permanent"]) {
             self.inject(&format!("{model} -n 100"), "bzip2, 10 ms", bzip2(Duration::from_millis(10)))?;
@@ -90,12 +90,12 @@ impl Scale<'_> {
         };
         for (name, server, kind, rate, more) in [
             ("", &*web, "http", 1000, ""),
-            (" through its codec", &web, "http", 1000, PARSED),
+            (" through its codec", &web, "http", 1000, MESSAGE_FAULT),
             ("", REDIS, "redis", 1000, ""),
             (", `register`", REDIS, "redis", 1000, "check = 'register'"),
-            (" through its codec", REDIS, "redis", 1000, PARSED),
+            (" through its codec", REDIS, "redis", 1000, MESSAGE_FAULT),
             ("", POSTGRES, "postgres", 200, ""),
-            (" through its codec", POSTGRES, "postgres", 200, PARSED),
+            (" through its codec", POSTGRES, "postgres", 200, MESSAGE_FAULT),
             ("", POSTGRES, "tpcc", 20, "scale = '2%'"),
             ("", ETCD, "etcd", 100, ""),
             ("", REDIS, "command", 1000, CLIENT),
@@ -110,7 +110,7 @@ impl Scale<'_> {
     fn foreign_clients(&self) -> Result<()> {
         let through = |protocol: &str, port: u16, server: &str, client: &str| {
             let client = format!("[nodes.c]\nafter = 's'\ncommand = '''{client}'''");
-            let text = format!("duration = '4s'\n{server}{client}{PARSED}port = {port}\nprotocol = '{protocol}'");
+            let text = format!("duration = '4s'\n{server}{client}{MESSAGE_FAULT}port = {port}\nprotocol = '{protocol}'");
             self.experiment(&text, "workload.db")
         };
         let h2load = |rate: u32| format!("exec h2load -c 10 -m 9 --rps {} -D 99", rate / 10);
@@ -146,7 +146,7 @@ impl Scale<'_> {
     }
 
     fn other_commands(&self) -> Result<()> {
-        let prepare = |arguments: Vec<String>| Usage::of(tool(self.directory).args(arguments)).map(drop);
+        let prepare = |arguments: Vec<String>| ResourceUsage::of(tool(self.directory).args(arguments)).map(drop);
         self.job("`merge`", "two shards of 5,000 faults", |size| {
             for shard in [1, 2] {
                 let options = format!("-n {} --shard {shard}/2 --overwrite --out shard-{shard}.db", 10_000 * size);
@@ -155,7 +155,7 @@ impl Scale<'_> {
             Ok(words(&format!("merge shard-1.db shard-2.db --out merged-{size}.db")))
         })?;
         self.job("`replay`", "bzip2, 100 ms", |size| {
-            let subject = Subject::new("bzip2", Duration::from_millis(100) * size, self.directory)?;
+            let subject = SubjectProgram::new("bzip2", Duration::from_millis(100) * size, self.directory)?;
             prepare([words("inject -n 1 --model mem --overwrite --out campaign.db --"), subject.command].concat())?;
             Ok(words("replay campaign.db 1"))
         })?;
@@ -180,8 +180,8 @@ impl Scale<'_> {
         };
         let campaign =
             |size: u32, out: &str| Ok(words(&format!("inject -n {} --out {out} -- expr 6 + 7", 10_000 * size)));
-        type Make<'a> = &'a dyn Fn(u32, &str) -> Result<Vec<String>>;
-        let kinds: [(&str, &str, &str, Make); 2] = [
+        type PrepareRun<'a> = &'a dyn Fn(u32, &str) -> Result<Vec<String>>;
+        let kinds: [(&str, &str, &str, PrepareRun); 2] = [
             ("campaign", "10,000 faults", "injections", &campaign),
             ("experiment", "6 minutes at 200 a second", "operations", &experiment),
         ];
@@ -189,7 +189,7 @@ impl Scale<'_> {
             let file = |size: u32| {
                 let name = format!("{kind}-{size}.db");
                 if !self.directory.join(&name).exists() {
-                    Usage::of(tool(self.directory).args(make(size, &name)?))?;
+                    ResourceUsage::of(tool(self.directory).args(make(size, &name)?))?;
                 }
                 anyhow::Ok(name)
             };

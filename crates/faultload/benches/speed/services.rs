@@ -64,7 +64,7 @@ pub fn links(directory: &Path) -> Result<()> {
         Ok(both)
     };
     let rounds = (0..5).map(round).collect::<Result<Vec<_>>>()?;
-    let at = |share, link: usize, figure: usize| quantile(rounds.iter().map(|it| it[link][figure]).collect(), share);
+    let at = |share, link: usize, figure: usize| quantile(rounds.iter().map(|round| round[link][figure]).collect(), share);
     println!("\nA link of 1 ms each way, as the median of five turns.\n");
     println!("| link | Gbit/s | times wirefilter | round-trip error, p50 |\n|---|---|---|---|");
     for (link, name) in ["faultload", "vde wirefilter"].into_iter().enumerate() {
@@ -135,8 +135,8 @@ pub fn disks(directory: &Path) -> Result<()> {
                 best[index].max(*probe(&command, "user = 'postgres'", &fault, directory)?.first().context("no rate")?);
         }
         let on_disk = || {
-            let place = tempfile::tempdir_in(directory)?;
-            let output = Command::new("sh").args(["-c", &command]).current_dir(&place).output()?;
+            let scratch = tempfile::tempdir_in(directory)?;
+            let output = Command::new("sh").args(["-c", &command]).current_dir(&scratch).output()?;
             anyhow::Ok(format!("{:.1}", best[1] / String::from_utf8(output.stdout)?.trim().parse::<f64>()?))
         };
         println!("| {name} | {:.2} | {} |", best[1] / best[0], if is_server { String::new() } else { on_disk()? });
@@ -155,12 +155,12 @@ pub fn overlay(directory: &Path) -> Result<()> {
         let mut run = tool()
             .args(["run", "dht", "--variant=opendht", "--out"])
             .arg(&out)
-            .args(settings.map(|it| format!("--set={it}")))
+            .args(settings.map(|setting| format!("--set={setting}")))
             .spawn()?;
         let has_begun = || {
             ResultsFile::open(&out)
-                .and_then(|it| it.query("SELECT 1 FROM about WHERE seconds > 0"))
-                .is_ok_and(|it| !it.rows.is_empty())
+                .and_then(|file| file.query("SELECT 1 FROM about WHERE seconds > 0"))
+                .is_ok_and(|table| !table.rows.is_empty())
         };
         while !has_begun() {
             ensure!(run.try_wait()?.is_none(), "the experiment failed");

@@ -1,6 +1,6 @@
 //! The usual way to fail system calls: a run of `strace` for each.
 
-use crate::subjects::Subject;
+use crate::subjects::SubjectProgram;
 use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
 use std::fs::File;
@@ -13,7 +13,7 @@ pub const OPTIONS: [&str; 8] =
     ["--model", "syscall", "-n=1000000", "--calls", "read,write", "--errors", "EIO,ENOSPC,EDQUOT,EINTR", "--loader"];
 
 /// Faults a second on one core, for a campaign that has every call. Each is a run of its own, so 300 stand for all.
-pub fn repeat(campaign: &Path, subject: &Subject, directory: &Path) -> Result<f64> {
+pub fn repeat(campaign: &Path, subject: &SubjectProgram, directory: &Path) -> Result<f64> {
     let file = ResultsFile::open(campaign)?;
     ensure!(
         file.query("SELECT 1 FROM about WHERE notes != ''")?.rows.is_empty(),

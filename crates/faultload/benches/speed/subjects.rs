@@ -23,7 +23,7 @@ pub const NAMES: [&str; 13] = [
     "brotli",
 ];
 
-pub struct Subject {
+pub struct SubjectProgram {
     pub name: &'static str,
     pub command: Vec<String>,
 }
@@ -52,14 +52,14 @@ pub fn compile(name: &str, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Subject {
+impl SubjectProgram {
     /// `work` is about proportional to the run time.
     fn sized(name: &'static str, work: f64, directory: &Path) -> Result<Self> {
-        let own = |size: f64| vec![directory.join(name).display().to_string(), format!("{:.0}", size.max(1.0))];
+        let compiled = |size: f64| vec![directory.join(name).display().to_string(), format!("{:.0}", size.max(1.0))];
         let command = match name {
-            "matmul" => own((work * 1e7).cbrt()),
-            "quicksort" => own(work * 1e5),
-            "sieve" | "crc" => own(work * 5.0),
+            "matmul" => compiled((work * 1e7).cbrt()),
+            "quicksort" => compiled(work * 1e5),
+            "sieve" | "crc" => compiled(work * 5.0),
             "sqlite3" => {
                 let sql = format!(
                     "CREATE TABLE t AS SELECT value AS a, hex(value * value % 9973) AS b FROM generate_series(1, {:.0});

@@ -1,6 +1,6 @@
 //! Times faultload and its peer from start to exit, as a user would.
 
-use crate::subjects::Subject;
+use crate::subjects::SubjectProgram;
 use anyhow::{Result, ensure};
 use results::ResultsFile;
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub const RESULTS: &str = "results.db";
 
-pub struct Measured {
+pub struct CampaignSpeed {
     pub faults: f64,
     pub per_second: f64,
     /// Percentages of correct, silent, detected or crashed, and hung.
@@ -51,13 +51,13 @@ pub fn tool(directory: &Path) -> Command {
 }
 
 /// Of one run of the tool. The last two are sampled.
-pub struct Usage {
+pub struct ResourceUsage {
     pub seconds: f64,
     pub own_seconds: f64,
     pub peak_memory: f64,
 }
 
-impl Usage {
+impl ResourceUsage {
     /// Without the programs that it runs.
     pub fn of(command: &mut Command) -> Result<Self> {
         Self::counting(command, is_tool)
@@ -78,10 +78,10 @@ impl Usage {
     }
 }
 
-pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Result<Measured> {
+pub fn faultload(subject: &SubjectProgram, options: &[&str], directory: &Path) -> Result<CampaignSpeed> {
     let (out, mut command) = (directory.join(RESULTS), tool(directory));
     command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
-    let seconds = Usage::of(&mut command)?.seconds;
+    let seconds = ResourceUsage::of(&mut command)?.seconds;
     let table = ResultsFile::open(&out)?.query(
         "SELECT faults - not_injected AS injected,
             printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,
@@ -89,7 +89,7 @@ pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Resul
         FROM summary",
     )?;
     let [injected, reruns] = ["injected", "reruns"].map(|column| table.number(0, column).unwrap_or(0.0));
-    Ok(Measured {
+    Ok(CampaignSpeed {
         faults: injected,
         per_second: injected / seconds,
         shares: table.text(0, "shares").unwrap_or_default().into(),
@@ -98,7 +98,7 @@ pub fn faultload(subject: &Subject, options: &[&str], directory: &Path) -> Resul
 }
 
 /// Faults a second, and the shares in the same order. ZOFI counts an error exit as corruption.
-pub fn zofi(binary: &Path, subject: &Subject, faults: u32, directory: &Path) -> Result<(f64, String)> {
+pub fn zofi(binary: &Path, subject: &SubjectProgram, faults: u32, directory: &Path) -> Result<(f64, String)> {
     let start = Instant::now();
     // ZOFI contains nothing, so it gets namespaces in which only a private /var/tmp can be written to.
     let confine = r#"for point in $(findmnt -rno TARGET); do mount -o remount,bind,ro "$point" 2>/dev/null; done

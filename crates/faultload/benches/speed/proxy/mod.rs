@@ -5,7 +5,7 @@ mod peers;
 use crate::tools::quantile;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use peers::{Front, Peer, Process, free_address};
+use peers::{RunningProxy, ComparedProxy, ServerProcess, free_address};
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -21,21 +21,21 @@ const CONNECTIONS: u64 = 10_000;
 const OTHER_FILES: u64 = 16;
 
 pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    let (ours, parsing) = (Peer::Faultload("tcp"), Peer::Faultload("redis"));
-    let toxiproxy = toxiproxy.map(Peer::Toxiproxy);
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
+    let (ours, parsing) = (ComparedProxy::Faultload("tcp"), ComparedProxy::Faultload("redis"));
+    let toxiproxy = toxiproxy.map(ComparedProxy::Toxiproxy);
     let (sink, redis) = (free_address()?, free_address()?);
     let options = format!("--bind 127.0.0.1 --port {} --save  --maxclients 11000", redis.port());
-    let _redis = Process::start("redis-server", &options, redis)?;
+    let _redis = ServerProcess::start("redis-server", &options, redis)?;
 
     let title = "Bulk: one iperf3 stream for 2 s.";
-    compare(title, ["Gbit/s"], &[ours, Peer::Haproxy, Peer::Direct], toxiproxy, ROUNDS, |peer| {
-        let _sink = Process::start("iperf3", &format!("-s -B 127.0.0.1 -p {}", sink.port()), sink)?;
+    compare(title, ["Gbit/s"], &[ours, ComparedProxy::Haproxy, ComparedProxy::Direct], toxiproxy, ROUNDS, |peer| {
+        let _sink = ServerProcess::start("iperf3", &format!("-s -B 127.0.0.1 -p {}", sink.port()), sink)?;
         bulk(&peer.start(sink, directory)?)
     })?;
     let columns = ["CPU a request, µs", "requests/s"];
-    let peers = [ours, parsing, Peer::Haproxy, Peer::Direct];
+    let peers = [ours, parsing, ComparedProxy::Haproxy, ComparedProxy::Direct];
     compare("Redis GET on 50 connections.", columns, &peers, toxiproxy, ROUNDS, |peer| {
         requests(&peer.start(redis, directory)?)
     })?;
@@ -43,8 +43,8 @@ pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
     compare("A round trip through a 10 ms latency toxic, less the 10 ms.", columns, &[ours], toxiproxy, 3, |peer| {
         lateness(&peer.start(redis, directory)?)
     })?;
-    let count = CONNECTIONS.min((most_files - OTHER_FILES) / 2);
-    let title = format!("{count} open connections, each used. A process may have {most_files} files here.");
+    let count = CONNECTIONS.min((max_files - OTHER_FILES) / 2);
+    let title = format!("{count} open connections, each used. A process may have {max_files} files here.");
     compare(&title, ["peak memory, MB"], &[ours, parsing], toxiproxy, 1, |peer| {
         memory(&peer.start(redis, directory)?, count)
     })
@@ -54,15 +54,15 @@ pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
 fn compare<const N: usize>(
     title: &str,
     columns: [&str; N],
-    peers: &[Peer],
-    toxiproxy: Option<Peer>,
+    peers: &[ComparedProxy],
+    toxiproxy: Option<ComparedProxy>,
     rounds: usize,
-    measure: impl Fn(Peer) -> Result<[f64; N]>,
+    measure: impl Fn(ComparedProxy) -> Result<[f64; N]>,
 ) -> Result<()> {
     let peers: Vec<_> = peers.iter().copied().chain(toxiproxy).collect();
     let round = |_| peers.iter().map(|peer| measure(*peer).context(peer.name())).collect::<Result<Vec<_>>>();
     let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
-    let median = |peer: usize, column: usize| quantile(rounds.iter().map(|it| it[peer][column]).collect(), 0.5);
+    let median = |peer: usize, column: usize| quantile(rounds.iter().map(|round| round[peer][column]).collect(), 0.5);
     println!("\n{title}\n\n| | {} | first row over this |\n|---|---|{}", columns.join(" | "), "---|".repeat(N));
     for (index, peer) in peers.iter().enumerate() {
         let cells: String = (0..N).map(|column| format!(" {:.2} |", median(index, column))).collect();
@@ -78,17 +78,17 @@ fn output_of(program: &str, arguments: String) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-fn bulk(front: &Front) -> Result<[f64; 1]> {
-    let report = output_of("iperf3", format!("-J -t 2 -c 127.0.0.1 -p {}", front.address.port()))?;
+fn bulk(running: &RunningProxy) -> Result<[f64; 1]> {
+    let report = output_of("iperf3", format!("-J -t 2 -c 127.0.0.1 -p {}", running.address.port()))?;
     let rate = serde_json::from_slice::<Value>(&report)?["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok([rate.context("iperf3 gave no rate")? / 1e9])
 }
 
-fn requests(front: &Front) -> Result<[f64; 2]> {
-    let (before, start) = (front.cpu_seconds()?, Instant::now());
-    output_of("redis-benchmark", format!("-q -t get -c 50 -n {REQUESTS} -p {}", front.address.port()))?;
+fn requests(running: &RunningProxy) -> Result<[f64; 2]> {
+    let (before, start) = (running.cpu_seconds()?, Instant::now());
+    output_of("redis-benchmark", format!("-q -t get -c 50 -n {REQUESTS} -p {}", running.address.port()))?;
     Ok([
-        1e6 * (front.cpu_seconds()? - before) / f64::from(REQUESTS),
+        1e6 * (running.cpu_seconds()? - before) / f64::from(REQUESTS),
         f64::from(REQUESTS) / start.elapsed().as_secs_f64(),
     ])
 }
@@ -100,9 +100,9 @@ fn ping(mut stream: &TcpStream) -> Result<()> {
     Ok(())
 }
 
-fn lateness(front: &Front) -> Result<[f64; 2]> {
-    front.post("/proxies/p/toxics", json!({ "type": "latency", "attributes": { "latency": 10 } }))?;
-    let stream = TcpStream::connect(front.address)?;
+fn lateness(running: &RunningProxy) -> Result<[f64; 2]> {
+    running.post("/proxies/p/toxics", json!({ "type": "latency", "attributes": { "latency": 10 } }))?;
+    let stream = TcpStream::connect(running.address)?;
     let trip = |_| {
         let start = Instant::now();
         ping(&stream).map(|()| 1e3 * start.elapsed().as_secs_f64() - 10.0)
@@ -111,12 +111,12 @@ fn lateness(front: &Front) -> Result<[f64; 2]> {
     Ok([0.5, 0.99].map(|share| quantile(trips.clone(), share)))
 }
 
-fn memory(front: &Front, count: u64) -> Result<[f64; 1]> {
+fn memory(running: &RunningProxy, count: u64) -> Result<[f64; 1]> {
     let open = |_| {
-        let stream = TcpStream::connect(front.address)?;
+        let stream = TcpStream::connect(running.address)?;
         ping(&stream).map(|()| stream)
     };
     let streams = (0..count).map(open).collect::<Result<Vec<_>>>()?;
     streams.iter().try_for_each(ping)?;
-    Ok([front.process.as_ref().map_or(0.0, Process::peak_memory)])
+    Ok([running.process.as_ref().map_or(0.0, ServerProcess::peak_memory)])
 }

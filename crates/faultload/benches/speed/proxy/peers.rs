@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 /// It is killed when dropped.
-pub struct Process(Child);
+pub struct ServerProcess(Child);
 
-impl Process {
+impl ServerProcess {
     /// Waits until it listens there.
     pub fn start(program: impl AsRef<Path>, arguments: &str, address: SocketAddr) -> Result<Self> {
         let (program, start) = (program.as_ref(), Instant::now());
@@ -43,7 +43,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ServerProcess {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
@@ -54,7 +54,7 @@ pub fn free_address() -> Result<SocketAddr> {
 }
 
 #[derive(Clone, Copy)]
-pub enum Peer<'a> {
+pub enum ComparedProxy<'a> {
     Direct,
     /// With a protocol.
     Faultload(&'a str),
@@ -62,13 +62,13 @@ pub enum Peer<'a> {
     Toxiproxy(&'a Path),
 }
 
-pub struct Front {
+pub struct RunningProxy {
     pub address: SocketAddr,
-    pub process: Option<Process>,
+    pub process: Option<ServerProcess>,
     api: SocketAddr,
 }
 
-impl Peer<'_> {
+impl ComparedProxy<'_> {
     pub fn name(self) -> String {
         match self {
             Self::Direct => "no proxy".into(),
@@ -78,30 +78,30 @@ impl Peer<'_> {
         }
     }
 
-    pub fn start(self, upstream: SocketAddr, directory: &Path) -> Result<Front> {
+    pub fn start(self, upstream: SocketAddr, directory: &Path) -> Result<RunningProxy> {
         let (address, api) = (free_address()?, free_address()?);
         let (port, mut proxy) = (api.port(), json!({ "name": "p", "listen": address, "upstream": upstream }));
         let process = match self {
-            Self::Direct => return Ok(Front { address: upstream, process: None, api }),
+            Self::Direct => return Ok(RunningProxy { address: upstream, process: None, api }),
             Self::Haproxy => {
                 let options = "mode tcp\n option splice-request\n option splice-response";
                 let config = directory.join("haproxy.cfg");
                 fs::write(&config, format!("listen p\n bind {address}\n {options}\n server s {upstream}\n"))?;
-                let process = Process::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
-                return Ok(Front { address, process: Some(process), api });
+                let process = ServerProcess::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
+                return Ok(RunningProxy { address, process: Some(process), api });
             }
             Self::Faultload(protocol) => {
                 proxy["protocol"] = protocol.into();
-                Process::start(env!("CARGO_BIN_EXE_faultload"), &format!("proxy --port {port}"), api)?
+                ServerProcess::start(env!("CARGO_BIN_EXE_faultload"), &format!("proxy --port {port}"), api)?
             }
-            Self::Toxiproxy(program) => Process::start(program, &format!("-host 127.0.0.1 -port {port}"), api)?,
+            Self::Toxiproxy(program) => ServerProcess::start(program, &format!("-host 127.0.0.1 -port {port}"), api)?,
         };
-        let front = Front { address, process: Some(process), api };
-        front.post("/proxies", proxy).map(|()| front)
+        let running = RunningProxy { address, process: Some(process), api };
+        running.post("/proxies", proxy).map(|()| running)
     }
 }
 
-impl Front {
+impl RunningProxy {
     pub fn post(&self, path: &str, body: Value) -> Result<()> {
         let (mut stream, body) = (TcpStream::connect(self.api)?, body.to_string());
         write!(stream, "POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
@@ -111,6 +111,6 @@ impl Front {
     }
 
     pub fn cpu_seconds(&self) -> Result<f64> {
-        self.process.as_ref().map_or(Ok(0.0), Process::cpu_seconds)
+        self.process.as_ref().map_or(Ok(0.0), ServerProcess::cpu_seconds)
     }
 }
