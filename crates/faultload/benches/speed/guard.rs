@@ -1,4 +1,4 @@
-//! What the guard costs: a mark, a fault that a program asks for, and the checks of `fail-silent`.
+//! Measures what the guard library costs: a mark, a bit flip that a program requests, and the checks of `fail-silent`.
 
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
@@ -10,8 +10,8 @@ const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const CYCLES: u32 = 1000;
 
-/// Each fault of C's is the first of its process. The line in the log comes after the fault has landed, and wakes its
-/// reader, so it is thrown away except in one row.
+/// The experiment that times requested bit flips. Each flip from C is the first of its process. The log line is written
+/// after the flip, and wakes its reader, so all rows but one discard it.
 const EXPERIMENT: &str = r#"
 duration = "100ms"
 [nodes.app]
@@ -26,6 +26,7 @@ for round in $(seq 20); do java -cp "$EXPERIMENT_DIR" Requests 2>/dev/null; done
 ready = { command = "true", timeout = "5m" }
 "#;
 
+/// Runs a program to its end, and returns its stdout.
 fn output(directory: &Path, program: &str, arguments: &[&str]) -> Result<String> {
     let ran = Command::new(program).args(arguments).current_dir(directory).output().context(program.to_owned())?;
     ensure!(ran.status.success(), "{program} failed: {}", String::from_utf8_lossy(&ran.stderr));
@@ -36,6 +37,7 @@ pub fn run(directory: &Path) -> Result<()> {
     requests(directory).and_then(|()| checks(directory))
 }
 
+/// Prints how long a requested bit flip and a mark take, from C and from Java.
 fn requests(directory: &Path) -> Result<()> {
     let run = |program, arguments: &[&str]| output(directory, program, arguments);
     // Cargo leaves the library beside this program.
@@ -72,13 +74,16 @@ fn requests(directory: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Parses a line of the form `took WHAT: MICROSECONDS`.
 fn parse_timing(line: &str) -> Option<(&str, f64)> {
     let (what, time) = line.strip_prefix("took ")?.split_once(": ")?;
     Some((what, time.trim().parse().ok()?))
 }
 
-/// So many cycles that the start of the process does not count. The variants take turns.
+/// Prints the overhead of each variant of `fail-silent`. There are enough cycles that start-up does not count, and the
+/// variants are run in turn.
 fn checks(directory: &Path) -> Result<()> {
+    // Each variant comes with the index of the variant that it is compared with.
     let variants = [("base", 0), ("asserted", 0), ("assert-locked", 0), ("hardened", 0), ("matmult", 4), ("abft", 4)];
     let mut best = [f64::MAX; 6];
     for turn in 0..15 * variants.len() {

@@ -1,4 +1,4 @@
-//! `faultload judge` on histories from a simulated register. See docs/histories.md.
+//! Times `faultload judge` on histories from a simulated register. See docs/histories.md.
 
 use anyhow::{Result, ensure};
 use rand_chacha::ChaCha8Rng;
@@ -10,25 +10,31 @@ use std::time::{Duration, Instant};
 
 const OPERATIONS: u64 = 100_000;
 const CLIENTS: u64 = 10;
-/// The mean time from one invocation to the next, and the most that a message takes.
+/// The mean time from one invocation to the next.
 const GAP: u64 = 100;
+/// The longest time that a message takes.
 const TRAVEL: u64 = GAP * CLIENTS;
-/// In operations.
+/// The number of operations from one pause of the register to the next.
 const PAUSE_PERIOD: u64 = 10_000;
+/// The number of operations that are invoked during a pause.
 const PAUSE_LENGTH: u64 = 200;
 const SEEDS: u64 = 3;
 
+/// The parameters of a simulated history of operations on one register.
 #[derive(Clone, Copy)]
 struct HistoryShape {
-    /// How many different values are written; `None` for a new one each time.
+    /// The number of different values that are written, or `None` if each write has a new one.
     values: Option<u64>,
     cas: bool,
-    /// The percentage of writes and cas that get no answer. A third each take effect at once, much later, and never.
+    /// The percentage of writes and compare-and-sets that get no answer. A third of those take effect at once, a third
+    /// much later, and a third never.
     unknown: u64,
-    /// Requests keep coming while the register stalls, and are then served in any order.
+    /// Whether the register stalls from time to time. Requests keep arriving meanwhile, and are then served in any
+    /// order.
     pauses: bool,
 }
 
+/// One operation on the simulated register, with the times at which it is invoked, takes effect and completes.
 struct SimulatedOperation {
     process: u64,
     invoked: u64,
@@ -39,6 +45,7 @@ struct SimulatedOperation {
     value: String,
 }
 
+/// A seeded source of random integers for the simulation.
 struct SeededRng(ChaCha8Rng);
 
 impl SeededRng {
@@ -48,7 +55,7 @@ impl SeededRng {
 }
 
 impl HistoryShape {
-    /// Calls with their times, in order of effect.
+    /// Draws the operations and their times, and returns them in the order in which they take effect.
     fn schedule(self, rng: &mut SeededRng) -> Vec<SimulatedOperation> {
         let mut free_at = [0; CLIENTS as usize];
         let call = |number: u64| {
@@ -73,7 +80,8 @@ impl HistoryShape {
         calls
     }
 
-    /// Half of the cas guess the value, as Jepsen's do, and half know it.
+    /// Generates a linearizable history. Half of the compare-and-sets guess the old value, as Jepsen's do, and half
+    /// know it.
     fn simulate(self, seed: u64) -> Vec<SimulatedOperation> {
         let mut rng = SeededRng(ChaCha8Rng::seed_from_u64(seed));
         let (mut calls, mut register) = (self.schedule(&mut rng), 0);
@@ -101,8 +109,8 @@ impl HistoryShape {
     }
 }
 
-/// Adds a stale read near the end, just after a pause if there are any. Its value is its own, since with few values
-/// some other write could nearly always explain it.
+/// Makes a history invalid by adding a stale read near its end, just after a pause if there are any. The value is
+/// unique, since with few values some other write could nearly always explain the read.
 fn add_stale_read(calls: &mut Vec<SimulatedOperation>) {
     let start = calls[(OPERATIONS - PAUSE_PERIOD + PAUSE_LENGTH / 2) as usize].effect;
     for (function, invoked) in [("write", start - TRAVEL), ("read", start + 5 * TRAVEL)] {
@@ -133,7 +141,8 @@ fn to_edn(calls: &[SimulatedOperation]) -> String {
     entries.into_iter().map(|(_, entry)| entry).collect()
 }
 
-/// Seconds, which are infinite without a verdict, and peak memory in MB.
+/// Runs `faultload judge`. Returns the seconds that it took, which are infinite if it reached no verdict, and its peak
+/// memory in MB.
 fn judge(file: &Path, expected: i32) -> Result<(f64, f64)> {
     let (start, mut command) = (Instant::now(), Command::new(env!("CARGO_BIN_EXE_faultload")));
     let mut child = command.args(["judge", "--initial", "0"]).arg(file).stdout(Stdio::null()).spawn()?;
@@ -155,6 +164,7 @@ pub fn run(directory: &Path) -> Result<()> {
         for (unknown, pauses) in [(0, false), (3, false), (0, true), (3, true)] {
             let (workload, mut seconds, mut memory) = (HistoryShape { values, cas, unknown, pauses }, [0f64; 2], 0f64);
             for mut calls in (0..SEEDS).map(|seed| workload.simulate(seed)) {
+                // The valid history must give exit status 0, and then the one with a stale read status 1.
                 for (status, worst) in (0..).zip(&mut seconds) {
                     fs::write(&file, to_edn(&calls))?;
                     let (time, peak) = judge(&file, status)?;

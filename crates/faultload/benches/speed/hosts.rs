@@ -1,4 +1,5 @@
-//! Control traffic and the delay of a trigger, on hosts that are network namespaces with an sshd each. It needs root.
+//! Measures the control traffic and the delay of a trigger across hosts, which are network namespaces with an sshd
+//! each. It needs root.
 
 use anyhow::{Context, Result, ensure};
 use results::ResultsFile;
@@ -11,10 +12,11 @@ const SECONDS: f64 = 20.0;
 const IDLE: &str = "command = 'exec sleep 999'\n";
 const READS_CPU: &str =
     "[[faults]]\nkind = 'kill'\ntarget = 'a'\noptional = true\nwhen = 'SELECT avg(cpu) > 99 FROM nodes'";
-/// The condition turns true when the last of the nodes has counted to the next even number.
+/// Nodes that count ticks, and a fault whose condition becomes true when the last node reaches the next even number.
 const COUNTING: &str = "command = 'while sleep 0.617; do echo tick; done'\n[sensors.tick]\nlog = 'tick'
 [[faults]]\nkind = 'command'\ntarget = 'a-1'\ncommand = 'true'\ntimes = 999\nwhen = 'SELECT min(tick) % 2 = 0 FROM nodes'";
-/// With no workload, all that the controller's interface carries is control traffic.
+/// The script that runs an experiment and counts the traffic. With no workload, everything on the controller's
+/// interface is control traffic.
 const SCRIPT: &str = r#"ip link set lo up; sh "$0" "$1" 2> sshd.log
 "$2" run experiment.toml --out results.db > /dev/null & run=$!
 until "$2" query results.db 'SELECT 776 + 1 FROM about WHERE seconds > 1' 2> /dev/null | grep -q 777; do kill -0 $run; sleep 0.5; done
@@ -23,7 +25,8 @@ count; sleep 15; count
 for pid in $(pgrep -x 'ssh|nats-server'); do cat /proc/$pid/status; done | awk '/^RssAnon/ { sum += $2 } END { print sum }'
 wait $run"#;
 
-/// With the bytes and the packets a second on the wire, and the KiB of memory that ssh and nats-server have of their own.
+/// Runs an experiment on several hosts. Returns its results, with the bytes per second and packets per second on the
+/// wire, and the private memory of ssh and nats-server in KiB.
 fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Result<(ResultsFile, [f64; 3])> {
     let (run_directory, tool) = (tempfile::tempdir_in(directory)?.keep(), env!("CARGO_BIN_EXE_faultload"));
     let names: String = (1..=hosts).map(|number| format!("h{number} ")).collect();

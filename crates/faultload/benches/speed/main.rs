@@ -1,4 +1,4 @@
-//! Faults a second, against peers in the same run. See docs/speed.md.
+//! The speed benchmarks, which measure faultload against comparable tools in the same run. See docs/speed.md.
 
 mod guard;
 mod history;
@@ -17,32 +17,33 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use subjects::SubjectProgram;
 
-/// What ZOFI does on programs of about 100 ms, in faults per native run time.
+/// ZOFI's speed on programs of about 100 ms, in faults per native run time.
 const ZOFI_BASELINE: f64 = 0.9;
 const RUN_TIME: Duration = Duration::from_millis(100);
 
+/// The command line of the speed benchmarks.
 #[derive(Parser)]
 struct BenchmarkOptions {
     /// The parts to run [default: all]
     #[arg(value_enum)]
     parts: Vec<BenchmarkPart>,
-    /// A ZOFI binary to measure; without one, its known rate stands in
+    /// A ZOFI binary to measure; without one, its known rate is used
     #[arg(long)]
     zofi: Option<PathBuf>,
     /// A toxiproxy-server binary to measure
     #[arg(long)]
     toxiproxy: Option<PathBuf>,
-    /// Only these programs
+    /// Measure only these programs
     #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
     only: Vec<String>,
-    /// Only the jobs of `scale` with this in their names
+    /// Run only the jobs of `scale` whose names contain this
     #[arg(long)]
     job: Option<String>,
     #[arg(long, default_value_t = 1000)]
     faults: u32,
     #[arg(long, default_value_t = 300)]
     zofi_faults: u32,
-    /// Cargo passes this
+    /// Ignored; Cargo passes it to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -56,6 +57,7 @@ impl BenchmarkOptions {
     }
 }
 
+/// A part of the speed benchmarks that can be run on its own.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum BenchmarkPart {
     Reg,
@@ -113,6 +115,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// What the benchmarks of campaigns share: the options, the programs to inject into, and a scratch directory.
 struct SpeedBenchmark<'a> {
     options: BenchmarkOptions,
     subjects: Vec<SubjectProgram>,
@@ -128,7 +131,8 @@ impl SpeedBenchmark<'_> {
         )
     }
 
-    /// Prints a row for each program, from `row`'s figure and its other cells, then the figures' geometric mean.
+    /// Prints a table with a row for each program, and the geometric mean of its first figure. `row` gets the program
+    /// and its native time in seconds, and returns that figure and the other cells.
     fn table(&self, title: &str, columns: &[&str], row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>) -> Result<()> {
         self.table_of(&self.subjects, title, columns, row)
     }
@@ -194,7 +198,7 @@ impl SpeedBenchmark<'_> {
         })
     }
 
-    /// Fails if a shortcut changes a row.
+    /// Runs each campaign with and without shortcuts, and fails if any row of the results differs.
     fn rows(&self) -> Result<()> {
         println!(
             "\nreg and mem, with and without shortcuts.\n\n| program | faults | leapt | rows that differ |\n|---|---|---|---|"
@@ -218,7 +222,7 @@ impl SpeedBenchmark<'_> {
         Ok(())
     }
 
-    /// Sized apart from the other subjects, in a directory of their own.
+    /// Prepares programs for another run time than the usual, in a directory of their own.
     fn sized(&self, names: &[&'static str], run_time: Duration) -> Result<Vec<SubjectProgram>> {
         let directory = tempfile::tempdir_in(self.directory)?.keep();
         names.iter().map(|name| SubjectProgram::new(name, run_time, &directory)).collect()
@@ -262,7 +266,7 @@ impl SpeedBenchmark<'_> {
         })
     }
 
-    /// On a short run, so that 100,000 faults take minutes.
+    /// Prints faultload's peak memory. The program's run is short, so that 100,000 faults take only minutes.
     fn own_memory(&self) -> Result<()> {
         println!(
             "\nPeak memory with two workers, on gzip, with all its forks and stored states.\n\n| faults | MB |\n|---|---|"

@@ -1,6 +1,7 @@
-//! `faultload report` on a million rows. See docs/reports.md.
+//! Times `faultload report` on a million rows. See docs/reports.md.
 //!
-//! To run so many would take hours, so the rows are drawn from a seed, and stored as a run stores them.
+//! Running that many faults would take hours, so the rows are generated from a seed and stored as a real run stores
+//! them.
 
 #[path = "../../tests/pages/browser.rs"]
 mod browser;
@@ -22,7 +23,8 @@ const SECONDS: u64 = 200;
 const NODES: [&str; 5] = ["db-1", "db-2", "db-3", "db-4", "db-5"];
 const TRIES: usize = 3;
 
-/// In 2,000 functions of ten lines each, with two thirds of the faults in memory.
+/// Generates one row. The faults are spread over 2,000 functions of ten lines each, and two thirds of them are in
+/// memory.
 fn injection(id: u64, rng: &mut ChaCha8Rng) -> InjectionRecord {
     use InjectionOutcome::*;
     let mut below = |bound: u64| rng.next_u64() % bound;
@@ -74,7 +76,8 @@ fn campaign(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     Ok(())
 }
 
-/// Every 20 s one node is down for 5 s. There are 100,000 log lines, and samples at their usual pace.
+/// Writes the results of an experiment in which one node is down for 5 s of every 20 s. There are 100,000 log lines,
+/// and samples at their usual rate.
 fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
     let (nodes, duration_s) = (NODES.map(|node| (node, "db", None, String::new())).into(), SECONDS as f64);
@@ -142,6 +145,7 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     file.commit().and_then(|()| file.compute_measures())
 }
 
+/// Returns the median of the seconds that several calls of `measure` take.
 fn median(mut measure: impl FnMut() -> Result<()>) -> Result<f64> {
     let time = |_| {
         let start = Instant::now();

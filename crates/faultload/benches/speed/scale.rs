@@ -1,4 +1,4 @@
-//! Each job at its usual size and at ten times that. Neither time nor memory should grow faster.
+//! Runs each job at its usual size and at ten times that size. Neither time nor memory should grow more than tenfold.
 
 use crate::services::WEB;
 use crate::subjects::{self, SubjectProgram};
@@ -21,11 +21,13 @@ command = 'exec etcd --listen-client-urls http://0.0.0.0:2379 --advertise-client
 const CLIENT: &str = r#"check = 'none'
 command = '''while read -r line; do echo '{"type": "ok"}'; done'''
 "#;
+/// A fault that makes the workload's traffic pass through the proxy's codec.
 const MESSAGE_FAULT: &str = "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
 
+/// The benchmark that checks how faultload's time and memory grow with the size of a job.
 struct ScalingBenchmark<'a> {
     directory: &'a Path,
-    /// Only the jobs whose names have this.
+    /// If given, only the jobs whose names contain this are run.
     only: Option<&'a str>,
 }
 
@@ -42,7 +44,8 @@ pub fn run(only: Option<&str>, directory: &Path) -> Result<()> {
 }
 
 impl ScalingBenchmark<'_> {
-    /// `arguments` prepares a job of so many times the usual size.
+    /// Measures one job at both sizes, and prints its row. `arguments` prepares the job for a multiple of the usual
+    /// size, and returns faultload's arguments.
     fn job(&self, name: &str, usual: &str, arguments: impl Fn(u32) -> Result<Vec<String>>) -> Result<()> {
         if self.only.is_none_or(|only| name.contains(only)) {
             let cells = |size| {
@@ -106,7 +109,8 @@ impl ScalingBenchmark<'_> {
         Ok(())
     }
 
-    /// For the codecs that no workload speaks.
+    /// Measures the proxy's codecs for the protocols that no built-in workload speaks, with other programs as the
+    /// clients.
     fn foreign_clients(&self) -> Result<()> {
         let through = |protocol: &str, port: u16, server: &str, client: &str| {
             let client = format!("[nodes.c]\nafter = 's'\ncommand = '''{client}'''");
@@ -167,7 +171,8 @@ impl ScalingBenchmark<'_> {
         })
     }
 
-    /// An experiment stands for one that is a hundred times as long, with a hundredth of its rates.
+    /// Measures the commands that read results files. To save time, an experiment stands in for one that is a hundred
+    /// times as long with a hundredth of its rates.
     fn results(&self) -> Result<()> {
         let experiment = |size: u32, out: &str| {
             let faults =
@@ -180,6 +185,7 @@ impl ScalingBenchmark<'_> {
         };
         let campaign =
             |size: u32, out: &str| Ok(words(&format!("inject -n {} --out {out} -- expr 6 + 7", 10_000 * size)));
+        /// A function that returns the arguments for a run of a given size that writes a given results file.
         type PrepareRun<'a> = &'a dyn Fn(u32, &str) -> Result<Vec<String>>;
         let kinds: [(&str, &str, &str, PrepareRun); 2] = [
             ("campaign", "10,000 faults", "injections", &campaign),

@@ -1,4 +1,5 @@
-//! Links, start-up and the workload of service experiments, against peers in the same run.
+//! Measures the emulated links, start-up, disks and workload of service experiments, against comparable tools in the
+//! same run.
 
 use crate::tools::{is_tool, memory, quantile, tool, tool_seconds};
 use anyhow::{Context, Result, ensure};
@@ -7,10 +8,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Seconds that Mininet 2.3 takes to bring 150 hosts up and down on two cores.
+/// The number of seconds that Mininet 2.3 takes to bring 150 hosts up and down on two cores.
 const MININET: f64 = 10.9;
 const NODES: usize = 150;
-/// Prints the bits a second that reach `b`, and then the median round trip in milliseconds.
+/// A script that prints the bits per second that reach the host `b`, and then the median round trip in milliseconds.
 const PROBE: &str = "iperf3 -c $b -t 4 -J | jq .end.sum_received.bits_per_second
     ping -c 501 -i 0.005 $b | sed -n 's/.*time=\\(.*\\) ms/\\1/p' | sort -n | sed -n 251p";
 pub const WEB: &str = r#"
@@ -21,7 +22,7 @@ command = "exec /usr/sbin/nginx -e stderr -p . -c nginx.conf"
 ready = { port = 80 }
 "#;
 
-/// Also gives the seconds from start to exit.
+/// Runs an experiment, and returns its results with the seconds from start to exit.
 pub fn experiment(text: &str, directory: &Path) -> Result<(ResultsFile, f64)> {
     let (file, out) = (directory.join("experiment.toml"), directory.join("experiment.db"));
     std::fs::write(&file, text)?;
@@ -32,7 +33,8 @@ pub fn experiment(text: &str, directory: &Path) -> Result<(ResultsFile, f64)> {
     Ok((ResultsFile::open(&out)?, seconds))
 }
 
-/// The numbers that `command` prints, a line each, on a node beside `others`.
+/// Runs `command` on a node of an experiment, and returns the numbers that it prints, one per line. `keys` are further
+/// settings of that node, and `others` is the rest of the experiment file.
 pub fn probe(command: &str, keys: &str, others: &str, directory: &Path) -> Result<Vec<f64>> {
     let node = format!("[nodes.probe]\ncommand = '''{command}\necho done; sleep 99'''\nready.log = '^done'\n{keys}");
     let (results, _) = experiment(&format!("duration = '100ms'\n{node}\n{others}"), directory)?;
@@ -40,7 +42,7 @@ pub fn probe(command: &str, keys: &str, others: &str, directory: &Path) -> Resul
     Ok((0..lines.rows.len()).filter_map(|row| lines.text(row, "line")?.trim().parse().ok()).collect())
 }
 
-/// The same of a script in namespaces of its own, where it may use `ip netns`.
+/// Runs a script in its own namespaces, where it may use `ip netns`, and returns the numbers that it prints.
 fn confined(script: &str) -> Result<Vec<f64>> {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--net", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec"]);

@@ -1,4 +1,4 @@
-//! The usual way to fail system calls: a run of `strace` for each.
+//! The baseline for system call faults: one run of `strace` for each fault.
 
 use crate::subjects::SubjectProgram;
 use anyhow::{Context, Result, ensure};
@@ -8,11 +8,13 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-/// The faults that `strace` can inject too. It cannot leave out the loader's calls.
+/// The options for a campaign with the faults that `strace` can inject too. They include the loader's calls, which
+/// `strace` cannot leave out.
 pub const OPTIONS: [&str; 8] =
     ["--model", "syscall", "-n=1000000", "--calls", "read,write", "--errors", "EIO,ENOSPC,EDQUOT,EINTR", "--loader"];
 
-/// Faults a second on one core, for a campaign that has every call. Each is a run of its own, so 300 stand for all.
+/// Repeats a campaign's faults with `strace` on one core, and returns the faults per second. The campaign must cover
+/// every call. Each fault is a separate run, so a sample of 300 is enough.
 pub fn repeat(campaign: &Path, subject: &SubjectProgram, directory: &Path) -> Result<f64> {
     let file = ResultsFile::open(campaign)?;
     ensure!(

@@ -1,4 +1,4 @@
-//! The programs that are measured, each sized on this machine to a given run time.
+//! The programs into which the benchmarks inject faults, each sized on this machine to a given run time.
 
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// The engine was not tuned on the last five.
+/// The names of the programs. The last five were not used in tuning the engine.
 pub const NAMES: [&str; 13] = [
     "matmul",
     "quicksort",
@@ -23,12 +23,13 @@ pub const NAMES: [&str; 13] = [
     "brotli",
 ];
 
+/// A program into which a speed benchmark injects faults, with the command that runs it.
 pub struct SubjectProgram {
     pub name: &'static str,
     pub command: Vec<String>,
 }
 
-/// Words and numbers that compress about as well as a log does.
+/// Generates lines of words and numbers that compress about as well as a log does.
 fn text(lines: u64) -> String {
     const WORDS: [&str; 8] = ["open", "close", "read", "write", "failed", "retry", "request", "done"];
     let line = |number: u64| {
@@ -42,7 +43,7 @@ fn in_path(name: &str) -> Result<String> {
     Ok(which::which(name).with_context(|| format!("{name} is not installed"))?.display().to_string())
 }
 
-/// If it is one of ours.
+/// Compiles a program if its source is in `programs/`, and otherwise does nothing.
 pub fn compile(name: &str, directory: &Path) -> Result<()> {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("benches/speed/programs/{name}.c"));
     if source.exists() {
@@ -53,7 +54,7 @@ pub fn compile(name: &str, directory: &Path) -> Result<()> {
 }
 
 impl SubjectProgram {
-    /// `work` is about proportional to the run time.
+    /// Prepares a program's input and command. Its run time is roughly proportional to `work`.
     fn sized(name: &'static str, work: f64, directory: &Path) -> Result<Self> {
         let compiled = |size: f64| vec![directory.join(name).display().to_string(), format!("{:.0}", size.max(1.0))];
         let command = match name {
@@ -104,10 +105,11 @@ impl SubjectProgram {
         Ok(Self { name, command })
     }
 
+    /// Prepares a program, and adjusts its input until it runs for about `run_time`.
     pub fn new(name: &'static str, run_time: Duration, directory: &Path) -> Result<Self> {
         compile(name, directory)?;
         let mut work = 1.0;
-        // Past that, it is taken to grow evenly.
+        // Beyond 100 ms, the run time is assumed to grow linearly.
         let probed = run_time.min(Duration::from_millis(100));
         for _ in 0..5 {
             work *= probed.div_duration_f64(Self::sized(name, work, directory)?.native_time(directory)?).min(10.0);
@@ -115,7 +117,7 @@ impl SubjectProgram {
         Self::sized(name, work * run_time.div_duration_f64(probed), directory)
     }
 
-    /// The median of several runs, in seconds.
+    /// Returns the median time of seven runs without faultload.
     pub fn native_time(&self, directory: &Path) -> Result<Duration> {
         let run = |_| {
             let (output, start) = (File::create(directory.join("output"))?, Instant::now());

@@ -1,4 +1,4 @@
-//! Times faultload and its peer from start to exit, as a user would.
+//! Times faultload and ZOFI from start to exit, as a user would, and samples their use of resources.
 
 use crate::subjects::SubjectProgram;
 use anyhow::{Result, ensure};
@@ -11,15 +11,18 @@ use std::time::{Duration, Instant};
 
 pub const RESULTS: &str = "results.db";
 
+/// The measured speed and the outcomes of one fault injection campaign.
 pub struct CampaignSpeed {
     pub faults: f64,
     pub per_second: f64,
-    /// Percentages of correct, silent, detected or crashed, and hung.
+    /// The percentages of runs that were correct, silent, detected or crashed, and hung, as text.
     pub shares: String,
+    /// The fraction of faults that needed a complete run of their own under the translator.
     pub reruns: f64,
 }
 
-/// The memory of `pid` and of those of its descendants that `count`, with each shared page counted once.
+/// Returns the memory in MB of `pid` and its descendants, with each shared page counted once. A process that `count`
+/// rejects is left out with all its descendants.
 pub fn memory(pid: &str, count: fn(&str) -> bool) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     if !count(pid) {
@@ -32,7 +35,7 @@ pub fn memory(pid: &str, count: fn(&str) -> bool) -> f64 {
         + read(&format!("task/{pid}/children")).split_whitespace().map(|child| memory(child, count)).sum::<f64>()
 }
 
-/// The processor seconds of the tool's own processes from `pid` down.
+/// Returns the CPU seconds of faultload's own processes, from `pid` down.
 pub fn tool_seconds(pid: &str) -> f64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     let ticks = read("stat").split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>();
@@ -40,29 +43,35 @@ pub fn tool_seconds(pid: &str) -> f64 {
     if is_tool(pid) { ticks / 100.0 + below() } else { 0.0 }
 }
 
+/// Returns whether a process is running faultload's executable.
 pub fn is_tool(pid: &str) -> bool {
     fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("faultload"))
 }
 
+/// Returns a command that runs faultload in `directory`, with its output discarded.
 pub fn tool(directory: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
     command.current_dir(directory).stdout(Stdio::null());
     command
 }
 
-/// Of one run of the tool. The last two are sampled.
+/// The time and memory that one run of faultload took.
 pub struct ResourceUsage {
+    /// The wall-clock time.
     pub seconds: f64,
+    /// The CPU time of faultload's own processes, as last sampled.
     pub own_seconds: f64,
+    /// The most memory that a sample showed, in MB.
     pub peak_memory: f64,
 }
 
 impl ResourceUsage {
-    /// Without the programs that it runs.
+    /// Runs faultload and measures it, without the programs that it starts.
     pub fn of(command: &mut Command) -> Result<Self> {
         Self::counting(command, is_tool)
     }
 
+    /// Runs faultload and measures it, with the memory of every process that `count` accepts.
     pub fn counting(command: &mut Command, count: fn(&str) -> bool) -> Result<Self> {
         let (start, mut own_seconds, mut peak_memory) = (Instant::now(), 0f64, 0f64);
         let mut child = command.spawn()?;
@@ -78,6 +87,7 @@ impl ResourceUsage {
     }
 }
 
+/// Runs `faultload inject` on a program, and measures its speed.
 pub fn faultload(subject: &SubjectProgram, options: &[&str], directory: &Path) -> Result<CampaignSpeed> {
     let (out, mut command) = (directory.join(RESULTS), tool(directory));
     command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
@@ -97,10 +107,11 @@ pub fn faultload(subject: &SubjectProgram, options: &[&str], directory: &Path) -
     })
 }
 
-/// Faults a second, and the shares in the same order. ZOFI counts an error exit as corruption.
+/// Runs ZOFI on a program. Returns its faults per second, and its outcomes in the order of [`CampaignSpeed::shares`].
+/// ZOFI counts an error exit as corruption.
 pub fn zofi(binary: &Path, subject: &SubjectProgram, faults: u32, directory: &Path) -> Result<(f64, String)> {
     let start = Instant::now();
-    // ZOFI contains nothing, so it gets namespaces in which only a private /var/tmp can be written to.
+    // ZOFI has no sandbox, so it runs in namespaces in which only a private /var/tmp is writable.
     let confine = r#"for point in $(findmnt -rno TARGET); do mount -o remount,bind,ro "$point" 2>/dev/null; done
         cd "$0" && mount -t tmpfs -o size=1g tmpfs /var/tmp && mount -t proc proc /proc && ulimit -c 0 && ulimit -v 4000000 &&
         setsid -w "$@" >/dev/null 2>&1 && cat /var/tmp/zofi.csv"#;

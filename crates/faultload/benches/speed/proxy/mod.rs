@@ -1,4 +1,4 @@
-//! `faultload proxy` beside haproxy and Toxiproxy, on loopback. See docs/proxy.md.
+//! Compares `faultload proxy` with haproxy and Toxiproxy, on loopback. See docs/proxy.md.
 
 mod peers;
 
@@ -13,11 +13,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-/// The peers take turns, so that a change in the machine's mood hits them alike.
+/// The number of measurements of each proxy. The proxies take turns, so that changes in the machine's load affect them
+/// alike.
 const ROUNDS: usize = 5;
 const REQUESTS: u32 = 100_000;
 const CONNECTIONS: u64 = 10_000;
-/// What a proxy has open besides its connections.
+/// The number of files that a proxy has open besides its connections.
 const OTHER_FILES: u64 = 16;
 
 pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
@@ -50,7 +51,8 @@ pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
     })
 }
 
-/// Prints each peer's medians, and the first peer's first figure over each one's.
+/// Measures each proxy, and prints its medians. The last column is the first proxy's first figure divided by this
+/// proxy's.
 fn compare<const N: usize>(
     title: &str,
     columns: [&str; N],
@@ -78,12 +80,14 @@ fn output_of(program: &str, arguments: String) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
+/// Measures the throughput of one TCP stream, in Gbit/s.
 fn bulk(running: &RunningProxy) -> Result<[f64; 1]> {
     let report = output_of("iperf3", format!("-J -t 2 -c 127.0.0.1 -p {}", running.address.port()))?;
     let rate = serde_json::from_slice::<Value>(&report)?["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok([rate.context("iperf3 gave no rate")? / 1e9])
 }
 
+/// Measures the proxy's CPU time per Redis request in microseconds, and the requests per second.
 fn requests(running: &RunningProxy) -> Result<[f64; 2]> {
     let (before, start) = (running.cpu_seconds()?, Instant::now());
     output_of("redis-benchmark", format!("-q -t get -c 50 -n {REQUESTS} -p {}", running.address.port()))?;
@@ -100,6 +104,7 @@ fn ping(mut stream: &TcpStream) -> Result<()> {
     Ok(())
 }
 
+/// Measures by how many milliseconds a round trip exceeds a 10 ms latency toxic, as the median and the 99th percentile.
 fn lateness(running: &RunningProxy) -> Result<[f64; 2]> {
     running.post("/proxies/p/toxics", json!({ "type": "latency", "attributes": { "latency": 10 } }))?;
     let stream = TcpStream::connect(running.address)?;
@@ -111,6 +116,7 @@ fn lateness(running: &RunningProxy) -> Result<[f64; 2]> {
     Ok([0.5, 0.99].map(|share| quantile(trips.clone(), share)))
 }
 
+/// Measures the proxy's peak memory in MB with `count` connections open.
 fn memory(running: &RunningProxy, count: u64) -> Result<[f64; 1]> {
     let open = |_| {
         let stream = TcpStream::connect(running.address)?;

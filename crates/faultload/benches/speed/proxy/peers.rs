@@ -9,17 +9,17 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// It is killed when dropped.
+/// A server that runs as a child process, and is killed when this is dropped.
 pub struct ServerProcess(Child);
 
 impl ServerProcess {
-    /// Waits until it listens there.
+    /// Starts a server, and waits until it listens on `address`.
     pub fn start(program: impl AsRef<Path>, arguments: &str, address: SocketAddr) -> Result<Self> {
         let (program, start) = (program.as_ref(), Instant::now());
         let mut command = Command::new(program);
         command.args(arguments.split(' ')).env("LOG_LEVEL", "fatal").stdout(Stdio::null()).stderr(Stdio::null());
         let process = Self(command.spawn().with_context(|| format!("cannot start {program:?}; is it installed?"))?);
-        // iperf3 would take a connection for the start of a test.
+        // The socket table is polled, because iperf3 would take a trial connection for the start of a test.
         let entry = format!("0100007F:{:04X} 00000000:0000 0A", address.port());
         while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
             ensure!(start.elapsed() < Duration::from_secs(20), "{program:?} does not listen");
@@ -28,14 +28,14 @@ impl ServerProcess {
         Ok(process)
     }
 
-    /// User and system time, of all its threads.
+    /// Returns the user and system time of all the process's threads.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
         let fields = stat.rsplit_once(") ").context("no stat")?.1.split(' ');
         Ok(fields.skip(11).take(2).flat_map(str::parse::<f64>).sum::<f64>() / 100.0)
     }
 
-    /// In MB.
+    /// Returns the process's peak resident memory in MB.
     pub fn peak_memory(&self) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap_or_default();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
@@ -45,6 +45,7 @@ impl ServerProcess {
 
 impl Drop for ServerProcess {
     fn drop(&mut self) {
+        // This fails only if the process has ended already.
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
@@ -53,15 +54,18 @@ pub fn free_address() -> Result<SocketAddr> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
 
+/// One of the proxies that the benchmark compares.
 #[derive(Clone, Copy)]
 pub enum ComparedProxy<'a> {
+    /// No proxy: the client connects straight to the server.
     Direct,
-    /// With a protocol.
+    /// `faultload proxy`, with the name of the protocol that it parses.
     Faultload(&'a str),
     Haproxy,
     Toxiproxy(&'a Path),
 }
 
+/// A proxy that has been started for a measurement, with the address to which clients connect.
 pub struct RunningProxy {
     pub address: SocketAddr,
     pub process: Option<ServerProcess>,
@@ -102,6 +106,7 @@ impl ComparedProxy<'_> {
 }
 
 impl RunningProxy {
+    /// Sends a request to the proxy's Toxiproxy-compatible API, and checks that it succeeded.
     pub fn post(&self, path: &str, body: Value) -> Result<()> {
         let (mut stream, body) = (TcpStream::connect(self.api)?, body.to_string());
         write!(stream, "POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
