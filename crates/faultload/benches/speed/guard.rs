@@ -67,10 +67,9 @@ fn requests(directory: &Path) -> Result<()> {
         println!("| {what} | {} | {median:.0} | {p99:.0} | {longest:.0} |", times.len());
     }
     let marks = run("./requests", &["C mark"])? + &run("java", &["-cp", ".", "Requests"])?;
-    marks
-        .lines()
-        .filter_map(parse_timing)
-        .for_each(|(what, time)| println!("\nA {what} outside an experiment: {:.2} ns", 1e3 * time));
+    for (what, time) in marks.lines().filter_map(parse_timing) {
+        println!("\nA {what} outside an experiment: {:.2} ns", 1e3 * time);
+    }
     Ok(())
 }
 
@@ -87,7 +86,8 @@ fn checks(directory: &Path) -> Result<()> {
     let variants = [("base", 0), ("asserted", 0), ("assert-locked", 0), ("hardened", 0), ("matmult", 4), ("abft", 4)];
     let mut best = [f64::MAX; 6];
     for turn in 0..15 * variants.len() {
-        let (index, start) = (turn % variants.len(), Instant::now());
+        let index = turn % variants.len();
+        let start = Instant::now();
         output(directory, FAULTLOAD, &["benchmark", "fail-silent", variants[index].0, &CYCLES.to_string()])?;
         best[index] = best[index].min(start.elapsed().as_secs_f64());
     }

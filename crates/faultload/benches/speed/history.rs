@@ -84,7 +84,8 @@ impl HistoryShape {
     /// know it.
     fn simulate(self, seed: u64) -> Vec<SimulatedOperation> {
         let mut rng = SeededRng(ChaCha8Rng::seed_from_u64(seed));
-        let (mut calls, mut register) = (self.schedule(&mut rng), 0);
+        let mut calls = self.schedule(&mut rng);
+        let mut register = 0;
         for (call, fresh) in calls.iter_mut().zip(1..) {
             let to = self.values.map_or(fresh, |values| rng.below(values));
             let from = if rng.below(2) == 0 { register } else { rng.below(self.values.unwrap_or(fresh)) };
@@ -144,7 +145,8 @@ fn to_edn(calls: &[SimulatedOperation]) -> String {
 /// Runs `faultload judge`. Returns the seconds that it took, which are infinite if it reached no verdict, and its peak
 /// memory in MB.
 fn judge(file: &Path, expected: i32) -> Result<(f64, f64)> {
-    let (start, mut command) = (Instant::now(), Command::new(env!("CARGO_BIN_EXE_faultload")));
+    let start = Instant::now();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_faultload"));
     let mut child = command.args(["judge", "--initial", "0"]).arg(file).stdout(Stdio::null()).spawn()?;
     let mut peak = 0f64;
     while child.try_wait()?.is_none() {
@@ -162,13 +164,16 @@ pub fn run(directory: &Path) -> Result<()> {
     let file = directory.join("history.edn");
     for (values, cas) in [(None, false), (None, true), (Some(5), true), (Some(20), true)] {
         for (unknown, pauses) in [(0, false), (3, false), (0, true), (3, true)] {
-            let (workload, mut seconds, mut memory) = (HistoryShape { values, cas, unknown, pauses }, [0f64; 2], 0f64);
+            let workload = HistoryShape { values, cas, unknown, pauses };
+            let mut seconds = [0f64; 2];
+            let mut memory = 0f64;
             for mut calls in (0..SEEDS).map(|seed| workload.simulate(seed)) {
                 // The valid history must give exit status 0, and then the one with a stale read status 1.
                 for (status, worst) in (0..).zip(&mut seconds) {
                     fs::write(&file, to_edn(&calls))?;
                     let (time, peak) = judge(&file, status)?;
-                    (*worst, memory) = (worst.max(time), memory.max(peak));
+                    *worst = worst.max(time);
+                    memory = memory.max(peak);
                     add_stale_read(&mut calls);
                 }
             }

@@ -28,7 +28,8 @@ wait $run"#;
 /// Runs an experiment on several hosts. Returns its results, with the bytes per second and packets per second on the
 /// wire, and the private memory of ssh and nats-server in KiB.
 fn experiment(hosts: usize, nodes: usize, rest: &str, directory: &Path) -> Result<(ResultsFile, [f64; 3])> {
-    let (run_directory, tool) = (tempfile::tempdir_in(directory)?.keep(), env!("CARGO_BIN_EXE_faultload"));
+    let run_directory = tempfile::tempdir_in(directory)?.keep();
+    let tool = env!("CARGO_BIN_EXE_faultload");
     let names: String = (1..=hosts).map(|number| format!("h{number} ")).collect();
     let table = format!("[hosts]\nssh = '{names}'\nssh_options = ['-F', 'config']\nprogram = '{tool}'");
     fs::write(
@@ -62,9 +63,12 @@ pub fn run(directory: &Path) -> Result<()> {
     let cases =
         [("none", 1, ""), ("reads `cpu`", 1, READS_CPU)].into_iter().flat_map(|case| SIZES.map(|hosts| (case, hosts)));
     for ((name, nodes_per_host, rule), hosts) in cases.chain([(("reads `cpu`", 10, READS_CPU), 3)]) {
-        let (results, [bytes, packets, memory]) = experiment(hosts, nodes_per_host * hosts, &format!("{IDLE}{rule}"), directory)?;
-        let own = numbers(&results, "SELECT avg(control_messages), avg(control_bytes) FROM hosts")?;
-        let (messages, content, count) = (own[0] / SECONDS, own[1] / SECONDS, hosts as f64);
+        let (results, [bytes, packets, memory]) =
+            experiment(hosts, nodes_per_host * hosts, &format!("{IDLE}{rule}"), directory)?;
+        let totals = numbers(&results, "SELECT avg(control_messages), avg(control_bytes) FROM hosts")?;
+        let messages = totals[0] / SECONDS;
+        let content = totals[1] / SECONDS;
+        let count = hosts as f64;
         println!(
             "| {name} | {hosts} | {} | {messages:.1} | {content:.0} | {:.0} | {:.1} | {:.1} | {:.0} |",
             nodes_per_host * hosts,

@@ -81,11 +81,14 @@ enum BenchmarkPart {
 }
 
 fn main() -> Result<()> {
-    let (options, directory) = (BenchmarkOptions::parse(), tempfile::tempdir()?);
-    let needs_subjects = |part: &BenchmarkPart| matches!(part, BenchmarkPart::Reg | BenchmarkPart::Mem | BenchmarkPart::Workers);
+    let options = BenchmarkOptions::parse();
+    let directory = tempfile::tempdir()?;
+    let needs_subjects =
+        |part: &BenchmarkPart| matches!(part, BenchmarkPart::Reg | BenchmarkPart::Mem | BenchmarkPart::Workers);
     let is_needed = options.parts.is_empty() || options.parts.iter().any(needs_subjects);
     let names = options.programs().into_iter().filter(|_| is_needed);
-    let subjects = names.map(|name| SubjectProgram::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
+    let subjects =
+        names.map(|name| SubjectProgram::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
     let bench = SpeedBenchmark { options, subjects, directory: directory.path() };
     for part in BenchmarkPart::value_variants()
         .iter()
@@ -133,7 +136,12 @@ impl SpeedBenchmark<'_> {
 
     /// Prints a table with a row for each program, and the geometric mean of its first figure. `row` gets the program
     /// and its native time in seconds, and returns that figure and the other cells.
-    fn table(&self, title: &str, columns: &[&str], row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>) -> Result<()> {
+    fn table(
+        &self,
+        title: &str,
+        columns: &[&str],
+        row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>,
+    ) -> Result<()> {
         self.table_of(&self.subjects, title, columns, row)
     }
 
@@ -212,7 +220,8 @@ impl SpeedBenchmark<'_> {
                     file.query("SELECT total(faults) AS leapt FROM routes WHERE route = 'leapt'")?.number(0, "leapt");
                 anyhow::Ok((file.query("SELECT * FROM injections ORDER BY id")?.rows, leapt.unwrap_or(0.0)))
             };
-            let ((rows, leapt), (plain, _)) = (campaign(&[])?, campaign(&["--no-shortcuts"])?);
+            let (rows, leapt) = campaign(&[])?;
+            let (plain, _) = campaign(&["--no-shortcuts"])?;
             let unequal = rows.iter().zip(&plain).filter(|(one, other)| one != other);
             let unequal = unequal.inspect(|(one, other)| eprintln!("{one:?}\n{other:?}")).count();
             println!("| {} | {} | {leapt} | {unequal} |", subject.name, rows.len());

@@ -35,7 +35,9 @@ fn injection(id: u64, rng: &mut ChaCha8Rng) -> InjectionRecord {
         1 => ("mem", format!("heap {:#x} bit {}", 0x5555_5556_0000 + below(1 << 24), below(8))),
         _ => ("mem", format!("static {:#x} bit {} (table+{})", 0x40_4000 + below(1 << 16), below(8), below(1 << 16))),
     };
-    let (line, is_stopped, longest) = (below(20_000), matches!(outcome, Crash | Detected), 1 << below(17));
+    let line = below(20_000);
+    let is_stopped = matches!(outcome, Crash | Detected);
+    let longest = 1 << below(17);
     InjectionRecord {
         id,
         model: model.into(),
@@ -80,14 +82,14 @@ fn campaign(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
 /// and samples at their usual rate.
 fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
-    let (nodes, duration_s) = (NODES.map(|node| (node, "db", None, String::new())).into(), SECONDS as f64);
-    let (variant, vars) = (results::DEFAULT_VARIANT, "{}".into());
+    let nodes = NODES.map(|node| (node, "db", None, String::new())).into();
+    let duration_s = SECONDS as f64;
     file.add_service(&ExperimentMetadata {
-        variant,
+        variant: results::DEFAULT_VARIANT,
         name: "subject",
         seed: 1,
         experiment: "",
-        vars,
+        vars: "{}".into(),
         duration_s,
         check: None,
         nodes,
@@ -95,7 +97,8 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let victim =
         |time_s: f64| (10.0..15.0).contains(&(time_s % 20.0)).then_some(NODES[time_s as usize / 20 % NODES.len()]);
     for number in 0..ROWS {
-        let (time_s, node) = (number as f64 * duration_s / ROWS as f64, NODES[number as usize % NODES.len()]);
+        let time_s = number as f64 * duration_s / ROWS as f64;
+        let node = NODES[number as usize % NODES.len()];
         let mode = (victim(time_s) == Some(node)).then_some(FailureMode::Error);
         file.record(ExperimentRecord::Operation(OperationRecord {
             start_s: time_s,
@@ -122,26 +125,22 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
         }
     }
     for (id, start_s) in (1..).zip((10..SECONDS).step_by(20).map(|time| time as f64)) {
-        let (node, end_s) = (victim(start_s).unwrap_or_default().into(), Some(start_s + 5.0));
-        let (name, evidence, undo) = Default::default();
-        let kind = "kill";
         file.record(ExperimentRecord::Fault(FaultRecord {
             id,
             hit: 0,
-            name,
-            kind: kind.into(),
+            name: Default::default(),
+            kind: "kill".into(),
             corrective: false,
-            node,
+            node: victim(start_s).unwrap_or_default().into(),
             start_s,
-            end_s,
+            end_s: Some(start_s + 5.0),
             applied: true,
-            evidence,
-            undo,
+            evidence: Default::default(),
+            undo: Default::default(),
         }))?;
     }
-    [ExperimentRecord::MeasuredSeconds(duration_s), ExperimentRecord::Finished]
-        .into_iter()
-        .try_for_each(|record| file.record(record))?;
+    file.record(ExperimentRecord::MeasuredSeconds(duration_s))?;
+    file.record(ExperimentRecord::Finished)?;
     file.commit().and_then(|()| file.compute_measures())
 }
 
@@ -161,7 +160,8 @@ pub fn run(directory: &Path) -> Result<()> {
     println!(
         "\nAn HTML report, by the median of {TRIES}.\n\n| rows | made in, s | MB | opens in, s |\n|---|---|---|---|"
     );
-    let (browser, rng) = (browser::Browser::start(), &mut ChaCha8Rng::seed_from_u64(1));
+    let browser = browser::Browser::start();
+    let rng = &mut ChaCha8Rng::seed_from_u64(1);
     for (name, fill) in [("injections", campaign as fn(&Path, &mut ChaCha8Rng) -> _), ("operations", experiment)] {
         let [file, page] = ["db", "html"].map(|extension| directory.join(name).with_extension(extension));
         fill(&file, rng)?;

@@ -22,7 +22,8 @@ const CLIENT: &str = r#"check = 'none'
 command = '''while read -r line; do echo '{"type": "ok"}'; done'''
 "#;
 /// A fault that makes the workload's traffic pass through the proxy's codec.
-const MESSAGE_FAULT: &str = "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
+const MESSAGE_FAULT: &str =
+    "\n[[faults]]\nkind = 'message'\ntarget = 's'\naction = 'delay'\ndelay = '1ms'\nshare = '1%'\n";
 
 /// The benchmark that checks how faultload's time and memory grow with the size of a job.
 struct ScalingBenchmark<'a> {
@@ -64,7 +65,8 @@ impl ScalingBenchmark<'_> {
     }
 
     fn campaigns(&self) -> Result<()> {
-        let bzip2 = |usual: Duration| move |size| Ok(SubjectProgram::new("bzip2", usual * size, self.directory)?.command);
+        let bzip2 =
+            |usual: Duration| move |size| Ok(SubjectProgram::new("bzip2", usual * size, self.directory)?.command);
         let models = ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate --in libbz2", "reg --timed"];
         for model in models.into_iter().chain(["reg --persistence intermittent", "reg --persistence permanent"]) {
             self.inject(&format!("{model} -n 100"), "bzip2, 10 ms", bzip2(Duration::from_millis(10)))?;
@@ -114,7 +116,8 @@ impl ScalingBenchmark<'_> {
     fn foreign_clients(&self) -> Result<()> {
         let through = |protocol: &str, port: u16, server: &str, client: &str| {
             let client = format!("[nodes.c]\nafter = 's'\ncommand = '''{client}'''");
-            let text = format!("duration = '4s'\n{server}{client}{MESSAGE_FAULT}port = {port}\nprotocol = '{protocol}'");
+            let text =
+                format!("duration = '4s'\n{server}{client}{MESSAGE_FAULT}port = {port}\nprotocol = '{protocol}'");
             self.experiment(&text, "workload.db")
         };
         let h2load = |rate: u32| format!("exec h2load -c 10 -m 9 --rps {} -D 99", rate / 10);

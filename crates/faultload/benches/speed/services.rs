@@ -26,7 +26,8 @@ ready = { port = 80 }
 pub fn experiment(text: &str, directory: &Path) -> Result<(ResultsFile, f64)> {
     let (file, out) = (directory.join("experiment.toml"), directory.join("experiment.db"));
     std::fs::write(&file, text)?;
-    let (mut command, start) = (tool(directory), Instant::now());
+    let mut command = tool(directory);
+    let start = Instant::now();
     command.arg("run").arg(file).args(["--overwrite", "--out"]).arg(&out);
     ensure!(command.status()?.success(), "the experiment failed");
     let seconds = start.elapsed().as_secs_f64();
@@ -66,7 +67,8 @@ pub fn links(directory: &Path) -> Result<()> {
         Ok(both)
     };
     let rounds = (0..5).map(round).collect::<Result<Vec<_>>>()?;
-    let at = |share, link: usize, figure: usize| quantile(rounds.iter().map(|round| round[link][figure]).collect(), share);
+    let at =
+        |share, link: usize, figure: usize| quantile(rounds.iter().map(|round| round[link][figure]).collect(), share);
     println!("\nA link of 1 ms each way, as the median of five turns.\n");
     println!("| link | Gbit/s | times wirefilter | round-trip error, p50 |\n|---|---|---|---|");
     for (link, name) in ["faultload", "vde wirefilter"].into_iter().enumerate() {

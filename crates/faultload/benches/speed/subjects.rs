@@ -120,7 +120,8 @@ impl SubjectProgram {
     /// Returns the median time of seven runs without faultload.
     pub fn native_time(&self, directory: &Path) -> Result<Duration> {
         let run = |_| {
-            let (output, start) = (File::create(directory.join("output"))?, Instant::now());
+            let output = File::create(directory.join("output"))?;
+            let start = Instant::now();
             let status = Command::new(&self.command[0])
                 .args(&self.command[1..])
                 .current_dir(directory)

@@ -73,12 +73,15 @@ impl ResourceUsage {
 
     /// Runs faultload and measures it, with the memory of every process that `count` accepts.
     pub fn counting(command: &mut Command, count: fn(&str) -> bool) -> Result<Self> {
-        let (start, mut own_seconds, mut peak_memory) = (Instant::now(), 0f64, 0f64);
+        let start = Instant::now();
+        let mut own_seconds = 0f64;
+        let mut peak_memory = 0f64;
         let mut child = command.spawn()?;
         let pid = child.id().to_string();
         let waiter = std::thread::spawn(move || child.wait().map(|status| (status, start.elapsed().as_secs_f64())));
         while !waiter.is_finished() {
-            (own_seconds, peak_memory) = (own_seconds.max(tool_seconds(&pid)), peak_memory.max(memory(&pid, count)));
+            own_seconds = own_seconds.max(tool_seconds(&pid));
+            peak_memory = peak_memory.max(memory(&pid, count));
             std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(100)));
         }
         let (status, seconds) = waiter.join().expect("waiting does not panic")?;
@@ -89,7 +92,8 @@ impl ResourceUsage {
 
 /// Runs `faultload inject` on a program, and measures its speed.
 pub fn faultload(subject: &SubjectProgram, options: &[&str], directory: &Path) -> Result<CampaignSpeed> {
-    let (out, mut command) = (directory.join(RESULTS), tool(directory));
+    let out = directory.join(RESULTS);
+    let mut command = tool(directory);
     command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
     let seconds = ResourceUsage::of(&mut command)?.seconds;
     let table = ResultsFile::open(&out)?.query(

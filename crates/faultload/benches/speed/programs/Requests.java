@@ -1,6 +1,6 @@
 import faultload.Guard;
 
-/** Prints the microseconds that each fault takes, or outside an experiment those of a mark. */
+/** Prints the microseconds that each bit flip takes or, outside an experiment, that a mark takes. */
 public class Requests {
     static long total;
 

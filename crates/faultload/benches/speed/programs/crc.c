@@ -1,4 +1,4 @@
-/* Prints the CRC-32 of a megabyte repeated so many times. */
+/* Prints the CRC-32 of a megabyte of data, repeated as many times as the argument says. */
 #include <stdio.h>
 #include <stdlib.h>
 

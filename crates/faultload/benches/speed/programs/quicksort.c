@@ -1,4 +1,4 @@
-/* Sorts so many numbers, and prints a hash of their order. */
+/* Sorts as many numbers as the argument says, and prints a hash of the result. */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-// Prints what it is given and the microseconds that it takes: a mark, or a process's first fault in a region.
+// Prints the microseconds that a process's first bit flip takes in the named region. For any other name, times a mark.
 #include "faultload_guard.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-// So that most flips hit something that the program does not need to print its figure.
+// Padding of the data and the code, so that most flips hit something that is not needed to print the result.
 char variables[1 << 20];
 __asm__(".text\n.fill 1 << 20, 1, 0x90");
 char *volatile kept;

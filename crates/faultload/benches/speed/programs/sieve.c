@@ -1,4 +1,4 @@
-/* Sieves the primes below about a million, so many times, and prints their count and sum. */
+/* Sieves the primes below about a million, as many times as the argument says, and prints their count and sum. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

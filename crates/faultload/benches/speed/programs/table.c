@@ -1,4 +1,4 @@
-/* Fills a table of so many megabytes, and prints the sum of a walk through it. */
+/* Fills a table of as many megabytes as the argument says, and prints the sum of a walk through it. */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -5,7 +5,7 @@ mod peers;
 use crate::tools::quantile;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use peers::{RunningProxy, ComparedProxy, ServerProcess, free_address};
+use peers::{ComparedProxy, RunningProxy, ServerProcess, free_address};
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::net::TcpStream;

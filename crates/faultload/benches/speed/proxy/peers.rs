@@ -15,7 +15,8 @@ pub struct ServerProcess(Child);
 impl ServerProcess {
     /// Starts a server, and waits until it listens on `address`.
     pub fn start(program: impl AsRef<Path>, arguments: &str, address: SocketAddr) -> Result<Self> {
-        let (program, start) = (program.as_ref(), Instant::now());
+        let program = program.as_ref();
+        let start = Instant::now();
         let mut command = Command::new(program);
         command.args(arguments.split(' ')).env("LOG_LEVEL", "fatal").stdout(Stdio::null()).stderr(Stdio::null());
         let process = Self(command.spawn().with_context(|| format!("cannot start {program:?}; is it installed?"))?);
@@ -84,14 +85,16 @@ impl ComparedProxy<'_> {
 
     pub fn start(self, upstream: SocketAddr, directory: &Path) -> Result<RunningProxy> {
         let (address, api) = (free_address()?, free_address()?);
-        let (port, mut proxy) = (api.port(), json!({ "name": "p", "listen": address, "upstream": upstream }));
+        let port = api.port();
+        let mut proxy = json!({ "name": "p", "listen": address, "upstream": upstream });
         let process = match self {
             Self::Direct => return Ok(RunningProxy { address: upstream, process: None, api }),
             Self::Haproxy => {
                 let options = "mode tcp\n option splice-request\n option splice-response";
                 let config = directory.join("haproxy.cfg");
                 fs::write(&config, format!("listen p\n bind {address}\n {options}\n server s {upstream}\n"))?;
-                let process = ServerProcess::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
+                let process =
+                    ServerProcess::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
                 return Ok(RunningProxy { address, process: Some(process), api });
             }
             Self::Faultload(protocol) => {
@@ -108,7 +111,8 @@ impl ComparedProxy<'_> {
 impl RunningProxy {
     /// Sends a request to the proxy's Toxiproxy-compatible API, and checks that it succeeded.
     pub fn post(&self, path: &str, body: Value) -> Result<()> {
-        let (mut stream, body) = (TcpStream::connect(self.api)?, body.to_string());
+        let mut stream = TcpStream::connect(self.api)?;
+        let body = body.to_string();
         write!(stream, "POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
         let answer = io::read_to_string(stream)?;
         ensure!(answer.get(9..10) == Some("2"), "{path}: {answer}");
