@@ -12,7 +12,9 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use results::service::{
     self, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction, OperationRecord,
 };
-use results::{CampaignMetadata, GoldenRunCost, InjectionOutcome, InjectionRecord, ResultsFile};
+use results::{
+    CampaignMetadata, GoldenRunCost, InjectionModel, InjectionOutcome, InjectionRecord, MemoryRegion, ResultsFile,
+};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -22,6 +24,44 @@ const INSTRUCTIONS: u64 = 500_000_000;
 const SECONDS: u64 = 200;
 const NODES: [&str; 5] = ["db-1", "db-2", "db-3", "db-4", "db-5"];
 const TRIES: usize = 3;
+const CRASH: &str = "SIGSEGV (page fault)";
+
+/// Generates the fields of a row that describe its fault: a bit flip in a register, the heap or a static variable.
+fn fault(below: &mut impl FnMut(u64) -> u64) -> InjectionRecord {
+    let in_memory = |region: MemoryRegion, address: u64, bit: u64| InjectionRecord {
+        model: InjectionModel::Mem,
+        fault: format!("{} {address:#x} bit {bit}", region.name()),
+        region: Some(region),
+        memory_address: Some(address),
+        bit: Some(bit as u32),
+        ..InjectionRecord::default()
+    };
+    match below(3) {
+        0 => {
+            let register = format!("r{}", 8 + below(8));
+            let bit = below(64) as u32;
+            InjectionRecord {
+                model: InjectionModel::Reg,
+                fault: format!("{register} bit {bit} before `add r8,qword ptr [rsp+8]`"),
+                register: Some(register),
+                bit: Some(bit),
+                opcode: Some("add".into()),
+                ..InjectionRecord::default()
+            }
+        }
+        1 => in_memory(MemoryRegion::Heap, 0x5555_5556_0000 + below(1 << 24), below(8)),
+        _ => {
+            let record = in_memory(MemoryRegion::Static, 0x40_4000 + below(1 << 16), below(8));
+            let offset = below(1 << 16);
+            InjectionRecord {
+                fault: format!("{} (table+{offset})", record.fault),
+                variable: Some("table".into()),
+                variable_offset: Some(offset),
+                ..record
+            }
+        }
+    }
+}
 
 /// Generates one row. The faults are spread over 2,000 functions of ten lines each, and two thirds of them are in
 /// memory.
@@ -30,18 +70,13 @@ fn injection(id: u64, rng: &mut ChaCha8Rng) -> InjectionRecord {
     let mut below = |bound: u64| rng.next_u64() % bound;
     let outcome =
         [Correct, Correct, Correct, Correct, Correct, Silent, Crash, Crash, Detected, Hang][below(10) as usize];
-    let (model, fault) = match below(3) {
-        0 => ("reg", format!("r{} bit {} before `add r8,qword ptr [rsp+8]`", 8 + below(8), below(64))),
-        1 => ("mem", format!("heap {:#x} bit {}", 0x5555_5556_0000 + below(1 << 24), below(8))),
-        _ => ("mem", format!("static {:#x} bit {} (table+{})", 0x40_4000 + below(1 << 16), below(8), below(1 << 16))),
-    };
+    let fault = fault(&mut below);
     let line = below(20_000);
     let is_stopped = matches!(outcome, Crash | Detected);
+    let is_crash = outcome == Crash;
     let longest = 1 << below(17);
     InjectionRecord {
         id,
-        model: model.into(),
-        fault,
         instruction: Some(below(INSTRUCTIONS)),
         object: Some("/usr/local/bin/subject".into()),
         address: Some(0x1000 + 16 * line),
@@ -51,9 +86,13 @@ fn injection(id: u64, rng: &mut ChaCha8Rng) -> InjectionRecord {
         outcome,
         latency: is_stopped.then(|| below(longest)),
         mechanism: (outcome == Detected).then(|| format!("check {}", below(4))),
-        ending: Some(if outcome == Crash { "SIGSEGV (page fault)" } else { "exit 0" }.into()),
+        ending: Some(if is_crash { CRASH } else { "exit 0" }.into()),
         difference: (outcome == Silent).then(|| format!("stdout differs from byte {}", below(100_000))),
-        ..InjectionRecord::default()
+        signal: is_crash.then(|| "SIGSEGV".into()),
+        exit_status: (!is_crash).then_some(0),
+        cause: is_crash.then(|| CRASH.into()),
+        thread: Some(1),
+        ..fault
     }
 }
 
