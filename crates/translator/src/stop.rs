@@ -3,7 +3,7 @@
 use crate::instruction::EmulatedInstruction;
 use linux::tracee::TraceeStop;
 
-/// The limits at which [`Translator::run`] stops a process. It stops at whichever it reaches first.
+/// The limits at which [`Translator::run`](crate::Translator::run) stops a process, whichever it reaches first.
 #[derive(Clone, Copy)]
 pub struct StopCondition {
     /// Stop when the process has executed this many instructions in all.
