@@ -1,101 +1,77 @@
 //! The `[workload]` table of an experiment file.
 
-use indexmap::IndexMap;
+use crate::common_keys::CommonWorkloadKeys;
+use crate::control::WorkloadControl;
+use crate::kinds::WorkloadKind;
+use proxy::ProxyProtocol;
+use results::service::ConsistencyCheck;
 use schemars::JsonSchema;
-use serde::Deserialize;
-use spec::values::{ConfigDuration, StringList};
+use serde::{Deserialize, Serialize};
+use spec::layout::HostLayout;
+use spec::{ConfigError, ConfigTable, KeyValidator, ValidationResult, keys_of};
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkloadKind {
-    Http,
-    Redis,
-    Etcd,
-    Postgres,
-    Command,
-    Tpcc,
-    Dht,
-}
+/// The rate of a workload that gives none, in operations a second.
+const DEFAULT_RATE: f64 = 100.0;
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum TpccDatabase {
-    Postgres,
-    Mariadb,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkloadCheckKind {
-    /// Each acknowledged write must be there at the end.
-    Set,
-    /// Reads and writes must be linearizable.
-    Register,
-    /// For a `command` that only makes requests.
-    None,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ReadConsistency {
-    Linearizable,
-    Serializable,
-}
-
-/// The clients, on a host of their own.
-#[derive(Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+/// The clients that put load on the service. They run on a host of their own.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
 pub struct Workload {
-    pub kind: WorkloadKind,
-    /// Operations go round these nodes or groups, with no retries.
-    pub target: StringList,
-    /// By default the protocol's own.
-    pub port: Option<u16>,
-    /// Operations a second, whatever the answers; 100 by default.
-    pub rate: Option<f64>,
-    /// From when an operation is due; 1s by default.
-    pub timeout: Option<ConfigDuration>,
-    /// The most at once to each node; 512 by default, 32 for postgres and 8 for command.
-    pub connections: Option<usize>,
-    pub site: Option<String>,
-    pub check: Option<WorkloadCheckKind>,
-    /// How many registers there are; 4 by default.
-    pub keys: Option<u32>,
-    /// http: what is asked for, in turn; "/" by default.
-    #[serde(default)]
-    pub path: StringList,
-    pub method: Option<String>,
-    #[serde(default)]
-    pub headers: IndexMap<String, String>,
-    pub body: Option<String>,
-    /// http: regular expressions for what is left out when bodies are compared.
-    #[serde(default)]
-    pub mask: StringList,
-    /// redis: nodes that are asked which target is the master.
-    #[serde(default)]
-    pub sentinels: StringList,
-    pub sentinel_port: Option<u16>,
-    /// redis: the sentinels' name for the master; "mymaster" by default.
-    pub master: Option<String>,
-    /// etcd: serializable reads are answered by any member on its own.
-    pub reads: Option<ReadConsistency>,
-    /// postgres: both "postgres" by default.
-    pub user: Option<String>,
-    pub database: Option<String>,
-    /// postgres and redis.
-    pub password: Option<String>,
-    /// A floating address in 10.77.0.0/16, in place of the targets' own.
-    pub address: Option<std::net::Ipv4Addr>,
-    /// http: the status of a right answer; by default any below 400 that it has before any fault.
-    pub status: Option<u16>,
-    /// tpcc: postgres by default.
-    pub system: Option<TpccDatabase>,
-    /// tpcc: 1 by default.
-    pub warehouses: Option<u32>,
-    /// tpcc: the share of the customers, orders and items that there are; all by default.
-    pub scale: Option<spec::values::Fraction>,
-    /// dht: how many nodes look up each key at once; 3 by default.
-    pub askers: Option<usize>,
-    /// command: your own client, which speaks JSON lines.
-    pub command: Option<String>,
+    #[serde(flatten)]
+    pub(crate) kind: WorkloadKind,
+    #[serde(flatten)]
+    pub(crate) common: CommonWorkloadKeys,
+}
+
+impl Workload {
+    /// Reads the `[workload]` table, so that an error has the position of its key.
+    pub fn from_table(mut table: ConfigTable) -> Result<Self, ConfigError> {
+        let describe = |kind: &str| format!("the {kind} workload");
+        let kind = WorkloadKind::extract(&mut table, keys_of::<CommonWorkloadKeys>(), describe)?;
+        Ok(Self { kind, common: table.extract()? })
+    }
+
+    /// Finds the mistakes that reading the table cannot, such as a target that is no node.
+    pub fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+        self.common.validate(validator)?;
+        self.kind.validate(validator)
+    }
+
+    /// The names of the nodes or groups that receive the operations.
+    pub fn target(&self) -> &[String] {
+        &self.common.target
+    }
+
+    /// The site of the workload's host in the emulated network.
+    pub fn site(&self) -> Option<&String> {
+        self.common.site.as_ref()
+    }
+
+    /// The port that the targets listen on, or 0 if neither the file nor the kind gives one.
+    pub fn port(&self) -> u16 {
+        self.common.port.unwrap_or(self.kind.default_port())
+    }
+
+    /// The ports on which the workload's clients connect to `host`.
+    pub fn ports_on(&self, host: usize, layout: &HostLayout) -> impl Iterator<Item = u16> {
+        let servers = [(self.target(), self.port())].into_iter().chain(self.kind.other_servers());
+        servers.filter(move |(names, port)| *port != 0 && layout.resolve(names).contains(&host)).map(|(_, port)| port)
+    }
+
+    /// The protocol in which the fault proxy can read the workload's messages, if there is one.
+    pub fn proxy_protocol(&self) -> Option<ProxyProtocol> {
+        self.kind.proxy_protocol()
+    }
+
+    /// The check that is applied to the recorded operations after the run, if there is one.
+    pub fn consistency_check(&self) -> Option<ConsistencyCheck> {
+        self.kind.operation_mix().consistency_check()
+    }
+}
+
+impl WorkloadControl {
+    /// The state at the start of a run: the file's rate, every node down, and all but the spare ones members.
+    pub fn new(workload: Option<&Workload>, layout: &HostLayout) -> Self {
+        Self::with_rate(workload.and_then(|workload| workload.common.rate).unwrap_or(DEFAULT_RATE), layout)
+    }
 }

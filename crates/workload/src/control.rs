@@ -1,6 +1,6 @@
-//! What the director changes and reads while the workload runs on its own thread.
+//! The state that the experiment's runner and its faults share with the workload's thread.
 
-use crate::Workload;
+use crate::common_keys::MAX_RATE;
 use serde::{Deserialize, Serialize};
 use spec::layout::HostLayout;
 use std::collections::BTreeMap;
@@ -8,35 +8,37 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
 
-pub const DEFAULT_RATE: f64 = 100.0;
-pub const MAX_RATE: f64 = 1e7;
-
+/// The change that a `rate` fault makes to the workload's rate.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum RateChange {
+    /// Sets the rate, in operations a second.
     To(f64),
+    /// Multiplies the rate.
     Times(f64),
 }
 
+/// Lets other threads change a running workload's rate and targets, and read its progress.
 pub struct WorkloadControl {
+    /// The rate that the file gives, in operations a second.
     base_rate: f64,
-    /// By the firing that made each, and so in order.
+    /// The active changes of rate, by the id of the fault firing that made each, and so in the order of time.
     changes: Mutex<BTreeMap<u64, RateChange>>,
-    /// For each host, whether it gets operations. A node that is merely down still does.
+    /// Whether each host belongs to the service and so gets operations. A node that is only down still belongs.
     members: Vec<AtomicBool>,
-    /// Whether each is ready.
+    /// Whether each host is running and ready.
     are_up: Vec<AtomicBool>,
     operations: AtomicU64,
     ok: AtomicU64,
 }
 
 impl WorkloadControl {
-    pub fn new(workload: Option<&Workload>, layout: &HostLayout) -> Self {
-        let base_rate = workload.and_then(|workload| workload.rate).unwrap_or(DEFAULT_RATE);
+    pub(crate) fn with_rate(base_rate: f64, layout: &HostLayout) -> Self {
         let members = layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
         let are_up = layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
         Self { base_rate, changes: Mutex::default(), members, are_up, operations: 0.into(), ok: 0.into() }
     }
 
+    /// The current rate, in operations a second, with every active change applied.
     pub fn rate(&self) -> f64 {
         let apply = |rate: f64, change: &RateChange| match *change {
             RateChange::To(new) => new,
@@ -45,11 +47,13 @@ impl WorkloadControl {
         self.changes.lock().unwrap_or_else(PoisonError::into_inner).values().fold(self.base_rate, apply).min(MAX_RATE)
     }
 
-    /// Makes a firing's change or, with `None`, takes it back. Returns the new rate.
+    /// Applies the change of one fault firing, or undoes it if `change` is `None`. Returns the new rate.
     pub fn change_rate(&self, firing: u64, change: Option<RateChange>) -> f64 {
         let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
-        changes.remove(&firing);
-        changes.extend(change.map(|change| (firing, change)));
+        match change {
+            Some(change) => changes.insert(firing, change),
+            None => changes.remove(&firing),
+        };
         drop(changes);
         self.rate()
     }
@@ -75,7 +79,7 @@ impl WorkloadControl {
         self.ok.fetch_add(is_ok.into(), Relaxed);
     }
 
-    /// The operations that have ended, and those of them that succeeded.
+    /// How many operations have ended, and how many of those succeeded.
     pub fn counts(&self) -> (u64, u64) {
         (self.operations.load(Relaxed), self.ok.load(Relaxed))
     }

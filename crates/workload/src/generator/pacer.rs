@@ -1,4 +1,4 @@
-//! When operations are due. They come at even intervals, whatever becomes of the earlier ones.
+//! Decides when operations are due, and waits until then. They are due at even intervals, answered or not.
 
 use anyhow::Result;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
@@ -7,8 +7,9 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
-/// Times are in seconds from the start.
+/// Spaces operations evenly at a rate that may change. Its times are in seconds from the start of the measured time.
 pub struct RatePacer {
+    /// The current rate, in operations a second.
     rate: f64,
     next_due: f64,
 }
@@ -18,47 +19,53 @@ impl RatePacer {
         Self { rate, next_due: 0.0 }
     }
 
-    /// What was left of the current interval shrinks or grows with the rate.
+    /// Changes the rate, and scales what is left of the wait for the next operation to match.
     pub fn set_rate(&mut self, now: f64, rate: f64) {
-        if rate != self.rate {
-            let left = if self.rate > 0.0 { (self.next_due - now) * self.rate } else { 0.0 };
-            self.next_due = if rate == 0.0 {
-                f64::INFINITY
-            } else if left < 0.0 {
-                self.next_due
-            } else {
-                now + left / rate
-            };
-            self.rate = rate;
+        if rate == self.rate {
+            return;
         }
+        let intervals_left = if self.rate > 0.0 { (self.next_due - now) * self.rate } else { 0.0 };
+        if rate == 0.0 {
+            self.next_due = f64::INFINITY;
+        } else if intervals_left >= 0.0 {
+            self.next_due = now + intervals_left / rate;
+        }
+        self.rate = rate;
     }
 
     pub fn next_due(&self) -> f64 {
         self.next_due
     }
 
-    /// Takes the next operation, if it is due before `limit`.
+    /// Whether the next operation is due before the time `limit`.
+    pub fn is_due_before(&self, limit: f64) -> bool {
+        // Rounding must not let in an operation that is due exactly at the end of the run.
+        self.next_due + 1e-9 < limit
+    }
+
+    /// Takes the next operation if it is due before `limit`, and returns the time at which it is due.
     pub fn take_before(&mut self, limit: f64) -> Option<f64> {
-        // Rounding must not let in one that is due just at the end of the run.
-        (self.next_due + 1e-9 < limit).then(|| {
+        self.is_due_before(limit).then(|| {
             let due = self.next_due;
             self.next_due += 1.0 / self.rate;
             due
         })
     }
 
-    /// Passes over those that were due before `limit`, and returns how many they were.
+    /// Skips the operations that are due before `limit`, and returns how many they were.
     pub fn skip_before(&mut self, limit: f64) -> u64 {
         let count = if self.next_due < limit { ((limit - self.next_due) * self.rate).ceil() } else { 0.0 };
-        self.next_due += if count > 0.0 { count / self.rate } else { 0.0 };
+        if count > 0.0 {
+            self.next_due += count / self.rate;
+        }
         count as u64
     }
 }
 
-/// The runtime's own timers go by whole milliseconds, which would be added to every latency.
+/// An asynchronous timer on a timerfd. Tokio's own timers round to whole milliseconds, which would add to every latency.
 pub struct HighResolutionTimer {
     timer: TimerFd,
-    /// The same timer, which is read like a pipe.
+    /// A second descriptor of the timerfd, which Tokio reads like a pipe.
     expiries: Receiver,
 }
 
@@ -69,7 +76,7 @@ impl HighResolutionTimer {
     }
 
     pub async fn sleep(&mut self, time: Duration) -> Result<()> {
-        // No time at all would turn the timer off.
+        // A time of zero would turn the timer off.
         self.timer.set(Expiration::OneShot(time.max(Duration::from_nanos(1)).into()), TimerSetTimeFlags::empty())?;
         Ok(self.expiries.read_u64().await.map(drop)?)
     }

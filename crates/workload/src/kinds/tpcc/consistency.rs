@@ -1,8 +1,9 @@
-//! TPC-C's twelve consistency conditions, each as a count of the rows that break it.
+//! TPC-C's twelve consistency conditions, each as a query that counts the rows that break it.
 
 use super::population::TpccScale;
 
-/// How many of `keys` have parts that do not add up to nothing. Each part is an amount, and where it is from.
+/// Builds a query that counts the groups of `keys` whose amounts do not sum to zero, or include NULL. Each of `parts`
+/// is an SQL expression for an amount, and the FROM clause that it is taken from.
 fn unbalanced_query(keys: &str, parts: &[(&str, &str)]) -> String {
     let part = |(amount, source): &(&str, &str)| format!("SELECT {keys}, {amount} AS amount FROM {source}");
     let all = parts.iter().map(part).collect::<Vec<_>>().join(" UNION ALL ");
@@ -11,11 +12,13 @@ fn unbalanced_query(keys: &str, parts: &[(&str, &str)]) -> String {
     )
 }
 
-pub fn all(size: TpccScale) -> impl Iterator<Item = (String, String)> {
+/// The description and the query of each consistency condition.
+pub fn conditions(size: TpccScale) -> impl Iterator<Item = (String, String)> {
     let delivered = ("-amount", "order_line JOIN orders USING (w, d, o) WHERE delivered IS NOT NULL");
     let paid = ("amount", "(SELECT customer_w AS w, customer_d AS d, c, amount FROM history) payments");
     let latest = |table: &str| format!("(SELECT max(o) FROM {table} t WHERE t.w = district.w AND t.d = district.d)");
-    let (order, new_order, first) = (latest("orders"), latest("new_order"), format!("-{}", size.delivered()));
+    let (order, new_order) = (latest("orders"), latest("new_order"));
+    let delivered_at_start = format!("-{}", size.delivered());
     let rules = [
         ("a warehouse's takings are its districts'", unbalanced_query("w", &[("ytd", "warehouse"), ("-ytd", "district")])),
         (
@@ -38,7 +41,7 @@ pub fn all(size: TpccScale) -> impl Iterator<Item = (String, String)> {
         ("a customer owes what was delivered less the payments", unbalanced_query("w, d, c", &[("balance", "customer"), delivered, paid])),
         (
             "a district's orders are new or delivered",
-            unbalanced_query("w, d", &[("1", "orders"), ("-1", "new_order"), ("-deliveries", "customer"), (&first, "district")]),
+            unbalanced_query("w, d", &[("1", "orders"), ("-1", "new_order"), ("-deliveries", "customer"), (&delivered_at_start, "district")]),
         ),
         ("a customer has paid or owes what was delivered", unbalanced_query("w, d, c", &[("balance + paid", "customer"), delivered])),
     ];

@@ -1,22 +1,24 @@
-//! A TCP connection that is read by lines and by lengths.
+//! A buffered TCP connection that can be read line by line, or a given number of bytes at a time.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-/// No answer is larger.
+/// The largest response that is read. A faulted server could otherwise fill the memory.
 const MAX_RESPONSE_BYTES: usize = 512 << 20;
 
+/// A client's TCP connection with a read buffer.
 pub struct BufferedTcpStream {
     stream: TcpStream,
     buffer: Vec<u8>,
-    /// How many of them have been taken.
+    /// How many bytes at the start of the buffer have been handed out already.
     consumed: usize,
-    /// The other side has said that it will close.
+    /// Whether the connection is about to be closed, and so must not be used again.
     pub is_closing: bool,
 }
 
+/// The error for a response that breaks the protocol named by `what`.
 pub fn malformed_response(what: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, format!("the answer is not {what}"))
 }
@@ -31,7 +33,7 @@ impl BufferedTcpStream {
         Ok(Self { stream, buffer: Vec::new(), consumed: 0, is_closing: false })
     }
 
-    /// Not if it has been closed or reset, or has bytes that nobody asked for.
+    /// Whether the connection can take another request: it is open, and the server has sent nothing unasked.
     pub fn is_usable(&self) -> bool {
         !self.is_closing
             && self.unread().is_empty()
@@ -42,11 +44,12 @@ impl BufferedTcpStream {
         self.stream.write_all(bytes).await
     }
 
+    /// The bytes that have been received and not handed out yet.
     pub fn unread(&self) -> &[u8] {
         &self.buffer[self.consumed..]
     }
 
-    /// Reads some more. False at the end of the stream.
+    /// Receives more bytes into the buffer. Returns false at the end of the stream.
     pub async fn try_fill(&mut self) -> io::Result<bool> {
         self.buffer.drain(..std::mem::take(&mut self.consumed));
         if self.buffer.len() > MAX_RESPONSE_BYTES {
@@ -56,6 +59,7 @@ impl BufferedTcpStream {
         Ok(self.stream.read_buf(&mut self.buffer).await? > 0)
     }
 
+    /// Receives more bytes into the buffer, and fails at the end of the stream.
     pub async fn fill(&mut self) -> io::Result<()> {
         if self.try_fill().await? {
             Ok(())
@@ -72,7 +76,7 @@ impl BufferedTcpStream {
         Ok(&self.buffer[self.consumed - length..self.consumed])
     }
 
-    /// Without its end.
+    /// Reads one line, and returns it without its line break and trailing spaces.
     pub async fn read_line(&mut self) -> io::Result<&[u8]> {
         let mut searched = 0;
         loop {

@@ -1,9 +1,13 @@
-//! The tables, and the rows that they start with. Money is in cents and rates are in ten-thousandths.
+//! Creates and fills the TPC-C tables. Money is in cents, and taxes and discounts are in ten-thousandths.
+//!
+//! As in the columns, `w`, `d`, `c`, `o` and `i` number a warehouse, a district, a customer, an order and an item.
 
-use super::{SqlConnection, TransactionError};
+use super::connection::{SqlConnection, TransactionError};
 use rng::SeededRng;
 
+/// The number of districts in each warehouse.
 pub const DISTRICTS: i64 = 10;
+/// What each customer has paid at the start, in cents.
 const FIRST_PAYMENT: i64 = 1000;
 const INSERT_BATCH_ROWS: usize = 500;
 
@@ -22,10 +26,11 @@ const TABLES: [(&str, &str); 9] = [
     ("stock", "w int, i int, quantity int, ytd int, order_count int, remote_count int, data varchar(290), PRIMARY KEY (w, i)"),
 ];
 
+/// The numbers of warehouses, customers and items in a TPC-C database.
 #[derive(Clone, Copy)]
 pub struct TpccScale {
     pub warehouses: i64,
-    /// In each district, which starts with an order from each.
+    /// The number of customers in each district. Each has one order at the start.
     pub customers: i64,
     pub items: i64,
 }
@@ -39,32 +44,34 @@ impl TpccScale {
         }
     }
 
-    /// Of a district's first orders.
+    /// How many of a district's initial orders have been delivered already.
     pub fn delivered(self) -> i64 {
         self.customers * 7 / 10
     }
 
-    /// How many different ones the customers of a district have.
+    /// How many different last names the customers of a district have.
     pub fn last_names(self) -> i64 {
         self.customers / 3
     }
 }
 
+/// Draws a number from `low` to `high`, both included.
 pub fn uniform(rng: &mut SeededRng, low: i64, high: i64) -> i64 {
     low + rng.below((high - low + 1) as u64) as i64
 }
 
-/// TPC-C's NURand, by which some rows are wanted far more often than others.
+/// Draws from TPC-C's non-uniform distribution NURand, which makes some rows far more popular than others.
 pub fn nurand(rng: &mut SeededRng, spread: i64, low: i64, high: i64) -> i64 {
     (uniform(rng, 0, spread) | uniform(rng, low, high)) % (high - low + 1) + low
 }
 
+/// Builds a customer's last name from the three digits of `number`, as TPC-C prescribes.
 pub fn last_name(number: i64) -> String {
     const SYLLABLES: [&str; 10] = ["BAR", "OUGHT", "ABLE", "PRI", "PRES", "ESE", "ANTI", "CALLY", "ATION", "EING"];
     [100, 10, 1].map(|place| SYLLABLES[(number / place % 10) as usize]).concat()
 }
 
-/// In quotes.
+/// Draws a string of letters, and returns it as an SQL literal.
 pub fn random_string(rng: &mut SeededRng, shortest: i64, longest: i64) -> String {
     let letters: String =
         (0..uniform(rng, shortest, longest)).map(|_| char::from(b'a' + rng.below(26) as u8)).collect();
@@ -72,8 +79,8 @@ pub fn random_string(rng: &mut SeededRng, shortest: i64, longest: i64) -> String
 }
 
 async fn insert(sql: &mut SqlConnection, table: &str, rows: Vec<String>) -> Result<(), TransactionError> {
-    for some in rows.chunks(INSERT_BATCH_ROWS) {
-        sql.execute(&format!("INSERT INTO {table} VALUES ({})", some.join("), ("))).await?;
+    for batch in rows.chunks(INSERT_BATCH_ROWS) {
+        sql.execute(&format!("INSERT INTO {table} VALUES ({})", batch.join("), ("))).await?;
     }
     Ok(())
 }
@@ -81,10 +88,13 @@ async fn insert(sql: &mut SqlConnection, table: &str, rows: Vec<String>) -> Resu
 async fn load_district(
     sql: &mut SqlConnection,
     size: TpccScale,
-    [w, d]: [i64; 2],
+    w: i64,
+    d: i64,
     rng: &mut SeededRng,
 ) -> Result<(), TransactionError> {
-    let (all, ytd, tax) = (1..=size.customers, size.customers * FIRST_PAYMENT, uniform(rng, 0, 2000));
+    let customer_ids = 1..=size.customers;
+    let ytd = size.customers * FIRST_PAYMENT;
+    let tax = uniform(rng, 0, 2000);
     insert(
         sql,
         "district",
@@ -93,18 +103,21 @@ async fn load_district(
     .await?;
     let customer = |c| {
         let name = last_name(if c <= size.last_names() { c - 1 } else { nurand(rng, 255, 0, size.last_names() - 1) });
-        let (first, credit, discount) =
-            (random_string(rng, 8, 16), if rng.chance(0.1) { "BC" } else { "GC" }, uniform(rng, 0, 5000));
+        let first = random_string(rng, 8, 16);
+        let credit = if rng.chance(0.1) { "BC" } else { "GC" };
+        let discount = uniform(rng, 0, 5000);
         format!(
             "{w}, {d}, {c}, '{name}', {first}, '{credit}', {discount}, -{FIRST_PAYMENT}, {FIRST_PAYMENT}, 1, 0, {}",
             random_string(rng, 300, 500)
         )
     };
-    insert(sql, "customer", all.clone().map(customer).collect()).await?;
-    insert(sql, "history", all.clone().map(|c| format!("{w}, {d}, {c}, {w}, {d}, {FIRST_PAYMENT}")).collect()).await?;
+    insert(sql, "customer", customer_ids.clone().map(customer).collect()).await?;
+    insert(sql, "history", customer_ids.clone().map(|c| format!("{w}, {d}, {c}, {w}, {d}, {FIRST_PAYMENT}")).collect())
+        .await?;
     let (mut orders, mut lines) = (Vec::new(), Vec::new());
-    for (o, c) in all.clone().zip(rng.sample(all.clone().collect(), size.customers as usize)) {
-        let (count, is_delivered) = (uniform(rng, 5, 15), o <= size.delivered());
+    for (o, c) in customer_ids.clone().zip(rng.sample(customer_ids.clone().collect(), size.customers as usize)) {
+        let count = uniform(rng, 5, 15);
+        let is_delivered = o <= size.delivered();
         let carrier = if is_delivered { uniform(rng, 1, 10).to_string() } else { "NULL".into() };
         orders.push(format!("{w}, {d}, {o}, {c}, {carrier}, {count}"));
         for line in 1..=count {
@@ -118,9 +131,11 @@ async fn load_district(
     }
     insert(sql, "orders", orders).await?;
     insert(sql, "order_line", lines).await?;
-    insert(sql, "new_order", all.skip(size.delivered() as usize).map(|o| format!("{w}, {d}, {o}")).collect()).await
+    insert(sql, "new_order", customer_ids.skip(size.delivered() as usize).map(|o| format!("{w}, {d}, {o}")).collect())
+        .await
 }
 
+/// Drops any earlier TPC-C tables, and creates and fills new ones.
 pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) -> Result<(), TransactionError> {
     let rng = &mut rng;
     for (table, columns) in TABLES {
@@ -148,7 +163,7 @@ pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) 
         let stock = |i| format!("{w}, {i}, {}, 0, 0, 0, {}", uniform(rng, 10, 100), random_string(rng, 266, 290));
         insert(sql, "stock", (1..=size.items).map(stock).collect()).await?;
         for d in 1..=DISTRICTS {
-            load_district(sql, size, [w, d], rng).await?;
+            load_district(sql, size, w, d, rng).await?;
         }
     }
     for (table, _) in TABLES {
@@ -158,6 +173,7 @@ pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) 
         ))
         .await?;
     }
-    // Each transaction that commits a change leaves its number here. Made last, it also shows that the load is whole.
+    // Each transaction that commits a change leaves its number in this table. It is created last, so that it also
+    // shows that the load is complete.
     sql.execute("CREATE TABLE acknowledged (number bigint PRIMARY KEY)").await
 }

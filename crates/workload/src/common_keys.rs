@@ -1,0 +1,58 @@
+//! The keys of `[workload]` that every kind of workload has.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::{ConfigDuration, StringList};
+use spec::{KeyValidator, ValidationResult, require};
+use std::net::Ipv4Addr;
+
+/// The highest rate of a workload, in operations a second.
+pub const MAX_RATE: f64 = 1e7;
+const MAX_CONNECTIONS: usize = 20_000;
+
+/// The keys of `[workload]` that do not depend on its kind: where the load goes, and how heavy it is.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CommonWorkloadKeys {
+    /// The nodes or groups that receive the operations, in turn. A failed operation is not retried.
+    pub target: StringList,
+    /// The port that the targets listen on. The default is the protocol's usual port.
+    pub port: Option<u16>,
+    /// How many operations are sent each second, whether or not they are answered. The default is 100.
+    pub rate: Option<f64>,
+    /// How long an operation may take, counted from when it is due. The default is 1s.
+    pub timeout: Option<ConfigDuration>,
+    /// The most connections to each node. The default is 512, or 32 for postgres, 10 for tpcc and 8 for command.
+    pub connections: Option<usize>,
+    /// The site of the workload's host in the emulated network.
+    pub site: Option<String>,
+    /// A floating address in 10.77.0.0/16 to connect to, in place of the targets' own addresses.
+    pub address: Option<Ipv4Addr>,
+}
+
+impl CommonWorkloadKeys {
+    pub fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+        let layout = validator.layout;
+        validator.validate_host_names("workload/target", &self.target, false)?;
+        require(
+            layout.resolve(&self.target).iter().any(|&node| !layout.hosts[node].is_spare),
+            "workload/target",
+            "the workload needs a target that is there from the start",
+        )?;
+        require(
+            self.rate.is_none_or(|rate| rate > 0.0 && rate <= MAX_RATE),
+            "workload/rate",
+            "the rate is above 0 and at most 10 million a second",
+        )?;
+        require(self.timeout.is_none_or(|time| !time.0.is_zero()), "workload/timeout", "no answer comes in no time")?;
+        require(
+            self.connections.is_none_or(|count| (1..=MAX_CONNECTIONS).contains(&count)),
+            "workload/connections",
+            format!("connections is from 1 to {MAX_CONNECTIONS}"),
+        )?;
+        require(
+            self.address.is_none_or(|address| address.octets()[..2] == [10, 77]),
+            "workload/address",
+            "the hosts' network is 10.77.0.0/16; take an address such as 10.77.200.1",
+        )
+    }
+}

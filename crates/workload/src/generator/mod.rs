@@ -1,0 +1,52 @@
+//! The load generator. It sends each operation when it is due, through a driver, and records what became of it.
+
+mod open_loop;
+mod operation;
+mod overload;
+mod pacer;
+mod setup;
+mod state;
+
+use crate::driver::{DriverContext, WorkloadDriver};
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
+use state::LoadGenerator;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// A step of the run that the experiment's runner asks the workload to carry out.
+pub enum WorkloadCommand {
+    /// Prepares every target before the measured time, for example by creating tables.
+    Prepare,
+    /// Sends operations from `origin` for `duration`. It is done when the last operation has ended.
+    Run { origin: Instant, duration: Duration },
+    /// Reads the data that the consistency check needs after the run. `running` says which hosts are up.
+    ReadFinalState { running: Vec<bool> },
+}
+
+/// A load generator whose driver's type is hidden, so that one thread can run any kind of workload.
+pub trait WorkloadGenerator {
+    /// Carries out one step of the run.
+    fn execute(self: Rc<Self>, command: &WorkloadCommand) -> LocalBoxFuture<'_, Result<()>>;
+}
+
+/// Builds the load generator that sends its operations through `driver`.
+pub fn new_generator(driver: impl WorkloadDriver, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    Ok(Rc::new(LoadGenerator::new(driver, context.clone())?))
+}
+
+impl<D: WorkloadDriver> WorkloadGenerator for LoadGenerator<D> {
+    fn execute(self: Rc<Self>, command: &WorkloadCommand) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            match command {
+                WorkloadCommand::Prepare => setup::prepare_targets(&self).await,
+                WorkloadCommand::Run { origin, duration } => open_loop::run(self, *origin, *duration).await,
+                WorkloadCommand::ReadFinalState { running } => {
+                    setup::read_final_state(&self, running).await;
+                    Ok(())
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,195 @@
+//! Performs one operation within its timeout, and decides whether it happened, did not happen, or may have.
+
+use super::state::LoadGenerator;
+use crate::driver::{OperationResult, WorkloadDriver};
+use results::service::{ExperimentRecord, FailureMode, OperationAction, OperationOutcome, OperationRecord};
+use std::cell::Cell;
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// The longest wait for an answer after its operation has timed out.
+const MAX_LATE_ANSWER_WAIT: Duration = Duration::from_secs(2);
+
+/// An operation that the load generator is about to send.
+pub struct DueOperation {
+    /// When the operation is due, in seconds from the start of the measured time.
+    pub start_s: f64,
+    /// The target whose turn it is, or `None` if every target has left the service.
+    pub node: Option<usize>,
+    pub action: OperationAction,
+}
+
+/// How the attempt to perform one operation ended, as the client saw it.
+enum AttemptEnd {
+    Answered(OperationResult),
+    /// The connection could not be made, or it broke.
+    Broken {
+        error: io::Error,
+        was_sent: bool,
+    },
+    /// The timeout passed before the operation had a connection.
+    NeverSent,
+    /// The operation was sent, and the timeout passed without an answer.
+    TimedOut {
+        succeeded_later: bool,
+    },
+}
+
+/// Why an operation did not succeed, in the terms of the `operations` view.
+#[derive(Debug, PartialEq)]
+struct OperationFailure {
+    outcome: OperationOutcome,
+    mode: FailureMode,
+    detail: String,
+}
+
+/// Classifies the end of an attempt. Returns `None` for a success.
+fn classify(end: AttemptEnd, action: OperationAction) -> Option<OperationFailure> {
+    use OperationOutcome::{Failed, Unknown, Wrong};
+    // An operation that only reads has changed nothing, whatever its error.
+    let is_read_only = matches!(action, OperationAction::Read { .. } | OperationAction::Custom { mark: None, .. });
+    let in_doubt = if is_read_only { Failed } else { Unknown };
+    let (outcome, mode, detail) = match end {
+        AttemptEnd::Answered(OperationResult::Success | OperationResult::Value(_)) => return None,
+        AttemptEnd::Answered(OperationResult::Wrong(detail)) => (Wrong, FailureMode::Wrong, detail),
+        AttemptEnd::Answered(OperationResult::Rejected(detail)) => (Failed, FailureMode::Error, detail),
+        AttemptEnd::Answered(OperationResult::Indeterminate(detail)) => (in_doubt, FailureMode::Error, detail),
+        AttemptEnd::Broken { error, was_sent: true } => (in_doubt, FailureMode::Error, error.to_string()),
+        AttemptEnd::Broken { error, was_sent: false } => (Failed, FailureMode::Error, error.to_string()),
+        AttemptEnd::NeverSent => (Failed, FailureMode::NoAnswer, "no connection in time".into()),
+        AttemptEnd::TimedOut { succeeded_later: true } => (Unknown, FailureMode::Late, "timed out".into()),
+        AttemptEnd::TimedOut { succeeded_later: false } => (Unknown, FailureMode::NoAnswer, "timed out".into()),
+    };
+    Some(OperationFailure { outcome, mode, detail })
+}
+
+/// Adds one to a counter for as long as it lives, so the count stays right if its future is cancelled.
+struct CounterGuard<'a>(&'a Cell<u64>);
+
+impl<'a> CounterGuard<'a> {
+    fn new(counter: &'a Cell<u64>) -> Self {
+        counter.update(|count| count + 1);
+        Self(counter)
+    }
+}
+
+impl Drop for CounterGuard<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
+}
+
+/// The operation as it is sent to the service, with `offset` added to its set member or register key.
+fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction {
+    if let OperationAction::Add(number)
+    | OperationAction::Write { key: number, .. }
+    | OperationAction::Read { key: number, .. }
+    | OperationAction::Custom { mark: Some(number), .. } = &mut action
+    {
+        *number += offset;
+    }
+    action
+}
+
+/// Performs an operation and adds its record to the generator's. `origin` is the start of the measured time.
+pub async fn perform<D: WorkloadDriver>(generator: &LoadGenerator<D>, origin: Instant, operation: DueOperation) {
+    let DueOperation { start_s, node: turn, action } = operation;
+    let due = origin + Duration::from_secs_f64(start_s);
+    // The attempt fills these in as it goes, so that they are known even if it times out.
+    let node = Cell::new(turn);
+    let sent_s = Cell::new(None);
+    let mut attempt = pin!(async {
+        let routed = generator.driver.route(turn.ok_or_else(|| io::Error::other("every target has left"))?).await?;
+        node.set(Some(routed));
+        let waiting = CounterGuard::new(&generator.backlog);
+        let _permit = generator.pools[routed].permits.acquire().await;
+        drop(waiting);
+        let mut connection = generator.take_connection(routed).await?;
+        sent_s.set(Some(origin.elapsed().as_secs_f64()));
+        let result =
+            generator.driver.perform(&mut connection, routed, with_key_offset(action, generator.key_offset)).await?;
+        generator.return_connection(routed, connection);
+        generator.responses.update(|count| count + 1);
+        Ok::<_, io::Error>(result)
+    });
+    let answer = timeout_at(due + generator.timeout, &mut attempt).await.ok();
+    // After a stall an answer can be seen later than the timeout, and the checker must not take it to be earlier.
+    let latency = if answer.is_some() { due.elapsed() } else { generator.timeout };
+    if !matches!(&answer, Some(Ok(result)) if result.is_success())
+        && let Some(node) = node.get()
+    {
+        generator.driver.on_failure(node);
+    }
+    let end = match answer {
+        Some(Ok(result)) => AttemptEnd::Answered(result),
+        Some(Err(error)) => AttemptEnd::Broken { error, was_sent: sent_s.get().is_some() },
+        None if sent_s.get().is_none() => AttemptEnd::NeverSent,
+        None => {
+            // The client has given up, but waits a little longer to tell a late answer from none.
+            let later = timeout((2 * generator.timeout).min(MAX_LATE_ANSWER_WAIT), attempt).await;
+            AttemptEnd::TimedOut { succeeded_later: matches!(later, Ok(Ok(result)) if result.is_success()) }
+        }
+    };
+    let action = match (action, &end) {
+        (OperationAction::Read { key, .. }, &AttemptEnd::Answered(OperationResult::Value(value))) => {
+            OperationAction::Read { key, value }
+        }
+        _ => action,
+    };
+    let failure = classify(end, action);
+    generator.context.control.count_operation(failure.is_none());
+    generator.records.borrow_mut().push(ExperimentRecord::Operation(OperationRecord {
+        start_s,
+        sent_s: sent_s.get(),
+        latency_ms: 1e3 * latency.as_secs_f64(),
+        node: node.get().map(|node| generator.pools[node].name.clone()),
+        outcome: failure.as_ref().map_or(OperationOutcome::Ok, |failure| failure.outcome),
+        mode: failure.as_ref().map(|failure| failure.mode),
+        action,
+        detail: failure.map(|failure| failure.detail),
+    }));
+    generator.in_flight.update(|count| count - 1);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use OperationOutcome::{Failed, Unknown, Wrong};
+
+    const WRITE: OperationAction = OperationAction::Add(1);
+    const READ: OperationAction = OperationAction::Read { key: 0, value: None };
+
+    fn outcome(end: AttemptEnd, action: OperationAction) -> Option<OperationOutcome> {
+        classify(end, action).map(|failure| failure.outcome)
+    }
+
+    fn broken(was_sent: bool) -> AttemptEnd {
+        AttemptEnd::Broken { error: io::ErrorKind::ConnectionReset.into(), was_sent }
+    }
+
+    #[test]
+    fn a_write_has_failed_only_if_it_was_refused_or_never_sent() {
+        assert_eq!(outcome(AttemptEnd::Answered(OperationResult::Rejected("no".into())), WRITE), Some(Failed));
+        assert_eq!(outcome(broken(false), WRITE), Some(Failed));
+        assert_eq!(outcome(AttemptEnd::NeverSent, WRITE), Some(Failed));
+        assert_eq!(outcome(broken(true), WRITE), Some(Unknown));
+        assert_eq!(outcome(AttemptEnd::Answered(OperationResult::Indeterminate("?".into())), WRITE), Some(Unknown));
+    }
+
+    #[test]
+    fn an_error_in_a_read_is_a_definite_failure() {
+        assert_eq!(outcome(broken(true), READ), Some(Failed));
+        assert_eq!(outcome(AttemptEnd::Answered(OperationResult::Indeterminate("?".into())), READ), Some(Failed));
+    }
+
+    #[test]
+    fn only_a_timely_and_well_formed_answer_is_a_success() {
+        assert_eq!(classify(AttemptEnd::Answered(OperationResult::Value(None)), READ), None);
+        assert_eq!(outcome(AttemptEnd::Answered(OperationResult::from_register(Some("x"))), READ), Some(Wrong));
+        let timed_out = |succeeded_later| classify(AttemptEnd::TimedOut { succeeded_later }, WRITE).unwrap();
+        assert_eq!((timed_out(true).outcome, timed_out(true).mode), (Unknown, FailureMode::Late));
+        assert_eq!((timed_out(false).outcome, timed_out(false).mode), (Unknown, FailureMode::NoAnswer));
+    }
+}

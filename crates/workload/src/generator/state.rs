@@ -1,0 +1,84 @@
+//! The state that the load generator shares with its operations in flight, with the connection pools.
+
+use crate::driver::{DriverContext, WorkloadDriver};
+use anyhow::Result;
+use results::service::ExperimentRecord;
+use spec::layout::HostInfo;
+use spec::values::duration_or_millis;
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+use tokio::sync::Semaphore;
+
+/// The workload's connections to one node.
+pub struct ConnectionPool<C> {
+    /// What the results call the node: its name, or the floating address.
+    pub name: Arc<str>,
+    pub idle: RefCell<Vec<C>>,
+    /// One permit for each connection that may be in use at a time.
+    pub permits: Semaphore,
+}
+
+/// An open-loop load generator: a protocol driver, its connection pools, and counts of the operations under way.
+pub struct LoadGenerator<D: WorkloadDriver> {
+    pub driver: D,
+    pub context: DriverContext,
+    /// The indices of the nodes that receive operations.
+    pub targets: Vec<usize>,
+    /// How long an operation may take, counted from when it is due.
+    pub timeout: Duration,
+    /// A number added to every set member and register key that is sent. External nodes outlive a run, and this keeps
+    /// a run's data apart from that of earlier runs.
+    pub key_offset: i64,
+    /// The connection pool of each host, by the host's index.
+    pub pools: Vec<ConnectionPool<D::Connection>>,
+    /// How many operations have been started and have not ended.
+    pub in_flight: Cell<usize>,
+    /// How many operations are waiting for a free connection.
+    pub backlog: Cell<u64>,
+    /// How many operations the service has answered so far.
+    pub responses: Cell<u64>,
+    /// The finished operations that have not been passed to the recorder yet.
+    pub records: RefCell<Vec<ExperimentRecord>>,
+}
+
+impl<D: WorkloadDriver> LoadGenerator<D> {
+    pub fn new(driver: D, context: DriverContext) -> Result<Self> {
+        let DriverContext { keys, layout, .. } = &context;
+        let new_pool = |host: &HostInfo| ConnectionPool {
+            name: keys.address.map_or(host.name.clone(), |address| address.to_string()).into(),
+            idle: RefCell::default(),
+            permits: Semaphore::new(keys.connections.unwrap_or(D::DEFAULT_CONNECTIONS)),
+        };
+        let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
+        Ok(Self {
+            driver,
+            targets: layout.resolve(&keys.target),
+            timeout: duration_or_millis(keys.timeout, 1000),
+            key_offset: if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 },
+            pools: layout.hosts.iter().map(new_pool).collect(),
+            in_flight: Cell::new(0),
+            backlog: Cell::new(0),
+            responses: Cell::new(0),
+            records: RefCell::default(),
+            context,
+        })
+    }
+
+    /// Takes an idle connection to the node that is still usable, or else opens a new one.
+    pub async fn take_connection(&self, node: usize) -> io::Result<D::Connection> {
+        loop {
+            let idle = self.pools[node].idle.borrow_mut().pop();
+            let Some(mut connection) = idle else { return self.driver.connect(node).await };
+            if D::is_usable(&mut connection).await {
+                return Ok(connection);
+            }
+        }
+    }
+
+    /// Puts a connection back into the node's pool after an operation that ended cleanly.
+    pub fn return_connection(&self, node: usize, connection: D::Connection) {
+        self.pools[node].idle.borrow_mut().push(connection);
+    }
+}

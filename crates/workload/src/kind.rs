@@ -1,0 +1,33 @@
+//! The trait that each kind of workload implements on the struct of its keys.
+
+use crate::driver::{DriverContext, OperationMix};
+use crate::generator::WorkloadGenerator;
+use anyhow::Result;
+use proxy::ProxyProtocol;
+use spec::{KeyValidator, ValidationResult};
+use std::rc::Rc;
+
+/// What an experiment needs to know about one kind of workload, and the way to start its driver.
+pub trait WorkloadDefinition {
+    /// The port that this kind's servers usually listen on, or 0 if there is no such port.
+    fn default_port(&self) -> u16;
+
+    /// Which operations the generator sends, and so which consistency check applies.
+    fn operation_mix(&self) -> OperationMix;
+
+    /// Finds mistakes in this kind's own keys.
+    fn validate(&self, validator: &KeyValidator) -> ValidationResult;
+
+    /// The protocol in which the fault proxy can read this kind's messages, for `message` faults.
+    fn proxy_protocol(&self) -> Option<ProxyProtocol> {
+        None
+    }
+
+    /// The names and the port of the nodes that the clients connect to besides the targets, such as Redis's sentinels.
+    fn other_servers(&self) -> Option<(&[String], u16)> {
+        None
+    }
+
+    /// Builds this kind's driver, and wraps it in a load generator with [`new_generator`](crate::generator::new_generator).
+    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>>;
+}

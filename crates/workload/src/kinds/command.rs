@@ -1,0 +1,188 @@
+//! The `command` workload: the user's own client program. Each of its processes serves one node, reads one operation
+//! as a JSON line on stdin, and answers with a JSON line on stdout.
+
+use crate::clients::stream::BufferedTcpStream;
+use crate::driver::{
+    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_key_count,
+};
+use crate::generator::{WorkloadGenerator, new_generator};
+use crate::kind::WorkloadDefinition;
+use anyhow::{Context, Result, bail};
+use node::NodeJobHandle;
+use node::protocol::NodeJob;
+use results::service::OperationAction;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use spec::{KeyValidator, ValidationResult};
+use std::io;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+use tokio::net::TcpListener;
+
+/// How much of a malformed line from the client is quoted in the error.
+const MAX_QUOTED_BYTES: usize = 100;
+
+/// A workload whose operations are performed by a client program of your own.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CommandWorkload {
+    /// The consistency check that the operations are made for. The default is "set".
+    check: Option<WorkloadCheckKind>,
+    /// How many registers the register check uses. The default is 4.
+    keys: Option<u32>,
+    /// The shell command of your client, which reads operations and prints answers as JSON lines.
+    command: String,
+}
+
+impl WorkloadDefinition for CommandWorkload {
+    fn default_port(&self) -> u16 {
+        0
+    }
+
+    fn operation_mix(&self) -> OperationMix {
+        OperationMix::from_keys(self.check, self.keys)
+    }
+
+    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+        validate_key_count(self.keys)
+    }
+
+    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+        new_generator(CommandDriver { context: context.clone(), command: self.command.clone() }, context)
+    }
+}
+
+/// Performs the operations of the `command` workload by passing them to processes of the user's client.
+struct CommandDriver {
+    context: DriverContext,
+    command: String,
+}
+
+/// One running process of the user's client program. Dropping it kills the process.
+struct ClientProcess {
+    /// A loopback connection whose other end is the process's stdin and stdout.
+    stream: BufferedTcpStream,
+    _job: NodeJobHandle,
+}
+
+/// How the user's client says that an operation ended. The first three names are Jepsen's.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ClientReplyType {
+    /// The operation happened.
+    Ok,
+    /// The operation did not happen.
+    Fail,
+    /// The operation may or may not have happened.
+    #[serde(alias = "unknown")]
+    Info,
+    /// The service answered with wrong data.
+    Wrong,
+}
+
+/// The JSON line with which the user's client answers one operation.
+#[derive(Deserialize)]
+struct ClientReply {
+    r#type: ClientReplyType,
+    #[serde(default)]
+    value: Value,
+    error: Option<String>,
+}
+
+impl ClientProcess {
+    async fn call(&mut self, request: Value) -> io::Result<ClientReply> {
+        self.stream.send(format!("{request}\n").as_bytes()).await?;
+        let Ok(line) = self.stream.read_line().await else {
+            return Err(io::Error::other("the client ended; the log of workload may say why"));
+        };
+        serde_json::from_slice(line).map_err(|error| {
+            let line = line[..line.len().min(MAX_QUOTED_BYTES)].escape_ascii();
+            io::Error::other(format!(
+                "the client printed `{line}`, and not a line such as {{\"type\": \"ok\"}}: {error}"
+            ))
+        })
+    }
+}
+
+/// Reads an integer that the client gave as a JSON number or as a string of digits.
+fn parse_number(value: &Value) -> Option<i64> {
+    value.as_i64().or_else(|| value.as_str()?.parse().ok())
+}
+
+impl WorkloadDriver for CommandDriver {
+    type Connection = ClientProcess;
+    const DEFAULT_CONNECTIONS: usize = 8;
+
+    async fn connect(&self, node: usize) -> io::Result<ClientProcess> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let address = self.context.address(node);
+        let variables = vec![
+            ("TARGET".into(), self.context.node_name(node).into()),
+            ("TARGET_IP".into(), address.ip().to_string()),
+            ("TARGET_PORT".into(), address.port().to_string()),
+        ];
+        let port = listener.local_addr()?.port();
+        let job = self.context.host.spawn_job(NodeJob::Client { command: self.command.clone(), port, variables });
+        let (stream, _) = listener.accept().await?;
+        Ok(ClientProcess { stream: BufferedTcpStream::new(stream)?, _job: job })
+    }
+
+    async fn is_usable(client: &mut ClientProcess) -> bool {
+        client.stream.is_usable()
+    }
+
+    /// Sends an operation that changes no data, to show that the client speaks the protocol.
+    async fn prepare(&self, client: &mut ClientProcess, node: usize) -> Result<Option<String>> {
+        let action = match self.context.mix {
+            OperationMix::SetAdditions => return self.read_set(client).await.map(|_| None),
+            OperationMix::Registers { .. } => OperationAction::Read { key: 0, value: None },
+            OperationMix::Requests => OperationAction::Request(0),
+        };
+        match self.perform(client, node, action).await? {
+            OperationResult::Success | OperationResult::Value(_) => Ok(None),
+            OperationResult::Rejected(reason)
+            | OperationResult::Indeterminate(reason)
+            | OperationResult::Wrong(reason) => {
+                bail!(reason)
+            }
+        }
+    }
+
+    async fn perform(
+        &self,
+        client: &mut ClientProcess,
+        _: usize,
+        action: OperationAction,
+    ) -> io::Result<OperationResult> {
+        let request = match action {
+            OperationAction::Request(number) | OperationAction::Custom { number, .. } => {
+                json!({"f": "request", "value": number})
+            }
+            OperationAction::Add(value) => json!({"f": "add", "value": value}),
+            OperationAction::Write { key, value } => json!({"f": "write", "key": key, "value": value}),
+            OperationAction::Read { key, .. } => json!({"f": "read", "key": key}),
+        };
+        let ClientReply { r#type, value, error } = client.call(request).await?;
+        let reason = || error.unwrap_or("the client gave no reason".into());
+        Ok(match r#type {
+            ClientReplyType::Ok if !matches!(action, OperationAction::Read { .. }) => OperationResult::Success,
+            ClientReplyType::Ok => match parse_number(&value) {
+                None if !value.is_null() => OperationResult::Wrong(format!("the register holds {value}")),
+                number => OperationResult::Value(number),
+            },
+            ClientReplyType::Fail => OperationResult::Rejected(reason()),
+            ClientReplyType::Info => OperationResult::Indeterminate(reason()),
+            ClientReplyType::Wrong => OperationResult::Wrong(reason()),
+        })
+    }
+
+    async fn read_set(&self, client: &mut ClientProcess) -> Result<Vec<String>> {
+        let reply = client.call(json!({"f": "members"})).await?;
+        if !matches!(reply.r#type, ClientReplyType::Ok) {
+            bail!(reply.error.unwrap_or("the client could not read the members".into()));
+        }
+        let as_text = |member| Some(parse_number(member)?.to_string());
+        let members = reply.value.as_array().and_then(|members| members.iter().map(as_text).collect());
+        members.context("the client's value for members is not a list of numbers")
+    }
+}

@@ -1,0 +1,154 @@
+//! The `etcd` workload: a set or registers, through the JSON gateway of etcd's v3 API.
+
+use crate::clients::http::{build_request, round_trip};
+use crate::clients::stream::{BufferedTcpStream, malformed_response};
+use crate::driver::{
+    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_store_keys,
+};
+use crate::generator::{WorkloadGenerator, new_generator};
+use crate::kind::WorkloadDefinition;
+use anyhow::{Error, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use proxy::ProxyProtocol;
+use results::service::OperationAction;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use spec::{KeyValidator, ValidationResult};
+use std::io;
+use std::rc::Rc;
+
+/// Each member of the set is stored as a key with this prefix.
+const SET_PREFIX: &str = "faultload/set/";
+/// The first key that sorts after every key with [`SET_PREFIX`].
+const SET_RANGE_END: &str = "faultload/set0";
+
+/// A workload that keeps a set or registers in etcd.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct EtcdWorkload {
+    /// The consistency check that the operations are made for. The default is "set".
+    check: Option<WorkloadCheckKind>,
+    /// How many registers the register check uses. The default is 4.
+    keys: Option<u32>,
+    /// How registers are read. The default is "linearizable".
+    reads: Option<EtcdReadConsistency>,
+}
+
+/// The consistency that the `etcd` workload asks for when it reads a register.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum EtcdReadConsistency {
+    /// A quorum confirms that the answer is current.
+    Linearizable,
+    /// The member answers from its own data, which may be stale.
+    Serializable,
+}
+
+impl WorkloadDefinition for EtcdWorkload {
+    fn default_port(&self) -> u16 {
+        2379
+    }
+
+    fn operation_mix(&self) -> OperationMix {
+        OperationMix::from_keys(self.check, self.keys)
+    }
+
+    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+        validate_store_keys(self.check, self.keys)
+    }
+
+    fn proxy_protocol(&self) -> Option<ProxyProtocol> {
+        Some(ProxyProtocol::Http)
+    }
+
+    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+        let has_serializable_reads = self.reads == Some(EtcdReadConsistency::Serializable);
+        new_generator(EtcdDriver { context: context.clone(), has_serializable_reads }, context)
+    }
+}
+
+/// Performs the operations of the `etcd` workload as requests to the JSON gateway.
+struct EtcdDriver {
+    context: DriverContext,
+    has_serializable_reads: bool,
+}
+
+/// Calls a method of etcd's key-value service. The inner error is the message of an error that etcd returned.
+async fn call(stream: &mut BufferedTcpStream, method: &str, arguments: Value) -> io::Result<Result<Value, String>> {
+    let request = build_request("POST", "etcd", &format!("/v3/kv/{method}"), &[], Some(&arguments.to_string()));
+    let response = round_trip(stream, &request).await?;
+    // A body that is not JSON becomes null, which has neither of the fields below.
+    let reply: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+    if response.status != 200 {
+        return Ok(Err(reply["message"].as_str().map_or_else(|| format!("status {}", response.status), String::from)));
+    }
+    if reply["header"].is_object() { Ok(Ok(reply)) } else { Err(malformed_response("etcd's")) }
+}
+
+/// Encodes a key or a value for the gateway, which takes bytes as Base64.
+fn encode(text: impl ToString) -> String {
+    BASE64_STANDARD.encode(text.to_string())
+}
+
+/// Decodes one field, "key" or "value", of each entry in the reply to a range request. A field that is not Base64 is
+/// returned as it came, and so shows up as wrong data.
+fn entry_fields(reply: &Value, field: &str) -> impl Iterator<Item = String> {
+    reply["kvs"].as_array().into_iter().flatten().map(move |entry| {
+        let encoded = entry[field].as_str().unwrap_or_default();
+        match BASE64_STANDARD.decode(encoded) {
+            Ok(bytes) => String::from_utf8_lossy(&bytes).into(),
+            Err(_) => format!("{encoded} (not Base64)"),
+        }
+    })
+}
+
+impl WorkloadDriver for EtcdDriver {
+    type Connection = BufferedTcpStream;
+
+    async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
+        BufferedTcpStream::connect(self.context.address(node)).await
+    }
+
+    async fn is_usable(stream: &mut BufferedTcpStream) -> bool {
+        stream.is_usable()
+    }
+
+    async fn prepare(&self, stream: &mut BufferedTcpStream, _: usize) -> Result<Option<String>> {
+        call(stream, "range", json!({"key": encode(SET_PREFIX)})).await?.map_err(Error::msg)?;
+        Ok(None)
+    }
+
+    async fn perform(
+        &self,
+        stream: &mut BufferedTcpStream,
+        _: usize,
+        action: OperationAction,
+    ) -> io::Result<OperationResult> {
+        let register = |key| encode(format!("faultload/register/{key}"));
+        let (method, arguments) = match action {
+            OperationAction::Add(value) => ("put", json!({"key": encode(format!("{SET_PREFIX}{value}"))})),
+            OperationAction::Write { key, value } => ("put", json!({"key": register(key), "value": encode(value)})),
+            OperationAction::Read { key, .. } => {
+                ("range", json!({"key": register(key), "serializable": self.has_serializable_reads}))
+            }
+            OperationAction::Request(_) | OperationAction::Custom { .. } => {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+        };
+        Ok(match call(stream, method, arguments).await? {
+            // A proposal that has timed out, or whose leader has changed, can still be committed.
+            Err(message) => OperationResult::Indeterminate(message),
+            Ok(reply) if matches!(action, OperationAction::Read { .. }) => {
+                OperationResult::from_register(entry_fields(&reply, "value").next().as_deref())
+            }
+            Ok(_) => OperationResult::Success,
+        })
+    }
+
+    async fn read_set(&self, stream: &mut BufferedTcpStream) -> Result<Vec<String>> {
+        // This read is always linearizable, as a member that has just restarted may not have applied its whole log.
+        let range = json!({"key": encode(SET_PREFIX), "range_end": encode(SET_RANGE_END), "keys_only": true});
+        let reply = call(stream, "range", range).await?.map_err(Error::msg)?;
+        Ok(entry_fields(&reply, "key").map(|key| key.strip_prefix(SET_PREFIX).unwrap_or(&key).into()).collect())
+    }
+}

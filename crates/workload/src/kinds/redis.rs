@@ -1,0 +1,208 @@
+//! The `redis` workload: a set or registers, on the given nodes or on the master that the sentinels name.
+
+use crate::clients::resp::call;
+use crate::clients::stream::BufferedTcpStream;
+use crate::driver::{
+    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_store_keys,
+};
+use crate::generator::{WorkloadGenerator, new_generator};
+use crate::kind::WorkloadDefinition;
+use anyhow::{Error, Result, ensure};
+use futures_util::future::try_join_all;
+use proxy::ProxyProtocol;
+use results::service::OperationAction;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::StringList;
+use spec::{KeyValidator, ValidationResult};
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const SET_KEY: &str = "faultload:set";
+const DEFAULT_SENTINEL_PORT: u16 = 26379;
+/// How long a sentinel gets to name the master, and how long a node gets to report its role after the run.
+const ROLE_QUERY_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A workload that keeps a set or registers in Redis.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RedisWorkload {
+    /// The consistency check that the operations are made for. The default is "set".
+    check: Option<WorkloadCheckKind>,
+    /// How many registers the register check uses. The default is 4.
+    keys: Option<u32>,
+    /// The server's password.
+    password: Option<String>,
+    /// The nodes that run Redis Sentinel. Operations then go to the target that they name as the master.
+    #[serde(default)]
+    sentinels: StringList,
+    /// The port that the sentinels listen on. The default is 26379.
+    sentinel_port: Option<u16>,
+    /// The name by which the sentinels know the master. The default is "mymaster".
+    master: Option<String>,
+}
+
+impl RedisWorkload {
+    fn sentinel_port(&self) -> u16 {
+        self.sentinel_port.unwrap_or(DEFAULT_SENTINEL_PORT)
+    }
+}
+
+impl WorkloadDefinition for RedisWorkload {
+    fn default_port(&self) -> u16 {
+        6379
+    }
+
+    fn operation_mix(&self) -> OperationMix {
+        OperationMix::from_keys(self.check, self.keys)
+    }
+
+    fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+        validator.validate_host_names("workload/sentinels", &self.sentinels, false)?;
+        validate_store_keys(self.check, self.keys)
+    }
+
+    fn proxy_protocol(&self) -> Option<ProxyProtocol> {
+        Some(ProxyProtocol::Redis)
+    }
+
+    fn other_servers(&self) -> Option<(&[String], u16)> {
+        Some((&self.sentinels, self.sentinel_port()))
+    }
+
+    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+        let driver = RedisDriver {
+            context: context.clone(),
+            keys: self.clone(),
+            sentinels: context.layout.resolve(&self.sentinels),
+            master: Cell::new(None),
+            sentinel_queries: Cell::new(0),
+        };
+        new_generator(driver, context)
+    }
+}
+
+/// Performs the operations of the `redis` workload, and follows the master through failovers.
+struct RedisDriver {
+    context: DriverContext,
+    keys: RedisWorkload,
+    sentinels: Vec<usize>,
+    /// The master that the sentinels last named. It is forgotten when an operation on it fails.
+    master: Cell<Option<usize>>,
+    /// How often a sentinel has been asked for the master. They are asked in turn.
+    sentinel_queries: Cell<usize>,
+}
+
+impl RedisDriver {
+    /// Asks one sentinel which node is the master.
+    async fn query_sentinel(&self, sentinel: usize) -> io::Result<usize> {
+        let hosts = &self.context.layout.hosts;
+        let master_name = self.keys.master.as_deref().unwrap_or("mymaster");
+        let mut stream =
+            BufferedTcpStream::connect((hosts[sentinel].address, self.keys.sentinel_port()).into()).await?;
+        let reply = call(&mut stream, &["SENTINEL", "get-master-addr-by-name", master_name]).await?;
+        let address = reply.map_err(io::Error::other)?.into_iter().next().flatten();
+        let master = address.and_then(|address| {
+            hosts.iter().position(|host| host.name == address || host.address.to_string() == address)
+        });
+        master.ok_or_else(|| {
+            io::Error::other(format!("{} knows no node as the master {master_name}", hosts[sentinel].name))
+        })
+    }
+
+    async fn is_master(&self, node: usize) -> Result<bool> {
+        let ask_role = async { call(&mut self.connect(node).await?, &["ROLE"]).await };
+        let reply = timeout(ROLE_QUERY_TIMEOUT, ask_role).await??.map_err(Error::msg)?;
+        Ok(reply.first().is_some_and(|role| role.as_deref() == Some("master")))
+    }
+}
+
+impl WorkloadDriver for RedisDriver {
+    type Connection = BufferedTcpStream;
+
+    async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
+        let mut stream = BufferedTcpStream::connect(self.context.address(node)).await?;
+        if let Some(password) = &self.keys.password {
+            call(&mut stream, &["AUTH", password]).await?.map_err(io::Error::other)?;
+        }
+        Ok(stream)
+    }
+
+    async fn is_usable(stream: &mut BufferedTcpStream) -> bool {
+        stream.is_usable()
+    }
+
+    async fn prepare(&self, stream: &mut BufferedTcpStream, _: usize) -> Result<Option<String>> {
+        call(stream, &["EXISTS", SET_KEY]).await?.map_err(Error::msg)?;
+        Ok(None)
+    }
+
+    async fn route(&self, node: usize) -> io::Result<usize> {
+        if self.sentinels.is_empty() {
+            return Ok(node);
+        }
+        if let Some(master) = self.master.get() {
+            return Ok(master);
+        }
+        let mut last_error = io::Error::other("no sentinel answers");
+        for _ in 0..self.sentinels.len() {
+            let turn = self.sentinel_queries.replace(self.sentinel_queries.get() + 1);
+            match timeout(ROLE_QUERY_TIMEOUT, self.query_sentinel(self.sentinels[turn % self.sentinels.len()])).await {
+                Ok(Ok(master)) => {
+                    self.master.set(Some(master));
+                    return Ok(master);
+                }
+                Ok(Err(error)) => last_error = error,
+                Err(_timed_out) => {}
+            }
+        }
+        Err(last_error)
+    }
+
+    fn on_failure(&self, node: usize) {
+        if self.master.get() == Some(node) {
+            self.master.set(None);
+        }
+    }
+
+    async fn perform(
+        &self,
+        stream: &mut BufferedTcpStream,
+        _: usize,
+        action: OperationAction,
+    ) -> io::Result<OperationResult> {
+        let register = |key| format!("faultload:register:{key}");
+        let reply = match action {
+            OperationAction::Add(value) => call(stream, &["SADD", SET_KEY, &value.to_string()]).await?,
+            OperationAction::Write { key, value } => call(stream, &["SET", &register(key), &value.to_string()]).await?,
+            OperationAction::Read { key, .. } => call(stream, &["GET", &register(key)]).await?,
+            OperationAction::Request(_) | OperationAction::Custom { .. } => {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+        };
+        Ok(match reply {
+            Err(message) => OperationResult::Rejected(message),
+            Ok(items) if matches!(action, OperationAction::Read { .. }) => {
+                OperationResult::from_register(items.into_iter().next().flatten().as_deref())
+            }
+            Ok(_) => OperationResult::Success,
+        })
+    }
+
+    /// Returns the masters, and fails while sentinels leave more than one. A master that was cut off keeps its role
+    /// for a while after the partition heals, and holds writes that it is about to drop.
+    async fn authoritative_nodes(&self, running: &[usize]) -> Result<Vec<usize>> {
+        let roles = try_join_all(running.iter().map(|&node| self.is_master(node))).await?;
+        let masters: Vec<_> =
+            running.iter().zip(roles).filter_map(|(&node, is_master)| is_master.then_some(node)).collect();
+        ensure!(self.sentinels.is_empty() || masters.len() == 1, "{} nodes claim to be the master", masters.len());
+        Ok(if masters.is_empty() { running.into() } else { masters })
+    }
+
+    async fn read_set(&self, stream: &mut BufferedTcpStream) -> Result<Vec<String>> {
+        let members = call(stream, &["SMEMBERS", SET_KEY]).await?.map_err(Error::msg)?;
+        Ok(members.into_iter().map(Option::unwrap_or_default).collect())
+    }
+}

@@ -1,0 +1,67 @@
+//! One connection type over both database servers that the `tpcc` workload supports.
+
+use crate::clients::mysql::MysqlSession;
+use crate::clients::postgres::PostgresSession;
+use anyhow::anyhow;
+use std::io;
+
+/// An open connection to PostgreSQL or to MariaDB.
+pub enum SqlConnection {
+    Postgres(PostgresSession),
+    Mariadb(MysqlSession),
+}
+
+/// The reason why a TPC-C transaction did not commit.
+pub enum TransactionError {
+    /// The connection failed, so the transaction's fate is unknown.
+    Connection(io::Error),
+    /// The server refused a statement; holds its message.
+    Rejected(String),
+    /// The database lacks data that it must have; holds a description.
+    Wrong(String),
+}
+
+impl TransactionError {
+    /// The error for a row that must exist in `table` and does not.
+    pub fn missing_row(table: &str) -> Self {
+        Self::Wrong(format!("a row of {table} is missing"))
+    }
+}
+
+impl From<TransactionError> for anyhow::Error {
+    fn from(failure: TransactionError) -> Self {
+        match failure {
+            TransactionError::Connection(error) => error.into(),
+            TransactionError::Rejected(message) | TransactionError::Wrong(message) => anyhow!(message),
+        }
+    }
+}
+
+impl SqlConnection {
+    /// Runs a query, and returns the first cell of each row as text.
+    pub async fn query_column(&mut self, sql: &str) -> Result<Vec<String>, TransactionError> {
+        let result = match self {
+            Self::Postgres(session) => session.query(sql).await,
+            Self::Mariadb(session) => session.query(sql).await,
+        };
+        let rows = result.map_err(TransactionError::Connection)?.map_err(TransactionError::Rejected)?;
+        Ok(rows.into_iter().filter_map(|row| row.into_iter().next()).collect())
+    }
+
+    pub async fn execute(&mut self, sql: &str) -> Result<(), TransactionError> {
+        self.query_column(sql).await.map(drop)
+    }
+
+    /// Runs a query, and returns the first cell of each row as a number. NULL, as from a sum of no rows, counts as no row.
+    pub async fn query_numbers(&mut self, sql: &str) -> Result<Vec<i64>, TransactionError> {
+        let parse =
+            |cell: String| cell.parse().map_err(|_| TransactionError::Wrong(format!("{cell:?} is not a number")));
+        self.query_column(sql).await?.into_iter().filter(|cell| !cell.is_empty()).map(parse).collect()
+    }
+
+    /// Runs a query that must find a row, and returns its first cell as a number.
+    pub async fn query_number(&mut self, sql: &str) -> Result<i64, TransactionError> {
+        let table = || sql.split(" FROM ").nth(1).and_then(|rest| rest.split(' ').next()).unwrap_or_default();
+        self.query_numbers(sql).await?.pop().ok_or_else(|| TransactionError::missing_row(table()))
+    }
+}

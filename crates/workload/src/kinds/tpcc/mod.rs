@@ -1,0 +1,186 @@
+//! The `tpcc` workload: order entry derived from TPC-C, on PostgreSQL or MariaDB. It runs as an open loop, so its
+//! figures are not comparable with audited TPC-C results.
+
+mod connection;
+mod consistency;
+mod population;
+mod transactions;
+
+use crate::clients::mysql::MysqlSession;
+use crate::clients::postgres::{self, PostgresSession};
+use crate::clients::sql::SqlLogin;
+use crate::driver::{DriverContext, OperationMix, OperationResult, WorkloadDriver};
+use crate::generator::{WorkloadGenerator, new_generator};
+use crate::kind::WorkloadDefinition;
+use anyhow::{Context, Result};
+use connection::{SqlConnection, TransactionError};
+use population::TpccScale;
+use results::service::OperationAction;
+use rng::SeededRng;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::Fraction;
+use spec::{KeyValidator, ValidationResult, require};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+use transactions::TpccTransaction;
+
+/// The first of the random streams of the transactions, one for each. The stream before it fills the tables.
+const RNG_STREAM: u64 = 1 << 58;
+
+/// A workload of order-entry transactions, derived from TPC-C.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TpccWorkload {
+    /// The database server. The default is "postgres".
+    #[serde(default)]
+    system: TpccDatabase,
+    /// The number of warehouses, which sets the size of the database. The default is 1.
+    warehouses: Option<u32>,
+    /// The fraction of TPC-C's customers, orders and items that is loaded. The default is 100%.
+    scale: Option<Fraction>,
+    /// The user to log in as. The default is "postgres", or "root" on MariaDB.
+    user: Option<String>,
+    /// The database to use. The default is "postgres", or "test" on MariaDB.
+    database: Option<String>,
+    /// The user's password, if the server asks for one.
+    password: Option<String>,
+}
+
+/// The database server on which the `tpcc` workload runs.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum TpccDatabase {
+    #[default]
+    Postgres,
+    Mariadb,
+}
+
+impl WorkloadDefinition for TpccWorkload {
+    fn default_port(&self) -> u16 {
+        match self.system {
+            TpccDatabase::Postgres => postgres::DEFAULT_PORT,
+            TpccDatabase::Mariadb => 3306,
+        }
+    }
+
+    /// Each transaction that commits a change also adds its number to a set, which reveals lost commits.
+    fn operation_mix(&self) -> OperationMix {
+        OperationMix::SetAdditions
+    }
+
+    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+        require(
+            self.warehouses.is_none_or(|count| (1..=1000).contains(&count)),
+            "workload/warehouses",
+            "warehouses is from 1 to 1000",
+        )?;
+        require(self.scale.is_none_or(|scale| scale.0 >= 0.01), "workload/scale", "scale is from 1% up")
+    }
+
+    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+        let (default_user, default_database) = match self.system {
+            TpccDatabase::Postgres => (postgres::DEFAULT_NAME, postgres::DEFAULT_NAME),
+            TpccDatabase::Mariadb => ("root", "test"),
+        };
+        let driver = TpccDriver {
+            context: context.clone(),
+            system: self.system,
+            login: SqlLogin {
+                user: self.user.as_deref().unwrap_or(default_user).into(),
+                database: self.database.as_deref().unwrap_or(default_database).into(),
+                password: self.password.clone(),
+            },
+            size: TpccScale::new(self.warehouses.unwrap_or(1), self.scale.map_or(1.0, |scale| scale.0)),
+            loading: tokio::sync::Mutex::default(),
+        };
+        new_generator(driver, context)
+    }
+}
+
+/// Loads the database of the `tpcc` workload, runs its transactions, and checks its consistency afterwards.
+struct TpccDriver {
+    context: DriverContext,
+    system: TpccDatabase,
+    login: SqlLogin,
+    size: TpccScale,
+    /// Held while a target is prepared. Targets may share one database, which must be loaded only once.
+    loading: tokio::sync::Mutex<()>,
+}
+
+impl TpccDriver {
+    fn transaction(&self, number: u64) -> TpccTransaction {
+        TpccTransaction::new(self.size, SeededRng::new(self.context.seed, RNG_STREAM + number), number as i64)
+    }
+}
+
+impl WorkloadDriver for TpccDriver {
+    type Connection = SqlConnection;
+    /// TPC-C gives each warehouse ten terminals.
+    const DEFAULT_CONNECTIONS: usize = 10;
+    const SETUP_TIMEOUT: Duration = Duration::from_secs(3600);
+
+    async fn connect(&self, node: usize) -> io::Result<SqlConnection> {
+        let address = self.context.address(node);
+        match self.system {
+            TpccDatabase::Postgres => PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres),
+            TpccDatabase::Mariadb => {
+                let mut session = MysqlSession::connect(address, &self.login).await?;
+                // This is PostgreSQL's default level, so both servers run the same transactions.
+                session
+                    .query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    .await?
+                    .map_err(io::Error::other)?;
+                Ok(SqlConnection::Mariadb(session))
+            }
+        }
+    }
+
+    async fn is_usable(sql: &mut SqlConnection) -> bool {
+        match sql {
+            SqlConnection::Postgres(session) => session.is_open(),
+            SqlConnection::Mariadb(session) => session.is_open().await,
+        }
+    }
+
+    async fn prepare(&self, sql: &mut SqlConnection, _: usize) -> Result<Option<String>> {
+        let _loading = self.loading.lock().await;
+        let is_loaded = sql.execute("SELECT count(*) FROM acknowledged").await.is_ok();
+        if !is_loaded {
+            population::load(sql, self.size, SeededRng::new(self.context.seed, RNG_STREAM - 1)).await?;
+        }
+        Ok(None)
+    }
+
+    fn custom_action(&self, number: u64) -> Option<OperationAction> {
+        let kind = self.transaction(number).kind;
+        Some(OperationAction::Custom { name: kind.name(), number, mark: kind.changes_data().then_some(number as i64) })
+    }
+
+    async fn perform(&self, sql: &mut SqlConnection, _: usize, action: OperationAction) -> io::Result<OperationResult> {
+        let OperationAction::Custom { number, mark, .. } = action else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let result = match self.transaction(number).execute(sql, mark).await {
+            Ok(()) => return Ok(OperationResult::Success),
+            Err(TransactionError::Connection(error)) => return Err(error),
+            Err(TransactionError::Rejected(message)) => OperationResult::Rejected(message),
+            Err(TransactionError::Wrong(description)) => OperationResult::Wrong(description),
+        };
+        sql.execute("ROLLBACK").await.map_err(|failure| io::Error::other(anyhow::Error::from(failure)))?;
+        Ok(result)
+    }
+
+    async fn read_set(&self, sql: &mut SqlConnection) -> Result<Vec<String>> {
+        Ok(sql.query_column("SELECT number FROM acknowledged").await?)
+    }
+
+    async fn violations(&self, sql: &mut SqlConnection) -> Result<Option<Vec<(String, u64)>>> {
+        let mut violations = Vec::new();
+        for (rule, query) in consistency::conditions(self.size) {
+            let count = sql.query_number(&query).await.map_err(anyhow::Error::from).with_context(|| rule.clone())?;
+            violations.push((rule, count as u64));
+        }
+        Ok(Some(violations))
+    }
+}
