@@ -1,45 +1,39 @@
-//! The hosts of an experiment: the nodes in the file's order, then the workload's. They are known by their index.
+//! The hosts of an experiment, which are its nodes in the order of the file and then the workload's host.
+//!
+//! The rest of the code identifies a host by its index in this list.
 
-use crate::NodeGroup;
-use indexmap::IndexMap;
+pub use crate::nodes::ExternalNodeTraits;
+use crate::nodes::NodeGroup;
+use indexmap::{IndexMap, IndexSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 /// The name of the workload's host, and of its group.
 pub const WORKLOAD: &str = "workload";
-/// The number of the machine on which the user has started the run.
+/// The index of the controller, which is the machine on which the user started the run.
 pub const CONTROLLER: usize = 0;
+/// The prefix length of the hosts' network, 10.77.0.0/16.
 pub const PREFIX_LENGTH: u8 = 16;
+/// How many hosts share the third byte of their address.
+const HOSTS_PER_SUBNET: usize = 250;
 
+/// The name, the address and the placement of one host, which is a node or the workload's host.
 #[derive(Clone)]
 pub struct HostInfo {
     pub name: String,
     pub group: String,
-    /// In its group, from 1.
+    /// The host's number within its group, counted from 1, as in `web-2`.
     pub number_in_group: usize,
     pub site: Option<String>,
+    /// Whether the node stays down until a `join` or `churn` fault starts it.
     pub is_spare: bool,
     pub address: Ipv4Addr,
-    /// If the node is there already, and is not the experiment's own.
+    /// Set if the node is a container, unit or process that exists outside the experiment.
     pub external: Option<ExternalNodeTraits>,
-    /// The machine that it is on, and the real delay from this one to that if it is another.
+    /// The index of the machine that the host runs on.
     pub machine: usize,
+    /// The measured one-way delay to the host's machine, or `None` if the host is on this machine.
     pub remote_delay: Option<Duration>,
-}
-
-/// What rules out some faults on a node that is there already. Most of it is known only once that has been found.
-#[derive(Clone, Copy, Default)]
-pub struct ExternalNodeTraits {
-    /// Its network is the machine's, or another node's.
-    pub shares_network: bool,
-    /// Nothing is known that would start it again.
-    pub cannot_restart: bool,
-    /// A container that is removed as it ends.
-    pub is_auto_removed: bool,
-    /// Its manager starts it again when it fails.
-    pub restarts_on_failure: bool,
-    /// A process in a container that is not named.
-    pub is_in_container: bool,
 }
 
 /// The host on which the workload's clients run.
@@ -47,17 +41,18 @@ pub struct WorkloadHost<'a> {
     pub site: Option<&'a String>,
 }
 
+/// The list of an experiment's hosts, in which the names of nodes, groups and sites are looked up.
 #[derive(Clone)]
 pub struct HostLayout {
     pub hosts: Vec<HostInfo>,
 }
 
-/// It holds the host's index, by which the emulator finds where a frame goes.
+/// The MAC address of a host. It contains the host's index, from which the network emulator knows where a frame goes.
 pub fn mac_address(host: usize) -> [u8; 6] {
     [2, 0, 10, 77, (host >> 8) as u8, host as u8]
 }
 
-/// The inverse of [`hardware_address`].
+/// The index of the host that has this MAC address, which is the inverse of [`mac_address`].
 pub fn host_for_mac(address: &[u8]) -> Option<usize> {
     let &[2, 0, 10, 77, high, low] = address else { return None };
     Some(usize::from(high) << 8 | usize::from(low))
@@ -66,9 +61,15 @@ pub fn host_for_mac(address: &[u8]) -> Option<usize> {
 impl HostLayout {
     /// Lays out the nodes of `groups`. Hosts that have no site of their own are dealt out among `stubs`.
     pub fn new(groups: &IndexMap<String, NodeGroup>, workload: Option<WorkloadHost>, stubs: &[String]) -> Self {
-        let (mut hosts, mut stubs) = (Vec::new(), stubs.iter().cycle());
+        let mut hosts = Vec::new();
+        let mut stubs = stubs.iter().cycle();
         let mut add = |name, group: &str, number, site: Option<&String>, is_spare| {
-            let address = Ipv4Addr::new(10, 77, (hosts.len() / 250) as u8, (hosts.len() % 250 + 1) as u8);
+            let address = Ipv4Addr::new(
+                10,
+                77,
+                (hosts.len() / HOSTS_PER_SUBNET) as u8,
+                (hosts.len() % HOSTS_PER_SUBNET + 1) as u8,
+            );
             hosts.push(HostInfo {
                 name,
                 group: group.into(),
@@ -82,9 +83,11 @@ impl HostLayout {
             });
         };
         for (name, group) in groups {
-            let (count, mut sites) = (group.count.unwrap_or(1), group.site.iter().cycle());
-            (1..=count + group.spare)
-                .for_each(|number| add(format!("{name}-{number}"), name, number, sites.next(), number > count));
+            let count = group.count.unwrap_or(1);
+            let mut sites = group.site.iter().cycle();
+            for number in 1..=count + group.spare {
+                add(format!("{name}-{number}"), name, number, sites.next(), number > count);
+            }
         }
         if let Some(workload) = workload {
             add(WORKLOAD.into(), WORKLOAD, 1, workload.site, false);
@@ -92,10 +95,11 @@ impl HostLayout {
         Self { hosts }
     }
 
-    /// Puts the hosts on their machines, as seen from the machine `own`, whose `delays` to each are given.
-    pub fn assign_machines(&mut self, placement: &[usize], own: usize, delays: &[Duration]) {
+    /// Records which machine each host runs on. `delays` has the one-way delay from `this_machine` to each machine.
+    pub fn assign_machines(&mut self, placement: &[usize], this_machine: usize, delays: &[Duration]) {
         for (host_info, &machine) in self.hosts.iter_mut().zip(placement) {
-            (host_info.machine, host_info.remote_delay) = (machine, (machine != own).then(|| delays[machine]));
+            host_info.machine = machine;
+            host_info.remote_delay = (machine != this_machine).then(|| delays[machine]);
         }
     }
 
@@ -104,29 +108,35 @@ impl HostLayout {
         self.hosts[host].remote_delay.is_none()
     }
 
+    /// The indices of the nodes that run on this machine.
     pub fn local_nodes(&self) -> impl Iterator<Item = usize> {
         (0..self.nodes().len()).filter(|&node| self.is_local(node))
     }
 
+    /// The index of the workload's host, if the experiment has a workload.
     pub fn workload_host(&self) -> Option<usize> {
         self.hosts.iter().position(|host| host.name == WORKLOAD)
     }
 
+    /// Every host but the workload's.
     pub fn nodes(&self) -> &[HostInfo] {
         &self.hosts[..self.workload_host().unwrap_or(self.hosts.len())]
     }
 
+    /// The names of the sites that have a host, each once.
     pub fn sites(&self) -> impl Iterator<Item = &str> + Clone {
-        self.hosts.iter().filter_map(|host| host.site.as_deref()).collect::<indexmap::IndexSet<_>>().into_iter()
+        self.hosts.iter().filter_map(|host| host.site.as_deref()).collect::<IndexSet<_>>().into_iter()
     }
 
-    /// Of groups, sites and hosts.
+    /// Every name by which a file can refer to hosts: those of the groups, the sites and the hosts themselves.
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        let (groups, hosts) = (self.hosts.iter().map(|host| &*host.group), self.hosts.iter().map(|host| &*host.name));
-        groups.chain(self.sites()).chain(hosts).collect::<indexmap::IndexSet<_>>().into_iter()
+        let groups = self.hosts.iter().map(|host| &*host.group);
+        let hosts = self.hosts.iter().map(|host| &*host.name);
+        groups.chain(self.sites()).chain(hosts).collect::<IndexSet<_>>().into_iter()
     }
 
-    /// The hosts that any of the names stands for. The workload's is meant only by its own name.
+    /// The indices of the hosts that have one of the names, or are in a group or at a site of that name. A site's name
+    /// does not select the workload's host.
     pub fn resolve(&self, names: &[String]) -> Vec<usize> {
         let is_named = |host: &HostInfo, name: &String| {
             host.name == *name || host.group == *name || (host.site.as_ref() == Some(name) && host.name != WORKLOAD)
@@ -134,12 +144,12 @@ impl HostLayout {
         (0..self.hosts.len()).filter(|&index| names.iter().any(|name| is_named(&self.hosts[index], name))).collect()
     }
 
-    /// The same, but all the nodes if there is no name.
+    /// Works like [`resolve`](Self::resolve), but an empty list of names selects every node.
     pub fn resolve_or_all_nodes(&self, names: &[String]) -> Vec<usize> {
         if names.is_empty() { (0..self.nodes().len()).collect() } else { self.resolve(names) }
     }
 
-    /// For `/etc/hosts`. A group's name stands for its first node.
+    /// The content of `/etc/hosts` on every host. A group's name resolves to the group's first node.
     pub fn hosts_file(&self) -> String {
         let line = |host: &HostInfo| {
             format!("{} {} {}\n", host.address, host.name, if host.number_in_group == 1 { &host.group } else { "" })

@@ -1,78 +1,81 @@
 //! The `[nodes.NAME]` tables of an experiment file.
 
-use crate::layout::ExternalNodeTraits;
 use crate::values::{ConfigDuration, ScalarValue, StringList};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// Nodes that run the same command, or that are there already, named NAME-1, NAME-2 and so on.
+/// A group of nodes, named NAME-1, NAME-2 and so on. They run the same command, or are existing containers, units or
+/// processes.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NodeGroup {
-    /// 1 by default.
+    /// How many nodes start with the experiment. The default is 1.
     pub count: Option<usize>,
-    /// So many more, which only a `join` or `churn` fault starts.
+    /// How many more nodes the group has, which stay down until a `join` or `churn` fault starts them.
     #[serde(default)]
     pub spare: usize,
-    /// Run by `sh` in $NODE_DIR. With `pid_file`, it is what starts the process again.
+    /// The command that `sh` runs in $NODE_DIR to start a node. With `pid_file`, it restarts the process.
     #[serde(default)]
     pub command: String,
-    /// In place of a command: running containers, by name or id.
+    /// The names or ids of running Docker containers that are the group's nodes, in place of a command.
     #[serde(default)]
     pub container: StringList,
-    /// Running systemd units.
+    /// The running systemd units that are the group's nodes, in place of a command.
     #[serde(default)]
     pub unit: StringList,
-    /// A running process, with all that descend from it.
+    /// The id of a running process that, with its descendants, is the group's one node.
     pub pid: Option<u32>,
-    /// Files that each have the number of such a process.
+    /// Files that each hold the id of a running process which is one of the group's nodes.
     #[serde(default)]
     pub pid_file: StringList,
-    /// The Compose service that it is.
+    /// The name of the Compose service that the group stands for, if it does.
     #[serde(skip)]
     pub service: Option<String>,
     /// Commands that are run before a node first starts.
     #[serde(default)]
     pub setup: StringList,
-    /// Commands that are run when the workload has stored its data, just before time is measured. Such is a backup.
+    /// Commands, such as a backup, that run after the workload has stored its data and before the measured time.
     #[serde(default)]
     pub before_run: StringList,
-    /// Groups or nodes that have to be ready first.
+    /// The groups or nodes that must be ready before this group starts.
     #[serde(default)]
     pub after: StringList,
+    /// How to tell that a node has finished starting.
     pub ready: Option<ReadinessProbe>,
+    /// Whether a node that ends is started again. The default is "never".
     #[serde(default)]
     pub restart: RestartPolicy,
-    /// 500ms by default.
+    /// The wait before a node is started again. The default is 500ms.
     pub restart_delay: Option<ConfigDuration>,
+    /// The user that the group's commands run as.
     pub user: Option<String>,
-    /// With several, the nodes are dealt out among them.
+    /// The site of the nodes in the emulated network. With several sites, the nodes are assigned to them in turn.
     #[serde(default)]
     pub site: StringList,
-    /// Those of `[hosts]` that the nodes have to be on. With several, they are dealt out among them.
+    /// The machine in `[hosts]` that the nodes must run on. With several, the nodes are assigned to them in turn.
     #[serde(default)]
     pub host: StringList,
-    /// The cores that each node needs of its host.
+    /// How many cores each node needs, for choosing among the machines in `[hosts]`.
     pub cpu: Option<f64>,
-    /// The memory that each node needs of its host, such as "2GiB".
+    /// How much memory each node needs, such as "2GiB", for choosing among the machines in `[hosts]`.
     pub memory: Option<ScalarValue>,
 }
 
-/// A node is ready when all of these that are given hold.
+/// The conditions under which a node has finished starting. All that are given must hold.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ReadinessProbe {
-    /// It takes TCP connections there.
+    /// The node accepts TCP connections on this port.
     pub port: Option<u16>,
-    /// This exits 0 on the node.
+    /// This command exits with status 0 on the node.
     pub command: Option<String>,
-    /// A line of its log has matched this regular expression.
+    /// A line of the node's log has matched this regular expression.
     pub log: Option<String>,
-    /// 30s by default.
+    /// How long a node may take to become ready. The default is 30s.
     pub timeout: Option<ConfigDuration>,
 }
 
-/// What happens when a node ends by itself, or by a `kill` without `for`.
+/// Whether a node is started again when it ends by itself, or is ended by a `kill` fault without `for`.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum RestartPolicy {
@@ -83,18 +86,34 @@ pub enum RestartPolicy {
 }
 
 impl NodeGroup {
+    /// Whether the group's nodes exist outside the experiment, as containers, units or processes.
     pub fn is_external(&self) -> bool {
         self.is_managed() || self.pid.is_some() || !self.pid_file.is_empty()
     }
 
-    /// By Docker or by systemd.
+    /// Whether Docker or systemd starts and stops the group's nodes.
     pub fn is_managed(&self) -> bool {
         self.service.is_some() || !self.container.is_empty() || !self.unit.is_empty()
     }
 
-    /// As far as the file tells.
+    /// What the file alone tells about the group's external nodes, or `None` if the nodes are not external.
     pub fn external_traits(&self) -> Option<ExternalNodeTraits> {
-        let stays_down = !self.is_managed() && self.command.trim().is_empty();
-        self.is_external().then_some(ExternalNodeTraits { cannot_restart: stays_down, ..ExternalNodeTraits::default() })
+        let cannot_restart = !self.is_managed() && self.command.trim().is_empty();
+        self.is_external().then_some(ExternalNodeTraits { cannot_restart, ..ExternalNodeTraits::default() })
     }
+}
+
+/// The properties of an external node that rule out some kinds of fault. Most are known only once the node is found.
+#[derive(Clone, Copy, Default)]
+pub struct ExternalNodeTraits {
+    /// The node uses the network namespace of the machine or of another node.
+    pub shares_network: bool,
+    /// No manager or command is known that could start the node again.
+    pub cannot_restart: bool,
+    /// The node is a container that Docker removes when it stops.
+    pub is_auto_removed: bool,
+    /// Docker or systemd starts the node again when it fails.
+    pub restarts_on_failure: bool,
+    /// The node is a process inside a container, and the file names the process and not the container.
+    pub is_in_container: bool,
 }
