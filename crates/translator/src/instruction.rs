@@ -1,7 +1,7 @@
 //! The decoding and printing of single x86-64 instructions.
 
 use anyhow::Result;
-use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, FormatMnemonicOptions, Formatter, IntelFormatter, Mnemonic};
 use linux::tracee::Tracee;
 use std::fmt;
 
@@ -38,6 +38,13 @@ impl DecodedInstruction {
         self.0.len()
     }
 
+    /// Returns the mnemonic as it is printed, without prefixes such as `lock` or `rep`.
+    pub fn opcode(&self) -> String {
+        let mut text = String::new();
+        formatter().format_mnemonic_options(&self.0, &mut text, FormatMnemonicOptions::NO_PREFIXES);
+        text
+    }
+
     pub fn is_return(&self) -> bool {
         self.0.mnemonic() == Mnemonic::Ret
     }
@@ -67,17 +74,35 @@ impl DecodedInstruction {
     }
 }
 
+/// Returns a formatter for Intel syntax, with numbers written as in C.
+fn formatter() -> IntelFormatter {
+    let mut formatter = IntelFormatter::new();
+    let options = formatter.options_mut();
+    options.set_space_after_operand_separator(true);
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    formatter
+}
+
 impl fmt::Display for DecodedInstruction {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        let mut formatter = IntelFormatter::new();
-        let options = formatter.options_mut();
-        options.set_space_after_operand_separator(true);
-        options.set_hex_prefix("0x");
-        options.set_hex_suffix("");
-        options.set_uppercase_hex(false);
-        options.set_branch_leading_zeros(false);
         let mut text = String::new();
-        formatter.format(&self.0, &mut text);
+        formatter().format(&self.0, &mut text);
         output.write_str(&text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_opcode_has_no_prefixes_and_no_operands() {
+        let opcode = |bytes: &[u8]| DecodedInstruction::decode(bytes, 0).opcode();
+        assert_eq!(opcode(&[0xf0, 0x01, 0x03]), "add"); // lock add [rbx], eax
+        assert_eq!(opcode(&[0xf3, 0xa4]), "movsb"); // rep movsb
+        assert_eq!(opcode(&[0x74, 0x00]), "je"); // je short 2
     }
 }
