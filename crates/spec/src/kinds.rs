@@ -57,7 +57,7 @@ macro_rules! kinds {
                     $($name => {
                         let allowed = [$crate::keys_of::<$module::$keys>(), common_keys].concat();
                         table.require_keys_among(&allowed, &describe($name), all_keys)?;
-                        table.extract().map(Self::$variant)
+                        table.extract().map(Self::$variant).map_err(|error| error.naming_table(&describe($name)))
                     })*
                     other => unreachable!("{other} is not in NAMES"),
                 }
