@@ -1,18 +1,18 @@
-//! From many operations that contradict each other to a few that a person can check.
+//! Shrinks many operations that contradict each other to a few that a person can check.
 
-use super::limits::BudgetExhausted;
-use super::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
-use super::{LinearizabilityChecker, OrderFeasibility};
+use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
+use crate::limits::BudgetExhausted;
+use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 
-/// With more operations than this, trying each as a part of the core costs more than it could save the reader.
+/// The most operations that are each tried as part of the core. Trying more costs more than it could save the reader.
 const MAX_CORE_CANDIDATES: usize = 32;
 
-/// Its numbers are indices into the history.
+/// A small set of operations that proves a history not to be linearizable, given as indices into the history.
 #[derive(Debug)]
 pub struct Counterexample {
-    /// The core and the writers of the values that it expects, in order of invocation.
+    /// The operations to show: the core, and the writers of the values that it expects, in order of invocation.
     pub operations: Vec<usize>,
     /// Completed operations that no order explains, whichever of the history's other operations took effect.
     pub core: BTreeSet<usize>,
@@ -21,12 +21,14 @@ pub struct Counterexample {
 }
 
 impl Counterexample {
-    pub(super) fn shrink(
+    /// Reduces `suspects`, which the checker has shown to conflict, for as long as its budget allows.
+    pub(crate) fn shrink(
         history: &NormalizedHistory,
         suspects: Vec<usize>,
         checker: &impl LinearizabilityChecker,
     ) -> Self {
-        let mut shrinker = CounterexampleShrinker { steps: history, checker, core: suspects };
+        let mut shrinker = CounterexampleShrinker { history, checker, core: suspects };
+        // When the budget runs out the core is still a proof, though it may not be the shortest.
         let minimal = shrinker.shrink().unwrap_or(false);
         let mut operations = with_writers(history, &shrinker.core);
         operations.sort_by_key(|&index| history.operations[index].invoked);
@@ -34,15 +36,16 @@ impl Counterexample {
     }
 }
 
+/// Removes operations from a counterexample for as long as the rest still contradict each other.
 struct CounterexampleShrinker<'a, C> {
-    steps: &'a NormalizedHistory,
+    history: &'a NormalizedHistory,
     checker: &'a C,
-    /// Proved impossible at every moment, so that running out of time leaves a longer proof and never a wrong one.
+    /// Operations that are proved to conflict. That holds at every step, so running out of time never leaves a wrong proof.
     core: Vec<usize>,
 }
 
 impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
-    /// Whether the result is known to be minimal.
+    /// Shrinks the core, and returns whether it is known to be minimal.
     fn shrink(&mut self) -> Result<bool, BudgetExhausted> {
         let mut kept = 0;
         while kept < self.core.len() {
@@ -50,10 +53,10 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
             kept += 1;
         }
         // An acknowledged write says more than a later read of its value, and has to be shown anyway.
-        let mut shown = with_writers(self.steps, &self.core);
-        shown.retain(|&index| self.steps.operations[index].completed);
+        let mut shown = with_writers(self.history, &self.core);
+        shown.retain(|&index| self.history.operations[index].completed);
         shown.sort_by_key(|&index| {
-            (self.steps.operations[index].writes.is_some(), self.steps.operations[index].deadline)
+            (self.history.operations[index].writes.is_some(), self.history.operations[index].deadline)
         });
         if shown.len() <= MAX_CORE_CANDIDATES {
             self.core = shown;
@@ -61,7 +64,8 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
         self.drop_one_by_one()
     }
 
-    /// Drops as many as it can of the operations that follow the first `kept`. What stays is usually near the end.
+    /// Drops as many as it can of the operations that follow the first `kept`. It searches exponentially for the shortest
+    /// tail that must stay, since the operations that matter are usually near the end.
     fn drop_range_after(&mut self, kept: usize) -> Result<(), BudgetExhausted> {
         let mut too_few = None;
         loop {
@@ -78,35 +82,43 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
         }
     }
 
+    /// Tries to drop each operation of the core, and returns whether all that remain were shown to be needed.
     fn drop_one_by_one(&mut self) -> Result<bool, BudgetExhausted> {
-        let (mut kept, mut minimal) = (0, true);
+        let mut kept = 0;
+        let mut minimal = true;
         while kept < self.core.len() {
             let fewer = [&self.core[..kept], &self.core[kept + 1..]].concat();
             match self.checker.check_required(&fewer)? {
                 OrderFeasibility::Impossible => self.core = fewer,
-                finding => (kept, minimal) = (kept + 1, minimal && finding == OrderFeasibility::Possible),
+                feasibility => {
+                    kept += 1;
+                    minimal &= feasibility == OrderFeasibility::Possible;
+                }
             }
         }
         Ok(minimal)
     }
 }
 
-/// Adds the operations that could have given the core the values it expects, so that the reader sees that they cannot.
+/// Extends the core with the candidate writers of the values that it expects, so that a reader can rule each one out.
 fn with_writers(history: &NormalizedHistory, core: &[usize]) -> Vec<usize> {
     // This takes quadratic time, and nobody reads so long a proof.
     if core.len() > MAX_CORE_CANDIDATES * MAX_CORE_CANDIDATES {
         return core.to_vec();
     }
     let mut writers = vec![Vec::new(); history.value_count];
-    for (index, step) in history.operations.iter().enumerate() {
-        step.writes.inspect(|&value| writers[value].push(index));
+    for (index, operation) in history.operations.iter().enumerate() {
+        if let Some(value) = operation.writes {
+            writers[value].push(index);
+        }
     }
     let members: Vec<_> = core.iter().map(|&index| history.operations[index]).collect();
-    let observers = || members.iter().filter_map(|step| Some((step, step.expects?)));
+    let observers = || members.iter().filter_map(|operation| Some((operation, operation.expects?)));
     let mut shown = BTreeSet::from_iter(core.iter().copied());
     for (observer, value) in observers() {
         let since = earliest_visible_write_time(&members, observer, value);
-        let (mut waiting, mut wanted) = (vec![value], FxHashSet::from_iter([value]));
+        let mut waiting = vec![value];
+        let mut wanted = FxHashSet::from_iter([value]);
         while let Some(value) = waiting.pop() {
             for &index in &writers[value] {
                 let writer = &history.operations[index];
@@ -127,14 +139,14 @@ fn with_writers(history: &NormalizedHistory, core: &[usize]) -> Vec<usize> {
 
 /// The time before which no write can be the one that `observer` saw, as far as the core shows.
 fn earliest_visible_write_time(core: &[NormalizedOperation], observer: &NormalizedOperation, value: ValueId) -> u64 {
-    let hides = |step: &&NormalizedOperation| {
-        step.deadline < observer.invoked && (step.writes.is_some() || step.expects != Some(value))
+    let hides = |operation: &&NormalizedOperation| {
+        operation.deadline < observer.invoked && (operation.writes.is_some() || operation.expects != Some(value))
     };
-    let start = core.iter().map(|step| step.invoked).min();
-    core.iter().filter(hides).map(|step| step.invoked).max().or(start).unwrap_or(0)
+    let start = core.iter().map(|operation| operation.invoked).min();
+    core.iter().filter(hides).map(|operation| operation.invoked).max().or(start).unwrap_or(0)
 }
 
-/// The last writer before `observer`, or else the first after it.
+/// Finds the last writer of a value before `observer`, or else the first one after it.
 fn nearest_writer(
     history: &NormalizedHistory,
     writers: &[usize],
@@ -148,15 +160,17 @@ fn nearest_writer(
     before.into_iter().max_by_key(|&index| history.operations[index].deadline).or(first_after)
 }
 
-/// Of equal operations with unknown outcomes, each observer can use only one, and the earliest serve best.
+/// Drops surplus copies of identical operations with unknown outcomes. Each observer can use only one copy, and the
+/// earliest copies serve best.
 fn without_redundant_unknowns(history: &NormalizedHistory, shown: BTreeSet<usize>, observers: usize) -> Vec<usize> {
-    let (mut shown, mut copies) = (Vec::from_iter(shown), FxHashMap::default());
+    let mut shown = Vec::from_iter(shown);
+    let mut copies = FxHashMap::default();
     shown.sort_by_key(|&index| history.operations[index].invoked);
     shown.retain(|&index| {
-        let step = &history.operations[index];
-        let count = copies.entry((step.expects, step.writes)).or_insert(0);
-        *count += usize::from(!step.completed);
-        step.completed || *count <= observers
+        let operation = &history.operations[index];
+        let count = copies.entry((operation.expects, operation.writes)).or_insert(0);
+        *count += usize::from(!operation.completed);
+        operation.completed || *count <= observers
     });
     shown
 }

@@ -1,18 +1,20 @@
-//! The time and memory that a check may take.
+//! The time and memory that a linearizability check may take.
 
 use std::time::{Duration, Instant};
 
-/// The search stays within 1 GiB: this much for its states, and the rest for checkpoints and the allocator's slack.
+/// The memory for the search's states. With its checkpoints and the allocator's slack, it stays within 1 GiB.
 const MAX_STATE_BYTES: usize = 512 << 20;
+/// The memory for the saved copies of a sweep, to which the search can rewind.
 pub const MAX_CHECKPOINT_BYTES: usize = 128 << 20;
 
-/// Why there is no verdict.
+/// The limit that a linearizability check hit before it reached a verdict.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BudgetExhausted {
     Time,
     Memory,
 }
 
+/// Enforces the time and memory limits of one linearizability check. Its clock starts when it is made.
 #[derive(Clone, Copy)]
 pub struct CheckerBudget {
     start: Instant,
@@ -32,6 +34,7 @@ impl CheckerBudget {
         if self.start.elapsed() < self.budget { Ok(()) } else { Err(BudgetExhausted::Time) }
     }
 
+    /// Fails if the time is up, or if the search's states take too much memory.
     pub fn check(&self, state_bytes: usize) -> Result<(), BudgetExhausted> {
         if state_bytes <= MAX_STATE_BYTES { self.check_time() } else { Err(BudgetExhausted::Memory) }
     }

@@ -1,27 +1,31 @@
-//! A history in the form that the algorithms share: values numbered densely, and one shape for every action.
+//! A register's history in the form that both algorithms use: densely numbered values, and one shape for every action.
 
-use super::{RegisterAction, RegisterOperation, RegisterValue};
+use crate::history::{RegisterAction, RegisterOperation, RegisterValue};
 use rustc_hash::FxHashMap;
 
+/// A small number that stands for one of the distinct values in a history.
 pub type ValueId = usize;
 pub const INITIAL_VALUE: ValueId = 0;
 
-/// A read only expects, a write only writes, and a cas does both.
+/// A register operation as an expected value and a written value. A read has only the first, a write only the second,
+/// and a compare-and-set both.
 #[derive(Clone, Copy)]
 pub struct NormalizedOperation {
     pub invoked: u64,
-    /// The last moment at which it can take effect.
+    /// The last moment at which the operation can take effect.
     pub deadline: u64,
     pub completed: bool,
     pub expects: Option<ValueId>,
     pub writes: Option<ValueId>,
 }
 
+/// A register's history, prepared for the linearizability algorithms.
 pub struct NormalizedHistory {
-    /// In the input's order.
+    /// All operations, in the order of the input.
     pub operations: Vec<NormalizedOperation>,
-    /// The completed ones, in order of completion.
+    /// The indices of the completed operations, in order of completion.
     pub completed: Vec<usize>,
+    /// The number of distinct values, counting the initial one.
     pub value_count: usize,
 }
 
@@ -32,7 +36,7 @@ impl NormalizedHistory {
             let next = ids.len();
             Some(*ids.entry(value).or_insert(next))
         };
-        let step = |operation: &RegisterOperation| {
+        let normalize = |operation: &RegisterOperation| {
             let (expects, writes) = match operation.action {
                 RegisterAction::Read(value) => (id(value), None),
                 RegisterAction::Write(value) => (None, id(value)),
@@ -48,7 +52,7 @@ impl NormalizedHistory {
                 writes,
             }
         };
-        let all: Vec<_> = operations.iter().map(step).collect();
+        let all: Vec<_> = operations.iter().map(normalize).collect();
         let mut completed: Vec<_> = (0..all.len()).filter(|&index| all[index].completed).collect();
         completed.sort_by_key(|&index| all[index].deadline);
         Self { operations: all, completed, value_count: ids.len() }

@@ -1,9 +1,15 @@
-//! Both algorithms and their counterexamples, against trying every order.
+//! Tests both linearizability algorithms and their counterexamples against a brute-force search of every order.
 
-use super::*;
+use crate::limits::CheckerBudget;
+use crate::linearizability::find_counterexample;
+use crate::normalized::NormalizedHistory;
+use crate::search::LinearizationSearch;
+use crate::zones::GibbonsKorachChecker;
+use crate::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::collections::HashSet;
+use std::time::Duration;
 
 const AMPLE_BUDGET: Duration = Duration::from_secs(600);
 
@@ -97,6 +103,11 @@ fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = V
     })
 }
 
+/// Returns the operations of the counterexample, or `None` if the history is linearizable.
+fn shown_operations(operations: &[RegisterOperation], initial: RegisterValue) -> Option<Vec<usize>> {
+    find_violation(operations, initial, AMPLE_BUDGET).unwrap().map(|counterexample| counterexample.operations)
+}
+
 fn check_by_search(operations: &[RegisterOperation], initial: RegisterValue) -> Option<Counterexample> {
     let history = NormalizedHistory::new(operations, initial);
     find_counterexample(&history, LinearizationSearch::new(&history, CheckerBudget::new(AMPLE_BUDGET))).unwrap()
@@ -128,7 +139,7 @@ proptest! {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-    /// Long enough for the search to get stuck and go back.
+    /// These histories are long enough for the search to get stuck and go back.
     #[test]
     fn the_algorithms_agree_on_long_histories(operations in histories(true, 300, 0.005)) {
         let by_zones = find_violation(&operations, None, AMPLE_BUDGET).unwrap();
@@ -137,7 +148,7 @@ proptest! {
 
     #[test]
     fn a_long_history_of_a_real_register_is_linearizable(operations in histories(false, 300, f64::MIN_POSITIVE)) {
-        prop_assert_eq!(check_register(&operations, None, AMPLE_BUDGET), LinearizabilityResult::Linearizable);
+        prop_assert_eq!(shown_operations(&operations, None), None);
     }
 }
 
@@ -156,10 +167,7 @@ fn a_stale_read_is_shown_with_its_write_and_the_one_that_replaced_it() {
         let rounds = (0..500)
             .flat_map(|round| [RegisterAction::Write, RegisterAction::Read].map(|action| action(Some(round % values))));
         let operations = sequential_history(rounds.chain([RegisterAction::Read(Some(498 % values))]));
-        assert_eq!(
-            check_register(&operations, None, AMPLE_BUDGET),
-            LinearizabilityResult::Violated(vec![996, 998, 1000])
-        );
+        assert_eq!(shown_operations(&operations, None), Some(vec![996, 998, 1000]));
     }
 }
 
@@ -167,10 +175,7 @@ fn a_stale_read_is_shown_with_its_write_and_the_one_that_replaced_it() {
 fn a_long_chain_of_cas_stays_out_of_the_counterexample() {
     let chain = (0..1000).map(|value| RegisterAction::Cas { from: Some(value), to: Some(value + 1) });
     let operations = sequential_history(chain.chain([RegisterAction::Read(Some(999))]));
-    assert_eq!(
-        check_register(&operations, Some(0), AMPLE_BUDGET),
-        LinearizabilityResult::Violated(vec![998, 999, 1000])
-    );
+    assert_eq!(shown_operations(&operations, Some(0)), Some(vec![998, 999, 1000]));
 }
 
 #[test]
@@ -179,20 +184,32 @@ fn each_unknown_write_takes_effect_at_most_once() {
         sequential_history((0..count).flat_map(|_| [RegisterAction::Write(Some(0)), RegisterAction::Read(Some(1))]))
     };
     let unknown = vec![RegisterOperation { invoked: 0, completed: None, action: RegisterAction::Write(Some(1)) }; 70];
-    assert_eq!(
-        check_register(&[flips(70), unknown.clone()].concat(), None, AMPLE_BUDGET),
-        LinearizabilityResult::Linearizable
-    );
-    assert!(matches!(
-        check_register(&[flips(71), unknown].concat(), None, AMPLE_BUDGET),
-        LinearizabilityResult::Violated(_)
-    ));
+    assert_eq!(shown_operations(&[flips(70), unknown.clone()].concat(), None), None);
+    assert!(shown_operations(&[flips(71), unknown].concat(), None).is_some());
 }
 
 #[test]
 fn no_time_gives_no_verdict() {
-    assert_eq!(
-        check_register(&sequential_history([RegisterAction::Read(Some(1))]), None, Duration::ZERO),
-        LinearizabilityResult::Unknown
-    );
+    let history = sequential_history([RegisterAction::Read(None)]);
+    for budget in [TimeBudget::PerRegister(Duration::ZERO), TimeBudget::Total(Duration::ZERO)] {
+        let findings = check_registers([("a", &history[..]), ("b", &history[..])], None, budget);
+        assert_eq!(findings.undecided, [("a", BudgetExhausted::Time), ("b", BudgetExhausted::Time)]);
+        assert_eq!(findings.is_linearizable(), None);
+    }
+}
+
+#[test]
+fn the_first_register_with_a_violation_is_named_and_correct_ones_pass() {
+    let correct = sequential_history([RegisterAction::Write(Some(1)), RegisterAction::Read(Some(1))]);
+    let stale = sequential_history([RegisterAction::Write(Some(1)), RegisterAction::Read(None)]);
+    for budget in [TimeBudget::PerRegister(AMPLE_BUDGET), TimeBudget::Total(AMPLE_BUDGET)] {
+        let check =
+            |histories: &[&[RegisterOperation]]| check_registers(histories.iter().copied().enumerate(), None, budget);
+        assert_eq!(check(&[]).is_linearizable(), Some(true));
+        assert_eq!(check(&[&correct, &correct]).is_linearizable(), Some(true));
+        let findings = check(&[&correct, &stale, &stale]);
+        assert_eq!(findings.is_linearizable(), Some(false));
+        let (key, counterexample) = findings.violation.unwrap();
+        assert_eq!((key, counterexample.operations), (1, vec![0, 1]));
+    }
 }

@@ -1,20 +1,23 @@
-//! Gibbons and Korach's test, in O(n log n), for histories in which each value that is seen has one writer.
+//! Gibbons and Korach's O(n log n) linearizability test, for histories in which each observed value has one writer.
 //!
-//! A write and the reads of its value must be adjacent in any order that explains them. So must a cas from that value,
-//! the reads of its result, and so on. Each such chain has to be in order, and no two chains may each precede the other.
+//! A write and the reads of its value must be adjacent in any order that explains them. So must a compare-and-set from
+//! that value, the reads of its result, and so on. Each such chain has to be in order, and no two chains may each
+//! precede the other. The span of time that a chain occupies is called its zone.
 
-use super::limits::{BudgetExhausted, CheckerBudget};
-use super::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
-use super::{LinearizabilityChecker, OrderFeasibility};
+use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
+use crate::limits::{BudgetExhausted, CheckerBudget};
+use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+/// The fast linearizability checker, for histories in which no observed value is written twice.
 pub struct GibbonsKorachChecker<'a> {
-    steps: &'a NormalizedHistory,
+    history: &'a NormalizedHistory,
+    /// The index of the operation that writes each value.
     writers: Vec<Option<usize>>,
-    limits: CheckerBudget,
+    budget: CheckerBudget,
 }
 
-/// Of a group of operations.
+/// The zone of a group of operations: the earliest completion and the latest invocation among them.
 #[derive(Clone, Copy)]
 struct LinearizationInterval {
     first_deadline: u64,
@@ -24,8 +27,8 @@ struct LinearizationInterval {
 impl LinearizationInterval {
     const EMPTY: Self = Self { first_deadline: u64::MAX, last_invoked: 0 };
 
-    fn from_operation(step: &NormalizedOperation) -> Self {
-        Self { first_deadline: step.deadline, last_invoked: step.invoked }
+    fn from_operation(operation: &NormalizedOperation) -> Self {
+        Self { first_deadline: operation.deadline, last_invoked: operation.invoked }
     }
 
     fn join(self, other: Self) -> Self {
@@ -35,18 +38,18 @@ impl LinearizationInterval {
         }
     }
 
-    /// Whether one of these operations precedes one of the others.
+    /// Whether some operation of this group completed before some operation of the other was invoked.
     fn precedes(self, other: Self) -> bool {
         self.first_deadline < other.last_invoked
     }
 
-    /// `None` if the others cannot all come after these.
+    /// Joins two groups in this order. Returns `None` if the `others` cannot all come after this group.
     fn followed_by(self, others: Self) -> Option<Self> {
         (!others.precedes(self)).then(|| self.join(others))
     }
 }
 
-/// The operations that must have taken effect.
+/// The operations that must have taken effect, indexed so that each write's chain of observers can be followed.
 #[derive(Default)]
 struct WriteReadChains {
     writes: Vec<NormalizedOperation>,
@@ -55,16 +58,19 @@ struct WriteReadChains {
 }
 
 impl WriteReadChains {
-    /// Takes the rest of a chain, from the point at which `zone` has left `value`. `None` if it is out of order.
+    /// Removes the rest of a chain whose start has left `value` in the register, and extends `zone` over it.
+    /// Returns `None` if the chain is out of order.
     fn follow(&mut self, mut zone: LinearizationInterval, mut value: ValueId) -> Option<LinearizationInterval> {
         loop {
             zone = zone.followed_by(self.reads.remove(&value).unwrap_or(LinearizationInterval::EMPTY))?;
             let Some(cas) = self.cas_from.remove(&value) else { return Some(zone) };
-            (zone, value) = (zone.followed_by(LinearizationInterval::from_operation(&cas))?, cas.writes?);
+            zone = zone.followed_by(LinearizationInterval::from_operation(&cas))?;
+            value = cas.writes?;
         }
     }
 
-    /// The zones of the initial value's chain and of the others. `None` if one is out of order, or is a ring.
+    /// Returns the zone of the initial value's chain, and those of the other chains. It is `None` if a chain is out of
+    /// order or forms a cycle.
     fn zones(mut self) -> Option<(LinearizationInterval, Vec<LinearizationInterval>)> {
         let initial = self.follow(LinearizationInterval::EMPTY, INITIAL_VALUE)?;
         let writes = std::mem::take(&mut self.writes);
@@ -77,38 +83,42 @@ impl WriteReadChains {
 }
 
 impl<'a> GibbonsKorachChecker<'a> {
-    /// `None` if some operation could have got its value from two places.
-    pub fn new(history: &'a NormalizedHistory, check_budget: CheckerBudget) -> Option<Self> {
-        let (mut writers, mut repeated) = (vec![None; history.value_count], vec![false; history.value_count]);
-        for (index, step) in history.operations.iter().enumerate() {
-            if let Some(value) = step.writes {
+    /// Makes the checker, unless some operation could have got its value from two writers.
+    pub fn new(history: &'a NormalizedHistory, budget: CheckerBudget) -> Option<Self> {
+        let mut writers = vec![None; history.value_count];
+        let mut repeated = vec![false; history.value_count];
+        for (index, operation) in history.operations.iter().enumerate() {
+            if let Some(value) = operation.writes {
                 repeated[value] = writers[value].replace(index).is_some() || value == INITIAL_VALUE;
             }
         }
-        let ambiguous = history.operations.iter().any(|step| step.expects.is_some_and(|value| repeated[value]));
-        (!ambiguous).then_some(Self { steps: history, writers, limits: check_budget })
+        let ambiguous =
+            history.operations.iter().any(|operation| operation.expects.is_some_and(|value| repeated[value]));
+        (!ambiguous).then_some(Self { history, writers, budget })
     }
 
-    /// `None` if a value comes from nowhere, or is replaced twice.
+    /// Collects the required operations and the writers that they depend on. Returns `None` if a value has no writer,
+    /// or if two compare-and-sets replace the same value.
     fn chains(&self, required: &[usize]) -> Option<WriteReadChains> {
-        let (mut chains, mut waiting, mut taken) =
-            (WriteReadChains::default(), required.to_vec(), FxHashSet::default());
+        let mut chains = WriteReadChains::default();
+        let mut waiting = required.to_vec();
+        let mut taken = FxHashSet::default();
         while let Some(index) = waiting.pop() {
-            let step = self.steps.operations[index];
-            if step.writes.is_some() && !taken.insert(index) {
+            let operation = self.history.operations[index];
+            if operation.writes.is_some() && !taken.insert(index) {
                 continue;
             }
-            let Some(value) = step.expects else {
-                chains.writes.push(step);
+            let Some(value) = operation.expects else {
+                chains.writes.push(operation);
                 continue;
             };
             if value != INITIAL_VALUE {
                 waiting.push(self.writers[value]?);
             }
-            if step.writes.is_none() {
+            if operation.writes.is_none() {
                 let reads = chains.reads.entry(value).or_insert(LinearizationInterval::EMPTY);
-                *reads = reads.join(LinearizationInterval::from_operation(&step));
-            } else if chains.cas_from.insert(value, step).is_some() {
+                *reads = reads.join(LinearizationInterval::from_operation(&operation));
+            } else if chains.cas_from.insert(value, operation).is_some() {
                 return None;
             }
         }
@@ -132,22 +142,26 @@ impl<'a> GibbonsKorachChecker<'a> {
 }
 
 impl LinearizabilityChecker for GibbonsKorachChecker<'_> {
-    /// The shortest prefix that fails.
+    /// Bisects for the shortest prefix of the completed operations that has no legal order.
     fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, BudgetExhausted> {
-        let completed = &self.steps.completed;
+        let completed = &self.history.completed;
         if self.is_possible(completed) {
             return Ok(None);
         }
         let (mut possible, mut impossible) = (0, completed.len());
-        while impossible - possible > 1 && self.limits.check_time().is_ok() {
+        while impossible - possible > 1 && self.budget.check_time().is_ok() {
             let middle = possible.midpoint(impossible);
-            *(if self.is_possible(&completed[..middle]) { &mut possible } else { &mut impossible }) = middle;
+            if self.is_possible(&completed[..middle]) {
+                possible = middle;
+            } else {
+                impossible = middle;
+            }
         }
         Ok(Some(completed[..impossible].to_vec()))
     }
 
     fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, BudgetExhausted> {
-        self.limits.check_time()?;
+        self.budget.check_time()?;
         Ok(if self.is_possible(required) { OrderFeasibility::Possible } else { OrderFeasibility::Impossible })
     }
 }

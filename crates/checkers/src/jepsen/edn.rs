@@ -1,12 +1,15 @@
-//! One EDN form at a time, as the JSON that Jepsen would write for it. A keyword keeps its colon.
+//! Parses EDN, Clojure's data notation, into the JSON that Jepsen would write for it. A keyword keeps its colon.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value as Json};
 
 const MAX_DEPTH: usize = 128;
+/// The magnitude from which a float cannot tell neighbouring integers apart.
+pub const MAX_EXACT_FLOAT: f64 = (1u64 << 53) as f64;
 
-/// After an error, `rest` starts at its cause.
+/// A parser that reads one EDN form at a time from the front of a text.
 pub struct EdnParser<'a> {
+    /// The text that has not been read. After an error, it starts at the cause.
     pub rest: &'a str,
 }
 
@@ -90,7 +93,7 @@ impl<'a> EdnParser<'a> {
         Ok(map.into())
     }
 
-    /// Escapes stay as they are written unless JSON has them too.
+    /// Parses a string after its opening quote. If it has an escape that JSON lacks, it is kept as written.
     fn parse_string(&mut self) -> Result<String> {
         let mut escaped = false;
         let closes = |byte: u8| {
@@ -105,9 +108,9 @@ impl<'a> EdnParser<'a> {
     }
 }
 
-/// A number that would lose digits stays text.
+/// Parses nil, a boolean or a number. Anything else stays text, as does a number that would lose digits.
 fn parse_scalar(word: &str) -> Json {
-    let fraction = || word.parse::<f64>().ok().filter(|number| number.abs() < super::MAX_EXACT_FLOAT);
+    let fraction = || word.parse::<f64>().ok().filter(|number| number.abs() < MAX_EXACT_FLOAT);
     match word {
         "nil" => Json::Null,
         "true" | "false" => (word == "true").into(),

@@ -1,36 +1,42 @@
-//! Splits a file into its entries, with their line numbers. Only one entry is held as a tree at a time.
+//! Splits a Jepsen history into its entries, with their line numbers. Only one entry is held as a tree at a time.
 
 use super::edn::EdnParser;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Map, Value as Json};
 
 const MAX_ENTRY_BYTES: usize = 4 << 20;
+/// A well-formed entry, for error messages.
+pub const EXAMPLE_ENTRY: &str = "{:process 0, :type :invoke, :f :write, :value 1}";
 
+/// Reads the entries of a Jepsen history one at a time, as EDN or JSON, with or without a list around them.
 pub struct JepsenEntryReader<'a> {
     text: &'a str,
     rest: &'a str,
     /// The bracket that will close the list of entries, if they are in one.
     closing_bracket: Option<&'static str>,
-    /// A place in the text, and its line.
-    offset_and_line: (usize, usize),
+    /// The byte offset up to which lines have been counted.
+    counted_bytes: usize,
+    /// The number of the line at `counted_bytes`, from 1.
+    line: usize,
 }
 
 impl<'a> JepsenEntryReader<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, rest: text, closing_bracket: None, offset_and_line: (0, 1) }
+        Self { text, rest: text, closing_bracket: None, counted_bytes: 0, line: 1 }
     }
 
-    /// Of the entry that was read last, or of the cause of an error.
+    /// The line of the entry that was read last, or of the cause of an error.
     pub fn line(&self) -> usize {
-        self.offset_and_line.1
+        self.line
     }
 
     fn count_lines(&mut self) {
-        let (from, to) = (self.offset_and_line.0, self.text.len() - self.rest.len());
-        self.offset_and_line = (to, self.line() + self.text[from..to].bytes().filter(|&byte| byte == b'\n').count());
+        let read_bytes = self.text.len() - self.rest.len();
+        self.line += self.text[self.counted_bytes..read_bytes].bytes().filter(|&byte| byte == b'\n').count();
+        self.counted_bytes = read_bytes;
     }
 
-    /// Reads from at most `LONGEST_ENTRY` of the text.
+    /// Runs a parser on at most [`MAX_ENTRY_BYTES`] of the remaining text.
     fn read<T>(&mut self, reader: impl FnOnce(&mut EdnParser<'a>) -> Result<T>) -> Result<T> {
         let length = self.rest.floor_char_boundary(MAX_ENTRY_BYTES);
         let mut edn = EdnParser { rest: &self.rest[..length] };
@@ -38,7 +44,7 @@ impl<'a> JepsenEntryReader<'a> {
         if edn.rest.is_empty() && length < self.rest.len() {
             bail!("an entry is not closed within {} MiB; close it, or remove the bulk from it", MAX_ENTRY_BYTES >> 20);
         }
-        // What is never closed is best looked for where it starts.
+        // An error about a bracket that is never closed points to the start of the entry.
         if result.is_ok() || !edn.rest.trim().is_empty() {
             self.rest = &self.rest[length - edn.rest.len()..];
         }
@@ -74,15 +80,12 @@ impl<'a> JepsenEntryReader<'a> {
         let is_json = self.rest.strip_prefix('{').is_some_and(|inside| inside.trim_start().starts_with('"'));
         match self.read(|edn| if is_json { parse_json(&mut edn.rest) } else { edn.parse_form(0) })? {
             Json::Object(entry) => Ok(Some(entry)),
-            _ => bail!(
-                "this is not an entry of a Jepsen history; give EDN or JSON maps such as {}",
-                super::EXAMPLE_ENTRY
-            ),
+            _ => bail!("this is not an entry of a Jepsen history; give EDN or JSON maps such as {EXAMPLE_ENTRY}"),
         }
     }
 }
 
-/// After an error, `rest` starts on the line of its cause.
+/// Parses one JSON value from the front of `rest`. After an error, `rest` starts on the line of its cause.
 fn parse_json(rest: &mut &str) -> Result<Json> {
     let mut stream = serde_json::Deserializer::from_str(rest).into_iter();
     match stream.next().unwrap_or(Ok(Json::Null)) {

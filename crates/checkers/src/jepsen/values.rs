@@ -1,14 +1,15 @@
-//! Numbers for a file's values, which may be any scalars.
+//! Maps the values in a Jepsen history, which may be any scalars, to the integers that the checkers use.
 
-use super::edn::EdnParser;
-use crate::RegisterValue;
+use super::edn::{EdnParser, MAX_EXACT_FLOAT};
+use crate::history::RegisterValue;
 use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
 use serde_json::Value as Json;
 
+/// Gives each distinct scalar in a Jepsen history a number, and maps the numbers back for display.
 #[derive(Default)]
 pub struct ValueInterner {
-    /// By their JSON text.
+    /// The number of each scalar, by its JSON text.
     ids: FxHashMap<String, i64>,
     scalars: Vec<Json>,
 }
@@ -21,7 +22,7 @@ impl ValueInterner {
                 bail!("a value is a collection; only numbers, text and the like are judged")
             }
             Json::Number(number) if number.is_f64() => match number.as_f64().unwrap_or_default() {
-                large if large.abs() >= super::MAX_EXACT_FLOAT => {
+                large if large.abs() >= MAX_EXACT_FLOAT => {
                     bail!("{number} has lost digits; write it as a string")
                 }
                 whole if whole.fract() == 0.0 => &Json::from(whole as i64),
@@ -35,7 +36,7 @@ impl ValueInterner {
         })))
     }
 
-    /// As the file has it.
+    /// Returns the scalar that a number stands for, as the file has it.
     pub fn resolve(&self, value: RegisterValue) -> &Json {
         value.map_or(&Json::Null, |number| &self.scalars[number as usize])
     }

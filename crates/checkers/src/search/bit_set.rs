@@ -1,7 +1,8 @@
-//! A set of small numbers.
+//! A bit set that needs no allocation for numbers below 128.
 
 use smallvec::SmallVec;
 
+/// A growable set of small numbers, stored as bits.
 #[derive(Clone, Default)]
 pub struct BitSet(SmallVec<[u64; 2]>);
 
@@ -10,7 +11,7 @@ impl BitSet {
         self.0.get(index).copied().unwrap_or(0)
     }
 
-    /// Each of its words, with the other's.
+    /// Pairs each word of this set with the corresponding word of the other.
     fn zip_words<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (u64, u64)> + 'a {
         self.0.iter().enumerate().map(|(index, &word)| (word, other.word(index)))
     }
@@ -59,7 +60,7 @@ impl BitSet {
         self.zip_words(other).map(|(word, other)| (word & other).count_ones()).sum()
     }
 
-    /// How many numbers are in only one of the two.
+    /// Counts the numbers that are in exactly one of the two sets.
     pub fn hamming_distance(&self, other: &Self) -> u32 {
         self.count() + other.count() - 2 * self.intersection_count(other)
     }

@@ -1,7 +1,7 @@
-//! The general case, which is NP-complete.
+//! Decides linearizability in the general case, which is NP-complete, by a beam search.
 //!
-//! A narrow sweep looks for an order. Where it gets stuck, two things are tried with ever more effort: a wider sweep
-//! from an earlier point, and a proof that the operations just before that place contradict each other.
+//! A narrow sweep through the history looks for a legal order. Where it gets stuck, two things are tried with growing
+//! effort: a wider sweep from an earlier point, and a proof that the operations just before that place conflict.
 
 mod bit_set;
 mod pending;
@@ -9,42 +9,44 @@ mod state;
 mod sweep;
 mod window;
 
-use super::limits::{BudgetExhausted, CheckerBudget, MAX_CHECKPOINT_BYTES};
-use super::normalized::NormalizedHistory;
-use super::{LinearizabilityChecker, OrderFeasibility};
+use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
+use crate::limits::{BudgetExhausted, CheckerBudget, MAX_CHECKPOINT_BYTES};
+use crate::normalized::NormalizedHistory;
 use std::time::{Duration, Instant};
 use sweep::{BeamOverflowPolicy, LinearizationSweep};
 use window::{DeadlineRank, HistoryWindow};
 
-/// Enough for most stretches of a history from ten clients.
+/// The number of states that the first sweep keeps. It is enough for most of a history from ten clients.
 const NARROW_WIDTH: usize = 8;
-/// The least time for one attempt at a proof. Most need far less, and the rest must not starve the search for an order.
+/// The least time allowed for one attempt at a proof. Most need far less, and the rest must not starve the search.
 const MIN_PROOF_TIME: Duration = Duration::from_millis(250);
-/// Deadlines between checkpoints, and the shortest way back.
+/// The number of deadlines between two checkpoints, which is also the shortest distance that the search rewinds.
 const CHECKPOINT_INTERVAL: usize = 32;
-/// Enough to be exact for the few operations of a counterexample.
+/// The beam width for shrinking, which is enough to be exact for the few operations of a counterexample.
 const SHRINKING_WIDTH: usize = 128;
 
+/// The general linearizability checker, for histories in which the same value may be written more than once.
 pub struct LinearizationSearch<'a> {
-    steps: &'a NormalizedHistory,
-    limits: CheckerBudget,
-    /// The width at which the suspects were refuted.
+    history: &'a NormalizedHistory,
+    budget: CheckerBudget,
+    /// The beam width at which the conflict was proved.
     proof_width: usize,
 }
 
 impl<'a> LinearizationSearch<'a> {
-    pub fn new(history: &'a NormalizedHistory, check_budget: CheckerBudget) -> Self {
-        Self { steps: history, limits: check_budget, proof_width: 1 }
+    pub fn new(history: &'a NormalizedHistory, budget: CheckerBudget) -> Self {
+        Self { history, budget, proof_width: 1 }
     }
 
-    /// The required operations up to one whose deadline cannot be met, if a sweep of this width shows that in time.
+    /// Tries to prove that the required operations conflict. Returns them up to the one whose deadline cannot be met,
+    /// or `None` if a sweep of this width does not show that in time.
     fn refute(&mut self, required: &[usize], width: usize, time: Duration) -> Option<Vec<usize>> {
-        let window = HistoryWindow::new(self.steps, required);
+        let window = HistoryWindow::new(self.history, required);
         let mut sweep = LinearizationSweep::new(
             &window,
             BeamOverflowPolicy::Merge,
             width,
-            CheckerBudget::new(time.min(self.limits.time_left())),
+            CheckerBudget::new(time.min(self.budget.time_left())),
         );
         if sweep.advance_to(window.end) != Ok(false) {
             return None;
@@ -57,11 +59,13 @@ impl<'a> LinearizationSearch<'a> {
 
 impl LinearizabilityChecker for LinearizationSearch<'_> {
     fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, BudgetExhausted> {
-        let window = HistoryWindow::new(self.steps, &self.steps.completed);
-        let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Drop, NARROW_WIDTH, self.limits);
-        let (mut checkpoints, mut has_skimmed) = (SweepCheckpoints(vec![sweep.clone()]), false);
+        let window = HistoryWindow::new(self.history, &self.history.completed);
+        let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Drop, NARROW_WIDTH, self.budget);
+        let mut checkpoints = SweepCheckpoints(vec![sweep.clone()]);
+        let mut has_skimmed = false;
         while !checkpoints.advance(&mut sweep, window.end)? {
-            let (stuck, since) = (sweep.position, Instant::now());
+            let stuck = sweep.position;
+            let since = Instant::now();
             for (width, reach) in escalation_schedule(stuck) {
                 let start = (stuck + 1).saturating_sub(reach);
                 sweep = checkpoints.rewind(start);
@@ -74,7 +78,7 @@ impl LinearizabilityChecker for LinearizationSearch<'_> {
                 let mut suspects = self.refute(&recent, width, MIN_PROOF_TIME + since.elapsed() / 4);
                 // A hard stretch should not hide a plain violation, such as a stale read, that comes after it.
                 if suspects.is_none() && !has_skimmed && since.elapsed() > 4 * MIN_PROOF_TIME {
-                    suspects = self.refute(&self.steps.completed, 1, self.limits.time_left() / 4);
+                    suspects = self.refute(&self.history.completed, 1, self.budget.time_left() / 4);
                     has_skimmed = true;
                 }
                 if suspects.is_some() {
@@ -87,11 +91,11 @@ impl LinearizabilityChecker for LinearizationSearch<'_> {
     }
 
     fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, BudgetExhausted> {
-        self.limits.check_time()?;
-        let window = HistoryWindow::new(self.steps, required);
+        self.budget.check_time()?;
+        let window = HistoryWindow::new(self.history, required);
         let few = required.len() <= CHECKPOINT_INTERVAL;
         for width in [self.proof_width].into_iter().chain(few.then_some(SHRINKING_WIDTH)) {
-            let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Merge, width, self.limits);
+            let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Merge, width, self.budget);
             if !sweep.advance_to(window.end)? {
                 return Ok(OrderFeasibility::Impossible);
             } else if !sweep.has_merged {
@@ -99,14 +103,14 @@ impl LinearizabilityChecker for LinearizationSearch<'_> {
             }
         }
         let found = few
-            && LinearizationSweep::new(&window, BeamOverflowPolicy::Drop, SHRINKING_WIDTH, self.limits)
+            && LinearizationSweep::new(&window, BeamOverflowPolicy::Drop, SHRINKING_WIDTH, self.budget)
                 .advance_to(window.end)?;
         Ok(if found { OrderFeasibility::Possible } else { OrderFeasibility::Undecided })
     }
 }
 
-/// Endless pairs of a width and a distance to go back. Those of one round cost about the same, and in the end both
-/// numbers are so large that the sweeps are exact.
+/// Yields endless pairs of a beam width and a distance to rewind. The pairs of one round cost about the same, and in
+/// the end both numbers are so large that the sweeps are exact.
 fn escalation_schedule(stuck: DeadlineRank) -> impl Iterator<Item = (usize, usize)> {
     let grown = |start: usize, factor: usize, times: u32| start.saturating_mul(factor.saturating_pow(times));
     (0..).flat_map(move |round| {
@@ -118,10 +122,11 @@ fn escalation_schedule(stuck: DeadlineRank) -> impl Iterator<Item = (usize, usiz
     })
 }
 
-/// Copies of a sweep, ever sparser towards the past. The first is at the start.
+/// Saved copies of a sweep to which the search can rewind. Older ones are sparser, and the first is at the start.
 struct SweepCheckpoints<'a>(Vec<LinearizationSweep<'a>>);
 
 impl<'a> SweepCheckpoints<'a> {
+    /// Advances a sweep to `end`, saving checkpoints on the way. Returns whether it got there.
     fn advance(&mut self, sweep: &mut LinearizationSweep<'a>, end: DeadlineRank) -> Result<bool, BudgetExhausted> {
         while sweep.position < end {
             if !sweep.advance_to(end.min((sweep.position + 1).next_multiple_of(CHECKPOINT_INTERVAL)))? {
@@ -134,7 +139,7 @@ impl<'a> SweepCheckpoints<'a> {
 
     fn save(&mut self, sweep: &LinearizationSweep<'a>) {
         let now = sweep.position;
-        // One at a multiple of 2ⁿ lasts for four times that distance.
+        // A checkpoint at a multiple of 2ⁿ is kept for four times that distance.
         self.0.retain(|old| old.position == 0 || (now - old.position) >> old.position.trailing_zeros() < 4);
         if self.0.iter().map(LinearizationSweep::estimated_bytes).sum::<usize>() + sweep.estimated_bytes()
             <= MAX_CHECKPOINT_BYTES
@@ -143,6 +148,7 @@ impl<'a> SweepCheckpoints<'a> {
         }
     }
 
+    /// Discards the checkpoints after `latest`, and returns a copy of the last one that remains.
     fn rewind(&mut self, latest: DeadlineRank) -> LinearizationSweep<'a> {
         self.0.retain(|old| old.position <= latest);
         self.0[self.0.len() - 1].clone()

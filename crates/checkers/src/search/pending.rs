@@ -1,4 +1,4 @@
-//! The operations in flight, and which of them are worth trying next.
+//! Tracks the operations in flight during a sweep, and chooses which of them are worth trying next.
 
 use super::bit_set::BitSet;
 use super::state::LinearizationState;
@@ -7,10 +7,11 @@ use crate::normalized::ValueId;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 
-/// A number that names a pending operation in a state's sets.
+/// The bit that stands for a pending operation in the sets of a search state. Slots are reused.
 pub type PendingSlotIndex = usize;
 
-/// An optional operation gets its slot when it is first tried, so that thousands of them can wait at no cost.
+/// An operation that has been invoked and has not reached its deadline. An optional one gets its slot only when it is
+/// first tried, so that thousands of them can wait at no cost.
 #[derive(Clone, Copy)]
 pub struct PendingOperation {
     pub rank: DeadlineRank,
@@ -23,7 +24,7 @@ impl PendingOperation {
     }
 }
 
-/// Operations with the same action, by rank. They differ only in their deadlines, so the earliest is the one to use.
+/// Pending operations with the same action, sorted by deadline. They are interchangeable, so the earliest is used.
 #[derive(Clone, Default)]
 struct EquivalentOperations {
     required: VecDeque<PendingOperation>,
@@ -46,38 +47,50 @@ impl EquivalentOperations {
     }
 }
 
-/// The operations that expect one value.
+/// The pending reads and compare-and-sets that expect one particular value.
 #[derive(Clone, Default)]
 struct ValueObservers {
     reads: BitSet,
-    /// By the value that they write.
+    /// The compare-and-sets, grouped by the value that they write.
     cas: BTreeMap<ValueId, EquivalentOperations>,
 }
 
+/// All operations in flight at one point of a sweep, indexed by the values that they expect and write.
 #[derive(Clone)]
 pub struct PendingOperations<'a> {
     members: &'a [HistoryWindowEntry],
     observers: BTreeMap<ValueId, ValueObservers>,
     writes: FxHashMap<ValueId, EquivalentOperations>,
     slots: FxHashMap<DeadlineRank, PendingSlotIndex>,
-    /// By slot.
+    /// The operation that holds each slot, or `None` for a free slot.
     rank_by_slot: Vec<Option<DeadlineRank>>,
     count: usize,
+    /// The slots of plain writes.
     pub write_slots: BitSet,
+    /// The slots of operations whose outcome is unknown.
     pub unknown_slots: BitSet,
 }
 
 impl<'a> PendingOperations<'a> {
     pub fn new(members: &'a [HistoryWindowEntry]) -> Self {
-        let (observers, writes, slots, holders, write_slots, unknown_slots) = Default::default();
-        Self { members, observers, writes, slots, rank_by_slot: holders, count: 0, write_slots, unknown_slots }
+        Self {
+            members,
+            observers: BTreeMap::new(),
+            writes: FxHashMap::default(),
+            slots: FxHashMap::default(),
+            rank_by_slot: Vec::new(),
+            count: 0,
+            write_slots: BitSet::default(),
+            unknown_slots: BitSet::default(),
+        }
     }
 
-    /// An upper estimate.
+    /// An upper estimate of the memory that this index takes.
     pub fn estimated_bytes(&self) -> usize {
         64 * self.count + 1024 * (self.observers.len() + self.writes.len())
     }
 
+    /// An upper estimate of the memory that one search state takes with the current number of slots.
     pub fn state_bytes(&self) -> usize {
         2 * (size_of::<LinearizationState>() + self.rank_by_slot.len() / 4)
     }
@@ -90,11 +103,11 @@ impl<'a> PendingOperations<'a> {
         self.rank_by_slot[slot]
     }
 
-    /// `None` for a read.
+    /// The queue of equivalent operations in which an operation belongs. Reads have none.
     fn queue(&mut self, rank: DeadlineRank) -> Option<&mut VecDeque<PendingOperation>> {
-        let HistoryWindowEntry { operation: step, required, .. } = self.members[rank];
-        let written = step.writes?;
-        let equivalents = match step.expects {
+        let HistoryWindowEntry { operation, required, .. } = self.members[rank];
+        let written = operation.writes?;
+        let equivalents = match operation.expects {
             Some(value) => self.observers.entry(value).or_default().cas.entry(written).or_default(),
             None => self.writes.entry(written).or_default(),
         };
@@ -122,27 +135,27 @@ impl<'a> PendingOperations<'a> {
             let place = queue.partition_point(|entry| entry.rank < rank);
             queue[place].slot = Some(slot);
         }
-        let step = self.members[rank].operation;
-        match (step.expects, step.writes) {
+        let operation = self.members[rank].operation;
+        match (operation.expects, operation.writes) {
             (Some(value), None) => self.observers.entry(value).or_default().reads.insert(slot),
             (None, _) => self.write_slots.insert(slot),
             _ => {}
         }
-        if !step.completed {
+        if !operation.completed {
             self.unknown_slots.insert(slot);
         }
         slot
     }
 
-    /// Whether an operation that has been added, and whose deadline is next, has not been removed.
+    /// Whether the operation with the next deadline is still pending, or was retired early.
     pub fn is_still_pending(&self, rank: DeadlineRank) -> bool {
-        let step = self.members[rank].operation;
-        let equivalents = step.writes.and_then(|written| match step.expects {
+        let operation = self.members[rank].operation;
+        let equivalents = operation.writes.and_then(|written| match operation.expects {
             Some(value) => self.observers.get(&value)?.cas.get(&written),
             None => self.writes.get(&written),
         });
         self.slot(rank).is_some()
-            || equivalents.and_then(|equivalents| equivalents.optional.front()).is_some_and(|it| it.rank == rank)
+            || equivalents.and_then(|equivalents| equivalents.optional.front()).is_some_and(|entry| entry.rank == rank)
     }
 
     pub fn remove(&mut self, rank: DeadlineRank, slot: PendingSlotIndex) {
@@ -154,29 +167,32 @@ impl<'a> PendingOperations<'a> {
         if let Some(queue) = self.queue(rank) {
             queue.remove(queue.partition_point(|entry| entry.rank < rank));
         }
-        let step = self.members[rank].operation;
-        if let Some(value) = step.expects {
+        let operation = self.members[rank].operation;
+        if let Some(value) = operation.expects {
             let observers = self.observers.entry(value).or_default();
             observers.reads.remove(slot);
-            if let Some(written) = step.writes.filter(|written| observers.cas[written].is_empty()) {
+            if let Some(written) = operation.writes.filter(|written| observers.cas[written].is_empty()) {
                 observers.cas.remove(&written);
             }
             if observers.cas.is_empty() && observers.reads.count() == 0 {
                 self.observers.remove(&value);
             }
-        } else if let Some(written) = step.writes.filter(|written| self.writes[written].is_empty()) {
+        } else if let Some(written) = operation.writes.filter(|written| self.writes[written].is_empty()) {
             self.writes.remove(&written);
         }
     }
 
-    /// What could take effect next, on the way to `due`. A write is tried only if it is due or could be observed.
+    /// Lists the operations that could take effect next on the way to `due`. A write is listed only if it is due or
+    /// could be observed.
     pub fn all_moves(&self, state: &LinearizationState, due: PendingOperation) -> Vec<PendingOperation> {
-        let observed =
-            self.observers.iter().filter(|(_, it)| !it.cas.is_empty() || it.reads.intersects(&state.outstanding));
+        let observed = self
+            .observers
+            .iter()
+            .filter(|(_, observers)| !observers.cas.is_empty() || observers.reads.intersects(&state.outstanding));
         self.moves(state, due, observed.map(|(&value, _)| value), |_| true)
     }
 
-    /// Only those that are owed, or that write a value which something owed expects.
+    /// Lists only the moves that are outstanding, or that write a value which an outstanding operation expects.
     pub fn direct_moves(&self, state: &LinearizationState, due: PendingOperation) -> Vec<PendingOperation> {
         let owed = state.outstanding.iter().filter_map(|slot| self.rank_in_slot(slot));
         let mut wanted = Vec::from_iter(owed.filter_map(|rank| self.members[rank].operation.expects));
@@ -204,8 +220,8 @@ impl<'a> PendingOperations<'a> {
             }
         }
         if !state.unobserved {
-            let step = self.members[due.rank].operation;
-            let due_write = step.writes.filter(|_| step.expects.is_none());
+            let operation = self.members[due.rank].operation;
+            let due_write = operation.writes.filter(|_| operation.expects.is_none());
             moves.extend(due_write.map(|_| due));
             let others = values_to_write.filter(|&value| due_write != Some(value));
             moves.extend(others.filter_map(|value| self.writes.get(&value)?.first_unused(state)));
@@ -213,11 +229,13 @@ impl<'a> PendingOperations<'a> {
         moves
     }
 
-    /// The fewest pending cas that lead from each value to the one that an operation expects.
+    /// Maps each value to the fewest pending compare-and-sets that lead from it to the value that an operation expects.
     pub fn distances_to(&self, rank: DeadlineRank) -> FxHashMap<ValueId, u32> {
         let mut sources = FxHashMap::<_, Vec<_>>::default();
         for (&from, observers) in &self.observers {
-            observers.cas.keys().for_each(|&to| sources.entry(to).or_default().push(from));
+            for &to in observers.cas.keys() {
+                sources.entry(to).or_default().push(from);
+            }
         }
         let mut waiting = VecDeque::from_iter(self.members[rank].operation.expects.map(|value| (value, 0)));
         let mut distances = FxHashMap::default();
@@ -228,18 +246,21 @@ impl<'a> PendingOperations<'a> {
         distances
     }
 
-    /// The state after a write or a cas, and after the reads that it lets in: putting a read off gains nothing.
+    /// Returns the state after a write or compare-and-set and the reads that it satisfies. Delaying a read gains nothing.
     pub fn apply(&mut self, state: &LinearizationState, entry: PendingOperation) -> LinearizationState {
         let slot = entry.slot.unwrap_or_else(|| self.assign_slot(entry.rank));
-        let (step, mut next) = (self.members[entry.rank].operation, state.clone());
-        next.value = step.writes.unwrap_or(state.value);
+        let operation = self.members[entry.rank].operation;
+        let mut next = state.clone();
+        next.value = operation.writes.unwrap_or(state.value);
         next.applied.insert(slot);
-        next.unobserved = step.expects.is_none() || !state.outstanding.contains(slot);
-        match step.expects {
+        next.unobserved = operation.expects.is_none() || !state.outstanding.contains(slot);
+        match operation.expects {
             Some(_) => next.outstanding.remove(slot),
             None => next.outstanding.difference_with(&self.write_slots),
         }
-        if let Some(observers) = self.observers.get(&next.value).filter(|it| it.reads.intersects(&state.outstanding)) {
+        if let Some(observers) =
+            self.observers.get(&next.value).filter(|observers| observers.reads.intersects(&state.outstanding))
+        {
             next.outstanding.difference_with(&observers.reads);
             next.unobserved = false;
         }

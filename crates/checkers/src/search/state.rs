@@ -1,18 +1,19 @@
-//! One way in which the history so far could have gone, and sets of those.
+//! The states of the linearizability search, and sets of them from which dominated states are pruned.
 
 use super::bit_set::BitSet;
 use crate::normalized::ValueId;
 
-/// The sets hold the slots of pending operations. What has completed is forgotten.
+/// One way in which a history could have been linearized so far: the register's value, and which pending operations
+/// have taken effect. Its sets hold slots of pending operations; completed operations are forgotten.
 #[derive(Clone)]
 pub struct LinearizationState {
     pub value: ValueId,
-    /// Those that still have to take effect. A write is let off once another write takes effect, since it may have
-    /// come just before that one. It can still be used later instead.
+    /// The operations that still have to take effect. A write is excused once another write takes effect, since it may
+    /// have come just before that one. It can still be used later instead.
     pub outstanding: BitSet,
-    /// The writes and cas that have taken effect.
+    /// The writes and compare-and-sets that have taken effect.
     pub applied: BitSet,
-    /// Nothing has depended on the last move yet, so a write now would only waste it.
+    /// Whether nothing has depended on the last move yet, in which case a write would only waste that move.
     pub unobserved: bool,
 }
 
@@ -21,7 +22,7 @@ impl LinearizationState {
         Self { value, outstanding: BitSet::default(), applied: BitSet::default(), unobserved: false }
     }
 
-    /// Whether every future of the other is open to this one too.
+    /// Whether every continuation of the other state is also possible from this one.
     pub fn dominates(&self, other: &Self) -> bool {
         self.value == other.value
             && self.outstanding.is_subset(&other.outstanding)
@@ -33,22 +34,24 @@ impl LinearizationState {
     }
 }
 
-/// States of which none dominates another.
+/// A set of search states in which no state dominates another.
 #[derive(Default)]
 pub struct StateAntichain(pub Vec<LinearizationState>);
 
 impl StateAntichain {
+    /// Whether some member dominates the state.
     pub fn covers(&self, state: &LinearizationState) -> bool {
         self.0.iter().any(|other| other.dominates(state))
     }
 
-    /// The state must not be covered.
+    /// Adds a state that no member dominates, and removes the members that it dominates.
     pub fn insert(&mut self, state: LinearizationState) {
         self.0.retain(|other| !state.dominates(other));
         self.0.push(state);
     }
 
-    /// Makes `state` dominate the member that is most like it, so that it takes no more room. Says whether it changed.
+    /// Relaxes `state` until it dominates the most similar member, so that inserting it does not grow the set.
+    /// Returns whether there was such a member.
     pub fn merge_nearest_into(&self, state: &mut LinearizationState) -> bool {
         let alike = self.0.iter().filter(|other| other.value == state.value);
         let Some(nearest) = alike.min_by_key(|other| other.distance(state)) else { return false };

@@ -7,63 +7,52 @@ use crate::limits::{BudgetExhausted, CheckerBudget};
 use crate::normalized::ValueId;
 use rustc_hash::FxHashMap;
 
-/// A narrower sweep tries detours through values that nothing is waiting for only when it has no other way.
+/// The beam width from which a sweep always tries detours through values that no operation is waiting for. A narrower
+/// sweep tries them only when it has no other way.
 const THOROUGH_WIDTH: usize = 512;
 
-/// What to do when there are more states than the width allows.
+/// What a sweep does when it has more states than its beam width allows.
 #[derive(Clone, Copy, PartialEq)]
 pub enum BeamOverflowPolicy {
-    /// Keeps the most promising. They are all real, so reaching the end proves that an order exists.
+    /// Keeps the most promising states. They are all real, so reaching the end proves that an order exists.
     Drop,
-    /// Blends them into states that are at least as free, so running out of states proves that no order exists.
+    /// Merges states into ones that allow at least as much, so running out of states proves that no order exists.
     Merge,
 }
 
+/// One pass through a history in order of deadline, which carries a bounded set of possible linearization states.
 #[derive(Clone)]
 pub struct LinearizationSweep<'a> {
     window: &'a HistoryWindow,
-    limits: CheckerBudget,
+    budget: CheckerBudget,
     overflow: BeamOverflowPolicy,
     pending: PendingOperations<'a>,
     states: Vec<LinearizationState>,
+    /// How many of the window's operations have been invoked so far.
     invoked: usize,
-    /// From values to the one that is needed, while nothing simple leads there.
+    /// The distance from each value to the one that the due operation expects. It is filled only during a detour.
     distances: FxHashMap<ValueId, u32>,
-    /// The next deadline.
+    /// The rank of the operation whose deadline comes next.
     pub position: DeadlineRank,
+    /// The beam width: how many states are kept.
     pub width: usize,
+    /// Whether any states were merged, after which reaching the end does not prove that an order exists.
     pub has_merged: bool,
 }
 
 impl<'a> LinearizationSweep<'a> {
-    pub fn new(
-        window: &'a HistoryWindow,
-        overflow: BeamOverflowPolicy,
-        width: usize,
-        check_budget: CheckerBudget,
-    ) -> Self {
+    pub fn new(window: &'a HistoryWindow, overflow: BeamOverflowPolicy, width: usize, budget: CheckerBudget) -> Self {
         let states = window.initial_values.iter().map(|&value| LinearizationState::with_value(value)).collect();
         let pending = PendingOperations::new(&window.members);
         let distances = FxHashMap::default();
-        Self {
-            window,
-            limits: check_budget,
-            overflow,
-            pending,
-            states,
-            distances,
-            invoked: 0,
-            position: 0,
-            width,
-            has_merged: false,
-        }
+        Self { window, budget, overflow, pending, states, distances, invoked: 0, position: 0, width, has_merged: false }
     }
 
     pub fn estimated_bytes(&self) -> usize {
         self.pending.estimated_bytes() + self.states.len() * self.pending.state_bytes()
     }
 
-    /// Whether some state is left at `end`. If none is, `position` is the deadline that could not be met.
+    /// Sweeps up to `end`, and returns whether any state is left. If none is, `position` is the deadline that failed.
     pub fn advance_to(&mut self, end: DeadlineRank) -> Result<bool, BudgetExhausted> {
         while self.position < end {
             self.invoke_until(self.window.members[self.position].operation.deadline);
@@ -92,15 +81,14 @@ impl<'a> LinearizationSweep<'a> {
                 let is_answered = |state: &LinearizationState| {
                     member.operation.writes.is_none() && member.operation.expects == Some(state.value)
                 };
-                self.states
-                    .iter_mut()
-                    .filter(|state| !is_answered(state))
-                    .for_each(|state| state.outstanding.insert(slot));
+                for state in self.states.iter_mut().filter(|state| !is_answered(state)) {
+                    state.outstanding.insert(slot);
+                }
             }
         }
     }
 
-    /// Replaces the states with those in which the operation has taken effect or need not.
+    /// Replaces the states with those in which the due operation has taken effect, or does not need to.
     fn resolve_deadline(&mut self, rank: DeadlineRank) -> Result<(), BudgetExhausted> {
         let slot = self.pending.assign_slot(rank);
         let due = PendingOperation { rank, slot: Some(slot) };
@@ -132,7 +120,7 @@ impl<'a> LinearizationSweep<'a> {
         if changes_value { due.is_in(&state.applied) } else { !due.is_in(&state.outstanding) }
     }
 
-    /// Adds to `settled` the states that follow from those of `layer` and end with `due`.
+    /// Searches breadth first from the states in `layer`, and adds to `settled` each state in which `due` took effect.
     fn explore(
         &mut self,
         mut layer: Vec<LinearizationState>,
@@ -150,7 +138,7 @@ impl<'a> LinearizationSweep<'a> {
                     let next = self.pending.apply(&state, entry);
                     if self.has_taken_effect(due, &next) { settled.push(next) } else { layer.push(next) }
                 }
-                self.limits.check((settled.len() + layer.len() + 2 * seen.0.len()) * self.pending.state_bytes())?;
+                self.budget.check((settled.len() + layer.len() + 2 * seen.0.len()) * self.pending.state_bytes())?;
             }
         }
         Ok(())
@@ -164,7 +152,7 @@ impl<'a> LinearizationSweep<'a> {
         }
     }
 
-    /// Adds to `known` those of the states that are new, within the width, and returns them.
+    /// Adds to `known` the states that it does not cover, as far as the beam width allows, and returns them.
     fn admit(
         &mut self,
         mut states: Vec<LinearizationState>,
@@ -174,7 +162,7 @@ impl<'a> LinearizationSweep<'a> {
         let mut admitted = Vec::new();
         for (count, mut state) in states.into_iter().enumerate() {
             if count % 256 == 255 {
-                self.limits.check_time()?;
+                self.budget.check_time()?;
             }
             if known.covers(&state) {
                 continue;
@@ -192,7 +180,8 @@ impl<'a> LinearizationSweep<'a> {
         Ok(admitted)
     }
 
-    /// Lower is more promising. An operation with an unknown outcome never expires, so it is the last thing to spend.
+    /// Ranks a state, with the most promising lowest. An operation with an unknown outcome never expires, so states
+    /// that have used up fewer of those come first.
     fn cost(&self, state: &LinearizationState) -> (u32, u32, u32) {
         let PendingOperations { write_slots, unknown_slots, .. } = &self.pending;
         let owed_writes = state.outstanding.intersection_count(write_slots);
@@ -205,14 +194,21 @@ impl<'a> LinearizationSweep<'a> {
         )
     }
 
+    /// Frees the slots of the operations that have taken effect in every state.
     fn retire_applied_everywhere(&mut self) {
         let mut common = self.states[0].applied.clone();
-        self.states.iter().for_each(|state| common.intersect_with(&state.applied));
-        common.iter().for_each(|slot| self.retire_slot(slot));
+        for state in &self.states {
+            common.intersect_with(&state.applied);
+        }
+        for slot in common.iter() {
+            self.retire_slot(slot);
+        }
     }
 
     fn retire_slot(&mut self, slot: PendingSlotIndex) {
-        self.states.iter_mut().for_each(|state| state.applied.remove(slot));
+        for state in &mut self.states {
+            state.applied.remove(slot);
+        }
         if let Some(rank) = self.pending.rank_in_slot(slot) {
             self.pending.remove(rank, slot);
         }

@@ -1,31 +1,36 @@
-//! The part of a history that bears on some required operations, as a list of events.
+//! Cuts a history down to the operations that can affect some required ones.
 
 use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
 use rustc_hash::FxHashMap;
 
-/// Stands for every value that nothing in the window expects.
+/// The one id that stands for all values that no operation in the window expects.
 const UNOBSERVED_VALUE: ValueId = ValueId::MAX;
-/// Each round is sound by itself, and follows chains of cas one link further.
+/// How often useless operations are trimmed. Each round is sound alone, and follows compare-and-set chains one link more.
 const TRIMMING_ROUNDS: usize = 3;
 
+/// One operation in a window of a history.
 #[derive(Clone, Copy)]
 pub struct HistoryWindowEntry {
     pub operation: NormalizedOperation,
+    /// Whether the operation must take effect. An optional one only may.
     pub required: bool,
-    /// In the whole history.
+    /// The operation's index in the whole history.
     pub index: usize,
 }
 
+/// The required operations of a history, together with the optional writers that could affect them.
 pub struct HistoryWindow {
-    /// In order of deadline, up to the last required one and then beyond. A place in this list is a `Rank`.
+    /// The window's operations in order of deadline. An index into this list is a [`DeadlineRank`].
     pub members: Vec<HistoryWindowEntry>,
+    /// The ranks of the window's operations, in order of invocation.
     pub by_invocation: Vec<DeadlineRank>,
-    /// The rank after the last required member's.
+    /// The rank that follows the last required operation.
     pub end: DeadlineRank,
-    /// What the register may hold at the start.
+    /// The values that the register may hold at the start of the window.
     pub initial_values: Vec<ValueId>,
 }
 
+/// The position of an operation when those of a window are sorted by deadline.
 pub type DeadlineRank = usize;
 
 impl HistoryWindow {
@@ -33,21 +38,30 @@ impl HistoryWindow {
         let start = required.iter().map(|&index| history.operations[index].invoked).min().unwrap_or(0);
         let end = required.iter().map(|&index| history.operations[index].deadline).max().unwrap_or(0);
         let mut is_required = vec![false; history.operations.len()];
-        required.iter().for_each(|&index| is_required[index] = true);
-        let (mut members, mut written) = (Vec::new(), vec![false; history.value_count]);
+        for &index in required {
+            is_required[index] = true;
+        }
+        let mut members = Vec::new();
+        let mut written = vec![false; history.value_count];
         written[INITIAL_VALUE] = true;
-        for (index, &step) in history.operations.iter().enumerate() {
-            if step.deadline < start {
-                step.writes.inspect(|&value| written[value] = true);
-            } else if is_required[index] || (step.writes.is_some() && step.invoked <= end) {
-                members.push(HistoryWindowEntry { operation: step, required: is_required[index], index });
+        for (index, &operation) in history.operations.iter().enumerate() {
+            if operation.deadline < start {
+                if let Some(value) = operation.writes {
+                    written[value] = true;
+                }
+            } else if is_required[index] || (operation.writes.is_some() && operation.invoked <= end) {
+                members.push(HistoryWindowEntry { operation, required: is_required[index], index });
             }
         }
-        (0..TRIMMING_ROUNDS).for_each(|_| trim(&mut members));
+        for _ in 0..TRIMMING_ROUNDS {
+            trim(&mut members);
+        }
 
         let expected = last_expected(&members);
         let seen = |value| if expected.contains_key(&value) { value } else { UNOBSERVED_VALUE };
-        members.iter_mut().for_each(|member| member.operation.writes = member.operation.writes.map(seen));
+        for member in &mut members {
+            member.operation.writes = member.operation.writes.map(seen);
+        }
         members.sort_by_key(|member| (member.operation.deadline, !member.required));
         let mut by_invocation = Vec::from_iter(0..members.len());
         by_invocation.sort_by_key(|&rank| members[rank].operation.invoked);
@@ -59,26 +73,27 @@ impl HistoryWindow {
     }
 }
 
+/// Maps each value that some operation expects to the latest deadline of such an operation.
 fn last_expected(members: &[HistoryWindowEntry]) -> FxHashMap<ValueId, u64> {
     let mut times = FxHashMap::default();
-    for HistoryWindowEntry { operation: step, .. } in members {
-        if let Some(value) = step.expects {
+    for HistoryWindowEntry { operation, .. } in members {
+        if let Some(value) = operation.expects {
             let time = times.entry(value).or_insert(0);
-            *time = step.deadline.max(*time);
+            *time = operation.deadline.max(*time);
         }
     }
     times
 }
 
-/// An optional operation is of no use once nothing can expect its value.
+/// Shortens or removes the optional operations, each of which is useless once nothing can expect its value.
 fn trim(members: &mut Vec<HistoryWindowEntry>) {
     let expected = last_expected(members);
-    members.retain_mut(|HistoryWindowEntry { operation: step, required, .. }| {
+    members.retain_mut(|HistoryWindowEntry { operation, required, .. }| {
         if *required {
             return true;
         }
-        let Some(&last_use) = step.writes.and_then(|value| expected.get(&value)) else { return false };
-        step.deadline = step.deadline.min(last_use);
-        step.invoked <= step.deadline
+        let Some(&last_use) = operation.writes.and_then(|value| expected.get(&value)) else { return false };
+        operation.deadline = operation.deadline.min(last_use);
+        operation.invoked <= operation.deadline
     });
 }

@@ -1,23 +1,27 @@
+//! `faultload judge`: checks a Jepsen history for linearizability, and prints the verdict with a counterexample.
+
 use super::{CliExitStatus, print, print_json};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, RegisterHistory, parse_value};
-use checkers::{BudgetExhausted, Counterexample, RegisterAction, RegisterValue, find_violation};
+use checkers::{BudgetExhausted, Counterexample, RegisterAction, RegisterValue, TimeBudget, check_registers};
 use clap::Args;
 use results::{QueryResult, Value as Cell};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// A terminal gets no more of a counterexample than this.
+const MAX_FILE_MIB: u64 = 512;
+/// The most operations of a counterexample that are printed as text.
 const MAX_ROWS: usize = 100;
+/// The most characters of a value that are printed as text.
 const MAX_VALUE_WIDTH: usize = 60;
 
 /// Decides whether a Jepsen history of a register is linearizable
 #[derive(Args)]
 pub struct JudgeHistoryArgs {
-    /// Reads, writes and cas, as EDN, JSON or JSON Lines
+    /// The history file, with read, write and cas operations as EDN, JSON or JSON Lines
     history: PathBuf,
-    /// What the register holds at the start; nil is empty
+    /// The value that the register holds at the start; nil means that it is empty
     #[arg(long, value_name = "VALUE", default_value = "nil", allow_negative_numbers = true, value_parser = parse_value)]
     initial: Json,
     /// How long to search before giving up with exit status 3
@@ -28,14 +32,17 @@ pub struct JudgeHistoryArgs {
     json: bool,
 }
 
+/// Whether a Jepsen history is linearizable, or why that could not be decided.
 enum LinearizabilityVerdict<'a> {
     Linearizable,
     Violated(LinearizabilityViolation<'a>),
     Unknown(BudgetExhausted),
 }
 
+/// A counterexample to linearizability, with the history that is needed to print it.
 struct LinearizabilityViolation<'a> {
     history: &'a JepsenHistory,
+    /// The key of the register that is not linearizable, if the history has keys.
     key: Option<RegisterValue>,
     register: &'a RegisterHistory,
     counterexample: Counterexample,
@@ -43,9 +50,11 @@ struct LinearizabilityViolation<'a> {
 
 impl JudgeHistoryArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let history = JepsenHistory::read(&self.history, &self.initial)?;
+        let history = self.read_history()?;
         let verdict = check_linearizability(&history, self.budget);
-        history_notes(&history).iter().for_each(|note| eprintln!("note: {}", report::escape_control(note)));
+        for note in history_notes(&history) {
+            eprintln!("note: {}", report::escape_control(&note));
+        }
         if self.json {
             print_json(&to_json(&history, &verdict))?;
         } else {
@@ -58,8 +67,14 @@ impl JudgeHistoryArgs {
         })
     }
 
+    fn read_history(&self) -> Result<JepsenHistory> {
+        let name = self.history.display();
+        let text = input::read_text(&self.history, MAX_FILE_MIB).with_context(|| format!("cannot read {name}"))?;
+        JepsenHistory::parse(&text, &self.initial).with_context(|| name.to_string())
+    }
+
     fn to_text(&self, history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> String {
-        let (operations, unknown) = count_operations(history);
+        let OperationCounts { operations, unknown } = count_operations(history);
         let keys = history.registers.keys().flatten().count();
         let keys = if keys == 0 { String::new() } else { format!(", keys: {keys}") };
         let sizes =
@@ -82,39 +97,39 @@ impl JudgeHistoryArgs {
     }
 }
 
-/// Stops at the first violation. Every key gets a share of the time before a hard one gets the rest.
 fn check_linearizability(history: &JepsenHistory, budget: Duration) -> LinearizabilityVerdict<'_> {
-    let (start, mut waiting) = (Instant::now(), Vec::from_iter(&history.registers));
-    let mut verdict = LinearizabilityVerdict::Linearizable;
-    for shares in [waiting.len() as u32, 1] {
-        for (key, register) in std::mem::take(&mut waiting) {
-            let time = budget.saturating_sub(start.elapsed()).min(budget / shares);
-            match find_violation(&register.operations, history.initial, time) {
-                Ok(None) => {}
-                Ok(Some(counterexample)) => {
-                    return LinearizabilityVerdict::Violated(LinearizabilityViolation {
-                        history,
-                        key: *key,
-                        register,
-                        counterexample,
-                    });
-                }
-                Err(BudgetExhausted::Time) if shares > 1 => waiting.push((key, register)),
-                Err(exhausted) => verdict = LinearizabilityVerdict::Unknown(exhausted),
-            }
+    let registers = history.registers.iter().map(|(key, register)| (*key, &register.operations[..]));
+    let findings = check_registers(registers, history.initial, TimeBudget::Total(budget));
+    match (findings.violation, findings.undecided.last()) {
+        (Some((key, counterexample)), _) => {
+            let register = &history.registers[&key];
+            LinearizabilityVerdict::Violated(LinearizabilityViolation { history, key, register, counterexample })
         }
+        (None, Some(&(_, exhausted))) => LinearizabilityVerdict::Unknown(exhausted),
+        (None, None) => LinearizabilityVerdict::Linearizable,
     }
-    verdict
 }
 
-/// The operations that were judged, and those of them whose outcome is unknown.
-fn count_operations(history: &JepsenHistory) -> (usize, usize) {
-    let operations = || history.registers.values().flat_map(|register| &register.operations);
-    (operations().count(), operations().filter(|operation| operation.completed.is_none()).count())
+/// The size of a history, as the verdict reports it.
+struct OperationCounts {
+    /// The number of operations that were checked.
+    operations: usize,
+    /// How many of the checked operations have an unknown outcome.
+    unknown: usize,
 }
 
+fn count_operations(history: &JepsenHistory) -> OperationCounts {
+    let all = || history.registers.values().flat_map(|register| &register.operations);
+    OperationCounts {
+        operations: all().count(),
+        unknown: all().filter(|operation| operation.completed.is_none()).count(),
+    }
+}
+
+/// Lists what the user should know about a history before trusting the verdict on it.
 fn history_notes(history: &JepsenHistory) -> Vec<String> {
-    let ((operations, unknown), mut notes) = (count_operations(history), Vec::new());
+    let OperationCounts { operations, unknown } = count_operations(history);
+    let mut notes = Vec::new();
     if operations == unknown {
         notes.push("no operation succeeded, so this history says nothing about the register".into());
     }
@@ -126,7 +141,7 @@ fn history_notes(history: &JepsenHistory) -> Vec<String> {
 }
 
 fn to_json(history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> Json {
-    let (operations, unknown) = count_operations(history);
+    let OperationCounts { operations, unknown } = count_operations(history);
     let (linearizable, counterexample, exhausted) = match verdict {
         LinearizabilityVerdict::Linearizable => (Some(true), None, None),
         LinearizabilityVerdict::Violated(violation) => (Some(false), Some(violation.to_json()), None),
@@ -145,6 +160,7 @@ fn to_json(history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> Json {
     })
 }
 
+/// Formats a value for the terminal: nil for null, `old -> new` for a cas, and cut short if it is long.
 fn format_value(value: &Json) -> String {
     let text = match value {
         Json::Null => "nil".into(),
@@ -158,7 +174,7 @@ fn format_value(value: &Json) -> String {
 }
 
 impl LinearizabilityViolation<'_> {
-    /// An operation's `:f` and `:value`.
+    /// Returns an operation's `:f` and `:value` as the history file has them.
     fn function_and_value(&self, index: usize) -> (&'static str, Json) {
         let scalar = |value| self.history.values.resolve(value).clone();
         match self.register.operations[index].action {
@@ -170,15 +186,16 @@ impl LinearizabilityViolation<'_> {
     }
 
     fn to_json(&self) -> Json {
-        let place = |place: JepsenEntryPosition| json!({"line": place.line, "time": place.time});
+        let position = |entry: JepsenEntryPosition| json!({"line": entry.line, "time": entry.time});
         let operation = |&index: &usize| {
-            let (origin, (function, value)) = (&self.register.sources[index], self.function_and_value(index));
+            let source = &self.register.sources[index];
+            let (function, value) = self.function_and_value(index);
             json!({
-                "process": self.history.values.resolve(origin.process),
+                "process": self.history.values.resolve(source.process),
                 "f": function,
                 "value": value,
-                "invoked": place(origin.invoked),
-                "completed": origin.completed.map(place),
+                "invoked": position(source.invoked),
+                "completed": source.completed.map(position),
                 "core": self.counterexample.core.contains(&index),
             })
         };
@@ -190,17 +207,18 @@ impl LinearizabilityViolation<'_> {
     }
 
     fn row(&self, index: usize) -> Vec<Cell> {
-        let (origin, (function, value)) = (&self.register.sources[index], self.function_and_value(index));
-        let place = |JepsenEntryPosition { line, time, .. }| match time {
+        let source = &self.register.sources[index];
+        let (function, value) = self.function_and_value(index);
+        let position = |JepsenEntryPosition { line, time, .. }| match time {
             Some(time) => format!("line {line}, {:.6} s", time as f64 / 1e9),
             None => format!("line {line}"),
         };
         let cells = [
             if self.counterexample.core.contains(&index) { "*" } else { "" }.into(),
-            format_value(self.history.values.resolve(origin.process)),
+            format_value(self.history.values.resolve(source.process)),
             format!("{function} {}", format_value(&value)),
-            place(origin.invoked),
-            origin.completed.map_or("unknown".into(), place),
+            position(source.invoked),
+            source.completed.map_or("unknown".into(), position),
         ];
         cells.map(Cell::Text).into()
     }

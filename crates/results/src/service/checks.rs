@@ -1,82 +1,126 @@
-//! Checks the history of a run: for lost writes, or for linearizability. What was not checked stays NULL.
+//! Runs the consistency check that a workload asked for on its recorded history, and stores what it finds.
+//!
+//! The checks themselves are in the `checkers` crate. A measure that could not be checked stays NULL, and is never
+//! taken to be zero.
 
-use checkers::{LinearizabilityResult, RegisterAction};
-use rusqlite::{Connection, Result, params};
+use super::store::store_note;
+use crate::record::service::ConsistencyCheck;
+use crate::rows::TypedQueries;
+use anyhow::Result;
+use checkers::{RegisterAction, RegisterOperation, SetInsertion, TimeBudget};
+use rusqlite::{Connection, params};
+use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 const BUDGET_PER_KEY: Duration = Duration::from_secs(60);
 
+/// What decides whether a run's history can be checked.
+#[derive(Deserialize)]
+struct CheckPreconditions {
+    checks: Option<ConsistencyCheck>,
+    /// Whether the set was read at the end of the run.
+    was_read: bool,
+    finished: bool,
+    /// Whether any write to the set, or any read of a register, succeeded.
+    has_evidence: bool,
+}
+
+/// Checks one variant's history for lost writes or for linearizability, as its workload asked.
 pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
-    let sql = "SELECT ifnull(checks, ''), was_read, finished,
-        EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND outcome = 'ok' AND iif(checks = 'set', value NOTNULL, action = 'read'))
-        FROM service WHERE variant = ?1";
-    let (check, was_read, finished, has_evidence): (String, bool, bool, bool) =
-        connection.query_row(sql, [variant], |row| row.try_into())?;
-    match &*check {
-        "" => Ok(()),
-        _ if !has_evidence => add_note(connection, variant, "No operation succeeded that could be checked."),
-        "set" if was_read => find_lost_writes(connection, variant),
-        // A run that was cut short has no record of the writes that were under way.
-        "register" if finished => check_registers(connection, variant),
-        _ => Ok(()),
+    let sql = "SELECT checks, was_read, finished, EXISTS (
+            SELECT 1 FROM operation
+            WHERE variant = ?1 AND outcome = 'ok' AND iif(checks = 'set', value NOTNULL, action = 'read')
+        ) AS has_evidence FROM service WHERE variant = ?1";
+    let run: CheckPreconditions = connection.row(sql, [variant])?;
+    match run.checks {
+        Some(_) if !run.has_evidence => {
+            Ok(store_note(connection, variant, "No operation succeeded that could be checked.", false)?)
+        }
+        Some(ConsistencyCheck::Set) if run.was_read => check_set(connection, variant),
+        // A run that was cut short has no record of the writes that were in flight.
+        Some(ConsistencyCheck::Register) if run.finished => check_registers(connection, variant),
+        Some(ConsistencyCheck::Set | ConsistencyCheck::Register) | None => Ok(()),
     }
 }
 
-fn add_note(connection: &Connection, variant: &str, text: &str) -> Result<()> {
-    connection.execute("INSERT INTO note VALUES (?, 0, ?)", [variant, text]).map(drop)
-}
-
-fn find_lost_writes(connection: &Connection, variant: &str) -> Result<()> {
-    // An acknowledgement that came late is one all the same.
-    let lost = connection.execute(
-        "UPDATE operation SET mode = 'lost' WHERE variant = ?1 AND value NOTNULL AND (outcome = 'ok' OR mode = 'late')
-        AND value NOT IN (SELECT value FROM survivor WHERE variant = ?1)",
-        [variant],
-    )?;
-    connection.execute("UPDATE service SET lost_writes = ? WHERE variant = ?", params![lost as i64, variant]).map(drop)
-}
-
-fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
-    let mut statement = connection.prepare(
-        "SELECT id, key, action = 'read', value, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) FROM operation
-        WHERE variant = ? AND (outcome = 'ok' OR (action = 'write' AND outcome != 'failed')) ORDER BY sent_s",
-    )?;
-    let (mut rows, mut keys) = (statement.query([variant])?, BTreeMap::<i64, (Vec<i64>, Vec<_>)>::new());
-    while let Some(row) = rows.next()? {
-        let (id, key, is_read, value, sent_s, answered_s): (_, _, bool, _, f64, Option<f64>) = row.try_into()?;
-        let nanoseconds = |seconds: f64| (seconds * 1e9) as u64;
-        let action = if is_read { RegisterAction::Read(value) } else { RegisterAction::Write(value) };
-        let (ids, operations) = keys.entry(key).or_default();
+/// Marks each acknowledged write that the final read lacks as `lost`, and stores their count.
+fn check_set(connection: &Connection, variant: &str) -> Result<()> {
+    let mut ids = Vec::new();
+    let mut insertions = Vec::new();
+    // An acknowledgement that came after the timeout is a promise all the same.
+    let sql = "SELECT id, value, outcome = 'ok' OR mode IS 'late' FROM operation WHERE variant = ? AND value NOTNULL";
+    connection.for_each_row(sql, [variant], |row| {
+        let (id, member, acknowledged): (i64, i64, bool) = row.read()?;
         ids.push(id);
-        operations.push(checkers::RegisterOperation {
-            invoked: nanoseconds(sent_s),
-            completed: answered_s.map(nanoseconds),
-            action,
-        });
+        insertions.push(SetInsertion { member, acknowledged });
+        Ok(())
+    })?;
+    let final_members = connection.rows("SELECT value FROM survivor WHERE variant = ?", [variant])?;
+    let lost = checkers::find_lost_writes(&insertions, &final_members);
+    let mut mark_lost = connection.prepare("UPDATE operation SET mode = 'lost' WHERE id = ?")?;
+    for &index in &lost {
+        mark_lost.execute([ids[index]])?;
     }
-    let mut linearizable = Some(true);
-    for (key, (ids, operations)) in keys {
-        match checkers::check_register(&operations, None, BUDGET_PER_KEY) {
-            LinearizabilityResult::Linearizable => {}
-            LinearizabilityResult::Unknown => {
-                linearizable = None;
-                add_note(
-                    connection,
-                    variant,
-                    &format!("The checker reached no verdict on key {key} within its budget."),
-                )?;
-            }
-            LinearizabilityResult::Violated(proof) => {
-                proof.into_iter().try_for_each(|index| {
-                    connection.execute("INSERT INTO violation VALUES (?)", [ids[index]]).map(drop)
-                })?;
-                linearizable = Some(false);
-                break;
-            }
+    connection.execute("UPDATE service SET lost_writes = ? WHERE variant = ?", params![lost.len() as i64, variant])?;
+    Ok(())
+}
+
+/// A read that succeeded, or a write that may have taken effect, as the `operation` table has it.
+#[derive(Deserialize)]
+struct RegisterRow {
+    id: i64,
+    key: i64,
+    is_read: bool,
+    value: Option<i64>,
+    sent_s: f64,
+    /// When the answer came; NULL if the outcome is unknown.
+    answered_s: Option<f64>,
+}
+
+/// The history of one register, with the id in the `operation` table of each of its operations.
+#[derive(Default)]
+struct RecordedRegister {
+    ids: Vec<i64>,
+    operations: Vec<RegisterOperation>,
+}
+
+fn load_registers(connection: &Connection, variant: &str) -> Result<BTreeMap<i64, RecordedRegister>> {
+    let sql = "SELECT id, key, action = 'read' AS is_read, value, sent_s,
+            iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s
+        FROM operation WHERE variant = ? AND (outcome = 'ok' OR (action = 'write' AND outcome != 'failed'))
+        ORDER BY sent_s";
+    let nanoseconds = |seconds: f64| (seconds * 1e9) as u64;
+    let mut registers = BTreeMap::<i64, RecordedRegister>::new();
+    connection.for_each_row(sql, [variant], |row| {
+        let row: RegisterRow = row.read()?;
+        let register = registers.entry(row.key).or_default();
+        register.ids.push(row.id);
+        register.operations.push(RegisterOperation {
+            invoked: nanoseconds(row.sent_s),
+            completed: row.answered_s.map(nanoseconds),
+            action: if row.is_read { RegisterAction::Read(row.value) } else { RegisterAction::Write(row.value) },
+        });
+        Ok(())
+    })?;
+    Ok(registers)
+}
+
+/// Stores whether every register is linearizable, with the first counterexample or a note on each undecided key.
+fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
+    let registers = load_registers(connection, variant)?;
+    let histories = registers.iter().map(|(key, register)| (*key, &register.operations[..]));
+    let findings = checkers::check_registers(histories, None, TimeBudget::PerRegister(BUDGET_PER_KEY));
+    for (key, _) in &findings.undecided {
+        let note = format!("The checker reached no verdict on key {key} within its budget.");
+        store_note(connection, variant, &note, false)?;
+    }
+    if let Some((key, counterexample)) = &findings.violation {
+        for &index in &counterexample.operations {
+            connection.execute("INSERT INTO violation VALUES (?)", [registers[key].ids[index]])?;
         }
     }
-    connection
-        .execute("UPDATE service SET linearizable = ? WHERE variant = ?", params![linearizable, variant])
-        .map(drop)
+    let sql = "UPDATE service SET linearizable = ? WHERE variant = ?";
+    connection.execute(sql, params![findings.is_linearizable(), variant])?;
+    Ok(())
 }
