@@ -1,19 +1,24 @@
-//! Where results go: to the file that `--out` names, or else to the next of a series.
+//! Chooses a campaign's results file: the one that `--out` names, or else the next in a numbered series.
 
-use crate::{CampaignMetadata, ResultsFile, ResultsFileSeries};
+use crate::file::ResultsFile;
+use crate::record::campaign::CampaignMetadata;
+use crate::series::ResultsFileSeries;
 use anyhow::{Result, ensure};
 use std::path::{Path, PathBuf};
 
+/// Where a campaign's results go, and whether an existing file is resumed, extended or replaced.
 pub struct ResultsDestination {
+    /// The path that `--out` gives.
     pub explicit_path: Option<PathBuf>,
     pub overwrite: bool,
-    /// The campaign is a further variant of the chosen file.
+    /// Whether the campaign is a further variant, to be added to the file at `explicit_path`.
     pub appends_variant: bool,
+    /// The default names, which are used if there is no explicit path.
     pub series: ResultsFileSeries,
 }
 
 impl ResultsDestination {
-    /// Refuses a name under which there is something else than a file, or a file that may not be replaced.
+    /// Refuses a path that holds something other than a regular file, or a file that may not be replaced.
     pub fn validate_path(path: &Path, may_replace: bool) -> Result<()> {
         let name = path.display();
         ensure!(
@@ -27,10 +32,9 @@ impl ResultsDestination {
         Ok(())
     }
 
-    /// The files in which this variant may have been begun, the latest first.
+    /// Lists the files that may hold an unfinished run of this variant, the latest first.
     pub fn resume_candidates(&self, variant: &str) -> Result<Vec<PathBuf>> {
-        let has_variant =
-            |path| Ok::<_, anyhow::Error>(ResultsFile::open(path)?.variants()?.iter().any(|it| it == variant));
+        let has_variant = |path| anyhow::Ok(ResultsFile::open(path)?.variants()?.iter().any(|name| name == variant));
         Ok(match &self.explicit_path {
             _ if self.overwrite => Vec::new(),
             None => self.series.files().collect(),
@@ -39,11 +43,14 @@ impl ResultsDestination {
         })
     }
 
+    /// Starts a campaign in a new file, or as a further variant of an existing one. The file is locked for writing.
     pub fn create(&self, campaign: &CampaignMetadata) -> Result<ResultsFile> {
         match &self.explicit_path {
             Some(path) if self.appends_variant => {
                 let mut file = ResultsFile::open(path)?;
-                file.lock_for_writing().and_then(|()| file.add_campaign(campaign)).map(|()| file)
+                file.lock_for_writing()?;
+                file.add_campaign(campaign)?;
+                Ok(file)
             }
             Some(path) => ResultsFile::create(path, campaign, self.overwrite),
             None => self.series.create_next(|path| ResultsFile::create(path, campaign, false)),

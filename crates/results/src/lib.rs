@@ -8,6 +8,7 @@
 mod campaign;
 mod destination;
 mod file;
+mod json;
 mod migration;
 mod provenance;
 mod query;
@@ -19,6 +20,8 @@ pub mod service;
 pub mod significance;
 mod sqlite;
 mod statistics;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 pub use destination::ResultsDestination;

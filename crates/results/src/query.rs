@@ -2,13 +2,13 @@
 
 use crate::file::ResultsFile;
 use crate::rows::{TypedQueries, TypedRow};
-use crate::{schema, sqlite};
+use crate::{json, schema, sqlite};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value as Json};
 
 /// The columns and rows that a query returned, for SQL whose columns are not known beforehand.
 pub struct QueryResult {
@@ -41,19 +41,8 @@ impl QueryResult {
 /// Converts each row of a query's result to a JSON object. A repeated column name gets `:2`, `:3` and so on appended,
 /// so that no column is lost.
 pub fn to_json(table: &QueryResult) -> Vec<Map<String, Json>> {
-    let mut names = Vec::new();
-    for (index, name) in table.columns.iter().enumerate() {
-        let repeats = table.columns[..index].iter().filter(|earlier| *earlier == name).count();
-        names.push(if repeats == 0 { name.clone() } else { format!("{name}:{}", repeats + 1) });
-    }
-    let cell = |value: &Value| match value {
-        Value::Null => Json::Null,
-        Value::Integer(number) => json!(number),
-        Value::Real(number) => json!(number),
-        Value::Text(text) => json!(text),
-        Value::Blob(bytes) => json!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
-    };
-    table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(cell)).collect()).collect()
+    let names = json::unique_names(&table.columns);
+    table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(json::from_value)).collect()).collect()
 }
 
 /// One row of a [`scan`](ResultsFile::scan). A cell of another type is `None`.

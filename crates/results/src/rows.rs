@@ -5,12 +5,14 @@
 //! that is not an `Option` are all errors. The columns of a struct are looked up once for each query, and text can be
 //! borrowed, so reading a row allocates nothing.
 
+use crate::json;
 use anyhow::{Result, anyhow};
 use rusqlite::types::{Assign, ValueRef};
 use rusqlite::{Connection, Params, ToSql};
 use serde::de::value::{BorrowedStrDeserializer, Error};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Error as _, Visitor};
 use serde::{Deserialize, forward_to_deserialize_any};
+use serde_json::{Map, Value as Json};
 use std::cell::RefCell;
 
 /// An address that is stored as hexadecimal text such as `0x401000`, because SQLite's integers are signed.
@@ -71,6 +73,12 @@ impl<'a> TypedRow<'a> {
     /// Reads the row into a type whose `&str` fields may borrow from it. A missing or mistyped column is an error.
     pub fn read<T: Deserialize<'a>>(self) -> Result<T> {
         T::deserialize(self).map_err(|error| anyhow!("{error}"))
+    }
+
+    /// Converts the whole row to a JSON object, for output that passes every column through.
+    pub fn to_json(self) -> Result<Map<String, Json>> {
+        let names = json::unique_names(&self.layout.names);
+        names.into_iter().enumerate().map(|(index, name)| Ok((name, json::from_value(&self.row.get(index)?)))).collect()
     }
 
     fn cell(self, column: usize) -> Result<Cell<'a>, Error> {

@@ -1,8 +1,12 @@
-//! Whether two results differ by more than chance. Each test gives a two-sided p-value.
+//! Statistical tests of whether two results differ by more than chance. Each test gives a two-sided p-value.
 
 use crate::statistics::Z_95;
+use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::function::beta::beta_reg;
+use statrs::function::erf::erfc;
+use statrs::function::gamma::ln_gamma;
 
-/// So many of so many.
+/// A binomial proportion: the number of trials that had some outcome, out of all trials.
 #[derive(Clone, Copy, Default)]
 pub struct Proportion {
     pub hits: f64,
@@ -10,11 +14,12 @@ pub struct Proportion {
 }
 
 impl Proportion {
-    /// The share and the ends of its 95% interval, which is Wilson's as in the views.
+    /// Returns the proportion and the low and high ends of its 95% Wilson interval, or `None` without any trials.
     pub fn estimate(self) -> Option<[f64; 3]> {
-        let (Self { hits, total }, square) = (self, Z_95 * Z_95);
-        let spread = Z_95 * (hits * (total - hits) / total + square / 4.0).sqrt();
-        let [low, high] = [-spread, spread].map(|offset| (hits + square / 2.0 + offset) / (total + square));
+        let Self { hits, total } = self;
+        let z_squared = Z_95 * Z_95;
+        let spread = Z_95 * (hits * (total - hits) / total + z_squared / 4.0).sqrt();
+        let [low, high] = [-spread, spread].map(|offset| (hits + z_squared / 2.0 + offset) / (total + z_squared));
         (total > 0.0).then_some([
             hits / total,
             if hits == 0.0 { 0.0 } else { low },
@@ -23,102 +28,121 @@ impl Proportion {
     }
 }
 
-/// Stirling's series, once the argument is large enough for it.
-fn ln_gamma(mut x: f64) -> f64 {
-    let mut product = 1.0;
-    while x < 16.0 {
-        (product, x) = (product * x, x + 1.0);
-    }
-    let series = (1.0 / 12.0 - (1.0 / 360.0 - 1.0 / (1260.0 * x * x)) / (x * x)) / x;
-    (x - 0.5) * x.ln() - x + 0.5 * std::f64::consts::TAU.ln() + series - f64::ln(product)
-}
-
+/// The logarithm of the binomial coefficient.
 fn ln_choose(all: f64, some: f64) -> f64 {
     ln_gamma(all + 1.0) - ln_gamma(some + 1.0) - ln_gamma(all - some + 1.0)
 }
 
-/// The regularised incomplete beta function, by its hypergeometric series on the side where that converges quickly.
-fn incomplete_beta(x: f64, a: f64, b: f64) -> f64 {
-    if x <= 0.0 || x >= 1.0 {
-        return x.clamp(0.0, 1.0);
-    }
-    let is_turned = x > (a + 1.0) / (a + b + 2.0);
-    let (x, a, b) = if is_turned { (1.0 - x, b, a) } else { (x, a, b) };
-    let (mut term, mut sum, mut step) = (1.0, 1.0, 0.0);
-    while term > 1e-15 * sum {
-        term *= x * (a + b + step) / (a + 1.0 + step);
-        (sum, step) = (sum + term, step + 1.0);
-    }
-    let tail = (a * x.ln() + b * (-x).ln_1p() + ln_gamma(a + b) - ln_gamma(a + 1.0) - ln_gamma(b)).exp() * sum;
-    if is_turned { 1.0 - tail } else { tail }
-}
-
-/// Fisher's exact test, with the smaller tail doubled.
+/// Fisher's exact test of whether two proportions differ. The two-sided p-value is the smaller tail, doubled.
 pub fn fisher_exact_test(one: Proportion, other: Proportion) -> f64 {
+    /// The share of the tail below which a term cannot change the sum.
+    const NEGLIGIBLE: f64 = 1e-15;
     let (low, high) = if one.hits * other.total <= other.hits * one.total { (one, other) } else { (other, one) };
-    let (hits, mut kept, mut tail) = (low.hits + high.hits, low.hits, 0.0);
-    while kept >= (hits - high.total).max(0.0) {
-        let ways = ln_choose(low.total, kept) + ln_choose(high.total, hits - kept);
-        let chance = (ways - ln_choose(low.total + high.total, hits)).exp();
-        (tail, kept) = (tail + chance, kept - 1.0);
-        if chance <= 1e-15 * tail {
+    let hits = low.hits + high.hits;
+    let ln_all_tables = ln_choose(low.total + high.total, hits);
+    let mut low_hits = low.hits;
+    let mut tail = 0.0;
+    while low_hits >= (hits - high.total).max(0.0) {
+        let ln_tables = ln_choose(low.total, low_hits) + ln_choose(high.total, hits - low_hits);
+        let probability = (ln_tables - ln_all_tables).exp();
+        tail += probability;
+        low_hits -= 1.0;
+        if probability <= NEGLIGIBLE * tail {
             break;
         }
     }
     (2.0 * tail).min(1.0)
 }
 
-/// For shares that are each multiplied by a weight. It takes the hits as Poisson counts, which errs on the side of
-/// finding no difference.
-pub fn weighted_poisson_test((one, weight): (Proportion, f64), (other, other_weight): (Proportion, f64)) -> f64 {
-    let (exposure, other_exposure) = (one.total / weight, other.total / other_weight);
-    let expected = exposure / (exposure + other_exposure);
-    let at_least =
-        |hits: f64, rest: f64, chance| if hits == 0.0 { 1.0 } else { incomplete_beta(chance, hits, rest + 1.0) };
-    (2.0 * at_least(one.hits, other.hits, expected).min(at_least(other.hits, one.hits, 1.0 - expected))).min(1.0)
+/// The probability of at least `successes` in `successes + failures` trials that each succeed with `probability`.
+fn binomial_tail(successes: f64, failures: f64, probability: f64) -> f64 {
+    /// Beyond this count `beta_reg` stops iterating before it converges, and the normal approximation is closer.
+    const LARGE_COUNT: f64 = 50_000.0;
+    if successes == 0.0 {
+        return 1.0;
+    }
+    if successes.min(failures) < LARGE_COUNT {
+        return beta_reg(successes, failures + 1.0, probability);
+    }
+    let expected = (successes + failures) * probability;
+    let deviations = (successes - 0.5 - expected) / (expected * (1.0 - probability)).sqrt();
+    erfc(deviations / std::f64::consts::SQRT_2) / 2.0
 }
 
+/// Tests whether two proportions differ once each is multiplied by its weight. The hits are taken as Poisson counts,
+/// which errs on the side of finding no difference.
+pub fn weighted_poisson_test((one, weight): (Proportion, f64), (other, other_weight): (Proportion, f64)) -> f64 {
+    let exposure = one.total / weight;
+    let other_exposure = other.total / other_weight;
+    let expected_share = exposure / (exposure + other_exposure);
+    // Without any exposure there is no evidence either way.
+    if !(0.0..=1.0).contains(&expected_share) {
+        return 1.0;
+    }
+    let tail = f64::min(
+        binomial_tail(one.hits, other.hits, expected_share),
+        binomial_tail(other.hits, one.hits, 1.0 - expected_share),
+    );
+    (2.0 * tail).min(1.0)
+}
+
+/// The arithmetic mean, or `None` if there are no values.
 pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
-/// The mean of repeated runs and the ends of its 95% interval, by Student's distribution.
+/// The mean of a sample of at least two values, with what Student's distribution needs to know about it.
+struct SampleMean {
+    mean: f64,
+    /// The square of the mean's standard error.
+    squared_error: f64,
+    degrees_of_freedom: f64,
+}
+
+impl SampleMean {
+    fn of(values: &[f64]) -> Option<Self> {
+        let mean = mean(values).filter(|_| values.len() > 1)?;
+        let count = values.len() as f64;
+        let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        Some(Self { mean, squared_error: variance / count, degrees_of_freedom: count - 1.0 })
+    }
+}
+
+/// Student's standard t distribution, or `None` if infinite measurements have made the degrees of freedom NaN.
+fn students_t(degrees_of_freedom: f64) -> Option<StudentsT> {
+    StudentsT::new(0.0, 1.0, degrees_of_freedom).ok()
+}
+
+/// Returns the mean of repeated runs and the low and high ends of its 95% interval, by Student's t distribution.
+/// It needs at least two values.
 pub fn estimate_mean(values: &[f64]) -> Option<[f64; 3]> {
-    let (mean, freedom) = (mean(values).filter(|_| values.len() > 1)?, values.len() as f64 - 1.0);
-    let error = (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / freedom / (freedom + 1.0)).sqrt();
-    let (mut low, mut high) = (1.0, 13f64);
-    while high - low > 1e-9 {
-        let t = (low + high) / 2.0;
-        *if incomplete_beta(freedom / (freedom + t * t), freedom / 2.0, 0.5) > 0.05 { &mut low } else { &mut high } = t;
-    }
-    Some([mean, mean - high * error, mean + high * error])
+    let SampleMean { mean, squared_error, degrees_of_freedom } = SampleMean::of(values)?;
+    let margin = students_t(degrees_of_freedom)?.inverse_cdf(0.975) * squared_error.sqrt();
+    Some([mean, mean - margin, mean + margin])
 }
 
-/// Welch's test. It needs two values on each side, and three where none of them varies.
+/// Welch's t-test of whether two means differ. It needs two values on each side, or three if no value varies.
 pub fn welch_t_test(one: &[f64], other: &[f64]) -> Option<f64> {
-    let describe = |values: &[f64]| {
-        let (mean, freedom) = (mean(values).filter(|_| values.len() > 1)?, values.len() as f64 - 1.0);
-        let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / freedom;
-        Some((mean, variance / (freedom + 1.0), freedom))
-    };
-    let ((first, first_error, first_freedom), (second, second_error, second_freedom)) =
-        (describe(one)?, describe(other)?);
-    let error = first_error + second_error;
-    if error == 0.0 {
-        return (one.len().min(other.len()) > 2).then_some(f64::from(first == second));
+    let (first, second) = (SampleMean::of(one)?, SampleMean::of(other)?);
+    let squared_error = first.squared_error + second.squared_error;
+    if squared_error == 0.0 {
+        return (one.len().min(other.len()) > 2).then_some(f64::from(first.mean == second.mean));
     }
-    let freedom = error.powi(2) / (first_error.powi(2) / first_freedom + second_error.powi(2) / second_freedom);
-    Some(incomplete_beta(freedom / (freedom + (first - second).powi(2) / error), freedom / 2.0, 0.5))
+    let term = |sample: &SampleMean| sample.squared_error.powi(2) / sample.degrees_of_freedom;
+    let degrees_of_freedom = squared_error.powi(2) / (term(&first) + term(&second));
+    let t = (first.mean - second.mean).abs() / squared_error.sqrt();
+    Some(2.0 * students_t(degrees_of_freedom)?.sf(t))
 }
 
-/// Holm's correction: whatever is then below 5% can all be claimed together.
-pub fn holm_correction(values: &[f64]) -> Vec<f64> {
-    let mut order: Vec<_> = (0..values.len()).collect();
-    order.sort_by(|&one, &other| values[one].total_cmp(&values[other]));
-    let (mut corrected, mut least) = (vec![1.0; values.len()], 0f64);
+/// Applies Holm's correction for multiple comparisons. All corrected p-values below 5% can be claimed together.
+pub fn holm_correction(p_values: &[f64]) -> Vec<f64> {
+    let mut order: Vec<_> = (0..p_values.len()).collect();
+    order.sort_by(|&one, &other| p_values[one].total_cmp(&p_values[other]));
+    let mut corrected = vec![1.0; p_values.len()];
+    let mut running_maximum = 0f64;
     for (rank, index) in order.into_iter().enumerate() {
-        least = least.max((values.len() - rank) as f64 * values[index]).min(1.0);
-        corrected[index] = least;
+        running_maximum = running_maximum.max((p_values.len() - rank) as f64 * p_values[index]).min(1.0);
+        corrected[index] = running_maximum;
     }
     corrected
 }
@@ -176,6 +200,24 @@ mod tests {
     fn a_hundred_million_faults_are_no_trouble() {
         let p = fisher_exact_test(share(50_000_000, 100_000_000), share(50_013_859, 100_000_000));
         assert!((p - 0.05).abs() < 0.001, "{p}");
+    }
+
+    /// A difference of 1.96 standard deviations has a p-value of 5%, however large the counts are.
+    #[test]
+    fn large_weighted_counts_follow_the_normal_distribution() {
+        for hits in [10_000u32, 49_000, 51_000, 1_000_000, 50_000_000] {
+            let more = hits + (1.96 * (2.0 * f64::from(hits)).sqrt()) as u32;
+            let test = |other| weighted_poisson_test((share(hits, 100_000_000), 1.0), (share(other, 100_000_000), 1.0));
+            assert!((test(more) - 0.05).abs() < 0.003, "{hits}: {}", test(more));
+            assert!(test(hits) > 0.99, "{hits}: {}", test(hits));
+        }
+    }
+
+    #[test]
+    fn degenerate_input_shows_no_difference_and_does_not_panic() {
+        assert_eq!(weighted_poisson_test((share(0, 0), 1.0), (share(0, 0), 1.0)), 1.0);
+        assert_eq!(weighted_poisson_test((share(1, 2), 0.0), (share(1, 2), 0.0)), 1.0);
+        assert_eq!(welch_t_test(&[1.0, f64::INFINITY], &[1.0, 2.0]), None);
     }
 
     #[test]

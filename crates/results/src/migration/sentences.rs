@@ -206,3 +206,6 @@ impl<'a> RunEnding<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,14 +1,21 @@
-//! Computes the measures of a run from its record.
+//! Computes the measures of a service experiment from its record: latencies, downtime, recovery time and error spread.
+//!
+//! A fault is held responsible for the time from its start until another fault begins after its end and the service
+//! has recovered.
 
-use super::FailureMode;
+use super::checks;
 use super::timeline::{OperationSample, OperationSeries};
-use crate::ResultsFile;
+use crate::file::ResultsFile;
+use crate::record::service::FailureMode;
+use crate::rows::TypedQueries;
 use anyhow::{Context, Result};
 use rusqlite::{Connection, params};
+use serde::Deserialize;
+use std::ops::Range;
 
-/// The first sign of trouble on each host that no fault had hit: it went down, its `errors` rose, or it is the
-/// workload's and an operation went wrong. It is laid at the door of the latest fault before it, unless a
-/// machine had been lost, at `?2`.
+/// Records the first sign of trouble on each node that no fault was hitting: the node went down, its `errors` sensor
+/// rose, or an operation of the workload went wrong. Each sign is attributed to the latest fault before it. Signs
+/// after `?2`, the time at which a remote host was lost, are left out.
 const INSERT_SPREAD_SQL: &str = "
 WITH change AS (
     SELECT node, sensor, time_s, value - lag(value) OVER (PARTITION BY node, sensor ORDER BY time_s) AS step
@@ -25,14 +32,15 @@ INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHER
     AND (id = cause OR time_s BETWEEN start_s AND ifnull(end_s, time_s) + 0.1)
 ) GROUP BY cause, node";
 
-/// What was seen after a host was lost, at `?2`, says nothing of the service. The run counts as cut short there.
+/// Cuts a run short at `?2`, the time at which a remote host was lost. What was seen later says nothing of the service.
 const HOST_LOSS_CLEANUP_SQL: [&str; 3] = [
     "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
     "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
     "UPDATE note SET fails = 0 WHERE variant = ?1 AND ?2 NOTNULL",
 ];
 
-/// One firing of a fault, over all the nodes that it hit.
+/// The period during which one firing of a fault was active on any of the nodes that it hit.
+#[derive(Deserialize)]
 struct FaultFiring {
     id: i64,
     start_s: f64,
@@ -40,113 +48,145 @@ struct FaultFiring {
 }
 
 impl ResultsFile {
-    /// For the variant in focus, as far as it has run.
+    /// Runs the consistency checks and computes the measures of the selected variant, as far as it has run.
     pub fn compute_measures(&mut self) -> Result<()> {
         let variant = self.variant().to_owned();
         let transaction = self.connection.transaction()?;
-        let sql = "SELECT min(lost_s) FROM machine WHERE variant = ?";
-        let lost_s: Option<f64> = transaction.query_row(sql, [&variant], |row| row.get(0))?;
-        for sql in HOST_LOSS_CLEANUP_SQL.iter().filter(|_| lost_s.is_some()) {
-            transaction.execute(sql, params![variant, lost_s])?;
+        let host_lost_s: Option<f64> =
+            transaction.row("SELECT min(lost_s) FROM machine WHERE variant = ?", [&variant])?;
+        if let Some(lost_s) = host_lost_s {
+            for sql in HOST_LOSS_CLEANUP_SQL {
+                transaction.execute(sql, params![variant, lost_s])?;
+            }
         }
-        let lost_s = lost_s.unwrap_or(f64::MAX);
-        super::checks::check_history(&transaction, &variant)?;
-        let points = load_operations(&transaction, &variant)?;
-        let [p50, p90, p99, max] = OperationSeries(&points).percentiles([0.5, 0.9, 0.99, 1.0]);
-        let sql =
-            "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ? RETURNING seconds";
-        let end_s = transaction.query_row(sql, params![p50, p90, p99, max, variant], |row| row.get(0))?;
-        measure_faults(&transaction, &variant, OperationSeries(&points), end_s, lost_s)?;
-        transaction.execute(INSERT_SPREAD_SQL, params![variant, lost_s])?;
+        let host_lost_s = host_lost_s.unwrap_or(f64::MAX);
+        checks::check_history(&transaction, &variant)?;
+
+        let samples = load_operations(&transaction, &variant)?;
+        let operations = OperationSeries(&samples);
+        let [p50, p90, p99, max] = operations.percentiles([0.5, 0.9, 0.99, 1.0]);
+        let sql = "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ?";
+        transaction.execute(sql, params![p50, p90, p99, max, variant])?;
+
+        let end_s: f64 = transaction.row("SELECT seconds FROM service WHERE variant = ?", [&variant])?;
+        let sql = "SELECT id, min(start_s) AS start_s, min(?2, max(ifnull(end_s, ?2))) AS end_s FROM fault
+            WHERE variant = ?1 AND applied AND NOT corrective AND fault.start_s < ?3 GROUP BY id ORDER BY 2";
+        let firings = transaction.rows(sql, params![variant, end_s, host_lost_s])?;
+        FaultTimeline { operations, firings, end_s }.store_measures(&transaction, &variant)?;
+        transaction.execute(INSERT_SPREAD_SQL, params![variant, host_lost_s])?;
         Ok(transaction.commit()?)
     }
 
-    /// One of the user's own, from the first cell of a query.
+    /// Stores one of the user's own measures for the selected variant. Its value is the first cell of the query.
     pub fn add_measure(&mut self, name: &str, sql: &str) -> Result<()> {
         let value = self.query(sql).with_context(|| format!("the measure {name}"))?.rows.into_iter().flatten().next();
-        Ok(self
-            .connection
-            .execute("REPLACE INTO measure VALUES (?, ?, ?)", params![self.variant(), name, value])
-            .map(drop)?)
+        self.connection.execute("REPLACE INTO measure VALUES (?, ?, ?)", params![self.variant(), name, value])?;
+        Ok(())
     }
 }
 
-fn load_operations(connection: &Connection, variant: &str) -> rusqlite::Result<Vec<OperationSample>> {
-    let mut statement =
-        connection.prepare("SELECT start_s, latency_ms, outcome = 'ok', mode FROM operation WHERE variant = ?")?;
-    let point = |row: &rusqlite::Row| {
-        let name = row.get_ref(3)?.as_str_or_null()?;
-        let mode = FailureMode::ALL.into_iter().find(|mode| Some(mode.name()) == name);
-        Ok(OperationSample { start_s: row.get(0)?, latency_ms: row.get(1)?, is_ok: row.get(2)?, mode })
-    };
-    let mut points = statement.query_map([variant], point)?.collect::<rusqlite::Result<Vec<_>>>()?;
-    points.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
-    Ok(points)
+/// Reads a variant's operations in the order in which they were due.
+fn load_operations(connection: &Connection, variant: &str) -> Result<Vec<OperationSample>> {
+    let sql = "SELECT start_s, latency_ms, outcome = 'ok' AS is_ok, mode FROM operation WHERE variant = ?";
+    let mut samples: Vec<OperationSample> = connection.rows(sql, [variant])?;
+    samples.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
+    Ok(samples)
 }
 
-/// A fault answers for the time from its start until another begins after its end and the service has recovered.
-fn measure_faults(
-    connection: &Connection,
-    variant: &str,
-    all: OperationSeries,
+/// A run's operations and fault firings, from which the effect of each fault is measured.
+struct FaultTimeline<'a> {
+    operations: OperationSeries<'a>,
+    /// The applied faults, without repair actions, in order of their start.
+    firings: Vec<FaultFiring>,
+    /// The end of the measured time.
     end_s: f64,
-    lost_s: f64,
-) -> rusqlite::Result<()> {
-    let mut statement = connection.prepare(
-        "SELECT id, min(start_s) AS first, min(?2, max(ifnull(end_s, ?2))) FROM fault
-        WHERE variant = ?1 AND applied AND NOT corrective AND start_s < ?3 GROUP BY id ORDER BY first",
-    )?;
-    let firing = |row: &rusqlite::Row| Ok(FaultFiring { id: row.get(0)?, start_s: row.get(1)?, end_s: row.get(2)? });
-    let firings =
-        statement.query_map(params![variant, end_s, lost_s], firing)?.collect::<rusqlite::Result<Vec<_>>>()?;
-    let undisturbed = all.within(&(0.0..firings.first().map_or(0.0, |first| first.start_s)));
-    for (index, firing) in firings.iter().enumerate() {
-        let earlier_ends =
-            firings[..index].iter().map(|earlier| earlier.end_s).filter(|&end_s| end_s <= firing.start_s);
-        let next =
-            firings[index + 1..].iter().find(|later| later.start_s >= firing.end_s && later.start_s > firing.start_s);
-        let (from_s, until_s) = (earlier_ends.fold(0.0, f64::max), next.map_or(end_s, |next| next.start_s));
-        // Trouble that is still going on when the next fault comes is not over for this one either.
-        let later_starts = firings[index + 1..].iter().map(|later| later.start_s).filter(|&start_s| start_s > until_s);
-        let own =
-            |until_s| all.within(&(firing.start_s..until_s)).ended_by(if until_s < end_s { until_s } else { f64::MAX });
-        let recovery = |until_s| own(until_s).recovery_time(firing.start_s, undisturbed);
-        let over_s = [until_s].into_iter().chain(later_starts).find(|&time| recovery(time).is_some()).unwrap_or(end_s);
-        let downtime = own(over_s).downtime(over_s);
-        connection.execute(
-            "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
-            params![downtime, recovery(over_s), variant, firing.id],
-        )?;
-        let phases = [
-            ("before", from_s..firing.start_s),
-            ("during", firing.start_s..firing.end_s),
-            ("after", firing.end_s..until_s),
-        ];
-        for (name, seconds) in phases.into_iter().filter(|(_, seconds)| !seconds.is_empty()) {
-            let phase = all.within(&seconds);
-            let ([p50, p99], [wrong, late, lost, error, no_answer]) =
-                (phase.percentiles([0.5, 0.99]), FailureMode::ALL.map(|mode| phase.failure_count(mode) as i64));
-            let (operations, ok) = (phase.0.len() as i64, phase.ok_count() as i64);
+}
+
+impl FaultTimeline<'_> {
+    /// Stores the downtime, the recovery time and the three phases of each firing.
+    fn store_measures(&self, connection: &Connection, variant: &str) -> Result<()> {
+        for (index, firing) in self.firings.iter().enumerate() {
+            let Range { start: from_s, end: until_s } = self.gap_around(index);
+            let over_s = self.end_of_responsibility(index, until_s);
+            let downtime_s = self.operations_under(firing, over_s).downtime(over_s);
             connection.execute(
-                "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                params![
-                    variant,
-                    firing.id,
-                    name,
-                    seconds.start,
-                    seconds.end,
-                    operations,
-                    ok,
-                    p50,
-                    p99,
-                    wrong,
-                    late,
-                    lost,
-                    error,
-                    no_answer
-                ],
+                "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
+                params![downtime_s, self.recovery_time(firing, over_s), variant, firing.id],
             )?;
+            let phases = [
+                ("before", from_s..firing.start_s),
+                ("during", firing.start_s..firing.end_s),
+                ("after", firing.end_s..until_s),
+            ];
+            for (name, period) in phases.into_iter().filter(|(_, period)| !period.is_empty()) {
+                self.store_phase(connection, variant, firing.id, name, period)?;
+            }
         }
+        Ok(())
     }
-    Ok(())
+
+    /// The period from the last end of a fault before this firing to the first start of a fault after it.
+    fn gap_around(&self, index: usize) -> Range<f64> {
+        let firing = &self.firings[index];
+        let earlier_ends = self.firings[..index].iter().map(|earlier| earlier.end_s);
+        let from_s = earlier_ends.filter(|&end_s| end_s <= firing.start_s).fold(0.0, f64::max);
+        let until_s = self.later_starts(index).find(|&start_s| start_s >= firing.end_s && start_s > firing.start_s);
+        from_s..until_s.unwrap_or(self.end_s)
+    }
+
+    fn later_starts(&self, index: usize) -> impl Iterator<Item = f64> {
+        self.firings[index + 1..].iter().map(|later| later.start_s)
+    }
+
+    /// Finds the first start of a fault, from `next_start_s` on, by which the service had recovered from this firing.
+    /// Trouble that is still going on when the next fault comes is not over for this one either.
+    fn end_of_responsibility(&self, index: usize, next_start_s: f64) -> f64 {
+        let later = self.later_starts(index).filter(|&start_s| start_s > next_start_s);
+        let has_recovered = |&time_s: &f64| self.recovery_time(&self.firings[index], time_s).is_some();
+        [next_start_s].into_iter().chain(later).find(has_recovered).unwrap_or(self.end_s)
+    }
+
+    /// The operations from a firing's start to `until_s`, without those that a fault starting then could have hit.
+    fn operations_under(&self, firing: &FaultFiring, until_s: f64) -> OperationSeries<'_> {
+        let due = self.operations.within(&(firing.start_s..until_s));
+        if until_s < self.end_s { due.ended_by(until_s) } else { due }
+    }
+
+    fn recovery_time(&self, firing: &FaultFiring, until_s: f64) -> Option<f64> {
+        let before_any_fault = self.operations.within(&(0.0..self.firings[0].start_s));
+        self.operations_under(firing, until_s).recovery_time(firing.start_s, before_any_fault)
+    }
+
+    fn store_phase(
+        &self,
+        connection: &Connection,
+        variant: &str,
+        fault: i64,
+        name: &str,
+        period: Range<f64>,
+    ) -> Result<()> {
+        let operations = self.operations.within(&period);
+        let [p50, p99] = operations.percentiles([0.5, 0.99]);
+        let [wrong, late, lost, error, no_answer] = FailureMode::ALL.map(|mode| operations.failure_count(mode) as i64);
+        connection.execute(
+            "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                variant,
+                fault,
+                name,
+                period.start,
+                period.end,
+                operations.0.len() as i64,
+                operations.ok_count() as i64,
+                p50,
+                p99,
+                wrong,
+                late,
+                lost,
+                error,
+                no_answer,
+            ],
+        )?;
+        Ok(())
+    }
 }

@@ -1,7 +1,8 @@
-//! The thread that owns the results file, so that a slow disk holds up no fault.
+//! Records a service experiment on a thread of its own, so that a slow disk delays no fault.
 
-use crate::service::ExperimentRecord;
-use crate::{QueryResult, ResultsFile};
+use crate::file::ResultsFile;
+use crate::query::QueryResult;
+use crate::record::service::ExperimentRecord;
 use anyhow::{Result, anyhow, bail};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,77 +13,96 @@ use tokio::sync::oneshot;
 const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A request to the thread that owns the results file.
 enum RecorderCommand {
     Records(Vec<ExperimentRecord>),
     Query(String, oneshot::Sender<Result<QueryResult>>),
     Close,
 }
 
+/// A handle through which any task of a running experiment sends records and queries to the results file's thread.
 #[derive(Clone)]
 pub struct ResultsRecorder {
     commands: mpsc::Sender<RecorderCommand>,
+    /// Aborts the query that the thread is running.
     interrupt: Arc<Mutex<dyn Fn() + Send>>,
-    /// Is shown each record first.
+    /// A callback that sees each record before it is sent to be stored.
     pub observer: Option<RecordObserver>,
 }
 
 type RecordObserver = Arc<dyn Fn(&ExperimentRecord) + Send + Sync>;
 
-impl ResultsRecorder {
-    /// The thread ends before [`close`](Self::close) only if it has failed.
-    pub fn start(mut file: ResultsFile) -> Result<(Self, JoinHandle<Result<()>>)> {
-        let ((messages, inbox), interrupt) = (mpsc::channel(), Arc::new(Mutex::new(file.interrupter())));
-        let work = move || {
-            let mut committed = Instant::now();
-            loop {
-                match inbox.recv_timeout(COMMIT_INTERVAL) {
-                    Ok(RecorderCommand::Records(records)) => {
-                        records.into_iter().try_for_each(|record| file.record(record))?
-                    }
-                    Ok(RecorderCommand::Query(sql, reply)) => drop(reply.send(file.query(&sql))),
-                    Ok(RecorderCommand::Close) | Err(RecvTimeoutError::Disconnected) => return file.commit(),
-                    Err(RecvTimeoutError::Timeout) => {}
-                }
-                if committed.elapsed() >= COMMIT_INTERVAL {
-                    file.commit()?;
-                    committed = Instant::now();
+/// Stores records, answers queries and commits regularly, until the recorder is closed or a write fails.
+fn serve(mut file: ResultsFile, commands: mpsc::Receiver<RecorderCommand>) -> Result<()> {
+    let mut last_commit = Instant::now();
+    loop {
+        match commands.recv_timeout(COMMIT_INTERVAL) {
+            Ok(RecorderCommand::Records(records)) => {
+                for record in records {
+                    file.record(record)?;
                 }
             }
-        };
-        Ok((
-            Self { commands: messages, interrupt, observer: None },
-            thread::Builder::new().name("recorder".into()).spawn(work)?,
-        ))
+            // The asker is gone if its query timed out, and has then reported that.
+            Ok(RecorderCommand::Query(sql, reply)) => drop(reply.send(file.query(&sql))),
+            Ok(RecorderCommand::Close) | Err(RecvTimeoutError::Disconnected) => return file.commit(),
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if last_commit.elapsed() >= COMMIT_INTERVAL {
+            file.commit()?;
+            last_commit = Instant::now();
+        }
+    }
+}
+
+impl ResultsRecorder {
+    /// Starts the thread that owns the file. It ends before [`close`](Self::close) only if a write fails, and its
+    /// handle then has the error.
+    pub fn start(file: ResultsFile) -> Result<(Self, JoinHandle<Result<()>>)> {
+        let (commands, receiver) = mpsc::channel();
+        let interrupt = Arc::new(Mutex::new(file.interrupter()));
+        let thread = thread::Builder::new().name("recorder".into()).spawn(move || serve(file, receiver))?;
+        Ok((Self { commands, interrupt, observer: None }, thread))
     }
 
+    fn send(&self, command: RecorderCommand) {
+        // Sending fails only once the thread has ended, and whoever joins it gets the reason.
+        let _ = self.commands.send(command);
+    }
+
+    /// Queues records to be stored, without waiting for the disk.
     pub fn record_all(&self, records: Vec<ExperimentRecord>) {
-        self.observer.iter().for_each(|tap| records.iter().for_each(&**tap));
-        // If the thread has gone, the director is about to learn why.
-        let _ = self.commands.send(RecorderCommand::Records(records));
+        if let Some(observer) = &self.observer {
+            for record in &records {
+                observer(record);
+            }
+        }
+        self.send(RecorderCommand::Records(records));
     }
 
+    /// Queues one record to be stored, without waiting for the disk.
     pub fn record(&self, record: ExperimentRecord) {
         self.record_all(vec![record]);
     }
 
-    /// Something that a reader of the figures should know.
+    /// Records a caveat for the reader of the results, which does not fail the run.
     pub fn note(&self, text: String) {
         self.record(ExperimentRecord::Note { text, fails: false });
     }
 
-    /// Something for which the run fails.
+    /// Records a note that fails the run, whatever its expectations are.
     pub fn note_failure(&self, text: String) {
         self.record(ExperimentRecord::Note { text, fails: true });
     }
 
-    /// Sees all that has been recorded so far.
+    /// Runs a read-only query that sees everything recorded so far, with the default timeout.
     pub async fn query(&self, sql: &str) -> Result<QueryResult> {
         self.query_with_timeout(sql, QUERY_TIMEOUT).await
     }
 
+    /// Runs a read-only query that sees everything recorded so far, and aborts it after `timeout`.
     pub async fn query_with_timeout(&self, sql: &str, timeout: Duration) -> Result<QueryResult> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.commands.send(RecorderCommand::Query(sql.into(), reply));
+        self.send(RecorderCommand::Query(sql.into(), reply));
         let Ok(answer) = tokio::time::timeout(timeout, answer).await else {
             self.interrupt.lock().unwrap_or_else(PoisonError::into_inner)();
             bail!("this query takes over {timeout:?}: {sql}");
@@ -90,7 +110,8 @@ impl ResultsRecorder {
         answer.map_err(|_| anyhow!("the results can no longer be written"))?
     }
 
+    /// Tells the thread to commit what it has received and to end.
     pub fn close(&self) {
-        let _ = self.commands.send(RecorderCommand::Close);
+        self.send(RecorderCommand::Close);
     }
 }

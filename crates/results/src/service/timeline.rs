@@ -1,13 +1,18 @@
-//! Quality of service over a stretch of a run, from its operations.
+//! Measures the quality of service over a period of a run, from the workload's operations.
 
-use super::FailureMode;
+use crate::record::service::FailureMode;
+use serde::Deserialize;
 use std::ops::Range;
 
-/// The success rate is looked at in steps of at least so many seconds and operations.
+/// The least length of the buckets in which the success rate is judged.
 const MIN_BUCKET_SECONDS: f64 = 0.25;
+/// The fewest operations in a bucket in which the success rate is judged.
 const MIN_BUCKET_OPERATIONS: usize = 10;
+/// By how many standard deviations a bucket's failures may exceed the usual number and still be put down to chance.
+const ALLOWED_DEVIATIONS: f64 = 4.0;
 
-#[derive(Clone, Copy, Debug)]
+/// The timing and result of one operation of the workload, which is all that the measures need of it.
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct OperationSample {
     pub start_s: f64,
     pub latency_ms: f64,
@@ -15,38 +20,40 @@ pub struct OperationSample {
     pub mode: Option<FailureMode>,
 }
 
-/// In the order in which they were due.
+/// Consecutive operations of the workload, in the order in which they were due.
 #[derive(Clone, Copy)]
 pub struct OperationSeries<'a>(pub &'a [OperationSample]);
 
 impl OperationSeries<'_> {
+    /// Narrows the series to the operations that were due within a period.
     pub fn within(self, seconds: &Range<f64>) -> Self {
         let [start, end] =
-            [seconds.start, seconds.end].map(|time| self.0.partition_point(|point| point.start_s < time));
+            [seconds.start, seconds.end].map(|time| self.0.partition_point(|sample| sample.start_s < time));
         Self(&self.0[start..end.max(start)])
     }
 
-    /// Up to the first that was still under way at that time, when another fault may have hit it.
+    /// Cuts the series at the first operation that was still in flight at `time_s`, when another fault may have hit it.
     pub fn ended_by(self, time_s: f64) -> Self {
-        let is_under_way = |point: &OperationSample| point.start_s + point.latency_ms / 1000.0 > time_s;
+        let is_under_way = |sample: &OperationSample| sample.start_s + sample.latency_ms / 1000.0 > time_s;
         Self(&self.0[..self.0.iter().position(is_under_way).unwrap_or(self.0.len())])
     }
 
     pub fn ok_count(self) -> usize {
-        self.0.iter().filter(|point| point.is_ok).count()
+        self.0.iter().filter(|sample| sample.is_ok).count()
     }
 
     pub fn failure_count(self, mode: FailureMode) -> usize {
-        self.0.iter().filter(|point| point.mode == Some(mode)).count()
+        self.0.iter().filter(|sample| sample.mode == Some(mode)).count()
     }
 
-    /// By nearest rank. An error is left out, since a quick refusal would make a dead service look fast.
+    /// Computes latency percentiles by nearest rank. Errors are left out, since quick refusals would make a dead
+    /// service look fast.
     pub fn percentiles<const N: usize>(self, shares: [f64; N]) -> [Option<f64>; N] {
         let mut all: Vec<_> = self
             .0
             .iter()
-            .filter(|point| point.mode != Some(FailureMode::Error))
-            .map(|point| point.latency_ms)
+            .filter(|sample| sample.mode != Some(FailureMode::Error))
+            .map(|sample| sample.latency_ms)
             .collect();
         all.sort_unstable_by(f64::total_cmp);
         shares.map(|share| all.get(((share * all.len() as f64).ceil() as usize).max(1) - 1).copied())
@@ -54,32 +61,36 @@ impl OperationSeries<'_> {
 
     /// The longest time from an operation that did not succeed to the next that did, or to `end_s`.
     pub fn downtime(self, end_s: f64) -> Option<f64> {
-        let (mut longest, mut since) = (0f64, None);
-        for point in self.0 {
-            if !point.is_ok {
-                since.get_or_insert(point.start_s);
+        let mut longest = 0f64;
+        let mut since = None;
+        for sample in self.0 {
+            if !sample.is_ok {
+                since.get_or_insert(sample.start_s);
             } else if let Some(since) = since.take() {
-                longest = longest.max(point.start_s - since);
+                longest = longest.max(sample.start_s - since);
             }
         }
         (!self.0.is_empty()).then(|| longest.max(since.map_or(0.0, |since| end_s - since)))
     }
 
-    /// How long after `start_s` there are for good no more failures than `before` had, give or take chance.
-    pub fn recovery_time(self, start_s: f64, before: Self) -> Option<f64> {
-        let usual = 1.0 - if before.0.is_empty() { 1.0 } else { before.ok_count() as f64 / before.0.len() as f64 };
+    /// The time from `start_s` until failures stay no more frequent than in `baseline`, allowing for chance. It is
+    /// `None` if that never happens, or if the series is empty.
+    pub fn recovery_time(self, start_s: f64, baseline: Self) -> Option<f64> {
+        let usual_failure_rate =
+            if baseline.0.is_empty() { 0.0 } else { 1.0 - baseline.ok_count() as f64 / baseline.0.len() as f64 };
         let mut end = self.0.len();
-        // Going back from the end, the first step that is worse has the last failure that the fault is to blame for.
+        // Going back from the end, the first bucket that is worse than usual has the fault's last failure.
         while let Some(last) = self.0[..end].last() {
-            let by_time = self.0.partition_point(|point| point.start_s <= last.start_s - MIN_BUCKET_SECONDS);
-            let step = Self(&self.0[by_time.min(end.saturating_sub(MIN_BUCKET_OPERATIONS))..end]);
-            let expected = usual * step.0.len() as f64;
-            let allowed = if usual > 0.0 { expected + 1.0 + 4.0 * (expected * (1.0 - usual)).sqrt() } else { 0.0 };
-            if (step.0.len() - step.ok_count()) as f64 > allowed || step.ok_count() == 0 {
-                let first_good = end - step.0.iter().rev().take_while(|point| point.is_ok).count();
+            let by_time = self.0.partition_point(|sample| sample.start_s <= last.start_s - MIN_BUCKET_SECONDS);
+            let bucket = Self(&self.0[by_time.min(end.saturating_sub(MIN_BUCKET_OPERATIONS))..end]);
+            let expected = usual_failure_rate * bucket.0.len() as f64;
+            let deviation = (expected * (1.0 - usual_failure_rate)).sqrt();
+            let allowed = if usual_failure_rate > 0.0 { expected + 1.0 + ALLOWED_DEVIATIONS * deviation } else { 0.0 };
+            if (bucket.0.len() - bucket.ok_count()) as f64 > allowed || bucket.ok_count() == 0 {
+                let first_good = end - bucket.0.iter().rev().take_while(|sample| sample.is_ok).count();
                 return (end < self.0.len()).then(|| self.0[first_good].start_s - start_s);
             }
-            end -= step.0.len();
+            end -= bucket.0.len();
         }
         (!self.0.is_empty()).then_some(0.0)
     }
@@ -91,22 +102,22 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    /// Ten seconds at a hundred operations a second.
-    fn points(fails: impl Fn(usize) -> bool) -> Vec<OperationSample> {
-        let point = |index| OperationSample {
+    /// Makes ten seconds of operations at a hundred a second.
+    fn samples(fails: impl Fn(usize) -> bool) -> Vec<OperationSample> {
+        let sample = |index| OperationSample {
             start_s: index as f64 / 100.0,
             latency_ms: (index + 1) as f64,
             is_ok: !fails(index),
             mode: fails(index).then_some(FailureMode::Error),
         };
-        (0..1000).map(point).collect()
+        (0..1000).map(sample).collect()
     }
 
-    /// For a fault at two seconds, in hundredths.
+    /// Returns the downtime and recovery time of a fault at two seconds, in hundredths of a second.
     fn measures(fails: impl Fn(usize) -> bool) -> [Option<i64>; 2] {
-        let points = points(fails);
+        let samples = samples(fails);
         let (before, after) =
-            (OperationSeries(&points).within(&(0.0..2.0)), OperationSeries(&points).within(&(2.0..10.0)));
+            (OperationSeries(&samples).within(&(0.0..2.0)), OperationSeries(&samples).within(&(2.0..10.0)));
         [after.downtime(10.0), after.recovery_time(2.0, before)].map(|seconds| Some((seconds? * 100.0).round() as i64))
     }
 
@@ -135,7 +146,7 @@ mod tests {
     #[test]
     fn percentiles_go_by_rank_and_leave_out_errors() {
         assert_eq!(
-            OperationSeries(&points(|index| index >= 100)).percentiles([0.5, 0.99, 1.0]),
+            OperationSeries(&samples(|index| index >= 100)).percentiles([0.5, 0.99, 1.0]),
             [50.0, 99.0, 100.0].map(Some)
         );
         assert_eq!(OperationSeries(&[]).percentiles([0.5]), [None]);
