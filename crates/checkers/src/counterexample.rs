@@ -40,7 +40,7 @@ impl Counterexample {
 struct CounterexampleShrinker<'a, C> {
     history: &'a NormalizedHistory,
     checker: &'a C,
-    /// Operations that are proved to conflict. That holds at every step, so running out of time never leaves a wrong proof.
+    /// Operations that are proved to conflict at every step, so that running out of time never leaves a wrong proof.
     core: Vec<usize>,
 }
 
@@ -64,8 +64,8 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
         self.drop_one_by_one()
     }
 
-    /// Drops as many as it can of the operations that follow the first `kept`. It searches exponentially for the shortest
-    /// tail that must stay, since the operations that matter are usually near the end.
+    /// Drops as many as it can of the operations that follow the first `kept`. It searches exponentially for the
+    /// shortest tail that must stay, since the operations that matter are usually near the end.
     fn drop_range_after(&mut self, kept: usize) -> Result<(), BudgetExhausted> {
         let mut too_few = None;
         loop {

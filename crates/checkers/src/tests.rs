@@ -13,9 +13,10 @@ use std::time::Duration;
 
 const AMPLE_BUDGET: Duration = Duration::from_secs(600);
 
-/// Whether some order has all of `required`, and any of the other operations.
+/// Whether some legal order includes all of `required`, and any of the other operations.
 fn has_order(operations: &[RegisterOperation], required: &[usize], initial: RegisterValue) -> bool {
-    let (mut waiting, mut seen) = (vec![(0u32, initial)], HashSet::new());
+    let mut waiting = vec![(0u32, initial)];
+    let mut seen = HashSet::new();
     while let Some((placed, value)) = waiting.pop() {
         let is_placed = |index: usize| placed >> index & 1 == 1;
         if required.iter().all(|&index| is_placed(index)) {
@@ -41,7 +42,7 @@ fn is_linearizable(operations: &[RegisterOperation], initial: RegisterValue) -> 
     has_order(operations, &Vec::from_iter(completed), initial)
 }
 
-/// The history in which a cas that ended before all of `core` counts as a write, as docs/histories.md has it.
+/// Turns each compare-and-set that ended before all of `core` into a plain write, as docs/histories.md describes.
 fn with_earlier_cas_as_writes(operations: &[RegisterOperation], core: &[usize]) -> Vec<RegisterOperation> {
     let start = core.iter().map(|&index| operations[index].invoked).min();
     let plain = |operation: &RegisterOperation| match operation.action {
@@ -81,11 +82,13 @@ fn assert_matches_brute_force(operations: &[RegisterOperation], initial: Registe
     }
 }
 
-/// Runs operations on a register that starts empty, and then spoils a few. Times often tie.
+/// Generates histories of a register that starts empty, in which a share `lies` of the observed values is made up.
+/// Times often tie.
 fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = Vec<RegisterOperation>> {
     let operation = (0..3u8, 0..4i64, 0..6u64, 0..6u64, 0..10u8, prop::option::weighted(lies, 0..longest as i64));
     (prop::collection::vec(operation, 0..=longest), 1..4u64).prop_map(move |(draws, pace)| {
-        let (mut register, mut operations) = (None, Vec::new());
+        let mut register = None;
+        let mut operations = Vec::new();
         for (index, (kind, value, before, after, luck, lie)) in draws.into_iter().enumerate() {
             let named = |value: i64| Some(if unique { value } else { value % 4 }).filter(|&value| value != 0);
             let (seen, to) = (lie.map_or(register, named), named(if unique { index as i64 + 1 } else { value }));

@@ -229,7 +229,7 @@ impl<'a> PendingOperations<'a> {
         moves
     }
 
-    /// Maps each value to the fewest pending compare-and-sets that lead from it to the value that an operation expects.
+    /// Maps each value to the fewest pending compare-and-sets that turn it into the value that an operation expects.
     pub fn distances_to(&self, rank: DeadlineRank) -> FxHashMap<ValueId, u32> {
         let mut sources = FxHashMap::<_, Vec<_>>::default();
         for (&from, observers) in &self.observers {

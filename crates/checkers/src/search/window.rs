@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 
 /// The one id that stands for all values that no operation in the window expects.
 const UNOBSERVED_VALUE: ValueId = ValueId::MAX;
-/// How often useless operations are trimmed. Each round is sound alone, and follows compare-and-set chains one link more.
+/// How often useless operations are trimmed. Each round is sound alone, and follows chains of
+/// compare-and-sets one link further.
 const TRIMMING_ROUNDS: usize = 3;
 
 /// One operation in a window of a history.

@@ -1,11 +1,11 @@
-//! `faultload judge` on handwritten histories, and on a collection whose verdicts are known.
+//! Tests `faultload judge` on handwritten histories, and on a collection whose verdicts are known.
 
 use crate::support::{FinishedCommand, TestEnvironment, assert_contains_all, print_uncaptured};
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// One map a line, from entries such as `0 invoke write 1` with `|` between them.
+/// Builds an EDN history from entries such as `0 invoke write 1`, which are separated by `|`.
 fn edn(entries: &str) -> String {
     let line = |entry: &str| {
         let [process, kind, function, value] = Vec::from_iter(entry.trim().splitn(4, ' ')).try_into().unwrap();
@@ -25,7 +25,12 @@ fn counterexample(history: &str) -> Value {
 }
 
 fn lines(counterexample: &Value) -> Value {
-    counterexample["operations"].as_array().unwrap().iter().map(|it| it["invoked"]["line"].clone()).collect()
+    counterexample["operations"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|operation| operation["invoked"]["line"].clone())
+        .collect()
 }
 
 const WRITES: &str = "0 invoke write 1 | 0 ok write 1 | 0 invoke write 2";

@@ -1,12 +1,12 @@
-//! Where results go, what is never overwritten, and how a campaign that was cut short goes on.
+//! Tests where results go, what is never overwritten, and how an interrupted campaign resumes.
 
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, wait_until};
 use std::fs;
 
-/// Each fault spins to its budget, so the campaign lasts long enough to be interrupted.
+/// The options of a campaign in which each fault spins to its budget, so that it lasts long enough to be interrupted.
 const SLOW: &str = "-n 150 -j 1 --model mem --region guard --in linger -- ./sentinel spin";
 
-fn lab() -> TestEnvironment {
+fn with_sentinel() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("sentinel.c", "-static -Wno-unused-result");
     env
@@ -19,7 +19,8 @@ fn start_until_first_rows(env: &TestEnvironment, line: &str, file: &str) -> Back
 }
 
 fn assert_resumes_after(signal: &str, status: Option<i32>, out: &str, file: &str) {
-    let (env, line) = (lab(), format!("faultload inject {out} {SLOW}"));
+    let env = with_sentinel();
+    let line = format!("faultload inject {out} {SLOW}");
     let running = start_until_first_rows(&env, &line, file);
     assert!(env.process_names().len() > 1);
     assert_eq!(running.signal_and_wait(signal).status, status);
@@ -44,7 +45,8 @@ fn the_same_command_resumes_after_sigkill() {
 
 #[test]
 fn a_file_that_a_campaign_is_writing_is_refused_to_another() {
-    let (env, line) = (lab(), format!("faultload inject --out ../results/busy.db {}", SLOW.replace("150", "9000")));
+    let env = with_sentinel();
+    let line = format!("faultload inject --out ../results/busy.db {}", SLOW.replace("150", "9000"));
     let _running = start_until_first_rows(&env, &line, "../results/busy.db");
     env.assert_rejected(&line, &["another campaign is writing"]);
     env.assert_rejected(&line.replace("--out", "--overwrite --out"), &["another campaign is writing"]);
@@ -52,7 +54,7 @@ fn a_file_that_a_campaign_is_writing_is_refused_to_another() {
 
 #[test]
 fn a_campaign_stops_when_its_input_changes() {
-    let env = lab();
+    let env = with_sentinel();
     env.write("input", "one");
     let line = format!("faultload inject --out here.db --stdin input {}", SLOW.replace("20", "2000"));
     let running = start_until_first_rows(&env, &line, "here.db");
@@ -62,7 +64,7 @@ fn a_campaign_stops_when_its_input_changes() {
 
 #[test]
 fn each_finished_campaign_gets_a_new_default_file() {
-    let env = lab();
+    let env = with_sentinel();
     for number in 1..=2 {
         let summary = env.run("faultload inject -n 5 --json -- ./sentinel").assert_success().json();
         assert_eq!(summary["file"], format!("faultload-results/sentinel-{number}.db"));
@@ -73,7 +75,8 @@ fn each_finished_campaign_gets_a_new_default_file() {
 
 #[test]
 fn a_finished_campaign_is_found_finished_even_from_another_shell() {
-    let (env, line) = (lab(), "faultload inject -n 5 --out here.db -- ./sentinel");
+    let env = with_sentinel();
+    let line = "faultload inject -n 5 --out here.db -- ./sentinel";
     env.run(line).assert_success();
     let before = fs::read(env.path("here.db")).unwrap();
     assert_contains_all(&env.run(&format!("EXTRA=variable {line}")).assert_success().stderr, &["has 5 of 5"]);

@@ -1,4 +1,4 @@
-//! The columns that format 2 adds are filled from the sentences of a format-1 file, and are NULL where those say nothing.
+//! The columns that format 2 adds are filled from the sentences of a format-1 file, where those tell.
 
 use crate::fixtures::{csv_rows, with_old_files};
 
