@@ -8,6 +8,7 @@ pub mod elf;
 pub mod maps;
 pub mod memory;
 pub mod netlink;
+mod nftables;
 pub mod packets;
 pub mod privileges;
 pub mod process;
