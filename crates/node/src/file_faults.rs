@@ -1,4 +1,4 @@
-//! An operator's mistakes with files, and their undoing.
+//! Faults that delete or damage a node's files, as an operator's mistake would, and the undoing of them.
 
 use anyhow::{Context, Result, ensure};
 use models::PathGlobs;
@@ -10,35 +10,38 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+/// What a file fault does to each file that it hits.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum FileFaultKind {
     Delete,
+    /// Flips random bits; holds their number.
     FlipBits(u32),
-    /// Keeps this share of each file.
+    /// Cuts off the end of the file; holds the share of its size that is kept.
     Truncate(f64),
-    /// A regular expression, and what takes the place of each match.
-    Replace(String, String),
+    /// Replaces every match of a regular expression.
+    Substitute { pattern: String, replacement: String },
 }
 
+/// A fault that deletes or damages files on a node's host.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FileFault {
+    /// Glob patterns for the files to hit. A relative one starts at the node's directory.
     pub paths: Vec<String>,
-    #[serde(rename = "slip")]
     pub kind: FileFaultKind,
-    /// Whether it is to be undone later.
+    /// Whether the fault will be undone later, for which the files are backed up.
     pub is_temporary: bool,
 }
 
-/// What it takes to undo the mishap to one file.
+/// How to undo a file fault's damage to one file.
 #[derive(Serialize, Deserialize)]
 enum FileFaultUndo {
-    /// There is one in the stash, under the victim's number.
+    /// Restores the copy in the backup directory, which is named after the file's index in the list of targets.
     Copy,
-    /// A copy would also take back what the node has written since.
+    /// Flips the bits back. Restoring a copy would also take back what the node has written since.
     Patches(Vec<BitFlipPatch>),
 }
 
-/// Some bytes around flipped bits: enough to tell whether the node has written over them.
+/// The bytes around some flipped bits, which are enough to tell whether the node has overwritten them.
 #[derive(Serialize, Deserialize)]
 struct BitFlipPatch {
     offset: u64,
@@ -48,21 +51,21 @@ struct BitFlipPatch {
 
 const PATCH_BYTES: u64 = 16;
 
-/// It has the copies, and the list of the victims with their cures.
+/// Returns the directory that holds a temporary fault's backups, and the list of its targets with how to undo each.
 fn backup_directory(seed: u64) -> PathBuf {
     format!("/run/faultload/.undo-{seed}").into()
 }
 
-fn collect_matches(path: &Path, globs: &PathGlobs, takes_directories: bool, found: &mut Vec<PathBuf>) {
-    let Ok(it) = path.symlink_metadata() else { return };
-    if globs.matches(path) && (takes_directories || (it.is_file() && it.len() > 0)) {
+/// Adds the paths at or below `path` that match. Only files with data count, unless `takes_any_type` is set.
+fn collect_matches(path: &Path, globs: &PathGlobs, takes_any_type: bool, found: &mut Vec<PathBuf>) {
+    // The node may remove files meanwhile. A fault that finds no target at all fails.
+    let Ok(metadata) = path.symlink_metadata() else { return };
+    if globs.matches(path) && (takes_any_type || (metadata.is_file() && metadata.len() > 0)) {
         found.push(path.into());
-    } else if it.is_dir() {
-        fs::read_dir(path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .for_each(|entry| collect_matches(&entry.path(), globs, takes_directories, found));
+    } else if metadata.is_dir() {
+        for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+            collect_matches(&entry.path(), globs, takes_any_type, found);
+        }
     }
 }
 
@@ -70,15 +73,17 @@ fn remove(path: &Path) -> std::io::Result<()> {
     if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
+/// Flips the bits at these positions, which must be sorted, and returns the patches that undo it.
 fn flip_bits(file: &File, bits: &[u64]) -> Result<Vec<BitFlipPatch>> {
     let patch = |bits: &[u64]| {
-        let (offset, mut original) = (bits[0] / 8 / PATCH_BYTES * PATCH_BYTES, vec![0; PATCH_BYTES as usize]);
+        let offset = bits[0] / 8 / PATCH_BYTES * PATCH_BYTES;
+        let mut original = vec![0; PATCH_BYTES as usize];
         let length = file.read_at(&mut original, offset)?;
         original.truncate(length);
         let mut corrupt = original.clone();
         for bit in bits {
-            let place = (bit / 8 - offset) as usize;
-            *corrupt.get_mut(place).context("it has just become shorter")? ^= 1 << (bit % 8);
+            let index = (bit / 8 - offset) as usize;
+            *corrupt.get_mut(index).context("it has just become shorter")? ^= 1 << (bit % 8);
         }
         let patch = BitFlipPatch { offset, original, corrupt };
         patch.write(file, &patch.corrupt).map(|()| patch)
@@ -87,10 +92,10 @@ fn flip_bits(file: &File, bits: &[u64]) -> Result<Vec<BitFlipPatch>> {
 }
 
 impl BitFlipPatch {
-    /// Leaves the bytes alone that the fault has not changed, as the node may be writing to them.
+    /// Writes `bytes` only where the fault changed the file, since the node may be writing to the other bytes.
     fn write(&self, file: &File, bytes: &[u8]) -> Result<()> {
-        let mut changed = (0..bytes.len()).filter(|&place| self.original[place] != self.corrupt[place]);
-        Ok(changed.try_for_each(|place| file.write_all_at(&bytes[place..=place], self.offset + place as u64))?)
+        let mut changed = (0..bytes.len()).filter(|&index| self.original[index] != self.corrupt[index]);
+        Ok(changed.try_for_each(|index| file.write_all_at(&bytes[index..=index], self.offset + index as u64))?)
     }
 
     fn is_still_applied(&self, file: &File) -> bool {
@@ -100,30 +105,22 @@ impl BitFlipPatch {
 }
 
 impl FileFault {
-    /// Says what it did.
+    /// Damages the matching files, and returns the evidence. Fails if that would change nothing.
     pub fn inject(&self, directory: &Path, seed: u64) -> Result<String> {
-        let (globs, mut targets) = (PathGlobs::new("path", &self.paths, directory)?, Vec::new());
-        for pattern in self.paths.iter().map(Path::new) {
-            let literal = pattern.iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '[', '{']));
-            let start = if pattern.is_absolute() { literal.collect() } else { directory.to_owned() };
-            collect_matches(&start, &globs, matches!(self.kind, FileFaultKind::Delete), &mut targets);
-        }
-        targets.sort();
-        targets.dedup_by(|later, earlier| later.starts_with(earlier));
+        let globs = PathGlobs::new("path", &self.paths, directory)?;
+        let targets = self.find_targets(&globs, directory);
         ensure!(!targets.is_empty(), "no file with any data matches {}", self.paths.join(" or "));
-        let (mut rng, mut summary, mut undo_steps) = (SeededRng::new(seed, 0), Vec::new(), Vec::new());
         if self.is_temporary {
-            fs::create_dir_all(backup_directory(seed))?;
-            let mut copied = targets.iter().enumerate().filter(|_| !matches!(self.kind, FileFaultKind::FlipBits(_)));
-            copied.try_for_each(|(index, it)| {
-                sandbox::copy_recursively(it, &backup_directory(seed).join(index.to_string()))
-            })?;
+            self.back_up(&targets, &backup_directory(seed))?;
         }
+        let mut rng = SeededRng::new(seed, 0);
+        let mut summary = Vec::new();
+        let mut undo_steps = Vec::new();
         for target in &targets {
             let shown = globs.relative(target).display();
             let (what, undo_step) = self.apply_to_file(target, &mut rng).with_context(|| shown.to_string())?;
             summary.extend(what.map(|what| format!("{what} {shown}")));
-            undo_steps.extend(self.is_temporary.then_some((target, undo_step)));
+            undo_steps.push((target, undo_step));
         }
         if self.is_temporary {
             fs::write(backup_directory(seed).join("list"), serde_json::to_string(&undo_steps)?)?;
@@ -133,13 +130,38 @@ impl FileFault {
         Ok(summary[..summary.len().min(3)].join(", ") + &more)
     }
 
-    /// In place, so that a program which has the file open sees it too. What it does is on the disk for good.
+    /// Lists the matching paths in order, without those that lie inside another.
+    fn find_targets(&self, globs: &PathGlobs, directory: &Path) -> Vec<PathBuf> {
+        let mut targets = Vec::new();
+        for pattern in self.paths.iter().map(Path::new) {
+            let literal = pattern.iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '[', '{']));
+            let start = if pattern.is_absolute() { literal.collect() } else { directory.to_owned() };
+            collect_matches(&start, globs, matches!(self.kind, FileFaultKind::Delete), &mut targets);
+        }
+        targets.sort();
+        targets.dedup_by(|later, earlier| later.starts_with(earlier));
+        targets
+    }
+
+    fn back_up(&self, targets: &[PathBuf], backups: &Path) -> Result<()> {
+        fs::create_dir_all(backups)?;
+        if !matches!(self.kind, FileFaultKind::FlipBits(_)) {
+            for (index, target) in targets.iter().enumerate() {
+                sandbox::copy_recursively(target, &backups.join(index.to_string()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Damages one file in place, so that a program which has it open sees the damage, and then syncs it. Returns what
+    /// was done, or `None` if the file is unchanged, and how to undo it.
     fn apply_to_file(&self, path: &Path, rng: &mut SeededRng) -> Result<(Option<String>, FileFaultUndo)> {
         if let FileFaultKind::Delete = self.kind {
             return Ok(remove(path).map(|()| (Some("deleted".into()), FileFaultUndo::Copy))?);
         }
         let file = File::options().read(true).write(true).open(path)?;
-        let (size, mut undo_step) = (file.metadata()?.len(), FileFaultUndo::Copy);
+        let size = file.metadata()?.len();
+        let mut undo_step = FileFaultUndo::Copy;
         let summary = match &self.kind {
             FileFaultKind::FlipBits(count) => {
                 let mut bits = std::collections::BTreeSet::new();
@@ -154,7 +176,7 @@ impl FileFault {
                 file.set_len(kept)?;
                 (kept < size).then(|| format!("cut {} bytes off", size - kept))
             }
-            FileFaultKind::Replace(pattern, replacement) => {
+            FileFaultKind::Substitute { pattern, replacement } => {
                 let old = fs::read(path)?;
                 let new =
                     RegexBuilder::new(pattern).multi_line(true).build()?.replace_all(&old, replacement.as_bytes());
@@ -167,6 +189,7 @@ impl FileFault {
     }
 }
 
+/// Undoes the temporary file fault that was injected with `seed`, and returns the evidence.
 pub fn undo(seed: u64) -> Result<String> {
     let targets: Vec<(PathBuf, FileFaultUndo)> =
         serde_json::from_slice(&fs::read(backup_directory(seed).join("list"))?)?;
@@ -189,14 +212,14 @@ fn restore_backup(copy: &Path, target: &Path) -> Result<()> {
     if copy.symlink_metadata()?.is_file() && target.is_file() {
         fs::copy(copy, target)?;
     } else {
-        // The node may have made another meanwhile.
+        // The node may have made another file of that name meanwhile. Usually there is none to remove.
         let _ = remove(target);
         sandbox::copy_recursively(copy, target)?;
     }
     Ok(crate::disk::sync_all(target)?)
 }
 
-/// Gives how many of them were still there.
+/// Undoes the patches that the node has not overwritten, and returns their number.
 fn revert_patches(patches: &[BitFlipPatch], target: &Path) -> Result<usize> {
     let file = File::options().read(true).write(true).open(target)?;
     let left: Vec<_> = patches.iter().filter(|patch| patch.is_still_applied(&file)).collect();

@@ -1,4 +1,4 @@
-//! The limits that faults have put on a node. Of several on one resource, the tightest holds.
+//! The resource limits that faults have put on a node. If several limit one resource, the tightest holds.
 
 use super::processes::NodeProcesses;
 use anyhow::{Context, Result};
@@ -9,18 +9,21 @@ use linux::process::Pid;
 use rustc_hash::FxHashMap;
 use sandbox::cgroup::{Cgroup, CgroupController};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
+/// A resource of a node that a fault can limit.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum LimitedResource {
-    /// In cores, bytes or processes.
-    #[serde(rename = "Of")]
+    /// A resource that a cgroup controller limits, measured in cores, bytes or processes.
     Cgroup(CgroupController),
+    /// The number of files that each process may have open.
     OpenFiles,
-    /// Bytes a second. This one is the disk's to keep.
+    /// The disk's throughput in bytes a second, which the FUSE disk enforces.
     Transfer,
 }
 
 impl LimitedResource {
+    /// Describes a limit of `value` in words, with its unit.
     pub fn describe(self, value: f64) -> String {
         match self {
             Self::Cgroup(CgroupController::Cpu) => format!("{}% of a core", (1e3 * value).round() / 10.0),
@@ -32,59 +35,89 @@ impl LimitedResource {
     }
 }
 
+/// The limit that one firing has put on a resource.
+struct ActiveLimit {
+    resource: LimitedResource,
+    value: f64,
+    /// How often the kernel had enforced the resource's limits when this one began.
+    initial_count: u64,
+}
+
+/// How often the kernel has enforced one controller's limit, summed over all the cgroups that a node has had.
+#[derive(Default)]
+struct EnforcementCount {
+    total: u64,
+    /// The latest reading of the present cgroup's counter.
+    last_reading: Option<u64>,
+}
+
+/// The resource limits in force on one node, and what is needed to lift them.
+#[derive(Default)]
 pub struct NodeLimits {
     cgroup: Option<Cgroup>,
-    /// By their firing, each with the kernel's counter when it began.
-    active: FxHashMap<u64, (LimitedResource, f64, u64)>,
-    /// The limit on open files that each process had before.
+    /// The limits, by the number of their firing.
+    active: FxHashMap<u64, ActiveLimit>,
+    /// The limit on open files that each process would have without the faults.
     original_open_files: FxHashMap<Pid, u64>,
-    /// Those of them that the processes have set themselves while they were limited.
+    /// The limits on open files that processes raised for themselves while a fault limited them.
     raised_open_files: FxHashMap<Pid, u64>,
-    /// By controller, how often it was enforced in all of the node's groups so far, and the present one's last reading.
-    enforcement_counts: [(u64, Option<u64>); 3],
+    enforcement_counts: BTreeMap<CgroupController, EnforcementCount>,
+}
+
+/// Returns the name under which the evidence cites a controller's count of enforcements.
+fn counter_name(controller: CgroupController) -> &'static str {
+    match controller {
+        CgroupController::Cpu => "nr_throttled",
+        CgroupController::Memory => "oom_kill",
+        CgroupController::Pids => "pids.events",
+    }
 }
 
 impl NodeLimits {
     pub fn new(cgroup: Option<Cgroup>) -> Self {
-        let (active, own_open_files, raises, counts) = Default::default();
-        Self {
-            cgroup,
-            active,
-            original_open_files: own_open_files,
-            raised_open_files: raises,
-            enforcement_counts: counts,
-        }
+        Self { cgroup, ..Self::default() }
     }
 
     pub fn cgroup(&self) -> Result<&Cgroup> {
         self.cgroup.as_ref().context("it is down, or has no cgroup as the file has no such fault for it")
     }
 
-    pub fn has_any(&self, is_meant: impl Fn(LimitedResource) -> bool) -> bool {
-        self.active.values().any(|it| is_meant(it.0))
+    /// Whether a limit is in force on any resource that `matches`.
+    pub fn has_any(&self, matches: impl Fn(LimitedResource) -> bool) -> bool {
+        self.active.values().any(|limit| matches(limit.resource))
     }
 
-    /// A group that has gone with its container keeps its last reading.
+    /// Reads the cgroup's counter, and returns how often the controller has enforced a limit on the node so far.
     fn update_enforcement_count(&mut self, controller: CgroupController) -> u64 {
-        let (total, last) = &mut self.enforcement_counts[controller as usize];
-        if let Some(now) = self.cgroup.as_ref().and_then(|cgroup| cgroup.enforcement_count(controller).ok()) {
-            *total += now.saturating_sub(last.replace(now).unwrap_or(now));
+        let count = self.enforcement_counts.entry(controller).or_default();
+        // A cgroup that has disappeared with its container cannot be read, and keeps its last reading.
+        if let Some(reading) = self.cgroup.as_ref().and_then(|cgroup| cgroup.enforcement_count(controller).ok()) {
+            count.total += reading.saturating_sub(count.last_reading.unwrap_or(reading));
+            count.last_reading = Some(reading);
         }
-        *total
+        count.total
     }
 
-    /// For a node whose group lasts only as long as it runs. `was_oom_killed` asks its manager, once the group is read.
+    /// Lets go of the cgroup of an external node that has exited. `was_oom_killed` asks the node's manager, and is
+    /// called after the counters have been read, since the group is about to disappear.
     pub fn detach_cgroup(&mut self, was_oom_killed: impl FnOnce() -> bool) {
-        let before = self.enforcement_counts[CgroupController::Memory as usize].0;
-        let [_, kills, _] = CgroupController::ALL.map(|controller| self.update_enforcement_count(controller));
+        let kills_before = self.enforcement_counts.entry(CgroupController::Memory).or_default().total;
+        for controller in CgroupController::ALL {
+            self.update_enforcement_count(controller);
+        }
         self.cgroup = None;
-        self.enforcement_counts[CgroupController::Memory as usize].0 += u64::from(was_oom_killed() && kills == before);
-        self.enforcement_counts.iter_mut().for_each(|(_, last)| *last = None);
+        let kills = &mut self.enforcement_counts.entry(CgroupController::Memory).or_default().total;
+        if was_oom_killed() && *kills == kills_before {
+            *kills += 1;
+        }
+        for count in self.enforcement_counts.values_mut() {
+            count.last_reading = None;
+        }
         self.original_open_files.clear();
         self.raised_open_files.clear();
     }
 
-    /// Such a node has started, and gets the limits that are in force.
+    /// Takes the cgroup of an external node that has started, and puts the limits in force on that node.
     pub fn attach_cgroup(&mut self, cgroup: Option<Cgroup>, members: &NodeProcesses) -> Result<()> {
         self.cgroup = cgroup;
         for controller in CgroupController::ALL {
@@ -93,28 +126,36 @@ impl NodeLimits {
                 self.enforce(controller)?;
             }
         }
-        self.tightest(LimitedResource::OpenFiles).map_or(Ok(()), |_| self.limit_open_files(None, Some(members)))
+        if self.tightest(LimitedResource::OpenFiles).is_some() {
+            self.limit_open_files(None, Some(members))?;
+        }
+        Ok(())
     }
 
     fn enforce(&self, controller: CgroupController) -> Result<()> {
         let Some(cgroup) = &self.cgroup else { return Ok(()) };
-        // A limit may end a container, whose group then goes too.
+        // A limit may kill a container, whose cgroup then disappears too.
         let done = cgroup.set_limit(controller, self.tightest(LimitedResource::Cgroup(controller)));
         if cgroup.is_removed() { Ok(()) } else { done }
     }
 
     fn tightest(&self, resource: LimitedResource) -> Option<f64> {
-        self.active.values().filter(|it| it.0 == resource).map(|it| it.1).reduce(f64::min)
+        self.active.values().filter(|limit| limit.resource == resource).map(|limit| limit.value).reduce(f64::min)
     }
 
-    /// Puts this process under them, as the first of the node.
+    /// Puts the calling process, which is to be the node's first, under the limits.
     pub fn apply_to_self(&self) -> Result<()> {
-        self.cgroup.as_ref().map(Cgroup::join_as_oom_victim).transpose()?;
-        let open_files = self.tightest(LimitedResource::OpenFiles);
-        Ok(open_files.map_or(Ok(()), |count| set_soft_limit(Pid::from_raw(0), RLIMIT_NOFILE, count as u64))?)
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.join_as_oom_victim()?;
+        }
+        if let Some(count) = self.tightest(LimitedResource::OpenFiles) {
+            set_soft_limit(Pid::from_raw(0), RLIMIT_NOFILE, count as u64)?;
+        }
+        Ok(())
     }
 
-    /// Sets a firing's limit or, with `None`, lifts it and gives the kernel's count of how often it was met.
+    /// Sets a firing's limit, or lifts it if `value` is `None`. Lifting a cgroup's limit returns the evidence of how
+    /// often the kernel enforced it.
     pub fn update(
         &mut self,
         firing: u64,
@@ -123,55 +164,65 @@ impl NodeLimits {
         members: Option<&NodeProcesses>,
     ) -> Result<String> {
         let LimitedResource::Cgroup(controller) = resource else {
-            let before = self.tightest(resource);
+            let previous = self.tightest(resource);
             self.active.remove(&firing);
-            self.active.extend(value.map(|value| (firing, (resource, value, 0))));
-            return self.limit_open_files(before, members).map(|()| String::new());
+            self.active.extend(value.map(|value| (firing, ActiveLimit { resource, value, initial_count: 0 })));
+            return self.limit_open_files(previous, members).map(|()| String::new());
         };
         let count = self.update_enforcement_count(controller);
-        let first_count = self.active.remove(&firing).map_or(count, |(.., count)| count);
-        self.active.extend(value.map(|value| (firing, (resource, value, first_count))));
+        let initial_count = self.active.remove(&firing).map_or(count, |limit| limit.initial_count);
+        self.active.extend(value.map(|value| (firing, ActiveLimit { resource, value, initial_count })));
         self.enforce(controller)?;
-        let counter = ["nr_throttled", "oom_kill", "pids.events"][controller as usize];
-        Ok(if value.is_some() {
-            String::new()
-        } else {
-            format!("the kernel's {counter} rose by {}", count - first_count)
+        Ok(match value {
+            Some(_) => String::new(),
+            None => format!("the kernel's {} rose by {}", counter_name(controller), count - initial_count),
         })
     }
 
-    /// A process may raise its own limit on open files, as Redis, Go and Java do when they start.
+    /// Whether a limit on open files is in force. It must be put back regularly, since a process may raise its own
+    /// limit, as Redis, Go and Java do when they start.
     pub fn needs_reapply(&self) -> bool {
         self.tightest(LimitedResource::OpenFiles).is_some()
     }
 
+    /// Puts the limit on open files back on every process that has raised it.
     pub fn reapply(&mut self, members: Option<&NodeProcesses>) -> Result<()> {
         self.limit_open_files(self.tightest(LimitedResource::OpenFiles), members)
     }
 
-    /// For when no limit is left, after a journal has put back what it noted before them.
+    /// Gives processes back the limits on open files that they raised during a fault, once no fault limits them. It
+    /// follows an external node's undo journal, which restores the limits from before the fault.
     pub fn restore_raised_limits(&mut self) {
         if !self.needs_reapply() {
-            // It may have ended.
-            self.raised_open_files.drain().for_each(|(pid, count)| drop(set_soft_limit(pid, RLIMIT_NOFILE, count)));
+            for (pid, count) in self.raised_open_files.drain() {
+                // The process may have ended.
+                let _ = set_soft_limit(pid, RLIMIT_NOFILE, count);
+            }
         }
     }
 
-    fn limit_open_files(&mut self, before: Option<f64>, members: Option<&NodeProcesses>) -> Result<()> {
-        let (wanted, own) =
-            (self.tightest(LimitedResource::OpenFiles), get_limits(Pid::from_raw(0), RLIMIT_NOFILE)?[0]);
+    /// Gives each process the tightest limit on open files, or its own if none is in force. `previous` is the limit
+    /// that was in force until this call.
+    fn limit_open_files(&mut self, previous: Option<f64>, members: Option<&NodeProcesses>) -> Result<()> {
+        let wanted = self.tightest(LimitedResource::OpenFiles);
+        let [agent_limit, _] = get_limits(Pid::from_raw(0), RLIMIT_NOFILE)?;
         for pid in members.into_iter().flat_map(NodeProcesses::pids) {
-            // It may just have ended.
-            let Ok([now, _]) = get_limits(pid, RLIMIT_NOFILE) else { continue };
-            // One that was born under the limit has none of its own, until it raises that.
-            let usual = self.original_open_files.entry(pid).or_insert(own);
-            if before.map(|it| it as u64) != Some(now) {
-                *usual = now;
-                self.raised_open_files.extend(before.filter(|&limit| now as f64 > limit).map(|_| (pid, now)));
+            // The process may just have ended.
+            let Ok([current, _]) = get_limits(pid, RLIMIT_NOFILE) else { continue };
+            // A process that was forked under the fault would otherwise have inherited the agent's limit.
+            let original = self.original_open_files.entry(pid).or_insert(agent_limit);
+            if previous.map(|limit| limit as u64) != Some(current) {
+                *original = current;
+                if previous.is_some_and(|limit| current as f64 > limit) {
+                    self.raised_open_files.insert(pid, current);
+                }
             }
-            let next = wanted.map_or(*usual, |count| (*usual).min(count as u64));
-            // To write the same again could undo a raise that it has just made.
-            match if next == now { Ok(()) } else { set_soft_limit(pid, RLIMIT_NOFILE, next) } {
+            let next = wanted.map_or(*original, |count| (*original).min(count as u64));
+            // Writing the same value again could undo a raise that the process has just made.
+            if next == current {
+                continue;
+            }
+            match set_soft_limit(pid, RLIMIT_NOFILE, next) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 set => set.context("cannot limit its open files")?,
             }

@@ -1,61 +1,109 @@
-//! The processes of a node, as its keeper sees them in `/proc`.
+//! Finds, signals and measures the processes of a node, through `/proc`.
 
-use super::protocol::NodeResourceUsage;
 use anyhow::{Result, ensure};
 use linux::process::{self, Pid};
 use linux::status::ProcStatus;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub const TICKS_PER_SECOND: f64 = 100.0;
+/// The unit of the times in `/proc/PID/stat`.
+const TICKS_PER_SECOND: f64 = 100.0;
 
-/// Which processes are a node's.
+/// A reading of a node's resource counters. All but `memory` only grow while the node runs.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct NodeResourceUsage {
+    pub cpu_seconds: f64,
+    /// The resident memory of all of the node's processes, in bytes.
+    pub memory: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+/// The rule that says which processes belong to a node.
 #[derive(Clone)]
 pub enum NodeProcesses {
-    /// All that descend from this one, which only holds them.
+    /// All descendants of a subreaper, which is not itself part of the node.
     DescendantsOf(Pid),
-    /// This one too.
+    /// A process and all of its descendants.
     Tree(Pid),
-    /// Those of a cgroup and of the groups in it.
+    /// The processes in a cgroup and in the groups below it.
     Cgroup(PathBuf),
 }
 
 impl NodeProcesses {
+    /// Lists the node's processes as they are at this moment.
     pub fn pids(&self) -> Vec<Pid> {
         match self {
             Self::DescendantsOf(subreaper) => descendants(*subreaper),
             Self::Tree(first) => [*first].into_iter().chain(descendants(*first)).collect(),
             Self::Cgroup(group) => {
-                // The keeper's own loads join the group.
-                let own = descendants(Pid::this());
-                in_cgroup(group).into_iter().filter(|pid| !own.contains(pid)).collect()
+                // The agent's stressor jobs join the node's cgroup, but are not part of the node.
+                let jobs = descendants(Pid::this());
+                in_cgroup(group).into_iter().filter(|pid| !jobs.contains(pid)).collect()
             }
         }
     }
 }
 
+/// Lists the processes in a cgroup and in the groups below it. A group that has been removed has none.
 pub fn in_cgroup(group: &Path) -> Vec<Pid> {
     let listed = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
-    let inner = fs::read_dir(group).into_iter().flatten().flatten().map(|it| it.path()).filter(|it| it.is_dir());
-    // One that has no number in this namespace is listed as 0.
-    let own = listed.lines().flat_map(str::parse).filter(|&number| number > 0).map(Pid::from_raw);
-    own.chain(inner.flat_map(|group| in_cgroup(&group))).collect()
+    let entries = fs::read_dir(group).into_iter().flatten().flatten();
+    let subgroups = entries.map(|entry| entry.path()).filter(|path| path.is_dir());
+    // A process that has no id in this PID namespace is listed as 0.
+    let members = listed.lines().flat_map(str::parse).filter(|&number| number > 0).map(Pid::from_raw);
+    members.chain(subgroups.flat_map(|group| in_cgroup(&group))).collect()
 }
 
-/// The fields of `/proc/PID/stat` by their numbers in the manual, from the third on.
-pub fn stat_fields(pid: Pid) -> impl Fn(usize) -> u64 {
-    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let stat = String::from_utf8_lossy(&stat);
-    let fields: Vec<u64> =
-        stat.rsplit(") ").next().unwrap_or_default().split(' ').map(|field| field.parse().unwrap_or(0)).collect();
-    move |number| fields.get(number - 3).copied().unwrap_or(0)
+/// The numbers in a process's `/proc/PID/stat`. They all read as 0 if the process is gone.
+pub struct ProcStat {
+    /// The fields after the command's name, which start with the third.
+    fields: Vec<u64>,
 }
 
-/// All that descend from `holder`.
-pub fn descendants(subreaper: Pid) -> Vec<Pid> {
-    let (mut found, mut next) = (vec![subreaper], 0);
+impl ProcStat {
+    pub fn for_pid(pid: Pid) -> Self {
+        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let stat = String::from_utf8_lossy(&stat);
+        let after_name = stat.rsplit(") ").next().unwrap_or_default();
+        Self { fields: after_name.split(' ').map(|field| field.parse().unwrap_or(0)).collect() }
+    }
+
+    /// Returns a field by its number in proc(5).
+    fn field(&self, number: usize) -> u64 {
+        self.fields.get(number - 3).copied().unwrap_or(0)
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.field(9) & libc::PF_KTHREAD as u64 != 0
+    }
+
+    /// Returns the processor time, user and system, of the children that the process has reaped.
+    fn reaped_cpu_seconds(&self) -> f64 {
+        ticks_to_seconds(self.field(16) + self.field(17))
+    }
+
+    /// Returns the time at which the process started, in clock ticks since boot.
+    pub fn start_ticks(&self) -> u64 {
+        self.field(22)
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        self.field(24) * linux::PAGE_SIZE
+    }
+}
+
+pub fn ticks_to_seconds(ticks: u64) -> f64 {
+    ticks as f64 / TICKS_PER_SECOND
+}
+
+/// Lists the descendants of a process, parents before their children.
+fn descendants(ancestor: Pid) -> Vec<Pid> {
+    let mut found = vec![ancestor];
+    let mut next = 0;
     while let Some(pid) = found.get(next) {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         let children: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
@@ -65,9 +113,10 @@ pub fn descendants(subreaper: Pid) -> Vec<Pid> {
     found.split_off(1)
 }
 
-/// Stops them all, those too that are made meanwhile.
+/// Stops all of a node's processes with `SIGSTOP`, including those that are forked meanwhile, and returns them.
 pub fn freeze(members: &NodeProcesses) -> Result<BTreeSet<Pid>> {
-    let (mut frozen, start) = (BTreeSet::new(), Instant::now());
+    let mut frozen = BTreeSet::new();
+    let start = Instant::now();
     let is_still = |pid: &Pid| {
         ProcStatus::for_pid(pid).map_or(true, |status| matches!(status.field("State"), Ok("T" | "t" | "Z" | "X" | "D")))
     };
@@ -78,12 +127,16 @@ pub fn freeze(members: &NodeProcesses) -> Result<BTreeSet<Pid>> {
             return Ok(frozen);
         }
         ensure!(start.elapsed() < Duration::from_secs(10), "its processes do not stop");
-        new.into_iter().for_each(|pid| drop(process::send_signal(pid, libc::SIGSTOP)));
+        for pid in new {
+            // The process may just have ended. One that lives on and does not stop runs into the timeout.
+            let _ = process::send_signal(pid, libc::SIGSTOP);
+        }
         std::thread::sleep(Duration::from_micros(100));
     }
 }
 
-/// Returns how many got the signal. Before a kill they are stopped, so that none can act on another's death.
+/// Sends a signal to all of a node's processes, and returns how many got it. Before a `SIGKILL` they are stopped, so
+/// that none can react to another's death.
 pub fn signal_all(members: &NodeProcesses, signal: i32) -> Result<usize> {
     let all = if matches!(signal, libc::SIGKILL | libc::SIGSTOP) {
         freeze(members)?
@@ -95,23 +148,25 @@ pub fn signal_all(members: &NodeProcesses, signal: i32) -> Result<usize> {
     Ok(count)
 }
 
-/// The bytes are those of the network that `networked` is in, or else of this one.
-pub fn usage(members: Option<&NodeProcesses>, networked: Option<Pid>) -> Result<NodeResourceUsage> {
-    let (mut usage, subreaper) = (
-        NodeResourceUsage::default(),
-        if let Some(NodeProcesses::DescendantsOf(pid)) = members { Some(*pid) } else { None },
-    );
-    for pid in members.into_iter().flat_map(NodeProcesses::pids).chain(subreaper) {
-        let field = stat_fields(pid);
-        usage.cpu_seconds += (field(16) + field(17)) as f64 / TICKS_PER_SECOND;
-        if Some(pid) != subreaper {
-            usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
-            usage.memory += field(24) * linux::PAGE_SIZE;
-        }
+/// Measures a node. The traffic is that of the network namespace of `network_owner`, or else of the caller's.
+pub fn usage(members: Option<&NodeProcesses>, network_owner: Option<Pid>) -> Result<NodeResourceUsage> {
+    // The columns of /proc/net/dev, after the interface's name.
+    const RECEIVED_BYTES: usize = 0;
+    const SENT_BYTES: usize = 8;
+    let mut usage = NodeResourceUsage::default();
+    for pid in members.into_iter().flat_map(NodeProcesses::pids) {
+        let stat = ProcStat::for_pid(pid);
+        usage.cpu_seconds += stat.reaped_cpu_seconds();
+        // The process may just have ended.
+        usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
+        usage.memory += stat.resident_bytes();
     }
-    let table = fs::read_to_string(networked.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;
+    if let Some(NodeProcesses::DescendantsOf(subreaper)) = members {
+        usage.cpu_seconds += ProcStat::for_pid(*subreaper).reaped_cpu_seconds();
+    }
+    let table = fs::read_to_string(network_owner.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;
     let rows = table.lines().filter_map(|line| line.trim_start().split_once(':')).filter(|(name, _)| *name != "lo");
-    let counter =
-        |index| rows.clone().filter_map(|(_, row)| row.split_whitespace().nth(index)?.parse::<u64>().ok()).sum();
-    Ok(NodeResourceUsage { bytes_in: counter(0), bytes_out: counter(8), ..usage })
+    let total =
+        |column| rows.clone().filter_map(|(_, row)| row.split_whitespace().nth(column)?.parse::<u64>().ok()).sum();
+    Ok(NodeResourceUsage { bytes_in: total(RECEIVED_BYTES), bytes_out: total(SENT_BYTES), ..usage })
 }

@@ -1,130 +1,144 @@
-//! What the director and a host's keeper say to each other: one JSON value a line.
+//! The messages between the experiment's runner and a node agent. They travel as JSON lines.
+//!
+//! A *firing* is one occurrence of a fault. Its number ties the request that undoes a change to the one that made it.
 
-use super::{ClockChange, FileFault, LimitedResource};
-use crate::disk;
+pub use crate::processes::NodeResourceUsage;
+
+use crate::clock::ClockChange;
+use crate::disk::{DiskCommand, DiskFeatures};
+use crate::file_faults::FileFault;
+use crate::limits::LimitedResource;
 use ipnet::IpNet;
 use models::live::{LiveBitFlip, LiveSyscallFault};
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 
+/// What a node agent needs to know to set up its host.
 #[derive(Serialize, Deserialize)]
 pub struct NodeAgentConfig {
     pub name: String,
-    /// Its place among the `addresses` of all the hosts.
+    /// The index of this host in `addresses`.
     pub index: usize,
+    /// The address of every host of the experiment.
     pub addresses: Vec<Ipv4Addr>,
+    /// The content of the host's `/etc/hosts`.
     pub hosts_file: String,
+    /// The environment variables that every command on the host gets.
     pub variables: Vec<(String, String)>,
+    /// The user that commands run as, if that is not the user who runs faultload.
     pub user: Option<String>,
     pub features: NodeFeatures,
 }
 
-/// What a host needs for the faults that may hit it. One that needs nothing pays nothing.
+/// The optional parts of a host. Each is set up only if a fault may need it, since each slows the node down.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct NodeFeatures {
+    /// Whether the node runs in a cgroup of its own, for resource faults.
     pub cgroup: bool,
-    pub disk: Option<disk::DiskFeatures>,
+    /// The features of the node's FUSE disk, if disk faults call for one.
+    pub disk: Option<DiskFeatures>,
+    /// Whether the node's processes are traced and given a clock that faults can skew.
     pub clock: bool,
 }
 
+/// A request to a node agent, with the id that its reply will carry.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct NumberedRequest {
+    pub id: u64,
+    pub request: NodeAgentRequest,
+}
+
+/// Something that the runner asks a node agent to do. The method of [`crate::NodeAgentClient`] that sends each
+/// request says what it does.
 #[derive(Serialize, Deserialize)]
 pub enum NodeAgentRequest {
-    /// The first request.
     SetUp(Box<NodeAgentConfig>),
-    /// Runs the node's command. It is up until all the processes that come of that have ended. A node that was
-    /// there already is taken over, after its manager has started it if need be.
     Start(String),
-    /// To all of those processes. The answer is how many there were.
     Signal(i32),
-    /// For a node that was there already: its manager is not to start it again after the next signal.
     KeepDown,
-    /// For such a node: the addresses that each host has of its own, whose traffic is to go through the switch.
     UpdateRoutes(Vec<Vec<IpNet>>),
-    /// For such a node: a firing's command that has to be run if the run ends now, or with `None` no longer has to.
-    JournalUndoCommand(u64, Option<String>),
-    /// Empties the node's directory.
+    SetUndoCommand { firing: u64, command: Option<String> },
     Wipe,
     MeasureUsage,
-    /// These make a firing's change or, with `None`, take it back. The answer is the evidence.
-    Limit(u64, LimitedResource, Option<f64>),
-    Clock(u64, Option<ClockChange>),
-    Disk(disk::DiskCommand),
-    /// Whether the device is to be there.
-    SetDevicePresent(String, bool),
-    /// Answered when the job has ended.
+    SetLimit { firing: u64, resource: LimitedResource, value: Option<f64> },
+    SetClock { firing: u64, change: Option<ClockChange> },
+    Disk(DiskCommand),
+    SetDevice { path: String, is_present: bool },
     Run(NodeJob),
-    /// Sends a signal to the job of an earlier request.
-    SignalJob {
-        request: u64,
-        signal: i32,
-    },
+    SignalJob { job_id: u64, signal: i32 },
 }
 
-/// What is done on a host in a process of its own, beside the node.
+/// Work that a node agent does on its host in a child process, beside the node. Each job returns text or fails.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum NodeJob {
-    /// Its stdout is the answer.
+    /// Runs a shell command and returns its stdout.
     Shell(String),
-    /// Its output goes to the log.
+    /// Runs a shell command whose output goes to the node's log.
     LoggedShell(String),
-    /// Its stdin and stdout are a connection to a port of the host's loopback.
-    Client {
-        command: String,
-        port: u16,
-        variables: Vec<(String, String)>,
-    },
-    /// Ends once the address takes a connection.
+    /// Runs a workload's shell command, with its stdin and stdout connected to a port on the host's loopback.
+    Client { command: String, port: u16, variables: Vec<(String, String)> },
+    /// Waits until the address accepts a TCP connection.
     AwaitPort(SocketAddr),
-    /// The body of an HTTP answer.
-    Fetch {
-        address: SocketAddr,
-        path: String,
-    },
-    /// With a seed.
-    Flip(LiveBitFlip, u64),
-    FailCalls(LiveSyscallFault, u64),
-    #[serde(rename = "Mishap")]
-    FileFault(FileFault, u64),
-    /// Undoes the mishap that had this seed.
-    #[serde(rename = "Mend")]
-    UndoFileFault(u64),
-    /// Keeps so many threads busy in the node's cgroup.
-    Spin(usize),
-    /// Takes so many bytes a second there, until the kernel kills something.
-    Leak(f64),
-    /// The same at once, whatever the limit.
+    /// Makes an HTTP GET request and returns the body of the response.
+    Fetch { address: SocketAddr, path: String },
+    /// Flips bits in the registers or the memory of one of the node's running processes.
+    FlipBits { flip: LiveBitFlip, seed: u64 },
+    /// Makes the node's system calls fail until the job is stopped.
+    FailSyscalls { fault: LiveSyscallFault, seed: u64 },
+    /// Deletes or damages files on the host.
+    InjectFileFault { fault: FileFault, seed: u64 },
+    /// Restores the files of the temporary file fault that was injected with this seed.
+    RevertFileFault { seed: u64 },
+    /// Keeps threads busy in the node's cgroup until the job is stopped.
+    BurnCpu { threads: usize },
+    /// Allocates memory in the node's cgroup until the job is stopped or the OOM killer ends a process.
+    LeakMemory { bytes_per_second: f64 },
+    /// Makes the OOM killer end one of the node's processes at once, whatever its memory limit is.
     ExhaustMemory,
-    /// Fails if the node writes only to files outside its directory.
+    /// Fails if the node writes only to files outside its directory, where disk faults would miss them.
     CheckDisk,
-    /// Makes the node's directory outlast a power loss.
+    /// Syncs all of the node's directory, so that it survives a power loss.
     Sync,
+    Spin(usize),
+    Leak(f64),
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct NodeResourceUsage {
-    pub cpu_seconds: f64,
-    pub memory: u64,
-    pub bytes_in: u64,
-    pub bytes_out: u64,
+impl NodeJob {
+    /// Whether the job competes with the node inside the node's cgroup for as long as it runs.
+    pub fn is_stressor(&self) -> bool {
+        matches!(self, Self::BurnCpu { .. } | Self::LeakMemory { .. } | Self::Spin(_) | Self::Leak(_))
+    }
 }
 
+/// A node agent's answer to a request that succeeded.
 #[derive(Serialize, Deserialize)]
 pub enum NodeAgentResponse {
+    Done,
+    /// The evidence of a fault, or the output of a job.
     Text(String),
+    Signalled { processes: usize },
     Usage(NodeResourceUsage),
-    /// To `Start`, from a node that was there already.
+    /// The addresses that an external node has after it was started.
     Addresses(Vec<IpNet>),
 }
 
+/// Something that happened to a node, which its agent reports without being asked.
 #[derive(Serialize, Deserialize)]
 pub enum NodeAgentEvent {
-    Reply(u64, Result<NodeAgentResponse, String>),
-    /// One or more whole lines.
+    Reply(),
+    /// The node wrote one or more whole lines to its log.
     Log(String),
-    /// The node is down. With the status of its command, as a shell would give it.
+    /// The node is down; holds the exit status of its command, as a shell would give it.
     Exited(i32),
-    /// Somebody else has started it again. `Start` takes it over.
-    Restarted {
-        was_kept_down: bool,
-    },
+    /// Somebody else has started an external node again. A request to start it attaches to the new process.
+    Restarted { was_kept_down: bool },
+}
+
+/// Any message that a node agent sends to the runner.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum NodeAgentMessage {
+    Reply { id: u64, result: Result<NodeAgentResponse, String> },
+    Event(NodeAgentEvent),
+    /// The agent cannot go on and is about to exit; holds the reason.
+    Failed(String),
 }

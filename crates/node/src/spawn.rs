@@ -1,14 +1,19 @@
-//! Makes the hosts. A process that can change no real file forks their keepers and cables them to the switch.
+//! Makes the hosts of an experiment.
+//!
+//! A helper process, to which every real file is read-only, forks each node agent into new namespaces and connects
+//! it to the switch with a veth pair.
 
-use super::{HostResources, agent};
+use crate::agent;
+use crate::host_network::ETH0_INDEX;
+use crate::host_resources::HostResources;
 use anyhow::{Context, Result, anyhow};
 use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
-use linux::netlink::{NetlinkSocket, Veth};
+use linux::netlink::{NetlinkSocket, VethPair, VethPeer};
 use linux::process::{self, Pid};
 use sandbox::Sandbox;
 use spec::layout::{self, HostLayout};
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -18,97 +23,108 @@ pub struct SpawnOptions<'a> {
     pub layout: &'a HostLayout,
     /// The directory that holds the experiment file. Nodes may write to a private copy of it.
     pub directory: &'a Path,
-    /// The devices that the nodes get besides the harmless ones.
+    /// The device files that the nodes get besides the harmless ones, such as `/dev/null`.
     pub devices: &'a [String],
-    /// Whether the emulator moves the frames. Otherwise the kernel's bridge does.
+    /// Whether the network emulator moves the frames. Otherwise the kernel's bridge does.
     pub is_network_emulated: bool,
     /// Whether hosts must send packets of ordinary size, with segmentation offload turned off.
     pub needs_segmentation: bool,
 }
 
+/// A host whose node agent is running and waits to be set up.
 pub struct SpawnedHost {
-    /// Its namespace, or a process in that.
+    /// A descriptor for `setns`: the host's network namespace, or the pidfd of a process in it.
     pub network: OwnedFd,
+    /// The connection to the node agent.
     pub socket: UnixStream,
 }
 
-/// The caller must have one thread, and be in the switch's network namespace. The hosts that have a keeper already,
-/// in `outside` by their index, only get a cable.
+/// Makes every host of the layout. The hosts in `external`, by index, have an agent already and are only connected.
+///
+/// The caller must have one thread, and be in the switch's network namespace.
 pub fn spawn_hosts(
     machine: sandbox::HostEnvironment,
     resources: &HostResources,
     options: &SpawnOptions,
     mut external: BTreeMap<usize, SpawnedHost>,
 ) -> Result<Vec<SpawnedHost>> {
-    let pairs = options.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>();
-    let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.context("cannot make a socket for each host")?.into_iter().unzip();
-    let (report, mut report_writer) = io::pipe()?;
-    let (inherited, adopted) = (&mut ours, &mut external);
+    let pairs = options.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<(Vec<_>, Vec<_>)>>();
+    let (mut runner_ends, agent_ends) = pairs.context("cannot make a socket for each host")?;
+    let (report_reader, report_writer) = io::pipe()?;
+    let inherited_ends = &mut runner_ends;
+    let inherited_hosts = &mut external;
     process::fork_in_namespaces(CLONE_NEWNS, move || {
-        inherited.clear();
-        let networks = std::mem::take(adopted).into_iter().map(|(host, spawned)| (host, spawned.network)).collect();
-        let made = spawn_agents(machine, resources, options, theirs, networks).map_err(|error| format!("{error:#}"));
-        let _ = writeln!(report_writer, "{}", serde_json::json!(made));
+        // An agent would not notice the end of the runner if the helper kept copies of the runner's sockets.
+        inherited_ends.clear();
+        let networks = std::mem::take(inherited_hosts).into_iter().map(|(host, it)| (host, it.network)).collect();
+        let report = spawn_agents(machine, resources, options, agent_ends, networks);
+        // The parent fails if no report arrives.
+        let _ = channel::send(&report_writer, &report.map_err(|error| format!("{error:#}")));
         while process::reap(true).is_some() {}
         0
     })?;
-    let line = BufReader::new(report).lines().next().context("the hosts could not be made")??;
-    let agents = serde_json::from_str::<Result<Vec<i32>, String>>(&line)?.map_err(|reason| anyhow!(reason))?;
+    let report: Option<Result<Vec<i32>, String>> = channel::receive(BufReader::new(report_reader))?;
+    let pids = report.context("the hosts could not be made")?.map_err(|reason| anyhow!(reason))?;
     let spawned = |(host, (pid, socket))| match external.remove(&host) {
         Some(spawned) => Ok(spawned),
         None => Ok(SpawnedHost { network: process::open_pidfd(Pid::from_raw(pid))?, socket }),
     };
-    agents.into_iter().zip(ours).enumerate().map(spawned).collect()
+    pids.into_iter().zip(runner_ends).enumerate().map(spawned).collect()
 }
 
+/// Forks the node agents and connects their hosts to the switch. Returns each agent's process id, or 0 for the agent
+/// of an external node, whose network namespace is in `external_networks`.
 fn spawn_agents(
     machine: sandbox::HostEnvironment,
     resources: &HostResources,
     options: &SpawnOptions,
     mut sockets: Vec<UnixStream>,
-    mut networks: BTreeMap<usize, OwnedFd>,
+    mut external_networks: BTreeMap<usize, OwnedFd>,
 ) -> Result<Vec<i32>> {
     machine.make_read_only(options.devices)?;
-    // The cables' ends must not chatter.
+    // The switch's ports must send no IPv6 traffic of their own. A kernel without IPv6 has no such file.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-    let (is_privileged, mut sandbox, netlink) =
-        (machine.is_privileged(), Sandbox::new(machine)?, NetlinkSocket::open()?);
-    let usual = ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(std::env::home_dir());
-    for path in usual.chain([options.directory.into()]).flat_map(|path| path.canonicalize()) {
+    let is_privileged = machine.is_privileged();
+    let mut sandbox = Sandbox::new(machine)?;
+    let netlink = NetlinkSocket::open()?;
+    let scratch_directories = ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(std::env::home_dir());
+    for path in scratch_directories.chain([options.directory.into()]).flat_map(|path| path.canonicalize()) {
         // A node that cannot write there says so in its log.
         let _ = sandbox.make_writable(&path);
     }
-    let bridge = Some(network::BRIDGE_INDEX).filter(|_| !options.is_network_emulated);
-    bridge.map_or(Ok(()), |bridge| netlink.add_bridge(bridge))?;
-    let (sends_single_packets, mut agents) = (options.needs_segmentation, Vec::new());
+    let bridge = (!options.is_network_emulated).then_some(network::BRIDGE_INDEX);
+    if let Some(index) = bridge {
+        netlink.add_bridge(index)?;
+    }
+    let mut pids = Vec::new();
     sockets.reverse();
     while let Some(socket) = sockets.pop() {
-        let host = agents.len();
+        let host = pids.len();
         if !options.layout.is_local(host) {
-            // Nothing is ever asked of its keeper on this machine, so any process can stand for that.
-            agents.push(Pid::this().as_raw());
+            // The host is on another machine and gets no requests here, so any process can stand in for its agent.
+            pids.push(Pid::this().as_raw());
             continue;
         }
-        let (agent, network) = if let Some(network) = networks.remove(&host) {
-            (Pid::from_raw(0), network)
+        let (pid, namespace) = if let Some(namespace) = external_networks.remove(&host) {
+            (Pid::from_raw(0), namespace)
         } else {
             let namespaces = CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC;
-            let agent = process::fork_in_namespaces(namespaces, || {
+            let forked = process::fork_in_namespaces(namespaces, || {
                 sockets.clear();
-                networks.clear();
+                external_networks.clear();
                 agent::serve(socket, &sandbox, resources, is_privileged)
             });
-            let agent = agent.context("cannot make the namespaces of another host")?;
-            (agent, process::open_network_namespace(agent)?.into())
+            let pid = forked.context("cannot make the namespaces of another host")?;
+            (pid, process::open_network_namespace(pid)?.into())
         };
-        let far = ("eth0", agent::ETH0_INDEX, layout::mac_address(host), network.as_fd());
-        netlink.add_veth(Veth {
+        let mac_address = layout::mac_address(host);
+        netlink.add_veth_pair(VethPair {
             index: network::switch_port(host),
             bridge,
-            peer: far,
-            disable_gso: sends_single_packets,
+            peer: VethPeer { name: "eth0", index: ETH0_INDEX, mac_address, namespace: namespace.as_fd() },
+            disable_gso: options.needs_segmentation,
         })?;
-        agents.push(agent.as_raw());
+        pids.push(pid.as_raw());
     }
-    Ok(agents)
+    Ok(pids)
 }

@@ -1,29 +1,35 @@
-//! A volume with its ailments, as the thread that serves the kernel and the one that takes orders share it.
+//! The state of a disk, which the threads that serve the kernel share with the one that serves the node agent.
 
-use super::block::BLOCK_SIZE;
-use super::faults::{DiskAccess, DiskAccessKind, DiskFaults};
-use super::volume::{FsResult, MemoryFileSystem};
+use super::faults::{DiskAccess, DiskFaults};
+use disk::{BLOCK_SIZE, FsResult, MemoryFileSystem};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+/// The files on a node's disk, and the faults that are active on it.
 pub struct DiskState {
     pub volume: MemoryFileSystem,
     pub faults: DiskFaults,
+    /// The number of bytes that the disk holds when no fault makes it smaller.
     pub capacity: u64,
-    /// Counts the mounts. One that has lost power can linger, and must not touch the volume.
+    /// The number of the current mount. A mount that has lost power can linger, and must not touch the volume.
     pub mount_generation: u64,
-    /// Counts the faults that have begun or ended.
+    /// How many times a fault has begun or ended.
     pub fault_changes: u64,
 }
 
+/// A handle to a [`DiskState`] that threads can share.
 #[derive(Clone)]
-pub struct SharedDisk(Arc<(Mutex<DiskState>, Condvar)>);
+pub struct SharedDisk {
+    state: Arc<Mutex<DiskState>>,
+    fault_ended: Arc<Condvar>,
+}
 
 impl DiskState {
     pub fn free_blocks(&self) -> u64 {
         self.capacity.min(self.faults.capacity()).saturating_sub(self.volume.used_bytes()) / BLOCK_SIZE
     }
 
+    /// Fails with `ENOSPC` unless `blocks` more blocks fit. That counts as a hit of each fault that fills the disk.
     pub fn require_space(&mut self, inode: u64, blocks: u64) -> FsResult {
         if blocks > self.free_blocks() {
             self.faults.record_out_of_space(&self.volume, inode);
@@ -35,37 +41,33 @@ impl DiskState {
 
 impl SharedDisk {
     pub fn new(state: DiskState) -> Self {
-        Self(Arc::new((Mutex::new(state), Condvar::new())))
+        Self { state: Arc::new(Mutex::new(state)), fault_ended: Arc::default() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, DiskState> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Ends the wait of an access that a fault is holding up.
+    /// Cuts short the wait of an access that a fault is delaying.
     pub fn wake(&self) {
-        self.0.1.notify_all();
+        self.fault_ended.notify_all();
     }
 
+    /// Locks the disk for the mount with this generation number. Fails with `EIO` if a later mount has replaced it.
     pub fn lock_for_mount(&self, mount: u64) -> FsResult<MutexGuard<'_, DiskState>> {
         Some(self.lock()).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
     }
 
-    /// Lets the ailments have their way with an access. Like a real disk, it does one at a time.
+    /// Locks the disk for an access, which the active faults may first fail or delay. Like a real disk, a mount does
+    /// one access at a time.
     pub fn access(&self, mount: u64, request: DiskAccess) -> FsResult<MutexGuard<'_, DiskState>> {
         let mut state = self.lock_for_mount(mount)?;
         let DiskState { volume, faults, .. } = &mut *state;
         let delay = faults.check_access(volume, request)?;
         if delay > Duration::ZERO {
-            state = self.0.1.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;
+            state = self.fault_ended.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;
         }
         Some(state).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
     }
 }
 
-impl DiskAccess {
-    /// Of no data.
-    pub fn without_data(access: DiskAccessKind, inode: u64) -> Self {
-        Self { kind: access, inode, offset: 0, length: 0 }
-    }
-}

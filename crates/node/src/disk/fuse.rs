@@ -1,11 +1,10 @@
-//! Answers the kernel's requests for one mount of a [`Device`].
+//! Answers the kernel's FUSE requests for one mount of a [`SharedDisk`].
 
-use super::DiskFeatures;
-use super::block::BLOCK_SIZE;
 use super::busy_poll::BusyPoll;
 use super::device::{DiskState, SharedDisk};
 use super::faults::{DiskAccess, DiskAccessKind};
-use super::volume::FsResult;
+use super::protocol::DiskFeatures;
+use disk::{BLOCK_SIZE, FileOwner, FsResult, MAX_NAME_BYTES, ROOT_INODE};
 use fuser::*;
 use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
 use rustc_hash::FxHashMap;
@@ -16,22 +15,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-/// The names in a directory when it was first read, so that removing some skips none.
+/// The entries of a directory when a handle first read it, so that removing some while listing it skips none.
 type DirectoryListing = Vec<(u64, FileType, OsString)>;
 
+/// The handler of FUSE requests for one mount of a node's disk. A power loss replaces it with a new one.
 pub struct FuseMount {
     device: SharedDisk,
+    /// The value that the disk's `mount_generation` has while this mount is the current one.
     generation: u64,
-    /// Whether the kernel may keep data and write it later. Otherwise each write and each error comes at once.
+    /// Whether the kernel may cache data and write it back later. Otherwise each write and each error happens at once.
     is_cached: bool,
     /// Whether a power loss may undo changes to directories.
     loses_entries: bool,
     busy_poll: BusyPoll,
+    /// The listing of each open directory, by file handle.
     listings: Mutex<FxHashMap<u64, DirectoryListing>>,
     next_handle: AtomicU64,
 }
 
-/// Replies with the error, or else as `$send` says.
+/// Sends the `errno` of a failed result to the kernel, or else replies as `$send` says. Then spins for the next
+/// request.
 macro_rules! answer {
     ($mount:ident, $reply:ident, $done:expr, $value:pat => $send:expr) => {{
         match $done {
@@ -55,13 +58,14 @@ fn file_type(mode: u32) -> FileType {
     }
 }
 
+/// Returns an inode's attributes, which fails while the disk is lost.
 fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
     if state.faults.is_lost() {
         let DiskState { volume, faults, .. } = state;
         faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Open, number))?;
     }
     let inode = state.volume.inode(number)?;
-    let ([uid, gid], time) = (inode.owner, inode.modified);
+    let time = inode.modified;
     Ok(FileAttr {
         ino: INodeNo(number),
         size: inode.content.size(),
@@ -73,15 +77,15 @@ fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
         kind: file_type(inode.mode),
         perm: (inode.mode & !S_IFMT) as u16,
         nlink: inode.links,
-        uid,
-        gid,
+        uid: inode.owner.user,
+        gid: inode.owner.group,
         rdev: 0,
         blksize: BLOCK_SIZE as u32,
         flags: 0,
     })
 }
 
-/// For a reply after which the kernel refers to the inode.
+/// Returns an inode's attributes for a reply that gives the kernel a reference to the inode, and counts that reference.
 fn attributes_with_reference(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
     attributes(state, number).inspect(|_| state.volume.adjust_references(number, 1))
 }
@@ -92,15 +96,15 @@ impl FuseMount {
         DiskFeatures { has_io_faults, loses_entries, .. }: DiskFeatures,
         busy_poll: BusyPoll,
     ) -> Self {
-        let (number, (listings, handles)) = (device.lock().mount_generation, Default::default());
+        let generation = device.lock().mount_generation;
         Self {
             device,
-            generation: number,
+            generation,
             is_cached: !has_io_faults,
             loses_entries,
             busy_poll,
-            listings,
-            next_handle: handles,
+            listings: Mutex::default(),
+            next_handle: AtomicU64::new(0),
         }
     }
 
@@ -112,10 +116,12 @@ impl FuseMount {
         if self.is_cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
     }
 
+    /// Locks the disk for a request that no fault can hit.
     fn state(&self) -> FsResult<MutexGuard<'_, DiskState>> {
         self.device.lock_for_mount(self.generation)
     }
 
+    /// Locks the disk for a request that transfers no data, after the faults have had their effect on it.
     fn access(&self, access: DiskAccessKind, inode: INodeNo) -> FsResult<MutexGuard<'_, DiskState>> {
         self.device.access(self.generation, DiskAccess::without_data(access, inode.0))
     }
@@ -134,28 +140,32 @@ impl FuseMount {
     ) -> FsResult<FileAttr> {
         let mut state = self.access(DiskAccessKind::Write, parent)?;
         state.require_space(parent.0, 1)?;
-        let number = state.volume.create(parent.0, name, mode, [owner.uid, owner.gid])?;
-        state.volume.update_content(number, |it| it.write(0, content))?;
+        let number = state.volume.create(parent.0, name, mode, FileOwner { user: owner.uid, group: owner.gid })?;
+        state.volume.update_content(number, |data| data.write(0, content))?;
         state.volume.sync(number)?;
         attributes_with_reference(&mut state, number)
     }
 
     fn send_entry(&self, reply: ReplyEntry, found: FsResult<FileAttr>) {
-        answer!(self, reply, found, it => reply.entry(self.cache_ttl(), &it, Generation(0)))
+        answer!(self, reply, found, attr => reply.entry(self.cache_ttl(), &attr, Generation(0)))
     }
 
-    /// A disk that fills up takes the part that fits.
+    /// Writes as many of the bytes as fit on the disk, and returns their number. Fails with `ENOSPC` if none does.
     fn write_data(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> FsResult<usize> {
         let mut state = self
             .device
             .access(self.generation, DiskAccess { kind: DiskAccessKind::Write, inode, offset, length: bytes.len() })?;
-        let (free, content, mut length) = (state.free_blocks(), &state.volume.inode(inode)?.content, bytes.len());
+        let free = state.free_blocks();
+        let content = &state.volume.inode(inode)?.content;
+        let mut length = bytes.len();
         while length > 0 && content.missing_blocks(offset, length) > free {
             length = ((offset + length as u64 - 1) / BLOCK_SIZE * BLOCK_SIZE).saturating_sub(offset) as usize;
         }
         state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
         state.volume.update_content(inode, |content| content.write(offset, &bytes[..length]))?;
-        is_synced.then(|| state.volume.sync(inode)).transpose()?;
+        if is_synced {
+            state.volume.sync(inode)?;
+        }
         Ok(length)
     }
 }
@@ -170,7 +180,7 @@ impl Filesystem for FuseMount {
         let look = |mut state: MutexGuard<DiskState>| match state.volume.lookup(parent.0, name) {
             // Inode 0 lets the kernel remember that there is no such name.
             Err(libc::ENOENT) if self.is_cached => {
-                attributes(&mut state, parent.0).map(|it| FileAttr { ino: INodeNo(0), ..it })
+                attributes(&mut state, parent.0).map(|attr| FileAttr { ino: INodeNo(0), ..attr })
             }
             found => attributes_with_reference(&mut state, found?),
         };
@@ -178,18 +188,21 @@ impl Filesystem for FuseMount {
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, count: u64) {
-        self.state().into_iter().for_each(|mut state| state.volume.adjust_references(inode.0, -(count as i64)))
+        // The references of a mount that has lost power are gone already.
+        if let Ok(mut state) = self.state() {
+            state.volume.adjust_references(inode.0, -(count as i64));
+        }
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
         let get = |mut state: MutexGuard<DiskState>| {
-            let true_ones = attributes(&mut state, inode.0)?;
-            // The kernel drops the pages of a file whose time has changed, and so meets a new fault. It asks with a
-            // handle before a read and without one for `stat`, so programs see the true time.
+            let actual = attributes(&mut state, inode.0)?;
+            // The kernel drops the cached pages of a file whose time has changed, so that reads reach a new fault. It
+            // asks with a handle before a read, and without one for `stat`, so programs still see the true time.
             let nudge = Duration::from_nanos(handle.map_or(0, |_| state.fault_changes));
-            Ok(FileAttr { mtime: true_ones.mtime + nudge, ..true_ones })
+            Ok(FileAttr { mtime: actual.mtime + nudge, ..actual })
         };
-        answer!(self, reply, self.state().and_then(get), it => reply.attr(self.cache_ttl(), &it))
+        answer!(self, reply, self.state().and_then(get), attr => reply.attr(self.cache_ttl(), &attr))
     }
 
     #[rustfmt::skip]
@@ -199,10 +212,12 @@ impl Filesystem for FuseMount {
         _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
     ) {
         let change = |mut state: MutexGuard<DiskState>| {
-            size.map(|size| state.volume.update_content(number.0, |content| content.resize(size))).transpose()?;
+            if let Some(size) = size {
+                state.volume.update_content(number.0, |content| content.resize(size))?;
+            }
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
-            inode.owner = [user.unwrap_or(inode.owner[0]), group.unwrap_or(inode.owner[1])];
+            inode.owner = FileOwner { user: user.unwrap_or(inode.owner.user), group: group.unwrap_or(inode.owner.group) };
             inode.modified = match modified {
                 Some(TimeOrNow::SpecificTime(time)) => time,
                 Some(TimeOrNow::Now) => SystemTime::now(),
@@ -210,7 +225,8 @@ impl Filesystem for FuseMount {
             };
             attributes(&mut state, number.0)
         };
-        answer!(self, reply, self.access(DiskAccessKind::Write, number).and_then(change), it => reply.attr(self.cache_ttl(), &it))
+        let changed = self.access(DiskAccessKind::Write, number).and_then(change);
+        answer!(self, reply, changed, attr => reply.attr(self.cache_ttl(), &attr))
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
@@ -266,7 +282,8 @@ impl Filesystem for FuseMount {
     fn rename(
         &self, _: &Request, from: INodeNo, old: &OsStr, to: INodeNo, new: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(|mut it| it.volume.rename((from.0, old), (to.0, new), flags.bits())))
+        let rename = |mut state: MutexGuard<DiskState>| state.volume.rename((from.0, old), (to.0, new), flags.bits());
+        answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(rename))
     }
 
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -281,14 +298,15 @@ impl Filesystem for FuseMount {
         answer!(self, reply, opened, () => reply.opened(FileHandle(0), self.open_flags()))
     }
 
-    /// Where it is refused, the kernel asks for `mknod` and `open`, each of which can meet a fault.
+    /// Creates and opens a file in one step. A disk with I/O faults refuses this, so that the kernel asks for `mknod`
+    /// and `open`, each of which a fault can hit.
     #[rustfmt::skip]
     fn create(
         &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate,
     ) {
         let made = if self.is_cached { self.create_inode(parent, name, mode, owner, &[]) } else { Err(libc::ENOSYS) };
-        let opened = made.and_then(|it| self.state()?.volume.adjust_handles(it.ino.0, 1).map(|()| it));
-        answer!(self, reply, opened, it => reply.created(self.cache_ttl(), &it, Generation(0), FileHandle(0), self.open_flags()))
+        let opened = made.and_then(|attr| self.state()?.volume.adjust_handles(attr.ino.0, 1).map(|()| attr));
+        answer!(self, reply, opened, attr => reply.created(self.cache_ttl(), &attr, Generation(0), FileHandle(0), self.open_flags()))
     }
 
     #[rustfmt::skip]
@@ -329,7 +347,9 @@ impl Filesystem for FuseMount {
         reply: ReplyEmpty,
     ) {
         let allocate = |mut state: MutexGuard<DiskState>| {
-            (mode & !libc::FALLOC_FL_KEEP_SIZE == 0).then_some(()).ok_or(libc::EOPNOTSUPP)?;
+            if mode & !libc::FALLOC_FL_KEEP_SIZE != 0 {
+                return Err(libc::EOPNOTSUPP);
+            }
             let is_huge = length > state.capacity;
             let missing = if is_huge {
                 u64::MAX
@@ -353,7 +373,7 @@ impl Filesystem for FuseMount {
 
     fn fsyncdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
         if self.is_cached && !self.loses_entries {
-            // The kernel takes this for success, and asks no more.
+            // The kernel treats `ENOSYS` as success, and sends no more such requests.
             return reply.error(Errno::ENOSYS);
         }
         self.fsync(request, inode, handle, data_only, reply)
@@ -366,11 +386,12 @@ impl Filesystem for FuseMount {
 
     fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let list = |state: MutexGuard<DiskState>| {
-            let (all, directory) = (&state.volume.inodes, state.volume.inodes.get(&inode.0).ok_or(libc::ESTALE)?);
-            let dots = [(inode.0, "."), (directory.parent_and_name.0.max(1), "..")]
-                .map(|(it, name)| (it, FileType::Directory, name.into()));
+            let inodes = &state.volume.inodes;
+            let directory = inodes.get(&inode.0).ok_or(libc::ESTALE)?;
+            let dots = [(inode.0, "."), (directory.parent.max(ROOT_INODE), "..")]
+                .map(|(number, name)| (number, FileType::Directory, name.into()));
             let entries =
-                directory.entries.iter().map(|(name, number)| (*number, file_type(all[number].mode), name.clone()));
+                directory.entries.iter().map(|(name, number)| (*number, file_type(inodes[number].mode), name.clone()));
             Ok(dots.into_iter().chain(entries).collect())
         };
         let mut listings = self.listings();
@@ -380,8 +401,12 @@ impl Filesystem for FuseMount {
                 Err(errno) => return reply.error(Errno::from_i32(errno)),
             };
         }
-        let mut rest = listings[&handle.0].iter().zip(1..).skip(offset as usize);
-        rest.any(|((number, kind, name), next)| reply.add(INodeNo(*number), next, *kind, name));
+        for ((number, kind, name), next_offset) in listings[&handle.0].iter().zip(1..).skip(offset as usize) {
+            let is_full = reply.add(INodeNo(*number), next_offset, *kind, name);
+            if is_full {
+                break;
+            }
+        }
         reply.ok()
     }
 
@@ -394,7 +419,7 @@ impl Filesystem for FuseMount {
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const FILES: u64 = 1 << 32;
         answer!(self, reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
-            reply.statfs(used + free, free, free, FILES, FILES, BLOCK_SIZE as u32, 255, BLOCK_SIZE as u32)
+            reply.statfs(used + free, free, free, FILES, FILES, BLOCK_SIZE as u32, MAX_NAME_BYTES as u32, BLOCK_SIZE as u32)
         })
     }
 }

@@ -34,6 +34,10 @@ pub struct ExternalNodeNeeds {
 }
 
 impl ExternalNodesConfig<'_> {
+    pub(crate) fn has_external_nodes(&self) -> bool {
+        self.layout.hosts.iter().any(|host| host.external.is_some())
+    }
+
     /// Builds an error that names the line of `key` in the experiment file.
     pub(super) fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
         self.source.locate_error(ValidationError { key: key.into(), message })

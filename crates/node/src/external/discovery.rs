@@ -1,43 +1,73 @@
-//! Finds the nodes that a file names, and refuses those that must never be a target.
+//! Finds the external nodes that an experiment names, and refuses those that must never be a target.
 
-use super::compose::ComposeContainers;
-use super::manager::{ExternalNodeHandle, ExternalNodeStatus, ProcessIdentity};
+use super::compose::ComposeProject;
+use super::compose_containers::ComposeContainers;
+use super::config::ExternalNodesConfig;
+use super::journal::{self, UndoJournal};
+use super::manager::{ExternalNodeHandle, ExternalNodeStatus};
+use super::process_identity::ProcessIdentity;
 use super::subprocess::ShellCommand;
-use crate::external::ExternalNodesConfig;
-use crate::processes;
-use crate::processes::NodeProcesses;
+use crate::processes::{self, NodeProcesses, ProcStat};
 use anyhow::{Context, Result, bail, ensure};
-use linux::process;
-use linux::process::Pid;
+use linux::process::{self, Pid};
 use linux::status::ProcStatus;
 use spec::{NodeGroup, ReadinessProbe};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-/// It waits before it fails, as to ask Docker without a break would take a core from the experiment.
+/// The readiness command for a container with a health check. It sleeps before it fails, since asking Docker without a
+/// break would take a core from the experiment.
 const HEALTH_CHECK_SCRIPT: &str = r#"health=$(docker inspect --format '{{.State.Health.Status}}' "$NODE_CONTAINER")
     [ "$health" = healthy ] || { sleep 0.3; echo "its health is $health"; exit 1; }"#;
 
+/// An external node that has been found and may be a target.
 pub struct DiscoveredNode {
+    /// The index of the node's host in the layout.
     pub host: usize,
     pub handle: ExternalNodeHandle,
-    /// It goes with the run, whatever is done to it.
+    /// Whether the node is taken down when the run ends, so that it need not be restarted.
     pub is_transient: bool,
-    info: ExternalNodeStatus,
+    status: ExternalNodeStatus,
 }
 
 impl DiscoveredNode {
-    /// Two runs would each take the other's faults for the way things were.
+    /// Takes a lock that keeps other runs off the node, since each run would take the other's faults for the original
+    /// state. Returns `None` if the node is not running.
     pub fn lock(&self, config: &ExternalNodesConfig) -> Result<Option<File>> {
-        let Some(Ok(lock)) = self.info.pid.map(|pid| File::open(format!("/proc/{pid}"))) else { return Ok(None) };
+        let Some(Ok(lock)) = self.status.pid.map(|pid| File::open(format!("/proc/{pid}"))) else { return Ok(None) };
         let name = &config.layout.hosts[self.host].name;
         ensure!(lock.try_lock().is_ok(), "{name} is a node of another run; wait until that has ended");
         Ok(Some(lock))
     }
 }
 
-/// `None` for a service whose project is not up yet.
+/// Checks the external nodes as far as that is possible before a Compose project is brought up.
+pub fn validate(config: &mut ExternalNodesConfig) -> Result<()> {
+    if !config.has_external_nodes() {
+        return Ok(());
+    }
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "{} has nodes that are there already, which needs root; use sudo",
+        config.name
+    );
+    ensure!(
+        !journal::has_abandoned()?,
+        "an earlier run was killed before it had undone its faults; run: faultload clean"
+    );
+    discover_all(config, None).map(drop)
+}
+
+/// Brings up the experiment's Compose project, if it has one that is not running, and finds all external nodes.
+pub fn start_and_discover(config: &mut ExternalNodesConfig, journal: &UndoJournal) -> Result<Vec<DiscoveredNode>> {
+    let project = ComposeProject::new(&config.compose, config.directory, &config.vars);
+    let containers = project.map(|project| project.attach_or_start(&config.groups, journal)).transpose();
+    let containers = containers.map_err(|error| config.error_at_key("compose", format!("{error:#}")))?;
+    discover_all(config, containers.as_ref())
+}
+
+/// Returns the handle of a group's node, or `None` for a Compose service whose project is not up yet.
 fn handle_for(
     config: &ExternalNodesConfig,
     group: &NodeGroup,
@@ -46,24 +76,25 @@ fn handle_for(
 ) -> Result<Option<ExternalNodeHandle>> {
     if let Some(service) = &group.service {
         let Some(containers) = containers else { return Ok(None) };
-        let own = containers.for_service(service, group.count.unwrap_or(1))?;
-        return Ok(Some(ExternalNodeHandle::Container(own[index].name.clone())));
+        let replicas = containers.for_service(service, group.count.unwrap_or(1))?;
+        return Ok(Some(ExternalNodeHandle::Container(replicas[index].name.clone())));
     }
     Ok(Some(match (group.container.get(index), group.unit.get(index), group.pid_file.get(index), group.pid) {
         (Some(name), ..) => ExternalNodeHandle::Container(name.clone()),
         (_, Some(name), ..) => ExternalNodeHandle::Unit(name.clone()),
         (_, _, Some(path), _) => {
-            let own = [("NODE_INDEX".into(), (index + 1).to_string())];
-            let variables = config.vars.clone().into_iter().chain(own).collect();
-            let (line, user) = (group.command.clone(), group.user.clone());
-            let shell = ShellCommand { line, directory: config.directory.into(), variables, user };
-            ExternalNodeHandle::PidFile(
-                config.directory.join(path),
-                Some(shell).filter(|it| !it.line.trim().is_empty()),
-            )
+            let node_index = ("NODE_INDEX".into(), (index + 1).to_string());
+            let start_command = (!group.command.trim().is_empty()).then(|| ShellCommand {
+                line: group.command.clone(),
+                directory: config.directory.into(),
+                variables: config.vars.clone().into_iter().chain([node_index]).collect(),
+                user: group.user.clone(),
+            });
+            ExternalNodeHandle::PidFile { path: config.directory.join(path), start_command }
         }
         (.., pid) => {
-            let (number, pid) = (pid.unwrap_or(0), pid.and_then(|pid| i32::try_from(pid).ok()).map(Pid::from_raw));
+            let number = pid.unwrap_or(0);
+            let pid = pid.and_then(|pid| i32::try_from(pid).ok()).map(Pid::from_raw);
             ExternalNodeHandle::Process(
                 pid.and_then(ProcessIdentity::for_pid).with_context(|| format!("there is no process {number}"))?,
             )
@@ -71,10 +102,9 @@ fn handle_for(
     }))
 }
 
-/// Gives its processes.
+/// Returns the processes of the node whose main process is `pid`. Fails if faults on them would hit the machine's init,
+/// the kernel or faultload itself.
 pub fn validate_target(handle: &ExternalNodeHandle, pid: Pid) -> Result<NodeProcesses> {
-    const FLAGS: usize = 9;
-    const IS_OF_KERNEL: u64 = 0x20_0000;
     let members = handle.processes(pid);
     ensure!(
         !matches!((handle, &members), (ExternalNodeHandle::Container(_), NodeProcesses::Tree(_))),
@@ -83,93 +113,98 @@ pub fn validate_target(handle: &ExternalNodeHandle, pid: Pid) -> Result<NodeProc
     let all = if let NodeProcesses::Cgroup(group) = &members { processes::in_cgroup(group) } else { members.pids() };
     ensure!(!all.contains(&Pid::from_raw(1)), "process 1 is the machine's own, and is never a target");
     ensure!(!all.contains(&Pid::this()), "faultload itself is among its processes, and is never a target");
-    ensure!(processes::stat_fields(pid)(FLAGS) & IS_OF_KERNEL == 0, "{pid} is a part of the kernel");
+    ensure!(!ProcStat::for_pid(pid).is_kernel_thread(), "{pid} is a part of the kernel");
     let leader =
-        ProcStatus::for_pid(pid).and_then(|status| status.number("Tgid", 10)).map_or(pid.as_raw(), |it| it as i32);
+        ProcStatus::for_pid(pid).and_then(|status| status.number("Tgid", 10)).map_or(pid.as_raw(), |tgid| tgid as i32);
     ensure!(leader == pid.as_raw(), "{pid} is a thread; name its process, {leader}");
     Ok(members)
 }
 
+/// Inspects one node, and returns its canonical handle and its state. `taken` collects the processes of all nodes, so
+/// that no two share any.
 fn discover(
     handle: ExternalNodeHandle,
     is_service: bool,
     taken: &mut Vec<Pid>,
 ) -> Result<(ExternalNodeHandle, ExternalNodeStatus)> {
-    // A manager takes a moment to notice an end.
-    let info = handle.poll_until(Duration::from_secs(2), |it| it.pid.is_none() || it.process().is_some())?;
+    // A manager takes a moment to notice that a node has exited.
+    let status = handle.poll_until(Duration::from_secs(2), |status| status.pid.is_none() || status.process().is_some())?;
     let handle = match handle {
-        ExternalNodeHandle::Container(_) => ExternalNodeHandle::Container(info.name.clone()),
-        ExternalNodeHandle::Unit(_) => ExternalNodeHandle::Unit(info.name.clone()),
+        ExternalNodeHandle::Container(_) => ExternalNodeHandle::Container(status.name.clone()),
+        ExternalNodeHandle::Unit(_) => ExternalNodeHandle::Unit(status.name.clone()),
         other => other,
     };
-    ensure!(info.details["State"]["Paused"] != true, "it is paused; run: docker unpause {:.12}", info.name);
-    match (info.pid, &handle) {
-        // One that has done its work, such as a migration.
-        (None, _) if is_service && info.exit_status == Some(0) => {}
-        // Many a service fails until its database is up, and counts on its restart policy.
-        (None, ExternalNodeHandle::Container(_)) if info.is_transitioning => {}
-        (None, ExternalNodeHandle::PidFile(file, _)) => {
+    ensure!(status.details["State"]["Paused"] != true, "it is paused; run: docker unpause {:.12}", status.name);
+    match (status.pid, &handle) {
+        // The service has finished its work, as a database migration does.
+        (None, _) if is_service && status.exit_status == Some(0) => {}
+        // Many services fail until their database is up, and count on their restart policy.
+        (None, ExternalNodeHandle::Container(_)) if status.is_transitioning => {}
+        (None, ExternalNodeHandle::PidFile { path: file, .. }) => {
             bail!("{} does not name a running process that wrote it", file.display())
         }
         (None, _) => {
             bail!(
                 "it is not running{}",
-                info.exit_status.map(|it| format!(", and ended with {it}")).unwrap_or_default()
+                status.exit_status.map(|code| format!(", and ended with {code}")).unwrap_or_default()
             )
         }
         (Some(pid), _) => {
-            let was_alive = info.process();
+            let was_alive = status.process();
             let all = match validate_target(&handle, pid) {
                 Err(_) if was_alive.is_some_and(|process| process.exits_soon()) => {
                     return discover(handle, is_service, taken);
                 }
-                vetted => vetted?.pids(),
+                validated => validated?.pids(),
             };
             ensure!(!all.iter().any(|pid| taken.contains(pid)), "another node has the same processes");
             taken.extend(all);
         }
     }
-    Ok((handle, info))
+    Ok((handle, status))
 }
 
 fn is_in_other_pid_namespace(pid: Pid) -> bool {
-    let numbers = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-    numbers(pid).is_some_and(|own| Some(own) != numbers(Pid::this()))
+    let pid_namespace = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    pid_namespace(pid).is_some_and(|theirs| Some(theirs) != pid_namespace(Pid::this()))
 }
 
-/// Fills in what the variant could not know, and fails for a fault that this rules out.
-pub fn discover_all(
+/// Finds every external node, and records in the layout what only its manager knows, such as its restart policy. A
+/// container's health check becomes its readiness probe, unless it has one.
+fn discover_all(
     config: &mut ExternalNodesConfig,
     containers: Option<&ComposeContainers>,
 ) -> Result<Vec<DiscoveredNode>> {
     let network_of = |pid: Pid| Some(process::open_network_namespace(pid).ok()?.metadata().ok()?.ino());
     let mut networks: Vec<_> = [Pid::this(), Pid::from_raw(1)].into_iter().filter_map(network_of).collect();
-    let (mut found, mut taken) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut taken = Vec::new();
     for host in 0..config.layout.nodes().len() {
-        let place = config.layout.hosts[host].clone();
-        let (Some(mut nature), group) = (place.external, &config.groups[&place.group]) else { continue };
+        let host_info = config.layout.hosts[host].clone();
+        let (Some(mut traits), group) = (host_info.external, &config.groups[&host_info.group]) else { continue };
         let is_service = group.service.is_some();
-        let key = if is_service { "compose".into() } else { format!("nodes/{}", place.group) };
-        let looked_up = handle_for(config, group, place.number_in_group - 1, containers)
+        let key = if is_service { "compose".into() } else { format!("nodes/{}", host_info.group) };
+        let looked_up = handle_for(config, group, host_info.number_in_group - 1, containers)
             .and_then(|handle| handle.map(|handle| discover(handle, is_service, &mut taken)).transpose());
-        let blame = |error| config.error_at_key(&key, format!("{}: {error:#}", place.name));
-        let Some((handle, info)) = looked_up.map_err(blame)? else { continue };
-        let (settings, network) = (&info.details["HostConfig"], info.pid.and_then(network_of));
-        (nature.restarts_on_failure, nature.is_in_container) =
-            (info.auto_restarts, !handle.is_managed() && info.pid.is_some_and(is_in_other_pid_namespace));
-        nature.is_auto_removed = settings["AutoRemove"] == true;
-        nature.shares_network = network.is_some_and(|own| networks.contains(&own))
+        let locate = |error| config.error_at_key(&key, format!("{}: {error:#}", host_info.name));
+        let Some((handle, status)) = looked_up.map_err(locate)? else { continue };
+        let settings = &status.details["HostConfig"];
+        let network = status.pid.and_then(network_of);
+        traits.restarts_on_failure = status.auto_restarts;
+        traits.is_in_container = !handle.is_managed() && status.pid.is_some_and(is_in_other_pid_namespace);
+        traits.is_auto_removed = settings["AutoRemove"] == true;
+        traits.shares_network = network.is_some_and(|inode| networks.contains(&inode))
             || settings["NetworkMode"].as_str().is_some_and(|mode| mode == "host" || mode.starts_with("container:"));
-        networks.extend(network.filter(|_| !nature.shares_network));
-        config.layout.hosts[host].external = Some(nature);
-        if info.details["State"]["Health"].is_object() && (info.pid.is_some() || info.is_transitioning) {
+        networks.extend(network.filter(|_| !traits.shares_network));
+        config.layout.hosts[host].external = Some(traits);
+        if status.details["State"]["Health"].is_object() && (status.pid.is_some() || status.is_transitioning) {
             let timeout = Some(spec::values::ConfigDuration(Duration::from_secs(180)));
             let by_health =
                 ReadinessProbe { command: Some(HEALTH_CHECK_SCRIPT.into()), port: None, log: None, timeout };
-            config.groups[&place.group].ready.get_or_insert(by_health);
+            config.groups[&host_info.group].ready.get_or_insert(by_health);
         }
-        let is_transient = is_service && containers.is_some_and(|it| it.are_transient);
-        found.push(DiscoveredNode { host, handle, is_transient, info });
+        let is_transient = is_service && containers.is_some_and(|containers| containers.are_transient);
+        found.push(DiscoveredNode { host, handle, is_transient, status });
     }
     Ok(found)
 }

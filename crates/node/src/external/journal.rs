@@ -1,6 +1,7 @@
-//! The undo journal: a directory for each run, with a file for each change that has not been put back yet.
+//! The undo journal: a directory for each run, with a file for each change that has not been undone yet.
 //!
-//! An entry is on the disk before its change is made. The directory is locked for as long as a process of the run lives.
+//! An entry is synced to disk before its change is made. The directory is locked for as long as any process of the run
+//! lives, so an unlocked one belongs to a run that was killed.
 
 use super::undo::{UndoAction, Urgency};
 use anyhow::{Context, Result, ensure};
@@ -11,14 +12,15 @@ use std::path::{Path, PathBuf};
 
 const EXTENSION: &str = "json";
 
+/// One run's record on disk of the actions that undo its changes to external nodes.
 #[derive(Clone)]
 pub struct UndoJournal {
     directory: PathBuf,
-    /// Whose entries these are.
+    /// The name of the node whose entries this handle reads and writes.
     node: String,
 }
 
-/// An entry, and what came of carrying it out.
+/// An entry of an undo journal in words, with the error if carrying it out failed.
 pub struct UndoOutcome {
     pub description: String,
     pub error: Option<String>,
@@ -28,37 +30,41 @@ fn journal_root() -> PathBuf {
     PathBuf::from(std::env::var_os("FAULTLOAD_STATE_DIR").unwrap_or("/var/lib/faultload".into())).join("undo")
 }
 
-/// Locked, so that no run is just between making its directory and locking that. `None` if there is none.
+/// Locks the directory of all journals, so that no run is between making its journal and locking that. Returns `None`
+/// if the directory does not exist.
 fn lock_journal_root() -> Result<Option<File>> {
-    let home = match File::open(journal_root()) {
+    let root = match File::open(journal_root()) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         opened => opened.with_context(|| format!("cannot read {}; use sudo", journal_root().display()))?,
     };
-    // What is written there is run.
-    let (found, user) = (home.metadata()?, nix::unistd::geteuid().as_raw());
+    // Journal entries are run as commands, so nobody else may be able to write them.
+    let metadata = root.metadata()?;
+    let user = nix::unistd::geteuid().as_raw();
     ensure!(
-        found.uid() == user && found.mode() & 0o022 == 0,
+        metadata.uid() == user && metadata.mode() & 0o022 == 0,
         "others could write to {}",
-        self::journal_root().display()
+        journal_root().display()
     );
-    Ok(home.lock().map(|()| Some(home))?)
+    Ok(root.lock().map(|()| Some(root))?)
 }
 
-/// Those whose runs have ended, each with its lock.
+/// Locks and returns the journals whose runs have ended.
 fn abandoned_journals() -> Result<Vec<(UndoJournal, File)>> {
     let Some(_root_lock) = lock_journal_root()? else { return Ok(Vec::new()) };
     let take = |directory: PathBuf| {
-        let lock = File::open(&directory).ok().filter(|it| directory.is_dir() && it.try_lock().is_ok())?;
+        let lock = File::open(&directory).ok().filter(|lock| directory.is_dir() && lock.try_lock().is_ok())?;
         Some((UndoJournal { directory, node: String::new() }, lock))
     };
     Ok(fs::read_dir(journal_root())?.flatten().filter_map(|entry| take(entry.path())).collect())
 }
 
+/// Whether a run that was killed has left changes that are not undone.
 pub fn has_abandoned() -> Result<bool> {
     Ok(abandoned_journals()?.iter().any(|(journal, _)| !journal.files().is_empty()))
 }
 
-/// Goes through what killed runs have left. Without `acts` it only lists that. `forgets` drops what cannot be undone.
+/// Lists the changes that killed runs have left, and undoes them if `should_apply` is set. `should_discard` drops the
+/// entries that remain after that.
 pub fn clean(should_apply: bool, should_discard: bool) -> Result<Vec<UndoOutcome>> {
     let mut all = Vec::new();
     for (journal, _lock) in abandoned_journals()? {
@@ -75,7 +81,7 @@ fn read_entry(path: &Path) -> Result<UndoAction> {
 }
 
 impl UndoJournal {
-    /// With its lock.
+    /// Makes the journal of a new run. The returned file holds the journal's lock.
     pub fn create() -> Result<(Self, File)> {
         let create = || {
             DirBuilder::new().recursive(true).mode(0o700).create(journal_root())?;
@@ -91,6 +97,7 @@ impl UndoJournal {
         })
     }
 
+    /// Returns a handle to the same journal whose keys belong to `node`.
     pub fn for_node(&self, node: &str) -> Self {
         Self { node: node.into(), ..self.clone() }
     }
@@ -103,6 +110,7 @@ impl UndoJournal {
         self.path(key).exists()
     }
 
+    /// Stores an action under `key`, atomically and durably, in place of any earlier one.
     pub fn write(&self, key: &str, undo: &UndoAction) -> Result<()> {
         let write = || {
             let mut temporary = tempfile::NamedTempFile::new_in(&self.directory)?;
@@ -114,28 +122,31 @@ impl UndoJournal {
         write().context("cannot write the undo journal")
     }
 
+    /// Drops the entry under `key`, if there is one, without carrying it out.
     pub fn remove(&self, key: &str) -> Result<()> {
         if self.contains(key) { Ok(fs::remove_file(self.path(key))?) } else { Ok(()) }
     }
 
-    /// Carries the entry out, if there is one.
+    /// Carries out and removes the entry under `key`, if there is one.
     pub fn undo_entry(&self, key: &str) -> Result<()> {
         if self.contains(key) { read_entry(&self.path(key))?.apply().and_then(|()| self.remove(key)) } else { Ok(()) }
     }
 
+    /// Lists the entries of all nodes. There are none if the watchdog has removed the directory.
     fn files(&self) -> Vec<PathBuf> {
         let all = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.path());
-        all.filter(|path| path.extension().is_some_and(|it| it == EXTENSION)).collect()
+        all.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION)).collect()
     }
 
-    /// Goes through the entries of all nodes. One that fails stays, and holds up no other.
+    /// Lists the entries of all nodes, most urgent first, and carries them out if `should_apply` is set. An entry that
+    /// fails stays in the journal, and does not hold up the others.
     pub fn replay(&self, should_apply: bool) -> Vec<UndoOutcome> {
         let mut entries: Vec<_> = self.files().into_iter().map(|path| (read_entry(&path), path)).collect();
         entries.sort_by_key(|(undo, path)| {
-            let written = path.metadata().and_then(|it| it.modified()).ok();
+            let written = path.metadata().and_then(|metadata| metadata.modified()).ok();
             (undo.as_ref().ok().map(Urgency::from), std::cmp::Reverse(written))
         });
-        let settle = |(undo, path): (Result<UndoAction>, PathBuf)| {
+        let replay_entry = |(undo, path): (Result<UndoAction>, PathBuf)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let node = name.split('.').next().unwrap_or_default();
             let what = format!("{node}: {}", undo.as_ref().map_or("an unknown change".into(), UndoAction::describe));
@@ -144,9 +155,9 @@ impl UndoJournal {
             });
             UndoOutcome { description: what, error: done.err().map(|error| format!("{error:#}")) }
         };
-        let all = entries.into_iter().map(settle).collect();
+        let all = entries.into_iter().map(replay_entry).collect();
         if should_apply && self.files().is_empty() {
-            // An empty one does no harm.
+            // An empty journal that cannot be removed does no harm.
             let _ = fs::remove_dir_all(&self.directory);
         }
         all

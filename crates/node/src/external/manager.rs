@@ -1,116 +1,57 @@
-//! A node as Docker, systemd or the user knows it: found, started and stopped by their means.
+//! Finds, starts and stops an external node through its manager: Docker, systemd, or a command of the user's.
 
-use super::subprocess;
-use super::subprocess::{ShellCommand, capture_output, command};
-use crate::jobs::UNKNOWN_STATUS;
-use crate::processes;
+use super::process_identity::ProcessIdentity;
+use super::subprocess::{self, ShellCommand, capture_output, command};
+use crate::child::UNKNOWN_STATUS;
 use crate::processes::NodeProcesses;
 use anyhow::{Context, Result, bail};
-use linux::process;
 use linux::process::Pid;
-use linux::status::ProcStatus;
 use sandbox::cgroup::{CgroupController, CgroupDir};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::fs;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// One process, which a later one with the same number is not taken for, even after a reboot.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct ProcessIdentity {
-    number: i32,
-    started: u64,
-    boot: String,
-}
-
-pub fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
-}
-
-impl ProcessIdentity {
-    pub fn for_pid(pid: Pid) -> Option<Self> {
-        const START_TIME: usize = 22;
-        let status = ProcStatus::for_pid(pid).ok()?;
-        // The first thread may have ended before the others.
-        let has_ended = matches!(status.field("State").ok()?, "Z" | "X") && status.number("Threads", 10).ok()? <= 1;
-        (!has_ended).then(|| Self {
-            number: pid.as_raw(),
-            started: processes::stat_fields(pid)(START_TIME),
-            boot: boot_id(),
-        })
-    }
-
-    pub fn pid(&self) -> Pid {
-        Pid::from_raw(self.number)
-    }
-
-    /// In seconds.
-    pub fn age(&self) -> f64 {
-        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
-        uptime.as_secs_f64() - self.started as f64 / processes::TICKS_PER_SECOND
-    }
-
-    pub fn is_from_current_boot(&self) -> bool {
-        self.boot == boot_id()
-    }
-
-    pub fn is_alive(&self) -> bool {
-        Self::for_pid(self.pid()).as_ref() == Some(self)
-    }
-
-    /// For when it could not be looked into: a process loses its network and its cgroup before it is seen to end.
-    pub fn exits_soon(&self) -> bool {
-        (0..50).any(|_| {
-            std::thread::sleep(Duration::from_millis(10));
-            !self.is_alive()
-        })
-    }
-
-    /// For a child of this process, which may have ended already.
-    pub fn signal(&self, signal: i32) {
-        if self.is_alive() {
-            let _ = process::send_signal(self.pid(), signal);
-        }
-    }
-}
-
+/// The way in which an external node is known to its manager.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExternalNodeHandle {
-    /// By its whole id, once it has been found.
+    /// A Docker container. Discovery replaces the name that the user gave with the full id.
     Container(String),
+    /// A systemd unit, by name.
     Unit(String),
+    /// A process that was given by its id, and that nothing can start again.
     Process(ProcessIdentity),
-    /// With what starts it.
-    PidFile(PathBuf, Option<ShellCommand>),
+    /// The process whose id is in a file.
+    PidFile { path: PathBuf, start_command: Option<ShellCommand> },
 }
 
-/// What a manager says of a node.
+/// The state of an external node, as its manager reports it.
 #[derive(Default)]
 pub struct ExternalNodeStatus {
-    /// Its first process, as far as the manager has noticed.
+    /// The node's main process. The manager may not have noticed yet that it has ended.
     pub pid: Option<Pid>,
-    /// How it last ended, as a shell would say.
+    /// The status with which the node last exited, as a shell would give it.
     pub exit_status: Option<i32>,
     pub was_oom_killed: bool,
-    /// The manager is starting or stopping it.
+    /// Whether the manager is starting or stopping the node.
     pub is_transitioning: bool,
-    /// The manager starts it again when it fails.
+    /// Whether the manager starts the node again when it fails.
     pub auto_restarts: bool,
-    /// Its whole id, or its unit's own name.
+    /// The container's full id, or the unit's canonical name.
     pub name: String,
-    /// What systemd knows this life of a unit by.
+    /// The id that systemd gave to the unit's current run.
     pub invocation: String,
-    /// All that Docker says.
+    /// The whole output of `docker inspect` for a container.
     pub details: Value,
 }
 
+/// Asks Docker for the state of some containers, given by name or id.
 pub fn inspect_containers<'a>(containers: impl IntoIterator<Item = &'a str>) -> Result<Vec<ExternalNodeStatus>> {
     let stdout = capture_output(command("docker", ["container", "inspect", "--"]).args(containers))?;
-    let info = |details: Value| {
+    let status = |details: Value| {
         let state = &details["State"];
         ExternalNodeStatus {
             pid: state["Pid"].as_i64().filter(|&pid| pid > 0).map(|pid| Pid::from_raw(pid as i32)),
@@ -123,8 +64,20 @@ pub fn inspect_containers<'a>(containers: impl IntoIterator<Item = &'a str>) -> 
             details,
         }
     };
-    Ok(serde_json::from_str::<Vec<Value>>(&stdout)?.into_iter().map(info).collect())
+    Ok(serde_json::from_str::<Vec<Value>>(&stdout)?.into_iter().map(status).collect())
 }
+
+/// The error that systemd does not know a unit; holds the unit's name.
+#[derive(Debug)]
+struct NoSuchUnit(String);
+
+impl std::fmt::Display for NoSuchUnit {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "No such unit: {}", self.0)
+    }
+}
+
+impl std::error::Error for NoSuchUnit {}
 
 fn inspect_unit(unit: &str) -> Result<ExternalNodeStatus> {
     const WANTED: &str =
@@ -134,7 +87,7 @@ fn inspect_unit(unit: &str) -> Result<ExternalNodeStatus> {
         |name: &str| stdout.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default();
     let number = |name| text(name).parse::<i32>().unwrap_or(0);
     if text("LoadState") == "not-found" {
-        bail!("No such unit: {unit}");
+        return Err(NoSuchUnit(unit.into()).into());
     }
     Ok(ExternalNodeStatus {
         pid: Some(number("MainPID")).filter(|&pid| pid > 0).map(Pid::from_raw),
@@ -148,32 +101,50 @@ fn inspect_unit(unit: &str) -> Result<ExternalNodeStatus> {
     })
 }
 
-/// The units that require it are not named, and would be stopped with it and never started again.
-fn control_unit(order: &str, unit: &str) -> Result<()> {
-    capture_output(&mut command("systemctl", [order, "--no-block", "--job-mode=ignore-dependencies", "--", unit]))
+/// Runs `systemctl stop` or `restart` on this unit alone. The units that require it are no targets, and would otherwise
+/// be stopped with it and never started again.
+fn control_unit(verb: &str, unit: &str) -> Result<()> {
+    capture_output(&mut command("systemctl", [verb, "--no-block", "--job-mode=ignore-dependencies", "--", unit]))
         .map(drop)
 }
 
+/// Reads the id of a running process from a pid file.
 fn read_pid(file: &Path) -> Option<Pid> {
-    let (text, written) = (fs::read_to_string(file).ok()?, file.metadata().ok()?.modified().ok()?);
+    let text = fs::read_to_string(file).ok()?;
+    let written = file.metadata().ok()?.modified().ok()?;
     let pid = Pid::from_raw(text.trim_start_matches('\u{feff}').split_whitespace().next()?.parse().ok()?);
-    // A file that was left behind may name a later process, which has nothing to do with it.
+    // A stale file may name an unrelated process that got the same id after the file was written.
     (written.elapsed().unwrap_or_default().as_secs_f64() < ProcessIdentity::for_pid(pid)?.age() + 5.0).then_some(pid)
 }
 
-/// Whether the error says that the node has been removed.
+/// Whether an error from Docker or systemd says that the node no longer exists.
 pub fn is_removed_error(error: &anyhow::Error) -> bool {
+    // Docker's command line tells its errors apart only by their text.
     let text = error.to_string();
-    ["No such container", "No such unit", "marked for removal"].iter().any(|sign| text.contains(sign))
+    error.is::<NoSuchUnit>() || ["No such container", "marked for removal"].iter().any(|sign| text.contains(sign))
+}
+
+/// How an external node ended, according to its manager.
+pub struct NodeExit {
+    /// The exit status, as a shell would give it.
+    pub status: i32,
+    pub was_oom_killed: bool,
 }
 
 impl ExternalNodeStatus {
+    /// Returns the exit status of a node that is down. It is unknown if the manager still lists a process.
+    pub fn final_exit_status(&self) -> i32 {
+        self.exit_status.filter(|_| self.pid.is_none()).unwrap_or(UNKNOWN_STATUS)
+    }
+
+    /// Returns the node's main process, if it is really running.
     pub fn process(&self) -> Option<ProcessIdentity> {
         ProcessIdentity::for_pid(self.pid?)
     }
 }
 
 impl ExternalNodeHandle {
+    /// Asks the manager for the node's state.
     pub fn inspect(&self) -> Result<ExternalNodeStatus> {
         match self {
             Self::Container(id) => inspect_containers([&**id])?.pop().context("Docker says nothing of it"),
@@ -182,11 +153,11 @@ impl ExternalNodeHandle {
                 pid: process.is_alive().then(|| process.pid()),
                 ..ExternalNodeStatus::default()
             }),
-            Self::PidFile(file, _) => Ok(ExternalNodeStatus { pid: read_pid(file), ..ExternalNodeStatus::default() }),
+            Self::PidFile { path: file, .. } => Ok(ExternalNodeStatus { pid: read_pid(file), ..ExternalNodeStatus::default() }),
         }
     }
 
-    /// The first sight that `is_wanted`, or else the last within `patience`.
+    /// Inspects the node until its state `is_wanted` or `timeout` has passed, and returns the last state seen.
     pub fn poll_until(
         &self,
         timeout: Duration,
@@ -194,62 +165,67 @@ impl ExternalNodeHandle {
     ) -> Result<ExternalNodeStatus> {
         let start = Instant::now();
         loop {
-            let info = self.inspect()?;
-            if is_wanted(&info) || start.elapsed() > timeout {
-                return Ok(info);
+            let status = self.inspect()?;
+            if is_wanted(&status) || start.elapsed() > timeout {
+                return Ok(status);
             }
             std::thread::sleep(Duration::from_millis(50));
         }
     }
 
-    /// How it ended, and whether for lack of memory. A manager takes a moment to notice.
-    pub fn exit_status(&self, process: &ProcessIdentity) -> (i32, bool) {
-        let info = self.poll_until(Duration::from_secs(10), |info| info.pid != Some(process.pid())).unwrap_or_default();
-        (info.exit_status.filter(|_| info.pid.is_none()).unwrap_or(UNKNOWN_STATUS), info.was_oom_killed)
+    /// Asks the manager how the node's `process` ended, waiting until the manager has noticed. If the manager cannot
+    /// be asked, as when the container has been removed, the status is unknown.
+    pub fn wait_for_exit(&self, process: &ProcessIdentity) -> NodeExit {
+        let has_noticed = |status: &ExternalNodeStatus| status.pid != Some(process.pid());
+        let last_seen = self.poll_until(Duration::from_secs(10), has_noticed).unwrap_or_default();
+        NodeExit { status: last_seen.final_exit_status(), was_oom_killed: last_seen.was_oom_killed }
     }
 
+    /// Whether Docker or systemd manages the node.
     pub fn is_managed(&self) -> bool {
         matches!(self, Self::Container(_) | Self::Unit(_))
     }
 
     pub fn can_start(&self) -> bool {
-        !matches!(self, Self::Process(_) | Self::PidFile(_, None))
+        !matches!(self, Self::Process(_) | Self::PidFile { start_command: None, .. })
     }
 
-    /// Unless it is running. A command is run in `network`.
+    /// Starts the node unless it is running, and returns its state. The user's start command runs in the `network`
+    /// namespace.
     pub fn start(&self, network: &File) -> Result<ExternalNodeStatus> {
-        let info = self.poll_until(Duration::from_secs(10), |it| it.pid.is_none() || it.process().is_some())?;
+        let status = self.poll_until(Duration::from_secs(10), |status| status.pid.is_none() || status.process().is_some())?;
         match self {
-            _ if info.process().is_some() => return Ok(info),
-            // Docker is about to, and refuses to be hurried.
-            Self::Container(_) if info.is_transitioning => {}
+            _ if status.process().is_some() => return Ok(status),
+            // Docker is about to restart the container, and refuses to do it any sooner.
+            Self::Container(_) if status.is_transitioning => {}
             Self::Container(id) => drop(capture_output(&mut command("docker", ["start", id]))?),
             Self::Unit(name) => {
-                // It may have hit its limit of starts.
+                // The unit may have hit its start limit. This fails harmlessly for a unit that is not loaded.
                 let _ = capture_output(&mut command("systemctl", ["reset-failed", "--", name]));
                 let start = || subprocess::exec(&mut command("systemctl", ["start", "--", name]));
                 subprocess::run("systemctl", start, || false)?;
             }
-            Self::PidFile(_, Some(shell)) => shell.spawn_detached(network)?,
+            Self::PidFile { start_command: Some(shell), .. } => shell.spawn_detached(network)?,
             _ => bail!("nothing is known that would start it"),
         }
         let is_settled =
-            |it: &ExternalNodeStatus| it.process().is_some() || (self.is_managed() && !it.is_transitioning);
-        let info = self.poll_until(Duration::from_secs(30), is_settled)?;
+            |status: &ExternalNodeStatus| status.process().is_some() || (self.is_managed() && !status.is_transitioning);
+        let status = self.poll_until(Duration::from_secs(30), is_settled)?;
         match self {
-            Self::PidFile(file, _) if info.pid.is_none() => {
+            Self::PidFile { path: file, .. } if status.pid.is_none() => {
                 bail!("its command started no process that {} names", file.display())
             }
-            _ => Ok(info),
+            _ => Ok(status),
         }
     }
 
-    /// Has the manager ask it to end, or end it, and not start it again. It may take longer to end than this does.
+    /// Has the manager stop the node, by `SIGKILL` if `is_forced`, and not restart it. The node may still be running
+    /// when this returns.
     pub fn stop(&self, is_forced: bool) -> Result<()> {
         match self {
             Self::Container(id) => {
-                let own = self.inspect()?.details["Config"]["StopSignal"].as_str().map(String::from);
-                let signal = if is_forced { "KILL" } else { own.as_deref().unwrap_or("TERM") };
+                let stop_signal = self.inspect()?.details["Config"]["StopSignal"].as_str().map(String::from);
+                let signal = if is_forced { "KILL" } else { stop_signal.as_deref().unwrap_or("TERM") };
                 capture_output(&mut command("docker", ["kill", "--signal", signal, id])).map(drop)
             }
             Self::Unit(name) => control_unit("stop", name),
@@ -257,7 +233,8 @@ impl ExternalNodeHandle {
         }
     }
 
-    /// For one that was asked to end and has not: its manager no longer looks after it as before.
+    /// Restarts a node that was asked to stop and is still running, since its manager would no longer restart it after
+    /// a failure.
     pub fn restart(&self) -> Result<()> {
         match self {
             Self::Container(id) => capture_output(&mut command("docker", ["restart", "-t", "2", id])).map(drop),
@@ -266,32 +243,33 @@ impl ExternalNodeHandle {
         }
     }
 
-    /// Prints its log from so many seconds after 1970 on, and follows it to the end of this life.
-    pub fn log_follower(&self, info: &ExternalNodeStatus, since: f64) -> Option<Command> {
+    /// Returns a command that prints the node's log from the Unix time `since` on, and follows it until the node exits.
+    pub fn log_follower(&self, status: &ExternalNodeStatus, since: f64) -> Option<Command> {
         match self {
             Self::Container(id) => Some(command("docker", ["logs", "--follow", "--since", &format!("{since:.3}"), id])),
             Self::Unit(_) => {
-                let (process, since) =
-                    (format!("_SYSTEMD_INVOCATION_ID={}", info.invocation), format!("--since=@{since:.3}"));
-                Some(command("journalctl", ["--follow", "--quiet", "--output=cat", "--lines=all", &since, &process]))
+                let filter = format!("_SYSTEMD_INVOCATION_ID={}", status.invocation);
+                let since = format!("--since=@{since:.3}");
+                Some(command("journalctl", ["--follow", "--quiet", "--output=cat", "--lines=all", &since, &filter]))
             }
             _ => None,
         }
     }
 
-    /// The cgroup that the manager made for it alone.
+    /// Finds the cgroup that the manager made for this node alone, given the node's main process.
     pub fn cgroup_dir(&self, pid: Pid, controller: CgroupController) -> Result<CgroupDir> {
         let (Self::Container(name) | Self::Unit(name)) = self else { bail!("it has no cgroup of its own") };
-        let own = CgroupDir::for_process(pid, controller)?.find_ancestor(|group| group.contains(name.as_str()));
-        own.with_context(|| format!("it has no {} cgroup of its own", controller.name()))
+        let dir = CgroupDir::for_process(pid, controller)?.find_ancestor(|group| group.contains(name.as_str()));
+        dir.with_context(|| format!("it has no {} cgroup of its own", controller.name()))
     }
 
+    /// Returns the rule that finds the node's processes: its cgroup if it has one, or else the tree below `pid`.
     pub fn processes(&self, pid: Pid) -> NodeProcesses {
-        let home = CgroupController::ALL.into_iter().rev().find_map(|controller| self.cgroup_dir(pid, controller).ok());
-        home.map_or(NodeProcesses::Tree(pid), |home| NodeProcesses::Cgroup(home.path().into()))
+        let dir = CgroupController::ALL.into_iter().rev().find_map(|controller| self.cgroup_dir(pid, controller).ok());
+        dir.map_or(NodeProcesses::Tree(pid), |dir| NodeProcesses::Cgroup(dir.path().into()))
     }
 
-    /// For the user's commands.
+    /// Returns the variable that names the container or the unit to the user's commands.
     pub fn environment_variable(&self) -> Option<(String, String)> {
         match self {
             Self::Container(id) => Some(("NODE_CONTAINER".into(), id.clone())),

@@ -1,4 +1,6 @@
-//! How the workload reaches a node whose network is not its own, and must not be changed: as any local client does.
+//! A TCP relay through which the workload reaches an external node that shares its network namespace.
+//!
+//! A shared namespace must not be changed, so the relay connects over loopback, as any local client does.
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -15,7 +17,7 @@ async fn forward(mut client: TcpStream, port: u16) -> std::io::Result<()> {
     tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
 }
 
-/// In the keeper's network.
+/// Listens on the node's ports in the caller's network namespace, which is the node agent's.
 pub fn listen(ports: &BTreeSet<u16>) -> Result<Vec<std::net::TcpListener>> {
     Ok(ports
         .iter()
@@ -23,7 +25,7 @@ pub fn listen(ports: &BTreeSet<u16>) -> Result<Vec<std::net::TcpListener>> {
         .collect::<Result<_, _>>()?)
 }
 
-/// Passes each connection on to the same port on the loopback of `network`, for ever.
+/// Forwards each connection to the same port on the loopback of the `network` namespace. Returns only if it fails.
 pub fn serve(listeners: Vec<std::net::TcpListener>, network: &File) -> Result<()> {
     process::enter_network_namespace(network)?;
     linux::privileges::set_soft_limit(process::Pid::from_raw(0), libc::RLIMIT_NOFILE, 1 << 16)?;
@@ -31,6 +33,7 @@ pub fn serve(listeners: Vec<std::net::TcpListener>, network: &File) -> Result<()
         listener.set_nonblocking(true)?;
         let (port, listener) = (listener.local_addr()?.port(), TcpListener::from_std(listener)?);
         loop {
+            // A connection that cannot be accepted or forwarded is closed, which its client sees.
             if let Ok((client, _)) = listener.accept().await {
                 tokio::spawn(forward(client, port));
             }

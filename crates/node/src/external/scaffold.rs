@@ -1,4 +1,5 @@
-//! A first experiment for a Compose project: a workload if a service has a port, and one fault of each common sort.
+//! Writes a first experiment for a Compose project: a workload if a service has a port, and one fault of each common
+//! kind.
 
 use super::compose::{ComposeProject, ComposeService};
 use anyhow::{Context, Result};
@@ -6,22 +7,29 @@ use serde_json::Value;
 use std::fmt::Write;
 use std::path::Path;
 
-/// Servers that are known by their image or their port, with the workload for each that has one.
-const KNOWN_SERVERS: [(&[&str], u16, Option<&str>); 9] = [
-    (&["nginx", "httpd", "caddy", "traefik"], 80, Some("http")),
-    (&["redis", "valkey"], 6379, Some("redis")),
-    (&["etcd"], 2379, Some("etcd")),
-    (&["postgres"], 5432, Some("postgres")),
-    (&["mysql", "mariadb"], 3306, None),
-    (&["mongo"], 27017, None),
-    (&["rabbitmq"], 5672, None),
-    (&["kafka"], 9092, None),
-    (&["memcached"], 11211, None),
+/// A popular server that can be recognised by its image or its port.
+struct KnownServer {
+    images: &'static [&'static str],
+    port: u16,
+    /// The kind of workload that speaks the server's protocol, if faultload has one.
+    workload: Option<&'static str>,
+}
+
+const KNOWN_SERVERS: [KnownServer; 9] = [
+    KnownServer { images: &["nginx", "httpd", "caddy", "traefik"], port: 80, workload: Some("http") },
+    KnownServer { images: &["redis", "valkey"], port: 6379, workload: Some("redis") },
+    KnownServer { images: &["etcd"], port: 2379, workload: Some("etcd") },
+    KnownServer { images: &["postgres"], port: 5432, workload: Some("postgres") },
+    KnownServer { images: &["mysql", "mariadb"], port: 3306, workload: None },
+    KnownServer { images: &["mongo"], port: 27017, workload: None },
+    KnownServer { images: &["rabbitmq"], port: 5672, workload: None },
+    KnownServer { images: &["kafka"], port: 9092, workload: None },
+    KnownServer { images: &["memcached"], port: 11211, workload: None },
 ];
-/// Seconds from one fault to the next.
+/// The number of seconds from one generated fault to the next.
 const FAULT_INTERVAL_SECONDS: usize = 10;
 
-/// The container's side of an entry of `ports` or `expose`, if that is for TCP.
+/// Returns the container's port from an entry of a service's `ports` or `expose`, if that entry is for TCP.
 fn container_port(entry: &Value) -> Option<u16> {
     let entry = entry.get("target").map_or(Some(entry), |port| (entry["protocol"] != "udp").then_some(port))?;
     let text = entry.as_str().map_or(entry.to_string(), String::from);
@@ -33,17 +41,18 @@ impl ComposeService {
         self.details[key].as_array().into_iter().flatten().filter_map(container_port).collect()
     }
 
+    /// Guesses the port that clients use: the first listed one other than HTTPS, or else the image's usual one.
     fn port(&self) -> Option<u16> {
-        let image = self.details["image"].as_str().and_then(|it| it.rsplit('/').next()?.split([':', '@']).next());
-        let by_image = KNOWN_SERVERS.iter().find(|(names, ..)| image.is_some_and(|image| names.contains(&image)));
+        let image = self.details["image"].as_str().and_then(|image| image.rsplit('/').next()?.split([':', '@']).next());
+        let by_image = KNOWN_SERVERS.iter().find(|known| image.is_some_and(|image| known.images.contains(&image)));
         let given = [self.ports("ports"), self.ports("expose")].concat();
-        given.iter().copied().find(|&port| port != 443).or(by_image.map(|known| known.1))
+        given.iter().copied().find(|&port| port != 443).or(by_image.map(|known| known.port))
     }
 
-    /// Any port that is not known is taken for HTTP.
+    /// Guesses the kind of workload for the service. Any port that is not well known is taken for HTTP.
     fn workload(&self) -> Option<&'static str> {
         let port = self.port()?;
-        KNOWN_SERVERS.iter().find(|known| known.1 == port).map_or(Some("http"), |known| known.2)
+        KNOWN_SERVERS.iter().find(|known| known.port == port).map_or(Some("http"), |known| known.workload)
     }
 
     fn has_own_network(&self) -> bool {
@@ -55,27 +64,27 @@ impl ComposeService {
         !check.is_null() && check["disable"] != true && check["test"][0] != "NONE"
     }
 
-    /// Nothing shows that it is a server, and not a job that will have ended.
+    /// Whether the service could be a job that exits, since nothing shows that it is a server.
     fn may_have_exited(&self) -> bool {
         let is_kept_up = matches!(self.details["restart"].as_str(), Some("always" | "unless-stopped"));
         !is_kept_up && self.port().is_none() && !self.has_health_check()
     }
 
-    /// Another waits for it to end.
+    /// Whether another service waits for this one to finish.
     fn is_init_job(&self, all: &[Self]) -> bool {
-        all.iter().any(|it| it.details["depends_on"][&self.name]["condition"] == "service_completed_successfully")
+        all.iter().any(|service| service.details["depends_on"][&self.name]["condition"] == "service_completed_successfully")
     }
 }
 
-/// For a file beside the Compose file.
+/// Returns the text of an experiment file that is to be saved beside the Compose file.
 pub fn scaffold_experiment(compose: &Path) -> Result<String> {
     let whole = std::path::absolute(compose)?;
     let name = whole.file_name().and_then(|name| name.to_str()).context("it is no file with a UTF-8 name")?;
     let directory = whole.parent().unwrap_or(&whole);
-    // Compose adds this by itself, but only when it is given no file.
-    let stem = whole.file_stem().and_then(|it| it.to_str()).filter(|it| ["compose", "docker-compose"].contains(it));
+    // Compose adds an override file by itself, but only when it is given no file.
+    let stem = whole.file_stem().and_then(|stem| stem.to_str()).filter(|stem| ["compose", "docker-compose"].contains(stem));
     let overrides = stem.iter().flat_map(|stem| ["yml", "yaml"].map(|ending| format!("{stem}.override.{ending}")));
-    let files: Vec<_> = [name.into()].into_iter().chain(overrides.filter(|it| directory.join(it).is_file())).collect();
+    let files: Vec<_> = [name.into()].into_iter().chain(overrides.filter(|file| directory.join(file).is_file())).collect();
     let services =
         ComposeProject::new(&files, directory, &Default::default()).context("there is no file")?.services()?;
     Ok(render_experiment(if files.len() == 1 { name.into() } else { files.into() }, &services)?)
@@ -83,18 +92,18 @@ pub fn scaffold_experiment(compose: &Path) -> Result<String> {
 
 fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std::fmt::Error> {
     let lasting: Vec<_> = all.iter().filter(|service| !service.is_init_job(all)).collect();
-    // What users come to has a published port, speaks HTTP, and depends on the rest.
-    let rank = |it: &&&ComposeService| {
-        (it.workload() == Some("http"), !it.ports("ports").is_empty(), !it.details["depends_on"].is_null())
+    // The service that users come to speaks HTTP, has a published port, and depends on the others.
+    let rank = |service: &&&ComposeService| {
+        (service.workload() == Some("http"), !service.ports("ports").is_empty(), !service.details["depends_on"].is_null())
     };
     let entry = lasting.iter().rev().filter(|service| service.workload().is_some()).max_by_key(rank);
     let mut faults = Vec::new();
-    let others = lasting.iter().filter(|it| entry.is_none_or(|entry| entry.name != it.name));
-    if let Some(victim) = others.min_by_key(|it| it.may_have_exited()).or(entry) {
-        let has_peers = victim.has_own_network() && lasting.len() > 1;
-        faults.extend(has_peers.then_some((victim, "delay", "delay = \"100ms\"\n")));
-        faults.extend(has_peers.then_some((victim, "partition", "")));
-        faults.push((victim, "pause", ""));
+    let others = lasting.iter().filter(|service| entry.is_none_or(|entry| entry.name != service.name));
+    if let Some(target) = others.min_by_key(|service| service.may_have_exited()).or(entry) {
+        let has_peers = target.has_own_network() && lasting.len() > 1;
+        faults.extend(has_peers.then_some((target, "delay", "delay = \"100ms\"\n")));
+        faults.extend(has_peers.then_some((target, "partition", "")));
+        faults.push((target, "pause", ""));
     }
     faults.extend(lasting.iter().map(|service| (service, "kill", "")));
 
@@ -121,10 +130,10 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
     }
     match entry.and_then(|entry| Some((entry, entry.workload()?, entry.port()?))) {
         Some((entry, kind, port)) => {
-            let own = if kind == "http" { "path = \"/\"" } else { "# It writes keys or a table of its own." };
+            let extra_lines = if kind == "http" { "path = \"/\"" } else { "# It writes keys or a table of its own." };
             writeln!(
                 text,
-                "\n[workload]\nkind = \"{kind}\"\ntarget = \"{}\"\nport = {port}\nrate = 50\n{own}",
+                "\n[workload]\nkind = \"{kind}\"\ntarget = \"{}\"\nport = {port}\nrate = 50\n{extra_lines}",
                 entry.group
             )?
         }
@@ -133,9 +142,9 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
             "\n# No service has a port that a workload is known for. Add [workload] to measure availability."
         )?,
     }
-    for (slot, (service, kind, own)) in faults.into_iter().enumerate() {
+    for (slot, (service, kind, extra_lines)) in faults.into_iter().enumerate() {
         let (group, at) = (&service.group, FAULT_INTERVAL_SECONDS * slot + FAULT_INTERVAL_SECONDS / 2);
-        writeln!(text, "\n[[faults]]\nkind = \"{kind}\"\ntarget = \"{group}-1\"\n{own}at = \"{at}s\"\nfor = \"3s\"")?;
+        writeln!(text, "\n[[faults]]\nkind = \"{kind}\"\ntarget = \"{group}-1\"\n{extra_lines}at = \"{at}s\"\nfor = \"3s\"")?;
         if service.may_have_exited() {
             writeln!(text, "optional = true   # it may be a job that has ended by then")?;
         }

@@ -1,10 +1,9 @@
-//! Runs other programs outside the sandbox: Docker's, systemd's and the user's.
+//! Runs programs outside the sandbox: `docker`, `systemctl` and the user's commands.
 
-use crate::{account, jobs};
+use crate::account;
+use crate::child::{CapturedOutput, INTERNAL_ERROR_STATUS, child_main, shell_status};
 use anyhow::{Context, Result, bail, ensure};
-use linux::memory::anonymous_file;
-use linux::process;
-use linux::process::Pid;
+use linux::process::{self, Pid};
 use nix::sys::signal::{SIGCHLD, SIGHUP, SIGKILL, SIGTERM, SigSet, Signal};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -24,7 +23,7 @@ fn program_name(command: &Command) -> String {
     command.get_program().to_string_lossy().into()
 }
 
-/// For a program that answers at once. The caller may have threads.
+/// Runs a program that answers at once, and returns its stdout. The caller may have threads.
 pub fn capture_output(command: &mut Command) -> Result<String> {
     let output =
         command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {}", program_name(command)))?;
@@ -39,32 +38,34 @@ pub fn capture_output(command: &mut Command) -> Result<String> {
     Ok(stdout.into())
 }
 
+/// Has the kernel send `signal` to the calling process when `parent` ends. Fails if it has ended already.
 pub fn set_parent_death_signal(parent: Pid, signal: Signal) -> Result<()> {
     nix::sys::prctl::set_pdeathsig(signal)?;
     ensure!(Pid::parent() == parent, "the run has ended");
     Ok(())
 }
 
-/// Returns only if it fails.
+/// Replaces the calling process with a program. Returns only if that fails.
 pub fn exec(command: &mut Command) -> Result<String> {
     process::reset_signals()?;
     Err(command.exec()).with_context(|| format!("cannot run {}", program_name(command)))
 }
 
-/// In a child, which is killed when this process ends.
+/// Runs `program` in a child with these as its stdout and stderr. The child is killed when the calling process ends.
 pub fn spawn(program: impl FnOnce() -> Result<String>, outputs: [BorrowedFd; 2]) -> Result<Pid> {
     let parent = Pid::this();
-    process::fork(|| jobs::child_main(outputs, || set_parent_death_signal(parent, SIGKILL).and_then(|()| program())))
+    process::fork(|| child_main(outputs, || set_parent_death_signal(parent, SIGKILL).and_then(|()| program())))
 }
 
-/// For a program that may take long, and must not go on without this process. An interrupt ends it.
+/// Runs a program that may take long and must not outlive the calling process, and returns its stdout. It is killed as
+/// soon as `is_interrupted` says so.
 pub fn run(name: &str, program: impl FnOnce() -> Result<String>, is_interrupted: impl Fn() -> bool) -> Result<String> {
     process::block_sigchld()?;
-    let outputs = [anonymous_file("stdout")?, anonymous_file("stderr")?];
-    let child = spawn(program, outputs.each_ref().map(File::as_fd))?;
+    let outputs = CapturedOutput::new()?;
+    let child = spawn(program, outputs.streams())?;
     loop {
         if let Some(status) = process::wait_timeout(child, Duration::from_millis(100))? {
-            return jobs::job_result(status, outputs).with_context(|| format!("{name} failed"));
+            return outputs.into_result(status).with_context(|| format!("{name} failed"));
         } else if is_interrupted() {
             process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child))?;
             bail!("{name} was interrupted");
@@ -72,26 +73,26 @@ pub fn run(name: &str, program: impl FnOnce() -> Result<String>, is_interrupted:
     }
 }
 
-/// Does `work` in a child, and exits as that does. The caller leads a process group, all of which is killed if `parent`
-/// ends first: out here no namespace would do that.
+/// Runs `work` in a child, and exits with the child's status. The caller must lead a process group, all of which is
+/// killed if `parent` ends first. Outside the sandbox, no PID namespace would do that.
 pub fn run_tied_to_parent(parent: Pid, work: impl FnOnce() -> Result<String>) -> Result<String> {
     let awaited = SigSet::from_iter([SIGHUP, SIGCHLD, SIGTERM]);
     awaited.thread_block()?;
     set_parent_death_signal(parent, SIGHUP)?;
     let child = process::fork(|| {
-        work().inspect_err(|error| eprintln!("{error:#}")).map_or(jobs::INTERNAL_ERROR_STATUS, |_| 0)
+        work().inspect_err(|error| eprintln!("{error:#}")).map_or(INTERNAL_ERROR_STATUS, |_| 0)
     })?;
     loop {
         if awaited.wait()? == SIGHUP {
             process::send_signal(Pid::from_raw(0), libc::SIGKILL)?;
         }
         if let Some(status) = process::wait_timeout(child, Duration::ZERO)? {
-            std::process::exit(jobs::shell_status(status));
+            std::process::exit(shell_status(status));
         }
     }
 }
 
-/// A line of the user's, with what it needs to be run by another process, or after a reboot.
+/// A shell command of the user's, with all that another process needs to run it, even after a reboot.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ShellCommand {
     pub line: String,
@@ -101,7 +102,7 @@ pub struct ShellCommand {
 }
 
 impl ShellCommand {
-    /// Returns only if it fails.
+    /// Replaces the calling process with the command. Returns only if that fails.
     pub fn exec(&self) -> Result<String> {
         let mut command = command("/bin/sh", ["-c", &self.line]);
         std::env::set_current_dir(&self.directory)
@@ -113,15 +114,17 @@ impl ShellCommand {
         exec(command.envs(self.variables.iter().cloned()))
     }
 
-    /// Leaves it running for good, in this network.
+    /// Starts the command as a daemon in the `network` namespace, with its output discarded.
     pub fn spawn_detached(&self, network: &File) -> Result<()> {
         let nothing = File::options().write(true).open("/dev/null")?;
         let run = || {
-            jobs::child_main([nothing.as_fd(); 2], || {
+            child_main([nothing.as_fd(); 2], || {
                 process::enter_network_namespace(network).and_then(|()| self.exec())
             })
         };
-        // With no parent left, it is nobody's descendant here.
-        Ok(process::wait(process::fork(|| i32::from(process::fork(run).is_err()))?).map(drop)?)
+        // The child in between exits at once, so that the daemon is no descendant of the calling process.
+        let status = process::wait(process::fork(|| i32::from(process::fork(run).is_err()))?)?;
+        ensure!(status.success(), "cannot fork a process for its command");
+        Ok(())
     }
 }

@@ -1,7 +1,10 @@
-//! What puts back one change. Each can be carried out twice, and is no error if its target has gone.
+//! The actions that undo changes to external nodes. Each can be carried out twice, and succeeds if its target is gone.
+//!
+//! They are stored as JSON in the undo journal, where a later version of faultload must still be able to read them.
 
 use super::compose::ComposeTeardown;
-use super::manager::{ExternalNodeHandle, ProcessIdentity};
+use super::manager::ExternalNodeHandle;
+use super::process_identity::{ProcessIdentity, boot_id};
 use super::subprocess::ShellCommand;
 use super::{gateway, manager, subprocess};
 use crate::processes;
@@ -18,15 +21,16 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-/// For the user's own undo command.
+/// How long an undo command of the user's may run.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A number that each process has, and hands down.
+/// A setting that each process has, and that its children inherit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessTunable {
+    /// The soft limit on open files.
     OpenFiles,
-    /// How willing the kernel is to kill it when memory runs out.
+    /// The `oom_score_adj`, which says how readily the kernel kills the process when memory runs out.
     OomScore,
 }
 
@@ -55,30 +59,38 @@ fn ignore_if_exited(pid: Pid, done: io::Result<()>) -> Result<()> {
     }
 }
 
-/// In the order in which they are carried out: what the kernel does at once comes before what others take long for.
+/// An action that undoes one change to an external node.
+///
+/// A journal is carried out in the order of these variants: what the kernel does at once comes before what takes long.
 #[derive(Serialize, Deserialize, strum::EnumDiscriminants)]
 #[strum_discriminants(name(Urgency), derive(PartialOrd, Ord))]
 #[serde(rename_all = "snake_case")]
 pub enum UndoAction {
-    /// From the network namespace with this inode, which the process was in.
-    Disconnect(ProcessIdentity, u64),
-    Limits {
-        boot: String,
-        settings: Vec<SavedCgroupValue>,
-    },
-    /// All the processes of each first cgroup go to the second.
-    MoveBack {
-        boot: String,
-        groups: Vec<(PathBuf, PathBuf)>,
-    },
-    /// Those that were born since get their parent's.
-    Knobs(ProcessTunable, Vec<(ProcessIdentity, i64)>),
+    /// Removes the gateway's interface from the network namespace that `process` was in.
+    Disconnect { process: ProcessIdentity, namespace_inode: u64 },
+    /// Writes a cgroup's original limits back, unless the machine has rebooted.
+    #[serde(rename = "limits")]
+    RestoreLimits { boot: String, settings: Vec<SavedCgroupValue> },
+    /// Moves the node's processes out of faultload's cgroups, unless the machine has rebooted.
+    MoveBack { boot: String, groups: Vec<CgroupMove> },
+    /// Gives each process its original value of a tunable. Those that were forked since get their parent's.
+    #[serde(rename = "knobs")]
+    RestoreTunable { tunable: ProcessTunable, values: Vec<(ProcessIdentity, i64)> },
+    /// Sends `SIGCONT` to these processes and their descendants.
     Resume(Vec<ProcessIdentity>),
-    /// With the process that has been asked to end, if any has.
-    Start(ExternalNodeHandle, Option<ProcessIdentity>),
-    /// In the network of this process, if the node had one of its own.
-    Command(ShellCommand, Option<ProcessIdentity>),
+    /// Starts the node if it is down. `stopping` is its main process, if that has been asked to end.
+    Start { handle: ExternalNodeHandle, stopping: Option<ProcessIdentity> },
+    /// Runs an undo command of the user's, in the network namespace of `network_owner` if the node had its own.
+    Command { shell: ShellCommand, network_owner: Option<ProcessIdentity> },
+    /// Takes down a Compose project that the run brought up.
     TakeDown(ComposeTeardown),
+}
+
+/// The way back for processes that were moved into one of faultload's cgroups.
+#[derive(Serialize, Deserialize)]
+pub struct CgroupMove {
+    pub from: PathBuf,
+    pub to: PathBuf,
 }
 
 fn with_descendants(process: &ProcessIdentity) -> Vec<Pid> {
@@ -88,36 +100,38 @@ fn with_descendants(process: &ProcessIdentity) -> Vec<Pid> {
 impl UndoAction {
     pub fn describe(&self) -> String {
         match self {
-            Self::Disconnect(..) => format!("remove {} from its network", gateway::VETH_NAME),
-            Self::Limits { .. } => "set its cgroup's limits back".into(),
+            Self::Disconnect { .. } => format!("remove {} from its network", gateway::VETH_NAME),
+            Self::RestoreLimits { .. } => "set its cgroup's limits back".into(),
             Self::MoveBack { .. } => "move its processes back to their cgroups".into(),
-            Self::Knobs(ProcessTunable::OpenFiles, _) => "set its limit on open files back".into(),
-            Self::Knobs(ProcessTunable::OomScore, _) => "set its oom_score_adj back".into(),
+            Self::RestoreTunable { tunable: ProcessTunable::OpenFiles, .. } => "set its limit on open files back".into(),
+            Self::RestoreTunable { tunable: ProcessTunable::OomScore, .. } => "set its oom_score_adj back".into(),
             Self::Resume(_) => "let its processes go on".into(),
-            Self::Start(..) => "start it, if it is down".into(),
-            Self::Command(shell, _) => format!("run {}", shell.line),
+            Self::Start { .. } => "start it, if it is down".into(),
+            Self::Command { shell, .. } => format!("run {}", shell.line),
             Self::TakeDown(teardown) => teardown.describe(),
         }
     }
 
     pub fn apply(&self) -> Result<()> {
         match self {
-            Self::Disconnect(process, inode) if process.is_from_current_boot() => {
-                // The namespace may have outlived that process.
-                let others = fs::read_dir("/proc")?.flatten().filter_map(|it| it.file_name().into_string().ok());
-                let mut networks =
-                    [process.pid().to_string()].into_iter().chain(others).flat_map(process::open_network_namespace);
-                networks.find(|it| it.metadata().is_ok_and(|it| it.ino() == *inode)).map_or(Ok(()), gateway::disconnect)
+            Self::Disconnect { process, namespace_inode } if process.is_from_current_boot() => {
+                match find_network_namespace(process, *namespace_inode)? {
+                    Some(network) => gateway::disconnect(network),
+                    None => Ok(()),
+                }
             }
-            Self::Limits { boot, settings } if *boot == manager::boot_id() => {
-                // One may only fit once another is back.
-                settings.iter().for_each(|setting| drop(setting.restore()));
+            Self::RestoreLimits { boot, settings } if *boot == boot_id() => {
+                // The kernel may accept one setting only once another is back, so only a second pass must succeed.
+                for setting in settings {
+                    let _ = setting.restore();
+                }
                 settings.iter().try_for_each(SavedCgroupValue::restore)
             }
-            Self::MoveBack { boot, groups } if *boot == manager::boot_id() => groups.iter().try_for_each(move_back),
-            Self::Disconnect(..) | Self::Limits { .. } | Self::MoveBack { .. } => Ok(()),
-            Self::Knobs(tunable, values) => {
-                // Parents come first, so that each has the last word on itself and on its new children.
+            Self::MoveBack { boot, groups } if *boot == boot_id() => groups.iter().try_for_each(move_back),
+            Self::Disconnect { .. } | Self::RestoreLimits { .. } | Self::MoveBack { .. } => Ok(()),
+            Self::RestoreTunable { tunable, values } => {
+                // Parents come first, so that each process's own value is the last written to it and to its new
+                // children.
                 let mut values: Vec<_> = values.iter().collect();
                 values.sort_by_key(|(process, _)| std::cmp::Reverse(with_descendants(process).len()));
                 let mut all = values
@@ -129,22 +143,30 @@ impl UndoAction {
                 .iter()
                 .flat_map(with_descendants)
                 .try_for_each(|pid| ignore_if_exited(pid, process::send_signal(pid, libc::SIGCONT))),
-            Self::Start(handle, stopping) => match ensure_started(handle, stopping.as_ref()) {
+            Self::Start { handle, stopping } => match ensure_started(handle, stopping.as_ref()) {
                 Err(error) if manager::is_removed_error(&error) => Ok(()),
                 done => done,
             },
-            Self::Command(shell, owner) => {
+            Self::Command { shell, network_owner } => {
                 let run = |start: Instant| {
                     subprocess::run("it", || shell.exec(), || start.elapsed() > COMMAND_TIMEOUT).map(drop)
                 };
-                gateway::with_network_namespace(&network_for(owner.as_ref())?, || run(Instant::now()))
+                gateway::with_network_namespace(&network_for(network_owner.as_ref())?, || run(Instant::now()))
             }
             Self::TakeDown(teardown) => teardown.run(),
         }
     }
 }
 
-/// What was meant for a node's own network must not be run in the host's, so it gets an empty one if that has gone.
+/// Opens the network namespace with this inode number. It may have outlived `process`, so all others are searched too.
+fn find_network_namespace(process: &ProcessIdentity, inode: u64) -> Result<Option<fs::File>> {
+    let others = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let mut networks = [process.pid().to_string()].into_iter().chain(others).flat_map(process::open_network_namespace);
+    Ok(networks.find(|network| network.metadata().is_ok_and(|metadata| metadata.ino() == inode)))
+}
+
+/// Opens the network namespace for an undo command. A command that was meant for a node's own network must not run in
+/// the machine's, so it gets an empty namespace if the node's is gone.
 fn network_for(owner: Option<&ProcessIdentity>) -> Result<fs::File> {
     match owner {
         None => Ok(process::open_network_namespace("self")?),
@@ -156,18 +178,19 @@ fn network_for(owner: Option<&ProcessIdentity>) -> Result<fs::File> {
     }
 }
 
-fn move_back((from, to): &(PathBuf, PathBuf)) -> Result<()> {
-    // They may be forking meanwhile.
+fn move_back(CgroupMove { from, to }: &CgroupMove) -> Result<()> {
+    // The processes may be forking meanwhile, so this repeats until the group is empty.
     for _ in 0..100 {
         let left: Vec<_> =
             processes::in_cgroup(from).into_iter().filter(|&pid| ProcessIdentity::for_pid(pid).is_some()).collect();
         if left.is_empty() {
             break;
         }
-        // systemd removes a scope that is empty, and in version 2 most groups around that can hold no process.
-        let homes = || to.ancestors().map(|group| group.join("cgroup.procs")).filter(|list| list.exists());
+        // The nearest ancestor that accepts the process stands in for a group that is gone. systemd removes a scope
+        // once it is empty, and in cgroup v2 most inner groups can hold no process.
+        let process_lists = || to.ancestors().map(|group| group.join("cgroup.procs")).filter(|list| list.exists());
         let put = |pid: Pid| {
-            let is_taken = homes().any(|list| fs::write(list, pid.to_string()).is_ok());
+            let is_taken = process_lists().any(|list| fs::write(list, pid.to_string()).is_ok());
             if is_taken { Ok(()) } else { Err(io::Error::other(format!("{} does not take it", to.display()))) }
         };
         left.into_iter().try_for_each(|pid| ignore_if_exited(pid, put(pid)))?;
@@ -175,8 +198,32 @@ fn move_back((from, to): &(PathBuf, PathBuf)) -> Result<()> {
     Ok(())
 }
 
+/// Starts a node that is down, or restarts one that was asked to stop and still has not.
 fn ensure_started(handle: &ExternalNodeHandle, stopping: Option<&ProcessIdentity>) -> Result<()> {
     let is_ending = || stopping.is_some_and(ProcessIdentity::is_alive);
     handle.poll_until(Duration::from_secs(if handle.is_managed() { 2 } else { 10 }), |_| !is_ending())?;
     if is_ending() { handle.restart() } else { handle.start(&process::open_network_namespace("self")?).map(drop) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn entries_with_positional_fields_as_version_0_1_wrote_them_can_be_read() {
+        let process = json!({"number": 7, "started": 1, "boot": "b"});
+        let shell = json!({"line": "rm made", "directory": "/", "variables": [], "user": null});
+        let entries = [
+            (json!({"disconnect": [process, 42]}), "remove faultload0 from its network"),
+            (json!({"limits": {"boot": "b", "settings": []}}), "set its cgroup's limits back"),
+            (json!({"move_back": {"boot": "b", "groups": [["/a", "/b"]]}}), "move its processes back to their cgroups"),
+            (json!({"knobs": ["oom_score", [[process, 0]]]}), "set its oom_score_adj back"),
+            (json!({"start": [{"pid_file": ["/pid", shell]}, process]}), "start it, if it is down"),
+            (json!({"command": [shell, null]}), "run rm made"),
+        ];
+        for (entry, description) in entries {
+            assert_eq!(serde_json::from_str::<UndoAction>(&entry.to_string()).unwrap().describe(), description);
+        }
+    }
 }

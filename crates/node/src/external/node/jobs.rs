@@ -1,7 +1,8 @@
-//! Jobs beside the node. The keeper is outside it, so each first goes to where the node is.
+//! Jobs for an external node. Its agent is outside the node, so each job first enters the namespaces that it needs.
 
-use super::{ExternalNode, NodeGeneration};
-use crate::external::manager::ProcessIdentity;
+use super::ExternalNode;
+use super::generation::NodeGeneration;
+use crate::external::process_identity::ProcessIdentity;
 use crate::external::subprocess;
 use crate::protocol::NodeJob;
 use anyhow::Result;
@@ -14,13 +15,14 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
 impl ExternalNode {
+    /// Remembers a job that has started if it is a stressor, which must be stopped when the node exits.
     pub fn track_job(&mut self, job: &NodeJob, pid: Pid) {
-        if let (NodeJob::Spin(_) | NodeJob::Leak(_), Some(generation)) = (job, &mut self.generation) {
+        if let Some(generation) = self.generation.as_mut().filter(|_| job.is_stressor()) {
             generation.stressors.extend(ProcessIdentity::for_pid(pid));
         }
     }
 
-    /// In the job's own process: takes that to where the node is, and has `work` do the rest.
+    /// Moves the calling process, which must be the job's own, to where the node is. `work` then does the job itself.
     pub fn run_job(&self, job: &NodeJob, agent: Pid, work: impl Fn(&NodeJob) -> Result<String>) -> Result<String> {
         subprocess::set_parent_death_signal(agent, SIGKILL)?;
         let enter_network = || match &self.generation {
@@ -28,13 +30,13 @@ impl ExternalNode {
             None if self.network.is_shared => process::enter_network_namespace(&self.network.host_namespace),
             None => Ok(()),
         };
-        // The keeper's address leads to the node only through a gateway or a relay.
+        // The agent's address leads to the node only through a gateway or a relay.
         let has_gateway = self.generation.as_ref().is_some_and(|generation| generation.connection.gateway.is_some());
         let local_address = |address: &SocketAddr| {
-            let own =
-                self.addresses().into_iter().map(|it| it.addr()).find(|it| it.is_ipv4() && !address.ip().is_loopback());
+            let mut node_ips = self.addresses().into_iter().map(|net| net.addr());
+            let node_ip = node_ips.find(|ip| ip.is_ipv4() && !address.ip().is_loopback());
             self.generation()?;
-            enter_network().map(|()| SocketAddr::new(own.unwrap_or(Ipv4Addr::LOCALHOST.into()), address.port()))
+            enter_network().map(|()| SocketAddr::new(node_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), address.port()))
         };
         match job {
             NodeJob::Shell(_) | NodeJob::LoggedShell(_) => {
@@ -46,16 +48,16 @@ impl ExternalNode {
             NodeJob::Fetch { address, path } => {
                 work(&NodeJob::Fetch { address: local_address(address)?, path: path.clone() })
             }
-            // The node's files are where it sees them.
-            NodeJob::Flip(flip, seed) => {
+            // The node's executables and libraries are found only in its own mount namespace.
+            NodeJob::FlipBits { flip, seed } => {
                 let NodeGeneration { members, pidfd, .. } = self.generation()?;
-                let all = members.pids();
+                let pids = members.pids();
                 setns(pidfd, CloneFlags::CLONE_NEWNS)?;
-                sandbox::make_proc_writable().and_then(|()| flip.inject(&all, SeededRng::new(*seed, 0)))
+                sandbox::make_proc_writable().and_then(|()| flip.inject(&pids, SeededRng::new(*seed, 0)))
             }
-            NodeJob::FailCalls(calls, seed) => {
+            NodeJob::FailSyscalls { fault, seed } => {
                 let NodeGeneration { members, process, .. } = self.generation()?;
-                calls.inject(
+                fault.inject(
                     &members.pids(),
                     &fs::read_link(format!("/proc/{}/cwd", process.pid()))?,
                     SeededRng::new(*seed, 0),

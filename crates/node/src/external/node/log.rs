@@ -1,13 +1,15 @@
-//! The node's log, as its manager keeps it.
+//! Copies an external node's log from its manager into the experiment's log.
 
-use crate::external::manager::{ExternalNodeHandle, ExternalNodeStatus, ProcessIdentity};
+use crate::external::manager::{ExternalNodeHandle, ExternalNodeStatus};
+use crate::external::process_identity::ProcessIdentity;
 use crate::external::subprocess;
 use anyhow::Result;
 use std::os::fd::BorrowedFd;
 use std::time::UNIX_EPOCH;
 
+/// Runs `docker logs` or `journalctl` for each life of an external node.
 pub struct LogFollower {
-    /// From when on it is wanted, in seconds since 1970.
+    /// The Unix time, in seconds, from which on log lines are wanted.
     since: f64,
     follower: Option<ProcessIdentity>,
 }
@@ -17,15 +19,18 @@ fn unix_time() -> f64 {
 }
 
 impl LogFollower {
+    /// Makes a follower that starts at the present, or at the node's start if `is_wanted_whole` is set.
     pub fn new(is_wanted_whole: bool) -> Self {
         Self { since: if is_wanted_whole { 0.0 } else { unix_time() }, follower: None }
     }
 
-    /// From the start of this life, so that nothing is told twice.
-    pub fn follow(&mut self, handle: &ExternalNodeHandle, info: &ExternalNodeStatus, output: BorrowedFd) -> Result<()> {
-        self.follower.take().inspect(|follower| follower.signal(libc::SIGKILL));
-        let spawned = info.process().map_or(0.0, |process| unix_time() - process.age() - 0.05);
-        let Some(mut command) = handle.log_follower(info, spawned.max(self.since)) else { return Ok(()) };
+    /// Starts to copy the log of the node's current life to `output`, without repeating lines of an earlier one.
+    pub fn follow(&mut self, handle: &ExternalNodeHandle, status: &ExternalNodeStatus, output: BorrowedFd) -> Result<()> {
+        if let Some(previous) = self.follower.take() {
+            previous.signal(libc::SIGKILL);
+        }
+        let spawned = status.process().map_or(0.0, |process| unix_time() - process.age() - 0.05);
+        let Some(mut command) = handle.log_follower(status, spawned.max(self.since)) else { return Ok(()) };
         self.follower = ProcessIdentity::for_pid(subprocess::spawn(|| subprocess::exec(&mut command), [output; 2])?);
         self.since = unix_time();
         Ok(())

@@ -1,75 +1,67 @@
-//! What a keeper does differently for a node that was there already: it watches what it did not start, goes through the
-//! node's manager, and journals each change before it is made.
+//! What the agent of an external node does differently: it watches processes that it did not start, goes through the
+//! node's manager, and journals each change before making it.
 
+mod generation;
 mod jobs;
 mod log;
 mod network;
 mod resources;
 
-use super::discovery;
-use super::discovery::DiscoveredNode;
+use super::config::ExternalNodesConfig;
+use super::discovery::{self, DiscoveredNode};
 use super::journal::UndoJournal;
-use super::manager::{ExternalNodeHandle, ProcessIdentity};
+use super::manager::{ExternalNodeHandle, ExternalNodeStatus};
+use super::process_identity::ProcessIdentity;
 use super::subprocess::ShellCommand;
 use super::undo::UndoAction;
-use crate::external::ExternalNodesConfig;
-use crate::jobs::{ProcessLauncher, UNKNOWN_STATUS};
+use crate::host_resources::HostResources;
+use crate::jobs::ProcessLauncher;
 use crate::limits::NodeLimits;
-use crate::processes::NodeProcesses;
+use crate::processes::{self, NodeProcesses};
 use crate::protocol::{NodeAgentEvent, NodeAgentRequest, NodeJob};
-use crate::{HostResources, processes};
 use anyhow::{Context, Result};
+use generation::NodeGeneration;
 use ipnet::IpNet;
-use linux::netlink::NetlinkSocket;
-use linux::process;
-use linux::process::Pid;
+use linux::netlink::{LOOPBACK_INDEX, NetlinkSocket};
+use linux::process::{self, Pid};
 use log::LogFollower;
-use network::{ExternalNodeNetwork, NetworkAttachment};
+use network::ExternalNodeNetwork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use resources::ExternalNodeLimits;
-use sandbox::cgroup::Cgroup;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// How often the manager is asked about a node that is down, in milliseconds.
 const POLL_INTERVAL_MS: u16 = 200;
 
-// The keys of the journal's entries.
+// The keys of the journal entries that resume a paused node and start one that is down.
 const PAUSE_KEY: &str = "pause";
 const START_KEY: &str = "start";
 
-/// From a start of the node to its end.
-struct NodeGeneration {
-    process: ProcessIdentity,
-    /// It can be read from when that has ended.
-    pidfd: OwnedFd,
-    members: NodeProcesses,
-    connection: NetworkAttachment,
-    cgroup: Option<Cgroup>,
-    /// The keeper's children in that cgroup, which have no use afterwards.
-    stressors: Vec<ProcessIdentity>,
-}
-
+/// A node agent's view of a container, systemd unit or process that faultload did not start.
 pub struct ExternalNode {
-    /// The experiment's, in which the user's commands run.
+    /// The experiment's directory, in which the user's commands run.
     pub directory: PathBuf,
-    /// Whom they run as.
+    /// The user that those commands run as.
     user: Option<String>,
     handle: ExternalNodeHandle,
+    /// Whether the node is taken down when the run ends, so that it need not be restarted.
     is_transient: bool,
-    /// Its manager starts it again when it fails.
+    /// Whether the node's manager starts it again when it fails.
     auto_restarts: bool,
     journal: UndoJournal,
     resources: ExternalNodeLimits,
     network: ExternalNodeNetwork,
     log: LogFollower,
+    /// The node's current life, or `None` while it is down.
     generation: Option<NodeGeneration>,
     has_attached: bool,
-    /// The manager is to be told of the next signal that ends it, and it stays down until it is started.
+    /// Whether the next signal that ends the node goes through its manager, so that it stays down until it is started.
     is_kept_down: bool,
-    /// How it has ended, if it was down when it was to be taken over.
+    /// The status of an exit that has not been sent to the runner yet.
     unreported_exit: Option<i32>,
+    /// When to ask the manager next whether the node, which is down, has been restarted.
     next_poll: Option<Instant>,
 }
 
@@ -78,18 +70,18 @@ impl ExternalNode {
         found: DiscoveredNode,
         config: &ExternalNodesConfig,
         resources: &HostResources,
-        directory: &Path,
         journal: &UndoJournal,
     ) -> Result<Self> {
         let DiscoveredNode { host, handle, is_transient, .. } = found;
-        let place = &config.layout.hosts[host];
-        let (group, journal) = (&config.groups[&place.group], journal.for_node(&place.name));
+        let host_info = &config.layout.hosts[host];
+        let group = &config.groups[&host_info.group];
+        let journal = journal.for_node(&host_info.name);
         Ok(Self {
-            directory: directory.into(),
+            directory: config.directory.into(),
             user: group.user.clone(),
             handle,
             is_transient,
-            auto_restarts: place.external.is_some_and(|nature| nature.restarts_on_failure),
+            auto_restarts: host_info.external.is_some_and(|traits| traits.restarts_on_failure),
             resources: ExternalNodeLimits::new(config, host, resources, journal.clone())?,
             journal,
             network: ExternalNodeNetwork::new(config, host)?,
@@ -106,11 +98,12 @@ impl ExternalNode {
         self.generation.as_ref().context("it is not running")
     }
 
+    /// Returns a descriptor that becomes readable when the running node exits.
     pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
         self.generation.as_ref().map(|generation| generation.pidfd.as_fd())
     }
 
-    /// In milliseconds, until there may be news that no descriptor tells of.
+    /// Returns the milliseconds after which [`Self::poll_event`] may have news that the pidfd does not show.
     pub fn poll_timeout(&self) -> Option<u16> {
         self.unreported_exit.map(|_| 0).or(self.next_poll.map(|_| POLL_INTERVAL_MS))
     }
@@ -119,6 +112,7 @@ impl ExternalNode {
         self.generation.as_ref().map(|generation| generation.connection.addresses.clone()).unwrap_or_default()
     }
 
+    /// Returns the node's main process, if the node is running in a network namespace of its own.
     pub fn network_owner(&self) -> Option<Pid> {
         self.generation.as_ref().filter(|_| !self.network.is_shared).map(|generation| generation.process.pid())
     }
@@ -129,14 +123,14 @@ impl ExternalNode {
     }
 
     fn schedule_poll(&mut self) {
-        // To ask Docker takes processor time from the experiment, so that is seldom done unless it is due to act.
+        // Asking Docker takes processor time from the experiment, so it is done seldom unless a restart is due.
         let is_due = self.auto_restarts && !self.is_kept_down;
         let rounds = if !is_due && matches!(self.handle, ExternalNodeHandle::Container(_)) { 5 } else { 1 };
         let time = Instant::now() + rounds * Duration::from_millis(POLL_INTERVAL_MS.into());
         self.next_poll = (!matches!(self.handle, ExternalNodeHandle::Process(_))).then_some(time);
     }
 
-    /// That it has ended, or that somebody else has started it.
+    /// Checks whether the node has exited, or whether somebody else has started it again.
     pub fn poll_event(&mut self, limits: &mut NodeLimits) -> Result<Option<NodeAgentEvent>> {
         let has_ended = self.has_exited();
         if let Some(generation) = self.generation.take_if(|_| has_ended) {
@@ -149,32 +143,32 @@ impl ExternalNode {
         if self.next_poll.take_if(|time| *time <= Instant::now()).is_none() {
             return Ok(None);
         }
-        // Its manager may have started it once more before it was told not to.
-        if self
-            .handle
-            .inspect()
-            .is_ok_and(|info| info.process().is_some() && !(self.is_kept_down && info.is_transitioning))
-        {
+        // The manager may have begun one more restart before it was told to keep the node down.
+        let is_up =
+            |status: ExternalNodeStatus| status.process().is_some() && !(self.is_kept_down && status.is_transitioning);
+        // A node that cannot be inspected, such as a container that has been removed, stays down.
+        if self.handle.inspect().is_ok_and(is_up) {
             return Ok(Some(NodeAgentEvent::Restarted { was_kept_down: self.is_kept_down }));
         }
         self.schedule_poll();
         Ok(None)
     }
 
-    /// Gives its processes, unless it has ended already.
+    /// Attaches to the node, after starting it unless this is the first time. Returns its processes, or `None` if it
+    /// has exited already.
     pub fn attach(&mut self, launcher: &mut ProcessLauncher) -> Result<Option<NodeProcesses>> {
         let is_first = !std::mem::replace(&mut self.has_attached, true);
         if is_first {
-            const LOOPBACK: u32 = 1;
-            NetlinkSocket::open()?.set_link_up(LOOPBACK)?;
+            NetlinkSocket::open()?.set_link_up(LOOPBACK_INDEX)?;
             launcher.account.variables.extend(self.handle.environment_variable());
             launcher.account.variables.push(("NODE_DIR".into(), self.directory.display().to_string()));
         }
-        let info = if is_first { self.handle.inspect() } else { self.handle.start(&self.network.host_namespace) }?;
-        (self.is_kept_down, self.next_poll) = (false, None);
-        self.log.follow(&self.handle, &info, launcher.log.as_fd())?;
-        let Some(process) = info.process() else {
-            self.unreported_exit = Some(info.exit_status.filter(|_| info.pid.is_none()).unwrap_or(UNKNOWN_STATUS));
+        let status = if is_first { self.handle.inspect() } else { self.handle.start(&self.network.host_namespace) }?;
+        self.is_kept_down = false;
+        self.next_poll = None;
+        self.log.follow(&self.handle, &status, launcher.log.as_fd())?;
+        let Some(process) = status.process() else {
+            self.unreported_exit = Some(status.final_exit_status());
             return Ok(None);
         };
         launcher.account.variables.retain(|(name, _)| name != "NODE_PID");
@@ -183,7 +177,7 @@ impl ExternalNode {
             if !process.exits_soon() {
                 return Err(error);
             }
-            self.unreported_exit = self.generation.is_none().then(|| self.handle.exit_status(&process).0);
+            self.unreported_exit = self.generation.is_none().then(|| self.handle.wait_for_exit(&process).status);
         }
         Ok(self.generation.as_ref().map(|generation| generation.members.clone()))
     }
@@ -206,19 +200,20 @@ impl ExternalNode {
         NodeGeneration { process, connection, stressors, .. }: NodeGeneration,
         limits: &mut NodeLimits,
     ) -> Result<()> {
-        stressors.iter().for_each(|load| load.signal(libc::SIGTERM));
+        for stressor in &stressors {
+            stressor.signal(libc::SIGTERM);
+        }
         drop(connection);
         limits.detach_cgroup(|| {
-            let (status, was_oom_killed) = self.handle.exit_status(&process);
-            self.unreported_exit = Some(status);
-            was_oom_killed
+            let exit = self.handle.wait_for_exit(&process);
+            self.unreported_exit = Some(exit.status);
+            exit.was_oom_killed
         });
-        // What cannot be put back now stays in the journal, and the run goes on.
-        resources::JOURNAL_KEYS
-            .into_iter()
-            .chain([network::JOURNAL_KEY, PAUSE_KEY])
-            .for_each(|key| drop(self.journal.undo_entry(key)));
-        // It may have failed for a fault of its links, or of another node.
+        for key in resources::JOURNAL_KEYS.into_iter().chain([network::JOURNAL_KEY, PAUSE_KEY]) {
+            // An entry that fails stays in the journal, and is tried again and reported when the run ends.
+            let _ = self.journal.undo_entry(key);
+        }
+        // A fault on its links or on another node may have made it fail, so it is started again after the run.
         if self.unreported_exit != Some(0) && !self.journal.contains(START_KEY) {
             self.journal_restart(None)
         } else {
@@ -226,26 +221,27 @@ impl ExternalNode {
         }
     }
 
+    /// Updates the routes of a running node. `table` has each host's addresses.
     pub fn update_routes(&mut self, table: &[Vec<IpNet>]) -> Result<()> {
         let Some(NodeGeneration { connection, process, .. }) = &mut self.generation else { return Ok(()) };
         let done = self.network.update_routes(connection, process, table, &self.journal);
         if done.is_err() && process.exits_soon() { Ok(()) } else { done }
     }
 
-    /// Journals what the request is about to change.
+    /// Journals the undo of whatever a request is about to change.
     pub fn journal_request(&mut self, request: &NodeAgentRequest) -> Result<()> {
         let Some(generation) = &self.generation else { return Ok(()) };
         let may_end_it = matches!(
             request,
             NodeAgentRequest::Signal(_)
-                | NodeAgentRequest::Limit(_, _, Some(_))
-                | NodeAgentRequest::Run(NodeJob::Flip(..) | NodeJob::FailCalls(..))
+                | NodeAgentRequest::SetLimit { value: Some(_), .. }
+                | NodeAgentRequest::Run(NodeJob::FlipBits { .. } | NodeJob::FailSyscalls { .. })
         );
         if may_end_it && !self.journal.contains(START_KEY) {
             self.journal_restart(None)?;
         }
         match request {
-            NodeAgentRequest::Limit(_, resource, Some(_)) => self.resources.prepare(*resource, generation),
+            NodeAgentRequest::SetLimit { resource, value: Some(_), .. } => self.resources.prepare(*resource, generation),
             _ => Ok(()),
         }
     }
@@ -257,12 +253,13 @@ impl ExternalNode {
     fn journal_restart(&self, stopping: Option<ProcessIdentity>) -> Result<()> {
         let is_wanted = self.handle.can_start() && !self.is_transient;
         if is_wanted {
-            self.journal.write(START_KEY, &UndoAction::Start(self.handle.clone(), stopping))
+            self.journal.write(START_KEY, &UndoAction::Start { handle: self.handle.clone(), stopping })
         } else {
             Ok(())
         }
     }
 
+    /// Journals the user's undo command for a firing, or removes the entry if `command` is `None`.
     pub fn journal_undo_command(
         &self,
         firing: u64,
@@ -272,14 +269,15 @@ impl ExternalNode {
         let key = format!("command-{firing}");
         let Some(line) = command else { return self.journal.remove(&key) };
         let shell = ShellCommand { line, directory: self.directory.clone(), variables, user: self.user.clone() };
-        self.journal.write(&key, &UndoAction::Command(shell, self.network_owner().and_then(ProcessIdentity::for_pid)))
+        let network_owner = self.network_owner().and_then(ProcessIdentity::for_pid);
+        self.journal.write(&key, &UndoAction::Command { shell, network_owner })
     }
 
     pub fn keep_down(&mut self) {
         self.is_kept_down = true;
     }
 
-    /// Returns how many got it.
+    /// Signals the node's processes, through its manager if it is to stay down, and returns how many got the signal.
     pub fn signal(&self, signal: i32) -> Result<usize> {
         let NodeGeneration { members, process, .. } = self.generation()?;
         if matches!(signal, libc::SIGSTOP | libc::SIGKILL) {
@@ -291,15 +289,16 @@ impl ExternalNode {
         if matches!(signal, libc::SIGTERM | libc::SIGKILL) {
             self.journal_restart(Some(process.clone()))?;
         }
-        let (send, stop) = (|| processes::signal_all(members, signal), || self.handle.stop(signal == libc::SIGKILL));
+        let send = || processes::signal_all(members, signal);
+        let stop = || self.handle.stop(signal == libc::SIGKILL);
         match (signal, &self.handle) {
             (libc::SIGCONT, _) => send().and_then(|count| self.journal.remove(PAUSE_KEY).map(|()| count)),
             _ if !self.is_kept_down || !self.handle.is_managed() => send(),
             (libc::SIGTERM, _) => stop().map(|()| 1),
-            // To be told first, systemd would wake it and let it shut down in good order.
+            // The kill comes first, or systemd would wake the node and let it shut down cleanly.
             (libc::SIGKILL, ExternalNodeHandle::Unit(_)) => send().and_then(|count| stop().map(|()| count)),
             (libc::SIGKILL, _) => {
-                // It is as good as dead from now, however long Docker takes.
+                // Freezing makes the node as good as dead at once, however long Docker takes to kill it.
                 let count = processes::freeze(members)?.len();
                 stop()?;
                 Ok(if process.is_alive() { send().unwrap_or(count) } else { count })

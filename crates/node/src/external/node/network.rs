@@ -1,8 +1,9 @@
-//! How the experiment's hosts reach the node: by a gateway if it has a network of its own, and otherwise by a relay.
+//! How the experiment's hosts reach an external node: through a gateway if it has a network namespace of its own, and
+//! otherwise through a relay.
 
 use crate::external::gateway::NodeGateway;
 use crate::external::journal::UndoJournal;
-use crate::external::manager::ProcessIdentity;
+use crate::external::process_identity::ProcessIdentity;
 use crate::external::undo::UndoAction;
 use crate::external::{ExternalNodesConfig, gateway, relay, subprocess};
 use anyhow::{Result, ensure};
@@ -15,22 +16,24 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-/// Of the journal's entry.
+/// The key of the journal entry that disconnects the node.
 pub const JOURNAL_KEY: &str = "network";
 
+/// What a node agent needs in order to connect each life of an external node to the experiment's network.
 pub struct ExternalNodeNetwork {
-    /// The node has no network of its own.
+    /// Whether the node shares its network namespace with the machine or with another node.
     pub is_shared: bool,
-    /// The network that the tool was started in.
+    /// The network namespace that faultload was started in.
     pub host_namespace: File,
     host: usize,
     layout: HostLayout,
-    /// Those that a relay would have to pass on.
+    /// The ports that a relay has to forward.
     ports: BTreeSet<u16>,
 }
 
-/// For one life of the node. Dropping it disconnects that.
+/// The connection of one life of an external node to the experiment's network. Dropping it disconnects the node.
 pub struct NetworkAttachment {
+    /// The node's network namespace.
     pub network: File,
     pub addresses: Vec<IpNet>,
     pub gateway: Option<NodeGateway>,
@@ -39,7 +42,9 @@ pub struct NetworkAttachment {
 
 impl Drop for NetworkAttachment {
     fn drop(&mut self) {
-        self.relay.take().inspect(|relay| relay.signal(libc::SIGTERM));
+        if let Some(relay) = &self.relay {
+            relay.signal(libc::SIGTERM);
+        }
     }
 }
 
@@ -47,7 +52,7 @@ impl ExternalNodeNetwork {
     pub fn new(config: &ExternalNodesConfig, host: usize) -> Result<Self> {
         let layout = &config.layout;
         Ok(Self {
-            is_shared: layout.hosts[host].external.is_some_and(|nature| nature.shares_network),
+            is_shared: layout.hosts[host].external.is_some_and(|traits| traits.shares_network),
             host_namespace: process::open_network_namespace("self")?,
             host,
             layout: layout.clone(),
@@ -55,7 +60,7 @@ impl ExternalNodeNetwork {
         })
     }
 
-    /// It gets its gateway with its first routes.
+    /// Attaches the node whose main process is `pid`. Its gateway is made later, when its first routes arrive.
     pub fn connect(&self, pid: Pid) -> Result<NetworkAttachment> {
         let network = process::open_network_namespace(pid)?;
         if self.is_shared {
@@ -70,27 +75,38 @@ impl ExternalNodeNetwork {
     }
 
     fn start_relay(&self, network: &File) -> Result<Option<ProcessIdentity>> {
-        let (listeners, agent) = (relay::listen(&self.ports)?, Pid::this());
+        let listeners = relay::listen(&self.ports)?;
+        let agent = Pid::this();
         let serve = || {
-            process::reset_signals()
-                .and_then(|()| subprocess::set_parent_death_signal(agent, SIGKILL))
-                .and_then(|()| relay::serve(listeners, network))
+            process::reset_signals()?;
+            subprocess::set_parent_death_signal(agent, SIGKILL)?;
+            relay::serve(listeners, network)
         };
-        Ok(ProcessIdentity::for_pid(process::fork(|| i32::from(serve().is_err()))?))
+        let relay = process::fork(|| {
+            let Err(error) = serve() else { return 0 };
+            // The agent of an external node shares faultload's own stderr.
+            eprintln!("faultload: cannot relay connections to {}: {error:#}", self.layout.hosts[self.host].name);
+            1
+        })?;
+        Ok(ProcessIdentity::for_pid(relay))
     }
 
-    /// `table` has the addresses of each host.
+    /// Updates the routes of the node's gateway, after making it if necessary. `table` has each host's addresses.
     pub fn update_routes(
         &self,
-        to: &mut NetworkAttachment,
+        attachment: &mut NetworkAttachment,
         process: &ProcessIdentity,
         table: &[Vec<IpNet>],
         journal: &UndoJournal,
     ) -> Result<()> {
-        if to.gateway.is_none() && !self.is_shared {
-            journal.write(JOURNAL_KEY, &UndoAction::Disconnect(process.clone(), to.network.metadata()?.ino()))?;
-            to.gateway = Some(NodeGateway::open(&to.network, to.addresses.clone(), self.host, &self.layout)?);
+        if attachment.gateway.is_none() && !self.is_shared {
+            let namespace_inode = attachment.network.metadata()?.ino();
+            journal.write(JOURNAL_KEY, &UndoAction::Disconnect { process: process.clone(), namespace_inode })?;
+            attachment.gateway = Some(NodeGateway::open(&attachment.network, attachment.addresses.clone(), self.host, &self.layout)?);
         }
-        to.gateway.iter_mut().try_for_each(|gateway| gateway.update_routes(table))
+        if let Some(gateway) = &mut attachment.gateway {
+            gateway.update_routes(table)?;
+        }
+        Ok(())
     }
 }

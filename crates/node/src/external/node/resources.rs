@@ -1,11 +1,12 @@
-//! What has to be written down and arranged before a limit is put on the node, and put back when none is left.
+//! Journals and prepares an external node before a resource limit is put on it, and restores it once no limit is left.
 
-use super::NodeGeneration;
-use crate::HostResources;
+use super::generation::NodeGeneration;
+use crate::external::config::ExternalNodesConfig;
 use crate::external::journal::UndoJournal;
-use crate::external::manager::{ExternalNodeHandle, ProcessIdentity};
-use crate::external::undo::{ProcessTunable, UndoAction};
-use crate::external::{ExternalNodesConfig, manager};
+use crate::external::manager::ExternalNodeHandle;
+use crate::external::process_identity::{ProcessIdentity, boot_id};
+use crate::external::undo::{CgroupMove, ProcessTunable, UndoAction};
+use crate::host_resources::HostResources;
 use crate::limits::{LimitedResource, NodeLimits};
 use anyhow::{Result, ensure};
 use linux::process::Pid;
@@ -15,14 +16,24 @@ use std::collections::BTreeSet;
 const CGROUP: &str = "cgroup";
 const OOM_SCORE: &str = "oom-score";
 const OPEN_FILES: &str = "open-files";
-/// Of the journal's entries.
+/// The keys of the journal entries that undo resource limits.
 pub const JOURNAL_KEYS: [&str; 3] = [CGROUP, OOM_SCORE, OPEN_FILES];
 
+/// Makes sure that each resource limit on an external node can be undone.
 pub struct ExternalNodeLimits {
     controllers: BTreeSet<CgroupController>,
-    /// A process has no cgroup to itself, and is moved into this one while it is limited.
+    /// The cgroup that a plain process is moved into while it is limited, since it has none to itself.
     temporary_cgroup: Option<Vec<CgroupDir>>,
     journal: UndoJournal,
+}
+
+/// Returns the property that makes systemd give a unit a cgroup of this controller.
+fn enabling_property(controller: CgroupController) -> &'static str {
+    match controller {
+        CgroupController::Cpu => "CPUWeight=100",
+        CgroupController::Memory => "MemoryAccounting=yes",
+        CgroupController::Pids => "TasksAccounting=yes",
+    }
 }
 
 impl ExternalNodeLimits {
@@ -35,7 +46,7 @@ impl ExternalNodeLimits {
         let controllers = config.needs[&host].controllers.clone();
         let is_managed = config.groups[&config.layout.hosts[host].group].is_managed();
         let temporary_cgroup = resources.cgroup.as_ref().filter(|_| !controllers.is_empty() && !is_managed);
-        let temporary_cgroup = temporary_cgroup.map(|all| all.child(&config.layout.hosts[host].name)).transpose()?;
+        let temporary_cgroup = temporary_cgroup.map(|parent| parent.child(&config.layout.hosts[host].name)).transpose()?;
         Ok(Self {
             controllers,
             temporary_cgroup: temporary_cgroup.map(|cgroup| cgroup.dirs().cloned().collect()),
@@ -43,40 +54,40 @@ impl ExternalNodeLimits {
         })
     }
 
-    /// The one that limits are set on.
+    /// Opens the cgroup that limits are set on. Returns `None` if no fault needs one.
     pub fn open_cgroup(&self, handle: &ExternalNodeHandle, pid: Pid) -> Result<Option<Cgroup>> {
         let borrow = || {
-            let homes = self.controllers.iter().map(|&controller| handle.cgroup_dir(pid, controller));
-            Cgroup::borrow(&homes.collect::<Result<Vec<_>>>()?)
+            let dirs = self.controllers.iter().map(|&controller| handle.cgroup_dir(pid, controller));
+            Cgroup::borrow(&dirs.collect::<Result<Vec<_>>>()?)
         };
         match (&self.temporary_cgroup, handle) {
             _ if self.controllers.is_empty() => Ok(None),
-            (Some(homes), _) => Cgroup::open(homes).map(Some),
-            // To turn one on would change how its neighbours are treated, so that is left to the user.
+            (Some(dirs), _) => Cgroup::open(dirs).map(Some),
+            // Enabling a controller would change how the unit's neighbours are treated, so that is left to the user.
             (None, ExternalNodeHandle::Unit(name)) => borrow().map(Some).map_err(|error| {
-                let settings = ["CPUWeight=100", "MemoryAccounting=yes", "TasksAccounting=yes"];
-                let settings = Vec::from_iter(self.controllers.iter().map(|&it| settings[it as usize])).join(" ");
+                let settings = Vec::from_iter(self.controllers.iter().copied().map(enabling_property)).join(" ");
                 anyhow::anyhow!("{error}; run: systemctl set-property --runtime {name} {settings}")
             }),
             (None, _) => borrow().map(Some),
         }
     }
 
+    /// Journals what a limit on `resource` will change, and moves the node into its temporary cgroup if it needs one.
     pub fn prepare(&self, resource: LimitedResource, generation: &NodeGeneration) -> Result<()> {
-        let note = |key, tunable: ProcessTunable| {
+        let journal_tunable = |key, tunable: ProcessTunable| {
             let values = generation
                 .members
                 .pids()
                 .into_iter()
                 .filter_map(|pid| ProcessIdentity::for_pid(pid).zip(tunable.read(pid)));
-            self.journal.write(key, &UndoAction::Knobs(tunable, values.collect()))
+            self.journal.write(key, &UndoAction::RestoreTunable { tunable, values: values.collect() })
         };
         if resource == LimitedResource::OpenFiles && !self.journal.contains(OPEN_FILES) {
-            note(OPEN_FILES, ProcessTunable::OpenFiles)?;
+            journal_tunable(OPEN_FILES, ProcessTunable::OpenFiles)?;
         }
-        // The kernel is to kill one of these, and not the keeper's child that takes the memory.
+        // The OOM killer must pick one of the node's processes, and not the agent's job that takes the memory.
         if resource == LimitedResource::Cgroup(CgroupController::Memory) && !self.journal.contains(OOM_SCORE) {
-            note(OOM_SCORE, ProcessTunable::OomScore)?;
+            journal_tunable(OOM_SCORE, ProcessTunable::OomScore)?;
             generation.members.pids().into_iter().try_for_each(|pid| ProcessTunable::OomScore.set(pid, 1000))?;
         }
         let is_new = matches!(resource, LimitedResource::Cgroup(_)) && !self.journal.contains(CGROUP);
@@ -85,7 +96,7 @@ impl ExternalNodeLimits {
             Some(cgroup) if self.temporary_cgroup.is_some() => self.move_into_cgroup(cgroup, generation),
             Some(cgroup) => self
                 .journal
-                .write(CGROUP, &UndoAction::Limits { boot: manager::boot_id(), settings: cgroup.save_limits() }),
+                .write(CGROUP, &UndoAction::RestoreLimits { boot: boot_id(), settings: cgroup.save_limits() }),
         }
     }
 
@@ -94,22 +105,22 @@ impl ExternalNodeLimits {
         cgroup: &Cgroup,
         NodeGeneration { members, process, .. }: &NodeGeneration,
     ) -> Result<()> {
-        let way_back = |home: &CgroupDir| {
-            let origin = CgroupDir::for_process(process.pid(), home.controller())?;
+        let way_back = |dir: &CgroupDir| {
+            let origin = CgroupDir::for_process(process.pid(), dir.controller())?;
             let is_elsewhere =
-                |&pid: &Pid| CgroupDir::for_process(pid, home.controller()).is_ok_and(|it| it.path() != origin.path());
+                |&pid: &Pid| CgroupDir::for_process(pid, dir.controller()).is_ok_and(|other| other.path() != origin.path());
             ensure!(!members.pids().iter().any(is_elsewhere), "its processes are in several cgroups");
-            Ok((home.path().into(), origin.path().into()))
+            Ok(CgroupMove { from: dir.path().into(), to: origin.path().into() })
         };
         let groups = cgroup.dirs().map(way_back).collect::<Result<_>>()?;
-        self.journal.write(CGROUP, &UndoAction::MoveBack { boot: manager::boot_id(), groups })?;
-        // A parent is moved before its children are listed, so that none is born outside meanwhile.
+        self.journal.write(CGROUP, &UndoAction::MoveBack { boot: boot_id(), groups })?;
+        // The main process is moved before its children are listed, so that none is forked outside meanwhile.
         cgroup.add(process.pid())?;
         let add = |pid| cgroup.add(pid).or_else(|error| ProcessIdentity::for_pid(pid).map_or(Ok(()), |_| Err(error)));
         members.pids().into_iter().try_for_each(add)
     }
 
-    /// A node that has started again gets the limits that are in force.
+    /// Puts the limits that are in force on a node that has started again.
     pub fn reapply_limits(
         &self,
         handle: &ExternalNodeHandle,
@@ -117,16 +128,18 @@ impl ExternalNodeLimits {
         limits: &mut NodeLimits,
     ) -> Result<()> {
         let all = CgroupController::ALL.map(LimitedResource::Cgroup).into_iter().chain([LimitedResource::OpenFiles]);
-        all.filter(|&resource| limits.has_any(|it| it == resource)).try_for_each(|it| self.prepare(it, generation))?;
+        for resource in all.filter(|&resource| limits.has_any(|limited| limited == resource)) {
+            self.prepare(resource, generation)?;
+        }
         limits.attach_cgroup(self.open_cgroup(handle, generation.process.pid())?, &generation.members)
     }
 
-    /// Puts back whatever no limit needs any longer.
+    /// Carries out the journal entries that no limit in force needs any longer.
     pub fn restore_unused_limits(&self, limits: &NodeLimits) -> Result<()> {
         let needs = [
-            (CGROUP, limits.has_any(|it| matches!(it, LimitedResource::Cgroup(_)))),
-            (OOM_SCORE, limits.has_any(|it| it == LimitedResource::Cgroup(CgroupController::Memory))),
-            (OPEN_FILES, limits.has_any(|it| it == LimitedResource::OpenFiles)),
+            (CGROUP, limits.has_any(|limited| matches!(limited, LimitedResource::Cgroup(_)))),
+            (OOM_SCORE, limits.has_any(|limited| limited == LimitedResource::Cgroup(CgroupController::Memory))),
+            (OPEN_FILES, limits.has_any(|limited| limited == LimitedResource::OpenFiles)),
         ];
         needs.into_iter().filter(|(_, is_needed)| !is_needed).try_for_each(|(key, _)| self.journal.undo_entry(key))
     }

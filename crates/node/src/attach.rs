@@ -1,0 +1,86 @@
+//! Attaches a run to its external nodes, and releases them afterwards.
+
+use crate::agent;
+use crate::external::{self, ExternalNode, ExternalNodesConfig, UndoWatchdog, set_parent_death_signal};
+use crate::host_resources::HostResources;
+use crate::spawn::SpawnedHost;
+use anyhow::{Context, Result};
+use linux::process::{self, Pid};
+use nix::sys::signal::SIGKILL;
+use spec::layout::HostLayout;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+
+/// One run's hold on its external nodes. Dropping it undoes every change that the run made to them.
+#[derive(Default)]
+pub struct ExternalNodesGuard {
+    agents: Vec<Pid>,
+    watchdog: Option<UndoWatchdog>,
+    /// The file locks that keep other runs off the same nodes.
+    locks: Vec<File>,
+}
+
+impl ExternalNodesGuard {
+    /// Brings up the Compose project if necessary, discovers the external nodes, and forks an agent for each. Returns
+    /// the guard and the nodes' hosts, by index. `validate_faults` sees the layout once discovery has completed it.
+    ///
+    /// The caller must have one thread.
+    pub fn acquire(
+        config: &mut ExternalNodesConfig,
+        resources: &HostResources,
+        validate_faults: impl FnOnce(&HostLayout) -> Result<()>,
+    ) -> Result<(Self, BTreeMap<usize, SpawnedHost>)> {
+        let mut guard = Self::default();
+        let mut hosts = BTreeMap::new();
+        if !config.has_external_nodes() {
+            return Ok((guard, hosts));
+        }
+        let journal = guard.watchdog.insert(UndoWatchdog::start()?).journal.clone();
+        let discovered = external::start_and_discover(config, &journal)?;
+        validate_faults(&config.layout)?;
+        let parent = Pid::this();
+        for node in discovered {
+            let host = node.host;
+            let (runner_end, agent_end) = UnixStream::pair()?;
+            guard.locks.extend(node.lock(config)?);
+            let node = ExternalNode::new(node, config, resources, &journal)?;
+            let mut runner_end = Some(runner_end);
+            let forked = process::fork_in_namespaces(libc::CLONE_NEWNET, || {
+                // An agent would not notice the end of the runner if it kept copies of the runner's sockets.
+                runner_end = None;
+                hosts.clear();
+                match set_parent_death_signal(parent, SIGKILL) {
+                    Ok(()) => agent::serve_external(agent_end, node),
+                    // The run has ended already.
+                    Err(_) => 1,
+                }
+            });
+            let agent = forked.context("cannot make a network namespace")?;
+            guard.agents.push(agent);
+            let network = process::open_network_namespace(agent)?.into();
+            hosts.extend(runner_end.map(|socket| (host, SpawnedHost { network, socket })));
+        }
+        Ok((guard, hosts))
+    }
+
+    /// Waits until every change has been undone, and fails if one could not be.
+    pub fn finish(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        for agent in self.agents.drain(..) {
+            // The agent may have ended already.
+            let _ = process::send_signal(agent, libc::SIGKILL).and_then(|()| process::wait(agent));
+        }
+        self.watchdog.take().map_or(Ok(()), UndoWatchdog::finish)
+    }
+}
+
+impl Drop for ExternalNodesGuard {
+    fn drop(&mut self) {
+        // Another error is being reported, and the next run tells the user of any change that is left.
+        let _ = self.release();
+    }
+}

@@ -1,0 +1,138 @@
+//! The node agent's side of a FUSE disk, which starts the disk server and mounts it.
+
+use super::protocol::{DiskCommand, DiskFeatures, DiskRequest, DiskResponse};
+use super::server::DiskServer;
+use super::sync::intercept_syncs;
+use crate::child::{describe_status, shell_status};
+use anyhow::{Context, Result, anyhow, bail};
+use channel::JsonLinesChannel;
+use disk::FileOwner;
+use linux::process::{self, Pid};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use sandbox::SetupError;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+const SERVER_ENDED: &str = "its disk's server has ended";
+const UNEXPECTED_RESPONSE: &str = "its disk's server gave the wrong kind of response";
+
+/// A node agent's handle to the node's mounted FUSE disk, and to the server process behind it.
+pub struct FuseDisk {
+    server: Pid,
+    channel: JsonLinesChannel,
+    directory: PathBuf,
+}
+
+/// Opens `/dev/fuse`, which must be done outside the sandbox. The error is a [`SetupError`].
+pub fn open_fuse() -> Result<File> {
+    File::options().read(true).write(true).open("/dev/fuse").map_err(|error| {
+        let is_missing = error.kind() == io::ErrorKind::NotFound;
+        let command = if is_missing { "sudo modprobe fuse" } else { "sudo chmod 666 /dev/fuse" };
+        let cause = format!("cannot open /dev/fuse: {error}");
+        SetupError { cause, fix: format!("run it as root, or first: {command}") }.into()
+    })
+}
+
+impl FuseDisk {
+    /// Forks a disk server, and mounts its empty disk at `directory`. The disk holds a quarter of the machine's memory.
+    pub fn new(features: DiskFeatures, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
+        let (agent_end, server_end) = UnixStream::pair()?;
+        let capacity = process::total_memory()? / 4;
+        let server =
+            process::fork(move || DiskServer::new(server_end, features, directory, owner, capacity, fuse).run())?;
+        let mut disk = Self { server, channel: JsonLinesChannel::new(agent_end), directory: directory.into() };
+        disk.mount()?;
+        if features.loses_power {
+            intercept_syncs(directory)?;
+        }
+        Ok(disk)
+    }
+
+    pub fn server_pid(&self) -> Pid {
+        self.server
+    }
+
+    /// Explains why the disk server ended, once it has been reaped with this `status`.
+    pub fn server_failure(&mut self, status: ExitStatus) -> anyhow::Error {
+        match self.channel.receive() {
+            Ok(Some(DiskResponse::Failed(reason))) => anyhow!("{SERVER_ENDED}: {reason}"),
+            _ => anyhow!("{SERVER_ENDED} with {}", describe_status(shell_status(status))),
+        }
+    }
+
+    fn request(&mut self, request: &DiskRequest) -> Result<DiskResponse> {
+        match self.channel.send(request) {
+            // The server has exited, and may have left its reason.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            sent => sent?,
+        }
+        match self.channel.receive().context(SERVER_ENDED)?.context(SERVER_ENDED)? {
+            DiskResponse::Refused(reason) => bail!(reason),
+            DiskResponse::Failed(reason) => bail!("{SERVER_ENDED}: {reason}"),
+            response => Ok(response),
+        }
+    }
+
+    fn mount(&mut self) -> Result<()> {
+        let DiskResponse::FuseOpened(number) = self.request(&DiskRequest::OpenFuse)? else {
+            bail!(UNEXPECTED_RESPONSE)
+        };
+        let fuse = process::duplicate_descriptor(self.server, number)?;
+        let options = format!(
+            "fd={},rootmode=40000,user_id={},group_id={},allow_other,default_permissions",
+            fuse.as_raw_fd(),
+            nix::unistd::getuid(),
+            nix::unistd::getgid()
+        );
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        mount(Some("faultload"), &self.directory, Some("fuse"), flags, Some(&*options))
+            .context("cannot mount its disk")?;
+        self.request(&DiskRequest::ServeMount).map(drop)
+    }
+
+    /// Carries out a command, and returns its evidence.
+    pub fn execute(&mut self, command: DiskCommand) -> Result<String> {
+        // A new mount is the only way to make the kernel forget all that it has cached.
+        let needs_remount = matches!(command, DiskCommand::LosePower { .. } | DiskCommand::Format);
+        if needs_remount {
+            umount2(&self.directory, MntFlags::MNT_DETACH).context("cannot unmount its disk")?;
+        }
+        let DiskResponse::Executed(evidence) = self.request(&DiskRequest::Execute(command))? else {
+            bail!(UNEXPECTED_RESPONSE)
+        };
+        if needs_remount {
+            self.mount()?;
+        }
+        Ok(evidence)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Write;
+    use std::os::unix::process::ExitStatusExt;
+
+    /// Returns a disk whose server has ended because it was sent a line that is no request.
+    fn disk_with_failed_server() -> FuseDisk {
+        let (mut agent_end, server_end) = UnixStream::pair().unwrap();
+        agent_end.write_all(b"\"Explode\"\n").unwrap();
+        let (owner, unused_fuse) = (FileOwner { user: 0, group: 0 }, tempfile::tempfile().unwrap());
+        let server = DiskServer::new(server_end, DiskFeatures::default(), "/disk".as_ref(), owner, 0, &unused_fuse);
+        assert_eq!(server.run(), 1);
+        FuseDisk { server: Pid::this(), channel: JsonLinesChannel::new(agent_end), directory: "/disk".into() }
+    }
+
+    #[test]
+    fn the_reason_of_a_failed_server_is_reported_when_it_is_reaped_or_asked() {
+        let when_reaped = disk_with_failed_server().server_failure(ExitStatus::from_raw(1 << 8));
+        let when_asked = disk_with_failed_server().execute(DiskCommand::Deactivate { firing: 1 }).unwrap_err();
+        for error in [when_reaped, when_asked] {
+            assert!(error.to_string().starts_with("its disk's server has ended: unknown variant `Explode`"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The messages between a node agent and its disk server. They travel as JSON lines.
+
+use super::faults::DiskFault;
+use serde::{Deserialize, Serialize};
+use std::os::fd::RawFd;
+
+/// The kinds of disk fault that may hit a node, which decide how its disk is mounted.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct DiskFeatures {
+    /// Whether faults may fail, delay or corrupt accesses. The kernel must then not cache writes or attributes.
+    pub has_io_faults: bool,
+    pub loses_power: bool,
+    /// Whether a power loss may undo unsynced changes to directories.
+    pub loses_entries: bool,
+}
+
+/// Something that a fault does to a node's disk.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum DiskCommand {
+    /// Starts a disk fault, in place of any that the same firing started before.
+    Activate { firing: u64, fault: DiskFault },
+    /// Ends the disk fault of a firing.
+    Deactivate { firing: u64 },
+    /// Drops what has not been synced. The node's processes must have ended.
+    LosePower {
+        /// The seed that decides which unsynced sectors survive, or `None` if none does.
+        tears: Option<u64>,
+        /// Whether unsynced changes to directories are undone too.
+        drops_entries: bool,
+    },
+    /// Empties the disk.
+    Format,
+}
+
+/// A node agent's request to its disk server.
+#[derive(Serialize, Deserialize)]
+pub enum DiskRequest {
+    Execute(DiskCommand),
+    /// Opens `/dev/fuse` for a new mount.
+    OpenFuse,
+    /// Starts to answer the kernel, once the descriptor from `OpenFuse` has been mounted.
+    ServeMount,
+}
+
+/// A disk server's message to its node agent.
+#[derive(Serialize, Deserialize)]
+pub enum DiskResponse {
+    /// A command was carried out; holds its evidence, which may be empty.
+    Executed(String),
+    /// `/dev/fuse` is open; holds the descriptor's number in the server.
+    FuseOpened(RawFd),
+    Serving,
+    /// The request failed, and the server goes on; holds the reason.
+    Refused(String),
+    /// The server cannot go on and is about to exit; holds the reason.
+    Failed(String),
+}

@@ -1,0 +1,38 @@
+//! Syncs a whole disk. The kernel does not pass `sync` and `syncfs` on to FUSE, so they are done one file at a time.
+
+use anyhow::{Context, Result};
+use linux::process;
+use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+/// Calls `fsync` on a file, or on a directory and everything in it.
+pub fn sync_all(path: &Path) -> io::Result<()> {
+    let kind = path.symlink_metadata()?.file_type();
+    if kind.is_dir() {
+        for entry in fs::read_dir(path)? {
+            match sync_all(&entry?.path()) {
+                // The node has removed the entry meanwhile.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                synced => synced?,
+            }
+        }
+    }
+    if kind.is_dir() || kind.is_file() { File::open(path)?.sync_all() } else { Ok(()) }
+}
+
+/// Sends the `sync` and `syncfs` calls of this process and its later descendants to a helper that syncs `directory`.
+pub fn intercept_syncs(directory: &Path) -> Result<()> {
+    let filter = SeccompFilter::allowing_32_bit()
+        .rule(&[SeccompCondition::Syscall(libc::SYS_sync)], SeccompAction::Notify)
+        .rule(&[SeccompCondition::Syscall(libc::SYS_syncfs)], SeccompAction::Notify)
+        .otherwise(SeccompAction::Allow);
+    let listener = filter.install_with_listener().context("cannot watch the node's sync calls")?;
+    let errno_of_sync = || sync_all(directory).err().and_then(|error| error.raw_os_error()).unwrap_or(0);
+    let serve = || loop {
+        // This fails if the caller is killed while it waits.
+        let _ = listener.handle_next(errno_of_sync);
+    };
+    process::fork(serve).map(drop)
+}
