@@ -5,7 +5,9 @@
 use crate::block::BLOCK_SIZE;
 use crate::content::FileContent;
 use crate::power_loss::{PowerLoss, PowerLossReport};
-use libc::{EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, ESTALE, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFMT};
+use libc::{
+    EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, ESTALE, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFMT,
+};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};

@@ -34,7 +34,9 @@ pub fn require_data_in(directory: &Path, members: &NodeProcesses) -> Result<()> 
         members.pids().into_iter().flat_map(files_open_for_writing).filter(|path| !inherited.contains(path)).collect();
     // The kernel's own files hold no data.
     let allowed = [directory, "/dev".as_ref(), "/proc".as_ref(), "/sys".as_ref()];
-    let Some(stray) = files.iter().find(|path| !allowed.iter().any(|prefix| path.starts_with(prefix)) && path.is_file()) else {
+    let Some(stray) =
+        files.iter().find(|path| !allowed.iter().any(|prefix| path.starts_with(prefix)) && path.is_file())
+    else {
         return Ok(());
     };
     let started = fs::metadata(START_MARKER)?.modified()?;

@@ -19,7 +19,10 @@ pub enum FileFaultKind {
     /// Cuts off the end of the file; holds the share of its size that is kept.
     Truncate(f64),
     /// Replaces every match of a regular expression.
-    Substitute { pattern: String, replacement: String },
+    Substitute {
+        pattern: String,
+        replacement: String,
+    },
 }
 
 /// A fault that deletes or damages files on a node's host.

@@ -76,23 +76,45 @@ pub enum NodeJob {
     /// Runs a shell command whose output goes to the node's log.
     LoggedShell(String),
     /// Runs a workload's shell command, with its stdin and stdout connected to a port on the host's loopback.
-    Client { command: String, port: u16, variables: Vec<(String, String)> },
+    Client {
+        command: String,
+        port: u16,
+        variables: Vec<(String, String)>,
+    },
     /// Waits until the address accepts a TCP connection.
     AwaitPort(SocketAddr),
     /// Makes an HTTP GET request and returns the body of the response.
-    Fetch { address: SocketAddr, path: String },
+    Fetch {
+        address: SocketAddr,
+        path: String,
+    },
     /// Flips bits in the registers or the memory of one of the node's running processes.
-    FlipBits { flip: LiveBitFlip, seed: u64 },
+    FlipBits {
+        flip: LiveBitFlip,
+        seed: u64,
+    },
     /// Makes the node's system calls fail until the job is stopped.
-    FailSyscalls { fault: LiveSyscallFault, seed: u64 },
+    FailSyscalls {
+        fault: LiveSyscallFault,
+        seed: u64,
+    },
     /// Deletes or damages files on the host.
-    InjectFileFault { fault: FileFault, seed: u64 },
+    InjectFileFault {
+        fault: FileFault,
+        seed: u64,
+    },
     /// Restores the files of the temporary file fault that was injected with this seed.
-    RevertFileFault { seed: u64 },
+    RevertFileFault {
+        seed: u64,
+    },
     /// Keeps threads busy in the node's cgroup until the job is stopped.
-    BurnCpu { threads: usize },
+    BurnCpu {
+        threads: usize,
+    },
     /// Allocates memory in the node's cgroup until the job is stopped or the OOM killer ends a process.
-    LeakMemory { bytes_per_second: f64 },
+    LeakMemory {
+        bytes_per_second: f64,
+    },
     /// Makes the OOM killer end one of the node's processes at once, whatever its memory limit is.
     ExhaustMemory,
     /// Fails if the node writes only to files outside its directory, where disk faults would miss them.
@@ -116,7 +138,9 @@ pub enum NodeAgentResponse {
     Done,
     /// The evidence of a fault, or the output of a job.
     Text(String),
-    Signalled { processes: usize },
+    Signalled {
+        processes: usize,
+    },
     Usage(NodeResourceUsage),
     /// The addresses that an external node has after it was started.
     Addresses(Vec<IpNet>),
@@ -131,13 +155,18 @@ pub enum NodeAgentEvent {
     /// The node is down; holds the exit status of its command, as a shell would give it.
     Exited(i32),
     /// Somebody else has started an external node again. A request to start it attaches to the new process.
-    Restarted { was_kept_down: bool },
+    Restarted {
+        was_kept_down: bool,
+    },
 }
 
 /// Any message that a node agent sends to the runner.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum NodeAgentMessage {
-    Reply { id: u64, result: Result<NodeAgentResponse, String> },
+    Reply {
+        id: u64,
+        result: Result<NodeAgentResponse, String>,
+    },
     Event(NodeAgentEvent),
     /// The agent cannot go on and is about to exit; holds the reason.
     Failed(String),

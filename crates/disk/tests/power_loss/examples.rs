@@ -74,7 +74,10 @@ impl Disk {
 fn synced_data_survives_and_the_report_is_empty() {
     let mut disk = Disk::new();
     disk.create_durably(ROOT, "log", "kept");
-    assert_eq!(disk.lose_data_and_entries().to_string(), "dropped 0 unsynced bytes in 0 files, and 0 directory entries");
+    assert_eq!(
+        disk.lose_data_and_entries().to_string(),
+        "dropped 0 unsynced bytes in 0 files, and 0 directory entries"
+    );
     assert_eq!(disk.read("log").unwrap(), "kept");
 }
 

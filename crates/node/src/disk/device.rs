@@ -70,4 +70,3 @@ impl SharedDisk {
         Some(state).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
     }
 }
-

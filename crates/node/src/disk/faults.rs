@@ -127,7 +127,8 @@ impl ActiveDiskFault {
         candidates.sort();
         let count = count.min(candidates.len());
         self.bad_blocks.extend(self.rng.sample(candidates, count));
-        let describe = |&(inode, block): &(u64, u64)| format!("{}+{}", volume.path(inode).display(), block * BLOCK_SIZE);
+        let describe =
+            |&(inode, block): &(u64, u64)| format!("{}+{}", volume.path(inode).display(), block * BLOCK_SIZE);
         let examples: Vec<_> = self.bad_blocks.iter().take(3).map(describe).collect();
         Ok(format!("{count} bad: {}", examples.join(", ")))
     }
@@ -196,9 +197,7 @@ impl DiskFaults {
                 DiskFaultKind::Lost => Err(EIO),
                 DiskFaultKind::ReadOnly if access.kind == DiskAccessKind::Write => Err(EROFS),
                 DiskFaultKind::Errors(errno) => Err(errno),
-                DiskFaultKind::BadBlocks(_) if split_into_blocks(access.offset, access.length).any(is_bad) => {
-                    Err(EIO)
-                }
+                DiskFaultKind::BadBlocks(_) if split_into_blocks(access.offset, access.length).any(is_bad) => Err(EIO),
                 DiskFaultKind::Slow(time) if reaches_disk => Ok(time),
                 DiskFaultKind::Throttled(rate) if access.length > 0 => {
                     Ok(Duration::from_secs_f64(access.length as f64 / rate))
@@ -215,7 +214,8 @@ impl DiskFaults {
 
     /// Flips one bit in each block of the `bytes` that a read returns, for every corrupting fault that hits the read.
     pub fn corrupt(&mut self, volume: &MemoryFileSystem, access: DiskAccess, bytes: &mut [u8]) {
-        for active in self.active.values_mut().filter(|active| matches!(active.fault.kind, DiskFaultKind::CorruptReads)) {
+        for active in self.active.values_mut().filter(|active| matches!(active.fault.kind, DiskFaultKind::CorruptReads))
+        {
             if !bytes.is_empty() && active.applies_to(&self.directory, volume, access) {
                 active.record_hit(volume, access.inode);
                 for BlockSpan { in_buffer, .. } in split_into_blocks(access.offset, bytes.len()) {

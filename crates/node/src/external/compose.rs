@@ -57,7 +57,8 @@ pub(super) fn inspect(listing: &str) -> Result<Vec<ExternalNodeStatus>> {
 
 /// Turns a service's name into a valid group name that cannot be mistaken for the name of a host.
 fn group_name_for(service: &str, all: &[String]) -> String {
-    let is_numbered = |(stem, number): (&str, &str)| number.parse::<u32>().is_ok() && all.iter().any(|name| name == stem);
+    let is_numbered =
+        |(stem, number): (&str, &str)| number.parse::<u32>().is_ok() && all.iter().any(|name| name == stem);
     let is_taken = [WORKLOAD, "localhost"].contains(&service) || service.rsplit_once('-').is_some_and(is_numbered);
     let is_fit = !is_taken && service.starts_with(|first: char| first.is_ascii_alphabetic());
     format!("{}{}", if is_fit { "" } else { "service-" }, service.replace('.', "-"))
@@ -66,7 +67,8 @@ fn group_name_for(service: &str, all: &[String]) -> String {
 impl ComposeProject {
     /// Describes the project in `files`, which are relative to `directory`. Returns `None` if there are no files.
     pub fn new(files: &[String], directory: &Path, vars: &BTreeMap<String, String>) -> Option<Self> {
-        let environment = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let environment =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let variables = environment.filter(|(name, _)| name.starts_with("COMPOSE_")).chain(vars.clone()).collect();
         let files: Vec<_> = files.iter().map(|file| directory.join(file)).collect();
         (!files.is_empty()).then(|| Self { files, directory: directory.into(), variables })
@@ -97,7 +99,8 @@ impl ComposeProject {
         let is_enabled = |details: &Value| {
             // Only `docker-compose` lists the services whose profiles are inactive.
             let required = details["profiles"].as_array().filter(|_| !*IS_PLUGIN);
-            required.is_none_or(|required| required.iter().any(|profile| profiles.iter().any(|active| profile == active)))
+            required
+                .is_none_or(|required| required.iter().any(|profile| profiles.iter().any(|active| profile == active)))
         };
         let Value::Object(all) = model["services"].take() else { bail!("{} has no services", self.display_name()) };
         let names: Vec<_> = all.keys().cloned().collect();
@@ -116,7 +119,6 @@ impl ComposeProject {
         all.sort_by_key(|container| label(container, "container-number").parse::<u32>().ok());
         Ok(all)
     }
-
 }
 
 /// The undo action for a Compose project that a run has brought up.

@@ -31,7 +31,8 @@ impl ComposeProject {
         let real = |path: &Path| path.canonicalize().ok();
         let file = self.files[0].file_name();
         let directory = self.files[0].parent().and_then(real);
-        let is_from_here = |container: &ExternalNodeStatus| real(label(container, "project.working_dir").as_ref()) == directory;
+        let is_from_here =
+            |container: &ExternalNodeStatus| real(label(container, "project.working_dir").as_ref()) == directory;
         if let Some(foreign) = found.by_service.values().flatten().find(|container| !is_from_here(container)) {
             let [name, origin] = ["project", "project.working_dir"].map(|key| label(foreign, key));
             bail!(
@@ -49,7 +50,9 @@ impl ComposeProject {
         let has_file = |container: &ExternalNodeStatus| {
             label(container, "project.config_files").split(',').any(|path| Path::new(path).file_name() == file)
         };
-        if let Some(duplicate) = running.iter().flatten().find(|container| is_from_here(container) && has_file(container)) {
+        if let Some(duplicate) =
+            running.iter().flatten().find(|container| is_from_here(container) && has_file(container))
+        {
             bail!(
                 "it is running as the project {0}; set {PROJECT_NAME_VARIABLE} = \"{0}\" in [vars]",
                 label(duplicate, "project")
@@ -107,10 +110,12 @@ impl ComposeContainers {
     /// Returns a service's containers, and fails unless there are exactly `wanted` of them.
     pub fn for_service(&self, service: &str, wanted: usize) -> Result<&[ExternalNodeStatus]> {
         let containers = self.by_service.get(service).map_or(&[][..], Vec::as_slice);
-        ensure!(!containers.is_empty(), "the project is running without {service}; bring all of it up, or take it down");
+        ensure!(
+            !containers.is_empty(),
+            "the project is running without {service}; bring all of it up, or take it down"
+        );
         let count = containers.len();
         ensure!(count == wanted, "{service} has {count} containers and not {wanted}; give its group count = {count}");
         Ok(containers)
     }
 }
-

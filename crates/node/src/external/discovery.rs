@@ -128,7 +128,8 @@ fn discover(
     taken: &mut Vec<Pid>,
 ) -> Result<(ExternalNodeHandle, ExternalNodeStatus)> {
     // A manager takes a moment to notice that a node has exited.
-    let status = handle.poll_until(Duration::from_secs(2), |status| status.pid.is_none() || status.process().is_some())?;
+    let status =
+        handle.poll_until(Duration::from_secs(2), |status| status.pid.is_none() || status.process().is_some())?;
     let handle = match handle {
         ExternalNodeHandle::Container(_) => ExternalNodeHandle::Container(status.name.clone()),
         ExternalNodeHandle::Unit(_) => ExternalNodeHandle::Unit(status.name.clone()),

@@ -153,7 +153,9 @@ impl ExternalNodeHandle {
                 pid: process.is_alive().then(|| process.pid()),
                 ..ExternalNodeStatus::default()
             }),
-            Self::PidFile { path: file, .. } => Ok(ExternalNodeStatus { pid: read_pid(file), ..ExternalNodeStatus::default() }),
+            Self::PidFile { path: file, .. } => {
+                Ok(ExternalNodeStatus { pid: read_pid(file), ..ExternalNodeStatus::default() })
+            }
         }
     }
 
@@ -193,7 +195,8 @@ impl ExternalNodeHandle {
     /// Starts the node unless it is running, and returns its state. The user's start command runs in the `network`
     /// namespace.
     pub fn start(&self, network: &File) -> Result<ExternalNodeStatus> {
-        let status = self.poll_until(Duration::from_secs(10), |status| status.pid.is_none() || status.process().is_some())?;
+        let status =
+            self.poll_until(Duration::from_secs(10), |status| status.pid.is_none() || status.process().is_some())?;
         match self {
             _ if status.process().is_some() => return Ok(status),
             // Docker is about to restart the container, and refuses to do it any sooner.

@@ -72,7 +72,8 @@ impl ComposeService {
 
     /// Whether another service waits for this one to finish.
     fn is_init_job(&self, all: &[Self]) -> bool {
-        all.iter().any(|service| service.details["depends_on"][&self.name]["condition"] == "service_completed_successfully")
+        all.iter()
+            .any(|service| service.details["depends_on"][&self.name]["condition"] == "service_completed_successfully")
     }
 }
 
@@ -82,9 +83,11 @@ pub fn scaffold_experiment(compose: &Path) -> Result<String> {
     let name = whole.file_name().and_then(|name| name.to_str()).context("it is no file with a UTF-8 name")?;
     let directory = whole.parent().unwrap_or(&whole);
     // Compose adds an override file by itself, but only when it is given no file.
-    let stem = whole.file_stem().and_then(|stem| stem.to_str()).filter(|stem| ["compose", "docker-compose"].contains(stem));
+    let stem =
+        whole.file_stem().and_then(|stem| stem.to_str()).filter(|stem| ["compose", "docker-compose"].contains(stem));
     let overrides = stem.iter().flat_map(|stem| ["yml", "yaml"].map(|ending| format!("{stem}.override.{ending}")));
-    let files: Vec<_> = [name.into()].into_iter().chain(overrides.filter(|file| directory.join(file).is_file())).collect();
+    let files: Vec<_> =
+        [name.into()].into_iter().chain(overrides.filter(|file| directory.join(file).is_file())).collect();
     let services =
         ComposeProject::new(&files, directory, &Default::default()).context("there is no file")?.services()?;
     Ok(render_experiment(if files.len() == 1 { name.into() } else { files.into() }, &services)?)
@@ -94,7 +97,11 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
     let lasting: Vec<_> = all.iter().filter(|service| !service.is_init_job(all)).collect();
     // The service that users come to speaks HTTP, has a published port, and depends on the others.
     let rank = |service: &&&ComposeService| {
-        (service.workload() == Some("http"), !service.ports("ports").is_empty(), !service.details["depends_on"].is_null())
+        (
+            service.workload() == Some("http"),
+            !service.ports("ports").is_empty(),
+            !service.details["depends_on"].is_null(),
+        )
     };
     let entry = lasting.iter().rev().filter(|service| service.workload().is_some()).max_by_key(rank);
     let mut faults = Vec::new();
@@ -144,7 +151,10 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
     }
     for (slot, (service, kind, extra_lines)) in faults.into_iter().enumerate() {
         let (group, at) = (&service.group, FAULT_INTERVAL_SECONDS * slot + FAULT_INTERVAL_SECONDS / 2);
-        writeln!(text, "\n[[faults]]\nkind = \"{kind}\"\ntarget = \"{group}-1\"\n{extra_lines}at = \"{at}s\"\nfor = \"3s\"")?;
+        writeln!(
+            text,
+            "\n[[faults]]\nkind = \"{kind}\"\ntarget = \"{group}-1\"\n{extra_lines}at = \"{at}s\"\nfor = \"3s\""
+        )?;
         if service.may_have_exited() {
             writeln!(text, "optional = true   # it may be a job that has ended by then")?;
         }

@@ -79,9 +79,8 @@ pub fn run_tied_to_parent(parent: Pid, work: impl FnOnce() -> Result<String>) ->
     let awaited = SigSet::from_iter([SIGHUP, SIGCHLD, SIGTERM]);
     awaited.thread_block()?;
     set_parent_death_signal(parent, SIGHUP)?;
-    let child = process::fork(|| {
-        work().inspect_err(|error| eprintln!("{error:#}")).map_or(INTERNAL_ERROR_STATUS, |_| 0)
-    })?;
+    let child =
+        process::fork(|| work().inspect_err(|error| eprintln!("{error:#}")).map_or(INTERNAL_ERROR_STATUS, |_| 0))?;
     loop {
         if awaited.wait()? == SIGHUP {
             process::send_signal(Pid::from_raw(0), libc::SIGKILL)?;
@@ -118,9 +117,7 @@ impl ShellCommand {
     pub fn spawn_detached(&self, network: &File) -> Result<()> {
         let nothing = File::options().write(true).open("/dev/null")?;
         let run = || {
-            child_main([nothing.as_fd(); 2], || {
-                process::enter_network_namespace(network).and_then(|()| self.exec())
-            })
+            child_main([nothing.as_fd(); 2], || process::enter_network_namespace(network).and_then(|()| self.exec()))
         };
         // The child in between exits at once, so that the daemon is no descendant of the calling process.
         let status = process::wait(process::fork(|| i32::from(process::fork(run).is_err()))?)?;

@@ -103,7 +103,9 @@ impl UndoAction {
             Self::Disconnect { .. } => format!("remove {} from its network", gateway::VETH_NAME),
             Self::RestoreLimits { .. } => "set its cgroup's limits back".into(),
             Self::MoveBack { .. } => "move its processes back to their cgroups".into(),
-            Self::RestoreTunable { tunable: ProcessTunable::OpenFiles, .. } => "set its limit on open files back".into(),
+            Self::RestoreTunable { tunable: ProcessTunable::OpenFiles, .. } => {
+                "set its limit on open files back".into()
+            }
             Self::RestoreTunable { tunable: ProcessTunable::OomScore, .. } => "set its oom_score_adj back".into(),
             Self::Resume(_) => "let its processes go on".into(),
             Self::Start { .. } => "start it, if it is down".into(),

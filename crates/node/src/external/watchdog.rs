@@ -24,8 +24,11 @@ impl UndoWatchdog {
     /// Lets the watchdog do its work, and waits for it. What it could not undo is tried once more, and then reported.
     pub fn finish(mut self) -> Result<()> {
         self.process.finish()?;
-        let failed =
-            self.journal.replay(true).into_iter().filter_map(|outcome| Some(format!("{} ({})", outcome.description, outcome.error?)));
+        let failed = self
+            .journal
+            .replay(true)
+            .into_iter()
+            .filter_map(|outcome| Some(format!("{} ({})", outcome.description, outcome.error?)));
         let failed = failed.collect::<Vec<_>>().join("; ");
         ensure!(failed.is_empty(), "this could not be undone: {failed}; see to it, and run: faultload clean");
         Ok(())

@@ -25,7 +25,12 @@ impl LogFollower {
     }
 
     /// Starts to copy the log of the node's current life to `output`, without repeating lines of an earlier one.
-    pub fn follow(&mut self, handle: &ExternalNodeHandle, status: &ExternalNodeStatus, output: BorrowedFd) -> Result<()> {
+    pub fn follow(
+        &mut self,
+        handle: &ExternalNodeHandle,
+        status: &ExternalNodeStatus,
+        output: BorrowedFd,
+    ) -> Result<()> {
         if let Some(previous) = self.follower.take() {
             previous.signal(libc::SIGKILL);
         }

@@ -241,7 +241,9 @@ impl ExternalNode {
             self.journal_restart(None)?;
         }
         match request {
-            NodeAgentRequest::SetLimit { resource, value: Some(_), .. } => self.resources.prepare(*resource, generation),
+            NodeAgentRequest::SetLimit { resource, value: Some(_), .. } => {
+                self.resources.prepare(*resource, generation)
+            }
             _ => Ok(()),
         }
     }

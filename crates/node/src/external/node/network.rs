@@ -102,7 +102,8 @@ impl ExternalNodeNetwork {
         if attachment.gateway.is_none() && !self.is_shared {
             let namespace_inode = attachment.network.metadata()?.ino();
             journal.write(JOURNAL_KEY, &UndoAction::Disconnect { process: process.clone(), namespace_inode })?;
-            attachment.gateway = Some(NodeGateway::open(&attachment.network, attachment.addresses.clone(), self.host, &self.layout)?);
+            attachment.gateway =
+                Some(NodeGateway::open(&attachment.network, attachment.addresses.clone(), self.host, &self.layout)?);
         }
         if let Some(gateway) = &mut attachment.gateway {
             gateway.update_routes(table)?;

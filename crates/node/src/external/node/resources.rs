@@ -46,7 +46,8 @@ impl ExternalNodeLimits {
         let controllers = config.needs[&host].controllers.clone();
         let is_managed = config.groups[&config.layout.hosts[host].group].is_managed();
         let temporary_cgroup = resources.cgroup.as_ref().filter(|_| !controllers.is_empty() && !is_managed);
-        let temporary_cgroup = temporary_cgroup.map(|parent| parent.child(&config.layout.hosts[host].name)).transpose()?;
+        let temporary_cgroup =
+            temporary_cgroup.map(|parent| parent.child(&config.layout.hosts[host].name)).transpose()?;
         Ok(Self {
             controllers,
             temporary_cgroup: temporary_cgroup.map(|cgroup| cgroup.dirs().cloned().collect()),
@@ -107,8 +108,9 @@ impl ExternalNodeLimits {
     ) -> Result<()> {
         let way_back = |dir: &CgroupDir| {
             let origin = CgroupDir::for_process(process.pid(), dir.controller())?;
-            let is_elsewhere =
-                |&pid: &Pid| CgroupDir::for_process(pid, dir.controller()).is_ok_and(|other| other.path() != origin.path());
+            let is_elsewhere = |&pid: &Pid| {
+                CgroupDir::for_process(pid, dir.controller()).is_ok_and(|other| other.path() != origin.path())
+            };
             ensure!(!members.pids().iter().any(is_elsewhere), "its processes are in several cgroups");
             Ok(CgroupMove { from: dir.path().into(), to: origin.path().into() })
         };
