@@ -1,10 +1,12 @@
-//! A job array whose indices are the shards' numbers. The nodes must see this machine's files, as they usually do.
+//! Runs a campaign's shards as a Slurm job array, whose indices are the shards' numbers. The compute nodes must share
+//! this machine's file system, as they usually do.
 
-use super::client::run_client;
-use super::{BatchScheduler, BatchTaskStatus, TASK_COMMAND, format_shards, job_name};
+use crate::client::run_client;
+use crate::scheduler::{
+    AssignmentBuilder, BatchScheduler, BatchTaskStatus, LogLineHandler, TASK_COMMAND, format_shards, job_name,
+};
 use anyhow::{Context, Result, ensure};
-use campaign::format_ranges;
-use program::ShardCollector;
+use campaign::{BatchBackend, ShardCollector, format_ranges};
 use std::collections::BTreeMap;
 use std::fs;
 use std::fs::File;
@@ -13,14 +15,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
 
+/// Submits and watches a campaign's tasks with Slurm's `sbatch`, `squeue` and `scancel`.
 pub struct SlurmScheduler {
     job_name: String,
-    /// For assignments and logs. It is where the program does not see it.
+    shard_count: u64,
+    /// The directory for assignments and logs. It lies in the default results directory, which the program cannot see.
     directory: PathBuf,
+    /// The number of workers in each task, and so of CPUs that each task asks for.
     workers: usize,
-    /// The user's, for `sbatch`.
+    /// The user's extra options for `sbatch`.
     options: Vec<String>,
-    /// How many bytes of each log have been read.
+    /// The number of bytes that have been read from each log file.
     log_offsets: BTreeMap<PathBuf, u64>,
 }
 
@@ -29,24 +34,33 @@ fn path_to_str(path: &Path) -> Result<&str> {
 }
 
 impl SlurmScheduler {
-    /// Fails if there is no Slurm to be had, which is best known before the golden run.
+    /// Fails if Slurm's client cannot be run. Calling it first spares the user a golden run that would be wasted.
     pub fn check_available() -> Result<()> {
         run_client(Command::new("sbatch").arg("--version"), b"").map(drop)
     }
 
-    pub fn new(campaign: &ShardCollector, workers: usize, options: Vec<String>) -> Result<Self> {
+    pub fn new(campaign: &ShardCollector<impl BatchBackend>, workers: usize, options: Vec<String>) -> Result<Self> {
         let name = job_name(campaign, "");
         let directory = std::path::absolute(results::DEFAULT_DIRECTORY)?.join(&name);
         ensure!(
             !path_to_str(&directory)?.contains('\\'),
             "Slurm cannot write logs under a path with a backslash in it"
         );
-        Ok(Self { job_name: name, directory, workers, options, log_offsets: BTreeMap::new() })
+        Ok(Self {
+            job_name: name,
+            shard_count: campaign.shard_count(),
+            directory,
+            workers,
+            options,
+            log_offsets: BTreeMap::new(),
+        })
     }
 
-    /// A client that picks the campaign's jobs, whatever filters the user has set for it.
+    /// Builds a call of `squeue` or `scancel` that selects the campaign's jobs, without any filters that the user has
+    /// set in environment variables.
     fn job_command(&self, client: &str) -> Command {
-        let (mut command, prefix) = (Command::new(client), client.to_uppercase() + "_");
+        let mut command = Command::new(client);
+        let prefix = client.to_uppercase() + "_";
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with(&prefix)) {
             command.env_remove(name);
         }
@@ -56,21 +70,21 @@ impl SlurmScheduler {
 }
 
 impl BatchScheduler for SlurmScheduler {
-    fn submit(&mut self, campaign: &ShardCollector, shards: &[u64]) -> Result<String> {
+    fn submit(&mut self, shards: &[u64], assignment: AssignmentBuilder) -> Result<String> {
         let now = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
-        let (assignment, all) =
-            (self.directory.join(format!("{now}.json")), Vec::from_iter(1..=campaign.shard_count()));
-        let content = campaign.assignment(&all)?;
+        let assignment_path = self.directory.join(format!("{now}.json"));
+        // A task finds its shard by its array index, so the assignment lists all shards and not only the submitted ones.
+        let content = assignment(&Vec::from_iter(1..=self.shard_count))?;
         fs::create_dir_all(&self.directory)
-            .and_then(|()| fs::write(&assignment, content))
+            .and_then(|()| fs::write(&assignment_path, content))
             .with_context(|| format!("cannot write in {}", self.directory.display()))?;
         let script = format!(
             "#!/bin/sh\nexec {} {TASK_COMMAND} $((SLURM_ARRAY_TASK_ID - 1)) < {}\n",
             shlex::try_quote(path_to_str(&std::env::current_exe()?)?)?,
-            shlex::try_quote(path_to_str(&assignment)?)?
+            shlex::try_quote(path_to_str(&assignment_path)?)?
         );
         let mut sbatch = Command::new("sbatch");
-        // Of an option that is given twice the last counts, and those after the user's must hold.
+        // The last occurrence of an option wins, so the user can override the first two options but not the later ones.
         sbatch.args(["--ntasks=1", &format!("--cpus-per-task={}", self.workers)]).args(&self.options);
         sbatch.args(["--parsable", "--no-requeue", "--export=ALL", &format!("--job-name={}", self.job_name)]);
         let log = format!("{}/%a-%A.log", path_to_str(&self.directory)?.replace('%', "%%"));
@@ -79,13 +93,13 @@ impl BatchScheduler for SlurmScheduler {
             format!("--output={log}"),
             format!("--error={log}"),
         ]);
-        let (job, _) = run_client(&mut sbatch, script.as_bytes())?;
+        let job = run_client(&mut sbatch, script.as_bytes())?.stdout;
         Ok(format!("submitted {} as Slurm job {}", format_shards(shards), job.trim()))
     }
 
     fn poll(&mut self) -> Result<BatchTaskStatus> {
-        let (lines, _) =
-            run_client(self.job_command("squeue").args(["--all", "--array", "--noheader", "--format=%K %T"]), b"")?;
+        let mut squeue = self.job_command("squeue");
+        let lines = run_client(squeue.args(["--all", "--array", "--noheader", "--format=%K %T"]), b"")?.stdout;
         let mut tasks = BatchTaskStatus::default();
         for (shard, state) in lines.lines().filter_map(|line| line.split_once(' ')) {
             tasks.active_shards.insert(shard.parse().with_context(|| format!("squeue lists a task {shard:?}"))?);
@@ -94,18 +108,20 @@ impl BatchScheduler for SlurmScheduler {
         Ok(tasks)
     }
 
-    fn read_logs(&mut self, take: &mut dyn FnMut(u64, &str) -> Result<()>) -> Result<()> {
+    fn read_logs(&mut self, on_line: LogLineHandler) -> Result<()> {
+        // The directory does not exist before the first submission. A log that is missed leaves its shard unfinished.
         for path in fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
             let shard = || path.file_name()?.to_str()?.strip_suffix(".log")?.split_once('-')?.0.parse().ok();
             let Some(shard) = shard() else { continue };
             let log = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            let (mut log, read, mut line) =
-                (BufReader::new(log), self.log_offsets.entry(path).or_default(), Vec::new());
-            log.seek(SeekFrom::Start(*read))?;
-            // A line without its end is still being written.
+            let mut log = BufReader::new(log);
+            let offset = self.log_offsets.entry(path).or_default();
+            log.seek(SeekFrom::Start(*offset))?;
+            let mut line = Vec::new();
+            // A line without a line break is still being written.
             while log.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                *read += line.len() as u64;
-                take(shard, String::from_utf8_lossy(&line).trim_end())?;
+                *offset += line.len() as u64;
+                on_line(shard, String::from_utf8_lossy(&line).trim_end())?;
                 line.clear();
             }
         }
@@ -114,7 +130,7 @@ impl BatchScheduler for SlurmScheduler {
 
     fn cancel(&mut self) -> Result<()> {
         run_client(&mut self.job_command("scancel"), b"")?;
-        // A task that is just ending can keep its log there, which does no harm.
+        // Removal fails if a task that is just ending still has its log there, or if there are results. Neither matters.
         let _ = fs::remove_dir_all(&self.directory).and_then(|()| fs::remove_dir(results::DEFAULT_DIRECTORY));
         Ok(())
     }

@@ -1,46 +1,52 @@
-//! A part of a campaign. Ids are dealt out in turn, so each part is a sample of the whole, and all take about as long.
+//! Shards split a campaign into parts that run independently. Fault ids are assigned round-robin, so each shard is a
+//! sample of the whole campaign, and all shards take about equally long.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
+/// The largest number of shards that a campaign can be split into.
 pub const MAX_SHARDS: u64 = 100_000;
 
+/// One of the parts that a campaign is split into, which users write as `I/N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CampaignShard {
-    /// From 1.
+    /// The shard's number, counting from 1.
     pub number: u64,
+    /// The total number of shards in the campaign.
     #[serde(rename = "of")]
     pub count: u64,
 }
 
 impl CampaignShard {
+    /// The single shard of a campaign that is not split.
     pub const WHOLE: Self = Self { number: 1, count: 1 };
 
-    /// The one of so many that has this id.
+    /// Returns the shard that fault `id` belongs to, when the campaign has `count` shards.
     pub fn for_id(id: u64, count: u64) -> Self {
         Self { number: (id - 1) % count + 1, count }
     }
 
-    /// How many of its ids are lower than this one.
+    /// Counts the shard's fault ids that are lower than `id`.
     fn count_below(self, id: u64) -> u64 {
         id.saturating_sub(self.number).div_ceil(self.count)
     }
 
-    /// How many of these ids are its own.
+    /// Counts the fault ids in the given ranges that belong to this shard.
     pub fn count_in(self, ids: &[Range<u64>]) -> u64 {
         ids.iter().map(|ids| self.count_below(ids.end) - self.count_below(ids.start)).sum()
     }
 
-    /// How many faults it has of a campaign with so many.
+    /// Returns the number of faults that the shard gets from a campaign of `total` faults.
     pub fn fault_count(self, total: u64) -> u64 {
         self.count_below(total + 1)
     }
 
+    /// Lists the fault ids in the given ranges that belong to this shard.
     pub fn ids_in(self, ids: &[Range<u64>]) -> impl Iterator<Item = u64> + Send {
-        let places = ids.iter().flat_map(move |ids| self.count_below(ids.start)..self.count_below(ids.end));
-        places.map(move |place| self.number + place * self.count)
+        let positions = ids.iter().flat_map(move |ids| self.count_below(ids.start)..self.count_below(ids.end));
+        positions.map(move |position| self.number + position * self.count)
     }
 }
 
@@ -63,7 +69,7 @@ impl fmt::Display for CampaignShard {
     }
 }
 
-/// Rising numbers, as in `1,3-5`, which people and Slurm can both read.
+/// Formats ascending numbers as ranges, such as `1,3-5`, which both people and Slurm can read.
 pub fn format_ranges(numbers: &[u64]) -> String {
     let span = |run: &[u64]| match run {
         [first, .., last] => format!("{first}-{last}"),

@@ -1,4 +1,4 @@
-//! The command line: parse, call, print.
+//! The `faultload` executable. It parses the command line, calls the crates that do the work, and prints the results.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +20,7 @@ struct CliArgs {
     command: CliSubcommand,
 }
 
+/// The subcommands of faultload. The hidden ones are those with which faultload starts its own helper processes.
 #[derive(Subcommand)]
 enum CliSubcommand {
     Inject(Box<inject::InjectArgs>),
@@ -77,7 +78,7 @@ fn run() -> Result<CliExitStatus> {
 }
 
 fn main() -> ExitCode {
-    // Before any parsing, which would outweigh a benchmark's own work.
+    // A benchmark program starts before clap parses anything, since parsing would outweigh the benchmark's own work.
     if std::env::args_os().nth(1).is_some_and(|word| word == benchmarks::COMMAND) {
         return benchmarks::run(std::env::args_os().skip(2));
     }

@@ -1,146 +1,289 @@
-//! One fault, in terms that hold for any boot of the machine, and how it is applied.
+//! A machine's faults, described in terms that hold for any boot of the machine, and how each is applied.
 
-use crate::spec::MachineFaultModel;
+use crate::gdb::ProcessorDescription;
 use crate::symbols::MachineSymbolTable;
 use crate::target::{BLOCK_SIZE, MachineSession};
+use crate::thumb;
 use anyhow::{Context, Result};
+use results::{ExecutionRoute, InjectionModel, InjectionRecord, MemoryRegion};
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::time::Duration;
+use translator::InstructionCoverage;
 
-/// So far into a symbol, or with none a physical address.
+const UNWRITABLE_MEMORY: &str = "the memory there cannot be written";
+
+/// An address that is given as an offset from a symbol, so that it stays valid when the machine boots again.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SymbolicAddress {
+    /// The symbol, or `None` if `offset` is a physical address.
     pub symbol: Option<String>,
     pub offset: u64,
 }
 
+/// The change that a fault makes to a machine's registers, memory, code or disk.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum MachineFaultAction {
-    /// The number picks one of the cores, unless a breakpoint has.
+    /// Flips bits of a register.
     Register {
         name: String,
         bits: Vec<u32>,
+        /// A random number that selects the core, unless the fault is injected at a breakpoint.
         core: u64,
     },
+    /// Flips bits of one byte of memory.
     Memory {
-        place: SymbolicAddress,
+        #[serde(rename = "place")]
+        location: SymbolicAddress,
         bits: Vec<u32>,
     },
+    /// Replaces the instruction at the fault's breakpoint, to emulate a programming mistake.
     Mutant {
+        /// The name of the mistake, such as "missing call".
         kind: String,
+        /// The mistake's type in the Orthogonal Defect Classification.
         odc: String,
+        /// A description of the change for users.
         change: String,
+        /// The machine code of the original instruction.
         old: Vec<u8>,
+        /// The machine code that replaces it.
         new: Vec<u8>,
     },
+    /// Makes every transfer fail that includes the disk block with this number.
     BadBlock(u64),
 }
 
+/// The instruction at which a machine's fault is injected, and which execution of it triggers the fault.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FaultBreakpoint {
+    // Format-1 manifests store these fields as an array, so their order must stay.
+    pub location: SymbolicAddress,
+    /// The execution of the instruction that triggers the fault, counting from 1.
+    pub hit: u32,
+}
+
+/// One planned fault of a machine: when it is injected, and what it changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct MachineFault {
-    /// Into the run.
+    /// The time into the run at which the fault is injected, or at which its breakpoint is set if it has one.
     pub at: Duration,
-    /// From then on, at this execution of this instruction.
-    pub breakpoint: Option<(SymbolicAddress, u32)>,
+    pub breakpoint: Option<FaultBreakpoint>,
     #[serde(rename = "blow")]
     pub action: MachineFaultAction,
 }
 
+/// Whether an attempt to apply a fault changed the machine.
 pub enum FaultApplyResult {
     Applied,
-    /// A register that keeps its value, such as a reserved bit's.
+    /// The register was written but kept its value, as happens with reserved bits.
     NoEffect,
-    /// Why it could not be applied.
+    /// The fault could not be applied, for the reason given.
     NotApplied(&'static str),
 }
 
 impl SymbolicAddress {
+    /// Returns the address that this stands for in the current boot.
     pub fn resolve(&self, symbols: &MachineSymbolTable) -> Result<u64> {
-        let start = self.symbol.as_ref().map_or(Ok(0), |name| symbols.find(name).map(|it| it.range.start))?;
+        let start = match &self.symbol {
+            Some(name) => symbols.find(name)?.range.start,
+            None => 0,
+        };
         Ok(start + self.offset)
-    }
-
-    fn describe(&self) -> String {
-        self.symbol.as_ref().map_or(format!("{:#x}", self.offset), |name| format!("{name}+{:#x}", self.offset))
     }
 }
 
-fn flip_bits(mut value: Vec<u8>, bits: &[u32]) -> Vec<u8> {
-    bits.iter().for_each(|&bit| value.get_mut(bit as usize / 8).into_iter().for_each(|byte| *byte ^= 1 << (bit % 8)));
-    value
+impl fmt::Display for SymbolicAddress {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        match &self.symbol {
+            Some(name) => write!(output, "{name}+{:#x}", self.offset),
+            None => write!(output, "{:#x}", self.offset),
+        }
+    }
+}
+
+/// Flips bits of a little-endian value.
+fn flip_bits(value: &[u8], bits: &[u32]) -> Vec<u8> {
+    let mut flipped = value.to_vec();
+    for &bit in bits {
+        // A bit beyond the value stays unflipped. If no bit changes, the fault is recorded as having no effect.
+        if let Some(byte) = flipped.get_mut(bit as usize / 8) {
+            *byte ^= 1 << (bit % 8);
+        }
+    }
+    flipped
+}
+
+fn describe_bits(bits: &[u32]) -> String {
+    let numbers: Vec<_> = bits.iter().map(u32::to_string).collect();
+    format!("bit{} {}", if bits.len() > 1 { "s" } else { "" }, numbers.join(", "))
+}
+
+/// Returns the mnemonic of the first instruction in `code`.
+fn mnemonic(code: &[u8], processor: &ProcessorDescription) -> Option<String> {
+    if processor.is_thumb() {
+        return thumb::mnemonic(code);
+    }
+    Some(InstructionCoverage::from_code(code, 0).executed.get(&0)?.instruction.opcode())
 }
 
 impl MachineFault {
-    pub fn model(&self) -> MachineFaultModel {
-        match self.action {
-            MachineFaultAction::Register { .. } => MachineFaultModel::Reg,
-            MachineFaultAction::Memory { .. } => MachineFaultModel::Mem,
-            MachineFaultAction::Mutant { .. } => MachineFaultModel::Mutate,
-            MachineFaultAction::BadBlock(_) => MachineFaultModel::Disk,
-        }
-    }
-
-    pub fn describe(&self) -> String {
-        let named = |bits: &[u32]| {
-            let listed: Vec<_> = bits.iter().map(u32::to_string).collect();
-            format!("bit{} {}", if bits.len() > 1 { "s" } else { "" }, listed.join(", "))
-        };
+    /// Describes the fault for users, as in `bit 3 of r4, at sum+0x6 (hit 2)`.
+    fn describe(&self) -> String {
         let mut text = match &self.action {
-            MachineFaultAction::Register { name, bits, .. } => format!("{} of {name}", named(bits)),
-            MachineFaultAction::Memory { place: location, bits } => {
-                format!("{} of {}", named(bits), location.describe())
-            }
+            MachineFaultAction::Register { name, bits, .. } => format!("{} of {name}", describe_bits(bits)),
+            MachineFaultAction::Memory { location, bits } => format!("{} of {location}", describe_bits(bits)),
             MachineFaultAction::Mutant { kind, change, .. } => format!("{kind}: {change}"),
             MachineFaultAction::BadBlock(number) => format!("bad block at byte {}", number * BLOCK_SIZE),
         };
-        if let Some((location, hit)) = &self.breakpoint {
-            text += &format!(
-                ", at {}{}",
-                location.describe(),
-                if *hit > 1 { format!(" (hit {hit})") } else { String::new() }
-            );
+        if let Some(FaultBreakpoint { location, hit }) = &self.breakpoint {
+            text += &format!(", at {location}");
+            if *hit > 1 {
+                text += &format!(" (hit {hit})");
+            }
         }
-        if self.at.is_zero() { text } else { format!("{text}, after {:.3?}", self.at) }
+        if !self.at.is_zero() {
+            text += &format!(", after {:.3?}", self.at);
+        }
+        text
     }
 
-    /// To a machine that has halted where the fault is due. A bad block only counts once it has failed a transfer.
-    pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<FaultApplyResult> {
-        const UNWRITABLE: &str = "the memory there cannot be written";
+    /// Creates the fault's results row, with the fields that are known before the run.
+    pub fn new_row(
+        &self,
+        id: u64,
+        symbols: &MachineSymbolTable,
+        processor: &ProcessorDescription,
+    ) -> Result<InjectionRecord> {
+        let is_triggered_by_time = self.breakpoint.is_none() && !self.at.is_zero();
+        let row = InjectionRecord {
+            id,
+            fault: self.describe(),
+            route: ExecutionRoute::Timed,
+            time_s: is_triggered_by_time.then_some(self.at.as_secs_f64()),
+            ..InjectionRecord::default()
+        };
         Ok(match &self.action {
-            MachineFaultAction::Register { name, bits, core } => {
-                let gdb = &mut session.gdb;
-                self.breakpoint.is_none().then(|| gdb.select_core(*core)).transpose()?;
-                let register = gdb.processor.find_register(name)?.clone();
-                let old = gdb.read_register(&register)?;
-                match gdb.write_register(&register, &flip_bits(old.clone(), bits))? {
-                    false => FaultApplyResult::NotApplied("the register cannot be written"),
-                    true if gdb.read_register(&register)? == old => FaultApplyResult::NoEffect,
-                    true => FaultApplyResult::Applied,
-                }
-            }
-            MachineFaultAction::Memory { place: location, bits } => {
+            MachineFaultAction::Register { name, bits, .. } => InjectionRecord {
+                model: InjectionModel::Reg,
+                register: Some(name.clone()),
+                bit: bits.iter().copied().min(),
+                ..row
+            },
+            MachineFaultAction::Memory { location, bits } => InjectionRecord {
+                model: InjectionModel::Mem,
+                bit: bits.iter().copied().min(),
+                memory_address: Some(location.resolve(symbols)?),
+                region: location.symbol.is_none().then_some(MemoryRegion::Physical),
+                variable: location.symbol.clone(),
+                variable_offset: location.symbol.is_some().then_some(location.offset),
+                ..row
+            },
+            MachineFaultAction::Mutant { kind, odc, old, .. } => InjectionRecord {
+                model: InjectionModel::Mutate,
+                kind: Some(kind.clone()),
+                odc: Some(odc.clone()),
+                opcode: mnemonic(old, processor),
+                ..row
+            },
+            MachineFaultAction::BadBlock(_) => InjectionRecord { model: InjectionModel::Disk, ..row },
+        })
+    }
+
+    /// Returns the random number that selects the fault's core, if the fault chooses its core itself.
+    pub fn core_draw(&self) -> Option<u64> {
+        match self.action {
+            MachineFaultAction::Register { core, .. } if self.breakpoint.is_none() => Some(core),
+            _ => None,
+        }
+    }
+
+    /// Applies the fault to a machine that is halted where the fault is due, with the fault's core selected. A bad block
+    /// is only marked here, and counts as injected once it has failed a transfer.
+    pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<FaultApplyResult> {
+        match &self.action {
+            MachineFaultAction::Register { name, bits, .. } => flip_register(session, name, bits),
+            MachineFaultAction::Memory { location, bits } => {
                 let address = location.resolve(symbols)?;
                 session.gdb.use_physical_addresses(location.symbol.is_none())?;
                 match session.gdb.read_memory(address, 1)? {
-                    Some(old) if session.patch_memory(address, &old, &flip_bits(old.clone(), bits))? => {
-                        FaultApplyResult::Applied
-                    }
-                    Some(_) => FaultApplyResult::NotApplied(UNWRITABLE),
-                    None => FaultApplyResult::NotApplied("the memory there could not be read at that moment"),
+                    Some(old) => patch_memory(session, address, &old, &flip_bits(&old, bits)),
+                    None => Ok(FaultApplyResult::NotApplied("the memory there could not be read at that moment")),
                 }
             }
             MachineFaultAction::Mutant { old, new, .. } => {
                 let address = session.gdb.program_counter()?;
-                match session.gdb.read_memory(address, old.len())?.as_ref() == Some(old) {
-                    true if session.patch_memory(address, old, new)? => FaultApplyResult::Applied,
-                    true => FaultApplyResult::NotApplied(UNWRITABLE),
-                    false => FaultApplyResult::NotApplied("the code there is not what it was in the golden run"),
+                if session.gdb.read_memory(address, old.len())?.as_ref() != Some(old) {
+                    return Ok(FaultApplyResult::NotApplied("the code there is not what it was in the golden run"));
                 }
+                patch_memory(session, address, old, new)
             }
             MachineFaultAction::BadBlock(number) => {
                 session.disk.as_ref().context("it has no disk")?.state().bad_block = Some(*number);
-                FaultApplyResult::Applied
+                Ok(FaultApplyResult::Applied)
             }
-        })
+        }
+    }
+}
+
+fn flip_register(session: &mut MachineSession, name: &str, bits: &[u32]) -> Result<FaultApplyResult> {
+    let gdb = &mut session.gdb;
+    let register = gdb.processor.find_register(name)?.clone();
+    let old = gdb.read_register(&register)?;
+    if !gdb.write_register(&register, &flip_bits(&old, bits))? {
+        return Ok(FaultApplyResult::NotApplied("the register cannot be written"));
+    }
+    Ok(if gdb.read_register(&register)? == old { FaultApplyResult::NoEffect } else { FaultApplyResult::Applied })
+}
+
+fn patch_memory(session: &mut MachineSession, address: u64, old: &[u8], new: &[u8]) -> Result<FaultApplyResult> {
+    let is_written = session.patch_memory(address, old, new)?;
+    Ok(if is_written { FaultApplyResult::Applied } else { FaultApplyResult::NotApplied(UNWRITABLE_MEMORY) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Builds the row of a fault that is given as a format-1 manifest stores it.
+    fn row(stored: &str) -> InjectionRecord {
+        let mut symbols = MachineSymbolTable::default();
+        symbols.add_kallsyms("00002000 D table\n00002100 D next\n", "list");
+        let processor = ProcessorDescription { architecture: "i386:x86-64".into(), registers: Vec::new() };
+        serde_json::from_str::<MachineFault>(stored).unwrap().new_row(1, &symbols, &processor).unwrap()
+    }
+
+    #[test]
+    fn a_register_fault_has_its_time_only_if_no_breakpoint_follows() {
+        let start = r#"{"at": {"secs": 1, "nanos": 500000000}, "blow": {"Register": {"name": "r4", "bits": [3, 9], "core": 7}}"#;
+        let timed = row(&format!("{start}}}"));
+        assert_eq!(timed.fault, "bits 3, 9 of r4, after 1.500s");
+        assert_eq!((timed.register.as_deref(), timed.bit, timed.time_s), (Some("r4"), Some(3), Some(1.5)));
+
+        let at_breakpoint = row(&format!(r#"{start}, "breakpoint": [{{"symbol": "sum", "offset": 6}}, 2]}}"#));
+        assert_eq!(at_breakpoint.fault, "bits 3, 9 of r4, at sum+0x6 (hit 2), after 1.500s");
+        assert_eq!(at_breakpoint.time_s, None);
+    }
+
+    #[test]
+    fn a_memory_fault_is_in_a_variable_or_in_physical_memory() {
+        let memory_row = |symbol| {
+            let action = format!(r#"{{"Memory": {{"place": {{"symbol": {symbol}, "offset": 12}}, "bits": [1]}}}}"#);
+            row(&format!(r#"{{"at": {{"secs": 0, "nanos": 0}}, "blow": {action}}}"#))
+        };
+        let named = memory_row("\"table\"");
+        assert_eq!((&*named.fault, named.memory_address, named.region), ("bit 1 of table+0xc", Some(0x200c), None));
+        assert_eq!((named.variable.as_deref(), named.variable_offset), (Some("table"), Some(12)));
+
+        let physical = memory_row("null");
+        assert_eq!((&*physical.fault, physical.memory_address), ("bit 1 of 0xc", Some(12)));
+        assert_eq!((physical.region, physical.variable, physical.time_s), (Some(MemoryRegion::Physical), None, None));
+    }
+
+    #[test]
+    fn a_mutant_has_the_opcode_of_the_original_instruction() {
+        let action = r#"{"Mutant": {"kind": "k", "odc": "o", "change": "c", "old": [117, 2], "new": [116, 2]}}"#;
+        let mutant = row(&format!(r#"{{"at": {{"secs": 0, "nanos": 0}}, "blow": {action}}}"#));
+        assert_eq!((mutant.model, mutant.opcode.as_deref()), (InjectionModel::Mutate, Some("jne")));
     }
 }

@@ -1,14 +1,18 @@
-//! Campaigns on whole machines: a QEMU guest, or a board behind a debug server.
+//! The campaign back end for whole machines: a QEMU guest, or a hardware board behind a debug server.
 //!
-//! Both are a [`target`] that is driven by GDB's [`remote`] protocol and heard on its [`console`]. A [`survey`] makes
-//! the golden run, the [`plan`] draws the [`fault`]s, and each gets a [`trial`] of its own and a [`verdict`].
+//! Both kinds of target are controlled through GDB's remote protocol, and observed on their serial console. The golden
+//! run gives the correct console output and the places where faults can be injected. Each planned fault then gets a run
+//! of its own, from a snapshot or a reset, and its outcome is judged from the console.
 
 #![forbid(unsafe_code)]
 
-mod campaign;
+mod backend;
 mod console;
+mod crash;
 mod fault;
 mod gdb;
+mod injector;
+mod manifest;
 mod outcome;
 mod plan;
 mod profile;
@@ -18,5 +22,6 @@ mod symbols;
 mod target;
 mod thumb;
 
-pub use campaign::{MachineCampaignJob, PreparedMachineCampaign, is_machine_campaign, replay};
+pub use backend::{MachineBackend, replay};
+pub use manifest::{MachineManifest, is_machine_campaign};
 pub use spec::{MachineCampaignSpec, schema};

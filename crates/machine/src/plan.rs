@@ -1,81 +1,118 @@
-//! Draws a campaign's faults from its seed.
+//! Draws the faults of a machine's campaign from its seed. Each fault has a random stream of its own, so it depends
+//! only on the seed, its model, its number within that model, and what the golden run offers.
 
-use crate::fault::{MachineFault, MachineFaultAction, SymbolicAddress};
+use crate::fault::{FaultBreakpoint, MachineFault, MachineFaultAction, SymbolicAddress};
 use crate::profile::{MachineFaultTargets, MachineGoldenProfile};
 use crate::spec::{MachineConfig, MachineFaultModel};
 use anyhow::{Context, Result, ensure};
 use rng::SeededRng;
 use std::time::Duration;
 
+/// The number of faults of each random model when the user gives no number.
 const DEFAULT_FAULTS: u64 = 100;
 
-fn pick_one<T: Clone>(all: &[T], rng: &mut SeededRng) -> Option<T> {
-    all.get(rng.below(all.len() as u64) as usize).cloned()
+/// The inputs from which a machine's faults are drawn.
+struct FaultPlanner<'a> {
+    config: &'a MachineConfig,
+    seed: u64,
+    golden: &'a MachineGoldenProfile,
+    targets: &'a MachineFaultTargets,
 }
 
+/// Plans all faults of a campaign, in the order of their ids.
 pub fn draw_faults(
     config: &MachineConfig,
     seed: u64,
     golden: &MachineGoldenProfile,
     targets: &MachineFaultTargets,
 ) -> Result<Vec<MachineFault>> {
-    let (mut all, given, hit) = (Vec::new(), config.at.map(|time| time.0), config.hit.unwrap_or(1));
-    let bits = |width: u32, rng: &mut SeededRng| {
-        let mut bits = rng.sample((0..width).collect(), config.bits.unwrap_or(1) as usize);
-        bits.sort();
-        bits
-    };
-    let action = |model, rng: &mut SeededRng| {
-        Ok::<_, anyhow::Error>(match model {
-            MachineFaultModel::Reg => {
-                let (register, _) =
-                    rng.choose_weighted(&targets.registers, |it| it.bits.into()).context("there is no register")?;
-                MachineFaultAction::Register {
-                    name: register.name.clone(),
-                    bits: bits(register.bits, rng),
-                    core: rng.below(1 << 32),
-                }
-            }
-            MachineFaultModel::Mem => {
-                let ((start, _), offset) =
-                    rng.choose_weighted(&targets.regions, |it| it.1).context("there is no memory")?;
-                MachineFaultAction::Memory {
-                    place: SymbolicAddress { offset: start.offset + offset, ..start.clone() },
-                    bits: bits(8, rng),
-                }
-            }
-            _ => MachineFaultAction::BadBlock(
-                pick_one(&golden.used_blocks, rng)
-                    .context("the golden run uses no block of the disk; is it all in the guest's cache?")?,
-            ),
-        })
-    };
+    let planner = FaultPlanner { config, seed, golden, targets };
+    let mut faults = Vec::new();
     for model in config.models() {
-        let stream = |index: u64| SeededRng::new(seed, (model as u64) << 32 | index);
-        if model == MachineFaultModel::Mutate {
-            ensure!(!targets.mutants.is_empty(), "none of mutate's mistakes fits what is executed of those functions");
-            let mut chosen =
-                stream(0).sample((0..targets.mutants.len()).collect(), config.n.unwrap_or(u64::MAX) as usize);
-            chosen.sort();
-            let fault = |(location, action)| MachineFault {
-                at: given.unwrap_or_default(),
-                breakpoint: Some((location, hit)),
-                action,
-            };
-            all.extend(chosen.into_iter().map(|index| fault(targets.mutants[index].clone())));
-            continue;
-        }
-        for mut rng in (0..config.n.unwrap_or(DEFAULT_FAULTS)).map(stream) {
-            let (action, share) = (action(model, &mut rng)?, rng.next_f64());
-            let breakpoint =
-                pick_one(&targets.sites, &mut rng).filter(|_| model != MachineFaultModel::Disk).map(|site| (site, hit));
-            let drawn = if breakpoint.is_some() || model == MachineFaultModel::Disk {
-                Duration::ZERO
-            } else {
-                golden.times[0].mul_f64(share)
-            };
-            all.push(MachineFault { at: given.unwrap_or(drawn), breakpoint, action });
+        faults.extend(match model {
+            MachineFaultModel::Reg => planner.draw_random(model, FaultPlanner::draw_register_flip)?,
+            MachineFaultModel::Mem => planner.draw_random(model, FaultPlanner::draw_memory_flip)?,
+            MachineFaultModel::Disk => planner.draw_random(model, FaultPlanner::draw_bad_block)?,
+            MachineFaultModel::Mutate => planner.choose_mutants()?,
+        });
+    }
+    Ok(faults)
+}
+
+fn pick_one<T: Clone>(choices: &[T], rng: &mut SeededRng) -> Option<T> {
+    choices.get(rng.below(choices.len() as u64) as usize).cloned()
+}
+
+impl FaultPlanner<'_> {
+    /// Returns the random stream of a model's fault with the given index.
+    fn rng(&self, model: MachineFaultModel, index: u64) -> SeededRng {
+        SeededRng::new(self.seed, (model as u64) << 32 | index)
+    }
+
+    /// Builds a fault. The user's `at` takes precedence over `default_time`.
+    fn fault(&self, action: MachineFaultAction, site: Option<SymbolicAddress>, default_time: Duration) -> MachineFault {
+        MachineFault {
+            at: self.config.at.map_or(default_time, |time| time.0),
+            breakpoint: site.map(|location| FaultBreakpoint { location, hit: self.config.hit.unwrap_or(1) }),
+            action,
         }
     }
-    Ok(all)
+
+    fn draw_random(
+        &self,
+        model: MachineFaultModel,
+        draw_action: impl Fn(&Self, &mut SeededRng) -> Result<MachineFaultAction>,
+    ) -> Result<Vec<MachineFault>> {
+        let mut faults = Vec::new();
+        for index in 0..self.config.n.unwrap_or(DEFAULT_FAULTS) {
+            let mut rng = self.rng(model, index);
+            let action = draw_action(self, &mut rng)?;
+            let share_of_run = rng.next_f64();
+            faults.push(match pick_one(&self.targets.sites, &mut rng) {
+                // A block is bad from the start of the run, whichever function comes to use it.
+                _ if model == MachineFaultModel::Disk => self.fault(action, None, Duration::ZERO),
+                Some(site) => self.fault(action, Some(site), Duration::ZERO),
+                None => self.fault(action, None, self.golden.shortest_time.mul_f64(share_of_run)),
+            });
+        }
+        Ok(faults)
+    }
+
+    /// Draws the bits that one fault flips in a value of `width` bits, in ascending order.
+    fn draw_bits(&self, width: u32, rng: &mut SeededRng) -> Vec<u32> {
+        let mut bits = rng.sample((0..width).collect(), self.config.bits.unwrap_or(1) as usize);
+        bits.sort();
+        bits
+    }
+
+    fn draw_register_flip(&self, rng: &mut SeededRng) -> Result<MachineFaultAction> {
+        let chosen = rng.choose_weighted(&self.targets.registers, |register| register.bits.into());
+        let (register, _) = chosen.context("there is no register")?;
+        let bits = self.draw_bits(register.bits, rng);
+        Ok(MachineFaultAction::Register { name: register.name.clone(), bits, core: rng.below(1 << 32) })
+    }
+
+    fn draw_memory_flip(&self, rng: &mut SeededRng) -> Result<MachineFaultAction> {
+        let chosen = rng.choose_weighted(&self.targets.regions, |region| region.size);
+        let (region, offset) = chosen.context("there is no memory")?;
+        let location = SymbolicAddress { offset: region.start.offset + offset, ..region.start.clone() };
+        Ok(MachineFaultAction::Memory { location, bits: self.draw_bits(u8::BITS, rng) })
+    }
+
+    fn draw_bad_block(&self, rng: &mut SeededRng) -> Result<MachineFaultAction> {
+        let block = pick_one(&self.golden.used_blocks, rng)
+            .context("the golden run uses no block of the disk; is it all in the guest's cache?")?;
+        Ok(MachineFaultAction::BadBlock(block))
+    }
+
+    /// Takes all mutants, or a random sample of them if the user gave a smaller number of faults.
+    fn choose_mutants(&self) -> Result<Vec<MachineFault>> {
+        let mutants = &self.targets.mutants;
+        ensure!(!mutants.is_empty(), "none of mutate's mistakes fits what is executed of those functions");
+        let count = self.config.n.unwrap_or(u64::MAX) as usize;
+        let mut chosen = self.rng(MachineFaultModel::Mutate, 0).sample((0..mutants.len()).collect(), count);
+        chosen.sort();
+        let chosen = chosen.into_iter().map(|index| &mutants[index]);
+        Ok(chosen.map(|mutant| self.fault(mutant.action.clone(), Some(mutant.site.clone()), Duration::ZERO)).collect())
+    }
 }

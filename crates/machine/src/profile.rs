@@ -1,4 +1,4 @@
-//! Runs without a fault: the golden results, how long they take, and what there is to hit.
+//! Profiles a machine in runs without a fault: its correct output, its duration, and the places that faults can hit.
 
 use crate::fault::{MachineFaultAction, SymbolicAddress};
 use crate::gdb::{ProcessorDescription, RegisterDescription};
@@ -11,64 +11,96 @@ use anyhow::{Context, Result, bail, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
-use translator::InstructionCoverage;
+use translator::{CodeMutation, InstructionCoverage};
 
-#[derive(Default)]
+/// The output and duration of a machine's golden runs, which are its runs without any fault.
 pub struct MachineGoldenProfile {
-    pub results: String,
-    /// The shorter of two runs, and the longer.
-    pub times: [Duration; 2],
-    /// Of the disk, those that it uses.
+    /// The console output, in the form in which outputs are compared.
+    pub output: String,
+    /// The duration of the fastest golden run, over which the times of faults are spread.
+    pub shortest_time: Duration,
+    /// The duration of the slowest golden run, from which the hang limit is derived.
+    pub longest_time: Duration,
+    /// The numbers of the disk blocks that the first golden run read or wrote.
     pub used_blocks: Vec<u64>,
 }
 
+/// The registers, memory and instructions of a machine from which its faults are drawn.
 #[derive(Default)]
 pub struct MachineFaultTargets {
     pub registers: Vec<RegisterDescription>,
-    /// Each place where one starts, and its size.
-    pub regions: Vec<(SymbolicAddress, u64)>,
-    /// The instructions of the functions that `in` names, as far as they are executed.
+    pub regions: Vec<TargetRegion>,
+    /// The executed instructions of the functions that `in` names.
     pub sites: Vec<SymbolicAddress>,
-    pub mutants: Vec<(SymbolicAddress, MachineFaultAction)>,
+    pub mutants: Vec<MutantCandidate>,
 }
 
-fn ensure_success(
-    machine_run: &MachineRun,
-    termination: &MachineRunTermination,
-    judge: &ConsoleOutcomeJudge,
-) -> Result<()> {
-    let console = &machine_run.session.console;
-    let why = match (termination, judge.crash_or_error_line(&console.text)) {
+/// A range of a machine's memory in which bits may be flipped.
+pub struct TargetRegion {
+    pub start: SymbolicAddress,
+    pub size: u64,
+}
+
+/// One possible mutation of one instruction in a machine's code.
+pub struct MutantCandidate {
+    pub site: SymbolicAddress,
+    pub action: MachineFaultAction,
+}
+
+/// A function that `in` names, with the instructions that a golden run has executed in it.
+struct TracedFunction<'a> {
+    name: &'a str,
+    range: Range<u64>,
+    /// The machine code, which is read when the function is first called.
+    code: Vec<u8>,
+    executed_offsets: BTreeSet<u64>,
+}
+
+/// Fails unless a run without a fault has finished, and has printed nothing that looks like a crash or an error.
+fn ensure_success(run: &MachineRun, termination: &MachineRunTermination, judge: &ConsoleOutcomeJudge) -> Result<()> {
+    let console = &run.session.console;
+    let problem = match (termination, judge.crash_or_error_line(&console.text)) {
         (_, Some(line)) => format!("prints {line:.200?}, which crash or detected matches"),
         (MachineRunTermination::Finished, _) => return Ok(()),
-        (MachineRunTermination::Crashed(how), _) => format!("ends before it prints end: {how}"),
+        (MachineRunTermination::Crashed(crash), _) => format!("ends before it prints end: {crash}"),
         (MachineRunTermination::TimedOut(limit), _) => format!(
             "does not print end within {limit:?}; if it did so before start took effect, have it wait for input"
         ),
         (MachineRunTermination::SilentAfterError, _) => "falls silent".into(),
     };
-    bail!("even without a fault the machine {why}; {}", console.tail())
+    bail!("even without a fault the machine {problem}; {}", console.tail())
 }
 
 impl MachineGoldenProfile {
+    /// Makes two golden runs, and fails unless they print the same.
     pub fn record(target: &TargetMachine, judge: &ConsoleOutcomeJudge) -> Result<Self> {
-        let run = || {
-            let mut machine_run = MachineRun::start(target, judge, target.golden_timeout())?;
-            let termination = machine_run.finish()?;
-            let (time, session) = (machine_run.last_output_time, &machine_run.session);
-            ensure_success(&machine_run, &termination, judge)?;
-            let blocks = session.disk.iter().flat_map(|disk| disk.state().used_blocks.clone()).collect();
-            Ok::<_, anyhow::Error>((judge.comparable_output(&session.console.text), time, blocks))
-        };
-        let ((results, one, blocks), (again, other, _)) = (run()?, run()?);
-        if let Some(difference) = differences(&results, &again).next() {
+        let first = Self::record_one_run(target, judge)?;
+        let second = Self::record_one_run(target, judge)?;
+        if let Some(difference) = differences(&first.output, &second.output).next() {
             bail!("two runs without a fault differ: {difference}; leave that out with mask");
         }
-        Ok(Self { results, times: [one.min(other), one.max(other)], used_blocks: blocks })
+        Ok(Self {
+            shortest_time: first.shortest_time.min(second.shortest_time),
+            longest_time: first.longest_time.max(second.longest_time),
+            ..first
+        })
+    }
+
+    fn record_one_run(target: &TargetMachine, judge: &ConsoleOutcomeJudge) -> Result<Self> {
+        let mut run = MachineRun::start(target, judge, target.golden_timeout())?;
+        let termination = run.finish()?;
+        ensure_success(&run, &termination, judge)?;
+        let used_blocks = run.session.disk.iter().flat_map(|disk| disk.state().used_blocks.clone()).collect();
+        Ok(Self {
+            output: judge.comparable_output(&run.session.console.text),
+            shortest_time: run.last_output_time,
+            longest_time: run.last_output_time,
+            used_blocks,
+        })
     }
 }
 
-/// From QEMU's `info mtree -f`. Memory that is seen at several addresses counts once.
+/// Finds a guest's RAM in the output of QEMU's `info mtree -f`. Memory that is mapped at several addresses counts once.
 fn parse_ram_ranges(listing: &str) -> Vec<Range<u64>> {
     let view = listing.split("FlatView").find(|view| view.contains("AS \"memory\"")).unwrap_or_default();
     let mut seen = BTreeSet::new();
@@ -82,136 +114,161 @@ fn parse_ram_ranges(listing: &str) -> Vec<Range<u64>> {
     view.lines().filter_map(ram).collect()
 }
 
-/// The offsets of a function's instructions. Only the first is known if its code cannot be read here.
+/// Returns the offsets of a function's instructions, or only the first if the architecture cannot be decoded.
 fn instruction_offsets(code: &[u8], processor: &ProcessorDescription) -> Vec<u64> {
-    match () {
-        () if processor.is_x86_64() => InstructionCoverage::from_code(code, 0).executed.into_keys().collect(),
-        () if processor.is_thumb() => {
-            thumb::split_instructions(code).into_iter().map(|(offset, _)| offset as u64).collect()
-        }
-        () => vec![0],
+    if processor.is_x86_64() {
+        InstructionCoverage::from_code(code, 0).executed.into_keys().collect()
+    } else if processor.is_thumb() {
+        thumb::split_instructions(code).into_iter().map(|instruction| instruction.offset as u64).collect()
+    } else {
+        vec![0]
     }
 }
 
-fn list_mutants(
-    code: &[u8],
-    executed: &BTreeSet<u64>,
-    processor: &ProcessorDescription,
-) -> Vec<(u64, MachineFaultAction)> {
-    let mutant = |offset: u64, subject: String, it: translator::CodeMutation| {
-        let (old, change) = (code[offset as usize..][..it.bytes.len()].into(), subject + &it.change);
-        (
-            offset,
-            MachineFaultAction::Mutant { kind: it.kind.into(), odc: it.odc_type.into(), change, old, new: it.bytes },
-        )
-    };
-    if processor.is_thumb() {
-        let all: BTreeMap<_, _> =
-            thumb::split_instructions(code).into_iter().filter(|it| executed.contains(&(it.0 as u64))).collect();
-        let of = |(&offset, halves): (&usize, &Vec<u16>)| {
-            let mutations = thumb::mutations(halves, all.get(&(offset + 2 * halves.len())).map(Vec::as_slice));
-            mutations.into_iter().map(move |it| mutant(offset as u64, String::new(), it))
-        };
-        return all.iter().flat_map(of).collect();
+impl TracedFunction<'_> {
+    fn site(&self, offset: u64) -> SymbolicAddress {
+        SymbolicAddress { symbol: Some(self.name.into()), offset }
     }
-    let mut coverage = InstructionCoverage::from_code(code, 0);
-    coverage.executed.retain(|offset, _| executed.contains(offset));
-    let all = coverage.executed.iter().flat_map(|(&offset, visit)| {
-        coverage.mutations(visit).into_iter().map(move |it| mutant(offset, format!("`{}` ", visit.instruction), it))
-    });
-    all.collect()
+
+    fn mutant(&self, offset: u64, mutation: CodeMutation) -> MutantCandidate {
+        let action = MachineFaultAction::Mutant {
+            kind: mutation.kind.into(),
+            odc: mutation.odc_type.into(),
+            change: mutation.change,
+            old: self.code[offset as usize..][..mutation.bytes.len()].into(),
+            new: mutation.bytes,
+        };
+        MutantCandidate { site: self.site(offset), action }
+    }
+
+    fn thumb_mutants(&self) -> Vec<MutantCandidate> {
+        let instructions = thumb::split_instructions(&self.code).into_iter();
+        let mut executed: BTreeMap<_, _> =
+            instructions.map(|instruction| (instruction.offset as u64, instruction.halfwords)).collect();
+        executed.retain(|offset, _| self.executed_offsets.contains(offset));
+        let mut mutants = Vec::new();
+        for (&offset, halfwords) in &executed {
+            let next = executed.get(&(offset + 2 * halfwords.len() as u64)).map(Vec::as_slice);
+            mutants.extend(thumb::mutations(halfwords, next).into_iter().map(|mutation| self.mutant(offset, mutation)));
+        }
+        mutants
+    }
+
+    fn x86_mutants(&self) -> Vec<MutantCandidate> {
+        let mut coverage = InstructionCoverage::from_code(&self.code, 0);
+        coverage.executed.retain(|offset, _| self.executed_offsets.contains(offset));
+        let mut mutants = Vec::new();
+        for (&offset, executed) in &coverage.executed {
+            for mutation in coverage.mutations(executed) {
+                let change = format!("`{}` {}", executed.instruction, mutation.change);
+                mutants.push(self.mutant(offset, CodeMutation { change, ..mutation }));
+            }
+        }
+        mutants
+    }
+}
+
+impl TargetRegion {
+    fn physical(range: Range<u64>) -> Self {
+        Self { start: SymbolicAddress { symbol: None, offset: range.start }, size: range.end - range.start }
+    }
+
+    /// Resolves an entry of the `region` key, which is a range of physical addresses or a symbol.
+    fn resolve(name: &str, target: &TargetMachine) -> Result<Self> {
+        if let Some(range) = parse_address_range(name) {
+            return Ok(Self::physical(range));
+        }
+        let range = target.symbols.range_of(name)?;
+        Ok(Self { start: SymbolicAddress { symbol: Some(name.into()), offset: 0 }, size: range.end - range.start })
+    }
 }
 
 impl MachineFaultTargets {
+    /// Finds what the campaign's faults can hit. If `in` is given, this takes one more run without a fault.
     pub fn discover(target: &TargetMachine, judge: &ConsoleOutcomeJudge) -> Result<Self> {
-        let (config, mut machine_run) = (&target.config, MachineRun::start(target, judge, target.golden_timeout())?);
-        let processor = machine_run.session.gdb.processor.clone();
-        let named =
-            config.registers.iter().map(|name| processor.find_register(name).cloned()).collect::<Result<Vec<_>>>()?;
-        let registers = if named.is_empty() { processor.general_registers() } else { named };
-        let physical =
-            |range: Range<u64>| (SymbolicAddress { symbol: None, offset: range.start }, range.end - range.start);
-        let region = |name: &String| match parse_address_range(name) {
-            Some(range) => Ok(physical(range)),
-            None => target
-                .symbols
-                .range_of(name)
-                .map(|it| (SymbolicAddress { symbol: Some(name.clone()), offset: 0 }, it.end - it.start)),
+        let config = &target.config;
+        let mut run = MachineRun::start(target, judge, target.golden_timeout())?;
+        let processor = run.session.gdb.processor.clone();
+        let registers = if config.registers.is_empty() {
+            processor.general_registers()
+        } else {
+            config.registers.iter().map(|name| processor.find_register(name).cloned()).collect::<Result<_>>()?
         };
-        let mut regions = config.region.iter().map(region).collect::<Result<Vec<_>>>().context("region")?;
-        if regions.is_empty() && config.models().contains(&MachineFaultModel::Mem) {
-            regions
-                .extend(parse_ram_ranges(&machine_run.session.gdb.monitor("info mtree -f")?).into_iter().map(physical));
+        let regions = config.region.iter().map(|name| TargetRegion::resolve(name, target));
+        let mut regions = regions.collect::<Result<Vec<_>>>().context("region")?;
+        if regions.is_empty() && config.has_model(MachineFaultModel::Mem) {
+            let listing = run.session.gdb.monitor("info mtree -f")?;
+            regions.extend(parse_ram_ranges(&listing).into_iter().map(TargetRegion::physical));
             ensure!(!regions.is_empty(), "QEMU does not say where the guest's RAM is; give region");
         }
-        let can_mutate = processor.is_x86_64() || processor.is_thumb();
+        let mutates = config.has_model(MachineFaultModel::Mutate);
         ensure!(
-            can_mutate || !config.models().contains(&MachineFaultModel::Mutate),
+            !mutates || processor.is_x86_64() || processor.is_thumb(),
             "mutate is for x86-64 and Cortex-M, and this is {}",
             processor.architecture
         );
         let mut targets = Self { registers, regions, ..Self::default() };
-        if !config.scope.is_empty() {
-            targets.trace_functions(&mut machine_run, target, judge)?;
+        if config.scope.is_empty() {
+            return Ok(targets);
+        }
+        for function in trace_functions(&mut run, target, judge)? {
+            ensure!(
+                !function.executed_offsets.is_empty(),
+                "in: the golden run never calls {}; do the symbols fit this boot (nokaslr)?",
+                function.name
+            );
+            targets.sites.extend(function.executed_offsets.iter().map(|&offset| function.site(offset)));
+            if mutates {
+                let mutants = if processor.is_thumb() { function.thumb_mutants() } else { function.x86_mutants() };
+                targets.mutants.extend(mutants);
+            }
         }
         Ok(targets)
     }
+}
 
-    /// Reads each function when it is first called, and has a breakpoint on each instruction until that is executed.
-    /// A board has only a few, so there all count as executed, and a fault at one that is not is never injected.
-    fn trace_functions(
-        &mut self,
-        machine_run: &mut MachineRun,
-        target: &TargetMachine,
-        judge: &ConsoleOutcomeJudge,
-    ) -> Result<()> {
-        let processor = machine_run.session.gdb.processor.clone();
-        let mut functions = Vec::new();
-        for name in target.config.scope.iter() {
-            let range = target.symbols.range_of(name).context("in")?;
-            machine_run.session.gdb.set_breakpoint(range.start)?;
-            functions.push((name, range, Vec::new(), BTreeSet::new()));
-        }
-        let termination = loop {
-            let address = match machine_run.run_until(None)? {
-                MachineRunStop::Breakpoint(address) => address,
-                MachineRunStop::Ended(termination) => break termination,
-                MachineRunStop::TimeReached => continue,
-            };
-            let (gdb, found) = (&mut machine_run.session.gdb, functions.iter_mut().find(|it| it.1.contains(&address)));
-            let (name, range, code, executed) = found.with_context(|| format!("the machine halted at {address:#x}"))?;
-            gdb.clear_breakpoint(address)?;
-            if executed.is_empty() {
-                let read = gdb.read_memory(range.start, (range.end - range.start) as usize)?;
-                *code = read.with_context(|| format!("cannot read the code of {name}"))?;
-                for offset in instruction_offsets(code, &processor).into_iter().skip(1) {
-                    if target.is_guest() {
-                        gdb.set_breakpoint(range.start + offset)?
-                    } else {
-                        executed.extend([offset])
-                    }
+/// Runs the machine to its end, and records which instructions of the functions that `in` names are executed.
+///
+/// When a function is first called, each of its instructions gets a breakpoint, which is removed at its first hit. A
+/// board has too few breakpoints for that, so there all instructions count as executed. A fault at one that is not ends
+/// up as not injected.
+fn trace_functions<'a>(
+    run: &mut MachineRun,
+    target: &'a TargetMachine,
+    judge: &ConsoleOutcomeJudge,
+) -> Result<Vec<TracedFunction<'a>>> {
+    let mut functions = Vec::new();
+    for name in target.config.scope.iter() {
+        let range = target.symbols.range_of(name).context("in")?;
+        run.session.gdb.set_breakpoint(range.start)?;
+        functions.push(TracedFunction { name, range, code: Vec::new(), executed_offsets: BTreeSet::new() });
+    }
+    let termination = loop {
+        let address = match run.run_until(None)? {
+            MachineRunStop::Breakpoint(address) => address,
+            MachineRunStop::Ended(termination) => break termination,
+            MachineRunStop::TimeReached => continue,
+        };
+        let function = functions.iter_mut().find(|function| function.range.contains(&address));
+        let TracedFunction { name, range, code, executed_offsets } =
+            function.with_context(|| format!("the machine halted at {address:#x}"))?;
+        let gdb = &mut run.session.gdb;
+        gdb.clear_breakpoint(address)?;
+        if executed_offsets.is_empty() {
+            let memory = gdb.read_memory(range.start, (range.end - range.start) as usize)?;
+            *code = memory.with_context(|| format!("cannot read the code of {name}"))?;
+            for offset in instruction_offsets(code, &gdb.processor).into_iter().skip(1) {
+                if target.is_guest() {
+                    gdb.set_breakpoint(range.start + offset)?;
+                } else {
+                    executed_offsets.insert(offset);
                 }
             }
-            executed.insert(address - range.start);
-        };
-        ensure_success(machine_run, &termination, judge)?;
-        for (name, _, code, executed) in functions {
-            ensure!(
-                !executed.is_empty(),
-                "in: the golden run never calls {name}; do the symbols fit this boot (nokaslr)?"
-            );
-            let location = |offset| SymbolicAddress { symbol: Some(name.clone()), offset };
-            self.sites.extend(executed.iter().copied().map(location));
-            if target.config.models().contains(&MachineFaultModel::Mutate) {
-                self.mutants.extend(
-                    list_mutants(&code, &executed, &processor)
-                        .into_iter()
-                        .map(|(offset, action)| (location(offset), action)),
-                );
-            }
         }
-        Ok(())
-    }
+        executed_offsets.insert(address - range.start);
+    };
+    ensure_success(run, &termination, judge)?;
+    Ok(functions)
 }
 
 #[cfg(test)]

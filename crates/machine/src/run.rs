@@ -1,205 +1,243 @@
-//! One run of the machine from its start to its end, with a fault or without.
+//! One run of a machine from its start point to its end, with or without a fault.
 
-use crate::fault::{FaultApplyResult, MachineFault, MachineFaultAction};
+use crate::crash::MachineCrash;
+use crate::fault::{FaultApplyResult, FaultBreakpoint, MachineFault, MachineFaultAction};
 use crate::gdb::MachineStopReason;
 use crate::outcome::{ConsoleOutcomeJudge, MachineRunTermination};
 use crate::target::{MachineEvent, MachineSession, TargetMachine};
 use anyhow::{Context, Result};
-use results::{ExecutionRoute, InjectionOutcome, InjectionRecord};
+use results::{InjectionOutcome, InjectionRecord};
 use std::time::Duration;
 
-/// A machine that has told of a crash gets so long after its last word to tell of worse.
+/// How long a run goes on after the last output of a machine that has reported a crash, in case a worse report follows.
 const CRASH_GRACE_PERIOD: Duration = Duration::from_secs(1);
-/// An end that is the last thing heard may be only the start of one, as with `^sum \d+`. The rest gets so long to come.
+/// How long a run waits for more output when the `end` pattern matches the very last bytes. With a pattern such as
+/// `^sum \d+`, the match may not be complete yet.
 const END_GRACE_PERIOD: Duration = Duration::from_millis(200);
-/// As much of the console is searched again when more has come.
+/// The number of bytes of old console output that are searched again together with new output.
 const SEARCH_OVERLAP: usize = 4096;
 
+/// A run of a machine in progress, which watches the console for the patterns that end it.
 pub struct MachineRun<'a> {
     pub session: MachineSession,
+    target: &'a TargetMachine,
     judge: &'a ConsoleOutcomeJudge,
-    /// The functions of `crash_at`, by their address.
-    crash_breakpoints: Vec<(u64, &'a str)>,
+    crash_breakpoints: Vec<CrashBreakpoint<'a>>,
+    /// The running time after which the run counts as timed out.
     timeout: Duration,
-    /// How much of the console has been searched.
+    /// The number of bytes of console output that have been searched for the patterns.
     scanned_length: usize,
-    /// When it last printed anything.
+    /// The running time at which the machine last printed anything.
     pub last_output_time: Duration,
     matches: ConsolePatternMatches,
 }
 
-/// What the console has had so far.
+/// A breakpoint on a function that `crash_at` names.
+struct CrashBreakpoint<'a> {
+    address: u64,
+    function: &'a str,
+}
+
+/// Which of the user's patterns have matched a machine's console output so far.
 #[derive(Default)]
 struct ConsolePatternMatches {
     crash_or_error: bool,
     crash: bool,
     end: bool,
-    /// And no more can be a part of it.
+    /// Whether the `end` pattern has matched in a way that further output cannot extend.
     complete_end: bool,
 }
 
-/// Where a trial has got to.
+/// The reason why a machine's run has paused or ended.
 pub enum MachineRunStop {
-    /// It has halted at the time that was asked for.
+    /// The machine is halted at the time that the caller asked for.
     TimeReached,
+    /// The machine is halted at this address, where the caller has set a breakpoint.
     Breakpoint(u64),
     Ended(MachineRunTermination),
 }
 
+fn not_injected(row: InjectionRecord, reason: &str) -> InjectionRecord {
+    InjectionRecord { outcome: InjectionOutcome::NotInjected, ending: Some(reason.into()), ..row }
+}
+
 impl<'a> MachineRun<'a> {
-    pub fn start(target: &'a TargetMachine, judge: &'a ConsoleOutcomeJudge, budget: Duration) -> Result<Self> {
-        let (mut session, mut traps) = (target.start_session()?, Vec::new());
-        for name in target.config.crash_at.iter() {
-            let address = target.symbols.entry_address(name, &session.gdb.processor).context("crash_at")?;
+    /// Puts the machine at its start point, halted. The run times out once the machine has run for `timeout`.
+    pub fn start(target: &'a TargetMachine, judge: &'a ConsoleOutcomeJudge, timeout: Duration) -> Result<Self> {
+        let mut session = target.start_session()?;
+        let mut crash_breakpoints = Vec::new();
+        for function in target.config.crash_at.iter() {
+            let address = target.symbols.entry_address(function, &session.gdb.processor).context("crash_at")?;
             session.gdb.set_breakpoint(address)?;
-            traps.push((address, name.as_str()));
+            crash_breakpoints.push(CrashBreakpoint { address, function });
         }
         Ok(Self {
             session,
+            target,
             judge,
-            crash_breakpoints: traps,
-            timeout: budget,
+            crash_breakpoints,
+            timeout,
             scanned_length: 0,
             last_output_time: Duration::ZERO,
             matches: ConsolePatternMatches::default(),
         })
     }
 
+    /// Searches the new console output for the patterns.
     fn scan_console(&mut self) {
         let text = &self.session.console.text;
         if text.len() == self.scanned_length {
             return;
         }
-        let start = text[..self.scanned_length.min(text.len()).saturating_sub(SEARCH_OVERLAP)]
-            .rfind('\n')
-            .map_or(0, |at| at + 1);
-        let (new, end) = (&text[start..], self.judge.find_end(&text[start..]));
+        let overlap_start = self.scanned_length.min(text.len()).saturating_sub(SEARCH_OVERLAP);
+        let line_start = text[..overlap_start].rfind('\n').map_or(0, |newline| newline + 1);
+        let recent = &text[line_start..];
+        let end = self.judge.find_end(recent);
         self.matches = ConsolePatternMatches {
-            crash_or_error: self.matches.crash_or_error || self.judge.crash_or_error_line(new).is_some(),
-            crash: self.matches.crash || self.judge.shows_crash(new),
+            crash_or_error: self.matches.crash_or_error || self.judge.crash_or_error_line(recent).is_some(),
+            crash: self.matches.crash || self.judge.shows_crash(recent),
             end: end.is_some(),
-            complete_end: end.is_some_and(|end| end < new.len() || new.ends_with('\n')),
+            complete_end: end.is_some_and(|end| end < recent.len() || recent.ends_with('\n')),
         };
-        (self.scanned_length, self.last_output_time) = (text.len(), self.session.elapsed());
+        self.scanned_length = text.len();
+        self.last_output_time = self.session.elapsed();
     }
 
-    /// Lets it run until the time has come, if one is given.
-    pub fn run_until(&mut self, until: Option<Duration>) -> Result<MachineRunStop> {
+    /// Returns the running time at which the machine is to be halted unless it prints more.
+    fn next_deadline(&self, pause_at: Option<Duration>) -> Duration {
+        // An error that is not a crash has no grace period, since the machine may work on without printing.
+        let end_deadline = self.matches.end.then(|| self.last_output_time + END_GRACE_PERIOD);
+        let crash_deadline = self.matches.crash.then(|| self.last_output_time + CRASH_GRACE_PERIOD);
+        [end_deadline, crash_deadline, pause_at].into_iter().flatten().fold(self.timeout, Duration::min)
+    }
+
+    fn has_fallen_silent(&self) -> bool {
+        self.session.elapsed() >= self.last_output_time + CRASH_GRACE_PERIOD.min(self.timeout / 2)
+    }
+
+    /// Returns the `crash_at` function that starts at an address, if there is one.
+    fn crash_function_at(&self, address: u64) -> Option<&'a str> {
+        let breakpoint = self.crash_breakpoints.iter().find(|breakpoint| breakpoint.address == address)?;
+        Some(breakpoint.function)
+    }
+
+    /// Runs the machine until it ends, reaches a breakpoint, or has run for `pause_at` in total.
+    pub fn run_until(&mut self, pause_at: Option<Duration>) -> Result<MachineRunStop> {
+        use MachineRunStop::Ended;
+        use MachineRunTermination::{Crashed, Finished, SilentAfterError, TimedOut};
         self.session.resume()?;
         loop {
-            // After a mere error it may work on in silence, and so has all of its time.
-            let waits =
-                [self.matches.end.then_some(END_GRACE_PERIOD), self.matches.crash.then_some(CRASH_GRACE_PERIOD)];
-            let limit = waits
-                .into_iter()
-                .flatten()
-                .map(|wait| self.last_output_time + wait)
-                .chain(until)
-                .fold(self.timeout, Duration::min);
-            let event = match self.session.next_event(limit)? {
+            let deadline = self.next_deadline(pause_at);
+            let event = match self.session.next_event(deadline)? {
                 MachineEvent::TimedOut => self.session.halt()?.unwrap_or(MachineEvent::TimedOut),
                 event => event,
             };
             self.scan_console();
-            let is_silent =
-                || self.session.elapsed() >= self.last_output_time + CRASH_GRACE_PERIOD.min(self.timeout / 2);
             return Ok(match event {
                 MachineEvent::Output if !self.matches.complete_end => continue,
-                _ if self.matches.end => MachineRunStop::Ended(MachineRunTermination::Finished),
+                _ if self.matches.end => Ended(Finished),
                 MachineEvent::Output => continue,
-                MachineEvent::Ended(how) => MachineRunStop::Ended(MachineRunTermination::Crashed(how)),
-                MachineEvent::Breakpoint(address) => match self.crash_breakpoints.iter().find(|trap| trap.0 == address)
-                {
-                    Some((_, name)) => MachineRunStop::Ended(MachineRunTermination::Crashed(format!("came to {name}"))),
+                MachineEvent::Crashed(crash) => Ended(Crashed(crash)),
+                MachineEvent::Breakpoint(address) => match self.crash_function_at(address) {
+                    Some(function) => Ended(Crashed(MachineCrash::new(format!("came to {function}")))),
                     None => MachineRunStop::Breakpoint(address),
                 },
-                MachineEvent::TimedOut if Some(limit) == until => MachineRunStop::TimeReached,
-                MachineEvent::TimedOut if self.matches.crash_or_error && is_silent() => {
-                    MachineRunStop::Ended(MachineRunTermination::SilentAfterError)
+                MachineEvent::TimedOut if Some(deadline) == pause_at => MachineRunStop::TimeReached,
+                MachineEvent::TimedOut if self.matches.crash_or_error && self.has_fallen_silent() => {
+                    Ended(SilentAfterError)
                 }
-                // It has printed more just as it was halted.
-                MachineEvent::TimedOut if limit < self.timeout => {
+                // The machine printed more just as its grace period ran out.
+                MachineEvent::TimedOut if deadline < self.timeout => {
                     self.session.resume()?;
                     continue;
                 }
-                MachineEvent::TimedOut => MachineRunStop::Ended(MachineRunTermination::TimedOut(self.timeout)),
+                MachineEvent::TimedOut => Ended(TimedOut(self.timeout)),
             });
         }
     }
 
+    /// Runs the machine to the end of the run.
     pub fn finish(&mut self) -> Result<MachineRunTermination> {
-        Ok(match self.run_until(None)? {
+        let termination = match self.run_until(None)? {
             MachineRunStop::Ended(termination) => termination,
-            // On a board, an instruction can be a breakpoint of its own.
+            // A board also halts at a breakpoint instruction in its own code.
             MachineRunStop::Breakpoint(_) | MachineRunStop::TimeReached => {
-                MachineRunTermination::Crashed("the processor halted by itself".into())
+                MachineRunTermination::Crashed(MachineCrash::unexpected_halt())
             }
-        })
+        };
+        if let Some(disk) = &self.session.disk {
+            disk.ensure_image_was_readable()?;
+        }
+        Ok(termination)
     }
 
-    /// Whether it came that far.
-    fn advance_to_fault(&mut self, fault: &MachineFault, target: &TargetMachine) -> Result<bool> {
+    /// Runs the machine to the point where a fault is due, and returns whether it got there.
+    fn advance_to_fault(&mut self, fault: &MachineFault) -> Result<bool> {
         if !fault.at.is_zero() && !matches!(self.run_until(Some(fault.at))?, MachineRunStop::TimeReached) {
             return Ok(false);
         }
-        let Some((location, hits)) = &fault.breakpoint else { return Ok(true) };
-        let address = location.resolve(&target.symbols)?;
+        let Some(FaultBreakpoint { location, hit }) = &fault.breakpoint else { return Ok(true) };
+        let address = location.resolve(&self.target.symbols)?;
         self.session.gdb.set_breakpoint(address)?;
-        for hit in 0..*hits {
-            let is_on = hit == 0 || self.session.gdb.step_over(address)? == MachineStopReason::Trapped;
-            if !is_on || !matches!(self.run_until(None)?, MachineRunStop::Breakpoint(here) if here == address) {
+        for earlier_hits in 0..*hit {
+            if earlier_hits > 0 && self.session.gdb.step_over(address)? != MachineStopReason::Trapped {
+                return Ok(false);
+            }
+            if !matches!(self.run_until(None)?, MachineRunStop::Breakpoint(reached) if reached == address) {
                 return Ok(false);
             }
         }
-        let is_trap = self.crash_breakpoints.iter().any(|trap| trap.0 == address);
-        if is_trap { Ok(true) } else { self.session.gdb.clear_breakpoint(address).map(|()| true) }
+        if self.crash_function_at(address).is_none() {
+            self.session.gdb.clear_breakpoint(address)?;
+        }
+        Ok(true)
     }
 
-    /// Gives the row, without its source line.
-    pub fn inject(
-        &mut self,
-        id: u64,
-        fault: &MachineFault,
-        target: &TargetMachine,
-        golden: &str,
-    ) -> Result<InjectionRecord> {
-        let (model, route) = (fault.model().name().into(), ExecutionRoute::Timed);
-        let mut row = InjectionRecord { id, model, fault: fault.describe(), route, ..InjectionRecord::default() };
-        if let MachineFaultAction::Mutant { kind, odc, .. } = &fault.action {
-            (row.kind, row.odc) = (Some(kind.clone()), Some(odc.clone()));
+    /// Applies a fault that is due, and records in the row where the machine was.
+    fn apply_fault(&mut self, fault: &MachineFault, row: &mut InjectionRecord) -> Result<FaultApplyResult> {
+        let halted_at = self.session.gdb.program_counter()?;
+        if let Some(draw) = fault.core_draw() {
+            row.thread = Some(self.session.gdb.select_core(draw)?);
         }
-        let missed = |row, why: &str| {
-            Ok(InjectionRecord { outcome: InjectionOutcome::NotInjected, ending: Some(why.into()), ..row })
+        let result = fault.apply(&mut self.session, &self.target.symbols)?;
+        row.address = match &fault.action {
+            MachineFaultAction::BadBlock(_) => None,
+            // The fault may have selected another core than the one that halted.
+            MachineFaultAction::Register { name, .. } if *name != self.session.gdb.processor.pc_register()?.name => {
+                Some(self.session.gdb.program_counter()?)
+            }
+            _ => Some(halted_at),
         };
-        // Its time is not the run's own: a page with a breakpoint is emulated slowly.
-        let budget = std::mem::replace(&mut self.timeout, target.golden_timeout() + fault.at);
-        if !self.advance_to_fault(fault, target)? {
-            return missed(row, "the run ended before the fault was due");
+        let symbol = row.address.and_then(|address| self.target.symbols.symbol_at(address));
+        row.function = symbol.map(|symbol| symbol.name.clone());
+        row.object = Some(symbol.map_or("the machine", |symbol| &symbol.object).into());
+        Ok(result)
+    }
+
+    /// Runs the machine with a fault, and returns the fault's row without its source line. `golden` is the golden run's
+    /// comparable output.
+    pub fn inject(&mut self, id: u64, fault: &MachineFault, golden: &str) -> Result<InjectionRecord> {
+        let mut row = fault.new_row(id, &self.target.symbols, &self.session.gdb.processor)?;
+        // The hang limit counts from the fault on, because QEMU emulates a page that has a breakpoint slowly.
+        let hang_limit = std::mem::replace(&mut self.timeout, self.target.golden_timeout() + fault.at);
+        if !self.advance_to_fault(fault)? {
+            return Ok(not_injected(row, "the run ended before the fault was due"));
         }
-        self.timeout = budget + self.session.elapsed();
-        let (is_on_disk, before) =
-            (matches!(fault.action, MachineFaultAction::BadBlock(_)), self.session.gdb.program_counter()?);
-        let effect = fault.apply(&mut self.session, &target.symbols)?;
-        // Another core may have been chosen for it.
-        let is_on_core = matches!(&fault.action, MachineFaultAction::Register { name, .. } if *name != self.session.gdb.processor.pc_register()?.name);
-        row.address =
-            if is_on_core { Some(self.session.gdb.program_counter()?) } else { (!is_on_disk).then_some(before) };
-        let symbol = row.address.and_then(|address| target.symbols.symbol_at(address));
-        (row.function, row.object) = symbol.map(|it| (it.name.clone(), it.object.clone())).unzip();
-        row.object.get_or_insert("the machine".into());
-        match effect {
+        self.timeout = hang_limit + self.session.elapsed();
+        match self.apply_fault(fault, &mut row)? {
             FaultApplyResult::Applied => {}
             FaultApplyResult::NoEffect => {
-                return missed(InjectionRecord { no_effect: true, ..row }, "the register kept its value");
+                return Ok(not_injected(InjectionRecord { no_effect: true, ..row }, "the register kept its value"));
             }
-            FaultApplyResult::NotApplied(why) => return missed(row, why),
+            FaultApplyResult::NotApplied(reason) => return Ok(not_injected(row, reason)),
         }
         let termination = match self.finish()? {
-            MachineRunTermination::TimedOut(_) => MachineRunTermination::TimedOut(budget),
+            MachineRunTermination::TimedOut(_) => MachineRunTermination::TimedOut(hang_limit),
             other => other,
         };
-        if self.session.disk.as_ref().is_some_and(|disk| is_on_disk && disk.state().failures == 0) {
-            return missed(row, "the block was not used");
+        let is_bad_block = matches!(fault.action, MachineFaultAction::BadBlock(_));
+        if is_bad_block && self.session.disk.as_ref().is_some_and(|disk| disk.state().failures == 0) {
+            return Ok(not_injected(row, "the block was not used"));
         }
         self.judge.judge(&self.session.console.text, &termination, golden, &mut row);
         Ok(row)

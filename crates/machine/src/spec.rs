@@ -1,163 +1,206 @@
-//! The `[machine]` table of an experiment file. These comments are also what editors show.
+//! The `[machine]` table of an experiment file. The comments on its keys are shown to users, through the JSON Schema.
 
-use anyhow::{Context, Result};
-use experiment::{ExperimentFile, ExperimentVariant};
+use anyhow::Result;
 use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{ConfigDuration, StringList};
+use spec::{ExperimentSource, ValidationError, ValidationResult};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use strum::{IntoStaticStr, VariantArray};
 
 const MAX_FAULTS: u64 = 1_000_000;
-/// With these a guest could change a file, or would be out of the tool's hands.
+/// The QEMU options that would let a guest change a file on the host, or take the guest out of faultload's control.
 #[rustfmt::skip]
 const FORBIDDEN_QEMU_OPTIONS: [&str; 22] = [
     "drive", "blockdev", "hda", "hdb", "hdc", "hdd", "fda", "fdb", "sd", "pflash", "mtdblock", "virtfs", "fsdev", "mem-path",
     "serial", "nographic", "gdb", "s", "incoming", "loadvm", "daemonize", "snapshot",
 ];
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+/// The kinds of fault that can be injected into a whole machine. The numbers select each model's random streams, so
+/// changing one changes the faults that a seed gives.
+#[derive(Clone, Copy, PartialEq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum MachineFaultModel {
-    Reg,
-    Mem,
-    Mutate,
-    Disk,
+    /// Bit flips in registers.
+    Reg = 0,
+    /// Bit flips in memory.
+    Mem = 1,
+    /// Programming mistakes, emulated by changing machine code.
+    Mutate = 2,
+    /// Bad blocks on the disk.
+    Disk = 3,
 }
 
 impl MachineFaultModel {
-    const ALL: [Self; 4] = [Self::Reg, Self::Mem, Self::Mutate, Self::Disk];
-
-    pub fn name(self) -> &'static str {
-        ["reg", "mem", "mutate", "disk"][self as usize]
+    fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-/// A campaign on a whole machine, in place of nodes.
-#[derive(Clone, Deserialize, JsonSchema)]
+/// A fault injection campaign on a whole machine, which is a QEMU guest or a hardware board. It is used instead of nodes.
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MachineConfig {
-    /// QEMU and its options, as a list of words. The serial port, the debugger's and the disk are added.
+    /// The QEMU command, as a list of words. faultload adds the options for the serial port, the debugger and the disk.
     #[serde(default)]
     pub qemu: Vec<String>,
-    /// A raw image, which the guest gets as its disk. It is never written to.
+    /// A raw image that the guest gets as its disk. The file is never written to.
     pub disk: Option<PathBuf>,
-    /// How that is attached, as in QEMU's -drive if=; "virtio" by default.
+    /// The interface by which the disk is attached, as in QEMU's -drive if=. The default is "virtio".
     pub disk_interface: Option<String>,
-    /// In place of qemu: the HOST:PORT of a board's debug server, such as OpenOCD's "localhost:3333".
+    /// The HOST:PORT of a board's debug server, such as OpenOCD's "localhost:3333". It is used instead of qemu.
     pub gdb: Option<String>,
-    /// The board's console: a device such as "/dev/ttyACM0", or HOST:PORT.
+    /// The board's console, which is a device such as "/dev/ttyACM0" or a HOST:PORT.
     pub serial: Option<String>,
-    /// Of that device; 115200 by default.
+    /// The baud rate of the board's serial device. The default is 115200.
     pub baud: Option<u32>,
-    /// The server's commands that bring the board back to its start, halted; "reset halt" by default.
+    /// The debug server's commands that reset the board and leave it halted. The default is "reset halt".
     #[serde(default)]
     pub reset: StringList,
-    /// ELF files, or lists as System.map and /proc/kallsyms are. Such lines on the console before `start` count too.
+    /// The files with the machine's symbols: ELF files, or lists in the format of System.map and /proc/kallsyms. Lines in
+    /// that format that the machine prints before `start` are used too.
     #[serde(default)]
     pub symbols: StringList,
-    /// A regular expression for the console. Each run begins where the machine has printed that.
+    /// A regular expression for the console. Each run begins at the point where the machine has printed a match.
     pub start: Option<String>,
-    /// Each run begins at this function.
+    /// The function at which each run begins.
     pub start_at: Option<String>,
-    /// What is typed on the console as each run begins.
+    /// The text that is typed on the console at the beginning of each run.
     pub input: Option<String>,
-    /// A regular expression for the last that a run prints.
+    /// A regular expression for the last output of a run. The run has finished when the console matches it.
     pub end: String,
-    /// Regular expressions for what shows a crash, the gravest first; by default those of Linux.
+    /// Regular expressions for console output that shows a crash, the most severe first. The default ones are for Linux.
     pub crash: Option<StringList>,
-    /// Functions that are reached only in a crash, such as "HardFault_Handler".
+    /// The functions that the machine reaches only when it has crashed, such as "HardFault_Handler".
     #[serde(default)]
     pub crash_at: StringList,
-    /// Regular expressions for reports of an error; by default Linux's of I/O errors.
+    /// Regular expressions for console output that reports an error. The default ones match Linux's I/O errors.
     pub detected: Option<StringList>,
-    /// Regular expressions for text that is left out of the results, as the kernel's messages are.
+    /// Regular expressions for text that is left out when outputs are compared. Kernel messages are always left out.
     #[serde(default)]
     pub mask: StringList,
-    /// After so long a run is a hang; by default four times the golden run and 2s.
+    /// The time after the fault at which a run counts as a hang. The default is four times the golden run, plus 2s.
     pub timeout: Option<ConfigDuration>,
-    /// For coming to the start, and for the golden run; 2m by default.
+    /// The time limit for booting to the start of a run, and for the golden run. The default is 2m.
     pub golden_timeout: Option<ConfigDuration>,
-    /// Any of reg (the default), mem, mutate and disk.
+    /// The fault models: any of reg, mem, mutate and disk. The default is reg.
     #[serde(default)]
     pub model: StringList,
-    /// How many faults of each model; 100 by default, and every site for mutate.
+    /// The number of faults of each model. The default is 100, and for mutate every possible mutation.
     pub n: Option<u64>,
-    /// How many guests at once; one for each core by default.
+    /// The number of guests that run in parallel. The default is one for each core.
     pub j: Option<usize>,
-    /// Functions. Faults strike at a breakpoint on one of their instructions.
+    /// The functions in which faults are injected. Each fault is injected at a breakpoint on one of their instructions.
     #[serde(default, rename = "in")]
     pub scope: StringList,
-    /// At which execution of that instruction; 1 by default.
+    /// Which execution of the breakpoint's instruction triggers the fault. The default is 1, the first.
     pub hit: Option<u32>,
-    /// When faults strike, or their breakpoint is set; by default at a random moment, or with `in` at once.
+    /// The time into the run at which each fault is injected, or its breakpoint is set. The default is a random time, or
+    /// the start of the run if `in` is given.
     pub at: Option<ConfigDuration>,
-    /// Which ones reg hits; by default the general ones.
+    /// The registers in which the reg model flips bits. The default is the general-purpose registers.
     #[serde(default)]
     pub registers: StringList,
-    /// Where mem hits: physical addresses as in "0x20000000..0x20001000", or symbols; by default all of a guest's RAM.
+    /// The memory in which the mem model flips bits: symbols, or ranges of physical addresses such as
+    /// "0x20000000..0x20001000". The default is all of a guest's RAM.
     #[serde(default)]
     pub region: StringList,
-    /// How many bits of one register or byte each flip hits; 1 by default.
+    /// The number of bits that each fault flips in one register or byte. The default is 1.
     pub bits: Option<u32>,
 }
 
-/// The table with its variables put in, and where its paths start.
+/// A validated `[machine]` table with its variables expanded, together with the campaign's seed and directory.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct MachineCampaignSpec {
-    keys: serde_json::Value,
+    #[serde(rename = "keys")]
+    pub(crate) config: MachineConfig,
+    /// The directory that the table's paths are relative to.
     pub(crate) directory: PathBuf,
     pub seed: u64,
 }
 
+/// Returns the JSON Schema of the `[machine]` table.
 pub fn schema() -> serde_json::Value {
-    let settings = schemars::generate::SchemaSettings::draft07().with(|it| it.inline_subschemas = true);
+    let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     settings.into_generator().subschema_for::<MachineConfig>().to_value()
 }
 
+/// Compiles a regular expression for the console, in which `^` and `$` match at every line.
 pub fn compile_pattern(text: &str) -> Result<Regex> {
     let built = RegexBuilder::new(text).multi_line(true).build();
     built.map_err(|error| anyhow::anyhow!("this is no regular expression: {}", input::regex_error_reason(&error)))
 }
 
+/// Parses a hexadecimal address such as `0x2000_0000`.
 pub fn parse_address(text: &str) -> Option<u64> {
     u64::from_str_radix(&text.trim().strip_prefix("0x")?.replace('_', ""), 16).ok()
 }
 
+/// Parses a non-empty range of addresses such as `0x1000..0x2000`.
 pub fn parse_address_range(text: &str) -> Option<Range<u64>> {
     let (start, end) = text.split_once("..")?;
     Some(parse_address(start)?..parse_address(end)?).filter(|range| !range.is_empty())
 }
 
 impl MachineCampaignSpec {
-    /// Finds all the mistakes that can be found without the machine.
-    pub fn read(file: &ExperimentFile, variant: &ExperimentVariant, seed: u64) -> Result<Self> {
+    /// Reads the `[machine]` table of an experiment file in `directory`, with the variables of one variant. It reports
+    /// every mistake that can be found without starting the machine.
+    pub fn read(
+        source: &ExperimentSource,
+        directory: &Path,
+        vars: &BTreeMap<String, String>,
+        seed: u64,
+    ) -> Result<Self> {
         #[derive(Deserialize)]
         struct Document {
             machine: MachineConfig,
         }
-        let Document { machine } = file.deserialize_as(variant)?;
-        machine.validate().map_err(|(key, why)| file.error_at_key(&format!("machine/{key}"), why))?;
-        let keys = variant.machine().cloned().unwrap_or_default().into();
-        Ok(Self { keys, directory: file.directory.clone(), seed })
-    }
-
-    pub(crate) fn config(&self) -> Result<MachineConfig> {
-        MachineConfig::deserialize(&self.keys).context("cannot read the campaign's [machine]")
+        let Document { machine: config } = source.deserialize(vars)?;
+        config.validate().map_err(|error| source.locate_error(error))?;
+        Ok(Self { config, directory: directory.into(), seed })
     }
 }
 
+/// Builds the error for a key of the `[machine]` table. The empty key stands for the table itself.
+fn error_at(key: &str, message: impl Into<String>) -> ValidationError {
+    ValidationError { key: format!("machine/{key}"), message: message.into() }
+}
+
+fn require(condition: bool, key: &str, message: impl Into<String>) -> ValidationResult {
+    if condition { Ok(()) } else { Err(error_at(key, message)) }
+}
+
 impl MachineConfig {
+    /// Returns the campaign's fault models, in the order in which their faults are numbered.
     pub fn models(&self) -> Vec<MachineFaultModel> {
-        let named =
-            MachineFaultModel::ALL.into_iter().filter(|model| self.model.iter().any(|name| name == model.name()));
-        if self.model.is_empty() { vec![MachineFaultModel::Reg] } else { named.collect() }
+        MachineFaultModel::VARIANTS.iter().copied().filter(|&model| self.has_model(model)).collect()
     }
 
-    fn validate(&self) -> Result<(), (&'static str, String)> {
-        let require = |holds: bool, key, why: &str| if holds { Ok(()) } else { Err((key, why.to_owned())) };
-        let (is_guest, has) = (!self.qemu.is_empty(), |model| self.models().contains(&model));
+    pub fn has_model(&self, model: MachineFaultModel) -> bool {
+        if self.model.is_empty() {
+            return model == MachineFaultModel::Reg;
+        }
+        self.model.iter().any(|name| name == model.name())
+    }
+
+    fn is_guest(&self) -> bool {
+        !self.qemu.is_empty()
+    }
+
+    fn validate(&self) -> ValidationResult {
+        self.validate_target()?;
+        self.validate_qemu_options()?;
+        self.validate_faults()?;
+        require(self.timeout.is_none_or(|time| !time.0.is_zero()), "timeout", "every run would be a hang")?;
+        self.validate_patterns()
+    }
+
+    /// Checks that the keys describe either a guest or a board.
+    fn validate_target(&self) -> ValidationResult {
+        let is_guest = self.is_guest();
         require(
             is_guest != self.gdb.is_some(),
             "",
@@ -170,54 +213,54 @@ impl MachineConfig {
         )?;
         require(!is_guest || (self.reset.is_empty() && self.baud.is_none()), "", "reset and baud are for a board")?;
         require(is_guest || self.disk.is_none(), "disk", "only a guest under qemu can be given a disk")?;
-        require(self.j.is_none_or(|j| j == 1 || (is_guest && j > 1)), "j", "j is from 1, and there is only one board")?;
-        for (word, next) in self.qemu.iter().zip(self.qemu.iter().skip(1).map(String::as_str).chain([""])) {
-            let is_refused =
-                word.strip_prefix('-').is_some_and(|it| FORBIDDEN_QEMU_OPTIONS.contains(&it.trim_start_matches('-')));
-            let why = format!(
+        require(self.j.is_none_or(|j| j == 1 || (is_guest && j > 1)), "j", "j is from 1, and there is only one board")
+    }
+
+    fn validate_qemu_options(&self) -> ValidationResult {
+        for (index, word) in self.qemu.iter().enumerate() {
+            let is_forbidden = word.starts_with('-') && FORBIDDEN_QEMU_OPTIONS.contains(&word.trim_start_matches('-'));
+            let value = self.qemu.get(index + 1).map_or("", String::as_str);
+            let is_read_only = value.split(',').any(|setting| setting == "readonly=on" || setting == "read-only=on");
+            let message = format!(
                 "leave out {word}: the console and the debugger's port are added, and a disk is given as disk = \"FILE\" or with readonly=on"
             );
-            require(
-                !is_refused || next.split(',').any(|it| it == "readonly=on" || it == "read-only=on"),
-                "qemu",
-                &why,
-            )?;
+            require(!is_forbidden || is_read_only, "qemu", message)?;
         }
-        let is_word = |it: &String| it.chars().all(|letter| letter.is_ascii_lowercase());
-        require(self.disk_interface.as_ref().is_none_or(is_word), "disk_interface", "this is one word, such as ide")?;
-        let is_known = |name: &String| MachineFaultModel::ALL.iter().any(|model| model.name() == name);
-        require(self.model.iter().all(is_known), "model", "a machine's models are reg, mem, mutate and disk")?;
-        require(
-            !has(MachineFaultModel::Mutate) || !self.scope.is_empty(),
-            "model",
-            "mutate needs in, the function to mutate",
-        )?;
-        require(!has(MachineFaultModel::Disk) || self.disk.is_some(), "model", "bad blocks need disk, a raw image")?;
-        require(
-            !has(MachineFaultModel::Mem) || is_guest || !self.region.is_empty(),
-            "model",
-            "on a board, mem needs region",
-        )?;
-        require(has(MachineFaultModel::Mem) || self.region.is_empty(), "region", "region is for the model mem")?;
-        require(
-            has(MachineFaultModel::Reg) || self.registers.is_empty(),
-            "registers",
-            "registers is for the model reg",
-        )?;
-        let is_region =
-            |it: &String| parse_address_range(it).is_some() || !(it.contains("..") || parse_address(it).is_some());
+        // The interface is pasted into QEMU's -drive option, where anything but a word could add further settings.
+        let is_word = |text: &String| text.chars().all(|letter| letter.is_ascii_lowercase());
+        require(self.disk_interface.as_ref().is_none_or(is_word), "disk_interface", "this is one word, such as ide")
+    }
+
+    /// Checks the fault models and the keys that configure them.
+    fn validate_faults(&self) -> ValidationResult {
+        use MachineFaultModel::{Disk, Mem, Mutate, Reg};
+        let is_model = |name: &String| MachineFaultModel::VARIANTS.iter().any(|model| model.name() == name);
+        require(self.model.iter().all(is_model), "model", "a machine's models are reg, mem, mutate and disk")?;
+        require(!self.has_model(Mutate) || !self.scope.is_empty(), "model", "mutate needs in, the function to mutate")?;
+        require(!self.has_model(Disk) || self.disk.is_some(), "model", "bad blocks need disk, a raw image")?;
+        let knows_memory = self.is_guest() || !self.region.is_empty();
+        require(!self.has_model(Mem) || knows_memory, "model", "on a board, mem needs region")?;
+        require(self.has_model(Mem) || self.region.is_empty(), "region", "region is for the model mem")?;
+        require(self.has_model(Reg) || self.registers.is_empty(), "registers", "registers is for the model reg")?;
+        let is_symbol = |text: &str| !text.contains("..") && parse_address(text).is_none();
+        let is_region = |text: &String| parse_address_range(text).is_some() || is_symbol(text);
         require(self.region.iter().all(is_region), "region", "write addresses as in \"0x20000000..0x20001000\"")?;
         require(self.n.is_none_or(|n| (1..=MAX_FAULTS).contains(&n)), "n", "n is from 1 to a million")?;
         require(self.bits.is_none_or(|bits| (1..=8).contains(&bits)), "bits", "bits is from 1 to 8")?;
-        require(self.hit.is_none_or(|hit| hit > 0 && !self.scope.is_empty()), "hit", "hit is from 1, and needs in")?;
-        require(self.timeout.is_none_or(|time| !time.0.is_zero()), "timeout", "every run would be a hang")?;
-        let [crash, detected] = [&self.crash, &self.detected].map(|given| given.as_deref().unwrap_or_default());
-        let single = [("start", self.start.as_slice()), ("end", std::slice::from_ref(&self.end))];
-        for (key, texts) in single.into_iter().chain([("crash", crash), ("detected", detected), ("mask", &*self.mask)])
-        {
-            for text in texts {
-                let matches_nothing = compile_pattern(text).map_err(|error| (key, error.to_string()))?.is_match("");
-                require(!matches_nothing || key == "mask", key, "this would match before anything is printed")?;
+        require(self.hit.is_none_or(|hit| hit > 0 && !self.scope.is_empty()), "hit", "hit is from 1, and needs in")
+    }
+
+    fn validate_patterns(&self) -> ValidationResult {
+        for (key, patterns) in [
+            ("start", self.start.as_slice()),
+            ("end", std::slice::from_ref(&self.end)),
+            ("crash", self.crash.as_deref().unwrap_or_default()),
+            ("detected", self.detected.as_deref().unwrap_or_default()),
+            ("mask", &*self.mask),
+        ] {
+            for pattern in patterns {
+                let compiled = compile_pattern(pattern).map_err(|error| error_at(key, error.to_string()))?;
+                require(key == "mask" || !compiled.is_match(""), key, "this would match before anything is printed")?;
             }
         }
         Ok(())

@@ -1,4 +1,8 @@
-//! The back end for campaigns on one unmodified program.
+//! The campaign back end for one unmodified program.
+//!
+//! The coordinator stays outside the sandbox and connects the campaign framework to the workers. Each worker is a
+//! process in its own sandbox that runs the program under ptrace, injects the faults that it is sent, and judges their
+//! outcomes against the golden run.
 
 #![forbid(unsafe_code)]
 
@@ -7,8 +11,6 @@ mod outcome;
 mod plan;
 mod worker;
 
-pub use coordinator::{
-    CampaignJob, PreparedCampaign, ShardCollector, debug, diagnose, find_input, merge, replay, serve_task,
-};
+pub use coordinator::{ProgramBackend, ProgramManifest, debug, diagnose, find_input, replay};
 pub use outcome::validate_spec;
 pub use worker::{WORKER_COMMAND, serve};

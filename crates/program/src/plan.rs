@@ -1,19 +1,22 @@
-//! Which fault each id of a campaign stands for. Listed faults come first, and those drawn at random after them.
+//! Decides which fault each id of a campaign stands for. The faults that models list come first, and the faults that are
+//! drawn at random follow them. A random fault depends only on the seed and its id, so it need not be stored.
 
 use models::{CampaignSpec, ListedFault, PlannedFault, SeededRng};
 use serde::{Deserialize, Serialize};
 
-/// For the models that do not sweep, between them.
+/// The number of faults that the non-exhaustive models share when the user gives no number.
 const DEFAULT_FAULTS: u64 = 1000;
 
 /// The faults that one model has to choose from.
 pub enum FaultPopulation {
-    /// Any of so many sites, as often as it is drawn.
+    /// The model draws its faults at random, with replacement, from this number of injection sites.
     Sites(u64),
+    /// The model lists all its faults, and each is injected at most once.
     List(Vec<ListedFault>),
 }
 
 impl FaultPopulation {
+    /// Returns the largest number of faults that the population can supply.
     fn size(&self) -> u64 {
         match self {
             Self::Sites(0) => 0,
@@ -27,60 +30,100 @@ impl FaultPopulation {
     }
 }
 
+/// The mapping from a campaign's fault ids to the faults that they stand for.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct CampaignPlan {
+    /// The number of faults in the campaign.
     pub total: u64,
     seed: u64,
+    /// The number of random faults that are injected into each run.
     per_run: u32,
-    /// Each with the index of its model.
+    /// The faults that were chosen from the models' lists, each with the index of its model.
     listed: Vec<(usize, ListedFault)>,
-    /// The index of each model that draws, its weight and its sites.
-    drawn: Vec<(usize, u64, u64)>,
+    drawn: Vec<RandomModel>,
 }
 
-/// All that a worker is told of a fault.
+/// A fault model that takes part in a campaign's random draws.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct RandomModel {
+    // Format-1 manifests store these fields as an array, so their order must stay.
+    /// The model's index in the campaign's list of models.
+    index: usize,
+    weight: u64,
+    /// The number of injection sites that the golden run offers the model.
+    sites: u64,
+}
+
+/// One model's claim on the faults that a campaign divides among its models.
+#[derive(Clone, Copy, Debug)]
+struct ModelClaim {
+    weight: u64,
+    /// The largest number of faults that the model can supply.
+    capacity: u64,
+}
+
+/// The description of one planned fault that the coordinator sends to a worker.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct InjectionRequest {
     pub id: u64,
-    /// Which of the campaign's models.
+    /// The index of the fault's model in the campaign's list of models.
     pub model: usize,
-    /// How many of that model's sites the golden run passes first, unless the fault is listed and has its own.
+    /// The injection point. For a random fault, it is the number of the model's sites that the run passes first. A listed
+    /// fault has the value that its model gave it.
     pub moment: u64,
-    /// Those of the run's other faults.
+    /// The injection points of the further faults in the same run, in ascending order.
     pub later_moments: Vec<u64>,
+    /// The fault if its model listed it, or `None` if the worker draws it from the seed and the id.
     pub fault: Option<PlannedFault>,
 }
 
-/// Shares out `total` by weight. What a list is too short to take goes to the others.
-fn apportion(mut total: u64, claims: &[(u64, u64)]) -> Vec<u64> {
+/// Divides `total` faults among the claims by weight. What one claim has no capacity for goes to the others.
+fn apportion(mut total: u64, claims: &[ModelClaim]) -> Vec<u64> {
+    // The claims with the least capacity for their weight are served first. The shift keeps the ratio's fraction.
     let mut by_scarcity: Vec<_> = (0..claims.len()).collect();
-    by_scarcity.sort_by_key(|&index| (u128::from(claims[index].1) << 32) / u128::from(claims[index].0));
-    let (mut weights, mut shares) = (claims.iter().map(|(weight, _)| weight).sum::<u64>(), vec![0; claims.len()]);
+    by_scarcity.sort_by_key(|&index| (u128::from(claims[index].capacity) << 32) / u128::from(claims[index].weight));
+    let mut total_weight: u64 = claims.iter().map(|claim| claim.weight).sum();
+    let mut shares = vec![0; claims.len()];
     for index in by_scarcity {
-        let (weight, capacity) = claims[index];
-        shares[index] = ((total * weight + weights / 2) / weights).min(capacity);
-        (total, weights) = (total - shares[index], weights - weight);
+        let ModelClaim { weight, capacity } = claims[index];
+        shares[index] = ((total * weight + total_weight / 2) / total_weight).min(capacity);
+        total -= shares[index];
+        total_weight -= weight;
     }
     shares
 }
 
-impl CampaignPlan {
-    /// `populations` are in the order of the campaign's models.
-    pub fn new(spec: &CampaignSpec, populations: Vec<FaultPopulation>) -> Self {
-        let is_weighted = spec.models.iter().any(|&(_, weight)| weight != spec.models[0].1);
-        let takes_all = |index: usize| spec.models[index].0.is_exhaustive() && spec.faults.is_none() && !is_weighted;
-        let capacity = |index: usize| populations[index].size();
-        let sharing: Vec<_> = (0..populations.len()).filter(|&index| !takes_all(index)).collect();
-        let claims: Vec<_> = sharing.iter().map(|&index| (u64::from(spec.models[index].1), capacity(index))).collect();
-        let mut counts: Vec<_> = (0..populations.len()).map(capacity).collect();
-        for (index, share) in sharing.into_iter().zip(apportion(spec.faults.unwrap_or(DEFAULT_FAULTS), &claims)) {
-            counts[index] = share;
+/// Returns the number of faults that each model gets. An exhaustive model gets all its faults, unless the user gave a
+/// number of faults or unequal weights.
+fn fault_counts(spec: &CampaignSpec, populations: &[FaultPopulation]) -> Vec<u64> {
+    let is_weighted = spec.models.iter().any(|&(_, weight)| weight != spec.models[0].1);
+    let mut counts: Vec<_> = populations.iter().map(FaultPopulation::size).collect();
+    let mut sharing_models = Vec::new();
+    let mut claims = Vec::new();
+    for (index, (&(model, weight), &capacity)) in spec.models.iter().zip(&counts).enumerate() {
+        if !model.is_exhaustive() || spec.faults.is_some() || is_weighted {
+            sharing_models.push(index);
+            claims.push(ModelClaim { weight: weight.into(), capacity });
         }
+    }
+    for (index, share) in sharing_models.into_iter().zip(apportion(spec.faults.unwrap_or(DEFAULT_FAULTS), &claims)) {
+        counts[index] = share;
+    }
+    counts
+}
+
+impl CampaignPlan {
+    /// Plans a campaign from the fault population of each of its models, given in the order of the models.
+    pub fn new(spec: &CampaignSpec, populations: Vec<FaultPopulation>) -> Self {
+        let counts = fault_counts(spec, &populations);
         let mut plan =
             Self { total: counts.iter().sum(), seed: spec.seed, per_run: spec.bits.per_run, ..Self::default() };
         for (index, population) in populations.into_iter().enumerate() {
             match population {
-                FaultPopulation::Sites(sites) => plan.drawn.push((index, spec.models[index].1.into(), sites)),
+                FaultPopulation::Sites(sites) => {
+                    let (_, weight) = spec.models[index];
+                    plan.drawn.push(RandomModel { index, weight: weight.into(), sites });
+                }
                 FaultPopulation::List(list) => {
                     let mut chosen = SeededRng::for_location(spec.seed, 0)
                         .sample(list.into_iter().enumerate().collect(), counts[index] as usize);
@@ -92,29 +135,28 @@ impl CampaignPlan {
         plan
     }
 
-    /// For an id from 1 to [`total`](Self::total).
+    /// Returns the request for fault `id`, which must be between 1 and [`total`](Self::total).
     pub fn request_for(&self, id: u64) -> InjectionRequest {
-        if let Some((model, ListedFault { moment, fault: planned })) = self.listed.get(id as usize - 1).cloned() {
-            return InjectionRequest { id, model, moment, later_moments: Vec::new(), fault: Some(planned) };
+        if let Some((model, ListedFault { moment, fault })) = self.listed.get(id as usize - 1).cloned() {
+            return InjectionRequest { id, model, moment, later_moments: Vec::new(), fault: Some(fault) };
         }
         let mut rng = SeededRng::new(self.seed, id);
-        let (model, _, sites) =
-            rng.choose_weighted(&self.drawn, |&(_, weight, _)| weight).map_or((0, 0, 0), |(drawn, _)| *drawn);
-        let mut later: Vec<_> = (0..self.per_run).map(|_| rng.below(sites)).collect();
-        later.sort();
-        InjectionRequest { id, model, moment: later.remove(0), later_moments: later, fault: None }
+        let chosen = rng.choose_weighted(&self.drawn, |model| model.weight);
+        let model = chosen.map(|(model, _)| *model).unwrap_or_default();
+        let mut moments: Vec<_> = (0..self.per_run).map(|_| rng.below(model.sites)).collect();
+        moments.sort();
+        InjectionRequest { id, model: model.index, moment: moments.remove(0), later_moments: moments, fault: None }
     }
 
-    /// Whether the ids of those that are drawn stand for the same faults in both.
+    /// Returns whether two plans draw from the same injection sites, so that their random faults are the same.
     pub fn has_same_random_faults(&self, other: &Self) -> bool {
         self.drawn == other.drawn
     }
 
-    /// About how much of the run comes after a fault.
-    pub fn fraction_of_run_after(&self, request: &InjectionRequest, instructions: Option<u64>) -> f64 {
-        let sites = self.drawn.iter().find(|drawn| drawn.0 == request.model).map(|drawn| drawn.2);
-        // In timed mode every fault has a whole run.
-        instructions.map_or(0.5, |instructions| 1.0 - request.moment as f64 / sites.unwrap_or(instructions) as f64)
+    /// Estimates the share of the run that comes after a fault, in a golden run of so many `instructions`.
+    pub fn fraction_of_run_after(&self, request: &InjectionRequest, instructions: u64) -> f64 {
+        let sites = self.drawn.iter().find(|model| model.index == request.model).map(|model| model.sites);
+        1.0 - request.moment as f64 / sites.unwrap_or(instructions) as f64
     }
 }
 
@@ -124,20 +166,24 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    fn claims(pairs: &[(u64, u64)]) -> Vec<ModelClaim> {
+        pairs.iter().map(|&(weight, capacity)| ModelClaim { weight, capacity }).collect()
+    }
+
     #[test]
     fn shares_follow_the_weights_as_far_as_the_lists_reach() {
-        assert_eq!(apportion(100, &[(3, u64::MAX), (1, 1000)]), [75, 25]);
-        assert_eq!(apportion(100, &[(1, 90), (1, 10), (2, 500)]), [30, 10, 60]);
+        assert_eq!(apportion(100, &claims(&[(3, u64::MAX), (1, 1000)])), [75, 25]);
+        assert_eq!(apportion(100, &claims(&[(1, 90), (1, 10), (2, 500)])), [30, 10, 60]);
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn all_is_shared_out_that_there_is_room_for(total in 0u64..300, claims in prop::collection::vec((1u64..9, 0u64..99), 1..5)) {
-            let shares = apportion(total, &claims);
-            prop_assert!(shares.iter().zip(&claims).all(|(share, (_, capacity))| share <= capacity));
-            prop_assert_eq!(shares.iter().sum::<u64>(), total.min(claims.iter().map(|(_, capacity)| capacity).sum()));
+        fn all_is_shared_out_that_there_is_room_for(total in 0u64..300, pairs in prop::collection::vec((1u64..9, 0u64..99), 1..5)) {
+            let shares = apportion(total, &claims(&pairs));
+            prop_assert!(shares.iter().zip(&pairs).all(|(share, (_, capacity))| share <= capacity));
+            prop_assert_eq!(shares.iter().sum::<u64>(), total.min(pairs.iter().map(|(_, capacity)| capacity).sum()));
         }
     }
 }

@@ -1,3 +1,5 @@
+//! The `doctor` command, which checks what this machine lets faultload do.
+
 use super::{CliExitStatus, print, print_json};
 use anyhow::Result;
 use clap::Args;

@@ -1,3 +1,5 @@
+//! The `completions` and `manual` commands, which generate files from the definition of the command line.
+
 use super::{CliExitStatus, print};
 use anyhow::{Context, Result};
 use clap::{Args, Command};
@@ -9,6 +11,7 @@ use std::path::PathBuf;
 #[derive(Args)]
 #[command(after_help = "Try: source <(faultload completions bash)")]
 pub struct ShellCompletionsArgs {
+    /// The shell that the script is for
     shell: Shell,
 }
 
@@ -16,26 +19,27 @@ pub struct ShellCompletionsArgs {
 #[derive(Args)]
 #[command(after_help = "Try: faultload manual ~/.local/share/man/man1")]
 pub struct ManPagesArgs {
+    /// The directory to write the pages to
     directory: PathBuf,
 }
 
 impl ShellCompletionsArgs {
     pub fn run(self, tool: Command) -> Result<CliExitStatus> {
-        // The generators would offer the commands that faultload only gives itself.
+        // clap's generators would also offer the hidden commands, which only faultload itself runs.
         let shown = tool.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
         let mut tool = Command::new("faultload").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut tool, "faultload", &mut script);
-        print(script).map(|()| CliExitStatus::Success)
+        print(script)?;
+        Ok(CliExitStatus::Success)
     }
 }
 
 impl ManPagesArgs {
     pub fn run(self, tool: Command) -> Result<CliExitStatus> {
-        let write =
-            || fs::create_dir_all(&self.directory).and_then(|()| clap_mangen::generate_to(tool, &self.directory));
-        write()
-            .with_context(|| format!("cannot write to {}", self.directory.display()))
-            .map(|()| CliExitStatus::Success)
+        fs::create_dir_all(&self.directory)
+            .and_then(|()| clap_mangen::generate_to(tool, &self.directory))
+            .with_context(|| format!("cannot write to {}", self.directory.display()))?;
+        Ok(CliExitStatus::Success)
     }
 }

@@ -1,19 +1,24 @@
+//! The `merge` command, which joins the results files of a campaign's shards.
+
 use super::inject::{summarize_campaign, validate_expectations};
 use super::{CliExitStatus, print_json};
 use anyhow::Result;
 use clap::Args;
-use std::path::PathBuf;
+use machine::MachineManifest;
+use program::ProgramManifest;
+use results::ResultsFile;
+use std::path::{Path, PathBuf};
 
 /// Joins the shards of a campaign
 #[derive(Args)]
 pub struct MergeShardsArgs {
-    /// One for each shard, in any order
+    /// The results file of each shard, in any order
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// The results file of the whole campaign
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Replace that file if it exists
+    /// Replace the results file if it exists
     #[arg(long)]
     overwrite: bool,
     /// A condition on the summary, such as "silent = 0"; exit 1 unless it holds; repeatable
@@ -24,11 +29,25 @@ pub struct MergeShardsArgs {
     json: bool,
 }
 
+/// Returns whether a results file holds a campaign on a whole machine. If it cannot be read, the merge reports why.
+fn holds_machine_campaign(path: &Path) -> bool {
+    let Ok(mut file) = ResultsFile::open(path) else { return false };
+    let Some(variant) = file.variants().ok().and_then(|variants| variants.into_iter().next()) else { return false };
+    file.select_variant(&variant).is_ok() && machine::is_machine_campaign(&file)
+}
+
 impl MergeShardsArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         validate_expectations(&self.expect)?;
-        let file = program::merge(&self.files, &self.out, self.overwrite)?;
+        let file = if self.files.first().is_some_and(|path| holds_machine_campaign(path)) {
+            campaign::merge::<MachineManifest>(&self.files, &self.out, self.overwrite)?
+        } else {
+            campaign::merge::<ProgramManifest>(&self.files, &self.out, self.overwrite)?
+        };
         let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, true)?;
-        if self.json { print_json(&summary).map(|()| status) } else { Ok(status) }
+        if self.json {
+            print_json(&summary)?;
+        }
+        Ok(status)
     }
 }

@@ -1,11 +1,14 @@
+//! The `replay` command, which injects one fault of a stored campaign again.
+
 use super::{CliExitStatus, print, print_json};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use results::ResultsFile;
+use results::{InjectionOutcome, ResultsFile};
+use serde::Deserialize;
 use serde_json::json;
 use std::path::PathBuf;
 
-/// Runs one injection again: the fault, its source line, how it spread, and how the results differ
+/// Runs one injection again, and shows the fault, its source line, how it spread, and how the results differ
 #[derive(Args)]
 pub struct ReplayArgs {
     /// A results file; its command is run, so trust it as you would a script
@@ -20,33 +23,42 @@ pub struct ReplayArgs {
     json: bool,
 }
 
+/// The fault and the outcome that a campaign recorded for one injection.
+#[derive(Deserialize)]
+struct RecordedInjection {
+    fault: String,
+    outcome: InjectionOutcome,
+}
+
 impl ReplayArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let mut file = ResultsFile::open(&self.file)?;
         let number = file.select_variant_of_fault(self.id)?;
-        let recorded = file.query(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
+        let recorded: Option<RecordedInjection> =
+            file.optional_row(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
         let is_machine = machine::is_machine_campaign(&file);
-        anyhow::ensure!(!(is_machine && self.gdb), "--gdb is for programs, and this is a campaign on a machine");
         if self.gdb {
-            let fault = report::escape_control(recorded.text(0, "fault").unwrap_or("not yet injected"));
-            return program::debug(&file, number, || eprintln!("fault {}: {fault}", self.id))
-                .map(|()| CliExitStatus::Success);
+            ensure!(!is_machine, "--gdb is for programs, and this is a campaign on a machine");
+            let fault = report::escape_control(recorded.as_ref().map_or("not yet injected", |row| &row.fault));
+            program::debug(&file, number, || eprintln!("fault {}: {fault}", self.id))?;
+            return Ok(CliExitStatus::Success);
         }
-        let mut replayed = if is_machine { machine::replay(&file, number) } else { program::replay(&file, number) }?;
+        let mut replayed = if is_machine { machine::replay(&file, number)? } else { program::replay(&file, number)? };
         replayed.row.id = self.id;
         if self.json {
             print_json(&json!(replayed))?;
         } else {
             print(report::describe_injection(&replayed))?;
         }
-        let Some(other) = recorded.text(0, "outcome").filter(|outcome| *outcome != replayed.row.outcome.name()) else {
+        let Some(recorded) = recorded.filter(|recorded| recorded.outcome != replayed.row.outcome) else {
             return Ok(CliExitStatus::Success);
         };
+        let outcome = recorded.outcome.name();
         if !file.expectation_holds("repeatable")? {
-            eprintln!("faultload: the campaign recorded {other} for this fault, but it is not a repeatable one");
+            eprintln!("faultload: the campaign recorded {outcome} for this fault, but it is not a repeatable one");
             return Ok(CliExitStatus::Success);
         }
-        eprintln!("faultload: the campaign recorded {other} for this fault, so it does not repeat");
+        eprintln!("faultload: the campaign recorded {outcome} for this fault, so it does not repeat");
         Ok(CliExitStatus::ExpectationFailed)
     }
 }

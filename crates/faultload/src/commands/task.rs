@@ -1,13 +1,17 @@
+//! The hidden `task` command, with which a cluster scheduler runs one shard of a campaign.
+
 use super::CliExitStatus;
 use anyhow::{Context, Result};
+use campaign::TaskCompletion;
 use clap::Args;
+use program::ProgramBackend;
 
-/// One shard of `inject --on`, as a scheduler starts it
+/// Runs one shard of `inject --on`, as a task that a cluster scheduler has started
 #[derive(Args)]
 pub struct ShardTaskArgs {
-    /// In its job, from 0
+    /// The task's index in its job, counting from 0
     index: usize,
-    /// What the job is to do, in pieces [default: stdin]
+    /// The job's assignment as JSON, which may be split into several arguments [default: stdin]
     assignment: Vec<String>,
 }
 
@@ -17,10 +21,9 @@ impl ShardTaskArgs {
             given if given.is_empty() => std::io::read_to_string(std::io::stdin()).context("cannot read stdin")?,
             given => given,
         };
-        Ok(if program::serve_task(&assignment, self.index)? {
-            CliExitStatus::Success
-        } else {
-            CliExitStatus::Interrupted
+        Ok(match campaign::serve_task::<ProgramBackend>(&assignment, self.index)? {
+            TaskCompletion::Finished => CliExitStatus::Success,
+            TaskCompletion::Interrupted => CliExitStatus::Interrupted,
         })
     }
 }

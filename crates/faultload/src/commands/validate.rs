@@ -1,7 +1,10 @@
-use super::run::{self, ExperimentFileArgs, program};
+//! The `validate` command, which checks an experiment file or prints the schema of such files.
+
+use super::run::{self, ExperimentFileArgs};
 use super::{CliExitStatus, print, print_json};
 use anyhow::{Context, Result};
 use clap::Args;
+use experiment::ExperimentFile;
 
 /// Checks an experiment file, and starts nothing
 #[derive(Args)]
@@ -17,27 +20,43 @@ pub struct ValidateArgs {
     schema: bool,
 }
 
+/// Returns the JSON Schema of experiment files, including the tables of campaigns.
+fn full_schema() -> serde_json::Value {
+    let mut schema = experiment::schema();
+    schema["properties"]["program"] = run::program::schema();
+    schema["properties"]["machine"] = machine::schema();
+    schema
+}
+
+/// Checks the file's campaign table, if it has one, and returns a phrase that says what the file describes.
+fn check_and_describe(file: &ExperimentFile) -> Result<String> {
+    let first_variant = &file.variants[0];
+    if first_variant.program().is_some() {
+        run::program::read_backends(file, None)?;
+        Ok("a campaign".into())
+    } else if first_variant.machine().is_some() {
+        run::machine::read_backends(file, None)?;
+        Ok("a campaign on a machine".into())
+    } else {
+        Ok(format!("a service of {}", report::pluralize(first_variant.node_count() as f64, "node")))
+    }
+}
+
 impl ValidateArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let Some(source) = self.source else {
-            let mut schema = experiment::schema();
-            schema["properties"]["program"] = program::schema();
-            schema["properties"]["machine"] = machine::schema();
-            return print_json(&schema).map(|()| CliExitStatus::Success);
+            print_json(&full_schema())?;
+            return Ok(CliExitStatus::Success);
         };
-        let stdin =
-            self.stdin.then(|| input::read_stdin(experiment::MAX_FILE_MIB)).transpose().context("cannot read stdin")?;
-        let file = stdin.map_or_else(|| source.load(), |text| source.load_text(&text))?;
-        let what = match file.variants[0].program() {
-            Some(_) => program::parse_campaigns(&file, None).map(|_| "a campaign".into())?,
-            None if file.variants[0].machine().is_some() => {
-                run::machine::read_specs(&file, None).map(|_| "a campaign on a machine".into())?
-            }
-            None => format!("a service of {}", report::pluralize(file.variants[0].node_count() as f64, "node")),
+        let file = if self.stdin {
+            source.load_text(&input::read_stdin(experiment::MAX_FILE_MIB).context("cannot read stdin")?)?
+        } else {
+            source.load()?
         };
+        let description = check_and_describe(&file)?;
         let variants =
             if file.variants.len() > 1 { format!(", in {} variants", file.variants.len()) } else { String::new() };
-        print(format!("{} is valid: {what}{variants}\n", report::escape_control(&file.name)))
-            .map(|()| CliExitStatus::Success)
+        print(format!("{} is valid: {description}{variants}\n", report::escape_control(&file.name)))?;
+        Ok(CliExitStatus::Success)
     }
 }

@@ -1,17 +1,17 @@
-//! `--shard` and `merge`.
+//! `--shard` and `merge` for campaigns on a program.
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-fn lab() -> TestEnvironment {
+fn environment_with_input() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.run("seq 3000 > input").assert_success();
     env
 }
 
-/// As `../results/NAME-1.db` and so on.
-fn shards(env: &TestEnvironment, name: &str, count: u32, arguments: &str) {
+/// Runs a campaign in shards, whose results are `../results/NAME-1.db` and so on.
+fn run_shards(env: &TestEnvironment, name: &str, count: u32, arguments: &str) {
     for number in 1..=count {
-        // As the tasks of a user's own job array would have it.
+        // These variables differ between the tasks of a user's own job array.
         let task = format!("HOSTNAME=node{0} SLURM_ARRAY_TASK_ID={0}", 5u32.pow(number));
         let out = format!("--out ../results/{name}-{number}.db");
         env.run(&format!("{task} faultload inject --shard {number}/{count} {out} {arguments}")).assert_success();
@@ -20,12 +20,12 @@ fn shards(env: &TestEnvironment, name: &str, count: u32, arguments: &str) {
 
 #[test]
 fn four_merged_shards_are_one_unsharded_run() {
-    let env = lab();
+    let env = environment_with_input();
     for (name, arguments) in [
         ("bits", "-n 101 --model reg,mem -- gzip -c input"),
         ("calls", "--model syscall --calls write,close -- gzip input"),
     ] {
-        shards(&env, name, 4, arguments);
+        run_shards(&env, name, 4, arguments);
         env.run(&format!("faultload merge $(ls -r ../results/{name}-*) --out ../results/{name}.db")).assert_success();
         let (merged, whole) = (env.results(&format!("../results/{name}.db")), env.inject(arguments));
         merged.assert_same_rows_as(&whole, name);
@@ -41,16 +41,32 @@ fn four_merged_shards_are_one_unsharded_run() {
 }
 
 #[test]
+fn run_shards_a_campaign_file_but_not_a_service() {
+    let env = environment_with_input();
+    env.write("cat.toml", "[program]\ncommand = ['cat', 'input']\nn = 21");
+    for (number, options) in ["--shard 1/2", "--shard 2/2", ""].into_iter().enumerate() {
+        env.run(&format!("faultload run cat.toml {options} --out ../results/{number}.db")).assert_success();
+    }
+    env.run("faultload merge ../results/[01].db --out ../results/merged.db").assert_success();
+    env.results("../results/merged.db").assert_same_rows_as(&env.results("../results/2.db"), "merged");
+    env.assert_rejected("faultload run cat.toml --shard 1/2 --repeat 2", &["--shard splits one campaign"]);
+    env.assert_rejected("faultload run cat.toml --out cat.toml --overwrite", &["the experiment itself"]);
+
+    env.write("service.toml", "duration = '1s'\n[nodes.idle]\ncommand = 'sleep 9'");
+    env.assert_rejected("faultload run service.toml --shard 1/2", &["--shard is for a campaign", "service"]);
+}
+
+#[test]
 fn a_shard_may_be_empty() {
-    let env = lab();
-    shards(&env, "few", 3, "-n 2 -- cat input");
+    let env = environment_with_input();
+    run_shards(&env, "few", 3, "-n 2 -- cat input");
     assert_eq!(env.run("faultload merge ../results/few-* --out all.db --json").assert_success().json()["faults"], 2);
 }
 
 #[test]
 fn merge_names_what_is_missing_and_replaces_nothing_unasked() {
-    let env = lab();
-    shards(&env, "s", 4, "-n 12 -- cat input");
+    let env = environment_with_input();
+    run_shards(&env, "s", 4, "-n 12 -- cat input");
     env.run("cp ../results/s-?.db . && echo precious > notes && faultload inject -n 3 --out whole.db -- echo")
         .assert_success();
     env.assert_rejected("faultload merge s-1.db s-2.db s-4.db --out all.db", &["shard 3 of 4 is missing"]);
@@ -75,7 +91,7 @@ fn merge_names_what_is_missing_and_replaces_nothing_unasked() {
 
 #[test]
 fn shards_whose_golden_runs_differ_are_refused() {
-    let env = lab();
+    let env = environment_with_input();
     let shard = |before: &str, options: &str| {
         env.run(&format!("{before} faultload inject -n 4 --overwrite {options} -- cat input")).assert_success();
     };
@@ -97,8 +113,8 @@ fn no_failing_call_makes_merge_pass_with_a_wrong_file_or_lose_the_old_one() {
     if skip_without("sqlite3") {
         return;
     }
-    let env = lab();
-    shards(&env, "s", 2, "-n 40 -- cat input");
+    let env = environment_with_input();
+    run_shards(&env, "s", 2, "-n 40 -- cat input");
     env.run("cp ../results/s-?.db . && echo precious > all.db").assert_success();
     let check = r#"test "$(cat all.db | cksum)" = "$(cat "$GOLDEN/all.db" | cksum)""#;
     let merge = "faultload merge s-1.db s-2.db --out all.db --overwrite";

@@ -1,13 +1,14 @@
-//! A small program on a Cortex-M, whose outcomes are known by construction.
+//! Campaigns on a small Cortex-M program, whose outcomes are known by construction.
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, wait_until};
 use std::net::TcpListener;
 
-const QEMU: &str = "qemu = ['qemu-system-arm', '-M', 'mps2-an385', '-kernel', 'firm ware']\n";
-const PROGRAM: &str = "symbols = 'firm ware'\nstart_at = 'main'\nend = '^done'\ndetected = 'ERROR'\ntimeout = '1s'
+pub const QEMU: &str = "qemu = ['qemu-system-arm', '-M', 'mps2-an385', '-kernel', 'firm ware']\n";
+pub const PROGRAM: &str = "symbols = 'firm ware'\nstart_at = 'main'\nend = '^done'\ndetected = 'ERROR'\ntimeout = '1s'
     crash_at = 'HardFault_Handler'\n";
 
-fn lab() -> Option<TestEnvironment> {
+/// Creates a test environment with the firmware built in it, or returns `None` if the tools are missing.
+pub fn firmware_environment() -> Option<TestEnvironment> {
     if skip_without("qemu-system-arm") || skip_without("arm-none-eabi-as") {
         return None;
     }
@@ -22,12 +23,13 @@ fn lab() -> Option<TestEnvironment> {
 
 #[test]
 fn a_flip_in_memory_has_the_outcome_that_its_place_calls_for() {
-    let Some(env) = lab() else { return };
+    let Some(env) = firmware_environment() else { return };
     let keys =
         "model = 'mem'\nn = 12\nat = '0s'\nregion = ['0x20000000..0x20000004', 'guard', '0x20000044..0x20000048']";
     let results = env.machine("mem", &format!("{QEMU}{PROGRAM}{keys}"));
     results
         .assert_implies("fault LIKE '% of 0x2000000_'", "outcome = 'silent' AND difference LIKE '%not \"00000010\"'");
+    results.assert_implies("fault LIKE '% of 0x%'", "region = 'physical' AND fault LIKE '% of ' || memory_address");
     results.assert_implies("fault LIKE '% of guard+%'", "outcome = 'detected' AND NOT leaked");
     results.assert_implies("fault LIKE '% of 0x2000004_'", "outcome = 'correct'");
 
@@ -43,7 +45,7 @@ fn a_flip_in_memory_has_the_outcome_that_its_place_calls_for() {
 
 #[test]
 fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
-    let Some(env) = lab() else { return };
+    let Some(env) = firmware_environment() else { return };
     let results = env.machine("mutate", &format!("{QEMU}{PROGRAM}model = 'mutate'\nin = 'sum'"));
     // From 1, one more entry (the guard), every second one, and only the first.
     assert_eq!(results.query_column("SELECT outcome FROM injections ORDER BY id"), "silent correct silent silent");
@@ -52,7 +54,7 @@ fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
     let results = env.machine("reg", &format!("{QEMU}{PROGRAM}registers = ['lr', 'r9']\nin = 'sum'\nn = 12"));
     results.assert_implies("fault LIKE '% of r9,%'", "outcome = 'correct'");
     results.assert_implies("outcome = 'crash'", "fault LIKE '% of lr,%'");
-    results.assert_some("ending = 'came to HardFault_Handler'");
+    results.assert_some("ending = 'came to HardFault_Handler' AND cause = ending");
 
     // Only the four instructions of the loop are executed twice.
     let results = env.machine("hit", &format!("{QEMU}{PROGRAM}registers = 'r9'\nin = 'sum'\nhit = 2\nn = 8"));
@@ -60,11 +62,12 @@ fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
     results.assert_implies("fault NOT GLOB '*sum+0x[6ace] *'", "outcome = 'not_injected'");
 }
 
-/// QEMU stands in for a board and its debug server: it is there before, gets no snapshot, and stays.
+/// QEMU stands in for a board and its debug server. It is started before the campaign, gets no snapshot, and outlives it.
 #[test]
 fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
-    let Some(env) = lab() else { return };
-    let ports = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|it| it.local_addr().unwrap());
+    let Some(env) = firmware_environment() else { return };
+    let ports =
+        [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|listener| listener.local_addr().unwrap());
     let [gdb, serial] = ports;
     let mut board = env.spawn(&format!(
         "qemu-system-arm -M mps2-an385 -kernel 'firm ware' -nodefaults -display none -S \
@@ -80,7 +83,7 @@ fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
 
 #[test]
 fn mistakes_are_told_with_their_line_and_a_machine_that_is_no_use_with_its_console() {
-    let Some(env) = lab() else { return };
+    let Some(env) = firmware_environment() else { return };
     for (keys, pieces) in [
         (PROGRAM.into(), &["line 1", "either qemu"][..]),
         (format!("{QEMU}{PROGRAM}modle = 'reg'"), &["line 9", "model"]),

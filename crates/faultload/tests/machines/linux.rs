@@ -1,9 +1,10 @@
-//! Debian's kernel, with busybox as all of its programs.
+//! A campaign on Debian's kernel, with busybox as its only program.
 
 use crate::support::{TestEnvironment, guest, target_path};
 
-/// Each run writes to the disk, reads that back with what was there before, and has the kernel say its name twice. It
-/// lists four bytes of the kernel as symbols, and its first process then ends, which is a panic that does not count.
+/// Builds the guest. Its init script prints symbols for four chosen bytes of the kernel. Each run then writes to the disk,
+/// reads that back together with older blocks, and calls `uname` twice. When init exits the kernel panics, but that comes
+/// after the `end` pattern and does not count.
 const BUILD: &str = r#"set -e
 mkdir -p root/bin root/proc root/dev root/modules; cp "$(command -v busybox)" root/bin/
 find "$GUEST" -name 'virtio*.ko*' | grep -E 'virtio(|_ring|_blk|_pci.*)\.ko' | xargs cp -t root/modules
@@ -44,9 +45,9 @@ fn panics_hangs_wrong_and_correct_results_are_told_apart_and_a_bad_block_is_repo
     let results = env.machine("linux", &format!("{GUEST}{keys}"));
     results.assert_implies("fault LIKE '% of letter+%'", "outcome = 'silent' AND difference LIKE '%not \"Linux\"'");
     results.assert_implies("fault LIKE '% of padding+%'", "outcome = 'correct'");
-    // With its top byte changed it is no address at all.
+    // A pointer with a changed top byte is not a canonical address.
     results.assert_implies("fault LIKE '% of pointer+%'", "outcome = 'crash' AND ending LIKE '%Fatal exception%'");
-    // The next fork waits for ever.
+    // The next fork waits for the lock forever.
     results.assert_implies("fault LIKE '% of lock+%'", "outcome = 'hang'");
     results.assert_some("model = 'mutate' AND function = '__do_sys_newuname' AND outcome IN ('silent', 'crash')");
     results.assert_implies("model = 'disk'", "outcome = 'detected'");

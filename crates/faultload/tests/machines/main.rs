@@ -5,11 +5,12 @@ mod support;
 
 mod bare_metal;
 mod linux;
+mod shards;
 
 use support::{TestEnvironment, TestResultsFile};
 
 impl TestEnvironment {
-    /// A campaign that has to succeed. `keys` are those of `[machine]`.
+    /// Runs a campaign whose `[machine]` table has these keys, asserts that it succeeds, and returns its results.
     #[track_caller]
     fn machine(&self, name: &str, keys: &str) -> TestResultsFile<'_> {
         self.write("machine.toml", format!("[machine]\n{keys}"));

@@ -1,4 +1,4 @@
-//! The debugger's side of GDB's remote protocol, as QEMU and OpenOCD speak it. Values are little-endian.
+//! A client of GDB's remote serial protocol, as QEMU and OpenOCD implement it. Register values are little-endian.
 
 mod description;
 mod packets;
@@ -14,12 +14,19 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-/// For any answer. Loading a board's flash takes a while.
+/// The longest wait for any reply from the debug server. It is generous because loading a board's flash is slow.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
-/// So many bytes fit into a packet of any server.
+/// The most bytes of memory that one request reads. This many fit into a packet of any debug server.
 const READ_CHUNK_SIZE: usize = 128;
+/// The byte that asks the debug server to halt the machine.
+const INTERRUPT_REQUEST: u8 = 3;
+// These are the protocol's numbers for signals and for types of breakpoint.
+const SIGINT: u8 = 2;
+const SIGTRAP: u8 = 5;
+const SOFTWARE_BREAKPOINT: u8 = 0;
+const HARDWARE_BREAKPOINT: u8 = 1;
 
-/// The server has closed the connection.
+/// The error that means that the debug server has closed the connection.
 #[derive(Debug)]
 pub struct DebugServerDisconnected;
 
@@ -29,21 +36,24 @@ impl std::fmt::Display for DebugServerDisconnected {
     }
 }
 
-/// Why the machine is no longer running.
+/// The reason that the debug server gives for a machine's stop.
 #[derive(Clone, Copy, PartialEq)]
 pub enum MachineStopReason {
+    /// The debugger asked for the halt.
     Interrupted,
-    /// At a breakpoint, or after a step.
+    /// The machine reached a breakpoint or completed a single step.
     Trapped,
-    /// It has reset itself, powered off, or halted for a reason of its own.
+    /// The machine reset itself, powered off or halted by itself. The number is the signal or status that was reported.
     Other(u8),
 }
 
+/// A connection to a machine's debug server, through which the machine is halted, inspected and changed.
 pub struct GdbClient {
     stream: File,
+    /// The bytes that have been received but not yet taken as a packet.
     received: Vec<u8>,
     pub processor: ProcessorDescription,
-    /// Each with the type that the server took.
+    /// The type, hardware or software, of each breakpoint that is set, by its address.
     breakpoints: BTreeMap<u64, u8>,
     pub is_running: bool,
 }
@@ -52,22 +62,27 @@ fn parse_stop_reply(packet: &str) -> Option<MachineStopReason> {
     let signal = u8::from_str_radix(packet.strip_prefix(['S', 'T', 'W', 'X'])?.get(..2)?, 16).ok()?;
     Some(match signal {
         _ if packet.starts_with(['W', 'X']) => MachineStopReason::Other(signal),
-        2 => MachineStopReason::Interrupted,
-        5 => MachineStopReason::Trapped,
+        SIGINT => MachineStopReason::Interrupted,
+        SIGTRAP => MachineStopReason::Trapped,
         _ => MachineStopReason::Other(signal),
     })
 }
 
-/// What the server prints for the user.
+/// Decodes a packet in which the debug server prints text for the user.
 fn parse_console_output(packet: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&from_hex(packet.strip_prefix('O')?)?).into())
 }
 
 impl GdbClient {
-    /// A server halts its machine when a debugger connects.
+    /// Starts a session and reads the processor's description. The server halts the machine when a debugger connects.
     pub fn connect(stream: impl Into<OwnedFd>) -> Result<Self> {
-        let (received, processor, breakpoints) = Default::default();
-        let mut gdb = Self { stream: stream.into().into(), received, processor, breakpoints, is_running: false };
+        let mut gdb = Self {
+            stream: stream.into().into(),
+            received: Vec::new(),
+            processor: ProcessorDescription::default(),
+            breakpoints: BTreeMap::new(),
+            is_running: false,
+        };
         gdb.write(b"+")?;
         let features = gdb.request("qSupported:xmlRegisters=i386")?;
         ensure!(features.contains("qXfer:features:read+"), "the debug server does not describe its processor");
@@ -83,6 +98,7 @@ impl GdbClient {
         self.stream.write_all(bytes).context(DebugServerDisconnected)
     }
 
+    /// Receives and acknowledges the next packet, or returns `None` if none arrives within `timeout`.
     fn receive(&mut self, timeout: Duration) -> Result<Option<String>> {
         let start = Instant::now();
         loop {
@@ -98,7 +114,7 @@ impl GdbClient {
         }
     }
 
-    /// The answer, and what was printed before it.
+    /// Sends a request, and returns the reply together with the text that the server printed before it.
     fn exchange(&mut self, request: &str) -> Result<(String, String)> {
         self.write(packets::frame(request).as_bytes())?;
         let mut printed = String::new();
@@ -108,7 +124,7 @@ impl GdbClient {
                 .with_context(|| format!("the debug server does not answer {request:.20}"))?;
             match parse_console_output(&packet) {
                 Some(text) => printed += &text,
-                // No answer that is asked for here looks so, and a stop may be told of twice.
+                // A server may report a stop twice, and no reply that this client waits for looks like a stop.
                 None if parse_stop_reply(&packet).is_some() => {}
                 None => return Ok((packet, printed)),
             }
@@ -119,6 +135,7 @@ impl GdbClient {
         Ok(self.exchange(request)?.0)
     }
 
+    /// Sends a request, and returns whether the server accepted it.
     fn request_ok(&mut self, request: &str) -> Result<bool> {
         Ok(self.request(request)? == "OK")
     }
@@ -135,7 +152,7 @@ impl GdbClient {
         }
     }
 
-    /// One of the server's own commands. Gives what it printed.
+    /// Runs one of the debug server's own commands, as GDB's `monitor` does, and returns its output.
     pub fn monitor(&mut self, command: &str) -> Result<String> {
         let (answer, printed) = self.exchange(&format!("qRcmd,{}", to_hex(command.as_bytes())))?;
         ensure!(
@@ -146,17 +163,21 @@ impl GdbClient {
         Ok(printed.replace('\r', ""))
     }
 
-    /// Later requests are about this one, of so many as there are.
-    pub fn select_core(&mut self, draw: u64) -> Result<()> {
-        let (mut cores, mut answer) = (Vec::new(), self.request("qfThreadInfo")?);
-        while let Some(more) = answer.strip_prefix('m') {
-            cores.extend(more.split(',').map(String::from));
+    /// Directs later requests to the core that a random number selects, and returns that core's number, from 1.
+    pub fn select_core(&mut self, draw: u64) -> Result<u32> {
+        let mut cores = Vec::new();
+        let mut answer = self.request("qfThreadInfo")?;
+        while let Some(list) = answer.strip_prefix('m') {
+            cores.extend(list.split(',').map(String::from));
             answer = self.request("qsThreadInfo")?;
         }
-        let Some(core) = cores.get(draw as usize % cores.len().max(1)).filter(|_| cores.len() > 1) else {
-            return Ok(());
-        };
-        self.request(&format!("Hg{core}")).map(drop)
+        if cores.len() <= 1 {
+            return Ok(1);
+        }
+        let index = draw as usize % cores.len();
+        let core = &cores[index];
+        ensure!(self.request_ok(&format!("Hg{core}"))?, "the debug server cannot select the core {core}");
+        Ok(index as u32 + 1)
     }
 
     pub fn read_register(&mut self, register: &RegisterDescription) -> Result<Vec<u8>> {
@@ -164,7 +185,7 @@ impl GdbClient {
         value.with_context(|| format!("the debug server does not give the register {}", register.name))
     }
 
-    /// Whether the server took it.
+    /// Writes a register, and returns whether the server accepted the write.
     pub fn write_register(&mut self, register: &RegisterDescription, value: &[u8]) -> Result<bool> {
         self.request_ok(&format!("P{:x}={}", register.number, to_hex(value)))
     }
@@ -174,32 +195,37 @@ impl GdbClient {
         Ok(value.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Whether later addresses of memory are physical. Only QEMU has a choice.
+    /// Chooses between physical and virtual addresses for later memory accesses. Only QEMU offers the choice. Other
+    /// servers give the empty reply for an unknown request, and their boards have only one kind of address.
     pub fn use_physical_addresses(&mut self, are_physical: bool) -> Result<()> {
-        self.request(&format!("Qqemu.PhyMemMode:{}", u8::from(are_physical))).map(drop)
+        let answer = self.request(&format!("Qqemu.PhyMemMode:{}", u8::from(are_physical)))?;
+        ensure!(!answer.starts_with('E'), "the debug server cannot switch between physical and virtual addresses");
+        Ok(())
     }
 
-    /// `None` if not all of it is there.
+    /// Reads a range of memory, or returns `None` if any part of it cannot be read.
     pub fn read_memory(&mut self, address: u64, length: usize) -> Result<Option<Vec<u8>>> {
-        let mut all = Vec::new();
-        while all.len() < length {
+        let mut content = Vec::new();
+        while content.len() < length {
             let answer = self.request(&format!(
                 "m{:x},{:x}",
-                address + all.len() as u64,
-                READ_CHUNK_SIZE.min(length - all.len())
+                address + content.len() as u64,
+                READ_CHUNK_SIZE.min(length - content.len())
             ))?;
             let Some(bytes) = from_hex(&answer).filter(|bytes| !bytes.is_empty()) else { return Ok(None) };
-            all.extend(bytes);
+            content.extend(bytes);
         }
-        Ok(Some(all))
+        Ok(Some(content))
     }
 
-    /// Whether the memory has these bytes afterwards. Flash does not.
+    /// Writes memory, and returns whether it then holds the bytes. The reply alone would not tell, as a write to flash
+    /// can be accepted and have no effect.
     pub fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<bool> {
         self.request(&format!("M{address:x},{:x}:{}", bytes.len(), to_hex(bytes)))?;
         Ok(self.read_memory(address, bytes.len())?.as_deref() == Some(bytes))
     }
 
+    /// Asks the server to set (`Z`) or remove (`z`) a breakpoint, and returns whether it did.
     fn breakpoint_request(&mut self, letter: char, kind: u8, address: u64) -> Result<bool> {
         let size = if self.processor.is_arm() {
             2
@@ -211,9 +237,9 @@ impl GdbClient {
         self.request_ok(&format!("{letter}{kind},{address:x},{size}"))
     }
 
-    /// One of the processor's own if any is left, as that changes no memory and works in flash.
+    /// Sets a breakpoint. It prefers a hardware breakpoint, which changes no memory and works in flash.
     pub fn set_breakpoint(&mut self, address: u64) -> Result<()> {
-        for kind in [1, 0] {
+        for kind in [HARDWARE_BREAKPOINT, SOFTWARE_BREAKPOINT] {
             if !self.breakpoints.contains_key(&address) && self.breakpoint_request('Z', kind, address)? {
                 self.breakpoints.insert(address, kind);
             }
@@ -222,12 +248,22 @@ impl GdbClient {
         Ok(())
     }
 
+    /// Removes a breakpoint if it is set. One that stayed would halt the run later, which would look like a crash.
     pub fn clear_breakpoint(&mut self, address: u64) -> Result<()> {
-        self.breakpoints.remove(&address).map_or(Ok(()), |kind| self.breakpoint_request('z', kind, address).map(drop))
+        if let Some(kind) = self.breakpoints.remove(&address) {
+            let is_removed = self.breakpoint_request('z', kind, address)?;
+            ensure!(is_removed, "the debug server cannot remove the breakpoint at {address:#x}");
+        }
+        Ok(())
     }
 
+    /// Removes all breakpoints at the end of a session.
     pub fn clear_breakpoints(&mut self) -> Result<()> {
-        Vec::from_iter(self.breakpoints.keys().copied()).into_iter().try_for_each(|it| self.clear_breakpoint(it))
+        for (address, kind) in std::mem::take(&mut self.breakpoints) {
+            // A refusal is ignored, as a board that has reset itself may have lost its breakpoints already.
+            self.breakpoint_request('z', kind, address)?;
+        }
+        Ok(())
     }
 
     fn resume_with(&mut self, request: &str) -> Result<()> {
@@ -239,14 +275,16 @@ impl GdbClient {
         self.resume_with("c")
     }
 
-    /// Past the breakpoint that it stands at, which stays.
+    /// Executes the one instruction at the breakpoint where the machine is halted, and leaves the breakpoint set.
     pub fn step_over(&mut self, address: u64) -> Result<MachineStopReason> {
-        self.clear_breakpoint(address).and_then(|()| self.resume_with("s"))?;
+        self.clear_breakpoint(address)?;
+        self.resume_with("s")?;
         let stop = self.wait_for_stop()?;
-        self.set_breakpoint(address).map(|()| stop)
+        self.set_breakpoint(address)?;
+        Ok(stop)
     }
 
-    /// Of a machine that is running, if it comes within `patience`.
+    /// Waits up to `timeout` for a running machine to stop, and returns the reason if it does.
     pub fn poll_stop(&mut self, timeout: Duration) -> Result<Option<MachineStopReason>> {
         while let Some(packet) = self.receive(timeout)? {
             if let Some(stop) = parse_stop_reply(&packet) {
@@ -261,7 +299,7 @@ impl GdbClient {
         self.poll_stop(REPLY_TIMEOUT)?.context("the machine does not halt")
     }
 
-    /// It may have stopped for another reason just before.
+    /// Halts the machine, and returns why it stopped. It may have stopped for a reason of its own just before.
     pub fn halt(&mut self) -> Result<MachineStopReason> {
         if self.is_running {
             self.interrupt().and_then(|()| self.wait_for_stop())
@@ -270,8 +308,8 @@ impl GdbClient {
         }
     }
 
-    /// One that has halted takes no notice.
+    /// Asks the machine to halt, without waiting for it. A machine that is halted already ignores the request.
     pub fn interrupt(&mut self) -> Result<()> {
-        self.write(&[3])
+        self.write(&[INTERRUPT_REQUEST])
     }
 }

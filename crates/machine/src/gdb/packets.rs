@@ -1,12 +1,17 @@
-//! The framing of GDB's remote protocol: `$DATA#SUM`, with escapes and run lengths.
+//! The framing of GDB's remote protocol: `$DATA#CHECKSUM`, with escapes and run-length encoding.
 
 use anyhow::{Context, Result, ensure};
+
+/// The number that is added to a repeat count to make it a printable character.
+const RUN_LENGTH_OFFSET: u8 = 29;
+/// The bits that are inverted in a byte that follows the escape character.
+const ESCAPE_MASK: u8 = 0x20;
 
 fn checksum(data: &[u8]) -> u8 {
     data.iter().fold(0, |sum, &byte| sum.wrapping_add(byte))
 }
 
-/// For a request, which here never has a byte that would need an escape.
+/// Frames a request as a packet. It does not escape anything, since no request of this client needs that.
 pub fn frame(data: &str) -> String {
     format!("${data}#{:02x}", checksum(data.as_bytes()))
 }
@@ -19,22 +24,25 @@ pub fn from_hex(text: &str) -> Option<Vec<u8>> {
     (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
 }
 
-/// Takes the first whole packet out of what has come, with the acknowledgements before it.
+/// Removes the first complete packet, and the acknowledgements before it, from the received bytes. Returns its decoded
+/// content, or `None` if no packet is complete yet.
 pub fn take_packet(received: &mut Vec<u8>) -> Result<Option<String>> {
     let Some(start) = received.iter().position(|&byte| byte == b'$') else { return Ok(None) };
     let end = received[start..].iter().position(|&byte| byte == b'#').map(|length| start + length);
     let Some(end) = end.filter(|end| end + 3 <= received.len()) else { return Ok(None) };
     let packet: Vec<_> = received.drain(..end + 3).collect();
-    let (data, given) = (&packet[start + 1..end], from_hex(&String::from_utf8_lossy(&packet[end + 1..])));
-    ensure!(given == Some(vec![checksum(data)]), "a packet from the debug server has a wrong checksum");
-    let (mut plain, mut bytes) = (Vec::new(), data.iter().copied());
+    let data = &packet[start + 1..end];
+    let sent_checksum = from_hex(&String::from_utf8_lossy(&packet[end + 1..]));
+    ensure!(sent_checksum == Some(vec![checksum(data)]), "a packet from the debug server has a wrong checksum");
+    let mut plain = Vec::new();
+    let mut bytes = data.iter().copied();
     while let Some(byte) = bytes.next() {
         let mut next = || bytes.next().context("a packet from the debug server is cut short");
         match byte {
-            b'}' => plain.push(next()? ^ 0x20),
+            b'}' => plain.push(next()? ^ ESCAPE_MASK),
             b'*' => {
                 let last = plain.last().copied().unwrap_or_default();
-                plain.extend(std::iter::repeat_n(last, next()?.saturating_sub(29).into()));
+                plain.extend(std::iter::repeat_n(last, next()?.saturating_sub(RUN_LENGTH_OFFSET).into()));
             }
             _ => plain.push(byte),
         }

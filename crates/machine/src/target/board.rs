@@ -1,6 +1,6 @@
-//! A board behind a debug server such as OpenOCD, with its console on a serial port.
+//! A hardware board behind a debug server such as OpenOCD, with its console on a serial port.
 
-use super::session::{MachineBackend, MachineSession};
+use super::session::{MachineHardware, MachineSession};
 use crate::console::SerialConsole;
 use crate::gdb::GdbClient;
 use crate::spec::MachineConfig;
@@ -14,7 +14,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-/// What the board printed before its reset may still be on its way for so long.
+const DEFAULT_BAUD_RATE: u32 = 115_200;
+/// How long output that a board printed before its reset can take to arrive.
 const RESET_SETTLE_TIME: Duration = Duration::from_millis(50);
 
 fn connect(address: &str) -> Result<File> {
@@ -38,7 +39,7 @@ fn open_serial_port(path: &Path, baud: u32) -> Result<File> {
         2_000_000 => B2000000,
         _ => bail!("{baud} is not a usual baud rate"),
     };
-    // Without waiting for a modem's carrier.
+    // O_NONBLOCK keeps the open from waiting for a modem's carrier signal.
     let port =
         File::options().read(true).write(true).custom_flags((OFlag::O_NOCTTY | OFlag::O_NONBLOCK).bits()).open(path)?;
     let mut settings = termios::tcgetattr(&port).context("it is no serial port")?;
@@ -50,36 +51,42 @@ fn open_serial_port(path: &Path, baud: u32) -> Result<File> {
     Ok(port)
 }
 
-/// It stays connected, as opening a port resets some boards and loses the first bytes of others.
+/// The connections to a real board's debug server and serial port. They stay open for the whole campaign, because
+/// opening a port resets some boards and loses the first bytes of others.
 pub struct HardwareBoard {
     server: File,
     serial: File,
-    reset: Vec<String>,
+    reset_commands: Vec<String>,
 }
 
 impl HardwareBoard {
-    /// `None` if the machine is a guest.
+    /// Connects to the board, or returns `None` if the machine is a QEMU guest.
     pub fn from_config(config: &MachineConfig, directory: &Path) -> Result<Option<Self>> {
         let Some((server, serial)) = config.gdb.as_ref().zip(config.serial.as_ref()) else { return Ok(None) };
-        let console = match serial.contains(':') && !serial.contains('/') {
-            true => connect(serial),
-            false => open_serial_port(&directory.join(serial), config.baud.unwrap_or(115_200)),
+        let is_network_address = serial.contains(':') && !serial.contains('/');
+        let console = if is_network_address {
+            connect(serial)
+        } else {
+            open_serial_port(&directory.join(serial), config.baud.unwrap_or(DEFAULT_BAUD_RATE))
         };
         Ok(Some(Self {
             serial: console.with_context(|| format!("cannot open the console {serial}"))?,
             server: connect(server).with_context(|| format!("cannot reach a debug server at {server}"))?,
-            reset: if config.reset.is_empty() { vec!["reset halt".into()] } else { config.reset.to_vec() },
+            reset_commands: if config.reset.is_empty() { vec!["reset halt".into()] } else { config.reset.to_vec() },
         }))
     }
 
-    /// Halted where that leaves it.
+    /// Resets the board, and returns a session in which it is halted and its console is empty.
     pub fn reset(&self) -> Result<MachineSession> {
-        let (mut gdb, mut console) =
-            (GdbClient::connect(self.server.try_clone()?)?, SerialConsole::new(self.serial.try_clone()?));
-        self.reset.iter().try_for_each(|command| gdb.monitor(command).map(drop))?;
+        let mut gdb = GdbClient::connect(self.server.try_clone()?)?;
+        let mut console = SerialConsole::new(self.serial.try_clone()?);
+        for command in &self.reset_commands {
+            gdb.monitor(command)?;
+        }
         std::thread::sleep(RESET_SETTLE_TIME);
         console.read_available()?;
         console.text.clear();
-        Ok(MachineSession::new(gdb, console, MachineBackend::Board(self.reset.clone(), Vec::new()), None))
+        let hardware = MachineHardware::Board { reset_commands: self.reset_commands.clone(), patches: Vec::new() };
+        Ok(MachineSession::new(gdb, console, hardware, None))
     }
 }

@@ -1,12 +1,13 @@
-//! A machine that can be put at the start of a run again and again.
+//! The machine under test, which can be put back to the same start point for every run.
 
 mod board;
 mod disk;
 mod qemu;
+mod qemu_process;
 mod session;
 
 pub use disk::BLOCK_SIZE;
-pub use session::{MachineEvent, MachineSession};
+pub use session::{MachineEvent, MachineSession, ensure_not_interrupted};
 
 use crate::spec::{MachineConfig, compile_pattern};
 use crate::symbols::MachineSymbolTable;
@@ -14,17 +15,23 @@ use anyhow::{Context, Result, bail};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+const DEFAULT_GOLDEN_TIMEOUT: Duration = Duration::from_secs(120);
+/// The number of old console lines that are searched again for the `start` pattern, whose match may span several.
+const START_SEARCH_OVERLAP_LINES: usize = 20;
+
+/// The QEMU guest or hardware board that faults are injected into, with its symbols.
 pub struct TargetMachine {
     pub config: MachineConfig,
     pub symbols: MachineSymbolTable,
+    /// The directory that the paths in the settings are relative to.
     directory: PathBuf,
     board: Option<board::HardwareBoard>,
-    /// A board has none, and is reset.
+    /// The guest's state at the start point. A board has no snapshot, and is reset instead.
     snapshot: Option<qemu::QemuSnapshot>,
 }
 
 impl TargetMachine {
-    /// A guest is booted as far as its start. So is a board, for the symbols that it may print.
+    /// Boots the machine to its start point, collects the symbols that it prints on the way, and snapshots a guest.
     pub fn prepare(config: MachineConfig, directory: &Path) -> Result<Self> {
         let symbols = MachineSymbolTable::load(&config.symbols, directory)?;
         let board = board::HardwareBoard::from_config(&config, directory)?;
@@ -32,59 +39,79 @@ impl TargetMachine {
         let mut session = target.boot()?;
         target.symbols.add_kallsyms(&session.console.text, "the console");
         target.symbols.normalize_for(&session.gdb.processor);
-        target.snapshot = target.is_guest().then(|| qemu::QemuSnapshot::capture(&mut session)).transpose()?;
+        if target.is_guest() {
+            target.snapshot = Some(qemu::QemuSnapshot::capture(&mut session)?);
+        }
         Ok(target)
     }
 
+    /// Returns whether the machine is a QEMU guest and not a hardware board.
     pub fn is_guest(&self) -> bool {
         self.board.is_none()
     }
 
+    /// Returns the time limit for booting to the start point, and for a run without a fault.
     pub fn golden_timeout(&self) -> Duration {
-        self.config.golden_timeout.map_or(Duration::from_secs(120), |time| time.0)
+        self.config.golden_timeout.map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0)
     }
 
+    /// Boots or resets the machine, and runs it to its start point.
     fn boot(&self) -> Result<MachineSession> {
-        let boot = || qemu::boot(&self.config, &self.directory);
-        let mut session = self.board.as_ref().map_or_else(boot, board::HardwareBoard::reset)?;
+        let mut session = match &self.board {
+            Some(board) => board.reset()?,
+            None => qemu::boot(&self.config, &self.directory)?,
+        };
         self.run_to_start(&mut session).map_err(|error| anyhow::anyhow!("{error:#}; {}", session.console.tail()))?;
         Ok(session)
     }
 
     fn run_to_start(&self, session: &mut MachineSession) -> Result<()> {
-        let (limit, line) = (self.golden_timeout(), self.config.start.as_deref().map(compile_pattern).transpose()?);
-        if let Some(line) = line {
-            let mut seen = 0;
-            session.resume()?;
-            while !line.is_match(&session.console.text[seen..]) {
-                // It may go over a few lines, and a long list of symbols is not searched again and again.
-                seen = session.console.text.rmatch_indices('\n').nth(20).map_or(0, |(at, _)| at + 1);
-                match session.next_event(limit)? {
-                    MachineEvent::Output => seen = seen.min(session.console.text.len()),
-                    MachineEvent::TimedOut => bail!("the machine did not print start within {limit:?}"),
-                    MachineEvent::Ended(how) => bail!("{how} before it printed start"),
-                    MachineEvent::Breakpoint(address) => bail!("the machine halted at {address:#x}"),
-                }
-            }
-            session.gdb.halt()?;
+        if let Some(pattern) = &self.config.start {
+            self.run_to_start_pattern(session, pattern)?;
         }
-        if let Some(name) = &self.config.start_at {
-            let address = self.symbols.entry_address(name, &session.gdb.processor).context("start_at")?;
-            session.gdb.set_breakpoint(address).and_then(|()| session.resume())?;
-            loop {
-                match session.next_event(limit)? {
-                    MachineEvent::Output => {}
-                    MachineEvent::Breakpoint(_) => break,
-                    MachineEvent::TimedOut => bail!("the machine did not come to {name} within {limit:?}"),
-                    MachineEvent::Ended(how) => bail!("{how} before it came to {name}"),
-                }
-            }
-            session.gdb.clear_breakpoint(address)?;
+        if let Some(function) = &self.config.start_at {
+            self.run_to_start_function(session, function)?;
         }
-        session.console.read_available().map(drop)
+        session.console.read_available()?;
+        Ok(())
     }
 
-    /// Halted at the start, with an empty console and its clock at zero.
+    fn run_to_start_pattern(&self, session: &mut MachineSession, pattern: &str) -> Result<()> {
+        let pattern = compile_pattern(pattern)?;
+        let limit = self.golden_timeout();
+        // The search skips old output, which may include a long list of symbols.
+        let mut search_start = 0;
+        session.resume()?;
+        while !pattern.is_match(&session.console.text[search_start..]) {
+            let newline = session.console.text.rmatch_indices('\n').nth(START_SEARCH_OVERLAP_LINES);
+            search_start = newline.map_or(0, |(index, _)| index + 1);
+            match session.next_event(limit)? {
+                MachineEvent::Output => search_start = search_start.min(session.console.text.len()),
+                MachineEvent::TimedOut => bail!("the machine did not print start within {limit:?}"),
+                MachineEvent::Crashed(crash) => bail!("{crash} before it printed start"),
+                MachineEvent::Breakpoint(address) => bail!("the machine halted at {address:#x}"),
+            }
+        }
+        session.gdb.halt()?;
+        Ok(())
+    }
+
+    fn run_to_start_function(&self, session: &mut MachineSession, function: &str) -> Result<()> {
+        let limit = self.golden_timeout();
+        let address = self.symbols.entry_address(function, &session.gdb.processor).context("start_at")?;
+        session.gdb.set_breakpoint(address)?;
+        session.resume()?;
+        loop {
+            match session.next_event(limit)? {
+                MachineEvent::Output => {}
+                MachineEvent::Breakpoint(_) => return session.gdb.clear_breakpoint(address),
+                MachineEvent::TimedOut => bail!("the machine did not come to {function} within {limit:?}"),
+                MachineEvent::Crashed(crash) => bail!("{crash} before it came to {function}"),
+            }
+        }
+    }
+
+    /// Returns a session in which the machine is halted at its start point, with an empty console and no running time.
     pub fn start_session(&self) -> Result<MachineSession> {
         let mut session = match &self.snapshot {
             Some(snapshot) => snapshot.restore(&self.config, &self.directory),

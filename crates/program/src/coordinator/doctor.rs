@@ -1,33 +1,52 @@
-//! What this machine allows, found by trying it.
+//! Finds out, by trying, whether this machine can run campaigns on programs.
 
 use super::workers::WorkerHandle;
 use crate::worker::protocol::{WorkerReply, WorkerRequest};
 use sandbox::DoctorFinding;
 
+/// Checks the sandbox, the trapping of `cpuid`, and gdb, for `faultload doctor`.
 pub fn diagnose() -> Vec<DoctorFinding> {
-    let finding = |subject, required, tried: Result<String, (String, String)>| match tried {
-        Ok(detail) => DoctorFinding { subject, works: true, required, detail, fix: None },
-        Err((detail, fix)) => DoctorFinding { subject, works: false, required, detail, fix: Some(fix) },
-    };
+    vec![diagnose_sandbox(), diagnose_cpuid(), diagnose_gdb()]
+}
+
+fn working(subject: &'static str, detail: String) -> DoctorFinding {
+    DoctorFinding { subject, works: true, required: false, detail, fix: None }
+}
+
+fn lacking(subject: &'static str, detail: String, fix: String) -> DoctorFinding {
+    DoctorFinding { subject, works: false, required: false, detail, fix: Some(fix) }
+}
+
+fn diagnose_sandbox() -> DoctorFinding {
     let fix = sandbox::suggested_fix();
-    let without_fix = |text: String| text.replace(&format!("; {fix}"), "");
-    let sandbox =
-        match WorkerHandle::start(None).and_then(|mut worker| worker.connection.request(&WorkerRequest::Probe)) {
-            Ok(WorkerReply::Probed(lacks)) if !lacks.is_empty() => {
-                finding("sandbox", false, Err((without_fix(lacks.join("; ")), fix.clone())))
-            }
-            Ok(_) => finding("sandbox", true, Ok("a traced program ran, forked and wrote to a private layer".into())),
-            Err(error) => finding("sandbox", true, Err((without_fix(error.to_string()), fix.clone()))),
-        };
-    let cpuid = if linux::privileges::can_trap_cpuid() {
-        Ok("it can be trapped at any time".into())
-    } else {
-        Err((
-            "it is answered only under the clock, which covers a program's start-up".into(),
-            "none is needed unless a golden run differs from itself".into(),
-        ))
-    };
-    let gdb = which::which("gdb").map(|path| path.display().to_string());
-    let gdb = gdb.map_err(|_| ("it is not installed, and replay --gdb needs it".into(), "sudo apt install gdb".into()));
-    vec![sandbox, finding("cpuid", false, cpuid), finding("gdb", false, gdb)]
+    // A finding shows the fix on a line of its own.
+    let problem = |text: String| lacking("sandbox", text.replace(&format!("; {fix}"), ""), fix.clone());
+    match WorkerHandle::start(None).and_then(|mut worker| worker.connection.request(&WorkerRequest::Probe)) {
+        Ok(WorkerReply::Probed(limitations)) if !limitations.is_empty() => problem(limitations.join("; ")),
+        Ok(_) => DoctorFinding {
+            required: true,
+            ..working("sandbox", "a traced program ran, forked and wrote to a private layer".into())
+        },
+        Err(error) => DoctorFinding { required: true, ..problem(error.to_string()) },
+    }
+}
+
+fn diagnose_cpuid() -> DoctorFinding {
+    if linux::privileges::can_trap_cpuid() {
+        return working("cpuid", "it can be trapped at any time".into());
+    }
+    lacking(
+        "cpuid",
+        "it is answered only under the clock, which covers a program's start-up".into(),
+        "none is needed unless a golden run differs from itself".into(),
+    )
+}
+
+fn diagnose_gdb() -> DoctorFinding {
+    match which::which("gdb") {
+        Ok(path) => working("gdb", path.display().to_string()),
+        Err(_) => {
+            lacking("gdb", "it is not installed, and replay --gdb needs it".into(), "sudo apt install gdb".into())
+        }
+    }
 }

@@ -1,4 +1,5 @@
-//! The program's environment. It is the user's, but a results file keeps no value that could be a secret.
+//! The environment variables that the program runs with. They are the user's, but a results file keeps no value that
+//! could be a secret.
 
 use models::CampaignSpec;
 use serde::{Deserialize, Serialize};
@@ -8,15 +9,17 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use tracer::SerializableOsString;
 
-/// These change from one command or terminal to the next, and would move the stack. `*` stands for any ending.
+/// Variables that the program does not get, because they vary between commands or terminals and would move its stack.
+/// A `*` matches any suffix.
 #[rustfmt::skip]
 const VOLATILE_VARIABLES: &[&str] = &[
     "_", "OLDPWD", "SHLVL", "SSH_*", "TMUX*", "STY", "WINDOW*", "TERM_SESSION_ID", "XDG_SESSION_*", "DBUS_*", "GPG_TTY",
     "INVOCATION_ID", "JOURNAL_STREAM", "SUDO_COMMAND", "GNOME_TERMINAL_*", "KONSOLE_*", "PYTEST_CURRENT_TEST",
-    // And these from one host or task of a cluster to the next.
+    // The following vary between the hosts or tasks of a cluster.
     "HOSTNAME", "SLURM*", "SBATCH_*", "PBS_*", "SGE_*", "LSB_*", "JOB_COMPLETION_INDEX", "KUBERNETES_*",
 ];
 
+/// Variables whose values are safe to store in a results file. A `*` matches any suffix.
 #[rustfmt::skip]
 const NON_SECRET_VARIABLES: &[&str] = &[
     "PATH", "PWD", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LANGUAGE", "LC_*", "LD_*",
@@ -26,7 +29,7 @@ const NON_SECRET_VARIABLES: &[&str] = &[
 
 fn matches_any(name: &OsStr, patterns: &[&str]) -> bool {
     patterns.iter().any(|pattern| {
-        pattern.strip_suffix('*').map_or(name == *pattern, |start| name.as_bytes().starts_with(start.as_bytes()))
+        pattern.strip_suffix('*').map_or(name == *pattern, |prefix| name.as_bytes().starts_with(prefix.as_bytes()))
     })
 }
 
@@ -34,7 +37,7 @@ fn format_assignment(name: &OsStr, value: &OsStr) -> SerializableOsString {
     SerializableOsString::new(OsString::from_iter([name, "=".as_ref(), value]))
 }
 
-/// As `NAME=value`, in order of name.
+/// Returns the program's environment as `NAME=value` strings, sorted by name.
 pub fn current(spec: &CampaignSpec) -> Vec<SerializableOsString> {
     let mut variables: BTreeMap<_, _> =
         env::vars_os().filter(|(name, _)| !matches_any(name, VOLATILE_VARIABLES)).collect();
@@ -43,15 +46,17 @@ pub fn current(spec: &CampaignSpec) -> Vec<SerializableOsString> {
     variables.iter().map(|(name, value)| format_assignment(name, value)).collect()
 }
 
+/// An environment variable as a results file stores it, without its value if that could be a secret.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredEnvVar {
     name: SerializableOsString,
+    /// The length of the value in bytes, which is stored even when the value is not.
     length: usize,
     value: Option<SerializableOsString>,
 }
 
 impl StoredEnvVar {
-    /// The variables of `spec` are in the file anyway.
+    /// Converts a `NAME=value` string. The values of the spec's own variables are kept, as the file has them anyway.
     pub fn from_assignment(assignment: &SerializableOsString, spec: &CampaignSpec) -> Self {
         let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
         let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
@@ -67,6 +72,7 @@ impl StoredEnvVar {
         self.name.to_string_lossy().into_owned()
     }
 
+    /// Returns the stored value, or else the value in this process's environment if that has the stored length.
     fn known_value(&self) -> Option<OsString> {
         self.value
             .as_deref()
@@ -74,11 +80,13 @@ impl StoredEnvVar {
             .or_else(|| env::var_os(&*self.name).filter(|value| value.len() == self.length))
     }
 
-    /// A value that is lost gets a filler of its length, which is all that matters of one that the program ignores.
+    /// Rebuilds the `NAME=value` string. An unknown value is replaced by filler of the same length, since only the
+    /// length matters for a variable that the program ignores.
     pub fn restore(&self) -> SerializableOsString {
         format_assignment(&self.name, &self.known_value().unwrap_or_else(|| "x".repeat(self.length).into()))
     }
 
+    /// Returns the variable's name if its value cannot be restored.
     pub fn name_if_lost(&self) -> Option<String> {
         self.known_value().is_none().then(|| self.name())
     }

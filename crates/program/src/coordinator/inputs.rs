@@ -1,37 +1,66 @@
-//! The program and the files that it reads, which have to stay as they are for the rows to mean anything.
+//! Tracks the program and the files that it reads. If one changes, outcomes no longer compare with the golden run.
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fs;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use tracer::SerializableOsString;
 
+/// The files that a golden run read, as they were at that time.
 pub struct InputFiles {
-    /// With the hash of each one's content.
-    pub hashes: Vec<(SerializableOsString, String)>,
-    stamps: BTreeMap<SerializableOsString, FileStamp>,
+    /// The hash of each readable file, sorted by path.
+    pub hashes: Vec<InputHash>,
+    /// The stamp of each file, or `None` for one that did not exist.
+    stamps: BTreeMap<SerializableOsString, Option<FileStamp>>,
 }
 
-type FileStamp = Option<(u64, u64, i64, i64)>;
+/// The path of a file that a golden run read, and the hash of its content.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct InputHash {
+    // Format-1 manifests store these fields as an array, so their order must stay.
+    pub path: SerializableOsString,
+    pub hash: String,
+}
 
-fn file_stamp(path: &Path) -> FileStamp {
-    fs::metadata(path).ok().map(|found| (found.ino(), found.size(), found.mtime(), found.mtime_nsec()))
+/// The metadata that shows whether a file has changed, without reading it.
+#[derive(PartialEq)]
+struct FileStamp {
+    inode: u64,
+    size: u64,
+    modified_seconds: i64,
+    modified_nanoseconds: i64,
+}
+
+impl FileStamp {
+    fn of(path: &Path) -> Option<Self> {
+        let metadata = fs::metadata(path).ok()?;
+        Some(Self {
+            inode: metadata.ino(),
+            size: metadata.size(),
+            modified_seconds: metadata.mtime(),
+            modified_nanoseconds: metadata.mtime_nsec(),
+        })
+    }
 }
 
 impl InputFiles {
+    /// Records the current stamp and hash of each file.
     pub fn read<'a>(paths: impl Iterator<Item = &'a SerializableOsString>) -> Result<Self> {
-        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), file_stamp(path.path()))).collect();
-        // The program can have opened a file just to write to it.
-        let readable = stamps.keys().filter_map(|path| Some((path, File::open(path.path()).ok()?)));
-        let hashes = readable
-            .map(|(path, file)| Ok((path.clone(), blake3::Hasher::new().update_reader(file)?.finalize().to_string())));
-        Ok(Self { hashes: hashes.collect::<Result<_>>()?, stamps })
+        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), FileStamp::of(path.path()))).collect();
+        let mut hashes = Vec::new();
+        for path in stamps.keys() {
+            // A file may be unreadable because the program opened it only to write to it.
+            if let Ok(file) = File::open(path.path()) {
+                hashes.push(InputHash { path: path.clone(), hash: campaign::hash_file(file)? });
+            }
+        }
+        Ok(Self { hashes, stamps })
     }
 
     pub fn ensure_unchanged(&self) -> Result<()> {
-        match self.stamps.iter().find(|(path, known)| file_stamp(path.path()) != **known) {
+        match self.stamps.iter().find(|(path, stamp)| FileStamp::of(path.path()) != **stamp) {
             Some((path, _)) => bail!(
                 "{} changed during the campaign, so it stops with the rows from before; use a copy that stays as it is",
                 path.display()

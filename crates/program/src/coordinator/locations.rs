@@ -1,19 +1,19 @@
-//! Turns addresses into functions and source lines.
+//! Turns the code addresses in a worker's report into functions, source lines and backtraces.
 
 use crate::worker::protocol::InjectionReport;
 use linux::elf::SourceLine;
-use results::InjectionRecord;
+use results::{InjectionModel, InjectionRecord};
 use tracer::backtrace::CodeLocation;
 use tracer::objects;
 use tracer::objects::ElfCache;
 
-/// How many lines a backtrace has at most.
 const MAX_BACKTRACE_LINES: usize = 24;
 
+/// A stack frame with the function and the source lines that its address belongs to.
 struct SymbolizedFrame<'a> {
     frame: &'a CodeLocation,
     function: Option<String>,
-    /// The innermost first, if functions were inlined.
+    /// The source lines. There are several if functions were inlined, and the innermost comes first.
     lines: Vec<SourceLine>,
 }
 
@@ -28,6 +28,7 @@ impl<'a> SymbolizedFrame<'a> {
         }
     }
 
+    /// Formats the frame as lines of a backtrace, one for each inlined function.
     fn describe(&self) -> Vec<String> {
         let object =
             self.frame.object.as_deref().map_or("generated code", |path| path.rsplit('/').next().unwrap_or(path));
@@ -46,40 +47,48 @@ impl<'a> SymbolizedFrame<'a> {
     }
 }
 
+/// Formats a code location as its function and source line, or as an offset in its object if no line is known.
 pub fn describe_frame(frame: &CodeLocation, objects: &ElfCache) -> String {
     SymbolizedFrame::new(frame, objects, true).describe().swap_remove(0)
 }
 
-/// The row with its place in the code. That of a call is where the programmer made it, if anything tells.
+/// Returns the report's row with its code location filled in. A faulted call is attributed to the place in the user's
+/// code that made it, if the debug information shows one, and also gets a backtrace.
 pub fn row_with_location(report: &InjectionReport, objects: &ElfCache) -> InjectionRecord {
-    let (mut row, is_call) = (report.row.clone(), report.row.call.is_some());
-    let location = |frame| SymbolizedFrame::new(frame, objects, !(is_call && frame.is_in_runtime()));
-    let locations: Vec<_> = report.frames.iter().map(location).collect();
-    // The first frame of a `call` fault is the function that fails.
-    let callers = locations
-        .iter()
-        .skip(usize::from(row.model == "call"))
-        .filter(|location| is_call && !location.frame.is_in_runtime());
-    let own = callers
-        .clone()
-        .find_map(|location| Some((location, Some(location.lines.iter().find(|line| objects::is_user_code(line))?))));
-    let nearest = || callers.clone().next().or(locations.first()).map(|location| (location, location.lines.first()));
-    if let Some((location, line)) = own.or_else(nearest) {
-        (row.object, row.address) = (location.frame.object.as_deref().map(String::from), Some(location.frame.address));
+    let mut row = report.row.clone();
+    let is_call = row.call.is_some();
+    let symbolize = |frame| SymbolizedFrame::new(frame, objects, !(is_call && frame.is_in_runtime()));
+    let frames: Vec<_> = report.frames.iter().map(symbolize).collect();
+    // The first frame of a `call` fault is the function that fails, and not a caller.
+    let callers = frames.iter().skip(usize::from(row.model == InjectionModel::Call));
+    let callers: Vec<_> = callers.filter(|caller| is_call && !caller.frame.is_in_runtime()).collect();
+    let in_user_code = callers.iter().find_map(|&caller| {
+        let line = caller.lines.iter().find(|line| objects::is_user_code(line))?;
+        Some((caller, Some(line)))
+    });
+    let nearest = callers.first().copied().or(frames.first()).map(|frame| (frame, frame.lines.first()));
+    if let Some((location, line)) = in_user_code.or(nearest) {
+        row.object = location.frame.object.as_deref().map(String::from);
+        row.address = Some(location.frame.address);
         row.function = location.function.clone();
-        (row.file, row.line) = line.map(|line| (line.file.clone(), line.number)).unzip();
+        row.file = line.map(|line| line.file.clone());
+        row.line = line.map(|line| line.number);
     }
     if is_call {
-        // What goes on inside the C library is of no interest, but the function by which it was entered is.
-        let inside = locations.iter().take_while(|location| location.frame.is_in_runtime()).count();
-        let entry = locations[..inside].last().and_then(|location| location.describe().pop());
-        let outside = locations[inside..]
-            .iter()
-            .take_while(|location| location.function.as_deref().is_none_or(|name| !name.starts_with("__libc_start")));
-        let mut lines: Vec<_> = entry.into_iter().chain(outside.flat_map(SymbolizedFrame::describe)).collect();
-        lines.dedup();
-        lines.truncate(MAX_BACKTRACE_LINES);
-        row.backtrace = Some(lines.join("\n"));
+        row.backtrace = Some(format_backtrace(&frames));
     }
     row
+}
+
+/// Formats the backtrace of a call. Of the frames inside the C library, it shows only the one by which that was entered.
+fn format_backtrace(frames: &[SymbolizedFrame]) -> String {
+    let (in_runtime, outside) = frames.split_at(frames.iter().take_while(|frame| frame.frame.is_in_runtime()).count());
+    let entry = in_runtime.last().and_then(|frame| frame.describe().pop());
+    let is_startup =
+        |frame: &SymbolizedFrame| frame.function.as_deref().is_some_and(|name| name.starts_with("__libc_start"));
+    let callers = outside.iter().take_while(|frame| !is_startup(frame));
+    let mut lines: Vec<_> = entry.into_iter().chain(callers.flat_map(SymbolizedFrame::describe)).collect();
+    lines.dedup();
+    lines.truncate(MAX_BACKTRACE_LINES);
+    lines.join("\n")
 }

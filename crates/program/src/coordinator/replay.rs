@@ -1,53 +1,58 @@
-//! Runs one fault of a stored campaign again, on the plain path.
+//! Injects one fault of a stored campaign again, in a run of its own without any shortcut.
 
-use super::manifest::CampaignManifest;
+use super::golden_run::{ProfiledGoldenRun, ProgramGoldenRun, WorkerResources};
+use super::locations;
+use super::manifest::ProgramManifest;
 use super::workers::WorkerHandle;
-use super::{ProfiledGoldenRun, locations, workers};
 use crate::worker::protocol::WorkerRequest;
 use anyhow::{Context, Result, bail};
+use campaign::CampaignManifest;
+use linux::memory::MappedFile;
 use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
-use sandbox::cgroup::CgroupLease;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use tracer::SerializableOsString;
 use tracer::objects::ElfCache;
 
-/// A worker whose golden run is the campaign's.
-fn prepare_worker(
+/// Has one worker make the stored campaign's golden run again, and fails if it comes out differently.
+fn repeat_golden_run(
     file: &ResultsFile,
+    manifest: &ProgramManifest,
     debugger_socket: Option<OwnedFd>,
-) -> Result<(Option<CgroupLease>, WorkerHandle, CampaignManifest)> {
-    let (manifest, shown) = (CampaignManifest::load(file)?, file.path().display());
-    if let Some(reason) = manifest.timed_mode_reason().filter(|_| debugger_socket.is_some()) {
-        bail!("--gdb needs the instruction clock, but {reason}; replay without it");
+) -> Result<ProgramGoldenRun> {
+    let mut hidden = manifest.hidden.clone();
+    let results_path = file.path().canonicalize()?;
+    // Hiding a file inside a hidden directory would make that directory visible again.
+    if !hidden.iter().any(|path| results_path.starts_with(path.path())) {
+        hidden.push(SerializableOsString::new(results_path));
     }
-    let (mut hidden, whole) = (manifest.hidden.clone(), file.path().canonicalize()?);
-    // To hide a file in a hidden directory would bring that back into view.
-    if !hidden.iter().any(|path| whole.starts_with(path.path())) {
-        hidden.push(SerializableOsString::new(whole));
+    let resources = WorkerResources::acquire(&manifest.spec, Some(1))?;
+    let setup = manifest.worker_setup(hidden, manifest.golden_timeout, &resources);
+    let profiled = ProfiledGoldenRun::make(setup, &resources, debugger_socket)?;
+    if let Some(mismatch) = manifest.golden_mismatch(&profiled) {
+        let name = file.path().display();
+        bail!("cannot replay from {name}: {mismatch}; put things back as they were, or run the campaign again");
     }
-    let lease = super::acquire_cgroup_lease(&manifest.spec)?;
-    let setup = manifest.worker_setup(hidden, manifest.golden_timeout, &lease, 1);
-    let profiled =
-        ProfiledGoldenRun::with_worker(WorkerHandle::start(debugger_socket)?, &setup, workers::assign_cores(None)?[0])?;
-    if let Some(why) = manifest.golden_mismatch(&profiled) {
-        bail!("cannot replay from {shown}: {why}; put things back as they were, or run the campaign again");
-    }
-    Ok((lease, profiled.worker, manifest))
+    Ok(ProgramGoldenRun { profiled, resources })
 }
 
+/// Injects fault `id` of the selected variant again, and traces how the fault spreads through the run.
 pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
-    let ((_lease, mut worker, manifest), objects) = (prepare_worker(file, None)?, ElfCache::default());
-    let report = worker.connection.request_report(&WorkerRequest::Replay(manifest.plan.request_for(id)))?;
+    let manifest = ProgramManifest::load(file)?;
+    let mut golden_run = repeat_golden_run(file, &manifest, None)?;
+    let request = WorkerRequest::Replay(manifest.plan.request_for(id));
+    let report = *golden_run.profiled.worker.connection.request_report(&request)?;
+    let objects = ElfCache::default();
     let row = locations::row_with_location(&report, &objects);
-    let divergences = report.divergences.into_iter().map(|it| GoldenRunDivergence {
-        kind: it.kind,
-        instructions_after: it.instructions_after,
-        place: locations::describe_frame(&it.frame, &objects),
-        what: it.description,
+    let divergences = report.divergences.into_iter().map(|divergence| GoldenRunDivergence {
+        kind: divergence.kind,
+        instructions_after: divergence.instructions_after,
+        place: locations::describe_frame(&divergence.frame, &objects),
+        what: divergence.description,
     });
     Ok(ReplayResult {
         row,
@@ -57,36 +62,47 @@ pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
     })
 }
 
-/// Gives the terminal to gdb, with the run stopped at the faulted instruction. `announce` is called just before.
+/// Runs gdb on the terminal, attached to a run that is stopped at the instruction of fault `id`. `announce` is called
+/// just before gdb starts.
 pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()> {
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let (_, WorkerHandle { process, mut connection }, manifest) =
-        prepare_worker(file, Some(UnixListener::bind(&socket)?.into()))?;
+    let manifest = ProgramManifest::load(file)?;
+    if let Some(reason) = manifest.timed_mode_reason() {
+        bail!("--gdb needs the instruction clock, but {reason}; replay without it");
+    }
+    let golden_run = repeat_golden_run(file, &manifest, Some(UnixListener::bind(&socket)?.into()))?;
+    let WorkerHandle { process, mut connection } = golden_run.profiled.worker;
+    // Ctrl-C is meant for gdb, and must not end faultload.
     linux::process::catch_interrupts()?;
     announce();
-    let request = manifest.plan.request_for(id);
-    let server = thread::spawn(move || connection.request(&WorkerRequest::Debug(request)).map(drop));
+    let request = WorkerRequest::Debug(manifest.plan.request_for(id));
+    let server = thread::spawn(move || connection.request(&request));
     let mut command = Command::new(gdb);
-    // A large program takes a while to come to its fault, and the libraries are this machine's own.
+    // A large program takes a while to reach its fault, and the libraries are this machine's own.
     command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
     command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
-    let ended =
-        command.arg(executable_for_gdb(manifest.program.path())).current_dir(manifest.spec.directory.path()).status();
-    let failed = server.is_finished().then(|| server.join().ok()?.err()).flatten();
+    command.arg(executable_for_gdb(manifest.program.path())).current_dir(manifest.spec.directory.path());
+    let gdb_status = command.status();
+    // A worker that is still serving has not failed. It is ended next, and the error that this causes is no news.
+    let server_result = server.is_finished().then(|| server.join());
     drop(process);
-    ended.context("cannot run gdb")?;
-    failed.map_or(Ok(()), Err)
+    gdb_status.context("cannot run gdb")?;
+    match server_result {
+        Some(Ok(Err(error))) => Err(error),
+        _ => Ok(()),
+    }
 }
 
-/// What gdb must load: for a script, its interpreter.
-fn executable_for_gdb(program: &Path) -> std::path::PathBuf {
-    let interpreter = || {
-        let content = linux::memory::MappedFile::map(&std::fs::File::open(program).ok()?).ok()?;
-        let line =
-            String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).into_owned();
-        which::which(line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?).ok()
-    };
-    interpreter().unwrap_or_else(|| program.into())
+/// Returns the file that gdb must load, which for a script is its interpreter.
+fn executable_for_gdb(program: &Path) -> PathBuf {
+    script_interpreter(program).unwrap_or_else(|| program.into())
+}
+
+fn script_interpreter(program: &Path) -> Option<PathBuf> {
+    let content = MappedFile::map(&File::open(program).ok()?).ok()?;
+    let first_line = String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?);
+    let interpreter = first_line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?;
+    which::which(interpreter).ok()
 }

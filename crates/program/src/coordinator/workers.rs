@@ -1,11 +1,10 @@
-//! Worker processes, as the coordinator holds them.
+//! The coordinator's handles on its worker processes.
 
-use crate::WORKER_COMMAND;
 use crate::plan::CampaignPlan;
-use crate::worker::protocol::{
-    GoldenProfile, InjectionReport, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup,
-};
+use crate::worker::WORKER_COMMAND;
+use crate::worker::protocol::{GoldenProfile, InjectionReport, WorkerReply, WorkerRequest, WorkerSetup};
 use anyhow::{Context, Result, bail, ensure};
+use channel::JsonLinesChannel;
 use linux::process::{self, Pid};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -14,17 +13,19 @@ use std::process::{Child, Command, Stdio};
 
 const MAX_WORKERS: usize = 1024;
 
+/// A worker process and the coordinator's connection to it.
 pub struct WorkerHandle {
     pub process: WorkerProcess,
     pub connection: WorkerConnection,
 }
 
-/// Dropping it ends the worker and all that is in its sandbox.
+/// A running worker process. Dropping this value ends the worker and everything in its sandbox.
 pub struct WorkerProcess(Child);
 
+/// The socket over which the coordinator sends requests to one worker and receives its replies.
 pub struct WorkerConnection(JsonLinesChannel);
 
-/// The core that each worker is to use.
+/// Returns the core for each of the `wanted` workers, or for one worker on each core if no number is given.
 pub fn assign_cores(wanted: Option<usize>) -> Result<Vec<usize>> {
     let cores = process::allowed_cores()?;
     let count = wanted.unwrap_or(cores.len());
@@ -33,7 +34,7 @@ pub fn assign_cores(wanted: Option<usize>) -> Result<Vec<usize>> {
 }
 
 impl WorkerHandle {
-    /// The worker dies with the calling thread, even if that is killed.
+    /// Starts a worker process, which dies with the calling thread even if that thread is killed.
     pub fn start(debugger_socket: Option<OwnedFd>) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let child = Command::new("/proc/self/exe")
@@ -54,14 +55,16 @@ impl WorkerHandle {
 impl Drop for WorkerProcess {
     fn drop(&mut self) {
         if process::send_signal(Pid::from_raw(self.0.id() as i32), libc::SIGTERM).is_ok() {
+            // The wait only reaps the worker. Its exit status says nothing about the faults, which it has reported.
             let _ = self.0.wait();
         }
     }
 }
 
 impl WorkerConnection {
+    /// Sends a request and waits for the reply. A failure that the worker reports is returned as an error.
     pub fn request(&mut self, request: &WorkerRequest) -> Result<WorkerReply> {
-        // A worker that could not start has left its reason, whether or not it can still be written to.
+        // Sending fails if the worker has exited. The receive below then gets its reason, or reports that it was killed.
         let _ = self.0.send(request);
         match self.0.receive() {
             Ok(Some(WorkerReply::Failed(reason))) => bail!(reason),
@@ -70,6 +73,7 @@ impl WorkerConnection {
         }
     }
 
+    /// Prepares the worker on `core`. Unless it is given a golden profile, it makes one and plans the campaign.
     pub fn prepare(
         &mut self,
         setup: &WorkerSetup,
@@ -86,9 +90,10 @@ impl WorkerConnection {
         }
     }
 
-    pub fn request_report(&mut self, request: &WorkerRequest) -> Result<InjectionReport> {
+    /// Sends a request to inject or replay a fault, and waits for the report.
+    pub fn request_report(&mut self, request: &WorkerRequest) -> Result<Box<InjectionReport>> {
         match self.request(request)? {
-            WorkerReply::Injected(report) => Ok(*report),
+            WorkerReply::Injected(report) => Ok(report),
             _ => bail!("a worker answered out of turn"),
         }
     }

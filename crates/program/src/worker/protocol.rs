@@ -1,143 +1,148 @@
-//! What the coordinator and a worker say to each other: one JSON value a line, over the worker's stdin.
+//! The messages between the coordinator and a worker process. They travel as JSON lines over a socket that is the
+//! worker's stdin, and every request gets one reply.
 
 use crate::plan::{CampaignPlan, InjectionRequest};
-use anyhow::Result;
 use models::CampaignSpec;
 use results::{GoldenRunCost, InjectionRecord};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::backtrace::CodeLocation;
 use tracer::kernel::{ContainmentLimits, VirtualCpuid};
 
-/// All that a worker needs to run the program.
+/// Everything that a worker process needs to know to run the program.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkerSetup {
     pub spec: CampaignSpec,
+    /// The path of the executable.
     pub program: SerializableOsString,
-    /// As `NAME=value`.
+    /// The program's environment variables, as `NAME=value` strings.
     pub environment: Vec<SerializableOsString>,
-    /// Results files, which the program must not see.
+    /// The paths of the results files, which the program must not see.
     pub hidden: Vec<SerializableOsString>,
+    /// The longest time that a run without a fault may take.
     pub golden_timeout: Duration,
-    /// To repeat an earlier survey, the conditions that it settled on.
+    /// The conditions of an earlier golden run, if that run is to be repeated.
     pub conditions: Option<GoldenRunConditions>,
-    /// Where runs can be given limits.
+    /// The cgroups under which the worker can limit a run's memory and CPU time.
     pub cgroups: Vec<sandbox::cgroup::CgroupDir>,
-    /// How many share the machine's memory.
+    /// The number of workers in the campaign, which share the machine's memory.
     pub workers: usize,
 }
 
+/// The choices that were made for a golden run, which every other run of the campaign must repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GoldenRunConditions {
     pub cpuid: VirtualCpuid,
     pub limits: ContainmentLimits,
-    /// The places outside the usual ones that the program writes to.
+    /// The paths that the program writes to, besides those that the sandbox makes writable by default.
     pub writable: Vec<SerializableOsString>,
+    /// The settings of timed mode, or `None` if instructions are counted.
     pub timed: Option<TimedModeSettings>,
 }
 
+/// The settings of a campaign that injects faults by elapsed time instead of by instruction count.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TimedModeSettings {
-    /// Why the clock is not used.
+    /// The reason why instructions are not counted, as it is shown to the user.
     pub reason: String,
-    /// The program does not end as it should while the date stands still.
+    /// Whether the wall clock advances for the program, because it does not end properly while the date is frozen.
     pub date_moves: bool,
 }
 
-/// What the survey of the golden run found.
+/// The measurements and results of a program's golden run, which is its run without any fault.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GoldenProfile {
     pub conditions: GoldenRunConditions,
-    /// Not counted in timed mode.
+    /// The number of instructions that the golden run executes, or `None` in timed mode.
     pub instructions: Option<u64>,
-    /// How many calls a lasting fault may have to stop for.
+    /// The number of calls at which a permanent fault may have to stop the program.
     pub calls: u64,
-    /// Of the exit status and the results, if they are the same to the byte every time.
+    /// A digest of the exit status and the outputs, or `None` if they are not byte for byte the same in every run.
     pub digest: Option<String>,
-    /// Whether the number of instructions is the same every time.
+    /// Whether every run without a fault executes the same number of instructions.
     #[serde(rename = "repeats")]
     pub is_deterministic: bool,
-    /// The program, its libraries and the files that it read.
+    /// The paths of the program, its libraries and the files that it read.
     pub inputs: Vec<SerializableOsString>,
-    /// Processor time under the clock at even steps through the instructions, the last being the end. In timed
-    /// mode, the time of a run that is left alone and of one that stops at its system calls.
+    /// The CPU time that the translated run had used at evenly spaced instruction counts, the last of which is its end.
+    /// In timed mode, the durations of an undisturbed run and of a run that is stopped at each system call.
     #[serde(rename = "pace")]
     pub time_samples: Vec<Duration>,
     pub cost: GoldenRunCost,
+    /// Caveats about the golden run, which are shown with the campaign's results.
     pub notes: Vec<String>,
 }
 
+/// A request from the coordinator to a worker process.
 #[derive(Serialize, Deserialize)]
 pub enum WorkerRequest {
-    /// The first request. Without a golden run to go by, the worker surveys one.
-    Prepare {
-        setup: Box<WorkerSetup>,
-        golden: Option<Box<GoldenProfile>>,
-        core: usize,
-    },
+    /// Pins the worker to a core and prepares it, as its first request. If no golden profile is given, the worker makes
+    /// one and plans the campaign.
+    Prepare { setup: Box<WorkerSetup>, golden: Option<Box<GoldenProfile>>, core: usize },
+    /// Injects one fault, with any shortcut that the campaign allows.
     Inject(InjectionRequest),
-    /// Injects on the plain path, and explains.
+    /// Injects one fault in a run of its own, and reports where that run first diverges from the golden run.
     Replay(InjectionRequest),
-    /// Serves one debugger on the socket that is the worker's stdout.
+    /// Injects one fault under the control of gdb, which connects to the socket that is the worker's stdout.
     Debug(InjectionRequest),
-    /// Tries whether a sandbox and a traced process can be had, in place of `Prepare`.
+    /// Tests whether the worker can create a sandbox and trace a process. It is sent instead of `Prepare`.
     Probe,
 }
 
+/// A worker process's reply to a request from the coordinator.
 #[derive(Serialize, Deserialize)]
 pub enum WorkerReply {
-    /// The plan is empty unless the worker made the survey.
+    /// The worker is ready to inject faults. The plan is empty unless this worker made the golden profile.
     Prepared(Box<(GoldenProfile, CampaignPlan)>),
+    /// The worker has injected or replayed a fault.
     Injected(Box<InjectionReport>),
-    /// What campaigns have to do without.
+    /// The sandbox works. The list describes the features that campaigns have to do without on this machine.
     Probed(Vec<String>),
+    /// The gdb session has ended.
     Done,
+    /// The worker exits because of the error that this message describes.
     Failed(String),
 }
 
+/// The result of one fault injection, as a worker process reports it to the coordinator.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct InjectionReport {
-    /// Without its place in the code, which the coordinator looks up once for all workers.
+    /// The results row without its code location, which the coordinator looks up with one cache for all workers.
     pub row: InjectionRecord,
-    /// Where the fault struck. For a call, then where that was called from, and so on.
+    /// The code location of the fault. For a faulted call, its callers follow, from the innermost outwards.
     pub frames: Vec<CodeLocation>,
-    /// From the fault to the end, if all were counted.
+    /// The number of instructions from the fault to the end of the run, if all of them were counted.
     pub instructions: Option<u64>,
+    /// A sentence for each way in which the run's outputs differ from the golden run's.
     pub differences: Vec<String>,
-    /// Only a replay looks for these.
+    /// The points at which the run first diverged from the golden run. Only a replay looks for them.
     pub divergences: Vec<RunDivergence>,
 }
 
-/// The first thing of its kind that a faulted run did otherwise than the golden one.
+/// The first event of one kind, such as a store or a branch, in which a faulted run differs from the golden run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunDivergence {
     pub kind: String,
-    /// The instructions since the fault.
+    /// The number of instructions between the fault and the divergence.
     pub instructions_after: u64,
     pub frame: CodeLocation,
     pub description: String,
 }
 
-pub struct JsonLinesChannel(BufReader<UnixStream>);
+/// The worker's end of its channel to the coordinator.
+pub struct JsonLinesChannel(channel::JsonLinesChannel);
 
 impl JsonLinesChannel {
-    pub fn new(socket: UnixStream) -> Self {
-        Self(BufReader::new(socket))
+    pub fn new(socket: std::os::unix::net::UnixStream) -> Self {
+        Self(channel::JsonLinesChannel::new(socket))
     }
 
-    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
-        let mut line = serde_json::to_vec(message)?;
-        line.push(b'\n');
-        Ok(self.0.get_mut().write_all(&line)?)
+    pub fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {
+        Ok(self.0.send(message)?)
     }
 
-    /// `None` once the other side has gone.
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let mut line = String::new();
-        Ok(if self.0.read_line(&mut line)? == 0 { None } else { Some(serde_json::from_str(&line)?) })
+    pub fn receive<T: serde::de::DeserializeOwned>(&mut self) -> anyhow::Result<Option<T>> {
+        Ok(self.0.receive()?)
     }
 }

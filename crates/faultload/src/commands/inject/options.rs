@@ -1,231 +1,276 @@
-//! The options of `inject` that bear on its rows.
+//! The options of a campaign on a program. They are defined once here, for `inject` and for the `[program]` table.
 
-use anyhow::{Context, Result, ensure};
+use super::values::{Choice, ErrorMargin, HumanTime, Share, TrimmedWord, WeightedModel, WholeNumber};
+use anyhow::{Context, Result};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use models::{
-    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, FaultModelName, FaultPersistence, OutputComparisonOptions,
-    ResourceLimitKind,
+    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, FaultModelName, FaultPersistence, OptionError,
+    OutputComparisonOptions, ResourceLimitKind,
 };
+use program::ProgramBackend;
+use serde::{Deserialize, Deserializer};
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::{CpuLevel, SerializableOsString};
 
-#[derive(Args)]
+const DEFAULT_GOLDEN_TIMEOUT: Duration = Duration::from_secs(30);
+const BIT_FAULTS_HEADING: &str = "Bit faults";
+const CALL_FAULTS_HEADING: &str = "Faults of calls";
+const JUDGING_HEADING: &str = "Judging";
+
+/// The options that describe a campaign on a program, from the command line or from a `[program]` table.
+#[derive(Args, Deserialize)]
+#[command(about = None, long_about = None)]
 pub struct CampaignArgs {
-    /// reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
-    #[arg(long, value_name = "M,…", value_delimiter = ',', value_parser = parse_weighted_model)]
-    model: Vec<(FaultModelName, u32)>,
-    /// How many faults [default: 1000, or every site for syscall, call and mutate]
-    #[arg(short = 'n', value_name = "N", value_parser = parse_whole_number, conflicts_with = "margin")]
-    count: Option<u64>,
-    /// As many faults as keep each 95% interval within this either way, such as 1%
-    #[arg(long, value_parser = parse_margin)]
-    margin: Option<f64>,
-    /// The same seed gives the same faults
+    /// The fault models: reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
+    #[arg(long, value_name = "M,…", value_delimiter = ',')]
+    model: Vec<WeightedModel>,
+    /// The number of faults to inject [default: 1000, or every site for syscall, call and mutate]
+    #[arg(short = 'n', value_name = "N", conflicts_with = "margin")]
+    count: Option<WholeNumber>,
+    /// Inject enough faults to keep each 95% confidence interval within this margin either way, such as 1%
+    #[arg(long)]
+    margin: Option<ErrorMargin>,
+    /// The random seed; the same seed gives the same faults
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// Only in this function, namespace (as NAME::*) or shared object; repeatable
+    /// Inject only in this function, namespace (as NAME::*) or shared object; repeatable
     #[arg(long = "in", value_name = "FUNCTION|OBJECT")]
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
-    #[arg(long, value_parser = choice_parser(PERSISTENCES))]
-    persistence: Option<FaultPersistence>,
-    /// The program's input, the same in every run [default: none]
+    #[arg(long)]
+    persistence: Option<Choice<FaultPersistence>>,
+    /// The file that every run gets as its standard input [default: none]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
-    /// Use timed mode, as a program with threads, child processes or generated code does anyway
+    /// Inject by elapsed time and not by instruction count, as is done anyway for a program with threads, child processes or generated code
     #[arg(long)]
     timed: bool,
-    /// Show the program this processor in place of the real one, so that different machines give the same rows
-    #[arg(long, value_name = "LEVEL", value_parser = choice_parser(CpuLevel::ALL.map(|level| (level.name(), level))))]
-    cpu: Option<CpuLevel>,
+    /// Show the program this processor instead of the real one, so that different machines give the same rows
+    #[arg(long, value_name = "LEVEL")]
+    cpu: Option<Choice<CpuLevel>>,
 
-    /// Where mem faults land [default: stack,heap,static]
+    /// The memory in which the mem model flips bits [default: stack,heap,static]
     #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
     region: Vec<String>,
     /// Let reg faults hit the program counter too
     #[arg(long, help_heading = BIT_FAULTS_HEADING)]
     pc: bool,
-    /// Which pins bus faults hit [default: all]
-    #[arg(long, value_delimiter = ',', help_heading = BIT_FAULTS_HEADING, value_parser = choice_parser(BusPin::ALL.map(|pin| (pin.name(), pin))))]
-    pins: Vec<BusPin>,
-    /// Which resources to find the borderlines of [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = choice_parser(ResourceLimitKind::ALL.map(|it| (it.name(), it))))]
-    resources: Vec<ResourceLimitKind>,
-    /// How many bits of one word each fault hits
+    /// The pins that bus faults hit [default: all]
+    #[arg(long, value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
+    pins: Vec<Choice<BusPin>>,
+    /// The resources for which the resource model finds the limit at which the program fails [default: all]
+    #[arg(long, value_delimiter = ',')]
+    resources: Vec<Choice<ResourceLimitKind>>,
+    /// The number of bits in one word that each fault hits
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     bits: u32,
-    /// Force the bits to this value, and not to their inverse
-    #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING, value_parser = choice_parser([("0", false), ("1", true)]))]
-    stuck_at: Option<bool>,
-    /// How many faults each run gets
+    /// Force the bits to this value instead of flipping them
+    #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING)]
+    stuck_at: Option<Choice<bool>>,
+    /// The number of faults that each run gets
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     per_run: u32,
-    /// The instructions between two comings of an intermittent fault [default: a hundredth of the run]
-    #[arg(long, value_name = "N", help_heading = BIT_FAULTS_HEADING, value_parser = parse_whole_number)]
-    every: Option<u64>,
-    /// Just the faults of this CSV file, with the columns instruction,fault or function,hit,fault
+    /// The number of instructions between two occurrences of an intermittent fault [default: a hundredth of the run]
+    #[arg(long, value_name = "N", help_heading = BIT_FAULTS_HEADING)]
+    every: Option<WholeNumber>,
+    /// Inject only the faults in this CSV file, which has the columns instruction,fault or function,hit,fault
     #[arg(long, value_name = "FILE", help_heading = BIT_FAULTS_HEADING, conflicts_with_all = ["model", "count", "margin"])]
     faults: Option<PathBuf>,
 
-    /// Which system calls (each with its family, or io) or functions [default: all system calls; malloc and its like]
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word)]
-    calls: Vec<String>,
-    /// Only calls that are about these files; repeatable
+    /// The system calls (each with its family, or io) or the functions to inject into [default: all system calls; malloc and related functions]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
+    calls: Vec<TrimmedWord>,
+    /// Inject only into calls that operate on these files; repeatable
     #[arg(long, value_name = "GLOB", help_heading = CALL_FAULTS_HEADING)]
     path: Vec<String>,
-    /// Which failures: errors such as ENOSPC, short, delay [default: all that the call can really give]
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word)]
-    errors: Vec<String>,
-    /// What a function returns [default: its usual failure, or -1 and 0]
-    #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, value_parser = parse_word, allow_hyphen_values = true)]
-    returns: Vec<String>,
+    /// The failures to inject: errors such as ENOSPC, short, delay [default: all that the call can really give]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
+    errors: Vec<TrimmedWord>,
+    /// The values that a failing function returns [default: its usual failure, or -1 and 0]
+    #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, allow_hyphen_values = true)]
+    returns: Vec<TrimmedWord>,
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
-    #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING, value_parser = humantime::parse_duration)]
-    delay: Option<Duration>,
+    #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
+    delay: Option<HumanTime>,
     /// Fail the dynamic loader's own calls too
     #[arg(long, help_heading = CALL_FAULTS_HEADING)]
     loader: bool,
 
-    /// Files left out of the results; repeatable
-    #[arg(long, value_name = "GLOB", help_heading = "Judging")]
+    /// Leave these files out when results are compared with the golden (fault-free) run's; repeatable
+    #[arg(long, value_name = "GLOB", help_heading = JUDGING_HEADING)]
     ignore: Vec<String>,
-    /// Text left out of the results; repeatable
-    #[arg(long, value_name = "REGEX", help_heading = "Judging", allow_hyphen_values = true)]
+    /// Leave this text out when results are compared with the golden run's; repeatable
+    #[arg(long, value_name = "REGEX", help_heading = JUDGING_HEADING, allow_hyphen_values = true)]
     mask: Vec<String>,
     /// The relative error allowed in printed numbers, such as 1e-9
-    #[arg(long, value_name = "ERROR", help_heading = "Judging", value_parser = parse_share)]
-    tolerance: Option<f64>,
-    /// A shell command that judges results in place of the comparison: exit 0 for right, 1 for wrong
-    #[arg(long, value_name = "COMMAND", help_heading = "Judging", conflicts_with_all = ["ignore", "mask", "tolerance"])]
+    #[arg(long, value_name = "ERROR", help_heading = JUDGING_HEADING)]
+    tolerance: Option<Share>,
+    /// A shell command that judges results instead of the comparison; it exits 0 for right and 1 for wrong
+    #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["ignore", "mask", "tolerance"])]
     check: Option<String>,
-    /// A budget by the wall clock in place of the one in instructions, such as 30s
-    #[arg(long, value_name = "TIME", help_heading = "Judging", value_parser = humantime::parse_duration)]
-    timeout: Option<Duration>,
+    /// Count a run as a hang after this wall-clock time, such as 30s, instead of after a number of instructions
+    #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
+    timeout: Option<HumanTime>,
     /// How long the golden run may take [default: 30s, or --timeout]
-    #[arg(long, value_name = "TIME", help_heading = "Judging", value_parser = humantime::parse_duration)]
-    golden_timeout: Option<Duration>,
-    /// Give every fault a run of its own from start to end; the rows are the same
-    #[arg(long, help_heading = "Judging")]
+    #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
+    golden_timeout: Option<HumanTime>,
+    /// Run the program from start to end for every fault, without checkpoints; the rows are the same
+    #[arg(long, help_heading = JUDGING_HEADING)]
     no_shortcuts: bool,
-    /// Count each latency in full, and not just up to 100,000 instructions; slower
-    #[arg(long, help_heading = "Judging")]
+    /// Count each detection latency in full, and not only up to 100,000 instructions; slower
+    #[arg(long, help_heading = JUDGING_HEADING)]
     full_latency: bool,
-    /// Count by single steps, thousands of times slower, to check the instruction clock
+    /// Count instructions by single-stepping, which is thousands of times slower, to check the binary translator
     #[arg(long, hide = true)]
     single_step: bool,
 
+    /// The number of parallel workers [default: one for each core]
+    #[arg(short = 'j', value_name = "N")]
+    workers: Option<usize>,
+
     /// The program and its arguments, after --
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    #[serde(deserialize_with = "deserialize_command")]
     command: Vec<OsString>,
 }
 
-const BIT_FAULTS_HEADING: &str = "Bit faults";
-const CALL_FAULTS_HEADING: &str = "Faults of calls";
-const PERSISTENCES: [(&str, FaultPersistence); 3] = [
-    ("transient", FaultPersistence::Transient),
-    ("intermittent", FaultPersistence::Intermittent),
-    ("permanent", FaultPersistence::Permanent),
-];
-
-fn choice_parser<T: Copy + Send + Sync + 'static, const N: usize>(
-    choices: [(&'static str, T); N],
-) -> impl TypedValueParser<Value = T> {
-    let find =
-        move |given: String| choices.iter().find(|(name, _)| *name == given).map(|&(_, value)| value).ok_or("unknown");
-    PossibleValuesParser::new(choices.map(|(name, _)| name)).try_map(find)
+/// Reads a command from a list of strings. Serde's own form of an `OsString` is a tagged list of bytes.
+fn deserialize_command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<OsString>, D::Error> {
+    Ok(Vec::<String>::deserialize(deserializer)?.into_iter().map(OsString::from).collect())
 }
 
-fn parse_weighted_model(text: &str) -> Result<(FaultModelName, u32), String> {
-    let (name, weight) = text.split_once([':', '=']).unwrap_or((text, "1"));
-    let model = FaultModelName::SELECTABLE.into_iter().find(|model| model.name() == name.trim());
-    let model =
-        model.ok_or(format!("the models are {}", FaultModelName::SELECTABLE.map(FaultModelName::name).join(", ")))?;
-    Ok((model, weight.trim().parse().ok().filter(|&weight| weight > 0).ok_or("a weight is a whole number from 1")?))
-}
-
-fn parse_word(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned()).filter(|word| !word.is_empty()).ok_or("it is empty")
-}
-
-fn parse_whole_number(text: &str) -> Result<u64, String> {
-    text.replace([',', '_'], "").parse().map_err(|_| "give a whole number, such as 1000".into())
-}
-
-fn parse_share(text: &str) -> Result<f64, String> {
-    let share = input::parse_fraction(text).filter(|share| (0.0..1.0).contains(share));
-    share.ok_or("give a share below 1, such as 1% or 0.01".into())
-}
-
-fn parse_margin(text: &str) -> Result<f64, String> {
-    parse_share(text)
-        .ok()
-        .filter(|&share| share >= 1e-4)
-        .ok_or("give a share from 0.01% to below 100%, such as 1%".into())
+fn into_strings(words: Vec<TrimmedWord>) -> Vec<String> {
+    words.into_iter().map(|word| word.0).collect()
 }
 
 impl CampaignArgs {
-    pub fn golden_timeout(&self) -> Duration {
-        self.golden_timeout.or(self.timeout).unwrap_or(Duration::from_secs(30))
+    /// Makes the paths of `--stdin` and `--faults` relative to a directory other than the working directory.
+    pub fn resolve_paths_in(&mut self, directory: &Path) {
+        for path in [&mut self.stdin, &mut self.faults].into_iter().flatten() {
+            *path = directory.join(&path);
+        }
     }
 
-    /// For a program whose files are not on this machine.
-    pub fn to_image_spec(&mut self) -> Result<CampaignSpec> {
-        let stdin = self.stdin.take().map(SerializableOsString::new);
-        Ok(CampaignSpec { stdin, ..self.to_spec()? })
-    }
-
-    pub fn to_spec(&self) -> Result<CampaignSpec> {
-        let mut models = self.model.clone();
+    /// Returns the chosen models with their weights, sorted by model.
+    fn weighted_models(&self) -> Result<Vec<(FaultModelName, u32)>, OptionError> {
+        let mut models: Vec<_> = self.model.iter().map(|chosen| (chosen.model, chosen.weight)).collect();
         models.sort();
         models.dedup();
-        ensure!(models.is_sorted_by(|one, other| one.0 < other.0), "--model gives one model two weights");
+        if !models.is_sorted_by(|(model, _), (next, _)| model < next) {
+            return Err(OptionError::sentence("--model", "gives one model two weights"));
+        }
         if models.is_empty() {
             models.push((if self.faults.is_some() { FaultModelName::List } else { FaultModelName::Reg }, 1));
         }
-        Ok(CampaignSpec {
+        Ok(models)
+    }
+
+    /// Builds the settings for a program that runs in a container image, where `--stdin` names a file in that image.
+    pub fn into_image_backend(mut self) -> Result<ProgramBackend> {
+        let stdin = self.stdin.take().map(SerializableOsString::new);
+        let mut backend = self.into_backend()?;
+        backend.spec.stdin = stdin;
+        Ok(backend)
+    }
+
+    /// Builds the settings for a program that runs in the working directory.
+    pub fn into_backend(self) -> Result<ProgramBackend> {
+        let models = self.weighted_models()?;
+        let spec = CampaignSpec {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
             stdin: self.stdin.as_deref().map(program::find_input).transpose()?.map(SerializableOsString::new),
             variables: Default::default(),
             models,
-            faults: self.count.or(self.margin.map(results::faults_for_margin)),
+            faults: self.count.map(|count| count.0).or(self.margin.map(|margin| results::faults_for_margin(margin.0))),
             seed: self.seed,
-            scope: self.scope.clone(),
-            persistence: self.persistence,
-            resources: self.resources.clone(),
+            scope: self.scope,
+            persistence: self.persistence.map(|persistence| persistence.0),
+            resources: self.resources.into_iter().map(|resource| resource.0).collect(),
             bits: BitFaultOptions {
-                regions: self.region.clone(),
+                regions: self.region,
                 program_counter: self.pc,
-                pins: self.pins.clone(),
+                pins: self.pins.into_iter().map(|pin| pin.0).collect(),
                 count: self.bits,
-                stuck_at: self.stuck_at,
+                stuck_at: self.stuck_at.map(|value| value.0),
                 per_run: self.per_run,
-                every: self.every,
-                list: self.faults.as_deref().map_or(Ok(Vec::new()), models::read_fault_list)?,
+                every: self.every.map(|instructions| instructions.0),
+                list: match &self.faults {
+                    Some(path) => models::read_fault_list(path)?,
+                    None => Vec::new(),
+                },
             },
             calls: CallFaultOptions {
-                names: self.calls.clone(),
-                paths: self.path.clone(),
-                errors: self.errors.clone(),
-                returns: self.returns.clone(),
+                names: into_strings(self.calls),
+                paths: self.path,
+                errors: into_strings(self.errors),
+                returns: into_strings(self.returns),
                 loader: self.loader,
-                delay: self.delay,
+                delay: self.delay.map(|time| time.0),
             },
             comparison: OutputComparisonOptions {
-                ignore: self.ignore.clone(),
-                masks: self.mask.clone(),
-                tolerance: self.tolerance,
-                check: self.check.clone(),
+                ignore: self.ignore,
+                masks: self.mask,
+                tolerance: self.tolerance.map(|share| share.0),
+                check: self.check,
             },
-            timeout: self.timeout,
+            timeout: self.timeout.map(|time| time.0),
             timed: self.timed,
             shortcuts: !self.no_shortcuts,
             full_latency: self.full_latency,
             single_step: self.single_step,
-            cpu: self.cpu,
-        })
+            cpu: self.cpu.map(|level| level.0),
+        };
+        let golden_timeout = self.golden_timeout.or(self.timeout).map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0);
+        Ok(ProgramBackend { spec, workers: self.workers, golden_timeout })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::table::deserialize_table;
+    use super::*;
+    use clap::{Command, FromArgMatches};
+    use serde_json::{Value, json};
+
+    fn from_table(table: Value) -> Result<Value> {
+        let options: CampaignArgs = deserialize_table(table.as_object().unwrap(), "no advice")?;
+        Ok(json!(options.into_backend()?))
+    }
+
+    fn from_command_line(line: &str) -> Value {
+        let matches = CampaignArgs::augment_args(Command::new("inject")).get_matches_from(line.split(' '));
+        json!(CampaignArgs::from_arg_matches(&matches).unwrap().into_backend().unwrap())
+    }
+
+    #[test]
+    fn a_table_gives_the_same_settings_as_the_command_line() {
+        assert_eq!(from_table(json!({"command": ["true"]})).unwrap(), from_command_line("inject true"));
+        let table = json!({
+            "command": ["gzip", "-c", 1, ""], "model": ["reg:3,mem", "bus"], "n": "1,000", "seed": "7", "in": "a,b",
+            "stuck-at": 0, "per_run": 2, "pc": true, "timed": "false", "loader": "true", "cpu": "x86-64-v2", "j": 3,
+            "pins": "data,fetch", "returns": [-1, " NULL"], "tolerance": 1e-9, "timeout": "2s", "check": false,
+        });
+        let line = "inject --model reg:3,mem,bus -n 1000 --seed 7 --in a,b --stuck-at 0 --per-run 2 --pc --loader \
+            --cpu x86-64-v2 -j 3 --pins data,fetch --returns -1,NULL --tolerance 1e-9 --timeout 2s -- gzip -c 1 ";
+        assert_eq!(from_table(table).unwrap(), from_command_line(line));
+    }
+
+    #[test]
+    fn a_table_refuses_what_the_command_line_refuses() {
+        for (mut table, piece) in [
+            (json!({"n": [1, 2]}), "'-n <N>' cannot be used multiple times"),
+            (json!({"per_run": 1, "per-run": 2}), "cannot be used multiple times"),
+            (json!({"mask": "x", "check": "true"}), "'--mask <REGEX>' cannot be used with '--check <COMMAND>'"),
+            (json!({"bits": 1u64 << 32}), "invalid value '4294967296' for '--bits <N>'"),
+            (json!({"model": "reg,mem:0"}), "invalid value 'mem:0'"),
+            (json!({"persistence": "permanant"}), "did you mean permanent?"),
+        ] {
+            table["command"] = json!(["true"]);
+            let message = from_table(table).unwrap_err().to_string();
+            assert!(message.contains(piece), "{message}");
+        }
     }
 }

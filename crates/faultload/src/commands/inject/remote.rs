@@ -1,30 +1,31 @@
-//! A campaign whose shards run on a cluster.
+//! Runs a campaign's shards on a cluster, for `inject --on`.
 
 use super::super::print_error;
+use super::progress::{GOLDEN_RUN_MESSAGE, SPINNER_TICK, spinner};
 use anyhow::{Context, Result, ensure};
-use batch;
 use batch::{BatchProgress, BatchScheduler, KubernetesScheduler, SlurmScheduler};
-use campaign::MAX_SHARDS;
+use campaign::{CampaignJob, MAX_SHARDS, ShardCollector};
 use clap::{Args, ValueEnum};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use program::{CampaignJob, ShardCollector};
+use indicatif::ProgressStyle;
+use program::ProgramBackend;
 use results::ResultsFile;
 use std::path::PathBuf;
-use std::time::Duration;
 
+/// The cluster schedulers that `inject --on` can submit a campaign to.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum ClusterSchedulerKind {
     Slurm,
     Kubernetes,
 }
 
+/// The options of `inject` for running a campaign as a batch job on a cluster.
 #[derive(Args)]
-#[command(next_help_heading = "Clusters")]
+#[command(next_help_heading = "Clusters", about = None, long_about = None)]
 pub struct ClusterArgs {
-    /// Run the shards as tasks there, each with -j workers or one, and merge them
+    /// Run the shards as tasks on this cluster, each with -j workers or else one, and merge their results
     #[arg(long, value_name = "SCHEDULER", conflicts_with = "shard")]
     pub on: Option<ClusterSchedulerKind>,
-    /// How many tasks
+    /// The number of shards, each of which is one task
     #[arg(long, value_name = "N", default_value_t = 16, requires = "on", value_parser = clap::value_parser!(u64).range(1..=MAX_SHARDS))]
     shards: u64,
     /// An option for sbatch or kubectl, such as --partition=long or --namespace=lab; repeatable
@@ -39,32 +40,33 @@ pub struct ClusterArgs {
 }
 
 impl ClusterArgs {
-    /// There is no file if the user interrupts before any task has made the golden run.
-    pub fn run(self, job: CampaignJob) -> Result<Option<ResultsFile>> {
-        let workers = job.workers.unwrap_or(1);
-        let job = CampaignJob { workers: Some(workers), ..job };
-        let bar =
-            ProgressBar::new_spinner().with_message("making the golden run").with_finish(ProgressFinish::AndClear);
-        bar.enable_steady_tick(Duration::from_millis(200));
-        let (campaign, mut scheduler): (_, Box<dyn BatchScheduler>) = if self.on == Some(ClusterSchedulerKind::Slurm) {
-            ensure!(self.image.is_none(), "--image is for --on kubernetes; Slurm's tasks use this machine's files");
-            SlurmScheduler::check_available()?;
-            let campaign = ShardCollector::with_shared_files(job, self.shards)?;
-            let slurm = SlurmScheduler::new(&campaign, workers, self.submit_option)?;
-            (campaign, Box::new(slurm))
-        } else {
-            let (campaign, image) =
-                (ShardCollector::without_shared_files(job, self.shards)?, self.image.context("give --image")?);
-            let kubernetes = KubernetesScheduler::new(&campaign, image, workers, self.submit_option, self.job_patch);
-            (campaign, Box::new(kubernetes))
+    /// Runs the campaign on the cluster. Returns its results file, or `None` if the user interrupted before any task had
+    /// made the golden run.
+    pub fn run(self, kind: ClusterSchedulerKind, mut job: CampaignJob<ProgramBackend>) -> Result<Option<ResultsFile>> {
+        let workers = *job.backend.workers.get_or_insert(1);
+        let bar = spinner(GOLDEN_RUN_MESSAGE);
+        bar.enable_steady_tick(SPINNER_TICK);
+        let campaign;
+        let mut scheduler: Box<dyn BatchScheduler> = match kind {
+            ClusterSchedulerKind::Slurm => {
+                ensure!(self.image.is_none(), "--image is for --on kubernetes; Slurm's tasks use this machine's files");
+                SlurmScheduler::check_available()?;
+                campaign = ShardCollector::with_shared_files(job, self.shards)?;
+                Box::new(SlurmScheduler::new(&campaign, workers, self.submit_option)?)
+            }
+            ClusterSchedulerKind::Kubernetes => {
+                campaign = ShardCollector::without_shared_files(job, self.shards)?;
+                let image = self.image.context("give --image")?;
+                Box::new(KubernetesScheduler::new(&campaign, image, workers, self.submit_option, self.job_patch))
+            }
         };
-        let counting = ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults; {msg}")?;
+        let counting_style = ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults; {msg}")?;
         batch::run(campaign, &mut *scheduler, &mut |progress| match progress {
             BatchProgress::Status { faults, running, waiting } => {
-                if let Some((done, all)) = faults {
-                    bar.set_style(counting.clone());
-                    bar.set_length(all);
-                    bar.set_position(done);
+                if let Some(faults) = faults {
+                    bar.set_style(counting_style.clone());
+                    bar.set_length(faults.total);
+                    bar.set_position(faults.done);
                 }
                 bar.set_message(format!("{running} tasks running, {waiting} waiting"));
             }

@@ -1,19 +1,22 @@
-//! Finds the program, and says plainly why one cannot be run.
+//! Finds a campaign's executable and its standard input, and explains why one of them cannot be used.
 
 use anyhow::{Context, Result, bail, ensure};
 use linux::memory::MappedFile;
-use models::CampaignSpec;
+use models::{CampaignSpec, OptionError};
 use std::fs;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+/// Finds the executable that the campaign's command names, and checks that faultload can run it.
 pub fn find(spec: &CampaignSpec) -> Result<PathBuf> {
     let name = spec.command.first().context("no program was given; put its command line after --")?.path();
-    let (shown, here) = (name.display(), spec.directory.path().join(name));
+    let shown = name.display();
     let Ok(path) = which::which_in(name, std::env::var_os("PATH"), spec.directory.path()) else {
-        match (name.components().count() > 1, here.is_file()) {
+        let local_path = spec.directory.path().join(name);
+        let has_directory = name.components().count() > 1;
+        match (has_directory, local_path.is_file()) {
             (true, true) => bail!("{shown} is not executable; run chmod +x on it"),
-            (true, false) if here.exists() => bail!("{shown} is not a file, and so not a program"),
+            (true, false) if local_path.exists() => bail!("{shown} is not a file, and so not a program"),
             (true, false) => bail!("there is no program {shown}"),
             (false, true) => {
                 bail!("there is no program {shown} in PATH; for the one in this directory, write ./{shown}")
@@ -24,7 +27,8 @@ pub fn find(spec: &CampaignSpec) -> Result<PathBuf> {
             (false, false) => bail!("there is no program {shown} in PATH"),
         }
     };
-    validate_format(&path).map(|()| path)
+    validate_format(&path)?;
+    Ok(path)
 }
 
 fn validate_format(path: &Path) -> Result<()> {
@@ -46,13 +50,15 @@ fn validate_format(path: &Path) -> Result<()> {
     }
 }
 
-/// The whole path of `--stdin`'s file, which has to give the same bytes to every run.
+/// Returns the canonical path of the file for `--stdin`, and checks that every run can read the same bytes from it.
 pub fn find_input(path: &Path) -> Result<PathBuf> {
     let shown = path.display();
-    let found = fs::metadata(path).with_context(|| format!("--stdin: cannot open {shown}"))?;
-    let whole = fs::canonicalize(path).ok().filter(|whole| found.is_file() || whole == Path::new("/dev/null"));
-    let whole = whole.with_context(|| {
-        format!("--stdin: {shown} is not a file that can be read again for each run; save the input to one")
+    let error = |reason| OptionError::new("--stdin", reason);
+    let metadata = fs::metadata(path).with_context(|| error(format!("cannot open {shown}")))?;
+    let canonical = fs::canonicalize(path).ok().filter(|path| metadata.is_file() || path == Path::new("/dev/null"));
+    let canonical = canonical.with_context(|| {
+        error(format!("{shown} is not a file that can be read again for each run; save the input to one"))
     })?;
-    File::open(&whole).with_context(|| format!("--stdin: cannot read {shown}")).map(|_| whole)
+    File::open(&canonical).with_context(|| error(format!("cannot read {shown}")))?;
+    Ok(canonical)
 }

@@ -1,0 +1,70 @@
+//! Runs the variants of a campaign that is kept in an experiment file, into one results file.
+
+use super::super::inject::progress::{GOLDEN_RUN_MESSAGE, run_with_progress};
+use super::super::inject::summarize_campaign;
+use super::super::{CliExitStatus, print, provenance};
+use super::args::RunArgs;
+use anyhow::{Result, ensure};
+use campaign::{CampaignBackend, CampaignJob};
+use experiment::ExperimentFile;
+
+/// A campaign back end whose settings come from a table of an experiment file.
+pub trait ExperimentBackend: CampaignBackend + Clone {
+    /// The text that is shown while the campaign is being prepared.
+    const PREPARING_MESSAGE: &str = GOLDEN_RUN_MESSAGE;
+
+    /// Gives access to the campaign's seed, which `--repeat` raises for each repetition.
+    fn seed_mut(&mut self) -> &mut u64;
+}
+
+/// Runs one campaign for each variant and repetition. `backends` has the settings of each variant.
+pub fn run<Backend: ExperimentBackend>(
+    command: &RunArgs,
+    file: &ExperimentFile,
+    backends: &[Backend],
+) -> Result<CliExitStatus> {
+    let runs = command.variant_runs(file);
+    ensure!(
+        command.shard.is_none() || runs.len() == 1,
+        "--shard splits one campaign, and this would be {}; choose one with --variant, and use --seed in place of --repeat",
+        runs.len()
+    );
+    let overwrites_experiment = command.out.as_deref().is_some_and(|out| file.is_same_file(out));
+    ensure!(!overwrites_experiment, "--out: that is the experiment itself; choose another name");
+    let prints_headings = runs.len() > 1 && !command.json;
+    let mut out = command.out.clone();
+    let mut worst_status = CliExitStatus::Success;
+    let mut summaries = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        let is_first = index == 0;
+        if prints_headings {
+            print(format!("{}Variant {}\n", if is_first { "" } else { "\n" }, report::escape_control(&run.name)))?;
+        }
+        let mut backend = backends[run.variant_index].clone();
+        let seed = backend.seed_mut();
+        *seed = seed.wrapping_add(run.seed_offset);
+        let job = CampaignJob {
+            backend,
+            shard: command.shard,
+            out: out.clone(),
+            overwrite: command.overwrite && is_first,
+            appends_variant: !is_first,
+            variant: run.name.clone(),
+        };
+        let results = run_with_progress(&job, Backend::PREPARING_MESSAGE, &provenance::collect_facts(Some(file)))?;
+        // The later runs go to the file that the first one chose.
+        out.get_or_insert_with(|| results.path().into());
+        let (status, summary) = summarize_campaign(&results, &run.variant.expect, !command.json, job.shard.is_none())?;
+        worst_status = worst_status.max(status);
+        summaries.push(summary);
+        if status == CliExitStatus::Interrupted {
+            break;
+        }
+    }
+    if let Some(path) = out.filter(|_| prints_headings && worst_status != CliExitStatus::Interrupted) {
+        print("\n")?;
+        command.print_comparison(&path)?;
+    }
+    command.print_json(summaries, runs.len())?;
+    Ok(worst_status)
+}
