@@ -1,7 +1,7 @@
-//! Clocks that are off, for unmodified programs.
+//! Clock skew for unmodified programs.
 //!
-//! Programs of every kind read the time through the vDSO. Its functions are made to jump to code in memory that is
-//! shared with the tool, which asks the kernel for the time and applies the [`Skew`] that is stored beside it.
+//! Programs in every language read the time through the vDSO. Its functions are patched to jump to code in memory that
+//! is shared with faultload. That code asks the kernel for the time and applies the [`ClockSkew`] stored beside it.
 
 use crate::elf::ElfFile;
 use crate::memory::{self, SharedMemory};
@@ -11,11 +11,13 @@ use anyhow::{Context, Result};
 use libc::*;
 use std::sync::atomic::{Ordering, fence};
 
-/// Where the code is in each process. The data is on the next page.
+/// The address of the replacement clock functions in each process. Their data is on the next page.
 pub const CODE_ADDRESS: u64 = TOOL_AREA.start + (1 << 20);
-/// Offsets in the shared memory. Each [`Skew`] takes four words.
+/// The offset in the shared memory of the sequence lock that guards the skews.
 const VERSION_OFFSET: u64 = PAGE_SIZE;
+/// The offset in the shared memory of the count of clock readings.
 const READ_COUNT_OFFSET: u64 = PAGE_SIZE + 64;
+/// The offset in the shared memory of the two skews, each of which takes four words.
 const SKEWS_OFFSET: u64 = PAGE_SIZE + 128;
 const WALL_CLOCKS: u32 = 1 << CLOCK_REALTIME | 1 << CLOCK_REALTIME_COARSE | 1 << CLOCK_REALTIME_ALARM | 1 << CLOCK_TAI;
 const MONOTONIC_CLOCKS: u32 = 1 << CLOCK_MONOTONIC
@@ -23,16 +25,16 @@ const MONOTONIC_CLOCKS: u32 = 1 << CLOCK_MONOTONIC
     | 1 << CLOCK_MONOTONIC_COARSE
     | 1 << CLOCK_BOOTTIME
     | 1 << CLOCK_BOOTTIME_ALARM;
-/// In the order of their code, each at a multiple of 256 bytes.
+/// The vDSO functions that are replaced, in the order of their replacements, which start 256 bytes apart.
 const VDSO_FUNCTIONS: [&str; 3] = ["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
 
-// The version is odd while the skews change, and a reading that meets a change is made again.
+// The version is a sequence lock: it is odd while the skews change, and a reading that overlaps a change is retried.
 std::arch::global_asm!(
-    ".pushsection .rodata.false_clock, \"a\"",
+    ".pushsection .rodata.skewed_clock, \"a\"",
     ".balign 256",
-    ".globl faultload_false_clock",
-    ".hidden faultload_false_clock",
-    "faultload_false_clock:",
+    ".globl faultload_skewed_clock",
+    ".hidden faultload_skewed_clock",
+    "faultload_skewed_clock:",
     "2: mov r8, {data}",
     "   mov r9, [r8]",
     "   mov eax, {clock_gettime}",
@@ -111,9 +113,10 @@ std::arch::global_asm!(
 
 // SAFETY: the assembly above defines this symbol as three blocks of 256 constant bytes.
 unsafe extern "C" {
-    safe static faultload_false_clock: [u8; 256 * VDSO_FUNCTIONS.len()];
+    safe static faultload_skewed_clock: [u8; 256 * VDSO_FUNCTIONS.len()];
 }
 
+/// A group of system clocks that are skewed together: those that tell the date, or those that never go back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ClockKind {
     Wall,
@@ -121,53 +124,69 @@ pub enum ClockKind {
 }
 
 impl ClockKind {
-    /// `None` for a clock that is never off, such as processor time.
+    /// Classifies a `CLOCK_*` id. Returns `None` for a clock that is never skewed, such as CPU time.
     pub fn from_clock_id(clock: i32) -> Option<Self> {
         let bit = 1u32.checked_shl(clock as u32)?;
-        (WALL_CLOCKS & bit != 0).then_some(Self::Wall).or((MONOTONIC_CLOCKS & bit != 0).then_some(Self::Monotonic))
+        if WALL_CLOCKS & bit != 0 {
+            Some(Self::Wall)
+        } else if MONOTONIC_CLOCKS & bit != 0 {
+            Some(Self::Monotonic)
+        } else {
+            None
+        }
+    }
+
+    /// The offset of this clock's skew in the shared memory, as the assembly code expects it.
+    fn skew_offset(self) -> u64 {
+        match self {
+            Self::Wall => SKEWS_OFFSET,
+            Self::Monotonic => SKEWS_OFFSET + 32,
+        }
     }
 }
 
-/// How far a clock is off. Times are nanoseconds.
+/// How far a clock is from the real time, and how fast it drifts. Times are in nanoseconds.
 #[derive(Clone, Copy, Default)]
 pub struct ClockSkew {
-    /// The true time at which it was off by `offset`.
+    /// The real time at which the clock was off by exactly `offset`.
     pub since: i64,
     pub offset: i64,
-    /// How much it gains in each second, in seconds. Above -1.
+    /// The seconds that the clock gains in each real second. It is greater than -1.
     pub drift: f64,
 }
 
 impl ClockSkew {
+    /// Returns what the skewed clock shows at a real time.
     pub fn to_skewed(self, real_time: i64) -> i64 {
         real_time + self.offset + ((real_time - self.since) as f64 * self.drift) as i64
     }
 
-    /// The inverse of [`shown_at`](Self::shown_at).
-    pub fn to_real(self, shown: i64) -> i64 {
-        let since = shown.saturating_sub(self.offset).saturating_sub(self.since);
-        self.since.saturating_add((since as f64 / (1.0 + self.drift)) as i64)
+    /// Returns the real time at which the skewed clock shows `skewed_time`.
+    pub fn to_real(self, skewed_time: i64) -> i64 {
+        let elapsed = skewed_time.saturating_sub(self.offset).saturating_sub(self.since);
+        self.since.saturating_add((elapsed as f64 / (1.0 + self.drift)) as i64)
     }
 }
 
-/// Forks of the process that made it share it.
+/// The shared memory through which patched processes read skewed clocks. Forks of its creator share it too.
 pub struct SkewedClock {
     memory: SharedMemory,
-    /// Where each of the functions starts in the vDSO.
+    /// The offset in the vDSO of each function that is replaced.
     entry_offsets: Vec<u64>,
 }
 
+/// The scale of the fixed-point number in which the shared memory stores a drift.
 const DRIFT_UNIT: f64 = (1u64 << 32) as f64;
 
 impl SkewedClock {
     pub fn new() -> Result<Self> {
         let mut memory = SharedMemory::new("clock", 2 * PAGE_SIZE)?;
-        memory.write(0, &faultload_false_clock);
-        let own = maps::read(crate::process::Pid::this())?.into_iter().find(|mapping| mapping.is_named("[vdso]"));
-        // Without one, programs make system calls.
-        let Some(own) = own else { return Ok(Self { memory, entry_offsets: Vec::new() }) };
+        memory.write(0, &faultload_skewed_clock);
+        let mapping = maps::read(crate::process::Pid::this())?.into_iter().find(|mapping| mapping.is_named("[vdso]"));
+        // Without a vDSO, programs make system calls to read the time.
+        let Some(mapping) = mapping else { return Ok(Self { memory, entry_offsets: Vec::new() }) };
         // SAFETY: the kernel keeps the vDSO mapped, readable and unchanged for the life of the process.
-        let image = unsafe { std::slice::from_raw_parts(own.range.start as *const u8, own.size() as usize) };
+        let image = unsafe { std::slice::from_raw_parts(mapping.range.start as *const u8, mapping.size() as usize) };
         let vdso = ElfFile::open(&memory::proc_fd_path(&memory::sealed_file("vdso", image)?))?;
         let entry = |name: &str| {
             let symbol = vdso.symbols.iter().find(|symbol| symbol.raw_name == name);
@@ -176,7 +195,7 @@ impl SkewedClock {
         Ok(Self { memory, entry_offsets: VDSO_FUNCTIONS.into_iter().map(entry).collect::<Result<_>>()? })
     }
 
-    /// For a program that has just been loaded.
+    /// Maps the skewed clock into a program that has just been loaded, and patches the program's vDSO to use it.
     pub fn install(&self, tracee: &mut Tracee) -> Result<()> {
         tracee.install_gadget()?;
         let parts = [
@@ -196,32 +215,35 @@ impl SkewedClock {
         Ok(())
     }
 
+    /// Reads the current skew of a clock.
     pub fn skew(&self, clock_kind: ClockKind) -> ClockSkew {
         loop {
             let version = self.memory.read_word(VERSION_OFFSET) & !1;
             let [since, offset, drift] =
-                [0, 8, 16].map(|at| self.memory.read_word(SKEWS_OFFSET + 32 * clock_kind as u64 + at) as i64);
+                [0, 8, 16].map(|at| self.memory.read_word(clock_kind.skew_offset() + at) as i64);
             if self.memory.read_word(VERSION_OFFSET) == version {
                 return ClockSkew { since, offset, drift: drift as f64 / DRIFT_UNIT };
             }
         }
     }
 
-    /// `change` should take the time only when it is called, so that no reading falls between the two skews.
+    /// Replaces a clock's skew. `change` should read the time only when it is called, so that no program's reading
+    /// falls between the old skew and the new one.
     pub fn update(&mut self, clock_kind: ClockKind, change: impl FnOnce(ClockSkew) -> ClockSkew) {
-        let (version, old) = (self.memory.read_word(VERSION_OFFSET), self.skew(clock_kind));
+        let version = self.memory.read_word(VERSION_OFFSET);
+        let old = self.skew(clock_kind);
         self.memory.write(VERSION_OFFSET, &(version + 1).to_ne_bytes());
         fence(Ordering::SeqCst);
         let ClockSkew { since, offset, drift } = change(old);
         self.memory.write(
-            SKEWS_OFFSET + 32 * clock_kind as u64,
+            clock_kind.skew_offset(),
             [since, offset, (drift * DRIFT_UNIT) as i64].map(i64::to_ne_bytes).as_flattened(),
         );
         fence(Ordering::SeqCst);
         self.memory.write(VERSION_OFFSET, &(version + 2).to_ne_bytes());
     }
 
-    /// About how often the time has been read through the vDSO.
+    /// The approximate number of times that programs have read the time through the vDSO.
     pub fn read_count(&self) -> u64 {
         self.memory.read_word(READ_COUNT_OFFSET)
     }

@@ -2,12 +2,13 @@
 
 use crate::mutant::CodeMutant;
 use crate::{
-    CampaignSpec, FaultModelName, ResourceLimitFault, ResourceLimitKind, SyscallFault, WordBitFlip, bits, calls,
+    CampaignSpec, FaultDetails, FaultModelName, ResourceLimitFault, ResourceLimitKind, SyscallFault, WordBitFlip, bits,
+    calls,
 };
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use tracer::run::ExactFaultHook;
+use tracer::hook::InjectionHook;
 
 #[derive(Default)]
 pub struct FaultListing {
@@ -43,6 +44,9 @@ pub struct FaultLabel {
     pub call: Option<String>,
     pub path: Option<String>,
     pub level: Option<f64>,
+    /// The typed facts about the fault. Plans do not store them: they are worked out when the fault is injected.
+    #[serde(skip)]
+    pub details: FaultDetails,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,9 +60,20 @@ pub enum FaultAction {
     ResourceLimit(ResourceLimitFault),
 }
 
+impl PlannedFault {
+    /// The fault's label, with the details that follow from its action without a run.
+    pub fn row_label(&self) -> FaultLabel {
+        let mut label = self.label.clone();
+        if let FaultAction::SystemCall(fault) = &self.action {
+            label.details.bit = fault.flipped_bit();
+        }
+        label
+    }
+}
+
 impl FaultAction {
     /// For a run under the clock, whose golden run has so many instructions.
-    pub fn instantiate(&self, spec: &CampaignSpec, golden_length: u64) -> Result<Box<dyn ExactFaultHook>> {
+    pub fn instantiate(&self, spec: &CampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
         Ok(match self.clone() {
             Self::Flip(flip) => bits::with_persistence(bits::ActiveBitFlip::new(flip, spec), spec, golden_length),
             Self::Bus(fault) => bits::with_persistence(bits::ActiveBusFault::new(fault, spec), spec, golden_length),

@@ -6,6 +6,7 @@
 mod bits;
 pub mod calls;
 mod context;
+mod details;
 mod fault;
 mod globs;
 pub mod live;
@@ -22,6 +23,7 @@ mod validation;
 pub use bits::{BusPin, FaultListEntry, FaultSequence, WordBitFlip, read_fault_list};
 pub use calls::{PersistentSyscallFault, SyscallFault, SyscallFaultModel, SyscallProfile, validate_call_options};
 pub use context::{FaultModelContext, LoadedObjectPaths};
+pub use details::{FaultDetails, MemoryArea, VariableOffset};
 pub use fault::{FaultAction, FaultLabel, FaultListing, ListedFault, PlannedFault};
 pub use globs::PathGlobs;
 pub use model::{EnumeratedFaultModel, RandomFaultModel, TargetThread};
@@ -99,7 +101,7 @@ impl FaultModelName {
             Self::Call => FaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
             Self::Mutate => FaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
             Self::Resource => FaultModel::ResourceLimits,
-            Self::List => FaultModel::Enumerated(Rc::new(bits::FaultListModel(context))),
+            Self::List => FaultModel::Enumerated(Rc::new(bits::FaultListModel::new(context))),
         })
     }
 }

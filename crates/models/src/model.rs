@@ -1,6 +1,6 @@
 //! The traits that fault models implement.
 
-use crate::{FaultListing, LoadedObjectPaths, PlannedFault, SeededRng};
+use crate::{FaultDetails, FaultListing, LoadedObjectPaths, PlannedFault, SeededRng};
 use anyhow::Result;
 use linux::maps::MemoryMapping;
 use linux::tracee::Tracee;
@@ -35,6 +35,11 @@ pub trait EnumeratedFaultModel {
         translator: &mut Translator,
         files: &LoadedObjectPaths,
     ) -> Result<(FaultListing, Termination)>;
+
+    /// Works out the details of one of the model's faults, in a run that has reached the fault's moment.
+    fn details(&self, _: &PlannedFault, _: &TargetThread) -> Result<FaultDetails> {
+        Ok(FaultDetails::default())
+    }
 }
 
 pub struct TargetThread<'a> {

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::Translator;
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CodeMutant {
@@ -11,12 +10,12 @@ pub struct CodeMutant {
     pub(crate) bytes: Vec<u8>,
 }
 
-impl ExactFaultHook for CodeMutant {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for CodeMutant {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         // Only a golden run that does not repeat can be somewhere else.
         if run.tracee.registers.rip == self.address {
             run.tracee.poke(self.address, &self.bytes)?;
-            run.record_memory_write(translator, self.address..self.address + self.bytes.len() as u64)?;
+            run.record_memory_write(self.address..self.address + self.bytes.len() as u64)?;
             run.effects.applied = true;
         }
         Ok(FaultContinuation::Done)

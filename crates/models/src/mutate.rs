@@ -1,8 +1,8 @@
 //! `mutate`: a programming mistake in code that the golden run executes, there from its first execution on.
 
 use super::{
-    EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, ListedFault, LoadedObjectPaths,
-    PlannedFault, scope,
+    EnumeratedFaultModel, FaultAction, FaultDetails, FaultLabel, FaultListing, FaultModelContext, ListedFault,
+    LoadedObjectPaths, PlannedFault, TargetThread, scope,
 };
 use crate::mutant::CodeMutant;
 use anyhow::Result;
@@ -10,7 +10,7 @@ use linux::maps;
 use linux::maps::MemoryMapping;
 use tracer::objects;
 use tracer::run::{ExactRun, Termination};
-use translator::{CoveredInstruction, InstructionCoverage, Translator};
+use translator::{CoveredInstruction, DecodedInstruction, InstructionCoverage, Translator};
 
 pub struct MutationFaultModel(pub FaultModelContext);
 
@@ -45,6 +45,11 @@ impl MutationFaultModel {
 }
 
 impl EnumeratedFaultModel for MutationFaultModel {
+    fn details(&self, _: &PlannedFault, target: &TargetThread) -> Result<FaultDetails> {
+        let opcode = DecodedInstruction::decode_next(target.tracee)?.opcode();
+        Ok(FaultDetails { opcode: Some(opcode), ..FaultDetails::default() })
+    }
+
     fn list_faults(
         &self,
         run: &mut ExactRun,

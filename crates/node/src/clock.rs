@@ -1,48 +1,92 @@
-//! The clock of a host that has clock faults.
+//! The clocks of a node that has clock faults.
 //!
-//! Its processes are traced, so that each program gets the [`FalseClock`] as it starts. The tracer also answers those
-//! that ask the kernel directly, and turns deadlines into true time: otherwise a clock that is an hour ahead would make
-//! each sleep an hour longer.
+//! The node's processes are traced, so that each program is given the [`SkewedClock`] when it starts. The tracer also
+//! answers programs that ask the kernel for the time directly, and converts their deadlines to real time.
 
 use anyhow::{Result, ensure};
 use libc::*;
 use linux::process::{self, Pid};
 use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
 use linux::skewed_clock::{CODE_ADDRESS, ClockKind, ClockSkew, SkewedClock};
-use linux::tracee::{TRAP_SYSCALL, TracedProcessTree, Tracee, TraceeEvent, TraceeStop};
+use linux::tracee::{AllTraceesExited, TRAP_SYSCALL, TracedProcessTree, TraceeSet, TraceeStop};
 use nix::time::{ClockId, clock_gettime};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::convert::Infallible;
 use std::io::{self, Read, Write};
 use std::time::Duration;
+use tracer::clock_calls::{self, ClockSource, SECOND};
+use tracer::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
 
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const CLOCK_KINDS: [ClockKind; 2] = [ClockKind::Wall, ClockKind::Monotonic];
+/// The latest time that a clock may be set to, in about the year 2200. It leaves room for arithmetic in nanoseconds.
+const MAX_CLOCK_VALUE: i64 = i64::MAX / 5 * 4;
 
-/// What a fault does to the clocks. Times are nanoseconds.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// What one clock fault does to a node's clocks. Times are in nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClockChange {
-    /// Whether it hits the wall clock, and the monotonic one.
-    #[serde(rename = "hands")]
+    /// Whether the fault affects the wall clock (first) and the monotonic clock (second).
     pub clocks: [bool; 2],
+    /// An offset that is taken back from the wall clock when the fault ends.
     pub offset: i64,
-    /// An offset that is never taken back.
+    /// An offset that stays after the fault ends.
     pub jump: i64,
+    /// The seconds that the clock gains in each real second while the fault lasts.
     pub drift: f64,
 }
 
+impl ClockChange {
+    fn affects(&self, kind: ClockKind) -> bool {
+        let [wall, monotonic] = self.clocks;
+        match kind {
+            ClockKind::Wall => wall,
+            ClockKind::Monotonic => monotonic,
+        }
+    }
+}
+
+/// A clock fault that has begun and not yet ended.
+#[derive(Clone, Copy)]
+struct ActiveClockChange {
+    change: ClockChange,
+    /// The real monotonic time at which the fault began.
+    began: i64,
+    /// How often the node's programs had read the time when the fault began.
+    earlier_readings: u64,
+}
+
+impl ActiveClockChange {
+    /// The step by which a clock moves when the fault ends.
+    fn undo_step(&self, kind: ClockKind) -> i64 {
+        match kind {
+            ClockKind::Wall => {
+                -self.change.offset - ((real_now(ClockKind::Monotonic) - self.began) as f64 * self.change.drift) as i64
+            }
+            // A monotonic clock never goes back.
+            ClockKind::Monotonic => 0,
+        }
+    }
+}
+
+/// The skewed clocks that all processes of one node read, and the clock faults that are active on them.
 pub struct NodeClock {
     shared: SkewedClock,
-    /// By their firing, each with when it began and the readings until then.
-    active: FxHashMap<u64, (ClockChange, i64, u64)>,
+    /// The active faults, by the id of the firing that began each.
+    active: FxHashMap<u64, ActiveClockChange>,
 }
 
-fn real_time(clock: i32) -> i64 {
-    clock_gettime(ClockId::from_raw(clock)).map_or(0, |time| time.tv_sec() * NANOS_PER_SECOND + time.tv_nsec())
+/// Reads a real clock in nanoseconds. Returns `None` if this machine lacks that clock.
+fn real_time(clock: i32) -> Option<i64> {
+    let time = clock_gettime(ClockId::from_raw(clock)).ok()?;
+    Some(time.tv_sec() * SECOND as i64 + time.tv_nsec())
 }
 
-fn now(clock_kind: ClockKind) -> i64 {
-    real_time(if clock_kind == ClockKind::Wall { CLOCK_REALTIME } else { CLOCK_MONOTONIC })
+fn real_now(kind: ClockKind) -> i64 {
+    let clock = match kind {
+        ClockKind::Wall => CLOCK_REALTIME,
+        ClockKind::Monotonic => CLOCK_MONOTONIC,
+    };
+    real_time(clock).expect("every kernel has these two clocks")
 }
 
 impl NodeClock {
@@ -50,173 +94,183 @@ impl NodeClock {
         Ok(Self { shared: SkewedClock::new()?, active: FxHashMap::default() })
     }
 
-    /// Makes a firing's change or, with `None`, takes it back. Gives the evidence.
+    /// Begins the clock fault of a firing or, with `None`, ends it. Returns the evidence: how far the clocks are off
+    /// when a fault begins, and how often they were read when it ends.
     pub fn apply_change(&mut self, firing: u64, change: Option<ClockChange>) -> Result<String> {
-        let (readings, ended) = (self.shared.read_count(), self.active.remove(&firing));
-        let mut moves = Vec::new();
-        for clock_kind in CLOCK_KINDS
-            .into_iter()
-            .filter(|&clock_kind| change.or(ended.map(|it| it.0)).is_some_and(|it| it.clocks[clock_kind as usize]))
-        {
+        let readings = self.shared.read_count();
+        let ended = self.active.remove(&firing);
+        // Both clocks are checked before either is changed.
+        let mut adjustments = Vec::new();
+        for kind in CLOCK_KINDS {
             let step = match (change, ended) {
-                (Some(change), _) => change.offset + change.jump,
-                // A monotonic clock never goes back.
-                (_, Some((old, since, _))) if clock_kind == ClockKind::Wall => {
-                    -old.offset - ((now(ClockKind::Monotonic) - since) as f64 * old.drift) as i64
-                }
-                _ => 0,
+                (Some(change), _) if change.affects(kind) => change.offset + change.jump,
+                (None, Some(ended)) if ended.change.affects(kind) => ended.undo_step(kind),
+                _ => continue,
             };
-            let all = self.active.values().map(|it| it.0).chain(change);
-            let drift: f64 = all.filter(|it| it.clocks[clock_kind as usize]).map(|it| it.drift).sum();
-            let shown = self.shared.skew(clock_kind).to_skewed(now(clock_kind)).checked_add(step);
+            let changes = self.active.values().map(|active| active.change).chain(change);
+            let drift: f64 = changes.filter(|change| change.affects(kind)).map(|change| change.drift).sum();
+            let new_time = self.skewed_now(kind).checked_add(step);
             ensure!(drift > -1.0, "together with the other faults it would stop the clock");
-            ensure!(shown.is_some_and(|it| (0..i64::MAX / 5 * 4).contains(&it)), "the clock would leave 1970 to 2200");
-            moves.push((clock_kind, step, drift));
+            ensure!(
+                new_time.is_some_and(|time| (0..MAX_CLOCK_VALUE).contains(&time)),
+                "the clock would leave 1970 to 2200"
+            );
+            adjustments.push((kind, step, drift));
         }
-        self.active.extend(change.map(|change| (firing, (change, now(ClockKind::Monotonic), readings))));
+        if let Some(change) = change {
+            self.active.insert(
+                firing,
+                ActiveClockChange { change, began: real_now(ClockKind::Monotonic), earlier_readings: readings },
+            );
+        }
         let mut evidence = Vec::new();
-        for (clock_kind, step, drift) in moves {
-            self.shared.update(clock_kind, |old| {
-                let since = now(clock_kind);
-                ClockSkew { since, offset: old.to_skewed(since) - since + step, drift }
-            });
-            let (name, offset) =
-                (["wall", "monotonic"][clock_kind as usize], self.shared.skew(clock_kind).offset as f64 / 1e9);
-            let gain = if drift == 0.0 { String::new() } else { format!(" and gains {}%", 100.0 * drift) };
-            evidence.push(format!("its {name} clock is off by {offset:+.3} s{gain}"));
+        for (kind, step, drift) in adjustments {
+            evidence.push(self.adjust(kind, step, drift));
         }
-        Ok(ended.map_or(evidence.join(", "), |(.., before)| format!("the time was read {} times", readings - before)))
+        Ok(match ended {
+            Some(ended) => format!("the time was read {} times", readings - ended.earlier_readings),
+            None => evidence.join(", "),
+        })
     }
 
-    /// Runs `work` in a child, and in another a tracer for it and its descendants, which first calls `prepare`.
+    /// Moves a clock by `step`, sets its drift, and describes the result.
+    fn adjust(&mut self, kind: ClockKind, step: i64, drift: f64) -> String {
+        self.shared.update(kind, |old| {
+            let since = real_now(kind);
+            ClockSkew { since, offset: old.to_skewed(since) - since + step, drift }
+        });
+        let name = match kind {
+            ClockKind::Wall => "wall",
+            ClockKind::Monotonic => "monotonic",
+        };
+        let offset = self.shared.skew(kind).offset as f64 / 1e9;
+        let gain = if drift == 0.0 { String::new() } else { format!(" and gains {}%", 100.0 * drift) };
+        format!("its {name} clock is off by {offset:+.3} s{gain}")
+    }
+
+    fn skewed_now(&self, kind: ClockKind) -> i64 {
+        self.shared.skew(kind).to_skewed(real_now(kind))
+    }
+
+    /// Runs `work` in a child that reads the node's clocks, and returns that child's id. A second child calls `prepare`
+    /// and then traces the first with all its descendants. If that tracer fails, the kernel kills them.
     pub fn fork_traced(&self, work: impl FnOnce() -> i32, prepare: impl FnOnce() -> Result<()>) -> Result<Pid> {
-        let (mut traced, announce) = io::pipe()?;
-        let mut announce = Some(announce);
+        // The first child waits on this pipe until it is traced.
+        let (mut go_reader, go_writer) = io::pipe()?;
+        let mut go_writer = Some(go_writer);
         let child = process::fork(|| {
-            drop(announce.take());
-            if traced.read_exact(&mut [0]).is_ok() && seccomp_filter().install().is_ok() {
+            drop(go_writer.take());
+            if go_reader.read_exact(&mut [0]).is_ok() && seccomp_filter().install().is_ok() {
                 work()
             } else {
                 super::jobs::INTERNAL_ERROR_STATUS
             }
         })?;
         process::fork(|| {
-            let adopted = prepare().and_then(|()| TracedProcessTree::adopt(child));
-            let Ok(mut family) = adopted.inspect_err(|error| eprintln!("faultload: {error:#}")) else { return 1 };
-            let _ = announce.take().map(|mut announce| announce.write_all(&[0]));
-            let Err(error) = self.trace(&mut family);
-            let has_ended = error.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(ECHILD));
-            i32::from(!has_ended)
+            let trace = || {
+                prepare()?;
+                let tree = TracedProcessTree::adopt(child)?;
+                if let Some(mut go_writer) = go_writer.take() {
+                    go_writer.write_all(&[0])?;
+                }
+                run_stop_loop(&mut ClockTracer { clock: self, tree, original_arguments: FxHashMap::default() })
+            };
+            let Err(error) = trace();
+            if error.is::<AllTraceesExited>() {
+                return 0;
+            }
+            eprintln!("faultload: {error:#}");
+            1
         })?;
         Ok(child)
     }
+}
 
-    fn trace(&self, family: &mut TracedProcessTree) -> Result<std::convert::Infallible> {
-        // The threads that are in a call with a changed argument, and their own arguments.
-        let mut saved_arguments = FxHashMap::default();
-        loop {
-            let (thread, stop) = match family.next_event(Duration::from_secs(3600))? {
-                Some(TraceeEvent::Stopped(thread, stop)) => (thread, stop),
-                Some(TraceeEvent::Spawned { parent: Some(parent), .. }) => (parent, TraceeStop::Paused),
-                _ => continue,
-            };
-            let mut serve = || {
-                let tracee = family.tracee_mut(thread)?;
-                match stop {
-                    TraceeStop::Exec
-                        if tracee.finish_syscall()? == TraceeStop::SyscallExit && tracee.registers.is_64_bit() =>
-                    {
-                        self.shared.install(tracee)?
-                    }
-                    TraceeStop::SyscallEntry { .. } => {
-                        saved_arguments.extend(self.handle_syscall(tracee).map(|own| (thread, own)))
-                    }
-                    TraceeStop::SyscallExit => saved_arguments
-                        .remove(&thread)
-                        .into_iter()
-                        .for_each(|own| tracee.registers.set_syscall_arguments(own)),
-                    _ => {}
-                }
-                family.resume(
-                    thread,
-                    if let TraceeStop::Signal(signal) = stop { signal } else { 0 },
-                    saved_arguments.contains_key(&thread),
-                )
-            };
-            if let Some(error) = serve().err().filter(|_| !family.has_died(thread)) {
-                eprintln!("faultload: a process is killed, as it cannot be given the node's clock: {error:#}");
-
-                let _ = process::send_signal(thread, SIGKILL);
-            }
-        }
+impl ClockSource for NodeClock {
+    fn now(&self, clock: i32) -> Option<u64> {
+        let skew = self.shared.skew(ClockKind::from_clock_id(clock)?);
+        Some(skew.to_skewed(real_time(clock)?).max(0) as u64)
     }
 
-    /// Gives the call's own arguments, if they have to be put back. A bad pointer is left to the kernel.
-    fn handle_syscall(&self, tracee: &mut Tracee) -> Option<[u64; 6]> {
-        let (number, own) = (tracee.registers.syscall_number(), tracee.registers.syscall_arguments());
-        if let Some(result) = self.emulate_time_syscall(tracee, number, own) {
-            tracee.skip_syscall();
-            tracee.registers.rax = result;
-            return None;
-        }
-        let of_futex = if own[1] as i32 & FUTEX_CLOCK_REALTIME != 0 { ClockKind::Wall } else { ClockKind::Monotonic };
-        // Which argument has the deadline, after how many other words, and by which clock if the call says.
-        #[expect(non_upper_case_globals, reason = "the names of system calls")]
-        let (argument, skipped, clock_kind) = match (number, own[1] as i32 & FUTEX_CMD_MASK) {
-            (SYS_clock_nanosleep, _) => (2, 0, Some(ClockKind::from_clock_id(own[0] as i32)?)),
-            (SYS_futex, FUTEX_WAIT_BITSET | FUTEX_WAIT_REQUEUE_PI | FUTEX_LOCK_PI2) => (3, 0, Some(of_futex)),
-            (SYS_futex, FUTEX_LOCK_PI) => (3, 0, Some(ClockKind::Wall)),
-            (SYS_futex_waitv, _) => (3, 0, Some(ClockKind::from_clock_id(own[4] as i32)?)),
-            (SYS_mq_timedsend | SYS_mq_timedreceive, _) => (4, 0, Some(ClockKind::Wall)),
-            (SYS_timerfd_settime | SYS_timer_settime, _) => (2, 2, None),
-            _ => return None,
+    fn real_deadline(&self, clock: Option<i32>, deadline: u64) -> Option<u64> {
+        let deadline = deadline as i64;
+        let kind = match clock {
+            Some(clock) => ClockKind::from_clock_id(clock)?,
+            // A timer's deadline is taken to be on the clock that is nearest to it.
+            None => CLOCK_KINDS.into_iter().min_by_key(|&kind| self.skewed_now(kind).abs_diff(deadline))?,
         };
-        let [seconds, nanoseconds] = tracee.read_words(own[argument] + 8 * skipped).ok()?;
-        let shown =
-            (seconds as i64).checked_mul(NANOS_PER_SECOND)?.checked_add(nanoseconds as i64).filter(|&time| time > 0)?;
-        let distance =
-            |clock_kind: &ClockKind| self.shared.skew(*clock_kind).to_skewed(now(*clock_kind)).abs_diff(shown);
-        let clock_kind = clock_kind.or(CLOCK_KINDS.into_iter().min_by_key(distance))?;
-        let real_deadline = self.shared.skew(clock_kind).to_real(shown).max(1);
-        let interval: [u64; 2] = tracee.read_words(own[argument]).ok()?;
-        let words = [
-            &interval[..skipped as usize],
-            &[(real_deadline / NANOS_PER_SECOND) as u64, (real_deadline % NANOS_PER_SECOND) as u64],
-        ]
-        .concat();
-        // Below the red zone, where the program keeps nothing.
-        let mut changed = own;
-        changed[argument] = tracee.registers.rsp - 128 - 32;
-        tracee.write_words(changed[argument], &words).ok().filter(|()| nanoseconds < NANOS_PER_SECOND as u64)?;
-        tracee.registers.set_syscall_arguments(changed);
-        Some(own)
-    }
-
-    /// The result of a call that reads a clock.
-    #[expect(non_upper_case_globals, reason = "the names of system calls")]
-    fn emulate_time_syscall(&self, tracee: &mut Tracee, number: i64, [first, second, ..]: [u64; 6]) -> Option<u64> {
-        let shown = |clock| Some(self.shared.skew(ClockKind::from_clock_id(clock)?).to_skewed(real_time(clock)));
-        let parts =
-            |time: i64, unit: i64| [time / NANOS_PER_SECOND, time % NANOS_PER_SECOND / unit].map(|part| part as u64);
-        match number {
-            SYS_clock_gettime => tracee.write_words(second, &parts(shown(first as i32)?, 1)).ok().map(|()| 0),
-            SYS_gettimeofday => {
-                (second != 0).then(|| tracee.write_words(second, &[0]));
-                tracee.write_words(first, &parts(shown(CLOCK_REALTIME)?, 1000)).ok().map(|()| 0)
-            }
-            SYS_time => {
-                let [seconds, _] = parts(shown(CLOCK_REALTIME)?, 1);
-                (first == 0 || tracee.write_words(first, &[seconds]).is_ok()).then_some(seconds)
-            }
-            _ => None,
-        }
+        // A deadline of zero would disarm a timer.
+        Some(self.shared.skew(kind).to_real(deadline).max(1) as u64)
     }
 }
 
+/// The stop loop's handler that keeps a node's processes on the node's clocks.
+struct ClockTracer<'a> {
+    clock: &'a NodeClock,
+    tree: TracedProcessTree,
+    /// For each thread that is in a call whose deadline was converted, the arguments to restore when the call returns.
+    original_arguments: FxHashMap<Pid, [u64; 6]>,
+}
+
+impl StopHandler for ClockTracer<'_> {
+    type Output = Infallible;
+
+    fn tracees(&mut self) -> &mut impl TraceeSet {
+        &mut self.tree
+    }
+
+    fn next_step(&mut self) -> Result<LoopStep<Infallible>> {
+        // There is nothing to do between events, so any long timeout will do.
+        Ok(LoopStep::Wait(Duration::from_secs(3600)))
+    }
+
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Infallible>> {
+        let tracee = self.tree.tracee_mut(thread)?;
+        match stop {
+            TraceeStop::Exec if tracee.finish_syscall()? == TraceeStop::SyscallExit && tracee.registers.is_64_bit() => {
+                self.clock.shared.install(tracee)?;
+            }
+            TraceeStop::SyscallEntry { .. } => {
+                let number = tracee.registers.syscall_number();
+                let arguments = tracee.registers.syscall_arguments();
+                if let Some(result) = clock_calls::answer_clock_read(tracee, number, arguments, self.clock) {
+                    tracee.answer_syscall(result);
+                    return Ok(StopAction::Resume);
+                }
+                // A thread whose stack has no room for the converted deadline waits for its own, and is not killed.
+                if let Ok(Some(converted)) = clock_calls::translate_deadline(tracee, number, arguments, self.clock) {
+                    tracee.registers.set_syscall_arguments(converted);
+                    self.original_arguments.insert(thread, arguments);
+                }
+            }
+            TraceeStop::SyscallExit => {
+                if let Some(arguments) = self.original_arguments.remove(&thread) {
+                    tracee.registers.set_syscall_arguments(arguments);
+                }
+            }
+            _ => {}
+        }
+        Ok(StopAction::Resume)
+    }
+
+    fn stops_at_syscalls(&self, thread: Pid) -> bool {
+        self.original_arguments.contains_key(&thread)
+    }
+
+    /// Kills the one process, which must not run on with the real time, and goes on serving the others.
+    fn on_error(&mut self, thread: Pid, error: anyhow::Error) -> Result<()> {
+        eprintln!("faultload: a process is killed, as it cannot be given the node's clock: {error:#}");
+        // This fails only if the process has already ended.
+        let _ = process::send_signal(thread, SIGKILL);
+        Ok(())
+    }
+}
+
+/// The filter that stops a process for the tracer when it reads a clock or passes an absolute deadline.
 fn seccomp_filter() -> SeccompFilter {
     use SeccompCondition::*;
     let absolute = ArgumentHasBits(1, TIMER_ABSTIME as u32);
-    let has = |argument| ArgumentHasBits(argument, u32::MAX);
+    let is_given = |argument| ArgumentHasBits(argument, u32::MAX);
     let traced: [&[SeccompCondition]; 11] = [
         &[Syscall(SYS_clock_gettime)],
         &[Syscall(SYS_gettimeofday)],
@@ -224,18 +278,18 @@ fn seccomp_filter() -> SeccompFilter {
         &[Syscall(SYS_clock_nanosleep), absolute],
         &[Syscall(SYS_timerfd_settime), absolute],
         &[Syscall(SYS_timer_settime), absolute],
-        // The operations from 8 up, among which are those with deadlines, and one more.
-        &[Syscall(SYS_futex), ArgumentHasBits(1, 8), has(3)],
-        &[Syscall(SYS_futex), ArgumentEquals(1, (FUTEX_LOCK_PI | FUTEX_PRIVATE_FLAG) as u32), has(3)],
-        &[Syscall(SYS_futex_waitv), has(3)],
-        &[Syscall(SYS_mq_timedsend), has(4)],
-        &[Syscall(SYS_mq_timedreceive), has(4)],
+        // Bit 3 selects the operations from 8 to 15, which include all with deadlines but the one in the next rule.
+        &[Syscall(SYS_futex), ArgumentHasBits(1, 8), is_given(3)],
+        &[Syscall(SYS_futex), ArgumentEquals(1, (FUTEX_LOCK_PI | FUTEX_PRIVATE_FLAG) as u32), is_given(3)],
+        &[Syscall(SYS_futex_waitv), is_given(3)],
+        &[Syscall(SYS_mq_timedsend), is_given(4)],
+        &[Syscall(SYS_mq_timedreceive), is_given(4)],
     ];
-    let own = SeccompFilter::allowing_32_bit()
+    let base = SeccompFilter::allowing_32_bit()
         .rule(&[Syscall(TRAP_SYSCALL as i64)], SeccompAction::Trace)
         .rule(&[CalledNear(CODE_ADDRESS)], SeccompAction::Allow);
     traced
         .into_iter()
-        .fold(own, |filter, conditions| filter.rule(conditions, SeccompAction::Trace))
+        .fold(base, |filter, conditions| filter.rule(conditions, SeccompAction::Trace))
         .otherwise(SeccompAction::Allow)
 }

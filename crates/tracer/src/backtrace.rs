@@ -1,48 +1,15 @@
 //! Backtraces of one process, in terms that do not depend on where its libraries were loaded.
 
-use crate::objects::{self, ElfCache};
+pub use crate::objects::CodeLocation;
+
+use crate::objects::ElfCache;
 use anyhow::Result;
 use linux::maps::{self, MemoryMapping};
 use linux::tracee::Tracee;
 use linux::unwind::StackUnwinder;
-use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use std::sync::Arc;
 
 const MAX_FRAMES: usize = 48;
-
-/// A place in the code.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct CodeLocation {
-    /// `None` for generated code.
-    pub object: Option<Arc<str>>,
-    /// As a disassembler of the object shows it.
-    pub address: u64,
-}
-
-impl CodeLocation {
-    pub fn resolve(address: u64, mappings: &[MemoryMapping], objects: &ElfCache) -> Self {
-        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
-        let shift = mapping.and_then(|mapping| objects.loaded_at(mapping)).map_or(0, |(_, shift)| shift);
-        let object = mapping.and_then(objects::mapped_file).map(|file| file.to_string_lossy().into());
-        Self { object, address: address.wrapping_sub(shift) }
-    }
-
-    fn file_name(&self) -> &str {
-        self.object.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
-    }
-
-    /// glibc's. Another C library may be its own loader, whose calls are then the program's too.
-    pub fn is_in_loader(&self) -> bool {
-        ["ld-linux", "ld-2."].iter().any(|start| self.file_name().starts_with(start))
-    }
-
-    /// In a library that makes calls only on behalf of others.
-    pub fn is_in_runtime(&self) -> bool {
-        let libraries = ["libc.so", "libc-2.", "libpthread", "libstdc++", "libc++", "ld-"];
-        libraries.iter().any(|start| self.file_name().starts_with(start))
-    }
-}
 
 struct CodeMapping {
     range: Range<u64>,

@@ -1,13 +1,26 @@
-//! Runs a program under ptrace, in exact mode or in timed mode, and emulates the system calls that would not repeat.
+//! Runs a program under ptrace, and emulates the system calls whose results would differ from run to run.
+//!
+//! - [`run`] is exact mode: one single-threaded process whose instructions the translator counts, and which can be forked.
+//! - [`timed`] is timed mode: any number of processes and threads, running natively.
+//! - [`kernel`] answers the system calls of both modes.
+//! - [`hook`] is how a fault acts on a run in either mode.
+//! - [`stop_loop`] and [`clock_calls`] serve both modes, and also the faults on running services.
+//!
+//! Code that depends on the processor's registers, instructions or structure layouts is in the `x86_64` module.
 
 #![forbid(unsafe_code)]
 
 pub mod backtrace;
+pub mod clock_calls;
+pub mod hook;
 pub mod kernel;
 pub mod objects;
 mod os_text;
 pub mod run;
+pub mod stop_loop;
+mod termination;
 pub mod timed;
+mod x86_64;
 
-pub use kernel::CpuLevel;
 pub use os_text::SerializableOsString;
+pub use x86_64::CpuLevel;

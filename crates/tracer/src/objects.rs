@@ -1,12 +1,13 @@
 //! The program and its libraries as ELF files, each read once, and their symbols by the names that users give.
 
-use crate::backtrace::CodeLocation;
 use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind, SourceLine};
 use linux::maps::MemoryMapping;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 #[derive(Clone, Default)]
 pub struct ElfCache(Rc<RefCell<FxHashMap<PathBuf, Option<Rc<ElfFile>>>>>);
@@ -94,6 +95,39 @@ pub fn functions_named<'a>(elf: &'a ElfFile, name: &'a str) -> impl Iterator<Ite
 pub fn is_user_code(line: &SourceLine) -> bool {
     let system = ["/usr/include/", "/usr/lib/", "/usr/share/go", "/usr/local/go/", "/rustc/", "/rust/deps/"];
     !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
+}
+
+/// A place in the code.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CodeLocation {
+    /// `None` for generated code.
+    pub object: Option<Arc<str>>,
+    /// As a disassembler of the object shows it.
+    pub address: u64,
+}
+
+impl CodeLocation {
+    pub fn resolve(address: u64, mappings: &[MemoryMapping], objects: &ElfCache) -> Self {
+        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
+        let shift = mapping.and_then(|mapping| objects.loaded_at(mapping)).map_or(0, |(_, shift)| shift);
+        let object = mapping.and_then(mapped_file).map(|file| file.to_string_lossy().into());
+        Self { object, address: address.wrapping_sub(shift) }
+    }
+
+    fn file_name(&self) -> &str {
+        self.object.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+    }
+
+    /// glibc's. Another C library may be its own loader, whose calls are then the program's too.
+    pub fn is_in_loader(&self) -> bool {
+        ["ld-linux", "ld-2."].iter().any(|start| self.file_name().starts_with(start))
+    }
+
+    /// In a library that makes calls only on behalf of others.
+    pub fn is_in_runtime(&self) -> bool {
+        let libraries = ["libc.so", "libc-2.", "libpthread", "libstdc++", "libc++", "ld-"];
+        libraries.iter().any(|start| self.file_name().starts_with(start))
+    }
 }
 
 #[cfg(test)]

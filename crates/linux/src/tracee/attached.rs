@@ -1,71 +1,98 @@
-//! Processes that were running already, with the threads and children that they go on to make.
-//!
-//! They stop before and after each system call, both as [`Stop::Returned`]. They go free when the tracer exits.
+//! Tracing of processes that were already running, with the threads and children that they go on to create.
 
-use super::{Tracee, TraceeStop, ptrace};
-use crate::process::{self, ANY_CHILD, Pid};
+use super::events::wait_for_any;
+use super::ptrace::{self, event_of};
+use super::{Tracee, TraceeEvent, TraceeSet, TraceeStop};
+use crate::process::{self, Pid};
 use crate::status::ProcStatus;
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use rustc_hash::FxHashMap;
 use std::fs;
 use std::mem::ManuallyDrop;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
-/// Dropping a tracee would kill it.
-pub struct AttachedProcesses(FxHashMap<Pid, ManuallyDrop<Tracee>>);
+const ATTACH_OPTIONS: i32 =
+    PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
+
+/// Running processes that this process has attached to with ptrace. They are released, not killed, when it exits.
+///
+/// They have no seccomp filter that selects system calls, so they stop at every call or at none. Forks and execs are
+/// reported as [`TraceeStop::Paused`].
+pub struct AttachedProcesses {
+    /// The threads that have stopped at least once. They are never dropped, since dropping a [`Tracee`] kills it.
+    threads: FxHashMap<Pid, ManuallyDrop<Tracee>>,
+}
+
+/// Lists the threads of a process, or none if the process has ended.
+fn threads_of(process: Pid) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+/// Attaches to the threads that are not traced yet, and returns whether there were any.
+fn seize_new_threads(processes: &[Pid]) -> Result<bool> {
+    let mut found_new = false;
+    for thread in processes.iter().copied().flat_map(threads_of) {
+        if ptrace::seize(thread, ATTACH_OPTIONS).and_then(|()| ptrace::interrupt(thread)).is_ok() {
+            found_new = true;
+            continue;
+        }
+        // The thread may just have ended, or this process may trace it already.
+        let tracer = ProcStatus::for_pid(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
+        ensure!([0, Pid::this().as_raw() as u64].contains(&tracer), "another fault is tracing its processes");
+    }
+    Ok(found_new)
+}
 
 impl AttachedProcesses {
-    /// Each thread is soon heard of as [`Stop::Paused`]. The caller can have no children.
+    /// Attaches to every thread of `processes`. Each is soon reported as [`TraceeStop::Paused`]. The caller must have no
+    /// children, because waiting for the threads would reap them.
     pub fn attach(processes: &[Pid]) -> Result<Self> {
         process::block_sigchld()?;
-        let options =
-            PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
-        let tasks = || processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
-        let threads = || tasks().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
-        let seize = |thread| {
-            let seized = ptrace(PTRACE_SEIZE, thread, 0, options as usize);
-            if seized.and_then(|_| ptrace(PTRACE_INTERRUPT, thread, 0, 0)).is_ok() {
-                return Ok(true);
+        ensure!(seize_new_threads(processes)?, "its processes are ending, or cannot be traced");
+        // A thread that was not traced yet may have created another since the list was read.
+        while seize_new_threads(processes)? {}
+        Ok(Self { threads: FxHashMap::default() })
+    }
+
+    fn decode_stop(&mut self, pid: Pid, status: i32) -> Result<Option<TraceeStop>> {
+        if ptrace::is_group_stop(status) {
+            ptrace::listen(pid)?;
+            return Ok(None);
+        }
+        let thread = self.threads.entry(pid).or_insert_with(|| ManuallyDrop::new(Tracee::from_stopped(pid)));
+        Ok(Some(match thread.decode_status(status)? {
+            _ if event_of(status) != 0 => TraceeStop::Paused,
+            // Entries and exits have the same status, but the kernel presets this result before it makes a call.
+            TraceeStop::SyscallExit if thread.registers.syscall_result() == -i64::from(ENOSYS) => {
+                TraceeStop::SyscallEntry { foreign: false }
             }
-            // It may just have ended, or have been made by one that is traced already.
-            let tracer = ProcStatus::for_pid(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
-            ensure!([0, Pid::this().as_raw() as u64].contains(&tracer), "another fault is tracing its processes");
-            Ok(false)
-        };
-        let round = || threads().try_fold(false, |is_any_new, thread| anyhow::Ok(seize(thread)? | is_any_new));
-        ensure!(round()?, "its processes are ending, or cannot be traced");
-        // One that was not traced yet may have made another since the list was read.
-        while round()? {}
-        Ok(Self(FxHashMap::default()))
+            stop => stop,
+        }))
     }
+}
 
-    /// The next thread to stop, if one does within `patience`. It stays so until it is released.
-    pub fn next_stop(&mut self, timeout: Duration) -> Result<Option<(&mut Tracee, TraceeStop)>> {
-        let Some((pid, status)) = process::wait_raw_timeout(ANY_CHILD, timeout).context("its processes have ended")?
-        else {
-            return Ok(None);
-        };
+impl TraceeSet for AttachedProcesses {
+    fn next_event(&mut self, timeout: Duration) -> Result<Option<TraceeEvent>> {
+        let Some((pid, status)) = wait_for_any(timeout)? else { return Ok(None) };
         if !WIFSTOPPED(status) {
-            self.0.remove(&pid);
-            return Ok(None);
+            self.threads.remove(&pid);
+            return Ok(Some(TraceeEvent::Exited(pid, ExitStatus::from_raw(status))));
         }
-        // A stop signal took effect, and lasts until SIGCONT.
-        if status >> 16 == PTRACE_EVENT_STOP && WSTOPSIG(status) != SIGTRAP {
-            let _ = ptrace(PTRACE_LISTEN, pid, 0, 0);
-            return Ok(None);
+        match self.decode_stop(pid, status) {
+            Err(_) if self.has_died(pid) => Ok(None),
+            stop => Ok(stop?.map(|stop| TraceeEvent::Stopped(pid, stop))),
         }
-        let thread = self.0.entry(pid).or_insert_with(|| ManuallyDrop::new(Tracee::from_stopped(pid)));
-        // If this fails it has been killed, which is heard of next.
-        Ok(thread
-            .decode_status(status)
-            .ok()
-            .map(|stop| (&mut **thread, if status >> 16 == 0 { stop } else { TraceeStop::Paused })))
     }
 
-    /// Lets a thread go on from `stop`, with the signal that it was about to get.
-    pub fn resume(thread: &mut Tracee, stop: TraceeStop) {
-        // The same goes for a failure here.
-        let _ = thread.restart(PTRACE_SYSCALL, if let TraceeStop::Signal(signal) = stop { signal } else { 0 });
+    fn tracee_mut(&mut self, thread: Pid) -> Result<&mut Tracee> {
+        Ok(&mut **self.threads.get_mut(&thread).context("a traced thread went unnoticed")?)
+    }
+
+    fn has_died(&mut self, thread: Pid) -> bool {
+        !ptrace::is_stopped(thread)
     }
 }

@@ -1,4 +1,4 @@
-//! A tracee's memory, either under its own page permissions or regardless of them.
+//! Access to a tracee's memory, either subject to its page permissions or, like a debugger's, regardless of them.
 
 use super::{SCRATCH, SCRATCH_SIZE, Tracee};
 use crate::PAGE_SIZE;
@@ -10,33 +10,35 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
 
 impl Tracee {
-    /// Reads as a system call would, failing with `EFAULT` where the program could not read.
+    /// Reads the tracee's memory as a system call would, and fails with `EFAULT` where the program could not read.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         match process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &[remote]) {
-            Err(Errno::EPERM) if self.mappings_allow(remote, |it| it.readable) => {
+            Err(Errno::EPERM) if self.mappings_allow(remote, |mapping| mapping.readable) => {
                 require_complete(self.peek(address, bytes).ok(), remote)
             }
             moved => require_complete(moved.ok(), remote),
         }
     }
 
-    /// Writes as a system call would, failing with `EFAULT` where the program could not write.
+    /// Writes the tracee's memory as a system call would, and fails with `EFAULT` where the program could not write.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         match process_vm_writev(self.pid, &[IoSlice::new(bytes)], &[remote]) {
-            Err(Errno::EPERM) if self.mappings_allow(remote, |it| it.writable) => {
+            Err(Errno::EPERM) if self.mappings_allow(remote, |mapping| mapping.writable) => {
                 self.poke(address, bytes).or(Err(Errno::EFAULT))
             }
             moved => require_complete(moved.ok(), remote),
         }
     }
 
-    /// Some containers forbid the calls that heed page permissions, and leave only a debugger's way.
-    fn mappings_allow(&self, bytes: RemoteIoVec, may: fn(&MemoryMapping) -> bool) -> bool {
+    /// Checks page permissions against `/proc/PID/maps`. Some containers forbid `process_vm_readv` and
+    /// `process_vm_writev`, and leave only `/proc/PID/mem`, which ignores permissions.
+    fn mappings_allow(&self, bytes: RemoteIoVec, permits: fn(&MemoryMapping) -> bool) -> bool {
         let (start, end) = (bytes.base as u64, bytes.base.saturating_add(bytes.len) as u64);
-        let extend =
-            |reached, it: &MemoryMapping| if it.range.contains(&reached) && may(it) { it.range.end } else { reached };
+        let extend = |reached, mapping: &MemoryMapping| {
+            if mapping.range.contains(&reached) && permits(mapping) { mapping.range.end } else { reached }
+        };
         (SCRATCH..SCRATCH + SCRATCH_SIZE).contains(&start)
             || maps::read(self.pid).is_ok_and(|all| all.iter().fold(start, extend) >= end)
     }
@@ -51,7 +53,7 @@ impl Tracee {
         self.write(address, &words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())
     }
 
-    /// A C string no longer than a path may be.
+    /// Reads a C string of at most `PATH_MAX` bytes, without its terminator.
     pub fn read_string(&self, address: u64) -> Result<Vec<u8>, Errno> {
         let mut text = Vec::new();
         while text.len() < libc::PATH_MAX as usize {
@@ -67,12 +69,14 @@ impl Tracee {
         Err(Errno::ENAMETOOLONG)
     }
 
-    /// Reads as a debugger would, up to the first byte that is not mapped. Returns how many bytes that was.
+    /// Reads the tracee's memory regardless of permissions, up to the first unmapped byte. Returns the number of bytes
+    /// read.
     pub fn peek(&self, address: u64, bytes: &mut [u8]) -> io::Result<usize> {
         Ok(self.memory_file()?.read_at(bytes, address).unwrap_or(0))
     }
 
-    /// Writes as a debugger would: read-only pages too, without changing the file behind them.
+    /// Writes the tracee's memory regardless of permissions. Writing to a read-only page does not change the file
+    /// behind it.
     pub fn poke(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
         self.memory_file()?.write_all_at(bytes, address)
     }

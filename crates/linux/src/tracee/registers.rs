@@ -1,11 +1,9 @@
-//! A tracee's registers.
+//! The registers of an x86-64 thread, and the conventions that system calls and signals follow in them.
 
-use super::{Tracee, ptrace};
-use anyhow::Result;
 use std::arch::x86_64::__cpuid_count;
 use std::sync::LazyLock;
 
-/// The kernel's `user_regs_struct`.
+/// A thread's general-purpose registers, in the layout of the kernel's `user_regs_struct`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
@@ -39,6 +37,9 @@ pub struct Registers {
     pub gs: u64,
 }
 
+/// The results from `-ERESTART_RESTARTBLOCK` to `-ERESTARTSYS`, which only the kernel and a tracer ever see.
+const KERNEL_RESTART_CODES: std::ops::RangeInclusive<i64> = -516..=-512;
+
 const _: () = assert!(size_of::<Registers>() == size_of::<libc::user_regs_struct>());
 
 impl Registers {
@@ -46,34 +47,53 @@ impl Registers {
     pub const DIRECTION_FLAG: u64 = 1 << 10;
     const RESUME_FLAG: u64 = 1 << 16;
 
-    /// A general register by its number in the instruction encoding: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8….
+    /// Returns a general-purpose register by its number in the instruction encoding: rax, rcx, rdx, rbx, rsp, rbp, rsi,
+    /// rdi, and then r8 to r15.
     pub fn general_mut(&mut self, number: usize) -> &mut u64 {
         let Self { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = self;
         let all = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
         all.into_iter().nth(number).expect("there are 16 general registers")
     }
 
-    /// Of the system call that the tracee is stopped in. The kernel ignores the high half.
+    /// The number of the system call that the thread is stopped in. The kernel ignores the register's high half.
     pub fn syscall_number(&self) -> i64 {
         (self.orig_rax as i32).into()
     }
 
-    /// Whether a system call was interrupted, and the kernel has yet to decide whether to start it again.
-    pub fn is_in_interrupted_syscall(&self) -> bool {
-        self.orig_rax as i64 >= 0 && (-516..=-512).contains(&(self.rax as i64))
+    pub fn instruction_pointer(&self) -> u64 {
+        self.rip
     }
 
-    /// Whether they are still as a system call has left them.
+    pub fn stack_pointer(&self) -> u64 {
+        self.rsp
+    }
+
+    /// The result of the system call that has just returned: a value, or a negated error number.
+    pub fn syscall_result(&self) -> i64 {
+        self.rax as i64
+    }
+
+    pub fn set_syscall_result(&mut self, result: i64) {
+        self.rax = result as u64;
+    }
+
+    /// Whether a system call was interrupted, and the kernel has yet to decide whether to start it again.
+    pub fn is_in_interrupted_syscall(&self) -> bool {
+        self.orig_rax as i64 >= 0 && KERNEL_RESTART_CODES.contains(&(self.rax as i64))
+    }
+
+    /// Whether the registers are still as a system call has left them.
     pub fn is_after_syscall(&self) -> bool {
         self.rcx == self.rip || self.is_in_interrupted_syscall()
     }
 
-    /// Whether they are as the kernel sets them for a signal handler, with its context after the return address.
+    /// Whether the registers are as the kernel sets them for a signal handler, with the saved context just above the
+    /// return address.
     pub fn is_at_handler_entry(&self) -> bool {
         self.rax == 0 && self.rdx == self.rsp.wrapping_add(8)
     }
 
-    /// Whether the next instruction has been begun before: it had a page fault, or it repeats.
+    /// Whether the next instruction was begun before, because it had a page fault or has a repeat prefix.
     pub fn resumes_instruction(&self) -> bool {
         self.flags & Self::RESUME_FLAG != 0
     }
@@ -91,7 +111,7 @@ impl Registers {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
     }
 
-    /// Without what depends on how the tracee was stopped.
+    /// Clears the parts that depend on how the thread was stopped, so that two threads' registers can be compared.
     pub fn normalized(mut self) -> Self {
         self.orig_rax = 0;
         self.flags &= !Self::RESUME_FLAG;
@@ -100,25 +120,28 @@ impl Registers {
 }
 
 /// The x87, vector and mask registers, in the standard XSAVE format.
-pub struct XsaveState(Vec<u8>);
+pub struct XsaveState(pub(super) Vec<u8>);
 
-const NT_X86_XSTATE: usize = 0x202;
 const XMM_AREA: usize = 160;
 const XSAVE_HEADER_OFFSET: usize = 512;
-/// Parts of the state by their bit in the header.
+const XSAVE_HEADER_SIZE: usize = 64;
+/// The bit in the XSAVE header for the xmm registers. The constants below number the other state components.
 const SSE: u32 = 1;
 const YMM_HIGH: u32 = 2;
 const MASKS: u32 = 5;
 const ZMM_HIGH: u32 = 6;
 const ZMM_16_TO_31: u32 = 7;
 
-/// Where each part starts, which differs between makers. `cpuid` is slow in a virtual machine.
+/// The offset of each XSAVE state component, which differs between processor vendors. It is cached because `cpuid` is
+/// slow in a virtual machine.
 static COMPONENT_OFFSETS: LazyLock<[usize; 8]> = LazyLock::new(|| {
-    std::array::from_fn(|part| if part as u32 == SSE { XMM_AREA } else { __cpuid_count(0xd, part as u32).ebx as usize })
+    std::array::from_fn(|component| {
+        if component as u32 == SSE { XMM_AREA } else { __cpuid_count(0xd, component as u32).ebx as usize }
+    })
 });
 
 impl XsaveState {
-    /// The part and the offset that hold a byte of a vector register.
+    /// Returns the state component that holds a byte of a vector register, and the byte's offset in it.
     fn locate(register: usize, byte: usize) -> (u32, usize) {
         match (register, byte) {
             (16.., _) => (ZMM_16_TO_31, (register - 16) * 64 + byte),
@@ -128,11 +151,11 @@ impl XsaveState {
         }
     }
 
-    fn component_byte(&mut self, (part, offset): (u32, usize)) -> Option<&mut u8> {
+    fn component_byte(&mut self, (component, offset): (u32, usize)) -> Option<&mut u8> {
         let start =
-            Some(COMPONENT_OFFSETS[part as usize]).filter(|&start| start != 0 && start + offset < self.0.len())?;
-        // The kernel ignores a part that the header does not list.
-        self.0[XSAVE_HEADER_OFFSET] |= 1 << part;
+            Some(COMPONENT_OFFSETS[component as usize]).filter(|&start| start != 0 && start + offset < self.0.len())?;
+        // The kernel ignores a component that the header does not list.
+        self.0[XSAVE_HEADER_OFFSET] |= 1 << component;
         Some(&mut self.0[start + offset])
     }
 
@@ -146,32 +169,16 @@ impl XsaveState {
         self.component_byte((MASKS, register * 8 + byte))
     }
 
-    /// The x87 and SSE part, in the format of `fxsave`.
+    /// The x87 and SSE state, in the format of `fxsave`.
     pub fn legacy_area(&self) -> &[u8] {
         &self.0[..XSAVE_HEADER_OFFSET]
     }
 }
 
 impl PartialEq for XsaveState {
-    /// The header only tells which parts were ever used, and the kernel fills in the others.
+    /// Compares all but the header, which only records which components were ever used. The kernel fills in the others.
     fn eq(&self, other: &Self) -> bool {
         self.0[..XSAVE_HEADER_OFFSET] == other.0[..XSAVE_HEADER_OFFSET]
-            && self.0[XSAVE_HEADER_OFFSET + 64..] == other.0[XSAVE_HEADER_OFFSET + 64..]
-    }
-}
-
-impl Tracee {
-    pub fn vector_state(&self) -> Result<XsaveState> {
-        let mut bytes = vec![0u8; 16 << 10];
-        let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        ptrace(libc::PTRACE_GETREGSET, self.pid, NT_X86_XSTATE, &raw mut buffer as usize)?;
-        bytes.truncate(buffer.iov_len);
-        Ok(XsaveState(bytes))
-    }
-
-    pub fn set_vector_state(&mut self, state: &XsaveState) -> Result<()> {
-        let buffer = libc::iovec { iov_base: state.0.as_ptr().cast_mut().cast(), iov_len: state.0.len() };
-        ptrace(libc::PTRACE_SETREGSET, self.pid, NT_X86_XSTATE, &raw const buffer as usize)?;
-        Ok(())
+            && self.0[XSAVE_HEADER_OFFSET + XSAVE_HEADER_SIZE..] == other.0[XSAVE_HEADER_OFFSET + XSAVE_HEADER_SIZE..]
     }
 }

@@ -1,6 +1,8 @@
-//! System calls that the tracer makes inside a tracee, unseen by the program.
+//! Remote system calls: calls that the tracer injects into a tracee without the program noticing.
+//!
+//! The tracer points the thread at a few instructions, the gadget, that make the call and then trap back to the tracer.
 
-use super::{Tracee, TraceeStop, TraceeWatchdog, ptrace};
+use super::{Registers, SCRATCH, SCRATCH_SIZE, TOOL_AREA, TRAP_SYSCALL, Tracee, TraceeStop, ptrace};
 use crate::process::{self, Pid};
 use crate::status::ProcStatus;
 use crate::{PAGE_SIZE, seccomp};
@@ -12,27 +14,16 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::{fmt, mem};
 
-/// Addresses that the tool keeps for itself in every tracee: seven or more bit flips away from where the kernel puts
-/// programs, heaps, libraries and stacks.
-pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
-/// A system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
-///
-/// The kernel has never had this call. A container's filter allows it, and would fail a made-up number unseen.
-pub const TRAP_SYSCALL: u64 = libc::SYS_epoll_wait_old as u64;
-/// `syscall; mov rdi, rax; mov eax, TRAP_CALL; syscall`, then `cmp byte [rax], 0` and `or byte [rax], 0`
+/// The machine code of the gadget: `syscall; mov rdi, rax; mov eax, TRAP_SYSCALL; syscall`. It is followed by the two
+/// memory probes, `cmp byte [rax], 0` and `or byte [rax], 0`.
 const GADGET: [u8; 18] = {
     let [a, b, c, d] = (TRAP_SYSCALL as u32).to_le_bytes();
     [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0]
 };
 const PROBE_READ_GADGET: u64 = TOOL_AREA.start + 12;
 const PROBE_WRITE_GADGET: u64 = TOOL_AREA.start + 15;
-/// Calls that return here are the tracer's own, and a filter must allow them.
-pub const GADGET_RETURN: u64 = TOOL_AREA.start + 2;
-/// Room in the tracee for the arguments and results of the tracer's calls.
-pub const SCRATCH: u64 = TOOL_AREA.start + PAGE_SIZE;
-pub const SCRATCH_SIZE: u64 = 8 * PAGE_SIZE;
 
-/// The error of a remote call that waits for ever.
+/// The error of an injected system call that would block for ever.
 #[derive(Debug)]
 pub struct SyscallBlockedError;
 
@@ -45,7 +36,8 @@ impl fmt::Display for SyscallBlockedError {
 impl std::error::Error for SyscallBlockedError {}
 
 impl Tracee {
-    /// Makes remote calls possible in a program that has just been loaded. Its filter must allow anonymous `mmap`.
+    /// Maps the gadget and the scratch buffer into a program that has just been loaded, which makes remote system calls
+    /// possible. The program's seccomp filter must allow anonymous `mmap`.
     pub fn install_gadget(&mut self) -> Result<()> {
         let entry = self.registers.rip;
         let mut original = [0; GADGET.len()];
@@ -65,12 +57,12 @@ impl Tracee {
         Ok(self.poke(TOOL_AREA.start, &GADGET)?)
     }
 
-    /// Makes a system call and returns its raw result. A traced call that the tracee was stopped in is skipped.
+    /// Makes a system call in the tracee and returns its raw result. A call that the tracee was entering is skipped.
     pub fn syscall(&mut self, number: i64, arguments: &[u64]) -> Result<i64> {
         self.syscall_at(TOOL_AREA.start, number, arguments)
     }
 
-    /// Like [`call`](Self::call), for a call that has to succeed.
+    /// Makes a system call in the tracee, and turns a failure of the call into an error.
     pub fn checked_syscall(&mut self, number: i64, arguments: &[u64]) -> Result<u64> {
         match self.syscall(number, arguments)? {
             errno @ -4095..0 => Err(Errno::from_raw(-errno as i32)).context(format!("remote system call {number}")),
@@ -83,10 +75,11 @@ impl Tracee {
         let saved = self.registers;
         // Signals stay pending until the program itself goes on.
         let mask = self.swap_signal_mask(u64::MAX)?;
-        let watch = mem::take(&mut self.watchdog);
+        let watchdog = mem::take(&mut self.watchdog);
         self.registers.set_syscall_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
-        (self.registers.rip, self.registers.rax) = (gadget, number as u64);
-        self.registers.flags &= !super::Registers::TRAP_FLAG;
+        self.registers.rip = gadget;
+        self.registers.rax = number as u64;
+        self.registers.flags &= !Registers::TRAP_FLAG;
         let mut was_stopped = false;
         loop {
             match self.resume()? {
@@ -98,40 +91,36 @@ impl Tracee {
                 other => bail!("remote system call {number} ended with {other:?}"),
             }
         }
-        // No mask holds that one back, so it is sent again, unless what ends the stop has come since.
+        // `SIGSTOP` cannot be blocked, so it is sent again, unless a `SIGCONT` has arrived since.
         if was_stopped && !ProcStatus::for_pid(self.pid)?.has_signal("ShdPnd", libc::SIGCONT)? {
             process::send_signal(self.pid, libc::SIGSTOP)?;
         }
         let result = self.registers.rdi as i64;
-        (self.registers, self.watchdog) = (saved, watch);
+        self.registers = saved;
+        self.watchdog = watchdog;
         self.swap_signal_mask(mask)?;
         Ok(result)
     }
 
-    /// Has the processor access a byte without changing it. Gives the signal, if the program would get one for that.
+    /// Makes the tracee read or write one byte without changing it. Returns the signal stop if the access faults.
     pub fn probe_access(&mut self, address: u64, writing: bool) -> Result<Option<TraceeStop>> {
         self.skip_syscall();
         let saved = self.registers;
-        (self.registers.rip, self.registers.rax) =
-            (if writing { PROBE_WRITE_GADGET } else { PROBE_READ_GADGET }, address);
+        self.registers.rip = if writing { PROBE_WRITE_GADGET } else { PROBE_READ_GADGET };
+        self.registers.rax = address;
         let stop = self.step();
         self.registers = saved;
         stop
     }
 
-    pub fn signal_mask(&self) -> Result<u64> {
-        let mut mask = 0u64;
-        ptrace(libc::PTRACE_GETSIGMASK, self.pid, 8, &raw mut mask as usize)?;
-        Ok(mask)
-    }
-
     fn swap_signal_mask(&mut self, mask: u64) -> Result<u64> {
         let old = self.signal_mask()?;
-        ptrace(libc::PTRACE_SETSIGMASK, self.pid, 8, &raw const mask as usize)?;
+        ptrace::set_signal_mask(self.pid, mask)?;
         Ok(old)
     }
 
-    /// A copy of the tracee, stopped at the same instruction. It is the tracer's child, so the original hears nothing.
+    /// Forks the tracee, and returns the copy stopped at the same instruction. The copy is the tracer's child, so the
+    /// original gets no `SIGCHLD`.
     pub fn fork(&mut self) -> Result<Self> {
         let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
         let pid = Pid::from_raw(self.checked_syscall(libc::SYS_clone, &[flags as u64])? as i32);
@@ -139,46 +128,51 @@ impl Tracee {
         let stop = copy.decode_status(process::wait_raw(pid)?)?;
         ensure!(stop == TraceeStop::Signal(libc::SIGSTOP), "a forked run began with {stop:?}");
         copy.swap_signal_mask(self.signal_mask()?)?;
-        (copy.registers, copy.watchdog) = (self.registers, TraceeWatchdog::default());
+        copy.registers = self.registers;
         Ok(copy)
     }
 
-    /// Opens the same files in the tracee, and returns the numbers that they have there.
+    /// Passes open files to the tracee, and returns their descriptor numbers there.
     pub fn send_descriptors(&mut self, files: &[BorrowedFd]) -> Result<Vec<RawFd>> {
-        const MOST_PER_MESSAGE: usize = 253;
+        const MAX_DESCRIPTORS_PER_MESSAGE: usize = 253;
         const HEADER: u64 = size_of::<libc::cmsghdr>() as u64;
         self.checked_syscall(libc::SYS_socketpair, &[libc::AF_UNIX as u64, libc::SOCK_DGRAM as u64, 0, SCRATCH])?;
         let [pair] = self.read_words(SCRATCH)?;
-        let (near, far) = (pair as u32, (pair >> 32) as u32);
-        let sender = process::duplicate_descriptor(self.pid, far as RawFd)?;
+        let (receiving_end, sending_end) = (pair as u32, (pair >> 32) as u32);
+        let sender = process::duplicate_descriptor(self.pid, sending_end as RawFd)?;
         let mut received = Vec::new();
-        for files in files.chunks(MOST_PER_MESSAGE) {
+        for files in files.chunks(MAX_DESCRIPTORS_PER_MESSAGE) {
             let ours: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
             let rights = [ControlMessage::ScmRights(&ours)];
             sendmsg::<()>(sender.as_raw_fd(), &[IoSlice::new(&[])], &rights, MsgFlags::empty(), None)?;
             let control = SCRATCH + size_of::<libc::msghdr>() as u64;
             self.write_words(SCRATCH, &[0, 0, 0, 0, control, PAGE_SIZE, 0, 0])?;
-            self.checked_syscall(libc::SYS_recvmsg, &[near.into(), SCRATCH, 0])?;
+            self.checked_syscall(libc::SYS_recvmsg, &[receiving_end.into(), SCRATCH, 0])?;
             let mut numbers = vec![[0; 4]; files.len()];
             ensure!(self.read_words(control)? == [HEADER + 4 * files.len() as u64], "the run has too many open files");
             self.read(control + HEADER, numbers.as_flattened_mut())?;
             received.extend(numbers.into_iter().map(RawFd::from_ne_bytes));
         }
-        self.close_all(&[near as RawFd, far as RawFd])?;
+        self.close_all(&[receiving_end as RawFd, sending_end as RawFd])?;
         Ok(received)
     }
 
-    /// Maps parts of a file, shared. Each is its addresses, its offset, and what it allows besides reading.
+    /// Maps parts of a file into the tracee as shared memory. Each part is an address range, an offset in the file, and
+    /// the `PROT_*` flags that it gets besides `PROT_READ`.
     pub fn map_shared(&mut self, file: BorrowedFd, parts: &[(Range<u64>, u64, i32)]) -> Result<()> {
-        let (given, flags) = (self.send_descriptors(&[file])?, (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64);
+        let descriptors = self.send_descriptors(&[file])?;
+        let flags = (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64;
         for (Range { start, end }, offset, rights) in parts {
             let protection = (libc::PROT_READ | rights) as u64;
-            self.checked_syscall(libc::SYS_mmap, &[*start, end - start, protection, flags, given[0] as u64, *offset])?;
+            self.checked_syscall(
+                libc::SYS_mmap,
+                &[*start, end - start, protection, flags, descriptors[0] as u64, *offset],
+            )?;
         }
-        self.close_all(&given)
+        self.close_all(&descriptors)
     }
 
-    /// Closes descriptors, which are in ascending order.
+    /// Closes descriptors in the tracee. They must be given in ascending order.
     pub fn close_all(&mut self, descriptors: &[RawFd]) -> Result<()> {
         for run in descriptors.chunk_by(|low, high| low + 1 == *high) {
             self.checked_syscall(libc::SYS_close_range, &[run[0] as u64, run[run.len() - 1] as u64, 0])?;
@@ -186,7 +180,7 @@ impl Tracee {
         Ok(())
     }
 
-    /// To every thread of the process.
+    /// Installs a further seccomp filter on every thread of the tracee's process.
     pub fn add_filter(&mut self, filter: &seccomp::SeccompFilter) -> Result<()> {
         self.write(SCRATCH, &filter.serialize_at(SCRATCH))?;
         let flags = seccomp::INSTALL_FLAGS | libc::SECCOMP_FILTER_FLAG_TSYNC;

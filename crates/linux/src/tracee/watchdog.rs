@@ -1,4 +1,4 @@
-//! Looks after a running tracee: is it past its limits, or waiting for what cannot come?
+//! Detects a running tracee that has passed its limits or is blocked for ever.
 
 use super::TraceeStop;
 use crate::process::{self, Pid};
@@ -8,38 +8,43 @@ use libc::*;
 use std::fs;
 use std::time::{Duration, Instant};
 
+/// How long a tracee may run without stopping before the watchdog inspects it.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
+/// Time and memory limits for a running tracee, which are polled while the tracer waits for it.
 #[derive(Clone, Default)]
 pub struct TraceeWatchdog {
     pub deadline: Option<Instant>,
-    /// CPU time since the process was made.
+    /// The limit on CPU time, counted from the creation of the process.
     pub cpu_limit: Option<Duration>,
+    /// The limit on resident anonymous memory, in bytes.
     pub resident_limit: Option<u64>,
-    /// Sent, and cleared, when the tracee is found waiting.
+    /// A signal to send when the tracee is found blocked, in place of reporting that. It is cleared once sent.
     pub wake_signal: Option<i32>,
     last_cpu_time: Duration,
 }
 
 impl TraceeWatchdog {
-    /// Whether a time limit has passed. A tracee that stops often is never inspected, so its tracer has to ask.
+    /// Whether a time limit has passed. A tracee that stops often is never polled, so its tracer has to call this.
     pub fn is_overdue(&self, pid: Pid) -> Result<bool> {
         Ok(self.deadline.is_some_and(|deadline| Instant::now() > deadline)
             || matches!(self.cpu_limit, Some(limit) if process::cpu_time(pid)? > limit))
     }
 
+    /// Inspects a tracee that has not stopped for a while, and returns a stop if it should not be waited for any
+    /// longer.
     pub(super) fn check(&mut self, pid: Pid) -> Result<Option<TraceeStop>> {
         let resident = || ProcStatus::for_pid(pid).and_then(|status| status.size_in_bytes("RssAnon")).unwrap_or(0);
         if self.is_overdue(pid)? || self.resident_limit.is_some_and(|limit| resident() > limit) {
             return Ok(Some(TraceeStop::LimitExceeded));
         }
-        // Only the first thread of a process has a clock.
+        // Only the main thread's id names a CPU clock.
         let cpu_time = process::cpu_time(pid).unwrap_or_default();
         if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time {
             return Ok(None);
         }
         match ProcStatus::for_pid(pid)?.field("State")? {
-            // The end of a first thread is not reported before that of the others.
+            // The kernel does not report the exit of a main thread until the other threads have exited.
             "Z" => return Ok(Some(TraceeStop::Killed(SIGKILL))),
             "S" if waits_for_another_process(pid)? => {}
             _ => return Ok(None),
@@ -51,7 +56,8 @@ impl TraceeWatchdog {
     }
 }
 
-/// A slow disk or a busy machine also keeps a process from running, and must not be taken for a hang.
+/// Whether a sleeping thread is in a system call that only another process could complete. A slow disk or a busy
+/// machine also keeps a thread from running, and must not be mistaken for a hang.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 fn waits_for_another_process(pid: Pid) -> Result<bool> {
     let call = fs::read_to_string(format!("/proc/{pid}/syscall"))?;
@@ -66,7 +72,7 @@ fn waits_for_another_process(pid: Pid) -> Result<bool> {
             fs::metadata(format!("/proc/{pid}/fd/{}", arguments.next().unwrap_or(-1))).is_ok_and(|file| !file.is_file())
         }
         SYS_open | SYS_openat | SYS_creat => fs::read_to_string(format!("/proc/{pid}/wchan"))
-            .is_ok_and(|place| matches!(&*place, "wait_for_partner" | "fifo_open")),
+            .is_ok_and(|function| matches!(&*function, "wait_for_partner" | "fifo_open")),
         _ => false,
     })
 }

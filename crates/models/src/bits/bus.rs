@@ -3,6 +3,7 @@
 use super::flip::format_bits;
 use super::label::planned_bit_fault;
 use super::{BusPin, BusPinFault};
+use crate::details::{FaultDetails, lowest_bit};
 use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use translator::DecodedInstruction;
@@ -17,15 +18,18 @@ impl RandomFaultModel for BusFaultModel {
         let bits = rng.sample((0..pin.line_count()).collect(), spec.bits.count as usize);
         let fault =
             BusPinFault { pin, lines: bits.iter().map(|bit| 1 << bit).sum(), accesses: 1 + rng.below(4) as u32 };
+        let instruction = DecodedInstruction::decode_next(target.tracee)?;
+        let details =
+            FaultDetails { bit: lowest_bit(&bits), opcode: Some(instruction.opcode()), ..FaultDetails::default() };
         let description = format!(
             "{}{} for {} access{} from `{}`",
             pin.name(),
             if bits.is_empty() { String::new() } else { format!(" {}", format_bits(bits.into_iter())) },
             fault.accesses,
             if fault.accesses > 1 { "es" } else { "" },
-            DecodedInstruction::decode_next(target.tracee)?,
+            instruction,
         );
-        let mut planned = planned_bit_fault(FaultAction::Bus(fault), description, spec);
+        let mut planned = planned_bit_fault(FaultAction::Bus(fault), &description, details, spec);
         planned.label.kind = Some(pin.name().into());
         Ok(Some(planned))
     }

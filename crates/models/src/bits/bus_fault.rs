@@ -8,8 +8,8 @@ use crate::CampaignSpec;
 use anyhow::Result;
 use linux::tracee::{Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::{DecodedInstruction, MemoryTransfer, StopCondition, Translator};
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use translator::{DecodedInstruction, MemoryTransfer, StopCondition};
 
 /// A fault that has met no access of its kind after so many instructions is over.
 const MAX_INSTRUCTIONS: u32 = 1000;
@@ -86,9 +86,9 @@ impl ActiveBusFault {
     }
 
     /// Has memory hold what the processor is to read. Gives the signal that a wrong address raises.
-    fn before_transfer(&mut self, transfer: MemoryTransfer, run: &mut ExactRun) -> Result<Option<TraceeStop>> {
+    fn before_transfer(&mut self, transfer: MemoryTransfer, run: &mut FaultTarget) -> Result<Option<TraceeStop>> {
         let MemoryTransfer { address, size, reads, writes } = transfer;
-        let Some(old) = read_bytes(&run.tracee, address, size) else { return Ok(None) };
+        let Some(old) = read_bytes(run.tracee, address, size) else { return Ok(None) };
         self.fault.accesses -= 1;
         let seen = match self.fault.pin {
             BusPin::Address => {
@@ -98,20 +98,20 @@ impl ActiveBusFault {
                         return Ok(Some(stop));
                     }
                 }
-                read_bytes(&run.tracee, wrong, size).unwrap_or(old.clone())
+                read_bytes(run.tracee, wrong, size).unwrap_or(old.clone())
             }
             BusPin::Data | BusPin::Fetch => self.corrupt_data(&old),
             BusPin::StaleRead => self.bus_data.iter().copied().cycle().take(size).collect(),
             BusPin::Width => splice_lower_half(&old, &vec![0; size]),
             BusPin::LostWrite => old.clone(),
         };
-        run.effects.applied |= reads && overwrite_memory(&mut run.tracee, address, &old, &seen);
+        run.effects.applied |= reads && overwrite_memory(run.tracee, address, &old, &seen);
         self.affected_transfers.push((transfer, old));
         Ok(None)
     }
 
     /// Has memory hold what the processor would have left.
-    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut ExactRun) {
+    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut FaultTarget) {
         let mut now = vec![0; transfer.size];
         if !run.tracee.peek(transfer.address, &mut now).is_ok_and(|length| length == now.len()) {
             return;
@@ -120,9 +120,9 @@ impl ActiveBusFault {
             _ if !transfer.writes => old,
             BusPin::Address if self.corrupt_address(transfer) != transfer.address => {
                 let wrong = self.corrupt_address(transfer);
-                run.effects.applied |= overwrite_memory(&mut run.tracee, transfer.address, &now, &old);
-                let there = read_bytes(&run.tracee, wrong, now.len()).unwrap_or_default();
-                run.effects.applied |= overwrite_memory(&mut run.tracee, wrong, &there, &now);
+                run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &now, &old);
+                let there = read_bytes(run.tracee, wrong, now.len()).unwrap_or_default();
+                run.effects.applied |= overwrite_memory(run.tracee, wrong, &there, &now);
                 return;
             }
             BusPin::Data if !transfer.reads => self.corrupt_data(&now),
@@ -130,13 +130,13 @@ impl ActiveBusFault {
             BusPin::Width => splice_lower_half(&now, &old),
             _ => return,
         };
-        run.effects.applied |= overwrite_memory(&mut run.tracee, transfer.address, &now, &left) && transfer.writes;
+        run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &now, &left) && transfer.writes;
     }
 
-    fn finish_instruction(&mut self, run: &mut ExactRun) {
+    fn finish_instruction(&mut self, run: &mut FaultTarget) {
         // A read that was stale has put nothing new on the bus.
         if let Some(MemoryTransfer { address, size, .. }) = self.previous_transfer.take() {
-            self.bus_data = read_bytes(&run.tracee, address, size).unwrap_or_default();
+            self.bus_data = read_bytes(run.tracee, address, size).unwrap_or_default();
         }
         while let Some((transfer, old)) = self.affected_transfers.pop() {
             self.after_transfer(transfer, old, run);
@@ -144,14 +144,14 @@ impl ActiveBusFault {
     }
 }
 
-impl ExactFaultHook for ActiveBusFault {
-    fn on_trigger(&mut self, run: &mut ExactRun, _: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for ActiveBusFault {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         self.finish_instruction(run);
         (self.instructions, run.effects.reached) = (self.instructions + 1, true);
         if self.fault.accesses == 0 || self.instructions > MAX_INSTRUCTIONS {
             return Ok(FaultContinuation::Done);
         }
-        let (instruction, in_place) = (DecodedInstruction::decode_next(&run.tracee)?, self.fault.pin == BusPin::Fetch);
+        let (instruction, in_place) = (DecodedInstruction::decode_next(run.tracee)?, self.fault.pin == BusPin::Fetch);
         let fetch = MemoryTransfer {
             address: run.tracee.registers.rip,
             size: instruction.size().max(1),

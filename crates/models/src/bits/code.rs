@@ -2,6 +2,7 @@
 
 use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
+use crate::details::{FaultDetails, lowest_bit};
 use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use translator::DecodedInstruction;
@@ -14,11 +15,10 @@ impl RandomFaultModel for CodeFaultModel {
         let bytes = target.tracee.registers.rip..instruction.next_address();
         let address = bytes.start + rng.below(instruction.size() as u64);
         Ok(WordBitFlip::in_memory(&bytes, address, spec.bits.count, rng).map(|(flip, bits)| {
-            planned_bit_fault(
-                FaultAction::Flip(flip),
-                format!("code {} of `{instruction}`", format_bits(bits.into_iter())),
-                spec,
-            )
+            let details =
+                FaultDetails { bit: lowest_bit(&bits), opcode: Some(instruction.opcode()), ..FaultDetails::default() };
+            let description = format!("code {} of `{instruction}`", format_bits(bits.into_iter()));
+            planned_bit_fault(FaultAction::Flip(flip), &description, details, spec)
         }))
     }
 }

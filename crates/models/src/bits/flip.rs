@@ -4,8 +4,8 @@ use crate::{CampaignSpec, FaultPersistence, SeededRng};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::{RegisterId, RegisterOperand, StateWord, StuckBits, Translator};
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use translator::{RegisterId, RegisterOperand, StateWord, StuckBits};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WordBitFlip {
@@ -34,18 +34,18 @@ impl WordBitFlip {
         flips.reduce(joined)?
     }
 
-    /// Around one bit of an operand. Also gives the bits' names.
+    /// Around one bit of an operand. Also gives the bits' numbers within the operand.
     pub fn in_register(
         operand: &RegisterOperand,
         first: u16,
         count: u32,
         rng: &mut SeededRng,
-    ) -> Option<(Self, String)> {
+    ) -> Option<(Self, Vec<u64>)> {
         let beside = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
         let bits = pick_bits(first.into(), beside, count, rng);
         let flip =
             Self::from_bits(bits.iter().map(|&bit| StateWord::for_register_bit(operand.storage, bit as u16)), false)?;
-        Some((flip, format_bits(bits.iter().map(|&bit| operand.bit_number(bit as u16).into()))))
+        Some((flip, bits.iter().map(|&bit| operand.bit_number(bit as u16).into()).collect()))
     }
 
     /// Around one bit of the byte at `address`, within `range`. Also gives the bits, counted from the range's start.
@@ -84,8 +84,8 @@ impl ActiveBitFlip {
     }
 }
 
-impl ExactFaultHook for ActiveBitFlip {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for ActiveBitFlip {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         if std::mem::take(&mut self.flip.afterwards) {
             return Ok(FaultContinuation::after(1, run));
         }
@@ -94,14 +94,14 @@ impl ExactFaultHook for ActiveBitFlip {
         if matches!(word, StateWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
             return Ok(FaultContinuation::Done);
         }
-        let [old, value] = word.modify(&mut run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
+        let [old, value] = word.modify(run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
         run.effects.reached = true;
         run.effects.applied |= old != value || self.is_permanent;
         if let StateWord::Memory(address) = word {
-            run.record_memory_write(translator, address..address + 8)?;
+            run.record_memory_write(address..address + 8)?;
         }
         if self.is_permanent && word != StateWord::Register(RegisterId::ProgramCounter, 0) {
-            translator.set_stuck_bits(&mut run.translator_state, Some(StuckBits { word, mask: bits, value }));
+            run.translator.set_stuck_bits(run.translator_state, Some(StuckBits { word, mask: bits, value }));
         }
         Ok(FaultContinuation::Done)
     }

@@ -1,17 +1,27 @@
 //! Labels for the rows of bit faults.
 
-use crate::{CampaignSpec, FaultAction, FaultLabel, FaultPersistence, PlannedFault};
+use crate::{CampaignSpec, FaultAction, FaultDetails, FaultLabel, FaultPersistence, PlannedFault};
 
-/// With what all the campaign's bit faults have in common added to the description.
-pub(super) fn planned_bit_fault(action: FaultAction, description: String, spec: &CampaignSpec) -> PlannedFault {
+/// Completes a bit fault's description with what all of the campaign's bit faults have in common.
+pub(super) fn full_description(description: &str, spec: &CampaignSpec) -> String {
     let stuck = spec.bits.stuck_at.map(|value| format!(", stuck at {}", u8::from(value))).unwrap_or_default();
     let persistence = match spec.persistence {
         Some(FaultPersistence::Intermittent) => ", intermittent",
         Some(FaultPersistence::Permanent) => ", permanent",
         _ => "",
     };
+    format!("{description}{stuck}{persistence}")
+}
+
+/// Labels a bit fault with its full description and its details.
+pub(super) fn planned_bit_fault(
+    action: FaultAction,
+    description: &str,
+    details: FaultDetails,
+    spec: &CampaignSpec,
+) -> PlannedFault {
     PlannedFault {
-        label: FaultLabel { fault: format!("{description}{stuck}{persistence}"), ..FaultLabel::default() },
+        label: FaultLabel { fault: full_description(description, spec), details, ..FaultLabel::default() },
         action,
     }
 }

@@ -1,14 +1,15 @@
 //! `--faults`: the user's own list of bit faults, each at an instruction or at a call of a function.
 
 use super::WordBitFlip;
-use super::label::planned_bit_fault;
+use super::label::{full_description, planned_bit_fault};
 use super::list_file::{EXAMPLES, FaultListEntry, parse_number};
 use crate::{
-    EnumeratedFaultModel, FaultAction, FaultListing, FaultModelContext, FaultModelName, FaultPersistence, ListedFault,
-    LoadedObjectPaths, scope,
+    EnumeratedFaultModel, FaultAction, FaultDetails, FaultListing, FaultModelContext, FaultModelName, FaultPersistence,
+    ListedFault, LoadedObjectPaths, PlannedFault, TargetThread, VariableOffset, scope,
 };
 use anyhow::{Context, Result, bail, ensure};
 use linux::elf::ElfSymbolKind;
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tracer::backtrace::Backtracer;
 use tracer::objects;
@@ -17,12 +18,23 @@ use translator::{
     DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator,
 };
 
-pub struct FaultListModel(pub FaultModelContext);
+/// The model that injects the bit faults which the user has listed in a file.
+pub struct FaultListModel {
+    context: FaultModelContext,
+    /// The index of an entry for each description that a planned fault can have. Entries with one description differ only in
+    /// their moment.
+    entries_by_description: FxHashMap<String, usize>,
+}
 
 impl FaultListModel {
+    pub fn new(context: FaultModelContext) -> Self {
+        let descriptions = context.spec.bits.list.iter().map(|entry| full_description(&entry.text, &context.spec));
+        Self { entries_by_description: descriptions.zip(0..).collect(), context }
+    }
+
     /// For a run that stands at the entry's moment.
     fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
-        let (spec, place) = (&*self.0.spec, entry.place.to_lowercase());
+        let (spec, place) = (&*self.context.spec, entry.place.to_lowercase());
         let (model, places): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
             Some(operand) => {
                 ensure!(
@@ -51,7 +63,7 @@ impl FaultListModel {
         };
         let flip = WordBitFlip::from_bits(places.into_iter(), entry.afterwards)
             .context("its bits must lie in one aligned 64-bit word")?;
-        let mut planned = planned_bit_fault(FaultAction::Flip(flip), entry.text.clone(), spec);
+        let mut planned = planned_bit_fault(FaultAction::Flip(flip), &entry.text, FaultDetails::default(), spec);
         planned.label.model = Some(model);
         Ok(ListedFault { moment: run.instructions(), fault: planned })
     }
@@ -68,7 +80,7 @@ impl FaultListModel {
         if let Some(address) = parse_number(&entry.place) {
             return Ok((FaultModelName::Mem, address, u64::MAX));
         }
-        let loaded = self.0.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);
+        let loaded = self.context.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);
         let data = || {
             let all = loaded.iter().flat_map(|(elf, shift)| elf.symbols.iter().map(move |symbol| (symbol, *shift)));
             all.filter(|(symbol, _)| symbol.kind == ElfSymbolKind::Data)
@@ -82,10 +94,36 @@ impl FaultListModel {
 }
 
 impl EnumeratedFaultModel for FaultListModel {
+    fn details(&self, fault: &PlannedFault, target: &TargetThread) -> Result<FaultDetails> {
+        let index =
+            self.entries_by_description.get(&fault.label.fault).context("a planned fault is not in the list")?;
+        let entry = &self.context.spec.bits.list[*index];
+        if let (
+            Some(FaultModelName::Mem),
+            &FaultAction::Flip(WordBitFlip { word: StateWord::Memory(word), bits, .. }),
+        ) = (fault.label.model, &fault.action)
+        {
+            let address = word + u64::from(bits.trailing_zeros() / 8);
+            return Ok(FaultDetails {
+                bit: Some(bits.trailing_zeros() % 8),
+                memory_address: Some(address),
+                area: entry.area(),
+                variable: VariableOffset::find(address, &self.context.objects.all_loaded(target.mappings)),
+                ..FaultDetails::default()
+            });
+        }
+        Ok(FaultDetails {
+            register: (fault.label.model == Some(FaultModelName::Reg)).then(|| entry.place.to_lowercase()),
+            bit: entry.bits.iter().min().map(|&bit| 8 * entry.offset as u32 + u32::from(bit)),
+            opcode: Some(DecodedInstruction::decode_next(target.tracee)?.opcode()),
+            ..FaultDetails::default()
+        })
+    }
+
     fn sites(&self) -> FaultSiteFilter {
         let functions: std::collections::BTreeSet<_> =
-            self.0.spec.bits.list.iter().filter_map(|entry| entry.function.clone()).collect();
-        scope::function_entry_sites(&self.0.objects, move |symbol| {
+            self.context.spec.bits.list.iter().filter_map(|entry| entry.function.clone()).collect();
+        scope::function_entry_sites(&self.context.objects, move |symbol| {
             functions.iter().any(|name| objects::is_entry_point_named(symbol, name))
         })
     }
@@ -96,19 +134,19 @@ impl EnumeratedFaultModel for FaultListModel {
         translator: &mut Translator,
         files: &LoadedObjectPaths,
     ) -> Result<(FaultListing, Termination)> {
-        let entries = &self.0.spec.bits.list;
+        let entries = &self.context.spec.bits.list;
         let at_line = |entry: &FaultListEntry| format!("--faults: line {}", entry.line);
         // By function, and then by when they come.
         let mut waiting = BTreeMap::<Option<&str>, BTreeMap<u64, Vec<usize>>>::new();
         for (index, entry) in entries.iter().enumerate() {
             let function = entry.function.as_deref();
             if let Some(name) = function.filter(|_| !waiting.contains_key(&function)) {
-                scope::validate_function(name, files, &self.0.objects, false).with_context(|| at_line(entry))?;
+                scope::validate_function(name, files, &self.context.objects, false).with_context(|| at_line(entry))?;
             }
             waiting.entry(function).or_default().entry(entry.count).or_default().push(index);
         }
         let (mut found, mut hits, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
-        let mut stacks = (run.exec_count, Backtracer::new(&self.0.objects));
+        let mut stacks = (run.exec_count, Backtracer::new(&self.context.objects));
         let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
             if let AdvanceOutcome::Ended(termination) =
@@ -122,10 +160,12 @@ impl EnumeratedFaultModel for FaultListModel {
             } else {
                 site += 1;
                 if stacks.0 != run.exec_count {
-                    stacks = (run.exec_count, Backtracer::new(&self.0.objects));
+                    stacks = (run.exec_count, Backtracer::new(&self.context.objects));
                 }
                 let frame = stacks.1.locate(&run.tracee, run.tracee.registers.rip)?;
-                for &name in waiting.keys().flatten().filter(|name| self.0.objects.is_function_entry(&frame, name)) {
+                for &name in
+                    waiting.keys().flatten().filter(|name| self.context.objects.is_function_entry(&frame, name))
+                {
                     due.push((Some(name), *hits.entry(name).and_modify(|hits| *hits += 1).or_insert(1)));
                 }
             }

@@ -1,6 +1,6 @@
 //! Reads the CSV file that `--faults` names.
 
-use crate::OptionError;
+use crate::{MemoryArea, OptionError};
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub(super) const EXAMPLES: &str =
 
 /// Takes what rows say of a bit fault too, so that they can be fed back.
 static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
-    let place = r"(?:(?:stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
+    let place = r"(?:(?<area>stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
     let bits = r"(?i: +bits? +(?<bits>[0-9]+(?: *, *[0-9]+)*)(?: +(?<when>before|after))?)";
     Regex::new(&format!(r"^{place}{bits}(?: +(?:of +)?`.*`| +\(.*\))?$")).expect("the pattern is valid")
 });
@@ -86,6 +86,11 @@ fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
 }
 
 impl FaultListEntry {
+    /// The area of memory that the user wrote before the place, if any.
+    pub(super) fn area(&self) -> Option<MemoryArea> {
+        MemoryArea::from_name(FAULT_PATTERN.captures(&self.text)?.name("area")?.as_str())
+    }
+
     fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
         let whole = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
         let (function, count) = match (instruction, function) {

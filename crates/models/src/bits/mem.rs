@@ -3,6 +3,7 @@
 use super::flip::{WordBitFlip, format_bits};
 use super::java;
 use super::label::planned_bit_fault;
+use crate::details::{FaultDetails, MemoryArea, VariableOffset, lowest_bit};
 use crate::{
     FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, SeededRng, TargetThread,
 };
@@ -16,8 +17,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use tracer::objects;
 
-const MEMORY_AREAS: [&str; 4] = ["stack", "heap", "static", JAVA_HEAP];
-const JAVA_HEAP: &str = "java-heap";
+/// The areas that faults hit unless `--region` is given.
+const DEFAULT_AREAS: [MemoryArea; 3] = [MemoryArea::Stack, MemoryArea::Heap, MemoryArea::Static];
 /// A larger mapping that a thread's stack pointer is in is a heap, out of which a runtime cuts stacks.
 const MAX_STACK_SIZE: u64 = 8 << 20;
 /// A function may keep data this far below the stack pointer.
@@ -36,16 +37,16 @@ impl MemoryFaultModel {
     pub fn new(context: FaultModelContext) -> Self {
         let given = &context.spec.bits.regions;
         let regions =
-            if given.is_empty() { MEMORY_AREAS[..3].iter().map(|&area| area.into()).collect() } else { given.clone() };
+            if given.is_empty() { DEFAULT_AREAS.map(|area| area.name().into()).into() } else { given.clone() };
         Self { regions, context, variables: RefCell::default() }
     }
 
-    fn includes_area(&self, area: &str) -> bool {
-        self.regions.iter().any(|region| region == area)
+    fn includes_area(&self, area: MemoryArea) -> bool {
+        self.regions.iter().any(|region| region == area.name())
     }
 
     fn variable_names(&self) -> impl Iterator<Item = &String> {
-        self.regions.iter().filter(|region| !MEMORY_AREAS.contains(&region.as_str()))
+        self.regions.iter().filter(|region| MemoryArea::from_name(region).is_none())
     }
 
     fn variables_in(&self, elf: &Rc<ElfFile>) -> AddressRanges {
@@ -63,13 +64,16 @@ impl RandomFaultModel for MemoryFaultModel {
         let loaded: Vec<_> = files.iter().filter_map(|file| self.context.objects.open(file)).collect();
         let data = || loaded.iter().flat_map(|elf| &elf.symbols).filter(|symbol| symbol.kind == ElfSymbolKind::Data);
         ensure!(
-            !self.includes_area(JAVA_HEAP) || data().any(|symbol| symbol.raw_name == java::VM_STRUCTS_SYMBOL),
-            "--region {JAVA_HEAP}: the program runs no HotSpot Java virtual machine; for other programs use heap"
+            !self.includes_area(MemoryArea::JavaHeap)
+                || data().any(|symbol| symbol.raw_name == java::VM_STRUCTS_SYMBOL),
+            "--region java-heap: the program runs no HotSpot Java virtual machine; for other programs use heap"
         );
         if let Some(name) = self.variable_names().find(|name| !data().any(|symbol| objects::matches_name(symbol, name)))
         {
-            let advice =
-                input::did_you_mean(name, data().map(objects::short_name).chain(MEMORY_AREAS.map(String::from)));
+            let advice = input::did_you_mean(
+                name,
+                data().map(objects::short_name).chain(MemoryArea::ALL.map(|area| area.name().into())),
+            );
             let advice = advice
                 .unwrap_or("give stack, heap, static, or a global variable of a program that is not stripped".into());
             bail!("--region: the program and its libraries have no variable {name}; {advice}");
@@ -91,13 +95,13 @@ impl RandomFaultModel for MemoryFaultModel {
         });
         let stack = stack_in_use(target, self.context.timed);
         let mut bytes = intersection(&in_objects(&|elf| self.variables_in(elf)), &where_(|map| map.readable));
-        if self.includes_area("stack") {
+        if self.includes_area(MemoryArea::Stack) {
             bytes.push(stack.clone());
         }
-        if self.includes_area("static") {
+        if self.includes_area(MemoryArea::Static) {
             bytes.extend(intersection(&segments, &where_(|map| map.writable)));
         }
-        if self.includes_area("heap") {
+        if self.includes_area(MemoryArea::Heap) {
             // Shared anonymous memory goes by the name of the device that it once came from.
             let anonymous = where_(|map| {
                 map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
@@ -107,7 +111,7 @@ impl RandomFaultModel for MemoryFaultModel {
             bytes.extend(if self.context.timed { resident_ranges(target, &heap)? } else { heap });
         }
         let java_heap = self
-            .includes_area(JAVA_HEAP)
+            .includes_area(MemoryArea::JavaHeap)
             .then(|| java::find_heap(target.tracee, &loaded))
             .flatten()
             .unwrap_or_default();
@@ -120,22 +124,30 @@ impl RandomFaultModel for MemoryFaultModel {
             return Ok(None);
         };
         let first_byte = bits.iter().min().map_or(0, |bit| bit / 8);
-        let (address, bits) = (range.start + first_byte, format_bits(bits.iter().map(|bit| bit - 8 * first_byte)));
-        let symbol = loaded.iter().find_map(|(elf, shift)| {
-            let symbol = elf.symbol_at(address.wrapping_sub(*shift))?;
-            Some(format!("{}+{}", symbol.name(), address.wrapping_sub(*shift) - symbol.range.start))
-        });
+        let address = range.start + first_byte;
+        let bits: Vec<_> = bits.iter().map(|bit| bit - 8 * first_byte).collect();
+        let variable = VariableOffset::find(address, &loaded);
         let area = if stack.contains(&address) {
-            "stack"
+            MemoryArea::Stack
         } else if java_heap.contains(&address) {
-            JAVA_HEAP
-        } else if symbol.is_some() || segments.iter().any(|range| range.contains(&address)) {
-            "static"
+            MemoryArea::JavaHeap
+        } else if variable.is_some() || segments.iter().any(|range| range.contains(&address)) {
+            MemoryArea::Static
         } else {
-            "heap"
+            MemoryArea::Heap
         };
-        let symbol = symbol.map(|name| format!(" ({name})")).unwrap_or_default();
-        Ok(Some(planned_bit_fault(FaultAction::Flip(flip), format!("{area} {address:#x} {bits}{symbol}"), spec)))
+        let mut description = format!("{} {address:#x} {}", area.name(), format_bits(bits.iter().copied()));
+        if let Some(VariableOffset { name, offset }) = &variable {
+            description += &format!(" ({name}+{offset})");
+        }
+        let details = FaultDetails {
+            bit: lowest_bit(&bits),
+            memory_address: Some(address),
+            area: Some(area),
+            variable,
+            ..FaultDetails::default()
+        };
+        Ok(Some(planned_bit_fault(FaultAction::Flip(flip), &description, details, spec)))
     }
 }
 

@@ -1,7 +1,8 @@
 //! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
 
-use super::WordBitFlip;
+use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
+use crate::details::{FaultDetails, lowest_bit};
 use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use translator::{DecodedInstruction, OperandAccess, RegisterOperand};
@@ -20,9 +21,16 @@ impl RandomFaultModel for RegisterFaultModel {
         Ok(rng.choose_weighted(&operands, |operand| operand.bits.len() as u64).and_then(|(operand, index)| {
             let (flip, bits) = WordBitFlip::in_register(operand, operand.bits[index as usize], spec.bits.count, rng)?;
             let afterwards = operand.access == OperandAccess::Write;
+            let details = FaultDetails {
+                register: Some(operand.name.clone()),
+                bit: lowest_bit(&bits),
+                opcode: Some(instruction.opcode()),
+                ..FaultDetails::default()
+            };
+            let bits = format_bits(bits.into_iter());
             let description =
                 format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
-            Some(planned_bit_fault(FaultAction::Flip(WordBitFlip { afterwards, ..flip }), description, spec))
+            Some(planned_bit_fault(FaultAction::Flip(WordBitFlip { afterwards, ..flip }), &description, details, spec))
         }))
     }
 }

@@ -2,8 +2,7 @@
 
 use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::Translator;
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 
 /// Into how many intervals the golden run falls, unless `--every` says.
 const DEFAULT_INTERVALS: u64 = 100;
@@ -17,11 +16,11 @@ struct IntermittentFault<F> {
 }
 
 /// The fault, made intermittent if the campaign asks for that.
-pub fn with_persistence<F: ExactFaultHook + Clone + 'static>(
+pub fn with_persistence<F: InjectionHook + Clone + 'static>(
     fault: F,
     spec: &CampaignSpec,
     golden_length: u64,
-) -> Box<dyn ExactFaultHook> {
+) -> Box<dyn InjectionHook> {
     if spec.persistence != Some(FaultPersistence::Intermittent) {
         return Box::new(fault);
     }
@@ -29,9 +28,9 @@ pub fn with_persistence<F: ExactFaultHook + Clone + 'static>(
     Box::new(IntermittentFault { prototype: fault, current: None, interval: every, end: golden_length })
 }
 
-impl<F: ExactFaultHook + Clone> ExactFaultHook for IntermittentFault<F> {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
-        Ok(match self.current.get_or_insert_with(|| self.prototype.clone()).on_trigger(run, translator)? {
+impl<F: InjectionHook + Clone> InjectionHook for IntermittentFault<F> {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+        Ok(match self.current.get_or_insert_with(|| self.prototype.clone()).on_trigger(run)? {
             FaultContinuation::Done if run.instructions().saturating_add(self.interval) < self.end => {
                 self.current = None;
                 FaultContinuation::after(self.interval, run)

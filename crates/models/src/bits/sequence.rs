@@ -4,12 +4,12 @@ use crate::{CampaignSpec, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::{StopCondition, Translator};
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use translator::StopCondition;
 
 /// `--per-run`: each later fault is aimed in the run as the earlier ones have left it.
 pub struct FaultSequence {
-    pub current: Option<Box<dyn ExactFaultHook>>,
+    pub current: Option<Box<dyn InjectionHook>>,
     /// The numbers of the sites to come, in order.
     pub remaining_sites: VecDeque<u64>,
     pub model: Rc<dyn RandomFaultModel>,
@@ -17,30 +17,24 @@ pub struct FaultSequence {
     pub spec: Rc<CampaignSpec>,
 }
 
-impl ExactFaultHook for FaultSequence {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for FaultSequence {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         if self.current.is_none() {
             let mappings = linux::maps::read(run.tracee.pid())?;
-            let target = TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
+            let target = TargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };
             if let Some(planned) = self.model.choose_fault(&target, &mut self.rng)? {
                 run.effects.description_suffix += &format!("; at {}, {}", run.instructions(), planned.label.fault);
                 self.current = Some(planned.action.instantiate(&self.spec, 0)?);
             }
         }
-        Ok(
-            match self
-                .current
-                .as_mut()
-                .map_or(Ok(FaultContinuation::Done), |fault| fault.on_trigger(run, translator))?
-            {
-                FaultContinuation::Done => {
-                    self.current = None;
-                    self.remaining_sites.pop_front().map_or(FaultContinuation::Done, |site| {
-                        FaultContinuation::TriggerAgain(StopCondition::site(site))
-                    })
-                }
-                other => other,
-            },
-        )
+        Ok(match self.current.as_mut().map_or(Ok(FaultContinuation::Done), |fault| fault.on_trigger(run))? {
+            FaultContinuation::Done => {
+                self.current = None;
+                self.remaining_sites
+                    .pop_front()
+                    .map_or(FaultContinuation::Done, |site| FaultContinuation::TriggerAgain(StopCondition::site(site)))
+            }
+            other => other,
+        })
     }
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::{DecodedInstruction, RegisterId, StateWord, Translator};
+use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use translator::{DecodedInstruction, RegisterId, StateWord};
 
 const INT3: u8 = 0xcc;
 
@@ -60,15 +60,15 @@ fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
     Ok(result)
 }
 
-impl ExactFaultHook for FunctionReturnFault {
-    fn on_trigger(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for FunctionReturnFault {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         // Only a golden run that does not repeat can be somewhere else.
-        run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(&mut run.tracee)?;
+        run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(run.tracee)?;
         if !(self.lasts && run.effects.applied) {
             return Ok(FaultContinuation::Done);
         }
         run.tracee.poke(self.address, &[INT3])?;
-        run.record_memory_write(translator, self.address..self.address + 1)?;
+        run.record_memory_write(self.address..self.address + 1)?;
         Ok(FaultContinuation::StayArmed)
     }
 

@@ -16,10 +16,9 @@ use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use tracer::backtrace::Backtracer;
+use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
 use tracer::run::{AdvanceOutcome, ExactRun, Termination};
-use tracer::timed::CallingProcess;
-use tracer::timed::{InjectionHook, TracedProcess};
 use translator::{StopCondition, Translator};
 
 /// A call of the golden run that succeeded.
@@ -88,7 +87,7 @@ impl SyscallProfile {
         needed.map(|call| call.number).chain([libc::SYS_rt_sigaction]).collect()
     }
 
-    fn image(&mut self, caller: CallingProcess) -> &mut ProcessImageState {
+    fn image(&mut self, caller: CallingThread) -> &mut ProcessImageState {
         let handled = self.images.get(&caller.parent_image).map_or([0; 2], |parent| parent.handled_signals);
         self.images.entry(caller.image).or_insert_with(|| ProcessImageState {
             stacks: Backtracer::new(&self.context.objects),
@@ -111,7 +110,7 @@ impl SyscallProfile {
     pub fn identify(
         &mut self,
         tracee: &Tracee,
-        caller: CallingProcess,
+        caller: CallingThread,
         number: i64,
     ) -> Result<Option<(DecodedSyscall, u64, u64)>> {
         let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces_family(call.family))
@@ -134,7 +133,7 @@ impl SyscallProfile {
     pub fn on_syscall_entry(
         &mut self,
         tracee: &Tracee,
-        caller: CallingProcess,
+        caller: CallingThread,
         number: i64,
         instructions: Option<u64>,
     ) -> Result<bool> {
@@ -221,7 +220,7 @@ impl SyscallProfile {
                 return Ok(termination);
             }
             let number = i64::from(run.tracee.registers.rax as i32);
-            let caller = CallingProcess { image: run.exec_count, parent_image: 0, program: Path::new("") };
+            let caller = run.calling_thread();
             self.on_syscall_entry(&run.tracee, caller, number, Some(run.instructions()))?;
             let returns_to = run.tracee.registers.rip + 2;
             if let AdvanceOutcome::Ended(termination) =
@@ -271,9 +270,9 @@ impl InjectionHook for SyscallProfile {
         SyscallProfile::traced_calls(self)
     }
 
-    fn before_syscall(&mut self, tracee: &mut Tracee, process: &TracedProcess) -> Result<Option<SyscallOverride>> {
+    fn before_syscall(&mut self, tracee: &mut Tracee, caller: CallingThread) -> Result<Option<SyscallOverride>> {
         Ok(self
-            .on_syscall_entry(tracee, process.caller(), tracee.registers.syscall_number(), None)?
+            .on_syscall_entry(tracee, caller, tracee.registers.syscall_number(), None)?
             .then(|| SyscallOverride::new(tracee)))
     }
 

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
+use tracer::hook::{CallingThread, FaultContinuation, FaultTarget, InjectionHook};
 use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
-use tracer::run::{ExactFaultHook, ExactRun, FaultContinuation};
-use translator::{DecodedInstruction, Translator};
+use translator::DecodedInstruction;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SyscallFaultEffect {
@@ -86,6 +86,7 @@ impl SyscallFault {
                     .zip(position("time_left"))
                     .map(|(a, b)| [a, b].map(|index| tampering.arguments[index]))
                 {
+                    // The pointer for the time left may be null, and the call then fails all the same.
                     let _ = tracee.read_words::<2>(time).and_then(|words| tracee.write_words(left, &words));
                 }
                 tampering = tampering.skip_with_result(failure_result(tracee, self.number, errno)?);
@@ -110,6 +111,11 @@ impl SyscallFault {
         Ok(tampering)
     }
 
+    /// The bit that the fault flips in a parameter, if that is what it does.
+    pub fn flipped_bit(&self) -> Option<u32> {
+        if let SyscallFaultEffect::Flip(_, bit) = self.effect { Some(bit) } else { None }
+    }
+
     pub fn delay(&self) -> Duration {
         if let SyscallFaultEffect::Delay(delay) = self.effect { delay.length } else { Duration::ZERO }
     }
@@ -124,7 +130,7 @@ impl SyscallFault {
         }
     }
 
-    pub fn for_exact_mode(self, spec: &CampaignSpec) -> Result<impl ExactFaultHook + use<>> {
+    pub fn for_exact_mode(self, spec: &CampaignSpec) -> Result<impl InjectionHook + use<>> {
         Ok(ExactModeSyscallFault { persistent: self.persistent_fault(spec)?, fault: self, in_flight: None })
     }
 }
@@ -154,8 +160,8 @@ impl PersistentSyscallFault {
         self.files = request.paths.iter().map(SerializableOsString::new).collect();
     }
 
-    /// The result of the traced call that the tracee is in, if it is one of those that fail now.
-    pub fn fail_if_affected(&self, tracee: &mut Tracee) -> Result<Option<i64>> {
+    /// Returns the override that fails the call which the tracee is entering, if the fault affects that call.
+    pub fn fail_if_affected(&self, tracee: &mut Tracee) -> Result<Option<SyscallOverride>> {
         let number = tracee.registers.syscall_number();
         let Some(signature) = SyscallSignature::from_number(number).filter(|call| call.family == self.family) else {
             return Ok(None);
@@ -168,7 +174,11 @@ impl PersistentSyscallFault {
         let is_hit = (is_same_file || (is_resource_exhaustion(self.errno) && !is_elsewhere))
             && PossibleSyscallFailures::for_request(&request, Default::default())
                 .contains(SyscallFailure::Error(self.errno));
-        is_hit.then(|| failure_result(tracee, number, self.errno)).transpose()
+        if !is_hit {
+            return Ok(None);
+        }
+        let result = failure_result(tracee, number, self.errno)?;
+        Ok(Some(SyscallOverride::new(tracee).skip_with_result(result)))
     }
 }
 
@@ -179,16 +189,16 @@ struct ExactModeSyscallFault {
     in_flight: Option<(SyscallOverride, u64)>,
 }
 
-impl ExactFaultHook for ExactModeSyscallFault {
-    fn on_trigger(&mut self, run: &mut ExactRun, _: &mut Translator) -> Result<FaultContinuation> {
+impl InjectionHook for ExactModeSyscallFault {
+    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         let Some((tampering, returns_to)) = self.in_flight.take() else {
-            let instruction = DecodedInstruction::decode_next(&run.tracee)?;
+            let instruction = DecodedInstruction::decode_next(run.tracee)?;
             // Only a golden run that does not repeat can be somewhere else.
             if !instruction.is_system_call() || i64::from(run.tracee.registers.rax as i32) != self.fault.number {
                 return Ok(FaultContinuation::Done);
             }
-            run.unshare_descriptors()?;
-            let tampering = self.fault.apply(&mut run.tracee)?;
+
+            let tampering = self.fault.apply(run.tracee)?;
             run.tracee.registers.set_syscall_arguments(tampering.arguments);
             if tampering.skip {
                 // The instruction still runs, with a call that does nothing.
@@ -198,10 +208,10 @@ impl ExactFaultHook for ExactModeSyscallFault {
             return Ok(FaultContinuation::after(1, run));
         };
         if run.tracee.registers.rip == returns_to {
-            tampering.finish(&mut run.tracee)?;
+            tampering.finish(run.tracee)?;
             run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
         }
-        if tampering.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, &mut run.tracee))? {
+        if tampering.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, run.tracee))? {
             return Ok(FaultContinuation::HandleStop(TraceeStop::SyscallExit));
         }
         let Some(persistent) = &self.persistent else { return Ok(FaultContinuation::Done) };
@@ -209,7 +219,11 @@ impl ExactFaultHook for ExactModeSyscallFault {
         Ok(FaultContinuation::StayArmed)
     }
 
-    fn intercept_syscall(&mut self, tracee: &mut Tracee) -> Result<Option<i64>> {
+    fn uses_open_files(&self) -> bool {
+        true
+    }
+
+    fn before_syscall(&mut self, tracee: &mut Tracee, _: CallingThread) -> Result<Option<SyscallOverride>> {
         self.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee))
     }
 }

@@ -1,4 +1,4 @@
-//! `--check`: the user's own command judges a run's results.
+//! `--check`: a command of the user's decides whether a run's results are right.
 
 use anyhow::{Result, bail};
 use linux::memory::proc_fd_path;
@@ -15,69 +15,72 @@ use tracer::SerializableOsString;
 use tracer::kernel::filter;
 use tracer::run::{ProgramLauncher, RunFiles};
 
+/// The shell command of `--check`, which runs in a sandboxed copy of a run's files and exits with 0 if they are right.
 pub struct OutputCheckCommand {
     pub command: String,
-    /// Untouched by any run.
+    /// A file tree that no run has changed, which the command sees as `$BEFORE`.
     pub initial_tree: OverlayTree,
     pub timeout: Duration,
 }
 
 impl OutputCheckCommand {
-    /// `None` if the results are right, and otherwise whatever the command last said.
+    /// Runs the command on a run's results. Returns `None` if they are right. Otherwise returns the command's last line
+    /// of output after a colon, or an empty string if it printed nothing.
     pub fn run(&self, launcher: &ProgramLauncher, actual: &RunFiles, golden: &RunFiles) -> Result<Option<String>> {
-        // What the command writes must not stay, and what it says goes where the run's stderr was.
-        let own = actual.copy(true)?;
-        own.stderr.set_len(0)?;
+        // The command works on a copy, so that its changes are discarded. Its output replaces the copy's stderr.
+        let scratch = actual.copy(true)?;
+        scratch.stderr.set_len(0)?;
         let exposed_paths = [
             ("GOLDEN", golden.tree.outer_path(&launcher.directory)),
             ("BEFORE", self.initial_tree.outer_path(&launcher.directory)),
             ("GOLDEN_STDOUT", proc_fd_path(&*golden.stdout)),
         ];
         let start = || -> Result<anyhow::Error> {
-            let message = File::options().append(true).open(proc_fd_path(&*own.stderr))?;
-            dup2_stdin(File::open(proc_fd_path(&*own.stdout))?)?;
+            let message = File::options().append(true).open(proc_fd_path(&*scratch.stderr))?;
+            dup2_stdin(File::open(proc_fd_path(&*scratch.stdout))?)?;
             dup2_stdout(&message)?;
             dup2_stderr(&message)?;
             process::close_others_on_exec()?;
             let mut environment = launcher.environment.clone();
-            for ((name, _), place) in exposed_paths.iter().zip(own.tree.expose_files(&exposed_paths)?) {
+            for ((name, _), path) in exposed_paths.iter().zip(scratch.tree.expose_files(&exposed_paths)?) {
                 environment.push(SerializableOsString::new(OsString::from_iter([
                     name.as_ref(),
                     "=".as_ref(),
-                    place.as_os_str(),
+                    path.as_os_str(),
                 ])));
             }
             setsid()?;
             process::reset_signals()?;
-            launcher.confine(&own.tree, false)?;
+            launcher.confine(&scratch.tree, false)?;
             privileges::set_soft_limit(Pid::this(), libc::RLIMIT_CORE, 1)?;
-            // Sockets with a path lead to services outside, read-only though they seem.
-            let to_path = [
+            // A Unix socket leads to a service outside the sandbox even if it is on a read-only mount.
+            let unix_socket = [
                 SeccompCondition::Syscall(libc::SYS_socket),
                 SeccompCondition::ArgumentEquals(0, libc::AF_UNIX as u32),
             ];
-            let enclosed = SeccompFilter::default()
-                .rule(&to_path, SeccompAction::Fail(libc::EACCES))
+            let without_unix_sockets = SeccompFilter::default()
+                .rule(&unix_socket, SeccompAction::Fail(libc::EACCES))
                 .otherwise(SeccompAction::Allow);
-            if own.tree.uses_landlock() { filter::untraced() } else { enclosed }.install()?;
+            if scratch.tree.uses_landlock() { filter::untraced() } else { without_unix_sockets }.install()?;
             Ok(launcher.exec(
                 Path::new("/bin/sh"),
                 &["sh", "-c", &self.command].map(SerializableOsString::new),
                 &environment,
             ))
         };
-        let shell = process::fork_in_namespaces(own.tree.clone_flags(), || {
+        let shell = process::fork_in_namespaces(scratch.tree.clone_flags(), || {
             let (Ok(error) | Err(error)) = start();
-            let _ = write!(&*own.stderr, "{error:#}");
+            // If the reason cannot be written, the exit status still fails the campaign.
+            let _ = write!(&*scratch.stderr, "{error:#}");
             127
         })?;
         let status = process::wait_or_kill(shell, self.timeout)?;
-        if own.tree.uses_landlock() {
+        if scratch.tree.uses_landlock() {
             process::kill_group(shell);
         }
-        let message = own
+        let message = scratch
             .stderr_tail()?
-            .and_then(|words| Some(format!(": {}", words.trim_end().lines().next_back()?)))
+            .and_then(|tail| Some(format!(": {}", tail.trim_end().lines().next_back()?)))
             .unwrap_or_default();
         match status.map(|status| (status.code(), status)) {
             Some((Some(0), _)) => Ok(None),

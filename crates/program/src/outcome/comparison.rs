@@ -1,4 +1,4 @@
-//! When two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
+//! The rules by which two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use models::{OptionError, OutputComparisonOptions, PathGlobs};
@@ -8,14 +8,18 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
-/// Digits inside a word, as in a hash, are not a number.
+/// Matches a decimal number. Digits inside a word, as in a hash, do not count as one.
 static NUMBER_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?-u)[-+]?(\b[0-9]+\.?[0-9]*|\B\.[0-9]+)([eE][-+]?[0-9]+)?").expect("the pattern is valid")
 });
 
+/// Compares a run's output files with the golden run's, allowing for the differences that the user has excused.
 pub struct OutputComparator {
+    /// The files that are left out of the results.
     pub ignored: PathGlobs,
+    /// Patterns whose matches are removed from both sides before they are compared.
     masks: Vec<Regex>,
+    /// The relative error by which a number may differ from the golden one.
     tolerance: Option<f64>,
 }
 
@@ -38,32 +42,36 @@ impl OutputComparator {
         })
     }
 
-    /// Where `actual` first differs from `golden`, unless it counts as the same.
+    /// Returns where `actual` first differs from `golden`, or `None` if the two count as the same.
     pub fn difference(&self, actual: &Path, golden: &Path) -> Result<Option<FileComparison>> {
-        let likeness = FileComparison::compare(actual, golden)?;
-        let same = likeness.is_same()
-            || (self.allows_fuzzy_match(likeness) && self.fuzzy_matches(&fs::read(actual)?, &fs::read(golden)?, false));
-        Ok((!same).then_some(likeness))
+        let comparison = FileComparison::compare(actual, golden)?;
+        let same = comparison.is_same()
+            || (self.allows_fuzzy_match(comparison)
+                && self.fuzzy_matches(&fs::read(actual)?, &fs::read(golden)?, false));
+        Ok((!same).then_some(comparison))
     }
 
-    /// Whether `actual` is right as far as it goes.
+    /// Whether `actual` is correct as far as it goes, although it may stop short of `golden`.
     pub fn is_prefix_of(&self, actual: &Path, golden: &Path) -> Result<bool> {
-        let likeness = FileComparison::compare(actual, golden)?;
-        if likeness.is_prefix() || !self.allows_fuzzy_match(likeness) {
-            return Ok(likeness.is_prefix());
+        let comparison = FileComparison::compare(actual, golden)?;
+        if comparison.is_prefix() || !self.allows_fuzzy_match(comparison) {
+            return Ok(comparison.is_prefix());
         }
         // A line that was cut short may hold half a number, or half of what a mask would match.
-        let (actual, golden) = (fs::read(actual)?, fs::read(golden)?);
+        let actual = fs::read(actual)?;
+        let golden = fs::read(golden)?;
         let whole_lines = actual.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
         Ok(self.fuzzy_matches(&actual[..whole_lines], &golden, true))
     }
 
-    /// The size of a runaway output is difference enough, and it is not read into memory.
+    /// Whether masks or a tolerance could excuse a difference. A runaway output differs by its size alone, and is not
+    /// read into memory.
     fn allows_fuzzy_match(&self, FileComparison { lengths: [actual, golden], .. }: FileComparison) -> bool {
         (!self.masks.is_empty() || self.tolerance.is_some()) && actual <= 4 * golden + (16 << 20)
     }
 
-    fn fuzzy_matches(&self, actual: &[u8], golden: &[u8], as_start: bool) -> bool {
+    /// Compares two texts under the masks and the tolerance. With `as_prefix`, `actual` may stop early.
+    fn fuzzy_matches(&self, actual: &[u8], golden: &[u8], as_prefix: bool) -> bool {
         let masked =
             |text: &[u8]| self.masks.iter().fold(text.to_vec(), |text, mask| mask.replace_all(&text, b"").into_owned());
         let (actual, golden) = (masked(actual), masked(golden));
@@ -79,7 +87,7 @@ impl OutputComparator {
             }
         }
         let (actual, golden) = (&actual[actual_from..], &golden[golden_from..]);
-        if as_start { golden.starts_with(actual) } else { actual == golden }
+        if as_prefix { golden.starts_with(actual) } else { actual == golden }
     }
 }
 
@@ -124,8 +132,62 @@ mod tests {
         }
     }
 
+    /// Writes both texts to files, and returns whether `actual` counts as the same as `golden`, and as a prefix of it.
+    fn compare_files(comparator: &OutputComparator, actual: &str, golden: &str) -> (bool, bool) {
+        let directory = tempfile::tempdir().unwrap();
+        let [actual, golden] = [("actual", actual), ("golden", golden)].map(|(name, text)| {
+            let path = directory.path().join(name);
+            fs::write(&path, text).unwrap();
+            path
+        });
+        (comparator.difference(&actual, &golden).unwrap().is_none(), comparator.is_prefix_of(&actual, &golden).unwrap())
+    }
+
+    #[test]
+    fn by_default_every_byte_counts() {
+        let exact = comparison(OutputComparisonOptions::default());
+        assert_eq!(compare_files(&exact, "1.0\n", "1.0\n"), (true, true));
+        assert_eq!(compare_files(&exact, "1.", "1.0\n"), (false, true));
+        assert_eq!(compare_files(&exact, "1.00\n", "1.0\n"), (false, false));
+        assert_eq!(compare_files(&exact, "1.0\n\n", "1.0\n"), (false, false));
+    }
+
+    #[test]
+    fn a_line_that_was_cut_short_is_not_held_against_a_prefix() {
+        let golden = "100.0\n200.0\n";
+        assert_eq!(compare_files(&within(0.01), "100.1\n199.9\n", golden), (true, true));
+        assert_eq!(compare_files(&within(0.01), "100.1\n19", golden), (false, true));
+        assert_eq!(compare_files(&within(0.01), "110.0\n19", golden), (false, false));
+    }
+
+    #[test]
+    fn a_bad_mask_or_tolerance_is_refused_with_its_option() {
+        let refused = |masks: &[&str], tolerance| {
+            let options = OutputComparisonOptions {
+                masks: masks.iter().map(|&mask| mask.into()).collect(),
+                tolerance,
+                ..Default::default()
+            };
+            OutputComparator::new(&options, Path::new("/"))
+                .err()
+                .map(|error| error.downcast::<OptionError>().unwrap().option)
+        };
+        assert_eq!(refused(&["a+"], Some(0.0)), None);
+        assert_eq!(refused(&["("], None), Some("--mask"));
+        for tolerance in [-1.0, f64::NAN, f64::INFINITY] {
+            assert_eq!(refused(&[], Some(tolerance)), Some("--tolerance"));
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_mask_hides_its_matches_and_nothing_around_them(pids: [u32; 2], words in ["[a-c]{0,2}", "[a-c]{0,2}"]) {
+            let masking = comparison(OutputComparisonOptions { masks: vec![r"pid \d+".into()], ..Default::default() });
+            let [actual, golden] = [0, 1].map(|index| format!("pid {}: {}\n", pids[index], words[index]));
+            prop_assert_eq!(masking.fuzzy_matches(actual.as_bytes(), golden.as_bytes(), false), words[0] == words[1]);
+        }
 
         #[test]
         fn numbers_agree_exactly_when_within_the_tolerance(golden in -1e12..1e12f64, error in -2e-6..2e-6f64) {

@@ -1,38 +1,85 @@
-//! The harm that a run did before it stopped: `leaked` and `damaged`.
+//! The marks `leaked` and `damaged`: the harm that a run did before it crashed, hung or reported an error.
 
-use super::{OutcomeJudge, RunOutputs};
+use super::OutputComparator;
+use super::outputs::OutputState;
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use sandbox::PathState;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 
-impl OutcomeJudge {
-    /// Whether wrong bytes were put out. `at_fault` has what had been written before anything was wrong.
-    pub(super) fn has_leaked(&self, actual: &RunOutputs, at_fault: &RunOutputs) -> Result<bool> {
-        let golden = &self.golden;
-        if !self.comparator.is_prefix_of(&actual.stdout(), &golden.stdout())?
-            && has_unexpected_byte(&actual.stdout(), &[&golden.stdout(), &at_fault.stdout()], false)?
+/// The two kinds of harm that a run which crashed, hung or reported an error may have done first.
+#[derive(Debug, Default, PartialEq)]
+pub struct Marks {
+    /// Whether the run put out wrong bytes.
+    pub leaked: bool,
+    /// Whether the run destroyed data that existed before it.
+    pub damaged: bool,
+}
+
+/// For each path that the golden run modified, the first and the last such call, numbered in the order of all of them.
+pub struct ModificationSpans(FxHashMap<PathBuf, RangeInclusive<usize>>);
+
+impl ModificationSpans {
+    pub fn new(modified: &[PathBuf]) -> Self {
+        let mut spans = FxHashMap::<_, RangeInclusive<usize>>::default();
+        for (index, path) in modified.iter().enumerate() {
+            spans.entry(path.clone()).and_modify(|span| *span = *span.start()..=index).or_insert(index..=index);
+        }
+        Self(spans)
+    }
+
+    /// The span of a path or, if no call named it, that of the nearest directory above it that one did.
+    fn of(&self, path: &Path) -> Option<&RangeInclusive<usize>> {
+        path.ancestors().find_map(|name| self.0.get(name))
+    }
+}
+
+/// Decides the marks of faulted runs by comparing what they left behind with what the golden run left.
+pub struct DamageAssessor<'a> {
+    pub golden: &'a OutputState,
+    pub comparator: &'a OutputComparator,
+    pub modification_spans: &'a ModificationSpans,
+}
+
+impl DamageAssessor<'_> {
+    /// Finds both marks. `at_fault` holds what the run had written before its fault.
+    pub fn marks(&self, actual: &OutputState, at_fault: &OutputState) -> Result<Marks> {
+        Ok(Marks { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
+    }
+
+    /// Whether stdout or a file holds a wrong byte. A byte is not wrong if it was in that place before the run or
+    /// before the fault.
+    fn has_leaked(&self, actual: &OutputState, at_fault: &OutputState) -> Result<bool> {
+        let golden = self.golden;
+        if !self.comparator.is_prefix_of(&actual.stdout, &golden.stdout)?
+            && has_unexpected_byte(&actual.stdout, &[&golden.stdout, &at_fault.stdout], false)?
         {
             return Ok(true);
         }
         for (path, change) in &actual.changes {
-            let (right, old) = (golden.final_entry(path, &change.before).content(), change.before.content());
-            // A file that neither was there nor is to be there is a leftover.
+            let right = golden.final_entry(path, &change.before).content();
+            let old = change.before.content();
+            // A file that exists neither before nor after the golden run is a harmless leftover.
             let Some(content) = change.after.content().filter(|_| right.or(old).is_some()) else { continue };
             let known: Vec<_> =
                 [right, old, at_fault.final_entry(path, &change.before).content()].into_iter().flatten().collect();
-            if !right.map_or(Ok(false), |right| self.comparator.is_prefix_of(content, right))?
-                && has_unexpected_byte(content, &known, true)?
-            {
+            let is_right_so_far = match right {
+                Some(right) => self.comparator.is_prefix_of(content, right)?,
+                None => false,
+            };
+            if !is_right_so_far && has_unexpected_byte(content, &known, true)? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Whether something that the user had is lost.
-    pub(super) fn has_damaged(&self, actual: &RunOutputs) -> Result<bool> {
+    /// Whether a file that existed before the run has lost its old content, without having its new content or a
+    /// complete replacement.
+    fn has_damaged(&self, actual: &OutputState) -> Result<bool> {
         for (path, change) in actual.changes.iter().filter(|(_, change)| change.before.content().is_some()) {
             let holds = |wanted| self.has_same_content(&change.after, wanted);
             let is_lost = !holds(&change.before)? && !holds(self.golden.final_entry(path, &change.before))?;
@@ -43,18 +90,17 @@ impl OutcomeJudge {
         Ok(false)
     }
 
-    /// What replaces a file is all that the golden run had begun to write when it last touched that file. If that is
-    /// nothing, and it writes no file later either, it is stdout.
-    fn is_replaced(&self, lost: &Path, actual: &RunOutputs) -> Result<bool> {
-        let touches = |path: &Path| path.ancestors().find_map(|name| self.modification_spans.get(name)).cloned();
-        let deadline = touches(lost).map_or(usize::MAX, |touches| *touches.end());
+    /// Whether the data of a lost file survives elsewhere. Its replacement is every file that the golden run had begun
+    /// to write by the time that it last modified the lost one. If the golden run writes no files at all, the
+    /// replacement is stdout.
+    fn is_replaced(&self, lost: &Path, actual: &OutputState) -> Result<bool> {
+        let spans = self.modification_spans;
+        let deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
         let mut written = self.golden.changes.iter().filter(|(_, change)| change.after.content().is_some()).peekable();
         if written.peek().is_none() {
-            return Ok(self.comparator.difference(&actual.stdout(), &self.golden.stdout())?.is_none());
+            return Ok(self.comparator.difference(&actual.stdout, &self.golden.stdout)?.is_none());
         }
-        for (path, change) in
-            written.filter(|(path, _)| touches(path).is_none_or(|touches| *touches.start() <= deadline))
-        {
+        for (path, change) in written.filter(|(path, _)| spans.of(path).is_none_or(|span| *span.start() <= deadline)) {
             if !self.has_same_content(actual.final_entry(path, &change.before), &change.after)? {
                 return Ok(false);
             }
@@ -62,25 +108,27 @@ impl OutcomeJudge {
         Ok(true)
     }
 
-    /// Whatever their modes, which hold no data.
+    /// Whether both are regular files with the same content. Their permissions do not matter.
     fn has_same_content(&self, actual: &PathState, wanted: &PathState) -> Result<bool> {
         let Some((actual, wanted)) = actual.content().zip(wanted.content()) else { return Ok(false) };
         Ok(self.comparator.difference(actual, wanted)?.is_none())
     }
 }
 
-/// Whether `actual` has a byte that none of the `known` files has in that place. A file that was given its size in
-/// advance may end in zeros.
+/// Whether `actual` has a byte that none of the `known` files has at that offset. `may_end_in_zeros` excuses a tail of
+/// zeros, which a file has if it was given its size in advance.
 fn has_unexpected_byte(actual: &Path, known: &[&Path], may_end_in_zeros: bool) -> io::Result<bool> {
     const CHUNK: u64 = 64 << 10;
     let next = |file: &File| {
         let mut chunk = Vec::with_capacity(CHUNK as usize);
         file.take(CHUNK).read_to_end(&mut chunk).map(|_| chunk)
     };
-    let (actual, known) = (File::open(actual)?, known.iter().map(File::open).collect::<io::Result<Vec<_>>>()?);
+    let actual = File::open(actual)?;
+    let known = known.iter().map(File::open).collect::<io::Result<Vec<_>>>()?;
     let mut only_zeros_left = false;
     loop {
-        let (chunk, others) = (next(&actual)?, known.iter().map(next).collect::<io::Result<Vec<_>>>()?);
+        let chunk = next(&actual)?;
+        let others = known.iter().map(next).collect::<io::Result<Vec<_>>>()?;
         if chunk.is_empty() {
             return Ok(false);
         }
@@ -92,6 +140,129 @@ fn has_unexpected_byte(actual: &Path, known: &[&Path], may_end_in_zeros: bool) -
             if only_zeros_left && (byte != 0 || !may_end_in_zeros) {
                 return Ok(true);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use models::OutputComparisonOptions;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use sandbox::FileChange;
+    use std::fs;
+
+    /// What a run left: its stdout, and for each file that it changed the name and the contents before and after.
+    type Left<'a> = (&'a str, &'a [(&'a str, Option<&'a str>, Option<&'a str>)]);
+
+    const NOTHING: Left = ("", &[]);
+    const HARMLESS: Marks = Marks { leaked: false, damaged: false };
+    const LEAKED: Marks = Marks { leaked: true, damaged: false };
+    const DAMAGED: Marks = Marks { leaked: false, damaged: true };
+
+    fn store(directory: &Path, (stdout, files): Left) -> OutputState {
+        let file_with = |text: &str| {
+            let path = directory.join(blake3::hash(text.as_bytes()).to_string());
+            fs::write(&path, text).unwrap();
+            path
+        };
+        let state = |text: Option<&str>| {
+            text.map_or(PathState::Absent, |text| PathState::File { mode: 0o644, content: file_with(text) })
+        };
+        let changes = files
+            .iter()
+            .map(|&(name, before, after)| (name.into(), FileChange { before: state(before), after: state(after) }));
+        OutputState { stdout: file_with(stdout), changes: changes.collect() }
+    }
+
+    /// The golden run is taken to have modified its files in the order in which they are listed.
+    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> Marks {
+        let directory = tempfile::tempdir().unwrap();
+        let modified: Vec<_> = golden.1.iter().map(|(name, ..)| PathBuf::from(name)).collect();
+        let [golden, at_fault, actual] = [golden, at_fault, actual].map(|left| store(directory.path(), left));
+        let comparator = &OutputComparator::new(&OutputComparisonOptions::default(), Path::new("/")).unwrap();
+        let assessor =
+            DamageAssessor { golden: &golden, comparator, modification_spans: &ModificationSpans::new(&modified) };
+        assessor.marks(&actual, &at_fault).unwrap()
+    }
+
+    fn marks(golden: Left, actual: Left) -> Marks {
+        marks_with_fault_at(golden, NOTHING, actual)
+    }
+
+    #[test]
+    fn a_new_file_leaks_only_with_a_wrong_byte() {
+        let written = |text| marks(("", &[("out", None, Some("abcd"))]), ("", &[("out", None, Some(text))]));
+        for text in ["", "ab", "abcd", "ab\0\0"] {
+            assert_eq!(written(text), HARMLESS, "{text:?}");
+        }
+        for text in ["aX", "abcde", "a\0cd"] {
+            assert_eq!(written(text), LEAKED, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn zeros_on_stdout_are_a_leak() {
+        assert_eq!(marks(("abcd", &[]), ("ab\0\0", &[])), LEAKED);
+    }
+
+    #[test]
+    fn a_leftover_temporary_file_is_harmless() {
+        assert_eq!(marks(NOTHING, ("", &[("temporary", None, Some("junk"))])), HARMLESS);
+    }
+
+    #[test]
+    fn bytes_written_before_the_fault_are_no_leak() {
+        let golden: Left = ("", &[("out", None, Some("size=9 body"))]);
+        let placeholder: Left = ("", &[("out", None, Some("size=? bo"))]);
+        assert_eq!(marks_with_fault_at(golden, placeholder, placeholder), HARMLESS);
+        assert_eq!(marks(golden, placeholder), LEAKED);
+    }
+
+    #[test]
+    fn a_file_that_is_edited_in_place_must_be_old_or_new() {
+        let golden: Left = ("", &[("file", Some("old text"), Some("new text"))]);
+        let left = |text| marks(golden, ("", &[("file", Some("old text"), text)]));
+        assert_eq!(marks(golden, NOTHING), HARMLESS);
+        assert_eq!(left(Some("new text")), HARMLESS);
+        for text in [None, Some(""), Some("new"), Some("ned text")] {
+            assert_eq!(left(text), DAMAGED, "{text:?}");
+        }
+        assert_eq!(left(Some("garbage!")), Marks { leaked: true, damaged: true });
+    }
+
+    #[test]
+    fn an_input_may_go_only_once_its_replacement_is_complete() {
+        let removed = ("input", Some("data"), None);
+        let golden: Left = ("", &[("packed", None, Some("DATA")), removed, ("log", None, Some("done"))]);
+        assert_eq!(marks(golden, ("", &[("packed", None, Some("DATA")), removed])), HARMLESS);
+        assert_eq!(marks(golden, ("", &[("packed", None, Some("DA"))])), HARMLESS);
+        assert_eq!(marks(golden, ("", &[("packed", None, Some("DA")), removed])), DAMAGED);
+        assert_eq!(marks(golden, ("", &[removed])), DAMAGED);
+    }
+
+    #[test]
+    fn stdout_replaces_an_input_if_no_file_does() {
+        let removed = [("input", Some("data"), None)];
+        assert_eq!(marks(("DATA", &removed), ("DATA", &removed)), HARMLESS);
+        assert_eq!(marks(("DATA", &removed), ("DA", &removed)), DAMAGED);
+    }
+
+    #[test]
+    fn losing_a_file_that_the_golden_run_leaves_alone_is_damage() {
+        assert_eq!(marks(("ok", &[]), ("ok", &[("bystander", Some("data"), None)])), DAMAGED);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 40, ..Default::default() })]
+
+        #[test]
+        fn stdout_may_stop_anywhere_but_no_byte_of_it_may_be_wrong(length in 1usize..150_000, share in 0.0..1.0) {
+            let golden = "abcdefg".repeat(length / 7 + 1);
+            let start = &golden[..(share * golden.len() as f64) as usize];
+            prop_assert_eq!(marks((&golden, &[]), (start, &[])), HARMLESS);
+            prop_assert_eq!(marks((&golden, &[]), (&format!("{start}X"), &[])), LEAKED);
         }
     }
 }

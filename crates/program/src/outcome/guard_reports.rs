@@ -1,4 +1,4 @@
-//! The errors that a program's guard has reported, as lines on its stderr.
+//! Reads the errors that the guard library inside a program has reported, as lines on the program's stderr.
 
 use anyhow::Result;
 use linux::memory::proc_fd_path;
@@ -6,17 +6,18 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 
 const REPORT_PREFIX: &str = "faultload-guard: detected ";
-/// A faulted run can fill its stderr, with a single line or with reports.
+/// The longest line that is read at once. A faulted run can fill its stderr with a single line, or with reports.
 const MAX_LINE_LENGTH: u64 = 64 << 10;
 const MAX_REPORTS: usize = 100_000;
 
-/// The mechanism of each, in order.
+/// Lists the detection mechanism that each report on stderr names, in order.
 pub fn read_mechanisms(stderr: &File) -> Result<Vec<String>> {
-    let (mut found, mut line) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut line = Vec::new();
     if stderr.metadata()?.len() == 0 {
         return Ok(found);
     }
-    // A faulted run may have taken away the right to open it, and then has no credit.
+    // A faulted run may have removed the permission to open its stderr. Its reports then do not count.
     let Ok(mut reader) = File::open(proc_fd_path(stderr)).map(BufReader::new) else { return Ok(found) };
     while found.len() < MAX_REPORTS && reader.by_ref().take(MAX_LINE_LENGTH).read_until(b'\n', &mut line)? > 0 {
         found.extend(parse_mechanism(&String::from_utf8_lossy(&line)).map(String::from));
@@ -25,17 +26,25 @@ pub fn read_mechanisms(stderr: &File) -> Result<Vec<String>> {
     Ok(found)
 }
 
-/// A report may follow the program's own unfinished line.
+/// Extracts the mechanism from a line with a report. The report may follow an unfinished line of the program's own.
 fn parse_mechanism(line: &str) -> Option<&str> {
     let (name, _) = line.split_once(REPORT_PREFIX)?.1.split_once(':')?;
     Some(name).filter(|name| (1..=64).contains(&name.len()) && !name.contains(char::is_control))
 }
 
-/// The first that is not among the golden run's, each of which excuses one.
-pub fn first_not_in_golden(reports: Vec<String>, usual: &[String]) -> Option<String> {
+/// Returns the first report that the golden run does not account for. Each golden report excuses one with its name.
+pub fn first_not_in_golden(reports: Vec<String>, golden_reports: &[String]) -> Option<String> {
     let mut excuses = rustc_hash::FxHashMap::<&str, usize>::default();
-    usual.iter().for_each(|name| *excuses.entry(name).or_default() += 1);
-    reports.into_iter().find(|name| excuses.get_mut(&**name).filter(|left| **left > 0).map(|left| *left -= 1).is_none())
+    for name in golden_reports {
+        *excuses.entry(name).or_default() += 1;
+    }
+    for name in reports {
+        match excuses.get_mut(name.as_str()) {
+            Some(left @ 1..) => *left -= 1,
+            _ => return Some(name),
+        }
+    }
+    None
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! A run's results, and how they differ from another run's.
+//! A run's results, and how they differ from the golden run's.
 
 use super::OutputComparator;
 use anyhow::Result;
@@ -12,9 +12,21 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use tracer::run::RunFiles;
 
-/// Stdout, and the final state of the files that the run made, changed or removed.
+/// How many bytes a message quotes around the first difference, and how many of them come before it.
+const EXCERPT_BYTES: usize = 24;
+const EXCERPT_BYTES_BEFORE: u64 = 8;
+
+/// The results of a run: its stdout and the files that it created, changed or removed.
 pub struct RunOutputs {
+    /// The run's streams and file tree, which keep the paths in `state` readable.
     pub files: RunFiles,
+    pub state: OutputState,
+}
+
+/// The stdout of a run and the final state of the files that it changed, as paths from which they can be read.
+pub struct OutputState {
+    pub stdout: PathBuf,
+    /// The changes to files, apart from those that `--ignore` matches.
     pub changes: FileChanges,
 }
 
@@ -22,41 +34,21 @@ impl RunOutputs {
     pub fn collect(files: &RunFiles, comparator: &OutputComparator) -> Self {
         let mut changes = files.tree.changes();
         changes.retain(|path, _| !comparator.ignored.matches(path));
-        Self { files: files.clone(), changes }
+        Self { files: files.clone(), state: OutputState { stdout: proc_fd_path(&*files.stdout), changes } }
     }
 
-    pub fn stdout(&self) -> PathBuf {
-        proc_fd_path(&*self.files.stdout)
-    }
-
-    /// What is at `path` in the end, given what was there before.
-    pub fn final_entry<'a>(&'a self, path: &Path, before: &'a PathState) -> &'a PathState {
-        self.changes.get(path).map_or(before, |change| &change.after)
-    }
-
+    /// Whether the run printed nothing and changed no file.
     pub fn is_empty(&self) -> Result<bool> {
-        Ok(self.changes.is_empty() && self.files.stdout.metadata()?.len() == 0)
+        Ok(self.state.changes.is_empty() && self.files.stdout.metadata()?.len() == 0)
     }
 
-    /// A line for each thing that is not as in `golden`.
-    pub fn differences(&self, golden: &Self, comparator: &OutputComparator) -> Result<Vec<String>> {
-        let stdout = content_difference(&self.stdout(), &golden.stdout(), comparator)?;
-        let mut lines: Vec<_> = stdout.map(|how| format!("stdout {how}")).into_iter().collect();
-        for path in self.changes.keys().chain(golden.changes.keys()).collect::<BTreeSet<_>>() {
-            let before = &self.changes.get(path).unwrap_or_else(|| &golden.changes[path]).before;
-            let how = entry_difference(self.final_entry(path, before), golden.final_entry(path, before), comparator)?;
-            lines.extend(how.map(|how| format!("{} {how}", comparator.ignored.relative(path).display())));
-        }
-        Ok(lines)
-    }
-
-    /// Equal for runs whose results are the same to the byte.
+    /// A hash that is equal for runs whose results are the same byte for byte.
     pub fn digest(&self) -> Result<String> {
         let content =
             |path: &Path| Ok::<_, anyhow::Error>(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize());
         let mut hasher = blake3::Hasher::new();
-        hasher.update(content(&self.stdout())?.as_bytes());
-        for (path, change) in &self.changes {
+        hasher.update(content(&self.state.stdout)?.as_bytes());
+        for (path, change) in &self.state.changes {
             let state = match &change.after {
                 PathState::File { mode, content: path } => format!("{mode} {}", content(path)?),
                 other => format!("{other:?}"),
@@ -67,6 +59,26 @@ impl RunOutputs {
     }
 }
 
+impl OutputState {
+    /// Returns what the run left at `path`, given what was there before the run.
+    pub fn final_entry<'a>(&'a self, path: &Path, before: &'a PathState) -> &'a PathState {
+        self.changes.get(path).map_or(before, |change| &change.after)
+    }
+
+    /// Describes each difference from `golden` in one line.
+    pub fn differences(&self, golden: &Self, comparator: &OutputComparator) -> Result<Vec<String>> {
+        let stdout = content_difference(&self.stdout, &golden.stdout, comparator)?;
+        let mut lines: Vec<_> = stdout.map(|how| format!("stdout {how}")).into_iter().collect();
+        for path in self.changes.keys().chain(golden.changes.keys()).collect::<BTreeSet<_>>() {
+            let before = &self.changes.get(path).unwrap_or_else(|| &golden.changes[path]).before;
+            let how = entry_difference(self.final_entry(path, before), golden.final_entry(path, before), comparator)?;
+            lines.extend(how.map(|how| format!("{} {how}", comparator.ignored.relative(path).display())));
+        }
+        Ok(lines)
+    }
+}
+
+/// Describes how what is at a path differs from what the golden run left there, if it does.
 fn entry_difference(actual: &PathState, golden: &PathState, comparator: &OutputComparator) -> Result<Option<String>> {
     let modes = |actual: &u32, golden: &u32| (actual != golden).then(|| format!("has mode {actual:o}, not {golden:o}"));
     Ok(match (actual, golden) {
@@ -82,6 +94,7 @@ fn entry_difference(actual: &PathState, golden: &PathState, comparator: &OutputC
     })
 }
 
+/// Describes how a file's content differs from the golden file's, unless the two count as the same.
 fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<Option<String>> {
     let Some(FileComparison { common_prefix: common, lengths: [length, golden_length] }) =
         comparator.difference(actual, golden)?
@@ -89,8 +102,8 @@ fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparato
         return Ok(None);
     };
     let excerpt = |path: &Path| -> Result<String> {
-        let mut bytes = [0; 24];
-        let length = File::open(path)?.read_at(&mut bytes, common.saturating_sub(8))?;
+        let mut bytes = [0; EXCERPT_BYTES];
+        let length = File::open(path)?.read_at(&mut bytes, common.saturating_sub(EXCERPT_BYTES_BEFORE))?;
         Ok(format!("\"{}\"", bytes[..length].escape_ascii()))
     };
     let sizes =

@@ -1,13 +1,13 @@
 //! What a worker runs and judges faults with, in either mode.
 
-use super::first_run;
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, InjectionReport, WorkerSetup};
+use super::{first_run, row};
 use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunOutputs};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{FaultLabel, FaultListing, FaultModel, FaultModelContext};
-use results::{InjectionOutcome, InjectionRecord};
+use results::InjectionOutcome;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::GoldenAccessLog;
@@ -163,12 +163,8 @@ impl WorkerContext {
 
     /// The report of a fault that has not been injected, so far.
     pub fn blank_report(&self, request: &InjectionRequest, label: FaultLabel) -> InjectionReport {
-        let FaultLabel { fault, model, kind, odc, call, path, level } = label;
-        let model = model.unwrap_or(self.model_context.spec.models[request.model].0).name().into();
-        InjectionReport {
-            row: InjectionRecord { id: request.id, model, fault, kind, odc, call, path, level, ..Default::default() },
-            ..Default::default()
-        }
+        let (model, _) = self.model_context.spec.models[request.model];
+        InjectionReport { row: row::new_row(request.id, model, label), ..Default::default() }
     }
 
     /// Fills in the outcome of a run that met its fault. `at_fault` has what had been written before that.
@@ -182,7 +178,9 @@ impl WorkerContext {
         let JudgedOutcome { outcome, leaked, damaged, differences, mechanism } =
             self.judge.judge(&self.launcher, termination, files, at_fault)?;
         let row = &mut report.row;
-        (row.outcome, row.leaked, row.damaged, row.ending) = (outcome, leaked, damaged, Some(termination.to_string()));
+        row::set_outcome(row, outcome, termination);
+        row.leaked = leaked;
+        row.damaged = damaged;
         row.mechanism = mechanism;
         row.stderr = if outcome == InjectionOutcome::Correct { None } else { files.stderr_tail()? };
         // How far a run that hangs has come depends on when it is stopped.

@@ -6,6 +6,7 @@ mod exact;
 mod first_run;
 mod probe;
 pub mod protocol;
+mod row;
 mod timed;
 
 use anyhow::{Context, Result, bail};

@@ -3,8 +3,9 @@
 //! An entry's position is a hash of its name, and the descriptor's real offset holds the next one. A listing can
 //! therefore go on after entries were removed, and in a fork with another tree.
 
-use super::stat::hash;
-use super::{TracedSyscall, fail_with, paths};
+use super::inodes::hash;
+use super::syscall::fail_with;
+use super::{TracedSyscall, paths};
 use anyhow::Result;
 use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN, SEEK_CUR, SEEK_SET, SYS_lseek};
 use nix::errno::Errno;

@@ -1,7 +1,8 @@
 //! Opening and changing files. The real kernel does it, in the run's own tree.
 
 use super::paths::{self, path_arguments};
-use super::{SyscallDisposition, TracedSyscall, VIRTUAL_PID, fail_with, random};
+use super::syscall::fail_with;
+use super::{SyscallDisposition, TracedSyscall, VIRTUAL_PID, random};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
@@ -25,13 +26,13 @@ pub fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
 /// Whether a call needs a tree that no other run shares.
 pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
     #[rustfmt::skip]
-    const ONLY_LOOK: [i64; 12] = [
+    const READ_ONLY_CALLS: [i64; 12] = [
         SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_access, SYS_faccessat,
         SYS_faccessat2, SYS_readlink, SYS_readlinkat,
     ];
     match open_flags(number, arguments) {
         Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) != 0,
-        None => !path_arguments(number).is_empty() && !ONLY_LOOK.contains(&number),
+        None => !path_arguments(number).is_empty() && !READ_ONLY_CALLS.contains(&number),
     }
 }
 
@@ -117,7 +118,9 @@ impl TracedSyscall<'_> {
         let result = self.execute()?;
         if result == -i64::from(EROFS) {
             let name = self.absolute_path(path_arguments(self.number)[0])?;
-            self.access_log.iter_mut().for_each(|access_log| access_log.probed_writes.extend(self.tree.resolve(&name)));
+            if let Some(access_log) = &mut self.access_log {
+                access_log.probed_writes.extend(self.tree.resolve(&name));
+            }
         }
         Ok(result)
     }
@@ -130,7 +133,8 @@ impl TracedSyscall<'_> {
         if capacity <= 0 {
             return fail_with(Errno::EINVAL);
         }
-        (self.arguments[buffer], self.arguments[buffer + 1]) = (SCRATCH, PAGE_SIZE);
+        self.arguments[buffer] = SCRATCH;
+        self.arguments[buffer + 1] = PAGE_SIZE;
         let mut target = vec![0; self.remote_syscall(self.number, &{ self.arguments })? as usize];
         self.tracee.read(SCRATCH, &mut target)?;
         let target = match Path::new(OsStr::from_bytes(&target)) {

@@ -1,6 +1,7 @@
 //! Which system calls go straight to the real kernel. Whatever is not listed is answered by the tracer, or fails.
 
-use super::wall_clock;
+use super::virtual_time::WALL_CLOCK_IDS;
+use crate::x86_64::SEGMENT_BASE_OPERATIONS;
 use libc::*;
 use linux::seccomp::SeccompAction::{Allow, Fail, Trace};
 use linux::seccomp::SeccompCondition::{ArgumentEquals, ArgumentHasBits, CalledNear, ReturnsTo, Syscall};
@@ -48,11 +49,6 @@ const TIMED_SYSCALLS: &[i64] = &[
     SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock, SYS_recvmmsg,
 ];
 
-const ARCH_SET_GS: i32 = 0x1001;
-const ARCH_SET_FS: i32 = 0x1002;
-const ARCH_GET_FS: i32 = 0x1003;
-const ARCH_GET_GS: i32 = 0x1004;
-
 /// A call, one of its arguments, and the values of that with which it is harmless.
 #[rustfmt::skip]
 const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
@@ -60,7 +56,7 @@ const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS]),
     (SYS_ioctl, 1, &[FIONREAD as i32, FIONBIO as i32, FIOCLEX as i32, FIONCLEX as i32]),
     (SYS_futex, 1, &[FUTEX_WAKE, FUTEX_WAKE | FUTEX_PRIVATE_FLAG]),
-    (SYS_arch_prctl, 0, &[ARCH_SET_FS, ARCH_GET_FS, ARCH_SET_GS, ARCH_GET_GS]),
+    (SYS_arch_prctl, 0, &SEGMENT_BASE_OPERATIONS),
     (SYS_prctl, 0, &[PR_SET_NAME, PR_GET_NAME, PR_CAPBSET_READ, PR_GET_DUMPABLE, PR_GET_NO_NEW_PRIVS]),
     (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
 ];
@@ -120,7 +116,7 @@ pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
     add_argument_rules(
         base_filter(TIMED_SYSCALLS, TIMED_BY_ARGUMENT),
-        &[(SYS_clock_gettime, 0, &wall_clock::WALL_CLOCK_IDS)],
+        &[(SYS_clock_gettime, 0, &WALL_CLOCK_IDS)],
         Trace,
     )
     .rule(&[Syscall(SYS_clock_gettime)], Allow)

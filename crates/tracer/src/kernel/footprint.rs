@@ -135,7 +135,10 @@ impl FootprintBuilder<'_> {
     }
 
     fn read(&mut self, address: u64, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; Some(length).filter(|&length| length <= MAX_READ_BYTES)? as usize];
+        if length > MAX_READ_BYTES {
+            return None;
+        }
+        let mut bytes = vec![0; length as usize];
         self.tracee.read(address, &mut bytes).ok()?;
         self.hasher.update(&bytes);
         Some(bytes)
@@ -145,17 +148,17 @@ impl FootprintBuilder<'_> {
 impl SyscallFootprint {
     /// Of the call that is the tracee's next instruction. `None` if it is not known.
     pub fn for_next_syscall(tracee: &Tracee) -> Option<Self> {
-        let (number, arguments) = (tracee.registers.rax as i64, tracee.registers.syscall_arguments());
-        let mut reader = FootprintBuilder { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
-        reader.hasher.update(&number.to_ne_bytes());
-        argument_uses(number, arguments)?
-            .into_iter()
-            .zip(arguments)
-            .try_for_each(|(how, value)| reader.add_argument(value, how))?;
+        let number = crate::x86_64::next_syscall_number(&tracee.registers);
+        let arguments = tracee.registers.syscall_arguments();
+        let mut builder = FootprintBuilder { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
+        builder.hasher.update(&number.to_ne_bytes());
+        for (how, value) in argument_uses(number, arguments)?.into_iter().zip(arguments) {
+            builder.add_argument(value, how)?;
+        }
         if number == SYS_brk && arguments[0] != 0 {
             let heap = linux::maps::read(tracee.pid()).ok()?.into_iter().rfind(|mapping| mapping.is_named("[heap]"));
-            reader.memory.extend(heap.map(|heap| arguments[0]..heap.range.end));
+            builder.memory.extend(heap.map(|heap| arguments[0]..heap.range.end));
         }
-        Some(Self { memory: reader.memory, digest: *reader.hasher.finalize().as_bytes().first_chunk()? })
+        Some(Self { memory: builder.memory, digest: *builder.hasher.finalize().as_bytes().first_chunk()? })
     }
 }

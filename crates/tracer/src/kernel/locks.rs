@@ -1,6 +1,7 @@
 //! File locks. A run is alone with its files, so it gets every lock, and takes no real one from anybody else.
 
-use super::{TracedSyscall, fail_with};
+use super::TracedSyscall;
+use super::syscall::fail_with;
 use anyhow::Result;
 use libc::*;
 use nix::errno::Errno;

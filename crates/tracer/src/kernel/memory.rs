@@ -1,6 +1,7 @@
 //! Changes of mappings, which must spare the tool's own pages and be told to the clock.
 
-use super::{SyscallDisposition, TracedSyscall, fail_with, paths};
+use super::syscall::fail_with;
+use super::{SyscallDisposition, TracedSyscall, paths};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::TOOL_AREA;

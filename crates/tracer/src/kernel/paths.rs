@@ -1,6 +1,7 @@
 //! What the files behind a call's paths and descriptors are called, in terms that are the same in every run.
 
-use super::{TracedSyscall, VIRTUAL_PID, fail_with};
+use super::syscall::fail_with;
+use super::{TracedSyscall, VIRTUAL_PID};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;

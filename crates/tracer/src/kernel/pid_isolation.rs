@@ -1,6 +1,7 @@
 //! Keeps a timed run that has no namespace from the machine's other processes.
 
-use super::{SyscallDisposition, TracedSyscall, fail_with};
+use super::syscall::fail_with;
+use super::{SyscallDisposition, TracedSyscall};
 use anyhow::Result;
 use libc::*;
 use linux::process::{self, Pid};

@@ -1,6 +1,6 @@
 //! Files in `/proc`. Each becomes a constant copy when it is opened, without what varies or would show the tool.
 
-use super::time::{EPOCH, UPTIME};
+use super::virtual_time::{EPOCH, UPTIME};
 use super::{TracedSyscall, VIRTUAL_PID, paths};
 use anyhow::Result;
 use linux::memory::sealed_file;
@@ -24,11 +24,11 @@ impl TracedSyscall<'_> {
             return Ok(());
         }
         let name = name.to_string_lossy();
-        let steady = self.deterministic_content(
+        let deterministic = self.deterministic_content(
             &name.replace(&format!("/{VIRTUAL_PID}/"), "/self/"),
             &String::from_utf8_lossy(&real),
         )?;
-        let copy = sealed_file(&name, steady.as_ref().map_or(&real[..], |text| text.as_bytes()))?;
+        let copy = sealed_file(&name, deterministic.as_ref().map_or(&real[..], |text| text.as_bytes()))?;
         let given = self.tracee.send_descriptors(&[copy.as_fd()])?;
         self.tracee.checked_syscall(libc::SYS_dup3, &[given[0] as u64, fd as u64, close_on_exec as u64])?;
         self.tracee.close_all(&given)
@@ -65,7 +65,7 @@ impl TracedSyscall<'_> {
             "/proc/uptime" => format!("{UPTIME}.00 {UPTIME}.00\n"),
             "/proc/loadavg" => format!("0.00 0.00 0.00 1/1 {VIRTUAL_PID}\n"),
             "/proc/sys/kernel/random/boot_id" | "/proc/sys/kernel/random/uuid" => {
-                let hex: String = self.kernel.random_bytes(15).iter().map(|byte| format!("{byte:02x}")).collect();
+                let hex: String = self.kernel.random.next_bytes(15).iter().map(|byte| format!("{byte:02x}")).collect();
                 format!("{}-{}-4{}-8{}-{}\n", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..])
             }
             _ => return Ok(None),

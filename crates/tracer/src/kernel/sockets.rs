@@ -1,6 +1,7 @@
 //! Socket addresses. The network is the sandbox's own, but a path can lead to a service outside.
 
-use super::{SyscallDisposition, TracedSyscall, fail_with, fd_path};
+use super::syscall::fail_with;
+use super::{SyscallDisposition, TracedSyscall, fd_path};
 use anyhow::Result;
 use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;

@@ -46,7 +46,12 @@ impl SyscallOverride {
     /// When the call has returned.
     pub fn finish(&self, tracee: &mut Tracee) -> Result<()> {
         tracee.registers.set_syscall_arguments(self.original_arguments);
-        tracee.registers.rax = self.result.map_or(tracee.registers.rax, |result| result as u64);
-        Ok(self.patched.map_or(Ok(()), |(address, old)| tracee.poke(address, &old.to_ne_bytes()))?)
+        if let Some(result) = self.result {
+            tracee.registers.set_syscall_result(result);
+        }
+        if let Some((address, old)) = self.patched {
+            tracee.poke(address, &old.to_ne_bytes())?;
+        }
+        Ok(())
     }
 }

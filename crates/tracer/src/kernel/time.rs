@@ -1,68 +1,15 @@
 //! Virtual time. It moves when the program asks for it or sleeps, never with the real clock or the instructions.
 
-use super::{SyscallDelay, SyscallDisposition, TracedSyscall, VirtualKernel, fail_with, wall_clock};
+use super::syscall::{SyscallDisposition, TracedSyscall, fail_with};
+use super::virtual_time::{AlarmTimer, EPOCH, MAX_TIME, VirtualTime};
+use super::{SyscallDelay, VirtualKernel, VirtualWallClock};
+use crate::clock_calls::{self, MICROSECOND, SECOND, split_seconds};
 use anyhow::Result;
 use libc::*;
 use linux::process;
 use linux::status::ProcStatus;
 use linux::tracee::Tracee;
 use nix::errno::Errno;
-
-pub(super) const SECOND: u64 = 1_000_000_000;
-pub(super) const MICROSECOND: u64 = 1000;
-/// Every run starts at the beginning of 2030, later than any file that it reads was made.
-pub(super) const EPOCH: u64 = 1_893_456_000;
-pub(super) const UPTIME: u64 = 1000;
-const TIME_PER_READ: u64 = 100 * MICROSECOND;
-/// Leaves room to add the epoch.
-const MAX_TIME: u64 = 200 * 365 * 86_400 * SECOND;
-
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct VirtualTime {
-    /// Nanoseconds since the start.
-    now: u64,
-    slept: u64,
-    /// How much of that time the date has stood still.
-    wall_clock_lag: u64,
-    alarm: Option<AlarmTimer>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct AlarmTimer {
-    due: u64,
-    interval: u64,
-}
-
-impl VirtualTime {
-    pub fn read(&mut self) -> u64 {
-        self.now += TIME_PER_READ;
-        self.now
-    }
-
-    fn advance_to(&mut self, then: u64) {
-        let then = then.min(MAX_TIME).max(self.now);
-        self.slept += then - self.now;
-        self.now = then;
-    }
-
-    /// How long it is until `clock` shows `reading`.
-    pub fn time_until(&self, clock: i32, reading: u64) -> u64 {
-        reading.saturating_sub(self.clock_value(clock))
-    }
-
-    fn clock_value(&self, clock: i32) -> u64 {
-        match clock {
-            _ if wall_clock::WALL_CLOCK_IDS.contains(&clock) => EPOCH * SECOND + self.now - self.wall_clock_lag,
-            CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID | ..0 => self.now - self.slept,
-            _ => UPTIME * SECOND + self.now,
-        }
-    }
-}
-
-/// Seconds, and the rest in `unit`s.
-pub(super) fn split_seconds(nanoseconds: u64, unit: u64) -> [u64; 2] {
-    [nanoseconds / SECOND, nanoseconds % SECOND / unit]
-}
 
 impl VirtualKernel {
     /// To be called at every stop. A program that waits with an alarm set is woken by its watch, at once.
@@ -108,32 +55,41 @@ impl VirtualKernel {
 }
 
 impl TracedSyscall<'_> {
+    /// Answers a call that reads a clock or the CPU time, in exact mode.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_get_time(&mut self) -> Result<i64> {
         const TICK: u64 = SECOND / 100;
         let [first, second, ..] = self.arguments;
         let now = self.kernel.time.read();
-        let [date, busy] = [CLOCK_REALTIME, CLOCK_PROCESS_CPUTIME_ID].map(|clock| self.kernel.time.clock_value(clock));
+        if matches!(self.number, SYS_clock_gettime | SYS_clock_getres) && first as i32 > CLOCK_TAI {
+            return fail_with(Errno::EINVAL);
+        }
+        if let Some(result) =
+            clock_calls::answer_clock_read(self.tracee, self.number, self.arguments, &self.kernel.time)
+        {
+            return Ok(result);
+        }
+        let cpu_time = self.kernel.time.clock_value(CLOCK_PROCESS_CPUTIME_ID);
         match self.number {
-            SYS_clock_gettime | SYS_clock_getres if first as i32 > CLOCK_TAI => return fail_with(Errno::EINVAL),
-            SYS_clock_getres => self.write_words_unless_null(second, &[0, 1])?,
-            SYS_clock_gettime => {
-                self.write_words(second, &split_seconds(self.kernel.time.clock_value(first as i32), 1))?
-            }
-            SYS_gettimeofday | SYS_time => return self.write_wall_time(date),
-            SYS_times => {
-                return self.write_words_unless_null(first, &[busy / TICK, 0, 0, 0]).map(|()| (now / TICK) as i64);
-            }
+            SYS_clock_getres => self.write_words_unless_null(second, &[0, 1]).map(|()| 0),
+            SYS_times => self.write_words_unless_null(first, &[cpu_time / TICK, 0, 0, 0]).map(|()| (now / TICK) as i64),
             _ => {
+                let user_time = if first as i32 == RUSAGE_CHILDREN { 0 } else { cpu_time };
                 let mut usage = [0; size_of::<rusage>() / 8];
-                usage[..2].copy_from_slice(&split_seconds(
-                    if first as i32 == RUSAGE_CHILDREN { 0 } else { busy },
-                    MICROSECOND,
-                ));
-                self.write_words(second, &usage)?;
+                usage[..2].copy_from_slice(&split_seconds(user_time, MICROSECOND));
+                self.write_words(second, &usage).map(|()| 0)
             }
         }
-        Ok(0)
+    }
+
+    /// Answers a call that reads the date or waits for a date, in timed mode. Any other call goes to the real kernel.
+    pub(super) fn handle_with_wall_clock(&mut self, wall_clock: VirtualWallClock) -> Result<SyscallDisposition> {
+        if let Some(result) = clock_calls::answer_clock_read(self.tracee, self.number, self.arguments, &wall_clock) {
+            return Ok(SyscallDisposition::Returns(result));
+        }
+        let translated = clock_calls::translate_deadline(self.tracee, self.number, self.arguments, &wall_clock)
+            .or_else(fail_with)?;
+        Ok(translated.map_or(SyscallDisposition::PassThrough, SyscallDisposition::PassThroughWith))
     }
 
     /// A `timespec` (unit 1) or a `timeval` (unit 1000), in nanoseconds.
@@ -165,7 +121,8 @@ impl TracedSyscall<'_> {
             [request, remainder, ..] if self.number == SYS_nanosleep => [0, 0, request, remainder],
             [clock, flags, request, remainder, ..] => [clock, flags, request, remainder],
         };
-        let (absolute, wanted) = (flags as i32 & TIMER_ABSTIME != 0, self.read_duration(request, 1)?);
+        let absolute = flags as i32 & TIMER_ABSTIME != 0;
+        let wanted = self.read_duration(request, 1)?;
         match self.advance_time(if absolute { self.kernel.time.time_until(clock as i32, wanted) } else { wanted })? {
             Some(left) if !absolute => {
                 self.write_words_unless_null(remainder, &split_seconds(left, 1)).and(fail_with(Errno::EINTR))
@@ -191,8 +148,8 @@ impl TracedSyscall<'_> {
 
     pub(super) fn handle_setitimer(&mut self) -> Result<SyscallDisposition> {
         let [which, new, old, ..] = self.arguments;
-        let (interval, delay) =
-            (self.read_duration(new, MICROSECOND)?, self.read_duration(new.wrapping_add(16), MICROSECOND)?);
+        let interval = self.read_duration(new, MICROSECOND)?;
+        let delay = self.read_duration(new.wrapping_add(size_of::<timeval>() as u64), MICROSECOND)?;
         if which as i32 != ITIMER_REAL && delay != 0 {
             return self.unsupported("a timer on processor time", Errno::EINVAL);
         }

@@ -1,7 +1,8 @@
 //! Waits with a time limit. No other process can end one, so what is not ready now never will be.
 
-use super::time::SECOND;
-use super::{SyscallDisposition, TracedSyscall, fail_with};
+use super::syscall::fail_with;
+use super::{SyscallDisposition, TracedSyscall};
+use crate::clock_calls::{MICROSECOND, SECOND, futex_clock};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::SCRATCH;
@@ -19,20 +20,17 @@ impl TracedSyscall<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_wait(&mut self) -> Result<SyscallDisposition> {
         let operation = self.arguments[1] as i32;
-        let (index, limit, nothing_ready) = match self.number {
+        let (index, format, nothing_ready) = match self.number {
             SYS_poll => (2, TimeoutFormat::Milliseconds, 0),
             SYS_epoll_wait | SYS_epoll_pwait => (3, TimeoutFormat::Milliseconds, 0),
             SYS_ppoll => (2, TimeoutFormat::SecondsAndFraction(1), 0),
             SYS_epoll_pwait2 => (3, TimeoutFormat::SecondsAndFraction(1), 0),
             SYS_pselect6 => (4, TimeoutFormat::SecondsAndFraction(1), 0),
-            SYS_select => (4, TimeoutFormat::SecondsAndFraction(1000), 0),
+            SYS_select => (4, TimeoutFormat::SecondsAndFraction(MICROSECOND), 0),
             SYS_rt_sigtimedwait => (2, TimeoutFormat::SecondsAndFraction(1), -EAGAIN),
             _ => match operation & FUTEX_CMD_MASK {
                 FUTEX_WAIT => (3, TimeoutFormat::SecondsAndFraction(1), -ETIMEDOUT),
-                FUTEX_WAIT_BITSET if operation & FUTEX_CLOCK_REALTIME != 0 => {
-                    (3, TimeoutFormat::Deadline(CLOCK_REALTIME), -ETIMEDOUT)
-                }
-                FUTEX_WAIT_BITSET => (3, TimeoutFormat::Deadline(CLOCK_MONOTONIC), -ETIMEDOUT),
+                FUTEX_WAIT_BITSET => (3, TimeoutFormat::Deadline(futex_clock(operation)), -ETIMEDOUT),
                 FUTEX_WAKE_BITSET | FUTEX_WAKE_OP | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
                     return self.execute().map(SyscallDisposition::Returns);
                 }
@@ -40,7 +38,7 @@ impl TracedSyscall<'_> {
             },
         };
         let given = self.arguments[index];
-        let (duration, no_time) = match limit {
+        let (duration, zero_timeout) = match format {
             TimeoutFormat::Milliseconds if (given as i32) < 0 => return Ok(SyscallDisposition::PassThrough),
             TimeoutFormat::Milliseconds => (u64::from(given as u32) * (SECOND / 1000), 0),
             _ if given == 0 => return Ok(SyscallDisposition::PassThrough),
@@ -50,7 +48,7 @@ impl TracedSyscall<'_> {
             }
         };
         self.write_words(SCRATCH, &[0, 0])?;
-        self.arguments[index] = no_time;
+        self.arguments[index] = zero_timeout;
         // A signal mask for the wait would let a pending signal into the tracer's own call.
         if matches!(self.number, SYS_ppoll | SYS_pselect6 | SYS_epoll_pwait | SYS_epoll_pwait2) {
             self.arguments[index + 1] = 0;

@@ -1,6 +1,7 @@
 //! What trace a fault has left.
 
-use super::{ExactRun, ForkSharing};
+use super::ExactRun;
+use super::state::ForkSharing;
 use crate::objects;
 use anyhow::Result;
 use linux::PAGE_SIZE;
@@ -26,12 +27,13 @@ impl ExactRun {
         if !self.has_same_registers_as(golden)? {
             return Ok(None);
         }
-        let (mappings, others) = (maps::read(self.tracee.pid())?, maps::read(golden.tracee.pid())?);
-        if mapping_layout(&mappings) != mapping_layout(&others) {
+        let mappings = maps::read(self.tracee.pid())?;
+        let golden_mappings = maps::read(golden.tracee.pid())?;
+        if mapping_layout(&mappings) != mapping_layout(&golden_mappings) {
             return Ok(None);
         }
         let words = self.differing_words(golden, &mappings, has_touched)?;
-        Ok(words.filter(|words| words.iter().all(|&(at, _)| is_data(at, &mappings))))
+        Ok(words.filter(|words| words.iter().all(|&(address, _)| is_data(address, &mappings))))
     }
 
     /// The same for a fork of `pilot` that has executed nothing yet, which needs no search.
@@ -39,10 +41,10 @@ impl ExactRun {
         if self.instructions() != template.instructions() || !self.has_same_registers_as(template)? {
             return Ok(None);
         }
-        let word = |at| {
+        let word = |address| {
             let mut bytes = [0; 8];
-            (is_data(at, mappings) && self.tracee.peek(at, &mut bytes).ok()? == 8)
-                .then(|| (at, u64::from_ne_bytes(bytes)))
+            (is_data(address, mappings) && self.tracee.peek(address, &mut bytes).ok()? == 8)
+                .then(|| (address, u64::from_ne_bytes(bytes)))
         };
         Ok(self
             .effects
@@ -70,7 +72,8 @@ impl ExactRun {
         mappings: &[MemoryMapping],
         excused: &[Range<u64>],
     ) -> Result<bool> {
-        let is_excused = |&(at, _): &(u64, u64)| excused.iter().any(|range| range.start < at + 8 && at < range.end);
+        let is_excused =
+            |&(address, _): &(u64, u64)| excused.iter().any(|range| range.start < address + 8 && address < range.end);
         Ok(self.differing_words(duplicate, mappings, |_| false)?.is_some_and(|words| words.iter().all(is_excused)))
     }
 
@@ -83,7 +86,8 @@ impl ExactRun {
     ) -> Result<Option<MemoryDiff>> {
         let tracees = [&self.tracee, &golden.tracee];
         let page_maps = [PageMap::open(tracees[0].pid())?, PageMap::open(tracees[1].pid())?];
-        let (mut words, mut bytes) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let mut words = Vec::new();
+        let mut bytes = [Vec::new(), Vec::new()];
         // What is read-only now may have been written to before, and code may have been poked.
         for mapping in mappings.iter().filter(|map| map.readable) {
             let states = page_maps[0].states(&mapping.range)?.into_iter().zip(page_maps[1].states(&mapping.range)?);
@@ -109,7 +113,7 @@ impl ExactRun {
                 {
                     let pairs = (*page..).step_by(8).zip(ours.as_chunks().0.iter().zip(theirs.as_chunks().0));
                     let differing = pairs.filter(|(_, (ours, theirs))| ours != theirs);
-                    words.extend(differing.map(|(at, (ours, _))| (at, u64::from_ne_bytes(*ours))));
+                    words.extend(differing.map(|(address, (ours, _))| (address, u64::from_ne_bytes(*ours))));
                 }
                 if words.len() > MAX_DIFF_WORDS {
                     return Ok(None);

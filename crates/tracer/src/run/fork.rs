@@ -5,6 +5,7 @@
 //! before it can change a file.
 
 use super::files::copy_to_memfd;
+use super::state::ForkSharing;
 use super::{ExactRun, MemoryDiff, RunFiles};
 use crate::kernel::{fd_path, proc_fd_link};
 use crate::objects;
@@ -23,13 +24,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{collections::hash_map::Entry, fmt};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ForkSharing {
-    Everything,
-    Tree,
-    Nothing,
-}
 
 /// The process has state that a fork cannot be given a copy of, so the fault needs a run of its own.
 #[derive(Debug)]
@@ -60,7 +54,8 @@ fn file_id(metadata: &Metadata) -> (u64, u64) {
 fn list_descriptors(pid: Pid) -> Result<Vec<OpenDescriptor>> {
     let describe = |entry: io::Result<fs::DirEntry>| {
         let number = entry?.file_name().to_string_lossy().parse()?;
-        let (link, info) = (proc_fd_link(pid, number), ProcStatus::read(&format!("/proc/{pid}/fdinfo/{number}"))?);
+        let link = proc_fd_link(pid, number);
+        let info = ProcStatus::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
         Ok(OpenDescriptor {
             number,
             flags: info.number("flags", 8)? as i32,
@@ -80,9 +75,10 @@ impl OpenDescriptor {
 
     /// Opens `path` just as this is open.
     fn reopen(&self, path: &Path) -> io::Result<File> {
-        let (access, others) = (self.flags & O_ACCMODE, self.flags & !(O_ACCMODE | O_NOFOLLOW | O_TMPFILE));
+        let access = self.flags & O_ACCMODE;
+        let other_flags = self.flags & !(O_ACCMODE | O_NOFOLLOW | O_TMPFILE);
         let mut file =
-            File::options().read(access != O_WRONLY).write(access != O_RDONLY).custom_flags(others).open(path)?;
+            File::options().read(access != O_WRONLY).write(access != O_RDONLY).custom_flags(other_flags).open(path)?;
         if self.position != 0 {
             file.seek(SeekFrom::Start(self.position))?;
         }
@@ -114,7 +110,7 @@ impl OpenDescriptor {
 impl ExactRun {
     /// Whether a fork, which has these mappings too, would be sure to leave this run alone and to miss nothing.
     pub fn can_fork(&self, mappings: &[MemoryMapping]) -> Result<bool> {
-        let is_tied = |mapping: &MemoryMapping| match objects::mapped_file(mapping) {
+        let prevents_fork = |mapping: &MemoryMapping| match objects::mapped_file(mapping) {
             Some(file) => {
                 (mapping.shared && mapping.writable)
                     || file.as_os_str().as_bytes().ends_with(b" (deleted)")
@@ -122,7 +118,7 @@ impl ExactRun {
             }
             None => mapping.shared,
         };
-        Ok(!mappings.iter().any(is_tied) && !self.tracee.has_pending_signal()?)
+        Ok(!mappings.iter().any(prevents_fork) && !self.tracee.has_pending_signal()?)
     }
 
     /// This run must not go on while the fork lives.
@@ -160,9 +156,10 @@ impl ExactRun {
             fork.tracee.poke(address, &word.to_ne_bytes())?;
         }
         fork.translator_state.count.instructions = golden.instructions().saturating_add_signed(lag);
-        (fork.max_stops, fork.effects) = (self.max_stops, std::mem::take(&mut self.effects));
-        (fork.tracee.watchdog.deadline, fork.tracee.watchdog.cpu_limit) =
-            (self.tracee.watchdog.deadline, self.tracee.watchdog.cpu_limit);
+        fork.max_stops = self.max_stops;
+        fork.effects = std::mem::take(&mut self.effects);
+        fork.tracee.watchdog.deadline = self.tracee.watchdog.deadline;
+        fork.tracee.watchdog.cpu_limit = self.tracee.watchdog.cpu_limit;
         *self = Self { fast_forwarded: true, ..fork };
         Ok(())
     }
@@ -191,18 +188,18 @@ impl ExactRun {
             opened.push(File::open(files.tree.root())?);
             opened.push(File::open(files.tree.outer_path(&fd_path(pid, AT_FDCWD)?))?);
         }
-        let given = self.tracee.send_descriptors(&opened.iter().map(File::as_fd).collect::<Vec<_>>())?;
+        let received = self.tracee.send_descriptors(&opened.iter().map(File::as_fd).collect::<Vec<_>>())?;
         for (descriptor, source) in descriptors.iter().zip(sources) {
-            let arguments = [given[source], descriptor.number, descriptor.flags & O_CLOEXEC];
+            let arguments = [received[source], descriptor.number, descriptor.flags & O_CLOEXEC];
             self.tracee.checked_syscall(SYS_dup3, &arguments.map(|argument| argument as u64))?;
         }
-        if let (true, &[.., root, directory]) = (needs_tree, &given[..]) {
+        if let (true, &[.., root, directory]) = (needs_tree, &received[..]) {
             self.tracee.write(linux::tracee::SCRATCH, b".\0")?;
             self.tracee.checked_syscall(SYS_fchdir, &[root as u64])?;
             self.tracee.checked_syscall(SYS_chroot, &[linux::tracee::SCRATCH])?;
             self.tracee.checked_syscall(SYS_fchdir, &[directory as u64])?;
         }
-        self.tracee.close_all(&given)?;
+        self.tracee.close_all(&received)?;
         self.files = files;
         self.sharing = if needs_tree { ForkSharing::Nothing } else { ForkSharing::Tree };
         Ok(())
@@ -215,7 +212,8 @@ impl ExactRun {
         for (old, new) in [(&self.files.stdout, &files.stdout), (&self.files.stderr, &files.stderr)] {
             copies.insert(file_id(&old.metadata()?), new.try_clone()?);
         }
-        let (mut opened, mut sources) = (Vec::new(), Vec::new());
+        let mut opened = Vec::new();
+        let mut sources = Vec::new();
         for (index, descriptor) in descriptors.iter().enumerate() {
             let mut duplicate = None;
             for (earlier, &source) in descriptors[..index].iter().zip(&sources) {
@@ -229,12 +227,12 @@ impl ExactRun {
             if duplicate.is_some() {
                 continue;
             }
-            let OpenDescriptor { name, metadata, unlinked: nameless, .. } = descriptor;
+            let OpenDescriptor { name, metadata, unlinked, .. } = descriptor;
             let is_pipe = metadata.file_type().is_fifo();
-            let path = if *nameless || (is_pipe && !name.is_absolute()) {
+            let path = if *unlinked || (is_pipe && !name.is_absolute()) {
                 match copies.entry(file_id(metadata)) {
                     Entry::Occupied(copy) => proc_fd_path(copy.get()),
-                    Entry::Vacant(place) => proc_fd_path(place.insert(descriptor.copy_backing_file(pid)?)),
+                    Entry::Vacant(slot) => proc_fd_path(slot.insert(descriptor.copy_backing_file(pid)?)),
                 }
             } else {
                 ensure!(

@@ -1,17 +1,18 @@
 //! Takes from a program that has just been loaded all that would differ from run to run.
 
 use super::ExactRun;
-use crate::kernel::{CpuLevel, GoldenAccessLog, VirtualKernel};
+use crate::kernel::{GoldenAccessLog, VirtualKernel};
 use crate::objects;
+use crate::x86_64::{self, CpuLevel};
 use anyhow::Result;
 use linux::maps;
-use linux::privileges::ARCH_SET_CPUID;
 use linux::tracee::Tracee;
 use translator::Translator;
 
 impl ExactRun {
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
-        (self.stack_base, self.exec_count) = (self.tracee.registers.rsp, self.exec_count + 1);
+        self.stack_base = self.tracee.registers.stack_pointer();
+        self.exec_count += 1;
         make_image_deterministic(&mut self.tracee, &mut self.kernel, self.access_log.as_mut())?;
         if self.is_native {
             self.switch_to_native()?;
@@ -23,9 +24,7 @@ impl ExactRun {
     /// times dearer in a virtual machine, so it is not done any sooner.
     pub(super) fn switch_to_native(&mut self) -> Result<()> {
         self.is_native = true;
-        self.tracee.checked_syscall(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64])?;
-        // Some processors cannot.
-        self.tracee.syscall(libc::SYS_arch_prctl, &[ARCH_SET_CPUID, 0]).map(drop)
+        x86_64::trap_emulated_instructions(&mut self.tracee)
     }
 }
 
@@ -43,8 +42,10 @@ pub fn make_image_deterministic(
             access_log.objects.extend(objects::mapped_file(&mapping));
         }
     }
-    let [count] = tracee.read_words(tracee.registers.rsp)?;
-    let mut address = tracee.registers.rsp + 8 * (count + 2);
+    // The stack holds `argc`, the arguments, a null, the environment, another null, and then the auxiliary vector.
+    let stack = tracee.registers.stack_pointer();
+    let [argument_count] = tracee.read_words(stack)?;
+    let mut address = stack + 8 * (argument_count + 2);
     while tracee.read_words(address)? != [0] {
         address += 8;
     }
@@ -52,13 +53,11 @@ pub fn make_image_deterministic(
         match tracee.read_words(entry)? {
             [libc::AT_NULL, _] => break,
             [libc::AT_SYSINFO_EHDR, _] => tracee.write_words(entry, &[libc::AT_IGNORE, 0])?,
-            [libc::AT_RANDOM, bytes] => tracee.write(bytes, &kernel.random_bytes(16))?,
+            [libc::AT_RANDOM, bytes] => tracee.write(bytes, &kernel.random.next_bytes(16))?,
             [kind, _] => {
-                kernel
-                    .cpu_level()
-                    .and(CpuLevel::auxv_value(kind))
-                    .map(|value| tracee.write_words(entry + 8, &[value]))
-                    .transpose()?;
+                if let Some(value) = kernel.cpu_level().and(CpuLevel::auxv_value(kind)) {
+                    tracee.write_words(entry + 8, &[value])?;
+                }
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Starts the program so that it is contained, and so that it starts the same way every time.
 
-use super::{ExactRun, ForkSharing, RunFiles};
+use super::state::ForkSharing;
+use super::{ExactRun, RunFiles};
 use crate::SerializableOsString;
 use crate::kernel::{ContainmentLimits, GoldenAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
 use anyhow::{Context, Result, anyhow};
@@ -58,7 +59,7 @@ impl ProgramLauncher {
         let prepare = || {
             self.set_up_child(&files)?;
             privileges::disable_aslr().context("cannot turn off address randomisation")?;
-            kernel.apply_limits(Pid::this())
+            kernel.limits.apply(Pid::this())
         };
         let mut run = ExactRun {
             tracee: Tracee::launch(prepare, &filter::EXACT, || self.exec_program())?,
@@ -82,8 +83,8 @@ impl ProgramLauncher {
         Ok(run)
     }
 
-    pub fn new_kernel(&self, date: Option<VirtualWallClock>) -> VirtualKernel {
-        VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, date)
+    pub fn new_kernel(&self, wall_clock: Option<VirtualWallClock>) -> VirtualKernel {
+        VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, wall_clock)
     }
 
     /// Gives this process the streams, the tree and the address space that the program is to start with.

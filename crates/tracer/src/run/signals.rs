@@ -2,10 +2,11 @@
 
 use super::{ExactRun, HangReason, Termination};
 use crate::kernel::VIRTUAL_PID;
+use crate::x86_64;
 use anyhow::Result;
 use libc::*;
 use linux::status::ProcStatus;
-use translator::{DecodedInstruction, Translator};
+use translator::Translator;
 
 impl ExactRun {
     /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
@@ -23,9 +24,7 @@ impl ExactRun {
 
     pub(super) fn handle_signal(&mut self, signal: i32, translator: &mut Translator) -> Result<Option<Termination>> {
         let mut details = self.tracee.signal_info()?;
-        if (signal, details.code()) == (SIGSEGV, SI_KERNEL)
-            && let Some(emulated) = DecodedInstruction::decode_next(&self.tracee)?.as_emulated()
-        {
+        if let Some(emulated) = x86_64::trapped_instruction(&self.tracee, signal, details.code())? {
             return self.emulate_instruction(emulated).map(|()| None);
         }
         if signal == SIGXFSZ && !self.kernel.has_own_file_size_limit(self.tracee.pid()) {
@@ -44,16 +43,16 @@ impl ExactRun {
                 self.tracee.set_signal_info(&details)?;
             }
             self.signals_handled += 1;
-            return self.tracee.enter_handler(signal)?.map_or(Ok(None), |stop| self.handle_stop(stop, translator));
+            return match self.tracee.enter_handler(signal)? {
+                Some(stop) => self.handle_stop(stop, translator),
+                None => Ok(None),
+            };
         }
         if !status.has_signal("SigIgn", signal)? && !matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) {
             return Ok(Some(Termination::from_unhandled_signal(signal, details.code())));
         }
         // The kernel would step back from wherever the clock sends the process next.
-        let registers = &mut self.tracee.registers;
-        if registers.is_in_interrupted_syscall() {
-            (registers.rax, registers.rip) = (registers.orig_rax, registers.rip - 2);
-        }
+        x86_64::restart_interrupted_syscall(&mut self.tracee.registers);
         self.tracee.skip_syscall();
         Ok(None)
     }

@@ -1,59 +1,61 @@
 //! The traced system calls of a run in timed mode.
 
-use super::{InjectionHook, TimedRun};
+use super::state::{StoppedThread, TimedRun};
+use crate::hook::InjectionHook;
 use crate::kernel::{GoldenAccessLog, SyscallDisposition, SyscallOverride, TracedSyscall, VirtualKernel};
-use anyhow::Result;
+use crate::objects;
+use crate::run::{Termination, make_image_deterministic};
+use crate::stop_loop::StopAction;
+use anyhow::{Result, ensure};
+use linux::maps;
 use linux::process::Pid;
-use linux::tracee::Tracee;
+use linux::tracee::{Tracee, TraceeSet, TraceeStop};
 use sandbox::OverlayTree;
+use std::mem;
 use std::time::Instant;
-use std::{fmt, mem};
-
-/// The error that ends a run whose file has grown past the cap.
-#[derive(Debug)]
-pub(super) struct OutputLimitExceeded;
-
-impl fmt::Display for OutputLimitExceeded {
-    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        output.write_str("the run wrote too much")
-    }
-}
-
-impl std::error::Error for OutputLimitExceeded {}
 
 impl TimedRun {
-    /// The processes share one kernel, but each has random bytes of its own.
-    pub(super) fn with_kernel<T>(
+    /// Runs `work` with the virtual kernel as one thread sees it. All processes share that kernel, but each has its own
+    /// stream of random bytes.
+    fn with_kernel<T>(
         &mut self,
         id: Pid,
         work: impl FnOnce(&mut Tracee, &mut VirtualKernel, &OverlayTree, Option<&mut GoldenAccessLog>) -> Result<T>,
     ) -> Result<T> {
-        self.kernel.random = mem::take(&mut self.thread_state(id)?.2.random);
-        let done = work(self.tracees.tracee_mut(id)?, &mut self.kernel, &self.files.tree, self.access_log.as_mut());
-        self.thread_state(id)?.2.random = mem::take(&mut self.kernel.random);
-        done
+        self.kernel.random = mem::take(&mut self.stopped_thread(id)?.process.random);
+        let result = work(self.tracees.tracee_mut(id)?, &mut self.kernel, &self.files.tree, self.access_log.as_mut());
+        self.stopped_thread(id)?.process.random = mem::take(&mut self.kernel.random);
+        result
     }
 
-    pub(super) fn handle_syscall(&mut self, id: Pid, foreign: bool, hook: &mut dyn InjectionHook) -> Result<()> {
-        let (tracee, thread, process) = self.thread_state(id)?;
+    /// Shows a system call to the hook, and then executes it unless the hook delays it.
+    pub(super) fn enter_syscall(
+        &mut self,
+        id: Pid,
+        foreign: bool,
+        hook: &mut dyn InjectionHook,
+    ) -> Result<StopAction<Termination>> {
+        let StoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
         if foreign {
-            tracee.skip_syscall();
-            tracee.registers.rax = -libc::ENOSYS as u64;
+            tracee.answer_syscall(-i64::from(libc::ENOSYS));
+        } else if process.has_loaded_program() {
+            thread.syscall_override = hook.before_syscall(tracee, process.calling_thread(thread))?;
+            let delay = thread.syscall_override.and_then(|syscall_override| syscall_override.delay);
+            thread.delayed_until = delay.and_then(|delay| Instant::now().checked_add(delay.length));
+            if thread.delayed_until.is_some() {
+                return Ok(StopAction::Hold);
+            }
+            self.execute_syscall(id, hook)?;
         }
-        if foreign || !process.program.is_absolute() {
-            return self.resume(id, 0);
-        }
-        thread.syscall_override = hook.before_syscall(tracee, process)?;
-        thread.delayed_until = thread
-            .syscall_override
-            .and_then(|syscall_override| Instant::now().checked_add(syscall_override.delay?.length));
-        if thread.delayed_until.is_some() { Ok(()) } else { self.execute_syscall(id, hook) }
+        Ok(StopAction::Resume)
     }
 
+    /// Answers the system call that a thread is entering, or prepares the thread to make it in the real kernel.
     pub(super) fn execute_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
-        let (tracee, thread, _) = self.thread_state(id)?;
+        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         thread.delayed_until = None;
-        let (process, number) = (thread.process, tracee.registers.syscall_number());
+        let process = thread.process;
+        let number = tracee.registers.syscall_number();
         let syscall_override = thread.syscall_override.unwrap_or(SyscallOverride::new(tracee));
         if number == libc::SYS_exit_group {
             self.record_loaded_objects(process);
@@ -65,11 +67,10 @@ impl TimedRun {
                 TracedSyscall { kernel, tracee, tree, access_log, number, arguments }.handle()
             }
         })?;
-        let (tracee, thread, _) = self.thread_state(id)?;
+        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         match disposition {
             SyscallDisposition::Returns(value) => {
-                tracee.skip_syscall();
-                tracee.registers.rax = value as u64;
+                tracee.answer_syscall(value);
                 self.finish_syscall(id, hook)?;
             }
             SyscallDisposition::PassThroughWith(arguments) => {
@@ -78,15 +79,49 @@ impl TimedRun {
             }
             _ => tracee.registers.set_syscall_arguments(syscall_override.arguments),
         }
-        self.resume(id, 0)
+        Ok(())
     }
 
+    /// Completes the override of a system call that has returned, and tells the hook the result.
     pub(super) fn finish_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
-        let (tracee, thread, _) = self.thread_state(id)?;
+        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         if let Some(syscall_override) = thread.syscall_override.take() {
             syscall_override.finish(tracee)?;
-            hook.after_syscall(id, tracee.registers.rax as i64);
+            hook.after_syscall(id, tracee.registers.syscall_result());
         }
         Ok(())
+    }
+
+    /// Completes an `execve`, and prepares the program that it has loaded.
+    pub(super) fn finish_exec(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
+        self.image_count += 1;
+        let image_id = self.image_count;
+        let is_first = !self.stopped_thread(id)?.process.has_loaded_program();
+        self.with_kernel(id, |tracee, kernel, _, access_log| {
+            ensure!(tracee.finish_syscall()? == TraceeStop::SyscallExit, "an exec did not return");
+            make_image_deterministic(tracee, kernel, access_log)
+        })?;
+        let StoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
+        if thread.syscall_override.take().is_some() {
+            hook.after_syscall(id, 0);
+        }
+        process.image_id = image_id;
+        process.parent_image_id = 0;
+        process.program = sandbox::inner_path(&std::fs::read_link(format!("/proc/{id}/exe"))?);
+        process.stack_base = tracee.registers.stack_pointer();
+        if is_first {
+            hook.on_start(id)?;
+            self.started = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Adds the libraries that a process has loaded to a golden run's access log.
+    fn record_loaded_objects(&mut self, process: Pid) {
+        if let Some(access_log) = &mut self.access_log {
+            // The mappings are unreadable only if another thread has ended the process first.
+            let code = maps::read(process).unwrap_or_default().into_iter().filter(|mapping| mapping.executable);
+            access_log.objects.extend(code.filter_map(|mapping| objects::mapped_file(&mapping)));
+        }
     }
 }

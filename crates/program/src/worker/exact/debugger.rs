@@ -105,7 +105,10 @@ impl GdbServerSession<'_> {
     /// What is written may be code.
     fn poke(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
         self.run.tracee.poke(address, bytes)?;
-        self.run.record_memory_write(self.translator, address..address + bytes.len() as u64).map_err(TargetError::Fatal)
+        self.run
+            .fault_target(self.translator)
+            .record_memory_write(address..address + bytes.len() as u64)
+            .map_err(TargetError::Fatal)
     }
 }
 

@@ -8,13 +8,15 @@ use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
 use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
 use super::memory_budget::CheckpointMemoryBudget;
+use crate::outcome::FaultProgress;
 use crate::plan::InjectionRequest;
 use crate::worker::context::WorkerContext;
 use crate::worker::protocol::InjectionReport;
+use crate::worker::row;
 use anyhow::Result;
 use linux::maps::MemoryMapping;
 use linux::{maps, process};
-use models::{FaultAction, FaultLabel, FaultModel, FaultSequence, SeededRng, TargetThread};
+use models::{FaultAction, FaultLabel, FaultModel, FaultSequence, PlannedFault, SeededRng, TargetThread};
 use results::{ExecutionRoute, InjectionOutcome};
 use tracer::backtrace::{Backtracer, CodeLocation};
 use tracer::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
@@ -179,17 +181,23 @@ impl ExactModeInjector {
         }
         let (mappings, mut rng) =
             (maps::read(run.tracee.pid())?, SeededRng::for_location(context.model_context.spec.seed, request.id));
-        let planned = match &context.models[request.model] {
-            FaultModel::Random(model) => model.choose_fault(
-                &TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base },
-                &mut rng,
-            )?,
-            _ => request.fault.clone(),
+        let target = TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
+        let planned = match (&context.models[request.model], &request.fault) {
+            (FaultModel::Random(model), _) => model.choose_fault(&target, &mut rng)?,
+            (model, Some(listed)) => {
+                let mut label = listed.row_label();
+                if let FaultModel::Enumerated(model) = model {
+                    label.details = model.details(listed, &target)?;
+                }
+                Some(PlannedFault { label, action: listed.action.clone() })
+            }
+            (_, None) => None,
         };
         let (label, action) = planned.map(|planned| (planned.label, planned.action)).unzip();
         let mut report =
             label.map_or_else(|| missed("nothing to hit at this moment"), |label| context.blank_report(request, label));
         report.row.instruction = Some(run.instructions());
+        report.row.thread = Some(run.calling_thread().number);
         report.frames = match report.row.call {
             Some(_) => Backtracer::new(&context.model_context.objects).backtrace(&run.tracee)?,
             None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
@@ -242,12 +250,12 @@ impl ExactModeInjector {
         self.budget.apply_to(run);
         let (start, budget) = (run.instructions(), self.budget.instructions);
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
-        let termination =
-            termination.or((run.instructions() >= budget).then_some(Termination::Hang(HangReason::Instructions)));
-        Ok(if run.effects.applied {
-            termination.map(|termination| FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
-        } else {
-            Some(FaultedRunResult::NotInjected)
+        Ok(match FaultProgress::new(run.effects.applied, termination, run.instructions() >= budget) {
+            FaultProgress::NotInjected => Some(FaultedRunResult::NotInjected),
+            FaultProgress::Ended(termination) => {
+                Some(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
+            }
+            FaultProgress::Running => None,
         })
     }
 
@@ -369,13 +377,13 @@ impl ExactModeInjector {
         match result {
             FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = evidence.reached,
             FaultedRunResult::Converged => {
-                (report.row.outcome, report.row.ending) =
-                    (InjectionOutcome::Correct, Some(self.context.judge.golden_termination.to_string()));
+                row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedRunResult::Ended(termination, counted) => {
                 self.context.judge(&mut report, termination, &files, at_fault)?;
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
+                    report.row.denied = Some(what.into());
                 }
                 // Of an error that was reported on the way to the usual end, the moment is not known.
                 let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)

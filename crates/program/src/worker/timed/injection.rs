@@ -5,17 +5,15 @@ use crate::plan::InjectionRequest;
 use crate::worker::context::WorkerContext;
 use crate::worker::protocol::InjectionReport;
 use anyhow::Result;
-use linux::maps;
 use linux::process::Pid;
 use linux::tracee::{Tracee, TraceeStop};
-use models::{
-    FaultAction, FaultLabel, FaultModel, PersistentSyscallFault, SeededRng, SyscallFault, SyscallProfile, TargetThread,
-};
+use models::live::{FlipAttempt, flip_stopped_thread};
+use models::{FaultAction, FaultLabel, FaultModel, PersistentSyscallFault, SeededRng, SyscallFault, SyscallProfile};
 use std::time::Duration;
 use tracer::backtrace::{Backtracer, CodeLocation};
+use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
 use tracer::run::RunFiles;
-use tracer::timed::{InjectionHook, TracedProcess};
 use translator::DecodedInstruction;
 
 pub struct TimedModeInjection<'a> {
@@ -35,7 +33,7 @@ enum InjectionTrigger<'a> {
 
 struct SyscallInjectionState<'a> {
     fault: &'a SyscallFault,
-    label: &'a FaultLabel,
+    label: FaultLabel,
     profile: SyscallProfile,
     persistent: Option<PersistentSyscallFault>,
     /// Until the call has returned, the thread that makes it.
@@ -48,7 +46,7 @@ impl<'a> TimedModeInjection<'a> {
         request: &'a InjectionRequest,
         schedule: &'a mut InjectionTimeSchedule,
     ) -> Result<Self> {
-        let trigger = match request.fault.as_ref().map(|planned| (&planned.label, &planned.action)) {
+        let trigger = match request.fault.as_ref().map(|planned| (planned.row_label(), &planned.action)) {
             Some((label, FaultAction::SystemCall(fault))) => {
                 let (syscall_profile, persistent) = (
                     SyscallProfile::new(&context.model_context)?,
@@ -73,15 +71,14 @@ impl<'a> TimedModeInjection<'a> {
         &mut self,
         mut label: FaultLabel,
         frames: Vec<CodeLocation>,
-        process: &TracedProcess,
+        thread: CallingThread,
     ) -> &mut InjectionReport {
-        label.fault += &format!(", in {}", process.program.file_name().unwrap_or_default().display());
+        label.fault += &format!(", in {}", thread.program.file_name().unwrap_or_default().display());
         // Other processes may be changing them, and then the golden files have to do.
         let at_fault = self.files.as_ref().and_then(|files| files.copy(true).ok());
-        &mut self
-            .injected
-            .insert((InjectionReport { frames, ..self.context.blank_report(self.request, label) }, at_fault))
-            .0
+        let mut report = InjectionReport { frames, ..self.context.blank_report(self.request, label) };
+        report.row.thread = Some(thread.number);
+        &mut self.injected.insert((report, at_fault)).0
     }
 }
 
@@ -91,26 +88,25 @@ impl InjectionHook for TimedModeInjection<'_> {
         call.persistent.as_ref().map_or(vec![call.fault.number], PersistentSyscallFault::traced_calls)
     }
 
-    fn before_syscall(&mut self, tracee: &mut Tracee, process: &TracedProcess) -> Result<Option<SyscallOverride>> {
+    fn before_syscall(&mut self, tracee: &mut Tracee, thread: CallingThread) -> Result<Option<SyscallOverride>> {
         let (InjectionTrigger::AtSyscall(call), number) = (&mut self.trigger, tracee.registers.syscall_number()) else {
             return Ok(None);
         };
         if self.injected.is_some() {
-            let result = call.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee))?;
-            return Ok(result.map(|result| SyscallOverride::new(tracee).skip_with_result(result)));
+            return call.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee));
         }
         if number != call.fault.number {
             return Ok(None);
         }
         let (wanted, found) =
-            ((call.fault.match_key, self.request.moment), call.profile.identify(tracee, process.caller(), number)?);
+            ((call.fault.match_key, self.request.moment), call.profile.identify(tracee, thread, number)?);
         let Some((syscall, ..)) = found.filter(|&(_, match_key, earlier)| (match_key, earlier) == wanted) else {
             return Ok(None);
         };
         call.persistent.iter_mut().for_each(|persistent| persistent.retarget(&syscall));
         call.faulted_thread = Some(tracee.pid());
         let (fault, label) = (call.fault, call.label.clone());
-        self.record_injection(label, Backtracer::new(&self.context.model_context.objects).backtrace(tracee)?, process);
+        self.record_injection(label, Backtracer::new(&self.context.model_context.objects).backtrace(tracee)?, thread);
         fault.apply(tracee).map(Some)
     }
 
@@ -143,7 +139,7 @@ impl InjectionHook for TimedModeInjection<'_> {
     fn on_thread_paused(
         &mut self,
         tracee: &mut Tracee,
-        process: &TracedProcess,
+        thread: CallingThread,
         elapsed: Duration,
     ) -> Result<Option<TraceeStop>> {
         let (model_context, registers) = (&self.context.model_context, tracee.registers);
@@ -151,43 +147,24 @@ impl InjectionHook for TimedModeInjection<'_> {
         // A thread that is caught in the kernel stops where it comes out, which would get far more than its share.
         if registers.is_after_syscall()
             || registers.is_at_handler_entry()
-            || registers.rsp == process.stack_base
+            || registers.rsp == thread.stack_base
             || (registers.resumes_instruction() && !instruction.has_rep_prefix())
             || instruction.is_system_call()
         {
             return Ok(None);
         }
-        let mappings = maps::read(tracee.pid())?;
-        let here = mappings.iter().find(|mapping| mapping.range.contains(&registers.rip));
-        let is_named =
-            |mapping| models::scope_ranges(model_context, mapping).iter().any(|range| range.contains(&registers.rip));
         let FaultModel::Random(model) = &self.context.models[self.request.model] else { return Ok(None) };
-        if !here.is_some_and(|mapping| model_context.spec.scope.is_empty() || is_named(mapping)) {
-            return Ok(None);
+        let mut rng = SeededRng::for_location(model_context.spec.seed, self.request.id);
+        match flip_stopped_thread(model_context, &**model, tracee, Some(thread.stack_base), &mut rng)? {
+            FlipAttempt::Applied(flip) => {
+                let row = &mut self.record_injection(flip.label, vec![flip.location], thread).row;
+                row.fault += &format!(" at {elapsed:.1?}");
+                row.time_s = Some(elapsed.as_secs_f64());
+                row.no_effect = !flip.has_effect;
+                Ok(None)
+            }
+            FlipAttempt::Missed => Ok(None),
+            FlipAttempt::Interrupted(stop) => Ok(Some(stop)),
         }
-        let target = TargetThread { tracee, mappings: &mappings, stack_base: process.stack_base };
-        let planned =
-            model.choose_fault(&target, &mut SeededRng::for_location(model_context.spec.seed, self.request.id))?;
-        let Some((label, FaultAction::Flip(flip))) = planned.map(|planned| (planned.label, planned.action)) else {
-            return Ok(None);
-        };
-        if flip.afterwards
-            && let Some(stop) = tracee.step()?
-        {
-            return Ok(Some(stop).filter(|&stop| stop != TraceeStop::Paused));
-        }
-        // Another thread may have unmapped the place by now, and then there is a next time.
-        if let Ok([old, new]) = flip.word.modify(tracee, |old| flip.corrupt(old, model_context.spec.bits.stuck_at)) {
-            let row = &mut self
-                .record_injection(
-                    label,
-                    vec![CodeLocation::resolve(registers.rip, &mappings, &model_context.objects)],
-                    process,
-                )
-                .row;
-            row.fault += &format!(" at {elapsed:.1?}");
-            row.no_effect = old == new;
-        }
-        Ok(None)
     }
 }

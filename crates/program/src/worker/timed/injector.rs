@@ -7,7 +7,7 @@ use crate::worker::context::WorkerContext;
 use crate::worker::engine::InjectionEngine;
 use crate::worker::protocol::InjectionReport;
 use anyhow::{Result, bail};
-use models::{FaultAction, FaultLabel};
+use models::{FaultAction, FaultLabel, PlannedFault};
 use results::{ExecutionRoute, InjectionOutcome};
 use std::time::{Duration, Instant};
 use tracer::kernel::VirtualWallClock;
@@ -78,7 +78,7 @@ impl InjectionEngine for TimedModeInjector {
         let unmet =
             || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
         let mut report =
-            context.blank_report(request, request.fault.clone().map_or_else(unmet, |planned| planned.label));
+            context.blank_report(request, request.fault.as_ref().map_or_else(unmet, PlannedFault::row_label));
         report.row.route = ExecutionRoute::Timed;
         Ok(report)
     }

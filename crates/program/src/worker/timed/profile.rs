@@ -17,9 +17,10 @@ use models::{
 use sandbox::Sandbox;
 use std::rc::Rc;
 use std::time::Duration;
+use tracer::hook::InjectionHook;
 use tracer::kernel::GoldenAccessLog;
 use tracer::run::ProgramLauncher;
-use tracer::timed::{InjectionHook, ResourceBudget, ResourceUsage, TimedRun};
+use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
 
 /// Besides the first, and those that list calls.
 const GOLDEN_REPEATS: usize = 3;

@@ -12,9 +12,10 @@ use models::{ListedFault, ResourceLimitFault, ResourceLimitKind};
 use results::{ExecutionRoute, InjectionOutcome};
 use sandbox::cgroup::{Cgroup, CgroupController};
 use std::time::{Duration, UNIX_EPOCH};
+use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::{SyscallOverride, changes_files, proc_fd_link};
 use tracer::run::RunFiles;
-use tracer::timed::{InjectionHook, ResourceBudget, TimedRun, TracedProcess};
+use tracer::timed::{ResourceBudget, TimedRun};
 
 /// The processor is not cut so far that a run takes longer than about this.
 const MAX_THROTTLED_RUN_TIME: Duration = Duration::from_secs(5);
@@ -80,7 +81,7 @@ impl InjectionHook for ResourceLimitHook {
         self.cgroup.iter().try_for_each(|cgroup| cgroup.add(program))
     }
 
-    fn before_syscall(&mut self, tracee: &mut Tracee, _: &TracedProcess) -> Result<Option<SyscallOverride>> {
+    fn before_syscall(&mut self, tracee: &mut Tracee, _: CallingThread) -> Result<Option<SyscallOverride>> {
         if self.limit.resource != ResourceLimitKind::Memory || !may_grow_files(tracee) {
             return Ok(None);
         }

@@ -1,5 +1,6 @@
 //! The ways in which a run can end.
 
+use crate::x86_64::hardware_exception;
 use libc::*;
 use linux::process::signal_name;
 use std::fmt;
@@ -39,30 +40,16 @@ impl Termination {
     }
 }
 
-/// Which of the processor's checks raised a signal.
-fn hardware_exception(number: i32, code: i32) -> Option<&'static str> {
-    Some(match (number, code) {
-        (SIGSEGV, 1) => "unmapped address",
-        (SIGSEGV, 2) => "page protection",
-        (SIGSEGV, SI_KERNEL) => "general protection",
-        (SIGBUS, BUS_ADRALN) => "alignment check",
-        (SIGBUS, BUS_ADRERR) => "past the end of a file",
-        (SIGBUS, SI_KERNEL) => "stack segment",
-        (SIGILL, 1..) => "invalid opcode",
-        (SIGFPE, 1) => "divide error",
-        (SIGFPE, 2..) => "floating point",
-        (SIGTRAP, 1..) => "breakpoint",
-        _ => return None,
-    })
-}
-
 impl fmt::Display for Termination {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::Exit(status) => write!(output, "exit {status}"),
             Self::Signal { number, code } => {
                 output.write_str(&signal_name(number))?;
-                hardware_exception(number, code).map_or(Ok(()), |check| write!(output, " ({check})"))
+                match hardware_exception(number, code) {
+                    Some(check) => write!(output, " ({check})"),
+                    None => Ok(()),
+                }
             }
             Self::Hang(HangReason::Instructions) => output.write_str("passed its budget of instructions"),
             Self::Hang(HangReason::Syscalls) => output.write_str("passed its budget of system calls and signals"),

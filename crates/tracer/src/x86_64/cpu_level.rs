@@ -21,7 +21,8 @@ const XSAVE_SIZE: u32 = 11_008;
 const fn bit_mask(mut numbers: &[u32]) -> u32 {
     let mut word = 0;
     while let [first, rest @ ..] = numbers {
-        (word, numbers) = (word | 1 << *first, rest);
+        word |= 1 << *first;
+        numbers = rest;
     }
     word
 }
@@ -35,25 +36,46 @@ impl CpuLevel {
     pub const ALL: [Self; 3] = [Self::V2, Self::V3, Self::V4];
 
     pub fn name(self) -> &'static str {
-        ["x86-64-v2", "x86-64-v3", "x86-64-v4"][self as usize]
+        match self {
+            Self::V2 => "x86-64-v2",
+            Self::V3 => "x86-64-v3",
+            Self::V4 => "x86-64-v4",
+        }
     }
 
     /// The bits of `ecx` in leaf 1, of `ebx` in leaf 7, and of `ecx` in the first extended leaf.
     fn features(self) -> [u32; 3] {
-        let added = [
-            // SSE3, SSSE3, cmpxchg16b, SSE4.1, SSE4.2, popcnt; lahf.
-            [bit_mask(&[0, 9, 13, 19, 20, 23]), 0, bit_mask(&[0])],
-            // FMA, movbe, xsave and the kernel's use of it, AVX, F16C; BMI1, AVX2, BMI2; lzcnt.
-            [bit_mask(&[12, 22, 26, 27, 28, 29]), bit_mask(&[3, 5, 8]), bit_mask(&[5])],
-            // AVX-512 F, DQ, CD, BW and VL.
-            [0, bit_mask(&[16, 17, 28, 30, 31]), 0],
-        ];
-        std::array::from_fn(|word| added[..=self as usize].iter().fold(0, |all, level| all | level[word]))
+        let mut features = [0; 3];
+        for level in Self::ALL.into_iter().filter(|&level| level <= self) {
+            let added = match level {
+                // SSE3, SSSE3, cmpxchg16b, SSE4.1, SSE4.2, popcnt; lahf.
+                Self::V2 => [bit_mask(&[0, 9, 13, 19, 20, 23]), 0, bit_mask(&[0])],
+                // FMA, movbe, xsave and the kernel's use of it, AVX, F16C; BMI1, AVX2, BMI2; lzcnt.
+                Self::V3 => [bit_mask(&[12, 22, 26, 27, 28, 29]), bit_mask(&[3, 5, 8]), bit_mask(&[5])],
+                // AVX-512 F, DQ, CD, BW and VL.
+                Self::V4 => [0, bit_mask(&[16, 17, 28, 30, 31]), 0],
+            };
+            features = std::array::from_fn(|word| features[word] | added[word]);
+        }
+        features
+    }
+
+    /// The family, model and stepping that `cpuid` reports: those of Nehalem, Haswell, or Skylake for servers.
+    fn signature(self) -> u32 {
+        match self {
+            Self::V2 => 0x106a5,
+            Self::V3 => 0x306c3,
+            Self::V4 => 0x50654,
+        }
     }
 
     /// The sets of registers that `xgetbv` tells of.
     pub fn xcr0(self) -> u32 {
-        [0b11, 0b111, 0b1110_0111][self as usize]
+        match self {
+            Self::V2 => 0b11,
+            Self::V3 => 0b111,
+            Self::V4 => 0b1110_0111,
+        }
     }
 
     /// The highest that this machine can stand in for.
@@ -61,9 +83,13 @@ impl CpuLevel {
         let seventh = if __cpuid_count(0, 0).eax >= 7 { __cpuid_count(7, 0).ebx } else { 0 };
         let real = [__cpuid_count(1, 0).ecx, seventh, __cpuid_count(EXTENDED_LEAF_BASE + 1, 0).ecx];
         // These also ask whether the kernel keeps the wider registers.
-        let is_enabled = [true, is_x86_feature_detected!("avx"), is_x86_feature_detected!("avx512f")];
+        let is_enabled = |level: Self| match level {
+            Self::V2 => true,
+            Self::V3 => is_x86_feature_detected!("avx"),
+            Self::V4 => is_x86_feature_detected!("avx512f"),
+        };
         let has = |level: &Self| level.features().iter().zip(real).all(|(&wanted, real)| real & wanted == wanted);
-        Self::ALL.into_iter().rfind(|level| has(level) && is_enabled[*level as usize])
+        Self::ALL.into_iter().rfind(|level| has(level) && is_enabled(*level))
     }
 
     pub fn ensure_supported(self) -> Result<()> {
@@ -91,8 +117,8 @@ impl CpuLevel {
                 let [ebx, edx, ecx] = text_to_words(b"GenuineIntel");
                 [0xd, ebx, ecx, edx]
             }
-            // Nehalem, Haswell and Skylake for servers, with lines of 64 bytes.
-            (1, _) => [[0x106a5, 0x306c3, 0x50654][self as usize], 0x800, first, BASELINE_FEATURES],
+            // Cache lines have 64 bytes.
+            (1, _) => [self.signature(), 0x800, first, BASELINE_FEATURES],
             // Says only that leaf 4 has the caches: 32 KiB each for data and code, then 256 KiB and 8 MiB.
             (2, _) => [0xff01, 0, 0, 0],
             (4, 0) => [0x121, 0x01c0_003f, 0x3f, 0],

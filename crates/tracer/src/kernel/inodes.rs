@@ -1,0 +1,27 @@
+//! Inode numbers that are the same in every run.
+
+use rustc_hash::FxHashMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// A file's inode number comes from its name, unless it got that name by a rename or a link.
+#[derive(Clone, Default)]
+pub(super) struct VirtualInodes(FxHashMap<PathBuf, u64>);
+
+pub(super) fn hash(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")) >> 16 | 1
+}
+
+impl VirtualInodes {
+    pub fn number_for(&self, name: &Path) -> u64 {
+        self.0.get(name).copied().unwrap_or_else(|| hash(name.as_os_str().as_bytes()))
+    }
+
+    pub fn transfer(&mut self, from: &Path, to: &Path, moved: bool) {
+        let number = self.number_for(from);
+        if moved {
+            self.0.insert(from.into(), hash(&number.to_le_bytes()));
+        }
+        self.0.insert(to.into(), number);
+    }
+}

@@ -1,0 +1,80 @@
+//! The state that the tracer keeps for a process in place of the real kernel.
+
+use super::inodes::VirtualInodes;
+use super::rlimits::VirtualRlimits;
+use super::virtual_time::VirtualTime;
+use super::{ContainmentLimits, DeterministicRandom, VirtualWallClock};
+use crate::x86_64::{self, CpuLevel, VirtualCpuid};
+use linux::process::Pid;
+use linux::tracee::Tracee;
+use std::fs;
+use std::time::SystemTime;
+use translator::EmulatedInstruction;
+
+/// All that the tool keeps for one process in the real kernel's place. A fork takes a copy.
+#[derive(Clone)]
+pub struct VirtualKernel {
+    pub(super) time: VirtualTime,
+    pub random: DeterministicRandom,
+    /// Only in timed mode.
+    pub(super) wall_clock: Option<VirtualWallClock>,
+    pub(super) inodes: VirtualInodes,
+    pub(crate) limits: VirtualRlimits,
+    cpuid: VirtualCpuid,
+    /// Files with a later time were changed by the run itself.
+    pub(super) started: SystemTime,
+    /// What the run has asked for that only timed mode has.
+    pub unsupported_feature: Option<&'static str>,
+}
+
+impl VirtualKernel {
+    /// Creates the state for a new run. Giving a `wall_clock` selects timed mode.
+    pub fn new(
+        cpuid: VirtualCpuid,
+        limits: ContainmentLimits,
+        started: SystemTime,
+        wall_clock: Option<VirtualWallClock>,
+    ) -> Self {
+        Self {
+            time: VirtualTime::default(),
+            random: DeterministicRandom::default(),
+            wall_clock,
+            inodes: VirtualInodes::default(),
+            limits: VirtualRlimits::new(limits),
+            cpuid,
+            started,
+            unsupported_feature: None,
+        }
+    }
+
+    /// The level of the virtual processor, or `None` if the program is shown the real one.
+    pub fn cpu_level(&self) -> Option<CpuLevel> {
+        self.cpuid.level
+    }
+
+    /// Puts the result of an emulated instruction in the tracee's registers.
+    pub fn emulate_instruction(&mut self, instruction: EmulatedInstruction, tracee: &mut Tracee) {
+        match instruction {
+            EmulatedInstruction::Cpuid => x86_64::answer_cpuid(&mut tracee.registers, &self.cpuid),
+            EmulatedInstruction::Rdtsc | EmulatedInstruction::Rdtscp => {
+                x86_64::answer_timestamp(&mut tracee.registers, instruction, self.time.read())
+            }
+        }
+    }
+
+    /// Whether the file size limit that a process is under was set by the program itself, and is not the cap that contains
+    /// the run.
+    pub fn has_own_file_size_limit(&self, pid: Pid) -> bool {
+        let cap = self.limits.caps.file_size;
+        match self.wall_clock {
+            Some(_) => real_file_size_limit(pid).is_some_and(|limit| limit < cap),
+            None => self.limits.reported[libc::RLIMIT_FSIZE as usize][0] <= cap,
+        }
+    }
+}
+
+/// Reads a process's soft limit on file size. Returns `None` if there is no limit, or if the process has ended.
+fn real_file_size_limit(pid: Pid) -> Option<u64> {
+    let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+    limits.split("Max file size").nth(1)?.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,121 @@
+//! Runs a program in exact mode, under the translator up to a chosen point, or natively to its end.
+
+use super::state::{AdvanceOutcome, ExactRun, ForkSharing};
+use crate::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use crate::termination::{HangReason, Termination};
+use crate::x86_64;
+use anyhow::Result;
+use linux::process::Pid;
+use linux::tracee::{TraceeSet, TraceeStop};
+use std::time::Duration;
+use translator::{StopCondition, Translator, TranslatorEvent};
+
+/// The clock stops at least this often, in instructions, so that limits on time are looked at.
+const SLICE_INSTRUCTIONS: u64 = 1 << 27;
+
+/// A faulted run that has stepped through this much generated code would take hours to reach its budget.
+const MAX_GENERATED_INSTRUCTIONS: u64 = 100_000;
+
+impl ExactRun {
+    /// Runs under the clock.
+    pub fn advance(&mut self, translator: &mut Translator, until: StopCondition) -> Result<AdvanceOutcome> {
+        self.advance_unless(translator, until, |_| false)
+    }
+
+    pub(super) fn advance_unless(
+        &mut self,
+        translator: &mut Translator,
+        until: StopCondition,
+        is_far_enough: fn(&Self) -> bool,
+    ) -> Result<AdvanceOutcome> {
+        while !is_far_enough(self) {
+            let trigger = self.next_trigger.unwrap_or(StopCondition::END);
+            let slice = StopCondition {
+                instructions: until
+                    .instructions
+                    .min(trigger.instructions)
+                    .min(self.instructions() + SLICE_INSTRUCTIONS),
+                site: until.site.min(trigger.site),
+                before_syscall: until.before_syscall || self.sharing == ForkSharing::Everything,
+                before_sync_point: until.before_sync_point,
+                single_step: trigger.single_step,
+            };
+            let termination = match translator.run(&mut self.tracee, &mut self.translator_state, slice)? {
+                TranslatorEvent::Reached => {
+                    let at_site = self.instructions() < slice.instructions;
+                    if self.instructions() >= trigger.instructions || (at_site && slice.site == trigger.site) {
+                        self.trigger_fault(translator)?
+                    } else if at_site || self.instructions() >= until.instructions {
+                        break;
+                    } else {
+                        None
+                    }
+                }
+                TranslatorEvent::BeforeSyscall if until.before_syscall => return Ok(AdvanceOutcome::BeforeSyscall),
+                TranslatorEvent::BeforeSyscall => self.unshare_descriptors().map(|()| None)?,
+                TranslatorEvent::Emulate(emulated) => self.emulate_instruction(emulated).map(|()| None)?,
+                TranslatorEvent::Xgetbv => {
+                    x86_64::mask_xgetbv(&mut self.tracee.registers, self.kernel.cpu_level());
+                    None
+                }
+                TranslatorEvent::SteppingGeneratedCode if self.access_log.is_some() => {
+                    Some(Termination::Unsupported("generated code"))
+                }
+                TranslatorEvent::SteppingGeneratedCode => (self.translator_state.generated_instructions
+                    >= MAX_GENERATED_INSTRUCTIONS)
+                    .then_some(Termination::Hang(HangReason::Instructions)),
+                TranslatorEvent::Stopped(stop) => self.handle_stop(stop, translator)?,
+            };
+            if let Some(termination) = self.check_limits(termination)? {
+                return Ok(AdvanceOutcome::Ended(termination));
+            }
+        }
+        Ok(AdvanceOutcome::Reached)
+    }
+
+    /// Executes the system call or the landmark that it stands before.
+    pub fn step_over(&mut self, translator: &mut Translator) -> Result<AdvanceOutcome> {
+        self.advance(translator, StopCondition::instructions(self.instructions() + 1))
+    }
+
+    /// Runs under the clock to the end. It is a hang to reach `budget` instructions.
+    pub fn finish_translated(&mut self, translator: &mut Translator, budget: u64) -> Result<Termination> {
+        Ok(match self.advance(translator, StopCondition::instructions(budget))? {
+            AdvanceOutcome::Ended(termination) => termination,
+            _ => Termination::Hang(HangReason::Instructions),
+        })
+    }
+
+    /// Runs at full speed to the end. Instructions are no longer counted.
+    pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<Termination> {
+        self.unshare_descriptors()?;
+        self.switch_to_native()?;
+        self.tracee.resume_thread(self.tracee.pid(), 0, false)?;
+        run_stop_loop(&mut NativeExecution { run: self, translator })
+    }
+}
+
+/// The stop loop's handler for an exact-mode run that has left the translator.
+struct NativeExecution<'a> {
+    run: &'a mut ExactRun,
+    translator: &'a mut Translator,
+}
+
+impl StopHandler for NativeExecution<'_> {
+    type Output = Termination;
+
+    fn tracees(&mut self) -> &mut impl TraceeSet {
+        &mut self.run.tracee
+    }
+
+    fn next_step(&mut self) -> Result<LoopStep<Termination>> {
+        // The tracee's watchdog ends the wait.
+        Ok(LoopStep::Wait(Duration::MAX))
+    }
+
+    fn on_stop(&mut self, _: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {
+        let termination = self.run.handle_stop(stop, self.translator)?;
+        // `handle_stop` has already delivered any signal that the program catches.
+        Ok(self.run.check_limits(termination)?.map_or(StopAction::ResumeWithoutSignal, StopAction::Finish))
+    }
+}

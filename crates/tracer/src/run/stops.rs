@@ -1,0 +1,103 @@
+//! Handles the ptrace stops of a run in exact mode, whether it runs under the translator or natively.
+
+use super::ExactRun;
+use crate::kernel::{self, SyscallDisposition, SyscallOverride, TracedSyscall};
+use crate::termination::{HangReason, Termination};
+use crate::x86_64;
+use anyhow::{Result, bail};
+use linux::tracee::{SyscallBlockedError, TraceeStop};
+use translator::{EmulatedInstruction, Translator};
+
+impl ExactRun {
+    pub(super) fn check_limits(&self, termination: Option<Termination>) -> Result<Option<Termination>> {
+        Ok(match termination {
+            None if self.stops > self.max_stops => Some(Termination::Hang(HangReason::Syscalls)),
+            None if self.tracee.watchdog.is_overdue(self.tracee.pid())? => Some(Termination::Hang(HangReason::Time)),
+            termination => termination,
+        })
+    }
+
+    pub(super) fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {
+        // Where the processor can't trap `cpuid`, only the clock sees it.
+        self.stops += u64::from(emulated != EmulatedInstruction::Cpuid);
+        x86_64::skip_instruction(&mut self.tracee)?;
+        self.kernel.emulate_instruction(emulated, &mut self.tracee);
+        Ok(())
+    }
+
+    /// Does what a stop asks for, and leaves the process ready to go on unless it has ended.
+    pub(super) fn handle_stop(&mut self, stop: TraceeStop, translator: &mut Translator) -> Result<Option<Termination>> {
+        self.kernel.sync_alarm(&mut self.tracee);
+        match stop {
+            TraceeStop::SyscallEntry { foreign: true } => {
+                self.tracee.answer_syscall(-i64::from(libc::ENOSYS));
+                self.stops += 1;
+                Ok(None)
+            }
+            TraceeStop::SyscallEntry { foreign: false } => match self.handle_syscall(translator) {
+                Err(error) if error.is::<SyscallBlockedError>() => Ok(Some(Termination::Hang(HangReason::Blocked))),
+                served => served,
+            },
+            TraceeStop::SyscallExit | TraceeStop::Paused => self.deliver_pending_signal(translator),
+            TraceeStop::Exec => match self.tracee.finish_syscall()? {
+                TraceeStop::SyscallExit => self.prepare_image(translator).map(|()| None),
+                other => bail!("exec ended with {other:?}"),
+            },
+            TraceeStop::Signal(signal) => self.handle_signal(signal, translator),
+            TraceeStop::Killed(number) => Ok(Some(Termination::Signal { number, code: libc::SI_KERNEL })),
+            TraceeStop::Blocked => Ok(Some(Termination::Hang(HangReason::Blocked))),
+            TraceeStop::LimitExceeded => Ok(Some(Termination::Hang(HangReason::Time))),
+        }
+    }
+
+    fn handle_syscall(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
+        let number = self.tracee.registers.syscall_number();
+        let arguments = self.tracee.registers.syscall_arguments();
+        if let Some(result) = self.intercepted_result()? {
+            self.stops += 1;
+            self.tracee.answer_syscall(result);
+            return Ok(None);
+        }
+        // Some of these stop only under the clock, and a run must be judged the same without it.
+        self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
+        if kernel::changes_files(number, &arguments) {
+            self.unshare_tree()?;
+        }
+        let syscall = TracedSyscall {
+            kernel: &mut self.kernel,
+            tracee: &mut self.tracee,
+            tree: &self.files.tree,
+            access_log: self.access_log.as_mut(),
+            number,
+            arguments,
+        };
+        match syscall.handle()? {
+            SyscallDisposition::Returns(value) => self.tracee.answer_syscall(value),
+            SyscallDisposition::Signalled(value) => {
+                self.tracee.answer_syscall(value);
+                return self.deliver_pending_signal(translator);
+            }
+            SyscallDisposition::Remapped { value, range, executable } => {
+                self.tracee.answer_syscall(value);
+                translator.remap(&self.tracee, &mut self.translator_state, range, executable)?;
+            }
+            SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_) => {
+                let stop = self.tracee.finish_syscall()?;
+                return self.handle_stop(stop, translator);
+            }
+            SyscallDisposition::Terminates(termination) => return Ok(Some(termination)),
+        }
+        Ok(None)
+    }
+
+    /// Returns the result with which the armed fault replaces the system call that the run is entering, if it does.
+    fn intercepted_result(&mut self) -> Result<Option<i64>> {
+        let thread = self.calling_thread();
+        let Some(fault) = &mut self.fault else { return Ok(None) };
+        match fault.before_syscall(&mut self.tracee, thread)? {
+            None => Ok(None),
+            Some(SyscallOverride { skip: true, result: Some(result), .. }) => Ok(Some(result)),
+            Some(_) => bail!("in exact mode a fault can only replace a system call that it intercepts"),
+        }
+    }
+}

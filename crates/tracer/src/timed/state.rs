@@ -1,0 +1,210 @@
+//! Starts a run in timed mode, and keeps track of its processes and threads.
+
+use super::ResourceUsage;
+use crate::hook::{CallingThread, InjectionHook};
+use crate::kernel::{
+    DeterministicRandom, GoldenAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, VirtualKernel, VirtualWallClock,
+    filter,
+};
+use crate::run::{ProgramLauncher, RunFiles, Termination};
+use anyhow::{Context, Result, ensure};
+use linux::process::{Pid, signal_name};
+use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
+use rustc_hash::FxHashMap;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+/// What the tracer knows about one process of a timed run.
+#[derive(Clone, Default)]
+pub(super) struct TracedProcess {
+    /// A number for the address space, which changes with each fork and exec.
+    pub image_id: u64,
+    /// The `image_id` of the process that this one was forked from, or 0 after an exec.
+    pub parent_image_id: u64,
+    /// The path of the executable. It is empty until the program has been loaded.
+    pub program: PathBuf,
+    /// The stack pointer at the program's first instruction.
+    pub stack_base: u64,
+    pub random: DeterministicRandom,
+    /// The latest signal that was delivered to the process.
+    pub last_signal: i32,
+    /// The `si_code` of `last_signal`, which a wait status does not carry.
+    pub last_signal_code: i32,
+    /// The CPU time that the process had used at the latest measurement.
+    pub cpu_time: Duration,
+}
+
+impl TracedProcess {
+    /// Whether the process runs the user's program, as opposed to the code that sets up the sandbox before the exec.
+    pub fn has_loaded_program(&self) -> bool {
+        self.program.is_absolute()
+    }
+
+    /// Describes one of the process's threads as a hook sees it.
+    pub fn calling_thread(&self, thread: &TracedThread) -> CallingThread<'_> {
+        CallingThread {
+            number: thread.number,
+            image: self.image_id,
+            parent_image: self.parent_image_id,
+            program: &self.program,
+            stack_base: self.stack_base,
+        }
+    }
+}
+
+/// What the tracer knows about one thread of a timed run.
+pub(super) struct TracedThread {
+    /// The thread's number, counted from 1 in order of creation across all processes of the run.
+    pub number: u32,
+    pub process: Pid,
+    /// The change to the system call that the thread is in, to be undone when the call returns.
+    pub syscall_override: Option<SyscallOverride>,
+    /// The time until which a delay fault holds the thread at the entry of its system call.
+    pub delayed_until: Option<Instant>,
+    /// The instruction at which the thread was last paused for the hook.
+    pub last_pause_address: u64,
+    /// How many pauses in a row have found the thread still at that instruction.
+    pub repeated_pauses: u32,
+}
+
+/// A stopped thread of a timed run, with the tracer's records of it and of its process.
+pub(super) struct StoppedThread<'a> {
+    pub tracee: &'a mut Tracee,
+    pub thread: &'a mut TracedThread,
+    pub process: &'a mut TracedProcess,
+}
+
+/// One run of a program in timed mode, with all its processes and threads. Dropping it kills them.
+pub struct TimedRun {
+    pub(super) tracees: TracedProcessTree,
+    pub files: RunFiles,
+    /// The record of what the program accesses, which only a golden run keeps.
+    pub access_log: Option<GoldenAccessLog>,
+    pub usage: ResourceUsage,
+    /// A description of the first process, other than the main one, that a signal killed.
+    pub first_killed_child: Option<String>,
+    pub(super) kernel: VirtualKernel,
+    pub(super) processes: FxHashMap<Pid, TracedProcess>,
+    pub(super) threads: FxHashMap<Pid, TracedThread>,
+    main_pid: Option<Pid>,
+    /// The number of forks and execs so far.
+    pub(super) image_count: u64,
+    /// The number of threads created so far, including those that have exited.
+    thread_count: u32,
+    /// The time at which the program was loaded or, until then, at which the run was created.
+    pub(super) started: Instant,
+    /// How the main process ended, once it has.
+    pub(super) termination: Option<Termination>,
+}
+
+impl TimedRun {
+    /// Starts the program in a fresh file tree. It makes progress only during [`finish`](Self::finish).
+    pub fn start(
+        launcher: &ProgramLauncher,
+        wall_clock: VirtualWallClock,
+        access_log: Option<GoldenAccessLog>,
+        hook: &dyn InjectionHook,
+    ) -> Result<Self> {
+        let files = RunFiles::new(launcher.new_tree()?)?;
+        let kernel = launcher.new_kernel(Some(wall_clock));
+        let prepare = || {
+            files.tree.expose_files(&[])?;
+            launcher.set_up_child(&files)?;
+            // Timed mode does not depend on fixed addresses, so it also works where this is forbidden.
+            let _ = linux::privileges::disable_aslr();
+            kernel.limits.cap_this_process()
+        };
+        let exec = || {
+            let mut traced = hook.traced_syscalls();
+            if access_log.is_some() {
+                // Each process of a golden run is inspected once more before it exits.
+                traced.push(libc::SYS_exit_group);
+            }
+            if files.tree.uses_landlock() {
+                traced.extend(PID_TARGETING_SYSCALLS);
+            }
+            let confine = || {
+                nix::unistd::setsid()?;
+                filter::tracing(&traced).install()?;
+                filter::TIMED.install()
+            };
+            confine().context("seccomp filters are not allowed").err().unwrap_or_else(|| launcher.exec_program())
+        };
+        Ok(Self {
+            tracees: TracedProcessTree::launch(files.tree.clone_flags(), prepare, exec)?,
+            files,
+            access_log,
+            usage: ResourceUsage::default(),
+            first_killed_child: None,
+            kernel,
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            main_pid: None,
+            image_count: 0,
+            thread_count: 0,
+            started: Instant::now(),
+            termination: None,
+        })
+    }
+
+    /// Registers a new thread, and also its process unless `is_thread` says that it shares its parent's.
+    pub(super) fn add_thread(&mut self, parent: Option<Pid>, child: Pid, is_thread: bool) {
+        let parent_process = parent.and_then(|parent| self.threads.get(&parent)).map(|thread| thread.process);
+        let process = parent_process.filter(|_| is_thread).unwrap_or(child);
+        if process == child {
+            self.image_count += 1;
+            let forked = match parent_process.and_then(|pid| self.processes.get_mut(&pid)) {
+                Some(parent) => TracedProcess {
+                    image_id: self.image_count,
+                    parent_image_id: parent.image_id,
+                    random: parent.random.for_child(),
+                    cpu_time: Duration::ZERO,
+                    ..parent.clone()
+                },
+                None => TracedProcess::default(),
+            };
+            self.processes.insert(child, forked);
+        }
+        self.main_pid.get_or_insert(child);
+        self.thread_count += 1;
+        let thread = TracedThread {
+            number: self.thread_count,
+            process,
+            syscall_override: None,
+            delayed_until: None,
+            last_pause_address: 0,
+            repeated_pauses: 0,
+        };
+        self.threads.insert(child, thread);
+        self.usage.peak_threads = self.usage.peak_threads.max(self.threads.len());
+    }
+
+    /// Forgets a thread that has exited. If it was the main thread of a process, records how that process ended.
+    pub(super) fn remove_thread(&mut self, thread: Pid, status: ExitStatus) -> Result<()> {
+        self.threads.remove(&thread);
+        let Some(process) = self.processes.remove(&thread) else { return Ok(()) };
+        if Some(thread) == self.main_pid {
+            ensure!(process.has_loaded_program(), self.tracees.launch_error());
+            self.usage.wall_time = self.started.elapsed();
+            self.termination = Some(match status.signal() {
+                Some(number) if number == process.last_signal => {
+                    Termination::Signal { number, code: process.last_signal_code }
+                }
+                Some(number) => Termination::Signal { number, code: libc::SI_USER },
+                None => Termination::Exit(status.code().unwrap_or_default() as u8),
+            });
+        } else if let Some(signal) = status.signal().filter(|&signal| signal != libc::SIGPIPE) {
+            let name = process.program.file_name().unwrap_or_default().display();
+            self.first_killed_child.get_or_insert(format!("{name} was killed by {}", signal_name(signal)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn stopped_thread(&mut self, id: Pid) -> Result<StoppedThread<'_>> {
+        let thread = self.threads.get_mut(&id).context("a thread of the run went unnoticed")?;
+        let process = self.processes.get_mut(&thread.process).context("a process of the run went unnoticed")?;
+        Ok(StoppedThread { tracee: self.tracees.tracee_mut(id)?, thread, process })
+    }
+}

@@ -1,0 +1,174 @@
+//! Drives a run in timed mode: handles its stops, enforces its budget, and pauses threads for the hook.
+
+use super::ResourceBudget;
+use super::state::{StoppedThread, TimedRun};
+use crate::hook::InjectionHook;
+use crate::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use crate::termination::{HangReason, Termination};
+use anyhow::Result;
+use linux::process::Pid;
+use linux::status::ProcStatus;
+use linux::tracee::{TraceeSet, TraceeStop};
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+/// How long the processes that outlive the main one are given to finish.
+const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(1);
+/// How often the run's use of time and memory is measured.
+const MEASUREMENT_INTERVAL: Duration = Duration::from_millis(20);
+/// The shortest time between two attempts to pause a thread where a fault can hit it.
+const RETRY_INTERVAL: Duration = Duration::from_micros(150);
+/// How many times the retry interval may double for a thread that makes no progress between pauses.
+const MAX_RETRY_DOUBLINGS: u32 = 6;
+
+impl TimedRun {
+    /// Runs the program until it ends, passes its budget, or is given up by the hook.
+    pub fn finish(&mut self, budget: &ResourceBudget, hook: &mut dyn InjectionHook) -> Result<Termination> {
+        let now = Instant::now();
+        run_stop_loop(&mut TimedExecution {
+            run: self,
+            budget,
+            hook,
+            last_measurement: now,
+            next_attempt: now,
+            attempts: 0,
+        })
+    }
+}
+
+/// The stop loop's handler for a run in timed mode.
+struct TimedExecution<'a> {
+    run: &'a mut TimedRun,
+    budget: &'a ResourceBudget,
+    hook: &'a mut dyn InjectionHook,
+    last_measurement: Instant,
+    /// The earliest time for the next attempt to pause a thread for the hook.
+    next_attempt: Instant,
+    /// The number of such attempts so far, by which the running threads take turns.
+    attempts: usize,
+}
+
+impl TimedExecution<'_> {
+    /// Returns how the run has ended, if it is over or must be cut short.
+    fn check_for_end(&mut self, now: Instant) -> Option<Termination> {
+        let run = &mut *self.run;
+        if run.termination.is_some()
+            && (run.threads.is_empty() || now > run.started + run.usage.wall_time + EXIT_GRACE_PERIOD)
+        {
+            return run.termination;
+        }
+        if self.hook.has_given_up() {
+            return Some(Termination::Hang(HangReason::Time));
+        }
+        if run.threads.len() > self.budget.threads {
+            return Some(Termination::Hang(HangReason::Processes));
+        }
+        if now >= self.last_measurement + MEASUREMENT_INTERVAL {
+            if let Some(reason) = run.check_budget(self.budget, now - self.last_measurement) {
+                return Some(run.termination.unwrap_or(Termination::Hang(reason)));
+            }
+            self.last_measurement = now;
+        }
+        None
+    }
+
+    /// Interrupts a running thread if the hook is due to see one. Returns the time of the next attempt, if there is one.
+    fn interrupt_thread_if_due(&mut self, now: Instant) -> Option<Instant> {
+        // The hook's time counts from when the program was loaded, which is the second image after the initial fork.
+        let sample_after = self.hook.sample_after().filter(|_| self.run.image_count > 1)?;
+        let due = self.next_attempt.max(self.run.started + sample_after);
+        if due > now {
+            return Some(due);
+        }
+        let is_running = |thread: &Pid| ProcStatus::for_pid(thread).is_ok_and(|status| status.is_runnable());
+        let running: Vec<_> = self.run.threads.keys().copied().filter(is_running).collect();
+        if running.is_empty() {
+            self.hook.on_attempt_finished(now - self.run.started);
+        } else {
+            self.run.tracees.interrupt(running[self.attempts % running.len()]);
+        }
+        self.attempts += 1;
+        self.next_attempt = Instant::now() + RETRY_INTERVAL;
+        Some(self.next_attempt)
+    }
+
+    /// Shows a paused thread to the hook, if the hook is due to see one.
+    fn on_pause(&mut self, id: Pid) -> Result<StopAction<Termination>> {
+        let elapsed = self.run.started.elapsed();
+        let StoppedThread { tracee, thread, process } = self.run.stopped_thread(id)?;
+        if !process.has_loaded_program() || self.hook.sample_after().is_none_or(|due| due > elapsed) {
+            return Ok(StopAction::Resume);
+        }
+        let address = tracee.registers.instruction_pointer();
+        thread.repeated_pauses = if address == thread.last_pause_address { thread.repeated_pauses + 1 } else { 0 };
+        thread.last_pause_address = address;
+        // A thread that is always paused again before it has been scheduled would never advance.
+        let backoff = RETRY_INTERVAL * (1 << thread.repeated_pauses.min(MAX_RETRY_DOUBLINGS));
+        let further_stop = self.hook.on_thread_paused(tracee, process.calling_thread(thread), elapsed)?;
+        self.hook.on_attempt_finished(elapsed);
+        self.next_attempt = Instant::now() + backoff;
+        Ok(further_stop.map_or(StopAction::Resume, StopAction::Handle))
+    }
+}
+
+impl StopHandler for TimedExecution<'_> {
+    type Output = Termination;
+
+    fn tracees(&mut self) -> &mut impl TraceeSet {
+        &mut self.run.tracees
+    }
+
+    fn next_step(&mut self) -> Result<LoopStep<Termination>> {
+        let now = Instant::now();
+        if let Some(termination) = self.check_for_end(now) {
+            return Ok(LoopStep::Finish(termination));
+        }
+        let mut wake_at = self.last_measurement + MEASUREMENT_INTERVAL;
+        if let Some(next_attempt) = self.interrupt_thread_if_due(now) {
+            wake_at = wake_at.min(next_attempt);
+        }
+        let delayed = self.run.threads.iter().filter_map(|(&id, thread)| Some((thread.delayed_until?, id)));
+        match delayed.min() {
+            Some((until, thread)) if until <= now => return Ok(LoopStep::Release(thread)),
+            Some((until, _)) => wake_at = wake_at.min(until),
+            None => {}
+        }
+        Ok(LoopStep::Wait(wake_at.saturating_duration_since(Instant::now())))
+    }
+
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {
+        match stop {
+            TraceeStop::SyscallEntry { foreign } => return self.run.enter_syscall(thread, foreign, self.hook),
+            TraceeStop::SyscallExit => self.run.finish_syscall(thread, self.hook)?,
+            TraceeStop::Exec => self.run.finish_exec(thread, self.hook)?,
+            TraceeStop::Signal(libc::SIGXFSZ) if !self.run.kernel.has_own_file_size_limit(thread) => {
+                return Ok(StopAction::Finish(Termination::Hang(HangReason::Output)));
+            }
+            TraceeStop::Signal(signal) => {
+                let StoppedThread { tracee, process, .. } = self.run.stopped_thread(thread)?;
+                process.last_signal_code = tracee.signal_info()?.code();
+                process.last_signal = signal;
+            }
+            TraceeStop::Paused => return self.on_pause(thread),
+            TraceeStop::Killed(_) | TraceeStop::Blocked | TraceeStop::LimitExceeded => {}
+        }
+        Ok(StopAction::Resume)
+    }
+
+    fn stops_at_syscalls(&self, thread: Pid) -> bool {
+        self.run.threads.get(&thread).is_some_and(|thread| thread.syscall_override.is_some())
+    }
+
+    fn on_release(&mut self, thread: Pid) -> Result<StopAction<Termination>> {
+        self.run.execute_syscall(thread, self.hook)?;
+        Ok(StopAction::Resume)
+    }
+
+    fn on_spawn(&mut self, parent: Option<Pid>, child: Pid, is_thread: bool) {
+        self.run.add_thread(parent, child, is_thread);
+    }
+
+    fn on_exit(&mut self, thread: Pid, status: ExitStatus) -> Result<()> {
+        self.run.remove_thread(thread, status)
+    }
+}
