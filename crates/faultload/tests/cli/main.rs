@@ -7,6 +7,7 @@ mod aiming;
 mod bad_input;
 mod bit_faults;
 mod clock;
+mod columns;
 mod containment;
 mod failing_calls;
 mod fence;
