@@ -1,4 +1,4 @@
-//! Backtraces of one process, in terms that do not depend on where its libraries were loaded.
+//! Backtraces of a traced process, in terms that do not depend on where its libraries were loaded.
 
 pub use crate::objects::CodeLocation;
 
@@ -11,12 +11,15 @@ use std::ops::Range;
 
 const MAX_FRAMES: usize = 48;
 
+/// An executable mapping of the process.
 struct CodeMapping {
     range: Range<u64>,
-    /// Of the mapping's first byte.
+    /// The location of the mapping's first byte.
     start: CodeLocation,
 }
 
+/// Unwinds the stacks of one process and resolves its code addresses. It caches the process's mappings, and rereads
+/// them when it meets an unknown address.
 pub struct Backtracer {
     objects: ElfCache,
     code_mappings: Vec<CodeMapping>,
@@ -49,6 +52,7 @@ impl Backtracer {
         Some(CodeLocation { object: start.object.clone(), address: start.address.wrapping_add(address - range.start) })
     }
 
+    /// Resolves a run-time address of the tracee to an object file and an address in it.
     pub fn locate(&mut self, tracee: &Tracee, address: u64) -> Result<CodeLocation> {
         if self.lookup(address).is_none() {
             self.refresh(tracee)?;
@@ -56,7 +60,7 @@ impl Backtracer {
         Ok(self.lookup(address).unwrap_or(CodeLocation { object: None, address }))
     }
 
-    /// The innermost frame first, as far as the stack makes sense.
+    /// Returns the tracee's call stack, innermost frame first, as far as it can be unwound.
     pub fn backtrace(&mut self, tracee: &Tracee) -> Result<Vec<CodeLocation>> {
         let mut addresses = self.unwinder.backtrace(tracee, MAX_FRAMES);
         if addresses.iter().any(|&address| self.lookup(address).is_none()) {

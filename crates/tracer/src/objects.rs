@@ -1,4 +1,5 @@
-//! The program and its libraries as ELF files, each read once, and their symbols by the names that users give.
+//! The ELF files of a program and its libraries, locations in their code, and lookup of symbols by the names that users
+//! give.
 
 use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind, SourceLine};
 use linux::maps::MemoryMapping;
@@ -9,19 +10,23 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// A cache of parsed ELF files by path. Clones share it, so that each file is read once.
 #[derive(Clone, Default)]
 pub struct ElfCache(Rc<RefCell<FxHashMap<PathBuf, Option<Rc<ElfFile>>>>>);
 
 impl ElfCache {
-    /// `None` for a file that is not ELF, or that only a run's tree has.
+    /// Returns the parsed file. Returns `None` for a file that is not ELF, or that exists only in a run's own file
+    /// tree.
     pub fn open(&self, path: &Path) -> Option<Rc<ElfFile>> {
         self.0.borrow_mut().entry(path.into()).or_insert_with(|| ElfFile::open(path).ok().map(Rc::new)).clone()
     }
 
+    /// Returns the ELF file that contains a code location.
     pub fn for_location(&self, frame: &CodeLocation) -> Option<Rc<ElfFile>> {
         self.open(Path::new(frame.object.as_deref()?))
     }
 
+    /// Whether a location is the first instruction of the function with this name.
     pub fn is_function_entry(&self, frame: &CodeLocation, name: &str) -> bool {
         self.for_location(frame).is_some_and(|elf| {
             let first = elf.symbols.partition_point(|symbol| symbol.range.start < frame.address);
@@ -30,12 +35,13 @@ impl ElfCache {
         })
     }
 
-    /// The objects with code among a process's mappings, each with how far it was moved.
+    /// Lists the objects whose code is among a process's mappings, each with its relocation offset.
     pub fn all_loaded(&self, mappings: &[MemoryMapping]) -> Vec<(Rc<ElfFile>, u64)> {
         mappings.iter().filter_map(|mapping| self.loaded_at(mapping)).collect()
     }
 
-    /// The object that a mapping of code belongs to, and how far it was moved from the addresses in its file.
+    /// Returns the object that an executable mapping belongs to, and its relocation offset: the run-time address minus
+    /// the address in the file.
     pub fn loaded_at(&self, mapping: &MemoryMapping) -> Option<(Rc<ElfFile>, u64)> {
         let elf = self.open(&mapped_file(mapping).filter(|_| mapping.executable)?)?;
         let end = mapping.offset + mapping.size();
@@ -50,11 +56,13 @@ impl ElfCache {
     }
 }
 
+/// The path of the file behind a mapping as the sandboxed program sees it, or `None` for anonymous memory.
 pub fn mapped_file(mapping: &MemoryMapping) -> Option<PathBuf> {
     mapping.is_file().then(|| sandbox::inner_path(&mapping.name))
 }
 
-/// A symbol's name without parameters, and without the suffix of a part or a copy that the compiler made.
+/// A symbol's name without parameters, and without a suffix such as `.cold` that the compiler gave to a part or a copy
+/// of it.
 pub fn short_name(symbol: &ElfSymbol) -> String {
     shorten(&symbol.name()).to_owned()
 }
@@ -64,7 +72,8 @@ fn shorten(name: &str) -> &str {
     name[start..].find(['(', '.']).filter(|&end| end > 0).map_or(name, |end| &name[..start + end])
 }
 
-/// A name may leave out the namespaces before it. One that ends in `::*` is that of all in a namespace.
+/// Whether a symbol has the name that a user gave. The name may leave out leading namespaces, and one that ends in
+/// `::*` matches everything in a namespace.
 pub fn matches_name(symbol: &ElfSymbol, wanted: &str) -> bool {
     let name = symbol.name();
     if let Some(namespace) = wanted.strip_suffix('*').filter(|start| start.ends_with("::")) {
@@ -74,39 +83,44 @@ pub fn matches_name(symbol: &ElfSymbol, wanted: &str) -> bool {
     symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
 }
 
-/// A method of Rust's has its type and its trait in angle brackets, and belongs to the namespaces of both.
+/// Whether a demangled name is in a namespace. A Rust method has its type and its trait in angle brackets, and belongs
+/// to the namespaces of both.
 fn is_in_namespace(name: &str, namespace: &str) -> bool {
     let name = name.split('(').next().unwrap_or(name);
     name.match_indices(namespace)
         .any(|(start, _)| !name[..start].ends_with(|last: char| last.is_alphanumeric() || last == '_'))
 }
 
-/// Like [`is_called`], but not for the parts that a compiler has split off a function, which are no way into it.
+/// Whether a symbol is the entry point of the named function. Unlike [`matches_name`], it rejects the parts that a
+/// compiler has split off the function.
 pub fn is_entry_point_named(symbol: &ElfSymbol, wanted: &str) -> bool {
     matches_name(symbol, wanted)
         && (symbol.raw_name == wanted || !symbol.raw_name.contains(".cold") && !symbol.raw_name.contains(".part"))
 }
 
+/// Lists the function symbols of an ELF file that match a name that a user gave.
 pub fn functions_named<'a>(elf: &'a ElfFile, name: &'a str) -> impl Iterator<Item = &'a ElfSymbol> {
     elf.symbols.iter().filter(move |symbol| symbol.kind == ElfSymbolKind::Function && matches_name(symbol, name))
 }
 
-/// Whether a line is the programmer's, and not one of a language's own library.
+/// Whether a source line belongs to the user's program, and not to a system header or a language's standard library.
 pub fn is_user_code(line: &SourceLine) -> bool {
     let system = ["/usr/include/", "/usr/lib/", "/usr/share/go", "/usr/local/go/", "/rustc/", "/rust/deps/"];
     !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
 }
 
-/// A place in the code.
+/// The location of an instruction, as an object file and an address in it. It is the same wherever the object is
+/// loaded.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CodeLocation {
-    /// `None` for generated code.
+    /// The path of the program or library, or `None` for generated code.
     pub object: Option<Arc<str>>,
-    /// As a disassembler of the object shows it.
+    /// The address as a disassembler of the object file shows it.
     pub address: u64,
 }
 
 impl CodeLocation {
+    /// Converts a run-time address in a process with these mappings to a location.
     pub fn resolve(address: u64, mappings: &[MemoryMapping], objects: &ElfCache) -> Self {
         let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
         let shift = mapping.and_then(|mapping| objects.loaded_at(mapping)).map_or(0, |(_, shift)| shift);
@@ -118,12 +132,13 @@ impl CodeLocation {
         self.object.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
     }
 
-    /// glibc's. Another C library may be its own loader, whose calls are then the program's too.
+    /// Whether the location is in glibc's dynamic loader. Another C library may be its own loader, and its calls then
+    /// count as the program's.
     pub fn is_in_loader(&self) -> bool {
         ["ld-linux", "ld-2."].iter().any(|start| self.file_name().starts_with(start))
     }
 
-    /// In a library that makes calls only on behalf of others.
+    /// Whether the location is in the C or C++ runtime, which makes system calls only on behalf of other code.
     pub fn is_in_runtime(&self) -> bool {
         let libraries = ["libc.so", "libc-2.", "libpthread", "libstdc++", "libc++", "ld-"];
         libraries.iter().any(|start| self.file_name().starts_with(start))

@@ -1,4 +1,4 @@
-//! Paths, arguments and variables, which need not be UTF-8.
+//! Serialisation of paths, arguments and environment variables, which need not be UTF-8.
 
 use serde::{Deserialize, Serialize};
 use std::ffi::{OsStr, OsString};
@@ -6,11 +6,12 @@ use std::ops::Deref;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-/// Stored as a string where it is one, and as bytes otherwise.
+/// An `OsString` that is serialised as a string if it is valid UTF-8, and as bytes otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "OsStringRepr", into = "OsStringRepr")]
 pub struct SerializableOsString(OsString);
 
+/// The serialised form of a [`SerializableOsString`].
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum OsStringRepr {

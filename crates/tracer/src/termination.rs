@@ -5,32 +5,38 @@ use libc::*;
 use linux::process::signal_name;
 use std::fmt;
 
+/// How a run of a program ended: by an exit, by a signal, or by being stopped as a hang.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Termination {
+    /// The program exited with this status.
     Exit(u8),
-    /// `code` is the kernel's reason for the signal.
-    Signal {
-        number: i32,
-        code: i32,
-    },
+    /// A signal killed the program. `code` is the signal's `si_code`, the kernel's reason for raising it.
+    Signal { number: i32, code: i32 },
+    /// The tracer stopped the run because it was blocked or had passed a budget.
     Hang(HangReason),
-    /// A golden run used something that the clock cannot follow.
+    /// A golden run used the named feature, which exact mode cannot follow.
     Unsupported(&'static str),
 }
 
+/// Why a run was stopped as a hang: the budget that it passed, or that it was blocked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HangReason {
     Instructions,
+    /// The run passed its budget of system calls and signals.
     Syscalls,
     Time,
+    /// The run waits for something that can never happen.
     Blocked,
+    /// The run wrote a file or a stream past the size limit.
     Output,
     Memory,
+    /// The run has too many processes and threads at once.
     Processes,
 }
 
 impl Termination {
-    /// The end that a signal brings which is neither caught nor ignored.
+    /// The end of a run that receives a signal which it neither catches nor ignores. A stop signal is a hang, since
+    /// nothing will continue the process.
     pub fn from_unhandled_signal(number: i32, code: i32) -> Self {
         if matches!(number, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU) {
             Self::Hang(HangReason::Blocked)

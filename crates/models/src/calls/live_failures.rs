@@ -1,4 +1,5 @@
-//! System calls that fail in a program which is running already, wherever the kernel could fail them so.
+//! Chooses which system calls of a running service fail, among those that the kernel could really fail in the requested
+//! way.
 
 use super::failures::{InstalledSignalHandlers, PossibleSyscallFailures, SyscallFailure};
 use super::options::path_globs;
@@ -9,6 +10,7 @@ use crate::globs::PathGlobs;
 use crate::{CampaignSpec, OptionError, SeededRng};
 use linux::tracee::Tracee;
 
+/// The system calls, files and error numbers that a live `syscall` fault selects.
 pub struct LiveSyscallFailures {
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
@@ -30,9 +32,10 @@ impl LiveSyscallFailures {
         })
     }
 
-    /// An error for the call that a thread is about to make, with the call's name, if it is one of those that fail.
+    /// Draws an error number for the call that a thread is entering, and describes the failure. Returns `None` if the
+    /// fault does not select that call.
     pub fn error_for(&self, tracee: &Tracee, rng: &mut SeededRng) -> Option<(i32, String)> {
-        // `brk` has no errors, and `close` always does its work.
+        // `brk` has no error numbers, and `close` releases its descriptor even when it fails.
         let can_fail = |call: &SyscallSignature| call.number != libc::SYS_brk && call.family != SyscallFamily::Close;
         let signature = SyscallSignature::from_number(tracee.registers.syscall_number())
             .filter(|call| self.families.contains(&call.family));

@@ -3,19 +3,22 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-/// What a golden run shows of the program's needs.
+/// The files, libraries and system calls that a golden run used, from which a campaign learns what the program needs of
+/// its sandbox.
 #[derive(Default)]
 pub struct GoldenAccessLog {
+    /// The existing files that the run opened without truncating them.
     pub opened: BTreeSet<PathBuf>,
-    /// Files with code.
+    /// The files that the run loaded code from.
     pub objects: BTreeSet<PathBuf>,
-    /// What it failed to change, perhaps only for want of a private layer.
+    /// The paths that the run failed to change, perhaps only because the sandbox has no writable layer there yet.
     pub denied_writes: BTreeSet<PathBuf>,
-    /// What it only asked whether it may change.
+    /// The read-only paths for which the run only asked whether it may write to them.
     pub probed_writes: BTreeSet<PathBuf>,
-    /// The names that it made, changed or removed, in order.
+    /// The paths that the run created, changed or removed, in the order of its calls.
     pub modified: Vec<PathBuf>,
+    /// The system calls that failed with `ENOSYS` because the sandbox does not offer them.
     pub unknown_syscalls: BTreeSet<i64>,
-    /// It has bound a socket to an address, or a fence has denied it that.
+    /// Whether the run tried to bind a socket to an address.
     pub needs_network: bool,
 }

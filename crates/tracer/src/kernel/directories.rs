@@ -1,7 +1,7 @@
-//! Directory listings in an order that depends on the names alone.
+//! Directory listings in an order that depends only on the names.
 //!
-//! An entry's position is a hash of its name, and the descriptor's real offset holds the next one. A listing can
-//! therefore go on after entries were removed, and in a fork with another tree.
+//! An entry's position is a hash of its name, and the descriptor's real file offset holds the next position to list. A
+//! listing can therefore continue after entries were removed, and in a fork that has another file tree.
 
 use super::inodes::hash;
 use super::syscall::fail_with;
@@ -13,9 +13,12 @@ use std::ffi::OsString;
 use std::fs::{self, DirEntry};
 use std::os::unix::ffi::OsStrExt;
 
-/// Fits the offset of any file system's directories.
+/// The number of positions, which is small enough for a directory offset on any file system.
 const POSITION_COUNT: u64 = 1 << 30;
+/// The size of a `linux_dirent64` before its name.
+const DIRENT_HEADER_BYTES: usize = 19;
 
+/// Returns an entry's position, name and `DT_*` type. Positions 0 and 1 are left for `.` and `..`.
 fn to_dirent(entry: DirEntry) -> (i64, OsString, u8) {
     let kind = match entry.file_type() {
         Ok(kind) if kind.is_dir() => DT_DIR,
@@ -28,6 +31,7 @@ fn to_dirent(entry: DirEntry) -> (i64, OsString, u8) {
 }
 
 impl TracedSyscall<'_> {
+    /// Answers `getdents64`. Entries with the same position are returned together or not at all.
     pub(super) fn handle_getdents(&mut self) -> Result<i64> {
         let [fd, buffer, capacity, ..] = self.arguments;
         let directory = self.resolve_fd(fd)?;
@@ -50,7 +54,9 @@ impl TracedSyscall<'_> {
                     directory.name.join(name)
                 };
                 let inode = self.kernel.inodes.number_for(&path.components().collect::<std::path::PathBuf>());
-                let (start, length) = (records.len(), (20 + name.len()).next_multiple_of(8));
+                // A record is the inode, the next position, its own length, the type and the name with its terminator.
+                let start = records.len();
+                let length = (DIRENT_HEADER_BYTES + name.len() + 1).next_multiple_of(8);
                 records.extend([inode.to_ne_bytes(), (position + 1).to_ne_bytes()].as_flattened());
                 records.extend((length as u16).to_ne_bytes());
                 records.push(*kind);

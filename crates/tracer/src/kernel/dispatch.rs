@@ -8,6 +8,7 @@ use libc::*;
 use nix::errno::Errno;
 
 impl TracedSyscall<'_> {
+    /// Answers the system call, and tells the caller how to complete it.
     pub fn handle(mut self) -> Result<SyscallDisposition> {
         let answer = self.dispatch().or_else(|error| {
             error.downcast().map(|SyscallErrno(errno)| SyscallDisposition::Returns(-(errno as i64)))
@@ -20,6 +21,7 @@ impl TracedSyscall<'_> {
         })
     }
 
+    /// Handles the calls that both modes treat alike, and passes the others to the current mode.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     fn dispatch(&mut self) -> Result<SyscallDisposition> {
         let value = match self.number {
@@ -46,7 +48,7 @@ impl TracedSyscall<'_> {
         Ok(SyscallDisposition::Returns(value))
     }
 
-    /// For a process that has the machine to itself.
+    /// Handles the calls that only exact mode emulates, in which the process has the machine to itself.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     fn dispatch_exact(&mut self) -> Result<SyscallDisposition> {
         let value = match self.number {
@@ -56,7 +58,7 @@ impl TracedSyscall<'_> {
             SYS_rt_sigreturn | SYS_execve | SYS_execveat | SYS_pause | SYS_rt_sigsuspend => {
                 return Ok(SyscallDisposition::PassThrough);
             }
-            // Only a fault that lasts has these traced.
+            // These calls are traced only while a persistent fault needs to see them.
             number if number == SYS_socket || filter::SAFE_SYSCALLS.contains(&number) => {
                 return Ok(SyscallDisposition::PassThrough);
             }

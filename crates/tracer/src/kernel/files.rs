@@ -1,4 +1,4 @@
-//! Opening and changing files. The real kernel does it, in the run's own tree.
+//! System calls that open and change files. The real kernel makes them, in the run's own file tree.
 
 use super::paths::{self, path_arguments};
 use super::syscall::fail_with;
@@ -13,6 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+/// Returns the `O_*` flags of a call that opens a file, or `None` for any other call.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 pub fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
     match number {
@@ -23,7 +24,7 @@ pub fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
     }
 }
 
-/// Whether a call needs a tree that no other run shares.
+/// Whether a call may change the file system, and so needs a file tree that no other run shares.
 pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
     #[rustfmt::skip]
     const READ_ONLY_CALLS: [i64; 12] = [
@@ -36,7 +37,7 @@ pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
     }
 }
 
-/// The errors of a read-only mount, and of an overlay that will not copy up another user's file.
+/// Whether a result is an error of a read-only mount, or of an overlay that refuses to copy up another user's file.
 fn may_be_sandbox_error(result: i64) -> bool {
     matches!(-result as i32, EROFS | EOVERFLOW | EACCES | EPERM)
 }
@@ -49,7 +50,7 @@ impl TracedSyscall<'_> {
             Err(error) if flags & O_CREAT == 0 => return Err(error),
             found => found.ok(),
         };
-        // A real pipe with a name leads to a process outside, even on a read-only mount.
+        // A named pipe of the host leads to a process outside the sandbox, even on a read-only mount.
         let leads_outside = |found: &paths::ResolvedFile| {
             (found.metadata.file_type().is_fifo()
                 && found.name.is_absolute()
@@ -59,7 +60,7 @@ impl TracedSyscall<'_> {
         if flags & O_PATH == 0 && found.as_ref().is_some_and(leads_outside) {
             return fail_with(Errno::EACCES);
         }
-        // Opening a pipe waits for its other end, which the tracer must not.
+        // Opening a named pipe blocks until its other end is opened, and the tracer must not block.
         if found.as_ref().is_some_and(|found| found.metadata.file_type().is_fifo()) {
             self.tracee.restore_syscall(self.number);
             return Ok(SyscallDisposition::PassThrough);
@@ -80,6 +81,7 @@ impl TracedSyscall<'_> {
         Ok(SyscallDisposition::Returns(fd))
     }
 
+    /// Makes a call that changes files, and records its paths in a golden run's access log.
     pub(super) fn handle_file_change(&mut self) -> Result<i64> {
         let names: Vec<_> =
             path_arguments(self.number).iter().map(|&path| self.absolute_path(path)).collect::<Result<_>>()?;
@@ -125,7 +127,8 @@ impl TracedSyscall<'_> {
         Ok(result)
     }
 
-    /// The links in `/proc` hold the real process id and the place of the tree.
+    /// Answers `readlink`, and hides the real process id and the location of the file tree that links in `/proc`
+    /// contain.
     pub(super) fn handle_readlink(&mut self) -> Result<i64> {
         let path = self.first_path()?;
         let buffer = if self.number == SYS_readlink { 1 } else { 2 };

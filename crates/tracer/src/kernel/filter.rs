@@ -1,4 +1,5 @@
-//! Which system calls go straight to the real kernel. Whatever is not listed is answered by the tracer, or fails.
+//! The seccomp filters that decide which system calls go straight to the real kernel. A call that is not listed is
+//! answered by the tracer, or fails.
 
 use super::virtual_time::WALL_CLOCK_IDS;
 use crate::x86_64::SEGMENT_BASE_OPERATIONS;
@@ -9,7 +10,8 @@ use linux::seccomp::{SeccompAction, SeccompFilter};
 use linux::tracee::{GADGET_RETURN, TOOL_AREA};
 use std::sync::LazyLock;
 
-/// They touch only the process, its open files or the sandbox's own network, and give the same result every time.
+/// The calls that touch only the process, its open files or the sandbox's own network, and give the same result every
+/// time.
 #[rustfmt::skip]
 pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
@@ -26,14 +28,14 @@ pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
 ];
 
-/// Advice that changes nothing which the program could see.
+/// The calls that are skipped and reported as successful, because the program could not see their effect.
 #[rustfmt::skip]
 const NO_OP_SYSCALLS: &[i64] = &[
     SYS_fadvise64, SYS_readahead, SYS_sync, SYS_syncfs, SYS_sched_yield, SYS_sched_setaffinity, SYS_setpriority,
     SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_setpgid,
 ];
 
-/// What else the real kernel does for a program in timed mode, whose processes have namespaces of their own.
+/// The further calls that the real kernel makes in timed mode, where the processes have namespaces of their own.
 #[rustfmt::skip]
 const TIMED_SYSCALLS: &[i64] = &[
     SYS_fork, SYS_vfork, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_set_tid_address, SYS_getpid,
@@ -49,7 +51,8 @@ const TIMED_SYSCALLS: &[i64] = &[
     SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock, SYS_recvmmsg,
 ];
 
-/// A call, one of its arguments, and the values of that with which it is harmless.
+/// The calls that are harmless with certain arguments. Each entry has the call, the index of an argument, and its
+/// harmless values.
 #[rustfmt::skip]
 const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL]),
@@ -61,6 +64,7 @@ const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
 ];
 
+/// The further calls that timed mode allows with certain arguments, in the form of [`SAFE_BY_ARGUMENT`].
 #[rustfmt::skip]
 const TIMED_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW]),
@@ -86,7 +90,8 @@ fn add_argument_rules(filter: SeccompFilter, rules: &[(i64, u32, &[i32])], actio
     })
 }
 
-/// The rules of both modes. `allowed` come first, as the kernel skips the filter for a call allowed by number alone.
+/// Builds the rules that both modes share. The `allowed` calls come first, because the kernel skips the filter for a
+/// call that is allowed by its number alone.
 fn base_filter(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> SeccompFilter {
     let filter = add_number_rules(SeccompFilter::default(), &[SAFE_SYSCALLS, allowed].concat(), Allow);
     let filter = add_number_rules(filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow), NO_OP_SYSCALLS, Fail(0));
@@ -95,15 +100,16 @@ fn base_filter(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> SeccompF
         .rule(&[Syscall(SYS_arch_prctl)], Fail(EINVAL))
         .rule(&[Syscall(SYS_prctl)], Fail(EINVAL))
         .rule(&[Syscall(SYS_socket)], Fail(EAFNOSUPPORT))
-        // Whether it works depends on the file systems, which differ between the ways that a run can be made.
+        // Whether this call works depends on the file systems, which differ between a fork and a fresh run.
         .rule(&[Syscall(SYS_copy_file_range)], Fail(EXDEV))
-        // With it the kernel would write the number of the core into the program's memory.
+        // With `rseq` the kernel would write the number of the current core into the program's memory.
         .rule(&[Syscall(SYS_rseq)], Fail(ENOSYS))
 }
 
+/// The seccomp filter for runs in exact mode.
 pub static EXACT: LazyLock<SeccompFilter> = LazyLock::new(|| {
     base_filter(&[], &[])
-        // The clock must hear of new code, and of returns that it has not translated.
+        // The translator must be told of new code, and of returns from signal handlers to untranslated addresses.
         .rule(&[Syscall(SYS_mmap), CalledNear(TOOL_AREA.start), ArgumentHasBits(2, PROT_EXEC as u32)], Trace)
         .rule(&[Syscall(SYS_rt_sigreturn), CalledNear(TOOL_AREA.start)], Trace)
         .rule(&[Syscall(SYS_rt_sigreturn)], Allow)
@@ -112,6 +118,7 @@ pub static EXACT: LazyLock<SeccompFilter> = LazyLock::new(|| {
         .otherwise(Trace)
 });
 
+/// The seccomp filter for runs in timed mode.
 pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
     add_argument_rules(
@@ -125,19 +132,20 @@ pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, ESCAPES as u32)], Fail(EPERM))
     .rule(&[Syscall(SYS_clone)], Allow)
     .rule(&[Syscall(SYS_fcntl)], Fail(EINVAL))
-    // Its flags are out of a filter's sight, and its callers all fall back on `clone`.
+    // A filter cannot see the flags of `clone3`, and all its callers fall back on `clone`.
     .rule(&[Syscall(SYS_clone3)], Fail(ENOSYS))
     .otherwise(Trace)
 });
 
-/// For a command behind a fence, which has no tracer to keep it from other processes and from the network.
+/// Builds the filter for a command that is confined by Landlock alone, and has no tracer to keep it from other
+/// processes and from the network.
 pub fn untraced() -> SeccompFilter {
     #[rustfmt::skip]
     const ALSO_SAFE: &[i64] = &[
         SYS_clock_gettime, SYS_clock_nanosleep, SYS_gettimeofday, SYS_time, SYS_timer_settime, SYS_timerfd_settime,
         SYS_getrandom, SYS_getdents64, SYS_futex,
     ];
-    // All that it starts has to stay in one process group, by which it is ended.
+    // Everything that the command starts must stay in one process group, so that it can be killed.
     let filter = add_number_rules(SeccompFilter::default(), &[SYS_setsid, SYS_setpgid], Fail(0))
         .rule(&[Syscall(SYS_prlimit64), ArgumentEquals(0, 0)], Allow)
         .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, (CLONE_NEWUSER | CLONE_PARENT) as u32)], Fail(EPERM));
@@ -167,7 +175,7 @@ pub(super) fn is_allowed_when_timed(number: i64) -> bool {
         || by_argument.any(|&(call, ..)| call == number)
 }
 
-/// A second filter, by which these calls stop for the tracer after all.
+/// Builds an additional filter that makes these calls stop for the tracer, even if the main filter allows them.
 pub fn tracing(calls: &[i64]) -> SeccompFilter {
     add_number_rules(SeccompFilter::default(), calls, Trace).otherwise(Allow)
 }

@@ -1,27 +1,29 @@
-//! What a system call has to do with the program's memory.
+//! Which of the program's memory a system call reads and writes.
 
 use libc::*;
 use linux::tracee::Tracee;
 use std::ops::Range;
 
-/// Two processes with the same kernel state have the same again after calls with the same `digest`.
+/// The memory that a system call touches, and a hash of its inputs. Two processes with the same kernel state still have
+/// the same state after calls with the same `digest`.
 #[derive(Default)]
 pub struct SyscallFootprint {
-    /// All that it may read, write or unmap.
+    /// All the address ranges that the call may read, write or unmap.
     pub memory: Vec<Range<u64>>,
-    /// Of its number, its arguments and the bytes that it reads.
+    /// A hash of the call's number, its arguments and the bytes that it reads.
     pub digest: [u8; 16],
 }
 
-/// How a call uses an argument. Sizes are in bytes, and may be more than it uses.
+/// How a system call uses one of its arguments. Sizes are in bytes, and are upper bounds.
 #[derive(Clone, Copy)]
 enum ArgumentUse {
     Value,
     Path,
     Reads(u64),
     Writes(u64),
-    /// So many `iovec`s, whose buffers it reads.
+    /// The argument points to this many `iovec`s, whose buffers the call reads.
     Gathers(u64),
+    /// The argument points to this many `iovec`s, whose buffers the call writes.
     Scatters(u64),
 }
 
@@ -29,6 +31,7 @@ const MAX_READ_BYTES: u64 = 64 << 20;
 const STAT_SIZE: u64 = 256;
 const TIMESPEC_SIZE: u64 = 16;
 
+/// Lists how a call uses each of its arguments. Returns `None` for a call whose use of memory is not known.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<ArgumentUse>> {
     use ArgumentUse::*;
@@ -56,7 +59,7 @@ fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Optio
             Value,
         ],
         SYS_munmap => vec![Writes(round_up_to_pages(second)), Value],
-        // What cannot be read cannot be compared.
+        // Memory that cannot be read cannot be compared afterwards.
         SYS_mprotect if third as i32 & PROT_READ == 0 => return None,
         SYS_mprotect | SYS_madvise => vec![Writes(round_up_to_pages(second)), Value, Value],
         SYS_mremap if fourth as i32 & MREMAP_FIXED == 0 => vec![Writes(round_up_to_pages(second)), Value, Value, Value],
@@ -101,6 +104,7 @@ fn round_up_to_pages(length: u64) -> u64 {
     length.checked_next_multiple_of(linux::PAGE_SIZE).unwrap_or(u64::MAX)
 }
 
+/// Collects the address ranges and the hash of a [`SyscallFootprint`], one argument at a time.
 struct FootprintBuilder<'a> {
     tracee: &'a Tracee,
     memory: Vec<Range<u64>>,
@@ -146,7 +150,8 @@ impl FootprintBuilder<'_> {
 }
 
 impl SyscallFootprint {
-    /// Of the call that is the tracee's next instruction. `None` if it is not known.
+    /// Computes the footprint of the system call that the tracee's next instruction makes. Returns `None` if it is not
+    /// known.
     pub fn for_next_syscall(tracee: &Tracee) -> Option<Self> {
         let number = crate::x86_64::next_syscall_number(&tracee.registers);
         let arguments = tracee.registers.syscall_arguments();

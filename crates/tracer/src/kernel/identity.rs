@@ -1,4 +1,5 @@
-//! Who the process is and what it may use. It is alone on a machine with one core.
+//! System calls about the process itself in exact mode: its ids, limits and signals. It is told that it is alone on a
+//! machine with one core.
 
 use super::syscall::{SyscallDisposition, TracedSyscall, fail_with};
 use super::virtual_time::UPTIME;
@@ -8,7 +9,7 @@ use libc::*;
 use linux::process;
 use nix::errno::Errno;
 
-/// The process id that every run is told.
+/// The process id that the program is given in every exact-mode run.
 pub const VIRTUAL_PID: u32 = 4242;
 
 fn is_self(pid: u64) -> bool {
@@ -63,14 +64,14 @@ impl TracedSyscall<'_> {
         self.write_words_unless_null(old, &before).map(|()| 0)
     }
 
-    /// There is nobody else to signal.
+    /// Handles the calls that send a signal. The process can signal only itself.
     pub(super) fn handle_kill(&mut self) -> Result<SyscallDisposition> {
         let targets = if matches!(self.number, SYS_tgkill | SYS_rt_tgsigqueueinfo) { 2 } else { 1 };
         let own_group = |pid: u64| self.number == SYS_kill && (pid as u32 == 0 || is_self(pid.wrapping_neg()));
         if !self.arguments[..targets].iter().all(|&pid| is_self(pid) || own_group(pid)) {
             return fail_with(Errno::ESRCH);
         }
-        // A tracer is not asked about these two.
+        // The kernel does not let a tracer intercept these two signals.
         if let signal @ (SIGKILL | SIGSTOP) = self.arguments[targets] as i32 {
             return Ok(SyscallDisposition::Terminates(Termination::from_unhandled_signal(signal, SI_USER)));
         }
@@ -78,6 +79,7 @@ impl TracedSyscall<'_> {
         self.execute().map(SyscallDisposition::Signalled)
     }
 
+    /// Refuses to create a thread or a child process, which only timed mode supports.
     pub(super) fn handle_clone(&mut self) -> Result<SyscallDisposition> {
         let flags = match self.number {
             SYS_clone => self.arguments[0],

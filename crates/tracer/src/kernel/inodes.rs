@@ -4,10 +4,12 @@ use rustc_hash::FxHashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// A file's inode number comes from its name, unless it got that name by a rename or a link.
+/// The inode numbers that a program is shown. A file's number is a hash of its path, unless it got that path by a
+/// rename or a link.
 #[derive(Clone, Default)]
 pub(super) struct VirtualInodes(FxHashMap<PathBuf, u64>);
 
+/// Hashes bytes to a nonzero number of 48 bits.
 pub(super) fn hash(bytes: &[u8]) -> u64 {
     u64::from_le_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")) >> 16 | 1
 }
@@ -17,6 +19,7 @@ impl VirtualInodes {
         self.0.get(name).copied().unwrap_or_else(|| hash(name.as_os_str().as_bytes()))
     }
 
+    /// Gives `to` the inode number of `from`. If the file was `moved`, a later file at `from` gets a new number.
     pub fn transfer(&mut self, from: &Path, to: &Path, moved: bool) {
         let number = self.number_for(from);
         if moved {

@@ -1,4 +1,5 @@
-//! File locks. A run is alone with its files, so it gets every lock, and takes no real one from anybody else.
+//! File locks in exact mode. A run is alone with its files, so it is granted every lock, and never takes a real one
+//! from another process.
 
 use super::TracedSyscall;
 use super::syscall::fail_with;

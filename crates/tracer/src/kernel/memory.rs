@@ -1,4 +1,5 @@
-//! Changes of mappings, which must spare the tool's own pages and be told to the clock.
+//! System calls that change memory mappings. They must leave faultload's own pages alone, and the translator must be
+//! told of them.
 
 use super::syscall::fail_with;
 use super::{SyscallDisposition, TracedSyscall, paths};
@@ -24,7 +25,7 @@ impl TracedSyscall<'_> {
         if touched.iter().any(|range| range.start < TOOL_AREA.end && TOOL_AREA.start < range.end) {
             return fail_with(Errno::EINVAL);
         }
-        // Other advice is either unseen, or depends on the machine's load, or changes what a fork gets.
+        // Other advice has no visible effect, or depends on the machine's load, or changes what a fork inherits.
         if self.number == SYS_madvise && third as i32 != MADV_DONTNEED {
             return Ok(SyscallDisposition::Returns(0));
         }

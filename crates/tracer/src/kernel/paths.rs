@@ -1,4 +1,4 @@
-//! What the files behind a call's paths and descriptors are called, in terms that are the same in every run.
+//! Resolves the paths and descriptors of a system call to file names that are the same in every run.
 
 use super::syscall::fail_with;
 use super::{TracedSyscall, VIRTUAL_PID};
@@ -14,8 +14,8 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-/// A path among a call's arguments, by position. Without a directory it starts at the working directory, and without
-/// a path it is the descriptor's own file.
+/// The positions of a path and of its directory descriptor among a system call's arguments. Without a directory the
+/// path is relative to the working directory. Without a path the call is about the descriptor's own file.
 #[derive(Clone, Copy)]
 pub(super) struct PathArgument {
     pub directory: Option<usize>,
@@ -30,6 +30,7 @@ const fn dirfd_relative(directory: usize) -> PathArgument {
     PathArgument { directory: Some(directory), path: Some(directory + 1) }
 }
 
+/// Lists the arguments by which a system call names files.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 pub(super) fn path_arguments(number: i64) -> &'static [PathArgument] {
     match number {
@@ -58,11 +59,14 @@ pub fn proc_fd_link(pid: Pid, fd: i32) -> PathBuf {
     if fd == AT_FDCWD { format!("/proc/{pid}/cwd") } else { format!("/proc/{pid}/fd/{fd}") }.into()
 }
 
-/// What a descriptor's file is called in its tree. The tool's files in memory are named for the paths they stand for.
+/// Returns the path of a descriptor's file as the sandboxed program sees it. faultload's in-memory files are named
+/// after the paths that they stand for.
 pub fn fd_path(pid: Pid, fd: i32) -> io::Result<PathBuf> {
     Ok(normalize_link_target(&fs::read_link(proc_fd_link(pid, fd))?, pid))
 }
 
+/// Removes from the target of a link in `/proc` what differs between runs: the tree's location, the process id, and the
+/// numbers of pipes and sockets.
 pub(super) fn normalize_link_target(target: &Path, pid: Pid) -> PathBuf {
     let bytes = target.as_os_str().as_bytes();
     let bytes = bytes.strip_suffix(b" (deleted)").unwrap_or(bytes);
@@ -74,6 +78,7 @@ pub(super) fn normalize_link_target(target: &Path, pid: Pid) -> PathBuf {
     }
 }
 
+/// The file that a system call's path or descriptor refers to, with its path inside the sandbox.
 pub(super) struct ResolvedFile {
     pub name: PathBuf,
     pub metadata: Metadata,
@@ -91,7 +96,8 @@ impl TracedSyscall<'_> {
         }
     }
 
-    /// The call's first path. If it names the process by the id that it was told, the call is pointed at the real one.
+    /// Reads the call's first path. If it names `/proc/PID` by the virtual process id, the call is redirected to the
+    /// real one.
     pub(super) fn first_path(&mut self) -> Result<PathBuf> {
         let argument = path_arguments(self.number)[0];
         let path = self.read_path(argument)?;
@@ -103,7 +109,7 @@ impl TracedSyscall<'_> {
         Ok(path)
     }
 
-    /// The absolute form of a path, with the links in its directory resolved where they can be.
+    /// Returns the absolute form of a path argument, with the symbolic links in its directory resolved where possible.
     pub(super) fn absolute_path(&self, argument: PathArgument) -> Result<PathBuf> {
         let start = fd_path(self.tracee.pid(), self.dirfd_argument(argument) as i32).unwrap_or_default();
         let path: PathBuf = start.join(self.read_path(argument)?).components().collect();
@@ -122,7 +128,8 @@ impl TracedSyscall<'_> {
     /// Looks up the call's first path as the process itself would, without really opening it.
     pub(super) fn resolve_first_path(&mut self, follow: bool, empty_means_descriptor: bool) -> Result<ResolvedFile> {
         let argument = path_arguments(self.number)[0];
-        let (directory, path) = (self.dirfd_argument(argument), self.first_path()?);
+        let directory = self.dirfd_argument(argument);
+        let path = self.first_path()?;
         let Some(index) = argument.path.filter(|_| !(empty_means_descriptor && path.as_os_str().is_empty())) else {
             return self.resolve_fd(directory);
         };

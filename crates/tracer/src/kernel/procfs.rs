@@ -1,4 +1,5 @@
-//! Files in `/proc`. Each becomes a constant copy when it is opened, without what varies or would show the tool.
+//! Files in `/proc`. In exact mode each is replaced by a constant copy when it is opened, without the parts that vary
+//! or would reveal the tracer.
 
 use super::virtual_time::{EPOCH, UPTIME};
 use super::{TracedSyscall, VIRTUAL_PID, paths};
@@ -14,6 +15,7 @@ use std::path::Path;
 const MAX_FILE_SIZE: u64 = 16 << 20;
 
 impl TracedSyscall<'_> {
+    /// Replaces the descriptor `fd`, which has just been opened on a file in `/proc`, with one for a constant copy.
     pub(super) fn snapshot_proc_file(&mut self, fd: i32, name: &Path, close_on_exec: i32) -> Result<()> {
         let mut real = Vec::new();
         // A file that cannot be read stays as it is, and so fails for the program too.
@@ -34,6 +36,7 @@ impl TracedSyscall<'_> {
         self.tracee.close_all(&given)
     }
 
+    /// Returns what the program is shown in place of the `real` content of a file, or `None` if that can stay.
     fn deterministic_content(&mut self, name: &str, real: &str) -> Result<Option<String>> {
         let lines =
             |keep: &dyn Fn(&str) -> bool| real.split_inclusive('\n').filter(|line| keep(line)).collect::<String>();
@@ -77,7 +80,8 @@ impl TracedSyscall<'_> {
         for map in maps::read(self.tracee.pid())? {
             let letter = |set, letter| if set { letter } else { '-' };
             let rights = [letter(map.readable, 'r'), letter(map.writable, 'w'), letter(map.executable, 'x')];
-            let (rights, sharing) = (String::from_iter(rights), if map.shared { 's' } else { 'p' });
+            let rights = String::from_iter(rights);
+            let sharing = if map.shared { 's' } else { 'p' };
             let name = paths::normalize_link_target(&map.name, self.tracee.pid());
             let inode = if map.is_file() { self.kernel.inodes.number_for(&name) } else { 0 };
             let (start, end, offset) = (map.range.start, map.range.end, map.offset);

@@ -1,4 +1,4 @@
-//! Random bytes that are the same in every run, and under every seed.
+//! `getrandom` and the random devices, which give the same bytes in every run and under every seed.
 
 use super::{SyscallDisposition, TracedSyscall, filter, paths};
 use anyhow::Result;
@@ -19,9 +19,10 @@ impl TracedSyscall<'_> {
         self.fill_random(self.arguments[0], self.arguments[1])
     }
 
+    /// Makes reads stop for the tracer from now on, once the process has opened a random device.
     pub(super) fn trace_reads(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.kernel.random.tracing_reads, true) {
-            // Not `pread`, which is of no use on a device and is how databases read.
+            // `pread` stays untraced: it is useless on a device, and databases make many such calls.
             self.tracee.add_filter(&filter::tracing(&[SYS_read, SYS_readv]))?;
         }
         Ok(())

@@ -3,13 +3,14 @@
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
-/// More than this at once is a short read, which callers have to expect.
+/// The most random bytes that one call returns. A larger request is a short read, which callers must expect.
 const MAX_RANDOM_BYTES: u64 = 1 << 20;
 
+/// The random bytes that one process is given in place of the kernel's, which are the same in every run.
 #[derive(Clone)]
 pub struct DeterministicRandom {
     generator: ChaCha8Rng,
-    /// Reads stop for the tracer, since one of the random devices has been opened.
+    /// Whether the process's reads stop for the tracer, because it has opened a random device.
     pub(super) tracing_reads: bool,
 }
 
@@ -20,7 +21,7 @@ impl Default for DeterministicRandom {
 }
 
 impl DeterministicRandom {
-    /// A stream for a new process, so that neither gets other bytes for running sooner or later.
+    /// Derives the stream for a child process, so that neither process's bytes depend on which of them runs first.
     pub fn for_child(&mut self) -> Self {
         Self { generator: ChaCha8Rng::seed_from_u64(self.generator.next_u64()), ..*self }
     }

@@ -8,16 +8,19 @@ use serde::{Deserialize, Serialize};
 
 const RLIMIT_COUNT: usize = 16;
 
-/// Caps that contain a run, in bytes. The program is not told of them.
+/// The caps on file size and memory, in bytes, that keep a faulted run from exhausting the machine. An exact-mode
+/// program is not told of them.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ContainmentLimits {
     pub file_size: u64,
     pub memory: u64,
 }
 
-/// The soft and hard limits that the program is told, whatever those of the user's shell.
+/// The resource limits that a program is shown, which do not depend on the user's shell, with the caps that really
+/// apply.
 #[derive(Clone)]
 pub struct VirtualRlimits {
+    /// The soft and the hard limit of each resource, indexed by its `RLIMIT_*` number.
     pub reported: [[u64; 2]; RLIMIT_COUNT],
     pub caps: ContainmentLimits,
 }
@@ -31,6 +34,7 @@ impl VirtualRlimits {
         Self { reported, caps }
     }
 
+    /// Sets a process's real soft limits to the reported ones or to the caps, whichever are lower.
     pub fn apply(&self, pid: Pid) -> Result<()> {
         let Self { reported, caps } = self;
         let capped = [
@@ -38,17 +42,18 @@ impl VirtualRlimits {
             (RLIMIT_DATA, caps.memory),
             (RLIMIT_STACK, caps.memory),
             (RLIMIT_NOFILE, RLIM_INFINITY),
-            // Shared and unwritable mappings count here only, and runtimes reserve a great deal of the latter.
+            // This is the only limit that counts shared and read-only mappings, of which runtimes reserve a great deal.
             (RLIMIT_AS, RLIM_INFINITY),
         ];
         for (resource, cap) in capped {
             set_soft_limit(pid, resource, reported[resource as usize][0].min(cap))?;
         }
-        // Unlike 0, this also keeps a dump from being piped to the machine's crash reporter.
+        // Unlike 0, a limit of 1 also keeps a core dump from being piped to the machine's crash reporter.
         Ok(set_soft_limit(pid, RLIMIT_CORE, 1)?)
     }
 
-    /// For timed mode, where the real kernel keeps the limits and the program could raise them.
+    /// Applies the limits to this process, and makes the caps hard limits. Timed mode needs this, because there the
+    /// real kernel keeps the limits and the program could raise soft ones.
     pub fn cap_this_process(&self) -> Result<()> {
         self.apply(Pid::this())?;
         let ContainmentLimits { file_size, memory } = self.caps;

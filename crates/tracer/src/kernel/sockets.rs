@@ -1,4 +1,5 @@
-//! Socket addresses. The network is the sandbox's own, but a path can lead to a service outside.
+//! System calls that take a socket address. The sandbox has its own network, but the path of a Unix socket can lead to
+//! a service outside it.
 
 use super::syscall::fail_with;
 use super::{SyscallDisposition, TracedSyscall, fd_path};
@@ -23,7 +24,7 @@ impl TracedSyscall<'_> {
         if self.tree.uses_landlock() && address != 0 && length as u32 != 0 {
             return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());
         }
-        // Only the processes of a timed run have each other to talk to.
+        // Only a timed run has other processes to talk to, through sockets that it has created itself.
         match (self.socket_path(address, length as u32 as usize), self.number == SYS_bind) {
             (Some(_), true) if !self.is_timed() => fail_with(Errno::EACCES),
             (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.is_in_upper_layer(&name)) => {
@@ -33,7 +34,8 @@ impl TracedSyscall<'_> {
         }
     }
 
-    /// Behind a fence the network is the machine's, so it is made to seem that nobody listens there.
+    /// Fails a call as if nothing listened at its address. Under Landlock the run shares the machine's network, and
+    /// must not reach it.
     fn refuse_address(&self, is_path: bool) -> Result<SyscallDisposition> {
         fail_with(match (self.number == SYS_bind, is_path) {
             (true, _) => Errno::EACCES,
@@ -42,7 +44,8 @@ impl TracedSyscall<'_> {
         })
     }
 
-    /// An abstract name, which begins with a zero byte and belongs to the network namespace, is no path.
+    /// Returns the path in a Unix socket address. An abstract name, which begins with a zero byte and belongs to the
+    /// network namespace, is not a path.
     fn socket_path(&self, address: u64, length: usize) -> Option<PathBuf> {
         let mut bytes = vec![0; length.min(size_of::<sockaddr_un>())];
         self.tracee.read(address, &mut bytes).ok()?;

@@ -1,4 +1,5 @@
-//! File status without what differs between trees and between runs: inode numbers, devices, blocks and fresh times.
+//! File status without what differs between file trees and between runs: inode numbers, devices, block counts and
+//! recent times.
 
 use super::TracedSyscall;
 use super::inodes::hash;
@@ -26,7 +27,7 @@ impl TracedSyscall<'_> {
             self.resolve_first_path(flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EMPTY_PATH != 0)?;
         let (links, size) = if real.is_dir() { (1, BLOCK_SIZE) } else { (real.nlink(), real.size()) };
         let is_real_hard_link = links > 1 && !self.tree.is_in_upper_layer(&name);
-        // Programs such as `diff` take two pipes with one number for the same.
+        // Programs such as `diff` would take two pipes with the same inode number for one file.
         let keeps_number = is_real_hard_link || (self.is_timed() && !name.is_absolute());
         let inode = if keeps_number { hash(&real.ino().to_le_bytes()) } else { self.kernel.inodes.number_for(&name) };
         let is_old = !real.is_dir() && real.modified()? < self.kernel.started && !name.starts_with("/proc");
@@ -46,7 +47,7 @@ impl TracedSyscall<'_> {
         self.write_words(buffer, &words).map(|()| 0)
     }
 
-    /// Every file system is half full.
+    /// Answers `statfs` and `fstatfs` with a file system that is always half full.
     pub(super) fn handle_statfs(&mut self) -> Result<i64> {
         const SIZE: u64 = 1 << 26;
         const FILE_SYSTEM_ID: u64 = 0;

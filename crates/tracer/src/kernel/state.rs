@@ -11,19 +11,20 @@ use std::fs;
 use std::time::SystemTime;
 use translator::EmulatedInstruction;
 
-/// All that the tool keeps for one process in the real kernel's place. A fork takes a copy.
+/// The state that the tracer keeps for a process in place of the real kernel: time, random bytes, inode numbers and
+/// limits. A forked run takes a copy.
 #[derive(Clone)]
 pub struct VirtualKernel {
     pub(super) time: VirtualTime,
     pub random: DeterministicRandom,
-    /// Only in timed mode.
+    /// The date that a timed run is shown. It is `None` in exact mode.
     pub(super) wall_clock: Option<VirtualWallClock>,
     pub(super) inodes: VirtualInodes,
     pub(crate) limits: VirtualRlimits,
     cpuid: VirtualCpuid,
-    /// Files with a later time were changed by the run itself.
+    /// The real time before any run began. A file with a later modification time was changed by the run itself.
     pub(super) started: SystemTime,
-    /// What the run has asked for that only timed mode has.
+    /// The first feature that the run was denied because only timed mode offers it.
     pub unsupported_feature: Option<&'static str>,
 }
 

@@ -8,36 +8,35 @@ use nix::errno::Errno;
 use sandbox::OverlayTree;
 use std::ops::Range;
 
+/// How a traced system call is to be completed, as the virtual kernel has decided.
 pub enum SyscallDisposition {
-    /// A value, or a negated error number.
+    /// The call returns this value, or this negated error number.
     Returns(i64),
-    /// Returns, and may have made a signal ready.
+    /// The call returns this value, and may have made a signal ready for delivery.
     Signalled(i64),
-    /// Returns after changing the mappings in a range, perhaps so that code can run there.
-    Remapped {
-        value: i64,
-        range: Range<u64>,
-        executable: bool,
-    },
-    /// The real kernel is to run it where it was made, as it may wait, or never return.
+    /// The call returns `value` after changing the mappings in `range`, which may now be `executable`.
+    Remapped { value: i64, range: Range<u64>, executable: bool },
+    /// The real kernel is to run the call in place, because it may block or never return.
     PassThrough,
-    /// The same, with these arguments for as long as it lasts.
+    /// The real kernel is to run the call in place with these arguments. The original ones are restored when it
+    /// returns.
     PassThroughWith([u64; 6]),
+    /// The call ends the run.
     Terminates(Termination),
 }
 
-/// One traced system call.
+/// A system call that has stopped for the tracer, with all that is needed to answer it.
 pub struct TracedSyscall<'a> {
     pub kernel: &'a mut VirtualKernel,
     pub tracee: &'a mut Tracee,
     pub tree: &'a OverlayTree,
-    /// Only a golden run keeps one.
+    /// The record of what the program accesses, which only a golden run keeps.
     pub access_log: Option<&'a mut GoldenAccessLog>,
     pub number: i64,
     pub arguments: [u64; 6],
 }
 
-/// An error for the program, as opposed to one of the tool's own.
+/// An error number that a system call is to return to the program, as opposed to a failure of the tracer.
 #[derive(Debug)]
 pub(super) struct SyscallErrno(pub Errno);
 
@@ -49,6 +48,7 @@ impl std::fmt::Display for SyscallErrno {
 
 impl std::error::Error for SyscallErrno {}
 
+/// Ends the handling of a system call with an error for the program.
 pub(super) fn fail_with<T>(errno: Errno) -> Result<T> {
     Err(SyscallErrno(errno).into())
 }
@@ -58,12 +58,12 @@ impl TracedSyscall<'_> {
         self.kernel.wall_clock.is_some()
     }
 
-    /// Makes the call as it stands in [`arguments`](Self::arguments), and returns its raw result.
+    /// Makes the call in the tracee with the current [`arguments`](Self::arguments), and returns its raw result.
     pub(super) fn execute(&mut self) -> Result<i64> {
         self.tracee.syscall(self.number, &self.arguments)
     }
 
-    /// Makes some call in the tracee. Its error becomes this call's.
+    /// Makes another system call in the tracee. If that fails, the traced call fails with the same error.
     pub(super) fn remote_syscall(&mut self, number: i64, arguments: &[u64]) -> Result<i64> {
         match self.tracee.syscall(number, arguments)? {
             errno @ -4095..0 => fail_with(Errno::from_raw(-errno as i32)),
@@ -79,7 +79,7 @@ impl TracedSyscall<'_> {
         self.tracee.write_words(address, words).or_else(fail_with)
     }
 
-    /// For a result that the caller may leave out by passing NULL.
+    /// Writes a result that the program may decline by passing a null pointer.
     pub(super) fn write_words_unless_null(&mut self, address: u64, words: &[u64]) -> Result<()> {
         if address == 0 { Ok(()) } else { self.write_words(address, words) }
     }
@@ -88,7 +88,8 @@ impl TracedSyscall<'_> {
         self.tracee.write(address, bytes).or_else(fail_with)
     }
 
-    /// Ends a golden run. A run that only a fault has brought here is told that the call failed.
+    /// Handles a call that needs timed mode. It ends a golden run. In a faulted run, which only the fault has brought
+    /// here, the call fails with `errno`.
     pub(super) fn unsupported(&mut self, what: &'static str, errno: Errno) -> Result<SyscallDisposition> {
         self.kernel.unsupported_feature.get_or_insert(what);
         if self.access_log.is_some() {
@@ -98,6 +99,7 @@ impl TracedSyscall<'_> {
         }
     }
 
+    /// Fails a call that the sandbox does not offer with `ENOSYS`, and records it in a golden run's access log.
     pub(super) fn unknown_syscall(&mut self) -> Result<i64> {
         if let Some(access_log) = &mut self.access_log {
             access_log.unknown_syscalls.insert(self.number);

@@ -1,4 +1,4 @@
-//! Virtual time. It moves when the program asks for it or sleeps, never with the real clock or the instructions.
+//! System calls that read clocks, sleep or set an alarm.
 
 use super::syscall::{SyscallDisposition, TracedSyscall, fail_with};
 use super::virtual_time::{AlarmTimer, EPOCH, MAX_TIME, VirtualTime};
@@ -12,7 +12,8 @@ use linux::tracee::Tracee;
 use nix::errno::Errno;
 
 impl VirtualKernel {
-    /// To be called at every stop. A program that waits with an alarm set is woken by its watch, at once.
+    /// Advances virtual time to the alarm if the watchdog has delivered it. The watchdog does so at once when the
+    /// program blocks with an alarm set, so this must be called at every stop.
     pub fn sync_alarm(&mut self, tracee: &mut Tracee) {
         if let Some(alarm) = self.time.alarm.filter(|_| tracee.watchdog.wake_signal.is_none()) {
             self.time.advance_to(alarm.due);
@@ -20,11 +21,12 @@ impl VirtualKernel {
         }
     }
 
-    /// Lets a fork's new watch know of the alarm.
+    /// Tells the tracee's watchdog whether an alarm is set that can wake the program when it blocks.
     pub fn set_alarm_wakeup(&self, tracee: &mut Tracee) {
         tracee.watchdog.wake_signal = self.time.alarm.map(|_| SIGALRM);
     }
 
+    /// Sends `SIGALRM` if virtual time has reached the alarm, and returns whether it did.
     pub(super) fn fire_alarm_if_due(&mut self, tracee: &mut Tracee) -> Result<bool> {
         let due = self.time.alarm.is_some_and(|alarm| alarm.due <= self.time.now);
         if due {
@@ -34,7 +36,7 @@ impl VirtualKernel {
         Ok(due)
     }
 
-    /// Lets the time pass that a slow call has taken. True if the alarm went off meanwhile.
+    /// Advances virtual time by the delay of a slow system call. Returns whether the alarm went off meanwhile.
     pub fn delay(&mut self, delay: SyscallDelay, tracee: &mut Tracee) -> Result<bool> {
         let before = self.time.now;
         self.time.advance_to(before.saturating_add(delay.length.as_nanos().try_into().unwrap_or(MAX_TIME)));
@@ -42,6 +44,7 @@ impl VirtualKernel {
         self.fire_alarm_if_due(tracee)
     }
 
+    /// Schedules the next expiry of an alarm that has gone off, or clears it if it does not repeat.
     fn rearm(&mut self, tracee: &mut Tracee) {
         let repeating = self.time.alarm.filter(|alarm| alarm.interval != 0);
         self.time.alarm =
@@ -49,6 +52,7 @@ impl VirtualKernel {
         self.set_alarm_wakeup(tracee);
     }
 
+    /// Whether two runs have the same virtual time and the same alarm.
     pub fn has_same_time_as(&self, other: &Self) -> bool {
         self.time == other.time
     }
@@ -92,7 +96,7 @@ impl TracedSyscall<'_> {
         Ok(translated.map_or(SyscallDisposition::PassThrough, SyscallDisposition::PassThroughWith))
     }
 
-    /// A `timespec` (unit 1) or a `timeval` (unit 1000), in nanoseconds.
+    /// Reads a `timespec` (`unit` 1) or a `timeval` (`unit` 1000) from the tracee, in nanoseconds.
     pub(super) fn read_duration(&self, address: u64, unit: u64) -> Result<u64> {
         match self.read_words(address)? {
             [seconds, rest] if seconds as i64 >= 0 && rest < SECOND / unit => {
@@ -102,7 +106,7 @@ impl TracedSyscall<'_> {
         }
     }
 
-    /// Lets time pass. Returns how much is left, if the alarm cuts it short.
+    /// Advances virtual time for a sleep. If the alarm cuts the sleep short, returns the time that was left.
     pub(super) fn advance_time(&mut self, duration: u64) -> Result<Option<u64>> {
         let end = self.kernel.time.now + duration;
         if let Some(alarm) = self.kernel.time.alarm.filter(|alarm| alarm.due < end) {
@@ -132,7 +136,7 @@ impl TracedSyscall<'_> {
         }
     }
 
-    /// Returns what was left of the old alarm.
+    /// Sets the alarm, or clears it if `delay` is 0. Returns the time that was left of the previous one.
     fn arm_alarm(&mut self, delay: u64, interval: u64) -> u64 {
         let time = &mut self.kernel.time;
         let old =
@@ -160,6 +164,7 @@ impl TracedSyscall<'_> {
         Ok(SyscallDisposition::Returns(0))
     }
 
+    /// Writes the interval and the remaining time of the timer that the call names, unless `address` is null.
     pub(super) fn write_itimer(&mut self, address: u64) -> Result<i64> {
         let VirtualTime { now, alarm, .. } = self.kernel.time;
         let alarm =

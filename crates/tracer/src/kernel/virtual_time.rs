@@ -4,28 +4,35 @@
 use crate::clock_calls::{ClockSource, MICROSECOND, SECOND};
 use libc::*;
 
+/// The ids of the clocks that tell the date.
 pub(super) const WALL_CLOCK_IDS: [i32; 4] = [CLOCK_REALTIME, CLOCK_REALTIME_COARSE, CLOCK_REALTIME_ALARM, CLOCK_TAI];
 
-/// Every run starts at the beginning of 2030, later than any file that it reads was made.
+/// The date at which every run starts, in seconds since 1970. It is the beginning of 2030, later than any file that a
+/// run reads.
 pub(super) const EPOCH: u64 = 1_893_456_000;
 
+/// The seconds since boot at which every run starts.
 pub(super) const UPTIME: u64 = 1000;
 
+/// How far virtual time advances each time that the program reads it, so that a loop which waits for the clock ends.
 const TIME_PER_READ: u64 = 100 * MICROSECOND;
 
-/// Leaves room to add the epoch.
+/// The furthest that virtual time advances, in nanoseconds. It leaves room to add the epoch.
 pub(super) const MAX_TIME: u64 = 200 * 365 * 86_400 * SECOND;
 
+/// The clocks and the alarm of an exact-mode run, which advance only when the program reads the time or sleeps.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct VirtualTime {
-    /// Nanoseconds since the start.
+    /// The nanoseconds since the start of the run.
     pub now: u64,
+    /// The part of `now` that was spent asleep, and so is not CPU time.
     pub slept: u64,
-    /// How much of that time the date has stood still.
+    /// The part of `now` during which the date stood still.
     pub wall_clock_lag: u64,
     pub alarm: Option<AlarmTimer>,
 }
 
+/// A pending `SIGALRM`, in nanoseconds of virtual time. An `interval` of 0 means that it does not repeat.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct AlarmTimer {
     pub due: u64,
@@ -33,6 +40,7 @@ pub(super) struct AlarmTimer {
 }
 
 impl VirtualTime {
+    /// Advances the time by one reading, and returns the nanoseconds since the start.
     pub fn read(&mut self) -> u64 {
         self.now += TIME_PER_READ;
         self.now
@@ -44,7 +52,7 @@ impl VirtualTime {
         self.now = then;
     }
 
-    /// How long it is until `clock` shows `reading`.
+    /// The nanoseconds until the clock with this id shows `reading`.
     pub fn time_until(&self, clock: i32, reading: u64) -> u64 {
         reading.saturating_sub(self.clock_value(clock))
     }

@@ -1,4 +1,5 @@
-//! Waits with a time limit. No other process can end one, so what is not ready now never will be.
+//! System calls that wait with a timeout, in exact mode. No other process can end such a wait, so the call is made with
+//! a timeout of zero, and virtual time advances if nothing was ready.
 
 use super::syscall::fail_with;
 use super::{SyscallDisposition, TracedSyscall};
@@ -8,11 +9,12 @@ use libc::*;
 use linux::tracee::SCRATCH;
 use nix::errno::Errno;
 
+/// The form in which a system call takes its timeout.
 enum TimeoutFormat {
     Milliseconds,
-    /// Seconds, and the rest in this many nanoseconds.
+    /// A pointer to seconds and a fraction, whose unit is this many nanoseconds.
     SecondsAndFraction(u64),
-    /// A `timespec` that this clock is to reach.
+    /// A pointer to a `timespec` with an absolute time on the clock with this id.
     Deadline(i32),
 }
 
@@ -49,7 +51,7 @@ impl TracedSyscall<'_> {
         };
         self.write_words(SCRATCH, &[0, 0])?;
         self.arguments[index] = zero_timeout;
-        // A signal mask for the wait would let a pending signal into the tracer's own call.
+        // The wait's own signal mask would let a pending signal interrupt the tracer's injected call.
         if matches!(self.number, SYS_ppoll | SYS_pselect6 | SYS_epoll_pwait | SYS_epoll_pwait2) {
             self.arguments[index + 1] = 0;
         }

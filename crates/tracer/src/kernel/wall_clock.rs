@@ -4,13 +4,13 @@ use super::virtual_time::{EPOCH, WALL_CLOCK_IDS};
 use crate::clock_calls::{ClockSource, SECOND};
 use std::time::{Instant, SystemTime};
 
+/// The date that a program is shown in timed mode. It starts at the same moment in every run.
 #[derive(Clone, Copy)]
 pub enum VirtualWallClock {
+    /// The date stands still, which makes the program's output repeat best.
     Frozen,
-    /// For a program that needs it to.
-    Running {
-        since: Instant,
-    },
+    /// The date has advanced with real time `since` this instant, for a program that needs it to.
+    Running { since: Instant },
 }
 
 impl VirtualWallClock {

@@ -10,18 +10,21 @@ use linux::tracee::{TraceeSet, TraceeStop};
 use std::time::Duration;
 use translator::{StopCondition, Translator, TranslatorEvent};
 
-/// The clock stops at least this often, in instructions, so that limits on time are looked at.
+/// The most instructions that the translator runs at once, so that time limits are checked in between.
 const SLICE_INSTRUCTIONS: u64 = 1 << 27;
 
-/// A faulted run that has stepped through this much generated code would take hours to reach its budget.
+/// The most instructions of generated code that a faulted run may single-step. Beyond that it counts as a hang, since
+/// it would take hours to reach its budget.
 const MAX_GENERATED_INSTRUCTIONS: u64 = 100_000;
 
 impl ExactRun {
-    /// Runs under the clock.
+    /// Runs the program under the translator until the condition is met or the run ends.
     pub fn advance(&mut self, translator: &mut Translator, until: StopCondition) -> Result<AdvanceOutcome> {
         self.advance_unless(translator, until, |_| false)
     }
 
+    /// Runs the program under the translator like [`advance`](Self::advance), but also stops as soon as `is_far_enough`
+    /// holds.
     pub(super) fn advance_unless(
         &mut self,
         translator: &mut Translator,
@@ -73,12 +76,12 @@ impl ExactRun {
         Ok(AdvanceOutcome::Reached)
     }
 
-    /// Executes the system call or the landmark that it stands before.
+    /// Executes the next instruction, such as the system call or the sync point that the run has stopped before.
     pub fn step_over(&mut self, translator: &mut Translator) -> Result<AdvanceOutcome> {
         self.advance(translator, StopCondition::instructions(self.instructions() + 1))
     }
 
-    /// Runs under the clock to the end. It is a hang to reach `budget` instructions.
+    /// Runs the program under the translator to its end. Reaching `budget` instructions is a hang.
     pub fn finish_translated(&mut self, translator: &mut Translator, budget: u64) -> Result<Termination> {
         Ok(match self.advance(translator, StopCondition::instructions(budget))? {
             AdvanceOutcome::Ended(termination) => termination,
@@ -86,7 +89,7 @@ impl ExactRun {
         })
     }
 
-    /// Runs at full speed to the end. Instructions are no longer counted.
+    /// Runs the program natively to its end, without counting instructions.
     pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<Termination> {
         self.unshare_descriptors()?;
         self.switch_to_native()?;

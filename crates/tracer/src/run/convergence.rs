@@ -1,4 +1,4 @@
-//! What trace a fault has left.
+//! Compares the state of a faulted run with that of a fault-free one, to find what is left of the fault.
 
 use super::ExactRun;
 use super::state::ForkSharing;
@@ -8,21 +8,25 @@ use linux::PAGE_SIZE;
 use linux::maps::{self, MemoryMapping, PageMap};
 use std::ops::Range;
 
-/// The address of each, and what it holds.
+/// The words of memory in which a faulted run differs from the golden run, each as its address and its value in the
+/// faulted run.
 pub type MemoryDiff = Vec<(u64, u64)>;
 
-/// A run that differs in more is unlikely to get far without touching one.
+/// The most differing words that are tracked. A run that differs in more is unlikely to get far without touching one.
 const MAX_DIFF_WORDS: usize = 2048;
 const PAGES_PER_READ: usize = 32;
 
 impl ExactRun {
+    /// Whether this run is a fork that has made no system call since it was forked.
     pub fn has_made_no_syscall(&self) -> bool {
         self.sharing == ForkSharing::Everything
     }
 
-    /// The words that hold something else in `golden`, if the two differ in nothing but a few of those. Both stem from
-    /// one run that has stood still since, and have made the same calls. `golden` may have written to a page that
-    /// `has_touched`, or of which it has a copy of its own.
+    /// Returns the words of data in which this run differs from `golden`, if the two differ in nothing but a few of
+    /// those.
+    ///
+    /// Both must be forks of one run that has not advanced since, and must have made the same system calls. Only pages
+    /// that one of them has a private copy of, or for which `has_touched` is true, are compared.
     pub fn memory_diff(&self, golden: &Self, has_touched: impl Fn(u64) -> bool) -> Result<Option<MemoryDiff>> {
         if !self.has_same_registers_as(golden)? {
             return Ok(None);
@@ -36,7 +40,8 @@ impl ExactRun {
         Ok(words.filter(|words| words.iter().all(|&(address, _)| is_data(address, &mappings))))
     }
 
-    /// The same for a fork of `pilot` that has executed nothing yet, which needs no search.
+    /// Returns the words that the fault has written, if this run is a fork of `template` that has executed nothing and
+    /// has the same registers. This gives the result of [`memory_diff`](Self::memory_diff) without a search.
     pub fn poked_words(&self, template: &Self, mappings: &[MemoryMapping]) -> Result<Option<MemoryDiff>> {
         if self.instructions() != template.instructions() || !self.has_same_registers_as(template)? {
             return Ok(None);
@@ -55,7 +60,7 @@ impl ExactRun {
             .collect())
     }
 
-    /// With all else that is not memory, and that can change without a system call.
+    /// Compares the registers, and all other state besides memory that can change without a system call.
     fn has_same_registers_as(&self, golden: &Self) -> Result<bool> {
         let (one, other) = (&self.tracee, &golden.tracee);
         Ok(one.registers.normalized() == other.registers.normalized()
@@ -65,7 +70,7 @@ impl ExactRun {
             && one.vector_state()? == other.vector_state()?)
     }
 
-    /// Whether two forks of one pilot hold the same bytes in these mappings, apart from those that are `excused`.
+    /// Whether two forks of one run hold the same bytes in these mappings, apart from the `excused` ranges.
     pub fn has_same_memory_as(
         &self,
         duplicate: &Self,
@@ -77,7 +82,7 @@ impl ExactRun {
         Ok(self.differing_words(duplicate, mappings, |_| false)?.is_some_and(|words| words.iter().all(is_excused)))
     }
 
-    /// `None` if there are too many, or one of the two cannot be read.
+    /// Lists the words in which two forks differ. Returns `None` if there are too many, or if either cannot be read.
     fn differing_words(
         &self,
         golden: &Self,
@@ -88,7 +93,7 @@ impl ExactRun {
         let page_maps = [PageMap::open(tracees[0].pid())?, PageMap::open(tracees[1].pid())?];
         let mut words = Vec::new();
         let mut bytes = [Vec::new(), Vec::new()];
-        // What is read-only now may have been written to before, and code may have been poked.
+        // Memory that is read-only now may have been written before, and a fault may have changed code.
         for mapping in mappings.iter().filter(|map| map.readable) {
             let states = page_maps[0].states(&mapping.range)?.into_iter().zip(page_maps[1].states(&mapping.range)?);
             let suspects =
@@ -124,8 +129,9 @@ impl ExactRun {
     }
 }
 
-/// Without names, as a file has another in another tree. Anonymous neighbours are joined: what a fork adds to its heap
-/// stays a mapping of its own.
+/// Reduces mappings to their ranges, permissions and file offsets, for comparison. Names are left out, because a file's
+/// name depends on its tree. Adjacent anonymous mappings are joined, because what a fork adds to its heap stays a
+/// separate mapping.
 fn mapping_layout(mappings: &[MemoryMapping]) -> Vec<(Range<u64>, [bool; 3], u64)> {
     let rights = |map: &MemoryMapping| [map.readable, map.writable, map.executable];
     let is_anonymous = |map: &MemoryMapping| !map.shared && objects::mapped_file(map).is_none();
@@ -135,7 +141,8 @@ fn mapping_layout(mappings: &[MemoryMapping]) -> Vec<(Range<u64>, [bool; 3], u64
     joined.map(|row| (row[0].range.start..row[row.len() - 1].range.end, rights(&row[0]), row[0].offset)).collect()
 }
 
-/// The fetching of code is no touch.
+/// Whether an address is in private memory that is not code. Instruction fetches are not tracked as accesses, so a
+/// difference in code could not be followed.
 fn is_data(address: u64, mappings: &[MemoryMapping]) -> bool {
     mappings.iter().any(|mapping| mapping.range.contains(&address) && !mapping.executable && !mapping.shared)
 }

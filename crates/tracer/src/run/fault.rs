@@ -1,4 +1,4 @@
-//! How a fault takes hold of a run. It acts at its moment, and again whenever it has asked to.
+//! Arms a fault in an exact-mode run, and triggers it.
 
 use super::{AdvanceOutcome, ExactRun, Termination};
 use crate::hook::{FaultContinuation, FaultTarget, InjectionHook};
@@ -6,13 +6,14 @@ use anyhow::Result;
 use translator::{StopCondition, Translator};
 
 impl ExactRun {
-    /// The fault acts as soon as the run goes on.
+    /// Arms a fault, which is triggered as soon as the run continues.
     pub fn arm(&mut self, fault: Box<dyn InjectionHook>) {
         self.fault = Some(fault);
         self.next_trigger = Some(StopCondition::instructions(self.instructions()));
     }
 
-    /// Runs under the clock for as long as the fault needs that, or until `instructions` have been executed.
+    /// Runs the program under the translator for as long as the fault needs that, or until it has executed
+    /// `instructions` in all. Returns how the run ended, if it did.
     pub fn run_while_fault_active(
         &mut self,
         translator: &mut Translator,
@@ -25,6 +26,7 @@ impl ExactRun {
         })
     }
 
+    /// Whether a fault is still armed, and so may yet act on the run.
     pub fn has_armed_fault(&self) -> bool {
         self.fault.is_some()
     }

@@ -1,4 +1,4 @@
-//! Where a run's results go.
+//! The files that receive a run's results.
 
 use anyhow::Result;
 use linux::memory::{anonymous_file, proc_fd_path};
@@ -10,7 +10,7 @@ use std::rc::Rc;
 const STDOUT: &str = "/dev/stdout";
 const STDERR: &str = "/dev/stderr";
 
-/// A clone refers to the same files.
+/// A run's private file tree and its captured stdout and stderr. A clone refers to the same files.
 #[derive(Clone)]
 pub struct RunFiles {
     pub tree: Rc<OverlayTree>,
@@ -18,6 +18,7 @@ pub struct RunFiles {
     pub stderr: Rc<File>,
 }
 
+/// Copies a file's content and permissions to a new in-memory file.
 pub(super) fn copy_to_memfd(name: &str, file: &File) -> Result<File> {
     let copy = anonymous_file(name)?;
     content::copy(&proc_fd_path(file), &copy)?;
@@ -30,7 +31,7 @@ impl RunFiles {
         Ok(Self { tree: tree.into(), stdout: anonymous_file(STDOUT)?.into(), stderr: anonymous_file(STDERR)?.into() })
     }
 
-    /// Copies of the streams as they are now, and of the tree if that is asked for.
+    /// Copies stdout and stderr as they are now. The file tree is copied `with_tree`, and otherwise shared.
     pub fn copy(&self, with_tree: bool) -> Result<Self> {
         Ok(Self {
             tree: if with_tree { self.tree.duplicate()?.into() } else { self.tree.clone() },
@@ -39,12 +40,12 @@ impl RunFiles {
         })
     }
 
-    /// The end of stderr, where a program says why it stopped.
+    /// Returns the end of stderr, where a program says why it stopped, or `None` if stderr is empty.
     pub fn stderr_tail(&self) -> Result<Option<String>> {
-        const KEPT: u64 = 1000;
+        const TAIL_BYTES: u64 = 1000;
         let length = self.stderr.metadata()?.len();
-        let mut end = vec![0; length.min(KEPT) as usize];
-        self.stderr.read_exact_at(&mut end, length.saturating_sub(KEPT))?;
+        let mut end = vec![0; length.min(TAIL_BYTES) as usize];
+        self.stderr.read_exact_at(&mut end, length.saturating_sub(TAIL_BYTES))?;
         Ok((length > 0).then(|| String::from_utf8_lossy(&end).replace('\0', "\u{fffd}")))
     }
 }

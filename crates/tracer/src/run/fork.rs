@@ -1,8 +1,8 @@
-//! Forks of a run, which must behave just as a run of their own would.
+//! Forks of an exact-mode run, which must behave exactly as a fresh run would.
 //!
-//! A fork costs little as long as it shares its descriptors and its tree with the pilot, which waits meanwhile. Most
-//! that crash never need more. It gets descriptors of its own before its first system call, and a tree of its own
-//! before it can change a file.
+//! A fork is cheap while it shares its descriptors and its file tree with the run that it was forked from, which must
+//! not advance meanwhile. Most forks that crash never need more. A fork gets its own descriptors before its first
+//! system call, and its own tree before it can change a file.
 
 use super::files::copy_to_memfd;
 use super::state::ForkSharing;
@@ -25,7 +25,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{collections::hash_map::Entry, fmt};
 
-/// The process has state that a fork cannot be given a copy of, so the fault needs a run of its own.
+/// The error for a run with state that a fork cannot be given a copy of. The fault then needs a fresh run.
 #[derive(Debug)]
 pub struct UnforkableError;
 
@@ -37,12 +37,13 @@ impl fmt::Display for UnforkableError {
 
 impl std::error::Error for UnforkableError {}
 
+/// An open file descriptor of a traced process, with what is needed to open its file again in the same way.
 struct OpenDescriptor {
     number: i32,
     flags: i32,
     position: u64,
     name: PathBuf,
-    /// In memory or removed, so that no name in a tree leads to it.
+    /// Whether the file is in memory or was removed, so that no path in a tree leads to it.
     unlinked: bool,
     metadata: Metadata,
 }
@@ -73,7 +74,7 @@ impl OpenDescriptor {
         self.flags & O_ACCMODE != O_RDONLY && self.metadata.is_file() && !self.unlinked
     }
 
-    /// Opens `path` just as this is open.
+    /// Opens `path` with this descriptor's flags and at its position.
     fn reopen(&self, path: &Path) -> io::Result<File> {
         let access = self.flags & O_ACCMODE;
         let other_flags = self.flags & !(O_ACCMODE | O_NOFOLLOW | O_TMPFILE);
@@ -85,7 +86,7 @@ impl OpenDescriptor {
         Ok(file)
     }
 
-    /// A stand-in for a pipe, or for a file with no name.
+    /// Creates a replacement for an empty pipe, or a copy of a file that has no path.
     fn copy_backing_file(&self, pid: Pid) -> Result<File> {
         if self.metadata.file_type().is_fifo() {
             let old = File::options().read(true).custom_flags(O_NONBLOCK).open(proc_fd_link(pid, self.number))?;
@@ -98,7 +99,7 @@ impl OpenDescriptor {
             }
         }
         let old = File::open(proc_fd_link(pid, self.number))?;
-        // The program may yet seal a file in memory of its own, or link one that it made with O_TMPFILE.
+        // The program might still seal an in-memory file of its own, or link one that it created with `O_TMPFILE`.
         ensure!(
             self.name.is_absolute() && self.flags & O_TMPFILE != O_TMPFILE && self.metadata.is_file(),
             UnforkableError
@@ -108,7 +109,8 @@ impl OpenDescriptor {
 }
 
 impl ExactRun {
-    /// Whether a fork, which has these mappings too, would be sure to leave this run alone and to miss nothing.
+    /// Whether a fork would be independent of this run and lose nothing. Shared memory, a mapped file that the run has
+    /// changed or removed, and a pending signal all prevent that.
     pub fn can_fork(&self, mappings: &[MemoryMapping]) -> Result<bool> {
         let prevents_fork = |mapping: &MemoryMapping| match objects::mapped_file(mapping) {
             Some(file) => {
@@ -121,7 +123,7 @@ impl ExactRun {
         Ok(!mappings.iter().any(prevents_fork) && !self.tracee.has_pending_signal()?)
     }
 
-    /// This run must not go on while the fork lives.
+    /// Forks the run. This run must not advance while the fork exists.
     pub fn fork(&mut self) -> Result<Self> {
         let mut tracee = self.tracee.fork().context(UnforkableError)?;
         self.kernel.set_alarm_wakeup(&mut tracee);
@@ -138,7 +140,8 @@ impl ExactRun {
         })
     }
 
-    /// Goes on as a fork, and gives the process that it has been so far, which stands still. `None` if it cannot.
+    /// Continues the run in a fork, and returns the original process as a checkpoint. Returns `None` if the run cannot
+    /// be forked here.
     pub fn take_checkpoint(&mut self) -> Result<Option<Self>> {
         if !self.can_fork(&linux::maps::read(self.tracee.pid())?)? {
             return Ok(None);
@@ -149,7 +152,8 @@ impl ExactRun {
         }
     }
 
-    /// Becomes a fork of `golden` with these words in its memory, and `lag` more instructions behind it.
+    /// Replaces this run with a fork of the checkpoint `golden` that has `words` written to its memory. `lag` is how
+    /// many more instructions than the checkpoint this run counts as having executed.
     pub fn resume_from_checkpoint(&mut self, golden: &mut Self, words: &MemoryDiff, lag: i64) -> Result<()> {
         let mut fork = golden.fork()?;
         for &(address, word) in words {
@@ -164,11 +168,13 @@ impl ExactRun {
         Ok(())
     }
 
-    /// Gives a fork descriptors of its own.
+    /// Gives a fork its own descriptors, unless it has them already.
     pub fn unshare_descriptors(&mut self) -> Result<()> {
         if self.sharing == ForkSharing::Everything { self.unshare(false).context(UnforkableError) } else { Ok(()) }
     }
 
+    /// Gives a fork its own file tree and descriptors, unless it has them already. Under Landlock no file can change,
+    /// so the tree stays shared.
     pub(super) fn unshare_tree(&mut self) -> Result<()> {
         if self.files.tree.uses_landlock() {
             return self.unshare_descriptors();
@@ -178,7 +184,7 @@ impl ExactRun {
 
     fn unshare(&mut self, needs_tree: bool) -> Result<()> {
         let pid = self.tracee.pid();
-        // Since the fork it may have mapped a file that it is about to leave behind.
+        // Since the fork, the process may have mapped a file of the tree that it is about to leave.
         ensure!(self.sharing == ForkSharing::Everything || self.can_fork(&linux::maps::read(pid)?)?, UnforkableError);
         let descriptors = list_descriptors(pid)?;
         let needs_tree = needs_tree || descriptors.iter().any(OpenDescriptor::can_modify_tree);
@@ -205,7 +211,8 @@ impl ExactRun {
         Ok(())
     }
 
-    /// Open files like the process's own but in `files`, and for each descriptor the index of the one that it gets.
+    /// Opens the process's files again within `files`. Returns the new files and, for each descriptor, the index of the
+    /// one that replaces it.
     fn reopen_all(&self, descriptors: &[OpenDescriptor], files: &RunFiles) -> Result<(Vec<File>, Vec<usize>)> {
         let pid = self.tracee.pid();
         let mut copies = FxHashMap::default();

@@ -1,4 +1,4 @@
-//! Takes from a program that has just been loaded all that would differ from run to run.
+//! Removes from a program that has just been loaded everything that would differ from run to run.
 
 use super::ExactRun;
 use crate::kernel::{GoldenAccessLog, VirtualKernel};
@@ -10,6 +10,7 @@ use linux::tracee::Tracee;
 use translator::Translator;
 
 impl ExactRun {
+    /// Prepares a program that has just been loaded, and attaches the translator to it.
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
         self.stack_base = self.tracee.registers.stack_pointer();
         self.exec_count += 1;
@@ -20,15 +21,16 @@ impl ExactRun {
         translator.attach(&mut self.tracee, &mut self.translator_state)
     }
 
-    /// Has `cpuid` and `rdtsc` raise a signal, now that the clock no longer catches them. That makes each stop several
-    /// times dearer in a virtual machine, so it is not done any sooner.
+    /// Makes `cpuid` and `rdtsc` raise a signal, since the translator will not be there to catch them. That makes every
+    /// stop several times slower in a virtual machine, so it is done only for native execution.
     pub(super) fn switch_to_native(&mut self) -> Result<()> {
         self.is_native = true;
         x86_64::trap_emulated_instructions(&mut self.tracee)
     }
 }
 
-/// Removes the vDSO, by which the program could read the real time, and fixes the random bytes that it starts with.
+/// Removes the vDSO, through which the program could read the real time, and fixes the random bytes and the processor
+/// features in its auxiliary vector.
 pub fn make_image_deterministic(
     tracee: &mut Tracee,
     kernel: &mut VirtualKernel,

@@ -1,4 +1,4 @@
-//! Starts the program so that it is contained, and so that it starts the same way every time.
+//! Starts a program in the sandbox, in the same state every time.
 
 use super::state::ForkSharing;
 use super::{ExactRun, RunFiles};
@@ -19,17 +19,18 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use translator::Translator;
 
+/// Everything that is needed to start a campaign's program in the sandbox, identically for each run.
 pub struct ProgramLauncher {
     pub sandbox: Sandbox,
     pub program: PathBuf,
     pub arguments: Vec<SerializableOsString>,
-    /// As `NAME=value`.
+    /// The environment variables, each as `NAME=value`.
     pub environment: Vec<SerializableOsString>,
     pub directory: PathBuf,
     pub stdin: Option<PathBuf>,
     pub cpuid: VirtualCpuid,
     pub limits: ContainmentLimits,
-    /// See [`Launcher::wait_for_fresh_times`].
+    /// The time that separates existing files from those that runs change. See [`Self::wait_for_mtime_boundary`].
     pub started: SystemTime,
 }
 
@@ -38,7 +39,8 @@ fn c_strings(texts: &[SerializableOsString]) -> Result<Vec<CString>> {
 }
 
 impl ProgramLauncher {
-    /// A time that is after that of every real file, and before that of any file changed from now on.
+    /// Returns a time that is later than the modification time of every existing file, and earlier than that of any
+    /// file changed from now on.
     pub fn wait_for_mtime_boundary() -> Result<SystemTime> {
         let now = SystemTime::now();
         // Files get their times from a clock that lags by a few milliseconds.
@@ -48,11 +50,12 @@ impl ProgramLauncher {
         Ok(now)
     }
 
+    /// Creates a private file tree that no run has changed.
     pub fn new_tree(&self) -> Result<sandbox::OverlayTree> {
         self.sandbox.new_tree(2 * self.limits.file_size)
     }
 
-    /// A new run in a fresh tree, stopped at its first instruction.
+    /// Starts an exact-mode run in a fresh file tree, stopped at its first instruction.
     pub fn start(&self, translator: &mut Translator, access_log: Option<GoldenAccessLog>) -> Result<ExactRun> {
         let files = RunFiles::new(self.new_tree()?)?;
         let kernel = self.new_kernel(None);
@@ -83,11 +86,13 @@ impl ProgramLauncher {
         Ok(run)
     }
 
+    /// Creates the virtual kernel for a run. Giving a `wall_clock` selects timed mode.
     pub fn new_kernel(&self, wall_clock: Option<VirtualWallClock>) -> VirtualKernel {
         VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, wall_clock)
     }
 
-    /// Gives this process the streams, the tree and the address space that the program is to start with.
+    /// Gives this process the standard streams, the file tree and the memory settings that the program is to start
+    /// with.
     pub fn set_up_child(&self, files: &RunFiles) -> Result<()> {
         let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
         dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
@@ -95,15 +100,16 @@ impl ProgramLauncher {
         dup2_stderr(File::options().write(true).open(proc_fd_path(&*files.stderr))?)?;
         process::close_others_on_exec()?;
         self.confine(&files.tree, true)?;
-        // A fork copies a huge page whole at the first write to it.
+        // A fork would copy a whole huge page at the first write to it.
         Ok(nix::sys::prctl::set_thp_disable(true)?)
     }
 
+    /// Replaces this process with the campaign's program. It returns only if that fails.
     pub fn exec_program(&self) -> anyhow::Error {
         self.exec(&self.program, &self.arguments, &self.environment)
     }
 
-    /// Shuts this process, which is about to exec, into a tree.
+    /// Confines this process, which is about to exec, to a file tree, and drops its capabilities.
     pub fn confine(&self, tree: &sandbox::OverlayTree, is_traced: bool) -> Result<()> {
         tree.enter(&self.directory, is_traced)
             .with_context(|| format!("cannot enter {} in the sandbox", self.directory.display()))?;
@@ -111,7 +117,7 @@ impl ProgramLauncher {
         Ok(privileges::drop_capabilities_except(self.sandbox.capabilities())?)
     }
 
-    /// Returns only if it fails.
+    /// Replaces this process with any program. It returns only if that fails.
     pub fn exec(
         &self,
         program: &Path,

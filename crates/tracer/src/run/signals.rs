@@ -1,4 +1,5 @@
-//! Signals. One that would end the process is never delivered, so that its state can still be looked at.
+//! Signals in exact mode. A signal that would kill the process is never delivered, so that the process's state can
+//! still be inspected.
 
 use super::{ExactRun, HangReason, Termination};
 use crate::kernel::VIRTUAL_PID;
@@ -9,7 +10,8 @@ use linux::status::ProcStatus;
 use translator::Translator;
 
 impl ExactRun {
-    /// Lets a pending signal arrive now. It would be lost to a fork, and where it came later would depend on the clock.
+    /// Delivers a pending signal now. A fork would lose it, and the point of a later delivery would depend on whether
+    /// the run is translated.
     pub(super) fn deliver_pending_signal(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
         let is_ready = |status: ProcStatus| {
             let pending = status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?;
@@ -22,6 +24,8 @@ impl ExactRun {
         self.handle_stop(stop, translator)
     }
 
+    /// Handles a signal stop: emulates a trapped instruction, enters the program's handler, ignores the signal, or ends
+    /// the run.
     pub(super) fn handle_signal(&mut self, signal: i32, translator: &mut Translator) -> Result<Option<Termination>> {
         let mut details = self.tracee.signal_info()?;
         if let Some(emulated) = x86_64::trapped_instruction(&self.tracee, signal, details.code())? {
@@ -51,7 +55,7 @@ impl ExactRun {
         if !status.has_signal("SigIgn", signal)? && !matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) {
             return Ok(Some(Termination::from_unhandled_signal(signal, details.code())));
         }
-        // The kernel would step back from wherever the clock sends the process next.
+        // The kernel would restart the call by stepping back from wherever the translator sends the process next.
         x86_64::restart_interrupted_syscall(&mut self.tracee.registers);
         self.tracee.skip_syscall();
         Ok(None)

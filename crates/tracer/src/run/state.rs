@@ -8,32 +8,38 @@ use linux::tracee::Tracee;
 use std::path::Path;
 use translator::{StopCondition, TranslatorState};
 
+/// One run of a program in exact mode: a single traced process whose instructions are counted, with its files, its
+/// virtual kernel and any armed fault.
 pub struct ExactRun {
     pub tracee: Tracee,
     pub translator_state: TranslatorState,
     pub files: RunFiles,
-    /// Only a golden run keeps one.
+    /// The record of what the program accesses, which only a golden run keeps.
     pub access_log: Option<GoldenAccessLog>,
-    /// The traced calls, trapped instructions and signals so far: few instructions, but slow.
+    /// The number of traced system calls, trapped instructions and signals so far. They take few instructions but much
+    /// time.
     pub stops: u64,
+    /// The number of stops beyond which the run counts as a hang.
     pub max_stops: u64,
-    /// How many handlers it has entered.
+    /// The number of signal handlers that the run has entered.
     pub signals_handled: u64,
-    /// Where the stack pointer was at the start. The arguments and the environment lie above.
+    /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
     pub stack_base: u64,
-    /// How many programs the process has loaded.
+    /// The number of programs that the process has loaded.
     pub exec_count: u64,
-    /// Some of its instructions were taken over from the golden run.
+    /// Whether the run has skipped instructions by resuming from a checkpoint of the golden run.
     pub fast_forwarded: bool,
     pub effects: FaultEffects,
     pub kernel: VirtualKernel,
     pub(super) fault: Option<Box<dyn InjectionHook>>,
-    /// When the fault acts next.
+    /// When the armed fault is next triggered.
     pub(super) next_trigger: Option<StopCondition>,
     pub(super) sharing: ForkSharing,
+    /// Whether the run has left the translator.
     pub(super) is_native: bool,
 }
 
+/// Why [`ExactRun::advance`] returned: the run reached the requested point, stopped before a system call, or ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AdvanceOutcome {
     Reached,
@@ -41,14 +47,18 @@ pub enum AdvanceOutcome {
     Ended(Termination),
 }
 
+/// What a forked run still shares with the run that it was forked from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ForkSharing {
+    /// The fork shares its descriptors and its file tree, and must not make a system call yet.
     Everything,
+    /// The fork has its own descriptors, and must not change a file yet.
     Tree,
     Nothing,
 }
 
 impl ExactRun {
+    /// The number of instructions that the run has executed under the translator.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions
     }

@@ -9,6 +9,7 @@ use linux::tracee::{SyscallBlockedError, TraceeStop};
 use translator::{EmulatedInstruction, Translator};
 
 impl ExactRun {
+    /// Returns `termination` or, if there is none, a hang if the run has passed its budget of stops or of time.
     pub(super) fn check_limits(&self, termination: Option<Termination>) -> Result<Option<Termination>> {
         Ok(match termination {
             None if self.stops > self.max_stops => Some(Termination::Hang(HangReason::Syscalls)),
@@ -18,14 +19,14 @@ impl ExactRun {
     }
 
     pub(super) fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {
-        // Where the processor can't trap `cpuid`, only the clock sees it.
+        // `cpuid` does not count as a stop, because on some processors only the translator can intercept it.
         self.stops += u64::from(emulated != EmulatedInstruction::Cpuid);
         x86_64::skip_instruction(&mut self.tracee)?;
         self.kernel.emulate_instruction(emulated, &mut self.tracee);
         Ok(())
     }
 
-    /// Does what a stop asks for, and leaves the process ready to go on unless it has ended.
+    /// Handles a ptrace stop, and leaves the process ready to continue. Returns how the run ended, if it did.
     pub(super) fn handle_stop(&mut self, stop: TraceeStop, translator: &mut Translator) -> Result<Option<Termination>> {
         self.kernel.sync_alarm(&mut self.tracee);
         match stop {
@@ -58,7 +59,7 @@ impl ExactRun {
             self.tracee.answer_syscall(result);
             return Ok(None);
         }
-        // Some of these stop only under the clock, and a run must be judged the same without it.
+        // These two calls sometimes stop only under the translator, and a native run must get the same count.
         self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
         if kernel::changes_files(number, &arguments) {
             self.unshare_tree()?;

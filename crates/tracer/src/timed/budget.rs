@@ -2,30 +2,37 @@
 
 use std::time::Duration;
 
+/// The time, threads, memory and file space that a run in timed mode has used.
 #[derive(Clone, Copy, Default)]
 pub struct ResourceUsage {
-    /// Until the program itself ended.
+    /// The wall-clock time until the main process ended.
     pub wall_time: Duration,
-    /// The most at once.
+    /// The most threads that existed at once, in all processes.
     pub peak_threads: usize,
-    /// The most resident bytes of all processes together, and the largest address space of one.
+    /// The most resident bytes of all processes together.
     pub peak_resident: u64,
+    /// The largest address space of any one process, in bytes.
     pub peak_address_space: u64,
-    /// The most bytes that it was seen to have in files.
+    /// The most bytes that the run's file tree was seen to hold.
     pub peak_file_bytes: u64,
-    /// Time spent computing, or with no thread able to. Time spent waiting for a core or for the tracer is not its own.
+    /// The time that the run spent computing, or idle with no thread able to run. Waiting for a core or for the tracer
+    /// does not count.
     pub(super) charged_time: Duration,
 }
 
+/// The limits on time, threads and memory beyond which a run in timed mode counts as a hang.
 pub struct ResourceBudget {
+    /// The limit on time spent computing or idle. Waiting for a core or for the tracer does not count.
     pub charged_time: Duration,
     pub wall_time: Duration,
     pub threads: usize,
+    /// The limit on the resident bytes of all processes together.
     pub resident: u64,
 }
 
 impl ResourceBudget {
-    /// For a faulted run, which may also wait for `delay`.
+    /// Derives a faulted run's budget from the golden run's usage. `delay` is the time for which the fault itself holds
+    /// up the run.
     pub fn from_golden(golden: &ResourceUsage, delay: Duration) -> Self {
         let charged_time = 4 * golden.wall_time + Duration::from_secs(1) + delay;
         Self {

@@ -1,4 +1,4 @@
-//! What a run in timed mode uses, and may use.
+//! Measures what a run in timed mode uses, and compares that with its budget.
 
 use super::ResourceBudget;
 use super::state::{TimedRun, TracedThread};
@@ -8,7 +8,8 @@ use linux::status::ProcStatus;
 use std::time::Duration;
 
 impl TimedRun {
-    /// To be called at each tick, with the time since the last.
+    /// Updates the run's usage, and returns the budget that it has passed, if any. `passed` is the time since the
+    /// previous call.
     pub(super) fn check_budget(&mut self, budget: &ResourceBudget, passed: Duration) -> Option<HangReason> {
         let mut cpu_time_used = Duration::ZERO;
         for (&pid, process) in &mut self.processes {
@@ -29,6 +30,7 @@ impl TimedRun {
         (self.usage.peak_resident > budget.resident).then_some(HangReason::Memory)
     }
 
+    /// Updates the peaks of memory and file space. A process that has just exited counts as empty.
     pub(super) fn measure_memory(&mut self) {
         let mut resident = 0;
         for status in self.processes.keys().flat_map(ProcStatus::for_pid) {

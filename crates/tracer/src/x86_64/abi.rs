@@ -32,7 +32,7 @@ pub fn free_space_below_stack(registers: &Registers) -> u64 {
     registers.rsp.wrapping_sub(2 * RED_ZONE_BYTES)
 }
 
-/// Which of the processor's checks raised a signal.
+/// Names the processor exception behind a signal with this `si_code`, if there was one.
 pub fn hardware_exception(number: i32, code: i32) -> Option<&'static str> {
     Some(match (number, code) {
         (SIGSEGV, 1) => "unmapped address",

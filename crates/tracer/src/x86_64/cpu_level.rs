@@ -1,10 +1,12 @@
-//! Made-up processors, one for each level of the x86-64 ABI, which look the same on every machine that can stand in
-//! for them. Each is an Intel of its time, as the C library reads no features from a maker that it does not know.
+//! Virtual processors, one for each microarchitecture level of the x86-64 ABI, which look the same on every machine
+//! that supports the level. Each poses as an Intel processor of its time, because the C library reads no features from
+//! a vendor that it does not know.
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use std::arch::x86_64::__cpuid_count;
 
+/// A microarchitecture level of x86-64, which fixes the processor features that a program is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CpuLevel {
     V2,
@@ -12,10 +14,12 @@ pub enum CpuLevel {
     V4,
 }
 
-/// The x87, `rdtsc`, `cmpxchg8b`, `cmov`, `clflush`, MMX, `fxsave`, SSE and SSE2.
+/// The features in `edx` of `cpuid` leaf 1: the x87, `rdtsc`, `cmpxchg8b`, `cmov`, `clflush`, MMX, `fxsave`, SSE and
+/// SSE2.
 const BASELINE_FEATURES: u32 = bit_mask(&[0, 4, 8, 15, 19, 23, 24, 25, 26]);
 const EXTENDED_LEAF_BASE: u32 = 0x8000_0000;
-/// Enough for all that `xsave` stores on any processor so far, as the real one decides how much that is.
+/// The size of the XSAVE area that is reported. It suffices for any processor so far, since the real one decides how
+/// much `xsave` stores.
 const XSAVE_SIZE: u32 = 11_008;
 
 const fn bit_mask(mut numbers: &[u32]) -> u32 {
@@ -43,7 +47,8 @@ impl CpuLevel {
         }
     }
 
-    /// The bits of `ecx` in leaf 1, of `ebx` in leaf 7, and of `ecx` in the first extended leaf.
+    /// The level's feature bits: those of `ecx` in `cpuid` leaf 1, of `ebx` in leaf 7, and of `ecx` in the first
+    /// extended leaf.
     fn features(self) -> [u32; 3] {
         let mut features = [0; 3];
         for level in Self::ALL.into_iter().filter(|&level| level <= self) {
@@ -69,7 +74,7 @@ impl CpuLevel {
         }
     }
 
-    /// The sets of registers that `xgetbv` tells of.
+    /// The register sets that `xgetbv` reports as enabled at this level.
     pub fn xcr0(self) -> u32 {
         match self {
             Self::V2 => 0b11,
@@ -78,11 +83,11 @@ impl CpuLevel {
         }
     }
 
-    /// The highest that this machine can stand in for.
+    /// Returns the highest level that this machine supports.
     pub fn detect() -> Option<Self> {
         let seventh = if __cpuid_count(0, 0).eax >= 7 { __cpuid_count(7, 0).ebx } else { 0 };
         let real = [__cpuid_count(1, 0).ecx, seventh, __cpuid_count(EXTENDED_LEAF_BASE + 1, 0).ecx];
-        // These also ask whether the kernel keeps the wider registers.
+        // These macros also check that the kernel saves the wider registers.
         let is_enabled = |level: Self| match level {
             Self::V2 => true,
             Self::V3 => is_x86_feature_detected!("avx"),
@@ -92,6 +97,7 @@ impl CpuLevel {
         Self::ALL.into_iter().rfind(|level| has(level) && is_enabled(*level))
     }
 
+    /// Fails, with advice, if this machine's processor lacks any feature of the level.
     pub fn ensure_supported(self) -> Result<()> {
         match Self::detect() {
             Some(best) if best >= self => Ok(()),
@@ -100,7 +106,8 @@ impl CpuLevel {
         }
     }
 
-    /// What the kernel tells a new program of its processor, by the entry's type in the auxiliary vector.
+    /// The value that a virtual processor gives to an entry of the auxiliary vector, if that entry describes the
+    /// processor.
     pub fn auxv_value(entry: u64) -> Option<u64> {
         match entry {
             libc::AT_HWCAP => Some(BASELINE_FEATURES.into()),
@@ -110,6 +117,7 @@ impl CpuLevel {
         }
     }
 
+    /// The result of `cpuid` at this level, as `eax`, `ebx`, `ecx` and `edx`.
     pub fn cpuid(self, leaf: u32, subleaf: u32) -> [u32; 4] {
         let [first, seventh, extended] = self.features();
         match (leaf, subleaf) {
@@ -119,7 +127,7 @@ impl CpuLevel {
             }
             // Cache lines have 64 bytes.
             (1, _) => [self.signature(), 0x800, first, BASELINE_FEATURES],
-            // Says only that leaf 4 has the caches: 32 KiB each for data and code, then 256 KiB and 8 MiB.
+            // Leaf 2 only refers to leaf 4, which lists 32 KiB each for data and code, then 256 KiB and 8 MiB.
             (2, _) => [0xff01, 0, 0, 0],
             (4, 0) => [0x121, 0x01c0_003f, 0x3f, 0],
             (4, 1) => [0x122, 0x01c0_003f, 0x3f, 0],
@@ -129,7 +137,7 @@ impl CpuLevel {
             (0xd, 0) if self > Self::V2 => [self.xcr0(), XSAVE_SIZE, XSAVE_SIZE, 0],
             (0xd, 2) if self > Self::V2 => [256, 576, 0, 0],
             (EXTENDED_LEAF_BASE, _) => [EXTENDED_LEAF_BASE + 8, 0, 0, 0],
-            // syscall, pages that cannot be executed, and 64-bit mode.
+            // The bits of `edx` are `syscall`, no-execute pages and 64-bit mode.
             (0x8000_0001, _) => [0, 0, extended, bit_mask(&[11, 20, 29])],
             (0x8000_0002, _) => text_to_words(self.name().as_bytes()),
             (0x8000_0006, _) => [0, 0, 0x0100_6040, 0],
