@@ -163,7 +163,7 @@ impl NodeClock {
             if go_reader.read_exact(&mut [0]).is_ok() && seccomp_filter().install().is_ok() {
                 work()
             } else {
-                super::jobs::INTERNAL_ERROR_STATUS
+                crate::child::INTERNAL_ERROR_STATUS
             }
         })?;
         process::fork(|| {
