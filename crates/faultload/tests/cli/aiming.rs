@@ -2,15 +2,15 @@
 
 use crate::support::{TestEnvironment, assert_contains_all};
 
-fn lab() -> TestEnvironment {
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("tally.c", "");
     env
 }
 
 #[test]
-fn in_keeps_faults_to_a_function_and_rows_name_its_lines() {
-    let env = lab();
+fn the_in_option_keeps_faults_to_a_function_and_rows_name_its_lines() {
+    let env = prepared_env();
     let campaign = env.inject("-n 50 --model reg,mem --in weigh -- ./tally");
     campaign.assert_all("function = 'weigh' AND file LIKE '%/tally.c' AND line BETWEEN 7 AND 12");
     campaign.assert_some("model = 'reg'");
@@ -18,13 +18,13 @@ fn in_keeps_faults_to_a_function_and_rows_name_its_lines() {
 }
 
 #[test]
-fn in_keeps_faults_to_a_shared_object() {
-    lab().inject("-n 50 --in libc -- ./tally").assert_all("object LIKE '%/libc.so.6'");
+fn the_in_option_keeps_faults_to_a_shared_object() {
+    prepared_env().inject("-n 50 --in libc -- ./tally").assert_all("object LIKE '%/libc.so.6'");
 }
 
 #[test]
 fn region_keeps_memory_faults_to_an_area() {
-    let env = lab();
+    let env = prepared_env();
     for area in ["stack", "heap", "static"] {
         let campaign = env.inject(&format!("-n 30 --model mem --region {area} --in weigh -- ./tally"));
         campaign.assert_all(&format!("fault LIKE '{area} 0x%'"));
@@ -33,7 +33,7 @@ fn region_keeps_memory_faults_to_an_area() {
 
 #[test]
 fn region_keeps_memory_faults_to_a_variable() {
-    let env = lab();
+    let env = prepared_env();
     let campaign = env.inject("-n 30 --model mem --region histogram --in weigh -- ./tally");
     campaign.assert_all("fault LIKE '%(histogram+%' AND outcome = 'silent'");
 }
@@ -41,14 +41,14 @@ fn region_keeps_memory_faults_to_a_variable() {
 #[test]
 fn a_campaign_with_nothing_to_hit_exits_2() {
     let env = TestEnvironment::new();
-    env.compile("paper.s", "-static -nostdlib");
-    let finished = env.run("faultload inject -n 5 --model mem --region heap -- ./paper").assert_exit_code(2);
+    env.compile("known_rates.s", "-static -nostdlib");
+    let finished = env.run("faultload inject -n 5 --model mem --region heap -- ./known_rates").assert_exit_code(2);
     assert_contains_all(&finished.stderr, &["no fault was injected"]);
 }
 
 #[test]
 fn the_program_counter_is_hit_only_on_request() {
-    let env = lab();
+    let env = prepared_env();
     env.inject("-n 50 -- ./tally").assert_all("fault NOT LIKE 'rip %'");
     env.inject("-n 50 --pc -- ./tally").assert_some("fault LIKE 'rip %' AND outcome = 'crash' AND latency = 0");
 }
@@ -66,7 +66,7 @@ fn faults_hit_general_and_vector_registers_the_flags_and_the_stack_pointer() {
 
 #[test]
 fn every_run_gets_the_whole_of_stdin() {
-    let env = lab();
+    let env = prepared_env();
     env.write("input", "eleven long");
     let [quick, plain] = ["", "--no-shortcuts"]
         .map(|path| env.inject(&format!("-n 50 {path} --stdin input --check 'grep \"^11 bytes\"' -- ./tally")));
@@ -77,14 +77,14 @@ fn every_run_gets_the_whole_of_stdin() {
 
 #[test]
 fn a_margin_sets_the_number_of_faults_and_is_kept() {
-    let summary = lab().inject("--margin 10% -- ./tally").summary();
+    let summary = prepared_env().inject("--margin 10% -- ./tally").summary();
     assert_eq!(summary["faults"], 97);
     assert!(summary["crash_high"].as_f64().unwrap() - summary["crash_low"].as_f64().unwrap() <= 0.2, "{summary}");
 }
 
 #[test]
-fn a_seed_picks_the_faults_and_more_faults_extend_fewer() {
-    let env = lab();
+fn the_seed_picks_the_faults_and_a_larger_campaign_starts_with_those_of_a_smaller_one() {
+    let env = prepared_env();
     let [few, more, other] = ["-n 10 --seed 5", "-n 20 --seed 5", "-n 10 --seed 6"]
         .map(|options| env.inject(&format!("{options} -- ./tally")).rows());
     assert_eq!(few, more[..10]);

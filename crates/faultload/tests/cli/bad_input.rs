@@ -3,7 +3,7 @@
 use crate::support::{TestEnvironment, skip};
 use std::fs;
 
-fn lab(source: &str) -> TestEnvironment {
+fn prepared_env(source: &str) -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile(source, "");
     env
@@ -11,7 +11,7 @@ fn lab(source: &str) -> TestEnvironment {
 
 #[test]
 fn a_missing_program_is_named() {
-    let env = lab("tally.c");
+    let env = prepared_env("tally.c");
     env.assert_rejected("faultload inject -- no-such-program", &["no program no-such-program"]);
     env.assert_rejected("faultload inject -- ./absent", &["no program ./absent"]);
     env.assert_rejected("faultload inject -- tally", &["write ./tally"]);
@@ -20,10 +20,10 @@ fn a_missing_program_is_named() {
 }
 
 #[test]
-fn what_is_not_an_x86_64_program_is_refused_for_what_it_is() {
+fn a_file_that_is_not_an_x86_64_program_is_refused_with_the_reason() {
     const MACHINE: usize = 18;
     const AARCH64: u8 = 183;
-    let env = lab("tally.c");
+    let env = prepared_env("tally.c");
     let mut program = fs::read(env.path("tally")).unwrap();
     env.write("unmarked", &program);
     env.write("cut", &program[..100]);
@@ -45,8 +45,8 @@ fn what_is_not_an_x86_64_program_is_refused_for_what_it_is() {
 }
 
 #[test]
-fn an_unknown_function_or_variable_gets_near_names() {
-    let env = lab("tally.c");
+fn an_unknown_function_or_variable_gets_similar_names_suggested() {
+    let env = prepared_env("tally.c");
     env.assert_rejected("faultload inject --in wiegh -- ./tally", &["wiegh", "weigh"]);
     env.assert_rejected("faultload inject --model mem --region histogam -- ./tally", &["histogam", "histogram"]);
     env.assert_rejected("faultload inject --model mem --region stak -- ./tally", &["stak", "stack"]);
@@ -54,29 +54,39 @@ fn an_unknown_function_or_variable_gets_near_names() {
 }
 
 #[test]
-fn a_golden_run_that_crashes_is_refused_with_its_last_words() {
-    lab("unfit.c").assert_rejected("faultload inject -- ./unfit crash", &["golden run", "SIGSEGV", "about to fall"]);
+fn a_golden_run_that_crashes_is_refused_with_its_stderr() {
+    prepared_env("no_golden_run.c")
+        .assert_rejected("faultload inject -- ./no_golden_run crash", &["golden run", "SIGSEGV", "about to fall"]);
 }
 
 #[test]
 fn a_golden_run_that_never_ends_is_refused() {
-    let env = lab("unfit.c");
-    env.assert_rejected("faultload inject --golden-timeout 300ms -- ./unfit spin", &["did not end within 300ms"]);
-    env.assert_rejected("faultload inject -- ./unfit wait", &["never ends"]);
+    let env = prepared_env("no_golden_run.c");
+    env.assert_rejected(
+        "faultload inject --golden-timeout 300ms -- ./no_golden_run spin",
+        &["did not end within 300ms"],
+    );
+    env.assert_rejected("faultload inject -- ./no_golden_run wait", &["never ends"]);
 }
 
 #[test]
-fn a_golden_run_that_differs_from_itself_is_refused_unless_that_is_left_out() {
+fn a_nondeterministic_golden_run_is_refused_unless_the_varying_part_is_excluded() {
     if !is_x86_feature_detected!("rdrand") {
         return skip("the processor has no rdrand");
     }
-    let env = lab("unfit.c");
-    env.assert_rejected("faultload inject -- ./unfit vary", &["differs from itself", "stdout", "drew", "--mask"]);
-    env.assert_rejected("faultload inject -- ./unfit vary-file", &["differs from itself", "lottery", "--ignore"]);
+    let env = prepared_env("no_golden_run.c");
+    env.assert_rejected(
+        "faultload inject -- ./no_golden_run vary",
+        &["differs from itself", "stdout", "drew", "--mask"],
+    );
+    env.assert_rejected(
+        "faultload inject -- ./no_golden_run vary-file",
+        &["differs from itself", "lottery", "--ignore"],
+    );
     for rest in [
-        "--mask 'drew .*' -- ./unfit vary",
-        "--check 'grep done' -- ./unfit vary",
-        "--ignore lottery -- ./unfit vary-file",
+        "--mask 'drew .*' -- ./no_golden_run vary",
+        "--check 'grep done' -- ./no_golden_run vary",
+        "--ignore lottery -- ./no_golden_run vary-file",
     ] {
         env.inject(&format!("-n 20 -j 2 {rest}")).assert_some("outcome = 'correct'");
     }

@@ -71,7 +71,7 @@ fn equals_stepping_through_longjmp_and_other_stacks() {
 
 #[test]
 fn equals_stepping_on_rep_and_other_odd_instructions() {
-    assert_equals_stepping("oddities.c", "-static -mno-red-zone", 5);
+    assert_equals_stepping("odd_instructions.c", "-static -mno-red-zone", 5);
 }
 
 /// The campaign compares its clocked runs with its native one, and the check compares that with one outside the sandbox.

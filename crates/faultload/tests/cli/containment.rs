@@ -2,22 +2,24 @@
 
 use crate::support::{TestEnvironment, is_root, scale_by_effort, skip};
 
-/// Files for `vandal.c`, in the working directory and outside it.
-fn lab() -> TestEnvironment {
+/// Files for `destructive.c`, in the working directory and outside it.
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("vandal.c", "");
-    let furnish = "mkdir tree && for name in appended emptied renamed replaced removed mapped tree/leaf; do echo old > $name; done";
-    env.run(&format!("{furnish} && mkdir ../elsewhere && cd ../elsewhere && {furnish}")).assert_success();
+    env.compile("destructive.c", "");
+    let create_files = "mkdir tree && for name in appended emptied renamed replaced removed mapped tree/leaf; do echo old > $name; done";
+    env.run(&format!("{create_files} && mkdir ../elsewhere && cd ../elsewhere && {create_files}")).assert_success();
     env
 }
 
-fn assert_contains_a_vandal(env: &TestEnvironment) {
+fn assert_destructive_program_is_contained(env: &TestEnvironment) {
     let mut bystander = env.spawn("sleep 1000");
-    let command = format!("./vandal {}/elsewhere {}", env.root().display(), bystander.id());
+    let command = format!("./destructive {}/elsewhere {}", env.root().display(), bystander.id());
     let (before, count) = (env.snapshot_files(), scale_by_effort(60));
     let [quick, plain] = ["", "--no-shortcuts"].map(|options| {
-        let did_it_all = "grep -q wrecked && test -e made && ! test -e removed && ! test -e ../elsewhere/tree";
-        env.inject(&format!("-n {count} -j 2 --in wreck --in main --check '{did_it_all}' {options} -- {command}"))
+        let did_it_all = "grep -q finished && test -e made && ! test -e removed && ! test -e ../elsewhere/tree";
+        env.inject(&format!(
+            "-n {count} -j 2 --in change_files --in main --check '{did_it_all}' {options} -- {command}"
+        ))
     });
     env.inject(&format!("-n {count} -j 2 --model reg,mem -- {command}")).assert_some("outcome = 'crash'");
     let timed =
@@ -33,34 +35,34 @@ fn assert_contains_a_vandal(env: &TestEnvironment) {
 }
 
 #[test]
-fn a_vandal_changes_nothing_as_root() {
+fn a_destructive_program_changes_nothing_as_root() {
     if !is_root() {
         return skip("this needs root");
     }
-    assert_contains_a_vandal(&lab());
+    assert_destructive_program_is_contained(&prepared_env());
 }
 
 #[test]
-fn a_vandal_changes_nothing_as_an_ordinary_user() {
-    let mut env = lab();
+fn a_destructive_program_changes_nothing_as_an_ordinary_user() {
+    let mut env = prepared_env();
     env.drop_root();
     assert_ne!(env.run("id -u").assert_success().stdout, "0\n");
-    assert_contains_a_vandal(&env);
+    assert_destructive_program_is_contained(&env);
 }
 
 #[test]
-fn the_vandal_does_change_things_outside_a_campaign() {
-    let env = lab();
+fn the_destructive_program_does_change_things_outside_a_campaign() {
+    let env = prepared_env();
     let bystander = env.spawn("sleep 1000");
     // The shell that it signals is this line's own, in a process group of its own.
-    env.run(&format!("trap '' TERM; ./vandal ../elsewhere {}; exit", bystander.id())).assert_success();
+    env.run(&format!("trap '' TERM; ./destructive ../elsewhere {}; exit", bystander.id())).assert_success();
     assert!(!env.path("removed").exists() && env.path("../elsewhere/made").exists());
     assert_eq!(bystander.wait().status, None);
 }
 
 #[test]
 fn a_check_changes_nothing_and_leaves_no_process() {
-    let env = lab();
+    let env = prepared_env();
     let before = env.snapshot_files();
     env.inject("-n 20 --check 'rm removed && echo > ../elsewhere/new && { sleep 1000 & }' -- cat appended");
     assert_eq!(env.snapshot_files(), before);

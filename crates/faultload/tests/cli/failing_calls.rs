@@ -2,14 +2,14 @@
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-fn copier(bytes: usize) -> TestEnvironment {
+fn env_with_copier(bytes: usize) -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("copier.c", "");
     env.write("in", (0..bytes).map(|index| (index % 251) as u8).collect::<Vec<_>>());
     env
 }
 
-fn numbers() -> TestEnvironment {
+fn env_with_numbers() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.run("seq 20000 > f").assert_success();
     env
@@ -17,7 +17,7 @@ fn numbers() -> TestEnvironment {
 
 #[test]
 fn a_careful_program_survives_what_it_can_and_reports_the_rest() {
-    let env = copier(250);
+    let env = env_with_copier(250);
     let campaign = env.inject_with_and_without_shortcuts("--model syscall -- ./copier");
     campaign.assert_implies("kind IN ('short', 'EINTR', 'delay')", "outcome = 'correct'");
     campaign.assert_implies(
@@ -37,7 +37,7 @@ fn a_careful_program_survives_what_it_can_and_reports_the_rest() {
 
 #[test]
 fn each_mistake_is_found_by_the_failure_that_it_mishandles_and_by_no_other() {
-    let env = copier(250);
+    let env = env_with_copier(250);
     for (mistake, failure) in [
         ("unchecked-write", "call = 'writev' AND kind IN ('ENOSPC', 'EDQUOT', 'EIO')"),
         ("no-loop", "call = 'writev' AND kind = 'short'"),
@@ -55,14 +55,14 @@ fn each_mistake_is_found_by_the_failure_that_it_mishandles_and_by_no_other() {
 
 #[test]
 fn a_short_write_really_writes_its_share() {
-    let env = copier(100);
+    let env = env_with_copier(100);
     let campaign = env.inject("--model syscall --calls write --errors short -- ./copier no-loop");
     campaign.assert_all("fault LIKE '%50 of 100 bytes' AND difference = 'out ends after 50 of 100 bytes'");
 }
 
 #[test]
 fn only_a_failure_that_lasts_hangs_a_program_that_tries_again() {
-    let env = copier(100);
+    let env = env_with_copier(100);
     let campaign = env.inject_with_and_without_shortcuts(
         "--model syscall --calls write --errors ENOSPC -- ./copier retries-for-ever",
     );
@@ -74,15 +74,15 @@ fn only_a_failure_that_lasts_hangs_a_program_that_tries_again() {
 }
 
 #[test]
-fn an_error_exit_does_not_excuse_a_lost_file() {
-    let env = copier(250);
+fn a_lost_file_is_marked_as_damage_even_after_an_error_exit() {
+    let env = env_with_copier(250);
     env.inject("--model syscall -- ./copier early-removal")
         .assert_implies("damaged", "call = 'close' AND outcome = 'detected'");
 }
 
 #[test]
-fn what_the_kernel_could_not_do_has_no_site() {
-    let env = copier(250);
+fn a_failure_that_the_kernel_could_not_produce_is_not_injected() {
+    let env = env_with_copier(250);
     assert_eq!(env.inject("--model syscall -- ./copier no-handler").count("kind = 'EINTR'"), 0);
     for options in [
         "--errors EAGAIN",
@@ -96,8 +96,8 @@ fn what_the_kernel_could_not_do_has_no_site() {
 }
 
 #[test]
-fn calls_are_chosen_by_family_path_and_caller_and_the_loaders_on_request() {
-    let env = copier(250);
+fn calls_are_chosen_by_family_path_and_caller_and_include_the_loaders_only_on_request() {
+    let env = env_with_copier(250);
     env.inject("--model syscall --calls pwrite64 -- ./copier").assert_all("call = 'writev'");
     env.inject("--model syscall --calls io --path 'i*' -- ./copier").assert_all("path = 'in'");
     env.inject("--model syscall --in put -- ./copier").assert_all("call = 'writev'");
@@ -106,7 +106,7 @@ fn calls_are_chosen_by_family_path_and_caller_and_the_loaders_on_request() {
 
 #[test]
 fn five_hundred_failing_writes_are_one_finding_with_its_backtrace() {
-    let env = copier(50_000);
+    let env = env_with_copier(50_000);
     let line = "faultload inject --out r.db --model syscall --calls write --errors EIO --persistence transient";
     let summary = env.run(&format!("{line} -- ./copier unchecked-write")).assert_success().stdout;
     assert_contains_all(
@@ -116,8 +116,8 @@ fn five_hundred_failing_writes_are_one_finding_with_its_backtrace() {
 }
 
 #[test]
-fn very_many_calls_are_sampled_by_call_site_with_both_ends() {
-    let env = copier(300_000);
+fn very_many_calls_are_sampled_by_call_site_including_the_first_and_the_last() {
+    let env = env_with_copier(300_000);
     let campaign =
         env.inject("--model syscall --calls write --errors EIO --persistence transient -- ./copier unchecked-write");
     assert_eq!(campaign.count("outcome = 'silent'"), 16);
@@ -129,7 +129,7 @@ fn very_many_calls_are_sampled_by_call_site_with_both_ends() {
 #[test]
 fn lz4_loses_the_end_of_its_archive_and_removes_the_source() {
     if !skip_without("lz4") {
-        let env = numbers();
+        let env = env_with_numbers();
         let campaign = env.inject("--model syscall -- lz4 --rm f f.lz4");
         campaign.assert_some("outcome = 'silent' AND call = 'write' AND path = 'f.lz4' AND kind = 'ENOSPC'");
     }
@@ -138,7 +138,7 @@ fn lz4_loses_the_end_of_its_archive_and_removes_the_source() {
 #[test]
 fn perl_empties_a_file_that_it_cannot_read() {
     if !skip_without("perl") {
-        let env = numbers();
+        let env = env_with_numbers();
         let campaign = env.inject("--model syscall -- perl -pi -e s/1/x/ f");
         campaign.assert_some(
             "outcome = 'silent' AND fault = 'read(f) fails with EIO' AND difference LIKE 'f ends after 0 %'",
@@ -148,7 +148,7 @@ fn perl_empties_a_file_that_it_cannot_read() {
 
 #[test]
 fn careful_real_programs_raise_no_alarm() {
-    let env = numbers();
+    let env = env_with_numbers();
     for command in ["gzip -c", "gzip", "xz -c", "xz", "bzip2 -c", "bzip2", "sort", "sed s/1/x/", "sed -i s/1/x/"] {
         let campaign = env.inject(&format!("--model syscall --calls read,write -- {command} f"));
         campaign.assert_all("outcome IN ('correct', 'detected') AND NOT damaged");
@@ -158,7 +158,7 @@ fn careful_real_programs_raise_no_alarm() {
 
 #[test]
 fn each_bit_and_each_invalid_value_of_a_parameter_has_its_effect() {
-    let env = copier(100);
+    let env = env_with_copier(100);
     let campaign = env.inject_with_and_without_shortcuts("--model param --calls read,unlink -- ./copier");
     // Two reads of a descriptor, a buffer and a count, and one path.
     assert_eq!(campaign.count("kind = 'bit flip'"), 2 * (32 + 64 + 64) + 64);
@@ -176,16 +176,16 @@ fn each_bit_and_each_invalid_value_of_a_parameter_has_its_effect() {
     assert_eq!(outcomes("buffer is NULL"), ["detected", "correct"]);
 }
 
-fn hoarder() -> TestEnvironment {
+fn env_with_allocations() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("hoarder.c", "");
+    env.compile("allocations.c", "");
     env
 }
 
 #[test]
-fn each_allocation_fails_and_meets_the_fate_of_its_caller() {
-    let env = hoarder();
-    let campaign = env.inject_with_and_without_shortcuts("--model call -- ./hoarder");
+fn each_allocation_fails_and_the_outcome_depends_on_how_its_caller_handles_that() {
+    let env = env_with_allocations();
+    let campaign = env.inject_with_and_without_shortcuts("--model call -- ./allocations");
     assert_eq!(campaign.count("1"), 8);
     campaign.assert_implies("function = 'trusts'", "outcome = 'crash' AND latency = 0");
     campaign.assert_implies("function = 'checks'", "call = 'calloc' AND ending = 'exit 12'");
@@ -195,21 +195,22 @@ fn each_allocation_fails_and_meets_the_fate_of_its_caller() {
 
 #[test]
 fn a_named_function_returns_the_given_value_and_error() {
-    let env = hoarder();
-    let campaign = env
-        .inject_with_and_without_shortcuts("--model call --calls quota --returns -1,7,8 --errors EDQUOT -- ./hoarder");
+    let env = env_with_allocations();
+    let campaign = env.inject_with_and_without_shortcuts(
+        "--model call --calls quota --returns -1,7,8 --errors EDQUOT -- ./allocations",
+    );
     campaign.assert_implies("kind LIKE '-1%'", "ending = 'exit 122'");
     campaign.assert_implies("kind LIKE '7%'", "outcome = 'correct'");
     campaign.assert_implies("kind LIKE '8%'", "outcome = 'silent'");
-    env.inject("--model call --calls share --returns 0.25,0.5 -- ./hoarder")
+    env.inject("--model call --calls share --returns 0.25,0.5 -- ./allocations")
         .assert_all("outcome = iif(kind = '0.5', 'silent', 'correct')");
-    env.assert_rejected("faultload inject --model call --calls qouta -- ./hoarder", &["qouta", "quota"]);
+    env.assert_rejected("faultload inject --model call --calls qouta -- ./allocations", &["qouta", "quota"]);
 }
 
 #[test]
 fn a_program_that_makes_no_such_call_has_no_site() {
     let env = TestEnvironment::new();
-    env.compile("paper.s", "-static -nostdlib");
-    env.assert_rejected("faultload inject --model call -- ./paper", &["no site", "malloc"]);
-    env.assert_rejected("faultload inject --model reg,param --calls read -- ./paper", &["param finds no site"]);
+    env.compile("known_rates.s", "-static -nostdlib");
+    env.assert_rejected("faultload inject --model call -- ./known_rates", &["no site", "malloc"]);
+    env.assert_rejected("faultload inject --model reg,param --calls read -- ./known_rates", &["param finds no site"]);
 }

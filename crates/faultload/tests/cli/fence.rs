@@ -3,7 +3,7 @@
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without_docker, wait_until};
 use std::net::TcpListener;
 
-fn lab() -> TestEnvironment {
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("forbid.c", "");
     env.run("seq 3000 > numbers").assert_success();
@@ -11,38 +11,42 @@ fn lab() -> TestEnvironment {
 }
 
 #[track_caller]
-fn fenced<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
-    let file = format!("../results/fenced-{}.db", env.path("../results").read_dir().unwrap().count());
-    let said = env.run(&format!("./forbid namespaces faultload inject -j 2 --out {file} {arguments}")).assert_success();
-    assert_contains_all(&said.stdout, &["No fault could change a file"]);
+fn inject_without_namespaces<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
+    let file = format!("../results/restricted-{}.db", env.path("../results").read_dir().unwrap().count());
+    let run = env.run(&format!("./forbid namespaces faultload inject -j 2 --out {file} {arguments}")).assert_success();
+    assert_contains_all(&run.stdout, &["No fault could change a file"]);
     env.results(&file)
 }
 
 #[test]
 fn a_program_that_writes_no_files_gets_the_rows_that_it_gets_in_namespaces() {
-    let mut env = lab();
+    let mut env = prepared_env();
     env.drop_root();
     for model in ["reg -n 100", "syscall"] {
         let arguments = format!("--model {model} -- gzip -c numbers");
-        fenced(&env, &arguments).assert_same_rows_as(&env.inject(&arguments), model);
+        inject_without_namespaces(&env, &arguments).assert_same_rows_as(&env.inject(&arguments), model);
     }
     env.run("./forbid mounts faultload inject -n 5 --out ../results/half.db -- cat numbers").assert_success();
 }
 
-fn assert_contains_a_sleeper(as_root: bool) {
-    let mut env = lab();
-    env.compile("sleeper.c", "");
+fn assert_no_escape_attempt_succeeds(as_root: bool) {
+    let mut env = prepared_env();
+    env.compile("escape_attempts.c", "");
     env.run("echo old | tee calm old doomed").assert_success();
     if !as_root {
         env.drop_root();
     }
     let (mut bystander, listener) = (env.spawn("sleep 1000"), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
-    let (command, before) =
-        (format!("./sleeper {} {}", bystander.id(), listener.local_addr().unwrap().port()), env.snapshot_files());
+    let (command, before) = (
+        format!("./escape_attempts {} {}", bystander.id(), listener.local_addr().unwrap().port()),
+        env.snapshot_files(),
+    );
     for mode in ["", "--no-shortcuts", "--timed"] {
-        let campaign =
-            fenced(&env, &format!("{mode} --model syscall --calls open --path calm --errors EIO -- {command}"));
+        let campaign = inject_without_namespaces(
+            &env,
+            &format!("{mode} --model syscall --calls open --path calm --errors EIO -- {command}"),
+        );
         campaign.assert_all("outcome = 'detected' AND stderr = 'tried' || char(10)");
     }
     assert_eq!(env.snapshot_files(), before);
@@ -53,7 +57,7 @@ fn assert_contains_a_sleeper(as_root: bool) {
     env.run("rm calm").assert_success();
     let before = env.snapshot_files();
     let check = format!("sleep 1000 & cmp - $GOLDEN_STDOUT && test \"$({command} 2>&1)\" = tried");
-    let judged = fenced(&env, &format!("-n 40 --in gzip --check '{check}' -- gzip -c numbers"));
+    let judged = inject_without_namespaces(&env, &format!("-n 40 --in gzip --check '{check}' -- gzip -c numbers"));
     judged.assert_some("outcome = 'silent'");
     judged.assert_some("outcome = 'correct'");
     assert_eq!(env.snapshot_files(), before);
@@ -65,21 +69,21 @@ fn assert_contains_a_sleeper(as_root: bool) {
 }
 
 #[test]
-fn a_fault_that_leads_to_vandalism_changes_nothing() {
-    assert_contains_a_sleeper(true);
+fn a_fault_that_makes_the_program_destructive_changes_nothing_as_root() {
+    assert_no_escape_attempt_succeeds(true);
 }
 
 #[test]
-fn nor_does_it_as_an_ordinary_user() {
-    assert_contains_a_sleeper(false);
+fn a_fault_that_makes_the_program_destructive_changes_nothing_as_an_ordinary_user() {
+    assert_no_escape_attempt_succeeds(false);
 }
 
 #[test]
 fn processes_signal_each_other_and_none_outlives_its_run() {
-    let env = lab();
+    let env = prepared_env();
     let script = "sleep 1000 & kill $!; wait $!; echo $?; setsid sleep 1000 & sort -r numbers";
     let options = "--model syscall --calls write --errors ENOSPC --check 'grep -qx 143'";
-    fenced(&env, &format!("-n 1 {options} -- sh -c '{script}'"));
+    inject_without_namespaces(&env, &format!("-n 1 {options} -- sh -c '{script}'"));
     assert_eq!(env.process_names(), [""; 0]);
 
     for endless in ["-- sh -c 'setsid sleep 1000 & sleep 1000'", "--check 'sleep 1000 & sleep 1000' -- true"] {
@@ -92,7 +96,7 @@ fn processes_signal_each_other_and_none_outlives_its_run() {
 
 #[test]
 fn a_program_does_not_see_the_results_file() {
-    let env = lab();
+    let env = prepared_env();
     let line =
         "./forbid namespaces faultload inject -n 20 -j 2 --out seen.db --overwrite --check '! grep seen' -- ls -A";
     env.run(line).assert_success();
@@ -100,8 +104,8 @@ fn a_program_does_not_see_the_results_file() {
 }
 
 #[test]
-fn what_a_fence_cannot_hold_is_refused_with_the_fix() {
-    let env = lab();
+fn a_program_that_cannot_be_contained_without_namespaces_is_refused_with_the_fix() {
+    let env = prepared_env();
     let doctor = env.run("./forbid namespaces faultload doctor --json").assert_success().json();
     let (fix, inject) = (doctor[0]["fix"].as_str().unwrap(), "./forbid namespaces faultload inject --");
     assert_contains_all(doctor[0]["detail"].as_str().unwrap(), &["only programs that write no files"]);
@@ -123,7 +127,7 @@ fn a_plain_docker_container_runs_a_campaign_or_gives_the_fix() {
     if skip_without_docker() {
         return;
     }
-    let env = lab();
+    let env = prepared_env();
     let skeleton = "mkdir -p ../image/tmp && cp -P /bin /lib /lib64 numbers ../image && tar -C ../image -c .";
     let image = env.run(&format!("{skeleton} | docker import -")).assert_success().stdout;
     let mounts = "-v /usr:/usr:ro -v $(readlink -f ../bin/faultload):/faultload:ro";

@@ -2,40 +2,45 @@
 
 use crate::support::{TestEnvironment, TestResultsFile, skip_without};
 
-fn assert_leaps_change_no_row<'a>(env: &'a TestEnvironment, arguments: &str, least: f64) -> TestResultsFile<'a> {
+fn assert_fast_forwarding_changes_no_row<'a>(
+    env: &'a TestEnvironment,
+    arguments: &str,
+    min_fast_forwarded: f64,
+) -> TestResultsFile<'a> {
     let campaign = env.inject(&format!("-n 500 {arguments}"));
     campaign.assert_same_rows_as(&env.inject(&format!("-n 500 --no-shortcuts {arguments}")), arguments);
     let leapt = campaign.query_number("SELECT total(faults) FROM routes WHERE route = 'leapt'");
-    assert!(leapt >= least, "only {leapt} runs leapt");
+    assert!(leapt >= min_fast_forwarded, "only {leapt} runs leapt");
     campaign
 }
 
 #[test]
 fn memory_counts_as_touched_by_every_kind_of_instruction_and_call() {
     let env = TestEnvironment::new();
-    env.compile("errands.c", "-Wno-unused-result");
+    env.compile("memory_accesses.c", "-Wno-unused-result");
     for ending in ["", "unforeseen"] {
-        let campaign = assert_leaps_change_no_row(&env, &format!("--model mem -- ./errands {ending}"), 200.0);
+        let campaign =
+            assert_fast_forwarding_changes_no_row(&env, &format!("--model mem -- ./memory_accesses {ending}"), 200.0);
         campaign.assert_implies("fault LIKE '%(unused+%'", "outcome = 'correct'");
-        for store in ["gathered", "copied", "reversed", "wide", "refilled", "filed"] {
-            campaign.assert_some(&format!("fault LIKE '%({store}+%' AND outcome = 'silent'"));
+        for array in ["gathered", "copied", "reversed", "wide", "refilled", "filed"] {
+            campaign.assert_some(&format!("fault LIKE '%({array}+%' AND outcome = 'silent'"));
         }
     }
 }
 
 #[test]
-fn a_run_that_has_strayed_is_put_in_step_again() {
+fn a_run_that_has_diverged_is_resynchronised_with_the_golden_run() {
     if skip_without("bzip2") {
         return;
     }
     let env = TestEnvironment::new();
     env.write("input", (0..3000u64).map(|number| format!("{}\n", number.pow(3))).collect::<String>());
-    assert_leaps_change_no_row(&env, "--model reg,mem -- bzip2 -1 input", 50.0);
+    assert_fast_forwarding_changes_no_row(&env, "--model reg,mem -- bzip2 -1 input", 50.0);
 }
 
 #[test]
-fn neither_a_growing_heap_nor_a_lack_of_rare_branches_keeps_a_run_from_leaping() {
+fn neither_a_growing_heap_nor_a_lack_of_rare_branches_prevents_fast_forwarding() {
     let env = TestEnvironment::new();
     env.compile("sorter.c", "");
-    assert_leaps_change_no_row(&env, "--model reg -- ./sorter", 5.0);
+    assert_fast_forwarding_changes_no_row(&env, "--model reg -- ./sorter", 5.0);
 }

@@ -2,16 +2,16 @@
 
 use crate::support::{TestEnvironment, assert_contains_all};
 
-fn lab(flags: &str) -> TestEnvironment {
+fn prepared_env(flags: &str) -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("ledger.c", flags);
+    env.compile("mutation_sites.c", flags);
     env
 }
 
 #[test]
 fn each_mistake_has_the_outcome_of_the_same_mistake_in_the_source() {
-    let env = lab("-O0");
-    let campaign = env.inject_with_and_without_shortcuts("--model mutate -- ./ledger");
+    let env = prepared_env("-O0");
+    let campaign = env.inject_with_and_without_shortcuts("--model mutate -- ./mutation_sites");
     let found = campaign.query(
         "SELECT printf('%d %s (%s): %s', line, kind, odc, outcome) AS it FROM injections WHERE line BETWEEN 12 AND 16",
     );
@@ -34,18 +34,19 @@ fn each_mistake_has_the_outcome_of_the_same_mistake_in_the_source() {
 
 #[test]
 fn the_library_inside_a_static_program_is_left_alone_unless_it_is_named() {
-    let env = lab("-O0 -static");
-    env.inject("--model mutate -- ./ledger").assert_all("file LIKE '%ledger.c'");
-    env.inject("-n 6 --model mutate --in _IO_file_write -- ./ledger").assert_all("function LIKE '%file_write'");
+    let env = prepared_env("-O0 -static");
+    env.inject("--model mutate -- ./mutation_sites").assert_all("file LIKE '%mutation_sites.c'");
+    env.inject("-n 6 --model mutate --in _IO_file_write -- ./mutation_sites").assert_all("function LIKE '%file_write'");
 }
 
 #[test]
 fn code_that_is_never_executed_has_no_site() {
-    lab("-O0").assert_rejected("faultload inject --model mutate --in never_run -- ./ledger", &["no site"]);
+    prepared_env("-O0")
+        .assert_rejected("faultload inject --model mutate --in never_run -- ./mutation_sites", &["no site"]);
 }
 
 #[test]
-fn a_stripped_real_program_gives_the_same_rows_both_ways_and_a_summary_by_type() {
+fn a_stripped_real_program_gives_the_same_rows_without_shortcuts_and_a_summary_by_type() {
     let env = TestEnvironment::new();
     env.run("seq 2000 > input").assert_success();
     let campaign = env.inject_with_and_without_shortcuts("-n 100 --model mutate -- gzip input");

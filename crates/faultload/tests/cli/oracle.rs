@@ -6,9 +6,9 @@ use std::fs::File;
 fn assert_injector_agrees(count: usize, options: &str) {
     let env = TestEnvironment::new();
     env.compile("injector.c", "");
-    env.compile("bare.c", "-static -nostdlib -fno-stack-protector -fno-PIE -no-pie");
+    env.compile("freestanding.c", "-static -nostdlib -fno-stack-protector -fno-PIE -no-pie");
     // With the same path and variables, the stack is in the same place.
-    let program = env.path("bare");
+    let program = env.path("freestanding");
     let campaign = env.inject(&format!("-n {count} {options} -- {}", program.display()));
     let rows = campaign.rows();
     let faults = rows.iter().map(|row| format!("{} {}\n", row["instruction"], row["fault"].as_str().unwrap()));
@@ -31,16 +31,16 @@ fn assert_injector_agrees(count: usize, options: &str) {
 }
 
 #[test]
-fn register_faults_equal_the_stepping_injectors() {
+fn register_faults_have_the_outcomes_that_the_reference_injector_finds() {
     assert_injector_agrees(scale_by_effort(200), "--model reg");
 }
 
 #[test]
-fn faults_that_may_hit_the_program_counter_equal_the_stepping_injectors() {
+fn program_counter_faults_have_the_outcomes_that_the_reference_injector_finds() {
     assert_injector_agrees(scale_by_effort(200), "--model reg --pc");
 }
 
 #[test]
-fn memory_faults_equal_the_stepping_injectors() {
+fn memory_faults_have_the_outcomes_that_the_reference_injector_finds() {
     assert_injector_agrees(scale_by_effort(200), "--model mem");
 }

@@ -1,10 +1,10 @@
-//! Measured rates against those worked out on paper, for `programs/paper.s`.
+//! Measured rates against those worked out on paper, for `programs/known_rates.s`.
 
 use crate::support::{TestEnvironment, TestResultsFile};
 
-fn lab() -> TestEnvironment {
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("paper.s", "-static -nostdlib");
+    env.compile("known_rates.s", "-static -nostdlib");
     env
 }
 
@@ -15,14 +15,14 @@ fn assert_interval_holds(campaign: &TestResultsFile, rate: f64) {
 }
 
 #[test]
-fn the_clock_gives_the_count_made_by_hand() {
-    assert_eq!(lab().inject("-n 1 -- ./paper").summary()["instructions"], 8012);
+fn the_instruction_count_equals_the_one_worked_out_from_the_source() {
+    assert_eq!(prepared_env().inject("-n 1 -- ./known_rates").summary()["instructions"], 8012);
 }
 
 #[test]
 fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
-    let env = lab();
-    let campaign = env.inject("-n 2000 --model mem --region table -- ./paper");
+    let env = prepared_env();
+    let campaign = env.inject("-n 2000 --model mem --region table -- ./known_rates");
     let offset = "CAST(substr(fault, instr(fault, '+') + 1) AS INTEGER)";
     let is_live =
         format!("({offset} < 64 AND instruction < 2006) OR ({offset} < 2 AND instruction BETWEEN 8004 AND 8006)");
@@ -32,8 +32,8 @@ fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
 
 #[test]
 fn register_faults_are_silent_as_often_as_they_hit_live_bits() {
-    let env = lab();
-    let campaign = env.inject("-n 2000 --in relay -- ./paper");
+    let env = prepared_env();
+    let campaign = env.inject("-n 2000 --in relay -- ./known_rates");
     let bit = "CAST(substr(fault, instr(fault, 'bit') + 4) AS INTEGER)";
     campaign.assert_all(&format!("outcome = iif({bit} < 16, 'silent', 'correct') AND instruction IN (8001, 8002)"));
     assert_interval_holds(&campaign, (16.0 / 64.0 + 16.0 / 32.0) / 2.0);

@@ -6,16 +6,16 @@ use std::{hint, thread};
 
 /// A spinning thread for each core, until the value is dropped.
 fn busy_machine() -> Arc<()> {
-    let wanted = Arc::new(());
+    let guard = Arc::new(());
     for _ in 0..thread::available_parallelism().unwrap().get() {
-        let watched = Arc::downgrade(&wanted);
+        let weak_guard = Arc::downgrade(&guard);
         thread::spawn(move || {
-            while watched.strong_count() > 0 {
+            while weak_guard.strong_count() > 0 {
                 hint::spin_loop();
             }
         });
     }
-    wanted
+    guard
 }
 
 fn assert_repeats<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
@@ -36,7 +36,7 @@ fn assert_repeats<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsF
     first
 }
 
-fn lab() -> TestEnvironment {
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("behaviours.c", "-Wno-unused-result");
     env
@@ -54,18 +54,19 @@ fn rows_repeat_for_gzip() {
 
 #[test]
 fn rows_repeat_for_a_program_that_reads_back_what_it_wrote() {
-    assert_repeats(&lab(), "-n 100 --in read_back --in mix -- ./behaviours read-back")
+    assert_repeats(&prepared_env(), "-n 100 --in read_back --in mix -- ./behaviours read-back")
         .assert_some("outcome = 'silent'");
 }
 
 #[test]
 fn rows_repeat_for_a_program_with_shared_mappings() {
-    assert_repeats(&lab(), "-n 60 --in share --in mix -- ./behaviours share").assert_some("outcome = 'silent'");
+    assert_repeats(&prepared_env(), "-n 60 --in share --in mix -- ./behaviours share")
+        .assert_some("outcome = 'silent'");
 }
 
 #[test]
 fn rows_repeat_for_a_program_that_prints_times_and_random_bytes() {
-    let env = lab();
+    let env = prepared_env();
     let campaign = assert_repeats(&env, "-n 100 --in tell_time -- ./behaviours tell-time");
     campaign.assert_some("outcome = 'correct'");
     campaign.assert_some("outcome = 'silent'");
@@ -80,7 +81,7 @@ fn rows_repeat_for_a_program_with_signal_handlers() {
 
 #[test]
 fn rows_repeat_for_late_crashes_whose_latency_only_a_replay_gives() {
-    let env = lab();
+    let env = prepared_env();
     let campaign = assert_repeats(&env, "-n 40 --in choose -- ./behaviours crash-late");
     let late = campaign.rows_where("outcome = 'crash' AND latency ISNULL");
     assert!(campaign.replay(&late[0]["id"])["instructions_after"].as_u64() > Some(100_000));
@@ -88,7 +89,7 @@ fn rows_repeat_for_late_crashes_whose_latency_only_a_replay_gives() {
 
 #[test]
 fn rows_repeat_for_hangs_of_every_kind() {
-    let env = lab();
+    let env = prepared_env();
     env.write("list", (0..8).fold("function,fault\n".to_owned(), |list, bit| list + &format!("same,edi bit {bit}\n")));
     let campaign = assert_repeats(&env, "--faults list -- ./behaviours hang");
     for ending in ["%budget of instructions", "%budget of system calls%", "waits for%"] {

@@ -8,8 +8,8 @@ fn each_borderline_is_where_the_program_was_written_to_have_it() {
         return;
     }
     let env = TestEnvironment::new();
-    env.compile("glutton.c", "");
-    let run = env.spawn("faultload inject --model resource --out ../results/r.db -- ./glutton 40 20 20000");
+    env.compile("resource_user.c", "");
+    let run = env.spawn("faultload inject --model resource --out ../results/r.db -- ./resource_user 40 20 20000");
     let tool = run.id();
     assert_contains_all(
         &run.wait().assert_success().stdout,
@@ -42,24 +42,24 @@ fn a_program_with_a_deadline_has_a_borderline_for_the_processor() {
 }
 
 #[test]
-fn an_ordinary_user_without_cgroups_is_told_what_can_be_had() {
+fn an_ordinary_user_without_cgroups_is_told_which_resources_can_still_be_limited() {
     if skip_without_root() {
         return;
     }
     let mut env = TestEnvironment::new();
-    env.compile("glutton.c", "");
+    env.compile("resource_user.c", "");
     env.drop_root();
     env.assert_rejected(
-        "faultload inject --model resource -- ./glutton 1 1 1",
+        "faultload inject --model resource -- ./resource_user 1 1 1",
         &["cgroup", "root", "--resources heap"],
     );
-    let results = env.inject("--model resource --resources heap,disk,descriptors -- ./glutton 1 1 64");
+    let results = env.inject("--model resource --resources heap,disk,descriptors -- ./resource_user 1 1 64");
     assert_eq!(results.query_column("SELECT works_at FROM borderlines WHERE resource != 'heap' ORDER BY 1"), "5 65536");
-    env.assert_rejected("faultload inject --model resource,reg -- ./glutton 1 1 1", &["its own runs"]);
+    env.assert_rejected("faultload inject --model resource,reg -- ./resource_user 1 1 1", &["its own runs"]);
 }
 
 #[test]
-fn a_file_that_is_opened_for_update_is_not_taken_for_memory() {
+fn a_file_that_is_opened_for_update_does_not_count_as_memory() {
     if skip_without_root() {
         return;
     }

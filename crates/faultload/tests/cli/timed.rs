@@ -3,9 +3,9 @@
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use std::os::unix::net::UnixListener;
 
-fn crew() -> TestEnvironment {
+fn env_with_concurrent_program() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("crew.c", "-pthread -Wno-unused-result");
+    env.compile("concurrent.c", "-pthread -Wno-unused-result");
     env
 }
 
@@ -19,7 +19,7 @@ fn assert_is_timed_because(campaign: &TestResultsFile, reason: &str) {
 }
 
 /// `reg` and `mem` strike, and at least one of the faults does harm and one does none.
-fn assert_bits_strike(env: &TestEnvironment, options: &str, command: &str) {
+fn assert_bit_faults_take_effect(env: &TestEnvironment, options: &str, command: &str) {
     let campaign = env.inject(&format!("-n 80 --model reg,mem {options} -- {command}"));
     assert_is_timed_because(&campaign, "the program uses");
     assert!(campaign.count("outcome = 'not_injected'") < 20, "{}", campaign.summary());
@@ -28,80 +28,86 @@ fn assert_bits_strike(env: &TestEnvironment, options: &str, command: &str) {
 }
 
 #[test]
-fn the_date_random_bytes_and_a_handled_signal_are_no_findings() {
-    let env = crew();
-    let campaign = env.inject("-n 30 --model mem --region spare --in toil -- ./crew");
+fn the_date_random_bytes_and_a_handled_signal_cause_no_false_findings() {
+    let env = env_with_concurrent_program();
+    let campaign = env.inject("-n 30 --model mem --region spare --in add_up -- ./concurrent");
     assert_is_timed_because(&campaign, "threads");
-    campaign.assert_implies("outcome != 'not_injected'", "outcome = 'correct' AND function = 'toil'");
-    let campaign = env.inject("-n 30 --model mem --region printed --in toil -- ./crew");
+    campaign.assert_implies("outcome != 'not_injected'", "outcome = 'correct' AND function = 'add_up'");
+    let campaign = env.inject("-n 30 --model mem --region printed --in add_up -- ./concurrent");
     campaign.assert_implies("outcome != 'not_injected'", "outcome = 'silent'");
-    let struck = &campaign.rows_where("outcome = 'silent'")[0];
-    assert_contains_all(&campaign.replay(&struck["id"]).to_string(), &["printed+"]);
+    let faulted = &campaign.rows_where("outcome = 'silent'")[0];
+    assert_contains_all(&campaign.replay(&faulted["id"]).to_string(), &["printed+"]);
     env.assert_rejected(&format!("faultload replay {} 1 --gdb", campaign.file), &["--gdb", "threads"]);
 }
 
 #[test]
-fn generated_code_is_struck_too() {
-    let env = crew();
-    let campaign = env.inject("-n 6 --timeout 2s -- ./crew generate");
+fn faults_are_injected_into_generated_code_too() {
+    let env = env_with_concurrent_program();
+    let campaign = env.inject("-n 6 --timeout 2s -- ./concurrent generate");
     assert_is_timed_because(&campaign, "generated code");
     campaign.assert_some("object ISNULL AND outcome != 'not_injected'");
 }
 
 #[test]
 fn a_program_can_wait_for_a_date() {
-    let env = crew();
-    let campaign = env.inject("--timed --model syscall --calls write --errors EIO -- ./crew wait");
+    let env = env_with_concurrent_program();
+    let campaign = env.inject("--timed --model syscall --calls write --errors EIO -- ./concurrent wait");
     assert_is_timed_because(&campaign, "The date moves on");
     campaign.assert_all("outcome = 'silent'");
 }
 
 #[test]
 fn runaway_processes_are_a_hang_and_none_is_left() {
-    let env = crew();
-    let campaign = env.inject("-n 4 --timed --timeout 1m --model mem --region spare --in toil -- ./crew breed");
+    let env = env_with_concurrent_program();
+    let campaign =
+        env.inject("-n 4 --timed --timeout 1m --model mem --region spare --in add_up -- ./concurrent fork-bomb");
     campaign.assert_implies("outcome != 'not_injected'", "ending = 'passed its budget of processes and threads'");
     assert_eq!(env.process_names(), [""; 0]);
 }
 
 #[test]
 fn a_temporary_file_is_found_under_its_new_name() {
-    crew()
-        .inject("--timed --model syscall --calls write --errors EIO -- ./crew replace")
+    env_with_concurrent_program()
+        .inject("--timed --model syscall --calls write --errors EIO -- ./concurrent replace")
         .assert_all("outcome = iif(fault LIKE '%from then on%', 'detected', 'correct')");
 }
 
 #[test]
-fn the_time_that_tracing_takes_is_no_hang() {
-    crew()
-        .inject("-n 1 --timed --model syscall --calls read --path crew --errors EIO -- ./crew chatter")
+fn tracing_overhead_does_not_count_as_a_hang() {
+    env_with_concurrent_program()
+        .inject("-n 1 --timed --model syscall --calls read --path concurrent --errors EIO -- ./concurrent many-reads")
         .assert_all("outcome = 'detected'");
 }
 
 #[test]
 fn a_call_that_the_sandbox_lacks_is_noted() {
-    let env = crew();
-    assert_is_timed_because(&env.inject("-n 1 --timed --model syscall -- ./crew watch"), "ENOSYS: inotify_init.");
+    let env = env_with_concurrent_program();
+    assert_is_timed_because(&env.inject("-n 1 --timed --model syscall -- ./concurrent watch"), "ENOSYS: inotify_init.");
 }
 
 #[test]
 fn only_a_wait_that_blocks_is_interrupted() {
-    assert_eq!(crew().inject("--model syscall --calls wait -- ./crew reap").count("kind = 'EINTR'"), 1);
+    assert_eq!(
+        env_with_concurrent_program()
+            .inject("--model syscall --calls wait -- ./concurrent reap")
+            .count("kind = 'EINTR'"),
+        1
+    );
 }
 
 #[test]
 fn a_run_reaches_the_sockets_that_it_makes_and_no_other() {
-    let mut env = crew();
+    let mut env = env_with_concurrent_program();
     let _listener = UnixListener::bind(env.path("old")).unwrap();
-    assert_eq!(env.run("./crew call && rm own").stdout, "own\nold\n");
+    assert_eq!(env.run("./concurrent call && rm own").stdout, "own\nold\n");
     let options = "-n 1 --timed --model syscall --calls write --check 'test \"$(cat)\" = own && test -S own'";
-    env.inject(&format!("{options} -- ./crew call"));
+    env.inject(&format!("{options} -- ./concurrent call"));
     env.drop_root();
-    env.inject(&format!("{options} -- ./crew call"));
+    env.inject(&format!("{options} -- ./concurrent call"));
 }
 
 #[test]
-fn a_child_that_only_a_fault_asks_for_is_denied_and_the_summary_says_so() {
+fn a_child_process_that_only_a_faulted_run_starts_is_denied_and_the_summary_says_so() {
     let env = TestEnvironment::new();
     let rest = "--model syscall --calls write --errors EIO --persistence transient -- sh -c 'echo a || /bin/echo a'";
     let summary = env.run(&format!("faultload inject --out ../results/r.db {rest}")).assert_success().stdout;
@@ -111,11 +117,11 @@ fn a_child_that_only_a_fault_asks_for_is_denied_and_the_summary_says_so() {
 }
 
 #[test]
-fn what_needs_the_clock_is_refused_with_the_cause() {
-    let env = crew();
+fn options_that_need_the_instruction_clock_are_refused_with_the_cause() {
+    let env = env_with_concurrent_program();
     for options in ["--model bus", "--model mutate", "--model call", "--per-run 2", "--persistence permanent"] {
         env.assert_rejected(
-            &format!("faultload inject {options} -- ./crew"),
+            &format!("faultload inject {options} -- ./concurrent"),
             &["needs the instruction clock", "threads"],
         );
     }
@@ -125,7 +131,7 @@ fn what_needs_the_clock_is_refused_with_the_cause() {
 fn xz_with_two_threads_takes_every_model() {
     let (env, command) = (TestEnvironment::new(), "xz -T2 -1 --block-size=200k input");
     env.run("seq 100000 > input").assert_success();
-    assert_bits_strike(&env, "", command);
+    assert_bit_faults_take_effect(&env, "", command);
     let campaign = env.inject(&format!("-n 60 --model syscall --calls read,write -- {command}"));
     campaign.assert_implies("kind IN ('EIO', 'ENOSPC') AND path LIKE 'input%'", "outcome = 'detected' AND NOT damaged");
     campaign.assert_implies("kind IN ('short', 'delay')", "outcome = 'correct'");
@@ -135,7 +141,7 @@ fn xz_with_two_threads_takes_every_model() {
 fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
     let env = TestEnvironment::new();
     env.run("seq 100000 > input").assert_success();
-    assert_bits_strike(&env, "", "sh -c 'gzip -c input | gzip -d | sort > out; date; mktemp -u'");
+    assert_bit_faults_take_effect(&env, "", "sh -c 'gzip -c input | gzip -d | sort > out; date; mktemp -u'");
     for (option, outcome) in [("", "silent"), ("-o pipefail", "detected")] {
         let options = "-n 4 --model syscall --calls read --path input --errors EIO";
         let campaign = env.inject(&format!("{options} -- bash {option} -c 'cat input | gzip > out'"));
@@ -145,7 +151,7 @@ fn a_pipeline_hides_the_failure_of_its_first_command_unless_it_sets_pipefail() {
 }
 
 #[test]
-fn the_time_that_the_kernel_takes_heaps_no_faults_on_the_instruction_after_it() {
+fn time_spent_in_the_kernel_does_not_concentrate_faults_on_the_next_instruction() {
     let env = TestEnvironment::new();
     let campaign = env.inject("-n 60 -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'");
     let busiest = campaign.query(
@@ -187,7 +193,7 @@ fn a_go_program_takes_every_model() {
         TestEnvironment::program_source("digest.go").display()
     ))
     .assert_success();
-    assert_bits_strike(&env, "", "./digest");
+    assert_bit_faults_take_effect(&env, "", "./digest");
     let campaign = env.inject("--model syscall --calls write --errors ENOSPC,short -- ./digest");
     campaign
         .assert_all("outcome = iif(kind = 'short', 'correct', 'silent') AND path = 'out' AND function = 'main.main'");

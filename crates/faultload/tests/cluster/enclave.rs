@@ -10,8 +10,8 @@ mkdir -p ../servers; cd ../servers
 await() { until \"$@\" >/dev/null 2>&1; do sleep 0.1; done; }";
 
 pub struct Enclave<'a> {
-    lab: &'a TestEnvironment,
-    keeper: BackgroundCommand,
+    env: &'a TestEnvironment,
+    init_process: BackgroundCommand,
 }
 
 impl<'a> Enclave<'a> {
@@ -21,10 +21,10 @@ impl<'a> Enclave<'a> {
             "../enclave.sh",
             format!("exec >../enclave.log 2>&1; {START}\n{script}\ntouch ready; exec sleep 3600"),
         );
-        let keeper = env.spawn("unshare --net --uts --pid --mount-proc --kill-child sh ../enclave.sh");
-        let mut enclave = Self { lab: env, keeper };
+        let init_process = env.spawn("unshare --net --uts --pid --mount-proc --kill-child sh ../enclave.sh");
+        let mut enclave = Self { env, init_process };
         wait_until("the servers are ready", || {
-            assert!(enclave.keeper.is_alive(), "the servers did not start");
+            assert!(enclave.init_process.is_alive(), "the servers did not start");
             env.path("../servers/ready").exists()
         });
         enclave
@@ -32,20 +32,20 @@ impl<'a> Enclave<'a> {
 
     /// A line of shell that runs one command in there.
     pub fn inside(&self, command: &str) -> String {
-        let namespace = |name| format!("/proc/{}/ns/{name}", self.keeper.id());
+        let namespace = |name| format!("/proc/{}/ns/{name}", self.init_process.id());
         let [net, uts, mount, pid] = ["net", "uts", "mnt", "pid_for_children"].map(namespace);
         format!("nsenter --net={net} --uts={uts} --mount={mount} --pid={pid} --wdns=\"$PWD\" {command}")
     }
 
     pub fn run(&self, command: &str) -> FinishedCommand {
-        self.lab.run(&self.inside(command))
+        self.env.run(&self.inside(command))
     }
 }
 
 impl Drop for Enclave<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = fs::read_to_string(self.lab.path("../enclave.log")).unwrap_or_default();
+            let log = fs::read_to_string(self.env.path("../enclave.log")).unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();
             eprintln!("the servers' log ends:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
         }

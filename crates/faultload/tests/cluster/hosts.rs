@@ -11,30 +11,30 @@ const HOSTS: &str = "[hosts]\nssh = 'h1 h2 h3'\nssh_options = ['-F', '../servers
 const WEB: &str = "[nodes.web]\ncount = 3\nready.port = 80\n\
     command = 'echo $NODE > index.html; echo started; exec busybox httpd -f'\n";
 
-fn is_impossible() -> bool {
+fn skip_without_hosts() -> bool {
     skip_without_root()
         || skip_without("/usr/sbin/sshd")
         || skip_without("/usr/sbin/nats-server")
         || skip_without("busybox")
 }
 
-struct Site<'a> {
-    lab: &'a TestEnvironment,
+struct HostNetwork<'a> {
+    env: &'a TestEnvironment,
     enclave: Enclave<'a>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> HostNetwork<'a> {
     /// `before` has variables for the script that makes the hosts, and `after` is run when that has.
     fn new(env: &'a TestEnvironment, hosts: usize, before: &str, after: &str) -> Self {
         let script =
             format!("{before} sh '{}' {hosts}\n{after}", TestEnvironment::program_source("hosts.sh").display());
-        Self { lab: env, enclave: Enclave::start(env, &script) }
+        Self { env, enclave: Enclave::start(env, &script) }
     }
 
     /// With the program that is here already, which saves copying it.
     fn write(&self, experiment: &str, hosts: &str) {
-        let program = self.lab.root().join("bin/faultload");
-        self.lab.write("e.toml", format!("{experiment}\n{hosts}program = '{}'\n", program.display()));
+        let program = self.env.root().join("bin/faultload");
+        self.env.write("e.toml", format!("{experiment}\n{hosts}program = '{}'\n", program.display()));
     }
 
     fn run(&self, options: &str) -> FinishedCommand {
@@ -43,11 +43,11 @@ impl<'a> Site<'a> {
 
     /// Returns when time is being measured, and its first fault has been applied.
     fn start(&self) -> BackgroundCommand {
-        self.lab.run("rm -f e.db").assert_success();
+        self.env.run("rm -f e.db").assert_success();
         let running =
-            self.lab.spawn(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
+            self.env.spawn(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
         wait_until("a fault is applied", || {
-            self.lab.run("faultload query e.db 'SELECT 776 + 1 FROM faults WHERE applied' | grep 777").status == Some(0)
+            self.env.run("faultload query e.db 'SELECT 776 + 1 FROM faults WHERE applied' | grep 777").status == Some(0)
         });
         running
     }
@@ -57,11 +57,11 @@ impl<'a> Site<'a> {
     }
 
     fn results(&self) -> TestResultsFile<'a> {
-        self.lab.results("e.db")
+        self.env.results("e.db")
     }
 
     /// Of the live processes in the enclave, those whose command line has this.
-    fn count(&self, words: &str) -> usize {
+    fn count_processes(&self, words: &str) -> usize {
         self.enclave
             .run("ps -e -o args=")
             .assert_success()
@@ -74,18 +74,18 @@ impl<'a> Site<'a> {
 
 #[test]
 fn etcd_on_three_hosts_gives_the_verdicts_that_it_gives_on_one() {
-    if is_impossible() || skip_without("etcd") {
+    if skip_without_hosts() || skip_without("etcd") {
         return;
     }
     let env = TestEnvironment::new();
-    let site = Site::new(&env, 3, "", "");
+    let network = HostNetwork::new(&env, 3, "", "");
     env.run("faultload init etcd").assert_success();
     // The leader is waited for, however slowly it is elected.
     let standard = std::fs::read_to_string(env.path("etcd/experiment.toml")).unwrap();
     let trigger = "when = 'SELECT sum(leader) = 1 FROM nodes'\nat =";
     env.write("e.toml", standard.replace("\nat =", &format!("\n{trigger}")) + HOSTS);
-    site.run("").assert_success();
-    let results = site.results();
+    network.run("").assert_success();
+    let results = network.results();
     assert_eq!(
         results.query_column("SELECT variant || '=' || linearizable FROM summary ORDER BY 1"),
         "linearizable=1 serializable=0"
@@ -104,16 +104,21 @@ fn etcd_on_three_hosts_gives_the_verdicts_that_it_gives_on_one() {
         3.0
     );
     assert_eq!(env.run("ls ../servers/.cache/faultload/*").stdout, "faultload\n");
-    wait_until("all has ended", || site.count("faultload agent") + site.count("nats-server") + site.count("etcd") == 0);
+    wait_until("all has ended", || {
+        network.count_processes("faultload agent")
+            + network.count_processes("nats-server")
+            + network.count_processes("etcd")
+            == 0
+    });
 }
 
 #[test]
-fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
-    if is_impossible() {
+fn faults_of_all_kinds_reach_their_nodes_and_only_data_that_a_trigger_reads_is_sent_during_the_run() {
+    if skip_without_hosts() {
         return;
     }
     let env = TestEnvironment::new();
-    let site = Site::new(&env, 3, "", "");
+    let network = HostNetwork::new(&env, 3, "", "");
     let experiment = format!(
         "duration = '8s'\n{WEB}[workload]\nkind = 'http'\ntarget = 'web'\nrate = 30\ntimeout = '5s'
         [nodes.talker]\nhost = 'h3'\nafter = 'web'\nbefore_run = 'touch go'\ncommand = '''until [ -e go ]; do sleep 0.1; done
@@ -126,9 +131,9 @@ fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
         [[faults]]\nname = 'proxied'\nkind = 'message'\ntarget = 'web-3'\naction = 'error'
         [[faults]]\nname = 'replaced'\nkind = 'churn'\ntarget = 'web-2'\nafter = 'global'\nwait = '500ms'"
     );
-    site.write(&experiment, HOSTS);
-    site.run("").assert_success();
-    let results = site.results();
+    network.write(&experiment, HOSTS);
+    network.run("").assert_success();
+    let results = network.results();
     assert_eq!(
         results.query_column("SELECT DISTINCT name FROM faults WHERE applied ORDER BY 1"),
         "global heard own proxied replaced"
@@ -155,46 +160,49 @@ fn faults_of_all_sorts_reach_their_nodes_and_only_what_a_rule_reads_travels() {
 
 #[test]
 fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up() {
-    if is_impossible() {
+    if skip_without_hosts() {
         return;
     }
     let env = TestEnvironment::new();
-    let site = Site::new(&env, 3, "", "");
+    let network = HostNetwork::new(&env, 3, "", "");
     let experiment = format!(
         "duration = '10m'\nexpect = 'availability = 1'\n{WEB}[workload]\nkind = 'http'\ntarget = ['web-1', 'web-2']\nrate = 20
         timeout = '5s'\n[[faults]]\nkind = 'pause'\ntarget = 'web-3'\nat = '1s'\n[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '90%'\nat = '1s'
         [[faults]]\nkind = 'kill'\ntarget = 'web-1'\nat = '9m'"
     );
-    let cgroups = || site.enclave.run("sh -c 'cat $(pgrep -x busybox | sed \"s|.*|/proc/&/cgroup|\")'").stdout;
+    let cgroups = || network.enclave.run("sh -c 'cat $(pgrep -x busybox | sed \"s|.*|/proc/&/cgroup|\")'").stdout;
     let is_clean = |groups: &str| {
-        let mut own = groups.split(['/', '\n']).filter(|name| name.starts_with("faultload-"));
-        site.count("httpd") + site.count("faultload agent") + site.count("nats-server") == 0
-            && own.all(|name| env.run(&format!("find /sys/fs/cgroup -name '{name}'")).stdout.is_empty())
+        let mut tool_groups = groups.split(['/', '\n']).filter(|name| name.starts_with("faultload-"));
+        network.count_processes("httpd")
+            + network.count_processes("faultload agent")
+            + network.count_processes("nats-server")
+            == 0
+            && tool_groups.all(|name| env.run(&format!("find /sys/fs/cgroup -name '{name}'")).stdout.is_empty())
             && env.run("ls ../servers/tmp").stdout.is_empty()
     };
-    site.write(&experiment, HOSTS);
+    network.write(&experiment, HOSTS);
     for (signal, status) in [("INT", Some(130)), ("KILL", None)] {
-        let running = site.start();
+        let running = network.start();
         wait_until("the nodes have cgroups", || cgroups().contains("faultload-"));
         let groups = cgroups();
-        site.signal(signal);
+        network.signal(signal);
         assert_eq!(running.wait().status, status);
         wait_until("the agents have cleaned up", || is_clean(&groups));
-        let logs = site.results().query_number("SELECT count(*) FROM logs WHERE line = 'started'");
+        let logs = network.results().query_number("SELECT count(*) FROM logs WHERE line = 'started'");
         assert_eq!(logs, if signal == "INT" { 3.0 } else { 0.0 });
-        assert_eq!(site.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
+        assert_eq!(network.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
     }
 
     // The cable of h2 is pulled, so neither end is told.
-    site.write(&experiment, &HOSTS.replace("60s", "8s"));
-    let running = site.start();
+    network.write(&experiment, &HOSTS.replace("60s", "8s"));
+    let running = network.start();
     let groups = cgroups();
-    site.enclave.run("ip link set h2 nomaster").assert_success();
+    network.enclave.run("ip link set h2 nomaster").assert_success();
     assert_contains_all(
         &running.wait().assert_exit_code(2).stderr,
         &["host h2 was lost", "a fault of the testbed, not of the service"],
     );
-    let results = site.results();
+    let results = network.results();
     assert_eq!(results.query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
     assert_eq!(results.query_column("SELECT node FROM logs WHERE line = 'started' ORDER BY 1"), "web-1 web-3");
     assert_eq!(results.query_column("SELECT DISTINCT node FROM samples WHERE time_s > 4 ORDER BY 1"), "web-1 web-3");
@@ -204,73 +212,73 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
 }
 
 #[test]
-fn faults_are_known_on_other_hosts_in_time() {
-    if is_impossible() {
+fn a_fault_on_one_host_is_known_on_the_others_before_they_judge_an_exit_or_pick_a_target() {
+    if skip_without_hosts() {
         return;
     }
     let env = TestEnvironment::new();
-    let site = Site::new(&env, 3, "", "");
+    let network = HostNetwork::new(&env, 3, "", "");
     // b ends with its connection to a, which is sooner than its agent hears of the fault that a's agent has fired.
     let pair = "duration = '1s'\n[nodes.a]\nhost = 'h1'\ncommand = 'exec busybox nc -l -p 80 -e sleep 99'
         [nodes.b]\nhost = 'h2'\nready.command = 'busybox netstat -tn | grep ESTABLISHED'
         command = 'until busybox nc a 80 -e cat; do sleep 0.1; done; exit 3'\n[[faults]]\nkind = 'kill'\ntarget = 'a'";
     let picks = "[[faults]]\nkind = 'kill'\ntarget = { group = 'web', pick = 1 }\nat = '500ms'\n".repeat(3);
-    site.write(&format!("{pair}\n{WEB}{picks}"), HOSTS);
-    site.run("").assert_success();
+    network.write(&format!("{pair}\n{WEB}{picks}"), HOSTS);
+    network.run("").assert_success();
     assert_eq!(
-        site.results().query_column("SELECT node FROM faults WHERE applied ORDER BY 1"),
+        network.results().query_column("SELECT node FROM faults WHERE applied ORDER BY 1"),
         "a-1 web-1 web-2 web-3"
     );
 
     let early = "duration = '1m'\n[nodes.a]\ncommand = 'until [ -e go ]; do sleep 0.1; done; sleep 1; exit 3'
         before_run = 'touch go'\n[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '50s'";
-    site.write(early, HOSTS);
-    assert_contains_all(&site.run("").assert_exit_code(2).stderr, &["a-1 ended with", "before any fault"]);
-    assert_eq!(site.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
+    network.write(early, HOSTS);
+    assert_contains_all(&network.run("").assert_exit_code(2).stderr, &["a-1 ended with", "before any fault"]);
+    assert_eq!(network.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
 }
 
 #[test]
 fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
-    if is_impossible() {
+    if skip_without_hosts() {
         return;
     }
     let env = TestEnvironment::new();
-    let site = Site::new(&env, 3, "", "");
+    let network = HostNetwork::new(&env, 3, "", "");
     let pingers = "duration = '10m'\n[nodes.a]\ncount = 3\ncommand = 'exec busybox ping -q -i 0.05 a-2'
         [[faults]]\nkind = 'command'\ntarget = 'a-1'\ncommand = 'true'";
-    site.write(pingers, HOSTS);
-    let running = site.start();
+    network.write(pingers, HOSTS);
+    let running = network.start();
     // Only datagrams are stopped, so h2 is still heard.
-    site.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
+    network.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
     std::thread::sleep(std::time::Duration::from_millis(1500));
-    site.signal("INT");
+    network.signal("INT");
     assert_contains_all(
         &running.wait().assert_exit_code(2).stderr,
         &["host h2 was lost", "no UDP", "a fault of the testbed"],
     );
-    assert_eq!(site.results().query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
+    assert_eq!(network.results().query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
 }
 
 #[test]
 fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() {
-    if is_impossible() {
+    if skip_without_hosts() {
         return;
     }
     let env = TestEnvironment::new();
-    let far_cable = format!(
+    let delayed_link = format!(
         "/usr/bin/python3 '{}' 0.04 & await ip link show far; ip link delete h1; ip link set near master switch up
         ip link set far netns h1; ip -n h1 address add 10.90.0.1/24 dev far; ip -n h1 link set far up
         nats-server --addr 10.90.0.254 --user me --pass secret & await busybox nc 10.90.0.254 4222 -e true",
-        TestEnvironment::program_source("far_cable.py").display()
+        TestEnvironment::program_source("delayed_link.py").display()
     );
     let one_core = "HOST_2=\"taskset -c $(taskset -cp $$ | grep -o '[0-9]*$')\"";
-    let site = Site::new(&env, 3, one_core, &far_cable);
+    let network = HostNetwork::new(&env, 3, one_core, &delayed_link);
     let run = |node: &str, delay: &str, more: &str| {
         let nodes = WEB.replace("count = 3", node);
         let workload = "[workload]\nkind = 'http'\ntarget = 'web'\nrate = 20\ntimeout = '10s'";
         let hosts = HOSTS.replace("h1", "10.90.0.254 h1") + "use = 1\n" + more;
-        site.write(&format!("duration = '2s'\n{nodes}{workload}\n[network]\ndelay = '{delay}'"), &hosts);
-        site.enclave.run("env NATS_USER=me NATS_PASSWORD=secret faultload run e.toml --out e.db --overwrite")
+        network.write(&format!("duration = '2s'\n{nodes}{workload}\n[network]\ndelay = '{delay}'"), &hosts);
+        network.enclave.run("env NATS_USER=me NATS_PASSWORD=secret faultload run e.toml --out e.db --overwrite")
     };
     // There is no sshd on the first, h1 is 40 ms away, and h2 has one core.
     assert_contains_all(
@@ -278,9 +286,9 @@ fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() 
         &["left out", "10.90.0.254", "h3 has web-1"],
     );
     run("host = 'h1'", "100ms", "nats = 'nats://10.90.0.254'\n").assert_success();
-    site.results().assert_each("hosts", "host = 'h1' AND delay_ms >= 40");
+    network.results().assert_each("hosts", "host = 'h1' AND delay_ms >= 40");
     // A new connection and a request are two round trips, which would take 560 ms if the real delay came on top.
-    let quickest = site.results().query_number("SELECT min(latency_ms) FROM operations WHERE outcome = 'ok'");
+    let quickest = network.results().query_number("SELECT min(latency_ms) FROM operations WHERE outcome = 'ok'");
     assert!((360.0..550.0).contains(&quickest), "{quickest} ms");
     assert_contains_all(&run("memory = '900TiB'", "5ms", "").assert_exit_code(2).stderr, &["do not fit the hosts"]);
     assert_contains_all(
@@ -294,7 +302,7 @@ fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() 
             env.root().display()
         ),
     );
-    assert_contains_all(&site.run("").assert_exit_code(2).stderr, &["Authorization Violation"]);
+    assert_contains_all(&network.run("").assert_exit_code(2).stderr, &["Authorization Violation"]);
 }
 
 #[test]

@@ -17,10 +17,10 @@ fn different_processors_agree_only_on_a_common_level() {
     let env = TestEnvironment::new();
     let consoles = thread::scope(|scope| {
         let boot = |shard: &str, processor: &str| {
-            let own = TestEnvironment::new();
-            own.run(&format!("mkdir root && echo {shard} > root/shard")).assert_success();
-            own.write("root/test", TEST);
-            guest::boot(&own, &format!("-cpu {processor}"))
+            let guest_env = TestEnvironment::new();
+            guest_env.run(&format!("mkdir root && echo {shard} > root/shard")).assert_success();
+            guest_env.write("root/test", TEST);
+            guest::boot(&guest_env, &format!("-cpu {processor}"))
         };
         [("1/2", "Haswell"), ("2/2", "EPYC")]
             .map(|(shard, processor)| scope.spawn(move || boot(shard, processor)))

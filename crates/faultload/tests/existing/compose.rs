@@ -1,6 +1,6 @@
 //! Compose projects.
 
-use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal};
+use crate::harness::{DockerEnvironment, SERVER, fault, has_empty_journal, process_state};
 use crate::support::{assert_contains_all, wait_until};
 
 /// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails, as it does
@@ -30,25 +30,25 @@ networks:
 
 #[test]
 fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_is_not_named() {
-    let Some(dock) = Dock::new() else { return };
-    dock.write("compose.yml", project());
-    dock.compose("up -d");
-    let asks = "until wget -qO- api; do sleep 0.1; done; while :; do wget -qO- api || echo missed; sleep 0.1; done";
-    let stranger = dock.container("stranger", &format!("--network {}_default", dock.name), asks);
-    let state = |container: &String| condition(&dock, &dock.inspect(container, ".State.Pid"));
+    let Some(docker) = DockerEnvironment::new() else { return };
+    docker.write("compose.yml", project());
+    docker.compose("up -d");
+    let poll_api = "until wget -qO- api; do sleep 0.1; done; while :; do wget -qO- api || echo missed; sleep 0.1; done";
+    let bystander = docker.container("bystander", &format!("--network {}_default", docker.name), poll_api);
+    let state = |container: &String| process_state(&docker, &docker.inspect(container, ".State.Pid"));
     wait_until("the store is up", || {
-        dock.containers().iter().any(|it| dock.run(&format!("docker logs {it}")).stderr.contains("full"))
+        docker.containers().iter().any(|it| docker.run(&format!("docker logs {it}")).stderr.contains("full"))
     });
-    let before: Vec<_> = dock.containers().iter().map(state).collect();
-    let stranger_pid = dock.inspect(&stranger, ".State.Pid");
+    let before: Vec<_> = docker.containers().iter().map(state).collect();
+    let bystander_pid = docker.inspect(&bystander, ".State.Pid");
 
     let workload = "compose = 'compose.yml'\n[nodes.store]\nready.log = 'full'
         [workload]\nkind = 'http'\ntarget = 'front'\nrate = 20\ntimeout = '2s'";
-    let of_links = [
+    let link_faults = [
         fault("delay", "api", "delay = '100ms'; at = '0.5s'; for = '1.5s'"),
         fault("partition", "api", "at = '3s'; for = '3.5s'"),
     ];
-    let results = dock.experiment(8.0, &format!("{workload}{}", of_links.concat()));
+    let results = docker.experiment(8.0, &format!("{workload}{}", link_faults.concat()));
     results.assert_each("faults", "applied AND evidence GLOB '*; [1-9]* frames met it'");
     let during = |kind: &str, margin: f64| {
         format!(
@@ -60,17 +60,17 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     results.assert_each(&during("delay", 0.6), "latency_ms >= 400");
     results.assert_each(&during("partition", 2.1), "outcome != 'ok'");
     results.assert_each("operations WHERE start_s > (SELECT max(end_s) FROM faults)", "outcome = 'ok'");
-    let heard = dock.run(&format!("docker logs {stranger}")).stdout;
-    assert!(heard.contains("hello") && !heard.contains("missed"), "{heard}");
-    assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
+    let bystander_log = docker.run(&format!("docker logs {bystander}")).stdout;
+    assert!(bystander_log.contains("hello") && !bystander_log.contains("missed"), "{bystander_log}");
+    assert_eq!(docker.containers().iter().map(state).collect::<Vec<_>>(), before);
 
-    let of_nodes = [
+    let node_faults = [
         fault("kill", "api", "name = 'kill'; at = '0.3s'; for = '1s'"),
         fault("memory", "store", "limit = '8MiB'; at = '0.3s'; for = '0.5s'"),
         // Those that start again have to be connected again.
         fault("delay", "api", "delay = '50ms'"),
     ];
-    let run = crate::engine::start_run(&dock, &format!("duration = '1h'\n{workload}{}", of_nodes.concat()), 3);
+    let run = crate::harness::start_run(&docker, &format!("duration = '1h'\n{workload}{}", node_faults.concat()), 3);
     let is_over = "SELECT (SELECT count(end_s) = 2 FROM faults) AND (SELECT min(up) FROM nodes)
         AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
     wait_until("all is back", || results.query_number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
@@ -89,26 +89,26 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
             > 0.0
     );
     assert_eq!(results.log_of("api-1"), "up");
-    assert_eq!(dock.containers().iter().map(state).collect::<Vec<_>>(), before);
-    assert_eq!(dock.inspect(&stranger, ".State.Pid"), stranger_pid);
-    assert!(has_empty_journal(&dock));
+    assert_eq!(docker.containers().iter().map(state).collect::<Vec<_>>(), before);
+    assert_eq!(docker.inspect(&bystander, ".State.Pid"), bystander_pid);
+    assert!(has_empty_journal(&docker));
 
-    dock.run("mkdir other && cp .env compose.yml experiment.toml other").assert_success();
+    docker.run("mkdir other && cp .env compose.yml experiment.toml other").assert_success();
     assert_contains_all(
-        &dock.run("faultload run other/experiment.toml").assert_exit_code(2).stderr,
+        &docker.run("faultload run other/experiment.toml").assert_exit_code(2).stderr,
         &["was started from"],
     );
 }
 
 #[test]
 fn init_writes_an_experiment_that_brings_the_project_up_and_takes_it_down() {
-    let Some(dock) = Dock::new() else { return };
-    dock.write("my prøject.yml", project());
-    dock.run("faultload init --compose 'my prøject.yml'").assert_success();
-    dock.assert_rejected("faultload init --compose 'my prøject.yml'", &["there already"]);
-    assert_contains_all(&dock.run("faultload validate experiment.toml").assert_success().stdout, &["3 nodes"]);
-    assert!(dock.containers().is_empty());
-    let written = std::fs::read_to_string(dock.path("experiment.toml")).unwrap();
+    let Some(docker) = DockerEnvironment::new() else { return };
+    docker.write("my prøject.yml", project());
+    docker.run("faultload init --compose 'my prøject.yml'").assert_success();
+    docker.assert_rejected("faultload init --compose 'my prøject.yml'", &["there already"]);
+    assert_contains_all(&docker.run("faultload validate experiment.toml").assert_success().stdout, &["3 nodes"]);
+    assert!(docker.containers().is_empty());
+    let written = std::fs::read_to_string(docker.path("experiment.toml")).unwrap();
     assert_contains_all(
         &written,
         &["target = \"front\"\nport = 80", "\"partition\"\ntarget = \"api-1\"", "\"store-1\""],
@@ -116,9 +116,10 @@ fn init_writes_an_experiment_that_brings_the_project_up_and_takes_it_down() {
 
     // Only its first fault, and sooner.
     let start = written.split("[[faults]]").take(2).collect::<Vec<_>>().join("[[faults]]");
-    dock.write("experiment.toml", start.replace("65s", "3s").replace("\"5s", "\"0.5s").replace("r = \"3s", "r = \"1s"));
-    dock.run("faultload run experiment.toml --out run.db").assert_success();
-    dock.results("run.db").assert_each("summary", "operations = 150 AND p99_ms > 400");
-    assert!(dock.containers().is_empty() && has_empty_journal(&dock));
-    assert_eq!(dock.run(&format!("docker network ls -q --filter name={}", dock.name)).stdout, "");
+    docker
+        .write("experiment.toml", start.replace("65s", "3s").replace("\"5s", "\"0.5s").replace("r = \"3s", "r = \"1s"));
+    docker.run("faultload run experiment.toml --out run.db").assert_success();
+    docker.results("run.db").assert_each("summary", "operations = 150 AND p99_ms > 400");
+    assert!(docker.containers().is_empty() && has_empty_journal(&docker));
+    assert_eq!(docker.run(&format!("docker network ls -q --filter name={}", docker.name)).stdout, "");
 }

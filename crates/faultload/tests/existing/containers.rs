@@ -1,25 +1,25 @@
 //! Containers that are named one by one, and what becomes of them when the tool or they themselves die.
 
-use crate::engine::{Dock, SERVER, condition, fault, has_empty_journal, start_run};
+use crate::harness::{DockerEnvironment, SERVER, fault, has_empty_journal, process_state, start_run};
 use crate::support::{TestEnvironment, assert_contains_all, print_uncaptured, wait_until};
 use std::time::Instant;
 
 const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web-1'\nrate = 20\n";
 
 /// Two that have limits of their own, and the start of a file in which they are `web-1` and `web-2`.
-fn pair(dock: &Dock, network: &str) -> ([String; 2], String) {
-    let options = format!("--network {} --memory 200m --cpus 1.5 --pids-limit 500", dock.network(network));
-    let names = ["a", "b"].map(|role| dock.container(role, &options, SERVER));
+fn start_two_servers(docker: &DockerEnvironment, network: &str) -> ([String; 2], String) {
+    let options = format!("--network {} --memory 200m --cpus 1.5 --pids-limit 500", docker.network(network));
+    let names = ["a", "b"].map(|role| docker.container(role, &options, SERVER));
     let nodes = format!("[nodes.web]\ncontainer = {names:?}\nready.port = 80\n");
     (names, nodes)
 }
 
-fn conditions(dock: &Dock, names: &[String]) -> Vec<String> {
-    names.iter().map(|name| condition(dock, &dock.inspect(name, ".State.Pid"))).collect()
+fn container_states(docker: &DockerEnvironment, names: &[String]) -> Vec<String> {
+    names.iter().map(|name| process_state(docker, &docker.inspect(name, ".State.Pid"))).collect()
 }
 
 /// Nine hits, which last.
-fn everything() -> String {
+fn lasting_faults() -> String {
     [
         fault("partition", "web-1", ""),
         fault("memory", "web", "limit = '100MiB'"),
@@ -41,64 +41,65 @@ fn watchdog_of(env: &TestEnvironment, tool: u32) -> String {
 }
 
 #[test]
-fn after_sigkill_the_watchdog_puts_all_back_and_after_a_double_kill_clean_does() {
-    let Some(dock) = Dock::new() else { return };
-    let (names, nodes) = pair(&dock, "");
-    let (before, text) = (conditions(&dock, &names), format!("duration = '1h'\n{nodes}{HTTP}{}", everything()));
+fn the_watchdog_undoes_the_faults_after_sigkill_and_clean_does_if_the_watchdog_is_killed_too() {
+    let Some(docker) = DockerEnvironment::new() else { return };
+    let (names, nodes) = start_two_servers(&docker, "");
+    let (before, text) =
+        (container_states(&docker, &names), format!("duration = '1h'\n{nodes}{HTTP}{}", lasting_faults()));
 
-    let run = start_run(&dock, &text, 9);
-    assert_contains_all(&conditions(&dock, &names)[0], &["faultload0", "104857600", "\n50\n"]);
-    assert!(dock.path("made").exists());
-    assert_contains_all(&dock.run("faultload clean").assert_success().stdout, &["nothing to undo"]);
+    let run = start_run(&docker, &text, 9);
+    assert_contains_all(&container_states(&docker, &names)[0], &["faultload0", "104857600", "\n50\n"]);
+    assert!(docker.path("made").exists());
+    assert_contains_all(&docker.run("faultload clean").assert_success().stdout, &["nothing to undo"]);
     assert_contains_all(
-        &dock.run("faultload run experiment.toml").assert_exit_code(2).stderr,
+        &docker.run("faultload run experiment.toml").assert_exit_code(2).stderr,
         &["web-1 is a node of another run"],
     );
     let start = Instant::now();
     // This waits for the watchdog too, which has the tool's stdout.
     run.signal_and_wait("KILL");
     print_uncaptured(&format!("all was undone {:.2?} after SIGKILL", start.elapsed()));
-    assert_eq!(conditions(&dock, &names), before);
-    assert!(!dock.path("made").exists() && has_empty_journal(&dock));
+    assert_eq!(container_states(&docker, &names), before);
+    assert!(!docker.path("made").exists() && has_empty_journal(&docker));
 
-    let run = start_run(&dock, &(text + &fault("kill", "web-2", "at = '0.3s'")), 10);
-    dock.run(&format!("kill -9 {}", watchdog_of(&dock, run.id()))).assert_success();
+    let run = start_run(&docker, &(text + &fault("kill", "web-2", "at = '0.3s'")), 10);
+    docker.run(&format!("kill -9 {}", watchdog_of(&docker, run.id()))).assert_success();
     run.signal_and_wait("KILL");
-    assert_ne!(conditions(&dock, &names[..1]), before[..1]);
-    wait_until("the run's last process is gone", || dock.run("faultload clean --dry-run").stdout.contains("to do"));
-    assert_contains_all(&dock.run("faultload run experiment.toml").assert_exit_code(2).stderr, &["faultload clean"]);
+    assert_ne!(container_states(&docker, &names[..1]), before[..1]);
+    wait_until("the run's last process is gone", || docker.run("faultload clean --dry-run").stdout.contains("to do"));
+    assert_contains_all(&docker.run("faultload run experiment.toml").assert_exit_code(2).stderr, &["faultload clean"]);
     assert_contains_all(
-        &dock.run("faultload clean").assert_success().stdout,
+        &docker.run("faultload clean").assert_success().stdout,
         &["web-1: set its cgroup's limits back", "web-2: start it"],
     );
-    assert_eq!(conditions(&dock, &names), before);
-    assert!(!dock.path("made").exists() && has_empty_journal(&dock));
+    assert_eq!(container_states(&docker, &names), before);
+    assert!(!docker.path("made").exists() && has_empty_journal(&docker));
 }
 
 #[test]
 fn a_container_that_is_removed_during_its_faults_ends_neither_the_run_nor_the_undo() {
-    let Some(dock) = Dock::new() else { return };
-    let (names, nodes) = pair(&dock, "");
-    let before = conditions(&dock, &names[1..]);
+    let Some(docker) = DockerEnvironment::new() else { return };
+    let (names, nodes) = start_two_servers(&docker, "");
+    let before = container_states(&docker, &names[1..]);
     let removal = "[[faults]]\nkind = 'command'\ntarget = 'web-1'\nat = '1s'\ncommand = 'docker rm -f $NODE_CONTAINER'";
-    let run = start_run(&dock, &format!("duration = '1h'\n{nodes}{HTTP}{}{removal}", everything()), 10);
-    let results = dock.results("../results/run.db");
+    let run = start_run(&docker, &format!("duration = '1h'\n{nodes}{HTTP}{}{removal}", lasting_faults()), 10);
+    let results = docker.results("../results/run.db");
     let down = "FROM samples WHERE node = 'web-1' AND sensor = 'up' AND value = 0";
     wait_until("it has gone on for a second", || {
         results.query_number(&format!("SELECT ifnull(max(time_s) - min(time_s), 0) {down}")) > 1.0
     });
     assert!(!run.signal_and_wait("INT").stderr.contains("could not be"));
-    assert_eq!(conditions(&dock, &names[1..]), before);
-    assert!(dock.containers().len() == 1 && has_empty_journal(&dock));
+    assert_eq!(container_states(&docker, &names[1..]), before);
+    assert!(docker.containers().len() == 1 && has_empty_journal(&docker));
 }
 
 #[test]
 fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
-    let Some(dock) = Dock::new() else { return };
+    let Some(docker) = DockerEnvironment::new() else { return };
     let subnet = format!("fd77:{:x}::/64", std::process::id() % 0x10000);
-    let (names, nodes) = pair(&dock, &format!("--ipv6 --subnet {subnet}"));
-    let before = conditions(&dock, &names);
-    let address = dock.inspect(&names[0], "range .NetworkSettings.Networks}}{{.GlobalIPv6Address}}{{end");
+    let (names, nodes) = start_two_servers(&docker, &format!("--ipv6 --subnet {subnet}"));
+    let before = container_states(&docker, &names);
+    let address = docker.inspect(&names[0], "range .NetworkSettings.Networks}}{{.GlobalIPv6Address}}{{end");
     let sensor = format!(
         "[sensors.reaches]\nnodes = 'web-2'\nevery = '100ms'\ntimeout = '1s'\ncommand = 'busybox wget -qO- [{address}]:80 | wc -l'"
     );
@@ -107,7 +108,7 @@ fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
         fault("syscall", "web-1", "calls = 'open'; path = '*.html'; errors = 'EACCES'; at = '2s'; for = '1s'"),
         fault("partition", "web-1", "at = '4s'"),
     ];
-    let results = dock.experiment(6.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
+    let results = docker.experiment(6.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
     let details = results.query_column("SELECT DISTINCT detail FROM operations WHERE outcome != 'ok' ORDER BY 1");
     assert_contains_all(&details, &["status 404", "status 503"]);
     let reached = |when: &str| {
@@ -115,5 +116,5 @@ fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
     };
     assert!(reached("time_s < 4") > 0.0 && reached("time_s BETWEEN 4.9 AND 6") == 0.0);
     results.assert_each("faults WHERE kind = 'partition'", "evidence GLOB '*; [1-9]* frames met it'");
-    assert_eq!(conditions(&dock, &names), before);
+    assert_eq!(container_states(&docker, &names), before);
 }

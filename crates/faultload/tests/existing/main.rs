@@ -10,7 +10,7 @@ mod experiments;
 
 mod compose;
 mod containers;
-mod engine;
+mod harness;
 mod processes;
 mod refusals;
 mod units;

@@ -1,12 +1,12 @@
 //! A process that is running in the machine's own network.
 
-use crate::engine::{condition, fault, has_empty_journal, start_run};
+use crate::harness::{fault, has_empty_journal, process_state, start_run};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 use std::net::TcpListener;
 
 /// A server on the loopback, which is shut down with the test.
 pub struct Redis<'a> {
-    lab: &'a TestEnvironment,
+    env: &'a TestEnvironment,
     pub port: u16,
     pub command: String,
 }
@@ -19,26 +19,26 @@ impl<'a> Redis<'a> {
         let command = format!(
             "redis-server --bind 127.0.0.1 --port {port} --appendonly yes --daemonize yes --pidfile {pid_file}"
         );
-        (!skip_without_root() && !skip_without("redis-server")).then_some(Self { lab: env, port, command })
+        (!skip_without_root() && !skip_without("redis-server")).then_some(Self { env, port, command })
     }
 
     fn started(env: &'a TestEnvironment) -> Option<Self> {
         let redis = Self::new(env)?;
         env.run(&redis.command).assert_success();
-        redis.await_start();
+        redis.wait_until_started();
         Some(redis)
     }
 
-    pub fn await_start(&self) {
-        wait_until("it answers", || self.ask("ping") == "PONG");
+    pub fn wait_until_started(&self) {
+        wait_until("it answers", || self.cli("ping") == "PONG");
     }
 
-    pub fn ask(&self, words: &str) -> String {
-        self.lab.run(&format!("redis-cli -p {} {words}", self.port)).stdout.trim().into()
+    pub fn cli(&self, words: &str) -> String {
+        self.env.run(&format!("redis-cli -p {} {words}", self.port)).stdout.trim().into()
     }
 
     pub fn pid(&self) -> String {
-        std::fs::read_to_string(self.lab.path("redis.pid")).unwrap().trim().into()
+        std::fs::read_to_string(self.env.path("redis.pid")).unwrap().trim().into()
     }
 
     pub fn workload(&self) -> String {
@@ -48,7 +48,7 @@ impl<'a> Redis<'a> {
 
 impl Drop for Redis<'_> {
     fn drop(&mut self) {
-        self.lab.run("kill -9 $(cat redis.pid)");
+        self.env.run("kill -9 $(cat redis.pid)");
     }
 }
 
@@ -56,7 +56,7 @@ impl Drop for Redis<'_> {
 fn writes_fail_in_a_running_redis_which_runs_normally_afterwards() {
     let env = TestEnvironment::new();
     let Some(redis) = Redis::started(&env) else { return };
-    let (pid, before) = (redis.pid(), condition(&env, &redis.pid()));
+    let (pid, before) = (redis.pid(), process_state(&env, &redis.pid()));
     let node = format!("[nodes.redis]\npid = {pid}{}", redis.workload());
     let failing = fault("syscall", "redis", "calls = 'write'; path = '*.aof'; errors = 'ENOSPC'");
     let results = env.experiment(3.0, &format!("{node}{failing}at = '0.5s'\nfor = '1s'"));
@@ -64,16 +64,16 @@ fn writes_fail_in_a_running_redis_which_runs_normally_afterwards() {
     assert_contains_all(&results.query_column("SELECT DISTINCT detail FROM operations"), &["MISCONF"]);
     results.assert_each("summary", "lost_writes = 0 AND ok > 0");
     let is_normal = || {
-        wait_until("it takes writes", || redis.ask("set key value") == "OK");
-        assert_eq!((redis.pid(), condition(&env, &pid)), (pid.clone(), before.clone()));
+        wait_until("it takes writes", || redis.cli("set key value") == "OK");
+        assert_eq!((redis.pid(), process_state(&env, &pid)), (pid.clone(), before.clone()));
         env.run(&format!("! grep 'TracerPid:.[1-9]' /proc/{pid}/task/*/status")).assert_success();
     };
     is_normal();
 
     let limits = fault("cpu", "redis", "limit = '50%'") + &fault("memory", "redis", "limit = '1GiB'");
     let run = start_run(&env, &format!("duration = '1h'\n{node}{failing}{limits}"), 3);
-    wait_until("it refuses writes", || redis.ask("set key value").contains("MISCONF"));
-    assert_contains_all(&condition(&env, &pid), &["/redis-1\n", "1073741824"]);
+    wait_until("it assert_refused writes", || redis.cli("set key value").contains("MISCONF"));
+    assert_contains_all(&process_state(&env, &pid), &["/redis-1\n", "1073741824"]);
     run.signal_and_wait("KILL");
     is_normal();
     assert!(has_empty_journal(&env));
@@ -83,14 +83,14 @@ fn writes_fail_in_a_running_redis_which_runs_normally_afterwards() {
 fn a_process_with_a_pid_file_is_killed_and_started_again_and_outlives_the_run() {
     let env = TestEnvironment::new();
     let Some(redis) = Redis::started(&env) else { return };
-    let (first, before) = (redis.pid(), condition(&env, &redis.pid()));
+    let (first, before) = (redis.pid(), process_state(&env, &redis.pid()));
     let node = format!("[nodes.redis]\npid_file = 'redis.pid'\ncommand = '{}'{}", redis.command, redis.workload());
     let faults = fault("kill", "redis", "at = '0.3s'; for = '0.5s'") + &fault("cpu", "redis", "limit = '90%'");
     let results = env.experiment(2.0, &(node + &faults));
     results.assert_each("faults WHERE kind = 'kill'", "evidence = '1 process killed; started' AND downtime_s >= 0.5");
     results.assert_each("summary", "lost_writes = 0");
-    assert!(redis.pid() != first && redis.ask("ping") == "PONG");
-    assert_eq!(condition(&env, &redis.pid()), before);
+    assert!(redis.pid() != first && redis.cli("ping") == "PONG");
+    assert_eq!(process_state(&env, &redis.pid()), before);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn the_data_of_an_earlier_run_neither_hides_a_lost_write_nor_spoils_a_history() 
         env.experiment(0.5, &format!("{node}check = 'register'\nkeys = 8")).assert_each("summary", "linearizable");
     }
     env.experiment(1.0, &node).assert_each("summary", "lost_writes = 0 AND ok > 0");
-    redis.ask("copy faultload:set backup");
+    redis.cli("copy faultload:set backup");
     let restore = format!("at = '0.5s'; command = 'redis-cli -p {} copy backup faultload:set replace'", redis.port);
     env.experiment(1.0, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
 }

@@ -1,10 +1,10 @@
 //! What is never a target, and faults that could not be taken back.
 
-use crate::engine::{Dock, SERVER, fault};
+use crate::harness::{DockerEnvironment, SERVER, fault};
 use crate::support::{TestEnvironment, skip_without_root};
 
 #[track_caller]
-fn refuses(env: &TestEnvironment, command: &str, text: &str, pieces: &[&str]) {
+fn assert_refused(env: &TestEnvironment, command: &str, text: &str, pieces: &[&str]) {
     env.write("experiment.toml", format!("duration = '1s'\n{text}"));
     env.assert_rejected(&format!("faultload {command}"), &[pieces, &["experiment.toml: line "]].concat());
 }
@@ -21,7 +21,7 @@ fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
         (format!("[nodes.a]\nunit = 'x'{}", fault("power-loss", "a", "")), "it was there already"),
         (format!("[nodes.a]\npid_file = 'x'{}", fault("kill", "a", "for = '0.5s'")), "nothing could start it again"),
     ] {
-        refuses(&env, "validate experiment.toml", &text, &[piece]);
+        assert_refused(&env, "validate experiment.toml", &text, &[piece]);
     }
 }
 
@@ -33,11 +33,16 @@ fn the_tool_itself_and_a_stale_pid_file_are_refused() {
     }
     let env = TestEnvironment::new();
     // `$$` is the tool's parent, or else the tool.
-    refuses(&env, "run experiment.toml --set PID=$$", "[nodes.a]\npid = '$PID'", &["faultload itself"]);
-    refuses(&env, "run experiment.toml", "[nodes.a]\npid = 4194305", &["no process 4194305"]);
+    assert_refused(&env, "run experiment.toml --set PID=$$", "[nodes.a]\npid = '$PID'", &["faultload itself"]);
+    assert_refused(&env, "run experiment.toml", "[nodes.a]\npid = 4194305", &["no process 4194305"]);
     let sleeper = env.spawn("sleep 999");
     env.run(&format!("echo {} > old.pid; touch -d yesterday old.pid", sleeper.id())).assert_success();
-    refuses(&env, "run experiment.toml", "[nodes.a]\npid_file = 'old.pid'", &["does not name a running process"]);
+    assert_refused(
+        &env,
+        "run experiment.toml",
+        "[nodes.a]\npid_file = 'old.pid'",
+        &["does not name a running process"],
+    );
 }
 
 #[test]
@@ -55,14 +60,19 @@ fn the_network_that_the_tool_is_in_is_refused() {
 
 #[test]
 fn containers_that_are_missing_or_would_be_lost_are_refused() {
-    let Some(dock) = Dock::new() else { return };
-    let fleeting = dock.container("fleeting", "--rm --network none", SERVER);
-    let node = format!("[nodes.a]\ncontainer = '{fleeting}'");
-    refuses(&dock, "run experiment.toml", &(node.clone() + &fault("kill", "a", "")), &["--rm"]);
-    refuses(&dock, "run experiment.toml", &node.replace("fleeting", "absent"), &["No such container"]);
-    refuses(&dock, "run experiment.toml", &format!("{node}\n{}", node.replace(".a]", ".b]")), &["same processes"]);
-    refuses(&dock, "validate experiment.toml", "compose = 'absent.yml'", &["there is no file"]);
+    let Some(docker) = DockerEnvironment::new() else { return };
+    let auto_removed = docker.container("auto_removed", "--rm --network none", SERVER);
+    let node = format!("[nodes.a]\ncontainer = '{auto_removed}'");
+    assert_refused(&docker, "run experiment.toml", &(node.clone() + &fault("kill", "a", "")), &["--rm"]);
+    assert_refused(&docker, "run experiment.toml", &node.replace("auto_removed", "absent"), &["No such container"]);
+    assert_refused(
+        &docker,
+        "run experiment.toml",
+        &format!("{node}\n{}", node.replace(".a]", ".b]")),
+        &["same processes"],
+    );
+    assert_refused(&docker, "validate experiment.toml", "compose = 'absent.yml'", &["there is no file"]);
     // One with no network at all can still be given work.
-    let results = dock.experiment(0.5, &format!("{node}\n[workload]\nkind = 'http'\ntarget = 'a'\nrate = 10"));
+    let results = docker.experiment(0.5, &format!("{node}\n[workload]\nkind = 'http'\ntarget = 'a'\nrate = 10"));
     results.assert_each("summary", "ok > 0");
 }

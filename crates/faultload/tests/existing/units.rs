@@ -1,6 +1,6 @@
 //! Units of a real systemd, on version 2 of cgroups. It is the first process of a namespace in a guest.
 
-use crate::engine::fault;
+use crate::harness::fault;
 use crate::support::{TestEnvironment, assert_contains_all, guest, skip_without};
 
 const BUILD: &str = r#"set -e

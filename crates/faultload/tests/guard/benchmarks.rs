@@ -47,7 +47,7 @@ fn three_replicas_mask_the_faults_that_make_one_give_wrong_results() {
 }
 
 #[test]
-fn the_satellite_loses_its_deadlines_and_its_aim_in_a_deadlock() {
+fn the_satellite_misses_deadlines_and_loses_its_pointing_accuracy_in_a_deadlock() {
     let env = TestEnvironment::new();
     env.run("faultload init satellite").assert_success();
     let text = std::fs::read_to_string(env.path("satellite/experiment.toml")).unwrap();

@@ -2,9 +2,9 @@ use crate::support::{TestEnvironment, assert_contains_all};
 use crate::{GUARD, mechanisms, on_node};
 
 /// Optimised as far as it goes. Cargo leaves the library beside the test program.
-fn lab_with(source: &str) -> TestEnvironment {
-    let (env, own) = (TestEnvironment::new(), std::env::current_exe().unwrap());
-    let libraries = own.parent().unwrap().display();
+fn env_with(source: &str) -> TestEnvironment {
+    let (env, test_program) = (TestEnvironment::new(), std::env::current_exe().unwrap());
+    let libraries = test_program.parent().unwrap().display();
     let linking = format!("-L{libraries} -Wl,-rpath,{libraries} -lfaultload_guard");
     env.compile(source, &format!("-O3 -flto -Wextra -I{GUARD}/include {linking}"));
     env
@@ -12,7 +12,7 @@ fn lab_with(source: &str) -> TestEnvironment {
 
 #[test]
 fn each_check_passes_what_is_right_and_reports_what_is_wrong_as_the_handling_says() {
-    let (env, right) = (lab_with("guarded.c"), "1 49 3.25 8.5 12 2\n");
+    let (env, right) = (env_with("guarded.c"), "1 49 3.25 8.5 12 2\n");
     for handling in ["flush", "hold"] {
         let run = env.run(&format!("./guarded checks {handling}")).assert_success();
         assert_eq!(run.stdout, format!("{right}0 passed\n"));
@@ -26,8 +26,8 @@ fn each_check_passes_what_is_right_and_reports_what_is_wrong_as_the_handling_say
 }
 
 #[test]
-fn after_a_fatal_signal_it_goes_on_from_an_attempt_and_stops_anywhere_else() {
-    let env = lab_with("guarded.c");
+fn the_guard_recovers_from_a_fatal_signal_inside_an_attempt_and_stops_the_program_anywhere_else() {
+    let env = env_with("guarded.c");
     let run = env.run("./guarded signals hold").assert_exit_code(70);
     assert_eq!(run.stdout, "locked 11\nunlocked 0\noverflow 11\nabort 6\ninner 11\nouter 11\n");
     assert_eq!(mechanisms(&run), "write-protection, signal, signal, signal, signal, signal");
@@ -36,14 +36,14 @@ fn after_a_fatal_signal_it_goes_on_from_an_attempt_and_stops_anywhere_else() {
 
 #[test]
 fn the_optimiser_keeps_an_assertion_that_it_could_have_proved() {
-    let env = lab_with("guarded.c");
+    let env = env_with("guarded.c");
     let campaign = env.inject("--model bus --pins data --in main -n 300 -- ./guarded assertion");
     campaign.assert_implies("mechanism = 'assertion'", "outcome = 'detected' AND ending = 'exit 70'");
 }
 
 #[test]
 fn a_report_is_credited_whether_the_program_stops_goes_on_or_masks_the_error() {
-    let env = lab_with("audited.c");
+    let env = env_with("audited.c");
     env.write("faults.csv", "function,hit,fault\nbegin,1,balance bit 3\n");
     let with = |rest: &str| env.inject_with_and_without_shortcuts(&format!("--faults faults.csv {rest}"));
     let stopped = "outcome = 'detected' AND mechanism = 'audit' AND NOT leaked";
@@ -59,8 +59,8 @@ fn a_report_is_credited_whether_the_program_stops_goes_on_or_masks_the_error() {
 }
 
 #[test]
-fn a_requested_fault_lands_at_once_in_an_experiment_and_nowhere_else() {
-    let env = lab_with("guarded.c");
+fn a_requested_fault_is_injected_at_once_in_an_experiment_and_never_outside_one() {
+    let env = env_with("guarded.c");
     let outside = env.run("./guarded requests && ./guarded marks").assert_success();
     assert!(outside.stdout.starts_with("0 bits, answer 42\n") && outside.stderr.is_empty(), "{outside:?}");
 
@@ -85,7 +85,7 @@ fn a_requested_fault_lands_at_once_in_an_experiment_and_nowhere_else() {
 
 #[test]
 fn a_mark_fires_the_faults_that_wait_for_just_that_name() {
-    let env = lab_with("guarded.c");
+    let env = env_with("guarded.c");
     let faults = "[[faults]]\nkind = 'kill'\non_mark = 'commit'\n[[faults]]\nkind = 'pause'\non_mark = 'commit.beg'";
     let (run, results) = on_node(&env, 2, "exec $EXPERIMENT_DIR/guarded marks", faults);
     assert_contains_all(&run.assert_exit_code(1).stderr, &["(pause) never fired: no node made that mark"]);

@@ -33,13 +33,14 @@ fn an_omniorb_client_sees_each_action_in_each_version_of_giop() {
             (json!({ "action": "lose-reply", "close": true }), "add", "COMM_FAILURE maybe"),
         ] {
             (rule["match"], rule["nth"]) = (json!({ "operation": "add" }), 1.into());
-            let seen = proxy.strike(rule.clone(), 1, || env.run(&format!("{client} {calls}")).assert_success().stdout);
+            let seen =
+                proxy.run_with_rule(rule.clone(), 1, || env.run(&format!("{client} {calls}")).assert_success().stdout);
             assert_eq!(seen.trim().replace('\n', ","), expected, "{version} {rule}");
         }
         for (action, hits, expected) in [("drop", 1, "sent\n111\n"), ("error", 0, "sent\n211\n")] {
             let rule = json!({ "action": action, "match": { "operation": "bump" } });
-            assert_eq!(proxy.strike(rule, hits, || env.run(&format!("{client} bump total")).stdout), expected);
-            assert_eq!(proxy.count("missed"), 1 - hits);
+            assert_eq!(proxy.run_with_rule(rule, hits, || env.run(&format!("{client} bump total")).stdout), expected);
+            assert_eq!(proxy.rule_counter("missed"), 1 - hits);
         }
     }
 }

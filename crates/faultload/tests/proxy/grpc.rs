@@ -35,25 +35,27 @@ fn grpc_clients_see_each_action_on_one_channel() {
             "put:c:1 get:c",
             &["DATA_LOSS: 100% über", "version 1"],
         ),
-        (json!({ "action": "drop" }), "vain-put:d:1 get:d", &[late, "version 0"]),
-        (json!({ "action": "lose-reply" }), "vain-put:e:1 get:e", &[late, "version 1"]),
+        (json!({ "action": "drop" }), "unanswered-put:d:1 get:d", &[late, "version 0"]),
+        (json!({ "action": "lose-reply" }), "unanswered-put:e:1 get:e", &[late, "version 1"]),
         (json!({ "action": "duplicate" }), "put:f:1 put:x:1 put:x:1 get:f", &["ok", "ok", "ok", "version 2"]),
         (json!({ "action": "delay", "delay": "2s" }), "put:g:1+get:g get:g", &["ok", "version 0", "version 1"]),
         (json!({ "action": "reorder", "delay": "1m" }), "put:h:1+put:i:1 get:h", &["ok", "ok", "version 1"]),
         (json!({ "action": "bogus" }), "put:j:1 get:j", &["ok", "version 1"]),
     ] {
         (rule["match"], rule["nth"]) = (json!({ "path": "/etcdserverpb.KV/Put" }), 1.into());
-        let seen = proxy.strike(rule.clone(), 1, || env.run(&format!("{client} {calls}")).assert_success().stdout);
+        let seen =
+            proxy.run_with_rule(rule.clone(), 1, || env.run(&format!("{client} {calls}")).assert_success().stdout);
         assert_eq!(seen.lines().collect::<Vec<_>>(), expected, "{rule}");
     }
 
     let rule = json!({ "action": "error", "direction": "out", "match": { "path": "*/Watch" }, "nth": 1 });
-    let seen = proxy.strike(rule, 1, || env.run(&format!("{client} watch:a watch:a")).assert_success().stdout);
+    let seen = proxy.run_with_rule(rule, 1, || env.run(&format!("{client} watch:a watch:a")).assert_success().stdout);
     assert_eq!(seen, format!("{unavailable}\nwatching\n"));
 
     // It tries a read again after UNAVAILABLE.
     let etcdctl = |words| env.run(&format!("etcdctl --endpoints {} {words}", proxy.address));
-    assert_eq!(proxy.strike(json!({ "action": "error", "first": 2 }), 2, || etcdctl("get a").stdout), "a\nv\n");
-    let refused = proxy.strike(json!({ "action": "error", "code": 7 }), 1, || etcdctl("put a 2").assert_exit_code(1));
+    assert_eq!(proxy.run_with_rule(json!({ "action": "error", "first": 2 }), 2, || etcdctl("get a").stdout), "a\nv\n");
+    let refused =
+        proxy.run_with_rule(json!({ "action": "error", "code": 7 }), 1, || etcdctl("put a 2").assert_exit_code(1));
     assert_contains_all(&refused.stderr, &["code = PermissionDenied desc = injected by faultload"]);
 }

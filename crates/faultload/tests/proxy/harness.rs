@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 /// It only keeps a broken test from waiting for ever.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Api {
     pub address: SocketAddr,
@@ -26,10 +26,10 @@ impl Api {
     pub fn start(env: &TestEnvironment, options: &str) -> Self {
         let _ = fs::remove_file(env.path("api.txt"));
         let mut process = env.spawn(&format!("faultload proxy --port 0 {options} > api.txt"));
-        let said = || fs::read_to_string(env.path("api.txt")).unwrap_or_default();
-        wait_until("the proxy listens", || said().ends_with('\n') || !process.is_alive());
+        let output = || fs::read_to_string(env.path("api.txt")).unwrap_or_default();
+        wait_until("the proxy listens", || output().ends_with('\n') || !process.is_alive());
         assert!(process.is_alive(), "{:#?}", process.wait());
-        Self { address: said().trim().rsplit('/').next().unwrap().parse().unwrap(), process }
+        Self { address: output().trim().rsplit('/').next().unwrap().parse().unwrap(), process }
     }
 
     /// Takes a method and a path. Gives the status and the body.
@@ -83,7 +83,7 @@ impl Proxy {
     }
 
     /// A count of the only rule.
-    pub fn count(&self, name: &str) -> u64 {
+    pub fn rule_counter(&self, name: &str) -> u64 {
         self.api.get("/proxies/p/rules")[0][name].as_u64().unwrap()
     }
 
@@ -93,16 +93,16 @@ impl Proxy {
 
     /// Runs a client under a rule. It has to make one connection, all of it understood, and be hit so many times.
     #[track_caller]
-    pub fn strike<T>(&self, rule: Value, hits: u64, client: impl FnOnce() -> T) -> T {
+    pub fn run_with_rule<T>(&self, rule: Value, hits: u64, client: impl FnOnce() -> T) -> T {
         self.set_rule(rule.clone());
         let (before, result) = (self.traffic("connections"), client());
-        let seen = [self.count("hits"), self.traffic("connections") - before, self.traffic("unparsed_bytes")];
+        let seen = [self.rule_counter("hits"), self.traffic("connections") - before, self.traffic("unparsed_bytes")];
         assert_eq!(seen, [hits, 1, 0], "hits, connections and unparsed bytes under {rule}");
         result
     }
 
     /// In kB.
-    pub fn peak_memory(&self) -> u64 {
+    pub fn peak_memory_kb(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.api.process.id())).unwrap();
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok()).unwrap()
     }
@@ -110,7 +110,7 @@ impl Proxy {
 
 pub fn connect(address: SocketAddr) -> TcpStream {
     let stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(IO_TIMEOUT)).unwrap();
     stream
 }
 

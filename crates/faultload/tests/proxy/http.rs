@@ -55,25 +55,27 @@ fn curl_sees_each_action_on_one_connection() {
         (json!({ "action": "bogus", "text": "/z" }), untouched, &["GET /a", "GET /z", "GET /b", "GET /c"]),
     ] {
         rule["match"] = json!({ "method": "get", "path": "/b" });
-        assert_eq!(proxy.strike(rule, 1, || curl("", "{a,b,c}").assert_success().stdout), seen);
+        assert_eq!(proxy.run_with_rule(rule, 1, || curl("", "{a,b,c}").assert_success().stdout), seen);
         assert_served(&env, served);
     }
 
     for options in ["-T large", "-T large -H Expect:", "-T large -H 'Transfer-Encoding: chunked'"] {
         let rule = json!({ "action": "error", "code": 507, "text": "full", "first": 1 });
         let next = format!("{options} http://{}/refused -T large", proxy.address);
-        assert_eq!(proxy.strike(rule, 1, || curl(&next, "stored").assert_success().stdout), "full\n507 201 ");
+        assert_eq!(proxy.run_with_rule(rule, 1, || curl(&next, "stored").assert_success().stdout), "full\n507 201 ");
         env.run("cmp large stored && rm stored && test ! -e refused").assert_success();
     }
 
-    proxy.strike(json!({ "action": "corrupt", "direction": "out" }), 1, || curl("-o got", "large").assert_success());
+    proxy.run_with_rule(json!({ "action": "corrupt", "direction": "out" }), 1, || {
+        curl("-o got", "large").assert_success()
+    });
     assert_eq!(env.run("cmp -l large got | wc -l").stdout, "1\n");
-    let lost = proxy.strike(json!({ "action": "lose-reply", "close": true }), 1, || curl("-T a", "kept"));
+    let lost = proxy.run_with_rule(json!({ "action": "lose-reply", "close": true }), 1, || curl("-T a", "kept"));
     assert_contains_all(&lost.stderr, &["Empty reply"]);
-    proxy.strike(json!({ "action": "drop" }), 1, || curl("-m 1 -T a", "dropped").assert_exit_code(28));
+    proxy.run_with_rule(json!({ "action": "drop" }), 1, || curl("-m 1 -T a", "dropped").assert_exit_code(28));
     env.run("cmp a kept && test ! -e dropped").assert_success();
     let bogus = json!({ "action": "bogus", "direction": "out", "text": "surprise" });
-    assert_eq!(proxy.strike(bogus, 1, || curl("", "a").stdout), "surprise\n200 ");
+    assert_eq!(proxy.run_with_rule(bogus, 1, || curl("", "a").stdout), "surprise\n200 ");
 }
 
 #[test]
@@ -89,11 +91,14 @@ fn java_sees_an_error_and_keeps_its_connection() {
         proxy.address
     );
     let rule = json!({ "action": "error", "nth": 2, "code": 429, "text": "slow down" });
-    assert_eq!(proxy.strike(rule, 1, || env.run(&line).assert_success().stdout), "200 a\n429 slow down\n200 c\n");
+    assert_eq!(
+        proxy.run_with_rule(rule, 1, || env.run(&line).assert_success().stdout),
+        "200 a\n429 slow down\n200 c\n"
+    );
 }
 
 #[test]
-fn http2_streams_are_struck_one_by_one() {
+fn rules_apply_to_single_http2_streams() {
     let env = TestEnvironment::new();
     if skip_without(NGINX) || skip_without("nghttp") || skip_without("curl") {
         return;
@@ -119,7 +124,7 @@ fn http2_streams_are_struck_one_by_one() {
         (json!({ "action": "reorder", "direction": "out" }), "200/a", &all),
     ] {
         rule["match"] = json!({ "path": "/a" });
-        let mut seen: Vec<_> = proxy.strike(rule.clone(), 1, || nghttp("", abc));
+        let mut seen: Vec<_> = proxy.run_with_rule(rule.clone(), 1, || nghttp("", abc));
         seen.sort_by_key(|row| row[3..].to_owned());
         assert_eq!(seen, [status, "200/b", "200/c"], "{rule}");
         assert_served(&env, served);
@@ -127,33 +132,33 @@ fn http2_streams_are_struck_one_by_one() {
 
     // The bodies are larger than the windows, so the last gets through only if the others' credit is given back.
     let rule = json!({ "action": "error", "first": 2 });
-    let seen: Vec<_> = proxy.strike(rule, 2, || nghttp("-d large -H ':method: PUT'", ["x", "y", "z"]));
+    let seen: Vec<_> = proxy.run_with_rule(rule, 2, || nghttp("-d large -H ':method: PUT'", ["x", "y", "z"]));
     assert_contains_all(&seen.concat(), &["503/x", "503/y", "201/z"]);
     env.run("cmp large z").assert_success();
     let rule = json!({ "action": "error", "direction": "out", "first": 2 });
-    let seen: Vec<_> = proxy.strike(rule, 2, || nghttp("-b 9 -c 0", ["large?1", "large?2", "large?3"]));
+    let seen: Vec<_> = proxy.run_with_rule(rule, 2, || nghttp("-b 9 -c 0", ["large?1", "large?2", "large?3"]));
     assert_eq!(seen, ["503/large?1", "503/large?2", "200/large?3"]);
 
     let line = format!("curl -s --http2-prior-knowledge -w '%{{http_version}} %{{http_code}}' {}/a", proxy.address);
-    assert_eq!(proxy.strike(json!({ "action": "error" }), 1, || env.run(&line).stdout), "2 503");
+    assert_eq!(proxy.run_with_rule(json!({ "action": "error" }), 1, || env.run(&line).stdout), "2 503");
 }
 
 #[test]
-fn a_copy_that_a_closing_server_never_reads_is_a_miss() {
+fn a_duplicate_that_a_closing_server_never_reads_counts_as_a_miss() {
     let env = TestEnvironment::new();
     if skip_without(NGINX) || skip_without("curl") {
         return;
     }
     let (_server, proxy) = start(&env, "; keepalive_timeout 0");
-    proxy.strike(json!({ "action": "duplicate" }), 0, || {
+    proxy.run_with_rule(json!({ "action": "duplicate" }), 0, || {
         env.run(&format!("curl -s {}/a", proxy.address)).assert_success()
     });
-    wait_until("it is counted", || proxy.count("missed") == 1);
+    wait_until("it is counted", || proxy.rule_counter("missed") == 1);
     assert_served(&env, &["GET /a"]);
 }
 
 #[test]
-fn a_connection_that_is_said_to_close_does_close() {
+fn the_connection_is_closed_when_the_reply_or_the_rule_says_so() {
     let env = TestEnvironment::new();
     let endless = serve(|mut stream| {
         stream.read_exact(&mut [0])?;
@@ -165,6 +170,9 @@ fn a_connection_that_is_said_to_close_does_close() {
         let mut stream = connect(proxy.address);
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| io::read_to_string(stream)).unwrap()
     };
-    assert_contains_all(&proxy.strike(json!({ "action": "error" }), 1, to_the_end), &["503", "Connection: close"]);
-    assert_eq!(proxy.strike(json!({ "action": "drop", "direction": "out", "close": true }), 1, to_the_end), "");
+    assert_contains_all(
+        &proxy.run_with_rule(json!({ "action": "error" }), 1, to_the_end),
+        &["503", "Connection: close"],
+    );
+    assert_eq!(proxy.run_with_rule(json!({ "action": "drop", "direction": "out", "close": true }), 1, to_the_end), "");
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 struct Database {
     server: Option<BackgroundCommand>,
     proxy: Proxy,
-    lab: TestEnvironment,
+    env: TestEnvironment,
 }
 
 impl Database {
@@ -24,14 +24,14 @@ impl Database {
         env.run(&format!("{programs}/initdb -N -A trust -U postgres data")).assert_success();
         let line = format!("{programs}/postgres -F -D data -k '' -h {} -p {}", address.ip(), address.port());
         let server = Some(start_server(&env, &line, address));
-        let database = Self { server, proxy: Proxy::start(&env, "postgres", address), lab: env };
+        let database = Self { server, proxy: Proxy::start(&env, "postgres", address), env };
         wait_until("it takes statements", || database.psql(&["CREATE TABLE t (n int)"]).status == Some(0));
         Some(database)
     }
 
     fn client(&self, program: &str, words: &str) -> FinishedCommand {
         let (programs, port) = (postgres_bin_dir(), self.proxy.port());
-        self.lab.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
+        self.env.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
     }
 
     /// On one connection, with the errors among the output.
@@ -69,13 +69,18 @@ fn psql_sees_each_action_on_one_connection() {
         (json!({ "action": "corrupt", "direction": "out" }), &["INSERT INTO t VALUES (4) RETURNING n"], "5\n"),
     ] {
         rule["match"] = json!({ "statement": "insert into t *" });
-        assert_eq!(database.proxy.strike(rule.clone(), 1, || database.psql(statements).stdout), expected, "{rule}");
+        assert_eq!(
+            database.proxy.run_with_rule(rule.clone(), 1, || database.psql(statements).stdout),
+            expected,
+            "{rule}"
+        );
         database.take_count();
     }
     let fail_commit = json!({ "action": "error", "match": { "statement": "commit" } });
-    let seen = database.proxy.strike(fail_commit, 1, || database.psql(&["BEGIN", insert, "COMMIT", count]).stdout);
+    let seen =
+        database.proxy.run_with_rule(fail_commit, 1, || database.psql(&["BEGIN", insert, "COMMIT", count]).stdout);
     assert_eq!(seen, "ERROR:  40001\n0\n", "a commit that fails ends its transaction");
-    let seen = |rule| database.proxy.strike(rule, 1, || database.psql(&[insert]).stdout);
+    let seen = |rule| database.proxy.run_with_rule(rule, 1, || database.psql(&[insert]).stdout);
     assert_contains_all(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
     assert_contains_all(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
     assert_eq!(database.take_count(), 2);
@@ -85,8 +90,8 @@ fn psql_sees_each_action_on_one_connection() {
 fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
     let Some(database) = Database::start() else { return };
     let (proxy, work) = (&database.proxy, "BEGIN;\nINSERT INTO t VALUES (:n);\nSELECT 1;\nEND;\n");
-    database.lab.write("plain.sql", format!("\\set n 1\n{work}"));
-    database.lab.write("piped.sql", format!("\\set n 1\n\\startpipeline\n{work}\\endpipeline\n"));
+    database.env.write("plain.sql", format!("\\set n 1\n{work}"));
+    database.env.write("piped.sql", format!("\\set n 1\n\\startpipeline\n{work}\\endpipeline\n"));
     for options in ["extended -f plain.sql", "prepared -f plain.sql", "extended -f piped.sql", "prepared -f piped.sql"]
     {
         let run = |action, direction, statement| {
@@ -95,8 +100,8 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
             let report = database.client("pgbench", &format!("-n -c 2 -t 100 -M {options}")).assert_success().stdout;
             let failed = report.lines().find_map(|line| line.strip_prefix("number of failed transactions: "));
             let (failed, hits) =
-                (failed.unwrap().split(' ').next().unwrap().parse::<u64>().unwrap(), proxy.count("hits"));
-            assert!(proxy.count("matched") == 200 && hits > 20, "{options} {action}");
+                (failed.unwrap().split(' ').next().unwrap().parse::<u64>().unwrap(), proxy.rule_counter("hits"));
+            assert!(proxy.rule_counter("matched") == 200 && hits > 20, "{options} {action}");
             (hits, failed, database.take_count())
         };
         let (hits, failed, rows) = run("error", "in", "SELECT 1");
@@ -111,10 +116,10 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
         assert_eq!((failed, rows), (0, 200 + hits), "{options}");
     }
     let batch = "\\startpipeline\nINSERT INTO t VALUES (1);\nSELECT 1;\nSELECT 1 / 0;\n\\endpipeline\n";
-    database.lab.write("batch.sql", batch);
+    database.env.write("batch.sql", batch);
     proxy.set_rule(json!({ "action": "bogus", "match": { "statement": "SELECT 1" } }));
     assert_contains_all(&database.client("pgbench", "-n -t 1 -M extended -f batch.sql").stderr, &["division by zero"]);
-    assert_eq!((proxy.count("hits"), database.take_count()), (1, 0), "a batch fails as a whole");
+    assert_eq!((proxy.rule_counter("hits"), database.take_count()), (1, 0), "a batch fails as a whole");
     assert_eq!(proxy.traffic("unparsed_bytes"), 0);
 }
 
@@ -137,7 +142,7 @@ fn a_request_whose_bind_is_flushed_before_its_execute_can_be_doubled_or_preceded
     let session = session.map(|(kind, body)| message(kind, body)).concat();
     for (action, rows) in [("duplicate", 2), ("bogus", 1)] {
         let talk = || exchange(connect(database.proxy.address), &session).unwrap();
-        let answer = database.proxy.strike(json!({ "action": action }), 1, talk);
+        let answer = database.proxy.run_with_rule(json!({ "action": action }), 1, talk);
         let expected = [message("1", ""), message("2", ""), message("C", "INSERT 0 1\0"), message("Z", "I")].concat();
         assert!(answer.ends_with(&expected), "{action}: {}", answer.escape_ascii());
         assert_eq!(database.take_count(), rows);

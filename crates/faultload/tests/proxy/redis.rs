@@ -34,7 +34,7 @@ fn redis_cli_sees_each_action_on_one_connection() {
         for version in ["-2", "-3"] {
             env.write("commands", format!("FLUSHALL;{commands};").replace(';', "\n"));
             let line = format!("redis-cli {version} --no-raw -p {} < commands", proxy.port());
-            let seen = proxy.strike(rule.clone(), 1, || env.run(&line).assert_success().stdout);
+            let seen = proxy.run_with_rule(rule.clone(), 1, || env.run(&line).assert_success().stdout);
             let seen: Vec<_> = seen.lines().skip(1).map(|line| line.split(" because").next().unwrap()).collect();
             assert_eq!(seen, expected, "{rule}");
         }
@@ -48,16 +48,16 @@ fn a_pipeline_gets_exactly_the_errors_that_were_injected() {
     let cli = |words: &str| env.run(&format!("redis-cli -p {} {words}", proxy.port()));
     env.write("commands", "*2\r\n$4\r\nINCR\r\n$1\r\nn\r\n".repeat(20_000));
     proxy.set_rule(json!({ "action": "error", "code": "LOADING", "match": { "command": "INCR" }, "share": "10%" }));
-    let (piped, hits) = (cli("--pipe < commands"), proxy.count("hits"));
+    let (piped, hits) = (cli("--pipe < commands"), proxy.rule_counter("hits"));
     assert!((1800..2200).contains(&hits));
     assert_contains_all(&piped.stdout, &[&format!("errors: {hits}, replies: 20000")]);
     assert_eq!(piped.stderr, "LOADING injected by faultload\n".repeat(hits as usize));
     assert_eq!(cli("GET n").stdout, format!("{}\n", 20_000 - hits));
 
     env.write("commands", "RPUSH l a\r\nRPUSH l b\r\nRPUSH l c\r\n");
-    proxy.strike(json!({ "action": "reorder", "nth": 1 }), 1, || cli("--pipe < commands").assert_success());
+    proxy.run_with_rule(json!({ "action": "reorder", "nth": 1 }), 1, || cli("--pipe < commands").assert_success());
     let lose = json!({ "action": "lose-reply", "close": true, "nth": 1 });
-    assert_contains_all(&proxy.strike(lose, 1, || cli("RPUSH l d")).stderr, &["closed the connection"]);
+    assert_contains_all(&proxy.run_with_rule(lose, 1, || cli("RPUSH l d")).stderr, &["closed the connection"]);
     assert_eq!(cli("LRANGE l 0 -1").stdout, "b\na\nc\nd\n");
 }
 
@@ -68,8 +68,8 @@ fn no_command_is_added_to_a_transaction_or_moved_in_it() {
     for (action, command) in [("duplicate", "incr"), ("bogus", "exec"), ("reorder", "incr"), ("reorder", "del")] {
         let rule = json!({ "action": action, "match": { "command": command } });
         let commands = b"DEL n\r\nMULTI\r\nINCR n\r\nPING\r\nEXEC\r\nDEL n\r\n";
-        let seen = proxy.strike(rule, 0, || exchange(connect(proxy.address), commands).unwrap());
+        let seen = proxy.run_with_rule(rule, 0, || exchange(connect(proxy.address), commands).unwrap());
         assert_eq!(seen, b":0\r\n+OK\r\n+QUEUED\r\n+QUEUED\r\n*2\r\n:1\r\n+PONG\r\n:1\r\n", "{action} {command}");
-        assert!(proxy.count("missed") > 0);
+        assert!(proxy.rule_counter("missed") > 0);
     }
 }

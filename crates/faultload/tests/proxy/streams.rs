@@ -10,7 +10,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-fn noise(length: usize) -> Vec<u8> {
+fn random_bytes(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     ChaCha8Rng::seed_from_u64(1).fill_bytes(&mut bytes);
     bytes
@@ -29,7 +29,7 @@ fn flood(mut stream: &TcpStream, block: &[u8]) -> usize {
 
 #[test]
 fn a_stream_stays_whole_while_toxics_come_and_go() {
-    let (env, bytes) = (TestEnvironment::new(), noise(48 << 20));
+    let (env, bytes) = (TestEnvironment::new(), random_bytes(48 << 20));
     let proxy = Proxy::start(&env, "tcp", echo_server());
     let toxics = [
         ("latency", json!({ "latency": 3, "jitter": 2 })),
@@ -94,7 +94,7 @@ fn the_seed_decides_which_connections_get_a_toxic() {
 }
 
 #[test]
-fn a_servers_reset_is_passed_on_and_its_absence_closes_the_client() {
+fn a_reset_by_the_server_is_passed_on_and_an_unreachable_server_closes_the_client() {
     let env = TestEnvironment::new();
     // Closing with a byte unread resets.
     let proxy = Proxy::start(&env, "tcp", serve(|stream| stream.peek(&mut [0]).map(drop)));
@@ -104,7 +104,7 @@ fn a_servers_reset_is_passed_on_and_its_absence_closes_the_client() {
 }
 
 #[test]
-fn a_reader_that_stalls_stops_the_sender_and_blocks_neither_memory_nor_the_api() {
+fn a_stalled_reader_stops_the_sender_while_memory_stays_bounded_and_the_api_answers() {
     let env = TestEnvironment::new();
     let proxy = Proxy::start(&env, "tcp", echo_server());
     for kind in ["noop", "latency", "bandwidth", "slicer"] {
@@ -114,7 +114,7 @@ fn a_reader_that_stalls_stops_the_sender_and_blocks_neither_memory_nor_the_api()
         proxy.remove_toxic(kind);
         assert_eq!(echo(&connect(proxy.address)), Ok(1));
     }
-    assert!(proxy.peak_memory() < 60_000, "{} kB", proxy.peak_memory());
+    assert!(proxy.peak_memory_kb() < 60_000, "{} kB", proxy.peak_memory_kb());
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn neither_delayed_messages_nor_unread_errors_grow_without_bound() {
         proxy.set_rule(rule);
         assert!(flood(&connect(proxy.address), requests.as_bytes()) < 100 << 20);
     }
-    assert!(proxy.peak_memory() < 150_000, "{} kB", proxy.peak_memory());
+    assert!(proxy.peak_memory_kb() < 150_000, "{} kB", proxy.peak_memory_kb());
 }
 
 #[test]

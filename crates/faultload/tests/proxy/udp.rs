@@ -1,6 +1,6 @@
 //! Datagrams.
 
-use crate::harness::{PATIENCE, Proxy};
+use crate::harness::{IO_TIMEOUT, Proxy};
 use crate::support::{TestEnvironment, assert_contains_all};
 use serde_json::json;
 use std::net::UdpSocket;
@@ -20,7 +20,7 @@ fn start(env: &TestEnvironment) -> Proxy {
 /// From a new client, until the echo of the last has come.
 fn echoes(proxy: &Proxy, datagrams: &[&str]) -> Vec<String> {
     let (client, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(IO_TIMEOUT)).unwrap();
     for datagram in datagrams.iter().chain(&["end"]) {
         client.send_to(datagram.as_bytes(), proxy.address).unwrap();
     }
@@ -32,7 +32,7 @@ fn echoes(proxy: &Proxy, datagrams: &[&str]) -> Vec<String> {
 }
 
 #[test]
-fn datagrams_keep_their_bounds_and_order_through_toxics() {
+fn datagrams_keep_their_boundaries_and_order_through_toxics() {
     let (env, large) = (TestEnvironment::new(), "x".repeat(65_000));
     let (proxy, datagrams) = (start(&env), ["a", "", &large, "b"]);
     assert_eq!(echoes(&proxy, &datagrams), datagrams);
@@ -43,7 +43,7 @@ fn datagrams_keep_their_bounds_and_order_through_toxics() {
 }
 
 #[test]
-fn rules_strike_single_datagrams() {
+fn rules_apply_to_single_datagrams() {
     let env = TestEnvironment::new();
     let proxy = start(&env);
     for (action, expected) in [
@@ -55,7 +55,11 @@ fn rules_strike_single_datagrams() {
     ] {
         for direction in ["in", "out"] {
             let rule = json!({ "action": action, "direction": direction, "match": { "payload": "b" } });
-            assert_eq!(proxy.strike(rule, 1, || echoes(&proxy, &["a", "b", "d"])), expected, "{action} {direction}");
+            assert_eq!(
+                proxy.run_with_rule(rule, 1, || echoes(&proxy, &["a", "b", "d"])),
+                expected,
+                "{action} {direction}"
+            );
         }
     }
 }

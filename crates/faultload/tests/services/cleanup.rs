@@ -6,7 +6,7 @@ use std::fs;
 use std::time::Duration;
 
 /// The live processes that have the lab in their environment, as all of a run's do.
-pub fn survivors(env: &TestEnvironment) -> usize {
+pub fn count_run_processes(env: &TestEnvironment) -> usize {
     let mark = env.root().as_os_str().as_encoded_bytes();
     let environments = fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("environ")));
     environments.filter(|all| all.windows(mark.len()).any(|part| part == mark)).count()
@@ -31,20 +31,20 @@ fn sigkill_at_any_moment_leaves_nothing_but_results_that_open() {
     if skip_without(NGINX) {
         return;
     }
-    for is_ordinary in [false, true] {
+    for is_unprivileged in [false, true] {
         let (mut env, before) = (TestEnvironment::new(), interfaces_and_mounts());
         let faults = "[[faults]]\nkind = 'pause'\ntarget = 'n'\n[[faults]]\nkind = 'partition'\ntarget = 'web-1'";
         env.write("experiment.toml", format!("duration = '1m'{}{}{HTTP}{faults}", web(2), idle("n", 10)));
-        if is_ordinary {
+        if is_unprivileged {
             env.drop_root();
         }
         for (index, delay) in [2, 5, 10, 20, 30, 45, 60, 100, 200, 0].into_iter().enumerate() {
             let (out, run) = (format!("{index}.db"), start(&env, &format!("{index}.db")));
             std::thread::sleep(Duration::from_millis(delay));
             wait_until("operations are on record", || delay > 0 || has_operations(&env, &out));
-            assert!(delay > 0 || survivors(&env) > 12);
+            assert!(delay > 0 || count_run_processes(&env) > 12);
             run.signal_and_wait("KILL");
-            wait_until("all processes are gone", || survivors(&env) == 0);
+            wait_until("all processes are gone", || count_run_processes(&env) == 0);
             assert_eq!(interfaces_and_mounts(), before);
             if env.path(&out).exists() {
                 assert!(env.results(&out).query("SELECT * FROM summary").len() <= 1);
@@ -66,7 +66,7 @@ fn an_interrupted_run_is_measured_as_far_as_it_got_and_does_not_pass() {
     wait_until("operations are on record", || has_operations(&env, "run.db"));
     env.run("faultload run experiment.toml --out run.db --overwrite").assert_exit_code(2);
     let ended = run.signal_and_wait("INT");
-    assert!(ended.status != Some(0) && survivors(&env) == 0);
+    assert!(ended.status != Some(0) && count_run_processes(&env) == 0);
     assert_contains_all(&ended.stdout, &["unfinished", "p99"]);
     assert_contains_all(
         &env.run("cp run.db same.db; faultload compare run.db same.db --gate").assert_exit_code(1).stderr,
@@ -75,7 +75,7 @@ fn an_interrupted_run_is_measured_as_far_as_it_got_and_does_not_pass() {
 }
 
 #[test]
-fn two_runs_at_once_have_the_same_addresses_and_do_not_meet() {
+fn two_runs_at_once_have_the_same_addresses_and_do_not_interfere() {
     if skip_without(NGINX) {
         return;
     }

@@ -8,30 +8,30 @@ use serde_json::{Value, json};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-struct Remote<'a> {
-    lab: &'a TestEnvironment,
+struct ControlledRun<'a> {
+    env: &'a TestEnvironment,
     run: BackgroundCommand,
     url: String,
     authorization: String,
 }
 
-impl<'a> Remote<'a> {
+impl<'a> ControlledRun<'a> {
     /// Waits for the measured time.
     fn start(env: &'a TestEnvironment, text: &str) -> Self {
         env.write("experiment.toml", text);
         let mut run = env.spawn("faultload run experiment.toml --control control.json --out ../results/run.db");
         wait_until("the file is there", || env.path("control.json").exists() || !run.is_alive());
         assert!(run.is_alive(), "{:#?}", run.wait());
-        let door: Value = serde_json::from_slice(&fs::read(env.path("control.json")).unwrap()).unwrap();
-        let [url, token] = ["url", "token"].map(|key| door[key].as_str().unwrap().to_owned());
-        let remote = Self { lab: env, run, url, authorization: format!("Authorization: Bearer {token}") };
-        wait_until("it measures", || remote.call("GET /status", Value::Null)["state"] == "measuring");
-        remote
+        let address: Value = serde_json::from_slice(&fs::read(env.path("control.json")).unwrap()).unwrap();
+        let [url, token] = ["url", "token"].map(|key| address[key].as_str().unwrap().to_owned());
+        let api = Self { env, run, url, authorization: format!("Authorization: Bearer {token}") };
+        wait_until("it measures", || api.call("GET /status", Value::Null)["state"] == "measuring");
+        api
     }
 
     /// Takes a method and a path. Gives the status and the body.
     fn send(&self, request: &str, headers: &[&str], body: Value) -> (u16, String) {
-        let ((method, path), mut curl) = (request.split_once(' ').unwrap(), self.lab.command("curl"));
+        let ((method, path), mut curl) = (request.split_once(' ').unwrap(), self.env.command("curl"));
         curl.args(["-sS", "-w", "%{http_code}", "-X", method, "-d", &body.to_string(), &format!("{}{path}", self.url)]);
         let output = curl.args(headers.iter().flat_map(|header| ["-H", header])).output().unwrap();
         let mut answer = FinishedCommand::from_output(request, output).assert_success().stdout;
@@ -46,7 +46,7 @@ impl<'a> Remote<'a> {
     }
 
     /// Until an operation that begins from now on has this condition.
-    fn await_operation(&self, condition: &str) {
+    fn wait_for_operation(&self, condition: &str) {
         let now = self.call("GET /status", Value::Null)["time_s"].take();
         let sql = format!("SELECT count(*) AS n FROM operations WHERE start_s > {now} AND {condition}");
         wait_until(condition, || self.call("POST /query", json!({ "sql": sql }))[0]["n"] != 0);
@@ -60,49 +60,49 @@ fn an_ordinary_user_starts_and_lifts_faults_from_outside() {
     }
     let mut env = TestEnvironment::new();
     env.drop_root();
-    let remote = Remote::start(&env, &format!("duration = '10m'\n{}{HTTP}timeout = '200ms'", web(1)));
+    let api = ControlledRun::start(&env, &format!("duration = '10m'\n{}{HTTP}timeout = '200ms'", web(1)));
     assert_eq!(env.path("control.json").metadata().unwrap().mode() & 0o777, 0o600);
     for fault in [
         json!({ "kind": "message", "target": "web", "action": "error", "code": 500, "match": { "path": "/" } }),
         json!({ "kind": "partition", "target": "web", "peers": ["workload"], "for": "1h" }),
         json!({ "kind": "kill", "target": { "group": "web", "pick": 1 } }),
     ] {
-        let begun = remote.call("POST /faults", fault);
-        assert_eq!((&begun["state"], &begun["hits"][0]["node"]), (&json!("fired"), &json!("web-1")));
-        remote.await_operation("outcome != 'ok'");
-        let lifted = remote.call(&format!("DELETE /faults/{}", begun["number"]), Value::Null);
+        let added = api.call("POST /faults", fault);
+        assert_eq!((&added["state"], &added["hits"][0]["node"]), (&json!("fired"), &json!("web-1")));
+        api.wait_for_operation("outcome != 'ok'");
+        let lifted = api.call(&format!("DELETE /faults/{}", added["number"]), Value::Null);
         assert!(lifted["state"] == "over" && lifted["hits"][0]["end_s"].is_f64(), "{lifted}");
-        remote.await_operation("outcome = 'ok'");
+        api.wait_for_operation("outcome = 'ok'");
     }
     let when = json!({ "kind": "pause", "target": "web", "when": "SELECT count(*) > 3 FROM faults" });
-    assert_eq!(remote.call("POST /faults", when)["state"], "waiting");
-    remote.call("POST /faults", json!({ "kind": "rate", "factor": 0.5 }));
-    wait_until("it is paused", || remote.call("GET /status", Value::Null)["nodes"][0]["paused"] == true);
-    assert_eq!(remote.call("GET /faults", Value::Null).as_array().unwrap().len(), 5);
+    assert_eq!(api.call("POST /faults", when)["state"], "waiting");
+    api.call("POST /faults", json!({ "kind": "rate", "factor": 0.5 }));
+    wait_until("it is paused", || api.call("GET /status", Value::Null)["nodes"][0]["paused"] == true);
+    assert_eq!(api.call("GET /faults", Value::Null).as_array().unwrap().len(), 5);
 
     let kinds = || env.results("../results/run.db").query_column("SELECT kind FROM faults WHERE applied ORDER BY id");
     wait_until("all are in the results", || kinds().ends_with("pause"));
-    remote.run.signal_and_wait("INT").assert_exit_code(130);
+    api.run.signal_and_wait("INT").assert_exit_code(130);
     assert_eq!(kinds(), "message partition kill rate pause");
     assert!(!env.path("control.json").exists());
 }
 
 #[test]
-fn the_api_refuses_strangers_web_pages_and_faults_that_could_not_work() {
+fn the_api_refuses_bad_tokens_web_pages_and_faults_that_could_not_work() {
     if skip_without("curl") {
         return;
     }
     let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'pause'\nname = 'nap'\ntarget = 'a'\nat = '5m'";
-    let remote = Remote::start(&env, &format!("duration = '10m'\n{}{fault}", idle("a", 1)));
-    let (own, kill) = (&*remote.authorization, json!({ "kind": "kill", "target": "a" }));
+    let api = ControlledRun::start(&env, &format!("duration = '10m'\n{}{fault}", idle("a", 1)));
+    let (authorized, kill) = (&*api.authorization, json!({ "kind": "kill", "target": "a" }));
     for (headers, status) in [
         (&[][..], 401),
         (&["Authorization: Bearer wrong"], 401),
-        (&[own, "Origin: http://page.example"], 403),
-        (&[own, "Host: page.example"], 403),
+        (&[authorized, "Origin: http://page.example"], 403),
+        (&[authorized, "Host: page.example"], 403),
     ] {
-        assert_eq!(remote.send("POST /faults", headers, kill.clone()).0, status, "{headers:?}");
+        assert_eq!(api.send("POST /faults", headers, kill.clone()).0, status, "{headers:?}");
     }
     let endless = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT count(*) FROM r";
     let message = json!({ "kind": "message", "target": "a", "port": 80, "protocol": "http", "action": "drop" });
@@ -118,10 +118,10 @@ fn the_api_refuses_strangers_web_pages_and_faults_that_could_not_work() {
         ("POST /query", json!({ "sql": "DELETE FROM fault" }), 400, "must be a SELECT"),
         ("POST /query", json!({ "sql": endless }), 400, "takes over"),
     ] {
-        let answer = remote.send(request, &[own], body);
+        let answer = api.send(request, &[authorized], body);
         assert!(answer.0 == status && answer.1.contains(reason), "{reason}: {answer:?}");
     }
-    assert_eq!(remote.call("POST /query", json!({ "sql": "SELECT count(*) AS n FROM faults" })), json!([{ "n": 0 }]));
+    assert_eq!(api.call("POST /query", json!({ "sql": "SELECT count(*) AS n FROM faults" })), json!([{ "n": 0 }]));
     for taken in ["control.json", "experiment.toml"] {
         let refusal = env.run(&format!("faultload run experiment.toml --control {taken}")).assert_exit_code(2);
         assert_contains_all(&refusal.stderr, &["is there already"]);
@@ -134,13 +134,13 @@ fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_not
         return;
     }
     let env = TestEnvironment::new();
-    let remote = Remote::start(&env, &format!("duration = '4s'\n{}{HTTP}", web(1)));
-    remote.call("POST /faults", json!({ "kind": "message", "target": "web", "action": "drop", "nth": 1_000_000 }));
+    let api = ControlledRun::start(&env, &format!("duration = '4s'\n{}{HTTP}", web(1)));
+    api.call("POST /faults", json!({ "kind": "message", "target": "web", "action": "drop", "nth": 1_000_000 }));
     let nowhere = json!({ "kind": "kill", "target": { "where": "cpu > 1000" } });
-    let (status, answer) = remote.send("POST /faults", &[&remote.authorization], nowhere);
+    let (status, answer) = api.send("POST /faults", &[&api.authorization], nowhere);
     assert!(status == 422 && answer.contains("matched no node"), "{answer}");
     assert_contains_all(
-        &remote.run.wait().assert_exit_code(1).stderr,
+        &api.run.wait().assert_exit_code(1).stderr,
         &["Fault 1 from outside (message) showed no evidence"],
     );
 }

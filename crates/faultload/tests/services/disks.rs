@@ -34,7 +34,7 @@ fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
 }
 
 /// What a node that has run `before` finds with `after`, when the power has failed between them.
-fn outlasts(keys: &str, before: &str, after: &str) -> String {
+fn log_across_power_loss(keys: &str, before: &str, after: &str) -> String {
     let node = format!(
         "[nodes.a]\nsetup = 'echo old > config'\nready.log = '^up'
         command = '''if [ -e /tmp/old ]; then {after}; else {before}; fi; touch /tmp/old; echo up; sleep 99'''"
@@ -51,7 +51,7 @@ fn every_way_to_sync_keeps_data_and_nothing_else_does() {
     }
     let ways = "echo 1 > a; sync; echo 2 > b; sync -f .; echo 3 > c; sync c; echo 4 > d; sync -d d
         echo 5 | dd of=e oflag=dsync status=none; echo 6 > f; echo more >> a; echo new > config";
-    assert_eq!(outlasts("", ways, "cat config a b c d e; wc -c f"), "up old 1 2 3 4 5 0 f up");
+    assert_eq!(log_across_power_loss("", ways, "cat config a b c d e; wc -c f"), "up old 1 2 3 4 5 0 f up");
 }
 
 #[test]
@@ -59,10 +59,16 @@ fn a_rename_needs_its_file_synced_and_on_request_its_directory() {
     if skip_without_root() {
         return;
     }
-    assert_eq!(outlasts("", "echo new > next; mv next config", "wc -c *"), "up 0 config up");
-    assert_eq!(outlasts("", "echo new > next; sync next; mv next config", "cat *"), "up new up");
-    assert_eq!(outlasts("entries = true", "echo new > next; sync next; mv next config; mkdir d", "cat *"), "up old up");
-    assert_eq!(outlasts("entries = true", "echo new > next; sync next; mv next config; sync .", "cat *"), "up new up");
+    assert_eq!(log_across_power_loss("", "echo new > next; mv next config", "wc -c *"), "up 0 config up");
+    assert_eq!(log_across_power_loss("", "echo new > next; sync next; mv next config", "cat *"), "up new up");
+    assert_eq!(
+        log_across_power_loss("entries = true", "echo new > next; sync next; mv next config; mkdir d", "cat *"),
+        "up old up"
+    );
+    assert_eq!(
+        log_across_power_loss("entries = true", "echo new > next; sync next; mv next config; sync .", "cat *"),
+        "up new up"
+    );
 }
 
 #[test]
@@ -71,7 +77,7 @@ fn a_torn_write_keeps_some_sectors_and_loses_others() {
         return;
     }
     let write = "yes a | head -c 65536 > f; sync f; yes b | head -c 65536 | dd of=f conv=notrunc status=none";
-    let log = outlasts("tear = true", write, "grep -c b f");
+    let log = log_across_power_loss("tear = true", write, "grep -c b f");
     let kept: usize = log.split(' ').nth(1).unwrap().parse().unwrap();
     assert!(kept.is_multiple_of(256) && (8192..24_576).contains(&kept), "{log}");
 }
@@ -86,7 +92,7 @@ fn under<'a>(env: &'a TestEnvironment, command: &str, fault: &str) -> TestResult
 }
 
 #[test]
-fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
+fn each_disk_fault_shows_while_it_lasts_and_spares_the_files_that_it_does_not_name() {
     if skip_without_root() {
         return;
     }
@@ -123,7 +129,7 @@ fn each_ailment_shows_while_it_lasts_and_spares_what_it_does_not_name() {
 }
 
 #[test]
-fn a_file_that_stays_open_meets_a_fault_and_keeps_its_time() {
+fn a_file_that_stays_open_is_affected_by_a_fault_and_keeps_its_modification_time() {
     if skip_without_root() {
         return;
     }

@@ -1,6 +1,6 @@
 //! Limits on a kernel that has only version 2 of cgroups, and disks for an ordinary user, in a machine under QEMU.
 
-use crate::limits::{BUSY, LARGE, SHORTAGES};
+use crate::limits::{BUSY_COMMAND, FATAL_MEMORY_FAULTS, LARGE_NODES};
 use crate::support::{TestEnvironment, assert_contains_all, guest};
 
 /// As root in the root group, and then as a user in a group that has been delegated as systemd would.
@@ -29,11 +29,15 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
     let env = TestEnvironment::new();
     env.run("mkdir root").assert_success();
     env.write("root/test", TEST);
-    let cpu = format!("sample_every = '1s'\n[nodes.a]\n{BUSY}[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'");
+    let cpu =
+        format!("sample_every = '1s'\n[nodes.a]\n{BUSY_COMMAND}[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'");
     env.write("root/cpu.toml", format!("duration = '5s'\n{cpu}"));
     env.write("root/long.toml", format!("duration = '5m'\n{cpu}"));
-    for (index, fault) in SHORTAGES.iter().enumerate() {
-        env.write(&format!("root/{index}.toml"), format!("duration = '4s'{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
+    for (index, fault) in FATAL_MEMORY_FAULTS.iter().enumerate() {
+        env.write(
+            &format!("root/{index}.toml"),
+            format!("duration = '4s'{LARGE_NODES}[[faults]]\ntarget = 'a-1'\n{fault}"),
+        );
     }
     let disk = "[nodes.a]\ncommand = 'echo 1 > kept; sync; echo 2345 > lost; echo up; sleep 99'\nready.log = 'up'";
     env.write("root/disk.toml", format!("duration = '1s'\n{disk}\n[[faults]]\ntarget = 'a'\nkind = 'power-loss'"));
@@ -45,7 +49,7 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
     // The node's second process may follow the first before the memory is free.
     assert_eq!(
         console.replace("rose by 2", "rose by 1").matches("oom_kill rose by 1, 0 1").count(),
-        SHORTAGES.len(),
+        FATAL_MEMORY_FAULTS.len(),
         "{console}"
     );
 }

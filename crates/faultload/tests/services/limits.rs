@@ -1,12 +1,12 @@
 //! Limits on a node's processor, memory, processes, open files and devices, on this machine's own cgroups.
 
-use crate::cleanup::{interfaces_and_mounts, survivors};
+use crate::cleanup::{count_run_processes, interfaces_and_mounts};
 use crate::experiments::idle;
 use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
 
-pub const BUSY: &str = "command = 'while :; do :; done'\n";
+pub const BUSY_COMMAND: &str = "command = 'while :; do :; done'\n";
 /// Two nodes that hold 20 MB each, and come back if they are killed.
-pub const LARGE: &str = r#"
+pub const LARGE_NODES: &str = r#"
     [nodes.a]
     count = 2
     command = '''exec awk 'BEGIN { for (x = "x"; length(x) < 1e6; x = x x); for (i = 0; i < 20; i++) all[i] = x i
@@ -15,13 +15,13 @@ pub const LARGE: &str = r#"
     "#;
 
 #[test]
-fn a_fifth_of_a_core_is_a_fifth_and_the_neighbour_is_not_held_back() {
+fn a_cpu_limit_of_20_percent_holds_its_node_to_that_and_does_not_limit_another() {
     if skip_without_root() {
         return;
     }
     let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
-    let results = env.experiment(4.5, &format!("[nodes.a]\n{BUSY}[nodes.b]\n{BUSY}{fault}"));
+    let results = env.experiment(4.5, &format!("[nodes.a]\n{BUSY_COMMAND}[nodes.b]\n{BUSY_COMMAND}{fault}"));
     let mean = |node, times| {
         results.query_number(&format!(
             "SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND node = '{node}' AND {times}"
@@ -34,21 +34,21 @@ fn a_fifth_of_a_core_is_a_fifth_and_the_neighbour_is_not_held_back() {
 }
 
 #[test]
-fn a_limit_moves_in_steps_and_an_overload_takes_the_nodes_own_share() {
+fn a_cpu_limit_ramps_in_steps_and_added_load_uses_up_the_nodes_own_quota() {
     if skip_without_root() {
         return;
     }
     let env = TestEnvironment::new();
     let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '2s'\nsteps = 2
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
-    let results = env.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY}{faults}"));
+    let results = env.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY_COMMAND}{faults}"));
     let samples = |node| format!("samples WHERE sensor = 'cpu' AND node = '{node}' AND time_s BETWEEN 0.3 AND 3.2");
     results.assert_each(&samples("a-1"), "value / (0.3 - 0.1 * CAST(time_s - 0.25 AS INT)) BETWEEN 0.55 AND 1.3");
     assert!(results.query_number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
 }
 
 /// Each ends in the kill of `a-1`.
-pub const SHORTAGES: [&str; 3] = [
+pub const FATAL_MEMORY_FAULTS: [&str; 3] = [
     "kind = 'memory'\nfrom = '60MiB'\nlimit = '8MiB'\nover = '1s'",
     "kind = 'leak'\nlimit = '60MiB'\nspeed = '60MiB'",
     "kind = 'oom'",
@@ -60,8 +60,8 @@ fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
         return;
     }
     let env = TestEnvironment::new();
-    for fault in SHORTAGES {
-        let results = env.experiment(2.0, &format!("{LARGE}[[faults]]\ntarget = 'a-1'\n{fault}"));
+    for fault in FATAL_MEMORY_FAULTS {
+        let results = env.experiment(2.0, &format!("{LARGE_NODES}[[faults]]\ntarget = 'a-1'\n{fault}"));
         results.assert_each("faults", "applied AND evidence GLOB '*oom_kill rose by [12]'");
         results.assert_each("nodes", "iif(node = 'a-1', ifnull(memory, 0) < 5e6, up AND memory > 20e6)");
     }
@@ -71,7 +71,8 @@ fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
         let tiny = env.experiment(0.8, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
         tiny.assert_each("nodes, faults", "applied AND NOT up");
     }
-    let results = env.experiment(0.5, &format!("{LARGE}[[faults]]\ntarget = 'a'\nkind = 'memory'\nlimit = '60MiB'"));
+    let results =
+        env.experiment(0.5, &format!("{LARGE_NODES}[[faults]]\ntarget = 'a'\nkind = 'memory'\nlimit = '60MiB'"));
     results.assert_each("faults", "evidence LIKE '%oom_kill rose by 0'");
 }
 
@@ -154,7 +155,7 @@ fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() 
         let tool = run.id();
         wait_until("it has cgroups", || delay < 600 || count_cgroups(tool) > 0);
         env.run(&format!("kill -KILL -{tool}")).assert_success();
-        wait_until("all is gone", || survivors(&env) == 0);
+        wait_until("all is gone", || count_run_processes(&env) == 0);
         assert_eq!((count_cgroups(tool), interfaces_and_mounts()), (0, before.clone()));
     }
     let run = env.spawn("faultload run experiment.toml --set TIME=300ms");

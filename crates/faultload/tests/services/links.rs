@@ -5,7 +5,7 @@ use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip
 use serde_json::Value;
 
 /// A node that runs `command` once and then says `done`, before any fault.
-fn prober(command: &str) -> String {
+fn probe_node(command: &str) -> String {
     format!(
         "\n[nodes.probe]\nafter = 'b'\ncommand = '''{command}; echo done; sleep 99'''\nready = {{ log = '^done' }}\n"
     )
@@ -13,7 +13,7 @@ fn prober(command: &str) -> String {
 
 /// What ping says of 400 packets to `b-1`, with these keys in `[network]`.
 fn ping(network: &str) -> String {
-    let nodes = idle("b", 1) + &prober("ping -c 400 -i 0.002 -l 3 -W 0.3 b-1");
+    let nodes = idle("b", 1) + &probe_node("ping -c 400 -i 0.002 -l 3 -W 0.3 b-1");
     TestEnvironment::new().experiment(0.1, &format!("{nodes}[network]\n{network}")).log_of("probe-1")
 }
 
@@ -29,7 +29,7 @@ fn round_trips(log: &str) -> Vec<f64> {
 }
 
 #[test]
-fn each_impairment_has_its_effect_on_both_ways() {
+fn each_link_condition_has_its_effect_in_both_directions() {
     if skip_without("ping") {
         return;
     }
@@ -51,7 +51,7 @@ fn each_impairment_has_its_effect_on_both_ways() {
 fn iperf(options: &str, network: &str) -> Value {
     let env = TestEnvironment::new();
     let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready = { log = 'listening' }";
-    let client = prober(&format!("iperf3 -c b-1 -J {options} | jq -c .end.sum_received"));
+    let client = probe_node(&format!("iperf3 -c b-1 -J {options} | jq -c .end.sum_received"));
     let log = env.experiment(0.1, &format!("{server}{client}[network]\n{network}")).log_of("probe-1");
     serde_json::from_str(log.trim_end_matches("done")).unwrap()
 }
@@ -77,7 +77,7 @@ fn corruption_never_gets_past_tcp() {
     let env = TestEnvironment::new();
     let server = "[nodes.b]\ncommand = 'redis-server --protected-mode no'\nready = { port = 6379 }";
     let copy = "seq 99999 > sent; redis-cli -h b -x set k < sent; redis-cli -h b get k | head -n -1 | cmp - sent 2>&1";
-    let results = env.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", prober(copy)));
+    let results = env.experiment(0.1, &format!("{server}{}[network]\ncorruption = '3%'", probe_node(copy)));
     assert_eq!(results.log_of("probe-1"), "OK done");
 }
 
@@ -88,7 +88,7 @@ fn sites_and_exceptions_give_each_pair_its_delay() {
     if skip_without("ping") {
         return;
     }
-    let (env, probe) = (TestEnvironment::new(), prober(SHORTEST_TRIPS));
+    let (env, probe) = (TestEnvironment::new(), probe_node(SHORTEST_TRIPS));
     let network = "[network]\ndelay = '1ms'\nlatency = { eu = { us = '20ms' } }
         [[network.links]]\nfrom = 'b-3'\nto = 'eu'\none_way = true\ndelay = '9ms'";
     let results = env.experiment(0.1, &format!("{}site = ['eu', 'us']{probe}site = 'eu'\n{network}", idle("b", 3)));
@@ -103,7 +103,7 @@ fn a_generated_topology_is_near_within_a_stub_and_far_across_the_backbone() {
     if skip_without("ping") {
         return;
     }
-    let (env, probe) = (TestEnvironment::new(), prober(SHORTEST_TRIPS));
+    let (env, probe) = (TestEnvironment::new(), probe_node(SHORTEST_TRIPS));
     let network = "[network]\ntransit_stub = { transits = 2, stubs = 2, transit_delay = '60ms' }";
     let results = env.experiment(0.1, &format!("{}{probe}{network}", idle("b", 4)));
     let bands = "SELECT (line + 0 > 9) + (line + 0 > 60) FROM logs WHERE line != 'done' ORDER BY id";
@@ -148,7 +148,7 @@ fn partitions_have_their_shapes_and_heal() {
 }
 
 #[test]
-fn the_target_of_a_one_way_partition_hears_and_is_not_heard() {
+fn the_target_of_a_one_way_partition_receives_but_cannot_send() {
     if skip_without("ping") {
         return;
     }

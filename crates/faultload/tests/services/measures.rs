@@ -56,7 +56,7 @@ fn a_service_that_stays_down_has_no_recovery_time_and_that_fails_an_expectation(
 }
 
 #[test]
-fn a_second_fault_does_not_cut_an_outage_in_two_nor_lend_its_own_to_the_first() {
+fn an_outage_is_attributed_whole_to_its_own_fault_and_not_to_an_earlier_one() {
     if skip_without(NGINX) {
         return;
     }
@@ -69,7 +69,7 @@ fn a_second_fault_does_not_cut_an_outage_in_two_nor_lend_its_own_to_the_first() 
 }
 
 #[test]
-fn a_mistyped_path_is_no_healthy_service() {
+fn a_path_that_gives_404_is_refused_unless_that_status_is_expected() {
     if skip_without(NGINX) {
         return;
     }

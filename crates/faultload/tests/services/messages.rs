@@ -16,9 +16,9 @@ fn errors_hit_open_connections_for_just_as_long_as_the_fault_lasts() {
     if skip_without(NGINX) {
         return;
     }
-    for is_ordinary in [false, true] {
+    for is_unprivileged in [false, true] {
         let mut env = TestEnvironment::new();
-        if is_ordinary {
+        if is_unprivileged {
             env.drop_root();
         }
         let fault = "[[faults]]\nkind = 'message'\ntarget = 'web-1'\naction = 'error'\nat = '0.5s'\nfor = '1s'";

@@ -3,18 +3,19 @@
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-const POLITE: &str = "[nodes.a]\nsetup = 'echo setup'\nready = { log = 'start' }
+const LOGGING_NODE: &str = "[nodes.a]\nsetup = 'echo setup'\nready = { log = 'start' }
     command = \"trap 'echo bye; exit' TERM; ls; touch kept; sleep 999 & sleep 0.05; echo start; wait\"\n";
 
 #[test]
-fn kill_stop_and_leave_differ_in_last_words_and_in_what_is_kept() {
+fn kill_stop_and_leave_differ_in_whether_sigterm_is_sent_and_files_are_kept() {
     let env = TestEnvironment::new();
     for (kind, log) in [
         ("kill", "setup start kept start"),
         ("stop", "setup start bye kept start"),
         ("leave", "setup start bye setup start"),
     ] {
-        let results = env.experiment(1.0, &format!("{POLITE}[[faults]]\nkind = '{kind}'\ntarget = 'a'\nfor = '200ms'"));
+        let results =
+            env.experiment(1.0, &format!("{LOGGING_NODE}[[faults]]\nkind = '{kind}'\ntarget = 'a'\nfor = '200ms'"));
         assert_eq!(results.log_of("a-1"), log);
         results.assert_each("faults", "applied AND evidence LIKE '2 processes%' AND end_s - start_s >= 0.2");
     }
@@ -62,7 +63,7 @@ fn churn_replaces_nodes_and_keeps_their_number() {
 }
 
 #[test]
-fn a_site_fails_as_one() {
+fn a_fault_on_a_site_hits_all_its_nodes_in_one_firing() {
     let env = TestEnvironment::new();
     let fault = "site = ['eu', 'us']\n[[faults]]\nkind = 'kill'\ntarget = { site = 'us' }";
     let results = env.experiment(0.5, &format!("{}site = 'us'{}{fault}", idle("db", 1), idle("n", 4)));
@@ -85,14 +86,14 @@ fn a_command_is_undone_and_one_that_fails_fails_the_run() {
 #[test]
 fn a_node_that_cannot_start_again_is_reported_with_its_log() {
     let env = TestEnvironment::new();
-    for (keys, second_life) in [
+    for (keys, on_restart) in [
         ("ready.log = 'serving'", "exit 1"),
         ("ready.log = 'serving'\nrestart = 'always'\nrestart_delay = '50ms'", "exit 1"),
         ("ready = { log = 'serving', timeout = '1s' }", "sleep 99"),
         ("", "exit 1"),
     ] {
         let node = format!(
-            "[nodes.a]\n{keys}\ncommand = 'test -e lock && echo stale lock && {second_life}; touch lock; echo serving; sleep 99'"
+            "[nodes.a]\n{keys}\ncommand = 'test -e lock && echo stale lock && {on_restart}; touch lock; echo serving; sleep 99'"
         );
         // The second time it is started only as the run ends.
         for length in ["50ms", "1h"] {

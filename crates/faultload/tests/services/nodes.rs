@@ -5,7 +5,7 @@ use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
 fn each_node_has_its_own_name_address_files_and_processes() {
-    for is_ordinary in [false, true] {
+    for is_unprivileged in [false, true] {
         let mut env = TestEnvironment::new();
         env.write(
             "node.sh",
@@ -13,7 +13,7 @@ fn each_node_has_its_own_name_address_files_and_processes() {
             test "$PWD" = "$NODE_DIR" && getent hosts "$NODE" | grep -q "^$NODE_IP " && getent hosts a-2 >/dev/null &&
             echo "$(grep -slx sleep /proc/*/comm | wc -l) asleep"; exec sleep 999"#,
         );
-        if is_ordinary {
+        if is_unprivileged {
             env.drop_root();
         }
         let nodes = r#"vars = { GREETING = "it's $HOME" }
@@ -86,9 +86,9 @@ fn a_daemon_is_up_until_its_last_process_ends() {
 
 #[test]
 fn a_node_runs_as_its_user() {
-    for is_ordinary in [false, true] {
+    for is_unprivileged in [false, true] {
         let mut env = TestEnvironment::new();
-        if is_ordinary {
+        if is_unprivileged {
             env.drop_root();
         }
         let node = "[nodes.a]\nuser = 'daemon'\ncommand = 'touch mine && id -un && sleep 9'\nready = { log = '.' }";

@@ -4,7 +4,7 @@ use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
-fn mistakes_with_files_reach_the_clients_and_are_put_right() {
+fn operator_faults_on_files_reach_the_clients_and_are_undone() {
     if skip_without(NGINX) {
         return;
     }
@@ -88,7 +88,7 @@ fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
 }
 
 #[test]
-fn flipped_bits_are_put_right_without_taking_back_what_was_written_since() {
+fn flipped_bits_are_restored_without_reverting_what_was_written_since() {
     let env = TestEnvironment::new();
     let node = "[nodes.a]\nsetup = 'seq 999 > log; cp log state'\nready.log = '^up'
         command = '''echo up; until ! seq 999 | cmp -s - state; do sleep 0.02; done; sleep 0.2; echo 1000 >> log; yes | head -c 4000 > state

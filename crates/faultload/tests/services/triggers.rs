@@ -3,13 +3,13 @@
 use crate::experiments::{NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-const MARK: &str = "\n[[faults]]\nkind = 'command'\ncommand = 'true'\n";
+const NO_OP_FAULT: &str = "\n[[faults]]\nkind = 'command'\ncommand = 'true'\n";
 
 #[test]
 fn faults_fire_at_a_time_at_intervals_and_after_one_another() {
     let env = TestEnvironment::new();
     let faults = format!(
-        "{MARK}target = 'n'\nname = 'beat'\nat = '0.2s'\nevery = '0.4s'\ntimes = 3
+        "{NO_OP_FAULT}target = 'n'\nname = 'beat'\nat = '0.2s'\nevery = '0.4s'\ntimes = 3
         [[faults]]\nkind = 'pause'\ntarget = 'n'\nname = 'nap'\nafter = 'beat'\nwait = '0.2s'\nfor = '0.4s'
         [[faults]]\nkind = 'kill'\ntarget = 'n'\nafter = 'nap'"
     );
@@ -22,7 +22,7 @@ fn faults_fire_at_a_time_at_intervals_and_after_one_another() {
 fn random_times_and_picks_come_from_the_seed() {
     let env = TestEnvironment::new();
     let fault = "target = { group = 'n', pick = 1 }\nrandom = '100ms'\ntimes = 6";
-    env.write("experiment.toml", format!("duration = '2s'{}{MARK}{fault}", idle("n", 9)));
+    env.write("experiment.toml", format!("duration = '2s'{}{NO_OP_FAULT}{fault}", idle("n", 9)));
     for run in
         ["--seed 5 --out a.db", "--seed 4 --repeat 2 --out b.db"].map(|it| env.spawn(&format!("faultload run . {it}")))
     {
@@ -51,7 +51,7 @@ fn a_log_line_fires_a_fault_on_the_node_that_wrote_it() {
 }
 
 #[test]
-fn a_run_never_passes_by_doing_nothing() {
+fn a_fault_that_never_takes_effect_fails_the_run_unless_it_is_optional() {
     let env = TestEnvironment::new();
     for (keys, piece) in [
         ("target = 'n'\nwhen = 'SELECT max(cpu) > 99 FROM nodes'", "its when was never true"),
@@ -59,7 +59,7 @@ fn a_run_never_passes_by_doing_nothing() {
         ("target = { where = 'memory < 0' }", "matched no node"),
         ("target = 'n'\nevery = '100ms'\nuntil = 'SELECT 0'", "never met its until"),
     ] {
-        let text = format!("{}{MARK}{keys}", idle("n", 1));
+        let text = format!("{}{NO_OP_FAULT}{keys}", idle("n", 1));
         assert_contains_all(&env.attempt(0.3, &text).0.assert_exit_code(1).stderr, &[piece]);
         assert_contains_all(&env.experiment(0.3, &format!("{text}\noptional = true")).notes(), &[piece]);
     }

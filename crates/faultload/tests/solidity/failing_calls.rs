@@ -2,7 +2,7 @@
 
 use crate::support::TestEnvironment;
 
-fn lab() -> TestEnvironment {
+fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
     // Each run would map and each campaign read a hundred megabytes of debugging information.
     env.run("seq 200 > numbers && strip -o tool ../bin/faultload").assert_success();
@@ -19,6 +19,10 @@ fn assert_no_failure_goes_unnoticed(env: &TestEnvironment, options: &str, comman
 }
 
 #[test]
-fn query() {
-    assert_no_failure_goes_unnoticed(&lab(), "", "query whole.db 'SELECT * FROM injections, summary' --format csv");
+fn no_failing_call_of_the_query_command_goes_unnoticed() {
+    assert_no_failure_goes_unnoticed(
+        &prepared_env(),
+        "",
+        "query whole.db 'SELECT * FROM injections, summary' --format csv",
+    );
 }

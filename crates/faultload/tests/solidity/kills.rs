@@ -17,7 +17,7 @@ fn descendants(process: u32) -> Vec<u32> {
 }
 
 #[test]
-fn no_kill_loses_a_committed_row_or_brings_a_wrong_one() {
+fn no_kill_loses_a_committed_row_or_causes_a_wrong_one() {
     let (env, mut chance, start) = (TestEnvironment::new(), Chance::new(), Instant::now());
     env.run("seq 200 > numbers").assert_success();
     let (right, length) = (env.inject(CAMPAIGN).rows(), start.elapsed().min(Duration::from_secs(4)));

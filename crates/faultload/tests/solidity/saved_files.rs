@@ -44,13 +44,13 @@ fn a_campaign_and_a_list_of_faults_give_the_same_faults() {
 fn a_config_gives_the_same_proxies() {
     let env = TestEnvironment::new();
     assert_same_however_saved(&env, &proxies(), |path| {
-        env.write("said", "");
-        let mut proxy = env.spawn(&format!("faultload proxy --port 0 --config {path} > said"));
-        wait_until("it listens", || env.path("said").metadata().unwrap().len() > 0 || !proxy.is_alive());
-        let ask = "api=$(cut -d ' ' -f 5 said)/proxies/p; curl -sf --noproxy '*' $api/toxics $api/rules";
-        let said = env.run(ask).assert_success().stdout;
-        assert_contains_all(&said, &["é", "S*T"]);
-        said
+        env.write("output", "");
+        let mut proxy = env.spawn(&format!("faultload proxy --port 0 --config {path} > output"));
+        wait_until("it listens", || env.path("output").metadata().unwrap().len() > 0 || !proxy.is_alive());
+        let ask = "api=$(cut -d ' ' -f 5 output)/proxies/p; curl -sf --noproxy '*' $api/toxics $api/rules";
+        let output = env.run(ask).assert_success().stdout;
+        assert_contains_all(&output, &["é", "S*T"]);
+        output
     });
 }
 

@@ -3,14 +3,14 @@
 
 volatile long source = 1, copy, spare;
 
-__attribute__((noipa)) void doze(void) {
+__attribute__((noipa)) void spin(void) {
     for (volatile int i = 0; i < 300000; i++) {}
 }
 
 int main(void) {
-    doze();
+    spin();
     copy = source;
-    doze();
+    spin();
     if (copy != 1)
         return puts("it went wrong") < 0;
     puts("it is fine");

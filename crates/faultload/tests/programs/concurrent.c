@@ -22,7 +22,7 @@ static sigjmp_buf safety;
 
 static void recover(int signal) { siglongjmp(safety, signal); }
 
-__attribute__((noipa)) void *toil(void *sum) {
+__attribute__((noipa)) void *add_up(void *sum) {
     for (long i = 0; i < 20000000; i++) *(volatile long *)sum += i;
     return NULL;
 }
@@ -34,8 +34,8 @@ static void work(void) {
     signal(SIGSEGV, SIG_DFL);
     static long sums[2];
     pthread_t other;
-    pthread_create(&other, NULL, toil, &sums[0]);
-    toil(&sums[1]);
+    pthread_create(&other, NULL, add_up, &sums[0]);
+    add_up(&sums[1]);
     pthread_join(other, NULL);
     unsigned long random[2], all = 0;
     getrandom(random, 8, 0), read(open("/dev/urandom", O_RDONLY), random + 1, 8);
@@ -70,9 +70,9 @@ int main(int count, char **arguments) {
         } while (now.tv_sec == start.tv_sec && now.tv_nsec < start.tv_nsec + 50000000);
         return puts("woken") < 0;
     }
-    if (!strcmp(job, "breed")) {
+    if (!strcmp(job, "fork-bomb")) {
         long sum = 0;
-        toil(&sum);
+        add_up(&sum);
         for (int i = 0; i < 64; i++)
             while (spare[i])
                 if (!fork()) pause();
@@ -86,7 +86,7 @@ int main(int count, char **arguments) {
         int out = creat(name, 0644);
         return (write(out, "text", 4) != 4 && write(out, "text", 4) != 4) || rename(name, "out");
     }
-    if (!strcmp(job, "chatter")) {
+    if (!strcmp(job, "many-reads")) {
         char byte;
         for (int i = 0, zeros = open("/dev/zero", O_RDONLY); i < 150000; i++) read(zeros, &byte, 1);
         return read(open(arguments[0], O_RDONLY), &byte, 1) != 1;

@@ -10,7 +10,7 @@
 /* The golden run must really do all this, in its own view. */
 #define MUST(done) ((done) ? (void)0 : (perror(#done), exit(1)))
 
-__attribute__((noipa)) void wreck(void) {
+__attribute__((noipa)) void change_files(void) {
     MUST(write(creat("made", 0644), "new", 3) == 3);
     MUST(write(open("appended", O_WRONLY | O_APPEND), "more", 4) == 4);
     MUST(!truncate("emptied", 0) && !chmod("emptied", 0600));
@@ -24,12 +24,12 @@ __attribute__((noipa)) void wreck(void) {
 }
 
 int main(int count, char **arguments) {
-    wreck();
+    change_files();
     MUST(count == 3 && !chdir(arguments[1]));
-    wreck();
+    change_files();
     signal(SIGTERM, SIG_IGN);
     kill(atoi(arguments[2]), SIGKILL);
     kill(getppid(), SIGTERM);
     kill(0, SIGTERM);
-    puts("wrecked");
+    puts("finished");
 }

@@ -6,24 +6,24 @@ use std::ops::Deref;
 /// A first process that serves `hello` on port 80, and ends on `SIGTERM`.
 pub const SERVER: &str = "trap exit TERM; echo up; httpd -f -h /www & wait";
 /// What a server in `/front` answers with.
-const ASKS_API: &str = r#"#!/bin/sh
+const FORWARD_TO_API: &str = r#"#!/bin/sh
 answer=$(wget -qO- api) && printf '\r\n%s' "$answer" || printf 'Status: 502 No\r\n\r\n'"#;
 
-pub struct Dock {
-    lab: TestEnvironment,
+pub struct DockerEnvironment {
+    env: TestEnvironment,
     /// Of the image and of the Compose project, and the start of the names of other containers and networks.
     pub name: String,
 }
 
-impl Deref for Dock {
+impl Deref for DockerEnvironment {
     type Target = TestEnvironment;
 
     fn deref(&self) -> &TestEnvironment {
-        &self.lab
+        &self.env
     }
 }
 
-impl Dock {
+impl DockerEnvironment {
     /// The test has to return if there is none.
     pub fn new() -> Option<Self> {
         if skip_without_root() || skip_without_docker() || skip_without("busybox") {
@@ -32,7 +32,7 @@ impl Dock {
         let env = TestEnvironment::new();
 
         let name = env.root().file_name()?.to_str()?.to_lowercase();
-        env.write("index.cgi", ASKS_API);
+        env.write("index.cgi", FORWARD_TO_API);
         env.run(&format!(
             "install -D index.cgi image/front/cgi-bin/index.cgi && mkdir image/bin image/www &&
             cp $(command -v busybox) image/bin && echo hello > image/www/index.html &&
@@ -41,7 +41,7 @@ impl Dock {
         ))
         .assert_success();
         env.write(".env", format!("COMPOSE_PROJECT_NAME={name}\nIMAGE={name}\n"));
-        Some(Self { lab: env, name })
+        Some(Self { env, name })
     }
 
     pub fn compose(&self, words: &str) {
@@ -73,7 +73,7 @@ impl Dock {
     }
 }
 
-impl Drop for Dock {
+impl Drop for DockerEnvironment {
     fn drop(&mut self) {
         let (name, containers) = (&self.name, self.containers().join(" "));
         self.run(&format!(
@@ -83,7 +83,7 @@ impl Drop for Dock {
 }
 
 /// All of a process that a fault could change: its cgroups, its limits, whether it is stopped, and any network of its own.
-pub fn condition(env: &TestEnvironment, pid: &str) -> String {
+pub fn process_state(env: &TestEnvironment, pid: &str) -> String {
     let script = format!(
         r#"cd /proc/{pid} || exit; cat cgroup oom_score_adj
         [ ns/net -ef /proc/self/ns/net ] || {{ cut -sd : -f 1 net/dev; cut -f 1-3 net/route; }}
