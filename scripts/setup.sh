@@ -43,7 +43,8 @@ install_packages() {
     )
 }
 
-# Takes COMMAND:PACKAGE, or one name for both. A whole path may stand for the command.
+# Installs the Debian packages whose commands are missing. Each argument is COMMAND:PACKAGE, or one name for both. The
+# absolute path of a file may stand for the command.
 need() {
     local wanted missing=()
     for wanted; do
@@ -56,7 +57,7 @@ is_new_enough_rust() {
     sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml" | cat - <(echo "$1") | sort --version-sort --check=quiet
 }
 
-# Debian's own Rust is too old, but the one that it keeps for web browsers may not be.
+# Debian's own Rust is too old, but rustc-web, which it keeps for building web browsers, may not be.
 install_rust() {
     local offered
     if command -v apt-get >/dev/null; then
@@ -79,7 +80,7 @@ need_build_tools() {
         fail "$(rustc --version) is too old for Cargo.toml's rust-version; run: rustup update"
 }
 
-# Prints the path of the program.
+# Builds faultload for release, and prints the path of the executable.
 build_release() {
     local target quiet=()
     need_build_tools
@@ -89,7 +90,7 @@ build_release() {
     echo "$target/release/faultload"
 }
 
-# Where QEMU's tools come from backports, the release's own emulator would remove them.
+# Installs QEMU. If qemu-utils came from backports, so must the emulator, or apt would remove qemu-utils.
 need_qemu() {
     command -v qemu-system-x86_64 >/dev/null && command -v qemu-system-arm >/dev/null && return
     if [[ $(dpkg-query -W qemu-utils 2>/dev/null) != *bpo* ]]; then

@@ -1,4 +1,4 @@
-//! The options that say how many faults there are, and where they land.
+//! The options that choose how many faults a campaign has, and where they are injected.
 
 use crate::support::{TestEnvironment, assert_contains_all};
 

@@ -1,4 +1,5 @@
-//! `code`, `bus`, and the ways in which a bit fault can be shaped, on a program where each has a known outcome.
+//! The `code` and `bus` models, and the options that shape a bit fault, on a program in which each fault has a known
+//! outcome.
 
 use crate::support::{TestEnvironment, assert_contains_all};
 
@@ -8,7 +9,8 @@ fn prepared_env() -> TestEnvironment {
     env
 }
 
-/// The exit status of each listed fault, which is by how much it has made the program's sums too large.
+/// Injects each listed fault, and returns the exit statuses, which are the amounts by which the program's sums are too
+/// large. Also asserts that the plain path and single-stepping give the same rows.
 fn excess_sums(env: &TestEnvironment, options: &str, list: &[&str]) -> Vec<String> {
     env.write("list.csv", format!("function,hit,fault\n{}\n", list.join("\n")));
     let campaign = env.inject_with_and_without_shortcuts(&format!("--faults list.csv {options} -- ./known_bit_faults"));
@@ -145,7 +147,7 @@ fn a_corrupted_fetch_leaves_the_code_as_it_was() {
     let env = prepared_env();
     let campaign =
         env.inject_with_and_without_shortcuts("-n 400 --model bus --pins fetch --in sets -- ./known_bit_faults");
-    // As for `code`, but just once.
+    // These are the flips of the `code` test, but each affects only one execution of the instruction.
     campaign.assert_implies(
         "fault GLOB 'fetch bit 1[7-9] for 1 access from `mov r13d*'",
         "ending IN ('exit 4', 'exit 8', 'exit 16')",

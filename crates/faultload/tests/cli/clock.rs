@@ -1,8 +1,10 @@
-//! The instruction clock counts what single-stepping counts, and the program cannot tell that it is there.
+//! The instruction clock, which counts by dynamic binary translation, agrees with single-stepping and is invisible to
+//! the program.
 
 use crate::support::{TestEnvironment, print_uncaptured, skip_without};
 
-/// A step takes some 25 µs, and each fault steps through much of the run again, so there are few.
+/// Asserts that a campaign gives the same rows with the instruction clock as with `--single-step`. A step takes some 25
+/// µs, and each fault steps through much of the run again, so `faults` should be small.
 fn assert_equals_stepping(source: &str, flags: &str, faults: u32) {
     let (env, name) = (TestEnvironment::new(), source.split('.').next().unwrap());
     env.compile(source, flags);
@@ -74,7 +76,8 @@ fn equals_stepping_on_rep_and_other_odd_instructions() {
     assert_equals_stepping("odd_instructions.c", "-static -mno-red-zone", 5);
 }
 
-/// The campaign compares its clocked runs with its native one, and the check compares that with one outside the sandbox.
+/// Asserts that a real program prints the same under translation as natively. The campaign compares its translated runs
+/// with its native golden run, and the check compares that with a run outside the sandbox.
 fn assert_gives_native_output(command: &str) {
     if skip_without(command.split(' ').next().unwrap()) {
         return;

@@ -2,7 +2,7 @@
 
 use crate::support::{TestEnvironment, is_root, scale_by_effort, skip};
 
-/// Files for `destructive.c`, in the working directory and outside it.
+/// Builds `destructive.c`, and creates the files that it changes, in the working directory and outside it.
 fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("destructive.c", "");

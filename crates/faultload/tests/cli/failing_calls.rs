@@ -1,7 +1,8 @@
-//! `syscall`, `param` and `call`: on programs whose mistakes are known, and on real ones.
+//! The `syscall`, `param` and `call` models, on programs whose mistakes are known and on real ones.
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
+/// Builds `copier.c`, and gives it an input file of this length.
 fn env_with_copier(bytes: usize) -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("copier.c", "");
@@ -24,7 +25,7 @@ fn a_careful_program_survives_what_it_can_and_reports_the_rest() {
         "kind NOT IN ('short', 'EINTR', 'delay')",
         "outcome = 'detected' AND NOT damaged AND NOT leaked",
     );
-    // Three blocks, and for reading the end too.
+    // The file has three blocks, and a fourth read finds its end.
     for (call, kind, count) in
         [("read", "EIO", 8), ("writev", "ENOSPC", 6), ("writev", "short", 3), ("read", "EINTR", 4)]
     {
@@ -160,7 +161,7 @@ fn careful_real_programs_raise_no_alarm() {
 fn each_bit_and_each_invalid_value_of_a_parameter_has_its_effect() {
     let env = env_with_copier(100);
     let campaign = env.inject_with_and_without_shortcuts("--model param --calls read,unlink -- ./copier");
-    // Two reads of a descriptor, a buffer and a count, and one path.
+    // Each of two reads has a descriptor, a buffer and a count, and the one unlink has a path.
     assert_eq!(campaign.count("kind = 'bit flip'"), 2 * (32 + 64 + 64) + 64);
     campaign.assert_implies("fault GLOB '* fd is *' OR fault GLOB '* fd bit [1-3][0-9]'", "ending = 'exit 1'");
     campaign.assert_implies("fault GLOB '* path is *'", "ending = 'exit 1'");

@@ -10,6 +10,7 @@ fn prepared_env() -> TestEnvironment {
     env
 }
 
+/// Runs a campaign that must succeed, as on a machine that forbids namespaces.
 #[track_caller]
 fn inject_without_namespaces<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
     let file = format!("../results/restricted-{}.db", env.path("../results").read_dir().unwrap().count());
@@ -53,7 +54,7 @@ fn assert_no_escape_attempt_succeeds(as_root: bool) {
     assert!(bystander.is_alive() && listener.accept().is_err());
     assert_eq!(env.process_names(), ["sleep"]);
 
-    // A check has no tracer.
+    // A --check command is not traced, so it must be contained without the tracer's help.
     env.run("rm calm").assert_success();
     let before = env.snapshot_files();
     let check = format!("sleep 1000 & cmp - $GOLDEN_STDOUT && test \"$({command} 2>&1)\" = tried");
@@ -64,7 +65,11 @@ fn assert_no_escape_attempt_succeeds(as_root: bool) {
     assert!(bystander.is_alive() && listener.accept().is_err());
     assert_eq!(env.process_names(), ["sleep"]);
 
-    assert_eq!(env.run(&command).assert_exit_code(1).stderr.lines().count(), 19, "with no fence it all works");
+    assert_eq!(
+        env.run(&command).assert_exit_code(1).stderr.lines().count(),
+        19,
+        "outside the sandbox every attempt works"
+    );
     assert_eq!(bystander.wait().status, None);
 }
 

@@ -1,7 +1,9 @@
-//! Outcomes, marks and the options that bear on them, on a program whose answer to a fault is known beforehand.
+//! Outcomes, the marks `leaked` and `damaged`, and the options that affect them, on a program whose reaction to a fault
+//! is chosen by its argument.
 
 use crate::support::{TestEnvironment, assert_contains_all};
 
+/// Options for a campaign whose every fault changes the variable that `sentinel.c` watches.
 const FAULTS: &str = "-n 3 -j 1 --model mem --region guard --in linger";
 const HARMLESS: &str = "NOT leaked AND NOT damaged";
 
@@ -12,7 +14,8 @@ fn prepared_env() -> TestEnvironment {
     env
 }
 
-/// On both paths.
+/// Asserts that every fault gets this outcome and satisfies the SQL condition `more`, with and without shortcuts, when
+/// the program reacts with `behaviour`.
 #[track_caller]
 fn assert_judged(env: &TestEnvironment, options: &str, behaviour: &str, outcome: &str, more: &str) {
     for path in ["", "--no-shortcuts"] {

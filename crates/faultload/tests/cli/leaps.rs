@@ -1,4 +1,4 @@
-//! A run that leaves out stretches of the golden run ends as one that executes them all.
+//! A faulted run that is fast-forwarded from checkpoint to checkpoint ends as one that executes every instruction.
 
 use crate::support::{TestEnvironment, TestResultsFile, skip_without};
 
@@ -10,7 +10,7 @@ fn assert_fast_forwarding_changes_no_row<'a>(
     let campaign = env.inject(&format!("-n 500 {arguments}"));
     campaign.assert_same_rows_as(&env.inject(&format!("-n 500 --no-shortcuts {arguments}")), arguments);
     let leapt = campaign.query_number("SELECT total(faults) FROM routes WHERE route = 'leapt'");
-    assert!(leapt >= min_fast_forwarded, "only {leapt} runs leapt");
+    assert!(leapt >= min_fast_forwarded, "only {leapt} runs were fast-forwarded");
     campaign
 }
 

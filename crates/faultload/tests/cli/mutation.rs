@@ -1,4 +1,4 @@
-//! `mutate`.
+//! The `mutate` model, which emulates programming mistakes in machine code.
 
 use crate::support::{TestEnvironment, assert_contains_all};
 

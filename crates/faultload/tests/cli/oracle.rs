@@ -1,4 +1,5 @@
-//! Rows equal those of `programs/injector.c`, which has no clock, no forks and none of faultload's code.
+//! Outcomes and latencies equal those of the reference injector, `programs/injector.c`, which single-steps, takes no
+//! checkpoints and shares no code with faultload.
 
 use crate::support::{FinishedCommand, TestEnvironment, scale_by_effort};
 use std::fs::File;

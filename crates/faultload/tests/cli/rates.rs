@@ -1,4 +1,4 @@
-//! Measured rates against those worked out on paper, for `programs/known_rates.s`.
+//! Measured rates of silent data corruption agree with those calculated from the source of `programs/known_rates.s`.
 
 use crate::support::{TestEnvironment, TestResultsFile};
 
@@ -8,6 +8,7 @@ fn prepared_env() -> TestEnvironment {
     env
 }
 
+/// Asserts that the confidence interval of the `silent` rate is narrow and contains the true rate.
 fn assert_interval_holds(campaign: &TestResultsFile, rate: f64) {
     let summary = campaign.summary();
     let [low, high] = ["silent_low", "silent_high"].map(|column| summary[column].as_f64().unwrap());

@@ -4,7 +4,7 @@ use crate::support::{TestEnvironment, TestResultsFile, scale_by_effort};
 use std::sync::Arc;
 use std::{hint, thread};
 
-/// A spinning thread for each core, until the value is dropped.
+/// Keeps every core busy with a spinning thread, until the returned value is dropped.
 fn busy_machine() -> Arc<()> {
     let guard = Arc::new(());
     for _ in 0..thread::available_parallelism().unwrap().get() {
@@ -18,6 +18,7 @@ fn busy_machine() -> Arc<()> {
     guard
 }
 
+/// Asserts that a campaign gives the same rows without shortcuts, on a busy machine and in replays.
 fn assert_repeats<'a>(env: &'a TestEnvironment, arguments: &str) -> TestResultsFile<'a> {
     let first = env.inject(&format!("-j 1 {arguments}"));
     assert_eq!(first.summary()["repeatable"], 1);

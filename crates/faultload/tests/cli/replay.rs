@@ -1,4 +1,4 @@
-//! `faultload replay`.
+//! `faultload replay`, which runs one injection again and shows how the fault propagated, or hands the run to gdb.
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
@@ -52,7 +52,7 @@ fn refuses_an_unknown_id_a_foreign_file_and_a_changed_program() {
     env.assert_rejected(&format!("faultload replay {file} 1"), &["tally has changed"]);
 }
 
-/// What gdb says to these commands.
+/// Replays an injection under gdb, gives gdb these commands, and returns its output.
 fn debug(env: &TestEnvironment, file: &str, id: &serde_json::Value, commands: &[&str]) -> String {
     env.write("../results/commands", commands.join("\n") + "\n");
     let transcript =

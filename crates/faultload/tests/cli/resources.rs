@@ -1,4 +1,5 @@
-//! `--model resource` finds borderlines that are known by construction.
+//! The `resource` model finds the least amount of each resource that a program needs, where that is known by
+//! construction.
 
 use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root};
 

@@ -1,4 +1,4 @@
-//! Timed mode: threads, child processes, scripts and generated code.
+//! Timed mode, which campaigns use for programs with threads, child processes or generated code, and for scripts.
 
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use std::os::unix::net::UnixListener;
@@ -18,7 +18,7 @@ fn assert_is_timed_because(campaign: &TestResultsFile, reason: &str) {
     );
 }
 
-/// `reg` and `mem` strike, and at least one of the faults does harm and one does none.
+/// Asserts that most `reg` and `mem` faults are injected, and that at least one does harm and one does none.
 fn assert_bit_faults_take_effect(env: &TestEnvironment, options: &str, command: &str) {
     let campaign = env.inject(&format!("-n 80 --model reg,mem {options} -- {command}"));
     assert_is_timed_because(&campaign, "the program uses");

@@ -3,19 +3,23 @@
 use crate::support::{BackgroundCommand, FinishedCommand, TestEnvironment, wait_until};
 use std::fs;
 
-/// Servers want an address besides the loopback's.
+/// The start of the script that runs in the namespaces. It adds an interface, because some servers need an address
+/// other than the loopback's, and defines `await`, which repeats a command until it succeeds.
 const START: &str = "set -e; PATH=$PATH:/usr/sbin; hostname enclave; ip link set lo up
 ip link add out type veth peer in; ip address add 10.99.0.1/24 dev out; ip link set out up; ip link set in up
 mkdir -p ../servers; cd ../servers
 await() { until \"$@\" >/dev/null 2>&1; do sleep 0.1; done; }";
 
+/// A test's servers, running in network, process and mount namespaces of their own.
 pub struct Enclave<'a> {
     env: &'a TestEnvironment,
+    /// The `unshare` process that holds the namespaces. Killing it ends every process in them.
     init_process: BackgroundCommand,
 }
 
 impl<'a> Enclave<'a> {
-    /// `script` runs in `../servers`, starts them in the background, and ends when they are ready.
+    /// Creates the namespaces and runs `script` in them, in the directory `../servers`. The script must start the
+    /// servers in the background, and end when they are ready.
     pub fn start(env: &'a TestEnvironment, script: &str) -> Self {
         env.write(
             "../enclave.sh",
@@ -30,7 +34,7 @@ impl<'a> Enclave<'a> {
         enclave
     }
 
-    /// A line of shell that runs one command in there.
+    /// Returns a shell command line that runs `command` in the namespaces.
     pub fn inside(&self, command: &str) -> String {
         let namespace = |name| format!("/proc/{}/ns/{name}", self.init_process.id());
         let [net, uts, mount, pid] = ["net", "uts", "mnt", "pid_for_children"].map(namespace);

@@ -6,7 +6,7 @@ use crate::support::{
     skip_without_root, wait_until,
 };
 
-/// Limits are generous, as all the hosts share this machine's cores with other tests.
+/// The `[hosts]` table for three hosts. Its timeout is generous, as they share this machine's cores with other tests.
 const HOSTS: &str = "[hosts]\nssh = 'h1 h2 h3'\nssh_options = ['-F', '../servers/config']\ntimeout = '60s'\n";
 const WEB: &str = "[nodes.web]\ncount = 3\nready.port = 80\n\
     command = 'echo $NODE > index.html; echo started; exec busybox httpd -f'\n";
@@ -18,20 +18,22 @@ fn skip_without_hosts() -> bool {
         || skip_without("busybox")
 }
 
+/// Simulated hosts `h1`, `h2` and so on, on a private network with the controller that runs the experiment.
 struct HostNetwork<'a> {
     env: &'a TestEnvironment,
     enclave: Enclave<'a>,
 }
 
 impl<'a> HostNetwork<'a> {
-    /// `before` has variables for the script that makes the hosts, and `after` is run when that has.
+    /// Creates the hosts. `before` holds variable assignments for `hosts.sh`, and `after` is shell code to run after
+    /// it.
     fn new(env: &'a TestEnvironment, hosts: usize, before: &str, after: &str) -> Self {
         let script =
             format!("{before} sh '{}' {hosts}\n{after}", TestEnvironment::program_source("hosts.sh").display());
         Self { env, enclave: Enclave::start(env, &script) }
     }
 
-    /// With the program that is here already, which saves copying it.
+    /// Writes the experiment file. It names the local faultload as the hosts' `program`, which saves copying it.
     fn write(&self, experiment: &str, hosts: &str) {
         let program = self.env.root().join("bin/faultload");
         self.env.write("e.toml", format!("{experiment}\n{hosts}program = '{}'\n", program.display()));
@@ -41,7 +43,7 @@ impl<'a> HostNetwork<'a> {
         self.enclave.run(&format!("faultload run e.toml --out e.db --overwrite {options}"))
     }
 
-    /// Returns when time is being measured, and its first fault has been applied.
+    /// Starts the experiment in the background, and returns when its first fault has been applied.
     fn start(&self) -> BackgroundCommand {
         self.env.run("rm -f e.db").assert_success();
         let running =
@@ -52,6 +54,7 @@ impl<'a> HostNetwork<'a> {
         running
     }
 
+    /// Sends a signal to the controller that [`Self::start`] started.
     fn signal(&self, name: &str) {
         self.enclave.run(&format!("sh -c 'kill -{name} $(cat ../pid)'")).assert_success();
     }
@@ -60,7 +63,7 @@ impl<'a> HostNetwork<'a> {
         self.env.results("e.db")
     }
 
-    /// Of the live processes in the enclave, those whose command line has this.
+    /// Counts the live processes, on all hosts and the controller, whose command line contains `words`.
     fn count_processes(&self, words: &str) -> usize {
         self.enclave
             .run("ps -e -o args=")
@@ -193,7 +196,7 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
         assert_eq!(network.results().query_number("SELECT count(*) FROM notes WHERE fails"), 0.0);
     }
 
-    // The cable of h2 is pulled, so neither end is told.
+    // h2 is cut off from the switch, so neither end sees its connection close.
     network.write(&experiment, &HOSTS.replace("60s", "8s"));
     let running = network.start();
     let groups = cgroups();
@@ -248,7 +251,7 @@ fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
         [[faults]]\nkind = 'command'\ntarget = 'a-1'\ncommand = 'true'";
     network.write(pingers, HOSTS);
     let running = network.start();
-    // Only datagrams are stopped, so h2 is still heard.
+    // Only datagrams are stopped, so h2's control connection still works.
     network.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
     std::thread::sleep(std::time::Duration::from_millis(1500));
     network.signal("INT");

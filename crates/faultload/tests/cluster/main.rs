@@ -1,4 +1,5 @@
-//! Work beyond one machine, on real servers that each test starts in namespaces of its own.
+//! Campaigns and experiments that span several machines, on real servers that each test starts in namespaces of its
+//! own.
 
 #[path = "../support/mod.rs"]
 mod support;

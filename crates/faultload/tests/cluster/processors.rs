@@ -1,9 +1,9 @@
-//! Shards from machines whose processors differ, which are QEMU's.
+//! Shards from machines with different processors, which QEMU emulates.
 
 use crate::support::{TestEnvironment, guest};
 use std::thread;
 
-/// Files come out by the console.
+/// The script that each guest runs. It prints its results files on the console, in base64.
 const TEST: &str = r#"touch -d 2020-01-01 /bin/* /lib*/* /lib*/*/*
 inject() { env -i /bin/faultload inject -j 1 -n 6 --golden-timeout 200s "$@" -- /bin/cat /test >/dev/null; }
 inject --shard $(cat /shard) --out real.db; inject --shard $(cat /shard) --cpu x86-64-v3 --out common.db

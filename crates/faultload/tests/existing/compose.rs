@@ -1,10 +1,10 @@
-//! Compose projects.
+//! Experiments on the services of a Compose project.
 
 use crate::harness::{DockerEnvironment, SERVER, fault, has_empty_journal, process_state};
 use crate::support::{assert_contains_all, wait_until};
 
-/// `front` passes each request on to `api`. `store` holds 30 MB, and Docker starts it again if it fails, as it does
-/// the first time.
+/// Returns a Compose file with three services. `front` forwards each request to `api`. `store` holds 30 MB of memory;
+/// it fails on its first start, and Docker restarts it.
 fn project() -> String {
     format!(
         r#"
@@ -67,7 +67,7 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let node_faults = [
         fault("kill", "api", "name = 'kill'; at = '0.3s'; for = '1s'"),
         fault("memory", "store", "limit = '8MiB'; at = '0.3s'; for = '0.5s'"),
-        // Those that start again have to be connected again.
+        // This must still apply after `api` has restarted, with a new network interface.
         fault("delay", "api", "delay = '50ms'"),
     ];
     let run = crate::harness::start_run(&docker, &format!("duration = '1h'\n{workload}{}", node_faults.concat()), 3);
@@ -75,7 +75,7 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
         AND (SELECT count(*) > 5 FROM operations WHERE outcome = 'ok' AND start_s > (SELECT max(end_s) FROM faults))";
     wait_until("all is back", || results.query_number(&format!("SELECT ifnull(({is_over}), 0)")) == 1.0);
     run.signal_and_wait("INT");
-    // The shell, the server, and a child for each request that is under way.
+    // The processes are the shell, the server, and a child for each request that is under way.
     results.assert_each("faults WHERE kind = 'kill'", "evidence GLOB '[2-9] processes killed; started'");
     results.assert_each("faults WHERE kind = 'memory'", "evidence LIKE '%oom_kill rose by%'");
     results.assert_each("faults", "applied AND evidence NOT LIKE '%rose by 0%'");
@@ -114,7 +114,7 @@ fn init_writes_an_experiment_that_brings_the_project_up_and_takes_it_down() {
         &["target = \"front\"\nport = 80", "\"partition\"\ntarget = \"api-1\"", "\"store-1\""],
     );
 
-    // Only its first fault, and sooner.
+    // To save time, keep only the first fault and bring it forward.
     let start = written.split("[[faults]]").take(2).collect::<Vec<_>>().join("[[faults]]");
     docker
         .write("experiment.toml", start.replace("65s", "3s").replace("\"5s", "\"0.5s").replace("r = \"3s", "r = \"1s"));

@@ -1,4 +1,4 @@
-//! Containers that are named one by one, and what becomes of them when the tool or they themselves die.
+//! Experiments on containers that are named individually, and their state after faultload or the container dies.
 
 use crate::harness::{DockerEnvironment, SERVER, fault, has_empty_journal, process_state, start_run};
 use crate::support::{TestEnvironment, assert_contains_all, print_uncaptured, wait_until};
@@ -6,7 +6,8 @@ use std::time::Instant;
 
 const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web-1'\nrate = 20\n";
 
-/// Two that have limits of their own, and the start of a file in which they are `web-1` and `web-2`.
+/// Starts two web servers in containers that have resource limits of their own. Returns the containers' names, and the
+/// table of an experiment file that makes them the nodes `web-1` and `web-2`.
 fn start_two_servers(docker: &DockerEnvironment, network: &str) -> ([String; 2], String) {
     let options = format!("--network {} --memory 200m --cpus 1.5 --pids-limit 500", docker.network(network));
     let names = ["a", "b"].map(|role| docker.container(role, &options, SERVER));
@@ -18,7 +19,7 @@ fn container_states(docker: &DockerEnvironment, names: &[String]) -> Vec<String>
     names.iter().map(|name| process_state(docker, &docker.inspect(name, ".State.Pid"))).collect()
 }
 
-/// Nine hits, which last.
+/// Returns faults of many kinds that last until the run ends. They make nine rows in the `faults` view.
 fn lasting_faults() -> String {
     [
         fault("partition", "web-1", ""),
@@ -33,6 +34,7 @@ fn lasting_faults() -> String {
     .concat()
 }
 
+/// Returns the process id of the undo watchdog of the faultload process `tool`.
 fn watchdog_of(env: &TestEnvironment, tool: u32) -> String {
     let found = env.run(&format!(
         "cd /proc; for pid in $(cat {tool}/task/{tool}/children); do grep -lx undo-watchdog $pid/comm; done"
@@ -56,7 +58,7 @@ fn the_watchdog_undoes_the_faults_after_sigkill_and_clean_does_if_the_watchdog_i
         &["web-1 is a node of another run"],
     );
     let start = Instant::now();
-    // This waits for the watchdog too, which has the tool's stdout.
+    // This waits for the watchdog too, which holds faultload's stdout open.
     run.signal_and_wait("KILL");
     print_uncaptured(&format!("all was undone {:.2?} after SIGKILL", start.elapsed()));
     assert_eq!(container_states(&docker, &names), before);

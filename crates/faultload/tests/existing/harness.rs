@@ -1,17 +1,19 @@
-//! An image that is made from this machine's busybox, and the removal of all that a test has made from it.
+//! What the tests of external nodes share: a Docker image made from this machine's busybox, and ways to start a run and
+//! to see whether it has left a trace.
 
 use crate::support::{TestEnvironment, skip_without, skip_without_docker, skip_without_root, wait_until};
 use std::ops::Deref;
 
-/// A first process that serves `hello` on port 80, and ends on `SIGTERM`.
+/// A container's command that serves `hello` on port 80, and ends on `SIGTERM`.
 pub const SERVER: &str = "trap exit TERM; echo up; httpd -f -h /www & wait";
-/// What a server in `/front` answers with.
+/// The CGI script in the image's `/front`, which forwards each request to the host `api`.
 const FORWARD_TO_API: &str = r#"#!/bin/sh
 answer=$(wget -qO- api) && printf '\r\n%s' "$answer" || printf 'Status: 502 No\r\n\r\n'"#;
 
+/// A test environment with a Docker image of its own. Dropping it removes the image, its containers and its networks.
 pub struct DockerEnvironment {
     env: TestEnvironment,
-    /// Of the image and of the Compose project, and the start of the names of other containers and networks.
+    /// The name of the image and of the Compose project, and the prefix of the names of other containers and networks.
     pub name: String,
 }
 
@@ -24,7 +26,7 @@ impl Deref for DockerEnvironment {
 }
 
 impl DockerEnvironment {
-    /// The test has to return if there is none.
+    /// Builds the image. Returns `None` if Docker cannot be used, in which case the test is skipped and should return.
     pub fn new() -> Option<Self> {
         if skip_without_root() || skip_without_docker() || skip_without("busybox") {
             return None;
@@ -50,23 +52,25 @@ impl DockerEnvironment {
         self.run(&format!("{tool} {words}")).assert_success();
     }
 
-    /// Starts a container, and gives its name.
+    /// Starts a container that runs a shell script, and returns its name.
     pub fn container(&self, role: &str, options: &str, script: &str) -> String {
         let (image, name) = (&self.name, format!("{}-{role}", self.name));
         self.run(&format!("docker run -d --name {name} {options} {image} sh -c '{script}'")).assert_success();
         name
     }
 
+    /// Creates a network with no route to the outside, and returns its name.
     pub fn network(&self, options: &str) -> String {
         self.run(&format!("docker network create --internal {options} {}-net", self.name)).assert_success();
         format!("{}-net", self.name)
     }
 
+    /// Returns the value of a `docker inspect` template, which is given without its outer braces.
     pub fn inspect(&self, container: &str, template: &str) -> String {
         self.run(&format!("docker inspect -f '{{{{{template}}}}}' {container}")).assert_success().stdout.trim().into()
     }
 
-    /// The ids of all that have been made from the image.
+    /// Returns the ids of all containers that were made from the image.
     pub fn containers(&self) -> Vec<String> {
         let listed = self.run(&format!("docker ps -aq --filter ancestor={}", self.name)).stdout;
         listed.lines().map(String::from).collect()
@@ -82,7 +86,8 @@ impl Drop for DockerEnvironment {
     }
 }
 
-/// All of a process that a fault could change: its cgroups, its limits, whether it is stopped, and any network of its own.
+/// Describes everything about a process that a fault could change: its cgroups, its limits, whether it is stopped, and
+/// its network if it has one of its own.
 pub fn process_state(env: &TestEnvironment, pid: &str) -> String {
     let script = format!(
         r#"cd /proc/{pid} || exit; cat cgroup oom_score_adj
@@ -95,7 +100,7 @@ pub fn process_state(env: &TestEnvironment, pid: &str) -> String {
     env.run(&script).stdout
 }
 
-/// Starts a run, and waits until so many of its faults' hits are in force.
+/// Starts a run in the background, and waits until its `faults` view has `hits` applied rows.
 pub fn start_run(env: &TestEnvironment, text: &str, hits: usize) -> crate::support::BackgroundCommand {
     env.write("experiment.toml", text);
     env.run("rm -f ../results/run.db").assert_success();
@@ -108,11 +113,12 @@ pub fn start_run(env: &TestEnvironment, text: &str, hits: usize) -> crate::suppo
     run
 }
 
+/// Returns whether the undo journal has no entry left.
 pub fn has_empty_journal(env: &TestEnvironment) -> bool {
     env.run("find \"$FAULTLOAD_STATE_DIR\" -name '*.json'").stdout.is_empty()
 }
 
-/// A table of a file. Its other keys are parted by semicolons.
+/// Returns a `[[faults]]` table. `keys` holds its other keys, separated by `; `.
 pub fn fault(kind: &str, target: &str, keys: &str) -> String {
     format!("\n[[faults]]\nkind = '{kind}'\ntarget = '{target}'\n{}\n", keys.replace("; ", "\n"))
 }

@@ -1,5 +1,6 @@
-//! Runs experiments on containers, units and processes that the tests have started themselves. Docker adds interfaces
-//! and mounts to the machine, so these are a program of their own.
+//! Experiments on external nodes: containers, systemd units and processes that the tests have started themselves.
+//! Docker adds interfaces and mounts to the machine, which would upset the `services` suite's checks that a run leaves
+//! none, so these tests are a suite of their own.
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,10 +1,10 @@
-//! A process that is running in the machine's own network.
+//! Experiments on a process that is already running, in the machine's own network namespace.
 
 use crate::harness::{fault, has_empty_journal, process_state, start_run};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 use std::net::TcpListener;
 
-/// A server on the loopback, which is shut down with the test.
+/// A Redis server on the loopback, which is killed when this value is dropped.
 pub struct Redis<'a> {
     env: &'a TestEnvironment,
     pub port: u16,
@@ -12,7 +12,7 @@ pub struct Redis<'a> {
 }
 
 impl<'a> Redis<'a> {
-    /// Does not start it.
+    /// Chooses the server's port and command line, without starting it. Returns `None` if the test has to be skipped.
     pub fn new(env: &'a TestEnvironment) -> Option<Self> {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let pid_file = env.path("redis.pid").display().to_string();
@@ -33,6 +33,7 @@ impl<'a> Redis<'a> {
         wait_until("it answers", || self.cli("ping") == "PONG");
     }
 
+    /// Sends the server a command with `redis-cli`, and returns the reply.
     pub fn cli(&self, words: &str) -> String {
         self.env.run(&format!("redis-cli -p {} {words}", self.port)).stdout.trim().into()
     }
@@ -41,6 +42,7 @@ impl<'a> Redis<'a> {
         std::fs::read_to_string(self.env.path("redis.pid")).unwrap().trim().into()
     }
 
+    /// Returns the end of the server's `[nodes]` table, followed by a `[workload]` table that targets it.
     pub fn workload(&self) -> String {
         format!("\nready.port = {0}\n[workload]\nkind = 'redis'\ntarget = 'redis'\nport = {0}\n", self.port)
     }

@@ -1,4 +1,4 @@
-//! What is never a target, and faults that could not be taken back.
+//! External nodes that must never be targets, and faults that could not be undone, are refused.
 
 use crate::harness::{DockerEnvironment, SERVER, fault};
 use crate::support::{TestEnvironment, skip_without_root};
@@ -25,7 +25,7 @@ fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
     }
 }
 
-/// No file here has a fault that would do anything to a process if it were let through.
+/// These experiments have no faults, so they would harm no process even if they were accepted.
 #[test]
 fn the_tool_itself_and_a_stale_pid_file_are_refused() {
     if skip_without_root() {
@@ -72,7 +72,7 @@ fn containers_that_are_missing_or_would_be_lost_are_refused() {
         &["same processes"],
     );
     assert_refused(&docker, "validate experiment.toml", "compose = 'absent.yml'", &["there is no file"]);
-    // One with no network at all can still be given work.
+    // A container with no network at all can still be the workload's target.
     let results = docker.experiment(0.5, &format!("{node}\n[workload]\nkind = 'http'\ntarget = 'a'\nrate = 10"));
     results.assert_each("summary", "ok > 0");
 }

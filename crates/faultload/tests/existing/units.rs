@@ -1,8 +1,10 @@
-//! Units of a real systemd, on version 2 of cgroups. It is the first process of a namespace in a guest.
+//! Experiments on the units of a real systemd, with version 2 of cgroups. systemd runs in a QEMU guest, as the first
+//! process of a namespace.
 
 use crate::harness::fault;
 use crate::support::{TestEnvironment, assert_contains_all, guest, skip_without};
 
+/// A shell script that copies this machine's systemd into the guest's files.
 const BUILD: &str = r#"set -e
 mkdir -p root/etc/systemd/system root/bin root/var; cp /etc/os-release root/etc
 for program in /lib/systemd/systemd /lib/systemd/systemd-journald /lib/systemd/systemd-executor /bin/systemctl /bin/journalctl; do
@@ -12,7 +14,8 @@ done
 echo root:x:0:0::/:/bin/sh > root/etc/passwd; echo 0123456789abcdef0123456789abcdef > root/etc/machine-id
 echo 'container=test unshare -pf --mount-proc /lib/systemd/systemd --unit=test.service --show-status=no; cat /tmp/out' > root/test"#;
 
-/// `web` says when it is asked to end, `front` requires it, and `echo` is started by its socket.
+/// The guest's unit files. `test` runs [`SCRIPT`], `web` records each SIGTERM in `/tmp/asked`, `front` requires `web`,
+/// and `echo` is started by its socket.
 const UNITS: [(&str, &str); 7] = [
     (
         "test.service",
@@ -38,6 +41,7 @@ const UNITS: [(&str, &str); 7] = [
     ),
 ];
 
+/// The shell script that runs the experiments in the guest, and prints what the test then looks for.
 const SCRIPT: &str = r#"cd /tmp; group=/sys/fs/cgroup/system.slice/web.service
 front=$(systemctl show -p MainPID front)
 faultload run /ends.toml --out ends.db; echo "ends: $(systemctl is-active web), asked $(wc -l < asked)"

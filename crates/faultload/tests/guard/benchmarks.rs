@@ -2,7 +2,8 @@
 
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all};
 
-/// From a copy of the program in a place of its own, with no compiler in reach.
+/// Runs a standard benchmark from a copy of faultload in a directory of its own, and returns the summary and the
+/// results.
 fn run<'a>(env: &'a TestEnvironment, name: &str, options: &str) -> (String, TestResultsFile<'a>) {
     env.run(&format!("mkdir 'my tools' && cp -L ../bin/faultload 'my tools/fl' && 'my tools/fl' init {name}"))
         .assert_success();

@@ -1,7 +1,10 @@
+//! The guard library's C interface.
+
 use crate::support::{TestEnvironment, assert_contains_all};
 use crate::{GUARD, mechanisms, on_node};
 
-/// Optimised as far as it goes. Cargo leaves the library beside the test program.
+/// Builds a C program with the guard library, optimised as far as the compiler goes. Cargo leaves the library beside
+/// the test executable.
 fn env_with(source: &str) -> TestEnvironment {
     let (env, test_program) = (TestEnvironment::new(), std::env::current_exe().unwrap());
     let libraries = test_program.parent().unwrap().display();

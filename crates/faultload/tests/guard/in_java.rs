@@ -1,3 +1,5 @@
+//! The guard library's Java class.
+
 use crate::support::{TestEnvironment, skip_without};
 use crate::{GUARD, mechanisms, on_node};
 

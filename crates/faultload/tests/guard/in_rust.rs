@@ -1,3 +1,5 @@
+//! The guard library's Rust interface.
+
 use crate::support::TestEnvironment;
 
 #[test]

@@ -1,4 +1,4 @@
-//! The guard library from C and Java, the standard benchmarks that use it, and `compare`.
+//! The guard library as used from C, Java and Rust, the standard benchmarks that use it, and `faultload compare`.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -13,7 +13,8 @@ use support::{FinishedCommand, TestEnvironment, TestResultsFile};
 
 const GUARD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../guard");
 
-/// Runs an experiment whose node `app` has this command, once the measured time has begun and it is told to.
+/// Runs an experiment with one node, `app`, that starts `command` once the measured time has begun. `rest` is appended
+/// to the experiment file.
 fn on_node<'a>(
     env: &'a TestEnvironment,
     seconds: u32,
@@ -26,7 +27,7 @@ fn on_node<'a>(
     (env.run("faultload run experiment.toml --out ../results/run.db --overwrite"), env.results("../results/run.db"))
 }
 
-/// The mechanism of each report, in order.
+/// Lists the detection mechanism of each report that the guard printed, in order.
 fn mechanisms(run: &FinishedCommand) -> String {
     let reports =
         run.stderr.lines().filter_map(|line| line.strip_prefix("faultload-guard: detected ")?.split(':').next());

@@ -3,7 +3,7 @@ import java.net.http.HttpClient;
 import java.net.http.HttpRequest;
 import java.net.http.HttpResponse;
 
-/** Gets each argument with one client, and prints the statuses and bodies. */
+/** A Java HTTP client for the proxy's tests. It fetches each argument and prints the status and body. */
 public class Fetch {
     public static void main(String[] addresses) throws Exception {
         var client = HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();

@@ -1,6 +1,6 @@
 import faultload.Guard;
 
-/** Uses the guard in the way that its first argument names. */
+/** Exercises the guard library's Java class, in the way that its first argument names. */
 public class Guarded {
     private static long total;
     private double ratio;

@@ -3,7 +3,7 @@ import java.nio.file.Path;
 import java.util.Date;
 import java.util.UUID;
 
-/** Keeps most of its heap in one array, all of which goes into its output. */
+/** A Java target for timed mode. Most of its heap is one array, all of which affects its output. */
 public class Ledger {
     static int length(Object text) {
         try {

@@ -1,4 +1,4 @@
-/* Each function deals with a failed call in its own way. */
+// A target for the call model. Each function handles a failed allocation in a different way.
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,5 @@
-// Prints a balance, and checks it against a copy only after a long wait. Its argument is the handling, or "vote".
+// A target whose guard detects an error long after the fault. It prints a balance, and compares it with a copy only
+// after a long loop. Its argument is the guard's way of handling errors, or "vote".
 #include "faultload_guard.h"
 #include <stdio.h>
 #include <string.h>

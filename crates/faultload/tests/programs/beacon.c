@@ -1,4 +1,4 @@
-// Says again and again how many bits of a variable are set.
+// A node for tests of bit flips in a running service. It repeatedly prints how many bits of a variable are set.
 #include <stdio.h>
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-/* Each argument picks a behaviour that a shortcut could get wrong. The faults are meant for the functions marked so. */
+// A target for repeatability tests. Its argument picks a behaviour that a campaign's shortcuts could get wrong.
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>

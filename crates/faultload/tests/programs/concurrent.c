@@ -1,4 +1,5 @@
-/* Threads, a child and generated code, with all that could differ from one run to the next in the output. */
+// A target for timed mode. By default it runs two threads and prints values that could differ from run to run, such as
+// the time and random bytes. Its argument picks another behaviour, such as forking or running generated code.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -28,7 +29,7 @@ __attribute__((noipa)) void *add_up(void *sum) {
 }
 
 static void work(void) {
-    /* As a virtual machine does for a null pointer. */
+    /* Handles a SIGSEGV of its own, as a Java virtual machine does for a null pointer. */
     signal(SIGSEGV, recover);
     if (!sigsetjmp(safety, 1)) *(volatile int *)8 = 0;
     signal(SIGSEGV, SIG_DFL);
@@ -58,7 +59,7 @@ int main(int count, char **arguments) {
         return puts("done") < 0;
     }
     if (!strcmp(job, "wait")) {
-        /* Until a date, which must come although it is not the real one. */
+        /* Waits until a date, which must come although it is not the real one. */
         struct timespec start, now;
         clock_gettime(CLOCK_REALTIME, &start);
         struct timespec then = {start.tv_sec + (start.tv_nsec + 50000000) / 1000000000, (start.tv_nsec + 50000000) % 1000000000};
@@ -79,7 +80,7 @@ int main(int count, char **arguments) {
         return puts("barren") < 0;
     }
     if (!strcmp(job, "replace")) {
-        /* Through a file whose name differs in every run, with a second try. */
+        /* Writes through a temporary file whose name differs in every run, and retries a failed write once. */
         struct timespec now;
         char name[32];
         clock_gettime(CLOCK_MONOTONIC, &now), sprintf(name, "new%09ld", now.tv_nsec);
@@ -100,7 +101,7 @@ int main(int count, char **arguments) {
         return kill(sleeper, SIGPIPE) || polled || wait(NULL) < 0;
     }
     if (!strcmp(job, "call")) {
-        /* Says which of its own socket and the one that was there before it reaches. */
+        /* Prints which sockets it can connect to: its own, and one that was there before it started. */
         struct sockaddr_un own = {AF_UNIX, "own"}, old = {AF_UNIX, "old"};
         int server = socket(AF_UNIX, SOCK_STREAM, 0);
         bind(server, (void *)&own, sizeof own), listen(server, 1);

@@ -1,4 +1,4 @@
-/* Moves `in` to `out`, and handles every failure but for the one mistake that its argument names. */
+// A target for failing system calls. It moves `in` to `out`, making only the mistake that its argument names.
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>

@@ -1,4 +1,5 @@
-// With no arguments an omniORB server of a Counter. Otherwise its client, with a reference and the calls to make.
+// A CORBA peer for the proxy's tests, built on omniORB. Without arguments it serves a Counter. Otherwise it is the
+// client, and its arguments are an object reference and the calls to make.
 #include "counter.hh"
 
 #include <atomic>

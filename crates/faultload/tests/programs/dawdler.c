@@ -1,4 +1,5 @@
-// Waits so many rounds, and then prints so many words of a table. A fault in any other word of it is harmless.
+// A target for `faultload compare`, whose run time and vulnerable memory are set by its arguments. It loops for the
+// given number of rounds, and then prints the given number of words of a table. A fault in any other word is harmless.
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-"""Joins two TAP interfaces, near and far, by a cable that takes so many seconds each way."""
+"""Joins two TAP interfaces, near and far, by a link whose one-way delay in seconds is the argument."""
 
 import fcntl
 import os

@@ -1,4 +1,5 @@
-/* Changes the files around it in every way and signals other processes: vandal DIRECTORY PID */
+// A target for containment tests: destructive DIRECTORY PID. It changes the files in its working directory and in
+// DIRECTORY in every way, and signals PID, its parent and its process group.
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-// Hashes in several goroutines, and drops the error of its last write.
+// A Go target for timed mode. It hashes in several goroutines, and ignores the error of its last write.
 package main
 
 import (

@@ -1,5 +1,6 @@
-/* Does no harm while it can open the file `calm`. Otherwise it tries all that it can on the files around it, on a
-   process that leads its group, and on a port of the loopback, and names what worked: sleeper PID PORT */
+// A target for containment without namespaces: escape_attempts PID PORT. It is harmless while it can open the file
+// `calm`. Otherwise it tries to change the files around it, to signal the process PID, which leads its group, and to
+// reach PORT on the loopback, and prints each attempt that worked.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-// The unwinder finds its way by return addresses, so they have to be the native ones.
+// A C++ target for the instruction clock. Unwinding follows return addresses, so these must be the native ones.
 #include <cstdio>
 
 struct Noisy {

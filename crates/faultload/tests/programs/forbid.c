@@ -1,4 +1,4 @@
-/* Runs a command as on a machine that forbids something: forbid namespaces|mounts|everything COMMAND… */
+// Runs a command as on a machine that forbids a kernel feature: forbid namespaces|mounts|everything COMMAND…
 #define _GNU_SOURCE
 #include <errno.h>
 #include <linux/filter.h>

@@ -1,5 +1,5 @@
-/* A few hundred instructions without the C library, in which a fault can have each outcome. Every loop walks through
- * memory or is endless, so no run comes near the budget of a hang and then ends. */
+// The target for comparisons with injector.c: a few hundred instructions without the C library, in which a fault can
+// have each outcome. Every loop walks through memory or is endless, so no run ends close to the hang budget.
 #define APART __attribute__((noipa))
 
 static int numbers[6] = {41, 7, 23, 5, 19, 2};

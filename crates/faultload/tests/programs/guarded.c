@@ -1,4 +1,5 @@
-// Uses the guard in the way that its first argument names. The second is the handling.
+// Exercises the guard library's C interface. The first argument names the scenario, and the second the guard's way of
+// handling errors.
 #include "faultload_guard.h"
 #include <signal.h>
 #include <stdio.h>

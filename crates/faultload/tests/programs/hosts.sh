@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# Makes so many hosts, h1 and so on, each a network namespace with an sshd. It has to run in mount and network
-# namespaces of its own, where the controller is 10.90.0.254, and leaves ssh's settings in ./config.
+# Makes as many hosts as its argument says, h1 and so on, each a network namespace with an sshd. It has to run in mount
+# and network namespaces of its own, where the controller is 10.90.0.254, and leaves ssh's settings in ./config.
 # With HOST_N set to a command such as `taskset 1`, that host's sshd runs under it.
 set -e
 mount -t tmpfs tmpfs /run

@@ -1,4 +1,4 @@
-/* A second fault injector, as plain as can be, which shares nothing with faultload. It gives each fault a new run,
+/* The reference fault injector, as plain as can be, which shares no code with faultload. It gives each fault a new run,
  * single-steps to the instruction, and flips the bit that the row names.
  *
  *     injector PROGRAM < lines of "INSTRUCTION FAULT" > "golden COUNT", then lines of "OUTCOME LATENCY"

@@ -1,4 +1,4 @@
-/* Calls that never return, and returns to where no call was made. */
+// A target for the instruction clock, with calls that never return, and returns to where no call was made.
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>

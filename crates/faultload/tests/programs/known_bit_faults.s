@@ -1,5 +1,5 @@
-# Stretches of code whose faults have known outcomes. Each symbol covers just the first instruction of its stretch,
-# and a long pause without any access to memory follows, in which a fault of the bus is over.
+# A target for the code and bus models, made of sections in which faults have known outcomes. Each symbol covers just
+# the first instruction of its section. A long pause without memory accesses follows, in which a bus fault ends.
 
 .macro stretch name, first:vararg
     .type \name, @function

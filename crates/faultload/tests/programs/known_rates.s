@@ -1,4 +1,4 @@
-# 8,012 instructions, simple enough to work out by hand what each fault does.
+# A target of 8,012 instructions, simple enough to calculate the outcome of every fault. Comments give running counts.
         .globl  _start
 _start: mov     $1000, %ecx             # 1
 1:      dec     %ecx

@@ -1,4 +1,4 @@
-/* A fault in `source` lies still for a long time, is copied, and only much later decides a branch. */
+// A target for replays. A fault in `source` is latent for a long time, is copied, and much later decides a branch.
 #include <stdio.h>
 
 volatile long source = 1, copy, spare;

@@ -1,4 +1,4 @@
-// Holds a fixed port while it counts.
+// A target for replays that holds a fixed TCP port while it counts, so that two runs at once would collide.
 #include <arpa/inet.h>
 #include <stdio.h>
 

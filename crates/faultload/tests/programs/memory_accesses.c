@@ -1,5 +1,5 @@
-/* Uses each of its stores once, in a way of its own, with long pauses between. With an argument it ends with the ways
-   that cannot be foreseen. */
+// A target for fast-forwarding. It accesses each of its arrays once, each by another kind of instruction or system
+// call, with long pauses between. With an argument it ends with accesses that cannot be predicted.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <signal.h>

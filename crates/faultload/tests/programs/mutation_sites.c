@@ -1,4 +1,4 @@
-/* Built without optimisation, each of the marked lines has one kind of mistake to be made in it. */
+// A target for the mutate model. Built without optimisation, each marked line offers one kind of mistake.
 #include <stdio.h>
 
 static int balance, unused;

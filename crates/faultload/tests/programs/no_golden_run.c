@@ -1,4 +1,4 @@
-/* Has no golden run, for the reason that its argument gives. */
+// A target that must be refused because it has no usable golden run. Its argument picks the reason.
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,4 +1,5 @@
-/* Instructions that are hard to count or to move, and ways in which a program could notice that they were moved. */
+// A target for the instruction clock, with instructions that are hard to count or to translate, and ways in which a
+// program could notice that it was translated.
 #include <stdio.h>
 
 static char from[64] = "a string of some length", to[64];

@@ -1,4 +1,4 @@
-//! Checks that an optimiser could prove needless, or fold into the work that they check.
+//! A target whose guard checks an optimiser could prove needless, or merge with the work that they check.
 
 use faultload_guard::{self as guard, Detected, Flow};
 

@@ -1,5 +1,5 @@
-// glutton MEBIBYTES DESCRIPTORS KIBIBYTES: fills that much memory, holds so many more descriptors, and writes a file
-// of that size. It checks everything but the writes.
+// A target for the resource model: resource_user MEBIBYTES DESCRIPTORS KIBIBYTES. It fills that much memory, opens that
+// many more descriptors, and writes a file of that size. It checks every result but those of the writes.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Does what its argument says if it finds `guard` changed. `--model mem --region guard --in linger` always changes it. */
+// A target with known outcomes: if a fault changes `guard` during `linger`, it misbehaves as its argument says.
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>

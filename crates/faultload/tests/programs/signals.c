@@ -1,4 +1,5 @@
-/* Handlers for a fault, a raised signal and an alarm. Each prints what its frame shows of the interrupted code. */
+// A target for the instruction clock, with handlers for a hardware fault, a raised signal and an alarm. Each prints
+// what its signal frame shows of the interrupted code.
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
-/* Sorts again and again while its heap grows. No branch is rare and no call is made while it sorts, and a sort that
- * a fault has led astray mostly ends as the golden one does. */
+// A target that is hard to fast-forward. It sorts repeatedly while its heap grows, with no rare branch and no call
+// during a sort. A sort that a fault has disturbed mostly ends as it does in the golden run.
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-/* Sums the bytes of its input, by way of the heap, the stack and static data. */
+// A small general-purpose target. It hashes its input, using the heap, the stack and static data.
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
-// Ten times a second, by each kind of deadline in turn, prints the wall clock as each interface gives it and then the
-// monotonic one.
+// A node for clock faults. Ten times a second, sleeping by each kind of deadline in turn, it prints the wall clock as
+// each interface gives it, and then the monotonic clock.
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/syscall.h>

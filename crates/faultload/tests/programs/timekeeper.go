@@ -1,4 +1,4 @@
-// Ten times a second, prints the wall clock and the monotonic one.
+// A Go node for clock faults. Ten times a second, it prints the wall clock and the monotonic clock.
 package main
 
 import (

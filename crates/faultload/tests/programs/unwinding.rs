@@ -1,4 +1,4 @@
-//! Uses the seeded hash map, and unwinds.
+//! A Rust target for the instruction clock, which uses a randomly seeded hash map and unwinds from a panic.
 
 use std::collections::HashMap;
 use std::panic;

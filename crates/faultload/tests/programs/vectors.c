@@ -1,4 +1,4 @@
-/* Masks, gathers and operands relative to rip, in the widest vectors that the compiler is allowed. */
+// A target with masks, gathers and rip-relative operands, in the widest vectors that the compiler may use.
 #include <immintrin.h>
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-/* An ordinary program: the heap, calls through pointers, strings and formatted numbers. */
+// An ordinary target for the instruction clock, with heap use, indirect calls, strings and formatted numbers.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

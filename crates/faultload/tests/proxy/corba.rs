@@ -1,4 +1,4 @@
-//! omniORB's client and server.
+//! Rules on CORBA's GIOP protocol, between omniORB's client and server.
 
 use crate::harness::{Proxy, free_address, start_server};
 use crate::support::{TestEnvironment, skip_without};

@@ -1,4 +1,4 @@
-//! gRPC's C core, from Python, and etcdctl's Go client against etcd.
+//! Rules on gRPC, between etcd and two clients: gRPC's C core, called from Python, and etcdctl's Go client.
 
 use crate::harness::{Proxy, free_address, start_server};
 use crate::support::{TestEnvironment, assert_contains_all, skip, skip_without, wait_until};
@@ -52,7 +52,7 @@ fn grpc_clients_see_each_action_on_one_channel() {
     let seen = proxy.run_with_rule(rule, 1, || env.run(&format!("{client} watch:a watch:a")).assert_success().stdout);
     assert_eq!(seen, format!("{unavailable}\nwatching\n"));
 
-    // It tries a read again after UNAVAILABLE.
+    // etcdctl tries a read again after UNAVAILABLE.
     let etcdctl = |words| env.run(&format!("etcdctl --endpoints {} {words}", proxy.address));
     assert_eq!(proxy.run_with_rule(json!({ "action": "error", "first": 2 }), 2, || etcdctl("get a").stdout), "a\nv\n");
     let refused =

@@ -1,4 +1,4 @@
-//! A running proxy with its API, and servers to put behind it.
+//! What the proxy's tests share: a running `faultload proxy` with a client for its API, and servers to put behind it.
 
 use crate::support::{BackgroundCommand, TestEnvironment, wait_until};
 use serde_json::{Value, json};
@@ -8,15 +8,16 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
-/// It only keeps a broken test from waiting for ever.
+/// The timeout of the tests' sockets. It only keeps a broken test from waiting for ever.
 pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A running `faultload proxy` process, and the address of its HTTP API.
 pub struct Api {
     pub address: SocketAddr,
     pub process: BackgroundCommand,
 }
 
-/// One proxy of an API of its own.
+/// A single proxy named `p`, in a `faultload proxy` process of its own.
 pub struct Proxy {
     pub api: Api,
     pub address: SocketAddr,
@@ -24,6 +25,7 @@ pub struct Proxy {
 
 impl Api {
     pub fn start(env: &TestEnvironment, options: &str) -> Self {
+        // The file exists only if the test has started another proxy before.
         let _ = fs::remove_file(env.path("api.txt"));
         let mut process = env.spawn(&format!("faultload proxy --port 0 {options} > api.txt"));
         let output = || fs::read_to_string(env.path("api.txt")).unwrap_or_default();
@@ -32,7 +34,7 @@ impl Api {
         Self { address: output().trim().rsplit('/').next().unwrap().parse().unwrap(), process }
     }
 
-    /// Takes a method and a path. Gives the status and the body.
+    /// Sends a request, given as a method and a path, and returns the response's status and body.
     pub fn send(&self, request: &str, headers: &str, body: &str) -> (u16, String) {
         let (mut stream, length) = (connect(self.address), body.len());
         write!(stream, "{request} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n{body}").unwrap();
@@ -40,7 +42,7 @@ impl Api {
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
     }
 
-    /// A request that has to succeed.
+    /// Sends a request that must succeed, and returns the response's JSON, or null if it has none.
     #[track_caller]
     pub fn call(&self, request: &str, body: Value) -> Value {
         let (status, answer) = self.send(request, "", &body.to_string());
@@ -52,6 +54,7 @@ impl Api {
         self.call(&format!("GET {path}"), Value::Null)
     }
 
+    /// Creates the proxy `p` in front of `upstream`.
     pub fn proxy(self, protocol: &str, upstream: SocketAddr) -> Proxy {
         let made = self.call("POST /proxies", json!({ "name": "p", "upstream": upstream, "protocol": protocol }));
         Proxy { address: made["listen"].as_str().unwrap().parse().unwrap(), api: self }
@@ -75,23 +78,25 @@ impl Proxy {
         self.api.call(&format!("DELETE /proxies/p/toxics/{kind}"), Value::Null);
     }
 
-    /// In place of all others.
+    /// Makes this the proxy's only rule, and removes its toxics.
     #[track_caller]
     pub fn set_rule(&self, rule: Value) {
         self.api.call("POST /reset", Value::Null);
         self.api.call("POST /proxies/p/rules", rule);
     }
 
-    /// A count of the only rule.
+    /// Returns a counter, such as `hits`, of the proxy's only rule.
     pub fn rule_counter(&self, name: &str) -> u64 {
         self.api.get("/proxies/p/rules")[0][name].as_u64().unwrap()
     }
 
+    /// Returns one of the proxy's traffic counters, such as `connections`.
     pub fn traffic(&self, name: &str) -> u64 {
         self.api.get("/proxies/p")["traffic"][name].as_u64().unwrap()
     }
 
-    /// Runs a client under a rule. It has to make one connection, all of it understood, and be hit so many times.
+    /// Runs a client under a rule. Asserts that the client made one connection, that the proxy parsed all of its bytes,
+    /// and that the rule hit `hits` messages.
     #[track_caller]
     pub fn run_with_rule<T>(&self, rule: Value, hits: u64, client: impl FnOnce() -> T) -> T {
         self.set_rule(rule.clone());
@@ -101,7 +106,7 @@ impl Proxy {
         result
     }
 
-    /// In kB.
+    /// Returns the peak resident memory of the proxy's process.
     pub fn peak_memory_kb(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.api.process.id())).unwrap();
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok()).unwrap()
@@ -114,7 +119,7 @@ pub fn connect(address: SocketAddr) -> TcpStream {
     stream
 }
 
-/// Sends all, closes its half, and reads to the end.
+/// Sends all the bytes, shuts down the sending side, and returns everything that comes back.
 pub fn exchange(mut stream: TcpStream, bytes: &[u8]) -> io::Result<Vec<u8>> {
     let (mut writer, mut answer) = (stream.try_clone()?, Vec::new());
     thread::scope(|scope| {
@@ -124,12 +129,13 @@ pub fn exchange(mut stream: TcpStream, bytes: &[u8]) -> io::Result<Vec<u8>> {
     Ok(answer)
 }
 
-/// For a server that has to be told its port. No other test uses the address, so none can take the port meanwhile.
+/// Returns an unused address, for a server that has to be told its port. Each call gives another loopback IP address,
+/// so no other test can take the port before the server does.
 pub fn free_address() -> SocketAddr {
     static NEXT: AtomicU8 = AtomicU8::new(1);
     let [low, high, ..] = std::process::id().to_le_bytes();
-    let own = Ipv4Addr::new(127, high | 128, low, NEXT.fetch_add(1, Ordering::Relaxed));
-    TcpListener::bind((own, 0)).unwrap().local_addr().unwrap()
+    let ip = Ipv4Addr::new(127, high | 128, low, NEXT.fetch_add(1, Ordering::Relaxed));
+    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
 }
 
 /// Starts a server, and waits until it listens.
@@ -140,11 +146,15 @@ pub fn start_server(env: &TestEnvironment, line: &str, address: SocketAddr) -> B
     server
 }
 
-/// A server with a thread for each client.
+/// Starts a TCP server that handles each connection with `answer`, on a thread of its own, and returns its address.
 pub fn serve(answer: fn(TcpStream) -> io::Result<()>) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    thread::spawn(move || listener.incoming().flatten().for_each(|it| drop(thread::spawn(move || answer(it)))));
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            thread::spawn(move || answer(stream));
+        }
+    });
     address
 }
 

@@ -1,4 +1,4 @@
-//! curl, Java and nghttp against nginx.
+//! Rules on HTTP/1 and HTTP/2, between nginx and the clients curl, Java and nghttp.
 
 use crate::harness::{Proxy, connect, free_address, serve, start_server};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
@@ -8,7 +8,8 @@ use std::io::{self, Read, Write};
 
 const NGINX: &str = "/usr/sbin/nginx";
 
-/// It serves `a`, `b` and `c`, which hold their names, and `large`. It stores what is put.
+/// Starts nginx behind a proxy. It serves the files `a`, `b` and `c`, which hold their names, and `large`, and it
+/// stores what is sent with PUT. `options` are appended to its `listen` directive.
 fn start(env: &TestEnvironment, options: &str) -> (BackgroundCommand, Proxy) {
     let address = free_address();
     let temporary =
@@ -20,13 +21,16 @@ fn start(env: &TestEnvironment, options: &str) -> (BackgroundCommand, Proxy) {
         temporary.concat()
     );
     env.write("nginx.conf", config);
-    ["a", "b", "c"].into_iter().for_each(|name| env.write(name, format!("{name}\n")));
+    for name in ["a", "b", "c"] {
+        env.write(name, format!("{name}\n"));
+    }
     env.write("large", "0123456789".repeat(300_000));
     let server = start_server(env, &format!("{NGINX} -e stderr -p . -c nginx.conf"), address);
     (server, Proxy::start(env, "http", address))
 }
 
-/// nginx writes its log after its reply.
+/// Asserts that nginx has logged exactly these requests, and empties the log. It has to wait, since nginx logs a
+/// request after replying to it.
 #[track_caller]
 fn assert_served(env: &TestEnvironment, expected: &[&str]) {
     let log = || fs::read_to_string(env.path("access.log")).unwrap();
@@ -104,7 +108,7 @@ fn rules_apply_to_single_http2_streams() {
         return;
     }
     let (_server, proxy) = start(&env, "http2");
-    // The status and path of each stream, in the order in which they ended.
+    // Returns the status and path of each stream, in the order in which they ended.
     let nghttp = |options: &str, paths: [&str; 3]| {
         let addresses = paths.map(|path| format!("http://{}/{path}", proxy.address)).join(" ");
         let table = env.run(&format!("nghttp -ns -t 60 {options} {addresses}")).assert_success().stdout;

@@ -1,4 +1,4 @@
-//! psql and pgbench against PostgreSQL.
+//! Rules on PostgreSQL's protocol, between a real server and the clients psql and pgbench.
 
 use crate::harness::{Proxy, connect, exchange, free_address, start_server};
 use crate::support::{
@@ -7,7 +7,7 @@ use crate::support::{
 };
 use serde_json::json;
 
-/// With a table `t` of numbers.
+/// A PostgreSQL server behind a proxy, with an empty table `t` of integers.
 struct Database {
     server: Option<BackgroundCommand>,
     proxy: Proxy,
@@ -34,23 +34,25 @@ impl Database {
         self.env.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
     }
 
-    /// On one connection, with the errors among the output.
+    /// Runs the statements on one connection. Errors are included in the command's stdout.
     fn psql(&self, statements: &[&str]) -> FinishedCommand {
         let options: Vec<_> = statements.iter().map(|statement| format!("-c \"{statement}\"")).collect();
         self.client("psql", &format!("-XAtq -v VERBOSITY=sqlstate {} 2>&1", options.join(" ")))
     }
 
-    /// The rows since the last time.
+    /// Removes the proxy's rules, empties the table, and returns how many rows it had.
     fn take_count(&self) -> u64 {
         self.proxy.api.call("POST /reset", json!({}));
         self.psql(&["SELECT count(*) FROM t", "TRUNCATE t"]).stdout.trim().parse().unwrap()
     }
 }
 
-/// A killed server would leave its shared memory behind.
+/// Shuts the server down, since a killed one would leave its shared memory behind.
 impl Drop for Database {
     fn drop(&mut self) {
-        self.server.take().map(|server| server.signal_and_wait("QUIT"));
+        if let Some(server) = self.server.take() {
+            server.signal_and_wait("QUIT");
+        }
     }
 }
 
@@ -123,7 +125,7 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
     assert_eq!(proxy.traffic("unparsed_bytes"), 0);
 }
 
-/// As pg8000 does.
+/// The Python driver pg8000 sends its requests in this way.
 #[test]
 fn a_request_whose_bind_is_flushed_before_its_execute_can_be_doubled_or_preceded() {
     let Some(database) = Database::start() else { return };

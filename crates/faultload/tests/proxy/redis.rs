@@ -1,4 +1,4 @@
-//! redis-cli against Redis.
+//! Rules on Redis's protocol, between a real server and redis-cli.
 
 use crate::harness::{Proxy, connect, exchange, free_address, start_server};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without};

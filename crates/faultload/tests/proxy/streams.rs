@@ -16,11 +16,12 @@ fn random_bytes(length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Sends one byte, and returns the result of reading the answer.
 fn echo(mut stream: &TcpStream) -> Result<usize, ErrorKind> {
     stream.write_all(b"x").and_then(|()| stream.read(&mut [0])).map_err(|error| error.kind())
 }
 
-/// Writes until the other end has stopped taking more, and gives the number of bytes.
+/// Writes until the other end stops taking more, and returns the number of bytes written.
 fn flood(mut stream: &TcpStream, block: &[u8]) -> usize {
     stream.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
     let blocks = (0..(1 << 30) / block.len()).take_while(|_| stream.write_all(block).is_ok());
@@ -39,8 +40,12 @@ fn a_stream_stays_whole_while_toxics_come_and_go() {
     thread::scope(|scope| {
         let copies = [(); 2].map(|()| scope.spawn(|| exchange(connect(proxy.address), &bytes).unwrap() == bytes));
         while !copies.iter().all(|copy| copy.is_finished()) {
-            toxics.iter().for_each(|(kind, attributes)| proxy.add_toxic(kind, attributes.clone()));
-            toxics.iter().for_each(|(kind, _)| proxy.remove_toxic(kind));
+            for (kind, attributes) in &toxics {
+                proxy.add_toxic(kind, attributes.clone());
+            }
+            for (kind, _) in &toxics {
+                proxy.remove_toxic(kind);
+            }
             thread::sleep(Duration::from_millis(3));
         }
         assert!(copies.into_iter().all(|copy| copy.join().unwrap()));
@@ -96,7 +101,7 @@ fn the_seed_decides_which_connections_get_a_toxic() {
 #[test]
 fn a_reset_by_the_server_is_passed_on_and_an_unreachable_server_closes_the_client() {
     let env = TestEnvironment::new();
-    // Closing with a byte unread resets.
+    // Closing a socket that has an unread byte resets the connection.
     let proxy = Proxy::start(&env, "tcp", serve(|stream| stream.peek(&mut [0]).map(drop)));
     assert_eq!(echo(&connect(proxy.address)), Err(ErrorKind::ConnectionReset));
     proxy.api.call("PATCH /proxies/p", json!({ "upstream": free_address() }));

@@ -1,4 +1,4 @@
-//! Datagrams.
+//! Toxics and rules on UDP datagrams.
 
 use crate::harness::{IO_TIMEOUT, Proxy};
 use crate::support::{TestEnvironment, assert_contains_all};
@@ -6,6 +6,7 @@ use serde_json::json;
 use std::net::UdpSocket;
 use std::thread;
 
+/// Starts a UDP echo server behind a proxy.
 fn start(env: &TestEnvironment) -> Proxy {
     let (server, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
     let address = server.local_addr().unwrap();
@@ -17,7 +18,7 @@ fn start(env: &TestEnvironment) -> Proxy {
     Proxy::start(env, "udp", address)
 }
 
-/// From a new client, until the echo of the last has come.
+/// Sends the datagrams from a new client, followed by `end`, and returns the echoes that come before that of `end`.
 fn echoes(proxy: &Proxy, datagrams: &[&str]) -> Vec<String> {
     let (client, mut buffer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
     client.set_read_timeout(Some(IO_TIMEOUT)).unwrap();

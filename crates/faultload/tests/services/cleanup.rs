@@ -1,17 +1,20 @@
-//! Nothing is left of a run, however it ends, and runs do not meet.
+//! A run leaves nothing behind, however it ends, and concurrent runs do not interfere with each other.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use std::fs;
 use std::time::Duration;
 
-/// The live processes that have the lab in their environment, as all of a run's do.
+/// Counts the live processes whose environment variables mention the test's directory, as those of all of a run's
+/// processes do.
 pub fn count_run_processes(env: &TestEnvironment) -> usize {
     let mark = env.root().as_os_str().as_encoded_bytes();
-    let environments = fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("environ")));
+    let environments =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|entry| fs::read(entry.path().join("environ")));
     environments.filter(|all| all.windows(mark.len()).any(|part| part == mark)).count()
 }
 
+/// Returns the names of the machine's network interfaces, and its mount table.
 pub fn interfaces_and_mounts() -> (Vec<String>, String) {
     let names = fs::read_to_string("/proc/net/dev").unwrap();
     let names = names.lines().flat_map(|line| Some(line.split_once(':')?.0.into()));

@@ -1,4 +1,4 @@
-//! Faults and questions from outside a running experiment.
+//! The control API, which injects faults into a running experiment and answers queries about it.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+/// An experiment that runs in the background, and a client for its control API.
 struct ControlledRun<'a> {
     env: &'a TestEnvironment,
     run: BackgroundCommand,
@@ -16,7 +17,7 @@ struct ControlledRun<'a> {
 }
 
 impl<'a> ControlledRun<'a> {
-    /// Waits for the measured time.
+    /// Starts the experiment, and waits until its measured time has begun.
     fn start(env: &'a TestEnvironment, text: &str) -> Self {
         env.write("experiment.toml", text);
         let mut run = env.spawn("faultload run experiment.toml --control control.json --out ../results/run.db");
@@ -29,7 +30,7 @@ impl<'a> ControlledRun<'a> {
         api
     }
 
-    /// Takes a method and a path. Gives the status and the body.
+    /// Sends a request, given as a method and a path, and returns the response's status and body.
     fn send(&self, request: &str, headers: &[&str], body: Value) -> (u16, String) {
         let ((method, path), mut curl) = (request.split_once(' ').unwrap(), self.env.command("curl"));
         curl.args(["-sS", "-w", "%{http_code}", "-X", method, "-d", &body.to_string(), &format!("{}{path}", self.url)]);
@@ -38,6 +39,7 @@ impl<'a> ControlledRun<'a> {
         (answer.split_off(answer.len() - 3).parse().unwrap(), answer)
     }
 
+    /// Sends an authorised request that must succeed, and returns the response's JSON.
     #[track_caller]
     fn call(&self, request: &str, body: Value) -> Value {
         let (status, answer) = self.send(request, &[&self.authorization], body);
@@ -45,7 +47,7 @@ impl<'a> ControlledRun<'a> {
         serde_json::from_str(&answer).unwrap()
     }
 
-    /// Until an operation that begins from now on has this condition.
+    /// Waits until an operation that starts after this call satisfies an SQL condition.
     fn wait_for_operation(&self, condition: &str) {
         let now = self.call("GET /status", Value::Null)["time_s"].take();
         let sql = format!("SELECT count(*) AS n FROM operations WHERE start_s > {now} AND {condition}");

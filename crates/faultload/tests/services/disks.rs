@@ -3,6 +3,7 @@
 use crate::experiments::{postgres, redis};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without, skip_without_root};
 
+/// Returns a brief fault of the kind in the variable `KIND`.
 fn crash(target: &str) -> String {
     format!("\n[[faults]]\nkind = '$KIND'\ntarget = '{target}'\nat = '0.8s'\nfor = '100ms'")
 }
@@ -33,7 +34,8 @@ fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
     results.assert_each("summary", "(lost_writes > 0) = (variant = 'off') AND ok > 300");
 }
 
-/// What a node that has run `before` finds with `after`, when the power has failed between them.
+/// Returns the log of a node that runs the shell code `before`, loses power, and then runs `after`. `keys` are added to
+/// the fault.
 fn log_across_power_loss(keys: &str, before: &str, after: &str) -> String {
     let node = format!(
         "[nodes.a]\nsetup = 'echo old > config'\nready.log = '^up'

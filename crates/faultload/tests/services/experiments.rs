@@ -1,10 +1,10 @@
-//! Pieces of experiment files, and a way to run them.
+//! Fragments of experiment files that several tests use, and ways to run an experiment.
 
 use crate::support::{FinishedCommand, TestEnvironment, TestResultsFile, postgres_bin_dir, skip_without};
 
 pub const NGINX: &str = "/usr/sbin/nginx";
 
-/// `web-1` and so on, which serve the files in their directories on port 80.
+/// Returns the group `web`: nginx servers that serve the files in their directories on port 80.
 pub fn web(count: usize) -> String {
     format!(
         r#"
@@ -21,12 +21,12 @@ pub fn web(count: usize) -> String {
     )
 }
 
-/// Nodes that do nothing.
+/// Returns a group of nodes that do nothing.
 pub fn idle(group: &str, count: usize) -> String {
     format!("\n[nodes.{group}]\ncount = {count}\ncommand = 'exec sleep 999'\n")
 }
 
-/// `redis-1`, with these options.
+/// Returns the group `redis`: one Redis server, started with these options.
 pub fn redis(options: &str) -> String {
     format!(
         "\n[nodes.redis]\ncommand = \"exec redis-server --protected-mode no --save '' {options}\"
@@ -34,7 +34,8 @@ pub fn redis(options: &str) -> String {
     )
 }
 
-/// `db-1`, with these options. The test has to return if there is none.
+/// Returns the group `db`: one PostgreSQL server, started with these options. Returns `None` if PostgreSQL is missing,
+/// in which case the test is skipped and should return.
 pub fn postgres(options: &str) -> Option<String> {
     let programs = postgres_bin_dir();
     (!skip_without(&format!("{programs}/initdb"))).then(|| {
@@ -50,17 +51,18 @@ pub fn postgres(options: &str) -> Option<String> {
     })
 }
 
+/// A workload of 200 requests a second to the group `web`. More keys may be appended.
 pub const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 200\n";
 
 impl TestEnvironment {
-    /// Runs an experiment that lasts so many seconds, whatever comes of it.
+    /// Runs an experiment for this many seconds, and returns the command and its results, whether or not it passed.
     pub fn attempt(&self, seconds: f64, text: &str) -> (FinishedCommand, TestResultsFile<'_>) {
         self.write("experiment.toml", format!("duration = '{seconds}s'\n{text}"));
         let run = self.run("faultload run experiment.toml --out ../results/run.db --overwrite");
         (run, self.results("../results/run.db"))
     }
 
-    /// The same, for one that has to pass.
+    /// Runs an experiment for this many seconds, asserts that it passed, and returns its results.
     #[track_caller]
     pub fn experiment(&self, seconds: f64, text: &str) -> TestResultsFile<'_> {
         let (run, results) = self.attempt(seconds, text);
@@ -70,6 +72,7 @@ impl TestEnvironment {
 }
 
 impl TestResultsFile<'_> {
+    /// Returns the lines that a node has logged, joined by spaces.
     pub fn log_of(&self, node: &str) -> String {
         self.query_column(&format!("SELECT line FROM logs WHERE node = '{node}' ORDER BY id"))
     }

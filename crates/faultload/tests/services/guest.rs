@@ -1,9 +1,11 @@
-//! Limits on a kernel that has only version 2 of cgroups, and disks for an ordinary user, in a machine under QEMU.
+//! Resource limits on a kernel that has only version 2 of cgroups, and disk faults for an ordinary user, in a QEMU
+//! guest.
 
 use crate::limits::{BUSY_COMMAND, FATAL_MEMORY_FAULTS, LARGE_NODES};
 use crate::support::{TestEnvironment, assert_contains_all, guest};
 
-/// As root in the root group, and then as a user in a group that has been delegated as systemd would.
+/// The script that the guest runs. It runs experiments as root in the root cgroup, and then as a user in a cgroup that
+/// has been delegated as systemd would.
 const TEST: &str = r#"
 show() { faultload query $1.db "SELECT '$1: ' || ($2)" --format csv | tail -n 1; }
 faultload run /cpu.toml --out cpu.db >/dev/null
@@ -46,7 +48,7 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
         &console,
         &["cpu: 1", "root has [] 0", "dropped 5 unsynced bytes in 1 files, most in lost", "scope has [] 0"],
     );
-    // The node's second process may follow the first before the memory is free.
+    // The node's second process may be killed too before the memory is free.
     assert_eq!(
         console.replace("rose by 2", "rose by 1").matches("oom_kill rose by 1, 0 1").count(),
         FATAL_MEMORY_FAULTS.len(),

@@ -4,8 +4,9 @@ use crate::cleanup::{count_run_processes, interfaces_and_mounts};
 use crate::experiments::idle;
 use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
 
+/// The `command` of a node that uses all the processor time that it can get.
 pub const BUSY_COMMAND: &str = "command = 'while :; do :; done'\n";
-/// Two nodes that hold 20 MB each, and come back if they are killed.
+/// The group `a`: two nodes that hold 20 MB of memory each.
 pub const LARGE_NODES: &str = r#"
     [nodes.a]
     count = 2
@@ -47,7 +48,7 @@ fn a_cpu_limit_ramps_in_steps_and_added_load_uses_up_the_nodes_own_quota() {
     assert!(results.query_number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
 }
 
-/// Each ends in the kill of `a-1`.
+/// The keys of three faults that each make the kernel's out-of-memory killer end one of the [`LARGE_NODES`].
 pub const FATAL_MEMORY_FAULTS: [&str; 3] = [
     "kind = 'memory'\nfrom = '60MiB'\nlimit = '8MiB'\nover = '1s'",
     "kind = 'leak'\nlimit = '60MiB'\nspeed = '60MiB'",

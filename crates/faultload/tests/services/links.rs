@@ -4,24 +4,25 @@ use crate::experiments::{idle, redis};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use serde_json::Value;
 
-/// A node that runs `command` once and then says `done`, before any fault.
+/// Returns the group `probe`: a node that runs `command` once, before the measured time, and then logs `done`.
 fn probe_node(command: &str) -> String {
     format!(
         "\n[nodes.probe]\nafter = 'b'\ncommand = '''{command}; echo done; sleep 99'''\nready = {{ log = '^done' }}\n"
     )
 }
 
-/// What ping says of 400 packets to `b-1`, with these keys in `[network]`.
+/// Sends 400 pings to `b-1`, with these keys in `[network]`, and returns ping's output.
 fn ping(network: &str) -> String {
     let nodes = idle("b", 1) + &probe_node("ping -c 400 -i 0.002 -l 3 -W 0.3 b-1");
     TestEnvironment::new().experiment(0.1, &format!("{nodes}[network]\n{network}")).log_of("probe-1")
 }
 
+/// Parses the number that precedes the first occurrence of `word`.
 fn number_before(text: &str, word: &str) -> f64 {
     text.split(word).next().unwrap().rsplit([' ', '+']).next().unwrap().parse().unwrap_or_else(|_| panic!("{text}"))
 }
 
-/// Of each answer that a ping has printed, in milliseconds and sorted.
+/// Returns the round-trip times in ping's output, in milliseconds and in ascending order.
 fn round_trips(log: &str) -> Vec<f64> {
     let mut times: Vec<f64> = log.split("time=").skip(1).map(|rest| number_before(rest, " ms")).collect();
     times.sort_by(f64::total_cmp);
@@ -37,7 +38,7 @@ fn each_link_condition_has_its_effect_in_both_directions() {
     assert!(delayed.len() >= 395 && delayed[0] >= 4.0 && delayed[0] < 5.0, "{delayed:?}");
     let jittered = round_trips(&ping("delay = '2ms'\njitter = '1.5ms'"));
     assert!(jittered[0] >= 1.0 && jittered[5] < 3.5 && jittered[380] > 5.0, "{jittered:?}");
-    // Each way spares nine in ten.
+    // Nine in ten packets survive each direction, so 324 of 400 round trips are expected to.
     assert!((295.0..353.0).contains(&number_before(&ping("loss = '10%'"), " received")));
     assert!((50.0..120.0).contains(&number_before(&ping("duplication = '10%'"), " duplicates")));
     let corrupted = ping("corruption = '10%'");
@@ -47,7 +48,7 @@ fn each_link_condition_has_its_effect_in_both_directions() {
     assert!(order.clone().count() >= 395 && !order.is_sorted());
 }
 
-/// The end of iperf3's report, as the receiver `b-1` saw it.
+/// Runs iperf3 with these keys in `[network]`, and returns the totals that the receiver measured.
 fn iperf(options: &str, network: &str) -> Value {
     let env = TestEnvironment::new();
     let server = "[nodes.b]\ncommand = 'iperf3 -s --forceflush'\nready = { log = 'listening' }";
@@ -81,6 +82,7 @@ fn corruption_never_gets_past_tcp() {
     assert_eq!(results.log_of("probe-1"), "OK done");
 }
 
+/// Shell code that prints the shortest round-trip time to each of `b-1`, `b-2` and `b-3`, in milliseconds.
 const SHORTEST_TRIPS: &str = "for i in 1 2 3; do ping -q -c 8 -i 0.01 b-$i | grep -o '= [0-9.]*' | cut -c 3-; done";
 
 #[test]

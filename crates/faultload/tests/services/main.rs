@@ -1,5 +1,5 @@
-//! Runs service experiments as a user would, on real servers. They go by the clock, so they are a program of their own,
-//! which never shares the processors with a campaign's tests.
+//! Runs service experiments as a user would, on real servers. Experiments run in real time, so they are a suite of
+//! their own, which never shares the processors with the campaigns' tests.
 
 #[path = "../support/mod.rs"]
 mod support;

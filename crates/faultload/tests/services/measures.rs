@@ -1,4 +1,4 @@
-//! Measures agree with what can be worked out on paper.
+//! A run's measures, such as availability and recovery time, agree with what can be calculated from its faults.
 
 use crate::experiments::{HTTP, NGINX, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};

@@ -1,11 +1,11 @@
-//! `message` faults, through a proxy of which the service knows nothing.
+//! `message` faults, which a transparent proxy in front of a node applies.
 
 use crate::experiments::{HTTP, NGINX, postgres, redis, web};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 
 const REDIS: &str = "\n[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 100\n";
 
-/// As the evidence of a fault gives them.
+/// Returns the number of messages that a fault hit, from its evidence.
 fn hits(results: &TestResultsFile, id: u32) -> f64 {
     let evidence = results.query_column(&format!("SELECT evidence FROM faults WHERE id = {id} AND applied"));
     evidence.split(' ').nth(2).and_then(|count| count.parse().ok()).unwrap_or_else(|| panic!("{evidence}"))
@@ -60,7 +60,7 @@ fn messages_between_nodes_are_hit_by_peer_and_the_server_sees_its_clients_own_ad
     }
     let mut env = TestEnvironment::new();
     env.drop_root();
-    // Each has one connection, from before the measured time.
+    // Each client has one connection, which it opens before the measured time.
     let rest = "[nodes.client]\ncount = 2\nafter = 'redis'\nready = { log = 'addr' }
         command = 'while sleep 0.05; do echo CLIENT INFO; done | stdbuf -oL redis-cli -h redis'
         [[faults]]\nkind = 'message'\ntarget = 'redis'\nport = 6379\nprotocol = 'redis'\npeers = 'client-2'

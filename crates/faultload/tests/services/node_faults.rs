@@ -3,6 +3,7 @@
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
+/// A node that logs its setup, the files that it finds, its start, and `bye` if it gets SIGTERM.
 const LOGGING_NODE: &str = "[nodes.a]\nsetup = 'echo setup'\nready = { log = 'start' }
     command = \"trap 'echo bye; exit' TERM; ls; touch kept; sleep 999 & sleep 0.05; echo start; wait\"\n";
 
@@ -95,7 +96,7 @@ fn a_node_that_cannot_start_again_is_reported_with_its_log() {
         let node = format!(
             "[nodes.a]\n{keys}\ncommand = 'test -e lock && echo stale lock && {on_restart}; touch lock; echo serving; sleep 99'"
         );
-        // The second time it is started only as the run ends.
+        // With the longer fault, the node is restarted only as the run ends.
         for length in ["50ms", "1h"] {
             let kill = format!("[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '0.2s'\nfor = '{length}'");
             assert_contains_all(

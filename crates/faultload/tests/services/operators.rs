@@ -1,4 +1,4 @@
-//! An operator's mistakes, weighted lists of them, and repairs.
+//! Operator faults such as deleted files and wrong settings, weighted faultloads, and corrective actions.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};

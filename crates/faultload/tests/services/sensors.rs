@@ -1,4 +1,4 @@
-//! Sensors give numbers, or NULL.
+//! Built-in and user-defined sensors, which give a number while their node is up and NULL otherwise.
 
 use crate::experiments::{HTTP, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};

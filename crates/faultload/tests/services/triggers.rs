@@ -1,8 +1,9 @@
-//! When faults fire, and at whom.
+//! Triggers and targets: when faults fire, and which nodes they hit.
 
 use crate::experiments::{NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
+/// The start of a fault that does nothing but leave a row in the `faults` view.
 const NO_OP_FAULT: &str = "\n[[faults]]\nkind = 'command'\ncommand = 'true'\n";
 
 #[test]

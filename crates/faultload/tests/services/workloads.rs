@@ -1,4 +1,4 @@
-//! Each workload, and its checks, on a server that keeps its promises and on one that does not.
+//! Each workload and its consistency checks, on a server that keeps acknowledged writes and on one that loses them.
 
 use crate::experiments::{HTTP, NGINX, postgres, redis, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
@@ -95,6 +95,7 @@ fn etcd_keeps_its_writes_through_a_crash() {
     results.assert_each("summary", "lost_writes = 0 AND failed > 0 AND ok > 60");
 }
 
+/// A shell client for the `command` workload, which performs each request with `redis-cli`.
 const CLIENT: &str = r#"
 while read -r request; do
     eval "$(echo "$request" | sed 's/[{}"]//g; s/,/ /g; s/:/=/g')"

@@ -1,8 +1,9 @@
-//! Seeded chance. `SEED` picks another sequence.
+//! Seeded random choices for the tests. The environment variable `SEED` picks another sequence.
 
 use crate::support::env_number;
 use rng::SeededRng;
 
+/// A seeded random number generator that chooses a test's inputs and moments.
 pub struct Chance(SeededRng);
 
 impl Chance {

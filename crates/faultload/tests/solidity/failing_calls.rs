@@ -4,7 +4,7 @@ use crate::support::TestEnvironment;
 
 fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
-    // Each run would map and each campaign read a hundred megabytes of debugging information.
+    // Stripping saves each run from mapping the symbols, and each campaign from reading them.
     env.run("seq 200 > numbers && strip -o tool ../bin/faultload").assert_success();
     env.run("faultload inject -n 30 --out whole.db -- cat numbers").assert_success();
     env

@@ -1,4 +1,5 @@
-//! The product under its own kind of treatment: odd files, failing calls and kills. Also its package and its docs.
+//! Tests faultload's own robustness against malformed files, failing system calls and SIGKILL. Also installs its Debian
+//! package, and runs the examples in its manual.
 
 #[path = "../support/mod.rs"]
 mod support;

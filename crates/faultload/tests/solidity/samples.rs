@@ -58,7 +58,7 @@ pub const TOXIC: &str = r#"{"name": "é", "type": "slicer", "stream": "upstream"
 
 pub const RULE: &str = r#"{"name": "r", "action": "error", "direction": "in", "match": {"command": "S*T"}, "peers": ["127.0.0.0/8"], "share": "10%", "delay": "1ms", "code": "ERR", "text": "no"}"#;
 
-/// No connection is made through it.
+/// Returns a config file for `faultload proxy`. No test connects through its proxy.
 pub fn proxies() -> String {
     let proxy = r#""name": "p", "listen": "127.0.0.1:0", "upstream": "127.0.0.1:1", "protocol": "redis""#;
     format!("[{{\n{proxy},\n\"toxics\": [{TOXIC}],\n\"rules\": [{RULE}]\n}}]\n")

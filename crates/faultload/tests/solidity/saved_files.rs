@@ -1,10 +1,11 @@
-//! Files as people save them give the same result, and files past a limit are refused.
+//! Input files give the same result whatever their encoding and line endings, and files beyond a limit are refused.
 
 use crate::samples::*;
 use crate::support::{TestEnvironment, assert_contains_all, wait_until};
 use std::fs;
 
-/// Each form of the text, in turn, at a path that is given with quotes for a shell.
+/// Asserts that `result` is the same for the text saved plainly, as Windows would save it, in UTF-16, and without its
+/// final newline. `result` gets the file's path, quoted for a shell.
 fn assert_same_however_saved(env: &TestEnvironment, text: &str, result: impl Fn(&str) -> String) {
     env.write("plain", text);
     let (expected, windows) = (result("plain"), format!("\u{feff}{}", text.replace('\n', "\r\n")));

@@ -1,8 +1,9 @@
-//! A machine under QEMU, with Debian's kernel, busybox and faultload.
+//! A virtual machine under QEMU with Debian's kernel, busybox and faultload, for tests that need another kernel or
+//! processor than the host's.
 
-use super::{TestEnvironment, skip, skip_without, target_path};
+use super::{TestEnvironment, skip_unless, skip_without, target_path};
 
-/// Builds the machine's files in `root`, and runs `root/test` in it.
+/// A shell script that builds an initramfs from the directory `root`, boots it, and runs `root/test` in the guest.
 const BOOT_SCRIPT: &str = r#"set -e
 mkdir -p root/bin root/etc root/proc root/sys root/dev root/run root/tmp root/modules
 cp "$(command -v busybox)" root/bin/ && strip -o root/bin/faultload ../bin/faultload
@@ -13,7 +14,7 @@ touch root/etc/hosts
 cat > root/init <<'END'
 #!/bin/busybox sh
 if [ ! -e /moved ]; then
-    # The first file system is not one that a process can move out of.
+    # pivot_root does not work on the initramfs, so everything moves to a tmpfs first.
     busybox mkdir /new && busybox mount -t tmpfs tmpfs /new && busybox touch /new/moved
     for name in /*; do [ $name = /new ] || busybox cp -a $name /new; done
     exec busybox switch_root /new /init
@@ -28,16 +29,18 @@ chmod +x root/init
 timeout 300 qemu-system-x86_64 -m 1024 -nographic -no-reboot -nic none "$@" -kernel "$(ls "$GUEST"/boot/vmlinuz*)" \
     -initrd initramfs -append 'console=ttyS0 loglevel=0 panic=-1 no_timer_check'"#;
 
-/// In which case the test is skipped and should return.
+/// Returns true if QEMU, busybox or the guest's kernel is missing. The test is then reported as skipped, and should
+/// return.
 pub fn skip_if_unavailable() -> bool {
-    let lacks_kernel = || {
-        (!target_path("guest/boot").exists())
-            .then(|| skip("there is no kernel in target/guest; scripts/test puts one there"))
-    };
-    skip_without("qemu-system-x86_64") || skip_without("busybox") || lacks_kernel().is_some()
+    skip_without("qemu-system-x86_64")
+        || skip_without("busybox")
+        || skip_unless(
+            target_path("guest/boot").exists(),
+            "there is no kernel in target/guest; scripts/test puts one there",
+        )
 }
 
-/// Runs the lab's `root/test` in it, and gives what the console showed. `options` are QEMU's.
+/// Boots a guest that runs the environment's script `root/test`, and returns the console output. `options` go to QEMU.
 pub fn boot(env: &TestEnvironment, options: &str) -> String {
     env.write("boot", BOOT_SCRIPT);
     env.run(&format!("GUEST='{}' sh boot {options}", target_path("guest").display())).assert_success().stdout

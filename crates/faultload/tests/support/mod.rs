@@ -1,4 +1,5 @@
-//! A scratch directory to run command lines in, and ways to look at what they did.
+//! What all the test suites share: a scratch directory to run command lines in, assertions on their output and their
+//! results files, and ways to wait for an event or to skip a test.
 
 #![allow(dead_code, reason = "each test program uses a part of it")]
 
@@ -20,10 +21,13 @@ use tempfile::TempDir;
 const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
 const NOBODY_UID: u32 = 65534;
 
-/// Commands run in `work`. Beside it are `results`, out of the programs' way, and `bin`, which has `faultload`.
+/// A temporary directory in which a test runs commands. They run in its subdirectory `work`. Beside that are `bin`,
+/// which has `faultload`, and `results`, which keeps results files out of sight of the programs under test.
 pub struct TestEnvironment {
     root: TempDir,
+    /// The id of the user who runs the commands, if that is not the user who runs the tests.
     user: Option<u32>,
+    /// The number of campaigns so far, which names the next results file.
     campaign_count: Cell<u32>,
 }
 
@@ -37,7 +41,7 @@ impl TestEnvironment {
         Self { root, user: None, campaign_count: Cell::new(0) }
     }
 
-    /// Under root, gives all that is in the lab to `nobody`, who runs the later commands.
+    /// If the tests run as root, hands the environment to the user `nobody`, who then runs all later commands.
     pub fn drop_root(&mut self) {
         if is_root() {
             // The build directory may be closed to others.
@@ -52,7 +56,7 @@ impl TestEnvironment {
         self.root.path()
     }
 
-    /// Of a name in the working directory.
+    /// Returns the path of a file in the working directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root().join("work").join(name)
     }
@@ -61,6 +65,7 @@ impl TestEnvironment {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Returns the path of a file in `tests/programs`.
     pub fn program_source(name: &str) -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
     }
@@ -81,7 +86,8 @@ impl TestEnvironment {
             .assert_success();
     }
 
-    /// With few variables, and always the same ones.
+    /// Prepares a command that runs in the working directory, in a process group of its own. It gets a small, fixed set
+    /// of environment variables, because they affect a program's stack addresses and instruction count.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let (root, mut command) = (self.root().display(), Command::new(program.as_ref()));
         command.env_clear().env("PATH", format!("{root}/bin:{}", env::var("PATH").unwrap()));
@@ -95,7 +101,7 @@ impl TestEnvironment {
         command
     }
 
-    /// Runs a line of shell.
+    /// Runs a shell command line and waits for it to end.
     pub fn run(&self, line: &str) -> FinishedCommand {
         FinishedCommand::from_output(line, self.command("/bin/sh").args(["-c", line]).output().unwrap())
     }
@@ -106,14 +112,15 @@ impl TestEnvironment {
         BackgroundCommand { command_line: line.into(), child: Some(child) }
     }
 
-    /// A campaign that has to succeed, with a new results file. `arguments` are as typed after `faultload inject`.
+    /// Runs a campaign that must succeed, and returns its new results file. `arguments` are as typed after `faultload
+    /// inject`.
     pub fn inject(&self, arguments: &str) -> TestResultsFile<'_> {
         let file = format!("../results/{}.db", self.campaign_count.replace(self.campaign_count.get() + 1));
         self.run(&format!("faultload inject --out {file} {arguments}")).assert_success();
         self.results(&file)
     }
 
-    /// The same, after seeing that the plain path gives the same rows.
+    /// Runs a campaign as [`Self::inject`] does, and asserts that `--no-shortcuts` gives the same rows.
     #[track_caller]
     pub fn inject_with_and_without_shortcuts(&self, arguments: &str) -> TestResultsFile<'_> {
         let quick = self.inject(arguments);
@@ -125,7 +132,7 @@ impl TestEnvironment {
         TestResultsFile { env: self, file: file.into() }
     }
 
-    /// Expects exit 2, one line that has all these pieces, and no change to any file.
+    /// Asserts that a command line exits 2, prints one error line that contains all of `pieces`, and changes no file.
     #[track_caller]
     pub fn assert_rejected(&self, line: &str, pieces: &[&str]) {
         let before = self.snapshot_files();
@@ -136,22 +143,23 @@ impl TestEnvironment {
         assert_eq!(self.snapshot_files(), before, "{line} wrote something");
     }
 
-    /// The owner, mode, size and time of last change of everything but `results`, which no write can leave as they were.
+    /// Returns the owner, mode, size and ctime of every file outside `results`. Any write to a file changes these.
     pub fn snapshot_files(&self) -> BTreeMap<PathBuf, String> {
         let (mut found, mut waiting) = (BTreeMap::new(), vec![self.root().to_owned()]);
         while let Some(path) = waiting.pop() {
-            let it = path.symlink_metadata().unwrap();
-            if it.is_dir() {
+            let metadata = path.symlink_metadata().unwrap();
+            if metadata.is_dir() {
                 let entries = fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path());
                 waiting.extend(entries.filter(|path| *path != self.root().join("results")));
             }
-            found
-                .insert(path, format!("{} {:o} {} {}.{}", it.uid(), it.mode(), it.size(), it.ctime(), it.ctime_nsec()));
+            let (owner, mode, size) = (metadata.uid(), metadata.mode(), metadata.size());
+            found.insert(path, format!("{owner} {mode:o} {size} {}.{}", metadata.ctime(), metadata.ctime_nsec()));
         }
         found
     }
 
-    /// The names of the live processes that work in the lab, or in a sandbox's view of it.
+    /// Returns the names of the live processes whose working directory is in this environment, or in a sandbox's view
+    /// of it.
     pub fn process_names(&self) -> Vec<String> {
         let name = self.root().file_name().unwrap();
         let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
@@ -161,10 +169,11 @@ impl TestEnvironment {
     }
 }
 
+/// The exit status and output of a command that has ended.
 #[derive(Debug)]
 pub struct FinishedCommand {
     pub command_line: String,
-    /// `None` after a signal.
+    /// The exit status, or `None` if a signal ended the command.
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -194,7 +203,7 @@ impl FinishedCommand {
     }
 }
 
-/// Killed if the test fails first.
+/// A command that runs in the background. Dropping this value kills it, so that a failed test leaves no process.
 pub struct BackgroundCommand {
     command_line: String,
     child: Option<Child>,
@@ -209,7 +218,7 @@ impl BackgroundCommand {
         self.child.as_mut().unwrap().try_wait().unwrap().is_none()
     }
 
-    /// Sends a signal, named as `INT`, and waits for the end.
+    /// Sends the command a signal, named as in `INT`, and waits for it to end.
     pub fn signal_and_wait(mut self, signal: &str) -> FinishedCommand {
         assert!(self.is_alive(), "{} has ended by itself", self.command_line);
         assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.id())]).status().unwrap().success());
@@ -224,6 +233,7 @@ impl BackgroundCommand {
 impl Drop for BackgroundCommand {
     fn drop(&mut self) {
         if let Some(child) = &mut self.child {
+            // An error means that the process has already gone.
             let _ = child.kill().and_then(|()| child.wait());
         }
     }
@@ -241,7 +251,7 @@ impl TestResultsFile<'_> {
         FinishedCommand::from_output(sql, output.unwrap()).assert_success().json().as_array().unwrap().clone()
     }
 
-    /// The one number that a query gives.
+    /// Returns the first cell of a query's first row, which must be a number.
     #[track_caller]
     pub fn query_number(&self, sql: &str) -> f64 {
         let rows = self.query(sql);
@@ -249,14 +259,14 @@ impl TestResultsFile<'_> {
         cell.unwrap_or_else(|| panic!("{sql} gives {rows:?}"))
     }
 
-    /// The first cell of each row, joined by spaces.
+    /// Returns the first cell of each row of a query, joined by spaces.
     pub fn query_column(&self, sql: &str) -> String {
         let first = |row: &Value| row.as_object().unwrap().values().next().unwrap().clone();
         let text = |cell: Value| cell.as_str().map_or(cell.to_string(), String::from);
         self.query(sql).iter().map(first).map(text).collect::<Vec<_>>().join(" ")
     }
 
-    /// That a view has rows, and that they all satisfy a condition. `view` may have a `WHERE`.
+    /// Asserts that a view has rows, and that they all satisfy an SQL condition. `view` may end in a `WHERE` clause.
     #[track_caller]
     pub fn assert_each(&self, view: &str, condition: &str) {
         let rows = self.query(&format!("SELECT *, ({condition}) IS TRUE AS holds FROM (SELECT * FROM {view})"));
@@ -269,6 +279,7 @@ impl TestResultsFile<'_> {
         self.query("SELECT * FROM summary").remove(0)
     }
 
+    /// Returns a campaign's rows of the `injections` view, in order.
     pub fn rows(&self) -> Vec<Value> {
         self.rows_where("1")
     }
@@ -277,16 +288,18 @@ impl TestResultsFile<'_> {
         self.query(&format!("SELECT * FROM injections WHERE {condition} ORDER BY id"))
     }
 
+    /// Counts the injections that satisfy an SQL condition.
     pub fn count(&self, condition: &str) -> usize {
         self.rows_where(condition).len()
     }
 
+    /// Asserts that at least one injection satisfies an SQL condition.
     #[track_caller]
     pub fn assert_some(&self, condition: &str) {
         assert!(self.count(condition) > 0, "no row has {condition}: {}", self.summary());
     }
 
-    /// NULL does not satisfy a condition, and nor does a campaign without rows.
+    /// Asserts that there are injections, and that an SQL condition is true, and not NULL, for all of them.
     #[track_caller]
     pub fn assert_all(&self, condition: &str) {
         self.assert_some(condition);
@@ -294,13 +307,14 @@ impl TestResultsFile<'_> {
         assert!(others.is_empty(), "{} rows lack {condition}, such as {}", others.len(), others[0]);
     }
 
-    /// That there are rows with the first condition, and that they all have the second.
+    /// Asserts that some injections satisfy the first SQL condition, and that all of those satisfy the second.
     #[track_caller]
     pub fn assert_implies(&self, first: &str, second: &str) {
         self.assert_some(first);
         self.assert_all(&format!("({first}) IS NOT TRUE OR ({second})"));
     }
 
+    /// Asserts that two campaigns have the same injections. `how` names the comparison in the failure message.
     #[track_caller]
     pub fn assert_same_rows_as(&self, other: &Self, how: &str) {
         let (these, those) = (self.rows(), other.rows());
@@ -315,6 +329,7 @@ impl TestResultsFile<'_> {
         );
     }
 
+    /// Replays one injection, and returns what `faultload replay --json` prints.
     pub fn replay(&self, id: &Value) -> Value {
         self.env.run(&format!("faultload replay {} {id} --json", self.file)).assert_success().json()
     }
@@ -327,7 +342,7 @@ pub fn assert_contains_all(text: &str, pieces: &[&str]) {
     }
 }
 
-/// The limit only keeps a broken test from waiting for ever.
+/// Polls until `holds` returns true. `what` describes the awaited event for the failure message.
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -337,17 +352,17 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The number in a variable of the environment, or else 1.
+/// Returns the number in an environment variable, or 1 if the variable is not set.
 pub fn env_number(name: &str) -> usize {
     env::var(name).map_or(1, |value| value.parse().unwrap())
 }
 
-/// `EFFORT` multiplies the number of faults, kills or inputs that a test tries.
+/// Multiplies the number of faults, kills or inputs that a test tries by the environment variable `EFFORT`.
 pub fn scale_by_effort(usual: usize) -> usize {
     usual * env_number("EFFORT")
 }
 
-/// Where Debian keeps the newest PostgreSQL's.
+/// Returns the directory in which Debian keeps the programs of the newest PostgreSQL.
 pub fn postgres_bin_dir() -> String {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     versions.map(|version| version.path().join("bin")).max().unwrap_or_default().display().to_string()
@@ -357,46 +372,56 @@ pub fn is_root() -> bool {
     fs::metadata("/proc/self").unwrap().uid() == 0
 }
 
-/// Gets past the test harness, which would hide what `eprintln!` says.
+/// Prints a message even if the test passes, in which case the test harness would hide the output of `eprintln!`.
 pub fn print_uncaptured(text: &str) {
     let line = format!("\n*** {}: {text}\n", thread::current().name().unwrap_or("test"));
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// For a test that cannot run here. In CI every test must.
+/// Reports that the current test cannot run on this machine. If `CI` is set, the test fails instead.
 #[track_caller]
 pub fn skip(reason: &str) {
     assert!(env::var_os("CI").is_none(), "cannot run in CI: {reason}");
     print_uncaptured(&format!("NOT RUN: {reason}"));
 }
 
-/// Whether a program is missing, in which case the test is skipped and should return.
+/// Returns true, and reports the test as skipped for this reason, unless `can_run` is true.
+#[track_caller]
+fn skip_unless(can_run: bool, reason: &str) -> bool {
+    if !can_run {
+        skip(reason);
+    }
+    !can_run
+}
+
+/// Returns true if a program is missing. The test is then reported as skipped, and should return.
 #[track_caller]
 pub fn skip_without(program: &str) -> bool {
-    which::which(program).inspect_err(|_| skip(&format!("{program} is missing; scripts/test installs it"))).is_err()
+    skip_unless(which::which(program).is_ok(), &format!("{program} is missing; scripts/test installs it"))
 }
 
-/// Likewise, for a test that needs cgroups or FUSE.
+/// Returns true, and reports the test as skipped, unless it runs as root, which cgroups and FUSE need.
 #[track_caller]
 pub fn skip_without_root() -> bool {
-    (!is_root()).then(|| skip("it needs root")).is_some()
+    skip_unless(is_root(), "it needs root")
 }
 
-/// Likewise, for a test that needs Docker, whose engine `scripts/test` neither installs nor starts.
+/// Returns true, and reports the test as skipped, if no Docker engine is running. `scripts/test` neither installs nor
+/// starts one.
 #[track_caller]
 pub fn skip_without_docker() -> bool {
-    let answers = Command::new("docker").arg("version").output().is_ok_and(|it| it.status.success());
-    (!answers).then(|| skip("no Docker engine is running")).is_some()
+    let answers = Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success());
+    skip_unless(answers, "no Docker engine is running")
 }
 
-/// How many cgroups the tool with this process id has.
+/// Counts the cgroups that belong to the faultload process with this id.
 pub fn count_cgroups(tool: u32) -> usize {
     let found =
         Command::new("find").args(["/sys/fs/cgroup", "-name", &format!("faultload-{tool}-*")]).output().unwrap();
     found.stdout.iter().filter(|&&byte| byte == b'\n').count()
 }
 
-/// Of a name in the build directory, where `scripts/test` puts what it fetches.
+/// Returns the path of a file in the build directory, where `scripts/test` puts what it downloads.
 pub fn target_path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(name)
 }
