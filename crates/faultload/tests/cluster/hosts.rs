@@ -125,8 +125,9 @@ fn faults_of_all_kinds_reach_their_nodes_and_only_data_that_a_trigger_reads_is_s
     let experiment = format!(
         "duration = '8s'\n{WEB}[workload]\nkind = 'http'\ntarget = 'web'\nrate = 30\ntimeout = '5s'
         [nodes.talker]\nhost = 'h3'\nafter = 'web'\nbefore_run = 'touch go'\ncommand = '''until [ -e go ]; do sleep 0.1; done
-            sleep 2; seq -f 'line %0100g' 5000; echo level 7; busybox wget -qO- web-1; exec sleep 99'''
+            until [ -e talk ]; do sleep 0.1; done; seq -f 'line %0100g' 5000; echo level 7; busybox wget -qO- web-1; exec sleep 99'''
         [sensors.level]\nnodes = 'talker'\nlog = 'level (\\d+)'
+        [[faults]]\nname = 'cue'\nkind = 'command'\ntarget = 'talker'\ncommand = 'touch talk'\nat = '1s'\nafter = 'proxied'
         [[faults]]\nname = 'own'\nkind = 'pause'\ntarget = 'talker'\nwait = '500ms'\nfor = '100ms'
         when = \"SELECT level = 7 FROM nodes WHERE node = 'talker-1'\"
         [[faults]]\nname = 'global'\nkind = 'kill'\ntarget = 'web-2'\nfor = '100ms'\nwhen = 'SELECT max(level) = 7 FROM nodes'
@@ -139,18 +140,23 @@ fn faults_of_all_kinds_reach_their_nodes_and_only_data_that_a_trigger_reads_is_s
     let results = network.results();
     assert_eq!(
         results.query_column("SELECT DISTINCT name FROM faults WHERE applied ORDER BY 1"),
-        "global heard own proxied replaced"
+        "cue global heard own proxied replaced"
     );
     assert_eq!(
-        results.query_column("SELECT name FROM faults WHERE evidence LIKE '%fired on h3' AND name != 'proxied'"),
+        results.query_column(
+            "SELECT name FROM faults WHERE evidence LIKE '%fired on h3' AND name NOT IN ('cue', 'proxied')"
+        ),
         "own"
     );
-    assert_eq!(results.query_number("SELECT count(DISTINCT id) FROM faults"), 5.0);
+    assert_eq!(results.query_number("SELECT count(DISTINCT id) FROM faults"), 6.0);
     results.assert_each(
         "faults WHERE name = 'global'",
         "start_s >= (SELECT time_s - 0.02 FROM samples WHERE value = 7 AND sensor = 'level')",
     );
-    results.assert_each("operations WHERE node = 'web-3' AND start_s > 4", "outcome != 'ok'");
+    results.assert_each(
+        "operations WHERE node = 'web-3' AND start_s > (SELECT start_s FROM faults WHERE name = 'cue')",
+        "outcome != 'ok'",
+    );
     results.assert_each("operations WHERE node = 'web-1' AND start_s < 2", "outcome = 'ok'");
     assert_eq!(results.query_column("SELECT count(*) FROM logs WHERE node = 'web-2' AND line = 'started'"), "3");
     // One node has reached another, and half a megabyte of log has come only at the end.
@@ -208,7 +214,12 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     let results = network.results();
     assert_eq!(results.query_column("SELECT host FROM hosts WHERE lost_s NOTNULL"), "h2");
     assert_eq!(results.query_column("SELECT node FROM logs WHERE line = 'started' ORDER BY 1"), "web-1 web-3");
-    assert_eq!(results.query_column("SELECT DISTINCT node FROM samples WHERE time_s > 4 ORDER BY 1"), "web-1 web-3");
+    assert_eq!(
+        results.query_column(
+            "SELECT DISTINCT node FROM samples WHERE time_s > (SELECT max(lost_s) + 3 FROM hosts) ORDER BY 1"
+        ),
+        "web-1 web-3"
+    );
     assert_eq!(results.query_number("SELECT count(*) FROM operations WHERE outcome != 'ok'"), 0.0);
     assert_eq!(results.query_number("SELECT finished + (SELECT count(*) FROM notes WHERE fails) FROM about"), 0.0);
     wait_until("the agent that was cut off has cleaned up", || is_clean(&groups));
@@ -222,7 +233,7 @@ fn a_fault_on_one_host_is_known_on_the_others_before_they_judge_an_exit_or_pick_
     let env = TestEnvironment::new();
     let network = HostNetwork::new(&env, 3, "", "");
     // b ends with its connection to a, which is sooner than its agent hears of the fault that a's agent has fired.
-    let pair = "duration = '1s'\n[nodes.a]\nhost = 'h1'\ncommand = 'exec busybox nc -l -p 80 -e sleep 99'
+    let pair = "duration = '3s'\n[nodes.a]\nhost = 'h1'\ncommand = 'exec busybox nc -l -p 80 -e sleep 99'
         [nodes.b]\nhost = 'h2'\nready.command = 'busybox netstat -tn | grep ESTABLISHED'
         command = 'until busybox nc a 80 -e cat; do sleep 0.1; done; exit 3'\n[[faults]]\nkind = 'kill'\ntarget = 'a'";
     let picks = "[[faults]]\nkind = 'kill'\ntarget = { group = 'web', pick = 1 }\nat = '500ms'\n".repeat(3);
@@ -253,7 +264,13 @@ fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
     let running = network.start();
     // Only datagrams are stopped, so h2's control connection still works.
     network.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
-    std::thread::sleep(std::time::Duration::from_millis(1500));
+    // The other two nodes send 40 pings a second, to which h2 cannot reply.
+    let received = || {
+        let counters = network.enclave.run("ip netns exec h2 awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp");
+        counters.assert_success().stdout.trim().parse::<u64>().unwrap()
+    };
+    let before = received();
+    wait_until("h2 has failed to answer many pings", || received() > before + 80);
     network.signal("INT");
     assert_contains_all(
         &running.wait().assert_exit_code(2).stderr,

@@ -37,7 +37,7 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let bystander = docker.container("bystander", &format!("--network {}_default", docker.name), poll_api);
     let state = |container: &String| process_state(&docker, &docker.inspect(container, ".State.Pid"));
     wait_until("the store is up", || {
-        docker.containers().iter().any(|it| docker.run(&format!("docker logs {it}")).stderr.contains("full"))
+        docker.containers().iter().any(|id| docker.run(&format!("docker logs {id}")).stderr.contains("full"))
     });
     let before: Vec<_> = docker.containers().iter().map(state).collect();
     let bystander_pid = docker.inspect(&bystander, ".State.Pid");
@@ -45,10 +45,10 @@ fn each_fault_has_its_effect_on_a_running_project_and_none_on_a_container_that_i
     let workload = "compose = 'compose.yml'\n[nodes.store]\nready.log = 'full'
         [workload]\nkind = 'http'\ntarget = 'front'\nrate = 20\ntimeout = '2s'";
     let link_faults = [
-        fault("delay", "api", "delay = '100ms'; at = '0.5s'; for = '1.5s'"),
-        fault("partition", "api", "at = '3s'; for = '3.5s'"),
+        fault("delay", "api", "name = 'slow'; delay = '100ms'; at = '0.5s'; for = '1.5s'"),
+        fault("partition", "api", "after = 'slow'; wait = '1s'; for = '3.5s'"),
     ];
-    let results = docker.experiment(8.0, &format!("{workload}{}", link_faults.concat()));
+    let results = docker.experiment(9.0, &format!("{workload}{}", link_faults.concat()));
     results.assert_each("faults", "applied AND evidence GLOB '*; [1-9]* frames met it'");
     let during = |kind: &str, margin: f64| {
         format!(

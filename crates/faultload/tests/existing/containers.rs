@@ -19,6 +19,9 @@ fn container_states(docker: &DockerEnvironment, names: &[String]) -> Vec<String>
     names.iter().map(|name| process_state(docker, &docker.inspect(name, ".State.Pid"))).collect()
 }
 
+/// A trigger that fires once all of [`lasting_faults`] are in force.
+const WHEN_ALL_ARE_APPLIED: &str = "when = 'SELECT sum(applied) = 9 FROM faults'";
+
 /// Returns faults of many kinds that last until the run ends. They make nine rows in the `faults` view.
 fn lasting_faults() -> String {
     [
@@ -64,7 +67,7 @@ fn the_watchdog_undoes_the_faults_after_sigkill_and_clean_does_if_the_watchdog_i
     assert_eq!(container_states(&docker, &names), before);
     assert!(!docker.path("made").exists() && has_empty_journal(&docker));
 
-    let run = start_run(&docker, &(text + &fault("kill", "web-2", "at = '0.3s'")), 10);
+    let run = start_run(&docker, &(text + &fault("kill", "web-2", WHEN_ALL_ARE_APPLIED)), 10);
     docker.run(&format!("kill -9 {}", watchdog_of(&docker, run.id()))).assert_success();
     run.signal_and_wait("KILL");
     assert_ne!(container_states(&docker, &names[..1]), before[..1]);
@@ -83,7 +86,8 @@ fn a_container_that_is_removed_during_its_faults_ends_neither_the_run_nor_the_un
     let Some(docker) = DockerEnvironment::new() else { return };
     let (names, nodes) = start_two_servers(&docker, "");
     let before = container_states(&docker, &names[1..]);
-    let removal = "[[faults]]\nkind = 'command'\ntarget = 'web-1'\nat = '1s'\ncommand = 'docker rm -f $NODE_CONTAINER'";
+    let removal =
+        fault("command", "web-1", &format!("command = 'docker rm -f $NODE_CONTAINER'; {WHEN_ALL_ARE_APPLIED}"));
     let run = start_run(&docker, &format!("duration = '1h'\n{nodes}{HTTP}{}{removal}", lasting_faults()), 10);
     let results = docker.results("../results/run.db");
     let down = "FROM samples WHERE node = 'web-1' AND sensor = 'up' AND value = 0";
@@ -106,17 +110,25 @@ fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
         "[sensors.reaches]\nnodes = 'web-2'\nevery = '100ms'\ntimeout = '1s'\ncommand = 'busybox wget -qO- [{address}]:80 | wc -l'"
     );
     let faults = [
-        fault("message", "web-1", "action = 'error'; code = 503; at = '0.5s'; for = '1s'"),
-        fault("syscall", "web-1", "calls = 'open'; path = '*.html'; errors = 'EACCES'; at = '2s'; for = '1s'"),
-        fault("partition", "web-1", "at = '4s'"),
+        fault("message", "web-1", "action = 'error'; code = 503; name = 'errors'; at = '0.5s'; for = '1s'"),
+        fault(
+            "syscall",
+            "web-1",
+            "calls = 'open'; path = '*.html'; errors = 'EACCES'; name = 'calls'; after = 'errors'; for = '1.5s'",
+        ),
+        fault("partition", "web-1", "after = 'calls'; wait = '1s'"),
     ];
-    let results = docker.experiment(6.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
+    let results = docker.experiment(8.0, &format!("{nodes}{sensor}{HTTP}{}", faults.concat()));
     let details = results.query_column("SELECT DISTINCT detail FROM operations WHERE outcome != 'ok' ORDER BY 1");
     assert_contains_all(&details, &["status 404", "status 503"]);
     let reached = |when: &str| {
         results.query_number(&format!("SELECT count(*) FROM samples WHERE sensor = 'reaches' AND value = 1 AND {when}"))
     };
-    assert!(reached("time_s < 4") > 0.0 && reached("time_s BETWEEN 4.9 AND 6") == 0.0);
+    let cut_s = results.query_number("SELECT start_s FROM faults WHERE kind = 'partition'");
+    assert!(cut_s < 6.0, "the partition came too late to be seen");
+    assert!(
+        reached(&format!("time_s < {cut_s}")) > 0.0 && reached(&format!("time_s BETWEEN {cut_s} + 0.9 AND 8")) == 0.0
+    );
     results.assert_each("faults WHERE kind = 'partition'", "evidence GLOB '*; [1-9]* frames met it'");
     assert_eq!(container_states(&docker, &names), before);
 }

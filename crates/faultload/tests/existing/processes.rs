@@ -1,5 +1,6 @@
 //! Experiments on a process that is already running, in the machine's own network namespace.
 
+use crate::experiments::when_succeeded;
 use crate::harness::{fault, has_empty_journal, process_state, start_run};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 use std::net::TcpListener;
@@ -105,8 +106,9 @@ fn the_data_of_an_earlier_run_neither_hides_a_lost_write_nor_spoils_a_history() 
     }
     env.experiment(1.0, &node).assert_each("summary", "lost_writes = 0 AND ok > 0");
     redis.cli("copy faultload:set backup");
-    let restore = format!("at = '0.5s'; command = 'redis-cli -p {} copy backup faultload:set replace'", redis.port);
-    env.experiment(1.0, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
+    let restore =
+        format!("{}; command = 'redis-cli -p {} copy backup faultload:set replace'", when_succeeded(40), redis.port);
+    env.experiment(2.5, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
 }
 
 #[test]
@@ -116,8 +118,8 @@ fn a_process_that_dies_of_a_limit_leaves_the_run_to_finish() {
     }
     let env = TestEnvironment::new();
     let sleeper = env.spawn("sleep 999");
-    let faults = fault("oom", "it", "at = '0.2s'") + &fault("open-files", "it", "limit = 9");
-    let results = env.experiment(1.5, &format!("[nodes.it]\npid = {}{faults}", sleeper.id()));
+    let faults = fault("oom", "it", "after = 'files'") + &fault("open-files", "it", "name = 'files'; limit = 9");
+    let results = env.experiment(3.0, &format!("[nodes.it]\npid = {}{faults}", sleeper.id()));
     assert_eq!(sleeper.wait().status, None);
     // A small victim frees so little that the kernel may go on to the process that takes the memory.
     results.assert_each("faults WHERE kind = 'oom'", "evidence GLOB '*oom_kill rose by [12]*'");

@@ -55,7 +55,6 @@ echo killed: $(systemctl is-active web) $(cat $group/memory.max $group/cpu.max)
 faultload run /socket.toml; echo "socket: exit $?""#;
 
 #[test]
-#[ignore = "it takes 40 s of emulation"]
 fn a_unit_is_killed_stopped_and_limited_and_one_that_requires_it_is_untouched() {
     if guest::skip_if_unavailable() || skip_without("/lib/systemd/systemd") {
         return;
@@ -70,15 +69,15 @@ fn a_unit_is_killed_stopped_and_limited_and_one_that_requires_it_is_untouched() 
     let web = "sample_every = '1s'\n[nodes.web]\nunit = 'web'\nready = { port = 80, log = 'up' }";
     let ends = [
         fault("kill", "web", "name = 'kill'; for = '2s'"),
-        fault("stop", "web", "name = 'stop'; after = 'kill'; wait = '3s'; for = '1s'"),
+        fault("stop", "web", "name = 'stop'; when = \"SELECT count(*) = 2 FROM logs WHERE line = 'up'\"; for = '1s'"),
     ];
-    env.write("root/ends.toml", format!("duration = '12s'\n{web}{}", ends.concat()));
-    env.write("root/oom.toml", format!("duration = '4s'\n{web}{}", fault("oom", "web", "")));
+    env.write("root/ends.toml", format!("duration = '15s'\n{web}{}", ends.concat()));
+    env.write("root/oom.toml", format!("duration = '6s'\n{web}{}", fault("oom", "web", "")));
     let limits = fault("cpu", "web", "limit = '50%'") + &fault("memory", "web", "limit = '100MiB'");
     env.write("root/cpu.toml", format!("duration = '1h'\n{web}{limits}"));
-    let call = fault("command", "echo", "at = '1s'; command = 'nc -w 1 127.0.0.1 7 || true'");
-    let kill = fault("kill", "echo", "for = '4s'");
-    env.write("root/socket.toml", format!("duration = '5s'\n[nodes.echo]\nunit = 'echo'{kill}{call}"));
+    let call = fault("command", "echo", "on_fault = 'kill'; command = 'nc -w 1 127.0.0.1 7 || true'");
+    let kill = fault("kill", "echo", "name = 'kill'; for = '4s'");
+    env.write("root/socket.toml", format!("duration = '8s'\n[nodes.echo]\nunit = 'echo'{kill}{call}"));
     let console = guest::boot(&env, "");
     assert_contains_all(
         &console,

@@ -38,7 +38,10 @@ fn three_replicas_mask_the_faults_that_make_one_give_wrong_results() {
     let (_, results) = run(&env, "fft-tmr", "");
     results.assert_each("summary WHERE variant = 'triple'", "ok = operations AND ok > 400 AND faults > 50");
     // The flips in the tables come first, and then those in messages.
-    for time in ["start_s < 2", "start_s BETWEEN 2.5 AND 4"] {
+    let [crash_s, messages_s, loss_s] = ["kill", "command", "loss"].map(|kind| {
+        results.query_number(&format!("SELECT min(start_s) FROM faults WHERE variant = 'single' AND kind = '{kind}'"))
+    });
+    for time in [format!("start_s < {crash_s}"), format!("start_s BETWEEN {messages_s} - 0.1 AND {loss_s}")] {
         assert!(
             results.query_number(&format!("SELECT count(*) FROM operations WHERE outcome = 'wrong' AND {time}")) > 0.0
         );

@@ -67,7 +67,7 @@ fn a_requested_fault_is_injected_at_once_in_an_experiment_and_never_outside_one(
     let outside = env.run("./guarded requests && ./guarded marks").assert_success();
     assert!(outside.stdout.starts_with("0 bits, answer 42\n") && outside.stderr.is_empty(), "{outside:?}");
 
-    let (run, results) = on_node(&env, 2, "$EXPERIMENT_DIR/guarded requests; sleep 9", "");
+    let (run, results) = on_node(&env, 4, "$EXPERIMENT_DIR/guarded requests; sleep 9", "");
     run.assert_success();
     assert_eq!(results.query_column("SELECT line FROM logs WHERE line LIKE '% bits, %'"), "3 bits, answer 43");
     let places = results.query_column("SELECT evidence FROM faults WHERE name = 'requested' AND applied ORDER BY id");
@@ -82,7 +82,7 @@ fn a_requested_fault_is_injected_at_once_in_an_experiment_and_never_outside_one(
         [bounds[0], code, bounds[1], fixed, bounds[2], heap, bounds[3] - (1 << 16), stack, bounds[3] + (1 << 16)];
     assert!(order.is_sorted(), "{order:x?}");
 
-    let (run, _) = on_node(&env, 1, "$EXPERIMENT_DIR/guarded miss; sleep 9", "");
+    let (run, _) = on_node(&env, 3, "$EXPERIMENT_DIR/guarded miss; sleep 9", "");
     assert_contains_all(&run.assert_exit_code(1).stderr, &["A fault that app-1 asked for could not be applied"]);
 }
 
@@ -90,7 +90,7 @@ fn a_requested_fault_is_injected_at_once_in_an_experiment_and_never_outside_one(
 fn a_mark_fires_the_faults_that_wait_for_just_that_name() {
     let env = env_with("guarded.c");
     let faults = "[[faults]]\nkind = 'kill'\non_mark = 'commit'\n[[faults]]\nkind = 'pause'\non_mark = 'commit.beg'";
-    let (run, results) = on_node(&env, 2, "exec $EXPERIMENT_DIR/guarded marks", faults);
+    let (run, results) = on_node(&env, 4, "exec $EXPERIMENT_DIR/guarded marks", faults);
     assert_contains_all(&run.assert_exit_code(1).stderr, &["(pause) never fired: no node made that mark"]);
     let first = "(SELECT min(time_s) FROM events WHERE event = 'mark' AND name = 'commit')";
     results.assert_each("faults WHERE kind != 'command'", &format!("kind = 'kill' AND applied AND start_s >= {first}"));

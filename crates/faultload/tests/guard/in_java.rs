@@ -23,7 +23,7 @@ fn a_java_program_reports_errors_asks_for_faults_and_fires_a_trigger() {
     assert_eq!((&*outside.stdout, &*outside.stderr), ("0 bits\n", ""));
 
     let kill = "[[faults]]\nkind = 'kill'\non_mark = 'commit'";
-    let (run, results) = on_node(&env, 4, "exec java -cp $EXPERIMENT_DIR Guarded requests", kill);
+    let (run, results) = on_node(&env, 8, "exec java -cp $EXPERIMENT_DIR Guarded requests", kill);
     run.assert_success();
     assert_eq!(results.query_column("SELECT line FROM logs WHERE line LIKE '% bits'"), "3 bits");
     assert_eq!(

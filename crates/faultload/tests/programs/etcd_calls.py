@@ -36,7 +36,7 @@ def begin(verb, key, size=0):
         call = channel.unary_unary("/etcdserverpb.KV/Range").future(key, timeout=60)
         return lambda: f"version {fields(fields(call.result()).get(2, b'')).get(4, 0)}"
     # A call that is to get no answer need not wait long for it.
-    timeout = 1 if verb == "unanswered-put" else 60
+    timeout = 3 if verb == "unanswered-put" else 60
     call = channel.unary_unary("/etcdserverpb.KV/Put").future(key + field(2, b"v" * int(size)), timeout=timeout)
     return lambda: call.result() and "ok"
 

@@ -76,7 +76,7 @@ fn curl_sees_each_action_on_one_connection() {
     assert_eq!(env.run("cmp -l large got | wc -l").stdout, "1\n");
     let lost = proxy.run_with_rule(json!({ "action": "lose-reply", "close": true }), 1, || curl("-T a", "kept"));
     assert_contains_all(&lost.stderr, &["Empty reply"]);
-    proxy.run_with_rule(json!({ "action": "drop" }), 1, || curl("-m 1 -T a", "dropped").assert_exit_code(28));
+    proxy.run_with_rule(json!({ "action": "drop" }), 1, || curl("-m 3 -T a", "dropped").assert_exit_code(28));
     env.run("cmp a kept && test ! -e dropped").assert_success();
     let bogus = json!({ "action": "bogus", "direction": "out", "text": "surprise" });
     assert_eq!(proxy.run_with_rule(bogus, 1, || curl("", "a").stdout), "surprise\n200 ");
@@ -120,8 +120,8 @@ fn rules_apply_to_single_http2_streams() {
     let (abc, all) = (["a", "b", "c"], ["GET /a", "GET /b", "GET /c"]);
     for (mut rule, status, served) in [
         (json!({ "action": "error" }), "503/a", &all[1..]),
-        (json!({ "action": "reorder" }), "200/a", &["GET /b", "GET /a", "GET /c"]),
-        (json!({ "action": "delay", "delay": "300ms" }), "200/a", &["GET /b", "GET /c", "GET /a"]),
+        (json!({ "action": "reorder", "delay": "1m" }), "200/a", &["GET /b", "GET /a", "GET /c"]),
+        (json!({ "action": "delay", "delay": "2s" }), "200/a", &["GET /b", "GET /c", "GET /a"]),
         (json!({ "action": "duplicate" }), "200/a", &["GET /a", "GET /a", "GET /b", "GET /c"]),
         (json!({ "action": "bogus", "text": "/z" }), "200/a", &["GET /z", "GET /a", "GET /b", "GET /c"]),
         (json!({ "action": "error", "direction": "out", "code": 500 }), "500/a", &all),

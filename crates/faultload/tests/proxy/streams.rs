@@ -46,6 +46,7 @@ fn a_stream_stays_whole_while_toxics_come_and_go() {
             for (kind, _) in &toxics {
                 proxy.remove_toxic(kind);
             }
+            // This waits for no event: it lets some data through without toxics.
             thread::sleep(Duration::from_millis(3));
         }
         assert!(copies.into_iter().all(|copy| copy.join().unwrap()));

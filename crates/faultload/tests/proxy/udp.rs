@@ -55,7 +55,11 @@ fn rules_apply_to_single_datagrams() {
         ("bogus", &["a", "injected by faultload", "b", "d"]),
     ] {
         for direction in ["in", "out"] {
-            let rule = json!({ "action": action, "direction": direction, "match": { "payload": "b" } });
+            let mut rule = json!({ "action": action, "direction": direction, "match": { "payload": "b" } });
+            if action == "reorder" {
+                // The datagram waits for the next one, however late that comes.
+                rule["delay"] = "1m".into();
+            }
             assert_eq!(
                 proxy.run_with_rule(rule, 1, || echoes(&proxy, &["a", "b", "d"])),
                 expected,

@@ -1,5 +1,6 @@
 //! The experiments that `init` writes find what their systems are known to do.
 
+use crate::experiments::ANSWERED_S;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root};
 
 #[test]
@@ -44,7 +45,10 @@ fn redis_sentinel_loses_the_writes_that_a_master_took_while_it_was_cut_off() {
     env.run("faultload init redis-sentinel && faultload run redis-sentinel --out redis.db").assert_success();
     let results = env.results("redis.db");
     results.assert_each("summary", "lost_writes >= 900");
-    results.assert_each("operations WHERE mode = 'lost'", "node = 'redis-1' AND start_s > 1.8");
+    results.assert_each(
+        "operations WHERE mode = 'lost'",
+        &format!("node = 'redis-1' AND {ANSWERED_S} > (SELECT min(start_s) FROM faults) - 0.2"),
+    );
 }
 
 #[test]
@@ -69,7 +73,10 @@ fn oltp_loses_just_the_commits_after_a_dropped_table_and_stays_consistent() {
     env.run(&format!("faultload init oltp && {SMALL_OLTP} --variant '*-baseline,*-table'")).assert_success();
     let results = env.results("oltp.db");
     results.assert_each("summary", "violations = 0 AND (lost_writes > 0) = (variant GLOB '*-table')");
-    results.assert_each("operations WHERE mode = 'lost'", "action = 'payment' AND start_s BETWEEN 0.4 AND 1.5");
+    let [dropped_s, repaired_s] = ["NOT corrective", "corrective"]
+        .map(|condition| format!("(SELECT min(start_s) FROM faults WHERE variant = lost.variant AND {condition})"));
+    results.assert_each(&format!("(SELECT {dropped_s} AS dropped_s, {repaired_s} AS repaired_s, * FROM operations AS lost WHERE mode = 'lost')"),
+&format!("action = 'payment' AND {ANSWERED_S} > dropped_s - 0.1 AND start_s < repaired_s + 0.5"));
     assert_eq!(results.query_number("SELECT count(DISTINCT action) FROM operations"), 5.0);
 }
 

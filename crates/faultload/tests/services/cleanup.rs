@@ -1,6 +1,6 @@
 //! A run leaves nothing behind, however it ends, and concurrent runs do not interfere with each other.
 
-use crate::experiments::{HTTP, NGINX, idle, web};
+use crate::experiments::{APPLIED_MARKER, APPLIED_S, HTTP, LONG_TIMEOUT, NGINX, idle, web};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use std::fs;
 use std::time::Duration;
@@ -37,10 +37,11 @@ fn sigkill_at_any_moment_leaves_nothing_but_results_that_open() {
     for is_unprivileged in [false, true] {
         let (mut env, before) = (TestEnvironment::new(), interfaces_and_mounts());
         let faults = "[[faults]]\nkind = 'pause'\ntarget = 'n'\n[[faults]]\nkind = 'partition'\ntarget = 'web-1'";
-        env.write("experiment.toml", format!("duration = '1m'{}{}{HTTP}{faults}", web(2), idle("n", 10)));
+        env.write("experiment.toml", format!("duration = '1m'{}{}{HTTP}{LONG_TIMEOUT}{faults}", web(2), idle("n", 10)));
         if is_unprivileged {
             env.drop_root();
         }
+        // The delays wait for no event: they spread the kills over the start of a run. The last run is killed under load.
         for (index, delay) in [2, 5, 10, 20, 30, 45, 60, 100, 200, 0].into_iter().enumerate() {
             let (out, run) = (format!("{index}.db"), start(&env, &format!("{index}.db")));
             std::thread::sleep(Duration::from_millis(delay));
@@ -83,9 +84,11 @@ fn two_runs_at_once_have_the_same_addresses_and_do_not_interfere() {
         return;
     }
     let mut env = TestEnvironment::new();
-    let kill = "[[faults]]\nkind = 'kill'\ntarget = 'web'";
-    env.write("calm.toml", format!("duration = '2s'\nexpect = 'availability = 1'{}{HTTP}", web(2)));
-    env.write("wild.toml", format!("duration = '2s'\nexpect = 'availability < 0.1'{}{HTTP}{kill}", web(2)));
+    let kill = format!("[[faults]]\nkind = 'kill'\nname = 'main'\ntarget = 'web'{APPLIED_MARKER}");
+    let served =
+        format!("measures.served = \"SELECT avg(outcome = 'ok') FROM operations WHERE start_s > {APPLIED_S}\"");
+    env.write("calm.toml", format!("duration = '3s'\nexpect = 'availability = 1'{}{HTTP}{LONG_TIMEOUT}", web(2)));
+    env.write("wild.toml", format!("duration = '3s'\nexpect = 'served = 0'\n{served}{}{HTTP}{kill}", web(2)));
     env.drop_root();
     for run in ["calm", "wild", "calm"].map(|name| env.spawn(&format!("faultload run {name}.toml"))) {
         run.wait().assert_success();

@@ -136,7 +136,7 @@ fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_not
         return;
     }
     let env = TestEnvironment::new();
-    let api = ControlledRun::start(&env, &format!("duration = '4s'\n{}{HTTP}", web(1)));
+    let api = ControlledRun::start(&env, &format!("duration = '8s'\n{}{HTTP}", web(1)));
     api.call("POST /faults", json!({ "kind": "message", "target": "web", "action": "drop", "nth": 1_000_000 }));
     let nowhere = json!({ "kind": "kill", "target": { "where": "cpu > 1000" } });
     let (status, answer) = api.send("POST /faults", &[&api.authorization], nowhere);

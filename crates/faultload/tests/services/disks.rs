@@ -1,11 +1,11 @@
 //! Faults of a node's disk.
 
-use crate::experiments::{postgres, redis};
+use crate::experiments::{postgres, redis, when_succeeded};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without, skip_without_root};
 
-/// Returns a brief fault of the kind in the variable `KIND`.
-fn crash(target: &str) -> String {
-    format!("\n[[faults]]\nkind = '$KIND'\ntarget = '{target}'\nat = '0.8s'\nfor = '100ms'")
+/// Returns a brief fault of the kind in the variable `KIND`, which fires after so many more successful operations.
+fn crash(target: &str, successes: u32) -> String {
+    format!("\n[[faults]]\nkind = '$KIND'\ntarget = '{target}'\nfor = '100ms'\n{}", when_succeeded(successes))
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
         power-no.vars = { KIND = 'power-loss', SYNC = 'no' }\npower-always.vars = { KIND = 'power-loss', SYNC = 'always' }";
     let (server, workload) =
         (redis("--appendonly yes --appendfsync $SYNC"), "[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 500");
-    let results = env.experiment(1.3, &format!("{variants}{server}{workload}{}", crash("redis")));
+    let results = env.experiment(2.5, &format!("{variants}{server}{workload}{}", crash("redis", 350)));
     results.assert_each("summary", "iif(variant = 'power-no', lost_writes > 300, lost_writes = 0)");
 }
 
@@ -29,8 +29,9 @@ fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
     let env = TestEnvironment::new();
     let variants = "vars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
     let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nrate = 400";
-    let faults = crash("db") + &crash("db").replace("0.8s", "2.9s") + "\ntear = true\nentries = true";
-    let results = env.experiment(3.5, &format!("{variants}{server}{workload}{faults}"));
+    let faults =
+        crash("db", 250) + "\nname = 'first'" + &crash("db", 100) + "\nafter = 'first'\ntear = true\nentries = true";
+    let results = env.experiment(7.0, &format!("{variants}{server}{workload}{faults}"));
     results.assert_each("summary", "(lost_writes > 0) = (variant = 'off') AND ok > 300");
 }
 
@@ -84,13 +85,19 @@ fn a_torn_write_keeps_some_sectors_and_loses_others() {
     assert!(kept.is_multiple_of(256) && (8192..24_576).contains(&kept), "{log}");
 }
 
-/// A node that tries `command` again and again, with `data` open as descriptor 3, under a fault.
-fn under<'a>(env: &'a TestEnvironment, command: &str, fault: &str) -> TestResultsFile<'a> {
+/// Runs a node that tries `command` again and again, with `data` open as descriptor 3, before, during and after a
+/// fault. It logs the end of each try's output, prefixed with `after: ` if the try began after the fault was undone.
+fn try_during_fault<'a>(env: &'a TestEnvironment, command: &str, fault: &str) -> TestResultsFile<'a> {
     let node = format!(
         "[nodes.a]\nsetup = 'seq 9999 > data; cp data other'\nready.log = '.'
-        command = '''exec 3>> data; while sleep 0.03; do echo $( ({command}) 2>&1 | sed 's/.*: //'); done'''"
+        command = '''exec 3>> data; while sleep 0.03; do
+            [ -e /tmp/over ] && phase=after:; echo $phase $( ({command}) 2>&1 | sed 's/.*: //'); done'''"
     );
-    env.experiment(1.3, &format!("{node}\n[[faults]]\ntarget = 'a'\nat = '0.1s'\nfor = '0.6s'\n{fault}"))
+    let faults = format!(
+        "[[faults]]\nname = 'main'\ntarget = 'a'\nfor = '1.5s'\n{fault}
+        [[faults]]\nkind = 'command'\ntarget = 'a'\ncommand = 'touch /tmp/over'\nafter = 'main'"
+    );
+    env.experiment_until(0.0, &format!("{node}\n{faults}"), &["logs WHERE line GLOB 'after:*' HAVING count(*) >= 5"])
 }
 
 #[test]
@@ -119,14 +126,15 @@ fn each_disk_fault_shows_while_it_lasts_and_spares_the_files_that_it_does_not_na
             "seq 9999 | cmp - other && cmp -s data other && echo ok || echo differs",
             "differs",
         ),
-        ("'slow-disk'\ndelay = '200ms'\non = 'sync'", "timeout 0.15 sync data && echo ok || echo slow", "slow"),
-        ("'io'\nlimit = '200kB/s'", "timeout 0.15 cat data >/dev/null && echo ok || echo slow", "slow"),
+        ("'slow-disk'\ndelay = '1s'\non = 'sync'", "timeout 0.8 sync data && echo ok || echo slow", "slow"),
+        ("'io'\nlimit = '40kB/s'", "timeout 0.8 cat data >/dev/null && echo ok || echo slow", "slow"),
     ] {
-        let results = under(&env, command, &format!("kind = {fault}"));
+        let results = try_during_fault(&env, command, &format!("kind = {fault}"));
         let lines = |times: &str| results.query_column(&format!("SELECT DISTINCT line FROM logs WHERE {times}"));
-        assert_contains_all(&lines("time_s BETWEEN 0.1 AND 0.8"), &[during]);
-        assert_eq!(lines("time_s < 0.1 OR time_s > 1"), "ok", "{fault}");
-        results.assert_each("faults", "applied AND evidence GLOB '*[1-9]* accesses*'");
+        assert_contains_all(&lines("line NOT GLOB 'after:*'"), &[during]);
+        assert_eq!(lines("time_s < (SELECT min(start_s) FROM faults)"), "ok", "{fault}");
+        assert_eq!(lines("line GLOB 'after:*'"), "after: ok", "{fault}");
+        results.assert_each("faults WHERE name = 'main'", "applied AND evidence GLOB '*[1-9]* accesses*'");
     }
 }
 
@@ -142,8 +150,9 @@ fn a_file_that_stays_open_is_affected_by_a_fault_and_keeps_its_modification_time
             select undef, undef, undef, 0.02 until (`cat probe` eq "old\n") == $is_sound;
             sysseek F, 0, 0; sysread F, $_, 4; print $_ eq "old\n" ? "sound " : "corrupt ", `date -r probe +%N` } sleep 99' '''
         ready.log = 'sound'"#;
-    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-reads'\nfor = '0.8s'";
-    let log = TestEnvironment::new().experiment(1.6, &format!("{node}\n{fault}")).log_of("a-1");
+    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-reads'\nfor = '2s'";
+    let events = ["faults WHERE end_s NOTNULL", "logs HAVING count(*) >= 3"];
+    let log = TestEnvironment::new().experiment_until(0.0, &format!("{node}\n{fault}"), &events).log_of("a-1");
     assert_eq!(log, "sound 000000000 corrupt 000000000 sound 000000000");
 }
 

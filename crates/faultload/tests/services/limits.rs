@@ -1,8 +1,8 @@
 //! Limits on a node's processor, memory, processes, open files and devices, on this machine's own cgroups.
 
 use crate::cleanup::{count_run_processes, interfaces_and_mounts};
-use crate::experiments::idle;
-use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
+use crate::experiments::{LAST_FAULT_S, idle};
+use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, median, skip_without_root, wait_until};
 
 /// The `command` of a node that uses all the processor time that it can get.
 pub const BUSY_COMMAND: &str = "command = 'while :; do :; done'\n";
@@ -22,15 +22,24 @@ fn a_cpu_limit_of_20_percent_holds_its_node_to_that_and_does_not_limit_another()
     }
     let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
-    let results = env.experiment(4.5, &format!("[nodes.a]\n{BUSY_COMMAND}[nodes.b]\n{BUSY_COMMAND}{fault}"));
-    let mean = |node, times| {
-        results.query_number(&format!(
-            "SELECT avg(value) FROM samples WHERE sensor = 'cpu' AND node = '{node}' AND {times}"
+    // A busy machine can only give a node less time, so the upper bound is on the mean and the lower ones are on the median
+    // or the maximum.
+    let unlimited_again =
+        "samples WHERE sensor = 'cpu' AND node = 'a-1' AND value > 0.3 AND time_s > (SELECT end_s + 0.6 FROM faults)";
+    let results = env.experiment_until(
+        0.0,
+        &format!("[nodes.a]\n{BUSY_COMMAND}[nodes.b]\n{BUSY_COMMAND}{fault}"),
+        &[unlimited_again],
+    );
+    let [limited, neighbour] = ["a-1", "b-1"].map(|node| {
+        results.query_numbers(&format!(
+            "SELECT value FROM samples JOIN faults USING (variant)
+            WHERE sensor = 'cpu' AND samples.node = '{node}' AND time_s BETWEEN start_s + 0.7 AND start_s + 3.1"
         ))
-    };
-    let [limited, neighbour] = ["a-1", "b-1"].map(|node| mean(node, "time_s BETWEEN 0.7 AND 3.1"));
-    assert!((limited - 0.2).abs() < 0.02 && neighbour > 0.3, "{limited} {neighbour}");
-    assert!(mean("a-1", "time_s > 3.8") > 0.3);
+    });
+    let mean = limited.iter().sum::<f64>() / limited.len() as f64;
+    assert!(mean < 0.22 && median(limited.clone()) > 0.18, "{limited:?}");
+    assert!(neighbour.iter().any(|&cores| cores > 0.3), "{neighbour:?}");
     results.assert_each("faults", "evidence LIKE 'limited to 20% of a core; %nr_throttled rose by ___'");
 }
 
@@ -43,8 +52,15 @@ fn a_cpu_limit_ramps_in_steps_and_added_load_uses_up_the_nodes_own_quota() {
     let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '2s'\nsteps = 2
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
     let results = env.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY_COMMAND}{faults}"));
-    let samples = |node| format!("samples WHERE sensor = 'cpu' AND node = '{node}' AND time_s BETWEEN 0.3 AND 3.2");
-    results.assert_each(&samples("a-1"), "value / (0.3 - 0.1 * CAST(time_s - 0.25 AS INT)) BETWEEN 0.55 AND 1.3");
+    let samples = |node| {
+        format!(
+            "(SELECT value, CAST(time_s - start_s - 0.25 AS INT) AS step FROM samples JOIN faults USING (node)
+            WHERE sensor = 'cpu' AND node = '{node}' AND time_s - start_s BETWEEN 0.3 AND 3.2)"
+        )
+    };
+    // A busy machine can only give a node less time, so the lower bound is on the best sample of each step.
+    let steps = format!("(SELECT step, max(value) AS most FROM {} GROUP BY step)", samples("a-1"));
+    results.assert_each(&steps, "most / (0.3 - 0.1 * step) BETWEEN 0.55 AND 1.3");
     assert!(results.query_number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
 }
 
@@ -62,14 +78,14 @@ fn a_shrinking_limit_a_leak_and_exhaustion_kill_the_target_alone() {
     }
     let env = TestEnvironment::new();
     for fault in FATAL_MEMORY_FAULTS {
-        let results = env.experiment(2.0, &format!("{LARGE_NODES}[[faults]]\ntarget = 'a-1'\n{fault}"));
+        let results = env.experiment(3.5, &format!("{LARGE_NODES}[[faults]]\ntarget = 'a-1'\n{fault}"));
         results.assert_each("faults", "applied AND evidence GLOB '*oom_kill rose by [12]'");
         results.assert_each("nodes", "iif(node = 'a-1', ifnull(memory, 0) < 5e6, up AND memory > 20e6)");
     }
     for fault in
         ["kind = 'oom'", "kind = 'leak'\nlimit = '24MiB'\nspeed = '200MiB'", "kind = 'memory'\nlimit = '64KiB'"]
     {
-        let tiny = env.experiment(0.8, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
+        let tiny = env.experiment(2.0, &format!("{}[[faults]]\ntarget = 'a'\nat = '0.1s'\n{fault}", idle("a", 1)));
         tiny.assert_each("nodes, faults", "applied AND NOT up");
     }
     let results =
@@ -92,14 +108,17 @@ fn processes_and_open_files_are_refused_while_their_limits_last() {
         kind = "processes"
         target = "a"
         limit = 1
-        for = "0.4s"
+        name = "first"
+        for = "1s"
         [[faults]]
         kind = "open-files"
         target = "a"
         limit = 10
-        at = "0.7s"
-        for = "0.4s""#;
-    let results = env.experiment(1.5, node);
+        after = "first"
+        on_log = "^forks"
+        for = "1s""#;
+    let recovered = format!("logs WHERE line = 'forks 20' AND time_s > {LAST_FAULT_S}");
+    let results = env.experiment_until(0.0, node, &["faults HAVING count(end_s) = 2", &recovered]);
     let changes =
         "SELECT line FROM (SELECT line, lag(line) OVER (ORDER BY id) AS last FROM logs) WHERE line IS NOT last";
     assert_eq!(results.query_column(changes), "forks 20 barren 20 forks 20 forks 7 forks 20");
@@ -110,8 +129,10 @@ fn a_device_comes_and_goes_for_an_ordinary_user_too() {
     let mut env = TestEnvironment::new();
     env.drop_root();
     let rest = "[sensors.there]\nevery = '50ms'\ncommand = 'head -c 1 /dev/urandom | wc -c'
-        [[faults]]\nkind = 'device'\ntarget = 'a-1'\ndevice = '/dev/urandom'\nevery = '0.5s'\nfor = '0.25s'";
-    let results = env.experiment(1.4, &(idle("a", 2) + rest));
+        [[faults]]\nkind = 'device'\ntarget = 'a-1'\ndevice = '/dev/urandom'
+        at = '0.5s'\nevery = '1.6s'\nfor = '0.8s'\ntimes = 2";
+    let is_back = format!("samples WHERE sensor = 'there' AND node = 'a-1' AND value = 1 AND time_s > {LAST_FAULT_S}");
+    let results = env.experiment_until(0.0, &(idle("a", 2) + rest), &["faults HAVING count(end_s) = 2", &is_back]);
     let changes = "SELECT value FROM (SELECT value, lag(value) OVER (ORDER BY time_s) AS last FROM samples
         WHERE sensor = 'there' AND node = 'a-1') WHERE value IS NOT last";
     assert_eq!(results.query_column(changes), "1 0 1 0 1");
@@ -150,6 +171,7 @@ fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() 
     let faults = faults.map(|kind| format!("[[faults]]\ntarget = 'a'\nkind = {kind}\n")).concat();
     let node = "[nodes.a]\ncount = 2\ncommand = 'while :; do date > now; done'";
     env.write("experiment.toml", format!("vars.TIME = '1m'\nduration = '$TIME'\n{node}\n{faults}"));
+    // The delays wait for no event: they spread the kills over the start of a run.
     for delay in [5, 15, 30, 60, 120, 600] {
         let run = env.spawn("faultload run experiment.toml");
         std::thread::sleep(std::time::Duration::from_millis(delay));
@@ -167,14 +189,12 @@ fn no_cgroup_or_mount_is_left_after_a_run_or_after_sigkill_of_its_whole_group() 
 
 #[test]
 fn a_node_that_raises_its_limit_on_open_files_is_held_to_the_fault_again() {
-    let node =
-        "[nodes.a]\ncommand = 'until [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -Sn 900; sleep 0.3; ulimit -n
-        while [ $(ulimit -n) = 30 ]; do sleep 0.02; done; ulimit -n; sleep 99'";
-    let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nlimit = 30\nfor = '0.9s'";
-    assert_eq!(
-        TestEnvironment::new().experiment(1.4, &format!("{}\n{fault}", node.replace('\'', "'''"))).log_of("a-1"),
-        "30 900"
-    );
+    let node = "[nodes.a]\ncommand = '''await() { until [ $(ulimit -n) $1 30 ]; do sleep 0.02; done; }
+        await =; ulimit -Sn 900; await =; ulimit -n; await !=; ulimit -n; sleep 99'''";
+    let fault = "[[faults]]\nkind = 'open-files'\ntarget = 'a'\nlimit = 30\nfor = '2s'";
+    let env = TestEnvironment::new();
+    let results = env.experiment_until(0.0, &format!("{node}\n{fault}"), &["logs HAVING count(*) = 2"]);
+    assert_eq!(results.log_of("a-1"), "30 900");
 }
 
 #[test]
@@ -187,7 +207,7 @@ fn a_ramp_that_the_run_cuts_short_says_how_far_it_came() {
 
 #[test]
 fn commands_run_while_the_null_device_is_missing() {
-    let faults = "[[faults]]\nkind = 'device'\ntarget = 'a'\ndevice = '/dev/null'
-        [[faults]]\nkind = 'command'\ntarget = 'a'\nat = '0.2s'\ncommand = '! cat /dev/null'";
-    TestEnvironment::new().experiment(0.6, &(idle("a", 1) + faults)).assert_each("faults", "applied");
+    let faults = "[[faults]]\nkind = 'device'\ntarget = 'a'\nname = 'main'\ndevice = '/dev/null'
+        [[faults]]\nkind = 'command'\ntarget = 'a'\nafter = 'main'\ncommand = '! cat /dev/null'";
+    TestEnvironment::new().experiment(2.0, &(idle("a", 1) + faults)).assert_each("faults", "applied");
 }

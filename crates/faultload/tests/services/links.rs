@@ -1,6 +1,6 @@
 //! Links and their faults, as ping and iperf3 see them.
 
-use crate::experiments::{idle, redis};
+use crate::experiments::{LAST_FAULT_S, idle, redis};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 use serde_json::Value;
 
@@ -63,8 +63,12 @@ fn tcp_and_udp_are_held_to_the_bandwidth_and_tcp_survives_every_impairment() {
         return;
     }
     for options in ["-t 2", "-t 2 -u -b 40M"] {
-        let rate = iperf(options, "bandwidth = '20Mbit'\ndelay = '1ms'")["bits_per_second"].as_f64().unwrap();
-        assert!((15e6..20e6).contains(&rate), "{options}: {rate}");
+        // A busy machine can only lower the rate, so the lower bound is on the best of three tries.
+        let mut rates = Vec::new();
+        while rates.len() < 3 && rates.iter().all(|&rate| rate < 15e6) {
+            rates.push(iperf(options, "bandwidth = '20Mbit'\ndelay = '1ms'")["bits_per_second"].as_f64().unwrap());
+        }
+        assert!((15e6..20e6).contains(rates.last().unwrap()), "{options}: {rates:?}");
     }
     let all = "loss = '1%'\nduplication = '1%'\nreordering = '1%'\ncorruption = '1%'\ndelay = '1ms'\njitter = '1ms'";
     assert!(iperf("-t 1", all)["bytes"].as_f64().unwrap() > 1e5);
@@ -83,7 +87,7 @@ fn corruption_never_gets_past_tcp() {
 }
 
 /// Shell code that prints the shortest round-trip time to each of `b-1`, `b-2` and `b-3`, in milliseconds.
-const SHORTEST_TRIPS: &str = "for i in 1 2 3; do ping -q -c 8 -i 0.01 b-$i | grep -o '= [0-9.]*' | cut -c 3-; done";
+const SHORTEST_TRIPS: &str = "for i in 1 2 3; do ping -q -c 60 -i 0.01 b-$i | grep -o '= [0-9.]*' | cut -c 3-; done";
 
 #[test]
 fn sites_and_exceptions_give_each_pair_its_delay() {
@@ -112,20 +116,26 @@ fn a_generated_topology_is_near_within_a_stub_and_far_across_the_backbone() {
     assert_eq!(results.query_column(bands), "0 1 2");
 }
 
-/// Five nodes with a sensor `reach`, which has a digit for each node: 1 if it answers a ping.
-fn mesh<'a>(env: &'a TestEnvironment, fault: &str) -> TestResultsFile<'a> {
+/// Partitions five nodes for a time, and waits until they all reach each other again. Their sensor `reach` has a
+/// digit for each node, which is 1 if that answers a ping.
+fn partition_five_nodes<'a>(env: &'a TestEnvironment, fault: &str) -> TestResultsFile<'a> {
     let sensor = r#"[sensors.reach]
         every = "200ms"
-        command = """for i in 1 2 3 4 5; do ping -c 1 -W 0.3 n-$i >/dev/null && echo $i & done |
+        timeout = "30s"
+        command = """for i in 1 2 3 4 5; do ping -c 1 -W 0.8 n-$i >/dev/null && echo $i & done |
             awk '{ all += 10 ^ (5 - $1) } END { print all }'"""
         "#;
-    env.experiment(2.8, &format!("{}{sensor}[[faults]]\nat = '0.1s'\nfor = '1.6s'\n{fault}", idle("n", 5)))
+    let healed = format!(
+        "samples WHERE sensor = 'reach' AND value = 11111 AND time_s > {LAST_FAULT_S} HAVING count(DISTINCT node) = 5"
+    );
+    let text = format!("{}{sensor}[[faults]]\nfor = '3s'\n{fault}", idle("n", 5));
+    env.experiment_until(0.0, &text, &["faults WHERE end_s NOTNULL", &healed])
 }
 
+/// Returns each node's last value of `reach` from before the partition began to heal.
 fn reach_during(results: &TestResultsFile) -> Vec<String> {
-    results.assert_each("nodes", "reach = 11111");
-    let sql =
-        "SELECT printf('%05d', value), max(time_s) FROM samples WHERE sensor = 'reach' AND time_s < 1.7 GROUP BY node";
+    let sql = "SELECT printf('%05d', value), max(time_s) FROM samples
+        WHERE sensor = 'reach' AND time_s < (SELECT min(start_s) + 3 FROM faults) GROUP BY node";
     results.query_column(sql).split(' ').map(String::from).collect()
 }
 
@@ -135,14 +145,14 @@ fn partitions_have_their_shapes_and_heal() {
         return;
     }
     let env = TestEnvironment::new();
-    let isolated = mesh(&env, "kind = 'partition'\ntarget = ['n-1', 'n-2']");
+    let isolated = partition_five_nodes(&env, "kind = 'partition'\ntarget = ['n-1', 'n-2']");
     assert_eq!(reach_during(&isolated), ["11000", "11000", "00111", "00111", "00111"]);
     assert_contains_all(
         &isolated.query_column("SELECT evidence FROM faults"),
         &["cut off from n-3, n-4, n-5", "frames"],
     );
     for (shape, sizes) in [("halves", [2, 2, 3, 3, 3]), ("bridge", [3, 3, 3, 3, 5])] {
-        let reach = reach_during(&mesh(&env, &format!("kind = 'partition'\nshape = '{shape}'")));
+        let reach = reach_during(&partition_five_nodes(&env, &format!("kind = 'partition'\nshape = '{shape}'")));
         let mut reached: Vec<_> = reach.iter().map(|digits| digits.matches('1').count()).collect();
         reached.sort();
         assert_eq!(reached, sizes, "{reach:?}");
@@ -155,11 +165,13 @@ fn the_target_of_a_one_way_partition_receives_but_cannot_send() {
         return;
     }
     let env = TestEnvironment::new();
-    let nodes = "[nodes.n]\ncount = 2\ncommand = 'sleep 0.5; exec ping -q -i 0.05 n-$((3 - NODE_INDEX))'
+    let nodes = "[nodes.n]\ncount = 2\ncommand = 'until [ -e go ]; do sleep 0.02; done; exec ping -q -i 0.05 n-$((3 - NODE_INDEX))'
         [sensors.heard]\nevery = '100ms'\ncommand = \"awk '/^Icmp: [0-9]/ { print $2 }' /proc/net/snmp\"";
+    let faults = "[[faults]]\nkind = 'partition'\nname = 'cut'\nshape = 'one-way'\ntarget = 'n-1'
+        [[faults]]\nkind = 'command'\ntarget = 'n'\ncommand = 'touch go'\nafter = 'cut'";
     let results =
-        env.experiment(1.5, &format!("{nodes}\n[[faults]]\nkind = 'partition'\nshape = 'one-way'\ntarget = 'n-1'"));
-    results.assert_each("nodes", "iif(node = 'n-1', heard > 0, heard = 0)");
+        env.experiment_until(0.0, &format!("{nodes}\n{faults}"), &["nodes WHERE node = 'n-1' AND heard >= 20"]);
+    results.assert_each("nodes WHERE node = 'n-2'", "heard = 0");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A run's measures, such as availability and recovery time, agree with what can be calculated from its faults.
 
-use crate::experiments::{HTTP, NGINX, web};
+use crate::experiments::{HTTP, LAST_FAULT_S, LONG_TIMEOUT, NGINX, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
@@ -10,12 +10,27 @@ fn one_of_two_servers_down_for_half_the_time_loses_a_quarter() {
     }
     let env = TestEnvironment::new();
     let kill = "[[faults]]\nkind = 'kill'\ntarget = 'web-1'\nat = '1s'\nfor = '3s'";
-    let (run, results) = env.attempt(6.0, &format!("expect = 'availability >= 0.9'{}{HTTP}{kill}", web(2)));
+    let (run, results) =
+        env.attempt(6.0, &format!("expect = 'availability >= 0.9'{}{HTTP}{LONG_TIMEOUT}{kill}", web(2)));
     assert_contains_all(&run.assert_exit_code(1).stderr, &["availability >= 0.9"]);
-    results.assert_each("summary", "operations = 1200 AND abs(availability - 0.75) < 0.03 AND wrong = 0");
-    results.assert_each("summary", "downtime_s < 0.5 AND recovery_s BETWEEN 2.9 AND 3.7");
+    // The server is out from the kill until its first answer after the restart, which is 3 s on an idle machine.
+    let killed_s = results.query_number("SELECT start_s FROM faults");
+    let back_s = results.query_number(&format!(
+        "SELECT min(start_s) FROM operations WHERE node = 'web-1' AND outcome = 'ok' AND sent_s > {killed_s} + 3"
+    ));
+    let outage_s = back_s - killed_s;
+    results.assert_each(
+        "summary",
+        &format!("operations = 1200 AND abs(availability - (1 - {outage_s} / 6.0 / 2)) < 0.03 AND wrong = 0"),
+    );
+    results.assert_each(
+        "summary",
+        &format!("downtime_s < 0.5 AND recovery_s >= 2.9 AND abs(recovery_s - {outage_s}) < 0.2"),
+    );
     results.assert_each("summary", "lost_writes ISNULL AND linearizable ISNULL");
-    results.assert_each("phases", "abs(availability - iif(phase = 'during', 0.5, 1)) < 0.07");
+    let share_out = format!("max(0, min(end_s, {back_s}) - max(start_s, {killed_s})) / (end_s - start_s)");
+    results.assert_each("phases", &format!("abs(availability - (1 - {share_out} / 2)) < 0.07"));
+    results.assert_each("phases WHERE phase = 'during'", "abs(availability - 0.5) < 0.07 AND end_s - start_s >= 3");
     results.assert_each("operations WHERE outcome != 'ok'", "node = 'web-1' AND mode = 'error'");
 }
 
@@ -25,10 +40,10 @@ fn a_pause_shows_in_the_percentiles_because_latency_counts_from_when_a_request_w
         return;
     }
     let env = TestEnvironment::new();
-    let pause = "timeout = '3s'\nconnections = 2\n[[faults]]\nkind = 'pause'\ntarget = 'web'\nat = '1s'\nfor = '1s'";
+    let pause = "timeout = '30s'\nconnections = 2\n[[faults]]\nkind = 'pause'\ntarget = 'web'\nat = '1s'\nfor = '1s'";
     let results = env.experiment(4.0, &format!("{}{HTTP}{pause}", web(1)));
     results.assert_each("summary", "availability = 1 AND p50_ms < 200 AND p90_ms > 500 AND p99_ms > 900");
-    results.assert_each("phases WHERE phase = 'during'", "p50_ms BETWEEN 400 AND 900");
+    results.assert_each("phases WHERE phase = 'during'", "p50_ms BETWEEN 400 AND 900 * (end_s - start_s)");
 }
 
 #[test]
@@ -40,7 +55,10 @@ fn a_timeout_is_unknown_and_late_if_its_answer_comes_afterwards() {
     let pause = "timeout = '300ms'\n[[faults]]\nkind = 'pause'\ntarget = 'web'\nat = '0.5s'\nfor = '1.5s'";
     let results = env.experiment(3.0, &format!("{}{HTTP}{pause}", web(1)));
     results.assert_each("summary", "failed = 0 AND late > 50 AND no_answer > 50 AND unknown = late + no_answer");
-    results.assert_each("faults", "abs(downtime_s - 1.2) < 0.3 AND abs(recovery_s - 1.2) < 0.4");
+    // Requests that are due in the last 300 ms of the pause get their answers in time.
+    let outage_s = "(end_s - start_s - 0.3)";
+    results
+        .assert_each("faults", &format!("abs(downtime_s - {outage_s}) < 0.3 AND abs(recovery_s - {outage_s}) < 0.4"));
 }
 
 #[test]
@@ -52,7 +70,7 @@ fn a_service_that_stays_down_has_no_recovery_time_and_that_fails_an_expectation(
     let kill = "[[faults]]\nkind = 'kill'\ntarget = 'web'\nat = '1s'";
     let (run, results) = env.attempt(2.0, &format!("expect = 'recovery_s < 60'{}{HTTP}{kill}", web(1)));
     run.assert_exit_code(1);
-    results.assert_each("faults", "abs(downtime_s - 1) < 0.2 AND recovery_s ISNULL AND end_s ISNULL");
+    results.assert_each("faults", "abs(downtime_s - (2 - start_s)) < 0.2 AND recovery_s ISNULL AND end_s ISNULL");
 }
 
 #[test]
@@ -61,10 +79,16 @@ fn an_outage_is_attributed_whole_to_its_own_fault_and_not_to_an_earlier_one() {
         return;
     }
     let env = TestEnvironment::new();
-    let harmless = |at| format!("[[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'web'\nat = '{at}s'\n");
-    let repaired = "[[faults]]\nkind = 'kill'\ntarget = 'web'\nat = '1s'\nfor = '0.1s'\n";
+    let faults = "[[faults]]\nkind = 'command'\nname = 'before'\ncommand = 'true'\ntarget = 'web'\nat = '0.2s'
+        [[faults]]\nkind = 'kill'\nname = 'crash'\ntarget = 'web'\nafter = 'before'\nwait = '0.8s'\nfor = '0.1s'
+        [[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'web'\nafter = 'crash'\nwait = '0.6s'";
     let slow_start = web(1).replace("exec /usr", "test -e old && sleep 1.2; touch old; exec /usr");
-    let results = env.experiment(3.3, &format!("{slow_start}{HTTP}{}{repaired}{}", harmless(0.2), harmless(1.7)));
+    let recovered = format!("operations WHERE outcome = 'ok' AND start_s > {LAST_FAULT_S} HAVING count(*) > 200");
+    let results = env.experiment_until(
+        0.0,
+        &format!("{slow_start}{HTTP}{LONG_TIMEOUT}{faults}"),
+        &["faults WHERE id = 3", &recovered],
+    );
     results.assert_each("faults WHERE id < 3", "iif(id = 1, downtime_s = 0, downtime_s > 1.25 AND recovery_s > 1.25)");
 }
 

@@ -64,8 +64,9 @@ fn messages_between_nodes_are_hit_by_peer_and_the_server_sees_its_clients_own_ad
     let rest = "[nodes.client]\ncount = 2\nafter = 'redis'\nready = { log = 'addr' }
         command = 'while sleep 0.05; do echo CLIENT INFO; done | stdbuf -oL redis-cli -h redis'
         [[faults]]\nkind = 'message'\ntarget = 'redis'\nport = 6379\nprotocol = 'redis'\npeers = 'client-2'
-        action = 'error'\ncode = 'BUSY'\nfirst = 2";
-    let results = env.experiment(1.5, &format!("{}{rest}", redis("")));
+        action = 'error'\ncode = 'BUSY'\nfirst = 2\nfor = '2s'";
+    let served_again = "logs WHERE node = 'client-2' AND line LIKE '%addr=%' AND time_s > (SELECT end_s FROM faults)";
+    let results = env.experiment_until(0.0, &format!("{}{rest}", redis("")), &[served_again]);
     let [first, second] = ["client-1", "client-2"].map(|node| results.log_of(node));
     assert_eq!([&first, &second].map(|log| log.matches("BUSY injected by faultload").count()), [0, 2]);
     assert_contains_all(&first, &[" addr=10.77.0.2:", " laddr=10.77.0.1:6379 "]);
@@ -79,9 +80,9 @@ fn a_node_that_is_down_still_refuses_connections() {
     }
     let env = TestEnvironment::new();
     let rest = "[nodes.client]\nafter = 'web'\ncommand = 'while sleep 0.1; do curl -s web; echo exit $?; done'
-        [[faults]]\nkind = 'kill'\nname = 'kill'\ntarget = 'web'\nfor = '1s'
+        [[faults]]\nkind = 'kill'\nname = 'kill'\ntarget = 'web'\nfor = '2s'
         [[faults]]\nkind = 'message'\ntarget = 'web'\nport = 80\nprotocol = 'http'\nafter = 'kill'\naction = 'error'";
-    let results = env.experiment(3.0, &format!("{}{rest}", web(1)));
+    let results = env.experiment_until(0.0, &format!("{}{rest}", web(1)), &["logs WHERE line LIKE '%injected by%'"]);
     assert_contains_all(&results.log_of("client-1"), &["exit 7", "injected by faultload"]);
 }
 

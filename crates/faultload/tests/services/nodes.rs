@@ -16,6 +16,7 @@ fn each_node_has_its_own_name_address_files_and_processes() {
         if is_unprivileged {
             env.drop_root();
         }
+        // a-2 starts later, so that it would see a-1's sleep if they shared their processes.
         let nodes = r#"vars = { GREETING = "it's $HOME" }
             [nodes.a]
             count = 2
@@ -31,7 +32,7 @@ fn each_node_has_its_own_name_address_files_and_processes() {
 #[test]
 fn a_group_starts_when_those_before_it_are_ready() {
     let env = TestEnvironment::new();
-    let nodes = "[nodes.app]\nafter = ['db']\ncommand = 'echo app; exec sleep 999'
+    let nodes = "[nodes.app]\nafter = ['db']\ncommand = 'echo app; exec sleep 999'\nready.log = 'app'
         [nodes.db]\ncommand = 'sleep 0.5; echo db; touch up; exec sleep 999'\nready = { command = 'test -e up' }";
     assert_eq!(env.experiment(0.3, nodes).query_column("SELECT line FROM logs ORDER BY id"), "db app");
 }
@@ -41,8 +42,8 @@ fn a_node_that_never_gets_ready_is_reported_with_the_end_of_its_log() {
     let env = TestEnvironment::new();
     for (keys, pieces) in [
         (
-            "command = 'seq 100; echo no config >&2; exec sleep 99'\nready = { port = 80, timeout = '500ms' }",
-            ["a-1 was not ready within 500ms", "nothing listens on port 80", "100\n    no config"],
+            "command = 'seq 100; echo no config >&2; exec sleep 99'\nready = { port = 80, timeout = '2s' }",
+            ["a-1 was not ready within 2s", "nothing listens on port 80", "100\n    no config"],
         ),
         ("command = 'no-such-server'\nready = { port = 80 }", ["a-1", "exit 127", "no-such-server: not found"]),
         ("command = 'sleep 9'\nsetup = 'echo disk full; exit 3'", ["a-1 could not be set up", "exit 3", "disk full"]),
@@ -57,7 +58,7 @@ fn a_server_that_listens_only_on_its_loopback_is_told_so() {
     if skip_without("redis-server") {
         return;
     }
-    let node = "[nodes.a]\ncommand = 'redis-server --bind 127.0.0.1'\nready = { port = 6379, timeout = '1s' }";
+    let node = "[nodes.a]\ncommand = 'redis-server --bind 127.0.0.1'\nready = { port = 6379, timeout = '4s' }";
     assert_contains_all(&TestEnvironment::new().attempt(1.0, node).0.assert_exit_code(2).stderr, &["loopback only"]);
 }
 
@@ -71,7 +72,8 @@ fn restart_policies_go_by_how_a_node_ended() {
         )
     };
     let nodes = [("a", "always", 0), ("b", "on-failure", 1), ("c", "on-failure", 0), ("d", "never", 0)].map(node);
-    let results = env.experiment(1.5, &nodes.concat());
+    let events = ["logs HAVING count(*) >= 6", "nodes HAVING sum(up = (node_group IN ('a', 'b'))) = 4"];
+    let results = env.experiment_until(1.5, &nodes.concat(), &events);
     assert_eq!(results.query_column("SELECT count(*) FROM logs GROUP BY node"), "2 2 1 1");
     assert_eq!(results.query_column("SELECT up FROM nodes ORDER BY node"), "1 1 0 0");
 }
@@ -80,8 +82,13 @@ fn restart_policies_go_by_how_a_node_ended() {
 fn a_daemon_is_up_until_its_last_process_ends() {
     let env = TestEnvironment::new();
     let node = "[nodes.a]\ncommand = 'setsid sleep 999 &'\n[[faults]]\nkind = 'kill'\ntarget = 'a'\nat = '0.7s'";
-    let results = env.experiment(1.2, node);
-    results.assert_each("samples WHERE sensor = 'up' AND abs(time_s - 0.75) > 0.1", "value = (time_s < 0.7)");
+    let results = env.experiment_until(
+        0.0,
+        node,
+        &["faults WHERE applied", "samples WHERE sensor = 'up' AND value = 0 HAVING count(*) >= 2"],
+    );
+    results.assert_each("samples, faults WHERE sensor = 'up' AND time_s < start_s", "value = 1");
+    results.assert_each("nodes", "up = 0");
 }
 
 #[test]

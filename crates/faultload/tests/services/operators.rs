@@ -1,6 +1,6 @@
 //! Operator faults such as deleted files and wrong settings, weighted faultloads, and corrective actions.
 
-use crate::experiments::{HTTP, NGINX, idle, web};
+use crate::experiments::{ANSWERED_S, APPLIED_MARKER, APPLIED_S, HTTP, LAST_FAULT_S, LONG_TIMEOUT, NGINX, idle, web};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 #[test]
@@ -16,12 +16,23 @@ fn operator_faults_on_files_reach_the_clients_and_are_undone() {
         ("'corrupt-file'\npath = 'index.html'\ntruncate = '50%'", "wrong"),
         ("'misconfigure'\npath = 'nginx.conf'\nreplace = 'listen (\\d+)'\nwith = 'listen ${1}0'", "error"),
     ] {
-        let results = env.experiment(
-            1.5,
-            &format!("{}{HTTP}[[faults]]\ntarget = 'web'\nat = '0.2s'\nfor = '0.6s'\nkind = {fault}", web(1)),
+        let faults = format!("[[faults]]\nname = 'main'\ntarget = 'web'\nfor = '1.5s'\nkind = {fault}{APPLIED_MARKER}");
+        let [start_s, end_s] =
+            ["start_s", "end_s"].map(|column| format!("(SELECT {column} FROM faults WHERE name = 'main')"));
+        let served_again = format!("operations WHERE outcome = 'ok' AND sent_s > {end_s}");
+        let text = format!("{}{HTTP}{LONG_TIMEOUT}{faults}", web(1));
+        let results = env.experiment_until(0.0, &text, &[&format!("{served_again} HAVING count(*) > 40")]);
+        results.assert_each(
+            &format!("operations WHERE start_s > {APPLIED_S} AND {ANSWERED_S} < {start_s} + 1.5"),
+            &format!("mode = '{mode}'"),
         );
-        results.assert_each("operations WHERE start_s BETWEEN 0.5 AND 0.75", &format!("mode = '{mode}'"));
-        results.assert_each("operations WHERE start_s > 1.3", "outcome = 'ok'");
+        // Undoing `misconfigure` restarts the server, which is known to be back only when it answers.
+        let restored_s = if fault.contains("misconfigure") {
+            format!("(SELECT min({ANSWERED_S}) FROM {served_again})")
+        } else {
+            end_s
+        };
+        results.assert_each(&format!("operations WHERE start_s > {restored_s}"), "outcome = 'ok'");
     }
     let run = env.attempt(0.2, &(idle("a", 1) + "[[faults]]\ntarget = 'a'\nkind = 'delete'\npath = 'absent'")).0;
     assert_contains_all(&run.assert_exit_code(1).stderr, &["could not be applied", "absent"]);
@@ -36,10 +47,10 @@ fn deleting_a_file_of_the_machine_hits_only_the_nodes_view_of_it() {
         [[faults]]\ntarget = 'a-1'\nkind = 'delete'\npath = '{}'",
         env.path("prec*").display()
     );
-    assert_eq!(
-        env.experiment(0.5, &(idle("a", 2) + &rest)).query_column("SELECT there FROM nodes ORDER BY node"),
-        "0 1"
-    );
+    let sampled =
+        format!("samples WHERE sensor = 'there' AND node = 'a-2' AND time_s > {LAST_FAULT_S} HAVING count(*) > 2");
+    let results = env.experiment_until(0.0, &(idle("a", 2) + &rest), &["nodes WHERE there = 0", &sampled]);
+    assert_eq!(results.query_column("SELECT there FROM nodes ORDER BY node"), "0 1");
     assert!(env.path("precious").exists());
 }
 
@@ -50,17 +61,18 @@ fn a_weighted_faultload_has_every_type_and_an_order_from_the_seed() {
         format!("[[faults]]\nkind = 'command'\ncommand = 'true'\ntarget = 'a'\nname = '{name}'\nweight = {weight}\n")
     };
     let text = format!(
-        "faultload = {{ every = '50ms', slots = 13 }}{}{}",
+        "faultload = {{ every = '200ms', slots = 13 }}{}{}",
         idle("a", 1),
         [("x", 200), ("y", 100), ("z", 1)].map(fault).concat()
     );
     let order = |seed| {
-        let results = env.experiment(1.0, &format!("seed = {seed}\n{text}"));
+        let results = env.experiment_until(3.0, &format!("seed = {seed}\n{text}"), &["faults HAVING count(*) >= 13"]);
         assert_eq!(results.query_column("SELECT count(*) FROM faults GROUP BY name"), "8 4 1");
         results.query_column("SELECT name FROM faults ORDER BY id")
     };
-    assert!(order(1) == order(1) && order(1) != order(2));
-    assert_contains_all(&env.attempt(0.12, &text).0.assert_exit_code(2).stderr, &["line 2", "13 slots"]);
+    let [first, again, other] = [1, 1, 2].map(order);
+    assert!(first == again && first != other, "{first}\n{again}\n{other}");
+    assert_contains_all(&env.attempt(0.5, &text).0.assert_exit_code(2).stderr, &["line 2", "13 slots"]);
 }
 
 #[test]
@@ -70,11 +82,21 @@ fn a_repair_follows_each_fault_after_its_detection_time_and_counts_towards_its_r
     }
     let env = TestEnvironment::new();
     let faults =
-        "[[faults]]\nkind = 'kill'\nname = 'crash'\ntarget = { group = 'web', pick = 1 }\nat = '0.4s'\nevery = '1.5s'
+        "[[faults]]\nkind = 'kill'\nname = 'crash'\ntarget = { group = 'web', pick = 1 }\nat = '0.4s'\nevery = '2.5s'\ntimes = 2
         [[faults]]\nkind = 'restart'\ncorrective = true\non_fault = 'crash'\nwait = '500ms'";
-    let results = env.experiment(3.3, &format!("{}{HTTP}{faults}", web(2)));
+    let recovered = format!(
+        "operations WHERE outcome = 'ok' AND start_s > {LAST_FAULT_S}
+        AND node = (SELECT node FROM faults WHERE id = 4) HAVING count(*) > 80"
+    );
+    let results = env.experiment_until(0.0, &format!("{}{HTTP}{LONG_TIMEOUT}{faults}", web(2)), &[&recovered]);
     assert_eq!(results.query_column("SELECT kind FROM faults ORDER BY id"), "kill restart kill restart");
-    results.assert_each("faults", "iif(corrective, recovery_s ISNULL, recovery_s BETWEEN 0.48 AND 0.9)");
+    results.assert_each("faults WHERE corrective", "recovery_s ISNULL");
+    let crashes = "(SELECT crash.recovery_s, repair.start_s - crash.start_s AS detection_s,
+            (SELECT min(start_s) FROM operations WHERE node = crash.node AND outcome = 'ok' AND sent_s > repair.start_s)
+            - crash.start_s AS outage_s
+        FROM faults AS crash JOIN faults AS repair ON repair.id = crash.id + 1 WHERE NOT crash.corrective)";
+    results.assert_each(crashes, "detection_s >= 0.5 AND recovery_s >= 0.48 AND abs(recovery_s - outage_s) < 0.2");
+    assert!(results.query_number(&format!("SELECT min(detection_s) FROM {crashes}")) < 0.9);
     results.assert_each("summary", "faults = 2 AND recovery_s NOTNULL");
 }
 
@@ -82,7 +104,7 @@ fn a_repair_follows_each_fault_after_its_detection_time_and_counts_towards_its_r
 fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
     let env = TestEnvironment::new();
     let fault = "[[faults]]\ntarget = 'a'\nkind = 'command'\ncommand = 'touch half; false'\nundo = 'rm -v half'";
-    let (run, results) = env.attempt(0.5, &(idle("a", 1) + fault));
+    let (run, results) = env.attempt(2.0, &(idle("a", 1) + fault));
     run.assert_exit_code(1);
     results.assert_each("faults", "NOT applied AND evidence LIKE 'could not be applied%removed _half_'");
 }
@@ -90,11 +112,14 @@ fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
 #[test]
 fn flipped_bits_are_restored_without_reverting_what_was_written_since() {
     let env = TestEnvironment::new();
-    let node = "[nodes.a]\nsetup = 'seq 999 > log; cp log state'\nready.log = '^up'
-        command = '''echo up; until ! seq 999 | cmp -s - state; do sleep 0.02; done; sleep 0.2; echo 1000 >> log; yes | head -c 4000 > state
-            until seq 1000 | cmp -s - log; do sleep 0.02; done; sleep 0.1; sort -u state; sleep 99'''";
-    let fault = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-file'\npath = '*'\nbits = 3\nfor = '1s'";
-    let results = env.experiment(2.0, &format!("{node}\n{fault}"));
-    assert_eq!(results.log_of("a-1"), "up y");
-    results.assert_each("faults", "evidence LIKE '%put back, but for _ places%'");
+    let node = "[nodes.a]\nsetup = 'seq 999 > log; cp log state'
+        command = '''await() { until [ -e /tmp/$1 ]; do sleep 0.02; done; }
+            await flipped; seq 999 | cmp -s - state || echo corrupt; echo 1000 >> log; yes | head -c 4000 > state
+            await undone; seq 1000 | cmp - log; sort -u state; echo done; sleep 99'''";
+    let faults = "[[faults]]\ntarget = 'a'\nkind = 'corrupt-file'\nname = 'main'\npath = '*'\nbits = 3\nfor = '2s'
+        [[faults]]\nkind = 'command'\ncommand = 'touch /tmp/flipped'\non_fault = 'main'
+        [[faults]]\ntarget = 'a'\nkind = 'command'\ncommand = 'touch /tmp/undone'\nafter = 'main'";
+    let results = env.experiment_until(0.0, &format!("{node}\n{faults}"), &["logs WHERE line = 'done'"]);
+    assert_eq!(results.log_of("a-1"), "corrupt y done");
+    results.assert_each("faults WHERE name = 'main'", "evidence LIKE '%put back, but for _ places%'");
 }

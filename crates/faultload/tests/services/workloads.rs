@@ -1,10 +1,11 @@
 //! Each workload and its consistency checks, on a server that keeps acknowledged writes and on one that loses them.
 
-use crate::experiments::{HTTP, NGINX, postgres, redis, web};
+use crate::experiments::{ANSWERED_S, HTTP, LONG_TIMEOUT, NGINX, postgres, redis, web, when_succeeded};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-fn crash(target: &str) -> String {
-    format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nat = '0.7s'\nfor = '100ms'")
+/// Returns a brief `kill`, which fires once more than so many operations have succeeded.
+fn crash(target: &str, successes: u32) -> String {
+    format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nfor = '100ms'\n{}", when_succeeded(successes))
 }
 
 #[test]
@@ -13,15 +14,23 @@ fn http_tells_a_wrong_body_from_an_error_and_leaves_out_what_is_masked() {
         return;
     }
     let env = TestEnvironment::new();
-    let change =
-        |at, command| format!("\n[[faults]]\nkind = 'command'\ntarget = 'web'\nat = '{at}s'\ncommand = '{command}'");
-    let faults = [(0.5, "sed -i s/h/j/ index.html"), (1.0, "sed -i s/o/O/ index.html"), (1.5, "rm index.html")];
-    let faults = faults.map(|(at, command)| change(at, command)).concat();
-    let results = env.experiment(2.0, &format!("{}{HTTP}mask = '^[hj]'{faults}", web(1)));
+    let change = |command, trigger: &str| {
+        format!("\n[[faults]]\nkind = 'command'\ntarget = 'web'\ncommand = '{command}'\n{trigger}")
+    };
+    let faults = [
+        change("sed -i s/h/j/ index.html", &format!("name = 'masked'\n{}", when_succeeded(20))),
+        change("sed -i s/o/O/ index.html", &format!("name = 'wrong'\nafter = 'masked'\n{}", when_succeeded(80))),
+        change("rm index.html", "when = \"SELECT wrong > 20 FROM summary\""),
+    ];
+    let text = format!("{}{HTTP}{LONG_TIMEOUT}mask = '^[hj]'{}", web(1), faults.concat());
+    let results = env.experiment_until(0.0, &text, &["operations WHERE detail = 'status 403' HAVING count(*) > 20"]);
     let outcomes =
         "SELECT DISTINCT outcome || ':' || ifnull(detail, '') FROM operations WHERE detail IS NOT 'status 404'";
     assert_eq!(results.query_column(outcomes), "ok: wrong:the body differs at byte 3 failed:status 403");
-    results.assert_each("operations WHERE start_s < 0.9", "outcome = 'ok'");
+    results.assert_each(
+        &format!("operations WHERE {ANSWERED_S} < (SELECT start_s FROM faults WHERE name = 'wrong')"),
+        "outcome = 'ok'",
+    );
 }
 
 #[test]
@@ -47,11 +56,13 @@ fn redis_loses_writes_in_a_crash_unless_it_has_an_append_only_file() {
     let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
     let text =
         format!("{variants}{}[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 400\n", redis("--appendonly $AOF"));
-    let sets = env.experiment(1.5, &format!("{text}{}", crash("redis")));
-    let before =
-        sets.query_number("SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok' AND start_s < 0.79");
+    let sets = env.experiment(2.5, &format!("{text}{}", crash("redis", 280)));
+    let before = sets.query_number(
+        "SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok'
+        AND sent_s < (SELECT start_s + 0.1 FROM faults WHERE variant = 'no')",
+    );
     sets.assert_each("summary", &format!("iif(variant = 'no', abs(lost_writes - {before}) < 20, lost_writes = 0)"));
-    let registers = env.experiment(1.5, &format!("{text}check = 'register'\nkeys = 20{}", crash("redis")));
+    let registers = env.experiment(3.0, &format!("{text}check = 'register'\nkeys = 20{}", crash("redis", 280)));
     registers.assert_each("summary", "linearizable = (variant = 'yes') AND lost_writes ISNULL");
 }
 
@@ -76,7 +87,7 @@ fn postgres_keeps_its_commits_through_a_crash() {
             env.drop_root();
         }
         let workload = format!("[workload]\nkind = 'postgres'\ntarget = 'db'\ncheck = '{check}'");
-        let results = env.experiment(2.5, &format!("{server}{workload}{}", crash("db")));
+        let results = env.experiment(5.0, &format!("{server}{workload}\n{LONG_TIMEOUT}{}", crash("db", 60)));
         results.assert_each("summary", &format!("{verdict} AND failed > 0 AND recovery_s NOTNULL"));
     }
 }
@@ -91,7 +102,7 @@ fn etcd_keeps_its_writes_through_a_crash() {
         command = '''etcd --election-timeout 100 --heartbeat-interval 10 \\
             --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://etcd:2379'''";
     let results =
-        env.experiment(2.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd")));
+        env.experiment(3.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd", 60)));
     results.assert_each("summary", "lost_writes = 0 AND failed > 0 AND ok > 60");
 }
 
@@ -118,8 +129,9 @@ fn a_client_of_the_users_own_gets_the_same_checks() {
     let workload =
         "[workload]\nkind = 'command'\ntarget = 'redis'\nrate = 40\ncommand = 'sh $EXPERIMENT_DIR/client.sh'";
     for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
-        let text = format!("{variants}{}{workload}\ncheck = '{check}'{}", redis("--appendonly $AOF"), crash("redis"));
-        env.experiment(1.5, &text)
+        let text =
+            format!("{variants}{}{workload}\ncheck = '{check}'{}", redis("--appendonly $AOF"), crash("redis", 20));
+        env.experiment(3.0, &text)
             .assert_each("summary", &format!("({verdict}) = (variant = 'yes') AND ok < operations"));
     }
 }

@@ -8,7 +8,7 @@ const BOOT_SCRIPT: &str = r#"set -e
 mkdir -p root/bin root/etc root/proc root/sys root/dev root/run root/tmp root/modules
 cp "$(command -v busybox)" root/bin/ && strip -o root/bin/faultload ../bin/faultload
 for library in $(ldd root/bin/faultload root/bin/busybox 2>&1 | grep -o '/lib[^ ]*'); do cp --parents -L "$library" root; done
-find "$GUEST" -name overlay.ko* -o -name fuse.ko* -o -name veth.ko* -o -name llc.ko* -o -name stp.ko* -o -name bridge.ko* |
+find "$GUEST/" -name overlay.ko* -o -name fuse.ko* -o -name veth.ko* -o -name llc.ko* -o -name stp.ko* -o -name bridge.ko* |
     xargs cp -t root/modules
 touch root/etc/hosts
 cat > root/init <<'END'

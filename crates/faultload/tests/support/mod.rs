@@ -20,6 +20,8 @@ use tempfile::TempDir;
 
 const FAULTLOAD: &str = env!("CARGO_BIN_EXE_faultload");
 const NOBODY_UID: u32 = 65534;
+/// How long a test waits for an event. The limit only keeps a broken test from waiting for ever.
+pub const EVENT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A temporary directory in which a test runs commands. They run in its subdirectory `work`. Beside that are `bin`,
 /// which has `faultload`, and `results`, which keeps results files out of sight of the programs under test.
@@ -27,8 +29,8 @@ pub struct TestEnvironment {
     root: TempDir,
     /// The id of the user who runs the commands, if that is not the user who runs the tests.
     user: Option<u32>,
-    /// The number of campaigns so far, which names the next results file.
-    campaign_count: Cell<u32>,
+    /// The number of results files that have been named so far.
+    results_file_count: Cell<u32>,
 }
 
 impl TestEnvironment {
@@ -38,7 +40,7 @@ impl TestEnvironment {
             fs::create_dir(root.path().join(name)).unwrap();
         }
         std::os::unix::fs::symlink(FAULTLOAD, root.path().join("bin/faultload")).unwrap();
-        Self { root, user: None, campaign_count: Cell::new(0) }
+        Self { root, user: None, results_file_count: Cell::new(0) }
     }
 
     /// If the tests run as root, hands the environment to the user `nobody`, who then runs all later commands.
@@ -112,10 +114,15 @@ impl TestEnvironment {
         BackgroundCommand { command_line: line.into(), child: Some(child) }
     }
 
+    /// Returns a name for a results file that this environment has not used yet.
+    pub fn next_results_name(&self) -> String {
+        format!("{}.db", self.results_file_count.replace(self.results_file_count.get() + 1))
+    }
+
     /// Runs a campaign that must succeed, and returns its new results file. `arguments` are as typed after `faultload
     /// inject`.
     pub fn inject(&self, arguments: &str) -> TestResultsFile<'_> {
-        let file = format!("../results/{}.db", self.campaign_count.replace(self.campaign_count.get() + 1));
+        let file = format!("../results/{}", self.next_results_name());
         self.run(&format!("faultload inject --out {file} {arguments}")).assert_success();
         self.results(&file)
     }
@@ -246,9 +253,15 @@ pub struct TestResultsFile<'a> {
 }
 
 impl TestResultsFile<'_> {
-    pub fn query(&self, sql: &str) -> Vec<Value> {
+    /// Runs `faultload query`, for output in JSON, whether or not that succeeds.
+    pub fn try_query(&self, sql: &str) -> FinishedCommand {
         let output = self.env.command("faultload").args(["query", &self.file, sql, "--format", "json"]).output();
-        FinishedCommand::from_output(sql, output.unwrap()).assert_success().json().as_array().unwrap().clone()
+        FinishedCommand::from_output(sql, output.unwrap())
+    }
+
+    /// Returns the rows of a query, each as a JSON object.
+    pub fn query(&self, sql: &str) -> Vec<Value> {
+        self.try_query(sql).assert_success().json().as_array().unwrap().clone()
     }
 
     /// Returns the first cell of a query's first row, which must be a number.
@@ -257,6 +270,13 @@ impl TestResultsFile<'_> {
         let rows = self.query(sql);
         let cell = rows.first().and_then(|row| row.as_object()?.values().next()?.as_f64());
         cell.unwrap_or_else(|| panic!("{sql} gives {rows:?}"))
+    }
+
+    /// Returns the first cell of each row of a query, all of which must be numbers.
+    #[track_caller]
+    pub fn query_numbers(&self, sql: &str) -> Vec<f64> {
+        let cells = self.query_column(sql);
+        cells.split(' ').map(|cell| cell.parse().unwrap_or_else(|_| panic!("{sql} gives {cells:?}"))).collect()
     }
 
     /// Returns the first cell of each row of a query, joined by spaces.
@@ -347,9 +367,15 @@ pub fn assert_contains_all(text: &str, pieces: &[&str]) {
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        assert!(start.elapsed() < EVENT_TIMEOUT, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Returns the median of some numbers, which a few that a busy machine has distorted do not move.
+pub fn median(mut numbers: Vec<f64>) -> f64 {
+    numbers.sort_by(f64::total_cmp);
+    numbers[numbers.len() / 2]
 }
 
 /// Returns the number in an environment variable, or 1 if the variable is not set.
