@@ -217,11 +217,11 @@ fn insert_injection(
         "INSERT INTO injection (id, variant, model, fault, instruction, object, address, function, file, line,
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
-            opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied)
+            opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -263,6 +263,7 @@ fn insert_injection(
         row.time_s,
         row.cause,
         row.denied,
+        row.level_text,
     ])?;
     Ok(())
 }

@@ -9,6 +9,24 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
+use std::fmt;
+
+/// The error for a query that names a table, column or function which does not exist.
+#[derive(Debug)]
+pub struct UnknownNameError {
+    /// SQLite's own message, such as `no such column: x`.
+    pub message: String,
+    /// The file's views with their columns, as a hint.
+    pub views: String,
+}
+
+impl fmt::Display for UnknownNameError {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        write!(output, "{}; the views are {}", self.message, self.views)
+    }
+}
+
+impl std::error::Error for UnknownNameError {}
 
 /// The columns and rows that a query returned, for SQL whose columns are not known beforehand.
 pub struct QueryResult {
@@ -124,7 +142,7 @@ impl ResultsFile {
             return error;
         }
         match describe_views(&self.connection) {
-            Ok(views) => anyhow!("{error}; the views are {views}"),
+            Ok(views) => UnknownNameError { message: error.to_string(), views }.into(),
             // The user's own mistake matters more than the failure to give a hint.
             Err(_) => error,
         }

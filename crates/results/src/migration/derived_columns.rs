@@ -9,7 +9,7 @@ use rusqlite::functions::{Context, FunctionFlags};
 use rusqlite::{Connection, Result, ToSql};
 
 /// Each column that format 2 adds, with its expression. The tests of `model` spare most rows a call of the parser.
-const EXPRESSIONS: [(&str, &str); 13] = [
+const EXPRESSIONS: [(&str, &str); 14] = [
     ("register", "iif(model = 'reg', format_1_register(model, fault), NULL)"),
     ("bit", "format_1_bit(model, fault)"),
     ("memory_address", "iif(model = 'mem', format_1_memory_address(model, fault), NULL)"),
@@ -24,6 +24,7 @@ const EXPRESSIONS: [(&str, &str); 13] = [
     ("time_s", "iif(instruction ISNULL, format_1_time_s(model, fault), NULL)"),
     ("cause", "iif(outcome = 'crash', format_1_cause(ending), NULL)"),
     ("denied", "format_1_denied(ending)"),
+    ("level_text", "iif(model = 'resource', format_1_level_text(model, fault), NULL)"),
 ];
 
 /// The SQL expression that computes a column from a format-1 row, if the column is one that format 1 lacks.
@@ -52,6 +53,7 @@ pub fn register_functions(connection: &Connection) -> Result<()> {
     register_fault_field(connection, "opcode", |fault| fault.opcode.map(str::to_owned))?;
     register_fault_field(connection, "region", |fault| Some(fault.region?.name()))?;
     register_fault_field(connection, "variable_offset", |fault| i64::try_from(fault.variable_offset?).ok())?;
+    register_fault_field(connection, "level_text", |fault| fault.level_text.map(str::to_owned))?;
     register_function(connection, "time_s", 2, |call| sentences::parse_time_s(model(call)?, text(call, 1)?))?;
     register_ending_field(connection, "signal", |ending| ending.signal.map(str::to_owned))?;
     register_ending_field(connection, "exit_status", |ending| ending.exit_status)?;

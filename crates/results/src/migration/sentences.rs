@@ -22,6 +22,7 @@ pub struct FaultDescription<'a> {
     pub variable: Option<&'a str>,
     pub variable_offset: Option<u64>,
     pub opcode: Option<&'a str>,
+    pub level_text: Option<&'a str>,
 }
 
 impl<'a> FaultDescription<'a> {
@@ -33,7 +34,10 @@ impl<'a> FaultDescription<'a> {
             Bus => Self::parse_bus(fault),
             Mutate => Some(Self { opcode: quoted_opcode(fault), ..Self::default() }),
             Param => Self::parse_parameter(fault),
-            Syscall | Call | Resource | List | Disk => None,
+            Resource => {
+                fault.split_once(" limited to ").map(|(_, level)| Self { level_text: Some(level), ..Self::default() })
+            }
+            Syscall | Call | List | Disk => None,
         };
         parsed.unwrap_or_default()
     }

@@ -232,6 +232,8 @@ pub struct InjectionRecord {
     pub cause: Option<String>,
     /// A feature that the faulted run asked for and exact mode refused, such as `threads`.
     pub denied: Option<String>,
+    /// The limit that was put on a resource, with its unit, such as `4.0 KiB` or `25% of a core`.
+    pub level_text: Option<String>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -72,6 +72,16 @@ fn one_row_can_be_read_as_several_types_that_borrow_its_text() {
 }
 
 #[test]
+fn a_query_with_an_unknown_name_gets_a_typed_error_that_lists_the_views() {
+    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let error = file.query("SELECT cuont FROM summary").err().unwrap();
+    let UnknownNameError { message, views } = error.downcast_ref().unwrap();
+    assert_eq!(error.to_string(), format!("no such column: cuont; the views are {views}"));
+    assert!(message == "no such column: cuont" && views.contains("routes(route, faults, variant)"), "{error}");
+    assert!(!file.query("SELECT FROM").err().unwrap().is::<UnknownNameError>());
+}
+
+#[test]
 fn every_field_of_an_injection_reaches_its_own_column() {
     let mut test = TestFile::campaign(1, &[]);
     let record = InjectionRecord {
@@ -90,14 +100,15 @@ fn every_field_of_an_injection_reaches_its_own_column() {
         time_s: Some(0.5),
         cause: Some("a check".into()),
         denied: Some("threads".into()),
+        level_text: Some("7 B".into()),
         ..InjectionRecord::default()
     };
     test.file.add_injections(&[record], Duration::ZERO).unwrap();
     let sql =
         "SELECT concat_ws(' ', model, register, bit, memory_address, variable, opcode, thread, signal, exit_status,
-        region, variable_offset, time_s, cause, denied) FROM injections";
+        region, variable_offset, time_s, cause, denied, level_text) FROM injections";
     assert_eq!(
         test.file.row::<String>(sql).unwrap(),
-        "mem rax 2 0xffff800000000003 table mov 4 SIGBUS 5 java-heap 6 0.5 a check threads"
+        "mem rax 2 0xffff800000000003 table mov 4 SIGBUS 5 java-heap 6 0.5 a check threads 7 B"
     );
 }

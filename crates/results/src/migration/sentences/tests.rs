@@ -72,6 +72,12 @@ fn a_machine_has_its_own_wording() {
 }
 
 #[test]
+fn a_resource_fault_tells_its_level() {
+    assert_eq!(FaultDescription::parse(Resource, "cpu limited to 2.5% of a core").level_text, Some("2.5% of a core"));
+    assert_eq!(FaultDescription::parse(Syscall, "read(a limited to b) fails with EIO").level_text, None);
+}
+
+#[test]
 fn only_a_fault_that_was_triggered_by_time_has_a_time() {
     for (model, fault, expected) in [
         (Mem, "heap 0xff bit 0, in crc at 2.5ms", Some(0.0025)),
