@@ -1,10 +1,13 @@
-//! The forms that a report can take.
+//! The file formats in which a report can be written.
 
-use crate::ResultsReport;
+use crate::results_report::ResultsReport;
 
-#[derive(Clone, Copy, PartialEq)]
+/// A file format in which a report can be written.
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum ReportFormat {
     Html,
+    #[strum(serialize = "md")]
     Markdown,
     Json,
     Junit,
@@ -13,8 +16,9 @@ pub enum ReportFormat {
 impl ReportFormat {
     pub const ALL: [Self; 4] = [Self::Html, Self::Markdown, Self::Json, Self::Junit];
 
+    /// Returns the name by which `--format` selects this format.
     pub fn name(self) -> &'static str {
-        ["html", "md", "json", "junit"][self as usize]
+        self.into()
     }
 
     pub fn extension(self) -> &'static str {

@@ -1,13 +1,13 @@
-//! Numbers and names as a person reads them.
+//! Formats numbers and names for people, and makes untrusted text safe to show.
 
-/// With a comma every three digits.
+/// Rounds to a whole number, and puts a comma between every three digits.
 pub fn format_count(number: f64) -> String {
     let digits = format!("{number:.0}");
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
 }
 
-/// A share that is not exactly 0 or 1 never rounds to it.
+/// Formats a share as a percentage with one decimal, or with more if it would otherwise round to 0% or 100%.
 pub fn format_percent(share: f64) -> String {
     let near_an_end = share.min(1.0 - share);
     let decimals =
@@ -15,7 +15,7 @@ pub fn format_percent(share: f64) -> String {
     format!("{:.decimals$}%", 100.0 * share)
 }
 
-/// About three digits, for a figure of any size.
+/// Formats a number of any size with about three significant digits. The digits before the point are all kept.
 pub fn format_number(value: f64) -> String {
     let sign = if value < 0.0 { "-" } else { "" };
     match value.abs() {
@@ -24,7 +24,7 @@ pub fn format_number(value: f64) -> String {
     }
 }
 
-/// Text from a program or a file, made safe for a terminal: it can neither break the line nor send a control code.
+/// Escapes the control characters in untrusted text, so that it can neither break a line nor control a terminal.
 pub fn escape_control(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for ch in text.chars() {
@@ -33,18 +33,19 @@ pub fn escape_control(text: &str) -> String {
     shown
 }
 
-/// Printable, and cut off after so many letters.
-pub fn sanitize_line(text: &str, most: usize) -> String {
-    sanitize_text(text, most).replace('\n', r"\n").replace('\t', " ")
+/// Makes untrusted text printable on one line, and cuts it off after `max_chars` characters.
+pub fn sanitize_line(text: &str, max_chars: usize) -> String {
+    sanitize_text(text, max_chars).replace('\n', r"\n").replace('\t', " ")
 }
 
-/// The same, but its lines stay lines. All that is left is allowed in XML.
-pub fn sanitize_text(text: &str, most: usize) -> String {
-    let (mut letters, mut kept) = (text.chars(), String::new());
-    for ch in letters.by_ref().take(most) {
+/// Makes untrusted text printable and valid in XML, and cuts it off after `max_chars` characters. Line breaks stay.
+pub fn sanitize_text(text: &str, max_chars: usize) -> String {
+    let mut letters = text.chars();
+    let mut kept = String::new();
+    for ch in letters.by_ref().take(max_chars) {
         match ch {
             '\n' | '\t' => kept.push(ch),
-            // Those in the middle would turn the text around them back to front.
+            // These are the control codes, the bidirectional overrides and isolates, and the two non-characters.
             '\0'..' '
             | '\x7f'..'\u{a0}'
             | '\u{202a}'..='\u{202e}'
@@ -56,11 +57,13 @@ pub fn sanitize_text(text: &str, most: usize) -> String {
             _ => kept.push(ch),
         }
     }
-    kept.extend(letters.next().map(|_| '…'));
+    if letters.next().is_some() {
+        kept.push('…');
+    }
     kept
 }
 
-/// At most three digits and a letter, for an axis.
+/// Formats a number for the axis of a chart, with at most three digits and a suffix, as in `1.5k`.
 pub fn format_compact(value: f64) -> String {
     let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     let (unit, suffix) = units.into_iter().find(|(unit, _)| value.abs() >= *unit).unwrap_or((1.0, ""));
@@ -75,19 +78,35 @@ pub fn format_seconds(time: f64) -> String {
     format!("{time:.*} s", if time < 10.0 { 2 } else { 1 })
 }
 
-/// `1 fault`, or `2 faults`.
+/// Formats a latency with about three significant digits, or as a dash if there is none.
+pub fn format_milliseconds(time: Option<f64>) -> String {
+    match time {
+        None => "-".into(),
+        Some(time) if time < 10.0 => format!("{time:.2} ms"),
+        Some(time) if time < 100.0 => format!("{time:.1} ms"),
+        Some(time) => format!("{time:.0} ms"),
+    }
+}
+
+/// Puts a count before a noun in the right number, as in `1 fault` and `2 faults`.
 pub fn pluralize(number: f64, noun: &str) -> String {
     format!("{} {noun}{}", format_count(number), if number == 1.0 { "" } else { "s" })
 }
 
-/// `a, b and c`.
+/// Adds a space after each comma in a list that SQL's `group_concat` has made.
+pub fn space_commas(list: &str) -> String {
+    list.replace(',', ", ")
+}
+
+/// Joins phrases into an English list, as in `a, b and c`.
 pub fn join_with_and(parts: &[String]) -> String {
     match parts {
-        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+        [others @ .., last] if !others.is_empty() => format!("{} and {last}", others.join(", ")),
         _ => parts.concat(),
     }
 }
 
+/// Returns the last component of a path.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

@@ -1,118 +1,152 @@
-//! A report for programs: the figures behind each table and picture.
+//! The JSON report and the JSON summary, which give programs the figures behind each table and chart.
 
-use crate::digest::campaign::{BUCKETS_PER_DECADE, CampaignDigest};
+use crate::compare::RunComparison;
+use crate::digest::campaign::CampaignDigest;
+use crate::digest::estimate::Estimate;
+use crate::digest::findings::Finding;
+use crate::digest::mechanisms::{DetectionMechanismStats, decade_latency};
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
 use crate::digest::outcome_maps::OutcomeMapBand;
+use crate::digest::rows::WithColumns;
+use crate::digest::run::{RunNote, RunReport};
 use crate::digest::service::ServiceDigest;
-use crate::digest::timeline::{FAILURE_KINDS, TimelineBucket};
-use crate::digest::{NamedRow, ResultsReport, RunReport, RunReportDetail};
+use crate::digest::statistics::GroupingColumn;
+use crate::digest::summary::SUMMARY_SQL;
+use crate::digest::timeline::{FailureKind, TimelineBucket};
+use crate::results_report::ResultsReport;
+use anyhow::Result;
+use results::{ResultsFile, to_json};
 use serde_json::{Value as Json, json};
 
-fn rows(all: &[NamedRow]) -> Json {
-    all.iter().collect()
+/// Returns what `--json` prints at the end of a run: every column of the selected variant's summary, the path of the
+/// results file, and a campaign's borderlines or a service's notes.
+pub fn summary_json(file: &ResultsFile) -> Result<Json> {
+    let mut summary = Json::from(to_json(&file.query(SUMMARY_SQL)?).pop().unwrap_or_default());
+    if !file.is_service() {
+        let borderlines = to_json(&file.query("SELECT * FROM borderlines")?);
+        if !borderlines.is_empty() {
+            summary["borderlines"] = borderlines.into();
+        }
+    }
+    summary["file"] = file.path().to_string_lossy().into();
+    if file.is_service() {
+        // This copies the `notes` view, in which `fails` is 0 or 1.
+        let row = |RunNote { note, fails }| json!({"note": note, "fails": u8::from(fails)});
+        summary["notes"] = RunNote::read_all(file)?.into_iter().map(row).collect();
+    }
+    Ok(summary)
 }
 
-/// Adds the counts and the shares, named as in `summary`.
-fn with_outcome_counts(mut object: Json, outcome_counts: OutcomeCounts) -> Json {
-    object["faults"] = json!(outcome_counts.total() as u64);
-    for (index, outcome) in OUTCOMES.iter().enumerate() {
-        object[*outcome] = json!(outcome_counts.0[index] as u64);
-        for (suffix, share) in ["rate", "low", "high"].iter().zip(outcome_counts.estimate(index)) {
-            object[format!("{outcome}_{suffix}")] = json!((outcome_counts.total() > 0.0).then_some(share));
+fn all_columns<'a, T: 'a>(rows: impl IntoIterator<Item = &'a WithColumns<T>>) -> Json {
+    rows.into_iter().map(|row| row.columns.clone()).collect()
+}
+
+/// Adds the count and the share of each outcome to a JSON object, under the names that the `summary` view uses.
+fn with_outcome_counts(mut object: Json, counts: OutcomeCounts) -> Json {
+    object["faults"] = json!(counts.total() as u64);
+    for outcome in OUTCOMES {
+        let name = outcome.name();
+        object[name] = json!(counts.count(outcome) as u64);
+        let Estimate { value, low, high } = counts.estimate(outcome);
+        for (suffix, share) in [("rate", value), ("low", low), ("high", high)] {
+            object[format!("{name}_{suffix}")] = json!((counts.total() > 0.0).then_some(share));
         }
     }
     object
 }
 
-fn campaign(run: &RunReport, campaign: &CampaignDigest) -> Vec<(String, Json)> {
-    let named =
-        |name: &str, outcome_counts: OutcomeCounts| with_outcome_counts(json!({ "name": name }), outcome_counts);
-    let bands = |all: &[OutcomeMapBand]| {
-        all.iter().map(|it| with_outcome_counts(json!({"name": it.name, "place": it.range_label}), it.counts)).collect()
-    };
-    let lines = campaign.sources.iter().flat_map(|source| {
-        let hit = source.lines.iter().filter(|line| line.counts.total() > 0.0);
-        hit.map(|line| with_outcome_counts(json!({"file": source.path, "line": line.number}), line.counts))
-    });
-    let mechanisms = campaign.mechanisms.iter().map(|(name, it)| {
-        let within = |decade| json!({"latency": 10f64.powi(decade as i32) as u64, "faults": it.detected_within(decade * BUCKETS_PER_DECADE) as u64});
-        let within: Json = (1..=campaign.latency_decades()).map(within).collect();
-        json!({"name": name, "faults": it.faults as u64, "masked": it.masked as u64, "leaked": it.leaked as u64, "within": within})
-    });
-    let findings = campaign.findings.iter().map(|finding| {
-        let mut row = Json::from(finding);
-        row["replay"] = run.replay_command(finding).into();
-        row
-    });
-    let groups = campaign.groups.iter().map(|(column, counts_by_key)| {
-        (
-            format!("by_{column}"),
-            counts_by_key.iter().map(|(name, outcome_counts)| named(name, *outcome_counts)).collect(),
-        )
-    });
-    let others = [
-        (
-            if campaign.maps.is_timed { "microseconds" } else { "instructions" },
-            json!([campaign.maps.time_range.start, campaign.maps.time_range.end]),
-        ),
-        (
-            "over_time",
-            campaign
-                .maps
-                .over_time
-                .iter()
-                .map(|&outcome_counts| with_outcome_counts(json!({}), outcome_counts))
-                .collect(),
-        ),
-        ("memory", bands(&campaign.maps.memory)),
-        ("registers", bands(&campaign.maps.registers)),
-        ("functions", campaign.functions.iter().map(|(name, outcome_counts)| named(name, *outcome_counts)).collect()),
-        ("lines", lines.collect()),
-        ("mechanisms", mechanisms.collect()),
-        ("findings", findings.collect()),
-        ("finding_count", campaign.finding_count.into()),
-    ];
-    groups.chain(others.map(|(name, value)| (name.into(), value))).collect()
+fn band_json(band: &OutcomeMapBand) -> Json {
+    with_outcome_counts(json!({"name": band.name, "place": band.range_label}), band.counts)
 }
 
-fn service(service: &ServiceDigest) -> Vec<(String, Json)> {
-    let step = |step: &TimelineBucket| {
-        let (start_s, end_s) = (step.seconds.start, step.seconds.end);
-        let mut row = json!({"start_s": start_s, "end_s": end_s, "ok": step.ok as u64, "p50_ms": step.p50_ms, "p99_ms": step.p99_ms});
-        FAILURE_KINDS.iter().zip(step.failures).for_each(|(name, count)| row[*name] = json!(count as u64));
-        row
-    };
-    let parts = [
-        ("faults", rows(&service.timeline.faults)),
-        ("phases", rows(&service.phases)),
-        ("counterexample", rows(&service.counterexample)),
-        ("spread", rows(&service.spread)),
-        ("detections", rows(&service.detections)),
-        ("timeline", service.timeline.buckets().iter().map(step).collect()),
-    ];
-    parts.map(|(name, value)| (name.into(), value)).into()
+fn mechanism_json(name: &str, mechanism: &DetectionMechanismStats, decades: usize) -> Json {
+    let within =
+        |decade| json!({"latency": decade_latency(decade) as u64, "faults": mechanism.detected_within(decade) as u64});
+    json!({
+        "name": name,
+        "faults": mechanism.faults as u64,
+        "masked": mechanism.masked as u64,
+        "leaked": mechanism.leaked as u64,
+        "within": Json::from_iter((1..=decades).map(within)),
+    })
 }
 
-fn run(run: &RunReport) -> Json {
-    let mut all = json!({
+fn finding_json(run: &RunReport, finding: &Finding) -> Json {
+    let mut object = Json::from(finding.example.columns.clone());
+    object["faults"] = finding.faults.into();
+    object["kinds"] = finding.kinds.clone().into();
+    object["replay"] = run.replay_command(finding.example.id).into();
+    object
+}
+
+fn add_campaign_detail(object: &mut Json, run: &RunReport, campaign: &CampaignDigest) {
+    let named = |name: &str, counts: OutcomeCounts| with_outcome_counts(json!({ "name": name }), counts);
+    for column in GroupingColumn::ALL {
+        let groups = campaign.statistics.grouped_by(column).iter();
+        object[format!("by_{}", column.name())] = groups.map(|(name, counts)| named(name, *counts)).collect();
+    }
+    let maps = &campaign.maps;
+    let time_unit = if maps.is_timed { "microseconds" } else { "instructions" };
+    object[time_unit] = json!([maps.time_range.start, maps.time_range.end]);
+    object["over_time"] = maps.over_time.iter().map(|&counts| with_outcome_counts(json!({}), counts)).collect();
+    object["memory"] = maps.memory.iter().map(band_json).collect();
+    object["registers"] = maps.registers.iter().map(band_json).collect();
+    object["functions"] = campaign.functions.iter().map(|(label, function)| named(label, function.counts)).collect();
+    let mut lines = Vec::new();
+    for source in &campaign.sources {
+        for line in source.lines.iter().filter(|line| line.counts.total() > 0.0) {
+            lines.push(with_outcome_counts(json!({"file": source.path, "line": line.number}), line.counts));
+        }
+    }
+    object["lines"] = lines.into();
+    let decades = campaign.latency_decades();
+    object["mechanisms"] = campaign.mechanisms().map(|(name, stats)| mechanism_json(name, stats, decades)).collect();
+    object["findings"] = campaign.findings.shown.iter().map(|finding| finding_json(run, finding)).collect();
+    object["finding_count"] = campaign.findings.total.into();
+}
+
+fn bucket_json(bucket: &TimelineBucket) -> Json {
+    let mut object = json!({
+        "start_s": bucket.seconds.start,
+        "end_s": bucket.seconds.end,
+        "ok": bucket.ok as u64,
+        "p50_ms": bucket.p50_ms,
+        "p99_ms": bucket.p99_ms,
+    });
+    for kind in FailureKind::ALL {
+        object[kind.name()] = json!(bucket.failures(kind) as u64);
+    }
+    object
+}
+
+fn add_service_detail(object: &mut Json, ServiceDigest { timeline, tables }: &ServiceDigest) {
+    object["faults"] = all_columns(&timeline.faults);
+    object["phases"] = all_columns(&tables.phases);
+    object["counterexample"] = all_columns(&tables.counterexample);
+    object["spread"] = all_columns(tables.earliest_spread());
+    object["detections"] = json!(tables.detections);
+    object["timeline"] = timeline.buckets().iter().map(bucket_json).collect();
+}
+
+fn run_json(run: &RunReport) -> Json {
+    let mut object = json!({
         "name": run.label,
         "file": run.path,
-        "variant": run.summary.text("variant"),
+        "variant": run.common.variant,
         "finding": run.headline(),
-        "verdict": run.verdict().name(),
-        "summary": Json::from(&run.summary),
-        "expectations": Json::from_iter(run.expectations.iter().map(|(condition, held)| json!({"condition": condition, "held": held}))),
-        "notes": Json::from_iter(run.notes.iter().map(|(note, fails)| json!({"note": note, "fails": fails}))),
-        "hosts": rows(&run.hosts),
+        "verdict": run.verdict.status.name(),
+        "summary": run.summary_columns,
+        "expectations": run.verdict.expectations,
+        "notes": run.merged_notes(),
+        "hosts": all_columns(run.service().into_iter().flat_map(|service| &service.hosts)),
         "facts": Json::from_iter(run.facts.iter().cloned()),
     });
-    let detail = match &run.detail {
-        Some(RunReportDetail::Campaign(detail)) => campaign(run, detail),
-        Some(RunReportDetail::Service(detail)) => service(detail),
-        None => Vec::new(),
-    };
-    detail.into_iter().for_each(|(name, value)| all[name] = value);
-    all
+    if let Some((_, detail)) = run.campaign_with_detail() {
+        add_campaign_detail(&mut object, run, detail);
+    } else if let Some((_, detail)) = run.service_with_detail() {
+        add_service_detail(&mut object, detail);
+    }
+    object
 }
 
 impl ResultsReport {
@@ -122,8 +156,8 @@ impl ResultsReport {
             "kind": if self.is_service() { "service" } else { "campaign" },
             "finding": self.headline(),
             "verdict": self.verdict().name(),
-            "runs": Json::from_iter(self.runs.iter().map(run)),
-            "comparison": self.comparison.as_ref().map(crate::RunComparison::json),
+            "runs": Json::from_iter(self.runs.iter().map(run_json)),
+            "comparison": self.comparison.as_ref().map(RunComparison::json),
         })
     }
 }

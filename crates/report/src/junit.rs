@@ -1,96 +1,122 @@
-//! A report for CI: a suite for each run, and a case for each thing that decides the run's exit status.
+//! The JUnit XML report for CI. Each run is a test suite, and each thing that decides its verdict is a test case.
 
-use crate::digest::{ResultsReport, RunReport, RunReportDetail};
+use crate::digest::run::RunReport;
 use crate::humanize::{sanitize_line, sanitize_text};
-use crate::report_tables;
+use crate::report_tables::campaign::{FindingDescription, describe_finding};
+use crate::report_tables::run::reproduction_info;
+use crate::results_report::ResultsReport;
 use maud::{Markup, PreEscaped, html};
+use results::Expectation;
 
-#[derive(PartialEq)]
+const MAX_FINDINGS: usize = 20;
+
+/// One test case of a JUnit report.
+struct JunitCase {
+    name: String,
+    result: JunitCaseResult,
+}
+
+/// The result of a test case in a JUnit report, with the reason for any result but a pass.
 enum JunitCaseResult {
     Passed,
     Failed(String),
-    /// It could not be judged, which must not pass.
+    /// The run could not be judged, which must not count as a pass.
     Error(String),
     Skipped(String),
 }
 
-/// The values of the summary's columns that a condition names.
-fn referenced_values(run: &RunReport, condition: &str) -> String {
-    let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let named = words.filter_map(|word| Some(format!("{word} is {}", run.summary.0.get(&word.to_lowercase())?)));
-    named.collect::<indexmap::IndexSet<_>>().into_iter().map(|value| format!("; {value}")).collect()
+/// The totals of test cases that a JUnit suite has as attributes.
+#[derive(Default)]
+struct JunitTotals {
+    tests: usize,
+    failures: usize,
+    errors: usize,
+    skipped: usize,
 }
 
-fn cases(run: &RunReport) -> Vec<(String, JunitCaseResult)> {
-    let failure_reasons = run.failure_reasons().join("\n");
-    let (end, faults) = match (run.is_finished(), failure_reasons.is_empty()) {
-        (true, true) => (JunitCaseResult::Passed, JunitCaseResult::Passed),
-        (true, false) => (JunitCaseResult::Passed, JunitCaseResult::Failed(failure_reasons)),
-        (false, _) => {
-            let why = sanitize_line(format!("The run is unfinished. {failure_reasons}").trim_end(), 2000);
-            (JunitCaseResult::Error(why), JunitCaseResult::Skipped("An unfinished run is not judged.".into()))
+impl JunitTotals {
+    fn of<'a>(cases: impl IntoIterator<Item = &'a JunitCase>) -> Self {
+        let mut totals = Self::default();
+        for case in cases {
+            totals.tests += 1;
+            match case.result {
+                JunitCaseResult::Passed => {}
+                JunitCaseResult::Failed(_) => totals.failures += 1,
+                JunitCaseResult::Error(_) => totals.errors += 1,
+                JunitCaseResult::Skipped(_) => totals.skipped += 1,
+            }
         }
-    };
-    let mut cases = vec![("it runs to its end".into(), end), ("its faults are applied".into(), faults)];
-    for (condition, held) in &run.expectations {
-        let failure =
-            || JunitCaseResult::Failed(format!("{condition} does not hold{}", referenced_values(run, condition)));
-        cases.push((condition.clone(), if *held { JunitCaseResult::Passed } else { failure() }));
+        totals
     }
-    if run.fact("invocation").is_none() && run.expectations.is_empty() {
-        cases
-            .push(("its expectations hold".into(), JunitCaseResult::Skipped("This file does not record them.".into())));
+}
+
+/// Lists the value of each column of the summary that the user's SQL condition names, as in `; silent is 3`.
+fn referenced_values(run: &RunReport, condition: &str) -> String {
+    let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    let values =
+        words.filter_map(|word| Some(format!("; {word} is {}", run.summary_columns.get(&word.to_lowercase())?)));
+    values.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+}
+
+fn cases(run: &RunReport) -> Vec<JunitCase> {
+    use JunitCaseResult::{Error, Failed, Passed, Skipped};
+    let case = |name: &str, result| JunitCase { name: name.into(), result };
+    let failures = run.verdict.failure_messages().join("\n");
+    let (finishes, applies_faults) = if !run.verdict.is_finished() {
+        let reason = sanitize_line(format!("The run is unfinished. {failures}").trim_end(), 2000);
+        (Error(reason), Skipped("An unfinished run is not judged.".into()))
+    } else if failures.is_empty() {
+        (Passed, Passed)
+    } else {
+        (Passed, Failed(failures))
+    };
+    let mut cases = vec![case("it runs to its end", finishes), case("its faults are applied", applies_faults)];
+    for Expectation { condition, held } in &run.verdict.expectations {
+        let failure = || Failed(format!("{condition} does not hold{}", referenced_values(run, condition)));
+        cases.push(case(condition, if *held { Passed } else { failure() }));
+    }
+    // A file without provenance comes from a version that did not record expectations either.
+    if run.fact("invocation").is_none() && run.verdict.expectations.is_empty() {
+        cases.push(case("its expectations hold", Skipped("This file does not record them.".into())));
     }
     cases
 }
 
-/// The finding, and how to see each fault behind it.
+/// Returns the run's headline, followed by its worst findings and the commands that replay them.
 fn evidence(run: &RunReport) -> String {
     let mut text = run.headline() + "\n";
-    if let Some(RunReportDetail::Campaign(campaign)) = &run.detail {
-        for finding in campaign.findings.iter().take(20) {
-            let ([outcome, place, _], replay) = (report_tables::describe_finding(finding), run.replay_command(finding));
-            text += &format!(
-                "\n{outcome}: {} in {place}\n  {}\n  {replay}\n",
-                finding.text("fault"),
-                finding.text("difference")
-            );
+    if let Some((_, detail)) = run.campaign_with_detail() {
+        for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
+            let FindingDescription { outcome, place, .. } = describe_finding(finding);
+            let example = &finding.example;
+            let replay = run.replay_command(example.id);
+            text += &format!("\n{outcome}: {} in {place}\n  {}\n  {replay}\n", example.fault, example.difference);
         }
     }
     sanitize_text(&text, 50_000)
 }
 
-/// All the cases, the failures, the errors and those skipped.
-fn counts<'a>(cases: impl Iterator<Item = &'a (String, JunitCaseResult)>) -> [usize; 4] {
-    cases.fold([0; 4], |mut counts, (_, ending)| {
-        counts[0] += 1;
-        match ending {
-            JunitCaseResult::Passed => {}
-            JunitCaseResult::Failed(_) => counts[1] += 1,
-            JunitCaseResult::Error(_) => counts[2] += 1,
-            JunitCaseResult::Skipped(_) => counts[3] += 1,
-        }
-        counts
-    })
-}
-
-fn suite(run: &RunReport, cases: &[(String, JunitCaseResult)]) -> Markup {
-    let ([tests, failures, errors, skipped], evidence) = (counts(cases.iter()), evidence(run));
+fn suite(run: &RunReport, cases: &[JunitCase]) -> Markup {
+    let JunitTotals { tests, failures, errors, skipped } = JunitTotals::of(cases);
+    let evidence = evidence(run);
     let name = sanitize_line(&format!("{}: {}", run.target_name(), run.label), 300);
-    let (time, started) = (format!("{:.3}", run.summary.number_or_zero("seconds")), run.fact("started"));
+    let time = format!("{:.3}", run.common.seconds);
+    let timestamp = run.fact("started").map(|started| sanitize_line(started.trim_end_matches('Z'), 30));
     html! {
         testsuite name=(name) tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) time=(time)
-            timestamp=[started.map(|time| sanitize_line(time.trim_end_matches('Z'), 30))] {
+            timestamp=[timestamp] {
             "\n" properties {
-                @for (name, value) in report_tables::reproduction_info(run) { property name=(name) value=(value) {} }
+                @for (name, value) in reproduction_info(run) { property name=(name) value=(value) {} }
             } "\n"
-            @for (case, ending) in cases {
-                testcase name=(sanitize_line(case, 300)) classname=(name) time="0" {
-                    @match ending {
+            @for case in cases {
+                testcase name=(sanitize_line(&case.name, 300)) classname=(name) time="0" {
+                    @match &case.result {
                         JunitCaseResult::Passed => {},
-                        JunitCaseResult::Failed(why) => failure message=(sanitize_line(why, 500)) { (sanitize_text(why, 10_000)) "\n\n" (evidence) },
-                        JunitCaseResult::Error(why) => error message=(why) {},
-                        JunitCaseResult::Skipped(why) => skipped message=(why) {},
+                        JunitCaseResult::Failed(reason) => failure message=(sanitize_line(reason, 500)) {
+                            (sanitize_text(reason, 10_000)) "\n\n" (evidence)
+                        },
+                        JunitCaseResult::Error(reason) => error message=(reason) {},
+                        JunitCaseResult::Skipped(reason) => skipped message=(reason) {},
                     }
                 } "\n"
             }
@@ -101,12 +127,12 @@ fn suite(run: &RunReport, cases: &[(String, JunitCaseResult)]) -> Markup {
 
 impl ResultsReport {
     pub fn junit(&self) -> String {
-        let cases: Vec<_> = self.runs.iter().map(cases).collect();
-        let [tests, failures, errors, _] = counts(cases.iter().flatten());
+        let cases_by_run: Vec<_> = self.runs.iter().map(cases).collect();
+        let JunitTotals { tests, failures, errors, .. } = JunitTotals::of(cases_by_run.iter().flatten());
         let document = html! {
             (PreEscaped("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"))
             testsuites name="faultload" tests=(tests) failures=(failures) errors=(errors) {
-                "\n" @for (run, cases) in self.runs.iter().zip(&cases) { (suite(run, cases)) }
+                "\n" @for (run, cases) in self.runs.iter().zip(&cases_by_run) { (suite(run, cases)) }
             } "\n"
         };
         document.into_string()

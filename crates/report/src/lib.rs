@@ -1,34 +1,34 @@
-//! Shows results to people and to other programs. It only reads them.
+//! Presents results files to people and to other programs. It never changes a results file.
+//!
+//! The `digest` module reads a file into typed structs, and is the only one that knows the file's views. The terminal
+//! summaries, the HTML, Markdown, JUnit and JSON reports and the comparison of runs only lay that model out. Whether a
+//! run passed is always decided by [`results::ResultsFile::verdict`].
 
 #![forbid(unsafe_code)]
 
-mod borderlines;
 mod compare;
-mod coverage;
 mod digest;
 mod export;
-mod findings;
 mod format;
+mod headline;
 pub mod html;
 mod humanize;
-mod injection;
 mod json;
 mod junit;
 mod markdown;
 mod report_tables;
+mod results_report;
 mod save;
-mod service;
-mod summary;
-mod tables;
+mod terminal;
+mod text_table;
 
 pub use compare::RunComparison;
-pub use digest::{ReportOptions, ReportStatus, ResultsReport};
 pub use export::{QueryExport, to_text};
 pub use format::ReportFormat;
 pub use humanize::{escape_control, pluralize};
-pub use injection::describe_injection;
+pub use json::summary_json;
 pub use results::to_json;
+pub use results_report::{ReportOptions, ResultsReport};
 pub use save::{write_atomically, write_to_stdout};
-pub use service::service_text;
-pub use summary::{summary_json, summary_text};
-pub use tables::{to_cell, to_csv};
+pub use terminal::{describe_injection, summary_text};
+pub use text_table::{to_cell, to_csv};

@@ -1,15 +1,24 @@
-//! A report for a pull request: short, and within the size of a comment on GitHub.
+//! The Markdown report for a pull request. It is short, and always fits in a comment on GitHub.
 
-use crate::digest::{ReportStatus, ResultsReport, RunReport, RunReportDetail};
+use crate::digest::campaign::CampaignDigest;
+use crate::digest::findings::Finding;
+use crate::digest::run::{CampaignRun, RunReport, ServiceRun};
+use crate::digest::service_rows::ServiceTables;
 use crate::humanize::{format_count, sanitize_line, sanitize_text};
+use crate::report_tables::campaign::{FindingDescription, describe_finding};
+use crate::report_tables::run::{experiment_text, failure_label, key_figures, reproduction_info};
 use crate::report_tables::{self, ReportTable};
+use crate::results_report::ResultsReport;
+use results::Expectation;
 
-/// A comment holds 65,536 characters.
+/// The length limit of the report, which leaves some room below the 65,536 characters of a GitHub comment.
 const MAX_CHARS: usize = 60_000;
 const MAX_FINDINGS: usize = 5;
+const MAX_FINDING_REMARKS: usize = 8;
 const MAX_ROWS: usize = 40;
+const MAX_NOTES: usize = 10;
 
-/// On one line, with nothing that Markdown would act on.
+/// Puts text on one line, and escapes everything that Markdown or GitHub would interpret.
 fn escaped(text: &str) -> String {
     let mut escaped = String::new();
     for letter in sanitize_line(text, 4000).chars() {
@@ -18,7 +27,7 @@ fn escaped(text: &str) -> String {
             '<' => escaped += "&lt;",
             '>' => escaped += "&gt;",
             '&' => escaped += "&amp;",
-            // No escape keeps a name from being a mention, but a gap without width does.
+            // No escape keeps `@name` from being a mention on GitHub, but a zero-width space does.
             '@' => escaped += "@&#8203;",
             _ => escaped.push(letter),
         }
@@ -26,25 +35,30 @@ fn escaped(text: &str) -> String {
     escaped
 }
 
-/// Between fences that the text cannot close.
+/// Wraps text in a code block whose fence is longer than any run of backticks in the text.
 fn fenced(language: &str, text: &str) -> String {
     let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest.max(2) + 1);
     format!("{fence}{language}\n{}\n{fence}\n\n", sanitize_text(text.trim_end(), 20_000))
 }
 
-fn table(sheet: &ReportTable) -> String {
-    let row = |cells: &Vec<String>| {
-        format!("| {} |\n", cells.iter().map(|cell| escaped(cell)).collect::<Vec<_>>().join(" | "))
-    };
-    let rule: String =
-        (0..sheet.header.len()).map(|column| if sheet.is_numeric(column) { "--:|" } else { "---|" }).collect();
-    let rows: String = sheet.rows.iter().take(MAX_ROWS).map(row).collect();
-    match sheet.rows.len() {
-        0 => String::new(),
-        1..=MAX_ROWS => format!("{}|{rule}\n{rows}\n", row(&sheet.header)),
-        all => format!("{}|{rule}\n{rows}\nThese are the first {MAX_ROWS} of {all} rows.\n\n", row(&sheet.header)),
+fn table_line(cells: &[impl ToString]) -> String {
+    format!("| {} |\n", cells.iter().map(|cell| escaped(&cell.to_string())).collect::<Vec<_>>().join(" | "))
+}
+
+/// Renders a table, or nothing if it has no rows.
+fn table(table: &ReportTable) -> String {
+    if table.rows.is_empty() {
+        return String::new();
     }
+    let rule: String =
+        (0..table.header.len()).map(|column| if table.is_numeric(column) { "--:|" } else { "---|" }).collect();
+    let rows: String = table.rows.iter().take(MAX_ROWS).map(|row| table_line(row)).collect();
+    let mut text = format!("{}|{rule}\n{rows}\n", table_line(&table.header));
+    if table.rows.len() > MAX_ROWS {
+        text += &format!("These are the first {MAX_ROWS} of {} rows.\n\n", table.rows.len());
+    }
+    text
 }
 
 fn collapsible(title: &str, is_open: bool, body: &str) -> String {
@@ -52,122 +66,148 @@ fn collapsible(title: &str, is_open: bool, body: &str) -> String {
     format!("<details{}>{title}\n\n{body}</details>\n\n", if is_open { " open" } else { "" })
 }
 
+/// Lists the run's expectations, the other reasons for its verdict, and its notes.
 fn checks(run: &RunReport) -> String {
-    let expected = run.expectations.iter().map(|(condition, held)| {
-        format!("- {}: {}\n", if *held { "Held" } else { "**Did not hold**" }, escaped(condition))
-    });
-    let failure_reasons = run
-        .failure_reasons()
-        .into_iter()
-        .take(10)
-        .map(|note| format!("- **{}**: {}\n", report_tables::failure_label(run), escaped(note)));
-    let notes =
-        run.notes.iter().filter(|(_, fails)| !fails).take(10).map(|(note, _)| format!("- Note: {}\n", escaped(note)));
-    let list: String = expected.chain(failure_reasons).chain(notes).collect();
+    let mut list = String::new();
+    for Expectation { condition, held } in &run.verdict.expectations {
+        list += &format!("- {}: {}\n", if *held { "Held" } else { "**Did not hold**" }, escaped(condition));
+    }
+    for message in run.verdict.failure_messages().iter().take(MAX_NOTES) {
+        list += &format!("- **{}**: {}\n", failure_label(run), escaped(message));
+    }
+    for note in run.merged_notes().iter().filter(|note| !note.fails).take(MAX_NOTES) {
+        list += &format!("- Note: {}\n", escaped(&note.note));
+    }
     if list.is_empty() { list } else { list + "\n" }
 }
 
-fn body(run: &RunReport) -> String {
-    let headlines = report_tables::key_figures(run);
-    let names: Vec<_> = headlines.iter().map(|[name, ..]| &**name).collect();
-    let values = (!names.is_empty()).then(|| headlines.iter().map(|[_, value, _]| value.clone()).collect());
-    let mut text = checks(run);
-    match &run.detail {
-        Some(RunReportDetail::Campaign(campaign)) => {
-            if run.borderlines.is_empty() && run.injected() > 0.0 {
-                text += &table(&report_tables::outcomes(run));
-                let groups = campaign.groups.iter().filter(|(_, counts_by_key)| counts_by_key.len() > 1);
-                text.extend(
-                    groups
-                        .map(|(column, counts_by_key)| table(&report_tables::outcomes_by_group(column, counts_by_key))),
-                );
-                text += &table(&report_tables::functions(campaign));
-                text += &table(&report_tables::coverage(campaign, run.injected()));
-            }
-            text += &table(&report_tables::borderlines(run));
-            for finding in campaign.findings.iter().take(MAX_FINDINGS) {
-                let [outcome, place, alike] = report_tables::describe_finding(finding);
-                text += &format!(
-                    "**{}**: {} in {}\n\n",
-                    escaped(&outcome),
-                    escaped(finding.text("fault")),
-                    escaped(&place)
-                );
-                let lines =
-                    [finding.text("ending"), finding.text("difference"), &alike].into_iter().flat_map(str::lines);
-                let remarks: String =
-                    lines.take(8).map(|remark| format!("# {}\n", sanitize_line(remark, 300))).collect();
-                text += &fenced("sh", &(remarks + &run.replay_command(finding)));
-            }
-            if campaign.finding_count > MAX_FINDINGS {
-                text += &format!(
-                    "These are the worst {MAX_FINDINGS} of {} findings.\n\n",
-                    format_count(campaign.finding_count as f64)
-                );
-            }
-        }
-        Some(RunReportDetail::Service(service)) => {
-            text += &table(&ReportTable::new(&names, values));
-            if let Some(first) = service.counterexample.first() {
-                text += &format!(
-                    "No order of these operations on register {} explains them:\n\n",
-                    first.number_or_zero("key")
-                );
-            }
-            let tables = [
-                report_tables::counterexample(service),
-                report_tables::faults(run),
-                report_tables::phases(run, service),
-            ];
-            text.extend(
-                tables
-                    .iter()
-                    .chain(&[report_tables::client_errors(service), report_tables::detections(service)])
-                    .map(table),
-            );
-        }
-        None => text += &table(&ReportTable::new(&names, values)),
+fn key_figure_table(run: &RunReport) -> String {
+    let figures = key_figures(run);
+    if figures.is_empty() {
+        return String::new();
     }
-    let mut setting: String = report_tables::reproduction_info(run)
-        .iter()
-        .map(|(name, value)| format!("- {name}: {}\n", escaped(value)))
-        .collect();
-    setting += "\n";
-    setting.extend(run.rerun_command().map(|command| fenced("sh", &command)));
-    setting += &table(&report_tables::hosts(run));
-    setting.extend(report_tables::experiment_text(run).map(|text| fenced("toml", text)));
-    text + &collapsible("To repeat it", false, &setting)
+    let names: Vec<_> = figures.iter().map(|figure| &*figure.name).collect();
+    let values: Vec<_> = figures.iter().map(|figure| figure.value.clone()).collect();
+    table(&ReportTable::new(&names, [values]))
+}
+
+fn finding_paragraph(run: &RunReport, finding: &Finding) -> String {
+    let FindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+    let example = &finding.example;
+    let title = format!("**{}**: {} in {}\n\n", escaped(&outcome), escaped(&example.fault), escaped(&place));
+    let remarks = [&example.ending, &example.difference, &similar_faults].into_iter().flat_map(|text| text.lines());
+    let comments: String =
+        remarks.take(MAX_FINDING_REMARKS).map(|remark| format!("# {}\n", sanitize_line(remark, 300))).collect();
+    title + &fenced("sh", &(comments + &run.replay_command(example.id)))
+}
+
+fn campaign_detail(run: &RunReport, campaign: &CampaignRun, detail: &CampaignDigest) -> String {
+    use report_tables::campaign::{borderlines, coverage, functions, outcomes, outcomes_by_group};
+    let injected = campaign.summary.injected();
+    let mut text = String::new();
+    if campaign.borderlines.is_empty() && injected > 0.0 {
+        text += &table(&outcomes(&campaign.summary, run.is_machine()));
+        for (column, groups) in detail.statistics.breakdowns() {
+            text += &table(&outcomes_by_group(column, groups));
+        }
+        text += &table(&functions(detail));
+        text += &table(&coverage(detail, injected));
+    }
+    text += &table(&borderlines(&campaign.borderlines));
+    for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
+        text += &finding_paragraph(run, finding);
+    }
+    if detail.findings.total > MAX_FINDINGS {
+        let total = format_count(detail.findings.total as f64);
+        text += &format!("These are the worst {MAX_FINDINGS} of {total} findings.\n\n");
+    }
+    text
+}
+
+fn service_detail(run: &RunReport, service: &ServiceRun, tables: &ServiceTables) -> String {
+    use report_tables::service::{client_errors, counterexample, counterexample_title, detections, faults, phases};
+    let mut text = key_figure_table(run);
+    if let Some(title) = counterexample_title(tables) {
+        text += &format!("{title}\n\n");
+    }
+    let all =
+        [counterexample(tables), faults(service), phases(service, tables), client_errors(tables), detections(tables)];
+    text.extend(all.iter().map(table));
+    text
+}
+
+fn reproduction_section(run: &RunReport) -> String {
+    let mut text = String::new();
+    for (label, value) in reproduction_info(run) {
+        text += &format!("- {label}: {}\n", escaped(&value));
+    }
+    text += "\n";
+    if let Some(command) = run.rerun_command() {
+        text += &fenced("sh", &command);
+    }
+    if let Some(service) = run.service() {
+        text += &table(&report_tables::service::hosts(service));
+    }
+    if let Some(experiment) = experiment_text(run) {
+        text += &fenced("toml", experiment);
+    }
+    collapsible("To repeat it", false, &text)
+}
+
+fn run_body(run: &RunReport) -> String {
+    let detail = if let Some((campaign, detail)) = run.campaign_with_detail() {
+        campaign_detail(run, campaign, detail)
+    } else if let Some((service, detail)) = run.service_with_detail() {
+        service_detail(run, service, &detail.tables)
+    } else {
+        key_figure_table(run)
+    };
+    checks(run) + &detail + &reproduction_section(run)
 }
 
 impl ResultsReport {
-    pub fn markdown(&self) -> String {
-        let (title, verdict) = (escaped(&self.title()), self.verdict().name());
-        let mut text = format!("## faultload: {title} ({verdict})\n\n**{}**\n\n", escaped(&self.headline()));
+    /// Returns the parts that follow the headline, the most important first.
+    fn markdown_parts(&self) -> Vec<String> {
         let mut parts = Vec::new();
         if let Some(comparison) = &self.comparison {
-            let titled = |(title, sheet): &(String, ReportTable)| format!("{}\n\n{}", escaped(title), table(sheet));
-            parts.extend(comparison.report_tables().iter().map(titled));
-            parts.extend(comparison.notes().iter().map(|note| format!("Note: {}\n\n", escaped(note))));
+            for (caption, figures) in comparison.report_tables() {
+                parts.push(format!("{}\n\n{}", escaped(&caption.on_one_line()), table(&figures)));
+            }
+            parts.extend(comparison.notes.iter().map(|note| format!("Note: {}\n\n", escaped(note))));
+        }
+        if let [only] = &self.runs[..] {
+            parts.push(run_body(only));
+            return parts;
         }
         let mut failures_first: Vec<_> = self.runs.iter().collect();
-        failures_first.sort_by_key(|run| run.verdict() != ReportStatus::Failed);
-        parts.extend(failures_first.into_iter().map(|run| match self.runs.len() {
-            1 => body(run),
-            _ => {
-                let title = format!("{} ({}): {}", run.label, run.verdict().name(), run.headline());
-                collapsible(&title, run.verdict() == ReportStatus::Failed, &body(run))
-            }
-        }));
-        let (mut length, mut is_whole) = (text.chars().count(), true);
-        for part in parts {
-            let longer = length + part.chars().count();
-            if longer <= MAX_CHARS {
-                (text, length) = (text + &part, longer);
+        failures_first.sort_by_key(|run| !run.has_failed());
+        for run in failures_first {
+            let title = format!("{} ({}): {}", run.label, run.verdict.status.name(), run.headline());
+            parts.push(collapsible(&title, run.has_failed(), &run_body(run)));
+        }
+        parts
+    }
+
+    /// Renders the report as Markdown. A part that would make it too long for a GitHub comment is left out.
+    pub fn markdown(&self) -> String {
+        let title = escaped(&self.title());
+        let mut text =
+            format!("## faultload: {title} ({})\n\n**{}**\n\n", self.verdict().name(), escaped(&self.headline()));
+        let mut length = text.chars().count();
+        let mut is_complete = true;
+        for part in self.markdown_parts() {
+            let part_length = part.chars().count();
+            if length + part_length <= MAX_CHARS {
+                text += &part;
+                length += part_length;
             } else {
-                is_whole = false;
+                is_complete = false;
             }
         }
-        text + if is_whole { "" } else { "The rest is too long for a comment, and is in the HTML report.\n" }
+        if !is_complete {
+            text += "The rest is too long for a comment, and is in the HTML report.\n";
+        }
+        text
     }
 }
 

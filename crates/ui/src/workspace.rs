@@ -3,8 +3,8 @@
 //! A file's name is its path relative to that directory. No name may lead outside it.
 
 use anyhow::{Context, Result, ensure};
-use report::{ReportStatus, ResultsReport};
-use results::ResultsFile;
+use report::ResultsReport;
+use results::{ResultsFile, VerdictStatus};
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, Metadata};
@@ -46,7 +46,7 @@ struct CachedPreview {
 pub struct ReportPreview {
     pub title: String,
     pub headline: String,
-    pub verdict: ReportStatus,
+    pub verdict: VerdictStatus,
 }
 
 /// A results file that was found in the served directory.

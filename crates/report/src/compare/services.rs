@@ -1,121 +1,178 @@
-//! What is compared of service experiments. With repeats, each run is one observation.
+//! The measures by which service experiments are compared. With repeats, each run is one observation.
 
-use super::{ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonSection, format_number};
-use crate::humanize::{format_count, format_percent};
+use super::figures::{
+    ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonFigures, ComparisonSection, TableCaption,
+};
+use crate::digest::estimate::Estimate;
+use crate::digest::service_rows::{SensorTotals, UserMeasure};
+use crate::digest::summary::ServiceSummary;
+use crate::humanize::{format_count, format_number, format_percent};
 use anyhow::Result;
 use results::ResultsFile;
+use results::service::BUILT_IN_SENSORS;
 use results::significance::{self, Proportion};
-use serde_json::{Value as Json, json};
+use std::collections::{BTreeMap, BTreeSet};
 
-const SENSOR_PREFIX: &str = "sensor ";
-const MEASURE_PREFIX: &str = "measure ";
-const BUILT_IN_COLUMNS: [&str; 2] = ["cpu_cores", "memory_bytes"];
+/// Figures by the names of their columns in the comparison.
+type NamedFigures = BTreeMap<String, f64>;
+/// A variant of a service experiment, with an observation for each of its repeats.
+type ServiceVariant<'a> = ComparedVariant<ServiceObservation<'a>>;
 
-/// For the variant in focus: the user's measures, what all nodes use together, and the mean and the most of each of the user's sensors.
-pub fn sensor_and_measure_columns(file: &ResultsFile) -> Result<Vec<(String, Json)>> {
-    let table = file.query(
-        "SELECT sensor, sum(mean) AS total, avg(mean) AS mean, max(most) AS most
-        FROM (SELECT sensor, avg(value) AS mean, max(value) AS most FROM samples WHERE time_s >= 0 GROUP BY sensor, node)
-        GROUP BY sensor",
-    )?;
-    let own = file.query("SELECT name, value FROM measures")?;
-    let measure = |row| {
-        (format!("{MEASURE_PREFIX}{}", own.text(row, "name").unwrap_or_default()), json!(own.number(row, "value")))
-    };
-    let mut found = Vec::from_iter((0..own.rows.len()).map(measure));
-    for row in 0..table.rows.len() {
-        let value = |column| json!(table.number(row, column));
-        match table.text(row, "sensor").unwrap_or_default() {
-            "cpu" => found.push((BUILT_IN_COLUMNS[0].into(), value("total"))),
-            "memory" => found.push((BUILT_IN_COLUMNS[1].into(), value("total"))),
-            name if results::service::BUILT_IN_SENSORS.contains(&name) => {}
-            name => {
-                found.extend(["mean", "most"].map(|column| (format!("{SENSOR_PREFIX}{name}_{column}"), value(column))))
-            }
-        }
-    }
-    Ok(found)
+/// The figures of one run of a service experiment that a comparison uses.
+pub struct ServiceObservation<'a> {
+    summary: &'a ServiceSummary,
+    /// The mean processor use of all nodes together.
+    cpu_cores: Option<f64>,
+    /// The mean memory use of all nodes together.
+    memory_bytes: Option<f64>,
+    /// The user's measures that are numbers.
+    measures: NamedFigures,
+    /// The mean and the maximum of each of the user's sensors.
+    sensors: NamedFigures,
 }
 
-pub fn compare(subjects: &[ComparedVariant]) -> (Vec<ComparisonSection>, Vec<String>) {
-    let (baseline, has_repeats) = (&subjects[0], subjects.iter().all(|subject| subject.runs.len() > 1));
-    let mean = |key: &str, column: &str, show: fn(f64) -> String| {
-        ComparisonColumn::new(key, subjects, |subject| {
-            let is_known = subject.mean(column).and(baseline.mean(column)).is_some();
-            let p = significance::welch_t_test(&subject.values(column), &baseline.values(column)).filter(|_| is_known);
-            match significance::estimate_mean(&subject.values(column))
-                .filter(|[_, low, high]| subject.mean(column).is_some() && low < high)
-            {
-                Some([mean, low, high]) => {
-                    let most = if column.ends_with("_rate") { 1.0 } else { f64::MAX };
-                    let least = if subject.values(column).iter().all(|&value| value >= 0.0) { 0.0 } else { f64::MIN };
-                    ComparisonCell::with_interval(Some([mean, low.max(least), high.min(most)]), show, p)
-                }
-                None => ComparisonCell { p_value: p, ..ComparisonCell::plain(subject.mean(column), show) },
-            }
-        })
-    };
-    let rate = |key: &str, outcome: &str| {
-        let share =
-            |subject: &ComparedVariant| Proportion { hits: subject.total(outcome), total: subject.total("operations") };
-        match has_repeats {
-            true => mean(key, &format!("{outcome}_rate"), format_percent),
-            false => ComparisonColumn::new(key, subjects, |subject| {
-                ComparisonCell::from_proportion(share(subject), share(baseline))
-            }),
+impl<'a> ServiceObservation<'a> {
+    /// Adds the measures and sensors of the file's selected variant to that variant's summary.
+    pub fn read(file: &ResultsFile, summary: &'a ServiceSummary) -> Result<Self> {
+        let finite = |value: Option<f64>| value.filter(|value| value.is_finite());
+        let mut observation =
+            Self { summary, cpu_cores: None, memory_bytes: None, measures: BTreeMap::new(), sensors: BTreeMap::new() };
+        for UserMeasure { name, number, .. } in UserMeasure::read_all(file)? {
+            observation.measures.extend(finite(number).map(|number| (name, number)));
         }
-    };
-    let means = |columns: &[&str]| columns.iter().map(|column| mean(column, column, format_number)).collect::<Vec<_>>();
-    let operations = |subject: &ComparedVariant| {
-        ComparisonCell::plain(Some(subject.total("operations")).filter(|&all| all > 0.0), format_count)
-    };
-    let mut served = vec![
-        ComparisonColumn::new("operations", subjects, operations),
-        rate("availability", "ok"),
-        rate("wrong", "wrong"),
-    ];
-    served.extend(means(&["throughput", "p50_ms", "p99_ms"]));
-    let harm = means(&[
-        "faults",
-        "downtime_s",
-        "recovery_s",
-        "lost_writes",
-        "violations",
-        "linearizable",
-        BUILT_IN_COLUMNS[0],
-        BUILT_IN_COLUMNS[1],
-    ]);
-    let mut own: Vec<_> = subjects.iter().flat_map(|subject| &subject.runs).flat_map(|run| run.keys()).collect();
-    own.sort();
-    own.dedup();
-    let with = |prefix| {
-        own.iter().filter_map(|column| Some(mean(column.strip_prefix(prefix)?, column, format_number))).collect()
-    };
+        for SensorTotals { sensor, total, mean, most } in SensorTotals::read_all(file)? {
+            match &*sensor {
+                "cpu" => observation.cpu_cores = finite(total),
+                "memory" => observation.memory_bytes = finite(total),
+                name if BUILT_IN_SENSORS.contains(&name) => {}
+                name => {
+                    observation.sensors.extend(finite(mean).map(|mean| (format!("{name}_mean"), mean)));
+                    observation.sensors.extend(finite(most).map(|most| (format!("{name}_most"), most)));
+                }
+            }
+        }
+        Ok(observation)
+    }
+}
 
-    let of_runs = if has_repeats { ", as means of the runs with their 95% intervals" } else { "" };
-    let section = |(title, mut columns): (&str, Vec<ComparisonColumn>)| {
-        columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
-        ComparisonSection { title: format!("{title}{of_runs}"), columns }
+/// Whether a figure is a share from 0 to 1 or any other number, which decides its format and bounds its interval.
+#[derive(Clone, Copy, PartialEq)]
+enum FigureKind {
+    Share,
+    Number,
+}
+
+/// Makes the column for the mean of a figure over each variant's runs, tested with Welch's t-test.
+fn mean_column(
+    key: &str,
+    variants: &[ServiceVariant],
+    kind: FigureKind,
+    figure: impl Fn(&ServiceObservation) -> Option<f64>,
+) -> ComparisonColumn {
+    let baseline = &variants[0];
+    let format = if kind == FigureKind::Share { format_percent } else { format_number };
+    ComparisonColumn::new(key, variants, |variant| {
+        let values = variant.values(&figure);
+        let mean = variant.mean(&figure);
+        let can_test = mean.is_some() && baseline.mean(&figure).is_some();
+        let p_value = significance::welch_t_test(&values, &baseline.values(&figure)).filter(|_| can_test);
+        let estimate = significance::estimate_mean(&values).map(Estimate::from);
+        match estimate.filter(|estimate| mean.is_some() && estimate.low < estimate.high) {
+            Some(mut estimate) => {
+                if kind == FigureKind::Share {
+                    estimate.high = estimate.high.min(1.0);
+                }
+                if values.iter().all(|&value| value >= 0.0) {
+                    estimate.low = estimate.low.max(0.0);
+                }
+                ComparisonCell::with_interval(Some(estimate), format, p_value)
+            }
+            None => ComparisonCell { p_value, ..ComparisonCell::plain(mean, format) },
+        }
+    })
+}
+
+fn has_repeats(variants: &[ServiceVariant]) -> bool {
+    variants.iter().all(|variant| variant.runs.len() > 1)
+}
+
+/// Makes the column for a share of the operations. Without repeats, each operation counts as an observation.
+fn share_column(key: &str, variants: &[ServiceVariant], count: fn(&ServiceSummary) -> f64) -> ComparisonColumn {
+    if has_repeats(variants) {
+        return mean_column(key, variants, FigureKind::Share, |run| {
+            (run.summary.operations > 0.0).then(|| count(run.summary) / run.summary.operations)
+        });
+    }
+    let share = |variant: &ServiceVariant| Proportion {
+        hits: variant.total(|run| count(run.summary)),
+        total: variant.total(|run| run.summary.operations),
     };
+    ComparisonColumn::new(key, variants, |variant| ComparisonCell::from_proportion(share(variant), share(&variants[0])))
+}
+
+/// Makes a column for each of the user's figures that any run has, in the order of their names.
+fn user_columns(
+    variants: &[ServiceVariant],
+    figures: for<'a> fn(&'a ServiceObservation) -> &'a NamedFigures,
+) -> Vec<ComparisonColumn> {
+    let runs = variants.iter().flat_map(|variant| &variant.runs);
+    let names: BTreeSet<_> = runs.flat_map(|run| figures(run).keys()).collect();
+    let column = |name: &String| mean_column(name, variants, FigureKind::Number, |run| figures(run).get(name).copied());
+    names.into_iter().map(column).collect()
+}
+
+/// Computes the tables that compare service experiments. The first variant is the baseline.
+pub fn compare(variants: &[ServiceVariant]) -> ComparisonFigures {
+    let number = |key: &str, figure: fn(&ServiceObservation) -> Option<f64>| {
+        mean_column(key, variants, FigureKind::Number, figure)
+    };
+    let operation_count = |variant: &ServiceVariant| {
+        let operations = variant.total(|run| run.summary.operations);
+        ComparisonCell::plain((operations > 0.0).then_some(operations), format_count)
+    };
+    let operations = vec![
+        ComparisonColumn::new("operations", variants, operation_count),
+        share_column("availability", variants, |summary| summary.ok),
+        share_column("wrong", variants, |summary| summary.wrong),
+        number("throughput", |run| run.summary.throughput),
+        number("p50_ms", |run| run.summary.p50_ms),
+        number("p99_ms", |run| run.summary.p99_ms),
+    ];
+    let faults_and_cost = vec![
+        number("faults", |run| Some(run.summary.faults)),
+        number("downtime_s", |run| run.summary.downtime_s),
+        number("recovery_s", |run| run.summary.recovery_s),
+        number("lost_writes", |run| run.summary.lost_writes),
+        number("violations", |run| run.summary.violations),
+        number("linearizable", |run| run.summary.linearizable.map(f64::from)),
+        number("cpu_cores", |run| run.cpu_cores),
+        number("memory_bytes", |run| run.memory_bytes),
+    ];
+    let of_runs = if has_repeats(variants) { ", as means of the runs with their 95% intervals" } else { "" };
+    let section = |title: &str, mut columns: Vec<ComparisonColumn>| {
+        columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
+        ComparisonSection { caption: TableCaption::Heading(format!("{title}{of_runs}")), columns }
+    };
+    let sections = vec![
+        section("Operations", operations),
+        section("Faults and cost", faults_and_cost),
+        section("Measures", user_columns(variants, |run| &run.measures)),
+        section("Sensors", user_columns(variants, |run| &run.sensors)),
+    ];
+    ComparisonFigures { sections, notes: notes(variants) }
+}
+
+fn notes(variants: &[ServiceVariant]) -> Vec<String> {
     let mut notes = Vec::new();
-    if !has_repeats {
+    if !has_repeats(variants) {
         notes.push(
             "Of single runs only the shares are tested, as if operations were independent; --repeat 3 tests every \
              measure between runs."
                 .into(),
         );
     }
-    let unfinished = subjects.iter().filter(|subject| subject.is_unfinished());
-    notes.extend(unfinished.map(|subject| format!("{} has a run that is unfinished.", subject.name)));
-    (
-        [
-            ("Operations", served),
-            ("Faults and cost", harm),
-            ("Measures", with(MEASURE_PREFIX)),
-            ("Sensors", with(SENSOR_PREFIX)),
-        ]
-        .map(section)
-        .into(),
-        notes,
-    )
+    for variant in variants.iter().filter(|variant| variant.has_unfinished_run) {
+        notes.push(format!("{} has a run that is unfinished.", variant.name));
+    }
+    notes
 }

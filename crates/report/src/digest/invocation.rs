@@ -1,37 +1,31 @@
-//! The command that repeats a run.
+//! Derives the command that repeats a run from the command line that started it.
 
-use super::RunReport;
-
-/// The last `program_words` are the program's, whatever they look like.
-fn to_rerun_command(invocation: &str, program_words: usize, is_merged: bool) -> Option<String> {
+/// Drops the options that name or replace the results file, and also `--shard` if the shards have been merged. The
+/// last `program_words` words of an `inject` command are the target program's, and are kept whatever they look like.
+pub fn to_rerun_command(invocation: &str, program_words: usize, is_merged: bool) -> Option<String> {
     let words = shlex::split(invocation)?;
     let is_inject = words.get(1)? == "inject";
     let (options, program) = words.split_at(words.len().checked_sub(if is_inject { program_words } else { 0 })?);
-    let (mut kept, mut options) = (Vec::new(), options.iter().map(String::as_str));
+    let mut options = options.iter().map(String::as_str);
+    let mut kept = Vec::new();
     while let Some(word) = options.next() {
-        let (name, has_value) = word.split_once('=').map_or((word, false), |(name, _)| (name, true));
+        let (name, has_inline_value) = word.split_once('=').map_or((word, false), |(name, _)| (name, true));
         match name {
             "--overwrite" => continue,
             "--out" => {}
             "--shard" if is_merged => {}
-            // It changes the network, so it stays, but its file may have been in a temporary directory.
+            // `--control` changes the network, so it stays. Its file may have been in a temporary directory.
             "--control" => kept.extend([name, "control.json"]),
             _ => {
                 kept.push(word);
                 continue;
             }
         }
-        options.by_ref().take(usize::from(!has_value)).for_each(drop);
+        if !has_inline_value {
+            options.next();
+        }
     }
     shlex::try_join(kept.into_iter().chain(program.iter().map(String::as_str))).ok()
-}
-
-impl RunReport {
-    /// It makes a new results file, and for merged shards the whole campaign.
-    pub fn rerun_command(&self) -> Option<String> {
-        let (typed, program) = (self.fact("invocation")?, shlex::Shlex::new(self.summary.text("command")));
-        to_rerun_command(typed, program.count(), self.fact("shards").is_some()).or(Some(typed.into()))
-    }
 }
 
 #[cfg(test)]

@@ -1,31 +1,23 @@
-//! What a report tells of a service experiment besides its summary.
+//! The details of a service experiment that reports show besides its summary.
 
-use super::NamedRow;
+use super::service_rows::ServiceTables;
 use super::timeline::ExperimentTimeline;
 use anyhow::Result;
 use results::ResultsFile;
 
+const MAX_LOG_LINES: usize = 1000;
+const MAX_BRIEF_LOG_LINES: usize = 200;
+
+/// The timeline and the tables in the report on one run of a service experiment.
 pub struct ServiceDigest {
     pub timeline: ExperimentTimeline,
-    /// These are rows of the views with their names.
-    pub phases: Vec<NamedRow>,
-    pub counterexample: Vec<NamedRow>,
-    pub spread: Vec<NamedRow>,
-    pub measures: Vec<NamedRow>,
-    pub detections: Vec<NamedRow>,
+    pub tables: ServiceTables,
 }
 
 impl ServiceDigest {
     pub fn read(file: &ResultsFile, is_brief: bool) -> Result<Self> {
         let mut timeline = ExperimentTimeline::default();
-        timeline.update(file, if is_brief { 200 } else { 1000 })?;
-        Ok(Self {
-            timeline,
-            phases: NamedRow::query_all(file, "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s")?,
-            counterexample: NamedRow::query_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
-            spread: NamedRow::query_all(file, "SELECT * FROM spread ORDER BY time_s LIMIT 50")?,
-            measures: NamedRow::query_all(file, "SELECT * FROM measures")?,
-            detections: NamedRow::query_all(file, &crate::coverage::detections_query())?,
-        })
+        timeline.update(file, if is_brief { MAX_BRIEF_LOG_LINES } else { MAX_LOG_LINES })?;
+        Ok(Self { timeline, tables: ServiceTables::read(file)? })
     }
 }

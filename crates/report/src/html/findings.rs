@@ -1,29 +1,33 @@
-//! What a programmer acts on: source lines, and faults to replay.
+//! The parts of a campaign's report that a programmer acts on: annotated source lines, and faults to replay.
 
 use super::page::{copyable, scrollable, section};
-use crate::digest::campaign::CampaignDigest;
-use crate::digest::outcome_counts::SILENT;
+use crate::digest::findings::{Finding, WorstFindings};
+use crate::digest::run::RunReport;
 use crate::digest::sources::AnnotatedSourceFile;
-use crate::digest::{NamedRow, RunReport};
 use crate::humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
-use crate::report_tables::describe_finding;
+use crate::report_tables::campaign::{FindingDescription, describe_finding};
 use maud::{Markup, html};
+use results::InjectionOutcome::Silent;
 
-/// The others are folded away.
+/// How many findings are shown at once. The others are in a collapsed section.
 const EXPANDED_FINDINGS: usize = 5;
 
+/// Renders an excerpt of a source file, with each line shaded by its rate of silent faults.
 pub fn source_listing(AnnotatedSourceFile { path, lines, omitted_reason }: &AnnotatedSourceFile) -> Markup {
     let rows = html! {
         table.source {
-            thead { tr { th.figure { "silent rate" } th.figure { "faults" } th.figure { "line" } th { (omitted_reason.unwrap_or("source")) } } }
-            @for stretch in lines.chunk_by(|one, next| one.number + 1 == next.number || omitted_reason.is_some()) {
-                tbody { @for it in stretch {
-                    @let is_hit = it.counts.total() > 0.0;
-                    tr style=[is_hit.then(|| format!("--rate:{:.3}", it.counts.rate(SILENT)))] {
-                        td.figure { @if is_hit { (format_percent(it.counts.rate(SILENT))) } }
-                        td.figure { @if is_hit { (format_count(it.counts.total())) } }
-                        td.figure { (it.number) }
-                        td { (it.text) }
+            thead { tr {
+                th.figure { "silent rate" } th.figure { "faults" } th.figure { "line" }
+                th { (omitted_reason.unwrap_or("source")) }
+            } }
+            @for adjacent_lines in lines.chunk_by(|one, next| one.number + 1 == next.number || omitted_reason.is_some()) {
+                tbody { @for line in adjacent_lines {
+                    @let has_faults = line.counts.total() > 0.0;
+                    tr style=[has_faults.then(|| format!("--rate:{:.3}", line.counts.rate(Silent)))] {
+                        td.figure { @if has_faults { (format_percent(line.counts.rate(Silent))) } }
+                        td.figure { @if has_faults { (format_count(line.counts.total())) } }
+                        td.figure { (line.number) }
+                        td { (line.text) }
                     }
                 } }
             }
@@ -32,43 +36,53 @@ pub fn source_listing(AnnotatedSourceFile { path, lines, omitted_reason }: &Anno
     html! { h3.path { (sanitize_line(path, 300)) } (scrollable("Source lines", rows)) }
 }
 
-/// A program that shows its progress writes each line over the last, with blanks to wipe it.
+/// Turns carriage returns into line breaks, and drops blank lines. A program that shows its progress writes each line
+/// over the last, and wipes it with blanks.
 fn split_carriage_returns(text: &str) -> String {
     text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn finding_card(run: &RunReport, finding: &NamedRow) -> Markup {
-    let [outcome, place, alike] = describe_finding(finding);
-    let stderr = if run.is_machine() { "kernel" } else { "stderr" };
-    let columns =
-        [("difference", "against golden"), ("ending", "ending"), ("stderr", stderr), ("backtrace", "backtrace")];
+fn finding_card(run: &RunReport, finding: &Finding) -> Markup {
+    let FindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+    let example = &finding.example;
+    let fact = |label: &str, class: &str, text: &str| {
+        html! {
+            @if !text.trim().is_empty() {
+                dt { (label) } dd class=(class) { (sanitize_text(&split_carriage_returns(text), 1000)) }
+            }
+        }
+    };
     html! {
         article.card {
-            h3 { span.tag { i class={"swatch " (finding.text("outcome"))} {} (outcome) } code { (sanitize_line(finding.text("fault"), 300)) } }
+            h3 {
+                span.tag { i class={"swatch " (example.outcome.name())} {} (outcome) }
+                code { (sanitize_line(&example.fault, 300)) }
+            }
             dl.facts {
                 @if !place.is_empty() { dt { "in" } dd { (place) } }
-                @for (column, name) in columns.into_iter().filter(|(column, _)| !finding.text(column).trim().is_empty()) {
-                    dt { (name) } dd class=(column) { (sanitize_text(&split_carriage_returns(finding.text(column)), 1000)) }
-                }
-                @if !alike.is_empty() { dt { "also" } dd { (alike) } }
+                (fact("against golden", "difference", &example.difference))
+                (fact("ending", "ending", &example.ending))
+                (fact(if run.is_machine() { "kernel" } else { "stderr" }, "stderr", &example.stderr))
+                (fact("backtrace", "backtrace", &example.backtrace))
+                @if !similar_faults.is_empty() { dt { "also" } dd { (similar_faults) } }
             }
-            (copyable("the replay command", &run.replay_command(finding)))
+            (copyable("the replay command", &run.replay_command(example.id)))
         }
     }
 }
 
-pub fn findings(run: &RunReport, campaign: &CampaignDigest) -> Markup {
-    let (first, others) = campaign.findings.split_at(EXPANDED_FINDINGS.min(campaign.findings.len()));
+pub fn findings(run: &RunReport, WorstFindings { shown, total }: &WorstFindings) -> Markup {
+    let (expanded, collapsed) = shown.split_at(EXPANDED_FINDINGS.min(shown.len()));
     let cards = html! {
-        @for it in first { (finding_card(run, it)) }
-        @if !others.is_empty() { details { summary { (others.len()) " more" } @for it in others { (finding_card(run, it)) } } }
+        @for finding in expanded { (finding_card(run, finding)) }
+        @if !collapsed.is_empty() {
+            details { summary { (collapsed.len()) " more" } @for finding in collapsed { (finding_card(run, finding)) } }
+        }
     };
-    let mut remark = format!(
-        "{}, the worst first. Faults that end alike in one place count as one.",
-        pluralize(campaign.finding_count as f64, "finding")
-    );
-    if campaign.finding_count > campaign.findings.len() {
-        remark += &format!(" These are the first {}; the view injections has every fault.", campaign.findings.len());
+    let count = pluralize(*total as f64, "finding");
+    let mut remark = format!("{count}, the worst first. Faults that end alike in one place count as one.");
+    if *total > shown.len() {
+        remark += &format!(" These are the first {}; the view injections has every fault.", shown.len());
     }
     section("Findings", &remark, cards)
 }

@@ -1,7 +1,8 @@
-//! Pictures of a run that is still going on.
+//! The charts of a run that is still going on, for the web page.
 
+use super::run::key_figure_tiles;
 use super::{campaign, timeline};
-use crate::ResultsReport;
+use crate::digest::run::RunReport;
 use crate::digest::timeline::ExperimentTimeline;
 use anyhow::Result;
 use maud::{Markup, html};
@@ -9,11 +10,12 @@ use results::ResultsFile;
 
 const MAX_LOG_LINES: usize = 200;
 
-/// Follows the latest variant of one file.
+/// The progress, chart and log of the latest variant in a results file that is still being written.
 #[derive(Default)]
 pub struct LiveRunView {
+    /// The name of the variant that is shown. It is empty until the file has one.
     pub variant: String,
-    /// From 0 to 1.
+    /// The share of the variant's run that is done, from 0 to 1.
     pub progress: f64,
     pub chart: Markup,
     pub logs: Markup,
@@ -21,6 +23,7 @@ pub struct LiveRunView {
 }
 
 impl LiveRunView {
+    /// Redraws the view from the file's current content. The view starts afresh when a new variant has begun.
     pub fn update(&mut self, mut file: ResultsFile) -> Result<()> {
         let Some(latest) = file.variants()?.pop() else { return Ok(()) };
         if latest != self.variant {
@@ -30,10 +33,17 @@ impl LiveRunView {
         if file.is_service() {
             self.timeline.update(&file, MAX_LOG_LINES)?;
             self.progress = self.timeline.recorded_s / self.timeline.planned_s;
-            (self.chart, self.logs) = (timeline::chart(&self.timeline), timeline::logs(&self.timeline));
-        } else if let Some(run) = ResultsReport::summaries_only(&mut [file])?.runs.pop() {
-            self.progress = run.summary.number_or_zero("faults") / run.summary.number_or_zero("planned").max(1.0);
-            self.chart = html! { (super::key_figures(&run)) @if run.injected() > 0.0 { (campaign::outcomes(&run)) } };
+            self.chart = timeline::chart(&self.timeline);
+            self.logs = timeline::logs(&self.timeline);
+            return Ok(());
+        }
+        let run = RunReport::read_selected(&file)?;
+        if let Some(summary) = run.campaign().map(|campaign| &campaign.summary) {
+            self.progress = summary.faults / summary.planned.max(1.0);
+            self.chart = html! {
+                (key_figure_tiles(&run))
+                @if summary.injected() > 0.0 { (campaign::outcomes(summary, run.is_machine())) }
+            };
         }
         Ok(())
     }

@@ -1,14 +1,22 @@
-//! Runs side by side.
+//! The section that sets the runs of a report side by side.
 
 use super::charts::{AxisScale, outcome_bar, outcome_legend, plot, stripes};
 use super::page::{section, table};
-use super::timeline::{TimelineLayout, throughput};
-use crate::RunComparison;
-use crate::digest::outcome_counts::OutcomeCounts;
-use crate::digest::{RunReport, RunReportDetail};
+use super::timeline::throughput;
+use super::timeline_layout::TimelineLayout;
+use crate::compare::{RunComparison, TableCaption};
+use crate::digest::run::RunReport;
 use crate::humanize::{format_number, format_percent, sanitize_line};
 use maud::{Markup, html};
 
+/// One run's small chart of throughput in the side-by-side section.
+struct ThroughputChart<'a> {
+    link: Markup,
+    availability: f64,
+    layout: TimelineLayout<'a>,
+}
+
+/// Renders a link to the section of the run with this index.
 fn link(index: usize, run: &RunReport) -> Markup {
     html! { a href={"#run-" (index + 1)} { (sanitize_line(&run.label, 200)) } }
 }
@@ -18,31 +26,39 @@ fn campaign_bars(runs: &[RunReport]) -> Markup {
         figure.bands {
             figcaption { (outcome_legend()) }
             @for (index, run) in runs.iter().enumerate() {
-                .band.whole { .name { (link(index, run)) } (outcome_bar(OutcomeCounts::from_summary(&run.summary))) }
+                @if let Some(campaign) = run.campaign() {
+                    .band.whole { .name { (link(index, run)) } (outcome_bar(campaign.summary.outcomes())) }
+                }
             }
         }
     }
 }
 
-/// All on the same two scales.
+/// Charts the throughput of each run that had a workload. All of the charts share both of their scales.
 fn service_charts(runs: &[RunReport]) -> Markup {
-    let mut drawn = Vec::new();
+    let mut charts = Vec::new();
     for (index, run) in runs.iter().enumerate() {
-        if let Some(RunReportDetail::Service(service)) = &run.detail {
-            drawn.extend(
-                service.timeline.has_operations().then(|| (index, run, TimelineLayout::new(&service.timeline))),
-            );
+        if let Some((service, detail)) = run.service_with_detail()
+            && detail.timeline.has_operations()
+        {
+            charts.push(ThroughputChart {
+                link: link(index, run),
+                availability: service.summary.availability().unwrap_or_default().value,
+                layout: TimelineLayout::new(&detail.timeline),
+            });
         }
     }
-    let longest = drawn.iter().map(|(.., layout)| layout.duration_s).fold(0.0, f64::max);
-    drawn.iter_mut().for_each(|(.., layout)| layout.duration_s = longest);
-    let scale =
-        AxisScale::covering(drawn.iter().flat_map(|(.., layout)| &layout.buckets).map(|step| step.per_second(step.ok)));
+    let longest_s = charts.iter().map(|chart| chart.layout.duration_s).fold(0.0, f64::max);
+    for chart in &mut charts {
+        chart.layout.duration_s = longest_s;
+    }
+    let buckets = charts.iter().flat_map(|chart| &chart.layout.buckets);
+    let scale = AxisScale::covering(buckets.map(|bucket| bucket.per_second(bucket.ok)));
     html! {
-        @if !drawn.is_empty() {
-            .multiples { @for (index, run, layout) in &drawn {
+        @if !charts.is_empty() {
+            .multiples { @for ThroughputChart { link, availability, layout } in &charts {
                 figure.chart {
-                    figcaption { b { (link(*index, run)) } span { (format_percent(run.summary.number_or_zero("availability"))) " available" } }
+                    figcaption { b { (link) } span { (format_percent(*availability)) " available" } }
                     .track role="img" aria-label="Operations that succeeded, over time" {
                         (scale.grid(format_number))
                         (plot(html! { (stripes("window", layout.fault_windows(), 0.0..1.0)) (throughput(layout, &scale)) }))
@@ -56,17 +72,18 @@ fn service_charts(runs: &[RunReport]) -> Markup {
 
 pub fn sections(runs: &[RunReport], comparison: &RunComparison) -> Markup {
     let content = html! {
-        @if runs[0].is_service { (service_charts(runs)) } @else { (campaign_bars(runs)) }
-        @for (title, sheet) in comparison.report_tables() {
-            @if title.ends_with('.') { p.remark.apart { (title) } } @else { h3 { (title) } }
-            (table(&title, &sheet))
+        @if runs[0].service().is_some() { (service_charts(runs)) } @else { (campaign_bars(runs)) }
+        @for (caption, figures) in comparison.report_tables() {
+            @let title = caption.on_one_line();
+            @match caption {
+                TableCaption::Heading(_) => h3 { (title) },
+                TableCaption::Explanation(_) => p.remark.apart { (title) },
+            }
+            (table(&title, &figures))
         }
-        @for note in comparison.notes() { p.remark.apart { (sanitize_line(note, 1000)) } }
+        @for note in &comparison.notes { p.remark.apart { (sanitize_line(note, 1000)) } }
     };
-    let has_load = runs.iter().any(|run| run.summary.is_true("operations"));
-    section(
-        "Side by side",
-        if has_load { "Operations that succeeded each second. Faults are shaded." } else { "" },
-        content,
-    )
+    let has_workload = runs.iter().filter_map(RunReport::service).any(|service| service.summary.operations > 0.0);
+    let remark = if has_workload { "Operations that succeeded each second. Faults are shaded." } else { "" };
+    section("Side by side", remark, content)
 }

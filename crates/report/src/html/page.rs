@@ -1,36 +1,42 @@
-//! What every page has: its head, its style and its script, all inside it.
+//! The frame of a self-contained HTML page, with its styles and scripts inline, and the elements that all pages use.
 
-use crate::ReportStatus;
 use crate::humanize::sanitize_text;
-use crate::report_tables::ReportTable;
+use crate::report_tables::{ReportTable, TableCell};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use results::VerdictStatus;
 use sha2::{Digest, Sha256};
 
-/// Near the start of every page.
+/// The tag near the start of every page, by which a file can be recognised as one of our reports.
 pub const GENERATOR_META_TAG: &str = r#"<meta name="generator" content="faultload">"#;
-/// A longer table scrolls, and a cell of no more letters stays on one line.
+/// A table with more rows than this scrolls.
 const MAX_UNSCROLLED_ROWS: usize = 20;
-const MAX_NOWRAP_CHARS: usize = 24;
+/// A table cell with no more text than this is never wrapped.
+const MAX_NOWRAP_BYTES: usize = 24;
+/// A table of figures with no more columns than this does not take the full width of the page.
+const MAX_SLIM_COLUMNS: usize = 4;
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E%3Cpath \
     d='M1 4h4l2 9 3-9h5' fill='none' stroke='%23d9480f' stroke-width='2.4' stroke-linejoin='round'/%3E%3C/svg%3E";
 
+/// The frame around the content of an HTML report or of a page of `faultload ui`.
 #[derive(Default)]
 pub struct HtmlPage<'a> {
     pub title: &'a str,
-    /// Beside the name at the top.
+    /// The navigation that goes beside the logo at the top.
     pub menu: Markup,
-    /// Besides a report's own. Only a page with a script of its own may talk to its server.
+    /// CSS that is added to the report's style sheet.
     pub style: &'static str,
+    /// A script that runs after the report's. Only a page that has one may send requests to its server.
     pub script: Option<&'static str>,
 }
 
 impl HtmlPage<'_> {
+    /// Renders the whole HTML document around `main`.
     pub fn render(&self, main: Markup) -> String {
         let scripts: Vec<_> = [include_str!("../../assets/report.js")].into_iter().chain(self.script).collect();
-        // Should any text ever get past the escaping, it could still run nothing and fetch nothing.
-        let allowed: String =
-            scripts.iter().map(|it| format!(" 'sha256-{}'", BASE64_STANDARD.encode(Sha256::digest(it)))).collect();
+        // With this content security policy, text that got past the escaping could still run and fetch nothing.
+        let hash = |script| format!(" 'sha256-{}'", BASE64_STANDARD.encode(Sha256::digest(script)));
+        let allowed: String = scripts.iter().map(hash).collect();
         let server = if self.script.is_some() { "'self'" } else { "'none'" };
         let policy = format!(
             "default-src 'none'; base-uri 'none'; img-src data:; style-src 'unsafe-inline'; script-src{allowed}; \
@@ -59,52 +65,60 @@ impl HtmlPage<'_> {
     }
 }
 
-/// It says in a word and a sign what its colour does.
-pub fn badge(verdict: ReportStatus) -> Markup {
+/// Renders a verdict as a coloured badge. A word and a sign carry the meaning too, so it does not depend on colour.
+pub fn badge(verdict: VerdictStatus) -> Markup {
     // A run may well be expected to show harm, beside which "passed" would read oddly.
-    let word = if verdict == ReportStatus::Passed { "as expected" } else { verdict.name() };
+    let word = if verdict == VerdictStatus::Passed { "as expected" } else { verdict.name() };
     html! { span class={"badge is-" (verdict.name())} { (word) } }
 }
 
-/// What scrolls has to take the keyboard.
+/// Wraps content in a box that scrolls, and that takes the focus so that it can be scrolled with the keyboard.
 pub fn scrollable(name: &str, content: Markup) -> Markup {
     html! { .scroller tabindex="0" role="group" aria-label=(name) { (content) } }
 }
 
-pub fn table(name: &str, sheet: &ReportTable) -> Markup {
-    table_with_charts(name, sheet, None)
+/// Renders a table, or nothing if it has no rows. `name` labels it for screen readers.
+pub fn table(name: &str, table: &ReportTable) -> Markup {
+    table_with_charts(name, table, None)
 }
 
-/// With a picture in each row, after its name.
-pub(crate) fn table_with_charts(name: &str, sheet: &ReportTable, picture: Option<&dyn Fn(usize) -> Markup>) -> Markup {
-    let is_numeric: Vec<_> = (0..sheet.header.len()).map(|column| sheet.is_numeric(column)).collect();
-    let cell = |column: usize, text: &str| {
-        // An interval goes beneath its figure, in smaller type.
-        match text.split_once(" (").and_then(|(figure, rest)| Some((figure, rest.split_once(')')?))) {
-            Some((figure, (interval, mark))) if is_numeric[column] => {
-                html! { (figure) (mark) " " small { (interval) } }
-            }
-            _ => html! { (text) },
-        }
-    };
-    let table = html! {
-        table.long[sheet.rows.len() > MAX_UNSCROLLED_ROWS].slim[picture.is_none() && sheet.header.len() <= 4 && is_numeric[is_numeric.len() - 1]] {
-            thead { tr { @for (column, name) in sheet.header.iter().enumerate() {
-                th.figure[is_numeric[column]] scope="col" colspan=[picture.filter(|_| column == 0).map(|_| 2)] { (name) }
+fn cell_content(cell: &TableCell, is_numeric: bool) -> Markup {
+    match &cell.annotation {
+        Some(annotation) if is_numeric => html! {
+            (cell.text) @if let Some(mark) = cell.mark { " " (mark) } " " small { (annotation) }
+        },
+        _ => html! { (cell) },
+    }
+}
+
+/// Renders a table with a small chart after the first cell of each row. `chart` gets the index of the row.
+pub(crate) fn table_with_charts(name: &str, table: &ReportTable, chart: Option<&dyn Fn(usize) -> Markup>) -> Markup {
+    if table.rows.is_empty() {
+        return html! {};
+    }
+    let is_numeric: Vec<_> = (0..table.header.len()).map(|column| table.is_numeric(column)).collect();
+    let is_slim = chart.is_none() && table.header.len() <= MAX_SLIM_COLUMNS && is_numeric.last() == Some(&true);
+    let content = html! {
+        table.long[table.rows.len() > MAX_UNSCROLLED_ROWS].slim[is_slim] {
+            thead { tr { @for (column, heading) in table.header.iter().enumerate() {
+                @let colspan = (column == 0 && chart.is_some()).then_some(2);
+                th.figure[is_numeric[column]] scope="col" colspan=[colspan] { (heading) }
             } } }
-            tbody { @for (index, row) in sheet.rows.iter().enumerate() {
-                tr.sequel[row[0].is_empty()] {
+            tbody { @for (index, row) in table.rows.iter().enumerate() {
+                tr.sequel[row[0].text.is_empty()] {
                     th scope="row" { span { (row[0]) } }
-                    @if let Some(picture) = picture { td.picture { (picture(index)) } }
-                    @for (column, text) in row.iter().enumerate().skip(1) { td.figure[is_numeric[column]].brief[text.len() <= MAX_NOWRAP_CHARS] { (cell(column, text)) } }
+                    @if let Some(chart) = chart { td.picture { (chart(index)) } }
+                    @for (cell, &is_numeric) in row.iter().zip(&is_numeric).skip(1) {
+                        td.figure[is_numeric].brief[cell.to_string().len() <= MAX_NOWRAP_BYTES] { (cell_content(cell, is_numeric)) }
+                    }
                 }
             } }
         }
     };
-    html! { @if !sheet.rows.is_empty() { (scrollable(name, table)) } }
+    scrollable(name, content)
 }
 
-/// A part with a title, unless it has no content.
+/// Renders a section with a title and an optional remark, or nothing if the content is empty.
 pub(crate) fn section(title: &str, remark: &str, content: Markup) -> Markup {
     html! {
         @if !content.0.is_empty() {
@@ -113,7 +127,7 @@ pub(crate) fn section(title: &str, remark: &str, content: Markup) -> Markup {
     }
 }
 
-/// Text to be pasted elsewhere.
+/// Renders text with a button that copies it. `what` names the text for screen readers.
 pub(crate) fn copyable(what: &str, text: &str) -> Markup {
     html! {
         .copyable {

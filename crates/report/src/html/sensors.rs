@@ -1,103 +1,145 @@
-//! The sensors' part of a timeline.
+//! The plots of the sensors in a service experiment's timeline.
 
-use super::charts::{AxisScale, legend, plot, step_line, stripes};
-use super::timeline::{TimelineLayout, caption};
-use crate::digest::outcome_counts::OrderedNameMap;
+use super::charts::{AxisScale, SERIES_CLASSES, legend, plot, step_line, stripes};
+use super::timeline_layout::{TimelineLayout, caption};
+use crate::digest::name_map::OrderedNameMap;
 use crate::digest::timeline::{SensorSample, counter_rates, resampled};
 use crate::humanize::{format_compact, sanitize_line};
 use maud::{Markup, html};
 use results::service::BUILT_IN_SENSORS;
 
-/// The classes of lines, which differ in colour and in dashes.
-pub const SERIES_CLASSES: [&str; 6] = ["s1", "s2", "s3", "s4", "s5", "s6"];
 const MAX_SENSORS: usize = 12;
 const MAX_BOOLEAN_LANES: usize = 12;
-/// Each with its title and unit.
-const BUILT_IN_PLOTS: [(&str, &str, &str); 4] = [
-    ("cpu", "Processor", "cores"),
-    ("memory", "Memory", "bytes"),
-    ("bytes_in", "Network in", "bytes a second"),
-    ("bytes_out", "Network out", "bytes a second"),
+
+/// One sensor's samples, by the name of the node.
+type SamplesByNode = OrderedNameMap<Vec<SensorSample>>;
+
+/// How one of the sensors that every node has is plotted.
+struct BuiltInPlot {
+    sensor: &'static str,
+    title: &'static str,
+    unit: &'static str,
+    /// Whether the sensor is a running total, which is plotted as a rate.
+    is_counter: bool,
+}
+
+const BUILT_IN_PLOTS: [BuiltInPlot; 4] = [
+    BuiltInPlot { sensor: "cpu", title: "Processor", unit: "cores", is_counter: false },
+    BuiltInPlot { sensor: "memory", title: "Memory", unit: "bytes", is_counter: false },
+    BuiltInPlot { sensor: "bytes_in", title: "Network in", unit: "bytes a second", is_counter: true },
+    BuiltInPlot { sensor: "bytes_out", title: "Network out", unit: "bytes a second", is_counter: true },
 ];
 
-type NamedChartSeries = (String, Vec<Option<f64>>);
+/// One line in the plot of a sensor, with a value for each bucket of the timeline.
+struct ChartSeries {
+    name: String,
+    values: Vec<Option<f64>>,
+}
 
-/// Too many lines cannot be told apart, so their mean and their ends stand for them.
-fn aggregate_if_many(all: Vec<NamedChartSeries>, steps: usize) -> Vec<NamedChartSeries> {
+fn series_by_node(layout: &TimelineLayout, nodes: &SamplesByNode) -> Vec<ChartSeries> {
+    let series = |(node, samples): (&String, &Vec<SensorSample>)| ChartSeries {
+        name: sanitize_line(node, 40),
+        values: resampled(samples, &layout.buckets),
+    };
+    nodes.iter().map(series).collect()
+}
+
+/// Replaces more lines than can be told apart with their mean, maximum and minimum.
+fn aggregate_if_many(all: Vec<ChartSeries>, bucket_count: usize) -> Vec<ChartSeries> {
     if all.len() <= SERIES_CLASSES.len() {
         return all;
     }
-    let across = |name: &str, of: fn(&[f64]) -> f64| {
-        let at = |step: usize| {
-            let values: Vec<_> = all.iter().filter_map(|(_, values)| values[step]).collect();
-            (!values.is_empty()).then(|| of(&values))
+    let aggregate = |name: &str, combine: fn(&[f64]) -> f64| {
+        let in_bucket = |bucket: usize| {
+            let values: Vec<_> = all.iter().filter_map(|series| series.values[bucket]).collect();
+            (!values.is_empty()).then(|| combine(&values))
         };
-        (name.into(), (0..steps).map(at).collect())
+        ChartSeries { name: name.into(), values: (0..bucket_count).map(in_bucket).collect() }
     };
     vec![
-        across("mean", |values| values.iter().sum::<f64>() / values.len() as f64),
-        across("most", |values| values.iter().copied().fold(f64::MIN, f64::max)),
-        across("least", |values| values.iter().copied().fold(f64::MAX, f64::min)),
+        aggregate("mean", |values| values.iter().sum::<f64>() / values.len() as f64),
+        aggregate("most", |values| values.iter().copied().fold(f64::MIN, f64::max)),
+        aggregate("least", |values| values.iter().copied().fold(f64::MAX, f64::min)),
     ]
 }
 
-fn sensor_plot(layout: &TimelineLayout, title: &str, unit: &str, nodes: &OrderedNameMap<Vec<SensorSample>>) -> Markup {
-    let all = nodes.iter().map(|(node, samples)| (sanitize_line(node, 40), resampled(samples, &layout.buckets)));
-    let all: Vec<NamedChartSeries> = all.collect();
-    let mut values = nodes.values().flatten().filter_map(|sample| sample.value).peekable();
-    if values.peek().is_none() {
-        return html! { @if unit.is_empty() { .caption { b { (title) } span { "gave no value" } } } };
-    }
-    // Lines of 0 and 1 would lie on top of each other.
-    let is_flag =
-        unit.is_empty() && nodes.len() <= MAX_BOOLEAN_LANES && values.all(|value| value == 0.0 || value == 1.0);
-    let all = if is_flag { all } else { aggregate_if_many(all, layout.buckets.len()) };
-    let readings = (0..layout.buckets.len()).map(|step| {
-        let each =
-            all.iter().map(|(name, values)| format!("{name}: {}", values[step].map_or("-".into(), format_compact)));
-        each.collect::<Vec<_>>().join(", ")
-    });
-    let scale = AxisScale::covering(all.iter().flat_map(|(_, values)| values).flatten().copied());
-    let stretches = |samples, value| {
-        layout.timeline.intervals_with_value(samples, value).into_iter().map(|seconds| layout.x_range(&seconds))
+/// Returns, for each bucket, the text that gives the value of every series there.
+fn readings(all: &[ChartSeries], bucket_count: usize) -> impl Iterator<Item = String> {
+    (0..bucket_count).map(|bucket| {
+        let reading = |series: &ChartSeries| {
+            format!("{}: {}", series.name, series.values[bucket].map_or("-".into(), format_compact))
+        };
+        all.iter().map(reading).collect::<Vec<_>>().join(", ")
+    })
+}
+
+fn sampled_values(nodes: &SamplesByNode) -> impl Iterator<Item = f64> {
+    nodes.values().flatten().filter_map(|sample| sample.value)
+}
+
+fn line_plot(layout: &TimelineLayout, title: &str, unit: Option<&str>, nodes: &SamplesByNode) -> Markup {
+    let all = aggregate_if_many(series_by_node(layout, nodes), layout.buckets.len());
+    let scale = AxisScale::covering(all.iter().flat_map(|series| &series.values).flatten().copied());
+    let keys = legend("dash", SERIES_CLASSES.into_iter().zip(all.iter().map(|series| &*series.name)));
+    let line = |class: &str, series: &ChartSeries| {
+        let heights = series.values.iter().map(|value| value.map(|value| scale.height(value)));
+        step_line(class, layout.bucket_ranges().zip(heights))
     };
     html! {
-        @if is_flag {
-            (caption(title, legend("swatch", [("ok", "1"), ("up", "0")]), readings))
-            @for (node, samples) in nodes {
-                .lane.thin { .name { (sanitize_line(node, 60)) } .track { (plot(html! {
-                    (stripes("up", stretches(samples, 0.0), 0.3..0.7)) (stripes("ok", stretches(samples, 1.0), 0.0..1.0))
-                })) } }
-            }
-        } @else {
-            @let keys = legend("dash", SERIES_CLASSES.into_iter().zip(all.iter().map(|(name, _)| &**name)));
-            (caption(title, html! { @if !unit.is_empty() { span { (unit) } } (keys) }, readings))
-            .track.low {
-                (scale.grid(format_compact))
-                (plot(html! { @for (class, (_, values)) in SERIES_CLASSES.iter().zip(&all) {
-                    (step_line(class, layout.bucket_ranges().zip(values.iter().map(|value| value.map(|value| scale.height(value))))))
-                } }))
-            }
+        (caption(title, html! { @if let Some(unit) = unit { span { (unit) } } (keys) }, readings(&all, layout.buckets.len())))
+        .track.low {
+            (scale.grid(format_compact))
+            (plot(html! { @for (class, series) in SERIES_CLASSES.iter().zip(&all) { (line(class, series)) } }))
         }
     }
 }
 
-/// The user's own come first.
-pub fn plots(layout: &TimelineLayout) -> Markup {
-    let sensors = &layout.timeline.sensors;
-    let own = sensors.iter().filter(|(name, _)| !BUILT_IN_SENSORS.contains(&name.as_str()));
-    let built_in = BUILT_IN_PLOTS.iter().filter_map(|&(name, title, unit)| Some((title, unit, sensors.get(name)?)));
+/// Draws a sensor whose values are all 0 or 1 as a lane for each node, since lines would lie on top of each other.
+fn boolean_lanes(layout: &TimelineLayout, title: &str, nodes: &SamplesByNode) -> Markup {
+    let all = series_by_node(layout, nodes);
+    let intervals = |samples, value| {
+        layout.timeline.intervals_with_value(samples, value).into_iter().map(|seconds| layout.x_range(&seconds))
+    };
     html! {
-        @for (name, nodes) in own.clone().take(MAX_SENSORS) { (sensor_plot(layout, &sanitize_line(name, 60), "", nodes)) }
-        @if let more @ 1.. = own.count().saturating_sub(MAX_SENSORS) {
-            .caption { span { (more) " more sensors are in the view samples." } }
+        (caption(title, legend("swatch", [("ok", "1"), ("up", "0")]), readings(&all, layout.buckets.len())))
+        @for (node, samples) in nodes {
+            .lane.thin { .name { (sanitize_line(node, 60)) } .track { (plot(html! {
+                (stripes("up", intervals(samples, 0.0), 0.3..0.7)) (stripes("ok", intervals(samples, 1.0), 0.0..1.0))
+            })) } }
         }
-        @for (title, unit, nodes) in built_in {
-            @if unit.ends_with("a second") {
-                (sensor_plot(layout, title, unit, &nodes.iter().map(|(node, counts)| (node.clone(), counter_rates(counts))).collect()))
-            } @else {
-                (sensor_plot(layout, title, unit, nodes))
-            }
+    }
+}
+
+fn user_sensor_plot(layout: &TimelineLayout, title: &str, nodes: &SamplesByNode) -> Markup {
+    if sampled_values(nodes).next().is_none() {
+        html! { .caption { b { (title) } span { "gave no value" } } }
+    } else if nodes.len() <= MAX_BOOLEAN_LANES && sampled_values(nodes).all(|value| value == 0.0 || value == 1.0) {
+        boolean_lanes(layout, title, nodes)
+    } else {
+        line_plot(layout, title, None, nodes)
+    }
+}
+
+fn built_in_plot(layout: &TimelineLayout, plot: &BuiltInPlot) -> Markup {
+    let Some(mut nodes) = layout.timeline.sensors.get(plot.sensor) else { return html! {} };
+    let rates: SamplesByNode;
+    if plot.is_counter {
+        rates = nodes.iter().map(|(node, totals)| (node.clone(), counter_rates(totals))).collect();
+        nodes = &rates;
+    }
+    html! { @if sampled_values(nodes).next().is_some() { (line_plot(layout, plot.title, Some(plot.unit), nodes)) } }
+}
+
+/// Plots the sensors that the experiment file defines, and then the built-in ones.
+pub fn plots(layout: &TimelineLayout) -> Markup {
+    let user_sensors = layout.timeline.sensors.iter().filter(|(name, _)| !BUILT_IN_SENSORS.contains(&name.as_str()));
+    html! {
+        @for (name, nodes) in user_sensors.clone().take(MAX_SENSORS) {
+            (user_sensor_plot(layout, &sanitize_line(name, 60), nodes))
         }
+        @if let omitted @ 1.. = user_sensors.count().saturating_sub(MAX_SENSORS) {
+            .caption { span { (omitted) " more sensors are in the view samples." } }
+        }
+        @for plot in &BUILT_IN_PLOTS { (built_in_plot(layout, plot)) }
     }
 }

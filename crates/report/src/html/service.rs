@@ -1,45 +1,50 @@
-//! The pictures and tables of a service experiment.
+//! The charts and tables of a service experiment.
 
 use super::charts::css_span;
 use super::page::{scrollable, section, table};
 use super::timeline;
+use crate::digest::rows::WithColumns;
+use crate::digest::run::ServiceRun;
 use crate::digest::service::ServiceDigest;
-use crate::digest::{NamedRow, RunReport};
+use crate::digest::service_rows::{CounterexampleOperation, RegisterAction, ServiceTables};
 use crate::humanize::sanitize_line;
-use crate::report_tables;
-use crate::service::counterexample_cells;
+use crate::report_tables::service::{self as tables, OperationDescription, describe_operation};
 use maud::{Markup, html};
 
+/// A counterexample with more operations than this is shown as a table and not as a diagram.
 const MAX_DRAWN_OPERATIONS: usize = 40;
+/// The widths between two events in the diagram. An operation's bar needs room for its label, and a gap does not.
+const BUSY_WIDTH: f64 = 3.0;
+const IDLE_WIDTH: f64 = 1.0;
 
-/// Only the order of the ends matters to the proof, and to scale they would be specks, so they are evenly spaced.
-fn counterexample_diagram(operations: &[NamedRow]) -> Markup {
-    let mut ends: Vec<_> =
-        operations.iter().flat_map(|it| [it.number("sent_s"), it.number("answered_s")]).flatten().collect();
-    ends.sort_by(f64::total_cmp);
-    let is_open = |operation: &NamedRow| operation.number("answered_s").is_none();
-    ends.extend(operations.iter().any(is_open).then_some(f64::MAX));
-    let is_busy = |time: f64| {
-        operations
-            .iter()
-            .any(|it| (it.number_or_zero("sent_s")..it.number("answered_s").unwrap_or(f64::MAX)).contains(&time))
+/// Draws each operation of a counterexample as a bar from its request to its answer. The events are evenly spaced,
+/// since only their order matters to the proof and the bars would be specks if drawn to scale.
+fn counterexample_diagram(operations: &[WithColumns<CounterexampleOperation>]) -> Markup {
+    let end_s = |operation: &CounterexampleOperation| operation.answered_s.unwrap_or(f64::MAX);
+    let mut events: Vec<_> =
+        operations.iter().flat_map(|operation| [Some(operation.sent_s), operation.answered_s]).flatten().collect();
+    events.sort_by(f64::total_cmp);
+    if operations.iter().any(|operation| operation.answered_s.is_none()) {
+        events.push(f64::MAX);
+    }
+    let width_after = |time: f64| {
+        let is_busy = operations.iter().any(|operation| (operation.sent_s..end_s(operation)).contains(&time));
+        if is_busy { BUSY_WIDTH } else { IDLE_WIDTH }
     };
-    // A bar needs room for its words, and a gap does not.
-    let units_before = |time: f64| {
-        ends.iter().take_while(|&&end| end < time).map(|&end| if is_busy(end) { 3.0 } else { 1.0 }).sum::<f64>()
-    };
-    let units = units_before(ends.last().copied().unwrap_or(0.0)).max(1.0);
-    let place = |time: Option<f64>| time.map_or(1.0, |time| units_before(time) / units);
+    let width_before =
+        |time: f64| events.iter().take_while(|&&event| event < time).map(|&event| width_after(event)).sum::<f64>();
+    let total_width = width_before(events.last().copied().unwrap_or(0.0)).max(1.0);
+    let x = |time: f64| width_before(time) / total_width;
     let rows = html! {
-        .proof style={"--units:" (units)} {
+        .proof style={"--units:" (total_width)} {
             @for operation in operations {
-                @let [node, what, sent, answered] = counterexample_cells(operation);
+                @let OperationDescription { node, action, sent, answered } = describe_operation(operation);
                 .lane {
                     .name { (sanitize_line(&node, 60)) }
                     .track {
-                        .operation.read[operation.text("action") == "read"].open[is_open(operation)]
-                            style=(css_span(place(operation.number("sent_s"))..place(operation.number("answered_s")))) {
-                            b { (what) } small { (sent) " to " (answered) }
+                        .operation.read[operation.action == RegisterAction::Read].open[operation.answered_s.is_none()]
+                            style=(css_span(x(operation.sent_s)..x(end_s(operation)))) {
+                            b { (action) } small { (sent) " to " (answered) }
                         }
                     }
                 }
@@ -49,37 +54,37 @@ fn counterexample_diagram(operations: &[NamedRow]) -> Markup {
     scrollable("The operations that prove it", rows)
 }
 
-fn violation_section(service: &ServiceDigest) -> Markup {
+fn counterexample_section(service: &ServiceTables) -> Markup {
     let operations = &service.counterexample;
     let Some(first) = operations.first() else { return html! {} };
     let remark = format!(
         "Each of these operations on register {} took effect at one moment inside its bar. No choice of moments lets every \
          read give the latest write. Time runs to the right, in order but not to scale.",
-        first.number_or_zero("key")
+        first.key
     );
-    let picture = if operations.len() > MAX_DRAWN_OPERATIONS {
-        table("Operations", &report_tables::counterexample(service))
+    let proof = if operations.len() > MAX_DRAWN_OPERATIONS {
+        table("Operations", &tables::counterexample(service))
     } else {
         counterexample_diagram(operations)
     };
-    section("Why it is not linearizable", &remark, picture)
+    section("Why it is not linearizable", &remark, proof)
 }
 
-pub fn sections(run: &RunReport, service: &ServiceDigest) -> Markup {
+pub fn sections(service: &ServiceRun, detail: &ServiceDigest) -> Markup {
     let faults = html! {
-        (table("Faults", &report_tables::faults(run)))
-        @if let Some(more) = report_tables::omitted_faults_note(run) { p.remark.apart { (more) } }
+        (table("Faults", &tables::faults(service)))
+        @if let Some(note) = tables::omitted_faults_note(service) { p.remark.apart { (note) } }
     };
-    let failure = html! {
-        (table("Errors", &report_tables::client_errors(service)))
-        (table("Spread", &report_tables::spread(service)))
-        (table("Detections", &report_tables::detections(service)))
+    let failures = html! {
+        (table("Errors", &tables::client_errors(&detail.tables)))
+        (table("Spread", &tables::spread(&detail.tables)))
+        (table("Detections", &tables::detections(&detail.tables)))
     };
     html! {
-        (violation_section(service))
-        (section("Timeline", "", timeline::chart_with_logs(&service.timeline)))
+        (counterexample_section(&detail.tables))
+        (section("Timeline", "", timeline::chart_with_logs(&detail.timeline)))
         (section("Faults", "", faults))
-        (section("Before, during and after", "", table("Phases", &report_tables::phases(run, service))))
-        (section("What went wrong", "", failure))
+        (section("Before, during and after", "", table("Phases", &tables::phases(service, &detail.tables))))
+        (section("What went wrong", "", failures))
     }
 }

@@ -1,6 +1,6 @@
-//! Cells and lines of a table, as text and as CSV.
+//! Lays tables out as aligned plain text and as CSV.
 
-use crate::humanize::escape_control;
+use crate::humanize::{escape_control, format_count};
 use anyhow::Result;
 use results::{QueryResult, Value};
 
@@ -14,31 +14,52 @@ fn value_to_string(value: &Value) -> String {
     }
 }
 
-/// Lines of cells in columns. `right` says which columns line up on that side.
-pub(crate) fn align_columns(rows: &[Vec<String>], right: impl Fn(usize) -> bool) -> String {
+/// Pads the cells of each column to one width. `is_right_aligned` tells, by its index, how each column is aligned.
+pub(crate) fn align_columns(rows: &[Vec<String>], is_right_aligned: impl Fn(usize) -> bool) -> String {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
     let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    rows.iter().map(|row| pad_row(row.iter().map(String::as_str), &widths, &right)).collect()
+    rows.iter().map(|row| pad_row(row.iter().map(String::as_str), &widths, &is_right_aligned)).collect()
 }
 
-/// One of those lines.
+/// Renders a title above an indented table, or nothing if the table has no rows.
+pub(crate) fn titled_table(
+    title: &str,
+    mut rows: Vec<Vec<String>>,
+    is_right_aligned: impl Fn(usize) -> bool,
+) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    for row in &mut rows {
+        row[0].insert_str(0, "  ");
+    }
+    format!("{title}\n{}", align_columns(&rows, is_right_aligned))
+}
+
+/// Renders a title above a list of counts with their labels, or nothing if the list is empty.
+pub(crate) fn ranking(title: &str, entries: impl Iterator<Item = (f64, String)>) -> String {
+    let rows = entries.map(|(count, label)| vec![format_count(count), escape_control(&label)]);
+    titled_table(title, rows.collect(), |column| column == 0)
+}
+
+/// Renders one line of an aligned table, with each cell padded to the width of its column.
 pub(crate) fn pad_row<'a>(
     cells: impl Iterator<Item = &'a str>,
     widths: &[usize],
-    right: impl Fn(usize) -> bool,
+    is_right_aligned: impl Fn(usize) -> bool,
 ) -> String {
     let mut line = String::new();
     for (column, cell) in cells.enumerate() {
         let gap = " ".repeat(widths[column] - cell.chars().count());
-        line.extend(if right(column) { [&gap, cell, "  "] } else { [cell, &gap, "  "] });
+        line.extend(if is_right_aligned(column) { [&gap, cell, "  "] } else { [cell, &gap, "  "] });
     }
     line.truncate(line.trim_end().len());
     line + "\n"
 }
 
-/// As a person reads it, on one line.
+/// Formats an SQL value for a person, on one line. A real number of moderate size is rounded to six decimals.
 pub fn to_cell(value: &Value) -> String {
     match *value {
         Value::Null => "NULL".into(),
@@ -47,13 +68,14 @@ pub fn to_cell(value: &Value) -> String {
     }
 }
 
+/// Renders the result of a query as CSV with a header. No text in it can act as a formula in a spreadsheet.
 pub fn to_csv(table: &QueryResult) -> Result<Vec<u8>> {
     csv_lines(table, true)
 }
 
 pub(crate) fn csv_lines(table: &QueryResult, has_header: bool) -> Result<Vec<u8>> {
-    // A spreadsheet would run text that starts so as a formula.
-    // Some trim it first, and some take the wide forms of the signs too.
+    // A spreadsheet would run text that starts with one of these as a formula. Some spreadsheets trim the text first,
+    // and some accept the full-width forms of the signs too.
     let is_formula = |text: &str| {
         text.starts_with(['\t', '\r', '\n'])
             || text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])

@@ -1,0 +1,130 @@
+//! A campaign's findings. A finding is a group of faults that did the same kind of harm at the same place.
+
+use super::code_sites::SimilarFaults;
+use super::rows::{WithColumns, null_as_default};
+use super::statistics::CampaignStatistics;
+use anyhow::Result;
+use results::{InjectionOutcome, ResultsFile};
+use serde::Deserialize;
+
+/// The SQL order that puts the most serious faults first. A call that was given a bad parameter had no error to pass
+/// on, so it comes last. Among equals, a failed read or write comes first, since it is the likeliest to lose data.
+const ORDER_WORST_FIRST: &str = "model = 'param', outcome = 'silent' DESC, damaged DESC, outcome = 'detected',
+    call GLOB '*read*' OR call GLOB '*write*' DESC, id";
+
+/// The columns of `injections` that the JSON report gives for each finding.
+const EXAMPLE_COLUMNS: &str = "id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant";
+
+/// A row of the `findings` view: the faults in the calls from one call site that did the same kind of harm. The
+/// descriptions are those of the first of these faults.
+#[derive(Deserialize)]
+pub struct CallSiteFinding {
+    pub id: u64,
+    /// How many faults the finding stands for.
+    pub faults: u64,
+    /// The distinct kinds of those faults, such as error codes, separated by commas.
+    #[serde(deserialize_with = "null_as_default")]
+    pub kinds: String,
+    pub outcome: InjectionOutcome,
+    pub damaged: bool,
+    pub fault: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub ending: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub difference: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub backtrace: String,
+}
+
+impl CallSiteFinding {
+    /// Reads the findings in calls, the most serious first.
+    pub fn read_all(file: &ResultsFile, statistics: &CampaignStatistics) -> Result<Vec<Self>> {
+        if !statistics.has_calls {
+            return Ok(Vec::new());
+        }
+        file.rows(&format!("SELECT * FROM findings ORDER BY {ORDER_WORST_FIRST}"))
+    }
+}
+
+/// A group of faults that did the same kind of harm at the same place, with one of them as an example.
+pub struct Finding {
+    pub example: WithColumns<ExampleFault>,
+    /// How many faults the finding stands for, including the example.
+    pub faults: u64,
+    /// The distinct kinds of those faults, separated by commas. It is empty unless they were injected into calls.
+    pub kinds: String,
+}
+
+/// The fault that a report shows as the example of a finding. Text that the fault lacks is empty.
+#[derive(Deserialize)]
+pub struct ExampleFault {
+    pub id: u64,
+    pub fault: String,
+    pub outcome: InjectionOutcome,
+    pub leaked: bool,
+    pub damaged: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    pub object: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub address: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub function: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub file: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub line: u32,
+    #[serde(deserialize_with = "null_as_default")]
+    pub ending: String,
+    /// How the results differ from those of the golden run.
+    #[serde(deserialize_with = "null_as_default")]
+    pub difference: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub stderr: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub backtrace: String,
+}
+
+/// The most serious findings of a campaign, and how many findings it has in all.
+pub struct WorstFindings {
+    /// The findings that a report shows, the most serious first.
+    pub shown: Vec<Finding>,
+    pub total: usize,
+}
+
+impl WorstFindings {
+    /// Reads up to `max_shown` findings. Those in calls come before all others.
+    pub fn read(file: &ResultsFile, statistics: &CampaignStatistics, max_shown: usize) -> Result<Self> {
+        let mut groups = Vec::new();
+        for CallSiteFinding { id, faults, kinds, .. } in CallSiteFinding::read_all(file, statistics)? {
+            groups.push((SimilarFaults { count: faults, first_id: id }, kinds));
+        }
+        groups.extend(statistics.sites.harmful_faults().into_iter().map(|group| (group, String::new())));
+        let total = groups.len();
+        let mut shown = Vec::new();
+        for (group, kinds) in groups.into_iter().take(max_shown) {
+            let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {}", group.first_id);
+            if let Some(example) = WithColumns::read_all(file, &sql)?.pop() {
+                shown.push(Finding { example, faults: group.count, kinds });
+            }
+        }
+        Ok(Self { shown, total })
+    }
+}
+
+/// The single most serious fault of a campaign, which the terminal summary suggests replaying.
+#[derive(Deserialize)]
+pub struct WorstFault {
+    pub id: u64,
+    pub outcome: InjectionOutcome,
+}
+
+impl WorstFault {
+    /// Reads the most serious fault. There is none if every injected fault ended correctly.
+    pub fn read(file: &ResultsFile) -> Result<Option<Self>> {
+        file.optional_row(&format!(
+            "SELECT id, outcome FROM injections WHERE outcome NOT IN ('correct', 'not_injected')
+            ORDER BY {ORDER_WORST_FIRST} LIMIT 1"
+        ))
+    }
+}

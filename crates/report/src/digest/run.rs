@@ -1,0 +1,263 @@
+//! What every summary and report shows of one run.
+
+use super::borderlines::{self, BorderlineRun};
+use super::campaign::CampaignDigest;
+use super::invocation::to_rerun_command;
+use super::rows::WithColumns;
+use super::service::ServiceDigest;
+use super::service_rows::{FaultFiring, RemoteHost};
+use super::summary::{CampaignSummary, CommonSummary, SUMMARY_SQL, ServiceSummary};
+use crate::humanize::{file_name, sanitize_line};
+use anyhow::{Context, Result};
+use indexmap::IndexMap;
+use results::{DEFAULT_VARIANT, ResultsFile, TypedRow, Verdict, VerdictStatus};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+/// The most distinct notes that a report lists for a service experiment.
+const MAX_MERGED_NOTES: usize = 100;
+
+/// The summary, verdict and provenance of one run of one variant.
+pub struct RunReport {
+    /// The name that tells this run from the report's other runs.
+    pub label: String,
+    /// The path of the results file.
+    pub path: String,
+    pub common: CommonSummary,
+    /// Every column of the run's summary, including the user's own measures.
+    pub summary_columns: Map<String, Json>,
+    pub verdict: Verdict,
+    /// Where and how the run was made, as names and values.
+    pub facts: Vec<(String, String)>,
+    /// The run's notes, in the order in which they were recorded.
+    pub notes: Vec<RunNote>,
+    pub kind: RunKind,
+}
+
+/// The part of a run's report that differs between a fault injection campaign and a service experiment.
+pub enum RunKind {
+    Campaign(Box<CampaignRun>),
+    Service(Box<ServiceRun>),
+}
+
+/// The results of one fault injection campaign on a program or a whole machine.
+pub struct CampaignRun {
+    pub summary: CampaignSummary,
+    /// The runs of a campaign that limited resources, and otherwise empty. Those limits were chosen by a search and
+    /// not drawn at random, so shares of their outcomes would mean nothing.
+    pub borderlines: Vec<BorderlineRun>,
+    /// The charts and findings, if [`RunReport::read_detail`] has been called.
+    pub detail: Option<CampaignDigest>,
+}
+
+/// The results of one run of a service experiment.
+pub struct ServiceRun {
+    pub summary: ServiceSummary,
+    pub firings: Vec<FaultFiring>,
+    /// The remote machines that ran some of the nodes.
+    pub hosts: Vec<WithColumns<RemoteHost>>,
+    /// The timeline and the tables, if [`RunReport::read_detail`] has been called.
+    pub detail: Option<ServiceDigest>,
+}
+
+/// A remark that a run recorded for the reader of its results.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RunNote {
+    pub note: String,
+    /// Whether the note fails the run.
+    pub fails: bool,
+}
+
+impl RunNote {
+    /// Reads the notes of a service experiment.
+    pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
+        file.rows("SELECT note, fails FROM notes")
+    }
+}
+
+/// Returns the context for an error in reading this file.
+pub fn read_error_message(file: &ResultsFile) -> String {
+    format!("cannot read {}", file.path().display())
+}
+
+impl RunReport {
+    /// Reads the variant that is selected in the file.
+    pub fn read_selected(file: &ResultsFile) -> Result<Self> {
+        let mut run = Self::read_summaries(file)?.pop().context("the results file has no such run")?;
+        run.read_short_views(file)?;
+        Ok(run)
+    }
+
+    /// Reads every variant of a file, in the order in which they ran. Unless the file `is_only_file` of its report,
+    /// the runs' labels include its path.
+    pub fn read_all(file: &mut ResultsFile, is_only_file: bool) -> Result<Vec<Self>> {
+        // The `summary` view reads every row of the file, so it is queried once for all variants.
+        file.select_all_variants()?;
+        let mut runs = Self::read_summaries(file)?;
+        let order = file.variants()?;
+        runs.sort_by_cached_key(|run| order.iter().position(|variant| *variant == run.common.variant));
+        for run in &mut runs {
+            file.select_variant(&run.common.variant)?;
+            run.read_short_views(file)?;
+            run.label = match &*run.common.variant {
+                DEFAULT_VARIANT => run.path.clone(),
+                variant if is_only_file => variant.into(),
+                variant => format!("{}:{variant}", run.path),
+            };
+        }
+        Ok(runs)
+    }
+
+    fn read_summaries(file: &ResultsFile) -> Result<Vec<Self>> {
+        let mut runs = Vec::new();
+        file.for_each_row(SUMMARY_SQL, |row| {
+            runs.push(Self::from_summary_row(file, row)?);
+            Ok(())
+        })?;
+        Ok(runs)
+    }
+
+    fn from_summary_row(file: &ResultsFile, row: TypedRow) -> Result<Self> {
+        let common: CommonSummary = row.read()?;
+        let kind = if file.is_service() {
+            let run = ServiceRun { summary: row.read()?, firings: Vec::new(), hosts: Vec::new(), detail: None };
+            RunKind::Service(Box::new(run))
+        } else {
+            RunKind::Campaign(Box::new(CampaignRun { summary: row.read()?, borderlines: Vec::new(), detail: None }))
+        };
+        Ok(Self {
+            label: common.variant.clone(),
+            path: file.path().display().to_string(),
+            summary_columns: row.to_json()?,
+            verdict: file.verdict(&common.variant)?,
+            facts: file.facts(&common.variant)?,
+            notes: Vec::new(),
+            common,
+            kind,
+        })
+    }
+
+    /// Fills in the notes, firings, hosts and borderlines. The run's variant must be selected in the file.
+    fn read_short_views(&mut self, file: &ResultsFile) -> Result<()> {
+        match &mut self.kind {
+            RunKind::Service(service) => {
+                self.notes = RunNote::read_all(file)?;
+                service.firings = FaultFiring::read_all(file)?;
+                service.hosts = WithColumns::read_all(file, "SELECT * FROM hosts")?;
+            }
+            RunKind::Campaign(campaign) => {
+                let notes = campaign.summary.notes.lines();
+                self.notes = notes.map(|note| RunNote { note: note.into(), fails: false }).collect();
+                if campaign.summary.faults <= borderlines::MAX_RUNS {
+                    campaign.borderlines = BorderlineRun::read_all(file)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Selects the run's variant in the file, and reads its charts and findings. A detail that `is_brief` has fewer
+    /// findings, dots and log lines, and one that `hides_source` has no text from source files.
+    pub fn read_detail(&mut self, file: &mut ResultsFile, is_brief: bool, hides_source: bool) -> Result<()> {
+        file.select_variant(&self.common.variant)?;
+        let started = self.fact("started").map(String::from);
+        match &mut self.kind {
+            RunKind::Service(service) => service.detail = Some(ServiceDigest::read(file, is_brief)?),
+            RunKind::Campaign(campaign) => {
+                let digest = CampaignDigest::read(file, &campaign.summary, started.as_deref(), is_brief, hides_source)?;
+                campaign.detail = Some(digest);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the run finished and its verdict is a failure.
+    pub fn has_failed(&self) -> bool {
+        self.verdict.status == VerdictStatus::Failed
+    }
+
+    pub fn campaign(&self) -> Option<&CampaignRun> {
+        match &self.kind {
+            RunKind::Campaign(campaign) => Some(campaign),
+            RunKind::Service(_) => None,
+        }
+    }
+
+    pub fn service(&self) -> Option<&ServiceRun> {
+        match &self.kind {
+            RunKind::Service(service) => Some(service),
+            RunKind::Campaign(_) => None,
+        }
+    }
+
+    /// Returns the campaign together with its detail, if the run is a campaign whose detail has been read.
+    pub fn campaign_with_detail(&self) -> Option<(&CampaignRun, &CampaignDigest)> {
+        let campaign = self.campaign()?;
+        Some((campaign, campaign.detail.as_ref()?))
+    }
+
+    /// Returns the service run together with its detail, if the run is of a service whose detail has been read.
+    pub fn service_with_detail(&self) -> Option<(&ServiceRun, &ServiceDigest)> {
+        let service = self.service()?;
+        Some((service, service.detail.as_ref()?))
+    }
+
+    /// Returns the name of the program under test, or that of the experiment if no program stands for the target.
+    pub fn target_name(&self) -> String {
+        let name = match &self.kind {
+            RunKind::Service(service) => service.summary.name.clone(),
+            RunKind::Campaign(campaign) => {
+                let path = shlex::Shlex::new(&campaign.summary.command).next().unwrap_or_default();
+                match (file_name(&path), self.fact("name")) {
+                    // QEMU only hosts a machine, and faultload only hosts the programs of the standard benchmarks.
+                    (program, Some(name)) if self.is_machine() || program == "faultload" => name.into(),
+                    (program, _) => program.into(),
+                }
+            }
+        };
+        sanitize_line(&name, 80)
+    }
+
+    /// Returns whether the run is a campaign on a whole machine in QEMU.
+    pub fn is_machine(&self) -> bool {
+        self.fact("target") == Some("machine")
+    }
+
+    /// Returns the value of one of the facts that record where and how the run was made.
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.iter().find(|(known, _)| known == name).map(|(_, value)| &**value)
+    }
+
+    /// Returns the notes as reports list them. A service's fault may leave the same note each time it fires, so equal
+    /// notes of a service are merged and counted. Those that fail the run come first.
+    pub fn merged_notes(&self) -> Vec<RunNote> {
+        if self.campaign().is_some() {
+            return self.notes.clone();
+        }
+        let mut counts = IndexMap::<(&str, bool), usize>::new();
+        for RunNote { note, fails } in &self.notes {
+            *counts.entry((note, *fails)).or_default() += 1;
+        }
+        counts.sort_by_cached_key(|&(_, fails), _| !fails);
+        let merged = |((note, fails), count): ((&str, bool), usize)| RunNote {
+            note: if count > 1 { format!("{note} ({count} times)") } else { note.into() },
+            fails,
+        };
+        counts.into_iter().take(MAX_MERGED_NOTES).map(merged).collect()
+    }
+
+    /// Returns the command that replays the campaign's fault with this id.
+    pub fn replay_command(&self, id: u64) -> String {
+        let path = if self.path.starts_with('-') { format!("./{}", self.path) } else { self.path.clone() };
+        // Quoting fails only on a NUL byte, which no path has.
+        format!("faultload replay {} {id}", shlex::try_quote(&path).unwrap_or_default())
+    }
+
+    /// Returns a command that repeats the run into a new results file, if the file records how the run was started.
+    /// For merged shards the command runs the whole campaign.
+    pub fn rerun_command(&self) -> Option<String> {
+        let invocation = self.fact("invocation")?;
+        let program_words = self.campaign().map_or(0, |run| shlex::Shlex::new(&run.summary.command).count());
+        to_rerun_command(invocation, program_words, self.fact("shards").is_some()).or(Some(invocation.into()))
+    }
+}

@@ -1,0 +1,256 @@
+//! The rows of a service experiment's views.
+
+use super::mechanisms::MAX_MECHANISMS;
+use super::rows::{WithColumns, null_as_default};
+use anyhow::Result;
+use results::ResultsFile;
+use results::service::FailureMode;
+use serde::{Deserialize, Serialize};
+
+/// What one firing of a fault did to one node: a row of the `faults` view.
+#[derive(Deserialize)]
+pub struct FaultOnNode {
+    /// The number of the firing, which the rows for all of its nodes share.
+    pub id: u64,
+    pub kind: String,
+    pub node: String,
+    pub start_s: f64,
+    /// When the fault was undone, or `None` if it never was.
+    pub end_s: Option<f64>,
+    pub applied: bool,
+    /// Whether this is a repair, such as a restart, and not a fault.
+    pub corrective: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    pub evidence: String,
+}
+
+/// One firing of a fault in a service experiment, summed up over all the nodes that it hit.
+#[derive(Deserialize)]
+pub struct FaultFiring {
+    pub id: u64,
+    pub kind: String,
+    pub node_count: u64,
+    /// The names of the nodes, separated by commas.
+    pub nodes: String,
+    pub start_s: f64,
+    /// When the fault was undone, or `None` if it never was.
+    pub end_s: Option<f64>,
+    /// The service's downtime after the fault, or `None` if it was not measured.
+    pub downtime_s: Option<f64>,
+    /// The time that the service took to recover, or `None` if it never did or that was not measured.
+    pub recovery_s: Option<f64>,
+    /// Whether the fault was applied on every one of its nodes.
+    pub applied: bool,
+    /// Whether this is a repair, such as a restart, and not a fault.
+    pub corrective: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    pub evidence: String,
+}
+
+impl FaultFiring {
+    pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
+        file.rows(
+            "SELECT id, kind, count(*) AS node_count, group_concat(node, ', ') AS nodes, min(start_s) AS start_s,
+                max(end_s) AS end_s, max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s,
+                min(applied) AS applied, min(evidence) AS evidence, ifnull(corrective, 0) AS corrective
+            FROM faults GROUP BY id ORDER BY id",
+        )
+    }
+}
+
+/// The workload's figures before, during or after one firing of a fault: a row of the `phases` view.
+#[derive(Deserialize)]
+pub struct FaultPhase {
+    /// The number of the firing.
+    pub fault: u64,
+    pub phase: String,
+    pub availability: f64,
+    /// Successful operations per second.
+    #[serde(deserialize_with = "null_as_default")]
+    pub throughput: f64,
+    pub p50_ms: Option<f64>,
+    pub p99_ms: Option<f64>,
+    error: f64,
+    no_answer: f64,
+    late: f64,
+    wrong: f64,
+    lost: f64,
+}
+
+impl FaultPhase {
+    /// Returns how many of the phase's operations went wrong in this way.
+    pub fn count(&self, mode: FailureMode) -> f64 {
+        match mode {
+            FailureMode::Error => self.error,
+            FailureMode::NoAnswer => self.no_answer,
+            FailureMode::Late => self.late,
+            FailureMode::Wrong => self.wrong,
+            FailureMode::Lost => self.lost,
+        }
+    }
+}
+
+/// One of the operations on a register that together prove that a history is not linearizable.
+#[derive(Deserialize)]
+pub struct CounterexampleOperation {
+    #[serde(deserialize_with = "null_as_default")]
+    pub node: String,
+    pub action: RegisterAction,
+    /// The number of the register.
+    pub key: i64,
+    /// The value that was written or read. It is `None` for a read of an empty register.
+    pub value: Option<i64>,
+    pub sent_s: f64,
+    /// When the answer came, or `None` if none did.
+    pub answered_s: Option<f64>,
+}
+
+/// Whether an operation read a register or wrote to it.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RegisterAction {
+    Read,
+    Write,
+}
+
+/// The first sign that a fault affected a node that it was not injected into: a row of the `spread` view.
+#[derive(Deserialize)]
+pub struct FailureSpread {
+    /// The number of the firing.
+    pub fault: u64,
+    pub node: String,
+    pub sign: String,
+    pub time_s: f64,
+}
+
+/// The value of a measure that the experiment file defines in SQL. The value may be a number, a text or NULL.
+#[derive(Deserialize)]
+pub struct UserMeasure {
+    pub name: String,
+    pub number: Option<f64>,
+    pub text: Option<String>,
+}
+
+impl UserMeasure {
+    pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
+        file.rows(
+            "SELECT name, iif(typeof(value) IN ('integer', 'real'), value, NULL) AS number,
+                iif(typeof(value) = 'text', value, NULL) AS text
+            FROM measures",
+        )
+    }
+}
+
+/// One sensor's samples in the measured time, averaged on each node and then combined over all nodes.
+#[derive(Deserialize)]
+pub struct SensorTotals {
+    pub sensor: String,
+    /// The sum of the nodes' means.
+    pub total: Option<f64>,
+    /// The mean of the nodes' means.
+    pub mean: Option<f64>,
+    /// The highest sample on any node.
+    pub most: Option<f64>,
+}
+
+impl SensorTotals {
+    pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
+        file.rows(
+            "SELECT sensor, sum(mean) AS total, avg(mean) AS mean, max(most) AS most
+            FROM (SELECT sensor, avg(value) AS mean, max(value) AS most FROM samples WHERE time_s >= 0
+                GROUP BY sensor, node)
+            GROUP BY sensor",
+        )
+    }
+}
+
+/// How often one check of the guard library reported an error in a service's nodes.
+#[derive(Serialize, Deserialize)]
+pub struct GuardDetections {
+    pub name: String,
+    pub reports: u64,
+    /// The names of the nodes that reported it, separated by commas.
+    pub nodes: String,
+}
+
+impl GuardDetections {
+    /// Reads the checks that reported the most errors.
+    pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
+        file.rows(&format!(
+            "SELECT name, count(*) AS reports, group_concat(DISTINCT node) AS nodes FROM events WHERE event = 'detected'
+            GROUP BY name ORDER BY reports DESC, name LIMIT {MAX_MECHANISMS}"
+        ))
+    }
+}
+
+/// An error message that the workload's client saw, and how many operations ended with it.
+#[derive(Deserialize)]
+pub struct ClientError {
+    pub detail: String,
+    pub operations: f64,
+}
+
+/// A remote machine that ran some of a service experiment's nodes: a row of the `hosts` view.
+#[derive(Deserialize)]
+pub struct RemoteHost {
+    pub host: String,
+    pub nodes: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub cores: f64,
+    /// The free memory in bytes.
+    #[serde(deserialize_with = "null_as_default")]
+    pub memory: f64,
+    /// The one-way network delay from the controller.
+    pub delay_ms: Option<f64>,
+    pub clock_error_ms: Option<f64>,
+    /// When the host was last heard from, if the connection to it was lost.
+    pub lost_s: Option<f64>,
+}
+
+/// The tables about one run of a service experiment that both the terminal summary and the reports show.
+pub struct ServiceTables {
+    /// The phases that had any operations, by firing and then by time.
+    pub phases: Vec<WithColumns<FaultPhase>>,
+    /// The proof that the history is not linearizable, in the order of sending. It is empty if there is none.
+    pub counterexample: Vec<WithColumns<CounterexampleOperation>>,
+    pub spread: Vec<WithColumns<FailureSpread>>,
+    pub measures: Vec<UserMeasure>,
+    pub detections: Vec<GuardDetections>,
+    /// The commonest errors, starting with the most common.
+    pub client_errors: Vec<ClientError>,
+    pub node_count: f64,
+}
+
+impl ServiceTables {
+    const MAX_CLIENT_ERRORS: usize = 8;
+    const MAX_SPREAD_ROWS: usize = 50;
+
+    pub fn read(file: &ResultsFile) -> Result<Self> {
+        Ok(Self {
+            phases: WithColumns::read_all(file, "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s")?,
+            counterexample: WithColumns::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
+            spread: WithColumns::read_all(file, "SELECT * FROM spread")?,
+            measures: UserMeasure::read_all(file)?,
+            detections: GuardDetections::read_all(file)?,
+            client_errors: file.rows(&format!(
+                "SELECT detail, count(*) AS operations FROM operations WHERE detail NOTNULL
+                GROUP BY detail ORDER BY count(*) DESC, min(id) LIMIT {}",
+                Self::MAX_CLIENT_ERRORS
+            ))?,
+            node_count: file.row("SELECT count(*) FROM nodes")?,
+        })
+    }
+
+    /// Returns the phases around the firing with this number, in order.
+    pub fn phases_of(&self, firing: u64) -> impl Iterator<Item = &FaultPhase> {
+        self.phases.iter().map(|phase| &**phase).filter(move |phase| phase.fault == firing)
+    }
+
+    /// Returns the earliest signs that faults spread to other nodes, in order of time.
+    pub fn earliest_spread(&self) -> Vec<&WithColumns<FailureSpread>> {
+        let mut signs: Vec<_> = self.spread.iter().collect();
+        signs.sort_by(|one, other| one.time_s.total_cmp(&other.time_s));
+        signs.truncate(Self::MAX_SPREAD_ROWS);
+        signs
+    }
+}

@@ -1,0 +1,161 @@
+//! The headline of a report, which gives its main finding in one sentence.
+
+use crate::digest::run::{CampaignRun, RunKind, RunReport, ServiceRun};
+use crate::digest::summary::ServiceSummary;
+use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
+use crate::report_tables::service::format_targets;
+use crate::results_report::ResultsReport;
+
+fn campaign_headline(campaign: &CampaignRun, program: &str) -> String {
+    let summary = &campaign.summary;
+    let Some(silent_share) = summary.share(summary.silent) else {
+        return format!("No fault was injected into {program}");
+    };
+    let is_sampled = campaign.borderlines.is_empty();
+    let faults = pluralize(summary.injected(), if is_sampled { "fault" } else { "shortage" });
+    let silent = if summary.silent > 0.0 { format_count(summary.silent) } else { "None".into() };
+    let mut sentence = format!("{silent} of {faults}");
+    if is_sampled && summary.silent > 0.0 {
+        sentence += &format!(" ({})", format_percent(silent_share.value));
+    }
+    sentence += &format!(" made {program} give wrong results with no sign of trouble");
+    if summary.silent > 1.0
+        && let Some(detail) = &campaign.detail
+        && let Some((_, worst)) = detail.functions.first()
+        && let Some(function) = &worst.function
+    {
+        sentence += &format!(", most often in the function {}", sanitize_line(function, 60));
+    }
+    let mut harms = Vec::new();
+    if summary.damaged > 0.0 {
+        harms.push(format!("{} lost a file that was there before", format_count(summary.damaged)));
+    }
+    if summary.leaked > 0.0 {
+        harms.push(format!("{} let wrong bytes out before it stopped", format_count(summary.leaked)));
+    }
+    if harms.is_empty() { sentence } else { format!("{sentence}; {}", join_with_and(&harms)) }
+}
+
+/// Describes each safety guarantee that a service broke, as a clause without a subject.
+fn violated_guarantees(summary: &ServiceSummary) -> Vec<String> {
+    let mut clauses = Vec::new();
+    if summary.linearizable == Some(false) {
+        clauses.push("was not linearizable".into());
+    }
+    for (count, verb, noun) in [
+        (summary.lost_writes, "lost", "acknowledged write"),
+        (summary.violations, "broke its data's rules in", "row"),
+        (Some(summary.wrong), "gave", "wrong answer"),
+    ] {
+        if let Some(count) = count.filter(|&count| count > 0.0) {
+            clauses.push(format!("{verb} {}", pluralize(count, noun)));
+        }
+    }
+    clauses
+}
+
+fn service_headline(run: &RunReport, service: &ServiceRun, name: &str) -> String {
+    let summary = &service.summary;
+    if !run.verdict.is_finished() && run.common.seconds == 0.0 {
+        return format!("The measured time of {name} never began");
+    }
+    let faults: Vec<_> = service.firings.iter().filter(|firing| firing.applied && !firing.corrective).collect();
+    let cause = match faults[..] {
+        [] => "With no fault".into(),
+        [only] => format!("With one {} fault on {}", only.kind, sanitize_line(&format_targets(only), 60)),
+        _ => format!("With {}", pluralize(faults.len() as f64, "fault")),
+    };
+    let Some(availability) = summary.availability() else {
+        return format!("{cause}, {name} ran for {} and got no operations", format_seconds(run.common.seconds));
+    };
+    let mut clauses = violated_guarantees(summary);
+    let operations = pluralize(summary.operations, "operation");
+    clauses.push(format!("served {} of {operations}", format_percent(availability.value)));
+    match (summary.downtime_s, summary.recovery_s) {
+        (Some(_), None) => clauses.push("never recovered".into()),
+        (_, Some(recovery_s)) if recovery_s > 0.0 => {
+            let preposition = if faults.len() > 1 { "within" } else { "after" };
+            clauses.push(format!("recovered {preposition} {}", format_seconds(recovery_s)));
+        }
+        _ => {}
+    }
+    format!("{cause}, {name} {}", join_with_and(&clauses))
+}
+
+impl RunReport {
+    /// Sums up the run in one sentence.
+    pub fn headline(&self) -> String {
+        self.headline_for(&self.target_name())
+    }
+
+    fn headline_for(&self, name: &str) -> String {
+        let sentence = match &self.kind {
+            RunKind::Campaign(campaign) => campaign_headline(campaign, name),
+            RunKind::Service(service) => service_headline(self, service, name),
+        };
+        sentence + if self.verdict.is_finished() { "." } else { "; the run is unfinished." }
+    }
+
+    /// Returns the share by which a headline compares runs: silent faults for a campaign, availability for a service.
+    fn main_share(&self) -> Option<f64> {
+        let estimate = match &self.kind {
+            RunKind::Campaign(campaign) => campaign.summary.share(campaign.summary.silent),
+            RunKind::Service(service) => service.summary.availability(),
+        };
+        Some(estimate?.value)
+    }
+}
+
+impl ResultsReport {
+    /// Sums up all of the report's runs in one sentence.
+    pub fn headline(&self) -> String {
+        if let [only] = &self.runs[..] {
+            // Nothing else in the report names the variant, and the finding may hold for that variant alone.
+            return match &*only.common.variant {
+                results::DEFAULT_VARIANT => only.headline(),
+                variant => only.headline_for(&format!("{} ({})", only.target_name(), sanitize_line(variant, 60))),
+            };
+        }
+        let mut clauses = Vec::from_iter(self.violation_clause());
+        clauses.extend(self.range_clause());
+        let unfinished = self.runs.iter().filter(|run| !run.verdict.is_finished()).count();
+        if unfinished > 0 {
+            clauses.push(format!("{unfinished} did not finish"));
+        }
+        let clauses = if clauses.is_empty() { "none has a share to compare".into() } else { clauses.join("; ") };
+        format!("In {} runs of {}, {clauses}.", self.runs.len(), self.title())
+    }
+
+    /// Names the first run that broke a safety guarantee, and counts the others that did.
+    fn violation_clause(&self) -> Option<String> {
+        let mut violators = self.runs.iter().filter_map(|run| {
+            let violations = violated_guarantees(&run.service()?.summary);
+            (!violations.is_empty()).then_some((run, violations))
+        });
+        let (run, violations) = violators.next()?;
+        let mut clause = format!("“{}” {}", sanitize_line(&run.label, 60), join_with_and(&violations));
+        if let others @ 1.. = violators.count() {
+            clause += &format!(" (and {others} more broke a promise)");
+        }
+        Some(clause)
+    }
+
+    /// Names the runs with the lowest and the highest main share.
+    fn range_clause(&self) -> Option<String> {
+        let measure = if self.is_service() {
+            "availability"
+        } else {
+            "the share of faults that give wrong results with no sign of trouble"
+        };
+        let mut shares: Vec<_> = self.runs.iter().filter_map(|run| Some((run.main_share()?, &run.label))).collect();
+        shares.sort_by(|(one, _), (other, _)| one.total_cmp(other));
+        let shown = |&(share, label): &(f64, &String)| (format_percent(share), sanitize_line(label, 80));
+        let (least, lowest) = shown(shares.first()?);
+        let (most, highest) = shown(shares.last()?);
+        Some(if least == most {
+            format!("{measure} is {least}")
+        } else {
+            format!("{measure} goes from {least} in “{lowest}” to {most} in “{highest}”")
+        })
+    }
+}

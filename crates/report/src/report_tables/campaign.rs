@@ -1,0 +1,152 @@
+//! The tables about a fault injection campaign.
+
+use super::table::{ReportTable, TableCell, format_interval};
+use crate::digest::borderlines::BorderlineRun;
+use crate::digest::campaign::CampaignDigest;
+use crate::digest::code_sites::FunctionOutcomes;
+use crate::digest::findings::Finding;
+use crate::digest::mechanisms::decade_latency;
+use crate::digest::name_map::OrderedNameMap;
+use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_with_marks};
+use crate::digest::statistics::GroupingColumn;
+use crate::digest::summary::CampaignSummary;
+use crate::humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
+use results::InjectionOutcome;
+
+const MAX_GROUPS: usize = 60;
+const MAX_BORDERLINE_REMARK_CHARS: usize = 110;
+
+/// Returns the outcomes and marks that are the rows of the [`outcomes`] table, each with its meaning.
+pub fn outcome_rows(is_machine: bool) -> Vec<(OutcomeOrMark, &'static str)> {
+    let with_meaning = |which: OutcomeOrMark| {
+        Some((which, if is_machine { which.meaning_for_machine()? } else { which.meaning_for_program() }))
+    };
+    OUTCOMES.map(OutcomeOrMark::Outcome).into_iter().chain(OutcomeOrMark::MARKS).filter_map(with_meaning).collect()
+}
+
+/// Tabulates the count, the share and the meaning of each outcome and mark.
+pub fn outcomes(summary: &CampaignSummary, is_machine: bool) -> ReportTable {
+    let row = |(which, meaning): (OutcomeOrMark, &str)| {
+        let faults = summary.count(which);
+        let share = summary.share(faults).unwrap_or_default();
+        vec![
+            which.name().into(),
+            format_count(faults),
+            format_percent(share.value),
+            format_interval(share),
+            meaning.into(),
+        ]
+    };
+    let rows = outcome_rows(is_machine).into_iter().map(row);
+    ReportTable::new(&["outcome", "faults", "share", "95% interval", "meaning"], rows)
+}
+
+/// Tabulates the share of each outcome for each value of a column.
+pub fn outcomes_by_group(column: GroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> ReportTable {
+    let row = |(name, counts): (&String, &OutcomeCounts)| {
+        let mut cells = vec![name.clone().into(), format_count(counts.total()).into()];
+        cells.extend(OUTCOMES.map(|outcome| TableCell::with_interval(counts.estimate(outcome), format_percent)));
+        cells
+    };
+    let mut header = vec![if column == GroupingColumn::Odc { "type of defect" } else { column.name() }, "faults"];
+    header.extend(OUTCOMES.map(InjectionOutcome::name));
+    ReportTable::new(&header, groups.iter().take(MAX_GROUPS).map(row))
+}
+
+/// Tabulates the functions with the most silent faults.
+pub fn functions(campaign: &CampaignDigest) -> ReportTable {
+    let row = |(label, FunctionOutcomes { counts, .. }): (&String, &FunctionOutcomes)| {
+        vec![
+            label.clone().into(),
+            format_count(counts.silent).into(),
+            format_count(counts.total()).into(),
+            TableCell::with_interval(counts.estimate(InjectionOutcome::Silent), format_percent),
+        ]
+    };
+    ReportTable::new(&["function", "silent", "faults", "silent rate"], campaign.functions.iter().map(row))
+}
+
+/// Tabulates the share of all injected faults that each mechanism detected, within every other power of ten of
+/// instructions and in all.
+pub fn coverage(campaign: &CampaignDigest, injected: f64) -> ReportTable {
+    let last_decade = campaign.latency_decades();
+    let decades: Vec<_> = (1..=last_decade).filter(|decade| decade % 2 == last_decade % 2).collect();
+    let limits: Vec<_> =
+        decades.iter().map(|&decade| format!("within {}", format_count(decade_latency(decade)))).collect();
+    let mut header = vec!["mechanism", "faults", "masked", "leaked"];
+    header.extend(limits.iter().map(String::as_str));
+    header.push("in all");
+    let rows = campaign.mechanisms().map(|(name, mechanism)| {
+        let mut cells = vec![name.clone()];
+        cells.extend([mechanism.faults, mechanism.masked, mechanism.leaked].map(format_count));
+        cells.extend(decades.iter().map(|&decade| format_percent(mechanism.detected_within(decade) / injected)));
+        cells.push(format_percent(mechanism.faults / injected));
+        cells
+    });
+    ReportTable::new(&header, rows)
+}
+
+fn borderline_remark(run: &BorderlineRun) -> String {
+    if run.fails_at.is_none() {
+        return "it never failed, and this is the least that was tried".into();
+    }
+    if run.works_at == run.level {
+        return "the least that it needs".into();
+    }
+    let remark = match run.stderr.trim_end().lines().next_back() {
+        Some(last_line) => format!("{}: {last_line}", run.ending),
+        None => run.ending.clone(),
+    };
+    remark.chars().take(MAX_BORDERLINE_REMARK_CHARS).collect()
+}
+
+/// Returns the resource, the limit, the outcome and a remark for each run with a limited resource. Only the first
+/// row of each resource names it.
+pub fn borderline_rows(runs: &[BorderlineRun]) -> Vec<Vec<String>> {
+    let mut rows = Vec::new();
+    for runs_of_resource in runs.chunk_by(|one, other| one.resource == other.resource) {
+        for (index, run) in runs_of_resource.iter().enumerate() {
+            rows.push(vec![
+                if index == 0 { run.resource.clone() } else { String::new() },
+                run.level_text.clone(),
+                outcome_with_marks(run.outcome, run.leaked, run.damaged),
+                escape_control(&borderline_remark(run)),
+            ]);
+        }
+    }
+    rows
+}
+
+pub fn borderlines(runs: &[BorderlineRun]) -> ReportTable {
+    ReportTable::new(&["resource", "limit", "outcome", "remark"], borderline_rows(runs))
+}
+
+/// The phrases with which every format describes one finding of a campaign.
+pub struct FindingDescription {
+    /// The outcome with its marks.
+    pub outcome: String,
+    /// The function, source line or instruction at which the fault was injected.
+    pub place: String,
+    /// How many faults the finding stands for. It is empty if there is only one.
+    pub similar_faults: String,
+}
+
+/// Says how many faults a finding stands for, and of what `kinds` they are if that is known.
+pub fn describe_similar_faults(faults: u64, kinds: &str) -> String {
+    let count = format!("{} faults here end so", format_count(faults as f64));
+    if kinds.is_empty() { count } else { format!("{count}: {}", space_commas(kinds)) }
+}
+
+pub fn describe_finding(Finding { example, faults, kinds }: &Finding) -> FindingDescription {
+    let place = match (&*example.function, &*example.file) {
+        ("", "") => format!("{} {}", file_name(&example.object), example.address),
+        (function, "") => format!("{function} ({})", file_name(&example.object)),
+        (function, file) => format!("{function} ({file}:{})", example.line),
+    };
+    let similar_faults = if *faults > 1 { describe_similar_faults(*faults, kinds) } else { String::new() };
+    FindingDescription {
+        outcome: outcome_with_marks(example.outcome, example.leaked, example.damaged),
+        place: sanitize_line(place.trim(), 300),
+        similar_faults: sanitize_line(&similar_faults, 300),
+    }
+}

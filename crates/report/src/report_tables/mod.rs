@@ -1,0 +1,8 @@
+//! The tables and figures that several formats share, as plain text that each format then lays out.
+
+pub mod campaign;
+pub mod run;
+pub mod service;
+mod table;
+
+pub use table::{ReportTable, TableCell};

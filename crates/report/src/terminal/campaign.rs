@@ -1,0 +1,218 @@
+//! The terminal summary of a fault injection campaign.
+
+use super::coverage;
+use crate::digest::borderlines::BorderlineRun;
+use crate::digest::code_sites::{CodeSite, CodeSites, function_label, object_label};
+use crate::digest::estimate::Estimate;
+use crate::digest::findings::{CallSiteFinding, WorstFault};
+use crate::digest::name_map::OrderedNameMap;
+use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark, outcome_with_marks};
+use crate::digest::run::{CampaignRun, RunReport};
+use crate::digest::statistics::{CampaignStatistics, GroupingColumn, read_share_without_shortcuts};
+use crate::digest::summary::CampaignSummary;
+use crate::humanize::{escape_control, format_count, format_percent};
+use crate::report_tables::campaign::{borderline_rows, describe_similar_faults};
+use crate::text_table::{align_columns, ranking, titled_table};
+use anyhow::Result;
+use results::InjectionOutcome::{self, Correct, Crash, Detected, Hang, NotInjected, Silent};
+use results::ResultsFile;
+
+/// The outcomes of injected faults, in the order in which the terminal lists them.
+const LISTED_OUTCOMES: [InjectionOutcome; 5] = [Correct, Silent, Detected, Crash, Hang];
+const MAX_HOTSPOTS: usize = 5;
+const MAX_FINDINGS: usize = 10;
+const MAX_FRAMES: usize = 6;
+/// The summary mentions the faults that ran from the program's start if they are at least this share of all.
+const NOTABLE_SLOW_SHARE: f64 = 0.05;
+
+/// Returns the sections of the summary in order. Those that do not apply to the campaign are empty.
+pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRun) -> Result<Vec<String>> {
+    let summary = &campaign.summary;
+    let statistics = CampaignStatistics::read(file)?;
+    let mut sections = vec![heading(run, summary)];
+    if campaign.borderlines.is_empty() {
+        sections.push(outcomes(summary));
+        sections.extend(statistics.breakdowns().map(|(column, groups)| outcomes_by_group(column, groups)));
+        sections.push(crash_causes(&statistics));
+        sections.push(coverage::latency(summary, &statistics));
+        sections.push(coverage::by_mechanism(summary, &statistics));
+        sections.extend(silent_hotspots(&statistics.sites));
+        sections.push(findings(&CallSiteFinding::read_all(file, &statistics)?));
+    } else {
+        sections.push(borderlines(&campaign.borderlines));
+    }
+    sections.push(notes(file, run, summary, &statistics)? + &next_steps(file, run)?);
+    Ok(sections)
+}
+
+fn heading(run: &RunReport, summary: &CampaignSummary) -> String {
+    let mut heading = format!(
+        "{}\n{} faults, seed {}",
+        escape_control(&summary.command),
+        format_count(summary.faults),
+        escape_control(&run.common.seed)
+    );
+    if let Some(instructions) = summary.instructions {
+        heading += &format!(", in a run of {} instructions", format_count(instructions));
+    }
+    let seconds = run.common.seconds;
+    if seconds > 0.0 {
+        heading += &format!("; {seconds:.1} s, {:.1} faults a second", summary.faults / seconds);
+    }
+    if !run.verdict.is_finished() {
+        heading += &format!(
+            "\nUnfinished: {} faults are still to come, and these lean to the start of the run.",
+            format_count(summary.planned - summary.faults)
+        );
+    }
+    heading + "\n"
+}
+
+fn outcomes(summary: &CampaignSummary) -> String {
+    let Some(fail_silent) = summary.fail_silent() else { return String::new() };
+    let row = |name: &str, faults: Option<f64>, share: Option<Estimate>, meaning: &str| {
+        let interval = |share: Estimate| format!("{} to {}", format_percent(share.low), format_percent(share.high));
+        vec![
+            format!("  {name}"),
+            faults.map(format_count).unwrap_or_default(),
+            share.map(|share| format_percent(share.value)).unwrap_or_default(),
+            share.map(interval).unwrap_or_default(),
+            meaning.into(),
+        ]
+    };
+    let counted_row = |which: OutcomeOrMark| {
+        let faults = summary.count(which);
+        row(which.name(), Some(faults), summary.share(faults), which.meaning_for_program())
+    };
+    let mut rows = vec![["", "faults", "share", "95% interval"].map(String::from).into()];
+    rows.extend(LISTED_OUTCOMES.map(OutcomeOrMark::Outcome).map(counted_row));
+    rows.push(Vec::new());
+    rows.extend(OutcomeOrMark::MARKS.map(counted_row));
+    rows.push(row("fail-silent", None, Some(fail_silent), "neither silent nor leaked"));
+    if summary.no_effect > 0.0 {
+        rows.push(row("no effect", Some(summary.no_effect), None, "changed nothing; left out of every share"));
+    }
+    let never_met = summary.not_injected - summary.no_effect;
+    if never_met > 0.0 {
+        rows.push(row(
+            "not injected",
+            Some(never_met),
+            None,
+            OutcomeOrMark::Outcome(NotInjected).meaning_for_program(),
+        ));
+    }
+    align_columns(&rows, |column| (1..=3).contains(&column))
+}
+
+fn outcomes_by_group(column: GroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> String {
+    let title = match column {
+        GroupingColumn::Model => "By model",
+        GroupingColumn::Kind => "By kind of fault",
+        GroupingColumn::Odc => "By type of defect (ODC)",
+    };
+    let header = [title, "faults"].into_iter().chain(LISTED_OUTCOMES.map(InjectionOutcome::name));
+    let mut rows = vec![header.map(String::from).collect()];
+    for (name, counts) in groups {
+        let mut cells = vec![format!("  {}", escape_control(name)), format_count(counts.total())];
+        cells.extend(LISTED_OUTCOMES.map(|outcome| format_percent(counts.rate(outcome))));
+        rows.push(cells);
+    }
+    align_columns(&rows, |column| column > 0)
+}
+
+fn crash_causes(statistics: &CampaignStatistics) -> String {
+    let causes = statistics.crash_causes.iter().map(|(cause, crashes)| (*crashes, cause.clone()));
+    ranking("Crashes, by the check that caught them", causes)
+}
+
+/// Lists the places with the most silent faults, each of which `label` names.
+fn hotspot_ranking<K>(title: &str, ranked: &[(K, OutcomeCounts)], label: impl Fn(&K) -> String) -> String {
+    let entries = ranked
+        .iter()
+        .take(MAX_HOTSPOTS)
+        .map(|(place, counts)| (counts.silent, format!("of {} in {}", format_count(counts.total()), label(place))));
+    ranking(title, entries)
+}
+
+fn silent_hotspots(sites: &CodeSites) -> Vec<String> {
+    let functions = sites.rank_by_silent_faults(|site| Some((site.object.as_deref(), site.function.as_deref())));
+    let lines = sites.rank_by_silent_faults(|site| Some((site.file.as_deref()?, site.line.unwrap_or(0))));
+    let mut sections = vec![
+        hotspot_ranking("Functions with most silent faults", &functions, |&(object, function)| {
+            function_label(function, object)
+        }),
+        hotspot_ranking("Source lines with most silent faults", &lines, |(file, line)| format!("{file}:{line}")),
+    ];
+    // Without symbols or line information, only an address can lead the user to the code.
+    if let Some(((_, None), _)) = functions.first() {
+        let addresses =
+            sites.rank_by_silent_faults(|site: &CodeSite| Some((site.object.as_deref(), site.address.as_deref()?)));
+        let title = "Instructions with most silent faults (build with -g to see lines)";
+        sections.push(hotspot_ranking(title, &addresses, |&(object, address)| {
+            format!("{} at {address}", object_label(object))
+        }));
+    }
+    sections
+}
+
+fn finding_paragraph(finding: &CallSiteFinding) -> String {
+    let outcome = outcome_with_marks(finding.outcome, false, finding.damaged);
+    let harm: Vec<_> = [&*finding.ending, &*finding.difference].into_iter().filter(|part| !part.is_empty()).collect();
+    let mut lines =
+        vec![format!("  {outcome}: {} (fault {})", finding.fault, finding.id), format!("    {}", harm.join("; "))];
+    if finding.faults > 1 {
+        lines.push(format!("    {}", describe_similar_faults(finding.faults, &finding.kinds)));
+    }
+    lines.extend(finding.backtrace.lines().take(MAX_FRAMES).map(|frame| format!("      at {frame}")));
+    lines.iter().map(|line| escape_control(line) + "\n").collect()
+}
+
+fn findings(findings: &[CallSiteFinding]) -> String {
+    let count = match findings.len() {
+        0 => return String::new(),
+        all @ ..=MAX_FINDINGS => all.to_string(),
+        all => format!("the first {MAX_FINDINGS} of {all}, which are all in the view `findings`"),
+    };
+    let paragraphs: String = findings.iter().take(MAX_FINDINGS).map(finding_paragraph).collect();
+    format!("Findings, by call site: {count}\n{paragraphs}")
+}
+
+fn borderlines(runs: &[BorderlineRun]) -> String {
+    titled_table("Borderlines", borderline_rows(runs), |column| column == 1)
+}
+
+fn notes(
+    file: &ResultsFile,
+    run: &RunReport,
+    summary: &CampaignSummary,
+    statistics: &CampaignStatistics,
+) -> Result<String> {
+    let mut notes: Vec<_> = run.notes.iter().map(|note| escape_control(&note.note)).collect();
+    if summary.shortcuts {
+        let slow_share = read_share_without_shortcuts(file)?;
+        if slow_share >= NOTABLE_SLOW_SHARE {
+            let share = format_percent(slow_share);
+            notes.push(format!("{share} of the faults had a run of their own from the start, which is slower."));
+        }
+    }
+    if statistics.denied_runs > 0.0 {
+        notes.push(format!(
+            "{} of the faults led to a process, a thread or a timer, which was denied; --timed allows them.",
+            format_count(statistics.denied_runs)
+        ));
+    }
+    Ok(notes.iter().map(|note| format!("Note: {note}\n")).collect())
+}
+
+/// Names the results file, and suggests commands that show the most serious faults.
+fn next_steps(file: &ResultsFile, run: &RunReport) -> Result<String> {
+    let path = escape_control(&shlex::try_quote(&run.path)?);
+    let mut rows = vec![vec!["Results".to_owned(), path.clone()]];
+    if let Some(WorstFault { id, outcome }) = WorstFault::read(file)? {
+        let outcome = outcome.name();
+        let sql = format!("SELECT id, fault, function FROM injections WHERE outcome = '{outcome}'");
+        rows.push(vec![format!("Replay one ({outcome})"), format!("faultload replay {path} {id}")]);
+        rows.push(vec!["List them".into(), format!("faultload query {path} \"{sql}\"")]);
+    }
+    Ok(align_columns(&rows, |_| false))
+}

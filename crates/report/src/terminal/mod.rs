@@ -1,0 +1,23 @@
+//! The plain text that commands print at the end of a run.
+
+mod campaign;
+mod coverage;
+mod injection;
+mod service;
+
+pub use injection::describe_injection;
+
+use crate::digest::run::{RunKind, RunReport};
+use anyhow::Result;
+use results::ResultsFile;
+
+/// Summarises the selected variant of a campaign or a service experiment for a terminal.
+pub fn summary_text(file: &ResultsFile) -> Result<String> {
+    let run = RunReport::read_selected(file)?;
+    let mut sections = match &run.kind {
+        RunKind::Campaign(campaign) => campaign::sections(file, &run, campaign)?,
+        RunKind::Service(service) => service::sections(file, &run, service)?,
+    };
+    sections.retain(|section| !section.is_empty());
+    Ok(sections.join("\n"))
+}
