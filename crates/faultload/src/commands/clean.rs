@@ -1,42 +1,38 @@
+//! `faultload clean`, which undoes the faults that killed runs have left on external nodes.
+
 use super::{CliExitStatus, print, print_error};
 use anyhow::Result;
 use clap::Args;
 use node::external::UndoOutcome;
 
-/// Undoes what killed runs have left on containers, units and processes
+/// Undoes the faults that killed runs have left on containers, systemd units and processes
 #[derive(Args)]
 pub struct CleanArgs {
-    /// Only say what would be done
+    /// List what would be undone, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Drop whatever cannot be undone from the journal, once you have seen to it yourself
+    /// Drop from the undo journal whatever cannot be undone, after you have repaired it yourself
     #[arg(long, conflicts_with = "dry_run")]
     forget: bool,
 }
 
 impl CleanArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let all = node::external::clean(!self.dry_run, self.forget)?;
-        if all.is_empty() {
+        let outcomes = node::external::clean(!self.dry_run, self.forget)?;
+        if outcomes.is_empty() {
             print("There is nothing to undo.\n")?;
         }
-        for UndoOutcome { description: what, error } in &all {
+        let state = if self.dry_run { "to do" } else { "done" };
+        for UndoOutcome { description, error } in &outcomes {
             match error {
-                None => print(format!(
-                    "{}  {}\n",
-                    if self.dry_run { "to do" } else { "done" },
-                    report::escape_control(what)
-                ))?,
-                Some(error) if self.forget => print_error(&format!("forgot {what}: {error}")),
+                None => print(format!("{state}  {}\n", report::escape_control(description)))?,
+                Some(error) if self.forget => print_error(&format!("forgot {description}: {error}")),
                 Some(error) => {
-                    print_error(&format!("{what}: {error}; try again, or see to it yourself and add --forget"))
+                    print_error(&format!("{description}: {error}; try again, or see to it yourself and add --forget"))
                 }
             }
         }
-        Ok(if self.forget || all.iter().all(|it| it.error.is_none()) {
-            CliExitStatus::Success
-        } else {
-            CliExitStatus::CouldNotRun
-        })
+        let is_clean = self.forget || outcomes.iter().all(|outcome| outcome.error.is_none());
+        Ok(if is_clean { CliExitStatus::Success } else { CliExitStatus::CouldNotRun })
     }
 }

@@ -1,23 +1,25 @@
-use super::{CliExitStatus, print, print_json};
+//! `faultload compare`, which sets runs side by side and can fail on a regression.
+
+use super::{CliExitStatus, print, print_error, print_json};
 use anyhow::Result;
 use clap::Args;
 use report::RunComparison;
 use results::ResultsFile;
 use std::path::PathBuf;
 
-/// Sets runs, or one file's variants, side by side, and names the differences that are significant
+/// Compares runs, or the variants in one file, and lists their statistically significant differences
 #[derive(Args)]
 pub struct CompareArgs {
-    /// Results files, all of campaigns or all of service experiments
+    /// The results files, which must be all from campaigns or all from service experiments
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// What the others are compared with [default: the first]
+    /// The run or variant that the others are compared with [default: the first]
     #[arg(long, value_name = "NAME")]
     baseline: Option<String>,
-    /// Just these, in this order
+    /// Compare only these runs or variants, in this order
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     only: Vec<String>,
-    /// Exit 1 if any is worse than the baseline
+    /// Exit with status 1 if any run or variant is worse than the baseline
     #[arg(long)]
     gate: bool,
     /// Print the comparison as JSON
@@ -31,7 +33,9 @@ impl CompareArgs {
         let comparison = RunComparison::from_files(&mut files, &self.only, self.baseline.as_deref())?;
         if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }?;
         let regressions = if self.gate { comparison.regressions() } else { Vec::new() };
-        regressions.iter().for_each(|regression| super::print_error(regression));
+        for regression in &regressions {
+            print_error(regression);
+        }
         Ok(if regressions.is_empty() { CliExitStatus::Success } else { CliExitStatus::ExpectationFailed })
     }
 }

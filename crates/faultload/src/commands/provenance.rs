@@ -1,4 +1,6 @@
-//! What someone else needs to know to repeat a run.
+//! Collects the facts that someone else needs to repeat a run: its command line, its machine and its packages.
+//!
+//! A fact that this machine does not reveal is left out, and is never an error.
 
 use experiment::ExperimentFile;
 use results::ResultsFile;
@@ -7,12 +9,13 @@ use std::process::{Command, Stdio};
 use std::time::SystemTime;
 use std::{env, fs};
 
-/// What follows `key` on the first line of a file that starts with it.
+/// Returns the value on the first line of a file that starts with `key`.
 fn read_file_field(path: &str, key: &str) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_matches([' ', '\t', ':', '"']).into())
 }
 
+/// Lists those of the Debian packages that are installed, each with its version.
 fn installed_versions(packages: &[&str]) -> Option<String> {
     let mut command = Command::new("dpkg-query");
     command.args(["--show", "--showformat", "${Package} ${Version}\n", "--"]).args(packages).stdin(Stdio::null());
@@ -20,7 +23,7 @@ fn installed_versions(packages: &[&str]) -> Option<String> {
     Some(listed.lines().filter(|line| !line.ends_with(' ')).collect::<Vec<_>>().join(", "))
 }
 
-/// Those that this machine does not tell are left out.
+/// Keeps the facts that have a value.
 fn known_facts<const N: usize>(facts: [(&str, Option<String>); N]) -> Vec<(String, String)> {
     facts
         .into_iter()
@@ -28,7 +31,7 @@ fn known_facts<const N: usize>(facts: [(&str, Option<String>); N]) -> Vec<(Strin
         .collect()
 }
 
-/// For a run on other machines.
+/// Returns the facts about the command itself. They are all that is known about a run on other machines.
 pub fn invocation_facts() -> Vec<(String, String)> {
     let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     known_facts([
@@ -38,7 +41,8 @@ pub fn invocation_facts() -> Vec<(String, String)> {
     ])
 }
 
-/// Why a run stopped. The caller shows it too, so a file that cannot take it is no further error.
+/// Records in the results file the error that stopped a run. The caller reports that error too, and the run stays
+/// unfinished either way, so a failure to record it is ignored.
 pub fn record_error(path: &Path, variant: &str, error: &anyhow::Error) {
     let _ = ResultsFile::open(path).and_then(|file| {
         file.replace_facts(
@@ -48,6 +52,7 @@ pub fn record_error(path: &Path, variant: &str, error: &anyhow::Error) {
     });
 }
 
+/// Returns the facts about a run on this machine: the command, the hardware, the system and the experiment file.
 pub fn collect_facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
     let kibibytes =
         read_file_field("/proc/meminfo", "MemTotal").and_then(|size| size.strip_suffix(" kB")?.parse::<f64>().ok());
@@ -61,7 +66,7 @@ pub fn collect_facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String
         ("memory", kibibytes.map(|size| format!("{:.1} GiB", size / f64::from(1 << 20)))),
         ("packages", packages.and_then(|packages| installed_versions(&packages))),
         ("target", campaign.and_then(|file| file.variants[0].machine()).map(|_| "machine".into())),
-        // A service's name and text are in `about`.
+        // A service experiment has its name and its text in the `about` view.
         ("name", campaign.map(|file| file.name.clone())),
         ("experiment", campaign.map(|file| file.text().into())),
     ];

@@ -1,3 +1,5 @@
+//! `faultload proxy`, which runs the fault proxy on its own.
+
 use super::{CliExitStatus, print};
 use anyhow::Result;
 use clap::Args;
@@ -7,16 +9,16 @@ use std::path::PathBuf;
 /// Runs the fault proxy, with Toxiproxy's HTTP API
 #[derive(Args)]
 pub struct ProxyArgs {
-    /// Where the API listens. It asks for no password
+    /// The address that the API listens on. The API has no authentication
     #[arg(long, default_value = "localhost")]
     host: String,
     /// The API's port; 0 takes a free one
     #[arg(long, default_value_t = 8474)]
     port: u16,
-    /// A JSON array of the proxies to start with
+    /// A file with a JSON array of the proxies to create at the start
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The seed of toxicity, jitter, slices, shares and corruption
+    /// The random seed for the toxics' toxicity, jitter, slices, shares and corruption
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }

@@ -1,4 +1,7 @@
-use super::{CliExitStatus, print_with};
+//! `faultload query`, which runs SQL on a results file.
+
+use super::CliExitStatus;
+use super::output::print_with;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use report::QueryExport;
@@ -10,8 +13,9 @@ use std::path::PathBuf;
 pub struct QueryArgs {
     /// A results file
     file: PathBuf,
-    /// One SELECT, in SQLite's dialect
+    /// One SELECT statement, in SQLite's dialect
     sql: String,
+    /// How to print the rows
     #[arg(long, value_enum, default_value = "table")]
     format: QueryOutputFormat,
     /// The same as --format json
@@ -19,6 +23,7 @@ pub struct QueryArgs {
     json: bool,
 }
 
+/// The form in which `faultload query` prints its rows.
 #[derive(Clone, Copy, ValueEnum)]
 enum QueryOutputFormat {
     Table,
@@ -28,13 +33,15 @@ enum QueryOutputFormat {
 
 impl QueryArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let mut export = match if self.json { QueryOutputFormat::Json } else { self.format } {
+        let format = if self.json { QueryOutputFormat::Json } else { self.format };
+        let mut export = match format {
             QueryOutputFormat::Table => QueryExport::text(),
             QueryOutputFormat::Csv => QueryExport::Csv(Vec::new()),
             QueryOutputFormat::Json => QueryExport::Json(String::new()),
         };
-        // All is read first, as a slow reader of stdout would otherwise keep a running campaign from its file.
-        ResultsFile::open(&self.file)?.query_in_batches(&self.sql, |part| export.add(part))?;
+        // All rows are read before any is printed, or a slow reader of stdout would lock a running campaign out of its
+        // results file.
+        ResultsFile::open(&self.file)?.query_in_batches(&self.sql, |batch| export.add(batch))?;
         print_with(|stdout| export.write(stdout)).map(|()| CliExitStatus::Success)
     }
 }

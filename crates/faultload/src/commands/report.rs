@@ -1,3 +1,5 @@
+//! `faultload report`, which renders results files as HTML, Markdown, JUnit XML or JSON.
+
 use super::{CliExitStatus, print};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -11,19 +13,19 @@ use std::path::{Path, PathBuf};
 /// Writes a report: one HTML file, Markdown for a pull request, JUnit for CI, or JSON
 #[derive(Args)]
 pub struct ReportArgs {
-    /// A results file; several are set side by side
+    /// A results file, or several to compare side by side
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// [default: what --out ends in, or else html]
+    /// The format of the report [default: that of the extension of --out, or else html]
     #[arg(long, value_parser = PossibleValuesParser::new(ReportFormat::ALL.map(ReportFormat::name)))]
     format: Option<String>,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
-    /// Where it goes [default: stdout, or at a terminal an HTML file beside the results]
+    /// The file to write the report to [default: stdout, or at a terminal an HTML file beside the results]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
-    /// What the other runs are compared with [default: the first]
+    /// The run that the others are compared with [default: the first]
     #[arg(long, value_name = "NAME")]
     baseline: Option<String>,
     /// Leave out the text of the program's source files
@@ -31,7 +33,7 @@ pub struct ReportArgs {
     no_source: bool,
 }
 
-/// The first bytes of a file, if there is one.
+/// Returns the start of a file as text, or `None` if there is no such file. A device or a pipe is not read.
 fn read_file_prefix(path: &Path) -> Result<Option<String>> {
     let read = || -> io::Result<_> {
         let mut start = Vec::new();
@@ -56,7 +58,8 @@ impl ReportArgs {
         named.or(by_extension).unwrap_or(ReportFormat::Html)
     }
 
-    /// `None` for stdout.
+    /// Returns the path to write the report to, or `None` for stdout. It refuses to replace a database, and unless the
+    /// user chose the path it replaces nothing but an earlier report.
     fn destination(&self) -> Result<Option<PathBuf>> {
         match &self.out {
             Some(path) if path == Path::new("-") => Ok(None),

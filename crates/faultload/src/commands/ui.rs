@@ -1,3 +1,5 @@
+//! `faultload ui`, which serves the web page.
+
 use super::{CliExitStatus, print};
 use anyhow::Result;
 use clap::Args;
@@ -6,10 +8,10 @@ use std::path::PathBuf;
 /// Serves a web page on loopback, to write, run, watch and query experiments
 #[derive(Args)]
 pub struct WebUiArgs {
-    /// Where the experiments and results are
+    /// The directory with the experiments and results to serve
     #[arg(value_name = "DIR", default_value = ".")]
     directory: PathBuf,
-    /// 0 takes a free one [default: 8470, or a free one if that is in use]
+    /// The port to listen on; 0 takes a free one [default: 8470, or a free one if that is in use]
     #[arg(long, value_name = "P")]
     port: Option<u16>,
 }
