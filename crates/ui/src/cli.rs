@@ -1,6 +1,7 @@
 //! Starts `faultload` commands as child processes, so that the page checks and runs experiments as a terminal does.
 
 use crate::blocking::run_blocking;
+use crate::validation::ValidationOutcome;
 use anyhow::{Context, Result, bail};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
@@ -13,15 +14,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The path of the running `faultload` binary, from which child processes are started.
 pub struct FaultloadExecutable(PathBuf);
-
-/// The result of checking the text of an experiment file.
-pub struct ValidationOutcome {
-    pub is_valid: bool,
-    /// A description of the experiment if it is valid, and otherwise its first mistake.
-    pub message: String,
-    /// The number of the line that has the mistake, if one line does.
-    pub line: Option<u32>,
-}
 
 impl FaultloadExecutable {
     pub fn current() -> Result<Self> {

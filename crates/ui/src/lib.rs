@@ -14,6 +14,8 @@ mod routes;
 mod server;
 mod state;
 mod subprocess;
+mod validation;
 mod workspace;
 
 pub use server::WebUiServer;
+pub use validation::ValidationOutcome;

@@ -1,8 +1,8 @@
 //! The editor page, which checks an experiment while the user types it, and saves it.
 
 use super::layout::{heading, render_page, token_field};
-use crate::cli::ValidationOutcome;
 use crate::state::WebAppState;
+use crate::validation::ValidationOutcome;
 use anyhow::{Context, Result, ensure};
 use benchmarks::{EXPERIMENT_FILE_NAME, StandardBenchmark};
 use maud::html;
@@ -107,7 +107,7 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
 pub async fn validate(app: &WebAppState, draft: ExperimentDraft) -> Result<Value> {
     let ValidationOutcome { is_valid, message, line } = match app.workspace.experiment_path(&draft.path) {
         Ok(path) => app.cli.validate(path, &draft.text).await?,
-        Err(error) => ValidationOutcome { is_valid: false, message: error.to_string(), line: None },
+        Err(error) => ValidationOutcome::from(Err(error)),
     };
     let mut answer = json!({"valid": is_valid, "message": message});
     if !is_valid {

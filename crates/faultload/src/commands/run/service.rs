@@ -1,6 +1,6 @@
 //! Runs the variants of a service experiment one after another, and shows their progress.
 
-use super::{DEFAULT_SEED, RunArgs, VariantRun};
+use super::args::{DEFAULT_SEED, RunArgs, VariantRun};
 use crate::commands::conclusion::{CliExitStatus, conclude_service_run, print_interruption};
 use crate::commands::output::{print, shell_path};
 use crate::commands::provenance;
