@@ -48,7 +48,9 @@ pub trait InjectionHook {
     }
 
     /// Timed mode: called when a system call returns whose arguments or result the hook or the tracer has overridden.
-    fn after_syscall(&mut self, _thread: Pid, _result: i64) {}
+    fn after_syscall(&mut self, _thread: Pid, _result: i64) -> Result<()> {
+        Ok(())
+    }
 
     /// Timed mode: the time since the start of the run from which the hook wants running threads paused for it.
     fn sample_after(&self) -> Option<Duration> {

@@ -276,8 +276,9 @@ impl InjectionHook for SyscallProfile {
             .then(|| SyscallOverride::new(tracee)))
     }
 
-    fn after_syscall(&mut self, thread: Pid, result: i64) {
+    fn after_syscall(&mut self, thread: Pid, result: i64) -> Result<()> {
         self.on_syscall_exit(thread, result);
+        Ok(())
     }
 }
 

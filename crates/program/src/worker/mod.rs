@@ -10,10 +10,11 @@ mod row;
 mod timed;
 
 use anyhow::{Context, Result, bail};
+use channel::JsonLinesChannel;
 use engine::PreparedEngine;
 use first_run::NeedsTimedMode;
 use linux::process;
-use protocol::{GoldenProfile, JsonLinesChannel, WorkerReply, WorkerRequest, WorkerSetup};
+use protocol::{GoldenProfile, WorkerReply, WorkerRequest, WorkerSetup};
 use sandbox::cgroup::Cgroup;
 use sandbox::{HostEnvironment, Sandbox};
 use std::io;
@@ -75,7 +76,7 @@ fn serve_requests(
             channel.send(&WorkerReply::Prepared((golden, plan).into()))?;
             engine
         }
-        Some(WorkerRequest::Probe) => return channel.send(&WorkerReply::Probed(probe::probe(sandbox)?)),
+        Some(WorkerRequest::Probe) => return Ok(channel.send(&WorkerReply::Probed(probe::probe(sandbox)?))?),
         _ => return Ok(()),
     };
     while let Some(request) = channel.receive()? {

@@ -87,7 +87,7 @@ impl TimedRun {
         let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         if let Some(syscall_override) = thread.syscall_override.take() {
             syscall_override.finish(tracee)?;
-            hook.after_syscall(id, tracee.registers.syscall_result());
+            hook.after_syscall(id, tracee.registers.syscall_result())?;
         }
         Ok(())
     }
@@ -103,7 +103,7 @@ impl TimedRun {
         })?;
         let StoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
         if thread.syscall_override.take().is_some() {
-            hook.after_syscall(id, 0);
+            hook.after_syscall(id, 0)?;
         }
         process.image_id = image_id;
         process.parent_image_id = 0;

@@ -110,12 +110,13 @@ impl InjectionHook for TimedModeInjection<'_> {
         fault.apply(tracee).map(Some)
     }
 
-    fn after_syscall(&mut self, thread: Pid, result: i64) {
+    fn after_syscall(&mut self, thread: Pid, result: i64) -> Result<()> {
         if let (InjectionTrigger::AtSyscall(call), Some((report, _))) = (&mut self.trigger, &mut self.injected)
             && call.faulted_thread.take_if(|victim| *victim == thread).is_some()
         {
             report.row.no_effect = !call.fault.took_effect(result);
         }
+        Ok(())
     }
 
     fn sample_after(&self) -> Option<Duration> {

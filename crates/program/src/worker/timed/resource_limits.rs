@@ -89,12 +89,11 @@ impl InjectionHook for ResourceLimitHook {
         self.limit_memory().map(|()| Some(SyscallOverride::new(tracee)))
     }
 
-    fn after_syscall(&mut self, thread: Pid, _: i64) {
+    fn after_syscall(&mut self, thread: Pid, _: i64) -> Result<()> {
         // It is also told of calls whose arguments the sandbox has changed.
-        let Some(index) = self.writers.iter().position(|&writer| writer == thread) else { return };
+        let Some(index) = self.writers.iter().position(|&writer| writer == thread) else { return Ok(()) };
         self.writers.swap_remove(index);
-        // The next write tries again, and reports a failure.
-        let _ = self.limit_memory();
+        self.limit_memory()
     }
 }
 
