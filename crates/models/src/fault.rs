@@ -86,17 +86,23 @@ impl FaultAction {
 }
 
 impl ResourceLimitFault {
+    /// The limit as a user would write it, such as `1.5 MiB` or `25% of a core`.
+    pub fn amount(self) -> String {
+        match self.resource {
+            ResourceLimitKind::Cpu => format!("{}% of a core", self.level as f64 / 10.0),
+            ResourceLimitKind::Descriptors => self.level.to_string(),
+            _ => ByteSize(self.level).to_string(),
+        }
+    }
+
     pub fn to_listed_fault(self) -> ListedFault {
-        let (amount, level) = match self.resource {
-            ResourceLimitKind::Cpu => (format!("{}% of a core", self.level as f64 / 10.0), self.level as f64 / 1000.0),
-            ResourceLimitKind::Descriptors => (self.level.to_string(), self.level as f64),
-            _ => (ByteSize(self.level).to_string(), self.level as f64),
-        };
-        let (name, level) = (self.resource.name(), Some(level));
+        let name = self.resource.name();
+        let level =
+            if self.resource == ResourceLimitKind::Cpu { self.level as f64 / 1000.0 } else { self.level as f64 };
         let label = FaultLabel {
-            fault: format!("{name} limited to {amount}"),
+            fault: format!("{name} limited to {}", self.amount()),
             kind: Some(name.into()),
-            level,
+            level: Some(level),
             ..FaultLabel::default()
         };
         ListedFault { moment: 0, fault: PlannedFault { label, action: FaultAction::ResourceLimit(self) } }

@@ -76,6 +76,7 @@ fn faults_of_calls_and_mutants_have_only_the_columns_that_apply() {
 
     let limited = env.inject("--model resource --resources descriptors -- ./words");
     assert_endings_agree(&limited);
+    limited.assert_all("fault = 'descriptors limited to ' || level_text");
     limited.assert_all(&format!("coalesce(thread, bit, opcode) ISNULL AND {PLACE_IS_NULL}"));
 }
 

@@ -126,6 +126,7 @@ impl TimedModeInjector {
         let seconds = timed_run.usage.wall_time;
         drop(timed_run);
         let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
+        report.row.level_text = Some(limit.amount());
         context.judge(&mut report, termination, &files, &context.judge.golden.files)?;
         let kills = limiter
             .cgroup
