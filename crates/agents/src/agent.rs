@@ -1,10 +1,10 @@
-//! The program as ssh starts it on a host.
+//! The agent: the faultload process that ssh starts on another machine, to run some of an experiment's nodes there.
 
-use super::bridge::{NatsBridge, NatsRoute};
-use super::nats::NatsClient;
-use super::placement::MachineCapacity;
-use super::protocol::{self, AgentBootstrapConfig, AgentHello};
-use super::tunnel::UdpTunnel;
+use crate::bridge::{NatsBridge, NatsRoute};
+use crate::nats::NatsClient;
+use crate::placement::MachineCapacity;
+use crate::protocol::{self, AgentBootstrapConfig, AgentHello};
+use crate::tunnel::UdpTunnel;
 use anyhow::{Context, Result};
 use linux::process;
 use linux::status::ProcStatus;
@@ -16,21 +16,21 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-/// The argument with which it is started.
+/// The hidden subcommand that runs an agent.
 pub const COMMAND: &str = "agent";
-/// Its first line.
-pub(super) const GREETING: &str = concat!("faultload-agent ", env!("CARGO_PKG_VERSION"));
+/// The first line that an agent prints, by which the controller recognises it and its version.
+pub(crate) const GREETING: &str = concat!("faultload-agent ", env!("CARGO_PKG_VERSION"));
 
-/// For the controller, while that measures and chooses.
+/// How long an agent waits while the controller measures the machines and places the nodes.
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Until the controller closes the line, or is lost.
+/// Runs an agent until the controller closes the control connection, or is lost.
 pub fn serve() -> Result<()> {
     println!("{GREETING}");
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let AgentBootstrapConfig { machine, key, nats_options, is_relayed, port } = protocol::receive(&stdin)?;
-    let (line, theirs) = UnixStream::pair()?;
-    let route = NatsRoute::to_controller(key, machine, theirs);
+    let (control, bridge_end) = UnixStream::pair()?;
+    let route = NatsRoute::to_controller(key, machine, bridge_end);
     let ends = if is_relayed {
         (stdin.try_clone()?, io::stdout().as_fd().try_clone_to_owned()?.into())
     } else {
@@ -40,42 +40,51 @@ pub fn serve() -> Result<()> {
     let tunnel = Arc::new(UdpTunnel::open(machine, key, port.unwrap_or(0))?);
     let bridge = NatsBridge::start(nats, key, vec![route], move || {
         if !is_relayed {
-            // The end of ssh tells of a controller that was killed sooner than its silence does.
+            // When the controller is killed, ssh closes stdin sooner than the silence on NATS would be noticed.
             thread::spawn(move || stdin.read(&mut [0]).map(|_| std::process::exit(0)));
         }
         Ok(())
     })?;
-    // As "CLIENT PORT SERVER PORT".
-    let address = std::env::var("SSH_CONNECTION").ok().and_then(|it| it.split(' ').nth(2)?.parse().ok());
+    // The variable reads "CLIENT_ADDRESS CLIENT_PORT SERVER_ADDRESS SERVER_PORT".
+    let address = std::env::var("SSH_CONNECTION").ok().and_then(|value| value.split(' ').nth(2)?.parse().ok());
     let hello = AgentHello { capacity: measure_capacity()?, address, port: tunnel.port()? };
-    line.set_read_timeout(Some(CONTROLLER_TIMEOUT))?;
+    control.set_read_timeout(Some(CONTROLLER_TIMEOUT))?;
     let assignment = tunnel.with_ping_responder(|| {
-        protocol::send(&line, &hello)?;
-        protocol::send(&line, &tunnel.measure_round_trips(&protocol::receive(&line)?))?;
-        // Others may still be measuring until the controller has chosen.
-        anyhow::Ok(protocol::receive(&line).ok())
+        channel::send(&control, &hello)?;
+        channel::send(&control, &tunnel.measure_round_trips(&protocol::receive(&control)?))?;
+        // Other agents may still be pinging this one until the controller has placed the nodes.
+        anyhow::Ok(channel::receive_unbuffered(&control)?)
     })?;
     process::wait_until_single_threaded()?;
-    // One that is not chosen is told nothing more.
-    let result = assignment.map_or(Ok(()), |assignment| experiment::remote::run_assignment(assignment, &line, tunnel));
-    bridge.finish(&line);
+    let result = match assignment {
+        Some(assignment) => experiment::remote::run_assignment(assignment, &control, tunnel),
+        // The controller closes the connection of a machine that gets no nodes.
+        None => Ok(()),
+    };
+    bridge.finish(&control);
     result
 }
 
+/// The processor time of the whole machine since boot, in clock ticks.
+struct CpuTicks {
+    total: f64,
+    idle: f64,
+}
+
+fn read_cpu_ticks() -> Result<CpuTicks> {
+    let text = fs::read_to_string("/proc/stat")?;
+    let ticks: Vec<f64> = text.split_whitespace().skip(1).take(8).filter_map(|word| word.parse().ok()).collect();
+    Ok(CpuTicks { total: ticks.iter().sum(), idle: *ticks.get(3).context("/proc/stat has no idle time")? })
+}
+
 fn measure_capacity() -> Result<MachineCapacity> {
-    // In ticks: all, and those spent idle.
-    let times = || {
-        let text = fs::read_to_string("/proc/stat")?;
-        let ticks: Vec<f64> = text.split_whitespace().skip(1).take(8).filter_map(|it| it.parse().ok()).collect();
-        anyhow::Ok((ticks.iter().sum::<f64>(), *ticks.get(3).context("/proc/stat has no idle time")?))
-    };
-    let (cores, before) = (thread::available_parallelism()?.get() as f64, times()?);
+    let cores = thread::available_parallelism()?.get() as f64;
+    let before = read_cpu_ticks()?;
     thread::sleep(Duration::from_millis(200));
-    let after = times()?;
-    let idle = cores * (after.1 - before.1) / (after.0 - before.0).max(1.0);
+    let after = read_cpu_ticks()?;
     Ok(MachineCapacity {
         cores,
-        idle_cores: idle,
+        idle_cores: cores * (after.idle - before.idle) / (after.total - before.total).max(1.0),
         memory: ProcStatus::read("/proc/meminfo")?.size_in_bytes("MemAvailable")?,
     })
 }

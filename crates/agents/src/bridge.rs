@@ -1,9 +1,11 @@
-//! Carries lines, which are plain sockets, over NATS. It has a process of its own, as the testbed's must have one thread.
+//! Carries the control connections, which are Unix sockets, over NATS.
 //!
-//! Lines carry commands, and others may use the same server. So each message is signed, with its subject and its number.
+//! The bridge is a process of its own, because the experiment's process must have one thread. The connections carry
+//! commands, and others may use the same server, so each message is signed together with its subject and its sequence
+//! number.
 
-use super::key::{SIGNATURE_LEN, SigningKey};
-use super::nats::NatsClient;
+use crate::key::{SIGNATURE_LEN, SigningKey};
+use crate::nats::NatsClient;
 use anyhow::Result;
 use linux::process::{self, Pid};
 use std::fs::File;
@@ -15,6 +17,7 @@ use std::time::Duration;
 
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
+/// One end of a control connection, with the NATS subjects that carry its two directions.
 pub struct NatsRoute {
     socket: UnixStream,
     inbound: String,
@@ -37,16 +40,17 @@ impl NatsRoute {
     }
 }
 
-/// Dropping it ends the process.
+/// The process that forwards bytes between control connections and NATS. Dropping it kills the process.
 pub struct NatsBridge(Pid);
 
 impl NatsBridge {
-    /// `beside` is called in the new process, and may start threads there. When that ends, all the lines are closed.
+    /// Forks the bridge, which first calls `start_helpers`; that may start threads. When the bridge ends, all of its
+    /// control connections close.
     pub fn start(
         nats: NatsClient,
         key: SigningKey,
         routes: Vec<NatsRoute>,
-        beside: impl FnOnce() -> Result<()>,
+        start_helpers: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
         let parent = Pid::this();
         process::wait_until_single_threaded()?;
@@ -54,25 +58,30 @@ impl NatsBridge {
             let serve = || {
                 nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
                 anyhow::ensure!(Pid::parent() == parent);
-                // Ctrl-C is for the controller, which first fetches what the hosts have.
+                // Ctrl-C must reach only the controller, which then still fetches the agents' records.
                 nix::unistd::setsid()?;
-                beside().and_then(|()| forward_messages(nats, key, routes))
+                start_helpers().and_then(|()| forward_messages(nats, key, routes))
             };
-            i32::from(serve().is_err())
+            let Err(error) = serve() else { return 0 };
+            // The run notices only that its connections have closed. On an agent, stderr may have closed too.
+            let _ = writeln!(io::stderr(), "faultload: the connection to the NATS server has ended: {error:#}");
+            1
         })
         .map(Self)
     }
 
-    /// Closes an agent's line, and gives its last words a moment to get out.
-    pub fn finish(self, line: &UnixStream) {
-        let _ = line.shutdown(Shutdown::Write).and(line.set_nonblocking(false));
+    /// Closes an agent's control connection, and gives its last messages up to two seconds to get out.
+    pub fn finish(self, control: &UnixStream) {
+        // The agent is about to exit, and has nobody to tell of a failure.
+        let _ = control.shutdown(Shutdown::Write).and(control.set_nonblocking(false));
         let _ =
-            line.set_read_timeout(Some(Duration::from_secs(2))).and_then(|()| io::copy(&mut { line }, &mut io::sink()));
+            control.set_read_timeout(Some(Duration::from_secs(2))).and_then(|()| io::copy(&mut { control }, &mut io::sink()));
     }
 }
 
 impl Drop for NatsBridge {
     fn drop(&mut self) {
+        // The bridge may have ended already.
         let _ = process::send_signal(self.0, libc::SIGKILL).and_then(|()| process::wait(self.0));
     }
 }
@@ -81,13 +90,16 @@ fn signing_context(subject: &str, number: u64) -> Vec<u8> {
     [subject.as_bytes(), b"\0", &number.to_le_bytes()].concat()
 }
 
-/// An empty message is the end of its line.
+/// Forwards bytes in both directions until the NATS connection fails. An empty message marks the end of a stream.
 fn forward_messages(mut nats: NatsClient, key: SigningKey, routes: Vec<NatsRoute>) -> Result<()> {
     for NatsRoute { socket, outbound, .. } in &routes {
-        let (mut socket, subject, publisher) = (socket.try_clone()?, outbound.clone(), nats.publisher.clone());
+        let mut socket = socket.try_clone()?;
+        let subject = outbound.clone();
+        let publisher = nats.publisher.clone();
         let mut bytes = vec![0; nats.max_payload.clamp(2 * SIGNATURE_LEN, MAX_MESSAGE_BYTES) - SIGNATURE_LEN];
         thread::Builder::new().spawn(move || {
             for number in 0.. {
+                // A socket that fails is treated as closed, which the other side notices.
                 let length = socket.read(&mut bytes).unwrap_or(0);
                 let signature = key.sign(&[&signing_context(&subject, number), &bytes[..length]]);
                 if publisher.publish(&subject, &[&signature, &bytes[..length]].concat()).is_err() || length == 0 {
@@ -101,15 +113,15 @@ fn forward_messages(mut nats: NatsClient, key: SigningKey, routes: Vec<NatsRoute
     loop {
         let (index, message) = nats.receive()?;
         let Some(NatsRoute { socket, inbound, .. }) = routes.get(index) else { continue };
-        // After a message that was lost no other fits, and the line's silence is noticed.
+        // After a lost message no later one verifies, and the receiver notices that the connection has gone silent.
         let Some(bytes) = key.verify(&signing_context(inbound, counts[index]), &message) else { continue };
         counts[index] += 1;
-        // Nobody may be listening any more.
+        // The local reader may have closed its end already.
         let _ = if bytes.is_empty() { socket.shutdown(Shutdown::Write) } else { { socket }.write_all(bytes) };
     }
 }
 
-/// Joins an agent's ssh to a connection to the server.
+/// Starts the threads that join an agent's ssh session to a connection to the NATS server.
 pub fn relay(ssh: UnixStream, (mut from_server, mut to_server): (File, File)) -> Result<()> {
     let (mut from_ssh, mut to_ssh) = (ssh.try_clone()?, ssh);
     thread::Builder::new().spawn(move || io::copy(&mut from_ssh, &mut to_server))?;

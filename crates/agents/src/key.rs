@@ -1,13 +1,14 @@
-//! A run's secret, with which its messages are signed. It travels only by ssh.
+//! The secret with which a run's messages are signed. It travels only through ssh.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::Read;
 
-/// The length of a signature.
+/// The length of a signature in bytes.
 pub const SIGNATURE_LEN: usize = 16;
 
+/// The random key that authenticates one run's messages between machines, with keyed BLAKE3.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct SigningKey([u8; 32]);
 
@@ -18,19 +19,25 @@ impl SigningKey {
         Ok(Self(bytes))
     }
 
+    /// Signs the concatenation of `parts`.
     pub fn sign(&self, parts: &[&[u8]]) -> [u8; SIGNATURE_LEN] {
-        let (mut hasher, mut signature) = (blake3::Hasher::new_keyed(&self.0), [0; SIGNATURE_LEN]);
-        parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part)).finalize_xof().fill(&mut signature);
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        for part in parts {
+            hasher.update(part);
+        }
+        let mut signature = [0; SIGNATURE_LEN];
+        hasher.finalize_xof().fill(&mut signature);
         signature
     }
 
-    /// What follows the signature, if that is of `context` and the rest. It takes the same time wherever one differs.
+    /// Returns the payload of a message that starts with a valid signature of `context` and that payload. The
+    /// comparison takes constant time.
     pub fn verify<'a>(&self, context: &[u8], message: &'a [u8]) -> Option<&'a [u8]> {
         let (signature, rest) = message.split_first_chunk()?;
         (u128::from_ne_bytes(*signature) == u128::from_ne_bytes(self.sign(&[context, rest]))).then_some(rest)
     }
 
-    /// Text that is the run's own, and tells nothing of the key.
+    /// Derives a string that is unique to the run and to `purpose`, and that reveals nothing about the key.
     pub fn derive_token(&self, purpose: &str) -> String {
         format!("{:032x}", u128::from_le_bytes(self.sign(&[purpose.as_bytes()])))
     }

@@ -1,6 +1,8 @@
-//! The few lines of NATS's client protocol that publish and subscribe. It runs over any pair of descriptors, so that ssh
-//! can carry it, and starts no thread, so that its process can fork.
+//! A minimal NATS client that publishes and subscribes.
+//!
+//! It runs over any pair of descriptors, so that ssh can carry it, and starts no thread, so that its process can fork.
 
+use crate::poll::is_readable;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -14,7 +16,7 @@ use std::time::Duration;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Where a server is, and what it wants to hear.
+/// The address of a NATS server, and the credentials for it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NatsConnectOptions {
     pub address: String,
@@ -24,6 +26,7 @@ pub struct NatsConnectOptions {
 }
 
 impl NatsConnectOptions {
+    /// Reads a `nats://HOST:PORT` URL, and takes the credentials from the environment.
     pub fn from_url(url: &str) -> Result<Self> {
         let address = url.strip_prefix("nats://").unwrap_or(url).trim_end_matches('/');
         let fix = "they would be kept with the results; set NATS_USER and NATS_PASSWORD, or NATS_TOKEN";
@@ -34,14 +37,17 @@ impl NatsConnectOptions {
         Ok(Self { address: if has_port { address.into() } else { format!("{address}:4222") }, token, user, password })
     }
 
-    /// The ends to read and to write.
+    /// Connects to the server by TCP, and returns the stream twice: for reading and for writing.
     pub fn dial(&self) -> Result<(File, File)> {
         let dial = || {
-            let tries =
-                self.address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
-            let mut last = None;
-            let stream = tries.filter_map(|tried| tried.map_err(|error| last = Some(error)).ok()).next();
-            let stream = stream.ok_or_else(|| last.unwrap_or(std::io::ErrorKind::NotFound.into()))?;
+            let mut attempt = Err(std::io::ErrorKind::NotFound.into());
+            for address in self.address.to_socket_addrs()? {
+                attempt = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
+                if attempt.is_ok() {
+                    break;
+                }
+            }
+            let stream = attempt?;
             stream.set_nodelay(true)?;
             let file = File::from(OwnedFd::from(stream));
             Ok::<_, std::io::Error>((file.try_clone()?, file))
@@ -50,13 +56,15 @@ impl NatsConnectOptions {
     }
 }
 
+/// A connection to a NATS server, with its subscriptions.
 pub struct NatsClient {
     input: BufReader<File>,
     pub publisher: NatsPublisher,
-    /// The most bytes in a message.
+    /// The size in bytes of the largest message that the server accepts.
     pub max_payload: usize,
 }
 
+/// The writing half of a connection to a NATS server, which threads can share.
 #[derive(Clone)]
 pub struct NatsPublisher(Arc<Mutex<File>>);
 
@@ -71,7 +79,7 @@ impl NatsPublisher {
 }
 
 impl NatsClient {
-    /// Returns when the server has the subscriptions.
+    /// Logs in to the server and subscribes to `subjects`. Returns once the server has the subscriptions.
     pub fn connect<'a>(
         (input, output): (File, File),
         nats_options: &NatsConnectOptions,
@@ -80,7 +88,7 @@ impl NatsClient {
         let mut nats =
             Self { input: BufReader::new(input), publisher: NatsPublisher(Arc::new(output.into())), max_payload: 0 };
         let greet = || {
-            ensure!(super::protocol::is_readable(nats.input.get_ref(), CONNECT_TIMEOUT), "it does not answer");
+            ensure!(is_readable(nats.input.get_ref(), CONNECT_TIMEOUT), "it does not answer");
             let info: Value =
                 serde_json::from_str(nats.read_line()?.strip_prefix("INFO").context("it does not speak NATS")?)?;
             ensure!(info["tls_required"] != true, "it requires TLS; leave out nats, and one is reached through ssh");
@@ -98,6 +106,7 @@ impl NatsClient {
         Ok(nats)
     }
 
+    /// Reads a line of the protocol. It answers the server's pings, and turns the server's errors into failures.
     fn read_line(&mut self) -> Result<String> {
         let mut line = String::new();
         ensure!(self.input.read_line(&mut line)? > 0, "it has closed the connection");
@@ -109,7 +118,7 @@ impl NatsClient {
         Ok(line.trim_end().into())
     }
 
-    /// The next message, with the index of its subject among those that were subscribed to.
+    /// Waits for the next message, and returns it with the index of its subject among the subscriptions.
     pub fn receive(&mut self) -> Result<(usize, Vec<u8>)> {
         loop {
             // A subject for replies may come before the length.

@@ -1,6 +1,5 @@
-//! Chooses a machine for each node. The problem is a hard one, so this improves several starts by small moves.
+//! Chooses a machine for each node. The problem is NP-hard, so this is a local search from several starting points.
 
-use super::DelayMatrix;
 use bytesize::ByteSize;
 use experiment::remote::{CONTROLLER, PlacementRequirements};
 use rng::SeededRng;
@@ -9,19 +8,23 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 const SEARCH_RESTARTS: u64 = 24;
-/// Delays count in such steps, so that noise does not move nodes from one run to the next.
+/// The step in which delays are compared, so that noise does not move nodes from one run to the next.
 const DELAY_GRANULARITY: Duration = Duration::from_micros(500);
 
-/// What a machine has.
+/// The one-way delay between machines, by sender and then by receiver. It is `None` where nothing gets through.
+pub type DelayMatrix = Vec<Vec<Option<Duration>>>;
+
+/// The processors and memory that a machine can offer to nodes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct MachineCapacity {
     pub cores: f64,
-    /// Of those cores.
+    /// How many of the cores were idle when the agent started.
     pub idle_cores: f64,
-    /// Available bytes.
+    /// The available memory in bytes.
     pub memory: u64,
 }
 
+/// The inputs to the choice of a machine for each node.
 pub struct PlacementProblem<'a> {
     pub requirements: &'a PlacementRequirements,
     pub capacities: BTreeMap<usize, MachineCapacity>,
@@ -30,33 +33,45 @@ pub struct PlacementProblem<'a> {
     pub machine_count: usize,
 }
 
-/// Each goes before all that follow it.
+/// What the nodes that are placed on one machine need of it, in total.
+#[derive(Default)]
+struct MachineLoad {
+    nodes: usize,
+    cores: f64,
+    memory: f64,
+}
+
+/// How bad a placement of nodes is. Each field outweighs all that follow it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct PlacementCost {
-    /// What is impossible: too little of a machine, too many machines, and pairs that cannot reach each other.
+    /// The penalty for what is impossible: an overfull machine, too many machines, or pairs that cannot reach each
+    /// other.
     violations: i64,
-    /// Machines that are left unused, and nodes beyond a machine's even share.
+    /// The number of unused machines, plus the nodes beyond each machine's even share.
     imbalance: i64,
-    /// Real delay beyond what is wanted, which no emulation can take away.
+    /// The real delay beyond what the experiment asks for, which no emulation can take away.
     excess_delay: i64,
-    /// Cores that are busy with other work, and memory that is nearly all taken.
+    /// The penalty for cores that are busy with other work, and for memory that is nearly all taken.
     resource_pressure: i64,
 }
 
-/// Why the best placement that was found will not do.
+/// Why even the best placement of nodes that was found cannot be used.
 #[derive(Debug)]
 pub enum PlacementError {
-    InsufficientCapacity { machine: usize, cores: f64, memory: f64, offer: MachineCapacity },
+    InsufficientCapacity { machine: usize, cores: f64, memory: f64, capacity: MachineCapacity },
+    /// Two machines, given by number, cannot exchange datagrams.
     Unreachable(usize, usize),
+    /// The nodes need more machines than may be used; holds the number that may.
     TooManyMachines(usize),
 }
 
 impl PlacementError {
+    /// Describes the error with its fix, given the names of the machines in `[hosts]`.
     pub fn explain(&self, names: &[&str]) -> String {
         let name = |machine: usize| machine.checked_sub(1).map_or("this machine", |index| names[index]);
         match *self {
-            Self::InsufficientCapacity { machine, cores, memory, offer: capacity } => format!(
-                "the nodes do not fit the hosts: at best {} would need {cores} cores and {}, and it has {} and {}; \
+            Self::InsufficientCapacity { machine, cores, memory, capacity } => format!(
+                "the nodes do not fit the hosts: at best {} would need {cores} cores and {}, and delay has {} and {}; \
                 use more hosts, or lower the nodes' cpu or memory",
                 name(machine),
                 ByteSize(memory as u64),
@@ -64,7 +79,7 @@ impl PlacementError {
                 ByteSize(capacity.memory)
             ),
             Self::Unreachable(one, other) => format!(
-                "{} cannot reach {} by UDP, with datagrams of 1,600 bytes; open a port and give it as port in [hosts], \
+                "{} cannot reach {} by UDP, with datagrams of 1,600 bytes; open a port and give delay as port in [hosts], \
                 or correct an address in [hosts.addresses]",
                 name(one.min(other)),
                 name(one.max(other))
@@ -75,25 +90,29 @@ impl PlacementError {
 }
 
 impl PlacementProblem<'_> {
-    /// How many nodes, cores and bytes each machine is given.
-    fn loads(&self, placement: &[usize]) -> BTreeMap<usize, (usize, f64, f64)> {
-        let mut loads = BTreeMap::<_, (usize, f64, f64)>::new();
+    /// Adds up the nodes that a placement puts on each machine.
+    fn loads(&self, placement: &[usize]) -> BTreeMap<usize, MachineLoad> {
+        let mut loads = BTreeMap::<_, MachineLoad>::new();
         for (node, &machine) in self.requirements.nodes.iter().zip(placement) {
             let load = loads.entry(machine).or_default();
-            *load = (load.0 + 1, load.1 + node.cores, load.2 + node.memory);
+            load.nodes += 1;
+            load.cores += node.cores;
+            load.memory += node.memory;
         }
         loads
     }
 
-    /// With only the pairs that one of `changed` is in. The workload's machine comes after the nodes'.
+    /// Rates a placement, counting only the pairs of hosts that include one of `changed`. A placement lists the nodes'
+    /// machines, and then the workload's.
     fn cost(&self, placement: &[usize], changed: &[usize]) -> PlacementCost {
-        let (loads, share) = (self.loads(placement), self.requirements.nodes.len().div_ceil(self.machine_count));
+        let loads = self.loads(placement);
+        let share = self.requirements.nodes.len().div_ceil(self.machine_count);
         let mut cost = PlacementCost {
             violations: 1000 * loads.len().saturating_sub(self.machine_count) as i64,
             imbalance: self.machine_count.saturating_sub(loads.len()) as i64,
             ..PlacementCost::default()
         };
-        for (machine, (nodes, cores, memory)) in loads {
+        for (machine, MachineLoad { nodes, cores, memory }) in loads {
             let capacity = self.capacities[&machine];
             cost.violations += shortfall_percent(capacity, cores, memory);
             cost.imbalance += nodes.saturating_sub(share) as i64;
@@ -112,14 +131,15 @@ impl PlacementProblem<'_> {
                 let wanted = [self.requirements.delays[one][other], self.requirements.delays[other][one]];
                 cost.excess_delay += wanted
                     .iter()
-                    .map(|&it| (real.saturating_sub(it).as_nanos() / DELAY_GRANULARITY.as_nanos()) as i64)
+                    .map(|&delay| (real.saturating_sub(delay).as_nanos() / DELAY_GRANULARITY.as_nanos()) as i64)
                     .sum::<i64>();
             }
         }
         cost
     }
 
-    /// One node goes elsewhere, two change places, or two machines exchange all their nodes.
+    /// Draws a change to a placement, as pairs of a node and its new machine. One node moves, two nodes swap, or two
+    /// machines exchange all their nodes.
     fn random_move(
         &self,
         placement: &[usize],
@@ -141,9 +161,11 @@ impl PlacementProblem<'_> {
         }
     }
 
-    /// The machine of each host of the layout. Where all is equal, nodes are dealt out to the first machines in turn.
+    /// Returns the machine of each host in the layout. If all else is equal, nodes are dealt out to the first machines
+    /// in turn.
     pub fn solve(&self) -> Result<Vec<usize>, PlacementError> {
-        let (nodes, machines) = (&self.requirements.nodes, Vec::from_iter(self.capacities.keys().copied()));
+        let nodes = &self.requirements.nodes;
+        let machines = Vec::from_iter(self.capacities.keys().copied());
         let all = Vec::from_iter(0..nodes.len());
         let free = Vec::from_iter(all.iter().copied().filter(|&node| nodes[node].pinned_machine.is_none()));
         let mut best: Option<(PlacementCost, Vec<usize>)> = None;
@@ -162,15 +184,20 @@ impl PlacementProblem<'_> {
                 (15 * free.len() * machines.len()).min(1_000_000 / nodes.len())
             };
             for _ in 0..tries {
-                let (moves, mut next) = (self.random_move(&placement, &free, &machines, &mut rng), placement.clone());
-                moves.iter().for_each(|&(node, machine)| next[node] = machine);
+                let moves = self.random_move(&placement, &free, &machines, &mut rng);
+                let mut next = placement.clone();
+                for &(node, machine) in &moves {
+                    next[node] = machine;
+                }
                 let changed: Vec<_> = moves.into_iter().map(|(node, _)| node).collect();
                 if self.cost(&next, &changed) < self.cost(&placement, &changed) {
                     placement = next;
                 }
             }
             cost = self.cost(&placement, &all);
-            best = best.filter(|(least, _)| *least <= cost).or(Some((cost, placement)));
+            if best.as_ref().is_none_or(|(least, _)| cost < *least) {
+                best = Some((cost, placement));
+            }
             if cost == PlacementCost::default() {
                 break;
             }
@@ -180,27 +207,22 @@ impl PlacementProblem<'_> {
     }
 
     fn find_violation(&self, placement: &[usize]) -> Option<PlacementError> {
-        let loads = self.loads(placement);
-        let room = loads.iter().find_map(|(&machine, &(_, cores, memory))| {
-            let capacity = self.capacities[&machine];
-            (shortfall_percent(capacity, cores, memory) > 0).then_some(PlacementError::InsufficientCapacity {
-                machine,
-                cores,
-                memory,
-                offer: capacity,
-            })
-        });
         let mut pairs = placement.iter().flat_map(|&one| placement.iter().map(move |&other| (one, other)));
-        let reach = pairs
-            .find(|&(one, other)| self.delays[one][other].is_none())
-            .map(|(one, other)| PlacementError::Unreachable(one, other));
-        reach
-            .or(room)
-            .or((loads.len() > self.machine_count).then_some(PlacementError::TooManyMachines(self.machine_count)))
+        if let Some((one, other)) = pairs.find(|&(one, other)| self.delays[one][other].is_none()) {
+            return Some(PlacementError::Unreachable(one, other));
+        }
+        let loads = self.loads(placement);
+        for (&machine, &MachineLoad { cores, memory, .. }) in &loads {
+            let capacity = self.capacities[&machine];
+            if shortfall_percent(capacity, cores, memory) > 0 {
+                return Some(PlacementError::InsufficientCapacity { machine, cores, memory, capacity });
+            }
+        }
+        (loads.len() > self.machine_count).then_some(PlacementError::TooManyMachines(self.machine_count))
     }
 }
 
-/// By how many hundredths a machine is too small. Ten nodes of a tenth each fit one core.
+/// Returns by how many percent a machine is too small. Rounding errors are forgiven, so ten nodes of 0.1 fit one core.
 fn shortfall_percent(capacity: MachineCapacity, cores: f64, memory: f64) -> i64 {
     [cores / capacity.cores, memory / capacity.memory as f64]
         .iter()
@@ -217,7 +239,8 @@ mod tests {
 
     const MS: Duration = Duration::from_millis(1);
 
-    /// Machines stand along a line, with the controller at its start. Each has so many cores and its place in ms.
+    /// Makes machines that stand along a line, with the controller at its start. Each is given as its number of cores
+    /// and its distance in milliseconds.
     fn setting(machines: &[(u32, u32)]) -> (BTreeMap<usize, MachineCapacity>, DelayMatrix) {
         let capacity = |&(cores, _): &(u32, u32)| MachineCapacity {
             cores: cores.into(),

@@ -1,57 +1,45 @@
-//! What the controller and an agent say to each other before the run, in this order: one JSON value a line.
+//! What the controller and an agent say to each other before the run, as JSON lines.
 //!
-//! A [`Welcome`] comes by ssh. Then, on the line, the agent says [`Hello`], is given the addresses of some others, and
-//! answers with its round trips to them.
+//! First an [`AgentBootstrapConfig`] arrives through ssh. Then, on the control connection, the agent sends an
+//! [`AgentHello`], gets the addresses of some other agents, and answers with its round-trip times to them.
 
-use super::key::SigningKey;
-use super::nats::NatsConnectOptions;
-use super::placement::MachineCapacity;
-use anyhow::{Result, ensure};
-use nix::poll::{PollFd, PollFlags, ppoll};
+use crate::key::SigningKey;
+use crate::nats::NatsConnectOptions;
+use crate::placement::MachineCapacity;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
+/// How long the controller waits for an answer from an agent or from its NATS server, before the run.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The controller's first message to an agent, which says how to reach the controller.
 #[derive(Serialize, Deserialize)]
 pub struct AgentBootstrapConfig {
+    /// The number of the agent's machine.
     pub machine: usize,
     pub key: SigningKey,
     pub nats_options: NatsConnectOptions,
-    /// The NATS server is at the other end of stdin and stdout.
+    /// Whether the NATS server is reached through ssh, at the other end of the agent's stdin and stdout.
     pub is_relayed: bool,
+    /// The UDP port for the tunnel, or `None` for any free one.
     pub port: Option<u16>,
 }
 
+/// An agent's first message to the controller, which describes the agent's machine.
 #[derive(Serialize, Deserialize)]
 pub struct AgentHello {
     pub capacity: MachineCapacity,
-    /// That by which ssh reached it.
+    /// The address at which ssh reached the machine.
     pub address: Option<IpAddr>,
+    /// The UDP port of the agent's tunnel.
     pub port: u16,
 }
 
-pub fn send(mut output: impl Write, message: &impl Serialize) -> Result<()> {
-    Ok(output.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
-}
-
-/// Takes nothing beyond the line's end, which belongs to the next reader.
-pub fn read_line(mut input: impl Read) -> Result<String> {
-    let (mut line, mut byte) = (Vec::new(), [0]);
-    while byte != *b"\n" {
-        ensure!(input.read(&mut byte)? == 1, "the connection was closed");
-        line.extend(byte);
-    }
-    Ok(String::from_utf8_lossy(&line).trim_end().into())
-}
-
+/// Waits for a message that must come. It reads nothing past that line, since the rest belongs to the next reader.
 pub fn receive<T: DeserializeOwned>(input: impl Read) -> Result<T> {
-    Ok(serde_json::from_str(&read_line(input)?)?)
-}
-
-/// Or closed.
-pub fn is_readable(input: impl AsFd, timeout: Duration) -> bool {
-    ppoll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None) == Ok(1)
+    channel::receive_unbuffered(input)?.context("the connection was closed")
 }

@@ -1,7 +1,8 @@
-//! A NATS server for one run. It listens on the loopback only, and wants a token that is made for it.
+//! A private NATS server for one run. It listens on loopback only, and requires a token that is made for it.
 
-use super::key::SigningKey;
-use super::nats::NatsConnectOptions;
+use crate::key::SigningKey;
+use crate::nats::NatsConnectOptions;
+use crate::protocol::REPLY_TIMEOUT;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use std::fs::{self, File};
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Dropping it ends the server.
+/// A `nats-server` process that the controller has started. Dropping it kills the process.
 pub struct NatsServer(Child);
 
 pub fn find_executable() -> Result<PathBuf> {
@@ -20,12 +21,14 @@ pub fn find_executable() -> Result<PathBuf> {
 }
 
 impl NatsServer {
+    /// Starts a server on a free port, and returns it with the options to connect to it.
     pub fn start() -> Result<(Self, NatsConnectOptions)> {
         let directory = tempfile::Builder::new()
             .prefix("faultload-nats")
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()?;
-        let (token, path) = (SigningKey::new()?.derive_token("token"), |name: &str| directory.path().join(name));
+        let token = SigningKey::new()?.derive_token("token");
+        let path = |name: &str| directory.path().join(name);
         let settings = json!({"host": "127.0.0.1", "port": -1, "ports_file_dir": ".", "authorization": {"token": token, "timeout": 60}});
         fs::write(path("settings"), format!("{settings:#}"))?;
         let mut command = Command::new(find_executable()?);
@@ -36,12 +39,12 @@ impl NatsServer {
             let ports = fs::read_dir(&directory)
                 .ok()?
                 .flatten()
-                .find(|it| it.path().extension().is_some_and(|it| it == "ports"))?;
+                .find(|entry| entry.path().extension().is_some_and(|extension| extension == "ports"))?;
             let ports: Value = serde_json::from_slice(&fs::read(ports.path()).ok()?).ok()?;
             Some(ports["nats"][0].as_str()?.strip_prefix("nats://")?.to_owned())
         };
         let start = Instant::now();
-        while start.elapsed() < super::AGENT_REPLY_TIMEOUT && server.0.try_wait()?.is_none() {
+        while start.elapsed() < REPLY_TIMEOUT && server.0.try_wait()?.is_none() {
             if let Some(address) = address() {
                 return Ok((
                     server,
@@ -56,6 +59,7 @@ impl NatsServer {
 
 impl Drop for NatsServer {
     fn drop(&mut self) {
+        // The server may have ended already.
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }

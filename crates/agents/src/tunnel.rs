@@ -1,7 +1,8 @@
-//! Frames between machines, one in each signed datagram. The same socket measures round trips before the run.
+//! Carries Ethernet frames between machines, one in each signed UDP datagram. Before the run, the same socket measures
+//! round-trip times.
 
-use super::key::{SIGNATURE_LEN, SigningKey};
-use super::protocol::is_readable;
+use crate::key::{SIGNATURE_LEN, SigningKey};
+use crate::poll::is_readable;
 use anyhow::{Context, Result};
 use experiment::remote::{FrameLossReport, SentFrameCount};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -12,19 +13,22 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+// The kinds of datagram.
 const PING: u8 = 0;
 const PONG: u8 = 1;
 const FRAME: u8 = 2;
-/// A ping is as large as the largest frame, so that a network that drops fragments shows at once.
+/// The body that makes a ping as large as the largest frame, so that a network that drops fragments shows at once.
 const PADDING: [u8; 1530] = [0; 1530];
-/// The fastest of so many round trips counts.
+/// How many round trips to a machine are measured. The fastest one counts.
 const ROUND_TRIP_SAMPLES: u32 = 5;
-/// A machine is out of reach after so many pings, each with so long to be answered.
-const PING_ATTEMPTS: (u32, Duration) = (10, Duration::from_millis(700));
-/// It is an outage if all frames are lost in so many spans in a row, of those in which any are sent.
+/// How many pings a machine may leave unanswered before it counts as unreachable.
+const PING_ATTEMPTS: u32 = 10;
+const PING_TIMEOUT: Duration = Duration::from_millis(700);
+/// How many time spans in a row must lose all their frames to count as an outage. Spans with no frames are skipped.
 const OUTAGE_SPANS: u32 = 5;
 const SPAN_LENGTH: Duration = Duration::from_millis(100);
 
+/// One machine's end of the tunnel that carries frames between the machines of a run.
 pub struct UdpTunnel {
     local_machine: usize,
     key: SigningKey,
@@ -34,17 +38,20 @@ pub struct UdpTunnel {
     pong_received: Condvar,
 }
 
+/// What the tunnel knows about one other machine. Times count from the tunnel's start.
 #[derive(Default)]
 struct TunnelPeer {
     address: Option<SocketAddr>,
     round_trips: Vec<Duration>,
-    /// Each frame carries this count, with itself in it.
+    /// The frames sent to the peer so far. Each frame carries this count, with itself included.
     sent: SentFrameCount,
     span_end: Duration,
     received: u64,
-    /// The highest count that a frame from it has had, and when that came. Times are since the tunnel's start.
-    highest_received: (SentFrameCount, Duration),
-    /// When the first began.
+    /// The highest count that any frame from the peer has carried.
+    highest_count: SentFrameCount,
+    /// When the frame with that count arrived.
+    highest_count_at: Duration,
+    /// When the first outage of frames from the peer began.
     first_outage: Option<Duration>,
 }
 
@@ -52,46 +59,53 @@ impl TunnelPeer {
     fn count_sent(&mut self, now: Duration) -> SentFrameCount {
         self.sent.frames += 1;
         if now >= self.span_end {
-            (self.sent.active_spans, self.span_end) = (self.sent.active_spans + 1, now + SPAN_LENGTH);
+            self.sent.active_spans += 1;
+            self.span_end = now + SPAN_LENGTH;
         }
         self.sent
     }
 
     fn count_received(&mut self, count: SentFrameCount, now: Duration) {
         self.received += 1;
-        if count.frames > self.highest_received.0.frames {
-            (self.first_outage, self.highest_received) = (self.outage_start(count.active_spans - 1), (count, now));
+        if count.frames > self.highest_count.frames {
+            self.first_outage = self.outage_start(count.active_spans - 1);
+            self.highest_count = count;
+            self.highest_count_at = now;
         }
     }
 
-    /// If it has sent in so many spans.
+    /// Returns when the first outage began, if there was one, given that the peer has sent frames in so many `spans`.
     fn outage_start(&self, spans: u32) -> Option<Duration> {
         self.first_outage
-            .or((spans >= self.highest_received.0.active_spans + OUTAGE_SPANS).then_some(self.highest_received.1))
+            .or((spans >= self.highest_count.active_spans + OUTAGE_SPANS).then_some(self.highest_count_at))
     }
 }
 
+/// The fields that follow the signature in each datagram of the tunnel.
 struct TunnelHeader {
     kind: u8,
+    /// The machine that sent the datagram.
     from: usize,
     /// The host that a frame is for.
     host: usize,
-    /// A frame's number, or when a ping was sent.
+    /// A frame's sequence number, or the time in nanoseconds at which a ping was sent.
     number: u64,
+    /// The number of time spans in which the sender has sent frames to this machine.
     spans: u32,
 }
 
 impl UdpTunnel {
-    /// Port 0 is any that is free.
-    pub fn open(own: usize, key: SigningKey, port: u16) -> Result<Self> {
+    /// Opens the tunnel of `local_machine` on a UDP port. Port 0 picks any that is free.
+    pub fn open(local_machine: usize, key: SigningKey, port: u16) -> Result<Self> {
         let socket =
             UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)));
-        let (socket, room) = (socket.with_context(|| format!("cannot use UDP port {port}"))?, 16 << 20);
+        let socket = socket.with_context(|| format!("cannot use UDP port {port}"))?;
+        let buffer_size = 16 << 20;
         socket.set_nonblocking(true)?;
-        setsockopt(&socket, sockopt::RcvBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &room))?;
-        setsockopt(&socket, sockopt::SndBufForce, &room).or_else(|_| setsockopt(&socket, sockopt::SndBuf, &room))?;
+        setsockopt(&socket, sockopt::RcvBufForce, &buffer_size).or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &buffer_size))?;
+        setsockopt(&socket, sockopt::SndBufForce, &buffer_size).or_else(|_| setsockopt(&socket, sockopt::SndBuf, &buffer_size))?;
         Ok(Self {
-            local_machine: own,
+            local_machine,
             key,
             socket,
             start: Instant::now(),
@@ -108,25 +122,27 @@ impl UdpTunnel {
         self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn send_datagram(
-        &self,
-        (to, address): (usize, SocketAddr),
-        kind: u8,
-        host: usize,
-        (number, spans): (u64, u32),
-        body: &[u8],
-    ) {
-        let (from, host) = ((self.local_machine as u16).to_le_bytes(), (host as u16).to_le_bytes());
+    /// Sends a ping, or the pong that answers one.
+    fn send_probe(&self, to: usize, address: SocketAddr, kind: u8, sent_at_ns: u64) {
+        let header = TunnelHeader { kind, from: self.local_machine, host: 0, number: sent_at_ns, spans: 0 };
+        self.send_datagram(to, address, header, &PADDING);
+    }
+
+    /// Sends a datagram to machine `to`. The signature covers that number, so no other machine accepts the datagram.
+    fn send_datagram(&self, to: usize, address: SocketAddr, header: TunnelHeader, body: &[u8]) {
+        let TunnelHeader { kind, from, host, number, spans } = header;
+        let [from, host] = [from, host].map(|index| (index as u16).to_le_bytes());
         let mut datagram =
             [&[0; SIGNATURE_LEN][..], &[kind], &from, &host, &number.to_le_bytes(), &spans.to_le_bytes(), body]
                 .concat();
         let signature = self.key.sign(&[&to.to_le_bytes(), &datagram[SIGNATURE_LEN..]]);
         datagram[..SIGNATURE_LEN].copy_from_slice(&signature);
-        // One that cannot be sent is lost, which its receiver counts.
+        // A datagram that cannot be sent is lost, which its receiver counts.
         let _ = self.socket.send_to(&datagram, address);
     }
 
-    /// The next datagram, if one has come within a moment and is of this run.
+    /// Returns the next datagram if one is waiting and its signature is valid. If none is waiting, this waits up to
+    /// `timeout` for one and returns `None`.
     fn receive_datagram<'a>(
         &self,
         buffer: &'a mut [u8],
@@ -148,7 +164,7 @@ impl UdpTunnel {
         ))
     }
 
-    /// Answers pings, and takes answers to this machine's own, while `work` lasts.
+    /// Runs `work` while a thread answers other machines' pings and collects the answers to this machine's.
     pub fn with_ping_responder<T>(&self, work: impl FnOnce() -> T) -> T {
         let is_done = AtomicBool::new(false);
         thread::scope(|scope| {
@@ -161,9 +177,9 @@ impl UdpTunnel {
                         continue;
                     };
                     if kind == PING {
-                        // A controller behind a translator of addresses can be reached only by the way that it came.
+                        // A controller behind NAT can be reached only at the address that its ping came from.
                         self.peers().entry(from).or_default().address = Some(address);
-                        self.send_datagram((from, address), PONG, 0, (number, 0), &PADDING);
+                        self.send_probe(from, address, PONG, number);
                     } else if kind == PONG {
                         let trip = self.start.elapsed().saturating_sub(Duration::from_nanos(number));
                         self.peers().entry(from).or_default().round_trips.push(trip);
@@ -177,11 +193,12 @@ impl UdpTunnel {
         })
     }
 
-    /// The round trip to each of these machines that answers. It has to be called while [answering](Self::answering).
+    /// Measures the round-trip time to each of these machines, and leaves out those that do not answer. It must be
+    /// called inside [`Self::with_ping_responder`].
     pub fn measure_round_trips(&self, addresses: &BTreeMap<usize, SocketAddr>) -> BTreeMap<usize, Duration> {
-        addresses
-            .iter()
-            .for_each(|(&machine, &address)| self.peers().entry(machine).or_default().address = Some(address));
+        for (&machine, &address) in addresses {
+            self.peers().entry(machine).or_default().address = Some(address);
+        }
         let lagging = |peers: &BTreeMap<usize, TunnelPeer>, trips: u32| {
             Vec::from_iter(
                 addresses
@@ -189,14 +206,14 @@ impl UdpTunnel {
                     .filter(|(machine, _)| peers[machine].round_trips.len() < trips.min(ROUND_TRIP_SAMPLES) as usize),
             )
         };
-        for round in 1..=PING_ATTEMPTS.0 {
+        for round in 1..=PING_ATTEMPTS {
             let due = lagging(&self.peers(), round);
             for (&machine, &address) in due {
-                self.send_datagram((machine, address), PING, 0, (self.start.elapsed().as_nanos() as u64, 0), &PADDING);
+                self.send_probe(machine, address, PING, self.start.elapsed().as_nanos() as u64);
             }
             drop(
                 self.pong_received
-                    .wait_timeout_while(self.peers(), PING_ATTEMPTS.1, |peers| !lagging(peers, round).is_empty()),
+                    .wait_timeout_while(self.peers(), PING_TIMEOUT, |peers| !lagging(peers, round).is_empty()),
             );
         }
         let peers = self.peers();
@@ -207,9 +224,10 @@ impl UdpTunnel {
 impl experiment::remote::FrameTunnel for UdpTunnel {
     fn send(&self, machine: usize, host: usize, frame: &[u8]) {
         let next =
-            self.peers().get_mut(&machine).and_then(|it| Some((it.address?, it.count_sent(self.start.elapsed()))));
+            self.peers().get_mut(&machine).and_then(|peer| Some((peer.address?, peer.count_sent(self.start.elapsed()))));
         if let Some((address, SentFrameCount { frames, active_spans: spans })) = next {
-            self.send_datagram((machine, address), FRAME, host, (frames, spans), frame);
+            let header = TunnelHeader { kind: FRAME, from: self.local_machine, host, number: frames, spans };
+            self.send_datagram(machine, address, header, frame);
         }
     }
 
@@ -236,7 +254,7 @@ impl experiment::remote::FrameTunnel for UdpTunnel {
         let mut missed = FrameLossReport { frames: 0, outages: Vec::new() };
         for (&machine, peer) in &*self.peers() {
             let SentFrameCount { frames, active_spans: spans } = sent.get(&machine).copied().unwrap_or_default();
-            missed.frames += frames.max(peer.highest_received.0.frames).saturating_sub(peer.received);
+            missed.frames += frames.max(peer.highest_count.frames).saturating_sub(peer.received);
             missed.outages.extend(peer.outage_start(spans).map(|began| (machine, self.start.elapsed() - began)));
         }
         missed
@@ -247,15 +265,16 @@ impl experiment::remote::FrameTunnel for UdpTunnel {
 mod tests {
     use super::*;
 
-    /// Of frames that are sent at these times, in ms.
+    /// Sends a frame at each of these times, in milliseconds, and returns when the receiver thinks that an outage
+    /// began.
     fn outage(times: impl Iterator<Item = u64>, is_lost: impl Fn(u64) -> bool) -> Option<u128> {
         let (mut sender, mut receiver) = (TunnelPeer::default(), TunnelPeer::default());
         for time in times {
-            let (now, is_lost) = (Duration::from_millis(time), is_lost(time));
-            Some(sender.count_sent(now))
-                .into_iter()
-                .filter(|_| !is_lost)
-                .for_each(|count| receiver.count_received(count, now));
+            let now = Duration::from_millis(time);
+            let count = sender.count_sent(now);
+            if !is_lost(time) {
+                receiver.count_received(count, now);
+            }
         }
         receiver.outage_start(sender.sent.active_spans).map(|began| began.as_millis())
     }

@@ -15,12 +15,12 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-/// Decodes a line that was just read. An empty one, without even a line break, means that the stream has ended.
+/// Decodes a line that was just read. Returns `None` for an empty read, which means that the stream has ended.
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<Option<T>> {
     if line.is_empty() { Ok(None) } else { Ok(Some(serde_json::from_slice(line)?)) }
 }
 
-/// Writes one message.
+/// Writes one message as a line of JSON.
 pub fn send(mut output: impl Write, message: &impl Serialize) -> io::Result<()> {
     output.write_all(&encode(message)?)
 }
@@ -32,12 +32,12 @@ pub fn receive<T: DeserializeOwned>(mut input: impl BufRead) -> io::Result<Optio
     decode(&line)
 }
 
-/// Works like [`receive`], but reads nothing past the line, so that another reader can take over the stream.
+/// Waits for the next message without reading past its line, so that another reader can take over the stream.
 pub fn receive_unbuffered<T: DeserializeOwned>(input: impl Read) -> io::Result<Option<T>> {
     receive(BufReader::with_capacity(1, input))
 }
 
-/// Works like [`receive`] on an asynchronous stream. A part of a line is lost if the future is dropped.
+/// Waits for the next message on an asynchronous stream. Part of a line is lost if the future is dropped.
 pub async fn receive_async<T: DeserializeOwned>(mut input: impl AsyncBufRead + Unpin) -> io::Result<Option<T>> {
     let mut line = Vec::new();
     input.read_until(b'\n', &mut line).await?;
@@ -52,7 +52,7 @@ impl JsonLinesChannel {
         Self(BufReader::new(socket))
     }
 
-    /// Writes one message.
+    /// Writes one message as a line of JSON.
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         send(self.socket(), message)
     }

@@ -1,18 +1,19 @@
-//! What happens to the frames that one host sends to another.
+//! The model of one direction of the link between two hosts: its queue, its delay and its random errors.
 
 use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// A link's queue holds what it can send in this time, and at least so many bytes.
+/// A link's queue holds as much as the link can send in this time, but at least [`QUEUE_BYTES`].
 const QUEUE_TIME: Duration = Duration::from_millis(100);
 const QUEUE_BYTES: usize = 16 << 10;
 const CROSS_PACKET_BYTES: usize = 1500;
-/// Cross traffic before that has left no trace in the queue.
+/// How far back cross traffic is simulated. Anything older has left no trace in the queue.
 const CROSS_TRAFFIC_HORIZON: Duration = Duration::from_secs(1);
-/// A frame that is reordered is held back by its delay once more, and at least by this.
+/// The least time by which a reordered frame is held back. It is otherwise held for the link's delay once more.
 const MIN_REORDER_DELAY: Duration = Duration::from_millis(5);
 
+/// The delay, bandwidth and error rates of a link in one direction. Each rate is a probability for each frame.
 #[derive(Clone, Copy, Default, PartialEq, Debug, Serialize, Deserialize)]
 pub struct LinkConditions {
     pub delay: Duration,
@@ -21,14 +22,14 @@ pub struct LinkConditions {
     pub duplication: f64,
     pub reordering: f64,
     pub corruption: f64,
-    /// In bits a second.
+    /// The bandwidth in bits a second, or `None` for no limit.
     pub bandwidth: Option<f64>,
-    /// As a share of the bandwidth.
+    /// The share of the bandwidth that simulated background traffic takes.
     pub cross_traffic: f64,
 }
 
 impl LinkConditions {
-    /// Those of two links in a row.
+    /// Returns the conditions of a path that goes through both links, one after the other.
     pub fn combine(self, other: Self) -> Self {
         let either = |one: f64, other: f64| 1.0 - (1.0 - one) * (1.0 - other);
         Self {
@@ -43,45 +44,48 @@ impl LinkConditions {
         }
     }
 
+    /// Whether the conditions depend on the size or number of packets, so that hosts must not send oversized frames.
     pub fn is_per_packet(self) -> bool {
         self.loss + self.duplication + self.reordering + self.corruption > 0.0 || self.bandwidth.is_some()
     }
 }
 
-/// One copy of a frame that gets through.
+/// When and in what state one copy of a frame reaches the other end of a link.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub struct FrameArrival {
     pub due: Duration,
-    /// A number from which to pick the bit that is flipped.
+    /// If the frame is corrupted, a random number that picks the bit to flip.
     pub corrupt: Option<u64>,
 }
 
-/// Times count from any fixed moment.
+/// The state of one direction of an emulated link. Its times count from any fixed moment.
 pub struct EmulatedLink {
     pub conditions: LinkConditions,
     rng: SeededRng,
     /// When the queue will be empty.
     busy_until: Duration,
     next_cross_packet: Duration,
+    /// When the latest frame arrives. Jitter lets no later frame arrive before it.
     last_due: Duration,
 }
 
 impl EmulatedLink {
     pub fn new(conditions: LinkConditions, rng: SeededRng) -> Self {
-        let [busy_until, next_cross_packet, last_due] = [Duration::ZERO; 3];
-        Self { conditions, rng, busy_until, next_cross_packet, last_due }
+        Self { conditions, rng, busy_until: Duration::ZERO, next_cross_packet: Duration::ZERO, last_due: Duration::ZERO }
     }
 
-    /// When so many bytes that join the queue at `now` have been sent, unless there is no room for them.
+    /// Queues `bytes` at the time `now`, and returns when they will have been sent. Returns `None` if the queue is
+    /// full.
     fn enqueue(&mut self, now: Duration, bytes: usize, bandwidth: f64) -> Option<Duration> {
         let time_for = |bytes: usize| Duration::from_secs_f64(8.0 * bytes as f64 / bandwidth);
-        (self.busy_until.saturating_sub(now) <= QUEUE_TIME.max(time_for(QUEUE_BYTES))).then(|| {
-            self.busy_until = self.busy_until.max(now) + time_for(bytes);
-            self.busy_until
-        })
+        if self.busy_until.saturating_sub(now) > QUEUE_TIME.max(time_for(QUEUE_BYTES)) {
+            return None;
+        }
+        self.busy_until = self.busy_until.max(now) + time_for(bytes);
+        Some(self.busy_until)
     }
 
-    /// Cross traffic comes as a Poisson stream, which is worked out only when a real frame needs to know.
+    /// Queues the cross traffic up to `now`. It is a Poisson stream, which is simulated only when a real frame arrives.
     fn enqueue_cross_traffic(&mut self, now: Duration, bandwidth: f64) {
         if self.conditions.cross_traffic == 0.0 {
             self.next_cross_packet = now;
@@ -95,7 +99,7 @@ impl EmulatedLink {
         }
     }
 
-    /// No copy, one or two.
+    /// Sends a frame of `bytes` bytes, and returns its arrivals: none if it is lost, and two if it is duplicated.
     pub fn transmit(&mut self, now: Duration, bytes: usize) -> impl Iterator<Item = FrameArrival> + use<> {
         let LinkConditions { delay, jitter, loss, duplication, reordering, corruption, bandwidth, .. } =
             self.conditions;
@@ -125,7 +129,7 @@ mod tests {
 
     const MS: Duration = Duration::from_millis(1);
 
-    /// Of 10,000 frames of 1,000 bytes, sent at this interval: when each copy was sent, and what became of it.
+    /// Sends 10,000 frames of 1,000 bytes, `gap` apart, and returns each arrival with the time that its frame was sent.
     fn stream(conditions: LinkConditions, gap: Duration) -> Vec<(Duration, FrameArrival)> {
         let mut path = EmulatedLink::new(conditions, SeededRng::new(1, 1));
         (0..10_000)
@@ -142,7 +146,7 @@ mod tests {
         assert!(is_near(
             stream(LinkConditions { corruption: 0.1, ..none }, MS)
                 .iter()
-                .filter(|(_, it)| it.corrupt.is_some())
+                .filter(|(_, arrival)| arrival.corrupt.is_some())
                 .count(),
             1000
         ));

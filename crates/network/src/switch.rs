@@ -1,121 +1,155 @@
-//! The emulator's logic: it is handed frames and the time, and hands back frames when they are due.
+//! The logic of the emulated switch. It does no I/O: it is given frames and the time, and returns frames when they are
+//! due.
 
-use super::link::{EmulatedLink, LinkConditions};
+use crate::link::{EmulatedLink, LinkConditions};
 use linux::packets::VNET_HEADER_LEN;
 use rng::SeededRng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use spec::layout;
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::time::Duration;
 
-/// The most bytes that can be under way.
+/// The most memory that delayed frames may take. Beyond that, frames are dropped and counted as overflow.
 const MAX_BYTES_IN_FLIGHT: usize = 512 << 20;
-/// Ethernet's and IPv4's.
+/// The size of the Ethernet and IPv4 headers, which corruption leaves alone.
 const HEADER_BYTES: usize = 34;
-/// Keeps the streams of random numbers apart from those of faults.
+/// The first of the links' streams of random numbers, which keeps them apart from the streams of faults.
 const RNG_STREAM_BASE: u64 = 1 << 62;
 
-/// Conditions that a fault adds to some paths, each from one host to another.
+/// The conditions that a network fault adds to some links.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LinkFaultRule {
+    /// The links that the fault hits, each as the index of the sending host and that of the receiving host.
     pub paths: FxHashSet<(usize, usize)>,
     pub conditions: LinkConditions,
 }
 
-/// The time, a number that keeps equal times in order, the host and the frame.
-type QueuedFrame = (Duration, u64, usize, Vec<u8>);
+/// A frame that is on its way through the switch. Frames are ordered by when they are due.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct QueuedFrame {
+    due: Duration,
+    /// A counter that keeps frames with the same due time in the order in which they were sent.
+    sequence_number: u64,
+    receiver: usize,
+    bytes: Vec<u8>,
+}
 
+/// A link that has been given at least one frame.
+struct UsedLink {
+    link: EmulatedLink,
+    frames: u64,
+}
+
+/// An Ethernet switch in software that delays, drops, duplicates, reorders and corrupts the frames between hosts.
+#[derive(Default)]
 pub struct EmulatedSwitch {
-    /// By the host that sends, then by the one that receives.
+    /// The conditions when no fault is active, by sender and then by receiver.
     base: Vec<Vec<LinkConditions>>,
     seed: u64,
-    /// By the name that their owner gave them.
+    /// The rules of the active faults, by the id that [`Self::set_rule`] was given.
     rules: FxHashMap<(u64, usize), LinkFaultRule>,
-    /// Those that have been used, each with how many frames it was given.
-    paths: FxHashMap<(usize, usize), (EmulatedLink, u64)>,
+    /// The links in use, by sender and receiver.
+    links: FxHashMap<(usize, usize), UsedLink>,
     in_flight: BinaryHeap<Reverse<QueuedFrame>>,
     bytes_in_flight: usize,
-    frames: u64,
+    last_sequence_number: u64,
     spare_buffers: Vec<Vec<u8>>,
-    /// How many frames there was no room for.
+    /// The number of frames that were dropped because the emulator itself had no room for them.
     pub overflow: u64,
 }
 
+/// Flips the bit of a frame's IP payload that `random` picks.
+fn corrupt(frame: &mut [u8], random: u64) {
+    let Some(payload_length @ 1..) = frame.len().checked_sub(VNET_HEADER_LEN + HEADER_BYTES) else { return };
+    // Clearing the flags of the virtio header makes the receiver verify the checksum.
+    frame[0] = 0;
+    frame[VNET_HEADER_LEN + HEADER_BYTES + (random / 8) as usize % payload_length] ^= 1 << (random % 8);
+}
+
 impl EmulatedSwitch {
+    /// Makes a switch whose links have the `base` conditions, by sender and then by receiver.
     pub fn new(base: Vec<Vec<LinkConditions>>, seed: u64) -> Self {
-        let (rules, paths, in_flight, bytes_in_flight, frames, spare_buffers, overflow) = Default::default();
-        Self { base, seed, rules, paths, in_flight, bytes_in_flight, frames, spare_buffers, overflow }
+        Self { base, seed, ..Self::default() }
     }
 
+    /// Returns the present conditions from one host to another, with those of all active faults.
     pub fn conditions(&self, (from, to): (usize, usize)) -> LinkConditions {
         let rules = self.rules.values().filter(|rule| rule.paths.contains(&(from, to)));
         rules.fold(self.base[from][to], |all, rule| all.combine(rule.conditions))
     }
 
-    /// Imposes a rule or, with `None`, lifts it. Returns how many frames its paths have been given so far.
-    pub fn set_rule(&mut self, name: (u64, usize), rule: Option<LinkFaultRule>) -> u64 {
-        let changed = rule.clone().or(self.rules.remove(&name)).map(|rule| rule.paths).unwrap_or_default();
-        self.rules.extend(rule.map(|rule| (name, rule)));
-        let update = |ends| {
+    /// Imposes a rule under an id of the caller's choice, or lifts that id's rule if `rule` is `None`. Returns how many
+    /// frames have been sent on the rule's links since the switch started.
+    pub fn set_rule(&mut self, id: (u64, usize), rule: Option<LinkFaultRule>) -> u64 {
+        let previous = self.rules.remove(&id);
+        let changed = rule.clone().or(previous).map(|rule| rule.paths).unwrap_or_default();
+        self.rules.extend(rule.map(|rule| (id, rule)));
+        let mut frames = 0;
+        for ends in changed {
             let conditions = self.conditions(ends);
-            let (path, frames) = self.paths.get_mut(&ends)?;
-            path.conditions = conditions;
-            Some(*frames)
-        };
-        changed.into_iter().filter_map(update).sum()
+            if let Some(used) = self.links.get_mut(&ends) {
+                used.link.conditions = conditions;
+                frames += used.frames;
+            }
+        }
+        frames
     }
 
+    /// Takes a frame that a host has sent. A frame that is addressed to no single host goes to all the others.
     pub fn receive(&mut self, now: Duration, from: usize, frame: &[u8]) {
         match frame.get(VNET_HEADER_LEN..VNET_HEADER_LEN + 6).and_then(layout::host_for_mac) {
-            Some(to) if to < self.base.len() => self.forward(now, (from, to), frame),
-            _ => (0..self.base.len()).filter(|&to| to != from).for_each(|to| self.forward(now, (from, to), frame)),
+            Some(to) if to < self.base.len() => self.forward(now, from, to, frame),
+            _ => {
+                for to in (0..self.base.len()).filter(|&to| to != from) {
+                    self.forward(now, from, to, frame);
+                }
+            }
         }
     }
 
-    fn forward(&mut self, now: Duration, ends: (usize, usize), frame: &[u8]) {
-        if !self.paths.contains_key(&ends) {
-            let rng = SeededRng::new(self.seed, RNG_STREAM_BASE + (ends.0 * self.base.len() + ends.1) as u64);
-            self.paths.insert(ends, (EmulatedLink::new(self.conditions(ends), rng), 0));
+    fn forward(&mut self, now: Duration, from: usize, to: usize, frame: &[u8]) {
+        let ends = (from, to);
+        if !self.links.contains_key(&ends) {
+            let rng = SeededRng::new(self.seed, RNG_STREAM_BASE + (from * self.base.len() + to) as u64);
+            self.links.insert(ends, UsedLink { link: EmulatedLink::new(self.conditions(ends), rng), frames: 0 });
         }
-        let Some((path, frames)) = self.paths.get_mut(&ends) else { return };
-        *frames += 1;
-        for arrival in path.transmit(now, frame.len().saturating_sub(VNET_HEADER_LEN)) {
+        let Some(used) = self.links.get_mut(&ends) else { return };
+        used.frames += 1;
+        for arrival in used.link.transmit(now, frame.len().saturating_sub(VNET_HEADER_LEN)) {
             if self.bytes_in_flight > MAX_BYTES_IN_FLIGHT {
                 self.overflow += 1;
                 return;
             }
-            let mut copy = self.spare_buffers.pop().unwrap_or_default();
-            copy.extend_from_slice(frame);
-            if let (Some(number), Some(payload @ 1..)) =
-                (arrival.corrupt, frame.len().checked_sub(VNET_HEADER_LEN + HEADER_BYTES))
-            {
-                // Without its flags the frame no longer vouches for its checksum, so the receiver looks at that.
-                copy[0] = 0;
-                copy[VNET_HEADER_LEN + HEADER_BYTES + (number / 8) as usize % payload] ^= 1 << (number % 8);
+            let mut bytes = self.spare_buffers.pop().unwrap_or_default();
+            bytes.extend_from_slice(frame);
+            if let Some(random) = arrival.corrupt {
+                corrupt(&mut bytes, random);
             }
-            (self.frames, self.bytes_in_flight) = (self.frames + 1, self.bytes_in_flight + copy.capacity());
-            self.in_flight.push(Reverse((arrival.due, self.frames, ends.1, copy)));
+            self.bytes_in_flight += bytes.capacity();
+            self.last_sequence_number += 1;
+            let sequence_number = self.last_sequence_number;
+            self.in_flight.push(Reverse(QueuedFrame { due: arrival.due, sequence_number, receiver: to, bytes }));
         }
     }
 
+    /// Returns when the next frame is due, if any is on its way.
     pub fn next_due(&self) -> Option<Duration> {
-        self.in_flight.peek().map(|Reverse((due, ..))| *due)
+        self.in_flight.peek().map(|Reverse(frame)| frame.due)
     }
 
-    /// Gives `deliver` the next frame and its host, if one is due.
+    /// Passes the next frame and its receiver to `deliver`, if one is due. Returns whether one was.
     pub fn deliver(&mut self, now: Duration, deliver: impl FnOnce(usize, &[u8])) -> bool {
         const MAX_SPARE_BUFFERS: usize = 256;
-        let Some(Reverse((_, _, to, mut frame))) =
-            self.next_due().filter(|&due| due <= now).and_then(|_| self.in_flight.pop())
-        else {
-            return false;
-        };
-        deliver(to, &frame);
-        self.bytes_in_flight -= frame.capacity();
-        frame.clear();
-        self.spare_buffers.extend((self.spare_buffers.len() < MAX_SPARE_BUFFERS).then_some(frame));
+        let Some(next) = self.in_flight.peek_mut().filter(|next| next.0.due <= now) else { return false };
+        let Reverse(QueuedFrame { receiver, mut bytes, .. }) = PeekMut::pop(next);
+        deliver(receiver, &bytes);
+        self.bytes_in_flight -= bytes.capacity();
+        if self.spare_buffers.len() < MAX_SPARE_BUFFERS {
+            bytes.clear();
+            self.spare_buffers.push(bytes);
+        }
         true
     }
 }

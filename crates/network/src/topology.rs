@@ -1,22 +1,30 @@
-//! The conditions between each two hosts when no fault is active.
+//! Works out the conditions between every two hosts when no fault is active.
 
-use super::LinkConditions;
-use crate::{NetworkConfig, TransitStubTopology};
+use crate::link::LinkConditions;
+use crate::config::{NetworkConfig, TransitStubTopology};
 use rng::SeededRng;
 use spec::layout::HostLayout;
 use spec::values::duration_or_millis;
 use std::time::Duration;
 
+/// The stream of random numbers for generated topologies, which no link or fault uses.
 const RNG_STREAM: u64 = 1 << 61;
 
+/// Lists every ordered pair of indices below `count`.
+fn all_pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..count).flat_map(move |from| (0..count).map(move |to| (from, to)))
+}
+
+/// Returns the names of the sites of a generated topology.
 pub fn stub_names(shape: &TransitStubTopology) -> Vec<String> {
     (1..=shape.transits * shape.stubs).map(|number| format!("stub-{number}")).collect()
 }
 
-/// The delays between the stubs. Transit routers form a ring with a random chord for every second one, and each
-/// link's delay is half to one and a half times the mean of its kind.
+/// Generates the delay between every two sites. The transit routers form a ring with a random chord at every second
+/// one, and each link's delay is between 0.5 and 1.5 times the mean for its kind.
 fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Duration>> {
-    let (count, mut rng) = (shape.transits, SeededRng::new(seed, RNG_STREAM));
+    let count = shape.transits;
+    let mut rng = SeededRng::new(seed, RNG_STREAM);
     let chords: Vec<_> = (0..count).step_by(2).map(|router| (router, rng.below(count as u64) as usize)).collect();
     let mut around = |mean: Duration| mean.mul_f64(0.5 + rng.next_f64());
     let mut between = vec![vec![Duration::MAX; count]; count];
@@ -24,9 +32,12 @@ fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Durati
         between[one][other] = around(duration_or_millis(shape.transit_delay, 20));
         between[other][one] = between[one][other];
     }
-    (0..count).for_each(|router| between[router][router] = Duration::ZERO);
+    for (router, row) in between.iter_mut().enumerate() {
+        row[router] = Duration::ZERO;
+    }
+    // The Floyd-Warshall algorithm finds the shortest paths between the routers.
     for via in 0..count {
-        for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+        for (from, to) in all_pairs(count) {
             between[from][to] = between[from][to].min(between[from][via].saturating_add(between[via][to]));
         }
     }
@@ -38,35 +49,38 @@ fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Durati
     (0..uplinks.len()).map(|from| (0..uplinks.len()).map(|to| delay(from, to)).collect()).collect()
 }
 
-/// By the host that sends, then by the one that receives.
+/// Returns the conditions that the experiment file asks for between all hosts, by sender and then by receiver.
 pub fn base_conditions(network: Option<&NetworkConfig>, layout: &HostLayout, seed: u64) -> Vec<Vec<LinkConditions>> {
     let count = layout.hosts.len();
     let Some(network) = network else { return vec![vec![LinkConditions::default(); count]; count] };
     let mut all = vec![vec![network.over(LinkConditions::default()); count]; count];
     let (names, generated) =
-        network.transit_stub.as_ref().map(|it| (stub_names(it), transit_stub_delays(it, seed))).unwrap_or_default();
+        network.transit_stub.as_ref().map(|shape| (stub_names(shape), transit_stub_delays(shape, seed))).unwrap_or_default();
     let stubs: Vec<_> =
         layout.hosts.iter().map(|host| names.iter().position(|name| Some(name) == host.site.as_ref())).collect();
     let listed = |from: usize, to: usize| {
         Some(network.latency.get(layout.hosts[from].site.as_ref()?)?.get(layout.hosts[to].site.as_ref()?)?.0)
     };
-    for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+    for (from, to) in all_pairs(count) {
         let by_stub = || Some(generated[stubs[from]?][stubs[to]?]);
         all[from][to].delay = listed(from, to).or(listed(to, from)).or_else(by_stub).unwrap_or(all[from][to].delay);
     }
     for link in &network.links {
         let receivers = layout.resolve(&link.to);
-        for (from, &to) in
-            layout.resolve(&link.from).into_iter().flat_map(|from| receivers.iter().map(move |to| (from, to)))
-        {
-            all[from][to] = link.over(all[from][to]);
-            all[to][from] = if link.one_way { all[to][from] } else { link.over(all[to][from]) };
+        for from in layout.resolve(&link.from) {
+            for &to in &receivers {
+                all[from][to] = link.over(all[from][to]);
+                if !link.one_way {
+                    all[to][from] = link.over(all[to][from]);
+                }
+            }
         }
     }
     all
 }
 
-/// What this machine's switch has to add to the real delay of its hosts' frames.
+/// Returns the conditions that this machine's switch must emulate: those asked for, less the real delay to other
+/// machines.
 pub fn emulated_conditions(
     network: Option<&NetworkConfig>,
     layout: &HostLayout,
@@ -79,15 +93,17 @@ pub fn emulated_conditions(
     all
 }
 
-/// A note, if the `real` delay between two machines is well over what is wanted between their hosts.
+/// Returns a warning if the `real` delay between two machines is well above the delay that the experiment asks for
+/// between their hosts.
 pub fn excess_delay_warning(
     network: Option<&NetworkConfig>,
     layout: &HostLayout,
     seed: u64,
     real: &[Vec<Duration>],
 ) -> Option<String> {
-    let (wanted, hosts) = (base_conditions(network, layout, seed), &layout.hosts);
-    let paths = (0..hosts.len()).flat_map(|from| (0..hosts.len()).map(move |to| (from, to)));
+    let wanted = base_conditions(network, layout, seed);
+    let hosts = &layout.hosts;
+    let paths = all_pairs(hosts.len());
     let delays =
         paths.map(|(from, to)| (from, to, real[hosts[from].machine][hosts[to].machine], wanted[from][to].delay));
     let (from, to, real, wanted) = delays
