@@ -1,4 +1,4 @@
-//! A process that tidies up after this one and all its later forks have ended, be it by `SIGKILL`.
+//! A process that cleans up after this one and all its later forks have ended, even by `SIGKILL`.
 
 use crate::process::{self, Pid};
 use anyhow::Result;
@@ -6,31 +6,34 @@ use nix::sys::signal::SigSet;
 use std::ffi::CStr;
 use std::io::{self, PipeWriter, Read};
 
+/// A forked helper that waits for the rest of faultload to end, and then runs a cleanup function.
 pub struct CleanupProcess {
     pub pid: Pid,
-    /// It starts work when this is closed, here and in every later fork.
+    /// The pipe whose closing, here and in every later fork, starts the cleanup.
     keepalive_pipe: Option<PipeWriter>,
 }
 
 impl CleanupProcess {
-    /// Returns once it is out of the way of what is sent to the tool by its name, its group or its terminal. The caller
-    /// must have one thread.
+    /// Forks the helper under a new `name`. Returns once no signal to faultload's name, process group or terminal can
+    /// reach it. The caller must have one thread.
     pub fn start(name: &CStr, work: impl FnOnce()) -> Result<Self> {
-        let ((mut ended, alive), (mut is_safe, tell)) = (io::pipe()?, io::pipe()?);
-        let mut alive = Some(alive);
+        let (mut keepalive_reader, keepalive_writer) = io::pipe()?;
+        let (mut detached_reader, detached_writer) = io::pipe()?;
+        let mut keepalive_writer = Some(keepalive_writer);
         let pid = process::fork(|| {
-            drop(alive.take());
+            drop(keepalive_writer.take());
+            // None of these can fail in a fresh child, and the cleanup must run even if one did.
             let _ = (nix::unistd::setsid(), nix::sys::prctl::set_name(name), SigSet::all().thread_block());
-            drop(tell);
-            let _ = ended.read_to_end(&mut Vec::new());
+            drop(detached_writer);
+            let _ = keepalive_reader.read_to_end(&mut Vec::new());
             work();
             0
         })?;
-        is_safe.read_to_end(&mut Vec::new())?;
-        Ok(Self { pid, keepalive_pipe: alive })
+        detached_reader.read_to_end(&mut Vec::new())?;
+        Ok(Self { pid, keepalive_pipe: keepalive_writer })
     }
 
-    /// Waits for its work.
+    /// Closes this process's end of the pipe, and waits until the cleanup is done.
     pub fn finish(&mut self) -> Result<()> {
         self.keepalive_pipe = None;
         process::wait(self.pid)?;

@@ -1,4 +1,4 @@
-//! Symbols, source lines and segments of an ELF file. Addresses are those in the file, before relocation.
+//! Reads the symbols, source lines and segments of an ELF file. All addresses are those in the file, before relocation.
 
 use crate::memory::MappedFile;
 use anyhow::{Context, Result};
@@ -10,38 +10,41 @@ use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
+/// What an ELF symbol names.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ElfSymbolKind {
     Function,
-    /// Only chooses, at load time, which of several functions has this name.
+    /// A GNU indirect function, whose code only chooses at load time which real function has this name.
     IfuncResolver,
     Data,
 }
 
+/// A function or variable in an ELF file's symbol tables.
 pub struct ElfSymbol {
     pub kind: ElfSymbolKind,
-    /// As the linker has it.
+    /// The symbol's mangled name, without a version.
     pub raw_name: String,
-    /// Addresses as in the file, before relocation.
+    /// The addresses that it covers, as in the file before relocation.
     pub range: Range<u64>,
 }
 
 impl ElfSymbol {
-    /// As a programmer writes it.
+    /// Returns the demangled name, as a programmer writes it.
     pub fn name(&self) -> String {
         addr2line::demangle_auto(self.raw_name.as_str().into(), None).into_owned()
     }
 }
 
+/// A loadable segment of an ELF file.
 pub struct ElfSegment {
-    /// Addresses as in the file, before relocation.
+    /// The addresses that it covers, as in the file before relocation.
     pub range: Range<u64>,
     pub file_range: Range<u64>,
     pub writable: bool,
     pub executable: bool,
 }
 
-/// A place in the source.
+/// A line of source code, according to DWARF debugging information.
 pub struct SourceLine {
     pub function: Option<String>,
     pub file: String,
@@ -50,12 +53,13 @@ pub struct SourceLine {
 
 pub(crate) type UnwindTables = framehop::ExplicitModuleSectionInfo<Rc<[u8]>>;
 
+/// An ELF executable or library, whose line and unwind tables are parsed when they are first needed.
 pub struct ElfFile {
     pub segments: Vec<ElfSegment>,
-    /// In order of address.
+    /// The symbols that have a size, in order of address.
     pub symbols: Vec<ElfSymbol>,
     content: MappedFile,
-    /// The file that has its debugging information, if that was split off.
+    /// The separate file with the debugging information, if a distribution's debug package has one.
     debug_file: Option<MappedFile>,
     unwind_tables: OnceCell<UnwindTables>,
     lines: OnceCell<Option<addr2line::Context<EndianRcSlice<LittleEndian>>>>,
@@ -73,11 +77,11 @@ impl ElfFile {
         });
         let segments = segments.collect();
         let mut symbols = read_symbols(&file);
-        let separate = separate_debug_file(&file);
-        if let Some(debug) = separate.as_ref().and_then(|content| object::File::parse(&**content).ok()) {
+        let debug_file = separate_debug_file(&file);
+        if let Some(debug) = debug_file.as_ref().and_then(|content| object::File::parse(&**content).ok()) {
             symbols.extend(read_symbols(&debug));
         }
-        // Of several names for one place, the last is shown: the one with the fewest leading underscores.
+        // Of several names for one address the last is shown, which is the one with the fewest leading underscores.
         let underscores = |symbol: &ElfSymbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
         symbols.sort_by_cached_key(|symbol| (symbol.range.start, !underscores(symbol), symbol.raw_name.clone()));
         symbols.dedup_by(|a, b| a.range == b.range && a.raw_name == b.raw_name);
@@ -85,7 +89,7 @@ impl ElfFile {
             segments,
             symbols,
             content,
-            debug_file: separate,
+            debug_file,
             unwind_tables: OnceCell::new(),
             lines: OnceCell::new(),
         })
@@ -110,7 +114,7 @@ impl ElfFile {
         self.symbols[..after].iter().rev().take(8).find(|symbol| symbol.range.contains(&address))
     }
 
-    /// The line of an instruction, then those of the calls through which it was inlined.
+    /// Returns the source line of an instruction, followed by those of the calls through which it was inlined.
     pub fn source_lines(&self, address: u64) -> Vec<SourceLine> {
         let lines = self.lines.get_or_init(|| self.load_lines()).as_ref();
         let Some(Ok(mut frames)) = lines.map(|lines| lines.find_frames(address).skip_all_loads()) else {
@@ -153,14 +157,14 @@ fn read_symbols(file: &object::File) -> Vec<ElfSymbol> {
     sized.collect()
 }
 
-/// Where distributions' debug packages put the symbols that they strip.
+/// Opens the file in which a distribution's debug package keeps the stripped symbols, by the build id.
 fn separate_debug_file(file: &object::File) -> Option<MappedFile> {
     let id: String = file.build_id().ok()??.iter().map(|byte| format!("{byte:02x}")).collect();
     let (directory, name) = id.split_at_checked(2)?;
     MappedFile::map(&File::open(format!("/usr/lib/debug/.build-id/{directory}/{name}.debug")).ok()?).ok()
 }
 
-/// The kind of processor that an ELF file is for, if it is not 64-bit x86. An error means that it is not ELF.
+/// Returns the architecture that an ELF file is for, if it is not x86-64. An error means that the content is not ELF.
 pub fn foreign_architecture(content: &[u8]) -> Result<Option<String>> {
     let architecture = object::File::parse(content)?.architecture();
     Ok((architecture != object::Architecture::X86_64).then(|| format!("{architecture:?}")))

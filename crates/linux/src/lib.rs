@@ -1,4 +1,5 @@
-//! Typed wrappers around the kernel. All of the tool's unsafe code is here, but for that of the `guard` library.
+//! Typed wrappers around the Linux interfaces that faultload uses. All of its unsafe code is here, except for that of
+//! the `guard` library.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("faultload runs on x86-64 Linux only");

@@ -1,4 +1,4 @@
-//! The layout of a process's address space.
+//! Reads the layout of a process's address space, and the state of its pages.
 
 use crate::PAGE_SIZE;
 use crate::process::Pid;
@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+/// One line of `/proc/PID/maps`: a range of a process's addresses, with its permissions and its source.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemoryMapping {
     pub range: Range<u64>,
@@ -19,7 +20,7 @@ pub struct MemoryMapping {
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
-    /// A path, a label such as `[stack]`, or empty.
+    /// The path of the mapped file, a label such as `[stack]`, or nothing for anonymous memory.
     pub name: PathBuf,
 }
 
@@ -54,7 +55,7 @@ impl MemoryMapping {
     }
 }
 
-/// The program's own mappings in order of address: neither the tool's nor the kernel's.
+/// Lists a process's own mappings in order of address, without faultload's and the kernel's `[vsyscall]`.
 pub fn read(pid: Pid) -> Result<Vec<MemoryMapping>> {
     let text = fs::read(format!("/proc/{pid}/maps"))?;
     let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
@@ -64,31 +65,38 @@ pub fn read(pid: Pid) -> Result<Vec<MemoryMapping>> {
     Ok(mappings)
 }
 
-/// What the kernel says of one page.
+/// The entry for one page in `/proc/PID/pagemap`.
 #[derive(Clone, Copy)]
 pub struct PageState(u64);
 
 impl PageState {
+    const EXCLUSIVE: u32 = 56;
+    const FILE_OR_SHARED: u32 = 61;
+    const SWAPPED: u32 = 62;
+    const RESIDENT: u32 = 63;
+
     fn has_bit(self, bit: u32) -> bool {
         self.0 >> bit & 1 == 1
     }
 
-    /// In memory, or swapped out.
+    /// Whether the page is in memory or swapped out.
     pub fn is_present(self) -> bool {
-        self.has_bit(63) || self.has_bit(62)
+        self.has_bit(Self::RESIDENT) || self.has_bit(Self::SWAPPED)
     }
 
-    /// Neither absent nor the file's.
+    /// Whether the page is present and is the process's own, and not a page of a mapped file.
     pub fn is_private(self) -> bool {
-        self.has_bit(62) || (self.has_bit(63) && !self.has_bit(61))
+        self.has_bit(Self::SWAPPED) || (self.has_bit(Self::RESIDENT) && !self.has_bit(Self::FILE_OR_SHARED))
     }
 
-    /// False only if the page is the file's, absent, or still shared with the process it was forked from.
+    /// Whether the process may have its own copy of the page. It has none if the page is a file's, is absent, or is
+    /// still shared with the process that it was forked from.
     pub fn may_be_exclusive(self) -> bool {
-        self.has_bit(62) || (self.is_private() && self.has_bit(56))
+        self.has_bit(Self::SWAPPED) || (self.is_private() && self.has_bit(Self::EXCLUSIVE))
     }
 }
 
+/// An open `/proc/PID/pagemap`, which tells the state of each of a process's pages.
 pub struct PageMap(File);
 
 impl PageMap {

@@ -1,4 +1,4 @@
-//! Files in memory, and files mapped into it.
+//! Files that live in memory, and files that are mapped into memory.
 
 use anyhow::Result;
 use memmap2::{Mmap, MmapRaw};
@@ -11,12 +11,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::{io, ptr};
 
-/// A new empty file that has no place in any directory.
+/// Makes an empty file in memory that has no name in any directory.
 pub fn anonymous_file(name: &str) -> io::Result<File> {
     Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
 }
 
-/// A file in memory that nobody can change, open for reading.
+/// Makes a file in memory with this content that nobody can change, and opens it for reading.
 pub fn sealed_file(name: &str, mut content: impl io::Read) -> io::Result<File> {
     let mut file = anonymous_file(name)?;
     io::copy(&mut content, &mut file)?;
@@ -28,12 +28,12 @@ pub fn is_sealed(file: &File) -> bool {
     fcntl(file, FcntlArg::F_GET_SEALS).is_ok_and(|seals| seals & libc::F_SEAL_WRITE != 0)
 }
 
-/// A path that opens the same file as `fd` afresh, with an offset of its own.
+/// Returns a path that opens the same file as `fd` again, with an offset of its own.
 pub fn proc_fd_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// The parts of a file that are no holes. It moves the file's position.
+/// Lists the parts of a sparse file that are not holes. This moves the file's offset.
 pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut parts, mut end) = (Vec::new(), 0);
     loop {
@@ -46,7 +46,7 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
-/// The content of a file that nothing writes to any more.
+/// The content of a file that nothing writes to any more, mapped into memory.
 pub struct MappedFile(Option<Mmap>);
 
 impl MappedFile {

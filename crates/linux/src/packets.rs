@@ -1,7 +1,7 @@
-//! Every Ethernet frame that comes in by an interface of this namespace, and a way to send frames out.
+//! A packet socket, which receives every Ethernet frame that arrives in its network namespace and can send frames out.
 //!
-//! A frame begins with a `virtio_net_hdr`, which lets it be as large as 64 KiB and leave its checksum undone. Frames
-//! come through a ring, since an ordinary user's socket may be able to hold no more than a few of those.
+//! A frame begins with a `virtio_net_hdr`, which lets it be as large as 64 KiB and leave its checksum to the receiver.
+//! Frames arrive through a mapped ring, since an ordinary user's socket buffer may hold only a few of that size.
 
 use crate::check_errno;
 use anyhow::{Context, Result};
@@ -13,13 +13,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{io, mem, slice};
 
-/// The size of the header before the Ethernet one.
+/// The size of the `virtio_net_hdr` that comes before each frame's Ethernet header.
 pub const VNET_HEADER_LEN: usize = 10;
 const SLOT_SIZE: usize = 68 << 10;
 const BLOCK_SIZE: usize = 1 << 20;
 const SLOTS_PER_BLOCK: usize = BLOCK_SIZE / SLOT_SIZE;
 const BLOCK_COUNT: usize = 68;
 
+/// An `AF_PACKET` socket with a receive ring, which sees the frames that arrive on all interfaces of its namespace.
 pub struct PacketSocket {
     socket: OwnedFd,
     ring: MmapRaw,
@@ -57,7 +58,7 @@ impl PacketSocket {
         open().context("cannot open a packet socket; try: sudo modprobe af_packet")
     }
 
-    /// Shows `take` the next frame, if there is one, with the index of the interface that it came by.
+    /// Passes the next frame, if there is one, to `take`, with the index of the interface that it arrived on.
     pub fn receive<T>(&mut self, take: impl FnOnce(u32, &[u8]) -> T) -> Option<T> {
         let offset = self.next_slot / SLOTS_PER_BLOCK * BLOCK_SIZE + self.next_slot % SLOTS_PER_BLOCK * SLOT_SIZE;
         // SAFETY: the slot is inside the ring and aligned, and both sides use its first word only atomically.
@@ -83,7 +84,7 @@ impl PacketSocket {
         Some(taken)
     }
 
-    /// Until a frame has come, or for so long.
+    /// Waits until a frame has arrived, or for `timeout` at most.
     pub fn wait(&self, timeout: Duration) {
         // Whatever ends the wait, the caller looks again.
         let _ = ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None);
@@ -93,7 +94,7 @@ impl PacketSocket {
         self.socket.try_clone().map(PacketSender)
     }
 
-    /// How many frames have found the ring full since this was last asked.
+    /// Returns how many frames were dropped because the ring was full, since the previous call.
     pub fn take_drop_count(&self) -> io::Result<u32> {
         let (mut counts, mut size) = ([0u32; 2], 8);
         // SAFETY: `counts` has the layout and the given size of `tpacket_stats`.
@@ -104,14 +105,15 @@ impl PacketSocket {
     }
 }
 
-/// Sends frames out, from any thread.
+/// Sends Ethernet frames through a [`PacketSocket`], from any thread.
 pub struct PacketSender(OwnedFd);
 
 impl PacketSender {
     pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
         // SAFETY: all zeros are a valid `sockaddr_ll`.
         let mut address: sockaddr_ll = unsafe { mem::zeroed() };
-        (address.sll_family, address.sll_ifindex) = (AF_PACKET as u16, interface as c_int);
+        address.sll_family = AF_PACKET as u16;
+        address.sll_ifindex = interface as c_int;
         let (to, size) = ((&raw const address).cast(), size_of::<sockaddr_ll>() as socklen_t);
         // SAFETY: the kernel only reads the frame and the address, with the sizes that they have.
         check_errno(unsafe { sendto(self.0.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, to, size) } as i64)

@@ -1,4 +1,4 @@
-//! Capabilities, limits and the switches that make a process easier to contain and to repeat.
+//! Capabilities, resource limits, and the settings that make a process easier to contain and its runs repeatable.
 
 use crate::check_errno;
 use crate::process::{self, Pid};
@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{io, mem, ptr};
 
+/// A capability that a contained process may keep, with its number in the kernel.
 #[derive(Clone, Copy)]
 pub enum LinuxCapability {
     Chown = 0,
@@ -28,22 +29,22 @@ fn prctl(option: i32, first: u64, second: u64) -> io::Result<i64> {
     check_errno(unsafe { libc::prctl(option, first, second, 0u64, 0u64) })
 }
 
-/// Gives up all other capabilities for good, and keeps these across exec, as far as this process has them.
+/// Gives up all capabilities but the `kept` ones for good. Those last across exec, as far as the process has them.
 pub fn drop_capabilities_except(kept: &[LinuxCapability]) -> io::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
-    const MAY_DROP: u32 = 1 << 8;
+    const CAP_SETPCAP_BIT: u32 = 1 << 8;
     let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
     // SAFETY: the arrays have the layouts of the version 3 header and of its two data words.
     check_errno(unsafe { libc::syscall(libc::SYS_capget, &mut header, &mut sets) })?;
     let held = sets[0];
     let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32) & held;
-    // Where the bounds have to stay, the last call here still keeps an exec from gaining anything.
-    let known = (0..64).take_while(|&number| held & MAY_DROP != 0 && prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
+    // Without `CAP_SETPCAP` the bounding set has to stay, but `no_new_privs` still keeps an exec from gaining anything.
+    let known = (0..64).take_while(|&number| held & CAP_SETPCAP_BIT != 0 && prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
     for number in known.filter(|&number| u64::from(mask) >> number & 1 == 0) {
         prctl(libc::PR_CAPBSET_DROP, number, 0)?;
     }
     sets = [mask, mask, mask, 0, 0, 0];
-    // SAFETY: as above.
+    // SAFETY: the arrays have the layouts of the version 3 header and of its two data words, and are only read.
     check_errno(unsafe { libc::syscall(libc::SYS_capset, &header, &sets) })?;
     for &capability in kept.iter().filter(|&&capability| mask >> capability as u32 & 1 == 1) {
         prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE as u64, capability as u64)?;
@@ -54,6 +55,7 @@ pub fn drop_capabilities_except(kept: &[LinuxCapability]) -> io::Result<()> {
 /// The `arch_prctl` code that turns `cpuid` on (1) or makes it raise `SIGSEGV` (0).
 pub const ARCH_SET_CPUID: u64 = 0x1012;
 
+/// Whether this machine can make the `cpuid` instruction fault, so that a tracer can answer it.
 pub fn can_trap_cpuid() -> bool {
     // SAFETY: the call takes no pointers, and leaves `cpuid` on, as it already is.
     unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1u64) == 0 }
@@ -64,7 +66,7 @@ pub fn disable_aslr() -> nix::Result<Persona> {
     personality::set(Persona::ADDR_NO_RANDOMIZE)
 }
 
-/// A call that is needed to repeat and to copy a tracee, and that a container's filter forbids.
+/// Returns the name of a system call that is needed to repeat and to fork a tracee, if a container's filter forbids it.
 pub fn blocked_tracer_syscall() -> Option<&'static str> {
     let (this, any) = (Pid::this(), libc::STDERR_FILENO);
     let tried = [
@@ -89,7 +91,7 @@ pub fn lower_hard_limit(pid: Pid, resource: u32, value: u64) -> io::Result<()> {
     change_limit(pid, resource, |hard| [value.min(hard); 2])
 }
 
-/// The soft limit and the hard one.
+/// Returns a process's soft and hard limit on a resource, in that order.
 pub fn get_limits(pid: Pid, resource: u32) -> io::Result<[u64; 2]> {
     let mut limits = [0u64; 2];
     // SAFETY: `limits` has the layout of `rlimit64`, and no new value is given.

@@ -1,4 +1,4 @@
-//! Processes seen from outside: forking, waiting, signals and descriptors.
+//! Processes as seen from outside: forking, waiting, signals and descriptors.
 
 use crate::check_errno;
 use crate::status::ProcStatus;
@@ -20,7 +20,7 @@ pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
     fork_in_namespaces(0, child)
 }
 
-/// Like [`fork`], with the child in new namespaces (`CLONE_NEW*` flags).
+/// Forks a child that runs `child` in new namespaces, given as `CLONE_NEW*` flags. The caller must have one thread.
 pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
     ensure!(ProcStatus::for_pid("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
     // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
@@ -33,7 +33,8 @@ pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Resul
     Ok(Pid::from_raw(pid as i32))
 }
 
-/// A thread that has been joined may still be counted for a moment, which would keep [`fork`] from working.
+/// Waits until the kernel counts one thread in this process. A thread that has been joined may still be counted for a
+/// moment, which would make [`fork`] fail.
 pub fn wait_until_single_threaded() -> Result<()> {
     let start = std::time::Instant::now();
     while ProcStatus::for_pid("self")?.number("Threads", 10)? > 1 && start.elapsed() < Duration::from_secs(60) {
@@ -42,19 +43,20 @@ pub fn wait_until_single_threaded() -> Result<()> {
     Ok(())
 }
 
-/// Starts a program that Ctrl-C does not reach, and that is killed when the calling thread ends, however it does.
+/// Starts a program that Ctrl-C does not reach, and that is killed when the calling thread ends in any way.
 pub fn spawn_dependent(command: &mut std::process::Command) -> io::Result<std::process::Child> {
     use std::os::unix::process::CommandExt;
     let prepare = || Ok(SigSet::empty().thread_set_mask()?);
     kill_on_parent_exit(command);
-    // SAFETY: it is a single system call, which allocates nothing and takes no lock.
+    // SAFETY: the closure makes a single system call, which allocates nothing and takes no lock.
     unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
 }
 
-/// Stands for any child or tracee in a wait.
+/// The process id that makes a wait return any child or tracee.
 pub(crate) const ANY_CHILD: Pid = Pid::from_raw(-1);
 
-/// Who changed next, and the raw status; `None` under `WNOHANG`. nix's wrapper loses real-time signals.
+/// Calls `waitpid`, and returns the process that changed with its raw status, or `None` if none has under `WNOHANG`.
+/// nix's wrapper is not used because it loses real-time signals.
 pub(crate) fn wait_for_change(pid: Pid, flags: i32) -> io::Result<Option<(Pid, i32)>> {
     let mut status = 0;
     loop {
@@ -76,22 +78,23 @@ pub fn wait(pid: Pid) -> io::Result<ExitStatus> {
     Ok(ExitStatus::from_raw(wait_raw(pid)?))
 }
 
-/// Like [`wait_for_change`], but `None` if there is none for `patience`. Needs [`hold_child_signals`].
-pub(crate) fn wait_raw_timeout(pid: Pid, patience: Duration) -> io::Result<Option<(Pid, i32)>> {
+/// Waits for a process to change, and returns it with its raw status, or `None` if no `SIGCHLD` comes for `timeout`.
+/// The caller must have called [`block_sigchld`].
+pub(crate) fn wait_raw_timeout(pid: Pid, timeout: Duration) -> io::Result<Option<(Pid, i32)>> {
     let signals = SigSet::from(Signal::SIGCHLD);
-    let timeout = libc::timespec { tv_sec: patience.as_secs() as i64, tv_nsec: patience.subsec_nanos().into() };
+    let timespec = libc::timespec { tv_sec: timeout.as_secs() as i64, tv_nsec: timeout.subsec_nanos().into() };
     loop {
         if let Some(change) = wait_for_change(pid, libc::WNOHANG)? {
             return Ok(Some(change));
         }
         // SAFETY: both pointers refer to live values, and the details of the signal are not asked for.
-        if unsafe { libc::sigtimedwait(signals.as_ref(), ptr::null_mut(), &timeout) } == -1 {
+        if unsafe { libc::sigtimedwait(signals.as_ref(), ptr::null_mut(), &timespec) } == -1 {
             return Ok(None);
         }
     }
 }
 
-/// Waits for a child that is not traced, for so long at most. Needs [`hold_child_signals`].
+/// Waits up to `timeout` for a child that is not traced to end. The caller must have called [`block_sigchld`].
 pub fn wait_timeout(pid: Pid, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     Ok(wait_raw_timeout(pid, timeout)?.map(|(_, status)| ExitStatus::from_raw(status)))
 }
@@ -121,12 +124,12 @@ pub fn send_signal(pid: Pid, signal: i32) -> io::Result<()> {
 /// Has the kernel kill the command's process when the thread that spawns it ends.
 pub fn kill_on_parent_exit(command: &mut std::process::Command) {
     let parent = Pid::this();
-    let tie = move || {
+    let set_death_signal = move || {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         if Pid::parent() == parent { Ok(()) } else { Err(nix::Error::ESRCH.into()) }
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    unsafe { std::os::unix::process::CommandExt::pre_exec(command, tie) };
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, set_death_signal) };
 }
 
 /// Gives every signal its default action and unblocks it, as a program expects at its start.
@@ -145,7 +148,8 @@ pub fn close_others_on_exec() -> io::Result<()> {
     check_errno(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
 }
 
-/// The rest of the life of a namespace's first process: it holds no descriptor, and ends when all the others have.
+/// Turns the calling process into the init of its PID namespace: it closes all descriptors, reaps children, and exits
+/// when none is left.
 pub(crate) fn run_as_init() -> ! {
     // SAFETY: this process runs no more code that uses a descriptor, and no destructor.
     unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) };
@@ -156,12 +160,12 @@ pub(crate) fn run_as_init() -> ! {
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// From now on the first Ctrl-C or `SIGTERM` only sets the returned flag.
+/// Makes Ctrl-C and `SIGTERM` set the returned flag, in place of ending the process.
 pub fn catch_interrupts() -> Result<&'static AtomicBool> {
-    extern "C" fn note(_: i32) {
+    extern "C" fn set_flag(_: i32) {
         INTERRUPTED.store(true, Ordering::Relaxed);
     }
-    let action = SigAction::new(SigHandler::Handler(note), SaFlags::SA_RESTART, SigSet::empty());
+    let action = SigAction::new(SigHandler::Handler(set_flag), SaFlags::SA_RESTART, SigSet::empty());
     for signal in [Signal::SIGINT, Signal::SIGTERM] {
         // SAFETY: the handler only stores to an atomic, which is safe in a signal handler.
         unsafe { sigaction(signal, &action) }?;
@@ -170,7 +174,7 @@ pub fn catch_interrupts() -> Result<&'static AtomicBool> {
     Ok(&INTERRUPTED)
 }
 
-/// The cores that this process may use, starting with the one it is on, which the scheduler found free.
+/// Lists the cores that this process may use, starting with the one that it is on, which the scheduler found free.
 pub fn allowed_cores() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     let mut cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
@@ -191,7 +195,7 @@ pub fn cpu_time(pid: Pid) -> Result<Duration> {
     Ok(nix::time::clock_getcpuclockid(pid)?.now()?.into())
 }
 
-/// It stands for the process whatever becomes of its number, and can be read from once that has ended.
+/// Opens a descriptor that names the process even if its id is reused, and that becomes readable when the process ends.
 pub fn open_pidfd(pid: Pid) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(check_errno(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? as RawFd) })
@@ -202,56 +206,58 @@ pub fn enter_network_namespace(namespace: impl std::os::fd::AsFd) -> Result<()> 
     Ok(nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET)?)
 }
 
-/// By the number that the mounted `/proc` gives the process, or as `self`.
+/// Opens the network namespace of a process, given as `self` or by its id in the mounted `/proc`.
 pub fn open_network_namespace(pid: impl std::fmt::Display) -> io::Result<fs::File> {
     fs::File::open(format!("/proc/{pid}/ns/net"))
 }
 
-/// The next child to end, with how it did. `None` if there is no child, or unless `wait`, none that has ended.
+/// Reaps the next child to end. Returns `None` if there are no children or, unless `wait` is set, if none has ended.
 pub fn reap(wait: bool) -> Option<(Pid, ExitStatus)> {
     let (pid, status) = wait_for_change(ANY_CHILD, if wait { 0 } else { libc::WNOHANG }).ok()??;
     Some((pid, ExitStatus::from_raw(status)))
 }
 
-/// Every process that `/proc` shows.
+/// Lists every process that `/proc` shows.
 pub fn all_pids() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
 }
 
-/// The parent first.
+/// Lists the ancestors of a process, starting with its parent.
 pub fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
     let parent = |pid: &Pid| Some(Pid::from_raw(ProcStatus::for_pid(pid).ok()?.number("PPid", 10).ok()? as i32));
     std::iter::successors(Some(pid), parent).skip(1)
 }
 
-/// For a subreaper: kills its children, and theirs as they become its own.
+/// Kills and reaps all descendants of the calling process, which must be a subreaper so that orphans become its
+/// children.
 pub fn kill_descendants() {
     while wait_for_change(ANY_CHILD, libc::WNOHANG).is_ok() {
         for child in all_pids().filter(|&pid| ancestors(pid).next() == Some(Pid::this())).collect::<Vec<_>>() {
+            // The child may just have ended, and the outer loop goes on until none is left.
             let _ = send_signal(child, libc::SIGKILL).and_then(|()| wait(child));
         }
     }
 }
 
-/// For a subreaper: kills what is left of the process group of one of its children.
+/// Kills and reaps what is left of the process group of one of the caller's children. The caller must be a subreaper.
 pub fn kill_group(leader: Pid) {
     let group = Pid::from_raw(-leader.as_raw());
     while send_signal(group, libc::SIGKILL).is_ok() && wait_raw(group).is_ok() {}
 }
 
-/// A descriptor of ours for the same open file as descriptor `fd` of `pid`.
+/// Returns a descriptor in the calling process for the same open file as descriptor `fd` of the process `pid`.
 pub fn duplicate_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
-    let own = |call, first: i32, second: i32| {
+    let new_descriptor = |call, first: i32, second: i32| {
         // SAFETY: neither call takes a pointer, and each returns a new descriptor that nothing else owns.
         unsafe { check_errno(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
     };
     // Only the first thread of a process has a pidfd.
-    let process = own(libc::SYS_pidfd_open, pid.as_raw(), 0).or_else(|error| {
+    let process = new_descriptor(libc::SYS_pidfd_open, pid.as_raw(), 0).or_else(|error| {
         let leader = ProcStatus::for_pid(pid).and_then(|status| status.number("Tgid", 10)).map_err(|_| error)?;
-        own(libc::SYS_pidfd_open, leader as i32, 0)
+        new_descriptor(libc::SYS_pidfd_open, leader as i32, 0)
     })?;
-    own(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
+    new_descriptor(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
 }
 
 /// Whether two descriptors of `pid` are duplicates, with one offset between them.
@@ -263,11 +269,12 @@ pub fn same_open_file(pid: Pid, first: RawFd, second: RawFd) -> io::Result<bool>
     Ok(check_errno(order)? == 0)
 }
 
+/// Returns the size of the machine's memory in bytes.
 pub fn total_memory() -> Result<u64> {
     Ok(nix::sys::sysinfo::sysinfo()?.ram_total())
 }
 
-/// `SIGSEGV` for 11, and `signal 40` where there is no name.
+/// Returns a signal's name, such as `SIGSEGV` for 11, or `signal 40` for one that has no name.
 pub fn signal_name(signal: i32) -> String {
     Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |known| known.as_str().to_owned())
 }

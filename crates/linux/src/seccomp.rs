@@ -1,37 +1,41 @@
-//! Seccomp filters. Written by hand because rules must see where a call comes from, which libraries don't offer.
+//! Builds seccomp filters. The BPF is written by hand because rules must see the address that a call comes from, which
+//! libraries do not offer.
 
 use crate::check_errno;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-/// The data of a traced call that uses the 32-bit convention, whose numbers mean other calls.
+/// The ptrace event data that marks a call of the 32-bit ABI, whose numbers mean other calls.
 pub(crate) const COMPAT_SYSCALL: u32 = 1;
 
+/// What a seccomp filter does with a system call.
 #[derive(Clone, Copy)]
 pub enum SeccompAction {
     Allow,
-    /// Stop for the tracer.
+    /// Stops the process for its tracer.
     Trace,
-    /// Wait for the [`Listener`].
+    /// Blocks the call until a [`SeccompListener`] answers it.
     Notify,
+    /// Fails the call with this `errno`. With 0, the call succeeds without being made.
     Fail(i32),
 }
 
+/// A test that a seccomp rule makes on a system call.
 #[derive(Clone, Copy)]
 pub enum SeccompCondition {
     Syscall(i64),
-    /// The low half of this argument has this value.
+    /// The low 32 bits of the argument with the first field's index equal the second field.
     ArgumentEquals(u32, u32),
-    /// The low half of this argument has one of these bits.
+    /// The low 32 bits of the argument with the first field's index have any of the second field's bits.
     ArgumentHasBits(u32, u32),
     /// The instruction after the call is at this address.
     ReturnsTo(u64),
-    /// The call comes from the same 4 GiB as this address.
+    /// The call comes from the same aligned 4 GiB of the address space as this address.
     CalledNear(u64),
 }
 
-/// Rules in order: the first whose conditions all hold decides.
+/// A seccomp filter made of rules in order. The first rule whose conditions all hold decides.
 #[derive(Clone)]
 pub struct SeccompFilter(Vec<sock_filter>);
 
@@ -56,6 +60,7 @@ impl Default for SeccompFilter {
 }
 
 impl SeccompFilter {
+    /// Appends a rule that takes `action` if all `conditions` hold.
     pub fn rule(mut self, conditions: &[SeccompCondition], action: SeccompAction) -> Self {
         let high = |address: u64| (IP_OFFSET + 4, BPF_JEQ, (address >> 32) as u32);
         let tests: Vec<_> = conditions
@@ -83,6 +88,7 @@ impl SeccompFilter {
         self
     }
 
+    /// Appends the last rule, for the calls that no other rule matches.
     pub fn otherwise(self, action: SeccompAction) -> Self {
         self.rule(&[], action)
     }
@@ -92,7 +98,7 @@ impl SeccompFilter {
         self.install_with(0).map(drop)
     }
 
-    /// The same, for a filter that notifies.
+    /// Applies the filter to this process and to all that it starts, and returns the listener for its `Notify` rules.
     pub fn install_with_listener(&self) -> io::Result<SeccompListener> {
         let descriptor = self.install_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
         // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
@@ -107,14 +113,14 @@ impl SeccompFilter {
         })
     }
 
-    /// A filter that lets calls of the 32-bit convention through, for processes that no tracer contains.
+    /// Starts a filter that lets calls of the 32-bit ABI through, for processes that no tracer contains.
     pub fn allowing_32_bit() -> Self {
         let mut filter = Self::default();
         filter.0[2].k = libc::SECCOMP_RET_ALLOW;
         filter
     }
 
-    /// The filter as a `sock_fprog` followed by its instructions, to be placed at `address` in another process.
+    /// Encodes the filter as a `sock_fprog` and its instructions, to be placed at `address` in another process.
     pub(crate) fn serialize_at(&self, address: u64) -> Vec<u8> {
         let word =
             |i: &sock_filter| u64::from(i.code) | u64::from(i.jt) << 16 | u64::from(i.jf) << 24 | u64::from(i.k) << 32;
@@ -126,10 +132,11 @@ impl SeccompFilter {
     }
 }
 
+/// Receives and answers the system calls that a seccomp filter's `Notify` rules hold up.
 pub struct SeccompListener(OwnedFd);
 
 impl SeccompListener {
-    /// Waits for a call, and has it return what `answer` gives: 0 or an error's number.
+    /// Waits for a call, and completes it with the `errno` that `answer` returns, where 0 is success.
     pub fn handle_next(&self, answer: impl FnOnce() -> i32) -> io::Result<()> {
         let mut call = [0u64; size_of::<libc::seccomp_notif>() / 8];
         // SAFETY: `call` is zeroed, as the kernel demands, and has the size of `seccomp_notif`.
@@ -140,5 +147,6 @@ impl SeccompListener {
     }
 }
 
-/// Older kernels slow a filtered process with a speculation barrier unless told not to.
+/// The flags for installing a filter. Without them, older kernels slow a filtered process down with a speculation
+/// barrier.
 pub(crate) const INSTALL_FLAGS: u64 = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;

@@ -1,8 +1,9 @@
-//! Files in `/proc` that are lines of `Name: value`.
+//! Reads the files in `/proc` that consist of `Name: value` lines.
 
 use anyhow::{Context, Result};
 use std::fs;
 
+/// The content of `/proc/PID/status`, or of another file in that format such as `/proc/meminfo`.
 pub struct ProcStatus(String);
 
 impl ProcStatus {
@@ -15,7 +16,7 @@ impl ProcStatus {
         Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
     }
 
-    /// The first word of the field's value.
+    /// Returns the first word of a field's value.
     pub fn field(&self, field: &str) -> Result<&str> {
         let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
@@ -25,17 +26,17 @@ impl ProcStatus {
         Ok(u64::from_str_radix(self.field(field)?, radix)?)
     }
 
-    /// Running, or only waiting for a core.
+    /// Whether the process is running, or waiting only for a core.
     pub fn is_runnable(&self) -> bool {
         self.field("State").is_ok_and(|state| state == "R")
     }
 
-    /// Stopped until its tracer has dealt with it.
+    /// Whether the process is in a ptrace stop, waiting for its tracer.
     pub fn is_in_tracing_stop(&self) -> bool {
         self.field("State").is_ok_and(|state| state == "t")
     }
 
-    /// A field given in kB, in bytes.
+    /// Returns a field that is given in kB, converted to bytes.
     pub fn size_in_bytes(&self, field: &str) -> Result<u64> {
         Ok(self.number(field, 10)? * 1024)
     }

@@ -8,6 +8,7 @@ use framehop::{Module, Unwinder as _};
 use std::ops::Range;
 use std::rc::Rc;
 
+/// Takes backtraces of a stopped tracee, using the unwind tables of the code that it has been told about.
 #[derive(Default)]
 pub struct StackUnwinder {
     unwinder: UnwinderX86_64<Rc<[u8]>>,
@@ -15,12 +16,12 @@ pub struct StackUnwinder {
 }
 
 impl StackUnwinder {
-    /// Takes note of code in `range` that was moved by `shift` from its addresses in `elf`.
+    /// Registers the code in `range`, which was loaded `shift` bytes away from its addresses in `elf`.
     pub fn add(&mut self, range: Range<u64>, shift: u64, elf: &ElfFile) {
         self.unwinder.add_module(Module::new(String::new(), range, shift, elf.unwind_tables()));
     }
 
-    /// Where the tracee stands, then an address inside each call that led there.
+    /// Returns the tracee's instruction pointer, followed by an address inside each call that led there.
     pub fn backtrace(&mut self, tracee: &Tracee, max_frames: usize) -> Vec<u64> {
         let (mut page, mut bytes) = (None, [0; PAGE_SIZE as usize]);
         let mut read_word = |address: u64| {

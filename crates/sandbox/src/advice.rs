@@ -1,8 +1,9 @@
-//! The one thing to do on a machine that gives no sandbox.
+//! Works out the one thing to do on a machine where no sandbox can be made.
 
 use std::fs;
 use std::path::Path;
 
+/// Returns the step that is most likely to let this machine make namespaces, judging by its kernel and settings.
 pub fn suggested_fix() -> String {
     let setting = |name: &str| {
         fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).unwrap_or_default().trim().to_owned()
@@ -24,7 +25,7 @@ fn choose_fix(setting: impl Fn(&str) -> String, is_container: bool, has_overlay:
     if version < vec![5, 12] {
         format!("use Linux 5.12 or later; this is {release}")
     } else if is_container {
-        // It shows its host's settings, which it cannot change.
+        // A container sees its host's settings, but cannot change them.
         "start the container with --privileged".into()
     } else if let Some((name, _, value)) = obstacles.iter().find(|(name, bad, _)| setting(name) == *bad) {
         format!("sudo sysctl {name}={value}")

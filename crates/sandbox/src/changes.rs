@@ -1,20 +1,20 @@
-//! How a tree differs from the real files.
+//! Finds how a tree differs from the real files.
 
-use crate::OverlayTree;
 use crate::content::FileComparison;
+use crate::tree::OverlayTree;
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-/// What there is at a path.
+/// The type of the file at a path, with what is needed to compare it with another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PathState {
     Absent,
     Directory {
         mode: u32,
     },
-    /// `content` can be read for as long as the tree lives.
+    /// A regular file. `content` is a path at which it can be read for as long as its tree lives.
     File {
         mode: u32,
         content: PathBuf,
@@ -25,24 +25,25 @@ pub enum PathState {
     Special,
 }
 
+/// What a path holds in the real files, and what it holds in a tree.
 #[derive(Clone, Debug)]
 pub struct FileChange {
     pub before: PathState,
     pub after: PathState,
 }
 
-/// By inner path. The same final state gives the same changes, however it came about.
+/// All differences between a tree and the real files, by inner path. They depend only on the tree's final state.
 pub type FileChanges = BTreeMap<PathBuf, FileChange>;
 
 impl PathState {
     fn from_path(path: &Path) -> Self {
-        let Ok(found) = fs::symlink_metadata(path) else { return Self::Absent };
-        let mode = found.mode() & 0o7777;
-        match found.file_type() {
+        let Ok(metadata) = fs::symlink_metadata(path) else { return Self::Absent };
+        let mode = metadata.mode() & 0o7777;
+        match metadata.file_type() {
             kind if kind.is_dir() => Self::Directory { mode },
             kind if kind.is_file() => Self::File { mode, content: path.into() },
             kind if kind.is_symlink() => Self::Link { target: fs::read_link(path).unwrap_or_default() },
-            kind if kind.is_char_device() && found.rdev() == 0 => Self::Absent,
+            kind if kind.is_char_device() && metadata.rdev() == 0 => Self::Absent,
             _ => Self::Special,
         }
     }
@@ -67,6 +68,7 @@ impl PathState {
 }
 
 impl OverlayTree {
+    /// Compares the tree with the real files.
     pub fn changes(&self) -> FileChanges {
         let mut changes = FileChanges::new();
         for (index, layer) in self.layout.layers.iter().enumerate() {
@@ -77,29 +79,30 @@ impl OverlayTree {
 
     fn collect_changes(&self, path: &Path, upper: &Path, lower: LowerVisibility, changes: &mut FileChanges) {
         let exists = lower != LowerVisibility::Absent && !self.layout.hidden.contains(path);
-        let (mut before, after) =
-            (if exists { PathState::from_path(path) } else { PathState::Absent }, PathState::from_path(upper));
-        if let (PathState::Directory { mode } | PathState::File { mode, .. }, Some(&seeded)) =
+        let mut before = if exists { PathState::from_path(path) } else { PathState::Absent };
+        let after = PathState::from_path(upper);
+        if let (PathState::Directory { mode } | PathState::File { mode, .. }, Some(&precreated_mode)) =
             (&mut before, self.layout.precreated.get(path))
         {
-            *mode = seeded;
+            *mode = precreated_mode;
         }
         let lower = match (before.is_directory(), after.is_directory()) {
             (false, _) => LowerVisibility::Absent,
             (true, true) if lower == LowerVisibility::Visible && !self.is_opaque(upper) => LowerVisibility::Visible,
             _ => LowerVisibility::Hidden,
         };
+        let list = |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
         let mut names = Vec::new();
-        for (directory, _) in [(upper, after.is_directory()), (path, lower == LowerVisibility::Hidden)]
-            .iter()
-            .filter(|(_, listed)| *listed)
-        {
-            names.extend(fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name()));
+        if after.is_directory() {
+            names.extend(list(upper));
+        }
+        if lower == LowerVisibility::Hidden {
+            names.extend(list(path));
         }
         names.sort();
         names.dedup();
         for name in names {
-            // What is below a link or a file is not in the layer, and nothing has an empty path.
+            // The layer has nothing below a link or a file, and the empty path stands for that since it never exists.
             let upper = if after.is_directory() { upper.join(&name) } else { PathBuf::new() };
             self.collect_changes(&path.join(&name), &upper, lower, changes);
         }
@@ -115,10 +118,11 @@ impl OverlayTree {
     }
 }
 
-/// What a directory of a layer does with the real one.
+/// Whether the entries of a real directory show through the overlay's directory of the same path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LowerVisibility {
     Visible,
+    /// The real entries are covered, so each counts as removed unless the tree has its own.
     Hidden,
     Absent,
 }

@@ -6,27 +6,27 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-/// Copies the content and the time of last change. Holes stay holes.
+/// Copies a file's content and its modification time. Holes stay holes.
 pub fn copy(from: &Path, mut to: &File) -> io::Result<()> {
     let mut from = File::open(from)?;
-    let found = from.metadata()?;
+    let metadata = from.metadata()?;
     for part in data_ranges(&from)? {
         from.seek(SeekFrom::Start(part.start))?;
         to.seek(SeekFrom::Start(part.start))?;
         io::copy(&mut (&from).take(part.end - part.start), &mut to)?;
     }
-    to.set_len(found.len())?;
-    to.set_modified(found.modified()?)
+    to.set_len(metadata.len())?;
+    to.set_modified(metadata.modified()?)
 }
 
 pub(crate) fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
     copy(from, &File::create_new(to)?)
 }
 
-/// How two files stand to each other.
+/// The result of comparing the contents of two files.
 #[derive(Clone, Copy, Debug)]
 pub struct FileComparison {
-    /// How many bytes they share from the start.
+    /// The number of bytes at the start that are the same in both files.
     pub common_prefix: u64,
     pub lengths: [u64; 2],
 }
@@ -56,7 +56,7 @@ impl FileComparison {
         self.lengths == [self.common_prefix; 2]
     }
 
-    /// The first file is the second, or the start of it.
+    /// Whether the first file equals the second or the start of it.
     pub fn is_prefix(&self) -> bool {
         self.lengths[0] == self.common_prefix
     }

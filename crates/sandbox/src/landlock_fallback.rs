@@ -1,26 +1,23 @@
-//! The outer wall where there are no namespaces: Landlock and seccomp keep a process from changing any real file.
+//! The containment where there are no namespaces: Landlock and seccomp keep a process from changing any real file.
 //!
-//! Neither can hide other processes or give it a network of its own. Its tracer has to see to signals and addresses.
+//! Neither can hide other processes or give the process a network of its own, so its tracer must check its signals and
+//! socket addresses.
 
-use crate::namespaces::{HostEnvironment, SAFE_DEVICES, supervise};
-use crate::{mounts, suggested_fix};
+use crate::devices::SAFE_DEVICES;
 use anyhow::{Context, Result, ensure};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
 };
 use libc::*;
-use linux::process;
 use linux::seccomp::SeccompAction::{Allow, Fail};
 use linux::seccomp::SeccompCondition::{ArgumentEquals, ArgumentHasBits, ReturnsTo, Syscall};
 use linux::seccomp::SeccompFilter;
 use linux::tracee::GADGET_RETURN;
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
 use std::fs;
 use std::path::Path;
 
-/// The changes to files that Landlock lets through: all of these, or `truncate` before Linux 6.2.
+/// The system calls that change files and that Landlock does not restrict. It restricts `truncate` from Linux 6.2 on.
 #[rustfmt::skip]
 const UNRESTRICTED_SYSCALLS: [i64; 19] = [
     SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchmodat2, SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat, SYS_utime,
@@ -28,34 +25,15 @@ const UNRESTRICTED_SYSCALLS: [i64; 19] = [
     SYS_lremovexattr, SYS_fremovexattr, SYS_truncate,
 ];
 
+/// The Landlock rules that contain faulted processes on a machine that forbids namespaces.
 pub(crate) struct LandlockSandbox {
     rules: RulesetCreated,
     /// Why there are no namespaces, and the fix.
     pub reason: String,
 }
 
-/// Runs `inside` in a child, and ends all that it has started when it ends, as a namespace would.
-pub(crate) fn enter(cause: &anyhow::Error, inside: impl FnOnce(HostEnvironment) -> i32) -> Result<i32> {
-    let fix = suggested_fix();
-    let rules = landlock_rules().ok().with_context(|| {
-        format!("nothing here can contain a faulted program: {cause:#}, and there is no Landlock; {fix}")
-    })?;
-    let landlock = LandlockSandbox { rules, reason: format!("there are no namespaces here; {fix}") };
-    let host =
-        HostEnvironment { privileged: false, real_mounts: mounts::mount_table()?, landlock: Some(landlock.into()) };
-    // This process has to outlive its parent for a moment, as the kernel will not clear up.
-    prctl::set_pdeathsig(Signal::SIGTERM)?;
-    prctl::set_child_subreaper(true)?;
-    let status = supervise(|| {
-        process::fork(|| {
-            prctl::set_pdeathsig(Signal::SIGKILL).and(prctl::set_child_subreaper(true)).map_or(2, |()| inside(host))
-        })
-    });
-    process::kill_descendants();
-    status
-}
-
-/// Anything but a device can be read, and only a harmless device written. Newer kernels add to the tracer's care.
+/// Builds rules that allow reading anything but a device, and writing only to a safe device. Newer kernels also
+/// restrict the network and signals, which backs up the tracer's checks.
 fn landlock_rules() -> Result<RulesetCreated> {
     let top = fs::read_dir("/")?.flatten().map(|entry| entry.path());
     let readable = top.filter(|path| path != Path::new("/dev") && !path.is_symlink()).chain(["/dev/shm".into()]);
@@ -72,7 +50,12 @@ fn landlock_rules() -> Result<RulesetCreated> {
 }
 
 impl LandlockSandbox {
-    /// Shuts this process in for good, with all that it starts.
+    /// Builds the rules, and fails if the kernel has no Landlock.
+    pub fn new(reason: String) -> Result<Self> {
+        Ok(Self { rules: landlock_rules()?, reason })
+    }
+
+    /// Restricts the calling process for good, and all that it starts.
     pub fn restrict_self(&self, is_traced: bool) -> Result<()> {
         let status = self.rules.try_clone()?.restrict_self()?;
         ensure!(status.ruleset != RulesetStatus::NotEnforced, "Landlock does not take effect");
@@ -81,14 +64,15 @@ impl LandlockSandbox {
 }
 
 fn seccomp_filter(is_traced: bool) -> SeccompFilter {
-    // A failure would hide the call from the tracer, who makes each of these again itself, and must see it refused.
+    // Failing a traced call here would hide it from the tracer. The tracer makes each of these calls again from its own
+    // gadget, so only those are refused.
     let made_for_real = Vec::from_iter(is_traced.then_some(ReturnsTo(GADGET_RETURN)));
     let refuse = |filter: SeccompFilter, what: &[_]| filter.rule(&[what, &made_for_real].concat(), Fail(EROFS));
     let mut filter = UNRESTRICTED_SYSCALLS
         .into_iter()
         .fold(SeccompFilter::default(), |filter, call| refuse(filter, &[Syscall(call)]));
     for (call, flags) in [(SYS_open, 1), (SYS_openat, 2)] {
-        // Landlock judges an `open` for writing. One for reading can truncate too.
+        // Landlock checks an `open` for writing, but an `open` for reading can truncate a file too.
         filter = filter.rule(
             &[Syscall(call), ArgumentHasBits(flags, O_WRONLY as u32), ArgumentHasBits(flags, O_RDWR as u32)],
             Fail(EINVAL),
@@ -96,7 +80,7 @@ fn seccomp_filter(is_traced: bool) -> SeccompFilter {
         filter = filter.rule(&[Syscall(call), ArgumentHasBits(flags, O_ACCMODE as u32)], Allow);
         filter = refuse(filter, &[Syscall(call), ArgumentHasBits(flags, O_TRUNC as u32)]);
     }
-    // With no address, a socket can still take a port that the kernel picks, or join a multicast group.
+    // A socket that was never bound can still listen on a port that the kernel picks, or join a multicast group.
     let filter = filter.rule(&[Syscall(SYS_listen)], Fail(EACCES));
     let option_of = |level: i32| [Syscall(SYS_setsockopt), ArgumentEquals(1, level as u32)];
     filter.rule(&option_of(IPPROTO_IP), Fail(0)).rule(&option_of(IPPROTO_IPV6), Fail(0)).otherwise(Allow)

@@ -1,38 +1,24 @@
-//! Decides which real directories get a private layer, and what each layer starts with.
+//! Decides which real directories get a private overlay layer, and what each layer starts with.
 //!
-//! One overlay over `/` would do for root. For others the kernel refuses a directory that has mounts below it, and
-//! will not copy up anything that belongs to somebody else. So layers go as high as they can, and the way down to
-//! each writable place is made in advance.
+//! One overlay over `/` would do for root. For other users the kernel refuses a directory that has mounts below it, and
+//! will not copy up anything that belongs to somebody else. So layers go as high as they can, and the directories down
+//! to each writable path are made in advance.
 
-use crate::landlock_fallback::LandlockSandbox;
+use crate::layout::{OverlayLayout, whiteout};
 use crate::namespaces::HostEnvironment;
 use crate::tree::OverlayTree;
 use crate::{content, mounts};
 use anyhow::{Result, bail, ensure};
 use linux::privileges::LinuxCapability;
 use nix::errno::Errno;
-use nix::sys::stat::{Mode, SFlag, mknod};
 use nix::unistd::{AccessFlags, access};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-/// What every tree of a sandbox is made from.
-#[derive(Clone, Default)]
-pub(crate) struct OverlayLayout {
-    pub privileged: bool,
-    pub mount_points: BTreeSet<PathBuf>,
-    /// The real directories that have a layer. Parents sort before their children.
-    pub layers: BTreeSet<PathBuf>,
-    /// What is put in the layers beforehand, with its mode there.
-    pub precreated: BTreeMap<PathBuf, u32>,
-    pub hidden: BTreeSet<PathBuf>,
-    /// With one there are no layers, and a tree is the real files.
-    pub landlock: Option<Rc<LandlockSandbox>>,
-}
-
+/// Makes private views of the real files for contained processes, and knows which paths they may change.
 #[derive(Clone)]
 pub struct Sandbox {
     host: Rc<HostEnvironment>,
@@ -52,17 +38,17 @@ impl Sandbox {
         Ok(Self { host: host.into(), layout: layout.into() })
     }
 
-    /// If there is a fence in place of namespaces, the reason and its fix.
+    /// Returns why there are no namespaces, with the fix, if Landlock is used in their place.
     pub fn landlock_reason(&self) -> Option<&str> {
         self.layout.landlock.as_ref().map(|landlock| &*landlock.reason)
     }
 
-    /// A fresh view of the real files that can take `capacity` bytes of changes.
+    /// Makes a fresh view of the real files that can take `capacity` bytes of changes.
     pub fn new_tree(&self, capacity: u64) -> Result<OverlayTree> {
         OverlayTree::new(self.layout.clone(), capacity, |tree| self.layout.precreate(tree))
     }
 
-    /// What a process in a tree keeps: the right to move to another tree, and root's powers over files.
+    /// Returns the capabilities that a process in a tree keeps: moving to another tree, and root's powers over files.
     pub fn capabilities(&self) -> &'static [LinuxCapability] {
         use LinuxCapability::*;
         match self.landlock_reason() {
@@ -81,7 +67,7 @@ impl Sandbox {
         !special && mount.is_some_and(|mount| !mount.read_only) && has_access(path, AccessFlags::W_OK)
     }
 
-    /// Lets later trees change this real file or directory as the user could. False if they already can.
+    /// Lets later trees change this real file or directory as far as the user could. Returns false if they already can.
     pub fn make_writable(&mut self, path: &Path) -> Result<bool> {
         if let Some(reason) = self.landlock_reason() {
             bail!("that needs a private layer, but {reason}");
@@ -101,12 +87,12 @@ impl Sandbox {
         let ancestors = &ancestors[..=top.unwrap_or(0)];
         let before = layout.precreated.len();
         layout.layers.extend(ancestors.last().map(PathBuf::from));
-        for &step in ancestors {
-            let found = fs::symlink_metadata(step)?;
-            if found.is_dir() || (found.is_file() && !layout.privileged && has_access(step, AccessFlags::R_OK)) {
+        for &ancestor in ancestors {
+            let metadata = fs::symlink_metadata(ancestor)?;
+            if metadata.is_dir() || (metadata.is_file() && !layout.privileged && has_access(ancestor, AccessFlags::R_OK)) {
                 let mode =
-                    if layout.privileged { found.mode() } else { found.mode() & !0o700 | effective_owner_bits(step) };
-                layout.precreated.insert(step.into(), mode & 0o7777);
+                    if layout.privileged { metadata.mode() } else { metadata.mode() & !0o700 | effective_owner_bits(ancestor) };
+                layout.precreated.insert(ancestor.into(), mode & 0o7777);
             }
         }
         Ok(layout.precreated.len() > before)
@@ -114,12 +100,13 @@ impl Sandbox {
 
     /// Makes it seem that there is nothing at `path`, whose directory exists.
     pub fn hide(&mut self, path: &Path) {
-        // Where no layer can go the file stays in view. That costs repeatability at worst, which runs check for.
+        // Where no layer can go, the file stays visible. At worst that makes runs differ, which is checked for.
         if self.landlock_reason().is_some() || path.parent().is_some_and(|parent| self.make_writable(parent).is_ok()) {
             Rc::make_mut(&mut self.layout).hidden.insert(path.into());
         }
     }
 
+    /// Finds out whether an overlay can be mounted over a directory, by trying it.
     fn can_layer(&self, directory: &Path) -> bool {
         let layers = BTreeSet::from([directory.to_owned()]);
         let trial = OverlayLayout { privileged: self.host.privileged, layers, ..OverlayLayout::default() };
@@ -127,18 +114,21 @@ impl Sandbox {
     }
 }
 
-/// Everything is mounted read-only here, which the kernel checks after the permissions.
-fn has_access(path: &Path, how: AccessFlags) -> bool {
-    matches!(access(path, how), Ok(()) | Err(Errno::EROFS))
+/// Whether the user has these rights outside the sandbox. The kernel checks for a read-only mount after the
+/// permissions, so `EROFS` means yes.
+fn has_access(path: &Path, wanted: AccessFlags) -> bool {
+    matches!(access(path, wanted), Ok(()) | Err(Errno::EROFS))
 }
 
-/// A seed belongs to the user whoever owns the real one, so its owner's bits say what the user may really do.
+/// Returns the owner's permission bits for a precreated copy of `path`. The copy belongs to the user whoever owns the
+/// original, so these bits must say what the user may really do.
 fn effective_owner_bits(path: &Path) -> u32 {
     let rights = [(AccessFlags::R_OK, 0o400), (AccessFlags::W_OK, 0o200), (AccessFlags::X_OK, 0o100)];
-    rights.into_iter().filter(|&(how, _)| has_access(path, how)).map(|(_, bit)| bit).sum()
+    rights.into_iter().filter(|&(wanted, _)| has_access(path, wanted)).map(|(_, bit)| bit).sum()
 }
 
 impl OverlayLayout {
+    /// Fills a new tree's upper layers with the precreated paths, and with whiteouts for the hidden ones.
     fn precreate(&self, tree: &OverlayTree) -> Result<()> {
         for (path, &mode) in &self.precreated {
             let (Some(upper), real) = (tree.upper_path(path), fs::symlink_metadata(path)?) else { continue };
@@ -157,9 +147,4 @@ impl OverlayLayout {
         }
         Ok(())
     }
-}
-
-/// The mark by which an overlay knows that a name has been removed.
-pub(crate) fn whiteout(path: &Path) -> Result<()> {
-    Ok(mknod(path, SFlag::S_IFCHR, Mode::empty(), 0)?)
 }

@@ -1,8 +1,9 @@
-//! A contained place for processes.
+//! Contains the processes that faults are injected into.
 //!
-//! [`enter`] moves into namespaces where every real file is read-only, the only network is a loopback and no outside
-//! process has a number. There a [`Sandbox`] makes [`Tree`]s: views of the real files that can be written to, in memory.
-//! Where namespaces are forbidden, [`enter_or_fence`] makes do with a fence, whose trees cannot be written to.
+//! [`enter`] moves into namespaces where every real file is read-only, the only network is a loopback, and no outside
+//! process is visible. There a [`Sandbox`] makes [`OverlayTree`]s: private, writable views of the real files, whose
+//! changes stay in memory. Where namespaces are forbidden, [`enter_or_landlock`] falls back on Landlock and seccomp,
+//! and the trees are read-only.
 
 #![forbid(unsafe_code)]
 
@@ -10,9 +11,12 @@ mod advice;
 pub mod cgroup;
 mod changes;
 pub mod content;
+mod devices;
 mod doctor;
+mod enter;
 mod landlock_fallback;
 mod layers;
+mod layout;
 mod mounts;
 mod namespaces;
 mod tree;
@@ -22,6 +26,8 @@ pub use advice::suggested_fix;
 pub use changes::{FileChange, FileChanges, PathState};
 pub use doctor::{DoctorFinding, SetupError};
 pub use layers::Sandbox;
-pub use namespaces::{HostEnvironment, SAFE_DEVICES, enter, enter_or_landlock, enter_writable};
+pub use devices::SAFE_DEVICES;
+pub use enter::{enter, enter_or_landlock, enter_writable};
+pub use namespaces::HostEnvironment;
 pub use tree::{OverlayTree, copy_recursively, inner_path};
 pub use virtual_host::{make_proc_writable, unplug_device};

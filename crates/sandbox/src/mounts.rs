@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 
 const NONE: Option<&str> = None;
 
+/// One line of the mount table.
 pub struct MountEntry {
     pub point: PathBuf,
     pub read_only: bool,
 }
 
-/// In order of mounting, so a later one at the same point covers an earlier one.
+/// Reads the mount table. It is in order of mounting, so a later entry covers an earlier one at the same point.
 pub fn mount_table() -> Result<Vec<MountEntry>> {
     let text = fs::read("/proc/self/mounts")?;
     let parse = |line: &[u8]| {
@@ -24,7 +25,7 @@ pub fn mount_table() -> Result<Vec<MountEntry>> {
     Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
-/// The kernel writes white space and backslashes as a backslash and three octal digits.
+/// Decodes a path in the mount table, where white space and backslashes are a backslash and three octal digits.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut pieces = field.split(|&byte| byte == b'\\');
     let mut bytes = pieces.next().unwrap_or_default().to_vec();
@@ -45,7 +46,7 @@ pub fn resize(tmpfs: &Path, bytes: u64) -> Result<()> {
     mount(NONE, tmpfs, NONE, flags, Some(&*format!("size={bytes}"))).context("cannot resize the sandbox's files")
 }
 
-/// Shows `from`, with the mounts below it, at `to` as well.
+/// Bind-mounts `from`, with the mounts below it, at `to`.
 pub fn bind(from: &Path, to: &Path) -> Result<()> {
     mount(Some(from), to, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
         .with_context(|| format!("cannot bind {}", from.display()))

@@ -1,7 +1,8 @@
 //! One private, writable view of the real files.
 
-use crate::layers::{OverlayLayout, whiteout};
-use crate::namespaces::{EXPOSED_FILES_DIR, TREES_DIR};
+use crate::devices::EXPOSED_FILES_DIR;
+use crate::layout::{OverlayLayout, whiteout};
+use crate::namespaces::TREES_DIR;
 use crate::{content, mounts};
 use anyhow::Result;
 use linux::memory::proc_fd_path;
@@ -18,14 +19,17 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// A private, writable view of the real files, made of overlay mounts whose changes stay in memory.
+///
+/// An *inner* path is one that a process in the tree uses, and an *outer* path reaches the same file from outside.
 pub struct OverlayTree {
     pub(crate) layout: Rc<OverlayLayout>,
-    /// A tmpfs with the view in `root`, and the changes to each layer beside it.
+    /// The mount point of a tmpfs that has the view in `root`, and each layer's upper directory beside it.
     base: PathBuf,
     capacity: u64,
 }
 
-/// What a process in a tree calls the file that has this path outside. Other paths stay as they are.
+/// Converts the outer path of a file in any tree to its inner path. Other paths are returned as they are.
 pub fn inner_path(outer: &Path) -> PathBuf {
     match outer.strip_prefix(TREES_DIR) {
         Ok(below) if below.iter().nth(1).is_some() => Path::new("/").iter().chain(below.iter().skip(2)).collect(),
@@ -68,17 +72,18 @@ impl OverlayTree {
             mounts::bind(Path::new("/"), &self.root())?;
         }
         for (index, layer) in layers.iter().enumerate() {
-            // By descriptor, as the real path may hold the commas and colons that separate these options.
+            // The directory is named by a descriptor, since its path may hold the commas and colons that separate
+            // options.
             let lower = File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(layer)?;
             let (upper, work) = (self.upper_dir(index), self.base.join(format!("work{index}")));
             fs::create_dir(&work)?;
-            let marks = if *privileged { "redirect_dir=off" } else { "userxattr" };
+            let xattr_option = if *privileged { "redirect_dir=off" } else { "userxattr" };
             let (lower_path, upper, work) = (proc_fd_path(&lower), upper.display(), work.display());
             let options = format!("lowerdir={},upperdir={upper},workdir={work}", lower_path.display());
             mounts::mount_new(
                 "overlay",
                 &self.outer_path(layer),
-                &format!("{options},index=off,metacopy=off,{marks}"),
+                &format!("{options},index=off,metacopy=off,{xattr_option}"),
             )?;
             for point in top_mounts_below(layer, mount_points) {
                 mounts::bind(point, &self.outer_path(point))?;
@@ -87,31 +92,32 @@ impl OverlayTree {
         mounts::make_read_only(&self.outer_path(Path::new("/proc")))
     }
 
-    /// It is only the real files, which cannot be changed, and its processes have no namespaces.
+    /// Whether the tree is merely the real files, kept read-only by Landlock, and its processes have no namespaces.
     pub fn uses_landlock(&self) -> bool {
         self.layout.landlock.is_some()
     }
 
-    /// Whether `inner` is there, though a process is to be told that it is not.
+    /// Whether `inner` must seem absent although no layer hides it, so that the tracer has to.
     pub fn is_hidden_but_present(&self, inner: &Path) -> bool {
         self.uses_landlock() && self.layout.hidden.iter().any(|hidden| inner.starts_with(hidden))
     }
 
-    /// The `CLONE_NEW*` flags for the first of several processes in it.
+    /// Returns the `CLONE_NEW*` flags for the first process of a run that has several processes in this tree.
     pub fn clone_flags(&self) -> i32 {
         if self.uses_landlock() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID }
     }
 
+    /// Returns the outer path of the tree's root directory.
     pub fn root(&self) -> PathBuf {
         if self.uses_landlock() { "/".into() } else { self.base.join("root") }
     }
 
-    /// How to reach, from outside, what a process in the tree calls `inner`, which holds no symbolic link.
+    /// Converts an inner path, which must hold no symbolic link, to the outer path of the same file.
     pub fn outer_path(&self, inner: &Path) -> PathBuf {
         self.root().join(inner.strip_prefix("/").unwrap_or(inner))
     }
 
-    /// `inner` without symbolic links or `..`, as a process in the tree would find it.
+    /// Resolves the symbolic links and `..` in an inner path, as a process in the tree would.
     pub fn resolve(&self, inner: &Path) -> io::Result<PathBuf> {
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
         let root = File::open(self.root())?;
@@ -125,7 +131,7 @@ impl OverlayTree {
         Ok(inner_path(&fs::read_link(proc_fd_path(&found))?))
     }
 
-    /// Whether a rename between these two would be possible outside the sandbox.
+    /// Whether two paths are on the same real mount, so that a rename between them would work outside the sandbox.
     pub fn is_on_one_mount(&self, first: &Path, second: &Path) -> bool {
         let mount = |path: &Path| self.layout.mount_points.iter().rfind(|point| path.starts_with(point));
         mount(first) == mount(second)
@@ -135,18 +141,19 @@ impl OverlayTree {
         self.base.join(layer.to_string())
     }
 
-    /// Where the tree keeps its own version of `inner`, if it has or gets one.
+    /// Returns where the tree keeps its own version of `inner`, whether or not it has one. It is `None` outside all
+    /// layers.
     pub(crate) fn upper_path(&self, inner: &Path) -> Option<PathBuf> {
         let mut layers = self.layout.layers.iter().enumerate().rev();
         layers.find_map(|(index, layer)| Some(self.upper_dir(index).join(inner.strip_prefix(layer).ok()?)))
     }
 
-    /// Whether `inner` is no longer simply the real file.
+    /// Whether the tree has its own version of `inner`, in place of the real file.
     pub fn is_in_upper_layer(&self, inner: &Path) -> bool {
         self.upper_path(inner).is_some_and(|upper| upper.symlink_metadata().is_ok())
     }
 
-    /// The bytes that its changes take.
+    /// Returns the number of bytes that the tree's changes take.
     pub fn used_bytes(&self) -> Result<u64> {
         if self.uses_landlock() {
             return Ok(0);
@@ -155,17 +162,17 @@ impl OverlayTree {
         Ok((usage.blocks() - usage.blocks_free()) * usage.block_size())
     }
 
-    /// Leaves room for so many more bytes, in whole pages.
+    /// Resizes the tree so that `bytes` more bytes fit, rounded up to whole pages.
     pub fn set_free_space(&self, bytes: u64) -> Result<()> {
         if self.uses_landlock() {
             return Ok(());
         }
-        // A size of 0 would mean no limit.
+        // A size of 0 would mean no limit, so at least one page is kept in use.
         fs::write(self.base.join("ballast"), [0])?;
         mounts::resize(&self.base, self.used_bytes()? + bytes)
     }
 
-    /// Another tree, with the same files as this one has now.
+    /// Makes another tree with the same files as this one has at present.
     pub fn duplicate(&self) -> Result<Self> {
         Self::new(self.layout.clone(), self.capacity, |copy| {
             let mut linked = HashMap::new();
@@ -174,7 +181,7 @@ impl OverlayTree {
         })
     }
 
-    /// Moves this process into the tree for good.
+    /// Moves the calling process into the tree for good, with `directory` as its working directory.
     pub fn enter(&self, directory: &Path, is_traced: bool) -> Result<()> {
         match &self.layout.landlock {
             Some(landlock) => landlock.restrict_self(is_traced)?,
@@ -183,7 +190,7 @@ impl OverlayTree {
         Ok(std::env::set_current_dir(directory)?)
     }
 
-    /// Renames what the kernel will not: a real directory, or a file from one layer to another.
+    /// Renames a path, by copying where an overlay refuses: for a real directory, or from one layer to another.
     pub fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let (source, target) = (self.outer_path(from), self.outer_path(to));
         match fs::rename(&source, &target) {
@@ -206,8 +213,8 @@ impl OverlayTree {
         fs::remove_dir(source)
     }
 
-    /// For a process with new [`namespaces`](Self::namespaces): gives the tree their `/proc`, and shows each file or
-    /// directory in it, read-only. Returns the inner paths.
+    /// Mounts the caller's `/proc` in the tree, and makes each named file or directory readable in it. Returns their
+    /// inner paths. The caller must have been cloned with [`Self::clone_flags`].
     pub fn expose_files(&self, files: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
         if self.uses_landlock() {
             let inherit = |outer: &PathBuf| {
@@ -215,12 +222,12 @@ impl OverlayTree {
                 fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
                 Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
             };
-            return files.iter().map(|(_, it)| if it.is_dir() { Ok(it.clone()) } else { inherit(it) }).collect();
+            return files.iter().map(|(_, outer)| if outer.is_dir() { Ok(outer.clone()) } else { inherit(outer) }).collect();
         }
-        let (processes, exposed_dir) =
-            (self.outer_path(Path::new("/proc")), self.outer_path(Path::new(EXPOSED_FILES_DIR)));
-        mounts::mount_new("proc", &processes, "")?;
-        mounts::make_read_only(&processes)?;
+        let proc_dir = self.outer_path(Path::new("/proc"));
+        let exposed_dir = self.outer_path(Path::new(EXPOSED_FILES_DIR));
+        mounts::mount_new("proc", &proc_dir, "")?;
+        mounts::make_read_only(&proc_dir)?;
         mounts::mount_new("tmpfs", &exposed_dir, "mode=755")?;
         for (name, outer) in files {
             if outer.is_dir() {
@@ -238,14 +245,14 @@ impl OverlayTree {
 impl Drop for OverlayTree {
     fn drop(&mut self) {
         if !self.uses_landlock() {
-            // Whatever stays goes with the namespace.
+            // A mount that cannot be removed here disappears with the namespace.
             let _ = umount2(&self.base, MntFlags::MNT_DETACH);
             let _ = fs::remove_dir(&self.base);
         }
     }
 }
 
-/// The mount points below `directory` that are not below another of them.
+/// Lists the mount points below `directory` that are not below another of them.
 fn top_mounts_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
     let mut below: Vec<_> = points.iter().filter(|point| point.starts_with(directory) && *point != directory).collect();
     below.dedup_by(|later, kept| later.starts_with(kept));
@@ -257,10 +264,11 @@ pub fn copy_recursively(from: &Path, to: &Path) -> Result<()> {
     copy_with_links(from, to, &mut HashMap::new())
 }
 
-/// Copies a layer's changes with all that the overlay or a program can tell them by.
+/// Copies a file or a directory with all that an overlay or a program can observe: owners, modes, hard links, whiteouts
+/// and extended attributes. `linked` maps the device and inode of each copied hard link to its copy.
 fn copy_with_links(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), PathBuf>) -> Result<()> {
-    let found = fs::symlink_metadata(from)?;
-    let kind = found.file_type();
+    let metadata = fs::symlink_metadata(from)?;
+    let kind = metadata.file_type();
     if kind.is_char_device() {
         return whiteout(to);
     } else if kind.is_dir() {
@@ -269,8 +277,8 @@ fn copy_with_links(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), Path
             let name = entry?.file_name();
             copy_with_links(&from.join(&name), &to.join(&name), linked)?;
         }
-    } else if found.nlink() > 1
-        && let Some(first) = linked.insert((found.dev(), found.ino()), to.into())
+    } else if metadata.nlink() > 1
+        && let Some(first) = linked.insert((metadata.dev(), metadata.ino()), to.into())
     {
         return Ok(fs::hard_link(first, to)?);
     } else if kind.is_file() {
@@ -280,12 +288,12 @@ fn copy_with_links(from: &Path, to: &Path, linked: &mut HashMap<(u64, u64), Path
     } else {
         mknod(to, if kind.is_fifo() { SFlag::S_IFIFO } else { SFlag::S_IFSOCK }, Mode::empty(), 0)?;
     }
-    lchown(to, Some(found.uid()), Some(found.gid()))?;
+    lchown(to, Some(metadata.uid()), Some(metadata.gid()))?;
     if !kind.is_symlink() {
-        fs::set_permissions(to, found.permissions())?;
-        // The overlay's other marks tie a file to the one mount.
+        fs::set_permissions(to, metadata.permissions())?;
+        // The overlay's other attributes tie a file to one particular mount.
         let carries_over = |name: &str| !name.contains(".overlay.") || name.ends_with(".opaque");
-        // Some file systems have none.
+        // Some file systems have no extended attributes, and fail to list them.
         for name in xattr::list(from).into_iter().flatten().filter(|name| carries_over(&name.to_string_lossy())) {
             xattr::set(to, &name, &xattr::get(from, &name)?.unwrap_or_default())?;
         }

@@ -1,6 +1,7 @@
-//! A tree as the whole of a machine, for a process that is the first of new namespaces of every kind.
+//! Turns a tree into the root file system of a node's host, for a process that is the first in new namespaces.
 
-use crate::{OverlayTree, mounts, namespaces};
+use crate::tree::OverlayTree;
+use crate::{mounts, namespaces};
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sched::{CloneFlags, unshare};
@@ -9,16 +10,17 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// For the tool's own process on such a machine, which may then write to the memory of others. They see no change.
+/// Gives the calling process a private, writable `/proc`, so that it can write to the memory of other processes on its
+/// host. They see no change.
 pub fn make_proc_writable() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mounts::set_propagation(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
     mounts::mount_new("proc", Path::new("/proc"), "")
 }
 
-/// On such a machine, has a device answer each `open` with "no such device", until that mount is taken away.
+/// Makes every `open` of a device fail with "no such device", by mounting over it. Unmounting brings the device back.
 pub fn unplug_device(device: &Path) -> Result<()> {
-    // That is what a socket answers.
+    // Opening a Unix socket gives exactly that error.
     let placeholder = Path::new("/run/no-device");
     if !placeholder.exists() {
         std::os::unix::net::UnixListener::bind(placeholder)?;
@@ -28,12 +30,13 @@ pub fn unplug_device(device: &Path) -> Result<()> {
 }
 
 impl OverlayTree {
-    /// Moves in for good, with a `/proc`, a `/run` and a `/dev/shm` of its own and these `hosts` as `/etc/hosts`.
+    /// Makes the tree the calling process's root for good. It gets its own host name, `/proc`, `/run` and `/dev/shm`,
+    /// and `hosts` as its `/etc/hosts`.
     pub fn pivot_into(self, name: &str, hosts: &str) -> Result<()> {
         sethostname(name)?;
         namespaces::set_up_network()?;
         let inner = |path: &str| self.outer_path(Path::new(path));
-        // The real ones hold the sockets and the locks of the real services.
+        // The real `/run` and `/dev/shm` hold the sockets and the locks of the machine's services.
         let subdirectories: Vec<_> = fs::read_dir("/run")?.flatten().filter(|entry| entry.path().is_dir()).collect();
         for fresh in ["/run", "/dev/shm"].map(inner).into_iter().filter(|path| path.is_dir()) {
             mounts::mount_new("tmpfs", &fresh, "mode=1777")?;
@@ -50,7 +53,7 @@ impl OverlayTree {
             &self.outer_path(&self.resolve(Path::new("/etc/hosts")).context("there is no /etc/hosts")?),
         )?;
         mounts::mount_new("proc", &inner("/proc"), "")?;
-        // Only the real root could change the real machine through it.
+        // Only the real root could change the real machine through `/proc`.
         if self.layout.privileged {
             mounts::make_read_only(&inner("/proc"))?;
         }

@@ -1,7 +1,8 @@
-//! The tool's own control group. The kernel does not remove one by itself, so a janitor outlives the tool to do it.
+//! The cgroup that faultload makes for itself. The kernel does not remove a cgroup, so a cleanup process outlives
+//! faultload to do it.
 
 use super::{CgroupController, CgroupDir, lookup};
-use crate::SetupError;
+use crate::doctor::SetupError;
 use anyhow::{Context, Result, ensure};
 use linux::cleanup::CleanupProcess;
 use linux::process::Pid;
@@ -13,15 +14,17 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 const PREFIX: &str = "faultload-";
-/// In version 2 a group with limits for its children can have no processes, so the tool's move here.
+/// The child group that faultload's own processes move to. In cgroup v2, a group that limits its children can hold no
+/// processes.
 const TOOL_GROUP: &str = ".tool";
 const IN_SCOPE_VARIABLE: &str = "FAULTLOAD_HAS_SCOPE";
 
-/// Dropping it waits until the groups are gone, which is when all of this process's forks are.
+/// The cgroups that one run owns. Dropping it waits until they are removed, which is when all forks of this process
+/// have ended.
 pub struct CgroupLease {
     pub dirs: Vec<CgroupDir>,
     cleanup_process: CleanupProcess,
-    /// They tell this run's groups from those that a killed janitor has left.
+    /// The file locks that tell this run's groups from those that a killed cleanup process has left behind.
     locks: Vec<File>,
 }
 
@@ -30,18 +33,20 @@ fn scope_command() -> Vec<&'static str> {
     ["systemd-run"].into_iter().chain(user).chain(["--scope", "--quiet", "-p", "Delegate=yes"]).collect()
 }
 
-/// If the groups cannot be had here but systemd would delegate them, starts this command again in a scope of its own.
+/// Starts this command again in a systemd scope of its own, if the controllers cannot be used here but systemd would
+/// delegate them. Otherwise it returns.
 pub fn reexec_in_systemd_scope(controllers: &[CgroupController]) {
-    let is_unified = controllers.iter().any(|&it| lookup::for_self(it).is_ok_and(|dir| dir.is_unified));
+    let is_unified = controllers.iter().any(|&controller| lookup::for_self(controller).is_ok_and(|dir| dir.is_unified));
     if !is_unified || std::env::var_os(IN_SCOPE_VARIABLE).is_some() || CgroupLease::acquire(controllers).is_ok() {
         return;
     }
     let in_scope = || {
-        let (words, mut command) = (scope_command(), Command::new("systemd-run"));
+        let words = scope_command();
+        let mut command = Command::new("systemd-run");
         command.args(&words[1..]).env(IN_SCOPE_VARIABLE, "1");
         command
     };
-    let works = in_scope().arg("true").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|it| it.success());
+    let works = in_scope().arg("true").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success());
     if let Some(program) = std::env::current_exe().ok().filter(|_| works) {
         // If this fails, so does the lease, which says what to do.
         let _ = in_scope().arg(program).args(std::env::args_os().skip(1)).exec();
@@ -56,23 +61,28 @@ fn move_processes(from: &Path, to: &Path) -> io::Result<()> {
     read_words(&from.join("cgroup.procs")).iter().try_for_each(|pid| fs::write(to.join("cgroup.procs"), pid))
 }
 
-/// Fails while a process is in the group or below it.
+/// Removes a cgroup and those below it, which fails while any of them holds a process.
 fn remove(group: &Path) -> io::Result<()> {
     let children = fs::read_dir(group)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
-    children.for_each(|child| drop(remove(&child)));
+    for child in children {
+        // If a child stays, removing its parent fails too.
+        let _ = remove(&child);
+    }
     fs::remove_dir(group)
 }
 
-/// `borrowed` are the controllers that the parent did not hand to its children before.
+/// Removes a run's cgroups, trying for up to a minute. `borrowed` are the controllers that the run had to enable in the
+/// parent group, which are disabled again.
 fn release_groups(dirs: &[CgroupDir], borrowed: &[CgroupController]) {
     let start = Instant::now();
     for CgroupDir { path, is_unified, .. } in dirs {
         while path.exists() && remove(path).is_err() && start.elapsed() < Duration::from_secs(60) {
             if let Some(parent) = path.parent().filter(|_| *is_unified && path.join(TOOL_GROUP).exists()) {
-                for (group, controller) in
-                    [&**path, parent].into_iter().flat_map(|it| borrowed.iter().map(move |c| (it, c)))
-                {
-                    let _ = fs::write(group.join("cgroup.subtree_control"), format!("-{}", controller.name()));
+                // The parent accepts processes only once its controllers are off. The loop retries what fails.
+                for group in [&**path, parent] {
+                    for controller in borrowed {
+                        let _ = fs::write(group.join("cgroup.subtree_control"), format!("-{}", controller.name()));
+                    }
                 }
                 let _ = move_processes(&path.join(TOOL_GROUP), parent);
             }
@@ -87,20 +97,23 @@ fn release_groups(dirs: &[CgroupDir], borrowed: &[CgroupController]) {
     }
 }
 
+/// Removes the cgroups of earlier runs that nobody holds a lock on.
 fn remove_abandoned(parent: &Path) {
     let is_ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(PREFIX);
     for group in fs::read_dir(parent).into_iter().flatten().flatten().filter(is_ours).map(|entry| entry.path()) {
         if File::open(&group).is_ok_and(|directory| directory.try_lock().is_ok()) {
+            // A group that still holds a process is left for a later run.
             let _ = remove(&group);
         }
     }
 }
 
 impl CgroupLease {
-    /// The caller must have one thread. The error is a [`SetupError`].
+    /// Makes a cgroup with these controllers below the caller's own. The caller must have one thread. The error is a
+    /// [`SetupError`].
     pub fn acquire(controllers: &[CgroupController]) -> Result<Self> {
         Self::try_acquire(controllers).map_err(|error| {
-            let is_unified = controllers.iter().all(|&it| lookup::for_self(it).is_ok_and(|dir| dir.is_unified));
+            let is_unified = controllers.iter().all(|&controller| lookup::for_self(controller).is_ok_and(|dir| dir.is_unified));
             let fix = if is_unified {
                 format!("run it as root or under `{}`", scope_command().join(" "))
             } else {
@@ -113,16 +126,17 @@ impl CgroupLease {
     fn try_acquire(controllers: &[CgroupController]) -> Result<Self> {
         let name = format!("{PREFIX}{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed()?.subsec_nanos());
         let parents = controllers.iter().map(|&controller| lookup::for_self(controller)).collect::<Result<Vec<_>>>()?;
-        let is_borrowed = |it: &&CgroupDir| {
-            it.is_unified && !read_words(&it.path.join("cgroup.subtree_control")).contains(&it.controller.name().into())
+        let is_borrowed = |parent: &&CgroupDir| {
+            parent.is_unified && !read_words(&parent.path.join("cgroup.subtree_control")).contains(&parent.controller.name().into())
         };
         let borrowed: Vec<_> = parents.iter().filter(is_borrowed).map(|parent| parent.controller).collect();
-        let dirs: Vec<_> = parents.iter().map(|it| CgroupDir { path: it.path.join(&name), ..it.clone() }).collect();
+        let dirs: Vec<_> = parents.iter().map(|parent| CgroupDir { path: parent.path.join(&name), ..parent.clone() }).collect();
         let cleanup_process = CleanupProcess::start(c"cgroup-janitor", || release_groups(&dirs, &borrowed))?;
         let mut lease = Self { dirs: dirs.clone(), cleanup_process, locks: Vec::new() };
         for (parent, dir) in parents.iter().zip(&dirs) {
-            let (controller, place) = (dir.controller.name(), parent.path.display());
-            lease.set_up(&parent.path, dir).with_context(|| format!("cannot make a {controller} cgroup in {place}"))?;
+            let controller = dir.controller.name();
+            let location = parent.path.display();
+            lease.set_up(&parent.path, dir).with_context(|| format!("cannot make a {controller} cgroup in {location}"))?;
         }
         Ok(lease)
     }
@@ -158,6 +172,7 @@ impl CgroupLease {
 
 impl Drop for CgroupLease {
     fn drop(&mut self) {
+        // The next run removes any group that is left.
         let _ = self.cleanup_process.finish();
     }
 }

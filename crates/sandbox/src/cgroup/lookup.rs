@@ -15,19 +15,20 @@ pub fn for_process(process: &str, controller: CgroupController) -> Result<Cgroup
     found.with_context(|| format!("no cgroup file system with the {} controller is mounted", controller.name()))
 }
 
-/// A controller that version 1 has is missing from version 2.
+/// Finds a controller's cgroup, given the text of `/proc/PID/cgroup` and of `mountinfo`. Version 1 is tried first,
+/// since a controller that it has is missing from version 2.
 fn find(controller: CgroupController, groups: &str, mounts: &str) -> Option<CgroupDir> {
-    let has_it = |list: &str| list.split(',').any(|name| name == controller.name());
+    let has_controller = |list: &str| list.split(',').any(|name| name == controller.name());
     let mut groups = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let (list, group) = groups.clone().find(|(list, _)| has_it(list)).or(groups.find(|(list, _)| list.is_empty()))?;
+    let (list, group) = groups.clone().find(|(list, _)| has_controller(list)).or(groups.find(|(list, _)| list.is_empty()))?;
     let is_unified = list.is_empty();
     mounts.lines().rev().find_map(|line| {
-        let (place, system) = line.split_once(" - ")?;
-        let (mut place, system) = (place.split(' ').skip(3), system.split(' ').collect::<Vec<_>>());
-        let fits = if is_unified { system[0] == "cgroup2" } else { system[0] == "cgroup" && has_it(system.get(2)?) };
+        let (mount_fields, system) = line.split_once(" - ")?;
+        let (mut mount_fields, system) = (mount_fields.split(' ').skip(3), system.split(' ').collect::<Vec<_>>());
+        let fits = if is_unified { system[0] == "cgroup2" } else { system[0] == "cgroup" && has_controller(system.get(2)?) };
         // In a container the mount shows only a part of the tree.
-        let below = Path::new(group).strip_prefix(place.next()?).ok().filter(|_| fits)?;
-        Some(CgroupDir { controller, is_unified, path: Path::new(place.next()?).join(below) })
+        let below = Path::new(group).strip_prefix(mount_fields.next()?).ok().filter(|_| fits)?;
+        Some(CgroupDir { controller, is_unified, path: Path::new(mount_fields.next()?).join(below) })
     })
 }
 
