@@ -74,8 +74,9 @@ impl NatsBridge {
     pub fn finish(self, control: &UnixStream) {
         // The agent is about to exit, and has nobody to tell of a failure.
         let _ = control.shutdown(Shutdown::Write).and(control.set_nonblocking(false));
-        let _ =
-            control.set_read_timeout(Some(Duration::from_secs(2))).and_then(|()| io::copy(&mut { control }, &mut io::sink()));
+        let _ = control
+            .set_read_timeout(Some(Duration::from_secs(2)))
+            .and_then(|()| io::copy(&mut { control }, &mut io::sink()));
     }
 }
 

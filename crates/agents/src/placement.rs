@@ -58,7 +58,12 @@ struct PlacementCost {
 /// Why even the best placement of nodes that was found cannot be used.
 #[derive(Debug)]
 pub enum PlacementError {
-    InsufficientCapacity { machine: usize, cores: f64, memory: f64, capacity: MachineCapacity },
+    InsufficientCapacity {
+        machine: usize,
+        cores: f64,
+        memory: f64,
+        capacity: MachineCapacity,
+    },
     /// Two machines, given by number, cannot exchange datagrams.
     Unreachable(usize, usize),
     /// The nodes need more machines than may be used; holds the number that may.

@@ -12,8 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::panic::resume_unwind;
 use std::process::{Child, Command};
-use std::time::Duration;
 use std::thread;
+use std::time::Duration;
 
 const CURRENT_EXE: &str = "/proc/self/exe";
 /// The line with which the remote shell asks for a copy of the executable.

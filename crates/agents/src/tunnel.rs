@@ -76,8 +76,7 @@ impl TunnelPeer {
 
     /// Returns when the first outage began, if there was one, given that the peer has sent frames in so many `spans`.
     fn outage_start(&self, spans: u32) -> Option<Duration> {
-        self.first_outage
-            .or((spans >= self.highest_count.active_spans + OUTAGE_SPANS).then_some(self.highest_count_at))
+        self.first_outage.or((spans >= self.highest_count.active_spans + OUTAGE_SPANS).then_some(self.highest_count_at))
     }
 }
 
@@ -102,8 +101,10 @@ impl UdpTunnel {
         let socket = socket.with_context(|| format!("cannot use UDP port {port}"))?;
         let buffer_size = 16 << 20;
         socket.set_nonblocking(true)?;
-        setsockopt(&socket, sockopt::RcvBufForce, &buffer_size).or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &buffer_size))?;
-        setsockopt(&socket, sockopt::SndBufForce, &buffer_size).or_else(|_| setsockopt(&socket, sockopt::SndBuf, &buffer_size))?;
+        setsockopt(&socket, sockopt::RcvBufForce, &buffer_size)
+            .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &buffer_size))?;
+        setsockopt(&socket, sockopt::SndBufForce, &buffer_size)
+            .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &buffer_size))?;
         Ok(Self {
             local_machine,
             key,
@@ -223,8 +224,10 @@ impl UdpTunnel {
 
 impl experiment::remote::FrameTunnel for UdpTunnel {
     fn send(&self, machine: usize, host: usize, frame: &[u8]) {
-        let next =
-            self.peers().get_mut(&machine).and_then(|peer| Some((peer.address?, peer.count_sent(self.start.elapsed()))));
+        let next = self
+            .peers()
+            .get_mut(&machine)
+            .and_then(|peer| Some((peer.address?, peer.count_sent(self.start.elapsed()))));
         if let Some((address, SentFrameCount { frames, active_spans: spans })) = next {
             let header = TunnelHeader { kind: FRAME, from: self.local_machine, host, number: frames, spans };
             self.send_datagram(machine, address, header, frame);

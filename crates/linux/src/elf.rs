@@ -85,14 +85,7 @@ impl ElfFile {
         let underscores = |symbol: &ElfSymbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
         symbols.sort_by_cached_key(|symbol| (symbol.range.start, !underscores(symbol), symbol.raw_name.clone()));
         symbols.dedup_by(|a, b| a.range == b.range && a.raw_name == b.raw_name);
-        Ok(Self {
-            segments,
-            symbols,
-            content,
-            debug_file,
-            unwind_tables: OnceCell::new(),
-            lines: OnceCell::new(),
-        })
+        Ok(Self { segments, symbols, content, debug_file, unwind_tables: OnceCell::new(), lines: OnceCell::new() })
     }
 
     pub(crate) fn unwind_tables(&self) -> UnwindTables {

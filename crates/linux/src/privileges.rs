@@ -39,7 +39,8 @@ pub fn drop_capabilities_except(kept: &[LinuxCapability]) -> io::Result<()> {
     let held = sets[0];
     let mask = kept.iter().fold(0u32, |mask, &capability| mask | 1 << capability as u32) & held;
     // Without `CAP_SETPCAP` the bounding set has to stay, but `no_new_privs` still keeps an exec from gaining anything.
-    let known = (0..64).take_while(|&number| held & CAP_SETPCAP_BIT != 0 && prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
+    let known =
+        (0..64).take_while(|&number| held & CAP_SETPCAP_BIT != 0 && prctl(libc::PR_CAPBSET_READ, number, 0).is_ok());
     for number in known.filter(|&number| u64::from(mask) >> number & 1 == 0) {
         prctl(libc::PR_CAPBSET_DROP, number, 0)?;
     }

@@ -20,4 +20,3 @@ pub use link::LinkConditions;
 pub use switch::{EmulatedSwitch, LinkFaultRule};
 pub use topology::{base_conditions, excess_delay_warning, stub_names};
 pub use tunnel::{FrameLossReport, FrameTunnel, SentFrameCount};
-

@@ -71,7 +71,13 @@ pub struct EmulatedLink {
 
 impl EmulatedLink {
     pub fn new(conditions: LinkConditions, rng: SeededRng) -> Self {
-        Self { conditions, rng, busy_until: Duration::ZERO, next_cross_packet: Duration::ZERO, last_due: Duration::ZERO }
+        Self {
+            conditions,
+            rng,
+            busy_until: Duration::ZERO,
+            next_cross_packet: Duration::ZERO,
+            last_due: Duration::ZERO,
+        }
     }
 
     /// Queues `bytes` at the time `now`, and returns when they will have been sent. Returns `None` if the queue is

@@ -1,7 +1,7 @@
 //! Works out the conditions between every two hosts when no fault is active.
 
-use crate::link::LinkConditions;
 use crate::config::{NetworkConfig, TransitStubTopology};
+use crate::link::LinkConditions;
 use rng::SeededRng;
 use spec::layout::HostLayout;
 use spec::values::duration_or_millis;
@@ -54,8 +54,11 @@ pub fn base_conditions(network: Option<&NetworkConfig>, layout: &HostLayout, see
     let count = layout.hosts.len();
     let Some(network) = network else { return vec![vec![LinkConditions::default(); count]; count] };
     let mut all = vec![vec![network.over(LinkConditions::default()); count]; count];
-    let (names, generated) =
-        network.transit_stub.as_ref().map(|shape| (stub_names(shape), transit_stub_delays(shape, seed))).unwrap_or_default();
+    let (names, generated) = network
+        .transit_stub
+        .as_ref()
+        .map(|shape| (stub_names(shape), transit_stub_delays(shape, seed)))
+        .unwrap_or_default();
     let stubs: Vec<_> =
         layout.hosts.iter().map(|host| names.iter().position(|name| Some(name) == host.site.as_ref())).collect();
     let listed = |from: usize, to: usize| {

@@ -116,4 +116,3 @@ fn run_without_namespaces(cause: &anyhow::Error, inside: impl FnOnce(HostEnviron
     process::kill_descendants();
     status
 }
-

@@ -89,9 +89,14 @@ impl Sandbox {
         layout.layers.extend(ancestors.last().map(PathBuf::from));
         for &ancestor in ancestors {
             let metadata = fs::symlink_metadata(ancestor)?;
-            if metadata.is_dir() || (metadata.is_file() && !layout.privileged && has_access(ancestor, AccessFlags::R_OK)) {
-                let mode =
-                    if layout.privileged { metadata.mode() } else { metadata.mode() & !0o700 | effective_owner_bits(ancestor) };
+            if metadata.is_dir()
+                || (metadata.is_file() && !layout.privileged && has_access(ancestor, AccessFlags::R_OK))
+            {
+                let mode = if layout.privileged {
+                    metadata.mode()
+                } else {
+                    metadata.mode() & !0o700 | effective_owner_bits(ancestor)
+                };
                 layout.precreated.insert(ancestor.into(), mode & 0o7777);
             }
         }

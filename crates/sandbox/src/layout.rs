@@ -22,7 +22,6 @@ pub(crate) struct OverlayLayout {
     pub landlock: Option<Rc<LandlockSandbox>>,
 }
 
-
 /// Makes the special file by which an overlay knows that a name has been removed.
 pub(crate) fn whiteout(path: &Path) -> Result<()> {
     Ok(mknod(path, SFlag::S_IFCHR, Mode::empty(), 0)?)

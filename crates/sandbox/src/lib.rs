@@ -24,10 +24,10 @@ mod virtual_host;
 
 pub use advice::suggested_fix;
 pub use changes::{FileChange, FileChanges, PathState};
-pub use doctor::{DoctorFinding, SetupError};
-pub use layers::Sandbox;
 pub use devices::SAFE_DEVICES;
+pub use doctor::{DoctorFinding, SetupError};
 pub use enter::{enter, enter_or_landlock, enter_writable};
+pub use layers::Sandbox;
 pub use namespaces::HostEnvironment;
 pub use tree::{OverlayTree, copy_recursively, inner_path};
 pub use virtual_host::{make_proc_writable, unplug_device};

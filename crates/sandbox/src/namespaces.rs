@@ -50,4 +50,3 @@ pub(crate) fn set_up_network() -> Result<()> {
     // A port that one run has used must be free at once for the next.
     fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").context("cannot set up the sandbox's network")
 }
-

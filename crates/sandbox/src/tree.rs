@@ -222,7 +222,10 @@ impl OverlayTree {
                 fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
                 Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
             };
-            return files.iter().map(|(_, outer)| if outer.is_dir() { Ok(outer.clone()) } else { inherit(outer) }).collect();
+            return files
+                .iter()
+                .map(|(_, outer)| if outer.is_dir() { Ok(outer.clone()) } else { inherit(outer) })
+                .collect();
         }
         let proc_dir = self.outer_path(Path::new("/proc"));
         let exposed_dir = self.outer_path(Path::new(EXPOSED_FILES_DIR));

@@ -46,7 +46,8 @@ pub fn reexec_in_systemd_scope(controllers: &[CgroupController]) {
         command.args(&words[1..]).env(IN_SCOPE_VARIABLE, "1");
         command
     };
-    let works = in_scope().arg("true").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success());
+    let works =
+        in_scope().arg("true").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success());
     if let Some(program) = std::env::current_exe().ok().filter(|_| works) {
         // If this fails, so does the lease, which says what to do.
         let _ = in_scope().arg(program).args(std::env::args_os().skip(1)).exec();
@@ -113,7 +114,8 @@ impl CgroupLease {
     /// [`SetupError`].
     pub fn acquire(controllers: &[CgroupController]) -> Result<Self> {
         Self::try_acquire(controllers).map_err(|error| {
-            let is_unified = controllers.iter().all(|&controller| lookup::for_self(controller).is_ok_and(|dir| dir.is_unified));
+            let is_unified =
+                controllers.iter().all(|&controller| lookup::for_self(controller).is_ok_and(|dir| dir.is_unified));
             let fix = if is_unified {
                 format!("run it as root or under `{}`", scope_command().join(" "))
             } else {
@@ -127,16 +129,20 @@ impl CgroupLease {
         let name = format!("{PREFIX}{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed()?.subsec_nanos());
         let parents = controllers.iter().map(|&controller| lookup::for_self(controller)).collect::<Result<Vec<_>>>()?;
         let is_borrowed = |parent: &&CgroupDir| {
-            parent.is_unified && !read_words(&parent.path.join("cgroup.subtree_control")).contains(&parent.controller.name().into())
+            parent.is_unified
+                && !read_words(&parent.path.join("cgroup.subtree_control")).contains(&parent.controller.name().into())
         };
         let borrowed: Vec<_> = parents.iter().filter(is_borrowed).map(|parent| parent.controller).collect();
-        let dirs: Vec<_> = parents.iter().map(|parent| CgroupDir { path: parent.path.join(&name), ..parent.clone() }).collect();
+        let dirs: Vec<_> =
+            parents.iter().map(|parent| CgroupDir { path: parent.path.join(&name), ..parent.clone() }).collect();
         let cleanup_process = CleanupProcess::start(c"cgroup-janitor", || release_groups(&dirs, &borrowed))?;
         let mut lease = Self { dirs: dirs.clone(), cleanup_process, locks: Vec::new() };
         for (parent, dir) in parents.iter().zip(&dirs) {
             let controller = dir.controller.name();
             let location = parent.path.display();
-            lease.set_up(&parent.path, dir).with_context(|| format!("cannot make a {controller} cgroup in {location}"))?;
+            lease
+                .set_up(&parent.path, dir)
+                .with_context(|| format!("cannot make a {controller} cgroup in {location}"))?;
         }
         Ok(lease)
     }

@@ -20,12 +20,14 @@ pub fn for_process(process: &str, controller: CgroupController) -> Result<Cgroup
 fn find(controller: CgroupController, groups: &str, mounts: &str) -> Option<CgroupDir> {
     let has_controller = |list: &str| list.split(',').any(|name| name == controller.name());
     let mut groups = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let (list, group) = groups.clone().find(|(list, _)| has_controller(list)).or(groups.find(|(list, _)| list.is_empty()))?;
+    let (list, group) =
+        groups.clone().find(|(list, _)| has_controller(list)).or(groups.find(|(list, _)| list.is_empty()))?;
     let is_unified = list.is_empty();
     mounts.lines().rev().find_map(|line| {
         let (mount_fields, system) = line.split_once(" - ")?;
         let (mut mount_fields, system) = (mount_fields.split(' ').skip(3), system.split(' ').collect::<Vec<_>>());
-        let fits = if is_unified { system[0] == "cgroup2" } else { system[0] == "cgroup" && has_controller(system.get(2)?) };
+        let fits =
+            if is_unified { system[0] == "cgroup2" } else { system[0] == "cgroup" && has_controller(system.get(2)?) };
         // In a container the mount shows only a part of the tree.
         let below = Path::new(group).strip_prefix(mount_fields.next()?).ok().filter(|_| fits)?;
         Some(CgroupDir { controller, is_unified, path: Path::new(mount_fields.next()?).join(below) })

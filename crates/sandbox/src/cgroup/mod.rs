@@ -144,7 +144,8 @@ impl Cgroup {
     /// fits, a process is killed.
     pub fn set_limit(&self, controller: CgroupController, value: Option<f64>) -> Result<()> {
         let value = value.into_iter().chain(self.owner_limits.get(&controller).copied()).reduce(f64::min);
-        let spellings = |value: Option<f64>| ["-1", "max"].map(|none| value.map_or(none.into(), |value| format!("{value:.0}")));
+        let spellings =
+            |value: Option<f64>| ["-1", "max"].map(|none| value.map_or(none.into(), |value| format!("{value:.0}")));
         let set = || match controller {
             CgroupController::Pids => {
                 // Both versions take the spelling of version 2.
