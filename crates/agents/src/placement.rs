@@ -300,12 +300,18 @@ mod tests {
             cores in prop::collection::vec(0u32..3, 3..5),
             delay in 0u32..20,
         ) {
-            let ((capacities, delays), requirements, all) = (setting(&machines), demands(&cores, delay), Vec::from_iter(0..cores.len()));
-            let problem = PlacementProblem { requirements: &requirements, capacities, delays: &delays, machine_count: 3 };
+            let (capacities, delays) = setting(&machines);
+            let requirements = &demands(&cores, delay);
+            let all = Vec::from_iter(0..cores.len());
+            let problem = PlacementProblem { requirements, capacities, delays: &delays, machine_count: 3 };
             let (base, nodes) = (machines.len(), cores.len() as u32);
-            let each = |code: usize| Vec::from_iter((0..nodes).map(|node| 1 + code / base.pow(node) % base).chain([CONTROLLER]));
+            // Each placement is a number whose digits in this base are the nodes' machines.
+            let each = |code: usize| {
+                Vec::from_iter((0..nodes).map(|node| 1 + code / base.pow(node) % base).chain([CONTROLLER]))
+            };
             let best = (0..base.pow(nodes)).map(|code| problem.cost(&each(code), &all)).min().unwrap();
-            prop_assert_eq!(problem.solve().ok().map(|found| problem.cost(&found, &all)), (best.violations == 0).then_some(best));
+            let found = problem.solve().ok().map(|placement| problem.cost(&placement, &all));
+            prop_assert_eq!(found, (best.violations == 0).then_some(best));
         }
     }
 }

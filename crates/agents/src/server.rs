@@ -29,7 +29,12 @@ impl NatsServer {
             .tempdir()?;
         let token = SigningKey::new()?.derive_token("token");
         let path = |name: &str| directory.path().join(name);
-        let settings = json!({"host": "127.0.0.1", "port": -1, "ports_file_dir": ".", "authorization": {"token": token, "timeout": 60}});
+        let settings = json!({
+            "host": "127.0.0.1",
+            "port": -1,
+            "ports_file_dir": ".",
+            "authorization": {"token": token, "timeout": 60},
+        });
         fs::write(path("settings"), format!("{settings:#}"))?;
         let mut command = Command::new(find_executable()?);
         command.args(["-c", "settings"]).current_dir(&directory);

@@ -105,7 +105,8 @@ pub fn payload_equals(header: c_int, offset: i32, value: &[u8]) -> Expressions {
     equals(expression("payload", &attributes), value)
 }
 
-/// Matches packets for which there is a local socket. Loading any property of the socket ends the rule if there is none.
+/// Matches packets for which there is a local socket. Loading any property of the socket ends the rule if there is
+/// none.
 pub fn has_socket() -> Expressions {
     const NFTA_SOCKET_KEY: u16 = 1;
     const NFTA_SOCKET_DREG: u16 = 2;

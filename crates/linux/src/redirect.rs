@@ -72,7 +72,8 @@ impl PortRedirect {
     }
 
     fn redirect_clients(&self) -> io::Result<()> {
-        // The proxy's connection to the server may have the same addresses and ports as a client's, so it is not tracked.
+        // The proxy's connection to the server may have the same addresses and ports as a client's, so it is not
+        // tracked.
         let untracked = |offset| {
             let is_local = meta_equals(NFT_META_OIF, &LOOPBACK_INDEX.to_ne_bytes());
             NftCommand::add_rule(LOOPBACK_CHAIN, &[is_local, self.has_server_port(offset), nftables::notrack()])

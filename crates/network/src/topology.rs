@@ -128,11 +128,18 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 32, ..Default::default() })]
 
         #[test]
-        fn generated_delays_are_the_same_both_ways_and_no_detour_is_shorter(transits in 1usize..7, stubs in 1usize..4, seed: u64) {
-            let delays = transit_stub_delays(&TransitStubTopology { transits, stubs, transit_delay: None, stub_delay: None, local_delay: None }, seed);
+        fn generated_delays_are_the_same_both_ways_and_no_detour_is_shorter(
+            transits in 1usize..7,
+            stubs in 1usize..4,
+            seed: u64,
+        ) {
+            let shape =
+                TransitStubTopology { transits, stubs, transit_delay: None, stub_delay: None, local_delay: None };
+            let delays = transit_stub_delays(&shape, seed);
             for (one, other) in (0..transits * stubs).flat_map(|one| (0..one).map(move |other| (one, other))) {
                 let least = if one / stubs == other / stubs { 5 } else { 15 };
-                prop_assert!(delays[one][other] == delays[other][one] && (least..200).contains(&delays[one][other].as_millis()));
+                prop_assert!(delays[one][other] == delays[other][one]);
+                prop_assert!((least..200).contains(&delays[one][other].as_millis()));
                 prop_assert!(delays.iter().all(|via| via[one] + via[other] >= delays[one][other]));
             }
         }

@@ -1,37 +1,17 @@
-//! Answers the kernel's FUSE requests for one mount of a [`SharedDisk`].
+//! The handler of each kind of FUSE request.
 
-use super::busy_poll::BusyPoll;
-use super::device::{DiskState, SharedDisk};
-use super::faults::{DiskAccess, DiskAccessKind};
-use super::protocol::DiskFeatures;
+use super::{FuseMount, attributes, attributes_with_reference, file_type};
+use crate::disk::device::DiskState;
+use crate::disk::faults::{DiskAccess, DiskAccessKind};
 use disk::{BLOCK_SIZE, FileOwner, FsResult, MAX_NAME_BYTES, ROOT_INODE};
 use fuser::*;
 use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
-use rustc_hash::FxHashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
-
-/// The entries of a directory when a handle first read it, so that removing some while listing it skips none.
-type DirectoryListing = Vec<(u64, FileType, OsString)>;
-
-/// The handler of FUSE requests for one mount of a node's disk. A power loss replaces it with a new one.
-pub struct FuseMount {
-    device: SharedDisk,
-    /// The value that the disk's `mount_generation` has while this mount is the current one.
-    generation: u64,
-    /// Whether the kernel may cache data and write it back later. Otherwise each write and each error happens at once.
-    is_cached: bool,
-    /// Whether a power loss may undo changes to directories.
-    loses_entries: bool,
-    busy_poll: BusyPoll,
-    /// The listing of each open directory, by file handle.
-    listings: Mutex<FxHashMap<u64, DirectoryListing>>,
-    next_handle: AtomicU64,
-}
 
 /// Sends the `errno` of a failed result to the kernel, or else replies as `$send` says. Then spins for the next
 /// request.
@@ -48,125 +28,9 @@ macro_rules! answer {
     };
 }
 
-fn file_type(mode: u32) -> FileType {
-    match mode & S_IFMT {
-        S_IFDIR => FileType::Directory,
-        S_IFLNK => FileType::Symlink,
-        libc::S_IFSOCK => FileType::Socket,
-        libc::S_IFIFO => FileType::NamedPipe,
-        _ => FileType::RegularFile,
-    }
-}
-
-/// Returns an inode's attributes, which fails while the disk is lost.
-fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
-    if state.faults.is_lost() {
-        let DiskState { volume, faults, .. } = state;
-        faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Open, number))?;
-    }
-    let inode = state.volume.inode(number)?;
-    let time = inode.modified;
-    Ok(FileAttr {
-        ino: INodeNo(number),
-        size: inode.content.size(),
-        blocks: inode.content.blocks().len() as u64 * (BLOCK_SIZE / 512),
-        atime: time,
-        mtime: time,
-        ctime: time,
-        crtime: time,
-        kind: file_type(inode.mode),
-        perm: (inode.mode & !S_IFMT) as u16,
-        nlink: inode.links,
-        uid: inode.owner.user,
-        gid: inode.owner.group,
-        rdev: 0,
-        blksize: BLOCK_SIZE as u32,
-        flags: 0,
-    })
-}
-
-/// Returns an inode's attributes for a reply that gives the kernel a reference to the inode, and counts that reference.
-fn attributes_with_reference(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
-    attributes(state, number).inspect(|_| state.volume.adjust_references(number, 1))
-}
-
 impl FuseMount {
-    pub fn new(
-        device: SharedDisk,
-        DiskFeatures { has_io_faults, loses_entries, .. }: DiskFeatures,
-        busy_poll: BusyPoll,
-    ) -> Self {
-        let generation = device.lock().mount_generation;
-        Self {
-            device,
-            generation,
-            is_cached: !has_io_faults,
-            loses_entries,
-            busy_poll,
-            listings: Mutex::default(),
-            next_handle: AtomicU64::new(0),
-        }
-    }
-
-    fn cache_ttl(&self) -> &Duration {
-        if self.is_cached { const { &Duration::from_secs(3600) } } else { &Duration::ZERO }
-    }
-
-    fn open_flags(&self) -> FopenFlags {
-        if self.is_cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
-    }
-
-    /// Locks the disk for a request that no fault can hit.
-    fn state(&self) -> FsResult<MutexGuard<'_, DiskState>> {
-        self.device.lock_for_mount(self.generation)
-    }
-
-    /// Locks the disk for a request that transfers no data, after the faults have had their effect on it.
-    fn access(&self, access: DiskAccessKind, inode: INodeNo) -> FsResult<MutexGuard<'_, DiskState>> {
-        self.device.access(self.generation, DiskAccess::without_data(access, inode.0))
-    }
-
-    fn listings(&self) -> MutexGuard<'_, FxHashMap<u64, DirectoryListing>> {
-        self.listings.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn create_inode(
-        &self,
-        parent: INodeNo,
-        name: &OsStr,
-        mode: u32,
-        owner: Owner,
-        content: &[u8],
-    ) -> FsResult<FileAttr> {
-        let mut state = self.access(DiskAccessKind::Write, parent)?;
-        state.require_space(parent.0, 1)?;
-        let number = state.volume.create(parent.0, name, mode, FileOwner { user: owner.uid, group: owner.gid })?;
-        state.volume.update_content(number, |data| data.write(0, content))?;
-        state.volume.sync(number)?;
-        attributes_with_reference(&mut state, number)
-    }
-
     fn send_entry(&self, reply: ReplyEntry, found: FsResult<FileAttr>) {
         answer!(self, reply, found, attr => reply.entry(self.cache_ttl(), &attr, Generation(0)))
-    }
-
-    /// Writes as many of the bytes as fit on the disk, and returns their number. Fails with `ENOSPC` if none does.
-    fn write_data(&self, inode: u64, offset: u64, bytes: &[u8], is_synced: bool) -> FsResult<usize> {
-        let mut state = self
-            .device
-            .access(self.generation, DiskAccess { kind: DiskAccessKind::Write, inode, offset, length: bytes.len() })?;
-        let free = state.free_blocks();
-        let content = &state.volume.inode(inode)?.content;
-        let mut length = bytes.len();
-        while length > 0 && content.missing_blocks(offset, length) > free {
-            length = ((offset + length as u64 - 1) / BLOCK_SIZE * BLOCK_SIZE).saturating_sub(offset) as usize;
-        }
-        state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
-        state.volume.update_content(inode, |content| content.write(offset, &bytes[..length]))?;
-        if is_synced {
-            state.volume.sync(inode)?;
-        }
-        Ok(length)
     }
 }
 
@@ -205,11 +69,24 @@ impl Filesystem for FuseMount {
         answer!(self, reply, self.state().and_then(get), attr => reply.attr(self.cache_ttl(), &attr))
     }
 
-    #[rustfmt::skip]
     fn setattr(
-        &self, _: &Request, number: INodeNo, mode: Option<u32>, user: Option<u32>, group: Option<u32>, size: Option<u64>,
-        _: Option<TimeOrNow>, modified: Option<TimeOrNow>, _: Option<SystemTime>, _: Option<FileHandle>,
-        _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
+        &self,
+        _: &Request,
+        number: INodeNo,
+        mode: Option<u32>,
+        user: Option<u32>,
+        group: Option<u32>,
+        size: Option<u64>,
+        _: Option<TimeOrNow>,
+        modified: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
     ) {
         let change = |mut state: MutexGuard<DiskState>| {
             if let Some(size) = size {
@@ -217,7 +94,8 @@ impl Filesystem for FuseMount {
             }
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
-            inode.owner = FileOwner { user: user.unwrap_or(inode.owner.user), group: group.unwrap_or(inode.owner.group) };
+            inode.owner =
+                FileOwner { user: user.unwrap_or(inode.owner.user), group: group.unwrap_or(inode.owner.group) };
             inode.modified = match modified {
                 Some(TimeOrNow::SpecificTime(time)) => time,
                 Some(TimeOrNow::Now) => SystemTime::now(),
@@ -278,9 +156,16 @@ impl Filesystem for FuseMount {
         self.unlink(request, parent, name, reply)
     }
 
-    #[rustfmt::skip]
     fn rename(
-        &self, _: &Request, from: INodeNo, old: &OsStr, to: INodeNo, new: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+        &self,
+        _: &Request,
+        from: INodeNo,
+        old: &OsStr,
+        to: INodeNo,
+        new: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
     ) {
         let rename = |mut state: MutexGuard<DiskState>| state.volume.rename((from.0, old), (to.0, new), flags.bits());
         answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(rename))
@@ -300,23 +185,47 @@ impl Filesystem for FuseMount {
 
     /// Creates and opens a file in one step. A disk with I/O faults refuses this, so that the kernel asks for `mknod`
     /// and `open`, each of which a fault can hit.
-    #[rustfmt::skip]
     fn create(
-        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate,
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
     ) {
         let made = if self.is_cached { self.create_inode(parent, name, mode, owner, &[]) } else { Err(libc::ENOSYS) };
         let opened = made.and_then(|attr| self.state()?.volume.adjust_handles(attr.ino.0, 1).map(|()| attr));
-        answer!(self, reply, opened, attr => reply.created(self.cache_ttl(), &attr, Generation(0), FileHandle(0), self.open_flags()))
+        let (ttl, flags) = (self.cache_ttl(), self.open_flags());
+        answer!(self, reply, opened, attr => reply.created(ttl, &attr, Generation(0), FileHandle(0), flags))
     }
 
-    #[rustfmt::skip]
-    fn release(&self, _: &Request, inode: INodeNo, _: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
+    fn release(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
         answer!(self, reply, self.state().and_then(|mut state| state.volume.adjust_handles(inode.0, -1)))
     }
 
-    #[rustfmt::skip]
     fn read(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags, _: Option<LockOwner>, reply: ReplyData,
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
     ) {
         let request = DiskAccess { kind: DiskAccessKind::Read, inode: inode.0, offset, length: size as usize };
         let read = |mut state: MutexGuard<DiskState>| {
@@ -328,12 +237,20 @@ impl Filesystem for FuseMount {
         answer!(self, reply, self.device.access(self.generation, request).and_then(read), bytes => reply.data(&bytes))
     }
 
-    #[rustfmt::skip]
     fn write(
-        &self, _: &Request, inode: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, flags: OpenFlags,
-        _: Option<LockOwner>, reply: ReplyWrite,
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        _: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
     ) {
-        answer!(self, reply, self.write_data(inode.0, offset, bytes, flags.0 & O_DSYNC != 0), length => reply.written(length as u32))
+        let written = self.write_data(inode.0, offset, bytes, flags.0 & O_DSYNC != 0);
+        answer!(self, reply, written, length => reply.written(length as u32))
     }
 
     fn fallocate(
@@ -418,8 +335,10 @@ impl Filesystem for FuseMount {
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const FILES: u64 = 1 << 32;
-        answer!(self, reply, self.state().map(|state| (state.volume.used_blocks, state.free_blocks())), (used, free) => {
-            reply.statfs(used + free, free, free, FILES, FILES, BLOCK_SIZE as u32, MAX_NAME_BYTES as u32, BLOCK_SIZE as u32)
+        let blocks = self.state().map(|state| (state.volume.used_blocks, state.free_blocks()));
+        let block_size = BLOCK_SIZE as u32;
+        answer!(self, reply, blocks, (used, free) => {
+            reply.statfs(used + free, free, free, FILES, FILES, block_size, MAX_NAME_BYTES as u32, block_size)
         })
     }
 }
