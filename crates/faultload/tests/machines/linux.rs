@@ -7,7 +7,7 @@ use crate::support::{TestEnvironment, guest, target_path};
 /// after the `end` pattern and does not count.
 const BUILD: &str = r#"set -e
 mkdir -p root/bin root/proc root/dev root/modules; cp "$(command -v busybox)" root/bin/
-find "$GUEST" -name 'virtio*.ko*' | grep -E 'virtio(|_ring|_blk|_pci.*)\.ko' | xargs cp -t root/modules
+find "$GUEST/" -name 'virtio*.ko*' | grep -E 'virtio(|_ring|_blk|_pci.*)\.ko' | xargs cp -t root/modules
 cat > root/init <<'END'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin; mount -t proc proc /proc; mount -t devtmpfs dev /dev
