@@ -1,7 +1,8 @@
 //! The `merge` command, which joins the results files of a campaign's shards.
 
-use super::inject::{summarize_campaign, validate_expectations};
-use super::{CliExitStatus, print_json};
+use super::conclusion::{CliExitStatus, conclude_campaign};
+use super::inject::validate_expectations;
+use super::output::print_json;
 use anyhow::Result;
 use clap::Args;
 use machine::MachineManifest;
@@ -44,7 +45,7 @@ impl MergeShardsArgs {
         } else {
             campaign::merge::<ProgramManifest>(&self.files, &self.out, self.overwrite)?
         };
-        let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, true)?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json, true)?;
         if self.json {
             print_json(&summary)?;
         }

@@ -15,6 +15,9 @@ pub struct ValidateArgs {
     /// Check the text on stdin as if it were in the file, for an editor
     #[arg(long, requires = "experiment")]
     stdin: bool,
+    /// Print the result as JSON and exit with status 0 even for an invalid file, for the web page's editor
+    #[arg(long, hide = true, requires = "stdin")]
+    for_editor: bool,
     /// Print the JSON Schema of experiment files, for an editor
     #[arg(long, exclusive = true, required_unless_present = "experiment")]
     schema: bool,
@@ -44,10 +47,18 @@ fn check_and_describe(file: &ExperimentFile) -> Result<String> {
 
 impl ValidateArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let Some(source) = self.source else {
-            print_json(&full_schema())?;
-            return Ok(CliExitStatus::Success);
-        };
+        match &self.source {
+            None => print_json(&full_schema())?,
+            Some(source) if self.for_editor => {
+                print_json(&serde_json::to_value(ui::ValidationOutcome::from(self.check(source)))?)?
+            }
+            Some(source) => print(self.check(source)? + "\n")?,
+        }
+        Ok(CliExitStatus::Success)
+    }
+
+    /// Reads and checks the experiment, and returns the sentence that says that it is valid.
+    fn check(&self, source: &ExperimentFileArgs) -> Result<String> {
         let file = if self.stdin {
             source.load_text(&input::read_stdin(experiment::MAX_FILE_MIB).context("cannot read stdin")?)?
         } else {
@@ -56,7 +67,6 @@ impl ValidateArgs {
         let description = check_and_describe(&file)?;
         let variants =
             if file.variants.len() > 1 { format!(", in {} variants", file.variants.len()) } else { String::new() };
-        print(format!("{} is valid: {description}{variants}\n", report::escape_control(&file.name)))?;
-        Ok(CliExitStatus::Success)
+        Ok(format!("{} is valid: {description}{variants}", report::escape_control(&file.name)))
     }
 }

@@ -129,20 +129,3 @@ pub struct RunDivergence {
     pub frame: CodeLocation,
     pub description: String,
 }
-
-/// The worker's end of its channel to the coordinator.
-pub struct JsonLinesChannel(channel::JsonLinesChannel);
-
-impl JsonLinesChannel {
-    pub fn new(socket: std::os::unix::net::UnixStream) -> Self {
-        Self(channel::JsonLinesChannel::new(socket))
-    }
-
-    pub fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {
-        Ok(self.0.send(message)?)
-    }
-
-    pub fn receive<T: serde::de::DeserializeOwned>(&mut self) -> anyhow::Result<Option<T>> {
-        Ok(self.0.receive()?)
-    }
-}

@@ -8,12 +8,14 @@ mod values;
 
 pub use options::CampaignArgs;
 
-use super::{CliExitStatus, check_expectations, print, print_error, print_json, provenance};
+use super::conclusion::{CliExitStatus, conclude_campaign};
+use super::output::print_json;
+use super::provenance;
 use anyhow::{Context, Result};
 use campaign::{CampaignJob, CampaignShard};
 use clap::Args;
 use remote::{ClusterArgs, ClusterSchedulerKind};
-use results::{DEFAULT_VARIANT, ResultsFile, SqlValidator};
+use results::{DEFAULT_VARIANT, SqlValidator};
 use std::path::PathBuf;
 
 /// Injects faults into one unmodified program, and reports how it fails
@@ -65,7 +67,7 @@ impl InjectArgs {
         } else {
             progress::run_with_progress(&job, progress::GOLDEN_RUN_MESSAGE, &provenance::collect_facts(None))?
         };
-        let (status, summary) = summarize_campaign(&file, &self.expect, !self.json, self.shard.is_none())?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json, self.shard.is_none())?;
         if self.json {
             print_json(&summary)?;
         }
@@ -80,32 +82,4 @@ pub fn validate_expectations(conditions: &[String]) -> Result<()> {
         SqlValidator::for_campaign()?.validate_expectation(condition).with_context(invalid)?;
     }
     Ok(())
-}
-
-/// Gives a campaign's summary as JSON. With `prints` it also shows that to a person. A shard may have injected
-/// nothing, but not a campaign that `is_whole`.
-pub fn summarize_campaign(
-    file: &ResultsFile,
-    conditions: &[String],
-    should_print: bool,
-    is_whole: bool,
-) -> Result<(CliExitStatus, serde_json::Value)> {
-    let mut summary = report::summary_json(file)?;
-    if should_print {
-        print(report::summary_text(file)?)?;
-    }
-    let status = if summary["faults"] != summary["planned"] {
-        print_error("interrupted; the same command resumes the campaign");
-        CliExitStatus::Interrupted
-    } else if is_whole && summary["faults"] == summary["not_injected"] {
-        print_error(
-            "no fault was injected, as none met anything that it could change; try another --region, --in or --stuck-at",
-        );
-        CliExitStatus::CouldNotRun
-    } else if check_expectations(file, conditions, &mut summary)? {
-        CliExitStatus::Success
-    } else {
-        CliExitStatus::ExpectationFailed
-    };
-    Ok((status, summary))
 }

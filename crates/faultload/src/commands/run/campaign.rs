@@ -1,8 +1,9 @@
 //! Runs the variants of a campaign that is kept in an experiment file, into one results file.
 
+use super::super::conclusion::{CliExitStatus, conclude_campaign};
 use super::super::inject::progress::{GOLDEN_RUN_MESSAGE, run_with_progress};
-use super::super::inject::summarize_campaign;
-use super::super::{CliExitStatus, print, provenance};
+use super::super::output::print;
+use super::super::provenance;
 use super::args::RunArgs;
 use anyhow::{Result, ensure};
 use campaign::{CampaignBackend, CampaignJob};
@@ -54,7 +55,7 @@ pub fn run<Backend: ExperimentBackend>(
         let results = run_with_progress(&job, Backend::PREPARING_MESSAGE, &provenance::collect_facts(Some(file)))?;
         // The later runs go to the file that the first one chose.
         out.get_or_insert_with(|| results.path().into());
-        let (status, summary) = summarize_campaign(&results, &run.variant.expect, !command.json, job.shard.is_none())?;
+        let (status, summary) = conclude_campaign(&results, &run.variant.expect, !command.json, job.shard.is_none())?;
         worst_status = worst_status.max(status);
         summaries.push(summary);
         if status == CliExitStatus::Interrupted {

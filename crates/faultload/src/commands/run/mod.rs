@@ -6,7 +6,7 @@ pub mod machine;
 pub mod program;
 mod service;
 
-pub use args::{DEFAULT_SEED, ExperimentFileArgs, RunArgs};
+pub use args::{ExperimentFileArgs, RunArgs};
 
 use super::CliExitStatus;
 use anyhow::{Result, ensure};
