@@ -1,39 +1,57 @@
-//! What this machine allows experiments, found by trying it.
+//! Finds out, by trying, whether this machine has what experiments need.
 
-use anyhow::{Result, bail};
-use linux::netlink::{NetlinkSocket, Veth};
+use anyhow::Result;
+use linux::netlink::{NetlinkSocket, VethPair, VethPeer};
 use linux::process;
-use sandbox::DoctorFinding;
 use sandbox::cgroup::{CgroupController, CgroupLease};
+use sandbox::{DoctorFinding, SetupError};
 use std::os::fd::AsFd;
 
-fn probe_network() -> Result<()> {
-    let make = || {
-        let netlink = NetlinkSocket::open()?;
-        netlink.add_bridge(10)?;
-        let here = process::open_network_namespace("self")?;
-        let far = ("far", 12, spec::layout::mac_address(0), here.as_fd());
-        netlink.add_veth(Veth { index: 11, bridge: Some(10), peer: far, disable_gso: false })?;
-        linux::packets::PacketSocket::open().map(drop)
-    };
-    let child = process::fork(|| sandbox::enter(|host| host.map_or(2, |_| i32::from(make().is_err()))))?;
-    match process::wait(child)?.code() {
-        Some(0) => Ok(()),
-        Some(1) => bail!("it cannot be made; sudo modprobe -a veth bridge af_packet"),
-        _ => bail!("there are no namespaces; {}", sandbox::suggested_fix()),
-    }
+/// The exit statuses of the process that probes the network, apart from 0.
+const CANNOT_MAKE_NETWORK: i32 = 1;
+const CANNOT_ENTER_SANDBOX: i32 = 2;
+
+/// Makes one of each thing that an experiment's network consists of.
+fn make_network() -> Result<()> {
+    const BRIDGE_INDEX: u32 = 10;
+    let netlink = NetlinkSocket::open()?;
+    netlink.add_bridge(BRIDGE_INDEX)?;
+    let namespace = process::open_network_namespace("self")?;
+    let peer =
+        VethPeer { name: "far", index: 12, mac_address: spec::layout::mac_address(0), namespace: namespace.as_fd() };
+    netlink.add_veth_pair(VethPair { index: 11, bridge: Some(BRIDGE_INDEX), peer, disable_gso: false })?;
+    linux::packets::PacketSocket::open().map(drop)
 }
 
-/// The caller must have one thread.
-pub fn diagnose() -> Vec<DoctorFinding> {
-    let finding = |subject, purpose: &str, tried: Result<()>| {
-        let error = tried.err().map(|error| format!("{error:#}"));
-        let (cause, fix) = error.as_deref().map(|error| error.split_once("; ").unwrap_or((error, ""))).unzip();
-        let detail = cause.map_or(purpose.into(), |cause| format!("{purpose}: {cause}"));
-        DoctorFinding { subject, works: error.is_none(), required: false, detail, fix: fix.map(String::from) }
+fn probe_network() -> Result<()> {
+    let child = process::fork(|| {
+        sandbox::enter(|environment| match environment {
+            Err(_) => CANNOT_ENTER_SANDBOX,
+            Ok(_) if make_network().is_err() => CANNOT_MAKE_NETWORK,
+            Ok(_) => 0,
+        })
+    })?;
+    let (cause, fix) = match process::wait(child)?.code() {
+        Some(0) => return Ok(()),
+        Some(CANNOT_MAKE_NETWORK) => ("it cannot be made", "sudo modprobe -a veth bridge af_packet".into()),
+        _ => ("there are no namespaces", sandbox::suggested_fix().into()),
     };
-    let cgroups =
-        CgroupLease::acquire(&[CgroupController::Cpu, CgroupController::Memory, CgroupController::Pids]).map(drop);
+    Err(SetupError { cause: cause.into(), fix }.into())
+}
+
+fn finding(subject: &'static str, purpose: &str, probed: Result<()>) -> DoctorFinding {
+    let Err(error) = probed else {
+        return DoctorFinding { subject, works: true, required: false, detail: purpose.into(), fix: None };
+    };
+    let SetupError { cause, fix } =
+        error.downcast().unwrap_or_else(|other| SetupError { cause: format!("{other:#}"), fix: String::new() });
+    DoctorFinding { subject, works: false, required: false, detail: format!("{purpose}: {cause}"), fix: Some(fix) }
+}
+
+/// Probes the network, cgroups and FUSE for `faultload doctor`. It forks, so the caller must have only one thread.
+pub fn diagnose() -> Vec<DoctorFinding> {
+    let controllers = [CgroupController::Cpu, CgroupController::Memory, CgroupController::Pids];
+    let cgroups = CgroupLease::acquire(&controllers).map(drop);
     vec![
         finding("network", "for experiments", probe_network()),
         finding("cgroups", "for limits on the processor, memory and processes", cgroups),

@@ -1,44 +1,43 @@
-//! What programs say through their guard, in lines of their logs: marks, and the faults that they ask for.
+//! Records the faults that programs inject into themselves through the guard library, which reports them in the log.
 
-use crate::runner::{RunContext, RunContextRef, RunPhase};
+use crate::nodes::NodeSet;
+use crate::run::{RunPhase, RunState};
+use faults::GUARD_LINE_PREFIX;
 use results::service::{ExperimentRecord, FaultRecord};
 use rng::SeededRng;
 
-const LINE_PREFIX: &str = "faultload-guard: ";
-
-pub fn mark_pattern(name: &str) -> String {
-    regex::escape(&format!("{LINE_PREFIX}mark {name}:"))
+/// The seed from which the programs on a host draw the bits that they flip.
+pub fn seed_for_host(run: &RunState, host: usize) -> u64 {
+    SeededRng::new(run.seed, !(host as u64)).below(u64::MAX)
 }
 
-/// From which a host's programs draw the bits that they flip.
-pub fn seed_for_host(context: &RunContext, host: usize) -> u64 {
-    SeededRng::new(context.seed, !(host as u64)).below(u64::MAX)
-}
-
-/// Each one in the measured time gets a row among the faults, and one that could not be injected fails the run.
-pub fn record_requested_faults(context: RunContextRef) {
-    let mut has_missed = vec![false; context.nodes.len()];
-    context.watch_logs(move |host, line| {
-        let node = &context.nodes[host].name;
-        let own = line.split_once(LINE_PREFIX).filter(|_| context.variant.layout.is_local(host));
-        match own.and_then(|(_, rest)| rest.split_once(' ')) {
-            Some(("flipped", place)) if *context.phase.borrow() == RunPhase::Measuring => {
-                context.recorder.record(ExperimentRecord::Fault(FaultRecord {
-                    id: context.next_firing_id(),
+/// Gives each flip in the measured time a row among the faults. A flip that could not be made fails the run.
+pub fn record_requested_faults(nodes: &NodeSet) {
+    let run = nodes.run.clone();
+    let mut has_reported_miss = vec![false; run.layout().hosts.len()];
+    nodes.watch_logs(move |node, line| {
+        // Another machine's agent records the flips of its own nodes.
+        let report = line.split_once(GUARD_LINE_PREFIX).filter(|_| run.layout().is_local(node.index));
+        match report.and_then(|(_, rest)| rest.split_once(' ')) {
+            Some(("flipped", location)) if run.clock.phase() == RunPhase::Measuring => {
+                run.recorder.record(ExperimentRecord::Fault(FaultRecord {
+                    id: run.firings.next_id(),
                     hit: 0,
                     name: Some("requested".into()),
                     kind: "flip".into(),
-                    node: node.to_string(),
-                    start_s: context.measured_s(),
-                    end_s: Some(context.measured_s()),
+                    node: node.name.to_string(),
+                    start_s: run.clock.measured_s(),
+                    end_s: Some(run.clock.measured_s()),
                     applied: true,
                     corrective: false,
-                    evidence: Some(place.into()),
+                    evidence: Some(location.into()),
                     undo: None,
                 }));
             }
-            Some(("missed", why)) if !std::mem::replace(&mut has_missed[host], true) => {
-                context.recorder.note_failure(format!("A fault that {node} asked for could not be applied: {why}."));
+            Some(("missed", reason)) if !has_reported_miss[node.index] => {
+                has_reported_miss[node.index] = true;
+                let name = &node.name;
+                run.recorder.note_failure(format!("A fault that {name} asked for could not be applied: {reason}."));
             }
             _ => {}
         }

@@ -1,24 +1,35 @@
-//! Experiments on distributed services.
+//! Runs fault injection experiments on distributed services.
 //!
-//! An experiment [`file`] gives a [`layout`] of [`host`]s on an emulated [`network`]. The [`director`] starts the nodes,
-//! runs the [`workload`], reads the [`sensors`] and fires the [`faults`]. All of it lives in namespaces under one
-//! [`supervisor`], so the kernel removes it when the tool ends.
+//! An [`ExperimentFile`] is read and checked as a whole, and gives one or more variants. For each run of a variant,
+//! the supervisor forks a sandboxed process with a host for each node. In that process the runner starts the nodes,
+//! the workload and the sensors, and the scheduler fires the faults. Everything lives in that process's namespaces, so
+//! the kernel removes it however the run ends.
+//!
+//! The modules form layers, each of which uses only earlier ones: `file`; `run`, the state that all tasks share;
+//! `nodes`; `sensors`, `guard` and `wire`; `controller`; `injection`; `control` and `agent`; `runner`; `supervisor`.
 
 #![forbid(unsafe_code)]
 
+mod agent;
 mod control;
+mod controller;
 mod doctor;
-mod faults;
 mod file;
 mod guard;
+mod injection;
+mod nodes;
 pub mod remote;
 mod requirements;
+mod run;
 mod runner;
 mod sensors;
 mod supervisor;
+mod trigger_placement;
+mod wire;
 
 pub use control::ControlListener;
 pub use doctor::diagnose;
-pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, schema};
+pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, fault_kind_names, schema};
+pub use requirements::check_host_requirements;
 pub use runner::{RunConfig, RunProgress};
-pub use supervisor::{check_host_requirements, create_results, run};
+pub use supervisor::{create_results, run};

@@ -1,43 +1,87 @@
-//! What an experiment's faults and workload require of its network and its nodes.
+//! What an experiment requires of this machine and of its external nodes, and the checks that they offer it.
 
-use crate::faults;
-use crate::file::types::ExperimentConfig;
 use crate::file::{ExperimentFile, ExperimentVariant};
-use anyhow::Result;
-use network::LinkConditions;
+use anyhow::{Error, Result, ensure};
+use faults::Fault;
+use node::HostResources;
 use node::external::{ExternalNodeNeeds, ExternalNodesConfig};
+use sandbox::cgroup::{self, Cgroup, CgroupController, CgroupLease};
 use spec::layout::HostLayout;
+use std::collections::BTreeSet;
 
-pub fn is_emulated(experiment: &ExperimentConfig) -> bool {
-    experiment.has_control_api
-        || experiment.hosts.is_some()
-        || experiment.network.is_some()
-        || experiment.faults.iter().any(crate::faults::is_link_fault)
+/// Fails if the experiment needs more than this machine gives. To get cgroups, it may execute faultload again in a
+/// systemd scope.
+pub fn check_host_requirements(file: &ExperimentFile) -> Result<()> {
+    // Each remote agent checks its own machine.
+    if file.variants[0].hosts().is_some() {
+        return Ok(());
+    }
+    check_packages(file)?;
+    for variant in &file.variants {
+        let mut external_nodes = external_nodes_config(file, variant);
+        node::external::validate(&mut external_nodes)?;
+        validate_faults_on_external(file, &variant.experiment.faults, &external_nodes.layout)?;
+    }
+    cgroup::reexec_in_systemd_scope(&required_controllers(&file.variants));
+    file.variants.iter().try_for_each(|variant| acquire_host_resources(file, variant).map(drop))
 }
 
-/// Whether hosts have to send real packets, where they would rather hand over 64 KiB at once.
-pub fn needs_segmentation(experiment: &ExperimentConfig) -> bool {
-    let none = LinkConditions::default();
-    let of_network =
-        experiment.network.iter().flat_map(|it| it.links.iter().map(|link| link.over(none)).chain([it.over(none)]));
-    // A frame for another machine has to fit a datagram.
-    experiment.has_control_api
-        || experiment.hosts.is_some()
-        || of_network.chain(experiment.faults.iter().map(|fault| fault.over(none))).any(LinkConditions::is_per_packet)
+/// Fails if a package that the experiment `needs` is not installed.
+pub fn check_packages(file: &ExperimentFile) -> Result<()> {
+    let missing = file.missing_packages().join(" ");
+    ensure!(
+        missing.is_empty(),
+        "{} needs programs that are not there; install them with: sudo apt install {missing}",
+        file.name
+    );
+    Ok(())
+}
+
+fn required_controllers<'a>(variants: impl IntoIterator<Item = &'a ExperimentVariant>) -> Vec<CgroupController> {
+    let faults = variants.into_iter().flat_map(|variant| &variant.experiment.faults);
+    Vec::from_iter(faults.filter_map(|fault| fault.kind.profile().cgroup_controller).collect::<BTreeSet<_>>())
+}
+
+/// Opens `/dev/fuse` and makes a cgroup, if the variant's faults need them on this machine. An error names the first
+/// such fault. The cgroup is removed when the lease is dropped.
+pub fn acquire_host_resources(
+    file: &ExperimentFile,
+    variant: &ExperimentVariant,
+) -> Result<(HostResources, Option<CgroupLease>)> {
+    let ExperimentVariant { experiment, layout, .. } = variant;
+    let blame = |fault: &Fault, error: Error| {
+        let message = format!("this {} fault cannot be had here: {error:#}", fault.kind.name());
+        file.error_at_key(&fault.table_path(), message)
+    };
+    let local_targets =
+        |fault: &Fault| fault.possible_targets(layout).into_iter().filter(|&host| layout.is_local(host));
+    let needs_fuse = |fault: &&Fault| fault.kind.profile().disk.is_some() && local_targets(fault).next().is_some();
+    // A container or a systemd unit has a cgroup already.
+    let needs_cgroup = |fault: &&Fault| {
+        fault.kind.profile().cgroup_controller.is_some() && local_targets(fault).any(|host| !variant.is_managed(host))
+    };
+    let fuse = match experiment.faults.iter().find(needs_fuse) {
+        Some(fault) => Some(node::disk::open_fuse().map_err(|error| blame(fault, error))?),
+        None => None,
+    };
+    let Some(fault) = experiment.faults.iter().find(needs_cgroup) else {
+        return Ok((HostResources { cgroup: None, fuse }, None));
+    };
+    let lease = CgroupLease::acquire(&required_controllers([variant])).map_err(|error| blame(fault, error))?;
+    Ok((HostResources { cgroup: Some(Cgroup::open(&lease.dirs)?), fuse }, Some(lease)))
 }
 
 /// Describes the variant's external nodes, with the ports and cgroup controllers that each needs.
 pub fn external_nodes_config<'a>(file: &'a ExperimentFile, variant: &ExperimentVariant) -> ExternalNodesConfig<'a> {
     let ExperimentVariant { experiment, layout, .. } = variant;
-    let mut proxied = faults::message::proxied_ports(experiment, layout);
+    let mut proxied = experiment.proxied_ports(layout);
     let external_hosts = (0..layout.hosts.len()).filter(|&host| layout.hosts[host].external.is_some());
     let needs_of = |host: usize| {
         let workload_ports = experiment.workload.iter().flat_map(|workload| workload.ports_on(host, layout));
-        let own_faults =
-            experiment.faults.iter().filter(|fault| faults::possible_targets(fault, layout).contains(&host));
+        let faults = experiment.faults.iter().filter(|fault| fault.possible_targets(layout).contains(&host));
         let needs = ExternalNodeNeeds {
             ports: workload_ports.chain(proxied.remove(&host).unwrap_or_default().into_keys()).collect(),
-            controllers: own_faults.filter_map(faults::cgroup_controller_for).collect(),
+            controllers: faults.filter_map(|fault| fault.kind.profile().cgroup_controller).collect(),
         };
         (host, needs)
     };
@@ -54,14 +98,10 @@ pub fn external_nodes_config<'a>(file: &'a ExperimentFile, variant: &ExperimentV
 }
 
 /// Fails for a fault that one of the external nodes in `layout` cannot take.
-pub fn validate_faults_on_external(
-    file: &ExperimentFile,
-    experiment: &ExperimentConfig,
-    layout: &HostLayout,
-) -> Result<()> {
-    for (index, fault) in experiment.faults.iter().enumerate() {
-        if let Some(why) = faults::unsupported_on_external(fault, layout) {
-            return Err(file.error_at_key(&format!("faults/{}", fault.position.unwrap_or(index)), why));
+pub fn validate_faults_on_external(file: &ExperimentFile, faults: &[Fault], layout: &HostLayout) -> Result<()> {
+    for fault in faults {
+        if let Some(message) = faults::unsupported_on_external(fault, layout) {
+            return Err(file.error_at_key(&fault.table_path(), message));
         }
     }
     Ok(())

@@ -1,59 +1,24 @@
-//! Reads the sensors of every node, the built-in ones and the user's.
+//! Reads the sensors of the nodes on this machine, both the built-in ones and the user's.
 
-use crate::file::types::SensorConfig;
-use crate::runner::{RunContext, RunContextRef, RunPhase};
+use crate::file::SensorConfig;
+use crate::nodes::samples::{self, LocalSensor, local_sensors, record_samples};
+use crate::nodes::{NodeHandle, NodeSet};
+use crate::run::{RunPhase, RunState};
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::{LocalBoxFuture, join_all};
-use node::protocol::{NodeAgentRequest, NodeAgentResponse, NodeJob, NodeResourceUsage};
+use node::protocol::{NodeJob, NodeResourceUsage};
 use regex::Regex;
-use results::service::{BUILT_IN_SENSORS, ExperimentRecord};
+use results::service::BUILT_IN_SENSORS;
 use spec::values::duration_or_millis;
 use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-fn record_samples<'a>(context: &RunContext, node: usize, values: impl IntoIterator<Item = (&'a str, Option<f64>)>) {
-    let (time_s, name) = (context.uptime_s(), &context.nodes[node].name);
-    let sample = |(sensor, value): (&str, _)| ExperimentRecord::Sample {
-        time_s,
-        node: name.clone(),
-        sensor: sensor.into(),
-        value,
-    };
-    context.recorder.record_all(values.into_iter().map(sample).collect());
-}
+/// The most characters of an answer that an error message quotes.
+const MAX_QUOTED_CHARS: usize = 80;
 
-/// The user's, each with the nodes on this machine that have it.
-fn local_sensors(context: &RunContext) -> impl Iterator<Item = (&str, &SensorConfig, Vec<usize>)> {
-    let sensors = context.variant.experiment.sensors.iter();
-    let layout = &context.variant.layout;
-    let nodes = |sensor: &SensorConfig| {
-        layout.resolve_or_all_nodes(&sensor.nodes).into_iter().filter(|&it| layout.is_local(it)).collect()
-    };
-    sensors.map(move |(name, sensor)| (name.as_str(), sensor, nodes(sensor)))
-}
-
-/// To be called when a node has started or ended, which cannot wait for the next sample.
-pub fn record_node_state(context: &RunContext, node: usize) {
-    let is_running = context.nodes[node].current_state().is_running;
-    let own = local_sensors(context).filter(|(.., nodes)| nodes.contains(&node));
-    let others: Vec<_> = match is_running {
-        // A count of log lines starts afresh with each life of the node.
-        true => own
-            .filter(|(_, sensor, _)| sensor.log.as_ref().is_some_and(|log| counts_lines(log)))
-            .map(|(name, ..)| (name, Some(0.0)))
-            .collect(),
-        false => {
-            own.map(|(name, ..)| name).chain(BUILT_IN_SENSORS[1..].iter().copied()).map(|name| (name, None)).collect()
-        }
-    };
-    record_samples(context, node, [("up", Some(u8::from(is_running).into()))].into_iter().chain(others));
-}
-
-fn counts_lines(pattern: &str) -> bool {
-    Regex::new(pattern).is_ok_and(|pattern| pattern.captures_len() == 1)
-}
-
+/// Reads a finite number, or `true` or `false` as 1 or 0.
 fn parse_number(text: &str) -> Option<f64> {
     match text.trim().to_lowercase().as_str() {
         "true" => Some(1.0),
@@ -62,148 +27,192 @@ fn parse_number(text: &str) -> Option<f64> {
     }
 }
 
-/// The sum of the series that have the name and the labels of `wanted`, such as `requests{code="500"}`.
+/// Sums the series on a Prometheus page that have the name and the labels of `wanted`, such as `requests{code="500"}`.
 fn sum_prometheus_metric(page: &str, wanted: &str) -> Option<f64> {
-    let (name, labels) = wanted.trim_end_matches('}').split_once('{').unwrap_or((wanted, ""));
-    let value = |line: &str| {
+    let (name, wanted_labels) = wanted.trim_end_matches('}').split_once('{').unwrap_or((wanted, ""));
+    let wanted_labels = wanted_labels.split(',').map(str::trim).filter(|label| !label.is_empty());
+    let value_of = |line: &str| {
         let rest = line.strip_prefix(name.trim())?;
-        let (own, rest) = if let Some(rest) = rest.strip_prefix('{') {
-            rest.rsplit_once('}')?
-        } else {
-            ("", rest.strip_prefix([' ', '\t'])?)
+        let (labels, rest) = match rest.strip_prefix('{') {
+            Some(rest) => rest.rsplit_once('}')?,
+            None => ("", rest.strip_prefix([' ', '\t'])?),
         };
-        let has = |label: &str| format!(",{own},").contains(&format!(",{},", label.trim()));
-        parse_number(rest.split_whitespace().next()?)
-            .filter(|_| labels.split(',').filter(|label| !label.trim().is_empty()).all(has))
+        let has_label = |label: &str| format!(",{labels},").contains(&format!(",{label},"));
+        parse_number(rest.split_whitespace().next()?).filter(|_| wanted_labels.clone().all(has_label))
     };
-    page.lines().filter_map(value).reduce(|sum, value| sum + value)
+    page.lines().filter_map(value_of).reduce(|sum, value| sum + value)
 }
 
-pub fn watch_logs(context: RunContextRef) -> Result<()> {
-    for (name, sensor, nodes) in local_sensors(context) {
-        let Some(pattern) = sensor.log.as_deref().map(Regex::new).transpose()? else { continue };
-        // For each node, in which of its lives, and how many.
-        let mut counts = vec![(0, 0.0); context.nodes.len()];
-        context.watch_logs(move |node, line| {
-            let state = context.nodes[node].current_state();
-            if let Some(found) = pattern.captures(line).filter(|_| state.is_running && nodes.contains(&node)) {
-                counts[node] =
-                    (state.generation, if counts[node].0 == state.generation { counts[node].1 + 1.0 } else { 1.0 });
-                let value = if pattern.captures_len() == 1 {
-                    Some(counts[node].1)
-                } else {
-                    found.get(1).and_then(|text| parse_number(text.as_str()))
-                };
-                record_samples(context, node, [(name, value)]);
+/// How many lines have matched a log sensor in one generation of a node.
+#[derive(Clone, Copy, Default)]
+struct LineCount {
+    generation: u64,
+    lines: u64,
+}
+
+/// Makes the sensors that have a `log` pattern record a sample for each matching line.
+pub fn watch_logs(nodes: &NodeSet) -> Result<()> {
+    for LocalSensor { name, config, nodes: watched } in local_sensors(&nodes.run) {
+        let Some(pattern) = config.log.as_deref().map(Regex::new).transpose()? else { continue };
+        let run = nodes.run.clone();
+        let name = name.to_owned();
+        let mut counts = vec![LineCount::default(); nodes.len()];
+        nodes.watch_logs(move |node, line| {
+            let state = node.current_state();
+            if !state.is_running || !watched.contains(&node.index) {
+                return true;
             }
+            let Some(found) = pattern.captures(line) else { return true };
+            let value = if samples::counts_lines(&pattern) {
+                let count = &mut counts[node.index];
+                if count.generation != state.generation {
+                    *count = LineCount { generation: state.generation, lines: 0 };
+                }
+                count.lines += 1;
+                Some(count.lines as f64)
+            } else {
+                found.get(1).and_then(|text| parse_number(text.as_str()))
+            };
+            record_samples(&run, node, [(&*name, value)]);
             true
         });
     }
     Ok(())
 }
 
-async fn read_sensor(context: &RunContext, node: usize, sensor: &SensorConfig, pattern: Option<&Regex>) -> Result<f64> {
-    let job = match (&sensor.command, sensor.port) {
-        (Some(command), _) => NodeJob::Shell(command.clone()),
-        (None, port) => NodeJob::Fetch {
-            address: (context.variant.layout.hosts[node].address, port.unwrap_or_default()).into(),
-            path: sensor.path.clone().unwrap_or(if sensor.metric.is_some() { "/metrics" } else { "/" }.into()),
-        },
-    };
-    let limit = duration_or_millis(sensor.timeout, 2000);
-    let text = timeout(limit, context.nodes[node].host.spawn_job(job).wait())
-        .await
-        .map_err(|_| anyhow!("no answer within {limit:?}"))??;
-    let value = match (&sensor.metric, pattern) {
-        (Some(wanted), _) => {
-            return sum_prometheus_metric(&text, wanted).with_context(|| format!("there is no series {wanted}"));
+/// Starts to sample the sensors that are polled. It returns once each has been read, so that the first triggers have
+/// values to go by.
+pub async fn start(nodes: &Rc<NodeSet>) -> Result<()> {
+    let run = &nodes.run;
+    let mut first_samples: Vec<LocalBoxFuture<()>> = Vec::new();
+    for index in run.layout().local_nodes() {
+        let nodes = nodes.clone();
+        let mut previous = None;
+        let sample = async move || sample_usage(&nodes.run, &nodes[index], &mut previous).await;
+        let every = duration_or_millis(run.variant.experiment.sample_every, 500);
+        first_samples.push(Box::pin(sample_periodically(run, every, sample)));
+    }
+    for LocalSensor { name, config, nodes: measured } in local_sensors(run).filter(|sensor| sensor.config.log.is_none())
+    {
+        let sensor = Rc::new(PolledSensor {
+            name: name.into(),
+            config: config.clone(),
+            pattern: config.pattern.as_deref().map(Regex::new).transpose()?,
+            has_noted_failure: Cell::new(false),
+        });
+        for index in measured {
+            let nodes = nodes.clone();
+            let sensor = sensor.clone();
+            let sample = async move || sensor.sample(&nodes.run, &nodes[index]).await;
+            first_samples.push(Box::pin(sample_periodically(run, duration_or_millis(config.every, 1000), sample)));
         }
-        (None, Some(pattern)) => {
-            pattern.captures(&text).and_then(|found| parse_number(found.get(1).or(found.get(0))?.as_str()))
-        }
-        (None, None) => parse_number(&text),
-    };
-    value.with_context(|| format!("there is no number in {:?}", text.chars().take(80).collect::<String>()))
+    }
+    join_all(first_samples).await;
+    Ok(())
 }
 
-/// Takes a first sample now, and then one at each interval for as long as time is measured.
-async fn sample_periodically(context: RunContextRef, every: Duration, mut sample: impl AsyncFnMut() + 'static) {
+/// Takes one sample now, and then one at each interval in the background until the measured time is over.
+async fn sample_periodically(run: &Rc<RunState>, every: Duration, mut sample: impl AsyncFnMut() + 'static) {
     sample().await;
-    context.spawn(async move {
+    let run = run.clone();
+    tokio::task::spawn_local(async move {
         let mut ticks = interval_at(Instant::now() + every, every);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            if *context.phase.borrow() > RunPhase::Measuring {
-                return Ok(());
+            if run.clock.phase() > RunPhase::Measuring {
+                return;
             }
             sample().await;
         }
     });
 }
 
-/// The value, unless the node has been down at any time since it was asked for.
-async fn if_node_stays_up<T>(context: &RunContext, node: usize, reading: impl Future<Output = T>) -> Option<T> {
-    let before = Some(context.nodes[node].current_state()).filter(|state| state.is_running)?;
-    let (value, after) = (reading.await, context.nodes[node].current_state());
+/// Awaits a reading of a node, and returns it unless the node has been down at any time meanwhile.
+async fn if_node_stays_up<T>(node: &NodeHandle, reading: impl Future<Output = T>) -> Option<T> {
+    let before = node.current_state();
+    if !before.is_running {
+        return None;
+    }
+    let value = reading.await;
+    let after = node.current_state();
     (after.is_running && after.generation == before.generation).then_some(value)
 }
 
-async fn sample_usage(context: RunContextRef, node: usize) {
-    // In which life and when it was last measured, and its processor time then.
-    let mut last = (0, 0.0, 0.0);
-    let sample = async move || {
-        let Some(Ok(NodeAgentResponse::Usage(usage))) =
-            if_node_stays_up(context, node, context.nodes[node].host.request(NodeAgentRequest::MeasureUsage)).await
-        else {
-            return record_state_if_down(context, node);
-        };
-        let (NodeResourceUsage { cpu_seconds, memory, bytes_in, bytes_out }, generation, now) =
-            (usage, context.nodes[node].current_state().generation, context.uptime_s());
-        let (last_generation, then, used) = std::mem::replace(&mut last, (generation, now, cpu_seconds));
-        let cpu = (last_generation == generation).then(|| (cpu_seconds - used).max(0.0) / (now - then));
-        let values = [Some(1.0), cpu, Some(memory as f64), Some(bytes_in as f64), Some(bytes_out as f64)];
-        record_samples(context, node, BUILT_IN_SENSORS.into_iter().zip(values).filter(|(_, value)| value.is_some()));
-    };
-    sample_periodically(context, duration_or_millis(context.variant.experiment.sample_every, 500), sample).await
+/// A reading of a node's processor time, from which the next reading gives its load.
+struct CpuReading {
+    generation: u64,
+    uptime_s: f64,
+    cpu_seconds: f64,
 }
 
-fn record_state_if_down(context: &RunContext, node: usize) {
-    if !context.nodes[node].current_state().is_running {
-        record_node_state(context, node);
-    }
-}
-
-/// Returns when each has been read once, so that the first triggers have values to go by.
-pub async fn start(context: RunContextRef) -> Result<()> {
-    let mut first: Vec<LocalBoxFuture<()>> = Vec::new();
-    first.extend(context.variant.layout.local_nodes().map(|node| Box::pin(sample_usage(context, node)) as _));
-    for (name, sensor, nodes) in local_sensors(context).filter(|(_, sensor, _)| sensor.log.is_none()) {
-        let has_complained: &Cell<bool> = Box::leak(Box::default());
-        for node in nodes {
-            let pattern = sensor.pattern.as_deref().map(Regex::new).transpose()?;
-            let sample = async move || {
-                let Some(value) =
-                    if_node_stays_up(context, node, read_sensor(context, node, sensor, pattern.as_ref())).await
-                else {
-                    return;
-                };
-                // Before any fault, a failure is likelier the sensor's than the node's.
-                if let Some(error) =
-                    value.as_ref().err().filter(|_| context.firing_count.get() == 0 && !has_complained.replace(true))
-                {
-                    context.recorder.note(format!(
-                        "The sensor {name} failed on {} before any fault: {error}.",
-                        context.nodes[node].name
-                    ));
-                }
-                record_samples(context, node, [(name, value.ok())]);
-            };
-            first.push(Box::pin(sample_periodically(context, duration_or_millis(sensor.every, 1000), sample)));
+/// Records the built-in sensors of a node.
+async fn sample_usage(run: &RunState, node: &NodeHandle, previous: &mut Option<CpuReading>) {
+    let Some(Ok(usage)) = if_node_stays_up(node, node.agent.measure_usage()).await else {
+        if !node.current_state().is_running {
+            samples::record_up_or_down(run, node);
         }
+        return;
+    };
+    let NodeResourceUsage { cpu_seconds, memory, bytes_in, bytes_out } = usage;
+    let generation = node.current_state().generation;
+    let uptime_s = run.clock.uptime_s();
+    let earlier = previous.replace(CpuReading { generation, uptime_s, cpu_seconds });
+    let load = earlier
+        .filter(|earlier| earlier.generation == generation)
+        .map(|earlier| (cpu_seconds - earlier.cpu_seconds).max(0.0) / (uptime_s - earlier.uptime_s));
+    let values = [Some(1.0), load, Some(memory as f64), Some(bytes_in as f64), Some(bytes_out as f64)];
+    record_samples(run, node, BUILT_IN_SENSORS.into_iter().zip(values).filter(|(_, value)| value.is_some()));
+}
+
+/// One of the user's sensors that is read by running a command or by an HTTP request.
+struct PolledSensor {
+    name: String,
+    config: SensorConfig,
+    pattern: Option<Regex>,
+    /// Whether the results have a note that the sensor failed. One is enough for all nodes.
+    has_noted_failure: Cell<bool>,
+}
+
+impl PolledSensor {
+    /// Reads the sensor on one node, and records the value, which is unknown if the reading fails.
+    async fn sample(&self, run: &RunState, node: &NodeHandle) {
+        let Some(value) = if_node_stays_up(node, self.read(run, node)).await else { return };
+        // Before any fault, the sensor is more likely to be at fault than the node.
+        if let Err(error) = &value
+            && !run.firings.has_any_fired()
+            && !self.has_noted_failure.replace(true)
+        {
+            run.recorder.note(format!("The sensor {} failed on {} before any fault: {error}.", self.name, node.name));
+        }
+        record_samples(run, node, [(&*self.name, value.ok())]);
     }
-    join_all(first).await;
-    Ok(())
+
+    async fn read(&self, run: &RunState, node: &NodeHandle) -> Result<f64> {
+        let config = &self.config;
+        let job = match &config.command {
+            Some(command) => NodeJob::Shell(command.clone()),
+            None => NodeJob::Fetch {
+                address: (run.layout().hosts[node.index].address, config.port.context("it has no port")?).into(),
+                path: config.path.as_deref().unwrap_or(if config.metric.is_some() { "/metrics" } else { "/" }).into(),
+            },
+        };
+        let limit = duration_or_millis(config.timeout, 2000);
+        let answer = timeout(limit, node.agent.spawn_job(job).wait()).await;
+        let text = answer.map_err(|_| anyhow!("no answer within {limit:?}"))??;
+        if let Some(wanted) = &config.metric {
+            return sum_prometheus_metric(&text, wanted).with_context(|| format!("there is no series {wanted}"));
+        }
+        let value = match &self.pattern {
+            Some(pattern) => {
+                pattern.captures(&text).and_then(|found| parse_number(found.get(1).or(found.get(0))?.as_str()))
+            }
+            None => parse_number(&text),
+        };
+        value.with_context(|| {
+            format!("there is no number in {:?}", text.chars().take(MAX_QUOTED_CHARS).collect::<String>())
+        })
+    }
 }
 
 #[cfg(test)]

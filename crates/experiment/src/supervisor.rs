@@ -1,243 +1,204 @@
-//! The process under which one run of an experiment lives. When it ends, however that happens, so does all the rest.
+//! Runs an experiment in a sandboxed child process, and waits for it. However that process ends, the run's nodes and
+//! faults end with it.
 
+use crate::agent::ControllerLink;
+use crate::controller::{AgentPool, DeployedAgents};
 use crate::file::{ExperimentFile, ExperimentVariant};
-use crate::remote::{
-    AgentAssignment, AgentPool, AgentReport, CONTROLLER, DeployedAgents, FrameTunnel, MachineRole, RemoteAgent,
-};
-use crate::runner::{RunConfig, RunProgress};
-use crate::{faults, requirements, runner};
-use anyhow::{Result, anyhow, bail, ensure};
-use linux::process;
-use linux::process::Pid;
-use node::external::ExternalNodesGuard;
-use node::{HostResources, SpawnedHost, disk, external};
-use results::{ResultsFile, ResultsFileSeries};
-use sandbox::cgroup;
-use sandbox::cgroup::{Cgroup, CgroupLease};
+use crate::requirements;
+use crate::runner::{self, MachineRole, RunConfig, RunProgress};
+use crate::wire::{AgentAssignment, AgentReport};
+use anyhow::{Result, bail, ensure};
+use linux::process::{self, Pid};
+use network::FrameTunnel;
+use node::{ExternalNodesGuard, HostResources, SpawnOptions, SpawnedHost};
+use results::{ResultsDestination, ResultsFile, ResultsFileSeries};
+use spec::layout::CONTROLLER;
 use std::collections::BTreeMap;
-use std::io;
-use std::io::Write;
+use std::io::{self, PipeWriter, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::ExitStatus;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// After Ctrl-C, for fetching what the agents have.
+/// How long a controller gets after Ctrl-C to fetch the results of its agents.
 const INTERRUPT_GRACE_PERIOD: Duration = Duration::from_secs(60);
+const INTERRUPT_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The longest error message that the run's process passes back. It has to fit into a pipe that nobody reads yet.
+const MAX_ERROR_CHARS: usize = 8000;
+/// The exit status of the run's process when it has failed.
+const FAILURE_STATUS: i32 = 2;
+/// The soft limit on open files in the run's process, which has a socket for each host and each pending operation.
+const MAX_OPEN_FILES: u64 = 1 << 16;
 
-/// What the variant's faults need of this machine. The error names the first fault that cannot be had.
-fn acquire_host_resources(
-    file: &ExperimentFile,
-    variant: &ExperimentVariant,
-) -> Result<(HostResources, Option<CgroupLease>)> {
-    let all = &variant.experiment.faults;
-    let blame = |index: usize, error: anyhow::Error| {
-        file.error_at_key(
-            &format!("faults/{}", all[index].position.unwrap_or(index)),
-            format!("this {} fault cannot be had here: {error:#}", all[index].kind.name()),
-        )
-    };
-    let reach = |fault| {
-        faults::possible_targets(fault, &variant.layout).into_iter().filter(|&host| variant.layout.is_local(host))
-    };
-    let fuse = all.iter().position(|fault| faults::disk_features_for(fault).is_some() && reach(fault).next().is_some());
-    let fuse = fuse.map(|index| disk::open_fuse().map_err(|error| blame(index, error))).transpose()?;
-    // A container or a unit has a group of its own.
-    let hits_others = |fault| reach(fault).any(|host| !variant.is_managed(host));
-    let lease = all.iter().position(|fault| faults::cgroup_controller_for(fault).is_some() && hits_others(fault));
-    let lease = lease
-        .map(|index| CgroupLease::acquire(&required_controllers([variant])).map_err(|error| blame(index, error)))
-        .transpose()?;
-    let cgroup = lease.as_ref().map(|lease| Cgroup::open(&lease.dirs)).transpose()?;
-    Ok((HostResources { cgroup, fuse }, lease))
-}
-
-fn required_controllers<'a>(
-    variants: impl IntoIterator<Item = &'a ExperimentVariant>,
-) -> Vec<cgroup::CgroupController> {
-    let faults = variants.into_iter().flat_map(|variant| &variant.experiment.faults);
-    Vec::from_iter(faults.filter_map(faults::cgroup_controller_for).collect::<std::collections::BTreeSet<_>>())
-}
-
-/// Fails if a fault needs more than this machine gives. It may start the tool again, in a scope that gives more.
-pub fn check_host_requirements(file: &ExperimentFile) -> Result<()> {
-    // Each agent checks its own machine.
-    if file.variants[0].hosts().is_some() {
-        return Ok(());
-    }
-    check_packages(file)?;
-    for variant in &file.variants {
-        let mut external_nodes = requirements::external_nodes_config(file, variant);
-        external::validate(&mut external_nodes)?;
-        requirements::validate_faults_on_external(file, &variant.experiment, &external_nodes.layout)?;
-    }
-    cgroup::reexec_in_systemd_scope(&required_controllers(&file.variants));
-    file.variants.iter().try_for_each(|variant| acquire_host_resources(file, variant).map(drop))
-}
-
-fn check_packages(file: &ExperimentFile) -> Result<()> {
-    let missing = file.missing_packages().join(" ");
-    ensure!(
-        missing.is_empty(),
-        "{} needs programs that are not there; install them with: sudo apt install {missing}",
-        file.name
-    );
-    Ok(())
-}
-
-/// An empty results file for all the runs of an experiment.
+/// Creates an empty results file for all runs of an experiment. Without `out`, the file is named after the experiment.
 pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool) -> Result<ResultsFile> {
+    let experiment = &file.variants[0].experiment;
     let create = |path: &Path, replace| {
-        let experiment = &file.variants[0].experiment;
         ResultsFile::create_for_service(path, &experiment.sensor_names(), &experiment.measure_names(), replace)
     };
     let Some(out) = out else { return ResultsFileSeries::new(&file.name).create_next(|path| create(path, false)) };
     ensure!(!file.is_same_file(out), "--out: {} is the experiment itself; choose another name", out.display());
-    results::ResultsDestination::validate_path(out, overwrite).and_then(|()| create(out, overwrite))
+    ResultsDestination::validate_path(out, overwrite)?;
+    create(out, overwrite)
 }
 
-/// Adds the run to the script's results, and measures it. Returns false if the user interrupted it. A variant with
-/// `[hosts]` needs its `fleet`.
+/// Runs one variant, adds it to the results file, and computes its measures. Returns false if the user interrupted it.
+/// A variant with `[hosts]` needs its deployed `agents`.
 ///
-/// The caller must have one thread, and must not have the results open. `show` is called in another process.
+/// This forks, so the caller must have only one thread and must not have the results open. `on_progress` is called in
+/// the child process.
 pub fn run(
     config: RunConfig,
     agents: Option<DeployedAgents>,
     on_progress: &mut dyn FnMut(RunProgress),
 ) -> Result<bool> {
-    let RunConfig { name, results_path: out, .. } = config;
-    let (mut variant, (interruption, interrupt)) = (config.variant.clone(), io::pipe()?);
+    let mut variant = config.variant.clone();
     variant.experiment.has_control_api = config.control_listener.is_some();
-    agents
-        .iter()
-        .for_each(|agents| variant.layout.assign_machines(&agents.placement, CONTROLLER, &agents.delays[CONTROLLER]));
-    let config = RunConfig { variant: &variant, ..config };
-    let role = agents.map_or(MachineRole::Standalone, |agents| {
-        MachineRole::Controller(AgentPool::new(agents, config, interruption))
-    });
-    let ended = run_supervised(config, role, Some(interrupt).filter(|_| variant.hosts().is_some()), on_progress);
-    let measured = compute_measures(out, name, &variant);
-    ended.and_then(|ended| measured.map(|()| ended))
+    let (role, interrupt_pipe) = match agents {
+        Some(agents) => {
+            variant.layout.assign_machines(&agents.placement, CONTROLLER, &agents.delays[CONTROLLER]);
+            let (reader, writer) = io::pipe()?;
+            let pool = AgentPool::new(agents, config.file, &variant, config.seed, reader);
+            (MachineRole::Controller(Rc::new(pool)), Some(writer))
+        }
+        None => (MachineRole::Standalone, None),
+    };
+    let outcome = run_supervised(RunConfig { variant: &variant, ..config }, role, interrupt_pipe, on_progress);
+    let measured = compute_measures(config.results_path, config.name, &variant);
+    let is_complete = outcome?;
+    measured.map(|()| is_complete)
 }
 
-/// As far as the run has come, if it has begun.
-fn compute_measures(out: &Path, name: &str, variant: &ExperimentVariant) -> Result<()> {
-    let mut results = ResultsFile::open(out)?;
-    if results.variants()?.iter().any(|known| known == name) {
-        results.select_variant(name).and_then(|()| results.compute_measures())?;
-        variant.experiment.measures.iter().try_for_each(|(name, sql)| results.add_measure(name, sql))?;
+/// Computes the measures of a run as far as it has come, if it has begun at all.
+fn compute_measures(results_path: &Path, run_name: &str, variant: &ExperimentVariant) -> Result<()> {
+    let mut results = ResultsFile::open(results_path)?;
+    if results.variants()?.iter().any(|name| name == run_name) {
+        results.select_variant(run_name)?;
+        results.compute_measures()?;
+        for (name, sql) in &variant.experiment.measures {
+            results.add_measure(name, sql)?;
+        }
     }
     Ok(())
 }
 
-/// An agent's share of a run, until the controller closes the `line` or is lost. The caller must have one thread.
-pub fn run_assignment(
-    assignment: AgentAssignment,
-    mut socket: &UnixStream,
-    tunnel: Arc<dyn FrameTunnel>,
-) -> Result<()> {
-    let run_agent = || {
-        let mut file = ExperimentFile::from_assignment(&assignment)?;
-        file.variants[0].experiment.has_control_api = assignment.has_control_api;
-        file.variants[0].layout.assign_machines(&assignment.placement, assignment.machine, &assignment.delays);
-        check_packages(&file)?;
-        // Its own rules read their samples there.
-        let directory = tempfile::Builder::new().prefix("faultload-agent").tempdir()?;
-        let (out, variant) = (&directory.path().join("results.db"), &file.variants[0]);
-        drop(create_results(&file, Some(out), false)?);
-        let role = MachineRole::Agent(RemoteAgent::new(variant, socket.try_clone()?, tunnel)?.into());
-        let config = RunConfig {
-            file: &file,
-            variant,
-            name: &assignment.variant,
-            seed: assignment.seed,
-            results_path: out,
-            control_listener: None,
-        };
-        run_supervised(config, role, None, &mut |_| {}).map(drop)
-    };
-    run_agent().inspect_err(|error| {
-        let _ = writeln!(socket, "{}", serde_json::json!([AgentReport::Failed(format!("{error:#}"))]));
+/// Runs a remote agent's part of an experiment, until the controller closes the socket or is lost. An error is reported
+/// to the controller too. This forks, so the caller must have only one thread.
+pub fn run_assignment(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dyn FrameTunnel>) -> Result<()> {
+    run_as_agent(assignment, socket, tunnel).inspect_err(|error| {
+        // The controller may be gone, and the caller gets the error in any case.
+        let _ = channel::send(socket, &[AgentReport::Failed(format!("{error:#}"))]);
     })
 }
 
-/// Returns false if the user interrupted it. With a pipe to `interrupt` it by, it is given time to end by itself.
+fn run_as_agent(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dyn FrameTunnel>) -> Result<()> {
+    let AgentAssignment { variant, seed, has_control_api, machine, placement, delays } = assignment;
+    let mut file = ExperimentFile::from_portable(variant)?;
+    file.variants[0].experiment.has_control_api = has_control_api;
+    file.variants[0].layout.assign_machines(&placement, machine, &delays);
+    requirements::check_packages(&file)?;
+    let variant = &file.variants[0];
+    // The triggers of the agent's own faults query a results file of its own.
+    let directory = tempfile::Builder::new().prefix("faultload-agent").tempdir()?;
+    let results_path = &directory.path().join("results.db");
+    drop(create_results(&file, Some(results_path), false)?);
+    let role = MachineRole::Agent(ControllerLink::new(variant, machine, socket.try_clone()?, tunnel)?.into());
+    let config = RunConfig { file: &file, variant, name: &variant.name, seed, results_path, control_listener: None };
+    run_supervised(config, role, None, &mut |_| {}).map(drop)
+}
+
+/// Acquires what the run needs outside the sandbox, forks the run's process, and waits for it. Returns false if the
+/// user interrupted it.
 fn run_supervised(
     config: RunConfig,
     role: MachineRole,
-    interrupt: Option<io::PipeWriter>,
+    interrupt_pipe: Option<PipeWriter>,
     on_progress: &mut dyn FnMut(RunProgress),
 ) -> Result<bool> {
-    let (file, mut variant) = (config.file, config.variant.clone());
-    let (resources, _lease) = acquire_host_resources(file, &variant)?;
+    let file = config.file;
+    let mut variant = config.variant.clone();
+    let (resources, _cgroup_lease) = requirements::acquire_host_resources(file, &variant)?;
     let interrupted = process::catch_interrupts()?;
     let mut external_nodes = requirements::external_nodes_config(file, &variant);
-    let (custody, external_hosts) = ExternalNodesGuard::acquire(&mut external_nodes, &resources, |layout| {
-        requirements::validate_faults_on_external(file, &variant.experiment, layout)
+    let (external_guard, external_hosts) = ExternalNodesGuard::acquire(&mut external_nodes, &resources, |layout| {
+        requirements::validate_faults_on_external(file, &variant.experiment.faults, layout)
     })?;
     variant.layout = external_nodes.layout;
     variant.experiment.nodes = external_nodes.groups;
-    let (variant, (error_reader, error_writer)) = (&variant, io::pipe()?);
+    let config = RunConfig { variant: &variant, ..config };
+
+    let (error_reader, error_writer) = io::pipe()?;
     process::block_sigchld()?;
     let parent = Pid::this();
     let child = process::fork(move || {
-        // Should the tool have been killed just now, nothing would end the run.
+        // If faultload was killed just before this, no signal would come and nothing would end the run.
         if nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL).is_err() || Pid::parent() != parent {
-            return 2;
+            return FAILURE_STATUS;
         }
-        sandbox::enter_writable(|machine| {
-            let config = RunConfig { variant, ..config };
-            let Err(error) = machine
-                .and_then(|machine| run_in_sandbox(machine, resources, external_hosts, (config, role), on_progress))
-            else {
-                return 0;
-            };
-            // What a pipe can hold without a reader.
-            let _ = (&error_writer).write_all(format!("{error:#}").chars().take(8000).collect::<String>().as_bytes());
-            2
+        sandbox::enter_writable(|environment| {
+            let outcome = environment.and_then(|environment| {
+                let hosts = spawn_hosts(environment, config, &resources, external_hosts)?;
+                runner::run(config, hosts, role, on_progress)
+            });
+            let Err(error) = outcome else { return 0 };
+            let message: String = format!("{error:#}").chars().take(MAX_ERROR_CHARS).collect();
+            // If the message cannot be written, the exit status still fails the run.
+            let _ = (&error_writer).write_all(message.as_bytes());
+            FAILURE_STATUS
         })
     })?;
-    let mut deadline = None;
-    let status = loop {
-        if interrupted.load(Ordering::Relaxed) {
-            let is_asked = || interrupt.as_ref().is_some_and(|mut pipe| pipe.write_all(b"!").is_ok());
-            if *deadline.get_or_insert_with(|| Instant::now() + INTERRUPT_GRACE_PERIOD * u32::from(is_asked()))
-                <= Instant::now()
-            {
-                process::send_signal(child, libc::SIGTERM)?;
-            }
-        }
-        if let Some(status) = process::wait_timeout(child, Duration::from_millis(100))? {
-            break status;
-        }
-    };
-    custody.finish()?;
-    match io::read_to_string(error_reader)? {
-        _ if status.success() => Ok(true),
-        reason if !reason.is_empty() => Err(anyhow!(reason)),
-        _ if interrupted.load(Ordering::Relaxed) => Ok(false),
-        _ => bail!("the experiment was killed; is the machine out of memory?"),
+    let status = wait_for_child(child, &interrupted, interrupt_pipe.as_ref())?;
+    external_guard.finish()?;
+    let message = io::read_to_string(error_reader)?;
+    if status.success() {
+        Ok(true)
+    } else if !message.is_empty() {
+        bail!(message)
+    } else if interrupted.load(Ordering::Relaxed) {
+        Ok(false)
+    } else {
+        bail!("the experiment was killed; is the machine out of memory?")
     }
 }
 
-fn run_in_sandbox(
-    machine: sandbox::HostEnvironment,
-    resources: HostResources,
+/// Waits for the run's process, and terminates it if the user interrupts. A process that can be told so through
+/// `interrupt_pipe` first gets some time to end by itself.
+fn wait_for_child(child: Pid, interrupted: &AtomicBool, interrupt_pipe: Option<&PipeWriter>) -> Result<ExitStatus> {
+    let mut deadline = None;
+    loop {
+        if interrupted.load(Ordering::Relaxed) {
+            let deadline = *deadline.get_or_insert_with(|| {
+                let was_told = interrupt_pipe.is_some_and(|mut pipe| pipe.write_all(b"!").is_ok());
+                Instant::now() + if was_told { INTERRUPT_GRACE_PERIOD } else { Duration::ZERO }
+            });
+            if deadline <= Instant::now() {
+                process::send_signal(child, libc::SIGTERM)?;
+            }
+        }
+        if let Some(status) = process::wait_timeout(child, INTERRUPT_POLL_INTERVAL)? {
+            return Ok(status);
+        }
+    }
+}
+
+/// Spawns the hosts of this machine, inside the sandbox.
+fn spawn_hosts(
+    environment: sandbox::HostEnvironment,
+    config: RunConfig,
+    resources: &HostResources,
     external_hosts: BTreeMap<usize, SpawnedHost>,
-    (config, role): (RunConfig, MachineRole),
-    on_progress: &mut dyn FnMut(RunProgress),
-) -> Result<()> {
-    // A socket for each host, and one for each operation under way.
-    linux::privileges::set_soft_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, 1 << 16)?;
+) -> Result<Vec<SpawnedHost>> {
+    linux::privileges::set_soft_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, MAX_OPEN_FILES)?;
     let experiment = &config.variant.experiment;
-    let options = node::SpawnOptions {
+    let options = SpawnOptions {
         layout: &config.variant.layout,
         directory: &config.file.directory,
         devices: &experiment.devices,
-        is_network_emulated: requirements::is_emulated(experiment),
-        needs_segmentation: requirements::needs_segmentation(experiment),
+        is_network_emulated: experiment.is_network_emulated(),
+        needs_segmentation: experiment.needs_segmentation(),
     };
-    let hosts = node::spawn_hosts(machine, &resources, &options, external_hosts)?;
-    runner::run(config, hosts, role, on_progress)
+    node::spawn_hosts(environment, resources, &options, external_hosts)
 }

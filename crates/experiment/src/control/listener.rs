@@ -1,50 +1,71 @@
-//! Where the control API listens, and the token that it asks for.
+//! The socket of the control API, and the file that tells clients its address and token.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use std::fs;
-use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use web::AuthToken;
 
-/// It has to be opened before the run, whose network has no way out. Its file goes with it.
+/// A file of this size or more is not taken for a control file.
+const MAX_CONTROL_FILE_BYTES: u64 = 200;
+
+/// The listening socket of the control API. It has to be opened before the run, whose network has no way out. Dropping
+/// it removes the control file.
 pub struct ControlListener {
     pub(super) listener: TcpListener,
     pub(super) token: AuthToken,
     control_file: PathBuf,
 }
 
-/// Whether a run that was killed has left the file.
-fn is_stale(file: &Path) -> bool {
-    let port = || {
-        file.metadata().ok().filter(|found| found.is_file() && found.len() < 200)?;
-        let old: Value = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
-        old.get("token").and(old["url"].as_str()?.strip_prefix("http://127.0.0.1:")?.parse().ok())
-    };
-    port().is_some_and(|port: u16| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err())
+/// The JSON content of the file from which clients learn how to reach a run's control API.
+#[derive(Serialize, Deserialize)]
+struct ControlFile {
+    url: String,
+    token: String,
+}
+
+/// The port that a file names, if the file is a control file.
+fn port_in_control_file(path: &Path) -> Option<u16> {
+    path.metadata().ok().filter(|file| file.is_file() && file.len() < MAX_CONTROL_FILE_BYTES)?;
+    let content: ControlFile = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    content.url.strip_prefix("http://127.0.0.1:")?.parse().ok()
+}
+
+/// Whether the file is a control file that a killed run has left behind.
+fn is_stale(path: &Path) -> bool {
+    port_in_control_file(path).is_some_and(|port| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err())
+}
+
+/// Writes a control file that only its owner can read, and that appears complete. Returns its absolute path.
+fn write_control_file(path: &Path, content: &ControlFile) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let mut draft = tempfile::NamedTempFile::new_in(path.parent().context("it is no file")?)?;
+    channel::send(&mut draft, content)?;
+    draft.persist(&path)?;
+    Ok(path)
 }
 
 impl ControlListener {
-    /// Writes the address and the token to a file that only its owner can read, and that appears whole.
-    pub fn open(file: &Path) -> Result<Self> {
-        let shown = file.display();
-        ensure!(!file.exists() || is_stale(file), "--control: {shown} is there already; choose another name");
+    /// Listens on a free port of the loopback interface, and writes its URL and a new token to the file at `path`.
+    pub fn open(path: &Path) -> Result<Self> {
+        ensure!(
+            !path.exists() || is_stale(path),
+            "--control: {} is there already; choose another name",
+            path.display()
+        );
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let (url, token) = (format!("http://{}", listener.local_addr()?), AuthToken::new()?);
-        let write = || -> Result<PathBuf> {
-            let file = std::path::absolute(file)?;
-            let mut draft = tempfile::NamedTempFile::new_in(file.parent().context("it is no file")?)?;
-            writeln!(draft, "{}", json!({ "url": url, "token": token.to_string() }))?;
-            Ok(draft.persist(&file).map(|_| file)?)
-        };
-        let file = write().with_context(|| format!("--control: cannot write {shown}"))?;
-        Ok(Self { listener, token, control_file: file })
+        let token = AuthToken::new()?;
+        let content = ControlFile { url: format!("http://{}", listener.local_addr()?), token: token.to_string() };
+        let control_file = write_control_file(path, &content)
+            .with_context(|| format!("--control: cannot write {}", path.display()))?;
+        Ok(Self { listener, token, control_file })
     }
 }
 
 impl Drop for ControlListener {
     fn drop(&mut self) {
+        // A file that stays behind is recognised as stale by the next run.
         let _ = fs::remove_file(&self.control_file);
     }
 }

@@ -1,23 +1,14 @@
-//! A fault that is given to a running experiment. It is read and checked as a table of the file would be.
+//! Reads a fault that is sent to a running experiment. It is read and checked as a table of the file would be.
 
-use super::fault::Fault;
-use super::{ExperimentVariant, Validator};
-use crate::faults::{needs_node_features, possible_targets, validate};
-use anyhow::{Result, anyhow, ensure};
+use super::validation::fault_validator;
+use super::variant::ExperimentVariant;
+use anyhow::{Context, Result, anyhow, ensure};
+use faults::{Fault, FaultOrigin};
 use results::SqlValidator;
-use serde::Deserialize;
 use serde_json::Value;
-use spec::ExperimentSource;
+use spec::{ExperimentSource, KeyValidator};
 
-pub const PROVISIONING_HINT: &str =
-    "to have it ready, give the file such a fault with optional = true and an at that is past the end";
-
-#[derive(Deserialize)]
-struct SingleFaultDocument {
-    faults: [Fault; 1],
-}
-
-/// JSON's strings and numbers are TOML's too.
+/// Writes a JSON value as an inline TOML value, without its nulls. JSON's strings and numbers are valid TOML.
 fn to_toml(value: &Value) -> String {
     match value {
         Value::Array(items) => format!("[{}]", items.iter().map(to_toml).collect::<Vec<_>>().join(", ")),
@@ -31,36 +22,21 @@ fn to_toml(value: &Value) -> String {
     }
 }
 
-impl ExperimentVariant {
-    /// `others` are the run's faults so far.
-    pub(crate) fn parse_api_fault(&self, keys: &Value, others: Vec<Fault>) -> Result<Fault> {
-        ensure!(keys.is_object(), "a fault is an object, such as {{\"kind\": \"pause\", \"target\": \"web-1\"}}");
-        let (index, table) = (others.len(), to_toml(keys));
-        let source = |text| ExperimentSource::new(Default::default(), text);
-        let read = source(format!("faults = [{table}]")).deserialize(&self.vars);
-        let SingleFaultDocument { faults: [fault] } =
-            read.map_err(|error| anyhow!("{}", error.to_string().trim_start_matches(": line 1: ")))?;
-        let (fault, mut experiment) = (Fault { is_from_outside: true, ..fault }, self.experiment.clone());
-        experiment.faults = [others, vec![fault.clone()]].concat();
-        let sql_validator = SqlValidator::for_service(&experiment.sensor_names(), &experiment.measure_names())?;
-        let source = &source(format!("faults = [{}{table}]", "{}, ".repeat(index)));
-        let validator = Validator {
-            experiment: &experiment,
-            keys: spec::KeyValidator { source, layout: &self.layout, variant: &self.name, sql_validator },
-        };
-        ensure!(fault.weight.is_none(), "weight is for the faults of the file");
-        validate(&validator, index).map_err(|mistake| anyhow!(mistake.message))?;
-        self.validate_node_features(&fault).map(|()| fault)
-    }
+/// Reads and checks the fault with these JSON keys. `earlier_faults` are all that the run has so far.
+pub fn parse_api_fault(variant: &ExperimentVariant, keys: &Value, earlier_faults: Vec<Fault>) -> Result<Fault> {
+    ensure!(keys.is_object(), "a fault is an object, such as {{\"kind\": \"pause\", \"target\": \"web-1\"}}");
+    let source = ExperimentSource::new(Default::default(), format!("faults = [{}]", to_toml(keys)));
+    let table = source.root_table(&variant.vars)?.remove_tables("faults")?.pop().context("there is no fault")?;
+    let position = earlier_faults.len();
+    let fault = Fault::from_table(table, FaultOrigin { is_api: true, position })?;
+    ensure!(fault.schedule.trigger.weight().is_none(), "weight is for the faults of the file");
 
-    /// Hosts get their cgroups, disks and clocks before their nodes start, for the faults of the file.
-    fn validate_node_features(&self, fault: &Fault) -> Result<()> {
-        let alike = self.experiment.faults.iter().filter(|it| it.kind == fault.kind && it.entries >= fault.entries);
-        let equipped: Vec<_> = alike.flat_map(|other| possible_targets(other, &self.layout)).collect();
-        for host in possible_targets(fault, &self.layout).into_iter().filter(|_| needs_node_features(fault)) {
-            let (name, kind) = (&self.layout.hosts[host].name, fault.kind.name());
-            ensure!(equipped.contains(&host), "{name} was not set up for a {kind} fault; {PROVISIONING_HINT}");
-        }
-        Ok(())
-    }
+    let mut experiment = variant.experiment.clone();
+    experiment.faults = earlier_faults;
+    experiment.faults.push(fault.clone());
+    let sql_validator = SqlValidator::for_service(&experiment.sensor_names(), &experiment.measure_names())?;
+    let keys = KeyValidator { source: &source, layout: &variant.layout, variant: &variant.name, sql_validator };
+    fault_validator(&experiment, &keys).validate_fault(position).map_err(|error| anyhow!(error.message))?;
+    faults::require_provisioned(&fault, &variant.experiment.faults, &variant.layout)?;
+    Ok(fault)
 }

@@ -1,22 +1,17 @@
-//! Groups of nodes that are there already: Compose services, containers, units and processes.
+//! Groups of external nodes, which exist without the experiment: Compose services, containers, units and processes.
 
-use super::ExperimentVariant;
-use super::types::ExperimentConfig;
+use super::config::ExperimentConfig;
 use node::external::ComposeProject;
 use spec::{ExperimentSource, NodeGroup, ValidationError, ValidationResult, require, suggest_name};
 use std::collections::BTreeMap;
 use std::path::Path;
 
+/// The keys that make a group external, by naming what its nodes are.
 const SELECTOR_KEYS: [&str; 4] = ["container", "unit", "pid", "pid_file"];
+/// The keys that every external group may have.
 const COMMON_KEYS: [&str; 4] = ["ready", "before_run", "site", "user"];
 
-impl ExperimentVariant {
-    pub(crate) fn is_managed(&self, host: usize) -> bool {
-        self.experiment.nodes.get(&self.layout.hosts[host].group).is_some_and(NodeGroup::is_managed)
-    }
-}
-
-/// Makes a group of each Compose service, and counts the nodes of the others that are there already.
+/// Makes a group of each Compose service, and checks the keys and counts the nodes of every external group.
 pub fn add_external_groups(
     experiment: &mut ExperimentConfig,
     directory: &Path,
@@ -35,31 +30,39 @@ pub fn add_external_groups(
         group.count.get_or_insert(service.count);
     }
     for (name, group) in &mut experiment.nodes {
-        let (table, is_in_file) = (format!("nodes/{name}"), source.keys("nodes").contains(name));
-        let keys = if is_in_file { source.keys(&table) } else { Vec::new() };
+        let table = format!("nodes/{name}");
+        let keys = source.keys(&table);
         let selector = SELECTOR_KEYS.into_iter().find(|selector| keys.iter().any(|key| key == selector));
-        let (owner, own): (_, &[&str]) = match (&group.service, selector, &services) {
+        let (owner, own_keys): (_, &[&str]) = match (&group.service, selector, &services) {
             (Some(_), ..) => ("a Compose service".into(), &["count"]),
             (None, Some(selector @ "pid_file"), _) => (format!("a group with {selector}"), &[selector, "command"]),
             (None, Some(selector), _) => (format!("a group with {selector}"), &[selector]),
             (None, None, Some(services)) if group.command.is_empty() => {
-                let known = services.iter().map(|service| service.group.as_str());
-                return require(false, &table, format!("there is no service {name}; {}", suggest_name(name, known)));
+                let suggestion = suggest_name(name, services.iter().map(|service| service.group.as_str()));
+                return Err(ValidationError {
+                    key: table,
+                    message: format!("there is no service {name}; {suggestion}"),
+                });
             }
             (None, None, _) => continue,
         };
-        if let Some(key) = keys.iter().find(|key| !COMMON_KEYS.iter().chain(own).any(|allowed| allowed == key)) {
-            require(false, &format!("{table}/{key}"), format!("{owner} has no use for {key}; leave it out"))?;
+        for key in &keys {
+            let is_allowed = COMMON_KEYS.iter().chain(own_keys).any(|allowed| allowed == key);
+            require(is_allowed, &format!("{table}/{key}"), format!("{owner} has no use for {key}; leave it out"))?;
         }
-        let Some(selector) = selector else { continue };
-        let (key, names) = (format!("{table}/{selector}"), [&*group.container, &group.unit, &group.pid_file].concat());
-        require(
-            group.is_external() && names.iter().all(|it| !it.is_empty()),
-            &key,
-            format!("{selector} names nothing"),
-        )?;
-        require(group.pid != Some(1), &key, "process 1 is the machine's own, and is never a target")?;
-        group.count = Some(names.len().max(1));
+        if let Some(selector) = selector {
+            group.count = Some(count_selected_nodes(group, &table, selector)?);
+        }
     }
     Ok(())
+}
+
+/// Checks the value of a group's `selector` key, and counts the nodes that it names.
+fn count_selected_nodes(group: &NodeGroup, table: &str, selector: &str) -> Result<usize, ValidationError> {
+    let key = format!("{table}/{selector}");
+    let names = [&*group.container, &group.unit, &group.pid_file].concat();
+    let names_something = group.is_external() && names.iter().all(|name| !name.is_empty());
+    require(names_something, &key, format!("{selector} names nothing"))?;
+    require(group.pid != Some(1), &key, "process 1 is the machine's own, and is never a target")?;
+    Ok(names.len().max(1))
 }

@@ -104,7 +104,7 @@ fn a_program_file_runs_a_campaign_for_each_variant() {
 fn the_schema_describes_the_keys_of_services_and_of_programs() {
     let schema = TestEnvironment::new().run("faultload validate --schema").assert_success().json();
     assert_eq!(schema["additionalProperties"], false);
-    assert_contains_all(&schema["definitions"]["Kind"].to_string(), &["partition"]);
-    assert_contains_all(&schema["definitions"]["Fault"]["properties"]["for"].to_string(), &["How long it lasts"]);
+    assert_contains_all(&schema["definitions"]["FaultKind"].to_string(), &["partition"]);
+    assert_contains_all(&schema["definitions"]["Fault"]["properties"]["for"].to_string(), &["How long the fault lasts"]);
     assert_contains_all(&schema["properties"]["program"].to_string(), &["no_shortcuts"]);
 }

@@ -43,8 +43,8 @@ fn the_tutorial_for_a_service_runs() {
 
 #[test]
 fn the_catalogue_has_every_model_and_every_kind() {
-    let (catalogue, schema) = (fs::read_to_string(page("catalogue.md")).unwrap(), experiment::schema());
-    let kinds = schema["definitions"]["Kind"]["enum"].as_array().unwrap().iter().map(|kind| kind.as_str().unwrap());
+    let catalogue = fs::read_to_string(page("catalogue.md")).unwrap();
+    let kinds = experiment::fault_kind_names();
     for name in models::FaultModelName::SELECTABLE.map(|model| model.name()).into_iter().chain(kinds) {
         assert!(catalogue.contains(&format!("`{name}`")), "{name} is missing");
     }

@@ -1,0 +1,190 @@
+//! Loads an experiment file, and resolves each of its variants.
+
+use super::config::VariantConfig;
+use super::variant::ExperimentVariant;
+use anyhow::{Context, Result, bail, ensure};
+use faults::matches_wildcard;
+use indexmap::IndexMap;
+use results::DEFAULT_VARIANT;
+use serde::{Deserialize, Serialize};
+use spec::values::ScalarValue;
+use spec::{ExperimentSource, ValidationError, suggest_name};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+/// The size limit of an experiment file.
+pub const MAX_FILE_MIB: u64 = 1;
+const MAX_VARIANTS: usize = 1000;
+/// The variable that holds the path of this executable, which contains the standard benchmarks' programs.
+const EXECUTABLE_VAR: &str = "FAULTLOAD";
+
+/// An experiment file that has been read, with each of its variants checked.
+pub struct ExperimentFile {
+    pub source: ExperimentSource,
+    /// The absolute path of the directory that holds the file.
+    pub directory: PathBuf,
+    /// The experiment's `name`, or else the name of the file or of its directory.
+    pub name: String,
+    /// The file's variants. A file that declares none has one default variant.
+    pub variants: Vec<ExperimentVariant>,
+}
+
+/// All that another machine needs to resolve one variant of an experiment file for itself.
+#[derive(Serialize, Deserialize)]
+pub struct PortableVariant {
+    path: PathBuf,
+    text: String,
+    directory: PathBuf,
+    name: String,
+    /// The variables, apart from the path of faultload, which differs between machines.
+    vars: BTreeMap<String, String>,
+}
+
+/// The tables of an experiment file that declare variables. They are read first, to be expanded in the rest.
+#[derive(Deserialize)]
+struct VariableTables {
+    #[serde(default)]
+    vars: IndexMap<String, ScalarValue>,
+    #[serde(default)]
+    variants: IndexMap<String, VariantConfig>,
+}
+
+impl VariableTables {
+    /// Fails for a `--set` whose name is near that of a declared variable, and is not used in the file. Any other
+    /// unknown name is allowed, since a script may read it.
+    fn reject_misspelt_settings(&self, settings: &[(String, String)], source: &ExperimentSource) -> Result<()> {
+        let declared = || self.variants.values().flat_map(|variant| variant.vars.keys()).chain(self.vars.keys());
+        for (name, _) in settings {
+            let is_known = declared().any(|known| known == name) || source.text.contains(&format!("${name}"));
+            if !is_known && let Some(suggestion) = input::did_you_mean(name, declared().cloned()) {
+                bail!("--set: {} has no variable {name}; {suggestion}", source.path.display());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The variables that faultload itself defines, as far as the file mentions them.
+fn built_in_vars(source: &ExperimentSource) -> Result<BTreeMap<String, String>> {
+    let mut vars = BTreeMap::new();
+    if source.text.contains(EXECUTABLE_VAR) {
+        vars.insert(EXECUTABLE_VAR.to_owned(), std::env::current_exe()?.display().to_string());
+    }
+    Ok(vars)
+}
+
+impl ExperimentFile {
+    /// Reads a file, or the `experiment.toml` of a directory. The `settings` override the variables of the file and of
+    /// its variants.
+    pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
+        let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
+        let text = input::read_text(&path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::from_text(path, &text, settings)
+    }
+
+    /// Reads an experiment as if the file at `path` held this text.
+    pub fn from_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
+        let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
+        let source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
+        let mut tables: VariableTables = source.deserialize(&BTreeMap::new())?;
+        spec::require_at_most(MAX_VARIANTS, "variants", tables.variants.len())
+            .map_err(|error| source.locate_error(error))?;
+        if tables.variants.is_empty() {
+            tables.variants.insert(DEFAULT_VARIANT.into(), VariantConfig::default());
+        }
+        tables.reject_misspelt_settings(settings, &source)?;
+        let built_in = built_in_vars(&source)?;
+        let mut variants = Vec::new();
+        for (name, variant) in &tables.variants {
+            let mut vars = built_in.clone();
+            vars.extend(tables.vars.iter().chain(&variant.vars).map(|(name, value)| (name.clone(), value.to_string())));
+            vars.extend(settings.iter().cloned());
+            variants.push(ExperimentVariant::resolve(&source, &directory, name, vars)?);
+        }
+        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
+        let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
+        Ok(Self { source, directory, name, variants })
+    }
+
+    /// Packs one of the file's variants for a remote agent.
+    pub(crate) fn to_portable(&self, variant: &ExperimentVariant) -> PortableVariant {
+        let is_own_path = |value: &str| std::env::current_exe().is_ok_and(|own| own.as_os_str() == value);
+        let mut vars = variant.vars.clone();
+        vars.retain(|name, value| name != EXECUTABLE_VAR || !is_own_path(value));
+        PortableVariant {
+            path: self.source.path.clone(),
+            text: self.source.text.clone(),
+            directory: self.directory.clone(),
+            name: variant.name.clone(),
+            vars,
+        }
+    }
+
+    /// Rebuilds the file on a remote agent's machine, with just the variant that is being run.
+    pub(crate) fn from_portable(portable: PortableVariant) -> Result<Self> {
+        let PortableVariant { path, text, directory, name, vars: given_vars } = portable;
+        ensure!(
+            directory.is_dir() || !text.contains("EXPERIMENT_DIR"),
+            "there is no {}; share it, or copy it to the same path",
+            directory.display()
+        );
+        let source = ExperimentSource::new(path, text);
+        let mut vars = built_in_vars(&source)?;
+        vars.extend(given_vars);
+        let variants = vec![ExperimentVariant::resolve(&source, &directory, &name, vars)?];
+        Ok(Self { source, directory, name: "the experiment".into(), variants })
+    }
+
+    /// Whether `path` leads to this experiment file.
+    pub fn is_same_file(&self, path: &Path) -> bool {
+        path.canonicalize().is_ok_and(|path| self.source.path.canonicalize().is_ok_and(|own| own == path))
+    }
+
+    pub fn text(&self) -> &str {
+        &self.source.text
+    }
+
+    /// Keeps the variants whose name matches any of the patterns, or all if there is no pattern. Fails for a pattern
+    /// that matches none.
+    pub fn retain_variants(&mut self, patterns: &[String]) -> Result<()> {
+        let names = self.variants.iter().map(|variant| &*variant.name);
+        for pattern in patterns {
+            if !names.clone().any(|name| matches_wildcard(pattern, name)) {
+                bail!("--variant: there is no {pattern}; {}", suggest_name(pattern, names));
+            }
+        }
+        if !patterns.is_empty() {
+            self.variants.retain(|variant| patterns.iter().any(|pattern| matches_wildcard(pattern, &variant.name)));
+        }
+        Ok(())
+    }
+
+    /// The Debian packages that the experiment `needs`, in alphabetical order.
+    pub fn required_packages(&self) -> Vec<&str> {
+        self.packages_where(|_| true)
+    }
+
+    /// The Debian packages that the experiment `needs` and this machine lacks, in alphabetical order.
+    pub fn missing_packages(&self) -> Vec<&str> {
+        let is_installed = |file: &str| which::which(file).is_ok() || Path::new("/usr/sbin").join(file).exists();
+        self.packages_where(|file| !file.is_empty() && !is_installed(file))
+    }
+
+    /// The packages in `needs` whose tell-tale program or file passes a test.
+    fn packages_where(&self, test: impl Fn(&str) -> bool) -> Vec<&str> {
+        let needs = self.variants.iter().flat_map(|variant| &variant.experiment.needs);
+        let packages: BTreeSet<_> = needs.filter(|(_, file)| test(file)).map(|(package, _)| package.as_str()).collect();
+        packages.into_iter().collect()
+    }
+
+    /// Deserialises the whole file with a variant's variables, for tables whose keys another crate defines. An error
+    /// names its line.
+    pub fn deserialize_as<T: serde::de::DeserializeOwned>(&self, variant: &ExperimentVariant) -> Result<T> {
+        self.source.deserialize(&variant.vars)
+    }
+
+    /// Builds an error that names the line of a key, such as `program/model`.
+    pub fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
+        self.source.locate_error(ValidationError { key: key.into(), message })
+    }
+}

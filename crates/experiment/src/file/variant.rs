@@ -1,0 +1,131 @@
+//! One variant of an experiment, with its variables expanded and its keys checked.
+
+use super::config::ExperimentConfig;
+use super::hosts::{self, PlacementRequirements, RemoteHostsConfig};
+use super::{external, validation};
+use anyhow::Result;
+use faults::Fault;
+use results::SqlValidator;
+use spec::layout::HostLayout;
+use spec::values::duration_or_millis;
+use spec::{ExperimentSource, KeyValidator, NodeGroup, ValidationResult, require};
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::time::Duration;
+
+/// An experiment as it is with one set of variables. It has been validated, and holds only the faults of this variant.
+#[derive(Clone)]
+pub struct ExperimentVariant {
+    pub name: String,
+    /// The values of all variables: the file's, the variant's and those of the command line.
+    pub vars: BTreeMap<String, String>,
+    /// The SQL conditions that must hold for a run to pass.
+    pub expect: Vec<String>,
+    pub(crate) experiment: ExperimentConfig,
+    pub(crate) layout: HostLayout,
+}
+
+impl ExperimentVariant {
+    /// Reads the file with these variables, and checks it. An error names its line.
+    pub(super) fn resolve(
+        source: &ExperimentSource,
+        directory: &Path,
+        name: &str,
+        vars: BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let locate = |error| source.locate_error(error);
+        let read = source.root_table(&vars).and_then(ExperimentConfig::from_table);
+        let mut experiment = read.map_err(|error| source.add_line(error))?;
+        let (expect_key, expect) = match experiment.variants.get(name).and_then(|variant| variant.expect.as_ref()) {
+            Some(expect) => (format!("variants/{name}/expect"), expect.to_vec()),
+            None => ("expect".into(), experiment.expect.to_vec()),
+        };
+        external::add_external_groups(&mut experiment, directory, &vars, source).map_err(locate)?;
+        validation::validate_structure(&experiment, &vars, source).map_err(locate)?;
+
+        let sql_validator = if experiment.campaign_table().is_some() {
+            SqlValidator::for_campaign()?
+        } else {
+            SqlValidator::for_service(&experiment.sensor_names(), &experiment.measure_names())?
+        };
+        let layout = experiment.layout();
+        let keys = KeyValidator { source, layout: &layout, variant: name, sql_validator };
+        validation::validate_expectations(&keys, &expect_key, &expect).map_err(locate)?;
+        validation::validate_tables(&experiment, &keys).map_err(locate)?;
+        experiment.faults.retain(|fault| fault.is_in_variant(name));
+        require_awaited_faults(&experiment.faults, name).map_err(locate)?;
+        Ok(Self { name: name.into(), vars, expect, experiment, layout })
+    }
+
+    /// The keys of `[program]`, if the file holds a campaign on a program.
+    pub fn program(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.experiment.program.as_ref()
+    }
+
+    /// The keys of `[machine]`, if the file holds a campaign on a whole machine.
+    pub fn machine(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.experiment.machine.as_ref()
+    }
+
+    /// Whether the file holds a campaign, and not a service.
+    pub fn is_campaign(&self) -> bool {
+        self.experiment.campaign_table().is_some()
+    }
+
+    /// The seed that the file sets, if it does.
+    pub fn seed(&self) -> Option<u64> {
+        self.experiment.seed
+    }
+
+    /// The length of the measured time.
+    pub fn duration(&self) -> Duration {
+        self.experiment.duration()
+    }
+
+    /// The number of nodes, including spare ones.
+    pub fn node_count(&self) -> usize {
+        self.layout.nodes().len()
+    }
+
+    /// The `[hosts]` table, if the nodes run on other machines.
+    pub fn hosts(&self) -> Option<&RemoteHostsConfig> {
+        self.experiment.hosts.as_ref()
+    }
+
+    /// What the nodes need of the machines, and the delays between them. A generated topology depends on the seed.
+    pub fn placement_requirements(&self, seed: u64) -> PlacementRequirements {
+        let machines = self.hosts().map(RemoteHostsConfig::names).unwrap_or_default();
+        let conditions = network::base_conditions(self.experiment.network.as_ref(), &self.layout, seed);
+        PlacementRequirements {
+            nodes: hosts::node_requirements(&self.experiment.nodes, &self.layout, &machines),
+            delays: conditions.iter().map(|row| row.iter().map(|link| link.delay).collect()).collect(),
+        }
+    }
+
+    /// How long the controller or a remote agent may be silent before it counts as lost.
+    pub(crate) fn heartbeat_timeout(&self) -> Duration {
+        duration_or_millis(self.hosts().and_then(|hosts| hosts.timeout), 10_000)
+    }
+
+    /// The group of a node. The workload's host has none, and must not be asked for.
+    pub(crate) fn group_of(&self, node: usize) -> &NodeGroup {
+        &self.experiment.nodes[&self.layout.hosts[node].group]
+    }
+
+    /// Whether the host is an external node that Docker or systemd manages.
+    pub(crate) fn is_managed(&self, host: usize) -> bool {
+        self.experiment.nodes.get(&self.layout.hosts[host].group).is_some_and(NodeGroup::is_managed)
+    }
+}
+
+/// Fails if one of a variant's faults waits for a fault that the variant does not have.
+fn require_awaited_faults(faults: &[Fault], variant: &str) -> ValidationResult {
+    let names: HashSet<_> = faults.iter().filter_map(Fault::name).collect();
+    for fault in faults {
+        for awaited in fault.schedule.awaited_faults() {
+            let message = format!("the variant {variant} has this fault, and not {awaited} which it waits for");
+            require(names.contains(awaited.as_str()), &fault.table_path(), message)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Carries out the steps of faults: on this machine through the primitives of [`FaultContext`], and on other machines
+//! through their agents.
+
+use crate::controller::AgentPool;
+use crate::nodes::NodeSet;
+use crate::run::{RunNetwork, RunPhase, RunState};
+use crate::wire::{FaultStep, RemoteAgentRequest};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use faults::{Effect, Fault, FaultContext, Hit, HitContext, HitId, NodeStatus, StepScope};
+use network::{LinkConditions, LinkFaultRule};
+use node::NodeAgentClient;
+use proxy::ProxyEngineHandle;
+use results::service::ResultsRecorder;
+use spec::layout::HostLayout;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+use workload::WorkloadControl;
+
+/// Gives faults access to a run's nodes and network, wherever they are.
+pub struct Injector {
+    pub nodes: Rc<NodeSet>,
+    pub network: RunNetwork,
+    /// The remote agents, if this machine is the controller of a run across several.
+    pub pool: Option<Rc<AgentPool>>,
+}
+
+/// One hit of a fault on a host, from before its apply until after its undo.
+pub struct ActiveHit {
+    pub context: HitContext,
+    pub effect: Box<dyn Effect>,
+    plan: Hit,
+}
+
+impl Injector {
+    pub fn run(&self) -> &Rc<RunState> {
+        &self.nodes.run
+    }
+
+    /// Builds the effect of a planned hit, and remembers the state of its node. Nothing is applied yet.
+    pub fn prepare(self: &Rc<Self>, fault: &Fault, id: HitId, plan: Hit) -> Result<ActiveHit> {
+        let effect = fault.kind.effect(&plan)?;
+        Ok(ActiveHit { context: HitContext::new(self.clone(), plan.host, id), effect, plan })
+    }
+
+    /// Applies or undoes a hit, and returns the evidence. A step on a remote node is sent to that node's agent, which
+    /// builds the same effect from the fault and the plan.
+    pub async fn execute(&self, fault: &Fault, hit: &mut ActiveHit, step: FaultStep) -> Result<String> {
+        let scope = match step {
+            FaultStep::Apply => hit.effect.scope(),
+            FaultStep::Undo => hit.effect.undo_plan().context("it cannot be taken back")?.scope,
+        };
+        let HitContext { host, id, .. } = hit.context;
+        if scope != StepScope::Service
+            && let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout()))
+        {
+            self.anticipate_remote_state(host, scope);
+            let request =
+                RemoteAgentRequest::ExecuteStep { id, fault: fault.clone().into(), hit: hit.plan.clone(), step };
+            return agent.request(request).await;
+        }
+        match step {
+            FaultStep::Apply => hit.effect.apply(&hit.context).await,
+            FaultStep::Undo => hit.effect.undo(&hit.context).await,
+        }
+    }
+
+    /// Updates the mirrored state of a remote node ahead of a step. The agent's own report would come too late for
+    /// other faults that choose their targets just now.
+    fn anticipate_remote_state(&self, host: usize, scope: StepScope) {
+        match scope {
+            StepScope::EndsNode => self.nodes.mark_terminating(host, false),
+            StepScope::RemovesNode => {
+                self.workload().set_member(host, false);
+                self.nodes.mark_terminating(host, false);
+            }
+            StepScope::StartsNode => self.nodes[host].state.send_modify(|state| state.is_member = true),
+            StepScope::Node | StepScope::Service => {}
+        }
+    }
+
+    /// Adds a rule to this machine's switch, or with `None` removes it. Returns how many frames its paths have carried.
+    pub fn set_local_link_rule(&self, id: HitId, rule: Option<LinkFaultRule>) -> Result<u64> {
+        Ok(self.network.switch()?.set_rule((id.firing, id.index), rule))
+    }
+}
+
+#[async_trait(?Send)]
+impl FaultContext for Injector {
+    fn layout(&self) -> &HostLayout {
+        self.run().layout()
+    }
+
+    fn recorder(&self) -> &ResultsRecorder {
+        &self.run().recorder
+    }
+
+    fn workload(&self) -> &WorkloadControl {
+        &self.run().workload
+    }
+
+    fn workload_port(&self) -> Option<u16> {
+        self.run().variant.experiment.workload_endpoint().map(|endpoint| endpoint.port)
+    }
+
+    fn node_status(&self, host: usize) -> NodeStatus {
+        self.nodes[host].current_state().status()
+    }
+
+    fn node_agent(&self, host: usize) -> &NodeAgentClient {
+        &self.nodes[host].agent
+    }
+
+    fn external_addresses(&self, host: usize) -> Vec<IpAddr> {
+        self.nodes[host].addresses.borrow().iter().map(|network| network.addr()).collect()
+    }
+
+    fn proxies(&self, host: usize) -> Result<&ProxyEngineHandle> {
+        self.network.proxies.engine(host)
+    }
+
+    fn link_conditions(&self, path: (usize, usize)) -> Result<LinkConditions> {
+        Ok(self.network.switch()?.conditions(path))
+    }
+
+    async fn set_link_rule(&self, id: HitId, rule: &LinkFaultRule, is_active: bool) -> Result<u64> {
+        let mut frames = self.set_local_link_rule(id, is_active.then(|| rule.clone()))?;
+        if let Some(pool) = &self.pool {
+            frames += pool.set_link_rule(self.layout(), id, rule, is_active).await?;
+        }
+        Ok(frames)
+    }
+
+    async fn start_node(&self, host: usize, may_fail: bool) -> Result<String> {
+        if let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout())) {
+            self.anticipate_remote_state(host, StepScope::StartsNode);
+            return agent.request(RemoteAgentRequest::StartNodeForFault { host, may_fail }).await;
+        }
+        let node = &self.nodes[host];
+        // Another fault may have been quicker.
+        if node.current_state().is_running {
+            return Ok(String::new());
+        }
+        node.state.send_modify(|state| state.may_fail_to_start = may_fail);
+        self.nodes.start(host).await?;
+        Ok("started".into())
+    }
+
+    async fn terminate_node(&self, host: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
+        self.nodes.terminate(host, grace, may_restart).await
+    }
+
+    async fn decommission_node(&self, host: usize) -> Result<()> {
+        self.nodes.decommission(host).await
+    }
+
+    async fn signal_node(&self, host: usize, signal: i32) -> Result<String> {
+        self.nodes[host].signal(signal).await
+    }
+
+    fn adjust_pause_count(&self, host: usize, change: i32) -> u32 {
+        let node = &self.nodes[host];
+        node.state.send_modify(|state| state.pause_count = state.pause_count.saturating_add_signed(change));
+        node.current_state().pause_count
+    }
+
+    async fn wait_for_exit(&self, host: usize, generation: u64) {
+        self.nodes[host].wait_for_exit(generation).await
+    }
+
+    async fn wait_for_end_of_run(&self) {
+        self.run().clock.wait_for_phase(RunPhase::Recovering).await
+    }
+}

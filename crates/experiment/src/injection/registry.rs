@@ -1,0 +1,72 @@
+//! The faults of a run, and how far each has come.
+
+use faults::Fault;
+use results::service::{ExperimentRecord, ResultsRecorder};
+use std::cell::RefCell;
+use std::rc::Rc;
+use tokio::sync::watch;
+
+/// How far one fault of a running experiment has come.
+#[derive(Clone, Default)]
+pub struct FaultStatus {
+    /// The ids of the fault's firings that have been applied, or have failed to be.
+    pub firing_ids: Vec<u64>,
+    /// The messages about all that has gone wrong with the fault.
+    pub failures: Vec<String>,
+    /// Whether the fault has fired and is over, so that faults which come `after` it can go ahead.
+    pub is_settled: bool,
+    /// Whether the control API has asked for the fault to fire no more, and to be undone now.
+    pub is_cancelled: bool,
+    /// Whether the fault will not fire again, and none of its firings is still active.
+    pub is_done: bool,
+}
+
+/// A fault of a running experiment, with its status.
+pub struct RegisteredFault {
+    /// The fault's position among the run's faults, which selects its streams of random numbers.
+    pub index: usize,
+    pub fault: Fault,
+    pub status: watch::Sender<FaultStatus>,
+}
+
+impl RegisteredFault {
+    /// Records that something has gone wrong with the fault. This fails the run, unless the fault is optional.
+    pub fn record_failure(&self, recorder: &ResultsRecorder, text: String) {
+        self.status.send_modify(|status| status.failures.push(text.clone()));
+        recorder.record(ExperimentRecord::Note { text, fails: !self.fault.common.optional });
+    }
+
+    pub async fn wait_for_status(&self, condition: impl FnMut(&FaultStatus) -> bool) {
+        // Waiting fails only without a sender, and `self` holds that.
+        let _ = self.status.subscribe().wait_for(condition).await;
+    }
+
+    pub async fn wait_for_cancellation(&self) {
+        self.wait_for_status(|status| status.is_cancelled).await
+    }
+}
+
+/// The faults of a run: first those of the file, and then those that come through the control API.
+#[derive(Default)]
+pub struct FaultRegistry(RefCell<Vec<Rc<RegisteredFault>>>);
+
+impl FaultRegistry {
+    pub fn add(&self, fault: Fault) -> Rc<RegisteredFault> {
+        let mut entries = self.0.borrow_mut();
+        let entry = Rc::new(RegisteredFault { index: entries.len(), fault, status: watch::Sender::default() });
+        entries.push(entry.clone());
+        entry
+    }
+
+    pub fn get(&self, index: usize) -> Option<Rc<RegisteredFault>> {
+        self.0.borrow().get(index).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Rc<RegisteredFault>> {
+        self.0.borrow().clone()
+    }
+
+    pub fn find(&self, name: &str) -> Option<Rc<RegisteredFault>> {
+        self.0.borrow().iter().find(|entry| entry.fault.name() == Some(name)).cloned()
+    }
+}

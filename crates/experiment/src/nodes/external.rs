@@ -1,0 +1,73 @@
+//! What only external nodes need of a run: routes through the emulated network, and patience with their managers.
+
+use super::handle::NodeHandle;
+use super::readiness::is_restarted_by_manager;
+use crate::run::RunState;
+use anyhow::{Context, Result, bail};
+use futures_util::future::try_join_all;
+use ipnet::IpNet;
+use node::describe_status;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// The longest that Docker or systemd waits before it starts a failed node again, with some margin.
+const MAX_MANAGER_BACKOFF: Duration = Duration::from_secs(70);
+
+/// Whether traffic has to pass the emulator or a proxy, so that external nodes must be routed through them.
+fn is_traffic_intercepted(run: &RunState) -> bool {
+    let experiment = &run.variant.experiment;
+    experiment.is_network_emulated() || !experiment.proxied_ports(run.layout()).is_empty()
+}
+
+/// Tells every external node that one of them has started with these addresses, which may have been another's before.
+pub(super) async fn update_routes(
+    run: &RunState,
+    nodes: &[NodeHandle],
+    started: &NodeHandle,
+    addresses: Vec<IpNet>,
+) -> Result<()> {
+    for node in nodes {
+        node.addresses.borrow_mut().retain(|address| !addresses.contains(address));
+    }
+    started.addresses.replace(addresses);
+    let is_external = |node: &NodeHandle| run.layout().hosts[node.index].external.is_some();
+    let table: Vec<_> = if is_traffic_intercepted(run) {
+        nodes.iter().map(|node| node.addresses.borrow().clone()).collect()
+    } else if nodes.iter().all(is_external) {
+        return Ok(());
+    } else {
+        Vec::new()
+    };
+    let update = async |node: &NodeHandle| {
+        let updated = node.agent.update_routes(table.clone()).await;
+        updated.with_context(|| format!("cannot connect {} to the experiment's network", node.name))
+    };
+    try_join_all(nodes.iter().filter(|node| is_external(node)).map(&update)).await.map(drop)
+}
+
+/// Waits for the nodes that their manager restarts. Such a node may have failed until the others were ready, and its
+/// manager waits longer after each failure.
+pub async fn wait_for_managed_nodes(run: &RunState, nodes: &[NodeHandle]) -> Result<()> {
+    for node in nodes.iter().filter(|node| is_restarted_by_manager(&run.variant, node.index)) {
+        let is_back = node.wait_for_state(|state| state.is_ready || (!state.is_running && state.exit_status == 0));
+        if timeout(MAX_MANAGER_BACKOFF, is_back).await.is_err() {
+            let status = describe_status(node.current_state().exit_status);
+            bail!(node.message_with_log(&format!("ended with {status} before any fault")));
+        }
+    }
+    Ok(())
+}
+
+/// Leaves a note for each external node whose traffic with other external nodes no fault can reach.
+pub fn note_shared_networks(run: &RunState) {
+    let external = || run.layout().hosts.iter().filter_map(|host| Some((&host.name, host.external?)));
+    if external().count() < 2 || !is_traffic_intercepted(run) {
+        return;
+    }
+    for (name, _) in external().filter(|(_, traits)| traits.shares_network) {
+        run.recorder.note(format!(
+            "{name} has no network of its own, so only its traffic with the workload and with nodes that the \
+            experiment starts can meet a fault."
+        ));
+    }
+}

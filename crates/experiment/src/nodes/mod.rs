@@ -1,0 +1,12 @@
+//! The life of a run's nodes: set-up, start, readiness, exit and restart.
+
+pub mod external;
+mod handle;
+mod log_tail;
+mod readiness;
+pub mod restart_check;
+pub mod samples;
+mod set;
+
+pub use handle::{NodeHandle, NodeState};
+pub use set::{EarlyExit, NodeSet};

@@ -1,0 +1,355 @@
+//! Conducts one run on this machine: it starts the nodes, the workload, the sensors and the faults, and ends them in
+//! order.
+
+use crate::agent::{ControllerLink, RemoteAgent};
+use crate::control::{self, ControlListener};
+use crate::controller::AgentPool;
+use crate::file::{ExperimentFile, ExperimentVariant};
+use crate::injection::{FaultScheduler, Injector};
+use crate::nodes::{NodeHandle, NodeSet, NodeState, external, restart_check};
+use crate::run::{FiringCounter, NodeProxies, RunNetwork, RunPhase, RunState};
+use crate::wire::RemoteAgentRequest;
+use crate::{guard, sensors};
+use anyhow::{Context, Error, Result, anyhow};
+use futures_util::future::try_join_all;
+use linux::netlink::NetlinkSocket;
+use node::protocol::NodeAgentConfig;
+use node::{NodeAgentClient, NodeAgentConnection, SpawnedHost};
+use results::ResultsFile;
+use results::service::{ExperimentMetadata, ExperimentRecord, ResultsRecorder};
+use spec::layout::CONTROLLER;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::mpsc;
+use tokio::task::LocalSet;
+use tokio::time::{Instant, interval, sleep_until};
+use workload::{Workload, WorkloadCommand, WorkloadDriverConfig, WorkloadHandle};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The settings of one run of one variant of an experiment.
+#[derive(Clone, Copy)]
+pub struct RunConfig<'a> {
+    pub file: &'a ExperimentFile,
+    pub variant: &'a ExperimentVariant,
+    /// The name of the run in the `variant` column of the results.
+    pub name: &'a str,
+    pub seed: u64,
+    pub results_path: &'a Path,
+    /// The socket for the control API, if the run is to have one.
+    pub control_listener: Option<&'a ControlListener>,
+}
+
+/// A report of how a run is getting on, for display.
+pub enum RunProgress {
+    /// The nodes are starting, and `ready` of all `nodes` are ready.
+    Starting { ready: usize, nodes: usize },
+    /// The measured time is running. `up` nodes are running, and `ok` of all `operations` have succeeded.
+    Measuring { elapsed: Duration, duration: Duration, up: usize, operations: u64, ok: u64 },
+    /// The measured time is over, and the final data is being read.
+    Finishing,
+    /// A line about something that has happened, such as a fault.
+    Announcement(String),
+    /// The run is over. This is the last report.
+    Done,
+}
+
+/// The part that this machine plays in a run.
+pub enum MachineRole {
+    /// The whole run is on this machine.
+    Standalone,
+    /// This machine has the workload and the results, and the nodes are on the machines of remote agents.
+    Controller(Rc<AgentPool>),
+    /// This machine runs some of the nodes for a controller.
+    Agent(Box<ControllerLink>),
+}
+
+/// Carries out a run on hosts that have been spawned, and writes its results.
+pub fn run(
+    config: RunConfig,
+    hosts: Vec<SpawnedHost>,
+    role: MachineRole,
+    on_progress: &mut dyn FnMut(RunProgress),
+) -> Result<()> {
+    let RunConfig { variant, seed, .. } = config;
+    let (mut recorder, writer) = ResultsRecorder::start(open_results(config)?)?;
+    let workload_network = variant.layout.workload_host().map(|host| hosts[host].network.try_clone()).transpose()?;
+    let proxies = NodeProxies::start(variant, &hosts, seed)?;
+    let (agents, connections) = hosts.into_iter().map(|host| NodeAgentClient::from_socket(host.socket)).unzip();
+    let (firings, tunnel, machine, pool) = match &role {
+        MachineRole::Standalone => (FiringCounter::default(), None, None, None),
+        MachineRole::Controller(pool) => {
+            let notified = pool.clone();
+            let firings = FiringCounter::for_controller(move || notified.notify_first_firing());
+            (firings, Some(pool.tunnel.clone()), Some(CONTROLLER), Some(pool.clone()))
+        }
+        MachineRole::Agent(link) => {
+            recorder.observer = Some(Arc::new(link.record_observer()));
+            (FiringCounter::for_agent(), Some(link.tunnel.clone()), Some(link.machine), None)
+        }
+    };
+    let is_agent = matches!(role, MachineRole::Agent(_));
+    let network = RunNetwork::start(variant, seed, proxies, tunnel)?;
+    let (run, fatal_errors) = RunState::new(variant.clone(), seed, recorder, firings);
+    let run = Rc::new(run);
+    let (early_exit_sender, early_exits) = mpsc::unbounded_channel();
+    let nodes = Rc::new(NodeSet::new(run.clone(), agents, is_agent.then_some(early_exit_sender)));
+    let injector = Rc::new(Injector { nodes: nodes.clone(), network, pool });
+    let scheduler = Rc::new(FaultScheduler::new(injector, machine));
+
+    let mut show_progress = || {
+        // A remote agent's announcements go to the controller.
+        if !is_agent {
+            report_progress(&nodes, on_progress);
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // The background tasks are dropped with this set, once the results are written.
+    let tasks = LocalSet::new();
+    let outcome = tasks.block_on(&runtime, async {
+        if let Some(listener) = config.control_listener {
+            control::start(scheduler.clone(), listener, config.name)?;
+        }
+        // The recorder's thread ends early only if it has failed, and joining it gives that error.
+        let watch_recorder = async {
+            let mut ticks = interval(PROGRESS_INTERVAL);
+            while !writer.is_finished() {
+                ticks.tick().await;
+                show_progress();
+            }
+        };
+        let set_up = set_up_hosts(&nodes, connections, &config.file.directory);
+        if let MachineRole::Agent(link) = role {
+            let agent = Rc::new(RemoteAgent::new(link, scheduler.clone()));
+            let work = async {
+                set_up.await?;
+                agent.run_faults().await
+            };
+            agent.serve(until_failure(work, fatal_errors, watch_recorder), early_exits).await;
+            return Ok(());
+        }
+        let work = async {
+            set_up.await?;
+            run_phases(&scheduler, workload_network).await
+        };
+        let work = until_failure(work, fatal_errors, watch_recorder);
+        match &scheduler.injector.pool {
+            Some(pool) => pool.serve(&nodes, work).await,
+            None => work.await,
+        }
+    });
+    show_progress();
+    on_progress(RunProgress::Done);
+    run.recorder.close();
+    writer.join().map_err(|_| anyhow!("the recorder has failed"))?.and(outcome)
+}
+
+/// Runs `work` until it ends, a background task fails, or `watch_recorder` returns.
+async fn until_failure(
+    work: impl Future<Output = Result<()>>,
+    mut fatal_errors: mpsc::UnboundedReceiver<Error>,
+    watch_recorder: impl Future<Output = ()>,
+) -> Result<()> {
+    tokio::select! {
+        biased;
+        Some(error) = fatal_errors.recv() => Err(error),
+        outcome = work => outcome,
+        () = watch_recorder => Ok(()),
+    }
+}
+
+/// Opens the results file, and adds the description of this run to it.
+fn open_results(RunConfig { file, variant, name, seed, results_path, .. }: RunConfig) -> Result<ResultsFile> {
+    let mut results = ResultsFile::open(results_path)?;
+    let nodes = variant.layout.nodes().iter();
+    results.add_service(&ExperimentMetadata {
+        variant: name,
+        name: &file.name,
+        seed,
+        experiment: file.text(),
+        vars: serde_json::to_string(&variant.vars)?,
+        duration_s: variant.duration().as_secs_f64(),
+        check: variant.experiment.workload.as_ref().and_then(Workload::consistency_check),
+        nodes: nodes.map(|node| (&*node.name, &*node.group, node.site.as_deref(), node.address.to_string())).collect(),
+    })?;
+    Ok(results)
+}
+
+/// Passes on the announcements and the current progress. It also records how much time has been measured, so that the
+/// results of a run that is killed are usable.
+fn report_progress(nodes: &NodeSet, on_progress: &mut dyn FnMut(RunProgress)) {
+    let run = &nodes.run;
+    for line in run.take_announcements() {
+        on_progress(RunProgress::Announcement(line));
+    }
+    let count = |test: fn(NodeState) -> bool| nodes.iter().filter(|node| test(node.current_state())).count();
+    on_progress(match run.clock.phase() {
+        RunPhase::Starting => {
+            let nodes = run.layout().nodes().iter().filter(|node| !node.is_spare).count();
+            RunProgress::Starting { ready: count(|state| state.is_ready), nodes }
+        }
+        RunPhase::Measuring => {
+            let duration = run.variant.duration();
+            let (operations, ok) = run.workload.counts();
+            let elapsed = Duration::from_secs_f64(run.clock.measured_s()).min(duration);
+            run.recorder.record(ExperimentRecord::MeasuredSeconds(elapsed.as_secs_f64()));
+            RunProgress::Measuring { elapsed, duration, up: count(|state| state.is_running), operations, ok }
+        }
+        RunPhase::Draining | RunPhase::Recovering => RunProgress::Finishing,
+    });
+}
+
+/// Builds the first message to a host's node agent: its identity, its environment and the features that it needs.
+fn node_agent_config(run: &RunState, index: usize, experiment_directory: &Path) -> NodeAgentConfig {
+    let ExperimentVariant { layout, experiment, vars, .. } = &run.variant;
+    let host = &layout.hosts[index];
+    let built_in_vars = [
+        ("NODE", host.name.clone()),
+        ("NODE_GROUP", host.group.clone()),
+        ("NODE_INDEX", host.number_in_group.to_string()),
+        ("NODE_IP", host.address.to_string()),
+        ("NODE_DIR", node::node_directory(&host.name).display().to_string()),
+        ("EXPERIMENT_DIR", experiment_directory.display().to_string()),
+        ("FAULTLOAD_SEED", guard::seed_for_host(run, index).to_string()),
+    ];
+    NodeAgentConfig {
+        name: host.name.clone(),
+        index,
+        addresses: layout.hosts.iter().map(|host| host.address).collect(),
+        hosts_file: layout.hosts_file(),
+        variables: vars.clone().into_iter().chain(built_in_vars.map(|(name, value)| (name.into(), value))).collect(),
+        features: faults::node_features(&experiment.faults, layout, index),
+        user: experiment.nodes.get(&host.group).and_then(|group| group.user.clone()),
+    }
+}
+
+/// Connects to the node agents on this machine, has them set up their hosts, and begins to watch the logs.
+async fn set_up_hosts(
+    nodes: &Rc<NodeSet>,
+    connections: Vec<NodeAgentConnection>,
+    experiment_directory: &Path,
+) -> Result<()> {
+    let run = &nodes.run;
+    let local_hosts = || nodes.iter().filter(|node| run.layout().is_local(node.index));
+    for (index, connection) in connections.into_iter().enumerate().filter(|(index, _)| run.layout().is_local(*index)) {
+        let nodes = nodes.clone();
+        run.spawn(async move {
+            connection.serve(|event| nodes.handle_event(index, event)).await.context(nodes[index].name.clone())
+        });
+    }
+    let set_up = async |node: &NodeHandle| {
+        let outcome = node.agent.set_up(node_agent_config(run, node.index, experiment_directory)).await;
+        outcome.with_context(|| format!("cannot set up the host of {}", node.name))
+    };
+    try_join_all(local_hosts().map(&set_up)).await?;
+    let netlink = NetlinkSocket::open()?;
+    for node in local_hosts() {
+        netlink.sync_carrier(network::switch_port(node.index))?;
+    }
+    if !run.variant.experiment.is_network_emulated() {
+        netlink.sync_carrier(network::BRIDGE_INDEX)?;
+    }
+    sensors::watch_logs(nodes)?;
+    guard::record_requested_faults(nodes);
+    Ok(())
+}
+
+/// Takes the run through its phases on the controller, or on the only machine, once the hosts are set up.
+async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd>) -> Result<()> {
+    let Injector { nodes, network, pool } = &*scheduler.injector;
+    let run = &nodes.run;
+    let pool = pool.as_deref();
+    let tell_agents = async |request: fn() -> RemoteAgentRequest| match pool {
+        Some(pool) => pool.request_all(request).await,
+        None => Ok(()),
+    };
+    let enter_phase = |phase| {
+        if let Some(pool) = pool {
+            pool.enter_phase(phase);
+        }
+        run.clock.enter_phase(phase);
+    };
+
+    if let Some(pool) = pool {
+        pool.sync_clocks(run).await?;
+    }
+    start_all_nodes(nodes, pool).await?;
+    external::wait_for_managed_nodes(run, nodes).await?;
+    external::note_shared_networks(run);
+    let workload = workload_network.map(|namespace| start_workload(nodes, namespace)).transpose()?;
+    let tell_workload = async |command| match &workload {
+        Some(workload) => workload.execute(command).await,
+        None => Ok(()),
+    };
+    tell_workload(WorkloadCommand::Prepare).await?;
+    nodes.run_before_run_commands().await?;
+    tell_agents(|| RemoteAgentRequest::RunBeforeRunCommands).await?;
+    sensors::start(nodes).await?;
+    tell_agents(|| RemoteAgentRequest::StartSensors).await?;
+
+    let start = match pool {
+        Some(pool) => pool.start_measurement(run).await?,
+        None => Instant::now(),
+    };
+    run.set_measurement_start(start);
+    enter_phase(RunPhase::Measuring);
+    let duration = run.variant.duration();
+    let end_measurement = async {
+        sleep_until(start + duration).await;
+        run.recorder.record(ExperimentRecord::MeasuredSeconds(duration.as_secs_f64()));
+        enter_phase(RunPhase::Draining);
+        Ok(())
+    };
+    let measure = async {
+        tokio::try_join!(end_measurement, tell_workload(WorkloadCommand::Run { origin: start, duration }))?;
+        enter_phase(RunPhase::Recovering);
+        Ok(())
+    };
+    tokio::try_join!(measure, scheduler.run_all())?;
+
+    restart_check::wait_for_restarts(run, nodes).await;
+    tell_agents(|| RemoteAgentRequest::Finish).await?;
+    let running = nodes.iter().map(|node| node.current_state().is_running).collect();
+    tell_workload(WorkloadCommand::ReadFinalState { running }).await?;
+    nodes.record_notes();
+    network.note_overflow(&run.recorder);
+    run.recorder.record(ExperimentRecord::Finished);
+    Ok(())
+}
+
+/// Starts every node that is not spare, on whichever machine, once the nodes that it comes `after` are ready. It returns
+/// when all are ready.
+async fn start_all_nodes(nodes: &Rc<NodeSet>, pool: Option<&AgentPool>) -> Result<()> {
+    let variant = &nodes.run.variant;
+    let layout = &variant.layout;
+    let starts_now = |node: &usize| !layout.hosts[*node].is_spare;
+    let start = async |node: usize| {
+        for awaited in layout.resolve(&variant.group_of(node).after).into_iter().filter(starts_now) {
+            nodes[awaited].wait_for_state(|state| state.is_ready || state.has_completed()).await;
+        }
+        match pool.and_then(|pool| pool.agent_of(node, layout)) {
+            Some(agent) => agent.request(RemoteAgentRequest::StartNode(node)).await,
+            None => nodes.start_and_wait(node).await,
+        }
+    };
+    try_join_all((0..variant.node_count()).filter(starts_now).map(&start)).await.map(drop)
+}
+
+/// Starts the workload's thread in the network namespace of its host.
+fn start_workload(nodes: &NodeSet, namespace: OwnedFd) -> Result<WorkloadHandle> {
+    let run = &nodes.run;
+    let workload = run.variant.experiment.workload.clone();
+    let (workload, host) = workload.zip(run.layout().workload_host()).context("there is no workload")?;
+    let config = WorkloadDriverConfig {
+        workload,
+        layout: run.layout().clone(),
+        host: nodes[host].agent.clone(),
+        seed: run.seed,
+        control: run.workload.clone(),
+        recorder: run.recorder.clone(),
+    };
+    WorkloadHandle::start(config, namespace)
+}

@@ -1,0 +1,83 @@
+//! What the faults of the disk that holds a node's directory have in common.
+
+use super::files;
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan, join_evidence};
+use crate::hit::Hit;
+use crate::kind::{KeyError, KeyResult, require};
+use crate::profile::FaultProfile;
+use anyhow::Result;
+use async_trait::async_trait;
+use node::disk::{DiskAccessKind, DiskCommand, DiskFault, DiskFaultKind, DiskFeatures};
+use node::protocol::NodeJob;
+use spec::suggest_name;
+use spec::values::Fraction;
+
+/// The values of the key `on`.
+const ACCESSES: [(&str, DiskAccessKind); 4] = [
+    ("open", DiskAccessKind::Open),
+    ("read", DiskAccessKind::Read),
+    ("write", DiskAccessKind::Write),
+    ("sync", DiskAccessKind::Sync),
+];
+
+/// The profile of a fault that changes how a node's disk answers for as long as it lasts.
+pub fn profile() -> FaultProfile<'static> {
+    let disk = DiskFeatures { has_io_faults: true, ..DiskFeatures::default() };
+    FaultProfile { disk: Some(disk), ..FaultProfile::default() }
+}
+
+/// Finds the value of `key` in a table of names, whatever its case.
+pub fn lookup_by_name<T: Copy>(key: &str, given: &str, known: &[(&str, T)]) -> KeyResult<T> {
+    if let Some((_, value)) = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(given.trim())) {
+        return Ok(*value);
+    }
+    let suggestion = suggest_name(given, known.iter().map(|(name, _)| *name));
+    Err(KeyError::new(key, format!("a disk has no {given}; {suggestion}")))
+}
+
+/// Fails if the node keeps its data outside its directory, where a disk fault would miss it.
+pub async fn check_data_location(hit: &HitContext) -> Result<String> {
+    hit.agent().spawn_job(NodeJob::CheckDisk).wait().await
+}
+
+/// The keys that narrow a disk fault to some accesses. The default selects all.
+#[derive(Default)]
+pub struct AccessFilter<'a> {
+    pub path: &'a [String],
+    pub on: &'a [String],
+    pub share: Option<Fraction>,
+}
+
+/// The effect that makes a node's disk misbehave. Its undo fails if the fault should have affected an access and did not.
+pub struct DiskEffect(DiskFault);
+
+impl DiskEffect {
+    /// Builds the effect, and checks the keys of the filter.
+    pub fn boxed(kind: DiskFaultKind, filter: AccessFilter, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let access_names = filter.on.iter().flat_map(|list| list.split(','));
+        let accesses = access_names.map(|name| lookup_by_name("on", name, &ACCESSES)).collect::<KeyResult<_>>()?;
+        let paths = files::checked_globs(filter.path)?;
+        let are_relative = paths.iter().all(|path| !path.starts_with('/'));
+        require(are_relative, "path", "a disk fault hits only the node's directory; give a path from there")?;
+        let share = filter.share.map_or(1.0, |share| share.0);
+        Ok(Box::new(Self(DiskFault { kind, paths, accesses, share, seed: hit.seed })))
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for DiskEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        let checked = check_data_location(hit).await?;
+        let command = DiskCommand::Activate { firing: hit.id.firing, fault: self.0.clone() };
+        Ok(join_evidence([checked, hit.agent().disk(command).await?]))
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::with_evidence("end the disk's fault"))
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        hit.agent().disk(DiskCommand::Deactivate { firing: hit.id.firing }).await
+    }
+}

@@ -1,0 +1,57 @@
+//! What the faults that name or damage a node's files have in common.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan};
+use crate::hit::Hit;
+use crate::kind::{KeyError, KeyResult};
+use crate::profile::FaultProfile;
+use anyhow::Result;
+use async_trait::async_trait;
+use node::protocol::NodeJob;
+use node::{FileFault, FileFaultKind};
+
+/// The profile of a fault that changes a node's files.
+pub fn profile() -> FaultProfile<'static> {
+    FaultProfile { needs_sandbox: true, ..FaultProfile::default() }
+}
+
+/// Strips a leading `$NODE_DIR/` from each glob. People write it, although no shell ever sees these paths.
+pub fn strip_node_dir(globs: &[String]) -> Vec<String> {
+    globs.iter().map(|glob| glob.trim_start_matches("$NODE_DIR/").trim_start_matches("${NODE_DIR}/").into()).collect()
+}
+
+/// Checks the globs of the key `path`, and returns them without a leading `$NODE_DIR/`.
+pub fn checked_globs(globs: &[String]) -> KeyResult<Vec<String>> {
+    models::PathGlobs::new("path", globs, "/".as_ref()).map_err(|error| KeyError::new("path", error.to_string()))?;
+    Ok(strip_node_dir(globs))
+}
+
+/// The effect that damages some of a node's files. They are restored only if the fault has a `for`.
+pub struct FileEffect {
+    fault: FileFault,
+    /// The seed of the damage, by which the node's agent also finds the backup.
+    seed: u64,
+}
+
+impl FileEffect {
+    /// Builds the effect, and checks the globs.
+    pub fn new(kind: FileFaultKind, globs: &[String], hit: &Hit) -> KeyResult<Self> {
+        let fault = FileFault { paths: checked_globs(globs)?, kind, is_temporary: hit.length.is_some() };
+        Ok(Self { fault, seed: hit.seed })
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for FileEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        hit.run_job(NodeJob::InjectFileFault { fault: self.fault.clone(), seed: self.seed }).await
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        self.fault.is_temporary.then(|| UndoPlan::new("restore the files"))
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        hit.run_job(NodeJob::RevertFileFault { seed: self.seed }).await
+    }
+}

@@ -1,0 +1,223 @@
+//! What the faults that limit a node's resources have in common. A limit holds one value, or ramps to it in steps.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan, join_evidence};
+use crate::hit::Hit;
+use crate::kind::{KeyError, KeyResult, KindValidator, require};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use node::protocol::NodeJob;
+use node::{LimitedResource, NodeJobHandle};
+use sandbox::cgroup::CgroupController;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::{self, ConfigDuration, ScalarValue};
+use std::time::Duration;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until};
+
+/// The length of each step of a smooth ramp.
+const SMOOTH_STEP: Duration = Duration::from_millis(100);
+/// How many times more steps than a smooth ramp has a fault may ask for.
+const MAX_STEP_FACTOR: u32 = 10;
+
+/// Reads the value of a key that limits a resource, in that resource's unit.
+pub fn parse_limit(resource: LimitedResource, key: &str, given: &ScalarValue) -> KeyResult<f64> {
+    let (value, range, expected) = match resource {
+        LimitedResource::Cgroup(CgroupController::Cpu) => {
+            let share = values::parse_ratio(given).ok();
+            let cores = linux::process::allowed_cores().map_or(1, |cores| cores.len()) as f64;
+            let lacks_percent_sign = !given.to_string().contains('%') && share.is_some_and(|share| share > cores);
+            let message = format!("{given} is more cores than there are; for a share of one, write \"{given}%\"");
+            require(!lacks_percent_sign, key, message)?;
+            (share, 0.001..=1024.0, "a share of a core from 0.1% up, such as \"20%\"")
+        }
+        LimitedResource::Cgroup(CgroupController::Memory) => {
+            (values::parse_size(given).ok(), 65_536.0..=1e15, "a size from 64KiB up, such as \"64MiB\"")
+        }
+        LimitedResource::Transfer => {
+            (values::parse_size(given).ok(), 1024.0..=1e15, "a size a second from 1KiB up, such as \"5MB/s\"")
+        }
+        LimitedResource::Cgroup(CgroupController::Pids) | LimitedResource::OpenFiles => {
+            (given.to_string().parse::<u32>().ok().map(f64::from), 1.0..=4e6, "a count from 1 up")
+        }
+    };
+    value.filter(|value| range.contains(value)).ok_or_else(|| KeyError::new(key, format!("{given} is not {expected}")))
+}
+
+/// The keys of the faults whose limit on a resource can change over time.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct LimitKeys {
+    /// The limit: a share of a core for `cpu`, a size for `memory`, a size per second for `io`, and otherwise a count.
+    pub limit: ScalarValue,
+    /// The value at which the limit starts. It then moves to `limit` in the time `over`.
+    pub from: Option<ScalarValue>,
+    /// How long the limit takes to move from `from` to `limit`.
+    pub over: Option<ConfigDuration>,
+    /// The number of steps in which the limit moves; it moves smoothly by default.
+    pub steps: Option<u32>,
+}
+
+impl LimitKeys {
+    /// Checks that a ramp has both its first value and its duration.
+    pub fn validate(&self, validator: &KindValidator) -> KeyResult {
+        if self.from.is_some() || self.over.is_some() || self.steps.is_some() {
+            validator.require_key(self.from.is_some(), "from")?;
+            validator.require_key(self.over.is_some(), "over")?;
+        }
+        Ok(())
+    }
+
+    /// Builds the effect that limits `resource` as these keys say.
+    pub fn effect(&self, resource: LimitedResource, hit: &Hit) -> KeyResult<LimitEffect> {
+        let to = parse_limit(resource, "limit", &self.limit)?;
+        let from = self.from.as_ref().map(|from| parse_limit(resource, "from", from)).transpose()?;
+        let (Some(from), Some(ConfigDuration(duration))) = (from, self.over) else {
+            return Ok(LimitEffect::constant(resource, to));
+        };
+        let lasts_long_enough = hit.length.is_none_or(|length| length >= duration);
+        require(lasts_long_enough, "over", "the fault would end before it came to its limit; make for longer")?;
+        let smooth_steps = (duration.div_duration_f64(SMOOTH_STEP) as u32).max(1);
+        let max_steps = MAX_STEP_FACTOR * smooth_steps;
+        let steps = self.steps.unwrap_or(smooth_steps);
+        require((1..=max_steps).contains(&steps), "steps", format!("steps is from 1 to {max_steps}"))?;
+        Ok(LimitEffect { resource, ramp: LimitRamp { from, to, duration, steps }, running: None })
+    }
+}
+
+/// A resource limit that goes from one value to another in even steps.
+#[derive(Clone, Copy)]
+struct LimitRamp {
+    from: f64,
+    to: f64,
+    duration: Duration,
+    steps: u32,
+}
+
+impl LimitRamp {
+    /// The value that is in force at this time after the ramp's start.
+    fn value_at(self, time: Duration) -> f64 {
+        self.later_values().take_while(|&(due, _)| due <= time).last().map_or(self.from, |(_, value)| value)
+    }
+
+    /// The values after the first, each with its time after the ramp's start.
+    fn later_values(self) -> impl Iterator<Item = (Duration, f64)> {
+        let shares = (1..=self.steps).map(move |step| f64::from(step) / f64::from(self.steps));
+        shares.map(move |share| (self.duration.mul_f64(share), self.from + share * (self.to - self.from)))
+    }
+}
+
+/// The background task that moves a limit along its ramp.
+struct RampTask {
+    started_at: Instant,
+    task: JoinHandle<()>,
+}
+
+/// The effect that limits one resource of a node. Its undo reports the counter of how often the limit was reached.
+pub struct LimitEffect {
+    resource: LimitedResource,
+    ramp: LimitRamp,
+    running: Option<RampTask>,
+}
+
+impl LimitEffect {
+    /// A limit that keeps one value.
+    pub fn constant(resource: LimitedResource, value: f64) -> Self {
+        let ramp = LimitRamp { from: value, to: value, duration: Duration::ZERO, steps: 0 };
+        Self { resource, ramp, running: None }
+    }
+
+    /// Stops the ramp. If it has not come to its last value, this leaves a note and returns evidence of how far it got.
+    fn stop_ramp(&mut self, hit: &HitContext) -> String {
+        let Some(RampTask { started_at, task }) = self.running.take() else { return String::new() };
+        task.abort();
+        let elapsed = started_at.elapsed();
+        if elapsed >= self.ramp.duration {
+            return String::new();
+        }
+        let shortfall = format!("had come only to {}", self.resource.describe(self.ramp.value_at(elapsed)));
+        let note = format!("The limit of fault {} on {} {shortfall} when it ended.", hit.id.firing, hit.node_name());
+        hit.run.recorder().note(note);
+        format!("it {shortfall}")
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for LimitEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        let Self { resource, ramp, .. } = *self;
+        let firing = hit.id.firing;
+        let started_at = Instant::now();
+        hit.agent().set_limit(firing, resource, Some(ramp.from)).await?;
+        let agent = hit.agent().clone();
+        let recorder = hit.run.recorder().clone();
+        let node = hit.node_name().to_owned();
+        let task = tokio::task::spawn_local(async move {
+            for (time, value) in ramp.later_values() {
+                sleep_until(started_at + time).await;
+                if let Err(error) = agent.set_limit(firing, resource, Some(value)).await {
+                    recorder.note_failure(format!("The limit of fault {firing} on {node} could not move on: {error}."));
+                    return;
+                }
+            }
+        });
+        self.running = Some(RampTask { started_at, task });
+        let from = if ramp.steps > 0 { format!("from {} ", resource.describe(ramp.from)) } else { String::new() };
+        Ok(format!("limited {from}to {}", resource.describe(ramp.to)))
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::new("lift the limit"))
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        let shortfall = self.stop_ramp(hit);
+        Ok(join_evidence([shortfall, hit.agent().set_limit(hit.id.firing, self.resource, None).await?]))
+    }
+}
+
+/// The effect that limits a resource of a node, and runs a job in the node's cgroup that competes for it.
+pub struct StressorEffect {
+    limit: LimitEffect,
+    job: NodeJob,
+    running: Option<NodeJobHandle>,
+}
+
+impl StressorEffect {
+    pub fn new(limit: LimitEffect, job: NodeJob) -> Self {
+        Self { limit, job, running: None }
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for StressorEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        let evidence = self.limit.apply(hit).await?;
+        self.running = Some(hit.agent().spawn_job(self.job.clone()));
+        Ok(evidence)
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::with_evidence("stop the stressor, and lift the limit"))
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        let stopped = self.running.take().context("nothing was begun")?.stop().await;
+        let stopped = hit.excuse_if_node_died(stopped).await;
+        // The limit is lifted even if the stressor has failed.
+        let lifted = self.limit.undo(hit).await;
+        Ok(join_evidence([stopped?, lifted?]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ramp_holds_each_value_until_the_next_step_and_ends_at_its_limit() {
+        let ramp = LimitRamp { from: 100.0, to: 20.0, duration: Duration::from_secs(4), steps: 2 };
+        let values = [0, 1, 2, 3, 4, 9].map(|seconds| ramp.value_at(Duration::from_secs(seconds)));
+        assert_eq!(values, [100.0, 100.0, 60.0, 60.0, 20.0, 20.0]);
+    }
+}

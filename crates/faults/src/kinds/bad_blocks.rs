@@ -1,0 +1,34 @@
+//! The `bad-blocks` fault.
+
+use crate::effect::Effect;
+use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault, require};
+use crate::profile::FaultProfile;
+use node::disk::DiskFaultKind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::StringList;
+
+/// A fault that makes some blocks of the data on a node's disk, chosen at random, give `EIO`.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct BadBlocksFault {
+    /// How many blocks of 4 KiB go bad; 1 by default.
+    blocks: Option<usize>,
+    /// Globs for the affected files, within $NODE_DIR; all files by default.
+    #[serde(default)]
+    path: StringList,
+}
+
+impl ServiceFault for BadBlocksFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        disks::profile()
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let blocks = self.blocks.unwrap_or(1);
+        require(blocks > 0, "blocks", "blocks is from 1")?;
+        let filter = AccessFilter { path: &self.path, ..AccessFilter::default() };
+        DiskEffect::boxed(DiskFaultKind::BadBlocks(blocks), filter, hit)
+    }
+}

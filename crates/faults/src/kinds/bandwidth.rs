@@ -1,0 +1,8 @@
+//! The `bandwidth` fault.
+
+use crate::families::links::impairment_fault;
+
+impairment_fault! {
+    /// A fault that limits the bandwidth of a host's links.
+    pub struct BandwidthFault requires bandwidth;
+}

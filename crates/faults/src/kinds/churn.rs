@@ -1,0 +1,58 @@
+//! The `churn` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, StepScope, UndoPlan};
+use crate::families::lifecycle;
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::TargetCount;
+use std::time::Duration;
+
+/// A fault that kills a node and empties its directory, and then starts the node of its group that has been away
+/// longest. Without `for`, that replacement joins at once.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ChurnFault {}
+
+impl ServiceFault for ChurnFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile {
+            default_pick: Some(TargetCount::Count(1)),
+            default_length: Some(Duration::ZERO),
+            ..lifecycle::departure_profile()
+        }
+    }
+
+    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for ChurnFault {
+    fn scope(&self) -> StepScope {
+        StepScope::RemovesNode
+    }
+
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        lifecycle::remove_node(hit, None).await
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan { scope: StepScope::Service, runs_at_end: false, ..UndoPlan::new("start a replacement") })
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        let hosts = &hit.run.layout().hosts;
+        let group = (0..hosts.len()).filter(|&host| hosts[host].group == hosts[hit.host].group);
+        let absent = group.map(|host| (host, hit.run.node_status(host))).filter(|(_, status)| !status.is_member);
+        let longest_absent = absent.min_by(|(_, one), (_, other)| one.left_at_s.total_cmp(&other.left_at_s));
+        let (replacement, _) = longest_absent.context("no node of its group is away")?;
+        hit.run.start_node(replacement, false).await?;
+        Ok(format!("{} joined", hosts[replacement].name))
+    }
+}

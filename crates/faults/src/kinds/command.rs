@@ -1,0 +1,65 @@
+//! The `command` fault.
+
+use crate::context::{HitContext, last_line};
+use crate::effect::{Effect, UndoPlan};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault, require};
+use crate::profile::{EligibleHosts, FaultProfile};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use node::protocol::NodeJob;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+use tokio::time::sleep;
+
+/// A fault that runs the user's own shell commands on a host.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CommandFault {
+    /// The shell command that is run on each target when the fault begins. It must exit 0, and is killed if it is still
+    /// running when the fault ends.
+    command: String,
+    /// The shell command that is run on each target when the fault ends, even if `command` has failed.
+    undo: Option<String>,
+}
+
+impl ServiceFault for CommandFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile { eligible_hosts: EligibleHosts::AnyHost, length_includes_apply: true, ..FaultProfile::default() }
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        require(hit.length.is_none() || self.undo.is_some(), "for", "for needs an undo command")?;
+        Ok(Box::new(CommandEffect { keys: self.clone(), length: hit.length }))
+    }
+}
+
+/// The effect that runs a shell command, which may keep running for as long as the fault lasts.
+struct CommandEffect {
+    keys: CommandFault,
+    length: Option<Duration>,
+}
+
+#[async_trait(?Send)]
+impl Effect for CommandEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        // Dropping the job kills the command.
+        let job = hit.agent().spawn_job(NodeJob::Shell(self.keys.command.clone()));
+        Ok(tokio::select! {
+            output = job.wait() => last_line(&output?),
+            () = sleep(self.length.unwrap_or_default()), if self.length.is_some() => {
+                "it ran for as long as the fault lasted".into()
+            }
+            () = hit.run.wait_for_end_of_run() => "it ran to the end".into(),
+        })
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        let command = self.keys.undo.as_ref()?;
+        Some(UndoPlan { user_command: Some(command.clone()), ..UndoPlan::new(format!("run: {command}")) })
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        hit.run_job(NodeJob::Shell(self.keys.undo.clone().context("it has no undo command")?)).await
+    }
+}

@@ -1,0 +1,32 @@
+//! The `corrupt-reads` fault.
+
+use crate::effect::Effect;
+use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use node::disk::DiskFaultKind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::{Fraction, StringList};
+
+/// A fault that flips one bit of each block as it is read from a node's disk. The stored data stays correct.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CorruptReadsFault {
+    /// Globs for the affected files, within $NODE_DIR; all files by default.
+    #[serde(default)]
+    path: StringList,
+    /// The fraction of the selected accesses that are affected; all by default.
+    share: Option<Fraction>,
+}
+
+impl ServiceFault for CorruptReadsFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        disks::profile()
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let filter = AccessFilter { path: &self.path, share: self.share, ..AccessFilter::default() };
+        DiskEffect::boxed(DiskFaultKind::CorruptReads, filter, hit)
+    }
+}

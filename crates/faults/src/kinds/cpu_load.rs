@@ -1,0 +1,39 @@
+//! The `cpu-load` fault.
+
+use crate::effect::Effect;
+use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault, require};
+use crate::profile::FaultProfile;
+use node::LimitedResource;
+use node::protocol::NodeJob;
+use sandbox::cgroup::CgroupController;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::ScalarValue;
+
+const DEFAULT_WORKERS: usize = 8;
+const MAX_WORKERS: usize = 1000;
+
+/// A fault that starts busy threads, which compete with a node for a share of a core.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CpuLoadFault {
+    /// The share of a core that the node and the threads have between them; 100% by default.
+    limit: Option<ScalarValue>,
+    /// How many threads compete with the node; 8 by default.
+    workers: Option<usize>,
+}
+
+impl ServiceFault for CpuLoadFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile { cgroup_controller: Some(CgroupController::Cpu), ..FaultProfile::default() }
+    }
+
+    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let resource = LimitedResource::Cgroup(CgroupController::Cpu);
+        let cores = self.limit.as_ref().map_or(Ok(1.0), |limit| parse_limit(resource, "limit", limit))?;
+        let threads = self.workers.unwrap_or(DEFAULT_WORKERS);
+        require((1..=MAX_WORKERS).contains(&threads), "workers", format!("workers is from 1 to {MAX_WORKERS}"))?;
+        Ok(Box::new(StressorEffect::new(LimitEffect::constant(resource, cores), NodeJob::BurnCpu { threads })))
+    }
+}

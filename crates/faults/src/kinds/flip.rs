@@ -1,0 +1,79 @@
+//! The `flip` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault, require};
+use crate::profile::FaultProfile;
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use models::FaultModelName;
+use models::live::LiveBitFlip;
+use node::protocol::NodeJob;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::StringList;
+
+/// Where in a running process a fault flips bits: in a register, in memory or in code.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum BitFlipModel {
+    Reg,
+    #[default]
+    Mem,
+    Code,
+}
+
+/// A fault that flips bits in one of a node's processes, with the fault models of campaigns.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct FlipFault {
+    /// Whether the bits are in memory (the default), in a register or in code.
+    #[serde(default)]
+    model: BitFlipModel,
+    /// The memory regions to choose from with the model `mem`, as in a campaign.
+    #[serde(default)]
+    region: StringList,
+    /// The functions or shared objects in which the bits are flipped, as for a campaign's `--in`.
+    #[serde(default, rename = "in")]
+    scope: StringList,
+    /// How many bits of one word are flipped; 1 by default.
+    bits: Option<u32>,
+}
+
+impl ServiceFault for FlipFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile { traces_node: true, ..FaultProfile::for_running_node() }
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let bits = self.bits.unwrap_or(1);
+        require(hit.length.is_none(), "for", "a flip cannot be taken back; leave out for")?;
+        require(self.region.is_empty() || self.model == BitFlipModel::Mem, "region", "region is for model = \"mem\"")?;
+        require((1..=64).contains(&bits), "bits", "bits is from 1 to 64")?;
+        let model = match self.model {
+            BitFlipModel::Reg => FaultModelName::Reg,
+            BitFlipModel::Mem => FaultModelName::Mem,
+            BitFlipModel::Code => FaultModelName::Code,
+        };
+        let flip = LiveBitFlip { model, regions: self.region.to_vec(), scope: self.scope.to_vec(), bits };
+        Ok(Box::new(FlipEffect(NodeJob::FlipBits { flip, seed: hit.seed })))
+    }
+}
+
+/// The effect that runs the job which flips bits in a node's process.
+struct FlipEffect(NodeJob);
+
+#[async_trait(?Send)]
+impl Effect for FlipEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        hit.run_job(self.0.clone()).await
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        None
+    }
+
+    async fn undo(&mut self, _: &HitContext) -> Result<String> {
+        bail!("a flip cannot be taken back")
+    }
+}

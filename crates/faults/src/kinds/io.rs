@@ -1,0 +1,52 @@
+//! The `io` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan, join_evidence};
+use crate::families::disks;
+use crate::families::limits::{LimitEffect, LimitKeys};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultProfile;
+use anyhow::Result;
+use async_trait::async_trait;
+use node::LimitedResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A fault that limits the rate of reads and writes on a node's disk.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct IoFault(LimitKeys);
+
+impl ServiceFault for IoFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        disks::profile()
+    }
+
+    fn validate(&self, validator: &KindValidator) -> KeyResult {
+        self.0.validate(validator)
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        Ok(Box::new(DiskThrottle(self.0.effect(LimitedResource::Transfer, hit)?)))
+    }
+}
+
+/// The effect that limits a disk's transfer rate, once the node is known to keep its data on that disk.
+struct DiskThrottle(LimitEffect);
+
+#[async_trait(?Send)]
+impl Effect for DiskThrottle {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        let checked = disks::check_data_location(hit).await?;
+        Ok(join_evidence([checked, self.0.apply(hit).await?]))
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        self.0.undo_plan()
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        self.0.undo(hit).await
+    }
+}

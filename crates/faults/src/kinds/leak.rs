@@ -1,0 +1,48 @@
+//! The `leak` fault.
+
+use crate::effect::Effect;
+use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault, require};
+use crate::profile::FaultProfile;
+use node::LimitedResource;
+use node::protocol::NodeJob;
+use sandbox::cgroup::CgroupController;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::ScalarValue;
+
+/// The lowest limit, in bytes. The node's head start as the out-of-memory killer's victim is as large as the limit,
+/// and has to outweigh the process that leaks.
+const MIN_LIMIT: f64 = (24 << 20) as f64;
+/// How long the leak takes to reach the limit if the fault has no `speed`.
+const DEFAULT_SECONDS_TO_LIMIT: f64 = 5.0;
+
+/// A fault that limits a node's memory, and leaks memory beside the node until the kernel kills one of its processes.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct LeakFault {
+    /// The memory limit, of 24MiB or more.
+    limit: ScalarValue,
+    /// The bytes that leak per second; by default the limit is reached in 5s.
+    speed: Option<ScalarValue>,
+}
+
+impl ServiceFault for LeakFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        let cgroup_controller = Some(CgroupController::Memory);
+        FaultProfile { cgroup_controller, may_end_node: true, ..FaultProfile::for_running_node() }
+    }
+
+    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let resource = LimitedResource::Cgroup(CgroupController::Memory);
+        let limit = parse_limit(resource, "limit", &self.limit)?;
+        let message = "under 24MiB the kernel may kill the leak and not the node; use more, or oom";
+        require(limit >= MIN_LIMIT, "limit", message)?;
+        let bytes_per_second = match &self.speed {
+            Some(speed) => parse_limit(LimitedResource::Transfer, "speed", speed)?,
+            None => limit / DEFAULT_SECONDS_TO_LIMIT,
+        };
+        let leak = NodeJob::LeakMemory { bytes_per_second };
+        Ok(Box::new(StressorEffect::new(LimitEffect::constant(resource, limit), leak)))
+    }
+}

@@ -1,0 +1,51 @@
+//! The list of the kinds of fault. Each has a file of its own in this directory.
+
+use crate::kind::ServiceFault;
+
+spec::kinds! {
+    /// The kind of a fault in a service, with the keys of that kind.
+    pub enum FaultKind: dyn ServiceFault {
+        "cpu" => Cpu(cpu::CpuFault),
+        "cpu-load" => CpuLoad(cpu_load::CpuLoadFault),
+        "memory" => Memory(memory::MemoryFault),
+        "oom" => Oom(oom::OomFault),
+        "leak" => Leak(leak::LeakFault),
+        "device" => Device(device::DeviceFault),
+        "io" => Io(io::IoFault),
+        "processes" => Processes(processes::ProcessesFault),
+        "open-files" => OpenFiles(open_files::OpenFilesFault),
+        "disk-full" => DiskFull(disk_full::DiskFullFault),
+        "read-only" => ReadOnly(read_only::ReadOnlyFault),
+        "slow-disk" => SlowDisk(slow_disk::SlowDiskFault),
+        "disk-error" => DiskError(disk_error::DiskErrorFault),
+        "bad-blocks" => BadBlocks(bad_blocks::BadBlocksFault),
+        "corrupt-reads" => CorruptReads(corrupt_reads::CorruptReadsFault),
+        "lost-disk" => LostDisk(lost_disk::LostDiskFault),
+        "power-loss" => PowerLoss(power_loss::PowerLossFault),
+        "clock" => Clock(clock::ClockFault),
+        "delete" => Delete(delete::DeleteFault),
+        "corrupt-file" => CorruptFile(corrupt_file::CorruptFileFault),
+        "misconfigure" => Misconfigure(misconfigure::MisconfigureFault),
+        "restart" => Restart(restart::RestartFault),
+        "kill" => Kill(kill::KillFault),
+        "stop" => Stop(stop::StopFault),
+        "pause" => Pause(pause::PauseFault),
+        "join" => Join(join::JoinFault),
+        "leave" => Leave(leave::LeaveFault),
+        "churn" => Churn(churn::ChurnFault),
+        "partition" => Partition(partition::PartitionFault),
+        "delay" => Delay(delay::DelayFault),
+        "jitter" => Jitter(jitter::JitterFault),
+        "loss" => Loss(loss::LossFault),
+        "duplication" => Duplication(duplication::DuplicationFault),
+        "reordering" => Reordering(reordering::ReorderingFault),
+        "corruption" => Corruption(corruption::CorruptionFault),
+        "bandwidth" => Bandwidth(bandwidth::BandwidthFault),
+        "congestion" => Congestion(congestion::CongestionFault),
+        "rate" => Rate(rate::RateFault),
+        "flip" => Flip(flip::FlipFault),
+        "syscall" => Syscall(syscall::SyscallFault),
+        "message" => Message(message::MessageFault),
+        "command" => Command(command::CommandFault),
+    }
+}

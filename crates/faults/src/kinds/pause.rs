@@ -1,0 +1,46 @@
+//! The `pause` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use anyhow::Result;
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A fault that freezes a node's processes with `SIGSTOP`. They continue when the last such fault on the node ends.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct PauseFault {}
+
+impl ServiceFault for PauseFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile::for_running_node()
+    }
+
+    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+#[async_trait(?Send)]
+impl Effect for PauseFault {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        hit.run.adjust_pause_count(hit.host, 1);
+        Ok(format!("{} stopped", hit.run.signal_node(hit.host, libc::SIGSTOP).await?))
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::new("resume the node"))
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        let status = hit.status();
+        let has_survived = status.is_running && status.generation == hit.status_before.generation;
+        if has_survived && hit.run.adjust_pause_count(hit.host, -1) == 0 {
+            hit.run.signal_node(hit.host, libc::SIGCONT).await?;
+        }
+        Ok(String::new())
+    }
+}

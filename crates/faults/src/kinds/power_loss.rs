@@ -1,0 +1,65 @@
+//! The `power-loss` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, StepScope, UndoPlan, join_evidence};
+use crate::families::{disks, lifecycle};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use anyhow::Result;
+use async_trait::async_trait;
+use node::disk::{DiskCommand, DiskFeatures};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A fault that kills a node, and discards the data that it has not synced to its disk.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct PowerLossFault {
+    /// If true, writes are torn: each unsynced sector reaches the disk or not, at random.
+    #[serde(default)]
+    tear: bool,
+    /// If true, changes to directories that were not synced are lost too.
+    #[serde(default)]
+    entries: bool,
+}
+
+impl ServiceFault for PowerLossFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        let disk = DiskFeatures { loses_power: true, loses_entries: self.entries, has_io_faults: false };
+        FaultProfile { disk: Some(disk), ..lifecycle::termination_profile() }
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let data_loss = DiskCommand::LosePower { tears: self.tear.then_some(hit.seed), drops_entries: self.entries };
+        Ok(Box::new(PowerLossEffect { data_loss, may_restart: hit.length.is_none() }))
+    }
+}
+
+/// The effect that kills a node and then tells its disk to forget unsynced data.
+struct PowerLossEffect {
+    data_loss: DiskCommand,
+    /// Whether the node's restart policy may bring it back.
+    may_restart: bool,
+}
+
+#[async_trait(?Send)]
+impl Effect for PowerLossEffect {
+    fn scope(&self) -> StepScope {
+        StepScope::EndsNode
+    }
+
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        let checked = disks::check_data_location(hit).await?;
+        let killed = hit.end_node(None, self.may_restart).await?;
+        let lost = hit.agent().disk(self.data_loss.clone()).await?;
+        Ok(join_evidence([checked, killed, lost]))
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::start_node())
+    }
+
+    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+        hit.start_node().await
+    }
+}

@@ -1,0 +1,37 @@
+//! The `slow-disk` fault.
+
+use crate::effect::Effect;
+use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::hit::Hit;
+use crate::kind::{KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use node::disk::DiskFaultKind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::{ConfigDuration, Fraction, StringList};
+
+/// A fault that makes a node's disk serve accesses slowly, one at a time.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SlowDiskFault {
+    /// How long each affected access takes.
+    delay: ConfigDuration,
+    /// Globs for the affected files, within $NODE_DIR; all files by default.
+    #[serde(default)]
+    path: StringList,
+    /// The affected accesses: any of `open`, `read`, `write` and `sync`; all by default.
+    #[serde(default)]
+    on: StringList,
+    /// The fraction of the selected accesses that are affected; all by default.
+    share: Option<Fraction>,
+}
+
+impl ServiceFault for SlowDiskFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        disks::profile()
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let filter = AccessFilter { path: &self.path, on: &self.on, share: self.share };
+        DiskEffect::boxed(DiskFaultKind::Slow(self.delay.0), filter, hit)
+    }
+}

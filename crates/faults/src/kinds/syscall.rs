@@ -1,0 +1,81 @@
+//! The `syscall` fault.
+
+use crate::context::HitContext;
+use crate::effect::{Effect, UndoPlan};
+use crate::families::files;
+use crate::hit::Hit;
+use crate::kind::{KeyError, KeyResult, ServiceFault};
+use crate::profile::FaultProfile;
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use models::CallFaultOptions;
+use models::live::LiveSyscallFault;
+use node::NodeJobHandle;
+use node::protocol::NodeJob;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spec::values::{Fraction, StringList};
+
+/// A fault that makes a node's system calls fail for as long as it lasts.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SyscallFault {
+    /// The calls or families of calls that fail, as in a campaign; `io` by default.
+    #[serde(default)]
+    calls: StringList,
+    /// Globs for the files whose calls fail; all files by default.
+    #[serde(default)]
+    path: StringList,
+    /// The names of the errors that the calls fail with; EIO by default.
+    #[serde(default)]
+    errors: StringList,
+    /// The fraction of the selected calls that fail; all by default.
+    share: Option<Fraction>,
+}
+
+/// Splits each text at its commas. If there is no text, the list holds just `default`.
+fn split_names(given: &[String], default: &str) -> Vec<String> {
+    if given.is_empty() {
+        return vec![default.into()];
+    }
+    given.iter().flat_map(|text| text.split(',')).map(|name| name.trim().to_owned()).collect()
+}
+
+impl ServiceFault for SyscallFault {
+    fn profile(&self) -> FaultProfile<'_> {
+        FaultProfile { traces_node: true, ..FaultProfile::for_running_node() }
+    }
+
+    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+        let calls = CallFaultOptions {
+            names: split_names(&self.calls, "io"),
+            errors: split_names(&self.errors, "EIO"),
+            paths: files::strip_node_dir(&self.path),
+            ..CallFaultOptions::default()
+        };
+        let fault = LiveSyscallFault { calls, share: self.share.map_or(1.0, |share| share.0) };
+        fault.check().map_err(|error| KeyError::new(error.key(), error.reason))?;
+        Ok(Box::new(SyscallEffect { job: NodeJob::FailSyscalls { fault, seed: hit.seed }, running: None }))
+    }
+}
+
+/// The effect that traces a node and fails its system calls. Its undo fails if no call was hit.
+struct SyscallEffect {
+    job: NodeJob,
+    running: Option<NodeJobHandle>,
+}
+
+#[async_trait(?Send)]
+impl Effect for SyscallEffect {
+    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+        self.running = Some(hit.agent().spawn_job(self.job.clone()));
+        Ok(String::new())
+    }
+
+    fn undo_plan(&self) -> Option<UndoPlan> {
+        Some(UndoPlan::with_evidence("stop failing system calls"))
+    }
+
+    async fn undo(&mut self, _: &HitContext) -> Result<String> {
+        self.running.take().context("nothing was begun")?.stop().await
+    }
+}

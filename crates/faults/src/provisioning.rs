@@ -1,0 +1,107 @@
+//! What has to be set up for an experiment's faults before its nodes start, and what external nodes cannot offer.
+
+use crate::fault::Fault;
+use crate::kind::PROVISIONING_HINT;
+use crate::profile::{FaultProfile, NodeStart, ProxiedPorts, ServiceEndpoint};
+use anyhow::{Result, ensure};
+use node::disk::DiskFeatures;
+use node::protocol::NodeFeatures;
+use spec::layout::{ExternalNodeTraits, HostLayout};
+
+/// What a host needs for those of the faults that could come to hit it.
+pub fn node_features(faults: &[Fault], layout: &HostLayout, host: usize) -> NodeFeatures {
+    let mut features = NodeFeatures::default();
+    for fault in faults {
+        let profile = fault.kind.profile();
+        if !profile.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
+            continue;
+        }
+        features.cgroup |= profile.cgroup_controller.is_some();
+        features.clock |= profile.skews_clock;
+        if let Some(needed) = profile.disk {
+            let disk = features.disk.get_or_insert_with(DiskFeatures::default);
+            disk.has_io_faults |= needed.has_io_faults;
+            disk.loses_power |= needed.loses_power;
+            disk.loses_entries |= needed.loses_entries;
+        }
+    }
+    features
+}
+
+/// Fails unless each host that a fault from the control API could hit was set up for a like fault of the file.
+pub fn require_provisioned(fault: &Fault, file_faults: &[Fault], layout: &HostLayout) -> Result<()> {
+    if !fault.kind.profile().needs_node_features() {
+        return Ok(());
+    }
+    let kind = fault.kind.name();
+    let loses_entries = |fault: &Fault| fault.kind.profile().disk.is_some_and(|disk| disk.loses_entries);
+    let covers = |other: &&Fault| other.kind.name() == kind && (loses_entries(other) || !loses_entries(fault));
+    let provisioned: Vec<_> =
+        file_faults.iter().filter(covers).flat_map(|other| other.possible_targets(layout)).collect();
+    for host in fault.possible_targets(layout) {
+        let name = &layout.hosts[host].name;
+        ensure!(provisioned.contains(&host), "{name} was not set up for a {kind} fault; {PROVISIONING_HINT}");
+    }
+    Ok(())
+}
+
+/// The ports that need a fault proxy: those that the file's faults could hit, and the workload's port on `api_targets`,
+/// where faults from the control API may want one. The first fault to name a port decides its protocol.
+pub fn proxied_ports(
+    faults: &[Fault],
+    layout: &HostLayout,
+    workload: Option<ServiceEndpoint>,
+    api_targets: &[usize],
+) -> ProxiedPorts {
+    let mut ports = ProxiedPorts::new();
+    let mut add = |hosts: &[usize], endpoint: ServiceEndpoint| {
+        for &host in hosts {
+            ports.entry(host).or_default().entry(endpoint.port).or_insert(endpoint.protocol);
+        }
+    };
+    for fault in faults.iter().filter(|fault| !fault.origin.is_api) {
+        let Some(needs) = fault.kind.profile().proxy else { continue };
+        let Some(port) = needs.port.or(workload.map(|workload| workload.port)) else { continue };
+        let workload_protocol = workload.filter(|workload| workload.port == port).map(|workload| workload.protocol);
+        if let Some(protocol) = needs.protocol.or(workload_protocol) {
+            add(&fault.possible_targets(layout), ServiceEndpoint { port, protocol });
+        }
+    }
+    if let Some(workload) = workload {
+        add(api_targets, workload);
+    }
+    ports
+}
+
+/// Says why a fault cannot be injected into an external node with these traits, if it cannot.
+fn refusal_reason(profile: &FaultProfile, is_temporary: bool, node: ExternalNodeTraits) -> Option<&'static str> {
+    let starts_node = match profile.starts_node {
+        NodeStart::Never => false,
+        NodeStart::OnUndo => is_temporary,
+        NodeStart::Always => true,
+    };
+    if profile.needs_sandbox || profile.disk.is_some() || profile.skews_clock {
+        Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
+    } else if node.shares_network && profile.links.is_some() {
+        Some("its network is the host's own or another's, which is never touched; give it a network of its own")
+    } else if node.is_in_container && profile.cgroup_controller.is_some() {
+        Some("it would have to leave the cgroup of its container; name the container")
+    } else if node.is_auto_removed && profile.may_end_node {
+        Some("Docker would remove it for good as it ends; start it without --rm")
+    } else if node.cannot_restart && starts_node {
+        Some("nothing could start it again; name it by pid_file, and give the command that starts it")
+    } else {
+        None
+    }
+}
+
+/// The error message for a fault that could come to hit an external node which cannot take it.
+pub fn unsupported_on_external(fault: &Fault, layout: &HostLayout) -> Option<String> {
+    let profile = fault.kind.profile();
+    let peers = profile.links.map(|links| layout.resolve(links.peers)).unwrap_or_default();
+    fault.possible_targets(layout).into_iter().chain(peers).find_map(|host| {
+        let host = &layout.hosts[host];
+        let reason = refusal_reason(&profile, fault.length().is_some(), host.external?)?;
+        Some(format!("this {} fault cannot hit {}: {reason}", fault.kind.name(), host.name))
+    })
+}

@@ -1,0 +1,158 @@
+//! The JSON Schema of a fault's table, for editors.
+//!
+//! It is one flat object with the keys of all kinds, since editors complete that better than a union of objects. The
+//! description of a key says which kinds take it.
+
+use crate::fault::{CommonKeys, Fault};
+use crate::kinds::FaultKind;
+use crate::trigger::ScheduleKeys;
+use indexmap::IndexMap;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value, json};
+use std::borrow::Cow;
+
+/// The schema of each key of a table, by the key's name.
+type KeySchemas = Map<String, Value>;
+
+fn properties_of(schema: &Value) -> KeySchemas {
+    schema["properties"].as_object().cloned().unwrap_or_default()
+}
+
+/// The name of each kind, with the schemas of its own keys.
+fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, KeySchemas)> {
+    let union = FaultKind::json_schema(generator).to_value();
+    // Each alternative refers to the definition of its kind's struct, which the flat schema does not keep.
+    let struct_name = |alternative: &Value| Some(alternative["$ref"].as_str()?.rsplit('/').next()?.to_owned());
+    let alternatives = union["oneOf"].as_array().into_iter().flatten();
+    let struct_names: Vec<_> = alternatives.map(|it| struct_name(it).expect("a kind is a named struct")).collect();
+    let keys: Vec<_> = struct_names.iter().map(|name| properties_of(&generator.definitions()[name])).collect();
+    generator.definitions_mut().retain(|name, _| !struct_names.contains(name));
+    FaultKind::NAMES.iter().copied().zip(keys).collect()
+}
+
+/// Merges the keys of all kinds. A key that several kinds have gets a paragraph for each of its meanings.
+fn merge_keys(kinds: Vec<(&'static str, KeySchemas)>) -> KeySchemas {
+    let mut merged = KeySchemas::new();
+    let mut meanings = IndexMap::<String, IndexMap<String, Vec<&str>>>::new();
+    for (kind, keys) in kinds {
+        for (key, schema) in keys {
+            let description = schema["description"].as_str().unwrap_or_default().to_owned();
+            meanings.entry(key.clone()).or_default().entry(description).or_default().push(kind);
+            merged.entry(key).or_insert(schema);
+        }
+    }
+    for (key, meanings) in meanings {
+        let paragraphs: Vec<_> = meanings.iter().map(|(text, kinds)| format!("{}: {text}", kinds.join(", "))).collect();
+        merged[&key]["description"] = paragraphs.join("\n\n").into();
+    }
+    merged
+}
+
+/// Stands for the value of a fault's key `kind` in the JSON Schema.
+struct KindName;
+
+impl JsonSchema for KindName {
+    fn schema_name() -> Cow<'static, str> {
+        "FaultKind".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": "string", "enum": FaultKind::NAMES })
+    }
+}
+
+impl JsonSchema for Fault {
+    fn schema_name() -> Cow<'static, str> {
+        "Fault".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut properties = KeySchemas::new();
+        properties.insert("kind".into(), json!(generator.subschema_for::<KindName>()));
+        properties.extend(properties_of(CommonKeys::json_schema(generator).as_value()));
+        properties.extend(properties_of(ScheduleKeys::json_schema(generator).as_value()));
+        properties.extend(merge_keys(keys_by_kind(generator)));
+        json_schema!({ "type": "object", "additionalProperties": false, "properties": properties, "required": ["kind"] })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fault::FaultOrigin;
+    use spec::ExperimentSource;
+
+    /// A value other than the default for a key with this schema, in the form in which it is serialised.
+    fn sample_value(schema: &Value, definitions: &KeySchemas) -> Value {
+        if let Some(name) = schema["$ref"].as_str().and_then(|path| path.rsplit('/').next()) {
+            return match name {
+                "ConfigDuration" => json!("1s 500ms"),
+                "Fraction" => json!(0.25),
+                "Bandwidth" => json!("10000bit"),
+                "ClockShift" => json!("-1h"),
+                "ScalarValue" => json!("64MiB"),
+                "StringList" => json!(["a", "b"]),
+                _ => sample_value(&definitions[name], definitions),
+            };
+        }
+        let last = |key: &str| schema[key].as_array().and_then(|values| values.last());
+        if let Some(value) = schema.get("const").or(last("enum")).or(last("examples")) {
+            return value.clone();
+        }
+        if let Some(alternative) = schema["anyOf"].get(0).or(last("oneOf")) {
+            return sample_value(alternative, definitions);
+        }
+        match schema["type"].get(0).unwrap_or(&schema["type"]).as_str() {
+            Some("string") => json!("text"),
+            Some("integer") => json!(3),
+            Some("number") => json!(1.5),
+            Some("boolean") => json!(true),
+            Some("object") => json!({ "field": "pattern" }),
+            _ => panic!("there is no sample value for {schema}"),
+        }
+    }
+
+    /// Reads a fault as an experiment file's table, from the keys that are not null.
+    fn read_as_file(keys: &Value) -> Fault {
+        let text = format!("[[faults]]\n{}", toml_lines(keys).join("\n"));
+        let mut root = ExperimentSource::new("x.toml".into(), text).root_table(&Default::default()).unwrap();
+        Fault::from_table(root.remove_tables("faults").unwrap().remove(0), FaultOrigin::default()).unwrap()
+    }
+
+    fn toml_lines(table: &Value) -> Vec<String> {
+        let given = table.as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
+        let line = |(key, value): (&String, &Value)| match value {
+            Value::Object(_) => format!("{key} = {{ {} }}", toml_lines(value).join(", ")),
+            _ => format!("{key} = {value}"),
+        };
+        given.map(line).collect()
+    }
+
+    /// The keys come from the schema, so that no kind and no key can be left out.
+    #[test]
+    fn a_fault_of_every_kind_keeps_all_its_keys_through_serde_and_through_a_file() {
+        let mut generator = SchemaGenerator::default();
+        let kinds = keys_by_kind(&mut generator);
+        assert_eq!(kinds.len(), FaultKind::NAMES.len());
+        for (kind, keys) in kinds {
+            let mut given = json!({
+                "kind": kind, "name": "x", "for": "2s", "corrective": true, "optional": true, "variants": ["v*"],
+                "on_log": "ready", "log_nodes": ["db"], "at": "1s", "times": 2,
+            });
+            for (key, schema) in &keys {
+                assert!(schema["description"].is_string(), "the key {key} of {kind} has no doc comment");
+                given[key] = sample_value(schema, generator.definitions());
+            }
+            if read_as_file(&given).kind.profile().eligible_hosts != crate::profile::EligibleHosts::Workload {
+                given["target"] = json!({ "group": ["web"], "site": ["eu"], "where": "cpu > 1", "pick": "50%" });
+            }
+            let written = serde_json::to_value(read_as_file(&given)).unwrap();
+            let mut without_nulls = written.clone();
+            without_nulls.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+            assert_eq!(without_nulls, given);
+            let deserialised: Fault = serde_json::from_value(written.clone()).unwrap();
+            assert_eq!(serde_json::to_value(deserialised).unwrap(), written);
+            assert_eq!(serde_json::to_value(read_as_file(&written)).unwrap(), written);
+        }
+    }
+}
