@@ -44,14 +44,6 @@ pub struct VethPeer<'a> {
     pub namespace: BorrowedFd<'a>,
 }
 
-/// A [`VethPair`] whose peer is given as a tuple.
-pub struct Veth<'a> {
-    pub index: u32,
-    pub bridge: Option<u32>,
-    pub peer: (&'a str, u32, [u8; 6], BorrowedFd<'a>),
-    pub disable_gso: bool,
-}
-
 /// A route to a single address that is reached directly through an interface, with no gateway.
 #[derive(Clone, Copy, PartialEq)]
 pub struct HostRoute {
@@ -149,11 +141,6 @@ impl NetlinkSocket {
         let info = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge), LinkInfo::Data(settings)]);
         self.request(RouteNetlinkMessage::NewLink(link(index, LinkFlags::Up, vec![info])), CREATE_NEW)
             .context("cannot make a bridge; try: sudo modprobe bridge")
-    }
-
-    pub fn add_veth(&self, Veth { index, bridge, peer, disable_gso }: Veth) -> Result<()> {
-        let peer = VethPeer { name: peer.0, index: peer.1, mac_address: peer.2, namespace: peer.3 };
-        self.add_veth_pair(VethPair { index, bridge, peer, disable_gso })
     }
 
     /// Makes a veth pair. The end in this namespace is up, and the peer is down.

@@ -66,7 +66,7 @@ impl NodeAgentClient {
         (id, reply)
     }
 
-    pub async fn request(&self, request: NodeAgentRequest) -> Result<NodeAgentResponse> {
+    async fn request(&self, request: NodeAgentRequest) -> Result<NodeAgentResponse> {
         let (_, mut reply) = self.send(request);
         wait_for_response(&mut reply).await
     }
@@ -145,7 +145,7 @@ impl NodeAgentClient {
 
     /// Starts a job on the host.
     pub fn spawn_job(&self, job: NodeJob) -> NodeJobHandle {
-        let (job_id, reply) = self.send(NodeAgentRequest::Run(job.with_named_fields()));
+        let (job_id, reply) = self.send(NodeAgentRequest::Run(job));
         NodeJobHandle { client: self.clone(), job_id, reply }
     }
 }

@@ -1,8 +1,7 @@
 //! Starts the children of a node agent: the node itself, and the jobs that run beside it.
 
 use crate::account::NodeAccount;
-pub use crate::child::INTERNAL_ERROR_STATUS;
-use crate::child::{CapturedOutput, child_main, shell_status};
+use crate::child::{CapturedOutput, INTERNAL_ERROR_STATUS, child_main, shell_status};
 use crate::clock::NodeClock;
 use crate::limits::NodeLimits;
 use crate::processes::NodeProcesses;
@@ -112,7 +111,6 @@ impl ProcessLauncher {
             NodeJob::LeakMemory { bytes_per_second } => {
                 stressors::leak_memory(self.limits.cgroup()?, *bytes_per_second)
             }
-            NodeJob::Spin(_) | NodeJob::Leak(_) => self.run_job(&job.clone().with_named_fields(), members),
             NodeJob::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
             NodeJob::CheckDisk => {
                 if let Some(members) = members {

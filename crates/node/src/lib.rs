@@ -36,5 +36,3 @@ pub use host_network::ETH0_INDEX;
 pub use host_resources::HostResources;
 pub use limits::LimitedResource;
 pub use spawn::{SpawnOptions, SpawnedHost, spawn_hosts};
-
-mod transition;

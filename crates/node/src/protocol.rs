@@ -51,7 +51,7 @@ pub(crate) struct NumberedRequest {
 /// Something that the runner asks a node agent to do. The method of [`crate::NodeAgentClient`] that sends each
 /// request says what it does.
 #[derive(Serialize, Deserialize)]
-pub enum NodeAgentRequest {
+pub(crate) enum NodeAgentRequest {
     SetUp(Box<NodeAgentConfig>),
     Start(String),
     Signal(i32),
@@ -76,65 +76,41 @@ pub enum NodeJob {
     /// Runs a shell command whose output goes to the node's log.
     LoggedShell(String),
     /// Runs a workload's shell command, with its stdin and stdout connected to a port on the host's loopback.
-    Client {
-        command: String,
-        port: u16,
-        variables: Vec<(String, String)>,
-    },
+    Client { command: String, port: u16, variables: Vec<(String, String)> },
     /// Waits until the address accepts a TCP connection.
     AwaitPort(SocketAddr),
     /// Makes an HTTP GET request and returns the body of the response.
-    Fetch {
-        address: SocketAddr,
-        path: String,
-    },
+    Fetch { address: SocketAddr, path: String },
     /// Flips bits in the registers or the memory of one of the node's running processes.
-    FlipBits {
-        flip: LiveBitFlip,
-        seed: u64,
-    },
+    FlipBits { flip: LiveBitFlip, seed: u64 },
     /// Makes the node's system calls fail until the job is stopped.
-    FailSyscalls {
-        fault: LiveSyscallFault,
-        seed: u64,
-    },
+    FailSyscalls { fault: LiveSyscallFault, seed: u64 },
     /// Deletes or damages files on the host.
-    InjectFileFault {
-        fault: FileFault,
-        seed: u64,
-    },
+    InjectFileFault { fault: FileFault, seed: u64 },
     /// Restores the files of the temporary file fault that was injected with this seed.
-    RevertFileFault {
-        seed: u64,
-    },
+    RevertFileFault { seed: u64 },
     /// Keeps threads busy in the node's cgroup until the job is stopped.
-    BurnCpu {
-        threads: usize,
-    },
+    BurnCpu { threads: usize },
     /// Allocates memory in the node's cgroup until the job is stopped or the OOM killer ends a process.
-    LeakMemory {
-        bytes_per_second: f64,
-    },
+    LeakMemory { bytes_per_second: f64 },
     /// Makes the OOM killer end one of the node's processes at once, whatever its memory limit is.
     ExhaustMemory,
     /// Fails if the node writes only to files outside its directory, where disk faults would miss them.
     CheckDisk,
     /// Syncs all of the node's directory, so that it survives a power loss.
     Sync,
-    Spin(usize),
-    Leak(f64),
 }
 
 impl NodeJob {
     /// Whether the job competes with the node inside the node's cgroup for as long as it runs.
     pub fn is_stressor(&self) -> bool {
-        matches!(self, Self::BurnCpu { .. } | Self::LeakMemory { .. } | Self::Spin(_) | Self::Leak(_))
+        matches!(self, Self::BurnCpu { .. } | Self::LeakMemory { .. })
     }
 }
 
 /// A node agent's answer to a request that succeeded.
 #[derive(Serialize, Deserialize)]
-pub enum NodeAgentResponse {
+pub(crate) enum NodeAgentResponse {
     Done,
     /// The evidence of a fault, or the output of a job.
     Text(String),
@@ -155,9 +131,7 @@ pub enum NodeAgentEvent {
     /// The node is down; holds the exit status of its command, as a shell would give it.
     Exited(i32),
     /// Somebody else has started an external node again. A request to start it attaches to the new process.
-    Restarted {
-        was_kept_down: bool,
-    },
+    Restarted { was_kept_down: bool },
 }
 
 /// Any message that a node agent sends to the runner.

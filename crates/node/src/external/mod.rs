@@ -21,7 +21,6 @@ mod undo;
 mod watchdog;
 
 pub(crate) use self::node::ExternalNode;
-pub use crate::attach::ExternalNodesGuard;
 pub use compose::ComposeProject;
 pub use config::{ExternalNodeNeeds, ExternalNodesConfig};
 pub(crate) use discovery::start_and_discover;
