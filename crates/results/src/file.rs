@@ -157,11 +157,6 @@ impl ResultsFile {
         Ok(())
     }
 
-    /// Selects a variant, as [`select_variant`](Self::select_variant) does.
-    pub fn select_variant_with_current_views(&mut self, variant: &str) -> Result<()> {
-        self.select_variant(variant)
-    }
-
     /// Rewrites a campaign's file in the current format, unless it has all of that format already.
     pub(crate) fn upgrade_campaign(&mut self) -> Result<()> {
         if self.format == CURRENT_FORMAT && self.compatibility_views.is_empty() {

@@ -26,7 +26,7 @@ mod verdict;
 
 pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
-pub use query::{QueryResult, QueryRow, SqlValidator, UnknownNameError, Value, to_json};
+pub use query::{QueryResult, SqlValidator, UnknownNameError, Value, to_json};
 pub use record::campaign::{
     CampaignMetadata, ExecutionRoute, GoldenRunCost, GoldenRunDivergence, InjectionModel, InjectionOutcome,
     InjectionRecord, MemoryRegion, ReplayResult,

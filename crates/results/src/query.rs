@@ -5,7 +5,6 @@ use crate::rows::{TypedQueries, TypedRow};
 use crate::{json, schema, sqlite};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
-use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, Statement};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
@@ -63,23 +62,6 @@ pub fn to_json(table: &QueryResult) -> Vec<Map<String, Json>> {
     table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(json::from_value)).collect()).collect()
 }
 
-/// One row of a [`scan`](ResultsFile::scan). A cell of another type is `None`.
-pub struct QueryRow<'a>(&'a rusqlite::Row<'a>);
-
-impl<'a> QueryRow<'a> {
-    pub fn text(&self, column: usize) -> Option<&'a str> {
-        self.0.get_ref(column).ok()?.as_str().ok()
-    }
-
-    pub fn number(&self, column: usize) -> Option<f64> {
-        match self.0.get_ref(column).ok()? {
-            ValueRef::Integer(number) => Some(number as f64),
-            ValueRef::Real(number) => Some(number),
-            _ => None,
-        }
-    }
-}
-
 impl ResultsFile {
     /// Reads every row of a query into a struct, tuple or single value. A missing or mistyped column is an error.
     pub fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
@@ -99,16 +81,6 @@ impl ResultsFile {
     /// Passes the rows of a query to `visit` one at a time, for results that are too large to keep in memory.
     pub fn for_each_row(&self, sql: &str, visit: impl FnMut(TypedRow) -> Result<()>) -> Result<()> {
         self.connection.for_each_row(sql, [], visit)
-    }
-
-    /// Hands over the rows of a query one by one, for those that are too many to keep.
-    pub fn scan(&self, sql: &str, mut take: impl FnMut(QueryRow)) -> Result<()> {
-        let mut statement = self.connection.prepare(sql)?;
-        let mut rows = statement.query([])?;
-        while let Some(row) = rows.next()? {
-            take(QueryRow(row));
-        }
-        Ok(())
     }
 
     /// Runs one SQL statement, which must be read-only, and returns all of its rows.

@@ -8,11 +8,6 @@ use rustc_hash::FxHashMap;
 use serde_json::{Map, Value as Json};
 
 impl JepsenHistory {
-    /// Reads a history file whose registers start as `initial`.
-    pub fn read(path: &std::path::Path, initial: &Json) -> Result<Self> {
-        Self::parse(&input::read_text(path, 512)?, initial)
-    }
-
     /// Parses the text of a history whose registers start as `initial`. An error names its line.
     pub fn parse(text: &str, initial: &Json) -> Result<Self> {
         let mut entries = JepsenEntryReader::new(text);

@@ -36,7 +36,7 @@ impl InjectionOutcome {
 }
 
 /// The fault model that produced an injection, for programs and for whole machines.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum InjectionModel {
@@ -260,24 +260,4 @@ pub struct GoldenRunDivergence {
     pub place: String,
     /// A description of the difference between the runs.
     pub what: String,
-}
-
-impl From<&str> for InjectionModel {
-    fn from(name: &str) -> Self {
-        serde_json::from_value(name.into()).expect("every fault model has a variant")
-    }
-}
-
-impl PartialEq<&str> for InjectionModel {
-    fn eq(&self, name: &&str) -> bool {
-        self.name() == *name
-    }
-}
-
-impl std::str::FromStr for InjectionModel {
-    type Err = serde::de::value::Error;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(name))
-    }
 }
