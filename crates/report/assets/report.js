@@ -1,30 +1,36 @@
 // @ts-check
-// A report is whole without this. It adds reading values off charts, filtering logs and copying commands.
+// Lets the reader read values off charts, filter logs and copy commands. A report is complete without this script.
 
-/** @param {Event} event @param {string} selector @returns {HTMLElement | null} */
-function within(event, selector) {
+/**
+ * Returns the event's target or its nearest ancestor that matches the selector.
+ * @param {Event} event @param {string} selector @returns {HTMLElement | null}
+ */
+function closestTo(event, selector) {
   return event.target instanceof Element ? event.target.closest(selector) : null;
 }
 
 /** @param {ParentNode} parent @param {string} selector @returns {HTMLElement[]} */
-function all(parent, selector) {
+function findAll(parent, selector) {
   return [...parent.querySelectorAll(selector)].filter((found) => found instanceof HTMLElement);
 }
 
-/** Puts a chart's cursor on a step, and shows what each plot reads there. @param {HTMLElement} chart @param {number} wanted */
-function point(chart, wanted) {
+/**
+ * Puts a chart's cursor on a step of its time axis, and shows each plot's values there.
+ * @param {HTMLElement} chart @param {number} wanted
+ */
+function moveCursor(chart, wanted) {
   const step = Math.max(0, Math.min(wanted, Number(chart.dataset.steps) - 1));
   chart.dataset.step = String(step);
   chart.style.setProperty("--cursor", `${Math.min(100, 100 * (step + 0.5) * Number(chart.dataset.width))}%`);
-  for (const output of all(chart, "output")) {
+  for (const output of findAll(chart, "output")) {
     output.textContent = JSON.parse(output.dataset.readings ?? "[]")[step] ?? "";
   }
 }
 
 /** @param {HTMLElement} chart */
-function leave(chart) {
+function hideCursor(chart) {
   delete chart.dataset.step;
-  all(chart, "output").forEach((output) => (output.textContent = ""));
+  for (const output of findAll(chart, "output")) output.textContent = "";
 }
 
 /** Scrolls the log to the time of the cursor. @param {HTMLElement} chart */
@@ -32,13 +38,13 @@ function showLog(chart) {
   const log = chart.closest("section")?.querySelector(".log .scroller");
   if (!(log instanceof HTMLElement) || !chart.dataset.step) return;
   const seconds = Number(chart.dataset.step) * Number(chart.dataset.seconds);
-  const lines = all(log, "li:not([hidden])");
+  const lines = findAll(log, "li:not([hidden])");
   const first = lines.find((line) => Number(line.querySelector("time")?.textContent) >= seconds) ?? lines.at(-1);
   log.scrollTop = first?.offsetTop ?? 0;
   log.scrollIntoView({ block: "nearest" });
 }
 
-/** @param {HTMLElement} button */
+/** Copies the code beside a button, or selects it if the browser denies the clipboard. @param {HTMLElement} button */
 async function copy(button) {
   const code = button.parentElement?.querySelector("code");
   if (!code) return;
@@ -52,14 +58,18 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
-/** A log begins with its nodes starting up, which is seldom what the reader came for. @param {ParentNode} parent */
+/**
+ * Scrolls each log to its first line during a fault. The lines before it only show the nodes starting up.
+ * @param {ParentNode} parent
+ */
 function showFirstFault(parent) {
-  for (const log of all(parent, ".log .scroller")) {
-    const [first] = all(log, ".during");
+  for (const log of findAll(parent, ".log .scroller")) {
+    const [first] = findAll(log, ".during");
     if (first && !log.scrollTop) log.scrollTop = first.offsetTop - first.offsetHeight;
   }
 }
 
+/** Expands the run's section that the address links to. */
 function openLinkedRun() {
   const run = document.getElementById(location.hash.slice(1));
   if (run instanceof HTMLDetailsElement) run.open = true;
@@ -68,24 +78,26 @@ function openLinkedRun() {
 const CHART = ".chart[data-steps]";
 
 document.addEventListener("pointermove", (event) => {
-  const chart = within(event, CHART);
-  all(document, ".chart[data-step]:not(:focus)").filter((other) => other !== chart).forEach(leave);
+  const chart = closestTo(event, CHART);
+  findAll(document, ".chart[data-step]:not(:focus)").filter((other) => other !== chart).forEach(hideCursor);
   const axis = chart?.querySelector(".axis")?.getBoundingClientRect();
-  if (chart && axis) point(chart, Math.floor((event.clientX - axis.left) / axis.width / Number(chart.dataset.width)));
+  if (!chart || !axis) return;
+  moveCursor(chart, Math.floor((event.clientX - axis.left) / axis.width / Number(chart.dataset.width)));
 });
 
 document.addEventListener("keydown", (event) => {
-  const chart = within(event, CHART);
+  const chart = closestTo(event, CHART);
   if (!chart || event.altKey || event.ctrlKey || event.metaKey) return;
-  const [step, stride] = [Number(chart.dataset.step ?? -1), event.shiftKey ? 10 : 1];
+  const step = Number(chart.dataset.step ?? -1);
+  const stride = event.shiftKey ? 10 : 1;
   /** @type {Record<string, () => void>} */
   const actions = {
-    ArrowLeft: () => point(chart, step - stride),
-    ArrowRight: () => point(chart, step + stride),
-    Home: () => point(chart, 0),
-    End: () => point(chart, Infinity),
+    ArrowLeft: () => moveCursor(chart, step - stride),
+    ArrowRight: () => moveCursor(chart, step + stride),
+    Home: () => moveCursor(chart, 0),
+    End: () => moveCursor(chart, Infinity),
     Enter: () => showLog(chart),
-    Escape: () => leave(chart),
+    Escape: () => hideCursor(chart),
   };
   if (event.key in actions) {
     actions[event.key]();
@@ -94,21 +106,23 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("click", (event) => {
-  const [button, chart] = [within(event, "[data-copy]"), within(event, CHART)];
+  const button = closestTo(event, "[data-copy]");
+  const chart = closestTo(event, CHART);
   if (button) copy(button);
   if (chart) showLog(chart);
 });
 
 document.addEventListener("input", (event) => {
-  const [field, log] = [within(event, "[data-filter]"), within(event, ".log")];
+  const field = closestTo(event, "[data-filter]");
+  const log = closestTo(event, ".log");
   if (!(field instanceof HTMLInputElement) || !log) return;
   const wanted = field.value.toLowerCase();
-  all(log, "li").forEach((line) => (line.hidden = !line.textContent?.toLowerCase().includes(wanted)));
+  for (const line of findAll(log, "li")) line.hidden = !line.textContent?.toLowerCase().includes(wanted);
 });
 
-// For a page that draws a chart anew, and has put the old one's step on it.
+// The live page sends this event after it has replaced a chart and copied the old chart's step to the new one.
 document.addEventListener("redrawn", () => {
-  all(document, ".chart[data-step]").forEach((chart) => point(chart, Number(chart.dataset.step)));
+  for (const chart of findAll(document, ".chart[data-step]")) moveCursor(chart, Number(chart.dataset.step));
 });
 
 document.addEventListener("toggle", ({ target }) => target instanceof Element && showFirstFault(target), true);

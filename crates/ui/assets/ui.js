@@ -1,31 +1,32 @@
 // @ts-check
-// The server makes every page. This adds what needs no new one: checks while typing, and the live view.
+// The server renders every page. This script adds what happens within one: checks while typing, and the live view.
 
 const token = new URLSearchParams(location.search).get("token") ?? "";
 const TYPING_PAUSE_MS = 250;
 const POLL_MS = 500;
 
 /**
+ * Returns the element that matches the selector, which must exist and be of this kind.
  * @template {Element} T
  * @param {string} selector
  * @param {new () => T} kind
  * @returns {T}
  */
-function one(selector, kind) {
+function requireElement(selector, kind) {
   const found = document.querySelector(selector);
   if (found instanceof kind) return found;
   throw new Error(`the page has no ${selector}`);
 }
 
 /**
- * A refusal is thrown, in the server's words.
+ * Calls an action of the server's API. If the server refuses, this throws an error with the server's message.
  * @template T
  * @param {string} method
  * @param {string} path
  * @param {object} [body]
  * @returns {Promise<T>}
  */
-async function ask(method, path, body) {
+async function callApi(method, path, body) {
   const request = { method, headers: { Authorization: `Bearer ${token}` }, body: body && JSON.stringify(body) };
   const answer = await fetch(`/api/${path}`, request).catch(() => {
     throw new Error("faultload ui does not answer; is it still running?");
@@ -35,16 +36,22 @@ async function ask(method, path, body) {
 }
 
 /** @param {unknown} error */
-function reason(error) {
+function errorMessage(error) {
   return error instanceof Error ? error.message : String(error);
 }
 
 /** @param {HTMLFormElement} form */
 function setUpEditor(form) {
-  const [area, path] = [one("[name=text]", HTMLTextAreaElement), one("[name=path]", HTMLInputElement)];
-  const [numbers, verdict, toLine] = ["#numbers", "#verdict", "#to-line"].map((it) => one(it, HTMLElement));
+  const area = requireElement("[name=text]", HTMLTextAreaElement);
+  const path = requireElement("[name=path]", HTMLInputElement);
+  const numbers = requireElement("#numbers", HTMLElement);
+  const verdict = requireElement("#verdict", HTMLElement);
+  const toLine = requireElement("#to-line", HTMLElement);
   let saved = { path: form.dataset.saved, text: area.value };
-  let [mistaken, edits] = [0, 0];
+  /** The number of the line that has a mistake, or 0 if none has. */
+  let errorLine = 0;
+  /** The count of edits so far, by which a check can tell that its text is out of date. */
+  let edits = 0;
   const draft = () => ({
     path: path.value,
     text: area.value,
@@ -52,14 +59,14 @@ function setUpEditor(form) {
     template: form.dataset.template,
   });
 
-  function number() {
+  function drawLineNumbers() {
     const lines = area.value.split("\n").length;
-    // One more leaves room for a scroll bar.
+    // The extra row leaves room for a scroll bar.
     area.rows = Math.max(lines + 1, 12);
     numbers.replaceChildren(...Array.from({ length: lines }, (_, index) =>
       Object.assign(document.createElement("div"), {
         textContent: String(index + 1),
-        className: index + 1 === mistaken ? "mistaken" : "",
+        className: index + 1 === errorLine ? "error-line" : "",
       })));
   }
 
@@ -67,40 +74,42 @@ function setUpEditor(form) {
   function show({ valid, message, line }) {
     verdict.textContent = message;
     verdict.className = `message ${valid ? "is-passed" : "is-failed"}`;
-    mistaken = line ?? 0;
-    toLine.hidden = !mistaken;
-    number();
+    errorLine = line ?? 0;
+    toLine.hidden = !errorLine;
+    drawLineNumbers();
   }
 
-  /** An answer about text that has changed since is dropped. @param {number} edit */
+  /** Has the server check the text after this edit, unless the text has changed again. @param {number} edit */
   async function check(edit) {
     if (edit !== edits) return;
     /** @type {Parameters<typeof show>[0]} */
-    const outcome = await ask("POST", "check", draft()).catch((error) => ({ valid: false, message: reason(error) }));
+    const outcome = await callApi("POST", "check", draft())
+      .catch((error) => ({ valid: false, message: errorMessage(error) }));
     if (edit === edits) show(outcome);
   }
 
-  /** @param {boolean} runs */
-  async function save(runs) {
-    const [sent, fields] = [draft(), Object.fromEntries(new FormData(form))];
-    await ask("POST", "save", sent);
+  /** @param {boolean} shouldRun */
+  async function save(shouldRun) {
+    const sent = draft();
+    const fields = Object.fromEntries(new FormData(form));
+    await callApi("POST", "save", sent);
     saved = sent;
     history.replaceState(null, "", `?${new URLSearchParams({ path: sent.path, token })}`);
-    if (!runs) return show({ valid: true, message: `Saved ${sent.path}`, line: mistaken });
+    if (!shouldRun) return show({ valid: true, message: `Saved ${sent.path}`, line: errorLine });
     /** @type {{next: string}} */
-    const started = await ask("POST", "start", { ...fields, by_hand: "by_hand" in fields });
+    const started = await callApi("POST", "start", { ...fields, by_hand: "by_hand" in fields });
     location.assign(started.next);
   }
 
   form.addEventListener("input", () => {
-    number();
+    drawLineNumbers();
     setTimeout(check, TYPING_PAUSE_MS, ++edits);
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     edits++;
     save(event.submitter?.getAttribute("value") === "run")
-      .catch((error) => show({ valid: false, message: reason(error), line: mistaken }));
+      .catch((error) => show({ valid: false, message: errorMessage(error), line: errorLine }));
   });
   form.addEventListener("keydown", (event) => {
     if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
@@ -108,22 +117,26 @@ function setUpEditor(form) {
     form.requestSubmit();
   });
   toLine.addEventListener("click", () => {
-    const lines = area.value.split("\n").slice(0, mistaken);
+    const lines = area.value.split("\n").slice(0, errorLine);
     const end = lines.join("\n").length;
     area.focus({ preventScroll: true });
     area.setSelectionRange(end - (lines.at(-1)?.length ?? 0), end);
-    numbers.querySelector(".mistaken")?.scrollIntoView({ block: "center" });
+    numbers.querySelector(".error-line")?.scrollIntoView({ block: "center" });
   });
   addEventListener("beforeunload", (event) => area.value !== saved.text && event.preventDefault());
-  number();
+  drawLineNumbers();
   check(edits);
 }
 
-/** Puts new markup into an element, and keeps the reader's place in it. @param {HTMLElement} part @param {string} markup */
+/**
+ * Replaces an element's content, and keeps the keyboard focus and the chart's cursor where they were.
+ * @param {HTMLElement} part @param {string} markup
+ */
 function redraw(part, markup) {
   const focusable = () => [...part.querySelectorAll("a, button, [tabindex]")];
-  const focused = focusable().findIndex((it) => it === document.activeElement);
-  const [id, step] = [document.activeElement?.id, part.querySelector(".chart")?.getAttribute("data-step")];
+  const focused = focusable().findIndex((element) => element === document.activeElement);
+  const id = document.activeElement?.id;
+  const step = part.querySelector(".chart")?.getAttribute("data-step");
   part.innerHTML = markup;
   const next = focused < 0 ? null : (id && document.getElementById(id)) || focusable()[id ? 0 : focused];
   if (next instanceof HTMLElement) next.focus({ preventScroll: true });
@@ -134,74 +147,80 @@ function redraw(part, markup) {
 
 /** @param {HTMLElement} view */
 function setUpLive(view) {
-  const trouble = one("#trouble", HTMLElement);
+  const trouble = requireElement("#trouble", HTMLElement);
   /** @type {Record<string, string>} */
   const drawn = {};
-  let isCutOff = false;
+  let isDisconnected = false;
 
-  /** The log stands still while it is being read. @param {HTMLElement} part */
-  const isHeld = (part) => part.id === "logs" && (part.matches(":focus-within") || part.querySelector("input")?.value);
+  /** Tells whether a part is the log and is being read, so that it must not change. @param {HTMLElement} part */
+  const isBeingRead = (part) =>
+    part.id === "logs" && (part.matches(":focus-within") || part.querySelector("input")?.value);
 
   /** @returns {Promise<boolean>} whether the run has ended */
   async function refresh() {
     /** @type {{results: string, ended: boolean, progress: number, parts: Record<string, string>}} */
-    const now = await ask("GET", "live");
-    if (now.results !== view.dataset.results) location.reload();
-    for (const [id, markup] of Object.entries(now.parts)) {
+    const update = await callApi("GET", "live");
+    if (update.results !== view.dataset.results) location.reload();
+    for (const [id, markup] of Object.entries(update.parts)) {
       const part = document.getElementById(id);
-      if (part && drawn[id] !== markup && !isHeld(part)) redraw(part, drawn[id] = markup);
+      if (part && drawn[id] !== markup && !isBeingRead(part)) {
+        drawn[id] = markup;
+        redraw(part, markup);
+      }
     }
-    one("#progress", HTMLProgressElement).value = now.progress;
-    if (now.ended) document.getElementById("by-hand")?.remove();
-    return now.ended;
+    requireElement("#progress", HTMLProgressElement).value = update.progress;
+    if (update.ended) document.getElementById("by-hand")?.remove();
+    return update.ended;
   }
 
   async function follow() {
     try {
       const hasEnded = await refresh();
-      if (isCutOff) [trouble.textContent, isCutOff] = ["", false];
+      if (isDisconnected) trouble.textContent = "";
+      isDisconnected = false;
       if (hasEnded) return;
     } catch (error) {
-      [trouble.textContent, isCutOff] = [reason(error), true];
+      trouble.textContent = errorMessage(error);
+      isDisconnected = true;
     }
     setTimeout(follow, POLL_MS);
   }
 
   /** @param {string} method @param {string} path @param {object} [body] */
-  async function act(method, path, body) {
+  async function sendAction(method, path, body) {
     trouble.textContent = "";
     view.ariaBusy = "true";
-    await ask(method, path, body).catch((error) => (trouble.textContent = reason(error)));
+    await callApi(method, path, body).catch((error) => (trouble.textContent = errorMessage(error)));
     view.ariaBusy = null;
   }
 
   view.addEventListener("click", ({ target }) => {
     if (!(target instanceof HTMLButtonElement)) return;
-    if (target.id === "stop") act("POST", "stop");
-    if (target.dataset.lift) act("DELETE", `faults/${target.dataset.lift}`);
+    if (target.id === "stop") sendAction("POST", "stop");
+    if (target.dataset.lift) sendAction("DELETE", `faults/${target.dataset.lift}`);
   });
   view.addEventListener("submit", (event) => {
     event.preventDefault();
-    act("POST", "faults", Object.fromEntries(new FormData(one("#fault", HTMLFormElement))));
+    sendAction("POST", "faults", Object.fromEntries(new FormData(requireElement("#fault", HTMLFormElement))));
   });
   view.addEventListener("change", ({ target }) => {
     if (!(target instanceof HTMLSelectElement) || target.name !== "kind") return;
-    one("[name=keys]", HTMLInputElement).value = target.selectedOptions[0].dataset.keys ?? "";
-    // It is the workload's, and no node's.
-    if (target.value === "rate") one("#targets", HTMLSelectElement).value = "";
+    requireElement("[name=keys]", HTMLInputElement).value = target.selectedOptions[0].dataset.keys ?? "";
+    // A rate fault applies to the workload, and not to a node.
+    if (target.value === "rate") requireElement("#targets", HTMLSelectElement).value = "";
   });
   follow();
 }
 
 /** @param {HTMLFormElement} form */
 function setUpQuery(form) {
-  const area = one("[name=sql]", HTMLTextAreaElement);
+  const area = requireElement("[name=sql]", HTMLTextAreaElement);
   area.setSelectionRange(area.value.length, area.value.length);
   form.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   });
 }
 
-if (document.getElementById("editor")) setUpEditor(one("#editor", HTMLFormElement));
-if (document.getElementById("live")) setUpLive(one("#live", HTMLElement));
-if (document.getElementById("query")) setUpQuery(one("#query", HTMLFormElement));
+if (document.getElementById("editor")) setUpEditor(requireElement("#editor", HTMLFormElement));
+if (document.getElementById("live")) setUpLive(requireElement("#live", HTMLElement));
+if (document.getElementById("query")) setUpQuery(requireElement("#query", HTMLFormElement));

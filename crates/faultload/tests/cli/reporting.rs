@@ -1,9 +1,9 @@
-//! What `inject`, `query` and `doctor` print.
+//! Tests of what `inject`, `query` and `doctor` print.
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use serde_json::json;
 
-fn lab() -> TestEnvironment {
+fn environment_with_tally() -> TestEnvironment {
     let env = TestEnvironment::new();
     env.compile("tally.c", "");
     env
@@ -11,7 +11,7 @@ fn lab() -> TestEnvironment {
 
 #[test]
 fn the_summary_has_rates_latency_places_and_commands_that_work() {
-    let env = lab();
+    let env = environment_with_tally();
     let finished = env.run("faultload inject --in weigh --out 'my results.db' -- ./tally").assert_success();
     assert_eq!(finished.stderr, "");
     let pieces =
@@ -29,7 +29,7 @@ fn the_summary_has_rates_latency_places_and_commands_that_work() {
 
 #[test]
 fn json_has_every_column_of_the_summary_and_they_add_up() {
-    let env = lab();
+    let env = environment_with_tally();
     let printed = env.run("faultload inject -n 100 --json --out here.db -- ./tally").assert_success().json();
     let campaign = env.results("here.db");
     for (column, value) in campaign.summary().as_object().unwrap() {
@@ -60,7 +60,7 @@ fn a_terminal_gets_a_progress_bar_with_the_time_left() {
 
 #[test]
 fn query_prints_a_table_csv_or_json() {
-    let env = lab();
+    let env = environment_with_tally();
     let file = env.inject("-n 2 -- ./tally").file;
     let line = format!("faultload query {file} \"SELECT id, model || ',' AS name, NULL AS gap FROM injections\"");
     let printed = |format: &str| env.run(&format!("{line} {format}")).assert_success();
@@ -93,7 +93,7 @@ fn sqlite3_reads_the_public_views() {
     if skip_without("sqlite3") {
         return;
     }
-    let env = lab();
+    let env = environment_with_tally();
     let campaign = env.inject("-n 20 -- ./tally");
     let sql = "SELECT injections.*, faults, CAST(1e6 * silent_high AS INTEGER) FROM injections, summary ORDER BY id";
     let theirs = env.run(&format!("sqlite3 -json {} '{sql}'", campaign.file)).assert_success().json();
@@ -112,6 +112,6 @@ fn doctor_finds_a_sandbox_for_root_and_for_others() {
 
 #[test]
 fn doctor_gives_the_fix_for_what_is_missing() {
-    let said = TestEnvironment::new().run("PATH=../bin faultload doctor").assert_success().stdout;
-    assert_contains_all(&said, &["limited  gdb", "fix: sudo apt install gdb"]);
+    let printed = TestEnvironment::new().run("PATH=../bin faultload doctor").assert_success().stdout;
+    assert_contains_all(&printed, &["limited  gdb", "fix: sudo apt install gdb"]);
 }

@@ -1,6 +1,9 @@
+//! Comparisons of variants, and which of their differences count as significant.
+
 use crate::support::{TestEnvironment, assert_contains_all};
 use serde_json::Value;
 
+/// Returns the measures in which the variant with this name differs significantly from the baseline.
 fn significant(comparison: &Value, name: &str) -> Vec<String> {
     let all = comparison["significant"].as_array().unwrap().iter();
     all.filter(|found| found["name"] == name).map(|found| found["measure"].as_str().unwrap().into()).collect()

@@ -5,7 +5,8 @@ use crate::looks::{MARKUP, browser};
 use crate::support::{TestEnvironment, assert_contains_all};
 use serde_json::{Value, json};
 
-fn tally(env: &TestEnvironment) {
+/// Compiles the program `tally` with its source beside it, and writes its input to the file `numbers`.
+fn build_tally(env: &TestEnvironment) {
     std::fs::copy(TestEnvironment::program_source("tally.c"), env.path("tally.c")).unwrap();
     env.run("cc -g -O1 -o tally tally.c && seq 300 > numbers").assert_success();
 }
@@ -18,16 +19,16 @@ fn total(rows: &Value, column: &str) -> f64 {
 fn a_campaign_has_its_outcomes_maps_source_lines_and_findings() {
     let Some(browser) = browser() else { return };
     let env = TestEnvironment::new();
-    tally(&env);
+    build_tally(&env);
     let results = env.inject("--model reg,mem --in weigh -n 300 --stdin numbers --seed 77 -- ./tally");
     let count = |condition: &str| results.count(&format!("outcome != 'not_injected' AND {condition}")) as f64;
     let run =
         env.run(&format!("faultload report {} --format json", results.file)).assert_success().json()["runs"][0].take();
     for outcome in ["silent", "crash", "correct"] {
-        let is = format!("outcome = '{outcome}'");
-        assert_eq!(total(&run["over_time"], outcome), count(&is));
-        assert_eq!(total(&run["memory"], outcome), count(&format!("{is} AND model = 'mem'")));
-        assert_eq!(run["by_model"][1][outcome], count(&format!("{is} AND model = 'reg'")));
+        let has_outcome = format!("outcome = '{outcome}'");
+        assert_eq!(total(&run["over_time"], outcome), count(&has_outcome));
+        assert_eq!(total(&run["memory"], outcome), count(&format!("{has_outcome} AND model = 'mem'")));
+        assert_eq!(run["by_model"][1][outcome], count(&format!("{has_outcome} AND model = 'reg'")));
     }
     let hardware = &run["mechanisms"][0];
     assert_eq!(hardware["within"][0]["faults"], count("outcome = 'crash' AND latency <= 10"));
@@ -82,10 +83,11 @@ fn variants_are_side_by_side_and_markup_in_symbols_source_and_output_stays_text(
     );
     env.write("say.c", source);
     env.run("cc -g -o say say.c").assert_success();
-    // A name that no compiler would give.
+    // No compiler would produce a symbol with this name.
     let mut rename = env.command("objcopy");
     assert!(rename.arg("--redefine-sym").arg(format!("main={MARKUP}")).arg("say").status().unwrap().success());
-    let (quoted, variants) = (json!(MARKUP), "careful.vars.CHECKS = 'y'");
+    let quoted = json!(MARKUP);
+    let variants = "careful.vars.CHECKS = 'y'";
     env.write(
         "say.toml",
         format!(

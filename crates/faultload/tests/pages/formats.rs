@@ -1,13 +1,14 @@
-//! Markdown, JUnit and JSON.
+//! Reports in Markdown, JUnit XML and JSON.
 
 use crate::looks::MARKUP;
-use crate::services::store;
+use crate::services::write_service_results;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use results::ResultsFile;
 use results::service::ExperimentMetadata;
 use serde_json::{Value, json};
 
-/// Each case's name and what is in it, and then the totals, as a real XML parser reads them.
+/// Reads a file's JUnit report with Python's XML parser. It returns the name and the messages of each test case, and
+/// then the totals.
 fn cases(env: &TestEnvironment, file: &str) -> Value {
     env.run(&format!("faultload report {file} --out cases.xml")).assert_success();
     let script = "import json, xml.etree.ElementTree as tree\nroot = tree.parse('cases.xml').getroot()\n\
@@ -35,8 +36,8 @@ fn junit_fails_just_where_the_run_did() {
     let report = env.run("faultload report idle.db --json").assert_success().json();
     assert_eq!([&report["verdict"], &report["runs"][0]["expectations"][0]["held"]], [&json!("failed"), &json!(true)]);
 
-    // As files were before they recorded what was expected.
-    store(&env, "old.db", &[(MARKUP, false)]);
+    // This file has no provenance and no expectations, like those of early versions.
+    write_service_results(&env, "old.db", &[(MARKUP, false)]);
     assert_eq!(cases(&env, "old.db")[2][1], "skipped: This file does not record them.");
     env.run(r#"/usr/bin/python3 -c "import sqlite3; sqlite3.connect('old.db').executescript('UPDATE service SET finished = 0')""#).assert_success();
     assert_eq!(cases(&env, "old.db")[0][1], "error: The run is unfinished.");
@@ -46,7 +47,7 @@ fn junit_fails_just_where_the_run_did() {
 fn markdown_has_the_finding_and_the_tables_and_json_has_the_comparison() {
     let env = TestEnvironment::new();
     let names: Vec<_> = (1..=3).map(|number| format!("v{number}|x")).collect();
-    store(&env, "many.db", &names.iter().map(|name| (&**name, name == &names[0])).collect::<Vec<_>>());
+    write_service_results(&env, "many.db", &names.iter().map(|name| (&**name, name == &names[0])).collect::<Vec<_>>());
     let text = env.run("faultload report many.db --format md").assert_success().stdout;
     assert_contains_all(&text, &["**In 3 runs of store, “v1\\|x", "| read gave 798 |", "| during | 50.0% | 100 |"]);
     assert!(!text.contains("v1|x |"));
@@ -61,16 +62,15 @@ fn many_runs_are_all_named_and_still_fit_a_comment() {
     let mut file = ResultsFile::create_for_service(&env.path("many.db"), &[], &[], false).unwrap();
     let experiment = &"# a long file\n".repeat(1000);
     for variant in (1..=30).map(|number| format!("v{number}")) {
-        let (variant, vars, nodes) = (&*variant, "{}".into(), Vec::new());
         let about = ExperimentMetadata {
-            variant,
+            variant: &variant,
             name: "many",
             seed: 1,
             experiment,
-            vars,
+            vars: "{}".into(),
             duration_s: 1.0,
             check: None,
-            nodes,
+            nodes: Vec::new(),
         };
         file.add_service(&about).unwrap();
     }

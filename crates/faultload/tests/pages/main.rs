@@ -1,4 +1,4 @@
-//! Reports and the web page, read as a user would: in a real browser, or by the programs that they are for.
+//! Tests of the reports and the web page, read as a user would: in a real browser, or by the programs they are for.
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,10 +1,11 @@
 //! Reports on results of other origins: whole machines, shards, older versions, and runs that could not start.
 
-use crate::services::store;
+use crate::services::write_service_results;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use serde_json::Value;
 
 impl TestEnvironment {
+    /// Returns the first run in the JSON report on a results file.
     fn first_run(&self, file: &str) -> Value {
         self.run(&format!("faultload report {file} --json")).assert_success().json()["runs"][0].take()
     }
@@ -42,7 +43,7 @@ fn a_file_without_the_later_views_and_columns_has_a_report() {
         return;
     }
     let env = TestEnvironment::new();
-    store(&env, "service.db", &[("cached", true)]);
+    write_service_results(&env, "service.db", &[("cached", true)]);
     assert_contains_all(
         &env.run("faultload report service.db --format md").stdout,
         &["store (cached) was not linearizable"],
@@ -66,7 +67,8 @@ fn a_machine_goes_by_its_experiment_and_has_its_memory_mapped() {
     if skip_without("qemu-system-arm") || skip_without("arm-none-eabi-as") {
         return;
     }
-    let (env, source) = (TestEnvironment::new(), TestEnvironment::program_source("firmware.S"));
+    let env = TestEnvironment::new();
+    let source = TestEnvironment::program_source("firmware.S");
     let link = "arm-none-eabi-ld -e 0 -Ttext 0 -Tbss 0x20000000 it.o -o it";
     env.run(&format!("arm-none-eabi-as -mcpu=cortex-m3 '{}' -o it.o && {link}", source.display())).assert_success();
     env.write(

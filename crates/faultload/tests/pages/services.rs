@@ -1,4 +1,4 @@
-//! Reports on service experiments. The record is made up, so that the right picture is known.
+//! Reports on service experiments. The recorded run is made up, so that the right charts are known in advance.
 
 use crate::browser::{ENTER, HOME, RIGHT};
 use crate::looks::{MARKUP, browser};
@@ -8,70 +8,92 @@ use results::service::{
     ConsistencyCheck, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction,
     OperationOutcome, OperationRecord,
 };
+use std::ops::Range;
 
-/// Ten seconds of writes and reads on two nodes. The one with a strange name is killed from 4 s to 6 s, and if
-/// `forgets`, one read after that is stale.
-pub fn record(file: &mut ResultsFile, variant: &str, forgets: bool) {
-    let names = ["db-1", MARKUP];
-    let nodes = names.iter().map(|&name| (name, "db", None, String::new())).collect();
-    let (check, vars) = (Some(ConsistencyCheck::Register), "{}".into());
-    let description = ExperimentMetadata {
+const NODES: [&str; 2] = ["db-1", MARKUP];
+/// The time during which the node whose name is [`MARKUP`] is down.
+const OUTAGE_S: Range<f64> = 4.0..6.0;
+/// The number of the operation that reads a stale value, and that value.
+const STALE_READ: i64 = 1403;
+const STALE_VALUE: i64 = 798;
+
+fn is_up(node: &str, time_s: f64) -> bool {
+    node != MARKUP || !OUTAGE_S.contains(&time_s)
+}
+
+/// Makes up 200 operations a second, which alternately write and read one register. Those on a dead node fail.
+fn operations(has_stale_read: bool) -> Vec<ExperimentRecord> {
+    let mut records = Vec::new();
+    let mut latest_write = None;
+    for number in 0..2000 {
+        let start_s = number as f64 / 200.0;
+        let node = NODES[number as usize / 2 % 2];
+        let is_ok = is_up(node, start_s);
+        let action = if number % 2 == 0 {
+            if is_ok {
+                latest_write = Some(number);
+            }
+            OperationAction::Write { key: 0, value: number }
+        } else if has_stale_read && number == STALE_READ {
+            OperationAction::Read { key: 0, value: Some(STALE_VALUE) }
+        } else {
+            OperationAction::Read { key: 0, value: latest_write }
+        };
+        records.push(ExperimentRecord::Operation(OperationRecord {
+            start_s,
+            sent_s: Some(start_s),
+            latency_ms: 2.0,
+            node: Some(node.into()),
+            outcome: if is_ok { OperationOutcome::Ok } else { OperationOutcome::Failed },
+            mode: (!is_ok).then_some(FailureMode::Error),
+            action,
+            detail: (!is_ok).then(|| MARKUP.into()),
+        }));
+    }
+    records
+}
+
+/// Makes up ten samples of two sensors a second on each node, and a log line with each sample of a live node.
+fn samples_and_logs() -> Vec<ExperimentRecord> {
+    let mut records = Vec::new();
+    for time_s in (0..100).map(|tenth| f64::from(tenth) / 10.0) {
+        for node in NODES {
+            let is_up = is_up(node, time_s);
+            for (sensor, value) in [("up", Some(f64::from(is_up))), ("depth", is_up.then_some(time_s))] {
+                records.push(ExperimentRecord::Sample { time_s, node: node.into(), sensor: sensor.into(), value });
+            }
+            if is_up {
+                records.push(ExperimentRecord::Log {
+                    time_s,
+                    node: node.into(),
+                    line: format!("at {time_s} {MARKUP}"),
+                });
+            }
+        }
+    }
+    records
+}
+
+/// Records a made-up run of ten seconds on two nodes, one of which is killed for two seconds.
+fn record(file: &mut ResultsFile, variant: &str, has_stale_read: bool) {
+    let metadata = ExperimentMetadata {
         variant,
         name: "store",
         seed: 5,
         experiment: MARKUP,
-        vars,
+        vars: "{}".into(),
         duration_s: 10.0,
-        check,
-        nodes,
+        check: Some(ConsistencyCheck::Register),
+        nodes: NODES.iter().map(|&name| (name, "db", None, String::new())).collect(),
     };
-    file.add_service(&description).unwrap();
-    let (mut records, mut latest) = (
-        vec![
-            ExperimentRecord::MeasurementStart(0.0),
-            ExperimentRecord::MeasuredSeconds(10.0),
-            ExperimentRecord::Finished,
-        ],
-        None,
-    );
-    for number in 0..2000 {
-        let (start_s, node) = (number as f64 / 200.0, names[number as usize / 2 % 2]);
-        let is_ok = node != MARKUP || !(4.0..6.0).contains(&start_s);
-        let action = match number % 2 {
-            0 => OperationAction::Write { key: 0, value: number },
-            _ => OperationAction::Read { key: 0, value: if forgets && number == 1403 { Some(798) } else { latest } },
-        };
-        latest = if is_ok && number % 2 == 0 { Some(number) } else { latest };
-        let (outcome, mode) =
-            if is_ok { (OperationOutcome::Ok, None) } else { (OperationOutcome::Failed, Some(FailureMode::Error)) };
-        let (sent_s, node, detail) = (Some(start_s), Some(node.into()), mode.map(|_| MARKUP.into()));
-        records.push(ExperimentRecord::Operation(OperationRecord {
-            start_s,
-            sent_s,
-            latency_ms: 2.0,
-            node,
-            outcome,
-            mode,
-            action,
-            detail,
-        }));
-    }
-    for (time_s, node) in (0..100).map(|tenth| f64::from(tenth) / 10.0).flat_map(|time| names.map(|node| (time, node)))
-    {
-        let is_up = node != MARKUP || !(4.0..6.0).contains(&time_s);
-        let values = [("up", Some(f64::from(is_up))), ("depth", is_up.then_some(time_s))];
-        records.extend(values.map(|(name, value)| ExperimentRecord::Sample {
-            time_s,
-            node: node.into(),
-            sensor: name.into(),
-            value,
-        }));
-        records.extend(is_up.then(|| ExperimentRecord::Log {
-            time_s,
-            node: node.into(),
-            line: format!("at {time_s} {MARKUP}"),
-        }));
-    }
+    file.add_service(&metadata).unwrap();
+    let mut records = vec![
+        ExperimentRecord::MeasurementStart(0.0),
+        ExperimentRecord::MeasuredSeconds(10.0),
+        ExperimentRecord::Finished,
+    ];
+    records.extend(operations(has_stale_read));
+    records.extend(samples_and_logs());
     records.push(ExperimentRecord::Fault(FaultRecord {
         id: 1,
         hit: 0,
@@ -79,32 +101,38 @@ pub fn record(file: &mut ResultsFile, variant: &str, forgets: bool) {
         kind: "kill".into(),
         corrective: false,
         node: MARKUP.into(),
-        start_s: 4.0,
-        end_s: Some(6.0),
+        start_s: OUTAGE_S.start,
+        end_s: Some(OUTAGE_S.end),
         applied: true,
         evidence: Some(MARKUP.into()),
         undo: None,
     }));
-    records.into_iter().try_for_each(|record| file.record(record)).unwrap();
-    file.commit().and_then(|()| file.compute_measures()).unwrap();
+    for record in records {
+        file.record(record).unwrap();
+    }
+    file.commit().unwrap();
+    file.compute_measures().unwrap();
 }
 
-pub fn store(env: &TestEnvironment, name: &str, variants: &[(&str, bool)]) {
+/// Writes a results file with a made-up run for each variant, given by its name and whether it has a stale read.
+pub fn write_service_results(env: &TestEnvironment, name: &str, variants: &[(&str, bool)]) {
     let mut file = ResultsFile::create_for_service(&env.path(name), &["depth"], &[], false).unwrap();
-    variants.iter().for_each(|&(variant, forgets)| record(&mut file, variant, forgets));
+    for &(variant, has_stale_read) in variants {
+        record(&mut file, variant, has_stale_read);
+    }
 }
 
 #[test]
 fn a_service_has_one_timeline_its_phases_and_the_proof_of_a_violation() {
     let Some(browser) = browser() else { return };
     let env = TestEnvironment::new();
-    store(&env, "stale.db", &[("default", true)]);
+    write_service_results(&env, "stale.db", &[("default", true)]);
     browser.open_report(&env, "stale.db");
     assert_contains_all(&browser.text("h1"), &["store was not linearizable, served 90.0% of 2,000 operations"]);
     browser.assert_stays_text(&[".log span", "td", "tbody th", "details code"]);
     assert_contains_all(&browser.text(".lanes .name"), &["db-1", &MARKUP[..40]]);
 
-    // In thousandths of the width.
+    // A shape's extent is its left edge and its width, in thousandths of the chart's width.
     let extent =
         |shape: &str| browser.value(&format!("[$('{shape}').getBBox()].flatMap((it) => [it.x, it.width]).join()"));
     assert_eq!(extent(".backdrop .window"), "400,200");
@@ -131,7 +159,7 @@ fn a_service_has_one_timeline_its_phases_and_the_proof_of_a_violation() {
     browser.press("at 7.3");
     assert_eq!(browser.value("$$('.log li').filter((it) => it.checkVisibility()).length"), 2);
 
-    store(&env, "sound.db", &[("default", false)]);
+    write_service_results(&env, "sound.db", &[("default", false)]);
     browser.open_report(&env, "sound.db stale.db");
     assert_contains_all(&browser.text("h1"), &["In 2 runs of store, “stale.db” was not linearizable"]);
     assert_eq!(browser.value("[$$('.multiples figure').length, $$('.proof').length].join()"), "2,1");

@@ -1,21 +1,23 @@
-//! `faultload ui`, worked by the keyboard alone.
+//! The web page of `faultload ui`, operated with the keyboard alone.
 
 use crate::browser::{Browser, END, ENTER, exchange};
 use crate::looks::{MARKUP, browser};
-use crate::services::store;
+use crate::services::write_service_results;
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use serde_json::{Value, json};
 use std::fs;
 
-struct Ui {
+/// A running `faultload ui`, with the port and the access token that it printed.
+struct UiServer {
     server: BackgroundCommand,
     port: u16,
     token: String,
 }
 
-impl Ui {
+impl UiServer {
     fn start(env: &TestEnvironment) -> Self {
-        let (server, printed) = (env.spawn("faultload ui --port 0 > ../results/ui"), env.root().join("results/ui"));
+        let server = env.spawn("faultload ui --port 0 > ../results/ui");
+        let printed = env.root().join("results/ui");
         wait_until("it prints its address", || fs::read_to_string(&printed).is_ok_and(|text| text.ends_with('\n')));
         let printed = fs::read_to_string(printed).unwrap();
         let (port, token) = printed.split_once("http://127.0.0.1:").unwrap().1.trim().split_once("/?token=").unwrap();
@@ -26,7 +28,7 @@ impl Ui {
         format!("http://127.0.0.1:{}/?token={}", self.port, self.token)
     }
 
-    /// `request` is a method and a path, in which `TOKEN` stands for the token, as it does in the `headers`.
+    /// Sends `request`, which is a method and a path. There and in the `headers`, `TOKEN` stands for the access token.
     fn send(&self, request: &str, headers: &[&str], body: &str) -> (u16, String) {
         let head = format!("{request} HTTP/1.1\r\n{}", headers.join("\r\n")).replace("TOKEN", &self.token);
         exchange(self.port, &head, body).unwrap()
@@ -43,12 +45,14 @@ impl Ui {
 }
 
 impl Browser {
+    /// Moves to a form field, and replaces its text by typing.
     fn fill(&self, selector: &str, text: &str) {
         self.tab_to(selector);
-        self.with_control("a");
+        self.press_with_control("a");
         self.press(text);
     }
 
+    /// Moves to a link or a button, and presses Enter.
     fn activate(&self, selector: &str) {
         self.tab_to(selector);
         self.press(ENTER);
@@ -65,7 +69,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     let Some(browser) = browser().filter(|_| !skip_without("redis-server")) else { return };
     let mut env = TestEnvironment::new();
     env.drop_root();
-    let ui = Ui::start(&env);
+    let ui = UiServer::start(&env);
     browser.visit(&ui.url());
     browser.assert_looks_right("ui-empty");
     browser.activate("a.primary");
@@ -81,7 +85,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.devtools("Input.insertText", json!({"text": format!("\n{experiment}")}));
     browser.press("conections = 8");
     browser.wait_for_text("#verdict", "line 15: unknown key conections; did you mean connections");
-    assert_eq!(browser.text(".mistaken"), "15");
+    assert_eq!(browser.text(".error-line"), "15");
     browser.assert_looks_right("ui-editor");
     browser.activate("#to-line");
     browser.press("connections = 8");
@@ -89,13 +93,13 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     assert!(!env.path("cache.toml").exists());
 
     browser.activate("button[value=run]");
-    // Of the steps so far: `#` has operations that succeeded, and `_` has none.
+    // This gives a character for each bucket of the timeline so far: `#` if any operation succeeded, and else `_`.
     let shape = "JSON.parse($('.throughput output').dataset.readings).map((it) => parseFloat(it) ? '#' : '_').join('')";
     browser.wait_for(&format!("/#$/.test({shape}) && $('#targets option')"));
     browser.fill("#fault [name=length]", "soon");
     browser.press(ENTER);
     browser.wait_for_text("#trouble", "soon");
-    assert_contains_all(&browser.errors().concat(), &["400"]);
+    assert_contains_all(&browser.console_errors().concat(), &["400"]);
     browser.fill("#fault [name=length]", &format!(" {ENTER}"));
     browser.wait_for(&format!("/#_+$/.test({shape}) && $('.hit').textContent == 'kill'"));
     browser.activate("[data-lift]");
@@ -104,7 +108,7 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
     browser.assert_stays_text(&["#logs"]);
     browser.assert_looks_right("ui-live");
 
-    // The cursor stays where it is while the picture is drawn anew.
+    // The cursor keeps its place when the chart is redrawn.
     browser.tab_to(".timeline");
     browser.press(END);
     let steps = browser.value("$('.timeline').dataset.steps");
@@ -125,13 +129,13 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
 fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     let Some(browser) = browser() else { return };
     let env = TestEnvironment::new();
-    store(&env, "sound.db", &[("default", false)]);
-    store(&env, "<img id=planted> & é.db", &[("default", true)]);
+    write_service_results(&env, "sound.db", &[("default", false)]);
+    write_service_results(&env, "<img id=planted> & é.db", &[("default", true)]);
     env.write("sum.toml", format!("# {MARKUP}\r\n[program]\r\ncommand = ['cksum', 'sum.toml']\r\nn = 20\r\n"));
     env.write("Cargo.toml", "[package]");
     env.write("the-board.toml", "[machine]");
     env.write("the-shop.toml", "compose = 'shop.yml'");
-    let ui = Ui::start(&env);
+    let ui = UiServer::start(&env);
     browser.visit(&ui.url());
     assert_eq!(browser.text(".files a"), "sum.toml\nthe-board.toml\nthe-shop.toml");
     browser.activate(".files a");
@@ -160,7 +164,7 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
 
     browser.activate(".downloads .button");
     browser.fill("[name=sql]", "SELECT node, count(*), '=1+1' FROM operations WHERE outcome = 'failed'");
-    browser.with_control(ENTER);
+    browser.press_with_control(ENTER);
     browser.wait_for_text("#rows", "200=1+1");
     browser.assert_stays_text(&["#rows"]);
     let csv = browser.value("fetch($('[download$=csv]').href).then((it) => it.text())");
@@ -174,16 +178,17 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
 #[test]
 fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
     let env = TestEnvironment::new();
-    let ui = Ui::start(&env);
-    let (host, bearer) = (&*format!("Host: 127.0.0.1:{}", ui.port), "Authorization: Bearer TOKEN");
-    let own = &*format!("Origin: http://127.0.0.1:{}", ui.port);
+    let ui = UiServer::start(&env);
+    let host = &*format!("Host: 127.0.0.1:{}", ui.port);
+    let bearer = "Authorization: Bearer TOKEN";
+    let same_origin = &*format!("Origin: http://127.0.0.1:{}", ui.port);
     let draft = json!({"path": "new.toml", "text": ""}).to_string();
     let refused: [(&str, &[&str], u16); 10] = [
         ("GET /", &[host], 401),
         ("GET /?token=", &[host], 401),
         ("GET /api/live?token=TOKEN0", &[host], 401),
-        ("POST /api/save", &[host, own, "Authorization: Bearer 00000000000000000000000000000000"], 401),
-        ("POST /api/save?token=TOKEN", &[host, own], 401),
+        ("POST /api/save", &[host, same_origin, "Authorization: Bearer 00000000000000000000000000000000"], 401),
+        ("POST /api/save?token=TOKEN", &[host, same_origin], 401),
         ("GET /?token=TOKEN", &["Host: rebound.example"], 403),
         ("GET /?token=TOKEN", &["Host: 127.0.0.1.rebound.example"], 403),
         ("POST /api/save", &[host, bearer, "Origin: http://other.example"], 403),
@@ -194,7 +199,7 @@ fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
         assert_eq!(ui.send(request, headers, &draft).0, status, "{request} {headers:?}");
     }
     assert!(!env.path("new.toml").exists());
-    assert_eq!(ui.send("POST /api/save", &[host, bearer, own], &draft).0, 200);
+    assert_eq!(ui.send("POST /api/save", &[host, bearer, same_origin], &draft).0, 200);
     assert!(env.path("new.toml").exists());
     let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
     assert!(sockets.contains(&format!("0100007F:{:04X} 00000000:0000 0A", ui.port)), "it listens beyond loopback");
@@ -205,8 +210,8 @@ fn nothing_is_served_without_the_token_or_to_another_host_or_page() {
 #[test]
 fn it_keeps_to_its_directory_overwrites_nothing_unseen_and_stops_its_run() {
     let env = TestEnvironment::new();
-    let ui = Ui::start(&env);
-    store(&env, "../results/outside.db", &[("default", false)]);
+    let ui = UiServer::start(&env);
+    write_service_results(&env, "../results/outside.db", &[("default", false)]);
     env.run("ln -s ../results link").assert_success();
     for directory in ["../results", "link", &env.root().join("results").display().to_string()] {
         assert_contains_all(&ui.get(&format!("/report?file={directory}/outside.db")).1, &["is not inside"]);

@@ -1,6 +1,6 @@
-//! A report is written whole or not at all, and the exit status tells which.
+//! Tests that a report is written in full or not at all, and that the exit status tells which.
 
-use crate::services::store;
+use crate::services::write_service_results;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use std::fs;
 
@@ -10,7 +10,7 @@ fn no_failing_call_leaves_a_wrong_report_or_harms_the_old_one() {
     env.write("idle.toml", "duration = '100ms'\n[nodes.idle]\ncommand = 'exec sleep 99'");
     env.run("faultload run idle.toml --out idle.db").assert_success();
     env.write("old.html", "the old report");
-    // The first is drawn from all calls, and the second is every one that the writing makes.
+    // The first campaign samples all system calls, and the second fails each call that writes the report.
     for faults in ["-n 40", "--path '.faultload*' --path old.html"] {
         let sweep = env.inject(&format!("--model syscall {faults} -- faultload report idle.db --out old.html"));
         sweep.assert_some("outcome = 'detected'");
@@ -21,7 +21,7 @@ fn no_failing_call_leaves_a_wrong_report_or_harms_the_old_one() {
 #[test]
 fn a_full_disk_a_closed_pipe_and_a_wrong_name_are_errors() {
     let env = TestEnvironment::new();
-    store(&env, "store.db", &[("default", false)]);
+    write_service_results(&env, "store.db", &[("default", false)]);
     env.write("notes.txt", "no database");
     env.assert_rejected("faultload report store.db > /dev/full", &["cannot write to stdout", "No space"]);
     env.assert_rejected("faultload report store.db 1< notes.txt", &["cannot write to stdout"]);
@@ -39,7 +39,7 @@ fn a_full_disk_a_closed_pipe_and_a_wrong_name_are_errors() {
 #[test]
 fn a_report_goes_where_it_is_sent_and_keeps_links_and_modes() {
     let env = TestEnvironment::new();
-    store(&env, "é a.db", &[("default", false)]);
+    write_service_results(&env, "é a.db", &[("default", false)]);
     let page = env.run("faultload report 'é a.db'").assert_success().stdout;
     env.run("echo old > real.html && chmod 640 real.html && ln -s real.html link.html && echo first > log")
         .assert_success();
