@@ -173,6 +173,9 @@ fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     browser.fill("[name=sql]", "DELETE FROM operation");
     browser.activate("#query button");
     browser.wait_for_text("[role=alert]", "results are never changed");
+    browser.fill("[name=sql]", "SELECT * FROM nowhere");
+    browser.activate("#query button");
+    browser.wait_for("$('[role=alert]').textContent == 'no such table: nowhere'");
 }
 
 #[test]

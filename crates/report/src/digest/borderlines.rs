@@ -33,7 +33,7 @@ pub struct BorderlineRun {
 impl BorderlineRun {
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(
-            "SELECT resource, level, substr(fault, instr(fault, ' to ') + 4) AS level_text, i.outcome, leaked, damaged, i.ending, stderr, works_at, fails_at
+            "SELECT resource, level, level_text, i.outcome, leaked, damaged, i.ending, stderr, works_at, fails_at
             FROM injections AS i JOIN borderlines ON resource = kind ORDER BY i.id",
         )
     }

@@ -6,7 +6,8 @@ use crate::state::WebAppState;
 use anyhow::{Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::scrollable;
-use results::{QueryResult, ResultsFile, Value};
+use results::{QueryResult, ResultsFile, UnknownNameError, Value};
+use serde::Deserialize;
 use std::sync::mpsc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
@@ -19,6 +20,22 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 const QUERY_TIMEOUT_WHILE_RUNNING: Duration = Duration::from_secs(2);
 const VIEWS_SQL: &str = "SELECT v.name, (SELECT group_concat(name, ', ') FROM pragma_table_info(v.name)) AS columns
     FROM sqlite_schema AS v WHERE type = 'view' ORDER BY name";
+
+/// One view of a results file, as the SQL page lists it.
+#[derive(Deserialize)]
+struct ViewDescription {
+    name: String,
+    /// The names of the view's columns, separated by commas.
+    columns: String,
+}
+
+/// Describes why a query failed. An unknown name comes without its list of views, which the page shows anyway.
+fn error_message(error: &anyhow::Error) -> String {
+    match error.downcast_ref() {
+        Some(UnknownNameError { message, .. }) => message.clone(),
+        None => format!("{error:#}"),
+    }
+}
 
 /// Runs a query, and interrupts it after `timeout`. It reads up to `max_rows + 1` rows, so that the caller can tell
 /// whether there are more than `max_rows`.
@@ -94,7 +111,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
     let query = sql.to_owned();
     let (views, table) = run_blocking(move || {
         let file = workspace.open(&name)?;
-        Ok((file.query(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
+        Ok((file.rows::<ViewDescription>(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
     })
     .await?;
     if let Some(format) = format {
@@ -112,15 +129,13 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
         }
         @match &table {
             Ok(table) => (result_table(app, table, &chosen, sql)),
-            // The views are listed below.
-            Err(error) => p.message.is-failed role="alert" { (format!("{error:#}").split("; the views are").next().unwrap_or_default()) },
+            Err(error) => p.message.is-failed role="alert" { (error_message(error)) },
         }
         section {
             h2 { "Views" }
-            dl.facts { @for row in 0..views.rows.len() {
-                @let name = views.text(row, "name").unwrap_or_default();
+            dl.facts { @for ViewDescription { name, columns } in &views {
                 dt { a href=(link(app, "/sql", &[("file", &chosen), ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
-                dd.quiet { (views.text(row, "columns").unwrap_or_default()) }
+                dd.quiet { (columns) }
             } }
         }
     };
