@@ -2,8 +2,9 @@
 
 use crate::blocking::run_blocking;
 use crate::validation::ValidationOutcome;
-use anyhow::{Context, Result, bail};
-use std::io::{Seek, Write};
+use anyhow::{Context, Result, bail, ensure};
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -35,19 +36,23 @@ impl FaultloadExecutable {
         input.write_all(text.as_bytes())?;
         input.rewind()?;
         let mut output = tempfile::tempfile()?;
+        let mut errors = tempfile::tempfile()?;
         let mut command = self.command("validate");
-        command.args(["--stdin", "--"]).arg(path).stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
+        command.args(["--stdin", "--for-editor", "--"]).arg(path);
+        command.stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
         let child = command.spawn().context("cannot start faultload validate")?;
         let deadline = Instant::now() + VALIDATION_TIMEOUT;
         // A thread does the waiting, so that the child is killed even if the browser has dropped the request.
-        let is_valid = run_blocking(move || wait_or_kill(child, deadline)).await?.success();
-        output.rewind()?;
-        let printed = std::io::read_to_string(output)?;
-        let message = printed.trim().trim_start_matches("faultload: ");
-        let message = message.strip_prefix(&format!("{}: ", path.display())).unwrap_or(message);
-        let line = message.strip_prefix("line ").and_then(|rest| rest.split(':').next()?.parse().ok());
-        Ok(ValidationOutcome { is_valid, message: message.into(), line })
+        let status = run_blocking(move || wait_or_kill(child, deadline)).await?;
+        ensure!(status.success(), "faultload validate has failed ({status}): {}", read_back(&mut errors)?.trim());
+        serde_json::from_str(&read_back(&mut output)?).context("cannot read the answer of faultload validate")
     }
+}
+
+/// Reads, from its start, a file that a child process has written.
+fn read_back(file: &mut File) -> io::Result<String> {
+    file.rewind()?;
+    io::read_to_string(file)
 }
 
 fn wait_or_kill(mut child: Child, deadline: Instant) -> Result<ExitStatus> {

@@ -45,17 +45,9 @@ pub struct ManualFaultForm {
     keys: String,
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
-    list.as_array().into_iter().flatten()
-}
-
 pub fn form() -> Markup {
-    let schema = experiment::schema();
-    let kind = &schema["definitions"]["FaultKind"];
-    let parts = items(&kind["oneOf"]).chain([kind]);
-    let all_kinds = parts.flat_map(|part| items(&part["enum"]).chain([&part["const"]])).filter_map(Value::as_str);
     let is_common = |name: &str| COMMON_FAULT_KINDS.iter().any(|(common, _)| *common == name);
-    let other_kinds: BTreeSet<_> = all_kinds.filter(|name| !is_common(name)).collect();
+    let other_kinds: BTreeSet<_> = experiment::fault_kind_names().filter(|name| !is_common(name)).collect();
     html! {
         form #fault .fields {
             label { "Kind" select name="kind" {
