@@ -35,11 +35,6 @@ impl LiveSyscallFault {
         self.failures(Path::new("/")).map(drop)
     }
 
-    /// Does what [`check`](Self::check) does, with an untyped error.
-    pub fn validate(&self) -> Result<()> {
-        Ok(self.check()?)
-    }
-
     /// Fails calls of `processes` until this process gets `SIGTERM` or they have all exited. Relative path patterns start
     /// at `directory`. Returns a description of what failed, or an error if no call did or if the tracing broke off.
     pub fn inject(&self, processes: &[Pid], directory: &Path, rng: SeededRng) -> Result<String> {
