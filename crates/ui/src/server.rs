@@ -58,7 +58,7 @@ impl WebUiServer {
         let ended = tokio::task::LocalSet::new().block_on(&runtime, async {
             tokio::select! {
                 Err(error) = serving => Err(error.into()),
-                ended = shut_down_on_interrupt(&app, &interrupted) => ended,
+                ended = shut_down_on_interrupt(&app, interrupted) => ended,
             }
         });
         runtime.shutdown_background();
