@@ -18,14 +18,24 @@ fn properties_of(schema: &Value) -> KeySchemas {
     schema["properties"].as_object().cloned().unwrap_or_default()
 }
 
-/// The name of each kind, with the schemas of its own keys.
+/// The name of the definition that a schema refers to, if it does.
+fn referenced_name(schema: &Value) -> Option<&str> {
+    schema["$ref"].as_str()?.rsplit('/').next()
+}
+
+/// The name of each kind, with the schemas of its own keys. The definitions of the kinds' structs are not kept.
 fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, KeySchemas)> {
     let union = FaultKind::json_schema(generator).to_value();
-    // Each alternative refers to the definition of its kind's struct, which the flat schema does not keep.
-    let struct_name = |alternative: &Value| Some(alternative["$ref"].as_str()?.rsplit('/').next()?.to_owned());
-    let alternatives = union["oneOf"].as_array().into_iter().flatten();
-    let struct_names: Vec<_> = alternatives.map(|it| struct_name(it).expect("a kind is a named struct")).collect();
-    let keys: Vec<_> = struct_names.iter().map(|name| properties_of(&generator.definitions()[name])).collect();
+    let mut struct_names = Vec::new();
+    let mut keys = Vec::new();
+    for mut schema in union["oneOf"].as_array().into_iter().flatten() {
+        // An alternative refers to its kind's struct, which may in turn refer to the keys of a family.
+        while let Some(name) = referenced_name(schema) {
+            struct_names.push(name.to_owned());
+            schema = &generator.definitions()[name];
+        }
+        keys.push(properties_of(schema));
+    }
     generator.definitions_mut().retain(|name, _| !struct_names.contains(name));
     FaultKind::NAMES.iter().copied().zip(keys).collect()
 }
@@ -80,11 +90,11 @@ impl JsonSchema for Fault {
 mod tests {
     use super::*;
     use crate::fault::FaultOrigin;
-    use spec::ExperimentSource;
+    use spec::{ExperimentSource, keys_of};
 
     /// A value other than the default for a key with this schema, in the form in which it is serialised.
     fn sample_value(schema: &Value, definitions: &KeySchemas) -> Value {
-        if let Some(name) = schema["$ref"].as_str().and_then(|path| path.rsplit('/').next()) {
+        if let Some(name) = referenced_name(schema) {
             return match name {
                 "ConfigDuration" => json!("1s 500ms"),
                 "Fraction" => json!(0.25),
@@ -147,9 +157,11 @@ mod tests {
                 given["target"] = json!({ "group": ["web"], "site": ["eu"], "where": "cpu > 1", "pick": "50%" });
             }
             let written = serde_json::to_value(read_as_file(&given)).unwrap();
-            let mut without_nulls = written.clone();
-            without_nulls.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-            assert_eq!(without_nulls, given);
+            // Any key but a shared one that is written without having been given is missing from the schema.
+            let is_shared = |key: &str| [keys_of::<CommonKeys>(), keys_of::<ScheduleKeys>()].concat().contains(&key);
+            let mut written_as_given = written.clone();
+            written_as_given.as_object_mut().unwrap().retain(|key, value| !(value.is_null() && is_shared(key)));
+            assert_eq!(written_as_given, given);
             let deserialised: Fault = serde_json::from_value(written.clone()).unwrap();
             assert_eq!(serde_json::to_value(deserialised).unwrap(), written);
             assert_eq!(serde_json::to_value(read_as_file(&written)).unwrap(), written);

@@ -177,12 +177,6 @@ impl ExperimentFile {
         packages.into_iter().collect()
     }
 
-    /// Deserialises the whole file with a variant's variables, for tables whose keys another crate defines. An error
-    /// names its line.
-    pub fn deserialize_as<T: serde::de::DeserializeOwned>(&self, variant: &ExperimentVariant) -> Result<T> {
-        self.source.deserialize(&variant.vars)
-    }
-
     /// Builds an error that names the line of a key, such as `program/model`.
     pub fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
         self.source.locate_error(ValidationError { key: key.into(), message })
