@@ -34,7 +34,7 @@ fn probe_network() -> Result<()> {
     let (cause, fix) = match process::wait(child)?.code() {
         Some(0) => return Ok(()),
         Some(CANNOT_MAKE_NETWORK) => ("it cannot be made", "sudo modprobe -a veth bridge af_packet".into()),
-        _ => ("there are no namespaces", sandbox::suggested_fix().into()),
+        _ => ("there are no namespaces", sandbox::suggested_fix()),
     };
     Err(SetupError { cause: cause.into(), fix }.into())
 }

@@ -320,8 +320,8 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     Ok(())
 }
 
-/// Starts every node that is not spare, on whichever machine, once the nodes that it comes `after` are ready. It returns
-/// when all are ready.
+/// Starts every node that is not spare, on whichever machine, once the nodes that it comes `after` are ready. It
+/// returns when all are ready.
 async fn start_all_nodes(nodes: &Rc<NodeSet>, pool: Option<&AgentPool>) -> Result<()> {
     let variant = &nodes.run.variant;
     let layout = &variant.layout;

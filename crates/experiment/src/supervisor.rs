@@ -150,7 +150,7 @@ fn run_supervised(
             FAILURE_STATUS
         })
     })?;
-    let status = wait_for_child(child, &interrupted, interrupt_pipe.as_ref())?;
+    let status = wait_for_child(child, interrupted, interrupt_pipe.as_ref())?;
     external_guard.finish()?;
     let message = io::read_to_string(error_reader)?;
     if status.success() {

@@ -82,7 +82,12 @@ impl JsonSchema for Fault {
         properties.extend(properties_of(CommonKeys::json_schema(generator).as_value()));
         properties.extend(properties_of(ScheduleKeys::json_schema(generator).as_value()));
         properties.extend(merge_keys(keys_by_kind(generator)));
-        json_schema!({ "type": "object", "additionalProperties": false, "properties": properties, "required": ["kind"] })
+        json_schema!({
+            "type": "object",
+            "additionalProperties": false,
+            "properties": properties,
+            "required": ["kind"],
+        })
     }
 }
 

@@ -115,7 +115,9 @@ impl RemoteAgent {
             tokio::select! {
                 biased;
                 () = self.wait_for_phase(AgentPhase::Stopped) => {}
-                outcome = work => self.send_reports(outcome.err().map(|error| AgentReport::Failed(format!("{error:#}")))),
+                outcome = work => {
+                    self.send_reports(outcome.err().map(|error| AgentReport::Failed(format!("{error:#}"))))
+                }
             }
             self.advance_phase(AgentPhase::Done);
             pending().await

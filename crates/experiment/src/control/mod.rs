@@ -82,7 +82,8 @@ impl ControlApi {
         let nodes = &self.scheduler.injector.nodes[..run.variant.node_count()];
         let node_status = |node: &NodeHandle| {
             let state = node.current_state();
-            json!({ "node": node.name, "running": state.is_running, "ready": state.is_ready, "paused": state.pause_count > 0 })
+            let is_paused = state.pause_count > 0;
+            json!({ "node": node.name, "running": state.is_running, "ready": state.is_ready, "paused": is_paused })
         };
         let state = match run.clock.phase() {
             RunPhase::Starting => "starting",

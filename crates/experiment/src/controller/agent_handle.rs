@@ -107,7 +107,8 @@ impl RemoteAgentHandle {
         }
     }
 
-    /// Measures the offset of the agent's clocks, as NTP does: the reading is taken to be halfway through its round trip.
+    /// Measures the offset of the agent's clocks, as NTP does: a reading counts as made halfway through its round
+    /// trip.
     pub async fn measure_clock_offset(&self, run: &RunState) -> Result<AgentClockOffset> {
         let mut best = AgentClockOffset { uncertainty_s: f64::MAX, ..AgentClockOffset::default() };
         for _ in 0..CLOCK_SAMPLES {

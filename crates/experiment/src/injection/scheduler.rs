@@ -144,12 +144,16 @@ impl TriggerWatch<'_> {
         let fire_all = self.fire_repeatedly(start, applied_faults, unsettled);
         self.progress.has_met_until = match &schedule.until {
             None => fire_all.await.map(|()| false)?,
-            // The first check comes before any firing, so that nothing fires if the query is true from the start.
-            Some(sql) => tokio::select! {
-                biased;
-                met = wait_for_query(run, sql, true) => met.map(|()| true)?,
-                met = async { if is_query_true(run, sql).await? { Ok(true) } else { fire_all.await.map(|()| false) } } => met?,
-            },
+            Some(sql) => {
+                // Nothing fires if the query is true from the start.
+                let fire_unless_met =
+                    async { if is_query_true(run, sql).await? { Ok(true) } else { fire_all.await.map(|()| false) } };
+                tokio::select! {
+                    biased;
+                    met = wait_for_query(run, sql, true) => met.map(|()| true)?,
+                    met = fire_unless_met => met?,
+                }
+            }
         };
         // Nothing is ever sent, so this returns once every firing has dropped its token.
         all_settled.recv().await;

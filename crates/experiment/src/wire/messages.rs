@@ -70,7 +70,7 @@ pub enum RemoteAgentRequest {
         hit: Hit,
         step: FaultStep,
     },
-    /// Adds a rule to the agent's switch, or with `None` removes it. Replies with the frames that its paths have carried.
+    /// Adds a rule to the agent's switch, or with `None` removes it. Replies with its paths' count of frames.
     SetLinkRule(HitId, Option<LinkFaultRule>),
     /// Replies when the agent's own faults are over, and its nodes are back.
     Finish,

@@ -49,7 +49,8 @@ pub struct AccessFilter<'a> {
     pub share: Option<Fraction>,
 }
 
-/// The effect that makes a node's disk misbehave. Its undo fails if the fault should have affected an access and did not.
+/// The effect that makes a node's disk misbehave. Its undo fails if the fault should have affected an access and
+/// did not.
 pub struct DiskEffect(DiskFault);
 
 impl DiskEffect {

@@ -175,7 +175,8 @@ impl Effect for MessageEffect {
         let unparsed_bytes = traffic.unparsed_bytes - self.traffic_before.unparsed_bytes;
         if unparsed_bytes > 0 {
             let warning = format!(
-                "{unparsed_bytes} bytes were not understood and passed untouched (TLS, replication or another protocol?)"
+                "{unparsed_bytes} bytes were not understood and passed untouched \
+                (TLS, replication or another protocol?)"
             );
             evidence += &format!("; {warning}");
             if hits > 0 {
