@@ -13,7 +13,7 @@ use std::os::fd::AsRawFd;
 const TABLE_NAME: &str = "faultload";
 
 /// One or more encoded expressions of a rule. They can be concatenated.
-pub type Expressions = Vec<u8>;
+pub type NftExpressions = Vec<u8>;
 
 /// One message of an nftables transaction.
 #[derive(Clone)]
@@ -61,7 +61,7 @@ fn data(kind: u16, value: &[u8]) -> Vec<u8> {
     nested(kind, &[attribute(NFTA_DATA_VALUE, value)])
 }
 
-fn expression(name: &str, attributes: &[Vec<u8>]) -> Expressions {
+fn expression(name: &str, attributes: &[Vec<u8>]) -> NftExpressions {
     const NFTA_LIST_ELEM: u16 = 1;
     const NFTA_EXPR_NAME: u16 = 1;
     const NFTA_EXPR_DATA: u16 = 2;
@@ -69,7 +69,7 @@ fn expression(name: &str, attributes: &[Vec<u8>]) -> Expressions {
 }
 
 /// Ends the rule unless the expression `load` yields `value`.
-fn equals(load: Expressions, value: &[u8]) -> Expressions {
+fn equals(load: NftExpressions, value: &[u8]) -> NftExpressions {
     const NFTA_CMP_SREG: u16 = 1;
     const NFTA_CMP_OP: u16 = 2;
     const NFTA_CMP_DATA: u16 = 3;
@@ -77,21 +77,21 @@ fn equals(load: Expressions, value: &[u8]) -> Expressions {
     [load, expression("cmp", &operands)].concat()
 }
 
-fn immediate(value: &[u8]) -> Expressions {
+fn immediate(value: &[u8]) -> NftExpressions {
     const NFTA_IMMEDIATE_DREG: u16 = 1;
     const NFTA_IMMEDIATE_DATA: u16 = 2;
     expression("immediate", &[number(NFTA_IMMEDIATE_DREG, NFT_REG_1), data(NFTA_IMMEDIATE_DATA, value)])
 }
 
 /// Matches packets whose metadata `key`, such as `NFT_META_IIF`, has this value.
-pub fn meta_equals(key: c_int, value: &[u8]) -> Expressions {
+pub fn meta_equals(key: c_int, value: &[u8]) -> NftExpressions {
     const NFTA_META_DREG: u16 = 1;
     const NFTA_META_KEY: u16 = 2;
     equals(expression("meta", &[number(NFTA_META_DREG, NFT_REG_1), number(NFTA_META_KEY, key)]), value)
 }
 
 /// Matches packets that have these bytes at `offset` in their network or transport `header`.
-pub fn payload_equals(header: c_int, offset: i32, value: &[u8]) -> Expressions {
+pub fn payload_equals(header: c_int, offset: i32, value: &[u8]) -> NftExpressions {
     const NFTA_PAYLOAD_DREG: u16 = 1;
     const NFTA_PAYLOAD_BASE: u16 = 2;
     const NFTA_PAYLOAD_OFFSET: u16 = 3;
@@ -107,7 +107,7 @@ pub fn payload_equals(header: c_int, offset: i32, value: &[u8]) -> Expressions {
 
 /// Matches packets for which there is a local socket. Loading any property of the socket ends the rule if there is
 /// none.
-pub fn has_socket() -> Expressions {
+pub fn has_socket() -> NftExpressions {
     const NFTA_SOCKET_KEY: u16 = 1;
     const NFTA_SOCKET_DREG: u16 = 2;
     const NFT_SOCKET_TRANSPARENT: i32 = 0;
@@ -115,12 +115,12 @@ pub fn has_socket() -> Expressions {
 }
 
 /// Exempts the packet from connection tracking.
-pub fn notrack() -> Expressions {
+pub fn notrack() -> NftExpressions {
     expression("notrack", &[])
 }
 
 /// Sends the connection to a local port.
-pub fn redirect(port: u16) -> Expressions {
+pub fn redirect(port: u16) -> NftExpressions {
     const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
     const NFTA_REDIR_FLAGS: u16 = 3;
     const NF_NAT_RANGE_PROTO_SPECIFIED: i32 = 2;
@@ -130,7 +130,7 @@ pub fn redirect(port: u16) -> Expressions {
 }
 
 /// Rewrites the connection's source or destination address, as `kind` is `NFT_NAT_SNAT` or `NFT_NAT_DNAT`.
-pub fn nat(kind: c_int, address: Ipv4Addr) -> Expressions {
+pub fn nat(kind: c_int, address: Ipv4Addr) -> NftExpressions {
     const NFTA_NAT_TYPE: u16 = 1;
     const NFTA_NAT_FAMILY: u16 = 2;
     const NFTA_NAT_REG_ADDR_MIN: u16 = 3;
@@ -165,7 +165,7 @@ impl NftCommand {
     }
 
     /// Appends a rule to a chain.
-    pub fn add_rule(chain: &str, expressions: &[Expressions]) -> Self {
+    pub fn add_rule(chain: &str, expressions: &[NftExpressions]) -> Self {
         const NFTA_RULE_EXPRESSIONS: u16 = 4;
         Self::new(NFT_MSG_NEWRULE, &[string(Self::NFTA_RULE_CHAIN, chain), nested(NFTA_RULE_EXPRESSIONS, expressions)])
     }

@@ -1,7 +1,7 @@
 //! Redirects traffic in the caller's network namespace: to a transparent proxy, or through NAT to an external node.
 
 use crate::netlink::{LOOPBACK_INDEX, NetlinkSocket};
-use crate::nftables::{self, Expressions, NftCommand, meta_equals, payload_equals};
+use crate::nftables::{self, NftCommand, NftExpressions, meta_equals, payload_equals};
 use anyhow::{Context, Result};
 use libc::{
     IPPROTO_TCP, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC,
@@ -56,7 +56,7 @@ impl PortRedirect {
     }
 
     /// Matches TCP packets that have the server's port at `offset` in their header.
-    fn has_server_port(&self, offset: i32) -> Expressions {
+    fn has_server_port(&self, offset: i32) -> NftExpressions {
         let is_tcp = meta_equals(NFT_META_L4PROTO, &[IPPROTO_TCP as u8]);
         [is_tcp, payload_equals(NFT_PAYLOAD_TRANSPORT_HEADER, offset, &self.port.to_be_bytes())].concat()
     }
@@ -66,7 +66,7 @@ impl PortRedirect {
     }
 
     /// Builds a rule that applies `rest` to the connections that clients make to the server's port.
-    fn inbound_rule(&self, rest: &[Expressions]) -> NftCommand {
+    fn inbound_rule(&self, rest: &[NftExpressions]) -> NftCommand {
         let is_from_client = meta_equals(NFT_META_IIF, &self.interface.to_ne_bytes());
         NftCommand::add_rule(INBOUND_CHAIN, &[is_from_client, self.has_server_port(DESTINATION_PORT), rest.concat()])
     }

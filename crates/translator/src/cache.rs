@@ -34,14 +34,14 @@ pub struct CachedTrace {
     pub region: CodeRegionId,
     /// The address of the translated code in the cache.
     pub body: u64,
-    pub weights: TraceCost,
+    pub cost: TraceCost,
     /// Whether the tracer must record the memory accesses of the first instruction. Such a trace is never linked to.
     pub needs_tracer: bool,
     /// The address in the program at which the trace starts.
     start: u64,
     expired_stub: u64,
     first_exit: u32,
-    positions: Box<[TraceStopPoint]>,
+    stop_points: Box<[TraceStopPoint]>,
 }
 
 /// A stub that compares an indirect branch's target with one trace's start, and enters the trace if they match.
@@ -130,12 +130,12 @@ impl CodeCache {
     }
 
     /// Finds the trace and the stop point at an address in the cache.
-    pub fn position(&self, address: u64) -> Option<(TraceId, TraceStopPoint)> {
+    pub fn stop_point(&self, address: u64) -> Option<(TraceId, TraceStopPoint)> {
         let index = self.traces.partition_point(|trace| trace.body <= address).checked_sub(1)?;
         let trace = &self.traces[index];
-        let position =
-            trace.positions.iter().find(|position| trace.body + u64::from(position.code_offset) == address)?;
-        Some((TraceId(index as u32), *position))
+        let stop_point =
+            trace.stop_points.iter().find(|stop_point| trace.body + u64::from(stop_point.code_offset) == address)?;
+        Some((TraceId(index as u32), *stop_point))
     }
 
     /// Returns the trace that starts at the tracee's `rip`, translating it if need be. `None` means that the
@@ -194,12 +194,12 @@ impl CodeCache {
         self.traces.push(CachedTrace {
             region: region.id,
             body,
-            weights: translation.weights,
+            cost: translation.cost,
             needs_tracer: translation.needs_tracer,
             start,
             expired_stub: translation.expired_stub,
             first_exit,
-            positions: translation.positions.into(),
+            stop_points: translation.stop_points.into(),
         });
         Ok(Some(id))
     }
@@ -221,7 +221,7 @@ impl CodeCache {
     /// another region, or if the target needs the tracer.
     pub fn link(&mut self, exit: TraceExitId, target: TraceId) {
         let (source, exit) = self.exit(exit);
-        let CachedTrace { region, body, weights, start, expired_stub: expired, needs_tracer: false, .. } = self[target]
+        let CachedTrace { region, body, cost, start, expired_stub: expired, needs_tracer: false, .. } = self[target]
         else {
             return;
         };
@@ -229,15 +229,15 @@ impl CodeCache {
         let mut code = CodeBuffer::new(address);
         match exit.kind {
             TraceExitKind::Direct { jump } if self[source].region == region => {
-                let unused = self[source].weights.remaining_after(exit.executed);
+                let unused = self[source].cost.remaining_after(exit.executed);
                 code.store(layout::SPILL, RCX);
-                code.add_to_counter(weights.total() as i32 - unused as i32, body, expired);
+                code.add_to_counter(cost.total() as i32 - unused as i32, body, expired);
                 self.commit(&code);
                 self.patch_jump(jump, address);
             }
             TraceExitKind::Indirect { .. } => {
                 let entry = IndirectEntryStub { native: start, address, next_in_chain: code.match_target(start) };
-                code.add_to_counter(weights.total() as i32, body, expired);
+                code.add_to_counter(cost.total() as i32, body, expired);
                 self.commit(&code);
                 self.entries.entry(region).or_default().push(entry);
                 self.insert(entry);

@@ -63,12 +63,12 @@ impl TraceCost {
 /// The starting value that the instruction counter was given for one run in the code cache, and the count that this
 /// value stands for.
 #[derive(Clone, Copy)]
-pub struct ArmedCounter {
+pub struct CounterBaseline {
     value: u64,
     count: InstructionCount,
 }
 
-impl ArmedCounter {
+impl CounterBaseline {
     pub fn new(count: InstructionCount, until: StopCondition) -> Self {
         let instructions = (until.instructions - count.instructions).min(MAX_INSTRUCTIONS);
         let sites = until.site.saturating_sub(count.sites).min(MAX_SITES);
@@ -115,7 +115,7 @@ mod tests {
         ) {
             let trace = weights(&sites);
             let until = StopCondition { instructions, site, ..StopCondition::END };
-            let counter = ArmedCounter::new(InstructionCount::default(), until).charged(trace.total()).to_le_bytes();
+            let counter = CounterBaseline::new(InstructionCount::default(), until).charged(trace.total()).to_le_bytes();
             let expired = GUARD_BYTES.iter().any(|&byte| counter[byte as usize] == 0);
             prop_assert_eq!(expired, trace.allowed_length(InstructionCount::default(), until) < trace.length);
         }
@@ -128,8 +128,8 @@ mod tests {
         ) {
             let done = (sites.len() as f64 * share) as usize;
             let trace = weights(&sites);
-            let armed = ArmedCounter::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END);
-            let count = armed.read(armed.charged(trace.total()).wrapping_sub(trace.remaining_after(done as u8)));
+            let baseline = CounterBaseline::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END);
+            let count = baseline.read(baseline.charged(trace.total()).wrapping_sub(trace.remaining_after(done as u8)));
             let passed = sites[..done].iter().filter(|&&site| site).count() as u64;
             prop_assert_eq!(count, InstructionCount { instructions: start + done as u64, sites: start / 2 + passed });
         }

@@ -1,7 +1,7 @@
 //! The translator's main loop, which sends a process into the code cache and restores its native state when it stops.
 
 use crate::cache::{TraceExitId, TraceId};
-use crate::counter::{ArmedCounter, InstructionCount, TraceCost};
+use crate::counter::{CounterBaseline, InstructionCount, TraceCost};
 use crate::instruction::DecodedInstruction;
 use crate::layout;
 use crate::stop::{StopCondition, TranslatorEvent};
@@ -89,11 +89,11 @@ impl Translator {
         mut trace: TraceId,
         until: StopCondition,
     ) -> Result<DispatchAction> {
-        let allowed = self.cache[trace].weights.allowed_length(state.count, until);
+        let allowed = self.cache[trace].cost.allowed_length(state.count, until);
         if allowed == 0 {
             return Ok(DispatchAction::Report(TranslatorEvent::Reached));
         }
-        let partial = allowed < self.cache[trace].weights.length;
+        let partial = allowed < self.cache[trace].cost.length;
         if partial {
             let region = &self.regions[self.cache[trace].region];
             trace = self.cache.push_partial(tracee, region, allowed)?;
@@ -104,8 +104,8 @@ impl Translator {
                 shadow.record(&DecodedInstruction::decode_next(tracee)?, tracee.registers);
             }
         }
-        let armed = ArmedCounter::new(state.count, until);
-        self.cache.set_slot(layout::COUNTER, armed.charged(self.cache[trace].weights.total()));
+        let baseline = CounterBaseline::new(state.count, until);
+        self.cache.set_slot(layout::COUNTER, baseline.charged(self.cache[trace].cost.total()));
         self.cache.set_slot(layout::STOP_AT_SYSCALLS, until.before_syscall.into());
         self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
         self.cache.set_slot(layout::PATH_HASH, state.path_hash);
@@ -115,13 +115,13 @@ impl Translator {
         tracee.registers.rip = self.cache[trace].body;
         let next = match tracee.resume()? {
             stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
-                state.count = armed.read(self.cache.slot(layout::COUNTER));
+                state.count = baseline.read(self.cache.slot(layout::COUNTER));
                 DispatchAction::Report(TranslatorEvent::Stopped(stop))
             }
             TraceeStop::SyscallEntry { .. } if tracee.registers.rip == self.cache.trap_address() => {
-                self.handle_exit(tracee, state, armed)
+                self.handle_exit(tracee, state, baseline)
             }
-            stop => self.handle_interruption(tracee, state, armed, stop)?,
+            stop => self.handle_interruption(tracee, state, baseline, stop)?,
         };
         state.path_hash = self.cache.slot(layout::PATH_HASH);
         if partial {
@@ -132,12 +132,17 @@ impl Translator {
 
     /// Returns the count after only the first `done` instructions of `trace`, whose whole cost was added to the
     /// counter.
-    fn count_at(&self, armed: ArmedCounter, trace: TraceId, done: u8) -> InstructionCount {
-        armed.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].weights.remaining_after(done)))
+    fn count_at(&self, baseline: CounterBaseline, trace: TraceId, done: u8) -> InstructionCount {
+        baseline.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].cost.remaining_after(done)))
     }
 
     /// Restores the native registers and the count of a process that has trapped through a trace's exit.
-    fn handle_exit(&self, tracee: &mut Tracee, state: &mut TranslatorState, armed: ArmedCounter) -> DispatchAction {
+    fn handle_exit(
+        &self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        baseline: CounterBaseline,
+    ) -> DispatchAction {
         debug_assert_eq!(tracee.registers.orig_rax, TRAP_SYSCALL);
         tracee.skip_syscall();
         let registers = &mut tracee.registers;
@@ -160,7 +165,7 @@ impl Translator {
             TraceExitKind::Indirect { .. } => (target, exit.executed, DispatchAction::Link(id)),
         };
         registers.rip = rip;
-        state.count = self.count_at(armed, trace, done);
+        state.count = self.count_at(baseline, trace, done);
         next
     }
 
@@ -170,18 +175,18 @@ impl Translator {
         &mut self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        armed: ArmedCounter,
+        baseline: CounterBaseline,
         stop: TraceeStop,
     ) -> Result<DispatchAction> {
         let cache_address = tracee.registers.rip;
-        let (trace, position) = self
+        let (trace, stop_point) = self
             .cache
-            .position(cache_address)
+            .stop_point(cache_address)
             .with_context(|| format!("the clock lost its place at {cache_address:#x}: {stop:?}"))?;
-        let native = self.regions[self.cache[trace].region].range.start + u64::from(position.native_offset);
+        let native = self.regions[self.cache[trace].region].range.start + u64::from(stop_point.native_offset);
         tracee.registers.rip = native;
-        state.count = self.count_at(armed, trace, position.executed);
-        match position.fixup {
+        state.count = self.count_at(baseline, trace, stop_point.executed);
+        match stop_point.fixup {
             RegisterFixup::Nothing => {}
             RegisterFixup::Restore(register) => {
                 *tracee.registers.general_mut(register.into()) = self.cache.slot(layout::SPILL)

@@ -56,9 +56,9 @@ pub enum RegisterFixup {
 /// The machine code of a newly translated trace, with its exits and stop points.
 pub struct TranslatedTrace {
     pub code: CodeBuffer,
-    pub weights: TraceCost,
+    pub cost: TraceCost,
     pub exits: Vec<TraceExit>,
-    pub positions: Vec<TraceStopPoint>,
+    pub stop_points: Vec<TraceStopPoint>,
     /// The address of the stub for the [`TraceExitKind::Expired`] exit.
     pub expired_stub: u64,
     /// Whether the tracer must record the memory accesses of the trace's first instruction.

@@ -33,9 +33,9 @@ pub fn translate(
 ) -> Result<Option<TranslatedTrace>> {
     let translation = TranslatedTrace {
         code: CodeBuffer::new(placement.address),
-        weights: TraceCost::default(),
+        cost: TraceCost::default(),
         exits: Vec::new(),
-        positions: Vec::new(),
+        stop_points: Vec::new(),
         expired_stub: 0,
         needs_tracer: false,
     };
@@ -53,7 +53,7 @@ pub fn translate(
     while let Some(pc) = next {
         let bytes = window.fetch(tracee, region, pc)?;
         let instruction = DecodedInstruction::decode(bytes, pc);
-        if builder.out.weights.length == max_length
+        if builder.out.cost.length == max_length
             || !is_translatable(&instruction)
             || !builder.instrument_accesses(&instruction)?
         {
@@ -61,7 +61,7 @@ pub fn translate(
             break;
         }
         let is_site = region.is_site(&instruction, &mut builder.factory);
-        builder.out.weights.push(is_site);
+        builder.out.cost.push(is_site);
         builder.force_stuck_word(&instruction);
         next = builder.translate_instruction(&instruction.0, &bytes[..instruction.0.len()])?;
         if let Some(target) =
@@ -129,7 +129,7 @@ struct TraceBuilder<'a> {
 impl TraceBuilder<'_> {
     /// Returns the number of instructions in the trace so far, including the one being translated.
     fn length(&self) -> u8 {
-        self.out.weights.length
+        self.out.cost.length
     }
 
     /// Emits the shadow marks for an instruction, if accesses are tracked. Returns false if the tracer has to record
@@ -157,7 +157,7 @@ impl TraceBuilder<'_> {
         let executed = self.length() - 1;
         kind.emit(&mut self.out.code, |code| {
             let code_offset = code.bytes.len() as u16;
-            self.out.positions.push(TraceStopPoint {
+            self.out.stop_points.push(TraceStopPoint {
                 code_offset,
                 native_offset,
                 executed,
@@ -359,13 +359,14 @@ impl TraceBuilder<'_> {
 
     fn add_stop_point(&mut self, pc: u64, executed: u8, fixup: RegisterFixup) {
         let mut code_offset = self.out.code.bytes.len() as u16;
-        if self.out.positions.last().is_some_and(|last| last.code_offset == code_offset && last.executed != executed) {
+        if self.out.stop_points.last().is_some_and(|last| last.code_offset == code_offset && last.executed != executed)
+        {
             // A jump at the start of a trace emits no code. A `nop` keeps a signal that arrives there from being
             // attributed to the next instruction.
             self.out.code.emit(&[0x90]);
             code_offset += 1;
         }
-        self.out.positions.push(TraceStopPoint {
+        self.out.stop_points.push(TraceStopPoint {
             code_offset,
             native_offset: (pc - self.region.range.start) as u32,
             executed,

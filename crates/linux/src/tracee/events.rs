@@ -1,6 +1,6 @@
 //! What a stop loop needs from the threads that it traces.
 
-use super::ptrace::RestartMode;
+use super::ptrace::PtraceRestartMode;
 use super::{Tracee, TraceeStop};
 use crate::process::{self, ANY_CHILD, Pid};
 use anyhow::{Context, Result};
@@ -36,7 +36,7 @@ pub trait TraceeSet {
     /// Resumes a stopped thread, and delivers `signal` unless that is 0. With `stop_at_syscalls`, the thread stops again
     /// when it next leaves or enters a system call.
     fn resume_thread(&mut self, thread: Pid, signal: i32, stop_at_syscalls: bool) -> Result<()> {
-        let mode = if stop_at_syscalls { RestartMode::UntilSyscall } else { RestartMode::Continue };
+        let mode = if stop_at_syscalls { PtraceRestartMode::UntilSyscall } else { PtraceRestartMode::Continue };
         self.tracee_mut(thread)?.restart(mode, signal).context("ptrace")
     }
 }

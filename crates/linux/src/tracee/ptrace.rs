@@ -11,7 +11,7 @@ const NT_X86_XSTATE: usize = 0x202;
 
 /// How far a stopped tracee runs when it is restarted.
 #[derive(Clone, Copy)]
-pub enum RestartMode {
+pub enum PtraceRestartMode {
     /// Until a signal, a ptrace event, or a system call that its seccomp filter traces.
     Continue,
     /// Until it next enters or leaves any system call, at the latest.
@@ -65,11 +65,11 @@ pub fn listen(pid: Pid) -> io::Result<()> {
 }
 
 /// Restarts a stopped thread, and delivers `signal` to it unless that is 0.
-pub fn restart(pid: Pid, mode: RestartMode, signal: i32) -> io::Result<()> {
+pub fn restart(pid: Pid, mode: PtraceRestartMode, signal: i32) -> io::Result<()> {
     let code = match mode {
-        RestartMode::Continue => libc::PTRACE_CONT,
-        RestartMode::UntilSyscall => libc::PTRACE_SYSCALL,
-        RestartMode::SingleStep => libc::PTRACE_SINGLESTEP,
+        PtraceRestartMode::Continue => libc::PTRACE_CONT,
+        PtraceRestartMode::UntilSyscall => libc::PTRACE_SYSCALL,
+        PtraceRestartMode::SingleStep => libc::PTRACE_SINGLESTEP,
     };
     // SAFETY: all three requests take `data` as a number.
     unsafe { request(code, pid, ptr::null(), number(signal as usize)) }.map(drop)

@@ -1,6 +1,6 @@
 //! One thread under ptrace: starting it, resuming it, and reading its state when it stops.
 
-use super::ptrace::{self, RestartMode, event_of};
+use super::ptrace::{self, PtraceRestartMode, event_of};
 use super::watchdog::POLL_INTERVAL;
 use super::{Registers, SignalInfo, TRAP_SYSCALL, TraceeStop, TraceeWatchdog, XsaveState};
 use crate::process::{self, Pid};
@@ -81,7 +81,7 @@ impl Tracee {
                 return Ok(tracee);
             }
             let fatal = if libc::WSTOPSIG(status) == libc::SIGSEGV { libc::SIGSEGV } else { 0 };
-            ptrace::restart(pid, RestartMode::Continue, fatal)?;
+            ptrace::restart(pid, PtraceRestartMode::Continue, fatal)?;
         }
     }
 
@@ -110,12 +110,12 @@ impl Tracee {
     /// Runs the tracee to its next stop. If it is entering a system call, the call runs unless it was
     /// [skipped](Self::skip_syscall).
     pub fn resume(&mut self) -> Result<TraceeStop> {
-        self.resume_and_wait(RestartMode::Continue, 0)
+        self.resume_and_wait(PtraceRestartMode::Continue, 0)
     }
 
     /// Runs the system call that the tracee is stopped in, and stops the tracee when the call returns.
     pub fn finish_syscall(&mut self) -> Result<TraceeStop> {
-        self.resume_and_wait(RestartMode::UntilSyscall, 0)
+        self.resume_and_wait(PtraceRestartMode::UntilSyscall, 0)
     }
 
     /// Cancels the system call that the tracee is entering. The program sees whatever is left in the registers.
@@ -149,7 +149,7 @@ impl Tracee {
     }
 
     fn step_with(&mut self, signal: i32) -> Result<Option<TraceeStop>> {
-        let stop = self.resume_and_wait(RestartMode::SingleStep, signal)?;
+        let stop = self.resume_and_wait(PtraceRestartMode::SingleStep, signal)?;
         // An instruction reports TRAP_TRACE, a system call TRAP_BRKPT, and the entry to a handler SIGTRAP.
         let stepped = stop == TraceeStop::Signal(libc::SIGTRAP)
             && matches!(self.signal_info()?.code(), libc::TRAP_TRACE | libc::TRAP_BRKPT | libc::SIGTRAP);
@@ -199,12 +199,12 @@ impl Tracee {
         Ok(())
     }
 
-    pub(super) fn restart(&mut self, mode: RestartMode, signal: i32) -> io::Result<()> {
+    pub(super) fn restart(&mut self, mode: PtraceRestartMode, signal: i32) -> io::Result<()> {
         self.flush_registers()?;
         ptrace::restart(self.pid, mode, signal)
     }
 
-    fn resume_and_wait(&mut self, mode: RestartMode, signal: i32) -> Result<TraceeStop> {
+    fn resume_and_wait(&mut self, mode: PtraceRestartMode, signal: i32) -> Result<TraceeStop> {
         self.restart(mode, signal).context("ptrace")?;
         self.wait_for_stop()
     }

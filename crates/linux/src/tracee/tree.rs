@@ -1,7 +1,7 @@
 //! Tracing of a program with all its threads and descendants, which run concurrently.
 
 use super::events::wait_for_any;
-use super::ptrace::{self, RestartMode, event_of};
+use super::ptrace::{self, PtraceRestartMode, event_of};
 use super::thread::{PTRACE_OPTIONS, read_launch_error, report_launch_error};
 use super::{Tracee, TraceeEvent, TraceeSet, TraceeStop};
 use crate::process::{self, ANY_CHILD, Pid};
@@ -107,7 +107,7 @@ impl TracedProcessTree {
                 Ok(spawned.or(Some(TraceeEvent::Stopped(pid, if has_spawned { TraceeStop::Paused } else { stop }))))
             }
             None if pid == self.init => {
-                ptrace::restart(pid, RestartMode::Continue, 0)?;
+                ptrace::restart(pid, PtraceRestartMode::Continue, 0)?;
                 Ok(spawned)
             }
             None => {
@@ -122,7 +122,7 @@ impl TracedProcessTree {
         let leader = ProcStatus::for_pid(child).and_then(|status| status.number("Tgid", 10));
         if self.early_children.remove(&child) {
             // This fails only if the child has been killed, and its exit is then reported.
-            let _ = ptrace::restart(child, RestartMode::Continue, 0);
+            let _ = ptrace::restart(child, PtraceRestartMode::Continue, 0);
         }
         let is_thread = leader.ok()? != child.as_raw() as u64;
         self.tracees.insert(child, Tracee::from_stopped(child));

@@ -62,7 +62,7 @@ impl LiveBitFlip {
             Some((pid, _)) if !needs_running_code && self.regions.is_empty() => std::slice::from_ref(pid),
             _ => processes,
         };
-        run_stop_loop(&mut FlipSearch {
+        run_stop_loop(&mut LiveFlipHandler {
             processes: AttachedProcesses::attach(candidates)?,
             context: &context,
             model: &*model,
@@ -76,7 +76,7 @@ impl LiveBitFlip {
 }
 
 /// The stop loop's handler that looks for a thread which a [`LiveBitFlip`] can hit.
-struct FlipSearch<'a> {
+struct LiveFlipHandler<'a> {
     processes: AttachedProcesses,
     context: &'a FaultModelContext,
     model: &'a dyn RandomFaultModel,
@@ -90,7 +90,7 @@ struct FlipSearch<'a> {
     evidence: Option<String>,
 }
 
-impl FlipSearch<'_> {
+impl LiveFlipHandler<'_> {
     fn describe(&self, flip: &AppliedFlip, thread: Pid) -> Result<String> {
         let mut evidence = format!("{} of {}", flip.label.fault, ProcStatus::for_pid(thread)?.field("Name")?);
         if let Some(elf) = self.context.objects.for_location(&flip.location)
@@ -102,7 +102,7 @@ impl FlipSearch<'_> {
     }
 }
 
-impl StopHandler for FlipSearch<'_> {
+impl StopHandler for LiveFlipHandler<'_> {
     type Output = String;
 
     fn tracees(&mut self) -> &mut impl TraceeSet {

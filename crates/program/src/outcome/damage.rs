@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 /// The two kinds of harm that a run which crashed, hung or reported an error may have done first.
 #[derive(Debug, Default, PartialEq)]
-pub struct Marks {
+pub struct HarmMarks {
     /// Whether the run put out wrong bytes.
     pub leaked: bool,
     /// Whether the run destroyed data that existed before it.
@@ -46,8 +46,8 @@ pub struct DamageAssessor<'a> {
 
 impl DamageAssessor<'_> {
     /// Finds both marks. `at_fault` holds what the run had written before its fault.
-    pub fn marks(&self, actual: &OutputState, at_fault: &OutputState) -> Result<Marks> {
-        Ok(Marks { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
+    pub fn marks(&self, actual: &OutputState, at_fault: &OutputState) -> Result<HarmMarks> {
+        Ok(HarmMarks { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
     }
 
     /// Whether stdout or a file holds a wrong byte. A byte is not wrong if it was in that place before the run or
@@ -157,9 +157,9 @@ mod tests {
     type Left<'a> = (&'a str, &'a [(&'a str, Option<&'a str>, Option<&'a str>)]);
 
     const NOTHING: Left = ("", &[]);
-    const HARMLESS: Marks = Marks { leaked: false, damaged: false };
-    const LEAKED: Marks = Marks { leaked: true, damaged: false };
-    const DAMAGED: Marks = Marks { leaked: false, damaged: true };
+    const HARMLESS: HarmMarks = HarmMarks { leaked: false, damaged: false };
+    const LEAKED: HarmMarks = HarmMarks { leaked: true, damaged: false };
+    const DAMAGED: HarmMarks = HarmMarks { leaked: false, damaged: true };
 
     fn store(directory: &Path, (stdout, files): Left) -> OutputState {
         let file_with = |text: &str| {
@@ -177,7 +177,7 @@ mod tests {
     }
 
     /// The golden run is taken to have modified its files in the order in which they are listed.
-    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> Marks {
+    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> HarmMarks {
         let directory = tempfile::tempdir().unwrap();
         let modified: Vec<_> = golden.1.iter().map(|(name, ..)| PathBuf::from(name)).collect();
         let [golden, at_fault, actual] = [golden, at_fault, actual].map(|left| store(directory.path(), left));
@@ -187,7 +187,7 @@ mod tests {
         assessor.marks(&actual, &at_fault).unwrap()
     }
 
-    fn marks(golden: Left, actual: Left) -> Marks {
+    fn marks(golden: Left, actual: Left) -> HarmMarks {
         marks_with_fault_at(golden, NOTHING, actual)
     }
 
@@ -229,7 +229,7 @@ mod tests {
         for text in [None, Some(""), Some("new"), Some("ned text")] {
             assert_eq!(left(text), DAMAGED, "{text:?}");
         }
-        assert_eq!(left(Some("garbage!")), Marks { leaked: true, damaged: true });
+        assert_eq!(left(Some("garbage!")), HarmMarks { leaked: true, damaged: true });
     }
 
     #[test]

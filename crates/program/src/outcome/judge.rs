@@ -1,7 +1,7 @@
 //! Gathers the evidence about a faulted run, and judges it against the golden run.
 
 use super::classification::RunEvidence;
-use super::damage::{DamageAssessor, Marks, ModificationSpans};
+use super::damage::{DamageAssessor, HarmMarks, ModificationSpans};
 use super::{OutputCheckCommand, OutputComparator, RunOutputs, guard_reports};
 use anyhow::Result;
 use models::OutputComparisonOptions;
@@ -92,12 +92,12 @@ impl OutcomeJudge {
             return Ok(JudgedOutcome { outcome, leaked: false, damaged: false, differences: errors, mechanism });
         }
         let differences = actual.state.differences(&self.golden.state, &self.comparator)?;
-        let Marks { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
+        let HarmMarks { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
         Ok(JudgedOutcome { outcome, leaked, damaged, differences, mechanism })
     }
 
     /// Finds the harm that a run did before it stopped. Results that the check command accepts have done none.
-    fn marks(&self, launcher: &ProgramLauncher, actual: &RunOutputs, at_fault: &RunFiles) -> Result<Marks> {
+    fn marks(&self, launcher: &ProgramLauncher, actual: &RunOutputs, at_fault: &RunFiles) -> Result<HarmMarks> {
         let assessor = DamageAssessor {
             golden: &self.golden.state,
             comparator: &self.comparator,
@@ -105,7 +105,7 @@ impl OutcomeJudge {
         };
         let marks = assessor.marks(&actual.state, &RunOutputs::collect(at_fault, &self.comparator).state)?;
         let is_excused =
-            marks != Marks::default() && self.check.is_some() && self.output_errors(launcher, actual)?.is_empty();
-        Ok(if is_excused { Marks::default() } else { marks })
+            marks != HarmMarks::default() && self.check.is_some() && self.output_errors(launcher, actual)?.is_empty();
+        Ok(if is_excused { HarmMarks::default() } else { marks })
     }
 }
