@@ -25,9 +25,9 @@ pub enum SeccompAction {
 #[derive(Clone, Copy)]
 pub enum SeccompCondition {
     Syscall(i64),
-    /// The low 32 bits of the argument with the first field's index equal the second field.
+    /// `ArgumentEquals(index, value)` holds if the low 32 bits of that system call argument equal `value`.
     ArgumentEquals(u32, u32),
-    /// The low 32 bits of the argument with the first field's index have any of the second field's bits.
+    /// `ArgumentHasBits(index, bits)` holds if the low 32 bits of that system call argument have any of `bits` set.
     ArgumentHasBits(u32, u32),
     /// The instruction after the call is at this address.
     ReturnsTo(u64),

@@ -39,10 +39,10 @@ impl TranslatorState {
 pub struct Translator {
     pub(crate) cache: CodeCache,
     pub(crate) regions: CodeRegionTable,
-    /// False if every instruction is single-stepped instead.
+    /// Whether code is translated. If not, every instruction is single-stepped.
     pub(crate) translating: bool,
     pub(crate) coverage: Option<InstructionCoverage>,
-    /// Present while memory accesses are tracked.
+    /// The shadow memory, which exists only while memory accesses are tracked.
     pub(crate) shadow: Option<ShadowMemory>,
 }
 
@@ -145,7 +145,7 @@ impl Translator {
     pub fn take_accesses(&mut self) -> Result<(AccessedWordSet, Vec<(u64, u64)>)> {
         match (&mut self.shadow, &self.cache.instrumentation.counted_branches) {
             (Some(shadow), Some(branches)) => shadow.take(branches),
-            _ => bail!("touches are not being noted"),
+            _ => bail!("memory accesses are not being tracked"),
         }
     }
 

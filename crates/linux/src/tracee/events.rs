@@ -61,7 +61,7 @@ pub(super) fn wait_for_any(timeout: Duration) -> Result<Option<(Pid, i32)>> {
     }
 }
 
-/// A lone tracee is a set of one. Its watchdog limits the wait, in place of the timeout.
+/// Lets the stop loop serve a single thread. The thread's watchdog limits each wait, and the timeout is ignored.
 impl TraceeSet for Tracee {
     fn next_event(&mut self, _: Duration) -> Result<Option<TraceeEvent>> {
         Ok(Some(TraceeEvent::Stopped(self.pid(), self.wait_for_stop()?)))
@@ -71,7 +71,7 @@ impl TraceeSet for Tracee {
         Ok(self)
     }
 
-    /// No other thread of the run can kill a lone tracee, so its death excuses no error.
+    /// Always false: no other thread of the run can kill a single tracee, so its death is an error to report.
     fn has_died(&mut self, _: Pid) -> bool {
         false
     }

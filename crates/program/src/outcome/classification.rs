@@ -15,7 +15,7 @@ pub enum FaultProgress {
 }
 
 impl FaultProgress {
-    /// `termination` is how the run ended while the fault was acting, if it did.
+    /// Classifies a run whose fault has stopped acting. `termination` is how the run ended meanwhile, if it did.
     pub fn new(was_applied: bool, termination: Option<Termination>, is_over_budget: bool) -> Self {
         match termination {
             _ if !was_applied => Self::NotInjected,

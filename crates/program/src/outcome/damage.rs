@@ -19,7 +19,7 @@ pub struct HarmMarks {
     pub damaged: bool,
 }
 
-/// For each path that the golden run modified, the first and the last such call, numbered in the order of all of them.
+/// When the golden run first and last modified each path, as positions in the sequence of all its modifications.
 pub struct ModificationSpans(FxHashMap<PathBuf, RangeInclusive<usize>>);
 
 impl ModificationSpans {
@@ -31,7 +31,7 @@ impl ModificationSpans {
         Self(spans)
     }
 
-    /// The span of a path or, if no call named it, that of the nearest directory above it that one did.
+    /// Returns when a path was modified. A path that no call named takes the span of its nearest modified ancestor.
     fn of(&self, path: &Path) -> Option<&RangeInclusive<usize>> {
         path.ancestors().find_map(|name| self.0.get(name))
     }
@@ -45,7 +45,7 @@ pub struct DamageAssessor<'a> {
 }
 
 impl DamageAssessor<'_> {
-    /// Finds both marks. `at_fault` holds what the run had written before its fault.
+    /// Decides whether a run leaked and whether it damaged. `at_fault` holds what the run had written before its fault.
     pub fn marks(&self, actual: &OutputState, at_fault: &OutputState) -> Result<HarmMarks> {
         Ok(HarmMarks { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
     }
@@ -108,7 +108,7 @@ impl DamageAssessor<'_> {
         Ok(true)
     }
 
-    /// Whether both are regular files with the same content. Their permissions do not matter.
+    /// Whether two paths hold regular files with the same content. Their permissions do not matter.
     fn has_same_content(&self, actual: &PathState, wanted: &PathState) -> Result<bool> {
         let Some((actual, wanted)) = actual.content().zip(wanted.content()) else { return Ok(false) };
         Ok(self.comparator.difference(actual, wanted)?.is_none())

@@ -35,7 +35,8 @@ pub struct JudgedOutcome {
 }
 
 impl OutcomeJudge {
-    /// `modified` lists the paths that the golden run created, changed or removed, in the order of its calls.
+    /// Creates a judge from the golden run's results. `modified` lists the paths that the golden run created, changed
+    /// or removed, in the order of its calls.
     pub fn new(
         options: &OutputComparisonOptions,
         launcher: &ProgramLauncher,

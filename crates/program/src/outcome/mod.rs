@@ -1,8 +1,8 @@
 //! Decides the outcome of a faulted run from how it ended and what it left behind.
 //!
 //! A run's results are its stdout and the files that it changed. They are compared with those of the golden run, which
-//! had no fault. [`classification`] turns that comparison and the run's ending into an outcome. A run that did not end
-//! quietly is also checked for two marks, `leaked` and `damaged`, in [`damage`].
+//! had no fault. [`classification`] turns that comparison and the run's ending into an outcome. A run that crashed,
+//! hung or reported an error is also checked for two marks, `leaked` and `damaged`, in [`damage`].
 
 mod check;
 mod classification;

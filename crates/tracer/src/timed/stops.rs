@@ -44,7 +44,7 @@ struct TimedExecution<'a> {
     last_measurement: Instant,
     /// The earliest time for the next attempt to pause a thread for the hook.
     next_attempt: Instant,
-    /// The number of such attempts so far, by which the running threads take turns.
+    /// The number of attempts to pause a thread so far, which picks the running threads in turn.
     attempts: usize,
 }
 
