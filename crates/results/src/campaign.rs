@@ -106,6 +106,15 @@ impl ResultsFile {
         manifest.with_context(|| format!("{} has no such campaign", self.path().display()))
     }
 
+    /// Whether a variant is one shard of a campaign, which in every format its manifest's `shard` key says. This parses
+    /// the whole manifest, which can be large.
+    pub(crate) fn is_shard(&self, variant: &str) -> Result<bool> {
+        let sql = "SELECT EXISTS (
+            SELECT 1 FROM recipe WHERE variant = ? AND iif(json_valid(recipe), recipe ->> 'shard', NULL) NOTNULL
+        )";
+        self.connection.row(sql, [variant])
+    }
+
     /// Lists the fault numbers from 1 to `planned` for which the selected variant has no row yet, in order.
     pub fn missing_ids(&self, planned: u64) -> Result<Vec<Range<u64>>> {
         let mut gaps = Vec::new();

@@ -59,7 +59,7 @@ impl ResultsFile {
     }
 
     /// Stores each condition on the selected variant with whether it held. The file is not written if nothing changed.
-    pub fn record_expectations(&self, expectations: &[(String, bool)]) -> Result<()> {
+    pub(crate) fn record_expectations(&self, expectations: &[(String, bool)]) -> Result<()> {
         if self.expectations(self.variant())? == expectations {
             return Ok(());
         }
@@ -67,7 +67,7 @@ impl ResultsFile {
     }
 
     /// Reads each condition that was checked on a variant, with whether it held.
-    pub fn expectations(&self, variant: &str) -> Result<Vec<(String, bool)>> {
+    pub(crate) fn expectations(&self, variant: &str) -> Result<Vec<(String, bool)>> {
         EXPECTATIONS.read(&self.connection, variant)
     }
 

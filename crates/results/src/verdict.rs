@@ -42,7 +42,7 @@ pub enum VerdictReason {
     Error(String),
     /// A service experiment recorded a note that fails it, for example about a fault that was not applied.
     FailingNote(String),
-    /// A campaign finished without injecting any of its faults.
+    /// A whole campaign, as opposed to one shard, finished without injecting any of its faults.
     NothingInjected,
     /// One of the user's expectations does not hold; holds its SQL condition.
     ExpectationFailed(String),
@@ -79,18 +79,12 @@ impl Verdict {
         Self { status, reasons, expectations }
     }
 
-    /// Turns a campaign's verdict into that of one shard, which may happen to inject none of its few faults.
-    pub fn for_shard(mut self) -> Self {
-        self.reasons.retain(|reason| *reason != VerdictReason::NothingInjected);
-        Self::new(self.is_finished(), self.reasons, self.expectations)
-    }
-
     /// Whether the run reached its planned end.
     pub fn is_finished(&self) -> bool {
         self.status != VerdictStatus::Unfinished
     }
 
-    /// Whether the run is a finished campaign that injected none of its faults.
+    /// Whether the run fails because it is a whole, finished campaign that injected none of its faults.
     pub fn nothing_injected(&self) -> bool {
         self.reasons.contains(&VerdictReason::NothingInjected)
     }
@@ -155,7 +149,8 @@ impl ResultsFile {
         } else {
             let progress = self.campaign_progress(variant)?;
             let is_finished = progress.recorded >= progress.planned;
-            if is_finished && !progress.has_injected {
+            // A shard may happen to inject none of its few faults, and the merged campaign is judged for that.
+            if is_finished && !progress.has_injected && !self.is_shard(variant)? {
                 reasons.push(VerdictReason::NothingInjected);
             }
             is_finished
@@ -171,23 +166,20 @@ impl ResultsFile {
     }
 
     /// Checks the user's expectations on the selected variant, records them in the file, and gives its verdict.
-    /// Expectations are not checked on a run that is unfinished or injected nothing, whose figures mean little.
+    /// Expectations are not checked on a run that is unfinished or fails for injecting nothing, as its figures mean
+    /// little.
     pub fn judge(&self, conditions: &[String]) -> Result<Verdict> {
-        self.judge_with(conditions, |verdict| verdict)
-    }
-
-    /// Judges one shard of a campaign as [`judge`](Self::judge) does a whole one, but allows it to inject nothing.
-    pub fn judge_shard(&self, conditions: &[String]) -> Result<Verdict> {
-        self.judge_with(conditions, Verdict::for_shard)
-    }
-
-    fn judge_with(&self, conditions: &[String], adjust: fn(Verdict) -> Verdict) -> Result<Verdict> {
-        let unchecked = adjust(self.verdict(self.variant())?);
+        let unchecked = self.verdict(self.variant())?;
         if !unchecked.is_finished() || unchecked.nothing_injected() {
             return Ok(unchecked);
         }
         let check = |condition: &String| Ok((condition.clone(), self.expectation_holds(condition)?));
         self.record_expectations(&conditions.iter().map(check).collect::<Result<Vec<_>>>()?)?;
-        Ok(adjust(self.verdict(self.variant())?))
+        self.verdict(self.variant())
+    }
+
+    /// Another name for [`judge`](Self::judge), which knows from the file whether it holds a shard.
+    pub fn judge_shard(&self, conditions: &[String]) -> Result<Verdict> {
+        self.judge(conditions)
     }
 }

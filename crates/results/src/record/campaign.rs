@@ -152,7 +152,8 @@ pub struct CampaignMetadata {
     pub repeatable: bool,
     /// Caveats for a reader of the figures, one on each line.
     pub notes: String,
-    /// Everything that is needed to resume or replay the campaign, serialised by the campaign's back end.
+    /// Everything that is needed to resume or replay the campaign, as a JSON object. Of its keys this crate reads only
+    /// `shard`, which is absent or null unless the campaign is one shard of a larger one.
     pub manifest: String,
 }
 
@@ -160,7 +161,6 @@ pub struct CampaignMetadata {
 ///
 /// If a run has several faults, the fields that say where a fault was injected describe the first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct InjectionRecord {
     /// The fault's number within its variant, from 1.
     pub id: u64,

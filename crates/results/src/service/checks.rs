@@ -22,7 +22,7 @@ struct CheckPreconditions {
     /// Whether the set was read at the end of the run.
     was_read: bool,
     finished: bool,
-    /// Whether any write to the set, or any read of a register, succeeded.
+    /// Whether any operation that the check needs succeeded: a write to the set, or a read of a register.
     has_evidence: bool,
 }
 

@@ -112,3 +112,10 @@ fn every_field_of_an_injection_reaches_its_own_column() {
         "mem rax 2 0xffff800000000003 table mov 4 SIGBUS 5 java-heap 6 0.5 a check threads 7 B"
     );
 }
+
+#[test]
+fn an_injection_record_that_lacks_its_outcome_is_refused() {
+    let mut json = serde_json::json!(InjectionRecord::default());
+    json.as_object_mut().unwrap().remove("outcome");
+    assert!(serde_json::from_value::<InjectionRecord>(json).is_err());
+}

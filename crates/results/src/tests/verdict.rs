@@ -35,14 +35,32 @@ fn an_unfinished_campaign_is_not_judged() {
     }
 }
 
+/// Makes a finished campaign with this manifest that has injected nothing.
+fn idle_campaign(manifest: &str) -> TestFile {
+    let metadata = CampaignMetadata { manifest: manifest.into(), ..campaign_metadata(DEFAULT_VARIANT, 2) };
+    let mut test = TestFile::new(|path| ResultsFile::create(path, &metadata, false));
+    test.add_outcomes(&[NotInjected, NotInjected]);
+    test
+}
+
 #[test]
-fn a_campaign_that_injected_nothing_fails_but_a_shard_does_not() {
-    let test = TestFile::campaign(2, &[NotInjected, NotInjected]);
-    let verdict = judge(&test, &["silent = 0"]);
-    assert_eq!((verdict.status, verdict.nothing_injected(), verdict.expectations.len()), (Failed, true, 0));
-    assert_eq!(verdict.failure_messages(), ["No fault was injected."]);
-    assert_eq!(test.file.judge_shard(&["silent = 0".into()]).unwrap().status, Passed);
-    assert_eq!(test.file.judge_shard(&["silent = 1".into()]).unwrap().status, Failed);
+fn a_whole_campaign_that_injected_nothing_fails() {
+    for manifest in ["{}", r#"{"shard":null,"spec":{"shard":1}}"#, "damaged"] {
+        let verdict = judge(&idle_campaign(manifest), &["silent = 0"]);
+        assert_eq!((verdict.status, verdict.nothing_injected(), verdict.expectations.len()), (Failed, true, 0));
+        assert_eq!(verdict.failure_messages(), ["No fault was injected."]);
+    }
+}
+
+#[test]
+fn a_shard_of_either_format_that_injected_nothing_is_judged_by_its_expectations() {
+    for (format, manifest) in [(1, r#"{"shard":{"number":1,"of":2}}"#), (2, r#"{"shard":{"number":2,"of":2}}"#)] {
+        let test = idle_campaign(manifest);
+        test.file.connection.pragma_update(None, "user_version", format).unwrap();
+        assert_eq!(judge(&test, &[]).status, Measured);
+        assert_eq!(judge(&test, &["silent = 0"]).status, Passed);
+        assert_eq!(judge(&test, &["silent = 1"]).reasons, [VerdictReason::ExpectationFailed("silent = 1".into())]);
+    }
 }
 
 #[test]
