@@ -42,8 +42,8 @@ impl PathGlobs {
 
     /// A glob may match the name, the relative path or the whole path, of the file or of a directory that it is in.
     pub fn matches(&self, path: &Path) -> bool {
-        path.ancestors().take_while(|above| !self.directory.starts_with(above)).any(|above| {
-            [above, self.relative(above), Path::new(above.file_name().unwrap_or_default())]
+        path.ancestors().take_while(|ancestor| !self.directory.starts_with(ancestor)).any(|ancestor| {
+            [ancestor, self.relative(ancestor), Path::new(ancestor.file_name().unwrap_or_default())]
                 .iter()
                 .any(|form| self.set.is_match(form))
         })

@@ -29,10 +29,10 @@ impl MutationFaultModel {
             return visits;
         }
         let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
-        let has_own_line =
+        let has_user_source_line =
             |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(objects::is_user_code);
-        if visits.iter().any(|(address, _)| has_own_line(**address)) {
-            visits.retain(|(address, _)| has_own_line(**address));
+        if visits.iter().any(|(address, _)| has_user_source_line(**address)) {
+            visits.retain(|(address, _)| has_user_source_line(**address));
         } else if objects::functions_named(&elf, "_start")
             .any(|_| objects::functions_named(&elf, "main").next().is_some())
         {

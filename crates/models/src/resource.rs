@@ -67,8 +67,8 @@ pub fn search_threshold([min, guess, max]: [u64; 3], mut works: impl FnMut(u64) 
         let middle = ((low.max(1) as f64 * high as f64).sqrt() as u64).clamp(low + 1, high - 1);
         *if works(middle)? { &mut high } else { &mut low } = middle;
     }
-    let past = FRACTIONS_BELOW_THRESHOLD.map(|share| ((share * low as f64) as u64).max(min));
-    Ok(BTreeSet::from_iter([high, low].into_iter().chain(past)).into_iter().rev().collect())
+    let below_threshold = FRACTIONS_BELOW_THRESHOLD.map(|fraction| ((fraction * low as f64) as u64).max(min));
+    Ok(BTreeSet::from_iter([high, low].into_iter().chain(below_threshold)).into_iter().rev().collect())
 }
 
 #[cfg(test)]

@@ -29,8 +29,8 @@ pub fn scope_ranges(context: &FaultModelContext, mapping: &MemoryMapping) -> Vec
     let (Some(file), Some((elf, shift))) = (objects::mapped_file(mapping), context.objects.loaded_at(mapping)) else {
         return Vec::new();
     };
-    let moved = |range: Range<u64>| range.start.wrapping_add(shift)..range.end.wrapping_add(shift);
-    object_scope_ranges(&context.spec.scope, &file, &elf).into_iter().map(moved).collect()
+    let relocate = |range: Range<u64>| range.start.wrapping_add(shift)..range.end.wrapping_add(shift);
+    object_scope_ranges(&context.spec.scope, &file, &elf).into_iter().map(relocate).collect()
 }
 
 /// The same for an object, before relocation.
@@ -53,7 +53,7 @@ pub fn validate_scope(context: &FaultModelContext, files: &LoadedObjectPaths) ->
     functions.into_iter().try_for_each(|name| validate_function(name, files, &context.objects, true)).context("--in")
 }
 
-pub fn validate_function(name: &str, files: &LoadedObjectPaths, objects: &ElfCache, or_object: bool) -> Result<()> {
+pub fn validate_function(name: &str, files: &LoadedObjectPaths, objects: &ElfCache, accepts_object: bool) -> Result<()> {
     let loaded: Vec<_> = files.iter().filter_map(|file| objects.open(file)).collect();
     let of_kind = |kind| loaded.iter().flat_map(|elf| &elf.symbols).filter(move |symbol| symbol.kind == kind);
     let exists = |kind| of_kind(kind).any(|symbol| objects::matches_name(symbol, name));
@@ -68,10 +68,10 @@ pub fn validate_function(name: &str, files: &LoadedObjectPaths, objects: &ElfCac
     let file_names: Vec<_> = file_names.collect();
     let known = of_kind(ElfSymbolKind::Function)
         .map(objects::short_name)
-        .chain(file_names.clone().into_iter().filter(|_| or_object));
-    let otherwise = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
-    let what = if or_object { "function or object" } else { "function" };
-    bail!("the program has no {what} {name}; {}", input::did_you_mean(name, known).unwrap_or_else(otherwise))
+        .chain(file_names.clone().into_iter().filter(|_| accepts_object));
+    let fallback_advice = || format!("it may be inlined or stripped, and the objects are {}", file_names.join(", "));
+    let what = if accepts_object { "function or object" } else { "function" };
+    bail!("the program has no {what} {name}; {}", input::did_you_mean(name, known).unwrap_or_else(fallback_advice))
 }
 
 /// For a clock whose sites are the first instructions of the functions that `wanted` accepts.

@@ -46,11 +46,11 @@ impl CampaignSpec {
     fn validate_options_apply(&self) -> Result<()> {
         use FaultModelName::*;
         let (bits, calls) = (&self.bits, &self.calls);
-        let lasting = self.persistence.filter(|&how| how != FaultPersistence::Transient);
-        let listed = |models: &[FaultModelName]| {
+        let recurring = self.persistence.filter(|&persistence| persistence != FaultPersistence::Transient);
+        let model_names = |models: &[FaultModelName]| {
             models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
         };
-        let for_some: [(&str, bool, &[FaultModelName]); 12] = [
+        let needs_one_of: [(&str, bool, &[FaultModelName]); 12] = [
             ("--resources", !self.resources.is_empty(), &[FaultModelName::Resource]),
             ("--region", !bits.regions.is_empty(), &[Mem]),
             ("--pc", bits.program_counter, &[Reg]),
@@ -64,45 +64,45 @@ impl CampaignSpec {
             ("--returns", !calls.returns.is_empty(), &[Call]),
             ("--delay", calls.delay.is_some(), &[Syscall]),
         ];
-        for (option, given, models) in for_some {
+        for (option, given, models) in needs_one_of {
             ensure!(
                 !given || models.iter().any(|&model| self.has_model(model)),
-                OptionError::sentence(option, format!("needs --model {}", listed(models)))
+                OptionError::sentence(option, format!("needs --model {}", model_names(models)))
             );
         }
         // Each option comes with the value, if any, that the message repeats after it.
-        let for_all: [(&str, &str, bool, &[FaultModelName]); 4] = [
+        let needs_all_among: [(&str, &str, bool, &[FaultModelName]); 4] = [
             ("--per-run", "", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
             (
                 "--persistence",
                 "intermittent ",
-                lasting == Some(FaultPersistence::Intermittent),
+                recurring == Some(FaultPersistence::Intermittent),
                 &[Reg, Mem, Code, Bus, List],
             ),
             (
                 "--persistence",
                 "permanent ",
-                lasting == Some(FaultPersistence::Permanent),
+                recurring == Some(FaultPersistence::Permanent),
                 &[Reg, Mem, Code, Syscall, Call, Mutate, List],
             ),
             ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Syscall, Param, Call, Mutate]),
         ];
-        for (option, value, given, models) in for_all {
+        for (option, value, given, models) in needs_all_among {
             if let Some((other, _)) = self.models.iter().find(|(model, _)| given && !models.contains(model)) {
-                let rest = format!("{value}is for {}, and not for {} faults", listed(models), other.name());
+                let rest = format!("{value}is for {}, and not for {} faults", model_names(models), other.name());
                 bail!(OptionError::sentence(option, rest));
             }
         }
         ensure!(
-            bits.per_run == 1 || lasting.is_none(),
+            bits.per_run == 1 || recurring.is_none(),
             OptionError::sentence("--per-run", "is for transient faults; leave out --persistence")
         );
         ensure!(
-            bits.every.is_none() || lasting == Some(FaultPersistence::Intermittent),
+            bits.every.is_none() || recurring == Some(FaultPersistence::Intermittent),
             OptionError::sentence("--every", "needs --persistence intermittent")
         );
         ensure!(
-            !bits.program_counter || lasting != Some(FaultPersistence::Permanent),
+            !bits.program_counter || recurring != Some(FaultPersistence::Permanent),
             "a bit of the program counter cannot be stuck for good; leave out --pc"
         );
         Ok(())

@@ -45,9 +45,9 @@ fn overwrite_memory(tracee: &mut Tracee, address: u64, old: &[u8], new: &[u8]) -
 }
 
 /// The lower half of `moved`, and the rest of `kept`.
-fn splice_lower_half(moved: &[u8], kept: &[u8]) -> Vec<u8> {
-    let length = moved.len().div_ceil(2);
-    [&moved[..length], &kept[length..]].concat()
+fn splice_lower_half(transferred: &[u8], kept: &[u8]) -> Vec<u8> {
+    let length = transferred.len().div_ceil(2);
+    [&transferred[..length], &kept[length..]].concat()
 }
 
 impl ActiveBusFault {
@@ -92,13 +92,13 @@ impl ActiveBusFault {
         self.fault.accesses -= 1;
         let seen = match self.fault.pin {
             BusPin::Address => {
-                let wrong = self.corrupt_address(transfer);
-                for byte in [wrong, wrong + size as u64 - 1] {
+                let wrong_address = self.corrupt_address(transfer);
+                for byte in [wrong_address, wrong_address + size as u64 - 1] {
                     if let Some(stop) = run.tracee.probe_access(byte, writes)? {
                         return Ok(Some(stop));
                     }
                 }
-                read_bytes(run.tracee, wrong, size).unwrap_or(old.clone())
+                read_bytes(run.tracee, wrong_address, size).unwrap_or(old.clone())
             }
             BusPin::Data | BusPin::Fetch => self.corrupt_data(&old),
             BusPin::StaleRead => self.bus_data.iter().copied().cycle().take(size).collect(),
@@ -112,25 +112,25 @@ impl ActiveBusFault {
 
     /// Has memory hold what the processor would have left.
     fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut FaultTarget) {
-        let mut now = vec![0; transfer.size];
-        if !run.tracee.peek(transfer.address, &mut now).is_ok_and(|length| length == now.len()) {
+        let mut current = vec![0; transfer.size];
+        if !run.tracee.peek(transfer.address, &mut current).is_ok_and(|length| length == current.len()) {
             return;
         }
-        let left = match self.fault.pin {
+        let final_bytes = match self.fault.pin {
             _ if !transfer.writes => old,
             BusPin::Address if self.corrupt_address(transfer) != transfer.address => {
-                let wrong = self.corrupt_address(transfer);
-                run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &now, &old);
-                let there = read_bytes(run.tracee, wrong, now.len()).unwrap_or_default();
-                run.effects.applied |= overwrite_memory(run.tracee, wrong, &there, &now);
+                let wrong_address = self.corrupt_address(transfer);
+                run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &current, &old);
+                let overwritten = read_bytes(run.tracee, wrong_address, current.len()).unwrap_or_default();
+                run.effects.applied |= overwrite_memory(run.tracee, wrong_address, &overwritten, &current);
                 return;
             }
-            BusPin::Data if !transfer.reads => self.corrupt_data(&now),
+            BusPin::Data if !transfer.reads => self.corrupt_data(&current),
             BusPin::LostWrite => old,
-            BusPin::Width => splice_lower_half(&now, &old),
+            BusPin::Width => splice_lower_half(&current, &old),
             _ => return,
         };
-        run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &now, &left) && transfer.writes;
+        run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &current, &final_bytes) && transfer.writes;
     }
 
     fn finish_instruction(&mut self, run: &mut FaultTarget) {
@@ -151,14 +151,14 @@ impl InjectionHook for ActiveBusFault {
         if self.fault.accesses == 0 || self.instructions > MAX_INSTRUCTIONS {
             return Ok(FaultContinuation::Done);
         }
-        let (instruction, in_place) = (DecodedInstruction::decode_next(run.tracee)?, self.fault.pin == BusPin::Fetch);
+        let (instruction, is_fetch_fault) = (DecodedInstruction::decode_next(run.tracee)?, self.fault.pin == BusPin::Fetch);
         let fetch = MemoryTransfer {
             address: run.tracee.registers.rip,
             size: instruction.size().max(1),
             reads: true,
             writes: false,
         };
-        for transfer in if in_place { vec![fetch] } else { instruction.transfers(run.tracee.registers) } {
+        for transfer in if is_fetch_fault { vec![fetch] } else { instruction.transfers(run.tracee.registers) } {
             if !self.affects(transfer) {
                 self.previous_transfer = Some(transfer);
             } else if let Some(stop) = self.before_transfer(transfer, run)? {
@@ -170,7 +170,7 @@ impl InjectionHook for ActiveBusFault {
             }
         }
         Ok(FaultContinuation::TriggerAgain(StopCondition {
-            single_step: in_place,
+            single_step: is_fetch_fault,
             ..StopCondition::instructions(run.instructions() + 1)
         }))
     }

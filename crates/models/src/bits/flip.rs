@@ -16,16 +16,16 @@ pub struct WordBitFlip {
 }
 
 /// `first`, and with it up to `count` - 1 others of those `beside` it.
-fn pick_bits(first: u64, beside: impl Iterator<Item = u64>, count: u32, rng: &mut SeededRng) -> Vec<u64> {
-    let mut bits = rng.sample(beside.filter(|&bit| bit != first).collect(), count as usize - 1);
+fn pick_bits(first: u64, neighbours: impl Iterator<Item = u64>, count: u32, rng: &mut SeededRng) -> Vec<u64> {
+    let mut bits = rng.sample(neighbours.filter(|&bit| bit != first).collect(), count as usize - 1);
     bits.push(first);
     bits
 }
 
 impl WordBitFlip {
     /// `None` unless the bits lie in one word.
-    pub fn from_bits(places: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
-        let flips = places.map(|(word, bit)| Some(Self { word, bits: 1 << bit, afterwards }));
+    pub fn from_bits(locations: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
+        let flips = locations.map(|(word, bit)| Some(Self { word, bits: 1 << bit, afterwards }));
         let joined = |one: Option<Self>, other: Option<Self>| {
             one.zip(other)
                 .filter(|(one, other)| one.word == other.word)
@@ -41,8 +41,8 @@ impl WordBitFlip {
         count: u32,
         rng: &mut SeededRng,
     ) -> Option<(Self, Vec<u64>)> {
-        let beside = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
-        let bits = pick_bits(first.into(), beside, count, rng);
+        let neighbours = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
+        let bits = pick_bits(first.into(), neighbours, count, rng);
         let flip =
             Self::from_bits(bits.iter().map(|&bit| StateWord::for_register_bit(operand.storage, bit as u16)), false)?;
         Some((flip, bits.iter().map(|&bit| operand.bit_number(bit as u16).into()).collect()))

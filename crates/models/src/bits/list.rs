@@ -35,7 +35,7 @@ impl FaultListModel {
     /// For a run that stands at the entry's moment.
     fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
         let (spec, place) = (&*self.context.spec, entry.place.to_lowercase());
-        let (model, places): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
+        let (model, locations): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
             Some(operand) => {
                 ensure!(
                     operand.storage != RegisterId::ProgramCounter
@@ -61,7 +61,7 @@ impl FaultListModel {
                 (model, entry.bits.iter().map(|&bit| StateWord::for_memory_bit(address, bit.into())).collect())
             }
         };
-        let flip = WordBitFlip::from_bits(places.into_iter(), entry.afterwards)
+        let flip = WordBitFlip::from_bits(locations.into_iter(), entry.afterwards)
             .context("its bits must lie in one aligned 64-bit word")?;
         let mut planned = planned_bit_fault(FaultAction::Flip(flip), &entry.text, FaultDetails::default(), spec);
         planned.label.model = Some(model);
@@ -86,8 +86,8 @@ impl FaultListModel {
             all.filter(|(symbol, _)| symbol.kind == ElfSymbolKind::Data)
         };
         let Some((symbol, shift)) = data().find(|(symbol, _)| objects::matches_name(symbol, &entry.place)) else {
-            let near = input::did_you_mean(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
-            bail!("{} is no register or variable; {}", entry.place, near.unwrap_or(format!("write {EXAMPLES}")));
+            let suggestion = input::did_you_mean(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
+            bail!("{} is no register or variable; {}", entry.place, suggestion.unwrap_or(format!("write {EXAMPLES}")));
         };
         Ok((FaultModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
     }
@@ -145,7 +145,7 @@ impl EnumeratedFaultModel for FaultListModel {
             }
             waiting.entry(function).or_default().entry(entry.count).or_default().push(index);
         }
-        let (mut found, mut hits, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
+        let (mut found, mut call_counts, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
         let mut stacks = (run.exec_count, Backtracer::new(&self.context.objects));
         let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
@@ -166,7 +166,7 @@ impl EnumeratedFaultModel for FaultListModel {
                 for &name in
                     waiting.keys().flatten().filter(|name| self.context.objects.is_function_entry(&frame, name))
                 {
-                    due.push((Some(name), *hits.entry(name).and_modify(|hits| *hits += 1).or_insert(1)));
+                    due.push((Some(name), *call_counts.entry(name).and_modify(|call_counts| *call_counts += 1).or_insert(1)));
                 }
             }
             for index in due.into_iter().filter_map(|(name, count)| waiting.get_mut(&name)?.remove(&count)).flatten() {
@@ -178,7 +178,7 @@ impl EnumeratedFaultModel for FaultListModel {
             (entries.iter().enumerate().find(|(index, _)| !found.contains_key(index)), termination)
         {
             let reach = match entry.function.as_deref() {
-                Some(name) => format!("calls {name} only {} times", hits.get(name).unwrap_or(&0)),
+                Some(name) => format!("calls {name} only {} times", call_counts.get(name).unwrap_or(&0)),
                 None => format!("has only {} instructions", run.instructions()),
             };
             bail!("{}: the golden run {reach}", at_line(entry));

@@ -92,10 +92,10 @@ impl FaultListEntry {
     }
 
     fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
-        let whole = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
+        let parse_whole_number = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
         let (function, count) = match (instruction, function) {
-            (Some(instruction), _) => (None, whole(instruction)?),
-            (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), whole)?),
+            (Some(instruction), _) => (None, parse_whole_number(instruction)?),
+            (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), parse_whole_number)?),
             (None, None) => bail!("give an instruction or a function"),
         };
         ensure!(function.is_none() || count > 0, "hits count from 1");
@@ -108,7 +108,7 @@ impl FaultListEntry {
             function,
             count,
             place: parts["place"].into(),
-            offset: parts.name("offset").map_or(Ok(0), |offset| whole(offset.as_str()))?,
+            offset: parts.name("offset").map_or(Ok(0), |offset| parse_whole_number(offset.as_str()))?,
             bits: bits.collect::<Result<_>>()?,
             afterwards: parts.name("when").is_some_and(|when| when.as_str().eq_ignore_ascii_case("after")),
             text,
@@ -121,8 +121,8 @@ mod tests {
     use super::*;
 
     fn summary(text: &str) -> Vec<String> {
-        let line = |it: &FaultListEntry| {
-            format!("{:?} {} {}+{} {:?} {}", it.function, it.count, it.place, it.offset, it.bits, it.afterwards)
+        let line = |entry: &FaultListEntry| {
+            format!("{:?} {} {}+{} {:?} {}", entry.function, entry.count, entry.place, entry.offset, entry.bits, entry.afterwards)
         };
         parse(text).unwrap().iter().map(line).collect()
     }

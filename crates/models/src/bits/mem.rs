@@ -83,7 +83,7 @@ impl RandomFaultModel for MemoryFaultModel {
 
     fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
         let (spec, mappings) = (&*self.context.spec, target.mappings);
-        let where_ = |keep: fn(&MemoryMapping) -> bool| {
+        let mappings_where = |keep: fn(&MemoryMapping) -> bool| {
             union(mappings.iter().filter(|map| keep(map)).map(|map| map.range.clone()))
         };
         let loaded = self.context.objects.all_loaded(mappings);
@@ -94,16 +94,16 @@ impl RandomFaultModel for MemoryFaultModel {
             elf.segments.iter().filter(|part| part.writable).map(|part| part.range.clone()).collect()
         });
         let stack = stack_in_use(target, self.context.timed);
-        let mut bytes = intersection(&in_objects(&|elf| self.variables_in(elf)), &where_(|map| map.readable));
+        let mut bytes = intersection(&in_objects(&|elf| self.variables_in(elf)), &mappings_where(|map| map.readable));
         if self.includes_area(MemoryArea::Stack) {
             bytes.push(stack.clone());
         }
         if self.includes_area(MemoryArea::Static) {
-            bytes.extend(intersection(&segments, &where_(|map| map.writable)));
+            bytes.extend(intersection(&segments, &mappings_where(|map| map.writable)));
         }
         if self.includes_area(MemoryArea::Heap) {
             // Shared anonymous memory goes by the name of the device that it once came from.
-            let anonymous = where_(|map| {
+            let anonymous = mappings_where(|map| {
                 map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
             });
             let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(PAGE_SIZE));
@@ -115,7 +115,7 @@ impl RandomFaultModel for MemoryFaultModel {
             .then(|| java::find_heap(target.tracee, &loaded))
             .flatten()
             .unwrap_or_default();
-        bytes.extend(resident_ranges(target, &intersection(&vec![java_heap.clone()], &where_(|map| map.writable)))?);
+        bytes.extend(resident_ranges(target, &intersection(&vec![java_heap.clone()], &mappings_where(|map| map.writable)))?);
         let bytes = union(bytes);
         let Some((range, index)) = rng.choose_weighted(&bytes, |range| range.end - range.start) else {
             return Ok(None);
@@ -154,9 +154,9 @@ impl RandomFaultModel for MemoryFaultModel {
 /// While the program runs on another stack, nothing tells how much of its first one it needs.
 fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, has_threads: bool) -> Range<u64> {
     let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
-    let is_threads = |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
-    if let Some(own) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_threads) {
-        return lowest..own.range.end;
+    let is_thread_stack = |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
+    if let Some(thread_stack) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_thread_stack) {
+        return lowest..thread_stack.range.end;
     }
     let Some(MemoryMapping { range, .. }) = mappings.iter().find(|mapping| mapping.is_named("[stack]")) else {
         return 0..0;

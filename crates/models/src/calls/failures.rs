@@ -59,12 +59,12 @@ pub fn is_resource_exhaustion(errno: i32) -> bool {
 }
 
 impl PossibleSyscallFailures {
-    fn add_errors(&mut self, usual: bool, errors: &[i32]) {
-        self.add(usual, &errors.iter().map(|&errno| SyscallFailure::Error(errno)).collect::<Vec<_>>());
+    fn add_errors(&mut self, is_default: bool, errors: &[i32]) {
+        self.add(is_default, &errors.iter().map(|&errno| SyscallFailure::Error(errno)).collect::<Vec<_>>());
     }
 
-    fn add(&mut self, usual: bool, failures: &[SyscallFailure]) {
-        if usual { &mut self.by_default } else { &mut self.opt_in }.extend(failures);
+    fn add(&mut self, is_default: bool, failures: &[SyscallFailure]) {
+        if is_default { &mut self.by_default } else { &mut self.opt_in }.extend(failures);
     }
 
     pub fn contains(&self, failure: SyscallFailure) -> bool {
@@ -73,42 +73,42 @@ impl PossibleSyscallFailures {
 
     /// `handlers` says whether the process has any signal handler, and whether one that does not restart calls.
     pub fn for_request(request: &DecodedSyscall, handlers: InstalledSignalHandlers) -> Self {
-        let mut all = Self::default();
+        let mut possible = Self::default();
         match request.family() {
-            SyscallFamily::Read | SyscallFamily::Write => all.add_transfer_failures(request, handlers),
-            SyscallFamily::Open => all.add_open_failures(request),
+            SyscallFamily::Read | SyscallFamily::Write => possible.add_transfer_failures(request, handlers),
+            SyscallFamily::Open => possible.add_open_failures(request),
             SyscallFamily::Pipe | SyscallFamily::Socket | SyscallFamily::Descriptor => {
-                all.add_errors(true, &[EMFILE, ENFILE])
+                possible.add_errors(true, &[EMFILE, ENFILE])
             }
-            SyscallFamily::Dup if request.signature.number == SYS_dup => all.add_errors(true, &[EMFILE]),
+            SyscallFamily::Dup if request.signature.number == SYS_dup => possible.add_errors(true, &[EMFILE]),
             SyscallFamily::Control if request.signature.number == SYS_fcntl => match request.arguments[1] as i32 {
-                F_DUPFD | F_DUPFD_CLOEXEC => all.add_errors(true, &[EMFILE]),
-                F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => all.add_errors(true, &[ENOLCK]),
+                F_DUPFD | F_DUPFD_CLOEXEC => possible.add_errors(true, &[EMFILE]),
+                F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => possible.add_errors(true, &[ENOLCK]),
                 _ => {}
             },
-            SyscallFamily::Lock if request.arguments[1] as i32 & LOCK_UN == 0 => all.add_errors(true, &[ENOLCK]),
+            SyscallFamily::Lock if request.arguments[1] as i32 & LOCK_UN == 0 => possible.add_errors(true, &[ENOLCK]),
             SyscallFamily::Connect if request.medium == IoBackingKind::Tcp => {
-                all.add_errors(true, &[ECONNREFUSED, ETIMEDOUT]);
-                all.add(true, &[SyscallFailure::Delay]);
+                possible.add_errors(true, &[ECONNREFUSED, ETIMEDOUT]);
+                possible.add(true, &[SyscallFailure::Delay]);
             }
-            SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => all.add_errors(true, &[EADDRINUSE]),
-            SyscallFamily::Accept => all.add_errors(true, &[EMFILE, ENFILE]),
+            SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => possible.add_errors(true, &[EADDRINUSE]),
+            SyscallFamily::Accept => possible.add_errors(true, &[EMFILE, ENFILE]),
             // Any handler ends these waits, and so does being stopped and continued.
-            SyscallFamily::Poll | SyscallFamily::Sleep => all.add_errors(handlers.any, &[EINTR]),
+            SyscallFamily::Poll | SyscallFamily::Sleep => possible.add_errors(handlers.any, &[EINTR]),
             SyscallFamily::Wait if request.argument("flags").is_some_and(|flags| flags as i32 & WNOHANG == 0) => {
-                all.add_errors(handlers.interrupting, &[EINTR])
+                possible.add_errors(handlers.interrupting, &[EINTR])
             }
             SyscallFamily::Map if request.arguments[0] != 0 || request.signature.number != SYS_brk => {
-                all.add_errors(true, &[ENOMEM])
+                possible.add_errors(true, &[ENOMEM])
             }
-            SyscallFamily::Spawn => all.add_errors(true, &[EAGAIN, ENOMEM]),
-            SyscallFamily::Exec => all.add_errors(true, &[EIO, ENOMEM, EACCES]),
+            SyscallFamily::Spawn => possible.add_errors(true, &[EAGAIN, ENOMEM]),
+            SyscallFamily::Exec => possible.add_errors(true, &[EIO, ENOMEM, EACCES]),
             // Requests of up to 256 bytes are always met in full.
-            SyscallFamily::Random if request.arguments[1] > 256 => all.add(handlers.any, &[SyscallFailure::Short]),
-            family if request.medium == IoBackingKind::Disk => all.add_disk_failures(family, request),
+            SyscallFamily::Random if request.arguments[1] > 256 => possible.add(handlers.any, &[SyscallFailure::Short]),
+            family if request.medium == IoBackingKind::Disk => possible.add_disk_failures(family, request),
             _ => {}
         }
-        all
+        possible
     }
 
     fn add_transfer_failures(&mut self, request: &DecodedSyscall, handlers: InstalledSignalHandlers) {

@@ -30,10 +30,10 @@ impl FunctionReturnFault {
     fn force_return(&self, tracee: &mut Tracee) -> Result<bool> {
         let Ok([return_address]) = tracee.read_words(tracee.registers.rsp) else { return Ok(false) };
         if let Some((errno, function)) = self.errno
-            && let Some(place) = call_in_tracee(tracee, function)?
+            && let Some(errno_address) = call_in_tracee(tracee, function)?
         {
             // A program that has lost its thread's storage is beyond telling.
-            let _ = tracee.write(place, &errno.to_ne_bytes());
+            let _ = tracee.write(errno_address, &errno.to_ne_bytes());
         }
         (tracee.registers.rip, tracee.registers.rsp) = (return_address, tracee.registers.rsp + 8);
         let (storage, bits) = match self.value {
@@ -46,11 +46,11 @@ impl FunctionReturnFault {
 
 /// Steps through a function of a few instructions, unseen by the program and by the clock.
 fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
-    const LONGEST: usize = 16;
+    const MAX_STEPS: usize = 16;
     tracee.skip_syscall();
     let (saved, mut result) = (tracee.registers, None);
     tracee.registers.rip = function;
-    for _ in 0..LONGEST {
+    for _ in 0..MAX_STEPS {
         result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
         if result.is_some() || tracee.step()?.is_some() {
             break;

@@ -178,10 +178,10 @@ impl EnumeratedFaultModel for FunctionFaultModel {
         for name in self.names.iter().filter(|name| spec.calls.names.contains(name)) {
             scope::validate_function(name, files, objects, false).context("--calls")?;
         }
-        let (mut sampler, mut stacks, paths) =
+        let (mut sampler, mut backtracer, paths) =
             (CallSiteSampler::new(&self.context), Backtracer::new(objects), path_globs(spec)?);
         // What is known of each function by its address, which stays the same while its library is loaded.
-        let (mut known, mut images) = (rustc_hash::FxHashMap::default(), run.exec_count);
+        let (mut functions_by_address, mut exec_count) = (rustc_hash::FxHashMap::default(), run.exec_count);
         for site in 0.. {
             if let AdvanceOutcome::Ended(termination) = run.advance(translator, StopCondition::site(site))? {
                 return Ok((
@@ -189,23 +189,23 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                     termination,
                 ));
             }
-            if std::mem::replace(&mut images, run.exec_count) != run.exec_count {
-                (known, stacks) = (Default::default(), Backtracer::new(objects));
+            if std::mem::replace(&mut exec_count, run.exec_count) != run.exec_count {
+                (functions_by_address, backtracer) = (Default::default(), Backtracer::new(objects));
             }
-            let (address, frames) = (run.tracee.registers.rip, stacks.backtrace(&run.tracee)?);
-            if let (false, Some(frame)) = (known.contains_key(&address), frames.first()) {
+            let (address, frames) = (run.tracee.registers.rip, backtracer.backtrace(&run.tracee)?);
+            if let (false, Some(frame)) = (functions_by_address.contains_key(&address), frames.first()) {
                 let function = self.names.iter().position(|name| objects.is_function_entry(frame, name));
                 let errno_function = self.find_errno_function(&run.tracee)?;
                 ensure!(
                     errno_function.is_some() || self.errors.is_empty() || spec.has_model(FaultModelName::Syscall),
                     "--errors: the program has no errno that can be found; give only --returns"
                 );
-                known.insert(address, function.map(|function| (function, errno_function)));
+                functions_by_address.insert(address, function.map(|function| (function, errno_function)));
             }
-            let is_loaders = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
+            let is_loader_call = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
             let file = (!paths.is_empty()).then(|| file_argument(&run.tracee).filter(|file| paths.matches(file)));
             if let (Some(&Some((function, errno_function))), false, None | Some(Some(_))) =
-                (known.get(&address), is_loaders, &file)
+                (functions_by_address.get(&address), is_loader_call, &file)
                 && let Some(site) = sampler.site_key(&frames, function)
             {
                 let path = file.flatten().map(|file| paths.relative(&file).to_string_lossy().into_owned());

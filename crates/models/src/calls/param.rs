@@ -39,9 +39,9 @@ impl SyscallFaultModel for SyscallParameterModel {
         for (index, name, kind) in call.request.signature.parameters() {
             let width =
                 if matches!(kind, SyscallParameterType::Descriptor | SyscallParameterType::Int) { 32 } else { 64 };
-            let mut add = |effect, kind: &str, how: String| {
+            let mut add = |effect, kind: &str, change: String| {
                 let label = FaultLabel {
-                    fault: format!("{} {name} {how}", call.describe()),
+                    fault: format!("{} {name} {change}", call.describe()),
                     kind: Some(kind.into()),
                     ..FaultLabel::default()
                 };

@@ -35,7 +35,7 @@ pub struct ObservedSyscall {
 }
 
 struct ProcessImageState {
-    stacks: Backtracer,
+    backtracer: Backtracer,
     /// Signals with a handler, and with one that does not restart calls.
     handled_signals: [u64; 2],
 }
@@ -90,7 +90,7 @@ impl SyscallProfile {
     fn image(&mut self, caller: CallingThread) -> &mut ProcessImageState {
         let handled = self.images.get(&caller.parent_image).map_or([0; 2], |parent| parent.handled_signals);
         self.images.entry(caller.image).or_insert_with(|| ProcessImageState {
-            stacks: Backtracer::new(&self.context.objects),
+            backtracer: Backtracer::new(&self.context.objects),
             handled_signals: handled,
         })
     }
@@ -100,9 +100,9 @@ impl SyscallProfile {
         if !self.context.timed || !name.is_absolute() || name.starts_with("/proc") || name.exists() {
             return name.into();
         }
-        let part = name.file_name().unwrap_or_default();
-        let above = name.parent().map(|above| self.normalize_path(above)).unwrap_or_default();
-        if self.context.created_names.contains(part) { above.join(part) } else { above.join("X".repeat(part.len())) }
+        let file_name = name.file_name().unwrap_or_default();
+        let parent = name.parent().map(|parent| self.normalize_path(parent)).unwrap_or_default();
+        if self.context.created_names.contains(file_name) { parent.join(file_name) } else { parent.join("X".repeat(file_name.len())) }
     }
 
     /// The call that a thread is about to make, unless it is the loader's, with what it has in common with the calls
@@ -118,7 +118,7 @@ impl SyscallProfile {
             return Ok(None);
         };
         let with_loader = self.context.spec.calls.loader;
-        if !with_loader && self.image(caller).stacks.locate(tracee, tracee.registers.rip)?.is_in_loader() {
+        if !with_loader && self.image(caller).backtracer.locate(tracee, tracee.registers.rip)?.is_in_loader() {
             return Ok(None);
         }
         let request = DecodedSyscall::decode(tracee, signature);
@@ -156,7 +156,7 @@ impl SyscallProfile {
         if self.families.contains(&family) && request.matches_paths(&self.paths) {
             let image = self.image(caller);
             let (frames, [any, interrupting]) =
-                (image.stacks.backtrace(tracee)?, image.handled_signals.map(|set| set != 0));
+                (image.backtracer.backtrace(tracee)?, image.handled_signals.map(|set| set != 0));
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
             let shown = Some(names.collect::<Vec<_>>().join(", ")).filter(|shown| !shown.is_empty());
             let site = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some()));

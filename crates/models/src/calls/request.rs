@@ -48,8 +48,8 @@ pub struct WriteUndoRecord {
 
 fn medium_of_path(name: &Path) -> IoBackingKind {
     let is_stream = ["/dev/shm", "/dev/stdout", "/dev/stderr"].iter().any(|start| name.starts_with(start));
-    let is_made_up = ["/proc", "/sys", "/dev"].iter().any(|start| name.starts_with(start)) && !is_stream;
-    if name.is_absolute() && !is_made_up { IoBackingKind::Disk } else { IoBackingKind::Other }
+    let is_virtual = ["/proc", "/sys", "/dev"].iter().any(|start| name.starts_with(start)) && !is_stream;
+    if name.is_absolute() && !is_virtual { IoBackingKind::Disk } else { IoBackingKind::Other }
 }
 
 fn medium_of_file(file: &Metadata, link: &Path, name: &Path) -> IoBackingKind {
@@ -125,14 +125,14 @@ impl DecodedSyscall {
 
     /// For a write to a disk.
     pub fn write_undo(&self, tracee: &Tracee) -> Option<WriteUndoRecord> {
-        const KEPT: u64 = 4096;
+        const MAX_SAVED_BYTES: u64 = 4096;
         let length = self.file_metadata(tracee)?.len();
         let offset = match self.argument("offset").filter(|&offset| offset != u64::MAX) {
             _ if self.flags & O_APPEND != 0 => length,
             Some(offset) => offset,
             None => self.fdinfo_field(tracee, "pos", 10)?,
         };
-        let mut old = vec![0; length.saturating_sub(offset).min(KEPT) as usize];
+        let mut old = vec![0; length.saturating_sub(offset).min(MAX_SAVED_BYTES) as usize];
         if !old.is_empty() {
             File::open(proc_fd_link(tracee.pid(), self.descriptor()?)).ok()?.read_exact_at(&mut old, offset).ok()?;
         }

@@ -39,7 +39,7 @@ impl<T> CallSiteSampler<T> {
     }
 
     /// A number for the call site of a backtrace and whatever else sets a call apart. `None` if `--in` leaves it out.
-    pub fn site_key(&mut self, frames: &[CodeLocation], particulars: impl Hash) -> Option<u64> {
+    pub fn site_key(&mut self, frames: &[CodeLocation], discriminator: impl Hash) -> Option<u64> {
         let Self { context, scopes, .. } = self;
         let is_in_scope = |frame: &CodeLocation| {
             let Some((path, elf)) = frame.object.as_ref().zip(context.objects.for_location(frame)) else {
@@ -51,9 +51,9 @@ impl<T> CallSiteSampler<T> {
             ranges.iter().any(|range| range.contains(&frame.address))
         };
         // Generated code is somewhere else in every run.
-        let own = frames.iter().filter(|frame| !frame.is_in_runtime() && frame.object.is_some()).take(CALL_SITE_DEPTH);
+        let program_frames = frames.iter().filter(|frame| !frame.is_in_runtime() && frame.object.is_some()).take(CALL_SITE_DEPTH);
         (context.spec.scope.is_empty() || frames.iter().any(is_in_scope))
-            .then(|| FxBuildHasher.hash_one((own.collect::<Vec<_>>(), particulars)))
+            .then(|| FxBuildHasher.hash_one((program_frames.collect::<Vec<_>>(), discriminator)))
     }
 
     fn max_per_site(&self) -> usize {

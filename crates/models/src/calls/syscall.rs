@@ -46,8 +46,8 @@ impl SyscallFailureModel {
                 (SyscallFaultEffect::Short(length), format!("is short: {length} of {} bytes", call.result))
             }
             SyscallFailure::Error(errno) => match (family, call.unflushed.clone()) {
-                (_, Some(loss)) => (
-                    SyscallFaultEffect::DeferredWriteError(errno, loss),
+                (_, Some(lost_write)) => (
+                    SyscallFaultEffect::DeferredWriteError(errno, lost_write),
                     format!("fails late with {failure}: the last write is lost"),
                 ),
                 (SyscallFamily::Close, None) => return None,
@@ -67,13 +67,13 @@ impl SyscallFaultModel for SyscallFailureModel {
         };
         let mut planned_faults = Vec::new();
         for failure in failures {
-            let Some((effect, how)) = self.effect(failure, call) else { continue };
+            let Some((effect, description)) = self.effect(failure, call) else { continue };
             for &is_persistent in self
                 .persistence_modes
                 .iter()
                 .filter(|&&is_persistent| !is_persistent || failure.can_persist(call.request.family()))
             {
-                let fault = format!("{} {how}{}", call.describe(), if is_persistent { " from then on" } else { "" });
+                let fault = format!("{} {description}{}", call.describe(), if is_persistent { " from then on" } else { "" });
                 let label = FaultLabel { fault, kind: Some(failure.to_string()), ..FaultLabel::default() };
                 planned_faults.push(PlannedFault {
                     label,

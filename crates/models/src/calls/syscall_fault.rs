@@ -59,8 +59,8 @@ fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
 
 impl SyscallFault {
     pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
-        let lasts_for = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
-        Self { number: request.signature.number, match_key: 0, effect, persistent_paths: lasts_for }
+        let persistent_paths = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
+        Self { number: request.signature.number, match_key: 0, effect, persistent_paths: persistent_paths }
     }
 
     fn signature(&self) -> Result<SyscallSignature> {
@@ -77,38 +77,38 @@ impl SyscallFault {
 
     /// For a tracee that is about to make the call.
     pub fn apply(&self, tracee: &mut Tracee) -> Result<SyscallOverride> {
-        let (signature, mut tampering) = (self.signature()?, SyscallOverride::new(tracee));
+        let (signature, mut call_override) = (self.signature()?, SyscallOverride::new(tracee));
         let position = |name| signature.position(name);
         match self.effect {
             SyscallFaultEffect::Fail(errno) => {
                 // An interrupted sleep says how much of it is left, which is all.
                 if let Some([time, left]) = position("time")
                     .zip(position("time_left"))
-                    .map(|(a, b)| [a, b].map(|index| tampering.arguments[index]))
+                    .map(|(a, b)| [a, b].map(|index| call_override.arguments[index]))
                 {
                     // The pointer for the time left may be null, and the call then fails all the same.
                     let _ = tracee.read_words::<2>(time).and_then(|words| tracee.write_words(left, &words));
                 }
-                tampering = tampering.skip_with_result(failure_result(tracee, self.number, errno)?);
+                call_override = call_override.skip_with_result(failure_result(tracee, self.number, errno)?);
             }
-            SyscallFaultEffect::DeferredWriteError(errno, ref loss) => {
-                loss.apply(tracee, tampering.arguments[0] as i32).context("cannot take back a write")?;
-                tampering.result = Some(-i64::from(errno));
+            SyscallFaultEffect::DeferredWriteError(errno, ref lost_write) => {
+                lost_write.apply(tracee, call_override.arguments[0] as i32).context("cannot take back a write")?;
+                call_override.result = Some(-i64::from(errno));
             }
             SyscallFaultEffect::Short(length) => match position("count") {
-                Some(count) => tampering.arguments[count] = length.min(tampering.arguments[count]),
-                None => truncate_iovec(tracee, &mut tampering, length)?,
+                Some(count) => call_override.arguments[count] = length.min(call_override.arguments[count]),
+                None => truncate_iovec(tracee, &mut call_override, length)?,
             },
-            SyscallFaultEffect::Delay(delay) => tampering.delay = Some(delay),
-            SyscallFaultEffect::Flip(index, bit) => tampering.arguments[index] ^= 1 << bit,
-            SyscallFaultEffect::Set(index, value) => tampering.arguments[index] = value,
+            SyscallFaultEffect::Delay(delay) => call_override.delay = Some(delay),
+            SyscallFaultEffect::Flip(index, bit) => call_override.arguments[index] ^= 1 << bit,
+            SyscallFaultEffect::Set(index, value) => call_override.arguments[index] = value,
             SyscallFaultEffect::Text(index, length) => {
                 // At the end, out of the way of the tracer's own calls.
-                tampering.arguments[index] = SCRATCH + SCRATCH_SIZE - length as u64 - 1;
-                tracee.write(tampering.arguments[index], &[vec![b'x'; length], vec![0]].concat())?;
+                call_override.arguments[index] = SCRATCH + SCRATCH_SIZE - length as u64 - 1;
+                tracee.write(call_override.arguments[index], &[vec![b'x'; length], vec![0]].concat())?;
             }
         }
-        Ok(tampering)
+        Ok(call_override)
     }
 
     /// The bit that the fault flips in a parameter, if that is what it does.
@@ -136,14 +136,14 @@ impl SyscallFault {
 }
 
 /// Cuts the list of buffers of `readv` and its like after `length` bytes.
-fn truncate_iovec(tracee: &mut Tracee, tampering: &mut SyscallOverride, mut length: u64) -> Result<()> {
-    let [_, vector, count, ..] = tampering.arguments;
+fn truncate_iovec(tracee: &mut Tracee, call_override: &mut SyscallOverride, mut length: u64) -> Result<()> {
+    let [_, vector, count, ..] = call_override.arguments;
     for (index, size_at) in (0..count).map(|index| (index, vector + 16 * index + 8)) {
         match length.checked_sub(tracee.read_words::<1>(size_at)?[0]) {
             Some(rest @ 1..) => length = rest,
             _ => {
-                tampering.arguments[2] = index + 1;
-                return tampering.patch(tracee, size_at, length);
+                call_override.arguments[2] = index + 1;
+                return call_override.patch(tracee, size_at, length);
             }
         }
     }
@@ -191,27 +191,27 @@ struct ExactModeSyscallFault {
 
 impl InjectionHook for ExactModeSyscallFault {
     fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
-        let Some((tampering, returns_to)) = self.in_flight.take() else {
+        let Some((call_override, returns_to)) = self.in_flight.take() else {
             let instruction = DecodedInstruction::decode_next(run.tracee)?;
             // Only a golden run that does not repeat can be somewhere else.
             if !instruction.is_system_call() || i64::from(run.tracee.registers.rax as i32) != self.fault.number {
                 return Ok(FaultContinuation::Done);
             }
 
-            let tampering = self.fault.apply(run.tracee)?;
-            run.tracee.registers.set_syscall_arguments(tampering.arguments);
-            if tampering.skip {
+            let call_override = self.fault.apply(run.tracee)?;
+            run.tracee.registers.set_syscall_arguments(call_override.arguments);
+            if call_override.skip {
                 // The instruction still runs, with a call that does nothing.
                 run.tracee.registers.rax = libc::SYS_getppid as u64;
             }
-            (self.in_flight, run.effects.applied) = (Some((tampering, instruction.next_address())), true);
+            (self.in_flight, run.effects.applied) = (Some((call_override, instruction.next_address())), true);
             return Ok(FaultContinuation::after(1, run));
         };
         if run.tracee.registers.rip == returns_to {
-            tampering.finish(run.tracee)?;
+            call_override.finish(run.tracee)?;
             run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
         }
-        if tampering.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, run.tracee))? {
+        if call_override.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, run.tracee))? {
             return Ok(FaultContinuation::HandleStop(TraceeStop::SyscallExit));
         }
         let Some(persistent) = &self.persistent else { return Ok(FaultContinuation::Done) };

@@ -66,9 +66,9 @@ impl WorkerContext {
 
     /// Takes over another worker's survey.
     pub fn adopt_profile(&self, golden: GoldenProfile) -> Result<GoldenProfile> {
-        let own = self.digest(&self.judge.golden)?;
+        let own_digest = self.digest(&self.judge.golden)?;
         ensure!(
-            golden.digest.as_ref().is_none_or(|digest| *digest == own),
+            golden.digest.as_ref().is_none_or(|digest| *digest == own_digest),
             "the golden run differs between workers; is something changing the files that it reads?"
         );
         Ok(golden)
@@ -118,12 +118,12 @@ impl WorkerContext {
             termination == first,
             "the golden run differs from itself: {first} the first time, {termination} the next"
         );
-        if let Some(how) = self.judge.output_errors(&self.launcher, &outputs)?.first() {
+        if let Some(difference) = self.judge.output_errors(&self.launcher, &outputs)?.first() {
             bail!(
-                "the golden run differs from itself: {how}; leave that out with --mask or --ignore, or judge with --check"
+                "the golden run differs from itself: {difference}; leave that out with --mask or --ignore, or judge with --check"
             );
         }
-        golden.digest = golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own| own == *digest));
+        golden.digest = golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own_digest| own_digest == *digest));
         Ok(())
     }
 
@@ -139,8 +139,8 @@ impl WorkerContext {
     fn golden_notes(&self, journal: &GoldenAccessLog) -> Result<Vec<String>> {
         let (golden, mut notes) = (&self.judge.golden, Vec::new());
         if self.judge.golden_termination != Termination::Exit(0) {
-            let words = first_run::last_stderr_line(&golden.files)?;
-            notes.push(format!("The golden run ends with {}{words}", self.judge.golden_termination));
+            let last_words = first_run::last_stderr_line(&golden.files)?;
+            notes.push(format!("The golden run ends with {}{last_words}", self.judge.golden_termination));
         }
         if golden.is_empty()? {
             notes

@@ -59,9 +59,9 @@ pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLa
     // Names in options are relative to it.
     std::env::set_current_dir(&launcher.directory)
         .map_err(|error| anyhow!("cannot enter {}: {error}", launcher.directory.display()))?;
-    for usual in [directory.path(), Path::new("/tmp")] {
+    for default_path in [directory.path(), Path::new("/tmp")] {
         // A program that does need one of these says so by trying to write there.
-        let _ = launcher.sandbox.make_writable(usual);
+        let _ = launcher.sandbox.make_writable(default_path);
     }
     for path in setup.conditions.iter().flat_map(|known| &known.writable) {
         launcher.sandbox.make_writable(path.path())?;
@@ -95,7 +95,7 @@ fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Res
     }
     let mut added = Vec::new();
     for wanted in journal.denied_writes.iter().chain(&journal.probed_writes) {
-        let Some(real) = wanted.ancestors().find(|above| above.canonicalize().is_ok_and(|path| path == *above)) else {
+        let Some(real) = wanted.ancestors().find(|ancestor| ancestor.canonicalize().is_ok_and(|path| path == *ancestor)) else {
             continue;
         };
         if real.ancestors().take(2).any(|path| sandbox.is_writable_on_host(path)) {
@@ -114,8 +114,8 @@ fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Res
 impl FirstGoldenRun {
     /// Far above what the run needed, and rounded so that they come out the same next time. `passing` is the most
     /// that it can have had in files which are gone again.
-    pub fn derive_limits(&self, passing: u64, address_space: u64) -> Result<ContainmentLimits> {
-        let files = passing + self.files.tree.used_bytes()? + self.files.stdout.metadata()?.len();
+    pub fn derive_limits(&self, temporary_bytes: u64, address_space: u64) -> Result<ContainmentLimits> {
+        let files = temporary_bytes + self.files.tree.used_bytes()? + self.files.stdout.metadata()?.len();
         let changes = self.files.tree.changes();
         let largest = changes.values().filter_map(|change| Some(change.after.content()?.metadata().ok()?.len())).max();
         Ok(ContainmentLimits {
@@ -126,8 +126,8 @@ impl FirstGoldenRun {
 }
 
 pub fn last_stderr_line(files: &RunFiles) -> Result<String> {
-    let words = files.stderr_tail()?.unwrap_or_default();
-    Ok(words.trim_end().lines().next_back().map(|line| format!(", after saying: {line}")).unwrap_or_default())
+    let stderr = files.stderr_tail()?.unwrap_or_default();
+    Ok(stderr.trim_end().lines().next_back().map(|line| format!(", after saying: {line}")).unwrap_or_default())
 }
 
 pub fn ensure_exited(termination: Termination, files: &RunFiles, time_limit: Duration) -> Result<()> {

@@ -81,11 +81,11 @@ fn serve_requests(
     };
     while let Some(request) = channel.receive()? {
         let reply = match request {
-            WorkerRequest::Inject(order) => {
-                WorkerReply::Injected(engine.inject(&order).with_context(|| format!("fault {}", order.id))?.into())
+            WorkerRequest::Inject(request) => {
+                WorkerReply::Injected(engine.inject(&request).with_context(|| format!("fault {}", request.id))?.into())
             }
-            WorkerRequest::Replay(order) => WorkerReply::Injected(engine.replay(&order)?.into()),
-            WorkerRequest::Debug(order) => engine.debug(&order).map(|()| WorkerReply::Done)?,
+            WorkerRequest::Replay(request) => WorkerReply::Injected(engine.replay(&request)?.into()),
+            WorkerRequest::Debug(request) => engine.debug(&request).map(|()| WorkerReply::Done)?,
             WorkerRequest::Prepare { .. } | WorkerRequest::Probe => bail!("the worker is prepared already"),
         };
         channel.send(&reply)?;

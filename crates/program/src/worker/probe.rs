@@ -14,11 +14,11 @@ use translator::{FaultSiteFilter, StopCondition, Translator};
 
 /// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
-    let fenced = sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
-    if fenced.is_none() {
+    let landlock_note = sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
+    if landlock_note.is_none() {
         sandbox.make_writable(Path::new("/tmp"))?;
     }
-    let script = if fenced.is_none() { "echo > faultload-probe" } else { "! command echo > faultload-probe" };
+    let script = if landlock_note.is_none() { "echo > faultload-probe" } else { "! command echo > faultload-probe" };
     let launcher = ProgramLauncher {
         sandbox,
         program: "/bin/sh".into(),
@@ -45,7 +45,7 @@ pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
         termination == AdvanceOutcome::Ended(Termination::Exit(0)),
         "a trial run in the sandbox went wrong: {termination:?}"
     );
-    Ok(fenced.into_iter().chain(exact_mode_note).collect())
+    Ok(landlock_note.into_iter().chain(exact_mode_note).collect())
 }
 
 /// Why no program can run in exact mode here, if that is so.

@@ -38,18 +38,18 @@ pub struct NativeCpuAllowance {
 
 impl HangBudget {
     pub fn new(golden: &GoldenProfile, native: &NativeRunCost, timeout: Option<Duration>) -> Self {
-        let clocked = golden.time_samples.last().copied().unwrap_or_default();
-        let left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(clocked).min(1.0));
+        let translated_time = golden.time_samples.last().copied().unwrap_or_default();
+        let native_time_left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(translated_time).min(1.0));
         let golden_instructions = golden.instructions.unwrap_or(0);
-        let unless_timed = |budget| if timeout.is_some() { u64::MAX } else { budget };
+        let unless_timeout = |budget| if timeout.is_some() { u64::MAX } else { budget };
         Self {
-            instructions: unless_timed(4 * golden_instructions + 100_000_000),
-            stops: unless_timed(4 * (native.stops + golden.calls) + 10_000),
-            cpu_time: timeout.map_or(100 * clocked + Duration::from_secs(20), |_| Duration::MAX),
+            instructions: unless_timeout(4 * golden_instructions + 100_000_000),
+            stops: unless_timeout(4 * (native.stops + golden.calls) + 10_000),
+            cpu_time: timeout.map_or(100 * translated_time + Duration::from_secs(20), |_| Duration::MAX),
             timeout,
             golden_instructions,
-            slowdown: clocked.div_duration_f64(native.cpu_time),
-            time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(left).collect(),
+            slowdown: translated_time.div_duration_f64(native.cpu_time),
+            time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(native_time_left).collect(),
         }
     }
 
@@ -65,14 +65,14 @@ impl HangBudget {
         if self.timeout.is_some() {
             return None;
         }
-        let at_least =
+        let min_time_to_exhaust =
             |from: u64| Duration::from_nanos(self.instructions.saturating_sub(from) / MAX_INSTRUCTIONS_PER_NANOSECOND);
         let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);
         let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
-        let any_ending = at_least(executed);
+        let any_termination = min_time_to_exhaust(executed);
         Some(NativeCpuAllowance {
-            any_termination: any_ending,
-            golden_termination: any_ending.max(golden_work + at_least(self.golden_instructions)),
+            any_termination: any_termination,
+            golden_termination: any_termination.max(golden_work + min_time_to_exhaust(self.golden_instructions)),
         })
     }
 }

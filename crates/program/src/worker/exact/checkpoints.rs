@@ -62,9 +62,9 @@ impl CheckpointIndex {
         let segment_length = golden.1.div_ceil(MAX_SEGMENTS).max(MIN_SEGMENT_LENGTH);
         let (mut checkpoints, mut branches) =
             (Self { instructions: golden.1, segment_length, ..Self::default() }, Vec::new());
-        let ended = checkpoints.record_segments(launcher, translator, &mut branches, memory_budget);
+        let ending = checkpoints.record_segments(launcher, translator, &mut branches, memory_budget);
         translator.stop_tracking_accesses();
-        if ended.as_ref().is_err_and(|error| error.is::<UnforkableError>()) || ended? != Some(golden) {
+        if ending.as_ref().is_err_and(|error| error.is::<UnforkableError>()) || ending? != Some(golden) {
             return Ok(None);
         }
         checkpoints.sync_points =
@@ -81,11 +81,11 @@ impl CheckpointIndex {
         mut memory_budget: CheckpointMemoryBudget,
     ) -> Result<Option<(Termination, u64)>> {
         let (mut run, length) = (launcher.start(translator, None)?, self.segment_length);
-        let mut state = None;
+        let mut next_checkpoint = None;
         while run.instructions() <= self.instructions {
             let (start, first_call, surprises) =
                 (run.instructions(), self.calls.len(), (run.signals_handled, run.exec_count));
-            let (mut memory, mut is_known) = (Vec::new(), true);
+            let (mut memory, mut footprints_known) = (Vec::new(), true);
             let progress = loop {
                 match run.advance(
                     translator,
@@ -97,10 +97,10 @@ impl CheckpointIndex {
                 let (footprint, before) = (SyscallFootprint::for_next_syscall(&run.tracee), run.tracee.registers);
                 let digest = footprint.as_ref().map(|footprint| footprint.digest);
                 self.calls.push(GoldenSyscall { instructions: run.instructions(), digest });
-                is_known &= digest.is_some();
+                footprints_known &= digest.is_some();
                 memory.extend(footprint.unwrap_or_default().memory);
-                if let ended @ AdvanceOutcome::Ended(_) = run.step_over(translator)? {
-                    break ended;
+                if let ending @ AdvanceOutcome::Ended(_) = run.step_over(translator)? {
+                    break ending;
                 }
                 let result = run.tracee.registers.rax;
                 match before.rax as i64 {
@@ -109,23 +109,23 @@ impl CheckpointIndex {
                     _ => {}
                 }
             };
-            let (mut touched, passed) = translator.take_accesses()?;
-            branches.push(passed);
+            let (mut touched, branch_counts) = translator.take_accesses()?;
+            branches.push(branch_counts);
             memory.dedup();
             memory.into_iter().for_each(|range| touched.add(range));
-            if !is_known
+            if !footprints_known
                 || surprises != (run.signals_handled, run.exec_count)
                 || !memory_budget.try_reserve_touches(&touched)
             {
                 touched.add_all();
             }
-            self.segments.push(GoldenRunSegment { start, first_call, checkpoint: state.take(), touched });
+            self.segments.push(GoldenRunSegment { start, first_call, checkpoint: next_checkpoint.take(), touched });
             if let AdvanceOutcome::Ended(termination) = progress {
                 return Ok(Some((termination, run.instructions())));
             }
             if memory_budget.try_reserve_checkpoint(&run, 64 * run.instructions() / self.instructions + 1)? {
-                state = run.take_checkpoint()?;
-                state.iter_mut().try_for_each(|state| Translator::remove_shadow(&mut state.tracee))?;
+                next_checkpoint = run.take_checkpoint()?;
+                next_checkpoint.iter_mut().try_for_each(|next_checkpoint| Translator::remove_shadow(&mut next_checkpoint.tracee))?;
             }
         }
         Ok(None)

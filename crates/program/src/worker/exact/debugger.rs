@@ -193,17 +193,17 @@ impl Target for GdbServerSession<'_> {
 }
 
 impl SingleThreadBase for GdbServerSession<'_> {
-    fn read_registers(&mut self, shown: &mut X86_64CoreRegs) -> TargetResult<(), Self> {
-        let (mut real, vectors) =
+    fn read_registers(&mut self, gdb_registers: &mut X86_64CoreRegs) -> TargetResult<(), Self> {
+        let (mut registers, vectors) =
             (self.run.tracee.registers.normalized(), self.run.tracee.vector_state().map_err(TargetError::Fatal)?);
-        shown.regs = GDB_REGISTER_ORDER.map(|number| *real.general_mut(number));
-        (shown.rip, shown.eflags, shown.segments.cs, shown.segments.ss) =
-            (real.rip, real.flags as u32, real.cs as u32, real.ss as u32);
+        gdb_registers.regs = GDB_REGISTER_ORDER.map(|number| *registers.general_mut(number));
+        (gdb_registers.rip, gdb_registers.eflags, gdb_registers.segments.cs, gdb_registers.segments.ss) =
+            (registers.rip, registers.flags as u32, registers.cs as u32, registers.ss as u32);
         // The `fxsave` area has a row of control words, one with mxcsr, then eight x87 and sixteen SSE registers.
         let rows = vectors.legacy_area().as_chunks::<16>().0;
-        shown.mxcsr = (u128::from_le_bytes(rows[1]) >> 64) as u32;
-        shown.st = std::array::from_fn(|index| std::array::from_fn(|byte| rows[2 + index][byte]));
-        shown.xmm = std::array::from_fn(|index| u128::from_le_bytes(rows[10 + index]));
+        gdb_registers.mxcsr = (u128::from_le_bytes(rows[1]) >> 64) as u32;
+        gdb_registers.st = std::array::from_fn(|index| std::array::from_fn(|byte| rows[2 + index][byte]));
+        gdb_registers.xmm = std::array::from_fn(|index| u128::from_le_bytes(rows[10 + index]));
         Ok(())
     }
 

@@ -36,8 +36,8 @@ pub struct FastForwardStats {
 impl FastForwardStats {
     /// `slowdown` is that of the clock.
     pub fn new(slowdown: f64) -> Self {
-        let price = slowdown.max(1.0) - 1.0 + COMPARISON_COST;
-        Self { segment_cost: price, executed: [0; _], saved: [0; _], runs: 0 }
+        let segment_cost = slowdown.max(1.0) - 1.0 + COMPARISON_COST;
+        Self { segment_cost: segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
     }
 
     /// The clock is slower than the processor, so a run waits only as long as that has paid, but for a few that try.
@@ -48,9 +48,9 @@ impl FastForwardStats {
                 .map(|at: usize| self.saved[at] as f64 - self.segment_cost * self.executed[at] as f64)
                 .sum::<f64>()
         };
-        let is_trial = self.runs < 16 || self.runs.is_multiple_of(16);
+        let is_exploring = self.runs < 16 || self.runs.is_multiple_of(16);
         let best = (1..=MAX_WAIT_SEGMENTS).max_by(|&one, &other| gain(one).total_cmp(&gain(other)));
-        best.filter(|_| !is_trial).unwrap_or(MAX_WAIT_SEGMENTS)
+        best.filter(|_| !is_exploring).unwrap_or(MAX_WAIT_SEGMENTS)
     }
 }
 
@@ -86,12 +86,12 @@ impl<'a> FastForward<'a> {
         &mut self,
         run: &mut ExactRun,
         translator: &mut Translator,
-        mut known: Option<MemoryDiff>,
+        mut diff: Option<MemoryDiff>,
     ) -> Result<FastForwardResult> {
         let (mut at, mut waited, wait_limit) =
             (self.checkpoints.segment_at(run.instructions()), 0, self.stats.next_wait_limit());
         loop {
-            if let Some(words) = known {
+            if let Some(words) = diff {
                 let Some(touching) = self.checkpoints.first_segment_touching(at, &words) else {
                     self.stats.saved[waited] += (self.checkpoints.segments.len() - at) as u64;
                     run.fast_forwarded |= !words.is_empty();
@@ -117,7 +117,7 @@ impl<'a> FastForward<'a> {
                 LockstepProgress::AtSegment(segment) => at = segment,
                 LockstepProgress::Finished(result) => return Ok(result),
             }
-            known = self.diff_against_checkpoint(run, at)?;
+            diff = self.diff_against_checkpoint(run, at)?;
         }
     }
 
@@ -127,8 +127,8 @@ impl<'a> FastForward<'a> {
         let reach = 8 * checkpoints.segment_length;
         // With no more lag, the end of the golden run is still within the budget.
         while sync_points < MAX_SYNC_POINTS_PER_SEGMENT && self.lag < checkpoints.instructions as i64 {
-            let place = run.instructions().saturating_add_signed(-self.lag);
-            let next = checkpoints.segment_at(place).max(self.origin_segment) + 1;
+            let golden_position = run.instructions().saturating_add_signed(-self.lag);
+            let next = checkpoints.segment_at(golden_position).max(self.origin_segment) + 1;
             let Some(end) = checkpoints.segments.get(next).map(|it| it.start.saturating_add_signed(self.lag)) else {
                 break;
             };
@@ -142,7 +142,7 @@ impl<'a> FastForward<'a> {
                 AdvanceOutcome::Reached => return Ok(LockstepProgress::AtSegment(next)),
                 AdvanceOutcome::BeforeSyscall => {}
             }
-            let place = if DecodedInstruction::decode_next(&run.tracee)?.is_system_call() {
+            let golden_position = if DecodedInstruction::decode_next(&run.tracee)?.is_system_call() {
                 let digest = SyscallFootprint::for_next_syscall(&run.tracee).map(|footprint| footprint.digest);
                 let Some(golden) =
                     checkpoints.calls.get(self.next_call).filter(|it| digest.is_some() && it.digest == digest)
@@ -159,7 +159,7 @@ impl<'a> FastForward<'a> {
                     reach,
                 )
             };
-            self.lag = place.map_or(self.lag, |place| run.instructions().wrapping_sub(place) as i64);
+            self.lag = golden_position.map_or(self.lag, |golden_position| run.instructions().wrapping_sub(golden_position) as i64);
             if let AdvanceOutcome::Ended(termination) = run.step_over(translator)? {
                 return Ok(LockstepProgress::Finished(FastForwardResult::Ended(termination)));
             }

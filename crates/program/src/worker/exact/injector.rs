@@ -77,10 +77,10 @@ impl ExactModeInjector {
         context: WorkerContext,
         translators: Vec<Translator>,
         budget: HangBudget,
-        repeats: bool,
+        is_deterministic: bool,
         workers: usize,
     ) -> Result<Self> {
-        let can_checkpoint = repeats && CheckpointIndex::is_worthwhile(budget.golden_instructions);
+        let can_checkpoint = is_deterministic && CheckpointIndex::is_worthwhile(budget.golden_instructions);
         let checkpoint_indexes = translators
             .iter()
             .map(|_| if can_checkpoint { CheckpointIndexState::Deferred(0) } else { CheckpointIndexState::Unavailable })
@@ -104,7 +104,7 @@ impl ExactModeInjector {
         } else {
             CHECKPOINT_INDEX_COST.0
         };
-        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(wasted) if wasted > runs * golden.1 + CHECKPOINT_INDEX_COST.1)
+        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(skippable) if skippable > runs * golden.1 + CHECKPOINT_INDEX_COST.1)
         {
             // It may hold a port.
             self.template = None;
@@ -279,14 +279,14 @@ impl ExactModeInjector {
     ) -> Result<FastForwardResult> {
         let (translator, index_state) =
             (&mut self.translators[resolved.request.model], &mut self.checkpoint_indexes[resolved.request.model]);
-        let mut known = None;
+        let mut diff = None;
         if let CheckpointIndexState::Built(checkpoints, _) = index_state {
             let now = checkpoints.segment_at(run.instructions());
-            known = run
+            diff = run
                 .poked_words(template, &resolved.mappings)?
                 .filter(|words| checkpoints.first_segment_touching(now, words) != Some(now));
         }
-        if known.is_none() {
+        if diff.is_none() {
             if let AdvanceOutcome::Ended(termination) =
                 run.advance(translator, StopCondition { before_syscall: true, ..window })?
             {
@@ -297,16 +297,16 @@ impl ExactModeInjector {
                 StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) },
             );
             if twin.advance(translator, until)? == AdvanceOutcome::Reached {
-                known = run.memory_diff(&twin, |_| false)?;
+                diff = run.memory_diff(&twin, |_| false)?;
             }
         }
         match index_state {
-            _ if known.as_ref().is_some_and(Vec::is_empty) => return Ok(FastForwardResult::Converged),
+            _ if diff.as_ref().is_some_and(Vec::is_empty) => return Ok(FastForwardResult::Converged),
             CheckpointIndexState::Built(checkpoints, stats) => {
-                return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, known);
+                return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, diff);
             }
-            CheckpointIndexState::Deferred(wasted) => {
-                *wasted += self.budget.golden_instructions.saturating_sub(run.instructions())
+            CheckpointIndexState::Deferred(skippable) => {
+                *skippable += self.budget.golden_instructions.saturating_sub(run.instructions())
             }
             CheckpointIndexState::Unavailable => {}
         }
@@ -325,14 +325,14 @@ impl ExactModeInjector {
         }
         // An instruction that faults is not counted, so a latency of the whole window needs one more.
         let window = StopCondition::instructions(start + TRANSLATED_WINDOW + 1);
-        let arrival = match template {
+        let fast_forward_result = match template {
             Some(template) if run.has_made_no_syscall() && !run.has_armed_fault() => {
                 self.try_fast_forward(run, resolved, template, window)?
             }
             _ => FastForwardResult::Diverged,
         };
         let translator = &mut self.translators[resolved.request.model];
-        let progress = match arrival {
+        let progress = match fast_forward_result {
             FastForwardResult::Converged => return Ok(FaultedRunResult::Converged),
             FastForwardResult::Ended(termination) => AdvanceOutcome::Ended(termination),
             FastForwardResult::Diverged => run.advance(translator, window)?,
@@ -368,14 +368,14 @@ impl ExactModeInjector {
         at_fault: &RunFiles,
         route: ExecutionRoute,
     ) -> Result<InjectionReport> {
-        let (files, evidence, mut report) =
+        let (files, effects, mut report) =
             (run.files.clone(), std::mem::take(&mut run.effects), resolved.report.clone());
         let denied = run.kernel.unsupported_feature;
         drop(run);
-        report.row.fault += &evidence.description_suffix;
+        report.row.fault += &effects.description_suffix;
         report.row.route = route;
         match result {
-            FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = evidence.reached,
+            FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = effects.reached,
             FaultedRunResult::Converged => {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
@@ -388,9 +388,9 @@ impl ExactModeInjector {
                 // Of an error that was reported on the way to the usual end, the moment is not known.
                 let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)
                     && termination != self.context.judge.golden_termination;
-                let longest = if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
+                let max_latency = if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
                 (report.instructions, report.row.latency) =
-                    (counted, counted.filter(|&count| count <= longest && has_stopped));
+                    (counted, counted.filter(|&count| count <= max_latency && has_stopped));
             }
         }
         Ok(report)

@@ -26,14 +26,14 @@ pub struct CheckpointMemoryBudget {
 
 impl CheckpointMemoryBudget {
     /// Each worker has `sharers` atlases.
-    pub fn new(workers: u64, sharers: u64) -> Result<Self> {
+    pub fn new(workers: u64, index_count: u64) -> Result<Self> {
         let (base, max) =
-            ((BASE_BYTES.0 / workers).max(BASE_BYTES.1), process::total_memory()? / 4 / workers / sharers);
-        Ok(Self { base, limit: max, index_count: sharers, used: 0, resident: 0, peak: 0, touched_pages: 0 })
+            ((BASE_BYTES.0 / workers).max(BASE_BYTES.1), process::total_memory()? / 4 / workers / index_count);
+        Ok(Self { base, limit: max, index_count: index_count, used: 0, resident: 0, peak: 0, touched_pages: 0 })
     }
 
     /// Whether the run, a fork of the latest state, can be kept too. It has come so many 64ths of its way.
-    pub fn try_reserve_checkpoint(&mut self, run: &ExactRun, progress: u64) -> Result<bool> {
+    pub fn try_reserve_checkpoint(&mut self, run: &ExactRun, progress_steps: u64) -> Result<bool> {
         let sizes = ProcStatus::read(&format!("/proc/{}/smaps_rollup", run.tracee.pid()))?;
         let (resident, files) = (sizes.size_in_bytes("Anonymous")?, &run.files);
         self.peak = self.peak.max(resident);
@@ -41,7 +41,7 @@ impl CheckpointMemoryBudget {
         let stored = files.tree.used_bytes()? + files.stdout.metadata()?.len() + files.stderr.metadata()?.len();
         // The first share is for page tables.
         let used = self.used + resident / 512 + changed + stored;
-        let fits = used <= (self.base + self.peak) / self.index_count / 64 * progress && used + self.peak <= self.limit;
+        let fits = used <= (self.base + self.peak) / self.index_count / 64 * progress_steps && used + self.peak <= self.limit;
         if fits {
             (self.used, self.resident) = (used, resident);
         }

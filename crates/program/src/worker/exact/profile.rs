@@ -20,17 +20,17 @@ use translator::{FaultSiteFilter, StopCondition, Translator};
 
 const TIME_SAMPLES: u64 = 16;
 
-pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known: Option<GoldenProfile>) -> Result<PreparedEngine> {
+pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<GoldenProfile>) -> Result<PreparedEngine> {
     let (objects, created_names) = Default::default();
     let model_context = FaultModelContext { spec: setup.spec.clone().into(), objects, timed: false, created_names };
-    let (mut launcher, mut writable, idle) =
+    let (mut launcher, mut writable, native_translator) =
         (first_run::build_launcher(sandbox, setup)?, Vec::new(), &mut Translator::new(FaultSiteFilter::default())?);
     let (first_run, (run, time)) =
         first_run::discover_writable_paths(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
-            let mut run = launcher.start(idle, Some(GoldenAccessLog::default()))?;
+            let mut run = launcher.start(native_translator, Some(GoldenAccessLog::default()))?;
             run.tracee.watchdog.deadline = Instant::now().checked_add(setup.golden_timeout);
             run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
-            let (termination, time) = finish_and_measure(&mut run, idle)?;
+            let (termination, time) = finish_and_measure(&mut run, native_translator)?;
             Ok((
                 FirstGoldenRun {
                     termination,
@@ -54,12 +54,12 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known: Option<GoldenProfil
         .iter()
         .map(|model| new_translator(model.sites(&context.model_context)))
         .collect::<Result<Vec<_>>>()?;
-    let (golden, plan) = match known {
+    let (golden, plan) = match known_profile {
         Some(golden) => (context.adopt_profile(golden)?, CampaignPlan::default()),
         None => {
             let (mut golden, plan) =
                 profile_golden_run(&context, &mut translators, &first_run.journal, native.cpu_time)?;
-            golden.cost.time = min_native_time(&context.launcher, idle, time, setup.golden_timeout)?;
+            golden.cost.time = min_native_time(&context.launcher, native_translator, time, setup.golden_timeout)?;
             golden.cost.memory = status.size_in_bytes("VmHWM")?.saturating_sub(status.size_in_bytes("RssFile")?);
             (golden, plan)
         }

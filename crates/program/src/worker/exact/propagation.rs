@@ -46,12 +46,12 @@ struct DivergenceSearch<'a> {
 
 pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<Vec<RunDivergence>> {
     injector.translators[request.model].enable_path_hash();
-    let sides = start_run_pair(injector, request)?;
-    let (start, end) = (sides[0].run.instructions(), injector.budget.golden_instructions + 1);
-    let mut search = DivergenceSearch { injector, request, runs: sides, start, store: None, branch: None };
+    let runs = start_run_pair(injector, request)?;
+    let (start, end) = (runs[0].run.instructions(), injector.budget.golden_instructions + 1);
+    let mut search = DivergenceSearch { injector, request, runs: runs, start, store: None, branch: None };
     let mut watches_memory = true;
     search.step_in_lockstep(start + FIRST_STEP_WINDOW)?;
-    while search.branch.is_none() && !search.runs.iter().any(|side| side.has_ended) {
+    while search.branch.is_none() && !search.runs.iter().any(|run_state| run_state.has_ended) {
         let Some(until) = search.narrow(end, watches_memory && search.store.is_none())? else { break };
         search.step_in_lockstep(until)?;
         if search.store.is_none() && search.branch.is_none() && !std::mem::take(&mut watches_memory) {
@@ -116,37 +116,37 @@ fn format_value(bytes: &[u8], offset: usize) -> String {
 
 fn describe_store(step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Option<String> {
     let (address, bytes) = step.store.as_ref()?;
-    let what = match golden.filter(|golden| golden.address == step.address).and_then(|golden| golden.store.as_ref()) {
-        Some((right, _)) if right != address => format!("writes to {address:#x}, not {right:#x}"),
-        Some((_, right)) => match bytes.iter().zip(right).position(|(one, other)| one != other).map(|byte| byte & !7) {
+    let description = match golden.filter(|golden| golden.address == step.address).and_then(|golden| golden.store.as_ref()) {
+        Some((expected, _)) if expected != address => format!("writes to {address:#x}, not {expected:#x}"),
+        Some((_, expected)) => match bytes.iter().zip(expected).position(|(one, other)| one != other).map(|byte| byte & !7) {
             Some(offset) => format!(
                 "writes {} to {:#x}, not {}",
                 format_value(bytes, offset),
                 address + offset as u64,
-                format_value(right, offset)
+                format_value(expected, offset)
             ),
-            None if bytes.len() == right.len() => return None,
-            None => format!("writes {} bytes to {address:#x}, not {}", bytes.len(), right.len()),
+            None if bytes.len() == expected.len() => return None,
+            None => format!("writes {} bytes to {address:#x}, not {}", bytes.len(), expected.len()),
         },
         None => format!("writes {} to {address:#x}, which the golden run does not", format_value(bytes, 0)),
     };
-    Some(format!("`{}` {what}", step.instruction))
+    Some(format!("`{}` {description}", step.instruction))
 }
 
 impl DivergenceSearch<'_> {
-    fn divergence(&self, kind: &str, number: u64, address: u64, what: String) -> Result<RunDivergence> {
+    fn divergence(&self, kind: &str, number: u64, address: u64, description: String) -> Result<RunDivergence> {
         // The faulted run may be gone.
         let frame = CodeLocation::resolve(
             address,
             &maps::read(self.runs[1].run.tracee.pid())?,
             &self.injector.context.model_context.objects,
         );
-        Ok(RunDivergence { kind: kind.into(), instructions_after: number - self.start, frame, description: what })
+        Ok(RunDivergence { kind: kind.into(), instructions_after: number - self.start, frame, description: description })
     }
 
     fn record_store(&mut self, step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Result<()> {
-        if let Some(what) = describe_store(step, golden).filter(|_| self.store.is_none()) {
-            self.store = Some(self.divergence("store", step.number, step.address, what)?);
+        if let Some(description) = describe_store(step, golden).filter(|_| self.store.is_none()) {
+            self.store = Some(self.divergence("store", step.number, step.address, description)?);
         }
         Ok(())
     }
@@ -157,18 +157,18 @@ impl DivergenceSearch<'_> {
         let now = self.runs[0].run.instructions();
         self.runs[0].advance(&mut self.injector.translators[model], now)?;
         let mut last: Option<SteppedInstruction> = None;
-        while self.runs[0].run.instructions() <= until && !self.runs.iter().any(|side| side.has_ended) {
-            let [here, right] = [0, 1].map(|side| self.runs[side].run.tracee.registers.rip);
-            if here != right {
-                let (number, address, who) = match last {
+        while self.runs[0].run.instructions() <= until && !self.runs.iter().any(|run_state| run_state.has_ended) {
+            let [actual, expected] = [0, 1].map(|run_state| self.runs[run_state].run.tracee.registers.rip);
+            if actual != expected {
+                let (number, address, subject) = match last {
                     Some(step) => (step.number, step.address, format!("`{}`", step.instruction)),
-                    None => (now, right, "the run".into()),
+                    None => (now, expected, "the run".into()),
                 };
                 self.branch = Some(self.divergence(
                     "branch",
                     number,
                     address,
-                    format!("{who} goes to {here:#x}, not {right:#x}"),
+                    format!("{subject} goes to {actual:#x}, not {expected:#x}"),
                 )?);
                 return self.compare_stores();
             }
@@ -195,21 +195,21 @@ impl DivergenceSearch<'_> {
     fn advance_both(&mut self, instructions: u64) -> Result<()> {
         self.runs
             .iter_mut()
-            .try_for_each(|side| side.advance(&mut self.injector.translators[self.request.model], instructions))
+            .try_for_each(|run_state| run_state.advance(&mut self.injector.translators[self.request.model], instructions))
     }
 
     fn runs_differ(&self, in_memory: bool) -> Result<bool> {
         let [faulted, golden] = &self.runs;
-        let place = |side: &LockstepRun| {
+        let position = |run_state: &LockstepRun| {
             (
-                side.has_ended,
-                side.run.instructions(),
-                side.run.tracee.registers.rip,
-                side.run.translator_state.path_hash,
+                run_state.has_ended,
+                run_state.run.instructions(),
+                run_state.run.tracee.registers.rip,
+                run_state.run.translator_state.path_hash,
             )
         };
         let (one, other) = (&faulted.run, &golden.run);
-        Ok(place(faulted) != place(golden)
+        Ok(position(faulted) != position(golden)
             || (in_memory
                 && !one
                     .has_same_memory_as(other, &maps::read(other.tracee.pid())?, &one.effects.modified_ranges)
@@ -218,21 +218,21 @@ impl DivergenceSearch<'_> {
 
     /// Brings the two to shortly before they next differ, and says by when they will. `None` if they never do.
     fn narrow(&mut self, mut end: u64, in_memory: bool) -> Result<Option<u64>> {
-        let mut same = self.runs[0].run.instructions();
-        while end.saturating_sub(same) > STEP_WINDOW {
-            self.runs.iter_mut().for_each(|side| side.run.translator_state.path_hash = 0);
-            let part = (end - same).div_ceil(SEARCH_SUBDIVISIONS);
+        let mut equal_until = self.runs[0].run.instructions();
+        while end.saturating_sub(equal_until) > STEP_WINDOW {
+            self.runs.iter_mut().for_each(|run_state| run_state.run.translator_state.path_hash = 0);
+            let step_length = (end - equal_until).div_ceil(SEARCH_SUBDIVISIONS);
             end = loop {
-                self.advance_both(same + part)?;
+                self.advance_both(equal_until + step_length)?;
                 if self.runs_differ(in_memory)? {
-                    break same + part;
+                    break equal_until + step_length;
                 } else if self.runs[1].has_ended {
                     return Ok(None);
                 }
-                same += part;
+                equal_until += step_length;
             };
             self.runs = start_run_pair(self.injector, self.request)?;
-            self.advance_both(same)?;
+            self.advance_both(equal_until)?;
         }
         Ok(Some(end))
     }

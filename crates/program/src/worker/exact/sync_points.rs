@@ -36,35 +36,35 @@ pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
         let (total, max) = passes.entry(branch).or_default();
         (*total, *max) = (*total + count, count.max(*max));
     }
-    let rarity = |branch| match passes[&branch].1 {
+    let sampling_bits = |branch| match passes[&branch].1 {
         ..=MAX_STOPS_PER_SEGMENT => 0,
         max => max.ilog2() as u8 - 2,
     };
     let mut chosen = Vec::new();
     for branches in segments {
-        let rare = branches.iter().map(|&(branch, _)| branch).filter(|&branch| rarity(branch) == 0);
+        let rare = branches.iter().map(|&(branch, _)| branch).filter(|&branch| sampling_bits(branch) == 0);
         if !rare.clone().any(|branch| chosen.contains(&branch)) {
             chosen.extend(rare.min_by_key(|branch| passes[branch].0));
         }
     }
     for branches in segments {
-        let stops = |&(branch, count): &(u64, u64)| count >> rarity(branch);
-        let (taken, free): (Vec<_>, Vec<_>) = branches.iter().copied().partition(|(branch, _)| chosen.contains(branch));
+        let stops = |&(branch, count): &(u64, u64)| count >> sampling_bits(branch);
+        let (taken, unchosen): (Vec<_>, Vec<_>) = branches.iter().copied().partition(|(branch, _)| chosen.contains(branch));
         if taken.iter().map(stops).sum::<u64>() < MIN_STOPS_PER_SEGMENT {
             let best =
-                free.into_iter().max_by_key(|it| (stops(it).min(MIN_STOPS_PER_SEGMENT), Reverse(passes[&it.0].0)));
+                unchosen.into_iter().max_by_key(|it| (stops(it).min(MIN_STOPS_PER_SEGMENT), Reverse(passes[&it.0].0)));
             chosen.extend(best.filter(|it| stops(it) > 0).map(|(branch, _)| branch));
         }
     }
-    chosen.into_iter().map(|branch| SyncPoint { branch, sampling_bits: rarity(branch).min(32) }).collect()
+    chosen.into_iter().map(|branch| SyncPoint { branch, sampling_bits: sampling_bits(branch).min(32) }).collect()
 }
 
 impl SyncPointIndex {
     /// Follows a golden run to its end.
     pub fn record(run: &mut ExactRun, translator: &mut Translator, mut chosen: Vec<SyncPoint>) -> Result<Self> {
-        let unpassed =
+        let unvisited =
             |it: &SyncPoint| (it.branch, SyncPointVisits { is_common: it.sampling_bits > 0, visits: Vec::new() });
-        let mut sync_points = Self(chosen.iter().map(unpassed).collect());
+        let mut sync_points = Self(chosen.iter().map(unvisited).collect());
         translator.set_sync_points(chosen.clone());
         while run.advance(
             translator,
@@ -94,11 +94,11 @@ impl SyncPointIndex {
         let passes = self.0.get(&registers.rip)?;
         let near = passes.visits.iter().copied().filter(|(at, _)| at.abs_diff(expected) <= reach);
         let rank = |(at, mut golden): (u64, Registers)| {
-            let unlike = (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
-            (unlike, at.abs_diff(expected), at)
+            let differing = (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
+            (differing, at.abs_diff(expected), at)
         };
         // With other registers, it is most likely a pass that did not stop the golden run.
-        near.map(rank).min().filter(|&(unlike, ..)| unlike == 0 || !passes.is_common).map(|(.., at)| at)
+        near.map(rank).min().filter(|&(differing, ..)| differing == 0 || !passes.is_common).map(|(.., at)| at)
     }
 }
 

@@ -112,7 +112,7 @@ impl InjectionHook for TimedModeInjection<'_> {
 
     fn after_syscall(&mut self, thread: Pid, result: i64) -> Result<()> {
         if let (InjectionTrigger::AtSyscall(call), Some((report, _))) = (&mut self.trigger, &mut self.injected)
-            && call.faulted_thread.take_if(|victim| *victim == thread).is_some()
+            && call.faulted_thread.take_if(|faulted| *faulted == thread).is_some()
         {
             report.row.no_effect = !call.fault.took_effect(result);
         }

@@ -26,8 +26,8 @@ pub struct TimedModeInjector {
     pub cgroup: Option<sandbox::cgroup::Cgroup>,
 }
 
-pub fn date_mode(moves: bool) -> VirtualWallClock {
-    if moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
+pub fn date_mode(date_moves: bool) -> VirtualWallClock {
+    if date_moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
 }
 
 impl InjectionEngine for TimedModeInjector {
@@ -37,21 +37,21 @@ impl InjectionEngine for TimedModeInjector {
         }
         let (context, mut schedule, mut attempts) =
             (&self.context, InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time), 0);
-        let (usual, max) = if request.fault.is_some() {
+        let (expected_usage, max_attempts) = if request.fault.is_some() {
             (&self.traced_usage, MAX_SYSCALL_ATTEMPTS)
         } else {
             (&self.golden_usage, MAX_BIT_FLIP_ATTEMPTS)
         };
-        while attempts < max {
+        while attempts < max_attempts {
             let mut injection = TimedModeInjection::new(context, request, &mut schedule)?;
             let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
             injection.files = Some(timed_run.files.clone());
-            let mut allowance = ResourceBudget::from_golden(usual, injection.delay());
+            let mut allowance = ResourceBudget::from_golden(expected_usage, injection.delay());
             if let Some(timeout) = context.model_context.spec.timeout {
-                (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout + usual.wall_time);
+                (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout + expected_usage.wall_time);
             }
             let termination = timed_run.finish(&allowance, &mut injection)?;
-            let (files, casualty, length) =
+            let (files, killed_child, length) =
                 (timed_run.files.clone(), timed_run.first_killed_child.take(), timed_run.usage.wall_time);
             drop(timed_run);
             let Some((mut report, at_fault)) = injection.injected else {
@@ -69,16 +69,16 @@ impl InjectionEngine for TimedModeInjector {
                     at_fault.as_ref().unwrap_or(&context.judge.golden.files),
                 )?;
             }
-            if let Some(casualty) = casualty.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
-                report.row.ending = Some(format!("{termination}, after {casualty}"));
+            if let Some(killed_child) = killed_child.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
+                report.row.ending = Some(format!("{termination}, after {killed_child}"));
             }
             report.row.route = ExecutionRoute::Timed;
             return Ok(report);
         }
-        let unmet =
+        let not_injected_label =
             || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
         let mut report =
-            context.blank_report(request, request.fault.as_ref().map_or_else(unmet, PlannedFault::row_label));
+            context.blank_report(request, request.fault.as_ref().map_or_else(not_injected_label, PlannedFault::row_label));
         report.row.route = ExecutionRoute::Timed;
         Ok(report)
     }

@@ -29,21 +29,21 @@ const MAX_THREADS: usize = 4096;
 fn validate_options(spec: &CampaignSpec, reason: &str) -> Result<()> {
     use FaultModelName::*;
     let has_bits = [Reg, Mem, Code].into_iter().any(|model| spec.has_model(model));
-    let what = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
+    let option = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
         Some(List) => "--faults".into(),
         Some(model) => format!("--model {}", model.name()),
         None if spec.full_latency => "--full-latency".into(),
         None if spec.bits.per_run > 1 => "--per-run".into(),
-        None if has_bits && spec.persistence.is_some_and(|how| how != FaultPersistence::Transient) => {
+        None if has_bits && spec.persistence.is_some_and(|persistence| persistence != FaultPersistence::Transient) => {
             "--persistence".into()
         }
         None => return Ok(()),
     };
     if let Some(obstacle) = crate::worker::probe::exact_mode_obstacle() {
-        bail!("{what} needs the instruction clock, but {obstacle}; {}", sandbox::suggested_fix());
+        bail!("{option} needs the instruction clock, but {obstacle}; {}", sandbox::suggested_fix());
     }
     bail!(
-        "{what} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
+        "{option} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
          or use single reg, mem, code, syscall or param faults"
     )
 }
@@ -79,13 +79,13 @@ pub fn prepare(
     validate_options(&setup.spec, &reason)?;
     let (mut launcher, mut writable, time_limit) =
         (first_run::build_launcher(sandbox, setup)?, Vec::new(), setup.golden_timeout);
-    let settled = setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
-    let mut date_moves = settled.unwrap_or(true);
+    let known_date_moves = setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
+    let mut date_moves = known_date_moves.unwrap_or(true);
     let (mut first_run, mut usage) =
         first_run::discover_writable_paths(&mut launcher, &mut writable, time_limit, |launcher| {
             run_golden(launcher, date_moves, time_limit, &mut ())
         })?;
-    if settled.is_none() {
+    if known_date_moves.is_none() {
         // A date that stands still repeats best, but a program may wait for it to pass, or divide by how much has.
         let still =
             run_golden(&launcher, false, ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time, &mut ())?;
@@ -113,7 +113,7 @@ pub fn prepare(
 impl TimedModeInjector {
     fn profile_golden_run(&self, journal: &GoldenAccessLog, reason: &str) -> Result<(GoldenProfile, CampaignPlan)> {
         let context = &self.context;
-        let (mut golden, mut populations, mut traced) = (context.begin_profile(journal)?, Vec::new(), Duration::ZERO);
+        let (mut golden, mut populations, mut traced_time) = (context.begin_profile(journal)?, Vec::new(), Duration::ZERO);
         let repeat = |golden: &mut GoldenProfile, hook: &mut dyn InjectionHook| {
             let (again, usage) = run_golden(&context.launcher, self.date_moves, 2 * context.golden_timeout, hook)?;
             context.confirm_repeatable(golden, again.termination, &again.files).map(|()| usage.wall_time)
@@ -122,7 +122,7 @@ impl TimedModeInjector {
             populations.push(match model {
                 FaultModel::SystemCalls(model) => {
                     let mut syscall_profile = SyscallProfile::new(&context.model_context)?;
-                    traced = traced.max(repeat(&mut golden, &mut syscall_profile)?);
+                    traced_time = traced_time.max(repeat(&mut golden, &mut syscall_profile)?);
                     golden.add_listing(syscall_profile.list_faults(model))
                 }
                 FaultModel::ResourceLimits => {
@@ -138,13 +138,13 @@ impl TimedModeInjector {
         times.sort();
         (golden.cost.time, golden.cost.memory) = (times[0], self.golden_usage.peak_resident);
         (golden.time_samples, golden.is_deterministic) =
-            (vec![times[GOLDEN_REPEATS / 2], traced.max(times[GOLDEN_REPEATS / 2])], false);
+            (vec![times[GOLDEN_REPEATS / 2], traced_time.max(times[GOLDEN_REPEATS / 2])], false);
         // What the user has left out of the results may differ the next time, even if it has not so far.
         golden.digest =
             golden.digest.filter(|_| context.model_context.spec.comparison == OutputComparisonOptions::default());
-        let moving =
+        let date_note =
             if self.date_moves { " The date moves on from the same start, as the program needs it to." } else { "" };
-        let note = format!("Timed mode, because {reason}: the same seed does not give the same rows.{moving}");
+        let note = format!("Timed mode, because {reason}: the same seed does not give the same rows.{date_note}");
         golden.notes.insert(0, note);
         Ok((golden, plan))
     }

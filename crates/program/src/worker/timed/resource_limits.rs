@@ -123,7 +123,7 @@ impl TimedModeInjector {
             (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout);
         }
         let (termination, files) = (timed_run.finish(&allowance, &mut limiter)?, timed_run.files.clone());
-        let seconds = timed_run.usage.wall_time;
+        let wall_time = timed_run.usage.wall_time;
         drop(timed_run);
         let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
         report.row.level_text = Some(limit.amount());
@@ -134,8 +134,8 @@ impl TimedModeInjector {
             .map(|it| it.enforcement_count(CgroupController::Memory));
         match kills.transpose()? {
             Some(1..) => report.row.ending = Some(format!("{termination}, after an out-of-memory kill")),
-            _ if resource == ResourceLimitKind::Cpu && !seconds.is_zero() => {
-                report.row.ending = Some(format!("{termination}, after {seconds:.1?}"))
+            _ if resource == ResourceLimitKind::Cpu && !wall_time.is_zero() => {
+                report.row.ending = Some(format!("{termination}, after {wall_time:.1?}"))
             }
             _ => {}
         }
