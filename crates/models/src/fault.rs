@@ -91,7 +91,9 @@ impl ResourceLimitFault {
         match self.resource {
             ResourceLimitKind::Cpu => format!("{}% of a core", self.level as f64 / 10.0),
             ResourceLimitKind::Descriptors => self.level.to_string(),
-            _ => ByteSize(self.level).to_string(),
+            ResourceLimitKind::Memory | ResourceLimitKind::Heap | ResourceLimitKind::Disk => {
+                ByteSize(self.level).to_string()
+            }
         }
     }
 

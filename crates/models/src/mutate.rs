@@ -31,11 +31,10 @@ impl MutationFaultModel {
         let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
         let has_user_source_line =
             |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(objects::is_user_code);
+        let has_function = |name| objects::functions_named(&elf, name).next().is_some();
         if visits.iter().any(|(address, _)| has_user_source_line(**address)) {
             visits.retain(|(address, _)| has_user_source_line(**address));
-        } else if objects::functions_named(&elf, "_start")
-            .any(|_| objects::functions_named(&elf, "main").next().is_some())
-        {
+        } else if has_function("_start") && has_function("main") {
             // What the compiler adds to start a program has symbols without a size.
             let symbol = |address: u64| elf.symbol_at(address.wrapping_sub(shift));
             visits.retain(|(address, _)| symbol(**address).is_some_and(|symbol| symbol.raw_name != "_start"));
@@ -58,7 +57,9 @@ impl EnumeratedFaultModel for MutationFaultModel {
     ) -> Result<(FaultListing, Termination)> {
         translator.record_coverage();
         let termination = run.finish_translated(translator, u64::MAX)?;
-        let (coverage, pid, mut faults) = (translator.take_coverage(), run.tracee.pid(), Vec::new());
+        let coverage = translator.take_coverage();
+        let pid = run.tracee.pid();
+        let mut faults = Vec::new();
         let executable = std::fs::read_link(format!("/proc/{pid}/exe"))?;
         for mapping in maps::read(pid)?.iter().filter(|mapping| mapping.executable) {
             for (&address, visit) in self.visits_in_scope(&coverage, mapping, mapping.name == executable) {

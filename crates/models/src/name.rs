@@ -33,7 +33,18 @@ impl FaultModelName {
     ];
 
     pub fn name(self) -> &'static str {
-        ["reg", "mem", "code", "bus", "syscall", "param", "call", "mutate", "resource", "listed"][self as usize]
+        match self {
+            Self::Reg => "reg",
+            Self::Mem => "mem",
+            Self::Code => "code",
+            Self::Bus => "bus",
+            Self::Syscall => "syscall",
+            Self::Param => "param",
+            Self::Call => "call",
+            Self::Mutate => "mutate",
+            Self::Resource => "resource",
+            Self::List => "listed",
+        }
     }
 
     /// Whether a campaign has all its faults by default.

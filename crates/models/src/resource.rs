@@ -33,7 +33,13 @@ impl ResourceLimitKind {
     pub const ALL: [Self; 5] = [Self::Memory, Self::Heap, Self::Cpu, Self::Disk, Self::Descriptors];
 
     pub fn name(self) -> &'static str {
-        ["memory", "heap", "cpu", "disk", "descriptors"][self as usize]
+        match self {
+            Self::Memory => "memory",
+            Self::Heap => "heap",
+            Self::Cpu => "cpu",
+            Self::Disk => "disk",
+            Self::Descriptors => "descriptors",
+        }
     }
 
     pub fn controller(self) -> Option<CgroupController> {
@@ -65,7 +71,11 @@ pub fn search_threshold([min, guess, max]: [u64; 3], mut works: impl FnMut(u64) 
     }
     while high - low > 1 && high as f64 > SEARCH_PRECISION * low as f64 {
         let middle = ((low.max(1) as f64 * high as f64).sqrt() as u64).clamp(low + 1, high - 1);
-        *if works(middle)? { &mut high } else { &mut low } = middle;
+        if works(middle)? {
+            high = middle;
+        } else {
+            low = middle;
+        }
     }
     let below_threshold = FRACTIONS_BELOW_THRESHOLD.map(|fraction| ((fraction * low as f64) as u64).max(min));
     Ok(BTreeSet::from_iter([high, low].into_iter().chain(below_threshold)).into_iter().rev().collect())
@@ -81,7 +91,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn the_borderline_is_bracketed_closely_in_few_runs(power in 0f64..21.0, min in 0u64..5, guess in 0u64..99_999) {
+        fn the_threshold_is_bracketed_closely_in_few_runs(power in 0f64..21.0, min in 0u64..5, guess in 0u64..99_999) {
             let (need, max, mut runs) = (power.exp2() as u64, 1 << 20, 0);
             let works = |level| {
                 runs += 1;

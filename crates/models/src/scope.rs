@@ -19,9 +19,11 @@ fn matches_object(wanted: &str, file: &Path) -> bool {
 }
 
 pub fn from_context(context: &FaultModelContext) -> Option<ScopeResolver> {
+    if context.spec.scope.is_empty() {
+        return None;
+    }
     let context = context.clone();
-    (!context.spec.scope.is_empty())
-        .then(|| Box::new(move |mapping: &MemoryMapping| scope_ranges(&context, mapping)) as ScopeResolver)
+    Some(Box::new(move |mapping: &MemoryMapping| scope_ranges(&context, mapping)))
 }
 
 /// The addresses of a mapping of code that `--in` names.
@@ -50,10 +52,18 @@ pub fn object_scope_ranges(wanted: &[String], file: &Path, elf: &ElfFile) -> Vec
 /// Fails unless each name is that of a function or an object among `files`.
 pub fn validate_scope(context: &FaultModelContext, files: &LoadedObjectPaths) -> Result<()> {
     let functions = context.spec.scope.iter().filter(|name| !files.iter().any(|file| matches_object(name, file)));
-    functions.into_iter().try_for_each(|name| validate_function(name, files, &context.objects, true)).context("--in")
+    for name in functions {
+        validate_function(name, files, &context.objects, true).context("--in")?;
+    }
+    Ok(())
 }
 
-pub fn validate_function(name: &str, files: &LoadedObjectPaths, objects: &ElfCache, accepts_object: bool) -> Result<()> {
+pub fn validate_function(
+    name: &str,
+    files: &LoadedObjectPaths,
+    objects: &ElfCache,
+    accepts_object: bool,
+) -> Result<()> {
     let loaded: Vec<_> = files.iter().filter_map(|file| objects.open(file)).collect();
     let of_kind = |kind| loaded.iter().flat_map(|elf| &elf.symbols).filter(move |symbol| symbol.kind == kind);
     let exists = |kind| of_kind(kind).any(|symbol| objects::matches_name(symbol, name));

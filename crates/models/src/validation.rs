@@ -9,7 +9,8 @@ const MAX_FAULTS_PER_RUN: u32 = 1000;
 impl CampaignSpec {
     /// Finds what is wrong without running anything.
     pub fn validate(&self) -> Result<()> {
-        let (bits, faults) = (&self.bits, self.faults.unwrap_or(1));
+        let bits = &self.bits;
+        let faults = self.faults.unwrap_or(1);
         ensure!((1..=MAX_FAULTS).contains(&faults), "a campaign has 1 to {MAX_FAULTS} faults, not {faults}");
         ensure!(
             (1..=64).contains(&bits.count),

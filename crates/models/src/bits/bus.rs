@@ -8,6 +8,8 @@ use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, Seed
 use anyhow::Result;
 use translator::DecodedInstruction;
 
+const MAX_FAULTY_ACCESSES: u64 = 4;
+
 pub struct BusFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for BusFaultModel {
@@ -16,8 +18,11 @@ impl RandomFaultModel for BusFaultModel {
         let pins = if spec.bits.pins.is_empty() { &BusPin::ALL[..] } else { &spec.bits.pins };
         let Some((&pin, _)) = rng.choose_weighted(pins, |pin| pin.weight()) else { return Ok(None) };
         let bits = rng.sample((0..pin.line_count()).collect(), spec.bits.count as usize);
-        let fault =
-            BusPinFault { pin, lines: bits.iter().map(|bit| 1 << bit).sum(), accesses: 1 + rng.below(4) as u32 };
+        let fault = BusPinFault {
+            pin,
+            lines: bits.iter().map(|bit| 1 << bit).sum(),
+            accesses: 1 + rng.below(MAX_FAULTY_ACCESSES) as u32,
+        };
         let instruction = DecodedInstruction::decode_next(target.tracee)?;
         let details =
             FaultDetails { bit: lowest_bit(&bits), opcode: Some(instruction.opcode()), ..FaultDetails::default() };

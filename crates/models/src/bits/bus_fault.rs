@@ -130,7 +130,8 @@ impl ActiveBusFault {
             BusPin::Width => splice_lower_half(&current, &old),
             _ => return,
         };
-        run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &current, &final_bytes) && transfer.writes;
+        run.effects.applied |=
+            overwrite_memory(run.tracee, transfer.address, &current, &final_bytes) && transfer.writes;
     }
 
     fn finish_instruction(&mut self, run: &mut FaultTarget) {
@@ -147,11 +148,13 @@ impl ActiveBusFault {
 impl InjectionHook for ActiveBusFault {
     fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         self.finish_instruction(run);
-        (self.instructions, run.effects.reached) = (self.instructions + 1, true);
+        self.instructions += 1;
+        run.effects.reached = true;
         if self.fault.accesses == 0 || self.instructions > MAX_INSTRUCTIONS {
             return Ok(FaultContinuation::Done);
         }
-        let (instruction, is_fetch_fault) = (DecodedInstruction::decode_next(run.tracee)?, self.fault.pin == BusPin::Fetch);
+        let instruction = DecodedInstruction::decode_next(run.tracee)?;
+        let is_fetch_fault = self.fault.pin == BusPin::Fetch;
         let fetch = MemoryTransfer {
             address: run.tracee.registers.rip,
             size: instruction.size().max(1),
@@ -163,7 +166,9 @@ impl InjectionHook for ActiveBusFault {
                 self.previous_transfer = Some(transfer);
             } else if let Some(stop) = self.before_transfer(transfer, run)? {
                 // The instruction is not executed, so nothing is written.
-                self.affected_transfers.iter_mut().for_each(|(transfer, _)| transfer.writes = false);
+                for (affected, _) in &mut self.affected_transfers {
+                    affected.writes = false;
+                }
                 self.finish_instruction(run);
                 run.effects.applied = true;
                 return Ok(FaultContinuation::HandleStop(stop));

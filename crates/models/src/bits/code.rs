@@ -11,7 +11,8 @@ pub struct CodeFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for CodeFaultModel {
     fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
-        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
+        let spec = &*self.0.spec;
+        let instruction = DecodedInstruction::decode_next(target.tracee)?;
         let bytes = target.tracee.registers.rip..instruction.next_address();
         let address = bytes.start + rng.below(instruction.size() as u64);
         Ok(WordBitFlip::in_memory(&bytes, address, spec.bits.count, rng).map(|(flip, bits)| {

@@ -25,13 +25,15 @@ fn pick_bits(first: u64, neighbours: impl Iterator<Item = u64>, count: u32, rng:
 impl WordBitFlip {
     /// `None` unless the bits lie in one word.
     pub fn from_bits(locations: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
-        let flips = locations.map(|(word, bit)| Some(Self { word, bits: 1 << bit, afterwards }));
-        let joined = |one: Option<Self>, other: Option<Self>| {
-            one.zip(other)
-                .filter(|(one, other)| one.word == other.word)
-                .map(|(one, other)| Self { bits: one.bits | other.bits, ..one })
-        };
-        flips.reduce(joined)?
+        let mut joined: Option<Self> = None;
+        for (word, bit) in locations {
+            let flip = joined.get_or_insert(Self { word, bits: 0, afterwards });
+            if flip.word != word {
+                return None;
+            }
+            flip.bits |= 1 << bit;
+        }
+        joined
     }
 
     /// Around one bit of an operand. Also gives the bits' numbers within the operand.

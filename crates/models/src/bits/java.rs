@@ -18,19 +18,21 @@ pub fn find_heap(tracee: &Tracee, loaded: &[(Rc<ElfFile>, u64)]) -> Option<Range
                 .map(|symbol| symbol.range.start.wrapping_add(*shift))
         })?)
     };
-    let [class, field, offset, address, stride] = ["TypeName", "FieldName", "Offset", "Address", ""].map(|column| {
-        exported(&format!("gHotSpotVMStructEntry{column}{}", if column.is_empty() { "ArrayStride" } else { "Offset" }))
-    });
-    let (class, field, offset, address) = (class?, field?, offset?, address?);
+    // The virtual machine also exports the layout of the table: the offset of each column, and the size of an entry.
+    let column_offset = |column: &str| exported(&format!("gHotSpotVMStructEntry{column}Offset"));
+    let class = column_offset("TypeName")?;
+    let field = column_offset("FieldName")?;
+    let offset = column_offset("Offset")?;
+    let address = column_offset("Address")?;
+    let stride = exported("gHotSpotVMStructEntryArrayStride").filter(|&stride| stride > 0)?;
     let text = |pointer: u64| tracee.read_string(word(pointer)?).ok();
-    let entries = (exported(VM_STRUCTS_SYMBOL)?..).step_by(stride.filter(|&stride| stride > 0)? as usize);
+    let entries = (exported(VM_STRUCTS_SYMBOL)?..).step_by(stride as usize);
     let entries: Vec<_> = entries.map_while(|entry| Some((entry, text(entry + class)?))).collect();
     let look_up = |wanted_class: &str, wanted_field: &str, column: u64| {
         let mut of_class = entries.iter().filter(|(_, class)| class == wanted_class.as_bytes());
-        word(
-            of_class.find(|(entry, _)| text(entry + field).is_some_and(|name| name == wanted_field.as_bytes()))?.0
-                + column,
-        )
+        let (entry, _) =
+            of_class.find(|(entry, _)| text(entry + field).is_some_and(|name| name == wanted_field.as_bytes()))?;
+        word(entry + column)
     };
     let heap = word(look_up("Universe", "_collectedHeap", address)?)?;
     let reserved = heap + look_up("CollectedHeap", "_reserved", offset)?;

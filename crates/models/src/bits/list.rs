@@ -26,6 +26,15 @@ pub struct FaultListModel {
     entries_by_description: FxHashMap<String, usize>,
 }
 
+/// The instruction, variable or address that an entry of the fault list names.
+struct MemoryTarget {
+    /// The model that the fault's row names.
+    model: FaultModelName,
+    address: u64,
+    /// The size in bytes, or `u64::MAX` for a bare address.
+    size: u64,
+}
+
 impl FaultListModel {
     pub fn new(context: FaultModelContext) -> Self {
         let descriptions = context.spec.bits.list.iter().map(|entry| full_description(&entry.text, &context.spec));
@@ -34,7 +43,8 @@ impl FaultListModel {
 
     /// For a run that stands at the entry's moment.
     fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
-        let (spec, place) = (&*self.context.spec, entry.place.to_lowercase());
+        let spec = &*self.context.spec;
+        let place = entry.place.to_lowercase();
         let (model, locations): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
             Some(operand) => {
                 ensure!(
@@ -52,7 +62,7 @@ impl FaultListModel {
                 (FaultModelName::Reg, entry.bits.iter().map(find).collect::<Result<_>>()?)
             }
             None => {
-                let (model, address, size) = self.resolve_memory(entry, run)?;
+                let MemoryTarget { model, address, size } = self.resolve_memory(entry, run)?;
                 let is_inside = |&bit: &u16| entry.offset.saturating_add(u64::from(bit) / 8) < size;
                 ensure!(entry.bits.iter().all(is_inside), "{} has only {size} bytes", entry.place);
                 let address = address.wrapping_add(entry.offset);
@@ -69,16 +79,13 @@ impl FaultListModel {
     }
 
     /// The model, address and size of a place that is no register.
-    fn resolve_memory(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<(FaultModelName, u64, u64)> {
+    fn resolve_memory(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<MemoryTarget> {
         if entry.place.eq_ignore_ascii_case("code") {
-            return Ok((
-                FaultModelName::Code,
-                run.tracee.registers.rip,
-                DecodedInstruction::decode_next(&run.tracee)?.size() as u64,
-            ));
+            let size = DecodedInstruction::decode_next(&run.tracee)?.size() as u64;
+            return Ok(MemoryTarget { model: FaultModelName::Code, address: run.tracee.registers.rip, size });
         }
         if let Some(address) = parse_number(&entry.place) {
-            return Ok((FaultModelName::Mem, address, u64::MAX));
+            return Ok(MemoryTarget { model: FaultModelName::Mem, address, size: u64::MAX });
         }
         let loaded = self.context.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);
         let data = || {
@@ -89,7 +96,11 @@ impl FaultListModel {
             let suggestion = input::did_you_mean(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
             bail!("{} is no register or variable; {}", entry.place, suggestion.unwrap_or(format!("write {EXAMPLES}")));
         };
-        Ok((FaultModelName::Mem, symbol.range.start.wrapping_add(shift), symbol.range.end - symbol.range.start))
+        Ok(MemoryTarget {
+            model: FaultModelName::Mem,
+            address: symbol.range.start.wrapping_add(shift),
+            size: symbol.range.end - symbol.range.start,
+        })
     }
 }
 
@@ -145,8 +156,11 @@ impl EnumeratedFaultModel for FaultListModel {
             }
             waiting.entry(function).or_default().entry(entry.count).or_default().push(index);
         }
-        let (mut found, mut call_counts, mut site) = (BTreeMap::new(), BTreeMap::new(), 0);
-        let mut stacks = (run.exec_count, Backtracer::new(&self.context.objects));
+        let mut found = BTreeMap::new();
+        let mut call_counts = BTreeMap::new();
+        let mut site = 0;
+        let mut exec_count = run.exec_count;
+        let mut backtracer = Backtracer::new(&self.context.objects);
         let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
             if let AdvanceOutcome::Ended(termination) =
@@ -159,14 +173,17 @@ impl EnumeratedFaultModel for FaultListModel {
                 due.push((None, instructions));
             } else {
                 site += 1;
-                if stacks.0 != run.exec_count {
-                    stacks = (run.exec_count, Backtracer::new(&self.context.objects));
+                if exec_count != run.exec_count {
+                    exec_count = run.exec_count;
+                    backtracer = Backtracer::new(&self.context.objects);
                 }
-                let frame = stacks.1.locate(&run.tracee, run.tracee.registers.rip)?;
+                let frame = backtracer.locate(&run.tracee, run.tracee.registers.rip)?;
                 for &name in
                     waiting.keys().flatten().filter(|name| self.context.objects.is_function_entry(&frame, name))
                 {
-                    due.push((Some(name), *call_counts.entry(name).and_modify(|call_counts| *call_counts += 1).or_insert(1)));
+                    let calls = call_counts.entry(name).or_insert(0);
+                    *calls += 1;
+                    due.push((Some(name), *calls));
                 }
             }
             for index in due.into_iter().filter_map(|(name, count)| waiting.get_mut(&name)?.remove(&count)).flatten() {
@@ -174,8 +191,8 @@ impl EnumeratedFaultModel for FaultListModel {
                     .insert(index, self.resolve_entry(&entries[index], run).with_context(|| at_line(&entries[index]))?);
             }
         };
-        if let (Some((_, entry)), Termination::Exit(_)) =
-            (entries.iter().enumerate().find(|(index, _)| !found.contains_key(index)), termination)
+        if matches!(termination, Termination::Exit(_))
+            && let Some((_, entry)) = entries.iter().enumerate().find(|(index, _)| !found.contains_key(index))
         {
             let reach = match entry.function.as_deref() {
                 Some(name) => format!("calls {name} only {} times", call_counts.get(name).unwrap_or(&0)),

@@ -64,23 +64,20 @@ fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
         column("fault").is_some() && column("instruction").or(column("function")).is_some(),
         "its first line must name the columns: instruction,fault or function,hit,fault"
     );
-    let entry = |record: &csv::StringRecord| {
-        let line = record.position().map_or(0, csv::Position::line);
+    let parse_record = |record: &csv::StringRecord, line: u64| {
+        ensure!(record.iter().skip(names.len()).all(str::is_empty), "too many cells; put quotes around a list of bits");
         let cell = |name| record.get(column(name)?).filter(|cell| !cell.is_empty());
-        let entry = || {
-            ensure!(
-                record.iter().skip(names.len()).all(str::is_empty),
-                "too many cells; put quotes around a list of bits"
-            );
-            FaultListEntry::new(
-                line,
-                [cell("instruction"), cell("function"), cell("hit")],
-                cell("fault").unwrap_or_default(),
-            )
-        };
-        entry().with_context(|| format!("line {line}"))
+        FaultListEntry::new(
+            line,
+            [cell("instruction"), cell("function"), cell("hit")],
+            cell("fault").unwrap_or_default(),
+        )
     };
-    let entries = records.map(entry).collect::<Result<Vec<_>>>()?;
+    let mut entries = Vec::new();
+    for record in records {
+        let line = record.position().map_or(0, csv::Position::line);
+        entries.push(parse_record(record, line).with_context(|| format!("line {line}"))?);
+    }
     ensure!(!entries.is_empty(), "it lists no fault");
     Ok(entries)
 }
@@ -92,7 +89,8 @@ impl FaultListEntry {
     }
 
     fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
-        let parse_whole_number = |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
+        let parse_whole_number =
+            |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
         let (function, count) = match (instruction, function) {
             (Some(instruction), _) => (None, parse_whole_number(instruction)?),
             (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), parse_whole_number)?),
@@ -122,7 +120,10 @@ mod tests {
 
     fn summary(text: &str) -> Vec<String> {
         let line = |entry: &FaultListEntry| {
-            format!("{:?} {} {}+{} {:?} {}", entry.function, entry.count, entry.place, entry.offset, entry.bits, entry.afterwards)
+            format!(
+                "{:?} {} {}+{} {:?} {}",
+                entry.function, entry.count, entry.place, entry.offset, entry.bits, entry.afterwards
+            )
         };
         parse(text).unwrap().iter().map(line).collect()
     }

@@ -82,7 +82,8 @@ impl RandomFaultModel for MemoryFaultModel {
     }
 
     fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
-        let (spec, mappings) = (&*self.context.spec, target.mappings);
+        let spec = &*self.context.spec;
+        let mappings = target.mappings;
         let mappings_where = |keep: fn(&MemoryMapping) -> bool| {
             union(mappings.iter().filter(|map| keep(map)).map(|map| map.range.clone()))
         };
@@ -110,12 +111,16 @@ impl RandomFaultModel for MemoryFaultModel {
             let heap = intersection(&anonymous, &complement(&union(pages.chain([stack.clone()]))));
             bytes.extend(if self.context.timed { resident_ranges(target, &heap)? } else { heap });
         }
-        let java_heap = self
-            .includes_area(MemoryArea::JavaHeap)
-            .then(|| java::find_heap(target.tracee, &loaded))
-            .flatten()
-            .unwrap_or_default();
-        bytes.extend(resident_ranges(target, &intersection(&vec![java_heap.clone()], &mappings_where(|map| map.writable)))?);
+        let java_heap = if self.includes_area(MemoryArea::JavaHeap) {
+            // The range is empty until the virtual machine has created its heap.
+            java::find_heap(target.tracee, &loaded).unwrap_or_default()
+        } else {
+            0..0
+        };
+        bytes.extend(resident_ranges(
+            target,
+            &intersection(&vec![java_heap.clone()], &mappings_where(|map| map.writable)),
+        )?);
         let bytes = union(bytes);
         let Some((range, index)) = rng.choose_weighted(&bytes, |range| range.end - range.start) else {
             return Ok(None);
@@ -154,14 +159,17 @@ impl RandomFaultModel for MemoryFaultModel {
 /// While the program runs on another stack, nothing tells how much of its first one it needs.
 fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, has_threads: bool) -> Range<u64> {
     let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
-    let is_thread_stack = |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
-    if let Some(thread_stack) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_thread_stack) {
+    let is_thread_stack =
+        |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
+    if let Some(thread_stack) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_thread_stack)
+    {
         return lowest..thread_stack.range.end;
     }
     let Some(MemoryMapping { range, .. }) = mappings.iter().find(|mapping| mapping.is_named("[stack]")) else {
         return 0..0;
     };
-    (if range.contains(&lowest) { lowest.min(*stack_base) } else { range.start })..*stack_base
+    let start = if range.contains(&lowest) { lowest.min(*stack_base) } else { range.start };
+    start..*stack_base
 }
 
 /// Leaves out the pages that were never touched, of which runtimes and threads' stacks have a great many.
@@ -186,7 +194,9 @@ fn union(ranges: impl IntoIterator<Item = Range<u64>>) -> AddressRanges {
     ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|later, kept| {
         let touches = later.start <= kept.end;
-        kept.end = if touches { kept.end.max(later.end) } else { kept.end };
+        if touches {
+            kept.end = kept.end.max(later.end);
+        }
         touches
     });
     ranges

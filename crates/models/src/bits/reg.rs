@@ -15,22 +15,30 @@ impl RandomFaultModel for RegisterFaultModel {
     }
 
     fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
-        let (spec, instruction) = (&*self.0.spec, DecodedInstruction::decode_next(target.tracee)?);
+        let spec = &*self.0.spec;
+        let instruction = DecodedInstruction::decode_next(target.tracee)?;
         let mut operands = instruction.operands();
-        operands.extend(spec.bits.program_counter.then(RegisterOperand::program_counter));
-        Ok(rng.choose_weighted(&operands, |operand| operand.bits.len() as u64).and_then(|(operand, index)| {
-            let (flip, bits) = WordBitFlip::in_register(operand, operand.bits[index as usize], spec.bits.count, rng)?;
-            let afterwards = operand.access == OperandAccess::Write;
-            let details = FaultDetails {
-                register: Some(operand.name.clone()),
-                bit: lowest_bit(&bits),
-                opcode: Some(instruction.opcode()),
-                ..FaultDetails::default()
-            };
-            let bits = format_bits(bits.into_iter());
-            let description =
-                format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
-            Some(planned_bit_fault(FaultAction::Flip(WordBitFlip { afterwards, ..flip }), &description, details, spec))
-        }))
+        if spec.bits.program_counter {
+            operands.push(RegisterOperand::program_counter());
+        }
+        let Some((operand, index)) = rng.choose_weighted(&operands, |operand| operand.bits.len() as u64) else {
+            return Ok(None);
+        };
+        let first_bit = operand.bits[index as usize];
+        let Some((flip, bits)) = WordBitFlip::in_register(operand, first_bit, spec.bits.count, rng) else {
+            return Ok(None);
+        };
+        let afterwards = operand.access == OperandAccess::Write;
+        let details = FaultDetails {
+            register: Some(operand.name.clone()),
+            bit: lowest_bit(&bits),
+            opcode: Some(instruction.opcode()),
+            ..FaultDetails::default()
+        };
+        let bits = format_bits(bits.into_iter());
+        let description =
+            format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
+        let action = FaultAction::Flip(WordBitFlip { afterwards, ..flip });
+        Ok(Some(planned_bit_fault(action, &description, details, spec)))
     }
 }

@@ -27,14 +27,17 @@ impl InjectionHook for FaultSequence {
                 self.current = Some(planned.action.instantiate(&self.spec, 0)?);
             }
         }
-        Ok(match self.current.as_mut().map_or(Ok(FaultContinuation::Done), |fault| fault.on_trigger(run))? {
-            FaultContinuation::Done => {
-                self.current = None;
-                self.remaining_sites
-                    .pop_front()
-                    .map_or(FaultContinuation::Done, |site| FaultContinuation::TriggerAgain(StopCondition::site(site)))
-            }
-            other => other,
+        let continuation = match &mut self.current {
+            Some(fault) => fault.on_trigger(run)?,
+            None => FaultContinuation::Done,
+        };
+        if !matches!(continuation, FaultContinuation::Done) {
+            return Ok(continuation);
+        }
+        self.current = None;
+        Ok(match self.remaining_sites.pop_front() {
+            Some(site) => FaultContinuation::TriggerAgain(StopCondition::site(site)),
+            None => FaultContinuation::Done,
         })
     }
 }

@@ -64,7 +64,8 @@ impl PossibleSyscallFailures {
     }
 
     fn add(&mut self, is_default: bool, failures: &[SyscallFailure]) {
-        if is_default { &mut self.by_default } else { &mut self.opt_in }.extend(failures);
+        let list = if is_default { &mut self.by_default } else { &mut self.opt_in };
+        list.extend(failures);
     }
 
     pub fn contains(&self, failure: SyscallFailure) -> bool {
@@ -112,13 +113,20 @@ impl PossibleSyscallFailures {
     }
 
     fn add_transfer_failures(&mut self, request: &DecodedSyscall, handlers: InstalledSignalHandlers) {
-        let (writes, blocks) = (request.family() == SyscallFamily::Write, request.flags & O_NONBLOCK == 0);
+        let writes = request.family() == SyscallFamily::Write;
+        let blocks = request.flags & O_NONBLOCK == 0;
         match request.medium {
             IoBackingKind::Other => return,
             IoBackingKind::Disk => {
-                self.add_errors(true, if writes { &[ENOSPC, EDQUOT, EIO] } else { &[EIO] });
-                self.add_errors(false, if writes { &[EFBIG] } else { &[] });
-                self.add(true, if request.flags & O_DIRECT == 0 { &[SyscallFailure::Short] } else { &[] });
+                if writes {
+                    self.add_errors(true, &[ENOSPC, EDQUOT, EIO]);
+                    self.add_errors(false, &[EFBIG]);
+                } else {
+                    self.add_errors(true, &[EIO]);
+                }
+                if request.flags & O_DIRECT == 0 {
+                    self.add(true, &[SyscallFailure::Short]);
+                }
             }
             // A program that waits for readiness rightly takes these to mean that there is nothing more for now.
             IoBackingKind::Pipe | IoBackingKind::Tcp if !blocks => {
@@ -140,8 +148,12 @@ impl PossibleSyscallFailures {
         self.add_errors(true, &[EMFILE, ENFILE, ENOMEM]);
         if request.medium == IoBackingKind::Disk {
             self.add_errors(true, &[EIO, EACCES]);
-            self.add_errors(true, if request.flags & O_CREAT != 0 { &[ENOSPC, EDQUOT] } else { &[] });
-            self.add_errors(true, if request.flags & O_ACCMODE != O_RDONLY { &[EROFS] } else { &[] });
+            if request.flags & O_CREAT != 0 {
+                self.add_errors(true, &[ENOSPC, EDQUOT]);
+            }
+            if request.flags & O_ACCMODE != O_RDONLY {
+                self.add_errors(true, &[EROFS]);
+            }
             self.add_errors(false, &[ENOENT, EPERM, EINTR]);
             self.add(true, &[SyscallFailure::Delay]);
         }
@@ -163,14 +175,15 @@ impl PossibleSyscallFailures {
             _ => return,
         };
         self.add_errors(true, errors);
-        self.add(true, if family == SyscallFamily::Sync { &[SyscallFailure::Delay] } else { &[] });
+        if family == SyscallFamily::Sync {
+            self.add(true, &[SyscallFailure::Delay]);
+        }
         if request.by_path {
             self.add_errors(true, &[EACCES]);
             self.add_errors(false, &[ENOENT, ENOMEM]);
-            self.add_errors(
-                false,
-                if matches!(family, SyscallFamily::Rename | SyscallFamily::Link) { &[EXDEV] } else { &[] },
-            );
+            if matches!(family, SyscallFamily::Rename | SyscallFamily::Link) {
+                self.add_errors(false, &[EXDEV]);
+            }
         }
     }
 }

@@ -35,7 +35,8 @@ impl FunctionReturnFault {
             // A program that has lost its thread's storage is beyond telling.
             let _ = tracee.write(errno_address, &errno.to_ne_bytes());
         }
-        (tracee.registers.rip, tracee.registers.rsp) = (return_address, tracee.registers.rsp + 8);
+        tracee.registers.rip = return_address;
+        tracee.registers.rsp += 8;
         let (storage, bits) = match self.value {
             InjectedReturnValue::Integer(number) => (RegisterId::General(0), number as u64),
             InjectedReturnValue::Real(bits) => (RegisterId::Vector(0), bits),
@@ -48,7 +49,8 @@ impl FunctionReturnFault {
 fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
     const MAX_STEPS: usize = 16;
     tracee.skip_syscall();
-    let (saved, mut result) = (tracee.registers, None);
+    let saved = tracee.registers;
+    let mut result = None;
     tracee.registers.rip = function;
     for _ in 0..MAX_STEPS {
         result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);

@@ -100,7 +100,8 @@ impl FunctionFaultModel {
     }
 
     fn faults(&self, call: &ObservedFunctionCall) -> Vec<ListedFault> {
-        let (spec, name) = (&self.context.spec, &self.names[call.function]);
+        let spec = &self.context.spec;
+        let name = &self.names[call.function];
         let (usual_value, usual_errno) = known_failure(name).unzip();
         let texts = match (&spec.calls.returns[..], usual_value) {
             ([], Some(usual)) => vec![usual],
@@ -178,10 +179,12 @@ impl EnumeratedFaultModel for FunctionFaultModel {
         for name in self.names.iter().filter(|name| spec.calls.names.contains(name)) {
             scope::validate_function(name, files, objects, false).context("--calls")?;
         }
-        let (mut sampler, mut backtracer, paths) =
-            (CallSiteSampler::new(&self.context), Backtracer::new(objects), path_globs(spec)?);
-        // What is known of each function by its address, which stays the same while its library is loaded.
-        let (mut functions_by_address, mut exec_count) = (rustc_hash::FxHashMap::default(), run.exec_count);
+        let mut sampler = CallSiteSampler::new(&self.context);
+        let mut backtracer = Backtracer::new(objects);
+        let paths = path_globs(spec)?;
+        // A function keeps its address while its library is loaded, so what is found out about it is cached.
+        let mut functions_by_address = rustc_hash::FxHashMap::default();
+        let mut exec_count = run.exec_count;
         for site in 0.. {
             if let AdvanceOutcome::Ended(termination) = run.advance(translator, StopCondition::site(site))? {
                 return Ok((
@@ -189,11 +192,16 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                     termination,
                 ));
             }
-            if std::mem::replace(&mut exec_count, run.exec_count) != run.exec_count {
-                (functions_by_address, backtracer) = (Default::default(), Backtracer::new(objects));
+            if exec_count != run.exec_count {
+                exec_count = run.exec_count;
+                functions_by_address.clear();
+                backtracer = Backtracer::new(objects);
             }
-            let (address, frames) = (run.tracee.registers.rip, backtracer.backtrace(&run.tracee)?);
-            if let (false, Some(frame)) = (functions_by_address.contains_key(&address), frames.first()) {
+            let address = run.tracee.registers.rip;
+            let frames = backtracer.backtrace(&run.tracee)?;
+            if !functions_by_address.contains_key(&address)
+                && let Some(frame) = frames.first()
+            {
                 let function = self.names.iter().position(|name| objects.is_function_entry(frame, name));
                 let errno_function = self.find_errno_function(&run.tracee)?;
                 ensure!(
@@ -203,12 +211,15 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 functions_by_address.insert(address, function.map(|function| (function, errno_function)));
             }
             let is_loader_call = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
-            let file = (!paths.is_empty()).then(|| file_argument(&run.tracee).filter(|file| paths.matches(file)));
-            if let (Some(&Some((function, errno_function))), false, None | Some(Some(_))) =
-                (functions_by_address.get(&address), is_loader_call, &file)
+            let file =
+                if paths.is_empty() { None } else { file_argument(&run.tracee).filter(|file| paths.matches(file)) };
+            let matches_paths = paths.is_empty() || file.is_some();
+            if !is_loader_call
+                && matches_paths
+                && let Some(&Some((function, errno_function))) = functions_by_address.get(&address)
                 && let Some(site) = sampler.site_key(&frames, function)
             {
-                let path = file.flatten().map(|file| paths.relative(&file).to_string_lossy().into_owned());
+                let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(
                     site,
                     ObservedFunctionCall { function, moment: run.instructions(), address, errno_function, path },

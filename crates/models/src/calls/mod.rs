@@ -17,7 +17,7 @@ pub use function_fault::FunctionReturnFault;
 pub use functions::FunctionFaultModel;
 pub use live_failures::LiveSyscallFailures;
 pub use param::SyscallParameterModel;
-pub use profile::{ObservedSyscall, SyscallFaultModel, SyscallProfile};
+pub use profile::{IdentifiedSyscall, ObservedSyscall, SyscallFaultModel, SyscallProfile};
 pub use syscall::SyscallFailureModel;
 pub use syscall_fault::{PersistentSyscallFault, SyscallFault};
 

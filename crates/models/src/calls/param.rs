@@ -50,7 +50,9 @@ impl SyscallFaultModel for SyscallParameterModel {
                     action: FaultAction::SystemCall(SyscallFault::new(&call.request, effect, false)),
                 });
             };
-            (0..width).for_each(|bit| add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}")));
+            for bit in 0..width {
+                add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}"));
+            }
             let is_new = |value: u64| (value ^ call.request.arguments[index]) << (64 - width) != 0;
             for (effect, value) in invalid_values(kind, index) {
                 if !matches!(effect, SyscallFaultEffect::Set(_, value) if !is_new(value)) {

@@ -2,7 +2,7 @@
 
 use super::failures::InstalledSignalHandlers;
 use super::options::path_globs;
-use super::request::{DecodedSyscall, WriteUndoRecord};
+use super::request::{DecodedSyscall, FileId, WriteUndoRecord};
 use super::sampling::CallSiteSampler;
 use super::signatures;
 use super::signatures::{SyscallFamily, SyscallSignature};
@@ -21,7 +21,11 @@ use tracer::kernel::SyscallOverride;
 use tracer::run::{AdvanceOutcome, ExactRun, Termination};
 use translator::{StopCondition, Translator};
 
-/// A call of the golden run that succeeded.
+/// The results with which a system call reports an error.
+const ERROR_RESULTS: std::ops::Range<i64> = -4095..0;
+const SYSCALL_INSTRUCTION_SIZE: u64 = 2;
+
+/// A system call that succeeded in the golden run, and so can be faulted.
 pub struct ObservedSyscall {
     pub request: DecodedSyscall,
     pub result: i64,
@@ -34,17 +38,33 @@ pub struct ObservedSyscall {
     match_key: u64,
 }
 
+/// A system call that is about to be made, with the identity by which timed mode recognises it in another run.
+pub struct IdentifiedSyscall {
+    pub request: DecodedSyscall,
+    /// A hash of the call's number, its files and the program that makes it.
+    pub match_key: u64,
+    /// The number of earlier calls in the run that have the same match key.
+    pub earlier_matches: u64,
+}
+
+/// The asynchronous signals for which a process has handlers, as masks with one bit for each signal.
+#[derive(Clone, Copy, Default)]
+struct HandledSignals {
+    any: u64,
+    /// The signals whose handlers were installed without `SA_RESTART`.
+    interrupting: u64,
+}
+
 struct ProcessImageState {
     backtracer: Backtracer,
-    /// Signals with a handler, and with one that does not restart calls.
-    handled_signals: [u64; 2],
+    signals: HandledSignals,
 }
 
 /// What becomes of a call if it succeeds.
 struct PendingSyscall {
     candidate: Option<(u64, ObservedSyscall)>,
     /// A file, and the write to it that is then unflushed, if any.
-    file: Option<((u64, u64), Option<WriteUndoRecord>)>,
+    file: Option<(FileId, Option<WriteUndoRecord>)>,
 }
 
 pub struct SyscallProfile {
@@ -52,7 +72,7 @@ pub struct SyscallProfile {
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
     images: FxHashMap<u64, ProcessImageState>,
-    unflushed: FxHashMap<(u64, u64), WriteUndoRecord>,
+    unflushed: FxHashMap<FileId, WriteUndoRecord>,
     pending: FxHashMap<Pid, PendingSyscall>,
     /// How many calls there have been of each likeness.
     counts: FxHashMap<u64, u64>,
@@ -67,9 +87,17 @@ impl SyscallProfile {
             true => signatures::all().map(|call| call.family).collect(),
             false => names.iter().flat_map(|name| signatures::families_named(name)).collect(),
         };
-        let (images, unflushed, pending, counts, calls) = Default::default();
-        let (paths, sampler) = (path_globs(&context.spec)?, CallSiteSampler::new(context));
-        Ok(Self { context: context.clone(), families, paths, images, unflushed, pending, counts, sampler, calls })
+        Ok(Self {
+            context: context.clone(),
+            families,
+            paths: path_globs(&context.spec)?,
+            images: FxHashMap::default(),
+            unflushed: FxHashMap::default(),
+            pending: FxHashMap::default(),
+            counts: FxHashMap::default(),
+            sampler: CallSiteSampler::new(context),
+            calls: 0,
+        })
     }
 
     fn tracks_writes(&self) -> bool {
@@ -88,11 +116,11 @@ impl SyscallProfile {
     }
 
     fn image(&mut self, caller: CallingThread) -> &mut ProcessImageState {
-        let handled = self.images.get(&caller.parent_image).map_or([0; 2], |parent| parent.handled_signals);
-        self.images.entry(caller.image).or_insert_with(|| ProcessImageState {
-            backtracer: Backtracer::new(&self.context.objects),
-            handled_signals: handled,
-        })
+        let signals =
+            self.images.get(&caller.parent_image).map_or_else(HandledSignals::default, |parent| parent.signals);
+        self.images
+            .entry(caller.image)
+            .or_insert_with(|| ProcessImageState { backtracer: Backtracer::new(&self.context.objects), signals })
     }
 
     /// A name with only the lengths of its temporary parts, which the C library draws from the real clock.
@@ -102,7 +130,11 @@ impl SyscallProfile {
         }
         let file_name = name.file_name().unwrap_or_default();
         let parent = name.parent().map(|parent| self.normalize_path(parent)).unwrap_or_default();
-        if self.context.created_names.contains(file_name) { parent.join(file_name) } else { parent.join("X".repeat(file_name.len())) }
+        if self.context.created_names.contains(file_name) {
+            parent.join(file_name)
+        } else {
+            parent.join("X".repeat(file_name.len()))
+        }
     }
 
     /// The call that a thread is about to make, unless it is the loader's, with what it has in common with the calls
@@ -112,7 +144,7 @@ impl SyscallProfile {
         tracee: &Tracee,
         caller: CallingThread,
         number: i64,
-    ) -> Result<Option<(DecodedSyscall, u64, u64)>> {
+    ) -> Result<Option<IdentifiedSyscall>> {
         let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces_family(call.family))
         else {
             return Ok(None);
@@ -125,8 +157,8 @@ impl SyscallProfile {
         let names = request.paths.iter().map(PathBuf::as_path).chain([caller.program]);
         let match_key =
             FxBuildHasher.hash_one((number, names.map(|name| self.normalize_path(name)).collect::<Vec<_>>()));
-        let earlier = *self.counts.entry(match_key).and_modify(|count| *count += 1).or_insert(0);
-        Ok(Some((request, match_key, earlier)))
+        let earlier_matches = *self.counts.entry(match_key).and_modify(|count| *count += 1).or_insert(0);
+        Ok(Some(IdentifiedSyscall { request, match_key, earlier_matches }))
     }
 
     /// `instructions` is the count so far, unless the run is timed. True if [`after`](Self::after) has to follow.
@@ -141,8 +173,13 @@ impl SyscallProfile {
         if number == libc::SYS_rt_sigaction {
             self.image(caller).record_sigaction(tracee);
         }
-        let Some((request, match_key, earlier)) = self.identify(tracee, caller, number)? else { return Ok(false) };
-        let (family, mut file, mut unflushed) = (request.family(), None, None);
+        let Some(IdentifiedSyscall { request, match_key, earlier_matches }) = self.identify(tracee, caller, number)?
+        else {
+            return Ok(false);
+        };
+        let family = request.family();
+        let mut file = None;
+        let mut unflushed = None;
         if self.tracks_writes()
             && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync)
             && (family == SyscallFamily::Sync || request.flags & libc::O_ACCMODE != libc::O_RDONLY)
@@ -152,46 +189,40 @@ impl SyscallProfile {
             file = Some((identity, is_buffered.then(|| request.write_undo(tracee)).flatten()));
             unflushed = self.unflushed.get(&identity).filter(|_| family != SyscallFamily::Write).cloned();
         }
-        let mut wanted = None;
+        let mut candidate = None;
         if self.families.contains(&family) && request.matches_paths(&self.paths) {
             let image = self.image(caller);
-            let (frames, [any, interrupting]) =
-                (image.backtracer.backtrace(tracee)?, image.handled_signals.map(|set| set != 0));
+            let frames = image.backtracer.backtrace(tracee)?;
+            let handlers =
+                InstalledSignalHandlers { any: image.signals.any != 0, interrupting: image.signals.interrupting != 0 };
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
-            let shown = Some(names.collect::<Vec<_>>().join(", ")).filter(|shown| !shown.is_empty());
-            let site = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some()));
-            let (handlers, moment) = (InstalledSignalHandlers { any, interrupting }, instructions.unwrap_or(earlier));
-            wanted = site.map(|site| {
-                (
-                    site,
-                    ObservedSyscall {
-                        request,
-                        result: 0,
-                        handlers,
-                        unflushed,
-                        display_paths: shown,
-                        moment,
-                        match_key,
-                    },
-                )
-            });
+            let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
+            if let Some(site) = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some())) {
+                let moment = instructions.unwrap_or(earlier_matches);
+                let observed =
+                    ObservedSyscall { request, result: 0, handlers, unflushed, display_paths, moment, match_key };
+                candidate = Some((site, observed));
+            }
         }
-        self.pending.insert(tracee.pid(), PendingSyscall { candidate: wanted, file });
+        self.pending.insert(tracee.pid(), PendingSyscall { candidate, file });
         Ok(true)
     }
 
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
-        let Some(PendingSyscall { candidate: wanted, file }) =
-            self.pending.remove(&thread).filter(|_| !(-4095..0).contains(&result))
-        else {
+        let Some(PendingSyscall { candidate, file }) = self.pending.remove(&thread) else { return };
+        if ERROR_RESULTS.contains(&result) {
             return;
-        };
+        }
         match file {
-            Some((identity, Some(undo))) if result > 0 => drop(self.unflushed.insert(identity, undo)),
-            Some((identity, None)) => drop(self.unflushed.remove(&identity)),
+            Some((identity, Some(undo))) if result > 0 => {
+                self.unflushed.insert(identity, undo);
+            }
+            Some((identity, None)) => {
+                self.unflushed.remove(&identity);
+            }
             _ => {}
         }
-        if let Some((site, observed)) = wanted {
+        if let Some((site, observed)) = candidate {
             self.sampler.add(site, ObservedSyscall { result, ..observed });
         }
     }
@@ -200,8 +231,8 @@ impl SyscallProfile {
         let faults_of = |observed: &ObservedSyscall| {
             let mut planned_faults = model.faults(observed);
             for planned in &mut planned_faults {
-                (planned.label.call, planned.label.path) =
-                    (Some(observed.request.signature.name().into()), observed.display_paths.clone());
+                planned.label.call = Some(observed.request.signature.name().into());
+                planned.label.path = observed.display_paths.clone();
                 if let FaultAction::SystemCall(fault) = &mut planned.action {
                     fault.match_key = observed.match_key;
                 }
@@ -222,7 +253,7 @@ impl SyscallProfile {
             let number = i64::from(run.tracee.registers.rax as i32);
             let caller = run.calling_thread();
             self.on_syscall_entry(&run.tracee, caller, number, Some(run.instructions()))?;
-            let returns_to = run.tracee.registers.rip + 2;
+            let returns_to = run.tracee.registers.rip + SYSCALL_INSTRUCTION_SIZE;
             if let AdvanceOutcome::Ended(termination) =
                 run.advance(translator, StopCondition::instructions(run.instructions() + 1))?
             {
@@ -246,12 +277,15 @@ impl ProcessImageState {
             signal as i32,
             libc::SIGILL | libc::SIGTRAP | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE | libc::SIGSEGV | 32 | 33
         );
-        if let (Ok([handler, flags]), 1..=64, false) = (tracee.read_words(action), signal, is_synchronous) {
+        if let Ok([handler, flags]) = tracee.read_words(action)
+            && (1..=64).contains(&signal)
+            && !is_synchronous
+        {
             let is_handled = handler > libc::SIG_IGN as u64;
-            for (set, has) in
-                self.handled_signals.iter_mut().zip([is_handled, is_handled && flags & libc::SA_RESTART as u64 == 0])
-            {
-                *set = *set & !(1 << (signal - 1)) | u64::from(has) << (signal - 1);
+            let interrupts = is_handled && flags & libc::SA_RESTART as u64 == 0;
+            let bit = 1 << (signal - 1);
+            for (mask, is_set) in [(&mut self.signals.any, is_handled), (&mut self.signals.interrupting, interrupts)] {
+                *mask = if is_set { *mask | bit } else { *mask & !bit };
             }
         }
     }

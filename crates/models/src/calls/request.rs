@@ -25,6 +25,9 @@ pub enum IoBackingKind {
     Other,
 }
 
+/// The device and inode numbers of a file, which identify it even if it is renamed.
+pub type FileId = (u64, u64);
+
 pub struct DecodedSyscall {
     pub signature: SyscallSignature,
     pub arguments: [u64; 6],
@@ -64,7 +67,8 @@ fn medium_of_file(file: &Metadata, link: &Path, name: &Path) -> IoBackingKind {
 
 impl DecodedSyscall {
     pub fn decode(tracee: &Tracee, signature: SyscallSignature) -> Self {
-        let (pid, arguments) = (tracee.pid(), tracee.registers.syscall_arguments());
+        let pid = tracee.pid();
+        let arguments = tracee.registers.syscall_arguments();
         let flags = open_flags(signature.number, &arguments).unwrap_or(0);
         let mut request =
             Self { signature, arguments, paths: Vec::new(), medium: IoBackingKind::Other, flags, by_path: false };
@@ -77,7 +81,8 @@ impl DecodedSyscall {
             }
         }
         if let Some(name) = request.paths.first() {
-            (request.medium, request.by_path) = (medium_of_path(name), true);
+            request.medium = medium_of_path(name);
+            request.by_path = true;
         } else if let Some((fd, file)) = request.descriptor().zip(request.file_metadata(tracee)) {
             request.paths.extend(fd_path(pid, fd));
             request.medium = request
@@ -118,7 +123,7 @@ impl DecodedSyscall {
     }
 
     /// What tells its file from all others, whatever it is renamed to.
-    pub fn file_id(&self, tracee: &Tracee) -> Option<(u64, u64)> {
+    pub fn file_id(&self, tracee: &Tracee) -> Option<FileId> {
         let found = self.file_metadata(tracee).filter(|_| self.medium == IoBackingKind::Disk)?;
         Some((found.dev(), found.ino()))
     }

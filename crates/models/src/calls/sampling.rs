@@ -34,8 +34,13 @@ pub struct CallSiteSampler<T> {
 
 impl<T> CallSiteSampler<T> {
     pub fn new(context: &FaultModelContext) -> Self {
-        let (sites, by_key, scopes) = Default::default();
-        Self { context: context.clone(), sites, by_key, scopes, rng: SeededRng::new(context.spec.seed, 0) }
+        Self {
+            context: context.clone(),
+            sites: Vec::new(),
+            by_key: FxHashMap::default(),
+            scopes: FxHashMap::default(),
+            rng: SeededRng::new(context.spec.seed, 0),
+        }
     }
 
     /// A number for the call site of a backtrace and whatever else sets a call apart. `None` if `--in` leaves it out.
@@ -51,7 +56,8 @@ impl<T> CallSiteSampler<T> {
             ranges.iter().any(|range| range.contains(&frame.address))
         };
         // Generated code is somewhere else in every run.
-        let program_frames = frames.iter().filter(|frame| !frame.is_in_runtime() && frame.object.is_some()).take(CALL_SITE_DEPTH);
+        let program_frames =
+            frames.iter().filter(|frame| !frame.is_in_runtime() && frame.object.is_some()).take(CALL_SITE_DEPTH);
         (context.spec.scope.is_empty() || frames.iter().any(is_in_scope))
             .then(|| FxBuildHasher.hash_one((program_frames.collect::<Vec<_>>(), discriminator)))
     }
@@ -61,12 +67,14 @@ impl<T> CallSiteSampler<T> {
     }
 
     pub fn add(&mut self, site: u64, call: T) {
-        let (max, index) = (self.max_per_site(), *self.by_key.entry(site).or_insert(self.sites.len()));
+        let max = self.max_per_site();
+        let index = *self.by_key.entry(site).or_insert(self.sites.len());
         if index == self.sites.len() {
             self.sites.push(CallSiteSamples { kept: Vec::new(), call_count: 0 });
         }
         let site = &mut self.sites[index];
-        site.kept.push((if site.call_count < KEPT_AT_EACH_END { 0 } else { 1 + self.rng.below(u64::MAX) }, call));
+        let rank = if site.call_count < KEPT_AT_EACH_END { 0 } else { 1 + self.rng.below(u64::MAX) };
+        site.kept.push((rank, call));
         site.call_count += 1;
         if site.kept.len() > 2 * max {
             let latest = site.kept.split_off(site.kept.len() - KEPT_AT_EACH_END);
@@ -79,7 +87,9 @@ impl<T> CallSiteSampler<T> {
     /// The faults of the calls that are chosen, which are enough for `-n` if there are that many.
     pub fn list_faults(mut self, faults_of: impl Fn(&T) -> Vec<ListedFault>) -> FaultListing {
         for site in &mut self.sites {
-            site.kept.iter_mut().rev().take(KEPT_AT_EACH_END).for_each(|(rank, _)| *rank = 0);
+            for (rank, _) in site.kept.iter_mut().rev().take(KEPT_AT_EACH_END) {
+                *rank = 0;
+            }
             site.kept.sort_by_key(|(rank, _)| *rank);
         }
         let seen: usize = self.sites.iter().map(|site| site.call_count).sum();

@@ -73,7 +73,8 @@ impl SyscallFaultModel for SyscallFailureModel {
                 .iter()
                 .filter(|&&is_persistent| !is_persistent || failure.can_persist(call.request.family()))
             {
-                let fault = format!("{} {description}{}", call.describe(), if is_persistent { " from then on" } else { "" });
+                let fault =
+                    format!("{} {description}{}", call.describe(), if is_persistent { " from then on" } else { "" });
                 let label = FaultLabel { fault, kind: Some(failure.to_string()), ..FaultLabel::default() };
                 planned_faults.push(PlannedFault {
                     label,

@@ -16,6 +16,12 @@ use tracer::hook::{CallingThread, FaultContinuation, FaultTarget, InjectionHook}
 use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
 use translator::DecodedInstruction;
 
+/// The kernel's internal `ERESTART*` results. A signal has interrupted such a call, which restarts without the fault.
+const RESTART_RESULTS: std::ops::RangeInclusive<i64> = -516..=-512;
+const IOVEC_SIZE: u64 = 16;
+/// The offset of `iov_len` in a `struct iovec`.
+const IOVEC_LENGTH_OFFSET: u64 = 8;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SyscallFaultEffect {
     /// The call does nothing, and gives this error.
@@ -60,7 +66,7 @@ fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
 impl SyscallFault {
     pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
         let persistent_paths = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
-        Self { number: request.signature.number, match_key: 0, effect, persistent_paths: persistent_paths }
+        Self { number: request.signature.number, match_key: 0, effect, persistent_paths }
     }
 
     fn signature(&self) -> Result<SyscallSignature> {
@@ -77,15 +83,16 @@ impl SyscallFault {
 
     /// For a tracee that is about to make the call.
     pub fn apply(&self, tracee: &mut Tracee) -> Result<SyscallOverride> {
-        let (signature, mut call_override) = (self.signature()?, SyscallOverride::new(tracee));
+        let signature = self.signature()?;
+        let mut call_override = SyscallOverride::new(tracee);
         let position = |name| signature.position(name);
         match self.effect {
             SyscallFaultEffect::Fail(errno) => {
                 // An interrupted sleep says how much of it is left, which is all.
-                if let Some([time, left]) = position("time")
-                    .zip(position("time_left"))
-                    .map(|(a, b)| [a, b].map(|index| call_override.arguments[index]))
+                if let Some(time) = position("time")
+                    && let Some(left) = position("time_left")
                 {
+                    let (time, left) = (call_override.arguments[time], call_override.arguments[left]);
                     // The pointer for the time left may be null, and the call then fails all the same.
                     let _ = tracee.read_words::<2>(time).and_then(|words| tracee.write_words(left, &words));
                 }
@@ -125,8 +132,7 @@ impl SyscallFault {
         match self.effect {
             SyscallFaultEffect::Short(length) => result == length as i64,
             SyscallFaultEffect::Delay(_) => true,
-            // The kernel's codes for a call that a signal cut off, and that is made again as the program meant it.
-            _ => !(-516..=-512).contains(&result),
+            _ => !RESTART_RESULTS.contains(&result),
         }
     }
 
@@ -138,7 +144,8 @@ impl SyscallFault {
 /// Cuts the list of buffers of `readv` and its like after `length` bytes.
 fn truncate_iovec(tracee: &mut Tracee, call_override: &mut SyscallOverride, mut length: u64) -> Result<()> {
     let [_, vector, count, ..] = call_override.arguments;
-    for (index, size_at) in (0..count).map(|index| (index, vector + 16 * index + 8)) {
+    for index in 0..count {
+        let size_at = vector + IOVEC_SIZE * index + IOVEC_LENGTH_OFFSET;
         match length.checked_sub(tracee.read_words::<1>(size_at)?[0]) {
             Some(rest @ 1..) => length = rest,
             _ => {
@@ -204,14 +211,17 @@ impl InjectionHook for ExactModeSyscallFault {
                 // The instruction still runs, with a call that does nothing.
                 run.tracee.registers.rax = libc::SYS_getppid as u64;
             }
-            (self.in_flight, run.effects.applied) = (Some((call_override, instruction.next_address())), true);
+            self.in_flight = Some((call_override, instruction.next_address()));
+            run.effects.applied = true;
             return Ok(FaultContinuation::after(1, run));
         };
         if run.tracee.registers.rip == returns_to {
             call_override.finish(run.tracee)?;
             run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
         }
-        if call_override.delay.map_or(Ok(false), |delay| run.kernel.delay(delay, run.tracee))? {
+        if let Some(delay) = call_override.delay
+            && run.kernel.delay(delay, run.tracee)?
+        {
             return Ok(FaultContinuation::HandleStop(TraceeStop::SyscallExit));
         }
         let Some(persistent) = &self.persistent else { return Ok(FaultContinuation::Done) };
@@ -224,6 +234,7 @@ impl InjectionHook for ExactModeSyscallFault {
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, _: CallingThread) -> Result<Option<SyscallOverride>> {
-        self.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee))
+        let Some(persistent) = &self.persistent else { return Ok(None) };
+        persistent.fail_if_affected(tracee)
     }
 }

@@ -13,6 +13,8 @@ use tracer::SerializableOsString;
 use tracer::kernel::GoldenAccessLog;
 use tracer::run::{ProgramLauncher, RunFiles, Termination};
 
+const MAX_DIFFERENCES_IN_ROW: usize = 3;
+
 pub struct WorkerContext {
     pub model_context: FaultModelContext,
     pub launcher: ProgramLauncher,
@@ -39,7 +41,7 @@ impl WorkerContext {
         first_run: &FirstGoldenRun,
         conditions: GoldenRunConditions,
     ) -> Result<Self> {
-        let (spec, golden_timeout) = (&setup.spec, setup.golden_timeout);
+        let WorkerSetup { ref spec, golden_timeout, .. } = *setup;
         let conditions = setup.conditions.clone().unwrap_or(conditions);
         launcher.limits = conditions.limits;
         let check = match spec.comparison.check.clone() {
@@ -113,7 +115,8 @@ impl WorkerContext {
         files: &RunFiles,
     ) -> Result<()> {
         first_run::ensure_exited(termination, files, self.golden_timeout)?;
-        let (outputs, first) = (RunOutputs::collect(files, &self.judge.comparator), self.judge.golden_termination);
+        let outputs = RunOutputs::collect(files, &self.judge.comparator);
+        let first = self.judge.golden_termination;
         ensure!(
             termination == first,
             "the golden run differs from itself: {first} the first time, {termination} the next"
@@ -123,7 +126,8 @@ impl WorkerContext {
                 "the golden run differs from itself: {difference}; leave that out with --mask or --ignore, or judge with --check"
             );
         }
-        golden.digest = golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own_digest| own_digest == *digest));
+        golden.digest =
+            golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own_digest| own_digest == *digest));
         Ok(())
     }
 
@@ -137,7 +141,8 @@ impl WorkerContext {
     }
 
     fn golden_notes(&self, journal: &GoldenAccessLog) -> Result<Vec<String>> {
-        let (golden, mut notes) = (&self.judge.golden, Vec::new());
+        let golden = &self.judge.golden;
+        let mut notes = Vec::new();
         if self.judge.golden_termination != Termination::Exit(0) {
             let last_words = first_run::last_stderr_line(&golden.files)?;
             notes.push(format!("The golden run ends with {}{last_words}", self.judge.golden_termination));
@@ -185,7 +190,7 @@ impl WorkerContext {
         row.stderr = if outcome == InjectionOutcome::Correct { None } else { files.stderr_tail()? };
         // How far a run that hangs has come depends on when it is stopped.
         let is_finding = outcome == InjectionOutcome::Silent || (damaged && outcome != InjectionOutcome::Hang);
-        row.difference = is_finding.then(|| differences[..differences.len().min(3)].join("; "));
+        row.difference = is_finding.then(|| differences[..differences.len().min(MAX_DIFFERENCES_IN_ROW)].join("; "));
         report.differences = differences;
         Ok(())
     }

@@ -39,7 +39,9 @@ pub fn initial_limits() -> Result<ContainmentLimits> {
 
 pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLauncher> {
     let CampaignSpec { command, directory, stdin, .. } = &setup.spec;
-    setup.spec.cpu.map_or(Ok(()), tracer::CpuLevel::ensure_supported)?;
+    if let Some(level) = setup.spec.cpu {
+        level.ensure_supported()?;
+    }
     let mut launcher = ProgramLauncher {
         sandbox,
         program: setup.program.path().into(),
@@ -66,7 +68,9 @@ pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLa
     for path in setup.conditions.iter().flat_map(|known| &known.writable) {
         launcher.sandbox.make_writable(path.path())?;
     }
-    setup.hidden.iter().for_each(|path| launcher.sandbox.hide(path.path()));
+    for path in &setup.hidden {
+        launcher.sandbox.hide(path.path());
+    }
     Ok(launcher)
 }
 
@@ -82,7 +86,8 @@ pub fn discover_writable_paths<T>(
         let (first_run, rest) = attempt(launcher)?;
         let added = allow_refused_writes(&mut launcher.sandbox, &first_run.journal)?;
         if added.is_empty() {
-            return ensure_exited(first_run.termination, &first_run.files, time_limit).map(|()| (first_run, rest));
+            ensure_exited(first_run.termination, &first_run.files, time_limit)?;
+            return Ok((first_run, rest));
         }
         writable.extend(added.iter().map(SerializableOsString::new));
     }
@@ -95,7 +100,9 @@ fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Res
     }
     let mut added = Vec::new();
     for wanted in journal.denied_writes.iter().chain(&journal.probed_writes) {
-        let Some(real) = wanted.ancestors().find(|ancestor| ancestor.canonicalize().is_ok_and(|path| path == *ancestor)) else {
+        let Some(real) =
+            wanted.ancestors().find(|ancestor| ancestor.canonicalize().is_ok_and(|path| path == *ancestor))
+        else {
             continue;
         };
         if real.ancestors().take(2).any(|path| sandbox.is_writable_on_host(path)) {

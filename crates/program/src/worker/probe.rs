@@ -14,7 +14,8 @@ use translator::{FaultSiteFilter, StopCondition, Translator};
 
 /// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
-    let landlock_note = sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
+    let landlock_note =
+        sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
     if landlock_note.is_none() {
         sandbox.make_writable(Path::new("/tmp"))?;
     }

@@ -8,6 +8,13 @@ use tracer::run::ExactRun;
 pub const TRANSLATED_WINDOW: u64 = 100_000;
 /// No core executes more instructions in a nanosecond.
 const MAX_INSTRUCTIONS_PER_NANOSECOND: u64 = 32;
+/// A faulted run may take this multiple of the golden run's instructions and ptrace stops, plus a fixed extra.
+const GOLDEN_RUN_MULTIPLE: u64 = 4;
+const EXTRA_INSTRUCTIONS: u64 = 100_000_000;
+const EXTRA_STOPS: u64 = 10_000;
+/// A faulted run may take this multiple of the translated golden run's CPU time, plus a fixed extra.
+const CPU_TIME_MULTIPLE: u32 = 100;
+const EXTRA_CPU_TIME: Duration = Duration::from_secs(20);
 
 /// What the native golden run took.
 pub struct NativeRunCost {
@@ -39,13 +46,18 @@ pub struct NativeCpuAllowance {
 impl HangBudget {
     pub fn new(golden: &GoldenProfile, native: &NativeRunCost, timeout: Option<Duration>) -> Self {
         let translated_time = golden.time_samples.last().copied().unwrap_or_default();
-        let native_time_left = |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(translated_time).min(1.0));
+        let native_time_left =
+            |spent: &Duration| native.cpu_time.mul_f64(1.0 - spent.div_duration_f64(translated_time).min(1.0));
         let golden_instructions = golden.instructions.unwrap_or(0);
         let unless_timeout = |budget| if timeout.is_some() { u64::MAX } else { budget };
         Self {
-            instructions: unless_timeout(4 * golden_instructions + 100_000_000),
-            stops: unless_timeout(4 * (native.stops + golden.calls) + 10_000),
-            cpu_time: timeout.map_or(100 * translated_time + Duration::from_secs(20), |_| Duration::MAX),
+            instructions: unless_timeout(GOLDEN_RUN_MULTIPLE * golden_instructions + EXTRA_INSTRUCTIONS),
+            stops: unless_timeout(GOLDEN_RUN_MULTIPLE * (native.stops + golden.calls) + EXTRA_STOPS),
+            cpu_time: if timeout.is_some() {
+                Duration::MAX
+            } else {
+                CPU_TIME_MULTIPLE * translated_time + EXTRA_CPU_TIME
+            },
             timeout,
             golden_instructions,
             slowdown: translated_time.div_duration_f64(native.cpu_time),
@@ -71,7 +83,7 @@ impl HangBudget {
         let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
         let any_termination = min_time_to_exhaust(executed);
         Some(NativeCpuAllowance {
-            any_termination: any_termination,
+            any_termination,
             golden_termination: any_termination.max(golden_work + min_time_to_exhaust(self.golden_instructions)),
         })
     }

@@ -1,6 +1,6 @@
 //! The golden run in stretches: what each touches, which system calls it makes, and the process as it was at its start.
 
-use super::memory_budget::CheckpointMemoryBudget;
+use super::memory_budget::{CheckpointMemoryBudget, PROGRESS_STEPS};
 use super::sync_points;
 use super::sync_points::{BranchCounts, SyncPointIndex};
 use anyhow::Result;
@@ -53,18 +53,21 @@ impl CheckpointIndex {
     pub fn build(
         launcher: &ProgramLauncher,
         translator: &mut Translator,
-        golden: (Termination, u64),
+        golden_termination: Termination,
+        golden_instructions: u64,
         memory_budget: CheckpointMemoryBudget,
     ) -> Result<Option<Self>> {
         if !translator.start_tracking_accesses()? {
             return Ok(None);
         }
-        let segment_length = golden.1.div_ceil(MAX_SEGMENTS).max(MIN_SEGMENT_LENGTH);
-        let (mut checkpoints, mut branches) =
-            (Self { instructions: golden.1, segment_length, ..Self::default() }, Vec::new());
+        let segment_length = golden_instructions.div_ceil(MAX_SEGMENTS).max(MIN_SEGMENT_LENGTH);
+        let mut checkpoints = Self { instructions: golden_instructions, segment_length, ..Self::default() };
+        let mut branches = Vec::new();
         let ending = checkpoints.record_segments(launcher, translator, &mut branches, memory_budget);
         translator.stop_tracking_accesses();
-        if ending.as_ref().is_err_and(|error| error.is::<UnforkableError>()) || ending? != Some(golden) {
+        if ending.as_ref().is_err_and(|error| error.is::<UnforkableError>())
+            || ending? != Some((golden_termination, golden_instructions))
+        {
             return Ok(None);
         }
         checkpoints.sync_points =
@@ -80,12 +83,15 @@ impl CheckpointIndex {
         branches: &mut Vec<BranchCounts>,
         mut memory_budget: CheckpointMemoryBudget,
     ) -> Result<Option<(Termination, u64)>> {
-        let (mut run, length) = (launcher.start(translator, None)?, self.segment_length);
+        let mut run = launcher.start(translator, None)?;
+        let length = self.segment_length;
         let mut next_checkpoint = None;
         while run.instructions() <= self.instructions {
-            let (start, first_call, surprises) =
-                (run.instructions(), self.calls.len(), (run.signals_handled, run.exec_count));
-            let (mut memory, mut footprints_known) = (Vec::new(), true);
+            let start = run.instructions();
+            let first_call = self.calls.len();
+            let signals_and_execs = (run.signals_handled, run.exec_count);
+            let mut memory = Vec::new();
+            let mut footprints_known = true;
             let progress = loop {
                 match run.advance(
                     translator,
@@ -94,7 +100,8 @@ impl CheckpointIndex {
                     AdvanceOutcome::BeforeSyscall => {}
                     other => break other,
                 }
-                let (footprint, before) = (SyscallFootprint::for_next_syscall(&run.tracee), run.tracee.registers);
+                let footprint = SyscallFootprint::for_next_syscall(&run.tracee);
+                let before = run.tracee.registers;
                 let digest = footprint.as_ref().map(|footprint| footprint.digest);
                 self.calls.push(GoldenSyscall { instructions: run.instructions(), digest });
                 footprints_known &= digest.is_some();
@@ -112,9 +119,11 @@ impl CheckpointIndex {
             let (mut touched, branch_counts) = translator.take_accesses()?;
             branches.push(branch_counts);
             memory.dedup();
-            memory.into_iter().for_each(|range| touched.add(range));
+            for range in memory {
+                touched.add(range);
+            }
             if !footprints_known
-                || surprises != (run.signals_handled, run.exec_count)
+                || signals_and_execs != (run.signals_handled, run.exec_count)
                 || !memory_budget.try_reserve_touches(&touched)
             {
                 touched.add_all();
@@ -123,9 +132,12 @@ impl CheckpointIndex {
             if let AdvanceOutcome::Ended(termination) = progress {
                 return Ok(Some((termination, run.instructions())));
             }
-            if memory_budget.try_reserve_checkpoint(&run, 64 * run.instructions() / self.instructions + 1)? {
+            let progress_steps = PROGRESS_STEPS * run.instructions() / self.instructions + 1;
+            if memory_budget.try_reserve_checkpoint(&run, progress_steps)? {
                 next_checkpoint = run.take_checkpoint()?;
-                next_checkpoint.iter_mut().try_for_each(|next_checkpoint| Translator::remove_shadow(&mut next_checkpoint.tracee))?;
+                if let Some(checkpoint) = &mut next_checkpoint {
+                    Translator::remove_shadow(&mut checkpoint.tracee)?;
+                }
             }
         }
         Ok(None)
@@ -138,7 +150,8 @@ impl CheckpointIndex {
 
     /// The first stretch from `from` on that touches one of these words.
     pub fn first_segment_touching(&self, from: usize, words: &[(u64, u64)]) -> Option<usize> {
-        let touches = |index: &usize| words.iter().any(|&(at, _)| self.segments[*index].touched.contains_word(at));
+        let touches =
+            |index: &usize| words.iter().any(|&(address, _)| self.segments[*index].touched.contains_word(address));
         (from..self.segments.len()).find(touches)
     }
 }

@@ -134,8 +134,12 @@ impl gdbstub::conn::Connection for GdbConnection {
 
 impl ConnectionExt for GdbConnection {
     fn read(&mut self) -> io::Result<u8> {
+        if let Some(byte) = self.peeked.take() {
+            return Ok(byte);
+        }
         let mut byte = [0];
-        self.peeked.take().map_or_else(|| self.socket.read_exact(&mut byte).map(|()| byte[0]), Ok)
+        self.socket.read_exact(&mut byte)?;
+        Ok(byte[0])
     }
 
     fn peek(&mut self) -> io::Result<Option<u8>> {
@@ -194,11 +198,13 @@ impl Target for GdbServerSession<'_> {
 
 impl SingleThreadBase for GdbServerSession<'_> {
     fn read_registers(&mut self, gdb_registers: &mut X86_64CoreRegs) -> TargetResult<(), Self> {
-        let (mut registers, vectors) =
-            (self.run.tracee.registers.normalized(), self.run.tracee.vector_state().map_err(TargetError::Fatal)?);
+        let mut registers = self.run.tracee.registers.normalized();
+        let vectors = self.run.tracee.vector_state().map_err(TargetError::Fatal)?;
         gdb_registers.regs = GDB_REGISTER_ORDER.map(|number| *registers.general_mut(number));
-        (gdb_registers.rip, gdb_registers.eflags, gdb_registers.segments.cs, gdb_registers.segments.ss) =
-            (registers.rip, registers.flags as u32, registers.cs as u32, registers.ss as u32);
+        gdb_registers.rip = registers.rip;
+        gdb_registers.eflags = registers.flags as u32;
+        gdb_registers.segments.cs = registers.cs as u32;
+        gdb_registers.segments.ss = registers.ss as u32;
         // The `fxsave` area has a row of control words, one with mxcsr, then eight x87 and sixteen SSE registers.
         let rows = vectors.legacy_area().as_chunks::<16>().0;
         gdb_registers.mxcsr = (u128::from_le_bytes(rows[1]) >> 64) as u32;
@@ -209,11 +215,11 @@ impl SingleThreadBase for GdbServerSession<'_> {
 
     fn write_registers(&mut self, wanted: &X86_64CoreRegs) -> TargetResult<(), Self> {
         let tracee = &mut self.run.tracee;
-        GDB_REGISTER_ORDER
-            .into_iter()
-            .zip(wanted.regs)
-            .for_each(|(number, value)| *tracee.registers.general_mut(number) = value);
-        (tracee.registers.rip, tracee.registers.flags) = (wanted.rip, wanted.eflags.into());
+        for (number, value) in GDB_REGISTER_ORDER.into_iter().zip(wanted.regs) {
+            *tracee.registers.general_mut(number) = value;
+        }
+        tracee.registers.rip = wanted.rip;
+        tracee.registers.flags = wanted.eflags.into();
         let mut vectors = tracee.vector_state().map_err(TargetError::Fatal)?;
         for (index, value) in wanted.xmm.iter().flat_map(|register| register.to_le_bytes()).enumerate() {
             *vectors.vector_byte(index / 16, index % 16).ok_or(TargetError::NonFatal)? = value;
@@ -267,7 +273,9 @@ impl SwBreakpoint for GdbServerSession<'_> {
     }
 
     fn remove_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.breakpoints.remove(&address).map_or(Ok(false), |original| self.poke(address, &[original]).map(|()| true))
+        let Some(original) = self.breakpoints.remove(&address) else { return Ok(false) };
+        self.poke(address, &[original])?;
+        Ok(true)
     }
 }
 

@@ -15,6 +15,10 @@ const MAX_WAIT_SEGMENTS: usize = 16;
 const COMPARISON_COST: f64 = 0.15;
 /// A run that passes more landmarks than this in one stretch has strayed for good.
 const MAX_SYNC_POINTS_PER_SEGMENT: u32 = 200;
+/// Until this many runs have been made, and once in this many afterwards, a run waits for [`MAX_WAIT_SEGMENTS`].
+const EXPLORATION_PERIOD: u64 = 16;
+/// The distance from a run's expected position, in segments, within which a visit of a sync point can match.
+const SYNC_REACH_SEGMENTS: u64 = 8;
 
 pub enum FastForwardResult {
     /// Nothing that the fault changed is ever touched again.
@@ -37,7 +41,7 @@ impl FastForwardStats {
     /// `slowdown` is that of the clock.
     pub fn new(slowdown: f64) -> Self {
         let segment_cost = slowdown.max(1.0) - 1.0 + COMPARISON_COST;
-        Self { segment_cost: segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
+        Self { segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
     }
 
     /// The clock is slower than the processor, so a run waits only as long as that has paid, but for a few that try.
@@ -48,7 +52,7 @@ impl FastForwardStats {
                 .map(|at: usize| self.saved[at] as f64 - self.segment_cost * self.executed[at] as f64)
                 .sum::<f64>()
         };
-        let is_exploring = self.runs < 16 || self.runs.is_multiple_of(16);
+        let is_exploring = self.runs < EXPLORATION_PERIOD || self.runs.is_multiple_of(EXPLORATION_PERIOD);
         let best = (1..=MAX_WAIT_SEGMENTS).max_by(|&one, &other| gain(one).total_cmp(&gain(other)));
         best.filter(|_| !is_exploring).unwrap_or(MAX_WAIT_SEGMENTS)
     }
@@ -74,11 +78,9 @@ enum LockstepProgress {
 impl<'a> FastForward<'a> {
     /// For a run that was forked after so many instructions, and has made no call since.
     pub fn new(checkpoints: &'a mut CheckpointIndex, stats: &'a mut FastForwardStats, forked_at: u64) -> Self {
-        let (origin, call) = (
-            checkpoints.segment_at(forked_at),
-            checkpoints.calls.partition_point(|call| call.instructions < forked_at),
-        );
-        Self { checkpoints, stats, origin_segment: origin, next_call: call, lag: 0 }
+        let origin_segment = checkpoints.segment_at(forked_at);
+        let next_call = checkpoints.calls.partition_point(|call| call.instructions < forked_at);
+        Self { checkpoints, stats, origin_segment, next_call, lag: 0 }
     }
 
     /// `known` is all that the run differs in from the golden one at this instruction, if that is only memory.
@@ -88,8 +90,9 @@ impl<'a> FastForward<'a> {
         translator: &mut Translator,
         mut diff: Option<MemoryDiff>,
     ) -> Result<FastForwardResult> {
-        let (mut at, mut waited, wait_limit) =
-            (self.checkpoints.segment_at(run.instructions()), 0, self.stats.next_wait_limit());
+        let mut at = self.checkpoints.segment_at(run.instructions());
+        let mut waited = 0;
+        let wait_limit = self.stats.next_wait_limit();
         loop {
             if let Some(words) = diff {
                 let Some(touching) = self.checkpoints.first_segment_touching(at, &words) else {
@@ -100,11 +103,12 @@ impl<'a> FastForward<'a> {
                 // A leap costs about as much as a stretch.
                 let ahead = self.checkpoints.segments.iter_mut().enumerate().take(touching + 1).skip(at + 2);
                 if let Some((landing, golden)) =
-                    ahead.filter_map(|(index, it)| Some((index, it.checkpoint.as_mut()?))).next_back()
+                    ahead.filter_map(|(index, segment)| Some((index, segment.checkpoint.as_mut()?))).next_back()
                 {
                     run.resume_from_checkpoint(golden, &words, self.lag)?;
                     self.stats.saved[waited] += (landing - at - 1) as u64;
-                    (self.origin_segment, self.next_call) = (landing, self.checkpoints.segments[landing].first_call);
+                    self.origin_segment = landing;
+                    self.next_call = self.checkpoints.segments[landing].first_call;
                     waited = 0;
                 }
             }
@@ -123,13 +127,15 @@ impl<'a> FastForward<'a> {
 
     /// Runs to the start of the next stretch, for as long as the run makes the golden calls.
     fn run_to_next_segment(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<LockstepProgress> {
-        let (checkpoints, mut sync_points) = (&*self.checkpoints, 0);
-        let reach = 8 * checkpoints.segment_length;
+        let checkpoints = &*self.checkpoints;
+        let mut sync_points = 0;
+        let reach = SYNC_REACH_SEGMENTS * checkpoints.segment_length;
         // With no more lag, the end of the golden run is still within the budget.
         while sync_points < MAX_SYNC_POINTS_PER_SEGMENT && self.lag < checkpoints.instructions as i64 {
             let golden_position = run.instructions().saturating_add_signed(-self.lag);
             let next = checkpoints.segment_at(golden_position).max(self.origin_segment) + 1;
-            let Some(end) = checkpoints.segments.get(next).map(|it| it.start.saturating_add_signed(self.lag)) else {
+            let Some(end) = checkpoints.segments.get(next).map(|segment| segment.start.saturating_add_signed(self.lag))
+            else {
                 break;
             };
             match run.advance(
@@ -145,7 +151,7 @@ impl<'a> FastForward<'a> {
             let golden_position = if DecodedInstruction::decode_next(&run.tracee)?.is_system_call() {
                 let digest = SyscallFootprint::for_next_syscall(&run.tracee).map(|footprint| footprint.digest);
                 let Some(golden) =
-                    checkpoints.calls.get(self.next_call).filter(|it| digest.is_some() && it.digest == digest)
+                    checkpoints.calls.get(self.next_call).filter(|call| digest.is_some() && call.digest == digest)
                 else {
                     break;
                 };
@@ -159,7 +165,9 @@ impl<'a> FastForward<'a> {
                     reach,
                 )
             };
-            self.lag = golden_position.map_or(self.lag, |golden_position| run.instructions().wrapping_sub(golden_position) as i64);
+            if let Some(position) = golden_position {
+                self.lag = run.instructions().wrapping_sub(position) as i64;
+            }
             if let AdvanceOutcome::Ended(termination) = run.step_over(translator)? {
                 return Ok(LockstepProgress::Finished(FastForwardResult::Ended(termination)));
             }
@@ -168,8 +176,8 @@ impl<'a> FastForward<'a> {
     }
 
     fn diff_against_checkpoint(&self, run: &ExactRun, segment: usize) -> Result<Option<MemoryDiff>> {
-        let (since, here) =
-            (&self.checkpoints.segments[self.origin_segment..segment], &self.checkpoints.segments[segment]);
+        let since = &self.checkpoints.segments[self.origin_segment..segment];
+        let here = &self.checkpoints.segments[segment];
         let Some(golden) = here.checkpoint.as_ref().filter(|_| self.next_call == here.first_call) else {
             return Ok(None);
         };

@@ -22,8 +22,10 @@ use tracer::backtrace::{Backtracer, CodeLocation};
 use tracer::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
 use translator::{StopCondition, Translator};
 
-/// What an atlas costs, in golden runs and in instructions besides.
-const CHECKPOINT_INDEX_COST: (u64, u64) = (6, 200_000_000);
+/// The cost of building a checkpoint index is about this many golden runs, plus [`INDEX_COST_INSTRUCTIONS`].
+const INDEX_COST_GOLDEN_RUNS: u64 = 6;
+/// The fixed cost of building a checkpoint index, as a number of instructions.
+const INDEX_COST_INSTRUCTIONS: u64 = 200_000_000;
 
 /// So many are sure to pay for those runs.
 const LARGE_CAMPAIGN_FAULTS: u64 = 500;
@@ -36,11 +38,20 @@ pub struct ExactModeInjector {
     /// Then two runs cannot go side by side, as they share the worker's network.
     pub binds_address: bool,
     /// With the model and the moment that it stands at.
-    template: Option<(ExactRun, usize, u64)>,
+    template: Option<TemplateRun>,
     /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
     checkpoint_indexes: Vec<CheckpointIndexState>,
     /// For each of them.
     checkpoint_budget: CheckpointMemoryBudget,
+}
+
+/// A fault-free run that is stopped at the latest injection point, and is forked for each fault.
+struct TemplateRun {
+    run: ExactRun,
+    /// The index of the model under whose translator the run executes.
+    model: usize,
+    /// The injection point at which the run is stopped, as [`InjectionRequest::moment`] counts it.
+    moment: u64,
 }
 
 enum CheckpointIndexState {
@@ -98,20 +109,18 @@ impl ExactModeInjector {
     }
 
     fn build_checkpoints_if_due(&mut self, model: usize) -> Result<()> {
-        let golden = (self.context.judge.golden_termination, self.budget.golden_instructions);
-        let runs = if self.context.model_context.spec.faults.is_none_or(|faults| faults >= LARGE_CAMPAIGN_FAULTS) {
-            0
-        } else {
-            CHECKPOINT_INDEX_COST.0
-        };
-        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(skippable) if skippable > runs * golden.1 + CHECKPOINT_INDEX_COST.1)
-        {
+        let golden_instructions = self.budget.golden_instructions;
+        let is_large = self.context.model_context.spec.faults.is_none_or(|faults| faults >= LARGE_CAMPAIGN_FAULTS);
+        let golden_runs = if is_large { 0 } else { INDEX_COST_GOLDEN_RUNS };
+        let cost = golden_runs * golden_instructions + INDEX_COST_INSTRUCTIONS;
+        if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(skippable) if skippable > cost) {
             // It may hold a port.
             self.template = None;
             let checkpoints = CheckpointIndex::build(
                 &self.context.launcher,
                 &mut self.translators[model],
-                golden,
+                self.context.judge.golden_termination,
+                golden_instructions,
                 self.checkpoint_budget.clone(),
             )?;
             self.checkpoint_indexes[model] = checkpoints.map_or(CheckpointIndexState::Unavailable, |checkpoints| {
@@ -131,7 +140,7 @@ impl ExactModeInjector {
             match self.inject_into_fork(&mut template, &resolved) {
                 Err(error) if error.is::<UnforkableError>() => {}
                 report => {
-                    self.template = Some((template, request.model, request.moment));
+                    self.template = Some(TemplateRun { run: template, model: request.model, moment: request.moment });
                     return report;
                 }
             }
@@ -163,12 +172,16 @@ impl ExactModeInjector {
         &mut self,
         request: &'a InjectionRequest,
     ) -> Result<Result<(ExactRun, ResolvedFault<'a>), Box<InjectionReport>>> {
-        let (context, translator) = (&self.context, &mut self.translators[request.model]);
-        let mut run =
-            match self.template.take().filter(|&(_, model, at)| model == request.model && at <= request.moment) {
-                Some((template, ..)) => template,
-                None => context.launcher.start(translator, None)?,
-            };
+        let context = &self.context;
+        let translator = &mut self.translators[request.model];
+        let reusable = self
+            .template
+            .take()
+            .filter(|template| template.model == request.model && template.moment <= request.moment);
+        let mut run = match reusable {
+            Some(template) => template.run,
+            None => context.launcher.start(translator, None)?,
+        };
         let missed =
             |why: &str| context.blank_report(request, FaultLabel { fault: why.into(), ..FaultLabel::default() });
         let until = if request.fault.is_some() {
@@ -179,8 +192,8 @@ impl ExactModeInjector {
         if run.advance(translator, until)? != AdvanceOutcome::Reached {
             return Ok(Err(missed("the run ended before the fault's moment").into()));
         }
-        let (mappings, mut rng) =
-            (maps::read(run.tracee.pid())?, SeededRng::for_location(context.model_context.spec.seed, request.id));
+        let mappings = maps::read(run.tracee.pid())?;
+        let mut rng = SeededRng::for_location(context.model_context.spec.seed, request.id);
         let target = TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
         let planned = match (&context.models[request.model], &request.fault) {
             (FaultModel::Random(model), _) => model.choose_fault(&target, &mut rng)?,
@@ -203,7 +216,7 @@ impl ExactModeInjector {
             None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
         };
         let Some(action) = action else {
-            self.template = Some((run, request.model, request.moment));
+            self.template = Some(TemplateRun { run, model: request.model, moment: request.moment });
             return Ok(Err(report.into()));
         };
         Ok(Ok((run, ResolvedFault { request, action, rng, mappings, report })))
@@ -248,7 +261,8 @@ impl ExactModeInjector {
     fn apply_fault(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<Option<FaultedRunResult>> {
         self.arm(run, resolved)?;
         self.budget.apply_to(run);
-        let (start, budget) = (run.instructions(), self.budget.instructions);
+        let start = run.instructions();
+        let budget = self.budget.instructions;
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
         Ok(match FaultProgress::new(run.effects.applied, termination, run.instructions() >= budget) {
             FaultProgress::NotInjected => Some(FaultedRunResult::NotInjected),
@@ -277,8 +291,9 @@ impl ExactModeInjector {
         template: &mut ExactRun,
         window: StopCondition,
     ) -> Result<FastForwardResult> {
-        let (translator, index_state) =
-            (&mut self.translators[resolved.request.model], &mut self.checkpoint_indexes[resolved.request.model]);
+        let translator = &mut self.translators[resolved.request.model];
+        let index_state = &mut self.checkpoint_indexes[resolved.request.model];
+        // The words that the fault wrote are the whole difference for as long as nothing accesses them.
         let mut diff = None;
         if let CheckpointIndexState::Built(checkpoints, _) = index_state {
             let now = checkpoints.segment_at(run.instructions());
@@ -292,16 +307,17 @@ impl ExactModeInjector {
             {
                 return Ok(FastForwardResult::Ended(termination));
             }
-            let (mut twin, until) = (
-                template.fork()?,
-                StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) },
-            );
+            // A fault-free twin is run to the same instruction, to see what the fault has changed by then.
+            let mut twin = template.fork()?;
+            let until = StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) };
             if twin.advance(translator, until)? == AdvanceOutcome::Reached {
                 diff = run.memory_diff(&twin, |_| false)?;
             }
         }
+        if diff.as_ref().is_some_and(Vec::is_empty) {
+            return Ok(FastForwardResult::Converged);
+        }
         match index_state {
-            _ if diff.as_ref().is_some_and(Vec::is_empty) => return Ok(FastForwardResult::Converged),
             CheckpointIndexState::Built(checkpoints, stats) => {
                 return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, diff);
             }
@@ -347,7 +363,8 @@ impl ExactModeInjector {
         let Some(allowance) = self.budget.native_allowance(run.instructions()) else {
             return Ok(FaultedRunResult::Ended(run.finish_natively(translator)?, None));
         };
-        let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
+        let pid = run.tracee.pid();
+        let before = process::cpu_time(pid)?;
         run.tracee.watchdog.cpu_limit = Some(before + allowance.golden_termination);
         let termination = run.finish_natively(translator)?;
         let allowed = if termination == self.context.judge.golden_termination {
@@ -368,8 +385,9 @@ impl ExactModeInjector {
         at_fault: &RunFiles,
         route: ExecutionRoute,
     ) -> Result<InjectionReport> {
-        let (files, effects, mut report) =
-            (run.files.clone(), std::mem::take(&mut run.effects), resolved.report.clone());
+        let files = run.files.clone();
+        let effects = std::mem::take(&mut run.effects);
+        let mut report = resolved.report.clone();
         let denied = run.kernel.unsupported_feature;
         drop(run);
         report.row.fault += &effects.description_suffix;
@@ -388,9 +406,10 @@ impl ExactModeInjector {
                 // Of an error that was reported on the way to the usual end, the moment is not known.
                 let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)
                     && termination != self.context.judge.golden_termination;
-                let max_latency = if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
-                (report.instructions, report.row.latency) =
-                    (counted, counted.filter(|&count| count <= max_latency && has_stopped));
+                let max_latency =
+                    if self.context.model_context.spec.full_latency { u64::MAX } else { TRANSLATED_WINDOW };
+                report.instructions = counted;
+                report.row.latency = counted.filter(|&count| count <= max_latency && has_stopped);
             }
         }
         Ok(report)

@@ -19,12 +19,21 @@ use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination};
 use translator::{FaultSiteFilter, StopCondition, Translator};
 
 const TIME_SAMPLES: u64 = 16;
+/// The CPU time that may be spent on timing a short golden run again.
+const REPEATED_TIMING_BUDGET: Duration = Duration::from_millis(30);
+const MAX_TIMING_REPEATS: u32 = 5;
 
 pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<GoldenProfile>) -> Result<PreparedEngine> {
-    let (objects, created_names) = Default::default();
-    let model_context = FaultModelContext { spec: setup.spec.clone().into(), objects, timed: false, created_names };
-    let (mut launcher, mut writable, native_translator) =
-        (first_run::build_launcher(sandbox, setup)?, Vec::new(), &mut Translator::new(FaultSiteFilter::default())?);
+    let model_context = FaultModelContext {
+        spec: setup.spec.clone().into(),
+        objects: Default::default(),
+        timed: false,
+        created_names: Default::default(),
+    };
+    let mut launcher = first_run::build_launcher(sandbox, setup)?;
+    let mut writable = Vec::new();
+    // Starting a run takes a translator, even if the run goes native at once.
+    let native_translator = &mut Translator::new(FaultSiteFilter::default())?;
     let (first_run, (run, time)) =
         first_run::discover_writable_paths(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
             let mut run = launcher.start(native_translator, Some(GoldenAccessLog::default()))?;
@@ -41,8 +50,9 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
             ))
         })?;
     let pid = run.tracee.pid();
-    let (native, status) =
-        (NativeRunCost { cpu_time: process::cpu_time(pid)?, stops: run.stops }, ProcStatus::for_pid(pid)?);
+    let native = NativeRunCost { cpu_time: process::cpu_time(pid)?, stops: run.stops };
+    let status = ProcStatus::for_pid(pid)?;
+    // A kernel without I/O accounting has no such file. The count only adds headroom to a limit.
     let written = ProcStatus::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
     drop(run);
     let limits = first_run.derive_limits(written + status.size_in_bytes("VmHWM")?, status.size_in_bytes("VmPeak")?)?;
@@ -72,7 +82,8 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
 
 /// With the processor time that it took, less that of setting up the sandbox.
 fn finish_and_measure(run: &mut ExactRun, translator: &mut Translator) -> Result<(Termination, Duration)> {
-    let (pid, before) = (run.tracee.pid(), process::cpu_time(run.tracee.pid())?);
+    let pid = run.tracee.pid();
+    let before = process::cpu_time(pid)?;
     Ok((run.finish_natively(translator)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
 }
 
@@ -83,12 +94,15 @@ fn min_native_time(
     first: Duration,
     limit: Duration,
 ) -> Result<Duration> {
-    let repeats = (Duration::from_millis(30).div_duration_f64(first) as u32).min(5);
-    (0..repeats).try_fold(first, |best, _| {
+    let repeats = (REPEATED_TIMING_BUDGET.div_duration_f64(first) as u32).min(MAX_TIMING_REPEATS);
+    let mut best = first;
+    for _ in 0..repeats {
         let mut run = launcher.start(translator, None)?;
         run.tracee.watchdog.deadline = Instant::now().checked_add(limit);
-        finish_and_measure(&mut run, translator).map(|(_, time)| best.min(time))
-    })
+        let (_, time) = finish_and_measure(&mut run, translator)?;
+        best = best.min(time);
+    }
+    Ok(best)
 }
 
 /// A run for each model, and one more that knows its length and times its parts.
@@ -98,7 +112,8 @@ fn profile_golden_run(
     journal: &GoldenAccessLog,
     native_time: Duration,
 ) -> Result<(GoldenProfile, CampaignPlan)> {
-    let (mut golden, mut populations) = (context.begin_profile(journal)?, Vec::new());
+    let mut golden = context.begin_profile(journal)?;
+    let mut populations = Vec::new();
     let start = |translator: &mut Translator| {
         let mut run = context.launcher.start(translator, Some(GoldenAccessLog::default()))?;
         run.tracee.watchdog.cpu_limit = Some(context.golden_timeout + 100 * native_time);
@@ -133,7 +148,8 @@ fn profile_golden_run(
         confirm(&mut golden, &run, termination)?;
         populations.push(population);
     }
-    let (plan, mut run) = (context.build_plan(populations)?, start(&mut translators[0])?);
+    let plan = context.build_plan(populations)?;
+    let mut run = start(&mut translators[0])?;
     let step = golden.instructions.unwrap_or(0) / TIME_SAMPLES;
     let mut stops = (1..TIME_SAMPLES).map(|index| StopCondition::instructions(step * index));
     let termination = loop {

@@ -19,6 +19,10 @@ const STEP_WINDOW: u64 = 1000;
 const SEARCH_SUBDIVISIONS: u64 = 32;
 /// As much of one store as is compared.
 const MAX_STORE_SIZE: u64 = 1 << 20;
+/// The index of the faulted run in a pair of runs.
+const FAULTED: usize = 0;
+/// The index of the fault-free run in a pair of runs.
+const GOLDEN: usize = 1;
 
 /// One instruction that has been executed.
 struct SteppedInstruction {
@@ -47,11 +51,12 @@ struct DivergenceSearch<'a> {
 pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<Vec<RunDivergence>> {
     injector.translators[request.model].enable_path_hash();
     let runs = start_run_pair(injector, request)?;
-    let (start, end) = (runs[0].run.instructions(), injector.budget.golden_instructions + 1);
-    let mut search = DivergenceSearch { injector, request, runs: runs, start, store: None, branch: None };
+    let start = runs[FAULTED].run.instructions();
+    let end = injector.budget.golden_instructions + 1;
+    let mut search = DivergenceSearch { injector, request, runs, start, store: None, branch: None };
     let mut watches_memory = true;
     search.step_in_lockstep(start + FIRST_STEP_WINDOW)?;
-    while search.branch.is_none() && !search.runs.iter().any(|run_state| run_state.has_ended) {
+    while search.branch.is_none() && !search.runs.iter().any(|lockstep| lockstep.has_ended) {
         let Some(until) = search.narrow(end, watches_memory && search.store.is_none())? else { break };
         search.step_in_lockstep(until)?;
         if search.store.is_none() && search.branch.is_none() && !std::mem::take(&mut watches_memory) {
@@ -83,15 +88,14 @@ impl LockstepRun {
         if self.has_ended {
             return Ok(None);
         }
-        let (number, before, instruction) =
-            (self.run.instructions(), self.run.tracee.registers, DecodedInstruction::decode_next(&self.run.tracee)?);
+        let number = self.run.instructions();
+        let before = self.run.tracee.registers;
+        let instruction = DecodedInstruction::decode_next(&self.run.tracee)?;
         self.advance(translator, number + 1)?;
         let written = instruction.transfers(before).into_iter().find(|transfer| transfer.writes && !self.has_ended);
         let store = written.and_then(|transfer| {
             let moved = self.run.tracee.registers.rdi.wrapping_sub(before.rdi);
-            let size = Some(moved)
-                .filter(|&moved| instruction.has_rep_prefix() && moved as i64 > 0)
-                .unwrap_or(transfer.size as u64);
+            let size = if instruction.has_rep_prefix() && moved as i64 > 0 { moved } else { transfer.size as u64 };
             let mut bytes = vec![0; size.min(MAX_STORE_SIZE) as usize];
             self.run.tracee.read(transfer.address, &mut bytes).ok().map(|()| (transfer.address, bytes))
         });
@@ -116,20 +120,23 @@ fn format_value(bytes: &[u8], offset: usize) -> String {
 
 fn describe_store(step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Option<String> {
     let (address, bytes) = step.store.as_ref()?;
-    let description = match golden.filter(|golden| golden.address == step.address).and_then(|golden| golden.store.as_ref()) {
-        Some((expected, _)) if expected != address => format!("writes to {address:#x}, not {expected:#x}"),
-        Some((_, expected)) => match bytes.iter().zip(expected).position(|(one, other)| one != other).map(|byte| byte & !7) {
-            Some(offset) => format!(
-                "writes {} to {:#x}, not {}",
-                format_value(bytes, offset),
-                address + offset as u64,
-                format_value(expected, offset)
-            ),
-            None if bytes.len() == expected.len() => return None,
-            None => format!("writes {} bytes to {address:#x}, not {}", bytes.len(), expected.len()),
-        },
-        None => format!("writes {} to {address:#x}, which the golden run does not", format_value(bytes, 0)),
-    };
+    let description =
+        match golden.filter(|golden| golden.address == step.address).and_then(|golden| golden.store.as_ref()) {
+            Some((expected, _)) if expected != address => format!("writes to {address:#x}, not {expected:#x}"),
+            Some((_, expected)) => {
+                match bytes.iter().zip(expected).position(|(one, other)| one != other).map(|byte| byte & !7) {
+                    Some(offset) => format!(
+                        "writes {} to {:#x}, not {}",
+                        format_value(bytes, offset),
+                        address + offset as u64,
+                        format_value(expected, offset)
+                    ),
+                    None if bytes.len() == expected.len() => return None,
+                    None => format!("writes {} bytes to {address:#x}, not {}", bytes.len(), expected.len()),
+                }
+            }
+            None => format!("writes {} to {address:#x}, which the golden run does not", format_value(bytes, 0)),
+        };
     Some(format!("`{}` {description}", step.instruction))
 }
 
@@ -138,10 +145,10 @@ impl DivergenceSearch<'_> {
         // The faulted run may be gone.
         let frame = CodeLocation::resolve(
             address,
-            &maps::read(self.runs[1].run.tracee.pid())?,
+            &maps::read(self.runs[GOLDEN].run.tracee.pid())?,
             &self.injector.context.model_context.objects,
         );
-        Ok(RunDivergence { kind: kind.into(), instructions_after: number - self.start, frame, description: description })
+        Ok(RunDivergence { kind: kind.into(), instructions_after: number - self.start, frame, description })
     }
 
     fn record_store(&mut self, step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Result<()> {
@@ -154,11 +161,11 @@ impl DivergenceSearch<'_> {
     /// Compares each instruction up to `until`.
     fn step_in_lockstep(&mut self, until: u64) -> Result<()> {
         let model = self.request.model;
-        let now = self.runs[0].run.instructions();
-        self.runs[0].advance(&mut self.injector.translators[model], now)?;
+        let now = self.runs[FAULTED].run.instructions();
+        self.runs[FAULTED].advance(&mut self.injector.translators[model], now)?;
         let mut last: Option<SteppedInstruction> = None;
-        while self.runs[0].run.instructions() <= until && !self.runs.iter().any(|run_state| run_state.has_ended) {
-            let [actual, expected] = [0, 1].map(|run_state| self.runs[run_state].run.tracee.registers.rip);
+        while self.runs[FAULTED].run.instructions() <= until && !self.runs.iter().any(|lockstep| lockstep.has_ended) {
+            let [actual, expected] = [FAULTED, GOLDEN].map(|index| self.runs[index].run.tracee.registers.rip);
             if actual != expected {
                 let (number, address, subject) = match last {
                     Some(step) => (step.number, step.address, format!("`{}`", step.instruction)),
@@ -173,20 +180,22 @@ impl DivergenceSearch<'_> {
                 return self.compare_stores();
             }
             let translator = &mut self.injector.translators[model];
-            let golden = self.runs[1].step(translator)?;
-            last = self.runs[0].step(translator)?;
-            last.as_ref().map_or(Ok(()), |step| self.record_store(step, golden.as_ref()))?;
+            let golden = self.runs[GOLDEN].step(translator)?;
+            last = self.runs[FAULTED].step(translator)?;
+            if let Some(step) = &last {
+                self.record_store(step, golden.as_ref())?;
+            }
         }
         Ok(())
     }
 
     /// On different paths, the two can only be compared store by store.
     fn compare_stores(&mut self) -> Result<()> {
-        let until = self.runs[0].run.instructions() + FIRST_STEP_WINDOW;
+        let until = self.runs[FAULTED].run.instructions() + FIRST_STEP_WINDOW;
         while self.store.is_none() {
             let translator = &mut self.injector.translators[self.request.model];
-            let Some(step) = self.runs[0].next_store(translator, until)? else { break };
-            let golden = self.runs[1].next_store(translator, until)?;
+            let Some(step) = self.runs[FAULTED].next_store(translator, until)? else { break };
+            let golden = self.runs[GOLDEN].next_store(translator, until)?;
             self.record_store(&step, golden.as_ref())?;
         }
         Ok(())
@@ -195,17 +204,17 @@ impl DivergenceSearch<'_> {
     fn advance_both(&mut self, instructions: u64) -> Result<()> {
         self.runs
             .iter_mut()
-            .try_for_each(|run_state| run_state.advance(&mut self.injector.translators[self.request.model], instructions))
+            .try_for_each(|lockstep| lockstep.advance(&mut self.injector.translators[self.request.model], instructions))
     }
 
     fn runs_differ(&self, in_memory: bool) -> Result<bool> {
         let [faulted, golden] = &self.runs;
-        let position = |run_state: &LockstepRun| {
+        let position = |lockstep: &LockstepRun| {
             (
-                run_state.has_ended,
-                run_state.run.instructions(),
-                run_state.run.tracee.registers.rip,
-                run_state.run.translator_state.path_hash,
+                lockstep.has_ended,
+                lockstep.run.instructions(),
+                lockstep.run.tracee.registers.rip,
+                lockstep.run.translator_state.path_hash,
             )
         };
         let (one, other) = (&faulted.run, &golden.run);
@@ -218,15 +227,17 @@ impl DivergenceSearch<'_> {
 
     /// Brings the two to shortly before they next differ, and says by when they will. `None` if they never do.
     fn narrow(&mut self, mut end: u64, in_memory: bool) -> Result<Option<u64>> {
-        let mut equal_until = self.runs[0].run.instructions();
+        let mut equal_until = self.runs[FAULTED].run.instructions();
         while end.saturating_sub(equal_until) > STEP_WINDOW {
-            self.runs.iter_mut().for_each(|run_state| run_state.run.translator_state.path_hash = 0);
+            for lockstep in &mut self.runs {
+                lockstep.run.translator_state.path_hash = 0;
+            }
             let step_length = (end - equal_until).div_ceil(SEARCH_SUBDIVISIONS);
             end = loop {
                 self.advance_both(equal_until + step_length)?;
                 if self.runs_differ(in_memory)? {
                     break equal_until + step_length;
-                } else if self.runs[1].has_ended {
+                } else if self.runs[GOLDEN].has_ended {
                     return Ok(None);
                 }
                 equal_until += step_length;

@@ -29,14 +29,23 @@ struct SyncPointVisits {
     visits: Vec<(u64, Registers)>,
 }
 
+/// How often the golden run executes one branch.
+#[derive(Default)]
+struct BranchPasses {
+    total: u64,
+    max_per_segment: u64,
+}
+
 /// The rarest branches that leave no stretch without its stops.
 pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
-    let mut passes = FxHashMap::<u64, (u64, u64)>::default();
+    let mut passes = FxHashMap::<u64, BranchPasses>::default();
     for &(branch, count) in segments.iter().flatten() {
-        let (total, max) = passes.entry(branch).or_default();
-        (*total, *max) = (*total + count, count.max(*max));
+        let branch_passes = passes.entry(branch).or_default();
+        branch_passes.total += count;
+        branch_passes.max_per_segment = branch_passes.max_per_segment.max(count);
     }
-    let sampling_bits = |branch| match passes[&branch].1 {
+    // A common branch stops a run on one pass in 2^bits, which makes 4 to 8 stops in its busiest segment.
+    let sampling_bits = |branch| match passes[&branch].max_per_segment {
         ..=MAX_STOPS_PER_SEGMENT => 0,
         max => max.ilog2() as u8 - 2,
     };
@@ -44,16 +53,18 @@ pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
     for branches in segments {
         let rare = branches.iter().map(|&(branch, _)| branch).filter(|&branch| sampling_bits(branch) == 0);
         if !rare.clone().any(|branch| chosen.contains(&branch)) {
-            chosen.extend(rare.min_by_key(|branch| passes[branch].0));
+            chosen.extend(rare.min_by_key(|branch| passes[branch].total));
         }
     }
     for branches in segments {
         let stops = |&(branch, count): &(u64, u64)| count >> sampling_bits(branch);
-        let (taken, unchosen): (Vec<_>, Vec<_>) = branches.iter().copied().partition(|(branch, _)| chosen.contains(branch));
+        let (taken, unchosen): (Vec<_>, Vec<_>) =
+            branches.iter().copied().partition(|(branch, _)| chosen.contains(branch));
         if taken.iter().map(stops).sum::<u64>() < MIN_STOPS_PER_SEGMENT {
-            let best =
-                unchosen.into_iter().max_by_key(|it| (stops(it).min(MIN_STOPS_PER_SEGMENT), Reverse(passes[&it.0].0)));
-            chosen.extend(best.filter(|it| stops(it) > 0).map(|(branch, _)| branch));
+            let best = unchosen.into_iter().max_by_key(|entry @ (branch, _)| {
+                (stops(entry).min(MIN_STOPS_PER_SEGMENT), Reverse(passes[branch].total))
+            });
+            chosen.extend(best.filter(|entry| stops(entry) > 0).map(|(branch, _)| branch));
         }
     }
     chosen.into_iter().map(|branch| SyncPoint { branch, sampling_bits: sampling_bits(branch).min(32) }).collect()
@@ -62,8 +73,9 @@ pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
 impl SyncPointIndex {
     /// Follows a golden run to its end.
     pub fn record(run: &mut ExactRun, translator: &mut Translator, mut chosen: Vec<SyncPoint>) -> Result<Self> {
-        let unvisited =
-            |it: &SyncPoint| (it.branch, SyncPointVisits { is_common: it.sampling_bits > 0, visits: Vec::new() });
+        let unvisited = |point: &SyncPoint| {
+            (point.branch, SyncPointVisits { is_common: point.sampling_bits > 0, visits: Vec::new() })
+        };
         let mut sync_points = Self(chosen.iter().map(unvisited).collect());
         translator.set_sync_points(chosen.clone());
         while run.advance(
@@ -94,7 +106,8 @@ impl SyncPointIndex {
         let passes = self.0.get(&registers.rip)?;
         let near = passes.visits.iter().copied().filter(|(at, _)| at.abs_diff(expected) <= reach);
         let rank = |(at, mut golden): (u64, Registers)| {
-            let differing = (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
+            let differing =
+                (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
             (differing, at.abs_diff(expected), at)
         };
         // With other registers, it is most likely a pass that did not stop the golden run.
@@ -107,9 +120,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_common_branch_is_a_landmark_only_where_rare_ones_make_too_few_stops() {
-        let chosen =
-            |segments: &[BranchCounts]| Vec::from_iter(choose(segments).iter().map(|it| (it.branch, it.sampling_bits)));
+    fn a_common_branch_is_a_sync_point_only_where_rare_ones_make_too_few_stops() {
+        let chosen = |segments: &[BranchCounts]| {
+            Vec::from_iter(choose(segments).iter().map(|point| (point.branch, point.sampling_bits)))
+        };
         let mut segments = vec![vec![(1, 900), (2, 3), (3, 2)], vec![(1, 1), (2, 3), (3, 5)], vec![(1, 1), (4, 9)]];
         assert_eq!(chosen(&segments), [(2, 0), (4, 0)]);
         segments.push(vec![(1, 800), (5, 90_000)]);

@@ -48,14 +48,10 @@ impl<'a> TimedModeInjection<'a> {
     ) -> Result<Self> {
         let trigger = match request.fault.as_ref().map(|planned| (planned.row_label(), &planned.action)) {
             Some((label, FaultAction::SystemCall(fault))) => {
-                let (syscall_profile, persistent) = (
-                    SyscallProfile::new(&context.model_context)?,
-                    fault.persistent_fault(&context.model_context.spec)?,
-                );
-                InjectionTrigger::AtSyscall(
-                    SyscallInjectionState { fault, label, profile: syscall_profile, persistent, faulted_thread: None }
-                        .into(),
-                )
+                let profile = SyscallProfile::new(&context.model_context)?;
+                let persistent = fault.persistent_fault(&context.model_context.spec)?;
+                let state = SyscallInjectionState { fault, label, profile, persistent, faulted_thread: None };
+                InjectionTrigger::AtSyscall(state.into())
             }
             _ => InjectionTrigger::AtTime(schedule),
         };
@@ -89,21 +85,22 @@ impl InjectionHook for TimedModeInjection<'_> {
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, thread: CallingThread) -> Result<Option<SyscallOverride>> {
-        let (InjectionTrigger::AtSyscall(call), number) = (&mut self.trigger, tracee.registers.syscall_number()) else {
-            return Ok(None);
-        };
+        let InjectionTrigger::AtSyscall(call) = &mut self.trigger else { return Ok(None) };
+        let number = tracee.registers.syscall_number();
         if self.injected.is_some() {
-            return call.persistent.as_ref().map_or(Ok(None), |persistent| persistent.fail_if_affected(tracee));
+            let Some(persistent) = &call.persistent else { return Ok(None) };
+            return persistent.fail_if_affected(tracee);
         }
         if number != call.fault.number {
             return Ok(None);
         }
-        let (wanted, found) =
-            ((call.fault.match_key, self.request.moment), call.profile.identify(tracee, thread, number)?);
-        let Some((syscall, ..)) = found.filter(|&(_, match_key, earlier)| (match_key, earlier) == wanted) else {
+        let Some(syscall) = call.profile.identify(tracee, thread, number)? else { return Ok(None) };
+        if syscall.match_key != call.fault.match_key || syscall.earlier_matches != self.request.moment {
             return Ok(None);
-        };
-        call.persistent.iter_mut().for_each(|persistent| persistent.retarget(&syscall));
+        }
+        if let Some(persistent) = &mut call.persistent {
+            persistent.retarget(&syscall.request);
+        }
         call.faulted_thread = Some(tracee.pid());
         let (fault, label) = (call.fault, call.label.clone());
         self.record_injection(label, Backtracer::new(&self.context.model_context.objects).backtrace(tracee)?, thread);
@@ -143,7 +140,8 @@ impl InjectionHook for TimedModeInjection<'_> {
         thread: CallingThread,
         elapsed: Duration,
     ) -> Result<Option<TraceeStop>> {
-        let (model_context, registers) = (&self.context.model_context, tracee.registers);
+        let model_context = &self.context.model_context;
+        let registers = tracee.registers;
         let instruction = DecodedInstruction::decode_next(tracee)?;
         // A thread that is caught in the kernel stops where it comes out, which would get far more than its share.
         if registers.is_after_syscall()

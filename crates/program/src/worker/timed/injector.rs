@@ -35,8 +35,9 @@ impl InjectionEngine for TimedModeInjector {
         if let Some(FaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
             return self.run_with_limit(request, *limit);
         }
-        let (context, mut schedule, mut attempts) =
-            (&self.context, InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time), 0);
+        let context = &self.context;
+        let mut schedule = InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time);
+        let mut attempts = 0;
         let (expected_usage, max_attempts) = if request.fault.is_some() {
             (&self.traced_usage, MAX_SYSCALL_ATTEMPTS)
         } else {
@@ -48,11 +49,13 @@ impl InjectionEngine for TimedModeInjector {
             injection.files = Some(timed_run.files.clone());
             let mut allowance = ResourceBudget::from_golden(expected_usage, injection.delay());
             if let Some(timeout) = context.model_context.spec.timeout {
-                (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout + expected_usage.wall_time);
+                allowance.charged_time = Duration::MAX;
+                allowance.wall_time = timeout + expected_usage.wall_time;
             }
             let termination = timed_run.finish(&allowance, &mut injection)?;
-            let (files, killed_child, length) =
-                (timed_run.files.clone(), timed_run.first_killed_child.take(), timed_run.usage.wall_time);
+            let files = timed_run.files.clone();
+            let killed_child = timed_run.first_killed_child.take();
+            let length = timed_run.usage.wall_time;
             drop(timed_run);
             let Some((mut report, at_fault)) = injection.injected else {
                 if !std::mem::take(&mut schedule.is_past) {
@@ -77,8 +80,8 @@ impl InjectionEngine for TimedModeInjector {
         }
         let not_injected_label =
             || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
-        let mut report =
-            context.blank_report(request, request.fault.as_ref().map_or_else(not_injected_label, PlannedFault::row_label));
+        let mut report = context
+            .blank_report(request, request.fault.as_ref().map_or_else(not_injected_label, PlannedFault::row_label));
         report.row.route = ExecutionRoute::Timed;
         Ok(report)
     }

@@ -77,9 +77,11 @@ pub fn prepare(
     reason: String,
 ) -> Result<PreparedEngine> {
     validate_options(&setup.spec, &reason)?;
-    let (mut launcher, mut writable, time_limit) =
-        (first_run::build_launcher(sandbox, setup)?, Vec::new(), setup.golden_timeout);
-    let known_date_moves = setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
+    let mut launcher = first_run::build_launcher(sandbox, setup)?;
+    let mut writable = Vec::new();
+    let time_limit = setup.golden_timeout;
+    let known_date_moves =
+        setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
     let mut date_moves = known_date_moves.unwrap_or(true);
     let (mut first_run, mut usage) =
         first_run::discover_writable_paths(&mut launcher, &mut writable, time_limit, |launcher| {
@@ -87,10 +89,13 @@ pub fn prepare(
         })?;
     if known_date_moves.is_none() {
         // A date that stands still repeats best, but a program may wait for it to pass, or divide by how much has.
-        let still =
-            run_golden(&launcher, false, ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time, &mut ())?;
-        date_moves = still.0.termination != first_run.termination;
-        (first_run, usage) = if date_moves { (first_run, usage) } else { still };
+        let time = ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time;
+        let (frozen_run, frozen_usage) = run_golden(&launcher, false, time, &mut ())?;
+        date_moves = frozen_run.termination != first_run.termination;
+        if !date_moves {
+            first_run = frozen_run;
+            usage = frozen_usage;
+        }
     }
     let limits = first_run.derive_limits(usage.peak_file_bytes + usage.peak_resident, usage.peak_address_space)?;
     let timed = Some(TimedModeSettings { reason: reason.clone(), date_moves });
@@ -113,7 +118,9 @@ pub fn prepare(
 impl TimedModeInjector {
     fn profile_golden_run(&self, journal: &GoldenAccessLog, reason: &str) -> Result<(GoldenProfile, CampaignPlan)> {
         let context = &self.context;
-        let (mut golden, mut populations, mut traced_time) = (context.begin_profile(journal)?, Vec::new(), Duration::ZERO);
+        let mut golden = context.begin_profile(journal)?;
+        let mut populations = Vec::new();
+        let mut traced_time = Duration::ZERO;
         let repeat = |golden: &mut GoldenProfile, hook: &mut dyn InjectionHook| {
             let (again, usage) = run_golden(&context.launcher, self.date_moves, 2 * context.golden_timeout, hook)?;
             context.confirm_repeatable(golden, again.termination, &again.files).map(|()| usage.wall_time)
@@ -136,9 +143,11 @@ impl TimedModeInjector {
         let plan = context.build_plan(populations)?;
         let mut times = (0..GOLDEN_REPEATS).map(|_| repeat(&mut golden, &mut ())).collect::<Result<Vec<_>>>()?;
         times.sort();
-        (golden.cost.time, golden.cost.memory) = (times[0], self.golden_usage.peak_resident);
-        (golden.time_samples, golden.is_deterministic) =
-            (vec![times[GOLDEN_REPEATS / 2], traced_time.max(times[GOLDEN_REPEATS / 2])], false);
+        let median = times[GOLDEN_REPEATS / 2];
+        golden.cost.time = times[0];
+        golden.cost.memory = self.golden_usage.peak_resident;
+        golden.time_samples = vec![median, traced_time.max(median)];
+        golden.is_deterministic = false;
         // What the user has left out of the results may differ the next time, even if it has not so far.
         golden.digest =
             golden.digest.filter(|_| context.model_context.spec.comparison == OutputComparisonOptions::default());

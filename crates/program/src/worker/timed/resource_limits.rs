@@ -32,10 +32,12 @@ const WRITE_SYSCALLS: [i64; 9] = [
 ];
 
 fn may_grow_files(tracee: &Tracee) -> bool {
-    let (call, arguments) = (tracee.registers.syscall_number(), tracee.registers.syscall_arguments());
+    let call = tracee.registers.syscall_number();
+    let arguments = tracee.registers.syscall_arguments();
     // A write to a pipe may wait for long, and takes no room.
     let descriptor = arguments[if [SYS_splice, SYS_copy_file_range].contains(&call) { 2 } else { 0 }];
-    let is_to_file = || std::fs::metadata(proc_fd_link(tracee.pid(), descriptor as i32)).is_ok_and(|it| it.is_file());
+    let is_to_file =
+        || std::fs::metadata(proc_fd_link(tracee.pid(), descriptor as i32)).is_ok_and(|metadata| metadata.is_file());
     // The first change to a real file copies it into the sandbox.
     changes_files(call, &arguments) || (WRITE_SYSCALLS.contains(&call) && is_to_file())
 }
@@ -54,7 +56,7 @@ impl ResourceLimitHook {
     /// The sandbox keeps files in memory, which the kernel charges to their writer. That must not count.
     fn limit_memory(&self) -> Result<()> {
         let (cgroup, files) = self.cgroup.as_ref().zip(self.files.as_ref()).context("the run has no cgroup")?;
-        let streams = [&files.stdout, &files.stderr].map(|file| file.metadata().map_or(0, |it| it.len()));
+        let streams = [&files.stdout, &files.stderr].map(|file| file.metadata().map_or(0, |metadata| metadata.len()));
         let stored =
             files.tree.used_bytes()? + streams.iter().sum::<u64>() + self.largest_write * self.writers.len() as u64;
         cgroup.try_limit_memory(self.limit.level + stored)
@@ -70,15 +72,20 @@ impl InjectionHook for ResourceLimitHook {
         let ResourceLimitFault { resource, level } = self.limit;
         match resource {
             ResourceLimitKind::Memory => self.limit_memory()?,
-            ResourceLimitKind::Cpu => self
-                .cgroup
-                .iter()
-                .try_for_each(|it| it.set_limit(CgroupController::Cpu, Some(level as f64 / 1000.0)))?,
+            ResourceLimitKind::Cpu => {
+                let cgroup = self.cgroup.as_ref().context("the run has no cgroup")?;
+                cgroup.set_limit(CgroupController::Cpu, Some(level as f64 / 1000.0))?;
+            }
             ResourceLimitKind::Heap => lower_hard_limit(program, RLIMIT_DATA, level)?,
             ResourceLimitKind::Descriptors => lower_hard_limit(program, RLIMIT_NOFILE, level)?,
-            ResourceLimitKind::Disk => self.files.iter().try_for_each(|files| files.tree.set_free_space(level))?,
+            ResourceLimitKind::Disk => {
+                self.files.as_ref().context("the run has no files")?.tree.set_free_space(level)?
+            }
         }
-        self.cgroup.iter().try_for_each(|cgroup| cgroup.add(program))
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.add(program)?;
+        }
+        Ok(())
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, _: CallingThread) -> Result<Option<SyscallOverride>> {
@@ -103,12 +110,14 @@ impl TimedModeInjector {
         request: &InjectionRequest,
         limit: ResourceLimitFault,
     ) -> Result<InjectionReport> {
-        let (context, ResourceLimitFault { resource, level }) = (&self.context, limit);
-        let own = |all: &Cgroup| all.child(&format!("run-{}", UNIX_EPOCH.elapsed()?.as_nanos()));
-        let cgroup = resource
-            .controller()
-            .map(|_| own(self.cgroup.as_ref().context("the worker has no cgroup")?))
-            .transpose()?;
+        let context = &self.context;
+        let ResourceLimitFault { resource, level } = limit;
+        let cgroup = if resource.controller().is_some() {
+            let parent = self.cgroup.as_ref().context("the worker has no cgroup")?;
+            Some(parent.child(&format!("run-{}", UNIX_EPOCH.elapsed()?.as_nanos()))?)
+        } else {
+            None
+        };
         let largest_write =
             self.golden_usage.peak_file_bytes + context.judge.golden.files.stdout.metadata()?.len() + (64 << 10);
         let mut limiter = ResourceLimitHook { limit, cgroup, files: None, largest_write, writers: Vec::new() };
@@ -120,9 +129,11 @@ impl TimedModeInjector {
             allowance.wall_time += self.golden_usage.wall_time.mul_f64(4000.0 / level as f64);
         }
         if let Some(timeout) = context.model_context.spec.timeout {
-            (allowance.charged_time, allowance.wall_time) = (Duration::MAX, timeout);
+            allowance.charged_time = Duration::MAX;
+            allowance.wall_time = timeout;
         }
-        let (termination, files) = (timed_run.finish(&allowance, &mut limiter)?, timed_run.files.clone());
+        let termination = timed_run.finish(&allowance, &mut limiter)?;
+        let files = timed_run.files.clone();
         let wall_time = timed_run.usage.wall_time;
         drop(timed_run);
         let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
@@ -131,7 +142,7 @@ impl TimedModeInjector {
         let kills = limiter
             .cgroup
             .filter(|_| resource == ResourceLimitKind::Memory)
-            .map(|it| it.enforcement_count(CgroupController::Memory));
+            .map(|cgroup| cgroup.enforcement_count(CgroupController::Memory));
         match kills.transpose()? {
             Some(1..) => report.row.ending = Some(format!("{termination}, after an out-of-memory kill")),
             _ if resource == ResourceLimitKind::Cpu && !wall_time.is_zero() => {
@@ -145,7 +156,9 @@ impl TimedModeInjector {
 
     /// Searches for the borderline of each resource, and lists the levels around it.
     pub(super) fn list_resource_limits(&self) -> Result<Vec<ListedFault>> {
-        let (usage, limits, mut listed) = (&self.golden_usage, self.context.launcher.limits, Vec::new());
+        let usage = &self.golden_usage;
+        let limits = self.context.launcher.limits;
+        let mut listed = Vec::new();
         let request = InjectionRequest { id: 0, model: 0, moment: 0, later_moments: Vec::new(), fault: None };
         for resource in self.context.model_context.spec.limited_resources() {
             let range = match resource {
@@ -165,7 +178,7 @@ impl TimedModeInjector {
             listed.extend(
                 models::search_threshold(range.map(|level| level / resource.unit()), works)?
                     .into_iter()
-                    .map(|it| at(it).to_listed_fault()),
+                    .map(|units| at(units).to_listed_fault()),
             );
         }
         Ok(listed)
