@@ -7,15 +7,16 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use tracer::objects::ElfCache;
 
-/// What models are built from.
+/// The campaign's options and the shared caches from which every fault model is built.
 #[derive(Clone)]
 pub struct FaultModelContext {
     pub spec: Rc<CampaignSpec>,
     pub objects: ElfCache,
+    /// Whether the campaign is in timed mode, where runs are native and may have several threads and processes.
     pub timed: bool,
-    /// In timed mode, the last parts of the names that the first golden run made or changed.
+    /// The base names of the files that the first golden run created or changed. Only timed mode fills it.
     pub created_names: Rc<BTreeSet<OsString>>,
 }
 
-/// The files that the golden run had code from.
+/// The paths of the executable and the shared libraries that the golden run loaded.
 pub type LoadedObjectPaths = BTreeSet<PathBuf>;

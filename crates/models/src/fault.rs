@@ -10,23 +10,26 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use tracer::hook::InjectionHook;
 
+/// The faults that a model has enumerated from a golden run.
 #[derive(Default)]
 pub struct FaultListing {
     pub faults: Vec<ListedFault>,
-    /// How many calls the golden run made that a lasting fault may have to stop for.
+    /// The number of calls in the golden run at which a permanent fault may have to stop the program.
     pub calls: u64,
+    /// A caveat for the user, such as that only a sample of the calls is faulted.
     pub note: Option<String>,
 }
 
+/// An enumerated fault, with the point of the run at which it is injected.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListedFault {
-    /// The instructions before it. In timed mode, the calls before it that are like its own.
+    /// The number of instructions before the fault. In timed mode, the number of earlier calls with the same match key.
     pub moment: u64,
     #[serde(rename = "shot")]
     pub fault: PlannedFault,
 }
 
-/// One fault, and what its row says of it.
+/// A fault that is ready to be injected: its action, and its description for the results.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PlannedFault {
     pub label: FaultLabel,
@@ -34,21 +37,29 @@ pub struct PlannedFault {
     pub action: FaultAction,
 }
 
+/// The columns of a results row that describe the fault itself.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct FaultLabel {
+    /// The description that users read, such as `write(out.txt) fails with ENOSPC`.
     pub fault: String,
-    /// Where that is not the one which listed it.
+    /// The model that the row names, if that is not the model which listed the fault.
     pub model: Option<FaultModelName>,
+    /// The class of the fault within its model, such as an error name, a bus pin or a mutation operator.
     pub kind: Option<String>,
+    /// The defect type of a mutation in the Orthogonal Defect Classification.
     pub odc: Option<String>,
+    /// The name of the faulted system call or function.
     pub call: Option<String>,
+    /// The files that the faulted call operates on.
     pub path: Option<String>,
+    /// The value of a resource limit, in bytes, descriptors or cores.
     pub level: Option<f64>,
     /// The typed facts about the fault. Plans do not store them: they are worked out when the fault is injected.
     #[serde(skip)]
     pub details: FaultDetails,
 }
 
+/// The change that a fault makes to a run, in a form that can be stored and sent to a worker.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum FaultAction {
     Flip(WordBitFlip),
@@ -72,7 +83,8 @@ impl PlannedFault {
 }
 
 impl FaultAction {
-    /// For a run under the clock, whose golden run has so many instructions.
+    /// Creates the hook that applies the fault in exact mode. `golden_length` is the golden run's instruction count, at
+    /// which an intermittent fault stops recurring.
     pub fn instantiate(&self, spec: &CampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
         Ok(match self.clone() {
             Self::Flip(flip) => bits::with_persistence(bits::ActiveBitFlip::new(flip, spec), spec, golden_length),
@@ -97,6 +109,7 @@ impl ResourceLimitFault {
         }
     }
 
+    /// Labels the limit as a fault that applies from the start of the run.
     pub fn to_listed_fault(self) -> ListedFault {
         let name = self.resource.name();
         let level =

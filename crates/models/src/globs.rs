@@ -1,10 +1,11 @@
-//! Patterns for files, as `--ignore` and `--path` take them.
+//! Glob patterns for files, as `--ignore` and `--path` take them.
 
 use crate::OptionError;
 use anyhow::Result;
 use globset::{GlobBuilder, GlobSet};
 use std::path::{Path, PathBuf};
 
+/// A set of glob patterns for files, with the working directory that relative patterns start at.
 #[derive(Clone)]
 pub struct PathGlobs {
     directory: PathBuf,
@@ -17,7 +18,7 @@ impl PathGlobs {
         Ok(Self::compile(option, patterns, directory)?)
     }
 
-    /// Does the work of [`new`](Self::new), and keeps the type of the error.
+    /// Compiles the patterns like [`new`](Self::new), but returns a typed error.
     pub(crate) fn compile(option: &'static str, patterns: &[String], directory: &Path) -> Result<Self, OptionError> {
         let invalid =
             |text: &str, error: globset::Error| OptionError::sentence(option, format!("{text}: {}", error.kind()));
@@ -35,12 +36,13 @@ impl PathGlobs {
         self.set.is_empty()
     }
 
-    /// A path as the user would write it.
+    /// Returns a path relative to the working directory if it lies below that directory, and otherwise unchanged.
     pub fn relative<'a>(&self, path: &'a Path) -> &'a Path {
         path.strip_prefix(&self.directory).ok().filter(|rest| !rest.as_os_str().is_empty()).unwrap_or(path)
     }
 
-    /// A glob may match the name, the relative path or the whole path, of the file or of a directory that it is in.
+    /// Whether a pattern matches the base name, the relative path or the absolute path of a file, or of a directory
+    /// that contains it. The working directory and its ancestors never match.
     pub fn matches(&self, path: &Path) -> bool {
         path.ancestors().take_while(|ancestor| !self.directory.starts_with(ancestor)).any(|ancestor| {
             [ancestor, self.relative(ancestor), Path::new(ancestor.file_name().unwrap_or_default())]

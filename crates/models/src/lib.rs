@@ -1,5 +1,10 @@
-//! Fault models. Some strike at an instruction drawn at random, and choose the place when a run has come that far.
-//! The others list their faults from what the golden run does.
+//! The fault models of a campaign on a program.
+//!
+//! A random model (`reg`, `mem`, `code`, `bus`) injects at an instruction that is drawn from the seed, and chooses what
+//! to corrupt once a run has reached that instruction. The other models enumerate their faults from the golden run,
+//! which is the run without any fault. Each fault is a [`FaultAction`], which becomes a hook in the tracer.
+//!
+//! The same seed must give the same faults, so the order of a model's random draws is part of its behaviour.
 
 #![forbid(unsafe_code)]
 
@@ -40,17 +45,21 @@ use anyhow::Result;
 use std::rc::Rc;
 use translator::FaultSiteFilter;
 
+/// A fault model, classified by the way in which its faults are found.
 #[derive(Clone)]
 pub enum FaultModel {
+    /// A model that chooses each fault at a randomly drawn instruction.
     Random(Rc<dyn RandomFaultModel>),
-    /// Lists its faults from a [`Census`] of the system calls.
+    /// A model that lists its faults from a [`SyscallProfile`] of the golden run.
     SystemCalls(Rc<dyn SyscallFaultModel>),
+    /// A model that lists its faults by following a golden run itself.
     Enumerated(Rc<dyn EnumeratedFaultModel>),
-    /// Lists its faults from a search, in timed mode.
+    /// The `resource` model, which lists its faults by searching for the limits at which the program fails.
     ResourceLimits,
 }
 
 impl FaultModel {
+    /// Returns the filter for the instructions that the translator counts as this model's fault sites.
     pub fn sites(&self, context: &FaultModelContext) -> FaultSiteFilter {
         match self {
             Self::Random(model) => {
@@ -62,7 +71,7 @@ impl FaultModel {
     }
 }
 
-/// What to try when a model has nothing to hit.
+/// Builds the error for a model that finds nothing to fault in the golden run, with the likely cause.
 pub fn no_site_error(model: FaultModelName, spec: &CampaignSpec) -> anyhow::Error {
     let calls = &spec.calls;
     let narrowing =
@@ -89,6 +98,7 @@ pub fn no_site_error(model: FaultModelName, spec: &CampaignSpec) -> anyhow::Erro
 }
 
 impl FaultModelName {
+    /// Creates the model that has this name.
     pub fn build(self, context: &FaultModelContext) -> Result<FaultModel> {
         let context = context.clone();
         Ok(match self {

@@ -7,28 +7,31 @@ use linux::tracee::Tracee;
 use tracer::run::{ExactRun, Termination};
 use translator::{FaultSiteFilter, Translator};
 
+/// A fault model that chooses what to corrupt once a run has stopped at a randomly drawn instruction.
 pub trait RandomFaultModel {
-    /// Whether faults come only at instructions that use a register.
+    /// Whether only instructions with a register operand are fault sites.
     fn needs_operands(&self) -> bool {
         false
     }
 
-    /// Finds what is wrong with the model's options, for a program made of these files.
+    /// Checks the model's options against the executable and the libraries that the golden run loaded.
     fn validate(&self, _: &LoadedObjectPaths) -> Result<()> {
         Ok(())
     }
 
-    /// Chooses what to hit in a thread that stands at the fault's moment. `None` if there is nothing.
+    /// Chooses a fault for a thread that is stopped at the injection point. Returns `None` if there is nothing to
+    /// corrupt.
     fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>>;
 }
 
+/// A fault model that lists all of its faults in advance, by following a golden run.
 pub trait EnumeratedFaultModel {
-    /// What its clock is to count.
+    /// Returns the filter for the instructions that the translator counts as this model's fault sites.
     fn sites(&self) -> FaultSiteFilter {
         FaultSiteFilter::default()
     }
 
-    /// Takes a golden run to its end, and lists the faults that it has room for.
+    /// Runs a golden run to its end. Returns the faults that can be injected into it, and how it ended.
     fn list_faults(
         &self,
         run: &mut ExactRun,
@@ -42,9 +45,10 @@ pub trait EnumeratedFaultModel {
     }
 }
 
+/// A stopped thread and its memory layout, from which a model chooses what to corrupt.
 pub struct TargetThread<'a> {
     pub tracee: &'a Tracee,
     pub mappings: &'a [MemoryMapping],
-    /// Where the stack pointer was at the start. The arguments and the environment lie above.
+    /// The stack pointer at the program's start. The arguments and the environment lie above it.
     pub stack_base: u64,
 }

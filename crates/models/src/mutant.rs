@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 
+/// A mutation of machine code: the bytes that replace the instruction at an address.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CodeMutant {
     pub(crate) address: u64,
@@ -12,7 +13,7 @@ pub struct CodeMutant {
 
 impl InjectionHook for CodeMutant {
     fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
-        // Only a golden run that does not repeat can be somewhere else.
+        // The run can be at another address only if the program is not deterministic.
         if run.tracee.registers.rip == self.address {
             run.tracee.poke(self.address, &self.bytes)?;
             run.record_memory_write(self.address..self.address + self.bytes.len() as u64)?;

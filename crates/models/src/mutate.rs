@@ -1,4 +1,5 @@
-//! `mutate`: a programming mistake in code that the golden run executes, there from its first execution on.
+//! The `mutate` model: emulates a programming mistake in an instruction that the golden run executes. The mutation is
+//! in place from the instruction's first execution on.
 
 use super::{
     EnumeratedFaultModel, FaultAction, FaultDetails, FaultLabel, FaultListing, FaultModelContext, ListedFault,
@@ -12,10 +13,12 @@ use tracer::objects;
 use tracer::run::{ExactRun, Termination};
 use translator::{CoveredInstruction, DecodedInstruction, InstructionCoverage, Translator};
 
+/// The model that emulates software bugs by mutating machine instructions.
 pub struct MutationFaultModel(pub FaultModelContext);
 
 impl MutationFaultModel {
-    /// What `--in` names, or else the programmer's own part of the executable, as far as its symbols tell.
+    /// Returns the executed instructions of a mapping that may be mutated: those that `--in` names, or by default the
+    /// user's own code in the executable, as far as debug information and symbols identify it.
     fn visits_in_scope<'a>(
         &self,
         coverage: &'a InstructionCoverage,
@@ -35,7 +38,8 @@ impl MutationFaultModel {
         if visits.iter().any(|(address, _)| has_user_source_line(**address)) {
             visits.retain(|(address, _)| has_user_source_line(**address));
         } else if has_function("_start") && has_function("main") {
-            // What the compiler adds to start a program has symbols without a size.
+            // Apart from `_start`, the startup code that the compiler adds has symbols without a size, which cover no
+            // address.
             let symbol = |address: u64| elf.symbol_at(address.wrapping_sub(shift));
             visits.retain(|(address, _)| symbol(**address).is_some_and(|symbol| symbol.raw_name != "_start"));
         }

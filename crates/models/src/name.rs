@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The identifier of a fault model, as options and campaign manifests give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FaultModelName {
@@ -19,7 +20,7 @@ pub enum FaultModelName {
 }
 
 impl FaultModelName {
-    /// Those that `--model` takes.
+    /// The models that `--model` accepts.
     pub const SELECTABLE: [Self; 9] = [
         Self::Reg,
         Self::Mem,
@@ -47,7 +48,7 @@ impl FaultModelName {
         }
     }
 
-    /// Whether a campaign has all its faults by default.
+    /// Whether a campaign injects every fault of this model by default, instead of a random sample.
     pub fn is_exhaustive(self) -> bool {
         matches!(self, Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List)
     }

@@ -1,31 +1,36 @@
-//! `resource`: the program is short of something from its start. A search finds where it begins to fail.
+//! The `resource` model: limits one resource from the program's start, and searches for the threshold below which the
+//! program fails.
 
 use anyhow::Result;
 use sandbox::cgroup::CgroupController;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-/// The search ends when the levels on both sides of the borderline are this near.
+/// The search ends when the lowest level that works is within this factor of the highest level that fails.
 const SEARCH_PRECISION: f64 = 1.02;
-/// The shares of the borderline at which the program is also tried, to see how it behaves past it.
+/// The fractions of the threshold at which the program is also run, to show how it fails below the threshold.
 const FRACTIONS_BELOW_THRESHOLD: [f64; 5] = [0.9, 0.75, 0.5, 0.25, 0.1];
 
+/// A resource that the `resource` model can limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ResourceLimitKind {
-    /// Bytes in use. Beyond them the kernel kills.
+    /// Memory in use, in bytes. Above the limit, the kernel's out-of-memory killer ends a process.
     Memory,
-    /// Bytes asked for. Beyond them an allocation fails.
+    /// Allocated memory, in bytes. Above the limit, an allocation fails.
     Heap,
-    /// Thousandths of a core.
+    /// CPU time, in thousandths of a core.
     Cpu,
-    /// Bytes that it can add to files.
+    /// Free disk space, in bytes.
     Disk,
+    /// The number of open file descriptors.
     Descriptors,
 }
 
+/// A limit on one resource that holds for a whole run.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ResourceLimitFault {
     pub resource: ResourceLimitKind,
+    /// The limit, in the unit that its [`ResourceLimitKind`] states.
     pub level: u64,
 }
 
@@ -42,6 +47,7 @@ impl ResourceLimitKind {
         }
     }
 
+    /// The cgroup controller that enforces the limit, if the limit needs one.
     pub fn controller(self) -> Option<CgroupController> {
         match self {
             Self::Memory => Some(CgroupController::Memory),
@@ -50,14 +56,17 @@ impl ResourceLimitKind {
         }
     }
 
-    /// Levels are multiples of this.
+    /// The granularity of the resource's limits: every level is a multiple of it.
     pub fn unit(self) -> u64 {
         if matches!(self, Self::Cpu | Self::Descriptors) { 1 } else { linux::PAGE_SIZE }
     }
 }
 
-/// The levels worth a row, from the highest: those on both sides of the borderline, and some past it. The search starts
-/// at `guess`, stays within `least` and `most`, and takes it that more is never worse.
+/// Bisects for the lowest level of a resource at which the program works. The search starts at `guess`, stays between
+/// `min` and `max`, and assumes that more of a resource is never worse.
+///
+/// Returns the levels to report, in descending order: one on each side of the threshold, and a few further below. If
+/// the threshold is outside the range, returns only the nearer end of the range.
 pub fn search_threshold([min, guess, max]: [u64; 3], mut works: impl FnMut(u64) -> Result<bool>) -> Result<Vec<u64>> {
     let (mut low, mut high) = (min, guess.clamp(min, max));
     while !works(high)? {

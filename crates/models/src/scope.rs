@@ -1,4 +1,4 @@
-//! `--in`: keeps faults to the instructions of some functions and objects.
+//! The `--in` option, which restricts faults to the instructions of some functions and ELF objects.
 
 use super::{FaultModelContext, LoadedObjectPaths};
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +10,7 @@ use tracer::objects;
 use tracer::objects::ElfCache;
 use translator::{FaultSiteFilter, ScopeResolver};
 
-/// `libz`, `libz.so.1` and a path to it all name `/usr/lib/libz.so.1.2.13`.
+/// Whether a name refers to an object file. `libz`, `libz.so.1` and a path to it all name `/usr/lib/libz.so.1.2.13`.
 fn matches_object(wanted: &str, file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let is_versioned = |rest: &str| rest.starts_with(".so") || (wanted.contains(".so") && rest.starts_with('.'));
@@ -18,6 +18,7 @@ fn matches_object(wanted: &str, file: &Path) -> bool {
         || (wanted.contains('/') && Path::new(wanted).canonicalize().is_ok_and(|path| path == file))
 }
 
+/// Returns the callback that tells the translator which code `--in` names, or `None` if the option is not given.
 pub fn from_context(context: &FaultModelContext) -> Option<ScopeResolver> {
     if context.spec.scope.is_empty() {
         return None;
@@ -26,7 +27,7 @@ pub fn from_context(context: &FaultModelContext) -> Option<ScopeResolver> {
     Some(Box::new(move |mapping: &MemoryMapping| scope_ranges(&context, mapping)))
 }
 
-/// The addresses of a mapping of code that `--in` names.
+/// Returns the run-time address ranges that `--in` names in the object behind a mapping.
 pub fn scope_ranges(context: &FaultModelContext, mapping: &MemoryMapping) -> Vec<Range<u64>> {
     let (Some(file), Some((elf, shift))) = (objects::mapped_file(mapping), context.objects.loaded_at(mapping)) else {
         return Vec::new();
@@ -35,7 +36,7 @@ pub fn scope_ranges(context: &FaultModelContext, mapping: &MemoryMapping) -> Vec
     object_scope_ranges(&context.spec.scope, &file, &elf).into_iter().map(relocate).collect()
 }
 
-/// The same for an object, before relocation.
+/// Returns the address ranges that the `wanted` names cover in an ELF object, before relocation.
 pub fn object_scope_ranges(wanted: &[String], file: &Path, elf: &ElfFile) -> Vec<Range<u64>> {
     let mut ranges = Vec::new();
     for name in wanted {
@@ -49,7 +50,7 @@ pub fn object_scope_ranges(wanted: &[String], file: &Path, elf: &ElfFile) -> Vec
     ranges
 }
 
-/// Fails unless each name is that of a function or an object among `files`.
+/// Fails unless each name given to `--in` is that of a function or an object among `files`.
 pub fn validate_scope(context: &FaultModelContext, files: &LoadedObjectPaths) -> Result<()> {
     let functions = context.spec.scope.iter().filter(|name| !files.iter().any(|file| matches_object(name, file)));
     for name in functions {
@@ -58,6 +59,8 @@ pub fn validate_scope(context: &FaultModelContext, files: &LoadedObjectPaths) ->
     Ok(())
 }
 
+/// Fails unless one of `files` defines a function with this name. If `accepts_object` is set, the error message also
+/// suggests the names of objects.
 pub fn validate_function(
     name: &str,
     files: &LoadedObjectPaths,
@@ -84,7 +87,7 @@ pub fn validate_function(
     bail!("the program has no {what} {name}; {}", input::did_you_mean(name, known).unwrap_or_else(fallback_advice))
 }
 
-/// For a clock whose sites are the first instructions of the functions that `wanted` accepts.
+/// Returns a filter whose fault sites are the first instructions of the functions that `wanted` accepts.
 pub fn function_entry_sites(objects: &ElfCache, wanted: impl Fn(&ElfSymbol) -> bool + 'static) -> FaultSiteFilter {
     let objects = objects.clone();
     let scope = move |mapping: &MemoryMapping| {

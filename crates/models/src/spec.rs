@@ -1,4 +1,4 @@
-//! What the user asks of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
+//! The options of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
 use crate::{BusPin, FaultListEntry, FaultModelName, ResourceLimitKind};
 use serde::{Deserialize, Serialize};
@@ -6,45 +6,48 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 use tracer::{CpuLevel, SerializableOsString};
 
-/// At a thousand a second these take more than a day.
+/// The largest number of faults in a campaign. At a thousand a second, they take more than a day.
 pub const MAX_FAULTS: u64 = 100_000_000;
 
+/// The user's description of a campaign: the program to run, the faults to inject, and how outputs are compared.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CampaignSpec {
     pub command: Vec<SerializableOsString>,
     pub directory: SerializableOsString,
     pub stdin: Option<SerializableOsString>,
-    /// Added to the user's environment.
+    /// The environment variables that the program gets in addition to the user's.
     pub variables: BTreeMap<String, String>,
-    /// Each with its weight.
+    /// The fault models, each with its weight in the division of the faults.
     pub models: Vec<(FaultModelName, u32)>,
-    /// By default that depends on the models.
+    /// The number of faults to inject. The default depends on the models.
     pub faults: Option<u64>,
     pub seed: u64,
-    /// Functions and objects to which faults are kept; everywhere if empty.
+    /// The functions and ELF objects to which faults are restricted. If it is empty, faults may be anywhere.
     pub scope: Vec<String>,
-    /// By default bit faults are transient, and a call fails both once and from then on.
+    /// How long faults last. By default bit faults are transient, and each call gets a transient and a permanent fault.
     pub persistence: Option<FaultPersistence>,
     pub bits: BitFaultOptions,
     pub calls: CallFaultOptions,
-    /// Which the `resource` model cuts; all if empty.
+    /// The resources that the `resource` model limits. If it is empty, the model limits each in turn.
     pub resources: Vec<ResourceLimitKind>,
     #[serde(rename = "judging")]
     pub comparison: OutputComparisonOptions,
-    /// From the fault on, in place of the budget in instructions.
+    /// The wall-clock time that a run may take after its fault. It replaces the hang budget in instructions.
     pub timeout: Option<Duration>,
-    /// Timed mode even for a program that the clock could follow.
+    /// Whether to use timed mode even for a program that exact mode could run.
     pub timed: bool,
+    /// Whether faulted runs may be forked, fast-forwarded and finished natively. `--no-shortcuts` clears it.
     pub shortcuts: bool,
-    /// Keeps each faulted run under the clock to its end, so that every latency is known.
+    /// Whether each faulted run stays under the translator to its end, so that every crash latency is measured.
     pub full_latency: bool,
-    /// Counts by single steps, as a check on the instruction clock.
+    /// Whether instructions are counted by ptrace single-stepping, as a check on the translator.
     pub single_step: bool,
-    /// The processor that the program is shown, in place of the real one.
+    /// The CPU feature level that the program is shown in place of the real processor's.
     #[serde(default)]
     pub cpu: Option<CpuLevel>,
 }
 
+/// How long a fault lasts: it happens once, recurs at intervals, or stays to the end of the run.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FaultPersistence {
     Transient,
@@ -52,42 +55,54 @@ pub enum FaultPersistence {
     Permanent,
 }
 
+/// The options of the models that corrupt bits: `reg`, `mem`, `code`, `bus` and the user's fault list.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct BitFaultOptions {
-    /// Where `mem` faults land; stack, heap and static data if empty.
+    /// The memory areas and variables that `mem` faults hit. The default is the stack, the heap and static data.
     pub regions: Vec<String>,
     /// Whether `reg` faults may hit the program counter.
     pub program_counter: bool,
-    /// Which of `bus`'s; all if empty.
+    /// The pins that `bus` faults hit. If it is empty, they may hit any pin.
     pub pins: Vec<BusPin>,
     /// How many bits of one word a fault hits.
     pub count: u32,
-    /// What the bits become, in place of their inverse.
+    /// The value to which faulted bits are forced. Without it, they are inverted.
     pub stuck_at: Option<bool>,
+    /// The number of faults that are injected into each run.
     pub per_run: u32,
-    /// The instructions between two comings of an intermittent fault.
+    /// The number of instructions between two occurrences of an intermittent fault.
     pub every: Option<u64>,
-    /// The faults of [`ModelName::List`].
+    /// The entries of the `--faults` file, which [`FaultModelName::List`] injects.
     pub list: Vec<FaultListEntry>,
 }
 
+/// The options of the models that fault system calls and function calls: `syscall`, `param` and `call`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CallFaultOptions {
-    /// System calls, their families, and functions.
+    /// The names of the system calls, families of system calls and functions to fault.
     pub names: Vec<String>,
+    /// Glob patterns that restrict faults to the calls on matching files.
     pub paths: Vec<String>,
+    /// The failures to inject: error names such as `ENOSPC`, or `short` or `delay`.
     pub errors: Vec<String>,
+    /// The values that faulted functions return, as the user wrote them.
     pub returns: Vec<String>,
-    /// Whether the dynamic loader's own calls are hit too.
+    /// Whether the dynamic loader's own calls are faulted too.
     pub loader: bool,
+    /// The time by which a `delay` fault holds up its call.
     pub delay: Option<Duration>,
 }
 
+/// The options that decide whether a faulted run's outputs count as equal to the golden run's.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct OutputComparisonOptions {
+    /// Glob patterns for the files that are left out of the comparison.
     pub ignore: Vec<String>,
+    /// Regular expressions for the text that is left out of the comparison.
     pub masks: Vec<String>,
+    /// The amount by which numbers in the outputs may differ, as `--tolerance` gives it.
     pub tolerance: Option<f64>,
+    /// The user's command that judges a run's outputs.
     pub check: Option<String>,
 }
 
@@ -96,6 +111,7 @@ impl CampaignSpec {
         self.models.iter().any(|&(model, _)| model == wanted)
     }
 
+    /// Returns the resources that the campaign limits, which are none unless it has the `resource` model.
     pub fn limited_resources(&self) -> Vec<ResourceLimitKind> {
         let is_named = |resource: &ResourceLimitKind| self.resources.is_empty() || self.resources.contains(resource);
         ResourceLimitKind::ALL
@@ -105,7 +121,7 @@ impl CampaignSpec {
             .collect()
     }
 
-    /// The command as a shell would take it.
+    /// Returns the program's command, quoted for a shell.
     pub fn command_line(&self) -> String {
         let words: Vec<_> = self.command.iter().map(|word| word.to_string_lossy()).collect();
         shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_else(|_| words.join(" "))

@@ -7,7 +7,7 @@ use std::time::Duration;
 const MAX_FAULTS_PER_RUN: u32 = 1000;
 
 impl CampaignSpec {
-    /// Finds what is wrong without running anything.
+    /// Checks the options for mistakes that can be found without running the program.
     pub fn validate(&self) -> Result<()> {
         let bits = &self.bits;
         let faults = self.faults.unwrap_or(1);
@@ -35,6 +35,7 @@ impl CampaignSpec {
         Ok(validate_call_options(self)?)
     }
 
+    /// Fails if the campaign cannot be divided among several machines.
     pub fn ensure_shardable(&self) -> Result<()> {
         ensure!(
             !self.has_model(FaultModelName::Resource),
@@ -43,7 +44,8 @@ impl CampaignSpec {
         Ok(())
     }
 
-    /// An option that does nothing would have the user believe in faults that were never injected.
+    /// Rejects options that the chosen models would ignore, since the user would believe in faults that were never
+    /// injected.
     fn validate_options_apply(&self) -> Result<()> {
         use FaultModelName::*;
         let (bits, calls) = (&self.bits, &self.calls);
@@ -51,6 +53,7 @@ impl CampaignSpec {
         let model_names = |models: &[FaultModelName]| {
             models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
         };
+        // Each of these options, if it is given, needs at least one of its models in the campaign.
         let needs_one_of: [(&str, bool, &[FaultModelName]); 12] = [
             ("--resources", !self.resources.is_empty(), &[FaultModelName::Resource]),
             ("--region", !bits.regions.is_empty(), &[Mem]),
@@ -71,7 +74,8 @@ impl CampaignSpec {
                 OptionError::sentence(option, format!("needs --model {}", model_names(models)))
             );
         }
-        // Each option comes with the value, if any, that the message repeats after it.
+        // Each of these options must suit every model in the campaign. The second field is the value, if any, that the
+        // message repeats after the option.
         let needs_all_among: [(&str, &str, bool, &[FaultModelName]); 4] = [
             ("--per-run", "", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
             (

@@ -1,4 +1,4 @@
-//! `bus`: one pin of the processor is wrong for one to four accesses.
+//! The `bus` model: one pin of the processor is faulty for one to four memory accesses.
 
 use super::flip::format_bits;
 use super::label::planned_bit_fault;
@@ -10,6 +10,7 @@ use translator::DecodedInstruction;
 
 const MAX_FAULTY_ACCESSES: u64 = 4;
 
+/// The model that emulates pin-level faults on the processor's memory bus.
 pub struct BusFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for BusFaultModel {

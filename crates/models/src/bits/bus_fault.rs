@@ -1,6 +1,7 @@
 //! Applies a fault of the `bus` model to a run.
 //!
-//! There is no bus to reach, so memory is changed around each instruction to what the processor would have seen or left.
+//! Software cannot reach the real bus, so the run is stepped one instruction at a time. Before each instruction, memory
+//! is changed to what the processor would have read, and afterwards to what it would have left there.
 
 use super::BusPin;
 use super::flip::corrupt;
@@ -11,26 +12,31 @@ use serde::{Deserialize, Serialize};
 use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 use translator::{DecodedInstruction, MemoryTransfer, StopCondition};
 
-/// A fault that has met no access of its kind after so many instructions is over.
+/// The number of instructions after which a bus fault expires, even if too few accesses have used its pin.
 const MAX_INSTRUCTIONS: u32 = 1000;
 
+/// A fault on one pin of the memory bus, which lasts for a few accesses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct BusPinFault {
     pub(super) pin: BusPin,
+    /// The mask of the faulty data or address lines. It is 0 for a control pin.
     pub(super) lines: u64,
+    /// The number of accesses that the fault has yet to corrupt.
     pub(super) accesses: u32,
 }
 
-/// A pin fault as it happens in a run.
+/// The hook that applies a bus pin fault to a run, one instruction at a time.
 #[derive(Clone)]
 pub struct ActiveBusFault {
     fault: BusPinFault,
     stuck_at: Option<bool>,
+    /// The number of instructions at which the fault has been active.
     instructions: u32,
-    /// The accesses of the instruction that is being executed which are hit, each with what memory held before.
+    /// The corrupted accesses of the current instruction, each with the bytes that memory held before it.
     affected_transfers: Vec<(MemoryTransfer, Vec<u8>)>,
-    /// The latest access, whose data is what a stale read finds on the bus.
+    /// The latest access that the fault did not affect. Its data becomes `bus_data` once the instruction has run.
     previous_transfer: Option<MemoryTransfer>,
+    /// The data that is left on the bus, which a stale read returns.
     bus_data: Vec<u8>,
 }
 
@@ -39,12 +45,13 @@ fn read_bytes(tracee: &Tracee, address: u64, size: usize) -> Option<Vec<u8>> {
     tracee.read(address, &mut bytes).ok().map(|()| bytes)
 }
 
-/// Whether memory is different afterwards. A mapping that is shared and read-only cannot be changed.
+/// Replaces `old` with `new` in memory, and returns whether that changed anything. A mapping that is shared and
+/// read-only cannot be changed.
 fn overwrite_memory(tracee: &mut Tracee, address: u64, old: &[u8], new: &[u8]) -> bool {
     old != new && tracee.poke(address, new).is_ok()
 }
 
-/// The lower half of `moved`, and the rest of `kept`.
+/// Joins the lower half of `transferred` to the upper half of `kept`.
 fn splice_lower_half(transferred: &[u8], kept: &[u8]) -> Vec<u8> {
     let length = transferred.len().div_ceil(2);
     [&transferred[..length], &kept[length..]].concat()
@@ -62,7 +69,8 @@ impl ActiveBusFault {
         }
     }
 
-    /// An access that is narrower than the bus is repeated across it, and so meets every line.
+    /// Applies the faulty data lines to the bytes of an access. An access that is narrower than the bus is repeated
+    /// across it, and so meets every line.
     fn corrupt_data(&self, bytes: &[u8]) -> Vec<u8> {
         let mut bytes = bytes.to_vec();
         for (lane, lines) in self.fault.lines.to_le_bytes().into_iter().enumerate() {
@@ -85,7 +93,8 @@ impl ActiveBusFault {
             }
     }
 
-    /// Has memory hold what the processor is to read. Gives the signal that a wrong address raises.
+    /// Puts into memory what the processor would read with the faulty pin. Returns the signal stop if a corrupted
+    /// address is not accessible.
     fn before_transfer(&mut self, transfer: MemoryTransfer, run: &mut FaultTarget) -> Result<Option<TraceeStop>> {
         let MemoryTransfer { address, size, reads, writes } = transfer;
         let Some(old) = read_bytes(run.tracee, address, size) else { return Ok(None) };
@@ -110,7 +119,8 @@ impl ActiveBusFault {
         Ok(None)
     }
 
-    /// Has memory hold what the processor would have left.
+    /// Puts into memory what the access would have left there with the faulty pin. `old` is the content before the
+    /// access.
     fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut FaultTarget) {
         let mut current = vec![0; transfer.size];
         if !run.tracee.peek(transfer.address, &mut current).is_ok_and(|length| length == current.len()) {

@@ -1,4 +1,4 @@
-//! `code`: one bit of the instruction that is about to be executed. It stays so in memory.
+//! The `code` model: flips a bit of the instruction that is about to be executed. The change stays in memory.
 
 use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
@@ -7,6 +7,7 @@ use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, Seed
 use anyhow::Result;
 use translator::DecodedInstruction;
 
+/// The model that flips bits of machine code.
 pub struct CodeFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for CodeFaultModel {

@@ -1,4 +1,4 @@
-//! Bits of one word, inverted or forced.
+//! Bit flips and stuck-at faults within one 64-bit word of a register or of memory.
 
 use crate::{CampaignSpec, FaultPersistence, SeededRng};
 use anyhow::Result;
@@ -7,15 +7,17 @@ use std::ops::Range;
 use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 use translator::{RegisterId, RegisterOperand, StateWord, StuckBits};
 
+/// A fault in one or more bits of a 64-bit word of a register or of memory.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WordBitFlip {
     pub word: StateWord,
+    /// The mask of the faulted bits.
     pub bits: u64,
-    /// The instruction is executed first, and what it wrote is hit.
+    /// Whether the next instruction is executed before the bits are corrupted, so that the fault hits its result.
     pub afterwards: bool,
 }
 
-/// `first`, and with it up to `count` - 1 others of those `beside` it.
+/// Returns the bit `first` together with up to `count` - 1 others, which are drawn from `neighbours`.
 fn pick_bits(first: u64, neighbours: impl Iterator<Item = u64>, count: u32, rng: &mut SeededRng) -> Vec<u64> {
     let mut bits = rng.sample(neighbours.filter(|&bit| bit != first).collect(), count as usize - 1);
     bits.push(first);
@@ -23,7 +25,7 @@ fn pick_bits(first: u64, neighbours: impl Iterator<Item = u64>, count: u32, rng:
 }
 
 impl WordBitFlip {
-    /// `None` unless the bits lie in one word.
+    /// Combines bits, each given as a word and a position in it. Returns `None` unless they all lie in one word.
     pub fn from_bits(locations: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
         let mut joined: Option<Self> = None;
         for (word, bit) in locations {
@@ -36,7 +38,8 @@ impl WordBitFlip {
         joined
     }
 
-    /// Around one bit of an operand. Also gives the bits' numbers within the operand.
+    /// Chooses up to `count` bits in one word of a register operand, including the bit `first`. Also returns their
+    /// numbers within the operand.
     pub fn in_register(
         operand: &RegisterOperand,
         first: u16,
@@ -50,7 +53,8 @@ impl WordBitFlip {
         Some((flip, bits.iter().map(|&bit| operand.bit_number(bit as u16).into()).collect()))
     }
 
-    /// Around one bit of the byte at `address`, within `range`. Also gives the bits, counted from the range's start.
+    /// Chooses up to `count` bits in one aligned word within `range`, including a bit of the byte at `address`. Also
+    /// returns their numbers, counted from the start of the range.
     pub fn in_memory(range: &Range<u64>, address: u64, count: u32, rng: &mut SeededRng) -> Option<(Self, Vec<u64>)> {
         let [start, end] =
             [range.start.max(address & !7), range.end.min((address | 7) + 1)].map(|end| end - range.start);
@@ -59,6 +63,7 @@ impl WordBitFlip {
         Some((Self::from_bits(bits.iter().map(|&bit| StateWord::for_memory_bit(range.start, bit)), false)?, bits))
     }
 
+    /// Returns `word` with the faulted bits inverted, or forced to `stuck_at` if that is given.
     pub fn corrupt(self, word: u64, stuck_at: Option<bool>) -> u64 {
         corrupt(word, self.bits, stuck_at)
     }
@@ -72,7 +77,7 @@ pub(super) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
     }
 }
 
-/// A flip as it happens in a run.
+/// The hook that applies a bit flip or a stuck-at fault to a run.
 #[derive(Clone)]
 pub struct ActiveBitFlip {
     flip: WordBitFlip,
@@ -92,7 +97,7 @@ impl InjectionHook for ActiveBitFlip {
             return Ok(FaultContinuation::after(1, run));
         }
         let WordBitFlip { word, bits, .. } = self.flip;
-        // When an intermittent fault comes again, its memory may be gone.
+        // When an intermittent fault recurs, its memory may have been unmapped.
         if matches!(word, StateWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
             return Ok(FaultContinuation::Done);
         }
@@ -109,7 +114,7 @@ impl InjectionHook for ActiveBitFlip {
     }
 }
 
-/// `bit 3`, or `bits 3,17`.
+/// Formats bit numbers in ascending order, as in `bit 3` or `bits 3,17`.
 pub(super) fn format_bits(numbers: impl Iterator<Item = u64>) -> String {
     let numbers: std::collections::BTreeSet<_> = numbers.collect();
     let listed: Vec<_> = numbers.iter().map(u64::to_string).collect();

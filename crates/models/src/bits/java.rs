@@ -5,9 +5,11 @@ use linux::tracee::Tracee;
 use std::ops::Range;
 use std::rc::Rc;
 
+/// The symbol that points to HotSpot's table of its own data structures.
 pub const VM_STRUCTS_SYMBOL: &str = "gHotSpotVMStructs";
 
-/// `None` until the machine has made it.
+/// Returns the address range that is reserved for the Java heap, or `None` if the virtual machine has not created it
+/// yet.
 pub fn find_heap(tracee: &Tracee, loaded: &[(Rc<ElfFile>, u64)]) -> Option<Range<u64>> {
     let word = |address: u64| tracee.read_words(address).ok().map(|[word]| word);
     let exported = |name: &str| {

@@ -1,4 +1,4 @@
-//! `--faults`: the user's own list of bit faults, each at an instruction or at a call of a function.
+//! The `--faults` option: the user's own list of bit faults, each at an instruction count or at a call of a function.
 
 use super::WordBitFlip;
 use super::label::{full_description, planned_bit_fault};
@@ -41,7 +41,7 @@ impl FaultListModel {
         Self { entries_by_description: descriptions.zip(0..).collect(), context }
     }
 
-    /// For a run that stands at the entry's moment.
+    /// Turns an entry of the list into a fault, in a run that is stopped at the entry's injection point.
     fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
         let spec = &*self.context.spec;
         let place = entry.place.to_lowercase();
@@ -78,7 +78,7 @@ impl FaultListModel {
         Ok(ListedFault { moment: run.instructions(), fault: planned })
     }
 
-    /// The model, address and size of a place that is no register.
+    /// Finds the memory that an entry names, if the entry does not name a register.
     fn resolve_memory(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<MemoryTarget> {
         if entry.place.eq_ignore_ascii_case("code") {
             let size = DecodedInstruction::decode_next(&run.tracee)?.size() as u64;
@@ -147,7 +147,8 @@ impl EnumeratedFaultModel for FaultListModel {
     ) -> Result<(FaultListing, Termination)> {
         let entries = &self.context.spec.bits.list;
         let at_line = |entry: &FaultListEntry| format!("--faults: line {}", entry.line);
-        // By function, and then by when they come.
+        // The indexes of the unresolved entries, by function and then by call number. Entries without a function are
+        // keyed by their instruction count.
         let mut waiting = BTreeMap::<Option<&str>, BTreeMap<u64, Vec<usize>>>::new();
         for (index, entry) in entries.iter().enumerate() {
             let function = entry.function.as_deref();

@@ -11,36 +11,42 @@ const MAX_FILE_MIB: u64 = 64;
 pub(super) const EXAMPLES: &str =
     "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
 
-/// Takes what rows say of a bit fault too, so that they can be fed back.
+/// The syntax of the `fault` column. It also accepts the descriptions in a campaign's rows, so that they can be fed
+/// back.
 static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     let place = r"(?:(?<area>stack|heap|static) +)?(?<place>[^ +]+)(?: *\+ *(?<offset>\w+))?";
     let bits = r"(?i: +bits? +(?<bits>[0-9]+(?: *, *[0-9]+)*)(?: +(?<when>before|after))?)";
     Regex::new(&format!(r"^{place}{bits}(?: +(?:of +)?`.*`| +\(.*\))?$")).expect("the pattern is valid")
 });
 
+/// One line of a `--faults` file: which bits to corrupt, and at which point of the run.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct FaultListEntry {
     pub(super) line: u64,
-    /// Without one, `count` is the number of instructions before the fault.
+    /// The function at whose entry the fault is injected, or `None` if the line gives an instruction count.
     pub(super) function: Option<String>,
-    /// Which call of the function, from 1.
+    /// The number of the function's call, from 1. Without a function, the number of instructions before the fault.
     pub(super) count: u64,
+    /// The fault as the user wrote it, with its white space normalised.
     pub(super) text: String,
+    /// The name of a register or a variable, an address, or the word `code`.
     pub(super) place: String,
+    /// The offset in bytes from `place` at which the bit numbers start.
     pub(super) offset: u64,
     pub(super) bits: Vec<u16>,
+    /// Whether the next instruction is executed before the bits are corrupted.
     pub(super) afterwards: bool,
 }
 
 pub(super) fn parse_number(text: &str) -> Option<u64> {
     match text.to_lowercase().strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        // That ending is what a data frame gives the whole numbers of a column with gaps.
+        // A data frame writes the integers of a column with missing values as `7.0`.
         None => text.strip_suffix(".0").unwrap_or(text).replace([',', '_'], "").parse().ok(),
     }
 }
 
-/// A CSV file with the columns `fault`, and `instruction` or `function` and `hit`.
+/// Reads a CSV file that has the column `fault`, and either `instruction` or `function` and `hit`.
 pub fn read_fault_list(path: &Path) -> Result<Vec<FaultListEntry>> {
     input::read_text(path, MAX_FILE_MIB)
         .and_then(|text| parse(&text))
@@ -48,7 +54,7 @@ pub fn read_fault_list(path: &Path) -> Result<Vec<FaultListEntry>> {
 }
 
 fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
-    // Without the space it is a spreadsheet's error, such as `#N/A`, and must not pass for a comment.
+    // A comment needs a space after `#`, so that a spreadsheet's error such as `#N/A` is not skipped as one.
     let lines = text.lines();
     let text =
         lines.map(|line| if line == "#" || line.starts_with("# ") { " " } else { line }).collect::<Vec<_>>().join("\n");

@@ -1,4 +1,4 @@
-//! `mem`: one bit of the stack, the heap, static data or a variable, each byte as likely as any other.
+//! The `mem` model: flips a bit of the stack, the heap, static data or a variable. Every byte is equally likely.
 
 use super::flip::{WordBitFlip, format_bits};
 use super::java;
@@ -19,17 +19,20 @@ use tracer::objects;
 
 /// The areas that faults hit unless `--region` is given.
 const DEFAULT_AREAS: [MemoryArea; 3] = [MemoryArea::Stack, MemoryArea::Heap, MemoryArea::Static];
-/// A larger mapping that a thread's stack pointer is in is a heap, out of which a runtime cuts stacks.
+/// The size of the largest mapping that counts as a thread's stack. A larger one is a heap from which a runtime
+/// allocates stacks.
 const MAX_STACK_SIZE: u64 = 8 << 20;
-/// A function may keep data this far below the stack pointer.
+/// The number of bytes below the stack pointer in which the x86-64 ABI lets a function keep data.
 const RED_ZONE: u64 = 128;
 
 type AddressRanges = Vec<Range<u64>>;
 
+/// The model that flips bits of a process's data.
 pub struct MemoryFaultModel {
+    /// The names of the memory areas and global variables that faults may hit.
     regions: Vec<String>,
     context: FaultModelContext,
-    /// Where each object has the variables that were asked for, before relocation.
+    /// A cache of the address ranges of the requested variables in each ELF object, before relocation.
     variables: RefCell<FxHashMap<*const ElfFile, AddressRanges>>,
 }
 
@@ -103,7 +106,7 @@ impl RandomFaultModel for MemoryFaultModel {
             bytes.extend(intersection(&segments, &mappings_where(|map| map.writable)));
         }
         if self.includes_area(MemoryArea::Heap) {
-            // Shared anonymous memory goes by the name of the device that it once came from.
+            // The kernel lists shared anonymous memory as a deleted `/dev/zero`.
             let anonymous = mappings_where(|map| {
                 map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
             });
@@ -156,7 +159,8 @@ impl RandomFaultModel for MemoryFaultModel {
     }
 }
 
-/// While the program runs on another stack, nothing tells how much of its first one it needs.
+/// Returns the live part of a thread's stack. While the program runs on another stack, such as a signal stack, all of
+/// its main stack counts as live.
 fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, has_threads: bool) -> Range<u64> {
     let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
     let is_thread_stack =
@@ -172,7 +176,8 @@ fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, ha
     start..*stack_base
 }
 
-/// Leaves out the pages that were never touched, of which runtimes and threads' stacks have a great many.
+/// Returns the parts of `ranges` that are resident. Runtimes and thread stacks reserve many pages that they never
+/// touch.
 fn resident_ranges(target: &TargetThread, ranges: &AddressRanges) -> Result<AddressRanges> {
     let mut touched = Vec::new();
     for range in ranges {
@@ -188,7 +193,7 @@ fn relocate(range: &Range<u64>, shift: u64) -> Range<u64> {
     range.start.wrapping_add(shift)..range.end.wrapping_add(shift)
 }
 
-/// In order, with no two touching.
+/// Merges address ranges into a sorted list in which no two overlap or touch.
 fn union(ranges: impl IntoIterator<Item = Range<u64>>) -> AddressRanges {
     let mut ranges: AddressRanges = ranges.into_iter().filter(|range| !range.is_empty()).collect();
     ranges.sort_by_key(|range| range.start);
@@ -206,7 +211,7 @@ fn intersection(first: &AddressRanges, second: &AddressRanges) -> AddressRanges 
     union(first.iter().flat_map(|one| second.iter().map(|other| one.start.max(other.start)..one.end.min(other.end))))
 }
 
-/// All that a [`union`] leaves out.
+/// Returns the addresses outside `ranges`, which must be sorted and disjoint.
 fn complement(ranges: &AddressRanges) -> AddressRanges {
     let starts = [0].into_iter().chain(ranges.iter().map(|range| range.end));
     starts.zip(ranges.iter().map(|range| range.start).chain([u64::MAX])).map(|(start, end)| start..end).collect()

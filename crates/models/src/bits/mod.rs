@@ -1,4 +1,4 @@
-//! Faults of the hardware: bits of registers, memory and code, and the pins of the bus.
+//! Models of hardware faults: corrupted bits in registers, memory and code, and faulty pins of the memory bus.
 
 mod bus;
 mod bus_fault;

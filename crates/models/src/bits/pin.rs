@@ -3,15 +3,23 @@
 use serde::{Deserialize, Serialize};
 
 const DATA_LINES: u64 = 64;
+/// The number of bits in a user-space address on x86-64.
 const ADDRESS_LINES: u64 = 47;
 
+/// A kind of processor pin that a `bus` fault can hit. Control pins are named after the effect of their fault.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BusPin {
+    /// A data line, which corrupts the value that is read or written.
     Data,
+    /// An address line, which sends the access to another address.
     Address,
+    /// A data line during an instruction fetch. The instruction in memory stays correct.
     Fetch,
+    /// A control pin whose fault makes a write have no effect.
     LostWrite,
+    /// A control pin whose fault makes a read return the data of the previous access.
     StaleRead,
+    /// A control pin whose fault makes an access transfer only the lower half of its bytes.
     Width,
 }
 
@@ -29,7 +37,8 @@ impl BusPin {
         }
     }
 
-    /// After a 68000, which has 16 data pins for operands and instructions, 23 address pins, and a few for control.
+    /// The relative probability of a fault on this kind of pin. The weights follow a Motorola 68000, which has 16 data
+    /// pins for operands and instructions, 23 address pins, and a few for control.
     pub(super) fn weight(self) -> u64 {
         match self {
             Self::Data | Self::Fetch => 8,
@@ -38,6 +47,7 @@ impl BusPin {
         }
     }
 
+    /// The number of lines among which a fault chooses its bits, or 0 for a control pin.
     pub(super) fn line_count(self) -> u64 {
         match self {
             Self::Data | Self::Fetch => DATA_LINES,

@@ -1,4 +1,4 @@
-//! `reg`: one bit of a register that an instruction reads or writes, each such bit as likely as any other.
+//! The `reg` model: flips a bit of a register that an instruction reads or writes. Every such bit is equally likely.
 
 use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
@@ -7,6 +7,7 @@ use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, Seed
 use anyhow::Result;
 use translator::{DecodedInstruction, OperandAccess, RegisterOperand};
 
+/// The model that flips bits of an instruction's register operands.
 pub struct RegisterFaultModel(pub FaultModelContext);
 
 impl RandomFaultModel for RegisterFaultModel {

@@ -1,21 +1,22 @@
-//! Bit faults that come more than once in a run.
+//! Intermittent bit faults, which recur at a fixed interval of instructions.
 
 use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
 use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 
-/// Into how many intervals the golden run falls, unless `--every` says.
+/// The number of intervals into which the golden run's length is divided, unless `--every` gives the interval.
 const DEFAULT_INTERVALS: u64 = 100;
 
-/// The same fault again and again, until the run is as long as the golden one.
+/// A hook that repeats a fault at a fixed interval, until the run is as long as the golden run.
 struct IntermittentFault<F> {
+    /// The fault in its initial state, which is cloned for each occurrence.
     prototype: F,
     current: Option<F>,
     interval: u64,
     end: u64,
 }
 
-/// The fault, made intermittent if the campaign asks for that.
+/// Boxes a fault's hook, and makes it recur if the campaign asks for intermittent faults.
 pub fn with_persistence<F: InjectionHook + Clone + 'static>(
     fault: F,
     spec: &CampaignSpec,

@@ -7,10 +7,12 @@ use std::rc::Rc;
 use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
 use translator::StopCondition;
 
-/// `--per-run`: each later fault is aimed in the run as the earlier ones have left it.
+/// The hook that injects several faults into one run, for `--per-run`. Each later fault is chosen in the state that the
+/// earlier ones have left.
 pub struct FaultSequence {
+    /// The hook of the fault that is being applied, or `None` between two faults.
     pub current: Option<Box<dyn InjectionHook>>,
-    /// The numbers of the sites to come, in order.
+    /// The numbers of the fault sites at which the later faults are injected, in ascending order.
     pub remaining_sites: VecDeque<u64>,
     pub model: Rc<dyn RandomFaultModel>,
     pub rng: SeededRng,
@@ -24,6 +26,7 @@ impl InjectionHook for FaultSequence {
             let target = TargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };
             if let Some(planned) = self.model.choose_fault(&target, &mut self.rng)? {
                 run.effects.description_suffix += &format!("; at {}, {}", run.instructions(), planned.label.fault);
+                // These faults are transient, so they do not need the golden run's length.
                 self.current = Some(planned.action.instantiate(&self.spec, 0)?);
             }
         }

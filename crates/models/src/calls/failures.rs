@@ -1,4 +1,4 @@
-//! How the kernel can really fail each call, on the file that it is about.
+//! The ways in which the kernel can really fail each system call, given the kind of file that the call operates on.
 
 use super::request::{DecodedSyscall, IoBackingKind};
 use super::signatures::SyscallFamily;
@@ -7,6 +7,7 @@ use libc::*;
 use nix::errno::Errno;
 use std::fmt;
 
+/// A way for a system call to fail: with an error number, with a short transfer, or after a delay.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SyscallFailure {
     Error(i32),
@@ -14,10 +15,13 @@ pub enum SyscallFailure {
     Delay,
 }
 
+/// The failures that the kernel could give one particular system call.
 #[derive(Default)]
 pub struct PossibleSyscallFailures {
+    /// The failures that are injected unless `--errors` is given.
     pub by_default: Vec<SyscallFailure>,
-    /// These need a world that differs from the golden run's in more than a fault, so the user has to name them.
+    /// The failures that are injected only if `--errors` names them, because they presume another environment than the
+    /// golden run's, such as a missing file.
     pub opt_in: Vec<SyscallFailure>,
 }
 
@@ -32,7 +36,7 @@ impl fmt::Display for SyscallFailure {
 }
 
 impl SyscallFailure {
-    /// Those of `--errors`.
+    /// Parses the failures that `--errors` names.
     pub fn from_spec(spec: &CampaignSpec) -> Result<Vec<Self>, OptionError> {
         let known = || (1..=EHWPOISON).map(Self::Error).chain([Self::Short, Self::Delay]);
         let find = |name: &String| {
@@ -45,7 +49,7 @@ impl SyscallFailure {
         spec.calls.errors.iter().map(find).collect()
     }
 
-    /// Whether it can go on happening.
+    /// Whether this failure can be permanent for a family of calls, so that the later calls fail too.
     pub fn can_persist(self, family: SyscallFamily) -> bool {
         let is_traceable = !matches!(family, SyscallFamily::Control | SyscallFamily::Lock | SyscallFamily::Descriptor);
         let is_reported_once = matches!(family, SyscallFamily::Close | SyscallFamily::Sync);
@@ -53,7 +57,8 @@ impl SyscallFailure {
     }
 }
 
-/// Such an error is the whole machine's, and when it lasts it hits other files too.
+/// Whether an error means that a resource ran out, as `ENOSPC` does. If such an error is permanent, it also fails later
+/// calls on other files.
 pub fn is_resource_exhaustion(errno: i32) -> bool {
     matches!(errno, ENOSPC | EDQUOT | EROFS | EMFILE | ENFILE | ENOMEM)
 }
@@ -72,7 +77,7 @@ impl PossibleSyscallFailures {
         self.by_default.contains(&failure) || self.opt_in.contains(&failure)
     }
 
-    /// `handlers` says whether the process has any signal handler, and whether one that does not restart calls.
+    /// Lists the failures that a call can have. `handlers` decides whether a signal could interrupt it.
     pub fn for_request(request: &DecodedSyscall, handlers: InstalledSignalHandlers) -> Self {
         let mut possible = Self::default();
         match request.family() {
@@ -94,7 +99,7 @@ impl PossibleSyscallFailures {
             }
             SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => possible.add_errors(true, &[EADDRINUSE]),
             SyscallFamily::Accept => possible.add_errors(true, &[EMFILE, ENFILE]),
-            // Any handler ends these waits, and so does being stopped and continued.
+            // Any signal handler interrupts these calls, and so does stopping and continuing the process.
             SyscallFamily::Poll | SyscallFamily::Sleep => possible.add_errors(handlers.any, &[EINTR]),
             SyscallFamily::Wait if request.argument("flags").is_some_and(|flags| flags as i32 & WNOHANG == 0) => {
                 possible.add_errors(handlers.interrupting, &[EINTR])
@@ -128,7 +133,8 @@ impl PossibleSyscallFailures {
                     self.add(true, &[SyscallFailure::Short]);
                 }
             }
-            // A program that waits for readiness rightly takes these to mean that there is nothing more for now.
+            // A program that polls for readiness rightly takes these failures to mean that no more can be transferred
+            // yet.
             IoBackingKind::Pipe | IoBackingKind::Tcp if !blocks => {
                 self.add(false, &[SyscallFailure::Short, SyscallFailure::Error(EAGAIN)])
             }
@@ -138,7 +144,7 @@ impl PossibleSyscallFailures {
             self.add_errors(true, &[ECONNRESET, ETIMEDOUT]);
         }
         if blocks || request.medium == IoBackingKind::Disk {
-            // Files on FUSE and network file systems can be waited for, too.
+            // Disk I/O can block interruptibly too, on FUSE and network file systems.
             self.add_errors(handlers.interrupting, &[EINTR]);
             self.add(true, &[SyscallFailure::Delay]);
         }
@@ -161,7 +167,7 @@ impl PossibleSyscallFailures {
 
     fn add_disk_failures(&mut self, family: SyscallFamily, request: &DecodedSyscall) {
         let errors: &[i32] = match family {
-            // The first is all that one with nothing to write back can give.
+            // Of these, a sync with nothing to write back can give only `EIO`.
             SyscallFamily::Close | SyscallFamily::Sync => &[EIO, ENOSPC, EDQUOT],
             SyscallFamily::Stat
             | SyscallFamily::Access
@@ -188,9 +194,11 @@ impl PossibleSyscallFailures {
     }
 }
 
+/// The kinds of signal handlers that a process has installed, which decide whether its calls can fail with `EINTR`.
 #[derive(Clone, Copy, Default)]
 pub struct InstalledSignalHandlers {
+    /// Whether the process has a handler for any asynchronous signal.
     pub any: bool,
-    /// One was installed without `SA_RESTART`.
+    /// Whether one of the handlers was installed without `SA_RESTART`.
     pub interrupting: bool,
 }

@@ -8,31 +8,35 @@ use translator::{DecodedInstruction, RegisterId, StateWord};
 
 const INT3: u8 = 0xcc;
 
+/// The value that a faulted function returns: an integer or pointer in `rax`, or a double in `xmm0`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum InjectedReturnValue {
     Integer(i64),
-    /// The bits of a double.
+    /// The IEEE 754 bits of a double.
     Real(u64),
 }
 
+/// A fault that makes a function return a given value without executing its body.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FunctionReturnFault {
-    /// Of the function.
+    /// The address of the function's first instruction.
     pub(super) address: u64,
     pub(super) value: InjectedReturnValue,
-    /// With the address of the function that tells where `errno` is.
+    /// The value to store in `errno`, and the address of `__errno_location`, which tells where to store it.
     pub(super) errno: Option<(i32, u64)>,
+    /// Whether every later call of the function fails too.
     pub(super) lasts: bool,
 }
 
 impl FunctionReturnFault {
-    /// For a tracee at the function's first instruction.
+    /// Makes a tracee that is at the function's first instruction return to the caller. Returns false if the return
+    /// address cannot be read.
     fn force_return(&self, tracee: &mut Tracee) -> Result<bool> {
         let Ok([return_address]) = tracee.read_words(tracee.registers.rsp) else { return Ok(false) };
         if let Some((errno, function)) = self.errno
             && let Some(errno_address) = call_in_tracee(tracee, function)?
         {
-            // A program that has lost its thread's storage is beyond telling.
+            // If the thread's storage is not writable, the program has no `errno` to set, but the call still fails.
             let _ = tracee.write(errno_address, &errno.to_ne_bytes());
         }
         tracee.registers.rip = return_address;
@@ -45,7 +49,8 @@ impl FunctionReturnFault {
     }
 }
 
-/// Steps through a function of a few instructions, unseen by the program and by the clock.
+/// Single-steps through a function of a few instructions and returns its result. The registers are restored, and the
+/// translator does not count the instructions.
 fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
     const MAX_STEPS: usize = 16;
     tracee.skip_syscall();
@@ -64,7 +69,7 @@ fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
 
 impl InjectionHook for FunctionReturnFault {
     fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
-        // Only a golden run that does not repeat can be somewhere else.
+        // The run can be at another address only if the program is not deterministic.
         run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(run.tracee)?;
         if !(self.lasts && run.effects.applied) {
             return Ok(FaultContinuation::Done);

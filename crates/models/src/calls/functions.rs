@@ -1,4 +1,5 @@
-//! `call`: a function does nothing, and returns a given value or error. By default the functions that allocate memory.
+//! The `call` model: a function skips its body and returns a given value or error. By default, the model faults the
+//! functions that allocate memory.
 
 use super::failures::SyscallFailure;
 use super::function_fault::{FunctionReturnFault, InjectedReturnValue};
@@ -23,7 +24,7 @@ use translator::{FaultSiteFilter, StopCondition, Translator};
 
 const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
 
-/// How the C library's functions report failure: the value, and the error number.
+/// Returns the value and the `errno` with which a function of the C library reports failure, if it is a known one.
 fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
     Some(match function {
         "posix_memalign" => ("ENOMEM", None),
@@ -41,6 +42,7 @@ fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
     })
 }
 
+/// Parses a return value: an integer, `NULL`, a Boolean, an error name such as `-ENOMEM`, or a floating-point number.
 fn parse_value(text: &str) -> Option<InjectedReturnValue> {
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
     let errno =
@@ -56,7 +58,7 @@ fn parse_value(text: &str) -> Option<InjectedReturnValue> {
     integer.or(text.parse::<f64>().ok().map(|real| InjectedReturnValue::Real(real.to_bits())))
 }
 
-/// Those of `--returns`.
+/// Parses the values that `--returns` gives.
 pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValue>, OptionError> {
     let parse = |text: &String| {
         parse_value(text).ok_or_else(|| {
@@ -66,17 +68,21 @@ pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValu
     spec.calls.returns.iter().map(parse).collect()
 }
 
+/// The model that makes calls of named functions fail.
 pub struct FunctionFaultModel {
     context: FaultModelContext,
     names: Vec<String>,
     errors: Vec<i32>,
 }
 
+/// A call that the golden run made to one of the functions to be faulted.
 struct ObservedFunctionCall {
+    /// The index of the function in the model's `names`.
     function: usize,
+    /// The number of instructions before the function's entry.
     moment: u64,
     address: u64,
-    /// Of `__errno_location`.
+    /// The address of `__errno_location`, if the program has that function.
     errno_function: Option<u64>,
     path: Option<String>,
 }
@@ -152,7 +158,7 @@ impl FunctionFaultModel {
     }
 }
 
-/// The file that a function's first argument may stand for, as a path or as a descriptor.
+/// Returns the file that a function's first argument refers to, read as a path or else as a descriptor.
 fn file_argument(tracee: &Tracee) -> Option<PathBuf> {
     let (pid, argument) = (tracee.pid(), tracee.registers.rdi);
     match tracee.read_string(argument) {

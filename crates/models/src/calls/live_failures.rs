@@ -18,6 +18,7 @@ pub struct LiveSyscallFailures {
 }
 
 impl LiveSyscallFailures {
+    /// Checks and compiles the call options of `spec`. Short transfers and delays are refused.
     pub fn new(spec: &CampaignSpec) -> Result<Self, OptionError> {
         validate_call_options(spec)?;
         let errno = |failure| match failure {

@@ -1,4 +1,4 @@
-//! Faults of calls: system calls that fail or get bad parameters, and functions that return an error.
+//! Models of faults in calls: system calls that fail or get bad parameters, and functions that return an error.
 
 mod failures;
 mod function_fault;
@@ -24,7 +24,7 @@ pub use syscall_fault::{PersistentSyscallFault, SyscallFault};
 use crate::{CampaignSpec, FaultModelName, OptionError};
 use failures::SyscallFailure;
 
-/// Finds what is wrong without running anything. Only a run tells which functions there are.
+/// Checks the call options without running the program. Function names are checked later, against the golden run.
 pub fn validate_call_options(spec: &CampaignSpec) -> Result<(), OptionError> {
     let unknown = spec.calls.names.iter().find(|name| signatures::families_named(name).is_empty());
     if let Some(name) = unknown.filter(|_| !spec.has_model(FaultModelName::Call)) {

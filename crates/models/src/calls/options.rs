@@ -7,7 +7,8 @@ pub(super) fn path_globs(spec: &CampaignSpec) -> Result<PathGlobs, OptionError> 
     PathGlobs::compile("--path", &spec.calls.paths, spec.directory.path())
 }
 
-/// Whether a call fails just once (false), from then on (true), or both.
+/// Returns the variants of each call fault to list: `false` for one that fails a single call, and `true` for a
+/// permanent one.
 pub(super) fn persistence_modes(spec: &CampaignSpec) -> &'static [bool] {
     match spec.persistence {
         None => &[false, true],

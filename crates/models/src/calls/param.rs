@@ -1,15 +1,17 @@
-//! `param`: one parameter of a system call has a bit flipped, or a value that is invalid for its type.
+//! The `param` model: one parameter of a system call gets a flipped bit, or a value that is invalid for its type.
 
 use super::signatures::SyscallParameterType;
 use super::syscall_fault::SyscallFaultEffect;
 use super::{ObservedSyscall, SyscallFault, SyscallFaultModel};
 use crate::{FaultAction, FaultLabel, PlannedFault};
 
+/// The model that corrupts the parameters of system calls.
 pub struct SyscallParameterModel;
 
-/// Nothing is ever mapped there.
+/// An address in the first page, where nothing is ever mapped.
 const UNMAPPED_ADDRESS: u64 = 0x10;
 
+/// Returns the effects that give the parameter at `index` an invalid value, each with a description of the value.
 fn invalid_values(kind: SyscallParameterType, index: usize) -> Vec<(SyscallFaultEffect, &'static str)> {
     let values: &[(u64, &str)] = match kind {
         SyscallParameterType::Descriptor => {
@@ -53,6 +55,7 @@ impl SyscallFaultModel for SyscallParameterModel {
             for bit in 0..width {
                 add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}"));
             }
+            // A value that equals the original in the bits which the kernel reads would be no fault.
             let is_new = |value: u64| (value ^ call.request.arguments[index]) << (64 - width) != 0;
             for (effect, value) in invalid_values(kind, index) {
                 if !matches!(effect, SyscallFaultEffect::Set(_, value) if !is_new(value)) {

@@ -1,4 +1,4 @@
-//! Looks at each system call of a golden run, before and after it is made.
+//! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
 use super::failures::InstalledSignalHandlers;
 use super::options::path_globs;
@@ -30,9 +30,10 @@ pub struct ObservedSyscall {
     pub request: DecodedSyscall,
     pub result: i64,
     pub handlers: InstalledSignalHandlers,
-    /// For a call that flushes a file, the latest write to it since the last such call.
+    /// For a call that syncs or closes a file, the undo record of the latest buffered write since the file was last
+    /// flushed.
     pub unflushed: Option<WriteUndoRecord>,
-    /// Its files, as rows name them.
+    /// The call's files, as the results name them.
     pub display_paths: Option<String>,
     moment: u64,
     match_key: u64,
@@ -55,26 +56,30 @@ struct HandledSignals {
     interrupting: u64,
 }
 
+/// The state that the profile keeps for one process between two calls of `execve`.
 struct ProcessImageState {
     backtracer: Backtracer,
     signals: HandledSignals,
 }
 
-/// What becomes of a call if it succeeds.
+/// A system call in progress, with the updates to make to the profile if it succeeds.
 struct PendingSyscall {
+    /// The key of the call site and the call itself, if the options select the call for faults.
     candidate: Option<(u64, ObservedSyscall)>,
-    /// A file, and the write to it that is then unflushed, if any.
+    /// The file that the call writes to or flushes, with the write that is left unflushed afterwards, if any.
     file: Option<(FileId, Option<WriteUndoRecord>)>,
 }
 
+/// A recorder of a run's system calls, which keeps a sample of the successful ones for each call site.
 pub struct SyscallProfile {
     context: FaultModelContext,
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
     images: FxHashMap<u64, ProcessImageState>,
+    /// The latest buffered write to each file that has not been flushed since.
     unflushed: FxHashMap<FileId, WriteUndoRecord>,
     pending: FxHashMap<Pid, PendingSyscall>,
-    /// How many calls there have been of each likeness.
+    /// The number of calls so far with each match key.
     counts: FxHashMap<u64, u64>,
     sampler: CallSiteSampler<ObservedSyscall>,
     calls: u64,
@@ -110,6 +115,7 @@ impl SyscallProfile {
                 && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync))
     }
 
+    /// Returns the numbers of the system calls at which the profile needs the program to stop.
     pub fn traced_calls(&self) -> Vec<i64> {
         let needed = signatures::all().filter(|call| self.traces_family(call.family));
         needed.map(|call| call.number).chain([libc::SYS_rt_sigaction]).collect()
@@ -123,7 +129,8 @@ impl SyscallProfile {
             .or_insert_with(|| ProcessImageState { backtracer: Backtracer::new(&self.context.objects), signals })
     }
 
-    /// A name with only the lengths of its temporary parts, which the C library draws from the real clock.
+    /// Replaces the temporary components of a path with as many `X`s, in timed mode. The C library derives such names
+    /// from the real clock, so they differ between runs.
     fn normalize_path(&self, name: &Path) -> PathBuf {
         if !self.context.timed || !name.is_absolute() || name.starts_with("/proc") || name.exists() {
             return name.into();
@@ -137,8 +144,8 @@ impl SyscallProfile {
         }
     }
 
-    /// The call that a thread is about to make, unless it is the loader's, with what it has in common with the calls
-    /// like it and how many of those came before. That is all by which a call is known again in timed mode.
+    /// Decodes and counts the call that a thread is about to make. Returns `None` for a call that is not traced, and
+    /// for a call by the dynamic loader unless `--loader` is given.
     pub fn identify(
         &mut self,
         tracee: &Tracee,
@@ -161,7 +168,8 @@ impl SyscallProfile {
         Ok(Some(IdentifiedSyscall { request, match_key, earlier_matches }))
     }
 
-    /// `instructions` is the count so far, unless the run is timed. True if [`after`](Self::after) has to follow.
+    /// Records a call that a thread is entering. `instructions` is the count so far, or `None` in timed mode. Returns
+    /// true if [`on_syscall_exit`](Self::on_syscall_exit) has to follow.
     pub fn on_syscall_entry(
         &mut self,
         tracee: &Tracee,
@@ -208,6 +216,7 @@ impl SyscallProfile {
         Ok(true)
     }
 
+    /// Records the result of a thread's call. A call that failed by itself is not faulted.
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
         let Some(PendingSyscall { candidate, file }) = self.pending.remove(&thread) else { return };
         if ERROR_RESULTS.contains(&result) {
@@ -227,6 +236,7 @@ impl SyscallProfile {
         }
     }
 
+    /// Lists a model's faults for the calls that were sampled.
     pub fn list_faults(self, model: &Rc<dyn SyscallFaultModel>) -> FaultListing {
         let faults_of = |observed: &ObservedSyscall| {
             let mut planned_faults = model.faults(observed);
@@ -242,7 +252,7 @@ impl SyscallProfile {
         FaultListing { calls: self.calls, ..self.sampler.list_faults(faults_of) }
     }
 
-    /// Takes a golden run under the clock to its end.
+    /// Runs a golden run in exact mode to its end, and records its system calls.
     pub fn record_run(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<Termination> {
         loop {
             if let AdvanceOutcome::Ended(termination) =
@@ -260,8 +270,10 @@ impl SyscallProfile {
                 return Ok(termination);
             }
             let result = match run.tracee.registers {
+                // A successful `execve` does not return.
                 _ if run.exec_count != caller.image => 0,
                 registers if registers.rip == returns_to => registers.rax as i64,
+                // A signal has diverted the thread from the call.
                 _ => -i64::from(libc::EINTR),
             };
             self.on_syscall_exit(run.tracee.pid(), result);
@@ -272,7 +284,7 @@ impl SyscallProfile {
 impl ProcessImageState {
     fn record_sigaction(&mut self, tracee: &Tracee) {
         let [signal, action, ..] = tracee.registers.syscall_arguments();
-        // Nothing sends these while a call waits. The last two are the C library's own.
+        // These signals do not arrive while a call blocks. The last two are internal to the C library.
         let is_synchronous = matches!(
             signal as i32,
             libc::SIGILL | libc::SIGTRAP | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE | libc::SIGSEGV | 32 | 33
@@ -292,7 +304,7 @@ impl ProcessImageState {
 }
 
 impl ObservedSyscall {
-    /// As in `write(out.txt)`.
+    /// Formats the call with its files, as in `write(out.txt)`.
     pub fn describe(&self) -> String {
         let name = self.request.signature.name();
         self.display_paths.as_ref().map_or(name.into(), |files| format!("{name}({files})"))
@@ -316,7 +328,8 @@ impl InjectionHook for SyscallProfile {
     }
 }
 
-/// A model whose faults follow from the system calls of the golden run.
+/// A fault model that derives its faults from the system calls of the golden run.
 pub trait SyscallFaultModel {
+    /// Returns the faults that can be injected into one call.
     fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault>;
 }

@@ -1,4 +1,4 @@
-//! A system call that is about to be made, and the file that it is about.
+//! Decodes a system call that is about to be made, and finds the files that it operates on.
 
 use super::signatures::{SyscallFamily, SyscallSignature};
 use crate::globs::PathGlobs;
@@ -14,38 +14,42 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use tracer::kernel::{fd_path, open_flags, proc_fd_link};
 
+/// The kind of object that a system call operates on, which decides how the call can fail.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum IoBackingKind {
     /// A file, a directory or a name on a disk.
     Disk,
-    /// A pipe, or a local socket that is like one.
+    /// A pipe or a Unix stream socket.
     Pipe,
     Tcp,
-    /// What the kernel makes up, such as `/proc` and `/dev/null`, or no file at all.
+    /// A virtual file, such as those in `/proc` and `/dev`, another kind of socket, or no file at all.
     Other,
 }
 
 /// The device and inode numbers of a file, which identify it even if it is renamed.
 pub type FileId = (u64, u64);
 
+/// A system call at its entry, with its arguments resolved to files.
 pub struct DecodedSyscall {
     pub signature: SyscallSignature,
     pub arguments: [u64; 6],
-    /// Two for a rename or a link.
+    /// The files that the call operates on. A rename or a hard link has two.
     pub paths: Vec<PathBuf>,
     pub medium: IoBackingKind,
-    /// Those that the file is, or is being, opened with.
+    /// The flags with which the file was opened, or is being opened.
     pub flags: i32,
     /// Whether the call names its file by a path.
     pub by_path: bool,
 }
 
-/// How to take a write back: what a disk holds that never got it.
+/// The state of a file before a write, with which the write can be undone as if it had never reached the disk.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WriteUndoRecord {
+    /// The length of the file before the write.
     length: u64,
+    /// The position at which the write starts.
     offset: u64,
-    /// The start of what it wrote over.
+    /// The file's previous content at `offset`, up to 4 KiB of it.
     old: Vec<u8>,
 }
 
@@ -66,6 +70,8 @@ fn medium_of_file(file: &Metadata, link: &Path, name: &Path) -> IoBackingKind {
 }
 
 impl DecodedSyscall {
+    /// Decodes the call that a tracee is entering. A path or a descriptor that is invalid is left out, since the kernel
+    /// will refuse it anyway.
     pub fn decode(tracee: &Tracee, signature: SyscallSignature) -> Self {
         let pid = tracee.pid();
         let arguments = tracee.registers.syscall_arguments();
@@ -98,6 +104,7 @@ impl DecodedSyscall {
         self.signature.family
     }
 
+    /// Returns the value of the parameter that has this name in the call's signature.
     pub fn argument(&self, name: &str) -> Option<u64> {
         Some(self.arguments[self.signature.position(name)?])
     }
@@ -110,7 +117,7 @@ impl DecodedSyscall {
         fs::metadata(proc_fd_link(tracee.pid(), self.descriptor().filter(|&fd| fd >= 0)?)).ok()
     }
 
-    /// Of the open file. `/proc` tells it even in a container that forbids borrowing the descriptor.
+    /// Reads a field of the descriptor's `fdinfo` file, which works even in a container that forbids `pidfd_getfd`.
     fn fdinfo_field(&self, tracee: &Tracee, field: &str, radix: u32) -> Option<u64> {
         ProcStatus::read(&format!("/proc/{}/fdinfo/{}", tracee.pid(), self.descriptor()?))
             .ok()?
@@ -118,17 +125,18 @@ impl DecodedSyscall {
             .ok()
     }
 
+    /// Whether one of the call's files matches the patterns, or there are no patterns.
     pub fn matches_paths(&self, paths: &PathGlobs) -> bool {
         paths.is_empty() || self.paths.iter().any(|name| paths.matches(name))
     }
 
-    /// What tells its file from all others, whatever it is renamed to.
+    /// Returns the identity of the file behind the call's descriptor, if that file is on a disk.
     pub fn file_id(&self, tracee: &Tracee) -> Option<FileId> {
         let found = self.file_metadata(tracee).filter(|_| self.medium == IoBackingKind::Disk)?;
         Some((found.dev(), found.ino()))
     }
 
-    /// For a write to a disk.
+    /// Saves what is needed to undo this call, which must be a write to a file on a disk.
     pub fn write_undo(&self, tracee: &Tracee) -> Option<WriteUndoRecord> {
         const MAX_SAVED_BYTES: u64 = 4096;
         let length = self.file_metadata(tracee)?.len();
@@ -146,6 +154,7 @@ impl DecodedSyscall {
 }
 
 impl WriteUndoRecord {
+    /// Undoes the write in the file that the tracee has open as `fd`.
     pub fn apply(&self, tracee: &Tracee, fd: i32) -> std::io::Result<()> {
         let file = File::options().write(true).open(proc_fd_link(tracee.pid(), fd))?;
         let length = file.metadata()?.len().min(self.length);

@@ -1,4 +1,7 @@
-//! The calls of a golden run by where they are made from, and which of them stand for the rest if there are many.
+//! Groups the calls of a golden run by call site, and samples them if there are too many to fault them all.
+//!
+//! Each call gets a random rank, and the calls with the lowest ranks are chosen. The first and last few calls of a site
+//! always rank first. Sampling by site keeps a call in a hot loop from crowding out one that is made only once.
 
 use crate::{FaultListing, FaultModelContext, ListedFault, SeededRng, scope};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -8,26 +11,30 @@ use std::path::Path;
 use std::sync::Arc;
 use tracer::backtrace::CodeLocation;
 
-/// Up to so many calls, every one is faulted.
+/// The largest number of calls in a run for which every call is faulted.
 const MAX_UNSAMPLED_CALLS: usize = 1000;
-/// Beyond that, so many of each call site: those at its two ends, and a random sample of the others.
+/// The number of calls that are faulted at each call site when calls are sampled, unless `-n` needs more.
 const SAMPLES_PER_SITE: usize = 16;
+/// The number of a site's first calls, and of its last calls, that are always in the sample.
 const KEPT_AT_EACH_END: usize = 3;
-/// How many frames outside the C library tell one call site from another.
+/// The number of stack frames outside the C library that identify a call site.
 const CALL_SITE_DEPTH: usize = 8;
 
+/// The calls from one call site that are candidates for the sample.
 struct CallSiteSamples<T> {
-    /// The calls that may yet be chosen, each with its rank: the lowest go first.
+    /// The calls that may yet be chosen, each with its rank. The lowest ranks are chosen first.
     kept: Vec<(u64, T)>,
     call_count: usize,
 }
 
+/// A seeded reservoir sampler that keeps a bounded number of calls for each call site.
 pub struct CallSiteSampler<T> {
     context: FaultModelContext,
-    /// In the order of their first calls.
+    /// The call sites, in the order of their first calls.
     sites: Vec<CallSiteSamples<T>>,
+    /// The index in `sites` for each key that [`site_key`](Self::site_key) has given.
     by_key: FxHashMap<u64, usize>,
-    /// What `--in` names in each object.
+    /// A cache of the address ranges that `--in` names in each ELF object.
     scopes: FxHashMap<Arc<str>, Vec<Range<u64>>>,
     rng: SeededRng,
 }
@@ -43,7 +50,8 @@ impl<T> CallSiteSampler<T> {
         }
     }
 
-    /// A number for the call site of a backtrace and whatever else sets a call apart. `None` if `--in` leaves it out.
+    /// Hashes a backtrace and a `discriminator` into the key of a call site. Returns `None` if `--in` excludes the
+    /// call.
     pub fn site_key(&mut self, frames: &[CodeLocation], discriminator: impl Hash) -> Option<u64> {
         let Self { context, scopes, .. } = self;
         let is_in_scope = |frame: &CodeLocation| {
@@ -55,7 +63,7 @@ impl<T> CallSiteSampler<T> {
                 .or_insert_with(|| scope::object_scope_ranges(&context.spec.scope, Path::new(&**path), &elf));
             ranges.iter().any(|range| range.contains(&frame.address))
         };
-        // Generated code is somewhere else in every run.
+        // Frames outside any object are left out, because JIT-compiled code has another address in every run.
         let program_frames =
             frames.iter().filter(|frame| !frame.is_in_runtime() && frame.object.is_some()).take(CALL_SITE_DEPTH);
         (context.spec.scope.is_empty() || frames.iter().any(is_in_scope))
@@ -66,6 +74,7 @@ impl<T> CallSiteSampler<T> {
         MAX_UNSAMPLED_CALLS.max(self.context.spec.faults.unwrap_or(0) as usize)
     }
 
+    /// Offers a call to the sample of the call site that has the key `site`.
     pub fn add(&mut self, site: u64, call: T) {
         let max = self.max_per_site();
         let index = *self.by_key.entry(site).or_insert(self.sites.len());
@@ -84,7 +93,8 @@ impl<T> CallSiteSampler<T> {
         }
     }
 
-    /// The faults of the calls that are chosen, which are enough for `-n` if there are that many.
+    /// Lists the faults of the sampled calls. The sample grows until it has enough faults for `-n`, or has every kept
+    /// call.
     pub fn list_faults(mut self, faults_of: impl Fn(&T) -> Vec<ListedFault>) -> FaultListing {
         for site in &mut self.sites {
             for (rank, _) in site.kept.iter_mut().rev().take(KEPT_AT_EACH_END) {

@@ -3,7 +3,8 @@
 use libc::*;
 use serde::{Deserialize, Serialize};
 
-/// Calls that do one job. Naming any of them means them all.
+/// A group of system calls that do the same job, such as `write` and `pwritev`. Naming one in `--calls` selects them
+/// all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SyscallFamily {
     Read,
@@ -35,7 +36,7 @@ pub enum SyscallFamily {
     Bind,
     Accept,
     Poll,
-    // Those from here on are not `io`.
+    // `--calls io` selects the families above this line.
     Descriptor,
     Map,
     Unmap,
@@ -51,6 +52,7 @@ pub enum SyscallFamily {
     Limit,
 }
 
+/// The type of a system call's parameter, which decides the invalid values that the `param` model gives it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SyscallParameterType {
     Descriptor,
@@ -60,10 +62,12 @@ pub enum SyscallParameterType {
     Int,
 }
 
+/// The number, family and parameters of a system call that can be faulted.
 pub struct SyscallSignature {
     pub number: i64,
     pub family: SyscallFamily,
-    /// Their names, which also tell their types.
+    /// The parameters' names, separated by spaces. A name also determines the type, and `_` is a parameter to leave
+    /// alone.
     parameters: &'static str,
 }
 
@@ -146,7 +150,7 @@ const SYSCALL_TABLE: &[(SyscallFamily, &[(i64, &str)])] = &[
     (Sleep, &[(SYS_nanosleep, "time time_left"), (SYS_clock_nanosleep, "clock flags time time_left")]),
     (Clock, &[(SYS_clock_gettime, "clock time"), (SYS_gettimeofday, "time"), (SYS_time, "time")]),
     (Random, &[(SYS_getrandom, "buffer count flags")]),
-    // A child would start with the corrupted registers.
+    // These calls list no parameters to corrupt, because the child would inherit the corrupted registers.
     (Spawn, &[(SYS_clone, ""), (SYS_fork, ""), (SYS_vfork, "")]),
     (Exec, &[(SYS_execve, "path arguments environment")]),
     (Wait, &[(SYS_wait4, "pid buffer flags"), (SYS_waitid, "type pid buffer flags")]),
@@ -155,24 +159,26 @@ const SYSCALL_TABLE: &[(SyscallFamily, &[(i64, &str)])] = &[
     (Limit, &[(SYS_prlimit64, "pid resource buffer old_buffer")]),
 ];
 
-/// What the C library or a manual calls some of them.
+/// Other names under which the C library or the manual pages know some families of calls.
 #[rustfmt::skip]
 const ALIASES: &[(&str, SyscallFamily)] = &[
     ("pread", Read), ("recv", Read), ("pwrite", Write), ("send", Write), ("fstatat", Stat), ("getdents", List),
     ("exec", Exec), ("wait", Wait), ("waitpid", Wait), ("sleep", Sleep), ("clone3", Spawn), ("sync", Sync),
 ];
 
+/// Returns the signature of every system call that can be faulted.
 pub fn all() -> impl Iterator<Item = SyscallSignature> {
     SYSCALL_TABLE.iter().flat_map(|&(family, calls)| {
         calls.iter().map(move |&(number, parameters)| SyscallSignature { number, family, parameters })
     })
 }
 
+/// Returns every name of a system call or a family that `--calls` accepts.
 pub fn names() -> impl Iterator<Item = &'static str> {
     all().map(|call| call.name()).chain(ALIASES.iter().map(|(name, _)| *name)).chain(["io"])
 }
 
-/// None if the name is unknown.
+/// Returns the families that a name in `--calls` selects, which are none if the name is unknown.
 pub fn families_named(name: &str) -> Vec<SyscallFamily> {
     let name = name.to_lowercase();
     let is_named =
@@ -182,6 +188,7 @@ pub fn families_named(name: &str) -> Vec<SyscallFamily> {
 }
 
 impl SyscallFamily {
+    /// Returns the numbers of the family's system calls.
     pub fn numbers(self) -> Vec<i64> {
         all().filter(|call| call.family == self).map(|call| call.number).collect()
     }
@@ -196,11 +203,12 @@ impl SyscallSignature {
         syscalls::Sysno::new(self.number as usize).map_or("", |call| call.name())
     }
 
+    /// Returns the index of the parameter with this name.
     pub fn position(&self, parameter: &str) -> Option<usize> {
         self.parameters.split(' ').position(|name| name == parameter)
     }
 
-    /// Each with its position.
+    /// Returns the index, name and type of each parameter that can be corrupted.
     pub fn parameters(&self) -> impl Iterator<Item = (usize, &'static str, SyscallParameterType)> {
         let named = self.parameters.split_whitespace().enumerate().filter(|(_, name)| *name != "_");
         named.map(|(index, name)| (index, name, parameter_type(name)))

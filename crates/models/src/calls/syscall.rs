@@ -1,4 +1,4 @@
-//! `syscall`: each call fails in each way that the kernel could fail it there.
+//! The `syscall` model: each system call of the golden run fails in each way that the kernel could really fail it.
 
 use super::failures::{PossibleSyscallFailures, SyscallFailure};
 use super::options::persistence_modes;
@@ -11,11 +11,14 @@ use anyhow::Result;
 use std::time::Duration;
 use tracer::kernel::SyscallDelay;
 
-/// In timed mode a delay really takes its time.
+/// The default length of a delay in exact mode, where time is virtual.
 const DEFAULT_DELAY: Duration = Duration::from_secs(10);
+/// The default length of a delay in timed mode, where the run really waits.
 const DEFAULT_TIMED_DELAY: Duration = Duration::from_millis(100);
 
+/// The model that makes system calls fail with an error, transfer fewer bytes, or return late.
 pub struct SyscallFailureModel {
+    /// The failures that `--errors` names. If there are none, each call gets its default failures.
     requested: Vec<SyscallFailure>,
     persistence_modes: &'static [bool],
     delay: SyscallDelay,
@@ -25,13 +28,14 @@ impl SyscallFailureModel {
     pub fn new(FaultModelContext { spec, timed, .. }: FaultModelContext) -> Result<Self> {
         let named = SyscallFailure::from_spec(&spec)?;
         let length = spec.calls.delay.unwrap_or(if timed { DEFAULT_TIMED_DELAY } else { DEFAULT_DELAY });
-        // Unless delays are what the user is after, a later time stamp in the output must not be a finding.
+        // Unless the user asks for delays, a later time stamp in the output must not count as data corruption.
         let delay =
             SyscallDelay { length, moves_date: named.contains(&SyscallFailure::Delay) || spec.calls.delay.is_some() };
         Ok(Self { requested: named, persistence_modes: persistence_modes(&spec), delay })
     }
 
-    /// With what the row says of it. `None` if the call, as it turned out, has no room for the failure.
+    /// Returns the effect that produces a failure in a call, and its description. Returns `None` if the failure cannot
+    /// happen to this call, as a short transfer cannot to a write of one byte.
     fn effect(&self, failure: SyscallFailure, call: &ObservedSyscall) -> Option<(SyscallFaultEffect, String)> {
         let (request, family) = (&call.request, call.request.family());
         Some(match failure {
@@ -39,7 +43,7 @@ impl SyscallFailureModel {
                 (SyscallFaultEffect::Delay(self.delay), format!("is delayed by {:?}", self.delay.length))
             }
             SyscallFailure::Short => {
-                // A pipe keeps small writes whole.
+                // Writes of up to `PIPE_BUF` bytes to a pipe are atomic.
                 let min = if request.medium == IoBackingKind::Pipe { libc::PIPE_BUF as i64 + 1 } else { 2 };
                 request.argument("count").or(request.argument("iov")).filter(|_| call.result >= min)?;
                 let length = call.result as u64 / 2;

@@ -1,4 +1,4 @@
-//! What a fault does to a system call, and to those that follow if it lasts.
+//! Applies a fault to a system call, and to the later calls if the fault is permanent.
 
 use super::failures::{PossibleSyscallFailures, SyscallFailure, is_resource_exhaustion};
 use super::options::path_globs;
@@ -22,35 +22,41 @@ const IOVEC_SIZE: u64 = 16;
 /// The offset of `iov_len` in a `struct iovec`.
 const IOVEC_LENGTH_OFFSET: u64 = 8;
 
+/// The change that a fault makes to a system call's arguments, result or timing.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SyscallFaultEffect {
-    /// The call does nothing, and gives this error.
+    /// The call is skipped, and returns this error number.
     Fail(i32),
-    /// The call does its work, but reports that an earlier write has failed.
+    /// The call is made, but reports with this error number that an earlier write has failed. That write is undone.
     #[serde(rename = "Late")]
     DeferredWriteError(i32, WriteUndoRecord),
-    /// Only so many bytes are transferred.
+    /// The call transfers only this many bytes.
     Short(u64),
+    /// The call returns late.
     Delay(SyscallDelay),
-    /// The parameter at this position gets a bit flipped, a value, or a text of some length.
+    /// The parameter at this index has this bit inverted.
     Flip(usize, u32),
+    /// The parameter at this index is replaced with this value.
     Set(usize, u64),
+    /// The parameter at this index is replaced with a pointer to a string of this length.
     Text(usize, usize),
 }
 
+/// A fault in one system call, which may go on to fail later calls.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SyscallFault {
     pub number: i64,
-    /// See [`Census::identify`](super::Census::identify).
+    /// The hash by which timed mode recognises the call. See
+    /// [`SyscallProfile::identify`](super::SyscallProfile::identify).
     #[serde(rename = "likeness")]
     pub match_key: u64,
     effect: SyscallFaultEffect,
-    /// If it lasts, the files that it is about.
+    /// The files of the faulted call if the fault is permanent, or `None` if it is transient.
     #[serde(rename = "lasts_for")]
     persistent_paths: Option<Vec<SerializableOsString>>,
 }
 
-/// Fails the later calls of a fault that lasts.
+/// The lasting part of a permanent system call fault, which fails the later calls of the same family.
 pub struct PersistentSyscallFault {
     errno: i32,
     family: SyscallFamily,
@@ -58,7 +64,8 @@ pub struct PersistentSyscallFault {
     paths: PathGlobs,
 }
 
-/// What a call returns that fails. `brk` has no error, and gives the old end of the heap.
+/// Returns the result of a call that fails with `errno`. `brk` has no error numbers, and returns the old end of the
+/// heap.
 fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
     if number == libc::SYS_brk { tracee.syscall(number, &[0]) } else { Ok(-i64::from(errno)) }
 }
@@ -73,6 +80,7 @@ impl SyscallFault {
         SyscallSignature::from_number(self.number).context("a fault is in an unknown system call")
     }
 
+    /// Returns the part of the fault that fails later calls, or `None` if the fault is transient.
     pub fn persistent_fault(&self, spec: &CampaignSpec) -> Result<Option<PersistentSyscallFault>> {
         let (SyscallFaultEffect::Fail(errno), Some(files)) = (self.effect.clone(), self.persistent_paths.clone())
         else {
@@ -81,14 +89,14 @@ impl SyscallFault {
         Ok(Some(PersistentSyscallFault { errno, family: self.signature()?.family, files, paths: path_globs(spec)? }))
     }
 
-    /// For a tracee that is about to make the call.
+    /// Prepares the fault in a tracee that is about to make the call, and returns the override to make the call with.
     pub fn apply(&self, tracee: &mut Tracee) -> Result<SyscallOverride> {
         let signature = self.signature()?;
         let mut call_override = SyscallOverride::new(tracee);
         let position = |name| signature.position(name);
         match self.effect {
             SyscallFaultEffect::Fail(errno) => {
-                // An interrupted sleep says how much of it is left, which is all.
+                // An interrupted sleep reports the time that is left, which here is all of it.
                 if let Some(time) = position("time")
                     && let Some(left) = position("time_left")
                 {
@@ -110,7 +118,7 @@ impl SyscallFault {
             SyscallFaultEffect::Flip(index, bit) => call_override.arguments[index] ^= 1 << bit,
             SyscallFaultEffect::Set(index, value) => call_override.arguments[index] = value,
             SyscallFaultEffect::Text(index, length) => {
-                // At the end, out of the way of the tracer's own calls.
+                // The string goes at the end of the scratch area, because the tracer's own calls use the start.
                 call_override.arguments[index] = SCRATCH + SCRATCH_SIZE - length as u64 - 1;
                 tracee.write(call_override.arguments[index], &[vec![b'x'; length], vec![0]].concat())?;
             }
@@ -123,11 +131,12 @@ impl SyscallFault {
         if let SyscallFaultEffect::Flip(_, bit) = self.effect { Some(bit) } else { None }
     }
 
+    /// The time by which the fault holds up its call, which is zero unless the fault is a delay.
     pub fn delay(&self) -> Duration {
         if let SyscallFaultEffect::Delay(delay) = self.effect { delay.length } else { Duration::ZERO }
     }
 
-    /// Whether a call that gave this result did meet the fault.
+    /// Whether a faulted call that returned `result` was really affected by the fault.
     pub fn took_effect(&self, result: i64) -> bool {
         match self.effect {
             SyscallFaultEffect::Short(length) => result == length as i64,
@@ -136,12 +145,13 @@ impl SyscallFault {
         }
     }
 
+    /// Creates the hook that applies the fault in exact mode.
     pub fn for_exact_mode(self, spec: &CampaignSpec) -> Result<impl InjectionHook + use<>> {
         Ok(ExactModeSyscallFault { persistent: self.persistent_fault(spec)?, fault: self, in_flight: None })
     }
 }
 
-/// Cuts the list of buffers of `readv` and its like after `length` bytes.
+/// Shortens the buffer list of a vectored call, such as `readv`, to `length` bytes.
 fn truncate_iovec(tracee: &mut Tracee, call_override: &mut SyscallOverride, mut length: u64) -> Result<()> {
     let [_, vector, count, ..] = call_override.arguments;
     for index in 0..count {
@@ -158,11 +168,13 @@ fn truncate_iovec(tracee: &mut Tracee, call_override: &mut SyscallOverride, mut 
 }
 
 impl PersistentSyscallFault {
+    /// Returns the numbers of the system calls that the fault may fail.
     pub fn traced_calls(&self) -> Vec<i64> {
         self.family.numbers()
     }
 
-    /// For a run in which the files of the fault may have other names than in the golden one.
+    /// Points the fault at the files of `request`. In timed mode, temporary files have other names than in the golden
+    /// run.
     pub fn retarget(&mut self, request: &DecodedSyscall) {
         self.files = request.paths.iter().map(SerializableOsString::new).collect();
     }
@@ -189,10 +201,11 @@ impl PersistentSyscallFault {
     }
 }
 
+/// The hook that applies a system call fault in exact mode. It triggers before the call and again after it.
 struct ExactModeSyscallFault {
     fault: SyscallFault,
     persistent: Option<PersistentSyscallFault>,
-    /// While the call is being made, with where it returns to.
+    /// The override of the call in progress, and the address to which the call returns.
     in_flight: Option<(SyscallOverride, u64)>,
 }
 
@@ -200,7 +213,7 @@ impl InjectionHook for ExactModeSyscallFault {
     fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
         let Some((call_override, returns_to)) = self.in_flight.take() else {
             let instruction = DecodedInstruction::decode_next(run.tracee)?;
-            // Only a golden run that does not repeat can be somewhere else.
+            // The run can be at another instruction only if the program is not deterministic.
             if !instruction.is_system_call() || i64::from(run.tracee.registers.rax as i32) != self.fault.number {
                 return Ok(FaultContinuation::Done);
             }

@@ -1,4 +1,4 @@
-//! What a worker runs and judges faults with, in either mode.
+//! The state that a worker needs to run the program and to judge its outcomes, in exact mode and in timed mode.
 
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, InjectionReport, WorkerSetup};
@@ -15,6 +15,7 @@ use tracer::run::{ProgramLauncher, RunFiles, Termination};
 
 const MAX_DIFFERENCES_IN_ROW: usize = 3;
 
+/// A worker's program launcher, fault models and outcome judge, which exact mode and timed mode both use.
 pub struct WorkerContext {
     pub model_context: FaultModelContext,
     pub launcher: ProgramLauncher,
@@ -25,6 +26,7 @@ pub struct WorkerContext {
 }
 
 impl GoldenProfile {
+    /// Adds a listing's call count and note to the profile, and returns its faults as a population to plan from.
     pub fn add_listing(&mut self, FaultListing { faults, calls, note }: FaultListing) -> FaultPopulation {
         self.calls = self.calls.max(calls);
         self.notes.extend(note.filter(|note| !self.notes.contains(note)));
@@ -33,7 +35,8 @@ impl GoldenProfile {
 }
 
 impl WorkerContext {
-    /// `conditions` are those that the trial suggests, and give way to the ones of an earlier survey.
+    /// Builds the models and the judge. `conditions` are derived from `first_run`, and are used unless `setup` has
+    /// those of an earlier golden run.
     pub fn new(
         model_context: FaultModelContext,
         mut launcher: ProgramLauncher,
@@ -66,7 +69,7 @@ impl WorkerContext {
         Ok(format!("{}, {}", self.judge.golden_termination, outputs.digest()?))
     }
 
-    /// Takes over another worker's survey.
+    /// Accepts the golden profile that another worker made. Fails if this worker's golden run had other results.
     pub fn adopt_profile(&self, golden: GoldenProfile) -> Result<GoldenProfile> {
         let own_digest = self.digest(&self.judge.golden)?;
         ensure!(
@@ -76,7 +79,7 @@ impl WorkerContext {
         Ok(golden)
     }
 
-    /// Checks the options against the trial, and gives what is known of the golden run so far.
+    /// Checks the options against the first golden run, and starts a profile with what that run has shown.
     pub fn begin_profile(&self, journal: &GoldenAccessLog) -> Result<GoldenProfile> {
         models::validate_scope(&self.model_context, &journal.objects)?;
         for model in &self.models {
@@ -107,7 +110,8 @@ impl WorkerContext {
         })
     }
 
-    /// Fails unless another run without a fault has come out as the first.
+    /// Fails unless a repetition of the golden run has the same results as the first. Clears the profile's digest if
+    /// the results are equivalent but not byte for byte the same.
     pub fn confirm_repeatable(
         &self,
         golden: &mut GoldenProfile,
@@ -131,7 +135,7 @@ impl WorkerContext {
         Ok(())
     }
 
-    /// Fails if a model has found nothing to hit. `populations` are in the order of the models.
+    /// Plans the campaign from one population of faults for each model, in order. Fails if a population is empty.
     pub fn build_plan(&self, populations: Vec<FaultPopulation>) -> Result<CampaignPlan> {
         let spec = &*self.model_context.spec;
         match populations.iter().position(FaultPopulation::is_empty) {
@@ -166,13 +170,14 @@ impl WorkerContext {
         Ok(notes)
     }
 
-    /// The report of a fault that has not been injected, so far.
+    /// Starts the report of a fault, with the outcome `not_injected`.
     pub fn blank_report(&self, request: &InjectionRequest, label: FaultLabel) -> InjectionReport {
         let (model, _) = self.model_context.spec.models[request.model];
         InjectionReport { row: row::new_row(request.id, model, label), ..Default::default() }
     }
 
-    /// Fills in the outcome of a run that met its fault. `at_fault` has what had been written before that.
+    /// Fills in the outcome of a run whose fault was injected. `at_fault` holds the files as they were at the
+    /// injection.
     pub fn judge(
         &self,
         report: &mut InjectionReport,

@@ -1,4 +1,4 @@
-//! The first golden run, which shows what the program needs of the sandbox.
+//! The first golden run, which shows where the program writes and how much memory and disk space it needs.
 
 use super::protocol::WorkerSetup;
 use anyhow::{Result, anyhow, bail};
@@ -12,16 +12,18 @@ use tracer::SerializableOsString;
 use tracer::kernel::{ContainmentLimits, GoldenAccessLog};
 use tracer::run::{HangReason, ProgramLauncher, RunFiles, Termination};
 
-/// How often the golden run may be repeated with more places to write to.
+/// The most times that the first golden run is started, each time with more writable paths.
 const MAX_ROUNDS: usize = 100;
 
+/// The results of the first run without a fault, against which all later runs are judged.
 pub struct FirstGoldenRun {
     pub termination: Termination,
     pub files: RunFiles,
+    /// The log of the files and system calls that the run used.
     pub journal: GoldenAccessLog,
 }
 
-/// The error of a golden run that the clock cannot follow, with what it uses.
+/// The error for a program that exact mode cannot run. It names the feature that the program uses, such as threads.
 #[derive(Debug)]
 pub struct NeedsTimedMode(&'static str);
 
@@ -33,10 +35,12 @@ impl fmt::Display for NeedsTimedMode {
 
 impl std::error::Error for NeedsTimedMode {}
 
+/// Returns the generous limits that apply until a golden run has shown what the program needs.
 pub fn initial_limits() -> Result<ContainmentLimits> {
     Ok(ContainmentLimits { file_size: process::total_memory()? / 8, memory: u64::MAX })
 }
 
+/// Sets up the sandbox and the launcher for the program, and changes the worker's directory to the program's.
 pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLauncher> {
     let CampaignSpec { command, directory, stdin, .. } = &setup.spec;
     if let Some(level) = setup.spec.cpu {
@@ -58,11 +62,11 @@ pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLa
         limits: initial_limits()?,
         started: ProgramLauncher::wait_for_mtime_boundary()?,
     };
-    // Names in options are relative to it.
+    // Paths in the options are relative to the program's directory.
     std::env::set_current_dir(&launcher.directory)
         .map_err(|error| anyhow!("cannot enter {}: {error}", launcher.directory.display()))?;
     for default_path in [directory.path(), Path::new("/tmp")] {
-        // A program that does need one of these says so by trying to write there.
+        // If this fails and the program does write there, the denied write reports the error.
         let _ = launcher.sandbox.make_writable(default_path);
     }
     for path in setup.conditions.iter().flat_map(|known| &known.writable) {
@@ -74,8 +78,8 @@ pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLa
     Ok(launcher)
 }
 
-/// Runs until the program has had a layer wherever it may really write, and adds the places that it needed to
-/// `writable`.
+/// Repeats `attempt` until the sandbox has a writable overlay wherever the program writes and the host would allow it.
+/// Adds those paths to `writable`, and returns the last attempt's results.
 pub fn discover_writable_paths<T>(
     launcher: &mut ProgramLauncher,
     writable: &mut Vec<SerializableOsString>,
@@ -94,6 +98,8 @@ pub fn discover_writable_paths<T>(
     bail!("the program changes too many files of other users, one after another; run it on copies that you own")
 }
 
+/// Makes writable the paths that a run tried or tested for writing, if the user can write to them on the host. Returns
+/// the paths that are newly writable.
 fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Result<Vec<PathBuf>> {
     if let Some(reason) = sandbox.landlock_reason().filter(|_| journal.needs_network) {
         bail!("the program binds a socket, which needs a network of its own, but {reason}");
@@ -111,6 +117,7 @@ fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Res
                 Err(error) if journal.denied_writes.contains(wanted) => {
                     return Err(error.context(format!("the program writes to {}", wanted.display())));
                 }
+                // The program only tested whether it could write there.
                 Err(_) => {}
             }
         }
@@ -119,8 +126,8 @@ fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Res
 }
 
 impl FirstGoldenRun {
-    /// Far above what the run needed, and rounded so that they come out the same next time. `passing` is the most
-    /// that it can have had in files which are gone again.
+    /// Derives limits for faulted runs that are far above what this run needed, and rounded so that they come out the
+    /// same next time. `temporary_bytes` is an upper bound on the size of the files that the run has deleted again.
     pub fn derive_limits(&self, temporary_bytes: u64, address_space: u64) -> Result<ContainmentLimits> {
         let files = temporary_bytes + self.files.tree.used_bytes()? + self.files.stdout.metadata()?.len();
         let changes = self.files.tree.changes();
@@ -132,11 +139,13 @@ impl FirstGoldenRun {
     }
 }
 
+/// Returns a clause that quotes the last line of a run's stderr, or an empty string if there is none.
 pub fn last_stderr_line(files: &RunFiles) -> Result<String> {
     let stderr = files.stderr_tail()?.unwrap_or_default();
     Ok(stderr.trim_end().lines().next_back().map(|line| format!(", after saying: {line}")).unwrap_or_default())
 }
 
+/// Fails with an explanation for the user unless a golden run has exited by itself, with any status.
 pub fn ensure_exited(termination: Termination, files: &RunFiles, time_limit: Duration) -> Result<()> {
     match termination {
         Termination::Exit(_) => Ok(()),

@@ -1,4 +1,7 @@
-//! A worker: one process in a sandbox of its own, on one core, that injects the faults which it is sent.
+//! A campaign's worker: a process with its own sandbox and core, which injects the faults that the coordinator sends.
+//!
+//! A worker tries exact mode first. It uses timed mode if the options ask for it, or if the machine or the program does
+//! not allow exact mode.
 
 mod context;
 mod engine;
@@ -20,14 +23,14 @@ use sandbox::{HostEnvironment, Sandbox};
 use std::io;
 use std::os::fd::AsFd;
 
-/// The argument with which the program starts itself as a worker.
+/// The argument with which faultload starts itself as a worker.
 pub const WORKER_COMMAND: &str = "worker";
 
-/// The whole life of a worker. Returns its exit status.
+/// Enters the sandbox and answers the coordinator's requests until they end. Returns the worker's exit status.
 pub fn serve() -> Result<i32> {
     let mut channel = JsonLinesChannel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     let mut first = channel.receive()?;
-    // Inside, the real files are read-only.
+    // The cgroups are opened first, because the host's files are read-only inside the sandbox.
     let mut cgroup = match &first {
         Some(WorkerRequest::Prepare { setup, .. }) if !setup.cgroups.is_empty() => Some(Cgroup::open(&setup.cgroups)?),
         _ => None,
@@ -42,6 +45,7 @@ pub fn serve() -> Result<i32> {
     }))
 }
 
+/// Chooses the mode and makes the golden runs. `known` is the golden profile, if another worker has made it.
 fn prepare(
     sandbox: Sandbox,
     cgroup: Option<Cgroup>,

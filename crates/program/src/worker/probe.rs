@@ -1,4 +1,4 @@
-//! Tries what this machine allows a campaign, for `doctor`.
+//! Tests which features of a campaign this machine allows, for `faultload doctor`.
 
 use super::first_run;
 use anyhow::{Result, ensure};
@@ -12,7 +12,8 @@ use tracer::run::{AdvanceOutcome, ProgramLauncher, Termination};
 use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
 use translator::{FaultSiteFilter, StopCondition, Translator};
 
-/// Fails if no traced process can run contained. Otherwise gives what it is denied, each as "cause; fix".
+/// Runs a traced shell in the sandbox, and fails if that is impossible. Returns a note on each feature that campaigns
+/// have to do without, in the form "cause; fix".
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
     let landlock_note =
         sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
@@ -49,7 +50,7 @@ pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
     Ok(landlock_note.into_iter().chain(exact_mode_note).collect())
 }
 
-/// Why no program can run in exact mode here, if that is so.
+/// Returns the reason why this machine cannot run any program in exact mode, if there is one.
 pub fn exact_mode_obstacle() -> Option<String> {
     privileges::blocked_tracer_syscall().map(|call| format!("the system call {call} is forbidden here"))
 }

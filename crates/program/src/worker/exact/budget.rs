@@ -1,12 +1,19 @@
-//! How long a faulted run may go on. The machine's load never changes which side of the budget it ends on.
+//! The budget after which a faulted run counts as a hang.
+//!
+//! The budget is counted in instructions and ptrace stops, so that the machine's load does not change an outcome. A
+//! generous limit on CPU time only backs it up. `--timeout` replaces all three with a wall-clock deadline.
+//!
+//! A run that finishes natively has no instruction count. Its outcome is accepted only if it used too little CPU time
+//! to have exceeded the budget. Otherwise the injector repeats it under the translator, which counts.
 
 use crate::worker::protocol::GoldenProfile;
 use std::time::{Duration, Instant};
 use tracer::run::ExactRun;
 
-/// Instructions after a fault that stay under the clock on every path. Nearly all crashes come within them.
+/// The number of instructions after a fault for which a run does not go native, so that the latency of a crash is
+/// measured. Nearly all crashes happen within this window.
 pub const TRANSLATED_WINDOW: u64 = 100_000;
-/// No core executes more instructions in a nanosecond.
+/// An upper bound on the speed of any core.
 const MAX_INSTRUCTIONS_PER_NANOSECOND: u64 = 32;
 /// A faulted run may take this multiple of the golden run's instructions and ptrace stops, plus a fixed extra.
 const GOLDEN_RUN_MULTIPLE: u64 = 4;
@@ -16,30 +23,34 @@ const EXTRA_STOPS: u64 = 10_000;
 const CPU_TIME_MULTIPLE: u32 = 100;
 const EXTRA_CPU_TIME: Duration = Duration::from_secs(20);
 
-/// What the native golden run took.
+/// The CPU time and the number of ptrace stops that the golden run took without the translator.
 pub struct NativeRunCost {
     pub cpu_time: Duration,
     pub stops: u64,
 }
 
+/// The limits on instructions, ptrace stops and time beyond which a faulted run counts as a hang.
 pub struct HangBudget {
+    /// The limit on a run's instructions, counted from the program's start.
     pub instructions: u64,
     stops: u64,
-    /// A few instructions can take any time at all, if each copies or reads a great deal.
+    /// The limit on CPU time. A few instructions can take any time at all, if each copies or reads a great deal.
     cpu_time: Duration,
     timeout: Option<Duration>,
     pub golden_instructions: u64,
-    /// How many times longer the golden run takes under the clock.
+    /// The factor by which the golden run is slower under the translator than natively.
     pub slowdown: f64,
-    /// For each step through the golden run, the native time from its start to the end.
+    /// The native CPU time that the golden run still needs, at evenly spaced instruction counts from its start to its
+    /// end.
     time_left: Vec<Duration>,
 }
 
-/// How much processor time a native tail can have used and still be known to have kept the budget.
+/// The CPU time within which a run that finishes natively is known to have kept its instruction budget.
 #[derive(Clone, Copy)]
 pub struct NativeCpuAllowance {
+    /// The allowance for a run that ends in any way.
     pub any_termination: Duration,
-    /// A run that ends as the golden one does has also had the rest of the golden run's work to do.
+    /// The allowance for a run that ends as the golden run does, and so has also had the rest of that run's work to do.
     pub golden_termination: Duration,
 }
 
@@ -65,14 +76,15 @@ impl HangBudget {
         }
     }
 
-    /// For a fault that comes now.
+    /// Sets the limits on stops and time in a run whose fault is about to be injected.
     pub fn apply_to(&self, run: &mut ExactRun) {
         run.max_stops = self.stops;
         run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
     }
 
-    /// For a tail that starts after `executed` instructions. `None` if the budget is one of time anyway.
+    /// Returns the allowance for a run that goes native after `executed` instructions, or `None` if `--timeout`
+    /// replaces the instruction budget.
     pub fn native_allowance(&self, executed: u64) -> Option<NativeCpuAllowance> {
         if self.timeout.is_some() {
             return None;

@@ -1,4 +1,12 @@
-//! The golden run in stretches: what each touches, which system calls it makes, and the process as it was at its start.
+//! Checkpoints of the golden run, and an index of the memory that it accesses between them.
+//!
+//! The golden run is cut into up to 64 segments of equal length. For each, the index records the words that
+//! instructions and system calls read or write, and keeps a checkpoint: a stopped process in the state at the segment's
+//! start. It also records a digest of each system call. [`fast_forward`](super::fast_forward) uses all three.
+//!
+//! The index errs towards executing. A segment whose accesses are not fully known counts as touching every word, and a
+//! checkpoint that cannot be forked or does not fit in memory is left out. Building the index takes one run with access
+//! tracking, and one more for the [`sync_points`].
 
 use super::memory_budget::{CheckpointMemoryBudget, PROGRESS_STEPS};
 use super::sync_points;
@@ -10,46 +18,57 @@ use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination, Unfork
 use translator::{AccessedWordSet, StopCondition, Translator};
 
 const MAX_SEGMENTS: u64 = 64;
-/// In instructions. To leap over fewer would cost more than to execute them.
+/// The shortest segment, in instructions. Skipping fewer would cost more than executing them.
 const MIN_SEGMENT_LENGTH: u64 = 1 << 20;
 
+/// The golden run's checkpoints, with the memory accesses and system calls between them.
 #[derive(Default)]
 pub struct CheckpointIndex {
-    /// Of the whole run, and of each stretch but the last.
+    /// The number of instructions in the golden run.
     pub instructions: u64,
+    /// The number of instructions in each segment but the last.
     pub segment_length: u64,
     pub segments: Vec<GoldenRunSegment>,
     pub calls: Vec<GoldenSyscall>,
     pub sync_points: SyncPointIndex,
 }
 
+/// A span of the golden run's instructions, with the checkpoint at its start and the memory that it accesses.
 pub struct GoldenRunSegment {
-    /// The instructions and the calls that come before it.
+    /// The number of instructions before the segment.
     pub start: u64,
+    /// The number of system calls before the segment.
     pub first_call: usize,
-    /// Missing where the process cannot be forked, or the copy would take too much memory.
+    /// A stopped process in the state at the segment's start. The first segment has none, and neither has one at which
+    /// the process cannot be forked or would take too much memory.
     pub checkpoint: Option<ExactRun>,
+    /// The words of memory that the segment reads or writes.
     pub touched: AccessedWordSet,
 }
 
+/// A system call of the golden run, against which a faulted run's call is compared.
 pub struct GoldenSyscall {
+    /// The number of instructions before the call.
     pub instructions: u64,
-    /// `None` matches no call.
+    /// The digest from the call's [`SyscallFootprint`]. It is `None` if the footprint is unknown, and then no call
+    /// matches.
     pub digest: Option<[u8; 16]>,
 }
 
-/// Through such a file, any call can touch any memory.
+/// Whether the run may have `/proc/PID/mem` open, through which a system call can access any memory.
 fn has_own_memory_open(run: &ExactRun) -> Result<bool> {
     let mut open = fs::read_dir(format!("/proc/{}/fd", run.tracee.pid()))?.flatten();
     Ok(open.any(|entry| fs::read_link(entry.path()).is_ok_and(|name| name.ends_with("mem"))))
 }
 
 impl CheckpointIndex {
+    /// Whether a golden run of this length has enough segments for fast-forwarding to skip some.
     pub fn is_worthwhile(instructions: u64) -> bool {
         instructions >= 4 * MIN_SEGMENT_LENGTH
     }
 
-    /// `None` unless the run could be followed, and came out as the golden one.
+    /// Builds the index by repeating the golden run. Returns `None` if accesses cannot be tracked, or if the run
+    /// differs from the golden run in its termination or its length.
     pub fn build(
         launcher: &ProgramLauncher,
         translator: &mut Translator,
@@ -75,7 +94,8 @@ impl CheckpointIndex {
         Ok(Some(checkpoints))
     }
 
-    /// Gives the ending, and the instructions up to it.
+    /// Runs the program and records its segments, and each one's branch counts in `branches`. Returns its termination
+    /// and instruction count, or `None` if it outruns the golden run or opens its own memory as a file.
     fn record_segments(
         &mut self,
         launcher: &ProgramLauncher,
@@ -122,6 +142,7 @@ impl CheckpointIndex {
             for range in memory {
                 touched.add(range);
             }
+            // The kernel's accesses for a signal frame or an `execve` are not tracked.
             if !footprints_known
                 || signals_and_execs != (run.signals_handled, run.exec_count)
                 || !memory_budget.try_reserve_touches(&touched)
@@ -143,12 +164,13 @@ impl CheckpointIndex {
         Ok(None)
     }
 
-    /// The index of the stretch that has the instruction after so many.
+    /// Returns the index of the segment that a run is in after this many instructions.
     pub fn segment_at(&self, instructions: u64) -> usize {
         self.segments.partition_point(|segment| segment.start <= instructions) - 1
     }
 
-    /// The first stretch from `from` on that touches one of these words.
+    /// Returns the index of the first segment, from `from` on, that accesses one of `words`, which are addresses with
+    /// values.
     pub fn first_segment_touching(&self, from: usize, words: &[(u64, u64)]) -> Option<usize> {
         let touches =
             |index: &usize| words.iter().any(|&(address, _)| self.segments[*index].touched.contains_word(address));

@@ -27,20 +27,23 @@ type GdbStopReason = SingleThreadStopReason<u64>;
 /// gdb's order of the general registers, as numbers in the instruction encoding.
 const GDB_REGISTER_ORDER: [usize; 16] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15];
 const INT3: u8 = 0xcc;
-/// Instructions between two looks for Ctrl-C.
+/// The number of instructions between two checks for Ctrl-C.
 const INTERRUPT_POLL_INSTRUCTIONS: u64 = 50_000_000;
 
+/// A faulted run that gdb controls through its remote serial protocol.
 struct GdbServerSession<'a> {
     translator: &'a mut Translator,
     run: ExactRun,
     stepping: bool,
+    /// A stop that injecting the fault caused before gdb connected. It is reported when gdb first continues.
     first_stop: Option<GdbStopReason>,
-    /// Shown to gdb first, and carried out when it goes on.
+    /// The signal that ends the run. gdb sees it as a stop first, and as the termination when it continues.
     fatal_signal: Option<Signal>,
-    /// With the bytes that they replace.
+    /// The address of each breakpoint, with the byte that its `int3` replaces.
     breakpoints: FxHashMap<u64, u8>,
 }
 
+/// Injects a fault, and serves one gdb connection on the listening socket that is the worker's stdout.
 pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<()> {
     let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (mut run, resolved) = injector
@@ -55,7 +58,7 @@ pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Re
         fatal_signal: None,
         breakpoints: FxHashMap::default(),
     };
-    // The fault does what comes before the instruction. If that ends the run, gdb is shown the signal when it goes on.
+    // Running for no instructions applies the part of the fault that precedes the next instruction.
     session.first_stop = session.run_for(0)?;
     match GdbStub::new(GdbConnection { socket: listener.accept()?.0, unsent: Vec::new(), peeked: None })
         .run_blocking::<GdbServerSession>(&mut session)
@@ -63,11 +66,12 @@ pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Re
         Err(error) if error.is_target_error() => {
             Err(error.into_target_error().unwrap_or(anyhow!("the debugger failed")))
         }
+        // A broken connection only means that gdb has gone.
         _ => Ok(()),
     }
 }
 
-/// The gdb signal for one of the kernel's, whose numbers differ past the oldest.
+/// Converts a Linux signal number to gdb's numbering, which agrees only for the oldest signals.
 fn gdb_signal(number: i32) -> Signal {
     match number {
         libc::SIGBUS => Signal::SIGBUS,
@@ -79,7 +83,7 @@ fn gdb_signal(number: i32) -> Signal {
 }
 
 impl GdbServerSession<'_> {
-    /// Runs for a while. `None` if there is nothing to tell yet.
+    /// Executes up to this many instructions. Returns `None` if there is no stop to report to gdb.
     fn run_for(&mut self, instructions: u64) -> Result<Option<GdbStopReason>> {
         if let Some(reason) = self.first_stop.take().or(self.fatal_signal.map(GdbStopReason::Terminated)) {
             return Ok(Some(reason));
@@ -102,7 +106,7 @@ impl GdbServerSession<'_> {
         }))
     }
 
-    /// What is written may be code.
+    /// Writes to the run's memory, and tells the translator, since the bytes may be code.
     fn poke(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
         self.run.tracee.poke(address, bytes)?;
         self.run
@@ -112,7 +116,7 @@ impl GdbServerSession<'_> {
     }
 }
 
-/// The library's own connection for this kind of socket can't look ahead, which Ctrl-C needs.
+/// The socket to gdb. It replaces gdbstub's own Unix socket connection, which cannot peek, as Ctrl-C requires.
 struct GdbConnection {
     socket: UnixStream,
     unsent: Vec<u8>,
@@ -280,7 +284,7 @@ impl SwBreakpoint for GdbServerSession<'_> {
 }
 
 impl Auxv for GdbServerSession<'_> {
-    /// From this gdb learns where the program and its libraries were loaded.
+    /// Reads the auxiliary vector, from which gdb learns where the program and its libraries were loaded.
     fn get_auxv(&self, offset: u64, length: usize, buffer: &mut [u8]) -> TargetResult<usize, Self> {
         let vector = std::fs::read(format!("/proc/{}/auxv", self.run.tracee.pid()))?;
         // The vDSO is gone, though the kernel's own copy of the vector still names it.

@@ -1,7 +1,14 @@
-//! Takes a struck run past the stretches that cannot feel its fault.
+//! Fast-forwards a faulted run over the segments of the golden run that do not touch the corrupted memory.
 //!
-//! Where a run has the golden registers, has made the golden calls, and differs in a few words of memory, it goes on as
-//! the golden run does until that touches one of them. Its state there is the golden one with those words put in.
+//! Suppose that a run has the golden run's registers, has made the same system calls, and differs only in a few words
+//! of memory. It then behaves as the golden run does until one of those words is accessed. So it can be replaced with a
+//! fork of the last checkpoint before that access, with the words written in. If no segment accesses them, the run will
+//! end as the golden run does, and need not be executed at all.
+//!
+//! A run that differs in more than that "waits": it executes under the translator to the start of the next segment, and
+//! is compared with the checkpoint there. If it has taken a longer or shorter path, its system calls and the sync
+//! points tell where that start is. The run leaves the fast path when a system call differs from the golden run's, or
+//! when it has waited for longer than has paid off in earlier runs. These choices affect only speed, never an outcome.
 
 use super::checkpoints::CheckpointIndex;
 use anyhow::Result;
@@ -9,42 +16,47 @@ use tracer::kernel::SyscallFootprint;
 use tracer::run::{AdvanceOutcome, ExactRun, MemoryDiff, Termination};
 use translator::{DecodedInstruction, StopCondition, Translator};
 
-/// The most stretches in a row that are executed without a leap before the run is let go.
+/// The most consecutive segments that a run executes without a jump before fast-forwarding is given up.
 const MAX_WAIT_SEGMENTS: usize = 16;
-/// What a comparison costs, as a share of a stretch.
+/// The cost of comparing a run with a checkpoint, as a fraction of a segment's native execution time.
 const COMPARISON_COST: f64 = 0.15;
-/// A run that passes more landmarks than this in one stretch has strayed for good.
+/// The number of sync points within one segment at which a run is taken to have left the golden path for good.
 const MAX_SYNC_POINTS_PER_SEGMENT: u32 = 200;
 /// Until this many runs have been made, and once in this many afterwards, a run waits for [`MAX_WAIT_SEGMENTS`].
 const EXPLORATION_PERIOD: u64 = 16;
 /// The distance from a run's expected position, in segments, within which a visit of a sync point can match.
 const SYNC_REACH_SEGMENTS: u64 = 8;
 
+/// The state in which fast-forwarding leaves a faulted run.
 pub enum FastForwardResult {
-    /// Nothing that the fault changed is ever touched again.
+    /// Nothing that the fault changed is accessed again, so the run would end as the golden run does.
     Converged,
+    /// The run has terminated.
     Ended(Termination),
-    /// The run has to go on by itself, from where it is now.
+    /// The golden run cannot predict the rest, so the run has to be executed from where it is.
     Diverged,
 }
 
-/// What waiting for a leap has been worth in this program, in stretches, by how many had been waited before.
+/// The costs and gains of fast-forwarding in earlier runs, which decide how long a run waits for a chance to jump.
 pub struct FastForwardStats {
-    /// What it costs to execute one in step, on top of what it would natively.
+    /// The extra cost of executing a segment under the translator and comparing it, in native segment times.
     segment_cost: f64,
+    /// For each number of segments waited, how often a run has waited for at least that many.
     executed: [u64; MAX_WAIT_SEGMENTS + 1],
+    /// For each number of segments waited, the total number of segments that were skipped after such a wait.
     saved: [u64; MAX_WAIT_SEGMENTS + 1],
     runs: u64,
 }
 
 impl FastForwardStats {
-    /// `slowdown` is that of the clock.
+    /// Starts empty statistics. `slowdown` is the factor by which the translator is slower than native execution.
     pub fn new(slowdown: f64) -> Self {
         let segment_cost = slowdown.max(1.0) - 1.0 + COMPARISON_COST;
         Self { segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
     }
 
-    /// The clock is slower than the processor, so a run waits only as long as that has paid, but for a few that try.
+    /// Returns the number of segments that the next run may wait: the limit that would have gained the most so far. A
+    /// few runs get the largest limit, so that longer waits are measured too.
     fn next_wait_limit(&mut self) -> usize {
         self.runs += 1;
         let gain = |up_to| {
@@ -58,32 +70,35 @@ impl FastForwardStats {
     }
 }
 
+/// The position of a faulted run relative to the golden run, while the run is being fast-forwarded.
 pub struct FastForward<'a> {
     checkpoints: &'a mut CheckpointIndex,
     stats: &'a mut FastForwardStats,
-    /// The stretch in which the run was forked from a golden one.
+    /// The index of the segment in which the run was last forked from a fault-free process.
     origin_segment: usize,
-    /// The golden call that is due next.
+    /// The index of the golden system call that the run must make next.
     next_call: usize,
-    /// How many more instructions than the golden run it seems to have taken to get to the same place.
+    /// An estimate of how many more instructions than the golden run this run has taken to reach the same point.
     lag: i64,
 }
 
+/// The result of executing a faulted run towards the start of the next segment.
 enum LockstepProgress {
-    /// The run may be where the golden one starts this stretch.
+    /// The run has reached the point that probably corresponds to the start of this segment.
     AtSegment(usize),
     Finished(FastForwardResult),
 }
 
 impl<'a> FastForward<'a> {
-    /// For a run that was forked after so many instructions, and has made no call since.
+    /// Starts to follow a run that was forked after `forked_at` instructions, and has made no system call since.
     pub fn new(checkpoints: &'a mut CheckpointIndex, stats: &'a mut FastForwardStats, forked_at: u64) -> Self {
         let origin_segment = checkpoints.segment_at(forked_at);
         let next_call = checkpoints.calls.partition_point(|call| call.instructions < forked_at);
         Self { checkpoints, stats, origin_segment, next_call, lag: 0 }
     }
 
-    /// `known` is all that the run differs in from the golden one at this instruction, if that is only memory.
+    /// Fast-forwards the run for as long as possible. `diff` holds the words in which it differs from the golden run at
+    /// this instruction, if it is known to differ in nothing else.
     pub fn run(
         &mut self,
         run: &mut ExactRun,
@@ -100,7 +115,7 @@ impl<'a> FastForward<'a> {
                     run.fast_forwarded |= !words.is_empty();
                     return Ok(FastForwardResult::Converged);
                 };
-                // A leap costs about as much as a stretch.
+                // A jump costs about as much as executing a segment, so it must land at least two segments ahead.
                 let ahead = self.checkpoints.segments.iter_mut().enumerate().take(touching + 1).skip(at + 2);
                 if let Some((landing, golden)) =
                     ahead.filter_map(|(index, segment)| Some((index, segment.checkpoint.as_mut()?))).next_back()
@@ -125,12 +140,13 @@ impl<'a> FastForward<'a> {
         }
     }
 
-    /// Runs to the start of the next stretch, for as long as the run makes the golden calls.
+    /// Executes the run to the start of the next segment, as long as it makes the golden run's system calls.
     fn run_to_next_segment(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<LockstepProgress> {
         let checkpoints = &*self.checkpoints;
         let mut sync_points = 0;
         let reach = SYNC_REACH_SEGMENTS * checkpoints.segment_length;
-        // With no more lag, the end of the golden run is still within the budget.
+        // While the lag is below the golden run's length, a run that ends as the golden run does is within the hang
+        // budget.
         while sync_points < MAX_SYNC_POINTS_PER_SEGMENT && self.lag < checkpoints.instructions as i64 {
             let golden_position = run.instructions().saturating_add_signed(-self.lag);
             let next = checkpoints.segment_at(golden_position).max(self.origin_segment) + 1;
@@ -175,6 +191,8 @@ impl<'a> FastForward<'a> {
         Ok(LockstepProgress::Finished(FastForwardResult::Diverged))
     }
 
+    /// Returns the words in which the run differs from the checkpoint of `segment`. Returns `None` if there is no
+    /// checkpoint, or if the two differ in more than a few words of memory.
     fn diff_against_checkpoint(&self, run: &ExactRun, segment: usize) -> Result<Option<MemoryDiff>> {
         let since = &self.checkpoints.segments[self.origin_segment..segment];
         let here = &self.checkpoints.segments[segment];

@@ -1,8 +1,18 @@
-//! Takes a fault to its outcome, by the shortest way that gives the same row as the plain one.
+//! Takes a fault to its outcome in exact mode, by the cheapest route that gives the same row as the plain route.
 //!
-//! One pilot goes through the golden run and is forked at each fault. The fork stays under the clock for a window, is
-//! compared with an unharmed twin, leaps over what cannot feel the fault, and otherwise runs on natively. The plain way
-//! is a run of its own, all under the clock.
+//! The plain route, which `--no-shortcuts` and `replay` take, starts the program for each fault and runs all of it
+//! under the translator. Otherwise one fault-free template run advances from each injection point to the next, and is
+//! forked at each. The fork gets the fault, and then goes through these steps until one decides its outcome:
+//!
+//! 1. It runs under the translator for [`TRANSLATED_WINDOW`] instructions, or up to its first system call.
+//! 2. It is compared with a fault-free twin. If the two are equal, the fault was masked.
+//! 3. It is fast-forwarded through the checkpoints, if they have been built.
+//! 4. It runs natively to its end, once the window is over.
+//! 5. If that took so long that it may have exceeded the hang budget, another fork repeats it under the translator.
+//!
+//! Steps 1 and 2 are skipped for a fault in memory that the current segment does not access. Steps 2 and 3 are skipped
+//! for a fault that stays armed, or whose run has already made a system call. A template that cannot be forked gets the
+//! fault itself, and a new one is started for the next fault, as it is for an earlier injection point or another model.
 
 use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
@@ -27,21 +37,25 @@ const INDEX_COST_GOLDEN_RUNS: u64 = 6;
 /// The fixed cost of building a checkpoint index, as a number of instructions.
 const INDEX_COST_INSTRUCTIONS: u64 = 200_000_000;
 
-/// So many are sure to pay for those runs.
+/// The number of faults from which a campaign is sure to recoup the golden runs that a checkpoint index costs.
 const LARGE_CAMPAIGN_FAULTS: u64 = 500;
 
+/// The engine that injects faults at exact instruction counts, and reuses a template run and checkpoints between
+/// faults.
 pub struct ExactModeInjector {
     pub context: WorkerContext,
-    /// Each model has a clock of its own, which counts its sites.
+    /// One translator for each model, since each model counts its own fault sites.
     pub translators: Vec<Translator>,
     pub budget: HangBudget,
-    /// Then two runs cannot go side by side, as they share the worker's network.
+    /// Whether the program binds a socket. Two of its runs then cannot execute side by side, as they share the worker's
+    /// network.
     pub binds_address: bool,
-    /// With the model and the moment that it stands at.
+    /// The template run, if the previous fault has left one.
     template: Option<TemplateRun>,
-    /// By model. One is drawn once the faults have run as long without it as it takes, so a small campaign has none.
+    /// The checkpoint index of each model. An index is built once the runs have executed as many instructions without
+    /// it as it costs, so a small campaign has none.
     checkpoint_indexes: Vec<CheckpointIndexState>,
-    /// For each of them.
+    /// The memory that each model's checkpoints may use.
     checkpoint_budget: CheckpointMemoryBudget,
 }
 
@@ -54,32 +68,35 @@ struct TemplateRun {
     moment: u64,
 }
 
+/// Whether a model's checkpoint index has been built, may be built later, or will never be.
 enum CheckpointIndexState {
-    /// With the instructions that it could have saved.
+    /// The index has not been built yet. Holds the most instructions that it could have saved so far.
     Deferred(u64),
     Built(CheckpointIndex, Box<FastForwardStats>),
+    /// The golden run is too short or not deterministic, or its accesses cannot be tracked.
     Unavailable,
 }
 
-/// A fault whose place has been chosen.
+/// A fault whose action has been chosen in a run that is stopped at its injection point.
 pub struct ResolvedFault<'a> {
     request: &'a InjectionRequest,
     action: FaultAction,
-    /// For the places of the run's later faults.
+    /// The generator that chooses the run's later faults, for `--per-run`.
     rng: SeededRng,
     mappings: Vec<MemoryMapping>,
-    /// As far as it is known before the fault.
+    /// The part of the report that is known before the fault is injected.
     report: InjectionReport,
 }
 
-/// How far a struck run came.
+/// The way in which the execution of a faulted run finished, before its outputs are judged.
 enum FaultedRunResult {
-    /// The fault changed nothing, or the run ended before it could.
+    /// The fault changed nothing, or the run ended before the fault could act.
     NotInjected,
+    /// The rest of the run would be the same as the golden run's, so it was not executed.
     Converged,
-    /// With the instructions since the fault, if all were counted.
+    /// The run terminated. Holds the number of instructions since the fault, if all of them were counted.
     Ended(Termination, Option<u64>),
-    /// Natively it took so long that only the clock can tell whether it kept its budget.
+    /// The run took so long natively that only the translator can tell whether it kept its hang budget.
     Undecided,
 }
 
@@ -108,13 +125,14 @@ impl ExactModeInjector {
         })
     }
 
+    /// Builds a model's checkpoint index if it could by now have saved more than it costs.
     fn build_checkpoints_if_due(&mut self, model: usize) -> Result<()> {
         let golden_instructions = self.budget.golden_instructions;
         let is_large = self.context.model_context.spec.faults.is_none_or(|faults| faults >= LARGE_CAMPAIGN_FAULTS);
         let golden_runs = if is_large { 0 } else { INDEX_COST_GOLDEN_RUNS };
         let cost = golden_runs * golden_instructions + INDEX_COST_INSTRUCTIONS;
         if matches!(self.checkpoint_indexes[model], CheckpointIndexState::Deferred(skippable) if skippable > cost) {
-            // It may hold a port.
+            // The template may hold a port that the index's runs need.
             self.template = None;
             let checkpoints = CheckpointIndex::build(
                 &self.context.launcher,
@@ -130,6 +148,7 @@ impl ExactModeInjector {
         Ok(())
     }
 
+    /// Injects a fault into a fork of the template run, with every shortcut.
     pub fn inject_by_fork(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
         self.build_checkpoints_if_due(request.model)?;
         let (mut template, resolved) = match self.advance_to_fault(request)? {
@@ -145,7 +164,8 @@ impl ExactModeInjector {
                 }
             }
         }
-        // The pilot is a run of its own, and no other is then left to hold a port or share a mapping.
+        // The template cannot be forked, so it gets the fault itself. No other process then holds its ports or shares
+        // its mappings.
         let at_fault = template.files.copy(true)?;
         match self.run_natively(&mut template, &resolved, None)? {
             FaultedRunResult::Undecided => {
@@ -156,6 +176,7 @@ impl ExactModeInjector {
         }
     }
 
+    /// Injects a fault by the plain route: in a new run, all of which executes under the translator.
     pub fn inject_in_fresh_run(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
         self.template = None;
         let (mut run, resolved) = match self.advance_to_fault(request)? {
@@ -167,7 +188,8 @@ impl ExactModeInjector {
         self.build_report(&resolved, result, run, &at_fault, ExecutionRoute::Plain)
     }
 
-    /// Brings the pilot, or a new one, to a fault's moment and aims. If there is nothing to hit, gives the report.
+    /// Advances the template run, or a new run, to a fault's injection point, and chooses the fault's action there. If
+    /// there is no fault to inject, the inner `Err` holds the finished report.
     pub fn advance_to_fault<'a>(
         &mut self,
         request: &'a InjectionRequest,
@@ -240,7 +262,7 @@ impl ExactModeInjector {
         self.build_report(resolved, result, run, &template.files, route)
     }
 
-    /// Has the fault strike as soon as the run goes on.
+    /// Installs the fault's hook, which triggers as soon as the run continues.
     pub fn arm(&self, run: &mut ExactRun, ResolvedFault { request, action, rng, .. }: &ResolvedFault) -> Result<()> {
         let spec = self.context.model_context.spec.clone();
         let first = action.instantiate(&spec, self.budget.golden_instructions)?;
@@ -257,7 +279,8 @@ impl ExactModeInjector {
         Ok(())
     }
 
-    /// Starts the budget, and follows the fault for as long as it acts. Gives the run's fate if that settles it.
+    /// Arms the fault, starts the hang budget, and executes the run while the fault is active. Returns the run's result
+    /// if that already decides it.
     fn apply_fault(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<Option<FaultedRunResult>> {
         self.arm(run, resolved)?;
         self.budget.apply_to(run);
@@ -273,6 +296,7 @@ impl ExactModeInjector {
         })
     }
 
+    /// Applies the fault, and executes the run to its end under the translator.
     fn run_translated(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<FaultedRunResult> {
         let start = run.instructions();
         if let Some(result) = self.apply_fault(run, resolved)? {
@@ -283,7 +307,8 @@ impl ExactModeInjector {
         Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
     }
 
-    /// Takes a fork of `pilot`, whose fault is over and which has made no call, as far as the golden run can guide it.
+    /// Compares a faulted fork of `template` with the golden run, and fast-forwards it if there are checkpoints. The
+    /// fault must be over, and the fork must not have made a system call.
     fn try_fast_forward(
         &mut self,
         run: &mut ExactRun,
@@ -329,6 +354,8 @@ impl ExactModeInjector {
         Ok(FastForwardResult::Diverged)
     }
 
+    /// Applies the fault, tries the shortcuts if the run is a fork of `template`, and executes what remains natively.
+    /// With `--full-latency`, the run stays under the translator instead.
     fn run_natively(
         &mut self,
         run: &mut ExactRun,
@@ -339,7 +366,7 @@ impl ExactModeInjector {
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
-        // An instruction that faults is not counted, so a latency of the whole window needs one more.
+        // An instruction that traps is not counted, so measuring a latency of the whole window takes one more.
         let window = StopCondition::instructions(start + TRANSLATED_WINDOW + 1);
         let fast_forward_result = match template {
             Some(template) if run.has_made_no_syscall() && !run.has_armed_fault() => {
@@ -377,6 +404,7 @@ impl ExactModeInjector {
         Ok(if in_time { FaultedRunResult::Ended(termination, None) } else { FaultedRunResult::Undecided })
     }
 
+    /// Ends the run and judges its result. `at_fault` holds the files as they were at the injection.
     fn build_report(
         &self,
         resolved: &ResolvedFault,
@@ -403,7 +431,8 @@ impl ExactModeInjector {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());
                 }
-                // Of an error that was reported on the way to the usual end, the moment is not known.
+                // A run that reports an error but ends as the golden run does has no latency, since the time of the
+                // report is unknown.
                 let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)
                     && termination != self.context.judge.golden_termination;
                 let max_latency =

@@ -1,4 +1,9 @@
-//! The memory that an atlas may take: one more image of the program, and as much again and a little for what changes.
+//! Limits the memory that the checkpoints of a golden run take.
+//!
+//! Checkpoints are forks, so together they hold one image of the program, and each adds the pages that changed since
+//! the previous one. Those changes may take as much as another image, plus a fixed base. The allowance is released in
+//! proportion to the run's progress, so that early checkpoints cannot use it all. The checkpoints of all workers stay
+//! within a quarter of the machine's memory.
 
 use anyhow::Result;
 use linux::process;
@@ -14,31 +19,36 @@ const MIN_BASE_BYTES: u64 = 24 << 20;
 pub const PROGRESS_STEPS: u64 = 64;
 /// The number of bytes of memory that one byte of a page table maps.
 const BYTES_PER_PAGE_TABLE_BYTE: u64 = 512;
-/// About what a page takes in a set of touches.
+/// The approximate size of one page's entry in an [`AccessedWordSet`].
 const BYTES_PER_TOUCHED_PAGE: u64 = 100;
 
+/// The memory that one checkpoint index may use, and the amount that it has used so far.
 #[derive(Clone)]
 pub struct CheckpointMemoryBudget {
+    /// The part of the worker's allowance that does not depend on the program's size, in bytes.
     base: u64,
-    /// Of the machine's memory.
+    /// This index's share of the machine's memory, in bytes.
     limit: u64,
+    /// The number of indexes that share the worker's allowance, which is one for each model.
     index_count: u64,
     used: u64,
-    /// Of the latest state, and the most so far.
+    /// The anonymous memory of the latest checkpoint, in bytes.
     resident: u64,
+    /// The most anonymous memory that the program has been seen to have, in bytes.
     peak: u64,
     touched_pages: u64,
 }
 
 impl CheckpointMemoryBudget {
-    /// Each worker has `sharers` atlases.
+    /// Creates the budget of one index, where each of `workers` workers has `index_count` indexes.
     pub fn new(workers: u64, index_count: u64) -> Result<Self> {
         let base = (SHARED_BASE_BYTES / workers).max(MIN_BASE_BYTES);
         let limit = process::total_memory()? / 4 / workers / index_count;
         Ok(Self { base, limit, index_count, used: 0, resident: 0, peak: 0, touched_pages: 0 })
     }
 
-    /// Whether the run, a fork of the latest state, can be kept too. It has come so many 64ths of its way.
+    /// Reserves the memory to keep `run`, a fork of the latest checkpoint, as another checkpoint. Returns whether it
+    /// fits. `progress_steps` says how far the run has come, out of [`PROGRESS_STEPS`].
     pub fn try_reserve_checkpoint(&mut self, run: &ExactRun, progress_steps: u64) -> Result<bool> {
         let sizes = ProcStatus::read(&format!("/proc/{}/smaps_rollup", run.tracee.pid()))?;
         let resident = sizes.size_in_bytes("Anonymous")?;
@@ -57,6 +67,7 @@ impl CheckpointMemoryBudget {
         Ok(fits)
     }
 
+    /// Reserves the memory for one segment's set of accessed words. Returns whether it fits.
     pub fn try_reserve_touches(&mut self, touched: &AccessedWordSet) -> bool {
         let pages = self.touched_pages + touched.page_count().unwrap_or(0);
         let fits = pages * BYTES_PER_TOUCHED_PAGE <= (self.base + self.peak / 2).min(self.limit);

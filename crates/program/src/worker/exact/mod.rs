@@ -1,4 +1,9 @@
-//! Exact mode: one process under the instruction clock, in which every fault can be repeated.
+//! Exact mode: runs a single-threaded program under dynamic binary translation, which counts its instructions, so that
+//! every fault can be repeated.
+//!
+//! [`profile`] measures the golden run, and [`injector`] takes each fault to its outcome within a [`budget`].
+//! [`checkpoints`], [`sync_points`] and [`fast_forward`] let it skip the parts of a run that a fault cannot affect.
+//! [`propagation`] and [`debugger`] serve `faultload replay`.
 
 mod budget;
 mod checkpoints;

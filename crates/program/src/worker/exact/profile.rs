@@ -1,4 +1,5 @@
-//! The golden run: made natively for its results, and under the clock to count it and to see that it repeats.
+//! Profiles the golden run in exact mode. The program runs natively for its results, and then under the translator to
+//! count its instructions and to confirm that it is deterministic.
 
 use super::budget::{HangBudget, NativeRunCost};
 use super::injector::ExactModeInjector;
@@ -18,11 +19,14 @@ use tracer::kernel::GoldenAccessLog;
 use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination};
 use translator::{FaultSiteFilter, StopCondition, Translator};
 
+/// The number of evenly spaced points at which the golden run's CPU time is sampled.
 const TIME_SAMPLES: u64 = 16;
 /// The CPU time that may be spent on timing a short golden run again.
 const REPEATED_TIMING_BUDGET: Duration = Duration::from_millis(30);
 const MAX_TIMING_REPEATS: u32 = 5;
 
+/// Makes the golden runs and builds the exact-mode engine. If another worker's profile is given, only the native run is
+/// made.
 pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<GoldenProfile>) -> Result<PreparedEngine> {
     let model_context = FaultModelContext {
         spec: setup.spec.clone().into(),
@@ -80,14 +84,15 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
     Ok((Box::new(injector), golden, plan))
 }
 
-/// With the processor time that it took, less that of setting up the sandbox.
+/// Finishes a run natively. Also returns the CPU time that it took, without the time of setting up the sandbox.
 fn finish_and_measure(run: &mut ExactRun, translator: &mut Translator) -> Result<(Termination, Duration)> {
     let pid = run.tracee.pid();
     let before = process::cpu_time(pid)?;
     Ok((run.finish_natively(translator)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
 }
 
-/// A short run is timed a few times more, since one disturbance would outweigh it.
+/// Returns the least CPU time among `first` and a few more native runs. Only a short run is repeated, since one
+/// disturbance would dominate its time.
 fn min_native_time(
     launcher: &ProgramLauncher,
     translator: &mut Translator,
@@ -105,7 +110,7 @@ fn min_native_time(
     Ok(best)
 }
 
-/// A run for each model, and one more that knows its length and times its parts.
+/// Makes one translated run for each model, to count its sites or list its faults, and one more to sample the CPU time.
 fn profile_golden_run(
     context: &WorkerContext,
     translators: &mut [Translator],

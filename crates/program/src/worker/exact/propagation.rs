@@ -1,7 +1,9 @@
-//! How a fault spread: the first store and the first branch in which a faulted run differs from a golden one.
+//! Finds how a fault propagates: the first store and the first branch in which a faulted run differs from the golden
+//! run.
 //!
-//! Two runs go side by side, an instruction at a time. That is slow, so past the start they are only compared now and
-//! then, and run again over ever shorter stretches until the difference is near.
+//! A faulted run and a fault-free run are stepped side by side, one instruction at a time. That is slow, so after the
+//! first window they are only compared at intervals. The interval in which they come to differ is subdivided, in a new
+//! pair of runs, until it is short enough to step through.
 
 use super::injector::ExactModeInjector;
 use crate::plan::InjectionRequest;
@@ -12,42 +14,48 @@ use tracer::backtrace::CodeLocation;
 use tracer::run::{AdvanceOutcome, ExactRun};
 use translator::{DecodedInstruction, StopCondition, Translator};
 
-/// The instructions after the fault that are all looked at, and those of any later stretch.
+/// The number of instructions that are compared one by one after the fault, and after a divergent branch.
 const FIRST_STEP_WINDOW: u64 = 10_000;
+/// The length of an interval, in instructions, that is short enough to step through.
 const STEP_WINDOW: u64 = 1000;
-/// Into how many parts a stretch is cut that is too long for that.
+/// The number of parts into which a longer interval is cut.
 const SEARCH_SUBDIVISIONS: u64 = 32;
-/// As much of one store as is compared.
+/// The most bytes of one store that are compared.
 const MAX_STORE_SIZE: u64 = 1 << 20;
 /// The index of the faulted run in a pair of runs.
 const FAULTED: usize = 0;
 /// The index of the fault-free run in a pair of runs.
 const GOLDEN: usize = 1;
 
-/// One instruction that has been executed.
+/// An instruction that a run has executed, with what it stored to memory.
 struct SteppedInstruction {
+    /// The number of instructions that the run had executed before this one.
     number: u64,
     address: u64,
     instruction: DecodedInstruction,
-    /// Where it stored, and what.
+    /// The address and the bytes of the instruction's store, if it made one.
     store: Option<(u64, Vec<u8>)>,
 }
 
+/// One of the two runs that are executed side by side and compared.
 struct LockstepRun {
     run: ExactRun,
     has_ended: bool,
 }
 
+/// The state of the search for the first store and the first branch that a fault changes.
 struct DivergenceSearch<'a> {
     injector: &'a mut ExactModeInjector,
     request: &'a InjectionRequest,
-    /// The faulted run, then the golden one.
+    /// The faulted run and the fault-free run, at [`FAULTED`] and [`GOLDEN`].
     runs: [LockstepRun; 2],
+    /// The number of instructions before the fault.
     start: u64,
     store: Option<RunDivergence>,
     branch: Option<RunDivergence>,
 }
 
+/// Returns the first store and the first branch that a fault changes, if there are any, in the order of execution.
 pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<Vec<RunDivergence>> {
     injector.translators[request.model].enable_path_hash();
     let runs = start_run_pair(injector, request)?;
@@ -59,6 +67,7 @@ pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionReq
     while search.branch.is_none() && !search.runs.iter().any(|lockstep| lockstep.has_ended) {
         let Some(until) = search.narrow(end, watches_memory && search.store.is_none())? else { break };
         search.step_in_lockstep(until)?;
+        // If a difference in memory leads to no store, the search goes on for a branch alone.
         if search.store.is_none() && search.branch.is_none() && !std::mem::take(&mut watches_memory) {
             break;
         }
@@ -68,7 +77,7 @@ pub fn find_divergences(injector: &mut ExactModeInjector, request: &InjectionReq
     Ok(found)
 }
 
-/// At the fault's moment.
+/// Starts two runs and advances them to the fault's injection point. The fault is armed in the first.
 fn start_run_pair(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<[LockstepRun; 2]> {
     let mut approach = || injector.advance_to_fault(request)?.map_err(|missed| anyhow!(missed.row.fault));
     let ((mut faulted, resolved), (golden, _)) = (approach()?, approach()?);
@@ -112,12 +121,13 @@ impl LockstepRun {
     }
 }
 
-/// As the number that its first bytes from `offset` are.
+/// Formats up to eight bytes from `offset` on as a little-endian hexadecimal number.
 fn format_value(bytes: &[u8], offset: usize) -> String {
     let number = bytes[offset..].iter().take(8).rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
     format!("{number:#x}")
 }
 
+/// Describes how an instruction's store differs from the golden run's. Returns `None` if it does not.
 fn describe_store(step: &SteppedInstruction, golden: Option<&SteppedInstruction>) -> Option<String> {
     let (address, bytes) = step.store.as_ref()?;
     let description =
@@ -142,7 +152,7 @@ fn describe_store(step: &SteppedInstruction, golden: Option<&SteppedInstruction>
 
 impl DivergenceSearch<'_> {
     fn divergence(&self, kind: &str, number: u64, address: u64, description: String) -> Result<RunDivergence> {
-        // The faulted run may be gone.
+        // The address is resolved in the fault-free run, because the faulted process may be gone.
         let frame = CodeLocation::resolve(
             address,
             &maps::read(self.runs[GOLDEN].run.tracee.pid())?,
@@ -158,7 +168,8 @@ impl DivergenceSearch<'_> {
         Ok(())
     }
 
-    /// Compares each instruction up to `until`.
+    /// Steps both runs and compares each instruction, up to the instruction count `until` or the first divergent
+    /// branch.
     fn step_in_lockstep(&mut self, until: u64) -> Result<()> {
         let model = self.request.model;
         let now = self.runs[FAULTED].run.instructions();
@@ -189,7 +200,7 @@ impl DivergenceSearch<'_> {
         Ok(())
     }
 
-    /// On different paths, the two can only be compared store by store.
+    /// Compares the runs store by store, which is the only way once they have taken different paths.
     fn compare_stores(&mut self) -> Result<()> {
         let until = self.runs[FAULTED].run.instructions() + FIRST_STEP_WINDOW;
         while self.store.is_none() {
@@ -207,6 +218,8 @@ impl DivergenceSearch<'_> {
             .try_for_each(|lockstep| lockstep.advance(&mut self.injector.translators[self.request.model], instructions))
     }
 
+    /// Whether the runs have taken different paths or, if `in_memory` is set, differ in memory. Memory that cannot be
+    /// compared counts as different.
     fn runs_differ(&self, in_memory: bool) -> Result<bool> {
         let [faulted, golden] = &self.runs;
         let position = |lockstep: &LockstepRun| {
@@ -225,7 +238,8 @@ impl DivergenceSearch<'_> {
                     .unwrap_or(false)))
     }
 
-    /// Brings the two to shortly before they next differ, and says by when they will. `None` if they never do.
+    /// Brings both runs to a point shortly before they next differ. Returns the instruction count by which they will
+    /// differ, or `None` if they never do.
     fn narrow(&mut self, mut end: u64, in_memory: bool) -> Result<Option<u64>> {
         let mut equal_until = self.runs[FAULTED].run.instructions();
         while end.saturating_sub(equal_until) > STEP_WINDOW {

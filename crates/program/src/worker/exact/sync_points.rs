@@ -1,7 +1,11 @@
-//! Passes of branches by which a run that has strayed can tell where in the golden run it is.
+//! Sync points: branches at which a faulted run that has taken another path finds its position in the golden run again.
 //!
-//! A rare branch stops a run each time. A common one stops it on the few passes that a hash of the registers picks, and
-//! these are the same passes in any run that has found back to the golden registers.
+//! Such a run has executed more or fewer instructions than the golden run, so its count does not say when to compare it
+//! with a checkpoint. At a sync point it stops, and its registers are matched with the golden run's visits of that
+//! branch. A rare branch stops a run on every pass. A common branch stops it only on the few passes that a hash of the
+//! registers selects, which are the same passes in any run whose registers are golden again.
+//!
+//! A match only decides where runs are compared, so a wrong one costs time and never changes an outcome.
 
 use anyhow::Result;
 use linux::tracee::Registers;
@@ -10,22 +14,26 @@ use std::cmp::Reverse;
 use tracer::run::{AdvanceOutcome, ExactRun};
 use translator::{DecodedInstruction, StopCondition, SyncPoint, Translator};
 
-/// Each stop takes time, so a landmark should make at most so many in any stretch.
+/// The most passes in any segment with which a branch counts as rare, and so can stop a run on every pass.
 const MAX_STOPS_PER_SEGMENT: u64 = 16;
-/// A stretch with fewer gets a common branch too.
+/// The number of stops below which a segment gets another sync point, which may be a common branch.
 const MIN_STOPS_PER_SEGMENT: u64 = 2;
-/// Registers that seldom change can be picked on every pass. A landmark is given up after so many.
+/// The number of stops after which a sync point is dropped. If the registers seldom change, the hash can select every
+/// pass.
 const MAX_VISITS: usize = 2048;
 
-/// The address of each branch of one stretch, and how often it was passed.
+/// The address of each branch that one segment executes, with the number of its passes.
 pub type BranchCounts = Vec<(u64, u64)>;
 
+/// The golden run's visits of each sync point, by the address of its branch.
 #[derive(Default)]
 pub struct SyncPointIndex(FxHashMap<u64, SyncPointVisits>);
 
+/// The passes of one branch at which the golden run stopped.
 struct SyncPointVisits {
+    /// Whether only a sample of the branch's passes stops a run.
     is_common: bool,
-    /// The golden run's, in order, with the instructions before each.
+    /// The instruction count and the registers at each stop, in order.
     visits: Vec<(u64, Registers)>,
 }
 
@@ -36,7 +44,8 @@ struct BranchPasses {
     max_per_segment: u64,
 }
 
-/// The rarest branches that leave no stretch without its stops.
+/// Chooses the rarest branches that give every segment its stops: first a rare branch for each segment that has one,
+/// and then a further branch for each segment with too few stops.
 pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
     let mut passes = FxHashMap::<u64, BranchPasses>::default();
     for &(branch, count) in segments.iter().flatten() {
@@ -71,7 +80,7 @@ pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
 }
 
 impl SyncPointIndex {
-    /// Follows a golden run to its end.
+    /// Installs the chosen sync points in the translator, and records their visits while a golden run runs to its end.
     pub fn record(run: &mut ExactRun, translator: &mut Translator, mut chosen: Vec<SyncPoint>) -> Result<Self> {
         let unvisited = |point: &SyncPoint| {
             (point.branch, SyncPointVisits { is_common: point.sampling_bits > 0, visits: Vec::new() })
@@ -101,7 +110,8 @@ impl SyncPointIndex {
         Ok(sync_points)
     }
 
-    /// The golden pass that is most like one with these registers, within `reach` of the instruction `expected`.
+    /// Returns the instruction count of the golden visit whose registers are most like `registers`, among those within
+    /// `reach` instructions of `expected`.
     pub fn locate(&self, mut registers: Registers, expected: u64, reach: u64) -> Option<u64> {
         let passes = self.0.get(&registers.rip)?;
         let near = passes.visits.iter().copied().filter(|(at, _)| at.abs_diff(expected) <= reach);
@@ -110,7 +120,7 @@ impl SyncPointIndex {
                 (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
             (differing, at.abs_diff(expected), at)
         };
-        // With other registers, it is most likely a pass that did not stop the golden run.
+        // At a common branch, other registers most likely mean a pass at which the golden run did not stop.
         near.map(rank).min().filter(|&(differing, ..)| differing == 0 || !passes.is_common).map(|(.., at)| at)
     }
 }

@@ -1,4 +1,4 @@
-//! Puts one fault into a run in timed mode.
+//! The hook that injects one fault into a run in timed mode.
 
 use super::schedule::InjectionTimeSchedule;
 use crate::plan::InjectionRequest;
@@ -16,27 +16,30 @@ use tracer::kernel::SyscallOverride;
 use tracer::run::RunFiles;
 use translator::DecodedInstruction;
 
+/// The hook for one attempt to inject a fault into a native run, at a given time or at a given system call.
 pub struct TimedModeInjection<'a> {
     context: &'a WorkerContext,
     request: &'a InjectionRequest,
     trigger: InjectionTrigger<'a>,
-    /// Those of the run.
+    /// The run's files, which the caller sets once the run has started.
     pub files: Option<RunFiles>,
-    /// The report so far, and a copy of the files at the fault.
+    /// The report and a copy of the run's files at the injection, once the fault has been injected.
     pub injected: Option<(InjectionReport, Option<RunFiles>)>,
 }
 
+/// The event at which a fault is injected in timed mode: an elapsed time or a system call.
 enum InjectionTrigger<'a> {
     AtTime(&'a mut InjectionTimeSchedule),
     AtSyscall(Box<SyscallInjectionState<'a>>),
 }
 
+/// A system call fault in timed mode, with the state that is needed to recognise its call.
 struct SyscallInjectionState<'a> {
     fault: &'a SyscallFault,
     label: FaultLabel,
     profile: SyscallProfile,
     persistent: Option<PersistentSyscallFault>,
-    /// Until the call has returned, the thread that makes it.
+    /// The thread that makes the faulted call, until that call returns.
     faulted_thread: Option<Pid>,
 }
 
@@ -70,7 +73,7 @@ impl<'a> TimedModeInjection<'a> {
         thread: CallingThread,
     ) -> &mut InjectionReport {
         label.fault += &format!(", in {}", thread.program.file_name().unwrap_or_default().display());
-        // Other processes may be changing them, and then the golden files have to do.
+        // The copy can fail while other processes change the files. The golden run's files are then used in its place.
         let at_fault = self.files.as_ref().and_then(|files| files.copy(true).ok());
         let mut report = InjectionReport { frames, ..self.context.blank_report(self.request, label) };
         report.row.thread = Some(thread.number);
@@ -143,7 +146,8 @@ impl InjectionHook for TimedModeInjection<'_> {
         let model_context = &self.context.model_context;
         let registers = tracee.registers;
         let instruction = DecodedInstruction::decode_next(tracee)?;
-        // A thread that is caught in the kernel stops where it comes out, which would get far more than its share.
+        // A thread that is interrupted in the kernel stops where it returns to user mode. Those instructions would get
+        // far more than their share of the faults.
         if registers.is_after_syscall()
             || registers.is_at_handler_entry()
             || registers.rsp == thread.stack_base

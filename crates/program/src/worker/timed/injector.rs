@@ -13,19 +13,26 @@ use std::time::{Duration, Instant};
 use tracer::kernel::VirtualWallClock;
 use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
 
-/// How often a fault is tried when the run keeps ending before it. On a busy machine a moment is easily missed.
+/// The most runs that are made for a system call fault whose call does not occur.
 const MAX_SYSCALL_ATTEMPTS: u32 = 4;
+/// The most runs that may end before a bit fault is injected. On a busy machine, the injection time is easily missed.
 const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
 
+/// The engine that injects each fault into a new native run, which may have several threads and processes.
 pub struct TimedModeInjector {
     pub context: WorkerContext,
+    /// The time and memory that an undisturbed golden run uses.
     pub golden_usage: ResourceUsage,
-    /// The same when it stops at its system calls, as a run does whose fault is in one.
+    /// The time and memory that a golden run uses if it is stopped at its system calls, as a run with a system call
+    /// fault is.
     pub traced_usage: ResourceUsage,
+    /// Whether the wall clock advances for the program, instead of being frozen.
     pub date_moves: bool,
+    /// The cgroup under which runs with a memory or CPU limit get their own.
     pub cgroup: Option<sandbox::cgroup::Cgroup>,
 }
 
+/// Returns the wall clock for a run that starts now.
 pub fn date_mode(date_moves: bool) -> VirtualWallClock {
     if date_moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
 }
@@ -58,6 +65,8 @@ impl InjectionEngine for TimedModeInjector {
             let length = timed_run.usage.wall_time;
             drop(timed_run);
             let Some((mut report, at_fault)) = injection.injected else {
+                // A run that was abandoned for an earlier injection time is no attempt. One that ended too soon is, and
+                // the next attempt injects earlier.
                 if !std::mem::take(&mut schedule.is_past) {
                     attempts += 1;
                     schedule.run_duration = length.min(schedule.run_duration) * 3 / 4;

@@ -1,4 +1,7 @@
-//! Timed mode: a fresh native run for each fault, struck at a seeded moment or in a call that is known by its number.
+//! Timed mode: a new native run for each fault, for programs that exact mode cannot run.
+//!
+//! A bit fault is injected after a time that is drawn from the seed. A system call fault is injected into the call that
+//! has the same match key and ordinal as in the golden run. The same seed does not give the same rows.
 
 mod injection;
 mod injector;

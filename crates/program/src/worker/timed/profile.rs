@@ -1,4 +1,4 @@
-//! The golden run in timed mode, made several times to see that its results repeat.
+//! Profiles the golden run in timed mode. The program runs several times, to confirm that its results repeat.
 
 use super::injector::{TimedModeInjector, date_mode};
 use super::schedule::TIME_SLOTS;
@@ -22,10 +22,11 @@ use tracer::kernel::GoldenAccessLog;
 use tracer::run::ProgramLauncher;
 use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
 
-/// Besides the first, and those that list calls.
+/// The number of golden runs that are timed, in addition to the first run and to those that list faults.
 const GOLDEN_REPEATS: usize = 3;
 const MAX_THREADS: usize = 4096;
 
+/// Rejects the options that need exact mode. `reason` says why the campaign is in timed mode.
 fn validate_options(spec: &CampaignSpec, reason: &str) -> Result<()> {
     use FaultModelName::*;
     let has_bits = [Reg, Mem, Code].into_iter().any(|model| spec.has_model(model));
@@ -48,6 +49,7 @@ fn validate_options(spec: &CampaignSpec, reason: &str) -> Result<()> {
     )
 }
 
+/// Runs the program natively without a fault, and returns its results and its resource usage.
 fn run_golden(
     launcher: &ProgramLauncher,
     date_moves: bool,
@@ -69,6 +71,8 @@ fn run_golden(
     ))
 }
 
+/// Makes the golden runs and builds the timed-mode engine. `known` is the golden profile if another worker has made it,
+/// and `reason` says why the campaign is in timed mode.
 pub fn prepare(
     sandbox: Sandbox,
     cgroup: Option<sandbox::cgroup::Cgroup>,
@@ -88,7 +92,8 @@ pub fn prepare(
             run_golden(launcher, date_moves, time_limit, &mut ())
         })?;
     if known_date_moves.is_none() {
-        // A date that stands still repeats best, but a program may wait for it to pass, or divide by how much has.
+        // A frozen date gives the most repeatable output, but a program may wait for time to pass, or divide by the
+        // elapsed time.
         let time = ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time;
         let (frozen_run, frozen_usage) = run_golden(&launcher, false, time, &mut ())?;
         date_moves = frozen_run.termination != first_run.termination;
@@ -148,7 +153,7 @@ impl TimedModeInjector {
         golden.cost.memory = self.golden_usage.peak_resident;
         golden.time_samples = vec![median, traced_time.max(median)];
         golden.is_deterministic = false;
-        // What the user has left out of the results may differ the next time, even if it has not so far.
+        // Output that the user has excluded from the comparison may differ next time, even if it has not so far.
         golden.digest =
             golden.digest.filter(|_| context.model_context.spec.comparison == OutputComparisonOptions::default());
         let date_note =

@@ -1,4 +1,4 @@
-//! Runs of the program that are short of a resource.
+//! Runs the program under a limit on one resource, and searches for the limits at which it starts to fail.
 
 use super::injector::{TimedModeInjector, date_mode};
 use crate::plan::InjectionRequest;
@@ -17,7 +17,7 @@ use tracer::kernel::{SyscallOverride, changes_files, proc_fd_link};
 use tracer::run::RunFiles;
 use tracer::timed::{ResourceBudget, TimedRun};
 
-/// The processor is not cut so far that a run takes longer than about this.
+/// The approximate longest time that a run may take under the lowest CPU limit which is tried.
 const MAX_THROTTLED_RUN_TIME: Duration = Duration::from_secs(5);
 const WRITE_SYSCALLS: [i64; 9] = [
     SYS_write,
@@ -31,10 +31,11 @@ const WRITE_SYSCALLS: [i64; 9] = [
     SYS_fallocate,
 ];
 
+/// Whether the system call that a tracee is entering can add data to the sandbox's files.
 fn may_grow_files(tracee: &Tracee) -> bool {
     let call = tracee.registers.syscall_number();
     let arguments = tracee.registers.syscall_arguments();
-    // A write to a pipe may wait for long, and takes no room.
+    // A write to a pipe does not count: it may block for long, and takes no space in a file.
     let descriptor = arguments[if [SYS_splice, SYS_copy_file_range].contains(&call) { 2 } else { 0 }];
     let is_to_file =
         || std::fs::metadata(proc_fd_link(tracee.pid(), descriptor as i32)).is_ok_and(|metadata| metadata.is_file());
@@ -42,18 +43,20 @@ fn may_grow_files(tracee: &Tracee) -> bool {
     changes_files(call, &arguments) || (WRITE_SYSCALLS.contains(&call) && is_to_file())
 }
 
+/// The hook that imposes a resource limit on a run from its start.
 struct ResourceLimitHook {
     limit: ResourceLimitFault,
     cgroup: Option<Cgroup>,
     files: Option<RunFiles>,
-    /// The most that one call can add to files.
+    /// An upper bound on the bytes that one system call adds to files.
     largest_write: u64,
-    /// The threads that are writing.
+    /// The threads that are in a system call which may grow a file.
     writers: Vec<Pid>,
 }
 
 impl ResourceLimitHook {
-    /// The sandbox keeps files in memory, which the kernel charges to their writer. That must not count.
+    /// Sets the cgroup's memory limit to the fault's level plus the size of the run's files. The sandbox keeps files in
+    /// memory, which the kernel charges to their writer, and that must not count against the level.
     fn limit_memory(&self) -> Result<()> {
         let (cgroup, files) = self.cgroup.as_ref().zip(self.files.as_ref()).context("the run has no cgroup")?;
         let streams = [&files.stdout, &files.stderr].map(|file| file.metadata().map_or(0, |metadata| metadata.len()));
@@ -97,7 +100,7 @@ impl InjectionHook for ResourceLimitHook {
     }
 
     fn after_syscall(&mut self, thread: Pid, _: i64) -> Result<()> {
-        // It is also told of calls whose arguments the sandbox has changed.
+        // The hook is also called after system calls whose arguments the sandbox has changed.
         let Some(index) = self.writers.iter().position(|&writer| writer == thread) else { return Ok(()) };
         self.writers.swap_remove(index);
         self.limit_memory()
@@ -105,6 +108,7 @@ impl InjectionHook for ResourceLimitHook {
 }
 
 impl TimedModeInjector {
+    /// Runs the program once under a resource limit, and judges the outcome.
     pub(super) fn run_with_limit(
         &self,
         request: &InjectionRequest,
@@ -126,6 +130,7 @@ impl TimedModeInjector {
         // Being slow is no failure, unless the user has given a deadline.
         let mut allowance = ResourceBudget::from_golden(&self.traced_usage, Duration::ZERO);
         if resource == ResourceLimitKind::Cpu {
+            // The run may take four times the golden run's time, divided by its share of a core.
             allowance.wall_time += self.golden_usage.wall_time.mul_f64(4000.0 / level as f64);
         }
         if let Some(timeout) = context.model_context.spec.timeout {
@@ -154,13 +159,14 @@ impl TimedModeInjector {
         Ok(report)
     }
 
-    /// Searches for the borderline of each resource, and lists the levels around it.
+    /// Searches for each resource's failure threshold, and lists the limits around it as faults.
     pub(super) fn list_resource_limits(&self) -> Result<Vec<ListedFault>> {
         let usage = &self.golden_usage;
         let limits = self.context.launcher.limits;
         let mut listed = Vec::new();
         let request = InjectionRequest { id: 0, model: 0, moment: 0, later_moments: Vec::new(), fault: None };
         for resource in self.context.model_context.spec.limited_resources() {
+            // Each range gives the lowest level, the first guess and the highest level.
             let range = match resource {
                 ResourceLimitKind::Memory => [128 << 10, 2 * usage.peak_resident + (4 << 20), limits.memory],
                 ResourceLimitKind::Heap => [64 << 10, usage.peak_address_space, limits.memory],
