@@ -15,6 +15,9 @@ use std::path::{Path, PathBuf};
 
 /// The largest number of differing console lines that a replay lists.
 const MAX_REPLAY_DIFFERENCES: usize = 1000;
+/// The settings within a QEMU option that name a file for the guest, as in `-device loader,file=firmware.bin`.
+const QEMU_FILE_SETTINGS: [&str; 8] =
+    ["file", "file.filename", "filename", "romfile", "firmware", "kernel", "initrd", "dtb"];
 
 /// The settings of a fault injection campaign on a QEMU guest or a hardware board.
 #[derive(Clone)]
@@ -30,11 +33,19 @@ pub struct MachineGoldenRun {
     input_hashes: BTreeMap<String, String>,
 }
 
+/// Lists the parts of one word of QEMU's command line that could name a file, starting with the whole word.
+fn possible_file_names(word: &str) -> impl Iterator<Item = &str> {
+    let settings = word.split(',').filter_map(|setting| setting.split_once('='));
+    let values = settings.filter(|(key, _)| QEMU_FILE_SETTINGS.contains(key)).map(|(_, value)| value);
+    std::iter::once(word).chain(values)
+}
+
 impl MachineBackend {
-    /// Lists the names of the files that the machine may use. Any word of QEMU's command line could be one.
+    /// Lists the names of the files that the machine may use. Some of the names belong to no file.
     fn possible_inputs(&self) -> impl Iterator<Item = PathBuf> {
         let config = &self.spec.config;
-        config.qemu.iter().chain(&*config.symbols).map(PathBuf::from).chain(config.disk.clone())
+        let qemu_files = config.qemu.iter().flat_map(|word| possible_file_names(word)).map(PathBuf::from);
+        qemu_files.chain(config.symbols.iter().map(PathBuf::from)).chain(config.disk.clone())
     }
 
     fn hash_inputs(&self) -> Result<BTreeMap<String, String>> {
@@ -131,4 +142,25 @@ pub fn replay(file: &ResultsFile, number: u64) -> Result<ReplayResult> {
     };
     let row = machine.source_line_resolver()(row);
     Ok(ReplayResult { row, instructions_after: None, spread: Vec::new(), differences })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_file_that_is_named_inside_a_qemu_option_identifies_the_machine() {
+        let directory = tempfile::tempdir().unwrap();
+        for name in ["kernel.elf", "flash.bin", "loaded.bin", "raw"] {
+            std::fs::write(directory.path().join(name), name).unwrap();
+        }
+        let qemu =
+            "qemu -kernel kernel.elf -drive format=raw,file=flash.bin,readonly=on -device loader,file=loaded.bin";
+        let keys = json!({"qemu": Vec::from_iter(qemu.split(' ')), "end": "done"});
+        let spec = serde_json::from_value(json!({"keys": keys, "directory": directory.path(), "seed": 1})).unwrap();
+        let backend = MachineBackend { spec, name: "test".into() };
+        assert_eq!(Vec::from_iter(backend.hash_inputs().unwrap().keys()), ["flash.bin", "kernel.elf", "loaded.bin"]);
+        assert!(backend.ensure_not_input(&directory.path().join("flash.bin")).is_err());
+    }
 }
