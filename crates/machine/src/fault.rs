@@ -4,7 +4,7 @@ use crate::gdb::ProcessorDescription;
 use crate::symbols::MachineSymbolTable;
 use crate::target::{BLOCK_SIZE, MachineSession};
 use crate::thumb;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use results::{ExecutionRoute, InjectionModel, InjectionRecord, MemoryRegion};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -205,7 +205,12 @@ impl MachineFault {
             MachineFaultAction::Register { name, bits, .. } => flip_register(session, name, bits),
             MachineFaultAction::Memory { location, bits } => {
                 let address = location.resolve(symbols)?;
-                session.gdb.use_physical_addresses(location.symbol.is_none())?;
+                let is_physical = location.symbol.is_none();
+                let is_accepted = session.gdb.use_physical_addresses(is_physical)?;
+                // A board's debug server does not know the request, and may refuse it in any way.
+                if is_physical && session.is_guest() {
+                    ensure!(is_accepted, "this QEMU cannot address physical memory; give region as symbols");
+                }
                 match session.gdb.read_memory(address, 1)? {
                     Some(old) => patch_memory(session, address, &old, &flip_bits(&old, bits)),
                     None => Ok(FaultApplyResult::NotApplied("the memory there could not be read at that moment")),

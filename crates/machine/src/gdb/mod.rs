@@ -195,12 +195,10 @@ impl GdbClient {
         Ok(value.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Chooses between physical and virtual addresses for later memory accesses. Only QEMU offers the choice. Other
-    /// servers give the empty reply for an unknown request, and their boards have only one kind of address.
-    pub fn use_physical_addresses(&mut self, are_physical: bool) -> Result<()> {
-        let answer = self.request(&format!("Qqemu.PhyMemMode:{}", u8::from(are_physical)))?;
-        ensure!(!answer.starts_with('E'), "the debug server cannot switch between physical and virtual addresses");
-        Ok(())
+    /// Chooses between physical and virtual addresses for later memory accesses, and returns whether the server
+    /// accepted the choice. Only QEMU offers it.
+    pub fn use_physical_addresses(&mut self, are_physical: bool) -> Result<bool> {
+        self.request_ok(&format!("Qqemu.PhyMemMode:{}", u8::from(are_physical)))
     }
 
     /// Reads a range of memory, or returns `None` if any part of it cannot be read.

@@ -102,6 +102,11 @@ impl MachineSession {
         self.stopwatch.accumulated = Duration::ZERO;
     }
 
+    /// Returns whether the session is connected to a QEMU guest and not to a hardware board.
+    pub fn is_guest(&self) -> bool {
+        matches!(self.hardware, MachineHardware::Guest(_))
+    }
+
     fn run_queue_wait(&self) -> Duration {
         match &self.hardware {
             MachineHardware::Guest(qemu) => qemu.run_queue_wait(),
@@ -173,8 +178,7 @@ impl MachineSession {
             }
             let has_output = self.console.read_available()?;
             let time_left = limit.saturating_sub(self.elapsed());
-            let is_guest = matches!(self.hardware, MachineHardware::Guest(_));
-            ensure!(is_guest || !self.console.is_closed, "the board's console has closed");
+            ensure!(self.is_guest() || !self.console.is_closed, "the board's console has closed");
             if time_left.is_zero() {
                 return Ok(MachineEvent::TimedOut);
             } else if has_output {
