@@ -122,7 +122,7 @@ impl ShardRetryState {
     /// Records that a task is about to be submitted for a shard with `remaining` faults, and fails if the shard is to be
     /// given up. If the shard had an earlier task, returns a line that reports its loss.
     fn record_attempt(&mut self, shard: u64, remaining: Option<u64>) -> Result<Option<String>> {
-        let last_words = self.last_log_line.take().map(|line| line.trim_start_matches("faultload: ").to_owned());
+        let last_line = self.last_log_line.take().map(|line| line.trim_start_matches("faultload: ").to_owned());
         let remaining_before = std::mem::replace(&mut self.remaining_at_submit, remaining);
         if !std::mem::replace(&mut self.was_submitted, true) {
             return Ok(None);
@@ -130,14 +130,14 @@ impl ShardRetryState {
         self.attempts_without_progress =
             if remaining_before == remaining { self.attempts_without_progress + 1 } else { 0 };
         if self.attempts_without_progress == MAX_ATTEMPTS_WITHOUT_PROGRESS {
-            let reason = last_words.unwrap_or("its log is empty; do the hosts have faultload and the files?".into());
+            let reason = last_line.unwrap_or("its log is empty; do the hosts have faultload and the files?".into());
             bail!("shard {shard} failed {MAX_ATTEMPTS_WITHOUT_PROGRESS} times in a row: {reason}");
         }
         let mut line = format!("shard {shard} was lost");
         if let Some(remaining) = remaining {
             line += &format!(" with {remaining} faults to go");
         }
-        if let Some(reason) = last_words {
+        if let Some(reason) = last_line {
             line += &format!(": {reason}");
         }
         Ok(Some(line))

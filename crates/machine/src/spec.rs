@@ -99,7 +99,7 @@ pub struct MachineConfig {
     /// Which execution of the breakpoint's instruction triggers the fault. The default is 1, the first.
     pub hit: Option<u32>,
     /// The time into the run at which each fault is injected, or its breakpoint is set. The default is a random time, or
-    /// the start of the run if `in` is given.
+    /// the start of the run for a bad block or if `in` is given.
     pub at: Option<ConfigDuration>,
     /// The registers in which the reg model flips bits. The default is the general-purpose registers.
     #[serde(default)]

@@ -130,6 +130,7 @@ impl MachineSymbolTable {
         Ok(range)
     }
 
+    /// Returns the symbol that covers an address. If several do, it is the one that starts last.
     pub fn symbol_at(&self, address: u64) -> Option<&MachineSymbol> {
         let after = self.symbols.partition_point(|symbol| symbol.range.start <= address);
         self.symbols[..after].iter().rev().take(MAX_OVERLAPPING_SYMBOLS).find(|symbol| symbol.range.contains(&address))

@@ -13,7 +13,7 @@ use std::os::fd::OwnedFd;
 pub struct WorkerResources {
     /// The core that each worker is pinned to.
     pub cores: Vec<usize>,
-    /// Dropping the lease waits for the cgroups to empty, so the workers must be dropped first.
+    /// The lease on the cgroups. Dropping it waits for them to empty, so the workers must be dropped first.
     lease: Option<CgroupLease>,
 }
 
@@ -64,6 +64,6 @@ impl ProfiledGoldenRun {
 /// A program's golden run, together with the cores and cgroups that the rest of the campaign will use.
 pub struct ProgramGoldenRun {
     pub profiled: ProfiledGoldenRun,
-    /// The last field, so that it is dropped after the worker.
+    /// The cores and cgroups. They are the last field, so that they are released after the worker has ended.
     pub resources: WorkerResources,
 }

@@ -28,7 +28,7 @@ pub struct ProgramInjector {
     profile: GoldenProfile,
     plan: CampaignPlan,
     inputs: InputFiles,
-    /// The last field, so that it is dropped after the worker.
+    /// The cores and cgroups. They are the last field, so that they are released after the worker has ended.
     resources: WorkerResources,
 }
 
