@@ -46,7 +46,7 @@ const SCRIPT: &str = r#"cd /tmp; group=/sys/fs/cgroup/system.slice/web.service
 front=$(systemctl show -p MainPID front)
 faultload run /ends.toml --out ends.db; echo "ends: $(systemctl is-active web), asked $(wc -l < asked)"
 faultload query ends.db "SELECT evidence FROM faults UNION ALL SELECT 'log: ' || group_concat(line) || '.' FROM logs WHERE line = 'up'"
-[ $front = $(systemctl show -p MainPID front) ] && echo 'front is untouched'
+[ $front = $(systemctl show -p MainPID front) ] && echo 'front is untouched' || systemctl show -p MainPID,ActiveState,NRestarts front web
 faultload run /oom.toml; faultload run /cpu.toml
 systemctl set-property --runtime web.service CPUWeight=100
 faultload run /cpu.toml & until [ $(cat $group/memory.max) = 104857600 ] && grep -q ^10000 $group/cpu.max; do sleep 0.2; done
@@ -69,7 +69,11 @@ fn a_unit_is_killed_stopped_and_limited_and_one_that_requires_it_is_untouched() 
     let web = "sample_every = '1s'\n[nodes.web]\nunit = 'web'\nready = { port = 80, log = 'up' }";
     let ends = [
         fault("kill", "web", "name = 'kill'; for = '2s'"),
-        fault("stop", "web", "name = 'stop'; when = \"SELECT count(*) = 2 FROM logs WHERE line = 'up'\"; for = '1s'"),
+        fault(
+            "stop",
+            "web",
+            "name = 'stop'; after = 'kill'; when = \"SELECT count(*) = 2 FROM logs WHERE line = 'up'\"; for = '1s'",
+        ),
     ];
     env.write("root/ends.toml", format!("duration = '15s'\n{web}{}", ends.concat()));
     env.write("root/oom.toml", format!("duration = '6s'\n{web}{}", fault("oom", "web", "")));
