@@ -16,6 +16,9 @@ echo 'container=test unshare -pf --mount-proc /lib/systemd/systemd --unit=test.s
 
 /// The guest's unit files. `test` runs [`SCRIPT`], `web` records each SIGTERM in `/tmp/asked`, `front` requires `web`,
 /// and `echo` is started by its socket.
+///
+/// faultload kills a unit's processes and then tells systemd to keep it down. Under emulation that takes longer than the
+/// default `RestartSec` of 100 ms, after which systemd restarts `web`, and `front` with it. So `web` has a longer one.
 const UNITS: [(&str, &str); 7] = [
     (
         "test.service",
@@ -25,7 +28,7 @@ const UNITS: [(&str, &str); 7] = [
     (
         "web.service",
         "Requires=systemd-journald.service\nAfter=systemd-journald.service\n[Service]\nRestart=always\nMemoryMax=200M
-        ExecStart=/bin/sh -c 'trap \"echo asked >> /tmp/asked; exit\" TERM; echo up; httpd -f -h /etc & wait'",
+        RestartSec=2\nExecStart=/bin/sh -c 'trap \"echo asked >> /tmp/asked; exit\" TERM; echo up; httpd -f -h /etc & wait'",
     ),
     ("front.service", "Requires=web.service\nAfter=web.service\n[Service]\nExecStart=/bin/sleep 999"),
     ("echo.socket", "[Socket]\nListenStream=127.0.0.1:7"),
@@ -68,15 +71,15 @@ fn a_unit_is_killed_stopped_and_limited_and_one_that_requires_it_is_untouched() 
     env.write("root/script", SCRIPT);
     let web = "sample_every = '1s'\n[nodes.web]\nunit = 'web'\nready = { port = 80, log = 'up' }";
     let ends = [
-        fault("kill", "web", "name = 'kill'; for = '2s'"),
+        fault("kill", "web", "name = 'kill'; for = '4s'"),
         fault(
             "stop",
             "web",
             "name = 'stop'; after = 'kill'; when = \"SELECT count(*) = 2 FROM logs WHERE line = 'up'\"; for = '1s'",
         ),
     ];
-    env.write("root/ends.toml", format!("duration = '15s'\n{web}{}", ends.concat()));
-    env.write("root/oom.toml", format!("duration = '6s'\n{web}{}", fault("oom", "web", "")));
+    env.write("root/ends.toml", format!("duration = '18s'\n{web}{}", ends.concat()));
+    env.write("root/oom.toml", format!("duration = '8s'\n{web}{}", fault("oom", "web", "")));
     let limits = fault("cpu", "web", "limit = '50%'") + &fault("memory", "web", "limit = '100MiB'");
     env.write("root/cpu.toml", format!("duration = '1h'\n{web}{limits}"));
     let call = fault("command", "echo", "on_fault = 'kill'; command = 'nc -w 1 127.0.0.1 7 || true'");
