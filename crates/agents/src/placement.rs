@@ -76,7 +76,7 @@ impl PlacementError {
         let name = |machine: usize| machine.checked_sub(1).map_or("this machine", |index| names[index]);
         match *self {
             Self::InsufficientCapacity { machine, cores, memory, capacity } => format!(
-                "the nodes do not fit the hosts: at best {} would need {cores} cores and {}, and delay has {} and {}; \
+                "the nodes do not fit the hosts: at best {} would need {cores} cores and {}, and it has {} and {}; \
                 use more hosts, or lower the nodes' cpu or memory",
                 name(machine),
                 ByteSize(memory as u64),
@@ -84,7 +84,7 @@ impl PlacementError {
                 ByteSize(capacity.memory)
             ),
             Self::Unreachable(one, other) => format!(
-                "{} cannot reach {} by UDP, with datagrams of 1,600 bytes; open a port and give delay as port in [hosts], \
+                "{} cannot reach {} by UDP, with datagrams of 1,600 bytes; open a port and give it as port in [hosts], \
                 or correct an address in [hosts.addresses]",
                 name(one.min(other)),
                 name(one.max(other))
@@ -289,6 +289,17 @@ mod tests {
         };
         assert!(matches!(solve(&[2, 2]).unwrap()[..2], [4, 5] | [5, 4]));
         assert!(matches!(solve(&[5, 2]), Err(PlacementError::InsufficientCapacity { cores: 5.0, .. })));
+    }
+
+    #[test]
+    fn an_error_names_its_machines_and_the_fix() {
+        let capacity = MachineCapacity { cores: 4.0, idle_cores: 4.0, memory: 0 };
+        let too_small = PlacementError::InsufficientCapacity { machine: 1, cores: 5.0, memory: 0.0, capacity };
+        let message = too_small.explain(&["alpha"]);
+        assert!(message.contains("alpha would need 5 cores and 0 B, and it has 4 and 0 B; use more"), "{message}");
+        let message = PlacementError::Unreachable(1, CONTROLLER).explain(&["alpha"]);
+        assert!(message.starts_with("this machine cannot reach alpha by UDP"), "{message}");
+        assert!(message.contains("open a port and give it as port in [hosts]"), "{message}");
     }
 
     proptest! {
