@@ -1,10 +1,13 @@
 //! A connection to MariaDB or MySQL, which tells definite errors from those that leave a statement's fate unknown.
 
 use super::sql::{SqlLogin, SqlQueryResult};
+use super::stream::malformed_response;
+use futures_util::FutureExt;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error, OptsBuilder, Row, Value};
 use std::io;
 use std::net::SocketAddr;
+use std::panic::AssertUnwindSafe;
 
 const ER_SERVER_SHUTDOWN: u16 = 1053;
 const ER_ERROR_DURING_COMMIT: u16 = 1180;
@@ -13,6 +16,11 @@ const ER_CONNECTION_KILLED: u16 = 1927;
 /// The server's errors after which a statement may still have taken effect.
 const INDETERMINATE_ERRORS: [u16; 4] =
     [ER_SERVER_SHUTDOWN, ER_ERROR_DURING_COMMIT, ER_QUERY_INTERRUPTED, ER_CONNECTION_KILLED];
+
+/// The size of the largest packet that is sent or accepted, which is MariaDB's default limit.
+const MAX_PACKET_BYTES: usize = 16 << 20;
+/// How long MariaDB keeps an idle connection by default. Only the library's own pools would act on it.
+const SERVER_IDLE_TIMEOUT_SECONDS: usize = 28_800;
 
 /// An open connection to a MariaDB or MySQL server.
 pub struct MysqlSession(Conn);
@@ -23,6 +31,12 @@ fn into_io_error(error: Error) -> io::Error {
         Error::Io(mysql_async::IoError::Io(error)) => error,
         other => io::Error::other(other),
     }
+}
+
+/// Awaits a call of the library, and turns a panic into an error, after which the connection must be dropped. The
+/// library panics on some malformed replies, such as an empty row, and a faulted server can send anything.
+async fn catch_panic<T>(call: impl Future<Output = T>) -> io::Result<T> {
+    AssertUnwindSafe(call).catch_unwind().await.map_err(|_| malformed_response("MySQL's"))
 }
 
 fn cells_as_text(row: Row) -> Vec<String> {
@@ -41,23 +55,91 @@ impl MysqlSession {
             .tcp_port(address.port())
             // A Unix socket would bypass the emulated network and its faults.
             .prefer_socket(false)
+            // Unless it is given both of these, the library spends a round trip on asking the server for them.
+            .max_allowed_packet(Some(MAX_PACKET_BYTES))
+            .wait_timeout(Some(SERVER_IDLE_TIMEOUT_SECONDS))
             .user(Some(&login.user))
             .db_name(Some(&login.database))
             .pass(login.password.as_ref());
-        Conn::new(options).await.map(Self).map_err(into_io_error)
+        catch_panic(Conn::new(options)).await?.map(Self).map_err(into_io_error)
     }
 
     /// Whether the server still has this connection. The library gives no access to its socket, so this is a ping.
     pub async fn is_open(&mut self) -> bool {
-        self.0.ping().await.is_ok()
+        matches!(catch_panic(self.0.ping()).await, Ok(Ok(())))
     }
 
     /// Runs one statement. The outer error means that its fate is unknown, and that the connection must be dropped.
     pub async fn query(&mut self, sql: &str) -> io::Result<SqlQueryResult> {
-        match self.0.query::<Row, _>(sql).await {
+        match catch_panic(self.0.query::<Row, _>(sql)).await? {
             Ok(rows) => Ok(Ok(rows.into_iter().map(cells_as_text).collect())),
             Err(Error::Server(error)) if !INDETERMINATE_ERRORS.contains(&error.code) => Ok(Err(error.message)),
             Err(error) => Err(into_io_error(error)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::{Read, Write};
+    use std::net::{Shutdown, TcpListener};
+
+    /// Frames packets, with sequence numbers from `first_number` on.
+    fn packets(first_number: u8, bodies: &[&[u8]]) -> Vec<u8> {
+        let frame = |(number, body): (u8, &&[u8])| [&[body.len() as u8, 0, 0, number], *body].concat();
+        (first_number..).zip(bodies).flat_map(frame).collect()
+    }
+
+    /// A server's greeting, its acceptance of the login, and its answers to a query, a failing statement and a ping.
+    fn healthy_replies() -> [Vec<u8>; 5] {
+        const GREETING: &[u8] = b"\x0a10.11.6\0\x01\0\0\x0012345678\0\x09\xa2\x21\x02\0\x08\0\x15\0\0\0\0\0\0\0\0\0\0\
+                                  123456789012\0mysql_native_password\0";
+        const OK: &[u8] = b"\0\0\0\x02\0\0\0";
+        const COLUMN: &[u8] = b"\x03def\0\0\0\x01n\0\x0c\x3f\0\x0b\0\0\0\x03\0\0\0\0\0";
+        const EOF: &[u8] = b"\xfe\0\0\x02\0";
+        [
+            packets(0, &[GREETING]),
+            packets(2, &[OK]),
+            packets(1, &[b"\x01", COLUMN, EOF, b"\x0242", b"\xfb", EOF]),
+            packets(1, &[b"\xff\xbd\x04#40001Deadlock"]),
+            packets(1, &[OK]),
+        ]
+    }
+
+    /// Logs in, runs two statements and pings, against a server that sends all of `replies` and then closes.
+    async fn converse(replies: &[u8]) -> io::Result<([SqlQueryResult; 2], bool)> {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let address = listener.local_addr()?;
+        let replies = replies.to_vec();
+        std::thread::spawn(move || {
+            let (mut client, _) = listener.accept()?;
+            client.write_all(&replies)?;
+            client.shutdown(Shutdown::Write)?;
+            client.read_to_end(&mut Vec::new())
+        });
+        let login = SqlLogin { user: "root".into(), database: "test".into(), password: None };
+        let mut session = MysqlSession::connect(address, &login).await?;
+        let results = [session.query("SELECT n FROM t").await?, session.query("COMMIT").await?];
+        Ok((results, session.is_open().await))
+    }
+
+    #[tokio::test]
+    async fn rows_and_definite_errors_are_read() {
+        let (results, is_open) = converse(&healthy_replies().concat()).await.unwrap();
+        assert_eq!(results, [Ok(vec![vec!["42".into()], vec![String::new()]]), Err("Deadlock".into())]);
+        assert!(is_open);
+    }
+
+    #[tokio::test]
+    async fn a_flipped_bit_in_a_reply_is_at_worst_an_error() {
+        let healthy = healthy_replies().concat();
+        let mut errors = 0;
+        for bit in 0..8 * healthy.len() {
+            let mut corrupt = healthy.clone();
+            corrupt[bit / 8] ^= 1 << (bit % 8);
+            errors += usize::from(converse(&corrupt).await.is_err());
+        }
+        assert!(errors > 0);
     }
 }
