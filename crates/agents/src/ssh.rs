@@ -53,7 +53,7 @@ fn install_command() -> Result<String> {
 pub struct StartedAgents {
     /// The sessions whose agents are waiting for their bootstrap message.
     pub sessions: BTreeMap<usize, SshSession>,
-    /// The reason that each of the other machines has no agent.
+    /// For each machine whose agent did not start, the reason why.
     pub failures: BTreeMap<usize, String>,
 }
 

@@ -21,7 +21,7 @@ const FRAME: u8 = 2;
 const PADDING: [u8; 1530] = [0; 1530];
 /// How many round trips to a machine are measured. The fastest one counts.
 const ROUND_TRIP_SAMPLES: u32 = 5;
-/// How many pings a machine may leave unanswered before it counts as unreachable.
+/// The most pings that are sent to a machine. One that answers none of them counts as unreachable.
 const PING_ATTEMPTS: u32 = 10;
 const PING_TIMEOUT: Duration = Duration::from_millis(700);
 /// How many time spans in a row must lose all their frames to count as an outage. Spans with no frames are skipped.
@@ -49,7 +49,7 @@ struct TunnelPeer {
     received: u64,
     /// The highest count that any frame from the peer has carried.
     highest_count: SentFrameCount,
-    /// When the frame with that count arrived.
+    /// When the frame with the highest count arrived.
     highest_count_at: Duration,
     /// When the first outage of frames from the peer began.
     first_outage: Option<Duration>,

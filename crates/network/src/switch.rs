@@ -37,7 +37,7 @@ struct QueuedFrame {
 }
 
 /// A link that has been given at least one frame.
-struct UsedLink {
+struct LinkWithFrameCount {
     link: EmulatedLink,
     frames: u64,
 }
@@ -51,7 +51,7 @@ pub struct EmulatedSwitch {
     /// The rules of the active faults, by the id that [`Self::set_rule`] was given.
     rules: FxHashMap<(u64, usize), LinkFaultRule>,
     /// The links in use, by sender and receiver.
-    links: FxHashMap<(usize, usize), UsedLink>,
+    links: FxHashMap<(usize, usize), LinkWithFrameCount>,
     in_flight: BinaryHeap<Reverse<QueuedFrame>>,
     bytes_in_flight: usize,
     last_sequence_number: u64,
@@ -113,7 +113,8 @@ impl EmulatedSwitch {
         let ends = (from, to);
         if !self.links.contains_key(&ends) {
             let rng = SeededRng::new(self.seed, RNG_STREAM_BASE + (from * self.base.len() + to) as u64);
-            self.links.insert(ends, UsedLink { link: EmulatedLink::new(self.conditions(ends), rng), frames: 0 });
+            self.links
+                .insert(ends, LinkWithFrameCount { link: EmulatedLink::new(self.conditions(ends), rng), frames: 0 });
         }
         let Some(used) = self.links.get_mut(&ends) else { return };
         used.frames += 1;

@@ -25,8 +25,8 @@ fn files_open_for_writing(pid: Pid) -> impl Iterator<Item = PathBuf> {
     writing.flat_map(|entry| fs::read_link(entry.path())).filter(|path| path.is_absolute())
 }
 
-/// Fails if the node has files open for writing, but has written none in `directory` since it started. The caller must
-/// be a child of the node agent.
+/// Fails if the node has a file outside `directory` open for writing, and has neither one open for writing inside it
+/// nor changed one there since it started. The caller must be a child of the node agent.
 pub fn require_data_in(directory: &Path, members: &NodeProcesses) -> Result<()> {
     // Until its `exec`, a node that is just starting has the agent's files open, such as faultload's own output.
     let inherited: Vec<_> = files_open_for_writing(Pid::parent()).collect();

@@ -69,7 +69,8 @@ impl ProcessLauncher {
         Ok(node_status)
     }
 
-    /// Forks the child for a job, in which `work` runs. Returns its id, and its output unless that goes to the log.
+    /// Forks the child for a job, in which `work` runs. Returns its id and its output, which stays empty for a
+    /// job that writes to the log.
     pub fn fork_job(&self, job: &NodeJob, work: impl FnOnce() -> Result<String>) -> Result<(Pid, CapturedOutput)> {
         let output = CapturedOutput::new()?;
         let is_logged = matches!(job, NodeJob::LoggedShell(_) | NodeJob::Client { .. });

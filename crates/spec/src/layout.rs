@@ -144,7 +144,7 @@ impl HostLayout {
         (0..self.hosts.len()).filter(|&index| names.iter().any(|name| is_named(&self.hosts[index], name))).collect()
     }
 
-    /// Works like [`resolve`](Self::resolve), but an empty list of names selects every node.
+    /// The indices of the hosts that the names [select](Self::resolve), or of every node if the list is empty.
     pub fn resolve_or_all_nodes(&self, names: &[String]) -> Vec<usize> {
         if names.is_empty() { (0..self.nodes().len()).collect() } else { self.resolve(names) }
     }

@@ -33,10 +33,6 @@ pub struct KeyValidator<'a> {
 }
 
 impl KeyValidator<'_> {
-    pub fn require(&self, holds: bool, key: &str, message: impl Into<String>) -> ValidationResult {
-        require(holds, key, message)
-    }
-
     /// Fails unless `given` is one of the `known` names, and then suggests one. `what` says what the names are of.
     pub fn require_one_of<'n>(
         &self,

@@ -14,7 +14,7 @@ const MAX_DURATION: Duration = Duration::from_secs(30 * 86_400);
 const MAX_SHIFT: Duration = Duration::from_secs(100 * 366 * 86_400);
 const MIN_BITS_PER_SECOND: f64 = 1000.0;
 
-/// A string, a number or a boolean.
+/// A single value in an experiment file: a string, a number or a boolean.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a text or a number is needed here")]
 pub enum ScalarValue {

@@ -70,7 +70,7 @@ pub fn validate_store_keys(check: Option<WorkloadCheckKind>, keys: Option<u32>) 
     require(check != Some(WorkloadCheckKind::None), "workload/check", "this workload's check is set or register")
 }
 
-/// What every workload driver is given: the common keys, the hosts, and the handles of the run.
+/// What every workload driver is given: the keys common to all workloads, the hosts, and the run's shared state.
 #[derive(Clone)]
 pub struct DriverContext {
     pub keys: CommonWorkloadKeys,

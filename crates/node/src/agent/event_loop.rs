@@ -47,7 +47,7 @@ struct RunningJob {
 }
 
 /// Which of the agent's inputs can be read without blocking.
-struct ReadyInputs {
+struct ReadableAgentInputs {
     has_request: bool,
     has_log: bool,
     has_sigchld: bool,
@@ -122,7 +122,7 @@ impl<'a> NodeAgent<'a> {
         }
     }
 
-    fn wait_for_input(&self, signals: &SignalFd, timeout: PollTimeout) -> Result<ReadyInputs> {
+    fn wait_for_input(&self, signals: &SignalFd, timeout: PollTimeout) -> Result<ReadableAgentInputs> {
         let inputs = [self.channel.socket().as_fd(), self.log.as_fd(), signals.as_fd()];
         let inputs = inputs.into_iter().chain(self.external.as_ref().and_then(ExternalNode::pidfd));
         let mut inputs: Vec<_> = inputs.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -131,7 +131,7 @@ impl<'a> NodeAgent<'a> {
             Err(error) => return Err(error.into()),
         }
         let [has_request, has_log, has_sigchld] = std::array::from_fn(|index| inputs[index].any() == Some(true));
-        Ok(ReadyInputs { has_request, has_log, has_sigchld })
+        Ok(ReadableAgentInputs { has_request, has_log, has_sigchld })
     }
 
     fn send_event(&self, event: NodeAgentEvent) -> Result<()> {

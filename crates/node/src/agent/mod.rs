@@ -26,7 +26,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 /// The parts of a host that are made once its configuration has arrived.
-type HostParts = (ProcessLauncher, Option<FuseDisk>);
+type LauncherAndDisk = (ProcessLauncher, Option<FuseDisk>);
 
 /// Runs the agent of a node that faultload starts in a sandbox, and returns the agent's exit status.
 pub fn serve(socket: UnixStream, sandbox: &Sandbox, resources: &HostResources, is_privileged: bool) -> i32 {
@@ -48,7 +48,7 @@ pub fn serve_external(socket: UnixStream, external: ExternalNode) -> i32 {
 fn run_and_report(
     socket: UnixStream,
     external: Option<ExternalNode>,
-    set_up: impl FnOnce(NodeAgentConfig, PipeWriter) -> Result<HostParts>,
+    set_up: impl FnOnce(NodeAgentConfig, PipeWriter) -> Result<LauncherAndDisk>,
 ) -> i32 {
     let mut channel = JsonLinesChannel::new(socket);
     let Err(error) = run(&mut channel, external, set_up) else { return 0 };
@@ -60,7 +60,7 @@ fn run_and_report(
 fn run(
     channel: &mut JsonLinesChannel,
     external: Option<ExternalNode>,
-    set_up: impl FnOnce(NodeAgentConfig, PipeWriter) -> Result<HostParts>,
+    set_up: impl FnOnce(NodeAgentConfig, PipeWriter) -> Result<LauncherAndDisk>,
 ) -> Result<()> {
     let Some(NumberedRequest { id, request }) = channel.receive()? else { return Ok(()) };
     let NodeAgentRequest::SetUp(config) = request else { bail!("the host is not set up") };
@@ -90,7 +90,7 @@ fn set_up_features(
     log: PipeWriter,
     resources: &HostResources,
     is_privileged: bool,
-) -> Result<HostParts> {
+) -> Result<LauncherAndDisk> {
     let features = config.features;
     let cgroup = match &resources.cgroup {
         Some(parent) if features.cgroup => Some(parent.child(&config.name)?),

@@ -30,7 +30,7 @@ pub enum DiskFaultKind {
     ReadOnly,
     /// Each read, write and sync takes longer; holds the delay.
     Slow(Duration),
-    /// Reads and writes are limited; holds the rate in bytes a second.
+    /// The throughput of reads and writes is limited; holds the rate in bytes a second.
     Throttled(f64),
     /// Accesses fail; holds the `errno`.
     Errors(i32),

@@ -3,7 +3,7 @@
 //! An entry is synced to disk before its change is made. The directory is locked for as long as any process of the run
 //! lives, so an unlocked one belongs to a run that was killed.
 
-use super::undo::{UndoAction, Urgency};
+use super::undo::{UndoAction, UndoOrder};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -144,7 +144,7 @@ impl UndoJournal {
         let mut entries: Vec<_> = self.files().into_iter().map(|path| (read_entry(&path), path)).collect();
         entries.sort_by_key(|(undo, path)| {
             let written = path.metadata().and_then(|metadata| metadata.modified()).ok();
-            (undo.as_ref().ok().map(Urgency::from), std::cmp::Reverse(written))
+            (undo.as_ref().ok().map(UndoOrder::from), std::cmp::Reverse(written))
         });
         let replay_entry = |(undo, path): (Result<UndoAction>, PathBuf)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -125,7 +125,7 @@ pub fn is_removed_error(error: &anyhow::Error) -> bool {
 }
 
 /// How an external node ended, according to its manager.
-pub struct NodeExit {
+pub struct ExternalNodeExit {
     /// The exit status, as a shell would give it.
     pub status: i32,
     pub was_oom_killed: bool,
@@ -177,10 +177,10 @@ impl ExternalNodeHandle {
 
     /// Asks the manager how the node's `process` ended, waiting until the manager has noticed. If the manager cannot
     /// be asked, as when the container has been removed, the status is unknown.
-    pub fn wait_for_exit(&self, process: &ProcessIdentity) -> NodeExit {
+    pub fn wait_for_exit(&self, process: &ProcessIdentity) -> ExternalNodeExit {
         let has_noticed = |status: &ExternalNodeStatus| status.pid != Some(process.pid());
         let last_seen = self.poll_until(Duration::from_secs(10), has_noticed).unwrap_or_default();
-        NodeExit { status: last_seen.final_exit_status(), was_oom_killed: last_seen.was_oom_killed }
+        ExternalNodeExit { status: last_seen.final_exit_status(), was_oom_killed: last_seen.was_oom_killed }
     }
 
     /// Whether Docker or systemd manages the node.

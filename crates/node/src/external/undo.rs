@@ -63,7 +63,7 @@ fn ignore_if_exited(pid: Pid, done: io::Result<()>) -> Result<()> {
 ///
 /// A journal is carried out in the order of these variants: what the kernel does at once comes before what takes long.
 #[derive(Serialize, Deserialize, strum::EnumDiscriminants)]
-#[strum_discriminants(name(Urgency), derive(PartialOrd, Ord))]
+#[strum_discriminants(name(UndoOrder), derive(PartialOrd, Ord))]
 #[serde(rename_all = "snake_case")]
 pub enum UndoAction {
     /// Removes the gateway's interface from the network namespace that `process` was in.

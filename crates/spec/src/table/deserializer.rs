@@ -26,7 +26,7 @@ impl LocatedValue {
             TomlValue::Date => Err(ConfigError::custom("no key takes a date or a time of day; put it in quotes")),
             TomlValue::Array(items) => SeqDeserializer::new(items.into_iter()).deserialize_any(visitor),
             TomlValue::Table(table) => {
-                visitor.visit_map(TableAccess { entries: table.entries.into_iter(), value: None })
+                visitor.visit_map(TableMapAccess { entries: table.entries.into_iter(), value: None })
             }
         }
     }
@@ -136,13 +136,13 @@ impl IntoDeserializer<'_, ConfigError> for LocatedValue {
 }
 
 /// Hands the entries of a TOML table to a serde visitor, and places errors at their key or value.
-struct TableAccess {
+struct TableMapAccess {
     entries: indexmap::map::IntoIter<String, TableEntry>,
     /// The value of the key that was handed out last.
     value: Option<LocatedValue>,
 }
 
-impl<'de> MapAccess<'de> for TableAccess {
+impl<'de> MapAccess<'de> for TableMapAccess {
     type Error = ConfigError;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, ConfigError> {

@@ -11,14 +11,14 @@ use serde::de::{DeserializeOwned, Deserializer, Error, Visitor};
 pub fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
     let mut keys = None;
     // The recorder always fails, once it has seen the names.
-    let _ = T::deserialize(KeyRecorder(&mut keys));
+    let _ = T::deserialize(FieldNameRecorder(&mut keys));
     keys.unwrap_or_else(|| panic!("{} is not a struct with named fields and no `flatten`", std::any::type_name::<T>()))
 }
 
 /// A serde deserializer that only notes which fields a struct asks for.
-struct KeyRecorder<'a>(&'a mut Option<&'static [&'static str]>);
+struct FieldNameRecorder<'a>(&'a mut Option<&'static [&'static str]>);
 
-impl<'de> Deserializer<'de> for KeyRecorder<'_> {
+impl<'de> Deserializer<'de> for FieldNameRecorder<'_> {
     type Error = ConfigError;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, ConfigError> {

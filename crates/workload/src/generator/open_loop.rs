@@ -25,7 +25,7 @@ const LATE_THRESHOLD_SECONDS: f64 = 0.02;
 const MIN_SLEEP_SECONDS: f64 = 20e-6;
 
 /// The state of the loop that starts a workload's operations. Times are in seconds from `origin`.
-struct OpenLoop<D: WorkloadDriver> {
+struct OpenLoopSender<D: WorkloadDriver> {
     generator: Rc<LoadGenerator<D>>,
     origin: Instant,
     duration: f64,
@@ -34,7 +34,7 @@ struct OpenLoop<D: WorkloadDriver> {
     pacer: RatePacer,
     overload: OverloadDetector,
     rng: SeededRng,
-    /// The position in the targets of the one whose turn is next.
+    /// The index, in the list of targets, of the node that gets the next operation.
     next_target: usize,
     sent: u64,
     /// How many of the sent operations the generator held up.
@@ -50,7 +50,7 @@ pub async fn run<D: WorkloadDriver>(
     duration: Duration,
 ) -> Result<()> {
     let burst_size = generator.driver.burst_size() as u64;
-    let mut open_loop = OpenLoop {
+    let mut open_loop = OpenLoopSender {
         origin,
         duration: duration.as_secs_f64(),
         burst_size,
@@ -72,7 +72,7 @@ pub async fn run<D: WorkloadDriver>(
     Ok(())
 }
 
-impl<D: WorkloadDriver> OpenLoop<D> {
+impl<D: WorkloadDriver> OpenLoopSender<D> {
     fn now(&self) -> f64 {
         self.origin.elapsed().as_secs_f64()
     }

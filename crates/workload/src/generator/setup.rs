@@ -82,14 +82,14 @@ async fn read_final_set<D: WorkloadDriver>(generator: &LoadGenerator<D>, running
 
 /// The members of the workload's set as they were read back after the run.
 #[derive(Debug, Default, PartialEq)]
-struct FinalSet {
+struct FinalSetContents {
     /// The numbers from this run, without the key offset.
     members: Vec<i64>,
     /// The members that are not numbers, which the workload cannot have written.
     malformed: BTreeSet<String>,
 }
 
-impl FinalSet {
+impl FinalSetContents {
     fn parse(members: Vec<String>, key_offset: i64) -> Self {
         let mut set = Self::default();
         for text in members {
@@ -111,8 +111,8 @@ pub async fn read_final_state<D: WorkloadDriver>(generator: &LoadGenerator<D>, r
         return;
     }
     let targets: Vec<_> = generator.targets.iter().copied().filter(|&node| running[node]).collect();
-    let FinalSet { members, malformed } = match read_final_set(generator, &targets).await {
-        Ok(members) => FinalSet::parse(members, generator.key_offset),
+    let FinalSetContents { members, malformed } = match read_final_set(generator, &targets).await {
+        Ok(members) => FinalSetContents::parse(members, generator.key_offset),
         Err(error) => return recorder.note(format!("Lost writes could not be counted: {error:#}.")),
     };
     match with_connection(generator, targets[0], async |connection| generator.driver.violations(connection).await).await
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn the_final_set_keeps_malformed_members_and_leaves_out_those_of_earlier_runs() {
-        let set = FinalSet::parse(["1005", "7", "10\u{1}5", ""].map(String::from).into(), 1000);
-        assert_eq!(set, FinalSet { members: vec![5], malformed: ["".into(), "10\u{1}5".into()].into() });
+        let set = FinalSetContents::parse(["1005", "7", "10\u{1}5", ""].map(String::from).into(), 1000);
+        assert_eq!(set, FinalSetContents { members: vec![5], malformed: ["".into(), "10\u{1}5".into()].into() });
     }
 }

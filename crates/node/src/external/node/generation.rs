@@ -16,6 +16,6 @@ pub struct NodeGeneration {
     pub connection: NetworkAttachment,
     /// The cgroup that limits are set on, if resource faults may hit the node.
     pub cgroup: Option<Cgroup>,
-    /// The agent's stressor jobs in that cgroup, which are stopped when the node exits.
+    /// The agent's stressor jobs in the node's cgroup, which are stopped when the node exits.
     pub stressors: Vec<ProcessIdentity>,
 }

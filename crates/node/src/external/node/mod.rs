@@ -43,7 +43,7 @@ const START_KEY: &str = "start";
 pub struct ExternalNode {
     /// The experiment's directory, in which the user's commands run.
     pub directory: PathBuf,
-    /// The user that those commands run as.
+    /// The account that the user's commands run as.
     user: Option<String>,
     handle: ExternalNodeHandle,
     /// Whether the node is taken down when the run ends, so that it need not be restarted.
