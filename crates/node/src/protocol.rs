@@ -125,7 +125,6 @@ pub(crate) enum NodeAgentResponse {
 /// Something that happened to a node, which its agent reports without being asked.
 #[derive(Serialize, Deserialize)]
 pub enum NodeAgentEvent {
-    Reply(),
     /// The node wrote one or more whole lines to its log.
     Log(String),
     /// The node is down; holds the exit status of its command, as a shell would give it.

@@ -86,7 +86,6 @@ impl NodeSet {
             NodeAgentEvent::Restarted { was_kept_down } => {
                 tokio::task::spawn_local(self.clone().handle_external_restart(index, was_kept_down));
             }
-            _ => {}
         }
     }
 
