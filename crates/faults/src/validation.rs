@@ -148,18 +148,31 @@ impl<'a> FaultValidator<'a> {
         let is_first_of_name = fault.name().is_none_or(|name| self.index_by_name[name] == index);
         require(is_first_of_name, "name", "an earlier fault has this name too")?;
         let names = faults.iter().filter_map(Fault::name);
-        if let Some(name) = &fault.schedule.after {
+        if let Some(name) = &fault.schedule.after
+            && self.predecessor(index).is_none()
+        {
             keys.require_one_of("after", "fault with the name", name, names.clone())?;
         }
         if let Some(name) = fault.schedule.trigger.followed_fault() {
             let other_names = names.filter(|&other| Some(other) != fault.name());
             keys.require_one_of("on_fault", "other fault with the name", name, other_names)?;
         }
-        let predecessor = |fault: &&Fault| Some(&faults[*self.index_by_name.get(fault.schedule.after.as_deref()?)?]);
-        let mut chain = std::iter::successors(predecessor(&fault), predecessor).take(faults.len());
-        require(!chain.any(|other| other.name() == fault.name()), "after", "this fault would wait for itself")?;
-        let waits_for_ever = predecessor(&fault).is_some_and(|other| other.schedule.never_ends());
+        require(!self.is_first_of_cycle(index), "after", "this fault would wait for itself")?;
+        let waits_for_ever = self.predecessor(index).is_some_and(|other| faults[other].schedule.never_ends());
         require(!waits_for_ever, "after", "that fault repeats to the end; give it times or until")
+    }
+
+    /// The index of the fault that the one with this index comes `after`.
+    fn predecessor(&self, index: usize) -> Option<usize> {
+        self.index_by_name.get(self.inputs.faults[index].schedule.after.as_deref()?).copied()
+    }
+
+    /// Whether the `after` keys lead from a fault back to it, and it is the first such fault in the file. The search
+    /// stops at any earlier fault, so a long chain that is written in order takes one step for each fault.
+    fn is_first_of_cycle(&self, index: usize) -> bool {
+        let chain = std::iter::successors(self.predecessor(index), |&other| self.predecessor(other));
+        // The chain may run into a cycle of later faults.
+        chain.take(self.inputs.faults.len()).find(|&other| other <= index) == Some(index)
     }
 
     fn validate_kind(&self, fault: &Fault, possible_targets: &[usize]) -> KeyResult {

@@ -182,3 +182,34 @@ impl ExperimentFile {
         self.source.locate_error(ValidationError { key: key.into(), message })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use spec::ExperimentFileError;
+
+    /// Reads an experiment in which fault N is on line N + 2, and comes after the fault `predecessors[N]`.
+    fn read_chain(predecessors: &[Option<usize>]) -> Result<ExperimentFile> {
+        let mut text = String::from("faults = [\n");
+        for (index, predecessor) in predecessors.iter().enumerate() {
+            let after = predecessor.map(|other| format!(", after = 'f{other}'")).unwrap_or_default();
+            text += &format!("{{ kind = 'pause', target = 'web', name = 'f{index}'{after} }},\n");
+        }
+        text += "]\nduration = '1s'\nnodes.web.command = 'true'\n";
+        ExperimentFile::from_text("x.toml".into(), &text, &[])
+    }
+
+    #[test]
+    fn faults_may_wait_in_any_order_and_a_cycle_is_blamed_on_its_first_fault() {
+        read_chain(&[None, Some(0), Some(3), Some(1)]).unwrap();
+        for (predecessors, blamed) in [
+            (&[Some(0)][..], 0),
+            (&[None, Some(3), Some(1), Some(2)], 1),
+            (&[Some(2), Some(2), Some(3), Some(1)], 1),
+            (&[Some(1), Some(2), Some(1)], 1),
+        ] {
+            let error: ExperimentFileError = read_chain(predecessors).err().unwrap().downcast().unwrap();
+            assert_eq!((error.line, &*error.message), (blamed + 2, "this fault would wait for itself"));
+        }
+    }
+}
