@@ -9,7 +9,7 @@ use async_trait::async_trait;
 /// Both steps return evidence that they took effect, which may be empty, and fail if they did not take effect.
 #[async_trait(?Send)]
 pub trait Effect {
-    /// What [`apply`](Self::apply) acts on.
+    /// Whether applying the effect acts on the node, on its life cycle or on the whole service.
     fn scope(&self) -> StepScope {
         StepScope::Node
     }
@@ -46,7 +46,8 @@ pub struct UndoPlan {
     /// What the undo will do, for the results file.
     pub description: String,
     pub scope: StepScope,
-    /// Whether a fault without `for` is undone too, when the run ends. Changes of membership are left as they are.
+    /// Whether a fault without `for` is undone too, when the run ends. An undo that only starts or removes a node is
+    /// not made then.
     pub runs_at_end: bool,
     /// Whether the undo collects the fault's evidence, so that its failure means that the fault had no effect.
     pub gives_evidence: bool,

@@ -17,10 +17,10 @@ const SPOOL_ERROR: &str = "cannot keep samples and logs in the temporary directo
 
 /// A remote agent's queue of reports for the controller. It can be cloned, and filled from any thread.
 #[derive(Clone)]
-pub struct AgentOutbox(Arc<Mutex<Queues>>);
+pub struct AgentOutbox(Arc<Mutex<OutboxQueues>>);
 
 /// The reports that a remote agent holds: those for the next batch, and those in its spool file.
-struct Queues {
+struct OutboxQueues {
     filter: RecordForwardingFilter,
     host_indices: FxHashMap<String, usize>,
     pending: Vec<AgentReport>,
@@ -38,7 +38,7 @@ pub struct SpooledPage {
 impl AgentOutbox {
     pub fn new(variant: &ExperimentVariant) -> Result<Self> {
         let spool = tempfile::NamedTempFile::new()?;
-        Ok(Self(Arc::new(Mutex::new(Queues {
+        Ok(Self(Arc::new(Mutex::new(OutboxQueues {
             filter: RecordForwardingFilter::for_variant(variant)?,
             host_indices: variant.layout.hosts.iter().map(|host| host.name.clone()).zip(0..).collect(),
             pending: Vec::new(),
@@ -47,11 +47,11 @@ impl AgentOutbox {
         }))))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Queues> {
+    fn lock(&self) -> MutexGuard<'_, OutboxQueues> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues or spools a record of the run. If it cannot be spooled, the controller is told that the run has failed.
+    /// OutboxQueues or spools a record of the run. If it cannot be spooled, the controller is told that the run has failed.
     pub fn add_record(&self, record: &ExperimentRecord) {
         let mut queues = self.lock();
         if let Err(error) = queues.add_record(record) {
@@ -59,7 +59,7 @@ impl AgentOutbox {
         }
     }
 
-    /// Queues a line of a node's log if one of the controller's triggers is waiting for it.
+    /// OutboxQueues a line of a node's log if one of the controller's triggers is waiting for it.
     pub fn add_if_awaited(&self, node: usize, line: &str) {
         let mut queues = self.lock();
         if queues.filter.log_patterns.is_match(line) {
@@ -78,7 +78,7 @@ impl AgentOutbox {
     }
 }
 
-impl Queues {
+impl OutboxQueues {
     fn add_record(&mut self, record: &ExperimentRecord) -> Result<()> {
         // Times are rounded to microseconds, which are shorter in JSON.
         let round = |seconds: f64| (seconds * 1e6).round() / 1e6;

@@ -175,8 +175,10 @@ impl TriggerWatch<'_> {
         let mut interval_rng = rng_stream(0);
         let mut logging_nodes = self.watch_logs()?;
         let slots = self.slot_times();
-        let max_firings =
-            if slots.is_some() { slots.as_ref().map(|slots| slots.len() as u64) } else { schedule.max_firings() };
+        let max_firings = match &slots {
+            Some(slots) => Some(slots.len() as u64),
+            None => schedule.max_firings(),
+        };
         let mut next_time = start;
         while max_firings.is_none_or(|max| self.progress.firings < max) {
             let is_first = self.progress.firings == 0;

@@ -41,7 +41,7 @@ pub struct NodeState {
     pub unexpected_restart: Option<UnexpectedRestart>,
     /// Whether the group's `setup` commands have run in the node's current directory.
     pub(super) is_set_up: bool,
-    /// It is set while a fault is ending the node.
+    /// The terms on which a fault is ending the node, while one is.
     pub(super) termination: Option<Termination>,
     /// Whether a log line has matched the `ready` pattern since the node last started.
     pub(super) has_logged_ready: bool,
