@@ -1,8 +1,8 @@
 //! Presents results files to people and to other programs. It never changes a results file.
 //!
-//! The `digest` module reads a file into typed structs, and is the only one that knows the file's views. The terminal
-//! summaries, the HTML, Markdown, JUnit and JSON reports and the comparison of runs only lay that model out. Whether a
-//! run passed is always decided by [`results::ResultsFile::verdict`].
+//! The `digest` module reads a file's views into typed structs. The terminal summaries, the HTML, Markdown, JUnit and
+//! JSON reports and the comparison of runs only lay that model out. Whether a run passed is always decided by
+//! [`results::ResultsFile::verdict`].
 
 #![forbid(unsafe_code)]
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-/// The time limit for checking an experiment. Checking runs its SQL, and a half-typed query may never end.
+/// The time limit for checking an experiment, after which the process that checks it is killed.
 const VALIDATION_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 

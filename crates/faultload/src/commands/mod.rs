@@ -21,6 +21,5 @@ pub mod ui;
 pub mod validate;
 
 pub use conclusion::CliExitStatus;
-use conclusion::conclude_campaign;
 pub use output::{clap_error_summary, print_error};
 use output::{print, print_json};

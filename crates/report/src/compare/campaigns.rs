@@ -66,7 +66,7 @@ fn outcome_columns(variants: &[CampaignVariant]) -> Vec<ComparisonColumn> {
     columns
 }
 
-/// Makes the column for one cost of the golden run. If it `shows_overhead`, each variant that used the same clock as
+/// Makes the column for one cost of the golden run. With `shows_overhead`, each variant that used the same clock as
 /// the baseline also shows by what percentage it differs.
 fn cost_column(
     key: &str,

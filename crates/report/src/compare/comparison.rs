@@ -91,9 +91,7 @@ impl RunComparison {
     /// Compares the variants in these files. If `only` is not empty, it names the variants to keep, in order. The
     /// baseline is the first variant unless `baseline` names another.
     pub fn from_files(files: &mut [ResultsFile], only: &[String], baseline: Option<&str>) -> Result<Self> {
-        let is_only_file = files.len() == 1;
-        let runs_by_file =
-            files.iter_mut().map(|file| RunReport::read_all(file, is_only_file)).collect::<Result<Vec<_>>>()?;
+        let runs_by_file = files.iter_mut().map(RunReport::read_all_summaries).collect::<Result<Vec<_>>>()?;
         Self::from_runs(files, &runs_by_file, only, baseline)
     }
 

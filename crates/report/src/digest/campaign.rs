@@ -2,7 +2,7 @@
 
 use super::code_sites::FunctionOutcomes;
 use super::findings::WorstFindings;
-use super::injection_row::for_each_injection;
+use super::injection_row::{ChartColumns, for_each_injection};
 use super::mechanisms::{DetectionMechanismStats, MAX_MECHANISMS};
 use super::name_map::OrderedNameMap;
 use super::outcome_maps::{OutcomeMaps, OutcomeMapsBuilder};
@@ -40,7 +40,8 @@ impl CampaignDigest {
     ) -> Result<Self> {
         let mut statistics = CampaignStatistics::default();
         let mut maps = OutcomeMapsBuilder::new(summary.instructions, summary.golden_s.unwrap_or(0.0));
-        for_each_injection(file, |row| {
+        let columns = if summary.instructions.is_some() { ChartColumns::ByInstruction } else { ChartColumns::ByClock };
+        for_each_injection(file, columns, |row| {
             statistics.add(row);
             maps.add(row);
         })?;

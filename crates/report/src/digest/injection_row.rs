@@ -4,9 +4,33 @@ use anyhow::Result;
 use results::{HexAddress, InjectionModel, InjectionOutcome, MemoryRegion, ResultsFile};
 use serde::Deserialize;
 
-const COLUMNS: &str = "id, model, kind, odc, outcome, leaked, damaged, latency, mechanism, cause, denied, call, object, \
-    function, file, line, address, instruction, time_s, register, bit, region, memory_address, variable, \
-    variable_offset";
+const OUTCOME_COLUMNS: &str =
+    "id, model, kind, odc, outcome, leaked, damaged, latency, mechanism, call, object, function, file, line, address";
+const MAP_COLUMNS: &str = "register, iif(model = 'reg', bit, NULL) AS bit, region, memory_address, variable";
+
+/// Which of the columns for a campaign's charts a pass over its faults reads. The others read as `None`, which saves
+/// much time on a format-1 file, where each of them is parsed out of a sentence.
+#[derive(Clone, Copy)]
+pub enum ChartColumns {
+    /// Neither the time of a fault nor the register or memory that it hit.
+    Skipped,
+    /// The columns for charts whose time axis counts instructions.
+    ByInstruction,
+    /// The columns for charts whose time axis is the clock's.
+    ByClock,
+}
+
+impl ChartColumns {
+    fn sql(self) -> String {
+        match self {
+            Self::Skipped => "NULL AS instruction, NULL AS time_s, NULL AS variable_offset, NULL AS register, \
+                NULL AS bit, NULL AS region, NULL AS memory_address, NULL AS variable"
+                .into(),
+            Self::ByInstruction => format!("instruction, NULL AS time_s, NULL AS variable_offset, {MAP_COLUMNS}"),
+            Self::ByClock => format!("NULL AS instruction, time_s, variable_offset, {MAP_COLUMNS}"),
+        }
+    }
+}
 
 /// One fault of a campaign with its outcome, time and location, borrowed from a running query.
 #[derive(Default, Deserialize)]
@@ -23,10 +47,6 @@ pub struct InjectionRow<'a> {
     pub latency: Option<f64>,
     /// The check of the guard library that reported an error first.
     pub mechanism: Option<&'a str>,
-    /// The cause of a crash, such as its signal.
-    pub cause: Option<&'a str>,
-    /// The process, thread or timer that the faulted program asked for and was refused.
-    pub denied: Option<&'a str>,
     /// The system call or function that was faulted.
     pub call: Option<&'a str>,
     /// The executable or library that holds the faulted instruction.
@@ -41,7 +61,7 @@ pub struct InjectionRow<'a> {
     /// The time into the run, for a fault that was injected by the clock.
     pub time_s: Option<f64>,
     pub register: Option<&'a str>,
-    /// The lowest of the faulted bits.
+    /// The lowest of the faulted bits of `register`.
     pub bit: Option<u64>,
     pub region: Option<MemoryRegion>,
     pub memory_address: Option<HexAddress>,
@@ -50,8 +70,12 @@ pub struct InjectionRow<'a> {
 }
 
 /// Passes each fault of the campaign to `visit`, in the order of their ids.
-pub fn for_each_injection(file: &ResultsFile, mut visit: impl FnMut(&InjectionRow)) -> Result<()> {
-    file.for_each_row(&format!("SELECT {COLUMNS} FROM injections"), |row| {
+pub fn for_each_injection(
+    file: &ResultsFile,
+    charts: ChartColumns,
+    mut visit: impl FnMut(&InjectionRow),
+) -> Result<()> {
+    file.for_each_row(&format!("SELECT {OUTCOME_COLUMNS}, {} FROM injections", charts.sql()), |row| {
         visit(&row.read()?);
         Ok(())
     })

@@ -6,7 +6,7 @@ use super::invocation::to_rerun_command;
 use super::rows::WithColumns;
 use super::service::ServiceDigest;
 use super::service_rows::{FaultFiring, RemoteHost};
-use super::summary::{CampaignSummary, CommonSummary, SUMMARY_SQL, ServiceSummary};
+use super::summary::{CampaignSummary, CommonSummary, ExperimentSettings, SUMMARY_SQL, ServiceSummary, read_about};
 use crate::humanize::{file_name, sanitize_line};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
@@ -52,6 +52,7 @@ pub struct CampaignRun {
 
 /// The results of one run of a service experiment.
 pub struct ServiceRun {
+    pub settings: ExperimentSettings,
     pub summary: ServiceSummary,
     pub firings: Vec<FaultFiring>,
     /// The remote machines that ran some of the nodes.
@@ -88,14 +89,10 @@ impl RunReport {
         Ok(run)
     }
 
-    /// Reads every variant of a file, in the order in which they ran. Unless the file `is_only_file` of its report,
-    /// the runs' labels include its path.
+    /// Reads every variant of a file, in the order in which they ran. The runs' labels include the file's path, unless
+    /// `is_only_file` says that the report covers no other file.
     pub fn read_all(file: &mut ResultsFile, is_only_file: bool) -> Result<Vec<Self>> {
-        // The `summary` view reads every row of the file, so it is queried once for all variants.
-        file.select_all_variants()?;
-        let mut runs = Self::read_summaries(file)?;
-        let order = file.variants()?;
-        runs.sort_by_cached_key(|run| order.iter().position(|variant| *variant == run.common.variant));
+        let mut runs = Self::read_all_summaries(file)?;
         for run in &mut runs {
             file.select_variant(&run.common.variant)?;
             run.read_short_views(file)?;
@@ -105,6 +102,17 @@ impl RunReport {
                 variant => format!("{}:{variant}", run.path),
             };
         }
+        Ok(runs)
+    }
+
+    /// Reads every variant of a file in the order in which they ran, without their notes, firings, hosts and
+    /// borderlines. That is all that a comparison needs.
+    pub fn read_all_summaries(file: &mut ResultsFile) -> Result<Vec<Self>> {
+        // The `summary` view reads every row of the file, so it is queried once for all variants.
+        file.select_all_variants()?;
+        let mut runs = Self::read_summaries(file)?;
+        let order = file.variants()?;
+        runs.sort_by_cached_key(|run| order.iter().position(|variant| *variant == run.common.variant));
         Ok(runs)
     }
 
@@ -118,9 +126,20 @@ impl RunReport {
     }
 
     fn from_summary_row(file: &ResultsFile, row: TypedRow) -> Result<Self> {
-        let common: CommonSummary = row.read()?;
+        #[derive(Deserialize)]
+        struct VariantName<'a> {
+            variant: &'a str,
+        }
+        let VariantName { variant } = row.read()?;
+        let common: CommonSummary = read_about(file, variant)?;
         let kind = if file.is_service() {
-            let run = ServiceRun { summary: row.read()?, firings: Vec::new(), hosts: Vec::new(), detail: None };
+            let run = ServiceRun {
+                settings: read_about(file, variant)?,
+                summary: row.read()?,
+                firings: Vec::new(),
+                hosts: Vec::new(),
+                detail: None,
+            };
             RunKind::Service(Box::new(run))
         } else {
             RunKind::Campaign(Box::new(CampaignRun { summary: row.read()?, borderlines: Vec::new(), detail: None }))
@@ -156,8 +175,8 @@ impl RunReport {
         Ok(())
     }
 
-    /// Selects the run's variant in the file, and reads its charts and findings. A detail that `is_brief` has fewer
-    /// findings, dots and log lines, and one that `hides_source` has no text from source files.
+    /// Selects the run's variant in the file, and reads its charts and findings. `is_brief` asks for fewer findings,
+    /// dots and log lines, and `hides_source` leaves out the text of source files.
     pub fn read_detail(&mut self, file: &mut ResultsFile, is_brief: bool, hides_source: bool) -> Result<()> {
         file.select_variant(&self.common.variant)?;
         let started = self.fact("started").map(String::from);
@@ -205,7 +224,7 @@ impl RunReport {
     /// Returns the name of the program under test, or that of the experiment if no program stands for the target.
     pub fn target_name(&self) -> String {
         let name = match &self.kind {
-            RunKind::Service(service) => service.summary.name.clone(),
+            RunKind::Service(service) => service.settings.name.clone(),
             RunKind::Campaign(campaign) => {
                 let path = shlex::Shlex::new(&campaign.summary.command).next().unwrap_or_default();
                 match (file_name(&path), self.fact("name")) {
@@ -259,5 +278,36 @@ impl RunReport {
         let invocation = self.fact("invocation")?;
         let program_words = self.campaign().map_or(0, |run| shlex::Shlex::new(&run.summary.command).count());
         to_rerun_command(invocation, program_words, self.fact("shards").is_some()).or(Some(invocation.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use results::service::ExperimentMetadata;
+
+    #[test]
+    fn a_measure_may_have_the_name_of_a_setting() {
+        let directory = tempfile::tempdir().unwrap();
+        let measures = [("seed", "SELECT 7"), ("seconds", "SELECT NULL"), ("name", "SELECT 1.5")];
+        let path = directory.path().join("results.db");
+        let mut file = ResultsFile::create_for_service(&path, &[], &measures.map(|(name, _)| name), false).unwrap();
+        let metadata = ExperimentMetadata {
+            variant: "it's",
+            name: "store",
+            seed: 3,
+            experiment: "",
+            vars: "{}".into(),
+            duration_s: 1.0,
+            check: None,
+            nodes: Vec::new(),
+        };
+        file.add_service(&metadata).unwrap();
+        for (name, sql) in measures {
+            file.add_measure(name, sql).unwrap();
+        }
+        let run = RunReport::read_selected(&file).unwrap();
+        assert_eq!((&*run.target_name(), &*run.common.seed, run.common.seconds), ("store", "3", 0.0));
+        assert_eq!(run.summary_columns["seed"], 7);
     }
 }

@@ -19,6 +19,7 @@ pub struct FaultOnNode {
     pub end_s: Option<f64>,
     pub applied: bool,
     /// Whether this is a repair, such as a restart, and not a fault.
+    #[serde(deserialize_with = "null_as_default")]
     pub corrective: bool,
     #[serde(deserialize_with = "null_as_default")]
     pub evidence: String,

@@ -2,7 +2,7 @@
 //! faults.
 
 use super::code_sites::CodeSites;
-use super::injection_row::{InjectionRow, for_each_injection};
+use super::injection_row::{ChartColumns, InjectionRow, for_each_injection};
 use super::mechanisms::{DetectionMechanismStats, count_detection};
 use super::name_map::{OrderedNameMap, get_or_insert_default};
 use super::outcome_counts::OutcomeCounts;
@@ -27,7 +27,7 @@ impl GroupingColumn {
     }
 }
 
-/// Counts over all faults of a campaign: by model, by place in the code, by detection mechanism and by crash cause.
+/// Counts over all faults of a campaign: by model, by place in the code and by detection mechanism.
 #[derive(Default)]
 pub struct CampaignStatistics {
     by_model: OrderedNameMap<OutcomeCounts>,
@@ -40,11 +40,7 @@ pub struct CampaignStatistics {
     pub has_guard_reports: bool,
     /// The longest detection latency, in instructions.
     pub longest_latency: f64,
-    /// How many crashes had each cause, starting with the commonest.
-    pub crash_causes: OrderedNameMap<f64>,
     pub stop_latencies: StopLatencies,
-    /// In how many runs the program was refused a process, a thread or a timer.
-    pub denied_runs: f64,
     /// Whether any fault was injected into a system call or a function call.
     pub has_calls: bool,
 }
@@ -74,14 +70,13 @@ impl StopLatencies {
 impl CampaignStatistics {
     pub fn read(file: &ResultsFile) -> Result<Self> {
         let mut statistics = Self::default();
-        for_each_injection(file, |row| statistics.add(row))?;
+        for_each_injection(file, ChartColumns::Skipped, |row| statistics.add(row))?;
         statistics.sort();
         Ok(statistics)
     }
 
     /// Counts one fault. [`sort`](Self::sort) must be called after the last.
     pub fn add(&mut self, row: &InjectionRow) {
-        self.denied_runs += f64::from(row.denied.is_some());
         if row.outcome == InjectionOutcome::NotInjected {
             return;
         }
@@ -97,23 +92,18 @@ impl CampaignStatistics {
         self.has_guard_reports |= row.mechanism.is_some();
         self.has_calls |= row.call.is_some();
         self.longest_latency = self.longest_latency.max(row.latency.unwrap_or(0.0));
-        if row.outcome == InjectionOutcome::Crash {
-            *get_or_insert_default(&mut self.crash_causes, row.cause.unwrap_or_default()) += 1.0;
-        }
         if matches!(row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected) {
             self.stop_latencies.stopped += 1;
             self.stop_latencies.known.extend(row.latency);
         }
     }
 
-    /// Puts the groups, mechanisms and crash causes into the order in which they are shown.
+    /// Puts the groups and mechanisms into the order in which they are shown.
     pub fn sort(&mut self) {
         self.by_model.sort_keys();
         self.by_kind.sort_keys();
         self.by_odc.sort_keys();
         self.mechanisms.sort_by(|_, one, _, other| other.faults.total_cmp(&one.faults));
-        self.crash_causes.sort_keys();
-        self.crash_causes.sort_by(|_, one, _, other| other.total_cmp(one));
     }
 
     /// Returns the outcomes for each value of a column, sorted by value.
@@ -130,6 +120,18 @@ impl CampaignStatistics {
         let all = GroupingColumn::ALL.into_iter().map(|column| (column, self.grouped_by(column)));
         all.filter(|(_, groups)| groups.len() > 1)
     }
+}
+
+/// Returns how many crashes had each cause, such as a signal, starting with the commonest.
+pub fn read_crash_causes(file: &ResultsFile) -> Result<Vec<(f64, String)>> {
+    file.rows(
+        "SELECT count(*), ifnull(cause, '') FROM injections WHERE outcome = 'crash' GROUP BY 2 ORDER BY 1 DESC, 2",
+    )
+}
+
+/// Returns in how many of the campaign's runs the program was refused a process, a thread or a timer.
+pub fn count_denied_runs(file: &ResultsFile) -> Result<f64> {
+    file.row("SELECT count(denied) FROM injections")
 }
 
 /// Returns the share of the campaign's faults that ran from the program's start, and not from a checkpoint.

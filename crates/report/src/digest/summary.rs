@@ -1,15 +1,24 @@
-//! A run's row of the views `summary` and `about`, which have other columns for a campaign than for a service.
+//! A run's row of the views `summary` and `about`, whose columns differ between a campaign and a service.
 
 use super::estimate::Estimate;
 use super::outcome_counts::{OutcomeCounts, OutcomeOrMark};
 use super::rows::null_as_default;
+use anyhow::Result;
+use results::ResultsFile;
 use results::significance::Proportion;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 /// The query for the summary of each variant that is selected.
 pub const SUMMARY_SQL: &str = "SELECT * FROM summary JOIN about USING (variant)";
 
-/// The columns of a run's summary that campaigns and service experiments have in common.
+/// Reads a variant's row of the `about` view alone. In [`SUMMARY_SQL`], a user's measure with a name such as `seconds`
+/// would hide the column of `about` that has the same name.
+pub fn read_about<T: DeserializeOwned>(file: &ResultsFile, variant: &str) -> Result<T> {
+    file.row(&format!("SELECT * FROM about WHERE variant = '{}'", variant.replace('\'', "''")))
+}
+
+/// The columns of the `about` view that campaigns and service experiments have in common.
 #[derive(Deserialize)]
 pub struct CommonSummary {
     pub variant: String,
@@ -85,9 +94,9 @@ impl CampaignSummary {
     }
 }
 
-/// The totals and settings of one run of a service experiment. A figure that was not measured or checked is `None`.
+/// The name, source text and planned length of one run of a service experiment, from the `about` view.
 #[derive(Deserialize)]
-pub struct ServiceSummary {
+pub struct ExperimentSettings {
     pub name: String,
     /// The text of the experiment file.
     pub experiment: String,
@@ -95,6 +104,11 @@ pub struct ServiceSummary {
     pub vars: String,
     /// The planned length of the measured time.
     pub duration_s: f64,
+}
+
+/// The totals of one run of a service experiment. A figure that was not measured or checked is `None`.
+#[derive(Deserialize)]
+pub struct ServiceSummary {
     pub operations: f64,
     pub ok: f64,
     pub failed: f64,

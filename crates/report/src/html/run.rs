@@ -56,7 +56,7 @@ fn detail_sections(run: &RunReport) -> Option<Markup> {
     run.service_with_detail().map(|(service, detail)| service::sections(service, detail))
 }
 
-/// Renders everything about one run. Unless the report `has_room`, the charts and the experiment's text are left out.
+/// Renders everything about one run. Without `has_room`, the charts and the experiment's text are left out.
 pub fn body(run: &RunReport, has_room: bool) -> Markup {
     let detail = if has_room { detail_sections(run) } else { None };
     html! {

@@ -144,7 +144,7 @@ pub fn reproduction_info(run: &RunReport) -> Vec<(&'static str, String)> {
             ]);
         }
         RunKind::Service(service) => {
-            rows.extend([("seed", run.common.seed.clone()), ("variables", format_variables(&service.summary.vars))]);
+            rows.extend([("seed", run.common.seed.clone()), ("variables", format_variables(&service.settings.vars))]);
         }
     }
     let has_remote_hosts = run.service().is_some_and(|service| !service.hosts.is_empty());
@@ -170,6 +170,6 @@ pub fn reproduction_info(run: &RunReport) -> Vec<(&'static str, String)> {
 
 /// Returns the text of the run's experiment file, if it was started from one.
 pub fn experiment_text(run: &RunReport) -> Option<&str> {
-    let of_service = run.service().map(|service| &*service.summary.experiment);
+    let of_service = run.service().map(|service| &*service.settings.experiment);
     run.fact("experiment").or(of_service).filter(|text| !text.is_empty())
 }

@@ -8,7 +8,9 @@ use crate::digest::findings::{CallSiteFinding, WorstFault};
 use crate::digest::name_map::OrderedNameMap;
 use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark, outcome_with_marks};
 use crate::digest::run::{CampaignRun, RunReport};
-use crate::digest::statistics::{CampaignStatistics, GroupingColumn, read_share_without_shortcuts};
+use crate::digest::statistics::{
+    CampaignStatistics, GroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
+};
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{escape_control, format_count, format_percent};
 use crate::report_tables::campaign::{borderline_rows, describe_similar_faults};
@@ -28,12 +30,12 @@ const NOTABLE_SLOW_SHARE: f64 = 0.05;
 /// Returns the sections of the summary in order. Those that do not apply to the campaign are empty.
 pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRun) -> Result<Vec<String>> {
     let summary = &campaign.summary;
-    let statistics = CampaignStatistics::read(file)?;
     let mut sections = vec![heading(run, summary)];
     if campaign.borderlines.is_empty() {
+        let statistics = CampaignStatistics::read(file)?;
         sections.push(outcomes(summary));
         sections.extend(statistics.breakdowns().map(|(column, groups)| outcomes_by_group(column, groups)));
-        sections.push(crash_causes(&statistics));
+        sections.push(ranking("Crashes, by the check that caught them", read_crash_causes(file)?.into_iter()));
         sections.push(coverage::latency(summary, &statistics));
         sections.push(coverage::by_mechanism(summary, &statistics));
         sections.extend(silent_hotspots(&statistics.sites));
@@ -41,7 +43,7 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRun) -> 
     } else {
         sections.push(borderlines(&campaign.borderlines));
     }
-    sections.push(notes(file, run, summary, &statistics)? + &next_steps(file, run)?);
+    sections.push(notes(file, run, summary)? + &next_steps(file, run)?);
     Ok(sections)
 }
 
@@ -120,11 +122,6 @@ fn outcomes_by_group(column: GroupingColumn, groups: &OrderedNameMap<OutcomeCoun
     align_columns(&rows, |column| column > 0)
 }
 
-fn crash_causes(statistics: &CampaignStatistics) -> String {
-    let causes = statistics.crash_causes.iter().map(|(cause, crashes)| (*crashes, cause.clone()));
-    ranking("Crashes, by the check that caught them", causes)
-}
-
 /// Lists the places with the most silent faults, each of which `label` names.
 fn hotspot_ranking<K>(title: &str, ranked: &[(K, OutcomeCounts)], label: impl Fn(&K) -> String) -> String {
     let entries = ranked
@@ -181,12 +178,7 @@ fn borderlines(runs: &[BorderlineRun]) -> String {
     titled_table("Borderlines", borderline_rows(runs), |column| column == 1)
 }
 
-fn notes(
-    file: &ResultsFile,
-    run: &RunReport,
-    summary: &CampaignSummary,
-    statistics: &CampaignStatistics,
-) -> Result<String> {
+fn notes(file: &ResultsFile, run: &RunReport, summary: &CampaignSummary) -> Result<String> {
     let mut notes: Vec<_> = run.notes.iter().map(|note| escape_control(&note.note)).collect();
     if summary.shortcuts {
         let slow_share = read_share_without_shortcuts(file)?;
@@ -195,10 +187,11 @@ fn notes(
             notes.push(format!("{share} of the faults had a run of their own from the start, which is slower."));
         }
     }
-    if statistics.denied_runs > 0.0 {
+    let denied_runs = count_denied_runs(file)?;
+    if denied_runs > 0.0 {
         notes.push(format!(
             "{} of the faults led to a process, a thread or a timer, which was denied; --timed allows them.",
-            format_count(statistics.denied_runs)
+            format_count(denied_runs)
         ));
     }
     Ok(notes.iter().map(|note| format!("Note: {note}\n")).collect())

@@ -2,7 +2,7 @@
 
 use crate::digest::run::{RunReport, ServiceRun};
 use crate::digest::service_rows::{FaultFiring, ServiceTables};
-use crate::digest::summary::ServiceSummary;
+use crate::digest::summary::{ExperimentSettings, ServiceSummary};
 use crate::humanize::{escape_control, format_count, format_milliseconds, format_number, format_percent, space_commas};
 use crate::report_tables::service::{
     OperationDescription, counterexample_title, describe_operation, format_period, format_targets,
@@ -19,7 +19,7 @@ const MAX_NOTES: usize = 20;
 pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRun) -> Result<Vec<String>> {
     let tables = ServiceTables::read(file)?;
     Ok(vec![
-        heading(run, &service.summary, &tables),
+        heading(run, &service.settings, &tables),
         workload_figures(&service.summary, &tables),
         faults(&service.firings, &tables),
         detections(&tables),
@@ -28,8 +28,8 @@ pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRun) -> Re
     ])
 }
 
-fn heading(run: &RunReport, summary: &ServiceSummary, tables: &ServiceTables) -> String {
-    let mut heading = escape_control(&summary.name);
+fn heading(run: &RunReport, settings: &ExperimentSettings, tables: &ServiceTables) -> String {
+    let mut heading = escape_control(&settings.name);
     if run.common.variant != results::DEFAULT_VARIANT {
         heading += &format!(", variant {}", escape_control(&run.common.variant));
     }
@@ -38,7 +38,7 @@ fn heading(run: &RunReport, summary: &ServiceSummary, tables: &ServiceTables) ->
     heading +=
         &format!(": {nodes} node{plural}, seed {}, {:.1} s", escape_control(&run.common.seed), run.common.seconds);
     if !run.verdict.is_finished() {
-        heading += &format!(" of {:.1} s; unfinished", summary.duration_s);
+        heading += &format!(" of {:.1} s; unfinished", settings.duration_s);
     }
     heading + "\n"
 }
