@@ -69,7 +69,9 @@ impl ResultsFile {
         ensure!(fs::metadata(path).with_context(|| format!("cannot open {name}"))?.is_file(), foreign());
         // SQLite falls back to read-only. Write access lets it roll back a commit that a kill cut short.
         // The path is made absolute so that it is never taken for a URI.
-        let connection = Connection::open_with_flags(std::path::absolute(path)?, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        // One thread at a time uses a connection, so SQLite need not take a lock for every value that is read.
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let connection = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         match connection.pragma_query_value(None, "application_id", |row| row.get(0)) {
             Ok(APPLICATION_ID) => {}

@@ -1,6 +1,6 @@
 //! What `faultload doctor` reports: the result of each check, and errors that come with their fix.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The result of one of the checks that `faultload doctor` makes.
@@ -15,7 +15,7 @@ pub struct DoctorFinding {
 }
 
 /// An error about something that this machine lacks, with the step that fixes it. It prints as `cause; fix`.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SetupError {
     pub cause: String,
     pub fix: String,

@@ -1,10 +1,11 @@
 //! Starts the first process of a sandbox, in new namespaces or else under Landlock, and supervises it.
 
 use crate::advice::suggested_fix;
+use crate::doctor::SetupError;
 use crate::landlock_fallback::LandlockSandbox;
 use crate::mounts;
 use crate::namespaces::HostEnvironment;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
 use linux::process;
 use nix::mount::MsFlags;
@@ -38,7 +39,7 @@ pub fn enter_or_landlock(mut inside: impl FnMut(Result<HostEnvironment>) -> i32)
 }
 
 fn no_sandbox_error(cause: anyhow::Error) -> anyhow::Error {
-    anyhow!("there is no sandbox to be had: {cause:#}; {}", suggested_fix())
+    SetupError { cause: format!("there is no sandbox to be had: {cause:#}"), fix: suggested_fix() }.into()
 }
 
 /// Runs `inside` in a child that is in new namespaces. The caller stays outside, because Ubuntu lets namespaces be made
@@ -99,9 +100,10 @@ fn supervise(start: impl FnOnce() -> Result<Pid>) -> Result<i32> {
 /// PID namespace. `cause` is why there are no namespaces.
 fn run_without_namespaces(cause: &anyhow::Error, inside: impl FnOnce(HostEnvironment) -> i32) -> Result<i32> {
     let fix = suggested_fix();
-    let reason = format!("there are no namespaces here; {fix}");
-    let landlock = LandlockSandbox::new(reason).ok().with_context(|| {
-        format!("nothing here can contain a faulted program: {cause:#}, and there is no Landlock; {fix}")
+    let reason = SetupError { cause: "there are no namespaces here".into(), fix: fix.clone() };
+    let landlock = LandlockSandbox::new(reason).map_err(|_| SetupError {
+        cause: format!("nothing here can contain a faulted program: {cause:#}, and there is no Landlock"),
+        fix,
     })?;
     let host =
         HostEnvironment { privileged: false, real_mounts: mounts::mount_table()?, landlock: Some(landlock.into()) };

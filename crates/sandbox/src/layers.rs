@@ -4,6 +4,7 @@
 //! will not copy up anything that belongs to somebody else. So layers go as high as they can, and the directories down
 //! to each writable path are made in advance.
 
+use crate::doctor::SetupError;
 use crate::layout::{OverlayLayout, whiteout};
 use crate::namespaces::HostEnvironment;
 use crate::tree::OverlayTree;
@@ -39,8 +40,8 @@ impl Sandbox {
     }
 
     /// Returns why there are no namespaces, with the fix, if Landlock is used in their place.
-    pub fn landlock_reason(&self) -> Option<&str> {
-        self.layout.landlock.as_ref().map(|landlock| &*landlock.reason)
+    pub fn landlock_reason(&self) -> Option<&SetupError> {
+        self.layout.landlock.as_ref().map(|landlock| &landlock.reason)
     }
 
     /// Makes a fresh view of the real files that can take `capacity` bytes of changes.

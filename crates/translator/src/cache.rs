@@ -167,7 +167,8 @@ impl CodeCache {
     /// Translates a temporary trace of only the next `length` instructions, in order to stop at an exact count.
     /// [`pop_partial`](Self::pop_partial) must be called before anything else is added to the cache.
     pub fn push_partial(&mut self, tracee: &Tracee, region: &CodeRegion, length: u8) -> Result<TraceId> {
-        self.push(tracee, region, tracee.registers.rip, length)?.context("code changed under the clock")
+        self.push(tracee, region, tracee.registers.rip, length)?
+            .context("the code changed while it was being translated")
     }
 
     /// Removes the temporary trace that [`push_partial`](Self::push_partial) added.

@@ -182,7 +182,7 @@ impl Translator {
         let (trace, stop_point) = self
             .cache
             .stop_point(cache_address)
-            .with_context(|| format!("the clock lost its place at {cache_address:#x}: {stop:?}"))?;
+            .with_context(|| format!("the translator lost its place at {cache_address:#x}: {stop:?}"))?;
         let native = self.regions[self.cache[trace].region].range.start + u64::from(stop_point.native_offset);
         tracee.registers.rip = native;
         state.count = self.count_at(baseline, trace, stop_point.executed);

@@ -105,6 +105,9 @@ fn the_schema_describes_the_keys_of_services_and_of_programs() {
     let schema = TestEnvironment::new().run("faultload validate --schema").assert_success().json();
     assert_eq!(schema["additionalProperties"], false);
     assert_contains_all(&schema["definitions"]["FaultKind"].to_string(), &["partition"]);
-    assert_contains_all(&schema["definitions"]["Fault"]["properties"]["for"].to_string(), &["How long the fault lasts"]);
+    assert_contains_all(
+        &schema["definitions"]["Fault"]["properties"]["for"].to_string(),
+        &["How long the fault lasts"],
+    );
     assert_contains_all(&schema["properties"]["program"].to_string(), &["no_shortcuts"]);
 }

@@ -2,7 +2,7 @@
 
 use super::workers::WorkerHandle;
 use crate::worker::protocol::{WorkerReply, WorkerRequest};
-use sandbox::DoctorFinding;
+use sandbox::{DoctorFinding, SetupError};
 
 /// Checks the sandbox, the trapping of `cpuid`, and gdb, for `faultload doctor`.
 pub fn diagnose() -> Vec<DoctorFinding> {
@@ -18,16 +18,17 @@ fn lacking(subject: &'static str, detail: String, fix: String) -> DoctorFinding 
 }
 
 fn diagnose_sandbox() -> DoctorFinding {
-    let fix = sandbox::suggested_fix();
-    // A finding shows the fix on a line of its own.
-    let problem = |text: String| lacking("sandbox", text.replace(&format!("; {fix}"), ""), fix.clone());
+    let problem = |cause: String| lacking("sandbox", cause, sandbox::suggested_fix());
     match WorkerHandle::start(None).and_then(|mut worker| worker.connection.request(&WorkerRequest::Probe)) {
         Ok(WorkerReply::Probed(limitations)) if !limitations.is_empty() => problem(limitations.join("; ")),
         Ok(_) => DoctorFinding {
             required: true,
             ..working("sandbox", "a traced program ran, forked and wrote to a private layer".into())
         },
-        Err(error) => DoctorFinding { required: true, ..problem(error.to_string()) },
+        Err(error) => {
+            let cause = error.downcast::<SetupError>().map_or_else(|other| other.to_string(), |error| error.cause);
+            DoctorFinding { required: true, ..problem(cause) }
+        }
     }
 }
 
@@ -37,7 +38,7 @@ fn diagnose_cpuid() -> DoctorFinding {
     }
     lacking(
         "cpuid",
-        "it is answered only under the clock, which covers a program's start-up".into(),
+        "it is answered only while the program runs under the translator, which covers its start-up".into(),
         "none is needed unless a golden run differs from itself".into(),
     )
 }

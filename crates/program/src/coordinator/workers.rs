@@ -68,6 +68,7 @@ impl WorkerConnection {
         let _ = self.0.send(request);
         match self.0.receive() {
             Ok(Some(WorkerReply::Failed(reason))) => bail!(reason),
+            Ok(Some(WorkerReply::NoSandbox(error))) => Err(error.into()),
             Ok(Some(reply)) => Ok(reply),
             _ => bail!("a worker was killed; is the machine out of memory? The same command resumes the campaign"),
         }

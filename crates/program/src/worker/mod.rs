@@ -39,8 +39,12 @@ pub fn serve() -> Result<i32> {
         let Err(error) = host.and_then(|host| serve_requests(host, cgroup.take(), first.take(), &mut channel)) else {
             return 0;
         };
+        let reply = match error.chain().next().and_then(|outermost| outermost.downcast_ref::<sandbox::SetupError>()) {
+            Some(setup_error) => WorkerReply::NoSandbox(setup_error.clone()),
+            None => WorkerReply::Failed(format!("{error:#}")),
+        };
         // If this fails too, the coordinator has gone.
-        let _ = channel.send(&WorkerReply::Failed(format!("{error:#}")));
+        let _ = channel.send(&reply);
         2
     }))
 }

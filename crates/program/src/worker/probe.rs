@@ -13,10 +13,10 @@ use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
 use translator::{FaultSiteFilter, StopCondition, Translator};
 
 /// Runs a traced shell in the sandbox, and fails if that is impossible. Returns a note on each feature that campaigns
-/// have to do without, in the form "cause; fix".
+/// have to do without.
 pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
     let landlock_note =
-        sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {why}"));
+        sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {}", why.cause));
     if landlock_note.is_none() {
         sandbox.make_writable(Path::new("/tmp"))?;
     }

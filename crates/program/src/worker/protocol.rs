@@ -103,6 +103,8 @@ pub enum WorkerReply {
     Done,
     /// The worker exits because of the error that this message describes.
     Failed(String),
+    /// The worker exits because this machine cannot give it a sandbox.
+    NoSandbox(sandbox::SetupError),
 }
 
 /// The result of one fault injection, as a worker process reports it to the coordinator.

@@ -123,7 +123,7 @@ pub struct FaultRecord {
     pub applied: bool,
     /// What shows that the fault took effect, or why it was not applied.
     pub evidence: Option<String>,
-    /// The steps that undo the fault, as JSON.
+    /// What undoes the fault, in words such as "start the node", or `None` if it cannot be undone.
     pub undo: Option<String>,
 }
 
