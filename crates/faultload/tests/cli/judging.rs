@@ -3,13 +3,13 @@
 
 use crate::support::{TestEnvironment, assert_contains_all};
 
-/// Options for a campaign whose every fault changes the variable that `sentinel.c` watches.
+/// Options for a campaign whose every fault changes the variable that `known_outcomes.c` watches.
 const FAULTS: &str = "-n 3 -j 1 --model mem --region guard --in linger";
 const HARMLESS: &str = "NOT leaked AND NOT damaged";
 
 fn prepared_env() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("sentinel.c", "-static -Wno-unused-result");
+    env.compile("known_outcomes.c", "-static -Wno-unused-result");
     env.write("data", "old\n");
     env
 }
@@ -19,7 +19,7 @@ fn prepared_env() -> TestEnvironment {
 #[track_caller]
 fn assert_judged(env: &TestEnvironment, options: &str, behaviour: &str, outcome: &str, more: &str) {
     for path in ["", "--no-shortcuts"] {
-        let campaign = env.inject(&format!("{FAULTS} {path} {options} -- ./sentinel {behaviour}"));
+        let campaign = env.inject(&format!("{FAULTS} {path} {options} -- ./known_outcomes {behaviour}"));
         campaign.assert_all(&format!("outcome = '{outcome}' AND {more} /* {behaviour} {options} {path} */"));
     }
 }
@@ -62,7 +62,7 @@ fn wrong_bytes_before_a_stop_are_leaked_and_not_fail_silent() {
     for behaviour in ["leak", "leak-to-file"] {
         assert_judged(&env, "", behaviour, "detected", "leaked AND NOT damaged");
     }
-    let summary = env.inject(&format!("{FAULTS} -- ./sentinel leak")).summary();
+    let summary = env.inject(&format!("{FAULTS} -- ./known_outcomes leak")).summary();
     assert!(summary["leaked"] == 3 && summary["fail_silent"] == 0.0, "{summary}");
 }
 
@@ -129,7 +129,7 @@ fn a_check_can_read_the_golden_results_and_the_files_from_before() {
 
 #[test]
 fn a_check_that_exits_with_neither_0_nor_1_stops_the_campaign() {
-    let line = format!("faultload inject {FAULTS} --check 'grep good report' -- ./sentinel forget");
+    let line = format!("faultload inject {FAULTS} --check 'grep good report' -- ./known_outcomes forget");
     assert_contains_all(
         &prepared_env().run(&line).assert_exit_code(2).stderr,
         &["--check must exit 0", "No such file"],
@@ -139,7 +139,7 @@ fn a_check_that_exits_with_neither_0_nor_1_stops_the_campaign() {
 #[test]
 fn a_timeout_judges_hangs_by_the_wall_clock_and_is_not_repeatable() {
     let env = prepared_env();
-    let campaign = env.inject(&format!("{FAULTS} --timeout 200ms --golden-timeout 1m -- ./sentinel spin"));
+    let campaign = env.inject(&format!("{FAULTS} --timeout 200ms --golden-timeout 1m -- ./known_outcomes spin"));
     campaign.assert_all("outcome = 'hang' AND ending LIKE '%time'");
     assert_eq!(campaign.summary()["repeatable"], 0);
 }
@@ -147,7 +147,7 @@ fn a_timeout_judges_hangs_by_the_wall_clock_and_is_not_repeatable() {
 #[test]
 fn expectations_decide_the_exit_status() {
     let env = prepared_env();
-    let run = |expected: &str| env.run(&format!("faultload inject {FAULTS} {expected} -- ./sentinel round"));
+    let run = |expected: &str| env.run(&format!("faultload inject {FAULTS} {expected} -- ./known_outcomes round"));
     run("--expect 'silent = 3' --expect 'crash_rate = 0'").assert_success();
     let failed = run("--json --expect 'faults = 3' --expect 'silent = 0'").assert_exit_code(1);
     assert_contains_all(&failed.stderr, &["expected silent = 0"]);

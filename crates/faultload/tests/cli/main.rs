@@ -3,17 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod aiming;
 mod bad_input;
 mod bit_faults;
 mod clock;
 mod columns;
 mod containment;
 mod failing_calls;
-mod fence;
+mod fast_forward;
 mod judge;
 mod judging;
-mod leaps;
 mod mutation;
 mod oracle;
 mod rates;
@@ -22,4 +20,6 @@ mod replay;
 mod reporting;
 mod resources;
 mod results_file;
+mod targeting;
 mod timed;
+mod without_namespaces;

@@ -2,7 +2,7 @@
 
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
-const CRASHES: &str = "-n 3 --model mem --region guard --in linger -- ./sentinel crash";
+const CRASHES: &str = "-n 3 --model mem --region guard --in linger -- ./known_outcomes crash";
 
 fn prepared_env(source: &str, flags: &str) -> TestEnvironment {
     let env = TestEnvironment::new();
@@ -12,14 +12,14 @@ fn prepared_env(source: &str, flags: &str) -> TestEnvironment {
 
 #[test]
 fn shows_the_fault_its_source_line_and_how_the_results_differ() {
-    let env = prepared_env("sentinel.c", "-Wno-unused-result");
+    let env = prepared_env("known_outcomes.c", "-Wno-unused-result");
     let campaign = env.inject(&CRASHES.replace("crash", "misreport"));
     let row = &campaign.rows_where("line = 13")[0];
     let shown = env.run(&format!("cd / && faultload replay {} {}", env.path(&campaign.file).display(), row["id"]));
     let fault = row["fault"].as_str().unwrap();
     assert_contains_all(
         &shown.assert_success().stdout,
-        &[fault, "linger", "sentinel.c:13", "i < 10", "silent", "report differs"],
+        &[fault, "linger", "known_outcomes.c:13", "i < 10", "silent", "report differs"],
     );
 }
 
@@ -66,13 +66,13 @@ fn gdb_starts_at_the_faulted_instruction_and_can_follow_the_run_to_its_crash() {
     if skip_without("gdb") {
         return;
     }
-    let env = prepared_env("sentinel.c", "-Wno-unused-result -fno-PIE -no-pie");
+    let env = prepared_env("known_outcomes.c", "-Wno-unused-result -fno-PIE -no-pie");
     let campaign = env.inject(CRASHES);
     let row = &campaign.rows()[0];
     let commands = ["print/x $pc", "print guard != 0", "backtrace", "continue", "backtrace"];
     let transcript = debug(&env, &campaign.file, &row["id"], &commands);
     let address = format!("$1 = {}", row["address"].as_str().unwrap());
-    assert_contains_all(&transcript, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "sentinel.c:27"]);
+    assert_contains_all(&transcript, &[&address, "$2 = 1", "linger ()", "in main (", "SIGSEGV", "known_outcomes.c:27"]);
 }
 
 #[test]

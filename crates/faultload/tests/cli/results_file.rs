@@ -4,11 +4,11 @@ use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, wa
 use std::fs;
 
 /// The options of a campaign in which each fault spins to its budget, so that it lasts long enough to be interrupted.
-const SLOW: &str = "-n 150 -j 1 --model mem --region guard --in linger -- ./sentinel spin";
+const SLOW: &str = "-n 150 -j 1 --model mem --region guard --in linger -- ./known_outcomes spin";
 
 fn with_sentinel() -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.compile("sentinel.c", "-static -Wno-unused-result");
+    env.compile("known_outcomes.c", "-static -Wno-unused-result");
     env
 }
 
@@ -35,7 +35,7 @@ fn assert_resumes_after(signal: &str, status: Option<i32>, out: &str, file: &str
 
 #[test]
 fn the_same_command_resumes_after_ctrl_c() {
-    assert_resumes_after("INT", Some(130), "", "faultload-results/sentinel-1.db");
+    assert_resumes_after("INT", Some(130), "", "faultload-results/known_outcomes-1.db");
 }
 
 #[test]
@@ -66,17 +66,17 @@ fn a_campaign_stops_when_its_input_changes() {
 fn each_finished_campaign_gets_a_new_default_file() {
     let env = with_sentinel();
     for number in 1..=2 {
-        let summary = env.run("faultload inject -n 5 --json -- ./sentinel").assert_success().json();
-        assert_eq!(summary["file"], format!("faultload-results/sentinel-{number}.db"));
+        let summary = env.run("faultload inject -n 5 --json -- ./known_outcomes").assert_success().json();
+        assert_eq!(summary["file"], format!("faultload-results/known_outcomes-{number}.db"));
     }
-    assert_eq!(env.run("ls -A faultload-results").stdout, "sentinel-1.db\nsentinel-2.db\n");
-    env.run("faultload replay faultload-results/sentinel-2.db 1").assert_success();
+    assert_eq!(env.run("ls -A faultload-results").stdout, "known_outcomes-1.db\nknown_outcomes-2.db\n");
+    env.run("faultload replay faultload-results/known_outcomes-2.db 1").assert_success();
 }
 
 #[test]
 fn a_finished_campaign_is_found_finished_even_from_another_shell() {
     let env = with_sentinel();
-    let line = "faultload inject -n 5 --out here.db -- ./sentinel";
+    let line = "faultload inject -n 5 --out here.db -- ./known_outcomes";
     env.run(line).assert_success();
     let before = fs::read(env.path("here.db")).unwrap();
     assert_contains_all(&env.run(&format!("EXTRA=variable {line}")).assert_success().stderr, &["has 5 of 5"]);

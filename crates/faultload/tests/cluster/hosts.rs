@@ -1,6 +1,6 @@
 //! Experiments with `[hosts]`. Each host is a network namespace with a real sshd.
 
-use crate::enclave::Enclave;
+use crate::isolated_servers::IsolatedServers;
 use crate::support::{
     BackgroundCommand, FinishedCommand, TestEnvironment, TestResultsFile, assert_contains_all, skip_without,
     skip_without_root, wait_until,
@@ -21,7 +21,7 @@ fn skip_without_hosts() -> bool {
 /// Simulated hosts `h1`, `h2` and so on, on a private network with the controller that runs the experiment.
 struct HostNetwork<'a> {
     env: &'a TestEnvironment,
-    enclave: Enclave<'a>,
+    servers: IsolatedServers<'a>,
 }
 
 impl<'a> HostNetwork<'a> {
@@ -30,7 +30,7 @@ impl<'a> HostNetwork<'a> {
     fn new(env: &'a TestEnvironment, hosts: usize, before: &str, after: &str) -> Self {
         let script =
             format!("{before} sh '{}' {hosts}\n{after}", TestEnvironment::program_source("hosts.sh").display());
-        Self { env, enclave: Enclave::start(env, &script) }
+        Self { env, servers: IsolatedServers::start(env, &script) }
     }
 
     /// Writes the experiment file. It names the local faultload as the hosts' `program`, which saves copying it.
@@ -40,14 +40,14 @@ impl<'a> HostNetwork<'a> {
     }
 
     fn run(&self, options: &str) -> FinishedCommand {
-        self.enclave.run(&format!("faultload run e.toml --out e.db --overwrite {options}"))
+        self.servers.run(&format!("faultload run e.toml --out e.db --overwrite {options}"))
     }
 
     /// Starts the experiment in the background, and returns when its first fault has been applied.
     fn start(&self) -> BackgroundCommand {
         self.env.run("rm -f e.db").assert_success();
         let running =
-            self.env.spawn(&self.enclave.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
+            self.env.spawn(&self.servers.inside("sh -c 'echo $$ > ../pid; exec faultload run e.toml --out e.db'"));
         wait_until("a fault is applied", || {
             self.env.run("faultload query e.db 'SELECT 776 + 1 FROM faults WHERE applied' | grep 777").status == Some(0)
         });
@@ -56,7 +56,7 @@ impl<'a> HostNetwork<'a> {
 
     /// Sends a signal to the controller that [`Self::start`] started.
     fn signal(&self, name: &str) {
-        self.enclave.run(&format!("sh -c 'kill -{name} $(cat ../pid)'")).assert_success();
+        self.servers.run(&format!("sh -c 'kill -{name} $(cat ../pid)'")).assert_success();
     }
 
     fn results(&self) -> TestResultsFile<'a> {
@@ -65,7 +65,7 @@ impl<'a> HostNetwork<'a> {
 
     /// Counts the live processes, on all hosts and the controller, whose command line contains `words`.
     fn count_processes(&self, words: &str) -> usize {
-        self.enclave
+        self.servers
             .run("ps -e -o args=")
             .assert_success()
             .stdout
@@ -179,7 +179,7 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
         timeout = '5s'\n[[faults]]\nkind = 'pause'\ntarget = 'web-3'\nat = '1s'\n[[faults]]\nkind = 'cpu'\ntarget = 'web'\nlimit = '90%'\nat = '1s'
         [[faults]]\nkind = 'kill'\ntarget = 'web-1'\nat = '9m'"
     );
-    let cgroups = || network.enclave.run("sh -c 'cat $(pgrep -x busybox | sed \"s|.*|/proc/&/cgroup|\")'").stdout;
+    let cgroups = || network.servers.run("sh -c 'cat $(pgrep -x busybox | sed \"s|.*|/proc/&/cgroup|\")'").stdout;
     let is_clean = |groups: &str| {
         let mut tool_groups = groups.split(['/', '\n']).filter(|name| name.starts_with("faultload-"));
         network.count_processes("httpd")
@@ -206,7 +206,7 @@ fn a_lost_host_is_the_testbeds_fault_and_an_agent_that_is_left_alone_cleans_up()
     network.write(&experiment, &HOSTS.replace("60s", "8s"));
     let running = network.start();
     let groups = cgroups();
-    network.enclave.run("ip link set h2 nomaster").assert_success();
+    network.servers.run("ip link set h2 nomaster").assert_success();
     assert_contains_all(
         &running.wait().assert_exit_code(2).stderr,
         &["host h2 was lost", "a fault of the testbed, not of the service"],
@@ -263,10 +263,10 @@ fn the_service_is_not_blamed_when_the_real_network_stops_passing_frames() {
     network.write(pingers, HOSTS);
     let running = network.start();
     // Only datagrams are stopped, so h2's control connection still works.
-    network.enclave.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
+    network.servers.run("ip -n h2 rule add ipproto udp blackhole").assert_success();
     // The other two nodes send 40 pings a second, to which h2 cannot reply.
     let received = || {
-        let counters = network.enclave.run("ip netns exec h2 awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp");
+        let counters = network.servers.run("ip netns exec h2 awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp");
         counters.assert_success().stdout.trim().parse::<u64>().unwrap()
     };
     let before = received();
@@ -298,7 +298,7 @@ fn hosts_are_chosen_by_what_is_measured_and_only_the_remaining_delay_is_added() 
         let workload = "[workload]\nkind = 'http'\ntarget = 'web'\nrate = 20\ntimeout = '10s'";
         let hosts = HOSTS.replace("h1", "10.90.0.254 h1") + "use = 1\n" + more;
         network.write(&format!("duration = '2s'\n{nodes}{workload}\n[network]\ndelay = '{delay}'"), &hosts);
-        network.enclave.run("env NATS_USER=me NATS_PASSWORD=secret faultload run e.toml --out e.db --overwrite")
+        network.servers.run("env NATS_USER=me NATS_PASSWORD=secret faultload run e.toml --out e.db --overwrite")
     };
     // There is no sshd on the first, h1 is 40 ms away, and h2 has one core.
     assert_contains_all(

@@ -1,6 +1,6 @@
 //! `inject --on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
 
-use crate::enclave::Enclave;
+use crate::isolated_servers::IsolatedServers;
 use crate::support::{
     TestEnvironment, assert_contains_all, skip_without, skip_without_docker, skip_without_root, target_path,
 };
@@ -52,14 +52,14 @@ fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
     env.write("image.sh", IMAGE);
     let containerfile = target_path("../Containerfile");
     let building = env.spawn(&format!("sh -c \"$(cat image.sh)\" {} '{}'", image.1, containerfile.display()));
-    let enclave = Enclave::start(
+    let servers = IsolatedServers::start(
         &env,
         &format!("KUBELET='{}'{SERVERS}", TestEnvironment::program_source("kubelet.py").display()),
     );
     building.wait().assert_success();
     let inject = |options: &str| {
         let to_cluster = "--on kubernetes --submit-option=--kubeconfig=../servers/config";
-        enclave.run(&format!("timeout 200 faultload inject {to_cluster} --image {} {options}", image.1))
+        servers.run(&format!("timeout 200 faultload inject {to_cluster} --image {} {options}", image.1))
     };
 
     let campaign = "-n 60 --stdin input --mask '$(JOB_COMPLETION_INDEX)$$' -- gzip";
@@ -75,7 +75,7 @@ fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
     env.run(&format!("{docker} {} inject --out /results/whole.db {campaign}", image.1)).assert_success();
     env.results("cluster.db").assert_same_rows_as(&env.results("../results/whole.db"), "on Kubernetes");
     let kubectl =
-        |words: &str| enclave.run(&format!("kubectl --kubeconfig=../servers/config {words}")).assert_success();
+        |words: &str| servers.run(&format!("kubectl --kubeconfig=../servers/config {words}")).assert_success();
     assert_eq!(kubectl("get jobs --output=name").stdout, "");
 
     kubectl("label namespace default pod-security.kubernetes.io/enforce=baseline");

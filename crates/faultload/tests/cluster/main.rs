@@ -4,8 +4,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod enclave;
 mod hosts;
+mod isolated_servers;
 mod kubernetes;
 mod processors;
 mod shards;

@@ -1,6 +1,6 @@
 //! `inject --on slurm`, on a Slurm of one node.
 
-use crate::enclave::Enclave;
+use crate::isolated_servers::IsolatedServers;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
 
 const SERVERS: &str = r#"
@@ -9,7 +9,7 @@ munged --foreground --force --key-file="$PWD/munge.key" --socket="$PWD/munge" --
     --seed-file="$PWD/munge.seed" &
 cat > slurm.conf <<END
 ClusterName=test
-SlurmctldHost=enclave(127.0.0.1)
+SlurmctldHost=servers(127.0.0.1)
 AuthInfo=socket=$PWD/munge
 StateSaveLocation=$PWD/state
 SlurmdSpoolDir=$PWD/spool
@@ -22,8 +22,8 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 MessageTimeout=60
 MailProg=/bin/true
-NodeName=enclave NodeAddr=127.0.0.1 CPUs=4
-PartitionName=all Nodes=enclave Default=YES
+NodeName=servers NodeAddr=127.0.0.1 CPUs=4
+PartitionName=all Nodes=servers Default=YES
 END
 export SLURM_CONF=$PWD/slurm.conf
 await test -S munge; slurmctld -D & await scontrol show partition; slurmd -D &
@@ -41,8 +41,8 @@ fn a_job_array_with_a_killed_task_gives_the_rows_of_one_run() {
     }
     let env = TestEnvironment::new();
     env.run("seq 3000 > input").assert_success();
-    let enclave = Enclave::start(&env, SERVERS);
-    let slurm = |command: &str| enclave.inside(&format!("env SLURM_CONF=\"$HOME/servers/slurm.conf\" {command}"));
+    let servers = IsolatedServers::start(&env, SERVERS);
+    let slurm = |command: &str| servers.inside(&format!("env SLURM_CONF=\"$HOME/servers/slurm.conf\" {command}"));
     let campaign =
         env.spawn(&slurm(&format!("faultload inject --on slurm --shards 4 --out ../results/slurm.db {SLOW}")));
     let kill = "until grep -qs rows faultload-results/*/2-*.log; do sleep 0.05; done; scancel --signal=KILL 1_2";
@@ -65,7 +65,7 @@ fn a_job_array_with_a_killed_task_gives_the_rows_of_one_run() {
     for (signal, news, left) in [("KILL", "submitted shards 1-3", 3), ("INT", "shards 1-3 of an earlier job", 0)] {
         let running = env.spawn(&slurm(&format!("sh -c 'echo $$ > ../pid; exec {held} 2> ../said-{signal}'")));
         wait_until(news, || env.run(&format!("grep '{news}' ../said-{signal}")).status == Some(0));
-        enclave.run(&format!("sh -c 'kill -{signal} $(cat ../pid)'")).assert_success();
+        servers.run(&format!("sh -c 'kill -{signal} $(cat ../pid)'")).assert_success();
         running.wait();
         assert_eq!(queued(), left);
     }

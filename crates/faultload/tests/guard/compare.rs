@@ -12,12 +12,12 @@ fn significant(comparison: &Value, name: &str) -> Vec<String> {
 #[test]
 fn half_the_rate_in_twice_the_time_is_no_gain() {
     let env = TestEnvironment::new();
-    env.compile("dawdler.c", "");
+    env.compile("tunable.c", "");
     env.write(
         "experiment.toml",
         "vars = { ROUNDS = 20000, WORDS = 2 }
         variants = { plain.vars = {}, twin.vars = {}, slow.vars = { ROUNDS = 40000, WORDS = 1 } }
-        [program]\ncommand = ['./dawdler', '$ROUNDS', '$WORDS']\nmodel = 'mem'\nregion = 'table'\nin = 'main'\nn = 300",
+        [program]\ncommand = ['./tunable', '$ROUNDS', '$WORDS']\nmodel = 'mem'\nregion = 'table'\nin = 'main'\nn = 300",
     );
     let run = env.run("faultload run experiment.toml --out a.db").assert_success();
     assert!(run.stdout.ends_with(&env.run("faultload compare a.db").assert_success().stdout), "{}", run.stdout);
@@ -32,7 +32,7 @@ fn half_the_rate_in_twice_the_time_is_no_gain() {
     assert_eq!(significant(&comparison, "slow"), ["correct", "silent", "violations"]);
     assert_eq!(significant(&comparison, "twin"), [""; 0]);
 
-    env.run("faultload inject --out b.db -n 5 -- ./dawdler 1 1").assert_success();
+    env.run("faultload inject --out b.db -n 5 -- ./tunable 1 1").assert_success();
     let chosen = env
         .run("faultload compare a.db b.db --only b.db,a.db:slow --baseline a.db:slow --json")
         .assert_success()

@@ -7,11 +7,11 @@ use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 fn a_bit_flips_in_the_named_variable_of_a_running_program() {
     for is_ordinary in [false, true] {
         let mut env = TestEnvironment::new();
-        env.compile("beacon.c", "");
+        env.compile("bit_counter.c", "");
         if is_ordinary {
             env.drop_root();
         }
-        let node = "[nodes.a]\ncommand = '$EXPERIMENT_DIR/beacon'\nready = { log = '.' }";
+        let node = "[nodes.a]\ncommand = '$EXPERIMENT_DIR/bit_counter'\nready = { log = '.' }";
         let results = env.experiment(
             1.0,
             &format!("{node}\n[[faults]]\nkind = 'flip'\ntarget = 'a'\nregion = 'signal_word'\nbits = 2"),

@@ -1,6 +1,6 @@
 //! A campaign is killed at random moments and resumed, 20 times. `EFFORT=10` makes that 200 kills.
 
-use crate::chance::Chance;
+use crate::random::TestRng;
 use crate::support::{TestEnvironment, print_uncaptured, scale_by_effort, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -30,7 +30,7 @@ fn descendants(process: u32) -> Vec<u32> {
 #[test]
 fn no_kill_loses_a_committed_row_or_causes_a_wrong_one() {
     let env = TestEnvironment::new();
-    let mut chance = Chance::new();
+    let mut chance = TestRng::new();
     env.run("seq 200 > numbers").assert_success();
     let start = Instant::now();
     let expected_rows = env.inject(CAMPAIGN).rows();

@@ -4,11 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod chance;
 mod docs;
 mod failing_calls;
 mod fuzzing;
 mod kills;
 mod package;
+mod random;
 mod samples;
 mod saved_files;

@@ -4,9 +4,9 @@ use crate::support::env_number;
 use rng::SeededRng;
 
 /// A seeded random number generator that chooses a test's inputs and moments.
-pub struct Chance(SeededRng);
+pub struct TestRng(SeededRng);
 
-impl Chance {
+impl TestRng {
     pub fn new() -> Self {
         Self(SeededRng::new(env_number("SEED") as u64, 0))
     }

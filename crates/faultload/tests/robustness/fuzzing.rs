@@ -2,7 +2,7 @@
 //!
 //! The proxy's codecs and the workloads' readers of replies are fuzzed in their own crates.
 
-use crate::chance::Chance;
+use crate::random::TestRng;
 use crate::samples::*;
 use crate::support::{TestEnvironment, scale_by_effort, wait_until};
 use checkers::find_violation;
@@ -24,7 +24,7 @@ const TOKENS: &[&str] = &[
     "\u{feff}", "\"\"", "[]", "{}", "nil", "null", "true",
 ];
 
-fn damage(text: &str, chance: &mut Chance) -> Vec<u8> {
+fn damage(text: &str, chance: &mut TestRng) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     // Most changes keep to the syntax, or the checks behind it would seldom be reached.
     for _ in 0..=chance.below(3) {
@@ -52,7 +52,7 @@ fn damage(text: &str, chance: &mut Chance) -> Vec<u8> {
 }
 
 fn fuzz(samples: &[&str], count: usize, mut read: impl FnMut(&Path) -> anyhow::Result<()>) {
-    let (env, mut chance, mut verdicts) = (TestEnvironment::new(), Chance::new(), [0; 2]);
+    let (env, mut chance, mut verdicts) = (TestEnvironment::new(), TestRng::new(), [0; 2]);
     let path = env.path("input");
     for sample in samples {
         env.write("input", sample);
