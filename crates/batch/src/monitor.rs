@@ -5,7 +5,7 @@
 
 use crate::scheduler::{BatchScheduler, BatchTaskStatus, format_shards};
 use anyhow::{Context, Result, bail};
-use campaign::{BatchBackend, FaultCounts, ShardCollector, TaskLogLineKind};
+use campaign::{BatchBackend, FaultsDoneAndPlanned, ShardCollector, TaskLogLineKind};
 use results::ResultsFile;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,7 +28,7 @@ pub enum BatchProgress {
     /// The current state, for a progress bar.
     Status {
         /// The numbers of finished and planned faults, which are unknown before the first golden run.
-        faults: Option<FaultCounts>,
+        faults: Option<FaultsDoneAndPlanned>,
         /// The number of tasks that are running.
         running: usize,
         /// The number of tasks that are waiting in the scheduler's queue.

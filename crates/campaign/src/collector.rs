@@ -29,7 +29,7 @@ pub struct ShardCollector<Backend: BatchBackend> {
 
 /// The number of a campaign's faults that have a row, and the number that are planned.
 #[derive(Clone, Copy)]
-pub struct FaultCounts {
+pub struct FaultsDoneAndPlanned {
     pub done: u64,
     pub total: u64,
 }
@@ -151,10 +151,10 @@ impl<Backend: BatchBackend> ShardCollector<Backend> {
     }
 
     /// Returns how many faults are done and planned, or `None` before the first golden run.
-    pub fn progress(&self) -> Option<FaultCounts> {
+    pub fn progress(&self) -> Option<FaultsDoneAndPlanned> {
         let results = self.results.as_ref()?;
         let total = results.manifest.fault_count();
-        Some(FaultCounts { done: total - results.missing_per_shard.iter().sum::<u64>(), total })
+        Some(FaultsDoneAndPlanned { done: total - results.missing_per_shard.iter().sum::<u64>(), total })
     }
 
     /// Serialises the assignment for [`serve_task`](crate::serve_task), with one task for each of `shard_numbers`.

@@ -22,10 +22,10 @@ mod task_protocol;
 mod tests;
 
 pub use backend::{BatchBackend, CampaignBackend, FaultInjector, GoldenRunContext, WorkerPool};
-pub use collector::{FaultCounts, ShardCollector, TaskLogLineKind};
+pub use collector::{FaultsDoneAndPlanned, ShardCollector, TaskLogLineKind};
 pub use dispatch::DispatchProgress;
 pub use job::CampaignJob;
-pub use manifest::{CampaignManifest, IdentityField, hash_file};
+pub use manifest::{CampaignIdentityField, CampaignManifest, hash_file};
 pub use merge::merge;
 pub use prepared::PreparedCampaign;
 pub use shard::{CampaignShard, MAX_SHARDS, format_ranges};

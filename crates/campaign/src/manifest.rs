@@ -25,7 +25,7 @@ pub trait CampaignManifest: Clone + Serialize + DeserializeOwned {
 
     /// Lists everything that two shards must share to belong to one campaign. Only the first difference is reported, so
     /// causes should come before their effects.
-    fn identity_fields(&self) -> Vec<IdentityField>;
+    fn identity_fields(&self) -> Vec<CampaignIdentityField>;
 
     /// Takes over, during a merge, whatever only the manifest of `shard` knows about that shard's own faults.
     fn absorb_shard(&mut self, _shard: CampaignShard, _manifest: &Self) {}
@@ -38,14 +38,14 @@ pub trait CampaignManifest: Clone + Serialize + DeserializeOwned {
 
 /// One property that all shards of a campaign must agree on, such as the seed or the hashes of the input files.
 #[derive(PartialEq, Serialize)]
-pub struct IdentityField {
+pub struct CampaignIdentityField {
     /// The explanation that the user gets when two shards disagree.
     conflict_message: &'static str,
     /// The values to compare, by name. A property with a single value stores it under the empty name.
     entries: BTreeMap<String, Value>,
 }
 
-impl IdentityField {
+impl CampaignIdentityField {
     /// Creates a property that is one value.
     pub fn single(conflict_message: &'static str, value: Value) -> Self {
         Self::named(conflict_message, [(String::new(), value)])

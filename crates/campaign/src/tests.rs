@@ -43,8 +43,8 @@ impl CampaignManifest for FakeManifest {
         })
     }
 
-    fn identity_fields(&self) -> Vec<IdentityField> {
-        vec![IdentityField::named("their outputs differ", [("stdout".into(), json!(self.golden_output))])]
+    fn identity_fields(&self) -> Vec<CampaignIdentityField> {
+        vec![CampaignIdentityField::named("their outputs differ", [("stdout".into(), json!(self.golden_output))])]
     }
 }
 

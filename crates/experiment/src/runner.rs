@@ -5,7 +5,7 @@ use crate::agent::{ControllerLink, RemoteAgent};
 use crate::control::{self, ControlListener};
 use crate::controller::AgentPool;
 use crate::file::{ExperimentFile, ExperimentVariant};
-use crate::injection::{FaultScheduler, Injector};
+use crate::injection::{FaultScheduler, ServiceFaultInjector};
 use crate::nodes::{NodeHandle, NodeSet, NodeState, external, restart_check};
 use crate::run::{FiringCounter, NodeProxies, RunNetwork, RunPhase, RunState};
 use crate::wire::RemoteAgentRequest;
@@ -26,7 +26,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::{Instant, interval, sleep_until};
-use workload::{Workload, WorkloadCommand, WorkloadDriverConfig, WorkloadHandle};
+use workload::{Workload, WorkloadCommand, WorkloadHandle, WorkloadStartConfig};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -97,7 +97,7 @@ pub fn run(
     let run = Rc::new(run);
     let (early_exit_sender, early_exits) = mpsc::unbounded_channel();
     let nodes = Rc::new(NodeSet::new(run.clone(), agents, is_agent.then_some(early_exit_sender)));
-    let injector = Rc::new(Injector { nodes: nodes.clone(), network, pool });
+    let injector = Rc::new(ServiceFaultInjector { nodes: nodes.clone(), network, pool });
     let scheduler = Rc::new(FaultScheduler::new(injector, machine));
 
     let mut show_progress = || {
@@ -259,7 +259,7 @@ async fn set_up_hosts(
 
 /// Takes the run through its phases on the controller, or on the only machine, once the hosts are set up.
 async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd>) -> Result<()> {
-    let Injector { nodes, network, pool } = &*scheduler.injector;
+    let ServiceFaultInjector { nodes, network, pool } = &*scheduler.injector;
     let run = &nodes.run;
     let pool = pool.as_deref();
     let tell_agents = async |request: fn() -> RemoteAgentRequest| match pool {
@@ -343,7 +343,7 @@ fn start_workload(nodes: &NodeSet, namespace: OwnedFd) -> Result<WorkloadHandle>
     let run = &nodes.run;
     let workload = run.variant.experiment.workload.clone();
     let (workload, host) = workload.zip(run.layout().workload_host()).context("there is no workload")?;
-    let config = WorkloadDriverConfig {
+    let config = WorkloadStartConfig {
         workload,
         layout: run.layout().clone(),
         host: nodes[host].agent.clone(),

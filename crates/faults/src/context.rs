@@ -24,7 +24,7 @@ const MAX_EVIDENCE_CHARS: usize = 300;
 
 /// Identifies what one firing of a fault does to one host.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct HitId {
+pub struct HostFaultId {
     /// The number of the firing in the run, which is the `id` of the `faults` view.
     pub firing: u64,
     /// The position of the host among those that the firing hits.
@@ -79,7 +79,7 @@ pub trait FaultContext {
 
     /// Adds a rule to the emulated network of every machine, or removes it. Returns how many frames the rule's paths
     /// have carried since the run began.
-    async fn set_link_rule(&self, id: HitId, rule: &LinkFaultRule, is_active: bool) -> Result<u64>;
+    async fn set_link_rule(&self, id: HostFaultId, rule: &LinkFaultRule, is_active: bool) -> Result<u64>;
 
     /// Starts a node on any machine, unless it is running, and returns the evidence. It does not wait until the node
     /// is ready. With `may_fail`, a node that does not come up does not fail the run.
@@ -106,16 +106,16 @@ pub trait FaultContext {
 }
 
 /// A running experiment as one hit of a fault sees it: the run, and the host that is hit.
-pub struct HitContext {
+pub struct HostFaultContext {
     pub run: Rc<dyn FaultContext>,
     pub host: usize,
-    pub id: HitId,
+    pub id: HostFaultId,
     /// The state of the node just before the fault was applied.
     pub status_before: NodeStatus,
 }
 
-impl HitContext {
-    pub fn new(run: Rc<dyn FaultContext>, host: usize, id: HitId) -> Self {
+impl HostFaultContext {
+    pub fn new(run: Rc<dyn FaultContext>, host: usize, id: HostFaultId) -> Self {
         Self { status_before: run.node_status(host), run, host, id }
     }
 

@@ -1,6 +1,6 @@
 //! What a fault does to one host, and how that is undone.
 
-use crate::context::HitContext;
+use crate::context::HostFaultContext;
 use anyhow::Result;
 use async_trait::async_trait;
 
@@ -8,26 +8,26 @@ use async_trait::async_trait;
 ///
 /// Both steps return evidence that they took effect, which may be empty, and fail if they did not take effect.
 #[async_trait(?Send)]
-pub trait Effect {
+pub trait FaultEffect {
     /// Whether applying the effect acts on the node, on its life cycle or on the whole service.
-    fn scope(&self) -> StepScope {
-        StepScope::Node
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::Node
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String>;
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String>;
 
     /// Describes the undo, or returns `None` if the effect cannot be undone. The answer is recorded in the results
     /// before the effect is applied.
     fn undo_plan(&self) -> Option<UndoPlan>;
 
     /// Takes the effect back. It is called at most once, and only if there is an [`undo_plan`](Self::undo_plan).
-    async fn undo(&mut self, hit: &HitContext) -> Result<String>;
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String>;
 }
 
 /// What the apply or the undo of a fault acts on. It decides which machine runs the step, and lets the controller
 /// foresee the state of a node on another machine, whose agent would report it too late for the next choice of targets.
 #[derive(Clone, Copy, PartialEq)]
-pub enum StepScope {
+pub enum FaultStepScope {
     /// The step acts on the node, and does not itself end or start it.
     Node,
     /// The step ends the node, and may start it again.
@@ -45,7 +45,7 @@ pub enum StepScope {
 pub struct UndoPlan {
     /// What the undo will do, for the results file.
     pub description: String,
-    pub scope: StepScope,
+    pub scope: FaultStepScope,
     /// Whether a fault without `for` is undone too, when the run ends. An undo that only starts or removes a node is
     /// not made then.
     pub runs_at_end: bool,
@@ -61,7 +61,7 @@ impl UndoPlan {
     pub fn new(description: impl Into<String>) -> Self {
         Self {
             description: description.into(),
-            scope: StepScope::Node,
+            scope: FaultStepScope::Node,
             runs_at_end: true,
             gives_evidence: false,
             user_command: None,
@@ -75,7 +75,7 @@ impl UndoPlan {
 
     /// The undo of a fault that has ended the node.
     pub fn start_node() -> Self {
-        Self { scope: StepScope::StartsNode, runs_at_end: false, ..Self::new("start the node") }
+        Self { scope: FaultStepScope::StartsNode, runs_at_end: false, ..Self::new("start the node") }
     }
 }
 

@@ -1,10 +1,10 @@
 //! One whole fault, as a `[[faults]]` table describes it.
 
-use crate::hit::{Firing, Hit};
+use crate::hit::{PlannedHostFault, TargetedFaultFiring};
 use crate::kinds::FaultKind;
 use crate::profile::EligibleHosts;
 use crate::target::{FaultTarget, NodeSelector, TargetChooser};
-use crate::trigger::{Schedule, ScheduleKeys};
+use crate::trigger::{FaultSchedule, ScheduleKeys};
 use anyhow::Result;
 use rng::SeededRng;
 use schemars::JsonSchema;
@@ -22,16 +22,16 @@ pub struct Fault {
     #[serde(flatten)]
     pub kind: FaultKind,
     #[serde(flatten)]
-    pub common: CommonKeys,
+    pub common: CommonFaultKeys,
     #[serde(flatten)]
-    pub schedule: Schedule,
+    pub schedule: FaultSchedule,
     #[serde(skip)]
     pub origin: FaultOrigin,
 }
 
 /// The keys that faults of all kinds have, apart from those of their trigger.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct CommonKeys {
+pub struct CommonFaultKeys {
     /// The fault's name, for the results and for the `after` and `on_fault` of other faults.
     pub name: Option<String>,
     /// The nodes that the fault hits: names of nodes, groups or sites, or a table of conditions.
@@ -68,7 +68,7 @@ pub fn matches_wildcard(pattern: &str, name: &str) -> bool {
 impl Fault {
     /// Reads a fault from its table. Fails for a key that is unknown, missing, mistyped or of no use to the kind.
     pub fn from_table(mut table: ConfigTable, origin: FaultOrigin) -> Result<Self, ConfigError> {
-        let shared_keys = [keys_of::<CommonKeys>(), keys_of::<ScheduleKeys>()].concat();
+        let shared_keys = [keys_of::<CommonFaultKeys>(), keys_of::<ScheduleKeys>()].concat();
         let kind_name = OnceCell::new();
         let describe = |name: &str| format!("a {} fault", kind_name.get_or_init(|| name.to_owned()));
         let kind = FaultKind::extract(&mut table, &shared_keys, describe).map_err(|error| match kind_name.get() {
@@ -78,7 +78,7 @@ impl Fault {
         // Extracting takes the keys out, and with them their lines.
         let located = table.clone();
         let common = table.extract()?;
-        let schedule = Schedule::try_from(table.extract::<ScheduleKeys>()?)
+        let schedule = FaultSchedule::try_from(table.extract::<ScheduleKeys>()?)
             .map_err(|error| located.error_at_key(&error.key, error.message))?;
         let fault = Self { kind, common, schedule, origin };
         if fault.selector().is_some() && fault.kind.profile().eligible_hosts == EligibleHosts::Workload {
@@ -132,7 +132,7 @@ impl Fault {
     }
 
     /// Decides what one firing does to each host, once its targets have been chosen.
-    pub fn plan(&self, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Result<Vec<Hit>> {
-        self.kind.plan(Firing { targets, layout, length: self.length(), rng })
+    pub fn plan(&self, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Result<Vec<PlannedHostFault>> {
+        self.kind.plan(TargetedFaultFiring { targets, layout, length: self.length(), rng })
     }
 }

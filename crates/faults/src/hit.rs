@@ -11,7 +11,7 @@ const MAX_NAMED_HOSTS: usize = 5;
 
 /// All that a firing has decided for one host. Together with the fault, it determines the effect on any machine.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Hit {
+pub struct PlannedHostFault {
     pub host: usize,
     /// The seed of the effect's own random choices, such as which bit to flip.
     pub seed: u64,
@@ -31,7 +31,7 @@ pub struct LinkSelection {
 }
 
 /// One firing of a fault whose targets have been chosen, from which its kind plans the hits.
-pub struct Firing<'a> {
+pub struct TargetedFaultFiring<'a> {
     pub targets: &'a [usize],
     pub layout: &'a HostLayout,
     /// The fault's `for`.
@@ -40,10 +40,10 @@ pub struct Firing<'a> {
     pub rng: &'a mut SeededRng,
 }
 
-impl Firing<'_> {
+impl TargetedFaultFiring<'_> {
     /// Plans a hit on one host, and draws its seed.
-    pub fn hit(&mut self, host: usize) -> Hit {
-        Hit { host, seed: self.rng.below(u64::MAX), length: self.length, links: LinkSelection::default() }
+    pub fn hit(&mut self, host: usize) -> PlannedHostFault {
+        PlannedHostFault { host, seed: self.rng.below(u64::MAX), length: self.length, links: LinkSelection::default() }
     }
 }
 

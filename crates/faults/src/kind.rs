@@ -1,8 +1,8 @@
 //! The trait that each kind of fault implements.
 
-use crate::effect::Effect;
-use crate::hit::{Firing, Hit};
-use crate::profile::{FaultProfile, ProxiedPorts};
+use crate::effect::FaultEffect;
+use crate::hit::{PlannedHostFault, TargetedFaultFiring};
+use crate::profile::{FaultRequirements, ProxiedPorts};
 use anyhow::Result;
 use network::NetworkConfig;
 use spec::KeyValidator;
@@ -15,56 +15,56 @@ pub const PROVISIONING_HINT: &str =
 /// The behaviour of one kind of fault in a service. It is implemented by the struct that holds the kind's keys.
 pub trait ServiceFault {
     /// Says which hosts the fault can hit, and what it needs.
-    fn profile(&self) -> FaultProfile<'_>;
+    fn profile(&self) -> FaultRequirements<'_>;
 
     /// Checks the keys as far as [`effect`](Self::effect) does not, such as against the rest of the experiment.
-    fn validate(&self, _validator: &KindValidator) -> KeyResult {
+    fn validate(&self, _validator: &KindValidator) -> FaultKeyResult {
         Ok(())
     }
 
     /// Decides what a firing does to each host. By default each target gets one hit.
-    fn plan(&self, mut firing: Firing) -> Result<Vec<Hit>> {
+    fn plan(&self, mut firing: TargetedFaultFiring) -> Result<Vec<PlannedHostFault>> {
         Ok(firing.targets.iter().map(|&host| firing.hit(host)).collect())
     }
 
     /// Builds the effect of one hit, and does nothing yet. Validation calls this too, to report mistakes in the keys.
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>>;
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>>;
 }
 
 /// A mistake in a fault's table.
 #[derive(Debug)]
-pub struct KeyError {
+pub struct FaultKeyError {
     /// The key that is wrong. It is empty if the mistake is in the table as a whole.
     pub key: String,
     pub message: String,
 }
 
 /// The outcome of reading or checking some of a fault's keys.
-pub type KeyResult<T = ()> = Result<T, KeyError>;
+pub type FaultKeyResult<T = ()> = Result<T, FaultKeyError>;
 
-impl KeyError {
+impl FaultKeyError {
     pub fn new(key: &str, message: impl Into<String>) -> Self {
         Self { key: key.into(), message: message.into() }
     }
 }
 
-impl fmt::Display for KeyError {
+impl fmt::Display for FaultKeyError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         output.write_str(&self.message)
     }
 }
 
-impl std::error::Error for KeyError {}
+impl std::error::Error for FaultKeyError {}
 
-impl From<spec::ValidationError> for KeyError {
+impl From<spec::ValidationError> for FaultKeyError {
     fn from(error: spec::ValidationError) -> Self {
         Self { key: error.key, message: error.message }
     }
 }
 
 /// Fails with a mistake at `key` unless the condition holds.
-pub fn require(holds: bool, key: &str, message: impl Into<String>) -> KeyResult {
-    if holds { Ok(()) } else { Err(KeyError::new(key, message)) }
+pub fn require(holds: bool, key: &str, message: impl Into<String>) -> FaultKeyResult {
+    if holds { Ok(()) } else { Err(FaultKeyError::new(key, message)) }
 }
 
 /// What a kind may consult when it checks its keys. Keys are named as within the fault's own table.
@@ -87,12 +87,12 @@ pub struct KindValidator<'a> {
 
 impl KindValidator<'_> {
     /// Fails unless a key that the kind cannot do without was given.
-    pub fn require_key(&self, is_given: bool, key: &str) -> KeyResult {
+    pub fn require_key(&self, is_given: bool, key: &str) -> FaultKeyResult {
         require(is_given, "", format!("this {} fault needs the key {key}", self.kind_name))
     }
 
     /// Checks the key `peers`, which names nodes, groups, sites or the workload.
-    pub fn validate_peers(&self, peers: &[String]) -> KeyResult {
+    pub fn validate_peers(&self, peers: &[String]) -> FaultKeyResult {
         Ok(self.keys.validate_host_names("peers", peers, true)?)
     }
 }

@@ -25,7 +25,7 @@ pub enum EligibleHosts {
 
 /// When a fault starts the node that it hits.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum NodeStart {
+pub enum WhenFaultStartsNode {
     #[default]
     Never,
     /// The fault's undo starts the node, which happens only if the fault has a `for`.
@@ -62,7 +62,7 @@ pub type ProxiedPorts = BTreeMap<usize, BTreeMap<u16, ProxyProtocol>>;
 /// Which hosts a fault can hit, what has to be set up for it, and what it does to a node's life. The default
 /// describes a fault that can hit any node and needs nothing.
 #[derive(Clone, Copy, Default)]
-pub struct FaultProfile<'a> {
+pub struct FaultRequirements<'a> {
     pub eligible_hosts: EligibleHosts,
     /// Whether the fault hits all nodes if it has no `target`. Otherwise a target is required.
     pub targets_all_by_default: bool,
@@ -94,14 +94,14 @@ pub struct FaultProfile<'a> {
     /// Whether the fault ends the node, or leads the kernel to.
     pub may_end_node: bool,
     /// When the fault starts the node, which not every external node allows.
-    pub starts_node: NodeStart,
+    pub starts_node: WhenFaultStartsNode,
     /// Whether the fault changes the workload or the service's membership, which only the controller can do.
     pub changes_service: bool,
     /// Whether the fault keeps a node out of the service, so that another fault can make it join.
     pub makes_node_absent: bool,
 }
 
-impl FaultProfile<'_> {
+impl FaultRequirements<'_> {
     /// The profile of a fault that needs only a running node.
     pub fn for_running_node() -> Self {
         Self { eligible_hosts: EligibleHosts::RunningNode, ..Self::default() }

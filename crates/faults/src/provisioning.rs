@@ -2,7 +2,7 @@
 
 use crate::fault::Fault;
 use crate::kind::PROVISIONING_HINT;
-use crate::profile::{FaultProfile, NodeStart, ProxiedPorts, ServiceEndpoint};
+use crate::profile::{FaultRequirements, ProxiedPorts, ServiceEndpoint, WhenFaultStartsNode};
 use anyhow::{Result, ensure};
 use node::disk::DiskFeatures;
 use node::protocol::NodeFeatures;
@@ -74,11 +74,11 @@ pub fn proxied_ports(
 }
 
 /// Says why a fault cannot be injected into an external node with these traits, if it cannot.
-fn refusal_reason(profile: &FaultProfile, is_temporary: bool, node: ExternalNodeTraits) -> Option<&'static str> {
+fn refusal_reason(profile: &FaultRequirements, is_temporary: bool, node: ExternalNodeTraits) -> Option<&'static str> {
     let starts_node = match profile.starts_node {
-        NodeStart::Never => false,
-        NodeStart::OnUndo => is_temporary,
-        NodeStart::Always => true,
+        WhenFaultStartsNode::Never => false,
+        WhenFaultStartsNode::OnUndo => is_temporary,
+        WhenFaultStartsNode::Always => true,
     };
     if profile.needs_sandbox || profile.disk.is_some() || profile.skews_clock {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")

@@ -3,7 +3,7 @@
 //! It is one flat object with the keys of all kinds, since editors complete that better than a union of objects. The
 //! description of a key says which kinds take it.
 
-use crate::fault::{CommonKeys, Fault};
+use crate::fault::{CommonFaultKeys, Fault};
 use crate::kinds::FaultKind;
 use crate::trigger::ScheduleKeys;
 use indexmap::IndexMap;
@@ -12,9 +12,9 @@ use serde_json::{Map, Value, json};
 use std::borrow::Cow;
 
 /// The schema of each key of a table, by the key's name.
-type KeySchemas = Map<String, Value>;
+type FaultKeySchemas = Map<String, Value>;
 
-fn properties_of(schema: &Value) -> KeySchemas {
+fn properties_of(schema: &Value) -> FaultKeySchemas {
     schema["properties"].as_object().cloned().unwrap_or_default()
 }
 
@@ -24,7 +24,7 @@ fn referenced_name(schema: &Value) -> Option<&str> {
 }
 
 /// The name of each kind, with the schemas of its own keys. The definitions of the kinds' structs are not kept.
-fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, KeySchemas)> {
+fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, FaultKeySchemas)> {
     let union = FaultKind::json_schema(generator).to_value();
     let mut struct_names = Vec::new();
     let mut keys = Vec::new();
@@ -41,8 +41,8 @@ fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, KeySchema
 }
 
 /// Merges the keys of all kinds. A key that several kinds have gets a paragraph for each of its meanings.
-fn merge_keys(kinds: Vec<(&'static str, KeySchemas)>) -> KeySchemas {
-    let mut merged = KeySchemas::new();
+fn merge_keys(kinds: Vec<(&'static str, FaultKeySchemas)>) -> FaultKeySchemas {
+    let mut merged = FaultKeySchemas::new();
     let mut meanings = IndexMap::<String, IndexMap<String, Vec<&str>>>::new();
     for (kind, keys) in kinds {
         for (key, schema) in keys {
@@ -59,9 +59,9 @@ fn merge_keys(kinds: Vec<(&'static str, KeySchemas)>) -> KeySchemas {
 }
 
 /// Stands for the value of a fault's key `kind` in the JSON Schema.
-struct KindName;
+struct FaultKindNameSchema;
 
-impl JsonSchema for KindName {
+impl JsonSchema for FaultKindNameSchema {
     fn schema_name() -> Cow<'static, str> {
         "FaultKind".into()
     }
@@ -77,9 +77,9 @@ impl JsonSchema for Fault {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let mut properties = KeySchemas::new();
-        properties.insert("kind".into(), json!(generator.subschema_for::<KindName>()));
-        properties.extend(properties_of(CommonKeys::json_schema(generator).as_value()));
+        let mut properties = FaultKeySchemas::new();
+        properties.insert("kind".into(), json!(generator.subschema_for::<FaultKindNameSchema>()));
+        properties.extend(properties_of(CommonFaultKeys::json_schema(generator).as_value()));
         properties.extend(properties_of(ScheduleKeys::json_schema(generator).as_value()));
         properties.extend(merge_keys(keys_by_kind(generator)));
         json_schema!({
@@ -98,7 +98,7 @@ mod tests {
     use spec::{ExperimentSource, keys_of};
 
     /// A value other than the default for a key with this schema, in the form in which it is serialised.
-    fn sample_value(schema: &Value, definitions: &KeySchemas) -> Value {
+    fn sample_value(schema: &Value, definitions: &FaultKeySchemas) -> Value {
         if let Some(name) = referenced_name(schema) {
             return match name {
                 "ConfigDuration" => json!("1s 500ms"),
@@ -163,7 +163,8 @@ mod tests {
             }
             let written = serde_json::to_value(read_as_file(&given)).unwrap();
             // Any key but a shared one that is written without having been given is missing from the schema.
-            let is_shared = |key: &str| [keys_of::<CommonKeys>(), keys_of::<ScheduleKeys>()].concat().contains(&key);
+            let is_shared =
+                |key: &str| [keys_of::<CommonFaultKeys>(), keys_of::<ScheduleKeys>()].concat().contains(&key);
             let mut written_as_given = written.clone();
             written_as_given.as_object_mut().unwrap().retain(|key, value| !(value.is_null() && is_shared(key)));
             assert_eq!(written_as_given, given);

@@ -1,7 +1,7 @@
 //! How a fault chooses the hosts that it hits.
 
 use crate::context::NodeStatus;
-use crate::profile::{EligibleHosts, FaultProfile};
+use crate::profile::{EligibleHosts, FaultRequirements};
 use anyhow::{Result, ensure};
 use rng::SeededRng;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -100,7 +100,7 @@ impl<'de> Visitor<'de> for FaultTargetVisitor {
 /// that meet the target's SQL condition, and lets this [`pick`](Self::pick) among them.
 pub struct TargetChooser<'a> {
     pub selector: Option<&'a NodeSelector>,
-    pub profile: FaultProfile<'a>,
+    pub profile: FaultRequirements<'a>,
     pub layout: &'a HostLayout,
 }
 
@@ -187,7 +187,7 @@ mod tests {
         let target: Option<FaultTarget> = serde_json::from_value(target).unwrap();
         let chooser = TargetChooser {
             selector: target.as_ref().map(|target| &target.0),
-            profile: FaultProfile { eligible_hosts, ..FaultProfile::default() },
+            profile: FaultRequirements { eligible_hosts, ..FaultRequirements::default() },
             layout: &layout(),
         };
         chooser.pick(chooser.candidates(cause), status_of, &mut SeededRng::new(seed, 0))

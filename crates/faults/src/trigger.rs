@@ -1,6 +1,6 @@
 //! When a fault fires.
 
-use crate::kind::{KeyError, KeyResult, require};
+use crate::kind::{FaultKeyError, FaultKeyResult, require};
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -122,7 +122,7 @@ impl Trigger {
 /// A fault's trigger, together with the keys that delay and limit its firings.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "ScheduleKeys", into = "ScheduleKeys")]
-pub struct Schedule {
+pub struct FaultSchedule {
     pub trigger: Trigger,
     /// The point of the measured time before which the trigger is not watched.
     pub at: Option<Duration>,
@@ -144,7 +144,7 @@ pub struct TriggerProgress {
     pub has_met_until: bool,
 }
 
-impl Schedule {
+impl FaultSchedule {
     /// The most times that the fault fires, or `None` for no limit. The slots of a faultload set their own limit.
     pub fn max_firings(&self) -> Option<u64> {
         let repeats = matches!(self.trigger, Trigger::Every(_) | Trigger::Random(_) | Trigger::OnFault(_));
@@ -251,11 +251,11 @@ pub struct ScheduleKeys {
     times: Option<u64>,
 }
 
-impl TryFrom<ScheduleKeys> for Schedule {
-    type Error = KeyError;
+impl TryFrom<ScheduleKeys> for FaultSchedule {
+    type Error = FaultKeyError;
 
     /// Fails if the keys contradict each other.
-    fn try_from(keys: ScheduleKeys) -> KeyResult<Self> {
+    fn try_from(keys: ScheduleKeys) -> FaultKeyResult<Self> {
         let nodes = || keys.log_nodes.clone();
         let given = [
             keys.every.map(|time| Trigger::Every(PeriodicTrigger { interval: time.0 })),
@@ -294,8 +294,8 @@ impl TryFrom<ScheduleKeys> for Schedule {
     }
 }
 
-impl From<Schedule> for ScheduleKeys {
-    fn from(schedule: Schedule) -> Self {
+impl From<FaultSchedule> for ScheduleKeys {
+    fn from(schedule: FaultSchedule) -> Self {
         let shared = Self {
             at: schedule.at.map(ConfigDuration),
             after: schedule.after,
@@ -322,7 +322,7 @@ mod tests {
     use super::*;
     use serde_json::{Value, json};
 
-    fn schedule(keys: Value) -> Schedule {
+    fn schedule(keys: Value) -> FaultSchedule {
         serde_json::from_value(keys).unwrap()
     }
 
@@ -356,7 +356,7 @@ mod tests {
             (json!({ "weight": 1, "at": "1s" }), "weight"),
             (json!({ "weight": 1, "random": "1s" }), "weight"),
         ] {
-            let error = Schedule::try_from(serde_json::from_value::<ScheduleKeys>(keys.clone()).unwrap()).err();
+            let error = FaultSchedule::try_from(serde_json::from_value::<ScheduleKeys>(keys.clone()).unwrap()).err();
             assert_eq!(error.map(|error| error.key).as_deref(), Some(blamed), "{keys}");
         }
     }

@@ -2,8 +2,8 @@
 
 use crate::fault::{Fault, matches_wildcard};
 use crate::faultload::FaultloadSchedule;
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, KindValidator, require};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, require};
 use crate::profile::{EligibleHosts, ProxiedPorts};
 use crate::provisioning::unsupported_on_external;
 use crate::target::NodeSelector;
@@ -70,7 +70,7 @@ impl<'a> FaultValidator<'a> {
         let Some(faultload) = faultload else {
             let Some(first) = weighted.first() else { return Ok(()) };
             let message = "weight needs a [faultload] with every, the time between slots";
-            return Err(locate(first, KeyError::new("weight", message)));
+            return Err(locate(first, FaultKeyError::new("weight", message)));
         };
         keys.validate_interval("faultload/every", Some(faultload.every))?;
         spec::require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
@@ -93,12 +93,12 @@ impl<'a> FaultValidator<'a> {
             self.validate_kind(fault, &possible_targets)?;
             self.validate_selector(fault)?;
             self.validate_targets(fault, &possible_targets)?;
-            unsupported_on_external(fault, layout).map_or(Ok(()), |reason| Err(KeyError::new("", reason)))
+            unsupported_on_external(fault, layout).map_or(Ok(()), |reason| Err(FaultKeyError::new("", reason)))
         };
         check().map_err(|error| locate(fault, error))
     }
 
-    fn validate_variants(&self, fault: &Fault) -> KeyResult {
+    fn validate_variants(&self, fault: &Fault) -> FaultKeyResult {
         let names = self.inputs.variant_names.iter().copied();
         for pattern in fault.common.variants.iter() {
             if !names.clone().any(|name| matches_wildcard(pattern, name)) {
@@ -108,7 +108,7 @@ impl<'a> FaultValidator<'a> {
         Ok(())
     }
 
-    fn validate_trigger(&self, fault: &Fault) -> KeyResult {
+    fn validate_trigger(&self, fault: &Fault) -> FaultKeyResult {
         let ValidationInputs { keys, duration, .. } = self.inputs;
         let schedule = &fault.schedule;
         let earliest = schedule.earliest_firing();
@@ -135,7 +135,7 @@ impl<'a> FaultValidator<'a> {
         schedule.until.iter().try_for_each(|sql| self.validate_query("until", sql))
     }
 
-    fn validate_query(&self, key: &str, sql: &str) -> KeyResult {
+    fn validate_query(&self, key: &str, sql: &str) -> FaultKeyResult {
         let lowercase = sql.trim_start().to_lowercase();
         let is_query = ["select", "with", "values", "--", "/*"].iter().any(|start| lowercase.starts_with(start));
         require(is_query, key, format!("{key} is a whole query, such as \"SELECT avg(cpu) > 0.5 FROM nodes\""))?;
@@ -143,7 +143,7 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks the fault's name, and the names of the faults that it waits for.
-    fn validate_references(&self, fault: &Fault, index: usize) -> KeyResult {
+    fn validate_references(&self, fault: &Fault, index: usize) -> FaultKeyResult {
         let ValidationInputs { keys, faults, .. } = self.inputs;
         let is_first_of_name = fault.name().is_none_or(|name| self.index_by_name[name] == index);
         require(is_first_of_name, "name", "an earlier fault has this name too")?;
@@ -175,8 +175,8 @@ impl<'a> FaultValidator<'a> {
         chain.take(self.inputs.faults.len()).find(|&other| other <= index) == Some(index)
     }
 
-    fn validate_kind(&self, fault: &Fault, possible_targets: &[usize]) -> KeyResult {
-        fault.kind.effect(&Hit { length: fault.length(), ..Hit::default() })?;
+    fn validate_kind(&self, fault: &Fault, possible_targets: &[usize]) -> FaultKeyResult {
+        fault.kind.effect(&PlannedHostFault { length: fault.length(), ..PlannedHostFault::default() })?;
         fault.kind.validate(&KindValidator {
             keys: self.inputs.keys,
             kind_name: fault.kind.name(),
@@ -190,7 +190,7 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks that the fault has a target if it needs one, and that the target's names and SQL are valid.
-    fn validate_selector(&self, fault: &Fault) -> KeyResult {
+    fn validate_selector(&self, fault: &Fault) -> FaultKeyResult {
         let keys = self.inputs.keys;
         let profile = fault.kind.profile();
         let Some(selector) = fault.selector() else {
@@ -208,7 +208,7 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks that the fault can be injected into the hosts that its target allows.
-    fn validate_targets(&self, fault: &Fault, hosts: &[usize]) -> KeyResult {
+    fn validate_targets(&self, fault: &Fault, hosts: &[usize]) -> FaultKeyResult {
         let layout = self.inputs.keys.layout;
         let profile = fault.kind.profile();
         require(!hosts.is_empty(), "target", "no node of that group is at that site")?;
@@ -228,13 +228,13 @@ impl<'a> FaultValidator<'a> {
         };
         if are_targets_fixed {
             let trial = fault.plan(hosts, layout, &mut SeededRng::new(0, 0));
-            trial.map_err(|error| KeyError::new("target", error.to_string()))?;
+            trial.map_err(|error| FaultKeyError::new("target", error.to_string()))?;
         }
         Ok(())
     }
 
     /// Checks that a fault which attaches with ptrace may do so on these hosts.
-    fn validate_tracing(&self, fault: &Fault, hosts: &[usize]) -> KeyResult {
+    fn validate_tracing(&self, fault: &Fault, hosts: &[usize]) -> FaultKeyResult {
         let keys = self.inputs.keys;
         if let Some(&host) = self.inputs.benchmark_targets.iter().find(|host| hosts.contains(host)) {
             let message = format!(
@@ -242,7 +242,7 @@ impl<'a> FaultValidator<'a> {
                 in [benchmark]",
                 keys.layout.hosts[host].name
             );
-            return Err(KeyError::new("target", message));
+            return Err(FaultKeyError::new("target", message));
         }
         let is_traced_already = hosts.iter().any(|host| self.hosts_with_skewed_clock.contains(host));
         require(
@@ -254,6 +254,6 @@ impl<'a> FaultValidator<'a> {
 }
 
 /// Turns a mistake in a fault's table into one in the experiment file.
-fn locate(fault: &Fault, error: KeyError) -> ValidationError {
+fn locate(fault: &Fault, error: FaultKeyError) -> ValidationError {
     ValidationError { key: format!("{}/{}", fault.table_path(), error.key), message: error.message }
 }

@@ -3,7 +3,7 @@
 use crate::fault::{MachineFault, MachineFaultAction};
 use crate::spec::{MachineCampaignSpec, MachineConfig};
 use anyhow::Result;
-use campaign::{CampaignManifest, CampaignShard, IdentityField};
+use campaign::{CampaignIdentityField, CampaignManifest, CampaignShard};
 use results::{CampaignMetadata, GoldenRunCost, ResultsFile};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -71,17 +71,17 @@ impl CampaignManifest for MachineManifest {
         })
     }
 
-    fn identity_fields(&self) -> Vec<IdentityField> {
+    fn identity_fields(&self) -> Vec<CampaignIdentityField> {
         // Shards may run on hosts of different sizes, and each on a board of its own.
         let shared_config = MachineConfig { j: None, gdb: None, serial: None, ..self.spec.config.clone() };
         let inputs = self.input_hashes.iter().map(|(name, hash)| (name.clone(), json!(hash)));
         let faults: Vec<_> = self.faults.iter().map(without_measured_parts).collect();
         vec![
-            IdentityField::single("their seeds differ", json!(self.spec.seed)),
-            IdentityField::single("their [machine] tables differ", json!(shared_config)),
-            IdentityField::named("their machines were made from files that differ", inputs),
-            IdentityField::single("their golden runs have different results", json!(self.golden_output)),
-            IdentityField::single("their golden runs offer different faults", json!(faults)),
+            CampaignIdentityField::single("their seeds differ", json!(self.spec.seed)),
+            CampaignIdentityField::single("their [machine] tables differ", json!(shared_config)),
+            CampaignIdentityField::named("their machines were made from files that differ", inputs),
+            CampaignIdentityField::single("their golden runs have different results", json!(self.golden_output)),
+            CampaignIdentityField::single("their golden runs offer different faults", json!(faults)),
         ]
     }
 

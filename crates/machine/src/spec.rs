@@ -155,10 +155,10 @@ impl MachineCampaignSpec {
         seed: u64,
     ) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Document {
+        struct MachineExperimentFile {
             machine: MachineConfig,
         }
-        let Document { machine: config } = source.deserialize(vars)?;
+        let MachineExperimentFile { machine: config } = source.deserialize(vars)?;
         config.validate().map_err(|error| source.locate_error(error))?;
         Ok(Self { config, directory: directory.into(), seed })
     }

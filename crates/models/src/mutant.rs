@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
 
 /// A mutation of machine code: the bytes that replace the instruction at an address.
 #[derive(Clone, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ pub struct CodeMutant {
 }
 
 impl InjectionHook for CodeMutant {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         // The run can be at another address only if the program is not deterministic.
         if run.tracee.registers.rip == self.address {
             run.tracee.poke(self.address, &self.bytes)?;

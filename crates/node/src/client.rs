@@ -4,8 +4,8 @@ use crate::clock::ClockChange;
 use crate::disk::DiskCommand;
 use crate::limits::LimitedResource;
 use crate::protocol::{
-    NodeAgentConfig, NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentResponse, NodeJob, NodeResourceUsage,
-    NumberedRequest,
+    NodeAgentConfig, NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
+    NodeJob, NodeResourceUsage,
 };
 use anyhow::{Result, anyhow, bail};
 use ipnet::IpNet;
@@ -24,11 +24,11 @@ type ReplyReceiver = oneshot::Receiver<Result<NodeAgentResponse, String>>;
 
 /// Sends requests to one node agent. It can be cloned and used from any thread.
 #[derive(Clone)]
-pub struct NodeAgentClient(mpsc::UnboundedSender<(NumberedRequest, ReplySender)>);
+pub struct NodeAgentClient(mpsc::UnboundedSender<(NodeAgentRequestWithId, ReplySender)>);
 
 /// The socket to a node agent. Its clients get answers only while [`NodeAgentConnection::serve`] runs.
 pub struct NodeAgentConnection {
-    requests: mpsc::UnboundedReceiver<(NumberedRequest, ReplySender)>,
+    requests: mpsc::UnboundedReceiver<(NodeAgentRequestWithId, ReplySender)>,
     socket: UnixStream,
 }
 
@@ -62,7 +62,7 @@ impl NodeAgentClient {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (sender, reply) = oneshot::channel();
         // If the connection is gone, this drops `sender`, and whoever waits for the reply gets an error.
-        let _ = self.0.send((NumberedRequest { id, request }, sender));
+        let _ = self.0.send((NodeAgentRequestWithId { id, request }, sender));
         (id, reply)
     }
 

@@ -16,7 +16,7 @@ use std::convert::Infallible;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 use tracer::clock_calls::{self, ClockSource, SECOND};
-use tracer::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
 
 const CLOCK_KINDS: [ClockKind; 2] = [ClockKind::Wall, ClockKind::Monotonic];
 /// The latest time that a clock may be set to, in about the year 2200. It leaves room for arithmetic in nanoseconds.
@@ -219,9 +219,9 @@ impl StopHandler for ClockTracer<'_> {
         &mut self.tree
     }
 
-    fn next_step(&mut self) -> Result<LoopStep<Infallible>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<Infallible>> {
         // There is nothing to do between events, so any long timeout will do.
-        Ok(LoopStep::Wait(Duration::from_secs(3600)))
+        Ok(StopLoopControl::Wait(Duration::from_secs(3600)))
     }
 
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Infallible>> {

@@ -43,7 +43,7 @@ pub struct NodeFeatures {
 
 /// A request to a node agent, with the id that its reply will carry.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct NumberedRequest {
+pub(crate) struct NodeAgentRequestWithId {
     pub id: u64,
     pub request: NodeAgentRequest,
 }

@@ -40,12 +40,12 @@ pub struct CampaignPlan {
     per_run: u32,
     /// The faults that were chosen from the models' lists, each with the index of its model.
     listed: Vec<(usize, ListedFault)>,
-    drawn: Vec<RandomModel>,
+    drawn: Vec<SampledFaultModel>,
 }
 
 /// A fault model that takes part in a campaign's random draws.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-struct RandomModel {
+struct SampledFaultModel {
     // Format-1 manifests store these fields as an array, so their order must stay.
     /// The model's index in the campaign's list of models.
     index: usize,
@@ -56,7 +56,7 @@ struct RandomModel {
 
 /// One model's claim on the faults that a campaign divides among its models.
 #[derive(Clone, Copy, Debug)]
-struct ModelClaim {
+struct ModelFaultQuota {
     weight: u64,
     /// The largest number of faults that the model can supply.
     capacity: u64,
@@ -78,14 +78,14 @@ pub struct InjectionRequest {
 }
 
 /// Divides `total` faults among the claims by weight. What one claim has no capacity for goes to the others.
-fn apportion(mut total: u64, claims: &[ModelClaim]) -> Vec<u64> {
+fn apportion(mut total: u64, claims: &[ModelFaultQuota]) -> Vec<u64> {
     // The claims with the least capacity for their weight are served first. The shift keeps the ratio's fraction.
     let mut by_scarcity: Vec<_> = (0..claims.len()).collect();
     by_scarcity.sort_by_key(|&index| (u128::from(claims[index].capacity) << 32) / u128::from(claims[index].weight));
     let mut total_weight: u64 = claims.iter().map(|claim| claim.weight).sum();
     let mut shares = vec![0; claims.len()];
     for index in by_scarcity {
-        let ModelClaim { weight, capacity } = claims[index];
+        let ModelFaultQuota { weight, capacity } = claims[index];
         shares[index] = ((total * weight + total_weight / 2) / total_weight).min(capacity);
         total -= shares[index];
         total_weight -= weight;
@@ -103,7 +103,7 @@ fn fault_counts(spec: &CampaignSpec, populations: &[FaultPopulation]) -> Vec<u64
     for (index, (&(model, weight), &capacity)) in spec.models.iter().zip(&counts).enumerate() {
         if !model.is_exhaustive() || spec.faults.is_some() || is_weighted {
             sharing_models.push(index);
-            claims.push(ModelClaim { weight: weight.into(), capacity });
+            claims.push(ModelFaultQuota { weight: weight.into(), capacity });
         }
     }
     for (index, share) in sharing_models.into_iter().zip(apportion(spec.faults.unwrap_or(DEFAULT_FAULTS), &claims)) {
@@ -122,7 +122,7 @@ impl CampaignPlan {
             match population {
                 FaultPopulation::Sites(sites) => {
                     let (_, weight) = spec.models[index];
-                    plan.drawn.push(RandomModel { index, weight: weight.into(), sites });
+                    plan.drawn.push(SampledFaultModel { index, weight: weight.into(), sites });
                 }
                 FaultPopulation::List(list) => {
                     let mut chosen = SeededRng::for_location(spec.seed, 0)
@@ -166,8 +166,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn claims(pairs: &[(u64, u64)]) -> Vec<ModelClaim> {
-        pairs.iter().map(|&(weight, capacity)| ModelClaim { weight, capacity }).collect()
+    fn claims(pairs: &[(u64, u64)]) -> Vec<ModelFaultQuota> {
+        pairs.iter().map(|&(weight, capacity)| ModelFaultQuota { weight, capacity }).collect()
     }
 
     #[test]

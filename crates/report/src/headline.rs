@@ -1,6 +1,6 @@
 //! The headline of a report, which gives its main finding in one sentence.
 
-use crate::digest::run::{CampaignRun, RunKind, RunReport, ServiceRun};
+use crate::digest::run::{CampaignOrServiceDigest, CampaignRun, RunReport, ServiceRun};
 use crate::digest::summary::ServiceSummary;
 use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
 use crate::report_tables::service::format_targets;
@@ -90,8 +90,8 @@ impl RunReport {
 
     fn headline_for(&self, name: &str) -> String {
         let sentence = match &self.kind {
-            RunKind::Campaign(campaign) => campaign_headline(campaign, name),
-            RunKind::Service(service) => service_headline(self, service, name),
+            CampaignOrServiceDigest::Campaign(campaign) => campaign_headline(campaign, name),
+            CampaignOrServiceDigest::Service(service) => service_headline(self, service, name),
         };
         sentence + if self.verdict.is_finished() { "." } else { "; the run is unfinished." }
     }
@@ -99,8 +99,8 @@ impl RunReport {
     /// Returns the share by which a headline compares runs: silent faults for a campaign, availability for a service.
     fn main_share(&self) -> Option<f64> {
         let estimate = match &self.kind {
-            RunKind::Campaign(campaign) => campaign.summary.share(campaign.summary.silent),
-            RunKind::Service(service) => service.summary.availability(),
+            CampaignOrServiceDigest::Campaign(campaign) => campaign.summary.share(campaign.summary.silent),
+            CampaignOrServiceDigest::Service(service) => service.summary.availability(),
         };
         Some(estimate?.value)
     }

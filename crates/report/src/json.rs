@@ -2,12 +2,12 @@
 
 use crate::compare::RunComparison;
 use crate::digest::campaign::CampaignDigest;
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::findings::Finding;
 use crate::digest::mechanisms::{DetectionMechanismStats, decade_latency};
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
 use crate::digest::outcome_maps::OutcomeMapBand;
-use crate::digest::rows::WithColumns;
+use crate::digest::rows::TypedRowWithJson;
 use crate::digest::run::{RunNote, RunReport};
 use crate::digest::service::ServiceDigest;
 use crate::digest::statistics::GroupingColumn;
@@ -37,7 +37,7 @@ pub fn summary_json(file: &ResultsFile) -> Result<Json> {
     Ok(summary)
 }
 
-fn all_columns<'a, T: 'a>(rows: impl IntoIterator<Item = &'a WithColumns<T>>) -> Json {
+fn all_columns<'a, T: 'a>(rows: impl IntoIterator<Item = &'a TypedRowWithJson<T>>) -> Json {
     rows.into_iter().map(|row| row.columns.clone()).collect()
 }
 
@@ -47,7 +47,7 @@ fn with_outcome_counts(mut object: Json, counts: OutcomeCounts) -> Json {
     for outcome in OUTCOMES {
         let name = outcome.name();
         object[name] = json!(counts.count(outcome) as u64);
-        let Estimate { value, low, high } = counts.estimate(outcome);
+        let EstimateWithInterval { value, low, high } = counts.estimate(outcome);
         for (suffix, share) in [("rate", value), ("low", low), ("high", high)] {
             object[format!("{name}_{suffix}")] = json!((counts.total() > 0.0).then_some(share));
         }

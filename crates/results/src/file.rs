@@ -1,6 +1,6 @@
 //! Creates, opens and locks a results file, and selects the variant that queries see.
 
-use crate::migration::{self, CompatibilityViews, RunKind};
+use crate::migration::{self, CompatibilityViews, ResultsFileKind};
 use crate::rows::TypedQueries;
 use crate::sqlite::{self, APPLICATION_ID, CURRENT_FORMAT};
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +21,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
 pub struct ResultsFile {
     pub(crate) connection: Connection,
     path: PathBuf,
-    kind: RunKind,
+    kind: ResultsFileKind,
     format: i32,
     compatibility_views: CompatibilityViews,
     /// The variant to which rows are added.
@@ -88,7 +88,11 @@ impl ResultsFile {
             if format == 1 {
                 migration::register_functions(&connection)?;
             }
-            let kind = if connection.table_exists(None, "service")? { RunKind::Service } else { RunKind::Campaign };
+            let kind = if connection.table_exists(None, "service")? {
+                ResultsFileKind::Service
+            } else {
+                ResultsFileKind::Campaign
+            };
             let views = CompatibilityViews::for_file(&connection, kind, format)?;
             if !views.is_empty() {
                 views.install(&connection, None)?;
@@ -130,7 +134,7 @@ impl ResultsFile {
 
     /// Whether the file holds a service experiment, as opposed to a campaign.
     pub fn is_service(&self) -> bool {
-        self.kind == RunKind::Service
+        self.kind == ResultsFileKind::Service
     }
 
     /// Lists the file's variants in the order in which they ran.

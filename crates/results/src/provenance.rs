@@ -11,16 +11,16 @@ use serde::de::DeserializeOwned;
 pub(crate) const ERROR_FACT: &str = "error";
 
 /// A table that holds a list of names and values for each variant.
-pub(crate) struct PairTable {
+pub(crate) struct NameValueTable {
     name: &'static str,
     /// The columns of the name and of the value, separated by a comma.
     columns: &'static str,
 }
 
-pub(crate) const FACTS: PairTable = PairTable { name: "fact", columns: "name, value" };
-const EXPECTATIONS: PairTable = PairTable { name: "expectation", columns: "condition, held" };
+pub(crate) const FACTS: NameValueTable = NameValueTable { name: "fact", columns: "name, value" };
+const EXPECTATIONS: NameValueTable = NameValueTable { name: "expectation", columns: "condition, held" };
 
-impl PairTable {
+impl NameValueTable {
     fn read<T: DeserializeOwned>(&self, connection: &Connection, variant: &str) -> Result<Vec<(String, T)>> {
         let Self { name, columns } = self;
         if !connection.table_exists(None, *name)? {
@@ -71,7 +71,7 @@ impl ResultsFile {
         EXPECTATIONS.read(&self.connection, variant)
     }
 
-    fn replace_pairs(&self, table: &PairTable, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
+    fn replace_pairs(&self, table: &NameValueTable, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
         let replace = || -> Result<()> {
             let transaction = Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?;
             table.store(&transaction, variant, pairs)?;

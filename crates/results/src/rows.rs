@@ -36,12 +36,12 @@ impl<'de> Deserialize<'de> for HexAddress {
 /// The names of a query's columns, with a cache of where a struct's fields are among them.
 struct ColumnLayout {
     names: Vec<String>,
-    cached: RefCell<FieldColumns>,
+    cached: RefCell<FieldToColumnMap>,
 }
 
 /// The index of the column for each field of a struct.
 #[derive(Default)]
-struct FieldColumns {
+struct FieldToColumnMap {
     fields: &'static [&'static str],
     columns: Vec<usize>,
 }
@@ -57,7 +57,7 @@ impl ColumnLayout {
             index.ok_or_else(|| Error::custom(format!("the query has no column {field}")))
         };
         let columns = fields.iter().map(find).collect::<Result<_, _>>()?;
-        self.cached.replace(FieldColumns { fields, columns });
+        self.cached.replace(FieldToColumnMap { fields, columns });
         Ok(())
     }
 }
@@ -81,8 +81,8 @@ impl<'a> TypedRow<'a> {
         names.into_iter().enumerate().map(|(index, name)| Ok((name, json::from_value(&self.row.get(index)?)))).collect()
     }
 
-    fn cell(self, column: usize) -> Result<Cell<'a>, Error> {
-        self.row.get_ref(column).map(Cell).map_err(Error::custom)
+    fn cell(self, column: usize) -> Result<SqlValueDeserializer<'a>, Error> {
+        self.row.get_ref(column).map(SqlValueDeserializer).map_err(Error::custom)
     }
 
     fn expect_columns(self, expected: usize) -> Result<(), Error> {
@@ -92,7 +92,7 @@ impl<'a> TypedRow<'a> {
         }
     }
 
-    fn only_cell(self) -> Result<Cell<'a>, Error> {
+    fn only_cell(self) -> Result<SqlValueDeserializer<'a>, Error> {
         self.expect_columns(1)?;
         self.cell(0)
     }
@@ -109,12 +109,12 @@ impl<'de> Deserializer<'de> for TypedRow<'de> {
     ) -> Result<V::Value, Error> {
         self.layout.locate(fields)?;
         let cached = self.layout.cached.borrow();
-        visitor.visit_seq(CellSequence { row: self, columns: cached.columns.iter().copied() })
+        visitor.visit_seq(SqlRowSeqAccess { row: self, columns: cached.columns.iter().copied() })
     }
 
     fn deserialize_tuple<V: Visitor<'de>>(self, length: usize, visitor: V) -> Result<V::Value, Error> {
         self.expect_columns(length)?;
-        visitor.visit_seq(CellSequence { row: self, columns: 0..length })
+        visitor.visit_seq(SqlRowSeqAccess { row: self, columns: 0..length })
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -145,12 +145,12 @@ impl<'de> Deserializer<'de> for TypedRow<'de> {
 }
 
 /// Hands the given columns of a row to serde, one after another.
-struct CellSequence<'a, I> {
+struct SqlRowSeqAccess<'a, I> {
     row: TypedRow<'a>,
     columns: I,
 }
 
-impl<'de, I: Iterator<Item = usize>> de::SeqAccess<'de> for CellSequence<'de, I> {
+impl<'de, I: Iterator<Item = usize>> de::SeqAccess<'de> for SqlRowSeqAccess<'de, I> {
     type Error = Error;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Error> {
@@ -163,13 +163,13 @@ impl<'de, I: Iterator<Item = usize>> de::SeqAccess<'de> for CellSequence<'de, I>
 }
 
 /// A serde deserializer for one SQLite value.
-struct Cell<'a>(ValueRef<'a>);
+struct SqlValueDeserializer<'a>(ValueRef<'a>);
 
 fn decode_text(bytes: &[u8]) -> Result<&str, Error> {
     str::from_utf8(bytes).map_err(Error::custom)
 }
 
-impl<'de> Deserializer<'de> for Cell<'de> {
+impl<'de> Deserializer<'de> for SqlValueDeserializer<'de> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {

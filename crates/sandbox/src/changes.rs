@@ -72,13 +72,13 @@ impl OverlayTree {
     pub fn changes(&self) -> FileChanges {
         let mut changes = FileChanges::new();
         for (index, layer) in self.layout.layers.iter().enumerate() {
-            self.collect_changes(layer, &self.upper_dir(index), LowerVisibility::Visible, &mut changes);
+            self.collect_changes(layer, &self.upper_dir(index), OverlayLowerDirVisibility::Visible, &mut changes);
         }
         changes
     }
 
-    fn collect_changes(&self, path: &Path, upper: &Path, lower: LowerVisibility, changes: &mut FileChanges) {
-        let exists = lower != LowerVisibility::Absent && !self.layout.hidden.contains(path);
+    fn collect_changes(&self, path: &Path, upper: &Path, lower: OverlayLowerDirVisibility, changes: &mut FileChanges) {
+        let exists = lower != OverlayLowerDirVisibility::Absent && !self.layout.hidden.contains(path);
         let mut before = if exists { PathState::from_path(path) } else { PathState::Absent };
         let after = PathState::from_path(upper);
         if let (PathState::Directory { mode } | PathState::File { mode, .. }, Some(&precreated_mode)) =
@@ -87,16 +87,18 @@ impl OverlayTree {
             *mode = precreated_mode;
         }
         let lower = match (before.is_directory(), after.is_directory()) {
-            (false, _) => LowerVisibility::Absent,
-            (true, true) if lower == LowerVisibility::Visible && !self.is_opaque(upper) => LowerVisibility::Visible,
-            _ => LowerVisibility::Hidden,
+            (false, _) => OverlayLowerDirVisibility::Absent,
+            (true, true) if lower == OverlayLowerDirVisibility::Visible && !self.is_opaque(upper) => {
+                OverlayLowerDirVisibility::Visible
+            }
+            _ => OverlayLowerDirVisibility::Hidden,
         };
         let list = |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
         let mut names = Vec::new();
         if after.is_directory() {
             names.extend(list(upper));
         }
-        if lower == LowerVisibility::Hidden {
+        if lower == OverlayLowerDirVisibility::Hidden {
             names.extend(list(path));
         }
         names.sort();
@@ -120,7 +122,7 @@ impl OverlayTree {
 
 /// Whether the entries of a real directory show through the overlay's directory of the same path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum LowerVisibility {
+enum OverlayLowerDirVisibility {
     Visible,
     /// The real entries are covered, so each counts as removed unless the tree has its own.
     Hidden,

@@ -22,7 +22,7 @@ pub trait InjectionHook {
     }
 
     /// Exact mode: applies the fault, at its instruction count and at each later one that it has asked for.
-    fn on_trigger(&mut self, _: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, _: &mut InjectableRunState) -> Result<FaultContinuation> {
         bail!("this fault needs timed mode")
     }
 
@@ -91,17 +91,17 @@ pub struct CallingThread<'a> {
 }
 
 /// The parts of an exact-mode run that a fault can read and change when it is triggered.
-pub struct FaultTarget<'a> {
+pub struct InjectableRunState<'a> {
     pub tracee: &'a mut Tracee,
     pub translator: &'a mut Translator,
     pub translator_state: &'a mut TranslatorState,
     pub kernel: &'a mut VirtualKernel,
-    pub effects: &'a mut FaultEffects,
+    pub effects: &'a mut InjectionEvidence,
     /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
     pub stack_base: u64,
 }
 
-impl FaultTarget<'_> {
+impl InjectableRunState<'_> {
     /// The number of instructions that the run has executed.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions
@@ -128,14 +128,14 @@ pub enum FaultContinuation {
 
 impl FaultContinuation {
     /// Asks for another trigger once the run has executed this many more instructions.
-    pub fn after(instructions: u64, run: &FaultTarget) -> Self {
+    pub fn after(instructions: u64, run: &InjectableRunState) -> Self {
         Self::TriggerAgain(StopCondition::instructions(run.instructions().saturating_add(instructions)))
     }
 }
 
 /// A record of what a fault has done to an exact-mode run.
 #[derive(Default)]
-pub struct FaultEffects {
+pub struct InjectionEvidence {
     /// Whether the fault has changed something that the program could observe.
     pub applied: bool,
     /// Whether the run reached the fault's target, even if the fault then changed nothing.

@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 /// What the stop loop does next, as its handler decides before each wait.
-pub enum LoopStep<T> {
+pub enum StopLoopControl<T> {
     /// Wait at most this long for the next event.
     Wait(Duration),
     /// Pass a thread that was [held](StopAction::Hold) to [`StopHandler::on_release`].
@@ -43,7 +43,7 @@ pub trait StopHandler {
     fn tracees(&mut self) -> &mut impl TraceeSet;
 
     /// Decides whether the loop waits for another event, and for how long.
-    fn next_step(&mut self) -> Result<LoopStep<Self::Output>>;
+    fn next_step(&mut self) -> Result<StopLoopControl<Self::Output>>;
 
     /// Deals with a stop of one thread.
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Self::Output>>;
@@ -77,11 +77,11 @@ pub trait StopHandler {
 pub fn run_stop_loop<H: StopHandler>(handler: &mut H) -> Result<H::Output> {
     loop {
         let (thread, served) = match handler.next_step()? {
-            LoopStep::Finish(output) => return Ok(output),
-            LoopStep::Release(thread) => {
+            StopLoopControl::Finish(output) => return Ok(output),
+            StopLoopControl::Release(thread) => {
                 (thread, handler.on_release(thread).and_then(|action| carry_out(handler, thread, 0, action)))
             }
-            LoopStep::Wait(timeout) => match handler.tracees().next_event(timeout)? {
+            StopLoopControl::Wait(timeout) => match handler.tracees().next_event(timeout)? {
                 None => continue,
                 Some(TraceeEvent::Exited(thread, status)) => {
                     handler.on_exit(thread, status)?;
@@ -175,11 +175,11 @@ mod tests {
             self
         }
 
-        fn next_step(&mut self) -> Result<LoopStep<()>> {
+        fn next_step(&mut self) -> Result<StopLoopControl<()>> {
             if !self.events.is_empty() {
-                return Ok(LoopStep::Wait(Duration::ZERO));
+                return Ok(StopLoopControl::Wait(Duration::ZERO));
             }
-            Ok(self.held.take().map_or(LoopStep::Finish(()), LoopStep::Release))
+            Ok(self.held.take().map_or(StopLoopControl::Finish(()), StopLoopControl::Release))
         }
 
         fn on_stop(&mut self, _: Pid, _: TraceeStop) -> Result<StopAction<()>> {

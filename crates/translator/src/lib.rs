@@ -42,4 +42,4 @@ pub use stuck_bits::StuckBits;
 pub use trace::SyncPoint;
 pub use transfers::MemoryTransfer;
 pub use translator::{Translator, TranslatorState};
-pub use word::StateWord;
+pub use word::RegisterOrMemoryWord;

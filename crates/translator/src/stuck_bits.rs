@@ -4,7 +4,7 @@ use crate::emit::{CodeBuffer, RAX, RCX};
 use crate::instruction::DecodedInstruction;
 use crate::layout;
 use crate::operands::RegisterId;
-use crate::word::StateWord;
+use crate::word::RegisterOrMemoryWord;
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, OpAccess};
 use linux::tracee::Registers;
@@ -17,7 +17,7 @@ const OVERFLOW_FLAG: u32 = 11;
 #[derive(Clone, Copy)]
 pub struct StuckBits {
     /// The word that has the stuck bits. It cannot be the program counter.
-    pub word: StateWord,
+    pub word: RegisterOrMemoryWord,
     /// Which bits of the word are stuck.
     pub mask: u64,
     /// The value at which the bits in `mask` are stuck.
@@ -38,24 +38,24 @@ pub enum StuckBitsKind {
 impl StuckBits {
     pub(crate) fn kind(self) -> StuckBitsKind {
         match self.word {
-            StateWord::Register(RegisterId::Flags, _) => StuckBitsKind::Flags(
+            RegisterOrMemoryWord::Register(RegisterId::Flags, _) => StuckBitsKind::Flags(
                 (self.mask & Registers::DIRECTION_FLAG != 0).then_some(self.value & Registers::DIRECTION_FLAG != 0),
             ),
-            StateWord::Register(storage, index) => StuckBitsKind::Register(storage, index),
-            StateWord::Memory(_) => StuckBitsKind::Memory,
+            RegisterOrMemoryWord::Register(storage, index) => StuckBitsKind::Register(storage, index),
+            RegisterOrMemoryWord::Memory(_) => StuckBitsKind::Memory,
         }
     }
 
     /// Returns the address and value of each slot from which translated code reads this fault.
     pub(crate) fn slots(self) -> [(u64, u64); 3] {
         let as_spilled = |bits: u64| match self.word {
-            StateWord::Register(RegisterId::Flags, _) => (bits & 0xff) << 8 | bits >> OVERFLOW_FLAG & 1,
+            RegisterOrMemoryWord::Register(RegisterId::Flags, _) => (bits & 0xff) << 8 | bits >> OVERFLOW_FLAG & 1,
             _ => bits,
         };
         [
             (layout::STUCK_KEEP, !as_spilled(self.mask)),
             (layout::STUCK_SET, as_spilled(self.mask & self.value)),
-            (layout::STUCK_ADDRESS, if let StateWord::Memory(address) = self.word { address } else { 0 }),
+            (layout::STUCK_ADDRESS, if let RegisterOrMemoryWord::Memory(address) = self.word { address } else { 0 }),
         ]
     }
 
@@ -64,7 +64,7 @@ impl StuckBits {
     pub(crate) fn force(self, tracee: &mut Tracee) -> Result<bool> {
         let forced = |old: u64| old & !self.mask | self.value & self.mask;
         match self.word {
-            StateWord::Memory(address) => {
+            RegisterOrMemoryWord::Memory(address) => {
                 Ok(tracee.read_words(address).and_then(|[old]| tracee.write_words(address, &[forced(old)])).is_ok())
             }
             word => word.modify(tracee, forced).map(|_| true),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// The location of one 64-bit word in a process's registers or memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum StateWord {
+pub enum RegisterOrMemoryWord {
     /// A word of a register, with its index from the least significant word.
     Register(RegisterId, usize),
     /// The word of memory at this address, which is a multiple of 8.
@@ -23,7 +23,7 @@ fn register_byte(state: &mut XsaveState, storage: RegisterId, index: usize) -> R
     byte.context("this processor has no such register")
 }
 
-impl StateWord {
+impl RegisterOrMemoryWord {
     /// Returns the word that holds a bit of a register, and the bit's position in that word.
     pub fn for_register_bit(storage: RegisterId, bit: u16) -> (Self, u32) {
         (Self::Register(storage, usize::from(bit / 64)), u32::from(bit % 64))

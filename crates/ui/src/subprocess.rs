@@ -33,7 +33,7 @@ pub struct StartRunRequest {
 
 /// How a `faultload run` process ended, going by its exit status.
 #[derive(Clone, Copy, PartialEq)]
-pub enum RunEnding {
+pub enum RunProcessExit {
     Finished,
     Failed,
     CouldNotRun,
@@ -95,13 +95,13 @@ impl ExperimentSubprocess {
     }
 
     /// Returns how the process ended, or `None` while it is running.
-    pub fn ending(&self) -> Option<RunEnding> {
+    pub fn ending(&self) -> Option<RunProcessExit> {
         Some(match self.exit_status()?.code() {
-            Some(0) => RunEnding::Finished,
-            Some(1) => RunEnding::Failed,
-            Some(2) => RunEnding::CouldNotRun,
-            _ if self.is_stopping.get() => RunEnding::Stopped,
-            _ => RunEnding::CutShort,
+            Some(0) => RunProcessExit::Finished,
+            Some(1) => RunProcessExit::Failed,
+            Some(2) => RunProcessExit::CouldNotRun,
+            _ if self.is_stopping.get() => RunProcessExit::Stopped,
+            _ => RunProcessExit::CutShort,
         })
     }
 

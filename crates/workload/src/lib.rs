@@ -21,4 +21,4 @@ mod thread;
 pub use config::Workload;
 pub use control::{RateChange, WorkloadControl};
 pub use generator::WorkloadCommand;
-pub use thread::{WorkloadDriverConfig, WorkloadHandle};
+pub use thread::{WorkloadHandle, WorkloadStartConfig};

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 /// Everything that is needed to start a workload in one run of an experiment.
-pub struct WorkloadDriverConfig {
+pub struct WorkloadStartConfig {
     pub workload: Workload,
     pub layout: HostLayout,
     /// The node agent of the workload's own host, which starts the user's client programs.
@@ -35,7 +35,7 @@ pub struct WorkloadHandle(mpsc::UnboundedSender<PendingCommand>);
 
 impl WorkloadHandle {
     /// Starts the workload's thread in the network namespace `network`.
-    pub fn start(config: WorkloadDriverConfig, network: OwnedFd) -> Result<Self> {
+    pub fn start(config: WorkloadStartConfig, network: OwnedFd) -> Result<Self> {
         let (sender, mut commands) = mpsc::unbounded_channel();
         std::thread::Builder::new().name("workload".into()).spawn(move || {
             // An error in setting up becomes the result of the first command.
@@ -65,12 +65,12 @@ impl PendingCommand {
 }
 
 fn serve_commands(
-    config: WorkloadDriverConfig,
+    config: WorkloadStartConfig,
     network: OwnedFd,
     commands: &mut mpsc::UnboundedReceiver<PendingCommand>,
 ) -> Result<()> {
     process::enter_network_namespace(network).context("cannot enter the workload's host")?;
-    let WorkloadDriverConfig { workload, layout, host, seed, control, recorder } = config;
+    let WorkloadStartConfig { workload, layout, host, seed, control, recorder } = config;
     let context = DriverContext {
         keys: workload.common.clone(),
         port: workload.port(),

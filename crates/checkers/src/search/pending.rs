@@ -49,7 +49,7 @@ impl EquivalentOperations {
 
 /// The pending reads and compare-and-sets that expect one particular value.
 #[derive(Clone, Default)]
-struct ValueObservers {
+struct PendingReadsOfValue {
     reads: BitSet,
     /// The compare-and-sets, grouped by the value that they write.
     cas: BTreeMap<ValueId, EquivalentOperations>,
@@ -59,7 +59,7 @@ struct ValueObservers {
 #[derive(Clone)]
 pub struct PendingOperations<'a> {
     members: &'a [HistoryWindowEntry],
-    observers: BTreeMap<ValueId, ValueObservers>,
+    observers: BTreeMap<ValueId, PendingReadsOfValue>,
     writes: FxHashMap<ValueId, EquivalentOperations>,
     slots: FxHashMap<DeadlineRank, PendingSlotIndex>,
     /// The operation that holds each slot, or `None` for a free slot.

@@ -5,13 +5,13 @@
 mod outbox;
 
 use crate::file::ExperimentVariant;
-use crate::injection::{ActiveHit, FaultScheduler};
-use crate::nodes::{EarlyExit, NodeSet, NodeState, restart_check};
+use crate::injection::{ActiveHostFault, FaultScheduler};
+use crate::nodes::{NodeExitBeforeAnyFault, NodeSet, NodeState, restart_check};
 use crate::run::{RunPhase, RunState};
 use crate::sensors;
-use crate::wire::{AgentChannel, AgentReport, ClockReading, ControllerMessage, FaultStep, RemoteAgentRequest};
+use crate::wire::{AgentChannel, AgentReport, ApplyOrUndo, ClockReading, ControllerMessage, RemoteAgentRequest};
 use anyhow::Result;
-use faults::{Fault, FaultContext, Hit, HitId};
+use faults::{Fault, FaultContext, HostFaultId, PlannedHostFault};
 use network::FrameTunnel;
 use outbox::AgentOutbox;
 use results::service::ExperimentRecord;
@@ -75,7 +75,7 @@ pub struct RemoteAgent {
     /// The state of each node as the controller is known to have it.
     reported_states: RefCell<Vec<Option<NodeState>>>,
     /// The hits that the controller has had applied here, and may yet want undone.
-    active_hits: RefCell<FxHashMap<HitId, ActiveHit>>,
+    active_hits: RefCell<FxHashMap<HostFaultId, ActiveHostFault>>,
     phase: watch::Sender<AgentPhase>,
 }
 
@@ -103,7 +103,7 @@ impl RemoteAgent {
     pub async fn serve(
         self: &Rc<Self>,
         work: impl Future<Output = Result<()>>,
-        mut early_exits: mpsc::UnboundedReceiver<EarlyExit>,
+        mut early_exits: mpsc::UnboundedReceiver<NodeExitBeforeAnyFault>,
     ) {
         // Triggers must go on seeing a log that has grown too long to be recorded.
         let outbox = self.link.outbox.clone();
@@ -128,7 +128,7 @@ impl RemoteAgent {
             loop {
                 tokio::select! {
                     _ = ticks.tick() => self.send_reports(None),
-                    Some(EarlyExit { time_s, message }) = early_exits.recv() => {
+                    Some(NodeExitBeforeAnyFault { time_s, message }) = early_exits.recv() => {
                         self.send_reports(Some(AgentReport::EarlyExit { time_s, message }))
                     }
                 }
@@ -243,13 +243,19 @@ impl RemoteAgent {
     }
 
     /// Applies or undoes a hit of one of the controller's faults, and returns the evidence.
-    async fn execute_step(&self, id: HitId, fault: &Fault, plan: Hit, step: FaultStep) -> Result<String> {
+    async fn execute_step(
+        &self,
+        id: HostFaultId,
+        fault: &Fault,
+        plan: PlannedHostFault,
+        step: ApplyOrUndo,
+    ) -> Result<String> {
         let injector = &self.scheduler.injector;
         let host = plan.host;
         let known = self.active_hits.borrow_mut().remove(&id);
         let mut hit = known.map_or_else(|| injector.prepare(fault, id, plan), Ok)?;
         let outcome = injector.execute(fault, &mut hit, step).await;
-        if step == FaultStep::Apply && hit.effect.undo_plan().is_some() {
+        if step == ApplyOrUndo::Apply && hit.effect.undo_plan().is_some() {
             self.active_hits.borrow_mut().insert(id, hit);
         }
         self.report_state_again(host);

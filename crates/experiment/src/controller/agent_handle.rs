@@ -1,7 +1,7 @@
 //! The controller's view of one remote agent. The states of the agent's nodes are mirrored on the controller, so that
 //! the rest of the run sees local and remote nodes alike.
 
-use crate::nodes::{EarlyExit, NodeSet, NodeState};
+use crate::nodes::{NodeExitBeforeAnyFault, NodeSet, NodeState};
 use crate::run::{RunPhase, RunState};
 use crate::wire::{
     AgentChannel, AgentReport, ChannelTrafficStats, ClockReading, ControllerMessage, RemoteAgentRequest,
@@ -127,7 +127,7 @@ impl RemoteAgentHandle {
     }
 
     /// Acts on one batch of the agent's reports. Early exits are returned, since judging them takes all agents.
-    pub fn handle_reports(&self, nodes: &NodeSet, reports: Vec<AgentReport>) -> Vec<EarlyExit> {
+    pub fn handle_reports(&self, nodes: &NodeSet, reports: Vec<AgentReport>) -> Vec<NodeExitBeforeAnyFault> {
         let run = &nodes.run;
         let ahead_s = self.clock_offset.get().map_or(0.0, |offset| offset.uptime_s);
         let mut records = Vec::new();
@@ -156,7 +156,8 @@ impl RemoteAgentHandle {
                 AgentReport::Note { text, fails } => records.push(ExperimentRecord::Note { text, fails }),
                 AgentReport::Announcement(line) => run.relay_announcement(line),
                 AgentReport::EarlyExit { time_s, message } => {
-                    early_exits.push(EarlyExit { time_s, message: format!("on {}: {message}", self.name) });
+                    early_exits
+                        .push(NodeExitBeforeAnyFault { time_s, message: format!("on {}: {message}", self.name) });
                 }
                 AgentReport::Failed(reason) => {
                     let message = format!("on {}: {reason}", self.name);

@@ -3,7 +3,7 @@
 
 use super::agent_handle::RemoteAgentHandle;
 use crate::run::RunState;
-use crate::wire::{RemoteAgentRequest, Silence};
+use crate::wire::{ConnectionSilence, RemoteAgentRequest};
 use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
 use network::{FrameLossReport, FrameTunnel, SentFrameCount};
@@ -30,7 +30,7 @@ fn measured_s_at(run: &RunState, instant: Instant) -> f64 {
 
 /// Leaves a note in the results if the agent has been silent for long, without being lost.
 pub fn note_silence(run: &RunState, agent: &RemoteAgentHandle) {
-    let Some(Silence { length, ended_at }) = agent.channel.longest_silence.get() else { return };
+    let Some(ConnectionSilence { length, ended_at }) = agent.channel.longest_silence.get() else { return };
     if length > SILENCE_WARNING_THRESHOLD {
         run.recorder.note(format!(
             "Nothing was heard from the host {} for {length:.1?}, until {:.1} s. What went wrong in that time may be \
@@ -43,9 +43,9 @@ pub fn note_silence(run: &RunState, agent: &RemoteAgentHandle) {
 
 /// Remembers the first loss of a machine, which explains whatever else goes wrong in the run.
 #[derive(Default)]
-pub struct TestbedFailure(OnceCell<String>);
+pub struct FirstMachineLoss(OnceCell<String>);
 
-impl TestbedFailure {
+impl FirstMachineLoss {
     /// Fails with the message of the first loss, if there has been one.
     pub fn check(&self) -> Result<()> {
         match self.0.get() {
@@ -86,7 +86,7 @@ impl TestbedFailure {
                 .note(format!("The real network between the hosts lost {frames} frames that no fault asked for."));
         }
         if self.0.get().is_none()
-            && let Some((machine, Outage { age, peer })) = worst_outage(&losses)
+            && let Some((machine, RealNetworkOutage { age, peer })) = worst_outage(&losses)
         {
             let peer = agents.get(&peer).map_or("this machine", |agent| &agent.name);
             let how = format!("the real network between it and {peer} let no UDP through for a time");
@@ -128,19 +128,19 @@ async fn count_lost_frames(
 
 /// A period in which the real network let nothing through between a machine and one of its peers.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Outage {
+struct RealNetworkOutage {
     /// How long ago the outage began.
     age: Duration,
     peer: usize,
 }
 
 /// The agent's machine that was involved in most outages, with the earliest of them.
-fn worst_outage(losses: &BTreeMap<usize, FrameLossReport>) -> Option<(usize, Outage)> {
-    let mut outages = BTreeMap::<usize, Vec<Outage>>::new();
+fn worst_outage(losses: &BTreeMap<usize, FrameLossReport>) -> Option<(usize, RealNetworkOutage)> {
+    let mut outages = BTreeMap::<usize, Vec<RealNetworkOutage>>::new();
     for (&receiver, loss) in losses {
         for &(sender, age) in &loss.outages {
-            outages.entry(sender).or_default().push(Outage { age, peer: receiver });
-            outages.entry(receiver).or_default().push(Outage { age, peer: sender });
+            outages.entry(sender).or_default().push(RealNetworkOutage { age, peer: receiver });
+            outages.entry(receiver).or_default().push(RealNetworkOutage { age, peer: sender });
         }
     }
     outages.remove(&CONTROLLER);

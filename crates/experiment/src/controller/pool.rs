@@ -1,13 +1,13 @@
 //! What the controller does with all remote agents together.
 
 use super::agent_handle::{AgentConnection, RemoteAgentHandle};
-use super::host_failures::{self, AgentsByMachine, TestbedFailure};
+use super::host_failures::{self, AgentsByMachine, FirstMachineLoss};
 use crate::file::{ExperimentFile, ExperimentVariant};
-use crate::nodes::{EarlyExit, NodeSet};
+use crate::nodes::{NodeExitBeforeAnyFault, NodeSet};
 use crate::run::{RunPhase, RunState};
 use crate::wire::{AgentAssignment, ControllerMessage, RemoteAgentRequest};
 use anyhow::{Result, anyhow, ensure};
-use faults::HitId;
+use faults::HostFaultId;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use network::{FrameTunnel, LinkFaultRule};
@@ -42,7 +42,7 @@ pub struct DeployedAgents {
 pub struct AgentPool {
     pub tunnel: Arc<dyn FrameTunnel>,
     agents: AgentsByMachine,
-    testbed_failure: TestbedFailure,
+    testbed_failure: FirstMachineLoss,
     notes: Vec<String>,
     /// The pipe that gets a byte when the user interrupts the run.
     interrupt_pipe: PipeReader,
@@ -74,7 +74,7 @@ impl AgentPool {
         }
         let network = variant.experiment.network.as_ref();
         notes.extend(network::excess_delay_warning(network, &variant.layout, seed, &delays));
-        Self { tunnel, agents, testbed_failure: TestbedFailure::default(), notes, interrupt_pipe }
+        Self { tunnel, agents, testbed_failure: FirstMachineLoss::default(), notes, interrupt_pipe }
     }
 
     /// Handles the agents' reports while `phases` runs, and then fetches their results, however the run has ended.
@@ -125,7 +125,11 @@ impl AgentPool {
 
     /// Judges the failure of a node whose agent knew of no fault. A fault on another machine may have been quicker
     /// than the news of it.
-    async fn fail_unless_fault_came_first(self: Rc<Self>, run: Rc<RunState>, exit: EarlyExit) -> Result<()> {
+    async fn fail_unless_fault_came_first(
+        self: Rc<Self>,
+        run: Rc<RunState>,
+        exit: NodeExitBeforeAnyFault,
+    ) -> Result<()> {
         self.request_all(|| RemoteAgentRequest::Flush).await?;
         let offsets = self.agents.values().filter_map(|agent| agent.clock_offset.get());
         let uncertainty_s = offsets.map(|offset| offset.uncertainty_s).fold(0.0, f64::max);
@@ -205,7 +209,7 @@ impl AgentPool {
     pub async fn set_link_rule(
         &self,
         layout: &HostLayout,
-        id: HitId,
+        id: HostFaultId,
         rule: &LinkFaultRule,
         is_active: bool,
     ) -> Result<u64> {

@@ -1,12 +1,12 @@
 //! One firing of a fault, from the choice of its targets to its undo, with a row in the results for each host it hits.
 
-use super::injector::{ActiveHit, Injector};
+use super::injector::{ActiveHostFault, ServiceFaultInjector};
 use super::registry::RegisteredFault;
 use crate::nodes::NodeHandle;
 use crate::run::RunPhase;
-use crate::wire::FaultStep;
+use crate::wire::ApplyOrUndo;
 use anyhow::{Result, anyhow, ensure};
-use faults::{Hit, HitId, StepScope, UndoPlan, format_hosts, join_evidence};
+use faults::{FaultStepScope, HostFaultId, PlannedHostFault, UndoPlan, format_hosts, join_evidence};
 use futures_util::future::join_all;
 use results::service::{ExperimentRecord, FaultRecord};
 use rng::SeededRng;
@@ -24,7 +24,7 @@ pub struct AppliedFault {
 
 /// A firing of a fault that is about to begin.
 pub struct PendingFiring {
-    pub injector: Rc<Injector>,
+    pub injector: Rc<ServiceFaultInjector>,
     pub entry: Rc<RegisteredFault>,
     /// The hosts whose log line or fault has fired this one, if the trigger is of that sort.
     pub cause: Option<Vec<usize>>,
@@ -56,8 +56,9 @@ impl PendingFiring {
         let host_names = format_hosts(&hosts, run.layout());
         run.announce(format!("{} {host_names}", fault.kind.name()));
         let begun_at = Instant::now();
-        let applying =
-            (0..).zip(hits).map(|(index, hit)| RecordedHit::apply(&injector, &entry, HitId { firing, index }, hit));
+        let applying = (0..)
+            .zip(hits)
+            .map(|(index, hit)| RecordedHostFault::apply(&injector, &entry, HostFaultId { firing, index }, hit));
         let mut hits: Vec<_> = join_all(applying).await.into_iter().flatten().collect();
         entry.status.send_modify(|status| status.firing_ids.push(firing));
         if hits.iter().any(|hit| hit.row.applied) {
@@ -80,7 +81,7 @@ impl PendingFiring {
             join_all(hits.iter_mut().map(|hit| hit.undo(UndoReason::FaultIsOver))).await;
         } else {
             drop(unsettled);
-            join_all(hits.iter_mut().map(RecordedHit::hold_until_end)).await;
+            join_all(hits.iter_mut().map(RecordedHostFault::hold_until_end)).await;
         }
         if profile.is_void_on_down_node() && !hits.iter().any(|hit| hit.active.context.has_node_run()) {
             for hit in hits.iter_mut().filter(|hit| hit.row.applied) {
@@ -91,7 +92,7 @@ impl PendingFiring {
     }
 
     /// Chooses the fault's targets as the run now stands, and plans its hits. Fails if no host is left to hit.
-    async fn plan(&mut self) -> Result<Vec<Hit>> {
+    async fn plan(&mut self) -> Result<Vec<PlannedHostFault>> {
         let nodes = &self.injector.nodes;
         let run = &nodes.run;
         let fault = &self.entry.fault;
@@ -119,20 +120,25 @@ enum UndoReason {
 }
 
 /// One hit of a fault, together with its row in the `faults` view.
-struct RecordedHit<'a> {
-    injector: &'a Injector,
+struct RecordedHostFault<'a> {
+    injector: &'a ServiceFaultInjector,
     entry: &'a RegisteredFault,
-    active: ActiveHit,
+    active: ActiveHostFault,
     undo_plan: Option<UndoPlan>,
     row: FaultRecord,
     /// Whether an external node's undo journal holds the user's undo command.
     is_undo_journalled: bool,
 }
 
-impl<'a> RecordedHit<'a> {
+impl<'a> RecordedHostFault<'a> {
     /// Records a hit with its undo, applies it, and records the outcome. If the hit's effect cannot even be built, that
     /// is recorded as a failure, and there is no hit.
-    async fn apply(injector: &'a Rc<Injector>, entry: &'a RegisteredFault, id: HitId, plan: Hit) -> Option<Self> {
+    async fn apply(
+        injector: &'a Rc<ServiceFaultInjector>,
+        entry: &'a RegisteredFault,
+        id: HostFaultId,
+        plan: PlannedHostFault,
+    ) -> Option<Self> {
         let run = injector.run();
         let fault = &entry.fault;
         let node = injector.nodes[plan.host].name.to_string();
@@ -161,7 +167,7 @@ impl<'a> RecordedHit<'a> {
         let mut hit = Self { injector, entry, active, undo_plan, row, is_undo_journalled: false };
         hit.record_row();
         let outcome = match hit.journal_undo().await {
-            Ok(()) => injector.execute(fault, &mut hit.active, FaultStep::Apply).await,
+            Ok(()) => injector.execute(fault, &mut hit.active, ApplyOrUndo::Apply).await,
             Err(error) => Err(error),
         };
         hit.row.applied = outcome.is_ok();
@@ -177,7 +183,7 @@ impl<'a> RecordedHit<'a> {
 
     /// Whether the fault keeps its node down, as its undo is to start the node.
     fn keeps_node_down(&self) -> bool {
-        self.undo_plan.as_ref().is_some_and(|plan| plan.scope == StepScope::StartsNode)
+        self.undo_plan.as_ref().is_some_and(|plan| plan.scope == FaultStepScope::StartsNode)
     }
 
     /// Has an external node, which outlives the run, journal the user's undo command in case the run never gets to it.
@@ -235,7 +241,7 @@ impl<'a> RecordedHit<'a> {
             has_acted && (reason == UndoReason::FaultIsOver || plan.runs_at_end)
         };
         let Some(plan) = self.undo_plan.take().filter(is_needed) else { return self.clear_journalled_undo().await };
-        let outcome = self.injector.execute(&self.entry.fault, &mut self.active, FaultStep::Undo).await;
+        let outcome = self.injector.execute(&self.entry.fault, &mut self.active, ApplyOrUndo::Undo).await;
         // After a failed undo the journal keeps the command, so that it is tried again when the run ends.
         if outcome.is_ok() || !self.row.applied {
             self.clear_journalled_undo().await;

@@ -4,10 +4,12 @@
 use crate::controller::AgentPool;
 use crate::nodes::NodeSet;
 use crate::run::{RunNetwork, RunPhase, RunState};
-use crate::wire::{FaultStep, RemoteAgentRequest};
+use crate::wire::{ApplyOrUndo, RemoteAgentRequest};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use faults::{Effect, Fault, FaultContext, Hit, HitContext, HitId, NodeStatus, StepScope};
+use faults::{
+    Fault, FaultContext, FaultEffect, FaultStepScope, HostFaultContext, HostFaultId, NodeStatus, PlannedHostFault,
+};
 use network::{LinkConditions, LinkFaultRule};
 use node::NodeAgentClient;
 use proxy::ProxyEngineHandle;
@@ -19,7 +21,7 @@ use std::time::Duration;
 use workload::WorkloadControl;
 
 /// Gives faults access to a run's nodes and network, wherever they are.
-pub struct Injector {
+pub struct ServiceFaultInjector {
     pub nodes: Rc<NodeSet>,
     pub network: RunNetwork,
     /// The remote agents, if this machine is the controller of a run across several.
@@ -27,32 +29,32 @@ pub struct Injector {
 }
 
 /// One hit of a fault on a host, from before its apply until after its undo.
-pub struct ActiveHit {
-    pub context: HitContext,
-    pub effect: Box<dyn Effect>,
-    plan: Hit,
+pub struct ActiveHostFault {
+    pub context: HostFaultContext,
+    pub effect: Box<dyn FaultEffect>,
+    plan: PlannedHostFault,
 }
 
-impl Injector {
+impl ServiceFaultInjector {
     pub fn run(&self) -> &Rc<RunState> {
         &self.nodes.run
     }
 
     /// Builds the effect of a planned hit, and remembers the state of its node. Nothing is applied yet.
-    pub fn prepare(self: &Rc<Self>, fault: &Fault, id: HitId, plan: Hit) -> Result<ActiveHit> {
+    pub fn prepare(self: &Rc<Self>, fault: &Fault, id: HostFaultId, plan: PlannedHostFault) -> Result<ActiveHostFault> {
         let effect = fault.kind.effect(&plan)?;
-        Ok(ActiveHit { context: HitContext::new(self.clone(), plan.host, id), effect, plan })
+        Ok(ActiveHostFault { context: HostFaultContext::new(self.clone(), plan.host, id), effect, plan })
     }
 
     /// Applies or undoes a hit, and returns the evidence. A step on a remote node is sent to that node's agent, which
     /// builds the same effect from the fault and the plan.
-    pub async fn execute(&self, fault: &Fault, hit: &mut ActiveHit, step: FaultStep) -> Result<String> {
+    pub async fn execute(&self, fault: &Fault, hit: &mut ActiveHostFault, step: ApplyOrUndo) -> Result<String> {
         let scope = match step {
-            FaultStep::Apply => hit.effect.scope(),
-            FaultStep::Undo => hit.effect.undo_plan().context("it cannot be taken back")?.scope,
+            ApplyOrUndo::Apply => hit.effect.scope(),
+            ApplyOrUndo::Undo => hit.effect.undo_plan().context("it cannot be taken back")?.scope,
         };
-        let HitContext { host, id, .. } = hit.context;
-        if scope != StepScope::Service
+        let HostFaultContext { host, id, .. } = hit.context;
+        if scope != FaultStepScope::Service
             && let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout()))
         {
             self.anticipate_remote_state(host, scope);
@@ -61,33 +63,33 @@ impl Injector {
             return agent.request(request).await;
         }
         match step {
-            FaultStep::Apply => hit.effect.apply(&hit.context).await,
-            FaultStep::Undo => hit.effect.undo(&hit.context).await,
+            ApplyOrUndo::Apply => hit.effect.apply(&hit.context).await,
+            ApplyOrUndo::Undo => hit.effect.undo(&hit.context).await,
         }
     }
 
     /// Updates the mirrored state of a remote node ahead of a step. The agent's own report would come too late for
     /// other faults that choose their targets just now.
-    fn anticipate_remote_state(&self, host: usize, scope: StepScope) {
+    fn anticipate_remote_state(&self, host: usize, scope: FaultStepScope) {
         match scope {
-            StepScope::EndsNode => self.nodes.mark_terminating(host, false),
-            StepScope::RemovesNode => {
+            FaultStepScope::EndsNode => self.nodes.mark_terminating(host, false),
+            FaultStepScope::RemovesNode => {
                 self.workload().set_member(host, false);
                 self.nodes.mark_terminating(host, false);
             }
-            StepScope::StartsNode => self.nodes[host].state.send_modify(|state| state.is_member = true),
-            StepScope::Node | StepScope::Service => {}
+            FaultStepScope::StartsNode => self.nodes[host].state.send_modify(|state| state.is_member = true),
+            FaultStepScope::Node | FaultStepScope::Service => {}
         }
     }
 
     /// Adds a rule to this machine's switch, or with `None` removes it. Returns how many frames its paths have carried.
-    pub fn set_local_link_rule(&self, id: HitId, rule: Option<LinkFaultRule>) -> Result<u64> {
+    pub fn set_local_link_rule(&self, id: HostFaultId, rule: Option<LinkFaultRule>) -> Result<u64> {
         Ok(self.network.switch()?.set_rule((id.firing, id.index), rule))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultContext for Injector {
+impl FaultContext for ServiceFaultInjector {
     fn layout(&self) -> &HostLayout {
         self.run().layout()
     }
@@ -124,7 +126,7 @@ impl FaultContext for Injector {
         Ok(self.network.switch()?.conditions(path))
     }
 
-    async fn set_link_rule(&self, id: HitId, rule: &LinkFaultRule, is_active: bool) -> Result<u64> {
+    async fn set_link_rule(&self, id: HostFaultId, rule: &LinkFaultRule, is_active: bool) -> Result<u64> {
         let mut frames = self.set_local_link_rule(id, is_active.then(|| rule.clone()))?;
         if let Some(pool) = &self.pool {
             frames += pool.set_link_rule(self.layout(), id, rule, is_active).await?;
@@ -134,7 +136,7 @@ impl FaultContext for Injector {
 
     async fn start_node(&self, host: usize, may_fail: bool) -> Result<String> {
         if let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout())) {
-            self.anticipate_remote_state(host, StepScope::StartsNode);
+            self.anticipate_remote_state(host, FaultStepScope::StartsNode);
             return agent.request(RemoteAgentRequest::StartNodeForFault { host, may_fail }).await;
         }
         let node = &self.nodes[host];

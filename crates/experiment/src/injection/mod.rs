@@ -8,6 +8,6 @@ mod injector;
 mod registry;
 mod scheduler;
 
-pub use injector::{ActiveHit, Injector};
+pub use injector::{ActiveHostFault, ServiceFaultInjector};
 pub use registry::RegisteredFault;
 pub use scheduler::FaultScheduler;

@@ -1,7 +1,7 @@
 //! Watches the triggers of a run's faults, and fires them.
 
 use super::firing::{AppliedFault, PendingFiring};
-use super::injector::Injector;
+use super::injector::ServiceFaultInjector;
 use super::registry::{FaultRegistry, RegisteredFault};
 use crate::run::{RunPhase, RunState};
 use crate::trigger_placement::trigger_machine;
@@ -24,7 +24,7 @@ const MAX_APPLIED_BACKLOG: usize = 4096;
 
 /// Fires the faults of a run when their triggers say so.
 pub struct FaultScheduler {
-    pub injector: Rc<Injector>,
+    pub injector: Rc<ServiceFaultInjector>,
     pub registry: FaultRegistry,
     applied_faults: broadcast::Sender<AppliedFault>,
     /// The number of this machine, if the run is spread over several. Each machine then fires only some faults.
@@ -33,7 +33,7 @@ pub struct FaultScheduler {
 
 impl FaultScheduler {
     /// Registers the faults of the file.
-    pub fn new(injector: Rc<Injector>, machine: Option<usize>) -> Self {
+    pub fn new(injector: Rc<ServiceFaultInjector>, machine: Option<usize>) -> Self {
         let registry = FaultRegistry::default();
         for fault in &injector.run().variant.experiment.faults {
             registry.add(fault.clone());

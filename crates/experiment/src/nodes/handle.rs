@@ -42,7 +42,7 @@ pub struct NodeState {
     /// Whether the group's `setup` commands have run in the node's current directory.
     pub(super) is_set_up: bool,
     /// The terms on which a fault is ending the node, while one is.
-    pub(super) termination: Option<Termination>,
+    pub(super) termination: Option<PendingNodeKill>,
     /// Whether a log line has matched the `ready` pattern since the node last started.
     pub(super) has_logged_ready: bool,
 }
@@ -58,7 +58,7 @@ pub struct UnexpectedRestart {
 
 /// The terms on which a fault is ending a node.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct Termination {
+pub(super) struct PendingNodeKill {
     /// Whether the node's restart policy may bring it back.
     pub may_restart: bool,
 }

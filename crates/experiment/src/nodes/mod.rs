@@ -9,4 +9,4 @@ pub mod samples;
 mod set;
 
 pub use handle::{NodeHandle, NodeState};
-pub use set::{EarlyExit, NodeSet};
+pub use set::{NodeExitBeforeAnyFault, NodeSet};

@@ -1,6 +1,6 @@
 //! Starts and ends the nodes of a run, and reacts to what their agents report.
 
-use super::handle::{NodeHandle, NodeState, Termination, UnexpectedRestart};
+use super::handle::{NodeHandle, NodeState, PendingNodeKill, UnexpectedRestart};
 use super::{external, readiness, restart_check, samples};
 use crate::run::RunState;
 use anyhow::{Context, Result, anyhow};
@@ -26,7 +26,7 @@ type LogWatcher = Box<dyn FnMut(&NodeHandle, &str) -> bool>;
 
 /// The failure of a remote agent's node before any fault that the agent knows of. The controller decides whether a
 /// fault on another machine came first.
-pub struct EarlyExit {
+pub struct NodeExitBeforeAnyFault {
     /// When the node ended, in seconds of measured time.
     pub time_s: f64,
     pub message: String,
@@ -38,7 +38,7 @@ pub struct NodeSet {
     handles: Vec<NodeHandle>,
     log_watchers: RefCell<Vec<LogWatcher>>,
     /// Where a remote agent sends early exits. Elsewhere they end the run at once.
-    early_exits: Option<mpsc::UnboundedSender<EarlyExit>>,
+    early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
 }
 
 impl Deref for NodeSet {
@@ -54,7 +54,7 @@ impl NodeSet {
     pub fn new(
         run: Rc<RunState>,
         agents: Vec<NodeAgentClient>,
-        early_exits: Option<mpsc::UnboundedSender<EarlyExit>>,
+        early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
     ) -> Self {
         let hosts = run.layout().hosts.iter().zip(agents).enumerate();
         let handles = hosts.map(|(index, (host, agent))| NodeHandle::new(index, &host.name, agent)).collect();
@@ -158,7 +158,7 @@ impl NodeSet {
         match &self.early_exits {
             Some(early_exits) if !could_not_run && run.clock.has_measurement_begun() => {
                 // Sending fails only if the agent has lost its controller, and the run is over.
-                let _ = early_exits.send(EarlyExit { time_s: run.clock.measured_s(), message });
+                let _ = early_exits.send(NodeExitBeforeAnyFault { time_s: run.clock.measured_s(), message });
             }
             _ => run.spawn(async move { Err(anyhow!(message)) }),
         }
@@ -268,7 +268,7 @@ impl NodeSet {
 
     /// Notes that a fault is about to end a node on any machine, so that no other fault picks it.
     pub fn mark_terminating(&self, index: usize, may_restart: bool) {
-        self[index].state.send_modify(|state| state.termination = Some(Termination { may_restart }));
+        self[index].state.send_modify(|state| state.termination = Some(PendingNodeKill { may_restart }));
         self.run.workload.set_is_up(index, false);
     }
 

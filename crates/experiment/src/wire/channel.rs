@@ -29,7 +29,7 @@ pub struct ChannelTrafficStats {
 
 /// A period in which nothing was received from the other machine.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Silence {
+pub struct ConnectionSilence {
     pub length: Duration,
     pub ended_at: Instant,
 }
@@ -43,7 +43,7 @@ pub struct AgentChannel {
     send_ready: Notify,
     pub traffic: Cell<ChannelTrafficStats>,
     pub last_received: Cell<Instant>,
-    pub longest_silence: Cell<Option<Silence>>,
+    pub longest_silence: Cell<Option<ConnectionSilence>>,
 }
 
 impl AgentChannel {
@@ -105,7 +105,7 @@ impl AgentChannel {
             let read = read.map_err(|_| anyhow!("it was silent for {limit:?}"))?;
             ensure!(matches!(read, Ok(1..)), "its agent has ended, or the connection to NATS has");
             let now = Instant::now();
-            let silence = Silence { length: now - self.last_received.replace(now), ended_at: now };
+            let silence = ConnectionSilence { length: now - self.last_received.replace(now), ended_at: now };
             if !is_first_line {
                 self.longest_silence.update(|longest| longest.max(Some(silence)));
             }

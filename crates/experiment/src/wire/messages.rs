@@ -3,7 +3,7 @@
 use crate::file::PortableVariant;
 use crate::nodes::NodeState;
 use crate::run::{RunPhase, RunState};
-use faults::{Fault, Hit, HitId};
+use faults::{Fault, HostFaultId, PlannedHostFault};
 use network::{LinkFaultRule, SentFrameCount};
 use results::service::FaultRecord;
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub enum ControllerMessage {
 
 /// One of the two steps of a fault on a host: applying it or undoing it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum FaultStep {
+pub enum ApplyOrUndo {
     Apply,
     Undo,
 }
@@ -65,13 +65,13 @@ pub enum RemoteAgentRequest {
     },
     /// Applies or undoes one hit of a fault, and replies with the evidence.
     ExecuteStep {
-        id: HitId,
+        id: HostFaultId,
         fault: Box<Fault>,
-        hit: Hit,
-        step: FaultStep,
+        hit: PlannedHostFault,
+        step: ApplyOrUndo,
     },
     /// Adds a rule to the agent's switch, or with `None` removes it. Replies with its paths' count of frames.
-    SetLinkRule(HitId, Option<LinkFaultRule>),
+    SetLinkRule(HostFaultId, Option<LinkFaultRule>),
     /// Replies when the agent's own faults are over, and its nodes are back.
     Finish,
     /// Sends a page of the samples and logs that were kept on the agent's machine, and replies whether there are more.

@@ -3,5 +3,5 @@
 mod channel;
 mod messages;
 
-pub use channel::{AgentChannel, ChannelTrafficStats, Silence};
-pub use messages::{AgentAssignment, AgentReport, ClockReading, ControllerMessage, FaultStep, RemoteAgentRequest};
+pub use channel::{AgentChannel, ChannelTrafficStats, ConnectionSilence};
+pub use messages::{AgentAssignment, AgentReport, ApplyOrUndo, ClockReading, ControllerMessage, RemoteAgentRequest};

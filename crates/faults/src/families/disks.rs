@@ -1,11 +1,11 @@
 //! What the faults of the disk that holds a node's directory have in common.
 
 use super::files;
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan, join_evidence};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, require};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan, join_evidence};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, require};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::disk::{DiskAccessKind, DiskCommand, DiskFault, DiskFaultKind, DiskFeatures};
@@ -22,22 +22,22 @@ const ACCESSES: [(&str, DiskAccessKind); 4] = [
 ];
 
 /// The profile of a fault that changes how a node's disk answers for as long as it lasts.
-pub fn profile() -> FaultProfile<'static> {
+pub fn profile() -> FaultRequirements<'static> {
     let disk = DiskFeatures { has_io_faults: true, ..DiskFeatures::default() };
-    FaultProfile { disk: Some(disk), ..FaultProfile::default() }
+    FaultRequirements { disk: Some(disk), ..FaultRequirements::default() }
 }
 
 /// Finds the value of `key` in a table of names, whatever its case.
-pub fn lookup_by_name<T: Copy>(key: &str, given: &str, known: &[(&str, T)]) -> KeyResult<T> {
+pub fn lookup_by_name<T: Copy>(key: &str, given: &str, known: &[(&str, T)]) -> FaultKeyResult<T> {
     if let Some((_, value)) = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(given.trim())) {
         return Ok(*value);
     }
     let suggestion = suggest_name(given, known.iter().map(|(name, _)| *name));
-    Err(KeyError::new(key, format!("a disk has no {given}; {suggestion}")))
+    Err(FaultKeyError::new(key, format!("a disk has no {given}; {suggestion}")))
 }
 
 /// Fails if the node keeps its data outside its directory, where a disk fault would miss it.
-pub async fn check_data_location(hit: &HitContext) -> Result<String> {
+pub async fn check_data_location(hit: &HostFaultContext) -> Result<String> {
     hit.agent().spawn_job(NodeJob::CheckDisk).wait().await
 }
 
@@ -55,9 +55,13 @@ pub struct DiskEffect(DiskFault);
 
 impl DiskEffect {
     /// Builds the effect, and checks the keys of the filter.
-    pub fn boxed(kind: DiskFaultKind, filter: AccessFilter, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    pub fn boxed(
+        kind: DiskFaultKind,
+        filter: AccessFilter,
+        hit: &PlannedHostFault,
+    ) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let access_names = filter.on.iter().flat_map(|list| list.split(','));
-        let accesses = access_names.map(|name| lookup_by_name("on", name, &ACCESSES)).collect::<KeyResult<_>>()?;
+        let accesses = access_names.map(|name| lookup_by_name("on", name, &ACCESSES)).collect::<FaultKeyResult<_>>()?;
         let paths = files::checked_globs(filter.path)?;
         let are_relative = paths.iter().all(|path| !path.starts_with('/'));
         require(are_relative, "path", "a disk fault hits only the node's directory; give a path from there")?;
@@ -67,8 +71,8 @@ impl DiskEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for DiskEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for DiskEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = check_data_location(hit).await?;
         let command = DiskCommand::Activate { firing: hit.id.firing, fault: self.0.clone() };
         Ok(join_evidence([checked, hit.agent().disk(command).await?]))
@@ -78,7 +82,7 @@ impl Effect for DiskEffect {
         Some(UndoPlan::with_evidence("end the disk's fault"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().disk(DiskCommand::Deactivate { firing: hit.id.firing }).await
     }
 }

@@ -1,18 +1,18 @@
 //! What the faults that name or damage a node's files have in common.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::protocol::NodeJob;
 use node::{FileFault, FileFaultKind};
 
 /// The profile of a fault that changes a node's files.
-pub fn profile() -> FaultProfile<'static> {
-    FaultProfile { needs_sandbox: true, ..FaultProfile::default() }
+pub fn profile() -> FaultRequirements<'static> {
+    FaultRequirements { needs_sandbox: true, ..FaultRequirements::default() }
 }
 
 /// Strips a leading `$NODE_DIR/` from each glob. People write it, although no shell ever sees these paths.
@@ -21,8 +21,9 @@ pub fn strip_node_dir(globs: &[String]) -> Vec<String> {
 }
 
 /// Checks the globs of the key `path`, and returns them without a leading `$NODE_DIR/`.
-pub fn checked_globs(globs: &[String]) -> KeyResult<Vec<String>> {
-    models::PathGlobs::new("path", globs, "/".as_ref()).map_err(|error| KeyError::new("path", error.to_string()))?;
+pub fn checked_globs(globs: &[String]) -> FaultKeyResult<Vec<String>> {
+    models::PathGlobs::new("path", globs, "/".as_ref())
+        .map_err(|error| FaultKeyError::new("path", error.to_string()))?;
     Ok(strip_node_dir(globs))
 }
 
@@ -35,15 +36,15 @@ pub struct FileEffect {
 
 impl FileEffect {
     /// Builds the effect, and checks the globs.
-    pub fn new(kind: FileFaultKind, globs: &[String], hit: &Hit) -> KeyResult<Self> {
+    pub fn new(kind: FileFaultKind, globs: &[String], hit: &PlannedHostFault) -> FaultKeyResult<Self> {
         let fault = FileFault { paths: checked_globs(globs)?, kind, is_temporary: hit.length.is_some() };
         Ok(Self { fault, seed: hit.seed })
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for FileEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for FileEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run_job(NodeJob::InjectFileFault { fault: self.fault.clone(), seed: self.seed }).await
     }
 
@@ -51,7 +52,7 @@ impl Effect for FileEffect {
         self.fault.is_temporary.then(|| UndoPlan::new("restore the files"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run_job(NodeJob::RevertFileFault { seed: self.seed }).await
     }
 }

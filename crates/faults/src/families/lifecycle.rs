@@ -1,8 +1,8 @@
 //! What the faults that end and start nodes have in common.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
-use crate::profile::{FaultProfile, NodeStart};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use node::protocol::NodeJob;
@@ -17,13 +17,17 @@ pub fn grace_or_default(grace: Option<ConfigDuration>) -> Duration {
 }
 
 /// The profile of a fault that ends a running node, and starts it again when it is undone.
-pub fn termination_profile() -> FaultProfile<'static> {
-    FaultProfile { may_end_node: true, starts_node: NodeStart::OnUndo, ..FaultProfile::for_running_node() }
+pub fn termination_profile() -> FaultRequirements<'static> {
+    FaultRequirements {
+        may_end_node: true,
+        starts_node: WhenFaultStartsNode::OnUndo,
+        ..FaultRequirements::for_running_node()
+    }
 }
 
 /// The profile of a fault that makes a running node leave the service.
-pub fn departure_profile() -> FaultProfile<'static> {
-    FaultProfile { changes_service: true, needs_sandbox: true, ..FaultProfile::for_running_node() }
+pub fn departure_profile() -> FaultRequirements<'static> {
+    FaultRequirements { changes_service: true, needs_sandbox: true, ..FaultRequirements::for_running_node() }
 }
 
 /// The effect that ends a node, and starts it again when it is undone.
@@ -35,12 +39,12 @@ pub struct NodeTermination {
 }
 
 #[async_trait(?Send)]
-impl Effect for NodeTermination {
-    fn scope(&self) -> StepScope {
-        StepScope::EndsNode
+impl FaultEffect for NodeTermination {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::EndsNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.end_node(self.grace, self.may_restart).await
     }
 
@@ -48,13 +52,13 @@ impl Effect for NodeTermination {
         Some(UndoPlan::start_node())
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.start_node().await
     }
 }
 
 /// Takes the node off the workload's list, ends it and empties its directory. Returns the evidence.
-pub async fn remove_node(hit: &HitContext, grace: Option<Duration>) -> Result<String> {
+pub async fn remove_node(hit: &HostFaultContext, grace: Option<Duration>) -> Result<String> {
     hit.run.workload().set_member(hit.host, false);
     let evidence = if hit.status().is_running {
         hit.run.terminate_node(hit.host, grace, false).await?
@@ -67,7 +71,12 @@ pub async fn remove_node(hit: &HitContext, grace: Option<Duration>) -> Result<St
 
 /// Stops the node if it is running, runs the `repair` command if there is one, and starts the node. With `may_fail`,
 /// a node that does not come up does not fail the run.
-pub async fn restart_node(hit: &HitContext, grace: Duration, repair: Option<&str>, may_fail: bool) -> Result<String> {
+pub async fn restart_node(
+    hit: &HostFaultContext,
+    grace: Duration,
+    repair: Option<&str>,
+    may_fail: bool,
+) -> Result<String> {
     if hit.status().is_running {
         hit.run.terminate_node(hit.host, Some(grace), false).await?;
     }

@@ -1,9 +1,9 @@
 //! What the faults that limit a node's resources have in common. A limit holds one value, or ramps to it in steps.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan, join_evidence};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, KindValidator, require};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan, join_evidence};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, require};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use node::protocol::NodeJob;
@@ -22,7 +22,7 @@ const SMOOTH_STEP: Duration = Duration::from_millis(100);
 const MAX_STEP_FACTOR: u32 = 10;
 
 /// Reads the value of a key that limits a resource, in that resource's unit.
-pub fn parse_limit(resource: LimitedResource, key: &str, given: &ScalarValue) -> KeyResult<f64> {
+pub fn parse_limit(resource: LimitedResource, key: &str, given: &ScalarValue) -> FaultKeyResult<f64> {
     let (value, range, expected) = match resource {
         LimitedResource::Cgroup(CgroupController::Cpu) => {
             let share = values::parse_ratio(given).ok();
@@ -42,7 +42,9 @@ pub fn parse_limit(resource: LimitedResource, key: &str, given: &ScalarValue) ->
             (given.to_string().parse::<u32>().ok().map(f64::from), 1.0..=4e6, "a count from 1 up")
         }
     };
-    value.filter(|value| range.contains(value)).ok_or_else(|| KeyError::new(key, format!("{given} is not {expected}")))
+    value
+        .filter(|value| range.contains(value))
+        .ok_or_else(|| FaultKeyError::new(key, format!("{given} is not {expected}")))
 }
 
 /// The keys of the faults whose limit on a resource can change over time.
@@ -60,7 +62,7 @@ pub struct LimitKeys {
 
 impl LimitKeys {
     /// Checks that a ramp has both its first value and its duration.
-    pub fn validate(&self, validator: &KindValidator) -> KeyResult {
+    pub fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         if self.from.is_some() || self.over.is_some() || self.steps.is_some() {
             validator.require_key(self.from.is_some(), "from")?;
             validator.require_key(self.over.is_some(), "over")?;
@@ -69,7 +71,7 @@ impl LimitKeys {
     }
 
     /// Builds the effect that limits `resource` as these keys say.
-    pub fn effect(&self, resource: LimitedResource, hit: &Hit) -> KeyResult<LimitEffect> {
+    pub fn effect(&self, resource: LimitedResource, hit: &PlannedHostFault) -> FaultKeyResult<LimitEffect> {
         let to = parse_limit(resource, "limit", &self.limit)?;
         let from = self.from.as_ref().map(|from| parse_limit(resource, "from", from)).transpose()?;
         let (Some(from), Some(ConfigDuration(duration))) = (from, self.over) else {
@@ -128,7 +130,7 @@ impl LimitEffect {
     }
 
     /// Stops the ramp. If it has not come to its last value, this leaves a note and returns evidence of how far it got.
-    fn stop_ramp(&mut self, hit: &HitContext) -> String {
+    fn stop_ramp(&mut self, hit: &HostFaultContext) -> String {
         let Some(RampTask { started_at, task }) = self.running.take() else { return String::new() };
         task.abort();
         let elapsed = started_at.elapsed();
@@ -143,8 +145,8 @@ impl LimitEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for LimitEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for LimitEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let Self { resource, ramp, .. } = *self;
         let firing = hit.id.firing;
         let started_at = Instant::now();
@@ -170,7 +172,7 @@ impl Effect for LimitEffect {
         Some(UndoPlan::new("lift the limit"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let shortfall = self.stop_ramp(hit);
         Ok(join_evidence([shortfall, hit.agent().set_limit(hit.id.firing, self.resource, None).await?]))
     }
@@ -190,8 +192,8 @@ impl StressorEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for StressorEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for StressorEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let evidence = self.limit.apply(hit).await?;
         self.running = Some(hit.agent().spawn_job(self.job.clone()));
         Ok(evidence)
@@ -201,7 +203,7 @@ impl Effect for StressorEffect {
         Some(UndoPlan::with_evidence("stop the stressor, and lift the limit"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let stopped = self.running.take().context("nothing was begun")?.stop().await;
         let stopped = hit.excuse_if_node_died(stopped).await;
         // The limit is lifted even if the stressor has failed.

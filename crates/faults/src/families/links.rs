@@ -1,10 +1,10 @@
 //! What the faults that act on network links have in common.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
-use crate::hit::{Firing, Hit, LinkSelection, format_hosts};
-use crate::kind::{KeyResult, KindValidator, require};
-use crate::profile::{EligibleHosts, FaultProfile, LinkNeeds};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::hit::{LinkSelection, PlannedHostFault, TargetedFaultFiring, format_hosts};
+use crate::kind::{FaultKeyResult, KindValidator, require};
+use crate::profile::{EligibleHosts, FaultRequirements, LinkNeeds};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use network::{LinkConditions, LinkFaultRule, with_link_keys};
@@ -23,19 +23,22 @@ pub enum TrafficDirection {
 }
 
 /// The profile of a fault that acts on the links between its targets and `peers`.
-pub fn profile(peers: &[String], is_per_packet: bool) -> FaultProfile<'_> {
-    FaultProfile {
+pub fn profile(peers: &[String], is_per_packet: bool) -> FaultRequirements<'_> {
+    FaultRequirements {
         eligible_hosts: EligibleHosts::AnyHost,
         targets_all_by_default: true,
         links: Some(LinkNeeds { peers, is_per_packet }),
-        ..FaultProfile::default()
+        ..FaultRequirements::default()
     }
 }
 
 /// Plans a hit for each host that has any affected path. Fails if none has.
-pub fn plan_hits(firing: &mut Firing, selections: Vec<(usize, LinkSelection)>) -> Result<Vec<Hit>> {
+pub fn plan_hits(
+    firing: &mut TargetedFaultFiring,
+    selections: Vec<(usize, LinkSelection)>,
+) -> Result<Vec<PlannedHostFault>> {
     let affected = selections.into_iter().filter(|(_, links)| !links.paths.is_empty());
-    let hits: Vec<_> = affected.map(|(host, links)| Hit { links, ..firing.hit(host) }).collect();
+    let hits: Vec<_> = affected.map(|(host, links)| PlannedHostFault { links, ..firing.hit(host) }).collect();
     ensure!(
         !hits.is_empty(),
         "there is no other host at the far end of its links; name one in peers, as in peers = \"workload\""
@@ -44,8 +47,12 @@ pub fn plan_hits(firing: &mut Firing, selections: Vec<(usize, LinkSelection)>) -
 }
 
 /// Plans a fault on the traffic between each target and the `peers`, which are all hosts if none is named.
-pub fn plan_traffic(mut firing: Firing, peers: &[String], direction: TrafficDirection) -> Result<Vec<Hit>> {
-    let Firing { targets, layout, .. } = firing;
+pub fn plan_traffic(
+    mut firing: TargetedFaultFiring,
+    peers: &[String],
+    direction: TrafficDirection,
+) -> Result<Vec<PlannedHostFault>> {
+    let TargetedFaultFiring { targets, layout, .. } = firing;
     let peers = if peers.is_empty() { (0..layout.hosts.len()).collect() } else { layout.resolve(peers) };
     let select = |host: usize| {
         let others: Vec<_> = peers.iter().copied().filter(|&peer| peer != host).collect();
@@ -74,19 +81,19 @@ pub struct LinkEffect {
 }
 
 impl LinkEffect {
-    pub fn new(hit: &Hit, conditions: LinkConditions) -> Self {
+    pub fn new(hit: &PlannedHostFault, conditions: LinkConditions) -> Self {
         let LinkSelection { paths, description } = hit.links.clone();
         Self { rule: LinkFaultRule { paths, conditions }, description, frames_before: 0 }
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for LinkEffect {
-    fn scope(&self) -> StepScope {
-        StepScope::Service
+impl FaultEffect for LinkEffect {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::Service
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         if self.rule.conditions.cross_traffic != 0.0 {
             for &path in &self.rule.paths {
                 let conditions = hit.run.link_conditions(path)?.combine(self.rule.conditions);
@@ -98,10 +105,10 @@ impl Effect for LinkEffect {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: StepScope::Service, ..UndoPlan::new("remove the rule from its links") })
+        Some(UndoPlan { scope: FaultStepScope::Service, ..UndoPlan::new("remove the rule from its links") })
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let frames = hit.run.set_link_rule(hit.id, &self.rule, false).await? - self.frames_before;
         if frames == 0 {
             hit.run.recorder().note(format!("Nothing was sent where fault {} hit {}.", hit.id.firing, hit.node_name()));
@@ -131,7 +138,7 @@ impl ImpairmentKeys {
     }
 
     /// Checks the keys. `has_own_key` says whether the condition that the kind is named after was given.
-    pub fn validate(&self, validator: &KindValidator, has_own_key: bool) -> KeyResult {
+    pub fn validate(&self, validator: &KindValidator, has_own_key: bool) -> FaultKeyResult {
         let kind = validator.kind_name;
         validator.validate_peers(&self.peers)?;
         require(has_own_key, "", format!("a {kind} fault needs the key {kind}"))?;
@@ -148,19 +155,19 @@ macro_rules! impairment_fault {
         pub struct $name(pub $crate::families::links::ImpairmentKeys);
 
         impl $crate::kind::ServiceFault for $name {
-            fn profile(&self) -> $crate::profile::FaultProfile<'_> {
+            fn profile(&self) -> $crate::profile::FaultRequirements<'_> {
                 $crate::families::links::profile(&self.0.peers, self.0.conditions().is_per_packet())
             }
 
-            fn validate(&self, validator: &$crate::kind::KindValidator) -> $crate::kind::KeyResult {
+            fn validate(&self, validator: &$crate::kind::KindValidator) -> $crate::kind::FaultKeyResult {
                 self.0.validate(validator, self.0.$key.is_some())
             }
 
-            fn plan(&self, firing: $crate::hit::Firing) -> anyhow::Result<Vec<$crate::hit::Hit>> {
+            fn plan(&self, firing: $crate::hit::TargetedFaultFiring) -> anyhow::Result<Vec<$crate::hit::PlannedHostFault>> {
                 $crate::families::links::plan_traffic(firing, &self.0.peers, self.0.direction)
             }
 
-            fn effect(&self, hit: &$crate::hit::Hit) -> $crate::kind::KeyResult<Box<dyn $crate::effect::Effect>> {
+            fn effect(&self, hit: &$crate::hit::PlannedHostFault) -> $crate::kind::FaultKeyResult<Box<dyn $crate::effect::FaultEffect>> {
                 Ok(Box::new($crate::families::links::LinkEffect::new(hit, self.0.conditions())))
             }
         }
@@ -178,7 +185,7 @@ mod tests {
     /// The paths of all hits, among the three hosts a-1, a-2 and a-3.
     fn paths(targets: &[usize], peers: &[String], direction: TrafficDirection) -> Result<Vec<(usize, usize)>> {
         let layout = HostLayout::new(&serde_json::from_str(r#"{ "a": { "count": 3 } }"#).unwrap(), None, &[]);
-        let firing = Firing { targets, layout: &layout, length: None, rng: &mut SeededRng::new(0, 0) };
+        let firing = TargetedFaultFiring { targets, layout: &layout, length: None, rng: &mut SeededRng::new(0, 0) };
         let hits = plan_traffic(firing, peers, direction)?;
         let mut paths: Vec<_> = hits.into_iter().flat_map(|hit| hit.links.paths).collect();
         paths.sort();

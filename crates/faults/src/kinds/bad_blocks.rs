@@ -1,10 +1,10 @@
 //! The `bad-blocks` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::disks::{self, AccessFilter, DiskEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,11 +21,11 @@ pub struct BadBlocksFault {
 }
 
 impl ServiceFault for BadBlocksFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let blocks = self.blocks.unwrap_or(1);
         require(blocks > 0, "blocks", "blocks is from 1")?;
         let filter = AccessFilter { path: &self.path, ..AccessFilter::default() };

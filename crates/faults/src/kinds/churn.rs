@@ -1,11 +1,11 @@
 //! The `churn` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -19,34 +19,34 @@ use std::time::Duration;
 pub struct ChurnFault {}
 
 impl ServiceFault for ChurnFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile {
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
             default_pick: Some(TargetCount::Count(1)),
             default_length: Some(Duration::ZERO),
             ..lifecycle::departure_profile()
         }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for ChurnFault {
-    fn scope(&self) -> StepScope {
-        StepScope::RemovesNode
+impl FaultEffect for ChurnFault {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::RemovesNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         lifecycle::remove_node(hit, None).await
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: StepScope::Service, runs_at_end: false, ..UndoPlan::new("start a replacement") })
+        Some(UndoPlan { scope: FaultStepScope::Service, runs_at_end: false, ..UndoPlan::new("start a replacement") })
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let hosts = &hit.run.layout().hosts;
         let group = (0..hosts.len()).filter(|&host| hosts[host].group == hosts[hit.host].group);
         let absent = group.map(|host| (host, hit.run.node_status(host))).filter(|(_, status)| !status.is_member);

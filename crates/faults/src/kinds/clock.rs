@@ -1,10 +1,10 @@
 //! The `clock` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::ClockChange;
@@ -37,14 +37,14 @@ pub struct ClockFault {
 }
 
 impl ServiceFault for ClockFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { skews_clock: true, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { skews_clock: true, ..FaultRequirements::default() }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let offset = self.offset.map_or(0, |shift| shift.nanoseconds);
         let jump = self.jump.map_or(0, |shift| shift.nanoseconds);
-        let drift = self.drift.as_ref().map_or(Ok(0.0), parse_ratio).map_err(|why| KeyError::new("drift", why))?;
+        let drift = self.drift.as_ref().map_or(Ok(0.0), parse_ratio).map_err(|why| FaultKeyError::new("drift", why))?;
         let changes_wall = self.clock != AffectedClocks::Monotonic;
         let changes_monotonic = self.clock != AffectedClocks::Wall;
         let is_reversible = offset != 0 || drift != 0.0;
@@ -67,8 +67,8 @@ struct ClockEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for ClockEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for ClockEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().set_clock(hit.id.firing, Some(self.change)).await
     }
 
@@ -76,7 +76,7 @@ impl Effect for ClockEffect {
         self.is_reversible.then(|| UndoPlan::new("end the clock's offset and drift"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().set_clock(hit.id.firing, None).await
     }
 }

@@ -1,10 +1,10 @@
 //! The `command` fault.
 
-use crate::context::{HitContext, last_line};
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::{EligibleHosts, FaultProfile};
+use crate::context::{HostFaultContext, last_line};
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::{EligibleHosts, FaultRequirements};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use node::protocol::NodeJob;
@@ -24,11 +24,15 @@ pub struct CommandFault {
 }
 
 impl ServiceFault for CommandFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { eligible_hosts: EligibleHosts::AnyHost, length_includes_apply: true, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
+            eligible_hosts: EligibleHosts::AnyHost,
+            length_includes_apply: true,
+            ..FaultRequirements::default()
+        }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         require(hit.length.is_none() || self.undo.is_some(), "for", "for needs an undo command")?;
         Ok(Box::new(CommandEffect { keys: self.clone(), length: hit.length }))
     }
@@ -41,8 +45,8 @@ struct CommandEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for CommandEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for CommandEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         // Dropping the job kills the command.
         let job = hit.agent().spawn_job(NodeJob::Shell(self.keys.command.clone()));
         Ok(tokio::select! {
@@ -59,7 +63,7 @@ impl Effect for CommandEffect {
         Some(UndoPlan { user_command: Some(command.clone()), ..UndoPlan::new(format!("run: {command}")) })
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run_job(NodeJob::Shell(self.keys.undo.clone().context("it has no undo command")?)).await
     }
 }

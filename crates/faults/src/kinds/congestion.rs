@@ -1,10 +1,10 @@
 //! The `congestion` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::links::{self, LinkEffect, TrafficDirection};
-use crate::hit::{Firing, Hit};
-use crate::kind::{KeyResult, KindValidator, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::{PlannedHostFault, TargetedFaultFiring};
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use network::LinkConditions;
 use schemars::JsonSchema;
@@ -37,11 +37,11 @@ impl CongestionFault {
 }
 
 impl ServiceFault for CongestionFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         links::profile(&self.peers, self.conditions().is_per_packet())
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         let network_has_bandwidth = validator.network.is_some_and(|network| {
             network.bandwidth.is_some() || network.links.iter().any(|link| link.bandwidth.is_some())
@@ -52,11 +52,11 @@ impl ServiceFault for CongestionFault {
         require(self.conditions().cross_traffic > 0.0, "traffic", message)
     }
 
-    fn plan(&self, firing: Firing) -> Result<Vec<Hit>> {
+    fn plan(&self, firing: TargetedFaultFiring) -> Result<Vec<PlannedHostFault>> {
         links::plan_traffic(firing, &self.peers, self.direction)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(LinkEffect::new(hit, self.conditions())))
     }
 }

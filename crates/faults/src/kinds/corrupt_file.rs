@@ -1,10 +1,10 @@
 //! The `corrupt-file` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::files::{self, FileEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,20 +22,20 @@ pub struct CorruptFileFault {
 }
 
 impl ServiceFault for CorruptFileFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         files::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let damage = match (self.truncate, self.bits) {
             (Some(kept), None) => FileFaultKind::Truncate(kept.0),
             (None, None) => FileFaultKind::FlipBits(1),
             (None, Some(bits @ 1..=1_000_000)) => FileFaultKind::FlipBits(bits),
-            _ => return Err(KeyError::new("bits", "give either bits, from 1 to a million, or truncate")),
+            _ => return Err(FaultKeyError::new("bits", "give either bits, from 1 to a million, or truncate")),
         };
         Ok(Box::new(FileEffect::new(damage, &self.path, hit)?))
     }

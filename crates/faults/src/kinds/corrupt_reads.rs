@@ -1,10 +1,10 @@
 //! The `corrupt-reads` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::disks::{self, AccessFilter, DiskEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,11 +21,11 @@ pub struct CorruptReadsFault {
 }
 
 impl ServiceFault for CorruptReadsFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let filter = AccessFilter { path: &self.path, share: self.share, ..AccessFilter::default() };
         DiskEffect::boxed(DiskFaultKind::CorruptReads, filter, hit)
     }

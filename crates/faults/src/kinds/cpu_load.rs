@@ -1,10 +1,10 @@
 //! The `cpu-load` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use node::protocol::NodeJob;
 use sandbox::cgroup::CgroupController;
@@ -25,11 +25,11 @@ pub struct CpuLoadFault {
 }
 
 impl ServiceFault for CpuLoadFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { cgroup_controller: Some(CgroupController::Cpu), ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { cgroup_controller: Some(CgroupController::Cpu), ..FaultRequirements::default() }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let resource = LimitedResource::Cgroup(CgroupController::Cpu);
         let cores = self.limit.as_ref().map_or(Ok(1.0), |limit| parse_limit(resource, "limit", limit))?;
         let threads = self.workers.unwrap_or(DEFAULT_WORKERS);

@@ -1,10 +1,10 @@
 //! The `delete` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::files::{self, FileEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,15 +18,15 @@ pub struct DeleteFault {
 }
 
 impl ServiceFault for DeleteFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         files::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(FileEffect::new(FileFaultKind::Delete, &self.path, hit)?))
     }
 }

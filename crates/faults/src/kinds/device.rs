@@ -1,10 +1,10 @@
 //! The `device` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -18,23 +18,23 @@ pub struct DeviceFault {
 }
 
 impl ServiceFault for DeviceFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { needs_sandbox: true, takes_effect_while_running: true, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { needs_sandbox: true, takes_effect_while_running: true, ..FaultRequirements::default() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         let known = sandbox::SAFE_DEVICES.into_iter().chain(validator.devices.iter().map(String::as_str));
         Ok(validator.keys.require_one_of("device", "device on the nodes named", &self.device, known)?)
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for DeviceFault {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for DeviceFault {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().set_device_present(self.device.clone(), false).await
     }
 
@@ -42,7 +42,7 @@ impl Effect for DeviceFault {
         Some(UndoPlan::new(format!("put {} back", self.device)))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().set_device_present(self.device.clone(), true).await
     }
 }

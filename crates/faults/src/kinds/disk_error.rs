@@ -1,10 +1,10 @@
 //! The `disk-error` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::disks::{self, AccessFilter, DiskEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -40,11 +40,11 @@ pub struct DiskErrorFault {
 }
 
 impl ServiceFault for DiskErrorFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         require(self.errors.len() <= 1, "errors", "give one error, and another fault for the next")?;
         let errno = disks::lookup_by_name("errors", self.errors.first().map_or("EIO", String::as_str), &ERRORS)?;
         let filter = AccessFilter { path: &self.path, on: &self.on, share: self.share };

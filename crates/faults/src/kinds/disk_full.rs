@@ -1,10 +1,10 @@
 //! The `disk-full` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::disks::{self, AccessFilter, DiskEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,12 +18,13 @@ pub struct DiskFullFault {
 }
 
 impl ServiceFault for DiskFullFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
-        let free_bytes = self.limit.as_ref().map_or(Ok(0.0), parse_size).map_err(|why| KeyError::new("limit", why))?;
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+        let free_bytes =
+            self.limit.as_ref().map_or(Ok(0.0), parse_size).map_err(|why| FaultKeyError::new("limit", why))?;
         DiskEffect::boxed(DiskFaultKind::Full(free_bytes as u64), AccessFilter::default(), hit)
     }
 }

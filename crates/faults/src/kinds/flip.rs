@@ -1,10 +1,10 @@
 //! The `flip` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use models::FaultModelName;
@@ -41,11 +41,11 @@ pub struct FlipFault {
 }
 
 impl ServiceFault for FlipFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { traces_node: true, ..FaultProfile::for_running_node() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let bits = self.bits.unwrap_or(1);
         require(hit.length.is_none(), "for", "a flip cannot be taken back; leave out for")?;
         require(self.region.is_empty() || self.model == BitFlipModel::Mem, "region", "region is for model = \"mem\"")?;
@@ -64,8 +64,8 @@ impl ServiceFault for FlipFault {
 struct FlipEffect(NodeJob);
 
 #[async_trait(?Send)]
-impl Effect for FlipEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for FlipEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run_job(self.0.clone()).await
     }
 
@@ -73,7 +73,7 @@ impl Effect for FlipEffect {
         None
     }
 
-    async fn undo(&mut self, _: &HitContext) -> Result<String> {
+    async fn undo(&mut self, _: &HostFaultContext) -> Result<String> {
         bail!("a flip cannot be taken back")
     }
 }

@@ -1,12 +1,12 @@
 //! The `io` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan, join_evidence};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan, join_evidence};
 use crate::families::disks;
 use crate::families::limits::{LimitEffect, LimitKeys};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::LimitedResource;
@@ -19,15 +19,15 @@ use serde::{Deserialize, Serialize};
 pub struct IoFault(LimitKeys);
 
 impl ServiceFault for IoFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(DiskThrottle(self.0.effect(LimitedResource::Transfer, hit)?)))
     }
 }
@@ -36,8 +36,8 @@ impl ServiceFault for IoFault {
 struct DiskThrottle(LimitEffect);
 
 #[async_trait(?Send)]
-impl Effect for DiskThrottle {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for DiskThrottle {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = disks::check_data_location(hit).await?;
         Ok(join_evidence([checked, self.0.apply(hit).await?]))
     }
@@ -46,7 +46,7 @@ impl Effect for DiskThrottle {
         self.0.undo_plan()
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         self.0.undo(hit).await
     }
 }

@@ -1,11 +1,11 @@
 //! The `join` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::{EligibleHosts, FaultProfile, NodeStart};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::{EligibleHosts, FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -16,36 +16,40 @@ use serde::{Deserialize, Serialize};
 pub struct JoinFault {}
 
 impl ServiceFault for JoinFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile {
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
             eligible_hosts: EligibleHosts::AbsentNode,
-            starts_node: NodeStart::Always,
+            starts_node: WhenFaultStartsNode::Always,
             changes_service: true,
             needs_sandbox: true,
-            ..FaultProfile::default()
+            ..FaultRequirements::default()
         }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for JoinFault {
-    fn scope(&self) -> StepScope {
-        StepScope::StartsNode
+impl FaultEffect for JoinFault {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::StartsNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.start_node().await
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: StepScope::RemovesNode, runs_at_end: false, ..UndoPlan::new("make the node leave") })
+        Some(UndoPlan {
+            scope: FaultStepScope::RemovesNode,
+            runs_at_end: false,
+            ..UndoPlan::new("make the node leave")
+        })
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         lifecycle::remove_node(hit, Some(lifecycle::DEFAULT_GRACE)).await
     }
 }

@@ -1,10 +1,10 @@
 //! The `kill` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::lifecycle::{self, NodeTermination};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 pub struct KillFault {}
 
 impl ServiceFault for KillFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         lifecycle::termination_profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(NodeTermination { grace: None, may_restart: hit.length.is_none() }))
     }
 }

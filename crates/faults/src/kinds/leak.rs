@@ -1,10 +1,10 @@
 //! The `leak` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use node::protocol::NodeJob;
 use sandbox::cgroup::CgroupController;
@@ -28,12 +28,12 @@ pub struct LeakFault {
 }
 
 impl ServiceFault for LeakFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         let cgroup_controller = Some(CgroupController::Memory);
-        FaultProfile { cgroup_controller, may_end_node: true, ..FaultProfile::for_running_node() }
+        FaultRequirements { cgroup_controller, may_end_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let resource = LimitedResource::Cgroup(CgroupController::Memory);
         let limit = parse_limit(resource, "limit", &self.limit)?;
         let message = "under 24MiB the kernel may kill the leak and not the node; use more, or oom";

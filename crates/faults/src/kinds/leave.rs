@@ -1,11 +1,11 @@
 //! The `leave` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -20,22 +20,22 @@ pub struct LeaveFault {
 }
 
 impl ServiceFault for LeaveFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { makes_node_absent: true, ..lifecycle::departure_profile() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { makes_node_absent: true, ..lifecycle::departure_profile() }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for LeaveFault {
-    fn scope(&self) -> StepScope {
-        StepScope::RemovesNode
+impl FaultEffect for LeaveFault {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::RemovesNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         lifecycle::remove_node(hit, Some(lifecycle::grace_or_default(self.grace))).await
     }
 
@@ -43,7 +43,7 @@ impl Effect for LeaveFault {
         Some(UndoPlan::start_node())
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.start_node().await
     }
 }

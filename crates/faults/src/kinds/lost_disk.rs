@@ -1,10 +1,10 @@
 //! The `lost-disk` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::disks::{self, AccessFilter, DiskEffect};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 pub struct LostDiskFault {}
 
 impl ServiceFault for LostDiskFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         DiskEffect::boxed(DiskFaultKind::Lost, AccessFilter::default(), hit)
     }
 }

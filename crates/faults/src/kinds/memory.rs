@@ -1,10 +1,10 @@
 //! The `memory` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::limits::LimitKeys;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
@@ -16,19 +16,19 @@ use serde::{Deserialize, Serialize};
 pub struct MemoryFault(LimitKeys);
 
 impl ServiceFault for MemoryFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile {
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
             cgroup_controller: Some(CgroupController::Memory),
             may_end_node: true,
-            ..FaultProfile::default()
+            ..FaultRequirements::default()
         }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.0.effect(LimitedResource::Cgroup(CgroupController::Memory), hit)?))
     }
 }

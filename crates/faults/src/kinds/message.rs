@@ -1,11 +1,11 @@
 //! The `message` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
 use crate::families::links::TrafficDirection;
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, KindValidator, PROVISIONING_HINT, ServiceFault, require};
-use crate::profile::{FaultProfile, ProxyNeeds};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, PROVISIONING_HINT, ServiceFault, require};
+use crate::profile::{FaultRequirements, ProxyNeeds};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use proxy::{
@@ -81,11 +81,14 @@ impl MessageFault {
 }
 
 impl ServiceFault for MessageFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { proxy: Some(ProxyNeeds { port: self.port, protocol: self.protocol }), ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
+            proxy: Some(ProxyNeeds { port: self.port, protocol: self.protocol }),
+            ..FaultRequirements::default()
+        }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         require(self.action.is_some(), "", "a message fault needs the key action, such as \"error\"")?;
         let has_one_direction = self.direction != Some(TrafficDirection::Both);
@@ -105,16 +108,16 @@ impl ServiceFault for MessageFault {
                 } else {
                     "needs its protocol: http, grpc, redis, postgres or giop".into()
                 };
-                return Err(KeyError::new("port", format!("port {port} of {name} {problem}")));
+                return Err(FaultKeyError::new("port", format!("port {port} of {name} {problem}")));
             };
             let message = format!("port {port} of {name} is taken to speak {} already", protocol.name());
             require(self.protocol.is_none_or(|given| given == protocol), "protocol", message)?;
-            rule.validate(protocol).map_err(|error| KeyError::new("", error.to_string()))?;
+            rule.validate(protocol).map_err(|error| FaultKeyError::new("", error.to_string()))?;
         }
         Ok(())
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let traffic_before = ProxyTrafficStats::default();
         Ok(Box::new(MessageEffect { keys: self.clone(), rule_name: hit.seed.to_string(), traffic_before }))
     }
@@ -130,14 +133,14 @@ struct MessageEffect {
 
 impl MessageEffect {
     /// The name of the proxy, which is the port that it stands in front of.
-    fn proxy_name(&self, hit: &HitContext) -> Result<String> {
+    fn proxy_name(&self, hit: &HostFaultContext) -> Result<String> {
         Ok(self.keys.port.or(hit.run.workload_port()).context("it has no port")?.to_string())
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for MessageEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for MessageEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let layout = hit.run.layout();
         let mut peers = self.keys.peer_addresses(layout);
         // Among themselves, containers use the addresses of their own networks.
@@ -156,7 +159,7 @@ impl Effect for MessageEffect {
         Some(UndoPlan::with_evidence("remove the proxy's rule"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let engine = hit.run.proxies(hit.host)?;
         let port = self.proxy_name(hit)?;
         let proxy = port.clone();

@@ -1,12 +1,12 @@
 //! The `misconfigure` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan, join_evidence};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan, join_evidence};
 use crate::families::files::{self, FileEffect};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::{FaultProfile, NodeStart};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use node::FileFaultKind;
@@ -29,16 +29,16 @@ pub struct MisconfigureFault {
 }
 
 impl ServiceFault for MisconfigureFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { may_end_node: true, starts_node: NodeStart::Always, ..files::profile() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { may_end_node: true, starts_node: WhenFaultStartsNode::Always, ..files::profile() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")?;
         Ok(validator.keys.validate_regex("replace", Some(&self.replace))?)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let edit = FileFaultKind::Substitute { pattern: self.replace.clone(), replacement: self.with.clone() };
         let edit = FileEffect::new(edit, &self.path, hit)?;
         Ok(Box::new(MisconfigureEffect { edit, grace: lifecycle::grace_or_default(self.grace) }))
@@ -52,12 +52,12 @@ struct MisconfigureEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for MisconfigureEffect {
-    fn scope(&self) -> StepScope {
-        StepScope::EndsNode
+impl FaultEffect for MisconfigureEffect {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::EndsNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let edited = self.edit.apply(hit).await?;
         // A node may well refuse to start with a configuration that is meant to be wrong.
         let restarted = lifecycle::restart_node(hit, self.grace, None, true).await?;
@@ -65,11 +65,12 @@ impl Effect for MisconfigureEffect {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        let plan = UndoPlan { scope: StepScope::EndsNode, ..UndoPlan::new("restore the files, and restart the node") };
+        let plan =
+            UndoPlan { scope: FaultStepScope::EndsNode, ..UndoPlan::new("restore the files, and restart the node") };
         self.edit.undo_plan().and(Some(plan))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let restored = self.edit.undo(hit).await?;
         let restarted = lifecycle::restart_node(hit, self.grace, None, false).await?;
         Ok(join_evidence([restored, restarted]))

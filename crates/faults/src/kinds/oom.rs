@@ -1,11 +1,11 @@
 //! The `oom` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::LimitedResource;
@@ -22,18 +22,18 @@ const UNREACHABLE_LIMIT: f64 = 1e15;
 pub struct OomFault {}
 
 impl ServiceFault for OomFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { cgroup_controller: Some(CgroupController::Memory), ..lifecycle::termination_profile() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { cgroup_controller: Some(CgroupController::Memory), ..lifecycle::termination_profile() }
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for OomFault {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for OomFault {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let resource = LimitedResource::Cgroup(CgroupController::Memory);
         // Setting a limit starts the count of kills, and lifting it also lifts the one that the job sets.
         hit.agent().set_limit(hit.id.firing, resource, Some(UNREACHABLE_LIMIT)).await?;
@@ -47,7 +47,7 @@ impl Effect for OomFault {
         Some(UndoPlan::start_node())
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.start_node().await
     }
 }

@@ -1,10 +1,10 @@
 //! The `open-files` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::limits::LimitKeys;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,15 +15,15 @@ use serde::{Deserialize, Serialize};
 pub struct OpenFilesFault(LimitKeys);
 
 impl ServiceFault for OpenFilesFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { takes_effect_while_running: true, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { takes_effect_while_running: true, ..FaultRequirements::default() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.0.effect(LimitedResource::OpenFiles, hit)?))
     }
 }

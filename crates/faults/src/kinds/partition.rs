@@ -1,10 +1,10 @@
 //! The `partition` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::links::{self, LinkEffect};
-use crate::hit::{Firing, Hit, LinkSelection, format_hosts};
-use crate::kind::{KeyResult, KindValidator, ServiceFault, require};
-use crate::profile::FaultProfile;
+use crate::hit::{LinkSelection, PlannedHostFault, TargetedFaultFiring, format_hosts};
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::profile::FaultRequirements;
 use anyhow::{Result, ensure};
 use network::LinkConditions;
 use rng::SeededRng;
@@ -70,18 +70,18 @@ pub struct PartitionFault {
 }
 
 impl ServiceFault for PartitionFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { targets_all_by_default: self.shape.splits_targets(), ..links::profile(&self.peers, false) }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { targets_all_by_default: self.shape.splits_targets(), ..links::profile(&self.peers, false) }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         let has_needless_peers = self.shape.splits_targets() && !self.peers.is_empty();
         require(!has_needless_peers, "peers", "this shape splits its target, and has no peers")
     }
 
-    fn plan(&self, mut firing: Firing) -> Result<Vec<Hit>> {
-        let Firing { targets, layout, .. } = firing;
+    fn plan(&self, mut firing: TargetedFaultFiring) -> Result<Vec<PlannedHostFault>> {
+        let TargetedFaultFiring { targets, layout, .. } = firing;
         let min_targets = self.shape.min_targets();
         ensure!(targets.len() >= min_targets, "this shape needs at least {min_targets} nodes");
         let mut peers = layout.resolve_or_all_nodes(&self.peers);
@@ -100,7 +100,7 @@ impl ServiceFault for PartitionFault {
         links::plan_hits(&mut firing, selections)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(LinkEffect::new(hit, LinkConditions { loss: 1.0, ..LinkConditions::default() })))
     }
 }

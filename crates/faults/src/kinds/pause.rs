@@ -1,10 +1,10 @@
 //! The `pause` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -15,18 +15,18 @@ use serde::{Deserialize, Serialize};
 pub struct PauseFault {}
 
 impl ServiceFault for PauseFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile::for_running_node()
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements::for_running_node()
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for PauseFault {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for PauseFault {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run.adjust_pause_count(hit.host, 1);
         Ok(format!("{} stopped", hit.run.signal_node(hit.host, libc::SIGSTOP).await?))
     }
@@ -35,7 +35,7 @@ impl Effect for PauseFault {
         Some(UndoPlan::new("resume the node"))
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let status = hit.status();
         let has_survived = status.is_running && status.generation == hit.status_before.generation;
         if has_survived && hit.run.adjust_pause_count(hit.host, -1) == 0 {

@@ -1,11 +1,11 @@
 //! The `power-loss` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan, join_evidence};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan, join_evidence};
 use crate::families::{disks, lifecycle};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::disk::{DiskCommand, DiskFeatures};
@@ -24,12 +24,12 @@ pub struct PowerLossFault {
 }
 
 impl ServiceFault for PowerLossFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         let disk = DiskFeatures { loses_power: true, loses_entries: self.entries, has_io_faults: false };
-        FaultProfile { disk: Some(disk), ..lifecycle::termination_profile() }
+        FaultRequirements { disk: Some(disk), ..lifecycle::termination_profile() }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let data_loss = DiskCommand::LosePower { tears: self.tear.then_some(hit.seed), drops_entries: self.entries };
         Ok(Box::new(PowerLossEffect { data_loss, may_restart: hit.length.is_none() }))
     }
@@ -43,12 +43,12 @@ struct PowerLossEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for PowerLossEffect {
-    fn scope(&self) -> StepScope {
-        StepScope::EndsNode
+impl FaultEffect for PowerLossEffect {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::EndsNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = disks::check_data_location(hit).await?;
         let killed = hit.end_node(None, self.may_restart).await?;
         let lost = hit.agent().disk(self.data_loss.clone()).await?;
@@ -59,7 +59,7 @@ impl Effect for PowerLossEffect {
         Some(UndoPlan::start_node())
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.start_node().await
     }
 }

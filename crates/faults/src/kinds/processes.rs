@@ -1,10 +1,10 @@
 //! The `processes` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::limits::LimitKeys;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, KindValidator, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
@@ -16,15 +16,15 @@ use serde::{Deserialize, Serialize};
 pub struct ProcessesFault(LimitKeys);
 
 impl ServiceFault for ProcessesFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { cgroup_controller: Some(CgroupController::Pids), ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { cgroup_controller: Some(CgroupController::Pids), ..FaultRequirements::default() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(self.0.effect(LimitedResource::Cgroup(CgroupController::Pids), hit)?))
     }
 }

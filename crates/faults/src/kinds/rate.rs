@@ -1,10 +1,10 @@
 //! The `rate` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, KindValidator, ServiceFault, require};
-use crate::profile::{EligibleHosts, FaultProfile};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::profile::{EligibleHosts, FaultRequirements};
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -21,19 +21,23 @@ pub struct RateFault {
 }
 
 impl ServiceFault for RateFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { eligible_hosts: EligibleHosts::Workload, changes_service: true, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
+            eligible_hosts: EligibleHosts::Workload,
+            changes_service: true,
+            ..FaultRequirements::default()
+        }
     }
 
-    fn validate(&self, validator: &KindValidator) -> KeyResult {
+    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
         require(validator.keys.layout.workload_host().is_some(), "", "there is no [workload] whose rate could change")
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         match (self.rate, self.factor) {
             (Some(rate @ 0.0..1e9), None) => Ok(Box::new(RateEffect(RateChange::To(rate)))),
             (None, Some(factor @ 0.0..1e9)) => Ok(Box::new(RateEffect(RateChange::Times(factor)))),
-            _ => Err(KeyError::new("", "a rate fault needs either rate or factor, from 0 up")),
+            _ => Err(FaultKeyError::new("", "a rate fault needs either rate or factor, from 0 up")),
         }
     }
 }
@@ -42,21 +46,21 @@ impl ServiceFault for RateFault {
 struct RateEffect(RateChange);
 
 #[async_trait(?Send)]
-impl Effect for RateEffect {
-    fn scope(&self) -> StepScope {
-        StepScope::Service
+impl FaultEffect for RateEffect {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::Service
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let rate = hit.run.workload().change_rate(hit.id.firing, Some(self.0));
         Ok(format!("the rate went to {rate:.0} a second"))
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: StepScope::Service, ..UndoPlan::new("restore the workload's rate") })
+        Some(UndoPlan { scope: FaultStepScope::Service, ..UndoPlan::new("restore the workload's rate") })
     }
 
-    async fn undo(&mut self, hit: &HitContext) -> Result<String> {
+    async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run.workload().change_rate(hit.id.firing, None);
         Ok(String::new())
     }

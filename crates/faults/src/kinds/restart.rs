@@ -1,11 +1,11 @@
 //! The `restart` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, StepScope, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
 use crate::families::lifecycle;
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault, require};
-use crate::profile::{FaultProfile, NodeStart};
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -22,23 +22,27 @@ pub struct RestartFault {
 }
 
 impl ServiceFault for RestartFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { may_end_node: true, starts_node: NodeStart::Always, ..FaultProfile::default() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements {
+            may_end_node: true,
+            starts_node: WhenFaultStartsNode::Always,
+            ..FaultRequirements::default()
+        }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         require(hit.length.is_none(), "for", "a restart is over at once; use stop")?;
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl Effect for RestartFault {
-    fn scope(&self) -> StepScope {
-        StepScope::EndsNode
+impl FaultEffect for RestartFault {
+    fn scope(&self) -> FaultStepScope {
+        FaultStepScope::EndsNode
     }
 
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         lifecycle::restart_node(hit, lifecycle::grace_or_default(self.grace), self.command.as_deref(), false).await
     }
 
@@ -46,7 +50,7 @@ impl Effect for RestartFault {
         None
     }
 
-    async fn undo(&mut self, _: &HitContext) -> Result<String> {
+    async fn undo(&mut self, _: &HostFaultContext) -> Result<String> {
         bail!("a restart cannot be taken back")
     }
 }

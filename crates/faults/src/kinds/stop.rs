@@ -1,10 +1,10 @@
 //! The `stop` fault.
 
-use crate::effect::Effect;
+use crate::effect::FaultEffect;
 use crate::families::lifecycle::{self, NodeTermination};
-use crate::hit::Hit;
-use crate::kind::{KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::ConfigDuration;
@@ -17,11 +17,11 @@ pub struct StopFault {
 }
 
 impl ServiceFault for StopFault {
-    fn profile(&self) -> FaultProfile<'_> {
+    fn profile(&self) -> FaultRequirements<'_> {
         lifecycle::termination_profile()
     }
 
-    fn effect(&self, _: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         Ok(Box::new(NodeTermination { grace: Some(lifecycle::grace_or_default(self.grace)), may_restart: false }))
     }
 }

@@ -1,11 +1,11 @@
 //! The `syscall` fault.
 
-use crate::context::HitContext;
-use crate::effect::{Effect, UndoPlan};
+use crate::context::HostFaultContext;
+use crate::effect::{FaultEffect, UndoPlan};
 use crate::families::files;
-use crate::hit::Hit;
-use crate::kind::{KeyError, KeyResult, ServiceFault};
-use crate::profile::FaultProfile;
+use crate::hit::PlannedHostFault;
+use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault};
+use crate::profile::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use models::CallFaultOptions;
@@ -41,11 +41,11 @@ fn split_names(given: &[String], default: &str) -> Vec<String> {
 }
 
 impl ServiceFault for SyscallFault {
-    fn profile(&self) -> FaultProfile<'_> {
-        FaultProfile { traces_node: true, ..FaultProfile::for_running_node() }
+    fn profile(&self) -> FaultRequirements<'_> {
+        FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, hit: &Hit) -> KeyResult<Box<dyn Effect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
         let calls = CallFaultOptions {
             names: split_names(&self.calls, "io"),
             errors: split_names(&self.errors, "EIO"),
@@ -53,7 +53,7 @@ impl ServiceFault for SyscallFault {
             ..CallFaultOptions::default()
         };
         let fault = LiveSyscallFault { calls, share: self.share.map_or(1.0, |share| share.0) };
-        fault.check().map_err(|error| KeyError::new(error.key(), error.reason))?;
+        fault.check().map_err(|error| FaultKeyError::new(error.key(), error.reason))?;
         Ok(Box::new(SyscallEffect { job: NodeJob::FailSyscalls { fault, seed: hit.seed }, running: None }))
     }
 }
@@ -65,8 +65,8 @@ struct SyscallEffect {
 }
 
 #[async_trait(?Send)]
-impl Effect for SyscallEffect {
-    async fn apply(&mut self, hit: &HitContext) -> Result<String> {
+impl FaultEffect for SyscallEffect {
+    async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         self.running = Some(hit.agent().spawn_job(self.job.clone()));
         Ok(String::new())
     }
@@ -75,7 +75,7 @@ impl Effect for SyscallEffect {
         Some(UndoPlan::with_evidence("stop failing system calls"))
     }
 
-    async fn undo(&mut self, _: &HitContext) -> Result<String> {
+    async fn undo(&mut self, _: &HostFaultContext) -> Result<String> {
         self.running.take().context("nothing was begun")?.stop().await
     }
 }

@@ -9,7 +9,7 @@ use crate::CampaignSpec;
 use anyhow::Result;
 use linux::tracee::{Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
 use translator::{DecodedInstruction, MemoryTransfer, StopCondition};
 
 /// The number of instructions after which a bus fault expires, even if too few accesses have used its pin.
@@ -95,7 +95,11 @@ impl ActiveBusFault {
 
     /// Puts into memory what the processor would read with the faulty pin. Returns the signal stop if a corrupted
     /// address is not accessible.
-    fn before_transfer(&mut self, transfer: MemoryTransfer, run: &mut FaultTarget) -> Result<Option<TraceeStop>> {
+    fn before_transfer(
+        &mut self,
+        transfer: MemoryTransfer,
+        run: &mut InjectableRunState,
+    ) -> Result<Option<TraceeStop>> {
         let MemoryTransfer { address, size, reads, writes } = transfer;
         let Some(old) = read_bytes(run.tracee, address, size) else { return Ok(None) };
         self.fault.accesses -= 1;
@@ -121,7 +125,7 @@ impl ActiveBusFault {
 
     /// Puts into memory what the access would have left there with the faulty pin. `old` is the content before the
     /// access.
-    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut FaultTarget) {
+    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut InjectableRunState) {
         let mut current = vec![0; transfer.size];
         if !run.tracee.peek(transfer.address, &mut current).is_ok_and(|length| length == current.len()) {
             return;
@@ -144,7 +148,7 @@ impl ActiveBusFault {
             overwrite_memory(run.tracee, transfer.address, &current, &final_bytes) && transfer.writes;
     }
 
-    fn finish_instruction(&mut self, run: &mut FaultTarget) {
+    fn finish_instruction(&mut self, run: &mut InjectableRunState) {
         // A read that was stale has put nothing new on the bus.
         if let Some(MemoryTransfer { address, size, .. }) = self.previous_transfer.take() {
             self.bus_data = read_bytes(run.tracee, address, size).unwrap_or_default();
@@ -156,7 +160,7 @@ impl ActiveBusFault {
 }
 
 impl InjectionHook for ActiveBusFault {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         self.finish_instruction(run);
         self.instructions += 1;
         run.effects.reached = true;

@@ -4,13 +4,13 @@ use crate::{CampaignSpec, FaultPersistence, SeededRng};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
-use translator::{RegisterId, RegisterOperand, StateWord, StuckBits};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
+use translator::{RegisterId, RegisterOperand, RegisterOrMemoryWord, StuckBits};
 
 /// A fault in one or more bits of a 64-bit word of a register or of memory.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WordBitFlip {
-    pub word: StateWord,
+    pub word: RegisterOrMemoryWord,
     /// The mask of the faulted bits.
     pub bits: u64,
     /// Whether the next instruction is executed before the bits are corrupted, so that the fault hits its result.
@@ -26,7 +26,7 @@ fn pick_bits(first: u64, neighbours: impl Iterator<Item = u64>, count: u32, rng:
 
 impl WordBitFlip {
     /// Combines bits, each given as a word and a position in it. Returns `None` unless they all lie in one word.
-    pub fn from_bits(locations: impl Iterator<Item = (StateWord, u32)>, afterwards: bool) -> Option<Self> {
+    pub fn from_bits(locations: impl Iterator<Item = (RegisterOrMemoryWord, u32)>, afterwards: bool) -> Option<Self> {
         let mut joined: Option<Self> = None;
         for (word, bit) in locations {
             let flip = joined.get_or_insert(Self { word, bits: 0, afterwards });
@@ -48,8 +48,10 @@ impl WordBitFlip {
     ) -> Option<(Self, Vec<u64>)> {
         let neighbours = operand.bits.iter().filter(|&&bit| bit / 64 == first / 64).map(|&bit| bit.into());
         let bits = pick_bits(first.into(), neighbours, count, rng);
-        let flip =
-            Self::from_bits(bits.iter().map(|&bit| StateWord::for_register_bit(operand.storage, bit as u16)), false)?;
+        let flip = Self::from_bits(
+            bits.iter().map(|&bit| RegisterOrMemoryWord::for_register_bit(operand.storage, bit as u16)),
+            false,
+        )?;
         Some((flip, bits.iter().map(|&bit| operand.bit_number(bit as u16).into()).collect()))
     }
 
@@ -60,7 +62,10 @@ impl WordBitFlip {
             [range.start.max(address & !7), range.end.min((address | 7) + 1)].map(|end| end - range.start);
         let first = 8 * (address - range.start) + rng.below(8);
         let bits = pick_bits(first, 8 * start..8 * end, count, rng);
-        Some((Self::from_bits(bits.iter().map(|&bit| StateWord::for_memory_bit(range.start, bit)), false)?, bits))
+        Some((
+            Self::from_bits(bits.iter().map(|&bit| RegisterOrMemoryWord::for_memory_bit(range.start, bit)), false)?,
+            bits,
+        ))
     }
 
     /// Returns `word` with the faulted bits inverted, or forced to `stuck_at` if that is given.
@@ -92,22 +97,22 @@ impl ActiveBitFlip {
 }
 
 impl InjectionHook for ActiveBitFlip {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         if std::mem::take(&mut self.flip.afterwards) {
             return Ok(FaultContinuation::after(1, run));
         }
         let WordBitFlip { word, bits, .. } = self.flip;
         // When an intermittent fault recurs, its memory may have been unmapped.
-        if matches!(word, StateWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
+        if matches!(word, RegisterOrMemoryWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
             return Ok(FaultContinuation::Done);
         }
         let [old, value] = word.modify(run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
         run.effects.reached = true;
         run.effects.applied |= old != value || self.is_permanent;
-        if let StateWord::Memory(address) = word {
+        if let RegisterOrMemoryWord::Memory(address) = word {
             run.record_memory_write(address..address + 8)?;
         }
-        if self.is_permanent && word != StateWord::Register(RegisterId::ProgramCounter, 0) {
+        if self.is_permanent && word != RegisterOrMemoryWord::Register(RegisterId::ProgramCounter, 0) {
             run.translator.set_stuck_bits(run.translator_state, Some(StuckBits { word, mask: bits, value }));
         }
         Ok(FaultContinuation::Done)
@@ -136,7 +141,7 @@ mod tests {
             let address = start + rng.below(length);
             let (flip, bits) = WordBitFlip::in_memory(&range, address, count, rng).unwrap();
             let room = range.clone().filter(|byte| byte / 8 == address / 8).count() as u32 * 8;
-            prop_assert_eq!((flip.word, flip.bits.count_ones()), (StateWord::Memory(address & !7), count.min(room)));
+            prop_assert_eq!((flip.word, flip.bits.count_ones()), (RegisterOrMemoryWord::Memory(address & !7), count.min(room)));
             prop_assert!(bits.iter().all(|bit| bit / 8 < length) && bits.iter().any(|bit| start + bit / 8 == address));
         }
     }

@@ -15,7 +15,7 @@ use tracer::backtrace::Backtracer;
 use tracer::objects;
 use tracer::run::{AdvanceOutcome, ExactRun, Termination};
 use translator::{
-    DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, StateWord, StopCondition, Translator,
+    DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, RegisterOrMemoryWord, StopCondition, Translator,
 };
 
 /// The model that injects the bit faults which the user has listed in a file.
@@ -54,7 +54,7 @@ impl FaultListModel {
                 );
                 let find = |&wanted: &u16| {
                     let bit = operand.bits.iter().find(|&&bit| operand.bit_number(bit) == wanted);
-                    Ok(StateWord::for_register_bit(
+                    Ok(RegisterOrMemoryWord::for_register_bit(
                         operand.storage,
                         *bit.with_context(|| format!("{place} has no bit {wanted}"))?,
                     ))
@@ -68,7 +68,10 @@ impl FaultListModel {
                 let address = address.wrapping_add(entry.offset);
                 let last = address.wrapping_add(entry.bits.iter().max().map_or(0, |bit| u64::from(bit / 8)));
                 ensure!(run.tracee.peek(last, &mut [0])? == 1, "there is no memory at {last:#x} at that moment");
-                (model, entry.bits.iter().map(|&bit| StateWord::for_memory_bit(address, bit.into())).collect())
+                (
+                    model,
+                    entry.bits.iter().map(|&bit| RegisterOrMemoryWord::for_memory_bit(address, bit.into())).collect(),
+                )
             }
         };
         let flip = WordBitFlip::from_bits(locations.into_iter(), entry.afterwards)
@@ -111,7 +114,7 @@ impl EnumeratedFaultModel for FaultListModel {
         let entry = &self.context.spec.bits.list[*index];
         if let (
             Some(FaultModelName::Mem),
-            &FaultAction::Flip(WordBitFlip { word: StateWord::Memory(word), bits, .. }),
+            &FaultAction::Flip(WordBitFlip { word: RegisterOrMemoryWord::Memory(word), bits, .. }),
         ) = (fault.label.model, &fault.action)
         {
             let address = word + u64::from(bits.trailing_zeros() / 8);

@@ -2,7 +2,7 @@
 
 use crate::{CampaignSpec, FaultPersistence};
 use anyhow::Result;
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
 
 /// The number of intervals into which the golden run's length is divided, unless `--every` gives the interval.
 const DEFAULT_INTERVALS: u64 = 100;
@@ -30,7 +30,7 @@ pub fn with_persistence<F: InjectionHook + Clone + 'static>(
 }
 
 impl<F: InjectionHook + Clone> InjectionHook for IntermittentFault<F> {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         Ok(match self.current.get_or_insert_with(|| self.prototype.clone()).on_trigger(run)? {
             FaultContinuation::Done if run.instructions().saturating_add(self.interval) < self.end => {
                 self.current = None;

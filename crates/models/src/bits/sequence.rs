@@ -4,7 +4,7 @@ use crate::{CampaignSpec, RandomFaultModel, SeededRng, TargetThread};
 use anyhow::Result;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
 use translator::StopCondition;
 
 /// The hook that injects several faults into one run, for `--per-run`. Each later fault is chosen in the state that the
@@ -20,7 +20,7 @@ pub struct FaultSequence {
 }
 
 impl InjectionHook for FaultSequence {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         if self.current.is_none() {
             let mappings = linux::maps::read(run.tracee.pid())?;
             let target = TargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };

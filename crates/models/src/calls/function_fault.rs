@@ -3,8 +3,8 @@
 use anyhow::Result;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, FaultTarget, InjectionHook};
-use translator::{DecodedInstruction, RegisterId, StateWord};
+use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
+use translator::{DecodedInstruction, RegisterId, RegisterOrMemoryWord};
 
 const INT3: u8 = 0xcc;
 
@@ -45,7 +45,7 @@ impl FunctionReturnFault {
             InjectedReturnValue::Integer(number) => (RegisterId::General(0), number as u64),
             InjectedReturnValue::Real(bits) => (RegisterId::Vector(0), bits),
         };
-        StateWord::Register(storage, 0).modify(tracee, |_| bits).map(|_| true)
+        RegisterOrMemoryWord::Register(storage, 0).modify(tracee, |_| bits).map(|_| true)
     }
 }
 
@@ -68,7 +68,7 @@ fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
 }
 
 impl InjectionHook for FunctionReturnFault {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         // The run can be at another address only if the program is not deterministic.
         run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(run.tracee)?;
         if !(self.lasts && run.effects.applied) {

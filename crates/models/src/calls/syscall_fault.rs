@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
-use tracer::hook::{CallingThread, FaultContinuation, FaultTarget, InjectionHook};
+use tracer::hook::{CallingThread, FaultContinuation, InjectableRunState, InjectionHook};
 use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
 use translator::DecodedInstruction;
 
@@ -210,7 +210,7 @@ struct ExactModeSyscallFault {
 }
 
 impl InjectionHook for ExactModeSyscallFault {
-    fn on_trigger(&mut self, run: &mut FaultTarget) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
         let Some((call_override, returns_to)) = self.in_flight.take() else {
             let instruction = DecodedInstruction::decode_next(run.tracee)?;
             // The run can be at another instruction only if the program is not deterministic.

@@ -12,7 +12,7 @@ use linux::tracee::{AttachedProcesses, TraceeSet, TraceeStop};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use tracer::objects;
-use tracer::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
 use translator::DecodedInstruction;
 
 /// How long a flip waits for a thread to run where it can be hit.
@@ -109,15 +109,15 @@ impl StopHandler for LiveFlipHandler<'_> {
         &mut self.processes
     }
 
-    fn next_step(&mut self) -> Result<LoopStep<String>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<String>> {
         if let Some(evidence) = self.evidence.take() {
-            return Ok(LoopStep::Finish(evidence));
+            return Ok(StopLoopControl::Finish(evidence));
         }
         ensure!(
             Instant::now() < self.deadline,
             "no thread ran within {FLIP_TIMEOUT:?} where such a fault could hit it; give the node work to do"
         );
-        Ok(LoopStep::Wait(POLL_INTERVAL))
+        Ok(StopLoopControl::Wait(POLL_INTERVAL))
     }
 
     /// Single-steps the thread until the flip is applied or the thread reaches a system call.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tracer::SerializableOsString;
-use tracer::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
 
 /// A fault that makes chosen system calls of a running service fail for as long as it lasts.
 #[derive(Clone, Serialize, Deserialize)]
@@ -79,8 +79,12 @@ impl<T: TraceeSet> StopHandler for SyscallFailer<'_, T> {
         &mut self.processes
     }
 
-    fn next_step(&mut self) -> Result<LoopStep<()>> {
-        Ok(if self.is_over.load(Ordering::Relaxed) { LoopStep::Finish(()) } else { LoopStep::Wait(POLL_INTERVAL) })
+    fn next_step(&mut self) -> Result<StopLoopControl<()>> {
+        Ok(if self.is_over.load(Ordering::Relaxed) {
+            StopLoopControl::Finish(())
+        } else {
+            StopLoopControl::Wait(POLL_INTERVAL)
+        })
     }
 
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<()>> {

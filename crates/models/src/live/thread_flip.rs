@@ -7,7 +7,7 @@ use anyhow::Result;
 use linux::maps;
 use linux::tracee::{Tracee, TraceeStop};
 use tracer::objects::CodeLocation;
-use translator::{DecodedInstruction, StateWord};
+use translator::{DecodedInstruction, RegisterOrMemoryWord};
 
 /// The result of one attempt to flip bits in a stopped thread.
 pub enum FlipAttempt {
@@ -65,7 +65,7 @@ pub fn flip_stopped_thread(
     }
     let [old, new] = match flip.word.modify(tracee, |old| flip.corrupt(old, context.spec.bits.stuck_at)) {
         // Another thread may have unmapped the memory since it was chosen.
-        Err(_) if matches!(flip.word, StateWord::Memory(_)) => return Ok(FlipAttempt::Missed),
+        Err(_) if matches!(flip.word, RegisterOrMemoryWord::Memory(_)) => return Ok(FlipAttempt::Missed),
         values => values?,
     };
     tracee.flush_registers()?;

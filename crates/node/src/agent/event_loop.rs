@@ -9,7 +9,7 @@ use crate::jobs::ProcessLauncher;
 use crate::limits::LimitedResource;
 use crate::processes::{self, NodeProcesses};
 use crate::protocol::{
-    NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentResponse, NodeJob, NumberedRequest,
+    NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse, NodeJob,
 };
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
@@ -113,7 +113,7 @@ impl<'a> NodeAgent<'a> {
             self.poll_external_node()?;
             let mut has_request = ready.has_request;
             while has_request {
-                let Some(NumberedRequest { id, request }) = self.channel.receive()? else { return Ok(()) };
+                let Some(NodeAgentRequestWithId { id, request }) = self.channel.receive()? else { return Ok(()) };
                 if let Some(result) = self.handle_request(id, request).transpose() {
                     reply(self.channel, id, result)?;
                 }

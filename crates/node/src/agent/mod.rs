@@ -13,7 +13,7 @@ use crate::external::ExternalNode;
 use crate::host_resources::HostResources;
 use crate::jobs::ProcessLauncher;
 use crate::limits::NodeLimits;
-use crate::protocol::{NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentResponse, NumberedRequest};
+use crate::protocol::{NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse};
 use crate::{child, host_network};
 use anyhow::{Result, bail};
 use channel::JsonLinesChannel;
@@ -62,7 +62,7 @@ fn run(
     external: Option<ExternalNode>,
     set_up: impl FnOnce(NodeAgentConfig, PipeWriter) -> Result<LauncherAndDisk>,
 ) -> Result<()> {
-    let Some(NumberedRequest { id, request }) = channel.receive()? else { return Ok(()) };
+    let Some(NodeAgentRequestWithId { id, request }) = channel.receive()? else { return Ok(()) };
     let NodeAgentRequest::SetUp(config) = request else { bail!("the host is not set up") };
     let (log_reader, log_writer) = io::pipe()?;
     let set_up_host = || {
@@ -116,7 +116,7 @@ mod tests {
     fn an_agent_that_fails_sends_its_reason() {
         let (runner_end, agent_end) = UnixStream::pair().unwrap();
         let mut runner = JsonLinesChannel::new(runner_end);
-        runner.send(&NumberedRequest { id: 0, request: NodeAgentRequest::Wipe }).unwrap();
+        runner.send(&NodeAgentRequestWithId { id: 0, request: NodeAgentRequest::Wipe }).unwrap();
         assert_eq!(run_and_report(agent_end, None, |_, _| unreachable!()), 1);
         let message = runner.receive().unwrap();
         assert!(matches!(message, Some(NodeAgentMessage::Failed(reason)) if reason == "the host is not set up"));

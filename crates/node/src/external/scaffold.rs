@@ -8,23 +8,23 @@ use std::fmt::Write;
 use std::path::Path;
 
 /// A popular server that can be recognised by its image or its port.
-struct KnownServer {
+struct WellKnownServerImage {
     images: &'static [&'static str],
     port: u16,
     /// The kind of workload that speaks the server's protocol, if faultload has one.
     workload: Option<&'static str>,
 }
 
-const KNOWN_SERVERS: [KnownServer; 9] = [
-    KnownServer { images: &["nginx", "httpd", "caddy", "traefik"], port: 80, workload: Some("http") },
-    KnownServer { images: &["redis", "valkey"], port: 6379, workload: Some("redis") },
-    KnownServer { images: &["etcd"], port: 2379, workload: Some("etcd") },
-    KnownServer { images: &["postgres"], port: 5432, workload: Some("postgres") },
-    KnownServer { images: &["mysql", "mariadb"], port: 3306, workload: None },
-    KnownServer { images: &["mongo"], port: 27017, workload: None },
-    KnownServer { images: &["rabbitmq"], port: 5672, workload: None },
-    KnownServer { images: &["kafka"], port: 9092, workload: None },
-    KnownServer { images: &["memcached"], port: 11211, workload: None },
+const KNOWN_SERVERS: [WellKnownServerImage; 9] = [
+    WellKnownServerImage { images: &["nginx", "httpd", "caddy", "traefik"], port: 80, workload: Some("http") },
+    WellKnownServerImage { images: &["redis", "valkey"], port: 6379, workload: Some("redis") },
+    WellKnownServerImage { images: &["etcd"], port: 2379, workload: Some("etcd") },
+    WellKnownServerImage { images: &["postgres"], port: 5432, workload: Some("postgres") },
+    WellKnownServerImage { images: &["mysql", "mariadb"], port: 3306, workload: None },
+    WellKnownServerImage { images: &["mongo"], port: 27017, workload: None },
+    WellKnownServerImage { images: &["rabbitmq"], port: 5672, workload: None },
+    WellKnownServerImage { images: &["kafka"], port: 9092, workload: None },
+    WellKnownServerImage { images: &["memcached"], port: 11211, workload: None },
 ];
 /// The number of seconds from one generated fault to the next.
 const FAULT_INTERVAL_SECONDS: usize = 10;

@@ -6,7 +6,7 @@ use super::inputs::InputHash;
 use crate::plan::CampaignPlan;
 use crate::worker::protocol::{GoldenProfile, WorkerSetup};
 use anyhow::Result;
-use campaign::{CampaignManifest, IdentityField};
+use campaign::{CampaignIdentityField, CampaignManifest};
 use models::CampaignSpec;
 use results::CampaignMetadata;
 use serde::{Deserialize, Serialize};
@@ -62,31 +62,37 @@ impl CampaignManifest for ProgramManifest {
         })
     }
 
-    fn identity_fields(&self) -> Vec<IdentityField> {
+    fn identity_fields(&self) -> Vec<CampaignIdentityField> {
         let Self { spec, golden, plan, .. } = self;
         // In timed mode a run may or may not get to read a file, so only the files that every run uses are compared.
         let is_compared = |path| !self.is_timed() || path == &self.program || Some(path) == spec.stdin.as_ref();
         let inputs = self.hashes.iter().filter(|input| is_compared(&input.path));
         let inputs = inputs.map(|input| (input.path.to_string_lossy().into_owned(), json!(input.hash)));
         let mut fields = vec![
-            IdentityField::single("their seeds differ", json!(spec.seed)),
-            IdentityField::single("their working directories differ", json!(spec.directory)),
-            IdentityField::single("their commands or options differ", json!(spec)),
-            IdentityField::single("only one is in timed mode", json!(self.is_timed())),
-            IdentityField::named("their golden runs read files that differ", inputs),
+            CampaignIdentityField::single("their seeds differ", json!(spec.seed)),
+            CampaignIdentityField::single("their working directories differ", json!(spec.directory)),
+            CampaignIdentityField::single("their commands or options differ", json!(spec)),
+            CampaignIdentityField::single("only one is in timed mode", json!(self.is_timed())),
+            CampaignIdentityField::named("their golden runs read files that differ", inputs),
         ];
         if !self.is_timed() {
             let variables = self.environment.iter().map(|variable| (variable.name(), json!(variable)));
             fields.extend([
-                IdentityField::named("their golden runs had variables that differ, which `env -i` avoids", variables),
-                IdentityField::single(CPU_MISMATCH_MESSAGE, json!(golden.conditions.cpuid)),
+                CampaignIdentityField::named(
+                    "their golden runs had variables that differ, which `env -i` avoids",
+                    variables,
+                ),
+                CampaignIdentityField::single(CPU_MISMATCH_MESSAGE, json!(golden.conditions.cpuid)),
             ]);
         }
         let instructions = golden.instructions.filter(|_| golden.is_deterministic);
         fields.extend([
-            IdentityField::single("their golden runs have different results", json!(golden.digest)),
-            IdentityField::single("their golden runs take different numbers of instructions", json!(instructions)),
-            IdentityField::single(
+            CampaignIdentityField::single("their golden runs have different results", json!(golden.digest)),
+            CampaignIdentityField::single(
+                "their golden runs take different numbers of instructions",
+                json!(instructions),
+            ),
+            CampaignIdentityField::single(
                 "their golden runs offer different faults; --on gives all shards one list",
                 json!(plan),
             ),

@@ -5,7 +5,7 @@ use tracer::run::{HangReason, Termination};
 
 /// Where an exact-mode run stands once its fault has stopped acting.
 #[derive(Debug, PartialEq)]
-pub enum FaultProgress {
+pub enum RunStateAfterFault {
     /// The fault changed nothing, so the run says nothing about the program, however it ends.
     NotInjected,
     /// The fault was applied, and the run has already ended in this way.
@@ -14,7 +14,7 @@ pub enum FaultProgress {
     Running,
 }
 
-impl FaultProgress {
+impl RunStateAfterFault {
     /// Classifies a run whose fault has stopped acting. `termination` is how the run ended meanwhile, if it did.
     pub fn new(was_applied: bool, termination: Option<Termination>, is_over_budget: bool) -> Self {
         match termination {
@@ -109,19 +109,22 @@ mod tests {
     fn a_fault_that_changed_nothing_is_not_injected_however_the_run_ends() {
         for termination in [None, Some(SUCCESS), Some(signal(libc::SIGSEGV))] {
             for is_over_budget in [false, true] {
-                assert_eq!(FaultProgress::new(false, termination, is_over_budget), FaultProgress::NotInjected);
+                assert_eq!(
+                    RunStateAfterFault::new(false, termination, is_over_budget),
+                    RunStateAfterFault::NotInjected
+                );
             }
         }
     }
 
     #[test]
     fn a_fault_that_was_applied_hangs_a_run_only_if_that_has_not_ended() {
-        assert_eq!(FaultProgress::new(true, None, false), FaultProgress::Running);
+        assert_eq!(RunStateAfterFault::new(true, None, false), RunStateAfterFault::Running);
         assert_eq!(
-            FaultProgress::new(true, None, true),
-            FaultProgress::Ended(Termination::Hang(HangReason::Instructions))
+            RunStateAfterFault::new(true, None, true),
+            RunStateAfterFault::Ended(Termination::Hang(HangReason::Instructions))
         );
-        assert_eq!(FaultProgress::new(true, Some(SUCCESS), true), FaultProgress::Ended(SUCCESS));
+        assert_eq!(RunStateAfterFault::new(true, Some(SUCCESS), true), RunStateAfterFault::Ended(SUCCESS));
     }
 
     fn terminations() -> impl Strategy<Value = Termination> {

@@ -1,7 +1,7 @@
 //! The marks `leaked` and `damaged`: the harm that a run did before it crashed, hung or reported an error.
 
 use super::OutputComparator;
-use super::outputs::OutputState;
+use super::outputs::FinalRunOutputs;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use sandbox::PathState;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 /// The two kinds of harm that a run which crashed, hung or reported an error may have done first.
 #[derive(Debug, Default, PartialEq)]
-pub struct HarmMarks {
+pub struct LeakedAndDamagedFlags {
     /// Whether the run put out wrong bytes.
     pub leaked: bool,
     /// Whether the run destroyed data that existed before it.
@@ -20,9 +20,9 @@ pub struct HarmMarks {
 }
 
 /// When the golden run first and last modified each path, as positions in the sequence of all its modifications.
-pub struct ModificationSpans(FxHashMap<PathBuf, RangeInclusive<usize>>);
+pub struct FileModificationSpans(FxHashMap<PathBuf, RangeInclusive<usize>>);
 
-impl ModificationSpans {
+impl FileModificationSpans {
     pub fn new(modified: &[PathBuf]) -> Self {
         let mut spans = FxHashMap::<_, RangeInclusive<usize>>::default();
         for (index, path) in modified.iter().enumerate() {
@@ -39,20 +39,20 @@ impl ModificationSpans {
 
 /// Decides the marks of faulted runs by comparing what they left behind with what the golden run left.
 pub struct DamageAssessor<'a> {
-    pub golden: &'a OutputState,
+    pub golden: &'a FinalRunOutputs,
     pub comparator: &'a OutputComparator,
-    pub modification_spans: &'a ModificationSpans,
+    pub modification_spans: &'a FileModificationSpans,
 }
 
 impl DamageAssessor<'_> {
     /// Decides whether a run leaked and whether it damaged. `at_fault` holds what the run had written before its fault.
-    pub fn marks(&self, actual: &OutputState, at_fault: &OutputState) -> Result<HarmMarks> {
-        Ok(HarmMarks { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
+    pub fn marks(&self, actual: &FinalRunOutputs, at_fault: &FinalRunOutputs) -> Result<LeakedAndDamagedFlags> {
+        Ok(LeakedAndDamagedFlags { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
     }
 
     /// Whether stdout or a file holds a wrong byte. A byte is not wrong if it was in that place before the run or
     /// before the fault.
-    fn has_leaked(&self, actual: &OutputState, at_fault: &OutputState) -> Result<bool> {
+    fn has_leaked(&self, actual: &FinalRunOutputs, at_fault: &FinalRunOutputs) -> Result<bool> {
         let golden = self.golden;
         if !self.comparator.is_prefix_of(&actual.stdout, &golden.stdout)?
             && has_unexpected_byte(&actual.stdout, &[&golden.stdout, &at_fault.stdout], false)?
@@ -79,7 +79,7 @@ impl DamageAssessor<'_> {
 
     /// Whether a file that existed before the run has lost its old content, without having its new content or a
     /// complete replacement.
-    fn has_damaged(&self, actual: &OutputState) -> Result<bool> {
+    fn has_damaged(&self, actual: &FinalRunOutputs) -> Result<bool> {
         for (path, change) in actual.changes.iter().filter(|(_, change)| change.before.content().is_some()) {
             let holds = |wanted| self.has_same_content(&change.after, wanted);
             let is_lost = !holds(&change.before)? && !holds(self.golden.final_entry(path, &change.before))?;
@@ -93,7 +93,7 @@ impl DamageAssessor<'_> {
     /// Whether the data of a lost file survives elsewhere. Its replacement is every file that the golden run had begun
     /// to write by the time that it last modified the lost one. If the golden run writes no files at all, the
     /// replacement is stdout.
-    fn is_replaced(&self, lost: &Path, actual: &OutputState) -> Result<bool> {
+    fn is_replaced(&self, lost: &Path, actual: &FinalRunOutputs) -> Result<bool> {
         let spans = self.modification_spans;
         let deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
         let mut written = self.golden.changes.iter().filter(|(_, change)| change.after.content().is_some()).peekable();
@@ -157,11 +157,11 @@ mod tests {
     type Left<'a> = (&'a str, &'a [(&'a str, Option<&'a str>, Option<&'a str>)]);
 
     const NOTHING: Left = ("", &[]);
-    const HARMLESS: HarmMarks = HarmMarks { leaked: false, damaged: false };
-    const LEAKED: HarmMarks = HarmMarks { leaked: true, damaged: false };
-    const DAMAGED: HarmMarks = HarmMarks { leaked: false, damaged: true };
+    const HARMLESS: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: false, damaged: false };
+    const LEAKED: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: true, damaged: false };
+    const DAMAGED: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: false, damaged: true };
 
-    fn store(directory: &Path, (stdout, files): Left) -> OutputState {
+    fn store(directory: &Path, (stdout, files): Left) -> FinalRunOutputs {
         let file_with = |text: &str| {
             let path = directory.join(blake3::hash(text.as_bytes()).to_string());
             fs::write(&path, text).unwrap();
@@ -173,21 +173,21 @@ mod tests {
         let changes = files
             .iter()
             .map(|&(name, before, after)| (name.into(), FileChange { before: state(before), after: state(after) }));
-        OutputState { stdout: file_with(stdout), changes: changes.collect() }
+        FinalRunOutputs { stdout: file_with(stdout), changes: changes.collect() }
     }
 
     /// The golden run is taken to have modified its files in the order in which they are listed.
-    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> HarmMarks {
+    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> LeakedAndDamagedFlags {
         let directory = tempfile::tempdir().unwrap();
         let modified: Vec<_> = golden.1.iter().map(|(name, ..)| PathBuf::from(name)).collect();
         let [golden, at_fault, actual] = [golden, at_fault, actual].map(|left| store(directory.path(), left));
         let comparator = &OutputComparator::new(&OutputComparisonOptions::default(), Path::new("/")).unwrap();
         let assessor =
-            DamageAssessor { golden: &golden, comparator, modification_spans: &ModificationSpans::new(&modified) };
+            DamageAssessor { golden: &golden, comparator, modification_spans: &FileModificationSpans::new(&modified) };
         assessor.marks(&actual, &at_fault).unwrap()
     }
 
-    fn marks(golden: Left, actual: Left) -> HarmMarks {
+    fn marks(golden: Left, actual: Left) -> LeakedAndDamagedFlags {
         marks_with_fault_at(golden, NOTHING, actual)
     }
 
@@ -229,7 +229,7 @@ mod tests {
         for text in [None, Some(""), Some("new"), Some("ned text")] {
             assert_eq!(left(text), DAMAGED, "{text:?}");
         }
-        assert_eq!(left(Some("garbage!")), HarmMarks { leaked: true, damaged: true });
+        assert_eq!(left(Some("garbage!")), LeakedAndDamagedFlags { leaked: true, damaged: true });
     }
 
     #[test]

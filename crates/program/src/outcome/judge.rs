@@ -1,7 +1,7 @@
 //! Gathers the evidence about a faulted run, and judges it against the golden run.
 
 use super::classification::RunEvidence;
-use super::damage::{DamageAssessor, HarmMarks, ModificationSpans};
+use super::damage::{DamageAssessor, FileModificationSpans, LeakedAndDamagedFlags};
 use super::{OutputCheckCommand, OutputComparator, RunOutputs, guard_reports};
 use anyhow::Result;
 use models::OutputComparisonOptions;
@@ -18,7 +18,7 @@ pub struct OutcomeJudge {
     pub check: Option<OutputCheckCommand>,
     /// The errors that the program's guard reports even without a fault, which do not count as detections.
     golden_reports: Vec<String>,
-    modification_spans: ModificationSpans,
+    modification_spans: FileModificationSpans,
 }
 
 /// The outcome of a faulted run, with its marks and the reasons for it.
@@ -53,7 +53,7 @@ impl OutcomeJudge {
             golden_termination,
             comparator,
             check,
-            modification_spans: ModificationSpans::new(modified),
+            modification_spans: FileModificationSpans::new(modified),
         })
     }
 
@@ -93,20 +93,26 @@ impl OutcomeJudge {
             return Ok(JudgedOutcome { outcome, leaked: false, damaged: false, differences: errors, mechanism });
         }
         let differences = actual.state.differences(&self.golden.state, &self.comparator)?;
-        let HarmMarks { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
+        let LeakedAndDamagedFlags { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
         Ok(JudgedOutcome { outcome, leaked, damaged, differences, mechanism })
     }
 
     /// Finds the harm that a run did before it stopped. Results that the check command accepts have done none.
-    fn marks(&self, launcher: &ProgramLauncher, actual: &RunOutputs, at_fault: &RunFiles) -> Result<HarmMarks> {
+    fn marks(
+        &self,
+        launcher: &ProgramLauncher,
+        actual: &RunOutputs,
+        at_fault: &RunFiles,
+    ) -> Result<LeakedAndDamagedFlags> {
         let assessor = DamageAssessor {
             golden: &self.golden.state,
             comparator: &self.comparator,
             modification_spans: &self.modification_spans,
         };
         let marks = assessor.marks(&actual.state, &RunOutputs::collect(at_fault, &self.comparator).state)?;
-        let is_excused =
-            marks != HarmMarks::default() && self.check.is_some() && self.output_errors(launcher, actual)?.is_empty();
-        Ok(if is_excused { HarmMarks::default() } else { marks })
+        let is_excused = marks != LeakedAndDamagedFlags::default()
+            && self.check.is_some()
+            && self.output_errors(launcher, actual)?.is_empty();
+        Ok(if is_excused { LeakedAndDamagedFlags::default() } else { marks })
     }
 }

@@ -13,7 +13,7 @@ mod judge;
 mod outputs;
 
 pub use check::OutputCheckCommand;
-pub use classification::FaultProgress;
+pub use classification::RunStateAfterFault;
 pub use comparison::OutputComparator;
 pub use judge::{JudgedOutcome, OutcomeJudge};
 pub use outputs::RunOutputs;

@@ -20,11 +20,11 @@ const EXCERPT_BYTES_BEFORE: u64 = 8;
 pub struct RunOutputs {
     /// The run's streams and file tree, which keep the paths in `state` readable.
     pub files: RunFiles,
-    pub state: OutputState,
+    pub state: FinalRunOutputs,
 }
 
 /// The stdout of a run and the final state of the files that it changed, as paths from which they can be read.
-pub struct OutputState {
+pub struct FinalRunOutputs {
     pub stdout: PathBuf,
     /// The changes to files, apart from those that `--ignore` matches.
     pub changes: FileChanges,
@@ -34,7 +34,7 @@ impl RunOutputs {
     pub fn collect(files: &RunFiles, comparator: &OutputComparator) -> Self {
         let mut changes = files.tree.changes();
         changes.retain(|path, _| !comparator.ignored.matches(path));
-        Self { files: files.clone(), state: OutputState { stdout: proc_fd_path(&*files.stdout), changes } }
+        Self { files: files.clone(), state: FinalRunOutputs { stdout: proc_fd_path(&*files.stdout), changes } }
     }
 
     /// Whether the run printed nothing and changed no file.
@@ -59,7 +59,7 @@ impl RunOutputs {
     }
 }
 
-impl OutputState {
+impl FinalRunOutputs {
     /// Returns what the run left at `path`, given what was there before the run.
     pub fn final_entry<'a>(&'a self, path: &Path, before: &'a PathState) -> &'a PathState {
         self.changes.get(path).map_or(before, |change| &change.after)

@@ -3,7 +3,7 @@
 use super::figures::{
     ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonFigures, ComparisonSection, TableCaption,
 };
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::outcome_counts::OutcomeOrMark::{self, Damaged, Leaked, Outcome};
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{format_count, format_number};
@@ -119,7 +119,8 @@ fn weighted_column(key: &str, variants: &[CampaignVariant], counted: &[OutcomeOr
         // A wall-clock time is too uncertain a weight for a significance test.
         let p_value = (counts_instructions(variant) && baseline_share.total > 0.0)
             .then(|| significance::weighted_poisson_test((share, weight), (baseline_share, 1.0)));
-        let weighted = Estimate::of_proportion(share).map(|share| share.map(|end| end * weight * WEIGHTED_FAULTS));
+        let weighted =
+            EstimateWithInterval::of_proportion(share).map(|share| share.map(|end| end * weight * WEIGHTED_FAULTS));
         ComparisonCell::with_interval(weighted, format_number, p_value)
     })
 }

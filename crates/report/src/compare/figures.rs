@@ -1,6 +1,6 @@
 //! The variants that are compared, and the cells, columns and tables that hold their figures.
 
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::humanize::{escape_control, format_percent};
 use crate::report_tables::TableCell;
 use results::significance::{self, Proportion};
@@ -54,7 +54,11 @@ impl ComparisonCell {
         Self { value, shown: value.map_or("-".into(), format).into(), ..Self::default() }
     }
 
-    pub fn with_interval(estimate: Option<Estimate>, format: impl Fn(f64) -> String, p_value: Option<f64>) -> Self {
+    pub fn with_interval(
+        estimate: Option<EstimateWithInterval>,
+        format: impl Fn(f64) -> String,
+        p_value: Option<f64>,
+    ) -> Self {
         let Some(estimate) = estimate else { return Self::plain(None, format) };
         Self {
             value: Some(estimate.value),
@@ -67,7 +71,7 @@ impl ComparisonCell {
     /// Makes the cell for a share, which is tested against the baseline's with Fisher's exact test.
     pub fn from_proportion(proportion: Proportion, baseline: Proportion) -> Self {
         let p_value = (baseline.total > 0.0).then(|| significance::fisher_exact_test(proportion, baseline));
-        Self::with_interval(Estimate::of_proportion(proportion), format_percent, p_value)
+        Self::with_interval(EstimateWithInterval::of_proportion(proportion), format_percent, p_value)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::figures::{
     ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonFigures, ComparisonSection, TableCaption,
 };
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::service_rows::{SensorTotals, UserMeasure};
 use crate::digest::summary::ServiceSummary;
 use crate::humanize::{format_count, format_number, format_percent};
@@ -76,7 +76,7 @@ fn mean_column(
         let mean = variant.mean(&figure);
         let can_test = mean.is_some() && baseline.mean(&figure).is_some();
         let p_value = significance::welch_t_test(&values, &baseline.values(&figure)).filter(|_| can_test);
-        let estimate = significance::estimate_mean(&values).map(Estimate::from);
+        let estimate = significance::estimate_mean(&values).map(EstimateWithInterval::from);
         match estimate.filter(|estimate| mean.is_some() && estimate.low < estimate.high) {
             Some(mut estimate) => {
                 if kind == FigureKind::Share {

@@ -4,13 +4,13 @@ use results::significance::Proportion;
 
 /// A measured value with the ends of its 95% confidence interval.
 #[derive(Clone, Copy, Default)]
-pub struct Estimate {
+pub struct EstimateWithInterval {
     pub value: f64,
     pub low: f64,
     pub high: f64,
 }
 
-impl Estimate {
+impl EstimateWithInterval {
     /// Estimates a share with Wilson's score interval, as the `summary` view does. There is none if the total is 0.
     pub fn of_proportion(proportion: Proportion) -> Option<Self> {
         proportion.estimate().map(Self::from)
@@ -22,7 +22,7 @@ impl Estimate {
     }
 }
 
-impl From<[f64; 3]> for Estimate {
+impl From<[f64; 3]> for EstimateWithInterval {
     fn from([value, low, high]: [f64; 3]) -> Self {
         Self { value, low, high }
     }

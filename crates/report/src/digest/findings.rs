@@ -1,7 +1,7 @@
 //! A campaign's findings. A finding is a group of faults that did the same kind of harm at the same place.
 
 use super::code_sites::SimilarFaults;
-use super::rows::{WithColumns, null_as_default};
+use super::rows::{TypedRowWithJson, null_as_default};
 use super::statistics::CampaignStatistics;
 use anyhow::Result;
 use results::{InjectionOutcome, ResultsFile};
@@ -49,7 +49,7 @@ impl CallSiteFinding {
 
 /// A group of faults that did the same kind of harm at the same place, with one of them as an example.
 pub struct Finding {
-    pub example: WithColumns<ExampleFault>,
+    pub example: TypedRowWithJson<ExampleFault>,
     /// How many faults the finding stands for, including the example.
     pub faults: u64,
     /// The distinct kinds of those faults, separated by commas. It is empty unless they were injected into calls.
@@ -104,7 +104,7 @@ impl WorstFindings {
         let mut shown = Vec::new();
         for (group, kinds) in groups.into_iter().take(max_shown) {
             let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {}", group.first_id);
-            if let Some(example) = WithColumns::read_all(file, &sql)?.pop() {
+            if let Some(example) = TypedRowWithJson::read_all(file, &sql)?.pop() {
                 shown.push(Finding { example, faults: group.count, kinds });
             }
         }

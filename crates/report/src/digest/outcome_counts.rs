@@ -1,6 +1,6 @@
 //! Counts of injected faults by their outcome.
 
-use super::estimate::Estimate;
+use super::estimate::EstimateWithInterval;
 use results::InjectionOutcome::{self, Correct, Crash, Detected, Hang, NotInjected, Silent};
 use results::significance::Proportion;
 
@@ -51,9 +51,13 @@ impl OutcomeCounts {
     }
 
     /// Estimates the share of the faults that have this outcome. Without faults the interval runs from 0 to 1.
-    pub fn estimate(self, outcome: InjectionOutcome) -> Estimate {
+    pub fn estimate(self, outcome: InjectionOutcome) -> EstimateWithInterval {
         let proportion = Proportion { hits: self.count(outcome), total: self.total() };
-        Estimate::of_proportion(proportion).unwrap_or(Estimate { value: 0.0, low: 0.0, high: 1.0 })
+        EstimateWithInterval::of_proportion(proportion).unwrap_or(EstimateWithInterval {
+            value: 0.0,
+            low: 0.0,
+            high: 1.0,
+        })
     }
 }
 

@@ -8,12 +8,12 @@ use serde_json::{Map, Value as Json};
 use std::ops::Deref;
 
 /// A typed row together with all of its columns as JSON, for the views that the JSON report copies whole.
-pub struct WithColumns<T> {
+pub struct TypedRowWithJson<T> {
     row: T,
     pub columns: Map<String, Json>,
 }
 
-impl<T: DeserializeOwned> WithColumns<T> {
+impl<T: DeserializeOwned> TypedRowWithJson<T> {
     /// Runs a query, and reads each of its rows both as a `T` and as JSON.
     pub fn read_all(file: &ResultsFile, sql: &str) -> Result<Vec<Self>> {
         let mut rows = Vec::new();
@@ -25,7 +25,7 @@ impl<T: DeserializeOwned> WithColumns<T> {
     }
 }
 
-impl<T> Deref for WithColumns<T> {
+impl<T> Deref for TypedRowWithJson<T> {
     type Target = T;
 
     fn deref(&self) -> &T {

@@ -3,10 +3,12 @@
 use super::borderlines::{self, BorderlineRun};
 use super::campaign::CampaignDigest;
 use super::invocation::to_rerun_command;
-use super::rows::WithColumns;
+use super::rows::TypedRowWithJson;
 use super::service::ServiceDigest;
 use super::service_rows::{FaultFiring, RemoteHost};
-use super::summary::{CampaignSummary, CommonSummary, ExperimentSettings, SUMMARY_SQL, ServiceSummary, read_about};
+use super::summary::{
+    CampaignSummary, ExperimentSettings, SUMMARY_SQL, ServiceSummary, SharedSummaryColumns, read_about,
+};
 use crate::humanize::{file_name, sanitize_line};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
@@ -23,7 +25,7 @@ pub struct RunReport {
     pub label: String,
     /// The path of the results file.
     pub path: String,
-    pub common: CommonSummary,
+    pub common: SharedSummaryColumns,
     /// Every column of the run's summary, including the user's own measures.
     pub summary_columns: Map<String, Json>,
     pub verdict: Verdict,
@@ -31,11 +33,11 @@ pub struct RunReport {
     pub facts: Vec<(String, String)>,
     /// The run's notes, in the order in which they were recorded.
     pub notes: Vec<RunNote>,
-    pub kind: RunKind,
+    pub kind: CampaignOrServiceDigest,
 }
 
 /// The part of a run's report that differs between a fault injection campaign and a service experiment.
-pub enum RunKind {
+pub enum CampaignOrServiceDigest {
     Campaign(Box<CampaignRun>),
     Service(Box<ServiceRun>),
 }
@@ -56,7 +58,7 @@ pub struct ServiceRun {
     pub summary: ServiceSummary,
     pub firings: Vec<FaultFiring>,
     /// The remote machines that ran some of the nodes.
-    pub hosts: Vec<WithColumns<RemoteHost>>,
+    pub hosts: Vec<TypedRowWithJson<RemoteHost>>,
     /// The timeline and the tables, if [`RunReport::read_detail`] has been called.
     pub detail: Option<ServiceDigest>,
 }
@@ -131,7 +133,7 @@ impl RunReport {
             variant: &'a str,
         }
         let VariantName { variant } = row.read()?;
-        let common: CommonSummary = read_about(file, variant)?;
+        let common: SharedSummaryColumns = read_about(file, variant)?;
         let kind = if file.is_service() {
             let run = ServiceRun {
                 settings: read_about(file, variant)?,
@@ -140,9 +142,13 @@ impl RunReport {
                 hosts: Vec::new(),
                 detail: None,
             };
-            RunKind::Service(Box::new(run))
+            CampaignOrServiceDigest::Service(Box::new(run))
         } else {
-            RunKind::Campaign(Box::new(CampaignRun { summary: row.read()?, borderlines: Vec::new(), detail: None }))
+            CampaignOrServiceDigest::Campaign(Box::new(CampaignRun {
+                summary: row.read()?,
+                borderlines: Vec::new(),
+                detail: None,
+            }))
         };
         Ok(Self {
             label: common.variant.clone(),
@@ -159,12 +165,12 @@ impl RunReport {
     /// Fills in the notes, firings, hosts and borderlines. The run's variant must be selected in the file.
     fn read_short_views(&mut self, file: &ResultsFile) -> Result<()> {
         match &mut self.kind {
-            RunKind::Service(service) => {
+            CampaignOrServiceDigest::Service(service) => {
                 self.notes = RunNote::read_all(file)?;
                 service.firings = FaultFiring::read_all(file)?;
-                service.hosts = WithColumns::read_all(file, "SELECT * FROM hosts")?;
+                service.hosts = TypedRowWithJson::read_all(file, "SELECT * FROM hosts")?;
             }
-            RunKind::Campaign(campaign) => {
+            CampaignOrServiceDigest::Campaign(campaign) => {
                 let notes = campaign.summary.notes.lines();
                 self.notes = notes.map(|note| RunNote { note: note.into(), fails: false }).collect();
                 if campaign.summary.faults <= borderlines::MAX_RUNS {
@@ -181,8 +187,8 @@ impl RunReport {
         file.select_variant(&self.common.variant)?;
         let started = self.fact("started").map(String::from);
         match &mut self.kind {
-            RunKind::Service(service) => service.detail = Some(ServiceDigest::read(file, is_brief)?),
-            RunKind::Campaign(campaign) => {
+            CampaignOrServiceDigest::Service(service) => service.detail = Some(ServiceDigest::read(file, is_brief)?),
+            CampaignOrServiceDigest::Campaign(campaign) => {
                 let digest = CampaignDigest::read(file, &campaign.summary, started.as_deref(), is_brief, hides_source)?;
                 campaign.detail = Some(digest);
             }
@@ -197,15 +203,15 @@ impl RunReport {
 
     pub fn campaign(&self) -> Option<&CampaignRun> {
         match &self.kind {
-            RunKind::Campaign(campaign) => Some(campaign),
-            RunKind::Service(_) => None,
+            CampaignOrServiceDigest::Campaign(campaign) => Some(campaign),
+            CampaignOrServiceDigest::Service(_) => None,
         }
     }
 
     pub fn service(&self) -> Option<&ServiceRun> {
         match &self.kind {
-            RunKind::Service(service) => Some(service),
-            RunKind::Campaign(_) => None,
+            CampaignOrServiceDigest::Service(service) => Some(service),
+            CampaignOrServiceDigest::Campaign(_) => None,
         }
     }
 
@@ -224,8 +230,8 @@ impl RunReport {
     /// Returns the name of the program under test, or that of the experiment if no program stands for the target.
     pub fn target_name(&self) -> String {
         let name = match &self.kind {
-            RunKind::Service(service) => service.settings.name.clone(),
-            RunKind::Campaign(campaign) => {
+            CampaignOrServiceDigest::Service(service) => service.settings.name.clone(),
+            CampaignOrServiceDigest::Campaign(campaign) => {
                 let path = shlex::Shlex::new(&campaign.summary.command).next().unwrap_or_default();
                 match (file_name(&path), self.fact("name")) {
                     // QEMU only hosts a machine, and faultload only hosts the programs of the standard benchmarks.

@@ -1,7 +1,7 @@
 //! The rows of a service experiment's views.
 
 use super::mechanisms::MAX_MECHANISMS;
-use super::rows::{WithColumns, null_as_default};
+use super::rows::{TypedRowWithJson, null_as_default};
 use anyhow::Result;
 use results::ResultsFile;
 use results::service::FailureMode;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// What one firing of a fault did to one node: a row of the `faults` view.
 #[derive(Deserialize)]
-pub struct FaultOnNode {
+pub struct FaultsViewRow {
     /// The number of the firing, which the rows for all of its nodes share.
     pub id: u64,
     pub kind: String,
@@ -116,7 +116,7 @@ pub enum RegisterAction {
 
 /// The first sign that a fault affected a node that it was not injected into: a row of the `spread` view.
 #[derive(Deserialize)]
-pub struct FailureSpread {
+pub struct FaultPropagationRow {
     /// The number of the firing.
     pub fault: u64,
     pub node: String,
@@ -211,10 +211,10 @@ pub struct RemoteHost {
 /// The tables about one run of a service experiment that both the terminal summary and the reports show.
 pub struct ServiceTables {
     /// The phases that had any operations, by firing and then by time.
-    pub phases: Vec<WithColumns<FaultPhase>>,
+    pub phases: Vec<TypedRowWithJson<FaultPhase>>,
     /// The proof that the history is not linearizable, in the order of sending. It is empty if there is none.
-    pub counterexample: Vec<WithColumns<CounterexampleOperation>>,
-    pub spread: Vec<WithColumns<FailureSpread>>,
+    pub counterexample: Vec<TypedRowWithJson<CounterexampleOperation>>,
+    pub spread: Vec<TypedRowWithJson<FaultPropagationRow>>,
     pub measures: Vec<UserMeasure>,
     pub detections: Vec<GuardDetections>,
     /// The commonest errors, starting with the most common.
@@ -228,9 +228,12 @@ impl ServiceTables {
 
     pub fn read(file: &ResultsFile) -> Result<Self> {
         Ok(Self {
-            phases: WithColumns::read_all(file, "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s")?,
-            counterexample: WithColumns::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
-            spread: WithColumns::read_all(file, "SELECT * FROM spread")?,
+            phases: TypedRowWithJson::read_all(
+                file,
+                "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s",
+            )?,
+            counterexample: TypedRowWithJson::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
+            spread: TypedRowWithJson::read_all(file, "SELECT * FROM spread")?,
             measures: UserMeasure::read_all(file)?,
             detections: GuardDetections::read_all(file)?,
             client_errors: file.rows(&format!(
@@ -248,7 +251,7 @@ impl ServiceTables {
     }
 
     /// Returns the earliest signs that faults spread to other nodes, in order of time.
-    pub fn earliest_spread(&self) -> Vec<&WithColumns<FailureSpread>> {
+    pub fn earliest_spread(&self) -> Vec<&TypedRowWithJson<FaultPropagationRow>> {
         let mut signs: Vec<_> = self.spread.iter().collect();
         signs.sort_by(|one, other| one.time_s.total_cmp(&other.time_s));
         signs.truncate(Self::MAX_SPREAD_ROWS);

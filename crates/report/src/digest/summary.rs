@@ -1,6 +1,6 @@
 //! A run's row of the views `summary` and `about`, whose columns differ between a campaign and a service.
 
-use super::estimate::Estimate;
+use super::estimate::EstimateWithInterval;
 use super::outcome_counts::{OutcomeCounts, OutcomeOrMark};
 use super::rows::null_as_default;
 use anyhow::Result;
@@ -20,7 +20,7 @@ pub fn read_about<T: DeserializeOwned>(file: &ResultsFile, variant: &str) -> Res
 
 /// The columns of the `about` view that campaigns and service experiments have in common.
 #[derive(Deserialize)]
-pub struct CommonSummary {
+pub struct SharedSummaryColumns {
     pub variant: String,
     pub seed: String,
     /// How long a campaign took, or how long a service was measured.
@@ -84,12 +84,12 @@ impl CampaignSummary {
     }
 
     /// Estimates the share of the injected faults that `faults` of them are. There is none if nothing was injected.
-    pub fn share(&self, faults: f64) -> Option<Estimate> {
-        Estimate::of_proportion(Proportion { hits: faults, total: self.injected() })
+    pub fn share(&self, faults: f64) -> Option<EstimateWithInterval> {
+        EstimateWithInterval::of_proportion(Proportion { hits: faults, total: self.injected() })
     }
 
     /// Estimates the share of the injected faults that neither caused silent data corruption nor leaked wrong output.
-    pub fn fail_silent(&self) -> Option<Estimate> {
+    pub fn fail_silent(&self) -> Option<EstimateWithInterval> {
         self.share(self.injected() - self.silent - self.leaked)
     }
 }
@@ -140,7 +140,7 @@ pub struct ServiceSummary {
 
 impl ServiceSummary {
     /// Estimates the share of the operations that succeeded. There is none if there were no operations.
-    pub fn availability(&self) -> Option<Estimate> {
-        Estimate::of_proportion(Proportion { hits: self.ok, total: self.operations })
+    pub fn availability(&self) -> Option<EstimateWithInterval> {
+        EstimateWithInterval::of_proportion(Proportion { hits: self.ok, total: self.operations })
     }
 }

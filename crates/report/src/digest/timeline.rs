@@ -3,8 +3,8 @@
 //! A timeline can be updated again and again, to follow a run that is still going on.
 
 use super::name_map::{OrderedNameMap, get_or_insert_default};
-use super::rows::WithColumns;
-use super::service_rows::FaultOnNode;
+use super::rows::TypedRowWithJson;
+use super::service_rows::FaultsViewRow;
 use anyhow::Result;
 use results::ResultsFile;
 use results::service::{FailureMode, OperationOutcome};
@@ -61,7 +61,7 @@ pub struct ExperimentTimeline {
     pub duration_s: f64,
     /// The group of each node, by the node's name.
     pub nodes: OrderedNameMap<String>,
-    pub faults: Vec<WithColumns<FaultOnNode>>,
+    pub faults: Vec<TypedRowWithJson<FaultsViewRow>>,
     /// The samples in order of time, by sensor and then by node.
     pub sensors: OrderedNameMap<OrderedNameMap<Vec<SensorSample>>>,
     /// The log lines that are nearest to the start or the end of a fault, in order of time.
@@ -175,7 +175,7 @@ impl ExperimentTimeline {
         self.nodes = file.rows("SELECT node, node_group FROM nodes")?.into_iter().collect();
         // Sorting by length first puts web-10 after web-9.
         self.nodes.sort_by_cached_key(|name, group| (group.clone(), name.len(), name.clone()));
-        self.faults = WithColumns::read_all(file, "SELECT * FROM faults ORDER BY start_s, id")?;
+        self.faults = TypedRowWithJson::read_all(file, "SELECT * FROM faults ORDER BY start_s, id")?;
         self.read_operations(file)?;
         self.read_samples(file)?;
         self.read_logs(file, max_logs)
@@ -288,12 +288,12 @@ impl ExperimentTimeline {
         times
     }
 
-    pub fn applied_faults(&self) -> impl Iterator<Item = &FaultOnNode> + Clone {
+    pub fn applied_faults(&self) -> impl Iterator<Item = &FaultsViewRow> + Clone {
         self.faults.iter().map(|fault| &**fault).filter(|fault| fault.applied)
     }
 
     /// Returns the time during which a fault was active. One that was never undone lasts to the end of the record.
-    pub fn fault_window(&self, fault: &FaultOnNode) -> Range<f64> {
+    pub fn fault_window(&self, fault: &FaultsViewRow) -> Range<f64> {
         fault.start_s..fault.end_s.unwrap_or(self.recorded_s).max(fault.start_s)
     }
 

@@ -4,7 +4,7 @@
 //! Every position is a share from 0 to 1, measured from the left and from the bottom. A `class` is the CSS class that
 //! gives a shape its colour.
 
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
 use crate::digest::timeline::round_up_to_nice;
 use crate::humanize::format_percent;
@@ -183,8 +183,8 @@ pub fn outcome_bar(counts: OutcomeCounts) -> Markup {
 }
 
 /// Draws a share as a bar with whiskers for its confidence interval, on a scale from 0 to `scale_end`.
-pub fn interval_bar(class: &str, share: Estimate, scale_end: f64) -> Markup {
-    let Estimate { value, low, high } = share.map(|share| share / scale_end);
+pub fn interval_bar(class: &str, share: EstimateWithInterval, scale_end: f64) -> Markup {
+    let EstimateWithInterval { value, low, high } = share.map(|share| share / scale_end);
     html! {
         span.whisker aria-hidden="true" { i class=(class) style=(css_span(0.0..value)) {} b style=(css_span(low..high)) {} }
     }

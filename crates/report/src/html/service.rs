@@ -3,7 +3,7 @@
 use super::charts::css_span;
 use super::page::{scrollable, section, table};
 use super::timeline;
-use crate::digest::rows::WithColumns;
+use crate::digest::rows::TypedRowWithJson;
 use crate::digest::run::ServiceRun;
 use crate::digest::service::ServiceDigest;
 use crate::digest::service_rows::{CounterexampleOperation, RegisterAction, ServiceTables};
@@ -19,7 +19,7 @@ const IDLE_WIDTH: f64 = 1.0;
 
 /// Draws each operation of a counterexample as a bar from its request to its answer. The events are evenly spaced,
 /// since only their order matters to the proof and the bars would be specks if drawn to scale.
-fn counterexample_diagram(operations: &[WithColumns<CounterexampleOperation>]) -> Markup {
+fn counterexample_diagram(operations: &[TypedRowWithJson<CounterexampleOperation>]) -> Markup {
     let end_s = |operation: &CounterexampleOperation| operation.answered_s.unwrap_or(f64::MAX);
     let mut events: Vec<_> =
         operations.iter().flat_map(|operation| [Some(operation.sent_s), operation.answered_s]).flatten().collect();

@@ -4,7 +4,7 @@ use super::charts::{AxisScale, css_percent, css_span, legend, plot, stacked_colu
 use super::page::scrollable;
 use super::sensors;
 use super::timeline_layout::{TimelineLayout, caption};
-use crate::digest::service_rows::FaultOnNode;
+use crate::digest::service_rows::FaultsViewRow;
 use crate::digest::timeline::{ExperimentTimeline, FailureKind, LogLine, TimelineBucket};
 use crate::humanize::{format_compact, format_count, format_milliseconds, format_number, sanitize_line};
 use indexmap::IndexSet;
@@ -81,7 +81,7 @@ fn error_plot(layout: &TimelineLayout) -> Markup {
     }
 }
 
-fn fault_label(layout: &TimelineLayout, fault: &FaultOnNode) -> Markup {
+fn fault_label(layout: &TimelineLayout, fault: &FaultsViewRow) -> Markup {
     let kind = sanitize_line(&fault.kind, 60);
     html! {
         span.hit.repair[fault.corrective] style=(css_span(layout.fault_window(fault)))

@@ -1,7 +1,7 @@
 //! The time axis that all plots of a service experiment's timeline share.
 
 use super::charts;
-use crate::digest::service_rows::FaultOnNode;
+use crate::digest::service_rows::FaultsViewRow;
 use crate::digest::timeline::{ExperimentTimeline, TimelineBucket, round_up_to_nice};
 use crate::humanize::format_compact;
 use maud::{Markup, html};
@@ -33,7 +33,7 @@ impl<'a> TimelineLayout<'a> {
     }
 
     /// Returns the part of the axis in which a fault was active.
-    pub fn fault_window(&self, fault: &FaultOnNode) -> Range<f64> {
+    pub fn fault_window(&self, fault: &FaultsViewRow) -> Range<f64> {
         self.x_range(&self.timeline.fault_window(fault))
     }
 

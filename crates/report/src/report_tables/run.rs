@@ -1,8 +1,8 @@
 //! What reports show of any run: its key figures, and what it takes to repeat it.
 
 use super::table::format_interval;
-use crate::digest::estimate::Estimate;
-use crate::digest::run::{RunKind, RunReport, ServiceRun};
+use crate::digest::estimate::EstimateWithInterval;
+use crate::digest::run::{CampaignOrServiceDigest, RunReport, ServiceRun};
 use crate::digest::service_rows::UserMeasure;
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{
@@ -24,7 +24,7 @@ impl KeyFigure {
         Self { name: name.into(), value, remark: remark.into(), shows_harm: false }
     }
 
-    fn share(name: &str, share: Estimate) -> Self {
+    fn share(name: &str, share: EstimateWithInterval) -> Self {
         Self::new(name, format_percent(share.value), &format_interval(share))
     }
 
@@ -98,11 +98,11 @@ fn service_key_figures(service: &ServiceRun) -> Vec<KeyFigure> {
 /// Returns the figures that matter most about a run. A campaign that limited resources has none.
 pub fn key_figures(run: &RunReport) -> Vec<KeyFigure> {
     match &run.kind {
-        RunKind::Service(service) => service_key_figures(service),
-        RunKind::Campaign(campaign) if campaign.borderlines.is_empty() => {
+        CampaignOrServiceDigest::Service(service) => service_key_figures(service),
+        CampaignOrServiceDigest::Campaign(campaign) if campaign.borderlines.is_empty() => {
             campaign_key_figures(&campaign.summary, run.is_machine())
         }
-        RunKind::Campaign(_) => Vec::new(),
+        CampaignOrServiceDigest::Campaign(_) => Vec::new(),
     }
 }
 
@@ -129,7 +129,7 @@ pub fn reproduction_info(run: &RunReport) -> Vec<(&'static str, String)> {
     let fact = |name| run.fact(name).map(String::from);
     let mut rows = Vec::new();
     match &run.kind {
-        RunKind::Campaign(campaign) => {
+        CampaignOrServiceDigest::Campaign(campaign) => {
             let summary = &campaign.summary;
             let repeatable = if summary.repeatable {
                 "yes: the same command gives the same rows"
@@ -143,7 +143,7 @@ pub fn reproduction_info(run: &RunReport) -> Vec<(&'static str, String)> {
                 ("instructions", summary.instructions.map(format_count).unwrap_or_default()),
             ]);
         }
-        RunKind::Service(service) => {
+        CampaignOrServiceDigest::Service(service) => {
             rows.extend([("seed", run.common.seed.clone()), ("variables", format_variables(&service.settings.vars))]);
         }
     }

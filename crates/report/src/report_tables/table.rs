@@ -1,6 +1,6 @@
 //! A table in a form that can be rendered as HTML or as Markdown.
 
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::humanize::{format_percent, sanitize_line};
 use std::fmt;
 
@@ -22,7 +22,7 @@ pub struct TableCell {
 
 impl TableCell {
     /// Makes a cell that shows a value with its interval. `format` may add a percent sign, which only the value keeps.
-    pub fn with_interval(estimate: Estimate, format: impl Fn(f64) -> String) -> Self {
+    pub fn with_interval(estimate: EstimateWithInterval, format: impl Fn(f64) -> String) -> Self {
         let bare = |end: f64| format(end).trim_end_matches('%').to_owned();
         let interval = format!("{} to {}", bare(estimate.low), bare(estimate.high));
         Self { text: format(estimate.value), annotation: Some(interval), mark: None }
@@ -49,7 +49,7 @@ impl fmt::Display for TableCell {
 }
 
 /// Formats the confidence interval of a share, as in `12.3 to 14.5%`.
-pub fn format_interval(share: Estimate) -> String {
+pub fn format_interval(share: EstimateWithInterval) -> String {
     format!("{} to {}", format_percent(share.low).trim_end_matches('%'), format_percent(share.high))
 }
 

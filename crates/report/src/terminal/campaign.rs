@@ -3,7 +3,7 @@
 use super::coverage;
 use crate::digest::borderlines::BorderlineRun;
 use crate::digest::code_sites::{CodeSite, CodeSites, function_label, object_label};
-use crate::digest::estimate::Estimate;
+use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::findings::{CallSiteFinding, WorstFault};
 use crate::digest::name_map::OrderedNameMap;
 use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark, outcome_with_marks};
@@ -72,8 +72,9 @@ fn heading(run: &RunReport, summary: &CampaignSummary) -> String {
 
 fn outcomes(summary: &CampaignSummary) -> String {
     let Some(fail_silent) = summary.fail_silent() else { return String::new() };
-    let row = |name: &str, faults: Option<f64>, share: Option<Estimate>, meaning: &str| {
-        let interval = |share: Estimate| format!("{} to {}", format_percent(share.low), format_percent(share.high));
+    let row = |name: &str, faults: Option<f64>, share: Option<EstimateWithInterval>, meaning: &str| {
+        let interval =
+            |share: EstimateWithInterval| format!("{} to {}", format_percent(share.low), format_percent(share.high));
         vec![
             format!("  {name}"),
             faults.map(format_count).unwrap_or_default(),

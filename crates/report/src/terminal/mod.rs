@@ -7,7 +7,7 @@ mod service;
 
 pub use injection::describe_injection;
 
-use crate::digest::run::{RunKind, RunReport};
+use crate::digest::run::{CampaignOrServiceDigest, RunReport};
 use anyhow::Result;
 use results::ResultsFile;
 
@@ -15,8 +15,8 @@ use results::ResultsFile;
 pub fn summary_text(file: &ResultsFile) -> Result<String> {
     let run = RunReport::read_selected(file)?;
     let mut sections = match &run.kind {
-        RunKind::Campaign(campaign) => campaign::sections(file, &run, campaign)?,
-        RunKind::Service(service) => service::sections(file, &run, service)?,
+        CampaignOrServiceDigest::Campaign(campaign) => campaign::sections(file, &run, campaign)?,
+        CampaignOrServiceDigest::Service(service) => service::sections(file, &run, service)?,
     };
     sections.retain(|section| !section.is_empty());
     Ok(sections.join("\n"))

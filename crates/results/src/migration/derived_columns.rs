@@ -2,7 +2,7 @@
 //!
 //! The same expressions serve reading, upgrading and merging. SQLite evaluates only those that a query uses.
 
-use super::sentences::{self, FaultDescription, RunEnding};
+use super::sentences::{self, FaultDescription, ParsedEndingSentence};
 use crate::record::campaign::InjectionModel;
 use crate::rows::HexAddress;
 use rusqlite::functions::{Context, FunctionFlags};
@@ -72,9 +72,9 @@ fn register_fault_field<T: ToSql + 'static>(
 fn register_ending_field<T: ToSql + 'static>(
     connection: &Connection,
     column: &str,
-    field: fn(RunEnding) -> Option<T>,
+    field: fn(ParsedEndingSentence) -> Option<T>,
 ) -> Result<()> {
-    register_function(connection, column, 1, move |call| field(RunEnding::parse(text(call, 0)?)))
+    register_function(connection, column, 1, move |call| field(ParsedEndingSentence::parse(text(call, 0)?)))
 }
 
 fn register_function<T: ToSql>(

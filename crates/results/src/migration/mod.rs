@@ -15,4 +15,4 @@ mod views;
 
 pub use derived_columns::{register_functions, select_injection_rows};
 pub use upgrade::upgrade_campaign;
-pub use views::{CompatibilityViews, RunKind};
+pub use views::{CompatibilityViews, ResultsFileKind};

@@ -183,7 +183,7 @@ pub fn parse_time_s(model: InjectionModel, fault: &str) -> Option<f64> {
 
 /// The fields that a format-1 `ending` sentence states.
 #[derive(Debug, Default, PartialEq)]
-pub struct RunEnding<'a> {
+pub struct ParsedEndingSentence<'a> {
     /// The sentence up to its first comma, which for a crash is its cause.
     pub cause: &'a str,
     pub signal: Option<&'a str>,
@@ -191,7 +191,7 @@ pub struct RunEnding<'a> {
     pub denied: Option<&'a str>,
 }
 
-impl<'a> RunEnding<'a> {
+impl<'a> ParsedEndingSentence<'a> {
     /// Parses `exit 1` or `SIGSEGV (unmapped address)`, which a remark that begins with `, after` may follow.
     pub fn parse(ending: &'a str) -> Self {
         let (cause, remark) = ending.split_at(ending.find(',').unwrap_or(ending.len()));

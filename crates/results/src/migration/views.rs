@@ -9,12 +9,12 @@ use std::sync::OnceLock;
 
 /// Whether a results file holds a fault-injection campaign or a service experiment.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RunKind {
+pub enum ResultsFileKind {
     Campaign,
     Service,
 }
 
-impl RunKind {
+impl ResultsFileKind {
     /// The current schema for this kind of file. It is built once, since the web interface opens many files.
     fn current_schema(self) -> Result<&'static CurrentSchema> {
         static CAMPAIGN: OnceLock<CurrentSchema> = OnceLock::new();
@@ -39,7 +39,7 @@ pub struct CompatibilityViews {
 
 impl CompatibilityViews {
     /// Compares a file's views with the current ones, and prepares a query for each that falls short.
-    pub fn for_file(connection: &Connection, kind: RunKind, format: i32) -> Result<Self> {
+    pub fn for_file(connection: &Connection, kind: ResultsFileKind, format: i32) -> Result<Self> {
         let mut queries = BTreeMap::new();
         for view in &kind.current_schema()?.views {
             // A view that was broken by hand must not make the others unreadable. A query on it reports the error.

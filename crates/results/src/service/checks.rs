@@ -17,7 +17,7 @@ const BUDGET_PER_KEY: Duration = Duration::from_secs(60);
 
 /// What decides whether a run's history can be checked.
 #[derive(Deserialize)]
-struct CheckPreconditions {
+struct HistoryCheckPreconditions {
     checks: Option<ConsistencyCheck>,
     /// Whether the set was read at the end of the run.
     was_read: bool,
@@ -32,7 +32,7 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
             SELECT 1 FROM operation
             WHERE variant = ?1 AND outcome = 'ok' AND iif(checks = 'set', value NOTNULL, action = 'read')
         ) AS has_evidence FROM service WHERE variant = ?1";
-    let run: CheckPreconditions = connection.row(sql, [variant])?;
+    let run: HistoryCheckPreconditions = connection.row(sql, [variant])?;
     match run.checks {
         Some(_) if !run.has_evidence => {
             Ok(store_note(connection, variant, "No operation succeeded that could be checked.", false)?)

@@ -1,7 +1,7 @@
 //! Runs a program in exact mode, under the translator up to a chosen point, or natively to its end.
 
-use super::state::{AdvanceOutcome, ExactRun, ForkSharing};
-use crate::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use super::state::{AdvanceOutcome, ExactRun, StateSharedWithParent};
+use crate::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
 use crate::termination::{HangReason, Termination};
 use crate::x86_64;
 use anyhow::Result;
@@ -39,7 +39,7 @@ impl ExactRun {
                     .min(trigger.instructions)
                     .min(self.instructions() + SLICE_INSTRUCTIONS),
                 site: until.site.min(trigger.site),
-                before_syscall: until.before_syscall || self.sharing == ForkSharing::Everything,
+                before_syscall: until.before_syscall || self.sharing == StateSharedWithParent::Everything,
                 before_sync_point: until.before_sync_point,
                 single_step: trigger.single_step,
             };
@@ -111,9 +111,9 @@ impl StopHandler for NativeExecution<'_> {
         &mut self.run.tracee
     }
 
-    fn next_step(&mut self) -> Result<LoopStep<Termination>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<Termination>> {
         // The tracee's watchdog ends the wait.
-        Ok(LoopStep::Wait(Duration::MAX))
+        Ok(StopLoopControl::Wait(Duration::MAX))
     }
 
     fn on_stop(&mut self, _: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {

@@ -1,7 +1,7 @@
 //! Compares the state of a faulted run with that of a fault-free one, to find what is left of the fault.
 
 use super::ExactRun;
-use super::state::ForkSharing;
+use super::state::StateSharedWithParent;
 use crate::objects;
 use anyhow::Result;
 use linux::PAGE_SIZE;
@@ -19,7 +19,7 @@ const PAGES_PER_READ: usize = 32;
 impl ExactRun {
     /// Whether this run is a fork that has made no system call since it was forked.
     pub fn has_made_no_syscall(&self) -> bool {
-        self.sharing == ForkSharing::Everything
+        self.sharing == StateSharedWithParent::Everything
     }
 
     /// Returns the words of data in which this run differs from `golden`, if the two differ in nothing but a few of

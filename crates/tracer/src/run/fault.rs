@@ -1,7 +1,7 @@
 //! Arms a fault in an exact-mode run, and triggers it.
 
 use super::{AdvanceOutcome, ExactRun, Termination};
-use crate::hook::{FaultContinuation, FaultTarget, InjectionHook};
+use crate::hook::{FaultContinuation, InjectableRunState, InjectionHook};
 use anyhow::Result;
 use translator::{StopCondition, Translator};
 
@@ -32,8 +32,8 @@ impl ExactRun {
     }
 
     /// Borrows the parts of the run that a fault, or a debugger, may change.
-    pub fn fault_target<'a>(&'a mut self, translator: &'a mut Translator) -> FaultTarget<'a> {
-        FaultTarget {
+    pub fn fault_target<'a>(&'a mut self, translator: &'a mut Translator) -> InjectableRunState<'a> {
+        InjectableRunState {
             tracee: &mut self.tracee,
             translator,
             translator_state: &mut self.translator_state,

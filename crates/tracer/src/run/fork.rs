@@ -5,7 +5,7 @@
 //! system call, and its own tree before it can change a file.
 
 use super::files::copy_to_memfd;
-use super::state::ForkSharing;
+use super::state::StateSharedWithParent;
 use super::{ExactRun, MemoryDiff, RunFiles};
 use crate::kernel::{fd_path, proc_fd_link};
 use crate::objects;
@@ -135,7 +135,7 @@ impl ExactRun {
             kernel: self.kernel.clone(),
             effects: Default::default(),
             fault: None,
-            sharing: ForkSharing::Everything,
+            sharing: StateSharedWithParent::Everything,
             ..*self
         })
     }
@@ -170,7 +170,11 @@ impl ExactRun {
 
     /// Gives a fork its own descriptors, unless it has them already.
     pub fn unshare_descriptors(&mut self) -> Result<()> {
-        if self.sharing == ForkSharing::Everything { self.unshare(false).context(UnforkableError) } else { Ok(()) }
+        if self.sharing == StateSharedWithParent::Everything {
+            self.unshare(false).context(UnforkableError)
+        } else {
+            Ok(())
+        }
     }
 
     /// Gives a fork its own file tree and descriptors, unless it has them already. Under Landlock no file can change,
@@ -179,13 +183,20 @@ impl ExactRun {
         if self.files.tree.uses_landlock() {
             return self.unshare_descriptors();
         }
-        if self.sharing == ForkSharing::Nothing { Ok(()) } else { self.unshare(true).context(UnforkableError) }
+        if self.sharing == StateSharedWithParent::Nothing {
+            Ok(())
+        } else {
+            self.unshare(true).context(UnforkableError)
+        }
     }
 
     fn unshare(&mut self, needs_tree: bool) -> Result<()> {
         let pid = self.tracee.pid();
         // Since the fork, the process may have mapped a file of the tree that it is about to leave.
-        ensure!(self.sharing == ForkSharing::Everything || self.can_fork(&linux::maps::read(pid)?)?, UnforkableError);
+        ensure!(
+            self.sharing == StateSharedWithParent::Everything || self.can_fork(&linux::maps::read(pid)?)?,
+            UnforkableError
+        );
         let descriptors = list_descriptors(pid)?;
         let needs_tree = needs_tree || descriptors.iter().any(OpenDescriptor::can_modify_tree);
         let files = self.files.copy(needs_tree)?;
@@ -207,7 +218,7 @@ impl ExactRun {
         }
         self.tracee.close_all(&received)?;
         self.files = files;
-        self.sharing = if needs_tree { ForkSharing::Nothing } else { ForkSharing::Tree };
+        self.sharing = if needs_tree { StateSharedWithParent::Nothing } else { StateSharedWithParent::Tree };
         Ok(())
     }
 

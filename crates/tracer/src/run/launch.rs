@@ -1,6 +1,6 @@
 //! Starts a program in the sandbox, in the same state every time.
 
-use super::state::ForkSharing;
+use super::state::StateSharedWithParent;
 use super::{ExactRun, RunFiles};
 use crate::SerializableOsString;
 use crate::kernel::{ContainmentLimits, GoldenAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
@@ -79,7 +79,7 @@ impl ProgramLauncher {
             kernel,
             fault: None,
             next_trigger: None,
-            sharing: ForkSharing::Nothing,
+            sharing: StateSharedWithParent::Nothing,
             is_native: false,
         };
         run.prepare_image(translator)?;

@@ -1,7 +1,7 @@
 //! The state of a run in exact mode.
 
 use super::RunFiles;
-use crate::hook::{CallingThread, FaultEffects, InjectionHook};
+use crate::hook::{CallingThread, InjectionEvidence, InjectionHook};
 use crate::kernel::{GoldenAccessLog, VirtualKernel};
 use crate::termination::Termination;
 use linux::tracee::Tracee;
@@ -29,12 +29,12 @@ pub struct ExactRun {
     pub exec_count: u64,
     /// Whether the run has skipped instructions by resuming from a checkpoint of the golden run.
     pub fast_forwarded: bool,
-    pub effects: FaultEffects,
+    pub effects: InjectionEvidence,
     pub kernel: VirtualKernel,
     pub(super) fault: Option<Box<dyn InjectionHook>>,
     /// When the armed fault is next triggered.
     pub(super) next_trigger: Option<StopCondition>,
-    pub(super) sharing: ForkSharing,
+    pub(super) sharing: StateSharedWithParent,
     /// Whether the run has left the translator.
     pub(super) is_native: bool,
 }
@@ -49,7 +49,7 @@ pub enum AdvanceOutcome {
 
 /// What a forked run still shares with the run that it was forked from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ForkSharing {
+pub(super) enum StateSharedWithParent {
     /// The fork shares its descriptors and its file tree, and must not make a system call yet.
     Everything,
     /// The fork has its own descriptors, and must not change a file yet.

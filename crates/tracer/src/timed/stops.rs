@@ -3,7 +3,7 @@
 use super::ResourceBudget;
 use super::state::{StoppedThread, TimedRun};
 use crate::hook::InjectionHook;
-use crate::stop_loop::{LoopStep, StopAction, StopHandler, run_stop_loop};
+use crate::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
 use crate::termination::{HangReason, Termination};
 use anyhow::Result;
 use linux::process::Pid;
@@ -118,10 +118,10 @@ impl StopHandler for TimedExecution<'_> {
         &mut self.run.tracees
     }
 
-    fn next_step(&mut self) -> Result<LoopStep<Termination>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<Termination>> {
         let now = Instant::now();
         if let Some(termination) = self.check_for_end(now) {
-            return Ok(LoopStep::Finish(termination));
+            return Ok(StopLoopControl::Finish(termination));
         }
         let mut wake_at = self.last_measurement + MEASUREMENT_INTERVAL;
         if let Some(next_attempt) = self.interrupt_thread_if_due(now) {
@@ -129,11 +129,11 @@ impl StopHandler for TimedExecution<'_> {
         }
         let delayed = self.run.threads.iter().filter_map(|(&id, thread)| Some((thread.delayed_until?, id)));
         match delayed.min() {
-            Some((until, thread)) if until <= now => return Ok(LoopStep::Release(thread)),
+            Some((until, thread)) if until <= now => return Ok(StopLoopControl::Release(thread)),
             Some((until, _)) => wake_at = wake_at.min(until),
             None => {}
         }
-        Ok(LoopStep::Wait(wake_at.saturating_duration_since(Instant::now())))
+        Ok(StopLoopControl::Wait(wake_at.saturating_duration_since(Instant::now())))
     }
 
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {

@@ -5,7 +5,7 @@ use super::manual_faults;
 use crate::blocking::run_blocking;
 use crate::control_client::{FaultStatus, RunStatus};
 use crate::state::WebAppState;
-use crate::subprocess::{ExperimentSubprocess, RunEnding, StartRunRequest};
+use crate::subprocess::{ExperimentSubprocess, RunProcessExit, StartRunRequest};
 use anyhow::{Context, Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::scrollable;
@@ -48,16 +48,16 @@ pub fn page(app: &WebAppState) -> HttpResponse {
 
 fn status_line(
     run: &ExperimentSubprocess,
-    ending: Option<RunEnding>,
+    ending: Option<RunProcessExit>,
     variant: &str,
     status: Option<&RunStatus>,
 ) -> Markup {
     let (class, word) = match ending {
-        Some(RunEnding::Finished) => ("is-passed", "finished"),
-        Some(RunEnding::Failed) => ("is-failed", "failed"),
-        Some(RunEnding::CouldNotRun) => ("is-failed", "could not run"),
-        Some(RunEnding::Stopped) => ("is-unfinished", "stopped"),
-        Some(RunEnding::CutShort) => ("is-failed", "was cut short"),
+        Some(RunProcessExit::Finished) => ("is-passed", "finished"),
+        Some(RunProcessExit::Failed) => ("is-failed", "failed"),
+        Some(RunProcessExit::CouldNotRun) => ("is-failed", "could not run"),
+        Some(RunProcessExit::Stopped) => ("is-unfinished", "stopped"),
+        Some(RunProcessExit::CutShort) => ("is-failed", "was cut short"),
         None if run.is_stopping.get() => ("is-unfinished", "stopping"),
         None => ("is-unfinished", status.map_or("running", |status| &status.state)),
     };
@@ -116,7 +116,7 @@ pub async fn page_updates(app: &WebAppState) -> Result<Value> {
     let snapshot = read_snapshot(app, &run).await?;
     // A run may have no control API, and none answers between variants or after the end.
     let (status, faults) = fetch_status_and_faults(&run).await.ok().unzip();
-    let could_not_run = ending == Some(RunEnding::CouldNotRun);
+    let could_not_run = ending == Some(RunProcessExit::CouldNotRun);
     let output = html! {
         @if ending.is_some() {
             section { details open[could_not_run] {

@@ -22,7 +22,7 @@ pub struct DueOperation {
 }
 
 /// How the attempt to perform one operation ended, as the client saw it.
-enum AttemptOutcome {
+enum OperationAttemptEnd {
     Answered(OperationResult),
     /// The connection could not be made, or it broke.
     Broken {
@@ -46,21 +46,23 @@ struct OperationFailure {
 }
 
 /// Classifies the end of an attempt. Returns `None` for a success.
-fn classify(end: AttemptOutcome, action: OperationAction) -> Option<OperationFailure> {
+fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<OperationFailure> {
     use OperationOutcome::{Failed, Unknown, Wrong};
     // An operation that only reads has changed nothing, whatever its error.
     let is_read_only = matches!(action, OperationAction::Read { .. } | OperationAction::Custom { mark: None, .. });
     let in_doubt = if is_read_only { Failed } else { Unknown };
     let (outcome, mode, detail) = match end {
-        AttemptOutcome::Answered(OperationResult::Success | OperationResult::Value(_)) => return None,
-        AttemptOutcome::Answered(OperationResult::Wrong(detail)) => (Wrong, FailureMode::Wrong, detail),
-        AttemptOutcome::Answered(OperationResult::Rejected(detail)) => (Failed, FailureMode::Error, detail),
-        AttemptOutcome::Answered(OperationResult::Indeterminate(detail)) => (in_doubt, FailureMode::Error, detail),
-        AttemptOutcome::Broken { error, was_sent: true } => (in_doubt, FailureMode::Error, error.to_string()),
-        AttemptOutcome::Broken { error, was_sent: false } => (Failed, FailureMode::Error, error.to_string()),
-        AttemptOutcome::NeverSent => (Failed, FailureMode::NoAnswer, "no connection in time".into()),
-        AttemptOutcome::TimedOut { succeeded_later: true } => (Unknown, FailureMode::Late, "timed out".into()),
-        AttemptOutcome::TimedOut { succeeded_later: false } => (Unknown, FailureMode::NoAnswer, "timed out".into()),
+        OperationAttemptEnd::Answered(OperationResult::Success | OperationResult::Value(_)) => return None,
+        OperationAttemptEnd::Answered(OperationResult::Wrong(detail)) => (Wrong, FailureMode::Wrong, detail),
+        OperationAttemptEnd::Answered(OperationResult::Rejected(detail)) => (Failed, FailureMode::Error, detail),
+        OperationAttemptEnd::Answered(OperationResult::Indeterminate(detail)) => (in_doubt, FailureMode::Error, detail),
+        OperationAttemptEnd::Broken { error, was_sent: true } => (in_doubt, FailureMode::Error, error.to_string()),
+        OperationAttemptEnd::Broken { error, was_sent: false } => (Failed, FailureMode::Error, error.to_string()),
+        OperationAttemptEnd::NeverSent => (Failed, FailureMode::NoAnswer, "no connection in time".into()),
+        OperationAttemptEnd::TimedOut { succeeded_later: true } => (Unknown, FailureMode::Late, "timed out".into()),
+        OperationAttemptEnd::TimedOut { succeeded_later: false } => {
+            (Unknown, FailureMode::NoAnswer, "timed out".into())
+        }
     };
     Some(OperationFailure { outcome, mode, detail })
 }
@@ -123,17 +125,17 @@ pub async fn perform<D: WorkloadDriver>(generator: &LoadGenerator<D>, origin: In
         generator.driver.on_failure(node);
     }
     let end = match answer {
-        Some(Ok(result)) => AttemptOutcome::Answered(result),
-        Some(Err(error)) => AttemptOutcome::Broken { error, was_sent: sent_s.get().is_some() },
-        None if sent_s.get().is_none() => AttemptOutcome::NeverSent,
+        Some(Ok(result)) => OperationAttemptEnd::Answered(result),
+        Some(Err(error)) => OperationAttemptEnd::Broken { error, was_sent: sent_s.get().is_some() },
+        None if sent_s.get().is_none() => OperationAttemptEnd::NeverSent,
         None => {
             // The client has given up, but waits a little longer to tell a late answer from none.
             let later = timeout((2 * generator.timeout).min(MAX_LATE_ANSWER_WAIT), attempt).await;
-            AttemptOutcome::TimedOut { succeeded_later: matches!(later, Ok(Ok(result)) if result.is_success()) }
+            OperationAttemptEnd::TimedOut { succeeded_later: matches!(later, Ok(Ok(result)) if result.is_success()) }
         }
     };
     let action = match (action, &end) {
-        (OperationAction::Read { key, .. }, &AttemptOutcome::Answered(OperationResult::Value(value))) => {
+        (OperationAction::Read { key, .. }, &OperationAttemptEnd::Answered(OperationResult::Value(value))) => {
             OperationAction::Read { key, value }
         }
         _ => action,
@@ -161,34 +163,43 @@ mod tests {
     const WRITE: OperationAction = OperationAction::Add(1);
     const READ: OperationAction = OperationAction::Read { key: 0, value: None };
 
-    fn outcome(end: AttemptOutcome, action: OperationAction) -> Option<OperationOutcome> {
+    fn outcome(end: OperationAttemptEnd, action: OperationAction) -> Option<OperationOutcome> {
         classify(end, action).map(|failure| failure.outcome)
     }
 
-    fn broken(was_sent: bool) -> AttemptOutcome {
-        AttemptOutcome::Broken { error: io::ErrorKind::ConnectionReset.into(), was_sent }
+    fn broken(was_sent: bool) -> OperationAttemptEnd {
+        OperationAttemptEnd::Broken { error: io::ErrorKind::ConnectionReset.into(), was_sent }
     }
 
     #[test]
     fn a_write_has_failed_only_if_it_was_refused_or_never_sent() {
-        assert_eq!(outcome(AttemptOutcome::Answered(OperationResult::Rejected("no".into())), WRITE), Some(Failed));
+        assert_eq!(outcome(OperationAttemptEnd::Answered(OperationResult::Rejected("no".into())), WRITE), Some(Failed));
         assert_eq!(outcome(broken(false), WRITE), Some(Failed));
-        assert_eq!(outcome(AttemptOutcome::NeverSent, WRITE), Some(Failed));
+        assert_eq!(outcome(OperationAttemptEnd::NeverSent, WRITE), Some(Failed));
         assert_eq!(outcome(broken(true), WRITE), Some(Unknown));
-        assert_eq!(outcome(AttemptOutcome::Answered(OperationResult::Indeterminate("?".into())), WRITE), Some(Unknown));
+        assert_eq!(
+            outcome(OperationAttemptEnd::Answered(OperationResult::Indeterminate("?".into())), WRITE),
+            Some(Unknown)
+        );
     }
 
     #[test]
     fn an_error_in_a_read_is_a_definite_failure() {
         assert_eq!(outcome(broken(true), READ), Some(Failed));
-        assert_eq!(outcome(AttemptOutcome::Answered(OperationResult::Indeterminate("?".into())), READ), Some(Failed));
+        assert_eq!(
+            outcome(OperationAttemptEnd::Answered(OperationResult::Indeterminate("?".into())), READ),
+            Some(Failed)
+        );
     }
 
     #[test]
     fn only_a_timely_and_well_formed_answer_is_a_success() {
-        assert_eq!(classify(AttemptOutcome::Answered(OperationResult::Value(None)), READ), None);
-        assert_eq!(outcome(AttemptOutcome::Answered(OperationResult::from_register(Some("x"))), READ), Some(Wrong));
-        let timed_out = |succeeded_later| classify(AttemptOutcome::TimedOut { succeeded_later }, WRITE).unwrap();
+        assert_eq!(classify(OperationAttemptEnd::Answered(OperationResult::Value(None)), READ), None);
+        assert_eq!(
+            outcome(OperationAttemptEnd::Answered(OperationResult::from_register(Some("x"))), READ),
+            Some(Wrong)
+        );
+        let timed_out = |succeeded_later| classify(OperationAttemptEnd::TimedOut { succeeded_later }, WRITE).unwrap();
         assert_eq!((timed_out(true).outcome, timed_out(true).mode), (Unknown, FailureMode::Late));
         assert_eq!((timed_out(false).outcome, timed_out(false).mode), (Unknown, FailureMode::NoAnswer));
     }

@@ -1,6 +1,8 @@
 //! The options of a campaign on a program. They are defined once here, for `inject` and for the `[program]` table.
 
-use super::values::{Choice, ErrorMargin, HumanTime, Share, TrimmedWord, WeightedModel, WholeNumber};
+use super::values::{
+    EnumOptionValue, ErrorMargin, FractionOptionValue, HumanTime, OptionListItem, WeightedModel, WholeNumber,
+};
 use anyhow::{Context, Result};
 use clap::Args;
 use models::{
@@ -40,7 +42,7 @@ pub struct CampaignArgs {
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
     #[arg(long)]
-    persistence: Option<Choice<FaultPersistence>>,
+    persistence: Option<EnumOptionValue<FaultPersistence>>,
     /// The file that every run gets as its standard input [default: none]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
@@ -49,7 +51,7 @@ pub struct CampaignArgs {
     timed: bool,
     /// Show the program this processor instead of the real one, so that different machines give the same rows
     #[arg(long, value_name = "LEVEL")]
-    cpu: Option<Choice<CpuLevel>>,
+    cpu: Option<EnumOptionValue<CpuLevel>>,
 
     /// The memory in which the mem model flips bits [default: stack,heap,static]
     #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
@@ -59,16 +61,16 @@ pub struct CampaignArgs {
     pc: bool,
     /// The pins that bus faults hit [default: all]
     #[arg(long, value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
-    pins: Vec<Choice<BusPin>>,
+    pins: Vec<EnumOptionValue<BusPin>>,
     /// The resources for which the resource model finds the limit at which the program fails [default: all]
     #[arg(long, value_delimiter = ',')]
-    resources: Vec<Choice<ResourceLimitKind>>,
+    resources: Vec<EnumOptionValue<ResourceLimitKind>>,
     /// The number of bits in one word that each fault hits
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     bits: u32,
     /// Force the bits to this value instead of flipping them
     #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING)]
-    stuck_at: Option<Choice<bool>>,
+    stuck_at: Option<EnumOptionValue<bool>>,
     /// The number of faults that each run gets
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     per_run: u32,
@@ -81,16 +83,16 @@ pub struct CampaignArgs {
 
     /// The system calls (each with its family, or io) or the functions to inject into [default: all system calls; malloc and related functions]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
-    calls: Vec<TrimmedWord>,
+    calls: Vec<OptionListItem>,
     /// Inject only into calls that operate on these files; repeatable
     #[arg(long, value_name = "GLOB", help_heading = CALL_FAULTS_HEADING)]
     path: Vec<String>,
     /// The failures to inject: errors such as ENOSPC, short, delay [default: all that the call can really give]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
-    errors: Vec<TrimmedWord>,
+    errors: Vec<OptionListItem>,
     /// The values that a failing function returns [default: its usual failure, or -1 and 0]
     #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, allow_hyphen_values = true)]
-    returns: Vec<TrimmedWord>,
+    returns: Vec<OptionListItem>,
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
     #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
     delay: Option<HumanTime>,
@@ -106,7 +108,7 @@ pub struct CampaignArgs {
     mask: Vec<String>,
     /// The relative error allowed in printed numbers, such as 1e-9
     #[arg(long, value_name = "ERROR", help_heading = JUDGING_HEADING)]
-    tolerance: Option<Share>,
+    tolerance: Option<FractionOptionValue>,
     /// A shell command that judges results instead of the comparison; it exits 0 for right and 1 for wrong
     #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["ignore", "mask", "tolerance"])]
     check: Option<String>,
@@ -141,7 +143,7 @@ fn deserialize_command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec
     Ok(Vec::<String>::deserialize(deserializer)?.into_iter().map(OsString::from).collect())
 }
 
-fn into_strings(words: Vec<TrimmedWord>) -> Vec<String> {
+fn into_strings(words: Vec<OptionListItem>) -> Vec<String> {
     words.into_iter().map(|word| word.0).collect()
 }
 

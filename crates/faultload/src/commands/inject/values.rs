@@ -40,7 +40,7 @@ macro_rules! deserialize_from_text {
     )*};
 }
 
-deserialize_from_text!(WeightedModel, TrimmedWord, WholeNumber, Share, ErrorMargin, HumanTime);
+deserialize_from_text!(WeightedModel, OptionListItem, WholeNumber, FractionOptionValue, ErrorMargin, HumanTime);
 
 /// A fault model with its weight in the campaign, written as `reg` or `reg:3`.
 #[derive(Clone, Copy)]
@@ -66,9 +66,9 @@ impl FromStr for WeightedModel {
 
 /// A non-empty item of a comma-separated list, without the spaces around it.
 #[derive(Clone)]
-pub struct TrimmedWord(pub String);
+pub struct OptionListItem(pub String);
 
-impl FromStr for TrimmedWord {
+impl FromStr for OptionListItem {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -93,9 +93,9 @@ impl FromStr for WholeNumber {
 
 /// A fraction from 0 up to but excluding 1, written as `1%` or `0.01`.
 #[derive(Clone, Copy)]
-pub struct Share(pub f64);
+pub struct FractionOptionValue(pub f64);
 
-impl FromStr for Share {
+impl FromStr for FractionOptionValue {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -113,7 +113,7 @@ impl FromStr for ErrorMargin {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.parse() {
-            Ok(Share(share)) if share >= MIN_MARGIN => Ok(Self(share)),
+            Ok(FractionOptionValue(share)) if share >= MIN_MARGIN => Ok(Self(share)),
             _ => Err("give a share from 0.01% to below 100%, such as 1%"),
         }
     }
@@ -132,23 +132,23 @@ impl FromStr for HumanTime {
 }
 
 /// A type whose values the user chooses by name from a fixed list.
-pub trait NamedChoices: Copy + Send + Sync + 'static {
+pub trait OptionEnum: Copy + Send + Sync + 'static {
     /// Lists every value with its name.
     fn choices() -> Vec<(&'static str, Self)>;
 }
 
 /// The value of an option that has a fixed list of choices. Help texts and shell completions show that list.
 #[derive(Clone, Copy)]
-pub struct Choice<T>(pub T);
+pub struct EnumOptionValue<T>(pub T);
 
-impl<T: NamedChoices> Choice<T> {
+impl<T: OptionEnum> EnumOptionValue<T> {
     fn from_name(given: String) -> Result<Self, &'static str> {
         let found = T::choices().into_iter().find(|(name, _)| *name == given);
         found.map(|(_, value)| Self(value)).ok_or("it is not one of the choices")
     }
 }
 
-impl<T: NamedChoices> ValueParserFactory for Choice<T> {
+impl<T: OptionEnum> ValueParserFactory for EnumOptionValue<T> {
     type Parser = ValueParser;
 
     fn value_parser() -> ValueParser {
@@ -156,38 +156,38 @@ impl<T: NamedChoices> ValueParserFactory for Choice<T> {
     }
 }
 
-impl<'de, T: NamedChoices> Deserialize<'de> for Choice<T> {
+impl<'de, T: OptionEnum> Deserialize<'de> for EnumOptionValue<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::from_name(String::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }
 
-impl NamedChoices for FaultPersistence {
+impl OptionEnum for FaultPersistence {
     fn choices() -> Vec<(&'static str, Self)> {
         vec![("transient", Self::Transient), ("intermittent", Self::Intermittent), ("permanent", Self::Permanent)]
     }
 }
 
-impl NamedChoices for CpuLevel {
+impl OptionEnum for CpuLevel {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|level| (level.name(), level)).into()
     }
 }
 
-impl NamedChoices for BusPin {
+impl OptionEnum for BusPin {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|pin| (pin.name(), pin)).into()
     }
 }
 
-impl NamedChoices for ResourceLimitKind {
+impl OptionEnum for ResourceLimitKind {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|resource| (resource.name(), resource)).into()
     }
 }
 
 /// The value of a bit is chosen as `0` or `1`.
-impl NamedChoices for bool {
+impl OptionEnum for bool {
     fn choices() -> Vec<(&'static str, Self)> {
         vec![("0", false), ("1", true)]
     }

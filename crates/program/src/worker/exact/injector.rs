@@ -18,7 +18,7 @@ use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
 use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
 use super::memory_budget::CheckpointMemoryBudget;
-use crate::outcome::FaultProgress;
+use crate::outcome::RunStateAfterFault;
 use crate::plan::InjectionRequest;
 use crate::worker::context::WorkerContext;
 use crate::worker::protocol::InjectionReport;
@@ -287,12 +287,12 @@ impl ExactModeInjector {
         let start = run.instructions();
         let budget = self.budget.instructions;
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
-        Ok(match FaultProgress::new(run.effects.applied, termination, run.instructions() >= budget) {
-            FaultProgress::NotInjected => Some(FaultedRunResult::NotInjected),
-            FaultProgress::Ended(termination) => {
+        Ok(match RunStateAfterFault::new(run.effects.applied, termination, run.instructions() >= budget) {
+            RunStateAfterFault::NotInjected => Some(FaultedRunResult::NotInjected),
+            RunStateAfterFault::Ended(termination) => {
                 Some(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
             }
-            FaultProgress::Running => None,
+            RunStateAfterFault::Running => None,
         })
     }
 

@@ -39,7 +39,7 @@ struct SyncPointVisits {
 
 /// How often the golden run executes one branch.
 #[derive(Default)]
-struct BranchPasses {
+struct BranchExecutionCount {
     total: u64,
     max_per_segment: u64,
 }
@@ -47,7 +47,7 @@ struct BranchPasses {
 /// Chooses the rarest branches that give every segment its stops: first a rare branch for each segment that has one,
 /// and then a further branch for each segment with too few stops.
 pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
-    let mut passes = FxHashMap::<u64, BranchPasses>::default();
+    let mut passes = FxHashMap::<u64, BranchExecutionCount>::default();
     for &(branch, count) in segments.iter().flatten() {
         let branch_passes = passes.entry(branch).or_default();
         branch_passes.total += count;

@@ -94,20 +94,20 @@ fn only_a_fault_that_was_triggered_by_time_has_a_time() {
 
 #[test]
 fn an_ending_tells_the_signal_or_the_exit_status() {
-    let only = |cause| RunEnding { cause, ..RunEnding::default() };
+    let only = |cause| ParsedEndingSentence { cause, ..ParsedEndingSentence::default() };
     for (ending, expected) in [
-        ("exit 0", RunEnding { exit_status: Some(0), ..only("exit 0") }),
-        ("exit 1, after SIGSEGV in cc1", RunEnding { exit_status: Some(1), ..only("exit 1") }),
-        ("SIGFPE (divide error)", RunEnding { signal: Some("SIGFPE"), ..only("SIGFPE (divide error)") }),
-        ("signal 40", RunEnding { signal: Some("signal 40"), ..only("signal 40") }),
+        ("exit 0", ParsedEndingSentence { exit_status: Some(0), ..only("exit 0") }),
+        ("exit 1, after SIGSEGV in cc1", ParsedEndingSentence { exit_status: Some(1), ..only("exit 1") }),
+        ("SIGFPE (divide error)", ParsedEndingSentence { signal: Some("SIGFPE"), ..only("SIGFPE (divide error)") }),
+        ("signal 40", ParsedEndingSentence { signal: Some("signal 40"), ..only("signal 40") }),
         (
             "SIGABRT, after it was denied threads",
-            RunEnding { signal: Some("SIGABRT"), denied: Some("threads"), ..only("SIGABRT") },
+            ParsedEndingSentence { signal: Some("SIGABRT"), denied: Some("threads"), ..only("SIGABRT") },
         ),
         ("passed its budget of time", only("passed its budget of time")),
         ("SIGSEGV, in: init got SIGSEGV", only("SIGSEGV")),
     ] {
-        assert_eq!(RunEnding::parse(ending), expected, "{ending}");
+        assert_eq!(ParsedEndingSentence::parse(ending), expected, "{ending}");
     }
 }
 
@@ -142,7 +142,7 @@ proptest! {
             prop_assert!(fault.register.is_none() || model == Reg);
             prop_assert!(parse_time_s(model, &text).is_none_or(|seconds| seconds >= 0.0));
         }
-        let ending = RunEnding::parse(&text);
+        let ending = ParsedEndingSentence::parse(&text);
         prop_assert!(ending.signal.is_none() || ending.exit_status.is_none());
     }
 }
