@@ -2,7 +2,7 @@
 //!
 //! A back end ([`CampaignBackend`]) makes the golden run, plans the faults and injects them one at a time. This crate
 //! does everything else. A [`PreparedCampaign`] creates or resumes the results file, dispatches the missing faults to a
-//! pool of workers, and commits their rows until it is done or interrupted. [`merge`] joins the files of shards.
+//! pool of workers, and commits their rows until it is done or interrupted. [`merge()`] joins the files of shards.
 //! [`serve_task`] and [`ShardCollector`] are the two ends of a campaign that runs as a batch job on a cluster.
 
 #![forbid(unsafe_code)]

@@ -177,9 +177,4 @@ impl ResultsFile {
         self.record_expectations(&conditions.iter().map(check).collect::<Result<Vec<_>>>()?)?;
         self.verdict(self.variant())
     }
-
-    /// Another name for [`judge`](Self::judge), which knows from the file whether it holds a shard.
-    pub fn judge_shard(&self, conditions: &[String]) -> Result<Verdict> {
-        self.judge(conditions)
-    }
 }

@@ -64,19 +64,17 @@ fn announce_verdict(file: &ResultsFile, verdict: &Verdict) -> CliExitStatus {
 }
 
 /// Judges the file's selected campaign against the user's `conditions`, and returns the exit status and the summary as
-/// JSON. With `should_print` it first prints the summary for a person. A campaign that `is_whole` must have injected a
-/// fault, but one shard of it need not.
+/// JSON. With `should_print` it first prints the summary for a person.
 pub fn conclude_campaign(
     file: &ResultsFile,
     conditions: &[String],
     should_print: bool,
-    is_whole: bool,
 ) -> Result<(CliExitStatus, Json)> {
     let mut summary = report::summary_json(file)?;
     if should_print {
         print(report::summary_text(file)?)?;
     }
-    let verdict = if is_whole { file.judge(conditions) } else { file.judge_shard(conditions) }?;
+    let verdict = file.judge(conditions)?;
     if verdict.is_finished() && !verdict.nothing_injected() {
         summary["expectations"] = json!(verdict.expectations);
     }

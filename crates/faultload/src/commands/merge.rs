@@ -45,7 +45,7 @@ impl MergeShardsArgs {
         } else {
             campaign::merge::<ProgramManifest>(&self.files, &self.out, self.overwrite)?
         };
-        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json, true)?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json)?;
         if self.json {
             print_json(&summary)?;
         }

@@ -67,7 +67,7 @@ impl InjectArgs {
         } else {
             progress::run_with_progress(&job, progress::GOLDEN_RUN_MESSAGE, &provenance::collect_facts(None))?
         };
-        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json, self.shard.is_none())?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json)?;
         if self.json {
             print_json(&summary)?;
         }

@@ -55,7 +55,7 @@ pub fn run<Backend: ExperimentBackend>(
         let results = run_with_progress(&job, Backend::PREPARING_MESSAGE, &provenance::collect_facts(Some(file)))?;
         // The later runs go to the file that the first one chose.
         out.get_or_insert_with(|| results.path().into());
-        let (status, summary) = conclude_campaign(&results, &run.variant.expect, !command.json, job.shard.is_none())?;
+        let (status, summary) = conclude_campaign(&results, &run.variant.expect, !command.json)?;
         worst_status = worst_status.max(status);
         summaries.push(summary);
         if status == CliExitStatus::Interrupted {

@@ -70,7 +70,8 @@ fn conclude(path: &Path, run: &VariantRun, ran_to_end: bool, should_print: bool)
         print_interruption(&results);
         return Ok((CliExitStatus::Interrupted, summary));
     }
-    let (status, summary) = conclude_service_run(&results, &run.variant.expect, should_print)?;
+    let conditions = if ran_to_end { &run.variant.expect[..] } else { &[] };
+    let (status, summary) = conclude_service_run(&results, conditions, should_print)?;
     if !ran_to_end && status != CliExitStatus::Interrupted {
         print_interruption(&results);
         return Ok((CliExitStatus::Interrupted, summary));
